@@ -1,0 +1,161 @@
+"""The C++ engine. Import it through `burnish._native`, which checks the torch version first."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+# Bad input raises burnish.errors.InputError, and a failure while running burnish.errors.RunError.
+
+def families() -> list[dict[str, Any]]:
+    """One entry for each supported family: `model_type`, `architecture`, `summary`."""
+
+def machine() -> dict[str, Any]:
+    """`kernels` (the instruction set in use), `native_bf16`, `threads`, `memory_bytes`."""
+
+def use_kernels(name: str) -> None:
+    """Selects one of `available_kernels()`, or "plain" for the ATen twins."""
+
+def available_kernels() -> list[str]: ...
+def matmul_peak(dtype: str) -> float:
+    """FLOP/s that all threads reach together on operands held in registers."""
+
+def check_model_folder(folder: str) -> None:
+    """Checks the config and the weight files' headers without reading any weight."""
+
+def check_output_dir(folder: str, overwrite: bool, resume: bool) -> None:
+    """Refuses a folder that cannot be written, or whose model or checkpoints would be lost."""
+
+def write_files(folder: str, files: Mapping[str, bytes]) -> None:
+    """Writes each file durably and atomically."""
+
+class Model:
+    def __init__(
+        self, folder: str, dtype: str = "float32", device: str = "cpu", exact: bool = False
+    ) -> None:
+        """Loads a model to compute in `dtype`: "float32" or "bfloat16".
+
+        With `exact`, bf16 weights keep the bits that rounding drops, for full training.
+        """
+
+    @property
+    def config_json(self) -> str: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def max_positions(self) -> int | None:
+        """The longest row that the model can read, where learned positions set a limit."""
+
+    @property
+    def has_adapter(self) -> bool: ...
+    def parameter_count(self, trainable_only: bool = False) -> int: ...
+    def set_dtype(self, dtype: str) -> None:
+        """Changes the compute type. No bit of any weight is lost."""
+
+    def add_adapter(self, config_json: str, seed: int) -> None:
+        """Freezes the model and adds LoRA, given the text of a PEFT adapter_config.json."""
+
+    def load_adapter(self, folder: str) -> None: ...
+    def logits(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        """fp32 [tokens of all rows, vocabulary]."""
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """fp32 copies under Hugging Face's names, or PEFT's for an adapter's tensors."""
+
+    def untrained_tokens(self, ids: Sequence[int]) -> list[int]:
+        """Those of `ids` whose frozen output row cannot be told from other tokens' rows."""
+
+    def save(
+        self, folder: str, dtype: str = "float32", files: Mapping[str, bytes] = {}
+    ) -> None:
+        """Writes the adapter if there is one, or else config and weights; and `files`."""
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        options_json: str,
+        on_token: Callable[[int, int], bool] | None = None,
+    ) -> list[list[int]]:
+        """Returns each prompt's new tokens, the stop token included.
+
+        Options: max_new_tokens, temperature (0 is greedy), top_k (0 is off), top_p, min_p,
+        repetition_penalty, stop_token_ids, seed. `on_token(row, token)` ends a row with False.
+        """
+
+class Dataset:
+    def __init__(
+        self,
+        tokens: Tensor,
+        labels: Tensor,
+        offsets: Tensor,
+        places: Tensor,
+        place_prefix: str,
+        options_json: str = "{}",
+    ) -> None:
+        """Cuts, drops and packs examples.
+
+        Example i is tokens[offsets[i]:offsets[i + 1]]. `tokens` and `labels` are int32, and
+        labels are unshifted, -100 where not trained. `offsets` and `places` are int64. Messages
+        name example i as `place_prefix` followed by places[i], such as "train.jsonl, line 7".
+        Options: max_length (0 is no limit), truncation_mode, packing, packing_strategy.
+        """
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """`examples` (given), `rows` (after packing), `dropped_rows`, `truncated_rows`,
+        `tokens`, `supervised_tokens`, `longest`, and `dropped`: the first dropped places."""
+
+def evaluate(model: Model, data: Dataset, micro_batch_tokens: int = 0) -> dict[str, float]:
+    """`loss`, `entropy`, `mean_token_accuracy`, `supervised_tokens`, `num_tokens`."""
+
+def gradients(model: Model, data: Dataset, options_json: str) -> tuple[float, dict[str, Tensor]]:
+    """The loss and unclipped gradients of one update over all rows, under Trainer's options."""
+
+def learning_rates(options_json: str, total_steps: int) -> list[float]:
+    """Each update's rate under Trainer's options."""
+
+class Trainer:
+    def __init__(
+        self,
+        model: Model,
+        train: Dataset,
+        evaluation: Dataset | None,
+        options_json: str,
+        files: Mapping[str, bytes] = {},
+    ) -> None:
+        """Checks the run and plans its memory. `files` go beside every saved model.
+
+        Options, with transformers' names, meanings and TRL's defaults; an unknown one is refused:
+        output_dir, overwrite_output_dir, per_device_train_batch_size,
+        gradient_accumulation_steps, num_train_epochs, max_steps, learning_rate,
+        lr_scheduler_type, lr_scheduler_kwargs, warmup_steps, weight_decay, adam_beta1,
+        adam_beta2, adam_epsilon, max_grad_norm, label_smoothing_factor, loss_type (nll, dft),
+        seed, data_seed, train_sampling_strategy (random, sequential), dataloader_drop_last,
+        logging_strategy, logging_steps, logging_first_step, eval_strategy, eval_steps,
+        eval_delay, eval_on_start, save_strategy, save_steps, save_total_limit, save_only_model,
+        resume_from_checkpoint (a folder, or "true" for the newest), gradient_checkpointing
+        (null: only when memory is short), micro_batch_tokens (0: chosen for the machine),
+        save_dtype. A null value means the default.
+        """
+
+    @property
+    def plan(self) -> dict[str, Any]:
+        """`total_steps`, `micro_batch_tokens`, `gradient_checkpointing`, `peak_memory_bytes`."""
+
+    def train(
+        self,
+        on_step: Callable[[dict[str, float]], bool] | None = None,
+        on_log: Callable[[dict[str, float]], None] | None = None,
+        on_notice: Callable[[str], None] | None = None,
+    ) -> dict[str, float]:
+        """Trains, writes metrics.jsonl and checkpoints, and saves the final model.
+
+        `on_step` gets `step`, `total_steps`, `loss`, `tokens` and `seconds` (of that update) and
+        `peak_memory_bytes`; False saves a checkpoint and stops. `on_log` gets each line of
+        metrics.jsonl. Returns `global_step`, `train_loss`, `train_runtime`, `num_tokens`, and
+        `finished` (0 when stopped early, and then no final model is written).
+        """
