@@ -1,0 +1,164 @@
+"""Renders chats with the model's own template, and reports what the template loses."""
+
+import json
+import re
+from functools import partial
+from typing import Any
+
+from burnish.data.examples import Chat, Message, Notify, RowError, brief, strings
+from burnish.data.turns import Span, reply_spans
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_THINK = re.compile(r"</?think>")
+_REPLY = "BurnishReply"
+
+
+def _functions(message: Message) -> list[dict[str, Any]]:
+    functions = (call.get("function", call) for call in message.get("tool_calls", ()))
+    return [function for function in functions if isinstance(function, dict)]
+
+
+def _with_arguments_as(kind: type, messages: list[Message]) -> list[Message]:
+    """A copy in which every tool call's arguments are an object (dict) or JSON text (str)."""
+    try:
+        messages = json.loads(json.dumps(messages))
+        for function in (f for m in messages for f in _functions(m) if "arguments" in f):
+            value = function["arguments"]
+            if kind is dict and isinstance(value, str):
+                function["arguments"] = json.loads(value or "{}")
+            elif kind is str and not isinstance(value, str):
+                function["arguments"] = json.dumps(value, ensure_ascii=False)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise RowError(f"a tool call's 'arguments' is not JSON ({error}). Mend it.") from None
+    return messages
+
+
+def _quoted(value: str) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, special: re.Pattern[str], notify: Notify) -> None:
+        self.tokenizer, self.special, self.notify = tokenizer, special, notify
+        self.stop_tokens: list[str] = []
+        self._probed: set[bool] = set()
+        self._last_reply_is_open = False
+
+    def template(self, chat: Chat) -> str:
+        try:
+            return str(self.tokenizer.get_chat_template(None, chat.variables["tools"]))
+        except ValueError:
+            raise RowError(
+                "the row holds messages, but the tokenizer has no chat template. Use the model's "
+                "instruct version, set chat_template_path, or give rows of plain text."
+            ) from None
+
+    def render(self, chat: Chat, messages: list[Message], **options: Any) -> str:
+        try:
+            apply = self.tokenizer.apply_chat_template
+            return str(apply(messages, tokenize=False, **chat.variables, **options))
+        except Exception as error:  # a template can raise anything
+            raise RowError(
+                f"the chat template failed with {type(error).__name__}: {str(error)[:300]!r}. "
+                "Give the row the roles and keys that the template expects, or mend the template."
+            ) from None
+
+    def text(self, chat: Chat) -> str:
+        """Renders the whole chat, and leaves `chat.messages` in the form that the template took."""
+        template = self.template(chat)
+        for message in chat.messages:
+            role = message["role"]
+            if role not in _ROLES and not re.search(
+                rf"""role['"\]]*\s*(==|in)[^%]*['"]{re.escape(role)}['"]""", template
+            ):
+                raise RowError(f"the role {brief(role)} is unknown. Use one of {_ROLES}.")
+            if isinstance(parts := message["content"], list):
+                probe = [{"role": "user", "content": [{"type": "text", "text": _REPLY}]}]
+                try:
+                    shown = self.render(chat, probe)
+                except RowError:
+                    shown = ""
+                if _REPLY not in shown or f"'{_REPLY}'" in shown:
+                    message["content"] = "".join(part["text"] for part in parts)
+                    self.notify("text parts were joined, as the chat template takes only strings.")
+        text = self._with_fitting_arguments(chat)
+        self._report_losses(chat, text)
+        self._find_stop_tokens(chat)
+        return text
+
+    def spans(self, chat: Chat, text: str) -> list[Span]:
+        render, eos = partial(self.render, chat), self.tokenizer.eos_token
+        return reply_spans(render, self.template(chat), chat.messages, text, self.special, eos)
+
+    def _with_fitting_arguments(self, chat: Chat) -> str:
+        """Some templates take arguments as an object and would quote JSON text a second time."""
+        arguments = [f.get("arguments") for m in chat.messages for f in _functions(m)]
+        if not arguments:
+            return self.render(chat, chat.messages)
+        for kind in (None, dict, str):
+            messages = _with_arguments_as(kind, chat.messages) if kind else chat.messages
+            try:
+                text = self.render(chat, messages)
+            except RowError:
+                if kind is str:
+                    self.render(chat, chat.messages)  # the error to show is that of the user's form
+                    raise
+                continue
+            given = [] if kind else [value for value in arguments if isinstance(value, str)]
+            if all(value in text and _quoted(value) not in text for value in given):
+                break
+        if kind:
+            form = "objects" if kind is dict else "JSON text"
+            self.notify(f"tool call arguments were turned into {form} for the chat template.")
+        chat.messages = messages
+        return text
+
+    def _report_losses(self, chat: Chat, text: str) -> None:
+        def lost(value: Any) -> bool:
+            pieces = (piece.strip() for s in strings(value) for piece in _THINK.split(s))
+            return any(p not in text and _quoted(p)[1:-1] not in text for p in pieces)
+
+        for message in chat.messages:
+            content = message["content"]
+            content = content if isinstance(content, str) else [part["text"] for part in content]
+            if len(message) == 2 and isinstance(content, str) and content in text:
+                continue
+            reasoning = [message.get(key) for key in ("reasoning_content", "reasoning", "thinking")]
+            if lost(reasoning) or ("</think>" in content and lost(content)):
+                self.notify(
+                    "the chat template leaves out reasoning, as many do for all but the last turn. "
+                    "To train on each turn's reasoning, give each its own prompt+completion row."
+                )
+            elif lost([content, [function.get("name") for function in _functions(message)]]):
+                self.notify(
+                    f"the chat template leaves out or alters a {brief(message['role'])} message. "
+                    "Use a template that supports it."
+                )
+
+    def _find_stop_tokens(self, chat: Chat) -> None:
+        """Tries one plain reply and one tool call as the last turn, which is how they are made."""
+        for i, message in enumerate(chat.messages):
+            calls = bool(message.get("tool_calls"))
+            if message["role"] != "assistant" or calls in self._probed:
+                continue
+            reply = message if calls else {"role": "assistant", "content": _REPLY}
+            after = {"role": "tool" if calls else "user", "content": "?"}
+            try:
+                text = self.render(chat, [*chat.messages[:i], reply]).rstrip()
+                tail = text if calls else text.rpartition(_REPLY)[2]
+                found = self.special.findall(tail)
+                stop = [t for t in found[-1:] if text.endswith(t)] if calls else found[:1]
+                if not stop:
+                    self._last_reply_is_open |= not calls
+                    longer = self.render(chat, [*chat.messages[:i], reply, after])
+                    if longer.startswith(text):
+                        stop = self.special.findall(longer, len(text))[:1]
+            except RowError:
+                continue  # the template refuses this part of the chat; a later row may do
+            self._probed.add(calls)
+            self.stop_tokens += stop
+        if self._last_reply_is_open and chat.messages[-1]["role"] == "assistant":
+            self.notify(
+                "the chat template puts no special token after the last reply, so that reply does "
+                "not teach the model to stop. Use a template that ends it with one."
+            )

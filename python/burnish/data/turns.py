@@ -1,0 +1,139 @@
+"""Finds the replies in a rendered chat, by having the template itself say where they are.
+
+A copy of the template prints a tag on reaching each message of its loop. Spans therefore depend
+neither on what the messages say nor on how shorter chats render. The copy's text without its
+tags must equal the real text, or the row is refused.
+"""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from burnish.data.examples import Message, RowError
+
+Span = tuple[int, int]
+Render = Callable[..., str]  # (messages, **options)
+
+# Unicode noncharacters, which are set aside for a program's own use.
+_TAG = re.compile("\ufdd0turn:(\\d*)\ufdd1")
+_PROBE = "\ufdd0probe\ufdd1"
+_MARKERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_PIECE = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)
+_CAPTURING = ("for", "macro", "call", "filter", "set")
+
+
+def _tag(expression: str = "''") -> str:
+    return "{{ '\ufdd0turn:' ~ (" + expression + ") ~ '\ufdd1' }}"
+
+
+@lru_cache
+def _tagged(template: str) -> tuple[str, bool]:
+    """The tagging copy, and whether it tags generation markers or else the outermost loops."""
+    from jinja2 import Environment
+
+    tokens = list(Environment(trim_blocks=True, lstrip_blocks=True).lex(template))
+    marked = bool(_MARKERS.search("".join(text for _, kind, text in tokens if kind != "comment")))
+    out, words, depth, start = [], [], 0, 0
+    for _, kind, text in tokens:
+        if kind == "block_begin":
+            words, start = [], len(out)
+        elif kind != "whitespace":
+            words.append(text)
+        out.append(text)
+        if kind != "block_end":
+            continue
+        word = words[0]
+        if marked:
+            if word == "generation":
+                out.append(_tag("0"))
+            elif word == "endgeneration":
+                out.insert(start, _tag())
+        elif word in _CAPTURING and not (word == "set" and "=" in words):
+            depth += 1
+            if word == "for" and depth == 1:
+                out.append(_tag(f"{words[1]}.burnish_turn if {words[1]} is mapping else ''"))
+        elif word.startswith("end") and word[3:] in _CAPTURING:
+            depth -= 1
+            if word == "endfor" and depth == 0:
+                out.append(_tag())
+    return "".join(out), marked
+
+
+def _split(tagged: str) -> tuple[str, list[tuple[int, int, int]]]:
+    """The text without tags, and (message, start, end) for all that a message printed."""
+    parts = _TAG.split(tagged)
+    at, segments = len(parts[0]), []
+    for number, text in zip(parts[1::2], parts[2::2], strict=True):
+        if number and text:
+            segments.append((int(number), at, at + len(text)))
+        at += len(text)
+    return "".join(parts[::2]), segments
+
+
+def _refusal(reason: str) -> RowError:
+    return RowError(
+        f"assistant_only_loss cannot find the replies, as the chat template {reason}. Use a "
+        "template with {% generation %} markers, or prompt+completion rows without this option."
+    )
+
+
+def _header_length(cue: str, turn: str) -> int:
+    """How much of a turn the generation prompt supplies, in whole tags and words."""
+    if turn.startswith(cue):
+        return len(cue)
+    return next(m.start() for m in _PIECE.finditer(cue) if not turn.startswith(m[0], m.start()))
+
+
+def reply_spans(
+    render: Render,
+    template: str,
+    messages: list[Message],
+    text: str,
+    special: re.Pattern[str],
+    eos: str | None,
+) -> list[Span]:
+    """The characters of `text` that the assistant generates, its end-of-turn token included."""
+    copy, marked = _tagged(template)
+
+    def trace(turns: list[Message], **options: Any) -> tuple[str, list[tuple[int, int, int]]]:
+        numbered = turns if marked else [{**m, "burnish_turn": i} for i, m in enumerate(turns)]
+        return _split(render(numbered, chat_template=copy, **options))
+
+    traced, segments = trace(messages)
+    if traced != text:
+        raise _refusal("reworks the text of its turns")
+    if marked:
+        if not segments and any(m["role"] == "assistant" for m in messages):
+            raise _refusal("marks nothing in this row")
+        return [(start, end) for _, start, end in segments]
+
+    replies = [s for s in segments if messages[s[0]]["role"] == "assistant"]
+    if [s[0] for s in replies] != [i for i, m in enumerate(messages) if m["role"] == "assistant"]:
+        raise _refusal("does not print each reply once, from a loop over the messages")
+    # A message that printed nothing itself may have been printed with a reply.
+    if silent := set(range(len(messages))) - {s[0] for s in segments}:
+        probed, parts = trace(
+            [{**m, "content": _PROBE} if i in silent else m for i, m in enumerate(messages)]
+        )
+        if any(messages[i]["role"] == "assistant" and _PROBE in probed[a:b] for i, a, b in parts):
+            raise _refusal("prints other messages inside the assistant's turn")
+
+    spans, cues = [], {}
+    for i, start, end in replies:
+        before = messages[:i] or [{"role": "user", "content": "?"}]
+        if (role := before[-1]["role"]) not in cues:
+            prompt, parts = trace(before, add_generation_prompt=True)
+            if not parts:  # a lone message, printed ahead of the loop
+                parts = [(0, 0, len(render(before)))]
+            cues[role] = prompt[parts[-1][2] :]
+        start += _header_length(cues[role], text[start:end])
+        closers = list(special.finditer(text, start, end))
+        if i == len(messages) - 1 and text[end:].strip() == eos:
+            end = len(text)
+        elif (not closers or text[closers[-1].end() : end].strip()) and (
+            opener := special.match(text, end)
+        ):
+            end = opener.end()  # with no end-of-turn token, the next role's token ends the reply
+        spans.append((start, end))
+    return spans
