@@ -21,7 +21,7 @@ def _functions(message: Message) -> list[dict[str, Any]]:
 def _with_arguments_as(kind: type, messages: list[Message]) -> list[Message]:
     """A copy in which every tool call's arguments are an object (dict) or JSON text (str)."""
     try:
-        messages = json.loads(json.dumps(messages))
+        messages = list(json.loads(json.dumps(messages)))
         for function in (f for m in messages for f in _functions(m) if "arguments" in f):
             value = function["arguments"]
             if kind is dict and isinstance(value, str):
@@ -151,8 +151,12 @@ class Renderer:
                 if not stop:
                     self._last_reply_is_open |= not calls
                     longer = self.render(chat, [*chat.messages[:i], reply, after])
-                    if longer.startswith(text):
-                        stop = self.special.findall(longer, len(text))[:1]
+                    tail = longer[len(text) :] if calls else longer.rpartition(_REPLY)[2]
+                    stop = (
+                        self.special.findall(tail)[:1]
+                        if longer.startswith(text) or not calls
+                        else []
+                    )
             except RowError:
                 continue  # the template refuses this part of the chat; a later row may do
             self._probed.add(calls)

@@ -75,8 +75,10 @@ class _Encoder:
         self.noted: dict[str, set[int]] = {}
         self.shape = ""
         self.is_chat = self.completion_only = False
-        escaping = options.special_tokens_in_text == "escape"
-        self.tokens = Tokens(tokenizer, escaping, options.assistant_only_loss)
+        self.policy = options.special_tokens_in_text
+        if self.policy == "warn" and getattr(tokenizer, "sanitize_control_tokens", False):
+            self.policy = "escape"
+        self.tokens = Tokens(tokenizer, self.policy == "escape", options.assistant_only_loss)
         self.renderer = Renderer(tokenizer, self.tokens.special, self.notify)
 
     def notify(self, message: str) -> None:
@@ -89,8 +91,8 @@ class _Encoder:
         pairs: list[tuple[NDArray[np.int32], NDArray[np.int32]]] = []
         for first in range(0, len(self.rows), _BATCH_ROWS):
             texts = []
-            for self.index in range(first, min(first + _BATCH_ROWS, len(self.rows))):
-                row = self.rows.rows[self.index]
+            for index, row in enumerate(self.rows.rows[first : first + _BATCH_ROWS], first):
+                self.index = index
                 if (shape := self.shape_of(row)) != self.shape:
                     raise RowError(
                         f"this row has {shape}, but {self.rows.place(0)} has {self.shape}. "
@@ -157,18 +159,17 @@ class _Encoder:
 
     def screened(self, value: Any) -> Any:
         """Users' text, with the policy for spelt-out special tokens applied."""
-        policy = self.options.special_tokens_in_text
         found = self.tokens.special.search(checked_text(value))
-        if not found or policy == "allow":
+        if not found or self.policy == "allow":
             return value
         what = f"the text spells out the special token {found[0]!r}"
-        if policy == "escape":
+        if self.policy == "escape":
             self.notify("the text spells out a special token, which was kept as ordinary text.")
             return self.tokens.escape(value)
         mend = (
             "Set special_tokens_in_text to 'escape' to keep it as text, or 'allow' if it is meant."
         )
-        if policy == "error":
+        if self.policy == "error":
             raise RowError(f"{what}. {mend}")
         earlier = next((m for m in self.noted if m.endswith(mend)), None)
         self.notify(earlier or f"{what} or another, which becomes that token. {mend}")

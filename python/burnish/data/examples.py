@@ -37,7 +37,7 @@ def brief(value: Any) -> str:
     """A value for a message: short, and with control characters escaped."""
     if isinstance(value, Mapping | list | tuple):
         return ("an " if value else "an empty ") + ("object" if hasattr(value, "keys") else "array")
-    shown = "null" if value is None else repr(value)
+    shown = "null or missing" if value is None else repr(value)
     return shown if len(shown) <= 40 else shown[:37] + "..."
 
 
@@ -133,6 +133,9 @@ def chat_of(row: Mapping[str, Any], shape: str, notify: Notify) -> Chat:
     columns = ["prompt", "completion"]
     if shape == "messages":
         columns = ["conversations" if row.get("messages") is None else "messages"]
+    for column in ("system", "image", "images"):
+        if row.get(column) is not None:
+            notify(f"the column {column!r} is not used. Only what is in the messages is trained.")
     chat = Chat([], dict(_json_column(row, "chat_template_kwargs", dict)))
     for column in columns:
         turns = row[column]

@@ -176,8 +176,10 @@ def _from_object(source: Any, split: str, name: str) -> Rows:
                 f"{name} is a {type(source).__name__}. Pass a path or a list of dicts."
             )
         source = [source[i] for i in range(len(source))]
-    features = getattr(source, "features", None)
-    values = [_without_fill(row, features) for row in source]
+    values = list(source)
+    if isinstance(features := getattr(source, "features", None), dict):
+        # Null columns stay, as formatting_func may read them.
+        values = [{k: _without_fill(v, features.get(k)) for k, v in row.items()} for row in values]
     return Rows(values, list(range(len(values))), f"{name}, row ")
 
 

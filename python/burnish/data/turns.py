@@ -34,13 +34,16 @@ def _tagged(template: str) -> tuple[str, bool]:
 
     tokens = list(Environment(trim_blocks=True, lstrip_blocks=True).lex(template))
     marked = bool(_MARKERS.search("".join(text for _, kind, text in tokens if kind != "comment")))
-    out, words, depth, start = [], [], 0, 0
+    out: list[str] = []
+    words: list[str] = []
+    depth = start = 0
     for _, kind, text in tokens:
         if kind == "block_begin":
             words, start = [], len(out)
         elif kind != "whitespace":
             words.append(text)
-        out.append(text)
+        # The lexer has dropped the white space that kept a literal brace from the next tag.
+        out.append(text[:-1] + "{{ '{' }}" if kind == "data" and text.endswith("{") else text)
         if kind != "block_end":
             continue
         word = words[0]
@@ -124,10 +127,10 @@ def reply_spans(
         before = messages[:i] or [{"role": "user", "content": "?"}]
         if (role := before[-1]["role"]) not in cues:
             prompt, parts = trace(before, add_generation_prompt=True)
-            if not parts:  # a lone message, printed ahead of the loop
-                parts = [(0, 0, len(render(before)))]
-            cues[role] = prompt[parts[-1][2] :]
-        start += _header_length(cues[role], text[start:end])
+            # The generation prompt follows the loop, or else the loop's last round prints it.
+            cues[role] = [prompt[part[2] :] for part in parts[-1:]]
+            cues[role].append(prompt[len(render(before)) :])
+        start += max(_header_length(cue, text[start:end]) for cue in cues[role])
         closers = list(special.finditer(text, start, end))
         if i == len(messages) - 1 and text[end:].strip() == eos:
             end = len(text)
