@@ -1,0 +1,27 @@
+"""Fast, lean fine-tuning of language models. Each name is imported on first use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from burnish.adapter import LoraConfig
+    from burnish.model import AutoModelForCausalLM
+    from burnish.options.training import SFTConfig
+    from burnish.sft import SFTTrainer
+    from burnish.tokenizer import AutoTokenizer
+
+__all__ = ["AutoModelForCausalLM", "AutoTokenizer", "LoraConfig", "SFTConfig", "SFTTrainer"]
+
+_HOMES = {
+    "AutoModelForCausalLM": "model",
+    "AutoTokenizer": "tokenizer",
+    "LoraConfig": "adapter",
+    "SFTConfig": "options.training",
+    "SFTTrainer": "sft",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'burnish' has no attribute {name!r}")
+    return getattr(import_module(f"burnish.{_HOMES[name]}"), name)

@@ -1,0 +1,142 @@
+"""Parses the command line and reports errors. A command's work is loaded only once it is valid."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import fields
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+from burnish.console import say
+from burnish.errors import BurnishError, InputError
+from burnish.options import commands
+from burnish.options.base import Options, unknown
+from burnish.options.values import kinds
+
+# Each command's options, and those that must be given. Its work is `burnish.commands.run_NAME`.
+COMMANDS: dict[str, tuple[type[Options], list[str]]] = {
+    "sft": (commands.SFTCommand, ["model_name_or_path", "dataset_name"]),
+    "eval": (commands.EvalCommand, ["model_name_or_path"]),
+    "generate": (commands.GenerateCommand, ["model_name_or_path", "prompt"]),
+    "chat": (commands.ChatCommand, ["model_name_or_path"]),
+    "models": (commands.ModelsCommand, []),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="burnish", description="Fast, lean fine-tuning of language models.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, (options, _) in COMMANDS.items():
+        about = options.__doc__
+        sub = subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
+        sub.usage = "%(prog)s [--config FILE] [--json] [--OPTION VALUE ...]"
+        sub.add_argument("--config", metavar="FILE", help="a YAML file of options; flags win")
+        sub.add_argument("--json", action="store_true", help="print the result as one JSON value")
+        add_flags(sub, options)
+    return parser
+
+
+def add_flags(parser: Parser, options: type[Options]) -> None:
+    summaries = {
+        entry.name: entry.metadata["summary"]
+        + ("" if entry.default is None else f" (default: {json.dumps(entry.default)})")
+        for entry in fields(options)
+    }
+    for name, declared in options.declared().items():
+        members = kinds(declared)
+        flag: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
+        shape: dict[str, Any] = {"metavar": "VALUE"}
+        if bool in members:
+            shape |= {"nargs": "?", "const": True}
+        elif list in members or declared is Any:
+            shape["nargs"] = "*" if declared is Any else "+"
+        parser.add_argument(
+            f"--{name}", help=summaries.get(name, argparse.SUPPRESS), **flag, **shape
+        )
+        if bool in members:
+            parser.add_argument(
+                f"--no_{name}", action="store_false", help=argparse.SUPPRESS, **flag
+            )
+
+
+def read_config(path: str, options: type[Options]) -> dict[str, tuple[Any, str]]:
+    """Each option's value, and its place in the file."""
+    import yaml
+
+    try:
+        text = Path(path).read_bytes()
+        tree, values = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"{path} cannot be read as YAML: {error}") from error
+    if tree is None or not isinstance(values, dict):
+        raise InputError(f"{path} must hold lines of the form `option: value`.")
+    places: dict[str, str] = {}
+    for key, _ in tree.value:
+        place = f"{path}, line {key.start_mark.line + 1}: "
+        if key.value in places:
+            raise InputError(f"{place}{key.value} is given twice. Keep one.")
+        places[key.value] = place
+    given = options.respell({str(name): value for name, value in values.items()})
+    return {
+        name.replace("-", "_"): (value, places.get(name, f"{path}: "))
+        for name, value in given.items()
+    }
+
+
+def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
+    """The command, its options, and whether to print JSON."""
+    parser = make_parser()
+    words = [re.sub(r"(?<=^--)[\w-]+(?==|$)", lambda m: m[0].replace("-", "_"), w) for w in argv]
+    namespace, extra = parser.parse_known_args(words)
+    flags = vars(namespace)
+    if flags.pop("version"):
+        print(import_module("importlib.metadata").version("burnish"))
+        parser.exit()
+    if (command := flags.pop("command")) is None:
+        parser.error(f"name a command: {', '.join(COMMANDS)}")
+    kind, required = COMMANDS[command]
+    if extra and extra[0].startswith("-"):
+        raise unknown(extra[0].lstrip("-").partition("=")[0], [*kind.declared(), "config", "json"])
+    if extra:
+        raise InputError(f"{extra[0]!r} belongs to no option. Quote a value that has spaces.")
+    config, as_json = flags.pop("config"), flags.pop("json")
+    for name, value in flags.items():
+        if isinstance(value, list) and len(value) < 2:
+            flags[name] = value[0] if value else True
+    given = read_config(config, kind) if config else {}
+    given |= {name: (value, "") for name, value in kind.respell(flags).items()}
+    options = kind()
+    for name, (value, place) in given.items():
+        try:
+            setattr(options, name, value)
+        except InputError as error:
+            raise InputError(f"{place}{error}") from error
+    for name in required:
+        if not getattr(options, name):
+            raise InputError(f"`burnish {command}` needs --{name}.")
+    return command, options, as_json
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 when done, 2 for bad input or options, and 1 for a failure while running."""
+    try:
+        command, options, as_json = parse(sys.argv[1:] if argv is None else argv)
+        # Under --json, what a person would read goes to standard error.
+        with redirect_stdout(sys.stderr) if as_json else nullcontext():
+            result = getattr(import_module("burnish.commands"), f"run_{command}")(options)
+        if as_json:
+            print(json.dumps(result))
+    except (BurnishError, OSError, ImportError, MemoryError, KeyboardInterrupt) as error:
+        say(f"error: {str(error) or type(error).__name__}")
+        return 2 if isinstance(error, InputError) else 1
+    return 0

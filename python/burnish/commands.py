@@ -1,0 +1,162 @@
+"""The work of each command. What a function returns is what `--json` prints."""
+
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish._native import engine
+from burnish.console import note, printable, say
+from burnish.errors import InputError, RunError
+from burnish.examples import Examples, Split
+from burnish.generation import id_list
+from burnish.model import AutoModelForCausalLM, pick_device
+from burnish.options import commands
+from burnish.options.inference import SamplingOptions
+from burnish.sft import SFTTrainer
+from burnish.sources import Source
+from burnish.tokenizer import configure, load_tokenizer
+from burnish.trainer import describe_machine
+
+
+def held_out(args: commands.DataSource) -> Split:
+    if args.eval_dataset_name:
+        return Split(args.eval_dataset_name, args.dataset_test_split)
+    return Split(args.dataset_name, args.dataset_test_split, args.dataset_config)
+
+
+def run_sft(args: commands.SFTCommand) -> dict[str, Any]:
+    evaluates = args.eval_strategy != "no" or args.eval_on_start
+    if (
+        evaluates
+        and not args.eval_dataset_name
+        and Path(str(args.dataset_name)).expanduser().is_file()
+    ):
+        raise InputError(
+            f"{args.dataset_name} is one file, so it has no split to evaluate on. "
+            "Name the held-out data with --eval_dataset_name."
+        )
+    engine.check_output_dir(
+        args.folder, args.overwrite_output_dir, bool(args.resume_from_checkpoint)
+    )
+    args.model_init_kwargs = {"revision": args.model_revision} | (args.model_init_kwargs or {})
+    trainer = SFTTrainer(
+        args.model_name_or_path,
+        args,
+        train_dataset=Split(args.dataset_name, args.dataset_train_split, args.dataset_config),
+        eval_dataset=held_out(args) if evaluates else None,
+        peft_config=args.peft_config(),
+    )
+    return trainer.train().metrics | {"output_dir": args.folder}
+
+
+def run_eval(args: commands.EvalCommand) -> dict[str, float]:
+    if not (args.dataset_name or args.eval_dataset_name):
+        raise InputError("`burnish eval` needs --dataset_name.")
+    note(*args.notices())
+    device = pick_device(args.device, args.use_cpu)
+    source = Source.find(str(args.model_name_or_path), args.model_revision, weights=True)
+    tokenizer = load_tokenizer(source)
+    configure(tokenizer, args.chat_template_path, args.eos_token)
+    split = held_out(args)
+    examples = Examples(split, tokenizer, args, packing=args.packing)
+    model = AutoModelForCausalLM(source, args.dtype, device).native
+    describe_machine(model)
+    figures = engine.evaluate(
+        model, examples.for_model(model, split.source), args.micro_batch_tokens
+    )
+    if not figures["loss"] < math.log(sys.float_info.max):
+        raise RunError(f"the loss is {figures['loss']}, so the model's weights are damaged.")
+    figures |= {name: int(figures[name]) for name in ("supervised_tokens", "num_tokens")}
+    figures["perplexity"] = math.exp(figures["loss"])
+    for name, value in figures.items():
+        print(f"{name:<20} {round(value, 4)}")
+    return figures
+
+
+class Speaker:
+    """Prints a model's text as it comes."""
+
+    def __init__(self, args: commands.GenerateCommand) -> None:
+        note(*args.notices())
+        device = pick_device(args.device)
+        source = Source.find(str(args.model_name_or_path), args.model_revision, weights=True)
+        self.tokenizer = load_tokenizer(source)
+        if isinstance(args, commands.ChatCommand):
+            configure(self.tokenizer, args.chat_template_path)
+            if not self.tokenizer.chat_template:
+                raise InputError(
+                    "this model has no chat template. Give one with --chat_template_path."
+                )
+        self.model = AutoModelForCausalLM(source, args.dtype, device)
+        chosen = {name: getattr(args, name) for name in SamplingOptions.declared()}
+        self.options = {name: value for name, value in chosen.items() if value is not None}
+        if args.changed("temperature", "top_k", "top_p", "min_p"):
+            self.options.setdefault("do_sample", True)
+        torch.manual_seed(torch.seed() if args.seed is None else args.seed)
+
+    def speak(self, prompt: list[int], **options: Any) -> dict[str, Any]:
+        from transformers import TextStreamer
+
+        def show(text: str, stream_end: bool = False) -> None:
+            text = printable(text) if sys.stdout.isatty() else text
+            print(text, end="\n" * stream_end, flush=True)
+
+        streamer = TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        streamer.on_finalized_text = show
+        ids = self.model.generate([prompt], streamer=streamer, **self.options, **options)
+        new = ids[0, len(prompt) :].tolist()
+        return {"text": self.tokenizer.decode(new, skip_special_tokens=True), "token_ids": new}
+
+
+def run_generate(args: commands.GenerateCommand) -> dict[str, Any]:
+    speaker = Speaker(args)
+    if speaker.tokenizer.chat_template:
+        note("the prompt is continued as it is. `burnish chat --prompt` applies the chat template.")
+    return speaker.speak(speaker.tokenizer(args.prompt)["input_ids"])
+
+
+def typed_lines() -> Iterator[str]:
+    if interactive := sys.stdin.isatty():
+        say("Type a message. /clear starts afresh, and Ctrl-D ends.")
+    while True:
+        print("> " * interactive, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def run_chat(args: commands.ChatCommand) -> dict[str, Any]:
+    from jinja2 import TemplateError
+
+    speaker = Speaker(args)
+    tokenizer = speaker.tokenizer
+    stops = id_list(getattr(speaker.model.generation_config, "eos_token_id", None))
+    stops += id_list(tokenizer.eos_token_id)
+    opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
+    messages, reply = list(opening), dict[str, Any](text="", token_ids=[])
+    for text in typed_lines() if args.prompt is None else [args.prompt]:
+        if text == "/clear":
+            messages = list(opening)
+            continue
+        messages.append({"role": "user", "content": text})
+        try:
+            prompt = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=False
+            )
+        except TemplateError as error:
+            raise InputError(f"the chat template failed on this conversation: {error}") from error
+        reply = speaker.speak(prompt, eos_token_id=stops)
+        messages.append({"role": "assistant", "content": reply["text"]})
+    return reply | {"messages": messages}
+
+
+def run_models(_: commands.ModelsCommand) -> list[dict[str, Any]]:
+    families = engine.families()
+    for family in families:
+        print("{model_type:<12} {architecture:<22} {summary}".format(**family))
+    return families

@@ -1,0 +1,104 @@
+"""Maps the calling convention of transformers' `generate` onto the engine's."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from burnish._native import engine
+from burnish.errors import InputError
+from burnish.options.inference import GenerateOptions
+
+SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
+DEFAULT_NEW_TOKENS = 20
+
+
+def id_list(ids: Any) -> list[int]:
+    """Token ids given as None, one id, or several."""
+    try:
+        return [] if ids is None else torch.as_tensor(ids, dtype=torch.long).flatten().tolist()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"eos_token_id must be an id or a list of ids, but is {ids!r}.") from error
+
+
+def unpad(
+    input_ids: Any, attention_mask: Any
+) -> tuple[torch.Tensor, torch.Tensor, list[list[int]]]:
+    """The ids, the mask as booleans, and each row's real tokens. Ids never mark padding."""
+    ids = torch.as_tensor([] if input_ids is None else input_ids)
+    mask = torch.ones_like(ids) if attention_mask is None else torch.as_tensor(attention_mask)
+    if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or mask.shape != ids.shape:
+        raise InputError(
+            "input_ids must be whole numbers of shape [rows, tokens], and attention_mask of the "
+            f"same shape, but the shapes are {list(ids.shape)} and {list(mask.shape)}."
+        )
+    mask = mask.to(ids.device, torch.bool)
+    return ids, mask, [row[keep].tolist() for row, keep in zip(ids, mask, strict=True)]
+
+
+def settle(
+    stored: Mapping[str, Any], given: Mapping[str, Any]
+) -> tuple[GenerateOptions, list[str]]:
+    """A call's options over the model's stored ones, and the notices that they call for."""
+    options = GenerateOptions(**given)
+    notices = options.notices()
+    for name, value in stored.items():
+        row = options.INERT.get(name)
+        if name in given:
+            continue
+        if row and row.refused and row.asks(value):
+            notices.append(f"no effect from {name} in generation_config.json: {row.reason}.")
+        elif name in options.to_dict():
+            setattr(options, name, value)
+    if given.get("max_length") is not None and given.get("max_new_tokens") is None:
+        options.max_new_tokens = None
+    unused = [name for name in SAMPLING if given.get(name) and not options.do_sample]
+    if unused and options.temperature != 0:
+        notices.append(f"no effect from {', '.join(unused)}: do_sample is off.")
+    return options, notices
+
+
+def generate(
+    model: engine.Model,
+    input_ids: Any,
+    attention_mask: Any,
+    options: GenerateOptions,
+    streamer: Any,
+) -> torch.Tensor:
+    ids, _, prompts = unpad(input_ids, attention_mask)
+    copies = options.num_return_sequences or 1
+    if copies < 1 or (copies > 1 and not options.do_sample):
+        raise InputError("num_return_sequences must be 1, or more with do_sample=True.")
+    ids = ids.repeat_interleave(copies, dim=0)
+    prompts = [prompt for prompt in prompts for _ in range(copies)]
+    count = options.max_new_tokens
+    if count is None:
+        count = options.max_length - ids.shape[1] if options.max_length else DEFAULT_NEW_TOKENS
+    if count < 1:
+        raise InputError("there is no room for a new token. Set max_new_tokens to 1 or more.")
+    stops = id_list(options.eos_token_id)
+    request: dict[str, Any] = {"max_new_tokens": count, "stop_token_ids": stops, "temperature": 0}
+    if options.do_sample:
+        chosen = {name: getattr(options, name) for name in SAMPLING}
+        request |= SAMPLING | {name: value for name, value in chosen.items() if value is not None}
+        request["seed"] = int(torch.randint(2**31, ()))  # So torch.manual_seed governs sampling.
+    if options.repetition_penalty is not None:
+        request["repetition_penalty"] = options.repetition_penalty
+
+    # Entering Python for each token also lets Ctrl-C through.
+    def on_token(_: int, token: int) -> bool:
+        if streamer:
+            streamer.put(torch.tensor([token]))
+        return True
+
+    if streamer:
+        if len(prompts) > 1:
+            raise InputError("a streamer takes one prompt at a time.")
+        streamer.put(ids.cpu())
+    rows = model.generate(prompts, json.dumps(request), on_token)
+    if streamer:
+        streamer.end()
+    pad = [*stops, 0][0] if options.pad_token_id is None else options.pad_token_id
+    width = max(map(len, rows))
+    return torch.cat([ids, ids.new_tensor([row + [pad] * (width - len(row)) for row in rows])], 1)

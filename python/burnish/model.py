@@ -1,0 +1,136 @@
+"""The engine's model behind the methods that scripts written for transformers call."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from burnish import generation
+from burnish._native import engine
+from burnish.console import note
+from burnish.errors import InputError
+from burnish.options.inference import LoadOptions
+from burnish.sources import Source
+
+
+def pick_device(name: str, use_cpu: bool = False) -> str:
+    if use_cpu and name not in ("auto", "cpu"):
+        raise InputError(f"use_cpu and device={name!r} disagree. Keep one.")
+    if name == "auto":
+        return "cuda" if not use_cpu and torch.cuda.is_available() else "cpu"
+    try:
+        torch.empty(1, device=name)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise InputError(f"device {name!r} cannot be used: {reason}. Try auto or cpu.") from error
+    return name
+
+
+class Settings(SimpleNamespace):
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+class Config(Settings):
+    def __setattr__(self, name: str, value: Any) -> None:
+        note(f"no effect from setting config.{name}: config.json is read when the model loads.")
+
+
+class AutoModelForCausalLM:
+    """A causal language model, with its adapter if it has one. `native` is the engine's model."""
+
+    def __init__(self, source: Source, dtype: str | None, device: str, exact: bool = False) -> None:
+        if dtype == "float16":
+            raise InputError("Burnish does not compute in float16. Use bfloat16 or float32.")
+        if dtype in (None, "auto"):
+            dtype = "bfloat16" if source.dtype == "bfloat16" else "float32"
+        self.source = source
+        self.generation_config = Settings(**source.generation_config)
+        self.native = engine.Model(str(source.folder), str(dtype), device, exact)
+        if source.adapter:
+            self.native.load_adapter(str(source.adapter))
+        self.config = Config(**json.loads(self.native.config_json))
+        self.save_dtype = self.native.dtype
+        self.written: set[Path] = set()  # Folders that this model may write to again.
+        self._said: set[str] = set()
+
+    @classmethod
+    def from_pretrained(cls, name: str | Path, **given: Any) -> "AutoModelForCausalLM":
+        """Loads a hub model, a model folder, or an adapter folder together with its base."""
+        options = LoadOptions(**given)
+        note(*options.notices())
+        device = pick_device(options.device)
+        return cls(Source.find(name, options.revision, weights=True), options.dtype, device)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.native.device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.native.dtype == "bfloat16" else torch.float32
+
+    def num_parameters(self, only_trainable: bool = False) -> int:
+        return self.native.parameter_count(only_trainable)
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return self.native.state_dict()
+
+    def eval(self) -> "AutoModelForCausalLM":
+        """Dropout acts only inside a trainer, so there is no mode to change."""
+        return self
+
+    def __call__(self, input_ids: Any, attention_mask: Any = None) -> SimpleNamespace:
+        """Gives `.logits`: fp32 [rows, tokens, vocabulary], zero at padding, with no gradient."""
+        _, mask, rows = generation.unpad(input_ids, attention_mask)
+        flat = self.native.logits(rows)
+        logits = flat.new_zeros(*mask.shape, flat.shape[-1])
+        logits[mask.to(flat.device)] = flat
+        return SimpleNamespace(logits=logits)
+
+    def generate(
+        self,
+        input_ids: Any = None,
+        generation_config: Any = None,
+        *,
+        attention_mask: Any = None,
+        streamer: Any = None,
+        **given: Any,
+    ) -> torch.Tensor:
+        """Returns each row of `input_ids` followed by its new tokens."""
+        input_ids = given.pop("inputs", input_ids)
+        if generation_config is not None:
+            fields = generation_config.to_dict().items()
+            given = {
+                name: value
+                for name, value in fields
+                if value is not None and not name.startswith(("_", "transformers_"))
+            } | given
+        options, notices = generation.settle(self.generation_config.to_dict(), given)
+        note(*(notice for notice in notices if notice not in self._said))
+        self._said.update(notices)
+        return generation.generate(self.native, input_ids, attention_mask, options, streamer)
+
+    def generation_file(self) -> dict[str, bytes]:
+        fields = self.generation_config.to_dict()
+        fields.pop("_from_model_config", None)  # It invites a loader to prefer config.json.
+        return {"generation_config.json": json.dumps(fields, indent=2).encode() + b"\n"}
+
+    def save_pretrained(
+        self,
+        save_directory: str | Path,
+        *,
+        dtype: str | None = None,
+        overwrite: bool = False,
+        files: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """Writes the adapter if there is one, or else the model. Other models are kept safe."""
+        folder = Path(save_directory).expanduser().resolve()
+        engine.check_output_dir(str(folder), overwrite or folder in self.written, False)
+        dtype = LoadOptions(dtype=dtype or self.save_dtype).dtype
+        dtype = self.source.dtype if dtype == "auto" else dtype
+        self.native.save(str(folder), str(dtype), {**self.generation_file(), **(files or {})})
+        self.written.add(folder)

@@ -1,0 +1,129 @@
+"""A set of options in which each one works, says that it has no effect, or is refused."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from typing import Any, ClassVar, NamedTuple
+
+from burnish.errors import InputError
+from burnish.options.values import convert
+
+
+class Inert(NamedTuple):
+    """An option of a peer that Burnish knows but does not act on."""
+
+    harmless: tuple[Any, ...]  # The peer's default, then other values that ask for nothing.
+    reason: str
+    refused: bool
+
+    @property
+    def declared(self) -> Any:
+        default, *others = self.harmless
+        return Any if default is None or others else type(default) | None
+
+    def asks(self, value: Any) -> bool:
+        """Whether `value`, which may be a flag's text, asks for anything."""
+        spelt = [str(harmless).lower() for harmless in (*self.harmless, None, "null", "[]", "{}")]
+        return value not in self.harmless and str(value).lower() not in spelt
+
+
+def inert(
+    reason: str, names: str = "", /, refused: bool = False, **defaults: Any
+) -> dict[str, Inert]:
+    """Table rows for `names`, whose default is None, and for `defaults`."""
+    return {
+        name: Inert(default if isinstance(default, tuple) else (default,), reason, refused)
+        for name, default in (dict.fromkeys(names.split()) | defaults).items()
+    }
+
+
+def option(default: Any, summary: str) -> Any:
+    return field(default=default, metadata={"summary": summary})
+
+
+def unknown(name: str, known: Iterable[str]) -> InputError:
+    nearest = get_close_matches(name, list(known), n=1, cutoff=0)
+    return InputError(f"unknown option {name!r}. The nearest is {nearest[0]!r}.")
+
+
+@dataclass(init=False)
+class Options:
+    """Subclasses declare working options as fields. Every assignment is checked."""
+
+    INERT: ClassVar[dict[str, Inert]] = {}
+    RENAMED: ClassVar[dict[str, str]] = {}
+
+    def __init__(self, **given: Any) -> None:
+        for name, value in self.respell(given).items():
+            setattr(self, name, value)
+
+    @classmethod
+    def declared(cls) -> dict[str, Any]:
+        """The type of every option, under each of its spellings."""
+        types = {name: row.declared for name, row in cls.INERT.items()}
+        types |= {entry.name: entry.type for entry in fields(cls)}
+        return types | {old: types[new] for old, new in cls.RENAMED.items()}
+
+    @classmethod
+    def respell(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """`given` under current names. Two spellings of one option must not disagree."""
+        current = {name: value for name, value in given.items() if name not in cls.RENAMED}
+        for old, new in cls.RENAMED.items():
+            if given.get(old) is None:
+                continue
+            value = convert(old, given[old], cls.declared()[new])
+            if old.endswith("_ratio") and not 0 <= value < 1:
+                raise InputError(f"{old} must be at least 0 and below 1, but is {value}.")
+            default = getattr(cls, new)
+            other = convert(new, current.get(new, default), cls.declared()[new])
+            if value != other and default not in (value, other):
+                raise InputError(f"{old} and {new} are one option, and disagree. Keep {new} only.")
+            current[new] = other if value == default else value
+        return current
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        types = self.declared()
+        if name not in types:
+            raise unknown(name, types)
+        if name in self.RENAMED:
+            vars(self).update(self.respell({name: value}))
+            return
+        value = convert(name, value, types[name])
+        row = self.INERT.get(name)
+        if row and row.refused and row.asks(value):
+            raise InputError(f"{name}={value!r:.80} is refused: {row.reason}. Leave it out.")
+        vars(self)[name] = value
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.RENAMED:
+            return getattr(self, self.RENAMED[name])
+        if name in self.INERT:
+            return self.INERT[name].harmless[0]
+        raise AttributeError(f"{type(self).__name__} has no option {name!r}")
+
+    def changed(self, *prefixes: str) -> list[str]:
+        """The working options that start with one of `prefixes` and are not at their default."""
+        return [
+            entry.name
+            for entry in fields(self)
+            if entry.name.startswith(prefixes) and getattr(self, entry.name) != entry.default
+        ]
+
+    def idle(self) -> dict[str, str]:
+        """Why each option that asks for something will have no effect."""
+        return {
+            name: self.INERT[name].reason
+            for name, value in vars(self).items()
+            if name in self.INERT and self.INERT[name].asks(value)
+        }
+
+    def notices(self) -> list[str]:
+        """One line for each reason. Values are left out, because some are secrets."""
+        idle = self.idle()
+        return [
+            f"no effect from {', '.join(name for name in idle if idle[name] == why)}: {why}."
+            for why in dict.fromkeys(idle.values())
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)}

@@ -1,0 +1,123 @@
+"""The options of each command."""
+
+# ruff: noqa: RUF009 (`option` makes a dataclass field)
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from burnish.options import tables
+from burnish.options.base import Inert, Options, option
+from burnish.options.inference import ComputeType, SamplingOptions
+from burnish.options.training import ExampleOptions, SFTConfig
+
+
+@dataclass(init=False)
+class ModelSource(Options):
+    model_name_or_path: str | None = option(None, "a hub name, model folder or adapter folder")
+    model_revision: str | None = option(None, "a branch, tag or commit on the hub")
+
+
+@dataclass(init=False)
+class DataSource(Options):
+    dataset_name: str | None = option(None, "a hub name, file or folder")
+    dataset_config: str | None = option(None, "the subset of a hub data set")
+    dataset_test_split: str = option("test", "the split to evaluate on")
+    eval_dataset_name: str | None = option(None, "held-out data, in place of that split")
+
+
+@dataclass(init=False)
+class TrainingScript(DataSource, ModelSource):
+    """What every training command adds to its method's config."""
+
+    dataset_train_split: str = option("train", "the split to train on")
+    use_peft: bool = option(False, "train a LoRA adapter instead of the whole model")
+    lora_r: int = option(16, "the adapter's rank")
+    lora_alpha: int = option(32, "the adapter is scaled by this over its rank")
+    lora_dropout: float = option(0.05, "dropout on the adapter's input")
+    lora_target_modules: list[str] | None = option(None, "names, a pattern, or all-linear")
+    lora_target_parameters: list[str] | None = option(None, "PEFT's target_parameters")
+    lora_modules_to_save: list[str] | None = option(None, "PEFT's modules_to_save")
+    lora_task_type: str = option("CAUSAL_LM", "PEFT's task_type")
+    use_rslora: bool = option(False, "scale by the rank's square root instead")
+    use_dora: bool = option(False, "PEFT's use_dora")
+
+    def peft_config(self) -> dict[str, Any] | None:
+        if not self.use_peft:
+            return None
+        targets: Any = self.lora_target_modules
+        if targets and len(targets) == 1 and re.search(r"[^\w.]", targets[0]):
+            targets = targets[0]  # PEFT takes a pattern, or all-linear, as a bare string.
+        shared = ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")
+        prefixed = ("r", "target_parameters", "modules_to_save", "task_type")
+        return (
+            {name: getattr(self, name) for name in shared}
+            | {name: getattr(self, f"lora_{name}") for name in prefixed}
+            | {"target_modules": targets}
+        )
+
+    def idle(self) -> dict[str, str]:
+        idle = super().idle()
+        if not self.use_peft:
+            idle |= dict.fromkeys(
+                self.changed("lora_", "use_rslora", "use_dora"), "use_peft is off"
+            )
+        if self.eval_strategy == "no" and not self.eval_on_start:
+            held_out = self.changed("eval_dataset_name", "dataset_test_split")
+            idle |= dict.fromkeys(held_out, "eval_strategy is no")
+        return idle
+
+
+@dataclass(init=False)
+class SFTCommand(SFTConfig, TrainingScript):
+    """Fine-tune a model, in full or with LoRA."""
+
+    INERT: ClassVar[dict[str, Inert]] = tables.TRAINING | tables.SCRIPT
+
+
+@dataclass(init=False)
+class EvalCommand(ExampleOptions, DataSource, ModelSource):
+    """Measure a model's loss and perplexity on held-out data."""
+
+    RENAMED: ClassVar[dict[str, str]] = {"torch_dtype": "dtype", "max_seq_length": "max_length"}
+
+    dtype: ComputeType = option("float32", "type to compute in; auto is the source's")
+    device: str = option("auto", "auto, cpu, cuda or another torch device")
+    use_cpu: bool = option(False, "the same as device cpu")
+    micro_batch_tokens: int = option(0, "tokens computed at once; 0 suits the machine")
+
+
+# A training run's config file also serves to evaluate its result.
+EvalCommand.INERT = SFTCommand.INERT | {
+    name: Inert((getattr(SFTCommand, name, None), None), "nothing is trained", refused=False)
+    for name in [*(entry.name for entry in fields(SFTCommand)), *SFTCommand.RENAMED]
+    if name not in EvalCommand.declared()
+}
+
+
+@dataclass(init=False)
+class GenerateCommand(SamplingOptions, ModelSource):
+    """Continue a text."""
+
+    INERT: ClassVar[dict[str, Inert]] = tables.LOADING
+    RENAMED: ClassVar[dict[str, str]] = {"torch_dtype": "dtype"}
+
+    prompt: str | None = option(None, "the text to continue")
+    max_new_tokens: int | None = option(256, "most tokens to generate")
+    seed: int | None = option(None, "makes sampling repeatable")
+    dtype: ComputeType = option("auto", "type to compute in; auto is the source's")
+    device: str = option("auto", "auto, cpu, cuda or another torch device")
+
+
+@dataclass(init=False)
+class ChatCommand(GenerateCommand):
+    """Talk with a model through its chat template."""
+
+    prompt: str | None = option(None, "one message; by default each line of input is one")
+    system_prompt: str | None = option(None, "the system message")
+    chat_template_path: str | None = option(None, "a Jinja file, or a tokenizer to take it from")
+
+
+@dataclass(init=False)
+class ModelsCommand(Options):
+    """List the supported model families."""

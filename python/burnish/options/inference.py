@@ -1,0 +1,49 @@
+"""The options of loading a model and of generating from it."""
+
+# ruff: noqa: RUF009 (`option` makes a dataclass field)
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from burnish.options import tables
+from burnish.options.base import Inert, Options, option
+from burnish.options.training import SaveType
+
+ComputeType = Literal["float32", "bfloat16", "auto"]
+
+
+@dataclass(init=False)
+class LoadOptions(Options):
+    """The keywords of `from_pretrained`, which `model_init_kwargs` also takes."""
+
+    INERT: ClassVar[dict[str, Inert]] = tables.LOADING
+    RENAMED: ClassVar[dict[str, str]] = {"torch_dtype": "dtype", "device_map": "device"}
+
+    dtype: SaveType | None = option(None, "type to compute in; by default the source's")
+    device: str = option("auto", "auto, cpu, cuda or another torch device")
+    revision: str | None = option(None, "a branch, tag or commit on the hub")
+
+
+@dataclass(init=False)
+class SamplingOptions(Options):
+    """What is not given comes from the model's generation_config.json."""
+
+    max_new_tokens: int | None = option(None, "most tokens to generate")
+    do_sample: bool | None = option(None, "sample, or else take the likeliest token")
+    temperature: float | None = option(None, "0 is greedy")
+    top_k: int | None = option(None, "sample among this many tokens; 0 is off")
+    top_p: float | None = option(None, "sample among tokens that hold this share")
+    min_p: float | None = option(None, "skip tokens below this share of the best")
+    repetition_penalty: float | None = option(None, "above 1 discourages tokens already seen")
+
+
+@dataclass(init=False)
+class GenerateOptions(SamplingOptions):
+    """The keywords of `generate`."""
+
+    INERT: ClassVar[dict[str, Inert]] = tables.GENERATION
+
+    max_length: int | None = option(None, "most tokens, the prompt included")
+    num_return_sequences: int | None = option(None, "samples for each prompt")
+    eos_token_id: Any = option(None, "the id or ids that end a row")
+    pad_token_id: int | None = option(None, "fills rows that end early")

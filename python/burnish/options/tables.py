@@ -1,0 +1,92 @@
+"""Options of TRL and transformers that have no effect here, or that are refused.
+
+A string lists options whose default is None. A tuple is a default, then other harmless values.
+"""
+
+from functools import partial
+
+from burnish.options.base import inert
+
+refuse = partial(inert, refused=True)
+KERNELS = "Burnish runs its own kernels and plans its own memory"
+NO_CODE = "Burnish never runs code from a model folder"
+NOT_YET = "it is not supported yet"
+
+# fmt: off
+LOADING = (
+    inert(KERNELS, "attn_implementation low_cpu_mem_usage use_safetensors", use_cache=False)
+    | inert(NO_CODE, trust_remote_code=False)
+    | refuse(NOT_YET, "quantization_config", load_in_8bit=False, load_in_4bit=False)
+)
+
+TRAINING = (
+    inert(KERNELS, """torch_compile_backend torch_compile_mode liger_kernel_config tf32
+          activation_checkpointing_kwargs gradient_checkpointing_kwargs torch_empty_cache_steps""",
+          torch_compile=False, use_liger_kernel=False, activation_offloading=False, use_cache=False)
+    | inert(NO_CODE, trust_remote_code=False)
+    | inert("batches are never padded, and are cut by micro_batch_tokens",
+            "pad_token eval_accumulation_steps", padding_free=False, auto_find_batch_size=False,
+            pad_to_multiple_of=("auto", None), per_device_eval_batch_size=8, group_by_length=False,
+            length_column_name="length")
+    | inert("rows are tokenized once and held in memory",
+            "dataset_num_proc dataloader_prefetch_factor dataloader_multiprocessing_context",
+            dataloader_num_workers=0, dataloader_pin_memory=True, dataloader_in_order=True,
+            dataloader_persistent_workers=False, remove_unused_columns=True)
+    | inert("training runs in one process", """ddp_find_unused_parameters ddp_bucket_cap_mb
+            ddp_broadcast_buffers ddp_static_graph ddp_backend""", ddp_timeout=1800, local_rank=-1,
+            average_tokens_across_devices=True, log_on_each_node=True, save_on_each_node=False,
+            log_level_replica="warning", eval_use_gather_object=False)
+    | inert("evaluation keeps no logits, and computes as training does", prediction_loss_only=False,
+            eval_do_concat_batches=True, batch_eval_metrics=False, include_for_metrics=[],
+            bf16_full_eval=False)
+    | inert("the same metrics always go to metrics.jsonl",
+            "run_name trackio_space_id trackio_bucket_id trackio_static_space_id",
+            project="huggingface", log_level="passive", logging_nan_inf_filter=True, debug=("", []),
+            include_num_input_tokens_seen=("no", False), skip_memory_metrics=True)
+    | inert("the command and eval_strategy decide what runs",
+            do_train=False, do_eval=False, do_predict=False)
+    | inert("SIGTERM always saves a checkpoint, and there are no callbacks",
+            enable_jit_checkpoint=False, restore_callback_states_from_checkpoint=False)
+    | inert("CPU runs always repeat bit for bit, and other devices make no such promise",
+            full_determinism=False)
+    | inert("nothing is uploaded, and downloads use the login or HF_TOKEN",
+            "hub_token hub_private_repo hub_model_id hub_revision", hub_strategy="every_save",
+            hub_always_push=False)
+    | refuse("the optimizer is AdamW", "optim_args optim_target_modules",
+             optim=("adamw_torch_fused", "adamw_torch"))
+    | refuse("Burnish computes in bf16 or fp32", fp16=False, fp16_full_eval=False)
+    | refuse("metrics go to metrics.jsonl only", report_to=("none", ["none"]))
+    | refuse("a resumed run always continues its data", ignore_data_skip=False)
+    | refuse("training runs in one process",
+             "accelerator_config parallelism_config fsdp fsdp_config deepspeed", num_processes=1,
+             zero_stage=0, tensor_parallel_size=1, pipeline_parallel_size=1, expert_parallel_size=1,
+             context_parallel_size=1)
+    | refuse(NOT_YET, """neftune_noise_alpha metric_for_best_model greater_is_better
+             router_aux_loss_coef""", label_names=(None, "labels", ["labels"]), push_to_hub=False,
+             load_best_model_at_end=False, dataset_kwargs=(None, {"skip_prepare_dataset": False}),
+             checkpoint_quantization="none", memory_mode="auto")
+)
+
+SCRIPT = (
+    inert(KERNELS, "attn_implementation")
+    | inert("training runs in one process", ignore_bias_buffers=False)
+    | inert("weights are not quantized", "bnb_4bit_quant_storage", bnb_4bit_quant_type="nf4",
+            use_bnb_nested_quant=False)
+    | refuse(NOT_YET, "datasets test_split_size accelerate_config", load_in_8bit=False,
+             load_in_4bit=False, dataset_streaming=False, streaming=False)
+    | refuse("environment variables are set in the shell", "env")
+)
+
+GENERATION = (
+    inert("generation always uses Burnish's own cache", "cache_implementation", use_cache=True)
+    | inert("a prompt is always given, and there is no beam search", "bos_token_id",
+            length_penalty=1.0, early_stopping=False)
+    | refuse(NOT_YET, """bad_words_ids suppress_tokens begin_suppress_tokens forced_bos_token_id
+             forced_eos_token_id sequence_bias stop_strings stopping_criteria logits_processor
+             assistant_model max_time penalty_alpha exponential_decay_length_penalty""",
+             num_beams=1, num_beam_groups=1, min_length=0, min_new_tokens=0, no_repeat_ngram_size=0,
+             typical_p=1.0, epsilon_cutoff=0.0, eta_cutoff=0.0, return_dict_in_generate=False,
+             output_scores=False, output_logits=False, output_attentions=False,
+             output_hidden_states=False)
+)
+# fmt: on

@@ -1,0 +1,134 @@
+"""The options of the Python API's trainers."""
+
+# ruff: noqa: RUF009 (`option` makes a dataclass field)
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from burnish.options import tables
+from burnish.options.base import Inert, Options, option
+
+Interval = Literal["no", "steps", "epoch"]
+SaveType = Literal["float32", "bfloat16", "float16", "auto"]
+
+
+@dataclass(init=False)
+class LoopOptions(Options):
+    """The options that the engine's training loop takes under the same names."""
+
+    output_dir: str | None = option(None, "folder for results; trainer_output if not given")
+    overwrite_output_dir: bool = option(False, "replace a model or checkpoints there")
+    resume_from_checkpoint: bool | str | None = option(None, "a folder, or true for the newest")
+    per_device_train_batch_size: int = option(8, "rows in a batch")
+    gradient_accumulation_steps: int = option(1, "batches in an update")
+    num_train_epochs: float = option(3.0, "passes over the data")
+    max_steps: int = option(-1, "updates in all; overrides num_train_epochs")
+    learning_rate: float = option(2e-5, "the schedule's peak")
+    lr_scheduler_type: str = option("linear", "a schedule of transformers, such as cosine")
+    lr_scheduler_kwargs: dict[str, Any] | None = option(None, "the schedule's own settings")
+    warmup_steps: float = option(0, "updates of warm-up; below 1, a share of all")
+    weight_decay: float = option(0.0, "AdamW's decay; spares biases and norms")
+    adam_beta1: float = option(0.9, "decay of AdamW's first moment")
+    adam_beta2: float = option(0.999, "decay of AdamW's second moment")
+    adam_epsilon: float = option(1e-8, "added to AdamW's denominator")
+    max_grad_norm: float = option(1.0, "clip gradients to this norm; 0 is off")
+    seed: int = option(42, "seeds row order, dropout and new adapters")
+    data_seed: int | None = option(None, "seeds row order instead of seed")
+    train_sampling_strategy: Literal["random", "sequential", "group_by_length"] = option(
+        "random", "order of rows"
+    )
+    dataloader_drop_last: bool = option(False, "leave out each epoch's short last batch")
+    logging_strategy: Interval = option("steps", "when to log")
+    logging_steps: float = option(10, "updates between logs; below 1, a share of all")
+    logging_first_step: bool = option(False, "also log the first update")
+    eval_strategy: Interval = option("no", "when to evaluate")
+    eval_steps: float | None = option(None, "updates between evaluations, or logging_steps")
+    eval_delay: float = option(0, "updates or epochs before the first evaluation")
+    eval_on_start: bool = option(False, "evaluate before the first update")
+    save_strategy: Interval = option("steps", "when to save a checkpoint")
+    save_steps: float = option(500, "updates between checkpoints; below 1, a share of all")
+    save_total_limit: int | None = option(None, "checkpoints to keep")
+    save_only_model: bool = option(False, "smaller checkpoints that cannot be resumed")
+    gradient_checkpointing: bool | None = option(None, "recompute; by default if memory is short")
+    micro_batch_tokens: int = option(0, "tokens computed at once; 0 suits the machine")
+
+
+@dataclass(init=False)
+class TrainingConfig(LoopOptions):
+    """What every training method shares."""
+
+    INERT: ClassVar[dict[str, Inert]] = tables.TRAINING
+    RENAMED: ClassVar[dict[str, str]] = {
+        "activation_checkpointing": "gradient_checkpointing",
+        "evaluation_strategy": "eval_strategy",
+        "torch_dtype": "dtype",
+        "warmup_ratio": "warmup_steps",
+    }
+
+    bf16: bool | None = option(True, "compute in bf16 on fp32 master weights; false is all fp32")
+    dtype: SaveType | None = option("float32", "type of the saved model; auto is the source's")
+    grad_accum_dtype: Literal["fp32"] = option("fp32", "type that gradients are summed in")
+    device: str = option("auto", "auto, cpu, cuda or another torch device")
+    use_cpu: bool = option(False, "the same as device cpu")
+    model_init_kwargs: dict[str, Any] | None = option(None, "dtype and revision, as in TRL")
+    disable_tqdm: bool | None = option(None, "print plain lines instead of a progress bar")
+
+    def __init__(self, output_dir: str | Path | None = None, **given: Any) -> None:
+        super().__init__(output_dir=output_dir or "trainer_output", **given)
+
+    def idle(self) -> dict[str, str]:
+        idle = super().idle()
+        if self.train_sampling_strategy == "group_by_length":
+            idle["train_sampling_strategy"] = self.INERT["group_by_length"].reason
+        if self.eval_strategy == "no":
+            idle |= dict.fromkeys(self.changed("eval_steps", "eval_delay"), "eval_strategy is no")
+        return idle
+
+    @property
+    def folder(self) -> str:
+        return str(Path(self.output_dir or "trainer_output").expanduser())
+
+    def for_engine(self) -> dict[str, Any]:
+        options = {entry.name: getattr(self, entry.name) for entry in fields(LoopOptions)}
+        if self.train_sampling_strategy == "group_by_length":
+            options["train_sampling_strategy"] = "random"
+        return options | {"output_dir": self.folder}
+
+
+@dataclass(init=False)
+class ExampleOptions(Options):
+    """How rows become supervised examples."""
+
+    max_length: int | None = option(1024, "tokens kept of each row; null keeps all")
+    truncation_mode: Literal["keep_start", "keep_end"] = option("keep_start", "the end to keep")
+    dataset_text_field: str = option("text", "the column of plain text")
+    completion_only_loss: bool | None = option(None, "skip prompts; on if rows have completions")
+    assistant_only_loss: bool = option(False, "train on the assistant's turns only")
+    chat_template_path: str | None = option(None, "a Jinja file, or a tokenizer to take it from")
+    eos_token: str | None = option(None, "the token that ends a text or a turn")
+    special_tokens_in_text: Literal["warn", "error", "escape", "allow"] = option(
+        "warn", "what to do where a row spells a control token"
+    )
+    packing: bool = option(False, "fill rows of max_length with several examples")
+    packing_strategy: Literal["bfd", "bfd_split", "wrapped", "bfd-requeue"] = option(
+        "bfd", "best fit, best fit that splits long rows, or end to end"
+    )
+
+
+@dataclass(init=False)
+class SFTConfig(ExampleOptions, TrainingConfig):
+    """Supervised fine-tuning, with TRL's names, meanings and defaults."""
+
+    RENAMED: ClassVar[dict[str, str]] = TrainingConfig.RENAMED | {"max_seq_length": "max_length"}
+
+    eval_packing: bool | None = option(None, "pack evaluation data; follows packing")
+    shuffle_dataset: bool = option(False, "shuffle examples once, before packing")
+    loss_type: Literal["nll", "dft", "chunked_nll"] = option("nll", "dft weights by probability")
+    label_smoothing_factor: float = option(0.0, "share of the target spread over all tokens")
+
+    def for_engine(self) -> dict[str, Any]:
+        return super().for_engine() | {
+            "loss_type": self.loss_type.removeprefix("chunked_"),
+            "label_smoothing_factor": self.label_smoothing_factor,
+        }

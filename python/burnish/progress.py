@@ -1,0 +1,75 @@
+"""Shows a run's progress, and turns the first Ctrl-C or SIGTERM into a request to stop."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from burnish.console import say, size
+
+SHOWN = ("loss", "grad_norm", "learning_rate", "eval_loss", "eval_mean_token_accuracy")
+
+
+class Display:
+    """A bar on a terminal. Elsewhere, one plain line for each line of metrics."""
+
+    def __init__(self, total_steps: int, plain: bool) -> None:
+        self.bar = Progress(
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True, markup=False),
+            refresh_per_second=2,
+            disable=plain or not sys.stderr.isatty(),
+        )
+        self.task = self.bar.add_task("", total=total_steps)
+        self.total_steps = total_steps
+        self.steps = self.tokens = self.seconds = 0.0
+        self.pace = ""
+
+    def on_step(self, step: dict[str, float]) -> None:
+        self.steps += 1
+        self.tokens += step["tokens"]
+        self.seconds += step["seconds"]
+        left = round((self.total_steps - step["step"]) * self.seconds / self.steps)
+        self.pace = (
+            f"{self.tokens / max(self.seconds, 1e-9):,.0f} tokens/s  "
+            f"{size(step['peak_memory_bytes'])}  {timedelta(seconds=left)} left"
+        )
+        text = f"loss {step['loss']:.4f}  {self.pace}"
+        self.bar.update(self.task, completed=step["step"], description=text)
+
+    def on_log(self, line: dict[str, float]) -> None:
+        if self.bar.disable or "loss" not in line:
+            figures = [f"{name} {line[name]:.4g}" for name in SHOWN if name in line]
+            pace = [self.pace] if "loss" in line else []
+            say("  ".join([f"step {line['step']:.0f}/{self.total_steps}", *figures, *pace]))
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Yields a list that gains the first signal. A second signal acts as it did before."""
+    received: list[int] = []
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    previous = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def receive(number: int, _: object) -> None:
+        received.append(number)
+        restore()
+
+    for number in numbers:
+        signal.signal(number, receive)
+    try:
+        yield received
+    finally:
+        restore()

@@ -1,0 +1,114 @@
+"""Finds the files behind a model's name: a folder, a hub model, or an adapter and its base."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from burnish.errors import InputError
+
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
+PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, which is empty if there is no such file."""
+    try:
+        value = json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read: {error}. Restore the file.") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object. Restore the file.")
+    return value
+
+
+def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path:
+    """The folder `name`, or else the hub's copy: its small files, and its safetensors if asked."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.absolute()
+    if path.exists():
+        raise InputError(f"{name} is a file. Name the folder that holds the model.")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"{name}: there is no such folder.")
+    from huggingface_hub import snapshot_download
+
+    wanted = SMALL_FILES + ["*.safetensors"] * weights
+    try:
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*", "consolidated*"]
+        )
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        raise InputError(
+            f"{name} is not a folder, and could not be fetched from the hub. Check the name, the "
+            f"network and your access. {type(error).__name__}: {str(error).strip()}"
+        ) from error
+    return Path(folder)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model's files. `name` and `revision` are those of the base, where there is an adapter."""
+
+    name: str
+    revision: str | None
+    folder: Path
+    adapter: Path | None
+
+    @classmethod
+    def find(cls, name: str | Path, revision: str | None = None, weights: bool = False) -> "Source":
+        name, adapter = str(name), None
+        folder = fetch(name, revision)
+        if config := read_json(folder / "adapter_config.json"):
+            adapter = fetch(name, revision, weights)
+            name, revision = config.get("base_model_name_or_path") or "", config.get("revision")
+            try:
+                if not name or not isinstance(name, str):
+                    raise InputError("it is missing.")
+                folder = fetch(name, revision)
+            except InputError as error:
+                place = adapter / "adapter_config.json"
+                raise InputError(f"{place}: mend base_model_name_or_path: {error}") from error
+        source = cls(
+            str(folder) if Path(name).expanduser().is_dir() else name, revision, folder, adapter
+        )
+        if weights:
+            source._fetch_and_check_weights()
+        return source
+
+    def _fetch_and_check_weights(self) -> None:
+        from burnish._native import engine
+
+        # The engine is about to refuse an unknown family, so spare the download.
+        if self.config.get("model_type") in [entry["model_type"] for entry in engine.families()]:
+            fetch(self.name, self.revision, weights=True)
+        for folder in filter(None, (self.folder, self.adapter)):
+            suffixes = {path.suffix for path in folder.glob("*model*")}
+            if ".safetensors" not in suffixes and suffixes.intersection(PICKLES):
+                raise InputError(
+                    f"{folder} holds only pickled weights, which can run code when read. If you "
+                    "trust them, load them with transformers and call save_pretrained."
+                )
+        engine.check_model_folder(str(self.folder))
+
+    def holder(self, *names: str) -> Path | None:
+        """The folder that has one of these files. An adapter's own files come first."""
+        folders = filter(None, (self.adapter, self.folder))
+        return next((f for f in folders if any((f / name).exists() for name in names)), None)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return read_json(self.folder / "config.json")
+
+    @property
+    def dtype(self) -> str:
+        stored = self.config.get("dtype") or self.config.get("torch_dtype")
+        return str(stored) if stored in ("bfloat16", "float16") else "float32"
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        if folder := self.holder("generation_config.json"):
+            return read_json(folder / "generation_config.json")
+        config = self.config
+        names = ("bos_token_id", "eos_token_id", "pad_token_id")
+        return {name: config[name] for name in names if config.get(name) is not None}

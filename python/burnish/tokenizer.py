@@ -1,0 +1,73 @@
+"""Loads transformers' tokenizers, and sets the template and end token that a run asks for."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from burnish.console import note
+from burnish.errors import InputError
+from burnish.options.tables import NO_CODE
+from burnish.sources import Source
+
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+
+
+class AutoTokenizer:
+    @staticmethod
+    def from_pretrained(name: str | Path, revision: str | None = None, **options: Any) -> Any:
+        """transformers' tokenizer for a hub name, a model folder or an adapter folder."""
+        return load_tokenizer(Source.find(name, revision), **options)
+
+
+def load_tokenizer(source: Source, **options: Any) -> Any:
+    # Without this check, transformers would make up a tokenizer with an empty vocabulary.
+    if (folder := source.holder(*VOCABULARIES)) is None:
+        raise InputError(
+            f"{source.folder} has no tokenizer.json. Copy the tokenizer's files there."
+        )
+    if options.pop("trust_remote_code", False):
+        note(f"no effect from trust_remote_code: {NO_CODE}.")
+    import transformers
+
+    try:
+        return transformers.AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, **options
+        )
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        raise InputError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
+
+
+def configure(tokenizer: Any, chat_template_path: str | None, eos_token: str | None = None) -> None:
+    if chat_template_path and (path := Path(chat_template_path).expanduser()).suffix in (
+        ".jinja",
+        ".j2",
+    ):
+        try:
+            tokenizer.chat_template = path.read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise InputError(f"chat_template_path cannot be read: {error}") from error
+    elif chat_template_path:
+        donor = AutoTokenizer.from_pretrained(chat_template_path)
+        if not donor.chat_template:
+            raise InputError(f"chat_template_path: {chat_template_path} has no chat template.")
+        template, known = donor.get_chat_template(), tokenizer.get_vocab()
+        markers = [t for t in donor.get_added_vocab() if t in template or t == donor.eos_token]
+        if missing := [token for token in markers if token not in known]:
+            raise InputError(
+                f"the template of {chat_template_path} needs tokens that this model lacks: "
+                f"{', '.join(missing)}. Give a .jinja file that uses the model's own tokens."
+            )
+        tokenizer.chat_template, eos_token = template, eos_token or donor.eos_token
+    if eos_token is not None:
+        if eos_token not in tokenizer.get_vocab():
+            raise InputError(
+                f"eos_token {eos_token!r} is not a token of this model. Choose one that is."
+            )
+        tokenizer.eos_token = eos_token
+
+
+def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+    with TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        paths = filter(Path.is_file, Path(folder).rglob("*"))
+        return {str(path.relative_to(folder)): path.read_bytes() for path in paths}

@@ -1,0 +1,175 @@
+"""What every training method shares: checks, loading, running the engine's loop, and saving."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from burnish._native import engine
+from burnish.adapter import adapter_json
+from burnish.console import note, say, size
+from burnish.errors import InputError, RunError
+from burnish.generation import id_list
+from burnish.model import AutoModelForCausalLM, pick_device
+from burnish.options.base import unknown
+from burnish.options.inference import LoadOptions
+from burnish.options.training import TrainingConfig
+from burnish.progress import Display, stop_requests
+from burnish.sources import Source
+from burnish.tokenizer import load_tokenizer, tokenizer_files
+
+# Arguments of TRL's trainers that would put Python inside the training loop.
+UNSUPPORTED = (
+    *("data_collator", "compute_loss_func", "compute_metrics", "callbacks", "optimizers"),
+    *("optimizer_cls_and_kwargs", "preprocess_logits_for_metrics", "quantization_config"),
+)
+
+
+class TrainOutput(NamedTuple):
+    global_step: int
+    training_loss: float
+    metrics: dict[str, float]
+
+
+@dataclass
+class TrainerState:
+    global_step: int = 0
+    log_history: list[dict[str, float]] = field(default_factory=list)
+
+
+def refuse_unsupported(given: Mapping[str, Any], supported: Sequence[str]) -> None:
+    for name, value in given.items():
+        if name not in UNSUPPORTED:
+            raise unknown(name, [*supported, *UNSUPPORTED])
+        if value is not None and value not in ([], (None, None)):
+            raise InputError(f"{name} is not supported by Burnish's trainers. Leave it out.")
+
+
+def describe_machine(model: engine.Model) -> None:
+    machine = engine.machine()
+    kernels = f", {machine['kernels']} kernels" if model.device == "cpu" else ""
+    say(f"device: {model.device}{kernels}, {machine['threads']} threads, {model.dtype}")
+
+
+class Trainer:
+    """A method prepares its data after `__init__`, and only then calls `_load`."""
+
+    model: AutoModelForCausalLM
+    _train_data: engine.Dataset
+    _eval_data: engine.Dataset | None
+
+    def __init__(self, model: Any, args: TrainingConfig, processing_class: Any) -> None:
+        self.args = args
+        self.state = TrainerState()
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            raise InputError("training runs in one process. Start it without a launcher.")
+        loading = LoadOptions(**args.model_init_kwargs or {})
+        note(*args.notices(), *loading.notices())
+        device = loading.device if args.device == "auto" else args.device
+        self._device = pick_device(device, args.use_cpu)
+        # Whether the folder's contents may be replaced depends on the argument of train().
+        engine.check_output_dir(args.folder, True, False)
+        if isinstance(model, AutoModelForCausalLM):
+            self._source = model.source
+            if (device != "auto" or args.use_cpu) and model.device.type != self._device.split(":")[
+                0
+            ]:
+                raise InputError(
+                    f"the model is on {model.device}. Load it with device={self._device!r}."
+                )
+        elif isinstance(model, str | Path):
+            self._source = Source.find(model, loading.revision, weights=True)
+        else:
+            raise InputError(
+                "model must be a hub name, a folder, or a model from "
+                f"burnish.AutoModelForCausalLM, but is of type {type(model).__name__}."
+            )
+        dtype = loading.dtype or args.dtype or "auto"
+        self._save_dtype = self._source.dtype if dtype == "auto" else dtype
+        if processing_class is None:
+            processing_class = load_tokenizer(self._source)
+        self.processing_class = processing_class
+
+    def _load(self, model: Any, peft_config: Any, stop_ids: Sequence[int]) -> None:
+        """Reads the weights and adds the adapter. `stop_ids` end the answers that are trained."""
+        adapter = None if peft_config is None else adapter_json(peft_config, self._source)
+        dtype = "float32" if self.args.bf16 is False else "bfloat16"
+        if isinstance(model, AutoModelForCausalLM):
+            model.native.set_dtype(dtype)
+        else:
+            exact = adapter is None and self._source.adapter is None
+            model = AutoModelForCausalLM(self._source, dtype, self._device, exact)
+        if adapter and model.native.has_adapter:
+            note("no effect from the LoRA settings: the model's own adapter is trained further.")
+        elif adapter:
+            model.native.add_adapter(adapter, self.args.seed)
+        if model.native.has_adapter and (untrained := model.native.untrained_tokens(stop_ids)):
+            names = ", ".join(self.processing_class.convert_ids_to_tokens(untrained))
+            raise InputError(
+                f"the model was never trained to write {names}, and LoRA leaves that output row "
+                "frozen, so it could not learn to stop. Train in full, or choose an eos_token that "
+                "the model knows, with a chat template that uses it."
+            )
+        known = id_list(getattr(model.generation_config, "eos_token_id", None))
+        ends = [*stop_ids, *id_list(self.processing_class.eos_token_id), *known]
+        model.generation_config.eos_token_id = list(dict.fromkeys(ends))
+        model.save_dtype = self._save_dtype
+        self.model = model
+        describe_machine(model.native)
+        trained, total = model.num_parameters(only_trainable=True), model.num_parameters()
+        say(f"model: {model.config.model_type}, training {trained:,} of {total:,} parameters")
+
+    def train(self, resume_from_checkpoint: bool | str | Path | None = None) -> TrainOutput:
+        """Trains, and saves the result in `output_dir`. Raises RunError if a signal stops it."""
+        args, resume = self.args, resume_from_checkpoint
+        resume = args.resume_from_checkpoint if resume is None else resume
+        options = args.for_engine() | {
+            "resume_from_checkpoint": "true" if resume is True else str(resume) if resume else None,
+            "save_dtype": self._save_dtype,
+        }
+        engine.check_output_dir(args.folder, args.overwrite_output_dir, bool(resume))
+        files = tokenizer_files(self.processing_class) | self.model.generation_file()
+        run = engine.Trainer(
+            self.model.native, self._train_data, self._eval_data, json.dumps(options), files
+        )
+        plan = run.plan
+        say(
+            f"plan: {plan['total_steps']:,} steps, {plan['micro_batch_tokens']:,} tokens at once, "
+            f"gradient checkpointing {'on' if plan['gradient_checkpointing'] else 'off'}, "
+            f"peak memory {size(plan['peak_memory_bytes'])}"
+        )
+        result = self._run(run, Display(plan["total_steps"], plain=bool(args.disable_tqdm)))
+        step = self.state.global_step = int(result["global_step"])
+        if not result.pop("finished"):
+            raise RunError(
+                f"stopped at step {step}, with a checkpoint in {args.folder}. To go on, run again "
+                "with `--resume_from_checkpoint true`, or call train(resume_from_checkpoint=True)."
+            )
+        folder = Path(args.folder).resolve()
+        self.model.written.add(folder)
+        self.state.log_history.append(result | {"step": step})
+        say(f"saved: {args.folder}")
+        return TrainOutput(step, result["train_loss"], result)
+
+    def _run(self, run: engine.Trainer, display: Display) -> dict[str, float]:
+        def on_step(step: dict[str, float]) -> bool:
+            display.on_step(step)
+            return not signals
+
+        def on_log(line: dict[str, float]) -> None:
+            self.state.log_history.append(line)
+            display.on_log(line)
+
+        with stop_requests() as signals, nullcontext() if display.bar.disable else display.bar:
+            return run.train(on_step, on_log, note)
+
+    def save_model(self, output_dir: str | Path | None = None) -> None:
+        """Writes the model or adapter with its tokenizer. train() has already done so once."""
+        self.model.save_pretrained(
+            output_dir or self.args.folder,
+            overwrite=self.args.overwrite_output_dir,
+            files=tokenizer_files(self.processing_class),
+        )

@@ -1,0 +1,258 @@
+"""The Python API, checked by what transformers and PEFT make of its results."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from burnish import AutoModelForCausalLM, AutoTokenizer, LoraConfig, SFTConfig, SFTTrainer
+from burnish.errors import InputError
+
+CHATS = [
+    {
+        "messages": [
+            {"role": "user", "content": f"Twice {n}?"},
+            {"role": "assistant", "content": str(2 * n)},
+        ]
+    }
+    for n in range(8)
+]
+IDS = torch.arange(40, 64).reshape(2, 12)
+LORA = {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "down_proj"]}
+
+
+@pytest.fixture
+def make_trainer(tiny_model, tmp_path):
+    def make(model=None, peft_config=None, rows=CHATS, **options):
+        base = {
+            "output_dir": tmp_path / "out",
+            "max_steps": 2,
+            "learning_rate": 1e-2,
+            "bf16": False,
+        }
+        args = SFTConfig(**base | options)
+        return SFTTrainer(model or tiny_model(), args, train_dataset=rows, peft_config=peft_config)
+
+    return make
+
+
+def assert_same_logits(ours, theirs):
+    torch.testing.assert_close(ours(IDS).logits, theirs(IDS).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_the_example_of_the_manual(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = str(tiny_model("qwen2"))
+    SFTTrainer(model=name, args=SFTConfig(output_dir="out"), train_dataset=CHATS).train()
+
+    tokenizer = AutoTokenizer.from_pretrained("out")
+    model = AutoModelForCausalLM.from_pretrained("out", dtype="bfloat16")
+    ids = model.generate(**tokenizer("Hello", return_tensors="pt"), max_new_tokens=32)
+
+    assert tokenizer.decode(ids[0, :5]) == "Hello"
+    assert ids.shape == (1, 37) or ids[0, -1] == tiny.EOS
+    assert (model.dtype, model.config.model_type) == (torch.bfloat16, "qwen2")
+
+
+def test_train_evaluate_and_save(make_trainer, tmp_path):
+    trainer = make_trainer(logging_steps=1)
+    before = trainer.evaluate(CHATS)["eval_loss"]
+    result = trainer.train()
+    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    assert losses[0] == pytest.approx(before, rel=1e-5)
+    assert result.training_loss == pytest.approx(sum(losses) / 2)
+    assert result.global_step == trainer.state.global_step == 2
+    assert trainer.evaluate(CHATS)["eval_loss"] < before
+    trainer.save_model()
+    trainer.save_model(tmp_path / "copy")
+    for folder in (tmp_path / "out", tmp_path / "copy"):
+        assert_same_logits(trainer.model, transformers.AutoModelForCausalLM.from_pretrained(folder))
+        assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == tiny.CHATML
+    assert (tmp_path / "out/metrics.jsonl").exists()
+
+
+def test_another_model_is_not_overwritten(make_trainer, tmp_path):
+    make_trainer().train()
+    saved = (tmp_path / "out/model.safetensors").read_bytes()
+    second = make_trainer(seed=1)
+    for write in (second.train, second.save_model):
+        with pytest.raises(InputError, match="overwrite"):
+            write()
+    assert (tmp_path / "out/model.safetensors").read_bytes() == saved
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_model_object_trains_as_its_folder_does(make_trainer, tiny_model, tmp_path, bf16):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model())
+    make_trainer(model, bf16=bf16).train()
+    make_trainer(bf16=bf16, output_dir=tmp_path / "named").train()
+    named = load_file(tmp_path / "named/model.safetensors")
+    torch.testing.assert_close(model.state_dict(), named, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, torch.float32),
+        ({"dtype": "auto"}, torch.bfloat16),
+        ({"model_init_kwargs": {"torch_dtype": torch.bfloat16}}, torch.bfloat16),
+    ],
+)
+def test_dtype_is_that_of_the_saved_model(make_trainer, tmp_path, options, expected):
+    tiny.build("llama").bfloat16().save_pretrained(tmp_path / "half")
+    tiny.tokenizer().save_pretrained(tmp_path / "half")
+    make_trainer(tmp_path / "half", **options).train()
+    assert {t.dtype for t in load_file(tmp_path / "out/model.safetensors").values()} == {expected}
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").dtype == expected
+
+
+@pytest.mark.parametrize("kind", [peft.LoraConfig, LoraConfig, dict])
+def test_adapters_load_in_peft_from_anywhere(make_trainer, tiny_model, tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tiny_model().parent)
+    trainer = make_trainer(tiny_model().name, kind(**LORA))
+    trainer.train()
+    monkeypatch.chdir(tmp_path)
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained("out")
+    assert theirs.peft_config["default"].r == 4
+    assert not torch.allclose(theirs(IDS).logits, tiny.build("llama")(IDS).logits, atol=1e-2)
+    assert_same_logits(trainer.model, theirs)
+    assert_same_logits(AutoModelForCausalLM.from_pretrained("out"), theirs)
+
+
+def test_training_from_an_adapter_continues_it(make_trainer, tiny_model, tmp_path, capsys):
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny_model())
+    theirs = peft.get_peft_model(base, peft.LoraConfig(**LORA, init_lora_weights=False))
+    theirs.save_pretrained(tmp_path / "first")
+    trainer = make_trainer(tmp_path / "first", LoraConfig(r=2))
+    assert "no effect from the LoRA settings" in capsys.readouterr().err
+    assert_same_logits(trainer.model, theirs)
+    trainer.train()
+    first, second = (
+        load_file(tmp_path / f / "adapter_model.safetensors") for f in ("first", "out")
+    )
+    assert first.keys() == second.keys()
+    # Two steps of Adam move a weight by about the sum of their rates at most.
+    assert all(0 < (first[key] - second[key]).abs().max() < 0.02 for key in first)
+
+
+def test_lora_refuses_a_stop_token_that_was_never_trained(make_trainer, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "base")
+    weights = load_file(folder / "model.safetensors")
+    weights["lm_head.weight"][tiny.EOS + 1 :] = weights["lm_head.weight"][tiny.EOS]
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match=r"<\|im_end\|>.*Train in full.*eos_token"):
+        make_trainer(folder, LORA)
+    assert make_trainer(folder).train().global_step == 2
+
+
+@pytest.mark.parametrize("from_tokenizer", [False, True])
+def test_the_trained_template_and_stop_token_are_saved(make_trainer, tmp_path, from_tokenizer):
+    template = tiny.CHATML.replace("<|im_end|>", "<|endoftext|>")
+    donor = tiny.tokenizer()
+    donor.chat_template = template
+    donor.save_pretrained(tmp_path / "donor")
+    path = tmp_path / "donor" / ("" if from_tokenizer else "chat_template.jinja")
+    make_trainer(chat_template_path=path, eos_token="<|endoftext|>").train()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert (tokenizer.chat_template, tokenizer.eos_token_id) == (template, tiny.PAD)
+    stops = transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id
+    assert stops == [tiny.PAD, tiny.EOS]
+
+
+def test_rows_are_cut_to_the_positions_that_the_model_has(make_trainer, tiny_model, capsys):
+    rows = [{"prompt": "a" * n, "completion": "b" * 100} for n in (10, 200, 300)]
+    make_trainer(tiny_model("gpt2"), rows=rows).train()
+    err = capsys.readouterr().err
+    assert f"max_length is lowered to {tiny.POSITIONS}" in err
+    assert "3 rows, 1 dropped" in err and "train_dataset, row 2" in err
+
+
+def test_shuffling_reorders_whole_examples(make_trainer, tmp_path):
+    def losses(shuffle):
+        trainer = make_trainer(
+            rows=[{"text": "ab" * n} for n in range(1, 9)],
+            output_dir=tmp_path / str(shuffle),
+            shuffle_dataset=shuffle,
+            train_sampling_strategy="sequential",
+            per_device_train_batch_size=1,
+            learning_rate=0,
+            logging_steps=1,
+            max_steps=8,
+        )
+        trainer.train()
+        return [line["loss"] for line in trainer.state.log_history if "loss" in line]
+
+    plain, shuffled = losses(False), losses(True)
+    assert plain != shuffled and sorted(plain) == sorted(shuffled)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"callbacks": [object()]}, "callbacks is not supported"),
+        ({"tokenizer": object()}, "processing_class"),
+        ({"peft_confg": {}}, "nearest is 'peft_config'"),
+        ({"peft_config": LoraConfig(lora_alfa=4)}, "lora_alfa"),
+        ({"peft_config": peft.IA3Config()}, "IA3"),
+        ({"peft_config": "lora"}, "peft_config must be"),
+        ({"model": torch.nn.Linear(1, 1)}, "burnish.AutoModelForCausalLM"),
+        ({"args": {"seed": 1}}, "burnish.SFTConfig"),
+        ({"args": SFTConfig(eval_strategy="epoch")}, "eval_dataset"),
+        ({"train_dataset": None}, "train_dataset"),
+    ],
+)
+def test_bad_arguments_are_refused(tiny_model, tmp_path, monkeypatch, given, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        SFTTrainer(**{"model": tiny_model(), "train_dataset": CHATS, "data_collator": None} | given)
+
+
+def padded(side):
+    texts = ["Hi", "A longer <|endoftext|> prompt", "Middling"]
+    return tiny.tokenizer()(texts, padding=True, padding_side=side, return_tensors="pt")
+
+
+def test_logits_skip_padding(tiny_model):
+    batch = padded("right")
+    ours = AutoModelForCausalLM.from_pretrained(tiny_model())(**batch).logits
+    theirs = tiny.build("llama")(**batch).logits * batch["attention_mask"][..., None]
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [
+        ({}, {}),
+        ({}, {"max_length": 25}),
+        ({}, {"generation_config": transformers.GenerationConfig(max_new_tokens=3)}),
+        ({}, {"eos_token_id": list(range(0, 256, 6)), "pad_token_id": 7}),
+        ({"max_new_tokens": 9, "eos_token_id": list(range(0, 256, 5))}, {}),
+        ({"do_sample": True, "top_k": 1}, {"num_return_sequences": 2}),
+        ({"do_sample": True, "repetition_penalty": 1.5}, {"do_sample": False}),
+    ],
+)
+def test_generate_follows_transformers(tiny_model, tmp_path, stored, given):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tiny.EOS} | stored))
+    ours, theirs = (
+        kind.from_pretrained(folder).generate(**padded("left"), **given)
+        for kind in (AutoModelForCausalLM, transformers.AutoModelForCausalLM)
+    )
+    assert ours.tolist() == theirs.tolist()
+
+
+def test_generate_refuses_or_reports_what_it_cannot_do(tiny_model, capsys):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model())
+    for given, message in [({"num_beams": 2}, "refused"), ({"top_q": 1}, "nearest is 'top_")]:
+        with pytest.raises(InputError, match=message):
+            model.generate(IDS, **given)
+    model.generation_config.no_repeat_ngram_size = 2
+    model.generate(IDS, temperature=0.5)
+    model.generate(IDS, temperature=0.5)
+    err = capsys.readouterr().err
+    assert err.count("no_repeat_ngram_size") == err.count("do_sample is off") == 1

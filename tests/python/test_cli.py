@@ -1,0 +1,215 @@
+"""The commands as a user runs them, on tiny models."""
+
+import io
+import json
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+import transformers
+
+from burnish.cli import main
+from burnish.progress import Display
+
+TEXTS = [f"{n} and {n} make {2 * n}." for n in range(12)]
+
+
+@pytest.fixture
+def burnish(capsys):
+    def run(*words, status=0):
+        capsys.readouterr()
+        code = main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        assert code == status, err
+        return json.loads(out) if "--json" in words and not status else out, err
+
+    return run
+
+
+@pytest.fixture
+def here(tmp_path, tiny_model, monkeypatch):
+    """A working folder that holds `model` and `rows.jsonl`."""
+    shutil.copytree(tiny_model(), tmp_path / "model")
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in TEXTS))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+MODEL = ["--model_name_or_path", "model"]
+SFT = ["sft", *MODEL, "--dataset_name", "rows.jsonl", "--output_dir", "out", "--max_steps", 4]
+SFT += ["--per_device_train_batch_size", 2, "--learning_rate", "1e-2", "--logging_steps", 1]
+EVAL = ["eval", "--dataset_name", "rows.jsonl", "--json"]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def append(path, text):
+    path.write_text(path.read_text() + text)
+
+
+WEIGHTS = "model/model.safetensors"
+FAULTS = {
+    "missing weights": (lambda at: (at / WEIGHTS).unlink(), [], "safetensors"),
+    "cut-off weights": (lambda at: os.truncate(at / WEIGHTS, 50_000), [], "model.safetensors"),
+    "pickled weights": (lambda at: (at / WEIGHTS).rename(at / "model/model.bin"), [], "pickled"),
+    "architecture": (lambda at: edit_json(at / "model/config.json", model_type="t5"), [], "t5"),
+    "config field": (
+        lambda at: edit_json(at / "model/config.json", hidden_act="mish"),
+        [],
+        "hidden_act",
+    ),
+    "broken config": (lambda at: append(at / "model/config.json", "}"), [], "config.json"),
+    "no tokenizer": (lambda at: (at / "model/tokenizer.json").unlink(), [], "tokenizer.json"),
+    "malformed row": (lambda at: append(at / "rows.jsonl", '{"text": "cut'), [], "jsonl, line 13"),
+    "wrong row": (lambda at: append(at / "rows.jsonl", '{"txt": "a"}'), [], "jsonl, line 13"),
+    "misspelt option": (None, ["--lerning_rate", 1], "'learning_rate'"),
+    "abbreviation": (None, ["--learn", 1], "unknown option"),
+    "no value": (None, ["--seed"], "--seed"),
+    "out of range": (None, ["--per_device_train_batch_size", 0], "per_device_train_batch_size"),
+    "schedule": (None, ["--lr_scheduler_type", "cosin"], "cosine"),
+    "unwritable output": (None, ["--output_dir", "rows.jsonl/out"], "rows.jsonl/out"),
+    "missing model": (None, ["--model_name_or_path", "./nowhere"], "no such folder"),
+    "missing data": (None, ["--dataset_name", "nowhere.jsonl"], "no such file"),
+    "missing config": (None, ["--config", "nowhere.yaml"], "nowhere.yaml"),
+    "no held-out data": (None, ["--eval_strategy", "epoch"], "--eval_dataset_name"),
+    "end token": (None, ["--eos_token", "<eot>"], "<eot>"),
+    "device": (None, ["--device", "abacus"], "abacus"),
+    "nothing to resume": (None, ["--resume_from_checkpoint", "./nowhere"], "nowhere"),
+    "LoRA target": (None, ["--use_peft", "--lora_target_modules", "q_prog"], "q_prog"),
+    "escapes": (None, ["--dataset_name", "\x1b[2J.jsonl"], r"\x1b[2J"),
+}
+AFTER_LOADING = {"nothing to resume", "LoRA target"}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_bad_input_is_reported_before_training(burnish, here, monkeypatch, fault):
+    damage, words, message = FAULTS[fault]
+    if damage:
+        damage(here)
+    if fault not in AFTER_LOADING:
+        monkeypatch.setattr("burnish._engine.Model", lambda *_: pytest.fail("weights were read"))
+    out, err = burnish(*SFT, *words, "--json", status=2)
+    assert message in err.partition("error: ")[2]
+    assert out == "" and "\x1b" not in err
+    assert not list(here.glob("out/*"))
+
+
+def test_a_finished_model_is_overwritten_only_when_asked(burnish, here):
+    burnish(*SFT)
+    before = contents(here / "out")
+    assert "overwrite_output_dir" in burnish(*SFT, "--seed", 1, status=2)[1]
+    burnish(*SFT, "--seed", 1, "--resume_from_checkpoint", "false", status=2)
+    assert contents(here / "out") == before
+    burnish(*SFT, "--seed", 1, "--overwrite_output_dir")
+    assert contents(here / "out")["model.safetensors"] != before["model.safetensors"]
+
+
+@pytest.mark.parametrize("words", [[], ["--no_bf16", "--packing"], ["--use_peft"]])
+def test_training_lowers_the_loss_and_reports_once(burnish, here, words):
+    held_out = ["--eval_dataset_name", "rows.jsonl", "--eval_strategy", "steps", "--eval_steps", 4]
+    result, err = burnish(*SFT, *words, *held_out, "--torch_compile", "--json")
+    assert result["global_step"] == 4
+    for text in ["kernels,", "train: 12 rows", "peak memory", "torch_compile", "step 3/4"]:
+        assert err.count(text) == 1, text
+    last = json.loads((here / "out/metrics.jsonl").read_text().splitlines()[-1])
+    before = burnish(*EVAL, *MODEL)[0]["loss"]
+    after = burnish(*EVAL, "--model_name_or_path", "out")[0]["loss"]
+    assert after < before
+    # bf16 keeps 8 bits, and `eval` computes in fp32.
+    assert after == pytest.approx(last["eval_loss"], rel=1e-5 if "--no_bf16" in words else 2**-8)
+
+
+def test_eval_gives_the_loss_of_transformers_and_takes_a_training_config(burnish, here):
+    (here / "run.yaml").write_text("learning_rate: 1e-3\nwarmup_ratio: 0.1\nuse_peft: true")
+    result, err = burnish(*EVAL, *MODEL, "--config", "run.yaml")
+    model, tokenizer = tiny.build("llama"), tiny.tokenizer()
+    rows = [torch.tensor([[*tokenizer(text)["input_ids"], tiny.EOS]]) for text in TEXTS]
+    count = sum(row.numel() - 1 for row in rows)
+    loss = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows) / count
+    assert result["supervised_tokens"] == count
+    assert result["loss"] == pytest.approx(loss, rel=1e-5)
+    assert result["perplexity"] == pytest.approx(math.exp(loss), rel=1e-4)
+    assert "no effect from learning_rate, warmup_ratio, use_peft" in err
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_a_checkpoint_that_resumes_exactly(burnish, here, monkeypatch, number):
+    burnish(*SFT, "--output_dir", "whole")
+    handler, show = signal.getsignal(number), Display.on_step
+
+    def interrupt(self, step):
+        show(self, step)
+        if step["step"] == 2:
+            signal.raise_signal(number)
+
+    monkeypatch.setattr(Display, "on_step", interrupt)
+    assert "--resume_from_checkpoint true" in burnish(*SFT, status=1)[1]
+    assert signal.getsignal(number) is handler
+    assert (here / "out/checkpoint-2").is_dir() and not (here / "out/model.safetensors").exists()
+    burnish(*SFT, "--resume_from_checkpoint", "true")
+    whole, resumed = contents(here / "whole"), contents(here / "out")
+    assert resumed["model.safetensors"] == whole["model.safetensors"]
+
+
+def test_a_terminal_gets_a_bar(burnish, here, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    err = burnish(*SFT)[1]
+    assert "step 3/4" not in err
+    assert all(text in err for text in ["4/4", "loss", "tokens/s", "B  ", "left"])
+
+
+def greedy(ids, count):
+    model = tiny.build("llama")
+    return model.generate(torch.tensor([ids]), max_new_tokens=count)[0, len(ids) :].tolist()
+
+
+def test_generate_is_greedy_or_seeded(burnish, here):
+    words = ["generate", *MODEL, "--prompt", "Hello", "--max_new_tokens", 12]
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    ids = greedy(tokenizer("Hello")["input_ids"], 12)
+    text = tokenizer.decode(ids, skip_special_tokens=True)
+    assert burnish(*words, "--temperature", 0, "--json")[0] == {"text": text, "token_ids": ids}
+    assert burnish(*words)[0] == text + "\n"
+    a, b, c = (burnish(*words, "--temperature", 1, "--seed", s, "--json")[0] for s in (1, 1, 2))
+    assert a == b != c
+
+
+def test_chat_remembers_the_conversation(burnish, here, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Lost\n/clear\nHi\n\nMore\n"))
+    result = burnish("chat", *MODEL, "--system_prompt", "Be", "--max_new_tokens", 5, "--json")[0]
+    *asked, _ = result["messages"]
+    assert [turn["content"] for turn in asked if turn["role"] != "assistant"] == [
+        "Be",
+        "Hi",
+        "More",
+    ]
+    ids = tiny.tokenizer().apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+    assert result["token_ids"] == greedy(ids, 5)
+
+
+def test_models_lists_the_families(burnish):
+    assert {row["model_type"] for row in burnish("models", "--json")[0]} >= set(tiny.FAMILIES)
+    assert "LlamaForCausalLM" in burnish("models")[0]
+
+
+def test_a_fresh_process_prints_only_json_and_loads_no_peer(here):
+    command = [sys.executable, "-X", "importtime", "-m", "burnish", *map(str, SFT), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert json.loads(done.stdout)["global_step"] == 4
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "torch" in loaded
+    assert not loaded & {"datasets", "peft", "trl", "transformers.modeling_utils"}

@@ -1,0 +1,239 @@
+"""Options against the installed TRL, and as flags, YAML and keywords."""
+
+import dataclasses
+import json
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from burnish import SFTConfig
+from burnish.cli import COMMANDS, parse
+from burnish.errors import InputError
+from burnish.options.commands import SFTCommand
+from burnish.options.inference import GenerateOptions, LoadOptions
+
+DOCS = Path(__file__).parents[2] / "docs"
+REQUIRED = ["sft", "--model_name_or_path", "model", "--dataset_name", "rows.jsonl"]
+
+
+def flags(*words):
+    return parse([*REQUIRED, *map(str, words)])[1]
+
+
+def from_yaml(tmp_path, text, *words):
+    (tmp_path / "run.yaml").write_text(text)
+    return flags("--config", tmp_path / "run.yaml", *words)
+
+
+def defaults_of(*classes):
+    return {
+        field.name: field.default_factory()
+        if field.default is dataclasses.MISSING
+        else field.default
+        for kind in classes
+        for field in dataclasses.fields(kind)
+    }
+
+
+def test_every_option_of_trl_is_known_with_its_default():
+    import trl
+
+    settled_later = {"output_dir": "trainer_output", "bf16": True}
+    script = (trl.ModelConfig, trl.ScriptArguments, trl.DatasetMixtureConfig)
+    for ours, theirs in [(SFTConfig, [trl.SFTConfig]), (SFTCommand, [trl.SFTConfig, *script])]:
+        defaults = defaults_of(*theirs)
+        assert ours(**defaults).notices() == []
+        expected = defaults | settled_later | ({"datasets": None} if ours is SFTCommand else {})
+        assert {name: getattr(ours(), name) for name in defaults} == expected
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--packing --bf16 false --learning-rate 3e-4 --max_steps -1",
+        "--packing=yes --no_remove_unused_columns --num_train_epochs 0.5 --bf16 0",
+        "--use-peft --lora_target_modules q_proj v_proj --lora_r 4 --use_rslora True",
+        "--use_peft --lora_target_modules all-linear --eval_strategy no --report_to none",
+        "--use_peft --lora_target_modules q_proj --tf32 false --dataset_num_proc 2",
+        '--lr_scheduler_type cosine_with_min_lr --lr_scheduler_kwargs {"min_lr":1e-6}',
+    ],
+)
+def test_flags_mean_what_they_do_in_trl(line):
+    import trl
+
+    words = [*line.split(), "--use_cpu"]
+    parser = trl.TrlParser((trl.SFTConfig, trl.ModelConfig))
+    config, model = parser.parse_args_and_config(words)
+    ours = flags(*words)
+    names = "packing bf16 learning_rate max_steps num_train_epochs remove_unused_columns"
+    for name in [*names.split(), "eval_strategy", "lr_scheduler_type", "lr_scheduler_kwargs"]:
+        assert getattr(ours, name) == getattr(config, name), name
+    if theirs := trl.get_peft_config(model):
+        for name, value in ours.peft_config().items():
+            assert (set(value) if isinstance(value, list) else value) == getattr(theirs, name)
+    else:
+        assert ours.peft_config() is None
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        ("--no_bf16", "bf16", False),
+        ("--no-bf16", "bf16", False),
+        ("--max_length none", "max_length", None),
+        ("--max_seq_length 64", "max_length", 64),
+        ("--warmup_ratio 0.1", "warmup_steps", 0.1),
+        ("--warmup_ratio 0 --warmup_steps 5", "warmup_steps", 5),
+        ("--activation_checkpointing false", "gradient_checkpointing", False),
+        ("--gradient_checkpointing", "activation_checkpointing", True),
+        ("--torch_dtype bfloat16", "dtype", "bfloat16"),
+        ("--resume_from_checkpoint", "resume_from_checkpoint", True),
+        ("--resume_from_checkpoint out/checkpoint-2", "resume_from_checkpoint", "out/checkpoint-2"),
+        ("--output-dir=my-run", "output_dir", "my-run"),
+    ],
+)
+def test_spellings(line, name, value):
+    assert getattr(flags(*line.split()), name) == value
+
+
+def test_older_values_reach_the_engine_under_their_current_names():
+    args = SFTConfig(loss_type="chunked_nll", train_sampling_strategy="group_by_length")
+    options = args.for_engine()
+    assert (options["loss_type"], options["train_sampling_strategy"]) == ("nll", "random")
+    assert "train_sampling_strategy" in args.notices()[0]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"lerning_rate": 1}, "nearest is 'learning_rate'"),
+        ({"learning_rate": "fast"}, "learning_rate must be a finite number"),
+        ({"learning_rate": float("nan")}, "learning_rate must be a finite number"),
+        ({"max_steps": 1.5}, "max_steps must be a whole number"),
+        ({"max_steps": True}, "max_steps must be a whole number"),
+        ({"seed": 10**400}, "seed must be a whole number"),
+        ({"packing": "perhaps"}, "packing must be true or false"),
+        ({"torch_compile": 3}, "torch_compile must be true or false"),
+        ({"save_strategy": "best"}, "one of no, steps, epoch"),
+        ({"lr_scheduler_kwargs": "{min_lr"}, "must be a JSON object"),
+        ({"grad_accum_dtype": "bf16"}, "one of fp32"),
+        ({"warmup_ratio": 1}, "below 1"),
+        ({"warmup_ratio": 0.1, "warmup_steps": 5}, "disagree"),
+        ({"fp16": True}, "fp16=True is refused"),
+        ({"optim": "adafactor"}, "the optimizer is AdamW"),
+        ({"report_to": ["wandb"]}, "report_to"),
+        ({"zero_stage": 2}, "one process"),
+    ],
+)
+def test_bad_options_are_refused(given, message):
+    with pytest.raises(InputError, match=message):
+        SFTConfig(**given)
+
+
+def test_assignment_is_checked_like_construction():
+    args = SFTConfig("out")
+    args.warmup_ratio = "0.2"
+    assert dataclasses.replace(args, seed=1).for_engine()["warmup_steps"] == 0.2
+    with pytest.raises(InputError, match="nearest is 'max_steps'"):
+        args.max_step = 3
+
+
+def test_no_inert_option_is_silently_ignored():
+    for name, row in SFTCommand.INERT.items():
+        default = row.harmless[0]
+        value = {bool: not default, int: 77}.get(type(default), "secret")
+        if row.refused:
+            with pytest.raises(InputError, match=f"{name}=.* is refused"):
+                SFTCommand(**{name: value})
+        else:
+            assert SFTCommand(**{name: value}).notices() == [
+                f"no effect from {name}: {row.reason}."
+            ]
+
+
+@pytest.mark.parametrize("line", ["--lora_r 4", "--eval_steps 5", "--eval_dataset_name a.jsonl"])
+def test_an_option_that_depends_on_another_says_so(line):
+    (notice,) = flags(*line.split()).notices()
+    assert line.split()[0][2:] in notice
+
+
+def test_flags_win_over_yaml(tmp_path):
+    text = "learning_rate: 2e-4\neval_strategy: no\nreport_to: wandb\nwarmup_ratio: 0.1\nbf16: true"
+    args = from_yaml(tmp_path, text, "--report_to", "none", "--warmup_steps", 3, "--no_bf16")
+    assert (args.learning_rate, args.eval_strategy) == (2e-4, "no")
+    assert (args.warmup_steps, args.bf16) == (3, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\npaking: true", "run.yaml, line 2: unknown option 'paking'.*'packing'"),
+        ("seed: 1\n\nmax_steps: many", "run.yaml, line 3: max_steps must be"),
+        ("seed: 1\nseed: 2", "line 2: seed is given twice"),
+        ("seed: [1", "cannot be read as YAML"),
+        ("seed: !!python/name:os.sep", "cannot be read as YAML"),
+        ("- seed", "option: value"),
+        ("", "option: value"),
+    ],
+)
+def test_bad_yaml_names_its_place(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        from_yaml(tmp_path, text)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_keywords_flags_and_yaml_agree(tmp_path, seed):
+    rng = random.Random(seed)
+    draws = {
+        int: lambda: rng.randint(-5, 10**9),
+        float: lambda: rng.random() * 10 ** rng.randint(-9, 3),
+        bool: lambda: rng.random() < 0.5,
+        str: lambda: rng.choice(["no", "1", "a b", "é", "null", "a-b=c"]),
+    }
+    fields = [field for field in dataclasses.fields(SFTCommand) if field.type in draws]
+    given = {field.name: draws[field.type]() for field in rng.sample(fields, 15)}
+    expected = SFTCommand(model_name_or_path="model", dataset_name="rows.jsonl", **given)
+    assert given.items() <= expected.to_dict().items()
+    assert flags(*(f"--{name}={value}" for name, value in given.items())) == expected
+    assert from_yaml(tmp_path, json.dumps(given)) == expected
+
+
+def test_help_loads_nothing_heavy():
+    script = (
+        "import contextlib, sys, burnish, burnish.cli\n"
+        "burnish.SFTConfig(), burnish.LoraConfig()\n"
+        f"for words in [[], *([name] for name in {list(COMMANDS)})]:\n"
+        "    with contextlib.suppress(SystemExit): burnish.cli.main([*words, '--help'])\n"
+        "assert not {'torch', 'transformers', 'numpy', 'rich', 'yaml'} & set(sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "--learning_rate" in done.stdout
+
+
+def table_rows(heading):
+    section = (DOCS / "options.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return [line.split(" | ") for line in section.splitlines() if line.startswith("| `")]
+
+
+def names_under(heading):
+    return {name for row in table_rows(heading) for name in re.findall(r"`(\w+)`", row[0])}
+
+
+def test_the_manual_lists_every_option_as_it_is():
+    for heading, kind in [("Training", SFTCommand), ("Generation", COMMANDS["chat"][0])]:
+        listed = {row[0].strip("| `"): row[1] for row in table_rows(heading)}
+        assert listed == {
+            field.name: ""
+            if field.default is None
+            else f"`{json.dumps(field.default)}`".replace('"', "")
+            for field in dataclasses.fields(kind)
+        }
+    rows = SFTCommand.INERT | LoadOptions.INERT | GenerateOptions.INERT
+    assert names_under("No effect") == {name for name in rows if not rows[name].refused}
+    assert names_under("Refused") == {name for name in rows if rows[name].refused}
+    assert names_under("Other spellings") == set(SFTCommand.RENAMED | LoadOptions.RENAMED)
