@@ -1,0 +1,51 @@
+"""What the benchmarks share: the model, the data and their options."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+BATCH = 8
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder"
+    )
+    parser.add_argument(
+        "--data",
+        type=Path,
+        help="JSONL whose `prompt` and `completion` are messages (default: the hub's openai/gsm8k)",
+    )
+
+
+def read_rows(path: Path | None) -> list[Row]:
+    if path is not None:
+        try:
+            with path.open(encoding="utf-8") as lines:
+                return [json.loads(line) for line in lines if line.strip()]
+        except (OSError, ValueError) as error:
+            raise SystemExit(f"Cannot read {path} as JSONL: {error}") from None
+
+    from datasets import load_dataset
+
+    try:
+        problems = load_dataset("openai/gsm8k", "main", split="train")
+    except OSError as error:
+        raise SystemExit(f"Cannot fetch openai/gsm8k ({error}). Pass --data FILE.") from None
+    return [
+        {
+            "prompt": [{"role": "user", "content": problem["question"]}],
+            "completion": [{"role": "assistant", "content": problem["answer"]}],
+        }
+        for problem in problems
+    ]
+
+
+def encode(tokenizer: Any, row: Row) -> tuple[list[int], int]:
+    """The row's token ids, and how many of them are its prompt."""
+    whole = tokenizer.apply_chat_template(row["prompt"] + row["completion"])
+    prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)
+    return whole["input_ids"], len(prompt["input_ids"])

@@ -1,0 +1,125 @@
+"""One timed training run, in a process of its own: `python contenders.py JOB.json RESULT.json`.
+
+Rows are served in the order given, so any `steps` updates in a row are one whole epoch. The run
+takes `warmup` updates off the clock and then that epoch on it.
+"""
+
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from common import BATCH
+
+Job = dict[str, Any]
+
+# What a user can change to make TRL faster while an update stays eight rows. A setting is some of
+# these names joined by "+". `grouped` changes only the order of the rows, which the caller chooses.
+TRL_CHANGES: dict[str, dict[str, Any]] = {
+    "no-checkpointing": {"gradient_checkpointing": False},
+    "bf16-weights": {"model_init_kwargs": {"dtype": "bfloat16"}},
+    "grouped": {},
+    "no-autocast": {"bf16": False},
+    "fp32": {"bf16": False, "model_init_kwargs": {"dtype": "float32"}},
+    "padding-free": {"padding_free": True, "max_length": None},
+    "4x2": {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2},
+    "2x4": {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
+    "1x8": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
+    "compile": {"torch_compile": True},
+}
+
+
+def shared_options(job: Job) -> dict[str, Any]:
+    return {
+        "output_dir": job["output_dir"],
+        "use_cpu": True,
+        "per_device_train_batch_size": BATCH,
+        "max_steps": job["warmup"] + job["steps"],
+        "train_sampling_strategy": "sequential",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+
+
+def run_trl(job: Job) -> tuple[list[float], list[dict[str, float]]]:
+    import torch
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    ends: list[float] = []
+
+    class Clock(TrainerCallback):  # type: ignore[misc]
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs:
+                ends.append(time.monotonic())
+
+    options = shared_options(job)
+    for change in job["changes"]:
+        options |= TRL_CHANGES[change]
+    trainer = SFTTrainer(
+        model=job["model"],
+        args=SFTConfig(**options),
+        train_dataset=Dataset.from_list(job["rows"]),
+        peft_config=LoraConfig(task_type="CAUSAL_LM", **job["lora"]) if job["lora"] else None,
+        callbacks=[Clock()],
+    )
+
+    # accelerate leaves autocast off without a word on some devices, so look at a real product.
+    seen: set[torch.dtype] = set()
+    if "compile" not in job["changes"]:
+        layers = (m for m in trainer.model.modules() if type(m).__name__ in ("Linear", "Conv1D"))
+        next(layers).register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+    trainer.train()
+    if trainer.args.bf16 and seen - {torch.bfloat16}:
+        raise SystemExit(f"TRL was asked for bf16 but computed in {seen}.")
+    return ends, trainer.state.log_history
+
+
+def run_burnish(job: Job) -> tuple[list[float], list[dict[str, float]]]:
+    from burnish import LoraConfig, SFTConfig, SFTTrainer
+
+    ends: list[float] = []
+
+    class TimedHistory(list[dict[str, float]]):
+        """Times each step by the same clock as TRL's, and not by the engine's own."""
+
+        def append(self, line: dict[str, float]) -> None:
+            if "loss" in line:
+                ends.append(time.monotonic())
+            super().append(line)
+
+    trainer = SFTTrainer(
+        model=job["model"],
+        args=SFTConfig(**shared_options(job)),
+        train_dataset=job["rows"],
+        peft_config=LoraConfig(**job["lora"]) if job["lora"] else None,
+    )
+    trainer.state.log_history = TimedHistory()
+    trainer.train()
+    return ends, trainer.state.log_history
+
+
+def main() -> None:
+    job = json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))
+    ends, history = {"trl": run_trl, "burnish": run_burnish}[job["tool"]](job)
+    steps = [line for line in history if "loss" in line]
+    last_warm = job["warmup"] - 1
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    result = {
+        "first_step_at": ends[0],
+        "seconds": ends[-1] - ends[last_warm],
+        "tokens": steps[-1]["num_tokens"] - steps[last_warm]["num_tokens"],
+        "first_loss": steps[0]["loss"],
+        "last_loss": steps[-1]["loss"],
+        "peak_memory_bytes": peak if sys.platform == "darwin" else peak * 1024,
+    }
+    Path(sys.argv[2]).write_text(json.dumps(result), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

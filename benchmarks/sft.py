@@ -1,0 +1,277 @@
+"""Times supervised fine-tuning on the CPU: Burnish, TRL at its defaults, and TRL at its best.
+
+Every run is a fresh process that warms up and then trains for one epoch over the same rows, eight
+to an update. Only real tokens count. Contenders take turns, and medians are reported.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from common import BATCH, Row, add_inputs, encode, read_rows
+from contenders import TRL_CHANGES
+
+Figures = dict[str, float]
+
+# transformers' group_by_length sorts this many batches at a time on a data set of real size.
+GROUPED_BATCHES = 50
+
+# The fastest settings measured on a CPU with bf16 instructions. Other machines may need --search.
+KNOWN_BEST = {
+    "full": "no-checkpointing+bf16-weights+grouped",
+    "lora": "no-checkpointing+bf16-weights+1x8",
+}
+
+
+@dataclass
+class Workload:
+    model: str
+    lora: dict[str, Any] | None
+    grouped_rows: list[Row]
+    lengths: list[tuple[int, int]]  # each row's tokens and targets
+
+    @property
+    def tokens(self) -> int:
+        return sum(tokens for tokens, _ in self.lengths)
+
+
+def choose_rows(model: str, rows: list[Row], count: int) -> tuple[list[Row], list[tuple[int, int]]]:
+    """Whole batches of like length, spread evenly from the longest rows to the shortest.
+
+    On a few dozen rows group_by_length groups nothing, which would understate TRL. In this order
+    the rows are padded as little as it pads them on a whole data set. Shuffled, they are an
+    ordinary sample.
+    """
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    pool = []
+    for row in rows[: max(count, GROUPED_BATCHES * BATCH)]:
+        ids, prompt = encode(tokenizer, row)
+        pool.append((row, (len(ids), len(ids) - prompt)))
+    pool.sort(key=lambda entry: entry[1], reverse=True)
+    have, want = len(pool) // BATCH, count // BATCH
+    starts = [BATCH * ((2 * i + 1) * have // (2 * want)) for i in range(want)]
+    chosen = [entry for start in starts for entry in pool[start : start + BATCH]]
+    return [row for row, _ in chosen], [lengths for _, lengths in chosen]
+
+
+def needed_flops(work: Workload) -> int:
+    """The products that an epoch cannot do without.
+
+    Attention is causal, the head sees only targets, and frozen weights get no gradient.
+    """
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(work.model)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+        if work.lora:
+            get_peft_model(model, LoraConfig(**work.lora))
+
+    def per_token(layer: Any) -> int:
+        return 2 * int(layer.weight.numel()) * (3 if layer.weight.requires_grad else 2)
+
+    layers = [m for m in model.base_model.modules() if type(m).__name__ in ("Linear", "Conv1D")]
+    heads = config.num_attention_heads
+    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    per_pair = 2 * width * 6 * config.num_hidden_layers  # two products forward, four backward
+    body, head = sum(map(per_token, layers)), per_token(model.get_output_embeddings())
+    return sum(
+        tokens * body + targets * head + tokens * (tokens + 1) // 2 * per_pair
+        for tokens, targets in work.lengths
+    )
+
+
+def run_once(work: Workload, tool: str, setting: str = "defaults") -> Figures:
+    changes = [] if setting == "defaults" else setting.split("+")
+    rows = list(work.grouped_rows)
+    if "grouped" not in changes:
+        random.Random(0).shuffle(rows)
+    steps = len(rows) // BATCH
+    with tempfile.TemporaryDirectory() as folder:
+        job, result = Path(folder, "job.json"), Path(folder, "result.json")
+        description = {
+            "tool": tool,
+            "changes": changes,
+            "model": work.model,
+            "lora": work.lora,
+            "rows": rows,
+            "steps": steps,
+            # One update pays for allocation. A compiler must have met every batch's shape.
+            "warmup": steps if "compile" in changes else 1,
+            "output_dir": str(Path(folder, "out")),
+        }
+        job.write_text(json.dumps(description), encoding="utf-8")
+        script = Path(__file__).with_name("contenders.py")
+        started = time.monotonic()
+        child = subprocess.run(
+            [sys.executable, script, job, result], capture_output=True, text=True, check=False
+        )
+        if child.returncode != 0:
+            raise ChildProcessError(f"{tool} ({setting}) failed:\n{child.stderr[-2000:]}")
+        run = json.loads(result.read_text(encoding="utf-8"))
+    if run["tokens"] != work.tokens:
+        raise SystemExit(f"{tool} ({setting}) took {run['tokens']} tokens, not {work.tokens}.")
+    figures = {
+        "tokens_per_second": work.tokens / run["seconds"],
+        "peak_memory_bytes": run["peak_memory_bytes"],
+        "first_step_seconds": run["first_step_at"] - started,
+        "first_loss": run["first_loss"],
+        "last_loss": run["last_loss"],
+    }
+    print(
+        f"{'lora' if work.lora else 'full'}, {tool}, {setting}: "
+        f"{figures['tokens_per_second']:.0f} tokens/s, {run['peak_memory_bytes'] / 1e6:.0f} MB, "
+        f"first step after {figures['first_step_seconds']:.1f} s, "
+        f"loss {run['first_loss']:.3f} to {run['last_loss']:.3f}",
+        file=sys.stderr,
+        flush=True,
+    )
+    return figures
+
+
+def search(work: Workload) -> str:
+    """Tries each change in turn on top of the best setting so far, and keeps those that help."""
+    best: list[str] = []
+    speed = run_once(work, "trl")["tokens_per_second"]
+    for change, options in TRL_CHANGES.items():
+        # A change takes the place of earlier ones that it wholly overrides.
+        trial = [c for c in best if not set() < set(TRL_CHANGES[c]) <= set(options)] + [change]
+        try:
+            figure = run_once(work, "trl", "+".join(trial))["tokens_per_second"]
+        except ChildProcessError as error:
+            print(error, file=sys.stderr)
+            continue
+        if figure > speed:
+            best, speed = trial, figure
+    return "+".join(best) or "defaults"
+
+
+def compare(work: Workload, best: str, repeats: int, peak_flops: float) -> dict[str, Any]:
+    contenders = {
+        "Burnish": ("burnish", "defaults"),
+        "TRL, defaults": ("trl", "defaults"),
+        "TRL, best": ("trl", best),
+    }
+    runs: dict[str, list[Figures]] = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, (tool, setting) in contenders.items():
+            runs[name].append(run_once(work, tool, setting))
+    flops_per_token = needed_flops(work) / work.tokens
+    report = {}
+    for name, each in runs.items():
+        medians = {key: statistics.median(run[key] for run in each) for key in each[0]}
+        share = medians["tokens_per_second"] * flops_per_token / peak_flops
+        setting = contenders[name][1]
+        report[name] = {**medians, "share_of_peak": share, "setting": setting, "runs": each}
+    for theirs in report.values():
+        theirs["burnish_ratio"] = {
+            key: report["Burnish"][key] / theirs[key]
+            for key in ("tokens_per_second", "peak_memory_bytes")
+        }
+    return report
+
+
+def show(report: dict[str, Any]) -> None:
+    machine = report["machine"]
+    print(f"{report['model']}: {report['rows']} rows, {report['tokens']} tokens, batch {BATCH}")
+    print(
+        f"{machine['threads']} threads, {machine['kernels']} kernels, "
+        f"bf16 matmul peak {report['matmul_peak'] / 1e9:.0f} GFLOP/s; "
+        + ", ".join(f"{name} {number}" for name, number in report["versions"].items())
+    )
+    line = "{:14} {:>8} {:>11} {:>8} {:>10} {:>7} {:>13} {:>14}".format
+    columns = ("tokens/s", "range", "peak MB", "first step", "of peak")
+    for mode, contenders in report["modes"].items():
+        print("\n" + line(mode, *columns, "Burnish speed", "Burnish memory"))
+        for name, figures in contenders.items():
+            speeds = [run["tokens_per_second"] for run in figures["runs"]]
+            cells = [
+                f"{figures['tokens_per_second']:.0f}",
+                f"{min(speeds):.0f}-{max(speeds):.0f}",
+                f"{figures['peak_memory_bytes'] / 1e6:.0f}",
+                f"{figures['first_step_seconds']:.1f} s",
+                f"{figures['share_of_peak']:.0%}",
+                *(f"{ratio:.2f}x" for ratio in figures["burnish_ratio"].values()),
+            ]
+            print(line(name, *cells))
+        print(f"TRL's best setting: {contenders['TRL, best']['setting']}")
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_inputs(parser)
+    parser.add_argument("--rows", type=int, default=16, help=f"a multiple of {BATCH}")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--modes", nargs="+", choices=["full", "lora"], default=["full", "lora"])
+    parser.add_argument("--all-linear", action="store_true", help="LoRA on every linear layer")
+    parser.add_argument("--json", action="store_true", help="print every figure as JSON")
+    best = parser.add_mutually_exclusive_group()
+    best.add_argument("--search", action="store_true", help="find TRL's best setting first")
+    best.add_argument("--trl-best", help=f"some of {', '.join(TRL_CHANGES)}, joined by +")
+    args = parser.parse_args()
+    if args.rows < BATCH or args.rows % BATCH or args.repeats < 1:
+        parser.error(f"--rows must be a positive multiple of {BATCH}, and --repeats positive")
+    if args.trl_best and not set(args.trl_best.split("+")) <= TRL_CHANGES.keys():
+        parser.error(f"--trl-best takes {', '.join(TRL_CHANGES)}, joined by +")
+    return args
+
+
+def main() -> None:
+    args = parse_options()
+    from burnish._native import engine
+
+    machine = engine.machine()
+    if machine["kernels"] == "plain":
+        raise SystemExit("Burnish is on its plain ATen twins, whose speed is not the product's.")
+    rows = read_rows(args.data)
+    if len(rows) < args.rows:
+        raise SystemExit(f"The data has only {len(rows)} rows. Lower --rows.")
+    chosen, lengths = choose_rows(args.model, rows, args.rows)
+    # A busy moment would lower the peak and so flatter every share.
+    peak = max(engine.matmul_peak("bfloat16") for _ in range(3))
+    lora: dict[str, Any] = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
+    if args.all_linear:
+        lora["target_modules"] = "all-linear"
+
+    modes = {}
+    for mode in args.modes:
+        work = Workload(args.model, lora if mode == "lora" else None, chosen, lengths)
+        known = KNOWN_BEST[mode]
+        if not machine["native_bf16"]:
+            known = known.replace("bf16-weights", "fp32")
+        best = search(work) if args.search else args.trl_best or known
+        modes[mode] = compare(work, best, args.repeats, peak)
+    report = {
+        "model": args.model,
+        "rows": args.rows,
+        "tokens": work.tokens,
+        "lora": lora,
+        "machine": machine,
+        "matmul_peak": peak,
+        "versions": {name: version(name) for name in ("trl", "transformers", "peft", "torch")},
+        "modes": modes,
+    }
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        show(report)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ChildProcessError as failure:
+        sys.exit(str(failure))
