@@ -1,0 +1,74 @@
+cmake_minimum_required(VERSION 3.25)
+project(Burnish VERSION 0.1.0 LANGUAGES CXX)
+
+option(BURNISH_PYTHON "Build the Python extension" ${SKBUILD})
+option(BURNISH_DEVELOP "Build the C++ tests and benchmarks, and treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG") # the time goes in the kernels, which get -O2
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+find_program(BURNISH_CCACHE ccache)
+if(BURNISH_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${CMAKE_COMMAND}" -E env CCACHE_SLOPPINESS=pch_defines,time_macros
+                                  "${BURNISH_CCACHE}")
+endif()
+
+# Designated initialisers that leave members at their defaults are the house style.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(BURNISH_DEVELOP)
+  add_compile_options(-Werror)
+endif()
+
+if(BURNISH_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
+include(cmake/BurnishTorch.cmake)
+include(cmake/Json.cmake)
+
+# Headers are included as "burnish/LAYER/FILE.h", here and once installed.
+set(BURNISH_INCLUDE "${PROJECT_BINARY_DIR}/include")
+file(MAKE_DIRECTORY "${BURNISH_INCLUDE}")
+file(CREATE_LINK "${PROJECT_SOURCE_DIR}/src" "${BURNISH_INCLUDE}/burnish" SYMBOLIC)
+
+set(BURNISH_SLOW_HEADERS <ATen/TensorOperators.h> <ATen/core/Tensor.h> <fmt/format.h> <deque> <filesystem>
+                         <fstream> <map> <nlohmann/json.hpp> <set> <span>)
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp src/kernels/cpu/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/src/bindings/[^/]*$")
+add_library(burnish SHARED ${sources})
+add_library(Burnish::burnish ALIAS burnish)
+target_compile_features(burnish PUBLIC cxx_std_20)
+target_include_directories(burnish PUBLIC $<BUILD_INTERFACE:${BURNISH_INCLUDE}> $<INSTALL_INTERFACE:include>)
+target_link_libraries(burnish PUBLIC Burnish::torch $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+# ATen's parallel loop is a template, and without OpenMP it would run on one thread.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+set_source_files_properties(src/kernels/cpu/threads.cpp PROPERTIES
+                            COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}" SKIP_PRECOMPILE_HEADERS ON)
+target_link_options(burnish PRIVATE ${OpenMP_CXX_FLAGS})
+target_precompile_headers(burnish PRIVATE ${BURNISH_SLOW_HEADERS})
+
+include(cmake/CpuKernels.cmake)
+include(cmake/Install.cmake)
+
+if(BURNISH_PYTHON)
+  file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+  Python_add_library(_engine MODULE WITH_SOABI ${binding_sources})
+  find_library(BURNISH_TORCH_PYTHON torch_python PATHS "${BURNISH_TORCH_DIR}/lib" NO_DEFAULT_PATH REQUIRED)
+  target_link_libraries(_engine PRIVATE burnish "${BURNISH_TORCH_PYTHON}")
+  target_include_directories(_engine SYSTEM PRIVATE "${BURNISH_TORCH_DIR}/include/torch/csrc/api/include")
+  set_target_properties(_engine PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/lib")
+  file(WRITE "${PROJECT_BINARY_DIR}/_build.py" "TORCH_VERSION = \"${BURNISH_TORCH_VERSION}\"\n")
+  install(TARGETS _engine DESTINATION .)
+  install(FILES "${PROJECT_BINARY_DIR}/_build.py" DESTINATION .)
+endif()
+
+if(BURNISH_DEVELOP)
+  add_subdirectory(tests/cpp)
+  add_subdirectory(benchmarks)
+endif()

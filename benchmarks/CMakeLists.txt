@@ -1,0 +1,3 @@
+add_executable(burnish_kernel_bench EXCLUDE_FROM_ALL kernels.cpp)
+target_link_libraries(burnish_kernel_bench PRIVATE burnish)
+set_target_properties(burnish_kernel_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

@@ -1,0 +1,19 @@
+# The library, its headers and the CMake package. A wheel holds them too, under burnish/.
+include(CMakePackageConfigHelpers)
+
+if(SKBUILD)
+  set_target_properties(burnish PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
+else()
+  set_target_properties(burnish PROPERTIES INSTALL_RPATH "${BURNISH_TORCH_DIR}/lib")
+endif()
+install(TARGETS burnish EXPORT BurnishTargets LIBRARY DESTINATION lib)
+install(DIRECTORY src/ DESTINATION include/burnish
+        FILES_MATCHING PATTERN "*.h" PATTERN bindings EXCLUDE PATTERN isa EXCLUDE)
+
+set(package_dir lib/cmake/Burnish)
+configure_file(cmake/BurnishConfig.cmake.in BurnishConfig.cmake @ONLY)
+write_basic_package_version_file(BurnishConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(EXPORT BurnishTargets NAMESPACE Burnish:: DESTINATION ${package_dir})
+install(FILES "${PROJECT_BINARY_DIR}/BurnishConfig.cmake" "${PROJECT_BINARY_DIR}/BurnishConfigVersion.cmake"
+              cmake/BurnishTorch.cmake
+        DESTINATION ${package_dir})

@@ -1,0 +1,97 @@
+#include "burnish/models/model.h"
+
+#include "burnish/bindings/bindings.h"
+#include "burnish/generate/generate.h"
+#include "burnish/models/family.h"
+#include "burnish/models/weight_files.h"
+
+namespace burnish::bindings {
+namespace {
+
+using generate::Tokens;
+using models::Model;
+using py::literals::operator""_a;
+
+py::list families() {
+  py::list all;
+  for (const models::Family& family : models::families()) {
+    all.append(py::dict("model_type"_a = family.model_type, "architecture"_a = family.architecture,
+                        "summary"_a = family.summary));
+  }
+  return all;
+}
+
+std::unique_ptr<Model> load(const store::Path& folder, const std::string& type,
+                            const std::string& device, bool exact) {
+  const py::gil_scoped_release release;
+  return std::make_unique<Model>(
+      folder, models::LoadOptions{models::type_named(type), at::Device(device), exact});
+}
+
+py::dict state_dict(Model& model) {
+  nn::Parameters& all = model.decoder().parameters();
+  py::dict state;
+  for (const models::Binding& binding :
+       models::bind_weights({&all.matrices, &all.vectors, &all.adapters})) {
+    state[binding.name.c_str()] =
+        to_python(binding.memory.read().clone(at::MemoryFormat::Contiguous));
+  }
+  return state;
+}
+
+std::vector<Tokens> generate_tokens(const Model& model, const std::vector<Tokens>& prompts,
+                                    const std::string& options, const generate::OnToken& on_token) {
+  const auto interruptible = [&](int64_t row, int32_t token) {
+    const py::gil_scoped_acquire acquire;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    return !on_token || on_token(row, token);
+  };
+  return generate::generate(model.decoder(), prompts, generate::GenerateOptions::from_json(options),
+                            interruptible);
+}
+
+}  // namespace
+
+void bind_model(py::module_& module) {
+  module.def("families", families);
+  module.def("check_model_folder", Model::check_folder, "folder"_a, WithoutGil());
+  py::class_<Model>(module, "Model")
+      .def(py::init(&load), "folder"_a, "dtype"_a = "float32", "device"_a = "cpu",
+           "exact"_a = false)
+      .def_property_readonly("config_json", &Model::config_text)
+      .def_property_readonly("dtype",
+                             [](const Model& m) { return models::name_of(m.decoder().type()); })
+      .def_property_readonly("device", [](const Model& m) { return m.decoder().device().str(); })
+      .def_property_readonly("vocab_size",
+                             [](const Model& m) { return m.decoder().spec().vocab_size; })
+      .def_property_readonly("max_positions",
+                             [](const Model& m) { return m.decoder().spec().learned_positions; })
+      .def_property_readonly("has_adapter", &Model::has_adapter)
+      .def("parameter_count", &Model::parameter_count, "trainable_only"_a = false)
+      .def(
+          "set_dtype",
+          [](Model& m, const std::string& type) { m.set_type(models::type_named(type)); },
+          "dtype"_a, WithoutGil())
+      .def("add_adapter", &Model::add_adapter, "config_json"_a, "seed"_a, WithoutGil())
+      .def("load_adapter", &Model::load_adapter, "folder"_a, WithoutGil())
+      .def(
+          "logits",
+          [](const Model& m, const std::vector<Tokens>& rows) {
+            return to_python(generate::all_logits(m.decoder(), rows));
+          },
+          "rows"_a)
+      .def("state_dict", state_dict)
+      .def(
+          "untrained_tokens",
+          [](const Model& m, const std::vector<int64_t>& ids) { return m.untrained_tokens(ids); },
+          "ids"_a, WithoutGil())
+      .def(
+          "save",
+          [](Model& m, const store::Path& folder, const std::string& type,
+             const store::Files& files) { m.save(folder, models::type_named(type), files); },
+          "folder"_a, "dtype"_a = "float32", "files"_a = store::Files{}, WithoutGil())
+      .def("generate", generate_tokens, "prompts"_a, "options_json"_a, "on_token"_a = py::none(),
+           WithoutGil());
+}
+
+}  // namespace burnish::bindings

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace burnish {
+
+/// A hash of a sequence of values that is the same on every machine and in every release. It keys
+/// random numbers and fingerprints data, and is not proof against an adversary.
+class Hash {
+ public:
+  Hash& add(uint64_t value) {
+    // The SplitMix64 finaliser.
+    uint64_t x = (state_ ^ value) + 0x9e3779b97f4a7c15ULL;
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
+    state_ = x ^ (x >> 31);
+    return *this;
+  }
+
+  Hash& add(std::string_view text) {
+    for (const char letter : text) add(static_cast<unsigned char>(letter));
+    return add(text.size());
+  }
+
+  [[nodiscard]] uint64_t value() const { return state_; }
+  [[nodiscard]] uint32_t value32() const { return static_cast<uint32_t>(state_ >> 32); }
+  /// Uniform in [0, 1).
+  [[nodiscard]] double uniform() const { return static_cast<double>(state_ >> 11) * 0x1p-53; }
+
+ private:
+  uint64_t state_ = 0;
+};
+
+}  // namespace burnish

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace burnish::data {
+
+/// For each key, the rows of the queries that see it: [first, end).
+struct Intervals {
+  std::vector<int32_t> first;
+  std::vector<int32_t> end;
+};
+
+/// What a loss is taken on: hidden state `state` should predict token `id`.
+struct Targets {
+  std::vector<int64_t> states;
+  std::vector<int64_t> ids;
+  std::vector<int64_t> documents;
+};
+
+/// The one batch format: tokens end to end with no padding, and a mask of column intervals.
+struct Batch {
+  // For each token.
+  std::vector<int64_t> tokens;
+  std::vector<int64_t> positions;
+  std::vector<int64_t> lengths;     // of its document; some RoPE scalings depend on it
+  std::vector<int32_t> noise_keys;  // keys its dropout; empty where dropout is off
+
+  // For each key. Keys are the tokens themselves, or else the slots of a cache.
+  Intervals visible;
+  std::vector<int64_t> key_positions;
+
+  Targets targets;
+
+  [[nodiscard]] int64_t size() const { return std::ssize(tokens); }
+
+  /// Adds a document that sees only itself, in causal order.
+  void append(std::span<const int32_t> document);
+
+  /// Adds the next tokens of a document of which `cached` are in a cache. The document's keys, old
+  /// and new, take the slots from `first_slot` on, which lie after all earlier documents' keys.
+  void append(std::span<const int32_t> next, int64_t cached, int64_t first_slot);
+
+  /// The intervals, narrowed so that a query sees only the last `window` positions.
+  [[nodiscard]] Intervals within_window(int64_t window) const;
+};
+
+}  // namespace burnish::data

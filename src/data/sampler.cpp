@@ -1,0 +1,57 @@
+#include "burnish/data/sampler.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/randperm.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "burnish/core/error.h"
+
+namespace burnish::data {
+namespace {
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace
+
+Sampler::Sampler(int64_t rows, const SamplerOptions& options)
+    : options_(options),
+      rows_(rows),
+      used_rows_(options.drop_last ? rows - rows % options.batch_size : rows) {
+  require(used_rows_ > 0,
+          "dataloader_drop_last leaves none of the {} rows at a batch size of {}. Turn it off.",
+          rows, options.batch_size);
+}
+
+int64_t Sampler::updates_per_epoch() const {
+  return divide_up(used_rows_, options_.batch_size * options_.batches_per_update);
+}
+
+double Sampler::epochs_after(int64_t updates) const {
+  const int64_t whole = updates / updates_per_epoch();
+  const int64_t batches = updates % updates_per_epoch() * options_.batches_per_update;
+  return static_cast<double>(whole) +
+         static_cast<double>(batches) /
+             static_cast<double>(divide_up(used_rows_, options_.batch_size));
+}
+
+std::span<const int64_t> Sampler::rows(int64_t update) {
+  if (const int64_t epoch = update / updates_per_epoch(); epoch != epoch_) {
+    epoch_ = epoch;
+    order_.resize(rows_);
+    if (options_.shuffle) {
+      const at::Tensor order =
+          at::randperm(rows_, at::detail::createCPUGenerator(options_.seed + epoch), at::kLong);
+      std::copy_n(order.const_data_ptr<int64_t>(), rows_, order_.begin());
+    } else {
+      std::iota(order_.begin(), order_.end(), 0);
+    }
+  }
+  const int64_t size = options_.batch_size * options_.batches_per_update;
+  const int64_t first = update % updates_per_epoch() * size;
+  return std::span(order_).subspan(first, std::min(size, used_rows_ - first));
+}
+
+}  // namespace burnish::data

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace burnish::data {
+
+struct SamplerOptions {
+  int64_t batch_size = 8;
+  int64_t batches_per_update = 1;
+  bool shuffle = true;
+  bool drop_last = false;  // an epoch's last batch, if it is short
+  uint64_t seed = 0;
+};
+
+/// The rows of each update, as a function of its number alone, so resuming needs no state. The
+/// order is the one that transformers' Trainer draws from the same seed.
+class Sampler {
+ public:
+  Sampler(int64_t rows, const SamplerOptions& options);
+
+  [[nodiscard]] int64_t updates_per_epoch() const;
+  /// The share of epochs done after this many updates.
+  [[nodiscard]] double epochs_after(int64_t updates) const;
+  /// `update` counts from 0. The result lasts until the next call.
+  std::span<const int64_t> rows(int64_t update);
+
+ private:
+  SamplerOptions options_;
+  int64_t rows_;
+  int64_t used_rows_;
+  int64_t epoch_ = -1;
+  std::vector<int64_t> order_;
+};
+
+}  // namespace burnish::data

@@ -1,0 +1,47 @@
+#include "burnish/kernels/cpu/isa/common.h"
+
+namespace burnish::kernels::cpu::BURNISH_ISA {
+namespace {
+
+template <bool kSplit>
+void update(const AdamWArgs args, int64_t begin, int64_t end) {
+  const AdamWStep& step = args.step;
+  for_each_vector(end - begin, [&](int64_t offset, int64_t n) {
+    const int64_t i = begin + offset;
+    const Floats grad = load(args.grad + i, n) * step.grad_scale;
+    const Floats mean = load(args.mean + i, n) * step.beta1 + grad * step.one_minus_beta1;
+    const Floats variance =
+        load(args.variance + i, n) * step.beta2 + grad * grad * step.one_minus_beta2;
+    const Floats change =
+        step.step_size * mean / (sqrt(variance) * step.root_correction + step.eps);
+    store(args.mean + i, mean, n);
+    store(args.variance + i, variance, n);
+    store(args.grad + i, Floats{}, n);
+    if constexpr (kSplit) {
+      // ops/master_weight.h describes the two halves.
+      Bf16* high = static_cast<Bf16*>(args.weight) + i;
+      const Ints low = bits_as<Ints>(load_halves(args.low_bits + i, n) << 16) >> 16;
+      const auto weight = bits_as<Floats>((load_halves(high, n) << 16) + bits_as<Words>(low));
+      const auto bits = bits_as<Words>(weight * step.decay - change);
+      store_halves(high, narrow((bits + 0x8000) >> 16), n);
+      store_halves(args.low_bits + i, narrow(bits & 0xffff), n);
+    } else {
+      float* weight = static_cast<float*>(args.weight) + i;
+      store(weight, load(weight, n) * step.decay - change, n);
+    }
+  });
+}
+
+}  // namespace
+
+void adamw(const AdamWArgs& args) {
+  for_each_range(args.count, 1 << 18, [&](int64_t begin, int64_t end) {
+    if (args.low_bits != nullptr) {
+      update<true>(args, begin, end);
+    } else {
+      update<false>(args, begin, end);
+    }
+  });
+}
+
+}  // namespace burnish::kernels::cpu::BURNISH_ISA

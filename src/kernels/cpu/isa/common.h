@@ -1,0 +1,101 @@
+#pragma once
+
+#include "burnish/kernels/arguments.h"
+#include "burnish/kernels/cpu/isa/simd.h"
+#include "burnish/kernels/cpu/threads.h"
+
+namespace burnish::kernels::cpu::BURNISH_ISA {
+
+void gemm(const GemmArgs& args);
+void column_sum(const ColumnSumArgs& args);
+void norm(const NormArgs& args);
+void norm_grad(const NormGradArgs& args);
+void rope(const RopeArgs& args);
+void activation(const ActivationArgs& args);
+void dropout(const DropoutArgs& args);
+void cross_entropy(const CrossEntropyArgs& args);
+void attention(const AttentionArgs& args);
+void attention_grad(const AttentionGradArgs& args);
+void adamw(const AdamWArgs& args);
+double sum_of_squares(const float* values, int64_t count);
+double spin(Dtype dtype, int64_t rounds);
+
+constexpr float kInfinity = __builtin_inff();
+constexpr int64_t kCacheLine = 64;
+
+constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+constexpr int64_t size_of(Dtype dtype) { return dtype == Dtype::kF32 ? 4 : 2; }
+
+/// Rows in a task of a row-wise kernel: enough work to hide the cost of taking it.
+constexpr int64_t rows_per_task(int64_t width) { return divide_up(32768, max(width, 1)); }
+
+template <class T>
+BURNISH_INLINE T* row_of(const Matrix& matrix, int64_t row) {
+  return static_cast<T*>(matrix.data) + row * matrix.stride;
+}
+
+/// The part of a matrix from an element on. One that is not given stays so.
+BURNISH_INLINE Matrix from(Matrix matrix, int64_t row, int64_t column) {
+  if (matrix.data == nullptr) return matrix;
+  matrix.data =
+      static_cast<char*>(matrix.data) + (row * matrix.stride + column) * size_of(matrix.dtype);
+  return matrix;
+}
+
+/// Calls `body` with a value of the element type.
+template <class Body>
+BURNISH_INLINE void with_type(Dtype dtype, const Body& body) {
+  if (dtype == Dtype::kF32) {
+    body(float{});
+  } else {
+    body(Bf16{});
+  }
+}
+
+/// Calls `body(index, count)` for each vector of [0, size). All but the last have a constant count.
+template <class Body>
+[[gnu::always_inline, gnu::flatten]] inline void for_each_vector(int64_t size, const Body& body) {
+  int64_t index = 0;
+  for (; index + kLanes <= size; index += kLanes) body(index, int64_t{kLanes});
+  if (index < size) body(index, size - index);
+}
+
+/// Replaces the lanes from `count` on.
+BURNISH_INLINE Floats fill_tail(Floats x, int64_t count, float value) {
+  return count >= kLanes ? x : (lane_numbers() < static_cast<int32_t>(count) ? x : splat(value));
+}
+
+BURNISH_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+/// Within 3 units in the last place. It is exactly 0 below -87, stays finite, and passes NaN on.
+BURNISH_INLINE Floats exp(Floats x) {
+  constexpr float kRounder = 12582912.0F + 127;  // 1.5 * 2^23, and the exponent's bias
+  const Floats bounded = x > 88.0F ? splat(88.0F) : x;
+  const Floats shifted = bounded * 1.44269504F + kRounder;
+  const Floats power = shifted - kRounder;
+  const Floats r = (bounded - power * 0.693359375F) + power * 2.12194440e-4F;
+  Floats series = r * 0.00831250802F + 0.0418902736F;  // fitted for the least relative error
+  series = series * r + 0.166671151F;
+  series = series * r + 0.499992307F;
+  series = series * r + 1.0F;
+  series = series * r + 1.0F;
+  return x < -87.0F ? Floats{} : series * bits_as<Floats>(bits_as<Words>(shifted) << 23);
+}
+
+/// A 32-bit mixer, for one word or a vector of them. ops/dropout.cpp has its twin.
+template <class T>
+BURNISH_INLINE T mix(T x) {
+  x = (x ^ (x >> 16)) * 0x7feb352dU;
+  x = (x ^ (x >> 15)) * 0x846ca68bU;
+  return x ^ (x >> 16);
+}
+
+/// Dropout's factor, given the mixed token key and site, and the column.
+BURNISH_INLINE Floats keep_factor(const DropoutNoise& noise, Words seed, Words column) {
+  return mix(seed + column * 0x9e3779b9U) >= noise.threshold ? splat(noise.keep_scale) : Floats{};
+}
+
+}  // namespace burnish::kernels::cpu::BURNISH_ISA

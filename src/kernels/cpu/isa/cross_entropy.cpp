@@ -1,0 +1,86 @@
+#include "burnish/kernels/cpu/isa/common.h"
+
+namespace burnish::kernels::cpu::BURNISH_ISA {
+namespace {
+
+template <class T>
+float largest(const T* x, int64_t count) {
+  Floats best = splat(-kInfinity);
+  for_each_vector(count, [&](int64_t i, int64_t n) {
+    best = max(best, fill_tail(load(x + i, n), n, -kInfinity));
+  });
+  float result = best[0];
+  for (int lane = 1; lane < kLanes; ++lane) result = best[lane] > result ? best[lane] : result;
+  return result;
+}
+
+/// T is the logits' type, and G the gradient's.
+template <class T, class G>
+void score_row(const CrossEntropyArgs& args, int64_t row) {
+  const int64_t classes = args.classes;
+  const int64_t target = args.targets[row];
+  const T* x = row_of<T>(args.logits, row);
+  const float chosen = load(x + target, 1)[0];
+  // Split at the target, because a tie goes to the first of the largest.
+  const float before = largest(x, target);
+  const float after = largest(x + target, classes - target);
+  const float top = before > after ? before : after;
+
+  // Runs are summed in fp32, and their sums in fp64, or a sharp peak would swallow the tail.
+  constexpr int64_t kRun = 64 * int64_t{kLanes};
+  double total = 0;
+  double moment = 0;
+  double plain = 0;
+  for (int64_t run = 0; run < classes; run += kRun) {
+    Floats totals{};
+    Floats moments{};
+    Floats plains{};
+    for_each_vector(min(kRun, classes - run), [&](int64_t i, int64_t n) {
+      const Floats shifted = fill_tail(load(x + run + i, n) - top, n, 0);
+      const Floats mass = fill_tail(exp(shifted), n, 0);
+      totals += mass;
+      moments += mass * max(shifted, splat(-100));  // a logit of -inf adds nothing
+      plains += shifted;
+    });
+    total += sum_lanes(totals);
+    moment += sum_lanes(moments);
+    plain += sum_lanes(plains);
+  }
+
+  const double log_total = __builtin_log(total);
+  const double log_prob = (chosen - top) - log_total;
+  const double smoothing = args.label_smoothing;
+  const double factor = args.scale_by_probability ? __builtin_exp(log_prob) : 1;
+  double loss = -(1 - smoothing) * log_prob;
+  if (smoothing > 0) loss += smoothing * (log_total - plain / static_cast<double>(classes));
+  float* scores = args.scores + row * kTokenScores;
+  scores[kLoss] = static_cast<float>(factor * loss);
+  scores[kLogProb] = static_cast<float>(log_prob);
+  scores[kEntropy] = static_cast<float>(log_total - moment / total);
+  scores[kCorrect] = chosen == top && before < top ? 1 : 0;
+  if (args.grad.data == nullptr) return;
+
+  const double weight = args.weights[row] * factor;
+  const auto scale = static_cast<float>(weight / total);
+  const auto floor = static_cast<float>(weight * smoothing / static_cast<double>(classes));
+  G* grad = row_of<G>(args.grad, row);
+  for_each_vector(classes, [&](int64_t i, int64_t n) {
+    store(grad + i, exp(load(x + i, n) - top) * scale - floor, n);
+  });
+  const double at_target = weight * (__builtin_expm1(log_prob) + smoothing) - floor;
+  store(grad + target, splat(static_cast<float>(at_target)), 1);
+}
+
+}  // namespace
+
+void cross_entropy(const CrossEntropyArgs& args) {
+  with_type(args.logits.dtype, [&]<class T>(T) {
+    with_type(args.grad.dtype, [&]<class G>(G) {
+      for_each_range(args.rows, rows_per_task(args.classes), [&](int64_t begin, int64_t end) {
+        for (int64_t row = begin; row < end; ++row) score_row<T, G>(args, row);
+      });
+    });
+  });
+}
+
+}  // namespace burnish::kernels::cpu::BURNISH_ISA

@@ -1,0 +1,141 @@
+#include "burnish/kernels/cpu/isa/product.h"
+
+namespace burnish::kernels::cpu::BURNISH_ISA {
+namespace {
+
+template <class T, int kRows, int kVectors>
+BURNISH_INLINE void add_from(Floats (&sums)[kRows][kVectors], const Matrix& matrix, int64_t last) {
+  BURNISH_UNROLL for (int i = 0; i < kRows; ++i) {
+    BURNISH_UNROLL for (int64_t j = 0; j < kVectors; ++j) {
+      sums[i][j] += load(row_of<T>(matrix, i) + j * kLanes, j + 1 < kVectors ? kLanes : last);
+    }
+  }
+}
+
+template <class T, int kRows, int kVectors>
+BURNISH_INLINE void store_to(Floats (&sums)[kRows][kVectors], const Matrix& matrix, int64_t last) {
+  BURNISH_UNROLL for (int i = 0; i < kRows; ++i) {
+    BURNISH_UNROLL for (int64_t j = 0; j < kVectors; ++j) {
+      store(row_of<T>(matrix, i) + j * kLanes, sums[i][j], j + 1 < kVectors ? kLanes : last);
+    }
+  }
+}
+
+template <bool kPairs, int kRows, int kVectors>
+void multiply_tile(const Product& p, int64_t row, int64_t column) {
+  const int64_t a_stride = p.a.stride;
+  const int64_t b_stride = p.b.stride;
+  const Unit* a = p.a.data + row * a_stride;
+  const Unit* b = p.b.data + column / kPanel * p.b.panel_stride;
+  Floats sums[kRows][kVectors] = {};
+  for (const Unit* end = a + p.units; a != end; ++a, b += b_stride) {
+    Words right[kVectors];
+    BURNISH_UNROLL for (int64_t j = 0; j < kVectors; ++j) right[j] = load_words(b + j * kLanes);
+    BURNISH_UNROLL for (int i = 0; i < kRows; ++i) {
+      const Words left = Words{} + a[i * a_stride];
+      BURNISH_UNROLL for (int j = 0; j < kVectors; ++j) {
+        sums[i][j] = multiply_add<kPairs>(sums[i][j], left, right[j]);
+      }
+    }
+  }
+
+  const int64_t last = p.columns - column - int64_t{kVectors - 1} * kLanes;
+  if (p.alpha != 1) {
+    BURNISH_UNROLL for (int i = 0; i < kRows; ++i) {
+      BURNISH_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] *= p.alpha;
+    }
+  }
+  if (p.bias != nullptr) {
+    add_from<float>(sums, {const_cast<float*>(p.bias + column), Dtype::kF32, 0}, last);
+  }
+  if (p.addend.data != nullptr) {
+    if (p.addend.dtype == Dtype::kF32) {
+      add_from<float>(sums, from(p.addend, row, column), last);
+    } else {
+      add_from<Bf16>(sums, from(p.addend, row, column), last);
+    }
+  }
+  if (p.c.dtype == Dtype::kF32) {
+    store_to<float>(sums, from(p.c, row, column), last);
+  } else {
+    store_to<Bf16>(sums, from(p.c, row, column), last);
+  }
+}
+
+/// Picks the tile that fits what is left of the product.
+template <bool kPairs, int kRows = kTileRows, int kVectors = kTileVectors>
+BURNISH_INLINE void multiply_any_tile(const Product& p, int64_t row, int64_t column) {
+  if constexpr (kRows > 1) {
+    if (p.rows - row < kRows) return multiply_any_tile<kPairs, kRows - 1, kVectors>(p, row, column);
+  }
+  if constexpr (kVectors > 1) {
+    if (p.columns - column <= int64_t{kVectors - 1} * kLanes) {
+      return multiply_any_tile<kPairs, kRows, kVectors - 1>(p, row, column);
+    }
+  }
+  multiply_tile<kPairs, kRows, kVectors>(p, row, column);
+}
+
+/// The tile's sums take long enough for its part of c to arrive from memory.
+BURNISH_INLINE void prefetch_result(const Product& p, int64_t row, int64_t column) {
+  const int64_t bytes = min(kPanel, p.columns - column) * size_of(p.c.dtype);
+  for (int64_t i = row; i < min(row + kTileRows, p.rows); ++i) {
+    const auto* start = static_cast<const char*>(from(p.c, i, column).data);
+    for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at, 1, 2);
+  }
+}
+
+template <bool kPairs>
+void multiply_tiles(const Product& p) {
+  Prefetcher upcoming = p.upcoming;
+  const int64_t tiles = divide_up(p.rows, kTileRows) * divide_up(p.columns, kPanel);
+  const int64_t lines_per_tile = divide_up(upcoming.lines(), max(tiles, 1));
+  int64_t row = 0;
+  int64_t column = 0;
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    for (int64_t line = 0; line < lines_per_tile; ++line) upcoming.next();
+    if (p.cold) prefetch_result(p, row, column);
+    multiply_any_tile<kPairs>(p, row, column);
+    if (p.panel_by_panel) {
+      row = row + kTileRows < p.rows ? row + kTileRows : 0;
+      if (row == 0) column += kPanel;
+    } else {
+      column = column + kPanel < p.columns ? column + kPanel : 0;
+      if (column == 0) row += kTileRows;
+    }
+  }
+}
+
+template <bool kPairs>
+double spin_registers(int64_t rounds) {
+  constexpr int kSums = kTileRows * kTileVectors;
+  Floats sums[kSums] = {};
+  Words a{};
+  Words b{};
+  BURNISH_UNROLL for (Floats& sum : sums) pin(sum);
+  for (int64_t round = 0; round < rounds; ++round) {
+    BURNISH_UNROLL for (Floats& sum : sums) {
+      pin(a);
+      sum = multiply_add<kPairs>(sum, a, b);
+      pin(b);
+    }
+  }
+  BURNISH_UNROLL for (Floats& sum : sums) pin(sum);
+  return static_cast<double>(rounds) * kSums * kLanes * (kPairs ? 4 : 2);
+}
+
+}  // namespace
+
+void multiply(const Product& product) {
+  if (product.pairs) {
+    multiply_tiles<kNativeBf16>(product);
+  } else {
+    multiply_tiles<false>(product);
+  }
+}
+
+double spin(Dtype dtype, int64_t rounds) {
+  return in_pairs(dtype) ? spin_registers<kNativeBf16>(rounds) : spin_registers<false>(rounds);
+}
+
+}  // namespace burnish::kernels::cpu::BURNISH_ISA

@@ -1,0 +1,250 @@
+#pragma once
+
+// The files of this folder are compiled once for each instruction set, into the namespace that
+// BURNISH_ISA names. They use no inline function from outside that namespace: the linker keeps one
+// copy of such a function, and it might be one that the CPU cannot run.
+//
+// This file alone knows the instruction sets. The rest is written on the compiler's vector types.
+
+#include <cstdint>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define BURNISH_INLINE inline __attribute__((always_inline))
+#define BURNISH_UNROLL _Pragma("GCC unroll 32")
+
+namespace burnish::kernels::cpu::BURNISH_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
+#else
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
+#endif
+
+#ifdef __AVX512BF16__
+constexpr bool kNativeBf16 = true;
+#else
+constexpr bool kNativeBf16 = false;
+#endif
+
+using Floats = float __attribute__((vector_size(kLanes * 4)));
+using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+struct Bf16 {
+  uint16_t bits;
+};
+
+template <class To, class From>
+BURNISH_INLINE To bits_as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+BURNISH_INLINE Floats splat(float value) { return value - Floats{}; }
+
+BURNISH_INLINE Ints lane_numbers() {
+  Ints lanes{};
+  BURNISH_UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
+// In loads and stores, `count` is how many elements exist. Lanes past it load as zero.
+
+#ifdef __AVX512F__
+BURNISH_INLINE __mmask16 first_lanes(int64_t count) { return (1U << count) - 1; }
+#endif
+
+BURNISH_INLINE Words load_words(const void* from, int64_t count = kLanes) {
+  Words words{};
+  if (count >= kLanes) [[likely]] {
+    __builtin_memcpy(&words, from, sizeof words);
+    return words;
+  }
+#if defined(__AVX512F__)
+  return bits_as<Words>(_mm512_maskz_loadu_epi32(first_lanes(count), from));
+#else
+  Words part{};
+  __builtin_memcpy(&part, from, count * 4);
+  return part;
+#endif
+}
+
+BURNISH_INLINE void store_words(void* to, Words words, int64_t count = kLanes) {
+  if (count >= kLanes) [[likely]] {
+    __builtin_memcpy(to, &words, sizeof words);
+    return;
+  }
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_epi32(to, first_lanes(count), bits_as<__m512i>(words));
+#else
+  const Words part = words;
+  __builtin_memcpy(to, &part, count * 4);
+#endif
+}
+
+/// Loads 16-bit values into the low halves of the lanes.
+BURNISH_INLINE Words load_halves(const void* from, int64_t count = kLanes) {
+  Halves halves{};
+  if (count >= kLanes) [[likely]] {
+    __builtin_memcpy(&halves, from, sizeof halves);
+  } else {
+#if defined(__AVX512F__)
+    halves = bits_as<Halves>(_mm256_maskz_loadu_epi16(first_lanes(count), from));
+#else
+    Halves part{};
+    __builtin_memcpy(&part, from, count * 2);
+    halves = part;
+#endif
+  }
+#if defined(__AVX512F__)
+  return bits_as<Words>(_mm512_cvtepu16_epi32(bits_as<__m256i>(halves)));
+#elif defined(__AVX2__)
+  return bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(halves)));
+#else
+  return __builtin_convertvector(halves, Words);
+#endif
+}
+
+/// Takes lanes that are each below 2^16.
+BURNISH_INLINE Halves narrow(Words words) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto both = bits_as<__m256i>(words);
+  return bits_as<Halves>(
+      _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+#else
+  return __builtin_convertvector(words, Halves);
+#endif
+}
+
+BURNISH_INLINE void store_halves(void* to, Halves halves, int64_t count = kLanes) {
+  if (count >= kLanes) [[likely]] {
+    __builtin_memcpy(to, &halves, sizeof halves);
+    return;
+  }
+#if defined(__AVX512F__)
+  _mm256_mask_storeu_epi16(to, first_lanes(count), bits_as<__m256i>(halves));
+#else
+  const Halves part = halves;
+  __builtin_memcpy(to, &part, count * 2);
+#endif
+}
+
+/// Rounds to the nearest, ties to even.
+BURNISH_INLINE Halves to_bf16(Floats x) {
+#ifdef __AVX512BF16__
+  return bits_as<Halves>(_mm512_cvtneps_pbh(x));
+#else
+  const auto bits = bits_as<Words>(x);
+  const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return narrow(x == x ? rounded : Words{} + 0x7fc0);  // NOLINT(misc-redundant-expression): NaN
+#endif
+}
+
+BURNISH_INLINE Floats load(const float* from, int64_t count = kLanes) {
+  return bits_as<Floats>(load_words(from, count));
+}
+BURNISH_INLINE Floats load(const Bf16* from, int64_t count = kLanes) {
+  return bits_as<Floats>(load_halves(from, count) << 16);
+}
+BURNISH_INLINE void store(float* to, Floats x, int64_t count = kLanes) {
+  store_words(to, bits_as<Words>(x), count);
+}
+BURNISH_INLINE void store(Bf16* to, Floats x, int64_t count = kLanes) {
+  store_halves(to, to_bf16(x), count);
+}
+
+/// Rounds to bf16 and interleaves: each lane holds its value of `low`, then its value of `high`.
+BURNISH_INLINE Words pair_up(Floats low, Floats high) {
+#ifdef __AVX512BF16__
+  const auto order = bits_as<__m512i>(lane_numbers() | ((lane_numbers() + kLanes) << 16));
+  const auto halves = bits_as<__m512i>(_mm512_cvtne2ps_pbh(high, low));
+  return bits_as<Words>(_mm512_permutexvar_epi16(order, halves));
+#else
+  return __builtin_convertvector(to_bf16(low), Words) |
+         (__builtin_convertvector(to_bf16(high), Words) << 16);
+#endif
+}
+
+/// sum + a * b, where a lane of a and b holds two bf16 values with `kPairs`, or else one float.
+template <bool kPairs>
+BURNISH_INLINE Floats multiply_add(Floats sum, Words a, Words b) {
+#ifdef __AVX512BF16__
+  if constexpr (kPairs) return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+#else
+  static_assert(!kPairs);
+#endif
+  return sum + bits_as<Floats>(a) * bits_as<Floats>(b);
+}
+
+BURNISH_INLINE Floats sqrt(Floats x) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  BURNISH_UNROLL for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+#endif
+}
+
+/// Lanes of a and b in turn, starting from lane `kFrom` of each.
+template <int kFrom>
+BURNISH_INLINE Words zip(Words a, Words b) {
+  Ints order = (lane_numbers() >> 1) + (lane_numbers() & 1) * kLanes + kFrom;
+#if defined(__AVX512F__)
+  return bits_as<Words>(
+      _mm512_permutex2var_epi32(bits_as<__m512i>(a), bits_as<__m512i>(order), bits_as<__m512i>(b)));
+#elif defined(__clang__)
+  Words zipped{};
+  BURNISH_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+    zipped[lane] = order[lane] < kLanes ? a[order[lane]] : b[order[lane] - kLanes];
+  }
+  return zipped;
+#else
+  return __builtin_shuffle(a, b, order);
+#endif
+}
+
+BURNISH_INLINE void transpose(Words (&rows)[kLanes]) {
+  BURNISH_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Words zipped[kLanes];
+    BURNISH_UNROLL for (int64_t i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2]);
+      zipped[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2]);
+    }
+    BURNISH_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
+}
+
+BURNISH_INLINE float sum_lanes(Floats x) {
+  BURNISH_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    const auto words = bits_as<Words>(x);
+    x = bits_as<Floats>(zip<0>(words, words)) + bits_as<Floats>(zip<kLanes / 2>(words, words));
+  }
+  return x[0];
+}
+
+/// Hides a value from the optimiser, which must then hold it in a register.
+template <class Vector>
+BURNISH_INLINE void pin(Vector& x) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#else
+  asm volatile("" : "+m"(x));
+#endif
+}
+
+}  // namespace burnish::kernels::cpu::BURNISH_ISA

@@ -1,0 +1,29 @@
+#include "burnish/kernels/cpu/isa/common.h"
+#include "burnish/kernels/cpu/kernels.h"
+
+#define BURNISH_QUOTE_TEXT(text) #text
+#define BURNISH_QUOTE(macro) BURNISH_QUOTE_TEXT(macro)
+
+namespace burnish::kernels::cpu::BURNISH_ISA {
+
+extern const Kernels kKernels;
+
+const Kernels kKernels{
+    .name = BURNISH_QUOTE(BURNISH_ISA),
+    .native_bf16 = kNativeBf16,
+    .gemm = gemm,
+    .column_sum = column_sum,
+    .norm = norm,
+    .norm_grad = norm_grad,
+    .rope = rope,
+    .activation = activation,
+    .dropout = dropout,
+    .cross_entropy = cross_entropy,
+    .attention = attention,
+    .attention_grad = attention_grad,
+    .adamw = adamw,
+    .sum_of_squares = sum_of_squares,
+    .spin = spin,
+};
+
+}  // namespace burnish::kernels::cpu::BURNISH_ISA

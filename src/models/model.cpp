@@ -1,0 +1,267 @@
+#include "burnish/models/model.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "burnish/core/error.h"
+#include "burnish/core/hash.h"
+#include "burnish/core/machine.h"
+#include "burnish/core/pool.h"
+#include "burnish/models/family.h"
+#include "burnish/models/lora_config.h"
+#include "burnish/models/rope_config.h"
+#include "burnish/models/weight_files.h"
+
+namespace burnish::models {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kAdapterConfig = "adapter_config.json";
+
+void require_compute_type(at::ScalarType type) {
+  require(type == at::kFloat || type == at::kBFloat16,
+          "Burnish computes in float32 or bfloat16, not {}.", name_of(type));
+}
+
+bool same_values(const store::StoredTensor& a, const store::StoredTensor& b) {
+  bool same = a.shape == b.shape && a.is_readable() && b.is_readable();
+  if (!same) return false;
+  a.read([&](int64_t first, const Tensor& rows) {
+    same = same && rows.equal(b.read_rows(first, rows.size(0)).to(rows.dtype()));
+  });
+  return same;
+}
+
+/// The folder's weights under their usual names, without buffers or a second copy of a tied head.
+store::StoredTensors open_base_weights(const store::Path& folder, const Family& family,
+                                       const nn::DecoderSpec& spec) {
+  const bool safe = fs::exists(folder / "model.safetensors") ||
+                    fs::exists(folder / "model.safetensors.index.json");
+  require(
+      safe || !(fs::exists(folder / "pytorch_model.bin") ||
+                fs::exists(folder / "pytorch_model.bin.index.json")),
+      "{} holds only pickled weights, which can run code when read. Convert them to safetensors.",
+      folder.string());
+  const std::string head = spec.head + ".weight";
+  store::StoredTensors weights;
+  for (auto& [name, tensor] : store::open_weights(folder, "model")) {
+    const std::string& key = name;
+    if (std::ranges::any_of(family.buffers, [&](const auto& end) { return key.ends_with(end); }))
+      continue;
+    weights[name == head || name.starts_with(family.prefix) ? name : family.prefix + name] =
+        std::move(tensor);
+  }
+  if (spec.tied_head && weights.contains(head)) {
+    const auto [embedding, moved] = weights.try_emplace(spec.embedding + ".weight", weights[head]);
+    require(moved || same_values(embedding->second, weights[head]),
+            "{}: tie_word_embeddings is true, but {} differs from the embedding. Set it to false.",
+            (folder / "config.json").string(), head);
+    weights.erase(head);
+  }
+  return weights;
+}
+
+Tensor seeded(const Binding& binding, uint64_t seed, bool gaussian, double spread) {
+  const auto generator = at::detail::createCPUGenerator(Hash().add(seed).add(binding.name).value());
+  const Tensor values = ops::empty(binding.shape, at::kFloat);
+  return gaussian ? values.normal_(0, spread, generator)
+                  : values.uniform_(-spread, spread, generator);
+}
+
+}  // namespace
+
+at::ScalarType type_named(const std::string& name) {
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    if (name == name_of(type)) return type;
+  }
+  refuse("'{}' is not a supported dtype. Use float32, bfloat16 or float16.", name);
+}
+
+std::string name_of(at::ScalarType type) {
+  if (type == at::kFloat) return "float32";
+  if (type == at::kBFloat16) return "bfloat16";
+  return type == at::kHalf ? "float16" : c10::toString(type);
+}
+
+Model::Model(Fields config)
+    : config_(std::move(config)),
+      family_(&family_of(config_)),
+      decoder_(family_->describe(config_)) {
+  limit_threads();
+}
+
+Model::Model(const store::Path& folder, const LoadOptions& options)
+    : Model(Fields::read(folder / "config.json")) {
+  require_compute_type(options.type);
+  const store::StoredTensors stored = open_base_weights(folder, *family_, decoder_.spec());
+  // Checked before any memory is taken, since a wrong config may ask for any amount.
+  require_match(bind_weights(decoder_.parameters().base()), stored, folder);
+  decoder_.allocate(options.type, options.device, options.exact);
+  read_tensors(bind_weights(decoder_.parameters().base()), stored, folder);
+  base_fingerprint_ = sample_fingerprint(stored);
+}
+
+std::unique_ptr<Model> Model::random(const std::string& config, uint64_t seed,
+                                     const LoadOptions& options) {
+  require_compute_type(options.type);
+  std::unique_ptr<Model> model(new Model(Fields::parse(config, "The model's config")));
+  model->decoder_.allocate(options.type, options.device, options.exact);
+  model->base_fingerprint_ = Hash().add(config).add(seed).value();
+  const double spread = model->config_.positive("initializer_range", 0.02);
+  for (const Binding& binding : bind_weights(model->decoder_.parameters().base())) {
+    if (binding.shape.size() == 2) {
+      binding.memory.write(seeded(binding, seed, true, spread));
+    } else if (binding.name.ends_with(".weight")) {
+      binding.memory.value.fill_(1);
+    }
+  }
+  return model;
+}
+
+void Model::check_folder(const store::Path& folder) {
+  Model model(Fields::read(folder / "config.json"));
+  require_match(bind_weights(model.decoder_.parameters().base()),
+                open_base_weights(folder, *model.family_, model.decoder_.spec()), folder);
+}
+
+std::string Model::config_text() const { return config_.json().dump(); }
+
+int64_t Model::parameter_count(bool trainable_only) {
+  nn::Parameters& parameters = decoder_.parameters();
+  std::vector<nn::FlatGroup*> groups = parameters.trainable();
+  if (!trainable_only) groups = {&parameters.matrices, &parameters.vectors, &parameters.adapters};
+  int64_t count = 0;
+  for (const Binding& binding : bind_weights(groups))
+    count += c10::multiply_integers(binding.shape);
+  return count;
+}
+
+void Model::set_type(at::ScalarType type) {
+  require_compute_type(type);
+  decoder_.parameters().matrices.convert(type);
+  decoder_.parameters().adapters.convert(type);
+  pool::trim();
+}
+
+LoraPlan Model::plan_adapter(const Fields& config) {
+  require(!has_adapter(),
+          "The model already has an adapter. Leave out the LoRA options to continue it.");
+  std::vector<std::string> modules;
+  for (const nn::Linear* linear : decoder_.linears()) {
+    for (const nn::Part& module : linear->modules()) modules.push_back(module.name);
+  }
+  return plan_lora(config, *family_, decoder_.spec(), modules);
+}
+
+void Model::install_adapter(const LoraPlan& plan) {
+  for (nn::Linear* linear : decoder_.linears()) {
+    for (const nn::Part& module : linear->modules()) {
+      if (std::ranges::count(plan.modules, module.name) == 0) continue;
+      linear->add_adapter(decoder_.parameters(), module.name, plan.spec);
+    }
+  }
+  lora_ = plan.spec;
+  adapter_config_ = plan.config_text;
+}
+
+void Model::add_adapter(const std::string& config, uint64_t seed) {
+  const Fields fields = Fields::parse(config, "The LoRA config");
+  if (!fields.is_text("init_lora_weights") && !fields.get("init_lora_weights", true)) {
+    fields.fail("init_lora_weights", "would start from a damaged model. Use true or gaussian");
+  }
+  const LoraPlan plan = plan_adapter(fields);
+  install_adapter(plan);
+  nn::FlatGroup& adapters = decoder_.parameters().adapters;
+  adapters.allocate(decoder_.type(), decoder_.device(), true);
+  for (const Binding& binding : bind_weights({&adapters})) {
+    if (!binding.name.ends_with(".lora_A.weight")) continue;
+    const double spread =
+        1 / (plan.gaussian ? static_cast<double>(binding.shape[0]) : std::sqrt(binding.shape[1]));
+    binding.memory.write(seeded(binding, seed, plan.gaussian, spread));
+  }
+}
+
+void Model::load_adapter(const store::Path& folder) {
+  const LoraPlan plan = plan_adapter(Fields::read(folder / kAdapterConfig));
+  const store::StoredTensors stored = store::open_weights(folder, "adapter_model");
+  // Tried on a model with no memory first, so that a bad adapter leaves this one as it was.
+  Model trial(config_);
+  trial.install_adapter(plan);
+  require_match(bind_weights(trial.decoder_.parameters().trainable()), stored, folder);
+  install_adapter(plan);
+  decoder_.parameters().adapters.allocate(decoder_.type(), decoder_.device(), true);
+  read_tensors(bind_weights(decoder_.parameters().trainable()), stored, folder);
+}
+
+void Model::save(const store::Path& folder, at::ScalarType type, const store::Files& files) {
+  store::require_writable(folder);
+  store::Files all = files;
+  if (has_adapter()) {
+    all[kAdapterConfig] = adapter_config_;
+  } else {
+    Json config = config_.json();
+    config["architectures"] = {family_->architecture};
+    config["dtype"] = config["torch_dtype"] = name_of(type);
+    if (decoder_.spec().rotary) write_both_rope_layouts(config);
+    all["config.json"] = config.dump(2) + "\n";
+  }
+  store::write_files(folder, all);
+  const store::Path weights =
+      folder / (has_adapter() ? "adapter_model.safetensors" : "model.safetensors");
+  write_tensors(weights, bind_weights(decoder_.parameters().trainable()), type);
+  // A loader would prefer an earlier adapter in the folder to this model. A base model beside a new
+  // adapter is left alone: it may be the one that the adapter needs.
+  if (has_adapter()) return;
+  for (const store::Path& file : model_files_in(folder)) {
+    if (file != weights) fs::remove(file);
+  }
+}
+
+void Model::restore(const store::Path& folder) {
+  const store::StoredTensors stored = has_adapter()
+                                          ? store::open_weights(folder, "adapter_model")
+                                          : open_base_weights(folder, *family_, decoder_.spec());
+  read_tensors(bind_weights(decoder_.parameters().trainable()), stored, folder);
+}
+
+std::vector<int64_t> Model::untrained_tokens(std::span<const int64_t> ids) const {
+  constexpr int64_t kPieceRows = 1024;
+  // Rows of trained tokens lie about their own length apart, and near synonyms a tenth of it.
+  constexpr double kSameWithin = 0.01;
+  const Tensor& head = decoder_.head().value;
+  std::vector<int64_t> untrained;
+  if (!has_adapter()) return untrained;
+  for (const int64_t id : ids) {
+    require(id >= 0 && id < head.size(0),
+            "The token id {} is outside the model's vocabulary of {}.", id, head.size(0));
+    const Tensor row = head[id].to(at::kFloat);
+    const Tensor limit = row.square().sum() * (kSameWithin * kSameWithin);
+    int64_t alike = 0;
+    for (const Tensor& piece : head.split(kPieceRows)) {
+      alike += (piece - row).square_().sum(1).le(limit).sum().item<int64_t>();
+    }
+    if (alike > 1) untrained.push_back(id);
+  }
+  return untrained;
+}
+
+std::vector<store::Path> model_files_in(const store::Path& folder) {
+  std::vector<store::Path> files;
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename().string();
+    const bool stem = name.starts_with("model.") || name.starts_with("model-") ||
+                      name.starts_with("adapter_model.");
+    const bool weights =
+        name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
+    if ((stem && weights) || name == kAdapterConfig) files.push_back(entry.path());
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
+}  // namespace burnish::models

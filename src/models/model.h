@@ -1,0 +1,82 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "burnish/core/fields.h"
+#include "burnish/nn/decoder.h"
+#include "burnish/store/files.h"
+
+namespace burnish::models {
+
+struct Family;
+struct LoraPlan;
+
+struct LoadOptions {
+  at::ScalarType type = at::kFloat;  // to compute in: fp32 or bf16
+  at::Device device = at::kCPU;
+  bool exact = false;  // keep the bits that bf16 drops, as full training needs
+};
+
+/// "float32", "bfloat16" or "float16", and back.
+at::ScalarType type_named(const std::string& name);
+std::string name_of(at::ScalarType type);
+
+/// A decoder with its Hugging Face config and, optionally, a PEFT adapter.
+class Model {
+ public:
+  explicit Model(const store::Path& folder, const LoadOptions& options = {});
+
+  /// A model with normally distributed weights, from the text of a config.json.
+  static std::unique_ptr<Model> random(const std::string& config, uint64_t seed,
+                                       const LoadOptions& options = {});
+  /// Checks the config and the weight files' headers, without reading any weight.
+  static void check_folder(const store::Path& folder);
+
+  [[nodiscard]] nn::Decoder& decoder() { return decoder_; }
+  [[nodiscard]] const nn::Decoder& decoder() const { return decoder_; }
+  [[nodiscard]] std::string config_text() const;
+  [[nodiscard]] bool has_adapter() const { return lora_.has_value(); }
+  [[nodiscard]] const std::optional<nn::LoraSpec>& lora() const { return lora_; }
+  /// Of the weights as they were loaded. It tells whether a checkpoint's adapter belongs here.
+  [[nodiscard]] uint64_t base_fingerprint() const { return base_fingerprint_; }
+  [[nodiscard]] int64_t parameter_count(bool trainable_only);
+
+  /// Changes the type that is computed with, and loses no bit.
+  void set_type(at::ScalarType type);
+
+  /// Freezes the model and adds a fresh LoRA adapter, from the text of an adapter_config.json.
+  void add_adapter(const std::string& config, uint64_t seed);
+  void load_adapter(const store::Path& folder);
+
+  /// Writes the adapter if there is one, or else the model, and `files` beside it. The weights come
+  /// last, so a folder that has them is whole.
+  void save(const store::Path& folder, at::ScalarType type = at::kFloat,
+            const store::Files& files = {});
+  /// Reads back what `save` wrote.
+  void restore(const store::Path& folder);
+
+  /// Those of `ids` whose frozen row of the head is all but equal to another token's. Training can
+  /// never prefer one of two such tokens.
+  [[nodiscard]] std::vector<int64_t> untrained_tokens(std::span<const int64_t> ids) const;
+
+ private:
+  explicit Model(Fields config);
+  [[nodiscard]] LoraPlan plan_adapter(const Fields& config);
+  void install_adapter(const LoraPlan& plan);
+
+  Fields config_;
+  const Family* family_;
+  nn::Decoder decoder_;
+  std::optional<nn::LoraSpec> lora_;
+  std::string adapter_config_;
+  uint64_t base_fingerprint_ = 0;
+};
+
+/// The files in a folder that make it a finished model or adapter, shards included.
+std::vector<store::Path> model_files_in(const store::Path& folder);
+
+}  // namespace burnish::models

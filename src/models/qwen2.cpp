@@ -1,0 +1,17 @@
+#include "burnish/models/standard.h"
+
+namespace burnish::models {
+namespace {
+
+nn::DecoderSpec describe(const Fields& config) {
+  return standard_decoder(config, {.qkv_bias = true,
+                                   .default_kv_heads = 32,
+                                   .default_positions = 32768,
+                                   .windows = switched_windows(config)});
+}
+
+}  // namespace
+
+Family qwen2() { return {"qwen2", "Qwen2ForCausalLM", "Qwen2 and Qwen2.5", describe}; }
+
+}  // namespace burnish::models

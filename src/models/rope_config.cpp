@@ -1,0 +1,165 @@
+#include "burnish/models/rope_config.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <numbers>
+
+namespace burnish::models {
+namespace {
+
+using Rates = std::vector<double>;
+
+constexpr double kTurn = 2 * std::numbers::pi;
+constexpr double kDefaultTheta = 10000;
+
+/// The settings from either layout, in transformers' order of precedence.
+Fields rope_fields(const Fields& config) {
+  const bool old_layout = !config.object("rope_scaling").json().empty();
+  const Fields given = config.object(old_layout ? "rope_scaling" : "rope_parameters");
+  Json merged = given.json();
+  if (!given.has("rope_type")) merged["rope_type"] = given.get<std::string>("type", "default");
+  merged.erase("type");
+  if (!given.has("rope_theta")) merged["rope_theta"] = config.positive("rope_theta", kDefaultTheta);
+  return {merged, given.place()};
+}
+
+struct Setting {
+  Fields rope;
+  double theta;
+  int64_t head_dim;
+  double positions;           // what the model serves
+  double original_positions;  // what it was first trained on
+
+  [[nodiscard]] Rates rates() const { return rates_of(theta, head_dim); }
+
+  static Rates rates_of(double theta, int64_t head_dim) {
+    Rates rates(head_dim / 2);
+    for (size_t pair = 0; pair < rates.size(); ++pair) {
+      rates[pair] = std::pow(theta, -static_cast<double>(pair) / static_cast<double>(rates.size()));
+    }
+    return rates;
+  }
+};
+
+nn::Rotary fixed(Rates rates, double amplitude = 1) {
+  return {[rates = std::move(rates)](int64_t /*length*/) { return rates; }, amplitude};
+}
+
+nn::Rotary unscaled(const Setting& s) { return fixed(s.rates()); }
+
+nn::Rotary linear(const Setting& s) {
+  Rates rates = s.rates();
+  for (double& rate : rates) rate /= s.rope.positive("factor");
+  return fixed(rates);
+}
+
+/// The base grows with a document's length, once that passes the model's positions.
+nn::Rotary dynamic(const Setting& s) {
+  return {[s, factor = s.rope.positive("factor")](int64_t length) {
+    const double stretch =
+        factor * std::max(static_cast<double>(length) / s.positions, 1.0) - (factor - 1);
+    const auto dim = static_cast<double>(s.head_dim);
+    return Setting::rates_of(s.theta * std::pow(stretch, dim / (dim - 2)), s.head_dim);
+  }};
+}
+
+/// Slows each rate by `factor`, to the degree from 0 to 1 that `share(pair, rate)` gives.
+template <class Share>
+Rates blend(Rates rates, double factor, const Share& share) {
+  for (size_t pair = 0; pair < rates.size(); ++pair) {
+    const double slowed = std::clamp(share(static_cast<double>(pair), rates[pair]), 0.0, 1.0);
+    rates[pair] *= 1 - slowed + slowed / factor;
+  }
+  return rates;
+}
+
+/// Pairs that made few turns over the original context are slowed, and quick ones are kept.
+nn::Rotary by_wavelength(const Setting& s) {
+  const double few = s.rope.positive("low_freq_factor");
+  const double many = s.rope.positive("high_freq_factor");
+  if (many < few) s.rope.fail("high_freq_factor", "must not be below low_freq_factor");
+  return fixed(blend(s.rates(), s.rope.positive("factor"), [&](double /*pair*/, double rate) {
+    return (many - s.original_positions * rate / kTurn) / (many - few);
+  }));
+}
+
+nn::Rotary yarn(const Setting& s) {
+  const double factor = s.rope.positive("factor", s.positions / s.original_positions);
+  const auto gain = [&](double weight) {
+    return factor > 1 ? 1 + 0.1 * weight * std::log(factor) : 1;
+  };
+  const double some = s.rope.get("mscale", 0.0);
+  const double all = s.rope.get("mscale_all_dim", 0.0);
+  const double amplitude =
+      s.rope.positive("attention_factor", some != 0 && all != 0 ? gain(some) / gain(all) : gain(1));
+
+  const auto dim = static_cast<double>(s.head_dim);
+  const auto pair_making = [&](double turns) {
+    return dim / 2 * std::log(s.original_positions / (turns * kTurn)) / std::log(s.theta);
+  };
+  double first = pair_making(s.rope.positive("beta_fast", 32));
+  double last = pair_making(s.rope.positive("beta_slow", 1));
+  if (s.rope.get("truncate", true)) {
+    first = std::floor(first);
+    last = std::ceil(last);
+  }
+  first = std::max(first, 0.0);
+  last = std::min(last, dim - 1);
+  const double span = last == first ? 0.001 : last - first;
+  return fixed(
+      blend(s.rates(), factor, [&](double pair, double /*rate*/) { return (pair - first) / span; }),
+      amplitude);
+}
+
+/// Each pair has its own factor, from one list for short documents and another for long ones.
+nn::Rotary long_rope(const Setting& s) {
+  const auto divided_by = [&](const std::string& key) {
+    const auto factors = s.rope.get<Rates>(key);
+    Rates rates = s.rates();
+    if (factors.size() != rates.size() || std::ranges::min(factors) <= 0) {
+      s.rope.fail(key, "must hold a positive number for each pair of a head's elements");
+    }
+    std::ranges::transform(rates, factors, rates.begin(), std::divides{});
+    return rates;
+  };
+  const double factor = s.rope.positive("factor", s.positions / s.original_positions);
+  const double gain =
+      factor > 1 ? std::sqrt(1 + std::log(factor) / std::log(s.original_positions)) : 1;
+  return {[near = divided_by("short_factor"), far = divided_by("long_factor"),
+           limit = s.original_positions](int64_t length) {
+            return static_cast<double>(length) > limit ? far : near;
+          },
+          s.rope.positive("attention_factor", gain)};
+}
+
+}  // namespace
+
+nn::Rotary read_rotary(const Fields& config, int64_t head_dim, int64_t default_positions) {
+  Setting s{.rope = rope_fields(config), .head_dim = head_dim};
+  s.theta = s.rope.positive("rope_theta");
+  const std::string original = "original_max_position_embeddings";
+  s.positions = config.positive("max_position_embeddings", static_cast<double>(default_positions));
+  s.original_positions = config.positive(original, s.rope.positive(original, s.positions));
+  for (const Fields* fields : {&config, static_cast<const Fields*>(&s.rope)}) {
+    if (fields->get("partial_rotary_factor", 1.0) != 1) {
+      fields->fail("partial_rotary_factor", "is not supported: this family rotates whole heads");
+    }
+  }
+  constexpr std::array kKinds{unscaled, linear, dynamic, yarn, long_rope, by_wavelength};
+  nn::Rotary rotary = kKinds.at(s.rope.choice(
+      "rope_type", {"default", "linear", "dynamic", "yarn", "longrope", "llama3"}))(s);
+  s.rope.refuse_unread();
+  return rotary;
+}
+
+void write_both_rope_layouts(Json& config) {
+  Json rope = rope_fields(Fields(config, "config.json")).json();
+  config["rope_parameters"] = rope;
+  config["rope_theta"] = rope["rope_theta"];
+  rope.erase("rope_theta");
+  config["rope_scaling"] = rope["rope_type"] == "default" ? Json() : rope;
+}
+
+}  // namespace burnish::models

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "burnish/data/batch.h"
+#include "burnish/nn/layer.h"
+
+namespace burnish::nn {
+
+struct ForwardOptions {
+  bool recompute = false;  // keep only each layer's input, and run the layer again for the gradient
+  const KvCache* cache = nullptr;
+  std::span<const int64_t> cache_slots;  // one for each token
+};
+
+/// A decoder-only language model up to its last hidden states. Logits are left to the caller, so
+/// that they need never exist whole.
+class Decoder {
+ public:
+  /// Declares the parameters. They have no memory until `allocate`.
+  explicit Decoder(DecoderSpec spec);
+  void allocate(at::ScalarType type, at::Device device, bool exact);
+
+  /// [rows, width]: the final hidden states of the batch's tokens `rows`.
+  [[nodiscard]] Tensor forward(const data::Batch& batch, const std::vector<int64_t>& rows,
+                               const ForwardOptions& options = {}) const;
+  /// fp32 [rows, vocabulary]. Records no gradient.
+  [[nodiscard]] Tensor logits(const Tensor& hidden) const;
+  [[nodiscard]] KvCache make_cache(int64_t slots) const;
+
+  [[nodiscard]] const DecoderSpec& spec() const { return spec_; }
+  [[nodiscard]] const ops::Weight& head() const { return *head_; }
+  [[nodiscard]] at::ScalarType type() const { return head_->value.scalar_type(); }
+  [[nodiscard]] at::Device device() const { return head_->value.device(); }
+  [[nodiscard]] Parameters& parameters() { return parameters_; }
+  [[nodiscard]] std::vector<Linear*> linears();
+  /// The most that a token's activations take during a training pass.
+  [[nodiscard]] int64_t activation_bytes(bool recompute) const;
+
+ private:
+  [[nodiscard]] Pass prepare(const data::Batch& batch, const ForwardOptions& options) const;
+  [[nodiscard]] Tensor embed(const data::Batch& batch, const Pass& pass) const;
+
+  DecoderSpec spec_;
+  Parameters parameters_;
+  const ops::Weight* embedding_;
+  const ops::Weight* position_embedding_ = nullptr;
+  std::vector<Layer> layers_;
+  Norm final_norm_;
+  const ops::Weight* head_;
+};
+
+}  // namespace burnish::nn

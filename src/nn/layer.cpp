@@ -1,0 +1,92 @@
+#include "burnish/nn/layer.h"
+
+#include "burnish/core/hash.h"
+#include "burnish/ops/activation.h"
+#include "burnish/ops/rope.h"
+
+namespace burnish::nn {
+namespace {
+
+std::vector<int64_t> qkv_widths(const AttentionSpec& spec) {
+  return {spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim, spec.kv_heads * spec.head_dim};
+}
+
+}  // namespace
+
+Norm::Norm(Parameters& parameters, const NormSpec& spec, int64_t width)
+    : eps_(spec.eps),
+      weight_(parameters.vectors.add({{spec.name + ".weight", width}})),
+      bias_(spec.centred ? parameters.vectors.add({{spec.name + ".bias", width}}) : nullptr) {}
+
+ops::NormWeights Norm::weights() const {
+  return {*weight_, bias_ != nullptr ? *bias_ : ops::Weight{}, bias_ != nullptr, eps_};
+}
+
+Layer::Layer(Parameters& parameters, const LayerSpec& spec, int64_t width, int64_t index)
+    : spec_(spec),
+      width_(width),
+      index_(index),
+      attention_norm_(parameters, spec.attention_norm, width),
+      qkv_(parameters, spec.attention.qkv, width, qkv_widths(spec.attention)),
+      attention_out_(parameters, spec.attention.out, qkv_widths(spec.attention)[0], {width}),
+      mlp_norm_(parameters, spec.mlp_norm, width),
+      mlp_in_(parameters, spec.mlp.in, width,
+              std::vector<int64_t>(spec.mlp.gated ? 2 : 1, spec.mlp.width)),
+      mlp_out_(parameters, spec.mlp.out, spec.mlp.width, {width}) {
+  const AttentionSpec& attention = spec.attention;
+  if (attention.query_norm && attention.key_norm) {
+    head_norms_ = {{parameters, *attention.query_norm, attention.head_dim},
+                   {parameters, *attention.key_norm, attention.head_dim}};
+  }
+}
+
+uint32_t Layer::site(std::string_view name) const { return Hash().add(index_).add(name).value32(); }
+
+Tensor Layer::attend(const Tensor& x, const Pass& pass) const {
+  const AttentionSpec& spec = spec_.attention;
+  Tensor qkv = qkv_.forward(x, pass);
+  if (head_norms_) {
+    qkv = ops::head_norm(qkv, spec.heads, head_norms_->first.weights(),
+                         head_norms_->second.weights());
+  }
+  if (pass.angles.defined()) qkv = ops::rope(qkv, pass.angles, spec.heads + spec.kv_heads);
+  const ops::AttentionOptions options{spec.heads,
+                                      spec.kv_heads,
+                                      spec.head_dim,
+                                      spec.scale,
+                                      pass.masks.at(spec.window),
+                                      pass.dropout(spec.dropout, site("attention"))};
+  if (pass.cache == nullptr) return ops::attention(qkv, options);
+
+  const int64_t queries = spec.heads * spec.head_dim;
+  const Tensor stored = pass.cache->layers.at(index_).narrow(0, 0, options.mask.first.numel());
+  stored.index_copy_(0, pass.cache_slots, qkv.slice(1, queries));
+  return ops::cached_attention(qkv.slice(1, 0, queries), stored, options);
+}
+
+Residual Layer::forward(const Residual& in, const Pass& pass, const Tensor& kept_rows) const {
+  auto [stream, x] = ops::add_norm(in.stream, in.delta, attention_norm_.weights(), pass.type);
+  x = attend(x, pass);
+
+  Pass rest{.type = pass.type, .noise_keys = pass.noise_keys};
+  if (kept_rows.defined()) {
+    for (Tensor* rows : {&stream, &x, &rest.noise_keys}) {
+      if (rows->defined()) *rows = rows->index_select(0, kept_rows);
+    }
+  }
+  const double dropout = spec_.residual_dropout;
+  x = ops::dropout(attention_out_.forward(x, rest), rest.dropout(dropout, site("attention out")));
+  const ops::Normed normed = ops::add_norm(stream, x, mlp_norm_.weights(), pass.type);
+  x = ops::activation(mlp_in_.forward(normed.y, rest), spec_.mlp.activation, spec_.mlp.gated);
+  return {normed.sum,
+          ops::dropout(mlp_out_.forward(x, rest), rest.dropout(dropout, site("mlp out")))};
+}
+
+int64_t Layer::saved_bytes(int64_t element_size) const {
+  const std::vector<int64_t> widths = qkv_widths(spec_.attention);
+  const int64_t qkv = (widths[0] + widths[1] + widths[2]) * (head_norms_ ? 2 : 1);
+  const int64_t mlp = spec_.mlp.width * (spec_.mlp.gated ? 3 : 2);
+  return 2 * width_ * 4 + (2 * width_ + qkv + widths[0] + mlp) * element_size;
+}
+
+}  // namespace burnish::nn

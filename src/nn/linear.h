@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "burnish/nn/parameters.h"
+#include "burnish/nn/pass.h"
+#include "burnish/nn/spec.h"
+
+namespace burnish::nn {
+
+struct LoraSpec {
+  int64_t rank = 0;
+  double scale = 1;
+  double dropout = 0;
+};
+
+/// One or more projections of the same input, held as one matrix and computed in one GEMM.
+class Linear {
+ public:
+  /// `widths` are the projections' output sizes. Under a single name they are one module.
+  Linear(Parameters& parameters, const LinearSpec& spec, int64_t in,
+         const std::vector<int64_t>& widths);
+
+  [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass) const;
+
+  /// Hugging Face's modules, which LoRA targets by name.
+  [[nodiscard]] const std::vector<Part>& modules() const { return modules_; }
+  /// Declares an adapter for one of `modules`, under PEFT's tensor names.
+  void add_adapter(Parameters& parameters, const std::string& module, const LoraSpec& spec);
+
+ private:
+  struct Adapter {
+    int64_t offset;
+    const ops::Weight* down;
+    const ops::Weight* up;
+    LoraSpec spec;
+    uint32_t site;
+  };
+
+  std::vector<Part> modules_;
+  int64_t in_;
+  const ops::Weight* weight_;
+  const ops::Weight* bias_ = nullptr;
+  std::vector<Adapter> adapters_;
+};
+
+}  // namespace burnish::nn

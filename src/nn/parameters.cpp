@@ -1,0 +1,96 @@
+#include "burnish/nn/parameters.h"
+
+#include <algorithm>
+
+#include "burnish/core/pool.h"
+
+namespace burnish::nn {
+namespace {
+
+/// Each parameter starts on a cache line in every buffer.
+constexpr int64_t kAlignment = 32;
+constexpr int64_t kConversionPiece = int64_t{1} << 20;
+
+Tensor view_of(const NamedTensor& place, const Tensor& flat) {
+  if (!flat.defined()) return flat;
+  return flat.narrow(0, place.offset, c10::multiply_integers(place.shape)).view(place.shape);
+}
+
+ops::MasterWeight zeroed(int64_t size, at::ScalarType type, at::Device device, bool exact) {
+  const auto options = at::TensorOptions(device);
+  return {ops::zeros({size}, options.dtype(type)),
+          exact && type != at::kFloat ? ops::zeros({size}, options.dtype(at::kShort)) : Tensor()};
+}
+
+}  // namespace
+
+Tensor NamedTensor::in(const Tensor& flat) const {
+  const Tensor view = view_of(*this, flat);
+  return transposed && view.defined() ? view.t() : view;
+}
+
+ops::MasterWeight NamedTensor::in(const ops::MasterWeight& flat) const {
+  return {in(flat.value), in(flat.low_bits)};
+}
+
+std::vector<int64_t> NamedTensor::stored_shape() const {
+  return transposed ? std::vector(shape.rbegin(), shape.rend()) : shape;
+}
+
+const ops::Weight* FlatGroup::add(const std::vector<Part>& parts, int64_t columns,
+                                  bool transposed) {
+  const auto shape_of = [&](int64_t rows) {
+    return columns > 0 ? std::vector{rows, columns} : std::vector{rows};
+  };
+  const int64_t width = std::max<int64_t>(columns, 1);
+  int64_t rows = 0;
+  for (const Part& part : parts) {
+    tensors_.push_back({part.name, size_ + rows * width, shape_of(part.rows), transposed});
+    rows += part.rows;
+  }
+  parameters_.push_back({.place = {.offset = size_, .shape = shape_of(rows)}});
+  size_ += (rows * width + kAlignment - 1) / kAlignment * kAlignment;
+  return &parameters_.back().weight;
+}
+
+void FlatGroup::allocate(at::ScalarType type, at::Device device, bool exact) {
+  weights_ = zeroed(size_, type, device, exact);
+  point_at_buffers();
+}
+
+void FlatGroup::convert(at::ScalarType type) {
+  if (size_ == 0 || weights_.value.scalar_type() == type) return;
+  const ops::MasterWeight converted = zeroed(size_, type, weights_.value.device(), true);
+  for (int64_t first = 0; first < size_; first += kConversionPiece) {
+    const int64_t count = std::min(kConversionPiece, size_ - first);
+    converted.narrow(first, count).write(weights_.narrow(first, count).read());
+  }
+  weights_ = converted;
+  point_at_buffers();
+}
+
+void FlatGroup::set_gradients(bool wanted) {
+  const auto options = weights_.value.options();
+  if (wanted && options.dtype() != at::kFloat && !weights_.low_bits.defined()) {
+    weights_.low_bits = ops::zeros({size_}, options.dtype(at::kShort));
+  }
+  grads_ = wanted ? ops::zeros({size_}, options.dtype(at::kFloat)) : Tensor();
+  point_at_buffers();
+}
+
+void FlatGroup::point_at_buffers() {
+  for (Parameter& parameter : parameters_) {
+    parameter.weight = {view_of(parameter.place, weights_.value), view_of(parameter.place, grads_)};
+  }
+}
+
+GradientScope::GradientScope(Parameters& parameters) : groups_(parameters.trainable()) {
+  for (FlatGroup* group : groups_) group->set_gradients(true);
+}
+
+GradientScope::~GradientScope() {
+  for (FlatGroup* group : groups_) group->set_gradients(false);
+  pool::trim();
+}
+
+}  // namespace burnish::nn

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+
+#include "burnish/data/dataset.h"
+#include "burnish/objectives/objective.h"
+#include "burnish/ops/cross_entropy.h"
+
+namespace burnish::objectives {
+
+/// Supervised fine-tuning: the targets' summed loss, over the number of targets in the whole
+/// update. The model and the data must outlive it.
+class Sft final : public Objective {
+ public:
+  Sft(const nn::Decoder& model, const data::Dataset& data,
+      const ops::CrossEntropyOptions& loss = {});
+
+  [[nodiscard]] int64_t rows() const override { return std::ssize(data_.rows()); }
+  [[nodiscard]] int64_t longest_document() const override { return data_.summary().longest; }
+  [[nodiscard]] int64_t longest_row() const override;
+  [[nodiscard]] uint64_t fingerprint() const override { return data_.fingerprint(); }
+  [[nodiscard]] Outcome accumulate(std::span<const int64_t> rows, uint64_t noise_seed,
+                                   const Execution& execution) const override;
+  [[nodiscard]] Outcome evaluate(const Execution& execution) const override;
+
+ private:
+  class Tally;
+
+  /// Trains if there is a `noise_seed`.
+  void run(std::span<const int64_t> documents, std::optional<uint64_t> noise_seed,
+           const Execution& execution, Tally& tally) const;
+
+  const nn::Decoder& model_;
+  const data::Dataset& data_;
+  ops::CrossEntropyOptions loss_;
+};
+
+}  // namespace burnish::objectives

@@ -1,0 +1,112 @@
+#include "burnish/ops/autograd.h"
+
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "burnish/core/error.h"
+
+namespace burnish::ops {
+namespace {
+
+using torch::autograd::AutogradContext;
+
+struct Step : torch::CustomClassHolder {
+  Tensors outputs;
+  Backward backward;
+  std::vector<size_t> linked;  // the inputs that need a gradient
+};
+
+struct Node : torch::autograd::Function<Node> {
+  static Tensors forward(AutogradContext* context, at::TensorList /*linked inputs, and an anchor*/,
+                         const c10::intrusive_ptr<Step>& step) {
+    context->set_materialize_grads(false);
+    context->saved_data["step"] = c10::IValue::make_capsule(step);
+    return std::exchange(step->outputs, {});
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& grads) {
+    const auto step =
+        c10::static_intrusive_pointer_cast<Step>(context->saved_data["step"].toCapsule());
+    expect(static_cast<bool>(step->backward), "backward: a graph can be run only once");
+    const Tensors all = std::exchange(step->backward, nullptr)(grads);
+    Tensors wanted;
+    for (const size_t input : step->linked) wanted.push_back(all.at(input));
+    wanted.resize(wanted.size() + 2);  // for the anchor and the step
+    return wanted;
+  }
+};
+
+bool needs_grad(const Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
+
+}  // namespace
+
+Tensors record(const Tensors& inputs, Tensors outputs, bool trains_weights, Backward backward) {
+  if (!c10::GradMode::is_enabled()) return outputs;
+  if (!trains_weights && std::ranges::none_of(inputs, needs_grad)) return outputs;
+  const auto step = c10::make_intrusive<Step>();
+  step->backward = std::move(backward);
+  // Aliases, so that the closure may hold the outputs without holding its own node.
+  for (const Tensor& output : outputs) step->outputs.push_back(output.tensor_data());
+  Tensors linked;
+  for (size_t input = 0; input < inputs.size(); ++input) {
+    if (!needs_grad(inputs[input])) continue;
+    step->linked.push_back(input);
+    linked.push_back(inputs[input]);
+  }
+  // Weights are not autograd's leaves, so this empty one stands in for them.
+  linked.push_back(at::empty({0}).requires_grad_());
+  return Node::apply(at::TensorList(linked), step);
+}
+
+Tensor leaf(const Weight& weight) {
+  if (!weight.trains()) return weight.value;
+  return record({}, {weight.value}, true, [sum = weight.grad](const Tensors& grads) {
+    if (grads[0].defined()) sum.add_(grads[0]);
+    return Tensors{};
+  })[0];
+}
+
+Tensors recompute(const Tensors& inputs, std::function<Tensors(const Tensors&)> body) {
+  Tensors outputs;
+  {
+    const NoGrad no_grad;
+    outputs = body(inputs);
+  }
+  return record(inputs, std::move(outputs), true,
+                [inputs, body = std::move(body)](const Tensors& grads) {
+                  // Each cut input ends in a node that catches its gradient, which a leaf would
+                  // copy.
+                  Tensors caught(inputs.size());
+                  Tensors cut = inputs;
+                  Tensors again;
+                  {
+                    const c10::AutoGradMode with_grad(true);
+                    for (size_t i = 0; i < cut.size(); ++i) {
+                      if (!needs_grad(cut[i])) continue;
+                      cut[i] = record({}, {cut[i]}, true, [&caught, i](const Tensors& grad) {
+                        caught[i] = grad[0];
+                        return Tensors{};
+                      })[0];
+                    }
+                    again = body(cut);
+                  }
+                  backward(again, grads);
+                  return caught;
+                });
+}
+
+void backward(const Tensors& outputs, const Tensors& grads) {
+  Tensors roots;
+  Tensors root_grads;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!needs_grad(outputs[i]) || !grads.at(i).defined()) continue;
+    roots.push_back(outputs[i]);
+    root_grads.push_back(grads[i]);
+  }
+  if (!roots.empty()) torch::autograd::backward(roots, root_grads);
+}
+
+}  // namespace burnish::ops

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <c10/core/GradMode.h>
+
+#include <functional>
+
+#include "burnish/ops/tensor.h"
+
+/// All that Burnish takes from libtorch's autograd, whose headers are slow to compile.
+namespace burnish::ops {
+
+using NoGrad = c10::NoGradGuard;
+
+/// Takes the outputs' gradients, undefined for an unused output, and returns the inputs'. What it
+/// captures is what the node saves, and is freed as soon as it has run.
+using Backward = std::function<Tensors(const Tensors& grads)>;
+
+/// Joins outputs that a kernel computed to the graph, and returns the joined aliases. With
+/// `trains_weights` the node is made even if no input needs a gradient. Inputs may be undefined.
+Tensors record(const Tensors& inputs, Tensors outputs, bool trains_weights, Backward backward);
+
+/// The weight as a tensor for ATen's own ops, whose gradient is then added into `weight.grad`.
+Tensor leaf(const Weight& weight);
+
+/// Runs `body` now without saving anything, and once more during the backward pass.
+Tensors recompute(const Tensors& inputs, std::function<Tensors(const Tensors&)> body);
+
+/// Sends gradients back from outputs. Outputs that nothing trainable leads to are passed over.
+void backward(const Tensors& outputs, const Tensors& grads);
+
+}  // namespace burnish::ops

@@ -1,0 +1,70 @@
+#include "burnish/ops/dropout.h"
+
+#include <ATen/ops/arange.h>
+
+#include "burnish/ops/autograd.h"
+#include "burnish/ops/backend.h"
+
+namespace burnish::ops {
+namespace {
+
+// The twin does unsigned 32-bit arithmetic in int64, where the low bits of a product are the same.
+constexpr int64_t kWord = 0xffffffff;
+
+Tensor mix(Tensor x) {
+  x = (x.bitwise_xor(x.bitwise_right_shift(16)) * 0x7feb352d).bitwise_and(kWord);
+  x = (x.bitwise_xor(x.bitwise_right_shift(15)) * static_cast<int32_t>(0x846ca68bU))
+          .bitwise_and(kWord);
+  return x.bitwise_xor(x.bitwise_right_shift(16));
+}
+
+uint32_t threshold_of(double probability) { return static_cast<uint32_t>(probability * 0x1p32); }
+
+Tensor drop_into(const Tensor& out, const Tensor& x, const Dropout& dropout, bool accumulate) {
+  expect_shape("dropout: x", x, {dropout.token_keys.numel(), -1});
+  const Tensor dense = with_dense_rows(x);
+  kernels_for(x)->dropout(
+      {x.size(0), x.size(1), dropout.noise(), matrix(dense), matrix(out), accumulate});
+  return out;
+}
+
+}  // namespace
+
+kernels::DropoutNoise Dropout::noise() const {
+  if (!active()) return {};
+  return {static_cast<const uint32_t*>(dense_data(token_keys, at::kInt)), site,
+          threshold_of(probability), static_cast<float>(1 / (1 - probability))};
+}
+
+Tensor Dropout::factors(const Tensor& columns, uint32_t site_offset) const {
+  const Tensor keys = token_keys.to(at::kLong).bitwise_and(kWord);
+  const Tensor seeds = mix(keys.bitwise_xor(int64_t{site + site_offset}));
+  const Tensor steps = columns.to(at::kLong) * static_cast<int32_t>(0x9e3779b9U);
+  const Tensor draws = mix((seeds.unsqueeze(1) + steps).bitwise_and(kWord));
+  return draws.ge(int64_t{threshold_of(probability)}).to(at::kFloat) * (1 / (1 - probability));
+}
+
+Tensor dropout_plain(const Tensor& x, const Dropout& dropout) {
+  if (!dropout.active()) return x;
+  return (x * dropout.factors(at::arange(x.size(1), x.options().dtype(at::kLong)))).to(x.dtype());
+}
+
+Tensor dropout(const Tensor& x, const Dropout& dropout) {
+  if (!dropout.active() || kernels_for(x) == nullptr) return dropout_plain(x, dropout);
+  const auto drop = [dropout](const Tensors& in) {
+    return Tensors{drop_into(empty(in[0].sizes(), in[0].options()), in[0], dropout, false)};
+  };
+  return record({x}, drop({x}), false, drop)[0];
+}
+
+void add_dropout(const Tensor& sum, const Tensor& x, const Dropout& dropout) {
+  expect_shape("add_dropout: sum", sum, x.sizes());
+  expect_like("add_dropout: sum", sum, x);
+  if (dropout.active() && kernels_for(x) != nullptr) {
+    drop_into(sum, x, dropout, true);
+  } else {
+    sum.add_(dropout_plain(x, dropout));
+  }
+}
+
+}  // namespace burnish::ops

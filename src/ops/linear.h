@@ -1,0 +1,32 @@
+#pragma once
+
+#include <vector>
+
+#include "burnish/ops/dropout.h"
+#include "burnish/ops/tensor.h"
+
+namespace burnish::ops {
+
+/// LoRA on the output columns from `offset` on: they gain scale * dropout(x) down' up'.
+struct LowRank {
+  int64_t offset = 0;
+  Weight down;  // [rank, in]
+  Weight up;    // [columns, rank]
+  double scale = 1;
+  Dropout dropout;
+};
+
+struct LinearWeights {
+  Weight weight;  // [out, in], of x's type
+  Weight bias;    // fp32 [out], optional
+  std::vector<LowRank> adapters;
+};
+
+/// x[tokens, in] weight' + bias, and the adapters.
+Tensor linear(const Tensor& x, const LinearWeights& weights);
+Tensor linear_plain(const Tensor& x, const LinearWeights& weights);
+
+/// Rows `ids` of a table, in fp32.
+Tensor embedding(const Tensor& ids, const Weight& table);
+
+}  // namespace burnish::ops

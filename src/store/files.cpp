@@ -1,0 +1,105 @@
+#include "burnish/store/files.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+#include <utility>
+
+#include "burnish/core/error.h"
+
+namespace burnish::store {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+/// Makes a rename durable. Some file systems cannot sync a folder, which is no reason to stop.
+void sync_parent(const Path& path) {
+  const int folder = open(fs::absolute(path).parent_path().c_str(), O_RDONLY | O_CLOEXEC);
+  if (folder < 0) return;
+  fsync(folder);
+  close(folder);
+}
+
+}  // namespace
+
+Path partial_path(const Path& path) {
+  return path.parent_path() / ("." + path.filename().string() + ".partial");
+}
+
+AtomicFile::AtomicFile(Path path)
+    : path_(std::move(path)),
+      partial_(partial_path(path_)),
+      descriptor_(open(partial_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0) fail();
+}
+
+AtomicFile::~AtomicFile() {
+  if (descriptor_ >= 0) close(descriptor_);
+  unlink(partial_.c_str());
+}
+
+void AtomicFile::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) fail();
+    if (written > 0) bytes.remove_prefix(written);
+  }
+}
+
+void AtomicFile::commit() {
+  if (fsync(descriptor_) != 0 || close(std::exchange(descriptor_, -1)) != 0) fail();
+  if (rename(partial_.c_str(), path_.c_str()) != 0) fail();
+  sync_parent(path_);
+}
+
+void AtomicFile::fail() const {
+  throw RunError(formatted("{} could not be written: {}. Check the disk's space and permissions.",
+                           path_.string(), last_error()));
+}
+
+void write_files(const Path& folder, const Files& files) {
+  fs::create_directories(folder);
+  for (const auto& [name, bytes] : files) {
+    const Path relative = Path(name).lexically_normal();
+    expect(relative.is_relative() && !relative.empty() && *relative.begin() != "..",
+           "write_files: '{}' is not a name inside the folder", name);
+    fs::create_directories((folder / relative).parent_path());
+    AtomicFile file(folder / relative);
+    file.write(bytes);
+    file.commit();
+  }
+}
+
+void commit_folder(const Path& folder) {
+  const Path replaced = partial_path(folder.string() + ".old");
+  fs::remove_all(replaced);
+  if (fs::exists(folder)) fs::rename(folder, replaced);
+  fs::rename(partial_path(folder), folder);
+  sync_parent(folder);
+  fs::remove_all(replaced);
+}
+
+void require_writable(const Path& folder) {
+  require(!folder.empty(), "The output folder has no name. Set output_dir.");
+  std::error_code ignored;
+  Path nearest = fs::absolute(folder);
+  while (!fs::exists(fs::symlink_status(nearest, ignored)) && nearest.has_relative_path()) {
+    nearest = nearest.parent_path();
+  }
+  // Only trying tells: permission bits say nothing of read-only mounts, or of what root may do.
+  std::string probe = (nearest / ".burnish-XXXXXX").string();
+  const int descriptor = mkstemp(probe.data());
+  if (descriptor < 0) {
+    refuse("The output folder {} cannot be written ({}: {}). Choose another output_dir.",
+           folder.string(), nearest.string(), last_error());
+  }
+  close(descriptor);
+  unlink(probe.c_str());
+}
+
+}  // namespace burnish::store

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace burnish::store {
+
+using Path = std::filesystem::path;
+
+/// File names and their contents.
+using Files = std::map<std::string, std::string>;
+
+/// A file that appears under its name only when it is whole and on the disk. Until `commit`, any
+/// earlier file of that name is untouched. Failures throw RunError.
+class AtomicFile {
+ public:
+  explicit AtomicFile(Path path);
+  ~AtomicFile();
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+
+  void write(std::string_view bytes);
+  void commit();
+
+ private:
+  [[noreturn]] void fail() const;
+
+  Path path_;
+  Path partial_;
+  int descriptor_;
+};
+
+/// Writes each file atomically, and makes the folder if need be.
+void write_files(const Path& folder, const Files& files);
+
+/// The hidden name under which a file or folder is written before it is renamed.
+Path partial_path(const Path& path);
+
+/// Renames the finished `partial_path(folder)` to `folder`, in place of any folder of that name.
+void commit_folder(const Path& folder);
+
+/// Throws InputError unless files can be made in the folder, or the folder itself can. Makes
+/// nothing.
+void require_writable(const Path& folder);
+
+}  // namespace burnish::store

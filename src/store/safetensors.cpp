@@ -1,0 +1,180 @@
+#include "burnish/store/safetensors.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "burnish/core/error.h"
+#include "burnish/core/fields.h"
+
+namespace burnish::store {
+namespace {
+
+namespace fs = std::filesystem;
+
+static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
+
+constexpr int64_t kLengthBytes = 8;
+constexpr uint64_t kLongestHeader = 100'000'000;  // the format's own limit
+constexpr int64_t kPieceElements = int64_t{1} << 19;
+constexpr std::string_view kMend = "Download or copy it again.";
+
+struct TypeName {
+  std::string_view name;
+  at::ScalarType type;
+};
+constexpr std::array<TypeName, 4> kTypes{
+    {{"F32", at::kFloat}, {"BF16", at::kBFloat16}, {"F16", at::kHalf}, {"F64", at::kDouble}}};
+
+const TypeName* type_named(std::string_view name) {
+  const auto* found = std::ranges::find(kTypes, name, &TypeName::name);
+  return found == kTypes.end() ? nullptr : found;
+}
+
+int64_t bytes_of(at::ScalarType type) { return static_cast<int64_t>(c10::elementSize(type)); }
+
+int64_t row_elements(const Shape& shape) {
+  return c10::multiply_integers(shape.begin() + 1, shape.end());
+}
+
+void for_each_piece(const Shape& shape, const std::function<void(int64_t, int64_t)>& body) {
+  const int64_t step =
+      std::max<int64_t>(kPieceElements / std::max<int64_t>(row_elements(shape), 1), 1);
+  for (int64_t first = 0; first < shape.at(0); first += step) {
+    body(first, std::min(step, shape[0] - first));
+  }
+}
+
+StoredTensor parse_entry(const Path& file, const Fields& entry, int64_t data_start,
+                         int64_t file_size) {
+  StoredTensor tensor{file, entry.get<std::string>("dtype"), entry.get<Shape>("shape")};
+  const auto span = entry.get<Shape>("data_offsets");
+  if (span.size() != 2 || span[0] < 0 || span[1] < span[0]) {
+    entry.fail("data_offsets", "is not a range of bytes. The file is damaged: fetch it again");
+  }
+  require(span[1] <= file_size - data_start,
+          "{} is cut off: it has {} bytes, but its header lists data up to byte {}. {}",
+          file.string(), file_size,
+          static_cast<uint64_t>(data_start) + static_cast<uint64_t>(span[1]), kMend);
+  tensor.offset = data_start + span[0];
+  if (const TypeName* known = type_named(tensor.type)) {
+    int64_t bytes = bytes_of(known->type);
+    const bool fits = std::ranges::all_of(tensor.shape, [&](int64_t size) {
+      return size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes);
+    });
+    if (!fits || bytes != span[1] - span[0]) {
+      entry.fail("shape", "does not fit the tensor's bytes. The file is damaged: fetch it again");
+    }
+  }
+  return tensor;
+}
+
+StoredTensors open_shards(const Path& index_file) {
+  const Fields places = Fields::read(index_file).object("weight_map");
+  std::map<std::string, StoredTensors> shards;
+  StoredTensors tensors;
+  for (const std::string& name : places.keys()) {
+    const auto shard = places.get<std::string>(name);
+    if (Path(shard).filename() != shard || !shard.ends_with(".safetensors")) {
+      places.fail(name, "must name a .safetensors file in the same folder");
+    }
+    if (!shards.contains(shard)) shards[shard] = open_safetensors(index_file.parent_path() / shard);
+    const auto found = shards[shard].find(name);
+    if (found == shards[shard].end()) {
+      places.fail(name, "names a file that lacks this tensor. Fetch the model again");
+    }
+    tensors.insert(*found);
+  }
+  return tensors;
+}
+
+}  // namespace
+
+bool StoredTensor::is_readable() const { return type_named(type) != nullptr && !shape.empty(); }
+
+Tensor StoredTensor::read_rows(int64_t first, int64_t count) const {
+  expect(is_readable() && first >= 0 && first + count <= shape[0],
+         "read_rows: cannot read {} rows from row {} of {} {}", count, first, type, listed(shape));
+  Shape piece = shape;
+  piece[0] = count;
+  Tensor rows = ops::empty(piece, type_named(type)->type);
+  std::ifstream stream(file, std::ios::binary);
+  stream.seekg(offset + first * row_elements(shape) * rows.element_size());
+  stream.read(static_cast<char*>(rows.data_ptr()), static_cast<std::streamsize>(rows.nbytes()));
+  require(stream.good(), "{} could not be read to its end. {}", file.string(), kMend);
+  return rows;
+}
+
+void StoredTensor::read(const std::function<void(int64_t, const Tensor&)>& take) const {
+  for_each_piece(shape,
+                 [&](int64_t first, int64_t count) { take(first, read_rows(first, count)); });
+}
+
+StoredTensors open_safetensors(const Path& file) {
+  std::error_code error;
+  const auto size = static_cast<int64_t>(fs::file_size(file, error));
+  require(!error, "The weight file {} is missing or unreadable ({}). {}", file.string(),
+          error.message(), kMend);
+  std::ifstream stream(file, std::ios::binary);
+  require(stream.good(), "{} cannot be opened. Check its permissions.", file.string());
+  std::array<char, kLengthBytes> start{};
+  stream.read(start.data(), kLengthBytes);
+  require(std::string_view(start.data(), kLengthBytes) != "version ",
+          "{} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.",
+          file.string());
+  const auto length = std::bit_cast<uint64_t>(start);
+  require(
+      stream.good() && length <= kLongestHeader && std::cmp_less_equal(length, size - kLengthBytes),
+      "{} is cut off, or is not a safetensors file: its {} bytes do not hold a header. {}",
+      file.string(), size, kMend);
+  std::string text(length, '\0');
+  stream.read(text.data(), std::ssize(text));
+
+  const Fields header = Fields::parse(text, "The header of " + file.string());
+  StoredTensors tensors;
+  for (const auto& item : header.json().items()) {
+    if (item.key() == "__metadata__") continue;
+    const Fields entry(item.value(), formatted("{}, tensor {}", file.string(), item.key()));
+    tensors[item.key()] = parse_entry(file, entry, kLengthBytes + std::ssize(text), size);
+  }
+  return tensors;
+}
+
+StoredTensors open_weights(const Path& folder, const std::string& stem) {
+  const Path single = folder / (stem + ".safetensors");
+  const Path index = folder / (stem + ".safetensors.index.json");
+  return !fs::exists(single) && fs::exists(index) ? open_shards(index) : open_safetensors(single);
+}
+
+void write_safetensors(const Path& file, const std::vector<TensorSource>& tensors) {
+  Json header{{"__metadata__", {{"format", "pt"}}}};
+  int64_t offset = 0;
+  for (const TensorSource& tensor : tensors) {
+    const auto* known = std::ranges::find(kTypes, tensor.type, &TypeName::type);
+    expect(known != kTypes.end(), "write_safetensors: cannot write {}", c10::toString(tensor.type));
+    const int64_t end = offset + c10::multiply_integers(tensor.shape) * bytes_of(tensor.type);
+    header[tensor.name] = {
+        {"dtype", known->name}, {"shape", tensor.shape}, {"data_offsets", {offset, end}}};
+    offset = end;
+  }
+  std::string text = header.dump();
+  text.append((kLengthBytes - text.size() % kLengthBytes) % kLengthBytes, ' ');
+
+  AtomicFile out(file);
+  const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{text.size()});
+  out.write({length.data(), length.size()});
+  out.write(text);
+  for (const TensorSource& tensor : tensors) {
+    for_each_piece(tensor.shape, [&](int64_t first, int64_t count) {
+      const Tensor rows = tensor.rows(first, count).to(at::kCPU, tensor.type).contiguous();
+      expect(rows.numel() == count * row_elements(tensor.shape),
+             "write_safetensors: {} gave a piece of shape {}", tensor.name, listed(rows.sizes()));
+      out.write({static_cast<const char*>(rows.data_ptr()), rows.nbytes()});
+    });
+  }
+  out.commit();
+}
+
+}  // namespace burnish::store

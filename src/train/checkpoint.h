@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "burnish/models/model.h"
+#include "burnish/objectives/objective.h"
+#include "burnish/optim/adamw.h"
+
+/// A checkpoint is a folder that transformers or PEFT can load, with the optimizer's moments and
+/// the run's progress beside the weights. docs/checkpoints.md gives the format.
+namespace burnish::train {
+
+/// How far a run has come. Data order, dropout and the learning rate all follow from the step.
+struct Progress {
+  int64_t step = 0;
+  int64_t tokens = 0;
+  double loss_sum = 0;
+  int64_t unlogged_steps = 0;
+  objectives::Metrics unlogged_sums;
+};
+
+/// Named settings of a run, as text.
+using Settings = std::map<std::string, std::string>;
+
+struct RunIdentity {
+  Settings fixed;     // a run cannot go on if one of these changes
+  Settings flexible;  // it can, and says so
+};
+
+using Notify = std::function<void(const std::string&)>;
+
+/// Refuses a folder that cannot be written, or one whose model or checkpoints would be lost.
+void check_output_dir(const store::Path& folder, bool overwrite, bool resume);
+
+/// Writes `output_dir`/checkpoint-STEP whole or not at all. Without an optimizer it cannot resume.
+store::Path save_checkpoint(const store::Path& output_dir, models::Model& model,
+                            const optim::AdamW* optimizer, const Progress& progress,
+                            const RunIdentity& identity, const store::Files& files);
+
+/// The newest checkpoint whose files are all there in full. It tells of those that it passes over.
+store::Path newest_checkpoint(const store::Path& output_dir, const Notify& notify);
+
+Progress load_checkpoint(const store::Path& folder, models::Model& model,
+                         const optim::AdamW& optimizer, const RunIdentity& identity,
+                         const Notify& notify);
+
+/// Keeps the newest `limit` checkpoints up to `step`, and leaves later ones alone.
+void prune_checkpoints(const store::Path& output_dir, int64_t step, int64_t limit);
+
+/// Removes every checkpoint but `kept`, to overwrite an earlier run.
+void remove_checkpoints(const store::Path& output_dir, const store::Path& kept = {});
+
+}  // namespace burnish::train

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "burnish/nn/decoder.h"
+#include "burnish/objectives/objective.h"
+
+namespace burnish::train {
+
+/// Past about this many tokens a GEMM gains little more, while activations go on growing.
+int64_t default_micro_batch_tokens(at::Device device);
+
+struct MemoryRequest {
+  int64_t longest_document = 0;
+  int64_t largest_update = 0;      // in tokens
+  int64_t micro_batch_tokens = 0;  // 0 to choose
+  std::optional<bool> recompute;   // unset to choose
+  int64_t held_bytes = 0;          // in use already, the weights among them
+  std::optional<int64_t> limit_bytes;
+};
+
+struct MemoryPlan {
+  objectives::Execution execution;
+  int64_t peak_bytes = 0;
+};
+
+/// The fastest way to train that fits the limit. If none does, refuses with the size needed.
+MemoryPlan plan_memory(nn::Decoder& model, const MemoryRequest& request);
+
+}  // namespace burnish::train

@@ -1,0 +1,263 @@
+#include "burnish/train/trainer.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+#include "burnish/core/error.h"
+#include "burnish/core/hash.h"
+#include "burnish/core/machine.h"
+#include "burnish/train/metrics_log.h"
+
+namespace burnish::train {
+namespace {
+
+class Stopwatch {
+ public:
+  [[nodiscard]] double seconds() const {
+    return std::chrono::duration<double>(Clock::now() - start_).count();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+};
+
+int64_t count_steps(const TrainOptions& options, const data::Sampler& sampler) {
+  if (options.max_steps > 0) return options.max_steps;
+  return std::llround(
+      std::ceil(options.num_train_epochs * static_cast<double>(sampler.updates_per_epoch())));
+}
+
+std::string name_some(std::span<const std::string> places) {
+  constexpr size_t kNamed = 16;
+  const auto named = joined(places.first(std::min(kNamed, places.size())), "; ");
+  return places.size() > kNamed ? formatted("{}; and {} more", named, places.size() - kNamed)
+                                : named;
+}
+
+}  // namespace
+
+uint64_t noise_seed(uint64_t seed, int64_t update) { return Hash().add(seed).add(update).value(); }
+
+/// What exists only while training runs: the optimizer, the log and the progress.
+class Trainer::Run {
+ public:
+  Run(Trainer& trainer, const Callbacks& callbacks)
+      : trainer_(trainer),
+        options_(trainer.options_),
+        callbacks_(callbacks),
+        identity_(trainer.identity()),
+        optimizer_(trainer.model_.decoder().parameters(), options_.adamw),
+        progress_(resume()),
+        log_(options_.output_dir, progress_.step),
+        replaces_checkpoints_(options_.overwrite_output_dir && progress_.step == 0) {}
+
+  TrainResult to_end() {
+    const Stopwatch watch;
+    if (options_.eval_on_start && progress_.step == 0) evaluate();
+    bool stopped = false;
+    while (!stopped && progress_.step < trainer_.total_steps_) stopped = !advance();
+    const bool finished = progress_.step >= trainer_.total_steps_;
+    if (finished) {
+      trainer_.model_.save(options_.output_dir, options_.save_type, trainer_.files_);
+      if (replaces_checkpoints_) remove_checkpoints(options_.output_dir);
+    }
+    return {progress_.step, progress_.loss_sum / static_cast<double>(progress_.step),
+            watch.seconds(), progress_.tokens, finished};
+  }
+
+ private:
+  void notify(const std::string& text) const {
+    if (callbacks_.on_notice) callbacks_.on_notice(text);
+  }
+
+  Progress resume() {
+    if (!options_.resume_from_checkpoint) return {};
+    const Notify tell = [this](const std::string& text) { notify(text); };
+    const std::string& given = *options_.resume_from_checkpoint;
+    const store::Path folder =
+        given == "true" ? newest_checkpoint(options_.output_dir, tell) : store::Path(given);
+    Progress progress = load_checkpoint(folder, trainer_.model_, optimizer_, identity_, tell);
+    notify(formatted("Resuming from {}, after step {}.", folder.string(), progress.step));
+    return progress;
+  }
+
+  /// One update and all that is due after it. Returns whether to go on.
+  bool advance() {
+    const StepReport report = update();
+    const bool go_on = !callbacks_.on_step || callbacks_.on_step(report);
+
+    const int64_t step = progress_.step;
+    const bool ends_epoch = step % trainer_.sampler_.updates_per_epoch() == 0;
+    const auto due = [&](const Cadence& cadence) {
+      return cadence.due(step, report.total_steps, ends_epoch);
+    };
+    const auto due_or_last = [&](const Cadence& cadence) {
+      return due(cadence) || (step == report.total_steps && cadence.unit != Cadence::kNever);
+    };
+    if (due(options_.logging) || (step == 1 && options_.logging_first_step)) log_training();
+    const double elapsed =
+        options_.evaluation.unit == Cadence::kEpoch ? epoch() : static_cast<double>(step);
+    if (due_or_last(options_.evaluation) && elapsed >= options_.eval_delay) evaluate();
+    if (due_or_last(options_.saving) || !go_on) save(options_.save_only_model && go_on);
+    return go_on;
+  }
+
+  StepReport update() {
+    const Stopwatch watch;
+    const int64_t done = progress_.step;
+    const objectives::Outcome outcome = trainer_.objective_.accumulate(
+        trainer_.sampler_.rows(done), noise_seed(options_.seed, done), trainer_.plan_.execution);
+    grad_norm_ = optimizer_.grad_norm();
+    if (!std::isfinite(grad_norm_) || !std::isfinite(outcome.loss())) {
+      throw RunError(
+          formatted("Step {} gave a non-finite gradient or loss (loss {:.4g}, gradient norm "
+                    "{:.4g}), so the run stopped "
+                    "before the update. Its rows: {}. Check them, or lower learning_rate. Saved "
+                    "checkpoints are untouched.",
+                    done + 1, outcome.loss(), grad_norm_, name_some(outcome.suspects)));
+    }
+    optimizer_.step(done + 1, trainer_.schedule_(done), grad_norm_);
+
+    ++progress_.step;
+    ++progress_.unlogged_steps;
+    progress_.tokens += outcome.tokens;
+    progress_.loss_sum += outcome.loss();
+    progress_.unlogged_sums.resize(outcome.metrics.size());
+    for (size_t i = 0; i < outcome.metrics.size(); ++i) {
+      progress_.unlogged_sums[i].first = outcome.metrics[i].first;
+      progress_.unlogged_sums[i].second += outcome.metrics[i].second;
+    }
+    const double seconds = watch.seconds();
+    timed_tokens_ += outcome.tokens;
+    timed_seconds_ += seconds;
+    return {progress_.step, trainer_.total_steps_, outcome.loss(), outcome.tokens, seconds};
+  }
+
+  [[nodiscard]] double epoch() const { return trainer_.sampler_.epochs_after(progress_.step); }
+
+  void write(Metrics line) {
+    line.emplace(line.begin(), "step", progress_.step);
+    line.emplace_back("epoch", epoch());
+    log_.write(line);
+    if (callbacks_.on_log) callbacks_.on_log(line);
+  }
+
+  void log_training() {
+    Metrics line = std::exchange(progress_.unlogged_sums, {});
+    for (auto& [name, sum] : line) sum /= static_cast<double>(progress_.unlogged_steps);
+    progress_.unlogged_steps = 0;
+    line.emplace_back("grad_norm", grad_norm_);
+    line.emplace_back("learning_rate", trainer_.schedule_(progress_.step - 1));
+    line.emplace_back("num_tokens", progress_.tokens);
+    line.emplace_back("tokens_per_second", static_cast<double>(std::exchange(timed_tokens_, 0)) /
+                                               std::exchange(timed_seconds_, 0));
+    line.emplace_back("peak_memory_bytes", peak_resident_bytes());
+    write(std::move(line));
+  }
+
+  void evaluate() {
+    const Stopwatch watch;
+    Metrics line = trainer_.evaluation_->evaluate(trainer_.plan_.execution).metrics;
+    line.emplace_back("num_tokens", progress_.tokens);
+    line.emplace_back("runtime", watch.seconds());
+    for (auto& [name, value] : line) name.insert(0, "eval_");
+    write(std::move(line));
+  }
+
+  void save(bool only_model) {
+    const store::Path& output_dir = options_.output_dir;
+    const store::Path folder =
+        save_checkpoint(output_dir, trainer_.model_, only_model ? nullptr : &optimizer_, progress_,
+                        identity_, trainer_.files_);
+    // An overwritten run's checkpoints go only once this run has one of its own.
+    if (std::exchange(replaces_checkpoints_, false)) remove_checkpoints(output_dir, folder);
+    if (options_.save_total_limit > 0)
+      prune_checkpoints(output_dir, progress_.step, options_.save_total_limit);
+  }
+
+  Trainer& trainer_;
+  const TrainOptions& options_;
+  const Callbacks& callbacks_;
+  RunIdentity identity_;
+  optim::AdamW optimizer_;
+  Progress progress_;
+  MetricsLog log_;
+  bool replaces_checkpoints_;
+  double grad_norm_ = 0;
+  int64_t timed_tokens_ = 0;  // since the last line of the log
+  double timed_seconds_ = 0;
+};
+
+Trainer::Trainer(models::Model& model, const objectives::Objective& objective,
+                 const objectives::Objective* evaluation, TrainOptions options, store::Files files)
+    : model_(model),
+      objective_(objective),
+      evaluation_(evaluation),
+      options_(std::move(options)),
+      files_(std::move(files)),
+      sampler_(objective.rows(), options_.sampler),
+      total_steps_(count_steps(options_, sampler_)),
+      schedule_(optim::make_schedule(options_.schedule, total_steps_)) {
+  require(evaluation != nullptr ||
+              (options_.evaluation.unit == Cadence::kNever && !options_.eval_on_start),
+          "eval_strategy or eval_on_start is set, but there is no evaluation data. Give some, or "
+          "unset it.");
+  check_output_dir(options_.output_dir, options_.overwrite_output_dir,
+                   options_.resume_from_checkpoint.has_value());
+
+  const int64_t rows =
+      std::min(options_.sampler.batch_size * options_.sampler.batches_per_update, objective.rows());
+  MemoryRequest request{.longest_document = objective.longest_document(),
+                        .largest_update = rows * objective.longest_row(),
+                        .micro_batch_tokens = options_.micro_batch_tokens,
+                        .recompute = options_.gradient_checkpointing};
+  if (model.decoder().device().is_cpu()) {
+    request.held_bytes = resident_bytes();
+    request.limit_bytes = memory_limit_bytes();
+  }
+  plan_ = plan_memory(model.decoder(), request);
+}
+
+RunIdentity Trainer::identity() const {
+  const auto text = [](const auto& value) { return formatted("{}", value); };
+  const data::SamplerOptions& order = options_.sampler;
+  const optim::AdamWOptions& adamw = options_.adamw;
+  RunIdentity identity{
+      .fixed = {{"the data's fingerprint", formatted("{:016x}", objective_.fingerprint())},
+                {"the number of rows in an update",
+                 text(order.batch_size * order.batches_per_update)},
+                {"the number of updates in an epoch", text(sampler_.updates_per_epoch())},
+                {"the data's seed", order.shuffle ? text(order.seed) : "unused"},
+                {"the method", model_.has_adapter() ? "LoRA" : "full training"}},
+      .flexible = {{"the number of steps", text(total_steps_)},
+                   {"learning_rate", text(options_.schedule.learning_rate)},
+                   {"lr_scheduler_type", options_.schedule.type},
+                   {"lr_scheduler_kwargs", options_.schedule.arguments},
+                   {"warmup_steps", text(options_.schedule.warmup_steps)},
+                   {"weight_decay", text(adamw.weight_decay)},
+                   {"max_grad_norm", text(adamw.max_grad_norm)},
+                   {"adam_beta1", text(adamw.beta1)},
+                   {"adam_beta2", text(adamw.beta2)},
+                   {"adam_epsilon", text(adamw.eps)},
+                   {"label_smoothing_factor", text(options_.loss.label_smoothing)},
+                   {"loss_type", options_.loss.scale_by_probability ? "dft" : "nll"},
+                   {"seed", text(options_.seed)},
+                   {"the compute type", models::name_of(model_.decoder().type())}}};
+  if (const auto& lora = model_.lora()) {
+    identity.fixed["the base model's fingerprint"] =
+        formatted("{:016x}", model_.base_fingerprint());
+    identity.fixed["LoRA's scale"] = text(lora->scale);
+    identity.flexible["lora_dropout"] = text(lora->dropout);
+  }
+  return identity;
+}
+
+TrainResult Trainer::train(const Callbacks& callbacks) {
+  check_output_dir(options_.output_dir, options_.overwrite_output_dir,
+                   options_.resume_from_checkpoint.has_value());
+  return Run(*this, callbacks).to_end();
+}
+
+}  // namespace burnish::train

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "burnish/models/model.h"
+#include "burnish/objectives/objective.h"
+#include "burnish/train/checkpoint.h"
+#include "burnish/train/memory_plan.h"
+#include "burnish/train/options.h"
+
+namespace burnish::train {
+
+struct StepReport {
+  int64_t step = 0;
+  int64_t total_steps = 0;
+  double loss = 0;
+  int64_t tokens = 0;
+  double seconds = 0;
+};
+
+/// Each is optional.
+struct Callbacks {
+  /// After each update. Returning false saves a checkpoint and stops.
+  std::function<bool(const StepReport&)> on_step;
+  /// With each line of metrics.jsonl.
+  std::function<void(const objectives::Metrics&)> on_log;
+  Notify on_notice;
+};
+
+struct TrainResult {
+  int64_t steps = 0;
+  double mean_loss = 0;
+  double seconds = 0;
+  int64_t tokens = 0;
+  bool finished = false;  // and then the final model is in output_dir
+};
+
+/// The one training loop. The model and the objectives must outlive it.
+class Trainer {
+ public:
+  /// Checks the run and plans its memory. `files` go beside every saved model.
+  Trainer(models::Model& model, const objectives::Objective& objective,
+          const objectives::Objective* evaluation, TrainOptions options, store::Files files = {});
+
+  [[nodiscard]] int64_t total_steps() const { return total_steps_; }
+  [[nodiscard]] const MemoryPlan& plan() const { return plan_; }
+
+  TrainResult train(const Callbacks& callbacks = {});
+
+ private:
+  class Run;
+
+  [[nodiscard]] RunIdentity identity() const;
+
+  models::Model& model_;
+  const objectives::Objective& objective_;
+  const objectives::Objective* evaluation_;
+  TrainOptions options_;
+  store::Files files_;
+  data::Sampler sampler_;
+  int64_t total_steps_;
+  optim::Schedule schedule_;
+  MemoryPlan plan_;
+};
+
+/// The seed of an update's dropout. `update` counts from 0.
+uint64_t noise_seed(uint64_t seed, int64_t update);
+
+}  // namespace burnish::train

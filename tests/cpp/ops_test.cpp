@@ -1,0 +1,103 @@
+#include <ATen/Parallel.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "burnish/ops/attention.h"
+#include "burnish/ops/backend.h"
+#include "burnish/ops/cross_entropy.h"
+#include "burnish/ops/gemm.h"
+#include "burnish/ops/master_weight.h"
+#include "op_cases.h"
+
+namespace burnish::testing {
+namespace {
+
+class Ops : public ::testing::TestWithParam<OpCase> {
+  void TearDown() override { ops::use_kernels(ops::available_kernels().front()); }
+};
+
+/// An error is measured against the result's largest element. One rounding to bf16 is off by at
+/// most 2^-8 of it. fp32 sums of up to 9,000 terms, in two different orders, stay within 2^-16.
+double tolerance(at::ScalarType type, int roundings) {
+  return 0x1p-16 + (type == at::kBFloat16 ? roundings * 0x1p-8 : 0);
+}
+
+TEST_P(Ops, KernelsMatchTheTwin) {
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    ops::use_kernels("plain");
+    const Tensors expected = GetParam().run({type, at::kFloat, true});
+    for (const std::string& kernels : ops::available_kernels()) {
+      ops::use_kernels(kernels);
+      const Tensors actual = GetParam().run({type, type, false});
+      ASSERT_EQ(actual.size(), expected.size());
+      for (size_t i = 0; i < actual.size(); ++i) {
+        ASSERT_EQ(actual[i].sizes(), expected[i].sizes());
+        EXPECT_LE((actual[i] - expected[i]).abs().max().item<double>(),
+                  expected[i].abs().max().item<double>() * tolerance(type, GetParam().roundings))
+            << "result " << i << " of " << kernels << " in " << type;
+      }
+    }
+  }
+}
+
+TEST_P(Ops, GiveTheSameBitsEachTimeOnManyThreads) {
+  const int threads = at::get_num_threads();
+  const Tensors few = GetParam().run({at::kBFloat16, at::kBFloat16, false});
+  at::set_num_threads(7);
+  const Tensors first = GetParam().run({at::kBFloat16, at::kBFloat16, false});
+  const Tensors second = GetParam().run({at::kBFloat16, at::kBFloat16, false});
+  at::set_num_threads(threads);
+  for (size_t i = 0; i < first.size(); ++i) {
+    EXPECT_TRUE(first[i].equal(second[i])) << "result " << i;
+    EXPECT_LE((first[i].to(at::kFloat) - few[i]).abs().max().item<double>(),
+              few[i].abs().max().item<double>() * 0x1p-7)
+        << "result " << i;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Table, Ops, ::testing::ValuesIn(op_cases()),
+                         [](const auto& instance) { return instance.param.name; });
+
+TEST(MasterWeight, HoldsEveryBitBesideTheNearestBf16) {
+  const Tensor weight = ops::empty({100'000}, at::kFloat).normal_().mul_(20).sinh_();
+  const ops::MasterWeight held{ops::empty({100'000}, at::kBFloat16),
+                               ops::empty({100'000}, at::kShort)};
+  held.write(weight.clamp_(-1e38, 1e38));
+  EXPECT_TRUE(held.read().equal(weight));
+  EXPECT_TRUE((held.value - weight).abs().equal((weight.to(at::kBFloat16) - weight).abs()));
+}
+
+TEST(Dropout, DropsItsShareAndIsUnrelatedAcrossSitesRowsAndColumns) {
+  const Tensor ones = ops::empty({1000, 1000}, at::kFloat).fill_(1);
+  const Tensor keys = ones[0].cumsum(0).to(at::kInt);
+  const Tensor a = ops::dropout(ones, {0.1, keys, 0x1234567}).eq(0);
+  const Tensor b = ops::dropout(ones, {0.1, keys, 0x7654321}).eq(0);
+  const auto share = [](const Tensor& mask) { return mask.to(at::kFloat).mean().item<double>(); };
+  // Five standard deviations of a million draws.
+  EXPECT_NEAR(share(a), 0.1, 1.5e-3);
+  for (const Tensor& other : {b, a.roll(1, 0), a.roll(1, 1)})
+    EXPECT_NEAR(share(a & other), 0.01, 5e-4);
+}
+
+TEST(CrossEntropy, PassesOnNotANumberAndRefusesAStrayTarget) {
+  const Tensor logits = ops::zeros({2, 40}, at::kFloat);
+  const Tensor targets = ops::zeros({2}, at::kLong);
+  logits[1][33].fill_(NAN);
+  const Tensor scores = ops::cross_entropy_in_place(logits, targets, {}, at::kFloat).scores;
+  EXPECT_FLOAT_EQ(scores[0][0].item<float>(), std::log(40.0F));
+  EXPECT_TRUE(std::isnan(scores[1][0].item<float>()));
+  EXPECT_THROW(ops::cross_entropy_in_place(logits, targets + 40, {}, at::kFloat),
+               std::invalid_argument);
+}
+
+TEST(Shapes, AreCheckedBeforeAKernelSeesThem) {
+  const Tensor x = ops::zeros({4, 12}, at::kFloat);
+  EXPECT_THROW(ops::gemm(x, x), std::invalid_argument);
+  EXPECT_THROW(ops::gemm(x, x.t().to(at::kBFloat16)), std::invalid_argument);
+  EXPECT_THROW(ops::attention(x, {.heads = 3, .kv_heads = 2, .head_dim = 2}),
+               std::invalid_argument);
+}
+
+}  // namespace
+}  // namespace burnish::testing
