@@ -53,7 +53,7 @@ class AutoModelForCausalLM:
         if source.adapter:
             self.native.load_adapter(str(source.adapter))
         self.config = Config(**json.loads(self.native.config_json))
-        self.save_dtype = self.native.dtype
+        self.save_dtype = "float32" if source.adapter else self.native.dtype
         self.written: set[Path] = set()  # Folders that this model may write to again.
         self._said: set[str] = set()
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,20 @@ def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise InputError(f"{name}: there is no such folder.")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
 
-    wanted = SMALL_FILES + ["*.safetensors"] * weights
+    class LateBar(tqdm):
+        """Appears only when a download takes a while."""
+
+        __init__ = partialmethod(tqdm.__init__, delay=2)
+
     try:
         folder = snapshot_download(
-            name, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*", "consolidated*"]
+            name,
+            revision=revision,
+            allow_patterns=SMALL_FILES + ["*.safetensors"] * weights,
+            ignore_patterns=["*/*", "consolidated*"],
+            tqdm_class=LateBar,
         )
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         raise InputError(

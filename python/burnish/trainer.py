@@ -42,6 +42,8 @@ class TrainerState:
 
 def refuse_unsupported(given: Mapping[str, Any], supported: Sequence[str]) -> None:
     for name, value in given.items():
+        if name == "tokenizer":
+            raise InputError("the argument tokenizer is called processing_class, as in TRL.")
         if name not in UNSUPPORTED:
             raise unknown(name, [*supported, *UNSUPPORTED])
         if value is not None and value not in ([], (None, None)):
@@ -70,6 +72,7 @@ class Trainer:
         note(*args.notices(), *loading.notices())
         device = loading.device if args.device == "auto" else args.device
         self._device = pick_device(device, args.use_cpu)
+        engine.learning_rates(self._options(None), 0)  # Checks every range, and computes nothing.
         # Whether the folder's contents may be replaced depends on the argument of train().
         engine.check_output_dir(args.folder, True, False)
         if isinstance(model, AutoModelForCausalLM):
@@ -92,6 +95,10 @@ class Trainer:
         if processing_class is None:
             processing_class = load_tokenizer(self._source)
         self.processing_class = processing_class
+
+    def _options(self, resume: bool | str | Path | None, **more: Any) -> str:
+        start = "true" if resume is True else str(Path(resume).expanduser()) if resume else None
+        return json.dumps(self.args.for_engine() | {"resume_from_checkpoint": start, **more})
 
     def _load(self, model: Any, peft_config: Any, stop_ids: Sequence[int]) -> None:
         """Reads the weights and adds the adapter. `stop_ids` end the answers that are trained."""
@@ -126,15 +133,9 @@ class Trainer:
         """Trains, and saves the result in `output_dir`. Raises RunError if a signal stops it."""
         args, resume = self.args, resume_from_checkpoint
         resume = args.resume_from_checkpoint if resume is None else resume
-        options = args.for_engine() | {
-            "resume_from_checkpoint": "true" if resume is True else str(resume) if resume else None,
-            "save_dtype": self._save_dtype,
-        }
-        engine.check_output_dir(args.folder, args.overwrite_output_dir, bool(resume))
+        options = self._options(resume, save_dtype=self._save_dtype)
         files = tokenizer_files(self.processing_class) | self.model.generation_file()
-        run = engine.Trainer(
-            self.model.native, self._train_data, self._eval_data, json.dumps(options), files
-        )
+        run = engine.Trainer(self.model.native, self._train_data, self._eval_data, options, files)
         plan = run.plan
         say(
             f"plan: {plan['total_steps']:,} steps, {plan['micro_batch_tokens']:,} tokens at once, "
