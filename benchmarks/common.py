@@ -44,6 +44,12 @@ def read_rows(path: Path | None) -> list[Row]:
     ]
 
 
+def linear_layers(model: Any) -> list[Any]:
+    """Each weight matrix's module once. PEFT's wrapper around one is also called Linear."""
+    leaves = (module for module in model.modules() if not list(module.children()))
+    return [leaf for leaf in leaves if type(leaf).__name__ in ("Linear", "Conv1D")]
+
+
 def encode(tokenizer: Any, row: Row) -> tuple[list[int], int]:
     """The row's token ids, and how many of them are its prompt."""
     whole = tokenizer.apply_chat_template(row["prompt"] + row["completion"])

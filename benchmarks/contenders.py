@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import BATCH
+from common import BATCH, linear_layers
 
 Job = dict[str, Any]
 
@@ -49,7 +49,8 @@ def run_trl(job: Job) -> tuple[list[float], list[dict[str, float]]]:
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import TrainerCallback
-    from trl import SFTConfig, SFTTrainer
+    from trl.trainer.sft_config import SFTConfig
+    from trl.trainer.sft_trainer import SFTTrainer
 
     ends: list[float] = []
 
@@ -72,8 +73,8 @@ def run_trl(job: Job) -> tuple[list[float], list[dict[str, float]]]:
     # accelerate leaves autocast off without a word on some devices, so look at a real product.
     seen: set[torch.dtype] = set()
     if "compile" not in job["changes"]:
-        layers = (m for m in trainer.model.modules() if type(m).__name__ in ("Linear", "Conv1D"))
-        next(layers).register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+        first = linear_layers(trainer.model)[0]
+        first.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
     trainer.train()
     if trainer.args.bf16 and seen - {torch.bfloat16}:
         raise SystemExit(f"TRL was asked for bf16 but computed in {seen}.")
@@ -104,19 +105,26 @@ def run_burnish(job: Job) -> tuple[list[float], list[dict[str, float]]]:
     return ends, trainer.state.log_history
 
 
+def peak_resident_bytes() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux getrusage starts from the parent's peak, which can be above a lean run's own.
+    status = Path("/proc/self/status").read_text(encoding="utf-8")
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024
+
+
 def main() -> None:
     job = json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))
     ends, history = {"trl": run_trl, "burnish": run_burnish}[job["tool"]](job)
     steps = [line for line in history if "loss" in line]
     last_warm = job["warmup"] - 1
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     result = {
         "first_step_at": ends[0],
         "seconds": ends[-1] - ends[last_warm],
         "tokens": steps[-1]["num_tokens"] - steps[last_warm]["num_tokens"],
         "first_loss": steps[0]["loss"],
         "last_loss": steps[-1]["loss"],
-        "peak_memory_bytes": peak if sys.platform == "darwin" else peak * 1024,
+        "peak_memory_bytes": peak_resident_bytes(),
     }
     Path(sys.argv[2]).write_text(json.dumps(result), encoding="utf-8")
 

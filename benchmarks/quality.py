@@ -37,11 +37,12 @@ def train(tool: str, model: str, rows: list[Row], steps: int, folder: str) -> li
     options: dict[str, Any] = {"max_steps": steps, "logging_steps": 1, "save_strategy": "no"}
     trainer: Any
     if tool == "trl":
-        import trl
         from datasets import Dataset
+        from trl.trainer.sft_config import SFTConfig
+        from trl.trainer.sft_trainer import SFTTrainer
 
-        config: Any = trl.SFTConfig(output_dir=folder, use_cpu=True, **options)
-        trainer = trl.SFTTrainer(model, config, train_dataset=Dataset.from_list(rows))
+        config: Any = SFTConfig(output_dir=folder, use_cpu=True, **options)
+        trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(rows))
         trainer.train()
         trainer.save_model(folder)
     else:

@@ -17,7 +17,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from common import BATCH, Row, add_inputs, encode, read_rows
+from common import BATCH, Row, add_inputs, encode, linear_layers, read_rows
 from contenders import TRL_CHANGES
 
 Figures = dict[str, float]
@@ -83,7 +83,7 @@ def needed_flops(work: Workload) -> int:
     def per_token(layer: Any) -> int:
         return 2 * int(layer.weight.numel()) * (3 if layer.weight.requires_grad else 2)
 
-    layers = [m for m in model.base_model.modules() if type(m).__name__ in ("Linear", "Conv1D")]
+    layers = linear_layers(model.base_model)
     heads = config.num_attention_heads
     width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
     per_pair = 2 * width * 6 * config.num_hidden_layers  # two products forward, four backward
@@ -170,7 +170,7 @@ def compare(work: Workload, best: str, repeats: int, peak_flops: float) -> dict[
         for name, (tool, setting) in contenders.items():
             runs[name].append(run_once(work, tool, setting))
     flops_per_token = needed_flops(work) / work.tokens
-    report = {}
+    report: dict[str, Any] = {}
     for name, each in runs.items():
         medians = {key: statistics.median(run[key] for run in each) for key in each[0]}
         share = medians["tokens_per_second"] * flops_per_token / peak_flops
