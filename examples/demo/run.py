@@ -54,7 +54,6 @@ def main() -> None:
             output_dir=OUTPUT,
             overwrite_output_dir=True,
             assistant_only_loss=True,
-            num_train_epochs=2,
             learning_rate=1e-4,
             warmup_steps=2,
             eval_strategy="epoch",

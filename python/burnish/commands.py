@@ -16,6 +16,7 @@ from burnish.generation import id_list
 from burnish.model import AutoModelForCausalLM, pick_device
 from burnish.options import commands
 from burnish.options.inference import SamplingOptions
+from burnish.options.values import convert
 from burnish.sft import SFTTrainer
 from burnish.sources import Source
 from burnish.tokenizer import configure, load_tokenizer
@@ -127,7 +128,7 @@ def typed_lines() -> Iterator[str]:
         if not (line := sys.stdin.readline()):
             return
         if line.strip():
-            yield line.rstrip("\r\n")
+            yield convert("a message", line.rstrip("\r\n"), str)
 
 
 def run_chat(args: commands.ChatCommand) -> dict[str, Any]:

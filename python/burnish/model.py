@@ -22,7 +22,7 @@ def pick_device(name: str, use_cpu: bool = False) -> str:
     if name == "auto":
         return "cuda" if not use_cpu and torch.cuda.is_available() else "cpu"
     try:
-        torch.empty(1, device=name)
+        torch.empty(1, device=name).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0].partition(". ")[0]
         raise InputError(f"device {name!r} cannot be used: {reason}. Try auto or cpu.") from error

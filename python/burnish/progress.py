@@ -9,6 +9,7 @@ from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Column
 
 from burnish.console import say, size
 
@@ -20,7 +21,7 @@ class Display:
 
     def __init__(self, total_steps: int, plain: bool) -> None:
         self.bar = Progress(
-            MofNCompleteColumn(),
+            MofNCompleteColumn(table_column=Column(no_wrap=True)),
             BarColumn(),
             TextColumn("{task.description}", markup=False),
             console=Console(stderr=True, markup=False),

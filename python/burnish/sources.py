@@ -6,6 +6,7 @@ from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
+from burnish.console import note
 from burnish.errors import InputError
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
@@ -69,6 +70,8 @@ class Source:
     def find(cls, name: str | Path, revision: str | None = None, weights: bool = False) -> "Source":
         name, adapter = str(name), None
         folder = fetch(name, revision)
+        if weights and revision and Path(name).expanduser().is_dir():
+            note(f"no effect from the revision: {name} is a folder.")
         if config := read_json(folder / "adapter_config.json"):
             adapter = fetch(name, revision, weights)
             name, revision = config.get("base_model_name_or_path") or "", config.get("revision")

@@ -88,6 +88,7 @@ FAULTS = {
     "device": (None, ["--device", "abacus"], "abacus"),
     "nothing to resume": (None, ["--resume_from_checkpoint", "./nowhere"], "nowhere"),
     "LoRA target": (None, ["--use_peft", "--lora_target_modules", "q_prog"], "q_prog"),
+    "not UTF-8": (None, ["--eos_token", "\udcff"], "UTF-8"),
     "escapes": (None, ["--dataset_name", "\x1b[2J.jsonl"], r"\x1b[2J"),
 }
 AFTER_LOADING = {"nothing to resume", "LoRA target"}

@@ -19,7 +19,7 @@ WANTED = {
     bool: "true or false",
     int: "a whole number",
     float: "a finite number",
-    str: "text",
+    str: "UTF-8 text",
     list: "a list of names",
     dict: "a JSON object",
     NoneType: "null",
@@ -66,7 +66,7 @@ def _as(kind: Any, value: Any) -> Any:
         if number.is_integer() and abs(number) < 2**53:  # Beyond this, floats drop digits.
             return int(number)
     if kind is str and word is not None:
-        return value
+        return value.encode().decode()  # Bytes that were not UTF-8 fail here.
     if kind is list:
         items = list(value) if isinstance(value, list | tuple | set) else [value]
         if all(isinstance(item, str) for item in items):
