@@ -19,7 +19,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 build: .venv/ready
 	@echo "Building the engine. The first time takes a few minutes."
 	$(UV) --no-build-isolation --reinstall-package burnish --editable . \
-	    -C build-dir=$(BUILD) -C cmake.define.BURNISH_DEVELOP=ON
+	    -C build-dir=$(BUILD) -C cmake.define.BURNISH_DEVELOP=ON -C install.strip=false
 
 demo: build
 	$(BIN)/python examples/demo/run.py

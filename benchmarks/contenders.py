@@ -21,6 +21,7 @@ TRL_CHANGES: dict[str, dict[str, Any]] = {
     "no-checkpointing": {"gradient_checkpointing": False},
     "bf16-weights": {"model_init_kwargs": {"dtype": "bfloat16"}},
     "grouped": {},
+    "kept-heap": {},
     "no-autocast": {"bf16": False},
     "fp32": {"bf16": False, "model_init_kwargs": {"dtype": "float32"}},
     "padding-free": {"padding_free": True, "max_length": None},
@@ -29,6 +30,10 @@ TRL_CHANGES: dict[str, dict[str, Any]] = {
     "1x8": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
     "compile": {"torch_compile": True},
 }
+
+
+# `kept-heap` stops glibc from handing freed tensors back to the system, to be faulted in again.
+KEPT_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def shared_options(job: Job) -> dict[str, Any]:

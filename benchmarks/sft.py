@@ -6,6 +6,7 @@ to an update. Only real tokens count. Contenders take turns, and medians are rep
 
 import argparse
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from common import BATCH, Row, add_inputs, encode, linear_layers, read_rows
-from contenders import TRL_CHANGES
+from contenders import KEPT_HEAP, TRL_CHANGES
 
 Figures = dict[str, float]
 
@@ -117,7 +118,11 @@ def run_once(work: Workload, tool: str, setting: str = "defaults") -> Figures:
         script = Path(__file__).with_name("contenders.py")
         started = time.monotonic()
         child = subprocess.run(
-            [sys.executable, script, job, result], capture_output=True, text=True, check=False
+            [sys.executable, script, job, result],
+            capture_output=True,
+            text=True,
+            check=False,
+            env=os.environ | (KEPT_HEAP if "kept-heap" in changes else {}),
         )
         if child.returncode != 0:
             raise ChildProcessError(f"{tool} ({setting}) failed:\n{child.stderr[-2000:]}")

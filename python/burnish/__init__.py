@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from burnish._threads import import_torch
+
 if TYPE_CHECKING:
     from burnish.adapter import LoraConfig
     from burnish.model import AutoModelForCausalLM
@@ -24,4 +26,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'burnish' has no attribute {name!r}")
+    if name not in ("LoraConfig", "SFTConfig"):
+        import_torch()
     return getattr(import_module(f"burnish.{_HOMES[name]}"), name)

@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+from burnish._threads import import_torch
 from burnish.console import say
 from burnish.errors import BurnishError, InputError
 from burnish.options import commands
@@ -131,6 +132,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 when done, 2 for bad input or options, and 1 for a failure while running."""
     try:
         command, options, as_json = parse(sys.argv[1:] if argv is None else argv)
+        import_torch()
         # Under --json, what a person would read goes to standard error.
         with redirect_stdout(sys.stderr) if as_json else nullcontext():
             result = getattr(import_module("burnish.commands"), f"run_{command}")(options)

@@ -89,8 +89,8 @@ class Examples:
             f"{counts['supervised_tokens']:,} supervised"
         )
         if counts["dropped_rows"]:
-            places = ", ".join(map(str, counts["dropped"]))
-            more = ", ..." if counts["dropped_rows"] > len(counts["dropped"]) else ""
-            note(f"dropped, with no token to learn from: {self.encoded.place_prefix}{places}{more}")
+            places = "; ".join(counts["dropped"])
+            more = "; ..." if counts["dropped_rows"] > len(counts["dropped"]) else ""
+            note(f"dropped, with no token to learn from: {places}{more}")
         note(*self.encoded.notices)
         return self.dataset

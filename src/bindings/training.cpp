@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "burnish/bindings/bindings.h"
+#include "burnish/core/error.h"
 #include "burnish/core/machine.h"
 #include "burnish/models/weight_files.h"
 #include "burnish/objectives/sft.h"
@@ -46,6 +47,7 @@ py::dict to_dict(const objectives::Metrics& metrics) {
 }
 
 int64_t budget_for(const Model& model, int64_t given) {
+  require(given >= 0, "micro_batch_tokens is {}, but must not be negative.", given);
   return given > 0 ? given : train::default_micro_batch_tokens(model.decoder().device());
 }
 

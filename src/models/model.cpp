@@ -65,6 +65,13 @@ store::StoredTensors open_base_weights(const store::Path& folder, const Family& 
   return weights;
 }
 
+bool may_hold_base(const store::Path& folder, const std::string& adapter_config) {
+  const auto base =
+      Fields::parse(adapter_config, kAdapterConfig).find<std::string>("base_model_name_or_path");
+  std::error_code ignored;
+  return !base || fs::equivalent(*base, folder, ignored);
+}
+
 Tensor seeded(const Binding& binding, uint64_t seed, bool gaussian, double spread) {
   const auto generator = at::detail::createCPUGenerator(Hash().add(seed).add(binding.name).value());
   const Tensor values = ops::empty(binding.shape, at::kFloat);
@@ -213,12 +220,13 @@ void Model::save(const store::Path& folder, at::ScalarType type, const store::Fi
   const store::Path weights =
       folder / (has_adapter() ? "adapter_model.safetensors" : "model.safetensors");
   write_tensors(weights, bind_weights(decoder_.parameters().trainable()), type);
-  // A loader would prefer an earlier adapter in the folder to this model. A base model beside a new
-  // adapter is left alone: it may be the one that the adapter needs.
-  if (has_adapter()) return;
+  // Loaders would mix an earlier result in the folder with this one, so it goes, unless it may be
+  // the base that this adapter needs.
+  if (has_adapter() && may_hold_base(folder, adapter_config_)) return;
   for (const store::Path& file : model_files_in(folder)) {
-    if (file != weights) fs::remove(file);
+    if (file != weights && !all.contains(file.filename().string())) fs::remove(file);
   }
+  if (has_adapter()) fs::remove(folder / "config.json");
 }
 
 void Model::restore(const store::Path& folder) {

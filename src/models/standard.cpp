@@ -69,6 +69,9 @@ nn::DecoderSpec standard_decoder(const Fields& config, const Standard& choices) 
       .final_norm = {"model.norm", eps},
       .tied_head = config.get("tie_word_embeddings", false),
   };
+  if (const auto pad = config.find<int64_t>("pad_token_id")) {
+    spec.padding_row = *pad < 0 ? *pad + spec.vocab_size : *pad;
+  }
   const int64_t layers = read_layer_count(config, "num_hidden_layers");
   for (int64_t index = 0; index < layers; ++index) {
     const auto name = [&](const char* module) {

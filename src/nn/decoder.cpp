@@ -55,7 +55,7 @@ Pass Decoder::prepare(const data::Batch& batch, const ForwardOptions& options) c
 }
 
 Tensor Decoder::embed(const data::Batch& batch, const Pass& pass) const {
-  Tensor x = ops::embedding(ops::to_tensor(batch.tokens, device()), *embedding_);
+  Tensor x = ops::embedding(ops::to_tensor(batch.tokens, device()), *embedding_, spec_.padding_row);
   if (position_embedding_ != nullptr) {
     x = x + ops::embedding(ops::to_tensor(batch.positions, device()), *position_embedding_);
   }

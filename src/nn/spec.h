@@ -58,6 +58,7 @@ struct DecoderSpec {
   int64_t vocab_size = 0;
   int64_t width = 0;
   std::string embedding;
+  int64_t padding_row = -1;  // of the embedding; as in transformers, lookups do not train it
   double embedding_dropout = 0;
   std::optional<Rotary> rotary;
   std::string position_embedding;

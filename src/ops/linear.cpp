@@ -74,10 +74,10 @@ Tensor linear(const Tensor& x, const LinearWeights& weights) {
   return record({x}, {y}, needs_input || weights.bias.trains(), std::move(backward))[0];
 }
 
-Tensor embedding(const Tensor& ids, const Weight& table) {
+Tensor embedding(const Tensor& ids, const Weight& table, int64_t padding_row) {
   const Tensor rows = table.value.index_select(0, ids).to(at::kFloat);
-  return record({}, {rows}, table.trains(), [ids, sum = table.grad](const Tensors& grads) {
-    sum.index_add_(0, ids, grads[0]);
+  return record({}, {rows}, table.trains(), [=, sum = table.grad](const Tensors& grads) {
+    sum.index_add_(0, ids, grads[0].masked_fill(ids.eq(padding_row).unsqueeze(1), 0));
     return Tensors{};
   })[0];
 }

@@ -26,7 +26,7 @@ struct LinearWeights {
 Tensor linear(const Tensor& x, const LinearWeights& weights);
 Tensor linear_plain(const Tensor& x, const LinearWeights& weights);
 
-/// Rows `ids` of a table, in fp32.
-Tensor embedding(const Tensor& ids, const Weight& table);
+/// Rows `ids` of a table, in fp32. Looking up `padding_row` gives it no gradient.
+Tensor embedding(const Tensor& ids, const Weight& table, int64_t padding_row = -1);
 
 }  // namespace burnish::ops

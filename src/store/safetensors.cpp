@@ -73,6 +73,8 @@ StoredTensor parse_entry(const Path& file, const Fields& entry, int64_t data_sta
 
 StoredTensors open_shards(const Path& index_file) {
   const Fields places = Fields::read(index_file).object("weight_map");
+  require(!places.json().empty(), "{} lists no tensor under `weight_map`. {}", index_file.string(),
+          kMend);
   std::map<std::string, StoredTensors> shards;
   StoredTensors tensors;
   for (const std::string& name : places.keys()) {

@@ -16,7 +16,7 @@ double gigabytes(int64_t bytes) { return static_cast<double>(bytes) / 1e9; }
 
 }  // namespace
 
-int64_t default_micro_batch_tokens(at::Device device) { return device.is_cpu() ? 1280 : 8192; }
+int64_t default_micro_batch_tokens(at::Device device) { return device.is_cpu() ? 1024 : 8192; }
 
 MemoryPlan plan_memory(nn::Decoder& model, const MemoryRequest& request) {
   const int64_t state = request.held_bytes + optim::AdamW::state_bytes(model.parameters());

@@ -1,10 +1,10 @@
 #include "burnish/train/options.h"
 
+#include <array>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "burnish/core/fields.h"
-#include "burnish/models/model.h"
 
 namespace burnish::train {
 namespace {
@@ -92,7 +92,8 @@ TrainOptions TrainOptions::from_json(const std::string& text) {
   fields.update("save_only_model", options.save_only_model);
   update_non_negative(fields, "eval_delay", options.eval_delay);
   update_non_negative(fields, "save_total_limit", options.save_total_limit);
-  options.save_type = models::type_named(fields.get<std::string>("save_dtype", "float32"));
+  options.save_type = std::array{at::kFloat, at::kBFloat16, at::kHalf}.at(
+      fields.choice("save_dtype", {"float32", "bfloat16", "float16"}));
 
   fields.update("gradient_checkpointing", options.gradient_checkpointing);
   update_non_negative(fields, "micro_batch_tokens", options.micro_batch_tokens);

@@ -29,6 +29,23 @@ int64_t count_steps(const TrainOptions& options, const data::Sampler& sampler) {
       std::ceil(options.num_train_epochs * static_cast<double>(sampler.updates_per_epoch())));
 }
 
+/// Resuming excuses what the folder holds only if the checkpoint is that run's own.
+void check_output(const TrainOptions& options) {
+  const auto& checkpoint = options.resume_from_checkpoint;
+  std::error_code ignored;
+  const bool resumes_here =
+      checkpoint &&
+      (*checkpoint == "true" ||
+       std::filesystem::equivalent(store::Path(*checkpoint) / "..", options.output_dir, ignored));
+  if (checkpoint && *checkpoint != "true") {
+    require(std::filesystem::is_directory(*checkpoint, ignored),
+            "resume_from_checkpoint: {} is not a folder. Name a checkpoint, or use true for the "
+            "newest.",
+            *checkpoint);
+  }
+  check_output_dir(options.output_dir, options.overwrite_output_dir, resumes_here);
+}
+
 std::string name_some(std::span<const std::string> places) {
   constexpr size_t kNamed = 16;
   const auto named = joined(places.first(std::min(kNamed, places.size())), "; ");
@@ -111,12 +128,12 @@ class Trainer::Run {
         trainer_.sampler_.rows(done), noise_seed(options_.seed, done), trainer_.plan_.execution);
     grad_norm_ = optimizer_.grad_norm();
     if (!std::isfinite(grad_norm_) || !std::isfinite(outcome.loss())) {
-      throw RunError(
-          formatted("Step {} gave a non-finite gradient or loss (loss {:.4g}, gradient norm "
-                    "{:.4g}), so the run stopped "
-                    "before the update. Its rows: {}. Check them, or lower learning_rate. Saved "
-                    "checkpoints are untouched.",
-                    done + 1, outcome.loss(), grad_norm_, name_some(outcome.suspects)));
+      throw RunError(formatted(
+          "Step {} gave a non-finite gradient or loss (loss {:.4g}, gradient norm "
+          "{:.4g}), so the run stopped "
+          "before the update. Its rows: {}. Check them, or lower learning_rate. Saved "
+          "checkpoints are untouched.",
+          done + 1, std::abs(outcome.loss()), std::abs(grad_norm_), name_some(outcome.suspects)));
     }
     optimizer_.step(done + 1, trainer_.schedule_(done), grad_norm_);
 
@@ -204,8 +221,7 @@ Trainer::Trainer(models::Model& model, const objectives::Objective& objective,
               (options_.evaluation.unit == Cadence::kNever && !options_.eval_on_start),
           "eval_strategy or eval_on_start is set, but there is no evaluation data. Give some, or "
           "unset it.");
-  check_output_dir(options_.output_dir, options_.overwrite_output_dir,
-                   options_.resume_from_checkpoint.has_value());
+  check_output(options_);
 
   const int64_t rows =
       std::min(options_.sampler.batch_size * options_.sampler.batches_per_update, objective.rows());
@@ -255,8 +271,7 @@ RunIdentity Trainer::identity() const {
 }
 
 TrainResult Trainer::train(const Callbacks& callbacks) {
-  check_output_dir(options_.output_dir, options_.overwrite_output_dir,
-                   options_.resume_from_checkpoint.has_value());
+  check_output(options_);
   return Run(*this, callbacks).to_end();
 }
 

@@ -38,7 +38,7 @@ BURNISH_INLINE Point evaluate(Floats x) {
 }
 
 template <class T, Activation kFunction>
-void activate_row(const ActivationArgs& args, int64_t row) {
+[[gnu::flatten]] void activate_row(const ActivationArgs& args, int64_t row) {
   const int64_t width = args.width;
   const bool gated = args.gated;
   const T* x = row_of<T>(args.x, row);

@@ -4,7 +4,7 @@ namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
 template <bool kSplit>
-void update(const AdamWArgs args, int64_t begin, int64_t end) {
+[[gnu::flatten]] void update(const AdamWArgs args, int64_t begin, int64_t end) {
   const AdamWStep& step = args.step;
   for_each_vector(end - begin, [&](int64_t offset, int64_t n) {
     const int64_t i = begin + offset;

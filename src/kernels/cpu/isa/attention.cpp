@@ -73,7 +73,7 @@ class ForwardHead {
   }
 
   /// One step of the online softmax, for a vector of queries.
-  void soften(const QueryBlock& block, KeyRun run, int64_t lane) {
+  [[gnu::flatten]] void soften(const QueryBlock& block, KeyRun run, int64_t lane) {
     const float* scores = scores_ + lane;
     const Floats old_top = top_[lane / kLanes];
     Floats top = old_top;

@@ -80,8 +80,7 @@ BURNISH_INLINE Words query_seeds(const DropoutNoise& noise, const QueryBlock& bl
 
 /// Calls `value(i)` for each of `count` keys in order, and stores the results as a right operand.
 template <class T, class Value>
-[[gnu::always_inline, gnu::flatten]] inline void store_by_key(int64_t count, Unit* to,
-                                                              const Value& value) {
+BURNISH_INLINE void store_by_key(int64_t count, Unit* to, const Value& value) {
   if constexpr (kInPairs<T>) {
     int64_t i = 0;
     for (; i + 1 < count; i += 2, to += kQueryBlock) {

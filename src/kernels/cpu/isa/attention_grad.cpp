@@ -87,7 +87,7 @@ class BackwardHead {
               .addend = c});
   }
 
-  void start(const QueryBlock& block) {
+  [[gnu::flatten]] void start(const QueryBlock& block) {
     const int64_t dim = args_.head_dim;
     const Matrix q = from(args_.q, block.query, block.head * dim);
     const Matrix out = from(args_.out, block.query, block.head * dim);
@@ -115,7 +115,7 @@ class BackwardHead {
   }
 
   /// Takes the gradient back through the softmax, for a vector of queries.
-  void differentiate(const QueryBlock& block, KeyRun run, int64_t lane) const {
+  [[gnu::flatten]] void differentiate(const QueryBlock& block, KeyRun run, int64_t lane) const {
     const int64_t count = block.count - lane;
     const Floats log_total =
         load(args_.log_sum_exp + block.head * args_.queries + block.query + lane, count);

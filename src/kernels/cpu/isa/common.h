@@ -57,7 +57,7 @@ BURNISH_INLINE void with_type(Dtype dtype, const Body& body) {
 
 /// Calls `body(index, count)` for each vector of [0, size). All but the last have a constant count.
 template <class Body>
-[[gnu::always_inline, gnu::flatten]] inline void for_each_vector(int64_t size, const Body& body) {
+BURNISH_INLINE void for_each_vector(int64_t size, const Body& body) {
   int64_t index = 0;
   for (; index + kLanes <= size; index += kLanes) body(index, int64_t{kLanes});
   if (index < size) body(index, size - index);

@@ -16,7 +16,7 @@ float largest(const T* x, int64_t count) {
 
 /// T is the logits' type, and G the gradient's.
 template <class T, class G>
-void score_row(const CrossEntropyArgs& args, int64_t row) {
+[[gnu::flatten]] void score_row(const CrossEntropyArgs& args, int64_t row) {
   const int64_t classes = args.classes;
   const int64_t target = args.targets[row];
   const T* x = row_of<T>(args.logits, row);

@@ -13,6 +13,9 @@ namespace {
 constexpr int64_t kRowStrip = 48;
 /// Smaller products take less time than waking another thread.
 constexpr int64_t kMultipliesPerThread = 1 << 18;
+/// Deep products take several passes, so that a block this wide still fits the cache. The other
+/// operand streams past once for each block.
+constexpr int64_t kNarrowestBlock = 192;
 constexpr int64_t kFewRows = 4;
 
 struct Block {
@@ -36,10 +39,10 @@ class Blocking {
         cells_(divide_up(args.a_transposed ? args.m : args.n, strip_) * steps_) {
     const int64_t block_units = core_cache_bytes() * 3 / 8 / 4;
     const int64_t units = units_in(args.k, args.a.dtype);
-    const int64_t passes = divide_up(units, block_units / 96);
+    const int64_t passes = divide_up(units, block_units / kNarrowestBlock);
     const int64_t pass_units = round_up(divide_up(units, passes), 16);
     depth_ = in_pairs(args.a.dtype) ? 2 * pass_units : pass_units;
-    strips_per_block_ = max(1, min(block_units / pass_units, 384) / strip_);
+    strips_per_block_ = max(1, min(block_units / pass_units, 2 * kNarrowestBlock) / strip_);
   }
 
   [[nodiscard]] int64_t cells() const { return cells_; }

@@ -5,7 +5,7 @@ namespace {
 
 /// One run of one row. S is the stream's type, and T the output's.
 template <class S, class T>
-void normalise(const NormArgs& args, int64_t row, int64_t group) {
+[[gnu::flatten]] void normalise(const NormArgs& args, int64_t row, int64_t group) {
   const int64_t width = args.shape.width;
   const int64_t start = group * width;
   const auto size = static_cast<float>(width);
@@ -45,7 +45,8 @@ void normalise(const NormArgs& args, int64_t row, int64_t group) {
 
 /// `partial` holds this task's sums for the weight and then the bias.
 template <class S, class T>
-void normalise_grad(const NormGradArgs& args, int64_t row, int64_t group, float* partial) {
+[[gnu::flatten]] void normalise_grad(const NormGradArgs& args, int64_t row, int64_t group,
+                                     float* partial) {
   const int64_t width = args.shape.width;
   const int64_t start = group * width;
   const S* x = row_of<S>(args.sum, row) + start;

@@ -58,7 +58,7 @@ void pack_rows(const Source s, const Rows to) {
 }
 
 template <class T>
-void pack_columns(const Source s, const Columns to) {
+[[gnu::flatten]] void pack_columns(const Source s, const Columns to) {
   constexpr int64_t kStep = kPerUnit<T>;
   if (s.depth_major) {
     for (int64_t depth = 0; depth < s.depth; depth += kStep) {

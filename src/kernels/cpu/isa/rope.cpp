@@ -4,7 +4,7 @@ namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
 template <class T>
-void rotate_row(const RopeArgs& args, int64_t row) {
+[[gnu::flatten]] void rotate_row(const RopeArgs& args, int64_t row) {
   const int64_t half = args.head_dim / 2;
   const float sign = args.inverse ? -1 : 1;
   const float* angles = args.angles + row * args.head_dim;
