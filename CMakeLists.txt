@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(Burnish VERSION 0.1.0 LANGUAGES CXX)
 
 option(BURNISH_PYTHON "Build the Python extension" ${SKBUILD})
-option(BURNISH_DEVELOP "Build the C++ tests and benchmarks, and treat warnings as errors" OFF)
+option(BURNISH_TESTS "Offer the C++ tests as the target burnish_tests" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -22,9 +22,6 @@ endif()
 
 # Designated initialisers that leave members at their defaults are the house style.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
-if(BURNISH_DEVELOP)
-  add_compile_options(-Werror)
-endif()
 
 if(BURNISH_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -68,7 +65,7 @@ if(BURNISH_PYTHON)
   install(FILES "${PROJECT_BINARY_DIR}/_build.py" DESTINATION .)
 endif()
 
-if(BURNISH_DEVELOP)
+add_subdirectory(benchmarks)
+if(BURNISH_TESTS)
   add_subdirectory(tests/cpp)
-  add_subdirectory(benchmarks)
 endif()

@@ -6,9 +6,12 @@ BIN := .venv/bin
 BUILD := build/dev
 UV := $(BIN)/uv pip install --quiet --python $(BIN)/python
 export PATH := $(CURDIR)/$(BIN):$(PATH)
-export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
+# Each job takes about 1.5 GB, and a container may see far more cores than it can use.
+JOBS ?= $(shell n=$$(nproc); echo $$((n < 4 ? n : 4)))
+WERROR ?= OFF
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: build demo test lint format bench bench-kernels clean
+.PHONY: build configure-tests demo test lint format bench bench-kernels clean
 
 .venv/ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -19,22 +22,26 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 build: .venv/ready
 	@echo "Building the engine. The first time takes a few minutes."
 	$(UV) --no-build-isolation --reinstall-package burnish --editable . \
-	    -C build-dir=$(BUILD) -C cmake.define.BURNISH_DEVELOP=ON -C install.strip=false
+	    -C build-dir=$(BUILD) -C cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR) -C install.strip=false
+
+# Only the tests need GoogleTest.
+configure-tests: build
+	$(BIN)/cmake $(BUILD) -DBURNISH_TESTS=ON >/dev/null
 
 demo: build
 	$(BIN)/python examples/demo/run.py
 
-test: build
+test: configure-tests
 	$(BIN)/cmake --build $(BUILD) --target burnish_tests
 	$(BUILD)/burnish_tests --gtest_brief=1
 	$(BIN)/pytest -q
 
-lint: build
+lint: configure-tests
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	git ls-files -co --exclude-standard '*.cpp' '*.h' | xargs $(BIN)/clang-format --dry-run --Werror
-	$(BIN)/python tools/tidy.py $(BUILD)
+	$(BIN)/python tools/tidy.py $(BUILD) $(JOBS)
 
 format: .venv/ready
 	$(BIN)/ruff format

@@ -74,10 +74,11 @@ struct Bench {
     theirs();
     std::vector<double> our_times;
     std::vector<double> their_times;
-    for (double spent = 0; spent < 1 || our_times.size() < 5;
-         spent += our_times.back() + their_times.back()) {
+    double spent = 0;
+    while (spent < 1 || our_times.size() < 5) {
       our_times.push_back(seconds_of(ours));
       their_times.push_back(seconds_of(theirs));
+      spent += our_times.back() + their_times.back();
     }
     const double time = median(our_times);
     std::cout << formatted("| {:<38} | {:>10.2f} | {:>8.2f} | {:>5.2f} | {:>7} |\n", name,

@@ -1,6 +1,6 @@
 """Runs clang-tidy on the C++ sources, passing over those that passed and have not changed since.
 
-Usage: tidy.py BUILD_DIR
+Usage: tidy.py BUILD_DIR JOBS
 """
 
 import hashlib
@@ -45,7 +45,11 @@ def flags_by_file(build: Path) -> dict[Path, list[str]]:
 
 
 def check(file: Path, flags: list[str], version: str) -> bool:
-    inputs = [*sorted(with_includes(file)), *ROOT.glob(".clang-tidy"), *ROOT.glob("*/*/.clang-tidy")]
+    inputs = [
+        *sorted(with_includes(file)),
+        *ROOT.glob(".clang-tidy"),
+        *ROOT.glob("*/*/.clang-tidy"),
+    ]
     digest = hashlib.sha256((version + " ".join(flags).replace(str(ROOT), "")).encode())
     for path in inputs:
         digest.update(path.read_bytes())
@@ -65,7 +69,7 @@ def main() -> int:
     PASSED.mkdir(parents=True, exist_ok=True)
     version = subprocess.check_output(["clang-tidy", "--version"], text=True)
     flags = flags_by_file(Path(sys.argv[1]).resolve())
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(int(sys.argv[2])) as pool:
         passed = list(pool.map(lambda file: check(file, flags[file], version), flags))
     print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")
     return 0 if all(passed) else 1

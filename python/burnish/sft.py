@@ -1,6 +1,6 @@
 """Supervised fine-tuning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from burnish._native import engine
@@ -40,6 +40,8 @@ class SFTTrainer(Trainer):
             raise InputError("eval_strategy and eval_on_start need an eval_dataset.")
         super().__init__(model, args, processing_class)
         configure(self.processing_class, args.chat_template_path, args.eos_token)
+        if self.processing_class.pad_token is None:  # Unused here, but saved as TRL saves it.
+            self.processing_class.pad_token = self.processing_class.eos_token
         self.formatting_func = formatting_func
         train = self._examples(train_dataset, training=True)
         held_out = None if eval_dataset is None else self._examples(eval_dataset, training=False)
@@ -49,6 +51,9 @@ class SFTTrainer(Trainer):
 
     def _examples(self, source: Any, training: bool) -> Examples:
         args = self.args
+        if not training and isinstance(source, Mapping) and len(source) > 1:
+            names = ", ".join(map(str, source))
+            raise InputError(f"eval_dataset holds several data sets: {names}. Give one of them.")
         if not isinstance(source, Split):
             name = "train_dataset" if training else "eval_dataset"
             source = Split(source, "train" if training else "test", name=name)

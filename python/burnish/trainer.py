@@ -54,6 +54,8 @@ def describe_machine(model: engine.Model) -> None:
     machine = engine.machine()
     kernels = f", {machine['kernels']} kernels" if model.device == "cpu" else ""
     say(f"device: {model.device}{kernels}, {machine['threads']} threads, {model.dtype}")
+    if model.device != "cpu":
+        note("off the CPU, Burnish runs plain ATen ops, which are untuned and untested there.")
 
 
 class Trainer:
@@ -77,9 +79,8 @@ class Trainer:
         engine.check_output_dir(args.folder, True, False)
         if isinstance(model, AutoModelForCausalLM):
             self._source = model.source
-            if (device != "auto" or args.use_cpu) and model.device.type != self._device.split(":")[
-                0
-            ]:
+            asked = device != "auto" or args.use_cpu
+            if asked and model.device.type != self._device.partition(":")[0]:
                 raise InputError(
                     f"the model is on {model.device}. Load it with device={self._device!r}."
                 )
@@ -133,6 +134,13 @@ class Trainer:
         """Trains, and saves the result in `output_dir`. Raises RunError if a signal stops it."""
         args, resume = self.args, resume_from_checkpoint
         resume = args.resume_from_checkpoint if resume is None else resume
+        folder, base = Path(args.folder).resolve(), self._source.folder.resolve()
+        in_checkpoint = base.parent == folder and base.name.startswith("checkpoint-")
+        if in_checkpoint and self.model.native.has_adapter:
+            raise InputError(
+                f"the adapter needs its base {base}, which a run in {folder} would replace. "
+                "Choose another output_dir."
+            )
         options = self._options(resume, save_dtype=self._save_dtype)
         files = tokenizer_files(self.processing_class) | self.model.generation_file()
         run = engine.Trainer(self.model.native, self._train_data, self._eval_data, options, files)
@@ -149,8 +157,9 @@ class Trainer:
                 f"stopped at step {step}, with a checkpoint in {args.folder}. To go on, run again "
                 "with `--resume_from_checkpoint true`, or call train(resume_from_checkpoint=True)."
             )
-        folder = Path(args.folder).resolve()
         self.model.written.add(folder)
+        if not self.model.native.has_adapter:
+            self.model.source = Source.find(folder)  # The base of any adapter that is added later.
         self.state.log_history.append(result | {"step": step})
         say(f"saved: {args.folder}")
         return TrainOutput(step, result["train_loss"], result)

@@ -46,17 +46,16 @@ py::dict to_dict(const objectives::Metrics& metrics) {
   return dict;
 }
 
-int64_t budget_for(const Model& model, int64_t given) {
+int64_t budget_for(int64_t given) {
   require(given >= 0, "micro_batch_tokens is {}, but must not be negative.", given);
-  return given > 0 ? given : train::default_micro_batch_tokens(model.decoder().device());
+  return given > 0 ? given : train::kMicroBatchTokens;
 }
 
 py::dict evaluate(const Model& model, const Dataset& data, int64_t micro_batch_tokens) {
   objectives::Outcome outcome;
   {
     const py::gil_scoped_release release;
-    outcome =
-        objectives::Sft(model.decoder(), data).evaluate({budget_for(model, micro_batch_tokens)});
+    outcome = objectives::Sft(model.decoder(), data).evaluate({budget_for(micro_batch_tokens)});
   }
   outcome.metrics.emplace_back("supervised_tokens", outcome.targets);
   outcome.metrics.emplace_back("num_tokens", outcome.tokens);
@@ -72,7 +71,7 @@ py::tuple gradients(Model& model, const Dataset& data, const std::string& option
   double loss = 0;
   {
     const py::gil_scoped_release release;
-    const objectives::Execution execution{budget_for(model, options.micro_batch_tokens),
+    const objectives::Execution execution{budget_for(options.micro_batch_tokens),
                                           options.gradient_checkpointing.value_or(false)};
     loss = objective.accumulate(rows, train::noise_seed(options.seed, 0), execution).loss();
   }

@@ -104,7 +104,8 @@ void Dataset::cut(const DatasetOptions& options) {
         kept |= add_document(at, std::min(length, end - at), example);
       }
     } else {
-      kept = add_document(options.keep_end ? end - length : start, length, example);
+      const bool keep_end = options.keep_end && options.packing == Packing::kNone;  // as in TRL
+      kept = add_document(keep_end ? end - length : start, length, example);
       if (kept && length < end - start) ++summary_.truncated;
     }
     if (!kept) note_dropped(example);

@@ -12,6 +12,7 @@
 #include "burnish/core/pool.h"
 #include "burnish/models/family.h"
 #include "burnish/models/lora_config.h"
+#include "burnish/models/model_folder.h"
 #include "burnish/models/rope_config.h"
 #include "burnish/models/weight_files.h"
 
@@ -19,8 +20,6 @@ namespace burnish::models {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char* kAdapterConfig = "adapter_config.json";
 
 void require_compute_type(at::ScalarType type) {
   require(type == at::kFloat || type == at::kBFloat16,
@@ -59,7 +58,7 @@ store::StoredTensors open_base_weights(const store::Path& folder, const Family& 
     const auto [embedding, moved] = weights.try_emplace(spec.embedding + ".weight", weights[head]);
     require(moved || same_values(embedding->second, weights[head]),
             "{}: tie_word_embeddings is true, but {} differs from the embedding. Set it to false.",
-            (folder / "config.json").string(), head);
+            (folder / kModelConfig).string(), head);
     weights.erase(head);
   }
   return weights;
@@ -102,7 +101,7 @@ Model::Model(Fields config)
 }
 
 Model::Model(const store::Path& folder, const LoadOptions& options)
-    : Model(Fields::read(folder / "config.json")) {
+    : Model(Fields::read(folder / kModelConfig)) {
   require_compute_type(options.type);
   const store::StoredTensors stored = open_base_weights(folder, *family_, decoder_.spec());
   // Checked before any memory is taken, since a wrong config may ask for any amount.
@@ -130,7 +129,7 @@ std::unique_ptr<Model> Model::random(const std::string& config, uint64_t seed,
 }
 
 void Model::check_folder(const store::Path& folder) {
-  Model model(Fields::read(folder / "config.json"));
+  Model model(Fields::read(folder / kModelConfig));
   require_match(bind_weights(model.decoder_.parameters().base()),
                 open_base_weights(folder, *model.family_, model.decoder_.spec()), folder);
 }
@@ -205,28 +204,24 @@ void Model::load_adapter(const store::Path& folder) {
 }
 
 void Model::save(const store::Path& folder, at::ScalarType type, const store::Files& files) {
-  store::require_writable(folder);
-  store::Files all = files;
+  FolderContents contents{
+      .files = files,
+      .weights_name = has_adapter() ? "adapter_model.safetensors" : "model.safetensors",
+      .write_weights =
+          [&](const store::Path& file) {
+            write_tensors(file, bind_weights(decoder_.parameters().trainable()), type);
+          },
+      .keeps_base = has_adapter() && may_hold_base(folder, adapter_config_)};
   if (has_adapter()) {
-    all[kAdapterConfig] = adapter_config_;
+    contents.files[kAdapterConfig] = adapter_config_;
   } else {
     Json config = config_.json();
     config["architectures"] = {family_->architecture};
     config["dtype"] = config["torch_dtype"] = name_of(type);
     if (decoder_.spec().rotary) write_both_rope_layouts(config);
-    all["config.json"] = config.dump(2) + "\n";
+    contents.files[kModelConfig] = config.dump(2) + "\n";
   }
-  store::write_files(folder, all);
-  const store::Path weights =
-      folder / (has_adapter() ? "adapter_model.safetensors" : "model.safetensors");
-  write_tensors(weights, bind_weights(decoder_.parameters().trainable()), type);
-  // Loaders would mix an earlier result in the folder with this one, so it goes, unless it may be
-  // the base that this adapter needs.
-  if (has_adapter() && may_hold_base(folder, adapter_config_)) return;
-  for (const store::Path& file : model_files_in(folder)) {
-    if (file != weights && !all.contains(file.filename().string())) fs::remove(file);
-  }
-  if (has_adapter()) fs::remove(folder / "config.json");
+  publish(folder, contents);
 }
 
 void Model::restore(const store::Path& folder) {
@@ -255,21 +250,6 @@ std::vector<int64_t> Model::untrained_tokens(std::span<const int64_t> ids) const
     if (alike > 1) untrained.push_back(id);
   }
   return untrained;
-}
-
-std::vector<store::Path> model_files_in(const store::Path& folder) {
-  std::vector<store::Path> files;
-  std::error_code ignored;
-  for (const auto& entry : fs::directory_iterator(folder, ignored)) {
-    const std::string name = entry.path().filename().string();
-    const bool stem = name.starts_with("model.") || name.starts_with("model-") ||
-                      name.starts_with("adapter_model.");
-    const bool weights =
-        name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
-    if ((stem && weights) || name == kAdapterConfig) files.push_back(entry.path());
-  }
-  std::ranges::sort(files);
-  return files;
 }
 
 }  // namespace burnish::models

@@ -52,8 +52,8 @@ class Model {
   void add_adapter(const std::string& config, uint64_t seed);
   void load_adapter(const store::Path& folder);
 
-  /// Writes the adapter if there is one, or else the model, and `files` beside it. The weights come
-  /// last, so a folder that has them is whole.
+  /// Writes the adapter if there is one, or else the model, with `files` beside it. It replaces any
+  /// earlier result in the folder.
   void save(const store::Path& folder, at::ScalarType type = at::kFloat,
             const store::Files& files = {});
   /// Reads back what `save` wrote.
@@ -75,8 +75,5 @@ class Model {
   std::string adapter_config_;
   uint64_t base_fingerprint_ = 0;
 };
-
-/// The files in a folder that make it a finished model or adapter, shards included.
-std::vector<store::Path> model_files_in(const store::Path& folder);
 
 }  // namespace burnish::models

@@ -75,12 +75,17 @@ void write_files(const Path& folder, const Files& files) {
   }
 }
 
+void move_file(const Path& from, const Path& to) {
+  fs::create_directories(to.parent_path());
+  fs::rename(from, to);
+  sync_parent(to);
+}
+
 void commit_folder(const Path& folder) {
   const Path replaced = partial_path(folder.string() + ".old");
   fs::remove_all(replaced);
   if (fs::exists(folder)) fs::rename(folder, replaced);
-  fs::rename(partial_path(folder), folder);
-  sync_parent(folder);
+  move_file(partial_path(folder), folder);
   fs::remove_all(replaced);
 }
 

@@ -36,6 +36,9 @@ class AtomicFile {
 /// Writes each file atomically, and makes the folder if need be.
 void write_files(const Path& folder, const Files& files);
 
+/// Renames durably, and makes the folder of `to` if need be.
+void move_file(const Path& from, const Path& to);
+
 /// The hidden name under which a file or folder is written before it is renamed.
 Path partial_path(const Path& path);
 

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "burnish/core/error.h"
+#include "burnish/models/model_folder.h"
 #include "burnish/models/weight_files.h"
 
 namespace burnish::train {
@@ -88,13 +89,11 @@ void check_output_dir(const store::Path& folder, bool overwrite, bool resume) {
   store::require_writable(folder);
   if (overwrite) return;
   const bool has_checkpoints = !checkpoints_in(folder).empty();
-  const bool has_model =
-      !models::model_files_in(folder).empty() || fs::exists(folder / "pytorch_model.bin");
-  require(!has_model || (resume && has_checkpoints),
-          "{} already holds a finished model. Choose another output_dir, or set "
-          "overwrite_output_dir to "
-          "replace it.",
-          folder.string());
+  const store::Path sign = models::sign_of_model(folder);
+  require(sign.empty() || (resume && has_checkpoints),
+          "{} already holds a finished model, or a file that one would replace ({}). Choose "
+          "another output_dir, or set overwrite_output_dir to replace it.",
+          folder.string(), sign.filename().string());
   require(!has_checkpoints || resume,
           "{} holds checkpoints of an earlier run. Set resume_from_checkpoint to true to go on "
           "with it, "
@@ -182,9 +181,21 @@ Progress load_checkpoint(const store::Path& folder, models::Model& model,
   return progress;
 }
 
-void prune_checkpoints(const store::Path& output_dir, int64_t step, int64_t limit) {
-  for (const auto& [saved_at, folder] : checkpoints_in(output_dir)) {
-    if (saved_at <= step && limit-- <= 0) remove_checkpoint(folder);
+void prune_checkpoints(const store::Path& output_dir, int64_t limit) {
+  for (const auto& [step, folder] : checkpoints_in(output_dir)) {
+    if (limit-- <= 0) remove_checkpoint(folder);
+  }
+}
+
+void set_aside_checkpoints(const store::Path& output_dir, int64_t after_step,
+                           const Notify& notify) {
+  for (const auto& [step, folder] : checkpoints_in(output_dir)) {
+    if (step <= after_step) break;
+    store::Path aside = output_dir / ("superseded-" + folder.filename().string());
+    while (fs::exists(aside)) aside += "+";
+    store::move_file(folder, aside);
+    notify(formatted("{} is from the run that this one left at an earlier step, and is now {}.",
+                     folder.string(), aside.filename().string()));
   }
 }
 

@@ -46,8 +46,11 @@ Progress load_checkpoint(const store::Path& folder, models::Model& model,
                          const optim::AdamW& optimizer, const RunIdentity& identity,
                          const Notify& notify);
 
-/// Keeps the newest `limit` checkpoints up to `step`, and leaves later ones alone.
-void prune_checkpoints(const store::Path& output_dir, int64_t step, int64_t limit);
+/// Keeps the newest `limit` checkpoints.
+void prune_checkpoints(const store::Path& output_dir, int64_t limit);
+
+/// Renames the checkpoints past a step, so that they are no longer taken for this run's newest.
+void set_aside_checkpoints(const store::Path& output_dir, int64_t after_step, const Notify& notify);
 
 /// Removes every checkpoint but `kept`, to overwrite an earlier run.
 void remove_checkpoints(const store::Path& output_dir, const store::Path& kept = {});

@@ -16,8 +16,6 @@ double gigabytes(int64_t bytes) { return static_cast<double>(bytes) / 1e9; }
 
 }  // namespace
 
-int64_t default_micro_batch_tokens(at::Device device) { return device.is_cpu() ? 1024 : 8192; }
-
 MemoryPlan plan_memory(nn::Decoder& model, const MemoryRequest& request) {
   const int64_t state = request.held_bytes + optim::AdamW::state_bytes(model.parameters());
   const auto plan_for = [&](int64_t budget, bool recompute) {
@@ -29,8 +27,7 @@ MemoryPlan plan_memory(nn::Decoder& model, const MemoryRequest& request) {
   };
 
   const bool given = request.micro_batch_tokens > 0;
-  const int64_t most =
-      given ? request.micro_batch_tokens : default_micro_batch_tokens(model.device());
+  const int64_t most = given ? request.micro_batch_tokens : kMicroBatchTokens;
   MemoryPlan plan;
   for (const bool recompute : {false, true}) {
     if (request.recompute.value_or(recompute) != recompute) continue;

@@ -9,7 +9,7 @@
 namespace burnish::train {
 
 /// Past about this many tokens a GEMM gains little more, while activations go on growing.
-int64_t default_micro_batch_tokens(at::Device device);
+constexpr int64_t kMicroBatchTokens = 1024;
 
 struct MemoryRequest {
   int64_t longest_document = 0;

@@ -29,21 +29,22 @@ int64_t count_steps(const TrainOptions& options, const data::Sampler& sampler) {
       std::ceil(options.num_train_epochs * static_cast<double>(sampler.updates_per_epoch())));
 }
 
-/// Resuming excuses what the folder holds only if the checkpoint is that run's own.
-void check_output(const TrainOptions& options) {
+/// Whether what the output folder holds is this run's own past.
+bool resumes_in_place(const TrainOptions& options) {
   const auto& checkpoint = options.resume_from_checkpoint;
   std::error_code ignored;
-  const bool resumes_here =
-      checkpoint &&
-      (*checkpoint == "true" ||
-       std::filesystem::equivalent(store::Path(*checkpoint) / "..", options.output_dir, ignored));
-  if (checkpoint && *checkpoint != "true") {
-    require(std::filesystem::is_directory(*checkpoint, ignored),
-            "resume_from_checkpoint: {} is not a folder. Name a checkpoint, or use true for the "
-            "newest.",
-            *checkpoint);
-  }
-  check_output_dir(options.output_dir, options.overwrite_output_dir, resumes_here);
+  return checkpoint &&
+         (*checkpoint == "true" || std::filesystem::equivalent(store::Path(*checkpoint) / "..",
+                                                               options.output_dir, ignored));
+}
+
+void check_output(const TrainOptions& options) {
+  const std::string checkpoint = options.resume_from_checkpoint.value_or("true");
+  require(
+      checkpoint == "true" || std::filesystem::is_directory(checkpoint),
+      "resume_from_checkpoint: {} is not a folder. Name a checkpoint, or use true for the newest.",
+      checkpoint);
+  check_output_dir(options.output_dir, options.overwrite_output_dir, resumes_in_place(options));
 }
 
 std::string name_some(std::span<const std::string> places) {
@@ -67,8 +68,7 @@ class Trainer::Run {
         identity_(trainer.identity()),
         optimizer_(trainer.model_.decoder().parameters(), options_.adamw),
         progress_(resume()),
-        log_(options_.output_dir, progress_.step),
-        replaces_checkpoints_(options_.overwrite_output_dir && progress_.step == 0) {}
+        log_(options_.output_dir, resumes_in_place(options_) ? progress_.step : 0) {}
 
   TrainResult to_end() {
     const Stopwatch watch;
@@ -78,7 +78,7 @@ class Trainer::Run {
     const bool finished = progress_.step >= trainer_.total_steps_;
     if (finished) {
       trainer_.model_.save(options_.output_dir, options_.save_type, trainer_.files_);
-      if (replaces_checkpoints_) remove_checkpoints(options_.output_dir);
+      settle_old_checkpoints({});
     }
     return {progress_.step, progress_.loss_sum / static_cast<double>(progress_.step),
             watch.seconds(), progress_.tokens, finished};
@@ -188,10 +188,19 @@ class Trainer::Run {
     const store::Path folder =
         save_checkpoint(output_dir, trainer_.model_, only_model ? nullptr : &optimizer_, progress_,
                         identity_, trainer_.files_);
-    // An overwritten run's checkpoints go only once this run has one of its own.
-    if (std::exchange(replaces_checkpoints_, false)) remove_checkpoints(output_dir, folder);
-    if (options_.save_total_limit > 0)
-      prune_checkpoints(output_dir, progress_.step, options_.save_total_limit);
+    settle_old_checkpoints(folder);
+    if (options_.save_total_limit > 0) prune_checkpoints(output_dir, options_.save_total_limit);
+  }
+
+  /// Deals with another history's checkpoints, once this run has saved something of its own.
+  void settle_old_checkpoints(const store::Path& own) {
+    if (std::exchange(has_saved_, true)) return;
+    if (resumes_in_place(options_)) {
+      set_aside_checkpoints(options_.output_dir, progress_.step,
+                            [this](const std::string& text) { notify(text); });
+    } else if (options_.overwrite_output_dir) {
+      remove_checkpoints(options_.output_dir, own);
+    }
   }
 
   Trainer& trainer_;
@@ -201,7 +210,7 @@ class Trainer::Run {
   optim::AdamW optimizer_;
   Progress progress_;
   MetricsLog log_;
-  bool replaces_checkpoints_;
+  bool has_saved_ = false;
   double grad_norm_ = 0;
   int64_t timed_tokens_ = 0;  // since the last line of the log
   double timed_seconds_ = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "burnish/core/hash.h"
 #include "burnish/core/machine.h"

@@ -12,8 +12,9 @@ std::unique_ptr<models::Model> small_model(int64_t vocabulary,
                                            at::ScalarType type = at::kBFloat16) {
   return models::Model::random(
       formatted(
-          R"({{"model_type": "llama", "hidden_size": 128, "intermediate_size": 384, "vocab_size": {},
-                    "num_hidden_layers": 8, "num_attention_heads": 4, "num_key_value_heads": 2}})",
+          R"({{"model_type": "llama", "hidden_size": 128, "intermediate_size": 384,
+               "vocab_size": {}, "num_hidden_layers": 8, "num_attention_heads": 4,
+               "num_key_value_heads": 2}})",
           vocabulary),
       1, {.type = type, .exact = true});
 }

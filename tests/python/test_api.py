@@ -164,12 +164,63 @@ def test_the_trained_template_and_stop_token_are_saved(make_trainer, tmp_path, f
     assert stops == [tiny.PAD, tiny.EOS]
 
 
+def test_an_overwritten_result_leaves_no_trace_unless_it_is_the_new_base(make_trainer, tmp_path):
+    out = tmp_path / "out"
+
+    def results(model=None, peft_config=None):
+        make_trainer(model, peft_config, overwrite_output_dir=True).train()
+        names = ("model.safetensors", "config.json", "adapter_config.json")
+        return [(out / name).exists() for name in names]
+
+    assert results() == [True, True, False]
+    assert results(peft_config=LORA) == [False, False, True]
+    assert results() == [True, True, False]
+    assert results(model=out, peft_config=LORA) == [True, True, True]
+
+
+def test_a_users_own_config_is_not_replaced_unasked(make_trainer, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/config.json").write_text("{}")
+    with pytest.raises(InputError, match=r"config\.json"):
+        make_trainer(peft_config=LORA).train()
+    assert (tmp_path / "out/config.json").read_text() == "{}"
+
+
+def test_an_earlier_tokenizers_files_do_not_override_the_new_ones(make_trainer, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/special_tokens_map.json").write_text('{"eos_token": "a"}')
+    make_trainer().train()
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token_id == tiny.EOS
+
+
+def test_an_adapter_never_replaces_the_checkpoint_that_is_its_base(make_trainer, tmp_path):
+    make_trainer().train()
+    base = tmp_path / "out/checkpoint-2"
+    with pytest.raises(InputError, match="needs its base"):
+        make_trainer(base, LORA, overwrite_output_dir=True).train()
+    assert (base / "model.safetensors").exists()
+
+
+def test_an_adapter_on_a_model_just_trained_names_that_model(make_trainer, tmp_path):
+    first = make_trainer()
+    first.train()
+    second = make_trainer(first.model, LORA, output_dir=tmp_path / "adapter")
+    second.train()
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert_same_logits(second.model, loaded)
+
+
+def test_several_evaluation_sets_are_refused_and_not_cut_to_one(make_trainer):
+    with pytest.raises(InputError, match="validation, test"):
+        make_trainer().evaluate({"validation": CHATS, "test": CHATS})
+
+
 def test_rows_are_cut_to_the_positions_that_the_model_has(make_trainer, tiny_model, capsys):
     rows = [{"prompt": "a" * n, "completion": "b" * 100} for n in (10, 200, 300)]
     make_trainer(tiny_model("gpt2"), rows=rows).train()
     err = capsys.readouterr().err
     assert f"max_length is lowered to {tiny.POSITIONS}" in err
-    assert "3 rows, 1 dropped" in err and "train_dataset, row 2" in err
+    assert "3 rows, 1 dropped" in err and "learn from: train_dataset, row 2\n" in err
 
 
 def test_shuffling_reorders_whole_examples(make_trainer, tmp_path):

@@ -1,6 +1,10 @@
 """A resumed run is the run that was never stopped, and a damaged checkpoint is never trusted."""
 
 import json
+import resource
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import oracle
@@ -8,7 +12,7 @@ import pytest
 from safetensors.torch import load_file
 
 from burnish._native import engine
-from burnish.errors import InputError
+from burnish.errors import InputError, RunError
 
 ROWS = oracle.random_rows([9, 14, 3, 22, 35, 12, 20, 6, 17, 28])
 OPTIONS = {
@@ -98,6 +102,72 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, tmp_path, file, d
     assert any("checkpoint-8" in notice and file in notice for notice in resumed["notices"])
     oracle.assert_same_bits(resumed["weights"], whole["weights"])
     assert curve(tmp_path / "out") == curve(tmp_path / "whole")
+
+
+KILLED_RUN = """
+import json, os, signal, sys, threading, torch
+from burnish._native import engine
+
+model, out, options = sys.argv[1:]
+tokens = torch.arange(40, dtype=torch.int32)
+data = engine.Dataset(tokens, tokens, torch.arange(0, 41, 4), torch.arange(10), "row ")
+
+def die_while_saving():
+    while not os.path.exists(f"{out}/.checkpoint-4.partial"):
+        pass
+    os.kill(os.getpid(), signal.SIGKILL)
+
+threading.Thread(target=die_while_saving, daemon=True).start()
+# Each small file is synced, so the save lasts long enough to be caught.
+files = {f"note-{number}": b"" for number in range(300)}
+engine.Trainer(engine.Model(model), data, None, options, files).train()
+"""
+
+
+def test_a_run_killed_during_its_second_save_resumes_from_the_first(tiny_model, tmp_path):
+    out, options = tmp_path / "out", {**OPTIONS, "save_steps": 2}
+    given = json.dumps({**options, "output_dir": str(out)})
+    child = subprocess.run([sys.executable, "-c", KILLED_RUN, tiny_model(), out, given])
+    assert child.returncode == -signal.SIGKILL
+    assert checkpoints(out) == [2]
+
+    data = oracle.dataset([(list(range(n, n + 4)),) * 2 for n in range(0, 40, 4)])
+    resumed, whole = oracle.load(tiny_model()), oracle.load(tiny_model())
+    assert oracle.train(resumed, data, out, **options, **RESUME)["log"][0]["step"] == 3
+    oracle.train(whole, data, tmp_path / "whole", **options)
+    oracle.assert_same_bits(resumed.state_dict(), whole.state_dict())
+    assert not list(out.glob(".*"))
+
+
+def test_going_back_to_an_earlier_checkpoint_sets_the_later_ones_aside(run, tmp_path):
+    run(save_steps=4, stop_at=12)
+    back = run(resume_from_checkpoint=str(tmp_path / "out/checkpoint-4"), stop_at=6)
+    assert any("superseded-checkpoint-12" in notice for notice in back["notices"])
+    assert (tmp_path / "out/superseded-checkpoint-8/optimizer.safetensors").exists()
+    assert run(**RESUME)["log"][0]["step"] == 7
+
+
+def test_overwriting_from_another_runs_checkpoint_keeps_nothing_of_the_old_run(run, tmp_path):
+    run(seed=1)
+    run("other", stop_at=3)
+    source = str(tmp_path / "other/checkpoint-3")
+    run(resume_from_checkpoint=source, overwrite_output_dir=True, stop_at=5)
+    assert checkpoints(tmp_path / "out") == [5]
+    assert [line[0] for line in curve(tmp_path / "out")] == [4, 5]
+
+
+def test_a_failed_save_leaves_the_earlier_result_whole(tiny_model, tmp_path):
+    oracle.load(tiny_model(), lora={"lora_alpha": 5}).save(str(tmp_path))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    model = oracle.load(tiny_model(), lora={"lora_alpha": 50, "r": 64})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))  # Room for the config alone.
+    try:
+        with pytest.raises(RunError, match="could not be written"):
+            model.save(str(tmp_path))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_a_half_written_folder_is_passed_over(run, tmp_path):

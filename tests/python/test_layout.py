@@ -9,7 +9,8 @@ import pytest
 from burnish._native import engine
 
 ROOT = Path(__file__).parents[2]
-LAYERS = "core kernels ops store data nn models generate objectives optim train bindings".split()  # noqa: SIM905
+# In the order of the page's table.
+LAYERS = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
 SOURCES = [path for path in ROOT.glob("src/*/**/*") if path.is_file()]
 
 

@@ -155,7 +155,19 @@ def test_no_inert_option_is_silently_ignored():
             ]
 
 
-@pytest.mark.parametrize("line", ["--lora_r 4", "--eval_steps 5", "--eval_dataset_name a.jsonl"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--lora_r 4",
+        "--eval_steps 5",
+        "--eval_dataset_name a.jsonl",
+        "--packing_strategy wrapped",
+        "--truncation_mode keep_end --packing",
+        "--warmup_steps 3 --lr_scheduler_type constant",
+        "--save_steps 3 --save_strategy epoch",
+        "--data_seed 1 --train_sampling_strategy sequential",
+    ],
+)
 def test_an_option_that_depends_on_another_says_so(line):
     (notice,) = flags(*line.split()).notices()
     assert line.split()[0][2:] in notice

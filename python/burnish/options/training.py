@@ -82,7 +82,19 @@ class TrainingConfig(LoopOptions):
         if self.train_sampling_strategy == "group_by_length":
             idle["train_sampling_strategy"] = self.INERT["group_by_length"].reason
         if self.eval_strategy == "no":
-            idle |= dict.fromkeys(self.changed("eval_steps", "eval_delay"), "eval_strategy is no")
+            idle |= dict.fromkeys(self.changed("eval_delay"), "eval_strategy is no")
+        for name in ("eval", "save", "logging"):
+            if (strategy := getattr(self, f"{name}_strategy")) != "steps":
+                idle |= dict.fromkeys(
+                    self.changed(f"{name}_steps"), f"{name}_strategy is {strategy}"
+                )
+        if self.eval_strategy == "steps" and self.eval_steps is None:
+            idle.pop("logging_steps", None)  # It stands in for eval_steps.
+        if self.lr_scheduler_type == "constant":
+            why = "the constant schedule has no warm-up, unlike constant_with_warmup"
+            idle |= dict.fromkeys(self.changed("warmup_steps"), why)
+        if self.train_sampling_strategy == "sequential":
+            idle |= dict.fromkeys(self.changed("data_seed"), "rows are taken in order")
         return idle
 
     @property
@@ -114,6 +126,14 @@ class ExampleOptions(Options):
     packing_strategy: Literal["bfd", "bfd_split", "wrapped", "bfd-requeue"] = option(
         "bfd", "best fit, best fit that splits long rows, or end to end"
     )
+
+    def idle(self) -> dict[str, str]:
+        idle = super().idle()
+        if self.packing:
+            idle |= dict.fromkeys(self.changed("truncation_mode"), "packing keeps a row's start")
+        elif not getattr(self, "eval_packing", None):
+            idle |= dict.fromkeys(self.changed("packing_strategy"), "packing is off")
+        return idle
 
 
 @dataclass(init=False)

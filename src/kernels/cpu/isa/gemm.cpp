@@ -142,19 +142,19 @@ void dot_rows(const GemmArgs& args, int64_t begin, int64_t end) {
     const T* b[kTogether];
     for (int j = 0; j < kTogether; ++j) b[j] = row_of<T>(args.b, min(column + j, end - 1));
     for (int64_t depth = 0; depth < args.k; depth += kStep) {
-  BURNISH_UNROLL for (int j = 0; j < kTogether; ++j) {
+      BURNISH_UNROLLED_FOR (int j = 0; j < kTogether; ++j) {
         __builtin_prefetch(b[j] + depth + kTogether * args.b.stride);
         const Words right = units_along(b[j] + depth, args.k - depth);
-        BURNISH_UNROLL for (int i = 0; i < kRows; ++i) {
+        BURNISH_UNROLLED_FOR (int i = 0; i < kRows; ++i) {
           const Words left = units_along(row_of<T>(args.a, i) + depth, args.k - depth);
           sums[i][j] = multiply_add<kInPairs<T>>(sums[i][j], left, right);
         }
       }
     }
     const int64_t count = min(kTogether, end - column);
-    BURNISH_UNROLL for (int i = 0; i < kRows; ++i) {
+    BURNISH_UNROLLED_FOR (int i = 0; i < kRows; ++i) {
       Floats result{};
-      BURNISH_UNROLL for (int j = 0; j < kTogether; ++j) result[j] = sum_lanes(sums[i][j]);
+      BURNISH_UNROLLED_FOR (int j = 0; j < kTogether; ++j) result[j] = sum_lanes(sums[i][j]);
       result *= args.alpha;
       Out* c = row_of<Out>(args.c, i) + column;
       if (args.bias != nullptr) result += load(args.bias + column, count);
@@ -171,8 +171,9 @@ void gemm_few_rows(const GemmArgs& args) {
   const int64_t grain = round_up(max(divide_up(args.n, thread_count()), 16384 / args.k), 16);
   with_type(args.a.dtype, [&]<class T>(T) {
     with_type(args.c.dtype, [&]<class Out>(Out) {
-      for_each_range(args.n, grain,
-                     [&](int64_t begin, int64_t end) { dot_rows<T, Out, kRows>(args, begin, end); });
+      for_each_range(args.n, grain, [&](int64_t begin, int64_t end) {
+        dot_rows<T, Out, kRows>(args, begin, end);
+      });
     });
   });
 }
@@ -184,7 +185,7 @@ void gemm(const GemmArgs& args) {
 
   const Dtype dtype = args.a.dtype;
   const int64_t units = units_in(args.k, dtype);
-  const bool a_is_ready = 
+  const bool a_is_ready =
       dtype == Dtype::kF32 || (in_pairs(dtype) && args.k % 2 == 0 && args.a.stride % 2 == 0);
   const Scratch shared(4 * (args.a_transposed ? round_up(args.n, kPanel) * units
                             : a_is_ready      ? 0

@@ -16,10 +16,11 @@ BURNISH_INLINE void load_square(const Source& s, int64_t line, int64_t depth,
   const T* start =
       kDepthMajor ? row_of<T>(s.matrix, depth) + line : row_of<T>(s.matrix, line) + depth;
   const auto fill = [&](int64_t lines, int64_t deep) __attribute__((always_inline)) {
-  BURNISH_UNROLL for (int64_t i = 0; i < kLanes; ++i) {
+    BURNISH_UNROLLED_FOR (int64_t i = 0; i < kLanes; ++i) {
       if constexpr (kDepthMajor) {
         const int64_t left = deep - i * kStep;
-        square[i] = left > 0 ? units_across(start + i * kStep * stride, stride, left, lines) : Words{};
+        square[i] =
+            left > 0 ? units_across(start + i * kStep * stride, stride, left, lines) : Words{};
       } else {
         square[i] = i < lines ? units_along(start + i * stride, deep) : Words{};
       }
@@ -49,7 +50,7 @@ void pack_rows(const Source s, const Rows to) {
       Words square[kLanes];
       load_square<T, true>(s, line, depth, square);
       transpose(square);
-      BURNISH_UNROLL for (int64_t i = 0; i < kLanes; ++i) {
+      BURNISH_UNROLLED_FOR (int64_t i = 0; i < kLanes; ++i) {
         if (line + i >= s.count) break;
         store_words(to.data + (line + i) * to.stride + depth / kStep, square[i]);
       }
@@ -76,7 +77,7 @@ template <class T>
       load_square<T, false>(s, line, depth, square);
       transpose(square);
       Unit* start = address(to, depth / kStep, line);
-      BURNISH_UNROLL for (int64_t i = 0; i < kLanes; ++i) {
+      BURNISH_UNROLLED_FOR (int64_t i = 0; i < kLanes; ++i) {
         if (depth + i * kStep >= s.depth) break;
         store_words(start + i * to.stride, square[i]);
       }

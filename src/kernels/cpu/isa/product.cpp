@@ -5,8 +5,8 @@ namespace {
 
 template <class T, int kRows, int kVectors>
 BURNISH_INLINE void add_from(Floats (&sums)[kRows][kVectors], const Matrix& matrix, int64_t last) {
-  BURNISH_UNROLL for (int i = 0; i < kRows; ++i) {
-    BURNISH_UNROLL for (int64_t j = 0; j < kVectors; ++j) {
+  BURNISH_UNROLLED_FOR (int i = 0; i < kRows; ++i) {
+    BURNISH_UNROLLED_FOR (int64_t j = 0; j < kVectors; ++j) {
       sums[i][j] += load(row_of<T>(matrix, i) + j * kLanes, j + 1 < kVectors ? kLanes : last);
     }
   }
@@ -14,8 +14,8 @@ BURNISH_INLINE void add_from(Floats (&sums)[kRows][kVectors], const Matrix& matr
 
 template <class T, int kRows, int kVectors>
 BURNISH_INLINE void store_to(Floats (&sums)[kRows][kVectors], const Matrix& matrix, int64_t last) {
-  BURNISH_UNROLL for (int i = 0; i < kRows; ++i) {
-    BURNISH_UNROLL for (int64_t j = 0; j < kVectors; ++j) {
+  BURNISH_UNROLLED_FOR (int i = 0; i < kRows; ++i) {
+    BURNISH_UNROLLED_FOR (int64_t j = 0; j < kVectors; ++j) {
       store(row_of<T>(matrix, i) + j * kLanes, sums[i][j], j + 1 < kVectors ? kLanes : last);
     }
   }
@@ -30,10 +30,10 @@ void multiply_tile(const Product& p, int64_t row, int64_t column) {
   Floats sums[kRows][kVectors] = {};
   for (const Unit* end = a + p.units; a != end; ++a, b += b_stride) {
     Words right[kVectors];
-    BURNISH_UNROLL for (int64_t j = 0; j < kVectors; ++j) right[j] = load_words(b + j * kLanes);
-    BURNISH_UNROLL for (int i = 0; i < kRows; ++i) {
+    BURNISH_UNROLLED_FOR (int64_t j = 0; j < kVectors; ++j) right[j] = load_words(b + j * kLanes);
+    BURNISH_UNROLLED_FOR (int i = 0; i < kRows; ++i) {
       const Words left = Words{} + a[i * a_stride];
-      BURNISH_UNROLL for (int j = 0; j < kVectors; ++j) {
+      BURNISH_UNROLLED_FOR (int j = 0; j < kVectors; ++j) {
         sums[i][j] = multiply_add<kPairs>(sums[i][j], left, right[j]);
       }
     }
@@ -41,8 +41,8 @@ void multiply_tile(const Product& p, int64_t row, int64_t column) {
 
   const int64_t last = p.columns - column - int64_t{kVectors - 1} * kLanes;
   if (p.alpha != 1) {
-    BURNISH_UNROLL for (int i = 0; i < kRows; ++i) {
-      BURNISH_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] *= p.alpha;
+    BURNISH_UNROLLED_FOR (int i = 0; i < kRows; ++i) {
+      BURNISH_UNROLLED_FOR (int j = 0; j < kVectors; ++j) sums[i][j] *= p.alpha;
     }
   }
   if (p.bias != nullptr) {
@@ -112,15 +112,15 @@ double spin_registers(int64_t rounds) {
   Floats sums[kSums] = {};
   Words a{};
   Words b{};
-  BURNISH_UNROLL for (Floats& sum : sums) pin(sum);
+  BURNISH_UNROLLED_FOR (Floats& sum : sums) pin(sum);
   for (int64_t round = 0; round < rounds; ++round) {
-    BURNISH_UNROLL for (Floats& sum : sums) {
+    BURNISH_UNROLLED_FOR (Floats& sum : sums) {
       pin(a);
       sum = multiply_add<kPairs>(sum, a, b);
       pin(b);
     }
   }
-  BURNISH_UNROLL for (Floats& sum : sums) pin(sum);
+  BURNISH_UNROLLED_FOR (Floats& sum : sums) pin(sum);
   return static_cast<double>(rounds) * kSums * kLanes * (kPairs ? 4 : 2);
 }
 

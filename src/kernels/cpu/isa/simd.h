@@ -13,7 +13,7 @@
 #endif
 
 #define BURNISH_INLINE inline __attribute__((always_inline))
-#define BURNISH_UNROLL _Pragma("GCC unroll 32")
+#define BURNISH_UNROLLED_FOR _Pragma("GCC unroll 32") for
 
 namespace burnish::kernels::cpu::BURNISH_ISA {
 
@@ -55,7 +55,7 @@ BURNISH_INLINE Floats splat(float value) { return value - Floats{}; }
 
 BURNISH_INLINE Ints lane_numbers() {
   Ints lanes{};
-  BURNISH_UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  BURNISH_UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   return lanes;
 }
 
@@ -193,7 +193,7 @@ BURNISH_INLINE Floats sqrt(Floats x) {
 #elif defined(__AVX2__)
   return _mm256_sqrt_ps(x);
 #else
-  BURNISH_UNROLL for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  BURNISH_UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
   return x;
 #endif
 }
@@ -207,7 +207,7 @@ BURNISH_INLINE Words zip(Words a, Words b) {
       _mm512_permutex2var_epi32(bits_as<__m512i>(a), bits_as<__m512i>(order), bits_as<__m512i>(b)));
 #elif defined(__clang__)
   Words zipped{};
-  BURNISH_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+  BURNISH_UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) {
     zipped[lane] = order[lane] < kLanes ? a[order[lane]] : b[order[lane] - kLanes];
   }
   return zipped;
@@ -217,18 +217,18 @@ BURNISH_INLINE Words zip(Words a, Words b) {
 }
 
 BURNISH_INLINE void transpose(Words (&rows)[kLanes]) {
-  BURNISH_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+  BURNISH_UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
     Words zipped[kLanes];
-    BURNISH_UNROLL for (int64_t i = 0; i < kLanes / 2; ++i) {
+    BURNISH_UNROLLED_FOR (int64_t i = 0; i < kLanes / 2; ++i) {
       zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2]);
       zipped[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2]);
     }
-    BURNISH_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+    BURNISH_UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
   }
 }
 
 BURNISH_INLINE float sum_lanes(Floats x) {
-  BURNISH_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+  BURNISH_UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
     const auto words = bits_as<Words>(x);
     x = bits_as<Floats>(zip<0>(words, words)) + bits_as<Floats>(zip<kLanes / 2>(words, words));
   }

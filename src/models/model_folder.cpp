@@ -1,0 +1,63 @@
+#include "burnish/models/model_folder.h"
+
+#include <set>
+
+namespace burnish::models {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Configs and safetensors weights, shards included.
+std::set<std::string> model_files_in(const store::Path& folder) {
+  std::set<std::string> names;
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename().string();
+    const bool stem = name.starts_with("model.") || name.starts_with("model-") ||
+                      name.starts_with("adapter_model.");
+    const bool weights =
+        name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
+    if ((stem && weights) || name == kAdapterConfig || name == kModelConfig) names.insert(name);
+  }
+  return names;
+}
+
+std::set<std::string> leftovers(const store::Path& folder, const FolderContents& contents) {
+  if (contents.keeps_base) return {};
+  std::set<std::string> names = model_files_in(folder);
+  if (contents.files.contains("tokenizer_config.json")) {
+    // transformers lets these override the tokenizer's config.
+    names.insert({"chat_template.jinja", "chat_template.json", "special_tokens_map.json",
+                  "added_tokens.json"});
+  }
+  std::erase_if(names, [&](const std::string& name) {
+    return name == contents.weights_name || contents.files.contains(name);
+  });
+  return names;
+}
+
+}  // namespace
+
+store::Path sign_of_model(const store::Path& folder) {
+  if (const auto names = model_files_in(folder); !names.empty()) return folder / *names.rbegin();
+  return fs::exists(folder / "pytorch_model.bin") ? folder / "pytorch_model.bin" : store::Path();
+}
+
+void publish(const store::Path& folder, const FolderContents& contents) {
+  store::require_writable(folder);
+  const store::Path aside = store::partial_path(folder / "result");
+  try {
+    store::write_files(aside, contents.files);
+    contents.write_weights(aside / contents.weights_name);
+  } catch (...) {
+    std::error_code ignored;
+    fs::remove_all(aside, ignored);
+    throw;
+  }
+  for (const auto& [name, bytes] : contents.files) store::move_file(aside / name, folder / name);
+  store::move_file(aside / contents.weights_name, folder / contents.weights_name);
+  for (const std::string& name : leftovers(folder, contents)) fs::remove(folder / name);
+  fs::remove_all(aside);
+}
+
+}  // namespace burnish::models
