@@ -29,7 +29,7 @@ GROUPED_BATCHES = 50
 # The fastest settings measured on a CPU with bf16 instructions. Other machines may need --search.
 KNOWN_BEST = {
     "full": "no-checkpointing+bf16-weights+grouped+kept-heap+no-autocast",
-    "lora": "no-checkpointing+bf16-weights+grouped+kept-heap+no-autocast",
+    "lora": "no-checkpointing+bf16-weights+grouped+kept-heap",
 }
 
 
