@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(Burnish VERSION 0.1.0 LANGUAGES CXX)
 
-option(BURNISH_PYTHON "Build the Python extension" ${SKBUILD})
+option(BURNISH_PYTHON "Build the Python extension" OFF)
 option(BURNISH_TESTS "Offer the C++ tests as the target burnish_tests" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
