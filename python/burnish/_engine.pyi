@@ -26,9 +26,6 @@ def check_model_folder(folder: str) -> None:
 def check_output_dir(folder: str, overwrite: bool, resume: bool) -> None:
     """Refuses a folder that cannot be written, or whose model or checkpoints would be lost."""
 
-def write_files(folder: str, files: Mapping[str, bytes]) -> None:
-    """Writes each file durably and atomically."""
-
 class Model:
     def __init__(
         self, folder: str, dtype: str = "float32", device: str = "cpu", exact: bool = False

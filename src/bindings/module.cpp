@@ -55,7 +55,6 @@ PYBIND11_MODULE(_engine, module) {
   module.def("use_kernels", ops::use_kernels, py::arg("name"));
   module.def("available_kernels", ops::available_kernels);
   module.def("matmul_peak", matmul_peak, py::arg("dtype"), WithoutGil());
-  module.def("write_files", store::write_files, py::arg("folder"), py::arg("files"), WithoutGil());
   bind_model(module);
   bind_training(module);
 }

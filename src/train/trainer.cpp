@@ -65,6 +65,7 @@ class Trainer::Run {
       : trainer_(trainer),
         options_(trainer.options_),
         callbacks_(callbacks),
+        notify_(callbacks.on_notice ? callbacks.on_notice : [](const std::string&) {}),
         identity_(trainer.identity()),
         optimizer_(trainer.model_.decoder().parameters(), options_.adamw),
         progress_(resume()),
@@ -85,18 +86,13 @@ class Trainer::Run {
   }
 
  private:
-  void notify(const std::string& text) const {
-    if (callbacks_.on_notice) callbacks_.on_notice(text);
-  }
-
   Progress resume() {
     if (!options_.resume_from_checkpoint) return {};
-    const Notify tell = [this](const std::string& text) { notify(text); };
     const std::string& given = *options_.resume_from_checkpoint;
     const store::Path folder =
-        given == "true" ? newest_checkpoint(options_.output_dir, tell) : store::Path(given);
-    Progress progress = load_checkpoint(folder, trainer_.model_, optimizer_, identity_, tell);
-    notify(formatted("Resuming from {}, after step {}.", folder.string(), progress.step));
+        given == "true" ? newest_checkpoint(options_.output_dir, notify_) : store::Path(given);
+    Progress progress = load_checkpoint(folder, trainer_.model_, optimizer_, identity_, notify_);
+    notify_(formatted("Resuming from {}, after step {}.", folder.string(), progress.step));
     return progress;
   }
 
@@ -196,8 +192,7 @@ class Trainer::Run {
   void settle_old_checkpoints(const store::Path& own) {
     if (std::exchange(has_saved_, true)) return;
     if (resumes_in_place(options_)) {
-      set_aside_checkpoints(options_.output_dir, progress_.step,
-                            [this](const std::string& text) { notify(text); });
+      set_aside_checkpoints(options_.output_dir, progress_.step, notify_);
     } else if (options_.overwrite_output_dir) {
       remove_checkpoints(options_.output_dir, own);
     }
@@ -206,6 +201,7 @@ class Trainer::Run {
   Trainer& trainer_;
   const TrainOptions& options_;
   const Callbacks& callbacks_;
+  Notify notify_;
   RunIdentity identity_;
   optim::AdamW optimizer_;
   Progress progress_;
