@@ -18,6 +18,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 py::object to_python(const Tensor& tensor);
 Tensor from_python(const py::handle& object);
 
+void bind_data(py::module_& module);
 void bind_model(py::module_& module);
 void bind_training(py::module_& module);
 

@@ -8,19 +8,11 @@ using data::Prompts;
 using models::Model;
 using py::literals::operator""_a;
 
-Prompts make_prompts(const py::object& tokens, const py::object& offsets, int64_t answers,
-                     const std::vector<bool>& desirable, const py::object& places,
-                     const std::string& place_prefix, int64_t max_length) {
-  return Prompts({to_vector<int32_t>(tokens), to_vector<int64_t>(offsets), answers, desirable,
-                  place_prefix, to_vector<int64_t>(places)},
-                 max_length);
-}
-
 /// A method, with the Python objects that it calls and refers to.
 class BoundMethod {
  public:
   BoundMethod(const std::string& name, Model& model, const Prompts& train,
-              const Prompts* evaluation, const std::string& options, py::object load_reference,
+              const py::object& evaluation, const std::string& options, py::object load_reference,
               bool own_reference, const Model* teacher, py::object on_samples,
               py::object should_stop)
       : model_(model),
@@ -30,17 +22,19 @@ class BoundMethod {
         on_samples_(std::move(on_samples)),
         should_stop_(std::move(should_stop)) {
     const objectives::MethodParts parts = parts_of(own_reference, teacher, name == "grpo");
-    const py::gil_scoped_release release;
-    method_.emplace(name, options, model.decoder(), parts);
+    {
+      const py::gil_scoped_release release;
+      method_.emplace(name, options, model.decoder(), parts);
+    }
     // Data that does not suit is refused now.
     static_cast<void>(method_->over(train));
-    if (evaluation != nullptr) static_cast<void>(method_->over(*evaluation));
+    static_cast<void>(over(evaluation_));
   }
 
-  py::dict evaluate(const Prompts* data, int64_t micro_batch_tokens) {
-    require(data != nullptr || evaluation_ != nullptr, "There is no evaluation data. Give some.");
-    return evaluation_of(model_, *method_->over(data != nullptr ? *data : *evaluation_),
-                         micro_batch_tokens);
+  py::dict evaluate(const py::object& data, int64_t micro_batch_tokens) {
+    const auto objective = over(data.is_none() ? evaluation_ : HeldOut<Prompts>(data));
+    require(objective != nullptr, "There is no evaluation data. Give some.");
+    return evaluation_of(model_, *objective, micro_batch_tokens);
   }
 
   py::tuple gradients(const std::string& options) {
@@ -50,13 +44,15 @@ class BoundMethod {
   }
 
   std::unique_ptr<BoundTrainer> trainer(const std::string& options, const store::Files& files) {
-    return std::make_unique<BoundTrainer>(
-        model_, method_->over(train_),
-        evaluation_ != nullptr ? method_->over(*evaluation_) : nullptr,
-        train::TrainOptions::from_json(options), files);
+    return std::make_unique<BoundTrainer>(model_, method_->over(train_), over(evaluation_),
+                                          train::TrainOptions::from_json(options), files);
   }
 
  private:
+  std::unique_ptr<objectives::Objective> over(const HeldOut<Prompts>& data) {
+    return data.objective([&](const Prompts& rows) { return method_->over(rows); });
+  }
+
   objectives::MethodParts parts_of(bool own_reference, const Model* teacher, bool takes_rewards) {
     objectives::MethodParts parts{.reference = {.separate = own_reference},
                                   .teacher = teacher != nullptr ? &teacher->decoder() : nullptr};
@@ -90,7 +86,7 @@ class BoundMethod {
 
   Model& model_;
   const Prompts& train_;
-  const Prompts* evaluation_;
+  HeldOut<Prompts> evaluation_;
   py::object load_reference_;
   py::object on_samples_;
   py::object should_stop_;
@@ -100,18 +96,13 @@ class BoundMethod {
 }  // namespace
 
 void bind_methods(py::module_& module, py::class_<BoundTrainer>& trainer) {
-  py::class_<Prompts>(module, "Prompts")
-      .def(py::init(&make_prompts), "tokens"_a, "offsets"_a, "answers"_a, "desirable"_a, "places"_a,
-           "place_prefix"_a, "max_length"_a = 0)
-      .def_property_readonly(
-          "summary", [](const Prompts& data) { return to_dict(data.summary(), data.size()); });
   py::class_<BoundMethod>(module, "Method")
-      .def(py::init<const std::string&, Model&, const Prompts&, const Prompts*, const std::string&,
-                    py::object, bool, const Model*, py::object, py::object>(),
+      .def(py::init<const std::string&, Model&, const Prompts&, const py::object&,
+                    const std::string&, py::object, bool, const Model*, py::object, py::object>(),
            "name"_a, "model"_a, "train"_a, "evaluation"_a, "options_json"_a, py::kw_only(),
            "load_reference"_a = py::none(), "own_reference"_a = false, "teacher"_a = py::none(),
            "on_samples"_a = py::none(), "should_stop"_a = py::none(), py::keep_alive<1, 3>(),
-           py::keep_alive<1, 4>(), py::keep_alive<1, 5>(), py::keep_alive<1, 9>())
+           py::keep_alive<1, 4>(), py::keep_alive<1, 9>())
       .def("evaluate", &BoundMethod::evaluate, "data"_a = py::none(), "micro_batch_tokens"_a = 0)
       .def("gradients", &BoundMethod::gradients, "train_options_json"_a);
   trainer.def(py::init([](BoundMethod& method, const std::string& options,

@@ -33,6 +33,13 @@ std::unique_ptr<Model> random(const std::string& config, uint64_t seed, const st
   return Model::random(config, seed, {models::type_named(type), at::Device(device), exact});
 }
 
+py::dict limits_of(const std::string& text) {
+  const Fields config = Fields::parse(text, "The model's config");
+  const nn::DecoderSpec spec = models::family_of(config).describe(config);
+  return py::dict("vocab_size"_a = spec.vocab_size, "max_positions"_a = spec.learned_positions,
+                  "fields"_a = config.asked());
+}
+
 py::object logits(const Model& model, const std::vector<Tokens>& rows) {
   Tensor result;
   {
@@ -69,6 +76,7 @@ std::vector<Tokens> generate_tokens(const Model& model, const std::vector<Tokens
 void bind_model(py::module_& module) {
   module.def("families", families);
   module.def("check_model_folder", Model::check_folder, "folder"_a, WithoutGil());
+  module.def("limits_of", limits_of, "config_json"_a);
   py::class_<Model>(module, "Model")
       .def(py::init(&load), "folder"_a, "dtype"_a = "float32", "device"_a = "cpu",
            "exact"_a = false, "classifier"_a = false)
@@ -88,6 +96,7 @@ void bind_model(py::module_& module) {
           "set_dtype",
           [](Model& m, const std::string& type) { m.set_type(models::type_named(type)); },
           "dtype"_a, WithoutGil())
+      .def("with_vocabulary", &Model::with_vocabulary, "size"_a, "seed"_a, WithoutGil())
       .def("add_adapter", &Model::add_adapter, "config_json"_a, "seed"_a, WithoutGil())
       .def("load_adapter", &Model::load_adapter, "folder"_a, WithoutGil())
       .def("logits", logits, "rows"_a)

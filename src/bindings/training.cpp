@@ -5,6 +5,7 @@
 #include "burnish/models/weight_files.h"
 #include "burnish/objectives/sft.h"
 #include "burnish/train/deepspeed.h"
+#include "burnish/train/event_file.h"
 #include "burnish/train/metrics_log.h"
 
 namespace burnish::bindings {
@@ -17,22 +18,21 @@ using data::Dataset;
 using models::Model;
 using objectives::Sft;
 
-Dataset make_dataset(const py::object& tokens, const py::object& labels, const py::object& offsets,
-                     const py::object& places, const std::string& place_prefix,
-                     const std::string& options) {
-  return Dataset({to_vector<int32_t>(tokens), to_vector<int32_t>(labels),
-                  to_vector<int64_t>(offsets), place_prefix, to_vector<int64_t>(places)},
-                 data::DatasetOptions::from_json(options));
-}
-
 int64_t budget_for(const Model& model, int64_t given) {
   require(given >= 0, "micro_batch_tokens is {}, but must not be negative.", given);
   return given > 0 ? given : nn::pass_tokens_for(model.decoder().device());
 }
 
-py::dict evaluate(const Model& model, const Dataset& data, int64_t micro_batch_tokens) {
-  Sft objective(model.decoder(), data);
-  return evaluation_of(model, objective, micro_batch_tokens);
+std::unique_ptr<objectives::Objective> sft_over(const Model& model, const py::object& data,
+                                                const ops::CrossEntropyOptions& loss = {}) {
+  return HeldOut<Dataset>(data).objective(
+      [&](const Dataset& rows) { return std::make_unique<Sft>(model.decoder(), rows, loss); });
+}
+
+py::dict evaluate(const Model& model, const py::object& data, int64_t micro_batch_tokens) {
+  const auto objective = sft_over(model, data);
+  require(objective != nullptr, "There is no evaluation data. Give some.");
+  return evaluation_of(model, *objective, micro_batch_tokens);
 }
 
 py::tuple gradients(Model& model, const Dataset& data, const std::string& options_json) {
@@ -60,13 +60,52 @@ std::pair<std::string, std::vector<std::string>> read_deepspeed(const std::strin
 }
 
 std::unique_ptr<BoundTrainer> make_trainer(Model& model, const Dataset& data,
-                                           const Dataset* held_out, const std::string& options_json,
+                                           const py::object& held_out,
+                                           const std::string& options_json,
                                            const store::Files& files) {
   const auto options = train::TrainOptions::from_json(options_json);
-  const auto over = [&](const Dataset* rows) {
-    return rows != nullptr ? std::make_unique<Sft>(model.decoder(), *rows, options.loss) : nullptr;
-  };
-  return std::make_unique<BoundTrainer>(model, over(&data), over(held_out), options, files);
+  return std::make_unique<BoundTrainer>(model,
+                                        std::make_unique<Sft>(model.decoder(), data, options.loss),
+                                        sft_over(model, held_out, options.loss), options, files);
+}
+
+void add_best(const std::optional<train::Best>& best, py::dict& dict) {
+  if (!best) return;
+  dict["best_metric"] = best->value;
+  dict["best_global_step"] = best->step;
+  dict["best_model_checkpoint"] = py::str(py::cast(best->folder));
+}
+
+py::dict state_of(const train::Trainer& trainer, const train::Progress& progress) {
+  py::dict state("global_step"_a = progress.step, "epoch"_a = trainer.epochs_after(progress.step),
+                 "num_input_tokens_seen"_a = progress.tokens);
+  add_best(progress.best, state);
+  return state;
+}
+
+void add_steering(const train::Trainer& trainer, train::Callbacks& callbacks,
+                  const py::object& on_start, const py::object& steer, const py::object& on_save) {
+  if (!on_start.is_none()) {
+    callbacks.on_start = [&](const train::Progress& progress) {
+      const py::gil_scoped_acquire acquire;
+      on_start(state_of(trainer, progress));
+    };
+  }
+  if (!steer.is_none()) {
+    callbacks.steer = [&](train::Moment moment, const train::Progress& progress, train::Duties& d) {
+      const py::gil_scoped_acquire acquire;
+      std::tie(d.log, d.evaluate, d.save, d.finish) =
+          steer(moment == train::Moment::kUpdated, state_of(trainer, progress),
+                py::make_tuple(d.log, d.evaluate, d.save, d.finish))
+              .cast<std::tuple<bool, bool, bool, bool>>();
+    };
+  }
+  if (!on_save.is_none()) {
+    callbacks.on_save = [&](const store::Path& folder) {
+      const py::gil_scoped_acquire acquire;
+      on_save(folder);
+    };
+  }
 }
 
 }  // namespace
@@ -78,13 +117,6 @@ py::dict to_dict(const objectives::Metrics& metrics) {
         train::is_count(name) ? py::cast(static_cast<int64_t>(value)) : py::cast(value);
   }
   return dict;
-}
-
-py::dict to_dict(const data::DatasetSummary& summary, int64_t rows) {
-  return py::dict("examples"_a = summary.examples, "rows"_a = rows,
-                  "dropped_rows"_a = summary.dropped, "truncated_rows"_a = summary.truncated,
-                  "tokens"_a = summary.tokens, "supervised_tokens"_a = summary.targets,
-                  "longest"_a = summary.longest, "dropped"_a = summary.first_dropped);
 }
 
 py::dict evaluation_of(const Model& model, objectives::Objective& objective,
@@ -115,8 +147,7 @@ std::pair<objectives::Outcome, py::dict> gradients_of(Model& model,
                                               ? nn::Recompute::all(model.decoder().spec())
                                               : nn::Recompute{},
                                           options.fp8};
-    for (nn::FlatGroup* group : model.decoder().parameters().trainable())
-      group->reseed(options.seed);
+    model.decoder().parameters().reseed(options.seed);
     objective.prepare({1, [&](int64_t) { return std::span<const int64_t>(rows); }, execution});
     outcome =
         objective.accumulate({0, rows, train::noise_seed(options.seed, 0)}, execution).outcome();
@@ -142,8 +173,11 @@ py::dict BoundTrainer::plan() const {
 }
 
 py::dict BoundTrainer::train(const py::object& on_step, const py::object& on_log,
-                             const py::object& on_notice, const py::object& wants_stop) {
+                             const py::object& on_notice, const py::object& wants_stop,
+                             const py::object& on_start, const py::object& steer,
+                             const py::object& on_save) {
   train::Callbacks callbacks;
+  add_steering(trainer_, callbacks, on_start, steer, on_save);
   callbacks.on_step = [&](const train::StepReport& r) {
     const py::gil_scoped_acquire acquire;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
@@ -151,7 +185,7 @@ py::dict BoundTrainer::train(const py::object& on_step, const py::object& on_log
            !on_step(py::dict("step"_a = r.step, "total_steps"_a = r.total_steps, "loss"_a = r.loss,
                              "tokens"_a = r.tokens, "seconds"_a = r.seconds,
                              "peak_memory_bytes"_a = r.peak_memory_bytes,
-                             "saving_seconds"_a = r.saving_seconds))
+                             "saving_seconds"_a = r.saving_seconds, "epoch"_a = r.epoch))
                 .is(py::bool_(false));
   };
   callbacks.on_log = [&](const objectives::Metrics& line) {
@@ -175,21 +209,14 @@ py::dict BoundTrainer::train(const py::object& on_step, const py::object& on_log
   py::dict summary("global_step"_a = result.steps, "train_loss"_a = result.mean_loss,
                    "train_runtime"_a = result.seconds, "num_tokens"_a = result.tokens,
                    "finished"_a = result.finished);
-  if (result.best) {
-    summary["best_metric"] = result.best->value;
-    summary["best_global_step"] = result.best->step;
-    summary["best_model_checkpoint"] = py::str(py::cast(result.best->folder));
-  }
+  add_best(result.best, summary);
   return summary;
 }
 
 void bind_training(py::module_& module) {
-  py::class_<Dataset>(module, "Dataset")
-      .def(py::init(&make_dataset), "tokens"_a, "labels"_a, "offsets"_a, "places"_a,
-           "place_prefix"_a, "options_json"_a = "{}")
-      .def_property_readonly("summary", [](const Dataset& data) {
-        return to_dict(data.summary(), std::ssize(data.rows()));
-      });
+  py::class_<train::EventFile>(module, "EventFile")
+      .def(py::init<const store::Path&, int64_t>(), "folder"_a, "first_step"_a)
+      .def("write", &train::EventFile::write, "step"_a, "scalars"_a);
   py::class_<BoundTrainer> trainer(module, "Trainer");
   trainer
       .def(py::init(&make_trainer), "model"_a, "train"_a, "evaluation"_a, "options_json"_a,
@@ -197,7 +224,8 @@ void bind_training(py::module_& module) {
            py::keep_alive<1, 4>())
       .def_property_readonly("plan", &BoundTrainer::plan)
       .def("train", &BoundTrainer::train, "on_step"_a = py::none(), "on_log"_a = py::none(),
-           "on_notice"_a = py::none(), "wants_stop"_a = py::none());
+           "on_notice"_a = py::none(), "wants_stop"_a = py::none(), "on_start"_a = py::none(),
+           "steer"_a = py::none(), "on_save"_a = py::none());
   bind_methods(module, trainer);
   module.def("check_output_dir", train::check_output_dir, "folder"_a, "overwrite"_a, "resume"_a);
   module.def("evaluate", evaluate, "model"_a, "data"_a, "micro_batch_tokens"_a = 0);

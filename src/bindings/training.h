@@ -3,19 +3,41 @@
 #include "burnish/bindings/bindings.h"
 #include "burnish/core/error.h"
 #include "burnish/data/dataset.h"
+#include "burnish/objectives/by_source.h"
 #include "burnish/train/trainer.h"
 
 /// What the bindings of all training methods share.
 namespace burnish::bindings {
 
-template <class T>
-std::vector<T> to_vector(const py::handle& object) {
-  const Tensor tensor = from_python(object).cpu().contiguous();
-  return {tensor.const_data_ptr<T>(), tensor.const_data_ptr<T>() + tensor.numel()};
-}
-
 py::dict to_dict(const objectives::Metrics& metrics);
-py::dict to_dict(const data::DatasetSummary& summary, int64_t rows);
+
+/// Evaluation data, which Python gives as None, one data set, or a dict of them.
+template <class Data>
+class HeldOut {
+ public:
+  explicit HeldOut(const py::object& given) {
+    if (py::isinstance<py::dict>(given)) {
+      for (const auto& [name, data] : given.cast<py::dict>())
+        parts_.emplace_back(py::str(name), py::reinterpret_borrow<py::object>(data));
+    } else if (!given.is_none()) {
+      parts_.emplace_back("", given);
+    }
+  }
+
+  /// It refers to the data, and is null if there is none.
+  [[nodiscard]] std::unique_ptr<objectives::Objective> objective(
+      const std::function<std::unique_ptr<objectives::Objective>(const Data&)>& over) const {
+    using objectives::BySource;
+    BySource::Parts parts;
+    for (const auto& [name, data] : parts_)
+      parts.emplace_back(name, over(data.template cast<const Data&>()));
+    return BySource::of(std::move(parts), std::is_same_v<Data, data::Dataset> ? BySource::kByTargets
+                                                                              : BySource::kByRows);
+  }
+
+ private:
+  std::vector<std::pair<std::string, py::object>> parts_;
+};
 
 py::dict evaluation_of(const models::Model& model, objectives::Objective& objective,
                        int64_t micro_batch_tokens);
@@ -36,7 +58,8 @@ class BoundTrainer {
 
   [[nodiscard]] py::dict plan() const;
   py::dict train(const py::object& on_step, const py::object& on_log, const py::object& on_notice,
-                 const py::object& wants_stop);
+                 const py::object& wants_stop, const py::object& on_start, const py::object& steer,
+                 const py::object& on_save);
 
  private:
   std::unique_ptr<objectives::Objective> objective_;

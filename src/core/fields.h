@@ -80,6 +80,8 @@ class Fields {
   void refuse_if_set(const std::string& key) const;
   /// Refuses the first field that no call has asked for.
   void refuse_unread() const;
+  /// The keys that calls have asked for, given or not.
+  [[nodiscard]] const std::set<std::string>& asked() const { return read_; }
   [[nodiscard]] bool was_read(const std::string& key) const { return read_.contains(key); }
   [[noreturn]] void fail(const std::string& key, std::string_view problem) const;
 

@@ -1,6 +1,7 @@
 #include "burnish/data/prompts.h"
 
 #include <algorithm>
+#include <set>
 
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
@@ -9,7 +10,6 @@ namespace burnish::data {
 
 Prompts::Prompts(PromptExamples examples, int64_t max_length)
     : examples_(std::move(examples)), max_length_(max_length) {
-  constexpr size_t kNamed = 5;
   const auto& offsets = examples_.offsets;
   const int64_t count = summary_.examples = std::ssize(examples_.places);
   expect(answers() >= 0 && std::ssize(offsets) == count * (1 + answers()) + 1 &&
@@ -24,10 +24,7 @@ Prompts::Prompts(PromptExamples examples, int64_t max_length)
 
   for (int64_t example = 0; example < count; ++example) {
     if (const std::string fault = fault_of(example); !fault.empty()) {
-      ++summary_.dropped;
-      if (summary_.first_dropped.size() < kNamed) {
-        summary_.first_dropped.push_back(formatted("{}: {}", place_of(example), fault));
-      }
+      summary_.drop([&] { return formatted("{}: {}", place_of(example), fault); });
       continue;
     }
     const Exchange row = exchange_of(example, size());
@@ -89,7 +86,32 @@ Exchange Prompts::mismatched(int64_t row, int64_t other) const {
 }
 
 std::string Prompts::place_of(int64_t example) const {
-  return examples_.place_prefix + std::to_string(examples_.places.at(example));
+  return name_place(examples_.places.at(example));
+}
+
+Prompts Prompts::only(std::span<const int64_t> examples) const {
+  const std::set<int64_t> wanted(examples.begin(), examples.end());
+  Prompts part = *this;
+  std::erase_if(part.kept_, [&](int64_t example) { return !wanted.contains(example); });
+  if (part.kept_.empty()) {
+    refuse("None of the {} rows from {} on can be used. Mend or remove their source.",
+           wanted.size(), wanted.empty() ? "there" : place_of(*wanted.begin()));
+  }
+  return part;
+}
+
+Survey Prompts::survey() const {
+  Survey survey;
+  for (int64_t example = 0; example < summary_.examples; ++example) {
+    const TokenSpan prompt = run(example, 0);
+    const TokenSpan last = run(example, answers());
+    size_t longest = 0;
+    for (int64_t i = 1; i <= answers(); ++i) longest = std::max(longest, run(example, i).size());
+    survey.add(examples_.places[example], {prompt.data(), last.data() + last.size()},
+               std::ssize(prompt), static_cast<int64_t>(prompt.size() + longest));
+  }
+  survey.finish();
+  return survey;
 }
 
 uint64_t Prompts::fingerprint() const {

@@ -18,6 +18,7 @@ struct PromptExamples {
   std::vector<bool> desirable;  // one for each example, or empty
   std::string place_prefix = "row ";
   std::vector<int64_t> places;
+  std::vector<std::pair<std::string, int64_t>> files;  // as in a Naming
 };
 
 /// The rows of the methods that score answers to prompts. Examples that could teach nothing are
@@ -41,6 +42,14 @@ class Prompts {
   [[nodiscard]] Exchange exchange(int64_t row) const { return exchange_of(example(row), row); }
   /// A row's prompt with another row's first answer.
   [[nodiscard]] Exchange mismatched(int64_t row, int64_t other) const;
+
+  /// The rows that are among these examples, which keep their numbers.
+  [[nodiscard]] Prompts only(std::span<const int64_t> examples) const;
+  /// Its rows are places.
+  [[nodiscard]] Survey survey() const;
+  [[nodiscard]] std::string name_place(int64_t place) const {
+    return Naming{examples_.place_prefix, examples_.files}(place);
+  }
 
  private:
   [[nodiscard]] TokenSpan run(int64_t example, int64_t index) const;

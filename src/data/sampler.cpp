@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/randperm.h>
 
 #include <algorithm>
@@ -41,18 +42,18 @@ double Sampler::epochs_after(int64_t updates) const {
 std::span<const int64_t> Sampler::rows(int64_t update) {
   if (const int64_t epoch = update / updates_per_epoch(); epoch != epoch_) {
     epoch_ = epoch;
-    order_.resize(rows_);
+    order_ = std::make_shared<store::Array<int64_t>>(rows_);
     if (options_.shuffle) {
-      const at::Tensor order =
-          at::randperm(rows_, at::detail::createCPUGenerator(options_.seed + epoch), at::kLong);
-      std::copy_n(order.const_data_ptr<int64_t>(), rows_, order_.begin());
+      at::Tensor order = at::from_blob(order_->begin(), {rows_}, at::kLong);
+      at::randperm_out(order, rows_, at::detail::createCPUGenerator(options_.seed + epoch));
     } else {
-      std::iota(order_.begin(), order_.end(), 0);
+      std::iota(order_->begin(), order_->end(), 0);
     }
+    order_->buffer().release();
   }
   const int64_t size = options_.batch_size * options_.batches_per_update;
   const int64_t first = update % updates_per_epoch() / options_.repeats * size;
-  return std::span(order_).subspan(first, std::min(size, used_rows_ - first));
+  return std::span(*order_).subspan(first, std::min(size, used_rows_ - first));
 }
 
 }  // namespace burnish::data

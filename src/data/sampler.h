@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
-#include <vector>
+
+#include "burnish/store/mapping.h"
 
 namespace burnish::data {
 
@@ -32,7 +34,7 @@ class Sampler {
   int64_t rows_;
   int64_t used_rows_;
   int64_t epoch_ = -1;
-  std::vector<int64_t> order_;
+  std::shared_ptr<store::Array<int64_t>> order_;  // a copy of the sampler may share an epoch's
 };
 
 }  // namespace burnish::data

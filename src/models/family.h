@@ -22,6 +22,8 @@ struct Family {
   std::string prefix = "model.";
   /// The endings of stored tensors that are not weights.
   std::vector<std::string> buffers{".rotary_emb.inv_freq"};
+  /// The endings of the weights that start smaller, by the root of the number of residual sums.
+  std::vector<std::string> scaled_by_depth;
 };
 
 std::span<const Family> families();

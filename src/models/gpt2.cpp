@@ -68,7 +68,8 @@ Family gpt2() {
           .describe = describe,
           .lora_targets = {"c_attn"},
           .prefix = "transformer.",
-          .buffers = {".attn.bias", ".attn.masked_bias"}};
+          .buffers = {".attn.bias", ".attn.masked_bias"},
+          .scaled_by_depth = {".c_proj.weight"}};
 }
 
 }  // namespace burnish::models

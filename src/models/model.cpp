@@ -1,7 +1,5 @@
 #include "burnish/models/model.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -10,8 +8,8 @@
 #include "burnish/core/hash.h"
 #include "burnish/core/machine.h"
 #include "burnish/core/pool.h"
-#include "burnish/kernels/cpu/threads.h"
 #include "burnish/models/family.h"
+#include "burnish/models/initial_weights.h"
 #include "burnish/models/lora_config.h"
 #include "burnish/models/model_folder.h"
 #include "burnish/models/rope_config.h"
@@ -87,13 +85,6 @@ bool may_hold_base(const store::Path& folder, const std::string& adapter_config)
   return !base || fs::equivalent(*base, folder, ignored);
 }
 
-Tensor seeded(const Binding& binding, uint64_t seed, bool gaussian, double spread) {
-  const auto generator = at::detail::createCPUGenerator(Hash().add(seed).add(binding.name).value());
-  const Tensor values = ops::empty(binding.shape, at::kFloat);
-  return gaussian ? values.normal_(0, spread, generator)
-                  : values.uniform_(-spread, spread, generator);
-}
-
 }  // namespace
 
 at::ScalarType type_named(const std::string& name) {
@@ -134,24 +125,23 @@ std::unique_ptr<Model> Model::random(const std::string& config, uint64_t seed,
   std::unique_ptr<Model> model(new Model(Fields::parse(config, "The model's config"), false));
   model->decoder_.allocate(options.type, options.device, options.exact);
   model->base_fingerprint_ = Hash().add(config).add(seed).value();
-  const double spread = model->config_.positive("initializer_range", 0.02);
-  std::vector<Binding> matrices;
-  for (const Binding& binding : bind_weights(model->decoder_.parameters().base())) {
-    if (binding.shape.size() == 2) {
-      matrices.push_back(binding);
-    } else if (binding.name.ends_with(".weight")) {
-      binding.memory.value.fill_(1);
-    }
-  }
-  // A generator works on one thread, so each thread draws a matrix of its own.
-  for (std::span rest(matrices); !rest.empty();) {
-    Tensors drawn(std::min<size_t>(rest.size(), kernels::cpu::thread_count()));
-    kernels::cpu::for_each_task(std::ssize(drawn),
-                                [&](int64_t i) { drawn[i] = seeded(rest[i], seed, true, spread); });
-    for (size_t i = 0; i < drawn.size(); ++i) rest[i].memory.write(drawn[i]);
-    rest = rest.subspan(drawn.size());
-  }
-  pool::trim();
+  initialise(model->decoder_, *model->family_, model->config_.positive("initializer_range", 0.02),
+             seed);
+  return model;
+}
+
+std::unique_ptr<Model> Model::with_vocabulary(int64_t size, uint64_t seed) {
+  require(!has_adapter(), "A model with an adapter cannot gain tokens. Add them to its base.");
+  require(size >= decoder_.spec().vocab_size,
+          "The vocabulary has {} tokens, and cannot shrink to {}. Keep the spare rows.",
+          decoder_.spec().vocab_size, size);
+  Json config = config_.json();
+  config["vocab_size"] = size;
+  std::unique_ptr<Model> model(
+      new Model(Fields(std::move(config), config_.place()), decoder_.spec().is_classifier));
+  model->decoder_.allocate(decoder_.type(), decoder_.device(), true);
+  model->base_fingerprint_ = Hash().add(base_fingerprint_).add(size).add(seed).value();
+  copy_growing(decoder_, model->decoder_, seed);
   return model;
 }
 

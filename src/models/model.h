@@ -31,7 +31,7 @@ class Model {
  public:
   explicit Model(const store::Path& folder, const LoadOptions& options = {});
 
-  /// A model with normally distributed weights, from the text of a config.json.
+  /// A model as its family starts to train, from the text of a config.json.
   static std::unique_ptr<Model> random(const std::string& config, uint64_t seed,
                                        const LoadOptions& options = {});
   /// Checks the config and the weight files' headers, without reading any weight. A classifier
@@ -52,6 +52,10 @@ class Model {
 
   /// Changes the type that is computed with, and loses no bit.
   void set_type(at::ScalarType type);
+
+  /// A copy with more tokens. Each new row of the embedding and the head starts at the mean of the
+  /// others, so that the model's predictions hardly move, with a trace of noise to tell them apart.
+  [[nodiscard]] std::unique_ptr<Model> with_vocabulary(int64_t size, uint64_t seed);
 
   /// Freezes the model and adds a fresh LoRA adapter, from the text of an adapter_config.json.
   void add_adapter(const std::string& config, uint64_t seed);

@@ -88,6 +88,9 @@ struct Parameters {
   [[nodiscard]] std::vector<FlatGroup*> trainable() {
     return has_adapters() ? std::vector{&adapters} : base();
   }
+  void reseed(uint64_t key) {
+    for (FlatGroup* group : trainable()) group->reseed(key);
+  }
 };
 
 /// Holds gradients for all that trains, while it lives. Those of vectors are always fp32.

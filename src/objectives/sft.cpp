@@ -64,16 +64,6 @@ Sft::Sft(const nn::Decoder& model, const data::Dataset& data, const ops::CrossEn
   data.require_fit(model.spec().vocab_size, model.spec().learned_positions);
 }
 
-int64_t Sft::longest_row() const {
-  int64_t longest = 0;
-  for (const auto& row : data_.rows()) {
-    int64_t length = 0;
-    for (const int64_t document : row) length += data_.documents()[document].length;
-    longest = std::max(longest, length);
-  }
-  return longest;
-}
-
 Sft::Scored Sft::run(std::span<const int64_t> documents, std::optional<uint64_t> noise_seed,
                      const Execution& execution) const {
   const c10::AutoGradMode grad_mode(noise_seed.has_value());

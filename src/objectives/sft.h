@@ -17,7 +17,7 @@ class Sft final : public Objective {
 
   [[nodiscard]] int64_t rows() const override { return std::ssize(data_.rows()); }
   [[nodiscard]] int64_t longest_document() const override { return data_.summary().longest; }
-  [[nodiscard]] int64_t longest_row() const override;
+  [[nodiscard]] int64_t longest_row() const override { return data_.layout().longest_row; }
   [[nodiscard]] uint64_t fingerprint() const override { return data_.fingerprint(); }
   void identify(RunIdentity& identity) const override;
   [[nodiscard]] Pending accumulate(const Update& update, const Execution& execution) override;

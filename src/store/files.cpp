@@ -1,8 +1,10 @@
 #include "burnish/store/files.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <functional>
@@ -46,9 +48,11 @@ Path partial_path(const Path& path) {
   return path.parent_path() / ("." + path.filename().string() + ".partial");
 }
 
-AtomicFile::AtomicFile(Path path)
+AtomicFile::AtomicFile(Path path) : AtomicFile(std::move(path), {}) {}
+
+AtomicFile::AtomicFile(Path path, Path partial)
     : path_(std::move(path)),
-      partial_(partial_path(path_)),
+      partial_(partial.empty() ? partial_path(path_) : std::move(partial)),
       descriptor_(open(partial_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
   if (descriptor_ < 0) fail();
 }
@@ -64,6 +68,11 @@ void AtomicFile::write(std::string_view bytes) {
     if (written < 0 && errno != EINTR) fail();
     if (written > 0) bytes.remove_prefix(written);
   }
+}
+
+void AtomicFile::date(int64_t seconds) {
+  const std::array<timespec, 2> times{{{0, UTIME_NOW}, {seconds, 0}}};
+  if (futimens(descriptor_, times.data()) != 0) fail();
 }
 
 void AtomicFile::commit() {
@@ -104,12 +113,17 @@ void commit_folder(const Path& folder) {
   fs::remove_all(replaced);
 }
 
+int open_nameless(const Path& folder) {
+  std::string name = (folder / ".burnish-XXXXXX").string();
+  const int descriptor = mkostemp(name.data(), O_CLOEXEC);
+  if (descriptor >= 0) unlink(name.c_str());
+  return descriptor;
+}
+
 ScratchFile::ScratchFile(const Path& folder, int64_t bytes) : folder_(folder) {
   std::error_code ignored;
   fs::create_directories(folder, ignored);
-  std::string name = (folder / ".burnish-XXXXXX").string();
-  descriptor_ = mkostemp(name.data(), O_CLOEXEC);
-  if (descriptor_ >= 0) unlink(name.c_str());
+  descriptor_ = open_nameless(folder);
   const int error = descriptor_ < 0 ? errno : posix_fallocate(descriptor_, 0, bytes);
   if (error == 0) return;
   if (descriptor_ >= 0) close(descriptor_);
@@ -140,14 +154,12 @@ void require_writable(const Path& folder) {
     nearest = nearest.parent_path();
   }
   // Only trying tells: permission bits say nothing of read-only mounts, or of what root may do.
-  std::string probe = (nearest / ".burnish-XXXXXX").string();
-  const int descriptor = mkstemp(probe.data());
+  const int descriptor = open_nameless(nearest);
   if (descriptor < 0) {
     refuse("The output folder {} cannot be written ({}: {}). Choose another output_dir.",
            folder.string(), nearest.string(), last_error());
   }
   close(descriptor);
-  unlink(probe.c_str());
 }
 
 }  // namespace burnish::store

@@ -18,11 +18,15 @@ using Files = std::map<std::string, std::string>;
 class AtomicFile {
  public:
   explicit AtomicFile(Path path);
+  /// Under a hidden name of the caller's choice, where several processes may write the same file.
+  AtomicFile(Path path, Path partial);
   ~AtomicFile();
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
 
   void write(std::string_view bytes);
+  /// Gives it a time of writing, in whole seconds. It comes after the last `write`.
+  void date(int64_t seconds);
   void commit();
 
  private:
@@ -44,6 +48,9 @@ Path partial_path(const Path& path);
 
 /// Renames the finished `partial_path(folder)` to `folder`, in place of any folder of that name.
 void commit_folder(const Path& folder);
+
+/// The descriptor of a new file with no name, or -1.
+int open_nameless(const Path& folder);
 
 /// A nameless file with room set aside for it, which is gone when it is closed or the process dies.
 /// Threads may read it together.

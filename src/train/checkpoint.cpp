@@ -53,6 +53,7 @@ Json describe(const RunParts& parts, const Progress& progress) {
                      {"metric", parts.options.best->metric},
                      {"greater_is_better", parts.options.best->greater_is_better},
                      {"data", parts.evaluation_data},
+                     {"stale_evaluations", progress.stale_evaluations},
                      {"folder", fs::proximate(folder, parts.options.output_dir).string()}};
   }
   return state;
@@ -210,6 +211,7 @@ Progress load_checkpoint(const store::Path& folder, const RunParts& parts, const
   if (const Fields scale = state.object("loss_scale"); scale.has("value"))
     progress.loss_scale = {scale.positive("value"), scale.get<int64_t>("clean_updates")};
   progress.best = read_best(state.object("best"), folder, parts, notify);
+  if (progress.best) state.object("best").update("stale_evaluations", progress.stale_evaluations);
 
   const size_t quantization = state.choice("quantization", {"none", "int8", "int4"});
   parts.objective.restore(folder);

@@ -30,6 +30,7 @@ struct Progress {
   objectives::MetricSums unlogged;
   std::optional<optim::LossScale> loss_scale;
   std::optional<Best> best;
+  int64_t stale_evaluations = 0;  // in a row, none of which was clearly better than the best
 };
 
 /// What a run trains with, which a checkpoint saves and restores.

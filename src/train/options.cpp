@@ -169,10 +169,15 @@ void read_saving(const Fields& fields, TrainOptions& options) {
   std::string metric = named.value_or("loss");
   if (!metric.starts_with("eval_")) metric.insert(0, "eval_");
   const bool greater = fields.get("greater_is_better", !metric.ends_with("loss"));
-  if (!named && !options.load_best_model_at_end && options.saving.unit != Cadence::kBest) return;
+  update_non_negative(fields, "early_stopping_patience", options.early_stopping_patience);
+  update_non_negative(fields, "early_stopping_threshold", options.early_stopping_threshold);
+  if (!named && !options.load_best_model_at_end && options.saving.unit != Cadence::kBest &&
+      options.early_stopping_patience == 0)
+    return;
   require(options.evaluation.unit != Cadence::kNever,
           "The best checkpoint is chosen by evaluating, but eval_strategy is no. Set it, or leave "
-          "out load_best_model_at_end, metric_for_best_model and the save_strategy best.");
+          "out load_best_model_at_end, metric_for_best_model, early_stopping_patience and the "
+          "save_strategy best.");
   options.best = {metric, greater};
 }
 

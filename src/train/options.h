@@ -64,6 +64,8 @@ struct TrainOptions {
   int64_t shard_bytes = store::kShardBytes;
   std::optional<Criterion> best;
   bool load_best_model_at_end = false;
+  int64_t early_stopping_patience = 0;  // 0 never stops early
+  double early_stopping_threshold = 0;
   at::ScalarType save_type = at::kFloat;  // of the final model
 
   MemoryMode memory_mode = MemoryMode::kAuto;

@@ -41,19 +41,16 @@ Trainer::Run::Run(Trainer& trainer, const Callbacks& callbacks)
 
 TrainResult Trainer::Run::to_end() {
   const Stopwatch watch;
+  if (callbacks_.on_start) callbacks_.on_start(progress_);
   if (options_.eval_on_start && progress_.step == 0) evaluate();
   bool go_on = true;
   try {
-    while (go_on && progress_.step < trainer_.total_steps_) go_on = advance();
+    while (go_on && !duties_.finish && progress_.step < trainer_.total_steps_) go_on = advance();
   } catch (...) {
-    try {
-      saver_.finish();
-    } catch (const std::exception& error) {
-      notify_(error.what());
-    }
+    finish_saving();
     throw;
   }
-  const bool finished = progress_.step >= trainer_.total_steps_;
+  const bool finished = duties_.finish || progress_.step >= trainer_.total_steps_;
   if (finished) save_final_model();
   return {progress_.step,  progress_.loss_sum / static_cast<double>(progress_.step),
           watch.seconds(), progress_.tokens,
@@ -117,7 +114,8 @@ bool Trainer::Run::save_is_overdue() const {
 /// work queued while the host prepares and sends the next batches.
 bool Trainer::Run::may_run_ahead(int64_t step) const {
   return ops::is_gpu(device()) && step < trainer_.total_steps_ && !progress_.loss_scale &&
-         !due(options_.evaluation, step) && !due(options_.saving, step) && !save_is_overdue();
+         !callbacks_.steer && !due(options_.evaluation, step) && !due(options_.saving, step) &&
+         !save_is_overdue();
 }
 
 /// Updates up to the next point at which the weights are needed, and does what is due there.
@@ -129,25 +127,57 @@ bool Trainer::Run::advance() {
     auto next = go_on && may_run_ahead(step) ? start(step) : std::nullopt;
     const StepReport report = finish(*oldest);
     if (callbacks_.on_step && !callbacks_.on_step(report)) go_on = false;
-    if (due(options_.logging, step) || (step == 1 && options_.logging_first_step)) log_training();
+    duties_ = duties_after(step);
+    steer(Moment::kUpdated);
+    if (duties_.log) {
+      log_training();
+      steer(Moment::kLogged);
+    }
     oldest = std::move(next);
   }
   if (failure_) give_up();
-  const int64_t step = progress_.step;
-  const double elapsed =
-      options_.evaluation.unit == Cadence::kEpoch ? epoch() : static_cast<double>(step);
-  bool is_best = false;
   try {
-    if (due_or_last(options_.evaluation, step) && elapsed >= options_.eval_delay)
-      is_best = improves(evaluate());
-    if (go_on && (is_best || due_or_last(options_.saving, step) || save_is_overdue()))
-      save(Saver::kRegular);
-    if (!go_on) save(Saver::kToStop);
+    evaluate_and_save(go_on);
   } catch (...) {
     failure_ = std::current_exception();
     give_up();
   }
   return go_on;
+}
+
+Duties Trainer::Run::duties_after(int64_t step) const {
+  const double elapsed =
+      options_.evaluation.unit == Cadence::kEpoch ? epoch() : static_cast<double>(step);
+  return {.log = due(options_.logging, step) || (step == 1 && options_.logging_first_step),
+          .evaluate = due_or_last(options_.evaluation, step) && elapsed >= options_.eval_delay,
+          .save = due_or_last(options_.saving, step)};
+}
+
+void Trainer::Run::steer(Moment moment) {
+  if (callbacks_.steer) callbacks_.steer(moment, progress_, duties_);
+}
+
+void Trainer::Run::evaluate_and_save(bool go_on) {
+  bool is_best = false;
+  if (duties_.evaluate) {
+    require(trainer_.evaluation_ != nullptr,
+            "A callback asked for an evaluation, but there is no evaluation data. Give some.");
+    is_best = improves(evaluate());
+    const int64_t patience = options_.early_stopping_patience;
+    if (patience > 0 && progress_.stale_evaluations >= patience &&
+        progress_.step < trainer_.total_steps_) {
+      notify_(formatted("Stopping early, since {} has not improved in {} evaluations.",
+                        options_.best->metric, patience));
+      duties_.finish = true;
+    }
+    steer(Moment::kEvaluated);
+  }
+  if (go_on && !is_best && !duties_.save && !save_is_overdue()) return;
+  save(go_on ? Saver::kRegular : Saver::kToStop);
+  if (!callbacks_.on_save) return;
+  saver_.finish();
+  callbacks_.on_save(checkpoint_path(options_.output_dir, progress_.step));
+  steer(Moment::kSaved);
 }
 
 /// Queues the update that follows `done` others. If its passes fail, the weights are still those
@@ -158,8 +188,7 @@ std::optional<Trainer::Run::Update> Trainer::Run::start(int64_t done) {
   objectives::Execution execution = trainer_.plan_.execution;
   for (auto& scale = progress_.loss_scale;; update.again = true) {
     if (scale) execution.loss_scale = scale->value;
-    for (nn::FlatGroup* group : trainer_.model_.decoder().parameters().trainable())
-      group->reseed(update.noise_seed);
+    trainer_.model_.decoder().parameters().reseed(update.noise_seed);
     objectives::Pending passes;
     try {
       passes = trainer_.objective_.accumulate(update, execution);
@@ -209,19 +238,24 @@ StepReport Trainer::Run::finish(const Update& update) {
   const int64_t worked = outcome.tokens > 0 ? outcome.tokens : outcome.reread;
   timed_tokens_ += worked;
   timed_seconds_ += seconds;
-  return {progress_.step, trainer_.total_steps_,
-          outcome.loss(), worked,
-          seconds,        ops::peak_memory_bytes(device()),
-          saving_seconds_};
+  return {progress_.step,  trainer_.total_steps_,
+          outcome.loss(),  worked,
+          seconds,         ops::peak_memory_bytes(device()),
+          saving_seconds_, epoch()};
 }
 
-/// Saves what has been learnt before a failure, and passes the failure on.
-void Trainer::Run::give_up() {
+/// For a run that has failed already, to which a failed write is no more than a notice.
+void Trainer::Run::finish_saving() {
   try {
     saver_.finish();
   } catch (const std::exception& error) {
     notify_(error.what());
   }
+}
+
+/// Saves what has been learnt before a failure, and passes the failure on.
+void Trainer::Run::give_up() {
+  finish_saving();
   // A best whose write failed is past saving, unless the weights are still its own.
   if (auto& best = progress_.best; best && best->step < progress_.step && !is_saved(*best))
     best = former_best_;
@@ -314,8 +348,12 @@ bool Trainer::Run::improves(const Metrics& evaluation) {
   }
   const double value = found->second;
   const double sign = options_.best->greater_is_better ? 1 : -1;
-  if (!std::isfinite(value) || (progress_.best && sign * value <= sign * progress_.best->value))
-    return false;
+  const double gain = !std::isfinite(value) ? 0
+                      : progress_.best      ? sign * (value - progress_.best->value)
+                                            : INFINITY;
+  progress_.stale_evaluations =
+      gain > options_.early_stopping_threshold ? 0 : progress_.stale_evaluations + 1;
+  if (gain <= 0) return false;
   former_best_ = progress_.best;
   progress_.best = {progress_.step, value, checkpoint_path(options_.output_dir, progress_.step)};
   return true;

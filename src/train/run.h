@@ -47,6 +47,10 @@ class Trainer::Run {
   std::optional<store::Path> prepare();
   Progress resume();
   bool advance();
+  [[nodiscard]] Duties duties_after(int64_t step) const;
+  void steer(Moment moment);
+  void evaluate_and_save(bool go_on);
+  void finish_saving();
   std::optional<Update> start(int64_t done);
   StepReport finish(const Update& update);
   [[noreturn]] void give_up();
@@ -69,6 +73,7 @@ class Trainer::Run {
   Progress progress_;
   MetricsLog log_;
   Saver saver_;
+  Duties duties_;
   std::optional<Best> former_best_;
   Stopwatch since_save_;
   double saving_seconds_ = 0;

@@ -20,7 +20,18 @@ struct StepReport {
   double seconds = 0;
   int64_t peak_memory_bytes = 0;
   double saving_seconds = 0;  // that the run has so far stood still for checkpoints
+  double epoch = 0;
 };
+
+/// What a run is to do before its next update.
+struct Duties {
+  bool log = false;
+  bool evaluate = false;
+  bool save = false;
+  bool finish = false;  // early, with a final model
+};
+
+enum class Moment : uint8_t { kUpdated, kLogged, kEvaluated, kSaved };
 
 /// Each is optional.
 struct Callbacks {
@@ -32,6 +43,12 @@ struct Callbacks {
   Notify on_notice;
   /// Asked during long work before the first update. True ends the run with a RunError.
   std::function<bool()> wants_stop;
+  /// Once any checkpoint has been read.
+  std::function<void(const Progress&)> on_start;
+  /// May change what is still to be done for this step. A GPU then waits for it after each update.
+  std::function<void(Moment, const Progress&, Duties&)> steer;
+  /// Once a checkpoint is whole. The run then waits for each.
+  std::function<void(const store::Path&)> on_save;
 };
 
 struct TrainResult {
@@ -51,6 +68,7 @@ class Trainer {
           TrainOptions options, store::Files files = {});
 
   [[nodiscard]] int64_t total_steps() const { return total_steps_; }
+  [[nodiscard]] double epochs_after(int64_t steps) const { return sampler_.epochs_after(steps); }
   [[nodiscard]] const MemoryPlan& plan() const { return plan_; }
 
   TrainResult train(const Callbacks& callbacks = {});

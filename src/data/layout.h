@@ -1,0 +1,82 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "burnish/data/corpus.h"
+#include "burnish/data/mixing.h"
+#include "burnish/data/packing.h"
+#include "burnish/data/survey.h"
+
+namespace burnish::data {
+
+enum class Packing : uint8_t {
+  kNone,
+  kBestFit,       // an example past max_length is cut
+  kBestFitSplit,  // it is split into several documents
+  kWrapped,       // examples are joined and sliced, and attention crosses between them
+  kFill,          // the same slices, but each example's part in one is a document of its own
+};
+
+struct DatasetOptions {
+  int64_t max_length = 1024;  // 0 is no limit
+  bool keep_end = false;
+  Packing packing = Packing::kNone;
+  bool drop_long = false;  // in place of cutting
+  bool tighten = false;    // see `pack`
+  /// Examples that train none of these are counted.
+  std::vector<int64_t> stop_ids;
+
+  /// From TRL's max_length, truncation_mode, packing and packing_strategy, with tighten and
+  /// stop_token_ids.
+  static DatasetOptions from_json(const std::string& text);
+  static DatasetOptions from_fields(const Fields& fields);
+};
+
+/// Tokens that attend to each other: an example, or a part of one. A wrapped one runs on into the
+/// examples that follow.
+struct Document {
+  int64_t start = 0;  // in its example's corpus
+  int64_t length = 0;
+  int64_t targets = 0;
+  int64_t example = 0;  // among the picks
+};
+
+/// What one source adds to a data set.
+struct SourceCounts {
+  int64_t examples = 0;  // with repeats
+  int64_t tokens = 0;
+  int64_t targets = 0;
+};
+
+using Corpora = std::vector<std::shared_ptr<const Corpus>>;
+
+/// Where each row's tokens lie, and all else that takes a pass over them to know. Saved, it lets a
+/// run start without that pass.
+struct Layout {
+  store::Array<Pick> picks;
+  store::Array<Document> documents;
+  Bins rows;
+
+  DatasetSummary summary;
+  std::vector<SourceCounts> sources;
+  Survey survey;      // its rows are the picks' bits
+  Finding truncated;  // as are these
+  Finding unstopped;
+  int64_t longest_row = 0;
+  int64_t least_id = 0;  // of all tokens and labels
+  int64_t most_id = 0;
+  uint64_t fingerprint = 0;
+
+  static Layout make(const Corpora& corpora, store::Array<Pick> picks,
+                     const DatasetOptions& options);
+  /// Throws InputError for a file that cannot be used.
+  static Layout load(const store::Path& path);
+  void save(const store::Path& path) const;
+
+  /// Replaces what `into` holds.
+  void read(const Corpora& corpora, const Document& document, Passage& into) const;
+};
+
+}  // namespace burnish::data

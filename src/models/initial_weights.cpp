@@ -1,0 +1,68 @@
+#include "burnish/models/initial_weights.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "burnish/core/hash.h"
+#include "burnish/core/pool.h"
+#include "burnish/kernels/cpu/threads.h"
+
+namespace burnish::models {
+
+Tensor seeded(const Binding& binding, uint64_t seed, bool gaussian, double spread) {
+  const auto generator = at::detail::createCPUGenerator(Hash().add(seed).add(binding.name).value());
+  const Tensor values = ops::empty(binding.shape, at::kFloat);
+  return gaussian ? values.normal_(0, spread, generator)
+                  : values.uniform_(-spread, spread, generator);
+}
+
+void initialise(nn::Decoder& model, const Family& family, double spread, uint64_t seed) {
+  const nn::DecoderSpec& spec = model.spec();
+  const auto draw = [&](const Binding& binding) {
+    const bool smaller = std::ranges::any_of(
+        family.scaled_by_depth, [&](const auto& ending) { return binding.name.ends_with(ending); });
+    const double sums = smaller ? 2.0 * static_cast<double>(spec.layers.size()) : 1;
+    Tensor values = seeded(binding, seed, true, spread / std::sqrt(sums));
+    if (binding.name == spec.embedding + ".weight" && spec.padding_row >= 0 &&
+        spec.padding_row < spec.vocab_size)
+      values[spec.padding_row].zero_();
+    return values;
+  };
+  std::vector<Binding> matrices;
+  for (const Binding& binding : bind_weights(model.parameters().base())) {
+    if (binding.shape.size() == 2) {
+      matrices.push_back(binding);
+    } else if (binding.name.ends_with(".weight")) {
+      binding.memory.value.fill_(1);
+    }
+  }
+  // A generator works on one thread, so each thread draws a matrix of its own.
+  for (std::span rest(matrices); !rest.empty();) {
+    Tensors drawn(std::min<size_t>(rest.size(), kernels::cpu::thread_count()));
+    kernels::cpu::for_each_task(std::ssize(drawn), [&](int64_t i) { drawn[i] = draw(rest[i]); });
+    for (size_t i = 0; i < drawn.size(); ++i) rest[i].memory.write(drawn[i]);
+    rest = rest.subspan(drawn.size());
+  }
+  pool::trim();
+}
+
+void copy_growing(nn::Decoder& from, nn::Decoder& to, uint64_t seed) {
+  constexpr double kNoise = 0.01;  // of the rows' own spread
+  const std::vector<Binding> sources = bind_weights(from.parameters().base());
+  const std::vector<Binding> targets = bind_weights(to.parameters().base());
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const Binding& target = targets.at(i);
+    const Tensor old = sources[i].memory.read();
+    const int64_t added = target.shape[0] - old.size(0);
+    target.memory.narrow(0, old.size(0)).write(old);
+    if (added == 0) continue;
+    const Tensor noise = seeded({target.name, {added, old.size(1)}}, seed, true, kNoise);
+    target.memory.narrow(old.size(0), added)
+        .write(old.mean(0) + noise.to(old.device()) * old.std(0));
+  }
+  pool::trim();
+}
+
+}  // namespace burnish::models
