@@ -16,7 +16,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 .venv/ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
-	$(UV) '$(TORCH)' --group dev
+	$(UV) --compile-bytecode '$(TORCH)' --group dev
 	touch $@
 
 build: .venv/ready

@@ -8,6 +8,11 @@ import tiny
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    os.environ["BURNISH_CACHE"] = str(tmp_path_factory.mktemp("tokens"))
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """`tiny_model(name, **config_changes)` gives the folder of a model in `tiny.MODELS`.

@@ -7,12 +7,15 @@ from burnish._threads import import_torch
 
 if TYPE_CHECKING:
     from burnish.adapter import LoraConfig
+    from burnish.callbacks import TrainerCallback
+    from burnish.data.mixture import Mixture
     from burnish.kernels.apply import apply_kernels
     from burnish.methods import DPOTrainer, KTOTrainer
     from burnish.model import AutoModelForCausalLM
     from burnish.on_policy import GKDTrainer, GRPOTrainer
     from burnish.options.methods import DPOConfig, GKDConfig, GRPOConfig, KTOConfig
-    from burnish.options.training import SFTConfig
+    from burnish.options.training import PretrainConfig, SFTConfig
+    from burnish.pretrain import PretrainTrainer
     from burnish.sft import SFTTrainer
     from burnish.tokenizer import AutoTokenizer
 
@@ -28,8 +31,12 @@ __all__ = [
     "KTOConfig",
     "KTOTrainer",
     "LoraConfig",
+    "Mixture",
+    "PretrainConfig",
+    "PretrainTrainer",
     "SFTConfig",
     "SFTTrainer",
+    "TrainerCallback",
     "apply_kernels",
 ]
 
@@ -45,8 +52,12 @@ _HOMES = {
     "KTOConfig": "options.methods",
     "KTOTrainer": "methods",
     "LoraConfig": "adapter",
+    "Mixture": "data.mixture",
+    "PretrainConfig": "options.training",
+    "PretrainTrainer": "pretrain",
     "SFTConfig": "options.training",
     "SFTTrainer": "sft",
+    "TrainerCallback": "callbacks",
     "apply_kernels": "kernels.apply",
 }
 

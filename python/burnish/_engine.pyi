@@ -1,9 +1,13 @@
 """The C++ engine. Import it through `burnish._native`, which checks the torch version first."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, overload
+from pathlib import Path
+from typing import Any, TypeAlias, overload
 
+from numpy.typing import NDArray
 from torch import Tensor
+
+Numbers: TypeAlias = Tensor | NDArray[Any]
 
 # Bad input raises burnish.errors.InputError, and a failure while running burnish.errors.RunError.
 
@@ -27,6 +31,9 @@ def use_kernels(name: str) -> None:
 def available_kernels() -> list[str]: ...
 def matmul_peak(dtype: str) -> float:
     """FLOP/s that all threads reach together on operands held in registers."""
+
+def limits_of(config_json: str) -> dict[str, Any]:
+    """`vocab_size`, `max_positions`, and `fields`: the keys that the family reads."""
 
 def check_model_folder(folder: str) -> None:
     """Checks the config and the weight files' headers without reading any weight."""
@@ -57,7 +64,7 @@ class Model:
         device: str = "cpu",
         exact: bool = False,
     ) -> Model:
-        """A model with normally distributed weights, the same on every device."""
+        """A model with its family's initial weights, the same on every device."""
 
     @property
     def config_json(self) -> str: ...
@@ -76,6 +83,9 @@ class Model:
     def parameter_count(self, trainable_only: bool = False) -> int: ...
     def set_dtype(self, dtype: str) -> None:
         """Changes the compute type. No bit of any weight is lost."""
+
+    def with_vocabulary(self, size: int, seed: int) -> Model:
+        """A copy with more tokens, whose rows start near the mean of the others."""
 
     def add_adapter(self, config_json: str, seed: int) -> None:
         """Freezes the model and adds LoRA, given the text of a PEFT adapter_config.json."""
@@ -109,13 +119,46 @@ class Model:
         `on_token(row, token)` ends a row with False. Adjacent equal prompts share their cache.
         """
 
+class Corpus:
+    """One source's tokens, in a mapped file."""
+
+    @staticmethod
+    def open(path: str) -> Corpus: ...
+    @staticmethod
+    def open_megatron(prefix: str) -> Corpus: ...
+    def __len__(self) -> int: ...
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def about_json(self) -> str: ...
+
+class TokenWriter:
+    def __init__(self, path: str, narrow: bool) -> None:
+        """`narrow` ids take 16 bits."""
+
+    def append(self, tokens: Numbers, labels: Numbers, offsets: Numbers, places: Numbers) -> None:
+        """Takes examples as a Dataset does."""
+
+    def commit(
+        self, place_prefix: str, files: Sequence[tuple[str, int]], about_json: str
+    ) -> None: ...
+
+def mix(sources: Sequence[tuple[int, str]], mixing_json: str) -> list[tuple[int, int]]:
+    """An epoch's (source, row), from each source's size and portion. See `Dataset.mixed`."""
+
+class EventFile:
+    def __init__(self, folder: str, first_step: int) -> None:
+        """A new TensorBoard file, which replaces what others hold from `first_step` on."""
+
+    def write(self, step: int, scalars: Sequence[tuple[str, float]]) -> None: ...
+
 class Dataset:
     def __init__(
         self,
-        tokens: Tensor,
-        labels: Tensor,
-        offsets: Tensor,
-        places: Tensor,
+        tokens: Numbers,
+        labels: Numbers,
+        offsets: Numbers,
+        places: Numbers,
         place_prefix: str,
         options_json: str = "{}",
     ) -> None:
@@ -124,16 +167,53 @@ class Dataset:
         Example i is tokens[offsets[i]:offsets[i + 1]]. `tokens` and `labels` are int32, and
         labels are unshifted, -100 where not trained. `offsets` and `places` are int64. Messages
         name example i as `place_prefix` followed by places[i], such as "train.jsonl, line 7".
-        Options: max_length (0 is no limit), truncation_mode, packing, packing_strategy.
+        Options: max_length (0 is no limit), truncation_mode, packing, packing_strategy,
+        tighten (rows that best fit leaves loose) and stop_token_ids (for the survey).
         """
 
+    @staticmethod
+    def mixed(
+        sources: Sequence[tuple[Corpus, str]],
+        mixing_json: str,
+        options_json: str,
+        cache: Path | None = None,
+        shuffle: Callable[[NDArray[Any]], None] | None = None,
+    ) -> Dataset:
+        """Each source comes with its portion: JSON with weight, first, count and seed.
+
+        Mixing: mix_strategy, mix_unit, num_samples_each_epoch, seed. The layout is read from
+        `cache` if that is whole, and else written there.
+        """
+
+    @property
+    def survey(self) -> dict[str, Any]:
+        """`lengths` (how many rows have each), `median`, `p99`, `most_id`, `sources`, and findings.
+
+        Those are `duplicates`, `truncated` and `unstopped`: each a `count`, its `first` place, and
+        what that is the `same_as`.
+        """
+
+    @property
+    def fingerprint(self) -> str: ...
+    def overlap(self, other: Dataset) -> dict[str, Any]:
+        """Findings of the `rows` and the `prompts` that `other` has too."""
+
+    def first_documents(self, count: int) -> list[dict[str, Any]]:
+        """Each has `place`, `input_ids` and `labels`."""
+
+    def row_lengths(self) -> list[int]: ...
     @property
     def summary(self) -> dict[str, Any]:
         """`examples` (given), `rows` (after packing), `dropped_rows`, `truncated_rows`,
         `tokens`, `supervised_tokens`, `longest`, and `dropped`: the first dropped places."""
 
-def evaluate(model: Model, data: Dataset, micro_batch_tokens: int = 0) -> dict[str, float]:
-    """`loss`, `entropy`, `mean_token_accuracy`, `supervised_tokens`, `num_tokens`."""
+def evaluate(
+    model: Model, data: Dataset | Mapping[str, Dataset], micro_batch_tokens: int = 0
+) -> dict[str, float]:
+    """`loss`, `entropy`, `mean_token_accuracy`, `supervised_tokens`, `num_tokens`.
+
+    Of named data sets, each also gives NAME_loss and so on.
+    """
 
 def gradients(model: Model, data: Dataset, options_json: str) -> tuple[float, dict[str, Tensor]]:
     """The loss and unclipped gradients of one update over all rows, under Trainer's options."""
@@ -147,13 +227,14 @@ def read_deepspeed(config_json: str, place: str, given_json: str) -> tuple[str, 
 class Prompts:
     def __init__(
         self,
-        tokens: Tensor,
-        offsets: Tensor,
+        tokens: Numbers,
+        offsets: Numbers,
         answers: int,
         desirable: Sequence[bool],
-        places: Tensor,
+        places: Numbers,
         place_prefix: str,
         max_length: int = 0,
+        files: Sequence[tuple[str, int]] = (),
     ) -> None:
         """Examples that are each a prompt and then `answers` answers: runs of the int32 `tokens`.
 
@@ -165,6 +246,12 @@ class Prompts:
     def summary(self) -> dict[str, Any]:
         """As a Dataset's. Each entry of `dropped` also gives the reason."""
 
+    @property
+    def survey(self) -> dict[str, Any]: ...
+    def overlap(self, other: Prompts) -> dict[str, Any]: ...
+    def only(self, examples: Sequence[int]) -> Prompts:
+        """The rows that are among these examples, which keep their numbers."""
+
 def check_method(name: str, options_json: str) -> None: ...
 
 class Method:
@@ -173,7 +260,7 @@ class Method:
         name: str,
         model: Model,
         train: Prompts,
-        evaluation: Prompts | None,
+        evaluation: Prompts | Mapping[str, Prompts] | None,
         options_json: str,
         *,
         load_reference: Callable[[], Model] | None = None,
@@ -191,7 +278,7 @@ class Method:
         """
 
     def evaluate(
-        self, data: Prompts | None = None, micro_batch_tokens: int = 0
+        self, data: Prompts | Mapping[str, Prompts] | None = None, micro_batch_tokens: int = 0
     ) -> dict[str, float]: ...
     def gradients(self, train_options_json: str) -> tuple[dict[str, float], dict[str, Tensor]]:
         """The metrics and unclipped gradients of one update over all training rows."""
@@ -206,7 +293,7 @@ class Trainer:
         self,
         model: Model,
         train: Dataset,
-        evaluation: Dataset | None,
+        evaluation: Dataset | Mapping[str, Dataset] | None,
         options_json: str,
         files: Mapping[str, bytes] = {},
     ) -> None:
@@ -230,6 +317,9 @@ class Trainer:
         on_log: Callable[[dict[str, float]], None] | None = None,
         on_notice: Callable[[str], None] | None = None,
         wants_stop: Callable[[], bool] | None = None,
+        on_start: Callable[[dict[str, Any]], None] | None = None,
+        steer: Callable[..., tuple[bool, bool, bool, bool]] | None = None,
+        on_save: Callable[[Path], None] | None = None,
     ) -> dict[str, float]:
         """Trains, writes metrics.jsonl and checkpoints, and saves the final model.
 
@@ -240,4 +330,7 @@ class Trainer:
         `best_metric` with its `best_global_step` and `best_model_checkpoint`, and
         `finished` (0 when stopped early, and then no final model is written). `wants_stop` is asked
         while the reference scores answers, and True raises RunError.
+
+        `on_start` gets the progress, under the names of TrainerState. `steer(updated, progress,
+        (log, evaluate, save, finish))` returns those four, and follows each of them too.
         """

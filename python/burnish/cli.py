@@ -12,20 +12,23 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from burnish._threads import import_torch
-from burnish.console import say
+from burnish.console import note, say
 from burnish.errors import BurnishError, InputError
 from burnish.options import commands
 from burnish.options.base import Options, unknown
+from burnish.options.paddle import Given, Translation
 from burnish.options.values import kinds
 
 MODEL_AND_DATA = ["model_name_or_path", "dataset_name"]
 # Each command's options, and those that must be given. Its work is `burnish.commands.run_NAME`.
 COMMANDS: dict[str, tuple[type[Options], list[str]]] = {
     "sft": (commands.SFTCommand, MODEL_AND_DATA),
+    "pretrain": (commands.PretrainCommand, MODEL_AND_DATA),
     "dpo": (commands.DPOCommand, MODEL_AND_DATA),
     "kto": (commands.KTOCommand, MODEL_AND_DATA),
     "grpo": (commands.GRPOCommand, MODEL_AND_DATA),
     "gkd": (commands.GKDCommand, [*MODEL_AND_DATA, "teacher_model_name_or_path"]),
+    "inspect": (commands.InspectCommand, MODEL_AND_DATA),
     "eval": (commands.EvalCommand, ["model_name_or_path"]),
     "generate": (commands.GenerateCommand, ["model_name_or_path", "prompt"]),
     "chat": (commands.ChatCommand, ["model_name_or_path"]),
@@ -49,6 +52,20 @@ def make_parser() -> Parser:
         sub.add_argument("--config", metavar="FILE", help="a YAML file of options; flags win")
         sub.add_argument("--json", action="store_true", help="print the result as one JSON value")
         add_flags(sub, options)
+        if name == "inspect":
+            for extra in commands.InspectPretrainCommand.declared().keys() - options.declared():
+                sub.add_argument(
+                    f"--{extra}",
+                    default=argparse.SUPPRESS,
+                    help=argparse.SUPPRESS,
+                    nargs="?",
+                    const=True,
+                )
+    about = "Run a config of PaddleFormers, whose stage picks the method."
+    sub = subparsers.add_parser("train", help=about, description=about, allow_abbrev=False)
+    sub.add_argument("file", metavar="FILE", help="the YAML or JSON file")
+    sub.add_argument("changes", nargs="*", metavar="KEY=VALUE", help="these win over the file")
+    sub.add_argument("--json", action="store_true", help="print the result as one JSON value")
     return parser
 
 
@@ -64,7 +81,7 @@ def add_flags(parser: Parser, options: type[Options]) -> None:
         shape: dict[str, Any] = {"metavar": "VALUE"}
         if bool in members:
             shape |= {"nargs": "?", "const": True}
-        elif list in members or list[float] in members or declared is Any:
+        elif {list, list[float], list[Any]} & set(members) or declared is Any:
             shape["nargs"] = "*" if declared is Any else "+"
         parser.add_argument(
             f"--{name}", help=summaries.get(name, argparse.SUPPRESS), **flag, **shape
@@ -75,7 +92,7 @@ def add_flags(parser: Parser, options: type[Options]) -> None:
             )
 
 
-def read_config(path: str, options: type[Options]) -> dict[str, tuple[Any, str]]:
+def read_config(path: str) -> Given:
     """Each option's value, and its place in the file."""
     import yaml
 
@@ -92,11 +109,38 @@ def read_config(path: str, options: type[Options]) -> dict[str, tuple[Any, str]]
         if key.value in places:
             raise InputError(f"{place}{key.value} is given twice. Keep one.")
         places[key.value] = place
-    given = options.respell({str(name): value for name, value in values.items()})
     return {
-        name.replace("-", "_"): (value, places.get(name, f"{path}: "))
-        for name, value in given.items()
+        str(name).replace("-", "_"): (value, places.get(str(name), f"{path}: "))
+        for name, value in values.items()
     }
+
+
+def respelt(kind: type[Options], given: Given) -> Given:
+    values = kind.respell({name: value for name, (value, _) in given.items()})
+    places = {kind.RENAMED.get(name, name): place for name, (_, place) in given.items()}
+    return {name: (value, places[name]) for name, value in values.items()}
+
+
+def read_paddle(file: str, changes: Sequence[str]) -> tuple[str, Given]:
+    import yaml
+
+    given = read_config(file)
+    for change in changes:
+        key, equals, text = change.removeprefix("--").partition("=")
+        try:
+            value = yaml.safe_load(text) if equals else None
+        except (ValueError, RecursionError, yaml.YAMLError):
+            value = text
+        if not equals:
+            raise InputError(
+                f"{change!r} is not of the form key=value. Write it so, with no spaces."
+            )
+        # A path or a name may look like a number or a date.
+        is_plain = value is None or isinstance(value, bool | list | dict)
+        given[key.replace("-", "_")] = (value if is_plain else text, "")
+    translation = Translation(given, file)
+    note(*translation.notices)
+    return translation.command, translation.options
 
 
 def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
@@ -109,26 +153,33 @@ def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
         print(import_module("importlib.metadata").version("burnish"))
         parser.exit()
     if (command := flags.pop("command")) is None:
-        parser.error(f"name a command: {', '.join(COMMANDS)}")
+        parser.error(f"name a command: {', '.join(COMMANDS)}, train")
+    as_json = flags.pop("json")
+    if command == "train":
+        command, given = read_paddle(flags["file"], [*flags["changes"], *extra])
+        flags, extra = {}, []
+    else:
+        given = read_config(config) if (config := flags.pop("config")) else {}
     kind, required = COMMANDS[command]
     if extra and extra[0].startswith("-"):
         raise unknown(extra[0].lstrip("-").partition("=")[0], [*kind.declared(), "config", "json"])
     if extra:
         raise InputError(f"{extra[0]!r} belongs to no option. Quote a value that has spaces.")
-    config, as_json = flags.pop("config"), flags.pop("json")
     for name, value in flags.items():
         if isinstance(value, list) and len(value) < 2:
             flags[name] = value[0] if value else True
-    given = read_config(config, kind) if config else {}
-    given |= {name: (value, "") for name, value in kind.respell(flags).items()}
+    if command == "inspect" and flags.get("method", given.get("method", [""])[0]) == "pretrain":
+        kind = commands.InspectPretrainCommand
+    given = respelt(kind, given) | respelt(kind, {name: (v, "") for name, v in flags.items()})
     options = kind()
     for name, (value, place) in given.items():
         try:
             setattr(options, name, value)
         except InputError as error:
             raise InputError(f"{place}{error}") from error
+    options.settle()
     for name in required:
-        if not getattr(options, name):
+        if not getattr(options, name) and not (name == "dataset_name" and options.datasets):
             raise InputError(f"`burnish {command}` needs --{name}.")
     return command, options, as_json
 

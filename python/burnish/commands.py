@@ -3,16 +3,16 @@
 import math
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from burnish._native import engine
 from burnish.console import note, printable, say
+from burnish.data.named import held_out_source, training_source
 from burnish.devices import pick_device
 from burnish.errors import InputError, RunError
-from burnish.examples import Examples, Split
+from burnish.examples import Preparer, for_engine, lazy_tokenizer, open_cache
 from burnish.generation import id_list
 from burnish.methods import DPOTrainer, KTOTrainer
 from burnish.model import AutoModelForCausalLM
@@ -20,6 +20,7 @@ from burnish.on_policy import GKDTrainer, GRPOTrainer
 from burnish.options import commands
 from burnish.options.inference import SamplingOptions
 from burnish.options.values import convert
+from burnish.pretrain import PretrainTrainer
 from burnish.scoring import RewardModel
 from burnish.sft import SFTTrainer
 from burnish.sources import Source
@@ -27,23 +28,9 @@ from burnish.tokenizer import configure, load_tokenizer
 from burnish.trainer import Trainer, describe_machine
 
 
-def held_out(args: commands.DataSource) -> Split:
-    if args.eval_dataset_name:
-        return Split(args.eval_dataset_name, args.dataset_test_split)
-    return Split(args.dataset_name, args.dataset_test_split, args.dataset_config)
-
-
-def train(kind: Callable[..., Trainer], args: commands.TrainingScript, **more: Any) -> Any:
-    evaluates = args.eval_strategy != "no" or args.eval_on_start
-    if (
-        evaluates
-        and not args.eval_dataset_name
-        and Path(str(args.dataset_name)).expanduser().is_file()
-    ):
-        raise InputError(
-            f"{args.dataset_name} is one file, so it has no split to evaluate on. "
-            "Name the held-out data with --eval_dataset_name."
-        )
+def train(kind: Callable[..., Trainer], args: Any, **more: Any) -> Any:
+    evaluates = (args.eval_strategy != "no" or args.eval_on_start) and args.test_split_size is None
+    eval_dataset = held_out_source(args, beside_training=True) if evaluates else None
     engine.check_output_dir(
         args.folder, args.overwrite_output_dir, bool(args.resume_from_checkpoint)
     )
@@ -51,8 +38,8 @@ def train(kind: Callable[..., Trainer], args: commands.TrainingScript, **more: A
     trainer = kind(
         args.model_name_or_path,
         args=args,
-        train_dataset=Split(args.dataset_name, args.dataset_train_split, args.dataset_config),
-        eval_dataset=held_out(args) if evaluates else None,
+        train_dataset=training_source(args),
+        eval_dataset=eval_dataset,
         peft_config=args.peft_config(),
         **more,
     )
@@ -61,6 +48,16 @@ def train(kind: Callable[..., Trainer], args: commands.TrainingScript, **more: A
 
 def run_sft(args: commands.SFTCommand) -> Any:
     return train(SFTTrainer, args)
+
+
+def run_pretrain(args: commands.PretrainCommand) -> Any:
+    return train(PretrainTrainer, args)
+
+
+def run_inspect(args: commands.InspectCommand) -> Any:
+    from burnish.inspection import inspect
+
+    return inspect(args)
 
 
 def run_dpo(args: commands.DPOCommand) -> Any:
@@ -81,19 +78,21 @@ def run_gkd(args: commands.GKDCommand) -> Any:
 
 
 def run_eval(args: commands.EvalCommand) -> dict[str, float]:
-    if not (args.dataset_name or args.eval_dataset_name):
+    if not (args.dataset_name or args.eval_dataset_name or args.datasets or args.eval_datasets):
         raise InputError("`burnish eval` needs --dataset_name.")
     note(*args.notices())
     device = pick_device(args.device, args.use_cpu, args.device_plugin)
     source = Source.find(str(args.model_name_or_path), args.model_revision, weights=True)
-    tokenizer = load_tokenizer(source)
-    configure(tokenizer, args.chat_template_path, args.eos_token)
-    split = held_out(args)
-    examples = Examples(split, tokenizer, args, packing=args.packing)
+    cache = open_cache(args)
+    preparer = Preparer(lazy_tokenizer(source, args, cache), args, cache)
+    if args.test_split_size is None:
+        held_out = preparer.held_out(held_out_source(args, beside_training=False))
+    else:
+        held_out = preparer.training(training_source(args))[1]
     model = AutoModelForCausalLM(source, args.dtype, device).native
     describe_machine(model)
     figures = engine.evaluate(
-        model, examples.for_model(model, split.source), args.micro_batch_tokens
+        model, for_engine(held_out, model.max_positions), args.micro_batch_tokens
     )
     if not figures["loss"] < math.log(sys.float_info.max):
         raise RunError(f"the loss is {figures['loss']}, so the model's weights are damaged.")

@@ -1,41 +1,26 @@
-"""From rows to the engine's data set, with the counts that every run prints."""
+"""From sources to the engine's data sets for SFT and pre-training.
+
+They are built before any weight is read, so that bad data is reported early.
+"""
 
 import json
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-import torch
 
 from burnish._native import engine
 from burnish.console import note, say
-from burnish.data import EncodeOptions, Rows, encode, read_rows
-from burnish.data.prompts import Prompted, make_room
+from burnish.data import EncodeOptions, ReadOptions
+from burnish.data.cache import Cache
+from burnish.data.mixture import Part, as_mixture, portions
+from burnish.data.reading import Reader
+from burnish.data.store import Need, Tokenised, tokenised
 from burnish.errors import InputError
-from burnish.options.training import ExampleOptions
-
-
-class Split(NamedTuple):
-    """Rows that are yet to be read: the arguments of `read_rows`."""
-
-    source: Any
-    split: str
-    config: str | None = None
-    name: str = "dataset"
-
-    @classmethod
-    def of(cls, source: Any, training: bool) -> "Split":
-        """A trainer's train_dataset or eval_dataset."""
-        if not training and isinstance(source, Mapping) and len(source) > 1:
-            names = ", ".join(map(str, source))
-            raise InputError(f"eval_dataset holds several data sets: {names}. Give one of them.")
-        if isinstance(source, cls):
-            return source
-        name = "train_dataset" if training else "eval_dataset"
-        return cls(source, "train" if training else "test", name=name)
-
-    def read(self) -> Rows:
-        return read_rows(self.source, split=self.split, config=self.config, name=self.name)
+from burnish.lazy_tokenizer import LazyTokenizer
+from burnish.options.data import DataOptions
+from burnish.options.training import ExampleOptions, PretrainConfig, TrainingConfig
+from burnish.summary import about, common_notices, count_lines, overlap_notices, share
 
 
 def check_max_length(max_length: int | None) -> int:
@@ -45,109 +30,240 @@ def check_max_length(max_length: int | None) -> int:
     return max_length or 0
 
 
-def say_counts(title: str, counts: dict[str, Any], dropped: str, packing: bool = False) -> None:
-    packed = f" packed into {counts['rows']:,}" if packing else ""
-    supervised = f", {count:,} supervised" if (count := counts["supervised_tokens"]) else ""
-    say(
-        f"{title}: {counts['examples']:,} rows{packed}, {counts['dropped_rows']:,} dropped, "
-        f"{counts['truncated_rows']:,} truncated; {counts['tokens']:,} tokens{supervised}"
+def read_options(args: DataOptions) -> ReadOptions:
+    if args.dataset_num_proc is not None and args.dataset_num_proc < 0:
+        raise InputError(f"dataset_num_proc must be 1 or more, but is {args.dataset_num_proc}.")
+    return ReadOptions(
+        args.dataset_encoding,
+        args.dataset_columns or {},
+        getattr(args, "dataset_text_field", "text"),
+        args.text_sample_by,
+        args.max_row_size,
     )
-    if counts["dropped_rows"]:
-        more = "; ..." if counts["dropped_rows"] > len(counts["dropped"]) else ""
-        note(f"{dropped}: {'; '.join(counts['dropped'])}{more}")
+
+
+def order_seed(args: Any) -> int:
+    return int(args.seed if args.data_seed is None else args.data_seed)
+
+
+def open_cache(args: DataOptions) -> Cache | None:
+    return Cache.open(args.dataset_cache_dir) if args.dataset_cache else None
+
+
+def lazy_tokenizer(given: Any, args: Any, cache: Cache | None) -> LazyTokenizer:
+    return LazyTokenizer(
+        given,
+        cache,
+        template=args.chat_template_path,
+        eos_token=args.eos_token,
+        new_tokens=getattr(args, "new_tokens", None) or (),
+        new_special_tokens=getattr(args, "new_special_tokens", None) or (),
+    )
 
 
 class Examples:
-    """Built before any weight is read, so that bad data is reported early."""
+    """One data set: some sources' tokens, mixed, cut and packed."""
 
     def __init__(
         self,
-        data: Split,
-        tokenizer: Any,
-        args: ExampleOptions,
-        *,
+        preparer: "Preparer",
+        sources: list[tuple[str, Tokenised, str]],
         packing: bool,
-        formatting_func: Callable[..., Any] | None = None,
+        mixing: str = "{}",
         shuffle_seed: int | None = None,
     ) -> None:
-        max_length = check_max_length(args.max_length)
-        how = EncodeOptions(
+        """Each source is a label, its tokens, and the portion of them to use."""
+        self.sources, self.mixing, self.shuffle_seed = sources, mixing, shuffle_seed
+        self.tokenizer, self.cache = preparer.tokenizer, preparer.cache
+        self.stop_token_ids = list(
+            dict.fromkeys(i for _, s, _ in sources for i in s.stop_token_ids)
+        )
+        self.notices = list(dict.fromkeys(n for _, source, _ in sources for n in source.notices))
+        self.skipped = sum(source.skipped for _, source, _ in sources)
+        args, eos = preparer.args, self.tokenizer.id_of("eos")
+        self.options: dict[str, Any] = {
+            "max_length": check_max_length(args.max_length),
+            "truncation_mode": args.truncation_mode,
+            "packing": packing,
+            "packing_strategy": args.packing_strategy.replace("bfd-requeue", "bfd_split"),
+            "tighten": True,
+            "stop_token_ids": self.stop_token_ids or [eos] * (eos is not None),
+        }
+        self.dataset = self.build()
+
+    def build(self, **changes: Any) -> engine.Dataset:
+        options, seed = json.dumps(self.options | changes), self.shuffle_seed
+        keys = [(source.key, portion) for _, source, portion in self.sources]
+        cached = self.cache and all(key for key, _ in keys)
+        path = (
+            self.cache.path(".rows", keys, self.mixing, options, seed)
+            if self.cache and cached
+            else None
+        )
+        return engine.Dataset.mixed(
+            [(source.corpus, portion) for _, source, portion in self.sources],
+            self.mixing,
+            options,
+            path,
+            None if seed is None else np.random.default_rng(abs(seed)).shuffle,
+        )
+
+    @property
+    def packed_to(self) -> int:
+        return int(self.options["max_length"] * self.options["packing"])
+
+    def fit(self, positions: int | None) -> None:
+        """Cuts the data set to what a model can read."""
+        if positions and self.dataset.summary["longest"] > positions:
+            note(f"the model has {positions} positions, so max_length is lowered to {positions}.")
+            self.options["max_length"] = positions
+            self.dataset = self.build()
+
+    def shares(self) -> list[dict[str, Any]]:
+        """What each source adds, and how often its rows come in an epoch."""
+        shares = []
+        for (label, source, portion), counts in zip(
+            self.sources, self.dataset.survey["sources"], strict=True
+        ):
+            own = len(source.corpus) - json.loads(portion).get("first", 0)
+            shares.append({"name": label, **counts, "passes": counts["rows"] / max(own, 1)})
+        return shares
+
+    def warnings(self, train: "Examples | None" = None) -> list[str]:
+        """Held-out data is given `train`, and then its stop tokens do not matter."""
+        counts, survey = self.dataset.summary, self.dataset.survey
+        rows, long = counts["examples"], self.options["truncation_mode"] == "drop"
+        found = common_notices(
+            self.dataset, f"dropped, {'too long or ' * long}with no token to learn from"
+        )
+        limit = self.options["max_length"]
+        found += about(
+            survey["truncated"], rows, f"cut to {limit:,} tokens. Raise max_length to keep all."
+        )
+        if train:
+            return found + overlap_notices(self.dataset, train.dataset) + self.notices
+        stops = self.tokenizer.names(self.options["stop_token_ids"])
+        if survey["unstopped"]["count"] == rows - counts["dropped_rows"]:
+            mend = "Raise max_length" if counts["truncated_rows"] else "End each row with it"
+            found.append(
+                f"the stop token {stops} is never trained, so the model will not learn to "
+                f"stop. {mend}."
+            )
+        else:
+            found += about(
+                survey["unstopped"], rows, f"the stop token {stops} is cut off or not trained."
+            )
+        return found + self.notices
+
+    def share_lines(self) -> list[str]:
+        tokens = self.dataset.summary["tokens"]
+        return [
+            f"  {part['name'] or 'a file'}: {part['rows']:,} rows, "
+            f"{share(part['tokens'], tokens)} of the "
+            f"tokens, {part['passes']:.2f} passes an epoch"
+            for part in (self.shares() if len(self.sources) > 1 else ())
+        ]
+
+    def report(self, title: str, train: "Examples | None" = None) -> None:
+        lines = count_lines(title, self.dataset, self.packed_to, self.skipped) + self.share_lines()
+        say("\n".join(lines))
+        note(*self.warnings(train))
+
+
+HeldOut = dict[str, Examples]  # An only data set that has no name is under "".
+
+
+class Preparer:
+    def __init__(
+        self,
+        tokenizer: LazyTokenizer,
+        args: ExampleOptions,
+        cache: Cache | None,
+        formatting_func: Callable[..., Any] | None = None,
+    ) -> None:
+        check_max_length(args.max_length)
+        self.tokenizer, self.args, self.cache = tokenizer, args, cache
+        self.reading = read_options(args)
+        self.encoding = EncodeOptions(
             dataset_text_field=args.dataset_text_field,
             completion_only_loss=args.completion_only_loss,
             assistant_only_loss=args.assistant_only_loss,
             formatting_func=formatting_func,
             special_tokens_in_text=args.special_tokens_in_text,
+            split_turns=args.split_turns,
+            documents=isinstance(args, PretrainConfig),
+            skip_bad_rows=args.skip_bad_rows,
+            workers=args.dataset_num_proc,
+            now=tokenizer.now,
         )
-        self.encoded = encode(data.read(), tokenizer, how)
-        self.shuffle_seed = shuffle_seed
-        self.options: dict[str, Any] = {
-            "max_length": max_length,
-            "truncation_mode": args.truncation_mode,
-            "packing": packing,
-            "packing_strategy": args.packing_strategy.replace("bfd-requeue", "bfd_split"),
+        asked = getattr(args, "eval_packing", None)
+        self.eval_packing = args.packing if asked is None else asked
+
+    def _tokens(
+        self, parts: list[Part], need: Need | None = None
+    ) -> list[tuple[str, Tokenised, float]]:
+        """A source of several Megatron files shares its weight among them by their sizes."""
+        readers = [Reader(part.split, self.reading) for part in parts]  # All are found first.
+        sources = []
+        for part, reader in zip(parts, readers, strict=True):
+            files = tokenised(reader, self.tokenizer, self.encoding, self.cache, need)
+            sizes = [
+                f.corpus.tokens if self.args.mix_unit == "tokens" else len(f.corpus) for f in files
+            ]
+            for file, size in zip(files, sizes, strict=True):
+                weight = 1 if part.weight is None else part.weight
+                sources.append((part.label, file, weight * size / max(sum(sizes), 1)))
+        return sources
+
+    def _by_label(self, sources: list[tuple[str, Tokenised, str]]) -> HeldOut:
+        return {
+            label: Examples(self, [s for s in sources if s[0] == label], self.eval_packing)
+            for label in dict.fromkeys(label for label, _, _ in sources)
         }
-        self.dataset = self._build()
 
-    def _build(self) -> engine.Dataset:
-        data = self.encoded
-        tokens, labels, offsets, places = data.tokens, data.labels, data.offsets, data.places
-        if self.shuffle_seed is not None:
-            order = np.random.default_rng(abs(self.shuffle_seed)).permutation(len(places))
-            starts, lengths = offsets[order], np.diff(offsets)[order]
-            offsets = np.concatenate([[0], lengths.cumsum()])
-            index = np.repeat(starts - offsets[:-1], lengths) + np.arange(len(tokens))
-            tokens, labels, places = tokens[index], labels[index], places[order]
-        return engine.Dataset(
-            torch.from_numpy(tokens),
-            torch.from_numpy(labels),
-            torch.from_numpy(offsets),
-            torch.from_numpy(places),
-            data.place_prefix,
-            json.dumps(self.options),
+    def held_out(self, source: Any) -> HeldOut:
+        parts = as_mixture(source, training=False)[1]
+        return self._by_label([(label, tokens, "{}") for label, tokens, _ in self._tokens(parts)])
+
+    def training(self, source: Any) -> tuple[Examples, HeldOut]:
+        """The training data, and what test_split_size holds out of it."""
+        args: Any = self.args
+        mixture, parts = as_mixture(source, training=True)
+        note(*mixture.notices(args))
+        need = None
+        if isinstance(args, TrainingConfig) and args.max_steps > 0:
+            limit, packing = self.args.max_length or 0, self.args.packing
+            splits = packing and self.args.packing_strategy != "bfd"
+            need = Need(args.rows_needed, limit, packing and limit > 0, splits)
+        sources = self._tokens(parts, need)
+        sizes, weights = (
+            [len(s.corpus) for _, s, _ in sources],
+            [weight for _, _, weight in sources],
         )
-
-    def for_model(self, model: engine.Model, title: str) -> engine.Dataset:
-        """The data set, cut to what the model can read. Prints its counts."""
-        limit = model.max_positions
-        if limit and self.dataset.summary["longest"] > limit:
-            note(f"the model has {limit} positions, so max_length is lowered to {limit}.")
-            self.options["max_length"] = limit
-            self.dataset = self._build()
-        dropped = "dropped, with no token to learn from"
-        say_counts(title, self.dataset.summary, dropped, self.options["packing"])
-        note(*self.encoded.notices)
-        return self.dataset
-
-
-class PromptExamples:
-    """Prompts with their answers. Like `Examples`, built before any weight is read."""
-
-    def __init__(self, encoded: Prompted, max_length: int) -> None:
-        self.rows, self.stop_token_ids = encoded.rows, encoded.stop_token_ids
-        self.encoded, self.max_length = encoded, max_length
-        self.dataset = self._build(max_length)
-
-    def _build(self, max_length: int) -> engine.Prompts:
-        examples = self.encoded.examples
-        runs = [run for example in examples for run in example.runs]
-        return engine.Prompts(
-            torch.from_numpy(np.concatenate(runs)),
-            torch.tensor([0, *map(len, runs)]).cumsum(0),
-            len(examples[0].runs) - 1,
-            [example.label for example in examples if example.label is not None],
-            torch.tensor([self.rows.places[example.row] for example in examples]),
-            self.rows.place_prefix,
-            max_length,
+        seed = order_seed(args)
+        kept, held = portions(sizes, weights, args.test_split_size, seed)
+        train = Examples(
+            self,
+            [(label, tokens, own) for (label, tokens, _), own in zip(sources, kept, strict=True)],
+            args.packing,
+            mixture.options(args, seed),
+            args.seed if args.shuffle_dataset else None,
         )
+        quiet = [
+            (label, Tokenised(s.corpus, s.key, [], s.stop_token_ids)) for label, s, _ in sources
+        ]
+        return train, self._by_label([(*s, own) for s, own in zip(quiet, held, strict=True) if own])
 
-    def fit(self, positions: int | None, title: str) -> None:
-        """Cuts the data set to what the models can read. Prints its counts."""
-        if positions and self.dataset.summary["longest"] >= positions:
-            note(f"the model has {positions} positions, so no row is longer than that.")
-            limit = min(positions, self.max_length or positions)
-            if self.encoded.keeps_answers:
-                make_room(self.encoded, limit)
-            self.dataset = self._build(limit)
-        say_counts(title, self.dataset.summary, "dropped")
-        note(*self.encoded.notices)
-        self.encoded.examples.clear()  # The engine has its own copy.
+
+def title_of(label: str) -> str:
+    return f"eval {label}".strip()
+
+
+def for_engine(
+    held_out: HeldOut, positions: int | None, train: Examples | None = None
+) -> dict[str, engine.Dataset]:
+    """Cuts each data set to what the model can read, and prints its counts."""
+    for label, examples in held_out.items():
+        examples.fit(positions)
+        examples.report(title_of(label), train)
+    return {label: examples.dataset for label, examples in held_out.items()}

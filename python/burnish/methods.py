@@ -11,9 +11,10 @@ from burnish._native import engine
 from burnish.console import note
 from burnish.data import EncodeOptions, Rows, prompts
 from burnish.errors import InputError
-from burnish.examples import PromptExamples, Split, check_max_length
+from burnish.examples import check_max_length
 from burnish.model import AutoModelForCausalLM
 from burnish.options.methods import DPOConfig, KTOConfig, MethodConfig, ReferenceConfig
+from burnish.prompt_examples import PromptExamples, read_held_out, read_training
 from burnish.sources import Source
 from burnish.tokenizer import check_same_tokens
 from burnish.trainer import Trainer, find_source, refuse_unsupported
@@ -31,15 +32,25 @@ class MethodTrainer(Trainer):
     def _max_length(self) -> int:
         return check_max_length(getattr(self.args, "max_length", None))
 
-    def _examples(self, source: Any, training: bool) -> PromptExamples:
-        how = EncodeOptions(special_tokens_in_text=self.args.special_tokens_in_text)
-        encoded = self._encode(Split.of(source, training).read(), how, training)
-        return PromptExamples(encoded, self._max_length)
+    def _encoded(self, rows: Rows, training: bool = False) -> prompts.Prompted:
+        how = EncodeOptions(
+            special_tokens_in_text=self.args.special_tokens_in_text,
+            workers=self.args.dataset_num_proc,
+            now=self._tokenizer.now,
+        )
+        return self._encode(rows, how, training)
+
+    def _held_out_examples(self, source: Any) -> PromptExamples:
+        rows, labels, skipped = read_held_out(source, self.args, self._encoded)
+        return PromptExamples(self._encoded(rows), self._max_length, labels, skipped)
 
     def _read(self, train_dataset: Any, eval_dataset: Any, **more: Any) -> None:
         engine.check_method(self.args.NAME, json.dumps(self.args.for_method() | more))
-        self._train = self._examples(train_dataset, training=True)
-        self._held_out = None if eval_dataset is None else self._examples(eval_dataset, False)
+        rows, held, skipped = read_training(train_dataset, self.args, self._encoded)
+        self._train = PromptExamples(self._encoded(rows, True), self._max_length, None, skipped)
+        self._held_out = held and PromptExamples(self._encoded(held[0]), self._max_length, held[1])
+        if eval_dataset is not None:
+            self._held_out = self._held_out_examples(eval_dataset)
 
     def _loader(self, model: Any, source: Source) -> Callable[[], engine.Model]:
         """Holds no reference to the trainer, as Python cannot free a cycle through the engine."""
@@ -59,21 +70,21 @@ class MethodTrainer(Trainer):
         if second is model and isinstance(model, AutoModelForCausalLM):
             raise InputError(f"{argument} is the model that is being trained. Load it again.")
         source = find_source(second, argument, revision)
-        check_same_tokens(self.processing_class, source, argument)
+        check_same_tokens(self._tokenizer.loaded, source, argument)
         return source
 
     def _make(self, options: dict[str, Any], second: Any = None, **parts: Any) -> None:
         """`second` is another model that has to read every row."""
         models = filter(None, (self.model.native, second))
         self._positions = min(filter(None, (m.max_positions for m in models)), default=None)
-        self._train.fit(self._positions, "train")
+        self._train.fit(self._positions)
         if self._held_out:
-            self._held_out.fit(self._positions, "eval")
+            self._held_out.fit(self._positions, self._train)
         self._method = engine.Method(
             self.args.NAME,
             self.model.native,
             self._train.dataset,
-            self._held_out.dataset if self._held_out else None,
+            self._held_out.for_engine() if self._held_out else None,
             json.dumps(self.args.for_method() | options),
             **{"load_reference": self._loader(None, self._source), **parts},
         )
@@ -84,12 +95,14 @@ class MethodTrainer(Trainer):
     def _evaluate(self, eval_dataset: Any) -> dict[str, float]:
         if eval_dataset is None:
             return self._measure(None)
-        data = self._examples(eval_dataset, training=False)
-        data.fit(self._positions, "eval")
+        data = self._held_out_examples(eval_dataset)
+        data.fit(self._positions, self._train)
         return self._measure(data)
 
     def _measure(self, data: PromptExamples | None) -> dict[str, float]:
-        return self._method.evaluate(data.dataset if data else None, self.args.micro_batch_tokens)
+        return self._method.evaluate(
+            data.for_engine() if data else None, self.args.micro_batch_tokens
+        )
 
 
 class PreferenceTrainer(MethodTrainer):
@@ -105,10 +118,11 @@ class PreferenceTrainer(MethodTrainer):
         eval_dataset: Any = None,
         processing_class: Any = None,
         peft_config: Any = None,
+        callbacks: Any = None,
         **others: Any,
     ) -> None:
         refuse_unsupported(others, "ref_model")
-        super().__init__(model, args, processing_class, train_dataset, eval_dataset)
+        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks)
         if ref_model is not None and not self.args.has_reference:
             note("no effect from ref_model: this loss_type has no reference.")
             ref_model = None
@@ -134,7 +148,7 @@ class DPOTrainer(PreferenceTrainer):
     CONFIG = DPOConfig
 
     def _encode(self, rows: Rows, how: EncodeOptions, training: bool) -> prompts.Prompted:
-        return prompts.pairs(rows, self.processing_class, how)
+        return prompts.pairs(rows, self._tokenizer.loaded, how)
 
 
 class KTOTrainer(PreferenceTrainer):
@@ -143,7 +157,7 @@ class KTOTrainer(PreferenceTrainer):
     CONFIG = KTOConfig
 
     def _encode(self, rows: Rows, how: EncodeOptions, training: bool) -> prompts.Prompted:
-        data = prompts.labelled(rows, self.processing_class, how)
+        data = prompts.labelled(rows, self._tokenizer.loaded, how)
         if training:
             limit = self._max_length or np.inf
             kept = [example for example in data.examples if len(example.runs[0]) < limit]

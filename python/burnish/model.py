@@ -35,7 +35,12 @@ class AutoModelForCausalLM:
             dtype = "bfloat16" if source.dtype == "bfloat16" else "float32"
         self.source = source
         self.generation_config = Settings(**source.generation_config)
-        self.native = engine.Model(str(source.folder), str(dtype), device, exact)
+        if source.fresh:
+            self.native = engine.Model.random(
+                source.fresh, source.seed % 2**64, str(dtype), device, True
+            )
+        else:
+            self.native = engine.Model(str(source.folder), str(dtype), device, exact)
         if source.adapter:
             self.native.load_adapter(str(source.adapter))
         self.config = Config(**json.loads(self.native.config_json))
@@ -50,6 +55,20 @@ class AutoModelForCausalLM:
         note(*options.notices())
         device = pick_device(options.device, plugin=options.device_plugin)
         return cls(Source.find(name, options.revision, weights=True), options.dtype, device)
+
+    @classmethod
+    def from_config(cls, config: Any, seed: int = 42, **given: Any) -> "AutoModelForCausalLM":
+        """A model with its family's initial weights, from a dict or a config of transformers."""
+        options = LoadOptions(**given)
+        note(*options.notices())
+        device = pick_device(options.device, plugin=options.device_plugin)
+        return cls(Source.of_config(config, seed), options.dtype, device)
+
+    def resize_token_embeddings(self, new_num_tokens: int, *, seed: int = 42) -> None:
+        """Adds rows to the embedding and the head, near the mean of the others."""
+        if new_num_tokens != self.native.vocab_size:
+            self.native = self.native.with_vocabulary(new_num_tokens, seed % 2**64)
+            self.config = Config(**json.loads(self.native.config_json))
 
     @property
     def device(self) -> torch.device:

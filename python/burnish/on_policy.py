@@ -7,12 +7,12 @@ from burnish._native import engine
 from burnish.console import note
 from burnish.data import EncodeOptions, Rows, prompts
 from burnish.errors import InputError
-from burnish.examples import PromptExamples
 from burnish.generation import id_list, stop_test
 from burnish.methods import MethodTrainer
 from burnish.options.inference import LoadOptions
 from burnish.options.methods import GKDConfig, GRPOConfig
 from burnish.progress import Display
+from burnish.prompt_examples import PromptExamples
 from burnish.samples import Samples
 from burnish.scoring import Rewards
 from burnish.trainer import refuse_unsupported
@@ -29,7 +29,7 @@ ALL_ALIKE = (
 
 class SamplingTrainer(MethodTrainer):
     def _make_sampling(self, rewards: Rewards | None, stops: Any = None, **parts: Any) -> None:
-        self._samples = Samples(self.processing_class, self.args, self.state, rewards)
+        self._samples = Samples(self._tokenizer.loaded, self.args, self.state, rewards)
         self._samples.rows = {True: self._train.rows}
         if self._held_out:
             self._samples.rows[False] = self._held_out.rows
@@ -76,13 +76,14 @@ class GRPOTrainer(SamplingTrainer):
         reward_processing_classes: Any = None,
         *,
         peft_config: Any = None,
+        callbacks: Any = None,
         **others: Any,
     ) -> None:
         refuse_unsupported(others, "reward_funcs", "reward_processing_classes")
-        super().__init__(model, args, processing_class, train_dataset, eval_dataset)
+        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks)
         generation = self.args.generation
-        stop = stop_test(generation.stop_strings, self.processing_class)
-        size = len(self.processing_class)
+        stop = stop_test(generation.stop_strings, self._tokenizer.loaded)
+        size = len(self._tokenizer.loaded)
         if stray := [i for i in id_list(generation.eos_token_id) if not 0 <= i < size]:
             raise InputError(f"eos_token_id {stray[0]} is no token. Give ids from 0 to {size - 1}.")
         self._rewards = Rewards(reward_funcs, reward_processing_classes)
@@ -93,7 +94,7 @@ class GRPOTrainer(SamplingTrainer):
 
     def _encode(self, rows: Rows, how: EncodeOptions, training: bool) -> prompts.Prompted:
         variables = self.args.chat_template_kwargs
-        data = prompts.prompts_alone(rows, self.processing_class, how, variables)
+        data = prompts.prompts_alone(rows, self._tokenizer.loaded, how, variables)
         self._rewards.check(data.rows)
         return data
 
@@ -130,10 +131,11 @@ class GKDTrainer(SamplingTrainer):
         eval_dataset: Any = None,
         processing_class: Any = None,
         peft_config: Any = None,
+        callbacks: Any = None,
         **others: Any,
     ) -> None:
         refuse_unsupported(others, "teacher_model")
-        super().__init__(model, args, processing_class, train_dataset, eval_dataset)
+        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks)
         named = self.args.teacher_model_name_or_path
         if (teacher := teacher_model or named) is None:
             raise InputError("GKDTrainer needs a teacher_model, or teacher_model_name_or_path.")
@@ -150,4 +152,4 @@ class GKDTrainer(SamplingTrainer):
         self._make_sampling(None, second=loaded, teacher=loaded)
 
     def _encode(self, rows: Rows, how: EncodeOptions, training: bool) -> prompts.Prompted:
-        return prompts.last_messages(rows, self.processing_class, how, self._max_length)
+        return prompts.last_messages(rows, self._tokenizer.loaded, how, self._max_length)

@@ -1,5 +1,6 @@
 """Shows a run's progress, and turns the first Ctrl-C or SIGTERM into a request to stop."""
 
+import re
 import signal
 import sys
 import threading
@@ -51,7 +52,8 @@ class Display:
 
     def on_log(self, line: dict[str, float]) -> None:
         if self.bar.disable or "loss" not in line:
-            figures = [f"{name} {line[name]:.4g}" for name in SHOWN if name in line]
+            by_source = [name for name in line if re.fullmatch(r"eval_[\w-]+_loss", name)]
+            figures = [f"{name} {line[name]:.4g}" for name in (*SHOWN, *by_source) if name in line]
             pace = [self.pace] if "loss" in line else []
             say("  ".join([f"step {line['step']:.0f}/{self.total_steps}", *figures, *pace]))
 

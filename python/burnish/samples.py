@@ -8,11 +8,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from burnish.callbacks import TrainerState
 from burnish.console import say
 from burnish.data import Rows
 from burnish.options.methods import MethodConfig
 from burnish.scoring import Rewards
-from burnish.trainer import TrainerState
 
 KEPT = 32  # Samples written for each logged step and each evaluation.
 
@@ -100,5 +100,5 @@ class Samples:
 
 
 def _prompt(row: Any) -> Any:
-    messages = row.get("messages") or row.get("conversations") or []
+    messages = row.get("messages") or []
     return messages[:-1] if row.get("prompt") is None else row["prompt"]

@@ -1,12 +1,25 @@
 """Supervised fine-tuning."""
 
+import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from burnish._native import engine
-from burnish.examples import Examples, Split
+from burnish.console import note
+from burnish.errors import InputError
+from burnish.examples import Preparer, for_engine
+from burnish.model import AutoModelForCausalLM
 from burnish.options.training import SFTConfig
+from burnish.sources import read_json
 from burnish.trainer import Trainer, refuse_unsupported
+
+
+def _fingerprint_in(checkpoint: Path) -> str | None:
+    with suppress(InputError, LookupError, TypeError):
+        return str(read_json(checkpoint / "burnish_state.json")["fixed"]["the data's fingerprint"])
+    return None
 
 
 class SFTTrainer(Trainer):
@@ -25,34 +38,58 @@ class SFTTrainer(Trainer):
         processing_class: Any = None,
         peft_config: Any = None,
         formatting_func: Callable[..., Any] | None = None,
+        callbacks: Any = None,
         **others: Any,
     ) -> None:
         refuse_unsupported(others, "formatting_func")
-        super().__init__(model, args, processing_class, train_dataset, eval_dataset)
+        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks)
         self.formatting_func = formatting_func
-        train = self._examples(train_dataset, training=True)
-        held_out = None if eval_dataset is None else self._examples(eval_dataset, training=False)
-        self._load(model, peft_config, list(train.encoded.stop_token_ids))
-        self._train_data = train.for_model(self.model.native, "train")
-        self._eval_data = held_out.for_model(self.model.native, "eval") if held_out else None
+        self._preparer = Preparer(self._tokenizer, self.args, self._cache, formatting_func)
+        self._train, held_out = self._preparer.training(train_dataset)
+        held_out = held_out if eval_dataset is None else self._preparer.held_out(eval_dataset)
+        self._most_id = max(e.dataset.survey["most_id"] for e in (self._train, *held_out.values()))
+        self._load(model, peft_config, self._train.stop_token_ids)
+        self._train.fit(self.model.native.max_positions)
+        self._train.report("train")
+        self._train_data = self._train.dataset
+        self._eval_data = for_engine(held_out, self.model.native.max_positions, self._train)
 
-    def _examples(self, source: Any, training: bool) -> Examples:
-        args = self.args
-        return Examples(
-            Split.of(source, training),
-            self.processing_class,
-            args,
-            packing=args.packing if training or args.eval_packing is None else args.eval_packing,
-            formatting_func=self.formatting_func,
-            shuffle_seed=args.seed if training and args.shuffle_dataset else None,
-        )
+    def _vocabulary_for(self, size: int) -> int:
+        """A model of `size` tokens gains those added to its tokenizer, if they are used."""
+        tokenizer = self._tokenizer
+        asked = self.args.new_tokens or self.args.new_special_tokens
+        used = tokenizer.first_added_id <= size <= self._most_id < tokenizer.size
+        return max(size, tokenizer.size) if asked or used else size
+
+    def _adjust(self, model: AutoModelForCausalLM, adapted: bool) -> None:
+        size = model.native.vocab_size
+        if adapted and (
+            self.args.new_tokens
+            or self.args.new_special_tokens
+            or self._vocabulary_for(size) > size
+        ):
+            raise InputError(
+                "the tokenizer has new tokens, and LoRA leaves their embeddings frozen. Train in "
+                "full, or leave the tokens out."
+            )
+        if (wanted := self._vocabulary_for(size)) > size:
+            model.resize_token_embeddings(wanted, seed=self.args.seed)
+            note(f"the embeddings grew from {size:,} to {wanted:,} tokens.")
 
     def _start(self, options: str, files: Mapping[str, bytes]) -> engine.Trainer:
-        return engine.Trainer(self.model.native, self._train_data, self._eval_data, options, files)
+        data = self._train_data
+        if self._train.packed_to and (resume := json.loads(options)["resume_from_checkpoint"]):
+            saved = set(map(_fingerprint_in, self._checkpoints(resume))) - {None}
+            if saved and data.fingerprint not in saved:
+                # A run that began on rows of plain best fit goes on with them.
+                plain = self._train.build(tighten=False)
+                data = plain if plain.fingerprint in saved else data
+        return engine.Trainer(self.model.native, data, self._eval_data, options, files)
 
     def _evaluate(self, eval_dataset: Any) -> dict[str, float]:
         data, model = self._eval_data, self.model.native
         if eval_dataset is not None:
-            data = self._examples(eval_dataset, training=False).for_model(model, "eval")
-        assert data is not None
+            data = for_engine(
+                self._preparer.held_out(eval_dataset), model.max_positions, self._train
+            )
         return engine.evaluate(model, data, self.args.micro_batch_tokens)

@@ -1,6 +1,7 @@
 """Finds the files behind a model's name: a folder, a hub model, or an adapter and its base."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partialmethod
 from pathlib import Path
@@ -65,6 +66,16 @@ class Source:
     revision: str | None
     folder: Path
     adapter: Path | None
+    fresh: str | None = None  # the text of a config whose weights are drawn, and not read
+    seed: int = 0  # of those
+
+    @classmethod
+    def of_config(cls, config: Any, seed: int) -> "Source":
+        """From a dict, or a config of transformers."""
+        fields = dict(config) if isinstance(config, Mapping) else config.to_dict()
+        return cls(
+            "the config", None, Path("(no folder)"), None, json.dumps(fields, default=str), seed
+        )
 
     @classmethod
     def find(cls, name: str | Path, revision: str | None = None, weights: bool = False) -> "Source":
@@ -111,7 +122,9 @@ class Source:
 
     @property
     def config(self) -> dict[str, Any]:
-        return read_json(self.folder / "config.json")
+        return (
+            dict(json.loads(self.fresh)) if self.fresh else read_json(self.folder / "config.json")
+        )
 
     @property
     def dtype(self) -> str:
@@ -120,7 +133,7 @@ class Source:
 
     @property
     def generation_config(self) -> dict[str, Any]:
-        if folder := self.holder("generation_config.json"):
+        if not self.fresh and (folder := self.holder("generation_config.json")):
             return read_json(folder / "generation_config.json")
         config = self.config
         names = ("bos_token_id", "eos_token_id", "pad_token_id")

@@ -55,7 +55,8 @@ def configure(tokenizer: Any, chat_template_path: str | None, eos_token: str | N
         if missing := [token for token in markers if token not in known]:
             raise InputError(
                 f"the template of {chat_template_path} needs tokens that this model lacks: "
-                f"{', '.join(missing)}. Give a .jinja file that uses the model's own tokens."
+                f"{', '.join(missing)}. Give a .jinja file that uses the model's own tokens, or "
+                "add them with new_special_tokens."
             )
         tokenizer.chat_template, eos_token = template, eos_token or donor.eos_token
     if eos_token is not None:

@@ -5,29 +5,30 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from burnish._native import engine
 from burnish.adapter import adapter_json
+from burnish.callbacks import Callbacks, TrainerState
 from burnish.console import note, say, size
 from burnish.deepspeed import apply_deepspeed
 from burnish.devices import describe_kernels, pick_device
 from burnish.errors import InputError, RunError
+from burnish.examples import lazy_tokenizer, open_cache
 from burnish.generation import id_list
 from burnish.model import AutoModelForCausalLM
 from burnish.options.base import unknown
 from burnish.options.inference import LoadOptions
 from burnish.options.training import TrainingConfig
 from burnish.progress import Display, stop_requests
+from burnish.reporting import Reports, chosen_trackers
 from burnish.sources import Source
-from burnish.tokenizer import configure, load_tokenizer, tokenizer_files
 
-ARGUMENTS = ("train_dataset", "eval_dataset", "processing_class", "peft_config")
+ARGUMENTS = ("train_dataset", "eval_dataset", "processing_class", "peft_config", "callbacks")
 # Arguments of TRL's trainers that would put Python inside the training loop.
 UNSUPPORTED = (
-    *("data_collator", "compute_loss_func", "compute_metrics", "callbacks", "optimizers"),
+    *("data_collator", "compute_loss_func", "compute_metrics", "optimizers"),
     *("optimizer_cls_and_kwargs", "preprocess_logits_for_metrics", "quantization_config"),
     *("formatting_func", "tools", "rollout_func", "environment_factory"),
 )
@@ -37,16 +38,6 @@ class TrainOutput(NamedTuple):
     global_step: int
     training_loss: float
     metrics: dict[str, float]
-
-
-@dataclass
-class TrainerState:
-    global_step: int = 0
-    max_steps: int = 0
-    best_metric: float | None = None
-    best_global_step: int | None = None
-    best_model_checkpoint: str | None = None
-    log_history: list[dict[str, float]] = field(default_factory=list)
 
 
 def refuse_unsupported(given: Mapping[str, Any], *own: str) -> None:
@@ -82,20 +73,32 @@ class Trainer(ABC):
     model: AutoModelForCausalLM
 
     def __init__(
-        self, model: Any, args: Any, processing_class: Any, train_dataset: Any, eval_dataset: Any
+        self,
+        model: Any,
+        args: Any,
+        processing_class: Any,
+        train_dataset: Any,
+        eval_dataset: Any,
+        callbacks: Any = None,
     ) -> None:
         args = self.CONFIG() if args is None else args
         if not isinstance(args, self.CONFIG):
             raise InputError(f"args must be a burnish.{self.CONFIG.__name__}, not a {type(args)}.")
         if train_dataset is None:
             raise InputError(f"{type(self).__name__} needs a train_dataset.")
-        if eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
-            raise InputError("eval_strategy and eval_on_start need an eval_dataset.")
+        self._has_eval_dataset = eval_dataset is not None or args.test_split_size is not None
+        if not self._has_eval_dataset and (args.eval_strategy != "no" or args.eval_on_start):
+            raise InputError(
+                "eval_strategy and eval_on_start need an eval_dataset, or test_split_size."
+            )
+        if eval_dataset is not None and args.test_split_size is not None:
+            raise InputError("there is both an eval_dataset and a test_split_size. Keep one.")
         self.args = args
-        self._has_eval_dataset = eval_dataset is not None
         note(*apply_deepspeed(args))
         self._dtype = args.compute_type
         self.state = TrainerState()
+        self._callbacks = Callbacks(callbacks, args, self.state)
+        chosen_trackers(args)
         if os.environ.get("WORLD_SIZE", "1") != "1":
             raise InputError("training runs in one process. Start it without a launcher.")
         loading = LoadOptions(**args.model_init_kwargs or {})
@@ -107,7 +110,7 @@ class Trainer(ABC):
         engine.learning_rates(self._options(None), 0)  # Checks every range, and computes nothing.
         # Whether the folder's contents may be replaced depends on the argument of train().
         engine.check_output_dir(args.folder, True, False)
-        self._source = find_source(model, "model", loading.revision)
+        self._source = self._find(model, loading.revision)
         if isinstance(model, AutoModelForCausalLM):
             asked = device != "auto" or args.use_cpu
             if asked and model.device.type != self._device.partition(":")[0]:
@@ -116,12 +119,15 @@ class Trainer(ABC):
                 )
         dtype = loading.dtype or args.dtype or "auto"
         self._save_dtype = self._source.dtype if dtype == "auto" else dtype
-        if processing_class is None:
-            processing_class = load_tokenizer(self._source)
-        configure(processing_class, args.chat_template_path, args.eos_token)
-        if processing_class.pad_token is None:  # Unused here, but saved as TRL saves it.
-            processing_class.pad_token = processing_class.eos_token
-        self.processing_class = processing_class
+        self._cache = open_cache(args)
+        self._brings_tokenizer = processing_class is not None
+        self._tokenizer = lazy_tokenizer(
+            processing_class if self._brings_tokenizer else self._find_tokenizer(),
+            args,
+            self._cache,
+        )
+        if args.resume_from_checkpoint or not args.overwrite_output_dir:
+            self._tokenizer.keep_date_of(self._checkpoints(args.resume_from_checkpoint))
         self._fixed = {name: repr(value) for name, value in args.fixed().items()}
 
     @abstractmethod
@@ -129,6 +135,39 @@ class Trainer(ABC):
 
     @abstractmethod
     def _evaluate(self, eval_dataset: Any) -> dict[str, float]: ...
+
+    def _find(self, model: Any, revision: str | None) -> Source:
+        return find_source(model, "model", revision)
+
+    def _find_tokenizer(self) -> Source:
+        return self._source
+
+    def _adjust(self, model: AutoModelForCausalLM, adapted: bool) -> None:  # noqa: B027
+        """Comes once the weights are read, and before an adapter is added."""
+
+    @property
+    def processing_class(self) -> Any:
+        """The tokenizer."""
+        return self._tokenizer.hand_out()
+
+    @processing_class.setter
+    def processing_class(self, tokenizer: Any) -> None:
+        self._tokenizer.hand_out(tokenizer)
+
+    def add_callback(self, callback: Any) -> None:
+        self._callbacks.add(callback)
+
+    def pop_callback(self, callback: Any) -> Any:
+        return self._callbacks.pop(callback)
+
+    remove_callback = pop_callback
+
+    def _checkpoints(self, resume: Any) -> list[Path]:
+        """Those that a run could go on from, the newest first."""
+        if isinstance(resume, str) and resume not in ("true", "auto"):
+            return [Path(resume).expanduser()]
+        found = Path(self.args.folder).glob("checkpoint-*")
+        return sorted(found, key=lambda path: (len(path.name), path.name), reverse=True)
 
     def _check_unchanged(self) -> None:
         for name, value in self.args.fixed().items():
@@ -147,25 +186,39 @@ class Trainer(ABC):
         else:
             exact = adapter is None and self._source.adapter is None
             model = AutoModelForCausalLM(self._source, self._dtype, self._device, exact)
+        self._adjust(model, bool(adapter) or model.native.has_adapter)
         if adapter and model.native.has_adapter:
             note("no effect from the LoRA settings: the model's own adapter is trained further.")
         elif adapter:
             model.native.add_adapter(adapter, self.args.seed)
         if model.native.has_adapter and (untrained := model.native.untrained_tokens(stop_ids)):
-            names = ", ".join(self.processing_class.convert_ids_to_tokens(untrained))
+            names = ", ".join(self._tokenizer.loaded.convert_ids_to_tokens(untrained))
             raise InputError(
                 f"the model was never trained to write {names}, and LoRA leaves that output row "
                 "frozen, so it could not learn to stop. Train in full, or choose an eos_token that "
                 "the model knows, with a chat template that uses it."
             )
         known = id_list(getattr(model.generation_config, "eos_token_id", None))
-        ends = [*stop_ids, *id_list(self.processing_class.eos_token_id), *known]
+        ends = [*stop_ids, *id_list(self._tokenizer.id_of("eos")), *known]
         model.generation_config.eos_token_id = list(dict.fromkeys(ends))
         model.save_dtype = self._save_dtype
         self.model = model
         describe_machine(model.native)
         trained, total = model.num_parameters(only_trainable=True), model.num_parameters()
         say(f"model: {model.config.model_type}, training {trained:,} of {total:,} parameters")
+        self._call_back("on_init_end")
+
+    def _call_back(self, event: str, **given: Any) -> None:
+        if self._callbacks.all:
+            absent = dict.fromkeys(
+                ("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader")
+            )
+            self._callbacks.extras = {
+                "model": self.model,
+                "processing_class": self._tokenizer.loaded,
+                **absent,
+            }
+            self._callbacks.call(event, **given)
 
     def train(self, resume_from_checkpoint: bool | str | Path | None = None) -> TrainOutput:
         """Trains, and saves the result in `output_dir`. Raises RunError if a signal stops it."""
@@ -180,7 +233,7 @@ class Trainer(ABC):
                 "Choose another output_dir."
             )
         options = self._options(resume, save_dtype=self._save_dtype)
-        files = tokenizer_files(self.processing_class) | self.model.generation_file()
+        files = self._tokenizer.files() | self.model.generation_file()
         run = self._start(options, files)
         plan = run.plan
         self.state.max_steps = plan["total_steps"]
@@ -206,6 +259,7 @@ class Trainer(ABC):
             self.model.source = Source.find(folder)  # The base of any adapter that is added later.
         self.state.log_history.append(result | {"step": step})
         say(f"saved: {args.folder}")
+        self._call_back("on_train_end")
         return TrainOutput(step, result["train_loss"], result)
 
     def _on_step(self, step: int) -> None:
@@ -213,19 +267,45 @@ class Trainer(ABC):
 
     def _on_log(self, line: dict[str, float]) -> None:
         self.state.log_history.append(line)
+        self._reports.log(line)
+        self._tell(line, evaluation="loss" not in line)
+
+    def _tell(self, line: dict[str, float], evaluation: bool) -> None:
+        figures = {name: value for name, value in line.items() if name != "step"}
+        self._call_back("on_log", logs=figures)
+        if evaluation:
+            self._call_back("on_evaluate", metrics=figures)
 
     def _run(self, run: engine.Trainer, display: Display) -> dict[str, float]:
+        def on_start(progress: dict[str, Any]) -> None:
+            vars(self.state).update(progress)
+            self._reports.begin(self.state.global_step)
+            callbacks.reset()
+            self._call_back("on_train_begin")
+            self._call_back("on_epoch_begin")
+
         def on_step(step: dict[str, float]) -> bool:
+            self.state.epoch = step["epoch"]
             self._on_step(int(step["step"]))
             display.on_step(step)
             return not signals
 
         def on_log(line: dict[str, float]) -> None:
-            self._on_log(line)
             display.on_log(line)
+            self._on_log(line)
 
-        with stop_requests() as signals, nullcontext() if display.bar.disable else display.bar:
-            return run.train(on_step, on_log, note, lambda: bool(signals))
+        callbacks, result = self._callbacks, {}
+        steer = callbacks.steer if callbacks.all else None
+        on_save = (lambda _: self._call_back("on_save")) if callbacks.want("on_save") else None
+        self._reports = Reports(self.args)
+        try:
+            with stop_requests() as signals, nullcontext() if display.bar.disable else display.bar:
+                result = run.train(
+                    on_step, on_log, note, lambda: bool(signals), on_start, steer, on_save
+                )
+        finally:
+            self._reports.end(succeeded=bool(result))
+        return result
 
     def evaluate(
         self, eval_dataset: Any = None, metric_key_prefix: str = "eval"
@@ -237,6 +317,7 @@ class Trainer(ABC):
         figures = self._evaluate(eval_dataset)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
         self.state.log_history.append(metrics | {"step": self.state.global_step})
+        self._tell(metrics, evaluation=True)
         return metrics
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
@@ -244,5 +325,5 @@ class Trainer(ABC):
         self.model.save_pretrained(
             output_dir or self.args.folder,
             overwrite=self.args.overwrite_output_dir,
-            files=tokenizer_files(self.processing_class),
+            files=self._tokenizer.files(),
         )

@@ -210,9 +210,12 @@ def test_an_adapter_on_a_model_just_trained_names_that_model(make_trainer, tmp_p
     assert_same_logits(second.model, loaded)
 
 
-def test_several_evaluation_sets_are_refused_and_not_cut_to_one(make_trainer):
-    with pytest.raises(InputError, match="validation, test"):
-        make_trainer().evaluate({"validation": CHATS, "test": CHATS})
+def test_several_evaluation_sets_each_get_a_loss(make_trainer):
+    trainer = make_trainer()
+    both = trainer.evaluate({"validation": CHATS[:2], "test": CHATS[2:]})
+    assert both["eval_validation_loss"] == trainer.evaluate(CHATS[:2])["eval_loss"]
+    assert both["eval_test_loss"] == trainer.evaluate(CHATS[2:])["eval_loss"]
+    assert both["eval_loss"] == pytest.approx(trainer.evaluate(CHATS)["eval_loss"], rel=1e-6)
 
 
 def test_rows_are_cut_to_the_positions_that_the_model_has(make_trainer, tiny_model, capsys):
@@ -245,7 +248,7 @@ def test_shuffling_reorders_whole_examples(make_trainer, tmp_path):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"callbacks": [object()]}, "callbacks is not supported"),
+        ({"callbacks": [object()]}, "the callback object has none of on_init_end"),
         ({"tokenizer": object()}, "processing_class"),
         ({"peft_confg": {}}, "nearest is 'peft_config'"),
         ({"peft_config": LoraConfig(lora_alfa=4)}, "lora_alfa"),

@@ -14,22 +14,9 @@ import tiny
 import torch
 import transformers
 
-from burnish.cli import main
 from burnish.progress import Display
 
 TEXTS = [f"{n} and {n} make {2 * n}." for n in range(12)]
-
-
-@pytest.fixture
-def burnish(capsys):
-    def run(*words, status=0):
-        capsys.readouterr()
-        code = main([str(word) for word in words])
-        out, err = capsys.readouterr()
-        assert code == status, err
-        return json.loads(out) if "--json" in words and not status else out, err
-
-    return run
 
 
 @pytest.fixture

@@ -4,102 +4,35 @@ import copy
 import json
 import random
 import re
-from importlib.util import find_spec
-from itertools import groupby, pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from chats import (
+    CHAT,
+    FAMILIES,
+    TOOL_CHAT,
+    TOOLS,
+    call,
+    examples,
+    reply,
+    run,
+    template,
+    tokenizer_for,
+    trained,
+    user,
+)
+from transformers import AutoTokenizer
 
 from burnish.data import EncodeOptions, encode, read_rows
 from burnish.errors import InputError
 
-TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 DEMO = Path(__file__).parents[2] / "examples" / "demo"
-# Each template's EOS, and the token that ends a plain reply.
-FAMILIES = {
-    "llama3": ("<|eot_id|>", "<|eot_id|>"),
-    "llama3_1": ("<|eot_id|>", "<|eot_id|>"),
-    "qwen2_5": ("<|endoftext|>", "<|im_end|>"),
-    "qwen3": ("<|im_end|>", "<|im_end|>"),
-    "gemma3": ("<eos>", "<end_of_turn>"),
-    "phi3": ("<|endoftext|>", "<|end|>"),
-    "glm4moe": ("<|endoftext|>", "<|user|>"),
-    "gptoss": ("<|return|>", "<|return|>"),
-    "deepseekv3": ("<\uff5cend▁of▁sentence\uff5c>",) * 2,
-    "smollm2": ("<|im_end|>", "<|im_end|>"),
-    "olmo3_think": ("<|endoftext|>", "<|endoftext|>"),
-}
-TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": "alarm",
-            "description": "Sets an alarm.",
-            "parameters": {"type": "object", "properties": {"at": {"type": "string"}}},
-        },
-    }
-]
-
-
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def reply(content, **more):
-    return {"role": "assistant", "content": content, **more}
-
-
-def call(arguments):
-    function = {"name": "alarm", "arguments": arguments}
-    return reply("", tool_calls=[{"type": "function", "function": function}])
-
-
-CHAT = [user("Say: red sky"), reply("red sky"), user("red sky"), reply("red sky at night")]
-TOOL_CHAT = [user("Wake me"), call({"at": "noon"}), {"role": "tool", "content": "RESULT"}]
-TOOL_CHAT.append(reply("Done"))
-
-
-def template(name):
-    return (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
-
-
-def tokenizer_for(name, text=None):
-    """A small byte-level BPE in which the template's control tokens are special."""
-    bpe = ByteLevelBPETokenizer()
-    bpe.train_from_iterator(["Colour: red sky at night\n\nassistant user"] * 9, show_progress=False)
-    control = r"<[|\uff5c][^<> ']+[|\uff5c]>|<(?:start|end)_of_turn>"
-    bpe.add_special_tokens(sorted(set(re.findall(control, template(name)))))
-    bpe.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
-    eos = FAMILIES[name][0]
-    return PreTrainedTokenizerFast(
-        tokenizer_object=bpe._tokenizer,
-        bos_token="<bos>",
-        eos_token=eos,
-        pad_token=eos,
-        chat_template=text or template(name),
-    )
 
 
 @pytest.fixture(scope="module")
 def smol():
     return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-
-
-def run(rows, tokenizer, **options):
-    return encode(read_rows(rows), tokenizer, EncodeOptions(**options))
-
-
-def examples(encoded):
-    bounds = pairwise(encoded.offsets)
-    return [(encoded.tokens[a:b].tolist(), encoded.labels[a:b].tolist()) for a, b in bounds]
-
-
-def trained(encoded, tokenizer):
-    runs = groupby(encoded.labels.tolist(), lambda label: label != -100)
-    return [tokenizer.decode(list(ids)) for is_trained, ids in runs if is_trained]
 
 
 def trl_examples(rows, tokenizer, folder, formatting_func=None, **options):
@@ -382,7 +315,7 @@ def test_other_forms_are_read_with_a_notice(smol, row, same_as, notice):
         ("glm4moe", {"messages": CHAT}, {}, "does not teach the model to stop"),
         ("smollm2", {"messages": CHAT[:1]}, {}, "no assistant message"),
         ("smollm2", {"messages": [user("a"), reply(" ")]}, {}, "a message is empty"),
-        ("smollm2", {"messages": [user("a"), reply("b", weight=0)]}, {}, "'weight'"),
+        ("smollm2", {"messages": [user("a"), reply("b", weight=0)]}, {}, "flag is off"),
         ("smollm2", {"messages": CHAT, "system": "Be brief"}, {}, "'system' is not used"),
         ("smollm2", {"text": ""}, {}, "is empty"),
         ("smollm2", {"text": "a<|im_start|>"}, {}, "spells out the special token"),
@@ -406,7 +339,7 @@ DEEP = json.loads("[" * 100 + "]" * 100)
         ("text", {}, "an empty object"),
         ("text", None, "the row is null"),
         ("text", "words", "Write an object"),
-        ("text", {"text": 7}, "'text' is 7. Make it a string"),
+        ("text", {"text": True}, "'text' is True. Make it a string"),
         ("text", {"text": None}, r"found 'text' \(null\)"),
         ("text", {"question": "a", "\x1b[2J": 1}, "found 'question'.*dataset_text_field"),
         ("text", {"messages": CHAT}, "line 1 has text. Give all rows the same shape"),
@@ -420,10 +353,10 @@ DEEP = json.loads("[" * 100 + "]" * 100)
         ("chat", {"messages": [{"role": "bot", "content": "a"}]}, "role 'bot' is unknown"),
         *(
             ("chat", {"messages": [{"role": role, "content": "a"}]}, "is unknown")
-            for role in ("content", "User", " user ")
+            for role in ("content", "narrator", "")
         ),
         ("chat", {"messages": [user("a"), reply(None)]}, r"'content' of messages\[1\] is null"),
-        ("chat", {"messages": [user(4)]}, "is 4. Make it a string"),
+        ("chat", {"messages": [user({"a": 4})]}, "is an object. Make it a string"),
         ("chat", {"messages": [user([{"type": "image"}])]}, "not text"),
         ("chat", {"messages": [user("\udc00")]}, "lone surrogate"),
         ("chat", {"messages": [user("a"), user("b")]}, "template failed.*must alternate"),

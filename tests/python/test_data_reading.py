@@ -122,8 +122,8 @@ def test_rows_of_several_files_can_be_found_and_unread_files_are_reported(tmp_pa
         ("missing.jsonl", "no such file"),
         ("./missing", "no such file"),
         ("", "no such file"),
-        ("a.csv", "Convert it to JSON Lines"),
-        ("empty", "no .jsonl or .json file"),
+        ("a.xlsx", "save it as CSV"),
+        ("empty", "has no data file"),
         ("both", "named for two splits"),
         ("owner/name", "pip install datasets"),
         ({"text": ["a"]}, "one dict for each row"),
@@ -132,7 +132,9 @@ def test_rows_of_several_files_can_be_found_and_unread_files_are_reported(tmp_pa
     ],
 )
 def test_bad_sources(tmp_path, monkeypatch, source, message):
-    write(tmp_path, {"a.csv": "text\na", "empty/a.md": "", "both/train_test.jsonl": JSONL})
+    write(
+        tmp_path, {"a.xlsx": "PK\x03\x04", "empty/README.md": "a", "both/train_test.jsonl": JSONL}
+    )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(InputError, match=message):

@@ -134,7 +134,7 @@ def test_older_values_reach_the_engine_under_their_current_names():
         ({"warmup_ratio": 0.1, "warmup_steps": 5}, "disagree"),
         ({"push_to_hub": True}, "push_to_hub=True is refused"),
         ({"optim": "adafactor"}, "one of adamw_torch_fused"),
-        ({"report_to": ["wandb"]}, "report_to"),
+        ({"report_to": 3}, "report_to must be a list of names"),
         ({"zero_stage": 2}, "one process"),
     ],
 )

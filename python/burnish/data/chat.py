@@ -2,13 +2,15 @@
 
 import json
 import re
-from functools import partial
+from datetime import datetime
+from functools import lru_cache, partial
 from typing import Any
 
-from burnish.data.examples import Chat, Message, Notify, RowError, brief, strings
-from burnish.data.turns import Span, reply_spans
+from burnish.data.faults import Notify, RowError, brief
+from burnish.data.messages import REASONING, ROLES, Chat, Message
+from burnish.data.turns import Span, turn_spans
+from burnish.data.values import strings
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _THINK = re.compile(r"</?think>")
 _REPLY = "BurnishReply"
 
@@ -37,12 +39,30 @@ def _quoted(value: str) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+@lru_cache
+def _tests_for(template: str, role: str) -> bool:
+    return bool(re.search(rf"""role['"\]]*\s*(==|in)[^%]*['"]{re.escape(role)}['"]""", template))
+
+
+@lru_cache
+def _reasoning_keys(template: str) -> list[str]:
+    """Those that the template reads from a message."""
+    return [key for key in REASONING if re.search(rf"""(\w\.|\[['"]|get\(['"]){key}\b""", template)]
+
+
 class Renderer:
-    def __init__(self, tokenizer: Any, special: re.Pattern[str], notify: Notify) -> None:
+    def __init__(
+        self, tokenizer: Any, special: re.Pattern[str], notify: Notify, now: datetime | None = None
+    ) -> None:
         self.tokenizer, self.special, self.notify = tokenizer, special, notify
+        self.clock = {"strftime_now": now.strftime} if now else {}
         self.stop_tokens: list[str] = []
         self._probed: set[bool] = set()
         self._last_reply_is_open = False
+
+    def is_own(self, role: str) -> bool:
+        """Whether the template tests for an unusual role."""
+        return role not in ROLES and _tests_for(str(self.tokenizer.chat_template), role)
 
     def template(self, chat: Chat) -> str:
         try:
@@ -56,7 +76,7 @@ class Renderer:
     def render(self, chat: Chat, messages: list[Message], **options: Any) -> str:
         try:
             apply = self.tokenizer.apply_chat_template
-            return str(apply(messages, tokenize=False, **chat.variables, **options))
+            return str(apply(messages, tokenize=False, **self.clock | chat.variables, **options))
         except Exception as error:  # a template can raise anything
             raise RowError(
                 f"the chat template failed with {type(error).__name__}: {str(error)[:300]!r}. "
@@ -68,10 +88,8 @@ class Renderer:
         template = self.template(chat)
         for message in chat.messages:
             role = message["role"]
-            if role not in _ROLES and not re.search(
-                rf"""role['"\]]*\s*(==|in)[^%]*['"]{re.escape(role)}['"]""", template
-            ):
-                raise RowError(f"the role {brief(role)} is unknown. Use one of {_ROLES}.")
+            if role not in ROLES and not _tests_for(template, role):
+                raise RowError(f"the role {brief(role)} is unknown. Use one of {ROLES}.")
             if isinstance(parts := message["content"], list):
                 probe = [{"role": "user", "content": [{"type": "text", "text": _REPLY}]}]
                 try:
@@ -81,14 +99,30 @@ class Renderer:
                 if _REPLY not in shown or f"'{_REPLY}'" in shown:
                     message["content"] = "".join(part["text"] for part in parts)
                     self.notify("text parts were joined, as the chat template takes only strings.")
+            if role == "assistant" and (keys := _reasoning_keys(template)):
+                self._move_reasoning(message, keys, "</think>" in template)
         text = self._with_fitting_arguments(chat)
         self._report_losses(chat, text)
         self._find_stop_tokens(chat)
         return text
 
-    def spans(self, chat: Chat, text: str) -> list[Span]:
+    def spans(self, chat: Chat, text: str) -> dict[int, Span]:
+        """With flags, each span is under its message's number."""
         render, eos = partial(self.render, chat), self.tokenizer.eos_token
-        return reply_spans(render, self.template(chat), chat.messages, text, self.special, eos)
+        return turn_spans(render, self.template(chat), chat, text, self.special, eos)
+
+    def _move_reasoning(self, message: Message, keys: list[str], reads_inline: bool) -> None:
+        """Puts reasoning under the key that the template reads."""
+        if any(key in message for key in keys):
+            return
+        if given := next((key for key in REASONING if key in message), None):
+            message[keys[0]] = message.pop(given)
+            self.notify(f"reasoning was moved to {keys[0]!r}, which the chat template reads.")
+        elif not reads_inline and "</think>" in message["content"]:
+            self.notify(
+                "the chat template takes <think> as part of the answer. For it to be reasoning, "
+                f"move it to the message's {keys[0]!r}."
+            )
 
     def _with_fitting_arguments(self, chat: Chat) -> str:
         """Some templates take arguments as an object and would quote JSON text a second time."""
@@ -123,11 +157,11 @@ class Renderer:
             content = content if isinstance(content, str) else [part["text"] for part in content]
             if len(message) == 2 and isinstance(content, str) and content in text:
                 continue
-            reasoning = [message.get(key) for key in ("reasoning_content", "reasoning", "thinking")]
+            reasoning = [message.get(key) for key in REASONING]
             if lost(reasoning) or ("</think>" in content and lost(content)):
                 self.notify(
                     "the chat template leaves out reasoning, as many do for all but the last turn. "
-                    "To train on each turn's reasoning, give each its own prompt+completion row."
+                    "To train on each turn's reasoning, set split_turns."
                 )
             elif lost([content, [function.get("name") for function in _functions(message)]]):
                 self.notify(

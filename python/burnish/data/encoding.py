@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from burnish.data.chat import Renderer
-from burnish.data.examples import RowError, chat_of, checked_text, ids_of, shape_of, string_of
-from burnish.data.reading import Rows
+from burnish.data.faults import BadRow, RowError, Tally
+from burnish.data.ids import ids_of
+from burnish.data.messages import Chat, chat_of
+from burnish.data.reading import CHUNK_ROWS, Rows
+from burnish.data.shapes import alpaca_as_text, folded, shape_of, standard
 from burnish.data.tokens import Tokens
 from burnish.data.turns import Span
+from burnish.data.values import checked_text, string_of
+from burnish.data.workers import in_order
 from burnish.errors import InputError
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_BATCH_ROWS = 1000
+    Pair = tuple[NDArray[np.int32], NDArray[np.int32]]
+
 _POLICIES = ("warn", "error", "escape", "allow")
 
 
@@ -29,6 +37,12 @@ class EncodeOptions:
     formatting_func: Callable[[Any], str] | None = None
     special_tokens_in_text: str = "warn"
     prompt_only: bool = False  # Leaves out the completion, once it has shown what ends a reply.
+    split_turns: bool = False
+    turn_flags: bool = True
+    documents: bool = False  # A chat of one reply is plain text.
+    skip_bad_rows: bool = False
+    workers: int | None = field(default=None, repr=False)  # It changes no result.
+    now: datetime | None = field(default=None, repr=False)  # for templates; see LazyTokenizer
 
     def __post_init__(self) -> None:
         if self.special_tokens_in_text not in _POLICIES:
@@ -49,115 +63,187 @@ class Encoded:
     place_prefix: str
     notices: list[str]
     stop_token_ids: list[int]
+    tally: Tally = field(default_factory=Tally)
 
 
-@dataclass
-class _Text:
-    """A rendered row. Loss starts after `prompt`, and with assistant-only loss is in `spans`."""
+class _Text(NamedTuple):
+    """A rendered row. Loss starts after `prompt`, is in `spans` if given, and is not in `holes`."""
 
     text: str
     prompt: str | None = None
-    spans: list[Span] = field(default_factory=list)
+    spans: list[Span] | None = None
+    holes: list[Span] | None = None
 
 
 def encode(rows: Rows, tokenizer: Any, options: EncodeOptions) -> Encoded:
     """Gives the ids and labels of TRL's SFTTrainer, before truncation and packing."""
-    encoder = _Encoder(rows, tokenizer, options)
-    try:
-        return encoder.run()
-    except RowError as error:
-        raise InputError(f"{rows.place(encoder.index)}: {error}") from error.__cause__
+    import numpy as np
+
+    encoder = Encoder(tokenizer, options)
+    starts = range(0, len(rows), CHUNK_ROWS)
+    chunks = (rows.take(range(i, min(i + CHUNK_ROWS, len(rows)))) for i in starts)
+    pieces = list(encoder.run(chunks))
+    lengths = np.concatenate([np.diff(piece.offsets) for piece in pieces])
+    return Encoded(
+        np.concatenate([piece.tokens for piece in pieces]),
+        np.concatenate([piece.labels for piece in pieces]),
+        np.concatenate([[0], lengths.cumsum()]).astype(np.int64),
+        np.concatenate([piece.places for piece in pieces]),
+        rows.place_prefix,
+        rows.notices + encoder.notices(),
+        encoder.stop_token_ids,
+        encoder.total,
+    )
 
 
-class _Encoder:
-    def __init__(self, rows: Rows, tokenizer: Any, options: EncodeOptions) -> None:
-        self.rows, self.tokenizer, self.options = rows, tokenizer, options
-        self.index = 0  # the row that errors and notices are about
-        self.noted: dict[str, set[int]] = {}
-        self.shape = ""
+class Encoder:
+    """The first good row settles the shape. Chunks are then independent of each other."""
+
+    def __init__(self, tokenizer: Any, options: EncodeOptions) -> None:
+        self.tokenizer, self.options = tokenizer, options
+        self.total = Tally()
+        self.stop_token_ids: list[int] = []
+        self.shape = self.first_place = ""
+        self.unused: list[str] = []
         self.is_chat = self.completion_only = False
         self.policy = options.special_tokens_in_text
         if self.policy == "warn" and getattr(tokenizer, "sanitize_control_tokens", False):
             self.policy = "escape"
-        self.tokens = Tokens(tokenizer, self.policy == "escape", options.assistant_only_loss)
-        self.renderer = Renderer(tokenizer, self.tokens.special, self.notify)
+        self.replies_only = options.assistant_only_loss or options.split_turns
+        self.tokens = Tokens(tokenizer, self.policy == "escape", self.replies_only)
+        self.said: dict[str, str] = {}  # of the row at hand, by kind
+        self.renderer = Renderer(tokenizer, self.tokens.special, self.notify, options.now)
 
-    def notify(self, message: str) -> None:
-        self.noted.setdefault(message, set()).add(self.index)
+    def run(self, chunks: Iterable[Rows]) -> Generator[Encoded, None, None]:
+        """Each chunk's examples. `notices` and `stop_token_ids` cover those that were taken."""
+        # A user's function may count on being called in this process.
+        workers = self.options.workers or (1 if self.options.formatting_func else None)
+        for piece in in_order(self.chunk, chunks, workers, lambda: bool(self.shape)):
+            self.total.add(piece.tally)
+            self.stop_token_ids = list(dict.fromkeys(self.stop_token_ids + piece.stop_token_ids))
+            yield piece
+        self.total.require_some()
 
-    def run(self) -> Encoded:
+    def notices(self) -> list[str]:
+        return self.unused + self.total.notices()
+
+    def notify(self, message: str, kind: str = "") -> None:
+        self.said.setdefault(kind or message, message)
+
+    def chunk(self, rows: Rows) -> Encoded:
         import numpy as np
 
-        self.settle_options(self.rows.rows[0])
-        pairs: list[tuple[NDArray[np.int32], NDArray[np.int32]]] = []
-        for first in range(0, len(self.rows), _BATCH_ROWS):
-            texts = []
-            for index, row in enumerate(self.rows.rows[first : first + _BATCH_ROWS], first):
-                self.index = index
-                if (shape := self.shape_of(row)) != self.shape:
-                    raise RowError(
-                        f"this row has {shape}, but {self.rows.place(0)} has {self.shape}. "
-                        "Give all rows the same shape."
-                    )
-                if shape == "input_ids":
-                    ids, labels = ids_of(row, self.completion_only, self.notify)
-                    pairs.append((np.array(ids, np.int32), np.array(labels, np.int32)))
-                else:
-                    text = self.chat(row) if self.is_chat else self.plain(row)
-                    texts.append(_Text(text.prompt or "") if self.options.prompt_only else text)
-            pairs += self.tokenise(texts, first)
+        tally = Tally(len(rows))
+        made: list[tuple[int, dict[str, str], list[Any]]] = []
+        for index, row in enumerate(rows.rows):
+            self.said, settled = {}, self.shape
+            try:
+                made.append((index, self.said, self.examples(row, rows, index)))
+            except RowError as error:
+                self.shape = settled
+                self.refuse(error, rows, index, tally)
+        texts = [item for _, _, items in made for item in items if isinstance(item, _Text)]
+        tokenised = self.tokenise(texts)
+        pairs: list[Pair] = []
+        places: list[int] = []
+        for index, self.said, items in made:
+            own = [next(tokenised) if isinstance(item, _Text) else item for item in items]
+            if not all(len(ids) for ids, _ in own):
+                empty = RowError("the row gives no tokens. Fill it in or remove it.")
+                self.refuse(empty, rows, index, tally)
+                continue
+            pairs += own
+            places += [rows.places[index]] * len(own)
+            for kind, words in self.said.items():
+                tally.note(kind, rows.place(index), words)
 
-        tokens, targets = (np.concatenate(column) for column in zip(*pairs, strict=True))
+        tokens, labels = (
+            np.concatenate([np.zeros(0, np.int32), *(pair[i] for pair in pairs)]) for i in (0, 1)
+        )
         if self.is_chat:
             stops = self.tokenizer.convert_tokens_to_ids(self.renderer.stop_tokens)
         else:
             eos = self.tokenizer.eos_token_id
-            stops = [eos] if eos is not None and eos in targets else []
-        notices = [
-            f"{len(hit):,} of {len(self.rows):,} rows (first: {self.rows.place(min(hit))}): {what}"
-            for what, hit in self.noted.items()
-        ]
-        return Encoded(
-            tokens,
-            targets,
-            np.cumsum([0, *(len(ids) for ids, _ in pairs)], dtype=np.int64),
-            np.array(self.rows.places, np.int64),
-            self.rows.place_prefix,
-            self.rows.notices + self.unused_options() + notices,
-            list(dict.fromkeys(stops)),
-        )
+            stops = [eos] if eos is not None and eos in labels else []
+        offsets = np.cumsum([0, *(len(ids) for ids, _ in pairs)], dtype=np.int64)
+        return Encoded(tokens, labels, offsets, np.array(places, np.int64), "", [], stops, tally)
 
-    def shape_of(self, row: Any) -> str:
-        return shape_of(row, self.options.dataset_text_field, bool(self.options.formatting_func))
+    def refuse(self, error: RowError, rows: Rows, index: int, tally: Tally) -> None:
+        if not self.options.skip_bad_rows:
+            raise BadRow.of(error, rows.place(index), rows.places[index]) from error.__cause__
+        tally.skip(error.at(rows.place(index)))
 
-    def settle_options(self, row: Any) -> None:
-        self.shape = self.shape_of(row)
+    def examples(self, given: Any, rows: Rows, index: int) -> list[Any]:
+        """A row's rendered texts, or its ids and labels."""
+        import numpy as np
+
+        row = self.standard(given)
+        shape = shape_of(row, self.options.dataset_text_field, bool(self.options.formatting_func))
+        if not self.shape:
+            self.shape, self.first_place = shape, rows.place(index)
+            self.settle_options(row)
+        if shape != self.shape:
+            raise RowError(
+                f"this row has {shape}, but {self.first_place} has {self.shape}. "
+                "Give all rows the same shape."
+            )
+        if shape == "input_ids":
+            ids, labels = ids_of(row, self.completion_only, self.notify)
+            return [(np.array(ids, np.int32), np.array(labels, np.int32))]
+        texts = self.chats(row) if self.is_chat else [self.plain(row, given)]
+        return [_Text(texts[0].prompt or "")] if self.options.prompt_only else texts
+
+    def standard(self, given: Any) -> Mapping[str, Any]:
+        name = self.options.dataset_text_field
+        if self.options.formatting_func and isinstance(given, Mapping) and given:
+            return folded(given)
+        row = standard(given, name)
+        if (
+            isinstance(parts := row.get(name), list)
+            and parts
+            and all(type(p) is str for p in parts)
+        ):
+            row[name] = "\n".join(parts)
+        turns = row.get("messages")
+        if self.options.documents and isinstance(turns, list) and len(turns) == 1:
+            (turn,) = chat_of(row, "messages", self.notify, self.renderer.is_own).messages
+            return {name: turn["content"]} if turn["role"] == "assistant" else row
+        if row.get("is_alpaca") and not self.tokenizer.chat_template and row.get("chosen") is None:
+            self.notify(
+                "the tokenizer has no chat template, so the rows were written under the headings "
+                "### Instruction: and ### Response:. Prompt the model in the same way."
+            )
+            return alpaca_as_text(row["messages"])
+        return row
+
+    def settle_options(self, row: Mapping[str, Any]) -> None:
+        options = self.options
         self.is_chat = self.shape.endswith("messages")
         paired = row.get("prompt") is not None and row.get("completion") is not None
-        asked = self.options.completion_only_loss
+        asked = options.completion_only_loss
         self.completion_only = paired if asked is None else asked
         if self.completion_only and self.shape == "formatting_func":
-            raise RowError(
-                "formatting_func makes one text, so the loss cannot be on the completion only. "
-                "Set completion_only_loss to false, or format the rows beforehand."
+            raise InputError(
+                f"{self.first_place}: formatting_func makes one text, so the loss cannot be on the "
+                "completion only. Set completion_only_loss to false, or format the rows beforehand."
             )
         masked = self.shape == "input_ids" and row.get("assistant_masks") is not None
-        if self.options.assistant_only_loss and not (self.is_chat or masked):
-            raise RowError(
-                f"assistant_only_loss needs messages, but this row has {self.shape}. "
-                "Give lists of messages, or turn the option off."
+        if options.assistant_only_loss and not (self.is_chat or masked):
+            raise InputError(
+                f"{self.first_place}: assistant_only_loss needs messages, but this row has "
+                f"{self.shape}. Give lists of messages, or turn the option off."
             )
-
-    def unused_options(self) -> list[str]:
-        options, row = self.options, self.rows.rows[0]
         paired = self.shape.startswith("prompt") or row.get("completion_mask") is not None
         unused = {
             "completion_only_loss": options.completion_only_loss and not paired,
             "formatting_func": options.formatting_func and self.shape == "input_ids",
             "dataset_text_field": options.dataset_text_field != "text" and self.shape != "text",
+            "split_turns": options.split_turns and not self.is_chat,
         }
-        where = f"rows such as {self.rows.place(0)} are read as {self.shape}"
-        return [f"{name} has no effect, as {where}." for name, idle in unused.items() if idle]
+        where = f"rows such as {self.first_place} are read as {self.shape}"
+        self.unused = [
+            f"{name} has no effect, as {where}." for name, idle in unused.items() if idle
+        ]
 
     def screened(self, value: Any) -> Any:
         """Users' text, with the policy for spelt-out special tokens applied."""
@@ -173,15 +259,14 @@ class _Encoder:
         )
         if self.policy == "error":
             raise RowError(f"{what}. {mend}")
-        earlier = next((m for m in self.noted if m.endswith(mend)), None)
-        self.notify(earlier or f"{what} or another, which becomes that token. {mend}")
+        self.notify(f"{what} or another, which becomes that token. {mend}", kind=mend)
         return value
 
-    def plain(self, row: Mapping[str, Any]) -> _Text:
+    def plain(self, row: Mapping[str, Any], given: Any) -> _Text:
         prompt = None
         if self.options.formatting_func:
             try:
-                value = self.options.formatting_func(row)
+                value = self.options.formatting_func(given)
             except Exception as error:
                 raise RowError(f"formatting_func raised {error!r}. Mend it or the row.") from error
             body = string_of(value, "the result of formatting_func")
@@ -189,7 +274,7 @@ class _Encoder:
             name = self.options.dataset_text_field
             body = string_of(row[name], repr(name))
         else:
-            prompt = self.screened(row["prompt"])
+            prompt = self.screened(string_of(row["prompt"], "'prompt'"))
             body = string_of(row["completion"], "'prompt' is a string, but 'completion'")
         if not (eos := self.tokenizer.eos_token):
             raise RowError("the tokenizer has no token to end the text with. Set eos_token.")
@@ -198,51 +283,76 @@ class _Encoder:
         text = (prompt or "") + self.screened(body.removesuffix(eos)) + eos
         return _Text(text, prompt if self.completion_only else None)
 
-    def chat(self, row: Mapping[str, Any]) -> _Text:
-        chat = chat_of(row, self.shape, self.notify)
+    def chats(self, row: Mapping[str, Any]) -> list[_Text]:
+        chat = chat_of(row, self.shape, self.notify, self.renderer.is_own)
         chat.messages, chat.variables = self.screened([chat.messages, chat.variables])
-        result = _Text(self.renderer.text(chat))
-        checked_text(result.text)  # arguments given as JSON text are unescaped by now
-        if not any(m["role"] == "assistant" for m in chat.messages[chat.prompt_turns :]):
+        first = (chat.prompt_turns or 0) * (self.completion_only or not self.options.split_turns)
+        replies = [i for i, m in enumerate(chat.messages) if m["role"] == "assistant"]
+        if not replies or replies[-1] < first:
             self.notify("there is no assistant message to learn from. Add one or remove the row.")
-        if chat.prompt_turns and self.completion_only:
-            prompt = chat.messages[: chat.prompt_turns]
-            result.prompt = self.renderer.render(chat, prompt, add_generation_prompt=True)
-        if self.options.assistant_only_loss:
-            result.spans = self.renderer.spans(chat, result.text)
-        return result
+        if chat.untrained and not self.options.turn_flags:
+            if max(chat.untrained) >= first:
+                self.notify("a turn's flag has no effect, as the whole answer is scored.")
+            chat.untrained = set()
+        trained = [i for i in replies if i >= first and i not in chat.untrained]
+        if not (self.options.split_turns and trained):
+            return [self.rendered(chat)]
+        return [
+            self.rendered(
+                replace(
+                    chat,
+                    messages=chat.messages[: i + 1],
+                    prompt_turns=None,
+                    untrained={j for j in replies if j < i},
+                )
+            )
+            for i in trained
+        ]
 
-    def tokenise(
-        self, texts: list[_Text], first: int
-    ) -> list[tuple[NDArray[np.int32], NDArray[np.int32]]]:
+    def rendered(self, chat: Chat) -> _Text:
+        text, prompt = self.renderer.text(chat), None
+        checked_text(text)  # arguments given as JSON text are unescaped by now
+        if chat.prompt_turns and self.completion_only:
+            before = chat.messages[: chat.prompt_turns]
+            prompt = self.renderer.render(chat, before, add_generation_prompt=True)
+        if self.replies_only:
+            chat.untrained = {i for i in chat.untrained if chat.messages[i]["role"] == "assistant"}
+            spans = self.renderer.spans(chat, text).items()
+            return _Text(text, prompt, [span for i, span in spans if i not in chat.untrained])
+        if not chat.untrained:
+            return _Text(text, prompt)
+        if prompt is None and all(chat.messages[i]["role"] == "assistant" for i in chat.untrained):
+            self.notify(
+                "replies whose flag is off are not trained, but the other roles' turns are. Set "
+                "assistant_only_loss to train replies alone."
+            )
+        spans = self.renderer.spans(chat, text).items()
+        return _Text(text, prompt, None, [span for i, span in spans if i in chat.untrained])
+
+    def tokenise(self, texts: list[_Text]) -> Iterator[Pair]:
+        """Tokenises all at once, and labels each when it is asked for."""
         import numpy as np
 
         whole, encodings = [text.text for text in texts], []
-        if self.options.assistant_only_loss:
+        if any(text.spans is not None or text.holes for text in texts):
             encodings = self.tokens.with_offsets(whole)
             all_ids = [encoding.ids for encoding in encodings]
         else:
             all_ids = self.tokens.ids(whole, not self.is_chat)
-        prompts = self.tokens.ids(
-            [t.prompt for t in texts if t.prompt is not None], not self.is_chat
-        )
-        pairs = []
-        for i, ids in enumerate(all_ids):
-            self.index = first + i
-            if not ids:
-                raise RowError("the row gives no tokens. Fill it in or remove it.")
+        asked = [text.prompt for text in texts if text.prompt is not None]
+        prompts = iter(self.tokens.ids(asked, not self.is_chat))
+        for i, (text, ids) in enumerate(zip(texts, all_ids, strict=True)):
             tokens = np.array(ids, np.int32)
             labels = tokens.copy()
-            if encodings:
-                starts, ends = np.array(encodings[i].offsets).T
-                trained = np.zeros(len(ids), bool)
-                for start, end in texts[i].spans:
-                    trained |= (starts < end) & (ends > start)
-                labels[~trained] = -100
-            if prompts:
-                labels[: self.boundary(prompts[i], ids)] = -100
-            pairs.append((tokens, labels))
-        return pairs
+            if ids and (text.spans is not None or text.holes):
+                bounds = np.fromiter(chain.from_iterable(encodings[i].offsets), np.int64)
+                inside = np.zeros(len(ids), bool)
+                for start, end in text.holes or text.spans or ():
+                    inside |= (bounds[::2] < end) & (bounds[1::2] > start)
+                labels[inside if text.holes else ~inside] = -100
+            if text.prompt is not None:
+                labels[: self.boundary(next(prompts), ids)] = -100
+            yield tokens, labels
 
     def boundary(self, prompt: list[int], ids: list[int]) -> int:
         """The completion starts at the first token that the prompt alone does not have."""

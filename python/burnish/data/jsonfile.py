@@ -1,14 +1,19 @@
-"""Parses one JSON or JSON Lines file into values and the lines that they start on."""
+"""Parses JSON and JSON Lines into values and the lines that they start on, a piece at a time."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from burnish.data.faults import RowError, too_deep, too_large
+from burnish.data.shapes import has_known_column
+from burnish.data.textfile import HEAD, UNDECODED, File, Record
+from burnish.data.values import Written
 from burnish.errors import InputError
 
-_BLANK = re.compile(r"[ \t\n]*")
+_BLANK = re.compile("[ \t\n\ufeff\x1a]*")
+_WRAPPERS = ("data", "rows", "examples", "instances", "records", "items")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -22,75 +27,158 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=Written)
 
 
-def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
-    if data.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer. Fetch the data with `git lfs pull`.")
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        raise InputError(
-            f"{path}, line {line}: this is not {error.encoding.upper()} text. "
-            "Save the file as uncompressed UTF-8."
-        ) from None
-    # Joined files leave byte-order marks at line starts, and DOS tools leave ^Z at the end.
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
-    return text.rstrip("\x1a")
+def _fault(error: Exception, column: int | None = None) -> RowError:
+    if isinstance(error, RecursionError):
+        return too_deep()
+    if not isinstance(error, json.JSONDecodeError):
+        return RowError(f"{error}. Mend or remove the row.")
+    reason = error.msg.removesuffix(" at").removesuffix(" starting")
+    fault = RowError(f"not valid JSON ({reason}). Mend or remove the row.")
+    fault.column = column
+    return fault
 
 
-def _values(path: Path, text: str, first_line: int) -> Iterator[tuple[int, Any]]:
-    """The values in `text`; those of a top-level array come one by one."""
-    at, line = 0, first_line
+class _Stop(Exception):
+    """A fault past which the rest of the text cannot be read, and its line."""
 
-    def advance(to: int) -> str:
-        nonlocal at, line
-        blank = _BLANK.match(text, to)
-        end = blank.end() if blank else to
-        at, line = end, line + text.count("\n", at, end)
-        return text[at : at + 1]
 
-    try:
-        while next_char := advance(at):
+class _Document:
+    """Values that may span lines. Those of a top-level array come one by one."""
+
+    def __init__(self, file: File, read: Callable[[int], str], text: str = "") -> None:
+        self.file, self.read, self.text = file, read, text
+        self.at, self.line = 0, 1
+        self.cut = 0  # characters of the first line of `text` that are no longer held
+
+    def more(self) -> bool:
+        added = self.read(max(HEAD, len(self.text) - self.at))
+        if added:
+            newline = self.text.rfind("\n", 0, self.at)
+            self.cut = self.cut + self.at if newline < 0 else self.at - newline - 1
+            self.text, self.at = self.text[self.at :] + added, 0
+        return bool(added)
+
+    def advance(self, to: int) -> str:
+        """Moves to the first character from `to` on that is not blank, and gives it."""
+        while True:
+            end = blank.end() if (blank := _BLANK.match(self.text, to)) else to
+            self.at, self.line = end, self.line + self.text.count("\n", self.at, end)
+            if end < len(self.text) or not self.more():
+                return self.text[self.at : self.at + 1]
+            to = self.at
+
+    def stop(self, error: Exception, at: int) -> _Stop:
+        newline = self.text.rfind("\n", 0, at)
+        column = at - newline + self.cut * (newline < 0)
+        fault = error if isinstance(error, RowError) else _fault(error, column)
+        return _Stop(self.line + self.text.count("\n", self.at, at), fault)
+
+    def value(self) -> tuple[Any, int]:
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self.text, self.at)
+            except json.JSONDecodeError as error:
+                may_go_on = error.pos > len(self.text) - 16 or "Unterminated" in error.msg
+                if may_go_on and len(self.text) - self.at > self.file.limit:
+                    raise self.stop(too_large(self.file.limit), self.at) from None
+                if not (may_go_on and self.more()):
+                    raise self.stop(error, error.pos) from None
+            except (ValueError, RecursionError) as error:
+                raise self.stop(error, self.at) from None
+            else:
+                if (odd := self.text.find(UNDECODED, self.at, end)) >= 0:
+                    raise self.stop(self.file.not_text(), odd)
+                if end < len(self.text) or not self.more():
+                    return value, end
+
+    def __iter__(self) -> Iterator[Record]:
+        while next_char := self.advance(self.at):
             in_array = next_char == "["
-            if in_array and advance(at + 1) == "]":
-                at += 1
+            if in_array and self.advance(self.at + 1) == "]":
+                self.at += 1
                 continue
             while True:
-                value, end = _DECODER.raw_decode(text, at)
-                yield line, value
-                next_char = advance(end)
+                value, end = self.value()
+                yield self.line, value
+                next_char = self.advance(end)
                 if not in_array:
                     break
                 if next_char not in (",", "]"):
-                    raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-                advance(at + 1)
+                    raise self.stop(json.JSONDecodeError("Expecting ',' or ']'", "", 0), self.at)
+                self.advance(self.at + 1)
                 if next_char == "]":
                     break
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: not valid JSON "
-            f"({error.msg.removesuffix(' at').removesuffix(' starting')}). Mend or remove the row."
-        ) from None
-    except (ValueError, RecursionError) as error:
-        reason = "the row is nested too deeply" if isinstance(error, RecursionError) else error
-        raise InputError(f"{path}, line {line}: {reason}. Mend or remove the row.") from None
 
 
-def read_json(path: Path) -> list[tuple[int, Any]]:
+def _by_line(file: File) -> Iterator[Record]:
+    """A row that is cut short is not blamed on the next one, and can be skipped."""
+    for number, line in file.lines():
+        if isinstance(line, RowError):
+            yield number, line
+            continue
+        line = line.removesuffix("\n")
+        try:
+            values = [DECODER.decode(line)] if line.startswith("{") else None
+        except (ValueError, RecursionError):
+            values = None
+        if values is None:
+            try:
+                values = [value for _, value in _Document(file, lambda _: "", line)]
+            except _Stop as stop:
+                values = [stop.args[1]]
+        for value in values:
+            yield number, value
+
+
+def _whole(file: File) -> Iterator[Record]:
+    with file.text() as text:
+        try:
+            yield from _Document(file, text.read)
+        except _Stop as stop:
+            raise InputError(stop.args[1].at(f"{file.name}, line {stop.args[0]}")) from None
+
+
+def read_values(file: File, named_json: bool) -> Iterator[Record]:
     """The content decides the layout, as JSON Lines is often saved as .json and the reverse."""
-    text = read_text(path)
-    first = text.lstrip().partition("\n")[0].strip()
-    spans_lines = path.suffix.lower() == ".json" and not first.endswith("}")
-    if first == "{" or first.startswith("[") or spans_lines:
-        return list(_values(path, text, 1))
-    # Line by line, so that a row that is cut short is not blamed on the next one.
-    lines = enumerate(text.split("\n"), 1)
-    return [row for n, line in lines if line.strip() for row in _values(path, line, n)]
+    first, _, rest = file.head().lstrip().partition("\n")
+    first = first.strip()
+    spans_lines = named_json and not first.endswith("}") and not rest.startswith("{")
+    return (_whole if first == "{" or first.startswith("[") or spans_lines else _by_line)(file)
+
+
+def starts_with_row(file: File) -> bool:
+    """Whether the first line is an object with a column that could be trained on."""
+    if not file.head().lstrip().startswith("{"):
+        return False
+    row = next(_by_line(file))[1]
+    return isinstance(row, dict) and has_known_column(row)
+
+
+def wrapped_rows(value: Any) -> list[Any] | None:
+    """The rows in a file that is one object, such as {"version": 1, "data": [...]}."""
+    for key in _WRAPPERS if isinstance(value, dict) and not has_known_column(value) else ():
+        rows = value.get(key)
+        if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows):
+            return rows
+    return None
+
+
+def read_json(path: Path) -> list[Record]:
+    file = File(path, str(path))
+    found = list(read_values(file, path.suffix.lower() == ".json"))
+    for line, value in found:
+        if isinstance(value, RowError):
+            raise InputError(value.at(f"{path}, line {line}"))
+    return found
+
+
+def read_text(path: Path) -> str:
+    lines = []
+    for number, line in File(path, str(path)).lines():
+        if isinstance(line, RowError):
+            raise InputError(f"{path}, line {number}: this is not UTF-8 text. Save it as UTF-8.")
+        lines.append(line)
+    return "".join(lines)

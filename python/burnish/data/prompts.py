@@ -8,8 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.data.encoding import EncodeOptions, encode
-from burnish.data.examples import RowError, brief, messages_of, string_of, strings
+from burnish.data.faults import BadRow, RowError, Tally, brief
+from burnish.data.messages import messages_of
 from burnish.data.reading import Rows
+from burnish.data.shapes import names_in, standard
+from burnish.data.values import is_number, string_of, strings
 from burnish.errors import InputError
 
 Row = Mapping[str, Any]
@@ -17,6 +20,7 @@ Parts = list[Any]  # A prompt, then its answers: all strings, or all lists of me
 
 _READ_BY_THE_ENCODER = ("tools", "chat_template_kwargs", "system", "image", "images")
 _PAIR_COLUMNS = ("prompt", "chosen", "rejected", "tools", "chat_template_kwargs")
+_TRIED_AT_ONCE = 64
 _UNPAIRED_AT_ONCE = 1000  # As in TRL, so that a seed gives its order of rows.
 
 
@@ -38,25 +42,52 @@ def _each(rows: Rows, read: Callable[[Row], Any]) -> list[Any]:
     values = []
     for index, row in enumerate(rows.rows):
         try:
-            if not isinstance(row, Mapping):
-                raise RowError(f"the row is {brief(row)}. Write an object.")
             values.append(read(row))
         except RowError as error:
-            raise InputError(f"{rows.place(index)}: {error}") from None
+            raise BadRow.of(error, rows.place(index), rows.places[index]) from None
     return values
+
+
+def _standard(rows: Rows) -> Rows:
+    return replace(rows, rows=_each(rows, standard))
+
+
+def without_bad_rows(rows: Rows, attempt: Callable[[Rows], Any], tally: Tally) -> Rows:
+    """The rows that `attempt` takes. It is given a few at a time, after the first that it took."""
+    good: list[int] = []
+    tally.rows += len(rows)
+    for first in range(0, len(rows), _TRIED_AT_ONCE):
+        block = list(range(first, min(first + _TRIED_AT_ONCE, len(rows))))
+        while block:
+            try:
+                attempt(rows.take(good[:1] + block))
+                break
+            except BadRow as error:
+                bad = [i for i in block if rows.places[i] == error.number]
+                if not bad:
+                    raise
+                tally.skip(str(error))
+                block = [i for i in block if i not in bad]
+        good += block
+    tally.require_some()
+    return rows.take(good)
 
 
 def _columns(row: Row, *names: str) -> Parts:
     """Columns that must be of one kind, checked under their own names."""
+    parts = []
     for name in names:
         if row.get(name) is None:
-            found = ", ".join(brief(key) for key in list(row)[:20] if row[key] is not None)
-            raise RowError(f"there is no {name!r}; found {found or 'nothing'}. Give {list(names)}.")
-        if isinstance(row[names[0]], str):
-            string_of(row[name], f"{names[0]!r} is a string, but {name!r}")
+            raise RowError(
+                f"there is no {name!r}; found {names_in(row)}. Give {list(names)}, or say which "
+                "columns they are with dataset_columns."
+            )
+        if isinstance(row[names[0]], str) or is_number(row[names[0]]):
+            parts.append(string_of(row[name], f"{names[0]!r} is a string, but {name!r}"))
         else:
             messages_of(row, name, lambda _: None)
-    return [row[name] for name in names]
+            parts.append(row[name])
+    return parts
 
 
 def _pair(row: Row) -> Parts:
@@ -74,7 +105,7 @@ def _pair(row: Row) -> Parts:
 
 
 def _label(row: Row) -> bool:
-    if not isinstance(label := row.get("label"), bool | np.bool_):
+    if not isinstance(label := row.get("label", row.get("kto_tag")), bool | np.bool_):
         raise RowError(f"'label' is {brief(label)}, which is not a boolean. Make it true or false.")
     return bool(label)
 
@@ -82,7 +113,7 @@ def _label(row: Row) -> bool:
 def _last_message(row: Row) -> Parts:
     if row.get("prompt") is not None and row.get("completion") is not None:
         return _columns(row, "prompt", "completion")
-    name = "messages" if row.get("conversations") is None else "conversations"
+    name = "messages"
     (messages,) = _columns(row, name)
     if isinstance(messages, str) or len(messages) < 2:
         raise RowError(f"{name!r} has no prompt before its last message. Give two or more.")
@@ -91,12 +122,26 @@ def _last_message(row: Row) -> Parts:
     return [messages[:-1], messages[-1:]]
 
 
+def _answered(row: Row) -> Parts:
+    is_chat = row.get("messages") is not None and row.get("prompt") is None
+    return _last_message(row) if is_chat else _columns(row, "prompt", "completion")
+
+
+def _prompt(row: Row) -> Any:
+    """The prompt, or else a chat without its last reply."""
+    if row.get("prompt") is not None or row.get("messages") is None:
+        return _columns(row, "prompt")[0]
+    messages = messages_of(row, "messages", lambda _: None)
+    return _last_message(row)[0] if messages[-1]["role"] == "assistant" else row["messages"]
+
+
 def _encode(rows: Rows, parts: list[Parts], tokenizer: Any, how: EncodeOptions) -> Prompted:
     """Each answer is encoded after its prompt. The prompt is the tokens that all of them keep."""
     for i, part in enumerate(parts):
         if isinstance(part[0], str) != isinstance(parts[0][0], str):
-            raise InputError(f"{rows.place(i)}: rows mix text and messages. Give one kind only.")
-    sides = []
+            mixed = RowError("rows mix text and messages. Give one kind only.")
+            raise BadRow.of(mixed, rows.place(i), rows.places[i])
+    how, sides = replace(how, turn_flags=False, skip_bad_rows=False), []
     for side in range(1, len(parts[0])):
         joined = [
             {name: row.get(name) for name in _READ_BY_THE_ENCODER}
@@ -139,14 +184,14 @@ def _note_unused(data: Prompted, parts: list[Parts]) -> Prompted:
 
 def pairs(rows: Rows, tokenizer: Any, how: EncodeOptions) -> Prompted:
     """DPO: a prompt, its chosen answer and its rejected one."""
-    parts = _each(rows, _pair)
+    parts = _each(rows := _standard(rows), _pair)
     return _note_unused(_encode(rows, parts, tokenizer, how), parts)
 
 
 def labelled(rows: Rows, tokenizer: Any, how: EncodeOptions) -> Prompted:
     """KTO: a prompt, an answer and a label. A pair gives two examples."""
-    if not _each(rows, lambda row: row.get("chosen") is not None)[0]:
-        parts = _each(rows, lambda row: _columns(row, "prompt", "completion"))
+    if (rows := _standard(rows)).rows[0].get("chosen") is None:
+        parts = _each(rows, _answered)
         labels, data = _each(rows, _label), _encode(rows, parts, tokenizer, how)
         return data._replace(examples=[e._replace(label=labels[e.row]) for e in data.examples])
     parts = _each(rows, _pair)
@@ -167,8 +212,9 @@ def labelled(rows: Rows, tokenizer: Any, how: EncodeOptions) -> Prompted:
 def prompts_alone(rows: Rows, tokenizer: Any, how: EncodeOptions, variables: Any) -> Prompted:
     """GRPO: a prompt. Rows gain each other's columns, for the rewards, and set no variable."""
     reply = [{"role": "assistant", "content": "."}]
-    prompts = _each(rows, lambda row: _columns(row, "prompt")[0])
+    prompts = _each(rows, lambda row: _prompt(standard(row)))
     parts = [[prompt, "." if isinstance(prompt, str) else reply] for prompt in prompts]
+    rows = replace(rows, rows=[{**r, "prompt": p} for r, p in zip(rows.rows, prompts, strict=True)])
     plain = [{**row, "tools": None, "chat_template_kwargs": variables} for row in rows.rows]
     how = replace(how, prompt_only=True)
     names = dict.fromkeys(name for row in rows.rows for name in row)
@@ -178,6 +224,7 @@ def prompts_alone(rows: Rows, tokenizer: Any, how: EncodeOptions, variables: Any
 
 def last_messages(rows: Rows, tokenizer: Any, how: EncodeOptions, max_length: int) -> Prompted:
     """GKD: a chat and its last message."""
+    rows = _standard(rows)
     data = _encode(rows, _each(rows, _last_message), tokenizer, how)
     return make_room(data._replace(keeps_answers=True), max_length)
 

@@ -1,27 +1,29 @@
 """Reads rows from files, the hub or memory, and remembers where each came from."""
 
 import os
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from tempfile import NamedTemporaryFile
+from typing import Any, NamedTuple
 
-from burnish.data.jsonfile import read_json
+from burnish.data import columnar, jsonfile
+from burnish.data.csvfile import read_table
+from burnish.data.faults import MAX_ROW_SIZE, BadRow, RowError, size_of, too_large
+from burnish.data.finding import KINDS, MissingSplit, find_files, suffix_of
+from burnish.data.shapes import COLUMNS, mapped
+from burnish.data.textfile import File, Record, read_plain
 from burnish.errors import InputError
 
-_SUFFIXES = (".jsonl", ".json", ".ndjson")
-_OTHER_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".zst", ".zip", ".xlsx")
-_SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev"},
-    "test": {"test", "testing", "eval", "evaluation"},
-}
-_LOAD_IT_YOURSELF = "Convert it to JSON Lines, or load it with `datasets` and pass the object."
+__all__ = ["MissingSplit", "ReadOptions", "Reader", "Rows", "Split", "read_rows"]
 
-
-class MissingSplit(InputError):
-    """The source exists but has no split of that name."""
+CHUNK_ROWS = 1000
+CHUNK_SIZE = 1 << 20
+# What `datasets` calls its readers of local files.
+_BUILDERS = ("json", "csv", "parquet", "arrow", "text")
 
 
 @dataclass
@@ -46,148 +48,266 @@ class Rows:
                 return f"{prefix}{place - before}"
         return f"{self.place_prefix}{place}"
 
+    def take(self, indices: Sequence[int]) -> "Rows":
+        rows, places = [self.rows[i] for i in indices], [self.places[i] for i in indices]
+        return replace(self, rows=rows, places=places)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    encoding: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)  # each name here, and the data's
+    text_field: str = "text"
+    sample_by: str = "line"
+    max_row_size: int = MAX_ROW_SIZE
+
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise InputError(
+                f"dataset_encoding is {self.encoding!r}, which is no text encoding. Use a name "
+                "such as cp1252, gbk or shift_jis."
+            ) from None
+        if self.max_row_size < 1:
+            raise InputError(f"max_row_size must be 1 or more, but is {self.max_row_size}.")
+        if not all(isinstance(name, str) for pair in self.columns.items() for name in pair):
+            raise InputError('dataset_columns must pair names, as in {"prompt": "question"}.')
+
+
+class Split(NamedTuple):
+    """Rows that are yet to be read. A single file or data set counts as any split."""
+
+    source: Any
+    split: str = "train"
+    config: str | None = None  # a hub data set's configuration, or a folder's subfolder
+    name: str = "dataset"  # stands for rows in memory in messages
+    streaming: bool = False
+    data_dir: str | None = None
+    data_files: Any = None
+    keep: Sequence[str] | None = None  # the only columns to read
+    columns: Mapping[str, str] | None = None  # in place of the options'
+
+    def read(self, how: ReadOptions | None = None, most: int | None = None) -> Rows:
+        """All rows, with a RowError for each that could not be read. A stream ends after `most`."""
+        reader, chunks, count = Reader(self, how or ReadOptions()), [], 0
+        for chunk in reader.chunks():
+            chunks.append(chunk)
+            if most and reader.is_stream and (count := count + len(chunk)) >= most:
+                reader.note_early_end(count)
+                break
+        rows = [row for chunk in chunks for row in chunk.rows]
+        places = [place for chunk in chunks for place in chunk.places]
+        return Rows(rows, places, reader.place_prefix, reader.starts, reader.notices)
+
 
 def read_rows(
-    source: Any, *, split: str = "train", config: str | None = None, name: str = "train_dataset"
+    source: Any,
+    *,
+    split: str = "train",
+    config: str | None = None,
+    name: str = "train_dataset",
+    how: ReadOptions | None = None,
 ) -> Rows:
-    """Reads a file, a folder, a hub data set, a `datasets` object or an iterable of dicts.
-
-    A single file or data set counts as whichever split is asked for. `config` picks a hub data
-    set's configuration or a folder's subfolder. `name` stands for rows in memory in messages.
-    """
-    if isinstance(source, str | os.PathLike):
-        name = os.fspath(source)
-        rows = _from_name(name, split, config)
-    else:
-        rows = _from_object(source, split, name)
-    if not rows:
-        raise InputError(f"{name} has no rows. Give it at least one.")
+    """Reads files, a hub data set, a `datasets` object or an iterable of dicts into memory."""
+    rows = Split(source, split, config, name).read(how)
+    for index, row in enumerate(rows.rows):
+        if isinstance(row, RowError):
+            raise BadRow.of(row, rows.place(index), rows.places[index])
     return rows
 
 
-def _from_name(name: str, split: str, config: str | None) -> Rows:
-    try:
-        path = Path(name).expanduser()
-        if name and path.is_dir():
-            return _from_folder(path / config if config else path, split)
-        exists = bool(name) and path.exists()
-    except (OSError, RuntimeError) as error:
-        raise InputError(f"{name} cannot be read: {error}. Check the path.") from None
-    suffix = path.suffix.lower()
-    if exists:
-        if suffix in _OTHER_SUFFIXES:
-            raise InputError(f"{name}: {suffix} files are not read. {_LOAD_IT_YOURSELF}")
-        if config:
-            raise InputError(f"{name} is one file and has no configurations. Drop dataset_config.")
-        return _from_file(path)
-    if suffix in _SUFFIXES + _OTHER_SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise InputError(f"{name!r}: no such file or folder. Check the path.")
-    return _from_hub(name, split, config)
+class Reader:
+    """Finds a source when it is made, and then gives its rows a chunk at a time."""
 
+    def __init__(self, split: Split, how: ReadOptions) -> None:
+        self.split = split
+        self.how = how if split.columns is None else replace(how, columns=split.columns)
+        self.notices: list[str] = []
+        self.place_prefix = ""
+        self.starts: list[tuple[str, int]] = []  # as a Rows' `files`
+        self.paths: list[Path] = []
+        self.object: Any = None
+        if isinstance(split.source, str | os.PathLike):
+            self.name = os.fspath(split.source)
+            self._find()
+        else:
+            self.name, self.object = split.name, _rows_of(split.source, split.split, split.name)
 
-def _from_file(path: Path) -> Rows:
-    found = read_json(path)
-    lines, values = [line for line, _ in found], [value for _, value in found]
-    if len(lines) > 1 and lines[0] == lines[-1]:
-        return Rows(values, list(range(1, len(values) + 1)), f"{path}, line {lines[0]}, item ")
-    return Rows(values, lines, f"{path}, line ")
+    def _find(self) -> None:
+        split, names = self.split, [self.name]
+        is_builder = self.name in _BUILDERS and (split.data_files or split.data_dir)
+        is_local = is_builder or (self.name and Path(self.name).expanduser().is_dir())
+        if is_local and (split.data_files or split.data_dir):
+            given = split.data_files or "."
+            if isinstance(given, Mapping):
+                if split.split not in given:
+                    raise MissingSplit(f"data_files has no split {split.split!r}. Add it.")
+                given = given[split.split]
+            base = Path("." if is_builder else self.name, split.data_dir or ".").expanduser()
+            names = [given] if isinstance(given, str | os.PathLike) else given
+            names = [str(base / Path(name).expanduser()) for name in names]
+            self.name = ", ".join(names)
+        for name in names:
+            if (paths := find_files(name, split.split, split.config, self.notices)) is None:
+                if is_local:
+                    raise InputError(f"{name!r}: no such file or folder. Check data_files.")
+                self.name = f"{name} ({split.split})"
+                self.object = _from_hub(split)
+                return
+            self.paths += paths
 
+    @property
+    def is_stream(self) -> bool:
+        return self.split.streaming or not (self.paths or isinstance(self.object, Sized))
 
-def _from_folder(folder: Path, split: str) -> Rows:
-    def words(path: Path) -> set[str]:
-        return set(re.findall(r"[a-z]+", str(path.relative_to(folder).with_suffix("")).lower()))
-
-    def named_for(path: Path, split: str) -> bool:
-        if split in _SPLIT_WORDS:
-            return bool(words(path) & _SPLIT_WORDS[split])
-        return bool(re.search(rf"(^|[-_. ]){re.escape(split)}($|[-_. ])", path.stem))
-
-    if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
-        raise InputError(f"{folder} was written by `save_to_disk`. {_LOAD_IT_YOURSELF}")
-    subfolders = {"data", *(word for group in _SPLIT_WORDS.values() for word in group)}
-    candidates = [*folder.glob("*"), *(p for sub in subfolders for p in folder.glob(f"{sub}/*"))]
-    files = sorted(
-        path
-        for path in candidates
-        if path.suffix.lower() in _SUFFIXES and not path.name.startswith((".", "dataset_info"))
-    )
-    if not files:
-        raise InputError(
-            f"{folder} has no .jsonl or .json file. Name a folder that has, or a file."
+    def note_early_end(self, rows: int) -> None:
+        self.notices.append(
+            f"only the first {rows:,} rows of {self.name} were read, as it is a stream and "
+            "max_steps needs no more."
         )
-    unnamed = [path for path in files if not any(named_for(path, s) for s in _SPLIT_WORDS)]
-    chosen = [path for path in files if named_for(path, split)]
-    chosen = chosen or (unnamed if split == "train" else [])
-    if not chosen:
-        raise MissingSplit(f"{folder} has no file for the split {split!r}. Add {split}.jsonl.")
-    for path in chosen if split in _SPLIT_WORDS else []:
-        if sum(named_for(path, s) for s in _SPLIT_WORDS) > 1:
-            raise InputError(f"{path} is named for two splits. Rename it, or name the file itself.")
-    rows = _from_file(chosen[0]) if len(chosen) == 1 else _joined(folder, chosen)
-    if split == "train" and (unread := [path for path in unnamed if path not in chosen]):
-        rows.notices.append(
-            f"{len(unread)} file(s) are named for no split and were not read (first: {unread[0]})."
-        )
-    return rows
+
+    def chunks(self) -> Iterator[Rows]:
+        rows, size, count = list[Any](), 0, 0
+        places: list[int] = []
+        limit, columns, keep = self.how.max_row_size, self.how.columns, self.split.keep
+        for place, row in self._from_files() if self.paths else self._from_object():
+            try:
+                size += (own := size_of(row))
+                if own > limit:
+                    raise too_large(limit)
+                if keep is not None and isinstance(row, Mapping):
+                    row = mapped(row, {}, keep)
+                if columns and isinstance(row, Mapping):
+                    row = mapped(row, columns)
+            except RowError as error:
+                row = error
+            rows.append(row)
+            places.append(place)
+            count += 1
+            # A bad row goes out at once, since reading on to the next may take long.
+            if len(rows) == CHUNK_ROWS or size >= CHUNK_SIZE or isinstance(row, RowError):
+                yield self._chunk(rows, places)
+                rows, places, size = [], [], 0
+        if rows:
+            yield self._chunk(rows, places)
+        if not count:
+            raise InputError(f"{self.name} has no rows. Give it at least one.")
+
+    def _chunk(self, rows: list[Any], places: list[int]) -> Rows:
+        first = max((i for i, (_, at) in enumerate(self.starts) if at < places[0]), default=0)
+        return Rows(rows, places, self.place_prefix, self.starts[first:])
+
+    def _from_object(self) -> Iterator[Record]:
+        self.place_prefix = f"{self.name}, row "
+        features = getattr(self.object, "features", None)
+        try:
+            for place, row in enumerate(self.object):
+                if isinstance(features, dict):  # Null columns stay, for formatting_func.
+                    row = {k: columnar.without_fill(v, features.get(k)) for k, v in row.items()}
+                yield place, row
+        except Exception as error:
+            if not self.split.streaming:
+                raise
+            raise InputError(
+                f"the stream of {self.name} broke off with {type(error).__name__}: {error} Check "
+                "the connection, and run again."
+            ) from None
+
+    def _from_files(self) -> Iterator[Record]:
+        """Numbers run on from file to file, and the prefix says where each file starts."""
+        before, shown = 0, []
+        for path in self.paths:
+            with ExitStack() as stack:
+                file = File(path, str(path), self.how.encoding, self.how.max_row_size)
+                if path.exists() and not path.is_file():  # A pipe can be read only once.
+                    copy = stack.enter_context(NamedTemporaryFile())
+                    with file.binary() as stream:
+                        shutil.copyfileobj(stream, copy)
+                    copy.flush()
+                    file = replace(file, path=Path(copy.name))
+                self.place_prefix, records = self._open(file, suffix_of(path))
+                if len(self.paths) > 1:
+                    self.starts.append((self.place_prefix, before))
+                    shown.append(f"{path.name} from {before + 1}")
+                last = 0
+                for last, row in records:
+                    yield before + last, row
+                before += last
+        if len(self.paths) > 1:
+            shown = shown if len(shown) <= 8 else [*shown[:2], "and so on in name order", shown[-1]]
+            self.place_prefix = f"{self.name} ({', '.join(shown)}), line "
+
+    def _open(self, file: File, suffix: str) -> tuple[str, Iterator[Record]]:
+        """What a file's places follow, and its rows."""
+        kind, lines = KINDS.get(suffix, "json"), f"{file.name}, line "
+        if kind == "megatron":
+            raise InputError(
+                f"{file.name} holds Megatron's tokens, which only sft and pretrain read, and not "
+                "beside other files. Give it as a source of its own."
+            )
+        magic = (columnar.PARQUET + b"\x15", columnar.ARROW_FILE, columnar.ARROW_STREAM)
+        if kind == "columns" or file.start().startswith(magic):
+            return f"{file.name}, row ", columnar.read_columns(file)
+        if kind == "table":
+            named = (*self.how.columns, *self.how.columns.values(), self.how.text_field)
+            wanted = {*COLUMNS, *(name.lower() for name in named)}
+            return lines, read_table(file, suffix != ".csv", wanted, self.notices)
+        if kind == "text":
+            if not jsonfile.starts_with_row(file):
+                return lines, read_plain(file, self.how.sample_by, self.how.text_field)
+            self.notices.append(f"{file.name} starts with a JSON row, and was read as JSON Lines.")
+        records = jsonfile.read_values(file, suffix == ".json")
+        first = list(islice(records, 1))
+        if not first or isinstance(first[0][1], RowError):
+            return lines, chain(first, records)
+        first += islice(records, 1)
+        items: Iterable[Any] | None = None
+        if len(first) == 1:
+            items = jsonfile.wrapped_rows(first[0][1])
+        elif len(first) == 2 and first[0][0] == first[1][0] and file.head().lstrip()[:1] == "[":
+            items = (row for _, row in chain(first, records))
+        if items is None:
+            return lines, chain(first, records)
+        return f"{lines}{first[0][0]}, item ", enumerate(items, 1)
 
 
-def _joined(folder: Path, files: list[Path]) -> Rows:
-    """Numbers run on from file to file, and the prefix says where each file starts."""
-    rows, starts = Rows([], [], ""), []
-    for path in files:
-        part, before = _from_file(path), rows.places[-1] if rows else 0
-        rows.rows += part.rows
-        rows.places += [before + place for place in part.places]
-        rows.files.append((part.place_prefix, before))
-        starts.append(f"{path.name} from {before + 1}")
-    shown = starts if len(starts) <= 8 else [*starts[:2], "and so on in name order", starts[-1]]
-    rows.place_prefix = f"{folder} ({', '.join(shown)}), line "
-    return rows
-
-
-def _from_hub(name: str, split: str, config: str | None) -> Rows:
+def _from_hub(split: Split) -> Any:
+    name = split.source
     try:
         import datasets
     except ImportError:
         raise InputError(
             f"{name!r} is not a file or folder. To read it from the hub, `pip install datasets`."
         ) from None
+    asked = {key: getattr(split, key) for key in ("streaming", "data_dir", "data_files")}
     try:
-        data = datasets.load_dataset(name, config, split=split)
+        given = {key: value for key, value in asked.items() if value}
+        return datasets.load_dataset(name, split.config, split=split.split, **given)
     except Exception as error:  # datasets, the hub client and pyarrow share no base class
-        kind = MissingSplit if "Unknown split" in str(error) else InputError
-        raise kind(
-            f"{name!r} is not a file or folder, and the hub did not give its split {split!r}: "
-            f"{error} Check the name, dataset_config, the split and the connection."
+        missing = "Unknown split" in str(error) or "Bad split" in str(error)
+        raise (MissingSplit if missing else InputError)(
+            f"{name!r} is not a file or folder, and the hub did not give its split "
+            f"{split.split!r}: {error} Check the name, dataset_config, the split and the "
+            "connection."
         ) from None
-    return _from_object(data, split, f"{name} ({split})")
 
 
-def _from_object(source: Any, split: str, name: str) -> Rows:
-    if isinstance(source, Mapping) and all(hasattr(part, "features") for part in source.values()):
+def has_splits(source: Any) -> bool:
+    return isinstance(source, Mapping) and all(
+        hasattr(part, "features") for part in source.values()
+    )
+
+
+def _rows_of(source: Any, split: str, name: str) -> Iterable[Any]:
+    if has_splits(source):
         if split not in source:
             raise MissingSplit(f"{name} has no split {split!r}. Pick one of {list(source)}.")
         source = source[split]
     if isinstance(source, Mapping) or hasattr(source, "columns"):
         raise InputError(f"{name} is a table of columns. Pass a list with one dict for each row.")
-    if not isinstance(source, Iterable):
-        if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
-            raise InputError(
-                f"{name} is a {type(source).__name__}. Pass a path or a list of dicts."
-            )
-        source = [source[i] for i in range(len(source))]
-    values = list(source)
-    if isinstance(features := getattr(source, "features", None), dict):
-        # Null columns stay, as formatting_func may read them.
-        values = [{k: _without_fill(v, features.get(k)) for k, v in row.items()} for row in values]
-    return Rows(values, list(range(len(values))), f"{name}, row ")
-
-
-def _without_fill(value: Any, feature: Any) -> Any:
-    """Drops the nulls that Arrow adds to give all rows the same keys. JSON columns have none."""
-    if isinstance(value, dict) and isinstance(feature, dict):
-        return {k: _without_fill(v, feature.get(k)) for k, v in value.items() if v is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        inner = feature[0] if isinstance(feature, list) else getattr(feature, "feature", None)
-        return [_without_fill(item, inner) for item in value]
-    return value
+    if isinstance(source, Iterable):
+        return source
+    if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+        raise InputError(f"{name} is a {type(source).__name__}. Pass a path or a list of dicts.")
+    return [source[i] for i in range(len(source))]

@@ -47,5 +47,6 @@ class Tokens:
 
     def with_offsets(self, texts: list[str]) -> list[Any]:
         """Encodings that have `ids`, and `offsets` in characters."""
-        assert self.backend is not None
+        if self.backend is None:
+            raise InputError("flags on turns need a fast tokenizer. Use one with a tokenizer.json.")
         return list(self.backend.encode_batch(texts, add_special_tokens=False))

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from burnish.data.examples import Message, RowError
+from burnish.data.faults import RowError
+from burnish.data.messages import Chat, Message
 
 Span = tuple[int, int]
 Render = Callable[..., str]  # (messages, **options)
@@ -28,12 +29,13 @@ def _tag(expression: str = "''") -> str:
 
 
 @lru_cache
-def _tagged(template: str) -> tuple[str, bool]:
+def _tagged(template: str, by_markers: bool) -> tuple[str, bool]:
     """The tagging copy, and whether it tags generation markers or else the outermost loops."""
     from jinja2 import Environment
 
     tokens = list(Environment(trim_blocks=True, lstrip_blocks=True).lex(template))
-    marked = bool(_MARKERS.search("".join(text for _, kind, text in tokens if kind != "comment")))
+    code = "".join(text for _, kind, text in tokens if kind != "comment")
+    marked = by_markers and bool(_MARKERS.search(code))
     out: list[str] = []
     words: list[str] = []
     depth = start = 0
@@ -77,7 +79,8 @@ def _split(tagged: str) -> tuple[str, list[tuple[int, int, int]]]:
 def _refusal(reason: str) -> RowError:
     return RowError(
         f"assistant_only_loss cannot find the replies, as the chat template {reason}. Use a "
-        "template with {% generation %} markers, or prompt+completion rows without this option."
+        "template with {% generation %} markers, or prompt+completion rows without this option "
+        "and without flags on turns."
     )
 
 
@@ -88,16 +91,22 @@ def _header_length(cue: str, turn: str) -> int:
     return next(m.start() for m in _PIECE.finditer(cue) if not turn.startswith(m[0], m.start()))
 
 
-def reply_spans(
+def turn_spans(
     render: Render,
     template: str,
-    messages: list[Message],
+    chat: Chat,
     text: str,
     special: re.Pattern[str],
     eos: str | None,
-) -> list[Span]:
-    """The characters of `text` that the assistant generates, its end-of-turn token included."""
-    copy, marked = _tagged(template)
+    by_markers: bool = True,
+) -> dict[int, Span]:
+    """The characters of `text` that the assistant generates, its end-of-turn token included.
+
+    Each other message whose flag is off has a span too. Without flags, the keys mean nothing.
+    """
+    messages = chat.messages
+    copy, marked = _tagged(template, by_markers)
+    numbers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
 
     def trace(turns: list[Message], **options: Any) -> tuple[str, list[tuple[int, int, int]]]:
         numbered = turns if marked else [{**m, "burnish_turn": i} for i, m in enumerate(turns)]
@@ -107,12 +116,15 @@ def reply_spans(
     if traced != text:
         raise _refusal("reworks the text of its turns")
     if marked:
-        if not segments and any(m["role"] == "assistant" for m in messages):
+        if not segments and numbers:
             raise _refusal("marks nothing in this row")
-        return [(start, end) for _, start, end in segments]
+        if chat.untrained and (len(segments) != len(numbers) or chat.untrained - set(numbers)):
+            return turn_spans(render, template, chat, text, special, eos, by_markers=False)
+        keys = numbers if chat.untrained else range(len(segments))
+        return {i: (start, end) for i, (_, start, end) in zip(keys, segments, strict=True)}
 
     replies = [s for s in segments if messages[s[0]]["role"] == "assistant"]
-    if [s[0] for s in replies] != [i for i, m in enumerate(messages) if m["role"] == "assistant"]:
+    if [s[0] for s in replies] != numbers:
         raise _refusal("does not print each reply once, from a loop over the messages")
     # A message that printed nothing itself may have been printed with a reply.
     if silent := set(range(len(messages))) - {s[0] for s in segments}:
@@ -122,7 +134,11 @@ def reply_spans(
         if any(messages[i]["role"] == "assistant" and _PROBE in probed[a:b] for i, a, b in parts):
             raise _refusal("prints other messages inside the assistant's turn")
 
-    spans, cues = [], {}
+    spans, cues = {i: (start, end) for i, start, end in segments if i in chat.untrained}, {}
+    for i in chat.untrained & silent:  # such as a system message that comes before the loop
+        content = str(messages[i]["content"]).strip()
+        if (start := text.find(content)) >= 0:
+            spans[i] = (start, start + len(content))
     for i, start, end in replies:
         before = messages[:i] or [{"role": "user", "content": "?"}]
         if (role := before[-1]["role"]) not in cues:
@@ -138,5 +154,5 @@ def reply_spans(
             opener := special.match(text, end)
         ):
             end = opener.end()  # with no end-of-turn token, the next role's token ends the reply
-        spans.append((start, end))
+        spans[i] = (start, end)
     return spans

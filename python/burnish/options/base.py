@@ -101,6 +101,9 @@ class Options:
             return self.INERT[name].harmless[0]
         raise AttributeError(f"{type(self).__name__} has no option {name!r}")
 
+    def settle(self) -> None:
+        """Sets defaults that depend on other options, once all have been given."""
+
     def changed(self, *prefixes: str) -> list[str]:
         """The working options that start with one of `prefixes` and are not at their default."""
         return [

@@ -4,13 +4,13 @@
 
 import re
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from burnish.options import tables
 from burnish.options.base import Inert, Options, option
 from burnish.options.inference import ComputeType, SamplingOptions
 from burnish.options.methods import DPOConfig, GKDConfig, GRPOConfig, KTOConfig
-from burnish.options.training import ExampleOptions, SFTConfig
+from burnish.options.training import ExampleOptions, PretrainConfig, SFTConfig
 
 
 @dataclass(init=False)
@@ -21,10 +21,25 @@ class ModelSource(Options):
 
 @dataclass(init=False)
 class DataSource(Options):
-    dataset_name: str | None = option(None, "a hub name, file or folder")
+    dataset_name: str | None = option(None, "a hub name, file, folder or pattern")
+    datasets: list[Any] | None = option(None, "several sources, in place of dataset_name")
     dataset_config: str | None = option(None, "the subset of a hub data set")
     dataset_test_split: str = option("test", "the split to evaluate on")
     eval_dataset_name: str | None = option(None, "held-out data, in place of that split")
+    eval_datasets: list[Any] | None = option(None, "the same, from several sources")
+    dataset_streaming: bool = option(
+        False, "read no more than max_steps needs, and save no download"
+    )
+    streaming: bool = option(False, "the same")
+
+    def idle(self) -> dict[str, str]:
+        idle = super().idle()
+        idle |= self.unless(
+            not self.datasets, "datasets is given", "dataset_name", "dataset_config"
+        )
+        return idle | self.unless(
+            not self.eval_datasets, "eval_datasets is given", "eval_dataset_name"
+        )
 
 
 @dataclass(init=False)
@@ -64,7 +79,7 @@ class TrainingScript(DataSource, ModelSource):
                 self.changed("lora_", "use_rslora", "use_dora"), "use_peft is off"
             )
         if self.eval_strategy == "no" and not self.eval_on_start:
-            held_out = self.changed("eval_dataset_name", "dataset_test_split")
+            held_out = self.changed("eval_dataset", "dataset_test_split")
             idle |= dict.fromkeys(held_out, "eval_strategy is no")
         return idle
 
@@ -74,6 +89,34 @@ class SFTCommand(SFTConfig, TrainingScript):
     """Fine-tune a model, in full or with LoRA."""
 
     INERT: ClassVar[dict[str, Inert]] = tables.TRAINING | tables.SCRIPT
+
+
+@dataclass(init=False)
+class PretrainCommand(PretrainConfig, TrainingScript):
+    """Train a model on plain text, from scratch or from its weights."""
+
+    INERT: ClassVar[dict[str, Inert]] = SFTCommand.INERT
+
+
+@dataclass(init=False)
+class InspectCommand(SFTCommand):
+    """Show what a run would train on, without reading any weight."""
+
+    method: Literal["sft", "pretrain"] = option("sft", "the command whose defaults apply")
+    num_examples: int = option(5, "examples to show")
+
+    def idle(self) -> dict[str, str]:
+        """Held-out data is compared with the training data, whether or not a run would use it."""
+        return {
+            name: why
+            for name, why in super().idle().items()
+            if "dataset" not in name or why != "eval_strategy is no"
+        }
+
+
+@dataclass(init=False)
+class InspectPretrainCommand(PretrainCommand, InspectCommand):
+    pass
 
 
 @dataclass(init=False)
@@ -123,6 +166,10 @@ class EvalCommand(ExampleOptions, DataSource, ModelSource):
     device_plugin: str | None = option(None, "a vendor's module to import first, for its device")
     use_cpu: bool = option(False, "the same as device cpu")
     micro_batch_tokens: int = option(0, "tokens computed at once; 0 suits the machine")
+
+    def idle(self) -> dict[str, str]:
+        splits = ("seed", "data_seed", "dataset_train_split") * (self.test_split_size is not None)
+        return {name: why for name, why in super().idle().items() if name not in splits}
 
 
 # A training run's config file also serves to evaluate its result.

@@ -26,6 +26,10 @@ class MethodConfig(TrainingConfig):
         "warn", "what to do where a row spells a control token"
     )
 
+    def idle(self) -> dict[str, str]:
+        why = "this method holds its rows in memory, and mixes them by rows"
+        return super().idle() | self.unless(False, why, "dataset_cache", "mix_unit")
+
     def for_method(self) -> dict[str, Any]:
         kind = next(k for k in type(self).__mro__ if "NAME" in vars(k))  # Not a command's class.
         others = {*MethodConfig.declared(), *self.FRONT.split()}

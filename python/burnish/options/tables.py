@@ -30,8 +30,8 @@ TRAINING = (
             "pad_token eval_accumulation_steps", padding_free=False, auto_find_batch_size=False,
             pad_to_multiple_of=("auto", None), per_device_eval_batch_size=8, group_by_length=False,
             length_column_name="length")
-    | inert("rows are tokenized once and held in memory",
-            "dataset_num_proc dataloader_prefetch_factor dataloader_multiprocessing_context",
+    | inert("rows are tokenized once, before training",
+            "dataloader_prefetch_factor dataloader_multiprocessing_context",
             dataloader_num_workers=0, dataloader_pin_memory=True, dataloader_in_order=True,
             dataloader_persistent_workers=False, remove_unused_columns=True)
     | inert("training runs in one process", """ddp_find_unused_parameters ddp_bucket_cap_mb
@@ -42,20 +42,20 @@ TRAINING = (
             eval_do_concat_batches=True, batch_eval_metrics=False, include_for_metrics=[],
             bf16_full_eval=False, fp16_full_eval=False)
     | inert("the same metrics always go to metrics.jsonl",
-            "run_name trackio_space_id trackio_bucket_id trackio_static_space_id",
-            project="huggingface", log_level="passive", logging_nan_inf_filter=True, debug=("", []),
+            "trackio_space_id trackio_bucket_id trackio_static_space_id",
+            log_level="passive", logging_nan_inf_filter=True, debug=("", []),
             include_num_input_tokens_seen=("no", False), skip_memory_metrics=True)
     | inert("the command and eval_strategy decide what runs",
             do_train=False, do_eval=False, do_predict=False)
-    | inert("SIGTERM always saves a checkpoint, and there are no callbacks",
-            enable_jit_checkpoint=False, restore_callback_states_from_checkpoint=False)
+    | inert("SIGTERM always saves a checkpoint", enable_jit_checkpoint=False)
+    | inert("callbacks start afresh, though early_stopping_patience keeps its count",
+            restore_callback_states_from_checkpoint=False)
     | inert("CPU runs always repeat bit for bit, and other devices make no such promise",
             full_determinism=False)
     | inert("nothing is uploaded, and downloads use the login or HF_TOKEN",
             "hub_token hub_private_repo hub_model_id hub_revision", hub_strategy="every_save",
             hub_always_push=False)
     | refuse("no optimizer here takes it", "optim_target_modules")
-    | refuse("metrics go to metrics.jsonl only", report_to=("none", ["none"]))
     | refuse("a resumed run always continues its data", ignore_data_skip=False)
     | refuse("training runs in one process",
              "accelerator_config parallelism_config fsdp fsdp_config", num_processes=1,
@@ -107,8 +107,7 @@ SCRIPT = (
     | inert("training runs in one process", ignore_bias_buffers=False)
     | inert("weights are not quantized", "bnb_4bit_quant_storage", bnb_4bit_quant_type="nf4",
             use_bnb_nested_quant=False)
-    | refuse(NOT_YET, "datasets test_split_size accelerate_config", load_in_8bit=False,
-             load_in_4bit=False, dataset_streaming=False, streaming=False)
+    | refuse(NOT_YET, "accelerate_config", load_in_8bit=False, load_in_4bit=False)
     | refuse("environment variables are set in the shell", "env")
 )
 

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009 (`option` makes a dataclass field)
 
+import math
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -9,6 +10,7 @@ from typing import Any, ClassVar, Literal
 from burnish.errors import InputError
 from burnish.options import tables
 from burnish.options.base import Inert, Options, option
+from burnish.options.data import DataOptions
 
 Interval = Literal["no", "steps", "epoch"]
 SaveInterval = Literal["no", "steps", "epoch", "best"]
@@ -17,6 +19,7 @@ Optimizer = Literal[
     "adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit",
     "muon",
 ]  # fmt: skip
+PackingStrategy = Literal["bfd", "bfd_split", "wrapped", "fill", "bfd-requeue"]
 SaveType = Literal["float32", "bfloat16", "float16", "auto"]
 
 
@@ -70,6 +73,8 @@ class LoopOptions(Options):
     load_best_model_at_end: bool = option(False, "the final model is the best evaluated one")
     metric_for_best_model: str | None = option(None, "what makes it the best; loss if not given")
     greater_is_better: bool | None = option(None, "by default, unless that metric is a loss")
+    early_stopping_patience: int = option(0, "stop after so many evaluations with no new best")
+    early_stopping_threshold: float = option(0.0, "a smaller gain does not count for that")
     grad_accum_dtype: Literal["fp32", "bf16"] = option("fp32", "type that gradients are summed in")
     fp8: Literal["none", "e4m3", "hybrid"] = option(
         "none", "FP8 linear layers; hybrid has e5m2 gradients"
@@ -92,7 +97,7 @@ class LoopOptions(Options):
 
 
 @dataclass(init=False)
-class TrainingConfig(LoopOptions):
+class TrainingConfig(DataOptions, LoopOptions):
     """What every training method shares."""
 
     INERT: ClassVar[dict[str, Inert]] = tables.TRAINING
@@ -112,10 +117,17 @@ class TrainingConfig(LoopOptions):
     use_cpu: bool = option(False, "the same as device cpu")
     model_init_kwargs: dict[str, Any] | None = option(None, "dtype and revision, as in TRL")
     disable_tqdm: bool | None = option(None, "print plain lines instead of a progress bar")
+    report_to: list[str] | None = option("none", "tensorboard, wandb, mlflow, or all")
+    logging_dir: str | None = option(None, "TensorBoard's folder; runs in output_dir if not given")
+    run_name: str | None = option(None, "the run's name in wandb and mlflow")
+    project: str = option("huggingface", "wandb's project, unless WANDB_PROJECT is set")
 
     def __init__(self, output_dir: str | Path | None = None, **given: Any) -> None:
         super().__init__(output_dir=output_dir or "trainer_output", **given)
-        if self.fp16 and "bf16" not in given:
+        self.settle()
+
+    def settle(self) -> None:
+        if self.fp16 and "bf16" not in vars(self):
             self.bf16 = False
 
     @property
@@ -124,8 +136,24 @@ class TrainingConfig(LoopOptions):
             raise InputError("bf16 and fp16 are both true. Keep one.")
         return "float16" if self.fp16 else "float32" if self.bf16 is False else "bfloat16"
 
+    @property
+    def trackers(self) -> list[str]:
+        """The names in report_to."""
+        given = [self.report_to] if isinstance(self.report_to, str) else self.report_to or []
+        names = [name.strip().lower() for names in given for name in names.split(",")]
+        return [name for name in dict.fromkeys(names) if name not in ("none", "null", "", "[]")]
+
     def idle(self) -> dict[str, str]:
         idle = super().idle()
+        for name, users in (
+            ("logging_dir", {"tensorboard"}),
+            ("run_name", {"wandb", "mlflow"}),
+            ("project", {"wandb"}),
+        ):
+            used = set(self.trackers) & {"all", *users}
+            idle |= self.unless(used, f"report_to has no {' or '.join(sorted(users))}", name)
+        patient = self.early_stopping_patience
+        idle |= self.unless(patient, "early_stopping_patience is 0", "early_stopping_threshold")
         if self.train_sampling_strategy == "group_by_length":
             idle["train_sampling_strategy"] = self.INERT["group_by_length"].reason
         idle |= self.unless(self.eval_strategy != "no", "eval_strategy is no", "eval_delay")
@@ -142,7 +170,10 @@ class TrainingConfig(LoopOptions):
         idle |= self.unless(self.fp8 != "none", "fp8 is none", "fp8_recipe")
         on_disk = self.offload_optimizer == "disk"
         idle |= self.unless(on_disk, "offload_optimizer is not disk", "offload_folder")
-        ranks = self.changed("load_best", "metric_for_best") or self.save_strategy == "best"
+        ranks = (
+            self.changed("load_best", "metric_for_best", "early_stopping_p")
+            or self.save_strategy == "best"
+        )
         idle |= self.unless(ranks, "no best checkpoint is asked for", "greater_is_better")
         shuffles = self.train_sampling_strategy != "sequential"
         return idle | self.unless(shuffles, "rows are taken in order", "data_seed")
@@ -159,6 +190,13 @@ class TrainingConfig(LoopOptions):
         if self.memory_mode == "lean" and wide:
             notices.append(f"memory_mode lean saves less with the given {' and '.join(wide)}.")
         return notices
+
+    @property
+    def rows_needed(self) -> int:
+        """By max_steps updates, with any that are held out. It is negative without max_steps."""
+        rows = self.max_steps * self.per_device_train_batch_size * self.gradient_accumulation_steps
+        held = self.test_split_size or 0
+        return rows if rows < 0 else math.ceil(rows / (1 - held) if held < 1 else rows + held)
 
     @property
     def folder(self) -> str:
@@ -179,31 +217,39 @@ class TrainingConfig(LoopOptions):
     def fixed(self) -> dict[str, Any]:
         """The options that a trainer reads once, when it is made."""
         live = {*self.for_engine(), "disable_tqdm", "log_completions", "num_completions_to_print"}
+        live |= {"report_to", "logging_dir", "run_name", "project"}
         return {name: value for name, value in self.to_dict().items() if name not in live}
 
 
 @dataclass(init=False)
-class ExampleOptions(Options):
+class ExampleOptions(DataOptions):
     """How rows become supervised examples."""
 
     max_length: int | None = option(1024, "tokens kept of each row; null keeps all")
-    truncation_mode: Literal["keep_start", "keep_end"] = option("keep_start", "the end to keep")
+    truncation_mode: Literal["keep_start", "keep_end", "drop"] = option(
+        "keep_start", "what becomes of a longer row"
+    )
     dataset_text_field: str = option("text", "the column of plain text")
     completion_only_loss: bool | None = option(None, "skip prompts; on if rows have completions")
     assistant_only_loss: bool = option(False, "train on the assistant's turns only")
+    split_turns: bool = option(False, "make each reply the end of an example of its own")
     chat_template_path: str | None = option(None, "a Jinja file, or a tokenizer to take it from")
     eos_token: str | None = option(None, "the token that ends a text or a turn")
     special_tokens_in_text: Literal["warn", "error", "escape", "allow"] = option(
         "warn", "what to do where a row spells a control token"
     )
     packing: bool = option(False, "fill rows of max_length with several examples")
-    packing_strategy: Literal["bfd", "bfd_split", "wrapped", "bfd-requeue"] = option(
-        "bfd", "best fit, best fit that splits long rows, or end to end"
-    )
+    packing_strategy: PackingStrategy = option("bfd", "best fit, or end to end; see the data page")
 
     def idle(self) -> dict[str, str]:
         idle = super().idle()
-        idle |= self.unless(not self.packing, "packing keeps a row's start", "truncation_mode")
+        if self.packing and not (self.truncation_mode == "drop" and self.packing_strategy == "bfd"):
+            why = (
+                "packing keeps a row's start"
+                if self.packing_strategy == "bfd"
+                else "long rows are split"
+            )
+            idle |= self.unless(False, why, "truncation_mode")
         packs = self.packing or getattr(self, "eval_packing", None)
         return idle | self.unless(packs, "packing is off", "packing_strategy")
 
@@ -216,6 +262,8 @@ class SFTConfig(ExampleOptions, TrainingConfig):
 
     eval_packing: bool | None = option(None, "pack evaluation data; follows packing")
     shuffle_dataset: bool = option(False, "shuffle examples once, before packing")
+    new_tokens: list[str] | None = option(None, "words to add to the tokenizer and the model")
+    new_special_tokens: list[str] | None = option(None, "the same for control tokens")
     loss_type: Literal["nll", "dft", "chunked_nll"] = option("nll", "dft weights by probability")
     label_smoothing_factor: float = option(0.0, "share of the target spread over all tokens")
 
@@ -224,3 +272,24 @@ class SFTConfig(ExampleOptions, TrainingConfig):
             "loss_type": self.loss_type.removeprefix("chunked_"),
             "label_smoothing_factor": self.label_smoothing_factor,
         }
+
+
+@dataclass(init=False)
+class PretrainConfig(SFTConfig):
+    """Pre-training: SFT on every token, in rows that are filled to the last one."""
+
+    RENAMED: ClassVar[dict[str, str]] = SFTConfig.RENAMED | {
+        "block_size": "max_length",
+        "tokenizer_name": "tokenizer_name_or_path",
+    }
+
+    from_scratch: bool | None = option(None, "draw new weights; by default, if there are none")
+    config_overrides: dict[str, Any] | None = option(None, "changes to a new model's config")
+    tokenizer_name_or_path: str | None = option(None, "the tokenizer, if not the model's own")
+    learning_rate: float = option(5e-5, "the schedule's peak")
+    completion_only_loss: bool | None = option(False, "skip prompts")
+    packing: bool = option(True, "fill rows of max_length with several documents")
+    packing_strategy: PackingStrategy = option("fill", "wrapped lets documents see each other")
+    mix_unit: Literal["rows", "tokens"] = option(
+        "tokens", "what the sources' weights are shares of"
+    )

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
@@ -22,6 +23,7 @@ WANTED = {
     str: "UTF-8 text",
     list: "a list of names",
     list[float]: "a list of finite numbers",
+    list[Any]: "a list",
     dict: "a JSON object",
     NoneType: "null",
 }
@@ -77,6 +79,14 @@ def _as(kind: Any, value: Any) -> Any:
             return [_as(float, item) for item in items]
         if all(isinstance(item, str) for item in items):
             return items
+    if kind == list[Any]:
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        items = [json.loads(i) if isinstance(i, str) and i[:1] in "[{" else i for i in items]
+        if all(isinstance(item, str | os.PathLike | Mapping | list) for item in items):
+            return items[0] if len(items) == 1 and isinstance(items[0], list) else items
+    if kind is dict and word and re.fullmatch(r"[^={}]+=[^=,]*(,[^=,]+=[^=,]*)*", word):
+        pairs = (pair.partition("=") for pair in value.split(","))
+        return {name.strip(): _number_or_text(item.strip()) for name, _, item in pairs}
     if kind is dict:
         value = json.loads(value) if word else value
         if isinstance(value, Mapping):
@@ -86,3 +96,9 @@ def _as(kind: Any, value: Any) -> Any:
         if value in get_args(kind):
             return value
     raise ValueError
+
+
+def _number_or_text(word: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(word.lower())
+    return word

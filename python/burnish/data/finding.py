@@ -1,0 +1,130 @@
+"""Finds the files that a path, a folder or a pattern stands for."""
+
+import glob
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from burnish.data.columnar import saved_files
+from burnish.data.textfile import PACKED
+from burnish.errors import InputError
+
+# Where a folder has several kinds for one split, the first of these is read.
+KINDS = {
+    ".jsonl": "json", ".json": "json", ".ndjson": "json",
+    ".parquet": "columns", ".pq": "columns", ".arrow": "columns", ".feather": "columns",
+    ".csv": "table", ".tsv": "table", ".tab": "table",
+    ".idx": "megatron",
+    ".txt": "text", ".text": "text", ".md": "text",
+}  # fmt: skip
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "val", "dev"},
+    "test": {"test", "testing", "eval", "evaluation"},
+}
+_NOT_DATA = re.compile(r"\.|dataset_info|(readme|licen[cs]e|notice|changelog)\b.*\.(txt|md)$", re.I)
+
+
+class MissingSplit(InputError):
+    """The source exists but has no split of that name."""
+
+
+def unpacked(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in PACKED else path
+
+
+def suffix_of(path: Path) -> str:
+    return unpacked(path).suffix.lower()
+
+
+def megatron_prefix(path: Path) -> Path | None:
+    """PREFIX, for a path that is PREFIX, PREFIX.idx or PREFIX.bin."""
+    if path.suffix in (".idx", ".bin") and path.is_file():
+        return path.with_suffix("")
+    return path if not path.exists() and Path(f"{path}.idx").is_file() else None
+
+
+def find_files(name: str, split: str, config: str | None, notices: list[str]) -> list[Path] | None:
+    """None for a name that may be the hub's. Files that are named count as any split."""
+    try:
+        path = Path(name).expanduser()
+        if name and path.is_dir():
+            return _in_folder(path / config if config else path, split, notices)
+        if name and (prefix := megatron_prefix(path)):
+            files = [Path(f"{prefix}.idx")]
+        elif name and path.exists():
+            files = [path]
+        else:
+            matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
+            files = [match for match in matches if name and match.is_file()]
+            files = [file for file in files if file.suffix != ".bin" or not _has_index(file, files)]
+    except (OSError, RuntimeError, ValueError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"{name} cannot be read: {error}. Check the path.") from None
+    if files and config:
+        raise InputError(f"{name} is one file and has no configurations. Drop dataset_config.")
+    is_file = suffix_of(path) in (*KINDS, ".bin", ".zip", ".xlsx") or path.suffix in PACKED
+    if not files and (is_file or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
+        raise InputError(f"{name!r}: no such file or folder. Check the path.")
+    return files or None
+
+
+def _has_index(tokens: Path, files: Sequence[Path]) -> bool:
+    return tokens.with_suffix(".idx") in files
+
+
+def _in_folder(folder: Path, split: str, notices: list[str]) -> list[Path]:
+    def words(path: Path) -> set[str]:
+        stem = unpacked(path.relative_to(folder)).with_suffix("")
+        return set(re.findall(r"[a-z]+", str(stem).lower()))
+
+    def named_for(path: Path, split: str) -> bool:
+        if split in _SPLIT_WORDS:
+            return bool(words(path) & _SPLIT_WORDS[split])
+        pattern = rf"(^|[-_. ]){re.escape(split)}($|[-_. ])"
+        return bool(re.search(pattern, unpacked(path).stem)) or path.parent == folder / split
+
+    if (folder / "dataset_dict.json").exists():
+        if (saved := saved_files(folder / split)) is None:
+            splits = sorted(path.parent.name for path in folder.glob("*/state.json"))
+            raise MissingSplit(f"{folder} has no split {split!r}. Pick one of {splits}.")
+        return saved
+    if (saved := saved_files(folder)) is not None:
+        if split != "train" and folder.name != split and not named_for(folder / folder.name, split):
+            raise MissingSplit(
+                f"{folder} is one data set, with no split {split!r}. Name that split train."
+            )
+        return saved
+
+    subfolders = {"data", split, *(word for group in _SPLIT_WORDS.values() for word in group)}
+    candidates = {*folder.glob("*"), *(p for sub in subfolders for p in (folder / sub).glob("*"))}
+    files = sorted(
+        path
+        for path in candidates
+        if suffix_of(path) in KINDS and not _NOT_DATA.match(path.name) and path.is_file()
+        if path == unpacked(path) or unpacked(path) not in candidates  # not a packed copy
+    )
+    if not files:
+        raise InputError(
+            f"{folder} has no data file, such as .jsonl, .csv, .parquet or .txt. Name a folder "
+            f"that has, a file, or a pattern such as {folder}/**/*.jsonl."
+        )
+    unnamed = [path for path in files if not any(named_for(path, s) for s in _SPLIT_WORDS)]
+    named = [path for path in files if named_for(path, split)]
+    if not (offered := named or (unnamed if split == "train" else [])):
+        raise MissingSplit(f"{folder} has no file for the split {split!r}. Add {split}.jsonl.")
+    kinds = {KINDS[suffix_of(path)] for path in offered}
+    kind = next(kind for kind in KINDS.values() if kind in kinds)
+    chosen = [path for path in offered if KINDS[suffix_of(path)] == kind]
+    for path in chosen if split in _SPLIT_WORDS else []:
+        if sum(named_for(path, s) for s in _SPLIT_WORDS) > 1:
+            raise InputError(f"{path} is named for two splits. Rename it, or name the file itself.")
+    unread = {
+        "are of another kind": [path for path in offered if path not in chosen],
+        "are named for no split": unnamed if named and split == "train" else [],
+    }
+    for why, paths in unread.items():
+        if paths:
+            notices.append(f"{len(paths)} file(s) {why} and were not read (first: {paths[0]}).")
+    return chosen

@@ -1,0 +1,279 @@
+"""Turns the shapes of other tools into TRL's columns. What a row has already stays."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from burnish.data.faults import RowError, brief
+from burnish.data.values import Cells, flag_of, is_number, parsed, string_of
+
+Row = Mapping[str, Any]
+Turns = list[Any]
+
+_ARRAYS = (
+    *("input_ids", "labels", "completion_mask", "assistant_masks", "attention_mask", "messages"),
+    *("conversations", "history", "chosen_response", "rejected_response", "sort", "functions"),
+)
+_TEXT_OR_MESSAGES = ("prompt", "completion", "chosen", "rejected")
+_OTHERS = (
+    *("text", "conversation", "instruction", "input", "output", "query", "response", "system"),
+    *("src", "tgt", "is_system", "label", "kto_tag", "tools", "chat_template_kwargs"),
+)
+COLUMNS = frozenset([*_ARRAYS, *_TEXT_OR_MESSAGES, *_OTHERS])
+# Each of these is trained in preference to other columns.
+_LEADING = ("input_ids", "messages", "conversations", "text", "completion")
+
+
+@lru_cache(256)
+def _respelt(keys: tuple[Any, ...], known: frozenset[str]) -> dict[str, Any]:
+    by_fold = {name.lower(): name for name in known}
+    found: dict[str, Any] = {}
+    for key in keys:
+        name = by_fold.get(str(key).strip().lower())
+        if name is None or name in keys:
+            continue
+        if name in found:
+            raise RowError(f"{brief(found[name])} and {brief(key)} both mean {name!r}. Keep one.")
+        found[name] = key
+    return found
+
+
+def folded(row: Row, known: frozenset[str] = COLUMNS) -> dict[str, Any]:
+    """A copy that also has the known keys which the row spells in another case, or with spaces."""
+    return {**row, **{name: row[key] for name, key in _respelt(tuple(row), known).items()}}
+
+
+def has_known_column(row: Row) -> bool:
+    return any(str(key).strip().lower() in COLUMNS for key in row)
+
+
+def names_in(row: Row) -> str:
+    return ", ".join(brief(key) + " (null)" * (row[key] is None) for key in list(row)[:20])
+
+
+def mapped(row: Row, columns: Mapping[str, str], keep: Collection[str] | None = None) -> Row:
+    """The row with `columns` under their names here, and with `keep`, nothing else."""
+    columns = {name: name for name in keep or ()} | dict(columns)
+    if all(given in COLUMNS and name not in COLUMNS for name, given in columns.items()):
+        columns = {given: name for name, given in columns.items()}  # as `rename_columns` has it
+    found = folded(row, frozenset(columns.values()))
+    for name, given in columns.items():
+        if given not in found and name not in ("input", "system", "history", "tools"):
+            raise RowError(
+                f"there is no column {brief(given)}; found {names_in(row)}. Mend the row, or "
+                f"{'dataset_columns' if keep is None else 'the list of columns'}."
+            )
+    result = Cells() if isinstance(row, Cells) else {}
+    if keep is None:
+        rivals = _LEADING if columns.keys() & {*_LEADING, "output", "tgt", "response"} else ()
+        result |= {key: value for key, value in row.items() if str(key).lower() not in rivals}
+    result |= {name: found.get(given) for name, given in columns.items()}
+    return result
+
+
+def _turn(role: str, value: Any, name: str) -> dict[str, Any]:
+    return {"role": role, "content": string_of(value, name)}
+
+
+def _system(row: Row) -> Turns:
+    given = row.get("system")
+    return [] if given in (None, "") else [_turn("system", given, "'system'")]
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _alternating(texts: Iterable[Any], first: int, name: str) -> Turns:
+    roles = ("user", "assistant")
+    return [_turn(roles[i % 2], text, f"a turn in {name}") for i, text in enumerate(texts, first)]
+
+
+def _question(row: Row, name: str) -> Turns:
+    """Alpaca's turns, up to the answer."""
+    turns = _system(row)
+    for pair in _listed(row.get("history") or []):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise RowError(f"'history' holds {brief(pair)}. Give pairs of a question and a reply.")
+        turns += _alternating(pair, 0, "'history'")
+    given = row.get("input") if name == "instruction" else None
+    parts = [string_of(row[name], repr(name)), string_of("" if given is None else given, "'input'")]
+    return [*turns, {"role": "user", "content": "\n".join(filter(None, parts))}]
+
+
+def _erniekit(row: Row) -> dict[str, Any]:
+    asked, said = _listed(row["src"]), _listed([] if row.get("tgt") is None else row["tgt"])
+    is_pair = row.get("response") is not None
+    if len(asked) != len(said) + is_pair or not asked:
+        raise RowError(
+            f"'src' has {len(asked)} turns and 'tgt' {len(said)}. Give 'tgt' "
+            f"{'one fewer, as the responses follow' if is_pair else 'a reply to each'}."
+        )
+    turns, flags = _system(row), None if is_pair else row.get("label")
+    if flags is not None and len(flags := _listed(flags)) != len(said):
+        raise RowError(f"'label' has {len(flags)} values for {len(said)} turns. Give one for each.")
+    if (
+        row.get("is_system") not in (None, "")
+        and flag_of(row["is_system"], "'is_system'")
+        and not turns
+    ):
+        turns = [_turn("system", asked[0], "the first of 'src'")]
+        asked, said, flags = asked[1:], said[1:], flags and flags[1:]
+    texts = [text for pair in zip(asked, said, strict=False) for text in pair]
+    turns += _alternating(texts + asked[len(said) :], 0, "'src' or 'tgt'")
+    if not is_pair:
+        return {"messages": turns, "label": flags}
+    answers, ranks = _listed(row["response"]), _listed(row.get("sort"))
+    if (
+        len(answers) != 2
+        or len(ranks) != 2
+        or not all(map(is_number, ranks))
+        or ranks[0] == ranks[1]
+    ):
+        raise RowError(
+            "a pair needs two of 'response', and two different numbers in 'sort'. Give them."
+        )
+    chosen, rejected = answers if ranks[0] > ranks[1] else answers[::-1]
+    pair = {"chosen": chosen, "rejected": rejected}
+    return {"prompt": turns} | {
+        k: _alternating(_listed(v), 1, "'response'") for k, v in pair.items()
+    }
+
+
+def _sharegpt(row: Row, turns: Any) -> dict[str, Any]:
+    if isinstance(turns, list | tuple) and turns and isinstance(turns[0], Mapping):
+        first = folded(turns[0], frozenset(("from", "role")))
+        if str(first.get("role") or first.get("from")).strip().lower() != "system":
+            turns = [*_system(row), *turns]
+            row = {**row, "system": None}
+    return {"messages": turns, "system": row.get("system"), "tools": _as_tools(row.get("tools"))}
+
+
+def _as_tools(given: Any) -> Any:
+    """Bare descriptions of functions, as OpenAI's tools."""
+    tools = parsed(given, "'tools'")
+    if not isinstance(tools, list):
+        return tools
+    bare = [isinstance(tool, dict) and "name" in tool and "type" not in tool for tool in tools]
+    return [
+        {"type": "function", "function": t} if b else t for t, b in zip(tools, bare, strict=True)
+    ]
+
+
+def _read_cells(row: dict[str, Any]) -> None:
+    """Text that spells a list is one only where nothing else would make sense."""
+    spelt = [name for name in _TEXT_OR_MESSAGES if row.get(name) is not None]
+    chats = [n for n in spelt if re.match(r"""\s*\[\s*\{\s*['"]\w+['"]\s*:""", str(row[n]))]
+    if chats == spelt or "chosen" in chats or row.get("conversations"):
+        lists = {name: parsed(row[name], repr(name)) for name in chats}
+        if all("role" in str(row[n]).lower() or "from" in str(row[n]).lower() for n in chats):
+            row |= lists
+    for name in (
+        ("src", "tgt", "response", "label") if row.get("src") or row.get("messages") else ()
+    ):
+        if str(row.get(name)).lstrip().startswith(("[[", '["', "[0", "[1", "[t", "[f", "[]")):
+            with suppress(RowError):
+                row[name] = parsed(row[name], name)
+        elif (
+            str(row.get(name)).lstrip().startswith(("['", "[['")) and row[name].rstrip()[-1] == "]"
+        ):
+            raise RowError(f"{name!r} is a list as Python prints it. Write it as JSON.")
+    for name in ("label", "kto_tag", "system"):
+        if isinstance(cell := row.get(name), str):
+            words = {"": None} | ({} if name == "system" else {"true": True, "false": False})
+            row[name] = words.get(cell.strip().lower(), cell)
+
+
+def standard(given: Any, text_field: str | None = None) -> dict[str, Any]:
+    """`text_field` names the plain text that comes before any other tool's shape."""
+    if isinstance(given, RowError):
+        raise given
+    if not isinstance(given, Mapping) or not given:
+        raise RowError(f'the row is {brief(given)}. Write an object such as {{"text": "..."}}.')
+    row = folded(given, COLUMNS if text_field in (None, "text") else COLUMNS | {str(text_field)})
+
+    def has(*names: str) -> bool:
+        return all(row.get(name) is not None for name in names)
+
+    if isinstance(given, Cells):
+        _read_cells(row)
+    for name in _ARRAYS:
+        text = row.get(name)
+        if isinstance(text, str) and name != text_field and text.lstrip()[:1] in ("[", ""):
+            try:
+                row[name] = parsed(text, repr(name))
+            except RowError:
+                if name in _LEADING:  # The others may be no part of this row's shape.
+                    raise
+    if has("functions") and not has("tools"):
+        row["tools"] = _as_tools(row["functions"])
+
+    asked = None  # the turns before an answer that has a column of its own
+    if has("input_ids") or has("prompt", "completion"):
+        return row
+    if has("messages"):
+        asked = row["messages"]
+    elif has("conversations"):
+        row |= _sharegpt(row, row["conversations"])
+        asked = row["messages"]
+    elif has(text_field or ""):
+        return row
+    elif isinstance(row.get("conversation"), list):
+        row |= _sharegpt(row, row["conversation"])
+    elif has("src") and (has("tgt") or has("response")):
+        row |= _erniekit(row) | {"system": None}
+    elif name := next((name for name in ("instruction", "query") if has(name)), ""):
+        answer = next((other for other in ("output", "response") if has(other)), None)
+        if answer or has("chosen") or (text_field is None and not has("prompt")):
+            asked = _question(row, name)
+            reply = [_turn("assistant", row[answer], repr(answer))] if answer else []
+            row |= {"messages": [*asked, *reply], "system": None, "is_alpaca": True}
+
+    if has("chosen_response", "rejected_response"):
+        row |= {
+            "prompt": asked,
+            "chosen": row["chosen_response"],
+            "rejected": row["rejected_response"],
+        }
+    elif (
+        asked
+        and has("chosen", "rejected")
+        and not has("prompt")
+        and not isinstance(row["chosen"], list)
+    ):
+        row["prompt"] = asked
+        for name in ("chosen", "rejected"):
+            is_turn = isinstance(row[name], Mapping)
+            row[name] = [row[name] if is_turn else _turn("assistant", row[name], repr(name))]
+    return row
+
+
+def shape_of(row: Row, text_field: str, formatted: bool) -> str:
+    """Names the columns to train on, in TRL's order of preference. A null counts as absent."""
+    if row.get("input_ids") is not None:
+        return "input_ids"
+    if formatted:
+        return "formatting_func"
+    if row.get("prompt") is not None and row.get("completion") is not None:
+        is_text = isinstance(row["prompt"], str) or is_number(row["prompt"])
+        return "prompt+completion " + ("text" if is_text else "messages")
+    if row.get("messages") is not None and row.get("chosen_response") is None:
+        return "messages"
+    if row.get(text_field) is not None:
+        return "text"
+    raise RowError(
+        f"no columns to train on; found {names_in(row)}. Say which they are with dataset_columns, "
+        """as in {"instruction": "question", "output": "answer"}, or name a column of plain text """
+        f"with dataset_text_field. Otherwise give {text_field!r}, 'messages', 'prompt' with "
+        "'completion', or 'input_ids'."
+    )
+
+
+def alpaca_as_text(messages: Turns) -> dict[str, str]:
+    """For a model with no chat template."""
+    titles = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
+    *before, last = messages
+    prompt = "".join(f"{titles[turn['role']]}{turn['content']}\n\n" for turn in before)
+    return {"prompt": prompt + titles["assistant"], "completion": last["content"]}

@@ -1,0 +1,158 @@
+"""`burnish inspect`: what a run would train on."""
+
+import json
+import math
+import sys
+from contextlib import suppress
+from itertools import groupby, pairwise
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from burnish._native import engine
+from burnish.console import note, printable
+from burnish.data import MissingSplit
+from burnish.data.named import held_out_source, training_source
+from burnish.errors import InputError
+from burnish.examples import Examples, HeldOut, Preparer, lazy_tokenizer, open_cache, title_of
+from burnish.options.commands import InspectCommand
+from burnish.options.training import PretrainConfig
+from burnish.pretrain import find_start, find_tokenizer
+from burnish.sources import Source
+from burnish.summary import count_lines
+
+BARS, BAR_WIDTH = 10, 40
+SHOWN_ENDS = 300  # characters at each end of a long stretch
+OPEN, CLOSE = "\u27e6", "\u27e7"
+
+
+def histogram(lengths: dict[int, int]) -> list[dict[str, int]]:
+    """In bars of one round width, or of doubling widths where lengths lie far apart."""
+    least, most = min(lengths), max(lengths)
+    if most > 64 * max(least, 1):
+        edges = [0, *(2**power for power in range(least.bit_length(), most.bit_length() + 1))]
+    else:
+        rough = max((most - least + 1) / BARS, 1)
+        width = min(w for f in (1, 2, 5, 10) if (w := f * 10 ** int(math.log10(rough))) >= rough)
+        edges = list(range(least // width * width, most + width + 1, width))
+    return [
+        {
+            "from": low,
+            "to": high - 1,
+            "rows": sum(n for at, n in lengths.items() if low <= at < high),
+        }
+        for low, high in pairwise(edges)
+    ]
+
+
+def describe(examples: Examples, train: Examples | None = None) -> dict[str, Any]:
+    counts, survey = examples.dataset.summary, examples.dataset.survey
+    found = {
+        name: counts[name]
+        for name in ("dropped_rows", "truncated_rows", "tokens", "supervised_tokens")
+    }
+    found = {"rows": counts["examples"], **found, "skipped_rows": examples.skipped}
+    found["duplicate_rows"] = survey["duplicates"]["count"]
+    found["lengths"] = {
+        "shortest": min(survey["lengths"]),
+        **{name: survey[name] for name in ("median", "p99")},
+        "longest": max(survey["lengths"]),
+        "histogram": histogram(survey["lengths"]),
+    }
+    if examples.packed_to:
+        found["packed_rows"] = counts["rows"]
+        found["packing_efficiency"] = counts["tokens"] / (counts["rows"] * examples.packed_to)
+    if len(examples.sources) > 1:
+        found["sources"] = examples.shares()
+    if train:
+        overlap = examples.dataset.overlap(train.dataset)
+        found["rows_also_in_train"] = overlap["rows"]["count"]
+        found["prompts_also_in_train"] = overlap["prompts"]["count"]
+    return found | {"warnings": examples.warnings(train)}
+
+
+def rendered(example: dict[str, Any], tokenizer: Any, size: int, coloured: bool) -> Text:
+    text = Text()
+    pairs = zip(example["input_ids"], example["labels"], strict=True)
+    for (trained, known), run in groupby(pairs, lambda p: (p[1] != -100, 0 <= p[0] < size)):
+        ids = [token for token, _ in run]
+        words = tokenizer.decode(ids) if known else "".join(f"<id {i}>" for i in ids)
+        if (hidden := len(words) - 2 * SHOWN_ENDS) > SHOWN_ENDS:
+            words = f"{words[:SHOWN_ENDS]} [... {hidden:,} characters ...] {words[-SHOWN_ENDS:]}"
+        words = printable(words)
+        if coloured:
+            text.append(words.replace("\n", "\u21b5\n"), "bold green" if trained else "dim")
+        else:
+            text.append(f"{OPEN}{words}{CLOSE}" if trained else words)
+    return text
+
+
+def show(console: Console, title: str, examples: Examples, found: dict[str, Any]) -> None:
+    for line in (
+        count_lines(title, examples.dataset, examples.packed_to, examples.skipped)
+        + examples.share_lines()
+    ):
+        console.print(printable(line))
+    bars = found["lengths"]["histogram"]
+    most = max(bar["rows"] for bar in bars)
+    for bar in bars:
+        drawn = "#" * math.ceil(BAR_WIDTH * bar["rows"] / most)
+        console.print(f"{bar['from']:>9,} to {bar['to']:<9,}{bar['rows']:>11,} {drawn}")
+    for warning in found["warnings"]:
+        console.print(f"warning: {printable(warning)}", style="yellow")
+    console.print()
+
+
+def _held_out(preparer: Preparer, args: InspectCommand) -> HeldOut:
+    """What a run would evaluate on, or else a test split that is at hand."""
+    if (
+        args.eval_strategy != "no"
+        or args.eval_on_start
+        or args.eval_dataset_name
+        or args.eval_datasets
+    ):
+        return preparer.held_out(held_out_source(args, beside_training=True))
+    try:
+        source = held_out_source(args, beside_training=True)
+    except InputError:
+        return {}
+    with suppress(MissingSplit):
+        return preparer.held_out(source)
+    return {}
+
+
+def inspect(args: InspectCommand) -> dict[str, Any]:
+    note(*args.notices())
+    name = str(args.model_name_or_path)
+    if isinstance(args, PretrainConfig):
+        source = find_start(name, args, args.model_revision, weights=False)
+        holder = find_tokenizer(source, args)
+    else:
+        source = holder = Source.find(name, args.model_revision)
+    cache = open_cache(args)
+    tokenizer = lazy_tokenizer(holder, args, cache)
+    preparer = Preparer(tokenizer, args, cache)
+    train, held_out = preparer.training(training_source(args))
+    held_out = held_out or _held_out(preparer, args)
+    with suppress(InputError):  # The data can be looked at before its family is supported.
+        positions = engine.limits_of(json.dumps(source.config))["max_positions"]
+        for examples in (train, *held_out.values()):
+            examples.fit(positions)
+
+    result = describe(train)
+    result["examples"] = train.dataset.first_documents(args.num_examples)
+    result["eval"] = {label or "eval": describe(data, train) for label, data in held_out.items()}
+
+    console = Console(file=sys.stdout, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    coloured = console.color_system is not None and not console.no_color
+    console.print(f"Trained tokens are {'green' if coloured else f'between {OPEN} and {CLOSE}'}.\n")
+    for example in result["examples"]:
+        trained = sum(label != -100 for label in example["labels"])
+        title = f"{example['place']}: {len(example['labels']):,} tokens, {trained:,} trained"
+        console.print(printable(title), style="bold")
+        console.print(rendered(example, tokenizer.loaded, tokenizer.size, coloured), end="\n\n")
+    show(console, "train", train, result)
+    for label, data in held_out.items():
+        show(console, title_of(label), data, result["eval"][label or "eval"])
+    return result

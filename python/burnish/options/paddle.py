@@ -1,0 +1,345 @@
+"""Turns a config of PaddleFormers into a command and its options."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from burnish.errors import InputError
+from burnish.options.values import convert
+
+Given = dict[str, tuple[Any, str]]  # Each option's value, and the place that messages start with.
+
+STAGES = {"pt": "pretrain", "sft": "sft", "dpo": "dpo"}
+RENAMED = {
+    "max_seq_len": "max_length",
+    "lora_rank": "lora_r",
+    "rslora": "use_rslora",
+    "split_multi_turn": "split_turns",
+    "recompute": "gradient_checkpointing",
+    "data_cache": "dataset_cache_dir",
+    "packed_idx_cache_dir": "dataset_cache_dir",
+    "tensor_model_parallel_size": "tensor_parallel_size",
+    "tensor_parallel_degree": "tensor_parallel_size",
+    "pipeline_model_parallel_size": "pipeline_parallel_size",
+    "pipeline_parallel_degree": "pipeline_parallel_size",
+    "expert_model_parallel_size": "expert_parallel_size",
+    "expert_parallel_degree": "expert_parallel_size",
+    "context_parallel_degree": "context_parallel_size",
+}
+# fmt: off
+IDLE = {
+    "a row's shape is recognised from its columns": "train_dataset_type eval_dataset_type",
+    "all held-out rows are evaluated": "eval_dataset_prob eval_iters max_evaluate_steps",
+    "the model's own chat template is used, or chat_template_path":
+        "template template_backend use_template encode_one_turn",
+    "rows are packed by best fit, over the whole data set":
+        """greedy_intokens binpacking packing_interval buffer_size in_tokens_batching data_impl
+        skip_warmup share_folder make_offline_data max_prompt_len""",
+    "Burnish runs its own kernels, on fp32 master weights":
+        """_attn_implementation attn_impl fp16_opt_level amp_master_grad amp_custom_black_list
+        amp_custom_white_list model_with_dpo_criterion use_flash_attention flash_mask
+        use_sparse_head_and_loss_fn use_fused_head_and_loss_fn use_filtered_label_loss
+        loss_subbatch_sequence_length fuse_attention_qkv fuse_attention_ffn fuse_rms_norm fuse_rope
+        fuse_swiglu fuse_linear apply_rope_fusion use_attn_mask_startend_row_indices
+        recompute_method recompute_num_layers recompute_modules recompute_use_reentrant
+        pre_alloc_memory release_grads gc_interval compute_type""",
+    "models and checkpoints are in Hugging Face's format":
+        """save_checkpoint_format load_checkpoint_format unified_checkpoint convert_from_hf
+        unified_checkpoint_config save_to_hf save_hf_steps save_sharded_model load_sharded_model
+        enable_zero_cost_checkpoint""",
+    "training runs in one process":
+        """sharding_parallel_size sharding_parallel_degree sharding_parallel_config split_param
+        sequence_parallel virtual_pipeline_model_parallel_size virtual_pp_degree
+        pipeline_parallel_config tensor_parallel_config stage1_overlap stage2_overlap
+        mp_async_allreduce overlap_p2p_comm send_recv_overlap variable_seq_lengths
+        use_expert_parallel hybrid_parallel_topo_order distributed_dataloader""",
+}
+# Each is refused unless it is false, zero or empty.
+REFUSED = """lora_plus_scale loraga do_qat weight_quantize_algo freeze_config custom_register_path
+    num_nextn_predict_layers mtp_num_layers train_mtp_only mtp_distillation_loss skip_data_intervals
+    reference_free offset_alpha normalize_logps ignore_eos_token eval_with_do_generation"""
+# fmt: on
+VALUES: dict[str, dict[str, Any]] = {
+    "optim": {"adamw": "adamw_torch", "adamw_custom": "adamw_torch"},
+    "device": {"gpu": "cuda"},
+    "loss_type": {"or": "orpo"},
+    "lr_scheduler_type": {"wsd": "warmup_stable_decay"},
+    "report_to": {"visualdl": "tensorboard"},
+}
+
+
+class Translation:
+    """Keys that PaddleFormers and Burnish share, and Burnish's own, pass as they are."""
+
+    def __init__(self, given: Given, file: str) -> None:
+        self.rest, self.file = dict(given), file
+        self.options: Given = {}
+        self.notices: list[str] = []
+        stage = self.take("stage", str) or "SFT"
+        if stage.lower() not in STAGES:
+            raise self.error(f"the stage {stage!r} is not supported. Use PT, SFT or DPO.")
+        self.command = STAGES[stage.lower()]
+        self._rename()
+        for read in (self._data, self._lengths, self._adapter, self._loop, self._memory):
+            read()
+        if self.command == "dpo":
+            self._losses()
+        self._pass_over()
+        self.options = self.options | self.rest
+
+    def take(self, key: str, kind: Any) -> Any:
+        """The value, or None. Errors and options that follow are placed at this key."""
+        value, self.place = self.rest.pop(key, (None, f"{self.file}: "))
+        try:
+            return convert(key, value, kind if kind is Any else (type(None) | kind))
+        except InputError as error:
+            raise self.error(str(error)) from None
+
+    def peek(self, key: str, kind: Any) -> Any:
+        kept = {key: self.rest[key]} if key in self.rest else {}
+        value = self.take(key, kind)
+        self.rest |= kept
+        return value
+
+    def error(self, text: str) -> InputError:
+        return InputError(self.place + text)
+
+    def set(self, **options: Any) -> None:
+        """An option that the file gives under Burnish's name wins."""
+        self.options |= {name: (value, self.place) for name, value in options.items()}
+
+    def idle(self, why: str, *keys: str) -> None:
+        if found := [key for key in keys if self.rest.pop(key, None)]:
+            self.notices.append(f"no effect from {', '.join(found)}: {why}.")
+
+    def _rename(self) -> None:
+        for theirs, ours in RENAMED.items():
+            if theirs in self.rest:
+                value = self.take(theirs, Any)
+                if ours in self.rest and self.rest[ours][0] != value:
+                    raise self.error(f"{theirs} and {ours} are one option, and disagree. Keep one.")
+                self.rest[ours] = (1 if value == -1 and "parallel" in ours else value, self.place)
+        for key, words in VALUES.items():
+            value, place = self.rest.get(key, (None, ""))
+            if isinstance(value, str | list):
+                items = [
+                    words.get(str(item), item)
+                    for item in ([value] if isinstance(value, str) else value)
+                ]
+                self.rest[key] = (items[0] if isinstance(value, str) else items, place)
+
+    def _list(self, key: str, read: Callable[[str], Any] = str) -> list[Any]:
+        value = self.take(key, Any)
+        words = value if isinstance(value, list) else str("" if value is None else value).split(",")
+        try:
+            return [read(str(word).strip()) for word in words if str(word).strip()]
+        except ValueError:
+            raise self.error(
+                f"{key} must be numbers with commas between, but is {value!r}."
+            ) from None
+
+    def _data(self) -> None:
+        kind = self.take("dataset_type", str)
+        if kind not in (None, "iterable", "map", "pretrain"):
+            raise self.error(f"dataset_type {kind!r} is not read. Give the rows it was made from.")
+        evaluates = self.take("do_eval", bool)
+        held_out = self._list("eval_dataset_path")
+        if kind == "pretrain":
+            paths, weights = self._megatron()
+        else:
+            weights, paths = (
+                self._list("train_dataset_prob", float),
+                self._list("train_dataset_path"),
+            )
+            self.idle("dataset_type is not pretrain", "input_dir", "split")
+        if weights and len(weights) != len(paths):
+            raise self.error(
+                f"there are {len(paths)} sources and {len(weights)} weights. Give one for each."
+            )
+        strategy = self.take("mix_strategy", str) or "concat"
+        if kind == "pretrain" and weights:
+            strategy = "all_exhausted"
+        if paths:
+            shares = [{"weight": weight} for weight in weights] or [{}] * len(paths)
+            self.set(
+                datasets=[{"path": p, **s} for p, s in zip(paths, shares, strict=True)],
+                mix_strategy=strategy,
+            )
+        elif not self.rest.keys() & {"dataset_name", "datasets"}:
+            raise InputError(f"{self.file} needs train_dataset_path.")
+        if strategy not in ("random", "sample"):
+            self.idle("mix_strategy is not random", "num_samples_each_epoch")
+
+        cadence = self.take("evaluation_strategy", Any) or self.take("eval_strategy", Any)
+        has_data = (
+            held_out
+            or "test_split_size" in self.options
+            or self.rest.keys() & {"eval_dataset_name", "eval_datasets", "test_split_size"}
+        )
+        if evaluates is not False and has_data and (evaluates or cadence not in (None, "no")):
+            self.set(
+                eval_strategy="steps" if cadence in (None, "no") else cadence,
+                eval_datasets=held_out or None,
+            )
+        elif evaluates:
+            self.notices.append("no effect from do_eval: there is no eval_dataset_path.")
+        if self.take("random_shuffle", bool) is False:
+            self.set(train_sampling_strategy="sequential")
+        if name := self.take("new_special_tokens_path", str):
+            try:
+                lines = Path(name).expanduser().read_text(encoding="utf-8-sig").splitlines()
+            except (OSError, ValueError) as error:
+                raise self.error(f"new_special_tokens_path cannot be read: {error}") from None
+            self.set(
+                new_special_tokens=[w for line in lines if (w := line.strip()) and w[0] != "#"]
+            )
+
+    def _megatron(self) -> tuple[list[str], list[float]]:
+        shares = self._list("split", float) or [950, 50]
+        if min(shares) < 0 or not shares[0]:
+            raise self.error(f"split is {shares}. Give the shares for training and evaluation.")
+        if sum(shares[1:]):
+            self.set(test_split_size=sum(shares[1:]) / sum(shares))
+        words = (self.take("input_dir", str) or "").split()
+        if len(words) < 2:
+            return words, []
+        try:
+            return words[1::2], [float(word) for word in words[::2]]
+        except ValueError:
+            raise self.error("input_dir must be pairs of a weight and a prefix. Mend it.") from None
+
+    def _lengths(self) -> None:
+        if not self.rest.keys() & {"max_length", "max_seq_length", "block_size"}:
+            self.set(max_length=4096)
+        cuts, sees_all = (
+            self.take("truncate_packing", bool),
+            self.take("use_global_causal_attn", bool),
+        )
+        strategy = self.take("truncation_strategy", str) or "delete"
+        modes = {"delete": "drop", "right": "keep_start", "left": "keep_end", "oral": "keep_start"}
+        if strategy not in modes:
+            raise self.error(f"truncation_strategy is {strategy!r}. Use delete, right or left.")
+        if self.command == "dpo":
+            self.idle("pairs are never padded, and share their prompt", "packing")
+            return
+        fills = self.command == "pretrain" and cuts is not False
+        if sees_all and not fills:
+            raise self.error(
+                "use_global_causal_attn needs the stage PT and truncate_packing. Leave it out."
+            )
+        if fills:
+            self.rest.pop("packing", None)  # PaddleFormers fills these rows with or without it.
+            self.set(packing_strategy="wrapped" if sees_all else "fill")
+            return
+        packs = bool(self.peek("packing", bool))
+        self.set(packing=packs, truncation_mode=modes[strategy])
+        if self.command == "sft":
+            self.set(assistant_only_loss=True)
+        elif packs:
+            self.set(packing_strategy="bfd")
+
+    def _adapter(self) -> None:
+        way = (self.take("fine_tuning", str) or "full").lower()
+        if way not in ("full", "lora"):
+            raise self.error(f"fine_tuning is {way!r}. Use full or lora.")
+        if self.take("lora", bool) or way == "lora":
+            rank = self.peek("lora_r", int) or 8
+            alpha = 4 if self.peek("use_rslora", bool) else 2 * rank
+            self.set(
+                use_peft=True,
+                lora_r=rank,
+                lora_alpha=alpha,
+                lora_dropout=0.0,
+                lora_target_modules="all-linear",
+            )
+        if adapter := self.take("lora_path", str):
+            if not Path(adapter, "adapter_config.json").expanduser().exists():
+                raise self.error(
+                    "lora_path must hold an adapter in PEFT's format. Name one that does."
+                )
+            self.rest["model_name_or_path"] = (adapter, self.place)
+            self.options = {
+                k: v for k, v in self.options.items() if not re.match("lora_|use_peft", k)
+            }
+            self.rest.pop("lora_r", None)
+        if self.peek("lora_plus_scale", float) == 1:
+            del self.rest["lora_plus_scale"]
+
+    def _loop(self) -> None:
+        if self.take("do_train", bool) is False:
+            raise self.error("do_train is false. To evaluate only, use `burnish eval`.")
+        if (hub := self.take("download_hub", str)) not in (None, "huggingface"):
+            raise self.error(
+                f"models come from Hugging Face, and not {hub}. Download it, and name the folder."
+            )
+        if self.take("continue_training", bool) is False or self.take("from_scratch", bool):
+            self.set(from_scratch=True)
+        self.set(learning_rate=5e-5, bf16=False)
+        if "logging_dir" in self.rest:
+            self.set(report_to="tensorboard")
+        if not self.peek("overwrite_output_dir", bool) and any(
+            Path(str(self.peek("output_dir", str))).expanduser().glob("checkpoint-*")
+        ):
+            self.set(resume_from_checkpoint=True)
+        if (least := self.take("min_lr", float)) and self.peek(
+            "lr_scheduler_type", str
+        ) == "cosine":
+            self.rest["lr_scheduler_type"] = ("cosine_with_min_lr", self.place)
+            self.set(lr_scheduler_kwargs={"min_lr": least})
+        elif least:
+            self.notices.append("no effect from min_lr: the schedule is not cosine.")
+
+    def _memory(self) -> None:
+        if (depth := self.take("recompute_granularity", str)) and depth != "full":
+            self.notices.append(
+                "no effect from recompute_granularity: as much is recomputed as memory calls for."
+            )
+        elif depth:
+            self.set(gradient_checkpointing=True)
+        words = (self.take("sharding", str) or "").split()
+        if stray := [word for word in words if not re.fullmatch("stage[123]|offload", word)]:
+            raise self.error(
+                f"sharding has {stray[0]!r}. Use stage1, stage2 or stage3, and offload."
+            )
+        if any(word.startswith("stage") for word in words):
+            self.notices.append("no effect from sharding: training runs in one process.")
+        offloads = [
+            self.take(key, bool) for key in ("tensorwise_offload_optimizer", "offload_optim")
+        ]
+        if "offload" in words or any(offloads):
+            self.set(offload_optimizer="cpu")
+        if self.take("use_lowprecision_moment", bool):
+            self.notices.append(
+                "no effect from use_lowprecision_moment: optim adamw_8bit narrows the moments."
+            )
+        if stage := self.take("ckpt_quant_stage", str):
+            self.set(
+                checkpoint_quantization={"O0": "none", "O1": "int8", "O2": "int4"}.get(stage, stage)
+            )
+
+    def _losses(self) -> None:
+        shares = self.take("pref_loss_ratio", float), self.take("sft_loss_ratio", float)
+        if shares[1] or shares[0] not in (None, 1):
+            losses = [self.take("loss_type", str) or "sigmoid", "sft"]
+            self.set(
+                loss_type=losses,
+                loss_weights=[1 if shares[0] is None else shares[0], shares[1] or 0],
+            )
+        if (steps := self.take("ref_model_update_steps", int) or 0) > 0:
+            self.set(sync_ref_model=True, ref_model_sync_steps=steps, ref_model_mixup_alpha=1.0)
+
+    def _pass_over(self) -> None:
+        for why, keys in IDLE.items():
+            self.idle(why, *keys.split())
+        for key in REFUSED.split():
+            if str(self.take(key, Any)).lower() not in (
+                "none",
+                "false",
+                "0",
+                "0.0",
+                "",
+                "[]",
+                "null",
+            ):
+                raise self.error(f"{key} is refused: it is not supported yet. Leave it out.")

@@ -1,0 +1,111 @@
+"""Pre-training, from a config or from weights."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from burnish._native import engine
+from burnish.console import note, say
+from burnish.errors import InputError
+from burnish.model import AutoModelForCausalLM
+from burnish.options.base import unknown
+from burnish.options.training import PretrainConfig
+from burnish.sft import SFTTrainer
+from burnish.sources import Source, read_json
+from burnish.tokenizer import VOCABULARIES
+from burnish.trainer import find_source
+
+_WEIGHTS = ("*.safetensors*", "*model*.bin*", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.pdparams")
+
+
+def find_start(
+    model: Any, args: PretrainConfig, revision: str | None, weights: bool = True
+) -> Source:
+    """The model's files, with the config to draw weights for if it starts from scratch."""
+    config = None
+    if isinstance(model, Mapping) or hasattr(model, "to_diff_dict"):
+        source = Source.of_config(model, args.seed)
+        config = source.config
+    elif not isinstance(model, str | Path):
+        if args.from_scratch or args.config_overrides:
+            raise InputError(
+                "the model has weights already. To start from scratch, give its config."
+            )
+        return find_source(model, "model")
+    elif (path := Path(model).expanduser()).is_file() and path.suffix == ".json":
+        config, source = read_json(path), Source(str(path), None, path.parent.absolute(), None)
+    else:
+        source = Source.find(model, revision)
+        is_bare = path.is_dir() and not any(any(path.glob(pattern)) for pattern in _WEIGHTS)
+        if args.from_scratch or (args.from_scratch is None and is_bare):
+            config = source.config
+    if config is None:
+        if args.config_overrides:
+            raise InputError(
+                "config_overrides is for a new model. Set from_scratch, or leave it out."
+            )
+        return Source.find(model, revision, weights)
+    if args.from_scratch is False:
+        raise InputError(f"from_scratch is false, but {source.name} has no weights. Name a model.")
+    if not config:
+        raise InputError(f"{source.folder} has no config.json. Write one, or copy a model's.")
+    config |= args.config_overrides or {}
+    text = json.dumps(config, default=str)
+    known = {
+        *engine.limits_of(text)["fields"],
+        *source.config,
+        "initializer_range",
+    }  # A bad config is refused here.
+    if stray := sorted((args.config_overrides or {}).keys() - known):
+        raise unknown(stray[0], known)
+    return replace(source, adapter=None, fresh=text, seed=args.seed)
+
+
+def find_tokenizer(source: Source, args: PretrainConfig) -> Source:
+    if args.tokenizer_name_or_path:
+        return Source.find(args.tokenizer_name_or_path)
+    if source.fresh and not source.holder(*VOCABULARIES):
+        raise InputError(
+            f"{source.name} comes with no tokenizer. Name one with tokenizer_name_or_path."
+        )
+    return source
+
+
+class PretrainTrainer(SFTTrainer):
+    """As SFTTrainer. `model` may also be a config: a file, a dict, or one of transformers'."""
+
+    CONFIG = PretrainConfig
+    args: PretrainConfig
+
+    def _find(self, model: Any, revision: str | None) -> Source:
+        return find_start(model, self.args, revision)
+
+    def _find_tokenizer(self) -> Source:
+        return find_tokenizer(self._source, self.args)
+
+    def _load(self, model: Any, peft_config: Any, stop_ids: Any) -> None:
+        if self._source.fresh and not isinstance(model, AutoModelForCausalLM):
+            if peft_config is not None:
+                raise InputError("LoRA would leave new weights frozen at random. Train in full.")
+            self._source = replace(
+                self._source, fresh=json.dumps(self._fitted(self._source.config))
+            )
+            say(f"weights: drawn afresh, with the seed {self.args.seed}")
+        super()._load(model, peft_config, stop_ids)
+
+    def _fitted(self, config: dict[str, Any]) -> dict[str, Any]:
+        """A new model's config, with the tokenizer's size and special tokens."""
+        size, tokenizer = engine.limits_of(json.dumps(config))["vocab_size"], self._tokenizer
+        if self._most_id < tokenizer.size > size and (
+            self._most_id >= size or self._vocabulary_for(size) > size
+        ):
+            note(f"vocab_size was raised from {size:,} to the tokenizer's {tokenizer.size:,}.")
+            config["vocab_size"] = tokenizer.size
+        if self._brings_tokenizer or self.args.tokenizer_name_or_path:
+            ids = {role: tokenizer.id_of(role) for role in ("bos", "eos", "pad")}
+            # A padding row is never trained, so it must not be one that the text uses.
+            ids["pad"] = None if ids["pad"] in (ids["bos"], ids["eos"]) else ids["pad"]
+            config |= {f"{role}_token_id": found for role, found in ids.items()}
+        return config

@@ -1,0 +1,142 @@
+"""From sources to the engine's data sets for DPO, KTO, GRPO and GKD, which are held in memory."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from burnish._native import engine
+from burnish.console import note, say
+from burnish.data import Rows
+from burnish.data.faults import BadRow, RowError, Tally
+from burnish.data.mixture import Part, as_mixture, portions
+from burnish.data.prompts import Prompted, make_room, without_bad_rows
+from burnish.data.store import LEAST_OF_AN_ITERABLE
+from burnish.examples import order_seed, read_options
+from burnish.options.methods import MethodConfig
+from burnish.summary import common_notices, count_lines, overlap_notices
+
+
+class Sources:
+    """Several sources' rows as one. Places run on from each source to the next."""
+
+    def __init__(
+        self, parts: list[Part], args: MethodConfig, attempt: Callable[[Rows], Any], training: bool
+    ) -> None:
+        self.labels, self.tally = [part.label for part in parts], Tally()
+        self.starts = [0]  # of each source's rows, and their end
+        self.rows = Rows([], [], "")
+        for part in parts:
+            most = None
+            if training and args.max_steps > 0:
+                most = max(args.rows_needed, 0 if part.split.streaming else LEAST_OF_AN_ITERABLE)
+            rows = part.split.read(read_options(args), most)
+            if args.skip_bad_rows:
+                rows = without_bad_rows(rows, attempt, own := Tally())
+                self.tally.add(own)
+            for i, row in enumerate(rows.rows):
+                if isinstance(row, RowError):
+                    raise BadRow.of(row, rows.place(i), rows.places[i])
+            self._append(rows, alone=len(parts) == 1)
+        self.rows.notices += self.tally.notices()
+
+    def _append(self, rows: Rows, alone: bool) -> None:
+        self.starts.append(self.starts[-1] + len(rows))
+        if alone:
+            self.rows = rows
+            return
+        before = self.rows.places[-1] if self.rows else 0
+        if rows.places[0] == 0:  # Rows in memory count from 0, but those of a part from 1.
+            prefix = rows.place_prefix.removesuffix("row ") + "counting from 1, row "
+            rows = replace(rows, places=[place + 1 for place in rows.places], place_prefix=prefix)
+        self.rows.files += [
+            (prefix, before + at) for prefix, at in rows.files or [(rows.place_prefix, 0)]
+        ]
+        self.rows.rows += rows.rows
+        self.rows.places += [before + place for place in rows.places]
+        self.rows.notices += rows.notices
+
+    def pick(self, own: list[str | None], mixing: str = "{}") -> tuple[Rows, list[str]]:
+        """The rows of each source's portion, and each row's label."""
+        sizes = np.diff(self.starts).tolist()
+        given = [
+            (size, portion or '{"count": 0}') for size, portion in zip(sizes, own, strict=True)
+        ]
+        picks = engine.mix(given, mixing)
+        rows = self.rows.take([self.starts[source] + row for source, row in picks])
+        return rows, [self.labels[source] for source, _ in picks]
+
+
+def read_training(
+    source: Any, args: MethodConfig, attempt: Callable[[Rows], Any]
+) -> tuple[Rows, tuple[Rows, list[str]] | None, int]:
+    """The mixed rows, those that are held out with their labels, and the count of skipped ones."""
+    mixture, parts = as_mixture(source, training=True)
+    note(*mixture.notices(args))
+    sources = Sources(parts, args, attempt, training=True)
+    weights = [1 if part.weight is None else part.weight for part in parts]
+    kept, held = portions(
+        np.diff(sources.starts).tolist(), weights, args.test_split_size, order_seed(args)
+    )
+    rows, _ = sources.pick([*kept], mixture.options(args, order_seed(args)))
+    held_out = sources.pick(held) if any(held) else None
+    if held_out:
+        held_out[0].notices = []
+    return rows, held_out, sources.tally.skipped
+
+
+def read_held_out(
+    source: Any, args: MethodConfig, attempt: Callable[[Rows], Any]
+) -> tuple[Rows, list[str], int]:
+    sources = Sources(as_mixture(source, training=False)[1], args, attempt, training=False)
+    return *sources.pick(["{}"] * len(sources.labels)), sources.tally.skipped
+
+
+class PromptExamples:
+    """Prompts with their answers, built before any weight is read."""
+
+    def __init__(
+        self, encoded: Prompted, max_length: int, labels: list[str] | None = None, skipped: int = 0
+    ) -> None:
+        """`labels` names each row's source."""
+        self.rows, self.stop_token_ids = encoded.rows, encoded.stop_token_ids
+        self.encoded, self.max_length, self.skipped = encoded, max_length, skipped
+        self.by_label: dict[str, list[int]] = {}
+        for number, example in enumerate(encoded.examples if labels else ()):
+            self.by_label.setdefault((labels or [])[example.row], []).append(number)
+        self.dataset = self._build(max_length)
+
+    def _build(self, max_length: int) -> engine.Prompts:
+        examples = self.encoded.examples
+        runs = [run for example in examples for run in example.runs]
+        return engine.Prompts(
+            np.concatenate(runs),
+            np.cumsum([0, *map(len, runs)], dtype=np.int64),
+            len(examples[0].runs) - 1,
+            [example.label for example in examples if example.label is not None],
+            np.array([self.rows.places[example.row] for example in examples], np.int64),
+            self.rows.place_prefix,
+            max_length,
+            self.rows.files,
+        )
+
+    def fit(self, positions: int | None, train: "PromptExamples | None" = None) -> None:
+        """Cuts the data set to what the models can read. Prints its counts."""
+        if positions and self.dataset.summary["longest"] >= positions:
+            note(f"the model has {positions} positions, so no row is longer than that.")
+            limit = min(positions, self.max_length or positions)
+            if self.encoded.keeps_answers:
+                make_room(self.encoded, limit)
+            self.dataset = self._build(limit)
+        say("\n".join(count_lines("eval" if train else "train", self.dataset, 0, self.skipped)))
+        note(*common_notices(self.dataset, "dropped"))
+        note(
+            *(overlap_notices(self.dataset, train.dataset) if train else ()), *self.encoded.notices
+        )
+        self.encoded.examples.clear()  # The engine has its own copy.
+
+    def for_engine(self) -> engine.Prompts | dict[str, engine.Prompts]:
+        if set(self.by_label) <= {""}:
+            return self.dataset
+        return {label: self.dataset.only(examples) for label, examples in self.by_label.items()}

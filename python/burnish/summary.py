@@ -1,0 +1,55 @@
+"""What every run says of its data. `burnish inspect` gives the same at length."""
+
+from typing import Any
+
+
+def share(count: float, whole: float) -> str:
+    return f"{count / max(whole, 1):.1%}"
+
+
+def count_lines(title: str, data: Any, packed_to: int = 0, skipped: int = 0) -> list[str]:
+    """`data` is one of the engine's data sets."""
+    counts, survey = data.summary, data.survey
+    packed = f" packed into {counts['rows']:,}" if packed_to else ""
+    supervised = f", {count:,} supervised" if (count := counts["supervised_tokens"]) else ""
+    first = (
+        f"{title}: {counts['examples']:,} rows{packed}, {counts['dropped_rows']:,} dropped, "
+        f"{counts['truncated_rows']:,} truncated{f', {skipped:,} skipped' * bool(skipped)}; "
+        f"{counts['tokens']:,} tokens{supervised}"
+    )
+    full = f"; packed rows are {share(counts['tokens'], counts['rows'] * packed_to)} full"
+    full *= bool(packed_to)
+    second = (
+        f"  lengths: median {survey['median']:,}, 99% within {survey['p99']:,}, longest "
+        f"{max(survey['lengths']):,}; {survey['duplicates']['count']:,} duplicates{full}"
+    )
+    return [first, second]
+
+
+def about(finding: dict[str, Any], rows: int, what: str) -> list[str]:
+    """A notice in the form of those about rows, if anything was found."""
+    if not finding["count"]:
+        return []
+    same = f", as {finding['same_as']}" if "same_as" in finding else ""
+    return [f"{finding['count']:,} of {rows:,} rows (first: {finding['first']}{same}): {what}"]
+
+
+def common_notices(data: Any, why_dropped: str) -> list[str]:
+    counts = data.summary
+    more = "; ..." if counts["dropped_rows"] > len(counts["dropped"]) else ""
+    dropped = (
+        [f"{why_dropped}: {'; '.join(counts['dropped'])}{more}"] if counts["dropped_rows"] else []
+    )
+    what = "it repeats an earlier row, and so counts twice. Remove it if that is not meant."
+    return dropped + about(data.survey["duplicates"], counts["examples"], what)
+
+
+def overlap_notices(held_out: Any, train: Any) -> list[str]:
+    found, rows = held_out.overlap(train), held_out.summary["examples"]
+    mend = "so evaluation will look better than it is. Remove it from one side."
+    notices = about(found["rows"], rows, f"the held-out row is also trained on, {mend}")
+    if found["prompts"]["count"] > found["rows"]["count"]:
+        notices += about(
+            found["prompts"], rows, f"the held-out row's prompt is also trained on, {mend}"
+        )
+    return notices
