@@ -331,6 +331,6 @@ class Trainer:
         `finished` (0 when stopped early, and then no final model is written). `wants_stop` is asked
         while the reference scores answers, and True raises RunError.
 
-        `on_start` gets the progress, under the names of TrainerState. `steer(updated, progress,
+        `on_start` gets the progress, under the names of TrainerState. `steer(moment, progress,
         (log, evaluate, save, finish))` returns those four, and follows each of them too.
         """

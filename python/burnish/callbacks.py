@@ -71,6 +71,7 @@ class Callbacks:
         self.args, self.state, self.control = args, state, TrainerControl()
         self.extras: dict[str, Any] = {}  # keywords of every call
         self._epochs_ended, self._epoch_is_new = 0, False
+        self._held = [False] * 3
         if not isinstance(given, Iterable | None):
             raise InputError("callbacks must be a list. Put the callback in one.")
         for callback in given or ():
@@ -117,21 +118,31 @@ class Callbacks:
         self.control = TrainerControl()
         self._epochs_ended, self._epoch_is_new = int(self.state.epoch), False
 
-    def steer(self, updated: bool, progress: dict[str, Any], duties: Duties) -> Duties:
-        """The engine's `steer`."""
+    def _set(self, duties: Iterable[bool]) -> None:
+        self.control.should_log, self.control.should_evaluate, self.control.should_save = duties
+
+    def steer(self, moment: str, progress: dict[str, Any], duties: Duties) -> Duties:
+        """The engine's `steer`. What is due each epoch waits for on_epoch_end."""
         vars(self.state).update(progress)
-        if updated:
-            control = self.control
-            control.should_log, control.should_evaluate, control.should_save = duties[:3]
+        args, state = self.args, self.state
+        if moment == "updated":
+            strategies = args.logging_strategy, args.eval_strategy, args.save_strategy
+            pairs = list(zip(duties, strategies, strict=False))
+            self._held = [due and strategy == "epoch" for due, strategy in pairs]
+            self._set(due and strategy != "epoch" for due, strategy in pairs)
             if self._epoch_is_new:
                 self._epoch_is_new = False
                 self.call("on_epoch_begin")
             self.call("on_step_end")
-            last = (
-                self.state.global_step == self.state.max_steps or self.control.should_training_stop
-            )
-            if last or self.state.epoch >= self._epochs_ended + 1:
-                self._epochs_ended, self._epoch_is_new = int(self.state.epoch), True
+        elif moment == "settled":
+            self._set(self._held)
+            stops = duties[3] or self.control.should_training_stop
+            if (
+                stops
+                or state.global_step == state.max_steps
+                or state.epoch >= self._epochs_ended + 1
+            ):
+                self._epochs_ended, self._epoch_is_new = int(state.epoch), True
                 self.call("on_epoch_end")
         control = self.control
         if control.should_epoch_stop and not control.should_training_stop:

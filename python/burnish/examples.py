@@ -159,8 +159,7 @@ class Examples:
         tokens = self.dataset.summary["tokens"]
         return [
             f"  {part['name'] or 'a file'}: {part['rows']:,} rows, "
-            f"{share(part['tokens'], tokens)} of the "
-            f"tokens, {part['passes']:.2f} passes an epoch"
+            f"{share(part['tokens'], tokens)} of the tokens, {part['passes']:.2f} passes an epoch"
             for part in (self.shares() if len(self.sources) > 1 else ())
         ]
 

@@ -5,6 +5,7 @@ import math
 import sys
 from contextlib import suppress
 from itertools import groupby, pairwise
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -105,7 +106,7 @@ def show(console: Console, title: str, examples: Examples, found: dict[str, Any]
 
 
 def _held_out(preparer: Preparer, args: InspectCommand) -> HeldOut:
-    """What a run would evaluate on, or else a test split that is at hand."""
+    """What a run would evaluate on, or else a folder's test split."""
     if (
         args.eval_strategy != "no"
         or args.eval_on_start
@@ -113,12 +114,9 @@ def _held_out(preparer: Preparer, args: InspectCommand) -> HeldOut:
         or args.eval_datasets
     ):
         return preparer.held_out(held_out_source(args, beside_training=True))
-    try:
-        source = held_out_source(args, beside_training=True)
-    except InputError:
-        return {}
-    with suppress(MissingSplit):
-        return preparer.held_out(source)
+    if args.dataset_name and Path(args.dataset_name).expanduser().is_dir():
+        with suppress(MissingSplit):
+            return preparer.held_out(held_out_source(args, beside_training=True))
     return {}
 
 

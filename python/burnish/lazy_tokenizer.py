@@ -5,7 +5,6 @@ Importing transformers takes seconds. What a run needs besides the tokens is the
 
 import io
 import json
-import re
 import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,24 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from burnish.data.cache import Cache, key_of
+from burnish.data.chat import CLOCK
 from burnish.sources import Source
 from burnish.tokenizer import configure, load_tokenizer, tokenizer_files
 
 DATE_FILE = "template_date.txt"
 _FACTS = "burnish-facts.json"
-_CLOCK = re.compile(r"""strftime_now\s*\(\s*(?:(['"])(.*?)\1\s*\))?""")
 _NOT_ITS_FILES = (
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".gguf",
-    ".onnx",
-    ".h5",
-    ".msgpack",
-    ".ot",
-    ".jsonl",
-    ".md",
+    *(".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".ot"),
+    *(".jsonl", ".md"),
 )
 
 
@@ -182,7 +172,7 @@ class LazyTokenizer:
         text = " ".join(templates.values()) if isinstance(templates, dict) else templates or ""
         facts = {role: getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
         facts |= {"size": size, "first_added_id": first, "added": added}
-        facts["clock"] = [found[2] for found in _CLOCK.finditer(text)]
+        facts["clock"] = [found[2] for found in CLOCK.finditer(text)]
         stored = json.dumps(facts).encode()
         if self._cache and self._path:
             content = io.BytesIO()

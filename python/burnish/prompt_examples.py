@@ -9,7 +9,7 @@ import numpy as np
 from burnish._native import engine
 from burnish.console import note, say
 from burnish.data import Rows
-from burnish.data.faults import BadRow, RowError, Tally
+from burnish.data.faults import Tally
 from burnish.data.mixture import Part, as_mixture, portions
 from burnish.data.prompts import Prompted, make_room, without_bad_rows
 from burnish.data.store import LEAST_OF_AN_ITERABLE
@@ -31,13 +31,10 @@ class Sources:
             most = None
             if training and args.max_steps > 0:
                 most = max(args.rows_needed, 0 if part.split.streaming else LEAST_OF_AN_ITERABLE)
-            rows = part.split.read(read_options(args), most)
+            rows = part.split.read(read_options(args), most, strict=not args.skip_bad_rows)
             if args.skip_bad_rows:
                 rows = without_bad_rows(rows, attempt, own := Tally())
                 self.tally.add(own)
-            for i, row in enumerate(rows.rows):
-                if isinstance(row, RowError):
-                    raise BadRow.of(row, rows.place(i), rows.places[i])
             self._append(rows, alone=len(parts) == 1)
         self.rows.notices += self.tally.notices()
 

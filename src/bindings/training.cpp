@@ -94,8 +94,11 @@ void add_steering(const train::Trainer& trainer, train::Callbacks& callbacks,
   if (!steer.is_none()) {
     callbacks.steer = [&](train::Moment moment, const train::Progress& progress, train::Duties& d) {
       const py::gil_scoped_acquire acquire;
+      const char* name = moment == train::Moment::kUpdated   ? "updated"
+                         : moment == train::Moment::kSettled ? "settled"
+                                                             : "between";
       std::tie(d.log, d.evaluate, d.save, d.finish) =
-          steer(moment == train::Moment::kUpdated, state_of(trainer, progress),
+          steer(name, state_of(trainer, progress),
                 py::make_tuple(d.log, d.evaluate, d.save, d.finish))
               .cast<std::tuple<bool, bool, bool, bool>>();
     };

@@ -138,6 +138,7 @@ bool Trainer::Run::advance() {
   if (failure_) give_up();
   try {
     evaluate_and_save(go_on);
+    if (callbacks_.steer) settle();
   } catch (...) {
     failure_ = std::current_exception();
     give_up();
@@ -155,6 +156,17 @@ Duties Trainer::Run::duties_after(int64_t step) const {
 
 void Trainer::Run::steer(Moment moment) {
   if (callbacks_.steer) callbacks_.steer(moment, progress_, duties_);
+}
+
+void Trainer::Run::settle() {
+  duties_ = {.finish = duties_.finish};
+  steer(Moment::kSettled);
+  if (duties_.log && timed_seconds_ > 0) {
+    log_training();
+    steer(Moment::kLogged);
+  }
+  duties_.save = duties_.save && progress_.step > saver_.saved_step();
+  evaluate_and_save(true);
 }
 
 void Trainer::Run::evaluate_and_save(bool go_on) {

@@ -49,6 +49,7 @@ class Trainer::Run {
   bool advance();
   [[nodiscard]] Duties duties_after(int64_t step) const;
   void steer(Moment moment);
+  void settle();
   void evaluate_and_save(bool go_on);
   void finish_saving();
   std::optional<Update> start(int64_t done);

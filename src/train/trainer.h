@@ -31,7 +31,8 @@ struct Duties {
   bool finish = false;  // early, with a final model
 };
 
-enum class Moment : uint8_t { kUpdated, kLogged, kEvaluated, kSaved };
+/// kSettled comes once an update's duties are done, and may set new ones, once.
+enum class Moment : uint8_t { kUpdated, kLogged, kEvaluated, kSaved, kSettled };
 
 /// Each is optional.
 struct Callbacks {

@@ -54,15 +54,17 @@ class Recorder(transformers.TrainerCallback):
             ).exists()
 
 
-def test_events_come_in_the_order_of_transformers(make, tiny_model, tmp_path):
+@pytest.mark.parametrize("each", ["steps", "epoch"])
+def test_events_come_in_the_order_of_transformers(make, tiny_model, tmp_path, each):
     import datasets
     import trl
 
     ours, theirs = Recorder(), Recorder()
-    make(ours, eval_steps=2, max_steps=5).train()
+    changes = {"max_steps": 5, "eval_strategy": each, "save_strategy": each}
+    make(ours, **changes).train()
     trl.SFTTrainer(
         str(tiny_model()),
-        trl.SFTConfig(str(tmp_path / "trl"), **OPTIONS | {"max_steps": 5}),
+        trl.SFTConfig(str(tmp_path / "trl"), **OPTIONS | changes),
         train_dataset=datasets.Dataset.from_list(ROWS),
         eval_dataset=datasets.Dataset.from_list(OTHER),
         callbacks=[theirs],

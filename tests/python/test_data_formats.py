@@ -133,7 +133,7 @@ FILES = {
     "excel.csv": lambda r: table(r, ";").replace("\n", "\r\n").encode("utf-8-sig"),
     "unicode.tsv": lambda r: table(r, "\t", quoting=csv.QUOTE_ALL).encode("utf-16"),
     "titled.csv": lambda r: (
-        "Text,,\nexported, by me; today\n,,\n\n" + table(r) + ",,\n\n"
+        "Chats,,\nexported, by me; today\n,,\n\n" + table(r) + ",,\n\n"
     ).encode(),
     "sep.csv": lambda r: ("sep=|\n" + table(r, "|")).encode(),
     "a.parquet": lambda r: packed(

@@ -13,6 +13,7 @@ from burnish.data.values import strings
 
 _THINK = re.compile(r"</?think>")
 _REPLY = "BurnishReply"
+CLOCK = re.compile(r"""strftime_now\s*\(\s*(?:(['"])(.*?)\1\s*\))?""")
 
 
 def _functions(message: Message) -> list[dict[str, Any]]:
@@ -50,12 +51,18 @@ def _reasoning_keys(template: str) -> list[str]:
     return [key for key in REASONING if re.search(rf"""(\w\.|\[['"]|get\(['"]){key}\b""", template)]
 
 
+@lru_cache
+def _at_time(template: str, now: datetime) -> str:
+    """With the text that each reading of the clock would give in place of the call."""
+    return CLOCK.sub(lambda m: m[1] + now.strftime(m[2]) + m[1] if m[1] else m[0], template)
+
+
 class Renderer:
     def __init__(
         self, tokenizer: Any, special: re.Pattern[str], notify: Notify, now: datetime | None = None
     ) -> None:
         self.tokenizer, self.special, self.notify = tokenizer, special, notify
-        self.clock = {"strftime_now": now.strftime} if now else {}
+        self.now = now
         self.stop_tokens: list[str] = []
         self._probed: set[bool] = set()
         self._last_reply_is_open = False
@@ -74,9 +81,12 @@ class Renderer:
             ) from None
 
     def render(self, chat: Chat, messages: list[Message], **options: Any) -> str:
+        if self.now:
+            template = options.get("chat_template") or self.template(chat)
+            options["chat_template"] = _at_time(template, self.now)
         try:
             apply = self.tokenizer.apply_chat_template
-            return str(apply(messages, tokenize=False, **self.clock | chat.variables, **options))
+            return str(apply(messages, tokenize=False, **chat.variables | options))
         except Exception as error:  # a template can raise anything
             raise RowError(
                 f"the chat template failed with {type(error).__name__}: {str(error)[:300]!r}. "

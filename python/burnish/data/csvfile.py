@@ -71,6 +71,8 @@ def read_table(
     def lines() -> Iterator[str]:
         for number, line in file.lines():
             if isinstance(line, RowError):
+                if '"' in head:  # It may be inside a field, whose end would be lost with it.
+                    raise InputError(line.at(f"{file.name}, line {number}"))
                 faults.append((number, line))
             yield "?\n" if isinstance(line, RowError) else line
 
@@ -94,7 +96,7 @@ def read_table(
             return
         width = _width(cells)
         if faults:
-            if number <= header.row or reader.line_num > line or '"' in head:
+            if number <= header.row or reader.line_num > line:
                 raise InputError(faults[0][1].at(f"{file.name}, line {faults[0][0]}"))
             yield faults.pop()
         elif number < header.row:
@@ -110,11 +112,11 @@ def read_table(
                     f"{file.name}: the header is on line {line}, and what is above it was not read."
                 )
         elif width > len(names) or (width and len(cells) < len(names) and reader.line_num > line):
-            yield line, RowError(
-                f"the row has {len(cells)} fields, but the header has {len(names)}. Put a "
-                "field that "
-                f"holds a {between} or a line break in quotes."
-            )  # fmt: skip
+            words = (
+                f"the row has {len(cells)} fields, but the header has {len(names)}. Put a field "
+                f"that holds a {between} or a line break in quotes."
+            )
+            yield line, RowError(words)
         elif width and (
             width < len(names) or [c.strip() for c in cells[:width]] != names or width == 1
         ):

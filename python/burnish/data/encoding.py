@@ -96,6 +96,14 @@ def encode(rows: Rows, tokenizer: Any, options: EncodeOptions) -> Encoded:
     )
 
 
+def _up_to_a_fault(chunks: Iterable[Rows]) -> Generator[Rows, None, None]:
+    """Keeps workers that read ahead from going past a row that could not be read."""
+    for chunk in chunks:
+        yield chunk
+        if chunk.rows and isinstance(chunk.rows[-1], RowError):
+            return
+
+
 class Encoder:
     """The first good row settles the shape. Chunks are then independent of each other."""
 
@@ -118,6 +126,8 @@ class Encoder:
         """Each chunk's examples. `notices` and `stop_token_ids` cover those that were taken."""
         # A user's function may count on being called in this process.
         workers = self.options.workers or (1 if self.options.formatting_func else None)
+        if not self.options.skip_bad_rows:
+            chunks = _up_to_a_fault(chunks)
         for piece in in_order(self.chunk, chunks, workers, lambda: bool(self.shape)):
             self.total.add(piece.tally)
             self.stop_token_ids = list(dict.fromkeys(self.stop_token_ids + piece.stop_token_ids))

@@ -48,8 +48,8 @@ def held_out_source(args: Any, beside_training: bool) -> Split | Mixture:
         entry["split"] = split
         if not (isinstance(files, dict) or (not files and _has_splits(entry["path"]))):
             raise InputError(
-                f"{files or entry['path']} is one file, so it has no split to evaluate on. "
-                "Name the "
-                "held-out data with --eval_dataset_name, or hold some out with --test_split_size."
+                f"{files or entry['path']} is one file, so it has no split to evaluate on. Name "
+                "the held-out data with --eval_dataset_name, or hold some out with "
+                "--test_split_size."
             )
     return mixture if args.datasets else _split(args.dataset_name, args, split, args.dataset_config)

@@ -88,10 +88,17 @@ class Split(NamedTuple):
     keep: Sequence[str] | None = None  # the only columns to read
     columns: Mapping[str, str] | None = None  # in place of the options'
 
-    def read(self, how: ReadOptions | None = None, most: int | None = None) -> Rows:
-        """All rows, with a RowError for each that could not be read. A stream ends after `most`."""
+    def read(
+        self, how: ReadOptions | None = None, most: int | None = None, strict: bool = False
+    ) -> Rows:
+        """All rows. One that cannot be read raises if `strict`, and is a RowError otherwise.
+
+        A stream ends after `most`.
+        """
         reader, chunks, count = Reader(self, how or ReadOptions()), [], 0
         for chunk in reader.chunks():
+            if strict and isinstance(fault := chunk.rows[-1], RowError):
+                raise BadRow.of(fault, chunk.place(-1), chunk.places[-1])
             chunks.append(chunk)
             if most and reader.is_stream and (count := count + len(chunk)) >= most:
                 reader.note_early_end(count)
@@ -110,11 +117,7 @@ def read_rows(
     how: ReadOptions | None = None,
 ) -> Rows:
     """Reads files, a hub data set, a `datasets` object or an iterable of dicts into memory."""
-    rows = Split(source, split, config, name).read(how)
-    for index, row in enumerate(rows.rows):
-        if isinstance(row, RowError):
-            raise BadRow.of(row, rows.place(index), rows.places[index])
-    return rows
+    return Split(source, split, config, name).read(how, strict=True)
 
 
 class Reader:

@@ -164,9 +164,7 @@ def _with_progress(encoder: Encoder, reader: Reader) -> Generator[Encoded, None,
         for piece in pieces:
             tokens += len(piece.tokens)
             if time.monotonic() > due:
-                say(
-                    f"tokenising {reader.name}: {encoder.total.rows:,} rows, {tokens:,} "
-                    "tokens so far"
-                )
+                rows = encoder.total.rows
+                say(f"tokenising {reader.name}: {rows:,} rows, {tokens:,} tokens so far")
                 due = time.monotonic() + QUIET_SECONDS * (1 if sys.stderr.isatty() else 6)
             yield piece

@@ -117,9 +117,10 @@ class Translation:
         for theirs, ours in RENAMED.items():
             if theirs in self.rest:
                 value = self.take(theirs, Any)
+                value = 1 if value == -1 and "parallel" in ours else value
                 if ours in self.rest and self.rest[ours][0] != value:
                     raise self.error(f"{theirs} and {ours} are one option, and disagree. Keep one.")
-                self.rest[ours] = (1 if value == -1 and "parallel" in ours else value, self.place)
+                self.rest[ours] = (value, self.place)
         for key, words in VALUES.items():
             value, place = self.rest.get(key, (None, ""))
             if isinstance(value, str | list):
