@@ -332,5 +332,6 @@ class Trainer:
         while the reference scores answers, and True raises RunError.
 
         `on_start` gets the progress, under the names of TrainerState. `steer(moment, progress,
-        (log, evaluate, save, finish))` returns those four, and follows each of them too.
+        (log, evaluate, save, finish))` returns those four. The moment is "updated", then "between"
+        after each of them, and at last "settled".
         """

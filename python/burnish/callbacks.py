@@ -123,6 +123,9 @@ class Callbacks:
 
     def steer(self, moment: str, progress: dict[str, Any], duties: Duties) -> Duties:
         """The engine's `steer`. What is due each epoch waits for on_epoch_end."""
+        if self._epoch_is_new and moment == "updated":  # The state is still the last step's.
+            self._epoch_is_new = False
+            self.call("on_epoch_begin")
         vars(self.state).update(progress)
         args, state = self.args, self.state
         if moment == "updated":
@@ -130,9 +133,6 @@ class Callbacks:
             pairs = list(zip(duties, strategies, strict=False))
             self._held = [due and strategy == "epoch" for due, strategy in pairs]
             self._set(due and strategy != "epoch" for due, strategy in pairs)
-            if self._epoch_is_new:
-                self._epoch_is_new = False
-                self.call("on_epoch_begin")
             self.call("on_step_end")
         elif moment == "settled":
             self._set(self._held)

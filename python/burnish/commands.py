@@ -29,6 +29,8 @@ from burnish.trainer import Trainer, describe_machine
 
 
 def train(kind: Callable[..., Trainer], args: Any, **more: Any) -> Any:
+    if args.test_split_size is not None and (args.eval_dataset_name or args.eval_datasets):
+        raise InputError("held-out data is named, and test_split_size is set too. Keep one.")
     evaluates = (args.eval_strategy != "no" or args.eval_on_start) and args.test_split_size is None
     eval_dataset = held_out_source(args, beside_training=True) if evaluates else None
     engine.check_output_dir(

@@ -51,25 +51,35 @@ def _find_header(head: str, delimiter: str, wanted: Collection[str]) -> _Header:
     )
 
 
+def _likeliest(headers: list[_Header]) -> _Header:
+    """Names that stand below a header of several columns are its data, cut another way."""
+    first = min((h.row for h in headers if h.known and h.width > 1), default=_SEARCHED)
+    return max(headers, key=lambda h: (h.known * (h.row <= first), h.width))
+
+
 def read_table(
     file: File, tabs: bool, wanted: Collection[str], notices: list[str]
 ) -> Iterator[Record]:
     """`wanted` holds, in lower case, the names that tell a header from a title."""
-    csv.field_size_limit(max(csv.field_size_limit(), min(file.limit + 1, 2**31 - 1)))
+    csv.field_size_limit(2**31 - 1)  # The limit is on rows, below.
     head = file.head()
     delimiters = ["\t", ",", ";", "|"] if tabs else [",", ";", "\t", "|"]
     if stated := re.match(r'"?sep=(.)"?\n', head):
         delimiters = [stated[1]]
-    header = max((_find_header(head, d, wanted) for d in delimiters), key=lambda h: h[:2])
+    header = _likeliest([_find_header(head, delimiter, wanted) for delimiter in delimiters])
     names = [name.strip().strip('"') for name in header.names[: header.width]]
     spaced = header.width > 1 and all(
         name.startswith(" ") for name in header.names[1 : header.width]
     )
     between = _NAMES.get(header.delimiter, repr(header.delimiter))
     faults: list[tuple[int, RowError]] = []
+    size = 0  # of the row so far
 
     def lines() -> Iterator[str]:
+        nonlocal size
         for number, line in file.lines():
+            if isinstance(line, str) and (size := size + len(line)) > file.limit + 1:
+                raise csv.Error("field limit")
             if isinstance(line, RowError):
                 if '"' in head:  # It may be inside a field, whose end would be lost with it.
                     raise InputError(line.at(f"{file.name}, line {number}"))
@@ -79,7 +89,7 @@ def read_table(
     reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
     above = 0
     for number in range(2**62):
-        line = reader.line_num + 1
+        line, size = reader.line_num + 1, 0
         try:
             cells = next(reader, None)
         except csv.Error as error:

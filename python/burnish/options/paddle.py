@@ -60,6 +60,7 @@ REFUSED = """lora_plus_scale loraga do_qat weight_quantize_algo freeze_config cu
     num_nextn_predict_layers mtp_num_layers train_mtp_only mtp_distillation_loss skip_data_intervals
     reference_free offset_alpha normalize_logps ignore_eos_token eval_with_do_generation"""
 # fmt: on
+OFF = ("none", "false", "0", "0.0", "", "[]", "null")
 VALUES: dict[str, dict[str, Any]] = {
     "optim": {"adamw": "adamw_torch", "adamw_custom": "adamw_torch"},
     "device": {"gpu": "cuda"},
@@ -147,7 +148,9 @@ class Translation:
         evaluates = self.take("do_eval", bool)
         held_out = self._list("eval_dataset_path")
         if kind == "pretrain":
-            paths, weights = self._megatron()
+            if held_out:
+                self.idle("eval_dataset_path is given", "split")
+            paths, weights = self._megatron(holds_out=not held_out)
         else:
             weights, paths = (
                 self._list("train_dataset_prob", float),
@@ -158,9 +161,9 @@ class Translation:
             raise self.error(
                 f"there are {len(paths)} sources and {len(weights)} weights. Give one for each."
             )
-        strategy = self.take("mix_strategy", str) or "concat"
-        if kind == "pretrain" and weights:
-            strategy = "all_exhausted"
+        if interleaves := kind == "pretrain" and weights:
+            self.idle("input_dir's sources are interleaved by their weights", "mix_strategy")
+        strategy = "all_exhausted" if interleaves else self.take("mix_strategy", str) or "concat"
         if paths:
             shares = [{"weight": weight} for weight in weights] or [{}] * len(paths)
             self.set(
@@ -196,11 +199,11 @@ class Translation:
                 new_special_tokens=[w for line in lines if (w := line.strip()) and w[0] != "#"]
             )
 
-    def _megatron(self) -> tuple[list[str], list[float]]:
+    def _megatron(self, holds_out: bool) -> tuple[list[str], list[float]]:
         shares = self._list("split", float) or [950, 50]
         if min(shares) < 0 or not shares[0]:
             raise self.error(f"split is {shares}. Give the shares for training and evaluation.")
-        if sum(shares[1:]):
+        if holds_out and sum(shares[1:]):
             self.set(test_split_size=sum(shares[1:]) / sum(shares))
         words = (self.take("input_dir", str) or "").split()
         if len(words) < 2:
@@ -217,20 +220,26 @@ class Translation:
             self.take("truncate_packing", bool),
             self.take("use_global_causal_attn", bool),
         )
+        fills = self.command == "pretrain" and cuts is not False
+        if fills or self.command == "dpo":
+            why = "documents are split to fill rows" if fills else "answers are cut at their end"
+            self.idle(why, "truncation_strategy")
         strategy = self.take("truncation_strategy", str) or "delete"
+        if strategy == "oral":
+            self.notices.append("truncation_strategy oral is read as right: a row keeps its start.")
         modes = {"delete": "drop", "right": "keep_start", "left": "keep_end", "oral": "keep_start"}
         if strategy not in modes:
             raise self.error(f"truncation_strategy is {strategy!r}. Use delete, right or left.")
         if self.command == "dpo":
             self.idle("pairs are never padded, and share their prompt", "packing")
             return
-        fills = self.command == "pretrain" and cuts is not False
         if sees_all and not fills:
             raise self.error(
                 "use_global_causal_attn needs the stage PT and truncate_packing. Leave it out."
             )
         if fills:
-            self.rest.pop("packing", None)  # PaddleFormers fills these rows with or without it.
+            if self.take("packing", bool) is False:
+                self.notices.append("no effect from packing: truncate_packing fills the rows.")
             self.set(packing_strategy="wrapped" if sees_all else "fill")
             return
         packs = bool(self.peek("packing", bool))
@@ -275,6 +284,10 @@ class Translation:
                 f"models come from Hugging Face, and not {hub}. Download it, and name the folder."
             )
         if self.take("continue_training", bool) is False or self.take("from_scratch", bool):
+            if self.command != "pretrain":
+                raise self.error(
+                    "only the stage PT starts from scratch. Set stage, or name a model."
+                )
             self.set(from_scratch=True)
         self.set(learning_rate=5e-5, bf16=False)
         if "logging_dir" in self.rest:
@@ -334,13 +347,5 @@ class Translation:
         for why, keys in IDLE.items():
             self.idle(why, *keys.split())
         for key in REFUSED.split():
-            if str(self.take(key, Any)).lower() not in (
-                "none",
-                "false",
-                "0",
-                "0.0",
-                "",
-                "[]",
-                "null",
-            ):
+            if str(self.take(key, Any)).lower() not in OFF:
                 raise self.error(f"{key} is refused: it is not supported yet. Leave it out.")
