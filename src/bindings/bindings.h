@@ -19,6 +19,7 @@ py::object to_python(const Tensor& tensor);
 Tensor from_python(const py::handle& object);
 
 void bind_data(py::module_& module);
+void bind_mesh(py::module_& module);
 void bind_model(py::module_& module);
 void bind_training(py::module_& module);
 

@@ -21,16 +21,34 @@ py::list families() {
   return all;
 }
 
+using GivenMesh = std::shared_ptr<comm::Mesh>;
+
+comm::MeshPtr or_solo(const GivenMesh& mesh) { return mesh ? mesh : comm::Mesh::solo(); }
+
 std::unique_ptr<Model> load(const store::Path& folder, const std::string& type,
-                            const std::string& device, bool exact, bool classifier) {
+                            const std::string& device, bool exact, bool classifier,
+                            const GivenMesh& mesh) {
   const py::gil_scoped_release release;
   return std::make_unique<Model>(
-      folder, models::LoadOptions{models::type_named(type), at::Device(device), exact, classifier});
+      folder, models::LoadOptions{models::type_named(type), at::Device(device), exact, classifier,
+                                  or_solo(mesh)});
 }
 
 std::unique_ptr<Model> random(const std::string& config, uint64_t seed, const std::string& type,
-                              const std::string& device, bool exact) {
-  return Model::random(config, seed, {models::type_named(type), at::Device(device), exact});
+                              const std::string& device, bool exact, const GivenMesh& mesh) {
+  return Model::random(config, seed,
+                       {models::type_named(type), at::Device(device), exact, false, or_solo(mesh)});
+}
+
+py::object on_mesh(const py::object& self, const GivenMesh& mesh) {
+  auto& model = self.cast<Model&>();
+  if (model.decoder().shared_mesh() == or_solo(mesh)) return self;
+  std::unique_ptr<Model> copy;
+  {
+    const py::gil_scoped_release release;
+    copy = model.on_mesh(or_solo(mesh));
+  }
+  return py::cast(std::move(copy));
 }
 
 py::dict limits_of(const std::string& text) {
@@ -50,12 +68,9 @@ py::object logits(const Model& model, const std::vector<Tokens>& rows) {
 }
 
 py::dict state_dict(Model& model) {
-  nn::Parameters& all = model.decoder().parameters();
   py::dict state;
-  for (const models::Binding& binding :
-       models::bind_weights({&all.matrices, &all.vectors, &all.adapters})) {
-    state[binding.name.c_str()] =
-        to_python(binding.memory.read().clone(at::MemoryFormat::Contiguous));
+  for (const models::Binding& binding : models::bind_weights(model.decoder().parameters().all())) {
+    state[binding.name.c_str()] = to_python(binding.read().clone(at::MemoryFormat::Contiguous));
   }
   return state;
 }
@@ -79,9 +94,10 @@ void bind_model(py::module_& module) {
   module.def("limits_of", limits_of, "config_json"_a);
   py::class_<Model>(module, "Model")
       .def(py::init(&load), "folder"_a, "dtype"_a = "float32", "device"_a = "cpu",
-           "exact"_a = false, "classifier"_a = false)
+           "exact"_a = false, "classifier"_a = false, "mesh"_a = py::none())
       .def_static("random", random, "config_json"_a, "seed"_a, "dtype"_a = "float32",
-                  "device"_a = "cpu", "exact"_a = false, WithoutGil())
+                  "device"_a = "cpu", "exact"_a = false, "mesh"_a = py::none(), WithoutGil())
+      .def("on_mesh", on_mesh, "mesh"_a)
       .def_property_readonly("config_json", &Model::config_text)
       .def_property_readonly("dtype",
                              [](const Model& m) { return models::name_of(m.decoder().type()); })

@@ -75,6 +75,7 @@ PYBIND11_MODULE(_engine, module) {
   module.def("available_kernels", ops::available_kernels);
   module.def("matmul_peak", matmul_peak, py::arg("dtype"), WithoutGil());
   bind_data(module);
+  bind_mesh(module);
   bind_model(module);
   bind_training(module);
 }

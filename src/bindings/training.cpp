@@ -157,10 +157,8 @@ std::pair<objectives::Outcome, py::dict> gradients_of(Model& model,
   }
   py::dict grads;
   for (const nn::FlatGroup* group : model.decoder().parameters().trainable()) {
-    for (const models::Binding& binding : models::bind_state(*group, group->grads(), "")) {
-      grads[binding.name.c_str()] =
-          to_python(binding.memory.value.clone(at::MemoryFormat::Contiguous));
-    }
+    for (const auto& [name, grad] : models::gather_gradients(*group))
+      grads[name.c_str()] = to_python(grad);
   }
   return {outcome, grads};
 }

@@ -190,11 +190,11 @@ Groups pack_best_fit(std::span<const int64_t> lengths, int64_t capacity) {
   return pack(lengths, capacity, false);
 }
 
-Groups split_evenly(std::span<const int64_t> lengths, int64_t budget) {
+Groups split_evenly(std::span<const int64_t> lengths, int64_t budget, int64_t least) {
   int64_t total = 0;
   for (const int64_t length : lengths) total += std::min(length, budget);
   const store::Array<int64_t> order = Stock(lengths).order;
-  for (int64_t count = (total + budget - 1) / budget;; count += 1 + count / 16) {
+  for (int64_t count = std::max((total + budget - 1) / budget, least);; count += 1 + count / 16) {
     Groups groups(count);
     std::multimap<int64_t, int64_t> by_sum;
     for (int64_t group = 0; group < count; ++group) by_sum.emplace(0, group);

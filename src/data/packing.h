@@ -52,7 +52,8 @@ Groups pack_best_fit(std::span<const int64_t> lengths, int64_t capacity);
 Bins pack(std::span<const int64_t> lengths, int64_t capacity, bool tighten);
 
 /// Deals items into as few groups as keep within `budget`, of about equal sums, with each group in
-/// the items' own order. An item above the budget stands alone.
-Groups split_evenly(std::span<const int64_t> lengths, int64_t budget);
+/// the items' own order. An item above the budget stands alone. There are at least
+/// `least` groups, if there are so many items.
+Groups split_evenly(std::span<const int64_t> lengths, int64_t budget, int64_t least = 0);
 
 }  // namespace burnish::data

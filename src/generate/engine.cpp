@@ -10,6 +10,7 @@
 
 #include "burnish/core/hash.h"
 #include "burnish/generate/generate.h"
+#include "burnish/nn/token_split.h"
 #include "burnish/ops/autograd.h"
 #include "burnish/ops/device.h"
 
@@ -69,10 +70,24 @@ class Engine {
       if (!groups_.empty()) step();
       drop_finished();
     }
+    // A rank that is done goes on giving its shards to those that are not.
+    while (any_rank_goes_on(false))
+      static_cast<void>(model_.logits(model_.forward(nn::padded_to({}, 1), {0}), 1));
     return std::move(completions_);
   }
 
  private:
+  /// Comes before each pass, where a pass is a collective.
+  [[nodiscard]] bool any_rank_goes_on(bool goes_on) const {
+    return model_.shards().gathers() && model_.mesh().data.any("generating", goes_on);
+  }
+
+  [[nodiscard]] Tensor forward(const data::Batch& batch, const std::vector<int64_t>& rows,
+                               const nn::ForwardOptions& options) const {
+    static_cast<void>(any_rank_goes_on(true));
+    return model_.forward(batch, rows, options);
+  }
+
   /// Takes waiting rows, once enough places are free to be worth a new layout.
   void admit() {
     int64_t rows = 0;
@@ -142,7 +157,7 @@ class Engine {
         end_of_row.insert(end_of_row.end(), group.rows.size(), std::ssize(ends));
         ends.push_back(batch.size() - 1);
       }
-      const Tensor hidden = model_.forward(batch, ends, {.cache = &cache_, .cache_slots = slots});
+      const Tensor hidden = forward(batch, ends, {.cache = &cache_, .cache_slots = slots});
       pick(hidden.index_select(0, ops::to_tensor(end_of_row, model_.device())),
            std::span(groups_).subspan(first, last - first));
       first = last;
@@ -166,8 +181,7 @@ class Engine {
     }
     std::vector<int64_t> all(slots.size());
     std::iota(all.begin(), all.end(), 0);
-    pick(model_.forward(batch, all, {.cache = &cache_, .cache_slots = slots, .decoding = true}),
-         groups_);
+    pick(forward(batch, all, {.cache = &cache_, .cache_slots = slots, .decoding = true}), groups_);
     --room_;
   }
 
@@ -182,8 +196,12 @@ class Engine {
           history = *group.prompt;
           std::ranges::copy(completions_[row.index].tokens, std::back_inserter(history));
         }
-        draws.push_back(
-            {Hash().add(options_.seed).add(row.index).add(group.written).uniform(), history});
+        draws.push_back({Hash()
+                             .add(options_.seed)
+                             .add(options_.first_row + row.index)
+                             .add(group.written)
+                             .uniform(),
+                         history});
       }
     }
     const auto picks = sample(model_.logits(hidden, options_.vocabulary), draws, options_.sampling);
@@ -229,7 +247,10 @@ std::vector<Completion> complete(const nn::Decoder& model, const std::vector<Tok
                                  const GenerateOptions& options, const OnToken& on_token) {
   check_rows(model.spec(), prompts);
   const ops::NoGrad no_grad;
-  return Engine(model, prompts, options, on_token).run();
+  if (options.gathers_once) model.shards().keep_whole(true);
+  std::vector<Completion> completions = Engine(model, prompts, options, on_token).run();
+  if (options.gathers_once) model.shards().keep_whole(false);
+  return completions;
 }
 
 }  // namespace burnish::generate

@@ -1,6 +1,7 @@
 #include "burnish/generate/generate.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "burnish/core/error.h"
@@ -35,6 +36,48 @@ void check_rows(const nn::DecoderSpec& spec, const std::vector<Tokens>& rows) {
             "Prompt {} has {} tokens, but the model has only {} positions. Shorten it.", row + 1,
             length, spec.learned_positions.value_or(0));
   }
+}
+
+void require_layout(const comm::Layout& layout, const std::string& method) {
+  if (!layout.splits_passes()) return;
+  comm::Layout whole = layout;
+  whole.tensor = whole.pipeline = whole.context = 1;
+  whole.zero_stage = 3;
+  layout.refuse(method + " generates, for which each rank must run the whole model", whole);
+}
+
+std::vector<Completion> complete_together(const comm::Group& ranks, const nn::Decoder& model,
+                                          const std::vector<Tokens>& prompts,
+                                          GenerateOptions options, const OnToken& on_token) {
+  if (ranks.alone()) return complete(model, prompts, options, on_token);
+  const comm::Range own = ranks.range_of(std::ssize(prompts));
+  options.first_row = own.first;
+  const auto tell = [&](int64_t row, int32_t token) {
+    return !on_token || on_token(own.first + row, token);
+  };
+  // For each completion: its length, whether it stopped, and then each token and log-probability.
+  std::vector<int32_t> words;
+  for (const Completion& completion :
+       complete(model, {prompts.begin() + own.first, prompts.begin() + own.end()}, options, tell)) {
+    words.insert(words.end(),
+                 {static_cast<int32_t>(completion.tokens.size()), completion.stopped ? 1 : 0});
+    for (size_t i = 0; i < completion.tokens.size(); ++i)
+      words.insert(words.end(),
+                   {completion.tokens[i], std::bit_cast<int32_t>(completion.log_probs[i])});
+  }
+  std::vector<Completion> all;
+  for (const std::vector<int32_t>& theirs : ranks.exchange("sharing completions", words)) {
+    for (auto word = theirs.begin(); word != theirs.end();) {
+      Completion& completion = all.emplace_back();
+      const int32_t length = *word++;
+      completion.stopped = *word++ != 0;
+      for (int32_t i = 0; i < length; ++i) {
+        completion.tokens.push_back(*word++);
+        completion.log_probs.push_back(std::bit_cast<float>(*word++));
+      }
+    }
+  }
+  return all;
 }
 
 std::vector<Tokens> generate(const nn::Decoder& model, const std::vector<Tokens>& prompts,

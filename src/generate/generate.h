@@ -18,6 +18,9 @@ struct GenerateOptions {
   uint64_t seed = 0;       // a draw depends on this, the row and the token's number alone
   int64_t max_rows = 0;    // that are decoded at once; 0 suits the device
   int64_t vocabulary = 0;  // if not 0, only ids below this are written
+  int64_t first_row = 0;   // the number that the first row's draws go by
+  /// Under ZeRO 3: all weights are gathered for the whole time, and not anew for each token.
+  bool gathers_once = false;
 
   static GenerateOptions from_json(const std::string& text);
 };
@@ -35,6 +38,12 @@ struct Completion {
 /// ones take their place. Adjacent rows with the same prompt read and cache it once.
 std::vector<Completion> complete(const nn::Decoder& model, const std::vector<Tokens>& prompts,
                                  const GenerateOptions& options, const OnToken& on_token = {});
+/// Every rank gives all prompts, writes a share of them, and gets all completions.
+std::vector<Completion> complete_together(const comm::Group& ranks, const nn::Decoder& model,
+                                          const std::vector<Tokens>& prompts,
+                                          GenerateOptions options, const OnToken& on_token);
+/// Refuses a layout under which `method` could not generate.
+void require_layout(const comm::Layout& layout, const std::string& method);
 /// The completions' tokens alone.
 std::vector<Tokens> generate(const nn::Decoder& model, const std::vector<Tokens>& prompts,
                              const GenerateOptions& options, const OnToken& on_token = {});

@@ -104,6 +104,9 @@ struct DropoutNoise {
   uint32_t site = 0;
   uint32_t threshold = 0;
   float keep_scale = 1;
+  /// The number of the first column. In attention, where the queries' keys start in `token_keys`,
+  /// which begins with the keys' own.
+  uint32_t first = 0;
 };
 
 struct DropoutArgs {
@@ -168,7 +171,7 @@ struct AttentionArgs {
   Matrix v;
   const int32_t* first = nullptr;
   const int32_t* end = nullptr;
-  DropoutNoise noise;  // needs queries == keys
+  DropoutNoise noise;
   Matrix out;
   float* log_sum_exp = nullptr;  // [heads, queries]
 };

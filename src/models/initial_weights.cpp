@@ -1,6 +1,7 @@
 #include "burnish/models/initial_weights.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/cat.h>
 
 #include <algorithm>
 #include <cmath>
@@ -31,37 +32,40 @@ void initialise(nn::Decoder& model, const Family& family, double spread, uint64_
     return values;
   };
   std::vector<Binding> matrices;
-  for (const Binding& binding : bind_weights(model.parameters().base())) {
+  const std::vector<Binding> all = bind_weights(model.parameters().base());
+  for (const Binding& binding : all) {
+    if (!binding.is_here()) continue;
     if (binding.shape.size() == 2) {
       matrices.push_back(binding);
     } else if (binding.name.ends_with(".weight")) {
-      binding.memory.value.fill_(1);
+      binding.fill(ops::empty(binding.shape, at::kFloat).fill_(1));
     }
   }
   // A generator works on one thread, so each thread draws a matrix of its own.
   for (std::span rest(matrices); !rest.empty();) {
     Tensors drawn(std::min<size_t>(rest.size(), kernels::cpu::thread_count()));
     kernels::cpu::for_each_task(std::ssize(drawn), [&](int64_t i) { drawn[i] = draw(rest[i]); });
-    for (size_t i = 0; i < drawn.size(); ++i) rest[i].memory.write(drawn[i]);
+    for (size_t i = 0; i < drawn.size(); ++i) rest[i].fill(drawn[i]);
     rest = rest.subspan(drawn.size());
   }
+  publish(all);
   pool::trim();
 }
 
 void copy_growing(nn::Decoder& from, nn::Decoder& to, uint64_t seed) {
   constexpr double kNoise = 0.01;  // of the rows' own spread
-  const std::vector<Binding> sources = bind_weights(from.parameters().base());
-  const std::vector<Binding> targets = bind_weights(to.parameters().base());
+  const std::vector<Binding> sources = bind_weights(from.parameters().all());
+  const std::vector<Binding> targets = bind_weights(to.parameters().all());
   for (size_t i = 0; i < sources.size(); ++i) {
     const Binding& target = targets.at(i);
-    const Tensor old = sources[i].memory.read();
-    const int64_t added = target.shape[0] - old.size(0);
-    target.memory.narrow(0, old.size(0)).write(old);
-    if (added == 0) continue;
-    const Tensor noise = seeded({target.name, {added, old.size(1)}}, seed, true, kNoise);
-    target.memory.narrow(old.size(0), added)
-        .write(old.mean(0) + noise.to(old.device()) * old.std(0));
+    Tensor values = sources[i].read();
+    if (const int64_t added = target.shape[0] - values.size(0); added > 0) {
+      const Tensor noise = seeded({target.name, {added, values.size(1)}}, seed, true, kNoise);
+      values = at::cat({values, values.mean(0) + noise.to(values.device()) * values.std(0)});
+    }
+    target.fill(values);
   }
+  publish(targets);
   pool::trim();
 }
 

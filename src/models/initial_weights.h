@@ -13,7 +13,7 @@ Tensor seeded(const Binding& binding, uint64_t seed, bool gaussian, double sprea
 /// The distributions of transformers: matrices normal, norms one, biases and a padding row zero.
 void initialise(nn::Decoder& model, const Family& family, double spread, uint64_t seed);
 
-/// Copies all weights into a model that differs only by more rows in its tables.
+/// Copies all weights into a model that differs only by its mesh, or by more rows in its tables.
 void copy_growing(nn::Decoder& from, nn::Decoder& to, uint64_t seed);
 
 }  // namespace burnish::models

@@ -100,16 +100,16 @@ std::string name_of(at::ScalarType type) {
   return type == at::kHalf ? "float16" : c10::toString(type);
 }
 
-Model::Model(Fields config, bool classifier)
+Model::Model(Fields config, bool classifier, comm::MeshPtr mesh)
     : config_(std::move(config)),
       family_(&family_of(config_, classifier)),
-      decoder_(describe(*family_, config_, classifier)) {
+      decoder_(describe(*family_, config_, classifier), std::move(mesh)) {
   limit_threads();
   decoder_.add_settings(config_text());
 }
 
 Model::Model(const store::Path& folder, const LoadOptions& options)
-    : Model(Fields::read(folder / kModelConfig), options.classifier) {
+    : Model(Fields::read(folder / kModelConfig), options.classifier, options.mesh) {
   require_compute_type(options.type);
   const store::StoredTensors stored = open_base_weights(folder, *family_, decoder_.spec());
   // Checked before any memory is taken, since a wrong config may ask for any amount.
@@ -122,7 +122,8 @@ Model::Model(const store::Path& folder, const LoadOptions& options)
 std::unique_ptr<Model> Model::random(const std::string& config, uint64_t seed,
                                      const LoadOptions& options) {
   require_compute_type(options.type);
-  std::unique_ptr<Model> model(new Model(Fields::parse(config, "The model's config"), false));
+  std::unique_ptr<Model> model(
+      new Model(Fields::parse(config, "The model's config"), false, options.mesh));
   model->decoder_.allocate(options.type, options.device, options.exact);
   model->base_fingerprint_ = Hash().add(config).add(seed).value();
   initialise(model->decoder_, *model->family_, model->config_.positive("initializer_range", 0.02),
@@ -137,11 +138,23 @@ std::unique_ptr<Model> Model::with_vocabulary(int64_t size, uint64_t seed) {
           decoder_.spec().vocab_size, size);
   Json config = config_.json();
   config["vocab_size"] = size;
-  std::unique_ptr<Model> model(
-      new Model(Fields(std::move(config), config_.place()), decoder_.spec().is_classifier));
+  std::unique_ptr<Model> model(new Model(Fields(std::move(config), config_.place()),
+                                         decoder_.spec().is_classifier, decoder_.shared_mesh()));
   model->decoder_.allocate(decoder_.type(), decoder_.device(), true);
   model->base_fingerprint_ = Hash().add(base_fingerprint_).add(size).add(seed).value();
   copy_growing(decoder_, model->decoder_, seed);
+  return model;
+}
+
+std::unique_ptr<Model> Model::on_mesh(comm::MeshPtr mesh) {
+  std::unique_ptr<Model> model(new Model(config_, decoder_.spec().is_classifier, std::move(mesh)));
+  model->decoder_.allocate(decoder_.type(), decoder_.device(), !has_adapter());
+  model->base_fingerprint_ = base_fingerprint_;
+  if (has_adapter()) {
+    model->install_adapter(model->plan_adapter(Fields::parse(adapter_config_, kAdapterConfig)));
+    model->decoder_.parameters().adapters.allocate(decoder_.type(), decoder_.device(), true);
+  }
+  copy_growing(decoder_, model->decoder_, 0);
   return model;
 }
 
@@ -157,7 +170,7 @@ std::string Model::config_text() const { return config_.json().dump(); }
 int64_t Model::parameter_count(bool trainable_only) {
   nn::Parameters& parameters = decoder_.parameters();
   std::vector<nn::FlatGroup*> groups = parameters.trainable();
-  if (!trainable_only) groups = {&parameters.matrices, &parameters.vectors, &parameters.adapters};
+  if (!trainable_only) groups = parameters.all();
   int64_t count = 0;
   for (const Binding& binding : bind_weights(groups))
     count += c10::multiply_integers(binding.shape);
@@ -206,8 +219,9 @@ void Model::add_adapter(const std::string& config, uint64_t seed) {
     if (!binding.name.ends_with(".lora_A.weight")) continue;
     const double spread =
         1 / (plan.gaussian ? static_cast<double>(binding.shape[0]) : std::sqrt(binding.shape[1]));
-    binding.memory.write(seeded(binding, seed, plan.gaussian, spread));
+    binding.fill(seeded(binding, seed, plan.gaussian, spread));
   }
+  publish(bind_weights({&adapters}));
 }
 
 void Model::load_adapter(const store::Path& folder) {
@@ -223,8 +237,9 @@ void Model::load_adapter(const store::Path& folder) {
 }
 
 store::Contents Model::contents(std::vector<store::TensorSource> weights, at::ScalarType type,
-                                const store::Files& files, int64_t shard_bytes) const {
-  store::Contents contents{.files = files, .shard_bytes = shard_bytes};
+                                const store::Files& files, int64_t shard_bytes,
+                                int64_t writers) const {
+  store::Contents contents{.files = files, .shard_bytes = shard_bytes, .writers = writers};
   if (has_adapter()) {
     contents.files[kAdapterConfig] = adapter_config_;
     contents.add_tensors("adapter_model", std::move(weights), false);  // PEFT reads no shards
@@ -243,23 +258,28 @@ void Model::save(const store::Path& folder, at::ScalarType type, const store::Fi
                  int64_t shard_bytes) {
   auto weights = sources_of(bind_weights(decoder_.parameters().trainable()), type);
   publish(folder, contents(std::move(weights), type, files, shard_bytes),
-          has_adapter() && may_hold_base(folder, adapter_config_));
+          has_adapter() && may_hold_base(folder, adapter_config_), decoder_.mesh());
+}
+
+store::StoredTensors Model::open_trained(const store::Path& folder) const {
+  return has_adapter() ? store::open_weights(folder, "adapter_model")
+                       : open_base_weights(folder, *family_, decoder_.spec());
 }
 
 void Model::restore(const store::Path& folder) {
-  const store::StoredTensors stored = has_adapter()
-                                          ? store::open_weights(folder, "adapter_model")
-                                          : open_base_weights(folder, *family_, decoder_.spec());
-  read_tensors(bind_weights(decoder_.parameters().trainable()), stored, folder);
+  read_tensors(bind_weights(decoder_.parameters().trainable()), open_trained(folder), folder);
 }
 
 std::vector<int64_t> Model::untrained_tokens(std::span<const int64_t> ids) const {
   constexpr int64_t kPieceRows = 1024;
   // Rows of trained tokens lie about their own length apart, and near synonyms a tenth of it.
   constexpr double kSameWithin = 0.01;
-  const Tensor& head = decoder_.head().value;
   std::vector<int64_t> untrained;
-  if (!has_adapter()) return untrained;
+  if (!has_adapter() || ids.empty()) return untrained;
+  const nn::FlatGroup& matrices = decoder_.parameters().matrices;
+  const std::vector<Binding> all = bind_copy(matrices, matrices.weights());
+  const Binding& table = decoder_.spec().tied_head ? all.front() : all.back();
+  const Tensor head = decoder_.mesh().alone() ? table.memory.value : table.read();
   for (const int64_t id : ids) {
     require(id >= 0 && id < head.size(0),
             "The token id {} is outside the model's vocabulary of {}.", id, head.size(0));

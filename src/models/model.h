@@ -20,6 +20,8 @@ struct LoadOptions {
   at::Device device = at::kCPU;
   bool exact = false;       // keep the bits that the type drops, as full training needs
   bool classifier = false;  // a ...ForSequenceClassification model with one label
+  /// On several ranks, each reads only its own part, and all must make the same calls.
+  comm::MeshPtr mesh = comm::Mesh::solo();
 };
 
 /// "float32", "bfloat16" or "float16", and back.
@@ -57,6 +59,9 @@ class Model {
   /// others, so that the model's predictions hardly move, with a trace of noise to tell them apart.
   [[nodiscard]] std::unique_ptr<Model> with_vocabulary(int64_t size, uint64_t seed);
 
+  /// This rank's part of a copy, adapter included.
+  [[nodiscard]] std::unique_ptr<Model> on_mesh(comm::MeshPtr mesh);
+
   /// Freezes the model and adds a fresh LoRA adapter, from the text of an adapter_config.json.
   void add_adapter(const std::string& config, uint64_t seed);
   void load_adapter(const store::Path& folder);
@@ -68,16 +73,18 @@ class Model {
   /// The files of such a folder, given the weights that train. Its config names `type`.
   [[nodiscard]] store::Contents contents(std::vector<store::TensorSource> weights,
                                          at::ScalarType type, const store::Files& files,
-                                         int64_t shard_bytes) const;
+                                         int64_t shard_bytes, int64_t writers = 1) const;
   /// Reads back what `save` wrote.
   void restore(const store::Path& folder);
+  /// The tensors that `restore` reads.
+  [[nodiscard]] store::StoredTensors open_trained(const store::Path& folder) const;
 
   /// Those of `ids` whose frozen row of the head is all but equal to another token's. Training can
   /// never prefer one of two such tokens.
   [[nodiscard]] std::vector<int64_t> untrained_tokens(std::span<const int64_t> ids) const;
 
  private:
-  Model(Fields config, bool classifier);
+  Model(Fields config, bool classifier, comm::MeshPtr mesh = comm::Mesh::solo());
   [[nodiscard]] LoraPlan plan_adapter(const Fields& config);
   void install_adapter(const LoraPlan& plan);
 

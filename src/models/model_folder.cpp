@@ -42,18 +42,11 @@ store::Path sign_of_model(const store::Path& folder) {
   return fs::exists(folder / "pytorch_model.bin") ? folder / "pytorch_model.bin" : store::Path();
 }
 
-void publish(const store::Path& folder, store::Contents contents, bool keeps_base) {
-  store::require_writable(folder);
-  const store::Path aside = store::partial_path(folder / "result");
-  store::FolderWriter writer(std::move(contents));
-  try {
-    writer.write(aside);
-  } catch (...) {
-    std::error_code ignored;
-    fs::remove_all(aside, ignored);
-    throw;
-  }
-  const store::Files& files = writer.contents().files;
+namespace {
+
+void move_into_place(const store::Path& aside, const store::Path& folder,
+                     const store::Contents& contents, bool keeps_base) {
+  const store::Files& files = contents.files;
   const auto move_in = [&](const std::string& name) {
     store::move_file(aside / name, folder / name);
   };
@@ -63,12 +56,30 @@ void publish(const store::Path& folder, store::Contents contents, bool keeps_bas
   for (const auto& [name, bytes] : files) {
     if (name != index) move_in(name);
   }
-  for (const auto& [name, tensors] : writer.contents().tensor_files) move_in(name);
+  for (const auto& [name, tensors] : contents.tensor_files) move_in(name);
   if (files.contains(index)) move_in(index);
   if (!keeps_base) {
-    for (const std::string& name : leftovers(folder, writer.contents())) fs::remove(folder / name);
+    for (const std::string& name : leftovers(folder, contents)) fs::remove(folder / name);
   }
   fs::remove_all(aside);
+}
+
+}  // namespace
+
+void publish(const store::Path& folder, store::Contents contents, bool keeps_base,
+             const comm::Mesh& mesh) {
+  mesh.world.on_first("saving the model", [&] { store::require_writable(folder); });
+  const store::Path aside = store::partial_path(folder / "result");
+  store::JointWriter writer(std::move(contents), mesh);
+  try {
+    writer.write_now(aside);
+  } catch (...) {
+    std::error_code ignored;
+    if (mesh.is_first()) fs::remove_all(aside, ignored);
+    throw;
+  }
+  mesh.world.on_first("putting the model in place",
+                      [&] { move_into_place(aside, folder, writer.contents(), keeps_base); });
 }
 
 }  // namespace burnish::models

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "burnish/store/folder_writer.h"
+#include "burnish/store/joint_writer.h"
 
 /// What makes a folder a model or an adapter, and how one result replaces another there.
 namespace burnish::models {
@@ -16,6 +16,7 @@ store::Path sign_of_model(const store::Path& folder);
 /// Writes everything aside first, so that a failure leaves an earlier result whole. Then it moves
 /// the files in, the weights last, and removes what loaders would mix in from the earlier result,
 /// unless `keeps_base` says that this may be the new adapter's base.
-void publish(const store::Path& folder, store::Contents contents, bool keeps_base);
+void publish(const store::Path& folder, store::Contents contents, bool keeps_base,
+             const comm::Mesh& mesh = *comm::Mesh::solo());
 
 }  // namespace burnish::models

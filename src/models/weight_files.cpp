@@ -6,15 +6,120 @@
 #include "burnish/core/hash.h"
 
 namespace burnish::models {
+namespace {
+
+/// So many rows are read at once: whole blocks of a quantised checkpoint, and about 2 MB.
+int64_t rows_at_once(const store::Shape& shape) {
+  constexpr int64_t kBlock = 256;
+  const int64_t width = c10::multiply_integers(shape) / shape[0];
+  return std::max<int64_t>((int64_t{1} << 19) / width / kBlock, 1) * kBlock;
+}
+
+Tensor gather_on(const nn::FlatGroup& group, int64_t whole, const nn::Placement::Read& read,
+                 int64_t rank) {
+  const Tensor all = group.placement().gather(whole, read, rank);
+  return all.defined() && group.wholes()[whole].transposed ? all.t() : all;
+}
+
+Tensor gather_on_all(const nn::FlatGroup& group, int64_t whole, const nn::Placement::Read& read) {
+  const comm::Group& world = group.mesh().world;
+  Tensor own;
+  for (int64_t rank = 0; rank < world.size(); ++rank) {
+    const Tensor all = gather_on(group, whole, read, rank);
+    if (rank == world.rank()) own = all;
+  }
+  return own.to(group.weights().value.device());
+}
+
+nn::Placement::Read reader_of(const Binding& binding) {
+  return [group = binding.group, flat = binding.flat](const nn::Share& share) {
+    return group->shards().weights_of(share, flat).read();
+  };
+}
+
+}  // namespace
+
+void Binding::fill(const store::Rows& rows) const {
+  const auto each_run = [&](const comm::Range& wanted, const auto& take) {
+    const int64_t step = rows_at_once(shape);
+    for (int64_t first = wanted.first / step * step; first < wanted.end(); first += step) {
+      const comm::Range run = wanted.within({first, step});
+      take(run.first, rows(run.first, run.size));
+    }
+  };
+  if (memory.value.defined()) {
+    return each_run({0, shape[0]}, [&](int64_t first, const Tensor& run) {
+      memory.narrow(first, run.size(0)).write(run);
+    });
+  }
+  Tensor turned;
+  for (const nn::Piece& piece : group->placement().pieces_of(whole)) {
+    const auto take = [&](int64_t first, const Tensor& run) {
+      const auto [values, skipped] = piece.region.pick(run, first);
+      group->shards().weights_of(piece.share.narrow(skipped, values.numel()), flat).write(values);
+    };
+    if (!group->wholes()[whole].transposed) {
+      each_run(piece.region.rows(), take);
+      continue;
+    }
+    if (!turned.defined()) turned = rows(0, shape[0]).t().contiguous();
+    take(0, turned);
+  }
+}
+
+void Binding::fill(const Tensor& values) const {
+  fill([&](int64_t first, int64_t count) { return values.narrow(0, first, count); });
+}
+
+Tensor Binding::read() const {
+  return memory.value.defined() ? memory.read() : gather_on_all(*group, whole, reader_of(*this));
+}
+
+store::TensorSource Binding::source(at::ScalarType type) const {
+  store::TensorSource source{name, type, shape, [memory = memory](int64_t first, int64_t count) {
+                               return memory.narrow(first, count).read();
+                             }};
+  if (memory.value.defined()) return source;
+  source.rows = store::add_parcel(source.parcels, [own = *this](int64_t writer) {
+    return gather_on(*own.group, own.whole, reader_of(own), writer);
+  });
+  return source;
+}
+
+void publish(const std::vector<Binding>& bindings) {
+  for (const Binding& binding : bindings) {
+    if (binding.group == nullptr || binding.whole > 0) continue;
+    binding.group->shards().publish(binding.flat.value);
+    binding.group->mesh().lane().drain();
+  }
+}
+
+std::vector<Binding> bind_copy(const nn::FlatGroup& group, const ops::MasterWeight& copy) {
+  std::vector<Binding> bindings;
+  for (const nn::NamedTensor& tensor : group.wholes()) {
+    bindings.push_back({tensor.name, tensor.stored_shape(),
+                        group.mesh().alone() ? tensor.in(copy) : ops::MasterWeight{}, &group,
+                        std::ssize(bindings), copy});
+  }
+  return bindings;
+}
 
 std::vector<Binding> bind_weights(const std::vector<nn::FlatGroup*>& groups) {
   std::vector<Binding> bindings;
-  for (const nn::FlatGroup* group : groups) {
-    for (const nn::NamedTensor& tensor : group->tensors()) {
-      bindings.push_back({tensor.name, tensor.stored_shape(), tensor.in(group->weights())});
-    }
-  }
+  for (const nn::FlatGroup* group : groups)
+    std::ranges::move(bind_copy(*group, group->weights()), std::back_inserter(bindings));
   return bindings;
+}
+
+std::map<std::string, Tensor> gather_gradients(const nn::FlatGroup& group) {
+  std::map<std::string, Tensor> all;
+  const auto read = [&](const nn::Share& share) { return group.shards().grads_of(share); };
+  for (const nn::NamedTensor& tensor : group.wholes()) {
+    const Tensor whole = group.mesh().alone() ? tensor.in(group.grads())
+                                              : gather_on_all(group, std::ssize(all), read);
+    all[tensor.name] = whole.clone(at::MemoryFormat::Contiguous);
+  }
+  return all;
 }
 
 std::vector<Binding> bind_state(const nn::FlatGroup& group, const Tensor& flat,
@@ -55,22 +160,16 @@ void read_tensors(const std::vector<Binding>& bindings, const store::StoredTenso
                   const store::Path& source) {
   require_match(bindings, stored, source);
   for (const Binding& binding : bindings) {
-    stored.at(binding.name).read([&](int64_t first, const Tensor& rows) {
-      binding.memory.narrow(first, rows.size(0)).write(rows);
-    });
+    binding.fill(std::bind_front(&store::StoredTensor::read_rows, &stored.at(binding.name)));
   }
+  publish(bindings);
 }
 
 std::vector<store::TensorSource> sources_of(const std::vector<Binding>& bindings,
                                             at::ScalarType type) {
   std::vector<store::TensorSource> sources;
   sources.reserve(bindings.size());
-  for (const Binding& binding : bindings) {
-    sources.push_back({binding.name, type, binding.shape,
-                       [memory = binding.memory](int64_t first, int64_t count) {
-                         return memory.narrow(first, count).read();
-                       }});
-  }
+  for (const Binding& binding : bindings) sources.push_back(binding.source(type));
   return sources;
 }
 

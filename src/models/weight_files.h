@@ -14,11 +14,33 @@ namespace burnish::models {
 struct Binding {
   std::string name;
   store::Shape shape;
-  ops::MasterWeight memory;  // undefined before the model is allocated
+  /// Undefined before the model is allocated, and on a mesh of several ranks.
+  ops::MasterWeight memory;
+  // The tensor's place in its group, whose buffer or a copy of it is `flat`.
+  const nn::FlatGroup* group = nullptr;
+  int64_t whole = 0;
+  ops::MasterWeight flat;
+
+  /// Whether this rank keeps any of it.
+  [[nodiscard]] bool is_here() const { return !group->placement().pieces_of(whole).empty(); }
+  /// Writes what this rank keeps, and asks for no other rows. `publish` must follow.
+  void fill(const store::Rows& rows) const;
+  void fill(const Tensor& values) const;
+  /// All of it in fp32, which may be the memory itself. Every rank must ask.
+  [[nodiscard]] Tensor read() const;
+  /// It reads the memory whenever it is written, or on a mesh whenever its parcel is gathered.
+  [[nodiscard]] store::TensorSource source(at::ScalarType type) const;
 };
 
+/// Has the replicas of what was filled catch up.
+void publish(const std::vector<Binding>& bindings);
+
 std::vector<Binding> bind_weights(const std::vector<nn::FlatGroup*>& groups);
-/// For state that is laid out like a group's weights. Its names get a suffix.
+/// For a copy of a group's weights.
+std::vector<Binding> bind_copy(const nn::FlatGroup& group, const ops::MasterWeight& copy);
+/// Each tensor's gradient, as checkpoints hold the tensor. Every rank must ask.
+std::map<std::string, Tensor> gather_gradients(const nn::FlatGroup& group);
+/// In one process, for state that is laid out like a group's weights. Its names get a suffix.
 std::vector<Binding> bind_state(const nn::FlatGroup& group, const Tensor& flat,
                                 const std::string& suffix);
 

@@ -6,6 +6,7 @@
 #include "burnish/core/hash.h"
 #include "burnish/data/batch.h"
 #include "burnish/nn/layer.h"
+#include "burnish/nn/stages.h"
 
 namespace burnish::nn {
 
@@ -26,6 +27,7 @@ struct ForwardOptions {
   const KvCache* cache = nullptr;
   std::span<const int64_t> cache_slots;  // one for each token
   bool decoding = false;                 // each row has one new token
+  bool last_pass = false;  // of an update, so that gradients are summed over ranks as they come
 };
 
 /// Past about this many tokens a pass gains little more speed, while activations go on growing.
@@ -36,21 +38,39 @@ int64_t pass_tokens_for(at::Device device);
 class Decoder {
  public:
   /// Declares the parameters. They have no memory until `allocate`.
-  explicit Decoder(DecoderSpec spec);
+  explicit Decoder(DecoderSpec spec, comm::MeshPtr mesh = comm::Mesh::solo());
   void allocate(at::ScalarType type, at::Device device, bool exact);
 
   /// [rows, width]: the final hidden states of the batch's tokens `rows`.
   [[nodiscard]] Tensor forward(const data::Batch& batch, const std::vector<int64_t>& rows,
                                const ForwardOptions& options = {}) const;
+  /// The same for one chunk of a pipeline, from the `stream` that the chunk before it gave. The
+  /// last gives hidden states, for those of `rows` that this context rank has.
+  [[nodiscard]] Tensor forward(int64_t chunk, const Tensor& stream, const data::Batch& batch,
+                               const std::vector<int64_t>& rows,
+                               const ForwardOptions& options) const;
+  /// Room for the stream between two chunks, or its gradient.
+  [[nodiscard]] Tensor empty_stream(const data::Batch& batch) const;
+  /// Sends a gradient back from what `forward` gave. On a mesh, ops::backward is not enough.
+  void backward(const Tensor& output, const Tensor& grad, const ForwardOptions& options) const;
+  /// Runs `work`, during which `head` may be read, and with `trains` added to.
+  void with_head(bool trains, const ForwardOptions& options,
+                 const std::function<void()>& work) const;
   /// fp32 [rows, vocabulary], or only the first `classes` of it. Records no gradient.
   [[nodiscard]] Tensor logits(const Tensor& hidden, int64_t classes = 0) const;
   [[nodiscard]] KvCache make_cache(int64_t slots) const;
 
   [[nodiscard]] const DecoderSpec& spec() const { return spec_; }
   [[nodiscard]] const ops::Weight& head() const { return *head_; }
-  [[nodiscard]] at::ScalarType type() const { return head_->value.scalar_type(); }
-  [[nodiscard]] at::Device device() const { return head_->value.device(); }
+  [[nodiscard]] at::ScalarType type() const {
+    return parameters_.matrices.weights().value.scalar_type();
+  }
+  [[nodiscard]] at::Device device() const { return parameters_.matrices.weights().value.device(); }
   [[nodiscard]] Parameters& parameters() { return parameters_; }
+  [[nodiscard]] const Parameters& parameters() const { return parameters_; }
+  [[nodiscard]] const comm::Mesh& mesh() const { return *mesh_; }
+  [[nodiscard]] const comm::MeshPtr& shared_mesh() const { return mesh_; }
+  [[nodiscard]] Shards& shards() const { return parameters_.matrices.shards(); }
   [[nodiscard]] std::vector<Linear*> linears();
   /// A hash of the settings, and of every weight as it is computed with. It reads them all.
   [[nodiscard]] uint64_t fingerprint() const;
@@ -62,17 +82,31 @@ class Decoder {
 
  private:
   [[nodiscard]] int64_t tile_tokens() const { return 2 * pass_tokens_for(device()); }
+  [[nodiscard]] Holding holding_of(int64_t chunk) const;
+  /// Whether the embedding stays at hand, for the head, through the whole pass.
+  [[nodiscard]] bool keeps_table() const { return spec_.tied_head && chunks_.size() == 1; }
   [[nodiscard]] Pass prepare(const data::Batch& batch, const ForwardOptions& options) const;
   [[nodiscard]] Tensor embed(const data::Batch& batch, const Pass& pass) const;
+  [[nodiscard]] Residual run_layer(int64_t index, const Residual& in,
+                                   const std::shared_ptr<const Pass>& pass,
+                                   const Recompute& recompute, const Tensor& kept_rows) const;
+  /// Marks the output of a unit, so that the backward pass turns to that unit on reaching it.
+  [[nodiscard]] Residual mark(const Residual& out, int64_t unit, int64_t lowest,
+                              bool last_pass) const;
+  void leave_unit(bool last_pass) const;
 
   Hash settings_;
   DecoderSpec spec_;
-  Parameters parameters_;
-  const ops::Weight* embedding_;
+  comm::MeshPtr mesh_;
+  std::vector<comm::Range> chunks_;
+  Parameters parameters_;  // Its units are the embeddings, each layer, and an untied head.
+  const ops::Weight* embedding_ = nullptr;
   const ops::Weight* position_embedding_ = nullptr;
   std::vector<Layer> layers_;
-  Norm final_norm_;
-  const ops::Weight* head_;
+  std::optional<Norm> final_norm_;
+  const ops::Weight* head_ = nullptr;
+  int64_t head_unit_ = 0;
+  mutable std::optional<int64_t> unit_in_backward_;
 };
 
 }  // namespace burnish::nn

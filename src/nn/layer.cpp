@@ -1,6 +1,7 @@
 #include "burnish/nn/layer.h"
 
 #include "burnish/core/hash.h"
+#include "burnish/nn/token_split.h"
 #include "burnish/ops/activation.h"
 #include "burnish/ops/autograd.h"
 #include "burnish/ops/rope.h"
@@ -23,17 +24,25 @@ ops::NormWeights Norm::weights() const {
   return {*weight_, bias_ != nullptr ? *bias_ : ops::Weight{}, bias_ != nullptr, eps_};
 }
 
+Tensor Residual::sum() const {
+  return delta.defined() ? ops::add_into_wider(stream, delta) : stream;
+}
+
 Layer::Layer(Parameters& parameters, const LayerSpec& spec, int64_t width, int64_t index)
     : spec_(spec),
       width_(width),
       index_(index),
       attention_norm_(parameters, spec.attention_norm, width),
-      qkv_(parameters, spec.attention.qkv, width, qkv_widths(spec.attention)),
-      attention_out_(parameters, spec.attention.out, qkv_widths(spec.attention)[0], {width}),
+      qkv_(parameters, spec.attention.qkv, width, qkv_widths(spec.attention), Cut::kRows),
+      attention_out_(parameters, spec.attention.out, qkv_widths(spec.attention)[0], {width},
+                     Cut::kColumns),
       mlp_norm_(parameters, spec.mlp_norm, width),
       mlp_in_(parameters, spec.mlp.in, width,
-              std::vector<int64_t>(spec.mlp.gated ? 2 : 1, spec.mlp.width)),
-      mlp_out_(parameters, spec.mlp.out, spec.mlp.width, {width}) {
+              std::vector<int64_t>(spec.mlp.gated ? 2 : 1, spec.mlp.width), Cut::kRows),
+      mlp_out_(parameters, spec.mlp.out, spec.mlp.width, {width}, Cut::kColumns) {
+  const comm::Group& tensor = parameters.mesh().tensor;
+  for (int64_t* size : {&spec_.attention.heads, &spec_.attention.kv_heads, &spec_.mlp.width})
+    *size = tensor.range_of(*size).size;
   const AttentionSpec& attention = spec.attention;
   if (attention.query_norm && attention.key_norm) {
     head_norms_ = {{parameters, *attention.query_norm, attention.head_dim},
@@ -51,13 +60,15 @@ Tensor Layer::attend(const Tensor& x, const Pass& pass) const {
                          head_norms_->second.weights());
   }
   if (pass.angles.defined()) qkv = ops::rope(qkv, pass.angles, spec.heads + spec.kv_heads);
-  const ops::AttentionOptions options{spec.heads,
-                                      spec.kv_heads,
-                                      spec.head_dim,
-                                      spec.scale,
-                                      pass.masks.at(spec.window),
-                                      pass.dropout(spec.dropout, site("attention"))};
-  if (pass.cache == nullptr) return ops::attention(qkv, options);
+  ops::Dropout dropout =
+      pass.dropout(spec.dropout, site("attention") + pass.tensor.rank() * spec.heads);
+  if (pass.attention_noise_keys.defined()) {
+    dropout.token_keys = pass.attention_noise_keys;
+    dropout.first = dropout.token_keys.numel() - x.size(0);
+  }
+  const ops::AttentionOptions options{
+      spec.heads, spec.kv_heads, spec.head_dim, spec.scale, pass.masks.at(spec.window), dropout};
+  if (pass.cache == nullptr) return ops::attention(qkv, options, pass.keys);
 
   const int64_t queries = spec.heads * spec.head_dim;
   const Tensor stored = pass.cache->layers.at(index_).narrow(0, 0, options.mask.first.numel());
@@ -80,22 +91,26 @@ Tensor Layer::mlp(const Tensor& x, const Pass& pass, Saving saving) const {
 Residual Layer::forward(const Residual& in, const Pass& pass, const Tensor& kept_rows,
                         Saving saving) const {
   auto [stream, x] = ops::add_norm(in.stream, in.delta, attention_norm_.weights(), pass.type);
-  x = attend(x, pass);
+  x = attend(gather_tokens(x, pass.tensor), pass);
 
   Pass rest{.type = pass.type,
             .noise_keys = pass.noise_keys,
             .fp8 = pass.fp8,
-            .tile_tokens = pass.tile_tokens};
+            .tile_tokens = pass.tile_tokens,
+            .tensor = pass.tensor};
   if (kept_rows.defined()) {
     for (Tensor* rows : {&stream, &x, &rest.noise_keys}) {
       if (rows->defined()) *rows = rows->index_select(0, kept_rows);
     }
   }
-  const double dropout = spec_.residual_dropout;
-  x = ops::dropout(attention_out_.forward(x, rest), rest.dropout(dropout, site("attention out")));
+  const auto leave_block = [&](const Tensor& out, std::string_view name) {
+    return ops::dropout(sum_and_scatter_tokens(out, pass.tensor),
+                        rest.stream_dropout(spec_.residual_dropout, site(name)));
+  };
+  x = leave_block(attention_out_.forward(x, rest), "attention out");
   const ops::Normed normed = ops::add_norm(stream, x, mlp_norm_.weights(), pass.type);
   return {normed.sum,
-          ops::dropout(mlp(normed.y, rest, saving), rest.dropout(dropout, site("mlp out")))};
+          leave_block(mlp(gather_tokens(normed.y, pass.tensor), rest, saving), "mlp out")};
 }
 
 SavedBytes Layer::saved_bytes(int64_t element_size) const {

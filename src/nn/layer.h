@@ -24,6 +24,8 @@ class Norm {
 struct Residual {
   Tensor stream;
   Tensor delta;
+
+  [[nodiscard]] Tensor sum() const;
 };
 
 /// What a layer's forward pass leaves for the backward pass.
@@ -59,7 +61,7 @@ class Layer {
   [[nodiscard]] Tensor mlp(const Tensor& x, const Pass& pass, Saving saving) const;
   [[nodiscard]] uint32_t site(std::string_view name) const;
 
-  LayerSpec spec_;
+  LayerSpec spec_;  // with this tensor rank's heads and width
   int64_t width_;
   int64_t index_;
   Norm attention_norm_;

@@ -19,8 +19,10 @@ struct LoraSpec {
 class Linear {
  public:
   /// `widths` are the projections' output sizes. Under a single name they are one module.
+  /// Cut by rows, a tensor rank gives some of the outputs. Cut by columns, it takes some of the
+  /// inputs, and gives a share of each output.
   Linear(Parameters& parameters, const LinearSpec& spec, int64_t in,
-         const std::vector<int64_t>& widths);
+         const std::vector<int64_t>& widths, Cut cut = Cut::kNone);
 
   /// Unless `value_wanted`, the result serves only to send a gradient back.
   [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass, bool value_wanted = true) const;
@@ -41,7 +43,10 @@ class Linear {
 
   std::vector<Part> modules_;
   int64_t in_;
+  Cut cut_;
+  int64_t first_input_;
   const ops::Weight* weight_;
+  Holding holding_;
   const ops::Weight* bias_ = nullptr;
   std::vector<Adapter> adapters_;
 };

@@ -1,44 +1,47 @@
 #pragma once
 
-#include <array>
 #include <deque>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "burnish/ops/master_weight.h"
-#include "burnish/ops/rounding.h"
+#include "burnish/nn/placement.h"
+#include "burnish/nn/shards.h"
 
 namespace burnish::nn {
-
-/// A tensor of a Hugging Face checkpoint, and its place in a flat buffer.
-struct NamedTensor {
-  std::string name;
-  int64_t offset = 0;
-  std::vector<int64_t> shape;  // as it is computed with
-  bool transposed = false;     // checkpoints hold its transpose
-  bool is_table = false;       // an embedding or a head, with a row for each token or position
-
-  /// Its part of a buffer that is laid out like the flat one, shaped as checkpoints hold it.
-  [[nodiscard]] Tensor in(const Tensor& flat) const;
-  [[nodiscard]] ops::MasterWeight in(const ops::MasterWeight& flat) const;
-  [[nodiscard]] std::vector<int64_t> stored_shape() const;
-};
 
 /// Some rows of a parameter that checkpoints hold under a name of their own.
 struct Part {
   std::string name;
   int64_t rows = 0;
+  std::vector<int64_t> blocks;  // if the rows are several projections, each is cut on its own
+
+  /// The rows that a rank of the tensor axis has.
+  [[nodiscard]] std::vector<comm::Range> rows_on(const comm::Group& tensor) const;
 };
 
-/// Parameters of one kind, end to end in one buffer, with their gradients in another.
+/// How a parameter is cut along the tensor axis. One that is not is the same on all its ranks, each
+/// of which finds a part of its gradient.
+enum class Cut : uint8_t { kNone, kRows, kColumns };
+
+/// Parameters of one kind, end to end in one buffer, with their gradients in another. On a mesh,
+/// the buffers hold only this rank's stage, its cut of each tensor, and what ZeRO leaves it.
 class FlatGroup {
  public:
+  FlatGroup() : FlatGroup(comm::Mesh::solo(), 0) {}
+  FlatGroup(comm::MeshPtr mesh, int64_t most_zero_stage);
+
+  /// Says whether this pipeline stage has the parameters that are declared from here on.
+  void declare_as(Holding holding) { holding_ = holding; }
+  [[nodiscard]] Holding holding() const { return holding_; }
   /// Declares a parameter made of `parts`: a matrix, or with no `columns` a vector. The result is
   /// kept pointing at the buffers.
   const ops::Weight* add(const std::vector<Part>& parts, int64_t columns = 0,
-                         bool transposed = false);
-  const ops::Weight* add_table(const std::string& name, int64_t rows, int64_t columns);
+                         bool transposed = false, Cut cut = Cut::kNone);
+  const ops::Weight* add_table(const std::string& name, int64_t rows, int64_t columns,
+                               Cut cut = Cut::kNone);
+  /// Ends a unit of ZeRO, and returns its number.
+  int64_t end_unit();
 
   /// Makes zeroed memory for all that was declared. With `exact`, narrow weights keep all bits.
   void allocate(at::ScalarType type, at::Device device, bool exact);
@@ -49,24 +52,51 @@ class FlatGroup {
   /// Makes zeroed gradients of a type, or frees them. Ops add to a gradient only while it exists.
   void set_gradients(std::optional<at::ScalarType> type);
   /// Keys the rounding of bf16 gradients from here on.
-  void reseed(uint64_t key) { dither_ = ops::Dither(key); }
+  void reseed(uint64_t key);
+  /// Completes the sums of an update's gradients over the tensor and pipeline axes.
+  void sum_repeated_gradients() const;
+
+  /// A copy of the weights. Unless `exact`, it has only the values that are computed with.
+  [[nodiscard]] ops::MasterWeight copy_weights(bool exact) const;
 
   [[nodiscard]] int64_t size() const { return size_; }
   [[nodiscard]] const ops::MasterWeight& weights() const { return weights_; }
   [[nodiscard]] const Tensor& grads() const { return grads_; }
+  /// The blocks of tensors that this rank computes with.
   [[nodiscard]] const std::vector<NamedTensor>& tensors() const { return tensors_; }
+  /// All tensors, as one process would lay them out.
+  [[nodiscard]] const std::vector<NamedTensor>& wholes() const { return wholes_; }
+  [[nodiscard]] int64_t whole_size() const { return whole_size_; }
+  [[nodiscard]] const comm::Mesh& mesh() const { return *mesh_; }
+  [[nodiscard]] Shards& shards() const { return *shards_; }
+  [[nodiscard]] const Placement& placement() const { return placement_; }
+
+  /// What this rank must square for each gradient to count once in the norm.
+  [[nodiscard]] Tensors counted_gradients() const;
+  /// Adds the values that are computed with to a hash, to the same effect on any mesh.
+  void add_values_to(Hash& hash) const;
 
  private:
   struct Parameter {
     NamedTensor place;
     ops::Weight weight;
+    int64_t unit = 0;
   };
 
   void point_at_buffers();
+  [[nodiscard]] ops::MasterWeight zeros(const at::TensorOptions& options, bool exact) const;
+  void make_exact(ops::MasterWeight& weights) const;
+  [[nodiscard]] Tensors gradients_where(const std::function<bool(const NamedTensor&)>& test) const;
 
+  comm::MeshPtr mesh_;
+  std::unique_ptr<Shards> shards_;
+  Placement placement_;
+  Holding holding_ = Holding::kOwn;
   std::deque<Parameter> parameters_;
   std::vector<NamedTensor> tensors_;
+  std::vector<NamedTensor> wholes_;
   int64_t size_ = 0;
+  int64_t whole_size_ = 0;
   ops::MasterWeight weights_;
   Tensor grads_;
   ops::Dither dither_;
@@ -75,22 +105,31 @@ class FlatGroup {
 /// All of a model's parameters. Blocks point into it, so it is neither copied nor moved.
 struct Parameters {
   FlatGroup matrices;  // in the compute type
-  FlatGroup vectors;   // norms and biases: always fp32, and never decayed
+  FlatGroup vectors;   // norms and biases: always fp32, never decayed, and too few to shard
   FlatGroup adapters;  // in the compute type. If there are any, nothing else trains.
 
   Parameters() = default;
+  explicit Parameters(const comm::MeshPtr& mesh)
+      : matrices(mesh, 3), vectors(mesh, 0), adapters(mesh, 1) {}
   Parameters(const Parameters&) = delete;
   Parameters& operator=(const Parameters&) = delete;
   ~Parameters() = default;
 
-  [[nodiscard]] bool has_adapters() const { return adapters.size() > 0; }
+  [[nodiscard]] const comm::Mesh& mesh() const { return matrices.mesh(); }
+  [[nodiscard]] bool has_adapters() const { return adapters.whole_size() > 0; }
+  [[nodiscard]] std::vector<FlatGroup*> all() { return {&matrices, &vectors, &adapters}; }
   [[nodiscard]] std::vector<FlatGroup*> base() { return {&matrices, &vectors}; }
   [[nodiscard]] std::vector<FlatGroup*> trainable() {
     return has_adapters() ? std::vector{&adapters} : base();
   }
+  void declare_as(Holding holding) {
+    for (FlatGroup* group : base()) group->declare_as(holding);
+  }
   void reseed(uint64_t key) {
     for (FlatGroup* group : trainable()) group->reseed(key);
   }
+  /// Comes after an update's last backward pass. Each rank's shares then hold the whole gradient.
+  void finish_gradients() const;
 };
 
 /// Holds gradients for all that trains, while it lives. Those of vectors are always fp32.

@@ -3,6 +3,7 @@
 #include <map>
 #include <string_view>
 
+#include "burnish/comm/group.h"
 #include "burnish/ops/attention.h"
 #include "burnish/ops/fp8.h"
 
@@ -22,11 +23,19 @@ struct Pass {
   const KvCache* cache = nullptr;
   Tensor cache_slots;  // where each token's key and value go
   ops::Fp8 fp8;
-  int64_t tile_tokens =
-      0;  // the most that an MLP works on at once, unless it keeps its activations
+  int64_t tile_tokens = 0;  // the most that an MLP works on at once, if it keeps nothing
+  comm::Group tensor;
+  // Where the context is split: the way to all keys, and their noise keys before the queries'.
+  ops::KeyExchange keys;
+  Tensor attention_noise_keys;
 
+  /// Inside a block.
   [[nodiscard]] ops::Dropout dropout(double probability, uint32_t site) const {
     return {probability, noise_keys, site};
+  }
+  /// Between blocks, where a tensor rank has only its own tokens.
+  [[nodiscard]] ops::Dropout stream_dropout(double probability, uint32_t site) const {
+    return {probability, tensor.part_of(noise_keys), site};
   }
 };
 

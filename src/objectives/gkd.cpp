@@ -5,6 +5,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
+#include "burnish/nn/token_split.h"
 #include "burnish/objectives/method.h"
 #include "burnish/ops/autograd.h"
 #include "burnish/ops/divergence.h"
@@ -30,6 +31,7 @@ class Gkd final : public PromptObjective {
     require(teacher_->device() == model().device(),
             "The teacher is on {}, but the model is on {}. Load both on one.",
             teacher_->device().str(), model().device().str());
+    require_whole_passes("GKD");
     data.require_fit(teacher_->spec().vocab_size, teacher_->spec().learned_positions);
     options_.writing.vocabulary = std::min(model().spec().vocab_size, teacher_->spec().vocab_size);
   }
@@ -77,25 +79,23 @@ class Gkd final : public PromptObjective {
     const Outcome counts = outcome_of(exchanges);
     const double weight = 1 / static_cast<double>(counts.targets);
     const Tensor total = ops::zeros({}, at::TensorOptions(model().device()).dtype(at::kFloat));
-    for (MicroBatch& part : micro_batches(model().spec(), exchanges, options, false)) {
-      data::Batch& batch = part.batch;
-      const std::vector<int32_t> noise_keys = std::exchange(batch.noise_keys, {});
-      ops::Projection taught{.head = {teacher_->head().value}};
-      {
-        const ops::NoGrad no_grad;
-        taught.hidden = teacher_->forward(batch, batch.targets.states);
-      }
-      batch.noise_keys = noise_keys;
-      const c10::AutoGradMode grad_mode(training);
-      const Tensor hidden =
-          model().forward(batch, batch.targets.states, options.execution.forward());
-      const ops::Divergence result =
-          ops::linear_divergence({hidden, model().head()}, taught, options_.beta,
-                                 training ? weight * options.execution.loss_scale : 0);
-      ops::backward({hidden}, {result.grad});
+    const auto head = [&](const MicroBatch& part, const Tensor& hidden) {
+      const ops::NoGrad no_grad;
+      data::Batch batch = nn::padded_to(part.batch, 1);
+      batch.noise_keys.clear();
+      const ops::Projection taught{teacher_->forward(batch, batch.targets.states),
+                                   {teacher_->head().value}};
+      ops::Divergence result;
+      teacher_->with_head(false, {}, [&] {
+        result = ops::linear_divergence({hidden, model().head()}, taught, options_.beta,
+                                        training ? weight * options.execution.loss_scale : 0);
+      });
       total.add_(result.losses.sum());
-    }
-    return Figures(total * weight).pending(counts);
+      return result.grad;
+    };
+    run_passes(model(), micro_batches(model(), exchanges, options, false),
+               options.execution.forward(), training, head);
+    return Figures(model().mesh().total(total) * weight).pending(counts);
   }
 
   const nn::Decoder* teacher_;

@@ -34,7 +34,8 @@ void read_batching(const Fields& fields, GrpoOptions& options) {
     fields.fail("num_generations", "must be at least 2, for completions to be compared");
   options.evaluation_group = fields.size("num_generations_eval", options.group);
   options.iterations = fields.size("num_iterations", 1);
-  const int64_t batch = fields.size("per_device_train_batch_size", 8);
+  const int64_t batch =
+      fields.size("per_device_train_batch_size", 8) * fields.size("batch_ranks", 1);
   const int64_t update = batch * fields.size("gradient_accumulation_steps", 1);
   if (fields.has("steps_per_generation") && fields.has("generation_batch_size")) {
     fields.fail("generation_batch_size",
@@ -61,6 +62,7 @@ class Grpo final : public PromptObjective {
   Grpo(Method& method, const data::Prompts& data, GrpoOptions options)
       : PromptObjective(method, data, 0), options_(std::move(options)) {
     require(static_cast<bool>(method.parts().on_samples), "GRPO needs a reward function.");
+    require_whole_passes("GRPO");
   }
 
   [[nodiscard]] int64_t longest_document() const override {

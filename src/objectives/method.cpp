@@ -91,6 +91,10 @@ Outcome PromptObjective::outcome_of(Exchanges exchanges) const {
   return outcome;
 }
 
+void PromptObjective::require_whole_passes(const char* name) const {
+  generate::require_layout(model().mesh().layout, name);
+}
+
 std::pair<std::vector<generate::Completion>, Rewards> PromptObjective::write(
     const nn::Decoder& writer, const Update& update, bool training, int64_t times,
     generate::GenerateOptions options) const {
@@ -109,7 +113,9 @@ std::pair<std::vector<generate::Completion>, Rewards> PromptObjective::write(
     samples.completions[row].push_back(token);
     return !method_.parts().should_stop || !method_.parts().should_stop(samples.completions[row]);
   };
-  auto completions = generate::complete(writer, prompts, options, on_token);
+  auto completions =
+      generate::complete_together(model().mesh().data, writer, prompts, options, on_token);
+  for (size_t i = 0; i < completions.size(); ++i) samples.completions[i] = completions[i].tokens;
   const auto& tell = method_.parts().on_samples;
   return {std::move(completions), tell ? tell(samples) : Rewards{}};
 }
@@ -117,6 +123,7 @@ std::pair<std::vector<generate::Completion>, Rewards> PromptObjective::write(
 generate::GenerateOptions read_writing(const Fields& options, double temperature) {
   generate::GenerateOptions writing{.sampling = generate::Sampling{temperature}.updated(options)};
   options.update("stop_token_ids", writing.stop_token_ids);
+  writing.gathers_once = options.get("ds3_gather_for_generation", true);
   writing.seed = options.get<int64_t>("seed", 42);
   return writing;
 }

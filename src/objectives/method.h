@@ -95,7 +95,10 @@ class PromptObjective : public Objective {
   [[nodiscard]] int64_t longest_with(int64_t written) const;
   /// The counts, with the exchanges' rows as the suspects.
   [[nodiscard]] Outcome outcome_of(Exchanges exchanges) const;
-  /// Has `writer` complete each row's prompt `times` times, and calls on_samples.
+  /// Refuses a mesh on which the model cannot generate.
+  void require_whole_passes(const char* name) const;
+  /// Has `writer` complete each row's prompt `times` times, and calls on_samples. The ranks share
+  /// the writing, and each gets all completions.
   [[nodiscard]] std::pair<std::vector<generate::Completion>, Rewards> write(
       const nn::Decoder& writer, const Update& update, bool training, int64_t times,
       generate::GenerateOptions options) const;

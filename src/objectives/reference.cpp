@@ -46,14 +46,9 @@ Reference::Reference(nn::Decoder& policy, ReferenceSource source, ReferenceSync 
           "sync_ref_model starts the reference from the model itself. Leave out ref_model.");
   // An adapter is small enough to keep in any case.
   if (separate_ || (cached() && !policy.parameters().has_adapters())) return;
-  for (const nn::FlatGroup* group : policy.parameters().trainable()) {
-    const auto& [values, rest] = group->weights();
-    ops::MasterWeight& copy =
-        copy_.emplace_back(ops::empty(values.sizes(), values.options()).copy_(values));
-    if (sync.steps == 0) continue;
-    copy.make_exact();  // A sync may move a weight by less than the spacing of bf16.
-    if (rest.defined()) copy.rest.copy_(rest);
-  }
+  // A sync may move a weight by less than the spacing of bf16.
+  for (const nn::FlatGroup* group : policy.parameters().trainable())
+    copy_.push_back(group->copy_weights(sync.steps > 0));
 }
 
 uint64_t Reference::key_of(data::TokenSpan prompt, data::TokenSpan answer,
@@ -121,17 +116,21 @@ void Reference::prepare(const std::function<void(const std::function<void(Exchan
 
 void Reference::fill(Exchanges lacking, const Agenda& agenda) {
   const auto model = copy_.empty() ? open() : nullptr;
+  const comm::Mesh& mesh = policy_.mesh();
   const auto keep = [&] {
-    if (!agenda.folder.empty()) cache_.write(agenda.folder / kCacheFile);
+    if (!agenda.folder.empty() && mesh.is_first()) cache_.write(agenda.folder / kCacheFile);
   };
-  const auto turns = turns_of(std::ssize(lacking), ops::is_gpu(policy_.device()) ? 256 : 32);
+  const auto turns =
+      turns_of(std::ssize(lacking), (ops::is_gpu(policy_.device()) ? 256 : 32) * mesh.data.size());
   for (size_t turn = 0; turn < turns.size(); ++turn) {
     if (turn * 10 % turns.size() < 10) {  // at each tenth
       if (turn > 0) keep();
       agenda.notify(formatted("Scoring answers with the reference: {} of {} prompts are done.",
                               turns[turn].front(), lacking.size()));
     }
-    if (agenda.wants_stop && agenda.wants_stop()) {
+    // Ranks that had read different caches would be at different points.
+    const std::string purpose = formatted("scoring {} reference prompts", lacking.size());
+    if (mesh.world.any(purpose, agenda.wants_stop && agenda.wants_stop())) {
       if (turn > 0) keep();
       throw RunError(
           "Stopped before the first update. What the reference has scored is kept for the next "
@@ -157,11 +156,13 @@ void Reference::follow_policy(int64_t updates_done) {
   const auto groups = policy_.parameters().trainable();
   constexpr int64_t kPiece = int64_t{1} << 22;
   for (size_t i = 0; i < groups.size(); ++i) {
-    for (int64_t first = 0; first < groups[i]->size(); first += kPiece) {
-      const int64_t count = std::min(kPiece, groups[i]->size() - first);
-      const ops::MasterWeight piece = copy_[i].narrow(first, count);
-      piece.write(piece.read().lerp(groups[i]->weights().narrow(first, count).read(), sync_.share));
+    nn::Shards& shards = groups[i]->shards();
+    for (const nn::Share& share : shards.shares(kPiece)) {
+      const ops::MasterWeight piece = shards.weights_of(share, copy_[i]);
+      piece.write(
+          piece.read().lerp(shards.weights_of(share, groups[i]->weights()).read(), sync_.share));
     }
+    shards.publish(copy_[i].value);
   }
 }
 
@@ -191,11 +192,8 @@ void Reference::identify(RunIdentity& identity) const {
 std::vector<models::Binding> Reference::bind_copy() const {
   std::vector<models::Binding> bindings;
   const auto groups = policy_.parameters().trainable();
-  for (size_t i = 0; i < groups.size(); ++i) {
-    for (const nn::NamedTensor& tensor : groups[i]->tensors()) {
-      bindings.push_back({tensor.name, tensor.stored_shape(), tensor.in(copy_.at(i))});
-    }
-  }
+  for (size_t i = 0; i < groups.size(); ++i)
+    std::ranges::move(models::bind_copy(*groups[i], copy_.at(i)), std::back_inserter(bindings));
   return bindings;
 }
 

@@ -5,6 +5,9 @@
 #include "burnish/data/packing.h"
 #include "burnish/ops/autograd.h"
 #include "burnish/ops/device.h"
+#include "burnish/parallel/dealing.h"
+#include "burnish/parallel/head.h"
+#include "burnish/parallel/passes.h"
 
 namespace burnish::objectives {
 namespace {
@@ -78,14 +81,11 @@ Tensor weights_for(const Loss& loss, const Tensor& scores, double scale) {
   return slope.mul_(-scale);
 }
 
-ops::Head head_of(const nn::Decoder& model, const PassOptions& options) {
-  return {.weight = model.head(), .scale = 1 / options.temperature};
-}
-
-}  // namespace
-
-std::vector<MicroBatch> micro_batches(const nn::DecoderSpec& model, Exchanges exchanges,
-                                      const PassOptions& options, bool whole) {
+/// `split` groups the pieces, given their sizes.
+std::vector<MicroBatch> assemble(
+    const nn::DecoderSpec& model, Exchanges exchanges, const PassOptions& options, bool whole,
+    const std::function<data::Groups(const std::vector<Piece>&, const std::vector<int64_t>&)>&
+        split) {
   const int64_t budget = options.execution.micro_batch_tokens;
   std::vector<Piece> pieces;
   std::vector<int64_t> sizes;
@@ -95,8 +95,7 @@ std::vector<MicroBatch> micro_batches(const nn::DecoderSpec& model, Exchanges ex
                     pieces, sizes);
   }
   std::vector<MicroBatch> all;
-  if (pieces.empty()) return all;
-  for (const auto& members : data::split_evenly(sizes, budget)) {
+  for (const auto& members : split(pieces, sizes)) {
     MicroBatch& next = all.emplace_back();
     for (const int64_t member : members) {
       for (const data::Exchange& copy : pieces[member].copies)
@@ -108,6 +107,41 @@ std::vector<MicroBatch> micro_batches(const nn::DecoderSpec& model, Exchanges ex
     }
   }
   return all;
+}
+
+/// Each rank's scores, and zeros elsewhere, from which `Mesh::total` makes all.
+Tensor no_scores(Exchanges exchanges, const nn::Decoder& model) {
+  return blank_scores(exchanges, model.device()).zero_();
+}
+
+}  // namespace
+
+std::vector<MicroBatch> micro_batches(const nn::DecoderSpec& model, Exchanges exchanges,
+                                      const PassOptions& options, bool whole) {
+  return assemble(model, exchanges, options, whole, [&](const auto& /*pieces*/, const auto& sizes) {
+    return data::split_evenly(sizes, options.execution.micro_batch_tokens);
+  });
+}
+
+std::vector<MicroBatch> micro_batches(const nn::Decoder& model, Exchanges exchanges,
+                                      const PassOptions& options, bool whole) {
+  return assemble(model.spec(), exchanges, options, whole,
+                  [&](const auto& pieces, const auto& sizes) {
+                    std::vector<parallel::Item> items;
+                    for (size_t i = 0; i < pieces.size(); ++i)
+                      items.push_back({sizes[i], counts_of(pieces[i].copies).targets});
+                    return parallel::deal(model, items, options.execution.micro_batch_tokens);
+                  });
+}
+
+void run_passes(const nn::Decoder& model, const std::vector<MicroBatch>& parts,
+                const nn::ForwardOptions& options, bool trains,
+                const std::function<Tensor(const MicroBatch&, const Tensor& hidden)>& head) {
+  parallel::run(model, {std::ssize(parts), [&](int64_t index) { return parts[index].batch; },
+                        [&](int64_t index, const data::Batch& /*batch*/, const Tensor& hidden) {
+                          return head(parts[index], hidden);
+                        },
+                        options, trains});
 }
 
 ops::Answers answers_of(Exchanges exchanges, at::Device device) {
@@ -128,46 +162,47 @@ Outcome counts_of(Exchanges exchanges) {
 }
 
 Tensor score(const nn::Decoder& model, Exchanges exchanges, const PassOptions& options) {
-  const ops::NoGrad no_grad;
-  const at::Device device = model.device();
-  Tensor scores = blank_scores(exchanges, device);
-  for (const auto& [batch, places] : micro_batches(model.spec(), exchanges, options, false)) {
-    const ops::CrossEntropy result = ops::linear_cross_entropy(
-        model.forward(batch, batch.targets.states, {.fp8 = options.execution.fp8}),
-        head_of(model, options), ops::to_tensor(batch.targets.ids, device), {});
-    scores.index_copy_(0, ops::to_tensor(places, device), result.scores);
-  }
-  return scores;
+  const Tensor scores = no_scores(exchanges, model);
+  const auto head = [&](const MicroBatch& part, const Tensor& hidden) {
+    scores.index_copy_(
+        0, ops::to_tensor(part.places, model.device()),
+        parallel::cross_entropy(model, part.batch, hidden, {1 / options.temperature}).scores);
+    return Tensor();
+  };
+  run_passes(model, micro_batches(model, exchanges, options, false), {.fp8 = options.execution.fp8},
+             false, head);
+  return model.mesh().total(scores);
 }
 
 Tensor descend(const nn::Decoder& model, Exchanges exchanges, const PassOptions& options,
                const Loss& loss, Reach reach) {
-  const c10::AutoGradMode with_grad(true);
-  const at::Device device = model.device();
-  const auto all = micro_batches(model.spec(), exchanges, options, reach == Reach::kExchange);
-  const bool scores_first = reach == Reach::kAll && all.size() > 1;
-  Tensor scores = scores_first ? score(model, exchanges, options) : blank_scores(exchanges, device);
+  const auto all = micro_batches(model, exchanges, options, reach == Reach::kExchange);
+  const bool scores_first = reach == Reach::kAll && (all.size() > 1 || !model.mesh().alone());
+  const Tensor scores =
+      scores_first ? score(model, exchanges, options) : blank_scores(exchanges, model.device());
+  const Tensor own = model.mesh().alone() ? scores : no_scores(exchanges, model);
   const double scale = options.execution.loss_scale;
   const Tensor known =
       scores_first || reach == Reach::kNone ? weights_for(loss, scores, scale) : Tensor();
-  for (const MicroBatch& part : all) {
-    const Tensor places = ops::to_tensor(part.places, device);
-    const Tensor ids = ops::to_tensor(part.batch.targets.ids, device);
-    const Tensor hidden =
-        model.forward(part.batch, part.batch.targets.states, options.execution.forward());
-    // The loss is always taken over the whole update. Scores beyond the reach change no slope here.
-    const auto weigh = [&](const Tensor& own) {
-      return weights_for(loss, scores.index_copy(0, places, own), scale).index_select(0, places);
-    };
-    const ops::Head head = head_of(model, options);
-    const ops::CrossEntropy result =
-        known.defined()
-            ? ops::linear_cross_entropy(hidden, head, ids, known.index_select(0, places))
-            : ops::linear_cross_entropy_weighed(hidden, head, ids, weigh);
-    scores.index_copy_(0, places, result.scores);
-    ops::backward({hidden}, {result.grad});
-  }
-  return scores;
+  const auto head = [&](const MicroBatch& part, const Tensor& hidden) {
+    const Tensor places = ops::to_tensor(part.places, model.device());
+    parallel::HeadOptions how{1 / options.temperature};
+    if (known.defined()) {
+      how.weights = known.index_select(0, places);
+    } else {
+      // The loss is always taken over the whole update. Scores beyond the reach change no slope
+      // here.
+      how.weigh = [&](const Tensor& found) {
+        return weights_for(loss, scores.index_copy(0, places, found), scale)
+            .index_select(0, places);
+      };
+    }
+    const ops::CrossEntropy result = parallel::cross_entropy(model, part.batch, hidden, how);
+    own.index_copy_(0, places, result.scores);
+    return result.grad;
+  };
+  run_passes(model, all, options.execution.forward(), true, head);
+  return model.mesh().total(own);
 }
 
 }  // namespace burnish::objectives

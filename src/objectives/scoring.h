@@ -10,8 +10,8 @@
 #include "burnish/ops/answers.h"
 #include "burnish/ops/cross_entropy.h"
 
-/// Passes over answers to prompts. Whatever the micro-batches, results come with one row for each
-/// token of the answers, in the order of the exchanges.
+/// Passes over answers to prompts. Whatever the micro-batches and ranks, results come with one row
+/// for each token of the answers, in the order of the exchanges.
 namespace burnish::objectives {
 
 using Exchanges = std::span<const data::Exchange>;
@@ -31,6 +31,13 @@ struct MicroBatch {
 /// exchange's answers stay in one micro-batch.
 std::vector<MicroBatch> micro_batches(const nn::DecoderSpec& model, Exchanges exchanges,
                                       const PassOptions& options, bool whole);
+/// The same, for this rank of the model's mesh.
+std::vector<MicroBatch> micro_batches(const nn::Decoder& model, Exchanges exchanges,
+                                      const PassOptions& options, bool whole);
+/// Takes micro-batches through the model. `head` is as in parallel::Passes.
+void run_passes(const nn::Decoder& model, const std::vector<MicroBatch>& parts,
+                const nn::ForwardOptions& options, bool trains,
+                const std::function<Tensor(const MicroBatch&, const Tensor& hidden)>& head);
 
 ops::Answers answers_of(Exchanges exchanges, at::Device device);
 /// The counts of tokens, with a prompt counted once for each answer.

@@ -8,14 +8,16 @@
 #include <set>
 
 #include "burnish/core/error.h"
-#include "burnish/ops/autograd.h"
 #include "burnish/ops/device.h"
+#include "burnish/parallel/dealing.h"
+#include "burnish/parallel/head.h"
+#include "burnish/parallel/passes.h"
 
 namespace burnish::objectives {
 
 using ops::TokenScore;
 
-/// The scores of some documents' targets.
+/// The scores of some documents' targets, as far as this rank reports them.
 struct Sft::Scored {
   int64_t tokens = 0;
   std::vector<int64_t> documents;  // of each target
@@ -35,6 +37,21 @@ class Sft::Tally {
     }
     tokens_ += scored.tokens;
     targets_ += std::ssize(scored.documents);
+  }
+
+  /// Adds the other ranks' tallies.
+  void join(const comm::Group& world) {
+    if (world.alone()) return;
+    std::vector<double> own(sums_.begin(), sums_.end());
+    own.insert(own.end(), {static_cast<double>(tokens_), static_cast<double>(targets_)});
+    const std::vector<double> all = world.sum("summing losses", own);
+    std::copy_n(all.begin(), sums_.size(), sums_.begin());
+    tokens_ = std::llround(all[sums_.size()]);
+    targets_ = std::llround(all.back());
+    if (std::isfinite(sums_[TokenScore::kLoss])) return;
+    for (const auto& theirs :
+         world.exchange("naming rows", std::vector(broken_.begin(), broken_.end())))
+      broken_.insert(theirs.begin(), theirs.end());
   }
 
   [[nodiscard]] const std::set<int64_t>& broken() const { return broken_; }
@@ -66,33 +83,36 @@ Sft::Sft(const nn::Decoder& model, const data::Dataset& data, const ops::CrossEn
 
 Sft::Scored Sft::run(std::span<const int64_t> documents, std::optional<uint64_t> noise_seed,
                      const Execution& execution) const {
-  const c10::AutoGradMode grad_mode(noise_seed.has_value());
-  std::vector<int64_t> lengths;
+  std::vector<parallel::Item> items;
   int64_t targets = 0;
   for (const int64_t document : documents) {
-    lengths.push_back(data_.documents()[document].length);
-    targets += data_.documents()[document].targets;
+    items.push_back({data_.documents()[document].length, data_.documents()[document].targets});
+    targets += items.back().targets;
   }
-  const at::Device device = model_.device();
+  data::Groups groups = parallel::deal(model_, items, execution.micro_batch_tokens);
+  for (auto& members : groups) {
+    for (int64_t& member : members) member = documents[member];
+  }
+  const auto wide = at::TensorOptions(model_.device()).dtype(at::kFloat);
   int64_t tokens = 0;
   std::vector<int64_t> owners;
-  Tensors scores;
-  for (auto& members : data::split_evenly(lengths, execution.micro_batch_tokens)) {
-    for (int64_t& member : members) member = documents[member];
-    const data::Batch batch = data_.batch(members, noise_seed);
-    const Tensor hidden = model_.forward(batch, batch.targets.states, execution.forward());
-    Tensor weights;
+  Tensors scores{ops::empty({0, TokenScore::kTokenScores}, wide)};
+  const auto head = [&](int64_t index, const data::Batch& batch, const Tensor& hidden) {
+    parallel::HeadOptions options{.loss = loss_};
     if (noise_seed) {
-      weights = ops::empty({hidden.size(0)}, at::TensorOptions(device).dtype(at::kFloat))
-                    .fill_(execution.loss_scale / static_cast<double>(targets));
+      options.weights = ops::empty({std::ssize(batch.targets.ids)}, wide)
+                            .fill_(execution.loss_scale / static_cast<double>(targets));
     }
-    const ops::CrossEntropy result = ops::linear_cross_entropy(
-        hidden, {model_.head()}, ops::to_tensor(batch.targets.ids, device), weights, loss_);
-    ops::backward({hidden}, {result.grad});
+    const ops::CrossEntropy result = parallel::cross_entropy(model_, batch, hidden, options);
+    if (!model_.mesh().reports() || groups[index].empty()) return result.grad;
     tokens += batch.size();
     std::ranges::copy(batch.targets.documents, std::back_inserter(owners));
     scores.push_back(result.scores);
-  }
+    return result.grad;
+  };
+  parallel::run(model_, {std::ssize(groups),
+                         [&](int64_t index) { return data_.batch(groups[index], noise_seed); },
+                         head, execution.forward(), noise_seed.has_value()});
   const Tensor all = at::cat(scores);
   return {tokens, std::move(owners), all.select(1, TokenScore::kLoss).mul(0).sum(),
           ops::Download(all)};
@@ -112,6 +132,7 @@ Pending Sft::accumulate(const Update& update, const Execution& execution) {
   return {scored.fault, [this, documents, scored] {
             Tally tally;
             tally.add(scored);
+            tally.join(model_.mesh().world);
             Outcome outcome = tally.outcome();
             for (const int64_t document : documents) {
               if (tally.broken().empty() || tally.broken().contains(document)) {
@@ -124,15 +145,16 @@ Pending Sft::accumulate(const Update& update, const Execution& execution) {
 
 Outcome Sft::evaluate(const Execution& execution, int64_t /*updates*/) {
   // A fixed number of documents at a time, so that memory does not grow with the data set.
-  constexpr int64_t kDocuments = 256;
+  const int64_t at_once = 256 * model_.mesh().data.size();
   Tally tally;
   std::optional<Scored> previous;  // read only once the device has its next work
-  for (const auto& documents : turns_of(std::ssize(data_.documents()), kDocuments)) {
+  for (const auto& documents : turns_of(std::ssize(data_.documents()), at_once)) {
     Scored next = run(documents, std::nullopt, execution);
     if (previous) tally.add(*previous);
     previous = std::move(next);
   }
   if (previous) tally.add(*previous);
+  tally.join(model_.mesh().world);
   return tally.outcome();
 }
 

@@ -18,8 +18,9 @@ void check(const Qkv& x, const AttentionOptions& options) {
   expect_shape("attention: mask.first", options.mask.first, {x.k.size(0)});
   expect_shape("attention: mask.end", options.mask.end, {x.k.size(0)});
   if (!options.dropout.active()) return;
-  expect_shape("attention: dropout's keys", options.dropout.token_keys, {x.q.size(0)});
-  expect_shape("attention: dropout's keys", options.dropout.token_keys, {x.k.size(0)});
+  const int64_t first = options.dropout.first;
+  expect_shape("attention: dropout's keys", options.dropout.token_keys, {first + x.q.size(0)});
+  expect(x.k.size(0) == (first > 0 ? first : x.q.size(0)), "attention: a key has no dropout key");
 }
 
 kernels::AttentionArgs arguments(const Qkv& x, const AttentionOptions& options,
@@ -89,6 +90,29 @@ Tensor attention(const Tensor& qkv, const AttentionOptions& options) {
   return record({qkv}, {attended.out}, false, [=, &method](const Tensors& grads) {
     const Tensor grad = empty(input.sizes(), input.options());
     method.backward(x, options, attended, with_dense_rows(grads[0]), Qkv::in(grad, options));
+    return Tensors{grad};
+  })[0];
+}
+
+Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KeyExchange& exchange) {
+  if (!exchange.gather) return attention(qkv, options);
+  const Tensor input = with_dense_rows(qkv.tensor_data());
+  const int64_t queries = options.heads * options.head_dim;
+  const auto with_keys = [queries](const Tensor& own, const Tensor& kv) {
+    return Qkv{own.slice(1, 0, queries), kv.slice(1, 0, kv.size(1) / 2),
+               kv.slice(1, kv.size(1) / 2)};
+  };
+  const Qkv x = with_keys(input, exchange.gather(input.slice(1, queries)));
+  check(x, options);
+  const AttentionMethod& method = method_for(Op::kAttention, input, options);
+  const Attended attended = method.forward(x, options);
+  return record({qkv}, {attended.out}, false, [=, &method](const Tensors& grads) {
+    const Tensor kv = exchange.gather(input.slice(1, queries));
+    const Tensor grad = empty(input.sizes(), input.options());
+    const Tensor grad_kv = zeros(kv.sizes(), kv.options());
+    method.backward(with_keys(input, kv), options, attended, with_dense_rows(grads[0]),
+                    with_keys(grad, grad_kv));
+    grad.slice(1, queries).copy_(exchange.sum_and_scatter(grad_kv));
     return Tensors{grad};
   })[0];
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "burnish/ops/dropout.h"
 #include "burnish/ops/mask.h"
 
@@ -30,6 +32,14 @@ Tensor attention_plain(const Qkv& x, const AttentionOptions& options);
 
 /// Self-attention on the columns of q, k and v side by side.
 Tensor attention(const Tensor& qkv, const AttentionOptions& options);
+
+/// For a caller that has only some of the tokens. Both take keys and values side by side.
+struct KeyExchange {
+  std::function<Tensor(const Tensor& own)> gather;
+  std::function<Tensor(const Tensor& all)> sum_and_scatter;
+};
+/// Own queries attend to all keys. These are not saved, but gathered again for the gradient.
+Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KeyExchange& exchange);
 
 /// Attention to stored keys and values, which lie side by side. Records no gradient.
 Tensor cached_attention(const Tensor& q, const Tensor& kv, const AttentionOptions& options);

@@ -28,7 +28,8 @@ Tensor attend(const Qkv& x, const AttentionOptions& options, const MaskBlock& ti
                        .masked_fill(hidden, 0);
   if (options.dropout.active()) {
     Dropout dropout = options.dropout;
-    dropout.token_keys = dropout.token_keys.slice(0, tile.query, tile.query_end);
+    dropout.token_keys =
+        dropout.token_keys.slice(0, dropout.first + tile.query, dropout.first + tile.query_end);
     Tensors factors;
     for (uint32_t head = 0; head < options.heads; ++head) {
       factors.push_back(dropout.factors(of_keys(options.dropout.token_keys), head));

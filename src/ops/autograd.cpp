@@ -62,11 +62,7 @@ Tensors replay(Tensors inputs, const std::function<Tensors(const Tensors&)>& bod
   {
     const c10::AutoGradMode with_grad(true);
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (!wanted[i]) continue;
-      inputs[i] = record({}, {inputs[i]}, true, [&caught, i](const Tensors& grad) {
-        caught[i] = grad[0];
-        return Tensors{};
-      })[0];
+      if (wanted[i]) inputs[i] = catch_gradient(inputs[i], caught[i]);
     }
     again = body(inputs);
   }
@@ -107,6 +103,13 @@ Tensors record(const Tensors& inputs, Tensors outputs, bool trains_weights, Back
   // Weights are not autograd's leaves, so this empty one stands in for them.
   linked.push_back(at::empty({0}).requires_grad_());
   return Node::apply(at::TensorList(linked), step);
+}
+
+Tensor catch_gradient(const Tensor& x, Tensor& caught) {
+  return record({}, {x}, true, [&caught](const Tensors& grads) {
+    caught = grads[0];
+    return Tensors{};
+  })[0];
 }
 
 Tensor leaf(const Weight& weight) {

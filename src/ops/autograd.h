@@ -22,6 +22,9 @@ Tensors record(const Tensors& inputs, Tensors outputs, bool trains_weights, Back
 /// The weight as a tensor for ATen's own ops, whose gradient is then added into `weight.grad`.
 Tensor leaf(const Weight& weight);
 
+/// `x` as the start of a graph. Its gradient is put in `caught`, which must last until then.
+Tensor catch_gradient(const Tensor& x, Tensor& caught);
+
 /// Runs `body` now without saving anything, and once more during the backward pass.
 Tensors recompute(const Tensors& inputs, std::function<Tensors(const Tensors&)> body);
 

@@ -24,7 +24,7 @@ Tensor drop_into(const Tensor& out, const Tensor& x, const Dropout& dropout, boo
 kernels::DropoutNoise Dropout::noise() const {
   if (!active()) return {};
   return {static_cast<const uint32_t*>(dense_data(token_keys, at::kInt)), site,
-          threshold_of(probability), static_cast<float>(1 / (1 - probability))};
+          threshold_of(probability), static_cast<float>(1 / (1 - probability)), first};
 }
 
 Tensor Dropout::factors(const Tensor& columns, uint32_t site_offset) const {
@@ -36,7 +36,9 @@ Tensor Dropout::factors(const Tensor& columns, uint32_t site_offset) const {
 
 Tensor dropout_plain(const Tensor& x, const Dropout& dropout) {
   if (!dropout.active()) return x;
-  return (x * dropout.factors(at::arange(x.size(1), x.options().dtype(at::kLong)))).to(x.dtype());
+  const int64_t first = dropout.first;
+  const Tensor columns = at::arange(first, first + x.size(1), x.options().dtype(at::kLong));
+  return (x * dropout.factors(columns)).to(x.dtype());
 }
 
 Tensor dropout(const Tensor& x, const Dropout& dropout) {

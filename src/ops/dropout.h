@@ -11,6 +11,7 @@ struct Dropout {
   double probability = 0;
   Tensor token_keys;  // int32 [tokens]; undefined outside training
   uint32_t site = 0;
+  uint32_t first = 0;  // as in kernels::DropoutNoise, for a rank that has only some of a tensor
 
   [[nodiscard]] bool active() const { return probability > 0 && token_keys.defined(); }
   [[nodiscard]] kernels::DropoutNoise noise() const;

@@ -5,12 +5,17 @@
 #include <bit>
 #include <cmath>
 
+#include "burnish/core/error.h"
 #include "burnish/ops/adamw.h"
 #include "burnish/ops/gradient.h"
 #include "burnish/ops/moment_codes.h"
 
 namespace burnish::optim {
 namespace {
+
+bool takes_muon(const nn::NamedTensor& tensor, const OptimizerOptions& options) {
+  return options.kind == OptimizerOptions::kMuon && tensor.shape.size() == 2 && !tensor.is_table;
+}
 
 Moment::Form mean_form(bool is_coded) { return is_coded ? Moment::kCodes : Moment::kFloats; }
 
@@ -39,26 +44,36 @@ class Filler {
 
 }  // namespace
 
+void require_layout(const OptimizerOptions& options, const comm::Layout& layout) {
+  if (options.kind != OptimizerOptions::kMuon || (layout.tensor == 1 && layout.zero_stage == 0))
+    return;
+  comm::Layout whole = layout;
+  whole.tensor = 1;
+  whole.zero_stage = 0;
+  layout.refuse("Muon needs each matrix whole on one rank", whole);
+}
+
+std::vector<nn::Piece> Optimizer::Stretch::pieces() const {
+  std::vector<nn::Piece> own;
+  std::ranges::copy_if(group->placement().pieces(), std::back_inserter(own),
+                       [&](const nn::Piece& piece) { return has(piece.share); });
+  return own;
+}
+
 std::vector<Optimizer::Stretch> Optimizer::stretches(nn::Parameters& parameters,
                                                      const OptimizerOptions& options) {
+  require_layout(options, parameters.mesh().layout);
   std::vector<Stretch> all;
   for (nn::FlatGroup* group : parameters.trainable()) {
     const bool matrices = group != &parameters.vectors;
-    for (nn::NamedTensor tensor : group->tensors()) {
-      const bool is_muon = options.kind == OptimizerOptions::kMuon && matrices && !tensor.is_table;
+    for (const nn::Piece& piece : group->placement().pieces()) {
+      const bool is_muon = takes_muon(group->tensors()[piece.tensor], options);
       const bool same_group = !all.empty() && all.back().group == group;
-      if (!same_group || all.back().is_muon != is_muon) {
-        if (same_group) all.back().size = tensor.offset - all.back().first;
-        all.push_back({group,
-                       tensor.offset,
-                       group->size() - tensor.offset,
-                       {},
-                       matrices,
-                       is_muon,
-                       matrices && options.kind == OptimizerOptions::kAdamW8Bit});
-      }
-      tensor.offset -= all.back().first;
-      all.back().tensors.push_back(std::move(tensor));
+      if (same_group && all.back().is_muon == is_muon) continue;
+      const int64_t first = same_group ? piece.share.own : 0;
+      if (same_group) all.back().size = first - all.back().first;
+      all.push_back({group, first, group->shards().own_size() - first, matrices, is_muon,
+                     matrices && options.kind == OptimizerOptions::kAdamW8Bit});
     }
   }
   return all;
@@ -87,9 +102,13 @@ Optimizer::Bytes Optimizer::bytes(nn::Parameters& parameters, const OptimizerOpt
     const auto& [value, rest] = stretch.group->weights();
     const bool narrow_grad = stretch.decays && options.grad_type != at::kFloat;
     const bool offloaded = options.offload.leaves(value.device());
-    bytes.on_device +=
-        stretch.size * ((narrow_grad ? 2 : 4) +
-                        (rest.defined() ? 0 : ops::MasterWeight::rest_bytes(value.scalar_type())));
+    const nn::Shards& shards = stretch.group->shards();
+    // ZeRO 2 and 3 have whole gradients for one unit, and for another that is on its way.
+    const int64_t grads = stretch.size * (shards.grads_size() / shards.own_size()) +
+                          (shards.stage() >= 2 ? 2 * shards.largest_unit() : 0);
+    bytes.on_device += grads * (narrow_grad ? 2 : 4);
+    if (!rest.defined())
+      bytes.on_device += stretch.size * ops::MasterWeight::rest_bytes(value.scalar_type());
     // torch rounds pinned memory up to a power of two.
     const bool pinned = offloaded && options.offload.place == Offload::kHost;
     const auto held =
@@ -101,18 +120,28 @@ Optimizer::Bytes Optimizer::bytes(nn::Parameters& parameters, const OptimizerOpt
       bytes.in_a_step = std::max(bytes.in_a_step, 16 * piece);
     }
     if (!stretch.is_muon) continue;
-    for (const nn::NamedTensor& tensor : stretch.tensors)
-      bytes.in_a_step = std::max(bytes.in_a_step, 32 * c10::multiply_integers(tensor.shape));
+    for (const nn::Piece& piece : stretch.pieces())
+      bytes.in_a_step = std::max(bytes.in_a_step, 32 * piece.share.size);
   }
   return bytes;
 }
 
 Tensor Optimizer::step(int64_t number, double rate, const Tensor& fault, double loss_scale) {
   Tensor norm = ops::zeros({1}, fault_.options());
-  for (const nn::FlatGroup* group : groups_) ops::add_sum_of_squares(norm, group->grads());
+  for (const nn::FlatGroup* group : groups_) {
+    for (const Tensor& grads : group->counted_gradients()) ops::add_sum_of_squares(norm, grads);
+  }
+  const comm::Group& world = groups_.front()->mesh().world;
+  Tensor any_fault = fault.defined() ? fault.reshape({1}) : ops::zeros({1}, norm.options());
+  if (!world.alone()) {
+    const Tensor both = at::cat({norm, any_fault});
+    world.all_reduce(both);
+    norm = both.narrow(0, 0, 1);
+    any_fault = both.narrow(0, 1, 1);
+  }
   norm.sqrt_().div_(loss_scale);
   // Zero times what is not finite is NaN.
-  fault_.add_((fault.defined() ? norm + fault : norm).mul(0));
+  fault_.add_((norm + any_fault).mul(0));
   const double limit = options_.max_grad_norm;
   const Tensor grad_scale =
       (limit > 0 ? (limit / (norm + 1e-6)).clamp_max_(1).add_(fault_) : fault_ + 1)
@@ -124,6 +153,7 @@ Tensor Optimizer::step(int64_t number, double rate, const Tensor& fault, double 
       adamw(segment, number, rate, grad_scale);
     }
   }
+  for (const nn::FlatGroup* group : groups_) group->shards().publish(group->weights().value);
   return norm;
 }
 
@@ -143,13 +173,15 @@ void Optimizer::adamw(const Segment& segment, int64_t number, double rate,
   const bool narrow_grad = grads.scalar_type() != at::kFloat;
   const bool in_place =
       !narrow_grad && !segment.is_coded && !options_.offload.leaves(grads.device());
+  const nn::Shards& shards = segment.group->shards();
   const int64_t piece = in_place ? segment.size : ops::piece_elements(grads.device());
   ops::Dither dither(Hash().add(number).add(segment.first).value());
-  for (int64_t first = 0; first < segment.size; first += piece) {
-    const int64_t count = std::min(piece, segment.size - first);
-    const Tensor grad = grads.narrow(0, segment.first + first, count);
+  for (const nn::Share& share : shards.shares(piece, {segment.first, segment.size})) {
+    const int64_t first = share.own - segment.first;
+    const int64_t count = share.size;
+    const Tensor grad = shards.grads_of(share);
     const ops::AdamWBuffers buffers{
-        segment.group->weights().narrow(segment.first + first, count),
+        shards.weights_of(share, segment.group->weights()),
         narrow_grad ? ops::empty({count}, fault_.options()).copy_(grad) : grad,
         segment.mean.read(first, count), segment.variance->read(first, count)};
     ops::adamw(buffers, step, grad_scale);
@@ -161,12 +193,13 @@ void Optimizer::adamw(const Segment& segment, int64_t number, double rate,
 
 void Optimizer::muon(const Segment& segment, double rate, const Tensor& grad_scale) const {
   const Tensor skip = grad_scale.isnan();
-  for (const nn::NamedTensor& tensor : segment.tensors) {
-    const int64_t count = c10::multiply_integers(tensor.shape);
-    const Tensor grad = segment.group->grads().narrow(0, segment.first + tensor.offset, count);
-    const ops::MasterWeight weight =
-        segment.group->weights().narrow(segment.first + tensor.offset, count);
-    const Tensor kept = segment.mean.read(tensor.offset, count);
+  const nn::Shards& shards = segment.group->shards();
+  for (const nn::Piece& piece : segment.pieces()) {
+    const nn::NamedTensor& tensor = segment.group->tensors()[piece.tensor];
+    const int64_t first = piece.share.own - segment.first;
+    const Tensor grad = shards.grads_of(piece.share);
+    const ops::MasterWeight weight = shards.weights_of(piece.share, segment.group->weights());
+    const Tensor kept = segment.mean.read(first, piece.share.size);
     const Tensor momentum = kept.clone();
     const Tensor change =
         muon_step(momentum.view(tensor.shape),
@@ -174,7 +207,7 @@ void Optimizer::muon(const Segment& segment, double rate, const Tensor& grad_sca
     const Tensor before = weight.read();
     weight.write(before.where(
         skip, (before * (1 - rate * options_.weight_decay)).sub_(change.flatten(), rate)));
-    segment.mean.write(tensor.offset, kept.where(skip, momentum));
+    segment.mean.write(first, kept.where(skip, momentum));
     grad.zero_();
   }
 }
@@ -184,30 +217,41 @@ void Optimizer::discard() {
   for (const nn::FlatGroup* group : groups_) group->grads().zero_();
 }
 
-TensorState Optimizer::Segment::state_of(const nn::NamedTensor& tensor) const {
-  const auto rows_of = [&](const Moment& moment) {
-    return [moment, tensor](int64_t first_row, int64_t rows) {
-      const int64_t all = c10::multiply_integers(tensor.shape);
-      if (tensor.transposed)
-        return moment.read(tensor.offset, all, true)
-            .view(tensor.shape)
-            .t()
-            .narrow(0, first_row, rows);
-      const int64_t width = all / tensor.shape[0];
+TensorState Optimizer::state_of(const nn::FlatGroup& group, int64_t whole) const {
+  const nn::NamedTensor& tensor = group.wholes()[whole];
+  TensorState state{tensor.name, tensor.stored_shape()};
+  const auto rows_of = [&](bool variance) -> store::Rows {
+    const nn::Placement::Read read = [this, &group, variance](const nn::Share& share) {
+      const Segment& segment = *std::ranges::find_if(
+          segments_, [&](const Segment& own) { return own.group == &group && own.has(share); });
+      return (variance ? *segment.variance : segment.mean)
+          .read(share.own - segment.first, share.size, true);
+    };
+    if (!group.mesh().alone()) {
+      return store::add_parcel(state.parcels, [&group, &tensor, whole, read](int64_t writer) {
+        const Tensor all = group.placement().gather(whole, read, writer);
+        return all.defined() && tensor.transposed ? all.t() : all;
+      });
+    }
+    return [&tensor, read](int64_t first_row, int64_t rows) {
+      const nn::Share all{tensor.offset, tensor.offset, c10::multiply_integers(tensor.shape)};
+      if (tensor.transposed) return read(all).view(tensor.shape).t().narrow(0, first_row, rows);
+      const int64_t width = all.size / tensor.shape[0];
       std::vector<int64_t> shape = tensor.shape;
       shape[0] = rows;
-      return moment.read(tensor.offset + first_row * width, rows * width, true).view(shape);
+      return read(all.narrow(first_row * width, rows * width)).view(shape);
     };
   };
-  TensorState state{tensor.name, tensor.stored_shape(), rows_of(mean)};
-  if (variance) state.variance = rows_of(*variance);
+  state.mean = rows_of(false);
+  if (!takes_muon(tensor, options_)) state.variance = rows_of(true);
   return state;
 }
 
 std::vector<TensorState> Optimizer::state() const {
   std::vector<TensorState> all;
-  for (const Segment& segment : segments_) {
-    for (const nn::NamedTensor& tensor : segment.tensors) all.push_back(segment.state_of(tensor));
+  for (const nn::FlatGroup* group : groups_) {
+    for (int64_t whole = 0; whole < std::ssize(group->wholes()); ++whole)
+      all.push_back(state_of(*group, whole));
   }
   return all;
 }
@@ -216,20 +260,25 @@ void Optimizer::restore(const std::function<void(const TensorState&, const Take&
   for (const Segment& segment : segments_) {
     Filler mean(segment.mean);
     std::optional<Filler> variance(segment.variance);
-    for (const nn::NamedTensor& tensor : segment.tensors) {
-      int64_t offset = tensor.offset;
+    for (const nn::Piece& piece : segment.pieces()) {
+      TensorState state = state_of(*segment.group, piece.region.whole);
+      const bool transposed = segment.group->tensors()[piece.tensor].transposed;
+      state.wanted = transposed ? comm::Range{0, state.shape[0]} : piece.region.rows();
+      int64_t row = state.wanted.first;
       const Take add = [&](const MomentRows& rows) {
-        mean.add(offset, rows.mean);
-        if (variance) variance->add(offset, rows.variance);
-        offset += rows.mean.numel();
+        const auto [values, skipped] = piece.region.pick(rows.mean, row);
+        const int64_t offset = piece.share.own - segment.first + skipped;
+        mean.add(offset, values);
+        if (variance) variance->add(offset, piece.region.pick(rows.variance, row).first);
+        row += rows.mean.size(0);
       };
-      if (!tensor.transposed) {
-        read(segment.state_of(tensor), add);
+      if (!transposed) {
+        read(state, add);
         continue;
       }
       Tensors means;
       Tensors variances;
-      read(segment.state_of(tensor), [&](const MomentRows& rows) {
+      read(state, [&](const MomentRows& rows) {
         means.push_back(rows.mean);
         variances.push_back(rows.variance);
       });

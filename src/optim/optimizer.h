@@ -7,6 +7,7 @@
 #include "burnish/nn/parameters.h"
 #include "burnish/optim/moment.h"
 #include "burnish/optim/muon.h"
+#include "burnish/store/safetensors.h"
 
 namespace burnish::optim {
 
@@ -24,6 +25,9 @@ struct OptimizerOptions {
   Offload offload;
 };
 
+/// Refuses a layout that the optimizer cannot work under.
+void require_layout(const OptimizerOptions& options, const comm::Layout& layout);
+
 /// fp32 rows of one tensor's moments. Under Muon there is no variance.
 struct MomentRows {
   Tensor mean;
@@ -35,11 +39,14 @@ struct TensorState {
   std::string name;
   std::vector<int64_t> shape;
   /// Each reads rows [first, first + count) from the live state.
-  std::function<Tensor(int64_t first, int64_t count)> mean;
-  std::function<Tensor(int64_t first, int64_t count)> variance;  // may be empty
+  store::Rows mean;
+  store::Rows variance;    // may be empty
+  store::Parcels parcels;  // on a mesh, what those two read instead
+  comm::Range wanted;      // the rows that `restore` asks for
 };
 
-/// Clips by the global norm, and updates all that trains. The gradients exist while it does.
+/// Clips by the global norm, and updates this rank's shares of all that trains. The gradients exist
+/// while it does.
 class Optimizer {
  public:
   Optimizer(nn::Parameters& parameters, const OptimizerOptions& options);
@@ -61,30 +68,33 @@ class Optimizer {
   void discard();
 
   [[nodiscard]] std::vector<TensorState> state() const;
-  /// For each tensor, `read` passes all its rows to `take`, in order.
+  /// `read` passes a tensor's wanted rows to `take`, in order. In one process, those are all.
   using Take = std::function<void(const MomentRows&)>;
   void restore(const std::function<void(const TensorState&, const Take& take)>& read);
 
  private:
-  /// Adjacent tensors of a group that are updated by one rule.
+  /// Adjacent shares of a group that are updated by one rule. It counts as a share's `own` does.
   struct Stretch {
     nn::FlatGroup* group;
     int64_t first;
     int64_t size;
-    std::vector<nn::NamedTensor> tensors;  // with offsets from `first`
     bool decays;
     bool is_muon;
     bool is_coded;
+
+    [[nodiscard]] bool has(const nn::Share& share) const {
+      return share.own >= first && share.own < first + size;
+    }
+    [[nodiscard]] std::vector<nn::Piece> pieces() const;
   };
   struct Segment : Stretch {
     Moment mean;
     std::optional<Moment> variance;
-
-    [[nodiscard]] TensorState state_of(const nn::NamedTensor& tensor) const;
   };
 
   static std::vector<Stretch> stretches(nn::Parameters& parameters,
                                         const OptimizerOptions& options);
+  [[nodiscard]] TensorState state_of(const nn::FlatGroup& group, int64_t whole) const;
   void adamw(const Segment& segment, int64_t number, double rate, const Tensor& grad_scale) const;
   void muon(const Segment& segment, double rate, const Tensor& grad_scale) const;
 

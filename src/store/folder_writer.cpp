@@ -16,13 +16,15 @@ void Contents::add_tensors(const std::string& stem, std::vector<TensorSource> te
   std::vector<std::vector<TensorSource>> shards(1);
   int64_t in_shard = 0;
   int64_t total = 0;
+  for (const TensorSource& tensor : tensors) total += tensor.bytes();
   for (TensorSource& tensor : tensors) {
-    if (may_shard && in_shard > 0 && tensor.bytes() > shard_bytes - in_shard) {
+    const bool is_full =
+        tensor.bytes() > shard_bytes - in_shard || (writers > 1 && in_shard >= total / writers);
+    if (may_shard && in_shard > 0 && is_full) {
       shards.emplace_back();
       in_shard = 0;
     }
     in_shard += tensor.bytes();
-    total += tensor.bytes();
     shards.back().push_back(std::move(tensor));
   }
   if (shards.size() == 1) {

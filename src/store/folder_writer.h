@@ -15,6 +15,7 @@ struct Contents {
   Files files;
   std::map<std::string, std::vector<TensorSource>> tensor_files;
   int64_t shard_bytes = kShardBytes;
+  int64_t writers = 1;  // that the shards of each set of tensors are to keep busy
 
   /// As `stem`.safetensors, or if that would pass `shard_bytes`, as shards with an index under
   /// Hugging Face's names. No tensor is split.

@@ -159,6 +159,11 @@ StoredTensors open_weights(const Path& folder, const std::string& stem) {
   return !fs::exists(single) && fs::exists(index) ? open_shards(index) : open_safetensors(single);
 }
 
+Rows add_parcel(Parcels& parcels, std::function<Tensor(int64_t writer)> gather) {
+  const auto parcel = parcels.emplace_back(std::make_shared<Parcel>(Parcel{std::move(gather)}));
+  return [parcel](int64_t first, int64_t count) { return parcel->whole.narrow(0, first, count); };
+}
+
 int64_t TensorSource::bytes() const { return c10::multiply_integers(shape) * bytes_of(type); }
 
 std::string_view bytes_in(const Tensor& piece) {

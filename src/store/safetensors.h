@@ -35,13 +35,27 @@ StoredTensors open_safetensors(const Path& file);
 /// Opens `stem`.safetensors in a folder, or the shards that `stem`.safetensors.index.json lists.
 StoredTensors open_weights(const Path& folder, const std::string& stem);
 
+/// Rows [first, first + count) of a tensor, in any type and on any device.
+using Rows = std::function<Tensor(int64_t first, int64_t count)>;
+
+/// A tensor that is spread over ranks, and that one of them is to write.
+struct Parcel {
+  /// Every rank must call it, and the writer gets the tensor.
+  std::function<Tensor(int64_t writer)> gather;
+  Tensor whole;  // while the writer needs it
+};
+using Parcels = std::vector<std::shared_ptr<Parcel>>;
+
+/// Adds a parcel, and gives the reader of its rows.
+Rows add_parcel(Parcels& parcels, std::function<Tensor(int64_t writer)> gather);
+
 struct TensorSource {
   std::string name;
   at::ScalarType type;
   Shape shape;
-  /// Rows [first, first + count), in any type and on any device.
-  std::function<Tensor(int64_t first, int64_t count)> rows;
+  Rows rows;
   int64_t piece_rows = 0;  // if set, rows are asked for just so many at a time
+  Parcels parcels;         // that `rows` reads
 
   [[nodiscard]] int64_t bytes() const;
 };

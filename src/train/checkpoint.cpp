@@ -117,25 +117,27 @@ void compare(const Fields& saved, const objectives::Settings& settings, const No
 
 Snapshot::Snapshot(const RunParts& parts, const Progress& progress, bool only_model)
     : state_(describe(parts, progress).dump(-1, ' ', false, Json::error_handler_t::replace)),
-      writer_(gather(parts, progress, only_model, checked_)) {}
+      mesh_(parts.model.decoder().mesh()),
+      writer_(gather(parts, progress, only_model, checked_), mesh_) {}
 
 void Snapshot::write(const store::Path& folder, const std::function<void()>& make_way) {
   const store::Path partial = store::partial_path(folder);
-  std::error_code ignored;
-  fs::remove_all(partial, ignored);
   try {
     const auto sums = writer_.write(partial);
-    Json state = Json::parse(state_);
-    for (const std::string& name : checked_) {
-      state["files"][name] = sums.at(name).bytes;
-      state["crc32"][name] = sums.at(name).crc32;
-    }
-    state[kOwnChecksum] = checksum_of(state);
-    store::write_files(partial, {{kStateFile, state.dump(2) + "\n"}});
-    make_way();
-    store::commit_folder(folder);
+    mesh_.files.on_first("finishing a checkpoint", [&] {
+      Json state = Json::parse(state_);
+      for (const std::string& name : checked_) {
+        state["files"][name] = sums.at(name).bytes;
+        state["crc32"][name] = sums.at(name).crc32;
+      }
+      state[kOwnChecksum] = checksum_of(state);
+      store::write_files(partial, {{kStateFile, state.dump(2) + "\n"}});
+      make_way();
+      store::commit_folder(folder);
+    });
   } catch (...) {
-    fs::remove_all(partial, ignored);
+    std::error_code ignored;
+    if (mesh_.is_first()) fs::remove_all(partial, ignored);
     throw;
   }
 }

@@ -6,6 +6,7 @@
 
 #include "burnish/models/model.h"
 #include "burnish/objectives/objective.h"
+#include "burnish/store/joint_writer.h"
 #include "burnish/train/options.h"
 
 /// A checkpoint is a folder that transformers or PEFT can load, with the optimizer's moments and
@@ -50,8 +51,8 @@ class Snapshot {
   /// With `only_model` it cannot be resumed.
   Snapshot(const RunParts& parts, const Progress& progress, bool only_model);
 
-  /// Writes the folder whole or not at all, on any thread. `make_way` is called when all is on the
-  /// disk, just before the folder takes its name.
+  /// Writes the folder whole or not at all, on any thread. On the first rank, `make_way` is called
+  /// when all is on the disk, just before the folder takes its name.
   void write(const store::Path& folder, const std::function<void()>& make_way);
   /// While `write` runs: returns once the tensors may change.
   void release(int64_t spare_bytes) { writer_.release_sources(spare_bytes); }
@@ -59,7 +60,8 @@ class Snapshot {
  private:
   std::string state_;
   std::set<std::string> checked_;  // the files that a resumed run reads
-  store::FolderWriter writer_;
+  const comm::Mesh& mesh_;
+  store::JointWriter writer_;
 };
 
 /// Refuses a checkpoint unless every byte is as it was written. One from a later release passes.

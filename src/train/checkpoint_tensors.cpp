@@ -1,5 +1,9 @@
 #include "burnish/train/checkpoint_tensors.h"
 
+#include <ATen/ops/cat.h>
+
+#include <set>
+
 #include "burnish/core/error.h"
 #include "burnish/models/weight_files.h"
 #include "burnish/optim/packing.h"
@@ -45,53 +49,109 @@ int64_t packed_bytes(const Packing& packing, const store::Shape& shape) {
 /// The packed blocks of a matrix, end to end. `read(first, count)` gives rows to pack.
 template <class Packing, class Read>
 store::TensorSource packed_source(const std::string& name, const store::Shape& shape,
-                                  const Packing& packing, const Read& read) {
+                                  const Packing& packing, const Read& read,
+                                  const store::Parcels& parcels) {
   const int64_t block_bytes = packing.bytes(kPackedRows, shape[1]);
   const auto block = [=](int64_t first_byte, int64_t /*count*/) {
     const int64_t first = first_byte / block_bytes * kPackedRows;
     return packing.pack(read(first, std::min(kPackedRows, shape[0] - first)));
   };
-  return {name, at::kByte, {packed_bytes(packing, shape)}, block, block_bytes};
+  return {name, at::kByte, {packed_bytes(packing, shape)}, block, block_bytes, parcels};
 }
 
-/// Hands out a file's tensors, each checked, and refuses any that is left.
-class Stock {
- public:
-  explicit Stock(const store::Path& folder)
-      : folder_(folder), left_(store::open_weights(folder, kStem)) {}
-
-  store::StoredTensor take(const std::string& name, const char* type, const store::Shape& shape) {
-    auto found = left_.extract(name);
-    require(found && found.mapped().type == type && found.mapped().shape == shape,
-            "{}: the optimizer's state lacks {} as {} {}. {}", folder_.string(), name, type,
-            listed(shape), kMend);
-    return std::move(found.mapped());
+/// Rows [first, first + count) of a packed matrix. `unpack(bytes, block's rows)` gives some tensors
+/// with those rows.
+template <class Packing, class Unpack>
+Tensors unpack_rows(const store::StoredTensor& stored, const store::Shape& shape,
+                    const Packing& packing, const comm::Range& wanted, const Unpack& unpack) {
+  std::vector<Tensors> parts;
+  for (int64_t block = wanted.first / kPackedRows; block * kPackedRows < wanted.end(); ++block) {
+    const comm::Range rows = comm::Range{0, shape[0]}.within({block * kPackedRows, kPackedRows});
+    const Tensors found = unpack(stored.read_rows(block * packing.bytes(kPackedRows, shape[1]),
+                                                  packing.bytes(rows.size, shape[1])),
+                                 rows);
+    const comm::Range kept = rows.within(wanted);
+    parts.resize(found.size());
+    for (size_t i = 0; i < found.size(); ++i)
+      parts[i].push_back(found[i].narrow(0, kept.first - rows.first, kept.size));
   }
+  Tensors joined;
+  for (const Tensors& part : parts) joined.push_back(at::cat(part));
+  return joined;
+}
 
-  [[nodiscard]] bool has(const std::string& name) const { return left_.contains(name); }
-
-  void require_empty() const {
-    if (left_.empty()) return;
-    refuse("{}: the optimizer has no use for {}. {}", folder_.string(), left_.begin()->first,
-           kMend);
+/// Refuses a file of state that lacks one of the `needed` tensors, or has any other.
+void require_state(const store::StoredTensors& stored,
+                   const std::vector<store::TensorSource>& needed, const store::Path& folder) {
+  constexpr std::string_view kMend = "Resume with the model and optimizer that it was saved with.";
+  std::set<std::string_view> names;
+  for (const store::TensorSource& tensor : needed) {
+    const char* type = tensor.type == at::kByte ? "U8" : "F32";
+    const auto found = stored.find(tensor.name);
+    require(
+        found != stored.end() && found->second.type == type && found->second.shape == tensor.shape,
+        "{}: the optimizer's state lacks {} as {} {}. {}", folder.string(), tensor.name, type,
+        listed(tensor.shape), kMend);
+    names.insert(tensor.name);
   }
+  for (const auto& [name, tensor] : stored) {
+    require(names.contains(name), "{}: the optimizer has no use for {}. {}", folder.string(), name,
+            kMend);
+  }
+}
 
- private:
-  static constexpr std::string_view kMend =
-      "Resume with the model and optimizer that it was saved with.";
-  store::Path folder_;
-  store::StoredTensors left_;
-};
+std::vector<store::TensorSource> state_sources(models::Model& model,
+                                               const optim::Optimizer& optimizer,
+                                               const Rounding& rounding) {
+  const Quantization how = rounding.moments;
+  std::vector<store::TensorSource> tensors;
+  for (const TensorState& state : optimizer.state()) {
+    if (is_quantized(state.shape, how)) {
+      const auto read = [state](int64_t first, int64_t rows) {
+        return optim::MomentRows{state.mean(first, rows),
+                                 state.variance ? state.variance(first, rows) : Tensor()};
+      };
+      tensors.push_back(packed_source(state.name + kPacked, state.shape, packing_of(state, how),
+                                      read, state.parcels));
+      continue;
+    }
+    const auto parcel = [&](size_t which) {
+      return state.parcels.empty() ? store::Parcels() : store::Parcels{state.parcels.at(which)};
+    };
+    tensors.push_back({state.name + kMean, at::kFloat, state.shape, state.mean, 0, parcel(0)});
+    if (!state.variance) continue;
+    tensors.push_back(
+        {state.name + kVariance, at::kFloat, state.shape, state.variance, 0, parcel(1)});
+  }
+  for (const store::TensorSource& weight : models::sources_of(trained_in(model), at::kFloat)) {
+    if (!is_quantized(weight.shape, rounding.weights)) continue;
+    tensors.push_back(packed_source(weight.name + kRemainder, weight.shape, remainder_packing(how),
+                                    weight.rows, weight.parcels));
+  }
+  return tensors;
+}
 
-/// Calls `take(first row, rows, bytes)` for each block of a packed matrix.
-template <class Packing, class Take>
-void read_packed(Stock& stock, const std::string& name, const store::Shape& shape,
-                 const Packing& packing, const Take& take) {
-  const auto stored = stock.take(name, "U8", {packed_bytes(packing, shape)});
-  for (int64_t first = 0, offset = 0; first < shape[0]; first += kPackedRows) {
-    const int64_t rows = std::min(kPackedRows, shape[0] - first);
-    take(first, rows, stored.read_rows(offset, packing.bytes(rows, shape[1])));
-    offset += packing.bytes(rows, shape[1]);
+void restore_moments(const store::StoredTensors& stored, Quantization stored_as,
+                     const TensorState& state, const optim::Optimizer::Take& take) {
+  const int64_t step = state.shape.size() == 2 ? kPackedRows : state.shape[0];
+  for (int64_t first = state.wanted.first / step * step; first < state.wanted.end();
+       first += step) {
+    const comm::Range rows = state.wanted.within({first, step});
+    if (!is_quantized(state.shape, stored_as)) {
+      const auto read = [&](const char* suffix) {
+        return stored.at(state.name + suffix).read_rows(rows.first, rows.size);
+      };
+      take({read(kMean), state.variance ? read(kVariance) : Tensor()});
+      continue;
+    }
+    const optim::Packing packing = packing_of(state, stored_as);
+    const Tensors both = unpack_rows(
+        stored.at(state.name + kPacked), state.shape, packing, rows,
+        [&](const Tensor& bytes, const comm::Range& block) {
+          const optim::MomentRows found = packing.unpack(bytes, block.size, state.shape[1]);
+          return state.variance ? Tensors{found.mean, found.variance} : Tensors{found.mean};
+        });
+    take({both[0], state.variance ? both[1] : Tensor()});
   }
 }
 
@@ -109,63 +169,39 @@ store::Contents model_contents(models::Model& model, const Rounding& rounding,
     };
   }
   return model.contents(std::move(weights), how == Quantization::kNone ? at::kFloat : at::kBFloat16,
-                        files, shard_bytes);
+                        files, shard_bytes, model.decoder().mesh().world.size());
 }
 
 void add_optimizer_contents(store::Contents& contents, models::Model& model,
                             const optim::Optimizer& optimizer, const Rounding& rounding) {
-  const Quantization how = rounding.moments;
-  std::vector<store::TensorSource> tensors;
-  for (const TensorState& state : optimizer.state()) {
-    if (is_quantized(state.shape, how)) {
-      const auto read = [state](int64_t first, int64_t rows) {
-        return optim::MomentRows{state.mean(first, rows),
-                                 state.variance ? state.variance(first, rows) : Tensor()};
-      };
-      tensors.push_back(
-          packed_source(state.name + kPacked, state.shape, packing_of(state, how), read));
-      continue;
-    }
-    tensors.push_back({state.name + kMean, at::kFloat, state.shape, state.mean});
-    if (state.variance)
-      tensors.push_back({state.name + kVariance, at::kFloat, state.shape, state.variance});
-  }
-  for (const store::TensorSource& weight : models::sources_of(trained_in(model), at::kFloat)) {
-    if (!is_quantized(weight.shape, rounding.weights)) continue;
-    tensors.push_back(
-        packed_source(weight.name + kRemainder, weight.shape, remainder_packing(how), weight.rows));
-  }
-  contents.add_tensors(kStem, std::move(tensors));
+  contents.add_tensors(kStem, state_sources(model, optimizer, rounding));
 }
 
 void restore_optimizer(const store::Path& folder, Quantization stored_as, models::Model& model,
                        optim::Optimizer& optimizer) {
-  Stock stock(folder);
-  optimizer.restore([&](const TensorState& state, const optim::Optimizer::Take& take) {
-    if (is_quantized(state.shape, stored_as)) {
-      const optim::Packing packing = packing_of(state, stored_as);
-      return read_packed(stock, state.name + kPacked, state.shape, packing,
-                         [&](int64_t /*first*/, int64_t rows, const Tensor& bytes) {
-                           take(packing.unpack(bytes, rows, state.shape[1]));
-                         });
-    }
-    std::optional<store::StoredTensor> variance;
-    if (state.variance) variance = stock.take(state.name + kVariance, "F32", state.shape);
-    stock.take(state.name + kMean, "F32", state.shape).read([&](int64_t first, const Tensor& rows) {
-      take({rows, variance ? variance->read_rows(first, rows.size(0)) : Tensor()});
+  const store::StoredTensors stored = store::open_weights(folder, kStem);
+  const bool has_remainders = std::ranges::any_of(
+      stored, [](const auto& entry) { return entry.first.ends_with(kRemainder); });
+  const Rounding rounding{has_remainders ? stored_as : Quantization::kNone, stored_as};
+  require_state(stored, state_sources(model, optimizer, rounding), folder);
+  optimizer.restore(std::bind_front(restore_moments, std::cref(stored), stored_as));
+  if (!has_remainders) return;
+
+  const store::StoredTensors nearest = model.open_trained(folder);
+  const optim::RemainderPacking packing = remainder_packing(stored_as);
+  const std::vector<models::Binding> weights = trained_in(model);
+  for (const models::Binding& weight : weights) {
+    if (!is_quantized(weight.shape, stored_as)) continue;
+    const auto unpack = [&](const Tensor& bytes, const comm::Range& block) {
+      const Tensor rounded = nearest.at(weight.name).read_rows(block.first, block.size);
+      return Tensors{packing.unpack(bytes, rounded.to(at::kBFloat16))};
+    };
+    weight.fill([&](int64_t first, int64_t count) {
+      return unpack_rows(stored.at(weight.name + kRemainder), weight.shape, packing, {first, count},
+                         unpack)[0];
     });
-  });
-  for (const models::Binding& weight : trained_in(model)) {
-    if (!stock.has(weight.name + kRemainder)) continue;
-    const optim::RemainderPacking packing = remainder_packing(stored_as);
-    read_packed(stock, weight.name + kRemainder, weight.shape, packing,
-                [&](int64_t first, int64_t rows, const Tensor& bytes) {
-                  const ops::MasterWeight memory = weight.memory.narrow(first, rows);
-                  memory.write(packing.unpack(
-                      bytes, memory.read().to(at::kCPU, at::kBFloat16).contiguous()));
-                });
   }
-  stock.require_empty();
+  models::publish(weights);
 }
 
 }  // namespace burnish::train

@@ -37,12 +37,13 @@ class Reader {
   Reader(const Fields& config, const Fields& given) : top_{config, ""}, given_(given) {}
 
   DeepSpeedSettings read() {
+    read_tensor_parallel();
     read_batch();
     copy<double>(top_, "gradient_clipping", "max_grad_norm");
     read_precision();
     read_optimizer(read_scheduler());
     read_zero();
-    pass_over(top_, kOneProcess,
+    pass_over(top_, own_transfers(),
               {"prescale_gradients", "gradient_predivide_factor", "sparse_gradients",
                "disable_allgather", "comms_logger", "timers"});
     pass_over(top_, kOwnWay,
@@ -98,6 +99,20 @@ class Reader {
                                      : given_.find<int64_t>(option);
   }
 
+  [[nodiscard]] int64_t ranks() const { return given_.get<int64_t>("ranks", 1); }
+  [[nodiscard]] const char* own_transfers() const {
+    return ranks() == 1 ? kOneProcess : "Burnish schedules its own transfers";
+  }
+
+  void read_tensor_parallel() {
+    const Block tensor = top_.in("tensor_parallel");
+    if (const auto size = tensor.find<int64_t>("autotp_size"); size > 0)
+      set("tensor_parallel_size", *size, "tensor_parallel.autotp_size");
+    pass_over(tensor, own_transfers(), {"tp_overlap_comm", "tp_grain_size"});
+    tensor.fields.refuse_unread();
+    copy<int64_t>(top_, "sequence_parallel_size", "context_parallel_size");
+  }
+
   void read_batch() {
     constexpr const char* kRows = "per_device_train_batch_size";
     constexpr const char* kSteps = "gradient_accumulation_steps";
@@ -108,16 +123,20 @@ class Reader {
     copy<int64_t>(top_, kSteps, kSteps);
     const auto whole = top_.find<int64_t>("train_batch_size");
     if (!whole) return;
+    int64_t data = ranks();
+    for (const char* axis :
+         {"tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"})
+      data = std::max<int64_t>(data / std::max<int64_t>(settled(axis).value_or(1), 1), 1);
     const auto share = [&](int64_t factor) {
-      return std::max<int64_t>(*whole / std::max<int64_t>(factor, 1), 1);
+      return std::max<int64_t>(*whole / data / std::max<int64_t>(factor, 1), 1);
     };
     const int64_t steps = settled(kSteps).value_or(share(settled(kRows).value_or(*whole)));
     const int64_t rows = settled(kRows).value_or(share(steps));
-    require(
-        rows == share(steps) && rows * steps == *whole,
-        "{}: `train_batch_size` is {}, but {} {} x {} {} x 1 process is not. Change one of them, "
-        "or let the file say \"auto\".",
-        top_.fields.place(), *whole, kRows, rows, kSteps, steps);
+    require(rows == share(steps) && rows * steps * data == *whole,
+            "{}: `train_batch_size` is {}, but {} {} x {} {} x {} is not. Change one of them, "
+            "or let the file say \"auto\".",
+            top_.fields.place(), *whole, kRows, rows, kSteps, steps,
+            data == 1 ? "1 process" : formatted("{} data-parallel ranks", data));
     options_[kRows] = rows;
     options_[kSteps] = steps;
   }
@@ -155,10 +174,11 @@ class Reader {
       set("grad_accum_dtype", narrow ? "bf16" : "fp32", "data_types.grad_accum_dtype");
     }
     types.fields.refuse_unread();
-    static_cast<void>(top_.fields.choice(
-        "communication_data_type",
-        {"fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "bfp16", "auto"}));
-    pass_over(top_, kOneProcess, {"communication_data_type"});
+    constexpr const char* kWire = "communication_data_type";
+    const size_t wire = top_.fields.choice(
+        kWire, {"fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "auto", "bfp16"}, 6);
+    if (ranks() == 1) return pass_over(top_, kOneProcess, {kWire});
+    if (wire != 6) set(kWire, std::array{"fp32", "bf16", "fp16"}.at(wire % 3), kWire);
   }
 
   /// Returns whether it sets the peak rate, which then overrides the optimizer's.
@@ -245,7 +265,14 @@ class Reader {
     if (const auto stage = zero.find<int64_t>("stage")) {
       if (*stage < 0 || *stage > 3) zero.fields.fail("stage", "must be 0, 1, 2 or 3");
       check("zero_stage", *stage, "zero_optimization.stage");
-      if (*stage > 0) pass_over(zero, kOneProcess, {"stage"});
+      if (*stage > 0 && ranks() == 1) pass_over(zero, kOneProcess, {"stage"});
+    }
+    if (ranks() > 1) {
+      const int64_t stage =
+          zero.find<int64_t>("stage").value_or(given_.get<int64_t>("zero_stage", 0));
+      set("zero_stage", stage, "zero_optimization.stage");
+      if (const auto size = zero.find<int64_t>("mics_shard_size"); size > 0)
+        set("zero_shard_size", *size, "zero_optimization.mics_shard_size");
     }
     const Block offload = zero.in("offload_optimizer");
     if (offload.find<std::string>("device")) {
@@ -268,7 +295,7 @@ class Reader {
     offload.fields.refuse_unread();
     // The rest tunes how ranks talk, and DeepSpeed keeps adding to it.
     for (const std::string& key : zero.fields.keys()) {
-      if (!zero.fields.was_read(key)) pass_over(zero, kOneProcess, {key.c_str()});
+      if (!zero.fields.was_read(key)) pass_over(zero, own_transfers(), {key.c_str()});
     }
   }
 

@@ -32,17 +32,24 @@ int64_t peak_of(nn::Decoder& model, const MemoryRequest& request, const Optimize
   const int64_t tokens = std::max(std::min(execution.micro_batch_tokens, request.largest_update),
                                   request.longest_document);
   const int64_t logits =
-      std::min(ops::logit_chunk_bytes(model.device()), tokens * model.spec().vocab_size * 4);
+      std::min(ops::logit_chunk_bytes(model.device()),
+               tokens * model.spec().vocab_size * 4 / model.mesh().layout.tensor);
   const int64_t head = logits * (twin(ops::Op::kCrossEntropy) ? kTemporaries : 1);
   const int64_t in_a_pass =
       model.activation_bytes(tokens, execution.recompute, head) + tokens * twin_bytes;
-  return request.held_bytes + state.on_device + std::max(in_a_pass, state.in_a_step);
+  // ZeRO 3 has the values of the unit at work, and of the next.
+  const int64_t gathered = model.shards().stage() < 3
+                               ? 0
+                               : 2 * model.shards().largest_unit() *
+                                     static_cast<int64_t>(c10::elementSize(model.type()));
+  return request.held_bytes + gathered + state.on_device + std::max(in_a_pass, state.in_a_step);
 }
 
 /// The ways that the request allows, from the fastest to the leanest.
 std::vector<Execution> ladder(const nn::Decoder& model, const MemoryRequest& request) {
   const bool given = request.micro_batch_tokens > 0;
-  int64_t budget = given ? request.micro_batch_tokens : nn::pass_tokens_for(model.device());
+  int64_t budget = given ? request.micro_batch_tokens
+                         : nn::pass_tokens_for(model.device()) * model.mesh().context.size();
   // Tokens that one document needs anyway are free.
   const int64_t fewest =
       given ? budget : std::max(kFewestTokens, std::min(request.longest_document, budget));
@@ -100,20 +107,28 @@ std::string remedies(nn::Decoder& model, MemoryRequest request) {
 
 MemoryPlan plan_memory(nn::Decoder& model, const MemoryRequest& request) {
   const Optimizer::Bytes state = Optimizer::bytes(model.parameters(), request.optimizer);
-  MemoryPlan plan;
-  for (const Execution& way : ladder(model, request)) {
-    plan = {way, peak_of(model, request, state, way)};
-    // A tenth is left for the system and for what the estimate misses.
-    if (!request.limit_bytes || plan.peak_bytes <= *request.limit_bytes / 10 * 9) return plan;
-  }
-  const int64_t limit = request.limit_bytes.value_or(plan.peak_bytes);
-  if (plan.peak_bytes <= limit) return plan;
-  refuse(
-      "This run needs about {:.2f} GB of memory, {:.2f} GB of it for the weights, the optimizer "
-      "and "
-      "the program, but there is {:.2f} GB. {} {}a smaller model.",
-      gigabytes(plan.peak_bytes), gigabytes(request.held_bytes + state.on_device), gigabytes(limit),
-      remedies(model, request), model.parameters().has_adapters() ? "" : "LoRA or ");
+  const std::vector<Execution> ways = ladder(model, request);
+  const auto plan_of = [&](int64_t way) {
+    return MemoryPlan{ways.at(way), peak_of(model, request, state, ways[way])};
+  };
+  const int64_t limit = request.limit_bytes.value_or(INT64_MAX);
+  int64_t way = 0;
+  // A tenth is left for the system and for what the estimate misses.
+  while (way + 1 < std::ssize(ways) && plan_of(way).peak_bytes > limit / 10 * 9) ++way;
+  // All ranks go the way of the one that has least room.
+  const comm::Mesh& mesh = model.mesh();
+  const MemoryPlan plan = plan_of(mesh.world.most("planning memory", way));
+  mesh.world.together("checking memory", [&] {
+    if (plan.peak_bytes <= limit) return std::string();
+    refuse(
+        "This run needs about {:.2f} GB of memory, {:.2f} GB of it for the weights, the optimizer "
+        "and the program, but there is {:.2f} GB. {} {}{}a smaller model.",
+        gigabytes(plan.peak_bytes), gigabytes(request.held_bytes + state.on_device),
+        gigabytes(limit), remedies(model, request),
+        mesh.layout.replicas() > 1 && mesh.layout.zero_stage < 3 ? "zero_stage 3, " : "",
+        model.parameters().has_adapters() ? "" : "LoRA or ");
+  });
+  return plan;
 }
 
 }  // namespace burnish::train

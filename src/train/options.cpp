@@ -39,6 +39,7 @@ void read_data_order(const Fields& fields, TrainOptions& options) {
   sampler.batch_size = fields.size("per_device_train_batch_size", sampler.batch_size);
   sampler.batches_per_update =
       fields.size("gradient_accumulation_steps", sampler.batches_per_update);
+  if (fields.has("batch_ranks")) options.batch_ranks = fields.size("batch_ranks");
   sampler.shuffle = fields.choice("train_sampling_strategy", {"random", "sequential"}) == 0;
   fields.update("dataloader_drop_last", sampler.drop_last);
   const auto seed = fields.get("seed", static_cast<int64_t>(options.seed));

@@ -41,6 +41,8 @@ struct TrainOptions {
   std::optional<std::string> resume_from_checkpoint;
 
   data::SamplerOptions sampler{.seed = 42};
+  /// An update has this many times the sampler's rows; by default, the data-parallel ranks.
+  std::optional<int64_t> batch_ranks;
   double num_train_epochs = 3;
   int64_t max_steps = -1;  // if positive, in place of the epochs
   uint64_t seed = 42;      // of dropout

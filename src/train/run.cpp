@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "burnish/core/error.h"
+#include "burnish/train/ranks.h"
 
 namespace burnish::train {
 namespace {
@@ -23,6 +24,10 @@ Trainer::Run::Run(Trainer& trainer, const Callbacks& callbacks)
     : trainer_(trainer),
       options_(trainer.options_),
       callbacks_(callbacks),
+      mesh_(trainer.model_.decoder().mesh()),
+      steers_(mesh_.world.any("looking for callbacks", static_cast<bool>(callbacks.steer))),
+      waits_for_saves_(
+          mesh_.world.any("looking for callbacks", static_cast<bool>(callbacks.on_save))),
       notify_(callbacks.on_notice ? callbacks.on_notice : [](const std::string&) {}),
       identity_(trainer.identity()),
       start_(prepare()),
@@ -36,8 +41,10 @@ Trainer::Run::Run(Trainer& trainer, const Callbacks& callbacks)
              formatted("{:016x}",
                        trainer.evaluation_ != nullptr ? trainer.evaluation_->fingerprint() : 0)},
       progress_(resume()),
-      log_(options_.output_dir, options_.resumes_in_place() ? progress_.step : 0),
-      saver_(parts_, progress_.step, trainer.spare_bytes_, notify_) {}
+      saver_(parts_, progress_.step, trainer.spare_bytes_, notify_) {
+  if (mesh_.is_first())
+    log_.emplace(options_.output_dir, options_.resumes_in_place() ? progress_.step : 0);
+}
 
 TrainResult Trainer::Run::to_end() {
   const Stopwatch watch;
@@ -51,6 +58,7 @@ TrainResult Trainer::Run::to_end() {
     throw;
   }
   const bool finished = duties_.finish || progress_.step >= trainer_.total_steps_;
+  mesh_.lane().drain();
   if (finished) save_final_model();
   return {progress_.step,  progress_.loss_sum / static_cast<double>(progress_.step),
           watch.seconds(), progress_.tokens,
@@ -59,7 +67,11 @@ TrainResult Trainer::Run::to_end() {
 
 /// Returns the checkpoint to resume from, which is checked before the objectives' long work.
 std::optional<store::Path> Trainer::Run::prepare() {
-  std::optional<store::Path> folder = find_start(options_, notify_);
+  require_one_run(mesh_, identity_);
+  const std::string found = mesh_.world.together("looking for a checkpoint", [&] {
+    return mesh_.is_first() ? find_start(options_, notify_).value_or("").string() : "";
+  })[0];
+  auto folder = found.empty() ? std::nullopt : std::optional<store::Path>(found);
   if (folder) check_checkpoint(*folder, identity_, notify_);
   if (options_.fp8.active() &&
       !ops::has_fp8_gemm(device(), trainer_.model_.decoder().type(), options_.fp8)) {
@@ -106,16 +118,28 @@ bool Trainer::Run::due_or_last(const Cadence& cadence, int64_t step) const {
   return due(cadence, step) || (step == trainer_.total_steps_ && cadence.unit != Cadence::kNever);
 }
 
-bool Trainer::Run::save_is_overdue() const {
-  return options_.save_minutes > 0 && since_save_.seconds() >= 60 * options_.save_minutes;
+/// Settles what depends on a rank's own clock, signals or disk.
+bool Trainer::Run::agree_to_go_on(bool go_on) {
+  enum Fact : uint8_t { kStops, kOverdue, kWriting, kPeakBytes };
+  const bool overdue =
+      options_.save_minutes > 0 && since_save_.seconds() >= 60 * options_.save_minutes;
+  std::vector<int64_t> most{go_on ? 0 : 1, overdue ? 1 : 0, saver_.is_writing() ? 1 : 0,
+                            ops::peak_memory_bytes(device())};
+  const std::string purpose = formatted("ending update {}", progress_.step);
+  for (const auto& theirs : mesh_.world.exchange(purpose, most))
+    std::ranges::transform(most, theirs, most.begin(), std::ranges::max);
+  save_is_overdue_ = most[kOverdue] != 0;
+  peak_bytes_ = most[kPeakBytes];
+  if (!mesh_.alone() && most[kWriting] == 0) saver_.finish();
+  return most[kStops] == 0;
 }
 
 /// Whether the next update may start before this one's results are read. A GPU then always has
 /// work queued while the host prepares and sends the next batches.
 bool Trainer::Run::may_run_ahead(int64_t step) const {
   return ops::is_gpu(device()) && step < trainer_.total_steps_ && !progress_.loss_scale &&
-         !callbacks_.steer && !due(options_.evaluation, step) && !due(options_.saving, step) &&
-         !save_is_overdue();
+         !steers_ && !due(options_.evaluation, step) && !due(options_.saving, step) &&
+         !save_is_overdue_;
 }
 
 /// Updates up to the next point at which the weights are needed, and does what is due there.
@@ -127,6 +151,7 @@ bool Trainer::Run::advance() {
     auto next = go_on && may_run_ahead(step) ? start(step) : std::nullopt;
     const StepReport report = finish(*oldest);
     if (callbacks_.on_step && !callbacks_.on_step(report)) go_on = false;
+    go_on = agree_to_go_on(go_on);
     duties_ = duties_after(step);
     steer(Moment::kUpdated);
     if (duties_.log) {
@@ -138,8 +163,9 @@ bool Trainer::Run::advance() {
   if (failure_) give_up();
   try {
     evaluate_and_save(go_on);
-    if (callbacks_.steer) settle();
+    if (steers_) settle();
   } catch (...) {
+    if (!mesh_.alone()) throw;
     failure_ = std::current_exception();
     give_up();
   }
@@ -156,6 +182,12 @@ Duties Trainer::Run::duties_after(int64_t step) const {
 
 void Trainer::Run::steer(Moment moment) {
   if (callbacks_.steer) callbacks_.steer(moment, progress_, duties_);
+  if (!steers_) return;
+  // What any rank's callback asks for is done by all.
+  for (const auto& theirs : mesh_.world.exchange("running callbacks", std::vector{duties_})) {
+    for (bool Duties::* duty : {&Duties::log, &Duties::evaluate, &Duties::save, &Duties::finish})
+      duties_.*duty = duties_.*duty || theirs.at(0).*duty;
+  }
 }
 
 void Trainer::Run::settle() {
@@ -184,11 +216,11 @@ void Trainer::Run::evaluate_and_save(bool go_on) {
     }
     steer(Moment::kEvaluated);
   }
-  if (go_on && !is_best && !duties_.save && !save_is_overdue()) return;
+  if (go_on && !is_best && !duties_.save && !save_is_overdue_) return;
   save(go_on ? Saver::kRegular : Saver::kToStop);
-  if (!callbacks_.on_save) return;
+  if (!waits_for_saves_) return;
   saver_.finish();
-  callbacks_.on_save(checkpoint_path(options_.output_dir, progress_.step));
+  if (callbacks_.on_save) callbacks_.on_save(checkpoint_path(options_.output_dir, progress_.step));
   steer(Moment::kSaved);
 }
 
@@ -196,6 +228,7 @@ void Trainer::Run::evaluate_and_save(bool go_on) {
 /// of the update before, and `failure_` says why.
 std::optional<Trainer::Run::Update> Trainer::Run::start(int64_t done) {
   ops::DeviceTimer timer(device());
+  comm::Waits::take();  // Those between updates are no update's.
   objectives::Update update{done, trainer_.sampler_.rows(done), noise_seed(options_.seed, done)};
   objectives::Execution execution = trainer_.plan_.execution;
   for (auto& scale = progress_.loss_scale;; update.again = true) {
@@ -208,6 +241,8 @@ std::optional<Trainer::Run::Update> Trainer::Run::start(int64_t done) {
       saver_.release();
       saving_seconds_ += waiting.seconds();
     } catch (...) {
+      // A rank that fails by itself cannot have the others save with it.
+      if (!mesh_.alone()) throw;
       failure_ = std::current_exception();
       return std::nullopt;
     }
@@ -221,7 +256,7 @@ std::optional<Trainer::Run::Update> Trainer::Run::start(int64_t done) {
     const ops::Download grad_norm(norm);
     trainer_.objective_.after_update(done + 1);
     timer.stop();
-    return Update{timer, std::move(passes), grad_norm};
+    return Update{timer, std::move(passes), grad_norm, comm::Waits::take()};
   }
 }
 
@@ -245,8 +280,9 @@ StepReport Trainer::Run::finish(const Update& update) {
   ++progress_.step;
   progress_.tokens += outcome.tokens;
   progress_.loss_sum += outcome.loss();
-  progress_.unlogged.add(outcome.metrics);
   const double seconds = update.timer.seconds();
+  progress_.unlogged.add(outcome.metrics);
+  progress_.unlogged.add(waiting_figures(mesh_, update.waits, seconds));
   const int64_t worked = outcome.tokens > 0 ? outcome.tokens : outcome.reread;
   timed_tokens_ += worked;
   timed_seconds_ += seconds;
@@ -288,6 +324,7 @@ void Trainer::Run::save(Saver::Kind kind) {
   saver_.start(progress_, kind);
   saving_seconds_ += waiting.seconds();
   since_save_ = {};
+  save_is_overdue_ = false;
 }
 
 void Trainer::Run::save_final_model() {
@@ -302,8 +339,10 @@ void Trainer::Run::save_final_model() {
   if (auto& best = progress_.best;
       best && options_.load_best_model_at_end && best->step != progress_.step) {
     try {
-      verify_checkpoint(best->folder, true);
-      require(is_saved(*best), "{} has been replaced.", best->folder.string());
+      mesh_.world.on_first("checking the best checkpoint", [&] {
+        verify_checkpoint(best->folder, true);
+        require(is_saved(*best), "{} has been replaced.", best->folder.string());
+      });
       trainer_.model_.restore(best->folder);
       notify_(formatted("The final model is that of step {}, where {} was {:.6g}.", best->step,
                         options_.best->metric, best->value));
@@ -322,7 +361,7 @@ void Trainer::Run::save_final_model() {
 void Trainer::Run::write(Metrics line) {
   line.emplace(line.begin(), "step", progress_.step);
   line.emplace_back("epoch", epoch());
-  log_.write(line);
+  if (log_) log_->write(line);
   if (callbacks_.on_log) callbacks_.on_log(line);
 }
 
@@ -333,7 +372,7 @@ void Trainer::Run::log_training() {
   line.emplace_back("num_tokens", progress_.tokens);
   line.emplace_back("tokens_per_second", static_cast<double>(std::exchange(timed_tokens_, 0)) /
                                              std::exchange(timed_seconds_, 0));
-  line.emplace_back("peak_memory_bytes", ops::peak_memory_bytes(device()));
+  line.emplace_back("peak_memory_bytes", peak_bytes_);
   write(std::move(line));
 }
 

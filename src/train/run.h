@@ -34,6 +34,7 @@ class Trainer::Run {
     ops::DeviceTimer timer;
     objectives::Pending passes;
     ops::Download grad_norm;
+    comm::Waits waits;
   };
 
   [[nodiscard]] at::Device device() const { return trainer_.model_.decoder().device(); }
@@ -41,12 +42,12 @@ class Trainer::Run {
   [[nodiscard]] objectives::Execution evaluation_execution() const;
   [[nodiscard]] bool due(const Cadence& cadence, int64_t step) const;
   [[nodiscard]] bool due_or_last(const Cadence& cadence, int64_t step) const;
-  [[nodiscard]] bool save_is_overdue() const;
   [[nodiscard]] bool may_run_ahead(int64_t step) const;
 
   std::optional<store::Path> prepare();
   Progress resume();
   bool advance();
+  bool agree_to_go_on(bool go_on);
   [[nodiscard]] Duties duties_after(int64_t step) const;
   void steer(Moment moment);
   void settle();
@@ -66,17 +67,23 @@ class Trainer::Run {
   Trainer& trainer_;
   const TrainOptions& options_;
   const Callbacks& callbacks_;
+  const comm::Mesh& mesh_;
+  // Whether any rank has such a callback.
+  bool steers_;
+  bool waits_for_saves_;
   Notify notify_;
   RunIdentity identity_;
   std::optional<store::Path> start_;  // the checkpoint that is resumed
   optim::Optimizer optimizer_;
   RunParts parts_;
   Progress progress_;
-  MetricsLog log_;
+  std::optional<MetricsLog> log_;  // on the first rank
   Saver saver_;
   Duties duties_;
   std::optional<Best> former_best_;
   Stopwatch since_save_;
+  bool save_is_overdue_ = false;
+  int64_t peak_bytes_ = 0;  // on the rank that has most
   double saving_seconds_ = 0;
   std::exception_ptr failure_;
   double grad_norm_ = 0;

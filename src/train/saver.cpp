@@ -1,30 +1,31 @@
 #include "burnish/train/saver.h"
 
 #include "burnish/core/error.h"
-#include "burnish/kernels/cpu/threads.h"
 #include "burnish/train/run_folder.h"
 
 namespace burnish::train {
 
 Saver::Saver(const RunParts& parts, int64_t resumed_step, int64_t spare_bytes, Notify notify)
     : parts_(parts),
+      mesh_(parts.model.decoder().mesh()),
       resumed_step_(resumed_step),
       spare_bytes_(spare_bytes),
       notify_(std::move(notify)),
       saved_step_(resumed_step) {
-  remove_unfinished(parts.options.output_dir);
+  if (mesh_.is_first()) remove_unfinished(parts.options.output_dir);
 }
 
 void Saver::start(const Progress& progress, Kind kind) {
   finish();
   const TrainOptions& options = parts_.options;
   const bool only_model = kind == kRegular && options.save_only_model;
-  const bool background = kind == kRegular && options.async_save;
+  const bool waits = kind != kRegular || !options.async_save;
+  const bool background = !waits || !mesh_.alone();
   saving_step_ = only_model ? saved_step_ : progress.step;
   snapshot_ = std::make_unique<Snapshot>(parts_, progress, only_model);
   const auto write = [this, &options, kind, background, step = progress.step,
                       best_step = progress.best ? progress.best->step : 0] {
-    if (background) kernels::cpu::work_alone();
+    if (background) comm::work_in_background();
     const store::Path folder = checkpoint_path(options.output_dir, step);
     std::vector<std::string> notices;
     const Notify note = [&](const std::string& text) { notices.push_back(text); };
@@ -37,7 +38,7 @@ void Saver::start(const Progress& progress, Kind kind) {
       throw RunError(formatted("The checkpoint of step {} was not saved. {}", step, error.what()));
     }
     has_saved_ = true;
-    if (kind == kRescue) return notices;
+    if (kind == kRescue || !mesh_.is_first()) return notices;
     try {
       if (is_first && replaces_a_run()) remove_checkpoints(options.output_dir, folder);
       if (options.save_total_limit > 0)
@@ -48,13 +49,20 @@ void Saver::start(const Progress& progress, Kind kind) {
     return notices;
   };
   writing_ = std::async(background ? std::launch::async : std::launch::deferred, write);
-  if (!background) finish();
+  // Ranks send their tensors at once, while all are at the same point.
+  if (!mesh_.alone()) snapshot_->release(spare_bytes_);
+  if (waits) finish();
 }
 
 void Saver::release() {
-  if (!writing_.valid()) return;
+  if (!writing_.valid() || !mesh_.alone()) return;
   snapshot_->release(spare_bytes_);
-  if (writing_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) finish();
+  if (!is_writing()) finish();
+}
+
+bool Saver::is_writing() const {
+  return writing_.valid() &&
+         writing_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
 }
 
 void Saver::finish() {
@@ -67,7 +75,7 @@ void Saver::finish() {
 }
 
 void Saver::on_final_model() {
-  if (std::exchange(has_saved_, true)) return;
+  if (std::exchange(has_saved_, true) || !mesh_.is_first()) return;
   set_aside_others(false, notify_);
   if (replaces_a_run()) remove_checkpoints(parts_.options.output_dir);
 }

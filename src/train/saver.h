@@ -26,6 +26,7 @@ class Saver {
   void release();
   /// Returns once all is on the disk.
   void finish();
+  [[nodiscard]] bool is_writing() const;
   /// Comes once the final model is saved.
   void on_final_model();
 
@@ -37,6 +38,7 @@ class Saver {
   void set_aside_others(bool has_failed, const Notify& notify) const;
 
   RunParts parts_;
+  const comm::Mesh& mesh_;
   int64_t resumed_step_;
   int64_t spare_bytes_;
   Notify notify_;

@@ -7,6 +7,7 @@
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
 #include "burnish/ops/device.h"
+#include "burnish/train/ranks.h"
 #include "burnish/train/run.h"
 
 namespace burnish::train {
@@ -27,6 +28,15 @@ void check_output(const TrainOptions& options) {
   check_output_dir(options.output_dir, options.overwrite_output_dir, options.resumes_in_place());
 }
 
+int64_t batch_ranks(const TrainOptions& options, const models::Model& model) {
+  return options.batch_ranks.value_or(model.decoder().mesh().data.size());
+}
+
+data::SamplerOptions for_all_ranks(data::SamplerOptions order, int64_t ranks) {
+  order.batch_size *= ranks;
+  return order;
+}
+
 }  // namespace
 
 uint64_t noise_seed(uint64_t seed, int64_t update) { return Hash().add(seed).add(update).value(); }
@@ -38,7 +48,7 @@ Trainer::Trainer(models::Model& model, objectives::Objective& objective,
       evaluation_(evaluation),
       options_(std::move(options)),
       files_(std::move(files)),
-      order_(objective.order(options_.sampler)),
+      order_(objective.order(for_all_ranks(options_.sampler, batch_ranks(options_, model)))),
       sampler_(objective.rows(), order_),
       total_steps_(count_steps(options_, sampler_)),
       schedule_(optim::make_schedule(options_.schedule, total_steps_)) {
@@ -46,7 +56,7 @@ Trainer::Trainer(models::Model& model, objectives::Objective& objective,
               (options_.evaluation.unit == Cadence::kNever && !options_.eval_on_start),
           "eval_strategy or eval_on_start is set, but there is no evaluation data. Give some, or "
           "unset it.");
-  check_output(options_);
+  model.decoder().mesh().world.on_first("checking output_dir", [&] { check_output(options_); });
   require(!options_.fp8.active() || model.decoder().type() != at::kHalf,
           "fp8 needs the range of bf16 or fp32 around it. Leave out fp16.");
   make_plan();
@@ -55,11 +65,17 @@ Trainer::Trainer(models::Model& model, objectives::Objective& objective,
 void Trainer::make_plan() {
   nn::Decoder& model = model_.decoder();
   const int64_t rows = std::min(order_.batch_size * order_.batches_per_update, objective_.rows());
-  ops::MemoryUse memory = ops::memory_use(model.device());
+  const auto share_of = [&](at::Device device) {
+    ops::MemoryUse use = ops::memory_use(device);
+    if (device.is_cpu() && use.limit_bytes) *use.limit_bytes /= model.mesh().layout.local_ranks;
+    return use;
+  };
+  ops::MemoryUse memory = share_of(model.device());
   if (const auto most = options_.max_memory_bytes)
     memory.limit_bytes = std::min(*most, memory.limit_bytes.value_or(*most));
   plan_ = plan_memory(model, {.longest_document = objective_.longest_document(),
-                              .largest_update = rows * objective_.longest_row(),
+                              .largest_update = (rows + model.mesh().data.size() - 1) /
+                                                model.mesh().data.size() * objective_.longest_row(),
                               .micro_batch_tokens = options_.micro_batch_tokens,
                               .recompute = options_.gradient_checkpointing,
                               .optimizer = options_.optimizer,
@@ -69,7 +85,7 @@ void Trainer::make_plan() {
 
   int64_t free = memory.limit_bytes.value_or(0) - plan_.peak_bytes;
   if (!model.device().is_cpu()) {
-    const ops::MemoryUse host = ops::memory_use(at::kCPU);
+    const ops::MemoryUse host = share_of(at::kCPU);
     const int64_t room = host.limit_bytes.value_or(0) - host.held_bytes;
     const int64_t state =
         options_.optimizer.offload.place == optim::Offload::kHost
@@ -119,6 +135,9 @@ RunIdentity Trainer::identity() const {
         formatted("momentum={},nesterov={},ns_steps={},adjust_lr_fn={}", muon.momentum,
                   muon.nesterov, muon.ns_steps, muon.match_adamw ? "match_rms_adamw" : "original");
   }
+  identity.flexible["batch_ranks"] = text(batch_ranks(options_, model_));
+  identity.flexible["a rank's rows in an update"] =
+      text(options_.sampler.batch_size * options_.sampler.batches_per_update);
   if (const auto& lora = model_.lora()) {
     identity.fixed["the base model's fingerprint"] =
         formatted("{:016x}", model_.base_fingerprint());
@@ -130,7 +149,9 @@ RunIdentity Trainer::identity() const {
 }
 
 TrainResult Trainer::train(const Callbacks& callbacks) {
-  check_output(options_);
+  const comm::Mesh& mesh = model_.decoder().mesh();
+  mesh.world.on_first("starting to train", [&] { check_output(options_); });
+  require_shared_folder(mesh, options_.output_dir);
   return Run(*this, callbacks).to_end();
 }
 

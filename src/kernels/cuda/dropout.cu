@@ -13,7 +13,7 @@ BURNISH_KERNEL drop(const DropoutArgs args, const Team team) {
     const Floats<kCount> x = load<kCount>(row_of<T>(args.x, row, column));
     Floats<kCount> out = load_optional<kCount>(args.accumulate ? y : nullptr, column);
     BURNISH_EACH (i, kCount) {
-      const uint32_t draw = noise_at(seed, column + i);
+      const uint32_t draw = noise_at(seed, args.noise.first + column + i);
       out[i] += x[i] * (draw >= args.noise.threshold ? args.noise.keep_scale : 0);
     }
     store(y + column, out);

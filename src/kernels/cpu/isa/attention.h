@@ -74,7 +74,8 @@ inline void hide_scores(const AttentionArgs& args, const QueryBlock& block, KeyR
 /// Dropout's seeds for the vector of a block's queries from `lane` on.
 BURNISH_INLINE Words query_seeds(const DropoutNoise& noise, const QueryBlock& block, int64_t lane) {
   if (noise.token_keys == nullptr) return Words{};
-  const Words keys = load_words(noise.token_keys + block.query + lane, block.count - lane);
+  const Words keys =
+      load_words(noise.token_keys + noise.first + block.query + lane, block.count - lane);
   return mix(keys ^ (noise.site + static_cast<uint32_t>(block.head)));
 }
 

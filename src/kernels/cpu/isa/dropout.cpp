@@ -12,7 +12,8 @@ void dropout(const DropoutArgs& args) {
         const T* x = row_of<T>(args.x, row);
         T* y = row_of<T>(args.y, row);
         for_each_vector(args.width, [&](int64_t i, int64_t n) {
-          const Words columns = bits_as<Words>(lane_numbers()) + static_cast<uint32_t>(i);
+          const Words columns =
+              bits_as<Words>(lane_numbers()) + static_cast<uint32_t>(noise.first + i);
           const Floats kept = load(x + i, n) * keep_factor(noise, seed, columns);
           store(y + i, accumulate ? kept + load(y + i, n) : kept, n);
         });

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "burnish/comm/link.h"
+#include "burnish/comm/waiting.h"
+
+namespace burnish::comm {
+
+/// The `rank`th of `ranks` nearly equal stretches of `total` things.
+struct Range {
+  int64_t first = 0;
+  int64_t size = 0;
+
+  static Range of(int64_t total, int64_t rank, int64_t ranks) {
+    return {total * rank / ranks, total * (rank + 1) / ranks - total * rank / ranks};
+  }
+  [[nodiscard]] int64_t end() const { return first + size; }
+  [[nodiscard]] Range within(const Range& other) const {
+    const int64_t start = std::max(first, other.first);
+    return {start, std::max<int64_t>(std::min(end(), other.end()) - start, 0)};
+  }
+};
+
+/// Some ranks, which must all make the same calls in the same order. A call returns when it is
+/// done, and throws RunError if a rank is lost. In a group of one, each does next to nothing.
+class Group {
+ public:
+  Group() = default;
+  Group(std::shared_ptr<Link> link, const char* axis, Cause cause = Cause::kCommunication);
+
+  [[nodiscard]] int64_t rank() const { return rank_; }
+  [[nodiscard]] int64_t size() const { return size_; }
+  [[nodiscard]] bool alone() const { return size_ == 1; }
+  [[nodiscard]] Range range_of(int64_t total) const { return Range::of(total, rank_, size_); }
+  /// This rank's rows, of a number that divides evenly. An undefined tensor stays so.
+  [[nodiscard]] Tensor part_of(const Tensor& all) const { return part(all, rank_); }
+
+  /// Sums in place. The values travel as `wire`, or else as they are.
+  void all_reduce(const Tensor& values, std::optional<at::ScalarType> wire = {}) const;
+  /// Fills the other ranks' parts.
+  void all_gather(const Tensor& all) const;
+  /// own = the sum of the ranks' `part_of(all)`, which `own` may be.
+  void reduce_scatter(const Tensor& own, const Tensor& all,
+                      std::optional<at::ScalarType> wire = {}) const;
+
+  /// These return at once. Between two ranks, messages arrive in order.
+  [[nodiscard]] Completion send(const Tensor& values, int64_t to) const;
+  [[nodiscard]] Completion receive(const Tensor& values, int64_t from) const;
+
+  // The rest is on the host. Ranks that give different `purpose`s are out of step, and are named.
+
+  [[nodiscard]] std::vector<std::string> exchange(const std::string& purpose,
+                                                  const std::string& bytes) const;
+  template <class T>
+  [[nodiscard]] std::vector<std::vector<T>> exchange(const std::string& purpose,
+                                                     const std::vector<T>& values) const {
+    const std::string own(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T));
+    std::vector<std::vector<T>> all;
+    for (const std::string& bytes : exchange(purpose, own)) {
+      std::vector<T>& next = all.emplace_back(bytes.size() / sizeof(T));
+      bytes.copy(reinterpret_cast<char*>(next.data()), next.size() * sizeof(T));
+    }
+    return all;
+  }
+  [[nodiscard]] std::vector<double> sum(const std::string& purpose,
+                                        const std::vector<double>& values) const;
+  [[nodiscard]] int64_t most(const std::string& purpose, int64_t value) const;
+  [[nodiscard]] bool any(const std::string& purpose, bool value) const {
+    return most(purpose, value ? 1 : 0) > 0;
+  }
+  /// Gives each rank's result. If any throws, all throw the first such error.
+  std::vector<std::string> together(const std::string& purpose,
+                                    const std::function<std::string()>& work) const;
+  /// The first rank works, and all wait for it and share its fate.
+  void on_first(const std::string& purpose, const std::function<void()>& work) const;
+
+ private:
+  [[nodiscard]] Tensor part(const Tensor& all, int64_t rank) const;
+  /// Runs `work` as a wait, and explains its failure.
+  void wait_in(const std::string& what, at::Device device, const std::function<void()>& work) const;
+  /// Sends `out(rank)` to each other rank, and fills `in(rank)` from it.
+  void swap(const std::function<Tensor(int64_t)>& out,
+            const std::function<Tensor(int64_t)>& in) const;
+  [[nodiscard]] std::vector<std::string> exchange_padded(const std::string& bytes,
+                                                         int64_t size) const;
+
+  std::shared_ptr<Link> link_;
+  const char* axis_ = "";
+  Cause cause_ = Cause::kCommunication;
+  int64_t rank_ = 0;
+  int64_t size_ = 1;
+};
+
+}  // namespace burnish::comm

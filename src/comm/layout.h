@@ -1,0 +1,50 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "burnish/core/fields.h"
+
+namespace burnish::comm {
+
+/// How a job's ranks share its work. A rank's number counts through the axes with tensor fastest,
+/// then context, data and pipeline, so the chattiest axis joins the nearest devices.
+struct Layout {
+  int64_t ranks = 1;
+  int64_t local_ranks = 1;  // on this machine, whose memory they share
+  int64_t tensor = 1;
+  int64_t context = 1;
+  int64_t pipeline = 1;
+  int64_t chunks = 1;  // of layers that each pipeline rank has; above 1, they interleave
+  int64_t expert = 1;  // of the data-parallel ranks; no model has experts yet
+  int64_t zero_stage = 0;
+  int64_t shards = 1;  // that ZeRO cuts the state into; other replicas repeat them
+
+  std::optional<at::ScalarType> wire;  // that gradients travel in, if not their own
+  int64_t bucket_bytes = 0;            // 0 suits the device
+  bool overlap = true;
+
+  /// From the options of docs/parallel.md. Refuses sizes that do not fit `ranks`.
+  static Layout read(const Fields& options, int64_t ranks);
+
+  [[nodiscard]] int64_t data() const { return ranks / (tensor * context * pipeline); }
+  /// The ranks that compute with the same weights.
+  [[nodiscard]] int64_t replicas() const { return data() * context; }
+  /// Whether one micro-batch takes several ranks.
+  [[nodiscard]] bool splits_passes() const { return data() < ranks; }
+  /// Such as "data 2 (ZeRO 1) x tensor 2".
+  [[nodiscard]] std::string describe() const;
+  /// Throws InputError that gives the `problem`, and the options of `instead` that differ.
+  [[noreturn]] void refuse(const std::string& problem, Layout instead) const;
+
+  /// All sets of `count` ranks that lie `stride` apart.
+  [[nodiscard]] std::vector<std::vector<int64_t>> sets(int64_t count, int64_t stride) const;
+};
+
+/// The greatest divisor of `number` that is at most `most`.
+int64_t divisor_within(int64_t number, int64_t most);
+
+}  // namespace burnish::comm

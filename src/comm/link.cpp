@@ -1,0 +1,70 @@
+#include "burnish/comm/link.h"
+
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+namespace burnish::comm {
+namespace {
+
+class StoreBoard final : public Board {
+ public:
+  explicit StoreBoard(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
+
+  void set(const std::string& key, const std::string& value) override { store_->set(key, value); }
+  std::string claim(const std::string& key, const std::string& value) override {
+    return store_->compareSet(key, std::string(), value);
+  }
+  std::optional<std::string> find(const std::string& key) override {
+    return store_->check({key}) ? std::optional(store_->get_to_str(key)) : std::nullopt;
+  }
+
+ private:
+  c10::intrusive_ptr<c10d::Store> store_;
+};
+
+class ProcessGroupLink final : public Link {
+ public:
+  explicit ProcessGroupLink(const std::string& name) : group_(c10d::resolve_process_group(name)) {}
+
+  [[nodiscard]] int64_t rank() const override { return group_->getRank(); }
+  [[nodiscard]] int64_t size() const override { return group_->getSize(); }
+
+  Completion send(const Tensor& values, int64_t to) override {
+    Tensors list{values};
+    return completion(backend(values)->send(list, static_cast<int>(to), 0), values);
+  }
+  Completion receive(const Tensor& values, int64_t from) override {
+    Tensors list{values};
+    return completion(backend(values)->recv(list, static_cast<int>(from), 0), values);
+  }
+  Completion all_reduce(const Tensor& values) override {
+    Tensors list{values};
+    return completion(backend(values)->allreduce(list), values);
+  }
+  Completion all_gather(Tensor all, Tensor own) override {
+    return completion(backend(all)->_allgather_base(all, own), all);
+  }
+  Completion reduce_scatter(Tensor own, Tensor all) override {
+    return completion(backend(all)->_reduce_scatter_base(own, all), all);
+  }
+  std::unique_ptr<Board> board() override {
+    return std::make_unique<StoreBoard>(group_->getStore()->clone());
+  }
+
+ private:
+  c10::intrusive_ptr<c10d::Backend> backend(const Tensor& values) {
+    return group_->getBackend(values.device().type());
+  }
+  static Completion completion(c10::intrusive_ptr<c10d::Work> work, Tensor in_use) {
+    return [work = std::move(work), in_use = std::move(in_use)] { work->wait(); };
+  }
+
+  c10::intrusive_ptr<c10d::ProcessGroup> group_;
+};
+
+}  // namespace
+
+std::shared_ptr<Link> Link::open(const std::string& name) {
+  return std::make_shared<ProcessGroupLink>(name);
+}
+
+}  // namespace burnish::comm

@@ -1,0 +1,76 @@
+#include "burnish/comm/mesh.h"
+
+#include "burnish/core/error.h"
+
+namespace burnish::comm {
+
+Mesh::Mesh() : lane_(Lane::on(at::kCPU)) {}
+
+const MeshPtr& Mesh::solo() {
+  static const auto* mesh = new MeshPtr(new Mesh);
+  return *mesh;
+}
+
+Mesh::Mesh(const Layout& layout, at::Device device, const Connect& connect)
+    : layout(layout), lane_(Lane::on(device)) {
+  const auto along = [&](const char* axis, int64_t count, int64_t stride,
+                         Cause cause = Cause::kCommunication) {
+    return count > 1 ? Group(connect(layout.sets(count, stride)), axis, cause) : Group();
+  };
+  world = along("the job", layout.ranks, 1);
+  const std::string own = formatted("{}, in buckets of {} bytes of {}", layout.describe(),
+                                    layout.bucket_bytes, layout.wire ? toString(*layout.wire) : "");
+  const auto all = world.exchange("laying out the job", own);
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    require(all[rank] == all[0],
+            "Rank 0 has the layout {}, but rank {} has {}. Give all one config.", all[0], rank,
+            all[rank]);
+  }
+  files = along("the job", layout.ranks, 1);
+  tensor = along("the tensor axis", layout.tensor, 1);
+  context = along("the context axis", layout.context, layout.tensor);
+  data = along("the data axis", layout.data(), layout.tensor * layout.context);
+  shards = along("the shards", layout.shards, layout.tensor);
+  repeats = along("the replicas", layout.replicas() / layout.shards, layout.tensor * layout.shards);
+  pipeline =
+      along("the pipeline", layout.pipeline, layout.ranks / layout.pipeline, Cause::kPipeline);
+  if (!pipeline.alone()) connect_stages(connect);
+  // NCCL connects at a group's first use, and blocks until both ends have come to it.
+  for (int64_t stage = 0; !device.is_cpu() && stage < pipeline.size(); ++stage) {
+    const Tensor token = ops::zeros({1}, at::TensorOptions(device).dtype(at::kFloat));
+    const auto greet = [&](const Edge& edge, bool sends) {
+      if (edge.pair.alone()) return;
+      (sends ? edge.pair.send(token, edge.peer()) : edge.pair.receive(token, edge.peer()))();
+    };
+    const bool is_near = pipeline.rank() == stage;
+    if (!is_near && pipeline.rank() != (stage + 1) % pipeline.size()) continue;
+    greet(is_near ? onward.out : onward.in, is_near);
+    greet(is_near ? back.in : back.out, !is_near);
+  }
+}
+
+void Mesh::connect_stages(const Connect& connect) {
+  const int64_t stages = layout.pipeline;
+  for (int64_t stage = 0; stage < (layout.chunks > 1 ? stages : stages - 1); ++stage) {
+    std::vector<std::vector<int64_t>> pairs;
+    for (const auto& line : layout.sets(stages, layout.ranks / stages)) {
+      const auto [low, high] = std::minmax(line[stage], line[(stage + 1) % stages]);
+      pairs.push_back({low, high});
+    }
+    const bool is_near = pipeline.rank() == stage;
+    for (Edge* edge : {is_near ? &onward.out : &onward.in, is_near ? &back.in : &back.out}) {
+      if (auto link = connect(pairs))
+        edge->pair = {std::move(link), "the pipeline", Cause::kPipeline};
+    }
+  }
+}
+
+Tensor Mesh::total(const Tensor& values) const {
+  if (alone()) return values;
+  Tensor sum = ops::zeros(values.sizes(), values.options());
+  if (reports()) sum.copy_(values);
+  world.all_reduce(sum);
+  return sum;
+}
+
+}  // namespace burnish::comm

@@ -1,0 +1,212 @@
+#include "burnish/comm/watch.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <future>
+#include <mutex>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "burnish/comm/waiting.h"
+#include "burnish/core/error.h"
+#include "burnish/core/fields.h"
+
+namespace burnish::comm {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+constexpr auto kBeat = 250ms;
+/// Long enough to see any live rank's beat, and for a rank that has failed too to end by itself.
+constexpr auto kGrace = 2s;
+constexpr const char* kFault = "burnish/fault";
+constexpr std::string_view kMend = "Start the job again with resume_from_checkpoint true.";
+
+double seconds_since(Clock::time_point then) {
+  return std::chrono::duration<double>(Clock::now() - then).count();
+}
+
+std::string text_of(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+struct Watcher {
+  std::unique_ptr<Board> board;
+  int64_t rank;
+  int64_t size;
+  WatchOptions options;
+  std::atomic<bool> left = false;
+  std::atomic<Clock::time_point> last_contact = Clock::now();
+  std::mutex beating;
+  int64_t beats = 0;
+
+  static std::string key_of(int64_t rank) { return formatted("burnish/beat/{}", rank); }
+
+  void beat() {
+    const std::scoped_lock lock(beating);
+    const Waiting::Present wait = Waiting::present();
+    board->set(key_of(rank),
+               text_of({{"beat", ++beats},
+                        {"who", formatted("process {} on {}", getpid(), options.host)},
+                        {"left", left.load()},
+                        {"in", wait.what},
+                        {"for", wait.seconds}}));
+  }
+
+  [[nodiscard]] Json beat_of(int64_t other) const {
+    return Json::parse(board->find(key_of(other)).value_or("{}"));
+  }
+
+  [[nodiscard]] static std::string lost(int64_t other, const Json& last) {
+    return formatted("Rank {} ({}) {}. {}", other, last.value("who", "not yet started"),
+                     last.value("left", false) ? "left the job while the others were still at work"
+                                               : "has died or cannot be reached",
+                     kMend);
+  }
+
+  /// The job's first failure, which is this one if there was none.
+  [[nodiscard]] Json record(const std::string& message, int status) const {
+    return Json::parse(board->claim(kFault, text_of({{"message", message}, {"status", status}})));
+  }
+
+  [[nodiscard]] std::string words_for_this_host(const Json& fault) const {
+    const std::string own = std::to_string(rank);
+    const bool first = board->claim("burnish/told/" + options.host, own) == own;
+    return first ? fault.value("message", "") : "";
+  }
+
+  void end_process(const std::string& message, int status) const {
+    if (left) return;
+    if (!message.empty()) std::fputs(formatted("error: {}\n", message).c_str(), stderr);
+    std::_Exit(status);
+  }
+
+  [[nodiscard]] std::optional<std::string> deadlock() const {
+    if (Waiting::present().seconds < options.deadlock_seconds) return std::nullopt;
+    std::vector<std::string> places;
+    for (int64_t other = 0; other < size; ++other) {
+      const Json last = beat_of(other);
+      if (last.value("left", false)) return lost(other, last);
+      if (last.value("for", 0.0) < options.deadlock_seconds) return std::nullopt;
+      if (other < 8) places.push_back(formatted("rank {}: {}", other, last.value("in", "")));
+    }
+    return formatted(
+        "All ranks have waited for each other for ddp_timeout, {} s ({}). Have every rank make the "
+        "same calls, or on a very slow link raise ddp_timeout.",
+        options.deadlock_seconds, joined(places, "; "));
+  }
+
+  void patrol() {
+    int64_t neighbour = (rank + 1) % size;
+    Json seen;
+    for (auto seen_at = Clock::now(); !left; std::this_thread::sleep_for(kBeat)) {
+      // Time for which this rank or the store stood still is not held against the neighbour.
+      if (seconds_since(last_contact) > options.silence_seconds / 2) seen_at = Clock::now();
+      beat();
+      const Json now = beat_of(neighbour);
+      if (now != std::exchange(seen, now) || now.empty()) seen_at = Clock::now();
+      if (now.value("left", false)) neighbour = (neighbour + 1) % size;
+      auto fault = board->find(kFault);
+      last_contact = Clock::now();
+      const auto found =
+          seconds_since(seen_at) > options.silence_seconds ? lost(neighbour, now) : deadlock();
+      if (!fault && !found) continue;
+      const Json first = fault ? Json::parse(*fault) : record(*found, 1);
+      std::this_thread::sleep_for(kGrace);
+      if (!left) end_process(words_for_this_host(first), first.value("status", 1));
+    }
+  }
+
+  /// A call to a store whose host is gone may never return, so another thread times them.
+  void guard_contact() const {
+    const auto patience = static_cast<int64_t>(options.silence_seconds / 0.25);
+    for (int64_t misses = 0; !left; std::this_thread::sleep_for(kBeat)) {
+      misses = seconds_since(last_contact) > 1 ? misses + 1 : 0;
+      if (misses <= patience || Waiting::present().seconds < 1) continue;
+      end_process(formatted("Rank {} has lost the host where the ranks met, which is usually rank "
+                            "0's. {}",
+                            rank, kMend),
+                  1);
+    }
+  }
+
+  [[nodiscard]] std::optional<std::string> culprit() const {
+    std::vector<Json> before;
+    for (int64_t other = 0; other < size; ++other) before.push_back(beat_of(other));
+    for (const auto start = Clock::now(); Clock::now() < start + kGrace;) {
+      if (const auto fault = board->find(kFault)) return Json::parse(*fault).value("message", "");
+      std::this_thread::sleep_for(kBeat / 5);
+    }
+    for (int64_t other = 0; other < size; ++other) {
+      if (other != rank && beat_of(other) == before[other])
+        return record(lost(other, before[other]), 1).value("message", "");
+    }
+    return std::nullopt;
+  }
+};
+
+/// Never destroyed, since its threads may be inside a call to the store when the process ends.
+std::atomic<Watcher*> the_watcher = nullptr;
+
+/// What `ask` gives, unless the store is gone or does not answer.
+std::optional<std::string> within_seconds(std::function<std::optional<std::string>(Watcher&)> ask) {
+  Watcher* watcher = the_watcher;
+  if (watcher == nullptr) return std::nullopt;
+  std::packaged_task task([watcher, ask = std::move(ask)] { return ask(*watcher); });
+  auto answer = task.get_future();
+  std::thread(std::move(task)).detach();
+  if (answer.wait_for(3 * kGrace) != std::future_status::ready) return std::nullopt;
+  try {
+    return answer.get();
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+void Watch::start(Link& world, const WatchOptions& options) {
+  if (the_watcher != nullptr || world.size() == 1) return;
+  auto* watcher = new Watcher{world.board(), world.rank(), world.size(), options};
+  the_watcher = watcher;
+  watcher->beat();
+  std::thread([watcher] {
+    try {
+      watcher->patrol();
+    } catch (const std::exception&) {
+      return;  // The store is gone, which the other thread acts on.
+    }
+  }).detach();
+  std::thread([watcher] { watcher->guard_contact(); }).detach();
+}
+
+void Watch::leave() {
+  within_seconds([](Watcher& watcher) {
+    if (!watcher.left.exchange(true)) watcher.beat();
+    return std::nullopt;
+  });
+}
+
+std::string Watch::fail(const std::string& message, int exit_status) {
+  const auto words = within_seconds([=](Watcher& watcher) {
+    watcher.left = true;
+    // A failure that all ranks share is told by the first, and is no one rank's fault.
+    for (int i = 0; watcher.rank > 0 && i < 20 && !watcher.board->find(kFault); ++i)
+      std::this_thread::sleep_for(kBeat / 5);
+    const bool plain = watcher.rank == 0 || exit_status == 2 || message.starts_with("Rank ");
+    return watcher.words_for_this_host(watcher.record(
+        plain ? message : formatted("Rank {} failed: {}", watcher.rank, message), exit_status));
+  });
+  return words.value_or(message);
+}
+
+std::string Watch::explain(const std::string& symptom) {
+  return within_seconds(&Watcher::culprit).value_or(symptom);
+}
+
+}  // namespace burnish::comm

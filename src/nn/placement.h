@@ -1,0 +1,88 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "burnish/nn/shards.h"
+
+namespace burnish::nn {
+
+/// Whether a pipeline stage has a parameter. The first and last stages both have a tied table.
+enum class Holding : uint8_t { kElsewhere, kOwn, kTied, kTiedCopy };
+
+/// A tensor of a Hugging Face checkpoint, or a block of one, and its place in a flat buffer.
+struct NamedTensor {
+  std::string name;
+  int64_t offset = 0;
+  std::vector<int64_t> shape;  // as it is computed with
+  bool transposed = false;     // checkpoints hold its transpose
+  bool is_table = false;       // an embedding or a head, with a row for each token or position
+  // For a block: which whole tensor it is of, and where it starts in that.
+  int64_t whole = 0;
+  int64_t row = 0;
+  int64_t column = 0;
+  bool is_uncut = true;
+  Holding holding = Holding::kOwn;
+
+  /// Its part of a buffer that is laid out like the flat one, shaped as checkpoints hold it.
+  [[nodiscard]] Tensor in(const Tensor& flat) const;
+  [[nodiscard]] ops::MasterWeight in(const ops::MasterWeight& flat) const;
+  [[nodiscard]] std::vector<int64_t> stored_shape() const;
+};
+
+/// Some successive elements of a block of a whole tensor. A vector counts as one column.
+struct Region {
+  int64_t whole = 0;
+  int64_t row = 0;
+  int64_t column = 0;
+  int64_t columns = 0;
+  int64_t first = 0;
+  int64_t size = 0;
+
+  auto operator<=>(const Region&) const = default;
+  /// The whole tensor's rows that it touches.
+  [[nodiscard]] comm::Range rows() const;
+  /// What some rows of the whole have of it, flat, and how far into the region that starts.
+  [[nodiscard]] std::pair<Tensor, int64_t> pick(const Tensor& rows, int64_t first_row) const;
+};
+
+/// Where a block meets a share.
+struct Piece {
+  int64_t tensor = 0;  // among the group's blocks
+  Share share;
+  Region region;
+};
+
+/// Which ranks have which part of each whole tensor.
+class Placement {
+ public:
+  Placement() = default;
+  /// Every rank must make it.
+  Placement(comm::MeshPtr mesh, std::vector<NamedTensor> wholes,
+            const std::vector<NamedTensor>& blocks, const std::vector<Share>& shares);
+
+  /// This rank's, in order.
+  [[nodiscard]] const std::vector<Piece>& pieces() const { return pieces_; }
+  [[nodiscard]] std::vector<Piece> pieces_of(int64_t whole) const;
+
+  /// The values of some buffer at a share.
+  using Read = std::function<Tensor(const Share&)>;
+  /// Every rank must call it. Rank `to` gets the tensor, in fp32 on the host, shaped as it is
+  /// computed with.
+  [[nodiscard]] Tensor gather(int64_t whole, const Read& read, int64_t to) const;
+
+ private:
+  struct Holders {
+    Region region;
+    std::vector<int64_t> ranks;
+    Share share;  // if this rank is among them
+  };
+
+  comm::MeshPtr mesh_;
+  std::vector<NamedTensor> wholes_;
+  std::vector<Piece> pieces_;
+  std::vector<std::vector<Holders>> holders_;  // by whole
+};
+
+}  // namespace burnish::nn

@@ -1,0 +1,70 @@
+#include "burnish/nn/stages.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "burnish/core/error.h"
+
+namespace burnish::nn {
+
+Costs Costs::of(const DecoderSpec& model) {
+  Costs costs{.target = static_cast<double>(model.vocab_size * model.width)};
+  for (const LayerSpec& layer : model.layers) {
+    const AttentionSpec& attention = layer.attention;
+    const int64_t inner = 2 * (attention.heads + attention.kv_heads) * attention.head_dim +
+                          (layer.mlp.gated ? 3 : 2) * layer.mlp.width;
+    costs.token += static_cast<double>(inner * model.width);
+    costs.pair += static_cast<double>(2 * attention.heads * attention.head_dim);
+  }
+  return costs;
+}
+
+double Costs::document(int64_t tokens, int64_t targets) const {
+  const auto length = static_cast<double>(tokens);
+  return length * (token + pair * length / 2) + target * static_cast<double>(targets);
+}
+
+void require_layout(const DecoderSpec& model, const comm::Layout& layout) {
+  int64_t kv_heads = 0;
+  int64_t narrowest = model.vocab_size;
+  for (const LayerSpec& layer : model.layers) {
+    kv_heads = std::gcd(kv_heads, layer.attention.kv_heads);
+    narrowest = std::min(narrowest, layer.mlp.width);
+  }
+  const int64_t layers = std::ssize(model.layers);
+  comm::Layout fitted = layout;
+  fitted.tensor =
+      comm::divisor_within(std::gcd(kv_heads, layout.ranks / layout.pipeline / layout.context),
+                           std::min(layout.tensor, narrowest));
+  fitted.pipeline = comm::divisor_within(layout.pipeline, layers);
+  fitted.chunks = std::min(layout.chunks, layers / fitted.pipeline);
+  if (fitted.tensor != layout.tensor) {
+    layout.refuse(formatted("The model's {} key-value heads do not divide over {} tensor ranks",
+                            kv_heads, layout.tensor),
+                  fitted);
+  }
+  if (layers < layout.pipeline * layout.chunks) {
+    layout.refuse(formatted("The model's {} layers are too few for {} pipeline chunks", layers,
+                            layout.pipeline * layout.chunks),
+                  fitted);
+  }
+}
+
+std::vector<comm::Range> cut_into_chunks(const DecoderSpec& model, const comm::Layout& layout) {
+  require_layout(model, layout);
+  const Costs costs = Costs::of(model);
+  const int64_t layers = std::ssize(model.layers);
+  const int64_t count = layout.pipeline * layout.chunks;
+  const double each = static_cast<double>(layers) * (1 + costs.target / costs.token) / count;
+  // The last chunk is settled first, and the others share what is left evenly.
+  const int64_t last = count == 1 ? layers
+                                  : std::clamp<int64_t>(layers - std::llround(each * (count - 1)),
+                                                        1, layers - count + 1);
+  std::vector<comm::Range> chunks;
+  for (int64_t chunk = 0; chunk + 1 < count; ++chunk)
+    chunks.push_back(comm::Range::of(layers - last, chunk, count - 1));
+  chunks.push_back({layers - last, last});
+  return chunks;
+}
+
+}  // namespace burnish::nn

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <vector>
+
+#include "burnish/comm/group.h"
+#include "burnish/comm/layout.h"
+#include "burnish/nn/spec.h"
+
+/// How a model fits a layout.
+namespace burnish::nn {
+
+/// Multiply-adds of a forward pass, by which work is shared out.
+struct Costs {
+  double token = 0;
+  double pair = 0;  // of a query and a key
+  double target = 0;
+
+  static Costs of(const DecoderSpec& model);
+  [[nodiscard]] double document(int64_t tokens, int64_t targets) const;
+};
+
+/// Refuses a layout that the model cannot be cut for, and names one that it can.
+void require_layout(const DecoderSpec& model, const comm::Layout& layout);
+
+/// The layers of each chunk of a pipeline, in the order of a pass. Chunk c is on stage
+/// c % layout.pipeline. The last has fewer, to make up for the head.
+std::vector<comm::Range> cut_into_chunks(const DecoderSpec& model, const comm::Layout& layout);
+
+}  // namespace burnish::nn

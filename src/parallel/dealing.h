@@ -1,0 +1,24 @@
+#pragma once
+
+#include <span>
+
+#include "burnish/data/packing.h"
+#include "burnish/nn/decoder.h"
+
+/// Shares an update's work among ranks and micro-batches. Every rank works out the same deal.
+namespace burnish::parallel {
+
+/// A document, or some answers with their prompt.
+struct Item {
+  int64_t tokens = 0;
+  int64_t targets = 0;
+};
+
+/// Each rank's items, in their own order, with sums of costs that are nearly equal.
+data::Groups balance(std::span<const double> costs, int64_t ranks);
+
+/// This rank's micro-batches. One is empty where the rank must keep in step with others that have
+/// more.
+data::Groups deal(const nn::Decoder& model, std::span<const Item> items, int64_t budget);
+
+}  // namespace burnish::parallel

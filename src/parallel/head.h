@@ -1,0 +1,22 @@
+#pragma once
+
+#include "burnish/nn/decoder.h"
+#include "burnish/ops/cross_entropy.h"
+
+/// The fused head, where ranks have some of the vocabulary or some of the targets.
+namespace burnish::parallel {
+
+struct HeadOptions {
+  double scale = 1;  // of the logits
+  ops::CrossEntropyOptions loss;
+  /// At most one of these gives the weights of all the batch's targets. With neither, there is no
+  /// gradient.
+  Tensor weights;
+  std::function<Tensor(const Tensor& scores)> weigh;
+};
+
+/// For Passes::head. The scores are of all the batch's targets, and the gradient is of `hidden`.
+ops::CrossEntropy cross_entropy(const nn::Decoder& model, const data::Batch& batch,
+                                const Tensor& hidden, const HeadOptions& options);
+
+}  // namespace burnish::parallel

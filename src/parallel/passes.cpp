@@ -1,0 +1,142 @@
+#include "burnish/parallel/passes.h"
+
+#include <deque>
+#include <map>
+
+#include "burnish/nn/token_split.h"
+#include "burnish/ops/autograd.h"
+
+namespace burnish::parallel {
+namespace {
+
+class Runner {
+ public:
+  Runner(const nn::Decoder& model, const Passes& passes)
+      : model_(model),
+        mesh_(model.mesh()),
+        passes_(passes),
+        last_chunk_(mesh_.layout.pipeline * mesh_.layout.chunks - 1) {}
+
+  void run() {
+    const auto tasks = schedule(mesh_.layout, mesh_.pipeline.rank(), passes_.count, passes_.trains);
+    for (size_t turn = 0; turn < tasks.size(); ++turn) {
+      const Task& task = tasks[turn];
+      expect_input(task);
+      // A message travels only once it is expected, and so the next does while this task runs.
+      if (last_chunk_ > 0 && turn + 1 < tasks.size()) expect_input(tasks[turn + 1]);
+      task.is_backward ? backward(task) : forward(task);
+      if (task.is_backward || !passes_.trains) flights_.erase({task.batch, task.chunk});
+    }
+    for (auto& sends : sends_) {
+      for (const comm::Completion& done : sends) done();
+    }
+    if (!passes_.trains) return;
+    // Stages that end early are idle, which later collectives would count as communication.
+    if (last_chunk_ > 0)
+      mesh_.pipeline.all_reduce(ops::zeros({1}, at::TensorOptions(model_.device())));
+    model_.parameters().finish_gradients();
+  }
+
+ private:
+  struct Message {
+    Tensor values;
+    comm::Completion arrival;
+
+    Tensor take() {
+      if (arrival) std::exchange(arrival, nullptr)();
+      return std::exchange(values, {});
+    }
+  };
+
+  /// A micro-batch in a chunk, from its forward pass to its backward pass.
+  struct Flight {
+    data::Batch batch;
+    Message input;
+    Tensor input_grad;
+    Tensor output;
+    Message output_grad;
+  };
+
+  [[nodiscard]] nn::ForwardOptions options_for(const Task& task) const {
+    nn::ForwardOptions options = passes_.options;
+    options.last_pass = task.batch + 1 == passes_.count;
+    return options;
+  }
+
+  void expect_input(const Task& task) {
+    const auto [entry, is_new] = flights_.try_emplace({task.batch, task.chunk});
+    Flight& flight = entry->second;
+    if (is_new) flight.batch = nn::padded_to(passes_.batch(task.batch), 1);
+    Message& message = task.is_backward ? flight.output_grad : flight.input;
+    if (task.chunk == (task.is_backward ? last_chunk_ : 0) || message.values.defined()) return;
+    const comm::Mesh::Edge& edge = (task.is_backward ? mesh_.back : mesh_.onward).in;
+    message.values = model_.empty_stream(flight.batch);
+    message.arrival = edge.pair.receive(message.values, edge.peer());
+  }
+
+  void send(const Task& task, const Tensor& values) {
+    const comm::Mesh::Edge& edge = (task.is_backward ? mesh_.back : mesh_.onward).out;
+    auto& sends = sends_.at(task.is_backward ? 1 : 0);
+    sends.push_back(edge.pair.send(values.tensor_data().contiguous(), edge.peer()));
+    // No schedule leaves a message unread for so long, and so this only frees its memory.
+    if (std::ssize(sends) <= 2 * mesh_.layout.pipeline) return;
+    sends.front()();
+    sends.pop_front();
+  }
+
+  void forward(const Task& task) {
+    Flight& flight = flights_.at({task.batch, task.chunk});
+    const nn::ForwardOptions options = options_for(task);
+    Tensor input = flight.input.take();
+    if (input.defined()) input = ops::catch_gradient(input, flight.input_grad);
+    flight.output =
+        model_.forward(task.chunk, input, flight.batch, flight.batch.targets.states, options);
+    if (task.chunk < last_chunk_) return send(task, flight.output);
+    model_.with_head(passes_.trains, options, [&] {
+      flight.output_grad.values = passes_.head(task.batch, flight.batch, flight.output);
+    });
+  }
+
+  void backward(const Task& task) {
+    Flight& flight = flights_.at({task.batch, task.chunk});
+    model_.backward(flight.output, flight.output_grad.take(), options_for(task));
+    if (task.chunk > 0) send(task, flight.input_grad);
+  }
+
+  const nn::Decoder& model_;
+  const comm::Mesh& mesh_;
+  const Passes& passes_;
+  int64_t last_chunk_;
+  std::map<std::pair<int64_t, int64_t>, Flight> flights_;
+  std::array<std::deque<comm::Completion>, 2> sends_;
+};
+
+}  // namespace
+
+std::vector<Task> schedule(const comm::Layout& layout, int64_t stage, int64_t batches,
+                           bool trains) {
+  const int64_t stages = layout.pipeline;
+  const int64_t chunks = layout.chunks;
+  // Micro-batches go through a chunk in rounds of one for each stage.
+  const auto task = [&](int64_t turn, bool is_backward) {
+    const int64_t round = turn / stages;
+    const int64_t own = is_backward ? chunks - 1 - round % chunks : round % chunks;
+    return Task{round / chunks * stages + turn % stages, own * stages + stage, is_backward};
+  };
+  const int64_t turns = batches * chunks;
+  const int64_t later = stages - 1 - stage;
+  const int64_t lead = chunks == 1 ? later : 2 * later + (chunks - 1) * stages;
+  std::vector<Task> tasks;
+  for (int64_t turn = 0; turn < turns + lead; ++turn) {
+    if (turn < turns) tasks.push_back(task(turn, false));
+    if (trains && turn >= lead) tasks.push_back(task(turn - lead, true));
+  }
+  return tasks;
+}
+
+void run(const nn::Decoder& model, const Passes& passes) {
+  const c10::AutoGradMode grad_mode(passes.trains);
+  Runner(model, passes).run();
+}
+
+}  // namespace burnish::parallel

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "burnish/nn/decoder.h"
+
+/// Takes micro-batches through a model, whatever its mesh.
+namespace burnish::parallel {
+
+struct Passes {
+  int64_t count = 0;
+  /// It may be called more than once. An empty batch keeps this rank in step, and has no targets.
+  std::function<data::Batch(int64_t index)> batch;
+  /// Called in order, on the last stage alone, with the states of this context rank's targets. It
+  /// may use the model's head, and in training returns the states' gradient.
+  std::function<Tensor(int64_t index, const data::Batch& batch, const Tensor& hidden)> head;
+  nn::ForwardOptions options;
+  /// These must then be all of an update's passes. They leave its gradient summed over the ranks.
+  bool trains = false;
+};
+
+void run(const nn::Decoder& model, const Passes& passes);
+
+/// One micro-batch's way through one chunk.
+struct Task {
+  int64_t batch = 0;
+  int64_t chunk = 0;
+  bool is_backward = false;
+};
+
+/// A stage's tasks: a warm-up, then one forward and one backward in turn. With interleaved chunks,
+/// `batches` must be a multiple of the stages.
+std::vector<Task> schedule(const comm::Layout& layout, int64_t stage, int64_t batches, bool trains);
+
+}  // namespace burnish::parallel

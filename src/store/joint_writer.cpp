@@ -1,0 +1,133 @@
+#include "burnish/store/joint_writer.h"
+
+#include <future>
+#include <nlohmann/json.hpp>
+
+#include "burnish/core/error.h"
+#include "burnish/core/fields.h"
+
+namespace burnish::store {
+namespace {
+
+int64_t empty_parcels(const TensorSource& source) {
+  int64_t bytes = 0;
+  for (const auto& parcel : source.parcels)
+    bytes += static_cast<int64_t>(std::exchange(parcel->whole, {}).nbytes());
+  return bytes;
+}
+
+}  // namespace
+
+JointWriter::JointWriter(Contents contents, const comm::Mesh& mesh)
+    : mesh_(mesh), contents_(std::move(contents)), own_(own_part()) {}
+
+Contents JointWriter::own_part() {
+  if (mesh_.alone()) return contents_;
+  Contents own{.files = mesh_.is_first() ? contents_.files : Files()};
+  std::vector<int64_t> loads(mesh_.world.size());
+  int64_t number = 0;
+  for (const auto& [name, tensors] : contents_.tensor_files) {
+    const int64_t writer = std::ranges::min_element(loads) - loads.begin();
+    for (const TensorSource& source : tensors) {
+      deliveries_.push_back({writer, loads[writer], &source});
+      loads[writer] += source.bytes();
+      if (writer == mesh_.world.rank())
+        wait_for_parcels(own.tensor_files[name].emplace_back(source), number++);
+    }
+  }
+  // Each writer gets its tensors in its own order, and all get them at the same pace.
+  std::ranges::stable_sort(deliveries_, {}, &Delivery::after_bytes);
+  return own;
+}
+
+void JointWriter::wait_for_parcels(TensorSource& source, int64_t number) {
+  source.rows = [this, number, plain = source](int64_t first, int64_t count) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return delivered_ > number || sender_stopped_; });
+    if (delivered_ <= number) throw RunError("A tensor did not arrive from the other ranks.");
+    lock.unlock();
+    Tensor rows = plain.rows(first, count);
+    if (first + count < plain.shape[0]) return rows;
+    lock.lock();
+    held_bytes_ -= empty_parcels(plain);
+    changed_.notify_all();
+    return rows;
+  };
+}
+
+void JointWriter::release_sources(int64_t spare_bytes) {
+  if (mesh_.alone()) return own_.release_sources(spare_bytes);
+  const auto change = [&](const auto& how) {
+    const std::scoped_lock lock(mutex_);
+    how();
+    changed_.notify_all();
+  };
+  try {
+    for (const auto& [writer, after_bytes, source] : std::exchange(deliveries_, {})) {
+      const bool is_own = writer == mesh_.world.rank();
+      if (is_own) {
+        std::unique_lock lock(mutex_);
+        changed_.wait(lock, [&] { return held_bytes_ <= spare_bytes || writer_stopped_; });
+      }
+      for (const auto& parcel : source->parcels) parcel->whole = parcel->gather(writer);
+      if (!is_own) continue;
+      change([&, &tensor = *source] {
+        for (const auto& parcel : tensor.parcels)
+          held_bytes_ += static_cast<int64_t>(parcel->whole.nbytes());
+        if (writer_stopped_) held_bytes_ -= empty_parcels(tensor);
+        ++delivered_;
+      });
+    }
+  } catch (...) {
+    change([&] { sender_stopped_ = true; });
+    throw;
+  }
+}
+
+std::map<std::string, Checksum> JointWriter::write(const Path& folder) {
+  const auto clear = [&] {
+    std::error_code ignored;
+    std::filesystem::remove_all(folder, ignored);
+  };
+  if (mesh_.alone()) {
+    clear();
+    return own_.write(folder);
+  }
+  const auto stop = [&] {
+    const std::scoped_lock lock(mutex_);
+    writer_stopped_ = true;
+    changed_.notify_all();
+  };
+  Json own = Json::object();
+  std::exception_ptr failure;
+  try {
+    mesh_.files.on_first("clearing a folder", clear);
+    for (const auto& [name, sum] : own_.write(folder)) own[name] = {sum.bytes, sum.crc32};
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  stop();
+  // A rank that could not send is out of step, and the others are not waiting here.
+  if (const std::scoped_lock lock(mutex_); failure && sender_stopped_)
+    std::rethrow_exception(failure);
+  std::map<std::string, Checksum> sums;
+  for (const std::string& text : mesh_.files.together("writing a folder", [&] {
+         if (failure) std::rethrow_exception(failure);
+         return own.dump();
+       })) {
+    const Json theirs = Json::parse(text);
+    for (const auto& [name, sum] : theirs.items()) sums[name] = {sum.at(0), sum.at(1)};
+  }
+  return sums;
+}
+
+void JointWriter::write_now(const Path& folder) {
+  auto writing = std::async(mesh_.alone() ? std::launch::deferred : std::launch::async, [&] {
+    if (!mesh_.alone()) comm::work_in_background();
+    write(folder);
+  });
+  if (!mesh_.alone()) release_sources(0);
+  writing.get();
+}
+
+}  // namespace burnish::store

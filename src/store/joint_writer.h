@@ -1,0 +1,49 @@
+#pragma once
+
+#include "burnish/comm/mesh.h"
+#include "burnish/store/folder_writer.h"
+
+namespace burnish::store {
+
+/// A FolderWriter for all ranks of a job. Each file of tensors has one writer, to which the ranks
+/// send their parts of each tensor, so that all files are written at once.
+class JointWriter {
+ public:
+  /// Every rank gives the same contents. The mesh must outlive the writer.
+  JointWriter(Contents contents, const comm::Mesh& mesh);
+
+  /// All ranks' files.
+  [[nodiscard]] const Contents& contents() const { return contents_; }
+
+  /// Starts from an empty folder, and returns once every rank's files are on the disk. If any rank
+  /// fails, all throw. With several ranks, it needs `release_sources` to run on another thread.
+  std::map<std::string, Checksum> write(const Path& folder);
+  /// Returns once the tensors may change. A rank holds what it is yet to write in at most
+  /// `spare_bytes`, or else one tensor at a time.
+  void release_sources(int64_t spare_bytes);
+  /// Both of those, for a caller with nothing else to do.
+  void write_now(const Path& folder);
+
+ private:
+  struct Delivery {
+    int64_t writer = 0;
+    int64_t after_bytes = 0;  // of that writer's earlier tensors
+    const TensorSource* source = nullptr;
+  };
+
+  Contents own_part();
+  void wait_for_parcels(TensorSource& source, int64_t number);
+
+  const comm::Mesh& mesh_;
+  Contents contents_;
+  std::vector<Delivery> deliveries_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  int64_t delivered_ = 0;  // of this rank's own tensors
+  int64_t held_bytes_ = 0;
+  bool writer_stopped_ = false;
+  bool sender_stopped_ = false;
+  FolderWriter own_;
+};
+
+}  // namespace burnish::store

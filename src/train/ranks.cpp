@@ -1,0 +1,66 @@
+#include "burnish/train/ranks.h"
+
+#include <chrono>
+#include <nlohmann/json.hpp>
+#include <random>
+#include <thread>
+
+#include "burnish/core/error.h"
+#include "burnish/core/fields.h"
+
+namespace burnish::train {
+
+void require_one_run(const comm::Mesh& mesh, const objectives::RunIdentity& identity) {
+  if (mesh.alone()) return;
+  Json own = identity.fixed;
+  own.update(Json(identity.flexible));
+  const auto each = mesh.world.exchange("starting a run",
+                                        own.dump(-1, ' ', false, Json::error_handler_t::replace));
+  const Json first = Json::parse(each[0]);
+  for (size_t rank = 1; rank < each.size(); ++rank) {
+    if (each[rank] == each[0]) continue;
+    const Json theirs = Json::parse(each[rank]);
+    for (const auto& [name, value] : first.items()) {
+      const std::string other = theirs.value(name, "unset");
+      require(other == value,
+              "The ranks differ in {}: rank 0 has {}, but rank {} has {}. Give every rank the same "
+              "options and all of the data, which Burnish shares out itself.",
+              name, value.get<std::string>(), rank, other);
+    }
+  }
+}
+
+void require_shared_folder(const comm::Mesh& mesh, const store::Path& folder) {
+  if (mesh.alone()) return;
+  namespace fs = std::filesystem;
+  const std::string name = mesh.world.together("marking output_dir", [&] {
+    std::string own = formatted(".burnish-{:08x}", std::random_device()());
+    if (mesh.is_first()) store::write_files(folder, {{own, ""}});
+    return own;
+  })[0];
+  // A network file system may show a new file some seconds late.
+  const auto until = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+  while (!fs::exists(folder / name) && std::chrono::steady_clock::now() < until)
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  const int64_t blind =
+      mesh.world.most("looking at output_dir", fs::exists(folder / name) ? 0 : mesh.world.rank());
+  if (mesh.is_first()) fs::remove(folder / name);
+  require(blind == 0,
+          "Rank {} does not see the folder {} that rank 0 writes to. Put output_dir on a file "
+          "system that all machines share.",
+          blind, folder.string());
+}
+
+objectives::Metrics waiting_figures(const comm::Mesh& mesh, const comm::Waits& waits,
+                                    double seconds) {
+  if (mesh.alone()) return {};
+  const auto sums = mesh.world.sum(
+      "timing an update",
+      {waits.seconds(comm::Cause::kCommunication), waits.seconds(comm::Cause::kPipeline), seconds});
+  objectives::Metrics figures{
+      {"communication_wait_seconds", sums[0] / static_cast<double>(mesh.world.size())}};
+  if (!mesh.pipeline.alone()) figures.emplace_back("pipeline_idle_share", sums[1] / sums[2]);
+  return figures;
+}
+
+}  // namespace burnish::train

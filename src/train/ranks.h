@@ -1,0 +1,19 @@
+#pragma once
+
+#include "burnish/comm/mesh.h"
+#include "burnish/objectives/objective.h"
+#include "burnish/store/files.h"
+
+/// What a run checks and measures across its ranks.
+namespace burnish::train {
+
+/// Refuses ranks whose data or settings differ, which would train without a sign of anything wrong.
+void require_one_run(const comm::Mesh& mesh, const objectives::RunIdentity& identity);
+/// Refuses a folder that is not the same one on every rank's machine.
+void require_shared_folder(const comm::Mesh& mesh, const store::Path& folder);
+
+/// The means over the ranks of what each has waited, in a step of so many seconds.
+objectives::Metrics waiting_figures(const comm::Mesh& mesh, const comm::Waits& waits,
+                                    double seconds);
+
+}  // namespace burnish::train
