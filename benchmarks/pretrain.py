@@ -22,6 +22,7 @@ Job = dict[str, Any]
 
 CONFIG = {
     "model_type": "llama",
+    "vocab_size": 49152,
     "hidden_size": 256,
     "intermediate_size": 704,
     "num_hidden_layers": 8,

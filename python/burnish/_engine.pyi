@@ -41,6 +41,33 @@ def check_model_folder(folder: str) -> None:
 def check_output_dir(folder: str, overwrite: bool, resume: bool) -> None:
     """Refuses a folder that cannot be written, or whose model or checkpoints would be lost."""
 
+class Layout:
+    def __init__(self, options_json: str, ranks: int) -> None:
+        """Options: those of docs/parallel.md, and local_ranks. Each `check_` refuses a misfit."""
+
+    @property
+    def data(self) -> int: ...
+    @property
+    def splits_passes(self) -> bool: ...
+    def check_model(self, config_json: str) -> None: ...
+    def check_generation(self, method: str) -> None: ...
+    def check_optimizer(self, train_options_json: str) -> None: ...
+
+class Mesh:
+    def __init__(
+        self, layout: Layout, device: str, connect: Callable[[list[list[int]]], str | None]
+    ) -> None:
+        """`connect` makes a process group of each list of ranks, and names this rank's own."""
+
+class Group:
+    def __init__(self, name: str) -> None: ...
+    def exchange(self, purpose: str, text: str) -> list[str]: ...
+
+def start_watch(group: str, host: str, silence_seconds: float, deadlock_seconds: float) -> None: ...
+def leave_job() -> None: ...
+def fail_job(message: str, exit_status: int) -> str:
+    """Gives the job's first failure, or nothing if another rank on this host has shown it."""
+
 class Model:
     def __init__(
         self,
@@ -49,6 +76,7 @@ class Model:
         device: str = "cpu",
         exact: bool = False,
         classifier: bool = False,
+        mesh: Mesh | None = None,
     ) -> None:
         """Loads a model to compute in `dtype`: "float32" or "bfloat16".
 
@@ -63,8 +91,12 @@ class Model:
         dtype: str = "float32",
         device: str = "cpu",
         exact: bool = False,
+        mesh: Mesh | None = None,
     ) -> Model:
-        """A model with its family's initial weights, the same on every device."""
+        """A model with its family's initial weights, the same on every device and mesh."""
+
+    def on_mesh(self, mesh: Mesh | None) -> Model:
+        """Itself if it is on that mesh already, and else this rank's part of a copy."""
 
     @property
     def config_json(self) -> str: ...

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -11,12 +12,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+from burnish import ranks
 from burnish._threads import import_torch
-from burnish.console import note, say
+from burnish.console import keep_quiet, note, say
 from burnish.errors import BurnishError, InputError
+from burnish.launch import STORE_FILE, end_with_launcher, launch
 from burnish.options import commands
+from burnish.options.accelerate import apply_accelerate
 from burnish.options.base import Options, unknown
 from burnish.options.paddle import Given, Translation
+from burnish.options.training import TrainingConfig
 from burnish.options.values import kinds
 
 MODEL_AND_DATA = ["model_name_or_path", "dataset_name"]
@@ -186,15 +191,27 @@ def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 when done, 2 for bad input or options, and 1 for a failure while running."""
+    words = sys.argv[1:] if argv is None else argv
     try:
-        command, options, as_json = parse(sys.argv[1:] if argv is None else argv)
+        end_with_launcher()
+        keep_quiet(ranks.place().rank > 0 or STORE_FILE in os.environ)  # The launcher has said it.
+        command, options, as_json = parse(words)
+        keep_quiet(False)
+        if isinstance(options, TrainingConfig) and command != "inspect":
+            apply_accelerate(options)
+            if options.num_processes > 1 and not ranks.is_launched():
+                return launch([sys.executable, "-m", "burnish", *words], options.num_processes)
         import_torch()
         # Under --json, what a person would read goes to standard error.
         with redirect_stdout(sys.stderr) if as_json else nullcontext():
             result = getattr(import_module("burnish.commands"), f"run_{command}")(options)
-        if as_json:
+        if as_json and ranks.place().rank == 0:
             print(json.dumps(result))
     except (BurnishError, OSError, ImportError, MemoryError, KeyboardInterrupt) as error:
-        say(f"error: {str(error) or type(error).__name__}")
-        return 2 if isinstance(error, InputError) else 1
+        message, status = str(error) or type(error).__name__, 1 + isinstance(error, InputError)
+        if joined := sys.modules.get("burnish.job"):
+            message = joined.job.failure(message, status)
+        if message:
+            say(f"error: {message}", always=True)
+        return status
     return 0

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from burnish import ranks
 from burnish._native import engine
 from burnish.console import note, printable, say
 from burnish.data.named import held_out_source, training_source
@@ -14,6 +15,7 @@ from burnish.devices import pick_device
 from burnish.errors import InputError, RunError
 from burnish.examples import Preparer, for_engine, lazy_tokenizer, open_cache
 from burnish.generation import id_list
+from burnish.job import job
 from burnish.methods import DPOTrainer, KTOTrainer
 from burnish.model import AutoModelForCausalLM
 from burnish.on_policy import GKDTrainer, GRPOTrainer
@@ -29,13 +31,14 @@ from burnish.trainer import Trainer, describe_machine
 
 
 def train(kind: Callable[..., Trainer], args: Any, **more: Any) -> Any:
+    if ranks.place().size > 1:  # Early, so that only one rank tells of an error.
+        job.join(args, args.device, args.use_cpu, args.device_plugin)
     if args.test_split_size is not None and (args.eval_dataset_name or args.eval_datasets):
         raise InputError("held-out data is named, and test_split_size is set too. Keep one.")
     evaluates = (args.eval_strategy != "no" or args.eval_on_start) and args.test_split_size is None
     eval_dataset = held_out_source(args, beside_training=True) if evaluates else None
-    engine.check_output_dir(
-        args.folder, args.overwrite_output_dir, bool(args.resume_from_checkpoint)
-    )
+    resumes = bool(args.resume_from_checkpoint) or ranks.may_restart()
+    engine.check_output_dir(args.folder, args.overwrite_output_dir, resumes)
     args.model_init_kwargs = {"revision": args.model_revision} | (args.model_init_kwargs or {})
     trainer = kind(
         args.model_name_or_path,

@@ -4,6 +4,7 @@ import re
 import sys
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_quiet = False
 
 
 def printable(text: str) -> str:
@@ -11,8 +12,15 @@ def printable(text: str) -> str:
     return CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+def keep_quiet(quiet: bool) -> None:
+    """For ranks after the first, which would only repeat it."""
+    global _quiet
+    _quiet = quiet
+
+
+def say(text: str, always: bool = False) -> None:
+    if always or not _quiet:
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def note(*notices: str) -> None:

@@ -224,7 +224,7 @@ class Preparer:
         parts = as_mixture(source, training=False)[1]
         return self._by_label([(label, tokens, "{}") for label, tokens, _ in self._tokens(parts)])
 
-    def training(self, source: Any) -> tuple[Examples, HeldOut]:
+    def training(self, source: Any, batch_ranks: int = 1) -> tuple[Examples, HeldOut]:
         """The training data, and what test_split_size holds out of it."""
         args: Any = self.args
         mixture, parts = as_mixture(source, training=True)
@@ -233,7 +233,7 @@ class Preparer:
         if isinstance(args, TrainingConfig) and args.max_steps > 0:
             limit, packing = self.args.max_length or 0, self.args.packing
             splits = packing and self.args.packing_strategy != "bfd"
-            need = Need(args.rows_needed, limit, packing and limit > 0, splits)
+            need = Need(args.rows_needed(batch_ranks), limit, packing and limit > 0, splits)
         sources = self._tokens(parts, need)
         sizes, weights = (
             [len(s.corpus) for _, s, _ in sources],

@@ -46,7 +46,9 @@ class MethodTrainer(Trainer):
 
     def _read(self, train_dataset: Any, eval_dataset: Any, **more: Any) -> None:
         engine.check_method(self.args.NAME, json.dumps(self.args.for_method() | more))
-        rows, held, skipped = read_training(train_dataset, self.args, self._encoded)
+        rows, held, skipped = read_training(
+            train_dataset, self.args, self._encoded, self._batch_ranks
+        )
         self._train = PromptExamples(self._encoded(rows, True), self._max_length, None, skipped)
         self._held_out = held and PromptExamples(self._encoded(held[0]), self._max_length, held[1])
         if eval_dataset is not None:
@@ -54,15 +56,15 @@ class MethodTrainer(Trainer):
 
     def _loader(self, model: Any, source: Source) -> Callable[[], engine.Model]:
         """Holds no reference to the trainer, as Python cannot free a cycle through the engine."""
-        dtype, device = self._dtype, self.model.native.device
+        dtype, device, mesh = self._dtype, self.model.native.device, self._mesh
 
         def load() -> engine.Model:
             if not isinstance(model, AutoModelForCausalLM):
-                return AutoModelForCausalLM(source, dtype, device).native
+                return AutoModelForCausalLM(source, dtype, device, mesh=mesh).native
             if model.native.dtype != dtype:
                 note(f"the object for {source.name} now computes in {dtype}, the type bf16 picks.")
             model.native.set_dtype(dtype)
-            return model.native
+            return model.native.on_mesh(mesh)
 
         return load
 

@@ -30,17 +30,24 @@ class Config(Settings):
 class AutoModelForCausalLM:
     """A causal language model, with its adapter if it has one. `native` is the engine's model."""
 
-    def __init__(self, source: Source, dtype: str | None, device: str, exact: bool = False) -> None:
+    def __init__(
+        self,
+        source: Source,
+        dtype: str | None,
+        device: str,
+        exact: bool = False,
+        mesh: engine.Mesh | None = None,
+    ) -> None:
         if dtype in (None, "auto"):
             dtype = "bfloat16" if source.dtype == "bfloat16" else "float32"
         self.source = source
         self.generation_config = Settings(**source.generation_config)
         if source.fresh:
             self.native = engine.Model.random(
-                source.fresh, source.seed % 2**64, str(dtype), device, True
+                source.fresh, source.seed % 2**64, str(dtype), device, True, mesh
             )
         else:
-            self.native = engine.Model(str(source.folder), str(dtype), device, exact)
+            self.native = engine.Model(str(source.folder), str(dtype), device, exact, mesh=mesh)
         if source.adapter:
             self.native.load_adapter(str(source.adapter))
         self.config = Config(**json.loads(self.native.config_json))

@@ -34,7 +34,7 @@ class SamplingTrainer(MethodTrainer):
         if self._held_out:
             self._samples.rows[False] = self._held_out.rows
         stops = self.model.generation_config.eos_token_id if stops is None else stops
-        names = {"reward_names": rewards.names} if rewards else {}
+        names = {"reward_names": rewards.names, "batch_ranks": self._batch_ranks} if rewards else {}
         self._make({"stop_token_ids": id_list(stops), **names}, on_samples=self._samples, **parts)
 
     def _run(self, run: engine.Trainer, display: Display) -> dict[str, float]:
@@ -63,6 +63,7 @@ class GRPOTrainer(SamplingTrainer):
     """Takes the arguments of TRL's GRPOTrainer. A reward may also be named as in a command."""
 
     CONFIG = GRPOConfig
+    SETTLES_BATCH_LATE = False
     args: GRPOConfig
 
     def __init__(
@@ -81,13 +82,19 @@ class GRPOTrainer(SamplingTrainer):
     ) -> None:
         refuse_unsupported(others, "reward_funcs", "reward_processing_classes")
         super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks)
+        self._layout.check_generation("GRPO")
         generation = self.args.generation
         stop = stop_test(generation.stop_strings, self._tokenizer.loaded)
         size = len(self._tokenizer.loaded)
         if stray := [i for i in id_list(generation.eos_token_id) if not 0 <= i < size]:
             raise InputError(f"eos_token_id {stray[0]} is no token. Give ids from 0 to {size - 1}.")
         self._rewards = Rewards(reward_funcs, reward_processing_classes)
-        self._read(train_dataset, eval_dataset, reward_names=self._rewards.names)
+        self._read(
+            train_dataset,
+            eval_dataset,
+            reward_names=self._rewards.names,
+            batch_ranks=self._batch_ranks,
+        )
         self._load(model, peft_config, self._train.stop_token_ids)
         self._rewards.load(self._dtype, self.model.native.device, self.args.chat_template_kwargs)
         self._make_sampling(self._rewards, generation.eos_token_id, should_stop=stop)
@@ -136,6 +143,7 @@ class GKDTrainer(SamplingTrainer):
     ) -> None:
         refuse_unsupported(others, "teacher_model")
         super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks)
+        self._layout.check_generation("GKD")
         named = self.args.teacher_model_name_or_path
         if (teacher := teacher_model or named) is None:
             raise InputError("GKDTrainer needs a teacher_model, or teacher_model_name_or_path.")

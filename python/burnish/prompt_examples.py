@@ -22,15 +22,20 @@ class Sources:
     """Several sources' rows as one. Places run on from each source to the next."""
 
     def __init__(
-        self, parts: list[Part], args: MethodConfig, attempt: Callable[[Rows], Any], training: bool
+        self,
+        parts: list[Part],
+        args: MethodConfig,
+        attempt: Callable[[Rows], Any],
+        needed: int = -1,
     ) -> None:
+        """A stream ends once it has given the rows that are `needed`, if that is positive."""
         self.labels, self.tally = [part.label for part in parts], Tally()
         self.starts = [0]  # of each source's rows, and their end
         self.rows = Rows([], [], "")
         for part in parts:
             most = None
-            if training and args.max_steps > 0:
-                most = max(args.rows_needed, 0 if part.split.streaming else LEAST_OF_AN_ITERABLE)
+            if needed > 0:
+                most = max(needed, 0 if part.split.streaming else LEAST_OF_AN_ITERABLE)
             rows = part.split.read(read_options(args), most, strict=not args.skip_bad_rows)
             if args.skip_bad_rows:
                 rows = without_bad_rows(rows, attempt, own := Tally())
@@ -66,12 +71,12 @@ class Sources:
 
 
 def read_training(
-    source: Any, args: MethodConfig, attempt: Callable[[Rows], Any]
+    source: Any, args: MethodConfig, attempt: Callable[[Rows], Any], batch_ranks: int = 1
 ) -> tuple[Rows, tuple[Rows, list[str]] | None, int]:
     """The mixed rows, those that are held out with their labels, and the count of skipped ones."""
     mixture, parts = as_mixture(source, training=True)
     note(*mixture.notices(args))
-    sources = Sources(parts, args, attempt, training=True)
+    sources = Sources(parts, args, attempt, args.rows_needed(batch_ranks))
     weights = [1 if part.weight is None else part.weight for part in parts]
     kept, held = portions(
         np.diff(sources.starts).tolist(), weights, args.test_split_size, order_seed(args)
@@ -86,7 +91,7 @@ def read_training(
 def read_held_out(
     source: Any, args: MethodConfig, attempt: Callable[[Rows], Any]
 ) -> tuple[Rows, list[str], int]:
-    sources = Sources(as_mixture(source, training=False)[1], args, attempt, training=False)
+    sources = Sources(as_mixture(source, training=False)[1], args, attempt)
     return *sources.pick(["{}"] * len(sources.labels)), sources.tally.skipped
 
 

@@ -116,8 +116,8 @@ def chosen_trackers(args: TrainingConfig) -> list[str]:
 class Reports:
     """A tracker that cannot start stops the run. One that fails later is only dropped."""
 
-    def __init__(self, args: TrainingConfig) -> None:
-        self.args, self.names = args, chosen_trackers(args)
+    def __init__(self, args: TrainingConfig, active: bool = True) -> None:
+        self.args, self.names = args, chosen_trackers(args) * active
         self.open: dict[str, Tracker] = {}
 
     def begin(self, step: int) -> None:

@@ -11,8 +11,11 @@ from typing import Any
 from burnish.callbacks import TrainerState
 from burnish.console import say
 from burnish.data import Rows
+from burnish.job import job
 from burnish.options.methods import MethodConfig
 from burnish.scoring import Rewards
+
+Columns = dict[str, list[Any]]
 
 KEPT = 32  # Samples written for each logged step and each evaluation.
 
@@ -36,16 +39,9 @@ class Samples:
         if self.path:  # Outside a run, the engine does not know how far training got.
             self.begin(step)
             self.state.global_step = step
-        rows, extra = self.rows[training], defaultdict[str, list[Any]](list)
+        rows = self.rows[training]
         texts = [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in completions]
-        scores = {}
-        if self.rewards:
-            hooks = {
-                "trainer_state": self.state,
-                "log_extra": lambda column, values: extra[column].extend(values),
-                "log_metric": lambda name, x: self.metrics[training][str(name)].append(float(x)),
-            }
-            scores = self.rewards(rows, examples, texts, completions, hooks)
+        scores, extra = self._score(examples, texts, completions, training)
         unique = getattr(self.args, "log_unique_prompts", False)
         kept = [i for i, row in enumerate(examples) if not unique or examples.index(row) == i]
         self.latest[training] = [
@@ -62,6 +58,31 @@ class Samples:
         ]
         return [[float("nan") if x is None else x for x in values] for values in scores.values()]
 
+    def _score(
+        self, examples: list[int], texts: list[str], ids: list[list[int]], training: bool
+    ) -> tuple[Columns, Columns]:
+        """The rewards, and what they gave to `log_extra`. Each rank scores some whole groups."""
+        if not self.rewards:
+            return {}, {}
+        starts = [i for i, row in enumerate(examples) if i == 0 or examples[i - 1] != row]
+        rank, size = job.place[:2]
+        own = slice(*([*starts, None][len(starts) * r // size] for r in (rank, rank + 1)))
+        extra, metrics = defaultdict[str, list[Any]](list), defaultdict[str, list[float]](list)
+        hooks = {
+            "trainer_state": self.state,
+            "log_extra": lambda column, values: extra[column].extend(values),
+            "log_metric": lambda name, x: metrics[str(name)].append(float(x)),
+        }
+        scores = {}
+        if examples[own]:
+            scores = self.rewards(self.rows[training], examples[own], texts[own], ids[own], hooks)
+        joined: tuple[Columns, ...] = defaultdict(list), defaultdict(list), self.metrics[training]
+        for theirs in job.exchange("sharing rewards", (scores, extra, metrics)):
+            for whole, part in zip(joined, theirs, strict=True):
+                for name, values in part.items():
+                    whole[name] += values
+        return joined[0], joined[1]
+
     def take_metrics(self, training: bool) -> dict[str, float]:
         """The means of what rewards gave to `log_metric` since the last call."""
         return {name: fmean(values) for name, values in self.metrics.pop(training, {}).items()}
@@ -77,7 +98,7 @@ class Samples:
 
     def begin(self, done: int) -> None:
         """Cuts the file back to the updates that a run starts with, as metrics.jsonl is."""
-        if self.path and not self.begun and self.path.exists():
+        if self.path and job.is_first and not self.begun and self.path.exists():
             kept = []
             for line in self.path.read_bytes().splitlines(keepends=True) if done else []:
                 with suppress(ValueError, LookupError, TypeError):  # A kill may cut a line short.
@@ -89,7 +110,7 @@ class Samples:
         """Adds the newest samples to the file, each with the metrics that it returns."""
         metrics = self.take_metrics(training)
         samples = [sample | {"metrics": metrics} for sample in self.latest.pop(training, [])]
-        if not self.path or not samples:
+        if not (self.path and samples and job.is_first):
             return metrics
         with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(json.dumps(s, ensure_ascii=False, default=str) + "\n" for s in samples)

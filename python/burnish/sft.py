@@ -2,24 +2,18 @@
 
 import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any
 
 from burnish._native import engine
 from burnish.console import note
 from burnish.errors import InputError
 from burnish.examples import Preparer, for_engine
+from burnish.job import job
 from burnish.model import AutoModelForCausalLM
 from burnish.options.training import SFTConfig
-from burnish.sources import read_json
+from burnish.resuming import checkpoints, setting_in
 from burnish.trainer import Trainer, refuse_unsupported
-
-
-def _fingerprint_in(checkpoint: Path) -> str | None:
-    with suppress(InputError, LookupError, TypeError):
-        return str(read_json(checkpoint / "burnish_state.json")["fixed"]["the data's fingerprint"])
-    return None
 
 
 class SFTTrainer(Trainer):
@@ -45,8 +39,9 @@ class SFTTrainer(Trainer):
         super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks)
         self.formatting_func = formatting_func
         self._preparer = Preparer(self._tokenizer, self.args, self._cache, formatting_func)
-        self._train, held_out = self._preparer.training(train_dataset)
-        held_out = held_out if eval_dataset is None else self._preparer.held_out(eval_dataset)
+        with job.first_rank_first() if self._cache and not formatting_func else nullcontext():
+            self._train, held_out = self._preparer.training(train_dataset, self._batch_ranks)
+            held_out = held_out if eval_dataset is None else self._preparer.held_out(eval_dataset)
         self._most_id = max(e.dataset.survey["most_id"] for e in (self._train, *held_out.values()))
         self._load(model, peft_config, self._train.stop_token_ids)
         self._train.fit(self.model.native.max_positions)
@@ -79,7 +74,8 @@ class SFTTrainer(Trainer):
     def _start(self, options: str, files: Mapping[str, bytes]) -> engine.Trainer:
         data = self._train_data
         if self._train.packed_to and (resume := json.loads(options)["resume_from_checkpoint"]):
-            saved = set(map(_fingerprint_in, self._checkpoints(resume))) - {None}
+            found = checkpoints(self.args, resume)
+            saved = {setting_in(path, "fixed", "the data's fingerprint") for path in found} - {None}
             if saved and data.fingerprint not in saved:
                 # A run that began on rows of plain best fit goes on with them.
                 plain = self._train.build(tighten=False)

@@ -1,23 +1,26 @@
 """What every training method shares: checks, loading, running the engine's loop, and saving."""
 
 import json
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from burnish import ranks, resuming
 from burnish._native import engine
 from burnish.adapter import adapter_json
 from burnish.callbacks import Callbacks, TrainerState
 from burnish.console import note, say, size
 from burnish.deepspeed import apply_deepspeed
-from burnish.devices import describe_kernels, pick_device
+from burnish.devices import describe_kernels
 from burnish.errors import InputError, RunError
 from burnish.examples import lazy_tokenizer, open_cache
 from burnish.generation import id_list
+from burnish.job import job
 from burnish.model import AutoModelForCausalLM
+from burnish.options.accelerate import apply_accelerate
 from burnish.options.base import unknown
 from burnish.options.inference import LoadOptions
 from burnish.options.training import TrainingConfig
@@ -70,6 +73,7 @@ class Trainer(ABC):
     """A method prepares its data after `__init__`, and only then calls `_load`."""
 
     CONFIG: ClassVar[type[TrainingConfig]]
+    SETTLES_BATCH_LATE = True  # so that train()'s own argument can decide an update's rows
     model: AutoModelForCausalLM
 
     def __init__(
@@ -94,23 +98,35 @@ class Trainer(ABC):
         if eval_dataset is not None and args.test_split_size is not None:
             raise InputError("there is both an eval_dataset and a test_split_size. Keep one.")
         self.args = args
-        note(*apply_deepspeed(args))
+        notices = apply_accelerate(args) + apply_deepspeed(args)
         self._dtype = args.compute_type
-        self.state = TrainerState()
+        loading = LoadOptions(**args.model_init_kwargs or {})
+        device = loading.device if args.device == "auto" else args.device
+        if args.num_processes > 1 and not ranks.is_launched():
+            raise InputError(
+                "num_processes starts the ranks of a command. Start a script with `torchrun "
+                f"--nproc-per-node {args.num_processes}`."
+            )
+        self._device = job.join(
+            args, device, args.use_cpu, args.device_plugin or loading.device_plugin
+        )
+        note(*notices, *args.notices(), *loading.notices())
+        self.state = TrainerState(
+            is_world_process_zero=job.is_first, is_local_process_zero=job.place.local_rank == 0
+        )
         self._callbacks = Callbacks(callbacks, args, self.state)
         chosen_trackers(args)
-        if os.environ.get("WORLD_SIZE", "1") != "1":
-            raise InputError("training runs in one process. Start it without a launcher.")
-        loading = LoadOptions(**args.model_init_kwargs or {})
-        note(*args.notices(), *loading.notices())
-        device = loading.device if args.device == "auto" else args.device
-        self._device = pick_device(
-            device, args.use_cpu, args.device_plugin or loading.device_plugin
-        )
+        self._layout = job.layout(args)
+        self._resume = resuming.after_restart(args, args.resume_from_checkpoint)
+        self._batch_ranks = resuming.batch_ranks(args, self._resume, self._layout.data)
+        self._layout.check_optimizer(self._options(None))
         engine.learning_rates(self._options(None), 0)  # Checks every range, and computes nothing.
         # Whether the folder's contents may be replaced depends on the argument of train().
         engine.check_output_dir(args.folder, True, False)
         self._source = self._find(model, loading.revision)
+        if self._layout.splits_passes:
+            self._layout.check_model(json.dumps(self._source.config))
+        self._mesh = job.mesh(args, self._device)
         if isinstance(model, AutoModelForCausalLM):
             asked = device != "auto" or args.use_cpu
             if asked and model.device.type != self._device.partition(":")[0]:
@@ -126,8 +142,10 @@ class Trainer(ABC):
             args,
             self._cache,
         )
-        if args.resume_from_checkpoint or not args.overwrite_output_dir:
-            self._tokenizer.keep_date_of(self._checkpoints(args.resume_from_checkpoint))
+        if self._resume or not args.overwrite_output_dir:
+            self._tokenizer.keep_date_of(resuming.checkpoints(args, self._resume))
+        now = job.exchange("reading the clock", self._tokenizer.now.isoformat())[0]
+        self._tokenizer.now = datetime.fromisoformat(now)
         self._fixed = {name: repr(value) for name, value in args.fixed().items()}
 
     @abstractmethod
@@ -162,13 +180,6 @@ class Trainer(ABC):
 
     remove_callback = pop_callback
 
-    def _checkpoints(self, resume: Any) -> list[Path]:
-        """Those that a run could go on from, the newest first."""
-        if isinstance(resume, str) and resume not in ("true", "auto"):
-            return [Path(resume).expanduser()]
-        found = Path(self.args.folder).glob("checkpoint-*")
-        return sorted(found, key=lambda path: (len(path.name), path.name), reverse=True)
-
     def _check_unchanged(self) -> None:
         for name, value in self.args.fixed().items():
             if repr(value) != self._fixed.get(name):
@@ -176,16 +187,18 @@ class Trainer(ABC):
 
     def _options(self, resume: bool | str | Path | None, **more: Any) -> str:
         start = "true" if resume is True else str(Path(resume).expanduser()) if resume else None
-        return json.dumps(self.args.for_engine() | {"resume_from_checkpoint": start, **more})
+        own = {"resume_from_checkpoint": start, "batch_ranks": self._batch_ranks}
+        return json.dumps(self.args.for_engine() | own | more)
 
     def _load(self, model: Any, peft_config: Any, stop_ids: Sequence[int]) -> None:
         """Reads the weights and adds the adapter. `stop_ids` end the answers that are trained."""
         adapter = None if peft_config is None else adapter_json(peft_config, self._source)
         if isinstance(model, AutoModelForCausalLM):
             model.native.set_dtype(self._dtype)
+            model.native = model.native.on_mesh(self._mesh)
         else:
             exact = adapter is None and self._source.adapter is None
-            model = AutoModelForCausalLM(self._source, self._dtype, self._device, exact)
+            model = AutoModelForCausalLM(self._source, self._dtype, self._device, exact, self._mesh)
         self._adjust(model, bool(adapter) or model.native.has_adapter)
         if adapter and model.native.has_adapter:
             note("no effect from the LoRA settings: the model's own adapter is trained further.")
@@ -204,6 +217,8 @@ class Trainer(ABC):
         model.save_dtype = self._save_dtype
         self.model = model
         describe_machine(model.native)
+        if self._mesh:
+            say(f"ranks: {job.place.size}, as {self._layout}")
         trained, total = model.num_parameters(only_trainable=True), model.num_parameters()
         say(f"model: {model.config.model_type}, training {trained:,} of {total:,} parameters")
         self._call_back("on_init_end")
@@ -224,7 +239,11 @@ class Trainer(ABC):
         """Trains, and saves the result in `output_dir`. Raises RunError if a signal stops it."""
         self._check_unchanged()
         args, resume = self.args, resume_from_checkpoint
-        resume = args.resume_from_checkpoint if resume is None else resume
+        resume = resuming.after_restart(
+            args, args.resume_from_checkpoint if resume is None else resume
+        )
+        if resume != self._resume and self.SETTLES_BATCH_LATE:
+            self._batch_ranks = resuming.batch_ranks(args, resume, self._layout.data)
         folder, base = Path(args.folder).resolve(), self._source.folder.resolve()
         in_checkpoint = base.parent == folder and base.name.startswith("checkpoint-")
         if in_checkpoint and self.model.native.has_adapter:
@@ -245,7 +264,9 @@ class Trainer(ABC):
             f"gradient checkpointing {f'on for {parts}' if parts else 'off'}, "
             f"peak memory {size(plan['peak_memory_bytes'])}"
         )
-        result = self._run(run, Display(plan["total_steps"], plain=bool(args.disable_tqdm)))
+        result = self._run(
+            run, Display(plan["total_steps"], bool(args.disable_tqdm) or not job.is_first)
+        )
         step = self.state.global_step = int(result["global_step"])
         for name in ("best_metric", "best_global_step", "best_model_checkpoint"):
             setattr(self.state, name, result.get(name))
@@ -297,7 +318,7 @@ class Trainer(ABC):
         callbacks, result = self._callbacks, {}
         steer = callbacks.steer if callbacks.all else None
         on_save = (lambda _: self._call_back("on_save")) if callbacks.want("on_save") else None
-        self._reports = Reports(self.args)
+        self._reports = Reports(self.args, job.is_first)
         try:
             with stop_requests() as signals, nullcontext() if display.bar.disable else display.bar:
                 result = run.train(

@@ -19,3 +19,22 @@ def burnish(capsys):
         return json.loads(out) if "--json" in words and not status else out, err
 
     return run
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(4)(function, ...)` runs a function of `spread` on four ranks."""
+    from cluster import Cluster
+
+    clusters = {}
+
+    def of_size(size):
+        for other in [n for n, c in clusters.items() if not c.whole or size != n > 4]:
+            clusters.pop(other).close()
+        if size not in clusters:
+            clusters[size] = Cluster(size)
+        return clusters[size]
+
+    yield of_size
+    for cluster in clusters.values():
+        cluster.close()

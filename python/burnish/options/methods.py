@@ -157,6 +157,7 @@ class GRPOConfig(ReferenceConfig):
     vespo_lambda_neg: float = option(2.0, "the same for negative ones")
     importance_sampling_level: str = option("token", "or sequence: one ratio for a completion")
     use_bias_correction_kl: bool = option(True, "weight the KL term by the ratio")
+    ds3_gather_for_generation: bool = option(True, "under ZeRO 3, gather the model to generate")
     mask_truncated_completions: bool = option(False, "skip completions that never stopped")
     off_policy_mask_threshold: float | None = option(None, "skip bad completions past this KL")
     top_entropy_quantile: float = option(1.0, "train this share of tokens, the least certain")
@@ -225,6 +226,7 @@ class GKDConfig(MethodConfig):
     seq_kd: bool = option(False, "other updates take the teacher's completions, not the data's")
     temperature: float = option(0.9, "of sampling only")
     max_new_tokens: int = option(128, "most tokens in a sampled completion")
+    ds3_gather_for_generation: bool = option(True, "under ZeRO 3, gather the model to generate")
     disable_dropout: bool = option(True, "turn off dropout, the adapter's too")
 
     def idle(self) -> dict[str, str]:

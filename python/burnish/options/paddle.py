@@ -26,6 +26,8 @@ RENAMED = {
     "expert_model_parallel_size": "expert_parallel_size",
     "expert_parallel_degree": "expert_parallel_size",
     "context_parallel_degree": "context_parallel_size",
+    "virtual_pipeline_model_parallel_size": "virtual_pipeline_size",
+    "virtual_pp_degree": "virtual_pipeline_size",
 }
 # fmt: off
 IDLE = {
@@ -48,9 +50,8 @@ IDLE = {
         """save_checkpoint_format load_checkpoint_format unified_checkpoint convert_from_hf
         unified_checkpoint_config save_to_hf save_hf_steps save_sharded_model load_sharded_model
         enable_zero_cost_checkpoint""",
-    "training runs in one process":
-        """sharding_parallel_size sharding_parallel_degree sharding_parallel_config split_param
-        sequence_parallel virtual_pipeline_model_parallel_size virtual_pp_degree
+    "Burnish schedules its own transfers, and always splits the sequence with the tensors":
+        """sharding_parallel_config split_param sequence_parallel
         pipeline_parallel_config tensor_parallel_config stage1_overlap stage2_overlap
         mp_async_allreduce overlap_p2p_comm send_recv_overlap variable_seq_lengths
         use_expert_parallel hybrid_parallel_topo_order distributed_dataloader""",
@@ -118,7 +119,7 @@ class Translation:
         for theirs, ours in RENAMED.items():
             if theirs in self.rest:
                 value = self.take(theirs, Any)
-                value = 1 if value == -1 and "parallel" in ours else value
+                value = 1 if value == -1 and ours.endswith("_size") else value
                 if ours in self.rest and self.rest[ours][0] != value:
                     raise self.error(f"{theirs} and {ours} are one option, and disagree. Keep one.")
                 self.rest[ours] = (value, self.place)
@@ -316,8 +317,11 @@ class Translation:
             raise self.error(
                 f"sharding has {stray[0]!r}. Use stage1, stage2 or stage3, and offload."
             )
-        if any(word.startswith("stage") for word in words):
-            self.notices.append("no effect from sharding: training runs in one process.")
+        if stages := [int(word[-1]) for word in words if word.startswith("stage")]:
+            self.set(zero_stage=max(stages))
+        for key in ("sharding_parallel_size", "sharding_parallel_degree"):
+            if (size := self.take(key, int) or 0) > 0:
+                self.set(zero_shard_size=size)
         offloads = [
             self.take(key, bool) for key in ("tensorwise_offload_optimizer", "offload_optim")
         ]

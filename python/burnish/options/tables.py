@@ -34,10 +34,11 @@ TRAINING = (
             "dataloader_prefetch_factor dataloader_multiprocessing_context",
             dataloader_num_workers=0, dataloader_pin_memory=True, dataloader_in_order=True,
             dataloader_persistent_workers=False, remove_unused_columns=True)
-    | inert("training runs in one process", """ddp_find_unused_parameters ddp_bucket_cap_mb
-            ddp_broadcast_buffers ddp_static_graph ddp_backend""", ddp_timeout=1800, local_rank=-1,
-            average_tokens_across_devices=True, log_on_each_node=True, save_on_each_node=False,
+    | inert("Burnish shares out the work itself, and the first rank logs",
+            "ddp_find_unused_parameters ddp_broadcast_buffers ddp_static_graph fsdp_config",
+            local_rank=-1, average_tokens_across_devices=True, log_on_each_node=True,
             log_level_replica="warning", eval_use_gather_object=False)
+    | inert("all machines write one checkpoint, to a shared folder", save_on_each_node=False)
     | inert("evaluation keeps no logits, and computes as training does", prediction_loss_only=False,
             eval_do_concat_batches=True, batch_eval_metrics=False, include_for_metrics=[],
             bf16_full_eval=False, fp16_full_eval=False)
@@ -57,10 +58,8 @@ TRAINING = (
             hub_always_push=False)
     | refuse("no optimizer here takes it", "optim_target_modules")
     | refuse("a resumed run always continues its data", ignore_data_skip=False)
-    | refuse("training runs in one process",
-             "accelerator_config parallelism_config fsdp fsdp_config", num_processes=1,
-             zero_stage=0, tensor_parallel_size=1, pipeline_parallel_size=1, expert_parallel_size=1,
-             context_parallel_size=1)
+    | refuse("the layout comes from zero_stage and the parallel sizes",
+             "accelerator_config parallelism_config")
     | refuse(NOT_YET, "neftune_noise_alpha router_aux_loss_coef", push_to_hub=False,
              label_names=(None, "labels", ["labels"]),
              dataset_kwargs=(None, {"skip_prepare_dataset": False}))
@@ -87,7 +86,7 @@ GRPO = (
             vllm_gpu_memory_utilization=0.3, vllm_tensor_parallel_size=1,
             vllm_importance_sampling_correction=True, vllm_importance_sampling_mode="sequence_mask",
             vllm_importance_sampling_clip_max=3.0, use_transformers_continuous_batching=False,
-            use_transformers_paged=False, ds3_gather_for_generation=True)
+            use_transformers_paged=False)
     | inert("the head computes in the type that bf16 picks", cast_lm_head_to_fp32=False)
     | inert("samples go to completions.jsonl only, as text", "log_completions_hub_repo",
             log_multimodal=True)
@@ -104,10 +103,10 @@ GKD = METHOD | inert(
 
 SCRIPT = (
     inert(KERNELS, "attn_implementation")
-    | inert("training runs in one process", ignore_bias_buffers=False)
+    | inert("models here have no buffers", ignore_bias_buffers=False)
     | inert("weights are not quantized", "bnb_4bit_quant_storage", bnb_4bit_quant_type="nf4",
             use_bnb_nested_quant=False)
-    | refuse(NOT_YET, "accelerate_config", load_in_8bit=False, load_in_4bit=False)
+    | refuse(NOT_YET, load_in_8bit=False, load_in_4bit=False)
     | refuse("environment variables are set in the shell", "env")
 )
 

@@ -11,6 +11,7 @@ from burnish.errors import InputError
 from burnish.options import tables
 from burnish.options.base import Inert, Options, option
 from burnish.options.data import DataOptions
+from burnish.options.parallel import ParallelOptions
 
 Interval = Literal["no", "steps", "epoch"]
 SaveInterval = Literal["no", "steps", "epoch", "best"]
@@ -97,7 +98,7 @@ class LoopOptions(Options):
 
 
 @dataclass(init=False)
-class TrainingConfig(DataOptions, LoopOptions):
+class TrainingConfig(ParallelOptions, DataOptions, LoopOptions):
     """What every training method shares."""
 
     INERT: ClassVar[dict[str, Inert]] = tables.TRAINING
@@ -170,11 +171,11 @@ class TrainingConfig(DataOptions, LoopOptions):
         idle |= self.unless(self.fp8 != "none", "fp8 is none", "fp8_recipe")
         on_disk = self.offload_optimizer == "disk"
         idle |= self.unless(on_disk, "offload_optimizer is not disk", "offload_folder")
-        ranks = (
+        picks = (
             self.changed("load_best", "metric_for_best", "early_stopping_p")
             or self.save_strategy == "best"
         )
-        idle |= self.unless(ranks, "no best checkpoint is asked for", "greater_is_better")
+        idle |= self.unless(picks, "no best checkpoint is asked for", "greater_is_better")
         shuffles = self.train_sampling_strategy != "sequential"
         return idle | self.unless(shuffles, "rows are taken in order", "data_seed")
 
@@ -192,9 +193,12 @@ class TrainingConfig(DataOptions, LoopOptions):
         return notices
 
     @property
-    def rows_needed(self) -> int:
+    def rows_of_a_rank(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps
+
+    def rows_needed(self, batch_ranks: int) -> int:
         """By max_steps updates, with any that are held out. It is negative without max_steps."""
-        rows = self.max_steps * self.per_device_train_batch_size * self.gradient_accumulation_steps
+        rows = self.max_steps * self.rows_of_a_rank * batch_ranks
         held = self.test_split_size or 0
         return rows if rows < 0 else math.ceil(rows / (1 - held) if held < 1 else rows + held)
 

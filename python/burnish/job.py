@@ -1,0 +1,180 @@
+"""Joins this process to the job's other ranks. Transport and rendezvous are torch.distributed's."""
+
+import atexit
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from burnish import console, ranks
+from burnish._native import engine
+from burnish.devices import collective_backend, load_plugin, pick_device
+from burnish.errors import InputError, RunError
+from burnish.launch import STORE_FILE
+from burnish.options.parallel import ParallelOptions
+
+# No transfer gives up on a slow rank. The engine's watch finds a dead one.
+FOREVER = timedelta(days=20)
+
+
+class Job:
+    """One process by itself, until `join`."""
+
+    def __init__(self) -> None:
+        self.place = ranks.Place()
+        self._group: engine.Group | None = None
+        self._backend = ""
+        self._meshes: dict[str, engine.Mesh] = {}
+
+    @property
+    def is_first(self) -> bool:
+        return self.place.rank == 0
+
+    def join(self, args: ParallelOptions, name: str, use_cpu: bool, plugin: str | None) -> str:
+        """Gives this rank's device. The ranks meet at the first call."""
+        place = ranks.place()
+        if place.size == 1 and dist.is_available() and dist.is_initialized():
+            place = ranks.Place(dist.get_rank(), dist.get_world_size())
+        if place.size == 1:
+            return pick_device(name, use_cpu, plugin)
+        device = _own_device(name, use_cpu, plugin, place)
+        if self._group is None:
+            self._meet(args, place, device)
+        return device
+
+    def _meet(self, args: ParallelOptions, place: ranks.Place, device: str) -> None:
+        kind = torch.device(device).type
+        self._backend = "cpu:gloo"
+        if kind != "cpu":
+            self._backend += f",{kind}:{args.ddp_backend or collective_backend(device)}"
+        elif args.ddp_backend not in (None, "gloo"):
+            raise InputError(f"ddp_backend is {args.ddp_backend}, but CPUs use gloo. Leave it out.")
+        console.keep_quiet(place.rank > 0)
+        try:
+            if not dist.is_initialized():
+                store = _store(place, timedelta(seconds=args.ddp_timeout))
+                dist.init_process_group(
+                    self._backend,
+                    store=store,
+                    rank=place.rank,
+                    world_size=place.size,
+                    timeout=FOREVER,
+                )
+                atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            name = self._connect([list(range(place.size))])
+        except (RuntimeError, ValueError) as error:
+            reason = str(error).partition("\n")[0]
+            raise RunError(
+                f"rank {place.rank} could not meet the others: {reason} Check that all have "
+                "started, and MASTER_ADDR, MASTER_PORT and GLOO_SOCKET_IFNAME."
+            ) from error
+        assert name is not None
+        self.place, self._group = place, engine.Group(name)
+        engine.start_watch(name, socket.gethostname(), args.rank_timeout, args.ddp_timeout)
+        atexit.register(engine.leave_job)
+        show = sys.excepthook
+
+        def tell_others(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+            show(kind, error, trace)
+            engine.fail_job(f"{kind.__name__}: {console.printable(str(error))}", 1)
+
+        sys.excepthook = tell_others
+
+    def _connect(self, sets: list[list[int]]) -> str | None:
+        own = None
+        for members in sets:
+            group = dist.new_group(members, FOREVER, self._backend)
+            own = group.group_name if dist.get_rank() in members else own
+        return own
+
+    def layout(self, args: Any) -> engine.Layout:
+        place = self.place if self._group else ranks.place()
+        return engine.Layout(json.dumps(args.for_layout(place.local_size)), place.size)
+
+    def mesh(self, args: Any, device: str) -> engine.Mesh | None:
+        if not self._group:
+            return None
+        key = json.dumps([args.for_layout(self.place.local_size), device])
+        self.exchange("making a trainer", None)
+        if key not in self._meshes:
+            self._meshes[key] = engine.Mesh(self.layout(args), device, self._connect)
+        return self._meshes[key]
+
+    def exchange(self, purpose: str, value: Any) -> list[Any]:
+        """Each rank's value, as JSON carries it."""
+        if not self._group:
+            return [value]
+        return list(map(json.loads, self._group.exchange(purpose, json.dumps(value, default=str))))
+
+    @contextmanager
+    def first_rank_first(self) -> Iterator[None]:
+        """For work that the others then find in a cache."""
+        if not self.is_first:
+            self.exchange("preparing data", None)
+        yield
+        if self.is_first:
+            self.exchange("preparing data", None)
+
+    def failure(self, message: str, status: int) -> str:
+        """Tells the other ranks, and gives what is left for this one to show."""
+        return engine.fail_job(console.printable(message), status) if self._group else message
+
+
+def _own_device(name: str, use_cpu: bool, plugin: str | None, place: ranks.Place) -> str:
+    if plugin:
+        load_plugin(plugin)
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if use_cpu or not found or name not in ("auto", found.type) or found.type == "mps":
+        return pick_device(name, use_cpu, plugin)
+    count = torch.accelerator.device_count()
+    # srun may show each task its own device alone.
+    index = 0 if count == 1 and "WORLD_SIZE" not in os.environ else place.local_rank
+    if index >= count:
+        raise InputError(
+            f"this machine has {count} {found.type} devices, but {place.local_size} ranks. Start "
+            f"{count}, or set device to cpu."
+        )
+    torch.accelerator.set_device_index(index)
+    return pick_device(f"{found.type}:{index}")
+
+
+def _store(place: ranks.Place, timeout: timedelta) -> dist.Store:
+    if path := os.environ.get(STORE_FILE):
+        store: dist.Store = dist.FileStore(path, -1)
+    else:
+        os.environ.setdefault("MASTER_PORT", "29500")
+        # A rank that is slow to start is no fault, however short ddp_timeout is.
+        patience = max(timeout, timedelta(minutes=30))
+        store = next(dist.rendezvous("env://", place.rank, place.size, timeout=patience))[0]
+    store.set_timeout(FOREVER)
+    return dist.PrefixStore(_attempt(store, place), store)
+
+
+def _attempt(store: dist.Store, place: ranks.Place) -> str:
+    """A name for this start of the job, as torchrun's store keeps the keys of earlier ones.
+
+    Machines may disagree on the count of restarts. So each rank leaves a word of its own, and the
+    first rank answers every word that it finds until all ranks have taken the answer.
+    """
+    word = os.urandom(8).hex()
+    if place.rank > 0:
+        store.set(f"burnish/hello/{place.rank}", word)
+        name = store.get(f"burnish/answer/{word}").decode()
+        store.add(f"burnish/met/{name}", 1)
+        return name
+    while store.add(f"burnish/met/{word}", 0) < place.size - 1:
+        for rank in range(1, place.size):
+            store.set(f"burnish/answer/{store.get(f'burnish/hello/{rank}').decode()}", word)
+        time.sleep(0.05)
+    return word
+
+
+job = Job()

@@ -1,0 +1,140 @@
+"""Takes a layout from accelerate's YAML file, or from the variables that its launcher sets."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from burnish import ranks
+from burnish.errors import InputError
+from burnish.options.parallel import FSDP
+
+# TRL's names, and their ZeRO stages.
+NAMED = {"multi_gpu": 0, "zero1": 1, "zero2": 2, "zero3": 3, "fsdp1": 3, "fsdp2": 3}
+_FSDP_NUMBERS = {"1": "full_shard", "2": "shard_grad_op", "3": "no_shard", "4": "hybrid_shard"}
+_FSDP_NUMBERS |= {"5": "hybrid_shard_zero2", "true": "full_shard", "false": "shard_grad_op"}
+_DEEPSPEED = {
+    "zero_stage": "zero_stage",
+    "deepspeed_config_file": "deepspeed",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+    "offload_optimizer_device": "offload_optimizer",
+    "offload_optimizer_nvme_path": "offload_folder",
+}
+_PARALLELISM = {
+    "parallelism_config_tp_size": "tensor_parallel_size",
+    "parallelism_config_cp_size": "context_parallel_size",
+    "parallelism_config_sp_size": "context_parallel_size",
+}
+_OF_EVERY_FILE = ("compute_environment", "machine_rank", "same_network", "main_training_function")
+
+
+def _load(path: str) -> dict[str, Any]:
+    import yaml
+
+    try:
+        config = yaml.safe_load(Path(path).expanduser().read_bytes())
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(
+            f"accelerate_config {path} cannot be read as YAML: {error}. Name a file, or one of "
+            f"single_gpu, {', '.join(NAMED)}."
+        ) from None
+    if not isinstance(config, dict) or "distributed_type" not in config:
+        raise InputError(f"{path} has no distributed_type. Give a file of `accelerate config`.")
+    return config
+
+
+def _fsdp(strategy: Any, path: str) -> str:
+    word = _FSDP_NUMBERS.get(str(strategy).lower(), str(strategy).lower().lstrip("_"))
+    if word not in FSDP:
+        raise InputError(f"{path}: FSDP's strategy is {strategy!r}. Use one of {', '.join(FSDP)}.")
+    return word
+
+
+def _read(path: str) -> tuple[dict[str, Any], list[str]]:
+    """The options, and the keys that ask for something and have no effect."""
+    config = _load(path)
+    blocks = {}
+    for name in ("deepspeed_config", "fsdp_config", "parallelism_config"):
+        if not isinstance(block := config.pop(name, None) or {}, dict):
+            raise InputError(f"{path}: {name} must hold lines of the form `key: value`.")
+        blocks[name] = block
+    deepspeed, fsdp, sizes = blocks.values()
+    kind = str(config.pop("distributed_type") or "NO").upper()  # YAML reads a bare NO as false.
+    options = {"num_processes": config.pop("num_processes", None)}
+    if config.pop("num_machines", 1) != 1 and not ranks.is_launched():
+        raise InputError(f"{path} is for several machines. Start the ranks of each with torchrun.")
+    if (precision := config.pop("mixed_precision", None)) in ("bf16", "fp16"):
+        options[precision] = True
+    elif precision not in (None, False, "no"):
+        raise InputError(f"{path}: mixed_precision is {precision!r}. Use bf16, and the option fp8.")
+    options["use_cpu"] = config.pop("use_cpu", False) or kind == "MULTI_CPU" or None
+    if kind == "DEEPSPEED":
+        options |= {ours: deepspeed.pop(theirs, None) for theirs, ours in _DEEPSPEED.items()}
+        if options["offload_optimizer"] == "nvme":
+            options["offload_optimizer"] = "disk"
+        if options["zero_stage"] is None and not options["deepspeed"]:
+            options["zero_stage"] = 2
+    elif kind == "FSDP":
+        named = [
+            fsdp.pop(f"fsdp_{k}", None) for k in ("sharding_strategy", "reshard_after_forward")
+        ]
+        options["fsdp"] = _fsdp(next((n for n in named if n is not None), True), path)
+        options["gradient_checkpointing"] = fsdp.pop("fsdp_activation_checkpointing", None) or None
+        options["offload_optimizer"] = "cpu" if fsdp.pop("fsdp_offload_params", None) else None
+    elif kind != "NO" and not kind.startswith("MULTI_"):
+        raise InputError(
+            f"{path}: distributed_type is {kind}. Use NO, MULTI_GPU, MULTI_CPU, DEEPSPEED or FSDP."
+        )
+    options |= {ours: n for key, ours in _PARALLELISM.items() if (n := sizes.pop(key, 1)) != 1}
+    shards = sizes.pop("parallelism_config_dp_shard_size", None)
+    if sizes.pop("parallelism_config_dp_replicate_size", 1) != 1 and isinstance(shards, int):
+        options["zero_shard_size"] = shards * options.get("context_parallel_size", 1)
+    left = config | deepspeed | fsdp | sizes
+    return options, [
+        str(key)
+        for key, value in left.items()
+        if value and value not in ("no", "none") and key not in _OF_EVERY_FILE
+    ]
+
+
+def _from_launcher() -> dict[str, Any]:
+    def variable(name: str) -> str | None:
+        return os.environ.get(name, "").lower() or None
+
+    if variable("ACCELERATE_USE_DEEPSPEED") == "true":
+        file = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+        stage = variable("ACCELERATE_DEEPSPEED_ZERO_STAGE")
+        return {"zero_stage": stage} if file == "none" else {"deepspeed": file}
+    if variable("ACCELERATE_USE_FSDP") == "true":
+        named = variable("FSDP_SHARDING_STRATEGY") or variable("FSDP_RESHARD_AFTER_FORWARD")
+        return {"fsdp": _fsdp(named or True, "accelerate's config")}
+    return {}
+
+
+def apply_accelerate(args: Any) -> list[str]:
+    """Sets the options that are not given already, and returns notes on what has no effect."""
+    name, idle = args.accelerate_config, []
+    if name in NAMED:
+        import torch
+
+        options = {
+            "zero_stage": NAMED[name],
+            "num_processes": torch.accelerator.device_count() or 1,
+        }
+    elif name in (None, "single_gpu"):
+        options = _from_launcher()
+    else:
+        options, idle = _read(name)
+    given = set(vars(args))
+    given |= {"bf16", "fp16"} if given & {"bf16", "fp16"} else set()
+    given |= {"fsdp", "zero_stage"} if given & {"fsdp", "zero_stage", "deepspeed"} else set()
+    given |= {"use_cpu"} if "device" in given else set()
+    given |= {"num_processes"} if ranks.is_launched() else set()
+    for option, value in options.items():
+        try:
+            if value not in (None, "auto") and option not in given:
+                setattr(args, option, value)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
+    args.settle()
+    return [f"no effect from {', '.join(idle)} in {name}: Burnish has its own way."] * bool(idle)

@@ -1,0 +1,99 @@
+"""Work that gives the same result in one process and on each rank of a job."""
+
+import json
+import math
+import random
+
+import burnish
+from burnish._native import engine
+from burnish.job import job
+from burnish.options.training import SFTConfig
+
+ROWS_AN_UPDATE = 12
+AXES = {
+    "t": "tensor_parallel_size",
+    "p": "pipeline_parallel_size",
+    "v": "virtual_pipeline_size",
+    "c": "context_parallel_size",
+    "z": "zero_stage",
+    "s": "zero_shard_size",
+}
+
+
+def layout(words):
+    """The ranks and options of a layout such as "d2 t2 z3"."""
+    sizes = {word[0]: int(word[1:]) for word in words.split()}
+    options = {AXES[axis]: size for axis, size in ({"z": 0} | sizes).items() if axis != "d"}
+    # Buckets that end in the middle of rows, and several to a layer.
+    options |= {"ddp_bucket_cap_mb": 0.02}
+    options["per_device_train_batch_size"] = ROWS_AN_UPDATE // sizes.get("d", 1)
+    return math.prod(sizes.get(axis, 1) for axis in "dtpc"), options
+
+
+def _words(rng, most):
+    return " ".join(rng.choices(["red", "sky", "at", "night", "sailor"], k=rng.randint(1, most)))
+
+
+def rows_for(method, count=30):
+    rng, rows = random.Random(0), []
+    for n in range(count):
+        prompt, good, bad = f"{n} {_words(rng, 12)}:", _words(rng, 14), _words(rng, 5)
+        talk = [{"role": "user", "content": prompt}, {"role": "assistant", "content": good}]
+        rows.append(
+            {
+                "SFT": {"prompt": prompt, "completion": good},
+                "Pretrain": {"text": prompt + good},
+                "DPO": {"prompt": prompt, "chosen": good, "rejected": bad},
+                "KTO": {"prompt": prompt, "completion": good, "label": n % 3 > 0},
+                "GRPO": {"prompt": prompt},
+                "GKD": {"messages": talk},
+            }[method]
+        )
+    return rows
+
+
+def even_ids(completion_ids, log_metric, **_):
+    log_metric("calls", 1)
+    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def make(method, model, out, lora=None, rows=None, trainer=None, **options):
+    own = {
+        "GRPO": {"num_generations": 3, "max_completion_length": 9, "beta": 0.1},
+        "GKD": {"max_new_tokens": 7},
+        "Pretrain": {"max_length": 48},
+    }.get(method, {})
+    usual = {"bf16": False, "learning_rate": 1e-3, "logging_steps": 1, "max_steps": 3}
+    usual |= {"per_device_train_batch_size": ROWS_AN_UPDATE, "micro_batch_tokens": 150}
+    args = getattr(burnish, f"{method}Config")(out, **usual | own | options)
+    given = {"train_dataset": rows or rows_for(method), "args": args, **(trainer or {})}
+    if args.eval_strategy != "no":
+        given["eval_dataset"] = rows_for(method, 37)[30:]
+    if lora is not None:
+        settings = {"r": 3, "target_modules": "all-linear", "lora_dropout": 0.1} | lora
+        given["peft_config"] = burnish.LoraConfig(**settings)
+    if method == "GRPO":
+        given.setdefault("reward_funcs", even_ids)
+    return getattr(burnish, f"{method}Trainer")(model, **given)
+
+
+def arrays(tensors):
+    return {name: tensor.float().numpy() for name, tensor in tensors.items()}
+
+
+def train(method, model, out, **options):
+    """The log, the gradient of all rows at the end, and the weights."""
+    trainer = make(method, model, out, **options)
+    trainer.train()
+    log = [line for line in trainer.state.log_history if "train_loss" not in line]
+    settings = json.dumps({"micro_batch_tokens": 150})
+    if method in ("SFT", "Pretrain"):
+        grads = engine.gradients(trainer.model.native, trainer._train_data, settings)[1]
+    else:
+        grads = {} if method == "GRPO" else trainer._method.gradients(settings)[1]
+    return {"log": log, "grads": arrays(grads), "weights": arrays(trainer.model.state_dict())}
+
+
+def mesh_for(options):
+    args = SFTConfig(**options)
+    return job.mesh(args, job.join(args, "cpu", True, None))
