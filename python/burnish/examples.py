@@ -15,6 +15,7 @@ from burnish.data import EncodeOptions, ReadOptions
 from burnish.data.cache import Cache
 from burnish.data.mixture import Part, as_mixture, portions
 from burnish.data.reading import Reader
+from burnish.data.shapes import check_columns
 from burnish.data.store import Need, Tokenised, tokenised
 from burnish.errors import InputError
 from burnish.lazy_tokenizer import LazyTokenizer
@@ -94,12 +95,9 @@ class Examples:
     def build(self, **changes: Any) -> engine.Dataset:
         options, seed = json.dumps(self.options | changes), self.shuffle_seed
         keys = [(source.key, portion) for _, source, portion in self.sources]
-        cached = self.cache and all(key for key, _ in keys)
-        path = (
-            self.cache.path(".rows", keys, self.mixing, options, seed)
-            if self.cache and cached
-            else None
-        )
+        path = None
+        if self.cache and all(key for key, _ in keys):
+            path = self.cache.path(".rows", keys, self.mixing, options, seed)
         return engine.Dataset.mixed(
             [(source.corpus, portion) for _, source, portion in self.sources],
             self.mixing,
@@ -197,15 +195,25 @@ class Preparer:
         )
         asked = getattr(args, "eval_packing", None)
         self.eval_packing = args.packing if asked is None else asked
+        # Said once, and only to those who have not chosen.
+        self._explains_lines = self.encoding.documents and "text_sample_by" not in vars(args)
 
     def _tokens(
         self, parts: list[Part], need: Need | None = None
     ) -> list[tuple[str, Tokenised, float]]:
         """A source of several Megatron files shares its weight among them by their sizes."""
         readers = [Reader(part.split, self.reading) for part in parts]  # All are found first.
+        for reader in () if self.encoding.formatting_func else readers:
+            check_columns(reader.how.columns, reader.how.text_field)
         sources = []
         for part, reader in zip(parts, readers, strict=True):
             files = tokenised(reader, self.tokenizer, self.encoding, self.cache, need)
+            if self._explains_lines and (path := reader.plain_text_file()):
+                self._explains_lines = False
+                files[0].notices.append(
+                    f"each line of a text file, such as {path}, is a document of its own. For "
+                    "running text, set text_sample_by to paragraph or document."
+                )
             sizes = [
                 f.corpus.tokens if self.args.mix_unit == "tokens" else len(f.corpus) for f in files
             ]
@@ -235,10 +243,8 @@ class Preparer:
             splits = packing and self.args.packing_strategy != "bfd"
             need = Need(args.rows_needed(batch_ranks), limit, packing and limit > 0, splits)
         sources = self._tokens(parts, need)
-        sizes, weights = (
-            [len(s.corpus) for _, s, _ in sources],
-            [weight for _, _, weight in sources],
-        )
+        sizes = [len(s.corpus) for _, s, _ in sources]
+        weights = [weight for _, _, weight in sources]
         seed = order_seed(args)
         kept, held = portions(sizes, weights, args.test_split_size, seed)
         train = Examples(

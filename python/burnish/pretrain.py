@@ -20,6 +20,12 @@ from burnish.trainer import find_source
 _WEIGHTS = ("*.safetensors*", "*model*.bin*", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.pdparams")
 
 
+def _with_a_size(text: str) -> str:
+    """A config that can be checked before the tokenizer, and so vocab_size, is known."""
+    config = json.loads(text)
+    return json.dumps(config | {"vocab_size": 1}) if config.get("vocab_size") is None else text
+
+
 def find_start(
     model: Any, args: PretrainConfig, revision: str | None, weights: bool = True
 ) -> Source:
@@ -53,11 +59,8 @@ def find_start(
         raise InputError(f"{source.folder} has no config.json. Write one, or copy a model's.")
     config |= args.config_overrides or {}
     text = json.dumps(config, default=str)
-    known = {
-        *engine.limits_of(text)["fields"],
-        *source.config,
-        "initializer_range",
-    }  # A bad config is refused here.
+    fields = engine.limits_of(_with_a_size(text))["fields"]  # A bad config is refused here.
+    known = {*fields, *source.config, "initializer_range"}
     if stray := sorted((args.config_overrides or {}).keys() - known):
         raise unknown(stray[0], known)
     return replace(source, adapter=None, fresh=text, seed=args.seed)
@@ -80,7 +83,11 @@ class PretrainTrainer(SFTTrainer):
     args: PretrainConfig
 
     def _find(self, model: Any, revision: str | None) -> Source:
-        return find_start(model, self.args, revision)
+        source = find_start(model, self.args, revision)
+        self._is_sized = source.config.get("vocab_size") is not None
+        if source.fresh and not isinstance(model, AutoModelForCausalLM):
+            return replace(source, fresh=_with_a_size(source.fresh))
+        return source
 
     def _find_tokenizer(self) -> Source:
         return find_tokenizer(self._source, self.args)
@@ -98,7 +105,9 @@ class PretrainTrainer(SFTTrainer):
     def _fitted(self, config: dict[str, Any]) -> dict[str, Any]:
         """A new model's config, with the tokenizer's size and special tokens."""
         size, tokenizer = engine.limits_of(json.dumps(config))["vocab_size"], self._tokenizer
-        if self._most_id < tokenizer.size > size and (
+        if not self._is_sized:
+            config["vocab_size"] = tokenizer.size
+        elif self._most_id < tokenizer.size > size and (
             self._most_id >= size or self._vocabulary_for(size) > size
         ):
             note(f"vocab_size was raised from {size:,} to the tokenizer's {tokenizer.size:,}.")

@@ -551,3 +551,88 @@ def test_a_pipe_is_read_once(tmp_path):
     writer.start()
     assert read_rows(tmp_path / "pipe").rows == [{"text": "a"}] * 2
     writer.join()
+
+
+def test_a_folder_names_the_files_that_it_leaves_out_of_training(tmp_path):
+    for folder in ("more", "test", ".git"):
+        (tmp_path / folder).mkdir()
+    for name in ("emma.txt", "the-test-of-time.txt", "more/persuasion.txt", ".git/a.txt"):
+        saved(tmp_path, name, name)
+    found = read_rows(tmp_path)
+    assert found.rows == [{"text": "emma.txt"}]
+    other, deeper = found.notices
+    assert other.startswith("1 file(s) are named for another split") and "of-time" in other
+    assert deeper.startswith("1 file(s) are in other subfolders") and "persuasion" in deeper
+
+
+@pytest.mark.parametrize(
+    ("split", "message"),
+    [
+        (Split("a.jsonl", "train[:1]"), "is a slice"),
+        (Split(".", "train[:10%]"), "is a slice"),
+        (Split("json", "train[:1]", data_files="a.jsonl"), "is a slice"),
+        (Split("json", data_files=3), "Give a path or a list"),
+        (Split("json", data_files={"train": []}), "Give a path or a list"),
+        (Split("a.jsonl", data_files="b.jsonl"), "Drop data_files"),
+    ],
+)
+def test_a_part_of_local_data_that_cannot_be_picked_is_refused(
+    tmp_path, monkeypatch, split, message
+):
+    saved(tmp_path, "a.jsonl", jsonl([{"text": "a"}] * 2))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        split.read()
+
+
+@pytest.mark.parametrize("page", ["utf-16", "utf-32", "idna"])
+def test_an_encoding_that_cannot_read_the_file_is_named(tmp_path, page):
+    with pytest.raises(InputError, match=f"cannot be read as {page}"):
+        read_rows(saved(tmp_path, "a.csv", "text\nabcdef\n"), how=ReadOptions(page))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('```json\n{"text": "a"}\n```', "Markdown fence"),
+        ('// mine\n{"text": "a"}', "comments are not allowed"),
+        ('{"text": "a", }', "a comma comes before the closing }"),
+        ('[{"text": "a"},\n]', "a comma comes before the closing ]"),
+        ("{'text': 'a'}", "double quotes"),
+    ],
+)
+def test_slips_in_json_are_named(tmp_path, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read_rows(saved(tmp_path, "a.json", content))
+
+
+def test_a_mapped_question_wins_over_a_text_column(qwen):
+    def ids(row, **columns):
+        rows = read_rows([row], how=ReadOptions(columns=columns))
+        return encode(rows, qwen, EncodeOptions()).tokens.tolist()
+
+    row = {"question": "Why?", "output": "So.", "text": "other"}
+    assert ids(row, instruction="question") == ids({"instruction": "Why?", "output": "So."})
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("context", "input"), ("system_prompt", "system")])
+def test_a_column_beside_alpacas_is_named_until_it_is_mapped(qwen, theirs, ours):
+    def notices(**columns):
+        row = {"instruction": "Who?", theirs: "Emma wrote.", "response": "Emma"}
+        rows = read_rows([row], how=ReadOptions(columns=columns))
+        return encode(rows, qwen, EncodeOptions()).notices
+
+    assert f"{ours}={theirs}" in notices()[0] and not notices(**{ours: theirs})
+
+
+def test_a_system_column_beside_plain_strings_is_named(qwen):
+    rows = read_rows([{"system": "Be brief.", "prompt": "Colour:", "completion": " red"}])
+    assert "'system' is not used" in encode(rows, qwen, EncodeOptions()).notices[0]
+
+
+def test_a_call_of_its_own_keeps_its_flag(qwen):
+    call = {"role": "function_call", "content": '{"name": "wrong", "arguments": {}}', "weight": 0}
+    rows = read_rows([{"messages": [user("Go"), reply("Looking"), call]}])
+    labels = encode(rows, qwen, EncodeOptions(assistant_only_loss=True)).labels
+    said = qwen.decode(labels[labels != -100].tolist())
+    assert "Looking" in said and "wrong" not in said

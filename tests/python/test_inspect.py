@@ -116,3 +116,8 @@ def test_a_histogram_has_few_bars_and_every_row(seed):
     }
     bars = histogram(lengths)
     assert len(bars) <= 22 and sum(bar["rows"] for bar in bars) == sum(lengths.values())
+
+
+def test_a_mapping_to_a_name_that_nothing_reads_is_refused(burnish):
+    _, err = burnish("inspect", *DATA, "--dataset_columns=mesages=chat", status=2)
+    assert "the nearest is 'messages'" in err

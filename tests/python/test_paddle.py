@@ -155,3 +155,19 @@ def test_changes_win_and_stay_as_typed(config):
 def test_what_cannot_be_honoured_is_refused(config, changes, message):
     with pytest.raises(InputError, match=message):
         parse(["train", config(**changes)])
+
+
+def test_burnishs_own_sources_keep_their_mixing_and_evaluation(config):
+    theirs = dict.fromkeys(["train_dataset_path", "train_dataset_prob", "eval_dataset_path"])
+    file = config(**theirs, do_eval=None, datasets=["one", "two"], mix_strategy="interleave_under")
+    options = parse(["train", file])[1]
+    assert (options.mix_strategy, options.eval_strategy) == ("interleave_under", "steps")
+
+
+@pytest.mark.parametrize(
+    ("missing", "idle"),
+    [("evaluation_strategy", "eval_dataset_path"), ("eval_dataset_path", "evaluation_strategy")],
+)
+def test_half_a_request_to_evaluate_is_named(config, burnish, missing, idle):
+    _, err = burnish("train", config(do_eval=None, **{missing: None}))
+    assert f"no effect from {idle}:" in err

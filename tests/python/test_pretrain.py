@@ -43,9 +43,8 @@ def test_initial_weights_have_the_distributions_of_transformers(family):
     )
     ours = AutoModelForCausalLM.from_config(fields, seed=1).state_dict()
     for name, wanted in theirs.named_parameters():
-        error = (
-            6 * wanted.std().item() / wanted.numel() ** 0.5
-        )  # of a mean, and about of a deviation
+        # The error of a mean, and about that of a deviation.
+        error = 6 * wanted.std().item() / wanted.numel() ** 0.5
         assert ours[name].mean().item() == pytest.approx(wanted.mean().item(), abs=error), name
         assert ours[name].std().item() == pytest.approx(wanted.std().item(), abs=error), name
         assert wanted.ndim == 1 or torch.equal(ours[name].any(1), wanted.any(1)), name
@@ -157,6 +156,28 @@ def test_the_command_starts_from_a_config_or_from_weights_and_resumes(here, burn
 )
 def test_a_start_that_cannot_work_is_refused(here, burnish, words, message):
     assert message in burnish(*RUN, "--model_name_or_path", *words.split(), status=2)[1]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_config_with_no_vocab_size_takes_the_tokenizers(here, burnish, family):
+    config = {key: value for key, value in tiny.MODELS[family].items() if key != "vocab_size"}
+    (here / "small.json").write_text(json.dumps(config))
+    words = ["--model_name_or_path=small.json", "--tokenizer_name_or_path=model"]
+    burnish(*RUN, *words)
+    assert oracle.reference("out").config.vocab_size == len(tiny.tokenizer())
+    burnish("inspect", "--method=pretrain", "--dataset_name=a.txt", *words)
+
+
+def test_a_run_says_once_that_each_line_is_a_document(here, burnish):
+    def times_said(*words):
+        words = [*RUN, "--model_name_or_path=model", "--overwrite_output_dir", *words]
+        return burnish(*words)[1].count("is a document of its own")
+
+    shutil.copy("a.txt", "b.txt")
+    (here / "rows.txt").write_text("\n".join(map(json.dumps, ROWS)))
+    assert times_said("--eval_dataset_name=b.txt", "--eval_strategy=epoch") == 1
+    assert times_said() == 1  # from the cache
+    assert times_said("--text_sample_by=line") == times_said("--dataset_name=rows.txt") == 0
 
 
 def test_paddleformers_pretraining_rows_are_plain_text(here):

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     Pair = tuple[NDArray[np.int32], NDArray[np.int32]]
 
 _POLICIES = ("warn", "error", "escape", "allow")
+# Columns that sets such as Dolly have beside Alpaca's, and what they would be there.
+_ALPACA_EXTRAS = {"context": "input", "system_prompt": "system"}
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,10 @@ def encode(rows: Rows, tokenizer: Any, options: EncodeOptions) -> Encoded:
         encoder.stop_token_ids,
         encoder.total,
     )
+
+
+def _is_in_a_turn(value: Any, messages: list[dict[str, str]]) -> bool:
+    return any(str(value) in turn["content"] for turn in messages[:-1])
 
 
 def _up_to_a_fault(chunks: Iterable[Rows]) -> Generator[Rows, None, None]:
@@ -208,12 +214,15 @@ class Encoder:
         if self.options.formatting_func and isinstance(given, Mapping) and given:
             return folded(given)
         row = standard(given, name)
-        if (
-            isinstance(parts := row.get(name), list)
-            and parts
-            and all(type(p) is str for p in parts)
-        ):
+        parts = row.get(name)
+        if isinstance(parts, list) and parts and all(type(p) is str for p in parts):
             row[name] = "\n".join(parts)
+        for theirs, ours in _ALPACA_EXTRAS.items() if row.get("is_alpaca") else ():
+            if row.get(theirs) and not _is_in_a_turn(row[theirs], row["messages"]):
+                self.notify(
+                    f"the column {theirs!r} is not used. If the model should read it, add "
+                    f"{ours}={theirs} to dataset_columns."
+                )
         turns = row.get("messages")
         if self.options.documents and isinstance(turns, list) and len(turns) == 1:
             (turn,) = chat_of(row, "messages", self.notify, self.renderer.is_own).messages
@@ -284,6 +293,8 @@ class Encoder:
             name = self.options.dataset_text_field
             body = string_of(row[name], repr(name))
         else:
+            if row.get("system"):
+                self.notify("the column 'system' is not used. Put its text in the prompt.")
             prompt = self.screened(string_of(row["prompt"], "'prompt'"))
             body = string_of(row["completion"], "'prompt' is a string, but 'completion'")
         if not (eos := self.tokenizer.eos_token):

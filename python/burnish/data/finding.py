@@ -49,6 +49,7 @@ def find_files(name: str, split: str, config: str | None, notices: list[str]) ->
     try:
         path = Path(name).expanduser()
         if name and path.is_dir():
+            _refuse_a_slice(name, split)
             return _in_folder(path / config if config else path, split, notices)
         if name and (prefix := megatron_prefix(path)):
             files = [Path(f"{prefix}.idx")]
@@ -62,6 +63,8 @@ def find_files(name: str, split: str, config: str | None, notices: list[str]) ->
         if isinstance(error, InputError):
             raise
         raise InputError(f"{name} cannot be read: {error}. Check the path.") from None
+    if files:
+        _refuse_a_slice(name, split)
     if files and config:
         raise InputError(f"{name} is one file and has no configurations. Drop dataset_config.")
     is_file = suffix_of(path) in (*KINDS, ".bin", ".zip", ".xlsx") or path.suffix in PACKED
@@ -70,8 +73,20 @@ def find_files(name: str, split: str, config: str | None, notices: list[str]) ->
     return files or None
 
 
+def _refuse_a_slice(name: str, split: str) -> None:
+    if "[" in split:
+        raise InputError(
+            f"the split {split!r} is a slice, which only a hub data set can give, and {name} is "
+            "local. Hold rows out with test_split_size, or train on fewer with max_steps."
+        )
+
+
 def _has_index(tokens: Path, files: Sequence[Path]) -> bool:
     return tokens.with_suffix(".idx") in files
+
+
+def _is_data(path: Path) -> bool:
+    return suffix_of(path) in KINDS and not _NOT_DATA.match(path.name) and path.is_file()
 
 
 def _in_folder(folder: Path, split: str, notices: list[str]) -> list[Path]:
@@ -102,7 +117,7 @@ def _in_folder(folder: Path, split: str, notices: list[str]) -> list[Path]:
     files = sorted(
         path
         for path in candidates
-        if suffix_of(path) in KINDS and not _NOT_DATA.match(path.name) and path.is_file()
+        if _is_data(path)
         if path == unpacked(path) or unpacked(path) not in candidates  # not a packed copy
     )
     if not files:
@@ -120,9 +135,18 @@ def _in_folder(folder: Path, split: str, notices: list[str]) -> list[Path]:
     for path in chosen if split in _SPLIT_WORDS else []:
         if sum(named_for(path, s) for s in _SPLIT_WORDS) > 1:
             raise InputError(f"{path} is named for two splits. Rename it, or name the file itself.")
+    deeper = {*folder.glob("[!.]*/*"), *(p for s in subfolders for p in (folder / s).glob("*/*"))}
+    others = _SPLIT_WORDS.keys() - {split}
     unread = {
         "are of another kind": [path for path in offered if path not in chosen],
         "are named for no split": unnamed if named and split == "train" else [],
+        # As in a folder of books, one of which has "test" in its title.
+        "are named for another split": [] if named else sorted({*files} - {*unnamed}),
+        "are in other subfolders": [
+            path
+            for path in sorted(deeper - candidates if split == "train" else ())
+            if _is_data(path) and not any(named_for(path, other) for other in others)
+        ],
     }
     for why, paths in unread.items():
         if paths:

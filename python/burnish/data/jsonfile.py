@@ -13,6 +13,11 @@ from burnish.data.values import Written
 from burnish.errors import InputError
 
 _BLANK = re.compile("[ \t\n\ufeff\x1a]*")
+_SLIPS = {
+    "```": "this is a Markdown fence",
+    "'": "text must be in double quotes",
+    **dict.fromkeys(("//", "/*", "#"), "comments are not allowed"),
+}
 _WRAPPERS = ("data", "rows", "examples", "instances", "records", "items")
 
 
@@ -28,6 +33,13 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=Written)
+
+
+def _slip(text: str, at: int) -> str | None:
+    """Names what people write at `at` that JSON does not allow."""
+    if text.startswith(("]", "}"), at) and text[:at].rstrip().endswith(","):
+        return f"a comma comes before the closing {text[at]}"
+    return next((what for start, what in _SLIPS.items() if text.startswith(start, at)), None)
 
 
 def _fault(error: Exception, column: int | None = None) -> RowError:
@@ -73,6 +85,8 @@ class _Document:
     def stop(self, error: Exception, at: int) -> _Stop:
         newline = self.text.rfind("\n", 0, at)
         column = at - newline + self.cut * (newline < 0)
+        if isinstance(error, json.JSONDecodeError) and error.msg.startswith("Expecting"):
+            error.msg = _slip(self.text, at) or error.msg
         fault = error if isinstance(error, RowError) else _fault(error, column)
         return _Stop(self.line + self.text.count("\n", self.at, at), fault)
 

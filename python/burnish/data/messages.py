@@ -131,16 +131,11 @@ def messages_of(
     for i, given in enumerate(turns):
         message = _message(given, f"{column}[{i}]", messages, notify, is_own)
         was_call = "tool_calls" in message and "tool_calls" not in given and not message["content"]
-        if (
-            was_call
-            and "function_call" not in given
-            and messages
-            and messages[-1]["role"] == "assistant"
-        ):
-            messages[-1]["tool_calls"] = [
-                *messages[-1].get("tool_calls", []),
-                *message["tool_calls"],
-            ]
+        last = messages[-1] if messages else {}
+        joins = was_call and "function_call" not in given and last.get("role") == "assistant"
+        # One message has one flag.
+        if joins and all(last.get(key) == message.get(key) for key in _FLAGS):
+            last["tool_calls"] = [*last.get("tool_calls", []), *message["tool_calls"]]
         else:
             messages.append(message)
     return messages
@@ -157,9 +152,8 @@ def _read_flags(chat: Chat, labels: Any) -> None:
     """Takes each message's flag off it. A row's list has one for each reply or each message."""
     for i, message in enumerate(chat.messages):
         for key in _FLAGS if len(message) > 2 else ():
-            if key in message and flag_of(message.pop(key), f"the {key!r} of message {i}") == (
-                key == "masked"
-            ):
+            off, name = key == "masked", f"the {key!r} of message {i}"
+            if key in message and flag_of(message.pop(key), name) == off:
                 chat.untrained.add(i)
     if not isinstance(labels, list | tuple):
         return
@@ -168,9 +162,8 @@ def _read_flags(chat: Chat, labels: Any) -> None:
         raise RowError(
             f"'label' has {len(labels)} values for {len(replies)} replies. Give one for each."
         )
-    for i, label in zip(
-        replies if len(labels) == len(replies) else range(len(labels)), labels, strict=True
-    ):
+    flagged = replies if len(labels) == len(replies) else range(len(labels))
+    for i, label in zip(flagged, labels, strict=True):
         if not flag_of(label, "a value of 'label'"):
             chat.untrained.add(i)
 

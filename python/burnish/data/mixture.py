@@ -178,9 +178,8 @@ def portions(
     for size, weight in zip(sizes, weights, strict=True):
         count = math.ceil(size * (held_out or 0) - 1e-9)
         if held_out and held_out >= 1:
-            count = int(held_out) * (before + size) // sum(sizes) - int(held_out) * before // sum(
-                sizes
-            )
+            rows, total = int(held_out), sum(sizes)
+            count = rows * (before + size) // total - rows * before // total
         if count >= size > 0:
             raise InputError(
                 f"test_split_size leaves none of a source's {size:,} rows to train on. Lower it."

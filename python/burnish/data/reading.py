@@ -148,9 +148,13 @@ class Reader:
                     raise MissingSplit(f"data_files has no split {split.split!r}. Add it.")
                 given = given[split.split]
             base = Path("." if is_builder else self.name, split.data_dir or ".").expanduser()
-            names = [given] if isinstance(given, str | os.PathLike) else given
+            names = list(given) if isinstance(given, list | tuple) else [given]
+            if not names or not all(isinstance(name, str | os.PathLike) for name in names):
+                raise InputError(f"data_files is {given!r:.80}. Give a path or a list of paths.")
             names = [str(base / Path(name).expanduser()) for name in names]
             self.name = ", ".join(names)
+        elif (split.data_files or split.data_dir) and Path(self.name).expanduser().is_file():
+            raise InputError(f"{self.name} is one file. Drop data_files and data_dir.")
         for name in names:
             if (paths := find_files(name, split.split, split.config, self.notices)) is None:
                 if is_local:
@@ -163,6 +167,15 @@ class Reader:
     @property
     def is_stream(self) -> bool:
         return self.split.streaming or not (self.paths or isinstance(self.object, Sized))
+
+    def plain_text_file(self) -> Path | None:
+        """The first file that is read as plain text."""
+        for path in self.paths:
+            if KINDS.get(suffix_of(path)) == "text" and path.is_file():
+                file = File(path, str(path), self.how.encoding, self.how.max_row_size)
+                if not jsonfile.starts_with_row(file):
+                    return path
+        return None
 
     def note_early_end(self, rows: int) -> None:
         self.notices.append(

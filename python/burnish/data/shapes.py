@@ -3,11 +3,13 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
 from burnish.data.faults import RowError, brief
 from burnish.data.values import Cells, flag_of, is_number, parsed, string_of
+from burnish.errors import InputError
 
 Row = Mapping[str, Any]
 Turns = list[Any]
@@ -24,6 +26,8 @@ _OTHERS = (
 COLUMNS = frozenset([*_ARRAYS, *_TEXT_OR_MESSAGES, *_OTHERS])
 # Each of these is trained in preference to other columns.
 _LEADING = ("input_ids", "messages", "conversations", "text", "completion")
+# A mapping that names one of these chooses the shape.
+_CHOOSING = (*_LEADING, "instruction", "query", "src", "output", "tgt", "response")
 
 
 @lru_cache(256)
@@ -53,11 +57,28 @@ def names_in(row: Row) -> str:
     return ", ".join(brief(key) + " (null)" * (row[key] is None) for key in list(row)[:20])
 
 
+def _is_reversed(columns: Mapping[str, str]) -> bool:
+    """As `rename_columns` has it."""
+    return all(given in COLUMNS and name not in COLUMNS for name, given in columns.items())
+
+
+def check_columns(columns: Mapping[str, str], text_field: str) -> None:
+    """Refuses a mapping to a name that no shape reads."""
+    known = {*COLUMNS, text_field.lower()}
+    for name in () if _is_reversed(columns) else columns:
+        if name.strip().lower() not in known:
+            nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise InputError(
+                f"dataset_columns has the key {name!r}, which no shape reads. Each key is "
+                f"Burnish's name for a column, and the nearest is {nearest!r}."
+            )
+
+
 def mapped(row: Row, columns: Mapping[str, str], keep: Collection[str] | None = None) -> Row:
     """The row with `columns` under their names here, and with `keep`, nothing else."""
     columns = {name: name for name in keep or ()} | dict(columns)
-    if all(given in COLUMNS and name not in COLUMNS for name, given in columns.items()):
-        columns = {given: name for name, given in columns.items()}  # as `rename_columns` has it
+    if _is_reversed(columns):
+        columns = {given: name for name, given in columns.items()}
     found = folded(row, frozenset(columns.values()))
     for name, given in columns.items():
         if given not in found and name not in ("input", "system", "history", "tools"):
@@ -67,7 +88,7 @@ def mapped(row: Row, columns: Mapping[str, str], keep: Collection[str] | None = 
             )
     result = Cells() if isinstance(row, Cells) else {}
     if keep is None:
-        rivals = _LEADING if columns.keys() & {*_LEADING, "output", "tgt", "response"} else ()
+        rivals = _LEADING if columns.keys() & {*_CHOOSING} else ()
         result |= {key: value for key, value in row.items() if str(key).lower() not in rivals}
     result |= {name: found.get(given) for name, given in columns.items()}
     return result
@@ -114,11 +135,8 @@ def _erniekit(row: Row) -> dict[str, Any]:
     turns, flags = _system(row), None if is_pair else row.get("label")
     if flags is not None and len(flags := _listed(flags)) != len(said):
         raise RowError(f"'label' has {len(flags)} values for {len(said)} turns. Give one for each.")
-    if (
-        row.get("is_system") not in (None, "")
-        and flag_of(row["is_system"], "'is_system'")
-        and not turns
-    ):
+    leads = row.get("is_system") not in (None, "") and flag_of(row["is_system"], "'is_system'")
+    if leads and not turns:
         turns = [_turn("system", asked[0], "the first of 'src'")]
         asked, said, flags = asked[1:], said[1:], flags and flags[1:]
     texts = [text for pair in zip(asked, said, strict=False) for text in pair]
@@ -170,15 +188,13 @@ def _read_cells(row: dict[str, Any]) -> None:
         lists = {name: parsed(row[name], repr(name)) for name in chats}
         if all("role" in str(row[n]).lower() or "from" in str(row[n]).lower() for n in chats):
             row |= lists
-    for name in (
-        ("src", "tgt", "response", "label") if row.get("src") or row.get("messages") else ()
-    ):
-        if str(row.get(name)).lstrip().startswith(("[[", '["', "[0", "[1", "[t", "[f", "[]")):
+    has_turns = row.get("src") or row.get("messages")
+    for name in ("src", "tgt", "response", "label") if has_turns else ():
+        text = str(row.get(name)).strip()
+        if text.startswith(("[[", '["', "[0", "[1", "[t", "[f", "[]")):
             with suppress(RowError):
                 row[name] = parsed(row[name], name)
-        elif (
-            str(row.get(name)).lstrip().startswith(("['", "[['")) and row[name].rstrip()[-1] == "]"
-        ):
+        elif text.startswith(("['", "[['")) and text.endswith("]"):
             raise RowError(f"{name!r} is a list as Python prints it. Write it as JSON.")
     for name in ("label", "kto_tag", "system"):
         if isinstance(cell := row.get(name), str):

@@ -82,7 +82,13 @@ class File:
         """With every line end as a newline, and UNDECODED where the bytes are not text."""
         codec = self.codec()
         with self.binary() as stream:
-            yield io.TextIOWrapper(stream, codec, "burnish")
+            try:
+                yield io.TextIOWrapper(stream, codec, "burnish")
+            except UnicodeError as error:
+                raise InputError(
+                    f"{self.name} cannot be read as {codec} ({error}). Leave dataset_encoding out "
+                    "for Unicode, which is recognised, or name the file's code page."
+                ) from None
 
     def head(self) -> str:
         with self.text() as text:

@@ -61,6 +61,7 @@ REFUSED = """lora_plus_scale loraga do_qat weight_quantize_algo freeze_config cu
     num_nextn_predict_layers mtp_num_layers train_mtp_only mtp_distillation_loss skip_data_intervals
     reference_free offset_alpha normalize_logps ignore_eos_token eval_with_do_generation"""
 # fmt: on
+HOLDS_OUT = {"eval_dataset_name", "eval_datasets", "test_split_size"}
 OFF = ("none", "false", "0", "0.0", "", "[]", "null")
 VALUES: dict[str, dict[str, Any]] = {
     "optim": {"adamw": "adamw_torch", "adamw_custom": "adamw_torch"},
@@ -153,10 +154,8 @@ class Translation:
                 self.idle("eval_dataset_path is given", "split")
             paths, weights = self._megatron(holds_out=not held_out)
         else:
-            weights, paths = (
-                self._list("train_dataset_prob", float),
-                self._list("train_dataset_path"),
-            )
+            weights = self._list("train_dataset_prob", float)
+            paths = self._list("train_dataset_path")
             self.idle("dataset_type is not pretrain", "input_dir", "split")
         if weights and len(weights) != len(paths):
             raise self.error(
@@ -164,7 +163,9 @@ class Translation:
             )
         if interleaves := kind == "pretrain" and weights:
             self.idle("input_dir's sources are interleaved by their weights", "mix_strategy")
-        strategy = "all_exhausted" if interleaves else self.take("mix_strategy", str) or "concat"
+        # With Burnish's own `datasets`, mix_strategy passes as it is.
+        read = self.take if paths else self.peek
+        strategy = "all_exhausted" if interleaves else read("mix_strategy", str) or "concat"
         if paths:
             shares = [{"weight": weight} for weight in weights] or [{}] * len(paths)
             self.set(
@@ -177,18 +178,15 @@ class Translation:
             self.idle("mix_strategy is not random", "num_samples_each_epoch")
 
         cadence = self.take("evaluation_strategy", Any) or self.take("eval_strategy", Any)
-        has_data = (
-            held_out
-            or "test_split_size" in self.options
-            or self.rest.keys() & {"eval_dataset_name", "eval_datasets", "test_split_size"}
-        )
-        if evaluates is not False and has_data and (evaluates or cadence not in (None, "no")):
-            self.set(
-                eval_strategy="steps" if cadence in (None, "no") else cadence,
-                eval_datasets=held_out or None,
-            )
-        elif evaluates:
-            self.notices.append("no effect from do_eval: there is no eval_dataset_path.")
+        cadence = None if cadence == "no" else cadence
+        asked = evaluates or (evaluates is None and cadence)
+        if asked and (held_out or (self.options | self.rest).keys() & HOLDS_OUT or not paths):
+            self.set(eval_strategy=cadence or "steps", eval_datasets=held_out or None)
+        elif asked:
+            key = "do_eval" if evaluates else "evaluation_strategy"
+            self.notices.append(f"no effect from {key}: there is no eval_dataset_path.")
+        elif held_out and evaluates is None:
+            self.notices.append("no effect from eval_dataset_path: do_eval is not set.")
         if self.take("random_shuffle", bool) is False:
             self.set(train_sampling_strategy="sequential")
         if name := self.take("new_special_tokens_path", str):
@@ -297,9 +295,8 @@ class Translation:
             Path(str(self.peek("output_dir", str))).expanduser().glob("checkpoint-*")
         ):
             self.set(resume_from_checkpoint=True)
-        if (least := self.take("min_lr", float)) and self.peek(
-            "lr_scheduler_type", str
-        ) == "cosine":
+        least = self.take("min_lr", float)
+        if least and self.peek("lr_scheduler_type", str) == "cosine":
             self.rest["lr_scheduler_type"] = ("cosine_with_min_lr", self.place)
             self.set(lr_scheduler_kwargs={"min_lr": least})
         elif least:
