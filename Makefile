@@ -11,7 +11,7 @@ JOBS ?= $(shell n=$$(nproc); echo $$((n < 4 ? n : 4)))
 WERROR ?= OFF
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: build configure-tests demo test test-without-cuda lint format bench bench-kernels gpu-check offline-kit clean
+.PHONY: build configure-tests demo test test-layouts test-without-cuda lint format bench bench-kernels gpu-check offline-kit clean
 
 .venv/ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -36,6 +36,10 @@ test: configure-tests
 	$(BUILD)/burnish_tests --gtest_brief=1
 	$(BIN)/pytest -q
 	$(BIN)/pytest -q tests/device
+
+# Every pair of parallel axes, where `test` takes some.
+test-layouts: build
+	BURNISH_ALL_LAYOUTS=1 $(BIN)/pytest -q tests/python/test_parallel.py tests/python/test_parallel_checkpoints.py
 
 # Links the engine as on a machine with no nvcc, which rebuilds one file, and then puts it back.
 test-without-cuda: configure-tests

@@ -22,7 +22,7 @@ START = {"max_steps": 1, "per_device_train_batch_size": 1, "logging_steps": 1, "
 
 
 def packed(lengths: Any) -> tuple[Any, float]:
-    """Each row's tokens, and the seconds that packing took."""
+    """Each row's tokens, and the seconds that laying them out took."""
     from burnish._native import engine
 
     offsets = np.concatenate([[0], np.cumsum(lengths)])
@@ -41,6 +41,8 @@ def packed(lengths: Any) -> tuple[Any, float]:
 def packing(model: str, rows: list[Row]) -> None:
     from transformers import AutoTokenizer
 
+    from burnish._native import engine
+
     tokenizer = AutoTokenizer.from_pretrained(model)
     lengths = np.array([len(encode(tokenizer, row)[0]) for row in rows])
     fill = packed(lengths)[0] / LENGTH
@@ -49,9 +51,16 @@ def packing(model: str, rows: list[Row]) -> None:
         f"rows under 99%: {np.sort(fill[fill < 0.99]).round(3).tolist()}"
     )
     million = np.random.default_rng(0).choice(lengths, 1_000_000)
-    runs = [packed(million) for _ in range(3)]
-    seconds = statistics.median(seconds for _, seconds in runs)
-    print(f"a million examples: {seconds:.2f} s, {runs[0][0].mean() / LENGTH:.2%} full")
+    runs, alone = [packed(million) for _ in range(3)], []
+    for _ in range(3):
+        started = time.monotonic()
+        engine.packed_rows(million.tolist(), LENGTH)
+        alone.append(time.monotonic() - started)
+    print(
+        f"a million examples: packed in {statistics.median(alone):.2f} s, "
+        f"{runs[0][0].mean() / LENGTH:.2%} full; with both passes over their tokens, "
+        f"{statistics.median(seconds for _, seconds in runs):.2f} s"
+    )
 
 
 def write_rows(path: Path, rows: list[Row], megabytes: int) -> None:

@@ -22,7 +22,6 @@ Job = dict[str, Any]
 
 CONFIG = {
     "model_type": "llama",
-    "vocab_size": 49152,
     "hidden_size": 256,
     "intermediate_size": 704,
     "num_hidden_layers": 8,
@@ -31,7 +30,7 @@ CONFIG = {
     "max_position_embeddings": 1024,
     "tie_word_embeddings": True,
 }
-LENGTH, ROWS, RATE, WARM = 1024, 2, 1e-3, 2
+LENGTH, ROWS, RATE, WARM = 1024, 2, 3e-4, 2
 
 
 def trainer_for(job: Job, model: Any, **options: Any) -> Any:
@@ -143,6 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_inputs(parser)
     parser.add_argument("--curve-steps", type=int, default=41)
+    parser.add_argument("--vocabulary", type=int, help="train a tokenizer of this size on the data")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--settings", nargs="+", help="transformers' own, such as fp32+compile")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
@@ -151,11 +151,19 @@ def main() -> None:
         tools = {"burnish": run_burnish, "transformers": run_transformers}
         print(json.dumps(tools[args.job["tool"]](args.job)))
         return
+    from transformers import AutoTokenizer
+
     with tempfile.TemporaryDirectory() as folder:
         turns = (row["prompt"] + row["completion"] for row in read_rows(args.data))
-        lines = (json.dumps({"text": "\n".join(t["content"] for t in row)}) for row in turns)
-        Path(folder, "text.jsonl").write_text("\n".join(lines), encoding="utf-8")
-        new = trainer_for({"folder": folder}, CONFIG, bf16=False, tokenizer_name_or_path=args.model)
+        texts = ["\n".join(turn["content"] for turn in row) for row in turns]
+        lines = "\n".join(json.dumps({"text": text}) for text in texts)
+        Path(folder, "text.jsonl").write_text(lines, encoding="utf-8")
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        if args.vocabulary:
+            tokenizer = tokenizer.train_new_from_iterator(texts, args.vocabulary)
+        tokenizer.save_pretrained(own := Path(folder, "tokenizer"))
+        config = CONFIG | {"vocab_size": len(tokenizer)}
+        new = trainer_for({"folder": folder}, config, bf16=False, tokenizer_name_or_path=own)
         new.save_model(Path(folder, "start"))
         compare(folder, args)
 

@@ -31,7 +31,8 @@ class Job:
     def __init__(self) -> None:
         self.place = ranks.Place()
         self._group: engine.Group | None = None
-        self._backend = ""
+        self._name = self._backend = ""
+        self._failed = False
         self._meshes: dict[str, engine.Mesh] = {}
 
     @property
@@ -41,8 +42,6 @@ class Job:
     def join(self, args: ParallelOptions, name: str, use_cpu: bool, plugin: str | None) -> str:
         """Gives this rank's device. The ranks meet at the first call."""
         place = ranks.place()
-        if place.size == 1 and dist.is_available() and dist.is_initialized():
-            place = ranks.Place(dist.get_rank(), dist.get_world_size())
         if place.size == 1:
             return pick_device(name, use_cpu, plugin)
         device = _own_device(name, use_cpu, plugin, place)
@@ -68,7 +67,7 @@ class Job:
                     world_size=place.size,
                     timeout=FOREVER,
                 )
-                atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+                atexit.register(self._close)
             name = self._connect([list(range(place.size))])
         except (RuntimeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
@@ -77,16 +76,21 @@ class Job:
                 "started, and MASTER_ADDR, MASTER_PORT and GLOO_SOCKET_IFNAME."
             ) from error
         assert name is not None
-        self.place, self._group = place, engine.Group(name)
+        self.place, self._name, self._group = place, name, engine.Group(name)
         engine.start_watch(name, socket.gethostname(), args.rank_timeout, args.ddp_timeout)
         atexit.register(engine.leave_job)
         show = sys.excepthook
 
         def tell_others(kind: type[BaseException], error: BaseException, trace: Any) -> None:
             show(kind, error, trace)
-            engine.fail_job(f"{kind.__name__}: {console.printable(str(error))}", 1)
+            self.failure(f"{kind.__name__}: {error}", 1)
 
         sys.excepthook = tell_others
+
+    def _close(self) -> None:
+        """After a failure NCCL would wait, perhaps for ever, for transfers that are under way."""
+        if dist.is_initialized() and not (self._failed and self._backend != "cpu:gloo"):
+            dist.destroy_process_group()
 
     def _connect(self, sets: list[list[int]]) -> str | None:
         own = None
@@ -105,7 +109,13 @@ class Job:
         key = json.dumps([args.for_layout(self.place.local_size), device])
         self.exchange("making a trainer", None)
         if key not in self._meshes:
-            self._meshes[key] = engine.Mesh(self.layout(args), device, self._connect)
+            # Its world is this job's own group, so that ranks at different calls still meet.
+            ready = [self._name]
+            self._meshes[key] = engine.Mesh(
+                self.layout(args),
+                device,
+                lambda sets: ready.pop() if ready else self._connect(sets),
+            )
         return self._meshes[key]
 
     def exchange(self, purpose: str, value: Any) -> list[Any]:
@@ -125,6 +135,7 @@ class Job:
 
     def failure(self, message: str, status: int) -> str:
         """Tells the other ranks, and gives what is left for this one to show."""
+        self._failed = True
         return engine.fail_job(console.printable(message), status) if self._group else message
 
 
@@ -137,6 +148,8 @@ def _own_device(name: str, use_cpu: bool, plugin: str | None, place: ranks.Place
     count = torch.accelerator.device_count()
     # srun may show each task its own device alone.
     index = 0 if count == 1 and "WORLD_SIZE" not in os.environ else place.local_rank
+    if dist.is_initialized() and not {"LOCAL_RANK", "SLURM_LOCALID"} & os.environ.keys():
+        index = torch.accelerator.current_device_index()  # The script has chosen.
     if index >= count:
         raise InputError(
             f"this machine has {count} {found.type} devices, but {place.local_size} ranks. Start "

@@ -1,6 +1,8 @@
 """This process's place in a job, as its launcher tells it. Nothing here needs torch."""
 
 import os
+import re
+import sys
 from typing import NamedTuple
 
 from burnish.errors import InputError
@@ -27,15 +29,14 @@ def _number(name: str, default: int | None = None) -> int:
 
 def _slurm_tasks_here() -> int:
     """From a list such as 8(x2),4."""
-    counts = []
-    for entry in os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1").split(","):
-        count, _, repeats = entry.partition("(x")
-        counts += [int(count)] * int(repeats.rstrip(")") or 1)
+    text = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    entries = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    counts = [int(count) for count, repeats in entries for _ in range(int(repeats or 1))] or [1]
     return counts[min(_number("SLURM_NODEID", 0), len(counts) - 1)]
 
 
 def place() -> Place:
-    """torchrun's variables come first. srun's tasks are one job if MASTER_ADDR says where to meet."""
+    """torchrun's variables come first. srun's tasks are one job if MASTER_ADDR is set."""
     if "WORLD_SIZE" in os.environ:
         if (size := _number("WORLD_SIZE")) < 2:
             return Place()
@@ -43,6 +44,9 @@ def place() -> Place:
         return Place(_number("RANK"), size, local_rank, _number("LOCAL_WORLD_SIZE", 1))
     if "MASTER_ADDR" in os.environ and (size := _number("SLURM_STEP_NUM_TASKS", 1)) > 1:
         return Place(_number("SLURM_PROCID"), size, _number("SLURM_LOCALID"), _slurm_tasks_here())
+    dist = sys.modules.get("torch.distributed")  # A script may have joined the ranks itself.
+    if dist and dist.is_available() and dist.is_initialized():
+        return Place(dist.get_rank(), dist.get_world_size())
     return Place()
 
 
@@ -56,4 +60,7 @@ def restarts() -> int:
 
 
 def may_restart() -> bool:
-    return bool(restarts() or _number("TORCHELASTIC_MAX_RESTARTS", 0))
+    """Slurm requeues a batch job unless it is told not to."""
+    return bool(
+        restarts() or _number("TORCHELASTIC_MAX_RESTARTS", 0) or "SLURM_JOB_ID" in os.environ
+    )

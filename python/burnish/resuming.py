@@ -1,5 +1,8 @@
 """What a run must settle about its checkpoints before the engine reads one."""
 
+import json
+import os
+import socket
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,22 +32,34 @@ def setting_in(checkpoint: Path, kind: str, name: str) -> str | None:
     return None
 
 
-def after_restart(args: TrainingConfig, resume: Any) -> Any:
-    """What to resume from. A job that its launcher starts again goes on from its own checkpoints."""
-    restarted = any(job.exchange("looking for a restart", ranks.restarts()))
-    if not (restarted or ranks.may_restart()) or resume in (True, "true", "auto"):
-        return resume
-    if not resume and not args.overwrite_output_dir:
-        return "auto" if checkpoints(args, None) else None
-    # The folder may hold another run's checkpoints, which are older than this job.
-    begun, has_own = Path(args.folder, BEGUN_FILE), False
-    if job.is_first and not (restarted and begun.exists()):
-        begun.parent.mkdir(parents=True, exist_ok=True)
+def _has_own_checkpoints(args: TrainingConfig, starts: list[list[Any]]) -> bool:
+    """Each start is a rank's launcher, its process and its count of restarts.
+
+    torchrun counts no restart when machines come or go, but its own process is then the same.
+    """
+    begun, since, known = Path(args.folder, BEGUN_FILE), None, {}
+    with suppress(InputError, LookupError, TypeError, ValueError):
+        saved = read_json(begun)
+        since, known = float(saved["since"]), dict(saved["launchers"])
+    again = any(count or pid not in known.get(launcher, [pid]) for launcher, pid, count in starts)
+    launchers = {name: [pid for own, pid, _ in starts if own == name] for name, *_ in starts}
+    begun.parent.mkdir(parents=True, exist_ok=True)
+    if since is None or not again:
         begun.touch()
-    elif job.is_first:
-        states = (path / STATE_FILE for path in checkpoints(args, None))
-        has_own = any(s.exists() and s.stat().st_mtime > begun.stat().st_mtime for s in states)
-    return "auto" if job.exchange("looking for a restart", has_own)[0] else resume
+        since = begun.stat().st_mtime  # by the file system's clock
+    begun.write_text(json.dumps({"since": since, "launchers": launchers}), encoding="utf-8")
+    states = (path / STATE_FILE for path in checkpoints(args, None))
+    return again and any(state.exists() and state.stat().st_mtime > since for state in states)
+
+
+def was_restarted(args: TrainingConfig) -> bool:
+    """Whether the launcher has started this job again, after the job wrote a checkpoint."""
+    launcher = f"{socket.gethostname()} {os.getppid()} {os.environ.get('TORCHELASTIC_RUN_ID')}"
+    starts = job.exchange("making a trainer", [launcher, os.getpid(), ranks.restarts()])
+    if not (ranks.may_restart() or any(count for *_, count in starts)):
+        return False
+    has_own = job.is_first and _has_own_checkpoints(args, starts)
+    return bool(job.exchange("looking for a restart", has_own)[0])
 
 
 def batch_ranks(args: TrainingConfig, resume: Any, data_ranks: int) -> int:

@@ -76,12 +76,13 @@ class Samples:
         scores = {}
         if examples[own]:
             scores = self.rewards(self.rows[training], examples[own], texts[own], ids[own], hooks)
-        joined: tuple[Columns, ...] = defaultdict(list), defaultdict(list), self.metrics[training]
-        for theirs in job.exchange("sharing rewards", (scores, extra, metrics)):
-            for whole, part in zip(joined, theirs, strict=True):
+        rewards, extras = defaultdict[str, list[Any]](list), defaultdict[str, list[Any]](list)
+        for first, *theirs in job.exchange("sharing rewards", (own.start, scores, extra, metrics)):
+            for whole, part in zip((rewards, extras, self.metrics[training]), theirs, strict=True):
                 for name, values in part.items():
-                    whole[name] += values
-        return joined[0], joined[1]
+                    gap = first - len(whole[name]) if whole is extras else 0
+                    whole[name] += [None] * gap + values
+        return rewards, extras
 
     def take_metrics(self, training: bool) -> dict[str, float]:
         """The means of what rewards gave to `log_metric` since the last call."""

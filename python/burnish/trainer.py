@@ -117,7 +117,8 @@ class Trainer(ABC):
         self._callbacks = Callbacks(callbacks, args, self.state)
         chosen_trackers(args)
         self._layout = job.layout(args)
-        self._resume = resuming.after_restart(args, args.resume_from_checkpoint)
+        self._restarted = resuming.was_restarted(args)
+        self._resume = "auto" if self._restarted else args.resume_from_checkpoint
         self._batch_ranks = resuming.batch_ranks(args, self._resume, self._layout.data)
         self._layout.check_optimizer(self._options(None))
         engine.learning_rates(self._options(None), 0)  # Checks every range, and computes nothing.
@@ -239,9 +240,8 @@ class Trainer(ABC):
         """Trains, and saves the result in `output_dir`. Raises RunError if a signal stops it."""
         self._check_unchanged()
         args, resume = self.args, resume_from_checkpoint
-        resume = resuming.after_restart(
-            args, args.resume_from_checkpoint if resume is None else resume
-        )
+        resume = args.resume_from_checkpoint if resume is None else resume
+        resume = "auto" if self._restarted else resume
         if resume != self._resume and self.SETTLES_BATCH_LATE:
             self._batch_ranks = resuming.batch_ranks(args, resume, self._layout.data)
         folder, base = Path(args.folder).resolve(), self._source.folder.resolve()

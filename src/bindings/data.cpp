@@ -221,6 +221,12 @@ void bind_data(py::module_& module) {
             return overlap(data.survey(), names_of(data), other.survey(), names_of(other));
           },
           "other"_a);
+  module.def(
+      "packed_rows",
+      [](const std::vector<int64_t>& lengths, int64_t capacity) {
+        return data::pack(lengths, capacity, true).size();
+      },
+      "lengths"_a, "capacity"_a, WithoutGil());
   module.def("mix", mix, "sources"_a, "mixing_json"_a);
 }
 

@@ -71,6 +71,8 @@ class Group {
   [[nodiscard]] bool any(const std::string& purpose, bool value) const {
     return most(purpose, value ? 1 : 0) > 0;
   }
+  /// Only checks that all ranks have come for the same purpose.
+  void meet(const std::string& purpose) const { static_cast<void>(exchange(purpose, "")); }
   /// Gives each rank's result. If any throws, all throw the first such error.
   std::vector<std::string> together(const std::string& purpose,
                                     const std::function<std::string()>& work) const;

@@ -26,10 +26,12 @@ Mesh::Mesh(const Layout& layout, at::Device device, const Connect& connect)
             "Rank 0 has the layout {}, but rank {} has {}. Give all one config.", all[0], rank,
             all[rank]);
   }
-  files = along("the job", layout.ranks, 1);
+  checkpoints = along("the job", layout.ranks, 1);
+  results = along("the job", layout.ranks, 1);
   tensor = along("the tensor axis", layout.tensor, 1);
   context = along("the context axis", layout.context, layout.tensor);
   data = along("the data axis", layout.data(), layout.tensor * layout.context);
+  experts = along("the expert axis", layout.expert, layout.tensor * layout.context);
   shards = along("the shards", layout.shards, layout.tensor);
   repeats = along("the replicas", layout.replicas() / layout.shards, layout.tensor * layout.shards);
   pipeline =

@@ -12,7 +12,7 @@ using Connect = std::function<std::shared_ptr<Link>(const std::vector<std::vecto
 /// A layout's groups, as one rank sees them.
 class Mesh {
  public:
-  /// Every rank must make it, with the same layout.
+  /// Every rank must make it, with the same layout. The first group that it asks for is `world`.
   Mesh(const Layout& layout, at::Device device, const Connect& connect);
   /// That of a process that works alone.
   static const std::shared_ptr<const Mesh>& solo();
@@ -26,7 +26,10 @@ class Mesh {
   // Only the lane uses these two.
   Group shards;
   Group repeats;  // of this rank's shard
-  Group files;    // all ranks again, for the thread that writes
+  Group experts;  // the data-parallel ranks that share a layer's experts
+  // All ranks again, for each of the threads that write.
+  Group checkpoints;
+  Group results;
 
   /// One direction of one step along the pipeline, which is a ring when chunks interleave. Each has
   /// a group of its own, so that no message is queued behind one that goes the other way.

@@ -21,11 +21,14 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-constexpr auto kBeat = 250ms;
+constexpr auto kBeat = 1s;
+constexpr auto kGlance = 50ms;
 /// Long enough to see any live rank's beat, and for a rank that has failed too to end by itself.
-constexpr auto kGrace = 2s;
+constexpr auto kGrace = 3s;
 constexpr const char* kFault = "burnish/fault";
 constexpr std::string_view kMend = "Start the job again with resume_from_checkpoint true.";
+
+std::atomic<int> at_work = 0;
 
 double seconds_since(Clock::time_point then) {
   return std::chrono::duration<double>(Clock::now() - then).count();
@@ -44,6 +47,9 @@ struct Watcher {
   std::atomic<Clock::time_point> last_contact = Clock::now();
   std::mutex beating;
   int64_t beats = 0;
+  int64_t neighbour = (rank + 1) % size;
+  Json seen;  // the neighbour's last beat
+  Clock::time_point seen_at = Clock::now();
 
   static std::string key_of(int64_t rank) { return formatted("burnish/beat/{}", rank); }
 
@@ -101,33 +107,41 @@ struct Watcher {
         options.deadlock_seconds, joined(places, "; "));
   }
 
+  /// Returns the job's failure, if there is one.
+  std::optional<Json> look() {
+    // Time for which this rank or the store stood still is not held against the neighbour.
+    if (seconds_since(last_contact) > options.silence_seconds / 2) seen_at = Clock::now();
+    beat();
+    const Json now = beat_of(neighbour);
+    const auto fault = board->find(kFault);
+    last_contact = Clock::now();
+    if (fault) return Json::parse(*fault);
+    const bool is_spared = now.empty() || (now.value("left", false) && at_work == 0);
+    if (now != std::exchange(seen, now) || is_spared) seen_at = Clock::now();
+    const auto found =
+        seconds_since(seen_at) > options.silence_seconds ? lost(neighbour, now) : deadlock();
+    return found ? std::optional(record(*found, 1)) : std::nullopt;
+  }
+
   void patrol() {
-    int64_t neighbour = (rank + 1) % size;
-    Json seen;
-    for (auto seen_at = Clock::now(); !left; std::this_thread::sleep_for(kBeat)) {
-      // Time for which this rank or the store stood still is not held against the neighbour.
-      if (seconds_since(last_contact) > options.silence_seconds / 2) seen_at = Clock::now();
-      beat();
-      const Json now = beat_of(neighbour);
-      if (now != std::exchange(seen, now) || now.empty()) seen_at = Clock::now();
-      if (now.value("left", false)) neighbour = (neighbour + 1) % size;
-      auto fault = board->find(kFault);
-      last_contact = Clock::now();
-      const auto found =
-          seconds_since(seen_at) > options.silence_seconds ? lost(neighbour, now) : deadlock();
-      if (!fault && !found) continue;
-      const Json first = fault ? Json::parse(*fault) : record(*found, 1);
-      std::this_thread::sleep_for(kGrace);
-      if (!left) end_process(words_for_this_host(first), first.value("status", 1));
+    for (; !left; std::this_thread::sleep_for(kBeat)) {
+      try {
+        if (const auto fault = look()) {
+          std::this_thread::sleep_for(kGrace);
+          if (!left) end_process(words_for_this_host(*fault), fault->value("status", 1));
+        }
+      } catch (const std::exception&) {
+        continue;  // If the store stays away, the other thread acts.
+      }
     }
   }
 
   /// A call to a store whose host is gone may never return, so another thread times them.
   void guard_contact() const {
-    const auto patience = static_cast<int64_t>(options.silence_seconds / 0.25);
     for (int64_t misses = 0; !left; std::this_thread::sleep_for(kBeat)) {
-      misses = seconds_since(last_contact) > 1 ? misses + 1 : 0;
-      if (misses <= patience || Waiting::present().seconds < 1) continue;
+      misses = Clock::now() > last_contact.load() + kGrace + 2 * kBeat ? misses + 1 : 0;
+      const bool needs_others = at_work > 0 || Waiting::present().seconds > 1;
+      if (static_cast<double>(misses) <= options.silence_seconds || !needs_others) continue;
       end_process(formatted("Rank {} has lost the host where the ranks met, which is usually rank "
                             "0's. {}",
                             rank, kMend),
@@ -140,7 +154,7 @@ struct Watcher {
     for (int64_t other = 0; other < size; ++other) before.push_back(beat_of(other));
     for (const auto start = Clock::now(); Clock::now() < start + kGrace;) {
       if (const auto fault = board->find(kFault)) return Json::parse(*fault).value("message", "");
-      std::this_thread::sleep_for(kBeat / 5);
+      std::this_thread::sleep_for(kGlance);
     }
     for (int64_t other = 0; other < size; ++other) {
       if (other != rank && beat_of(other) == before[other])
@@ -175,15 +189,12 @@ void Watch::start(Link& world, const WatchOptions& options) {
   auto* watcher = new Watcher{world.board(), world.rank(), world.size(), options};
   the_watcher = watcher;
   watcher->beat();
-  std::thread([watcher] {
-    try {
-      watcher->patrol();
-    } catch (const std::exception&) {
-      return;  // The store is gone, which the other thread acts on.
-    }
-  }).detach();
+  std::thread([watcher] { watcher->patrol(); }).detach();
   std::thread([watcher] { watcher->guard_contact(); }).detach();
 }
+
+Watch::AtWork::AtWork() { ++at_work; }
+Watch::AtWork::~AtWork() { --at_work; }
 
 void Watch::leave() {
   within_seconds([](Watcher& watcher) {
@@ -197,7 +208,7 @@ std::string Watch::fail(const std::string& message, int exit_status) {
     watcher.left = true;
     // A failure that all ranks share is told by the first, and is no one rank's fault.
     for (int i = 0; watcher.rank > 0 && i < 20 && !watcher.board->find(kFault); ++i)
-      std::this_thread::sleep_for(kBeat / 5);
+      std::this_thread::sleep_for(kGlance);
     const bool plain = watcher.rank == 0 || exit_status == 2 || message.starts_with("Rank ");
     return watcher.words_for_this_host(watcher.record(
         plain ? message : formatted("Rank {} failed: {}", watcher.rank, message), exit_status));

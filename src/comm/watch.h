@@ -18,6 +18,13 @@ struct WatchOptions {
 class Watch {
  public:
   static void start(Link& world, const WatchOptions& options);
+  /// While one lives, this rank needs the others, though a GPU's waits for them cannot be seen.
+  struct AtWork {
+    AtWork();
+    ~AtWork();
+    AtWork(const AtWork&) = delete;
+    AtWork& operator=(const AtWork&) = delete;
+  };
   /// This rank is done, and its silence is no fault.
   static void leave();
   /// Tells the others that this rank has failed, and leaves. Returns what to show the user: the

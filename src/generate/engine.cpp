@@ -79,7 +79,7 @@ class Engine {
  private:
   /// Comes before each pass, where a pass is a collective.
   [[nodiscard]] bool any_rank_goes_on(bool goes_on) const {
-    return model_.shards().gathers() && model_.mesh().data.any("generating", goes_on);
+    return model_.shards().gathers() && model_.mesh().world.any("generating", goes_on);
   }
 
   [[nodiscard]] Tensor forward(const data::Batch& batch, const std::vector<int64_t>& rows,
@@ -241,15 +241,26 @@ class Engine {
   int64_t room_ = 0;  // steps until a lane may be full
 };
 
+/// Whether every rank can hold all weights, and as much again for the cache.
+bool has_room_for_all(const nn::Decoder& model) {
+  const ops::MemoryUse memory = ops::memory_use(model.device());
+  const int64_t sharing = model.device().is_cpu() ? model.mesh().layout.local_ranks : 1;
+  const int64_t room = memory.limit_bytes.value_or(INT64_MAX) / sharing - memory.held_bytes;
+  const auto element = static_cast<int64_t>(c10::elementSize(model.type()));
+  return !model.mesh().world.any("generating",
+                                 2 * model.parameters().matrices.size() * element > room);
+}
+
 }  // namespace
 
 std::vector<Completion> complete(const nn::Decoder& model, const std::vector<Tokens>& prompts,
                                  const GenerateOptions& options, const OnToken& on_token) {
   check_rows(model.spec(), prompts);
   const ops::NoGrad no_grad;
-  if (options.gathers_once) model.shards().keep_whole(true);
+  const bool whole = options.gathers_once && model.shards().gathers() && has_room_for_all(model);
+  if (whole) model.shards().keep_whole(true);
   std::vector<Completion> completions = Engine(model, prompts, options, on_token).run();
-  if (options.gathers_once) model.shards().keep_whole(false);
+  if (whole) model.shards().keep_whole(false);
   return completions;
 }
 

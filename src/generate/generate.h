@@ -19,7 +19,7 @@ struct GenerateOptions {
   int64_t max_rows = 0;    // that are decoded at once; 0 suits the device
   int64_t vocabulary = 0;  // if not 0, only ids below this are written
   int64_t first_row = 0;   // the number that the first row's draws go by
-  /// Under ZeRO 3: all weights are gathered for the whole time, and not anew for each token.
+  /// Under ZeRO 3: if they fit, the weights are gathered once, and not anew for each token.
   bool gathers_once = false;
 
   static GenerateOptions from_json(const std::string& text);

@@ -279,10 +279,13 @@ std::vector<int64_t> Model::untrained_tokens(std::span<const int64_t> ids) const
   const nn::FlatGroup& matrices = decoder_.parameters().matrices;
   const std::vector<Binding> all = bind_copy(matrices, matrices.weights());
   const Binding& table = decoder_.spec().tied_head ? all.front() : all.back();
-  const Tensor head = decoder_.mesh().alone() ? table.memory.value : table.read();
+  const comm::Group& world = decoder_.mesh().world;
+  const Tensor head =
+      world.alone() ? table.memory.value : table.source(at::kFloat).parcels[0]->gather(0);
   for (const int64_t id : ids) {
-    require(id >= 0 && id < head.size(0),
-            "The token id {} is outside the model's vocabulary of {}.", id, head.size(0));
+    require(id >= 0 && id < table.shape[0],
+            "The token id {} is outside the model's vocabulary of {}.", id, table.shape[0]);
+    if (!head.defined()) continue;
     const Tensor row = head[id].to(at::kFloat);
     const Tensor limit = row.square().sum() * (kSameWithin * kSameWithin);
     int64_t alike = 0;
@@ -291,7 +294,7 @@ std::vector<int64_t> Model::untrained_tokens(std::span<const int64_t> ids) const
     }
     if (alike > 1) untrained.push_back(id);
   }
-  return untrained;
+  return world.exchange("checking stop tokens", untrained)[0];
 }
 
 }  // namespace burnish::models

@@ -70,7 +70,7 @@ void publish(const store::Path& folder, store::Contents contents, bool keeps_bas
              const comm::Mesh& mesh) {
   mesh.world.on_first("saving the model", [&] { store::require_writable(folder); });
   const store::Path aside = store::partial_path(folder / "result");
-  store::JointWriter writer(std::move(contents), mesh);
+  store::JointWriter writer(std::move(contents), mesh, mesh.results);
   try {
     writer.write_now(aside);
   } catch (...) {

@@ -23,6 +23,9 @@ Tensor gather_on(const nn::FlatGroup& group, int64_t whole, const nn::Placement:
 
 Tensor gather_on_all(const nn::FlatGroup& group, int64_t whole, const nn::Placement::Read& read) {
   const comm::Group& world = group.mesh().world;
+  const comm::Layout& layout = group.mesh().layout;
+  if (layout.zero_stage > 0 || layout.tensor > 1 || layout.pipeline > 1)
+    world.meet("reading the model's weights");
   Tensor own;
   for (int64_t rank = 0; rank < world.size(); ++rank) {
     const Tensor all = gather_on(group, whole, read, rank);

@@ -216,6 +216,7 @@ void FlatGroup::add_values_to(Hash& hash) const {
     for (const Tensor& piece : weights_.value.split(kPiece)) add(piece.cpu());
     return;
   }
+  mesh_->world.meet("reading the model's weights");
   // The first rank lays out one process's buffer, a piece at a time. Only its hash is right.
   const Tensor piece = ops::zeros({mesh_->is_first() ? std::min(kPiece, whole_size_) : 0},
                                   weights_.value.scalar_type());

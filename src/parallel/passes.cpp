@@ -22,8 +22,10 @@ class Runner {
     for (size_t turn = 0; turn < tasks.size(); ++turn) {
       const Task& task = tasks[turn];
       expect_input(task);
-      // A message travels only once it is expected, and so the next does while this task runs.
-      if (last_chunk_ > 0 && turn + 1 < tasks.size()) expect_input(tasks[turn + 1]);
+      // A message travels only once it is expected, and so the next does while this task runs. On a
+      // GPU a receive is a kernel that spins, and any wait for the whole device would never end.
+      if (last_chunk_ > 0 && turn + 1 < tasks.size() && model_.device().is_cpu())
+        expect_input(tasks[turn + 1]);
       task.is_backward ? backward(task) : forward(task);
       if (task.is_backward || !passes_.trains) flights_.erase({task.batch, task.chunk});
     }

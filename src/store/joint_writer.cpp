@@ -18,8 +18,8 @@ int64_t empty_parcels(const TensorSource& source) {
 
 }  // namespace
 
-JointWriter::JointWriter(Contents contents, const comm::Mesh& mesh)
-    : mesh_(mesh), contents_(std::move(contents)), own_(own_part()) {}
+JointWriter::JointWriter(Contents contents, const comm::Mesh& mesh, comm::Group writers)
+    : mesh_(mesh), writers_(std::move(writers)), contents_(std::move(contents)), own_(own_part()) {}
 
 Contents JointWriter::own_part() {
   if (mesh_.alone()) return contents_;
@@ -101,7 +101,7 @@ std::map<std::string, Checksum> JointWriter::write(const Path& folder) {
   Json own = Json::object();
   std::exception_ptr failure;
   try {
-    mesh_.files.on_first("clearing a folder", clear);
+    writers_.on_first("clearing a folder", clear);
     for (const auto& [name, sum] : own_.write(folder)) own[name] = {sum.bytes, sum.crc32};
   } catch (...) {
     failure = std::current_exception();
@@ -111,7 +111,7 @@ std::map<std::string, Checksum> JointWriter::write(const Path& folder) {
   if (const std::scoped_lock lock(mutex_); failure && sender_stopped_)
     std::rethrow_exception(failure);
   std::map<std::string, Checksum> sums;
-  for (const std::string& text : mesh_.files.together("writing a folder", [&] {
+  for (const std::string& text : writers_.together("writing a folder", [&] {
          if (failure) std::rethrow_exception(failure);
          return own.dump();
        })) {

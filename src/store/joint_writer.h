@@ -9,8 +9,9 @@ namespace burnish::store {
 /// send their parts of each tensor, so that all files are written at once.
 class JointWriter {
  public:
-  /// Every rank gives the same contents. The mesh must outlive the writer.
-  JointWriter(Contents contents, const comm::Mesh& mesh);
+  /// Every rank gives the same contents. The mesh must outlive the writer, and
+  /// `writers` is a group of all its ranks that no other thread uses meanwhile.
+  JointWriter(Contents contents, const comm::Mesh& mesh, comm::Group writers);
 
   /// All ranks' files.
   [[nodiscard]] const Contents& contents() const { return contents_; }
@@ -35,6 +36,7 @@ class JointWriter {
   void wait_for_parcels(TensorSource& source, int64_t number);
 
   const comm::Mesh& mesh_;
+  comm::Group writers_;
   Contents contents_;
   std::vector<Delivery> deliveries_;
   std::mutex mutex_;

@@ -118,13 +118,13 @@ void compare(const Fields& saved, const objectives::Settings& settings, const No
 Snapshot::Snapshot(const RunParts& parts, const Progress& progress, bool only_model)
     : state_(describe(parts, progress).dump(-1, ' ', false, Json::error_handler_t::replace)),
       mesh_(parts.model.decoder().mesh()),
-      writer_(gather(parts, progress, only_model, checked_), mesh_) {}
+      writer_(gather(parts, progress, only_model, checked_), mesh_, mesh_.checkpoints) {}
 
 void Snapshot::write(const store::Path& folder, const std::function<void()>& make_way) {
   const store::Path partial = store::partial_path(folder);
   try {
     const auto sums = writer_.write(partial);
-    mesh_.files.on_first("finishing a checkpoint", [&] {
+    mesh_.checkpoints.on_first("finishing a checkpoint", [&] {
       Json state = Json::parse(state_);
       for (const std::string& name : checked_) {
         state["files"][name] = sums.at(name).bytes;

@@ -38,7 +38,9 @@ void require_shared_folder(const comm::Mesh& mesh, const store::Path& folder) {
     if (mesh.is_first()) store::write_files(folder, {{own, ""}});
     return own;
   })[0];
-  // A network file system may show a new file some seconds late.
+  // A network file system may remember that the folder was missing, and show a new file late.
+  std::error_code ignored;
+  fs::create_directories(folder, ignored);
   const auto until = std::chrono::steady_clock::now() + std::chrono::seconds(10);
   while (!fs::exists(folder / name) && std::chrono::steady_clock::now() < until)
     std::this_thread::sleep_for(std::chrono::milliseconds(200));

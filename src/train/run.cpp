@@ -249,7 +249,9 @@ std::optional<Trainer::Run::Update> Trainer::Run::start(int64_t done) {
     const Tensor norm =
         optimizer_.step(done + 1, trainer_.schedule_(done), passes.fault, execution.loss_scale);
     // An update that overflows is made again, so that no row is lost and no step skipped.
-    if (scale && !is_finite(norm) && is_finite(passes.fault) && scale->lower(options_.loss_scale)) {
+    if (scale && !is_finite(norm) &&
+        !mesh_.world.any("checking an overflow", !is_finite(passes.fault)) &&
+        scale->lower(options_.loss_scale)) {
       optimizer_.discard();
       continue;
     }

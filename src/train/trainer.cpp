@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "burnish/comm/watch.h"
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
 #include "burnish/ops/device.h"
@@ -151,6 +152,7 @@ RunIdentity Trainer::identity() const {
 TrainResult Trainer::train(const Callbacks& callbacks) {
   const comm::Mesh& mesh = model_.decoder().mesh();
   mesh.world.on_first("starting to train", [&] { check_output(options_); });
+  const comm::Watch::AtWork at_work;
   require_shared_folder(mesh, options_.output_dir);
   return Run(*this, callbacks).to_end();
 }

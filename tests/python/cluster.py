@@ -5,7 +5,7 @@ import os
 import tempfile
 import traceback
 
-SECONDS = 240
+SECONDS = 120
 
 
 def _serve(rank, size, folder, cache, pipe):

@@ -38,3 +38,26 @@ def ranks():
     yield of_size
     for cluster in clusters.values():
         cluster.close()
+
+
+@pytest.fixture(scope="session")
+def folder_of(tiny_model):
+    from spread import MODELS
+
+    return lambda name: str(tiny_model(MODELS[name][0], **MODELS[name][1]))
+
+
+@pytest.fixture(scope="session")
+def alone(tmp_path_factory):
+    """`spread.train` in this process, once for each set of arguments."""
+    from spread import train
+
+    found = {}
+
+    def result(method, model, **options):
+        key = json.dumps([method, model, options], sort_keys=True)
+        if key not in found:
+            found[key] = train(method, model, tmp_path_factory.mktemp("alone"), **options)
+        return found[key]
+
+    return result

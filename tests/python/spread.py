@@ -2,7 +2,11 @@
 
 import json
 import math
+import os
 import random
+
+import numpy as np
+import pytest
 
 import burnish
 from burnish._native import engine
@@ -18,6 +22,21 @@ AXES = {
     "z": "zero_stage",
     "s": "zero_shard_size",
 }
+DROPOUT = {"attn_pdrop": 0.1, "embd_pdrop": 0.1, "resid_pdrop": 0.1}
+MODELS = {
+    # Tied, with norms on the heads. Its vocabulary and MLP do not divide evenly.
+    "qwen3": ("qwen3", {"num_hidden_layers": 4, "attention_dropout": 0.1}),
+    "gpt2": ("gpt2", {"n_layer": 4, "n_head": 4, "n_embd": 44, **DROPOUT}),
+    "window": ("qwen2-window", {"num_hidden_layers": 5}),
+    "biases": ("llama-biases", {"num_hidden_layers": 4}),
+}
+UNSTEADY = ("second", "memory", "runtime", "idle", "sampling/")
+
+
+def slow(*cases):
+    skip = not os.environ.get("BURNISH_ALL_LAYOUTS")
+    mark = pytest.mark.skipif(skip, reason="`make test-layouts` runs these")
+    return [pytest.param(*case, marks=mark) for case in cases]
 
 
 def layout(words):
@@ -59,8 +78,9 @@ def even_ids(completion_ids, log_metric, **_):
 
 def make(method, model, out, lora=None, rows=None, trainer=None, **options):
     own = {
-        "GRPO": {"num_generations": 3, "max_completion_length": 9, "beta": 0.1},
-        "GKD": {"max_new_tokens": 7},
+        # With few likely tokens, rounding seldom tips a draw from one to the next.
+        "GRPO": {"num_generations": 3, "max_completion_length": 9, "beta": 0.1, "top_k": 4},
+        "GKD": {"max_new_tokens": 7, "temperature": 0.2},
         "Pretrain": {"max_length": 48},
     }.get(method, {})
     usual = {"bf16": False, "learning_rate": 1e-3, "logging_steps": 1, "max_steps": 3}
@@ -97,3 +117,18 @@ def train(method, model, out, **options):
 def mesh_for(options):
     args = SFTConfig(**options)
     return job.mesh(args, job.join(args, "cpu", True, None))
+
+
+def assert_same(ours, wanted, tolerance=2e-4):
+    for line, other in zip(ours["log"], wanted["log"], strict=True):
+        steady = {k: v for k, v in other.items() if not any(word in k for word in UNSTEADY)}
+        assert {k: line[k] for k in steady} == pytest.approx(steady, rel=tolerance, abs=2e-5)
+    assert ours["grads"].keys() == wanted["grads"].keys()
+    largest = max(map(np.linalg.norm, wanted["grads"].values()), default=0)
+    for name, grad in wanted["grads"].items():
+        error = np.linalg.norm(ours["grads"][name] - grad)
+        assert error <= tolerance * (np.linalg.norm(grad) + 1e-3 * largest), name
+    # A key's bias has no gradient but for rounding, which Adam turns into whole steps.
+    for name, weight in wanted["weights"].items():
+        if weight.ndim == 2:
+            assert np.abs(ours["weights"][name] - weight).mean() < tolerance / 100, name

@@ -15,7 +15,6 @@ import tiny
 import torch
 import transformers
 from safetensors.torch import load_file
-from test_cli import burnish as burnish
 
 import burnish as api
 from burnish._native import engine

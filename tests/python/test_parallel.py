@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 
 import numpy as np
 import oracle
@@ -10,64 +9,15 @@ import pytest
 import spread
 import torch
 from cluster import Failed
-from spread import layout
+from spread import assert_same, layout, slow
 
 from burnish._native import engine
 
-DROPOUT = {"attn_pdrop": 0.1, "embd_pdrop": 0.1, "resid_pdrop": 0.1}
-MODELS = {
-    # Tied, with norms on the heads. Its vocabulary and MLP do not divide evenly.
-    "qwen3": ("qwen3", {"num_hidden_layers": 4, "attention_dropout": 0.1}),
-    "gpt2": ("gpt2", {"n_layer": 4, "n_head": 4, "n_embd": 44, **DROPOUT}),
-    "window": ("qwen2-window", {"num_hidden_layers": 5}),
-    "biases": ("llama-biases", {"num_hidden_layers": 4}),
-}
 SINGLE = ["d2", "d2 z1", "d2 z2", "d2 z3", "t2", "p2", "p2 v2", "c2"]
 PAIRS = [f"{a} {b}" for a, b in itertools.combinations(SINGLE, 2) if a[0] != b[0]]
 OTHERS = ["d3 z3", "d4 z2 s2", "d4 z3 s2", "d4 z1 s2", "c2 z3", "c3", "p4", "p3", "d2 c2 z3 s2"]
 QUICK_PAIRS = ["d2 z3 t2", "d2 z2 p2 v2", "d2 z1 c2", "t2 p2", "t2 c2", "p2 c2"]
 LARGE = ["d4 z3 s2 t2 p2", "d2 z2 t2 p2 v2 c2"]
-SLOW = pytest.mark.skipif(
-    not os.environ.get("BURNISH_ALL_LAYOUTS"), reason="`make test-layouts` runs these"
-)
-UNSTEADY = ("second", "memory", "runtime", "idle", "sampling/")
-
-
-def slow(*cases):
-    return [pytest.param(*case, marks=SLOW) for case in cases]
-
-
-@pytest.fixture(scope="module")
-def folder_of(tiny_model):
-    return lambda name: str(tiny_model(MODELS[name][0], **MODELS[name][1]))
-
-
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    found = {}
-
-    def result(method, model, **options):
-        key = json.dumps([method, model, options], sort_keys=True)
-        if key not in found:
-            found[key] = spread.train(method, model, tmp_path_factory.mktemp("alone"), **options)
-        return found[key]
-
-    return result
-
-
-def assert_same(ours, wanted, tolerance=2e-4):
-    """Adam turns the rounding of a gradient near zero into a whole step, for a few weights."""
-    for line, other in zip(ours["log"], wanted["log"], strict=True):
-        steady = {k: v for k, v in other.items() if not any(word in k for word in UNSTEADY)}
-        assert {k: line[k] for k in steady} == pytest.approx(steady, rel=tolerance, abs=2e-5)
-    assert ours["grads"].keys() == wanted["grads"].keys()
-    largest = max(map(np.linalg.norm, wanted["grads"].values()), default=0)
-    for name, grad in wanted["grads"].items():
-        error = np.linalg.norm(ours["grads"][name] - grad)
-        assert error <= tolerance * (np.linalg.norm(grad) + 1e-3 * largest), name
-    for name, weight in wanted["weights"].items():
-        if weight.ndim == 2:
-            assert np.abs(ours["weights"][name] - weight).mean() < tolerance / 100, name
 
 
 @pytest.fixture
@@ -146,8 +96,8 @@ def test_lora_matches_one_process(check, method, words, model):
         ("d2 z2", "SFT", {"offload_optimizer": "disk", "packing": True, "max_length": 128}),
         ("t2 c2", "SFT", {"gradient_checkpointing": True, "label_smoothing_factor": 0.2}),
         ("t2 p2", "SFT", {"loss_type": "dft", "new_tokens": ["sailor"]}),
-        ("d2 p2", "SFT", {"optim": "muon"}),
-        ("p2", "SFT", {"lora": {"layers_to_transform": [3], "target_modules": ["v_proj"]}}),
+        ("d2 p2", "SFT", {"optim": "muon", "tolerance": 2**-8}),  # It iterates in bf16.
+        ("p2", "SFT", {"lora": {"target_modules": ["layers.3.self_attn.v_proj"]}}),
         ("d2 z3", "DPO", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
         ("d2 z1 t2", "DPO", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
         ("d2 z2", "GRPO", {"num_iterations": 2, "top_entropy_quantile": 0.5}),

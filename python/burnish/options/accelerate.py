@@ -80,7 +80,8 @@ def _read(path: str) -> tuple[dict[str, Any], list[str]]:
         ]
         options["fsdp"] = _fsdp(next((n for n in named if n is not None), True), path)
         options["gradient_checkpointing"] = fsdp.pop("fsdp_activation_checkpointing", None) or None
-        options["offload_optimizer"] = "cpu" if fsdp.pop("fsdp_offload_params", None) else None
+        # The key is left for the notes, as the parameters themselves stay on the device.
+        options["offload_optimizer"] = "cpu" if fsdp.get("fsdp_offload_params") else None
     elif kind != "NO" and not kind.startswith("MULTI_"):
         raise InputError(
             f"{path}: distributed_type is {kind}. Use NO, MULTI_GPU, MULTI_CPU, DEEPSPEED or FSDP."
@@ -101,14 +102,21 @@ def _from_launcher() -> dict[str, Any]:
     def variable(name: str) -> str | None:
         return os.environ.get(name, "").lower() or None
 
+    options: dict[str, Any] = {}
+    if (precision := variable("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
+        options[str(precision)] = True
     if variable("ACCELERATE_USE_DEEPSPEED") == "true":
-        file = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
-        stage = variable("ACCELERATE_DEEPSPEED_ZERO_STAGE")
-        return {"zero_stage": stage} if file == "none" else {"deepspeed": file}
-    if variable("ACCELERATE_USE_FSDP") == "true":
+        for theirs, ours in _DEEPSPEED.items():
+            name = theirs.removeprefix("deepspeed_").upper()
+            given = os.environ.get(f"ACCELERATE_DEEPSPEED_{name}") or os.environ.get(
+                f"ACCELERATE_{name}"
+            )
+            if str(given).lower() != "none":
+                options[ours] = "disk" if given == "nvme" else given
+    elif variable("ACCELERATE_USE_FSDP") == "true":
         named = variable("FSDP_SHARDING_STRATEGY") or variable("FSDP_RESHARD_AFTER_FORWARD")
-        return {"fsdp": _fsdp(named or True, "accelerate's config")}
-    return {}
+        options["fsdp"] = _fsdp(named or True, "accelerate's config")
+    return options if ranks.is_launched() else {}
 
 
 def apply_accelerate(args: Any) -> list[str]:

@@ -50,16 +50,17 @@ class ParallelOptions(Options):
         words = [str(getattr(word, "value", word)).lower() for word in given]
         if stray := set(words) - {*FSDP, "true", "false", "auto_wrap"}:
             raise InputError(
-                f"fsdp has {min(stray)!r}. Use one of {', '.join(FSDP)}, or zero_stage."
+                f"fsdp has {min(stray)!r}. Use one of {', '.join(FSDP)}, or zero_stage "
+                "and offload_optimizer."
             )
         if not set(words) - {"false"}:
             return None
         return next((FSDP[word] for word in words if word in FSDP), FSDP["full_shard"])
 
     def for_layout(self, local_ranks: int) -> dict[str, Any]:
-        for name in ("num_processes", "ddp_timeout", "rank_timeout"):
-            if getattr(self, name) < 1:
-                raise InputError(f"{name} must be 1 or more, but is {getattr(self, name)}.")
+        for name, least in (("num_processes", 1), ("ddp_timeout", 1), ("rank_timeout", 3)):
+            if not getattr(self, name) >= least:
+                raise InputError(f"{name} must be {least} or more, but is {getattr(self, name)}.")
         options = {name: getattr(self, name) for name in _PASSED_ON.split()}
         stage = self.zero_stage
         if fsdp := self._fsdp():
