@@ -34,7 +34,7 @@ demo: build
 test: configure-tests
 	$(BIN)/cmake --build $(BUILD) --target burnish_tests
 	$(BUILD)/burnish_tests --gtest_brief=1
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 	$(BIN)/pytest -q tests/device
 
 # Every pair of parallel axes, where `test` takes some.

@@ -45,10 +45,13 @@ def run_rank(job: Job) -> None:
     steps: list[Figures] = []
 
     class Clock(transformers.TrainerCallback):  # type: ignore[misc]
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            self.held = status_bytes("VmRSS") - before
+
         def on_log(self, *_: Any, logs: Figures, **__: Any) -> None:
             if "loss" not in logs:
                 return
-            memory = {"peak": status_bytes("VmHWM") - before}
+            memory = {"held": self.held, "peak": status_bytes("VmHWM") - before}
             steps.append(logs | memory | {"at": time.monotonic()})
             Path(job["folder"], f"{rank}.json").write_text(json.dumps(steps), encoding="utf-8")
 
@@ -82,7 +85,7 @@ def run(job: Job, ranks: int, prefix: Sequence[str] = (), **options: Any) -> Fig
         "speed": (last["num_tokens"] - first["num_tokens"]) / (last["at"] - first["at"]),
         "step": (last["at"] - first["at"]) / job["steps"],
         "waited": statistics.fmean(s.get("communication_wait_seconds", 0) for s in each[0][1:]),
-        "peak": max(steps[-1]["peak"] for steps in each) / 1e6,
+        **{name: max(steps[-1][name] for steps in each) / 1e6 for name in ("held", "peak")},
     }
     shown = ", ".join(f"{name} {value:.2f}" for name, value in figures.items())
     print(f"{job['tool']} on {ranks}, {options}: {shown}", file=sys.stderr, flush=True)
@@ -129,13 +132,15 @@ def overlap(job: Job, args: argparse.Namespace) -> None:
     print(f"hidden, by the steps: {(step['off'] - step['on']) / waited['off']:.0%}")
 
 
-def memory(job: Job, _: argparse.Namespace) -> None:
+def memory(job: Job, args: argparse.Namespace) -> None:
     """Rows of a few tokens, so that activations count for next to nothing."""
     job = job | {"steps": 1, "rows": [{"text": f"{n} and {n}"} for n in range(64)]}
-    one = run(job, 1, per_device_train_batch_size=1)["peak"]
-    for stage in (1, 2, 3):
-        peak = run(job, 4, per_device_train_batch_size=1, zero_stage=stage)["peak"]
-        print(f"ZeRO {stage} on 4 ranks: {peak:.0f} MB, {peak / one:.3f} of one's {one:.0f} MB")
+    one = run(job, 1, per_device_train_batch_size=1)
+    for stage in args.stages:
+        four = run(job, 4, per_device_train_batch_size=1, zero_stage=stage)
+        for name in ("held", "peak"):
+            share = four[name] / one[name]
+            print(f"ZeRO {stage}, {name}: {four[name]:.0f} MB, {share:.3f} of {one[name]:.0f} MB")
 
 
 def rows_of_like_length(model: str, rows: list[Row], count: int) -> list[Row]:
@@ -156,6 +161,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--trl", nargs="*", choices=TRL_WAYS, default=list(TRL_WAYS))
+    parser.add_argument("--stages", nargs="+", type=int, default=[1, 2, 3], help="for memory")
     parser.add_argument("--link", default="2gbit", help="the rate of both directions together")
     parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()

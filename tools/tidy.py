@@ -1,5 +1,7 @@
 """Runs clang-tidy on the C++ sources, passing over those that passed and have not changed since.
 
+Most of the time goes on libtorch's headers, so the files of a folder are read a few at once.
+
 Usage: tidy.py BUILD_DIR JOBS
 """
 
@@ -17,6 +19,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "burnish-tidy"
 INCLUDE = re.compile(r'#include ["<](burnish/)?([\w/]+\.(?:h|cuh))[">]')
+DEFINED = re.compile(
+    r"^(?:(?:class|struct|enum|using) (\w+)|\w[^(={\n]*[ &*](\w+)(?:\(| =|\{))", re.M
+)
+AT_ONCE = 8
 
 
 @cache
@@ -51,7 +57,8 @@ def flags_by_file(build: Path) -> dict[Path, list[str]]:
     return flags
 
 
-def check(file: Path, flags: list[str], version: str) -> bool:
+def mark_of(file: Path, flags: list[str], version: str) -> Path:
+    """It exists once the file has passed as it is now."""
     inputs = [
         *sorted(with_includes(file)),
         *ROOT.glob(".clang-tidy"),
@@ -60,26 +67,63 @@ def check(file: Path, flags: list[str], version: str) -> bool:
     digest = hashlib.sha256((version + " ".join(flags).replace(str(ROOT), "")).encode())
     for path in inputs:
         digest.update(path.read_bytes())
-    mark = PASSED / digest.hexdigest()
-    if mark.exists():
-        return True
-    command = ["clang-tidy", "--quiet", str(file), "--", *flags]
+    return PASSED / digest.hexdigest()
+
+
+def batches_of(flags: dict[Path, list[str]]) -> list[list[Path]]:
+    """Files of one folder, with the same flags, that define no name twice."""
+    batches: list[tuple[list[Path], set[str]]] = []
+    for file, own in flags.items():
+        names = {kind or other for kind, other in DEFINED.findall(file.read_text())}
+        for files, taken in batches:
+            alike = files[0].parent == file.parent and flags[files[0]] == own
+            if alike and len(files) < AT_ONCE and not names & taken:
+                files.append(file)
+                taken |= names
+                break
+        else:
+            batches.append(([file], names))
+    return sorted((files for files, _ in batches), key=len, reverse=True)
+
+
+def check(files: list[Path], flags: list[str]) -> list[Path]:
+    """Those that are clean. A file is blamed only for what it shows by itself."""
+    others = [word for file in files[:-1] for word in ("-include", str(file))]
+    shown = f"--header-filter=include/burnish/|^{re.escape(str(ROOT))}/(src|tests|benchmarks)/"
+    command = [
+        "clang-tidy",
+        "--quiet",
+        shown,
+        *["--checks=-bugprone-suspicious-include"] * bool(others),
+    ]
+    command += [str(files[-1]), "--", *flags, *others]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode == 0:
-        mark.touch()
-    else:
+        return files
+    if len(files) == 1:
         print(result.stdout, result.stderr, flush=True)
-    return result.returncode == 0
+        return []
+    named = [file for file in files if f"{file}:" in result.stdout] or files
+    parts = [[file] for file in named] + [[file for file in files if file not in named]]
+    return [clean for part in parts if part for clean in check(part, flags)]
 
 
 def main() -> int:
     PASSED.mkdir(parents=True, exist_ok=True)
     version = subprocess.check_output(["clang-tidy", "--version"], text=True)
     flags = flags_by_file(Path(sys.argv[1]).resolve())
+    marks = {file: mark_of(file, own, version) for file, own in flags.items()}
+
+    def check_and_mark(files: list[Path]) -> None:
+        for file in check(files, flags[files[0]]):
+            marks[file].touch()
+
+    waiting = {file: own for file, own in flags.items() if not marks[file].exists()}
     with ThreadPoolExecutor(int(sys.argv[2])) as pool:
-        passed = list(pool.map(lambda file: check(file, flags[file], version), flags))
-    print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")
-    return 0 if all(passed) else 1
+        list(pool.map(check_and_mark, batches_of(waiting)))
+    clean = sum(mark.exists() for mark in marks.values())
+    print(f"clang-tidy: {clean} of {len(marks)} files are clean")
+    return int(clean < len(marks))
 
 
 if __name__ == "__main__":

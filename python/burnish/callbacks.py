@@ -118,14 +118,17 @@ class Callbacks:
         self.control = TrainerControl()
         self._epochs_ended, self._epoch_is_new = int(self.state.epoch), False
 
+    def before_step(self) -> None:
+        """Comes while the state is still that of the step before."""
+        if self._epoch_is_new:
+            self._epoch_is_new = False
+            self.call("on_epoch_begin")
+
     def _set(self, duties: Iterable[bool]) -> None:
         self.control.should_log, self.control.should_evaluate, self.control.should_save = duties
 
     def steer(self, moment: str, progress: dict[str, Any], duties: Duties) -> Duties:
         """The engine's `steer`. What is due each epoch waits for on_epoch_end."""
-        if self._epoch_is_new and moment == "updated":  # The state is still the last step's.
-            self._epoch_is_new = False
-            self.call("on_epoch_begin")
         vars(self.state).update(progress)
         args, state = self.args, self.state
         if moment == "updated":

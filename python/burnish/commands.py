@@ -33,8 +33,7 @@ from burnish.trainer import Trainer, describe_machine
 def train(kind: Callable[..., Trainer], args: Any, **more: Any) -> Any:
     if ranks.place().size > 1:  # Early, so that only one rank tells of an error.
         job.join(args, args.device, args.use_cpu, args.device_plugin)
-    if args.test_split_size is not None and (args.eval_dataset_name or args.eval_datasets):
-        raise InputError("held-out data is named, and test_split_size is set too. Keep one.")
+    args.require_one_held_out()
     evaluates = (args.eval_strategy != "no" or args.eval_on_start) and args.test_split_size is None
     eval_dataset = held_out_source(args, beside_training=True) if evaluates else None
     resumes = bool(args.resume_from_checkpoint) or ranks.may_restart()

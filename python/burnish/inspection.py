@@ -122,6 +122,7 @@ def _held_out(preparer: Preparer, args: InspectCommand) -> HeldOut:
 
 def inspect(args: InspectCommand) -> dict[str, Any]:
     note(*args.notices())
+    args.require_one_held_out()
     name = str(args.model_name_or_path)
     if isinstance(args, PretrainConfig):
         source = find_start(name, args, args.model_revision, weights=False)

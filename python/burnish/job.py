@@ -159,19 +159,20 @@ def _own_device(name: str, use_cpu: bool, plugin: str | None, place: ranks.Place
     return pick_device(f"{found.type}:{index}")
 
 
-def _store(place: ranks.Place, timeout: timedelta) -> dist.Store:
+def _store(place: ranks.Place, timeout: timedelta) -> Any:
+    c10d: Any = dist  # Its types do not list what it exports.
     if path := os.environ.get(STORE_FILE):
-        store: dist.Store = dist.FileStore(path, -1)
+        store = c10d.FileStore(path, -1)
     else:
         os.environ.setdefault("MASTER_PORT", "29500")
         # A rank that is slow to start is no fault, however short ddp_timeout is.
         patience = max(timeout, timedelta(minutes=30))
-        store = next(dist.rendezvous("env://", place.rank, place.size, timeout=patience))[0]
+        store = next(c10d.rendezvous("env://", place.rank, place.size, timeout=patience))[0]
     store.set_timeout(FOREVER)
-    return dist.PrefixStore(_attempt(store, place), store)
+    return c10d.PrefixStore(_attempt(store, place), store)
 
 
-def _attempt(store: dist.Store, place: ranks.Place) -> str:
+def _attempt(store: Any, place: ranks.Place) -> str:
     """A name for this start of the job, as torchrun's store keeps the keys of earlier ones.
 
     Machines may disagree on the count of restarts. So each rank leaves a word of its own, and the
@@ -180,7 +181,7 @@ def _attempt(store: dist.Store, place: ranks.Place) -> str:
     word = os.urandom(8).hex()
     if place.rank > 0:
         store.set(f"burnish/hello/{place.rank}", word)
-        name = store.get(f"burnish/answer/{word}").decode()
+        name: str = store.get(f"burnish/answer/{word}").decode()
         store.add(f"burnish/met/{name}", 1)
         return name
     while store.add(f"burnish/met/{word}", 0) < place.size - 1:

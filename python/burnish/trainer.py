@@ -306,6 +306,7 @@ class Trainer(ABC):
             self._call_back("on_epoch_begin")
 
         def on_step(step: dict[str, float]) -> bool:
+            callbacks.before_step()
             self.state.epoch = step["epoch"]
             self._on_step(int(step["step"]))
             display.on_step(step)

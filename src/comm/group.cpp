@@ -128,6 +128,7 @@ std::vector<std::string> Group::exchange_padded(const std::string& bytes, int64_
   bytes.copy(static_cast<char*>(part_of(all).data_ptr()), size);
   all_gather(all);
   std::vector<std::string> each;
+  each.reserve(size_);
   for (int64_t rank = 0; rank < size_; ++rank)
     each.emplace_back(static_cast<const char*>(all.const_data_ptr()) + rank * size, size);
   return each;
@@ -182,7 +183,9 @@ int64_t Group::most(const std::string& purpose, int64_t value) const {
 std::vector<std::string> Group::together(const std::string& purpose,
                                          const std::function<std::string()>& work) const {
   if (alone()) return {work()};
-  enum Fate : char { kDone = 'd', kBadInput = 'i', kFailed = 'f' };
+  constexpr char kDone = 'd';
+  constexpr char kBadInput = 'i';
+  constexpr char kFailed = 'f';
   std::string own;
   try {
     own = work();

@@ -150,8 +150,8 @@ struct Watcher {
   }
 
   [[nodiscard]] std::optional<std::string> culprit() const {
-    std::vector<Json> before;
-    for (int64_t other = 0; other < size; ++other) before.push_back(beat_of(other));
+    std::vector<Json> before(size);
+    for (int64_t other = 0; other < size; ++other) before[other] = beat_of(other);
     for (const auto start = Clock::now(); Clock::now() < start + kGrace;) {
       if (const auto fault = board->find(kFault)) return Json::parse(*fault).value("message", "");
       std::this_thread::sleep_for(kGlance);

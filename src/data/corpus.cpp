@@ -107,7 +107,8 @@ void Corpus::read(int64_t start, int64_t count, Passage& into) const {
   // Mapped pages count as the process's until it lets go. A fault also maps the neighbours.
   constexpr int64_t kNeighbours = 16 << 10;
   constexpr int64_t kMostMapped = 256 << 20;
-  if ((touched_ += count * bytes_of(type_) + kNeighbours) > kMostMapped) {
+  touched_ += count * bytes_of(type_) + kNeighbours;
+  if (touched_ > kMostMapped) {
     touched_ = 0;
     ids_.release();
   }

@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 #include <optional>
+#include <utility>
 
 #include "burnish/core/error.h"
 
@@ -120,12 +121,14 @@ std::optional<Bins> exact_fit(const Stock& stock, int64_t capacity) {
   while (!runs.empty()) {
     const int64_t longest = runs.begin()->first;
     const int64_t room = capacity - longest;
-    if ((work_left -= room / 8) < 0) return std::nullopt;
+    work_left -= room / 8;
+    if (work_left < 0) return std::nullopt;
     sums.reset(room);
     for (auto run = runs.lower_bound(room); run != runs.end() && !sums.has(room); ++run) {
       int64_t copies = run->second.left - (run->first == longest ? 1 : 0);
       do {
-        if ((work_left -= sums.words()) < 0) return std::nullopt;
+        work_left -= sums.words();
+        if (work_left < 0) return std::nullopt;
       } while (copies-- > 0 && !sums.has(room) && sums.add(run->first));
     }
     std::map<int64_t, int64_t, std::greater<>> pattern{{longest, 1}};
@@ -137,7 +140,8 @@ std::optional<Bins> exact_fit(const Stock& stock, int64_t capacity) {
       for (const auto& [length, count] : pattern) {
         Stock::Run& run = runs[length];
         for (int64_t i = 0; i < count; ++i) bins.items.push_back(stock.order[run.next++]);
-        if ((run.left -= count) == 0) runs.erase(length);
+        run.left -= count;
+        if (run.left == 0) runs.erase(length);
       }
       bins.close();
     }

@@ -128,6 +128,7 @@ std::vector<MicroBatch> micro_batches(const nn::Decoder& model, Exchanges exchan
   return assemble(model.spec(), exchanges, options, whole,
                   [&](const auto& pieces, const auto& sizes) {
                     std::vector<parallel::Item> items;
+                    items.reserve(pieces.size());
                     for (size_t i = 0; i < pieces.size(); ++i)
                       items.push_back({sizes[i], counts_of(pieces[i].copies).targets});
                     return parallel::deal(model, items, options.execution.micro_batch_tokens);

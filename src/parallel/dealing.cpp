@@ -72,6 +72,7 @@ data::Groups deal(const nn::Decoder& model, std::span<const Item> items, int64_t
   const comm::Layout& layout = mesh.layout;
   const nn::Costs unit = nn::Costs::of(model.spec());
   std::vector<double> costs;
+  costs.reserve(items.size());
   for (const Item& item : items) costs.push_back(unit.document(item.tokens, item.targets));
   const data::Groups hands = balance(costs, mesh.data.size());
 

@@ -22,7 +22,7 @@ void require_one_run(const comm::Mesh& mesh, const objectives::RunIdentity& iden
     const Json theirs = Json::parse(each[rank]);
     for (const auto& [name, value] : first.items()) {
       const std::string other = theirs.value(name, "unset");
-      require(other == value,
+      require(other == value.get<std::string>(),
               "The ranks differ in {}: rank 0 has {}, but rank {} has {}. Give every rank the same "
               "options and all of the data, which Burnish shares out itself.",
               name, value.get<std::string>(), rank, other);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <nlohmann/json.hpp>
 
 #include "burnish/core/hash.h"
 #include "burnish/data/mixing.h"

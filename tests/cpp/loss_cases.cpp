@@ -97,9 +97,13 @@ void add_weighed_losses(Cases& cases) {
              // Rows that overlap as well as rows that do not, where a mixture leaves almost no
              // gradient.
              teacher.slice(0, 0, 4).div_(20).add_(student.slice(0, 0, 4));
+             // The gradient is a small difference of large terms, which the oracle takes in fp64.
              const auto [losses, grad] =
-                 ops::divergence_in_place(student, teacher, beta, 0.3, trial.type);
-             results.insert(results.end(), {losses, grad});
+                 trial.twin ? ops::divergence_plain(student.to(at::kDouble),
+                                                    teacher.to(at::kDouble), beta, 0.3)
+                            : ops::divergence_in_place(student, teacher, beta, 0.3, trial.type);
+             results.insert(results.end(),
+                            {losses.to(at::kFloat), trial.twin ? grad.to(at::kFloat) : grad});
            }
            const ops::Projection student{draws.value({41, 30}),
                                          draws.weight(draws.value({203, 30}, 0.4))};

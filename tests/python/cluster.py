@@ -6,6 +6,8 @@ import tempfile
 import traceback
 
 SECONDS = 120
+PRELOADED = """burnish.commands pytest transformers.models.auto.tokenization_auto
+    transformers.tokenization_utils_tokenizers"""
 
 
 def _serve(rank, size, folder, cache, pipe):
@@ -31,7 +33,7 @@ class Cluster:
     def __init__(self, size):
         # Forked from one process that has done the imports, which take seconds each.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["burnish.commands", "transformers.tokenization_utils_fast"])
+        context.set_forkserver_preload(PRELOADED.split())
         self.folder, self.pipes, self.processes = tempfile.TemporaryDirectory(), [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
@@ -40,11 +42,16 @@ class Cluster:
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)
-        self.whole = True
+        self.whole, self.calls = True, 0
+
+    @property
+    def is_spent(self):
+        """Each layout leaves Gloo's threads behind, which wake a hundred times a second."""
+        return not self.whole or self.calls * len(self.pipes) >= 32
 
     def __call__(self, function, *arguments, **keywords):
         """Each rank's result. An error on all ranks leaves them fit for more work."""
-        self.whole, answers = False, []
+        self.whole, self.calls, answers = False, self.calls + 1, []
         for pipe in self.pipes:
             pipe.send((function, arguments, keywords))
         for rank, pipe in enumerate(self.pipes):

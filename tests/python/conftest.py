@@ -21,7 +21,7 @@ def burnish(capsys):
     return run
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ranks():
     """`ranks(4)(function, ...)` runs a function of `spread` on four ranks."""
     from cluster import Cluster
@@ -29,7 +29,7 @@ def ranks():
     clusters = {}
 
     def of_size(size):
-        for other in [n for n, c in clusters.items() if not c.whole or size != n > 4]:
+        for other in [n for n, c in clusters.items() if c.is_spent or size != n > 4]:
             clusters.pop(other).close()
         if size not in clusters:
             clusters[size] = Cluster(size)

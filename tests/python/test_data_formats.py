@@ -636,3 +636,9 @@ def test_a_call_of_its_own_keeps_its_flag(qwen):
     labels = encode(rows, qwen, EncodeOptions(assistant_only_loss=True)).labels
     said = qwen.decode(labels[labels != -100].tolist())
     assert "Looking" in said and "wrong" not in said
+
+
+def test_a_dropped_tool_call_is_reported_though_its_name_is_in_the_text():
+    call = {"type": "function", "function": {"name": "a", "arguments": {}}}
+    row = {"messages": [user("a"), reply("", tool_calls=[call])]}
+    assert "leaves out or alters" in " ".join(run([row], tokenizer_for("smollm2")).notices)

@@ -135,7 +135,7 @@ def test_older_values_reach_the_engine_under_their_current_names():
         ({"push_to_hub": True}, "push_to_hub=True is refused"),
         ({"optim": "adafactor"}, "one of adamw_torch_fused"),
         ({"report_to": 3}, "report_to must be a list of names"),
-        ({"zero_stage": 2}, "one process"),
+        ({"parallelism_config": {"tp_size": 2}}, "the parallel sizes"),
     ],
 )
 def test_bad_options_are_refused(given, message):

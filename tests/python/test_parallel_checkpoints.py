@@ -214,7 +214,7 @@ def test_one_ranks_callback_steers_all(unevenly, tmp_path):
     ("kind", "message"),
     [
         ("data", "ranks differ in the data's fingerprint.*all of the data"),
-        ("calls", "out of step.*rank 0 is starting to train, but rank 1 is saving the model"),
+        ("calls", "out of step.*rank 0 is checking output_dir, but rank 1 is saving the model"),
         ("weights", "out of step.*rank 1 is reading the model's weights"),
         *slow(("folder", "Rank 1 does not see the folder")),
     ],

@@ -21,6 +21,10 @@ def _functions(message: Message) -> list[dict[str, Any]]:
     return [function for function in functions if isinstance(function, dict)]
 
 
+def _names(message: Message) -> list[Any]:
+    return [function.get("name") for function in _functions(message)]
+
+
 def _with_arguments_as(kind: type, messages: list[Message]) -> list[Message]:
     """A copy in which every tool call's arguments are an object (dict) or JSON text (str)."""
     try:
@@ -173,11 +177,21 @@ class Renderer:
                     "the chat template leaves out reasoning, as many do for all but the last turn. "
                     "To train on each turn's reasoning, set split_turns."
                 )
-            elif lost([content, [function.get("name") for function in _functions(message)]]):
+            elif lost([content, _names(message)]) or self._drops_calls(chat, message, text):
                 self.notify(
                     f"the chat template leaves out or alters a {brief(message['role'])} message. "
                     "Use a template that supports it."
                 )
+
+    def _drops_calls(self, chat: Chat, message: Message, text: str) -> bool:
+        """A function's name may be in the text by chance, so the chat is tried without the call."""
+        if not message.get("tool_calls"):
+            return False
+        bare = {key: value for key, value in message.items() if key != "tool_calls"}
+        try:
+            return text == self.render(chat, [bare if m is message else m for m in chat.messages])
+        except RowError:
+            return False
 
     def _find_stop_tokens(self, chat: Chat) -> None:
         """Tries one plain reply and one tool call as the last turn, which is how they are made."""

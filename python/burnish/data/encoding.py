@@ -203,6 +203,10 @@ class Encoder:
                 f"this row has {shape}, but {self.first_place} has {self.shape}. "
                 "Give all rows the same shape."
             )
+        if row.get("label", row.get("kto_tag")) is False:
+            self.notify(
+                "a row whose label is false is trained like any other. Remove it, or use kto."
+            )
         if shape == "input_ids":
             ids, labels = ids_of(row, self.completion_only, self.notify)
             return [(np.array(ids, np.int32), np.array(labels, np.int32))]
@@ -217,6 +221,7 @@ class Encoder:
         parts = row.get(name)
         if isinstance(parts, list) and parts and all(type(p) is str for p in parts):
             row[name] = "\n".join(parts)
+            self.notify(f"{name!r} is a list, whose items were joined as the lines of one text.")
         for theirs, ours in _ALPACA_EXTRAS.items() if row.get("is_alpaca") else ():
             if row.get(theirs) and not _is_in_a_turn(row[theirs], row["messages"]):
                 self.notify(

@@ -99,8 +99,8 @@ class _Document:
                 if may_go_on and len(self.text) - self.at > self.file.limit:
                     raise self.stop(too_large(self.file.limit), self.at) from None
                 if not (may_go_on and self.more()):
-                    end = None if "Unterminated" in error.msg else error.pos + 1
-                    if (odd := self.text.find(UNDECODED, self.at, end)) >= 0:
+                    last = None if "Unterminated" in error.msg else error.pos + 1
+                    if (odd := self.text.find(UNDECODED, self.at, last)) >= 0:
                         raise self.stop(self.file.not_text(), odd) from None
                     raise self.stop(error, error.pos) from None
             except (ValueError, RecursionError) as error:

@@ -121,7 +121,8 @@ def _from_launcher() -> dict[str, Any]:
 
 def apply_accelerate(args: Any) -> list[str]:
     """Sets the options that are not given already, and returns notes on what has no effect."""
-    name, idle = args.accelerate_config, []
+    name, idle = args.accelerate_config, list[str]()
+    options: dict[str, Any]
     if name in NAMED:
         import torch
 

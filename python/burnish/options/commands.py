@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal
 
+from burnish.errors import InputError
 from burnish.options import tables
 from burnish.options.base import Inert, Options, option
 from burnish.options.inference import ComputeType, SamplingOptions
@@ -57,6 +58,10 @@ class TrainingScript(DataSource, ModelSource):
     lora_task_type: str = option("CAUSAL_LM", "PEFT's task_type")
     use_rslora: bool = option(False, "scale by the rank's square root instead")
     use_dora: bool = option(False, "PEFT's use_dora")
+
+    def require_one_held_out(self) -> None:
+        if self.test_split_size is not None and (self.eval_dataset_name or self.eval_datasets):
+            raise InputError("held-out data is named, and test_split_size is set too. Keep one.")
 
     def peft_config(self) -> dict[str, Any] | None:
         if not self.use_peft:
