@@ -63,7 +63,12 @@ def run_rank(job: Job) -> None:
         "processing_class": transformers.AutoTokenizer.from_pretrained(job["model"]),
     }
     before = status_bytes("VmRSS")
-    make(job["model"], callbacks=[Clock()], **given).train()
+    trainer = make(job["model"], callbacks=[Clock()], **given)
+    trainer.train()
+    if job["options"].get("fsdp") and "FSDP" not in str(trainer.accelerator.distributed_type):
+        raise SystemExit(
+            f"TRL was asked for FSDP, but ran as {trainer.accelerator.distributed_type}."
+        )
 
 
 def run(job: Job, ranks: int, prefix: Sequence[str] = (), **options: Any) -> Figures:
@@ -157,10 +162,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_inputs(parser)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--batch", type=int, default=4, help="rows on each rank")
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--batch", type=int, default=8, help="rows on each rank")
+    parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--trl", nargs="*", choices=TRL_WAYS, default=list(TRL_WAYS))
+    parser.add_argument("--trl", nargs="*", choices=TRL_WAYS, default=["DDP"])
     parser.add_argument("--stages", nargs="+", type=int, default=[1, 2, 3], help="for memory")
     parser.add_argument("--link", default="2gbit", help="the rate of both directions together")
     parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
