@@ -78,6 +78,7 @@ data::Groups deal(const nn::Decoder& model, std::span<const Item> items, int64_t
 
   const auto split = [&](const std::vector<int64_t>& hand, int64_t least) {
     std::vector<int64_t> lengths;
+    lengths.reserve(hand.size());
     for (const int64_t item : hand) lengths.push_back(items[item].tokens);
     data::Groups groups = data::split_evenly(lengths, budget, least);
     for (auto& group : groups) {
