@@ -107,7 +107,14 @@ def medians(turns: list[dict[str, Figures]], figure: str) -> dict[str, float]:
 
 
 def scaling(job: Job, args: argparse.Namespace) -> None:
-    peer = job | {"tool": "trl"}
+    from burnish._native import engine
+
+    # Where the CPU multiplies bf16, TRL is fastest with such weights and no autocast.
+    dtype = "bfloat16" if engine.machine()["native_bf16"] else "float32"
+    peer = job | {
+        "tool": "trl",
+        "options": job["options"] | {"model_init_kwargs": {"dtype": dtype}},
+    }
     turns = [
         {"one rank": run(job, 1), "two ranks": run(job, 2)}
         | {f"TRL, {way}": run(peer, 2, **TRL_WAYS[way]) for way in args.trl}
