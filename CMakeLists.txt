@@ -29,6 +29,7 @@ if(BURNISH_PYTHON)
 endif()
 include(cmake/BurnishTorch.cmake)
 include(cmake/Json.cmake)
+include(cmake/Unity.cmake)
 
 # Headers are included as "burnish/LAYER/FILE.h", here and once installed.
 set(BURNISH_INCLUDE "${PROJECT_BINARY_DIR}/include")
@@ -37,7 +38,7 @@ file(CREATE_LINK "${PROJECT_SOURCE_DIR}/src" "${BURNISH_INCLUDE}/burnish" SYMBOL
 
 set(BURNISH_SLOW_HEADERS <ATen/TensorOperators.h> <ATen/core/Tensor.h> <fmt/format.h> <deque> <filesystem>
                          <fstream> <map> <nlohmann/json.hpp> <set> <span>)
-file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp src/kernels/cpu/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp src/kernels/cpu/*.cpp src/models/families/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/src/bindings/[^/]*$")
 add_library(burnish SHARED ${sources})
 add_library(Burnish::burnish ALIAS burnish)
@@ -51,6 +52,7 @@ set_source_files_properties(src/kernels/cpu/threads.cpp PROPERTIES
 set_source_files_properties(src/store/checksum.cpp PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 target_link_options(burnish PRIVATE ${OpenMP_CXX_FLAGS})
 target_precompile_headers(burnish PRIVATE ${BURNISH_SLOW_HEADERS})
+burnish_compile_together(burnish)
 
 include(cmake/CpuKernels.cmake)
 # The tests build these for the CPU as well.
@@ -61,6 +63,7 @@ include(cmake/Install.cmake)
 if(BURNISH_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
   Python_add_library(_engine MODULE WITH_SOABI ${binding_sources})
+  burnish_compile_together(_engine)
   find_library(BURNISH_TORCH_PYTHON torch_python PATHS "${BURNISH_TORCH_DIR}/lib" NO_DEFAULT_PATH REQUIRED)
   target_link_libraries(_engine PRIVATE burnish "${BURNISH_TORCH_PYTHON}")
   target_include_directories(_engine SYSTEM PRIVATE "${torch_include}/torch/csrc/api/include")

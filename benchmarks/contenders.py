@@ -30,7 +30,8 @@ TRL_CHANGES: dict[str, dict[str, Any]] = {
     "1x8": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
     "compile": {"torch_compile": True},
 }
-
+# transformers' ways to run experts. One of these may come last in a setting.
+EXPERTS = ("grouped_mm", "eager")
 
 # `kept-heap` stops glibc from handing freed tensors back to the system, to be faulted in again.
 KEPT_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
@@ -66,7 +67,10 @@ def run_trl(job: Job) -> tuple[list[float], list[dict[str, float]]]:
 
     options = shared_options(job)
     for change in job["changes"]:
-        options |= TRL_CHANGES[change]
+        options |= TRL_CHANGES.get(change, {})
+        if change in EXPERTS:
+            loading = options.get("model_init_kwargs", {})
+            options["model_init_kwargs"] = loading | {"experts_implementation": change}
     trainer = SFTTrainer(
         model=job["model"],
         args=SFTConfig(**options),

@@ -95,6 +95,13 @@ def needed_flops(work: Workload) -> int:
     )
 
 
+def known_best(mode: str) -> str:
+    from burnish._native import engine
+
+    known = KNOWN_BEST[mode]
+    return known if engine.machine()["native_bf16"] else known.replace("bf16-weights", "fp32")
+
+
 def run_once(work: Workload, tool: str, setting: str = "defaults") -> Figures:
     changes = [] if setting == "defaults" else setting.split("+")
     rows = list(work.grouped_rows)
@@ -257,10 +264,7 @@ def main() -> None:
     modes = {}
     for mode in args.modes:
         work = Workload(args.model, lora if mode == "lora" else None, chosen, lengths)
-        known = KNOWN_BEST[mode]
-        if not machine["native_bf16"]:
-            known = known.replace("bf16-weights", "fp32")
-        best = search(work) if args.search else args.trl_best or known
+        best = search(work) if args.search else args.trl_best or known_best(mode)
         modes[mode] = compare(work, best, args.repeats, peak, args.lean)
     report = {
         "model": args.model,

@@ -43,15 +43,15 @@ def flags_by_file(build: Path) -> dict[Path, list[str]]:
     """
     flags: dict[Path, list[str]] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        file = Path(entry["file"])
-        if (
-            not file.is_relative_to(ROOT)
-            or file.is_relative_to(build)
-            or "-x cu" in entry["command"]
-        ):
+        if "-x cu" in entry["command"]:
             continue
+        files = [Path(entry["file"])]
+        if files[0].parent.name == "Unity":
+            files = list(map(Path, re.findall(r'#include "(.*)"', files[0].read_text())))
         kept = re.findall(r"(?<= )(?:-isystem \S+|-[IDm]\S+|-std=\S+|-x c\+\+)", entry["command"])
-        flags[file] = max(flags.get(file, []), shlex.split(" ".join(kept)), key=len)
+        for file in files:
+            if file.is_relative_to(ROOT) and not file.is_relative_to(build):
+                flags[file] = max(flags.get(file, []), shlex.split(" ".join(kept)), key=len)
     for example in ROOT.glob("examples/cpp/*.cpp"):
         flags[example] = flags[ROOT / "benchmarks/kernels.cpp"]
     return flags

@@ -12,7 +12,7 @@ Numbers: TypeAlias = Tensor | NDArray[Any]
 # Bad input raises burnish.errors.InputError, and a failure while running burnish.errors.RunError.
 
 def families() -> list[dict[str, Any]]:
-    """One entry for each supported family: `model_type`, `architecture`, `summary`."""
+    """For each supported family: `model_type`, `architecture`, `summary`, `also_reads`."""
 
 def machine() -> dict[str, Any]:
     """`kernels` (the instruction set in use), `native_bf16`, `threads`, `memory_bytes`."""
@@ -32,8 +32,11 @@ def available_kernels() -> list[str]: ...
 def matmul_peak(dtype: str) -> float:
     """FLOP/s that all threads reach together on operands held in registers."""
 
+def language_config(config_json: str) -> str:
+    """The config of a model that holds a known language model as its `text_config`, flattened."""
+
 def limits_of(config_json: str) -> dict[str, Any]:
-    """`vocab_size`, `max_positions`, and `fields`: the keys that the family reads."""
+    """`vocab_size`, `max_positions`, `has_router_bias`, `most_unpicked`, and the `fields` read."""
 
 def check_model_folder(folder: str) -> None:
     """Checks the config and the weight files' headers without reading any weight."""
@@ -80,11 +83,13 @@ class Model:
         exact: bool = False,
         classifier: bool = False,
         mesh: Mesh | None = None,
+        mtp: bool = False,
     ) -> None:
         """Loads a model to compute in `dtype`: "float32" or "bfloat16".
 
         With `exact`, bf16 weights keep the bits that rounding drops, for full training. With
-        `classifier`, the folder holds a sequence-classification model with one label.
+        `classifier`, the folder holds a sequence-classification model with one label. With `mtp`,
+        the layers of multi-token prediction are read too.
         """
 
     @staticmethod
@@ -95,6 +100,7 @@ class Model:
         device: str = "cpu",
         exact: bool = False,
         mesh: Mesh | None = None,
+        mtp: bool = False,
     ) -> Model:
         """A model with its family's initial weights, the same on every device and mesh."""
 
@@ -115,6 +121,8 @@ class Model:
 
     @property
     def has_adapter(self) -> bool: ...
+    @property
+    def notices(self) -> list[str]: ...
     def parameter_count(self, trainable_only: bool = False) -> int: ...
     def set_dtype(self, dtype: str) -> None:
         """Changes the compute type. No bit of any weight is lost."""

@@ -37,6 +37,7 @@ class AutoModelForCausalLM:
         device: str,
         exact: bool = False,
         mesh: engine.Mesh | None = None,
+        mtp: bool = False,
     ) -> None:
         if dtype in (None, "auto"):
             dtype = "bfloat16" if source.dtype == "bfloat16" else "float32"
@@ -44,10 +45,13 @@ class AutoModelForCausalLM:
         self.generation_config = Settings(**source.generation_config)
         if source.fresh:
             self.native = engine.Model.random(
-                source.fresh, source.seed % 2**64, str(dtype), device, True, mesh
+                source.fresh, source.seed % 2**64, str(dtype), device, True, mesh, mtp
             )
         else:
-            self.native = engine.Model(str(source.folder), str(dtype), device, exact, mesh=mesh)
+            self.native = engine.Model(
+                str(source.folder), str(dtype), device, exact, mesh=mesh, mtp=mtp
+            )
+        note(*self.native.notices)
         if source.adapter:
             self.native.load_adapter(str(source.adapter))
         self.config = Config(**json.loads(self.native.config_json))
@@ -61,7 +65,8 @@ class AutoModelForCausalLM:
         options = LoadOptions(**given)
         note(*options.notices())
         device = pick_device(options.device, plugin=options.device_plugin)
-        return cls(Source.find(name, options.revision, weights=True), options.dtype, device)
+        source = Source.find(name, options.revision, weights=True)
+        return cls(source, options.dtype, device, mtp=options.mtp)
 
     @classmethod
     def from_config(cls, config: Any, seed: int = 42, **given: Any) -> "AutoModelForCausalLM":
@@ -69,7 +74,7 @@ class AutoModelForCausalLM:
         options = LoadOptions(**given)
         note(*options.notices())
         device = pick_device(options.device, plugin=options.device_plugin)
-        return cls(Source.of_config(config, seed), options.dtype, device)
+        return cls(Source.of_config(config, seed), options.dtype, device, mtp=options.mtp)
 
     def resize_token_embeddings(self, new_num_tokens: int, *, seed: int = 42) -> None:
         """Adds rows to the embedding and the head, near the mean of the others."""

@@ -99,6 +99,14 @@ class PretrainTrainer(SFTTrainer):
             self._source = replace(
                 self._source, fresh=json.dumps(self._fitted(self._source.config))
             )
+            limits = engine.limits_of(str(self._source.fresh))
+            if (most := limits["most_unpicked"]) and (self.args.max_length or most + 1) > most:
+                note(
+                    f"indexers do not train, so past {most:,} tokens of a document this model "
+                    "picks its keys at random. Lower max_length, or raise the config's index_topk."
+                )
+            if limits["has_router_bias"] and self.args.router_bias_update_rate is None:
+                self.args.router_bias_update_rate = 0.001
             say(f"weights: drawn afresh, with the seed {self.args.seed}")
         super()._load(model, peft_config, stop_ids)
 

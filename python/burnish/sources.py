@@ -104,7 +104,8 @@ class Source:
         from burnish._native import engine
 
         # The engine is about to refuse an unknown family, so spare the download.
-        if self.config.get("model_type") in [entry["model_type"] for entry in engine.families()]:
+        known = [name for f in engine.families() for name in (f["model_type"], *f["also_reads"])]
+        if self.config.get("model_type") in known:
             fetch(self.name, self.revision, weights=True)
         for folder in filter(None, (self.folder, self.adapter)):
             suffixes = {path.suffix for path in folder.glob("*model*")}
@@ -122,9 +123,12 @@ class Source:
 
     @property
     def config(self) -> dict[str, Any]:
-        return (
-            dict(json.loads(self.fresh)) if self.fresh else read_json(self.folder / "config.json")
-        )
+        config = json.loads(self.fresh) if self.fresh else read_json(self.folder / "config.json")
+        if "text_config" in config:
+            from burnish._native import engine
+
+            config = json.loads(engine.language_config(json.dumps(config)))
+        return dict(config)
 
     @property
     def dtype(self) -> str:

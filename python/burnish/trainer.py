@@ -101,6 +101,7 @@ class Trainer(ABC):
         notices = apply_accelerate(args) + apply_deepspeed(args)
         self._dtype = args.compute_type
         loading = LoadOptions(**args.model_init_kwargs or {})
+        self._mtp = loading.mtp or getattr(args, "mtp_loss_scaling_factor", 0) > 0
         device = loading.device if args.device == "auto" else args.device
         if args.num_processes > 1 and not ranks.is_launched():
             raise InputError(
@@ -199,7 +200,9 @@ class Trainer(ABC):
             model.native = model.native.on_mesh(self._mesh)
         else:
             exact = adapter is None and self._source.adapter is None
-            model = AutoModelForCausalLM(self._source, self._dtype, self._device, exact, self._mesh)
+            model = AutoModelForCausalLM(
+                self._source, self._dtype, self._device, exact, self._mesh, self._mtp
+            )
         self._adjust(model, bool(adapter) or model.native.has_adapter)
         if adapter and model.native.has_adapter:
             note("no effect from the LoRA settings: the model's own adapter is trained further.")

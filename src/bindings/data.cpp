@@ -90,14 +90,14 @@ py::object text_of(const std::string& bytes) {
   return py::bytes(bytes).attr("decode")("utf-8", "replace");
 }
 
-py::dict to_dict(const data::Finding& finding, const Name& name, const Name& name_other) {
+py::dict dict_of(const data::Finding& finding, const Name& name, const Name& name_other) {
   py::dict dict("count"_a = finding.count);
   if (finding.count > 0) dict["first"] = text_of(name(finding.row));
   if (finding.other != -1) dict["same_as"] = text_of(name_other(finding.other));
   return dict;
 }
 
-py::dict to_dict(const data::DatasetSummary& summary, int64_t rows) {
+py::dict dict_of(const data::DatasetSummary& summary, int64_t rows) {
   py::list dropped;
   for (const std::string& place : summary.first_dropped) dropped.append(text_of(place));
   return py::dict("examples"_a = summary.examples, "rows"_a = rows,
@@ -106,16 +106,16 @@ py::dict to_dict(const data::DatasetSummary& summary, int64_t rows) {
                   "longest"_a = summary.longest, "dropped"_a = dropped);
 }
 
-py::dict to_dict(const data::Survey& survey, const Name& name) {
+py::dict dict_of(const data::Survey& survey, const Name& name) {
   return py::dict("lengths"_a = survey.lengths(), "median"_a = survey.quantile(0.5),
                   "p99"_a = survey.quantile(0.99),
-                  "duplicates"_a = to_dict(survey.duplicates(), name, name));
+                  "duplicates"_a = dict_of(survey.duplicates(), name, name));
 }
 
 py::dict overlap(const data::Survey& survey, const Name& name, const data::Survey& other,
                  const Name& name_other) {
-  return py::dict("rows"_a = to_dict(survey.same_rows(other), name, name_other),
-                  "prompts"_a = to_dict(survey.same_prompts(other), name, name_other));
+  return py::dict("rows"_a = dict_of(survey.same_rows(other), name, name_other),
+                  "prompts"_a = dict_of(survey.same_prompts(other), name, name_other));
 }
 
 Name names_of(const Dataset& data) {
@@ -129,9 +129,9 @@ Name names_of(const Prompts& data) {
 py::dict survey_of(const Dataset& data) {
   const data::Layout& layout = data.layout();
   const Name name = names_of(data);
-  py::dict dict = to_dict(layout.survey, name);
-  dict["truncated"] = to_dict(layout.truncated, name, name);
-  dict["unstopped"] = to_dict(layout.unstopped, name, name);
+  py::dict dict = dict_of(layout.survey, name);
+  dict["truncated"] = dict_of(layout.truncated, name, name);
+  dict["unstopped"] = dict_of(layout.unstopped, name, name);
   dict["most_id"] = layout.most_id;
   py::list sources;
   for (const auto& [examples, tokens, targets] : layout.sources)
@@ -190,7 +190,7 @@ void bind_data(py::module_& module) {
                   "cache"_a = py::none(), "shuffle"_a = py::none())
       .def_property_readonly(
           "summary",
-          [](const Dataset& data) { return to_dict(data.summary(), data.rows().size()); })
+          [](const Dataset& data) { return dict_of(data.summary(), data.rows().size()); })
       .def_property_readonly("survey", survey_of)
       .def_property_readonly(
           "fingerprint",
@@ -208,9 +208,9 @@ void bind_data(py::module_& module) {
       .def(py::init(&make_prompts), "tokens"_a, "offsets"_a, "answers"_a, "desirable"_a, "places"_a,
            "place_prefix"_a, "max_length"_a = 0, "files"_a = Files{})
       .def_property_readonly(
-          "summary", [](const Prompts& data) { return to_dict(data.summary(), data.size()); })
+          "summary", [](const Prompts& data) { return dict_of(data.summary(), data.size()); })
       .def_property_readonly(
-          "survey", [](const Prompts& data) { return to_dict(data.survey(), names_of(data)); })
+          "survey", [](const Prompts& data) { return dict_of(data.survey(), names_of(data)); })
       .def(
           "only",
           [](const Prompts& data, const std::vector<int64_t>& kept) { return data.only(kept); },

@@ -30,7 +30,7 @@ std::shared_ptr<Mesh> make_mesh(const Layout& layout, const std::string& device,
 
 void check_model(const Layout& layout, const std::string& text) {
   const Fields config = Fields::parse(text, "The model's config");
-  nn::require_layout(models::family_of(config).describe(config), layout);
+  nn::require_trained_layout(models::describe(models::language_config(config)), layout);
 }
 
 }  // namespace

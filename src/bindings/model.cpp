@@ -1,3 +1,5 @@
+#include <nlohmann/json.hpp>
+
 #include "burnish/models/model.h"
 
 #include "burnish/bindings/bindings.h"
@@ -16,7 +18,7 @@ py::list families() {
   py::list all;
   for (const models::Family& family : models::families()) {
     all.append(py::dict("model_type"_a = family.model_type, "architecture"_a = family.architecture,
-                        "summary"_a = family.summary));
+                        "summary"_a = family.summary, "also_reads"_a = family.also_reads));
   }
   return all;
 }
@@ -27,17 +29,19 @@ comm::MeshPtr or_solo(const GivenMesh& mesh) { return mesh ? mesh : comm::Mesh::
 
 std::unique_ptr<Model> load(const store::Path& folder, const std::string& type,
                             const std::string& device, bool exact, bool classifier,
-                            const GivenMesh& mesh) {
+                            const GivenMesh& mesh, bool mtp) {
   const py::gil_scoped_release release;
   return std::make_unique<Model>(
       folder, models::LoadOptions{models::type_named(type), at::Device(device), exact, classifier,
-                                  or_solo(mesh)});
+                                  or_solo(mesh), mtp});
 }
 
 std::unique_ptr<Model> random(const std::string& config, uint64_t seed, const std::string& type,
-                              const std::string& device, bool exact, const GivenMesh& mesh) {
-  return Model::random(config, seed,
-                       {models::type_named(type), at::Device(device), exact, false, or_solo(mesh)});
+                              const std::string& device, bool exact, const GivenMesh& mesh,
+                              bool mtp) {
+  return Model::random(
+      config, seed,
+      {models::type_named(type), at::Device(device), exact, false, or_solo(mesh), mtp});
 }
 
 py::object on_mesh(const py::object& self, const GivenMesh& mesh) {
@@ -52,10 +56,11 @@ py::object on_mesh(const py::object& self, const GivenMesh& mesh) {
 }
 
 py::dict limits_of(const std::string& text) {
-  const Fields config = Fields::parse(text, "The model's config");
-  const nn::DecoderSpec spec = models::family_of(config).describe(config);
+  const Fields config = models::language_config(Fields::parse(text, "The model's config"));
+  const nn::DecoderSpec spec = models::describe(config);
   return py::dict("vocab_size"_a = spec.vocab_size, "max_positions"_a = spec.learned_positions,
-                  "fields"_a = config.asked());
+                  "has_router_bias"_a = spec.has_router_bias(),
+                  "most_unpicked"_a = spec.most_unpicked(), "fields"_a = config.asked());
 }
 
 py::object logits(const Model& model, const std::vector<Tokens>& rows) {
@@ -70,7 +75,8 @@ py::object logits(const Model& model, const std::vector<Tokens>& rows) {
 py::dict state_dict(Model& model) {
   py::dict state;
   for (const models::Binding& binding : models::bind_weights(model.decoder().parameters().all())) {
-    state[binding.name.c_str()] = to_python(binding.read().clone(at::MemoryFormat::Contiguous));
+    state[binding.name.c_str()] =
+        to_python(binding.read().clone(at::MemoryFormat::Contiguous).view(binding.file_shape()));
   }
   return state;
 }
@@ -91,12 +97,19 @@ std::vector<Tokens> generate_tokens(const Model& model, const std::vector<Tokens
 void bind_model(py::module_& module) {
   module.def("families", families);
   module.def("check_model_folder", Model::check_folder, "folder"_a, WithoutGil());
+  module.def(
+      "language_config",
+      [](const std::string& text) {
+        return models::language_config(Fields::parse(text, "The model's config")).json().dump();
+      },
+      "config_json"_a);
   module.def("limits_of", limits_of, "config_json"_a);
   py::class_<Model>(module, "Model")
       .def(py::init(&load), "folder"_a, "dtype"_a = "float32", "device"_a = "cpu",
-           "exact"_a = false, "classifier"_a = false, "mesh"_a = py::none())
+           "exact"_a = false, "classifier"_a = false, "mesh"_a = py::none(), "mtp"_a = false)
       .def_static("random", random, "config_json"_a, "seed"_a, "dtype"_a = "float32",
-                  "device"_a = "cpu", "exact"_a = false, "mesh"_a = py::none(), WithoutGil())
+                  "device"_a = "cpu", "exact"_a = false, "mesh"_a = py::none(), "mtp"_a = false,
+                  WithoutGil())
       .def("on_mesh", on_mesh, "mesh"_a)
       .def_property_readonly("config_json", &Model::config_text)
       .def_property_readonly("dtype",
@@ -107,6 +120,7 @@ void bind_model(py::module_& module) {
       .def_property_readonly("max_positions",
                              [](const Model& m) { return m.decoder().spec().learned_positions; })
       .def_property_readonly("has_adapter", &Model::has_adapter)
+      .def_property_readonly("notices", &Model::notices)
       .def("parameter_count", &Model::parameter_count, "trainable_only"_a = false)
       .def(
           "set_dtype",

@@ -20,7 +20,7 @@ using objectives::Sft;
 
 int64_t budget_for(const Model& model, int64_t given) {
   require(given >= 0, "micro_batch_tokens is {}, but must not be negative.", given);
-  return given > 0 ? given : nn::pass_tokens_for(model.decoder().device());
+  return given > 0 ? given : model.decoder().pass_tokens();
 }
 
 std::unique_ptr<objectives::Objective> sft_over(const Model& model, const py::object& data,
@@ -37,7 +37,7 @@ py::dict evaluate(const Model& model, const py::object& data, int64_t micro_batc
 
 py::tuple gradients(Model& model, const Dataset& data, const std::string& options_json) {
   const auto options = train::TrainOptions::from_json(options_json);
-  Sft objective(model.decoder(), data, options.loss);
+  Sft objective(model.decoder(), data, options.loss, options.ahead_weight);
   const auto [outcome, grads] = gradients_of(model, objective, options);
   return py::make_tuple(outcome.loss(), grads);
 }
@@ -64,9 +64,9 @@ std::unique_ptr<BoundTrainer> make_trainer(Model& model, const Dataset& data,
                                            const std::string& options_json,
                                            const store::Files& files) {
   const auto options = train::TrainOptions::from_json(options_json);
-  return std::make_unique<BoundTrainer>(model,
-                                        std::make_unique<Sft>(model.decoder(), data, options.loss),
-                                        sft_over(model, held_out, options.loss), options, files);
+  return std::make_unique<BoundTrainer>(
+      model, std::make_unique<Sft>(model.decoder(), data, options.loss, options.ahead_weight),
+      sft_over(model, held_out, options.loss), options, files);
 }
 
 void add_best(const std::optional<train::Best>& best, py::dict& dict) {
@@ -152,8 +152,9 @@ std::pair<objectives::Outcome, py::dict> gradients_of(Model& model,
                                           options.fp8};
     model.decoder().parameters().reseed(options.seed);
     objective.prepare({1, [&](int64_t) { return std::span<const int64_t>(rows); }, execution});
-    outcome =
-        objective.accumulate({0, rows, train::noise_seed(options.seed, 0)}, execution).outcome();
+    outcome = train::Balancing(model.decoder(), options.balance)
+                  .accumulate(objective, {0, rows, train::noise_seed(options.seed, 0)}, execution)
+                  .outcome();
   }
   py::dict grads;
   for (const nn::FlatGroup* group : model.decoder().parameters().trainable()) {

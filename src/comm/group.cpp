@@ -123,6 +123,15 @@ Completion Group::receive(const Tensor& values, int64_t from) const {
   return [*this, done, device = values.device()] { wait_in("a receive", device, done); };
 }
 
+Completion Group::all_to_all(const Tensor& in, const Tensor& out,
+                             const std::vector<int64_t>& in_counts,
+                             const std::vector<int64_t>& out_counts) const {
+  Completion done;
+  wait_in("an all-to-all", in.device(),
+          [&] { done = link_->all_to_all(in, out, in_counts, out_counts); });
+  return [*this, done, device = in.device()] { wait_in("an all-to-all", device, done); };
+}
+
 std::vector<std::string> Group::exchange_padded(const std::string& bytes, int64_t size) const {
   const Tensor all = ops::zeros({size_ * size}, at::kByte);
   bytes.copy(static_cast<char*>(part_of(all).data_ptr()), size);

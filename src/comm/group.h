@@ -49,6 +49,10 @@ class Group {
   /// These return at once. Between two ranks, messages arrive in order.
   [[nodiscard]] Completion send(const Tensor& values, int64_t to) const;
   [[nodiscard]] Completion receive(const Tensor& values, int64_t from) const;
+  /// Sends each rank its count of `out`'s rows, and fills `in` with theirs.
+  [[nodiscard]] Completion all_to_all(const Tensor& in, const Tensor& out,
+                                      const std::vector<int64_t>& in_counts,
+                                      const std::vector<int64_t>& out_counts) const;
 
   // The rest is on the host. Ranks that give different `purpose`s are out of step, and are named.
 

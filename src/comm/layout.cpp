@@ -1,6 +1,7 @@
 #include "burnish/comm/layout.h"
 
 #include <array>
+#include <numeric>
 
 #include "burnish/core/error.h"
 
@@ -30,8 +31,14 @@ void require_fit(const Layout& layout) {
                             needed, layout.ranks),
                   fitted);
   }
-  fitted.expert = 1;
-  if (layout.expert > 1) layout.refuse("The model has no experts to spread", fitted);
+  fitted.expert = divisor_within(layout.replicas(), layout.expert);
+  if (fitted.expert != layout.expert) {
+    layout.refuse(
+        formatted(
+            "expert_parallel_size must divide the {} ranks that the tensor and pipeline axes leave",
+            layout.replicas()),
+        fitted);
+  }
 }
 
 }  // namespace
@@ -74,6 +81,8 @@ Layout Layout::read(const Fields& options, int64_t ranks) {
   return layout;
 }
 
+int64_t Layout::expert_shards() const { return shards / std::gcd(shards, expert); }
+
 std::string Layout::describe() const {
   std::vector<std::string> axes;
   if (data() > 1) axes.push_back(formatted("data {}", data()));
@@ -82,6 +91,7 @@ std::string Layout::describe() const {
   if (pipeline > 1) axes.push_back(formatted("pipeline {}", pipeline));
   std::string text = axes.empty() ? "one process" : joined(axes, " x ");
   if (chunks > 1) text += formatted(" in {} chunks each", chunks);
+  if (expert > 1) text += formatted(", experts over {}", expert);
   if (zero_stage > 0) text += formatted(", ZeRO {} over {}", zero_stage, shards);
   return text;
 }

@@ -19,7 +19,7 @@ struct Layout {
   int64_t context = 1;
   int64_t pipeline = 1;
   int64_t chunks = 1;  // of layers that each pipeline rank has; above 1, they interleave
-  int64_t expert = 1;  // of the data-parallel ranks; no model has experts yet
+  int64_t expert = 1;  // of the replicas, which then share each layer's experts
   int64_t zero_stage = 0;
   int64_t shards = 1;  // that ZeRO cuts the state into; other replicas repeat them
 
@@ -33,6 +33,10 @@ struct Layout {
   [[nodiscard]] int64_t data() const { return ranks / (tensor * context * pipeline); }
   /// The ranks that compute with the same weights.
   [[nodiscard]] int64_t replicas() const { return data() * context; }
+  /// The ranks that ZeRO cuts an expert's state over.
+  [[nodiscard]] int64_t expert_shards() const;
+  /// Whether each micro-batch has collectives among the replicas, so that all need as many.
+  [[nodiscard]] bool passes_in_step() const { return zero_stage >= 2 || expert > 1; }
   /// Whether one micro-batch takes several ranks.
   [[nodiscard]] bool splits_passes() const { return data() < ranks; }
   /// Such as "data 2 (ZeRO 1) x tensor 2".

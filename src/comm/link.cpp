@@ -46,6 +46,10 @@ class ProcessGroupLink final : public Link {
   Completion reduce_scatter(Tensor own, Tensor all) override {
     return completion(backend(all)->_reduce_scatter_base(own, all), all);
   }
+  Completion all_to_all(Tensor in, Tensor out, std::vector<int64_t> in_counts,
+                        std::vector<int64_t> out_counts) override {
+    return completion(backend(in)->alltoall_base(in, out, in_counts, out_counts), out);
+  }
   std::unique_ptr<Board> board() override {
     return std::make_unique<StoreBoard>(group_->getStore()->clone());
   }

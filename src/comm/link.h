@@ -37,6 +37,9 @@ class Link {
   virtual Completion all_reduce(const Tensor& values) = 0;
   virtual Completion all_gather(Tensor all, Tensor own) = 0;
   virtual Completion reduce_scatter(Tensor own, Tensor all) = 0;
+  /// The counts are of rows, for each rank.
+  virtual Completion all_to_all(Tensor in, Tensor out, std::vector<int64_t> in_counts,
+                                std::vector<int64_t> out_counts) = 0;
   virtual std::unique_ptr<Board> board() = 0;
 };
 

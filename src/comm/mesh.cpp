@@ -31,9 +31,16 @@ Mesh::Mesh(const Layout& layout, at::Device device, const Connect& connect)
   tensor = along("the tensor axis", layout.tensor, 1);
   context = along("the context axis", layout.context, layout.tensor);
   data = along("the data axis", layout.data(), layout.tensor * layout.context);
-  experts = along("the expert axis", layout.expert, layout.tensor * layout.context);
-  shards = along("the shards", layout.shards, layout.tensor);
-  repeats = along("the replicas", layout.replicas() / layout.shards, layout.tensor * layout.shards);
+  experts = along("the expert axis", layout.expert, layout.tensor);
+  const auto replicas_of = [&](int64_t count, int64_t shards, int64_t stride) {
+    return Replicas{along("the shards", shards, stride),
+                    along("the replicas", count / shards, stride * shards)};
+  };
+  expert_replicas = replicas = replicas_of(layout.replicas(), layout.shards, layout.tensor);
+  if (layout.expert > 1) {
+    expert_replicas = replicas_of(layout.replicas() / layout.expert, layout.expert_shards(),
+                                  layout.tensor * layout.expert);
+  }
   pipeline =
       along("the pipeline", layout.pipeline, layout.ranks / layout.pipeline, Cause::kPipeline);
   if (!pipeline.alone()) connect_stages(connect);

@@ -23,10 +23,14 @@ class Mesh {
   Group context;
   Group data;
   Group pipeline;
-  // Only the lane uses these two.
-  Group shards;
-  Group repeats;  // of this rank's shard
-  Group experts;  // the data-parallel ranks that share a layer's experts
+  Group experts;  // the replicas that share a layer's experts
+  /// The ranks that compute with the same weights. Only the lane uses them.
+  struct Replicas {
+    Group shards;
+    Group repeats;  // of this rank's shard
+  };
+  Replicas replicas;
+  Replicas expert_replicas;
   // All ranks again, for each of the threads that write.
   Group checkpoints;
   Group results;

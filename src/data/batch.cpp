@@ -25,6 +25,7 @@ void Batch::append(std::span<const int32_t> next, int64_t cached, int64_t first_
   const int64_t length = cached + std::ssize(next);
   tokens.insert(tokens.end(), next.begin(), next.end());
   lengths.resize(tokens.size(), length);
+  repeats.resize(tokens.size(), 1);
   // Slots that no document of this batch uses keep an empty interval.
   visible.first.resize(first_slot);
   visible.end.resize(first_slot);
@@ -63,6 +64,7 @@ void Batch::append(const Exchange& exchange, std::optional<uint64_t> noise_seed)
     ++number;
   }
   std::fill_n(visible.end.begin() + start, prompt, size());
+  std::fill_n(repeats.begin() + start, prompt, static_cast<float>(exchange.answers.size()));
   std::fill(lengths.begin() + start, lengths.end(), exchange.longest());
 }
 
@@ -76,13 +78,36 @@ void Batch::show_keys(int64_t first_slot, int64_t count, int64_t first_position,
   for (int64_t i = 0; i < count; ++i) key_positions.push_back(first_position + i);
 }
 
-Intervals Batch::within_window(int64_t window) const {
+std::vector<int64_t> Batch::tokens_ahead(int64_t depth) const {
+  std::vector<int64_t> ahead = tokens;
+  for (int64_t token = 0; token + depth < size(); ++token) {
+    if (positions[token + depth] == positions[token] + depth) ahead[token] = tokens[token + depth];
+  }
+  return ahead;
+}
+
+void Batch::predict_ahead(int64_t deepest) {
+  const Targets next = targets;
+  targets.depths.assign(next.ids.size(), 0);
+  for (int64_t depth = 1; depth <= deepest; ++depth) {
+    for (size_t i = 0; i < next.ids.size(); ++i) {
+      if (positions[next.states[i]] < depth) continue;
+      targets.states.push_back(next.states[i] - depth);
+      targets.ids.push_back(next.ids[i]);
+      targets.documents.push_back(next.documents[i]);
+      targets.depths.push_back(depth);
+    }
+  }
+}
+
+Intervals Batch::within_window(int64_t window, bool chunked) const {
   Intervals narrowed = visible;
   for (size_t key = 0; key < key_positions.size(); ++key) {
     if (visible.first[key] >= visible.end[key]) continue;
+    const int64_t start = chunked ? key_positions[key] / window * window : key_positions[key];
     const auto past = std::partition_point(
         positions.begin() + visible.first[key], positions.begin() + visible.end[key],
-        [&](int64_t position) { return position < key_positions[key] + window; });
+        [&](int64_t position) { return position < start + window; });
     narrowed.end[key] = static_cast<int32_t>(past - positions.begin());
   }
   return narrowed;

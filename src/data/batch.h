@@ -18,6 +18,7 @@ struct Targets {
   std::vector<int64_t> states;
   std::vector<int64_t> ids;
   std::vector<int64_t> documents;
+  std::vector<int64_t> depths;  // if set: the tokens that lie between the two
 };
 
 using TokenSpan = std::span<const int32_t>;
@@ -45,6 +46,7 @@ struct Batch {
   std::vector<int64_t> positions;
   std::vector<int64_t> lengths;     // of its document; some RoPE scalings depend on it
   std::vector<int32_t> noise_keys;  // keys its dropout; empty where dropout is off
+  std::vector<float> repeats;  // the rows that it is part of: more in a shared prompt, 0 in filler
 
   // For each key. Keys are the tokens themselves, or else the slots of a cache.
   Intervals visible;
@@ -69,9 +71,15 @@ struct Batch {
   void show_keys(int64_t first_slot, int64_t count, int64_t first_position, int64_t first_query,
                  int64_t queries);
 
-  /// The intervals, narrowed so that a query sees only the last `window` positions. The window must
-  /// cover any exchange with several answers.
-  [[nodiscard]] Intervals within_window(int64_t window) const;
+  /// For each token, the one so far on in its document, or past its end the token itself.
+  [[nodiscard]] std::vector<int64_t> tokens_ahead(int64_t depth) const;
+  /// Adds each target again for each depth up to `deepest`, where its document reaches so far back.
+  void predict_ahead(int64_t deepest);
+
+  /// The intervals, narrowed so that a query sees only the last `window` positions, or if
+  /// `chunked`, those in its own stretch of that length. The window must cover any exchange with
+  /// several answers.
+  [[nodiscard]] Intervals within_window(int64_t window, bool chunked = false) const;
 };
 
 }  // namespace burnish::data

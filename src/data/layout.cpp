@@ -8,8 +8,8 @@
 namespace burnish::data {
 namespace {
 
-constexpr const char* kKind = "rows";
-constexpr int64_t kFormatVersion = 1;
+constexpr const char* kLayoutKind = "rows";
+constexpr int64_t kLayoutVersion = 1;
 /// TRL packs so many examples at a time. Up to there, plain best fit gives its very rows.
 constexpr int64_t kPackedAsInTrl = 1000;
 
@@ -259,11 +259,11 @@ void Layout::save(const store::Path& path) const {
   survey.save(file);
   Json about{{"first_dropped", summary.first_dropped}};
   for_each_number(*this, [&](const char* name, int64_t number) { about[name] = number; });
-  file.commit(kKind, kFormatVersion, about);
+  file.commit(kLayoutKind, kLayoutVersion, about);
 }
 
 Layout Layout::load(const store::Path& path) {
-  const store::Sections file(path, kKind, kFormatVersion);
+  const store::Sections file(path, kLayoutKind, kLayoutVersion);
   const auto counts = file.array<SourceCounts>("sources");
   Layout layout{.picks = file.array<Pick>("picks"),
                 .documents = file.array<Document>("documents"),

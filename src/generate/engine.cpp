@@ -1,6 +1,7 @@
 // Continuous batching over one pooled cache. The cache holds each group's prompt once, followed by
 // a short lane for each of its rows. It is laid out afresh when groups join or a lane fills, so it
 // stays about as large as what it holds, and keys and queries stay in the same rising order.
+// A recurrent layer keeps a state for each row instead.
 
 #include <ATen/ops/index_select.h>
 
@@ -24,6 +25,7 @@ constexpr int64_t kLaneRoom = 64;
 struct Row {
   int64_t index;
   int64_t slot = 0;
+  int64_t state = 0;
 };
 
 /// Rows that share a prompt. They start together, so all have the same length.
@@ -53,11 +55,15 @@ class Engine {
     if (!memory.limit_bytes) return;
     // The cache may take half of what is free, were every row to run to its limit.
     int64_t slot_bytes = 0;
+    int64_t state_bytes = 0;
     for (const nn::LayerSpec& layer : model.spec().layers) {
-      slot_bytes += 2 * layer.attention.kv_heads * layer.attention.head_dim;
+      slot_bytes +=
+          layer.attention.cache_width() * static_cast<int64_t>(c10::elementSize(model.type()));
+      state_bytes += layer.attention.state_size() * 4;
     }
-    slot_bytes *= static_cast<int64_t>(c10::elementSize(model.type()));
-    most_slots_ = (*memory.limit_bytes - memory.held_bytes) / 2 / slot_bytes;
+    const int64_t room = (*memory.limit_bytes - memory.held_bytes) / (state_bytes > 0 ? 4 : 2);
+    if (slot_bytes > 0) most_slots_ = room / slot_bytes;
+    if (state_bytes > 0) most_rows_ = std::clamp<int64_t>(room / state_bytes, 1, most_rows_);
   }
 
   std::vector<Completion> run() {
@@ -70,7 +76,7 @@ class Engine {
       if (!groups_.empty()) step();
       drop_finished();
     }
-    // A rank that is done goes on giving its shards to those that are not.
+    // A rank that is done goes on giving its shards and experts to those that are not.
     while (any_rank_goes_on(false))
       static_cast<void>(model_.logits(model_.forward(nn::padded_to({}, 1), {0}), 1));
     return std::move(completions_);
@@ -79,7 +85,7 @@ class Engine {
  private:
   /// Comes before each pass, where a pass is a collective.
   [[nodiscard]] bool any_rank_goes_on(bool goes_on) const {
-    return model_.shards().gathers() && model_.mesh().world.any("generating", goes_on);
+    return model_.runs_in_step() && model_.mesh().world.any("generating", goes_on);
   }
 
   [[nodiscard]] Tensor forward(const data::Batch& batch, const std::vector<int64_t>& rows,
@@ -118,6 +124,7 @@ class Engine {
 
   void lay_out() {
     std::vector<int64_t> sources;  // the old slot of each new one
+    std::vector<int64_t> states;   // likewise
     const auto move = [&](int64_t& slot, int64_t held, int64_t size) {
       const int64_t first = std::ssize(sources);
       sources.resize(first + size);  // slot 0 fills the rest with something finite
@@ -127,18 +134,36 @@ class Engine {
     for (Group& group : groups_) {
       move(group.slot, group.written > 0 ? group.prompt_size() : 0, group.prompt_size());
       const int64_t held = std::max<int64_t>(group.written - 1, 0);
-      for (Row& row : group.rows)
+      for (Row& row : group.rows) {
         move(row.slot, held, std::min(held + kLaneRoom, group.most_new - 1));
+        states.push_back(std::exchange(row.state, std::ssize(states)));
+      }
     }
     room_ = kLaneRoom;
     if (cache_.layers.empty()) {
-      cache_ = model_.make_cache(std::ssize(sources));
+      cache_ = model_.make_cache(std::ssize(sources), std::ssize(states));
       return;
     }
-    const Tensor index = ops::to_tensor(sources, model_.device());
-    for (Tensor& layer : cache_.layers) {
+    rearrange(cache_.layers, sources);
+    rearrange(cache_.states, states);
+  }
+
+  void rearrange(Tensors& layers, const std::vector<int64_t>& sources) const {
+    Tensor index;
+    for (Tensor& layer : layers) {
+      if (!layer.defined()) continue;
+      if (!index.defined()) index = ops::to_tensor(sources, model_.device());
       Tensor moved = ops::empty({index.numel(), layer.size(1)}, layer.options());
       layer = at::index_select_out(moved, layer, 0, index);
+    }
+  }
+
+  /// Gives all of a group's rows the state that the prompt left in its first.
+  void share_states(const Group& group) const {
+    for (const Tensor& states : cache_.states) {
+      if (!states.defined() || group.rows.size() == 1) continue;
+      const int64_t first = group.rows[0].state;
+      states.narrow(0, first + 1, std::ssize(group.rows) - 1).copy_(states[first]);
     }
   }
 
@@ -147,17 +172,21 @@ class Engine {
     while (first < groups_.size()) {
       data::Batch batch;
       std::vector<int64_t> slots;
+      std::vector<int64_t> states;
       std::vector<int64_t> ends;
       std::vector<int64_t> end_of_row;
       size_t last = first;
-      for (; last < groups_.size() && batch.size() < nn::pass_tokens_for(model_.device()); ++last) {
+      for (; last < groups_.size() && batch.size() < model_.pass_tokens(); ++last) {
         const Group& group = groups_[last];
         batch.append(*group.prompt, 0, group.slot);
         for (int64_t i = 0; i < group.prompt_size(); ++i) slots.push_back(group.slot + i);
         end_of_row.insert(end_of_row.end(), group.rows.size(), std::ssize(ends));
         ends.push_back(batch.size() - 1);
+        states.push_back(group.rows[0].state);
       }
-      const Tensor hidden = forward(batch, ends, {.cache = &cache_, .cache_slots = slots});
+      const Tensor hidden =
+          forward(batch, ends, {.cache = &cache_, .cache_slots = slots, .state_rows = states});
+      for (size_t i = first; i < last; ++i) share_states(groups_[i]);
       pick(hidden.index_select(0, ops::to_tensor(end_of_row, model_.device())),
            std::span(groups_).subspan(first, last - first));
       first = last;
@@ -168,6 +197,7 @@ class Engine {
   void step() {
     data::Batch batch;
     std::vector<int64_t> slots;
+    std::vector<int64_t> states;
     for (const Group& group : groups_) {
       const int64_t length = group.prompt_size() + group.written;
       batch.show_keys(group.slot, group.prompt_size(), 0, batch.size(), std::ssize(group.rows));
@@ -177,11 +207,14 @@ class Engine {
         batch.positions.push_back(length - 1);
         batch.lengths.push_back(length);
         slots.push_back(row.slot + group.written - 1);
+        states.push_back(row.state);
       }
     }
     std::vector<int64_t> all(slots.size());
     std::iota(all.begin(), all.end(), 0);
-    pick(forward(batch, all, {.cache = &cache_, .cache_slots = slots, .decoding = true}), groups_);
+    pick(forward(batch, all,
+                 {.cache = &cache_, .cache_slots = slots, .state_rows = states, .decoding = true}),
+         groups_);
     --room_;
   }
 
@@ -247,8 +280,10 @@ bool has_room_for_all(const nn::Decoder& model) {
   const int64_t sharing = model.device().is_cpu() ? model.mesh().layout.local_ranks : 1;
   const int64_t room = memory.limit_bytes.value_or(INT64_MAX) / sharing - memory.held_bytes;
   const auto element = static_cast<int64_t>(c10::elementSize(model.type()));
-  return !model.mesh().world.any("generating",
-                                 2 * model.parameters().matrices.size() * element > room);
+  return !model.mesh().world.any(
+      "generating",
+      2 * (model.parameters().matrices.size() + model.parameters().experts.size()) * element >
+          room);
 }
 
 }  // namespace
@@ -257,10 +292,11 @@ std::vector<Completion> complete(const nn::Decoder& model, const std::vector<Tok
                                  const GenerateOptions& options, const OnToken& on_token) {
   check_rows(model.spec(), prompts);
   const ops::NoGrad no_grad;
-  const bool whole = options.gathers_once && model.shards().gathers() && has_room_for_all(model);
-  if (whole) model.shards().keep_whole(true);
+  const bool whole = options.gathers_once && model.parameters().matrices.shards().gathers() &&
+                     has_room_for_all(model);
+  if (whole) model.parameters().for_units(&nn::Shards::keep_whole, true);
   std::vector<Completion> completions = Engine(model, prompts, options, on_token).run();
-  if (whole) model.shards().keep_whole(false);
+  if (whole) model.parameters().for_units(&nn::Shards::keep_whole, false);
   return completions;
 }
 

@@ -71,15 +71,19 @@ struct NormGradArgs {
   float* grad_bias = nullptr;    // optional, added to
 };
 
-/// Turns the pairs (i, i + head_dim / 2) of each row's first `rotated_heads`, and copies the rest.
+/// Turns `span` elements, from `offset` on, in each of a row's first `rotated_heads`, and copies
+/// the rest. A pair is (i, i + span / 2), or if `interleaved`, two neighbours.
 struct RopeArgs {
   int64_t rows = 0;
   int64_t heads = 0;
   int64_t rotated_heads = 0;
   int64_t head_dim = 0;
+  int64_t offset = 0;
+  int64_t span = 0;
+  bool interleaved = false;
   Matrix x;
   Matrix y;
-  const float* angles = nullptr;  // [rows, head_dim]: cosines, then sines
+  const float* angles = nullptr;  // [rows, span]: cosines, then sines
   bool inverse = false;
 };
 
@@ -95,6 +99,76 @@ struct ActivationArgs {
   Matrix grad_y;
   Matrix out;
   Matrix grad_value;
+};
+
+/// out = scale * g * sigmoid(sharpness * g) * (v + offset), where g and v are the halves of x's
+/// row, g at most `limit` and v within it. Given `grad_y`, `out` is x's gradient instead.
+struct GateArgs {
+  int64_t rows = 0;
+  int64_t width = 0;
+  float sharpness = 1;
+  float limit = 0;
+  float offset = 0;
+  Matrix x;
+  const float* scales = nullptr;  // one for each row
+  Matrix grad_y;
+  Matrix out;
+  float* grad_scales = nullptr;
+};
+
+/// Each row of `out` is the sum of `count` rows of x. A source of -1 is none.
+struct SumRowsArgs {
+  int64_t rows = 0;
+  int64_t width = 0;
+  int64_t count = 0;
+  const int64_t* sources = nullptr;  // [rows, count]
+  Matrix x;
+  Matrix out;
+};
+
+/// ops/convolution.h has the definition. Given `grad_y`, `out` is x's gradient instead.
+struct ConvolutionArgs {
+  int64_t rows = 0;
+  int64_t width = 0;
+  int64_t taps = 0;
+  const int64_t* positions = nullptr;
+  Matrix x;
+  const float* weight = nullptr;  // [taps, width]
+  Matrix grad_y;
+  Matrix out;
+  float* grad_weight = nullptr;  // added to
+};
+
+/// ops/scan.h has the definition. All is fp32, and contiguous as [tokens, heads, ...].
+struct ScanArgs {
+  int64_t documents = 0;
+  int64_t heads = 0;
+  int64_t key_heads = 0;
+  int64_t key_dim = 0;
+  int64_t value_dim = 0;
+  bool corrects = false;
+  const int64_t* starts = nullptr;  // [documents + 1]
+  const float* q = nullptr;
+  const float* k = nullptr;
+  const float* v = nullptr;
+  const float* log_decay = nullptr;
+  const float* rate = nullptr;
+  Matrix states;  // optional: a document's last state goes to its row of these
+  const int64_t* state_rows = nullptr;
+  bool resumes = false;  // and it starts from that row
+  float* out = nullptr;
+  float* errors = nullptr;  // each value, less what the state held for its key
+};
+
+/// The gradients start at zero. Those of q and k have a part for each of `heads`.
+struct ScanGradArgs {
+  ScanArgs forward;
+  const float* grad_out = nullptr;
+  float* grad_q = nullptr;
+  float* grad_k = nullptr;
+  float* grad_v = nullptr;
+  float* grad_log_decay = nullptr;
+  float* grad_rate = nullptr;
 };
 
 /// An element is dropped when a hash of `site`, its token's key and its column is below
@@ -165,7 +239,10 @@ struct AttentionArgs {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
+  int64_t value_dim = 0;
   float scale = 1;
+  float softcap = 0;             // if not 0, a score is taken to softcap * tanh(score / softcap)
+  const float* sinks = nullptr;  // optional: each head's score for a key that has no value
   Matrix q;
   Matrix k;
   Matrix v;
@@ -182,6 +259,26 @@ struct AttentionGradArgs {
   Matrix grad_q;
   Matrix grad_k;
   Matrix grad_v;
+};
+
+/// ops/sparse_attention.h has the definition. Given `grad_out`, `out` and `log_sum_exp` are inputs.
+struct SparseAttentionArgs {
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t heads = 0;
+  int64_t head_dim = 0;
+  int64_t value_dim = 0;
+  int64_t choices = 0;
+  float scale = 1;
+  const float* sinks = nullptr;
+  const int32_t* chosen = nullptr;  // [queries, choices]
+  Matrix q;
+  Matrix rows;
+  Matrix out;
+  float* log_sum_exp = nullptr;  // [heads, queries]
+  Matrix grad_out;
+  Matrix grad_q;
+  Matrix grad_rows;
 };
 
 struct AdamWStep {

@@ -4,7 +4,8 @@
 
 namespace burnish::kernels {
 
-/// One device's kernels. A GPU's table lacks GEMM, FP8 and attention, which come from its vendor.
+/// One device's kernels. A GPU's table lacks GEMM, FP8 and attention, which come from its vendor,
+/// and all from `gate` on.
 struct Table {
   const char* name = nullptr;
   bool takes_f16 = false;
@@ -26,6 +27,12 @@ struct Table {
   void (*encode_moment)(const MomentCodeArgs&) = nullptr;
   void (*decode_moment)(const MomentCodeArgs&) = nullptr;
   void (*fp8_round)(const Fp8RoundArgs&) = nullptr;
+  void (*gate)(const GateArgs&) = nullptr;
+  void (*sum_rows)(const SumRowsArgs&) = nullptr;
+  void (*convolution)(const ConvolutionArgs&) = nullptr;
+  void (*scan)(const ScanArgs&) = nullptr;
+  void (*scan_grad)(const ScanGradArgs&) = nullptr;
+  void (*sparse_attention)(const SparseAttentionArgs&) = nullptr;
 };
 
 }  // namespace burnish::kernels

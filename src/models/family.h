@@ -6,6 +6,7 @@
 
 #include "burnish/core/fields.h"
 #include "burnish/nn/spec.h"
+#include "burnish/store/safetensors.h"
 
 namespace burnish::models {
 
@@ -24,12 +25,33 @@ struct Family {
   std::vector<std::string> buffers{".rotary_emb.inv_freq"};
   /// The endings of the weights that start smaller, by the root of the number of residual sums.
   std::vector<std::string> scaled_by_depth;
+  /// Other model types that are the same model, or that hold it as their `text_config`.
+  std::vector<std::string> also_reads;
+  /// Parts of stored names, and what Burnish calls them, tried in order. ^ is a name's start.
+  std::vector<std::pair<std::string, std::string>> renames;
+  /// The beginnings of stored tensors that belong to parts which are not trained, such as a vision
+  /// tower.
+  std::vector<std::string> left_out;
+  /// Whether checkpoints have layers past the last, which predict further tokens.
+  bool has_extra_layers = false;
+  /// One of those, if they have a form of their own. They are then what is `left_out`.
+  nn::LayerSpec (*predictor)(const Fields& config, const nn::DecoderSpec& model,
+                             int64_t number) = nullptr;
+  /// Whether PEFT takes target_modules to cover experts and routers, by their checkpoint names.
+  bool targets_reach_experts = false;
+  /// Buffers that follow from the config, but that transformers looks for in a checkpoint.
+  std::vector<store::TensorSource> (*derived)(const Fields& config) = nullptr;
 };
 
 std::span<const Family> families();
 
+/// The config under its family's own model type.
+Fields language_config(const Fields& config);
+
 /// Refuses an unknown model type, a model for another task, and fields that no family implements.
 const Family& family_of(const Fields& config, bool classifier = false);
+
+inline nn::DecoderSpec describe(const Fields& config) { return family_of(config).describe(config); }
 
 /// Whether the config is of a ...ForSequenceClassification model.
 bool names_classifier(const Fields& config);

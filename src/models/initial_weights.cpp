@@ -1,6 +1,7 @@
 #include "burnish/models/initial_weights.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 
 #include <algorithm>
@@ -11,6 +12,13 @@
 #include "burnish/kernels/cpu/threads.h"
 
 namespace burnish::models {
+namespace {
+
+Tensor in_turn(const Binding& binding) {
+  return at::arange(binding.shape[0]).remainder_(binding.traits.choices).to(at::kFloat);
+}
+
+}  // namespace
 
 Tensor seeded(const Binding& binding, uint64_t seed, bool gaussian, double spread) {
   const auto generator = at::detail::createCPUGenerator(Hash().add(seed).add(binding.name).value());
@@ -35,9 +43,15 @@ void initialise(nn::Decoder& model, const Family& family, double spread, uint64_
   const std::vector<Binding> all = bind_weights(model.parameters().base());
   for (const Binding& binding : all) {
     if (!binding.is_here()) continue;
-    if (binding.shape.size() == 2) {
+    const nn::Traits::Start start = binding.traits.start;
+    if (binding.shape.size() == 2 || start == nn::Traits::kRandom) {
       matrices.push_back(binding);
-    } else if (binding.name.ends_with(".weight")) {
+    } else if (start == nn::Traits::kInTurn) {
+      binding.fill(in_turn(binding));
+    } else if (start == nn::Traits::kLogOfUniform) {
+      binding.fill(seeded(binding, seed, false, 7.995).add_(8.005).log_());  // from 0.01 to 16
+    } else if (start == nn::Traits::kOne ||
+               (start == nn::Traits::kUsual && binding.name.ends_with(".weight"))) {
       binding.fill(ops::empty(binding.shape, at::kFloat).fill_(1));
     }
   }
@@ -59,7 +73,9 @@ void copy_growing(nn::Decoder& from, nn::Decoder& to, uint64_t seed) {
   for (size_t i = 0; i < sources.size(); ++i) {
     const Binding& target = targets.at(i);
     Tensor values = sources[i].read();
-    if (const int64_t added = target.shape[0] - values.size(0); added > 0) {
+    if (target.traits.start == nn::Traits::kInTurn) {
+      values = at::cat({values, in_turn(target).slice(0, values.size(0)).to(values.device())});
+    } else if (const int64_t added = target.shape[0] - values.size(0); added > 0) {
       const Tensor noise = seeded({target.name, {added, values.size(1)}}, seed, true, kNoise);
       values = at::cat({values, values.mean(0) + noise.to(values.device()) * values.std(0)});
     }

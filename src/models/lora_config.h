@@ -3,22 +3,22 @@
 #include <string>
 #include <vector>
 
-#include "burnish/core/fields.h"
 #include "burnish/models/family.h"
 #include "burnish/nn/linear.h"
 
 namespace burnish::models {
 
-/// What a PEFT adapter_config.json asks of one model.
+/// What a PEFT config asks of one model.
 struct LoraPlan {
-  nn::LoraSpec spec;
-  std::vector<std::string> modules;  // whole names
-  bool gaussian = false;             // how the first factor starts
-  std::string config_text;           // to save with the adapter
+  std::vector<std::string> modules;  // the targets, in the model's order
+  nn::LoraSpec spec;                 // of a target that no pattern names
+  nn::LoraSpecs specs;
+  bool gaussian = false;
+  std::string config_text;  // to save with the adapter
 };
 
-/// Honours or refuses every field. `modules` are the model's linear layers, by whole name.
+/// Every field is honoured, or refused by name.
 LoraPlan plan_lora(const Fields& config, const Family& family, const nn::DecoderSpec& model,
-                   const std::vector<std::string>& modules);
+                   const std::vector<nn::LoraTarget>& targets);
 
 }  // namespace burnish::models

@@ -12,6 +12,8 @@
 #include "burnish/models/initial_weights.h"
 #include "burnish/models/lora_config.h"
 #include "burnish/models/model_folder.h"
+#include "burnish/models/predictors.h"
+#include "burnish/models/published.h"
 #include "burnish/models/rope_config.h"
 #include "burnish/models/weight_files.h"
 
@@ -25,8 +27,10 @@ void require_compute_type(at::ScalarType type) {
           "Burnish computes in float32, bfloat16 or float16, not {}.", name_of(type));
 }
 
-nn::DecoderSpec describe(const Family& family, const Fields& config, bool classifier) {
-  nn::DecoderSpec spec = family.describe(config);
+nn::DecoderSpec describe(const Family& family, const Fields& config, bool classifier,
+                         bool predicts) {
+  nn::DecoderSpec spec =
+      predicts ? describe_with_predictors(family, config) : family.describe(config);
   if (!classifier) return spec;
   const int64_t labels = config.has("id2label") ? std::ssize(config.object("id2label").keys())
                                                 : config.size("num_labels", 2);
@@ -37,45 +41,21 @@ nn::DecoderSpec describe(const Family& family, const Fields& config, bool classi
   spec.is_classifier = true;
   spec.head = "score";
   spec.tied_head = false;
+  spec.logit_scale = 1;
+  spec.logit_cap = 0;
   return spec;
 }
 
-bool same_values(const store::StoredTensor& a, const store::StoredTensor& b) {
-  bool same = a.shape == b.shape && a.holds_floats() && b.holds_floats();
-  if (!same) return false;
-  a.read([&](int64_t first, const Tensor& rows) {
-    same = same && rows.equal(b.read_rows(first, rows.size(0)).to(rows.dtype()));
-  });
-  return same;
-}
-
-/// The folder's weights under their usual names, without buffers or a second copy of a tied head.
-store::StoredTensors open_base_weights(const store::Path& folder, const Family& family,
-                                       const nn::DecoderSpec& spec) {
-  const bool safe = fs::exists(folder / "model.safetensors") ||
-                    fs::exists(folder / "model.safetensors.index.json");
-  require(
-      safe || !(fs::exists(folder / "pytorch_model.bin") ||
-                fs::exists(folder / "pytorch_model.bin.index.json")),
-      "{} holds only pickled weights, which can run code when read. Convert them to safetensors.",
-      folder.string());
-  const std::string head = spec.head + ".weight";
-  store::StoredTensors weights;
-  for (auto& [name, tensor] : store::open_weights(folder, "model")) {
-    const std::string& key = name;
-    if (std::ranges::any_of(family.buffers, [&](const auto& end) { return key.ends_with(end); }))
-      continue;
-    weights[name == head || name.starts_with(family.prefix) ? name : family.prefix + name] =
-        std::move(tensor);
+/// PEFT gives indexers adapters too, which get no gradient and so stay at zero.
+void drop_idle_adapters(store::StoredTensors& stored, const nn::DecoderSpec& spec) {
+  for (const std::string& module : spec.indexer_modules()) {
+    const auto found = stored.find(nn::adapter_name(module, 'B'));
+    if (found == stored.end() || !found->second.holds_floats()) continue;
+    require(!found->second.read_rows(0, found->second.shape[0]).any().item<bool>(),
+            "{} changes the indexer {}, which Burnish cannot adapt. Merge the adapter with PEFT.",
+            found->second.file.string(), module);
+    for (const char half : {'A', 'B'}) stored.erase(nn::adapter_name(module, half));
   }
-  if (spec.tied_head && weights.contains(head)) {
-    const auto [embedding, moved] = weights.try_emplace(spec.embedding + ".weight", weights[head]);
-    require(moved || same_values(embedding->second, weights[head]),
-            "{}: tie_word_embeddings is true, but {} differs from the embedding. Set it to false.",
-            (folder / kModelConfig).string(), head);
-    weights.erase(head);
-  }
-  return weights;
 }
 
 bool may_hold_base(const store::Path& folder, const std::string& adapter_config) {
@@ -100,18 +80,26 @@ std::string name_of(at::ScalarType type) {
   return type == at::kHalf ? "float16" : c10::toString(type);
 }
 
-Model::Model(Fields config, bool classifier, comm::MeshPtr mesh)
-    : config_(std::move(config)),
+Model::Model(const Fields& config, bool classifier, comm::MeshPtr mesh, bool predicts)
+    : config_(language_config(config)),
       family_(&family_of(config_, classifier)),
-      decoder_(describe(*family_, config_, classifier), std::move(mesh)) {
+      decoder_(describe(*family_, config_, classifier, predicts), std::move(mesh)) {
   limit_threads();
   decoder_.add_settings(config_text());
 }
 
 Model::Model(const store::Path& folder, const LoadOptions& options)
-    : Model(Fields::read(folder / kModelConfig), options.classifier, options.mesh) {
+    : Model(Fields::read(folder / kModelConfig), options.classifier, options.mesh,
+            options.predicts) {
   require_compute_type(options.type);
-  const store::StoredTensors stored = open_base_weights(folder, *family_, decoder_.spec());
+  const auto [stored, left_out] = open_published(folder, *family_, config_, decoder_.spec());
+  if (!left_out.empty()) {
+    notices_.push_back(
+        formatted("Only the language model is read. The tensors {}* are left out, and a saved "
+                  "model will lack them.{}",
+                  joined(left_out, "*, "),
+                  family_->has_extra_layers ? " Loading with mtp=True keeps them." : ""));
+  }
   // Checked before any memory is taken, since a wrong config may ask for any amount.
   require_match(bind_weights(decoder_.parameters().base()), stored, folder);
   decoder_.allocate(options.type, options.device, options.exact);
@@ -122,8 +110,8 @@ Model::Model(const store::Path& folder, const LoadOptions& options)
 std::unique_ptr<Model> Model::random(const std::string& config, uint64_t seed,
                                      const LoadOptions& options) {
   require_compute_type(options.type);
-  std::unique_ptr<Model> model(
-      new Model(Fields::parse(config, "The model's config"), false, options.mesh));
+  std::unique_ptr<Model> model(new Model(Fields::parse(config, "The model's config"), false,
+                                         options.mesh, options.predicts));
   model->decoder_.allocate(options.type, options.device, options.exact);
   model->base_fingerprint_ = Hash().add(config).add(seed).value();
   initialise(model->decoder_, *model->family_, model->config_.positive("initializer_range", 0.02),
@@ -139,7 +127,8 @@ std::unique_ptr<Model> Model::with_vocabulary(int64_t size, uint64_t seed) {
   Json config = config_.json();
   config["vocab_size"] = size;
   std::unique_ptr<Model> model(new Model(Fields(std::move(config), config_.place()),
-                                         decoder_.spec().is_classifier, decoder_.shared_mesh()));
+                                         decoder_.spec().is_classifier, decoder_.shared_mesh(),
+                                         decoder_.spec().predictors() > 0));
   model->decoder_.allocate(decoder_.type(), decoder_.device(), true);
   model->base_fingerprint_ = Hash().add(base_fingerprint_).add(size).add(seed).value();
   copy_growing(decoder_, model->decoder_, seed);
@@ -147,7 +136,8 @@ std::unique_ptr<Model> Model::with_vocabulary(int64_t size, uint64_t seed) {
 }
 
 std::unique_ptr<Model> Model::on_mesh(comm::MeshPtr mesh) {
-  std::unique_ptr<Model> model(new Model(config_, decoder_.spec().is_classifier, std::move(mesh)));
+  std::unique_ptr<Model> model(new Model(config_, decoder_.spec().is_classifier, std::move(mesh),
+                                         decoder_.spec().predictors() > 0));
   model->decoder_.allocate(decoder_.type(), decoder_.device(), !has_adapter());
   model->base_fingerprint_ = base_fingerprint_;
   if (has_adapter()) {
@@ -161,8 +151,9 @@ std::unique_ptr<Model> Model::on_mesh(comm::MeshPtr mesh) {
 void Model::check_folder(const store::Path& folder) {
   const Fields config = Fields::read(folder / kModelConfig);
   Model model(config, names_classifier(config));
-  require_match(bind_weights(model.decoder_.parameters().base()),
-                open_base_weights(folder, *model.family_, model.decoder_.spec()), folder);
+  require_match(
+      bind_weights(model.decoder_.parameters().base()),
+      open_published(folder, *model.family_, model.config_, model.decoder_.spec()).weights, folder);
 }
 
 std::string Model::config_text() const { return config_.json().dump(); }
@@ -172,8 +163,9 @@ int64_t Model::parameter_count(bool trainable_only) {
   std::vector<nn::FlatGroup*> groups = parameters.trainable();
   if (!trainable_only) groups = parameters.all();
   int64_t count = 0;
-  for (const Binding& binding : bind_weights(groups))
-    count += c10::multiply_integers(binding.shape);
+  for (const Binding& binding : bind_weights(groups)) {
+    if (!binding.traits.is_fixed) count += c10::multiply_integers(binding.shape);
+  }
   return count;
 }
 
@@ -181,28 +173,31 @@ void Model::set_type(at::ScalarType type) {
   require_compute_type(type);
   decoder_.parameters().matrices.convert(type);
   decoder_.parameters().adapters.convert(type);
+  decoder_.parameters().experts.convert(type);
   pool::trim();
 }
 
 LoraPlan Model::plan_adapter(const Fields& config) {
   require(!has_adapter(),
           "The model already has an adapter. Leave out the LoRA options to continue it.");
-  std::vector<std::string> modules;
-  for (const nn::Linear* linear : decoder_.linears()) {
-    for (const nn::Part& module : linear->modules()) modules.push_back(module.name);
-  }
-  return plan_lora(config, *family_, decoder_.spec(), modules);
+  std::vector<nn::LoraTarget> targets;
+  for (const nn::Adaptable* block : decoder_.adaptables())
+    std::ranges::copy(block->targets(), std::back_inserter(targets));
+  return plan_lora(config, *family_, decoder_.spec(), targets);
 }
 
 void Model::install_adapter(const LoraPlan& plan) {
-  for (nn::Linear* linear : decoder_.linears()) {
-    for (const nn::Part& module : linear->modules()) {
-      if (std::ranges::count(plan.modules, module.name) == 0) continue;
-      linear->add_adapter(decoder_.parameters(), module.name, plan.spec);
-    }
-  }
+  for (nn::Adaptable* block : decoder_.adaptables())
+    block->adapt(decoder_.parameters(), plan.specs);
   lora_ = plan.spec;
-  decoder_.add_settings(formatted("{} {}", plan.spec.scale, joined(plan.modules)));
+  std::string others;
+  for (const auto& [name, spec] : plan.specs) {
+    if (spec.scale != plan.spec.scale) others += formatted("{} {} ", name, spec.scale);
+  }
+  lora_scales_ = formatted("{}", plan.spec.scale);
+  if (!others.empty())
+    lora_scales_ += formatted(" with the exceptions {:016x}", Hash().add(others).value());
+  decoder_.add_settings(formatted("{} {}", lora_scales_, joined(plan.modules)));
   adapter_config_ = plan.config_text;
 }
 
@@ -217,8 +212,9 @@ void Model::add_adapter(const std::string& config, uint64_t seed) {
   adapters.allocate(decoder_.type(), decoder_.device(), true);
   for (const Binding& binding : bind_weights({&adapters})) {
     if (!binding.name.ends_with(".lora_A.weight")) continue;
+    const int64_t rank = binding.shape[0] / binding.traits.stacked;
     const double spread =
-        1 / (plan.gaussian ? static_cast<double>(binding.shape[0]) : std::sqrt(binding.shape[1]));
+        1 / (plan.gaussian ? static_cast<double>(rank) : std::sqrt(binding.shape[1]));
     binding.fill(seeded(binding, seed, plan.gaussian, spread));
   }
   publish(bind_weights({&adapters}));
@@ -226,7 +222,8 @@ void Model::add_adapter(const std::string& config, uint64_t seed) {
 
 void Model::load_adapter(const store::Path& folder) {
   const LoraPlan plan = plan_adapter(Fields::read(folder / kAdapterConfig));
-  const store::StoredTensors stored = store::open_weights(folder, "adapter_model");
+  store::StoredTensors stored = store::open_weights(folder, "adapter_model");
+  drop_idle_adapters(stored, decoder_.spec());
   // Tried on a model with no memory first, so that a bad adapter leaves this one as it was.
   Model trial(config_, decoder_.spec().is_classifier);
   trial.install_adapter(plan);
@@ -248,7 +245,14 @@ store::Contents Model::contents(std::vector<store::TensorSource> weights, at::Sc
   Json config = config_.json();
   config["architectures"] = {family_->architecture};
   config["dtype"] = config["torch_dtype"] = name_of(type);
-  if (decoder_.spec().rotary) write_both_rope_layouts(config);
+  // Neither a model's own code nor layers that were not read are carried over.
+  for (const char* key : {"quantization_config", "expert_dtype", "auto_map", "num_mtp_layers"})
+    config.erase(key);
+  if (family_->has_extra_layers || config.contains("num_nextn_predict_layers"))
+    config["num_nextn_predict_layers"] = decoder_.spec().predictors();
+  write_both_rope_layouts(config, decoder_.spec().rotaries);
+  if (family_->derived != nullptr)
+    std::ranges::move(family_->derived(config_), std::back_inserter(weights));
   contents.files[kModelConfig] = config.dump(2) + "\n";
   contents.add_tensors("model", std::move(weights));
   return contents;
@@ -263,7 +267,7 @@ void Model::save(const store::Path& folder, at::ScalarType type, const store::Fi
 
 store::StoredTensors Model::open_trained(const store::Path& folder) const {
   return has_adapter() ? store::open_weights(folder, "adapter_model")
-                       : open_base_weights(folder, *family_, decoder_.spec());
+                       : open_published(folder, *family_, config_, decoder_.spec()).weights;
 }
 
 void Model::restore(const store::Path& folder) {

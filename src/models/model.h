@@ -22,6 +22,7 @@ struct LoadOptions {
   bool classifier = false;  // a ...ForSequenceClassification model with one label
   /// On several ranks, each reads only its own part, and all must make the same calls.
   comm::MeshPtr mesh = comm::Mesh::solo();
+  bool predicts = false;  // with the layers of multi-token prediction
 };
 
 /// "float32", "bfloat16" or "float16", and back.
@@ -46,8 +47,12 @@ class Model {
   [[nodiscard]] std::optional<int64_t> padding_token() const {
     return config_.find<int64_t>("pad_token_id");
   }
+  /// What the user should know of how it was loaded.
+  [[nodiscard]] const std::vector<std::string>& notices() const { return notices_; }
   [[nodiscard]] bool has_adapter() const { return lora_.has_value(); }
   [[nodiscard]] const std::optional<nn::LoraSpec>& lora() const { return lora_; }
+  /// The adapter's scale, and a hash of those targets that have another.
+  [[nodiscard]] const std::string& lora_scales() const { return lora_scales_; }
   /// Of the weights as they were loaded. It tells whether a checkpoint's adapter belongs here.
   [[nodiscard]] uint64_t base_fingerprint() const { return base_fingerprint_; }
   [[nodiscard]] int64_t parameter_count(bool trainable_only);
@@ -84,7 +89,8 @@ class Model {
   [[nodiscard]] std::vector<int64_t> untrained_tokens(std::span<const int64_t> ids) const;
 
  private:
-  Model(Fields config, bool classifier, comm::MeshPtr mesh = comm::Mesh::solo());
+  Model(const Fields& config, bool classifier, comm::MeshPtr mesh = comm::Mesh::solo(),
+        bool predicts = false);
   [[nodiscard]] LoraPlan plan_adapter(const Fields& config);
   void install_adapter(const LoraPlan& plan);
 
@@ -92,7 +98,9 @@ class Model {
   const Family* family_;
   nn::Decoder decoder_;
   std::optional<nn::LoraSpec> lora_;
+  std::string lora_scales_;
   std::string adapter_config_;
+  std::vector<std::string> notices_;
   uint64_t base_fingerprint_ = 0;
 };
 

@@ -12,16 +12,29 @@ namespace {
 using Rates = std::vector<double>;
 
 constexpr double kTurn = 2 * std::numbers::pi;
-constexpr double kDefaultTheta = 10000;
+constexpr const char* kFull = "full_attention";
+constexpr const char* kSliding = "sliding_attention";
+constexpr const char* kShare = "partial_rotary_factor";
 
 /// The settings from either layout, in transformers' order of precedence.
-Fields rope_fields(const Fields& config) {
-  const bool old_layout = !config.object("rope_scaling").json().empty();
-  const Fields given = config.object(old_layout ? "rope_scaling" : "rope_parameters");
-  Json merged = given.json();
-  if (!given.has("rope_type")) merged["rope_type"] = given.get<std::string>("type", "default");
+Fields rope_fields(const Fields& config, const RopeStyle& style, const std::string& layer_type) {
+  const bool is_local = layer_type == kSliding;
+  const bool old_layout = !is_local && !config.object("rope_scaling").json().empty();
+  const Fields newer = layer_type.empty() ? config.object("rope_parameters")
+                                          : config.object("rope_parameters").object(layer_type);
+  const Fields given = old_layout ? config.object("rope_scaling") : newer;
+  Json merged = given.json().empty() ? Json::parse(style.settings) : given.json();
+  if (!given.json().empty() || !merged.contains("rope_type"))
+    merged["rope_type"] = given.get("rope_type", given.get<std::string>("type", "default"));
   merged.erase("type");
-  if (!given.has("rope_theta")) merged["rope_theta"] = config.positive("rope_theta", kDefaultTheta);
+  if (style.yarn_means_longrope && (merged["rope_type"] == "yarn" || merged["rope_type"] == "su"))
+    merged["rope_type"] = "longrope";
+  if (!given.has("rope_theta")) {
+    const double outer = is_local ? config.positive("rope_local_base_freq", style.local_theta)
+                                  : config.positive("rope_theta", style.theta);
+    merged["rope_theta"] = layer_type.empty() ? outer : newer.positive("rope_theta", outer);
+  }
+  if (style.share && !given.has(kShare)) merged[kShare] = config.share(kShare, *style.share);
   return {merged, given.place()};
 }
 
@@ -134,32 +147,62 @@ nn::Rotary long_rope(const Setting& s) {
           s.rope.positive("attention_factor", gain)};
 }
 
-}  // namespace
-
-nn::Rotary read_rotary(const Fields& config, int64_t head_dim, int64_t default_positions) {
-  Setting s{.rope = rope_fields(config), .head_dim = head_dim};
+nn::Rotary read_rotary(const Fields& config, int64_t head_dim, const RopeStyle& style,
+                       const std::string& layer_type) {
+  Setting s{.rope = rope_fields(config, style, layer_type)};
   s.theta = s.rope.positive("rope_theta");
   const std::string original = "original_max_position_embeddings";
-  s.positions = config.positive("max_position_embeddings", static_cast<double>(default_positions));
-  s.original_positions = config.positive(original, s.rope.positive(original, s.positions));
+  s.positions = config.positive("max_position_embeddings", static_cast<double>(style.positions));
+  s.original_positions = config.positive(
+      original, style.original_positions.value_or(s.rope.positive(original, s.positions)));
   for (const Fields* fields : {&config, static_cast<const Fields*>(&s.rope)}) {
-    if (fields->get("partial_rotary_factor", 1.0) != 1) {
-      fields->fail("partial_rotary_factor", "is not supported: this family rotates whole heads");
-    }
+    if (fields->get(kShare, 1.0) != 1 && !style.share)
+      fields->fail(kShare, "is not supported: this family rotates whole heads");
   }
+  s.head_dim = static_cast<int64_t>(static_cast<double>(head_dim) * s.rope.share(kShare, 1));
+  if (s.head_dim == 0 || s.head_dim % 2 != 0)
+    config.fail(style.share ? kShare : "head_dim",
+                "must leave an even number of a head's elements to rotate");
   constexpr std::array kKinds{unscaled, linear, dynamic, yarn, long_rope, by_wavelength};
   nn::Rotary rotary = kKinds.at(s.rope.choice(
       "rope_type", {"default", "linear", "dynamic", "yarn", "longrope", "llama3"}))(s);
+  // These share the pairs among an image's axes, all of which text moves along alike.
+  for (const char* key : {"mrope_section", "mrope_interleaved"}) {
+    if (style.share) static_cast<void>(s.rope.has(key));
+  }
   s.rope.refuse_unread();
+  rotary.layer_type = layer_type;
+  rotary.settings = s.rope.json().dump();
   return rotary;
 }
 
-void write_both_rope_layouts(Json& config) {
-  Json rope = rope_fields(Fields(config, "config.json")).json();
-  config["rope_parameters"] = rope;
-  config["rope_theta"] = rope["rope_theta"];
-  rope.erase("rope_theta");
-  config["rope_scaling"] = rope["rope_type"] == "default" ? Json() : rope;
+}  // namespace
+
+std::vector<nn::Rotary> read_rotaries(const Fields& config, int64_t head_dim,
+                                      const RopeStyle& style) {
+  if (!style.local_theta) return {read_rotary(config, head_dim, style, "")};
+  const Fields by_type = config.object("rope_parameters");
+  for (const char* type : {kFull, kSliding}) static_cast<void>(by_type.has(type));
+  by_type.refuse_unread();
+  return {read_rotary(config, head_dim, style, kFull),
+          read_rotary(config, head_dim, style, kSliding)};
+}
+
+void write_both_rope_layouts(Json& config, const std::vector<nn::Rotary>& rotaries) {
+  if (rotaries.empty() || rotaries[0].settings.empty()) return;
+  config["rope_parameters"] = Json::object();
+  for (const nn::Rotary& rotary : rotaries) {
+    Json rope = Json::parse(rotary.settings);
+    (rotary.layer_type.empty() ? config["rope_parameters"]
+                               : config["rope_parameters"][rotary.layer_type]) = rope;
+    config[rotary.layer_type == kSliding ? "rope_local_base_freq" : "rope_theta"] =
+        rope["rope_theta"];
+    if (rotary.layer_type == kSliding) continue;
+    if (rope.contains(kShare)) config[kShare] = rope[kShare];
+    rope.erase(kShare);
+    rope.erase("rope_theta");
+    config["rope_scaling"] = rope["rope_type"] == "default" ? Json() : rope;
+  }
 }
 
 }  // namespace burnish::models

@@ -7,9 +7,23 @@
 /// `rope_parameters`. Both layouts are read, and both are written.
 namespace burnish::models {
 
-nn::Rotary read_rotary(const Fields& config, int64_t head_dim, int64_t default_positions);
+/// A family's ways, and its defaults for what a config leaves out.
+struct RopeStyle {
+  int64_t positions = 0;
+  double theta = 10000;
+  bool interleaved = false;
+  std::optional<double> share;        // of a head that turns; unset if it must be all
+  std::optional<double> local_theta;  // if set, layers with a window have settings of their own
+  std::optional<double> original_positions;
+  const char* settings = "{}";  // as JSON, where the config has none
+  bool yarn_means_longrope = false;
+};
+
+/// One for all layers, or with a `local_theta`, one for full attention and then one for windows.
+std::vector<nn::Rotary> read_rotaries(const Fields& config, int64_t head_dim,
+                                      const RopeStyle& style);
 
 /// Adds whichever layout the config lacks.
-void write_both_rope_layouts(Json& config);
+void write_both_rope_layouts(Json& config, const std::vector<nn::Rotary>& rotaries);
 
 }  // namespace burnish::models

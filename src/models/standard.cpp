@@ -1,10 +1,10 @@
 #include "burnish/models/standard.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
 #include "burnish/core/error.h"
-#include "burnish/models/rope_config.h"
 
 namespace burnish::models {
 
@@ -27,81 +27,148 @@ int64_t read_layer_count(const Fields& config, const std::string& key,
   return layers;
 }
 
-std::vector<int64_t> switched_windows(const Fields& config) {
-  const int64_t layers = read_layer_count(config, "num_hidden_layers");
-  const bool on = config.get("use_sliding_window", false) &&
-                  (config.has("sliding_window") || !config.mentions("sliding_window"));
-  const int64_t window = on ? config.size("sliding_window", 4096) : 0;
-  const auto first_sliding = config.get<int64_t>("max_window_layers", 28);
-  const auto types = config.find<std::vector<std::string>>("layer_types");
-  if (types && std::ssize(*types) != layers)
-    config.fail("layer_types", "must name each layer once");
+double read_cap(const Fields& config, const std::string& key, double fallback) {
+  if (config.has(key)) return config.positive(key);
+  return config.mentions(key) ? 0 : fallback;
+}
 
+LayerRule all_but_each(int64_t period) {
+  return [period](int64_t index) { return (index + 1) % period != 0; };
+}
+
+std::vector<size_t> read_layer_kinds(const Fields& config, const std::string& key,
+                                     const std::vector<std::string>& kinds) {
+  const auto names = config.find<std::vector<std::string>>(key);
+  if (!names) return {};
+  if (std::ssize(*names) != read_layer_count(config)) config.fail(key, "must name each layer once");
+  std::vector<size_t> found;
+  for (const std::string& name : *names) {
+    found.push_back(std::ranges::find(kinds, name) - kinds.begin());
+    if (found.back() == kinds.size()) config.fail(key, "may hold only " + joined(kinds, " and "));
+  }
+  return found;
+}
+
+std::vector<bool> layers_of_type(const Fields& config, const std::string& other,
+                                 const LayerRule& by_default) {
+  const auto kinds = read_layer_kinds(config, "layer_types", {"full_attention", other});
+  std::vector<bool> found(read_layer_count(config));
+  for (int64_t index = 0; index < std::ssize(found); ++index)
+    found[index] = kinds.empty() ? by_default(index) : kinds[index] == 1;
+  return found;
+}
+
+std::vector<bool> layers_that_rotate(const Fields& config) {
+  const int64_t layers = read_layer_count(config);
+  const auto given = config.get<std::vector<int64_t>>("no_rope_layers", {});
+  if (!given.empty() && std::ssize(given) < layers)
+    config.fail("no_rope_layers", "must have a 1 or a 0 for each layer");
+  const LayerRule by_default = all_but_each(config.size("no_rope_layer_interval", 4));
+  std::vector<bool> found(layers);
+  for (int64_t index = 0; index < layers; ++index)
+    found[index] = given.empty() ? by_default(index) : given[index] != 0;
+  return found;
+}
+
+int64_t read_window(const Fields& config, int64_t fallback) {
+  if (config.has("sliding_window")) return config.size("sliding_window");
+  return config.mentions("sliding_window") ? 0 : fallback;
+}
+
+std::vector<int64_t> windows_by_type(const Fields& config, int64_t window,
+                                     const LayerRule& by_default) {
   std::vector<int64_t> windows;
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    const bool sliding = types ? (*types)[layer] != "full_attention" : layer >= first_sliding;
-    if (types && sliding && ((*types)[layer] != "sliding_attention" || !on)) {
-      config.fail("layer_types",
-                  "may hold only full_attention, and with use_sliding_window, sliding_attention");
-    }
-    windows.push_back(sliding ? window : 0);
+  for (const bool slides : layers_of_type(config, "sliding_attention", by_default)) {
+    if (slides && window == 0)
+      config.fail(config.has("layer_types") ? "layer_types" : "sliding_window",
+                  "leaves a sliding_attention layer with no window. Set sliding_window, and any "
+                  "use_sliding_window");
+    windows.push_back(slides ? window : 0);
   }
   return windows;
+}
+
+std::vector<int64_t> same_windows(const Fields& config, int64_t window) {
+  std::vector<int64_t> windows(read_layer_count(config), window);
+  return windows;
+}
+
+int64_t switched_window(const Fields& config) {
+  return config.get("use_sliding_window", false) ? read_window(config, 4096) : 0;
+}
+
+std::vector<int64_t> switched_windows(const Fields& config) {
+  const int64_t window = switched_window(config);
+  const auto first = config.get<int64_t>("max_window_layers", 28);
+  return windows_by_type(config, window,
+                         [=](int64_t index) { return window > 0 && index >= first; });
+}
+
+std::string layer_name(int64_t index, std::string_view module, std::string_view list) {
+  return formatted("{}.{}.{}", list, index, module);
+}
+
+nn::MlpSpec Place::mlp(const std::string& module, int64_t width, Activation activation,
+                       bool bias) const {
+  return {.width = width,
+          .activation = activation,
+          .gated = true,
+          .in = {{name(module + ".gate_proj"), name(module + ".up_proj")}, bias},
+          .out = {{name(module + ".down_proj")}, bias}};
+}
+
+void for_each_layer(nn::DecoderSpec& spec,
+                    const std::function<void(nn::LayerSpec&, const Place&)>& change) {
+  for (int64_t index = 0; index < std::ssize(spec.layers); ++index)
+    change(spec.layers[index], {index, spec.final_norm});
 }
 
 nn::DecoderSpec standard_decoder(const Fields& config, const Standard& choices) {
   const int64_t width = config.size("hidden_size");
   const int64_t heads = config.size("num_attention_heads");
   const bool has_kv_default = !config.mentions("num_key_value_heads");
-  const int64_t kv_heads = config.size(
-      "num_key_value_heads", has_kv_default ? choices.default_kv_heads.value_or(heads) : heads);
+  const int64_t kv_heads =
+      config.size("num_key_value_heads", has_kv_default ? choices.kv_heads.value_or(heads) : heads);
   const int64_t head_dim =
-      config.size("head_dim", choices.default_head_dim.value_or(width / heads));
+      config.size(choices.head_dim_key, choices.head_dim.value_or(width / heads));
   if (heads % kv_heads != 0) config.fail("num_key_value_heads", "must divide num_attention_heads");
-  if (head_dim % 2 != 0) config.fail("head_dim", "must be even, for rotary positions");
-  const double eps = config.positive("rms_norm_eps", 1e-6);
 
   nn::DecoderSpec spec{
       .vocab_size = config.size("vocab_size"),
       .width = width,
       .embedding = "model.embed_tokens",
-      .rotary = read_rotary(config, head_dim, choices.default_positions),
-      .final_norm = {"model.norm", eps},
-      .tied_head = config.get("tie_word_embeddings", false),
+      .rotaries = choices.rotaries.empty() ? read_rotaries(config, head_dim, choices.rope)
+                                           : choices.rotaries,
+      .layers = std::vector<nn::LayerSpec>(read_layer_count(config)),
+      .final_norm = {"model.norm", config.positive(choices.eps_key, choices.eps), choices.norm},
+      .tied_head = config.get("tie_word_embeddings", choices.tied),
   };
-  if (const auto pad = config.find<int64_t>("pad_token_id")) {
+  const auto given_pad = config.find<int64_t>("pad_token_id");
+  if (const auto pad = config.mentions("pad_token_id") ? given_pad : choices.padding)
     spec.padding_row = *pad < 0 ? *pad + spec.vocab_size : *pad;
-  }
-  const int64_t layers = read_layer_count(config, "num_hidden_layers");
-  for (int64_t index = 0; index < layers; ++index) {
-    const auto name = [&](const char* module) {
-      return formatted("model.layers.{}.{}", index, module);
-    };
-    nn::LayerSpec layer{
-        .attention_norm = {name("input_layernorm"), eps},
-        .attention = {.heads = heads,
-                      .kv_heads = kv_heads,
-                      .head_dim = head_dim,
-                      .scale = 1 / std::sqrt(head_dim),
-                      .window = choices.windows.empty() ? 0 : choices.windows.at(index),
-                      .dropout = config.probability("attention_dropout", 0),
-                      .qkv = {{name("self_attn.q_proj"), name("self_attn.k_proj"),
-                               name("self_attn.v_proj")},
-                              choices.qkv_bias},
-                      .out = {{name("self_attn.o_proj")}, choices.out_bias}},
-        .mlp_norm = {name("post_attention_layernorm"), eps},
-        .mlp = {.width = config.size("intermediate_size"),
-                .activation = read_activation(config, "hidden_act", Activation::kSilu),
-                .gated = true,
-                .in = {{name("mlp.gate_proj"), name("mlp.up_proj")}, choices.mlp_bias},
-                .out = {{name("mlp.down_proj")}, choices.mlp_bias}},
-    };
-    if (choices.head_norms) {
-      layer.attention.query_norm = {name("self_attn.q_norm"), eps};
-      layer.attention.key_norm = {name("self_attn.k_norm"), eps};
-    }
-    spec.layers.push_back(std::move(layer));
-  }
+  for_each_layer(spec, [&](nn::LayerSpec& layer, const Place& at) {
+    const int64_t window = choices.windows.empty() ? 0 : choices.windows.at(at.index);
+    layer.attention_branch.before = at.norm("input_layernorm");
+    layer.attention = {.heads = heads,
+                       .kv_heads = kv_heads,
+                       .head_dim = head_dim,
+                       .value_dim = head_dim,
+                       .scale = 1 / std::sqrt(head_dim),
+                       .reach = {window},
+                       .dropout = config.probability("attention_dropout", choices.dropout),
+                       .qkv = {{at.name("self_attn.q_proj"), at.name("self_attn.k_proj"),
+                                at.name("self_attn.v_proj")},
+                               choices.qkv_bias},
+                       .out = {{at.name("self_attn.o_proj")}, choices.out_bias},
+                       .rotary = window > 0 ? spec.rotaries.size() - 1 : 0,
+                       .interleaved = choices.rope.interleaved};
+    if (choices.head_norms)
+      layer.attention.norms = {at.norm("self_attn.q_norm"), at.norm("self_attn.k_norm")};
+    layer.mlp_branch.before = at.norm("post_attention_layernorm");
+    layer.mlp = at.mlp("mlp", config.size("intermediate_size", choices.mlp_width),
+                       read_activation(config, choices.activation_key, choices.activation),
+                       choices.mlp_bias);
+  });
   return spec;
 }
 

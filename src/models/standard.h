@@ -1,8 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "burnish/models/family.h"
+#include "burnish/models/rope_config.h"
 
 /// Readers for the parts of config.json that families share.
 namespace burnish::models {
@@ -14,22 +16,80 @@ struct Standard {
   bool out_bias = false;
   bool mlp_bias = false;
   bool head_norms = false;
-  std::optional<int64_t> default_head_dim;  // else the width over the heads
-  std::optional<int64_t> default_kv_heads;  // else one for each head
-  int64_t default_positions = 0;
-  std::vector<int64_t> windows;  // by layer; empty for none
+  nn::NormSpec::Kind norm = nn::NormSpec::kRms;
+  const char* eps_key = "rms_norm_eps";
+  const char* head_dim_key = "head_dim";
+  const char* activation_key = "hidden_act";
+  // For what a config leaves out.
+  std::optional<int64_t> head_dim;  // else the width over the heads
+  std::optional<int64_t> kv_heads;  // else one for each head
+  std::optional<int64_t> mlp_width;
+  double eps = 1e-6;
+  double dropout = 0;
+  ops::Activation activation = ops::Activation::kSilu;
+  bool tied = false;
+  std::optional<int64_t> padding;
+  RopeStyle rope;
+  std::vector<nn::Rotary> rotaries;  // if the family reads them itself
+  std::vector<int64_t> windows;      // by layer; empty for none
 };
 
 nn::DecoderSpec standard_decoder(const Fields& config, const Standard& choices);
 
-/// Reads use_sliding_window, sliding_window, max_window_layers and layer_types.
+std::string layer_name(int64_t index, std::string_view module,
+                       std::string_view list = "model.layers");
+
+/// One layer of a standard decoder, for a family to change.
+struct Place {
+  int64_t index;
+  const nn::NormSpec& model_norm;
+  const char* list = "model.layers";
+
+  [[nodiscard]] std::string name(std::string_view module) const {
+    return layer_name(index, module, list);
+  }
+  /// Of the same kind as the model's others.
+  [[nodiscard]] nn::NormSpec norm(std::string_view module) const {
+    return {name(module), model_norm.eps, model_norm.kind};
+  }
+  [[nodiscard]] nn::MlpSpec mlp(const std::string& module, int64_t width,
+                                ops::Activation activation = ops::Activation::kSilu,
+                                bool bias = false) const;
+};
+void for_each_layer(nn::DecoderSpec& spec,
+                    const std::function<void(nn::LayerSpec&, const Place&)>& change);
+
+using LayerRule = std::function<bool(int64_t index)>;
+/// True but for each `period`th layer.
+LayerRule all_but_each(int64_t period);
+/// Each layer's place among `kinds`, or nothing if the config has no such list.
+std::vector<size_t> read_layer_kinds(const Fields& config, const std::string& key,
+                                     const std::vector<std::string>& kinds);
+/// Which layers `layer_types` gives the type `other`, as against full_attention.
+std::vector<bool> layers_of_type(const Fields& config, const std::string& other,
+                                 const LayerRule& by_default);
+/// Which layers `no_rope_layers` or `no_rope_layer_interval` gives rotary positions.
+std::vector<bool> layers_that_rotate(const Fields& config);
+
+/// `sliding_window`, which is 0 if it is null.
+int64_t read_window(const Fields& config, int64_t fallback);
+/// The window for the layers of the type sliding_attention, and 0 for the others.
+std::vector<int64_t> windows_by_type(const Fields& config, int64_t window,
+                                     const LayerRule& by_default);
+/// One window for all layers.
+std::vector<int64_t> same_windows(const Fields& config, int64_t window);
+/// The window, if use_sliding_window is on.
+int64_t switched_window(const Fields& config);
+/// That for the layers from max_window_layers on, unless there are layer_types.
 std::vector<int64_t> switched_windows(const Fields& config);
 
-kernels::Activation read_activation(const Fields& config, const std::string& key,
-                                    kernels::Activation fallback);
+ops::Activation read_activation(const Fields& config, const std::string& key,
+                                ops::Activation fallback);
+/// A soft cap, which is 0 if it is null.
+double read_cap(const Fields& config, const std::string& key, double fallback);
 
 /// A layer count, bounded so that a damaged config cannot exhaust memory.
-int64_t read_layer_count(const Fields& config, const std::string& key,
+int64_t read_layer_count(const Fields& config, const std::string& key = "num_hidden_layers",
                          std::optional<int64_t> fallback = {});
 
 }  // namespace burnish::models

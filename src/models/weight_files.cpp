@@ -24,7 +24,7 @@ Tensor gather_on(const nn::FlatGroup& group, int64_t whole, const nn::Placement:
 Tensor gather_on_all(const nn::FlatGroup& group, int64_t whole, const nn::Placement::Read& read) {
   const comm::Group& world = group.mesh().world;
   const comm::Layout& layout = group.mesh().layout;
-  if (layout.zero_stage > 0 || layout.tensor > 1 || layout.pipeline > 1)
+  if (layout.zero_stage > 0 || layout.tensor > 1 || layout.pipeline > 1 || layout.expert > 1)
     world.meet("reading the model's weights");
   Tensor own;
   for (int64_t rank = 0; rank < world.size(); ++rank) {
@@ -79,9 +79,11 @@ Tensor Binding::read() const {
 }
 
 store::TensorSource Binding::source(at::ScalarType type) const {
-  store::TensorSource source{name, type, shape, [memory = memory](int64_t first, int64_t count) {
+  store::TensorSource source{name, traits.saved_as.value_or(type), shape,
+                             [memory = memory](int64_t first, int64_t count) {
                                return memory.narrow(first, count).read();
                              }};
+  source.file_shape = traits.file_shape;
   if (memory.value.defined()) return source;
   source.rows = store::add_parcel(source.parcels, [own = *this](int64_t writer) {
     return gather_on(*own.group, own.whole, reader_of(own), writer);
@@ -102,7 +104,7 @@ std::vector<Binding> bind_copy(const nn::FlatGroup& group, const ops::MasterWeig
   for (const nn::NamedTensor& tensor : group.wholes()) {
     bindings.push_back({tensor.name, tensor.stored_shape(),
                         group.mesh().alone() ? tensor.in(copy) : ops::MasterWeight{}, &group,
-                        std::ssize(bindings), copy});
+                        std::ssize(bindings), copy, tensor.traits});
   }
   return bindings;
 }
@@ -117,10 +119,11 @@ std::vector<Binding> bind_weights(const std::vector<nn::FlatGroup*>& groups) {
 std::map<std::string, Tensor> gather_gradients(const nn::FlatGroup& group) {
   std::map<std::string, Tensor> all;
   const auto read = [&](const nn::Share& share) { return group.shards().grads_of(share); };
-  for (const nn::NamedTensor& tensor : group.wholes()) {
-    const Tensor whole = group.mesh().alone() ? tensor.in(group.grads())
-                                              : gather_on_all(group, std::ssize(all), read);
-    all[tensor.name] = whole.clone(at::MemoryFormat::Contiguous);
+  for (const Binding& binding : bind_copy(group, {group.grads(), {}})) {
+    if (binding.traits.is_fixed) continue;
+    const Tensor whole =
+        group.mesh().alone() ? binding.memory.value : gather_on_all(group, binding.whole, read);
+    all[binding.name] = whole.clone(at::MemoryFormat::Contiguous).view(binding.file_shape());
   }
   return all;
 }
@@ -150,9 +153,9 @@ void require_match(const std::vector<Binding>& bindings, const store::StoredTens
     require(found != stored.end(), "{} lacks the tensor {}{}{}. {}", source.string(), binding.name,
             extra.empty() ? "" : ", and ", extra, kMend);
     const store::StoredTensor& tensor = found->second;
-    require(tensor.shape == binding.shape,
+    require(tensor.shape == binding.file_shape(),
             "{}: {} has the shape {}, but the config calls for {}. {}", tensor.file.string(),
-            binding.name, listed(tensor.shape), listed(binding.shape), kMend);
+            binding.name, listed(tensor.shape), listed(binding.file_shape()), kMend);
     require(tensor.holds_floats(), "{}: {} is stored as {}. Use weights in F32, BF16 or F16.",
             tensor.file.string(), binding.name, tensor.type);
   }
@@ -163,7 +166,8 @@ void read_tensors(const std::vector<Binding>& bindings, const store::StoredTenso
                   const store::Path& source) {
   require_match(bindings, stored, source);
   for (const Binding& binding : bindings) {
-    binding.fill(std::bind_front(&store::StoredTensor::read_rows, &stored.at(binding.name)));
+    binding.fill(std::bind_front(&store::StoredTensor::read_rows,
+                                 stored.at(binding.name).part(0, binding.shape)));
   }
   publish(bindings);
 }

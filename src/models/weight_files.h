@@ -20,7 +20,11 @@ struct Binding {
   const nn::FlatGroup* group = nullptr;
   int64_t whole = 0;
   ops::MasterWeight flat;
+  nn::Traits traits;
 
+  [[nodiscard]] const store::Shape& file_shape() const {
+    return traits.file_shape.empty() ? shape : traits.file_shape;
+  }
   /// Whether this rank keeps any of it.
   [[nodiscard]] bool is_here() const { return !group->placement().pieces_of(whole).empty(); }
   /// Writes what this rank keeps, and asks for no other rows. `publish` must follow.

@@ -1,5 +1,7 @@
 #include "burnish/nn/decoder.h"
 
+#include <ATen/ops/cat.h>
+
 #include <algorithm>
 #include <memory>
 
@@ -7,11 +9,33 @@
 #include "burnish/core/hash.h"
 #include "burnish/nn/token_split.h"
 #include "burnish/ops/autograd.h"
+#include "burnish/ops/cross_entropy.h"
 #include "burnish/ops/device.h"
 #include "burnish/ops/gemm.h"
 #include "burnish/ops/linear.h"
 
 namespace burnish::nn {
+namespace {
+
+/// Those of `rows` that this context rank has, as places in its hidden states of all depths.
+std::vector<int64_t> own_rows(const data::Batch& batch, const std::vector<int64_t>& rows,
+                              const TokenSplit& split, bool predicts) {
+  std::vector<int64_t> own;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const int64_t depth = predicts ? batch.targets.depths.at(i) : 0;
+    if (split.owns(rows[i]))
+      own.push_back(depth * split.before(batch.size()) + split.before(rows[i]));
+  }
+  return own;
+}
+
+std::shared_ptr<const Pass> reading_only(Pass pass, const Tensor& rows) {
+  pass.unread =
+      pass.repeats.new_ones({pass.repeats.size(0), 1}, at::kBool).index_fill_(0, rows, false);
+  return std::make_shared<const Pass>(std::move(pass));
+}
+
+}  // namespace
 
 int64_t pass_tokens_for(at::Device device) {
   // A GPU must have enough work in each kernel to hide the launch of the next.
@@ -35,20 +59,23 @@ Decoder::Decoder(DecoderSpec spec, comm::MeshPtr mesh)
     position_embedding_ = matrices.add_table(spec_.position_embedding + ".weight",
                                              *spec_.learned_positions, spec_.width);
   }
-  matrices.end_unit();
+  parameters_.end_unit();
   parameters_.declare_as(at_end);
-  final_norm_.emplace(parameters_, spec_.final_norm, spec_.width);
+  exit_.emplace(parameters_, BranchSpec{.before = spec_.final_norm, .hyper = spec_.final_hyper},
+                spec_.width);
   for (int64_t chunk = 0; chunk < std::ssize(chunks_); ++chunk) {
     parameters_.declare_as(holding_of(chunk));
     for (int64_t index = chunks_[chunk].first; index < chunks_[chunk].end(); ++index) {
       layers_.emplace_back(parameters_, spec_.layers[index], spec_.width, index);
-      matrices.end_unit();
+      if (const auto& predictor = spec_.layers[index].predictor)
+        predictors_.emplace_back(parameters_, *predictor, spec_.width);
+      parameters_.end_unit();
     }
   }
   if (spec_.tied_head) return;
   head_ = matrices.add_table(spec_.head + ".weight", spec_.is_classifier ? 1 : spec_.vocab_size,
                              spec_.width, Cut::kRows);
-  head_unit_ = matrices.end_unit();
+  head_unit_ = parameters_.end_unit();
 }
 
 Holding Decoder::holding_of(int64_t chunk) const {
@@ -57,50 +84,30 @@ Holding Decoder::holding_of(int64_t chunk) const {
 }
 
 void Decoder::allocate(at::ScalarType type, at::Device device, bool exact) {
-  parameters_.matrices.allocate(type, device, exact);
-  parameters_.vectors.allocate(at::kFloat, device, exact);
+  for (FlatGroup* group : parameters_.base())
+    group->allocate(group == &parameters_.vectors ? at::kFloat : type, device, exact);
 }
 
-Pass Decoder::prepare(const data::Batch& batch, const ForwardOptions& options) const {
-  const TokenSplit split(batch.size(), *mesh_);
-  const int64_t tokens = split.before(batch.size());
-  Pass pass{.type = type(),
-            .cache = options.cache,
-            .fp8 = options.fp8,
-            .tile_tokens = tile_tokens(),
-            .tensor = mesh_->tensor,
-            .keys = split.key_exchange()};
-  if (spec_.rotary) {
-    const auto angles = spec_.rotary->angles(split.own(batch.positions), split.own(batch.lengths));
-    pass.angles = ops::to_tensor(angles, device()).view({tokens, -1});
-  }
-  for (const LayerSpec& layer : spec_.layers) {
-    const int64_t window = layer.attention.window;
-    if (pass.masks.contains(window)) continue;
-    const data::Intervals visible =
-        split.own_queries(window > 0 ? batch.within_window(window) : batch.visible);
-    pass.masks[window] =
-        ops::ColumnMask::on(device(), visible.first, visible.end,
-                            {tokens, window, options.cache != nullptr, options.decoding});
-  }
-  if (!batch.noise_keys.empty()) {
-    std::vector<int32_t> keys = split.own(batch.noise_keys);
-    pass.noise_keys = ops::to_tensor(keys, device());
-    if (pass.keys.gather) {
-      keys.insert(keys.begin(), batch.noise_keys.begin(), batch.noise_keys.end());
-      pass.attention_noise_keys = ops::to_tensor(keys, device());
-    }
-  }
-  if (options.cache != nullptr) {
-    pass.cache_slots = ops::to_tensor(
-        std::vector(options.cache_slots.begin(), options.cache_slots.end()), device());
-  }
-  return pass;
+int64_t Decoder::pass_tokens() const {
+  constexpr int64_t kMostTimes = 4;
+  const ExpertsSpec* experts = spec_.experts();
+  const bool sparse = experts != nullptr && device().is_cpu();
+  return pass_tokens_for(device()) *
+         (sparse ? std::min(experts->count / experts->router.top_k, kMostTimes) : 1);
 }
 
-Tensor Decoder::embed(const data::Batch& batch, const Pass& pass) const {
-  const TokenSplit split(batch.size(), *mesh_);
-  const Tensor ids = ops::to_tensor(split.own(batch.tokens), device());
+int64_t Decoder::tile_tokens() const {
+  // Each tile would be a collective, and ranks have different numbers of them.
+  return mesh_->experts.alone() ? 2 * pass_tokens() : INT64_MAX;
+}
+
+bool Decoder::runs_in_step() const {
+  return parameters_.matrices.shards().gathers() ||
+         (parameters_.has_experts() && !mesh_->experts.alone());
+}
+
+Tensor Decoder::look_up(const std::vector<int64_t>& tokens, const Pass& pass) const {
+  const Tensor ids = ops::to_tensor(tokens, device());
   Tensor x;
   if (pass.tensor.alone()) {
     x = ops::embedding(ids, *embedding_, spec_.padding_row);
@@ -110,19 +117,30 @@ Tensor Decoder::embed(const data::Batch& batch, const Pass& pass) const {
     x = ops::embedding(rows - own.first, *embedding_, spec_.padding_row - own.first);
     x = sum_and_scatter_tokens(x.masked_fill(rows.ne(ids).unsqueeze(1), 0), pass.tensor);
   }
+  return spec_.embedding_scale != 1 ? x * spec_.embedding_scale : x;
+}
+
+Tensor Decoder::embed(const data::Batch& batch, const Pass& pass) const {
+  const TokenSplit split(batch.size(), *mesh_);
+  Tensor x = look_up(split.own(batch.tokens), pass);
   if (position_embedding_ != nullptr) {
     const Tensor positions = ops::to_tensor(split.own(batch.positions), device());
     x = x + ops::embedding(pass.tensor.part_of(positions), *position_embedding_);
   }
-  return ops::dropout(
-      x, pass.stream_dropout(spec_.embedding_dropout, Hash().add("embedding").value32()));
+  x = ops::dropout(x,
+                   pass.stream_dropout(spec_.embedding_dropout, Hash().add("embedding").value32()));
+  Tensors parts(spec_.stream_width() / spec_.width, x);
+  for (int64_t depth = 1; depth <= std::ssize(predictors_); ++depth)
+    parts.push_back(look_up(split.own(batch.tokens_ahead(depth)), pass));
+  return parts.size() > 1 ? at::cat(parts, 1) : x;
 }
 
 Residual Decoder::run_layer(int64_t index, const Residual& in,
-                            const std::shared_ptr<const Pass>& pass, const Recompute& recompute,
+                            const std::shared_ptr<const Pass>& pass, const ForwardOptions& options,
                             const Tensor& kept_rows) const {
+  const Recompute& recompute = options.recompute;
   const Layer& layer = layers_[index];
-  if (index + 1 == std::ssize(layers_)) {
+  if (index + 1 == layers_run(options)) {
     // The last layer's backward pass follows at once, so recomputing helps only by tiles.
     const int64_t rows =
         kept_rows.defined() ? kept_rows.numel() : in.stream.size(0) * pass->tensor.size();
@@ -133,36 +151,31 @@ Residual Decoder::run_layer(int64_t index, const Residual& in,
     return layer.forward(in, *pass, {}, index < recompute.mlps ? Saving::kAllButMlp : Saving::kAll);
   const auto run = [&layer, pass](const Tensors& inputs) {
     const Saving saving = c10::GradMode::is_enabled() ? Saving::kReplay : Saving::kAll;
-    const Residual out = layer.forward({inputs[0], {}}, *pass, {}, saving);
-    return Tensors{out.stream, out.delta};
+    return layer.forward({inputs[0], {}}, *pass, {}, saving).list();
   };
-  const Tensors out = ops::recompute({in.sum()}, run);
-  return {out[0], out[1]};
+  return Residual::of(ops::recompute({in.sum()}, run));
 }
 
 Residual Decoder::mark(const Residual& out, int64_t unit, int64_t lowest, bool last_pass) const {
   if (mesh_->layout.replicas() == 1) return out;
-  Tensors both{out.stream};
-  if (out.delta.defined()) both.push_back(out.delta);
-  both = ops::record(both, both, false, [=, this](const Tensors& grads) {
+  return Residual::of(ops::record(out.list(), out.list(), false, [=, this](const Tensors& grads) {
     // The next unit's values are asked for first, as they are needed sooner than any sum. The
     // embeddings' gradient needs none.
-    if (unit > 0) shards().prefetch(unit);
-    if (unit > lowest) shards().prefetch(unit - 1);
+    if (unit > 0) parameters_.for_units(&Shards::prefetch, unit);
+    if (unit > lowest) parameters_.for_units(&Shards::prefetch, unit - 1);
     leave_unit(last_pass);
     unit_in_backward_ = unit;
-    if (unit > 0) shards().use(unit);
-    shards().open_gradient(unit);
+    if (unit > 0) parameters_.for_units(&Shards::use, unit);
+    parameters_.for_units(&Shards::open_gradient, unit);
     return grads;
-  });
-  return {both[0], both.size() > 1 ? both[1] : Tensor()};
+  }));
 }
 
 void Decoder::leave_unit(bool last_pass) const {
   const std::optional<int64_t> unit = std::exchange(unit_in_backward_, std::nullopt);
   if (!unit) return;
-  shards().drop(*unit);
-  shards().reduce(*unit, last_pass);
+  parameters_.for_units(&Shards::drop, *unit);
+  parameters_.for_units(&Shards::reduce, *unit, last_pass);
 }
 
 Tensor Decoder::forward(const data::Batch& batch, const std::vector<int64_t>& rows,
@@ -180,41 +193,64 @@ Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& 
     return forward(chunk, stream, padded_to(batch, split.padded_size()), rows, options);
   // Recomputed layers need the pass after this call has returned.
   const auto pass = std::make_shared<const Pass>(prepare(batch, options));
-  const comm::Range layers = chunks_.at(chunk);
-  const bool is_last = layers.end() == std::ssize(layers_);
-  const int64_t lowest = layers.first + 1;  // the first layer's unit
+  const bool is_last = chunk + 1 == std::ssize(chunks_);
+  const int64_t lowest = chunks_.at(chunk).first + 1;  // the first layer's unit
+  const int64_t highest = is_last ? layers_run(options) : chunks_[chunk].end();
+  const int64_t trunk = spec_.trunk();
   if (parameters_.has_adapters()) parameters_.adapters.shards().use(0);
   Residual state{stream, {}};
   if (chunk == 0) {
-    shards().prefetch(0);
-    shards().prefetch(1);
-    shards().use(0);
+    parameters_.for_units(&Shards::prefetch, 0);
+    parameters_.for_units(&Shards::prefetch, 1);
+    parameters_.for_units(&Shards::use, 0);
     state = mark({embed(batch, *pass), {}}, 0, lowest, options.last_pass);
-    if (!keeps_table()) shards().drop(0);
+    if (!keeps_table()) parameters_.for_units(&Shards::drop, 0);
   }
-  std::vector<int64_t> own_rows;
-  for (const int64_t row : rows) {
-    if (is_last && split.owns(row)) own_rows.push_back(split.before(row));
+  Tensor ahead;
+  if (!predictors_.empty()) {
+    const Tensors parts = state.stream.split_with_sizes(
+        {spec_.stream_width(), std::ssize(predictors_) * spec_.width}, 1);
+    state.stream = parts[0].contiguous();
+    ahead = parts[1];
   }
-  const Tensor wanted = is_last ? ops::to_tensor(own_rows, device()) : Tensor();
-  const bool picks_early = !own_rows.empty() && pass->tensor.alone();
-  for (int64_t unit = lowest; unit <= layers.end(); ++unit) {
-    shards().prefetch(unit);
-    if (unit < layers.end() || is_last)
-      shards().prefetch(unit < layers.end() ? unit + 1 : head_unit_);
-    shards().use(unit);
-    state = run_layer(unit - 1, state, pass, options.recompute, picks_early ? wanted : Tensor());
+  const Tensor wanted =
+      is_last ? ops::to_tensor(own_rows(batch, rows, split, options.predicts), device()) : Tensor();
+  // The load on experts is that of all tokens, so all are routed, though only some need go on.
+  const bool routes_all = options.load != nullptr && layers_[highest - 1].experts();
+  const bool picks_early =
+      is_last && wanted.numel() > 0 && pass->tensor.alone() && !routes_all && highest == trunk;
+  Tensors hidden;  // of the trunk, and then of each predictor
+  const auto leave = [&] {
+    const Branch& exit = hidden.empty() ? *exit_ : predictors_[hidden.size() - 1].exit();
+    return hidden.emplace_back(exit.enter(state, type()).input);
+  };
+  for (int64_t unit = lowest; unit <= highest; ++unit) {
+    parameters_.for_units(&Shards::prefetch, unit);
+    if (unit < highest || is_last)
+      parameters_.for_units(&Shards::prefetch, unit < highest ? unit + 1 : head_unit_);
+    parameters_.for_units(&Shards::use, unit);
+    if (const int64_t which = unit - trunk - 1; which >= 0)
+      state = predictors_[which].enter(state, leave(),
+                                       ahead.narrow(1, which * spec_.width, spec_.width), *pass);
+    const bool skips =
+        routes_all && unit == highest && is_last && highest == trunk && mesh_->tensor.alone();
+    state = run_layer(unit - 1, state, skips ? reading_only(*pass, wanted) : pass, options,
+                      picks_early ? wanted : Tensor());
     state = mark(state, unit, lowest, options.last_pass);
-    shards().drop(unit);
+    parameters_.for_units(&Shards::drop, unit);
   }
-  if (!is_last) return state.sum();
-  const Tensor hidden = ops::add_norm(state.stream, state.delta, final_norm_->weights(), type()).y;
-  return picks_early ? hidden : gather_tokens(hidden, pass->tensor).index_select(0, wanted);
+  if (!is_last) return ahead.defined() ? at::cat({state.sum(), ahead}, 1) : state.sum();
+  leave();
+  for (Tensor& each : hidden)
+    each = gather_tokens(spec_.logit_scale != 1 ? each * spec_.logit_scale : each, pass->tensor);
+  if (picks_early) return hidden[0];
+  return (hidden.size() > 1 ? at::cat(hidden) : hidden[0]).index_select(0, wanted);
 }
 
 Tensor Decoder::empty_stream(const data::Batch& batch) const {
   const int64_t tokens = TokenSplit(batch.size(), *mesh_).padded_size();
-  return ops::empty({tokens / mesh_->context.size() / mesh_->tensor.size(), spec_.width},
+  return ops::empty({tokens / mesh_->context.size() / mesh_->tensor.size(),
+                     spec_.stream_width() + spec_.predictors() * spec_.width},
                     at::TensorOptions(device()).dtype(at::kFloat));
 }
 
@@ -226,41 +262,55 @@ void Decoder::backward(const Tensor& output, const Tensor& grad,
 
 void Decoder::with_head(bool trains, const ForwardOptions& options,
                         const std::function<void()>& work) const {
-  shards().use(head_unit_);
-  if (trains) shards().open_gradient(head_unit_);
+  parameters_.for_units(&Shards::use, head_unit_);
+  if (trains) parameters_.for_units(&Shards::open_gradient, head_unit_);
   work();
-  shards().drop(head_unit_);
-  if (trains && !keeps_table()) shards().reduce(head_unit_, options.last_pass);
+  parameters_.for_units(&Shards::drop, head_unit_);
+  if (trains && !keeps_table())
+    parameters_.for_units(&Shards::reduce, head_unit_, options.last_pass);
 }
 
 Tensor Decoder::logits(const Tensor& hidden, int64_t classes) const {
   const Tensor head = classes > 0 ? head_->value.narrow(0, 0, classes) : head_->value;
   Tensor logits = ops::empty({hidden.size(0), head.size(0)}, hidden.options().dtype(at::kFloat));
   with_head(false, {}, [&] { ops::gemm_into(logits, hidden, head.t()); });
+  ops::cap_logits(logits, spec_.logit_cap);
   return logits;
 }
 
 uint64_t Decoder::fingerprint() const {
   Hash hash = settings_;
   for (const FlatGroup* group :
-       {&parameters_.matrices, &parameters_.vectors, &parameters_.adapters})
+       {&parameters_.matrices, &parameters_.vectors, &parameters_.adapters, &parameters_.experts})
     group->add_values_to(hash);
   return mesh_->world.exchange("taking a model's fingerprint", std::vector{hash.value()})[0].at(0);
 }
 
-KvCache Decoder::make_cache(int64_t slots) const {
+KvCache Decoder::make_cache(int64_t slots, int64_t rows) const {
+  // Zeroed, because a hidden slot is still multiplied by a weight of zero.
+  const auto zeros = [&](int64_t count, int64_t width, at::ScalarType dtype) {
+    return width > 0 ? ops::zeros({count, width}, at::TensorOptions(device()).dtype(dtype))
+                     : Tensor();
+  };
   KvCache cache;
   for (const LayerSpec& layer : spec_.layers) {
-    // Zeroed, because a hidden slot is still multiplied by a weight of zero.
-    const int64_t width = 2 * layer.attention.kv_heads * layer.attention.head_dim;
-    cache.layers.push_back(ops::zeros({slots, width}, at::TensorOptions(device()).dtype(type())));
+    cache.layers.push_back(zeros(slots, layer.attention.cache_width(), type()));
+    cache.states.push_back(zeros(rows, layer.attention.state_size(), at::kFloat));
   }
   return cache;
 }
 
-std::vector<Linear*> Decoder::linears() {
-  std::vector<Linear*> all;
-  for (Layer& layer : layers_) std::ranges::copy(layer.linears(), std::back_inserter(all));
+void Decoder::rebalance(const ExpertLoad& load, const Tensor& step) const {
+  for (int64_t index = 0; index < std::ssize(layers_); ++index) {
+    if (const auto& experts = layers_[index].experts())
+      experts->router().rebalance(load.counts()[index], step);
+  }
+}
+
+std::vector<Adaptable*> Decoder::adaptables() {
+  std::vector<Adaptable*> all;
+  for (Layer& layer : std::span(layers_).first(spec_.trunk()))
+    std::ranges::copy(layer.adaptables(), std::back_inserter(all));
   return all;
 }
 
@@ -281,8 +331,8 @@ int64_t Decoder::activation_bytes(int64_t tokens, const Recompute& recompute,
       // In its backward pass a layer has all of its activations, and the gradients of some.
       const int64_t mlp_tokens = keeps_mlp ? tokens : at_once;
       most = std::max(most, kept + tokens * others * 7 / 4 + mlp_tokens * mlp * 5 / 3);
-      kept += tokens *
-              (whole ? spec_.width * 4 / mesh_->tensor.size() : others + (keeps_mlp ? mlp : 0));
+      kept += tokens * (whole ? spec_.stream_width() * 4 / mesh_->tensor.size()
+                              : others + (keeps_mlp ? mlp : 0));
     }
   }
   // A stage keeps the micro-batches that are on their way through the later ones.

@@ -6,6 +6,7 @@
 #include "burnish/core/hash.h"
 #include "burnish/data/batch.h"
 #include "burnish/nn/layer.h"
+#include "burnish/nn/predictor.h"
 #include "burnish/nn/stages.h"
 
 namespace burnish::nn {
@@ -24,10 +25,13 @@ struct Recompute {
 struct ForwardOptions {
   Recompute recompute;
   ops::Fp8 fp8;  // for the layers' matrices, and not the head
+  ExpertLoad* load = nullptr;
   const KvCache* cache = nullptr;
   std::span<const int64_t> cache_slots;  // one for each token
+  std::span<const int64_t> state_rows;   // one for each document
   bool decoding = false;                 // each row has one new token
   bool last_pass = false;  // of an update, so that gradients are summed over ranks as they come
+  bool predicts = false;   // the predictors run too, and the rows are the batch's targets
 };
 
 /// Past about this many tokens a pass gains little more speed, while activations go on growing.
@@ -58,7 +62,11 @@ class Decoder {
                  const std::function<void()>& work) const;
   /// fp32 [rows, vocabulary], or only the first `classes` of it. Records no gradient.
   [[nodiscard]] Tensor logits(const Tensor& hidden, int64_t classes = 0) const;
-  [[nodiscard]] KvCache make_cache(int64_t slots) const;
+  [[nodiscard]] KvCache make_cache(int64_t slots, int64_t rows) const;
+  /// As `pass_tokens_for`, but more where each weight meets only some of the tokens.
+  [[nodiscard]] int64_t pass_tokens() const;
+  /// Moves the routers' biases by `step`, towards an even load.
+  void rebalance(const ExpertLoad& load, const Tensor& step) const;
 
   [[nodiscard]] const DecoderSpec& spec() const { return spec_; }
   [[nodiscard]] const ops::Weight& head() const { return *head_; }
@@ -70,8 +78,9 @@ class Decoder {
   [[nodiscard]] const Parameters& parameters() const { return parameters_; }
   [[nodiscard]] const comm::Mesh& mesh() const { return *mesh_; }
   [[nodiscard]] const comm::MeshPtr& shared_mesh() const { return mesh_; }
-  [[nodiscard]] Shards& shards() const { return parameters_.matrices.shards(); }
-  [[nodiscard]] std::vector<Linear*> linears();
+  /// Whether a forward pass is a collective among the replicas.
+  [[nodiscard]] bool runs_in_step() const;
+  [[nodiscard]] std::vector<Adaptable*> adaptables();
   /// A hash of the settings, and of every weight as it is computed with. It reads them all.
   [[nodiscard]] uint64_t fingerprint() const;
   /// Has the fingerprint cover text that says what is done with the weights, such as a config.
@@ -81,15 +90,23 @@ class Decoder {
                                          int64_t head_bytes) const;
 
  private:
-  [[nodiscard]] int64_t tile_tokens() const { return 2 * pass_tokens_for(device()); }
+  [[nodiscard]] int64_t tile_tokens() const;
   [[nodiscard]] Holding holding_of(int64_t chunk) const;
   /// Whether the embedding stays at hand, for the head, through the whole pass.
   [[nodiscard]] bool keeps_table() const { return spec_.tied_head && chunks_.size() == 1; }
   [[nodiscard]] Pass prepare(const data::Batch& batch, const ForwardOptions& options) const;
+  [[nodiscard]] Pass::Mixing prepare_mixing(const data::Batch& batch,
+                                            const ForwardOptions& options) const;
+  [[nodiscard]] int64_t layers_run(const ForwardOptions& options) const {
+    return options.predicts ? std::ssize(layers_) : spec_.trunk();
+  }
+  [[nodiscard]] Tensor look_up(const std::vector<int64_t>& tokens, const Pass& pass) const;
+  /// The stream, and beside it the embeddings that predictors take. These travel with it, so that
+  /// only the first chunk needs the table.
   [[nodiscard]] Tensor embed(const data::Batch& batch, const Pass& pass) const;
   [[nodiscard]] Residual run_layer(int64_t index, const Residual& in,
                                    const std::shared_ptr<const Pass>& pass,
-                                   const Recompute& recompute, const Tensor& kept_rows) const;
+                                   const ForwardOptions& options, const Tensor& kept_rows) const;
   /// Marks the output of a unit, so that the backward pass turns to that unit on reaching it.
   [[nodiscard]] Residual mark(const Residual& out, int64_t unit, int64_t lowest,
                               bool last_pass) const;
@@ -103,7 +120,8 @@ class Decoder {
   const ops::Weight* embedding_ = nullptr;
   const ops::Weight* position_embedding_ = nullptr;
   std::vector<Layer> layers_;
-  std::optional<Norm> final_norm_;
+  std::vector<Predictor> predictors_;
+  std::optional<Branch> exit_;
   const ops::Weight* head_ = nullptr;
   int64_t head_unit_ = 0;
   mutable std::optional<int64_t> unit_in_backward_;

@@ -3,30 +3,11 @@
 #include <optional>
 #include <vector>
 
-#include "burnish/nn/linear.h"
-#include "burnish/ops/norm.h"
+#include "burnish/nn/branch.h"
+#include "burnish/nn/feed_forward.h"
+#include "burnish/nn/mixer.h"
 
 namespace burnish::nn {
-
-class Norm {
- public:
-  Norm(Parameters& parameters, const NormSpec& spec, int64_t width);
-  [[nodiscard]] ops::NormWeights weights() const;
-
- private:
-  double eps_;
-  const ops::Weight* weight_;
-  const ops::Weight* bias_;
-};
-
-/// The residual stream, in fp32, and a block's output that is yet to be added to it. The next norm
-/// does the addition, in the same pass over memory.
-struct Residual {
-  Tensor stream;
-  Tensor delta;
-
-  [[nodiscard]] Tensor sum() const;
-};
 
 /// What a layer's forward pass leaves for the backward pass.
 enum class Saving : uint8_t {
@@ -41,36 +22,34 @@ struct SavedBytes {
   int64_t others = 0;
 };
 
-/// A pre-norm transformer layer: attention, then an MLP.
+/// A transformer layer: tokens are mixed, and then each is fed forward.
 class Layer {
  public:
   Layer(Parameters& parameters, const LayerSpec& spec, int64_t width, int64_t index);
 
-  /// With `kept_rows`, the work after attention is done for those tokens alone.
+  /// With `kept_rows`, the work after the mixing is done for those tokens alone.
   [[nodiscard]] Residual forward(const Residual& in, const Pass& pass, const Tensor& kept_rows,
                                  Saving saving) const;
 
-  [[nodiscard]] std::vector<Linear*> linears() {
-    return {&qkv_, &attention_out_, &mlp_in_, &mlp_out_};
-  }
+  [[nodiscard]] std::vector<Adaptable*> adaptables();
+  [[nodiscard]] const std::optional<Experts>& experts() const { return feed_.experts(); }
   /// Given the size of the compute type.
   [[nodiscard]] SavedBytes saved_bytes(int64_t element_size) const;
 
  private:
-  [[nodiscard]] Tensor attend(const Tensor& x, const Pass& pass) const;
-  [[nodiscard]] Tensor mlp(const Tensor& x, const Pass& pass, Saving saving) const;
-  [[nodiscard]] uint32_t site(std::string_view name) const;
+  [[nodiscard]] Tensor feed(const Tensor& x, const Pass& pass, Saving saving) const;
 
-  LayerSpec spec_;  // with this tensor rank's heads and width
   int64_t width_;
+  int64_t streams_;      // of hyper-connections, if any
+  int64_t mixed_width_;  // on this tensor rank
   int64_t index_;
-  Norm attention_norm_;
-  Linear qkv_;
-  std::optional<std::pair<Norm, Norm>> head_norms_;
-  Linear attention_out_;
-  Norm mlp_norm_;
-  Linear mlp_in_;
-  Linear mlp_out_;
+  double residual_dropout_;
+  bool parallel_;
+  Branch mixer_branch_;
+  std::unique_ptr<Mixer> mixer_;
+  Linear mixer_out_;
+  Branch feed_branch_;
+  FeedForward feed_;
 };
 
 }  // namespace burnish::nn

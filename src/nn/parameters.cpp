@@ -39,8 +39,16 @@ std::vector<comm::Range> Part::rows_on(const comm::Group& tensor) const {
   return ranges;
 }
 
-FlatGroup::FlatGroup(comm::MeshPtr mesh, int64_t most_zero_stage)
-    : mesh_(std::move(mesh)), shards_(std::make_unique<Shards>(mesh_, most_zero_stage)) {}
+comm::Range own_experts(int64_t total, const comm::Group& experts, const comm::Group& tensor,
+                        std::optional<int64_t> peer) {
+  return comm::Range::of(total, peer.value_or(experts.rank()) * tensor.size() + tensor.rank(),
+                         experts.size() * tensor.size());
+}
+
+FlatGroup::FlatGroup(comm::MeshPtr mesh, int64_t most_zero_stage, bool of_experts)
+    : mesh_(std::move(mesh)),
+      shards_(std::make_unique<Shards>(mesh_, most_zero_stage,
+                                       of_experts ? mesh_->expert_replicas : mesh_->replicas)) {}
 
 const ops::Weight* FlatGroup::add(const std::vector<Part>& parts, int64_t columns, bool transposed,
                                   Cut cut) {
@@ -53,19 +61,33 @@ const ops::Weight* FlatGroup::add(const std::vector<Part>& parts, int64_t column
   const int64_t whole_width = std::max<int64_t>(columns, 1);
   const comm::Range width = by_columns.range_of(whole_width);
   const bool held = holding_ != Holding::kElsewhere;
+  int64_t all_rows = 0;
+  for (const Part& part : parts) all_rows += part.rows;
+  const comm::Range dealt = own_experts(all_rows, mesh_->experts, mesh_->tensor);
   int64_t whole_rows = 0;
   int64_t rows = 0;
-  int64_t most_rows = 0;
+  int64_t most_rows = cut == Cut::kExperts ? dealt.size : 0;
   for (const Part& part : parts) {
-    wholes_.push_back({part.name, whole_size_ + whole_rows * whole_width,
-                       shape_of(part.rows, whole_width), transposed});
+    Traits traits = part.traits;
+    traits.is_fixed = traits.is_fixed || fixed_;
+    wholes_.push_back({.name = part.name,
+                       .offset = whole_size_ + whole_rows * whole_width,
+                       .shape = shape_of(part.rows, whole_width),
+                       .transposed = transposed,
+                       .traits = traits});
+    std::vector<comm::Range> ranges = part.rows_on(by_rows);
+    if (cut == Cut::kExperts) {
+      ranges = {ranges[0].within({dealt.first - whole_rows, dealt.size})};
+      if (ranges[0].size == 0) ranges.clear();
+    } else {
+      for (const int64_t block : part.blocks.empty() ? std::vector{part.rows} : part.blocks)
+        most_rows += (block + by_rows.size() - 1) / by_rows.size();
+    }
     whole_rows += part.rows;
-    for (const int64_t block : part.blocks.empty() ? std::vector{part.rows} : part.blocks)
-      most_rows += (block + by_rows.size() - 1) / by_rows.size();
-    for (const comm::Range& own : held ? part.rows_on(by_rows) : std::vector<comm::Range>()) {
+    for (const comm::Range& own : held ? ranges : std::vector<comm::Range>()) {
       tensors_.push_back({part.name, size_ + rows * width.size, shape_of(own.size, width.size),
                           transposed, false, std::ssize(wholes_) - 1, own.first, width.first,
-                          cut == Cut::kNone, holding_});
+                          cut == Cut::kNone, holding_, traits});
       rows += own.size;
     }
   }
@@ -173,10 +195,19 @@ void FlatGroup::point_at_buffers() {
 }
 
 Tensors FlatGroup::gradients_where(const std::function<bool(const NamedTensor&)>& test) const {
-  Tensors found;
-  for (const Piece& piece : placement_.pieces()) {
-    if (test(tensors_[piece.tensor])) found.push_back(shards_->grads_of(piece.share));
+  std::vector<Share> runs;
+  for (const auto& [tensor, share, region] : placement_.pieces()) {
+    if (!test(tensors_[tensor])) continue;
+    const bool joins = !runs.empty() && runs.back().first + runs.back().size == share.first &&
+                       runs.back().own + runs.back().size == share.own;
+    if (joins) {
+      runs.back().size += share.size;
+    } else {
+      runs.push_back(share);
+    }
   }
+  Tensors found;
+  for (const Share& run : runs) found.push_back(shards_->grads_of(run));
   return found;
 }
 
@@ -245,7 +276,7 @@ void Parameters::finish_gradients() const {
   if (mesh().alone()) return;
   (has_adapters() ? adapters : vectors).shards().reduce(0, true);
   mesh().lane().drain();
-  for (const FlatGroup* group : {&matrices, &vectors, &adapters}) {
+  for (const FlatGroup* group : {&matrices, &vectors, &adapters, &experts}) {
     if (group->grads().defined()) group->sum_repeated_gradients();
   }
 }

@@ -15,24 +15,32 @@ struct Part {
   std::string name;
   int64_t rows = 0;
   std::vector<int64_t> blocks;  // if the rows are several projections, each is cut on its own
+  Traits traits;
 
   /// The rows that a rank of the tensor axis has.
   [[nodiscard]] std::vector<comm::Range> rows_on(const comm::Group& tensor) const;
 };
 
 /// How a parameter is cut along the tensor axis. One that is not is the same on all its ranks, each
-/// of which finds a part of its gradient.
-enum class Cut : uint8_t { kNone, kRows, kColumns };
+/// of which finds a part of its gradient. Experts are dealt out whole, over the expert axis too.
+enum class Cut : uint8_t { kNone, kRows, kColumns, kExperts };
+
+/// This rank's stretch of experts, or of their rows. With `peer`, that of another on the expert
+/// axis.
+comm::Range own_experts(int64_t total, const comm::Group& experts, const comm::Group& tensor,
+                        std::optional<int64_t> peer = {});
 
 /// Parameters of one kind, end to end in one buffer, with their gradients in another. On a mesh,
 /// the buffers hold only this rank's stage, its cut of each tensor, and what ZeRO leaves it.
 class FlatGroup {
  public:
   FlatGroup() : FlatGroup(comm::Mesh::solo(), 0) {}
-  FlatGroup(comm::MeshPtr mesh, int64_t most_zero_stage);
+  FlatGroup(comm::MeshPtr mesh, int64_t most_zero_stage, bool of_experts = false);
 
   /// Says whether this pipeline stage has the parameters that are declared from here on.
   void declare_as(Holding holding) { holding_ = holding; }
+  /// Likewise, whether they are fixed.
+  void declare_fixed(bool fixed) { fixed_ = fixed; }
   [[nodiscard]] Holding holding() const { return holding_; }
   /// Declares a parameter made of `parts`: a matrix, or with no `columns` a vector. The result is
   /// kept pointing at the buffers.
@@ -92,6 +100,7 @@ class FlatGroup {
   std::unique_ptr<Shards> shards_;
   Placement placement_;
   Holding holding_ = Holding::kOwn;
+  bool fixed_ = false;
   std::deque<Parameter> parameters_;
   std::vector<NamedTensor> tensors_;
   std::vector<NamedTensor> wholes_;
@@ -107,23 +116,42 @@ struct Parameters {
   FlatGroup matrices;  // in the compute type
   FlatGroup vectors;   // norms and biases: always fp32, never decayed, and too few to shard
   FlatGroup adapters;  // in the compute type. If there are any, nothing else trains.
+  FlatGroup experts;   // matrices too, which fewer ranks may repeat
 
   Parameters() = default;
   explicit Parameters(const comm::MeshPtr& mesh)
-      : matrices(mesh, 3), vectors(mesh, 0), adapters(mesh, 1) {}
+      : matrices(mesh, 3), vectors(mesh, 0), adapters(mesh, 1), experts(mesh, 3, true) {}
   Parameters(const Parameters&) = delete;
   Parameters& operator=(const Parameters&) = delete;
   ~Parameters() = default;
 
   [[nodiscard]] const comm::Mesh& mesh() const { return matrices.mesh(); }
   [[nodiscard]] bool has_adapters() const { return adapters.whole_size() > 0; }
-  [[nodiscard]] std::vector<FlatGroup*> all() { return {&matrices, &vectors, &adapters}; }
-  [[nodiscard]] std::vector<FlatGroup*> base() { return {&matrices, &vectors}; }
+  [[nodiscard]] bool has_experts() const { return experts.whole_size() > 0; }
+  [[nodiscard]] std::vector<FlatGroup*> all() { return {&matrices, &vectors, &adapters, &experts}; }
+  [[nodiscard]] std::vector<FlatGroup*> base() {
+    return has_experts() ? std::vector{&matrices, &vectors, &experts}
+                         : std::vector{&matrices, &vectors};
+  }
+  /// The groups that have a unit for each layer.
+  [[nodiscard]] std::vector<const FlatGroup*> layered() const {
+    return has_experts() ? std::vector{&matrices, &experts} : std::vector{&matrices};
+  }
+  /// Calls one of Shards' methods for each of those.
+  template <class Method, class... Args>
+  void for_units(Method method, const Args&... args) const {
+    (matrices.shards().*method)(args...);
+    if (has_experts()) (experts.shards().*method)(args...);
+  }
+  int64_t end_unit() {
+    experts.end_unit();
+    return matrices.end_unit();
+  }
   [[nodiscard]] std::vector<FlatGroup*> trainable() {
     return has_adapters() ? std::vector{&adapters} : base();
   }
   void declare_as(Holding holding) {
-    for (FlatGroup* group : base()) group->declare_as(holding);
+    for (FlatGroup* group : {&matrices, &vectors, &experts}) group->declare_as(holding);
   }
   void reseed(uint64_t key) {
     for (FlatGroup* group : trainable()) group->reseed(key);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,19 @@ namespace burnish::nn {
 
 /// Whether a pipeline stage has a parameter. The first and last stages both have a tied table.
 enum class Holding : uint8_t { kElsewhere, kOwn, kTied, kTiedCopy };
+
+/// What sets a tensor apart from most.
+struct Traits {
+  /// Usually a matrix starts at random, a vector named "weight" at one, and any other at zero.
+  /// kInTurn counts from 0 to `choices` - 1, over and over.
+  enum Start : uint8_t { kUsual, kZero, kOne, kRandom, kLogOfUniform, kInTurn };
+  Start start = kUsual;
+  std::vector<int64_t> file_shape;         // that checkpoints give the same elements, if another
+  int64_t stacked = 1;                     // the number of matrices that it holds
+  bool is_fixed = false;                   // it gets no gradient, and does not decay
+  std::optional<at::ScalarType> saved_as;  // whatever type the rest is saved in
+  int64_t choices = 0;
+};
 
 /// A tensor of a Hugging Face checkpoint, or a block of one, and its place in a flat buffer.
 struct NamedTensor {
@@ -24,6 +38,7 @@ struct NamedTensor {
   int64_t column = 0;
   bool is_uncut = true;
   Holding holding = Holding::kOwn;
+  Traits traits;
 
   /// Its part of a buffer that is laid out like the flat one, shaped as checkpoints hold it.
   [[nodiscard]] Tensor in(const Tensor& flat) const;

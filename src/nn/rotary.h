@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace burnish::nn {
@@ -12,8 +13,12 @@ struct Rotary {
   /// Radians a position for each pair of a head's elements, in a document of the given length.
   std::function<std::vector<double>(int64_t length)> frequencies;
   double amplitude = 1;
+  // To write the config back: the kind of layer that it is for, if not all, and its fields as JSON.
+  // With none, the config stays as it is.
+  std::string layer_type;
+  std::string settings;
 
-  /// [tokens, head_dim]: cosines, then sines. Angles are worked out in fp64, since in a narrower
+  /// [tokens, 2 * pairs]: cosines, then sines. Angles are worked out in fp64, since in a narrower
   /// type distant positions would run together.
   [[nodiscard]] std::vector<float> angles(std::span<const int64_t> positions,
                                           std::span<const int64_t> lengths) const;

@@ -23,10 +23,11 @@ Tensor Shards::Transient::take() {
   return std::exchange(memory_, {});
 }
 
-Shards::Shards(comm::MeshPtr mesh, int64_t most_stage)
+Shards::Shards(comm::MeshPtr mesh, int64_t most_stage, comm::Mesh::Replicas replicas)
     : mesh_(std::move(mesh)),
-      stage_(std::min(mesh_->layout.zero_stage, most_stage)),
-      over_(stage_ > 0 ? mesh_->shards : comm::Group()) {}
+      replicas_(std::move(replicas)),
+      stage_(replicas_.shards.alone() ? 0 : std::min(mesh_->layout.zero_stage, most_stage)),
+      over_(stage_ > 0 ? replicas_.shards : comm::Group()) {}
 
 int64_t Shards::end_unit(int64_t size) {
   const int64_t grain = over_.size() * kAlignment;
@@ -65,7 +66,7 @@ int64_t Shards::largest_unit() const {
 }
 
 bool Shards::is_first_holder() const {
-  return mesh_->repeats.rank() == 0 && (stage_ > 0 || mesh_->shards.rank() == 0);
+  return replicas_.repeats.rank() == 0 && (stage_ > 0 || replicas_.shards.rank() == 0);
 }
 
 std::vector<comm::Range> Shards::buckets_of(const Unit& unit) const {
@@ -156,7 +157,7 @@ void Shards::open_gradient(int64_t index) {
 }
 
 void Shards::reduce(int64_t index, bool last_pass) {
-  if (mesh_->layout.replicas() == 1 || !buffers_.grad.defined()) return;
+  if ((replicas_.shards.alone() && replicas_.repeats.alone()) || !buffers_.grad.defined()) return;
   if (stage_ < 2 && !last_pass) return;
   Unit& unit = units_.at(index);
   // With one unit on its way and one being filled, memory stays bounded on a slow link.
@@ -164,8 +165,8 @@ void Shards::reduce(int64_t index, bool last_pass) {
   const Tensor whole = stage_ >= 2 ? unit.grads.take() : buffers_of(index).grad;
   if (!whole.defined()) return;
   // A group that is not sharded itself is summed over the ranks that shard the others too.
-  std::vector<comm::Group> others{mesh_->repeats};
-  if (stage_ == 0) others.push_back(mesh_->shards);
+  std::vector<comm::Group> others{replicas_.repeats};
+  if (stage_ == 0) others.push_back(replicas_.shards);
   if (!last_pass) others.clear();
   for (const comm::Range& bucket : buckets_of(unit)) {
     reducing_ = start([all = whole.narrow(0, bucket.first, bucket.size),

@@ -32,7 +32,7 @@ struct Share {
 /// Transfers run in the mesh's lane. The replicas must all make the same calls in the same order.
 class Shards {
  public:
-  Shards(comm::MeshPtr mesh, int64_t most_stage);
+  Shards(comm::MeshPtr mesh, int64_t most_stage, comm::Mesh::Replicas replicas);
 
   /// Ends a unit at `size`, and returns where the next starts.
   int64_t end_unit(int64_t size);
@@ -107,6 +107,7 @@ class Shards {
   comm::Lane::Ticket start(std::function<void()> task);
 
   comm::MeshPtr mesh_;
+  comm::Mesh::Replicas replicas_;
   int64_t stage_;
   comm::Group over_;  // the ranks that a bucket is shared among
   std::vector<Unit> units_;

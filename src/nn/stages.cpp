@@ -8,13 +8,23 @@
 namespace burnish::nn {
 
 Costs Costs::of(const DecoderSpec& model) {
-  Costs costs{.target = static_cast<double>(model.vocab_size * model.width)};
+  Costs costs{.target =
+                  static_cast<double>(model.vocab_size * model.width * (1 + model.predictors()))};
   for (const LayerSpec& layer : model.layers) {
     const AttentionSpec& attention = layer.attention;
-    const int64_t inner = 2 * (attention.heads + attention.kv_heads) * attention.head_dim +
-                          (layer.mlp.gated ? 3 : 2) * layer.mlp.width;
-    costs.token += static_cast<double>(inner * model.width);
-    costs.pair += static_cast<double>(2 * attention.heads * attention.head_dim);
+    const int64_t sizes = attention.head_dim + attention.value_dim;
+    // Latent attention is taken for its widened form, which is near enough to share work by.
+    int64_t inner = (attention.heads + attention.kv_heads) * sizes +
+                    (layer.mlp.gated ? 3 : 2) * layer.mlp.width;
+    if (layer.experts) inner += 3 * layer.experts->router.top_k * layer.experts->width;
+    costs.token += static_cast<double>(inner * model.width + 3 * attention.state_size());
+    // A window's cost does not grow with the document, and that of entries only by their number.
+    const auto* compressor = attention.compressed && attention.compressed->compressor
+                                 ? &*attention.compressed->compressor
+                                 : nullptr;
+    if (attention.is_recurrent() || (attention.compressed && compressor == nullptr)) continue;
+    costs.pair += static_cast<double>(attention.heads * sizes) /
+                  (compressor != nullptr ? compressor->rate : 1);
   }
   return costs;
 }
@@ -29,9 +39,9 @@ void require_layout(const DecoderSpec& model, const comm::Layout& layout) {
   int64_t narrowest = model.vocab_size;
   for (const LayerSpec& layer : model.layers) {
     kv_heads = std::gcd(kv_heads, layer.attention.kv_heads);
-    narrowest = std::min(narrowest, layer.mlp.width);
+    if (layer.mlp.width > 0) narrowest = std::min(narrowest, layer.mlp.width);
   }
-  const int64_t layers = std::ssize(model.layers);
+  const int64_t layers = model.trunk();
   comm::Layout fitted = layout;
   fitted.tensor =
       comm::divisor_within(std::gcd(kv_heads, layout.ranks / layout.pipeline / layout.context),
@@ -39,8 +49,18 @@ void require_layout(const DecoderSpec& model, const comm::Layout& layout) {
   fitted.pipeline = comm::divisor_within(layout.pipeline, layers);
   fitted.chunks = std::min(layout.chunks, layers / fitted.pipeline);
   if (fitted.tensor != layout.tensor) {
-    layout.refuse(formatted("The model's {} key-value heads do not divide over {} tensor ranks",
-                            kv_heads, layout.tensor),
+    layout.refuse(
+        formatted("The model's {} {} do not divide over {} tensor ranks", kv_heads,
+                  model.layers[0].attention.compressed ? "groups of heads" : "key-value heads",
+                  layout.tensor),
+        fitted);
+  }
+  if (const ExpertsSpec* experts = model.experts();
+      experts != nullptr && experts->count % (layout.tensor * layout.expert) != 0) {
+    fitted.tensor = std::gcd(layout.tensor, experts->count);
+    fitted.expert = std::gcd(layout.expert, experts->count / fitted.tensor);
+    layout.refuse(formatted("The model's {} experts do not divide over {} tensor and expert ranks",
+                            experts->count, layout.tensor * layout.expert),
                   fitted);
   }
   if (layers < layout.pipeline * layout.chunks) {
@@ -48,6 +68,14 @@ void require_layout(const DecoderSpec& model, const comm::Layout& layout) {
                             layout.pipeline * layout.chunks),
                   fitted);
   }
+}
+
+void require_trained_layout(const DecoderSpec& model, const comm::Layout& layout) {
+  require_layout(model, layout);
+  if (layout.expert == 1 || model.experts() != nullptr) return;
+  comm::Layout fitted = layout;
+  fitted.expert = 1;
+  layout.refuse("The model has no experts to spread", fitted);
 }
 
 std::vector<comm::Range> cut_into_chunks(const DecoderSpec& model, const comm::Layout& layout) {
@@ -59,7 +87,7 @@ std::vector<comm::Range> cut_into_chunks(const DecoderSpec& model, const comm::L
   // The last chunk is settled first, and the others share what is left evenly.
   const int64_t last = count == 1 ? layers
                                   : std::clamp<int64_t>(layers - std::llround(each * (count - 1)),
-                                                        1, layers - count + 1);
+                                                        1 + model.predictors(), layers - count + 1);
   std::vector<comm::Range> chunks;
   for (int64_t chunk = 0; chunk + 1 < count; ++chunk)
     chunks.push_back(comm::Range::of(layers - last, chunk, count - 1));

@@ -21,6 +21,8 @@ struct Costs {
 
 /// Refuses a layout that the model cannot be cut for, and names one that it can.
 void require_layout(const DecoderSpec& model, const comm::Layout& layout);
+/// For the model that trains, as against a teacher, it also refuses an axis with nothing to do.
+void require_trained_layout(const DecoderSpec& model, const comm::Layout& layout);
 
 /// The layers of each chunk of a pipeline, in the order of a pass. Chunk c is on stage
 /// c % layout.pipeline. The last has fewer, to make up for the head.

@@ -69,7 +69,10 @@ ops::KeyExchange TokenSplit::key_exchange() const {
 
 data::Batch padded_to(data::Batch batch, int64_t size) {
   constexpr std::array<int32_t, 1> kFiller{};
-  while (batch.size() < size) batch.append(kFiller);
+  while (batch.size() < size) {
+    batch.append(kFiller);
+    batch.repeats.back() = 0;
+  }
   if (!batch.noise_keys.empty()) batch.noise_keys.resize(batch.tokens.size());
   return batch;
 }
@@ -86,6 +89,16 @@ Tensor sum_and_scatter_tokens(const Tensor& all, const comm::Group& tensor) {
   return ops::record({all}, {scattered(all, tensor)}, false, [tensor](const Tensors& grads) {
     return Tensors{gathered(grads[0], tensor)};
   })[0];
+}
+
+Tensor sum_over(const Tensor& own, const comm::Group& group) {
+  const auto summed = [group](const Tensor& values) {
+    Tensor sum = values.tensor_data().clone(at::MemoryFormat::Contiguous);
+    group.all_reduce(sum);
+    return sum;
+  };
+  return ops::record({own}, {summed(own)}, false,
+                     [summed](const Tensors& grads) { return Tensors{summed(grads[0])}; })[0];
 }
 
 }  // namespace burnish::nn

@@ -49,4 +49,7 @@ data::Batch padded_to(data::Batch batch, int64_t size);
 Tensor gather_tokens(const Tensor& own, const comm::Group& tensor);
 Tensor sum_and_scatter_tokens(const Tensor& all, const comm::Group& tensor);
 
+/// The sum of the ranks' values, each of which goes on to use it in a way of its own.
+Tensor sum_over(const Tensor& own, const comm::Group& group);
+
 }  // namespace burnish::nn

@@ -84,10 +84,12 @@ class Gkd final : public PromptObjective {
       data::Batch batch = nn::padded_to(part.batch, 1);
       batch.noise_keys.clear();
       const ops::Projection taught{teacher_->forward(batch, batch.targets.states),
-                                   {teacher_->head().value}};
+                                   {teacher_->head().value},
+                                   teacher_->spec().logit_cap};
       ops::Divergence result;
       teacher_->with_head(false, {}, [&] {
-        result = ops::linear_divergence({hidden, model().head()}, taught, options_.beta,
+        result = ops::linear_divergence({hidden, model().head(), model().spec().logit_cap}, taught,
+                                        options_.beta,
                                         training ? weight * options.execution.loss_scale : 0);
       });
       total.add_(result.losses.sum());

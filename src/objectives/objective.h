@@ -29,9 +29,10 @@ struct Execution {
   int64_t micro_batch_tokens = 0;
   nn::Recompute recompute;
   ops::Fp8 fp8;
-  double loss_scale = 1;  // multiplies the gradient, to keep it in fp16's range
+  double loss_scale = 1;           // multiplies the gradient, to keep it in fp16's range
+  nn::ExpertLoad* load = nullptr;  // an update's, if the model has experts
 
-  [[nodiscard]] nn::ForwardOptions forward() const { return {recompute, fp8}; }
+  [[nodiscard]] nn::ForwardOptions forward() const { return {recompute, fp8, load}; }
 };
 
 struct Update {

@@ -12,7 +12,7 @@
 namespace burnish::objectives {
 namespace {
 
-constexpr double kVersion = 1;
+constexpr double kCacheVersion = 1;
 
 double high(uint64_t value) { return static_cast<double>(value >> 32); }
 double low(uint64_t value) { return static_cast<double>(value & 0xffffffff); }
@@ -22,7 +22,7 @@ Tensor check_of(const Tensor& entries, const Tensor& values) {
                             .add_bytes(entries.const_data_ptr(), entries.nbytes())
                             .add_bytes(values.const_data_ptr(), values.nbytes())
                             .value();
-  return ops::to_tensor(std::vector{kVersion, high(hash), low(hash)}, at::kCPU);
+  return ops::to_tensor(std::vector{kCacheVersion, high(hash), low(hash)}, at::kCPU);
 }
 
 }  // namespace

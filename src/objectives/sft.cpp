@@ -21,6 +21,7 @@ using ops::TokenScore;
 struct Sft::Scored {
   int64_t tokens = 0;
   std::vector<int64_t> documents;  // of each target
+  std::vector<int64_t> depths;     // likewise, if there are predictors
   Tensor fault;                    // NaN if a loss is not finite, and else 0
   ops::Download scores;
 };
@@ -31,12 +32,16 @@ class Sft::Tally {
   void add(const Scored& scored) {
     const Tensor host = scored.scores.get();
     const float* score = host.const_data_ptr<float>();
-    for (const int64_t document : scored.documents) {
-      if (!std::isfinite(score[TokenScore::kLoss])) broken_.insert(document);
-      for (double& sum : sums_) sum += *score++;
+    for (size_t i = 0; i < scored.documents.size(); ++i, score += TokenScore::kTokenScores) {
+      if (!std::isfinite(score[TokenScore::kLoss])) broken_.insert(scored.documents[i]);
+      if (!scored.depths.empty() && scored.depths[i] > 0) {
+        sums_[kAhead] += score[TokenScore::kLoss];
+        continue;
+      }
+      for (size_t which = 0; which < kAhead; ++which) sums_.at(which) += score[which];
+      ++targets_;
     }
     tokens_ += scored.tokens;
-    targets_ += std::ssize(scored.documents);
   }
 
   /// Adds the other ranks' tallies.
@@ -48,13 +53,16 @@ class Sft::Tally {
     std::copy_n(all.begin(), sums_.size(), sums_.begin());
     tokens_ = std::llround(all[sums_.size()]);
     targets_ = std::llround(all.back());
-    if (std::isfinite(sums_[TokenScore::kLoss])) return;
+    if (std::isfinite(sums_[TokenScore::kLoss] + sums_[kAhead])) return;
     for (const auto& theirs :
          world.exchange("naming rows", std::vector(broken_.begin(), broken_.end())))
       broken_.insert(theirs.begin(), theirs.end());
   }
 
   [[nodiscard]] const std::set<int64_t>& broken() const { return broken_; }
+
+  /// The predictors' loss, summed over them.
+  [[nodiscard]] double ahead() const { return sums_[kAhead] / static_cast<double>(targets_); }
 
   [[nodiscard]] Outcome outcome() const {
     const auto mean = [&](TokenScore score) {
@@ -68,14 +76,19 @@ class Sft::Tally {
   }
 
  private:
-  std::array<double, TokenScore::kTokenScores> sums_{};
+  static constexpr size_t kAhead = TokenScore::kTokenScores;
+  std::array<double, kAhead + 1> sums_{};
   int64_t tokens_ = 0;
   int64_t targets_ = 0;
   std::set<int64_t> broken_;
 };
 
-Sft::Sft(const nn::Decoder& model, const data::Dataset& data, const ops::CrossEntropyOptions& loss)
-    : model_(model), data_(data), loss_(loss) {
+Sft::Sft(const nn::Decoder& model, const data::Dataset& data, const ops::CrossEntropyOptions& loss,
+         double ahead_weight)
+    : model_(model), data_(data), loss_(loss), ahead_weight_(ahead_weight) {
+  require(ahead_weight == 0 || model.spec().predictors() > 0,
+          "mtp_loss_scaling_factor is set, but the model was loaded without layers that predict "
+          "further tokens. Load it with mtp=True, or give the trainer its name.");
   require(!model.spec().is_classifier,
           "A reward model cannot be fine-tuned. Use a language model.");
   data.require_fit(model.spec().vocab_size, model.spec().learned_positions);
@@ -96,6 +109,15 @@ Sft::Scored Sft::run(std::span<const int64_t> documents, std::optional<uint64_t>
   const auto wide = at::TensorOptions(model_.device()).dtype(at::kFloat);
   int64_t tokens = 0;
   std::vector<int64_t> owners;
+  std::vector<int64_t> depths;
+  nn::ForwardOptions forward = execution.forward();
+  forward.predicts = noise_seed && ahead_weight_ > 0;
+  const int64_t predictors = model_.spec().predictors();
+  const auto batch_at = [&](int64_t index) {
+    data::Batch batch = data_.batch(groups[index], noise_seed);
+    if (forward.predicts) batch.predict_ahead(predictors);
+    return batch;
+  };
   Tensors scores{ops::empty({0, TokenScore::kTokenScores}, wide)};
   const auto head = [&](int64_t index, const data::Batch& batch, const Tensor& hidden) {
     parallel::HeadOptions options{.loss = loss_};
@@ -103,25 +125,30 @@ Sft::Scored Sft::run(std::span<const int64_t> documents, std::optional<uint64_t>
       options.weights = ops::empty({std::ssize(batch.targets.ids)}, wide)
                             .fill_(execution.loss_scale / static_cast<double>(targets));
     }
+    if (forward.predicts) {
+      options.weights.slice(0, std::ranges::count(batch.targets.depths, 0))
+          .mul_(ahead_weight_ / static_cast<double>(predictors));
+    }
     const ops::CrossEntropy result = parallel::cross_entropy(model_, batch, hidden, options);
     if (!model_.mesh().reports() || groups[index].empty()) return result.grad;
     tokens += batch.size();
     std::ranges::copy(batch.targets.documents, std::back_inserter(owners));
+    std::ranges::copy(batch.targets.depths, std::back_inserter(depths));
     scores.push_back(result.scores);
     return result.grad;
   };
-  parallel::run(model_, {std::ssize(groups),
-                         [&](int64_t index) { return data_.batch(groups[index], noise_seed); },
-                         head, execution.forward(), noise_seed.has_value()});
+  parallel::run(model_, {std::ssize(groups), batch_at, head, forward, noise_seed.has_value()});
   const Tensor all = at::cat(scores);
-  return {tokens, std::move(owners), all.select(1, TokenScore::kLoss).mul(0).sum(),
-          ops::Download(all)};
+  return {tokens, std::move(owners), std::move(depths),
+          all.select(1, TokenScore::kLoss).mul(0).sum(), ops::Download(all)};
 }
 
 void Sft::identify(RunIdentity& identity) const {
   identity.fixed["the objective"] = "sft";
   identity.flexible["label_smoothing_factor"] = formatted("{}", loss_.label_smoothing);
   identity.flexible["loss_type"] = loss_.scale_by_probability ? "dft" : "nll";
+  if (ahead_weight_ > 0)
+    identity.flexible["mtp_loss_scaling_factor"] = formatted("{}", ahead_weight_);
 }
 
 Pending Sft::accumulate(const Update& update, const Execution& execution) {
@@ -134,6 +161,11 @@ Pending Sft::accumulate(const Update& update, const Execution& execution) {
             tally.add(scored);
             tally.join(model_.mesh().world);
             Outcome outcome = tally.outcome();
+            if (ahead_weight_ > 0) {
+              const double ahead = tally.ahead() / static_cast<double>(model_.spec().predictors());
+              outcome.metrics.front().second += ahead_weight_ * ahead;
+              outcome.metrics.emplace_back("mtp_loss", ahead);
+            }
             for (const int64_t document : documents) {
               if (tally.broken().empty() || tally.broken().contains(document)) {
                 outcome.suspects.push_back(data_.place(document));

@@ -9,11 +9,12 @@
 namespace burnish::objectives {
 
 /// Supervised fine-tuning: the targets' summed loss, over the number of targets in the whole
-/// update. The model and the data must outlive it.
+/// update. The mean such loss of the model's predictors is added, times `ahead_weight`. The model
+/// and the data must outlive it.
 class Sft final : public Objective {
  public:
   Sft(const nn::Decoder& model, const data::Dataset& data,
-      const ops::CrossEntropyOptions& loss = {});
+      const ops::CrossEntropyOptions& loss = {}, double ahead_weight = 0);
 
   [[nodiscard]] int64_t rows() const override { return std::ssize(data_.rows()); }
   [[nodiscard]] int64_t longest_document() const override { return data_.summary().longest; }
@@ -34,6 +35,7 @@ class Sft final : public Objective {
   const nn::Decoder& model_;
   const data::Dataset& data_;
   ops::CrossEntropyOptions loss_;
+  double ahead_weight_;
 };
 
 }  // namespace burnish::objectives

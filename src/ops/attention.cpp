@@ -13,7 +13,8 @@ void check(const Qkv& x, const AttentionOptions& options) {
          options.kv_heads);
   expect_shape("attention: q", x.q, {-1, options.heads * options.head_dim});
   expect_shape("attention: k", x.k, {-1, options.kv_heads * options.head_dim});
-  expect_shape("attention: v", x.v, x.k.sizes());
+  expect_shape("attention: v", x.v, {x.k.size(0), options.kv_heads * options.value_dim()});
+  expect_shape("attention: sinks", options.sinks.value, {options.heads});
   expect_like("attention: k", x.k, x.q);
   expect_shape("attention: mask.first", options.mask.first, {x.k.size(0)});
   expect_shape("attention: mask.end", options.mask.end, {x.k.size(0)});
@@ -30,7 +31,10 @@ kernels::AttentionArgs arguments(const Qkv& x, const AttentionOptions& options,
           .heads = options.heads,
           .kv_heads = options.kv_heads,
           .head_dim = options.head_dim,
+          .value_dim = options.value_dim(),
           .scale = static_cast<float>(options.scale),
+          .softcap = static_cast<float>(options.softcap),
+          .sinks = data<float>(options.sinks.value),
           .q = matrix(x.q),
           .k = matrix(x.k),
           .v = matrix(x.v),
@@ -42,7 +46,7 @@ kernels::AttentionArgs arguments(const Qkv& x, const AttentionOptions& options,
 }
 
 Attended cpu_forward(const Qkv& x, const AttentionOptions& options) {
-  Attended attended{empty(x.q.sizes(), x.q.options()),
+  Attended attended{empty({x.q.size(0), options.heads * options.value_dim()}, x.q.options()),
                     empty({options.heads, x.q.size(0)}, at::kFloat)};
   KernelsOn(x.q)->attention(arguments(x, options, attended));
   return attended;
@@ -62,18 +66,37 @@ const AttentionMethod& method_for(Op op, const Tensor& q, const AttentionOptions
   if (q.is_cpu()) return kCpuAttention;
   // Flash attention's dropout draws from a generator, so its noise would depend on the layout.
   const bool fits = options.mask.calls && options.head_dim % 8 == 0 && options.head_dim <= 256 &&
-                    !options.dropout.active();
+                    !options.dropout.active() && options.softcap == 0 &&
+                    options.value_dim() == options.head_dim;
   if (fits) return kFlashAttention;
   TORCH_WARN_ONCE(
       "Flash attention takes heads of up to 256 that are a multiple of 8, with no attention "
-      "dropout and with masks of documents, windows and shared prompts. This model or batch is "
+      "dropout or soft cap, and with masks of documents, windows and shared prompts. This model or "
+      "batch is "
       "outside that, so a much slower tiled form runs instead.");
   return kTiledAttention;
+}
+
+void send_back(const AttentionMethod& method, const Qkv& x, const AttentionOptions& options,
+               const Attended& attended, const Tensor& grad_out, const Qkv& grads) {
+  method.backward(x, options, attended, with_dense_rows(grad_out), grads);
+  // The twin keeps no log-sum-exp, and leaves the sinks to autograd.
+  if (attended.log_sum_exp.defined()) add_sink_gradient(options.sinks, attended, grad_out);
 }
 
 }  // namespace
 
 const AttentionMethod kCpuAttention{cpu_forward, cpu_backward};
+
+void add_sink_gradient(const Weight& sinks, const Attended& attended, const Tensor& grad_out) {
+  if (!sinks.trains()) return;
+  const Tensor shares = (sinks.value.unsqueeze(1) - attended.log_sum_exp).exp_();
+  const Tensor means = attended.out.to(at::kFloat, false, true)
+                           .mul_(grad_out)
+                           .unflatten(1, {shares.size(0), -1})
+                           .sum(2);
+  sinks.grad.sub_(shares.mul_(means.t()).sum(1));
+}
 
 Qkv Qkv::in(const Tensor& qkv, const AttentionOptions& options) {
   const int64_t keys = options.heads * options.head_dim;
@@ -87,9 +110,9 @@ Tensor attention(const Tensor& qkv, const AttentionOptions& options) {
   check(x, options);
   const AttentionMethod& method = method_for(Op::kAttention, input, options);
   const Attended attended = method.forward(x, options);
-  return record({qkv}, {attended.out}, false, [=, &method](const Tensors& grads) {
+  return record({qkv}, {attended.out}, options.sinks.trains(), [=, &method](const Tensors& grads) {
     const Tensor grad = empty(input.sizes(), input.options());
-    method.backward(x, options, attended, with_dense_rows(grads[0]), Qkv::in(grad, options));
+    send_back(method, x, options, attended, grads[0], Qkv::in(grad, options));
     return Tensors{grad};
   })[0];
 }
@@ -98,20 +121,19 @@ Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KeyEx
   if (!exchange.gather) return attention(qkv, options);
   const Tensor input = with_dense_rows(qkv.tensor_data());
   const int64_t queries = options.heads * options.head_dim;
-  const auto with_keys = [queries](const Tensor& own, const Tensor& kv) {
-    return Qkv{own.slice(1, 0, queries), kv.slice(1, 0, kv.size(1) / 2),
-               kv.slice(1, kv.size(1) / 2)};
+  const int64_t keys = options.kv_heads * options.head_dim;
+  const auto with_keys = [=](const Tensor& own, const Tensor& kv) {
+    return Qkv{own.slice(1, 0, queries), kv.slice(1, 0, keys), kv.slice(1, keys)};
   };
   const Qkv x = with_keys(input, exchange.gather(input.slice(1, queries)));
   check(x, options);
   const AttentionMethod& method = method_for(Op::kAttention, input, options);
   const Attended attended = method.forward(x, options);
-  return record({qkv}, {attended.out}, false, [=, &method](const Tensors& grads) {
+  return record({qkv}, {attended.out}, options.sinks.trains(), [=, &method](const Tensors& grads) {
     const Tensor kv = exchange.gather(input.slice(1, queries));
     const Tensor grad = empty(input.sizes(), input.options());
     const Tensor grad_kv = zeros(kv.sizes(), kv.options());
-    method.backward(with_keys(input, kv), options, attended, with_dense_rows(grads[0]),
-                    with_keys(grad, grad_kv));
+    send_back(method, with_keys(input, kv), options, attended, grads[0], with_keys(grad, grad_kv));
     grad.slice(1, queries).copy_(exchange.sum_and_scatter(grad_kv));
     return Tensors{grad};
   })[0];
@@ -119,12 +141,12 @@ Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KeyEx
 
 Tensor cached_attention(const Tensor& q, const Tensor& kv, const AttentionOptions& options) {
   const NoGrad no_grad;
-  const int64_t width = options.kv_heads * options.head_dim;
-  const Qkv x{q, kv.slice(1, 0, width), kv.slice(1, width)};
+  const Qkv x{q, kv.slice(1, 0, options.kv_heads * options.head_dim),
+              kv.slice(1, -options.kv_heads * options.value_dim())};
   check(x, options);
   const AttentionMethod& method = method_for(Op::kCachedAttention, q, options);
   if (&method != &kCpuAttention || !options.mask.decoding) return method.forward(x, options).out;
-  Tensor out = empty(q.sizes(), q.options());
+  Tensor out = empty({q.size(0), options.heads * options.value_dim()}, q.options());
   KernelsOn(q)->attention_decode(arguments(x, options, {out, {}}));
   return out;
 }

@@ -14,13 +14,20 @@ struct AttentionOptions {
   double scale = 1;
   ColumnMask mask;
   Dropout dropout;
+  int64_t narrower_values = 0;  // a value's size, if it is not head_dim
+  double softcap = 0;           // if not 0, a score is taken to softcap * tanh(score / softcap)
+  Weight sinks;                 // optional, fp32 [heads]: the score of a key that has no value
+
+  [[nodiscard]] int64_t value_dim() const {
+    return narrower_values > 0 ? narrower_values : head_dim;
+  }
 };
 
 /// Attention's inputs, or their gradients.
 struct Qkv {
   Tensor q;  // [queries, heads * head_dim]
   Tensor k;  // [keys, kv_heads * head_dim]
-  Tensor v;  // [keys, kv_heads * head_dim]
+  Tensor v;  // [keys, kv_heads * value_dim]
 
   /// Views of the columns of a tensor that holds the three side by side.
   static Qkv in(const Tensor& qkv, const AttentionOptions& options);
@@ -41,13 +48,17 @@ struct KeyExchange {
 /// Own queries attend to all keys. These are not saved, but gathered again for the gradient.
 Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KeyExchange& exchange);
 
-/// Attention to stored keys and values, which lie side by side. Records no gradient.
+/// Attention to stored rows that begin with the keys and end with the values, which may overlap.
+/// Records no gradient.
 Tensor cached_attention(const Tensor& q, const Tensor& kv, const AttentionOptions& options);
 
 struct Attended {
   Tensor out;
   Tensor log_sum_exp;  // fp32 [heads, queries], if the backward pass needs it
 };
+
+/// A sink is a key whose value is zero, and so has that key's slope.
+void add_sink_gradient(const Weight& sinks, const Attended& attended, const Tensor& grad_out);
 
 /// One way to compute attention, with no graph. Rows must be contiguous.
 struct AttentionMethod {

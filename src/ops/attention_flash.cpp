@@ -1,6 +1,6 @@
 // Where a query takes part in several calls, their outputs are merged by log-sum-exp. Each call's
 // backward pass is then given the merged output and log-sum-exp, which makes it yield exactly its
-// share of the gradient.
+// share of the gradient. Sinks are merged in the same way.
 
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
@@ -47,7 +47,7 @@ int64_t query_bound(const FlashCall& call) {
 }
 
 /// The output is [queries, heads, head_dim].
-Attended run(const Qkv& x, const FlashCall& call, const AttentionOptions& options) {
+Attended run_flash(const Qkv& x, const FlashCall& call, const AttentionOptions& options) {
   const Qkv part = by_head(x, call, options);
   const Window window = window_of(call);
   const auto results = at::_flash_attention_forward(
@@ -66,16 +66,18 @@ bool takes_all(const std::vector<FlashCall>& calls) {
 
 Attended flash_forward(const Qkv& x, const AttentionOptions& options) {
   const std::vector<FlashCall>& calls = *options.mask.calls;
-  if (takes_all(calls)) {
-    const Attended only = run(x, calls[0], options);
+  const Tensor& sinks = options.sinks.value;
+  if (takes_all(calls) && !sinks.defined()) {
+    const Attended only = run_flash(x, calls[0], options);
     return {only.out.flatten(1), only.log_sum_exp};
   }
   const auto wide = x.q.options().dtype(at::kFloat);
   Tensor out = zeros({x.q.size(0), options.heads, options.head_dim}, wide);
   Tensor total = empty({options.heads, x.q.size(0)}, wide).fill_(kNoScore);
+  if (sinks.defined()) total.copy_(sinks.unsqueeze(1));
   for (const FlashCall& call : calls) {
     const Tensor& rows = call.query_rows;
-    const Attended part = run(x, call, options);
+    const Attended part = run_flash(x, call, options);
     const Tensor joined = gathered(total, rows, 1).logaddexp(part.log_sum_exp);
     const Tensor share = (part.log_sum_exp - joined).exp_().t().unsqueeze(2);
     const Tensor merged = gathered(out, rows).lerp_(part.out.to(at::kFloat), share);

@@ -1,4 +1,5 @@
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 
 #include <algorithm>
@@ -13,19 +14,28 @@ namespace {
 
 /// `x` holds only the tile's queries and keys.
 Tensor attend(const Qkv& x, const AttentionOptions& options, const MaskBlock& tile) {
-  const auto by_head = [&](const Tensor& rows) {  // [heads, tokens, head_dim]
-    const Tensor heads = rows.to(at::kFloat).unflatten(1, {-1, options.head_dim}).transpose(0, 1);
-    return heads.repeat_interleave(options.heads / heads.size(0), 0);
+  // [kv_heads, rows, dim]. The queries of a group's heads lie one below the other.
+  const auto by_head = [&](const Tensor& rows, int64_t dim) {
+    return rows.to(at::kFloat)
+        .unflatten(1, {-1, dim})
+        .transpose(0, 1)
+        .reshape({options.kv_heads, -1, dim});
   };
   const auto of_keys = [&](const Tensor& all) { return all.slice(0, tile.key, tile.key_end); };
   const Tensor rows =
       at::arange(tile.query, tile.query_end, options.mask.first.options()).unsqueeze(1);
   const Tensor hidden =
       rows.lt(of_keys(options.mask.first)).logical_or(rows.ge(of_keys(options.mask.end)));
-  const Tensor scores = by_head(x.q).matmul(by_head(x.k).mT()) * options.scale;
-  Tensor weights = scores.masked_fill(hidden, std::numeric_limits<float>::lowest())
-                       .softmax(-1)
-                       .masked_fill(hidden, 0);
+  Tensor scores = by_head(x.q, options.head_dim)
+                      .matmul(by_head(x.k, options.head_dim).mT())
+                      .view({options.heads, x.q.size(0), -1}) *
+                  options.scale;
+  if (options.softcap != 0) scores = (scores / options.softcap).tanh() * options.softcap;
+  scores = scores.masked_fill(hidden, std::numeric_limits<float>::lowest());
+  if (options.sinks.value.defined())
+    scores =
+        at::cat({scores, leaf(options.sinks).view({-1, 1, 1}).expand({-1, rows.size(0), 1})}, 2);
+  Tensor weights = scores.softmax(-1).narrow(2, 0, x.k.size(0)).masked_fill(hidden, 0);
   if (options.dropout.active()) {
     Dropout dropout = options.dropout;
     dropout.token_keys =
@@ -36,7 +46,9 @@ Tensor attend(const Qkv& x, const AttentionOptions& options, const MaskBlock& ti
     }
     weights = weights * at::stack(factors);
   }
-  return weights.matmul(by_head(x.v)).transpose(0, 1).flatten(1).to(x.q.dtype());
+  const Tensor out = weights.reshape({options.kv_heads, -1, x.k.size(0)})
+                         .matmul(by_head(x.v, options.value_dim()));
+  return out.view({options.heads, x.q.size(0), -1}).transpose(0, 1).flatten(1).to(x.q.dtype());
 }
 
 Qkv part_of(const Qkv& x, const MaskBlock& tile) {
@@ -74,7 +86,7 @@ std::vector<MaskBlock> tiles_of(int64_t queries, const AttentionOptions& options
 
 Attended tiled_forward(const Qkv& x, const AttentionOptions& options) {
   const NoGrad no_grad;
-  const Tensor out = zeros(x.q.sizes(), x.q.options());
+  const Tensor out = zeros({x.q.size(0), options.heads * options.value_dim()}, x.q.options());
   for (const MaskBlock& tile : tiles_of(x.q.size(0), options)) {
     out.slice(0, tile.query, tile.query_end).copy_(attend(part_of(x, tile), options, tile));
   }

@@ -17,10 +17,11 @@ namespace {
 using kernels::cpu::Kernels;
 
 /// In the order of Op.
-constexpr std::array kOpNames{"gemm",        "column_sum",       "norm",          "rope",
-                              "activation",  "dropout",          "cross_entropy", "divergence",
-                              "attention",   "cached_attention", "adamw",         "sum_of_squares",
-                              "add_rounded", "moment_codes",     "fp8",           "fp8_blocks"};
+constexpr std::array kOpNames{
+    "gemm",       "column_sum",     "norm",        "rope",         "activation",
+    "dropout",    "cross_entropy",  "divergence",  "attention",    "cached_attention",
+    "adamw",      "sum_of_squares", "add_rounded", "moment_codes", "fp8",
+    "fp8_blocks", "expert_rows",    "convolution", "scan",         "sparse_attention"};
 constexpr auto kUsualOps = static_cast<size_t>(Op::kFp8);
 
 /// For each op, why its kernel must not run, or nothing.
@@ -55,6 +56,7 @@ bool offered(Op op, at::Device device, at::ScalarType type) {
   const bool narrow = type == at::kBFloat16 || type == at::kHalf;
   if (cpu_kernels() == nullptr || (!narrow && type != at::kFloat)) return false;
   if (op == Op::kGemm && (device.is_cpu() || is_gpu(device))) return true;
+  if (op >= Op::kExpertRows && !device.is_cpu()) return false;
   if (is_gpu(device) && op >= Op::kFp8) return type == at::kBFloat16;
   if (is_gpu(device) && (op == Op::kAttention || op == Op::kCachedAttention)) return narrow;
   const kernels::Table* table = table_for(device);

@@ -32,6 +32,11 @@ enum class Op : uint8_t {
   // Few runs use these and many GPUs lack them, so each is checked only when it is asked for.
   kFp8,
   kFp8Blocks,
+  // Likewise, and only CPUs have them.
+  kExpertRows,
+  kConvolution,
+  kScan,
+  kSparseAttention,
 };
 
 /// Whether the op has a kernel for this device and type that passed its self-check. The first call

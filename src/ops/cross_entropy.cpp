@@ -19,7 +19,7 @@ Tensor capped(const Tensor& logits, double limit) {
 }
 
 /// [rows, 1]: the targets, with any that is no class replaced by one.
-Tensor columns_of(const Tensor& targets, int64_t classes) {
+Tensor target_columns(const Tensor& targets, int64_t classes) {
   return targets.clamp(0, classes - 1).unsqueeze(1);
 }
 
@@ -27,7 +27,7 @@ Tensor columns_of(const Tensor& targets, int64_t classes) {
 Tensor fill_unscored(const Tensor& rows, const Tensor& targets, int64_t classes,
                      int64_t ignore_index) {
   const Tensor column = targets.unsqueeze(1);
-  return rows.masked_fill(column.ne(columns_of(targets, classes)), NAN)
+  return rows.masked_fill(column.ne(target_columns(targets, classes)), NAN)
       .masked_fill(column.eq(ignore_index), 0);
 }
 
@@ -35,7 +35,7 @@ Tensor fill_unscored(const Tensor& rows, const Tensor& targets, int64_t classes,
 Tensor scores_plain(const Tensor& raw, const Tensor& targets, const CrossEntropyOptions& options) {
   const Tensor logits = capped(raw, options.softcap);
   const Tensor log_probs = logits.log_softmax(1);
-  const Tensor log_prob = log_probs.gather(1, columns_of(targets, raw.size(1))).squeeze(1);
+  const Tensor log_prob = log_probs.gather(1, target_columns(targets, raw.size(1))).squeeze(1);
   Tensor loss = log_prob * (options.label_smoothing - 1);
   if (options.label_smoothing > 0) loss = loss - log_probs.mean(1) * options.label_smoothing;
   if (options.z_loss != 0) loss = loss + logits.logsumexp(1).square() * options.z_loss;
@@ -51,6 +51,14 @@ Tensor scores_plain(const Tensor& raw, const Tensor& targets, const CrossEntropy
 
 }  // namespace
 
+void cap_logits(const Tensor& logits, double limit) {
+  if (limit != 0) logits.div_(limit).tanh_().mul_(limit);
+}
+
+Tensor slope_of_cap(const Tensor& capped, double limit) {
+  return (capped / limit).square_().neg_().add_(1);
+}
+
 CrossEntropy cross_entropy_plain(const Tensor& logits, const Tensor& targets, const Tensor& weights,
                                  const CrossEntropyOptions& options) {
   // The gradient is written out, since this also runs where autograd is switched off.
@@ -62,11 +70,11 @@ CrossEntropy cross_entropy_plain(const Tensor& logits, const Tensor& targets, co
   const Tensor x = capped(wide, options.softcap);
   const Tensor grad = x.softmax(1);
   if (options.z_loss != 0) grad.mul_(x.logsumexp(1, true) * (2 * options.z_loss) + 1);
-  const Tensor column = columns_of(targets, classes);
+  const Tensor column = target_columns(targets, classes);
   grad.scatter_(1, column, grad.gather(1, column) - (1 - options.label_smoothing));
   grad.sub_(options.label_smoothing / static_cast<double>(classes)).mul_(weights.unsqueeze(1));
   if (options.scale_by_probability) grad.mul_(scores.narrow(1, TokenScore::kLogProb, 1).exp());
-  if (options.softcap != 0) grad.mul_(1 - (x / options.softcap).square_());
+  if (options.softcap != 0) grad.mul_(slope_of_cap(x, options.softcap));
   return {scores, fill_unscored(grad, targets, classes, options.ignore_index)};
 }
 
@@ -162,15 +170,17 @@ CrossEntropy linear_cross_entropy(const Tensor& hidden, const Head& head, const 
 CrossEntropy linear_cross_entropy_weighed(const Tensor& hidden, const Head& head,
                                           const Tensor& targets,
                                           const std::function<Tensor(const Tensor& scores)>& weigh,
-                                          int64_t chunk_bytes) {
+                                          int64_t chunk_bytes, double softcap) {
+  const CrossEntropyOptions options{.softcap = softcap};
   const NoGrad no_grad;
   const Tensor& table = head.weight.value;
   const int64_t rows = hidden.size(0);
   const int64_t classes = table.size(0);
   if (chunk_bytes == 0) chunk_bytes = logit_chunk_bytes(hidden.device());
   if (head.bias.value.defined() || rows * classes * hidden.element_size() > 2 * chunk_bytes) {
-    const Tensor scores = linear_cross_entropy(hidden, head, targets, {}, {}, chunk_bytes).scores;
-    return linear_cross_entropy(hidden, head, targets, weigh(scores), {}, chunk_bytes);
+    const Tensor scores =
+        linear_cross_entropy(hidden, head, targets, {}, options, chunk_bytes).scores;
+    return linear_cross_entropy(hidden, head, targets, weigh(scores), options, chunk_bytes);
   }
   const auto wide = hidden.options().dtype(at::kFloat);
   const Tensor slopes = empty_logits(rows, classes, hidden.options());
@@ -179,7 +189,8 @@ CrossEntropy linear_cross_entropy_weighed(const Tensor& hidden, const Head& head
   for (const Chunk& part : chunks_of(rows, classes, chunk_bytes / 2)) {
     const Tensor logits = empty_logits(part.count, classes, wide);
     gemm_into(logits, part(hidden), table.t(), {.alpha = head.scale});
-    part(scores).copy_(cross_entropy_into(part(slopes), logits, part(targets), part(ones)));
+    part(scores).copy_(
+        cross_entropy_into(part(slopes), logits, part(targets), part(ones), options));
   }
   // A row's weight can go on either side of each product.
   const Tensor weights = weigh(scores).unsqueeze(1) * head.scale;

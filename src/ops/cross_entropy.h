@@ -39,6 +39,11 @@ CrossEntropy cross_entropy_plain(const Tensor& logits, const Tensor& targets, co
 /// Throws if a host tensor of targets has one that is neither a class nor ignored.
 void expect_targets(const Tensor& targets, int64_t classes, int64_t ignore_index);
 
+/// Takes logits to limit * tanh(logits / limit), in place. A limit of 0 leaves them.
+void cap_logits(const Tensor& logits, double limit);
+/// The slope of that at each capped logit.
+Tensor slope_of_cap(const Tensor& capped, double limit);
+
 /// logits = scale * (hidden weight' + bias).
 struct Head {
   Weight weight;  // [classes, width]
@@ -60,6 +65,6 @@ CrossEntropy linear_cross_entropy_plain(const Tensor& hidden, const Head& head,
 CrossEntropy linear_cross_entropy_weighed(const Tensor& hidden, const Head& head,
                                           const Tensor& targets,
                                           const std::function<Tensor(const Tensor& scores)>& weigh,
-                                          int64_t chunk_bytes = 0);
+                                          int64_t chunk_bytes = 0, double softcap = 0);
 
 }  // namespace burnish::ops

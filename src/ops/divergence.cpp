@@ -6,6 +6,7 @@
 #include "burnish/core/error.h"
 #include "burnish/ops/autograd.h"
 #include "burnish/ops/backend.h"
+#include "burnish/ops/cross_entropy.h"
 #include "burnish/ops/gemm.h"
 #include "burnish/ops/gradient.h"
 #include "burnish/ops/logit_chunks.h"
@@ -68,12 +69,17 @@ Divergence linear_divergence(const Projection& student, const Projection& teache
     const auto logits_of = [&](const Projection& model) {
       Tensor logits = empty_logits(part.count, classes, wide);
       gemm_into(logits, part(model.hidden), model.head.value.narrow(0, 0, classes).t());
+      cap_logits(logits, model.softcap);
       return logits;
     };
-    const Divergence chunk = divergence_in_place(logits_of(student), logits_of(teacher), beta,
-                                                 weight, hidden.scalar_type());
+    const Tensor logits = logits_of(student);
+    const Tensor slope =
+        student.softcap != 0 && weight != 0 ? slope_of_cap(logits, student.softcap) : Tensor();
+    const Divergence chunk =
+        divergence_in_place(logits, logits_of(teacher), beta, weight, hidden.scalar_type());
     part(result.losses).copy_(chunk.losses);
     if (weight == 0) continue;
+    if (slope.defined()) chunk.grad.mul_(slope);
     gemm_into(part(result.grad), chunk.grad, table);
     add_product_to_grad(student.head, chunk.grad.t(), part(hidden));
   }

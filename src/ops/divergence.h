@@ -21,8 +21,9 @@ Divergence divergence_plain(const Tensor& student, const Tensor& teacher, double
 
 /// Hidden states with their head.
 struct Projection {
-  Tensor hidden;  // [rows, width]
-  Weight head;    // [classes, width]
+  Tensor hidden;       // [rows, width]
+  Weight head;         // [classes, width]
+  double softcap = 0;  // of the logits
 };
 
 /// Chunk by chunk, over the classes that both heads have. The head's gradient is added to its sum.

@@ -28,27 +28,31 @@ Tensor columns_of(const Tensor& y, const LowRank& adapter) {
   return y.narrow(1, adapter.offset, adapter.up.value.size(0));
 }
 
-Tensor project(const Tensor& x, const LinearWeights& weights) {
+void project(const Tensor& y, const Tensor& x, const LinearWeights& weights) {
   using enum Fp8Operand::Role;
   const Tensor& matrix = weights.weight.value;
-  return weights.fp8.active()
-             ? fp8_gemm({x, kActivation}, {matrix, kWeight}, weights.fp8, weights.bias.value)
-             : gemm(x, matrix.t(), {.bias = weights.bias.value});
+  if (!weights.fp8.active()) return gemm_into(y, x, matrix.t(), {.bias = weights.bias.value});
+  y.copy_(fp8_gemm({x, kActivation}, {matrix, kWeight}, weights.fp8, weights.bias.value));
 }
 
-/// Adds the weight's gradient, and returns x's if it is wanted.
-Tensor project_back(const Tensor& grad_y, const Tensor& x, const LinearWeights& weights,
-                    bool wants_grad) {
+void add_weight_grad(const Tensor& grad_y, const Tensor& x, const LinearWeights& weights) {
   using enum Fp8Operand::Role;
-  const Weight& weight = weights.weight;
-  if (!weights.fp8.active()) {
-    add_product_to_grad(weight, grad_y.t(), x);
-    return wants_grad ? gemm(grad_y, weight.value) : Tensor();
+  Weight weight = weights.weight;
+  Fp8Operand left{grad_y.t(), kGradient};
+  Fp8Operand right{x.t(), kActivation};
+  if (!weight.grad.is_contiguous()) {
+    weight = {weight.value.t(), weight.grad.t(), weight.dither};
+    std::swap(left, right);
   }
-  if (weight.trains())
-    add_fp8_product_to_grad(weight, {grad_y.t(), kGradient}, {x.t(), kActivation}, weights.fp8);
-  return wants_grad ? fp8_gemm({grad_y, kGradient}, {weight.value.t(), kWeight}, weights.fp8)
-                    : Tensor();
+  if (weights.fp8.active()) return add_fp8_product_to_grad(weight, left, right, weights.fp8);
+  add_product_to_grad(weight, left.values, right.values.t());
+}
+
+void project_back(const Tensor& grad_x, const Tensor& grad_y, const LinearWeights& weights) {
+  using enum Fp8Operand::Role;
+  const Tensor& matrix = weights.weight.value;
+  if (!weights.fp8.active()) return gemm_into(grad_x, grad_y, matrix);
+  grad_x.copy_(fp8_gemm({grad_y, kGradient}, {matrix.t(), kWeight}, weights.fp8));
 }
 
 /// `narrow` is the adapter's scaled inner value. `grad_x` is undefined if it is not wanted.
@@ -68,31 +72,52 @@ void add_adapter_grads(const LowRank& adapter, const Tensor& x, const Tensor& na
 
 }  // namespace
 
-Tensor linear(const Tensor& x, const LinearWeights& weights, bool value_wanted) {
-  if (!fused(Op::kGemm, x) && !weights.fp8.active()) return linear_plain(x, weights);
-  const Tensor input = x.tensor_data();
-  const Tensor y = value_wanted ? project(input, weights)
-                                : empty({x.size(0), weights.weight.value.size(0)}, input.options());
+Tensors linear_forward(const Tensor& y, const Tensor& x, const LinearWeights& weights) {
+  if (y.defined()) project(y, x, weights);
   Tensors narrows;
   for (const LowRank& adapter : weights.adapters) {
     narrows.push_back(
-        gemm(dropout(input, adapter.dropout), adapter.down.value.t(), {.alpha = adapter.scale}));
-    if (!value_wanted) continue;
+        gemm(dropout(x, adapter.dropout), adapter.down.value.t(), {.alpha = adapter.scale}));
+    if (!y.defined()) continue;
     gemm_into(columns_of(y, adapter), narrows.back(), adapter.up.value.t(), {.accumulate = true});
   }
+  return narrows;
+}
 
+void linear_backward(const Tensor& grad_x, const Tensor& grad_y, const Tensor& x,
+                     const Tensors& narrows, const LinearWeights& weights) {
+  if (weights.weight.trains()) add_weight_grad(grad_y, x, weights);
+  if (grad_x.defined()) project_back(grad_x, grad_y, weights);
+  if (weights.bias.trains()) add_column_sums(weights.bias.grad, grad_y);
+  for (size_t i = 0; i < narrows.size(); ++i) {
+    add_adapter_grads(weights.adapters[i], x, narrows[i], grad_y, grad_x);
+  }
+}
+
+Tensor linear(const Tensor& x, const LinearWeights& weights, bool value_wanted) {
+  if (!fused(Op::kGemm, x) && !weights.fp8.active()) return linear_plain(x, weights);
+  const Tensor input = x.tensor_data();
+  const Tensor y = empty({x.size(0), weights.weight.value.size(0)}, input.options());
+  const Tensors narrows = linear_forward(value_wanted ? y : Tensor(), input, weights);
   const bool needs_input = weights.weight.trains() || !weights.adapters.empty();
   auto backward = [weights, narrows, saved = needs_input ? input : Tensor(),
-                   wants_grad = x.requires_grad()](const Tensors& grads) {
-    const Tensor grad_y = with_dense_rows(grads[0]);
-    const Tensor grad_x = project_back(grad_y, saved, weights, wants_grad);
-    if (weights.bias.trains()) add_column_sums(weights.bias.grad, grad_y);
-    for (size_t i = 0; i < narrows.size(); ++i) {
-      add_adapter_grads(weights.adapters[i], saved, narrows[i], grad_y, grad_x);
-    }
+                   shape = x.sizes().vec(), wants_grad = x.requires_grad()](const Tensors& grads) {
+    const Tensor grad_x = wants_grad ? empty(shape, grads[0].options()) : Tensor();
+    linear_backward(grad_x, with_dense_rows(grads[0]), saved, narrows, weights);
     return Tensors{grad_x};
   };
   return record({x}, {y}, needs_input || weights.bias.trains(), std::move(backward))[0];
+}
+
+Tensor linear_in_fp32(const Tensor& x, LinearWeights weights) {
+  const auto widen = [](Weight& weight) { weight.value = weight.value.to(at::kFloat); };
+  widen(weights.weight);
+  for (LowRank& adapter : weights.adapters) {
+    widen(adapter.down);
+    widen(adapter.up);
+  }
+  weights.fp8 = {};
+  return linear(x.to(at::kFloat), weights);
 }
 
 Tensor embedding(const Tensor& ids, const Weight& table, int64_t padding_row) {

@@ -29,6 +29,16 @@ struct LinearWeights {
 Tensor linear(const Tensor& x, const LinearWeights& weights, bool value_wanted = true);
 Tensor linear_plain(const Tensor& x, const LinearWeights& weights);
 
+/// The same in fp32, whatever the types, and without FP8.
+Tensor linear_in_fp32(const Tensor& x, LinearWeights weights);
+
+/// The two passes with no graph. The first fills `y`, if that is defined, and returns what the
+/// second needs of the adapters. The second adds the weights' gradients, and fills `grad_x` if that
+/// is defined. The weight may be a transposed view.
+Tensors linear_forward(const Tensor& y, const Tensor& x, const LinearWeights& weights);
+void linear_backward(const Tensor& grad_x, const Tensor& grad_y, const Tensor& x,
+                     const Tensors& narrows, const LinearWeights& weights);
+
 /// Rows `ids` of a table, in fp32. Looking up `padding_row` gives it no gradient.
 Tensor embedding(const Tensor& ids, const Weight& table, int64_t padding_row = -1);
 

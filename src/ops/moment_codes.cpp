@@ -7,7 +7,8 @@
 namespace burnish::ops {
 namespace {
 
-kernels::MomentCodeArgs arguments(const MomentCodes& moment, const Tensor& values, uint32_t seed) {
+kernels::MomentCodeArgs code_arguments(const MomentCodes& moment, const Tensor& values,
+                                       uint32_t seed) {
   expect_shape("moment codes: values", values, {moment.scales.numel() * kMomentBlock});
   expect_shape("moment codes: codes", moment.codes, values.sizes());
   expect(values.storage_offset() % 4 == 0 && moment.codes.storage_offset() % 16 == 0,
@@ -24,7 +25,7 @@ kernels::MomentCodeArgs arguments(const MomentCodes& moment, const Tensor& value
 
 void encode_moment(const MomentCodes& into, const Tensor& values, uint32_t seed) {
   if (fused(Op::kMomentCodes, values)) {
-    return KernelsOn(values)->encode_moment(arguments(into, values, seed));
+    return KernelsOn(values)->encode_moment(code_arguments(into, values, seed));
   }
   const Tensor size = values.abs().view({-1, kMomentBlock});
   const Tensor scales = size.amax(1, true);
@@ -44,7 +45,7 @@ void encode_moment(const MomentCodes& into, const Tensor& values, uint32_t seed)
 Tensor decode_moment(const MomentCodes& moment) {
   if (fused(Op::kMomentCodes, moment.scales)) {
     Tensor values = empty(moment.codes.sizes(), moment.scales.options());
-    KernelsOn(values)->decode_moment(arguments(moment, values, 0));
+    KernelsOn(values)->decode_moment(code_arguments(moment, values, 0));
     return values;
   }
   const Tensor share = moment.squares ? moment.codes.to(at::kFloat) / 255

@@ -9,14 +9,18 @@
 #include "burnish/ops/activation.h"
 #include "burnish/ops/adamw.h"
 #include "burnish/ops/attention.h"
+#include "burnish/ops/convolution.h"
 #include "burnish/ops/cross_entropy.h"
 #include "burnish/ops/divergence.h"
+#include "burnish/ops/expert_rows.h"
 #include "burnish/ops/gemm.h"
 #include "burnish/ops/linear.h"
 #include "burnish/ops/moment_codes.h"
 #include "burnish/ops/norm.h"
 #include "burnish/ops/rope.h"
 #include "burnish/ops/rounding.h"
+#include "burnish/ops/scan.h"
+#include "burnish/ops/sparse_attention.h"
 #include "burnish/ops/trial.h"
 
 namespace burnish::ops {
@@ -108,6 +112,9 @@ Tensors try_attention(Draws& draws, int64_t dim, at::Device device) {
         mask_of({{13, 0, 40}, {16, 13, 29}, {11, 29, 40}}, true, {40}, device)}) {
     outputs.push_back(attention(draws.input(draws.value({40, 8 * dim})), {4, 2, dim, 0.15, mask}));
   }
+  AttentionOptions rare{4, 2, dim, 0.15, mask_of({{21, 0, 21}}, true, {21}, device)};
+  rare.sinks = draws.weight(draws.wide({4}));
+  outputs.push_back(attention(draws.input(draws.value({21, 8 * dim})), rare));
   return draws.finish(outputs);
 }
 
@@ -171,6 +178,50 @@ Tensors try_fp8(Draws& draws, int64_t width, bool blockwise) {
   return draws.finish(outputs);
 }
 
+Tensors try_sparse_attention(Draws& draws, int64_t width) {
+  constexpr int64_t kKeys = 150;
+  const int64_t heads = width > 64 ? 67 : 3;
+  const int64_t dim = std::min<int64_t>(width, 80);
+  const Tensor q = draws.input(draws.value({kRows, heads * dim}));
+  const Tensor rows = draws.input(draws.value({kKeys, dim}));
+  const Tensor chosen = (draws.ids(kRows * 130, kKeys + 30) - 30).clamp_min(-1).to(at::kInt);
+  return draws.finish(
+      {sparse_attention(q, rows, chosen.view({kRows, -1}),
+                        {dim - 4, 1 / std::sqrt(dim), draws.weight(draws.wide({heads}))})});
+}
+
+Tensors try_expert_rows(Draws& draws, int64_t width) {
+  const Gate gate{.sharpness = 1.5, .limit = 1.25, .offset = 1};
+  const Tensor x = draws.value({kRows, 2 * width});
+  const Tensor scales = draws.wide({kRows});
+  const Tensor grad_scales = draws.wide({kRows});
+  const Tensor grad_x = gate_backward(x, scales, gate, draws.value({kRows, width}), grad_scales);
+  return {gate_forward(x, scales, gate), grad_x, grad_scales,
+          sum_rows(x, draws.ids(24, kRows + 1).view({8, 3}) - 1)};
+}
+
+Documents two_documents(at::Device device) {
+  std::vector<int64_t> positions;
+  for (const int64_t length : {kRows, int64_t{2}}) {
+    for (int64_t position = 0; position < length; ++position) positions.push_back(position);
+  }
+  return Documents::of(positions, device);
+}
+
+Tensors try_scan(Draws& draws, int64_t dim, at::Device device) {
+  constexpr int64_t kTokens = kRows + 2;
+  const auto rows = [&](int64_t heads) {
+    return draws.input(draws.value({kTokens, heads, dim}, 0.125));
+  };
+  Tensors outputs;
+  for (const bool corrects : {false, true}) {
+    const ScanInputs x{rows(1), rows(1), rows(2), draws.input(draws.wide({kTokens, 2}).abs().neg()),
+                       draws.input(draws.wide({kTokens, 2}).sigmoid())};
+    outputs.push_back(scan(x, corrects, two_documents(device)));
+  }
+  return draws.finish(outputs);
+}
+
 Tensors attempt(Op op, const Trial& trial, int64_t width) {
   Draws draws(trial);
   const int64_t head_dim =
@@ -185,7 +236,9 @@ Tensors attempt(Op op, const Trial& trial, int64_t width) {
     case Op::kNorm: return try_norm(draws, width, trial.type);
     case Op::kRope: {
       const Tensor x = draws.input(draws.value({kRows, 6 * width}));
-      return draws.finish({rope(x, draws.wide({kRows, 2 * width}), 2)});
+      return draws.finish({rope(x, draws.wide({kRows, 2 * width}), 2),
+                           rope(x, draws.wide({kRows, 8}), 2, {2 * width, 0, false}),
+                           rope(x, draws.wide({kRows, 18}), 1, {2 * width, 8, true})});
     }
     case Op::kActivation: return try_activation(draws, width);
     case Op::kDropout: {
@@ -210,6 +263,14 @@ Tensors attempt(Op op, const Trial& trial, int64_t width) {
     case Op::kMomentCodes: return try_moment_codes(draws, width);
     case Op::kFp8:
     case Op::kFp8Blocks: return try_fp8(draws, width, op == Op::kFp8Blocks);
+    case Op::kExpertRows: return try_expert_rows(draws, width);
+    case Op::kConvolution: {
+      const Tensor x = draws.input(draws.value({kRows + 2, width}));
+      return draws.finish(
+          {convolution(x, draws.input(draws.wide({4, width})), two_documents(trial.device))});
+    }
+    case Op::kScan: return try_scan(draws, std::min<int64_t>(width, 52), trial.device);
+    case Op::kSparseAttention: return try_sparse_attention(draws, width);
   }
   return {};
 }

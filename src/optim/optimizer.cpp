@@ -14,7 +14,8 @@ namespace burnish::optim {
 namespace {
 
 bool takes_muon(const nn::NamedTensor& tensor, const OptimizerOptions& options) {
-  return options.kind == OptimizerOptions::kMuon && tensor.shape.size() == 2 && !tensor.is_table;
+  return options.kind == OptimizerOptions::kMuon && tensor.shape.size() == 2 && !tensor.is_table &&
+         tensor.traits.stacked == 1 && !tensor.traits.is_fixed;
 }
 
 Moment::Form mean_form(bool is_coded) { return is_coded ? Moment::kCodes : Moment::kFloats; }
@@ -68,11 +69,12 @@ std::vector<Optimizer::Stretch> Optimizer::stretches(nn::Parameters& parameters,
     const bool matrices = group != &parameters.vectors;
     for (const nn::Piece& piece : group->placement().pieces()) {
       const bool is_muon = takes_muon(group->tensors()[piece.tensor], options);
+      const bool decays = matrices && !group->tensors()[piece.tensor].traits.is_fixed;
       const bool same_group = !all.empty() && all.back().group == group;
-      if (same_group && all.back().is_muon == is_muon) continue;
+      if (same_group && all.back().is_muon == is_muon && all.back().decays == decays) continue;
       const int64_t first = same_group ? piece.share.own : 0;
       if (same_group) all.back().size = first - all.back().first;
-      all.push_back({group, first, group->shards().own_size() - first, matrices, is_muon,
+      all.push_back({group, first, group->shards().own_size() - first, decays, is_muon,
                      matrices && options.kind == OptimizerOptions::kAdamW8Bit});
     }
   }
@@ -100,12 +102,14 @@ Optimizer::Bytes Optimizer::bytes(nn::Parameters& parameters, const OptimizerOpt
   Bytes bytes;
   for (const Stretch& stretch : stretches(parameters, options)) {
     const auto& [value, rest] = stretch.group->weights();
-    const bool narrow_grad = stretch.decays && options.grad_type != at::kFloat;
+    const bool narrow_grad =
+        stretch.group != &parameters.vectors && options.grad_type != at::kFloat;
     const bool offloaded = options.offload.leaves(value.device());
     const nn::Shards& shards = stretch.group->shards();
     // ZeRO 2 and 3 have whole gradients for one unit, and for another that is on its way.
-    const int64_t grads = stretch.size * (shards.grads_size() / shards.own_size()) +
-                          (shards.stage() >= 2 ? 2 * shards.largest_unit() : 0);
+    const int64_t grads =
+        stretch.size * (shards.grads_size() / shards.own_size()) +
+        (shards.stage() >= 2 && stretch.first == 0 ? 2 * shards.largest_unit() : 0);
     bytes.on_device += grads * (narrow_grad ? 2 : 4);
     if (!rest.defined())
       bytes.on_device += stretch.size * ops::MasterWeight::rest_bytes(value.scalar_type());

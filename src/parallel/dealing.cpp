@@ -88,9 +88,8 @@ data::Groups deal(const nn::Decoder& model, std::span<const Item> items, int64_t
   };
   if (mesh.alone()) return split(hands[0], 0);
 
-  // From ZeRO 2 on, each micro-batch has its own collectives, so all ranks need as many.
   const auto in_step =
-      layout.zero_stage >= 2 ? std::span(hands) : std::span(hands).subspan(mesh.data.rank(), 1);
+      layout.passes_in_step() ? std::span(hands) : std::span(hands).subspan(mesh.data.rank(), 1);
   const int64_t multiple = layout.chunks > 1 ? layout.pipeline : 1;
   int64_t count = 1;
   for (const auto& hand : in_step) {

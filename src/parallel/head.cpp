@@ -24,8 +24,7 @@ class SplitVocabulary {
         classes_(model.spec().vocab_size),
         own_(group_.range_of(classes_)),
         options_(options) {
-    expect(options.loss.softcap == 0 && options.loss.z_loss == 0,
-           "cross_entropy: a split vocabulary takes no soft cap or z-loss");
+    expect(options.loss.z_loss == 0, "cross_entropy: a split vocabulary takes no z-loss");
   }
 
   /// The gradient is this rank's share of a sum.
@@ -41,13 +40,17 @@ class SplitVocabulary {
       const Tensor padded = ops::empty_logits(part.count, own_.size + 1, wide);
       const Tensor logits = padded.narrow(1, 0, own_.size);
       ops::gemm_into(logits, part(hidden), head_.value.t(), {.alpha = options_.scale});
+      const double cap = options_.loss.softcap;
+      ops::cap_logits(logits, cap);
       const Tensor places = part(targets) - own_.first;
       const Tensor elsewhere = places.lt(0).logical_or(places.ge(own_.size));
       const Tensor all = summaries(logits, places.masked_fill(elsewhere, 0), elsewhere);
       const Tensor scores = part(result.scores).copy_(combine(all));
       if (!weights.defined()) continue;
+      const Tensor bend = cap != 0 ? ops::slope_of_cap(logits, cap) : Tensor();
       const Tensor grad = slopes(padded, all, places.masked_fill(elsewhere, own_.size),
                                  part(weights), scores, hidden.scalar_type());
+      if (bend.defined()) grad.mul_(bend);
       ops::gemm_into(part(result.grad), grad, head_.value, {.alpha = options_.scale});
       ops::add_product_to_grad(head_, grad.t(), part(hidden), options_.scale);
     }
@@ -125,13 +128,16 @@ class SplitVocabulary {
 }  // namespace
 
 ops::CrossEntropy cross_entropy(const nn::Decoder& model, const data::Batch& batch,
-                                const Tensor& hidden, const HeadOptions& options) {
+                                const Tensor& hidden, HeadOptions options) {
   const comm::Mesh& mesh = model.mesh();
+  // The model's cap comes before a temperature.
+  if (model.spec().logit_cap != 0) options.loss.softcap = model.spec().logit_cap * options.scale;
   const ops::Head head{.weight = model.head(), .scale = options.scale};
   Tensor ids = ops::to_tensor(batch.targets.ids, model.device());
   const int64_t targets = ids.numel();
   if (options.weigh && mesh.context.alone() && mesh.tensor.alone() && targets > 0)
-    return ops::linear_cross_entropy_weighed(hidden, head, ids, options.weigh);
+    return ops::linear_cross_entropy_weighed(hidden, head, ids, options.weigh, 0,
+                                             options.loss.softcap);
 
   Tensor own;  // this context rank's targets
   if (!mesh.context.alone()) {

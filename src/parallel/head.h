@@ -17,6 +17,6 @@ struct HeadOptions {
 
 /// For Passes::head. The scores are of all the batch's targets, and the gradient is of `hidden`.
 ops::CrossEntropy cross_entropy(const nn::Decoder& model, const data::Batch& batch,
-                                const Tensor& hidden, const HeadOptions& options);
+                                const Tensor& hidden, HeadOptions options);
 
 }  // namespace burnish::parallel

@@ -11,13 +11,17 @@ namespace {
 
 class Runner {
  public:
-  Runner(const nn::Decoder& model, const Passes& passes)
+  /// The first `counted` batches add to the experts' load. With `settles`, they are the last to.
+  Runner(const nn::Decoder& model, const Passes& passes, int64_t counted = 0, bool settles = false)
       : model_(model),
         mesh_(model.mesh()),
         passes_(passes),
+        counted_(counted),
+        settles_(settles),
         last_chunk_(mesh_.layout.pipeline * mesh_.layout.chunks - 1) {}
 
   void run() {
+    const c10::AutoGradMode grad_mode(passes_.trains);
     const auto tasks = schedule(mesh_.layout, mesh_.pipeline.rank(), passes_.count, passes_.trains);
     for (size_t turn = 0; turn < tasks.size(); ++turn) {
       const Task& task = tasks[turn];
@@ -91,8 +95,11 @@ class Runner {
     const nn::ForwardOptions options = options_for(task);
     Tensor input = flight.input.take();
     if (input.defined()) input = ops::catch_gradient(input, flight.input_grad);
+    if (options.load != nullptr) options.load->counting = task.batch < counted_;
     flight.output =
         model_.forward(task.chunk, input, flight.batch, flight.batch.targets.states, options);
+    if (options.load != nullptr) options.load->counting = false;
+    if (settles_ && task.batch + 1 == counted_) options.load->settle(mesh_.world);
     if (task.chunk < last_chunk_) return send(task, flight.output);
     model_.with_head(passes_.trains, options, [&] {
       flight.output_grad.values = passes_.head(task.batch, flight.batch, flight.output);
@@ -108,6 +115,8 @@ class Runner {
   const nn::Decoder& model_;
   const comm::Mesh& mesh_;
   const Passes& passes_;
+  int64_t counted_;
+  bool settles_;
   int64_t last_chunk_;
   std::map<std::pair<int64_t, int64_t>, Flight> flights_;
   std::array<std::deque<comm::Completion>, 2> sends_;
@@ -137,8 +146,22 @@ std::vector<Task> schedule(const comm::Layout& layout, int64_t stage, int64_t ba
 }
 
 void run(const nn::Decoder& model, const Passes& passes) {
-  const c10::AutoGradMode grad_mode(passes.trains);
-  Runner(model, passes).run();
+  nn::ExpertLoad* load = passes.options.load;
+  if (load == nullptr) return Runner(model, passes).run();
+  const comm::Mesh& mesh = model.mesh();
+  if (!load->pulls()) {
+    Runner(model, passes, passes.count).run();
+    return load->settle(mesh.world);
+  }
+  // A backward pass needs the whole update's load. The first micro-batch can be counted in its own
+  // forward pass, unless a pipeline starts on others meanwhile.
+  const int64_t own = mesh.pipeline.alone() ? std::min<int64_t>(passes.count, 1) : 0;
+  const Passes survey{passes.count - own, [&](int64_t index) { return passes.batch(own + index); },
+                      [](int64_t, const data::Batch&, const Tensor&) { return Tensor(); },
+                      passes.options};
+  Runner(model, survey, survey.count).run();
+  if (own == 0) load->settle(mesh.world);
+  Runner(model, passes, own, own > 0).run();
 }
 
 }  // namespace burnish::parallel

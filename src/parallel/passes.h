@@ -15,7 +15,7 @@ struct Passes {
   /// Called in order, on the last stage alone, with the states of this context rank's targets. It
   /// may use the model's head, and in training returns the states' gradient.
   std::function<Tensor(int64_t index, const data::Batch& batch, const Tensor& hidden)> head;
-  nn::ForwardOptions options;
+  nn::ForwardOptions options;  // with a load only in training
   /// These must then be all of an update's passes. They leave its gradient summed over the ranks.
   bool trains = false;
 };

@@ -31,7 +31,8 @@ void Contents::add_tensors(const std::string& stem, std::vector<TensorSource> te
     tensor_files[stem + ".safetensors"] = std::move(shards[0]);
     return;
   }
-  Json index{{"metadata", {{"total_size", total}}}, {"weight_map", Json::object()}};
+  nlohmann::json index{{"metadata", {{"total_size", total}}},
+                       {"weight_map", nlohmann::json::object()}};
   for (size_t shard = 0; shard < shards.size(); ++shard) {
     const auto name = formatted("{}-{:05}-of-{:05}.safetensors", stem, shard + 1, shards.size());
     for (const TensorSource& tensor : shards[shard]) index["weight_map"][tensor.name] = name;

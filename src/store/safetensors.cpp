@@ -26,12 +26,16 @@ struct TypeName {
   std::string_view name;
   at::ScalarType type;
 };
-constexpr std::array<TypeName, 5> kTypes{{{"F32", at::kFloat},
-                                          {"BF16", at::kBFloat16},
-                                          {"F16", at::kHalf},
-                                          {"F64", at::kDouble},
-
-                                          {"U8", at::kByte}}};
+constexpr std::array<TypeName, 10> kTypes{{{"F32", at::kFloat},
+                                           {"BF16", at::kBFloat16},
+                                           {"F16", at::kHalf},
+                                           {"F64", at::kDouble},
+                                           {"F8_E4M3", at::kFloat8_e4m3fn},
+                                           {"F8_E8M0", at::kFloat8_e8m0fnu},
+                                           {"I64", at::kLong},
+                                           {"I32", at::kInt},
+                                           {"I8", at::kChar},
+                                           {"U8", at::kByte}}};
 
 const TypeName* type_named(std::string_view name) {
   const auto* found = std::ranges::find(kTypes, name, &TypeName::name);
@@ -77,22 +81,32 @@ StoredTensor parse_entry(const Path& file, const Fields& entry, int64_t data_sta
   return tensor;
 }
 
+/// A model with experts lists a hundred thousand tensors, and an ordered object takes quadratic
+/// time.
+nlohmann::json read_weight_map(const Path& index_file) {
+  std::error_code error;
+  const bool is_sane = fs::file_size(index_file, error) <= kLongestHeader;
+  std::ifstream stream(index_file, std::ios::binary);
+  nlohmann::json index = is_sane ? nlohmann::json::parse(stream, nullptr, false) : nlohmann::json();
+  if (!index.is_object()) Fields::read(index_file);  // which says what is wrong
+  require(index.is_object() && index["weight_map"].is_object() && !index["weight_map"].empty(),
+          "{} lists no tensor under `weight_map`. {}", index_file.string(), kMend);
+  return std::move(index["weight_map"]);
+}
+
 StoredTensors open_shards(const Path& index_file) {
-  const Fields places = Fields::read(index_file).object("weight_map");
-  require(!places.json().empty(), "{} lists no tensor under `weight_map`. {}", index_file.string(),
-          kMend);
+  const nlohmann::json places = read_weight_map(index_file);
   std::map<std::string, StoredTensors> shards;
   StoredTensors tensors;
-  for (const std::string& name : places.keys()) {
-    const auto shard = places.get<std::string>(name);
-    if (Path(shard).filename() != shard || !shard.ends_with(".safetensors")) {
-      places.fail(name, "must name a .safetensors file in the same folder");
-    }
+  for (const auto& item : places.items()) {
+    const std::string shard = item.value().is_string() ? item.value().get<std::string>() : "";
+    require(Path(shard).filename() == shard && shard.ends_with(".safetensors"),
+            "{}: {} must be in a .safetensors file of the same folder. {}", index_file.string(),
+            item.key(), kMend);
     if (!shards.contains(shard)) shards[shard] = open_safetensors(index_file.parent_path() / shard);
-    const auto found = shards[shard].find(name);
-    if (found == shards[shard].end()) {
-      places.fail(name, "names a file that lacks this tensor. Fetch the model again");
-    }
+    const auto found = shards[shard].find(item.key());
+    require(found != shards[shard].end(), "{} puts {} in {}, which lacks it. {}",
+            index_file.string(), item.key(), shard, kMend);
     tensors.insert(*found);
   }
   return tensors;
@@ -102,7 +116,17 @@ StoredTensors open_shards(const Path& index_file) {
 
 bool StoredTensor::holds_floats() const {
   const TypeName* known = type_named(type);
-  return known != nullptr && c10::isFloatingType(known->type) && !shape.empty();
+  return known != nullptr && c10::isFloatingType(known->type) && bytes_of(known->type) > 1 &&
+         !shape.empty();
+}
+
+StoredTensor StoredTensor::part(int64_t first, Shape part_shape) const {
+  expect(type_named(type) != nullptr &&
+             first + c10::multiply_integers(part_shape) <= c10::multiply_integers(shape),
+         "part: {} {} has no {} from element {} on", type, listed(shape), listed(part_shape),
+         first);
+  return {file, type, std::move(part_shape),
+          offset + first * (decode ? 1 : bytes_of(type_named(type)->type)), decode};
 }
 
 Tensor StoredTensor::read_rows(int64_t first, int64_t count) const {
@@ -110,6 +134,8 @@ Tensor StoredTensor::read_rows(int64_t first, int64_t count) const {
          "read_rows: cannot read {} rows from row {} of {} {}", count, first, type, listed(shape));
   Shape piece = shape;
   piece[0] = count;
+  if (decode)
+    return decode(offset + first * row_elements(shape), count * row_elements(shape)).view(piece);
   Tensor rows = ops::empty(piece, type_named(type)->type);
   std::ifstream stream(file, std::ios::binary);
   stream.seekg(offset + first * row_elements(shape) * rows.element_size());
@@ -177,8 +203,9 @@ std::vector<Piece> safetensors_pieces(const std::vector<TensorSource>& tensors) 
     const auto* known = std::ranges::find(kTypes, tensor.type, &TypeName::type);
     expect(known != kTypes.end(), "write_safetensors: cannot write {}", c10::toString(tensor.type));
     const int64_t end = offset + tensor.bytes();
-    header[tensor.name] = {
-        {"dtype", known->name}, {"shape", tensor.shape}, {"data_offsets", {offset, end}}};
+    header[tensor.name] = {{"dtype", known->name},
+                           {"shape", tensor.file_shape.empty() ? tensor.shape : tensor.file_shape},
+                           {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string text = header.dump();

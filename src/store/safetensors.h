@@ -18,12 +18,18 @@ struct StoredTensor {
   Path file;
   std::string type;  // as the header spells it, such as BF16
   Shape shape;
-  int64_t offset = 0;  // from the start of the file
+  int64_t offset = 0;  // bytes from the start of the file
+  /// If set, it gives `count` elements from `first` on, and `offset` counts elements. Both are
+  /// whole rows of the last dimension.
+  std::function<Tensor(int64_t first, int64_t count)> decode;
 
-  /// Calls `take(first_row, rows)` for successive pieces. Floats of 16 bits or more can be read,
-  /// and bytes.
+  /// Some successive elements, from `first` on, as a tensor of their own.
+  [[nodiscard]] StoredTensor part(int64_t first, Shape part_shape) const;
+  /// Calls `take(first_row, rows)` for successive pieces. Floats, bytes and the widest integers can
+  /// be read.
   void read(const std::function<void(int64_t, const Tensor&)>& take) const;
   [[nodiscard]] Tensor read_rows(int64_t first, int64_t count) const;
+  /// Of 16 bits or more.
   [[nodiscard]] bool holds_floats() const;
 };
 
@@ -56,6 +62,7 @@ struct TensorSource {
   Rows rows;
   int64_t piece_rows = 0;  // if set, rows are asked for just so many at a time
   Parcels parcels;         // that `rows` reads
+  Shape file_shape;        // that the file gives the same elements, if not `shape`
 
   [[nodiscard]] int64_t bytes() const;
 };

@@ -193,7 +193,8 @@ void restore_optimizer(const store::Path& folder, Quantization stored_as, models
   for (const models::Binding& weight : weights) {
     if (!is_quantized(weight.shape, stored_as)) continue;
     const auto unpack = [&](const Tensor& bytes, const comm::Range& block) {
-      const Tensor rounded = nearest.at(weight.name).read_rows(block.first, block.size);
+      const Tensor rounded =
+          nearest.at(weight.name).part(0, weight.shape).read_rows(block.first, block.size);
       return Tensors{packing.unpack(bytes, rounded.to(at::kBFloat16))};
     };
     weight.fill([&](int64_t first, int64_t count) {

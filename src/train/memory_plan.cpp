@@ -27,7 +27,16 @@ int64_t peak_of(nn::Decoder& model, const MemoryRequest& request, const Optimize
     const int64_t scores = layer.attention.heads * ops::kTileQueries;
     if (twin(ops::Op::kActivation))
       twin_bytes = std::max(twin_bytes, kTemporaries * 4 * layer.mlp.width);
-    if (twin(ops::Op::kAttention)) twin_bytes = std::max(twin_bytes, kTemporaries * 4 * scores);
+    const nn::AttentionSpec& attention = layer.attention;
+    const bool beyond_flash =
+        !model.device().is_cpu() && (attention.softcap != 0 || attention.dropout > 0);
+    if (attention.is_recurrent()) {
+      const int64_t chunked = 3 * attention.heads * (attention.head_dim + attention.value_dim);
+      if (twin(ops::Op::kScan)) twin_bytes = std::max(twin_bytes, kTemporaries * 4 * chunked);
+    } else if (attention.is_sparse() ? twin(ops::Op::kSparseAttention)
+                                     : twin(ops::Op::kAttention) || beyond_flash) {
+      twin_bytes = std::max(twin_bytes, kTemporaries * 4 * scores);
+    }
   }
   const int64_t tokens = std::max(std::min(execution.micro_batch_tokens, request.largest_update),
                                   request.longest_document);
@@ -38,18 +47,20 @@ int64_t peak_of(nn::Decoder& model, const MemoryRequest& request, const Optimize
   const int64_t in_a_pass =
       model.activation_bytes(tokens, execution.recompute, head) + tokens * twin_bytes;
   // ZeRO 3 has the values of the unit at work, and of the next.
-  const int64_t gathered = model.shards().stage() < 3
-                               ? 0
-                               : 2 * model.shards().largest_unit() *
-                                     static_cast<int64_t>(c10::elementSize(model.type()));
+  int64_t gathered = 0;
+  for (const nn::FlatGroup* group : model.parameters().layered()) {
+    if (group->shards().stage() == 3)
+      gathered +=
+          2 * group->shards().largest_unit() * static_cast<int64_t>(c10::elementSize(model.type()));
+  }
   return request.held_bytes + gathered + state.on_device + std::max(in_a_pass, state.in_a_step);
 }
 
 /// The ways that the request allows, from the fastest to the leanest.
 std::vector<Execution> ladder(const nn::Decoder& model, const MemoryRequest& request) {
   const bool given = request.micro_batch_tokens > 0;
-  int64_t budget = given ? request.micro_batch_tokens
-                         : nn::pass_tokens_for(model.device()) * model.mesh().context.size();
+  int64_t budget =
+      given ? request.micro_batch_tokens : model.pass_tokens() * model.mesh().context.size();
   // Tokens that one document needs anyway are free.
   const int64_t fewest =
       given ? budget : std::max(kFewestTokens, std::min(request.longest_document, budget));

@@ -66,6 +66,11 @@ void read_optimisation(const Fields& fields, TrainOptions& options) {
   update_non_negative(fields, "weight_decay", adamw.weight_decay);
   update_non_negative(fields, "max_grad_norm", adamw.max_grad_norm);
 
+  if (fields.has("router_aux_loss_coef"))
+    options.balance.loss_weight = fields.non_negative("router_aux_loss_coef", 0);
+  update_non_negative(fields, "router_bias_update_rate", options.balance.bias_rate);
+
+  update_non_negative(fields, "mtp_loss_scaling_factor", options.ahead_weight);
   options.loss.label_smoothing = fields.probability("label_smoothing_factor", 0);
   options.loss.scale_by_probability = fields.choice("loss_type", {"nll", "dft"}) == 1;
   if (options.loss.scale_by_probability && options.loss.label_smoothing > 0) {

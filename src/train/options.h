@@ -11,6 +11,7 @@
 #include "burnish/optim/optimizer.h"
 #include "burnish/optim/schedule.h"
 #include "burnish/store/folder_writer.h"
+#include "burnish/train/balancing.h"
 
 namespace burnish::train {
 
@@ -47,6 +48,8 @@ struct TrainOptions {
   int64_t max_steps = -1;  // if positive, in place of the epochs
   uint64_t seed = 42;      // of dropout
   ops::CrossEntropyOptions loss;
+  double ahead_weight = 0;  // of multi-token prediction
+  BalanceOptions balance;
   optim::ScheduleOptions schedule;
   optim::OptimizerOptions optimizer;
   optim::LossScaleOptions loss_scale;  // for a model that computes in fp16

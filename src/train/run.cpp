@@ -82,6 +82,7 @@ std::optional<store::Path> Trainer::Run::prepare() {
     notify_(
         "No effect from offload_optimizer cpu, since the model is there too. disk would save "
         "memory.");
+  trainer_.balancing_.announce(notify_);
   objectives::Agenda agenda{.execution = evaluation_execution(),
                             .folder = options_.output_dir,
                             .notify = notify_,
@@ -236,7 +237,7 @@ std::optional<Trainer::Run::Update> Trainer::Run::start(int64_t done) {
     trainer_.model_.decoder().parameters().reseed(update.noise_seed);
     objectives::Pending passes;
     try {
-      passes = trainer_.objective_.accumulate(update, execution);
+      passes = trainer_.balancing_.accumulate(trainer_.objective_, update, execution);
       const Stopwatch waiting;
       saver_.release();
       saving_seconds_ += waiting.seconds();
@@ -256,6 +257,7 @@ std::optional<Trainer::Run::Update> Trainer::Run::start(int64_t done) {
       continue;
     }
     const ops::Download grad_norm(norm);
+    trainer_.balancing_.after_update(norm);
     trainer_.objective_.after_update(done + 1);
     timer.stop();
     return Update{timer, std::move(passes), grad_norm, comm::Waits::take()};

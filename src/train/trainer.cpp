@@ -48,6 +48,7 @@ Trainer::Trainer(models::Model& model, objectives::Objective& objective,
       objective_(objective),
       evaluation_(evaluation),
       options_(std::move(options)),
+      balancing_(model.decoder(), options_.balance),
       files_(std::move(files)),
       order_(objective.order(for_all_ranks(options_.sampler, batch_ranks(options_, model)))),
       sampler_(objective.rows(), order_),
@@ -60,6 +61,7 @@ Trainer::Trainer(models::Model& model, objectives::Objective& objective,
   model.decoder().mesh().world.on_first("checking output_dir", [&] { check_output(options_); });
   require(!options_.fp8.active() || model.decoder().type() != at::kHalf,
           "fp8 needs the range of bf16 or fp32 around it. Leave out fp16.");
+  nn::require_trained_layout(model.decoder().spec(), model.decoder().mesh().layout);
   make_plan();
 }
 
@@ -142,9 +144,10 @@ RunIdentity Trainer::identity() const {
   if (const auto& lora = model_.lora()) {
     identity.fixed["the base model's fingerprint"] =
         formatted("{:016x}", model_.base_fingerprint());
-    identity.fixed["LoRA's scale"] = text(lora->scale);
+    identity.fixed["LoRA's scale"] = model_.lora_scales();
     identity.flexible["lora_dropout"] = text(lora->dropout);
   }
+  balancing_.identify(identity);
   objective_.identify(identity);
   return identity;
 }

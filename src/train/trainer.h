@@ -84,6 +84,7 @@ class Trainer {
   objectives::Objective& objective_;
   objectives::Objective* evaluation_;
   TrainOptions options_;
+  Balancing balancing_;
   store::Files files_;
   data::SamplerOptions order_;
   data::Sampler sampler_;

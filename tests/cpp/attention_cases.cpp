@@ -6,6 +6,7 @@
 #include "burnish/core/hash.h"
 #include "burnish/data/batch.h"
 #include "burnish/ops/attention.h"
+#include "burnish/ops/sparse_attention.h"
 #include "op_cases.h"
 
 namespace burnish::testing {
@@ -68,6 +69,27 @@ OpCase training_case(const std::string& name, const Pattern& pattern, Shape shap
   return {"attention_" + name, run, 3, 2};
 }
 
+/// Both ways of attending, with sinks, and optionally with a cap and narrower values.
+OpCase rare_case(const std::string& name, int64_t value_dim, double softcap) {
+  const auto run = [=](const Trial& trial) {
+    ops::Draws draws(trial);
+    ops::AttentionOptions options =
+        options_for(packed({65, 1, 90}, 37), {4, 2, 24}, 156, false, trial.device);
+    options.narrower_values = value_dim;
+    options.softcap = softcap;
+    options.sinks = draws.weight(draws.wide({4}));
+    const Tensor qkv = draws.input(draws.value({156, 144 + 2 * value_dim}));
+    Tensors results =
+        draws.finish({trial.twin ? ops::attention_plain(ops::Qkv::in(qkv, options), options)
+                                 : ops::attention(qkv, options)});
+    options.mask = options_for(continued(1, 0), {4, 2, 24}, 3, true, trial.device).mask;
+    const Tensor kv = draws.value({options.mask.first.numel(), 48 + 2 * value_dim});
+    results.push_back(ops::cached_attention(draws.value({3, 96}), kv, options));
+    return results;
+  };
+  return {"attention_" + name, run, 3, 2};
+}
+
 OpCase cached_case(const std::string& name, const Pattern& pattern, int64_t queries,
                    int64_t dim = 24) {
   const auto run = [=](const Trial& trial) {
@@ -80,6 +102,32 @@ OpCase cached_case(const std::string& name, const Pattern& pattern, int64_t quer
                               : ops::cached_attention(q, kv, options)};
   };
   return {"cached_attention_" + name, run, 2, 1};
+}
+
+/// Sizes are drawn from the seed. The first query chooses nothing, and others may repeat a row.
+OpCase sparse_case(uint64_t seed) {
+  return {formatted("sparse_attention_{}", seed),
+          [seed](const Trial& trial) {
+            const auto size = [&](uint64_t axis, uint64_t most) {
+              return static_cast<int64_t>(1 + Hash().add(seed).add(axis).value() % most);
+            };
+            const int64_t queries = 1 + size(0, 60);
+            const int64_t keys = 1 + size(1, 300);
+            const int64_t heads = size(2, 90);
+            const int64_t dim = 4 + size(3, 100);
+            ops::Draws draws(trial);
+            const Tensor q = draws.input(draws.value({queries, heads * dim}));
+            const Tensor rows = draws.input(draws.value({keys, dim + 3})).narrow(1, 1, dim);
+            const Tensor chosen = (draws.ids(queries * (1 + size(4, 250)), keys + 9) - 9)
+                                      .clamp_min(-1)
+                                      .view({queries, -1});
+            chosen[0].fill_(-1);
+            const ops::Weight sinks =
+                seed % 2 == 0 ? draws.weight(draws.wide({heads})) : ops::Weight{};
+            return draws.finish({ops::sparse_attention(
+                q, rows, chosen.to(at::kInt), {dim + 1 - size(5, 4), 1 / std::sqrt(dim), sinks})});
+          },
+          3};
 }
 
 }  // namespace
@@ -96,28 +144,29 @@ void add_attention_cases(std::vector<OpCase>& cases) {
   std::fill_n(both_ways.visible.first.begin(), 50, 0);
   Pattern unseen = packed({20, 7, 30});  // the middle queries see nothing
   std::fill_n(unseen.visible.end.begin() + 20, 7, 0);
-  cases.insert(
-      cases.end(),
-      {training_case("one_token", packed({1, 2}), {1, 1, 2}),
-       training_case("single_tokens", packed({1, 1, 1, 2}), {2, 1, 8}),
-       training_case("long", packed({333}), {3, 1, 64}),
-       training_case("packed", packed({65, 1, 130, 17, 64, 2, 97}), {6, 2, 24}),
-       training_case("odd_width", packed({70, 31}), {2, 2, 13}),
-       training_case("wide_heads", packed({129}), {2, 1, 144}),
-       training_case("window", packed({260, 45, 20}, 37), {4, 2, 16}),
-       training_case("dropout", packed({201, 90}), {4, 2, 16}, 0.2),
-       training_case("shared_prompt", shared, {2, 1, 32}),
-       training_case("both_ways", both_ways, {2, 1, 16}),
-       training_case("unseen", unseen, {2, 1, 16}), cached_case("decode", continued(1, 0), 3),
-       cached_case("decode_shared_128", {group.visible}, 5, 128),
-       cached_case("decode_shared_odd", {group.visible}, 5, 77),
-       cached_case("decode_window", continued(1, 8), 3),
-       cached_case("prefill", continued(12, 0), 36),
-       cached_case("prefill_window", continued(12, 8), 36)});
+  cases.insert(cases.end(),
+               {training_case("one_token", packed({1, 2}), {1, 1, 2}),
+                training_case("single_tokens", packed({1, 1, 1, 2}), {2, 1, 8}),
+                training_case("long", packed({333}), {3, 1, 64}),
+                training_case("packed", packed({65, 1, 130, 17, 64, 2, 97}), {6, 2, 24}),
+                training_case("odd_width", packed({70, 31}), {2, 2, 13}),
+                training_case("wide_heads", packed({129}), {2, 1, 144}),
+                training_case("window", packed({260, 45, 20}, 37), {4, 2, 16}),
+                training_case("dropout", packed({201, 90}), {4, 2, 16}, 0.2),
+                training_case("shared_prompt", shared, {2, 1, 32}),
+                training_case("both_ways", both_ways, {2, 1, 16}), rare_case("sinks", 24, 0),
+                rare_case("capped_narrow", 13, 1.5), training_case("unseen", unseen, {2, 1, 16}),
+                cached_case("decode", continued(1, 0), 3),
+                cached_case("decode_shared_128", {group.visible}, 5, 128),
+                cached_case("decode_shared_odd", {group.visible}, 5, 77),
+                cached_case("decode_window", continued(1, 8), 3),
+                cached_case("prefill", continued(12, 0), 36),
+                cached_case("prefill_window", continued(12, 8), 36)});
   for (const uint64_t seed : {2, 5, 13}) {
     cases.push_back(
         training_case(formatted("scattered{}", seed), scattered(150, 150, seed), {2, 1, 10}));
   }
+  for (uint64_t seed = 0; seed < 8; ++seed) cases.push_back(sparse_case(seed));
   for (const int64_t queries : {1, 3, 70}) {
     cases.push_back(cached_case(formatted("{}", queries), scattered(queries, 211, 4), queries));
   }

@@ -136,6 +136,15 @@ void add_pointwise(Cases& cases) {
                                                       at::cat({turn.cos(), turn.sin()}, 1), 4)});
                      }});
   }
+  for (const bool interleaved : {false, true}) {
+    cases.push_back({formatted("rope_part_interleaved{:d}", interleaved), [=](const Trial& trial) {
+                       Draws draws(trial);
+                       const Tensor turn = draws.wide({50, 21}, 3);
+                       return draws.finish({ops::rope(draws.input(draws.value({50, 165})),
+                                                      at::cat({turn.cos(), turn.sin()}, 1), 2,
+                                                      {55, 9, interleaved})});
+                     }});
+  }
   using enum ops::Activation;
   for (const auto function : {kSilu, kGeluTanh, kGelu, kRelu}) {
     for (const bool gated : {false, true}) {

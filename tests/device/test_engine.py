@@ -39,6 +39,27 @@ def test_fp32_logits_and_gradients_match_transformers(device, tiny_model, name):
     oracle.assert_close(on_host(gradients), expected)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "deepseek_v3",
+        "deepseek_v32",
+        "deepseek_v4",
+        "gemma2",
+        "gpt_oss",
+        "llama4_text",
+        "qwen3_next",
+    ],
+)
+def test_other_blocks_compute_as_on_the_cpu(device, tiny_model, name):
+    rows = oracle.random_rows()
+    ours, on_cpu = (oracle.load(tiny_model(name), device=place) for place in (device, "cpu"))
+    found, wanted = (oracle.gradients(m, oracle.dataset(rows))[1] for m in (ours, on_cpu))
+    oracle.assert_close(on_host(found), wanted)
+    found, wanted = (oracle.generate(m, [rows[0][0]], max_new_tokens=4) for m in (ours, on_cpu))
+    assert found == wanted
+
+
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("name", ["llama", "qwen2-window"])
 def test_bf16_gradients_are_as_close_to_fp32_as_autocasts(device, tiny_model, name, recompute):

@@ -35,17 +35,14 @@ VARIANTS = {
 }
 FROM_TINY = ["llama", "llama-biases", "llama-gelu", "llama-yarn", "qwen2-window", "qwen3", "gpt2"]
 NAMES = [*FROM_TINY, *VARIANTS]
+FROM_ZOO = [name for name in tiny.ZOO if name not in NAMES]
 
 
 def build(name="llama", **changes):
     if name in VARIANTS:
         family = {"model_type": name.split("-")[0], "pad_token_id": None}
         name, changes = "llama", {**family, **VARIANTS[name], **changes}
-    model = tiny.build(name, **changes)
-    for parameter in model.parameters():
-        if parameter.ndim == 3:  # experts, which tiny takes for norms
-            parameter.data = (parameter.data - 1) * 0.6
-    return model.train()
+    return tiny.build(name, **changes).train()
 
 
 def pair(name="llama", switches=None, **changes):

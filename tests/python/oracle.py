@@ -1,16 +1,21 @@
 """Runs the same rows through the engine and through transformers, and compares the two."""
 
 import contextlib
+import copy
 import itertools
 import json
 import random
+import re
+import tempfile
 
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from burnish._native import engine
 
 IGNORE = -100
+ONLY_CHOOSE = r"correction_bias$|\.indexer\."
 
 # Some rows end inside one attention tile and some span several.
 LENGTHS = (5, 71, 2, 31, 133, 18)
@@ -44,8 +49,8 @@ def dataset(rows, **options):
     )
 
 
-def load(folder, dtype="float32", lora=None, device="cpu"):
-    model = engine.Model(str(folder), dtype, device, exact=lora is None)
+def load(folder, dtype="float32", lora=None, device="cpu", mtp=False):
+    model = engine.Model(str(folder), dtype, device, exact=lora is None, mtp=mtp)
     if lora is not None:
         config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 3, "lora_alpha": 5, **lora}
         model.add_adapter(json.dumps(config), 0)
@@ -82,9 +87,15 @@ def kernels(name):
 def reference(folder):
     """transformers' model, which must have used every tensor in the folder and lacked none."""
     model, problems = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not any(problems.values()), problems
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = not re.search(ONLY_CHOOSE, name)
     return model.eval()
 
 
@@ -107,10 +118,41 @@ def reference_step(model, rows):
     return torch.cat(logits).detach(), loss.item(), dict(zip(names, found, strict=True))
 
 
+def one_by_one(tensors, matrices=("gate_proj", "up_proj", "down_proj")):
+    """With a tensor for each matrix of each expert."""
+    apart = {}
+    for name, tensor in tensors.items():
+        module, _, stack = name.rpartition(".")
+        if not module.endswith(".experts"):
+            apart[name] = tensor
+            continue
+        names = matrices[:2] if stack == "gate_up_proj" else matrices[2:]
+        for expert, both in enumerate(tensor):
+            for matrix, part in zip(names, both.chunk(len(names)), strict=True):
+                apart[f"{module}.{expert}.{matrix}.weight"] = part
+    return apart
+
+
+def as_saved(model, tensors):
+    """Tensors that are named and shaped like parameters, as transformers would save those."""
+    if model.config.model_type == "deepseek_v4":  # Burnish keeps its modules' names.
+        return one_by_one(tensors, ("w1", "w3", "w2"))
+    holder = copy.deepcopy(model)
+    for value in holder.state_dict(keep_vars=True).values():
+        value.data = torch.full_like(value, torch.nan)
+    for name, value in tensors.items():
+        holder.get_parameter(name).data = value
+    with tempfile.TemporaryDirectory() as folder:
+        holder.save_pretrained(folder)
+        saved = load_file(f"{folder}/model.safetensors")
+    return {name: value.clone() for name, value in saved.items() if not value.isnan().all()}
+
+
 def distance(ours, theirs):
     """The error's norm over the tensor's norm."""
     assert ours.shape == theirs.shape
-    return ((ours.double() - theirs.double()).norm() / theirs.double().norm()).item()
+    error = (ours.double() - theirs.double()).norm()
+    return (error / theirs.double().norm().clamp(min=1e-30)).item()
 
 
 def assert_close(ours, theirs, tolerance=1e-4):

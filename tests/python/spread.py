@@ -19,6 +19,7 @@ AXES = {
     "p": "pipeline_parallel_size",
     "v": "virtual_pipeline_size",
     "c": "context_parallel_size",
+    "e": "expert_parallel_size",
     "z": "zero_stage",
     "s": "zero_shard_size",
 }
@@ -29,7 +30,15 @@ MODELS = {
     "gpt2": ("gpt2", {"n_layer": 4, "n_head": 4, "n_embd": 44, **DROPOUT}),
     "window": ("qwen2-window", {"num_hidden_layers": 5}),
     "biases": ("llama-biases", {"num_hidden_layers": 4}),
+    "experts": ("qwen2_moe", {"num_hidden_layers": 4, "router_aux_loss_coef": 0.5}),
+    "latent": ("deepseek_v3", {"attention_dropout": 0.1}),
+    **{name: (name, {}) for name in ("cohere", "gemma2", "gpt_oss", "llama4_text", "minimax")},
+    **{name: (name, {}) for name in ("olmo2", "qwen3_5_text", "qwen3_next")},
+    "picked": ("deepseek_v32", {}),
+    "compressed": ("deepseek_v4", {}),
 }
+# Some blocks have gradients that are zero but for rounding, and Adam must not make steps of those.
+CALM = {"adam_epsilon": 1e-5}
 UNSTEADY = ("second", "memory", "runtime", "idle", "sampling/")
 
 
@@ -122,7 +131,14 @@ def mesh_for(options):
 def assert_same(ours, wanted, tolerance=2e-4):
     for line, other in zip(ours["log"], wanted["log"], strict=True):
         steady = {k: v for k, v in other.items() if not any(word in k for word in UNSTEADY)}
-        assert {k: line[k] for k in steady} == pytest.approx(steady, rel=tolerance, abs=2e-5)
+        if abs(other.get("rewards/margins", 1)) < 2e-5:  # Rounding alone says which answer wins.
+            del steady["rewards/accuracies"]
+        for key, value in steady.items():
+            assert line[key] == pytest.approx(value, rel=tolerance, abs=2e-5), (
+                key,
+                line[key],
+                value,
+            )
     assert ours["grads"].keys() == wanted["grads"].keys()
     largest = max(map(np.linalg.norm, wanted["grads"].values()), default=0)
     for name, grad in wanted["grads"].items():

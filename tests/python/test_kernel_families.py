@@ -5,14 +5,14 @@ import copy
 import pytest
 import torch
 import transformers
-from kernel_models import NAMES, OpsRun, batch, build, distance, pair, same_step, step
+from kernel_models import FROM_ZOO, NAMES, OpsRun, batch, build, distance, pair, same_step, step
 
 import burnish
 from burnish.kernels.families import FAMILIES
 
 
 def test_every_family_in_the_table_has_a_case():
-    assert {name.split("-")[0] for name in NAMES} == set(FAMILIES)
+    assert {name.split("-")[0] for name in NAMES + FROM_ZOO} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -28,9 +28,28 @@ def test_the_loss_and_every_gradient_match(name):
         assert ops["attention"] == (0 if name == "gemma2" else layers)  # it has no SDPA
         assert ops["rope"] == 2 * {"gpt2": 0, "smollm3": 1, "exaone4": 1}.get(name, layers)
         assert ops["activation"] == {"mixtral": 0, "qwen3_moe": 1}.get(name, layers)
+        assert ops["experts"] == {"mixtral": 2, "qwen3_moe": 1}.get(name, 0)
     expected = theirs(**batch("packed"))
     assert type(output) is type(expected)
     assert output.keys() == expected.keys() - {"logits"}
+
+
+@pytest.mark.parametrize("name", FROM_ZOO)
+def test_families_with_parts_that_stay_as_they_are(name):
+    routes = {"output_router_logits": True} if "moe" in name or "seek" in name else {}
+    theirs, ours = pair(name, **routes)
+    for key, parameter in [*theirs.named_parameters(), *ours.named_parameters()]:
+        # The norm that follows all but undoes these gains, so their slopes are mostly rounding.
+        parameter.requires_grad &= not key.endswith("_hc.scale")
+    output, ops = same_step(theirs, ours, batch("right"))
+    assert output.logits is None
+    assert ops["linear_cross_entropy"] == 1
+    assert bool(ops["norm"]) == (name != "cohere")
+    assert bool(ops["attention"]) == (name != "gpt_oss" and "seek" not in name)
+    has_experts = hasattr(theirs.model.layers[-1], "mlp") and hasattr(
+        theirs.model.layers[-1].mlp, "experts"
+    )
+    assert bool(ops["experts"]) == (has_experts and name != "gpt_oss")
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -165,7 +184,8 @@ def test_a_model_without_a_language_head(kind):
         assert same_step(theirs, ours, inputs)[1]["attention"]
 
 
-def test_a_patched_model_compiles_to_one_graph_with_our_ops():
+@pytest.mark.parametrize(("name", "mlp"), [("llama", "activation"), ("mixtral", "experts")])
+def test_a_patched_model_compiles_to_one_graph_with_our_ops(name, mlp):
     from torch._dynamo.backends.debugging import aot_eager
 
     graphs = []
@@ -174,13 +194,14 @@ def test_a_patched_model_compiles_to_one_graph_with_our_ops():
         graphs.append(graph.code)
         return aot_eager(graph, examples)
 
-    theirs, ours = pair(num_hidden_layers=1)
+    theirs, ours = pair(name, num_hidden_layers=1)
     inputs = batch("right")
+    ours(**inputs)  # transformers takes a lock the first time, which cannot be traced.
     loss = torch.compile(ours, backend=backend, fullgraph=True)(**inputs).loss
     loss.backward()
     expected, gradients, _ = step(theirs, inputs)
     torch.testing.assert_close(loss, expected.loss)
     for key, parameter in ours.named_parameters():
         assert distance(parameter.grad, gradients[key]) < 2e-5, key
-    for op in ("norm", "rope", "activation", "linear_cross_entropy"):
+    for op in ("norm", "rope", mlp, "linear_cross_entropy"):
         assert f"burnish.{op}" in graphs[0]

@@ -127,9 +127,9 @@ def test_with_every_switch_off_nothing_changes():
 
 
 def test_what_it_does_not_know_is_refused_unchanged():
-    model = build(model_type="cohere")
+    model = build(model_type="helium", head_dim=10)
     before = classes(model)
-    with pytest.raises(InputError, match=f"'cohere'. It knows {', '.join(FAMILIES)}"):
+    with pytest.raises(InputError, match=f"'helium'. It knows {', '.join(FAMILIES)}"):
         burnish.apply_kernels(model)
     model.config.model_type = "llama"
     with pytest.raises(InputError, match="not built from transformers' own classes"):

@@ -39,7 +39,8 @@ def assert_matches(folder, like=None):
 
 
 def test_the_table_covers_every_family():
-    assert {family["model_type"] for family in engine.families()} == set(tiny.FAMILIES)
+    tested = {name.split("-")[0] for name in (*tiny.FAMILIES, *tiny.ZOO)}
+    assert {family["model_type"] for family in engine.families()} == tested
 
 
 @pytest.mark.parametrize("name", tiny.MODELS)

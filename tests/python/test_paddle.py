@@ -147,7 +147,7 @@ def test_changes_win_and_stay_as_typed(config):
         ({"max_seq_len": "long"}, r"run.yaml, line 7: max_length must be"),
         ({"train_dataset_prob": "0.5,0.5"}, "1 sources and 2 weights"),
         ({"train_dataset_path": None, "train_dataset_prob": None}, "needs train_dataset_path"),
-        ({"num_nextn_predict_layers": 1}, "num_nextn_predict_layers is refused"),
+        ({"num_nextn_predict_layers": 2}, "num_nextn_predict_layers is refused"),
         ({"use_global_causal_attn": True}, "needs the stage PT"),
         ({"download_hub": "aistudio"}, "name the folder"),
     ],

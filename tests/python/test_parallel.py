@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 
 import numpy as np
 import oracle
@@ -9,6 +10,7 @@ import pytest
 import spread
 import torch
 from cluster import Failed
+from safetensors.torch import load_file, save_file
 from spread import assert_same, layout, slow
 
 from burnish._native import engine
@@ -57,6 +59,61 @@ def test_sft_matches_one_process(check, words, model):
     line = check(words, model=model, **EVALUATING)["log"][0]
     assert line["communication_wait_seconds"] > 0
     assert ("p" in words) == (0 < line.get("pipeline_idle_share", 0) < 1)
+
+
+BLOCKS = ["latent", "cohere", "gemma2", "gpt_oss", "llama4_text", "minimax", "olmo2", "qwen3_next"]
+AHEAD = {"from_scratch": True, "mtp_loss_scaling_factor": 0.5, **EVALUATING}
+SPREAD = ["d2 e2", "d2 e2 z3", "d4 e4 z1", "d4 e2 z2", "d4 e2 z3", "d2 e2 t2", "d2 e2 p2", "c2 e2"]
+
+
+@pytest.mark.parametrize(
+    ("words", "model"),
+    [
+        *itertools.product(["d2 z3", "t2", "p2 v2", *SPREAD], ["experts"]),
+        *itertools.product(["t2 c2"], [*BLOCKS, "qwen3_5_text", "picked", "compressed"]),
+        *itertools.product(["d2 e2 z3", "p2"], ["picked", "compressed"]),
+        *itertools.product(["d2 e2 z1"], ["gpt_oss", "llama4_text"]),
+        *slow(*itertools.product(["d2 z3", "p2", "d4 e2 z3 t2"], ["latent", "gpt_oss", "minimax"])),
+    ],
+)
+def test_each_kind_of_block_matches_one_process(check, words, model):
+    check(words, model=model, **EVALUATING, **spread.CALM)
+
+
+@pytest.mark.parametrize(
+    ("words", "method", "model", "options"),
+    [
+        *(("d2 e2 z1", method, "experts", {}) for method in ("DPO", "GRPO", "GKD")),
+        ("d2 e2 t2", "SFT", "experts", {"lora": {"lora_dropout": 0}}),
+        ("d2 e2", "SFT", "experts", {"gradient_checkpointing": True}),
+        ("d2 e2 p2", "SFT", "latent", {"router_bias_update_rate": 0.02}),
+        ("d4 e4", "SFT", "experts", {"rows": spread.rows_for("SFT", 2)}),
+        ("c2", "DPO", "compressed", {}),
+        ("t2", "SFT", "picked", {"lora": {}}),
+        ("d2 z3", "GRPO", "compressed", {}),
+        ("t2 p2", "Pretrain", "compressed", AHEAD),
+        *((words, "Pretrain", "latent", AHEAD) for words in ("d2 e2 z3", "d2 z2 p2", "t2 c2")),
+        ("t2", "DPO", "gemma2", {}),
+        ("c2", "DPO", "qwen3_next", {}),
+    ],
+)
+def test_methods_and_options_on_other_blocks(check, words, method, model, options):
+    check(words, method, model, **options, **spread.CALM)
+
+
+@pytest.mark.parametrize("words", ["d2 e2", "d4 e4"])
+def test_a_rank_whose_experts_get_no_token(ranks, folder_of, tmp_path, words):
+    folder = shutil.copytree(folder_of("latent"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    bias = weights["model.layers.1.mlp.gate.e_score_correction_bias"].clone()
+    bias[6:] = -10
+    weights["model.layers.1.mlp.gate.e_score_correction_bias"] = bias
+    save_file({k: v.clone() for k, v in weights.items()}, tmp_path / "weights")
+    (tmp_path / "weights").replace(folder / "model.safetensors")
+    size, given = layout(words)
+    result = ranks(size)(spread.train, "SFT", str(folder), tmp_path / "spread", **given)[0]
+    assert_same(result, spread.train("SFT", str(folder), tmp_path / "alone"))
+    assert not any(result["log"][0][f"expert_load/{expert}"] for expert in range(6, 12))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ Sizes are odd on purpose: no width fills a vector register, and the vocabulary h
 
 import copy
 
+from zoo import ZOO
+
 CHATML = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
@@ -87,6 +89,13 @@ MODELS = {
 FAMILIES = ["llama", "qwen2", "qwen3", "gpt2"]
 
 
+def fields_of(name):
+    """The config of a model in MODELS or in the zoo."""
+    if name in MODELS:
+        return MODELS[name]
+    return {**DECODER, "model_type": name.split("-")[0], "pad_token_id": None, **ZOO[name]}
+
+
 def tokenizer():
     """One token for each byte, then padding and ChatML's two markers."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -105,6 +114,25 @@ def tokenizer():
     )
 
 
+def randomise(model, config):
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    biases = [(key, b) for key, b in model.named_buffers() if key.endswith("correction_bias")]
+    for key, parameter in [*model.named_parameters(), *biases]:
+        noise = torch.randn(parameter.shape, generator=generator)
+        if key.endswith("A_log"):  # Some heads remember for long.
+            parameter.data = 1.5 * noise - 2
+        elif parameter.ndim > 1 and not key.endswith(("norm.weight", "conv1d.weight")):
+            parameter.data = noise / config.hidden_size**0.5
+        else:
+            parameter.data = 0.2 * noise + (0.0 if key.endswith("bias") else 1.0)
+    for key, table in model.named_buffers():
+        if key.endswith("tid2eid"):
+            draws = torch.rand(len(table), config.n_routed_experts, generator=generator)
+            table.copy_(draws.topk(table.shape[1]).indices)
+
+
 def build(name, **changes):
     """The table's model `name`, with `changes` made to its config.
 
@@ -114,15 +142,11 @@ def build(name, **changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(**copy.deepcopy({**MODELS[name], **changes}))
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    generator = torch.Generator().manual_seed(0)
-    for key, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim == 2:
-            parameter.data = noise / config.hidden_size**0.5
-        else:
-            parameter.data = 0.2 * noise + (0.0 if key.endswith("bias") else 1.0)
+    config = AutoConfig.for_model(**copy.deepcopy({**fields_of(name), **changes}))
+    model = AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, experts_implementation="eager"
+    )
+    randomise(model, config)
     return model.eval()
 
 

@@ -36,14 +36,16 @@ class Patched:
 def candidates(model: Any, modeling: Any, plan: Plan) -> Iterator[tuple[str, Any, Any, Patch]]:
     """Each switch, module that it could patch, that module's stock class, and the patch."""
     family = plan.family
-    names = ("RMSNorm", "MLP", "Attention", family.causal_lm)
-    norm, mlp, attends, causal_lm = (getattr(modeling, family.prefix + name, ()) for name in names)
+    prefix, causal_lm = family.parts_prefix or family.prefix, family.prefix + family.causal_lm
+    names = (f"{prefix}RMSNorm", f"{prefix}MLP", f"{prefix}Attention", causal_lm)
+    norm, mlp, attends, whole = (getattr(modeling, name, ()) for name in names)
+    experts = getattr(modeling, f"{prefix}Experts", ())
     for module in model.modules():
         if isinstance(module, norm):
             yield "rms_norm", module, norm, layers.norm
         elif isinstance(module, nn.LayerNorm) and getattr(module.weight, "ndim", 0) == 1:
             yield "layer_norm", module, nn.LayerNorm, layers.norm
-        elif isinstance(module, nn.Linear):
+        elif isinstance(module, nn.Linear) and not hasattr(module, "n_groups"):
             yield "linear", module, nn.Linear, layers.linear
         elif isinstance(module, mlp):
             act = getattr(module, family.mlp_activation, None)
@@ -52,13 +54,15 @@ def candidates(model: Any, modeling: Any, plan: Plan) -> Iterator[tuple[str, Any
                 yield part, module, mlp, layers.gated_mlp
             elif type(act).__name__ in layers.ACTIVATIONS:
                 yield part, act, type(act), layers.activation
+        elif isinstance(module, experts) and layers.has_plain_experts(module):
+            yield "experts", module, experts, layers.experts
         elif isinstance(module, attends):
             yield "attention", module, attends, attention.attention
-            if hasattr(modeling, "apply_rotary_pos_emb"):
+            if family.turns_halves and hasattr(modeling, "apply_rotary_pos_emb"):
                 yield "rope", module, attends, attention.attention
-        elif isinstance(module, causal_lm):
-            yield "fused_linear_cross_entropy", module, causal_lm, head.causal_lm
-            yield "cross_entropy", module, causal_lm, head.causal_lm
+        elif isinstance(module, whole):
+            yield "fused_linear_cross_entropy", module, whole, head.causal_lm
+            yield "cross_entropy", module, whole, head.causal_lm
 
 
 def apply_kernels(
@@ -73,6 +77,7 @@ def apply_kernels(
     fused_linear_cross_entropy: bool = True,
     attention: bool = True,
     linear: bool = True,
+    experts: bool = True,
 ) -> Patched:
     """Patches `model` in place, and no other. Prints and returns what it did."""
     parts = frozenset(name for name, on in locals().items() if name != "model" and on)

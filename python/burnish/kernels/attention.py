@@ -75,7 +75,7 @@ def attend(
 ) -> Any:
     """Takes the place of transformers' SDPA function, and calls that for what it cannot do."""
     extras = [options.get(name) for name in NOT_EXPRESSED]
-    usual = not any(isinstance(extra, Tensor) or extra for extra in extras)
+    usual = v.shape[3] == q.shape[3] and not any(isinstance(x, Tensor) or x for x in extras)
     # For one query, putting the cache in our layout would cost more than the attention.
     if usual and q.shape[2] > 1 and has_cpu_kernel(q) and plain(k, v):
         causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
@@ -111,7 +111,7 @@ def with_globals(function: Any, names: dict[str, Any]) -> Forward:
 def attention(stock: Any, plan: Plan) -> Forward:
     names: dict[str, Any] = {}
     scope = inspect.unwrap(stock).__globals__
-    if "rope" in plan.parts and rotation_is_stock(scope):
+    if "rope" in plan.parts and plan.family.turns_halves and rotation_is_stock(scope):
         names["apply_rotary_pos_emb"] = partial(rotate, scope["apply_rotary_pos_emb"])
     if "attention" in plan.parts and scope["ALL_ATTENTION_FUNCTIONS"] is ALL_ATTENTION_FUNCTIONS:
         names["ALL_ATTENTION_FUNCTIONS"] = Implementations()

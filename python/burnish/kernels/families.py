@@ -13,20 +13,35 @@ class Family(NamedTuple):
     body: str = "model"
     norm_eps: str = "variance_epsilon"  # the norm's attribute
     norm_offset: float = 0.0
-    mlp_inputs: tuple[str, ...] = ("gate_proj", "up_proj")  # one name holds both; none is no gate
+    mlp_inputs: tuple[str, ...] = ("gate_proj", "up_proj")  # one may hold both; none: not fused
     mlp_activation: str = "act_fn"
     logit_cap: str | None = None  # the config's field
     logit_divisor: str | None = None  # likewise
+    logit_factor: str | None = None  # likewise
+    parts_prefix: str | None = None  # of its norm, MLP and attention, if not `prefix`
+    turns_halves: bool = True  # its RoPE pairs a head's two halves, through `rotate_half`
 
 
 GEMMA = Family("Gemma", norm_eps="eps", norm_offset=1.0)
 GEMMA2 = GEMMA._replace(prefix="Gemma2", logit_cap="final_logit_softcapping")
+MOE = "MoeCausalLMOutputWithPast"
+QWEN3_NEXT = GEMMA._replace(prefix="Qwen3Next", output=MOE)
 
 FAMILIES = {
+    "cohere": Family("Cohere", logit_factor="logit_scale", turns_halves=False),
+    "deepseek_v3": Family("DeepseekV3", output=MOE, turns_halves=False),
+    "deepseek_v32": Family("DeepseekV32", output=MOE, turns_halves=False),
+    "deepseek_v4": Family("DeepseekV4", output=MOE, mlp_inputs=(), turns_halves=False),
+    "ernie4_5": Family("Ernie4_5", turns_halves=False),
+    "ernie4_5_moe": Family("Ernie4_5_Moe", output=MOE, turns_halves=False),
     "exaone4": Family("Exaone4"),
     "gemma": GEMMA,
     "gemma2": GEMMA2,
     "gemma3_text": GEMMA2._replace(prefix="Gemma3", package="gemma3"),
+    "glm4": Family(
+        "Glm4", mlp_inputs=("gate_up_proj",), mlp_activation="activation_fn", turns_halves=False
+    ),
+    "glm4_moe": Family("Glm4Moe", output=MOE),
     "gpt2": Family(
         "GPT2",
         causal_lm="LMHeadModel",
@@ -35,16 +50,26 @@ FAMILIES = {
         mlp_inputs=(),
         mlp_activation="act",
     ),
+    "gpt_oss": Family("GptOss", output=MOE, turns_halves=False),
     "granite": Family("Granite", logit_divisor="logits_scaling"),
     "llama": Family("Llama"),
+    "llama4_text": Family(
+        "Llama4", "llama4", output=MOE, mlp_activation="activation_fn", parts_prefix="Llama4Text"
+    ),
+    "minimax": Family("MiniMax", output=MOE),
     "ministral": Family("Ministral"),
     "mistral": Family("Mistral"),
-    "mixtral": Family("Mixtral", output="MoeCausalLMOutputWithPast"),
+    "mixtral": Family("Mixtral", output=MOE),
     "olmo2": Family("Olmo2"),
     "olmo3": Family("Olmo3"),
     "phi3": Family("Phi3", mlp_inputs=("gate_up_proj",), mlp_activation="activation_fn"),
     "qwen2": Family("Qwen2"),
+    "qwen2_moe": Family("Qwen2Moe", output=MOE),
     "qwen3": Family("Qwen3"),
-    "qwen3_moe": Family("Qwen3Moe", output="MoeCausalLMOutputWithPast"),
+    "qwen3_5_moe_text": QWEN3_NEXT._replace(prefix="Qwen3_5Moe", package="qwen3_5_moe"),
+    "qwen3_5_text": GEMMA._replace(prefix="Qwen3_5", package="qwen3_5"),
+    "qwen3_moe": Family("Qwen3Moe", output=MOE),
+    "qwen3_next": QWEN3_NEXT,
+    "seed_oss": Family("SeedOss", mlp_inputs=()),  # Its MLP ends in dropout.
     "smollm3": Family("SmolLM3"),
 }

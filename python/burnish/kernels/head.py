@@ -71,7 +71,8 @@ def causal_lm(stock: Forward, plan: Plan) -> Forward:
 
         cap = getattr(self.config, family.logit_cap) if family.logit_cap else None
         divisor = getattr(self.config, family.logit_divisor) if family.logit_divisor else 1.0
-        op = partial(ops.linear_cross_entropy, softcap=cap or 0.0, logit_scale=1 / divisor)
+        factor = getattr(self.config, family.logit_factor) if family.logit_factor else 1.0
+        op = partial(ops.linear_cross_entropy, softcap=cap or 0.0, logit_scale=factor / divisor)
         inputs = {k: v for k, v in kwargs.items() if k not in ("labels", "logits_to_keep")}
         fields = dict(getattr(self, family.body)(*args, **inputs | {"return_dict": True}))
         # Through the head's own call, so that the hooks that fetch its weight run.
@@ -79,7 +80,7 @@ def causal_lm(stock: Forward, plan: Plan) -> Forward:
             fields.pop("last_hidden_state"),
             fused_loss=lambda *product: token_loss(op, product, **kwargs),
         )
-        if "router_logits" in fields:
+        if "router_logits" in fields and "load_balancing_loss_func" in modeling:
             fields["aux_loss"] = modeling["load_balancing_loss_func"](
                 fields["router_logits"],
                 self.num_experts,

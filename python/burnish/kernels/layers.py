@@ -1,4 +1,4 @@
-"""Patches for norms, MLPs and linear layers."""
+"""Patches for norms, MLPs, experts and linear layers."""
 
 from typing import Any
 
@@ -67,6 +67,27 @@ def gated_mlp(stock: Forward, plan: Plan) -> Forward:
         if ready_to_gate(act, plan) and plain(gate, value) and gate.dtype == value.dtype:
             return self.down_proj(ops.activation(gate, value, ACTIVATIONS[type(act).__name__]))
         return self.down_proj(act(gate) * value)
+
+    return forward
+
+
+def has_plain_experts(module: Any) -> bool:
+    """Whether they are SwiGLU on two stacks of [out, in] matrices, with no bias."""
+    unusual = ("has_bias", "is_transposed", "has_post_expert_norm", "_is_expert_parallel")
+    return (
+        getattr(module, "is_concatenated", False)
+        and ACTIVATIONS.get(type(getattr(module, "act_fn", None)).__name__) == "silu"
+        and not any(getattr(module, name, False) for name in unusual)
+    )
+
+
+def experts(stock: Forward, plan: Plan) -> Forward:
+    def forward(self: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Any:
+        stacks = (self.gate_up_proj, self.down_proj)
+        alike = stacks[0].dtype == x.dtype or torch.is_autocast_enabled("cpu")
+        if has_cpu_kernel(x) and plain(*stacks) and alike and has_plain_experts(self):
+            return ops.experts(x, chosen, weights, *stacks, getattr(self, "limit", 0.0))
+        return stock(self, x, chosen, weights)
 
     return forward
 

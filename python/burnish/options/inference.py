@@ -23,6 +23,7 @@ class LoadOptions(Options):
     device: str = option("auto", "auto, cpu, cuda or another torch device")
     device_plugin: str | None = option(None, "a vendor's module to import first, for its device")
     revision: str | None = option(None, "a branch, tag or commit on the hub")
+    mtp: bool = option(False, "read the layers of multi-token prediction too")
 
 
 @dataclass(init=False)

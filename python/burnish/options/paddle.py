@@ -58,7 +58,7 @@ IDLE = {
 }
 # Each is refused unless it is false, zero or empty.
 REFUSED = """lora_plus_scale loraga do_qat weight_quantize_algo freeze_config custom_register_path
-    num_nextn_predict_layers mtp_num_layers train_mtp_only mtp_distillation_loss skip_data_intervals
+    mtp_num_layers train_mtp_only mtp_distillation_loss skip_data_intervals
     reference_free offset_alpha normalize_logps ignore_eos_token eval_with_do_generation"""
 # fmt: on
 HOLDS_OUT = {"eval_dataset_name", "eval_datasets", "test_split_size"}
@@ -84,7 +84,14 @@ class Translation:
             raise self.error(f"the stage {stage!r} is not supported. Use PT, SFT or DPO.")
         self.command = STAGES[stage.lower()]
         self._rename()
-        for read in (self._data, self._lengths, self._adapter, self._loop, self._memory):
+        for read in (
+            self._data,
+            self._lengths,
+            self._adapter,
+            self._loop,
+            self._memory,
+            self._ahead,
+        ):
             read()
         if self.command == "dpo":
             self._losses()
@@ -211,6 +218,15 @@ class Translation:
             return words[1::2], [float(word) for word in words[::2]]
         except ValueError:
             raise self.error("input_dir must be pairs of a weight and a prefix. Mend it.") from None
+
+    def _ahead(self) -> None:
+        layers = self.take("num_nextn_predict_layers", int)
+        if layers and (layers != 1 or self.command == "dpo"):
+            raise self.error("num_nextn_predict_layers is refused. Use 0, or in PT and SFT, 1.")
+        if layers:
+            self.set(mtp_loss_scaling_factor=0.1)
+        elif layers == 0:
+            self.idle("num_nextn_predict_layers is 0", "mtp_loss_scaling_factor")
 
     def _lengths(self) -> None:
         if not self.rest.keys() & {"max_length", "max_seq_length", "block_size"}:

@@ -60,7 +60,7 @@ TRAINING = (
     | refuse("a resumed run always continues its data", ignore_data_skip=False)
     | refuse("the layout comes from zero_stage and the parallel sizes",
              "accelerator_config parallelism_config")
-    | refuse(NOT_YET, "neftune_noise_alpha router_aux_loss_coef", push_to_hub=False,
+    | refuse(NOT_YET, "neftune_noise_alpha", push_to_hub=False,
              label_names=(None, "labels", ["labels"]),
              dataset_kwargs=(None, {"skip_prepare_dataset": False}))
 )

@@ -48,6 +48,12 @@ class LoopOptions(Options):
     adam_beta2: float = option(0.999, "decay of AdamW's second moment")
     adam_epsilon: float = option(1e-8, "added to AdamW's denominator")
     max_grad_norm: float = option(1.0, "clip gradients to this norm; 0 is off")
+    router_aux_loss_coef: float | None = option(
+        None, "weight of the loss that evens the experts' load; by default the model's"
+    )
+    router_bias_update_rate: float | None = option(
+        None, "step of the routers' balancing bias; 0.001 from scratch, else 0"
+    )
     seed: int = option(42, "seeds row order, dropout and new adapters")
     data_seed: int | None = option(None, "seeds row order instead of seed")
     train_sampling_strategy: Literal["random", "sequential", "group_by_length"] = option(
@@ -270,11 +276,13 @@ class SFTConfig(ExampleOptions, TrainingConfig):
     new_special_tokens: list[str] | None = option(None, "the same for control tokens")
     loss_type: Literal["nll", "dft", "chunked_nll"] = option("nll", "dft weights by probability")
     label_smoothing_factor: float = option(0.0, "share of the target spread over all tokens")
+    mtp_loss_scaling_factor: float = option(0.0, "weight of multi-token prediction, such as 0.1")
 
     def for_engine(self) -> dict[str, Any]:
         return super().for_engine() | {
             "loss_type": self.loss_type.removeprefix("chunked_"),
             "label_smoothing_factor": self.label_smoothing_factor,
+            "mtp_loss_scaling_factor": self.mtp_loss_scaling_factor,
         }
 
 

@@ -36,7 +36,7 @@ class FlushSubnormals {
 
 }  // namespace
 
-int thread_count() { return at::get_num_threads(); }
+int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
 
 void work_alone() {
   thread_count();  // at its first call on a thread, torch sets that thread's count

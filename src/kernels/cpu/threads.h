@@ -5,7 +5,7 @@
 
 namespace burnish::kernels::cpu {
 
-/// The size of torch's thread pool, which the kernels share with ATen.
+/// The size of torch's thread pool, which the kernels share with ATen. Within a task it is 1.
 int thread_count();
 
 /// Keeps the calling thread's ops off the pool, for work in the background.

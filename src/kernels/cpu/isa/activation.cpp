@@ -8,8 +8,6 @@ struct Point {
   Floats slope;
 };
 
-BURNISH_INLINE Floats logistic(Floats x) { return 1.0F / (1.0F + exp(-x)); }
-
 template <Activation kFunction>
 BURNISH_INLINE Point evaluate(Floats x) {
   if constexpr (kFunction == Activation::kSilu) {

@@ -3,9 +3,6 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-/// Stands for "no key yet". It is finite, so that subtracting it from -inf gives no NaN.
-constexpr float kNoScore = -1e30F;
-
 /// One key-value head of one segment, packed once for all the queries that a task takes.
 template <class T>
 class ForwardHead {
@@ -17,24 +14,25 @@ class ForwardHead {
     const int64_t dim = args.head_dim;
     Carver::lay_out([&](Carver& carver) {
       keys_ = carver.rows(keys, units(dim));
-      values_ = carver.rows(dim, units(keys));
+      values_ = carver.rows(args.value_dim, units(keys));
       queries_ = carver.columns(kQueryBlock, units(dim));
       weights_ = carver.columns(kQueryBlock, units(kRunKeys));
       scores_ = carver.floats(kRunKeys * kQueryBlock);
-      sums_ = carver.floats(dim * kQueryBlock);
+      sums_ = carver.floats(args.value_dim * kQueryBlock);
     });
     pack({from(args.k, segment.key, kv_head * dim), false, keys, dim}, keys_);
-    pack({from(args.v, segment.key, kv_head * dim), true, dim, keys}, values_);
+    pack({from(args.v, segment.key, kv_head * args.value_dim), true, args.value_dim, keys},
+         values_);
   }
 
   void attend(const QueryBlock& block) {
     const int64_t dim = args_.head_dim;
     const int64_t lanes = round_up(block.count, kLanes);
     pack({from(args_.q, block.query, block.head * dim), false, block.count, dim}, queries_);
-    __builtin_memset(sums_, 0, 4 * dim * kQueryBlock);
+    __builtin_memset(sums_, 0, 4 * args_.value_dim * kQueryBlock);
     for (int64_t v = 0; v < lanes / kLanes; ++v) {
-      top_[v] = splat(kNoScore);
-      total_[v] = Floats{};
+      top_[v] = splat(args_.sinks != nullptr ? args_.sinks[block.head] : kNoScore);
+      total_[v] = splat(args_.sinks != nullptr ? 1 : 0);
     }
     KeyRun run{segment_.key, 0};
     while ((run = plan_.next_run(segment_, block.query, block.query + block.count, run)).count >
@@ -51,7 +49,7 @@ class ForwardHead {
       hide_scores(args_, block, run, scores_);
       for (int64_t lane = 0; lane < lanes; lane += kLanes) soften(block, run, lane);
       multiply({.pairs = kInPairs<T>,
-                .rows = dim,
+                .rows = args_.value_dim,
                 .columns = lanes,
                 .units = units(run.count),
                 .a = {values_.data + units(key), values_.stride},
@@ -60,7 +58,8 @@ class ForwardHead {
                 .addend = lanes_of(sums_)});
     }
     for (int64_t lane = 0; lane < lanes; lane += kLanes) finish(block, lane);
-    store_transposed<T>(sums_, dim, block.count, from(args_.out, block.query, block.head * dim));
+    store_transposed<T>(sums_, args_.value_dim, block.count,
+                        from(args_.out, block.query, block.head * args_.value_dim));
   }
 
  private:
@@ -68,7 +67,7 @@ class ForwardHead {
 
   void scale_sums(int64_t lane, Floats factor) const {
     float* sums = sums_ + lane;
-    const int64_t dim = args_.head_dim;
+    const int64_t dim = args_.value_dim;
     for (int64_t d = 0; d < dim; ++d, sums += kQueryBlock) store(sums, load(sums) * factor);
   }
 
@@ -116,11 +115,11 @@ class ForwardHead {
   const AttentionPlan& plan_;
   const Segment& segment_;
   Rows keys_;                // [key, head_dim]
-  Rows values_;              // [head_dim, key]
+  Rows values_;              // [value_dim, key]
   Columns queries_;          // [head_dim, query]
   Columns weights_;          // [key, query]
   float* scores_ = nullptr;  // [key, query]
-  float* sums_ = nullptr;    // [head_dim, query]
+  float* sums_ = nullptr;    // [value_dim, query]
 };
 
 }  // namespace

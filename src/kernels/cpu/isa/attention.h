@@ -11,6 +11,8 @@ namespace burnish::kernels::cpu::BURNISH_ISA {
 
 constexpr int64_t kQueryBlock = 64;
 constexpr int64_t kRunKeys = AttentionPlan::kLongestRun;
+/// Stands for "no key yet". It is finite, so that subtracting it from -inf gives no NaN.
+constexpr float kNoScore = -1e30F;
 
 /// Hands out parts of the thread's scratch. Run the same layout once without memory, to size it.
 class Carver {
@@ -53,7 +55,7 @@ struct QueryBlock {
 
 BURNISH_INLINE Matrix lanes_of(float* data) { return {data, Dtype::kF32, kQueryBlock}; }
 
-/// Sets to -inf the scores that a run's intervals hide.
+/// Caps the scores, and sets to -inf those that a run's intervals hide.
 inline void hide_scores(const AttentionArgs& args, const QueryBlock& block, KeyRun run,
                         float* scores) {
   const auto query = static_cast<int32_t>(block.query);
@@ -61,8 +63,10 @@ inline void hide_scores(const AttentionArgs& args, const QueryBlock& block, KeyR
   for (int64_t i = 0; i < run.count; ++i) {
     const int32_t first = args.first[run.key + i] - query;
     const int32_t end = args.end[run.key + i] - query;
-    if (first <= 0 && end >= count) continue;
     float* row = scores + i * kQueryBlock;
+    for (int32_t lane = 0; args.softcap != 0 && lane < count; lane += kLanes)
+      store(row + lane, soft_capped(load(row + lane), args.softcap));
+    if (first <= 0 && end >= count) continue;
     for (int32_t lane = 0; lane < count; lane += kLanes) {
       const Ints lanes = lane_numbers() + lane;
       const Floats late = lanes < end ? load(row + lane) : splat(-kInfinity);

@@ -29,18 +29,18 @@ class Decoding {
     for_each_stretch(args.keys, [&](int64_t, int64_t count, int64_t) { seen_ += count; });
     stride_ = round_up(seen_ + 1, kLanes);
     scores_ =
-        static_cast<float*>(thread_scratch(4 * (head_end - head) * (stride_ + args.head_dim)));
+        static_cast<float*>(thread_scratch(4 * (head_end - head) * (stride_ + args.value_dim)));
     sums_ = scores_ + (head_end - head) * stride_;
   }
 
   [[gnu::flatten]] void attend() const {
-    const int64_t dim = args_.head_dim;
+    const int64_t dim = args_.value_dim;
     for_each_stretch(kLanes, [&](int64_t key, int64_t count, int64_t place) {
-      fetch(args_.k, key + kLanes, kLanes);
-      fetch(args_.v, key, count);
+      fetch(args_.k, args_.head_dim, key + kLanes, kLanes);
+      fetch(args_.v, dim, key, count);
       for (int64_t head = head_; head < head_end_; ++head) score(head, key, count, place);
     });
-    for (int64_t head = head_; head < head_end_; ++head) soften(scores_of(head));
+    for (int64_t head = head_; head < head_end_; ++head) soften(head);
     __builtin_memset(sums_, 0, 4 * (head_end_ - head_) * dim);
     for_each_stretch(kValuesAtOnce, [&](int64_t key, int64_t count, int64_t place) {
       for (int64_t head = head_; head < head_end_; ++head) add_values(head, key, count, place);
@@ -67,15 +67,15 @@ class Decoding {
   }
 
   [[nodiscard]] float* scores_of(int64_t head) const { return scores_ + (head - head_) * stride_; }
-  [[nodiscard]] int64_t column_of(int64_t head) const {
-    return static_cast<int32_t>(head) / group_ * args_.head_dim;
+  [[nodiscard]] int64_t column_of(int64_t head, int64_t dim) const {
+    return static_cast<int32_t>(head) / group_ * dim;
   }
 
   /// Asks for these heads' part of some rows of the cache, which is rarely near the core.
-  void fetch(const Matrix& stored, int64_t key, int64_t count) const {
-    const int64_t end = column_of(head_end_ - 1) + args_.head_dim;
+  void fetch(const Matrix& stored, int64_t dim, int64_t key, int64_t count) const {
+    const int64_t end = column_of(head_end_ - 1, dim) + dim;
     for (const int64_t last = min(key + count, args_.keys); key < last; ++key) {
-      for (int64_t column = column_of(head_); column < end; column += kCacheLine / sizeof(T)) {
+      for (int64_t column = column_of(head_, dim); column < end; column += kCacheLine / sizeof(T)) {
         __builtin_prefetch(row_of<T>(stored, key) + column, 0, 2);
       }
     }
@@ -85,7 +85,7 @@ class Decoding {
     const int64_t dim = args_.head_dim;
     const int64_t stride = args_.k.stride;
     const T* q = row_of<T>(args_.q, query_) + head * dim;
-    const T* k = row_of<T>(args_.k, key) + column_of(head);
+    const T* k = row_of<T>(args_.k, key) + column_of(head, dim);
     Floats sums[kLanes] = {};
     for (int64_t d = 0; d < dim; d += kLanes * kPerUnit<T>) {
       const Words left = units_along(q + d, dim - d);
@@ -95,13 +95,18 @@ class Decoding {
         sums[i] = multiply_add<kInPairs<T>>(sums[i], left, units_along(row, dim - d));
       }
     }
-    store(scores_of(head) + place, sum_each(sums) * args_.scale, count);
+    const Floats scores = sum_each(sums) * args_.scale;
+    store(scores_of(head) + place, args_.softcap != 0 ? soft_capped(scores, args_.softcap) : scores,
+          count);
   }
 
-  void soften(float* scores) const {
-    const float top = largest(scores, seen_);
+  void soften(int64_t head) const {
+    float* scores = scores_of(head);
+    const int64_t count = args_.sinks != nullptr ? seen_ + 1 : seen_;
+    if (args_.sinks != nullptr) scores[seen_] = args_.sinks[head];
+    const float top = largest(scores, count);
     Floats totals{};
-    for_each_vector(seen_, [&](int64_t i, int64_t n) {
+    for_each_vector(count, [&](int64_t i, int64_t n) {
       const Floats mass = fill_tail(exp(load(scores + i, n) - top), n, 0);
       totals += mass;
       store(scores + i, mass, n);
@@ -127,8 +132,8 @@ class Decoding {
   }
 
   void add_values(int64_t head, int64_t key, int64_t count, int64_t place) const {
-    const int64_t dim = args_.head_dim;
-    const T* v = row_of<T>(args_.v, key) + column_of(head);
+    const int64_t dim = args_.value_dim;
+    const T* v = row_of<T>(args_.v, key) + column_of(head, dim);
     const float* weights = scores_of(head) + place;
     float* sums = sums_ + (head - head_) * dim;
     int64_t d = 0;
@@ -149,7 +154,7 @@ class Decoding {
   int64_t seen_ = 0;
   int64_t stride_ = 0;
   float* scores_ = nullptr;  // [head, visible key]
-  float* sums_ = nullptr;    // [head, head_dim]
+  float* sums_ = nullptr;    // [head, value_dim]
 };
 
 }  // namespace

@@ -24,6 +24,12 @@ void add_rounded(const AddRoundedArgs& args);
 void encode_moment(const MomentCodeArgs& args);
 void decode_moment(const MomentCodeArgs& args);
 void fp8_round(const Fp8RoundArgs& args);
+void gate(const GateArgs& args);
+void sum_rows(const SumRowsArgs& args);
+void convolution(const ConvolutionArgs& args);
+void scan(const ScanArgs& args);
+void scan_grad(const ScanGradArgs& args);
+void sparse_attention(const SparseAttentionArgs& args);
 double spin(Dtype dtype, int64_t rounds);
 
 constexpr float kInfinity = __builtin_inff();
@@ -112,6 +118,13 @@ BURNISH_INLINE Floats exp(Floats x) {
   series = series * r + 1.0F;
   series = series * r + 1.0F;
   return x < -87.0F ? Floats{} : series * bits_as<Floats>(bits_as<Words>(shifted) << 23);
+}
+
+BURNISH_INLINE Floats logistic(Floats x) { return 1.0F / (1.0F + exp(-x)); }
+
+/// limit * tanh(x / limit)
+BURNISH_INLINE Floats soft_capped(Floats x, float limit) {
+  return (logistic(x * (2 / limit)) * 2.0F - 1.0F) * limit;
 }
 
 /// A 32-bit mixer, for one word or a vector of them. ops/noise.cpp has its twin.

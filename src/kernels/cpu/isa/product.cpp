@@ -3,6 +3,9 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
+/// A small tile's step is too short to hide the loop, or the wait for the right operand.
+constexpr int kStepsAtOnce = kTileVectors == 2 ? 4 : 1;
+
 template <class T, int kRows, int kVectors>
 BURNISH_INLINE void add_from(Floats (&sums)[kRows][kVectors], const Matrix& matrix, int64_t last) {
   BURNISH_UNROLLED_FOR (int i = 0; i < kRows; ++i) {
@@ -28,7 +31,9 @@ void multiply_tile(const Product& p, int64_t row, int64_t column) {
   const Unit* a = p.a.data + row * a_stride;
   const Unit* b = p.b.data + column / kPanel * p.b.panel_stride;
   Floats sums[kRows][kVectors] = {};
+#pragma GCC unroll kStepsAtOnce
   for (const Unit* end = a + p.units; a != end; ++a, b += b_stride) {
+    if constexpr (kStepsAtOnce > 1) __builtin_prefetch(b + 12 * b_stride);
     Words right[kVectors];
     BURNISH_UNROLLED_FOR (int64_t j = 0; j < kVectors; ++j) right[j] = load_words(b + j * kLanes);
     BURNISH_UNROLLED_FOR (int i = 0; i < kRows; ++i) {

@@ -6,7 +6,7 @@
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe(const Fields& config) {
+nn::DecoderSpec describe_gpt2(const Fields& config) {
   // transformers takes the common name of a size in place of this family's own.
   const auto key = [&](const char* common, const char* own) {
     return config.has(common) ? common : own;
@@ -24,7 +24,7 @@ nn::DecoderSpec describe(const Fields& config) {
       .embedding_dropout = config.probability("embd_pdrop", 0.1),
       .position_embedding = "transformer.wpe",
       .learned_positions = config.size(key("max_position_embeddings", "n_positions"), 1024),
-      .final_norm = {"transformer.ln_f", eps, true},
+      .final_norm = {"transformer.ln_f", eps, nn::NormSpec::kLayer},
       .tied_head = config.get("tie_word_embeddings", true),
   };
   const int64_t layers = read_layer_count(config, key("num_hidden_layers", "n_layer"), 12);
@@ -39,15 +39,16 @@ nn::DecoderSpec describe(const Fields& config) {
     if (config.get("scale_attn_by_inverse_layer_idx", false))
       scale /= static_cast<double>(index + 1);
     spec.layers.push_back({
-        .attention_norm = {name("ln_1"), eps, true},
+        .attention_branch = {nn::NormSpec{name("ln_1"), eps, nn::NormSpec::kLayer}},
         .attention = {.heads = heads,
                       .kv_heads = heads,
                       .head_dim = head_dim,
+                      .value_dim = head_dim,
                       .scale = scale,
                       .dropout = config.probability("attn_pdrop", 0.1),
                       .qkv = conv("attn.c_attn"),
                       .out = conv("attn.c_proj")},
-        .mlp_norm = {name("ln_2"), eps, true},
+        .mlp_branch = {nn::NormSpec{name("ln_2"), eps, nn::NormSpec::kLayer}},
         .mlp = {.width = config.size("n_inner", 4 * width),
                 .activation =
                     read_activation(config, "activation_function", kernels::Activation::kGeluTanh),
@@ -65,7 +66,7 @@ Family gpt2() {
   return {.model_type = "gpt2",
           .architecture = "GPT2LMHeadModel",
           .summary = "GPT-2 and DistilGPT2",
-          .describe = describe,
+          .describe = describe_gpt2,
           .lora_targets = {"c_attn"},
           .prefix = "transformer.",
           .buffers = {".attn.bias", ".attn.masked_bias"},

@@ -3,19 +3,19 @@
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe(const Fields& config) {
+nn::DecoderSpec describe_qwen3(const Fields& config) {
   const bool bias = config.get("attention_bias", false);
   return standard_decoder(config, {.qkv_bias = bias,
                                    .out_bias = bias,
                                    .head_norms = true,
-                                   .default_head_dim = 128,
-                                   .default_kv_heads = 32,
-                                   .default_positions = 32768,
+                                   .head_dim = 128,
+                                   .kv_heads = 32,
+                                   .rope = {32768},
                                    .windows = switched_windows(config)});
 }
 
 }  // namespace
 
-Family qwen3() { return {"qwen3", "Qwen3ForCausalLM", "Qwen3, dense", describe}; }
+Family qwen3() { return {"qwen3", "Qwen3ForCausalLM", "Qwen3, dense", describe_qwen3}; }
 
 }  // namespace burnish::models

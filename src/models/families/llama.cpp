@@ -3,18 +3,18 @@
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe(const Fields& config) {
+nn::DecoderSpec describe_llama(const Fields& config) {
   const bool bias = config.get("attention_bias", false);
   return standard_decoder(config, {.qkv_bias = bias,
                                    .out_bias = bias,
                                    .mlp_bias = config.get("mlp_bias", false),
-                                   .default_positions = 2048});
+                                   .rope = {2048}});
 }
 
 }  // namespace
 
 Family llama() {
-  return {"llama", "LlamaForCausalLM", "Llama 2 and 3, SmolLM2, TinyLlama", describe};
+  return {"llama", "LlamaForCausalLM", "Llama 2 and 3, SmolLM2, TinyLlama", describe_llama};
 }
 
 }  // namespace burnish::models

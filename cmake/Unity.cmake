@@ -1,0 +1,14 @@
+# Most of a file's compile time goes on libtorch's headers, so a folder's files are compiled a few at
+# once. Their private names must therefore differ.
+function(burnish_compile_together target)
+  get_target_property(files ${target} SOURCES)
+  list(FILTER files INCLUDE REGEX "\\.cpp$")
+  foreach(file IN LISTS files)
+    get_filename_component(folder "${file}" DIRECTORY)
+    get_filename_component(folder "${folder}" NAME)
+    math(EXPR seen_${folder} "0${seen_${folder}} + 1")
+    math(EXPR group "(${seen_${folder}} - 1) / 10")
+    set_source_files_properties("${file}" PROPERTIES UNITY_GROUP "${folder}_${group}")
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endfunction()

@@ -1,0 +1,67 @@
+#include <cmath>
+
+#include "burnish/models/families/shared.h"
+
+namespace burnish::models {
+namespace {
+
+/// YaRN also sharpens the part of a score that does not rotate.
+double score_gain(const nn::Rotary& rotary) {
+  const Fields rope = Fields::parse(rotary.settings, "The RoPE settings");
+  const double gain =
+      1 + 0.1 * rope.get("mscale_all_dim", 0.0) * std::log(std::max(rope.get("factor", 1.0), 1.0));
+  return gain * gain;
+}
+
+}  // namespace
+
+nn::DecoderSpec deepseek_v3_decoder(const Fields& config, const LayerRule& is_dense) {
+  const bool bias = config.get("attention_bias", false);
+  nn::DecoderSpec spec = standard_decoder(
+      config, {.out_bias = bias,
+               .head_dim_key = "qk_rope_head_dim",
+               .head_dim = 64,
+               .rope = {.positions = 4096, .interleaved = config.get("rope_interleave", true)}});
+  const bool has_query_rank = config.has("q_lora_rank") || !config.mentions("q_lora_rank");
+  for_each_layer(spec, [&](nn::LayerSpec& layer, const Place& at) {
+    constexpr double kEps = 1e-6;
+    nn::AttentionSpec& attention = layer.attention;
+    attention.latent = {
+        .query_rank = has_query_rank ? config.size("q_lora_rank", 1536) : 0,
+        .rank = config.size("kv_lora_rank", 512),
+        .rotary_dim = attention.head_dim,
+        .query_down = {{at.name("self_attn.q_a_proj")}, bias},
+        .query_norm = {at.name("self_attn.q_a_layernorm"), kEps},
+        .query_up = {{at.name(has_query_rank ? "self_attn.q_b_proj" : "self_attn.q_proj")}},
+        .down = {{at.name("self_attn.kv_a_proj_with_mqa")}, bias},
+        .norm = {at.name("self_attn.kv_a_layernorm"), kEps},
+        .up = {{at.name("self_attn.kv_b_proj")}}};
+    attention.kv_heads = attention.heads;
+    attention.head_dim += config.size("qk_nope_head_dim", 128);
+    attention.value_dim = config.size("v_head_dim", 128);
+    attention.scale = score_gain(spec.rotaries[0]) / std::sqrt(attention.head_dim);
+  });
+  give_grouped_experts(spec, config,
+                       {.keys = {{{"n_routed_experts", "num_local_experts"}, 256},
+                                 {{"num_experts_per_tok"}, 8},
+                                 {{"moe_intermediate_size"}, 2048}},
+                        .dense_layers = 3,
+                        .scale = 2.5,
+                        .groups = 8,
+                        .top_groups = 4,
+                        .is_dense = is_dense});
+  return spec;
+}
+
+Family deepseek_v3() {
+  return {.model_type = "deepseek_v3",
+          .architecture = "DeepseekV3ForCausalLM",
+          .summary = "DeepSeek-V3 and R1, Kimi K2, Moonlight",
+          .describe = [](const Fields& config) { return deepseek_v3_decoder(config, {}); },
+          .lora_targets = {"kv_b_proj", "o_proj"},
+          .also_reads = {"kimi_k2"},
+          .has_extra_layers = true,
+          .targets_reach_experts = true};
+}
+
+}  // namespace burnish::models

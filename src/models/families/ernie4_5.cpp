@@ -1,0 +1,26 @@
+#include "burnish/models/standard.h"
+
+namespace burnish::models {
+namespace {
+
+nn::DecoderSpec describe_ernie4_5(const Fields& config) {
+  config.refuse_if_set("attention_dropout");
+  const bool bias = config.get("use_bias", false);
+  return standard_decoder(config, {.qkv_bias = bias,
+                                   .out_bias = bias,
+                                   .mlp_bias = bias,
+                                   .head_dim = 128,
+                                   .kv_heads = 2,
+                                   .eps = 1e-5,
+                                   .tied = true,
+                                   .padding = 0,
+                                   .rope = {131072, 5e5, true}});
+}
+
+}  // namespace
+
+Family ernie4_5() {
+  return {"ernie4_5", "Ernie4_5ForCausalLM", "ERNIE 4.5, dense", describe_ernie4_5};
+}
+
+}  // namespace burnish::models

@@ -1,0 +1,74 @@
+#include <cmath>
+
+#include "burnish/models/families/shared.h"
+
+namespace burnish::models {
+namespace {
+
+nn::AttentionSpec delta_rule(const Fields& config, const Place& at, bool by_key_head) {
+  const auto name = [&](const std::string& module) { return at.name("linear_attn." + module); };
+  const int64_t key_dim = config.size("linear_key_head_dim", 128);
+  nn::AttentionSpec spec{.heads = config.size("linear_num_value_heads", 32),
+                         .kv_heads = config.size("linear_num_key_heads", 16),
+                         .head_dim = key_dim,
+                         .value_dim = config.size("linear_value_head_dim", 128),
+                         .scale = 1 / std::sqrt(key_dim),
+                         .qkv = {{name("in_proj_qkvz"), name("in_proj_ba")}},
+                         .out = {{name("out_proj")}},
+                         .delta = nn::DeltaSpec{by_key_head,
+                                                config.size("linear_conv_kernel_dim", 4),
+                                                name("conv1d"),
+                                                name("A_log"),
+                                                name("dt_bias"),
+                                                {name("norm"), at.model_norm.eps}}};
+  if (spec.heads % spec.kv_heads != 0)
+    config.fail("linear_num_key_heads", "must divide linear_num_value_heads");
+  const std::string qkv = name("in_proj_qkv");
+  if (!by_key_head)
+    spec.qkv.names = {qkv, qkv, qkv, name("in_proj_z"), name("in_proj_b"), name("in_proj_a")};
+  return spec;
+}
+
+nn::DecoderSpec describe_qwen3_next(const Fields& config) {
+  nn::DecoderSpec spec = qwen3_next_decoder(config, 2, true);
+  give_qwen2_moe_experts(
+      spec, config,
+      {{{"num_experts"}, 512}, {{"num_experts_per_tok"}, 10}, {{"moe_intermediate_size"}, 512}},
+      config.get("norm_topk_prob", true), 512);
+  return spec;
+}
+
+}  // namespace
+
+nn::DecoderSpec qwen3_next_decoder(const Fields& config, int64_t kv_heads, bool by_key_head) {
+  static_cast<void>(config.choice("hidden_act", {"silu", "swish"}));
+  if (!config.get("attn_output_gate", true))
+    config.fail("attn_output_gate", "is not supported. Use a model that has the gate");
+  const bool bias = config.get("attention_bias", false);
+  nn::DecoderSpec spec = standard_decoder(config, {.qkv_bias = bias,
+                                                   .out_bias = bias,
+                                                   .head_norms = true,
+                                                   .norm = nn::NormSpec::kRmsFromOne,
+                                                   .head_dim = 256,
+                                                   .kv_heads = kv_heads,
+                                                   .mlp_width = by_key_head ? 5632 : 12288,
+                                                   .rope = {.positions = 32768, .share = 0.25}});
+  const std::vector<bool> linear = layers_of_type(
+      config, "linear_attention", all_but_each(config.size("full_attention_interval", 4)));
+  for_each_layer(spec, [&](nn::LayerSpec& layer, const Place& at) {
+    layer.attention.gated = true;
+    if (linear[at.index]) layer.attention = delta_rule(config, at, by_key_head);
+  });
+  return spec;
+}
+
+Family qwen3_next() {
+  return {.model_type = "qwen3_next",
+          .architecture = "Qwen3NextForCausalLM",
+          .summary = "Qwen3-Next",
+          .describe = describe_qwen3_next,
+          .left_out = {"mtp."},
+          .targets_reach_experts = true};
+}
+
+}  // namespace burnish::models

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "burnish/models/mixture.h"
+
+/// What one family takes from another. Each is defined in the file of the family that it names.
+namespace burnish::models {
+
+/// With norms after the blocks too, windows where the rule has them, and a cap on the logits.
+nn::DecoderSpec gemma2_decoder(const Fields& config, Standard choices, const LayerRule& slides,
+                               double logit_cap);
+nn::DecoderSpec olmo2_decoder(const Fields& config, Standard choices);
+/// With no rule, first_k_dense_replace says which layers have no experts.
+nn::DecoderSpec deepseek_v3_decoder(const Fields& config, const LayerRule& is_dense);
+/// The sizes of an indexer, for a family to name its parts. It refuses attention dropout.
+nn::IndexerSpec deepseek_v32_indexer(const Fields& config, int64_t top_k, int64_t rotary_dim);
+nn::DecoderSpec mixtral_decoder(const Fields& config);
+/// With the layers that mlp_only_layers and decoder_sparse_step leave, and any shared expert.
+void give_qwen2_moe_experts(nn::DecoderSpec& spec, const Fields& config, const Mixture& keys,
+                            bool normalises, std::optional<int64_t> shared_width);
+/// Gated attention and the gated delta rule in turn, with MLPs.
+nn::DecoderSpec qwen3_next_decoder(const Fields& config, int64_t kv_heads, bool by_key_head);
+
+}  // namespace burnish::models

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "burnish/core/fields.h"
+#include "burnish/store/safetensors.h"
+
+/// Checkpoints that are published in block-scaled FP8 or in MXFP4. They are widened as they are
+/// read.
+namespace burnish::models {
+
+/// Refuses any other `quantization_config`.
+void require_known_quantization(const Fields& config);
+
+/// Replaces each set of codes and scales by the weight that it stands for.
+void decode_quantized(store::StoredTensors& stored, const Fields& config);
+
+}  // namespace burnish::models

@@ -1,0 +1,125 @@
+#include "burnish/nn/experts.h"
+
+#include "burnish/core/error.h"
+#include "burnish/nn/dispatch.h"
+#include "burnish/ops/autograd.h"
+
+namespace burnish::nn {
+
+Experts::Experts(Parameters& parameters, const ExpertsSpec& spec, int64_t width, int64_t layer)
+    : spec_(spec),
+      holding_(parameters.experts.holding()),
+      router_(parameters, spec.router, width, spec.count, layer),
+      stacks_{declare(parameters, 0, width, 2 * spec.width),
+              declare(parameters, 1, spec.width, width)} {}
+
+Experts::Stack Experts::declare(Parameters& parameters, size_t which, int64_t in,
+                                int64_t out) const {
+  const std::string name = spec_.name + kStackNames.at(which);
+  const int64_t count = spec_.count;
+  std::vector<Part> parts;
+  if (spec_.stacked)
+    parts.push_back({name, count * in, {}, {.file_shape = {count, in, out}, .stacked = count}});
+  const std::span matrices =
+      which == 0 ? std::span(spec_.matrices).first(2) : std::span(spec_.matrices).last(1);
+  for (int64_t expert = 0; !spec_.stacked && expert < count; ++expert) {
+    for (const std::string& matrix : matrices)
+      parts.push_back(
+          {formatted("{}.{}.{}.weight", spec_.name, expert, matrix), out / std::ssize(matrices)});
+  }
+  Stack stack{in, out,
+              parameters.experts.add(parts, spec_.stacked ? out : in, false, Cut::kExperts)};
+  if (spec_.bias)
+    stack.bias =
+        parameters.vectors.add({{name + "_bias", count * out, {}, {.file_shape = {count, out}}}});
+  return stack;
+}
+
+std::vector<LoraTarget> Experts::targets() const {
+  return {{spec_.module + kStackNames[0], true}, {spec_.module + kStackNames[1], true}};
+}
+
+void Experts::adapt(Parameters& parameters, const LoraSpecs& specs) {
+  parameters.adapters.declare_as(holding_);
+  const std::vector<LoraTarget> names = targets();
+  for (size_t which = 0; which < stacks_.size(); ++which) {
+    const auto found = specs.find(names[which].name);
+    if (found == specs.end()) continue;
+    Stack& stack = stacks_.at(which);
+    stack.lora = found->second;
+    // PEFT wraps the module once for each of its parameters, so the first ends up inside.
+    const std::string module =
+        spec_.module + (which == 0 && specs.contains(names[1].name) ? ".base_layer" : "");
+    const int64_t ranks = spec_.count * stack.lora.rank;
+    const bool turned = spec_.adapters_transposed;
+    const Traits traits{.stacked = spec_.count};
+    stack.first_half = parameters.adapters.add({{adapter_name(module, 'A'), ranks, {}, traits}},
+                                               turned ? stack.out : stack.in);
+    stack.second_half = parameters.adapters.add(
+        {{adapter_name(module, 'B'), turned ? stack.in : stack.out, {}, traits}}, ranks);
+  }
+}
+
+ops::StackedLinear Experts::own_part(const Stack& stack, const comm::Range& own) const {
+  ops::StackedLinear part{.weight = *stack.weight, .scale = stack.lora.scale};
+  if (stack.first_half == nullptr) return part;
+  const auto wide = [](const ops::Weight& half) {
+    return c10::GradMode::is_enabled()
+               ? ops::leaf({half.value.to(at::kFloat), half.grad, half.dither})
+               : half.value;
+  };
+  // A is [experts, rank, columns], and B is [rows, rank, experts].
+  const Tensor a =
+      wide(*stack.first_half).unflatten(0, {spec_.count, -1}).narrow(0, own.first, own.size);
+  const Tensor b = wide(*stack.second_half)
+                       .unflatten(1, {-1, spec_.count})
+                       .permute({2, 0, 1})
+                       .narrow(0, own.first, own.size);
+  part.down = spec_.adapters_transposed ? b.mT() : a;
+  part.up = spec_.adapters_transposed ? a.mT() : b;
+  return part;
+}
+
+Tensor Experts::apply(const Tensor& x, const Routing& routing, const Pass& pass,
+                      bool value_wanted) const {
+  const comm::Range own = own_experts(spec_.count, pass.experts, pass.tensor);
+  ops::ExpertWeights weights{
+      own.first,  own.size,      own_part(stacks_[0], own), own_part(stacks_[1], own),
+      spec_.gate, spec_.stacked, spec_.interleaved,         pass.fp8};
+  if (const Stack& first = stacks_[0]; first.bias != nullptr) {
+    const auto cut = [&](const Tensor& all) {
+      return all.defined() ? all.narrow(0, own.first * first.out, own.size * first.out) : all;
+    };
+    weights.in.bias = {cut(first.bias->value), cut(first.bias->grad)};
+  }
+  if (!spec_.weighs_input)
+    return ops::experts(x, routing.chosen, routing.weights, weights, value_wanted);
+  const Tensor inputs = (x.unsqueeze(1) * routing.weights.unsqueeze(2)).to(x.dtype()).flatten(0, 1);
+  const Tensor chosen = routing.chosen.reshape({inputs.size(0), 1});
+  const Tensor each =
+      ops::experts(inputs, chosen, routing.weights.new_ones(chosen.sizes()), weights, value_wanted);
+  return spec_.router.top_k == 1 ? each : each.unflatten(0, routing.chosen.sizes()).sum(1);
+}
+
+Tensor Experts::forward(const Tensor& x, const Pass& pass, const std::function<Tensor()>& shared,
+                        bool value_wanted) const {
+  const Routing routing = router_.route(x, pass);
+  std::optional<Dispatch> dispatch;
+  if (!pass.experts.alone()) dispatch.emplace(x, routing, spec_.count, pass);
+  Tensor others = shared();
+  if (stacks_[1].bias != nullptr && pass.tensor.rank() == 0) {
+    const Tensor shares = routing.weights.new_zeros({x.size(0), spec_.count})
+                              .scatter(1, routing.chosen, routing.weights);
+    const Tensor bias =
+        shares.mm(ops::leaf(*stacks_[1].bias).view({spec_.count, -1})).to(x.dtype());
+    others = others.defined() ? others + bias : bias;
+  }
+  auto [rows, routes] = dispatch ? dispatch->arrivals() : std::pair(x, routing);
+  if (!dispatch && pass.unread.defined())
+    routes.chosen = routes.chosen.masked_fill(pass.unread, -1);
+  Tensor out = apply(rows, routes, pass, value_wanted);
+  if (dispatch) out = dispatch->bring_back(out);
+  return others.defined() ? out + others : out;
+}
+
+}  // namespace burnish::nn

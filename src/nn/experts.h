@@ -1,0 +1,48 @@
+#pragma once
+
+#include "burnish/nn/router.h"
+#include "burnish/ops/experts.h"
+
+namespace burnish::nn {
+
+/// A router and its experts. A tensor rank has some of them, and gives their share of the sum.
+class Experts : public Adaptable {
+ public:
+  Experts(Parameters& parameters, const ExpertsSpec& spec, int64_t width, int64_t layer);
+
+  /// Adds what `shared` gives, if that is defined. It runs while tokens travel to other ranks.
+  [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass,
+                               const std::function<Tensor()>& shared, bool value_wanted) const;
+
+  [[nodiscard]] std::vector<LoraTarget> targets() const override;
+  void adapt(Parameters& parameters, const LoraSpecs& specs) override;
+  [[nodiscard]] Router& router() { return router_; }
+  [[nodiscard]] const Router& router() const { return router_; }
+
+ private:
+  /// One linear layer of all experts. Only the weight is cut over ranks.
+  struct Stack {
+    int64_t in = 0;
+    int64_t out = 0;
+    const ops::Weight* weight = nullptr;
+    const ops::Weight* bias = nullptr;
+    const ops::Weight* first_half = nullptr;  // PEFT's A and B
+    const ops::Weight* second_half = nullptr;
+    LoraSpec lora;
+  };
+
+  [[nodiscard]] Stack declare(Parameters& parameters, size_t which, int64_t in, int64_t out) const;
+  [[nodiscard]] ops::StackedLinear own_part(const Stack& stack, const comm::Range& own) const;
+  [[nodiscard]] Tensor apply(const Tensor& x, const Routing& routing, const Pass& pass,
+                             bool value_wanted) const;
+
+  ExpertsSpec spec_;
+  Holding holding_;
+  Router router_;
+  std::array<Stack, 2> stacks_;
+};
+
+/// The names of the two stacks, in transformers and in checkpoints that hold them whole.
+constexpr std::array<const char*, 2> kStackNames{".gate_up_proj", ".down_proj"};
+
+}  // namespace burnish::nn

@@ -1,0 +1,54 @@
+#include "burnish/nn/feed_forward.h"
+
+namespace burnish::nn {
+
+FeedForward::FeedForward(Parameters& parameters, const LayerSpec& spec, int64_t width,
+                         int64_t layer)
+    : spec_(spec.mlp) {
+  const comm::Group& tensor = parameters.mesh().tensor;
+  if (spec_.width > 0) {
+    in_.emplace(parameters, spec_.in, width, std::vector<int64_t>(spec_.gated ? 2 : 1, spec_.width),
+                Cut::kRows);
+    out_.emplace(parameters, spec_.out, spec_.width, std::vector{width}, Cut::kColumns);
+    saved_elements_ = tensor.range_of(spec_.width).size * (spec_.gated ? 3 : 2);
+  }
+  if (!spec_.share.empty()) {
+    share_.emplace(parameters, LinearSpec{{spec_.share}}, width, std::vector<int64_t>{1});
+    saved_elements_ += tensor.range_of(spec_.width).size;
+  }
+  if (!spec.experts) return;
+  experts_.emplace(parameters, *spec.experts, width, layer);
+  const int64_t top_k = spec.experts->router.top_k;
+  const int64_t arrivals = std::min(top_k, parameters.mesh().experts.size());
+  saved_elements_ += (2 * top_k * spec.experts->width + arrivals * width) / tensor.size();
+  saved_floats_ = width + 2 * spec.experts->count;
+}
+
+Tensor FeedForward::mlp(const Tensor& x, const Pass& pass, bool value_wanted) const {
+  if (!in_) return {};
+  const Tensor wide = in_->forward(x, pass);
+  Tensor inner = spec_.gate ? ops::gated(wide, *spec_.gate)
+                            : ops::activation(wide, spec_.activation, spec_.gated);
+  if (share_) {
+    Pass exact = pass;
+    exact.fp8 = {};
+    inner = inner * share_->forward(x, exact).sigmoid();
+  }
+  return out_->forward(inner, pass, value_wanted);
+}
+
+Tensor FeedForward::forward(const Tensor& x, const Pass& pass, bool value_wanted) const {
+  if (!experts_) return mlp(x, pass, value_wanted);
+  return experts_->forward(x, pass, [&] { return mlp(x, pass, value_wanted); }, value_wanted);
+}
+
+std::vector<Adaptable*> FeedForward::adaptables() {
+  std::vector<Adaptable*> all;
+  for (std::optional<Linear>* linear : {&in_, &out_, &share_}) {
+    if (*linear) all.push_back(&**linear);
+  }
+  if (experts_) all.insert(all.end(), {&experts_->router().linear(), &*experts_});
+  return all;
+}
+
+}  // namespace burnish::nn

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "burnish/nn/experts.h"
+
+namespace burnish::nn {
+
+/// The part of a layer that takes each token by itself: an MLP, experts, or both.
+class FeedForward {
+ public:
+  FeedForward(Parameters& parameters, const LayerSpec& spec, int64_t width, int64_t layer);
+
+  /// Unless `value_wanted`, the result serves only to send a gradient back.
+  [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass, bool value_wanted) const;
+
+  [[nodiscard]] std::vector<Adaptable*> adaptables();
+  [[nodiscard]] const std::optional<Experts>& experts() const { return experts_; }
+  /// A token's share of what it keeps for the backward pass, apart from its input.
+  [[nodiscard]] int64_t saved_bytes(int64_t element_size) const {
+    return saved_elements_ * element_size + saved_floats_ * 4;
+  }
+
+ private:
+  [[nodiscard]] Tensor mlp(const Tensor& x, const Pass& pass, bool value_wanted) const;
+
+  MlpSpec spec_;
+  std::optional<Linear> in_;
+  std::optional<Linear> out_;
+  std::optional<Linear> share_;
+  std::optional<Experts> experts_;
+  int64_t saved_elements_ = 0;
+  int64_t saved_floats_ = 0;
+};
+
+}  // namespace burnish::nn

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+
+#include "burnish/nn/linear.h"
+#include "burnish/nn/norm.h"
+
+namespace burnish::nn {
+
+/// The part of a layer in which tokens meet, up to its output projection.
+class Mixer {
+ public:
+  /// Of the kind that the spec calls for.
+  static std::unique_ptr<Mixer> make(Parameters& parameters, const AttentionSpec& spec,
+                                     int64_t width, int64_t layer);
+  Mixer(const Mixer&) = delete;
+  Mixer& operator=(const Mixer&) = delete;
+  virtual ~Mixer() = default;
+
+  /// Comes once the rest of the layer is declared. A model's fingerprint depends on that order.
+  virtual void declare_last(Parameters& /*parameters*/) {}
+  /// [tokens, mixed_width], for this tensor rank's heads.
+  [[nodiscard]] virtual Tensor mix(const Tensor& x, const Pass& pass) const = 0;
+  [[nodiscard]] virtual std::vector<Adaptable*> adaptables() = 0;
+  /// A token's share of what it keeps for the backward pass, apart from its input and its result.
+  [[nodiscard]] virtual int64_t saved_bytes(int64_t element_size) const = 0;
+
+ protected:
+  Mixer(const Parameters& parameters, AttentionSpec spec, int64_t layer);
+
+  /// For softmax attention, by so many queries.
+  [[nodiscard]] ops::AttentionOptions options_for(const Pass& pass, int64_t queries) const;
+  /// Puts the tokens' rows in the cache, and returns its slots that the pass can see.
+  [[nodiscard]] Tensor store(const Tensor& rows, const Pass& pass) const;
+
+  AttentionSpec spec_;  // with this tensor rank's heads
+  int64_t layer_;
+  int64_t context_ranks_;
+};
+
+/// Keys a place's dropout.
+uint32_t site_of(int64_t layer, std::string_view place);
+
+/// The rows of all context ranks' tokens.
+Tensor all_tokens(const Tensor& own, const Pass& pass);
+/// Those, or in generation a layer's cache from `column` on, where the tokens' rows are first put.
+Tensor by_slot(const Tensor& own, const Pass& pass, int64_t layer, int64_t column);
+
+// Each is defined in the file of its kind.
+std::unique_ptr<Mixer> make_attention(Parameters& parameters, const AttentionSpec& spec,
+                                      int64_t width, int64_t layer);
+std::unique_ptr<Mixer> make_latent_attention(Parameters& parameters, const AttentionSpec& spec,
+                                             int64_t width, int64_t layer);
+std::unique_ptr<Mixer> make_compressed_attention(Parameters& parameters, const AttentionSpec& spec,
+                                                 int64_t width, int64_t layer);
+std::unique_ptr<Mixer> make_recurrence(Parameters& parameters, const AttentionSpec& spec,
+                                       int64_t width, int64_t layer);
+
+}  // namespace burnish::nn
