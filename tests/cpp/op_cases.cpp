@@ -137,13 +137,17 @@ void add_pointwise(Cases& cases) {
                      }});
   }
   for (const bool interleaved : {false, true}) {
-    cases.push_back({formatted("rope_part_interleaved{:d}", interleaved), [=](const Trial& trial) {
-                       Draws draws(trial);
-                       const Tensor turn = draws.wide({50, 21}, 3);
-                       return draws.finish({ops::rope(draws.input(draws.value({50, 165})),
-                                                      at::cat({turn.cos(), turn.sin()}, 1), 2,
-                                                      {55, 9, interleaved})});
-                     }});
+    for (const int64_t dim : {55, 64}) {
+      const int64_t pairs = dim / 2 - (dim % 2 == 0 ? 8 : 6);
+      const ops::RopeLayout layout{dim, 8 + dim % 2, interleaved};
+      cases.push_back(
+          {formatted("rope_part_{}_interleaved{:d}", dim, interleaved), [=](const Trial& trial) {
+             Draws draws(trial);
+             const Tensor turn = draws.wide({50, pairs}, 3);
+             return draws.finish({ops::rope(draws.input(draws.value({50, 3 * dim})),
+                                            at::cat({turn.cos(), turn.sin()}, 1), 2, layout)});
+           }});
+    }
   }
   using enum ops::Activation;
   for (const auto function : {kSilu, kGeluTanh, kGelu, kRelu}) {

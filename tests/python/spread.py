@@ -132,7 +132,7 @@ def assert_same(ours, wanted, tolerance=2e-4):
     for line, other in zip(ours["log"], wanted["log"], strict=True):
         steady = {k: v for k, v in other.items() if not any(word in k for word in UNSTEADY)}
         if abs(other.get("rewards/margins", 1)) < 2e-5:  # Rounding alone says which answer wins.
-            del steady["rewards/accuracies"]
+            steady.pop("rewards/accuracies", None)
         for key, value in steady.items():
             assert line[key] == pytest.approx(value, rel=tolerance, abs=2e-5), (
                 key,

@@ -35,7 +35,8 @@ def test_no_family_is_named_outside_the_models_folder():
     names = "|".join(family["model_type"] for family in engine.families())
     for path in SOURCES:
         if layer_of(path) != "models":
-            assert not re.search(names, path.read_text(), re.IGNORECASE), path
+            words = re.sub(r"([a-z])([A-Z])", r"\1 \2", path.read_text())  # GemmArgs is no Gemma.
+            assert not re.search(names, words, re.IGNORECASE), path
 
 
 def test_a_kernel_build_shares_no_code_with_the_others():

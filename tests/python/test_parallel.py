@@ -89,7 +89,7 @@ def test_each_kind_of_block_matches_one_process(check, words, model):
         ("d2 e2 p2", "SFT", "latent", {"router_bias_update_rate": 0.02}),
         ("d4 e4", "SFT", "experts", {"rows": spread.rows_for("SFT", 2)}),
         ("c2", "DPO", "compressed", {}),
-        ("t2", "SFT", "picked", {"lora": {}}),
+        ("t2", "SFT", "picked", {"lora": {"lora_dropout": 0}}),
         ("d2 z3", "GRPO", "compressed", {}),
         ("t2 p2", "Pretrain", "compressed", AHEAD),
         *((words, "Pretrain", "latent", AHEAD) for words in ("d2 e2 z3", "d2 z2 p2", "t2 c2")),

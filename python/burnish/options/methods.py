@@ -221,7 +221,7 @@ class GKDConfig(MethodConfig):
     teacher_model_name_or_path: str | None = option(None, "a model with the same tokenizer")
     teacher_model_init_kwargs: dict[str, Any] | None = option(None, "the teacher's revision")
     max_length: int | None = option(1024, "tokens kept of each row, from its end; null keeps all")
-    router_aux_loss_coef: float | None = option(0.0, "weight of the loss that evens experts' load")
+    router_aux_loss_coef: float | None = option(None, "weight of the balancing loss; by default 0")
     beta: float = option(0.5, "0 is KL from the teacher, 1 from the student, 0.5 their JSD")
     lmbda: float = option(0.5, "share of updates on the student's own completions")
     seq_kd: bool = option(False, "other updates take the teacher's completions, not the data's")
@@ -237,6 +237,9 @@ class GKDConfig(MethodConfig):
             | self.unless(self.lmbda != 1, "lmbda is 1", "seq_kd")
             | self.unless(samples, "nothing is sampled", "temperature", "max_new_tokens")
         )
+
+    def for_engine(self) -> dict[str, Any]:
+        return super().for_engine() | {"router_aux_loss_coef": self.router_aux_loss_coef or 0.0}
 
     def for_method(self) -> dict[str, Any]:
         return super().for_method() | {"seed": self.seed}

@@ -33,25 +33,39 @@ BURNISH_KERNEL rotate(const RopeArgs args, const Team team) {
   });
 }
 
-/// For any layout. A thread takes one element.
-template <class T>
-BURNISH_KERNEL rotate_elements(const RopeArgs args, const Team team) {
+/// For any layout. A thread takes one pack, which lies wholly inside or outside each half of the
+/// span.
+template <class T, int kCount>
+BURNISH_KERNEL rotate_part(const RopeArgs args, const Team team) {
   const int64_t row = team.index();
   if (row >= args.rows) return;
   const auto dim = static_cast<int>(args.head_dim);
   const auto half = static_cast<int>(args.span / 2);
+  const float sign = args.inverse ? -1 : 1;
   const float* angles = args.angles + row * args.span;
   const T* x = row_of<T>(args.x, row);
-  team.for_each_pack<1>(static_cast<int>(args.heads) * dim, [&](int column) {
+  team.for_each_pack<kCount>(static_cast<int>(args.heads) * dim, [&](int column) {
     const int within = column % dim - static_cast<int>(args.offset);
-    Floats<1> own = load<1>(x + column);
+    Floats<kCount> own = load<kCount>(x + column);
     if (column / dim < args.rotated_heads && within >= 0 && within < 2 * half) {
-      const int pair = args.interleaved ? within / 2 : within % half;
-      const bool is_second = args.interleaved ? within % 2 == 1 : within >= half;
-      const int apart = args.interleaved ? 1 : half;
-      const Floats<1> other = load<1>(x + column + (is_second ? -apart : apart));
-      const float sign = is_second == args.inverse ? -1 : 1;
-      own[0] = own[0] * angles[pair] + other[0] * angles[half + pair] * sign;
+      const int pair = args.interleaved ? within / (2 * kCount) * kCount : within % half;
+      const bool is_second = args.interleaved ? within / kCount % 2 == 1 : within >= half;
+      const Floats<kCount> cosine = load<kCount>(angles + pair);
+      const Floats<kCount> sine = load<kCount>(angles + half + pair);
+      if (args.interleaved && kCount > 1) {  // Two packs share a pack of angles.
+        BURNISH_EACH (i, kCount / 2) {
+          const float c = is_second ? cosine[kCount / 2 + i] : cosine[i];
+          const float s = (is_second ? sine[kCount / 2 + i] : sine[i]) * sign;
+          const float turned = own[2 * i] * c - own[2 * i + 1] * s;
+          own[2 * i + 1] = own[2 * i + 1] * c + own[2 * i] * s;
+          own[2 * i] = turned;
+        }
+      } else {
+        const int apart = args.interleaved ? 1 : half;
+        const Floats<kCount> other = load<kCount>(x + column + (is_second ? -apart : apart));
+        const float way = is_second ? sign : -sign;
+        BURNISH_EACH (i, kCount) own[i] = own[i] * cosine[i] + other[i] * sine[i] * way;
+      }
     }
     store(row_of<T>(args.y, row, column), own);
   });
@@ -60,18 +74,15 @@ BURNISH_KERNEL rotate_elements(const RopeArgs args, const Team team) {
 }  // namespace
 
 void rope(const RopeArgs& args) {
-  const int pairs = narrow_width(args.heads * args.head_dim) / 2;
-  if (args.interleaved || args.span < args.head_dim) {
-    const Team team = team_for(narrow_width(args.heads * args.head_dim));
-    return with_variant(args.x.dtype, false, [&]<class V>(V) {
-      launch("rope", blocks_for(args.rows, team), rotate_elements<typename V::Type>, args, team);
-    });
-  }
-  const bool in_packs =
-      args.head_dim / 2 % kPack == 0 && aligned({args.x, args.y, flat(args.angles)});
+  const int width = narrow_width(args.heads * args.head_dim);
+  const bool is_whole = !args.interleaved && args.span == args.head_dim;
+  const bool in_packs = args.span / 2 % kPack == 0 && args.head_dim % kPack == 0 &&
+                        args.offset % kPack == 0 && aligned({args.x, args.y, flat(args.angles)});
   with_variant(args.x.dtype, in_packs, [&]<class V>(V) {
-    const Team team = team_for(pairs / V::kCount);
-    launch("rope", blocks_for(args.rows, team), rotate<typename V::Type, V::kCount>, args, team);
+    using T = typename V::Type;
+    const Team team = team_for((is_whole ? width / 2 : width) / V::kCount);
+    launch("rope", blocks_for(args.rows, team),
+           is_whole ? rotate<T, V::kCount> : rotate_part<T, V::kCount>, args, team);
   });
 }
 
