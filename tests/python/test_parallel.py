@@ -77,7 +77,9 @@ SPREAD = ["d2 e2", "d2 e2 z3", "d4 e4 z1", "d4 e2 z2", "d4 e2 z3", "d2 e2 t2", "
     ],
 )
 def test_each_kind_of_block_matches_one_process(check, words, model):
-    check(words, model=model, **EVALUATING, **spread.CALM)
+    # After three steps, two of its experts score within rounding of each other for one token.
+    steps = 4 if model == "compressed" else 3
+    check(words, model=model, max_steps=steps, **EVALUATING, **spread.CALM)
 
 
 @pytest.mark.parametrize(
