@@ -1,8 +1,8 @@
 """Times full fine-tuning of models with 64 experts, top 8, and about 400M parameters, beside TRL.
 
-Weights are random. The runs are those of sft.py, and TRL has its best dense settings with each of
-transformers' ways to run experts. Its batched_mm copies an expert's weights for every token, which
-would take over 10 GB a layer here.
+Weights are random. The runs are those of sft.py, and TRL has its best dense settings with each
+type of weights and each of transformers' ways to run experts. Its batched_mm copies an expert's
+weights for every token, which would take over 10 GB a layer here.
 """
 
 import argparse
@@ -12,8 +12,9 @@ from typing import Any
 
 from common import add_inputs, read_rows
 from contenders import EXPERTS
-from sft import Workload, choose_rows, known_best, run_once
+from sft import KNOWN_BEST, Workload, choose_rows, run_once
 
+WEIGHTS = ("bf16-weights", "fp32")
 SIZES = {
     "hidden_size": 768,
     "num_hidden_layers": 8,
@@ -76,22 +77,17 @@ def write_model(shape: str, tokenizer_name: str, folder: str) -> None:
     print(f"{shape}: {model.num_parameters() / 1e6:.0f}M parameters")
 
 
-def compare(work: Workload, ways: list[str], repeats: int) -> None:
-    settings = [f"{known_best('full')}+{way}" for way in ways]
+def compare(work: Workload, weights: list[str], ways: list[str], repeats: int) -> None:
+    dense = KNOWN_BEST["full"].replace("bf16-weights+", "")
+    settings = [f"{dense}+{kind}+{way}" for kind in weights for way in ways]
     first = {setting: run_once(work, "trl", setting) for setting in settings}
-    print(
-        ", ".join(
-            f"{way} {first[s]['tokens_per_second']:.0f}"
-            for way, s in zip(ways, settings, strict=True)
-        )
-    )
     best = max(first, key=lambda setting: first[setting]["tokens_per_second"])
     theirs, ours = [first[best]], [run_once(work, "burnish")]
     for _ in range(repeats - 1):
         theirs.append(run_once(work, "trl", best))
         ours.append(run_once(work, "burnish"))
     medians = []
-    for name, runs in (("Burnish", ours), (f"TRL, {best.split('+')[-1]}", theirs)):
+    for name, runs in (("Burnish", ours), (f"TRL, {best.removeprefix(f'{dense}+')}", theirs)):
         speeds = [run["tokens_per_second"] for run in runs]
         medians.append(statistics.median(speeds))
         memory = statistics.median(run["peak_memory_bytes"] for run in runs) / 1e6
@@ -103,6 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_inputs(parser)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
     parser.add_argument("--ways", nargs="+", choices=EXPERTS, default=list(EXPERTS))
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=3)
@@ -111,7 +108,7 @@ def main() -> None:
     for shape in args.shapes:
         with tempfile.TemporaryDirectory() as folder:
             write_model(shape, args.model, folder)
-            compare(Workload(folder, None, rows, lengths), args.ways, args.repeats)
+            compare(Workload(folder, None, rows, lengths), args.weights, args.ways, args.repeats)
 
 
 if __name__ == "__main__":
