@@ -92,7 +92,11 @@ Model::Model(const store::Path& folder, const LoadOptions& options)
     : Model(Fields::read(folder / kModelConfig), options.classifier, options.mesh,
             options.predicts) {
   require_compute_type(options.type);
-  const auto [stored, left_out] = open_published(folder, *family_, config_, decoder_.spec());
+  read_base(open_base(folder), folder, options);
+}
+
+store::StoredTensors Model::open_base(const store::Path& folder) {
+  auto [stored, left_out] = open_published(folder, *family_, config_, decoder_.spec());
   if (!left_out.empty()) {
     notices_.push_back(
         formatted("Only the language model is read. The tensors {}* are left out, and a saved "
@@ -102,9 +106,14 @@ Model::Model(const store::Path& folder, const LoadOptions& options)
   }
   // Checked before any memory is taken, since a wrong config may ask for any amount.
   require_match(bind_weights(decoder_.parameters().base()), stored, folder);
-  decoder_.allocate(options.type, options.device, options.exact);
-  read_tensors(bind_weights(decoder_.parameters().base()), stored, folder);
   base_fingerprint_ = sample_fingerprint(stored);
+  base_is_stored_ = decoder_.spec().predictors() == 0;
+  return std::move(stored);
+}
+
+void Model::read_base(const store::StoredTensors& stored, const store::Path& source, const LoadOptions& options) {
+  decoder_.allocate(options.type, options.device, options.exact);
+  read_tensors(bind_weights(decoder_.parameters().base()), stored, source);
 }
 
 std::unique_ptr<Model> Model::random(const std::string& config, uint64_t seed,
@@ -140,6 +149,7 @@ std::unique_ptr<Model> Model::on_mesh(comm::MeshPtr mesh) {
                                          decoder_.spec().predictors() > 0));
   model->decoder_.allocate(decoder_.type(), decoder_.device(), !has_adapter());
   model->base_fingerprint_ = base_fingerprint_;
+  model->base_is_stored_ = base_is_stored_;
   if (has_adapter()) {
     model->install_adapter(model->plan_adapter(Fields::parse(adapter_config_, kAdapterConfig)));
     model->decoder_.parameters().adapters.allocate(decoder_.type(), decoder_.device(), true);
@@ -221,6 +231,10 @@ void Model::add_adapter(const std::string& config, uint64_t seed) {
 }
 
 void Model::load_adapter(const store::Path& folder) {
+  read_adapter(folder, decoder_.type(), decoder_.device());
+}
+
+void Model::read_adapter(const store::Path& folder, at::ScalarType type, at::Device device) {
   const LoraPlan plan = plan_adapter(Fields::read(folder / kAdapterConfig));
   store::StoredTensors stored = store::open_weights(folder, "adapter_model");
   drop_idle_adapters(stored, decoder_.spec());
@@ -229,7 +243,7 @@ void Model::load_adapter(const store::Path& folder) {
   trial.install_adapter(plan);
   require_match(bind_weights(trial.decoder_.parameters().trainable()), stored, folder);
   install_adapter(plan);
-  decoder_.parameters().adapters.allocate(decoder_.type(), decoder_.device(), true);
+  decoder_.parameters().adapters.allocate(type, device, true);
   read_tensors(bind_weights(decoder_.parameters().trainable()), stored, folder);
 }
 
@@ -237,11 +251,14 @@ store::Contents Model::contents(std::vector<store::TensorSource> weights, at::Sc
                                 const store::Files& files, int64_t shard_bytes,
                                 int64_t writers) const {
   store::Contents contents{.files = files, .shard_bytes = shard_bytes, .writers = writers};
-  if (has_adapter()) {
-    contents.files[kAdapterConfig] = adapter_config_;
-    contents.add_tensors("adapter_model", std::move(weights), false);  // PEFT reads no shards
-    return contents;
-  }
+  if (!has_adapter()) return whole_contents(std::move(contents), std::move(weights), type);
+  contents.files[kAdapterConfig] = adapter_config_;
+  if (base_is_stored_ && !weights.empty()) weights[0].metadata[kBaseKey] = formatted("{:016x}", base_fingerprint_);
+  contents.add_tensors("adapter_model", std::move(weights), false);  // PEFT reads no shards
+  return contents;
+}
+
+store::Contents Model::whole_contents(store::Contents contents, std::vector<store::TensorSource> weights, at::ScalarType type) const {
   Json config = config_.json();
   config["architectures"] = {family_->architecture};
   config["dtype"] = config["torch_dtype"] = name_of(type);

@@ -15,6 +15,9 @@ namespace burnish::models {
 struct Family;
 struct LoraPlan;
 
+/// In the metadata of an adapter's weights: the fingerprint of the base that it was trained on.
+constexpr const char* kBaseKey = "burnish_base_v1";
+
 struct LoadOptions {
   at::ScalarType type = at::kFloat;  // to compute in: fp32, bf16 or fp16
   at::Device device = at::kCPU;
@@ -89,8 +92,16 @@ class Model {
   [[nodiscard]] std::vector<int64_t> untrained_tokens(std::span<const int64_t> ids) const;
 
  private:
+  friend class StoredModel;
+
   Model(const Fields& config, bool classifier, comm::MeshPtr mesh = comm::Mesh::solo(),
         bool predicts = false);
+  /// Checks a folder's tensors against the config, and takes them for this model's.
+  [[nodiscard]] store::StoredTensors open_base(const store::Path& folder);
+  void read_base(const store::StoredTensors& stored, const store::Path& source, const LoadOptions& options);
+  void read_adapter(const store::Path& folder, at::ScalarType type, at::Device device);
+  /// As `contents`, for a whole model.
+  [[nodiscard]] store::Contents whole_contents(store::Contents contents, std::vector<store::TensorSource> weights, at::ScalarType type) const;
   [[nodiscard]] LoraPlan plan_adapter(const Fields& config);
   void install_adapter(const LoraPlan& plan);
 
@@ -102,6 +113,7 @@ class Model {
   std::string adapter_config_;
   std::vector<std::string> notices_;
   uint64_t base_fingerprint_ = 0;
+  bool base_is_stored_ = false;  // the fingerprint is that of a folder's language model
 };
 
 }  // namespace burnish::models

@@ -22,16 +22,14 @@ std::set<std::string> model_files_in(const store::Path& folder) {
   return names;
 }
 
-std::set<std::string> leftovers(const store::Path& folder, const store::Contents& contents) {
+std::set<std::string> leftovers(const store::Path& folder, const std::set<std::string>& fresh) {
   std::set<std::string> names = model_files_in(folder);
-  if (contents.files.contains("tokenizer_config.json")) {
+  if (fresh.contains("tokenizer_config.json")) {
     // transformers lets these override the tokenizer's config.
     names.insert({"chat_template.jinja", "chat_template.json", "special_tokens_map.json",
                   "added_tokens.json"});
   }
-  std::erase_if(names, [&](const std::string& name) {
-    return contents.tensor_files.contains(name) || contents.files.contains(name);
-  });
+  std::erase_if(names, [&](const std::string& name) { return fresh.contains(name); });
   return names;
 }
 
@@ -42,29 +40,25 @@ store::Path sign_of_model(const store::Path& folder) {
   return fs::exists(folder / "pytorch_model.bin") ? folder / "pytorch_model.bin" : store::Path();
 }
 
-namespace {
-
-void move_into_place(const store::Path& aside, const store::Path& folder,
-                     const store::Contents& contents, bool keeps_base) {
-  const store::Files& files = contents.files;
-  const auto move_in = [&](const std::string& name) {
-    store::move_file(aside / name, folder / name);
-  };
+void move_into_place(const store::Path& aside, const store::Path& folder, bool keeps_base) {
+  std::set<std::string> fresh;
+  for (const auto& entry : fs::recursive_directory_iterator(aside)) {
+    if (entry.is_regular_file()) fresh.insert(entry.path().lexically_relative(aside).string());
+  }
   // Shards come in one by one, and no index may list old and new ones together.
   const std::string index = "model.safetensors.index.json";
-  if (files.contains(index)) fs::remove(folder / index);
-  for (const auto& [name, bytes] : files) {
-    if (name != index) move_in(name);
+  if (fresh.contains(index)) fs::remove(folder / index);
+  for (const bool weights : {false, true}) {
+    for (const std::string& name : fresh) {
+      if (name != index && name.ends_with(".safetensors") == weights) store::move_file(aside / name, folder / name);
+    }
   }
-  for (const auto& [name, tensors] : contents.tensor_files) move_in(name);
-  if (files.contains(index)) move_in(index);
+  if (fresh.contains(index)) store::move_file(aside / index, folder / index);
   if (!keeps_base) {
-    for (const std::string& name : leftovers(folder, contents)) fs::remove(folder / name);
+    for (const std::string& name : leftovers(folder, fresh)) fs::remove(folder / name);
   }
   fs::remove_all(aside);
 }
-
-}  // namespace
 
 void publish(const store::Path& folder, store::Contents contents, bool keeps_base,
              const comm::Mesh& mesh) {
@@ -79,7 +73,7 @@ void publish(const store::Path& folder, store::Contents contents, bool keeps_bas
     throw;
   }
   mesh.world.on_first("putting the model in place",
-                      [&] { move_into_place(aside, folder, writer.contents(), keeps_base); });
+                      [&] { move_into_place(aside, folder, keeps_base); });
 }
 
 }  // namespace burnish::models

@@ -13,9 +13,11 @@ constexpr const char* kAdapterConfig = "adapter_config.json";
 /// A file that shows a model or adapter in the folder, or an empty path if there is none.
 store::Path sign_of_model(const store::Path& folder);
 
-/// Writes everything aside first, so that a failure leaves an earlier result whole. Then it moves
-/// the files in, the weights last, and removes what loaders would mix in from the earlier result,
-/// unless `keeps_base` says that this may be the new adapter's base.
+/// Moves a finished result's files in, the weights last. It removes what loaders would mix in from
+/// an earlier result, unless `keeps_base` says that this may be the new adapter's base.
+void move_into_place(const store::Path& aside, const store::Path& folder, bool keeps_base);
+
+/// Writes everything aside first, so that a failure leaves an earlier result whole.
 void publish(const store::Path& folder, store::Contents contents, bool keeps_base,
              const comm::Mesh& mesh = *comm::Mesh::solo());
 

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "burnish/core/error.h"
+#include "burnish/models/compressed_tensors.h"
 #include "burnish/ops/device.h"
 
 namespace burnish::models {
@@ -138,15 +139,19 @@ void require_known_quantization(const Fields& config) {
   if (method == "fp8") {
     static_cast<void>(block_of(settings));
     static_cast<void>(settings.choice("fmt", {"e4m3"}));
+  } else if (method == kCompressedTensors) {
+    require_known_compression(settings);
   } else if (method != "mxfp4") {
-    config.fail(kKey, "is not supported. Use weights in floats, in block-scaled fp8 or in mxfp4");
+    config.fail(kKey, "is not supported. Use weights in floats, in block-scaled fp8, in mxfp4 or in compressed-tensors");
   }
 }
 
 void decode_quantized(store::StoredTensors& stored, const Fields& config) {
   if (!config.has(kKey) || config.json()[kKey].empty()) return;
   const Fields settings = config.object(kKey);
-  const bool is_fp8 = settings.get<std::string>("quant_method") == "fp8";
+  const auto method = settings.get<std::string>("quant_method");
+  if (method == kCompressedTensors) return decode_compressed(stored, settings);
+  const bool is_fp8 = method == "fp8";
   const auto last = std::make_shared<LastMatrix>();
   for (const auto& [key, scales] : store::StoredTensors(stored)) {
     const std::string name = scaled_by(key, is_fp8);

@@ -247,6 +247,25 @@ Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& 
   return (hidden.size() > 1 ? at::cat(hidden) : hidden[0]).index_select(0, wanted);
 }
 
+void Decoder::walk(std::span<const data::Batch> batches, const InputWatch& watch,
+                   const std::function<void(int64_t)>& revise) const {
+  const ops::NoGrad no_grad;
+  std::vector<std::pair<Pass, Tensor>> streams;
+  for (const data::Batch& batch : batches) {
+    const Pass pass = prepare(batch, {});
+    streams.emplace_back(pass, embed(batch, pass));
+  }
+  for (int64_t index = 0; index < spec_.trunk(); ++index) {
+    const auto run = [&](Pass pass, const Tensor& stream, const InputWatch* watcher) {
+      pass.watch = watcher;
+      return layers_[index].forward({stream.clone(), {}}, pass, {}, Saving::kAll).sum();
+    };
+    for (const auto& [pass, stream] : streams) run(pass, stream, &watch);
+    revise(index);
+    for (auto& [pass, stream] : streams) stream = run(pass, stream, nullptr);
+  }
+}
+
 Tensor Decoder::empty_stream(const data::Batch& batch) const {
   const int64_t tokens = TokenSplit(batch.size(), *mesh_).padded_size();
   return ops::empty({tokens / mesh_->context.size() / mesh_->tensor.size(),

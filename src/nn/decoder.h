@@ -53,6 +53,10 @@ class Decoder {
   [[nodiscard]] Tensor forward(int64_t chunk, const Tensor& stream, const data::Batch& batch,
                                const std::vector<int64_t>& rows,
                                const ForwardOptions& options) const;
+  /// In one process: takes all batches through one layer after another. Each layer first runs under
+  /// `watch`, then `revise` may change its weights, and then it runs for the next layer's input.
+  void walk(std::span<const data::Batch> batches, const InputWatch& watch,
+            const std::function<void(int64_t layer)>& revise) const;
   /// Room for the stream between two chunks, or its gradient.
   [[nodiscard]] Tensor empty_stream(const data::Batch& batch) const;
   /// Sends a gradient back from what `forward` gave. On a mesh, ops::backward is not enough.

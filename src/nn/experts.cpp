@@ -13,6 +13,10 @@ Experts::Experts(Parameters& parameters, const ExpertsSpec& spec, int64_t width,
       stacks_{declare(parameters, 0, width, 2 * spec.width),
               declare(parameters, 1, spec.width, width)} {}
 
+std::span<const std::string> Experts::matrices_of(size_t which) const {
+  return which == 0 ? std::span(spec_.matrices).first(2) : std::span(spec_.matrices).last(1);
+}
+
 Experts::Stack Experts::declare(Parameters& parameters, size_t which, int64_t in,
                                 int64_t out) const {
   const std::string name = spec_.name + kStackNames.at(which);
@@ -20,8 +24,7 @@ Experts::Stack Experts::declare(Parameters& parameters, size_t which, int64_t in
   std::vector<Part> parts;
   if (spec_.stacked)
     parts.push_back({name, count * in, {}, {.file_shape = {count, in, out}, .stacked = count}});
-  const std::span matrices =
-      which == 0 ? std::span(spec_.matrices).first(2) : std::span(spec_.matrices).last(1);
+  const std::span matrices = matrices_of(which);
   for (int64_t expert = 0; !spec_.stacked && expert < count; ++expert) {
     for (const std::string& matrix : matrices)
       parts.push_back(
@@ -78,6 +81,37 @@ ops::StackedLinear Experts::own_part(const Stack& stack, const comm::Range& own)
   part.down = spec_.adapters_transposed ? b.mT() : a;
   part.up = spec_.adapters_transposed ? a.mT() : b;
   return part;
+}
+
+Folds Experts::folds() const {
+  const ops::NoGrad no_grad;
+  Folds all;
+  for (size_t which = 0; which < stacks_.size(); ++which) {
+    const Stack& stack = stacks_.at(which);
+    if (stack.first_half == nullptr) continue;
+    const ops::StackedLinear part = own_part(stack, {0, spec_.count});
+    if (spec_.stacked) {
+      all[spec_.name + kStackNames.at(which)] = [part, in = stack.in](int64_t first, const Tensor& rows) {
+        const comm::Range wanted{first, rows.size(0)};
+        for (int64_t expert = first / in; expert * in < wanted.end(); ++expert) {
+          const comm::Range own = wanted.within({expert * in, in});
+          rows.narrow(0, own.first - first, own.size)
+              .add_(part.down[expert].t().narrow(0, own.first % in, own.size).mm(part.up[expert].t()), part.scale);
+        }
+      };
+      continue;
+    }
+    const std::span matrices = matrices_of(which);
+    for (int64_t i = 0; i < spec_.count * std::ssize(matrices); ++i) {
+      const int64_t expert = i / std::ssize(matrices);
+      const int64_t matrix = i % std::ssize(matrices);
+      all[formatted("{}.{}.{}.weight", spec_.name, expert, matrices[matrix])] =
+          [part, expert, offset = matrix * spec_.width](int64_t first, const Tensor& rows) {
+            rows.add_(part.up[expert].narrow(0, offset + first, rows.size(0)).mm(part.down[expert]), part.scale);
+          };
+    }
+  }
+  return all;
 }
 
 Tensor Experts::apply(const Tensor& x, const Routing& routing, const Pass& pass,

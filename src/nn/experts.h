@@ -16,6 +16,7 @@ class Experts : public Adaptable {
 
   [[nodiscard]] std::vector<LoraTarget> targets() const override;
   void adapt(Parameters& parameters, const LoraSpecs& specs) override;
+  [[nodiscard]] Folds folds() const override;
   [[nodiscard]] Router& router() { return router_; }
   [[nodiscard]] const Router& router() const { return router_; }
 
@@ -32,6 +33,8 @@ class Experts : public Adaptable {
   };
 
   [[nodiscard]] Stack declare(Parameters& parameters, size_t which, int64_t in, int64_t out) const;
+  /// Those that a stack holds of each expert.
+  [[nodiscard]] std::span<const std::string> matrices_of(size_t which) const;
   [[nodiscard]] ops::StackedLinear own_part(const Stack& stack, const comm::Range& own) const;
   [[nodiscard]] Tensor apply(const Tensor& x, const Routing& routing, const Pass& pass,
                              bool value_wanted) const;

@@ -43,6 +43,7 @@ Linear::Linear(Parameters& parameters, const LinearSpec& spec, int64_t in,
                const std::vector<int64_t>& widths, Cut cut)
     : modules_(modules_of(spec, widths)),
       in_(in),
+      transposed_(spec.transposed),
       cut_(cut),
       first_input_(cut == Cut::kColumns ? parameters.mesh().tensor.range_of(in).first : 0),
       weight_(parameters.matrices.add(with_suffix(modules_, ".weight"), in, spec.transposed, cut)),
@@ -64,6 +65,7 @@ ops::LinearWeights Linear::weights(const Pass& pass) const {
 }
 
 Tensor Linear::forward(const Tensor& x, const Pass& pass, bool value_wanted) const {
+  if (pass.watch != nullptr) (*pass.watch)(*this, x);
   return ops::linear(x, weights(pass), value_wanted);
 }
 
@@ -78,6 +80,18 @@ Tensor Linear::merged() const {
                    adapter.down->value, {.alpha = adapter.spec.scale, .accumulate = true});
   }
   return matrix;
+}
+
+Folds Linear::folds() const {
+  Folds all;
+  for (const Adapter& adapter : adapters_) {
+    all[adapter.module + ".weight"] = [this, &adapter](int64_t first, const Tensor& rows) {
+      const Tensor& down = adapter.down->value;
+      const Tensor& up = adapter.up->value;
+      rows.add_((transposed_ ? down.t() : up).narrow(0, first, rows.size(0)).mm(transposed_ ? up.t() : down), adapter.spec.scale);
+    };
+  }
+  return all;
 }
 
 Linear::Factors Linear::factors(const Tensor& x, const Pass& pass) const {
@@ -115,7 +129,7 @@ void Linear::adapt(Parameters& parameters, const LoraSpecs& specs) {
       const auto* up = adapters.add({{adapter_name(module, 'B'), part.rows, part.blocks}},
                                     spec.rank, false, only(Cut::kRows, cut_));
       adapters_.push_back(
-          {offset, down, up, spec, Hash().add("base_model.model." + module).value32()});
+          {offset, down, up, spec, Hash().add("base_model.model." + module).value32(), part.name});
     }
     for (const comm::Range& rows : part.rows_on(by_rows)) offset += rows.size;
   }

@@ -24,6 +24,11 @@ struct LoraTarget {
 /// By the names of targets.
 using LoraSpecs = std::map<std::string, LoraSpec>;
 
+/// Adds a matrix's adapter to its fp32 `rows`, from `first` on, as checkpoints hold them.
+using Fold = std::function<void(int64_t first, const Tensor& rows)>;
+/// By the names of stored tensors.
+using Folds = std::map<std::string, Fold>;
+
 /// A block with weights that LoRA can adapt.
 class Adaptable {
  public:
@@ -31,6 +36,8 @@ class Adaptable {
   [[nodiscard]] virtual std::vector<LoraTarget> targets() const = 0;
   /// Declares adapters for those of its targets that are named, under PEFT's tensor names.
   virtual void adapt(Parameters& parameters, const LoraSpecs& specs) = 0;
+  /// In one process, with adapters in fp32. The block's own weights need no memory.
+  [[nodiscard]] virtual Folds folds() const = 0;
 };
 
 /// The name of an adapter's tensor for a module: its `half` is 'A' or 'B'.
@@ -61,6 +68,8 @@ class Linear : public Adaptable {
 
   [[nodiscard]] std::vector<LoraTarget> targets() const override;
   void adapt(Parameters& parameters, const LoraSpecs& specs) override;
+  [[nodiscard]] Folds folds() const override;
+  [[nodiscard]] const std::vector<Part>& modules() const { return modules_; }
   /// Has adapters take it for the bare weight of a module that is not a linear one.
   void adapt_as_weight_of(const std::string& module) { owner_ = module; }
 
@@ -71,6 +80,7 @@ class Linear : public Adaptable {
     const ops::Weight* up;
     LoraSpec spec;
     uint32_t site;
+    std::string module;
   };
 
   [[nodiscard]] ops::LinearWeights weights(const Pass& pass) const;
@@ -78,6 +88,7 @@ class Linear : public Adaptable {
   std::vector<Part> modules_;
   std::string owner_;
   int64_t in_;
+  bool transposed_;
   Cut cut_;
   int64_t first_input_;
   const ops::Weight* weight_;

@@ -19,6 +19,10 @@ struct KvCache {
   Tensors states;  // fp32 [rows, state_size]
 };
 
+class Linear;
+/// Is shown each linear layer with its input.
+using InputWatch = std::function<void(const Linear&, const Tensor&)>;
+
 /// What all layers of one forward pass share, on the model's device.
 struct Pass {
   at::ScalarType type = at::kFloat;
@@ -31,6 +35,7 @@ struct Pass {
   Tensor repeats;              // the batch's, if there is a load
   Tensor unread;               // bool, if the results of some tokens are not needed
   Tensor tokens;               // their ids, if a router needs them
+  const InputWatch* watch = nullptr;
 
   /// What only the mixing of tokens needs.
   struct Mixing {

@@ -70,6 +70,12 @@ void AtomicFile::write(std::string_view bytes) {
   }
 }
 
+void AtomicFile::start_flush() const {
+#ifdef __linux__
+  sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
+#endif
+}
+
 void AtomicFile::date(int64_t seconds) {
   const std::array<timespec, 2> times{{{0, UTIME_NOW}, {seconds, 0}}};
   if (futimens(descriptor_, times.data()) != 0) fail();

@@ -25,6 +25,8 @@ class AtomicFile {
   AtomicFile& operator=(const AtomicFile&) = delete;
 
   void write(std::string_view bytes);
+  /// Has the disk start on what was written so far, so that `commit` has less to wait for.
+  void start_flush() const;
   /// Gives it a time of writing, in whole seconds. It comes after the last `write`.
   void date(int64_t seconds);
   void commit();

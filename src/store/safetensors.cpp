@@ -81,6 +81,34 @@ StoredTensor parse_entry(const Path& file, const Fields& entry, int64_t data_sta
   return tensor;
 }
 
+struct Header {
+  Fields entries;
+  int64_t data_start = 0;
+  int64_t file_size = 0;
+};
+
+Header read_header(const Path& file) {
+  std::error_code error;
+  const auto size = static_cast<int64_t>(fs::file_size(file, error));
+  require(!error, "The weight file {} is missing or unreadable ({}). {}", file.string(),
+          error.message(), kMend);
+  std::ifstream stream(file, std::ios::binary);
+  require(stream.good(), "{} cannot be opened. Check its permissions.", file.string());
+  std::array<char, kLengthBytes> start{};
+  stream.read(start.data(), kLengthBytes);
+  require(std::string_view(start.data(), kLengthBytes) != "version ",
+          "{} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.",
+          file.string());
+  const auto length = std::bit_cast<uint64_t>(start);
+  require(
+      stream.good() && length <= kLongestHeader && std::cmp_less_equal(length, size - kLengthBytes),
+      "{} is cut off, or is not a safetensors file: its {} bytes do not hold a header. {}",
+      file.string(), size, kMend);
+  std::string text(length, '\0');
+  stream.read(text.data(), std::ssize(text));
+  return {Fields::parse(text, "The header of " + file.string()), kLengthBytes + std::ssize(text), size};
+}
+
 /// A model with experts lists a hundred thousand tensors, and an ordered object takes quadratic
 /// time.
 nlohmann::json read_weight_map(const Path& index_file) {
@@ -150,33 +178,23 @@ void StoredTensor::read(const std::function<void(int64_t, const Tensor&)>& take)
 }
 
 StoredTensors open_safetensors(const Path& file) {
-  std::error_code error;
-  const auto size = static_cast<int64_t>(fs::file_size(file, error));
-  require(!error, "The weight file {} is missing or unreadable ({}). {}", file.string(),
-          error.message(), kMend);
-  std::ifstream stream(file, std::ios::binary);
-  require(stream.good(), "{} cannot be opened. Check its permissions.", file.string());
-  std::array<char, kLengthBytes> start{};
-  stream.read(start.data(), kLengthBytes);
-  require(std::string_view(start.data(), kLengthBytes) != "version ",
-          "{} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.",
-          file.string());
-  const auto length = std::bit_cast<uint64_t>(start);
-  require(
-      stream.good() && length <= kLongestHeader && std::cmp_less_equal(length, size - kLengthBytes),
-      "{} is cut off, or is not a safetensors file: its {} bytes do not hold a header. {}",
-      file.string(), size, kMend);
-  std::string text(length, '\0');
-  stream.read(text.data(), std::ssize(text));
-
-  const Fields header = Fields::parse(text, "The header of " + file.string());
+  const auto [header, data_start, size] = read_header(file);
   StoredTensors tensors;
   for (const auto& item : header.json().items()) {
     if (item.key() == "__metadata__") continue;
     const Fields entry(item.value(), formatted("{}, tensor {}", file.string(), item.key()));
-    tensors[item.key()] = parse_entry(file, entry, kLengthBytes + std::ssize(text), size);
+    tensors[item.key()] = parse_entry(file, entry, data_start, size);
   }
   return tensors;
+}
+
+Metadata read_metadata(const Path& file) {
+  const Fields given = read_header(file).entries.object("__metadata__");
+  Metadata texts;
+  for (const std::string& key : given.keys()) {
+    if (given.is_text(key)) texts[key] = given.get<std::string>(key);
+  }
+  return texts;
 }
 
 StoredTensors open_weights(const Path& folder, const std::string& stem) {
@@ -206,6 +224,7 @@ std::vector<Piece> safetensors_pieces(const std::vector<TensorSource>& tensors) 
     header[tensor.name] = {{"dtype", known->name},
                            {"shape", tensor.file_shape.empty() ? tensor.shape : tensor.file_shape},
                            {"data_offsets", {offset, end}}};
+    for (const auto& [key, text] : tensor.metadata) header["__metadata__"][key] = text;
     offset = end;
   }
   std::string text = header.dump();

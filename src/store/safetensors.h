@@ -14,6 +14,8 @@ namespace burnish::store {
 
 using Shape = std::vector<int64_t>;
 
+using Metadata = std::map<std::string, std::string>;
+
 struct StoredTensor {
   Path file;
   std::string type;  // as the header spells it, such as BF16
@@ -37,6 +39,9 @@ using StoredTensors = std::map<std::string, StoredTensor>;
 
 /// Reads a file's header, and checks every size and offset in it against the file.
 StoredTensors open_safetensors(const Path& file);
+
+/// The texts that a file's header has beside its tensors.
+Metadata read_metadata(const Path& file);
 
 /// Opens `stem`.safetensors in a folder, or the shards that `stem`.safetensors.index.json lists.
 StoredTensors open_weights(const Path& folder, const std::string& stem);
@@ -63,6 +68,7 @@ struct TensorSource {
   int64_t piece_rows = 0;  // if set, rows are asked for just so many at a time
   Parcels parcels;         // that `rows` reads
   Shape file_shape;        // that the file gives the same elements, if not `shape`
+  Metadata metadata;       // for the header of its file
 
   [[nodiscard]] int64_t bytes() const;
 };

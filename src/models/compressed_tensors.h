@@ -1,0 +1,16 @@
+#pragma once
+
+#include "burnish/core/fields.h"
+#include "burnish/store/safetensors.h"
+
+/// Reads the layout of the compressed-tensors library: codes, with a scale for each group of a row.
+namespace burnish::models {
+
+constexpr const char* kCompressedTensors = "compressed-tensors";
+
+/// `settings` is a config's quantization_config.
+void require_known_compression(const Fields& settings);
+/// Replaces each weight's codes, scales and shape by a tensor that reads as floats.
+void decode_compressed(store::StoredTensors& stored, const Fields& settings);
+
+}  // namespace burnish::models

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "burnish/models/model.h"
+#include "burnish/models/weight_files.h"
+
+namespace burnish::models {
+
+/// A model that stays in its files, and is read a few rows at a time. An adapter is added to each
+/// piece as it is read, in fp32.
+class StoredModel {
+ public:
+  /// Checks both folders. With `checks_base`, it refuses an adapter that records another base.
+  explicit StoredModel(const store::Path& folder, const store::Path& adapter = {}, bool checks_base = true);
+  /// With no weights yet.
+  explicit StoredModel(const Fields& config);
+
+  [[nodiscard]] const Fields& config() const { return model_->config_; }
+  [[nodiscard]] const Family& family() const { return *model_->family_; }
+  [[nodiscard]] const nn::DecoderSpec& spec() const { return model_->decoder_.spec(); }
+  [[nodiscard]] const std::vector<std::string>& notices() const { return model_->notices(); }
+  /// The type of most of the weights that are stored as floats.
+  [[nodiscard]] at::ScalarType type() const;
+  /// Its tensors' names, shapes and traits.
+  [[nodiscard]] const std::vector<Binding>& layout() const { return layout_; }
+  /// The names of the weights of its linear modules, without the head and routers.
+  [[nodiscard]] std::vector<std::string> linear_weights() const;
+  [[nodiscard]] const store::StoredTensors& weights() const { return weights_; }
+  /// All that it reads.
+  [[nodiscard]] const std::vector<store::Path>& files() const { return files_; }
+  [[nodiscard]] bool has_adapter() const { return !adapter_.empty(); }
+
+  [[nodiscard]] StoredModel without_adapter() const { return with_weights(base_); }
+  /// The same config, with other values.
+  [[nodiscard]] StoredModel with_weights(store::StoredTensors weights) const;
+
+  /// Unless `folded`, an adapter stays beside its base, as in training.
+  [[nodiscard]] std::unique_ptr<Model> load(const LoadOptions& options, bool folded) const;
+  /// The files of a whole model with this config.
+  [[nodiscard]] store::Contents contents(std::vector<store::TensorSource> weights, at::ScalarType type,
+                                         const store::Files& files, int64_t shard_bytes) const;
+
+ private:
+  void require_own_base() const;
+  void fold();
+
+  std::shared_ptr<Model> model_;  // Only its adapter has memory.
+  store::Path folder_;
+  store::Path adapter_;
+  std::vector<Binding> layout_;
+  store::StoredTensors base_;
+  store::StoredTensors weights_;
+  std::vector<store::Path> files_;
+};
+
+}  // namespace burnish::models

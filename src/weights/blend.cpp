@@ -1,0 +1,143 @@
+#include "burnish/weights/blend.h"
+
+#include <cmath>
+#include <mutex>
+
+#include "burnish/kernels/cpu/threads.h"
+#include "burnish/weights/destination.h"
+#include "burnish/weights/task_vectors.h"
+
+namespace burnish::weights {
+namespace {
+
+constexpr int64_t kBlockElements = int64_t{1} << 16;
+constexpr int64_t kBlocksInPiece = 32;
+
+void for_blocks_in(const store::Shape& shape, int64_t first, int64_t count, const std::function<void(const Block&)>& body) {
+  const int64_t rows = block_rows(shape);
+  kernels::cpu::for_each_range(count, rows, [&](int64_t begin, int64_t end) {
+    body({(first + begin) / rows, first + begin, end - begin});
+  });
+}
+
+/// fp64 [vectors, vectors], or `by_row` [rows, vectors, vectors]: the products of each pair of the
+/// vectors that `read` gives.
+Tensor products(const store::Shape& shape, int64_t vectors, bool by_row, const std::function<Tensors(const Block&)>& read) {
+  const Tensor sums = ops::zeros({by_row ? shape[0] : block_count(shape), vectors, vectors}, at::kDouble);
+  for_each_block(shape, [&](const Block& block) {
+    const Tensors parts = read(block);
+    const Tensor own = by_row ? sums.narrow(0, block.first, block.count) : sums.narrow(0, block.index, 1);
+    for (int64_t i = 0; i < vectors; ++i) {
+      for (int64_t j = 0; j <= i; ++j)
+        own.select(1, i).select(1, j).copy_(by_row ? (parts[i] * parts[j]).sum(1) : parts[i].flatten().dot(parts[j].flatten()));
+    }
+  });
+  return by_row ? sums : sums.sum(0, true);
+}
+
+Mixer weighted_sum(std::vector<Ingredient> parts) {
+  return [parts = std::move(parts)](const Block& block) {
+    Tensor sum = block.read(parts[0].matrix);
+    if (parts[0].weight != 1) sum.mul_(parts[0].weight);
+    for (const Ingredient& part : std::span(parts).subspan(1)) sum.add_(block.read(part.matrix), part.weight);
+    return sum;
+  };
+}
+
+Mixer linear(Blend blend) {
+  double total = 0;
+  for (const Ingredient& part : blend.others) total += part.weight;
+  for (Ingredient& part : blend.others) part.weight /= blend.normalize ? total : 1;
+  return weighted_sum(std::move(blend.others));
+}
+
+/// The other model's weight is the share of the arc to go along.
+Mixer slerp(const Blend& blend) {
+  constexpr double kInLine = 0.9995;
+  const Ingredient& other = blend.others[0];
+  const Tensor sums = products(blend.shape(), 2, false, [&](const Block& block) {
+    return Tensors{block.read(*blend.base), block.read(other.matrix)};
+  })[0];
+  const double lengths = std::sqrt(sums[0][0].item<double>() * sums[1][1].item<double>());
+  const double cosine = lengths > 0 ? sums[1][0].item<double>() / lengths : 0;
+  const auto share = [&](double t) {
+    const double angle = std::acos(cosine);
+    return std::abs(cosine) > kInLine ? t : std::sin(t * angle) / std::sin(angle);
+  };
+  return weighted_sum({{*blend.base, share(1 - other.weight)}, {other.matrix, share(other.weight)}});
+}
+
+/// Jang et al., 2024: the better the models' changes agree, the more of their mean is taken.
+Mixer model_stock(const Blend& blend) {
+  constexpr double kLeast = 1e-6;
+  const int64_t count = std::ssize(blend.others);
+  const auto changes = [blend](const Block& block, const Tensor& base) {
+    Tensors all;
+    for (const Ingredient& other : blend.others) all.push_back(block.read(other.matrix).sub_(base));
+    return all;
+  };
+  const Tensor sums = products(blend.shape(), count, blend.by_row, [&](const Block& block) { return changes(block, block.read(*blend.base)); });
+  const Tensor lengths = sums.diagonal(0, 1, 2).sqrt();
+  const Tensor cosines = (sums / (lengths.unsqueeze(1) * lengths.unsqueeze(2)).clamp_min(kLeast)).clamp(-1, 1);
+  const Tensor cosine = cosines.tril(-1).sum({1, 2}) * 2 / (count * (count - 1));
+  // Where the divisor vanishes the changes cancel, and so there is no mean to take.
+  const Tensor divisor = 1 + (count - 1) * cosine;
+  const Tensor share = (cosine / divisor).masked_fill_(divisor.abs() < kLeast, 0).to(at::kFloat).unsqueeze(1).expand({blend.shape()[0], 1});
+  return [base = *blend.base, changes, share](const Block& block) {
+    Tensor result = block.read(base);
+    const Tensors all = changes(block, result);
+    for (const Tensor& change : std::span(all).subspan(1)) all[0].add_(change);
+    result.addcmul_(all[0], share.narrow(0, block.first, block.count));
+    return result;
+  };
+}
+
+Mixer mixer_for(const Blend& blend) {
+  switch (blend.method) {
+    case Method::kLinear:
+    case Method::kPassthrough:
+      return linear(blend);
+    case Method::kSlerp:
+      return slerp(blend);
+    case Method::kModelStock:
+      return model_stock(blend);
+    default:
+      return mix_task_vectors(blend);
+  }
+}
+
+}  // namespace
+
+Tensor Block::read(const store::StoredTensor& matrix) const {
+  // A decoder may keep the matrix that it last worked on.
+  static std::mutex decoding;
+  std::unique_lock lock(decoding, std::defer_lock);
+  if (matrix.decode) lock.lock();
+  Tensor rows = matrix.read_rows(first, count);
+  return rows.scalar_type() == at::kFloat ? rows : ops::empty(rows.sizes(), at::kFloat).copy_(rows);
+}
+
+int64_t block_rows(const store::Shape& shape) { return std::max<int64_t>(kBlockElements / shape[1], 1); }
+
+int64_t block_count(const store::Shape& shape) { return (shape[0] + block_rows(shape) - 1) / block_rows(shape); }
+
+void for_each_block(const store::Shape& shape, const std::function<void(const Block&)>& body) {
+  for_blocks_in(shape, 0, shape[0], body);
+}
+
+store::TensorSource blended(Blend blend, at::ScalarType type) {
+  store::TensorSource source{blend.name, type, blend.shape()};
+  source.piece_rows = kBlocksInPiece * block_rows(source.shape);
+  source.rows = [blend = std::move(blend), type, mix = Mixer()](int64_t first, int64_t count) mutable {
+    if (!mix) mix = mixer_for(blend);
+    Tensor rows = ops::empty({count, blend.shape()[1]}, type);
+    for_blocks_in(blend.shape(), first, count, [&](const Block& block) {
+      rows.narrow(0, block.first - first, block.count).copy_(storable(mix(block), type, blend.name));
+    });
+    if (first + count == blend.shape()[0]) mix = nullptr;
+    return rows;
+  };
+  return source;
+}
+
+}  // namespace burnish::weights

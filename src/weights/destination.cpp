@@ -1,0 +1,88 @@
+#include "burnish/weights/destination.h"
+
+#include <cmath>
+
+#include "burnish/core/error.h"
+#include "burnish/models/model.h"
+#include "burnish/models/model_folder.h"
+
+namespace burnish::weights {
+
+namespace fs = std::filesystem;
+
+Destination::Destination(const store::Path& folder, std::span<const store::Path> inputs, bool overwrite) {
+  store::require_writable(folder);
+  folder_ = fs::weakly_canonical(fs::absolute(folder));
+  if (!folder_.has_filename()) folder_ = folder_.parent_path();
+  // A folder that is there already may be a disk of its own, which nothing can be renamed onto.
+  const bool is_there = fs::exists(folder_);
+  aside_ = store::partial_path(is_there ? folder_ / "result" : folder_);
+  if (!is_there) return;
+  for (const store::Path& file : inputs) {
+    for (const store::Path& place : {fs::absolute(file), fs::weakly_canonical(file)}) {
+      require(!fs::equivalent(place.parent_path(), folder_),
+              "{} holds {}, which is an input. Choose another output folder.", folder.string(), place.filename().string());
+    }
+  }
+  for (const auto& entry : fs::directory_iterator(folder_)) {
+    require(overwrite || entry.path() == aside_,
+            "{} is not empty: it has {}. Choose another output folder, or set overwrite_output_dir.",
+            folder.string(), entry.path().filename().string());
+  }
+}
+
+const store::Path& Destination::begin(int64_t bytes) {
+  begun_ = true;
+  fs::remove_all(aside_);
+  fs::create_directories(aside_);
+  const uintmax_t free = fs::space(aside_).available;
+  require(std::cmp_less_equal(bytes, free),
+          "The result takes {:.2f} GB, but the disk of {} has {:.2f} GB free. Free some space, or choose another folder.",
+          static_cast<double>(bytes) / 1e9, folder_.string(), static_cast<double>(free) / 1e9);
+  return aside_;
+}
+
+const store::Path& Destination::write(const store::Contents& contents, const Progress& progress) {
+  int64_t total = 0;
+  for (const auto& [name, tensors] : contents.tensor_files) {
+    for (const store::TensorSource& tensor : tensors) total += tensor.bytes();
+  }
+  store::write_files(begin(total), contents.files);
+  int64_t done = 0;
+  for (const auto& [name, tensors] : contents.tensor_files) {
+    store::AtomicFile file(aside_ / name);
+    for (const store::Piece& piece : store::safetensors_pieces(tensors)) {
+      progress(std::min(static_cast<double>(done) / static_cast<double>(total), 1.0));
+      file.write(store::bytes_in(piece.make()));
+      file.start_flush();
+      done += piece.bytes;
+    }
+    file.commit();
+  }
+  return aside_;
+}
+
+void Destination::commit() {
+  if (fs::exists(folder_)) {
+    models::move_into_place(aside_, folder_, false);
+  } else {
+    store::move_file(aside_, folder_);
+  }
+  begun_ = false;
+}
+
+void Destination::discard() {
+  std::error_code ignored;
+  if (std::exchange(begun_, false)) fs::remove_all(aside_, ignored);
+}
+
+Tensor storable(const Tensor& rows, at::ScalarType type, const std::string& name) {
+  Tensor stored = rows.to(type);
+  if (!stored.is_floating_point()) return stored;
+  const auto [least, most] = stored.aminmax();
+  if (std::isfinite(least.item<double>()) && std::isfinite(most.item<double>())) return stored;
+  require(!rows.isfinite().all().item<bool>(), "{} has values too large for {}. Use bfloat16 or float32.", name, models::name_of(type));
+  refuse("{} has values that are not finite. Check the models that it comes from.", name);
+}
+
+}  // namespace burnish::weights

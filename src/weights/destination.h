@@ -1,0 +1,39 @@
+#pragma once
+
+#include <span>
+
+#include "burnish/store/folder_writer.h"
+
+namespace burnish::weights {
+
+/// Called now and then with the share of the work that is done. It may throw, to stop the work.
+using Progress = std::function<void(double done)>;
+
+/// The folder that a merge or an export goes to. Files are written aside, and appear only once all
+/// are whole. If it is dropped before `commit`, nothing has changed.
+class Destination {
+ public:
+  /// Refuses a folder that holds one of the files `inputs`, and without `overwrite` any that is not
+  /// empty.
+  Destination(const store::Path& folder, std::span<const store::Path> inputs, bool overwrite);
+  ~Destination() { discard(); }
+  Destination(const Destination&) = delete;
+  Destination& operator=(const Destination&) = delete;
+
+  /// Makes the empty folder to write in, given that the disk has room for `bytes`.
+  const store::Path& begin(int64_t bytes);
+  /// Begins, writes the contents there, and returns that folder.
+  const store::Path& write(const store::Contents& contents, const Progress& progress);
+  void commit();
+  void discard();
+
+ private:
+  store::Path folder_;
+  store::Path aside_;
+  bool begun_ = false;
+};
+
+/// Rows in the type that they are to be stored in. Refuses values that are not finite there.
+Tensor storable(const Tensor& rows, at::ScalarType type, const std::string& name);
+
+}  // namespace burnish::weights

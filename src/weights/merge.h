@@ -1,0 +1,51 @@
+#pragma once
+
+#include "burnish/models/stored_model.h"
+#include "burnish/weights/recipe.h"
+
+namespace burnish::weights {
+
+/// A recipe, checked against its models and resolved for each tensor, before any weight is read.
+class Merge {
+ public:
+  using Open = std::function<models::StoredModel(const std::string& name)>;
+
+  Merge(const Fields& recipe, const Open& open, uint64_t seed);
+  Merge(const Merge&) = delete;
+  Merge& operator=(const Merge&) = delete;
+  ~Merge() = default;
+
+  /// The model whose config the result has: the base, or else the first.
+  [[nodiscard]] const std::string& lead() const { return lead_; }
+  [[nodiscard]] const std::vector<std::string>& notices() const { return notices_; }
+  [[nodiscard]] store::Contents contents(const store::Files& files, int64_t shard_bytes) const;
+
+ private:
+  /// Where a tensor of the result comes from.
+  struct Origin {
+    const Recipe::Slice* slice = nullptr;
+    int64_t layer = -1;  // within the slice, if it is in one
+    double depth = 0;
+  };
+
+  void open_models(const Open& open);
+  void compare_configs(const std::string& name);
+  [[nodiscard]] Fields merged_config() const;
+  void require_same_layers(const nn::DecoderSpec& merged) const;
+  void require_nothing_lost() const;
+  [[nodiscard]] Origin origin_of(const std::string& tensor) const;
+  [[nodiscard]] store::StoredTensor find(const Recipe::Source& source, const Origin& origin, const models::Binding& tensor) const;
+  [[nodiscard]] Blend blend_for(const models::Binding& tensor, uint64_t seed) const;
+
+  Recipe recipe_;
+  std::string place_;
+  std::map<std::string, models::StoredModel> models_;
+  std::string lead_;
+  std::vector<Origin> layers_;
+  std::optional<models::StoredModel> result_;
+  at::ScalarType type_ = at::kFloat;
+  std::vector<store::TensorSource> tensors_;
+  std::vector<std::string> notices_;
+};
+
+}  // namespace burnish::weights
