@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from burnish.pretrain import PretrainTrainer
     from burnish.sft import SFTTrainer
     from burnish.tokenizer import AutoTokenizer
+    from burnish.weights.exporting import export
+    from burnish.weights.merging import merge
 
 __all__ = [
     "AutoModelForCausalLM",
@@ -38,6 +40,8 @@ __all__ = [
     "SFTTrainer",
     "TrainerCallback",
     "apply_kernels",
+    "export",
+    "merge",
 ]
 
 _HOMES = {
@@ -59,6 +63,8 @@ _HOMES = {
     "SFTTrainer": "sft",
     "TrainerCallback": "callbacks",
     "apply_kernels": "kernels.apply",
+    "export": "weights.exporting",
+    "merge": "weights.merging",
 }
 
 

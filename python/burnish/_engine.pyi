@@ -378,3 +378,86 @@ class Trainer:
         (log, evaluate, save, finish))` returns those four. The moment is "updated", then "between"
         after each of them, and at last "settled".
         """
+
+def bytes_in(option: str, size: str) -> int:
+    """From a size such as "5GB"."""
+
+class StoredModel:
+    """A model that stays in its files. An adapter is added in fp32 to each piece that is read."""
+
+    def __init__(self, folder: Path, adapter: Path | None = None, checks_base: bool = True) -> None:
+        """With `checks_base`, it refuses an adapter that records another base."""
+
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def notices(self) -> list[str]: ...
+    @property
+    def files(self) -> list[Path]: ...
+    @property
+    def shapes(self) -> dict[str, list[int]]: ...
+    def read(self, name: str, first: int, count: int) -> Tensor:
+        """Rows of a tensor, in fp32."""
+
+    def with_reader(self, read: Callable[[str, int, int], Tensor]) -> StoredModel:
+        """The same config with other values, where a vector is one row."""
+
+class Destination:
+    """A folder whose new files appear only on `commit`. It may hold none of `inputs`."""
+
+    def __init__(self, folder: Path, inputs: Sequence[Path], overwrite: bool) -> None: ...
+    def begin(self, size: int) -> Path:
+        """The empty folder to write in, given that the disk has room for `size` bytes."""
+
+    def commit(self) -> None: ...
+    def discard(self) -> None: ...
+
+class _Result:
+    def write(
+        self,
+        destination: Destination,
+        files: Mapping[str, bytes],
+        shard_bytes: int,
+        progress: Callable[[float], None],
+    ) -> Path:
+        """Begins `destination`, and writes the config, the weights and `files` there."""
+
+class Merge(_Result):
+    def __init__(
+        self, recipe_json: str, place: str, open: Callable[[str], StoredModel], seed: int
+    ) -> None: ...
+    @property
+    def lead(self) -> str:
+        """The model whose config the result has."""
+
+    @property
+    def notices(self) -> list[str]: ...
+
+class Export(_Result):
+    def __init__(self, model: StoredModel, options_json: str) -> None:
+        """Options: dtype, code (int8, int4 or fp8), group_size."""
+
+    @property
+    def group_size(self) -> int: ...
+    def calibrate(
+        self,
+        rows: Sequence[Sequence[int]],
+        dtype: str,
+        device: str,
+        progress: Callable[[float], None],
+    ) -> None:
+        """Has GPTQ choose the codes."""
+
+def compare_weights(trained: StoredModel, exported: StoredModel) -> tuple[float, float | None]:
+    """The relative error, and the share of an adapter's change that is lost."""
+
+class Probe:
+    """Keeps a model's predictions, to compare another's with."""
+
+    def __init__(
+        self, trained: StoredModel, rows: Sequence[Sequence[int]], dtype: str, device: str
+    ) -> None: ...
+    @property
+    def perplexity(self) -> float: ...
+    def compare(self, other: StoredModel) -> dict[str, float]:
+        """`kl_divergence`, `top1_agreement`, `max_logit_difference` and `perplexity`."""

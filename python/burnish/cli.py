@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import fields
 from importlib import import_module
-from pathlib import Path
 from typing import Any, NoReturn
 
 from burnish import ranks
@@ -17,9 +16,10 @@ from burnish._threads import import_torch
 from burnish.console import keep_quiet, note, say
 from burnish.errors import BurnishError, InputError
 from burnish.launch import STORE_FILE, end_with_launcher, launch
-from burnish.options import commands
+from burnish.options import commands, weights
 from burnish.options.accelerate import apply_accelerate
 from burnish.options.base import Options, unknown
+from burnish.options.files import read_config
 from burnish.options.paddle import Given, Translation
 from burnish.options.training import TrainingConfig
 from burnish.options.values import kinds
@@ -37,8 +37,12 @@ COMMANDS: dict[str, tuple[type[Options], list[str]]] = {
     "eval": (commands.EvalCommand, ["model_name_or_path"]),
     "generate": (commands.GenerateCommand, ["model_name_or_path", "prompt"]),
     "chat": (commands.ChatCommand, ["model_name_or_path"]),
+    "merge": (weights.MergeCommand, []),
+    "export": (weights.ExportCommand, ["model_name_or_path", "output_dir"]),
     "models": (commands.ModelsCommand, []),
 }
+# Options that a command takes as bare words, in this order.
+POSITIONAL = {"merge": {"recipe": "CONFIG.yaml", "output_dir": "OUT"}}
 
 
 class Parser(argparse.ArgumentParser):
@@ -53,7 +57,8 @@ def make_parser() -> Parser:
     for name, (options, _) in COMMANDS.items():
         about = options.__doc__
         sub = subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
-        sub.usage = "%(prog)s [--config FILE] [--json] [--OPTION VALUE ...]"
+        start = " ".join(POSITIONAL.get(name, {}).values()) or "[--config FILE]"
+        sub.usage = f"%(prog)s {start} [--json] [--OPTION VALUE ...]"
         sub.add_argument("--config", metavar="FILE", help="a YAML file of options; flags win")
         sub.add_argument("--json", action="store_true", help="print the result as one JSON value")
         add_flags(sub, options)
@@ -95,29 +100,6 @@ def add_flags(parser: Parser, options: type[Options]) -> None:
             parser.add_argument(
                 f"--no_{name}", action="store_false", help=argparse.SUPPRESS, **flag
             )
-
-
-def read_config(path: str) -> Given:
-    """Each option's value, and its place in the file."""
-    import yaml
-
-    try:
-        text = Path(path).read_bytes()
-        tree, values = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise InputError(f"{path} cannot be read as YAML: {error}") from error
-    if tree is None or not isinstance(values, dict):
-        raise InputError(f"{path} must hold lines of the form `option: value`.")
-    places: dict[str, str] = {}
-    for key, _ in tree.value:
-        place = f"{path}, line {key.start_mark.line + 1}: "
-        if key.value in places:
-            raise InputError(f"{place}{key.value} is given twice. Keep one.")
-        places[key.value] = place
-    return {
-        str(name).replace("-", "_"): (value, places.get(str(name), f"{path}: "))
-        for name, value in values.items()
-    }
 
 
 def respelt(kind: type[Options], given: Given) -> Given:
@@ -166,6 +148,11 @@ def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
     else:
         given = read_config(config) if (config := flags.pop("config")) else {}
     kind, required = COMMANDS[command]
+    for name, shown in POSITIONAL.get(command, {}).items():
+        if name not in flags and extra and not extra[0].startswith("-"):
+            flags[name] = extra.pop(0)
+        elif name not in flags | given and not extra:
+            raise InputError(f"`burnish {command}` needs {shown}. See `burnish {command} --help`.")
     if extra and extra[0].startswith("-"):
         raise unknown(extra[0].lstrip("-").partition("=")[0], [*kind.declared(), "config", "json"])
     if extra:

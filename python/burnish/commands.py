@@ -19,7 +19,7 @@ from burnish.job import job
 from burnish.methods import DPOTrainer, KTOTrainer
 from burnish.model import AutoModelForCausalLM
 from burnish.on_policy import GKDTrainer, GRPOTrainer
-from burnish.options import commands
+from burnish.options import commands, weights
 from burnish.options.inference import SamplingOptions
 from burnish.options.values import convert
 from burnish.pretrain import PretrainTrainer
@@ -28,6 +28,7 @@ from burnish.sft import SFTTrainer
 from burnish.sources import Source
 from burnish.tokenizer import configure, load_tokenizer
 from burnish.trainer import Trainer, describe_machine
+from burnish.weights import exporting, merging
 
 
 def train(kind: Callable[..., Trainer], args: Any, **more: Any) -> Any:
@@ -185,6 +186,14 @@ def run_chat(args: commands.ChatCommand) -> dict[str, Any]:
         reply = speaker.speak(prompt, eos_token_id=stops)
         messages.append({"role": "assistant", "content": reply["text"]})
     return reply | {"messages": messages}
+
+
+def run_merge(args: weights.MergeCommand) -> dict[str, Any]:
+    return merging.run(args)
+
+
+def run_export(args: weights.ExportCommand) -> dict[str, Any]:
+    return exporting.run(args)
 
 
 def run_models(_: commands.ModelsCommand) -> list[dict[str, Any]]:

@@ -126,3 +126,9 @@ def generate(
     pad = [*stops, 0][0] if options.pad_token_id is None else options.pad_token_id
     width = max(map(len, rows))
     return torch.cat([ids, ids.new_tensor([row + [pad] * (width - len(row)) for row in rows])], 1)
+
+
+def generation_file(fields: Mapping[str, Any]) -> dict[str, bytes]:
+    # That key invites a loader to prefer config.json.
+    kept = {name: value for name, value in fields.items() if name != "_from_model_config"}
+    return {"generation_config.json": json.dumps(kept, indent=2).encode() + b"\n"}

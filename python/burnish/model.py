@@ -141,9 +141,7 @@ class AutoModelForCausalLM:
         return generation.generate(self.native, input_ids, attention_mask, options, streamer, stop)
 
     def generation_file(self) -> dict[str, bytes]:
-        fields = self.generation_config.to_dict()
-        fields.pop("_from_model_config", None)  # It invites a loader to prefer config.json.
-        return {"generation_config.json": json.dumps(fields, indent=2).encode() + b"\n"}
+        return generation.generation_file(self.generation_config.to_dict())
 
     def save_pretrained(
         self,

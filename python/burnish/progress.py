@@ -4,7 +4,7 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
@@ -56,6 +56,17 @@ class Display:
             figures = [f"{name} {line[name]:.4g}" for name in (*SHOWN, *by_source) if name in line]
             pace = [self.pace] if "loss" in line else []
             say("  ".join([f"step {line['step']:.0f}/{self.total_steps}", *figures, *pace]))
+
+
+@contextmanager
+def share_done(title: str) -> Iterator[Callable[[float], None]]:
+    """A bar on a terminal, and the function that moves it from 0 to 1."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task(title, total=1)
+        yield lambda done: bar.update(task, completed=done)
 
 
 @contextmanager

@@ -22,6 +22,6 @@ void bind_data(py::module_& module);
 void bind_mesh(py::module_& module);
 void bind_model(py::module_& module);
 void bind_training(py::module_& module);
-void bind_weights(py::module_& module);
+void bind_results(py::module_& module);
 
 }  // namespace burnish::bindings

@@ -78,5 +78,5 @@ PYBIND11_MODULE(_engine, module) {
   bind_mesh(module);
   bind_model(module);
   bind_training(module);
-  bind_weights(module);
+  bind_results(module);
 }

@@ -61,7 +61,6 @@ void bind_stored_model(py::module_& module) {
             return to_python(m.weights().at(name).read_rows(first, count).to(at::kFloat));
           },
           "name"_a, "first"_a, "count"_a)
-      .def("without_adapter", &StoredModel::without_adapter)
       .def("with_reader", with_reader, "read"_a);
 }
 
@@ -108,10 +107,11 @@ weights::Export plan_export(const StoredModel& model, const std::string& text) {
 
 }  // namespace
 
-void bind_weights(py::module_& module) {
+void bind_results(py::module_& module) {
   using weights::Destination;
   using weights::Export;
   using weights::Merge;
+  module.def("bytes_in", [](const std::string& option, const std::string& size) { return Fields(Json{{option, size}}, "Options").bytes(option); }, "option"_a, "size"_a);
   bind_stored_model(module);
   bind_drift(module);
   py::class_<Destination>(module, "Destination")

@@ -145,6 +145,23 @@ double Fields::positive(const std::string& key, std::optional<double> fallback) 
   return value;
 }
 
+std::optional<int64_t> Fields::bytes(const std::string& key) const {
+  auto text = find<std::string>(key);
+  if (!text) return std::nullopt;
+  std::erase(*text, ' ');
+  std::ranges::transform(*text, text->begin(), [](unsigned char c) { return std::toupper(c); });
+  const std::map<std::string_view, double> units{{"", 1},        {"KB", 1e3},     {"MB", 1e6},
+                                                 {"GB", 1e9},    {"KIB", 0x1p10}, {"MIB", 0x1p20},
+                                                 {"GIB", 0x1p30}};
+  double number = 0;
+  const auto unit =
+      units.find(std::from_chars(text->data(), text->data() + text->size(), number).ptr);
+  const bool valid =
+      unit != units.end() && number * unit->second >= 1 && number * unit->second < 1e18;
+  if (!valid) fail(key, "must be a size, such as 5GB");
+  return static_cast<int64_t>(number * unit->second);
+}
+
 double Fields::non_negative(const std::string& key, double fallback) const {
   const auto value = get<double>(key, fallback);
   if (value < 0) fail(key, "must not be negative");

@@ -65,6 +65,8 @@ class Fields {
   [[nodiscard]] int64_t size(const std::string& key, std::optional<int64_t> fallback = {}) const;
   [[nodiscard]] double positive(const std::string& key, std::optional<double> fallback = {}) const;
   [[nodiscard]] double non_negative(const std::string& key, double fallback) const;
+  /// From a number of bytes with one of transformers' units, such as "5GB".
+  [[nodiscard]] std::optional<int64_t> bytes(const std::string& key) const;
   /// In [0, 1].
   [[nodiscard]] double share(const std::string& key, double fallback) const;
   /// In [0, 1).

@@ -140,24 +140,6 @@ void read_precision(const Fields& fields, TrainOptions& options) {
     scale = {fixed, scale.least, fixed, 1};
 }
 
-/// From a number of bytes with one of transformers' units, such as "5GB".
-std::optional<int64_t> read_bytes(const Fields& fields, const std::string& key) {
-  auto text = fields.find<std::string>(key);
-  if (!text) return std::nullopt;
-  std::erase(*text, ' ');
-  std::ranges::transform(*text, text->begin(), [](unsigned char c) { return std::toupper(c); });
-  const std::map<std::string_view, double> units{{"", 1},        {"KB", 1e3},     {"MB", 1e6},
-                                                 {"GB", 1e9},    {"KIB", 0x1p10}, {"MIB", 0x1p20},
-                                                 {"GIB", 0x1p30}};
-  double number = 0;
-  const auto unit =
-      units.find(std::from_chars(text->data(), text->data() + text->size(), number).ptr);
-  const bool valid =
-      unit != units.end() && number * unit->second >= 1 && number * unit->second < 1e18;
-  if (!valid) fields.fail(key, "must be a size, such as 5GB");
-  return static_cast<int64_t>(number * unit->second);
-}
-
 void read_saving(const Fields& fields, TrainOptions& options) {
   options.saving = read_cadence(fields, "save", options.saving);
   update_non_negative(fields, "save_minutes", options.save_minutes);
@@ -168,7 +150,7 @@ void read_saving(const Fields& fields, TrainOptions& options) {
       fields.choice("save_dtype", {"float32", "bfloat16", "float16"}));
   options.checkpoint_quantization =
       static_cast<Quantization>(fields.choice("checkpoint_quantization", {"none", "int8", "int4"}));
-  options.shard_bytes = read_bytes(fields, "max_shard_size").value_or(options.shard_bytes);
+  options.shard_bytes = fields.bytes("max_shard_size").value_or(options.shard_bytes);
 
   fields.update("load_best_model_at_end", options.load_best_model_at_end);
   const auto named = fields.find<std::string>("metric_for_best_model");
@@ -218,7 +200,7 @@ TrainOptions TrainOptions::from_json(const std::string& text) {
   update_non_negative(fields, "eval_delay", options.eval_delay);
   read_saving(fields, options);
   read_memory(fields, options);
-  options.max_memory_bytes = read_bytes(fields, "max_memory");
+  options.max_memory_bytes = fields.bytes("max_memory");
   read_precision(fields, options);
   fields.refuse_unread();
   return options;

@@ -1,0 +1,1 @@
+"""Merges models, and exports them for serving."""

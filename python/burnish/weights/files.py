@@ -1,0 +1,65 @@
+"""What a merge and an export share: their inputs, the files beside the weights, and the result."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from burnish._native import engine
+from burnish.console import printable
+from burnish.errors import InputError
+from burnish.options.weights import ResultOptions
+from burnish.sources import Source
+from burnish.tokenizer import VOCABULARIES
+
+TEMPLATE = "chat_template.jinja"
+TOKENIZER_FILES = (
+    *(*VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", TEMPLATE, "additional_chat_templates/*.jinja"),
+)
+
+
+def open_stored(source: Source, args: ResultOptions) -> engine.StoredModel:
+    return engine.StoredModel(source.folder, source.adapter, not args.allow_other_base)
+
+
+def copied_tokenizer(source: Source) -> dict[str, bytes]:
+    """The tokenizer's files as they are. An adapter may bring a chat template alone."""
+    folder = source.holder(*VOCABULARIES)
+    paths = [path for name in TOKENIZER_FILES if folder for path in folder.glob(name)]
+    files = {str(path.relative_to(str(folder))): path.read_bytes() for path in paths}
+    if files and source.adapter and (source.adapter / TEMPLATE).exists():
+        files[TEMPLATE] = (source.adapter / TEMPLATE).read_bytes()
+    return files
+
+
+def yaml_block(value: Any) -> str:
+    """Markdown that shows `value`, whatever text is in it."""
+    text = yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}yaml\n{text}{fence}"
+
+
+def model_card(title: str, sources: Iterable[Source], tags: list[str], *parts: str) -> bytes:
+    """The hub takes only its own names for base models."""
+    bases = list(dict.fromkeys(s.name for s in sources if not Path(s.name).is_absolute()))
+    head = {"base_model": bases} if bases else {}
+    front = yaml.safe_dump({**head, "pipeline_tag": "text-generation", "tags": ["burnish", *tags]})
+    return printable("\n\n".join([f"---\n{front}---", f"# {title}", *parts]) + "\n").encode()
+
+
+@contextmanager
+def result_folder(args: ResultOptions, inputs: Iterable[Path]) -> Iterator[engine.Destination]:
+    """What is written there appears only if the block ends well."""
+    if not args.output_dir:
+        raise InputError("output_dir is empty. Name the folder to write.")
+    folder = Path(args.output_dir).expanduser()
+    destination = engine.Destination(folder, list(inputs), args.overwrite_output_dir)
+    try:
+        yield destination
+        destination.commit()
+    finally:
+        destination.discard()

@@ -1,0 +1,124 @@
+"""Checks that the models of a merge mean the same by each token, and picks the result's tokenizer."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from burnish.console import note
+from burnish.errors import InputError
+from burnish.generation import generation_file
+from burnish.sources import Source, read_json
+from burnish.tokenizer import load_tokenizer
+from burnish.weights.files import TEMPLATE, copied_tokenizer
+
+KEYS = ("tokenizer_source", "tokenizer", "chat_template")
+
+
+class Tokens:
+    """A model's tokenizer, read without transformers where its files allow."""
+
+    def __init__(self, name: str, source: Source) -> None:
+        self.name, self.source, self.files = name, source, copied_tokenizer(source)
+
+    @cached_property
+    def by_id(self) -> tuple[dict[int, str], set[int]]:
+        """All tokens, and the ids of those that were added."""
+        try:
+            parsed = json.loads(self.files["tokenizer.json"])
+            added = {entry["id"]: entry["content"] for entry in parsed["added_tokens"]}
+            return {i: token for token, i in parsed["model"]["vocab"].items()} | added, set(added)
+        except (LookupError, ValueError, TypeError, AttributeError, RecursionError):
+            loaded = load_tokenizer(self.source)
+            tokens = {i: token for token, i in loaded.get_vocab().items()}
+            return tokens, set(loaded.get_added_vocab().values())
+
+    @cached_property
+    def template(self) -> str:
+        if TEMPLATE in self.files:
+            return self.files[TEMPLATE].decode(errors="replace")
+        folder = self.source.holder("tokenizer_config.json")
+        found = folder and read_json(folder / "tokenizer_config.json").get("chat_template")
+        return found if isinstance(found, str) else ""
+
+    def has_same_file(self, other: "Tokens") -> bool:
+        return self.files.get("tokenizer.json", 0) == other.files.get("tokenizer.json")
+
+
+def compare(own: Tokens, other: Tokens, chosen: bool, place: str) -> None:
+    """Added tokens may be missing on one side, and may differ if the tokenizer was `chosen`."""
+    if own is other or own.has_same_file(other):
+        return
+    (ours, our_added), (theirs, their_added) = own.by_id, other.by_id
+    differing = [i for i in sorted(ours.keys() | theirs.keys()) if ours.get(i) != theirs.get(i)]
+    for i in differing:
+        are_added = (i not in ours or i in our_added) and (i not in theirs or i in their_added)
+        if not are_added or (i in ours and i in theirs and not chosen):
+            mend = "name the one to keep with tokenizer_source, or " * are_added
+            raise InputError(
+                f"{place}: the vocabularies differ: token {i} is {ours.get(i)!r} in {own.name} and "
+                f"{theirs.get(i)!r} in {other.name}. To mend it, {mend}merge models with one "
+                "vocabulary."
+            )
+    if lost := [theirs[i] for i in differing if i in theirs]:
+        note(f"the result lacks {len(lost)} added tokens of {other.name}, such as {lost[0]!r}.")
+
+
+def asked_source(recipe: Mapping[str, Any], place: str) -> Any:
+    settings = recipe.get("tokenizer")
+    if settings is None:
+        return recipe.get("tokenizer_source")
+    if recipe.get("tokenizer_source") is not None or not isinstance(settings, dict):
+        raise InputError(f"{place}: give tokenizer_source, or `tokenizer` with `source` under it.")
+    for key, value in settings.items():
+        if key != "source" and value:
+            raise InputError(
+                f"{place}: tokenizer.{key} is refused: a merge keeps the models' vocabulary. "
+                "Leave it out."
+            )
+    return settings.get("source", "union")
+
+
+def chosen_template(asked: Any, own: Tokens, models: list[Tokens], place: str) -> str:
+    counts = Counter(model.template for model in models if model.template)
+    if asked == "auto":
+        return counts.most_common(1)[0][0] if counts else ""
+    if asked is not None and not (isinstance(asked, str) and "{" in asked):
+        raise InputError(
+            f"{place}: chat_template must be auto or a template's Jinja text, but is "
+            f"{asked!r:.80}. To take a model's own, name it with tokenizer_source."
+        )
+    if asked is None and counts.keys() - {own.template}:
+        note(
+            f"the models' chat templates differ, and the result has that of {own.name}"
+            f"{', which has none' * (not own.template)}. Choose with tokenizer_source or "
+            "chat_template."
+        )
+    return asked or ""
+
+
+def merged_tokenizer(
+    recipe: Mapping[str, Any], sources: Mapping[str, Source], lead: str, place: str
+) -> dict[str, bytes]:
+    """The result's tokenizer files and generation config."""
+    models = {name: Tokens(name, source) for name, source in sources.items()}
+    holders = [model for model in models.values() if model.files]
+    asked = asked_source(recipe, place)
+    if asked not in (None, "base", "union", *models):
+        raise InputError(
+            f"{place}: the tokenizer's source must be base, union or one of the merged models, but "
+            f"is {asked!r:.80}."
+        )
+    own = models.get(asked, models[lead])
+    if holders and (asked == "union" or not own.files):
+        own = max(holders, key=lambda model: (len(model.by_id[0]), model is own))
+    for other in models.values():
+        if other.files:
+            compare(own, other, asked not in (None, "union"), place)
+        else:
+            note(f"{other.name} has no tokenizer, so its vocabulary is checked by its size alone.")
+    files = own.files | generation_file(own.source.generation_config)
+    if template := chosen_template(recipe.get("chat_template"), own, holders, place):
+        files[TEMPLATE] = template.encode()
+    return files

@@ -1,0 +1,78 @@
+"""Finds the models of a recipe, and has the engine merge them."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from burnish._native import engine
+from burnish.console import note, say
+from burnish.errors import InputError
+from burnish.options.files import read_config
+from burnish.options.weights import MergeCommand
+from burnish.progress import share_done
+from burnish.sources import Source, fetch
+from burnish.weights import merge_tokens
+from burnish.weights.files import model_card, open_stored, result_folder, yaml_block
+
+
+def split(reference: str, mark: str) -> tuple[str, str | None]:
+    """A folder's own name may hold the mark."""
+    if Path(reference).expanduser().is_dir():
+        return reference, None
+    name, _, rest = reference.partition(mark)
+    return name, rest or None
+
+
+def find_model(reference: str) -> Source:
+    """From NAME, NAME@REVISION or NAME+ADAPTER, as mergekit spells them."""
+    name, adapter = split(reference, "+")
+    source = Source.find(*split(name, "@"), weights=True)
+    if adapter is None:
+        return source
+    if source.adapter:
+        raise InputError(f"{name} is an adapter itself. Name a whole model before the +.")
+    return Source(source.name, source.revision, source.folder, fetch(*split(adapter, "@"), True))
+
+
+def merge(recipe: str | Path | Mapping[str, Any], output_dir: str | Path, **options: Any) -> Any:
+    """`burnish merge`, with the YAML file's name or its contents."""
+    if isinstance(recipe, Mapping):
+        return run(MergeCommand(output_dir=output_dir, **options), recipe)
+    return run(MergeCommand(recipe=recipe, output_dir=output_dir, **options))
+
+
+def run(args: MergeCommand, recipe: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    note(*args.notices())
+    place, inputs = args.recipe or "The recipe", []
+    if recipe is None:
+        recipe = {key: value for key, (value, _) in read_config(place).items()}
+        inputs.append(Path(place))
+    try:
+        recipe = json.loads(json.dumps(recipe, default=str, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{place} must hold plain numbers, text and lists: {error}") from error
+    sources: dict[str, Source] = {}
+
+    def open_model(name: str) -> engine.StoredModel:
+        try:
+            sources[name] = find_model(name)
+            model = open_stored(sources[name], args)
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from error
+        inputs.extend(model.files)
+        return model
+
+    shard_bytes = engine.bytes_in("max_shard_size", args.max_shard_size)
+    rules = {key: value for key, value in recipe.items() if key not in merge_tokens.KEYS}
+    plan = engine.Merge(json.dumps(rules), place, open_model, args.seed % 2**64)
+    files = merge_tokens.merged_tokenizer(recipe, sources, plan.lead, place)
+    note(*plan.notices)
+    made = f"Burnish merged it by this recipe, with the seed {args.seed}."
+    files["README.md"] = model_card(
+        "A merged model", sources.values(), ["merge"], made, yaml_block(recipe)
+    )
+    with result_folder(args, inputs) as destination, share_done("merging") as progress:
+        plan.write(destination, files, shard_bytes, progress)
+    say(f"saved: {args.output_dir}")
+    return {"output_dir": args.output_dir, "models": list(sources)}
