@@ -396,11 +396,29 @@ class StoredModel:
     def files(self) -> list[Path]: ...
     @property
     def shapes(self) -> dict[str, list[int]]: ...
-    def read(self, name: str, first: int, count: int) -> Tensor:
-        """Rows of a tensor, in fp32."""
+    def read(self, name: str, first: int, count: int, range: str) -> Tensor:
+        """Rows of a tensor, in fp32. It refuses values that are not finite in the type `range`."""
 
     def with_reader(self, read: Callable[[str, int, int], Tensor]) -> StoredModel:
         """The same config with other values, where a vector is one row."""
+
+class GgufTensor:
+    name: str
+    parts: list[str]
+    paired_heads: int
+    offset: float
+    is_exact: bool
+    gives_logits: bool
+
+class GgufLayout:
+    """A model in llama.cpp's terms. It refuses one that would be computed in another way there."""
+
+    def __init__(self, model: StoredModel) -> None: ...
+    architecture: str
+    settings: dict[str, int | float | str]
+    rope_divisors: list[float]
+    tensors: list[GgufTensor]
+    notices: list[str]
 
 class Destination:
     """A folder whose new files appear only on `commit`. It may hold none of `inputs`."""

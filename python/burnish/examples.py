@@ -252,7 +252,7 @@ class Preparer:
             [(label, tokens, own) for (label, tokens, _), own in zip(sources, kept, strict=True)],
             args.packing,
             mixture.options(args, seed),
-            args.seed if args.shuffle_dataset else None,
+            args.seed if getattr(args, "shuffle_dataset", False) else None,
         )
         quiet = [
             (label, Tokenised(s.corpus, s.key, [], s.stop_token_ids)) for label, s, _ in sources

@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "burnish/bindings/bindings.h"
+#include "burnish/models/gguf.h"
 #include "burnish/weights/drift.h"
 #include "burnish/weights/export.h"
 #include "burnish/weights/merge.h"
@@ -57,11 +58,32 @@ void bind_stored_model(py::module_& module) {
       .def_property_readonly("shapes", shapes_of)
       .def(
           "read",
-          [](const StoredModel& m, const std::string& name, int64_t first, int64_t count) {
-            return to_python(m.weights().at(name).read_rows(first, count).to(at::kFloat));
+          [](const StoredModel& m, const std::string& name, int64_t first, int64_t count, const std::string& range) {
+            const Tensor rows = m.weights().at(name).read_rows(first, count);
+            weights::storable(rows, models::type_named(range), name);
+            return to_python(rows.to(at::kFloat));
           },
-          "name"_a, "first"_a, "count"_a)
+          "name"_a, "first"_a, "count"_a, "range"_a)
       .def("with_reader", with_reader, "read"_a);
+}
+
+void bind_gguf(py::module_& module) {
+  using models::GgufLayout;
+  using models::GgufTensor;
+  py::class_<GgufTensor>(module, "GgufTensor")
+      .def_readonly("name", &GgufTensor::name)
+      .def_readonly("parts", &GgufTensor::parts)
+      .def_readonly("paired_heads", &GgufTensor::paired_heads)
+      .def_readonly("offset", &GgufTensor::offset)
+      .def_readonly("is_exact", &GgufTensor::is_exact)
+      .def_readonly("gives_logits", &GgufTensor::gives_logits);
+  py::class_<GgufLayout>(module, "GgufLayout")
+      .def(py::init<const StoredModel&>(), "model"_a)
+      .def_readonly("architecture", &GgufLayout::architecture)
+      .def_readonly("settings", &GgufLayout::settings)
+      .def_readonly("rope_divisors", &GgufLayout::rope_divisors)
+      .def_readonly("tensors", &GgufLayout::tensors)
+      .def_readonly("notices", &GgufLayout::notices);
 }
 
 void bind_drift(py::module_& module) {
@@ -113,6 +135,7 @@ void bind_results(py::module_& module) {
   using weights::Merge;
   module.def("bytes_in", [](const std::string& option, const std::string& size) { return Fields(Json{{option, size}}, "Options").bytes(option); }, "option"_a, "size"_a);
   bind_stored_model(module);
+  bind_gguf(module);
   bind_drift(module);
   py::class_<Destination>(module, "Destination")
       .def(py::init<const store::Path&, const std::vector<store::Path>&, bool>(), "folder"_a, "inputs"_a, "overwrite"_a)

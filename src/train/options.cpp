@@ -1,9 +1,7 @@
 #include "burnish/train/options.h"
 
 #include <array>
-#include <charconv>
 #include <cmath>
-#include <map>
 #include <nlohmann/json.hpp>
 #include <sstream>
 

@@ -74,6 +74,7 @@ class ExportCommand(ExampleOptions, DataSource, ResultOptions, ModelSource):
     num_calibration_samples: int = option(128, "rows that gptq calibrates on")
     check_tokens: int = option(1024, "tokens to compare the models on; 0 compares only weights")
     seed: int = option(42, "picks the rows to calibrate on")
+    data_seed: int | None = option(None, "seeds a mixture and a split instead of seed")
     device: str = option("auto", "auto, cpu, cuda or another torch device")
     device_plugin: str | None = option(None, "a vendor's module to import first, for its device")
 

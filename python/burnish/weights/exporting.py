@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from burnish._native import engine
-from burnish.console import note, say, size
+from burnish.console import note, printable, say, size
 from burnish.data.named import held_out_source, training_source
 from burnish.devices import pick_device
 from burnish.errors import InputError
@@ -126,7 +126,8 @@ def run(args: ExportCommand) -> dict[str, Any]:
         if args.format == "gguf":
             from burnish.weights.gguf_file import GgufWriter
 
-            writer = GgufWriter(model, source, args, tokenizer, stops)
+            kind = args.quantization or (model.dtype if args.dtype == "auto" else args.dtype)
+            writer = GgufWriter(model, printable(Path(str(args.output_dir)).resolve().name), kind, tokenizer, stops)
         else:
             files |= generation_file(generation | ({"eos_token_id": stops} if stops else {}))
             writer = SafetensorsWriter(model, args, files)
