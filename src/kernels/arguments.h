@@ -14,6 +14,8 @@ struct Matrix {
   int64_t stride = 0;
 };
 
+struct Codes;
+
 /// c[m, n] = alpha * a[m, k] b[k, n] + bias[n], plus c itself with `accumulate`. Sums are in fp32.
 struct GemmArgs {
   int64_t m = 0;
@@ -21,6 +23,7 @@ struct GemmArgs {
   int64_t k = 0;
   Matrix a;
   Matrix b;  // of a's type
+  const Codes* codes = nullptr;  // in place of b, and then a is not transposed
   Matrix c;
   bool a_transposed = false;  // stored as [k, m]
   bool b_transposed = false;  // stored as [n, k]

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "burnish/kernels/arguments.h"
+#include "burnish/kernels/codes.h"
 
 namespace burnish::kernels {
 
@@ -26,6 +27,7 @@ struct Table {
   void (*add_rounded)(const AddRoundedArgs&) = nullptr;
   void (*encode_moment)(const MomentCodeArgs&) = nullptr;
   void (*decode_moment)(const MomentCodeArgs&) = nullptr;
+  void (*decode_weights)(const CodingArgs&) = nullptr;
   void (*fp8_round)(const Fp8RoundArgs&) = nullptr;
   void (*gate)(const GateArgs&) = nullptr;
   void (*sum_rows)(const SumRowsArgs&) = nullptr;
@@ -33,6 +35,8 @@ struct Table {
   void (*scan)(const ScanArgs&) = nullptr;
   void (*scan_grad)(const ScanGradArgs&) = nullptr;
   void (*sparse_attention)(const SparseAttentionArgs&) = nullptr;
+  void (*encode_weights)(const CodingArgs&) = nullptr;
+  void (*fake_quant)(const FakeQuantArgs&) = nullptr;
 };
 
 }  // namespace burnish::kernels

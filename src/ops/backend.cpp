@@ -20,9 +20,9 @@ using kernels::cpu::Kernels;
 constexpr std::array kOpNames{
     "gemm",       "column_sum",     "norm",        "rope",         "activation",
     "dropout",    "cross_entropy",  "divergence",  "attention",    "cached_attention",
-    "adamw",      "sum_of_squares", "add_rounded", "moment_codes", "fp8",
-    "fp8_blocks", "expert_rows",    "convolution", "scan",         "sparse_attention"};
-constexpr auto kUsualOps = static_cast<size_t>(Op::kFp8);
+    "adamw",      "sum_of_squares", "add_rounded", "moment_codes", "quantized", "fp8",
+    "fp8_blocks", "expert_rows",    "convolution", "scan",         "sparse_attention", "fake_quant"};
+constexpr auto kUsualOps = static_cast<size_t>(Op::kQuantized);
 
 /// For each op, why its kernel must not run, or nothing.
 using Faults = std::array<std::string, kOpNames.size()>;

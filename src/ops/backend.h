@@ -29,14 +29,17 @@ enum class Op : uint8_t {
   kSumOfSquares,
   kAddRounded,
   kMomentCodes,
-  // Few runs use these and many GPUs lack them, so each is checked only when it is asked for.
+  // Few runs use those from here on, so each is checked only when it is asked for.
+  kQuantized,
+  // Many GPUs lack these.
   kFp8,
   kFp8Blocks,
-  // Likewise, and only CPUs have them.
+  // Only CPUs have these.
   kExpertRows,
   kConvolution,
   kScan,
   kSparseAttention,
+  kFakeQuant,
 };
 
 /// Whether the op has a kernel for this device and type that passed its self-check. The first call

@@ -2,6 +2,10 @@
 
 #include "burnish/ops/gemm.h"
 
+namespace burnish::kernels {
+struct Codes;
+}
+
 namespace burnish::ops {
 
 /// A value is its code's level times its block's scale, in fp32.
@@ -45,11 +49,20 @@ class QuantizedMatrix {
   [[nodiscard]] Tensors tensors() const;
 
  private:
+  friend void gemm_into(const Tensor& out, const Tensor& x, const QuantizedMatrix& w, bool transposed,
+                        const GemmOptions& options);
+
+  void expect_rows(int64_t first, int64_t count) const;
+  [[nodiscard]] kernels::Codes codes_from(int64_t row) const;
+  [[nodiscard]] Tensor rows_plain(int64_t first, int64_t count) const;
+
   int64_t columns_;
   QuantFormat format_;
   Tensor codes_;
   Tensor scales_;
-  Tensor groups_;  // only with double quantisation
+  Tensor levels_;  // only for 4 bits
+  Tensor groups_;  // this and the next only with double quantisation
+  Tensor scale_levels_;
 };
 
 /// out = x w' if `transposed`, and else x w, with w's values rounded to x's type. The rest is as in

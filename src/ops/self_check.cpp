@@ -13,10 +13,12 @@
 #include "burnish/ops/cross_entropy.h"
 #include "burnish/ops/divergence.h"
 #include "burnish/ops/expert_rows.h"
+#include "burnish/ops/fake_quant.h"
 #include "burnish/ops/gemm.h"
 #include "burnish/ops/linear.h"
 #include "burnish/ops/moment_codes.h"
 #include "burnish/ops/norm.h"
+#include "burnish/ops/quantized.h"
 #include "burnish/ops/rope.h"
 #include "burnish/ops/rounding.h"
 #include "burnish/ops/scan.h"
@@ -161,6 +163,29 @@ Tensors try_moment_codes(Draws& draws, int64_t blocks) {
   return results;
 }
 
+Tensors try_quantized(Draws& draws, int64_t width, const Trial& trial) {
+  constexpr int64_t kOutputs = 40;
+  Tensors results;
+  for (const QuantFormat format : {QuantFormat{Code::kNf4, 32, true}, QuantFormat{Code::kInt4, 64},
+                                   QuantFormat{Code::kInt8, 0}}) {
+    QuantizedMatrix w(kOutputs, width, format, trial.device);
+    w.fill(0, draws.value({kOutputs, width}).cpu());
+    results.push_back(w.rows(1, kOutputs - 1, trial.type));
+    for (const auto& [rows, transposed] : {std::pair{kRows, true}, {7, true}, {kRows, false}}) {
+      results.push_back(draws.value({rows, transposed ? kOutputs : width}));
+      gemm_into(results.back(), draws.value({rows, transposed ? width : kOutputs}), w, transposed);
+    }
+  }
+  return results;
+}
+
+/// The twin works in the kernel's type too, and what rounding took off shows a fault best.
+Tensors try_fake_quant(Draws& draws, int64_t width, at::ScalarType type) {
+  const Tensor x = draws.wide({kRows, width}).to(type);
+  return {fake_quantize_rows(x) - x, fake_quantize_weight(x, 4, 32) - x,
+          fake_quantize_weight(x.t(), 4, 8) - x.t()};
+}
+
 /// Rows and columns differ in size, so that a scale in the wrong place shows.
 Tensors try_fp8(Draws& draws, int64_t width, bool blockwise) {
   const auto uneven = [&](int64_t rows) {
@@ -261,6 +286,7 @@ Tensors attempt(Op op, const Trial& trial, int64_t width) {
       return {sum};
     }
     case Op::kMomentCodes: return try_moment_codes(draws, width);
+    case Op::kQuantized: return try_quantized(draws, width, trial);
     case Op::kFp8:
     case Op::kFp8Blocks: return try_fp8(draws, width, op == Op::kFp8Blocks);
     case Op::kExpertRows: return try_expert_rows(draws, width);
@@ -271,6 +297,7 @@ Tensors attempt(Op op, const Trial& trial, int64_t width) {
     }
     case Op::kScan: return try_scan(draws, std::min<int64_t>(width, 52), trial.device);
     case Op::kSparseAttention: return try_sparse_attention(draws, width);
+    case Op::kFakeQuant: return try_fake_quant(draws, width, trial.precision);
   }
   return {};
 }

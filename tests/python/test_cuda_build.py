@@ -45,6 +45,8 @@ def test_kernels_stay_in_registers_and_move_sixteen_bytes(name, tmp_path):
     for text in set(kernels) - {*in_packs, *singly}:  # These take aligned data alone.
         assert re.search(r"(ld|st)\.global\S*\.v4\.[bfu]32", text)
     for text in in_packs:
-        assert re.search(r"ld\.global\S*\.v4\.[bfu]32", text)
+        # A pack of weights' codes is only 8 bytes.
+        access = "st" if name == "codes.cu" else "ld"
+        assert re.search(access + r"\.global\S*\.v4\.[bfu]32", text)
         # Only the ends of odd rows are moved singly, and never in pairs.
         assert not re.search(r"(ld|st)\.global\S*\.v2\.", text)

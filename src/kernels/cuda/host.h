@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "burnish/kernels/arguments.h"
+#include "burnish/kernels/codes.h"
 
 /// What the host side of the kernels shares.
 namespace burnish::kernels::cuda {
@@ -29,5 +30,6 @@ void sum_of_squares(const SumOfSquaresArgs& args);
 void add_rounded(const AddRoundedArgs& args);
 void encode_moment(const MomentCodeArgs& args);
 void decode_moment(const MomentCodeArgs& args);
+void decode_weights(const CodingArgs& args);
 
 }  // namespace burnish::kernels::cuda

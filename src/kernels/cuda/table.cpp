@@ -18,7 +18,8 @@ const Table* table() {
                                 .sum_of_squares = sum_of_squares,
                                 .add_rounded = add_rounded,
                                 .encode_moment = encode_moment,
-                                .decode_moment = decode_moment};
+                                .decode_moment = decode_moment,
+.decode_weights = decode_weights};
   return &kTable;
 }
 

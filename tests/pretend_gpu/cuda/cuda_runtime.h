@@ -47,6 +47,10 @@ inline float __shfl_xor_sync(unsigned mask, float value, int gap) {
 
 inline void __stwb(uint4* to, uint4 words) { *to = words; }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmul_rn(float a, float b) {
+  const volatile float product = a * b;  // never part of a fused multiply-add
+  return product;
+}
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }

@@ -1,12 +1,14 @@
 #pragma once
 
 #include "burnish/kernels/arguments.h"
+#include "burnish/kernels/codes.h"
 #include "burnish/kernels/cpu/isa/simd.h"
 #include "burnish/kernels/cpu/threads.h"
 
 namespace burnish::kernels::cpu::BURNISH_ISA {
 
 void gemm(const GemmArgs& args);
+void gemm_few_rows(const GemmArgs& args);
 void column_sum(const ColumnSumArgs& args);
 void norm(const NormArgs& args);
 void norm_grad(const NormGradArgs& args);
@@ -30,6 +32,9 @@ void convolution(const ConvolutionArgs& args);
 void scan(const ScanArgs& args);
 void scan_grad(const ScanGradArgs& args);
 void sparse_attention(const SparseAttentionArgs& args);
+void encode_weights(const CodingArgs& args);
+void decode_weights(const CodingArgs& args);
+void fake_quant(const FakeQuantArgs& args);
 double spin(Dtype dtype, int64_t rounds);
 
 constexpr float kInfinity = __builtin_inff();
@@ -91,6 +96,45 @@ float largest(const T* x, int64_t count) {
   float result = best[0];
   for (int lane = 1; lane < kLanes; ++lane) result = best[lane] > result ? best[lane] : result;
   return result;
+}
+
+BURNISH_INLINE Floats magnitude(Floats x) { return bits_as<Floats>(bits_as<Words>(x) & 0x7fffffffU); }
+
+/// Takes magnitudes. They are compared by their bits, so NaN is the largest.
+BURNISH_INLINE Floats larger_size(Floats a, Floats b) {
+  const auto left = bits_as<Ints>(a);
+  const auto right = bits_as<Ints>(b);
+  return bits_as<Floats>(left > right ? left : right);
+}
+
+/// The largest of some magnitudes, in every lane.
+BURNISH_INLINE Floats largest_size(Floats sizes) {
+  BURNISH_UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
+    const auto words = bits_as<Words>(sizes);
+    sizes = larger_size(bits_as<Floats>(zip<0>(words, words)),
+                        bits_as<Floats>(zip<kLanes / 2>(words, words)));
+  }
+  return sizes;
+}
+
+template <class T>
+BURNISH_INLINE Floats largest_size(const T* x, int64_t count) {
+  Floats sizes{};
+  for_each_vector(
+      count, [&](int64_t i, int64_t n) { sizes = larger_size(sizes, magnitude(load(x + i, n))); });
+  return largest_size(sizes);
+}
+
+/// Ties go to even. Takes sizes up to 2^22.
+BURNISH_INLINE Floats nearest_whole(Floats x) { return x + 0x1.8p23F - 0x1.8p23F; }
+
+/// What a store as T would keep, for sizes up to 2^111. This is Veltkamp's splitting.
+template <class T>
+BURNISH_INLINE Floats rounded_to(Floats x) {
+  if constexpr (sizeof(T) == 4) return x;
+  pin(x);  // so that the product which made it is not fused into the sums
+  const Floats large = x * 0x1p16F + x;
+  return large - (large - x);
 }
 
 /// Lane i of the result is the sum of the lanes of sums[i].

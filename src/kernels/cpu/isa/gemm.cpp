@@ -3,8 +3,10 @@
 //
 //   y = x w', dx = dy w:   x and dy stream as they are stored, and blocks of w are packed.
 //   dw += dy' x:           x is packed once and streams, and blocks of dy are transposed.
+//
+// A quantised w is decoded as it is packed, so its values never leave the cache.
 
-#include "burnish/kernels/cpu/isa/units.h"
+#include "burnish/kernels/cpu/isa/codes.h"
 
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
@@ -18,6 +20,8 @@ constexpr int64_t kMultipliesPerThread = 1 << 18;
 constexpr int64_t kNarrowestBlock = 192;
 /// Up to this many rows, multiplying the weights as they lie is quicker than packing them.
 constexpr int64_t kFewRows = 18;
+/// Codes are then decoded anew for every few rows, and multiplied without bf16 instructions.
+constexpr int64_t kFewCodedRows = 12;
 
 struct Block {
   int64_t row = 0;
@@ -92,6 +96,13 @@ Source packed_part(const GemmArgs& args, const Block& block) {
              : right_of(args).part(block.column, block.columns, block.first_depth, block.depth);
 }
 
+CodedSource coded_part(const GemmArgs& args, const Block& block) {
+  if (args.b_transposed) {
+    return {args.codes, args.a.dtype, false, block.column, block.columns, block.first_depth, block.depth};
+  }
+  return {args.codes, args.a.dtype, true, block.first_depth, block.depth, block.column, block.columns};
+}
+
 /// `streaming` holds the operand that is ready.
 void multiply_block(const GemmArgs& args, const Product& streaming, const Block& block,
                     const Block& next) {
@@ -102,7 +113,10 @@ void multiply_block(const GemmArgs& args, const Product& streaming, const Block&
   p.rows = block.rows;
   p.columns = block.columns;
   p.units = units_in(block.depth, args.a.dtype);
-  if (next.depth > 0) p.upcoming = Prefetcher(packed_part(args, next));
+  const bool coded = args.codes != nullptr;
+  if (next.depth > 0) {
+    p.upcoming = Prefetcher(coded ? coded_part(args, next).stored() : packed_part(args, next));
+  }
 
   // Sums of several passes stay in fp32 until the last. They come first in the scratch, whose size
   // is greatest in the first pass, so it does not move in between.
@@ -117,7 +131,7 @@ void multiply_block(const GemmArgs& args, const Product& streaming, const Block&
     p.b.data += block.column / kPanel * p.b.panel_stride + first_unit * kPanel;
   } else {
     p.b = {scratch + sums_size, kPanel, kPanel * p.units};
-    pack(packed_part(args, block), p.b);
+    coded ? pack(coded_part(args, block), p.b) : pack(packed_part(args, block), p.b);
     p.a.data += block.row * p.a.stride + first_unit;
   }
 
@@ -133,76 +147,11 @@ void multiply_block(const GemmArgs& args, const Product& streaming, const Block&
   multiply(p);
 }
 
-constexpr int kDotRows = 4;
-constexpr int kDotColumns = kRegisters / 8;
-
-/// A tile of c, each element a dot product of stored rows.
-template <class T, class Out, int kRows>
-BURNISH_INLINE void dot_tile(const GemmArgs& args, int64_t row, int64_t column, int64_t count) {
-  constexpr int64_t kStep = kLanes * kPerUnit<T>;
-  constexpr int64_t kVectors = divide_up(int64_t{kRows} * kDotColumns, kLanes);
-  Floats sums[kVectors][kLanes] = {};
-  const T* a = row_of<T>(args.a, row);
-  const T* b[kDotColumns];
-  BURNISH_UNROLLED_FOR (int j = 0; j < kDotColumns; ++j)
-    b[j] = row_of<T>(args.b, column + min(j, count - 1));
-  const int64_t a_stride = args.a.stride;
-  const int64_t ahead = 2 * int64_t{kDotColumns} * args.b.stride;
-  const auto add = [&](int64_t depth, int64_t left_over) __attribute__((always_inline)) {
-    Words left[kRows];
-    BURNISH_UNROLLED_FOR (int i = 0; i < kRows; ++i)
-      left[i] = units_along(a + i * a_stride + depth, left_over);
-    BURNISH_UNROLLED_FOR (int j = 0; j < kDotColumns; ++j) {
-      __builtin_prefetch(b[j] + depth + ahead, 0, 2);
-      const Words right = units_along(b[j] + depth, left_over);
-      BURNISH_UNROLLED_FOR (int i = 0; i < kRows; ++i) {
-        Floats& sum = sums[(i * kDotColumns + j) / kLanes][(i * kDotColumns + j) % kLanes];
-        sum = multiply_add<kInPairs<T>>(sum, left[i], right);
-      }
-    }
-  };
-  int64_t depth = 0;
-  for (const int64_t k = args.k; depth + kStep <= k; depth += kStep) add(depth, kStep);
-  if (depth < args.k) add(depth, args.k - depth);
-
-  float results[(kVectors + 1) * kLanes];
-  BURNISH_UNROLLED_FOR (int64_t v = 0; v < kVectors; ++v)
-    store(results + v * kLanes, sum_each(sums[v]) * args.alpha);
-  BURNISH_UNROLLED_FOR (int64_t i = 0; i < kRows; ++i) {
-    Floats result = load(results + i * kDotColumns, kDotColumns);
-    Out* c = row_of<Out>(args.c, row + i) + column;
-    if (args.bias != nullptr) result += load(args.bias + column, count);
-    store(c, args.accumulate ? result + load(c, count) : result, count);
-  }
-}
-
-/// A few rows against stored rows of b, as in decoding. Reading b once is most of the cost.
-template <class T, class Out>
-void dot_rows(const GemmArgs& args, int64_t begin, int64_t end) {
-  for (int64_t column = begin; column < end; column += kDotColumns) {
-    const int64_t count = min(kDotColumns, end - column);
-    int64_t row = 0;
-    for (; row + kDotRows <= args.m; row += kDotRows)
-      dot_tile<T, Out, kDotRows>(args, row, column, count);
-    for (; row + 2 <= args.m; row += 2) dot_tile<T, Out, 2>(args, row, column, count);
-    if (row < args.m) dot_tile<T, Out, 1>(args, row, column, count);
-  }
-}
-
-void gemm_few_rows(const GemmArgs& args) {
-  const int64_t grain = round_up(max(divide_up(args.n, thread_count()), 16384 / args.k), 16);
-  with_type(args.a.dtype, [&]<class T>(T) {
-    with_type(args.c.dtype, [&]<class Out>(Out) {
-      for_each_range(args.n, grain,
-                     [&](int64_t begin, int64_t end) { dot_rows<T, Out>(args, begin, end); });
-    });
-  });
-}
-
 }  // namespace
 
 void gemm(const GemmArgs& args) {
-  if (args.m <= kFewRows && !args.a_transposed && args.b_transposed) return gemm_few_rows(args);
+  const int64_t few = args.codes != nullptr ? kFewCodedRows : kFewRows;
+  if (args.m <= few && !args.a_transposed && args.b_transposed) return gemm_few_rows(args);
 
   const Dtype dtype = args.a.dtype;
   const int64_t units = units_in(args.k, dtype);

@@ -3,10 +3,6 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-BURNISH_INLINE Unit* address(const Columns& to, int64_t unit, int64_t column) {
-  return to.data + column / kPanel * to.panel_stride + unit * to.stride + column % kPanel;
-}
-
 /// Loads the square of kLanes lines by kLanes units at (line, depth), a stored row to a vector.
 template <class T, bool kDepthMajor>
 BURNISH_INLINE void load_square(const Source& s, int64_t line, int64_t depth,

@@ -53,6 +53,10 @@ struct Columns {
   int64_t panel_stride = kPanel;
 };
 
+BURNISH_INLINE Unit* address(const Columns& to, int64_t unit, int64_t column) {
+  return to.data + column / kPanel * to.panel_stride + unit * to.stride + column % kPanel;
+}
+
 /// Both write whole vectors, padded with zeros.
 void pack(const Source& source, Rows to);
 void pack(const Source& source, Columns to);

@@ -11,19 +11,8 @@ BURNISH_INLINE Words noise_from(uint32_t seed, int64_t first) {
   return noise_at(Words{} + seed, bits_as<Words>(lane_numbers()) + static_cast<uint32_t>(first));
 }
 
-BURNISH_INLINE Floats magnitude(Floats x) { return bits_as<Floats>(bits_as<Words>(x) << 1 >> 1); }
-
 BURNISH_INLINE Floats power_of_two_below(Floats x) {
   return bits_as<Floats>(bits_as<Words>(x) & kExponent);
-}
-
-/// The largest lane, in every lane.
-BURNISH_INLINE Floats max_lanes(Floats x) {
-  BURNISH_UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
-    const auto words = bits_as<Words>(x);
-    x = max(bits_as<Floats>(zip<0>(words, words)), bits_as<Floats>(zip<kLanes / 2>(words, words)));
-  }
-  return x;
 }
 
 template <bool kSquares>
@@ -34,7 +23,7 @@ BURNISH_INLINE void encode_block(const MomentCodeArgs& args, int64_t first) {
     x[v] = load(args.values + first + v * kLanes);
     scale = max(scale, magnitude(x[v]));
   }
-  scale = max_lanes(scale);
+  scale = largest_size(scale);
   args.scales[first / kMomentBlock] = scale[0];
   scale = scale > 0 ? scale : splat(1);
   BURNISH_UNROLLED_FOR (int64_t v = 0; v < kBlockVectors; ++v) {
@@ -77,7 +66,7 @@ void find_factors(const Fp8RoundArgs& args, int64_t begin, int64_t end, float* f
     Floats most{};
     for_each_vector(count,
                     [&](int64_t i, int64_t n) { most = max(most, load(factors + first + i, n)); });
-    most = max_lanes(most);
+    most = largest_size(most);
     for_each_vector(count, [&](int64_t i, int64_t n) { store(factors + first + i, most, n); });
   }
   for_each_vector(args.width, [&](int64_t i, int64_t) {

@@ -160,6 +160,23 @@ BURNISH_INLINE void store_bytes(void* to, Ints lanes) {
   __builtin_memcpy(to, &bytes, sizeof bytes);
 }
 
+/// The entries of a table of 16 that the low four bits of each lane name.
+BURNISH_INLINE Floats look_up(const Floats (&table)[16 / kLanes], Ints places) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps(bits_as<__m512i>(places), table[0]);
+#elif defined(__AVX2__)
+  const auto order = bits_as<__m256i>(places);
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table[0], order),
+                          _mm256_permutevar8x32_ps(table[1], order),
+                          bits_as<__m256>(bits_as<Words>(places) << 28));
+#else
+  using Entry [[gnu::may_alias]] = float;
+  const auto* entries = reinterpret_cast<const Entry*>(table);
+  places &= 15;
+  return Floats{entries[places[0]], entries[places[1]], entries[places[2]], entries[places[3]]};
+#endif
+}
+
 /// Rounds to the nearest, ties to even.
 BURNISH_INLINE Halves to_bf16(Floats x) {
 #ifdef __AVX512BF16__
