@@ -48,10 +48,10 @@ StoredModel with_reader(const StoredModel& model, const std::function<py::object
 
 void bind_stored_model(py::module_& module) {
   py::class_<StoredModel>(module, "StoredModel")
-      .def(py::init([](const store::Path& folder, const std::optional<store::Path>& adapter, bool checks_base) {
-             return StoredModel(folder, adapter.value_or(""), checks_base);
+      .def(py::init([](const store::Path& folder, const std::optional<store::Path>& adapter, bool checks_base, bool as_quantized) {
+             return StoredModel(folder, adapter.value_or(""), {checks_base, as_quantized});
            }),
-           "folder"_a, "adapter"_a = py::none(), "checks_base"_a = true)
+           "folder"_a, "adapter"_a = py::none(), "checks_base"_a = true, "as_quantized"_a = true)
       .def_property_readonly("dtype", [](const StoredModel& m) { return models::name_of(m.type()); })
       .def_property_readonly("notices", &StoredModel::notices)
       .def_property_readonly("files", &StoredModel::files)
@@ -122,7 +122,7 @@ store::Path write_result(const Work& work, weights::Destination& destination, co
 weights::Export plan_export(const StoredModel& model, const std::string& text) {
   const Fields fields = Fields::parse(text, "Options");
   weights::ExportOptions options{models::type_named(fields.get<std::string>("dtype"))};
-  if (fields.has("code")) options.code = static_cast<weights::Scheme::Code>(fields.choice("code", {"int8", "int4", "fp8"}));
+  if (fields.has("code")) options.code = static_cast<weights::Scheme::Code>(fields.choice("code", {"int8", "int4", "fp8", "w8a8"}));
   if (fields.has("group_size")) options.group_size = fields.size("group_size");
   return {model, options};
 }

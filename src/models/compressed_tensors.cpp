@@ -2,6 +2,7 @@
 
 #include <ATen/ops/stack.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "burnish/core/error.h"
@@ -56,6 +57,14 @@ void require_known_compression(const Fields& settings) {
   static_cast<void>(settings.choice("format", {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized"}));
   for (const char* key : {"transform_config", "sparsity_config", "kv_cache_scheme"}) settings.refuse_if_set(key);
   code_bits(settings);
+}
+
+bool rounds_activations(const Fields& config) {
+  const Fields groups = config.object("quantization_config").object("config_groups");
+  return std::ranges::any_of(groups.keys(), [&](const std::string& name) {
+    const Fields inputs = groups.object(name).object("input_activations");
+    return inputs.get("dynamic", false) && inputs.get<std::string>("type", "") == "int";
+  });
 }
 
 void decode_compressed(store::StoredTensors& stored, const Fields& settings) {

@@ -13,4 +13,7 @@ void require_known_compression(const Fields& settings);
 /// Replaces each weight's codes, scales and shape by a tensor that reads as floats.
 void decode_compressed(store::StoredTensors& stored, const Fields& settings);
 
+/// Whether a model's config has servers round the inputs of its linear modules to int8, by token.
+bool rounds_activations(const Fields& config);
+
 }  // namespace burnish::models

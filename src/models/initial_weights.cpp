@@ -40,7 +40,7 @@ void initialise(nn::Decoder& model, const Family& family, double spread, uint64_
     return values;
   };
   std::vector<Binding> matrices;
-  const std::vector<Binding> all = bind_weights(model.parameters().base());
+  const std::vector<Binding> all = bind_base(model.parameters());
   for (const Binding& binding : all) {
     if (!binding.is_here()) continue;
     const nn::Traits::Start start = binding.traits.start;

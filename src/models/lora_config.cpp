@@ -1,239 +1,233 @@
 #include "burnish/models/lora_config.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
-#include <functional>
 #include <nlohmann/json.hpp>
-#include <regex>
 #include <set>
 
 #include "burnish/core/error.h"
-#include "burnish/nn/experts.h"
+#include "burnish/models/adapter_targets.h"
 
 namespace burnish::models {
 namespace {
 
-using Names = std::vector<std::string>;
-using Matcher = std::function<bool(const std::string&)>;
-
-bool has_ending(const std::string& module, const std::string& ending) {
-  return module == ending || module.ends_with("." + ending);
-}
-
-std::regex pattern_in(const Fields& config, const std::string& key, const std::string& text) {
-  try {
-    return std::regex(text);
-  } catch (const std::regex_error&) {
-    config.fail(key, "is not a regular expression that Burnish can read. Give names of modules");
-  }
-}
-
-/// As in PEFT, text is a regular expression for the whole name, and a list holds name endings.
-Matcher matcher(const Fields& config, const std::string& key, const Names& fallback) {
-  if (!config.is_text(key)) {
-    return [endings = config.get<Names>(key, fallback)](const std::string& module) {
-      return std::ranges::any_of(endings,
-                                 [&](const auto& ending) { return has_ending(module, ending); });
-    };
-  }
-  return [pattern = pattern_in(config, key, config.get<std::string>(key))](
-             const std::string& module) { return std::regex_match(module, pattern); };
-}
-
-/// Refuses a listed name that none of `known` ends with.
-void require_known(const Fields& config, const std::string& key, const Names& known,
-                   const char* kind) {
-  if (config.is_text(key)) return;
-  for (const std::string& ending : config.get<Names>(key, {})) {
-    if (std::ranges::any_of(known, [&](const auto& name) { return has_ending(name, ending); }))
-      continue;
-    std::set<std::string> endings;
-    for (const std::string& name : known) {
-      const size_t end = name.ends_with(".weight") ? name.rfind('.') : name.size();
-      endings.insert(name.substr(name.rfind('.', end - 1) + 1));
-    }
-    const std::string offer = known.empty()
-                                  ? "Leave it out"
-                                  : "Choose from: " + joined(Names(endings.begin(), endings.end()));
-    config.fail(key, formatted("names {}, which is no {} of this model. {}{}", ending, kind, offer,
-                               key == "target_modules" ? ", or all-linear" : ""));
-  }
-}
-
-/// The targets that a config picks, each with the number of matrices that it was picked as.
-class Choice {
- public:
-  Choice(const Fields& config, const Family& family, const nn::DecoderSpec& model,
-         const std::vector<nn::LoraTarget>& targets)
-      : config_(config),
-        all_(config.is_text(kKey) && config.get<std::string>(kKey) == "all-linear"),
-        targeted_(matcher(
-            config, kKey,
-            config.get<Names>("target_parameters", {}).empty() ? family.lora_targets : Names())),
-        excluded_(matcher(config, "exclude_modules", {})),
-        modules_(model.indexer_modules()) {
-    for (const std::string& table : {model.embedding, model.position_embedding, model.head}) {
-      if (table.empty() || !targeted_(table) || excluded_(table)) continue;
-      config.fail(kKey, formatted("takes in {}, but embeddings and the head cannot be adapted. "
-                                  "Leave it out, or train in full",
-                                  table));
-    }
-    const Matcher named = matcher(config, "target_parameters", {});
-    Names parameters;
-    for (const auto& [name, is_parameter] : targets) {
-      if (is_parameter) parameters.push_back(name);
-      if (is_parameter ? named(name) : picks(name)) picked[name] = 1;
-    }
-    for (const nn::LayerSpec& layer : model.layers) {
-      if (layer.experts && family.targets_reach_experts) reach(*layer.experts);
-    }
-    require_known(config, kKey, modules_, "linear layer");
-    require_known(config, "target_parameters", parameters, "parameter of the experts or routers");
-    if (picked.empty()) config.fail(kKey, "leaves no layer to adapt. Name some, or use all-linear");
-  }
-
-  std::map<std::string, int64_t> picked;
-
- private:
-  static constexpr const char* kKey = "target_modules";
-
-  bool picks(const std::string& module) {
-    modules_.push_back(module);
-    return (all_ || targeted_(module)) && !excluded_(module);
-  }
-
-  /// As in PEFT, gates and values share one adapter, of twice the rank.
-  void reach(const nn::ExpertsSpec& experts) {
-    if (picks(experts.router.module)) picked[experts.router.module + ".weight"] = 1;
-    const auto has = [&](size_t matrix) {
-      return picks(experts.module + "." + experts.matrices.at(matrix));
-    };
-    const bool gates = has(0);
-    if (gates != has(1)) {
-      config_.fail(
-          kKey,
-          formatted(
-              "has only one of {} and {}, which experts hold as one matrix. Name both, or neither",
-              experts.matrices[0], experts.matrices[1]));
-    }
-    if (gates) picked[experts.module + nn::kStackNames[0]] = 2;
-    if (has(2)) picked[experts.module + nn::kStackNames[1]] = 1;
-  }
-
-  const Fields& config_;
-  bool all_;
-  Matcher targeted_;
-  Matcher excluded_;
-  Names modules_;
-};
-
-/// A setting's value for each target: that of the first pattern which its name ends with, if any.
-class Patterns {
- public:
-  Patterns(const Fields& config, const std::string& key) : values_(config.object(key)) {
-    for (const std::string& text : values_.keys())
-      patterns_.emplace_back(text, pattern_in(config, key, "(.*\\.)?(" + text + ")"));
-  }
-
-  [[nodiscard]] double of(const std::string& target, double usual, bool is_size) const {
-    for (const auto& [text, pattern] : patterns_) {
-      if (std::regex_match(target, pattern))
-        return is_size ? static_cast<double>(values_.size(text)) : values_.positive(text);
-    }
-    return usual;
-  }
-
- private:
-  Fields values_;
-  std::vector<std::pair<std::string, std::regex>> patterns_;
-};
-
-/// PEFT widens patterns and short names in its own way where they may reach experts, so each target
-/// is spelt out.
-void spell_out(Json& saved, const LoraPlan& plan, const std::vector<nn::LoraTarget>& targets,
-               bool rank_stabilised) {
-  saved["target_modules"] = saved["target_parameters"] = Json::array();
-  saved["rank_pattern"] = saved["alpha_pattern"] = Json::object();
-  saved.erase("exclude_modules");
-  for (const auto& [name, is_parameter] : targets) {
-    const auto found = plan.specs.find(name);
-    if (found == plan.specs.end()) continue;
-    saved[is_parameter ? "target_parameters" : "target_modules"].push_back(name);
-    const auto [rank, scale, dropout] = found->second;
-    if (rank == plan.spec.rank && scale == plan.spec.scale) continue;
-    saved["rank_pattern"][name] = rank;
-    saved["alpha_pattern"][name] =
-        scale * (rank_stabilised ? std::sqrt(rank) : static_cast<double>(rank));
-  }
-}
+using nn::LoraSpec;
 
 void refuse_the_rest(const Fields& config) {
   // These record where an adapter came from, or matter only beside a feature that is refused.
-  const std::set<std::string> harmless{"base_model_name_or_path",
-                                       "revision",
-                                       "inference_mode",
-                                       "peft_version",
-                                       "auto_mapping",
-                                       "fan_in_fan_out",
-                                       "megatron_core",
-                                       "qalora_group_size",
-                                       "runtime_config",
-                                       "ensure_weight_tying"};
+  const std::set<std::string> harmless{"base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping",
+                                       "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config",
+                                       "rank_dropout_scale", "use_effective_conv2d", "encoder_hidden_size"};
   for (const std::string& key : config.keys()) {
-    if (key == "layers_to_transform" && config.has(key)) {
-      config.fail(key, "is not supported. Name the layers in target_modules");  // 0 means layer 0
-    }
     if (!config.was_read(key) && !harmless.contains(key)) config.refuse_if_set(key);
   }
 }
 
+class AdapterPlanner {
+ public:
+  AdapterPlanner(const Fields& config, const Family& family, const nn::DecoderSpec& model,
+                 const std::vector<nn::LoraTarget>& targets, const AdapterBase& base)
+      : config_(config), family_(family), model_(model), targets_(targets), base_(base), saved_(config.json()) {}
+
+  LoraPlan plan() {
+    constexpr std::array kReaders{&AdapterPlanner::read_lora, &AdapterPlanner::read_lokr, &AdapterPlanner::read_vera, &AdapterPlanner::read_prefix};
+    saved_["peft_type"] = config_.get<std::string>("peft_type", "LORA");
+    static_cast<void>(config_.choice("task_type", {"CAUSAL_LM"}));
+    (this->*kReaders.at(config_.choice("peft_type", {"LORA", "LOKR", "VERA", "PREFIX_TUNING"})))();
+    refuse_the_rest(config_);
+    saved_["task_type"] = "CAUSAL_LM";
+    saved_["inference_mode"] = true;
+    saved_.erase("runtime_config");
+    plan_.config_text = saved_.dump(2) + "\n";
+    return plan_;
+  }
+
+ private:
+  void read_lora() {
+    LoraSpec& spec = plan_.spec;
+    spec.dropout = config_.probability("lora_dropout", 0);
+    spec.kind = config_.get("use_dora", false) ? LoraSpec::kDora : LoraSpec::kLora;
+    spec.has_bias = config_.get("lora_bias", false);
+    rank_stabilised_ = config_.get("use_rslora", false);
+    read_start();
+    if (spec.kind == LoraSpec::kDora && (spec.has_bias || spec.takes_off_start))
+      config_.fail("use_dora", "cannot be used with lora_bias or PiSSA. Leave out one of them");
+    read_targets(config_.size("r", 8), config_.positive("lora_alpha", 8));
+    saved_["fan_in_fan_out"] = model_.layers.front().attention.qkv.transposed;
+    if (model_.experts() != nullptr) spell_out();
+    if (spec.takes_off_start) double_ranks();
+  }
+
+  void read_start() {
+    const std::string key = "init_lora_weights";
+    if (!config_.is_text(key)) {
+      plan_.starts_damaged = !config_.get(key, true);
+      return;
+    }
+    constexpr std::string_view kQuick = "pissa_niter_";
+    const auto text = config_.get<std::string>(key);
+    if (!text.starts_with(kQuick)) {
+      plan_.gaussian = config_.choice(key, {"gaussian", "pissa", "pissa_niter_N"}) == 0;
+    } else if (const char* end = text.data() + text.size();
+               std::from_chars(text.data() + kQuick.size(), end, plan_.svd_rounds).ptr != end || plan_.svd_rounds < 0 || plan_.svd_rounds > 1000) {
+      config_.fail(key, "must end in a number of rounds up to 1000, as pissa_niter_4 does");
+    }
+    plan_.spec.takes_off_start = !plan_.gaussian;
+  }
+
+  void read_lokr() {
+    LoraSpec& spec = plan_.spec;
+    spec.kind = LoraSpec::kLoKr;
+    spec.narrows_both = config_.get("decompose_both", false);
+    spec.factor = config_.get<int64_t>("decompose_factor", -1) == -1 ? -1 : config_.size("decompose_factor");
+    if (config_.is_text("init_weights")) {
+      plan_.starts_other_way = config_.choice("init_weights", {"lycoris"}) == 0;
+    } else {
+      plan_.starts_damaged = !config_.get("init_weights", true);
+    }
+    if (model_.layers.front().attention.qkv.transposed)
+      config_.fail("peft_type", "cannot be LOKR for this family, whose layers PEFT does not adapt that way. Use LORA");
+    read_targets(config_.size("r", 8), config_.positive("alpha", 8));
+  }
+
+  void read_vera() {
+    plan_.spec.kind = LoraSpec::kVera;
+    plan_.spec.dropout = config_.probability("vera_dropout", 0);
+    plan_.starts_damaged = !config_.get("init_weights", true);
+    plan_.vera = {config_.get<int64_t>("projection_prng_key", 0), config_.get("d_initial", 0.1), config_.get("save_projection", true)};
+    for (const char* key : {"rank_pattern", "alpha_pattern"}) config_.refuse_if_set(key);
+    const int64_t rank = config_.size("r", 256);
+    read_targets(rank, static_cast<double>(rank));
+    saved_["fan_in_fan_out"] = model_.layers.front().attention.qkv.transposed;
+  }
+
+  void read_prefix() {
+    const nn::AttentionSpec& first = model_.layers[0].attention;
+    for (const nn::LayerSpec& layer : model_.layers) {
+      const nn::AttentionSpec& own = layer.attention;
+      if (own.is_recurrent() || own.latent || own.compressed || own.reach.chunked || layer.predictor)
+        config_.fail("peft_type", "cannot be PREFIX_TUNING, which needs ordinary attention in every layer. Use LORA");
+    }
+    plan_.prefix = config_.size("num_virtual_tokens");
+    if (plan_.prefix >= model_.learned_positions.value_or(int64_t{1} << 16))
+      config_.fail("num_virtual_tokens", "leaves no room for text. Use fewer");
+    const std::map<std::string, int64_t> sizes{{"num_layers", model_.trunk()},
+                                               {"num_attention_heads", first.kv_heads},
+                                               {"token_dim", first.kv_heads * first.head_dim},
+                                               {"num_transformer_submodules", 1}};
+    for (const auto& [key, size] : sizes) {
+      if (config_.get(key, size) != size) config_.fail(key, formatted("must be {} for this model. Leave it out", size));
+      saved_[key] = size;
+    }
+    // PEFT saves only what the projection gave.
+    static_cast<void>(config_.get("prefix_projection", false));
+    saved_["prefix_projection"] = false;
+    plan_.starts_other_way = config_.has("init_weights") && config_.choice("init_weights", {"zero"}) == 0;
+    require(base_.new_tokens.empty(), "{}: the model has new tokens, whose rows a prefix leaves frozen. Use LoRA.", config_.place());
+  }
+
+  void read_targets(int64_t rank, double alpha) {
+    const bool is_lora = saved_["peft_type"] == "LORA";
+    if (!is_lora) {
+      for (const char* key : {"target_parameters", "trainable_token_indices", "ensure_weight_tying"}) config_.refuse_if_set(key);
+    }
+    const auto sized = [&, usual = plan_.spec](double own_rank, double own_alpha) {
+      LoraSpec spec = usual;
+      spec.rank = std::llround(own_rank);
+      spec.scale = own_alpha / divisor(own_rank);
+      return spec;
+    };
+    plan_.spec = sized(static_cast<double>(rank), alpha);
+    const auto picked = pick_targets(config_, family_, model_, targets_, is_lora);
+    const TargetPatterns ranks(config_, "rank_pattern");
+    const TargetPatterns alphas(config_, "alpha_pattern");
+    const auto spec_of = [&](const std::string& name) -> std::optional<LoraSpec> {
+      if (!picked.contains(name)) return {};
+      const auto times = static_cast<double>(picked.at(name));
+      return sized(ranks.of(name, static_cast<double>(rank) * times, true), alphas.of(name, alpha * times, false));
+    };
+    for (const nn::LoraTarget& target : targets_) {
+      const auto spec = spec_of(target.name);
+      if (!spec) continue;
+      check_target(target, *spec);
+      plan_.modules.push_back(target.name);
+      plan_.specs[target.name] = *spec;
+    }
+    plan_.tables.embedding.lora = spec_of(model_.embedding);
+    plan_.tables.head.lora = spec_of(model_.head);
+    require(plan_.spec.is_plain() || !(plan_.tables.embedding.lora || plan_.tables.head.lora),
+            "{}: use_dora, lora_bias and PiSSA cannot be used on the embedding or the head. Name those in modules_to_save, and not in target_modules.",
+            config_.place());
+    plan_copies(plan_, config_, model_, base_);
+    plan_tokens(plan_, config_, model_, base_.new_tokens, saved_);
+    if (!config_.has("target_modules")) saved_["target_modules"] = family_.lora_targets;
+  }
+
+  void check_target(const nn::LoraTarget& target, const LoraSpec& spec) const {
+    if (target.is_parameter && spec.dropout > 0)
+      config_.fail("lora_dropout", "cannot be used on experts or routers, in PEFT either. Set it to 0, or adapt only attention");
+    if (target.is_parameter ? !spec.is_plain() : target.needs_low_rank && !spec.is_low_rank())
+      config_.fail("target_modules", formatted("takes in {}, which only plain LoRA can adapt. Leave it out", target.name));
+    if (spec.takes_off_start && spec.rank > std::min(target.in, target.out))
+      config_.fail("r", formatted("is more than the {} directions that PiSSA can find in {}. Lower it", std::min(target.in, target.out), target.name));
+  }
+
+  [[nodiscard]] double divisor(double rank) const { return rank_stabilised_ ? std::sqrt(rank) : rank; }
+
+  /// PEFT widens patterns and short names in its own way where they may reach experts, so each
+  /// target is spelt out.
+  void spell_out() {
+    saved_["target_modules"] = saved_["target_parameters"] = Json::array();
+    saved_["rank_pattern"] = saved_["alpha_pattern"] = Json::object();
+    for (const char* key : {"exclude_modules", "layers_to_transform", "layers_pattern"}) saved_.erase(key);
+    const auto add = [&](const std::string& name, bool is_parameter, const LoraSpec& spec) {
+      saved_[is_parameter ? "target_parameters" : "target_modules"].push_back(name);
+      if (spec.rank == plan_.spec.rank && spec.scale == plan_.spec.scale) return;
+      saved_["rank_pattern"][name] = spec.rank;
+      saved_["alpha_pattern"][name] = spec.scale * divisor(static_cast<double>(spec.rank));
+    };
+    for (const nn::LoraTarget& target : targets_) {
+      if (plan_.specs.contains(target.name)) add(target.name, target.is_parameter, plan_.specs.at(target.name));
+    }
+    if (const auto& spec = plan_.tables.embedding.lora) add(model_.embedding, false, *spec);
+    if (const auto& spec = plan_.tables.head.lora) add(model_.head, false, *spec);
+  }
+
+  /// PiSSA is saved as a LoRA of twice the rank, which fits the base as it is.
+  void double_ranks() {
+    saved_["init_lora_weights"] = true;
+    saved_["r"] = 2 * plan_.spec.rank;
+    saved_["lora_alpha"] = config_.positive("lora_alpha", 8) * divisor(2);
+    const Fields given(saved_, config_.place());
+    const Fields ranks = given.object("rank_pattern");
+    const Fields alphas = given.object("alpha_pattern");
+    for (const std::string& key : ranks.keys()) saved_["rank_pattern"][key] = 2 * ranks.size(key);
+    for (const std::string& key : alphas.keys()) saved_["alpha_pattern"][key] = alphas.positive(key) * divisor(2);
+  }
+
+  const Fields& config_;
+  const Family& family_;
+  const nn::DecoderSpec& model_;
+  const std::vector<nn::LoraTarget>& targets_;
+  const AdapterBase& base_;
+  Json saved_;
+  LoraPlan plan_;
+  bool rank_stabilised_ = false;
+};
+
 }  // namespace
 
-LoraPlan plan_lora(const Fields& config, const Family& family, const nn::DecoderSpec& model,
-                   const std::vector<nn::LoraTarget>& targets) {
-  static_cast<void>(config.choice("peft_type", {"LORA"}));
-  static_cast<void>(config.choice("task_type", {"CAUSAL_LM"}));
-  static_cast<void>(config.choice("bias", {"none"}));
-  const Choice choice(config, family, model, targets);
-  const auto rank = static_cast<double>(config.size("r", 8));
-  const double alpha = config.positive("lora_alpha", 8);
-  const bool rank_stabilised = config.get("use_rslora", false);
-  const auto spec_of = [&](double own_rank, double own_alpha) {
-    return nn::LoraSpec{std::llround(own_rank),
-                        own_alpha / (rank_stabilised ? std::sqrt(own_rank) : own_rank),
-                        config.probability("lora_dropout", 0)};
-  };
-  LoraPlan plan{.spec = spec_of(rank, alpha)};
-  const Patterns ranks(config, "rank_pattern");
-  const Patterns alphas(config, "alpha_pattern");
-  for (const auto& [name, is_parameter] : targets) {
-    if (!choice.picked.contains(name)) continue;
-    const auto times = static_cast<double>(choice.picked.at(name));
-    plan.modules.push_back(name);
-    plan.specs[name] =
-        spec_of(ranks.of(name, rank * times, true), alphas.of(name, alpha * times, false));
-    if (is_parameter && plan.spec.dropout > 0)
-      config.fail("lora_dropout",
-                  "cannot be used on experts or routers, in PEFT either. Set it to 0, or adapt "
-                  "only attention");
-  }
-  if (config.is_text("init_lora_weights")) {
-    plan.gaussian = config.choice("init_lora_weights", {"gaussian"}) == 0;
-  } else {
-    static_cast<void>(config.get("init_lora_weights", true));
-  }
-  refuse_the_rest(config);
+std::string LoraPlan::uncut_feature() const {
+  if (spec.kind != LoraSpec::kLora) return std::array{"", "DoRA", "LoKr", "VeRA"}.at(spec.kind);
+  if (spec.has_bias) return "lora_bias";
+  const auto is_partial = [](const nn::TableSpec& table) { return table.any() && !table.whole; };
+  return is_partial(tables.embedding) || is_partial(tables.head) ? "An adapter of the embedding or the head" : "";
+}
 
-  Json saved = config.json();
-  saved["peft_type"] = "LORA";
-  saved["task_type"] = "CAUSAL_LM";
-  saved["inference_mode"] = true;
-  saved["fan_in_fan_out"] = model.layers.front().attention.qkv.transposed;
-  saved.erase("runtime_config");
-  if (!config.has("target_modules")) saved["target_modules"] = family.lora_targets;
-  if (model.experts() != nullptr) spell_out(saved, plan, targets, rank_stabilised);
-  plan.config_text = saved.dump(2) + "\n";
-  return plan;
+LoraPlan plan_lora(const Fields& config, const Family& family, const nn::DecoderSpec& model,
+                   const std::vector<nn::LoraTarget>& targets, const AdapterBase& base) {
+  return AdapterPlanner(config, family, model, targets, base).plan();
 }
 
 }  // namespace burnish::models

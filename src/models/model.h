@@ -15,9 +15,6 @@ namespace burnish::models {
 struct Family;
 struct LoraPlan;
 
-/// In the metadata of an adapter's weights: the fingerprint of the base that it was trained on.
-constexpr const char* kBaseKey = "burnish_base_v1";
-
 struct LoadOptions {
   at::ScalarType type = at::kFloat;  // to compute in: fp32, bf16 or fp16
   at::Device device = at::kCPU;
@@ -26,11 +23,17 @@ struct LoadOptions {
   /// On several ranks, each reads only its own part, and all must make the same calls.
   comm::MeshPtr mesh = comm::Mesh::solo();
   bool predicts = false;  // with the layers of multi-token prediction
+  /// Linear modules and experts are quantised one by one as they are read, and cannot train.
+  std::optional<ops::QuantFormat> quantization;
+  store::Path adapter;  // to load too. The vocabulary is then the one that it was trained with.
 };
 
 /// "float32", "bfloat16" or "float16", and back.
 at::ScalarType type_named(const std::string& name);
 std::string name_of(at::ScalarType type);
+
+/// How the base was quantised when an adapter was trained, if it records that.
+std::optional<ops::QuantFormat> quantization_of(const store::Path& adapter);
 
 /// A decoder with its Hugging Face config and, optionally, a PEFT adapter.
 class Model {
@@ -65,14 +68,17 @@ class Model {
 
   /// A copy with more tokens. Each new row of the embedding and the head starts at the mean of the
   /// others, so that the model's predictions hardly move, with a trace of noise to tell them apart.
-  [[nodiscard]] std::unique_ptr<Model> with_vocabulary(int64_t size, uint64_t seed);
+  [[nodiscard]] std::unique_ptr<Model> with_vocabulary(int64_t size, uint64_t seed, bool exact = true);
 
   /// This rank's part of a copy, adapter included.
   [[nodiscard]] std::unique_ptr<Model> on_mesh(comm::MeshPtr mesh);
 
-  /// Freezes the model and adds a fresh LoRA adapter, from the text of an adapter_config.json.
-  void add_adapter(const std::string& config, uint64_t seed);
+  /// Freezes the model and adds a fresh adapter, from the text of an adapter_config.json. The rows of
+  /// `new_tokens` train too, and so do any that the vocabulary has gained.
+  void add_adapter(const std::string& config, uint64_t seed, std::vector<int64_t> new_tokens = {});
   void load_adapter(const store::Path& folder);
+  /// For quantisation-aware training. It comes after any adapter.
+  void set_fake_quant(const ops::FakeQuant& rounding);
 
   /// Writes the adapter if there is one, or else the model, with `files` beside it. It replaces any
   /// earlier result in the folder.
@@ -94,26 +100,37 @@ class Model {
  private:
   friend class StoredModel;
 
-  Model(const Fields& config, bool classifier, comm::MeshPtr mesh = comm::Mesh::solo(),
-        bool predicts = false);
+  /// With no memory.
+  Model(const Fields& config, const LoadOptions& options);
+  static Fields config_in(const store::Path& folder, const LoadOptions& options);
+  /// Likewise, and like this one in all else.
+  [[nodiscard]] std::unique_ptr<Model> empty_copy(const Fields& config, comm::MeshPtr mesh) const;
   /// Checks a folder's tensors against the config, and takes them for this model's.
   [[nodiscard]] store::StoredTensors open_base(const store::Path& folder);
   void read_base(const store::StoredTensors& stored, const store::Path& source, const LoadOptions& options);
-  void read_adapter(const store::Path& folder, at::ScalarType type, at::Device device);
-  /// As `contents`, for a whole model.
+  /// Returns the tables that are to replace the base's.
+  store::StoredTensors read_adapter(const store::Path& folder, at::ScalarType type, at::Device device, const std::function<Tensor(const std::string&)>& base);
+  [[nodiscard]] bool is_base_of(const store::Path& adapter) const;
+  /// As `contents`, for a whole model and for an adapter.
   [[nodiscard]] store::Contents whole_contents(store::Contents contents, std::vector<store::TensorSource> weights, at::ScalarType type) const;
-  [[nodiscard]] LoraPlan plan_adapter(const Fields& config);
+  [[nodiscard]] store::Contents adapter_contents(store::Contents contents, std::vector<store::TensorSource> weights, at::ScalarType type) const;
+  [[nodiscard]] LoraPlan plan_adapter(const Fields& config, const std::vector<int64_t>& new_tokens);
   void install_adapter(const LoraPlan& plan);
+  void allocate_adapter(at::ScalarType type, at::Device device);
+  /// Codes are frozen, so the decoder's fingerprint takes the base's in their place.
+  void note_codes();
 
   Fields config_;
   const Family* family_;
   nn::Decoder decoder_;
   std::optional<nn::LoraSpec> lora_;
   std::string lora_scales_;
-  std::string adapter_config_;
+  std::shared_ptr<const LoraPlan> plan_;
+  std::vector<std::string> carried_tables_;  // the adapter's names for those that it replaced
   std::vector<std::string> notices_;
   uint64_t base_fingerprint_ = 0;
-  bool base_is_stored_ = false;  // the fingerprint is that of a folder's language model
+  std::optional<uint64_t> stored_fingerprint_;  // of the folder's language model that it came from
+  int64_t learnt_vocabulary_;  // before it grew
 };
 
 }  // namespace burnish::models

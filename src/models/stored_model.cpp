@@ -1,60 +1,96 @@
 #include "burnish/models/stored_model.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "burnish/core/error.h"
+#include "burnish/models/adapter_files.h"
+#include "burnish/models/base_changes.h"
+#include "burnish/models/compressed_tensors.h"
 #include "burnish/models/model_folder.h"
 
 namespace burnish::models {
+namespace {
 
-StoredModel::StoredModel(const Fields& config)
-    : model_(new Model(config, false)), layout_(bind_weights(model_->decoder_.parameters().base())) {}
-
-StoredModel::StoredModel(const store::Path& folder, const store::Path& adapter, bool checks_base)
-    : StoredModel(Fields::read(folder / kModelConfig)) {
-  folder_ = folder;
-  adapter_ = adapter;
-  weights_ = base_ = model_->open_base(folder);
-  std::set<store::Path> files{folder / kModelConfig};
-  for (const auto& [name, tensor] : base_) files.insert(tensor.file);
-  if (has_adapter()) {
-    model_->read_adapter(adapter, at::kFloat, at::kCPU);
-    for (const auto& [name, tensor] : model_->open_trained(adapter)) files.insert(tensor.file);
-    fold();
-  }
-  files_.assign(files.begin(), files.end());
-  if (has_adapter() && checks_base) require_own_base();
+/// `owner` keeps the adapter alive. A transposed matrix is folded whole.
+store::StoredTensor folded(const store::StoredTensor& base, const nn::Fold& add, bool transposed, const std::shared_ptr<Model>& owner) {
+  const int64_t width = base.shape.back();
+  const auto decode = [=, matrix = base.part(0, {c10::multiply_integers(base.shape) / width, width}), kept = owner](int64_t first, int64_t count) {
+    const comm::Range read = transposed ? comm::Range{0, matrix.shape[0]} : comm::Range{first / width, count / width};
+    const Tensor rows = matrix.read_rows(read.first, read.size).to(at::kFloat);
+    add(read.first, transposed ? rows.t() : rows);
+    return rows.narrow(0, first / width - read.first, count / width);
+  };
+  return {base.file, "F32", base.shape, 0, decode};
 }
 
-void StoredModel::require_own_base() const {
-  const store::Metadata metadata = store::read_metadata(model_->open_trained(adapter_).begin()->second.file);
-  const auto recorded = metadata.find(kBaseKey);
-  require(recorded == metadata.end() || recorded->second == formatted("{:016x}", model_->base_fingerprint()),
+}  // namespace
+
+StoredModel::StoredModel(const Fields& config) { describe(config); }
+
+void StoredModel::describe(const Fields& config) {
+  model_.reset(new Model(config, {}));
+  layout_ = bind_base(model_->decoder_.parameters());
+}
+
+StoredModel::StoredModel(const store::Path& folder, const store::Path& adapter, const FoldOptions& options)
+    : folder_(folder), adapter_(adapter) {
+  LoadOptions load{.adapter = adapter};
+  if (has_adapter()) load.quantization = trained_format_ = quantization_of(adapter);
+  const std::shared_ptr<Model> trained(new Model(Model::config_in(folder, load), load));
+  base_ = trained->open_base(folder);
+  type_ = usual_type(base_);
+  notices_ = trained->notices();
+  std::set<store::Path> files{folder / kModelConfig};
+  for (const auto& [name, tensor] : base_) files.insert(tensor.file);
+  describe(trained->config_);
+  weights_ = base_;
+  if (has_adapter()) {
+    fold(trained, options);
+    files.insert(adapter / kAdapterConfig);
+    for (const auto& [name, tensor] : trained->open_trained(adapter)) files.insert(tensor.file);
+  }
+  files_.assign(files.begin(), files.end());
+}
+
+void StoredModel::fold(const std::shared_ptr<Model>& trained, const FoldOptions& options) {
+  require(!options.checks_base || trained->is_base_of(adapter_),
           "The adapter {} was trained on other weights than those in {}. Name the right base in its "
           "adapter_config.json, or set allow_other_base to use this one.",
           adapter_.string(), folder_.string());
-}
-
-void StoredModel::fold() {
-  for (const nn::Adaptable* block : model_->decoder_.adaptables()) {
-    for (const auto& [name, add] : block->folds()) {
-      const store::StoredTensor& base = base_.at(name);
-      const int64_t width = base.shape.back();
-      const auto decode = [matrix = base.part(0, {c10::multiply_integers(base.shape) / width, width}),
-                           adapt = add, width, owner = model_](int64_t first, int64_t count) {
-        Tensor rows = matrix.read_rows(first / width, count / width).to(at::kFloat);
-        adapt(first / width, rows);
-        return rows;
-      };
-      weights_[name] = {base.file, "F32", base.shape, 0, decode};
-    }
+  nn::Decoder& decoder = trained->decoder_;
+  if (trained_format_ && options.as_quantized) round_as_coded(base_, bind_base(decoder.parameters()), *trained_format_);
+  const auto read = [&](const std::string& name) {
+    const store::StoredTensor& tensor = base_.at(name);
+    return tensor.read_rows(0, tensor.shape[0]).to(at::kFloat);
+  };
+  for (const auto& [name, table] : trained->read_adapter(adapter_, at::kFloat, at::kCPU, read))
+    base_[replaced_table(name, decoder.spec())] = table;
+  require(trained->plan_->prefix == 0, "{} holds a prefix, which cannot be folded into weights. Serve it as an adapter, with PEFT or Burnish.", adapter_.string());
+  if (decoder.spec().tied_head && !decoder.has_one_table()) {
+    Json untied = config().json();
+    untied["tie_word_embeddings"] = false;
+    describe({untied, config().place()});
+    base_[spec().head + ".weight"] = base_.at(spec().embedding + ".weight");
+    notices_.emplace_back("The adapter changes the embedding and the head apart, so they are no longer tied.");
+  }
+  weights_ = base_;
+  const store::StoredTensors stored = trained->open_trained(adapter_);
+  for (const auto& [name, copy] : trained->plan_->copies) weights_[name] = stored.at(copy);
+  std::set<std::string> transposed;
+  for (const nn::NamedTensor& tensor : model_->decoder_.parameters().matrices.wholes()) {
+    if (tensor.transposed) transposed.insert(tensor.name);
+  }
+  for (const auto& [name, add] : decoder.folds()) {
+    require(weights_.contains(name), "{} has a lora_bias, but the base has no {} to fold it into. Serve it as an adapter.", adapter_.string(), name);
+    weights_[name] = folded(weights_[name], add, transposed.contains(name), trained);
   }
 }
 
-at::ScalarType StoredModel::type() const {
+at::ScalarType StoredModel::usual_type(const store::StoredTensors& tensors) {
   std::map<std::string, int64_t> elements;
-  for (const auto& [name, tensor] : base_) {
+  for (const auto& [name, tensor] : tensors) {
     if (!tensor.decode) elements[tensor.type] += c10::multiply_integers(tensor.shape);
   }
   const auto most = std::ranges::max_element(elements, {}, [](const auto& entry) { return entry.second; });
@@ -65,8 +101,8 @@ at::ScalarType StoredModel::type() const {
 std::vector<std::string> StoredModel::linear_weights() const {
   std::vector<std::string> names;
   for (const nn::Adaptable* block : model_->decoder_.adaptables()) {
-    for (const auto& [name, is_parameter] : block->targets()) {
-      if (!is_parameter) names.push_back(name + ".weight");
+    for (const nn::LoraTarget& target : block->targets()) {
+      if (!target.is_parameter) names.push_back(target.name + ".weight");
     }
   }
   return names;
@@ -80,10 +116,15 @@ StoredModel StoredModel::with_weights(store::StoredTensors weights) const {
   return other;
 }
 
-std::unique_ptr<Model> StoredModel::load(const LoadOptions& options, bool folded) const {
-  std::unique_ptr<Model> model(new Model(config(), false));
-  model->read_base(folded ? weights_ : base_, folder_, options);
-  if (has_adapter() && !folded) model->load_adapter(adapter_);
+std::unique_ptr<Model> StoredModel::load(LoadOptions options, bool folded) const {
+  if (has_adapter() && !folded) {
+    options.adapter = adapter_;
+    options.quantization = trained_format_;
+    return std::make_unique<Model>(folder_, options);
+  }
+  std::unique_ptr<Model> model(new Model(config(), {}));
+  model->read_base(weights_, folder_, options);
+  if (rounds_activations(config())) model->set_fake_quant({.activations = true});
   return model;
 }
 

@@ -5,21 +5,26 @@
 
 namespace burnish::models {
 
+struct FoldOptions {
+  bool checks_base = true;   // refuses an adapter that records another base
+  bool as_quantized = true;  // a base that was quantised for training has those values
+};
+
 /// A model that stays in its files, and is read a few rows at a time. An adapter is added to each
 /// piece as it is read, in fp32.
 class StoredModel {
  public:
-  /// Checks both folders. With `checks_base`, it refuses an adapter that records another base.
-  explicit StoredModel(const store::Path& folder, const store::Path& adapter = {}, bool checks_base = true);
+  /// Checks both folders.
+  explicit StoredModel(const store::Path& folder, const store::Path& adapter = {}, const FoldOptions& options = {});
   /// With no weights yet.
   explicit StoredModel(const Fields& config);
 
   [[nodiscard]] const Fields& config() const { return model_->config_; }
   [[nodiscard]] const Family& family() const { return *model_->family_; }
   [[nodiscard]] const nn::DecoderSpec& spec() const { return model_->decoder_.spec(); }
-  [[nodiscard]] const std::vector<std::string>& notices() const { return model_->notices(); }
+  [[nodiscard]] const std::vector<std::string>& notices() const { return notices_; }
   /// The type of most of the weights that are stored as floats.
-  [[nodiscard]] at::ScalarType type() const;
+  [[nodiscard]] at::ScalarType type() const { return type_; }
   /// Its tensors' names, shapes and traits.
   [[nodiscard]] const std::vector<Binding>& layout() const { return layout_; }
   /// The names of the weights of its linear modules, without the head and routers.
@@ -34,22 +39,26 @@ class StoredModel {
   [[nodiscard]] StoredModel with_weights(store::StoredTensors weights) const;
 
   /// Unless `folded`, an adapter stays beside its base, as in training.
-  [[nodiscard]] std::unique_ptr<Model> load(const LoadOptions& options, bool folded) const;
+  [[nodiscard]] std::unique_ptr<Model> load(LoadOptions options, bool folded) const;
   /// The files of a whole model with this config.
   [[nodiscard]] store::Contents contents(std::vector<store::TensorSource> weights, at::ScalarType type,
                                          const store::Files& files, int64_t shard_bytes) const;
 
  private:
-  void require_own_base() const;
-  void fold();
+  static at::ScalarType usual_type(const store::StoredTensors& tensors);
+  void describe(const Fields& config);
+  void fold(const std::shared_ptr<Model>& trained, const FoldOptions& options);
 
-  std::shared_ptr<Model> model_;  // Only its adapter has memory.
+  std::shared_ptr<Model> model_;  // It has no memory.
   store::Path folder_;
   store::Path adapter_;
   std::vector<Binding> layout_;
   store::StoredTensors base_;
   store::StoredTensors weights_;
   std::vector<store::Path> files_;
+  std::vector<std::string> notices_;
+  at::ScalarType type_ = at::kFloat;
+  std::optional<ops::QuantFormat> trained_format_;
 };
 
 }  // namespace burnish::models

@@ -40,9 +40,46 @@ nn::Placement::Read reader_of(const Binding& binding) {
   };
 }
 
+/// As in bitsandbytes, each matrix is coded in one piece.
+void fill_coded(const Binding& binding, const store::Rows& rows) {
+  nn::CodedMatrix& matrix = *binding.coded;
+  const int64_t step = binding.shape[0] / binding.traits.stacked;
+  for (int64_t first = 0; matrix.values && first < binding.shape[0]; first += step) {
+    const Tensor values = rows(first, step).cpu();
+    try {
+      matrix.values->fill(binding.first_coded + first, matrix.transposed ? values.t() : values);
+    } catch (const InputError& error) {
+      refuse("{}: {}", binding.name, error.what());
+    }
+  }
+}
+
+/// Zeros, on a pipeline stage that lacks the matrix.
+Tensor coded_rows(const Binding& binding, int64_t first, int64_t count) {
+  const auto& values = binding.coded->values;
+  if (!values) return ops::zeros({count, binding.shape[1]}, at::kFloat);
+  if (!binding.coded->transposed) return values->rows(binding.first_coded + first, count, at::kFloat);
+  return values->rows(binding.first_coded, binding.shape[1], at::kFloat).t().narrow(0, first, count);
+}
+
+std::vector<Binding> with_coded(std::vector<Binding> bindings, nn::Parameters& parameters) {
+  for (nn::CodedMatrix& matrix : parameters.coded) {
+    int64_t first = 0;
+    for (const nn::Part& part : matrix.parts) {
+      bindings.push_back({.name = part.name,
+                          .shape = matrix.transposed ? store::Shape{matrix.columns, part.rows} : store::Shape{part.rows, matrix.columns},
+                          .traits = part.traits,
+                          .coded = &matrix,
+                          .first_coded = std::exchange(first, first + part.rows)});
+    }
+  }
+  return bindings;
+}
+
 }  // namespace
 
 void Binding::fill(const store::Rows& rows) const {
+  if (coded != nullptr) return fill_coded(*this, rows);
   const auto each_run = [&](const comm::Range& wanted, const auto& take) {
     const int64_t step = rows_at_once(shape);
     for (int64_t first = wanted.first / step * step; first < wanted.end(); first += step) {
@@ -75,6 +112,7 @@ void Binding::fill(const Tensor& values) const {
 }
 
 Tensor Binding::read() const {
+  if (coded != nullptr) return coded_rows(*this, 0, shape[0]);
   return memory.value.defined() ? memory.read() : gather_on_all(*group, whole, reader_of(*this));
 }
 
@@ -84,7 +122,8 @@ store::TensorSource Binding::source(at::ScalarType type) const {
                                return memory.narrow(first, count).read();
                              }};
   source.file_shape = traits.file_shape;
-  if (memory.value.defined()) return source;
+  if (coded != nullptr) source.rows = std::bind_front(coded_rows, *this);
+  if (memory.value.defined() || coded != nullptr) return source;
   source.rows = store::add_parcel(source.parcels, [own = *this](int64_t writer) {
     return gather_on(*own.group, own.whole, reader_of(own), writer);
   });
@@ -92,8 +131,9 @@ store::TensorSource Binding::source(at::ScalarType type) const {
 }
 
 void publish(const std::vector<Binding>& bindings) {
+  const nn::FlatGroup* done = nullptr;
   for (const Binding& binding : bindings) {
-    if (binding.group == nullptr || binding.whole > 0) continue;
+    if (binding.group == nullptr || std::exchange(done, binding.group) == binding.group) continue;
     binding.group->shards().publish(binding.flat.value);
     binding.group->mesh().lane().drain();
   }
@@ -114,6 +154,24 @@ std::vector<Binding> bind_weights(const std::vector<nn::FlatGroup*>& groups) {
   for (const nn::FlatGroup* group : groups)
     std::ranges::move(bind_copy(*group, group->weights()), std::back_inserter(bindings));
   return bindings;
+}
+
+std::vector<Binding> bind_base(nn::Parameters& parameters) { return with_coded(bind_weights(parameters.base()), parameters); }
+
+std::vector<Binding> bind_all(nn::Parameters& parameters) {
+  std::vector<Binding> all = with_coded(bind_weights(parameters.all()), parameters);
+  std::erase_if(all, [](const Binding& binding) { return binding.traits.is_idle; });
+  return all;
+}
+
+std::vector<Binding> bind_trained(nn::Parameters& parameters) {
+  if (!parameters.has_adapters()) {
+    require(parameters.coded.empty() || parameters.mesh().pipeline.alone(), "A quantised model that is split by pipeline cannot be saved. Use the folder that it came from.");
+    return bind_base(parameters);
+  }
+  std::vector<Binding> all = bind_weights(parameters.trainable());
+  std::erase_if(all, [](const Binding& binding) { return binding.traits.is_idle; });
+  return all;
 }
 
 std::map<std::string, Tensor> gather_gradients(const nn::FlatGroup& group) {

@@ -21,12 +21,15 @@ struct Binding {
   int64_t whole = 0;
   ops::MasterWeight flat;
   nn::Traits traits;
+  // In place of the group: a quantised matrix, and the tensor's first row in it.
+  nn::CodedMatrix* coded = nullptr;
+  int64_t first_coded = 0;
 
   [[nodiscard]] const store::Shape& file_shape() const {
     return traits.file_shape.empty() ? shape : traits.file_shape;
   }
   /// Whether this rank keeps any of it.
-  [[nodiscard]] bool is_here() const { return !group->placement().pieces_of(whole).empty(); }
+  [[nodiscard]] bool is_here() const { return coded != nullptr ? coded->is_held : !group->placement().pieces_of(whole).empty(); }
   /// Writes what this rank keeps, and asks for no other rows. `publish` must follow.
   void fill(const store::Rows& rows) const;
   void fill(const Tensor& values) const;
@@ -40,6 +43,11 @@ struct Binding {
 void publish(const std::vector<Binding>& bindings);
 
 std::vector<Binding> bind_weights(const std::vector<nn::FlatGroup*>& groups);
+/// These take in quantised matrices too.
+std::vector<Binding> bind_base(nn::Parameters& parameters);
+std::vector<Binding> bind_all(nn::Parameters& parameters);
+/// What a model's or an adapter's files hold.
+std::vector<Binding> bind_trained(nn::Parameters& parameters);
 /// For a copy of a group's weights.
 std::vector<Binding> bind_copy(const nn::FlatGroup& group, const ops::MasterWeight& copy);
 /// Each tensor's gradient, as checkpoints hold the tensor. Every rank must ask.

@@ -3,6 +3,7 @@
 #include <ATen/ops/cat.h>
 
 #include "burnish/nn/mixer.h"
+#include "burnish/nn/prefix.h"
 #include "burnish/ops/rope.h"
 
 namespace burnish::nn {
@@ -85,10 +86,13 @@ class Attention final : public Mixer {
   [[nodiscard]] Tensor attend(const Tensor& qkv, const Pass& pass) const {
     ops::AttentionOptions options = options_for(pass, qkv.size(0));
     if (sinks_ != nullptr) options.sinks = *sinks_;
-    if (pass.mixing->cache == nullptr) return ops::attention(qkv, options, pass.mixing->keys);
+    const Pass::Mixing& mixing = *pass.mixing;
     const int64_t queries = spec_.heads * spec_.head_dim;
-    return ops::cached_attention(qkv.slice(1, 0, queries), store(qkv.slice(1, queries), pass),
-                                 options);
+    const bool has_prefix = mixing.prefix.value.defined();
+    const ops::KeyExchange keys = has_prefix ? prefix_exchange(mixing, layer_, qkv.size(1) - queries) : mixing.keys;
+    if (mixing.cache == nullptr) return ops::attention(qkv, options, keys);
+    const Tensor slots = store(qkv.slice(1, queries), pass);
+    return ops::cached_attention(qkv.slice(1, 0, queries), has_prefix ? keys.gather(slots) : slots, options);
   }
 
   Linear qkv_;

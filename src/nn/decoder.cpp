@@ -11,7 +11,6 @@
 #include "burnish/ops/autograd.h"
 #include "burnish/ops/cross_entropy.h"
 #include "burnish/ops/device.h"
-#include "burnish/ops/gemm.h"
 #include "burnish/ops/linear.h"
 
 namespace burnish::nn {
@@ -42,17 +41,15 @@ int64_t pass_tokens_for(at::Device device) {
   return ops::is_gpu(device) ? 16384 : 1024;
 }
 
-Decoder::Decoder(DecoderSpec spec, comm::MeshPtr mesh)
+Decoder::Decoder(DecoderSpec spec, comm::MeshPtr mesh, std::optional<ops::QuantFormat> format)
     : spec_(std::move(spec)),
       mesh_(std::move(mesh)),
       chunks_(cut_into_chunks(spec_, mesh_->layout)),
       parameters_(mesh_) {
   FlatGroup& matrices = parameters_.matrices;
   const Holding at_end = holding_of(std::ssize(chunks_) - 1);
-  Holding tables = holding_of(0);
-  if (spec_.tied_head && chunks_.size() > 1 && tables != at_end)
-    tables = tables == Holding::kOwn ? Holding::kTied : Holding::kTiedCopy;
-  matrices.declare_as(tables);
+  parameters_.format = format;
+  matrices.declare_as(table_holding(spec_.tied_head));
   head_ = embedding_ =
       matrices.add_table(spec_.embedding + ".weight", spec_.vocab_size, spec_.width, Cut::kRows);
   if (spec_.learned_positions) {
@@ -83,9 +80,15 @@ Holding Decoder::holding_of(int64_t chunk) const {
                                                                   : Holding::kElsewhere;
 }
 
+Holding Decoder::table_holding(bool tied) const {
+  const Holding first = holding_of(0);
+  if (!tied || first == holding_of(std::ssize(chunks_) - 1)) return first;
+  return first == Holding::kOwn ? Holding::kTied : Holding::kTiedCopy;
+}
+
 void Decoder::allocate(at::ScalarType type, at::Device device, bool exact) {
-  for (FlatGroup* group : parameters_.base())
-    group->allocate(group == &parameters_.vectors ? at::kFloat : type, device, exact);
+  parameters_.allocate(parameters_.base(), type, device, exact);
+  parameters_.allocate_coded(device);
 }
 
 int64_t Decoder::pass_tokens() const {
@@ -111,6 +114,7 @@ Tensor Decoder::look_up(const std::vector<int64_t>& tokens, const Pass& pass) co
   Tensor x;
   if (pass.tensor.alone()) {
     x = ops::embedding(ids, *embedding_, spec_.padding_row);
+    if (embedding_adapter_) x = embedding_adapter_->looked_up(x, tokens, spec_.padding_row);
   } else {
     const comm::Range own = pass.tensor.range_of(spec_.vocab_size);
     const Tensor rows = ids.clamp(own.first, own.end() - 1);
@@ -124,7 +128,7 @@ Tensor Decoder::embed(const data::Batch& batch, const Pass& pass) const {
   const TokenSplit split(batch.size(), *mesh_);
   Tensor x = look_up(split.own(batch.tokens), pass);
   if (position_embedding_ != nullptr) {
-    const Tensor positions = ops::to_tensor(split.own(batch.positions), device());
+    const Tensor positions = ops::to_tensor(split.own(batch.positions), device()) + prefix_length();
     x = x + ops::embedding(pass.tensor.part_of(positions), *position_embedding_);
   }
   x = ops::dropout(x,
@@ -243,8 +247,8 @@ Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& 
   leave();
   for (Tensor& each : hidden)
     each = gather_tokens(spec_.logit_scale != 1 ? each * spec_.logit_scale : each, pass->tensor);
-  if (picks_early) return hidden[0];
-  return (hidden.size() > 1 ? at::cat(hidden) : hidden[0]).index_select(0, wanted);
+  const Tensor all = hidden.size() > 1 ? at::cat(hidden) : hidden[0];
+  return for_head(picks_early ? all : all.index_select(0, wanted), wanted, *pass);
 }
 
 void Decoder::walk(std::span<const data::Batch> batches, const InputWatch& watch,
@@ -290,9 +294,8 @@ void Decoder::with_head(bool trains, const ForwardOptions& options,
 }
 
 Tensor Decoder::logits(const Tensor& hidden, int64_t classes) const {
-  const Tensor head = classes > 0 ? head_->value.narrow(0, 0, classes) : head_->value;
-  Tensor logits = ops::empty({hidden.size(0), head.size(0)}, hidden.options().dtype(at::kFloat));
-  with_head(false, {}, [&] { ops::gemm_into(logits, hidden, head.t()); });
+  Tensor logits = ops::empty({hidden.size(0), classes > 0 ? classes : head_->value.size(0)}, hidden.options().dtype(at::kFloat));
+  with_head(false, {}, [&] { whole_head().logits_into(logits, hidden); });
   ops::cap_logits(logits, spec_.logit_cap);
   return logits;
 }
@@ -300,8 +303,9 @@ Tensor Decoder::logits(const Tensor& hidden, int64_t classes) const {
 uint64_t Decoder::fingerprint() const {
   Hash hash = settings_;
   for (const FlatGroup* group :
-       {&parameters_.matrices, &parameters_.vectors, &parameters_.adapters, &parameters_.experts})
+       {&parameters_.matrices, &parameters_.vectors, &parameters_.adapters, &parameters_.experts, &parameters_.adapter_vectors})
     group->add_values_to(hash);
+  if (fake_quant_.active()) hash.add(fake_quant_.bits).add(fake_quant_.group).add(fake_quant_.activations);
   return mesh_->world.exchange("taking a model's fingerprint", std::vector{hash.value()})[0].at(0);
 }
 
@@ -324,13 +328,6 @@ void Decoder::rebalance(const ExpertLoad& load, const Tensor& step) const {
     if (const auto& experts = layers_[index].experts())
       experts->router().rebalance(load.counts()[index], step);
   }
-}
-
-std::vector<Adaptable*> Decoder::adaptables() {
-  std::vector<Adaptable*> all;
-  for (Layer& layer : std::span(layers_).first(spec_.trunk()))
-    std::ranges::copy(layer.adaptables(), std::back_inserter(all));
-  return all;
 }
 
 int64_t Decoder::activation_bytes(int64_t tokens, const Recompute& recompute,

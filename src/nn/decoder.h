@@ -8,6 +8,8 @@
 #include "burnish/nn/layer.h"
 #include "burnish/nn/predictor.h"
 #include "burnish/nn/stages.h"
+#include "burnish/nn/table_adapter.h"
+#include "burnish/ops/head.h"
 
 namespace burnish::nn {
 
@@ -42,10 +44,10 @@ int64_t pass_tokens_for(at::Device device);
 class Decoder {
  public:
   /// Declares the parameters. They have no memory until `allocate`.
-  explicit Decoder(DecoderSpec spec, comm::MeshPtr mesh = comm::Mesh::solo());
+  explicit Decoder(DecoderSpec spec, comm::MeshPtr mesh = comm::Mesh::solo(), std::optional<ops::QuantFormat> format = {});
   void allocate(at::ScalarType type, at::Device device, bool exact);
 
-  /// [rows, width]: the final hidden states of the batch's tokens `rows`.
+  /// [rows, the whole head's width]: the final hidden states of the batch's tokens `rows`.
   [[nodiscard]] Tensor forward(const data::Batch& batch, const std::vector<int64_t>& rows,
                                const ForwardOptions& options = {}) const;
   /// The same for one chunk of a pipeline, from the `stream` that the chunk before it gave. The
@@ -74,6 +76,8 @@ class Decoder {
 
   [[nodiscard]] const DecoderSpec& spec() const { return spec_; }
   [[nodiscard]] const ops::Weight& head() const { return *head_; }
+  /// With what an adapter adds to it.
+  [[nodiscard]] ops::Head whole_head(double scale = 1) const;
   [[nodiscard]] at::ScalarType type() const {
     return parameters_.matrices.weights().value.scalar_type();
   }
@@ -85,6 +89,15 @@ class Decoder {
   /// Whether a forward pass is a collective among the replicas.
   [[nodiscard]] bool runs_in_step() const;
   [[nodiscard]] std::vector<Adaptable*> adaptables();
+  void adapt_tables(const TableSpecs& specs);
+  void add_prefix(int64_t length);
+  /// Whether the head, with any adapter, is still the embedding.
+  [[nodiscard]] bool has_one_table() const { return spec_.tied_head && head_adapter_ == embedding_adapter_; }
+  /// As Adaptable::folds, for all blocks and tables.
+  [[nodiscard]] Folds folds();
+  /// Has every pass round the layers' linear modules. A group of 0 is the usual one for the bits.
+  void set_fake_quant(ops::FakeQuant rounding);
+  [[nodiscard]] const ops::FakeQuant& fake_quant() const { return fake_quant_; }
   /// A hash of the settings, and of every weight as it is computed with. It reads them all.
   [[nodiscard]] uint64_t fingerprint() const;
   /// Has the fingerprint cover text that says what is done with the weights, such as a config.
@@ -96,6 +109,11 @@ class Decoder {
  private:
   [[nodiscard]] int64_t tile_tokens() const;
   [[nodiscard]] Holding holding_of(int64_t chunk) const;
+  [[nodiscard]] Holding table_holding(bool tied) const;
+  [[nodiscard]] int64_t prefix_length() const;
+  [[nodiscard]] Pass::Mixing prepare_prefixed(const data::Batch& batch, ForwardOptions options) const;
+  /// From the hidden states of the pass's tokens `rows`.
+  [[nodiscard]] Tensor for_head(const Tensor& hidden, const Tensor& rows, const Pass& pass) const;
   /// Whether the embedding stays at hand, for the head, through the whole pass.
   [[nodiscard]] bool keeps_table() const { return spec_.tied_head && chunks_.size() == 1; }
   [[nodiscard]] Pass prepare(const data::Batch& batch, const ForwardOptions& options) const;
@@ -128,6 +146,10 @@ class Decoder {
   std::optional<Branch> exit_;
   const ops::Weight* head_ = nullptr;
   int64_t head_unit_ = 0;
+  std::shared_ptr<const TableAdapter> embedding_adapter_;
+  std::shared_ptr<const TableAdapter> head_adapter_;
+  const ops::Weight* prefix_ = nullptr;
+  ops::FakeQuant fake_quant_;
   mutable std::optional<int64_t> unit_in_backward_;
 };
 

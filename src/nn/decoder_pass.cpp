@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "burnish/nn/decoder.h"
+#include "burnish/nn/prefix.h"
 #include "burnish/nn/token_split.h"
 #include "burnish/ops/device.h"
 
@@ -13,11 +14,12 @@ Pass Decoder::prepare(const data::Batch& batch, const ForwardOptions& options) c
   const TokenSplit split(batch.size(), *mesh_);
   Pass pass{.type = type(),
             .fp8 = options.fp8,
+            .rounding = fake_quant_,
             .tile_tokens = tile_tokens(),
             .tensor = mesh_->tensor,
             .experts = mesh_->experts,
             .load = options.load,
-            .mixing = std::make_shared<const Pass::Mixing>(prepare_mixing(batch, options))};
+            .mixing = std::make_shared<const Pass::Mixing>(prefix_ != nullptr ? prepare_prefixed(batch, options) : prepare_mixing(batch, options))};
   if (!batch.noise_keys.empty())
     pass.noise_keys = ops::to_tensor(split.own(batch.noise_keys), device());
   if (pass.load != nullptr) pass.repeats = ops::to_tensor(split.own(batch.repeats), device());
@@ -27,6 +29,17 @@ Pass Decoder::prepare(const data::Batch& batch, const ForwardOptions& options) c
   if (std::ranges::any_of(spec_.layers, has_table))
     pass.tokens = ops::to_tensor(split.own(batch.tokens), device());
   return pass;
+}
+
+Pass::Mixing Decoder::prepare_prefixed(const data::Batch& batch, ForwardOptions options) const {
+  options.decoding = false;  // That kernel takes a row's keys to lie together.
+  data::Batch seen = after_prefix(batch, prefix_length());
+  Pass::Mixing mixing = prepare_mixing(seen, options);
+  mixing.prefix = *prefix_;
+  mixing.prefix_copies = (std::ssize(seen.key_positions) - std::ssize(batch.key_positions)) / prefix_length();
+  std::ranges::copy(batch.noise_keys, std::back_inserter(seen.noise_keys));
+  if (!seen.noise_keys.empty()) mixing.noise_keys = ops::to_tensor(seen.noise_keys, device());
+  return mixing;
 }
 
 Pass::Mixing Decoder::prepare_mixing(const data::Batch& batch,

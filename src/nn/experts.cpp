@@ -30,8 +30,12 @@ Experts::Stack Experts::declare(Parameters& parameters, size_t which, int64_t in
       parts.push_back(
           {formatted("{}.{}.{}.weight", spec_.name, expert, matrix), out / std::ssize(matrices)});
   }
-  Stack stack{in, out,
-              parameters.experts.add(parts, spec_.stacked ? out : in, false, Cut::kExperts)};
+  Stack stack{in, out};
+  if (parameters.format) {
+    stack.coded = parameters.add_coded(parts, spec_.stacked ? out : in, false);
+  } else {
+    stack.weight = parameters.experts.add(parts, spec_.stacked ? out : in, false, Cut::kExperts);
+  }
   if (spec_.bias)
     stack.bias =
         parameters.vectors.add({{name + "_bias", count * out, {}, {.file_shape = {count, out}}}});
@@ -55,16 +59,16 @@ void Experts::adapt(Parameters& parameters, const LoraSpecs& specs) {
         spec_.module + (which == 0 && specs.contains(names[1].name) ? ".base_layer" : "");
     const int64_t ranks = spec_.count * stack.lora.rank;
     const bool turned = spec_.adapters_transposed;
-    const Traits traits{.stacked = spec_.count};
-    stack.first_half = parameters.adapters.add({{adapter_name(module, 'A'), ranks, {}, traits}},
+    stack.first_half = parameters.adapters.add({{adapter_name(module, 'A'), ranks, {}, {.stacked = spec_.count}}},
                                                turned ? stack.out : stack.in);
     stack.second_half = parameters.adapters.add(
-        {{adapter_name(module, 'B'), turned ? stack.in : stack.out, {}, traits}}, ranks);
+        {{adapter_name(module, 'B'), turned ? stack.in : stack.out, {}, {.stacked = spec_.count, .pace = Traits::kQuick}}}, ranks);
   }
 }
 
 ops::StackedLinear Experts::own_part(const Stack& stack, const comm::Range& own) const {
-  ops::StackedLinear part{.weight = *stack.weight, .scale = stack.lora.scale};
+  ops::StackedLinear part{.weight = stack.weight != nullptr ? *stack.weight : ops::Weight{}, .scale = stack.lora.scale,
+ .coded = stack.coded != nullptr ? stack.coded->values : std::nullopt};
   if (stack.first_half == nullptr) return part;
   const auto wide = [](const ops::Weight& half) {
     return c10::GradMode::is_enabled()

@@ -25,7 +25,8 @@ class Experts : public Adaptable {
   struct Stack {
     int64_t in = 0;
     int64_t out = 0;
-    const ops::Weight* weight = nullptr;
+    const ops::Weight* weight = nullptr;  // one of these two
+    const CodedMatrix* coded = nullptr;
     const ops::Weight* bias = nullptr;
     const ops::Weight* first_half = nullptr;  // PEFT's A and B
     const ops::Weight* second_half = nullptr;

@@ -31,6 +31,7 @@ class LatentAttention final : public Mixer {
         norm_(parameters, latent_.norm, {latent_.rank}),
         up_(parameters, latent_.up, latent_.rank, {spec.heads * (still_ + spec.value_dim)},
             Cut::kRows) {
+    up_.use_as_factors();
     if (latent_.query_rank == 0) return;
     query_down_.emplace(parameters, latent_.query_down, width, std::vector{latent_.query_rank});
     query_norm_.emplace(parameters, latent_.query_norm, std::vector{latent_.query_rank});
@@ -105,7 +106,7 @@ class LatentAttention final : public Mixer {
     options.kv_heads = 1;
     options.head_dim = spec_.cache_width();
     options.narrower_values = latent_.rank;
-    return absorbing(q, up_.merged(), [&](const Tensor& still, const Tensor& turning) {
+    return absorbing(q, up_.merged(q.scalar_type()), [&](const Tensor& still, const Tensor& turning) {
       return ops::cached_attention(at::cat({turning, still}, 2).flatten(1),
                                    store(at::cat({turned, latent}, 1), pass), options);
     });
@@ -113,7 +114,7 @@ class LatentAttention final : public Mixer {
 
   [[nodiscard]] Tensor picked(const Tensor& q, const Tensor& latent, const Tensor& turned,
                               const Tensor& chosen, const Pass& pass) const {
-    const Linear::Factors up = pass.mixing->cache != nullptr ? Linear::Factors{latent, up_.merged()}
+    const Linear::Factors up = pass.mixing->cache != nullptr ? Linear::Factors{latent, up_.merged(q.scalar_type())}
                                                              : up_.factors(latent, pass);
     return absorbing(q, up.matrix, [&](const Tensor& still, const Tensor& turning) {
       return ops::sparse_attention(at::cat({still, turning}, 2).flatten(1),

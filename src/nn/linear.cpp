@@ -5,9 +5,7 @@
 #include <numeric>
 
 #include "burnish/core/error.h"
-#include "burnish/core/hash.h"
 #include "burnish/ops/autograd.h"
-#include "burnish/ops/gemm.h"
 
 namespace burnish::nn {
 namespace {
@@ -35,19 +33,18 @@ Cut only(Cut wanted, Cut cut) { return cut == wanted ? cut : Cut::kNone; }
 
 }  // namespace
 
-std::string adapter_name(const std::string& module, char half) {
-  return formatted("base_model.model.{}.lora_{}.weight", module, half);
-}
-
 Linear::Linear(Parameters& parameters, const LinearSpec& spec, int64_t in,
                const std::vector<int64_t>& widths, Cut cut)
     : modules_(modules_of(spec, widths)),
       in_(in),
-      transposed_(spec.transposed),
       cut_(cut),
       first_input_(cut == Cut::kColumns ? parameters.mesh().tensor.range_of(in).first : 0),
-      weight_(parameters.matrices.add(with_suffix(modules_, ".weight"), in, spec.transposed, cut)),
       holding_(parameters.matrices.holding()) {
+  if (parameters.format && !spec.stays_in_floats && !parameters.matrices.declares_fixed()) {
+    coded_ = parameters.add_coded(with_suffix(modules_, ".weight"), in, spec.transposed);
+  } else {
+    weight_ = parameters.matrices.add(with_suffix(modules_, ".weight"), in, spec.transposed, cut);
+  }
   if (!spec.bias) return;
   bias_ = parameters.vectors.add(with_suffix(modules_, ".bias"), 0, false, only(Cut::kRows, cut));
   // One rank's share of the sum has the bias.
@@ -55,42 +52,45 @@ Linear::Linear(Parameters& parameters, const LinearSpec& spec, int64_t in,
 }
 
 ops::LinearWeights Linear::weights(const Pass& pass) const {
-  ops::LinearWeights weights{*weight_, bias_ != nullptr ? *bias_ : ops::Weight{}, {}, pass.fp8};
-  for (const Adapter& adapter : adapters_) {
-    weights.adapters.push_back({adapter.offset, *adapter.down, *adapter.up, adapter.spec.scale,
-                                pass.dropout(adapter.spec.dropout, adapter.site)});
-    weights.adapters.back().dropout.first = first_input_;
-  }
+  ops::LinearWeights weights{.weight = weight_ != nullptr ? *weight_ : ops::Weight{},
+                             .bias = bias_ != nullptr ? *bias_ : ops::Weight{},
+                             .fp8 = pass.fp8,
+                             .coded = coded_ != nullptr ? coded_->values : std::nullopt,
+                             .rounding = pass.rounding};
+  for (const auto& adapter : adapters_) adapter->add_factors(weights.adapters, pass);
   return weights;
 }
 
 Tensor Linear::forward(const Tensor& x, const Pass& pass, bool value_wanted) const {
   if (pass.watch != nullptr) (*pass.watch)(*this, x);
-  return ops::linear(x, weights(pass), value_wanted);
+  const ops::LinearWeights all = weights(pass);
+  // A config's targets are all of one kind.
+  if (adapters_.empty() || adapters_[0]->spec().is_low_rank()) return ops::linear(x, all, value_wanted);
+  std::vector<int64_t> widths;
+  int64_t done = 0;
+  for (const auto& adapter : adapters_) {
+    const comm::Range own = adapter->place().outputs;
+    widths.insert(widths.end(), {own.first - std::exchange(done, own.end()), own.size});
+  }
+  widths.push_back(all.outputs() - done);
+  const Tensor y = ops::linear(x, all);
+  const auto finished = [&](const Adapter& adapter, const Tensor& part) {
+    const comm::Range own = adapter.place().outputs;
+    return adapter.finish(part, x, all.for_outputs(own.first, own.size), pass);
+  };
+  if (widths[1] == y.size(1)) return finished(*adapters_[0], y);
+  Tensors parts = y.split_with_sizes(widths, 1);
+  for (size_t i = 0; i < adapters_.size(); ++i) parts[2 * i + 1] = finished(*adapters_[i], parts[2 * i + 1]);
+  return at::cat(parts, 1);
 }
 
 Tensor Linear::forward_in_fp32(const Tensor& x, const Pass& pass) const {
   return ops::linear_in_fp32(x, weights(pass));
 }
 
-Tensor Linear::merged() const {
-  Tensor matrix = adapters_.empty() ? weight_->value : weight_->value.clone();
-  for (const Adapter& adapter : adapters_) {
-    ops::gemm_into(matrix.narrow(0, adapter.offset, adapter.up->value.size(0)), adapter.up->value,
-                   adapter.down->value, {.alpha = adapter.spec.scale, .accumulate = true});
-  }
-  return matrix;
-}
-
 Folds Linear::folds() const {
   Folds all;
-  for (const Adapter& adapter : adapters_) {
-    all[adapter.module + ".weight"] = [this, &adapter](int64_t first, const Tensor& rows) {
-      const Tensor& down = adapter.down->value;
-      const Tensor& up = adapter.up->value;
-      rows.add_((transposed_ ? down.t() : up).narrow(0, first, rows.size(0)).mm(transposed_ ? up.t() : down), adapter.spec.scale);
-    };
-  }
+  for (const auto& adapter : adapters_) adapter->add_folds(all);
   return all;
 }
 
@@ -98,8 +98,9 @@ Linear::Factors Linear::factors(const Tensor& x, const Pass& pass) const {
   const auto wide = [](const ops::Weight& weight) {
     return ops::leaf({weight.value.to(at::kFloat, false, true), weight.grad, weight.dither});
   };
-  Factors both{x, wide(*weight_)};
-  for (const ops::LowRank& adapter : weights(pass).adapters) {
+  const ops::LinearWeights all = weights(pass);
+  Factors both{x, wide(all.coded ? ops::Weight{all.matrix(x.scalar_type())} : all.weight)};
+  for (const ops::LowRank& adapter : all.adapters) {
     both = {at::cat({both.input, ops::linear(ops::dropout(x, adapter.dropout), {adapter.down})}, 1),
             at::cat({both.matrix, wide(adapter.up) * adapter.scale}, 1)};
   }
@@ -110,28 +111,20 @@ std::vector<LoraTarget> Linear::targets() const {
   if (!owner_.empty()) return {{owner_ + ".weight", true}};
   std::vector<LoraTarget> all;
   all.reserve(modules_.size());
-  for (const Part& part : modules_) all.push_back({part.name});
+  for (const Part& part : modules_) all.push_back({part.name, false, in_, part.rows, needs_low_rank_});
   return all;
 }
 
 void Linear::adapt(Parameters& parameters, const LoraSpecs& specs) {
   const comm::Group by_rows = cut_ == Cut::kRows ? parameters.mesh().tensor : comm::Group();
-  FlatGroup& adapters = parameters.adapters;
-  adapters.declare_as(holding_);
-  int64_t offset = 0;
+  for (FlatGroup* group : {&parameters.adapters, &parameters.adapter_vectors}) group->declare_as(holding_);
+  comm::Range outputs;
   for (const Part& part : modules_) {
+    outputs = {outputs.end(), 0};
+    for (const comm::Range& rows : part.rows_on(by_rows)) outputs.size += rows.size;
     const std::string& module = owner_.empty() ? part.name : owner_;
-    if (const auto found = specs.find(owner_.empty() ? module : module + ".weight");
-        found != specs.end()) {
-      const LoraSpec& spec = found->second;
-      const auto* down = adapters.add({{adapter_name(module, 'A'), spec.rank}}, in_, false,
-                                      only(Cut::kColumns, cut_));
-      const auto* up = adapters.add({{adapter_name(module, 'B'), part.rows, part.blocks}},
-                                    spec.rank, false, only(Cut::kRows, cut_));
-      adapters_.push_back(
-          {offset, down, up, spec, Hash().add("base_model.model." + module).value32(), part.name});
-    }
-    for (const comm::Range& rows : part.rows_on(by_rows)) offset += rows.size;
+    if (const auto found = specs.find(owner_.empty() ? module : module + ".weight"); found != specs.end())
+      adapters_.push_back(Adapter::make(parameters, {module, part, in_, cut_, outputs, first_input_}, found->second));
   }
 }
 

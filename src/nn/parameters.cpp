@@ -67,8 +67,9 @@ const ops::Weight* FlatGroup::add(const std::vector<Part>& parts, int64_t column
   int64_t whole_rows = 0;
   int64_t rows = 0;
   int64_t most_rows = cut == Cut::kExperts ? dealt.size : 0;
-  for (const Part& part : parts) {
-    Traits traits = part.traits;
+  Declaration& declared = declarations_.emplace_back(parts, columns, transposed, cut, holding_);
+  for (Part& part : declared.parts) {
+    Traits& traits = part.traits;
     traits.is_fixed = traits.is_fixed || fixed_;
     wholes_.push_back({.name = part.name,
                        .offset = whole_size_ + whole_rows * whole_width,
@@ -94,8 +95,7 @@ const ops::Weight* FlatGroup::add(const std::vector<Part>& parts, int64_t column
   whole_size_ += aligned(whole_rows * whole_width);
   static const ops::Weight kAbsent;
   if (!held) return &kAbsent;
-  parameters_.push_back(
-      {.place = {.offset = size_, .shape = shape_of(rows, width.size)}, .unit = shards_->units()});
+  declared.own = &parameters_.emplace_back(NamedTensor{.offset = size_, .shape = shape_of(rows, width.size)}, ops::Weight{}, shards_->units());
   // Room for the largest cut, so that the tensor ranks' buffers are laid out alike.
   size_ += aligned(most_rows * ((whole_width + by_columns.size() - 1) / by_columns.size()));
   return &parameters_.back().weight;
@@ -107,6 +107,28 @@ const ops::Weight* FlatGroup::add_table(const std::string& name, int64_t rows, i
   wholes_.back().is_table = true;
   if (holding_ != Holding::kElsewhere) tensors_.back().is_table = true;
   return weight;
+}
+
+void FlatGroup::stand_in_for(FlatGroup& from, const std::map<std::string, std::string>& names) {
+  for (Declaration original : from.declarations_) {
+    if (std::ranges::none_of(original.parts, [&](const Part& part) { return names.contains(part.name); })) continue;
+    for (Part& part : original.parts) {
+      part.traits.is_idle = part.traits.is_fixed = !names.contains(part.name);
+      part.name = part.traits.is_idle ? kIdlePrefix + part.name : names.at(part.name);
+    }
+    declare_as(original.holding);
+    add(original.parts, original.columns, original.transposed, original.cut);
+    if (original.own != nullptr) parameters_.back().shown_in = std::exchange(original.own->shown_in, nullptr);
+  }
+}
+
+std::vector<std::vector<std::string>> FlatGroup::parameter_names() const {
+  std::vector<std::vector<std::string>> all;
+  for (const Declaration& declared : declarations_) {
+    if (declared.parts[0].traits.is_fixed) continue;
+    std::ranges::transform(declared.parts, std::back_inserter(all.emplace_back()), &Part::name);
+  }
+  return all;
 }
 
 int64_t FlatGroup::end_unit() {
@@ -190,7 +212,7 @@ void FlatGroup::point_at_buffers() {
       return place.in(unit);
     };
     const ops::Weight unit = shards_->buffers_of(parameter.unit);
-    parameter.weight = {view(unit.value), view(unit.grad), &dither_};
+    if (parameter.shown_in != nullptr) *parameter.shown_in = {view(unit.value), view(unit.grad), &dither_};
   }
 }
 
@@ -227,6 +249,10 @@ void FlatGroup::sum_repeated_gradients() const {
     if (pipeline.rank() != 0) pipeline.send(own, other)();
     own.add_(theirs);
   }
+}
+
+void FlatGroup::drop_idle_gradients() const {
+  for (const Tensor& grad : gradients_where([](const NamedTensor& tensor) { return tensor.traits.is_idle; })) grad.zero_();
 }
 
 Tensors FlatGroup::counted_gradients() const {
@@ -272,19 +298,50 @@ void FlatGroup::add_values_to(Hash& hash) const {
   if (mesh_->is_first()) add(piece.narrow(0, 0, whole_size_ - start));
 }
 
-void Parameters::finish_gradients() const {
-  if (mesh().alone()) return;
-  (has_adapters() ? adapters : vectors).shards().reduce(0, true);
-  mesh().lane().drain();
-  for (const FlatGroup* group : {&matrices, &vectors, &adapters, &experts}) {
-    if (group->grads().defined()) group->sum_repeated_gradients();
+const CodedMatrix* Parameters::add_coded(std::vector<Part> parts, int64_t columns, bool transposed) {
+  const comm::Layout& layout = mesh().layout;
+  if (layout.tensor > 1 || layout.expert > 1) {
+    comm::Layout whole = layout;
+    whole.tensor = whole.expert = 1;
+    layout.refuse("A quantised base needs each matrix whole on one rank", whole);
   }
+  return &coded.emplace_back(std::move(parts), columns, transposed, matrices.holding() != Holding::kElsewhere);
+}
+
+void Parameters::allocate(const std::vector<FlatGroup*>& groups, at::ScalarType type, at::Device device, bool exact) const {
+  for (FlatGroup* group : groups) group->allocate(holds_vectors(group) ? at::kFloat : type, device, exact);
+}
+
+void Parameters::allocate_coded(at::Device device) {
+  for (CodedMatrix& matrix : coded) {
+    int64_t rows = 0;
+    for (const Part& part : matrix.parts) rows += part.rows;
+    if (format && matrix.is_held && !matrix.values) matrix.values.emplace(rows, matrix.columns, *format, device);
+  }
+}
+
+void Parameters::finish_gradients() const {
+  const bool has_vectors = adapter_vectors.grads().defined();
+  if (!mesh().alone()) {
+    (has_adapters() ? adapters : vectors).shards().reduce(0, true);
+    if (has_vectors) adapter_vectors.shards().reduce(0, true);
+    mesh().lane().drain();
+    for (const FlatGroup* group : {&matrices, &vectors, &adapters, &experts, &adapter_vectors}) {
+      if (group->grads().defined()) group->sum_repeated_gradients();
+    }
+  }
+  if (has_vectors) adapter_vectors.drop_idle_gradients();
+}
+
+void Parameters::require_trainable() const {
+  require(has_adapters() || !format, "A quantised model is frozen, so it needs an adapter to train. Set use_peft, or load it in floats.");
 }
 
 GradientScope::GradientScope(Parameters& parameters, at::ScalarType type)
     : groups_(parameters.trainable()) {
+  parameters.require_trainable();
   for (FlatGroup* group : groups_)
-    group->set_gradients(group == &parameters.vectors ? at::kFloat : type);
+    group->set_gradients(parameters.holds_vectors(group) ? at::kFloat : type);
 }
 
 GradientScope::~GradientScope() {

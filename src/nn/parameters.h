@@ -1,12 +1,14 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "burnish/nn/placement.h"
 #include "burnish/nn/shards.h"
+#include "burnish/ops/quantized.h"
 
 namespace burnish::nn {
 
@@ -20,6 +22,9 @@ struct Part {
   /// The rows that a rank of the tensor axis has.
   [[nodiscard]] std::vector<comm::Range> rows_on(const comm::Group& tensor) const;
 };
+
+/// Before the name of a base's tensor, it names an idle copy.
+constexpr const char* kIdlePrefix = "idle.";
 
 /// How a parameter is cut along the tensor axis. One that is not is the same on all its ranks, each
 /// of which finds a part of its gradient. Experts are dealt out whole, over the expert axis too.
@@ -42,12 +47,18 @@ class FlatGroup {
   /// Likewise, whether they are fixed.
   void declare_fixed(bool fixed) { fixed_ = fixed; }
   [[nodiscard]] Holding holding() const { return holding_; }
+  [[nodiscard]] bool declares_fixed() const { return fixed_; }
   /// Declares a parameter made of `parts`: a matrix, or with no `columns` a vector. The result is
   /// kept pointing at the buffers.
   const ops::Weight* add(const std::vector<Part>& parts, int64_t columns = 0,
                          bool transposed = false, Cut cut = Cut::kNone);
   const ops::Weight* add_table(const std::string& name, int64_t rows, int64_t columns,
                                Cut cut = Cut::kNone);
+  /// Declares a copy of each of `from`'s parameters that has a tensor among the keys of `names`.
+  /// Blocks then compute with the copy. Its tensors get those names, and any others are idle.
+  void stand_in_for(FlatGroup& from, const std::map<std::string, std::string>& names);
+  /// The names of the tensors that are held together with each.
+  [[nodiscard]] std::vector<std::vector<std::string>> parameter_names() const;
   /// Ends a unit of ZeRO, and returns its number.
   int64_t end_unit();
 
@@ -63,6 +74,7 @@ class FlatGroup {
   void reseed(uint64_t key);
   /// Completes the sums of an update's gradients over the tensor and pipeline axes.
   void sum_repeated_gradients() const;
+  void drop_idle_gradients() const;
 
   /// A copy of the weights. Unless `exact`, it has only the values that are computed with.
   [[nodiscard]] ops::MasterWeight copy_weights(bool exact) const;
@@ -89,6 +101,15 @@ class FlatGroup {
     NamedTensor place;
     ops::Weight weight;
     int64_t unit = 0;
+    ops::Weight* shown_in = &weight;  // null once a copy stands in for it
+  };
+  struct Declaration {
+    std::vector<Part> parts;
+    int64_t columns;
+    bool transposed;
+    Cut cut;
+    Holding holding;
+    Parameter* own = nullptr;
   };
 
   void point_at_buffers();
@@ -102,6 +123,7 @@ class FlatGroup {
   Holding holding_ = Holding::kOwn;
   bool fixed_ = false;
   std::deque<Parameter> parameters_;
+  std::vector<Declaration> declarations_;
   std::vector<NamedTensor> tensors_;
   std::vector<NamedTensor> wholes_;
   int64_t size_ = 0;
@@ -111,24 +133,38 @@ class FlatGroup {
   ops::Dither dither_;
 };
 
+/// A frozen matrix that is held as codes. Each replica has all of it.
+struct CodedMatrix {
+  std::vector<Part> parts;
+  int64_t columns = 0;
+  bool transposed = false;  // checkpoints hold its transpose
+  bool is_held = true;      // by this pipeline stage
+  std::optional<ops::QuantizedMatrix> values;
+};
+
 /// All of a model's parameters. Blocks point into it, so it is neither copied nor moved.
 struct Parameters {
   FlatGroup matrices;  // in the compute type
   FlatGroup vectors;   // norms and biases: always fp32, never decayed, and too few to shard
   FlatGroup adapters;  // in the compute type. If there are any, nothing else trains.
   FlatGroup experts;   // matrices too, which fewer ranks may repeat
+  FlatGroup adapter_vectors;
+  /// If set, linear modules and experts are held in `coded`, and not in the groups.
+  std::optional<ops::QuantFormat> format;
+  std::deque<CodedMatrix> coded;
 
   Parameters() = default;
   explicit Parameters(const comm::MeshPtr& mesh)
-      : matrices(mesh, 3), vectors(mesh, 0), adapters(mesh, 1), experts(mesh, 3, true) {}
+      : matrices(mesh, 3), vectors(mesh, 0), adapters(mesh, 1), experts(mesh, 3, true), adapter_vectors(mesh, 0) {}
   Parameters(const Parameters&) = delete;
   Parameters& operator=(const Parameters&) = delete;
   ~Parameters() = default;
 
   [[nodiscard]] const comm::Mesh& mesh() const { return matrices.mesh(); }
   [[nodiscard]] bool has_adapters() const { return adapters.whole_size() > 0; }
+  [[nodiscard]] bool holds_vectors(const FlatGroup* group) const { return group == &vectors || group == &adapter_vectors; }
   [[nodiscard]] bool has_experts() const { return experts.whole_size() > 0; }
-  [[nodiscard]] std::vector<FlatGroup*> all() { return {&matrices, &vectors, &adapters, &experts}; }
+  [[nodiscard]] std::vector<FlatGroup*> all() { return {&matrices, &vectors, &adapters, &experts, &adapter_vectors}; }
   [[nodiscard]] std::vector<FlatGroup*> base() {
     return has_experts() ? std::vector{&matrices, &vectors, &experts}
                          : std::vector{&matrices, &vectors};
@@ -148,8 +184,13 @@ struct Parameters {
     return matrices.end_unit();
   }
   [[nodiscard]] std::vector<FlatGroup*> trainable() {
-    return has_adapters() ? std::vector{&adapters} : base();
+    if (!has_adapters()) return base();
+    return adapter_vectors.whole_size() > 0 ? std::vector{&adapters, &adapter_vectors} : std::vector{&adapters};
   }
+  const CodedMatrix* add_coded(std::vector<Part> parts, int64_t columns, bool transposed);
+  /// Makes zeroed memory for some groups, in `type` unless they hold vectors.
+  void allocate(const std::vector<FlatGroup*>& groups, at::ScalarType type, at::Device device, bool exact) const;
+  void allocate_coded(at::Device device);
   void declare_as(Holding holding) {
     for (FlatGroup* group : {&matrices, &vectors, &experts}) group->declare_as(holding);
   }
@@ -158,6 +199,7 @@ struct Parameters {
   }
   /// Comes after an update's last backward pass. Each rank's shares then hold the whole gradient.
   void finish_gradients() const;
+  void require_trainable() const;
 };
 
 /// Holds gradients for all that trains, while it lives. Those of vectors are always fp32.

@@ -8,6 +8,7 @@
 #include "burnish/nn/lineage.h"
 #include "burnish/ops/attention.h"
 #include "burnish/ops/documents.h"
+#include "burnish/ops/fake_quant.h"
 #include "burnish/ops/fp8.h"
 
 namespace burnish::nn {
@@ -28,6 +29,7 @@ struct Pass {
   at::ScalarType type = at::kFloat;
   Tensor noise_keys;  // undefined where dropout is off
   ops::Fp8 fp8;
+  ops::FakeQuant rounding;
   int64_t tile_tokens = 0;  // the most that an MLP works on at once, if it keeps nothing
   comm::Group tensor;
   comm::Group experts;
@@ -53,6 +55,8 @@ struct Pass {
     ops::KeyExchange keys;
     Tensor own_tokens;
     Tensor noise_keys;
+    ops::Weight prefix;  // if there is one, its copies' keys come first in each mask
+    int64_t prefix_copies = 0;
   };
   std::shared_ptr<const Mixing> mixing;
 

@@ -23,6 +23,10 @@ struct Traits {
   bool is_fixed = false;                   // it gets no gradient, and does not decay
   std::optional<at::ScalarType> saved_as;  // whatever type the rest is saved in
   int64_t choices = 0;
+  /// Under LoRA+, some of an adapter's matrices have a learning rate of their own.
+  enum Pace : uint8_t { kPlain, kQuick, kEmbedding };
+  Pace pace = kPlain;
+  bool is_idle = false;  // fixed, in no file, and what is added to its gradient is dropped
 };
 
 /// A tensor of a Hugging Face checkpoint, or a block of one, and its place in a flat buffer.

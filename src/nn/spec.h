@@ -33,6 +33,7 @@ struct LinearSpec {
   std::vector<std::string> names;
   bool bias = false;
   bool transposed = false;  // checkpoints hold [in, out]
+  bool stays_in_floats = false;  // in a quantised model
 };
 
 /// How far back a query sees.

@@ -129,7 +129,7 @@ Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KeyEx
   check(x, options);
   const AttentionMethod& method = method_for(Op::kAttention, input, options);
   const Attended attended = method.forward(x, options);
-  return record({qkv}, {attended.out}, options.sinks.trains(), [=, &method](const Tensors& grads) {
+  return record({qkv}, {attended.out}, options.sinks.trains() || exchange.trains, [=, &method](const Tensors& grads) {
     const Tensor kv = exchange.gather(input.slice(1, queries));
     const Tensor grad = empty(input.sizes(), input.options());
     const Tensor grad_kv = zeros(kv.sizes(), kv.options());

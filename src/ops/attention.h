@@ -44,6 +44,7 @@ Tensor attention(const Tensor& qkv, const AttentionOptions& options);
 struct KeyExchange {
   std::function<Tensor(const Tensor& own)> gather;
   std::function<Tensor(const Tensor& all)> sum_and_scatter;
+  bool trains = false;  // that adds to a weight's gradient
 };
 /// Own queries attend to all keys. These are not saved, but gathered again for the gradient.
 Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KeyExchange& exchange);

@@ -1,5 +1,6 @@
 #include "burnish/ops/cross_entropy.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 
 #include <algorithm>
@@ -9,7 +10,6 @@
 #include "burnish/ops/autograd.h"
 #include "burnish/ops/backend.h"
 #include "burnish/ops/gemm.h"
-#include "burnish/ops/gradient.h"
 
 namespace burnish::ops {
 namespace {
@@ -83,9 +83,9 @@ CrossEntropy linear_cross_entropy_plain(const Tensor& hidden, const Head& head,
                                         const CrossEntropyOptions& options) {
   const c10::AutoGradMode grad_mode(weights.defined());
   const Tensor source = hidden.detach().requires_grad_(weights.defined());
-  Tensor logits =
-      source.to(at::kFloat)
-          .mm(leaf({head.weight.value.to(at::kFloat), head.weight.grad, head.weight.dither}).t());
+  const auto wide = [](const Weight& matrix) { return leaf({matrix.value.to(at::kFloat), matrix.grad, matrix.dither}); };
+  const Tensor table = head.extra.value.defined() ? at::cat({wide(head.weight), wide(head.extra)}, 1) : wide(head.weight);
+  Tensor logits = source.to(at::kFloat).mm(table.t());
   if (head.bias.value.defined()) logits = logits + leaf(head.bias);
   const Tensor scores = scores_plain(logits * head.scale, targets, options);
   backward({scores.select(1, TokenScore::kLoss)}, {weights});
@@ -141,26 +141,25 @@ CrossEntropy linear_cross_entropy(const Tensor& hidden, const Head& head, const 
                                   const Tensor& weights, const CrossEntropyOptions& options,
                                   int64_t chunk_bytes) {
   const Tensor& table = head.weight.value;
-  expect_shape("linear_cross_entropy: hidden", hidden, {targets.numel(), table.size(1)});
+  expect_shape("linear_cross_entropy: hidden", hidden, {targets.numel(), head.width()});
   const NoGrad no_grad;
   const int64_t rows = hidden.size(0);
   const int64_t classes = table.size(0);
   if (chunk_bytes == 0) chunk_bytes = logit_chunk_bytes(hidden.device());
   const auto wide = hidden.options().dtype(at::kFloat);
-  const Tensor bias = head.bias.value.defined() ? head.bias.value * head.scale : Tensor();
   const Tensor bias_sums = head.bias.trains() ? zeros({classes}, wide) : Tensor();
   CrossEntropy result{empty({rows, TokenScore::kTokenScores}, wide), {}};
   if (weights.defined()) result.grad = empty(hidden.sizes(), hidden.options());
 
   for (const Chunk& part : chunks_of(rows, classes, chunk_bytes)) {
     const Tensor logits = empty_logits(part.count, classes, wide);
-    gemm_into(logits, part(hidden), table.t(), {.bias = bias, .alpha = head.scale});
+    head.logits_into(logits, part(hidden));
     const CrossEntropy scored =
         cross_entropy_in_place(logits, part(targets), part(weights), hidden.scalar_type(), options);
     part(result.scores).copy_(scored.scores);
     if (!weights.defined()) continue;
-    gemm_into(part(result.grad), scored.grad, table, {.alpha = head.scale});
-    add_product_to_grad(head.weight, scored.grad.t(), part(hidden), head.scale);
+    head.send_back(part(result.grad), scored.grad, head.scale);
+    head.add_gradients(scored.grad, part(hidden), head.scale);
     if (head.bias.trains()) add_column_sums(bias_sums, scored.grad);
   }
   if (head.bias.trains()) head.bias.grad.add_(bias_sums, head.scale);
@@ -188,15 +187,15 @@ CrossEntropy linear_cross_entropy_weighed(const Tensor& hidden, const Head& head
   const Tensor ones = empty({rows}, wide).fill_(1);
   for (const Chunk& part : chunks_of(rows, classes, chunk_bytes / 2)) {
     const Tensor logits = empty_logits(part.count, classes, wide);
-    gemm_into(logits, part(hidden), table.t(), {.alpha = head.scale});
+    head.logits_into(logits, part(hidden));
     part(scores).copy_(
         cross_entropy_into(part(slopes), logits, part(targets), part(ones), options));
   }
   // A row's weight can go on either side of each product.
   const Tensor weights = weigh(scores).unsqueeze(1) * head.scale;
   const Tensor grad = empty(hidden.sizes(), wide);
-  gemm_into(grad, slopes, table);
-  add_product_to_grad(head.weight, slopes.t(), (hidden * weights).to(hidden.dtype()));
+  head.send_back(grad, slopes, 1);
+  head.add_gradients(slopes, (hidden * weights).to(hidden.dtype()), 1);
   return {scores, grad.mul_(weights).to(hidden.dtype())};
 }
 

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "burnish/kernels/arguments.h"
+#include "burnish/ops/head.h"
 #include "burnish/ops/logit_chunks.h"
 
 namespace burnish::ops {
@@ -43,13 +44,6 @@ void expect_targets(const Tensor& targets, int64_t classes, int64_t ignore_index
 void cap_logits(const Tensor& logits, double limit);
 /// The slope of that at each capped logit.
 Tensor slope_of_cap(const Tensor& capped, double limit);
-
-/// logits = scale * (hidden weight' + bias).
-struct Head {
-  Weight weight;  // [classes, width]
-  Weight bias;    // fp32 [classes], optional
-  double scale = 1;
-};
 
 /// The cross-entropy of a head's logits, a chunk of rows at a time. Given weights, it adds the
 /// head's gradient at once. A `chunk_bytes` of 0 suits the device.

@@ -7,8 +7,6 @@
 #include "burnish/ops/autograd.h"
 #include "burnish/ops/backend.h"
 #include "burnish/ops/cross_entropy.h"
-#include "burnish/ops/gemm.h"
-#include "burnish/ops/gradient.h"
 #include "burnish/ops/logit_chunks.h"
 
 namespace burnish::ops {
@@ -60,7 +58,6 @@ Divergence linear_divergence(const Projection& student, const Projection& teache
   expect_shape("linear_divergence: the teacher's states", teacher.hidden, {hidden.size(0), -1});
   const NoGrad no_grad;
   const int64_t classes = std::min(student.head.value.size(0), teacher.head.value.size(0));
-  const Tensor table = student.head.value.narrow(0, 0, classes);
   const auto wide = hidden.options().dtype(at::kFloat);
   if (chunk_bytes == 0) chunk_bytes = logit_chunk_bytes(hidden.device());
   Divergence result{empty({hidden.size(0)}, wide),
@@ -68,7 +65,7 @@ Divergence linear_divergence(const Projection& student, const Projection& teache
   for (const Chunk& part : chunks_of(hidden.size(0), classes, chunk_bytes)) {
     const auto logits_of = [&](const Projection& model) {
       Tensor logits = empty_logits(part.count, classes, wide);
-      gemm_into(logits, part(model.hidden), model.head.value.narrow(0, 0, classes).t());
+      model.whole_head().logits_into(logits, part(model.hidden));
       cap_logits(logits, model.softcap);
       return logits;
     };
@@ -80,8 +77,8 @@ Divergence linear_divergence(const Projection& student, const Projection& teache
     part(result.losses).copy_(chunk.losses);
     if (weight == 0) continue;
     if (slope.defined()) chunk.grad.mul_(slope);
-    gemm_into(part(result.grad), chunk.grad, table);
-    add_product_to_grad(student.head, chunk.grad.t(), part(hidden));
+    student.whole_head().send_back(part(result.grad), chunk.grad, 1);
+    student.whole_head().add_gradients(chunk.grad, part(hidden), 1);
   }
   return result;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "burnish/ops/tensor.h"
+#include "burnish/ops/head.h"
 
 /// The generalised Jensen-Shannon divergence of a student S from a teacher T. With the mixture
 /// M = beta T + (1 - beta) S it is beta KL(T | M) + (1 - beta) KL(S | M). At a beta of 0 it is
@@ -24,6 +24,9 @@ struct Projection {
   Tensor hidden;       // [rows, width]
   Weight head;         // [classes, width]
   double softcap = 0;  // of the logits
+  Weight extra;  // as in Head
+
+  [[nodiscard]] Head whole_head() const { return {.weight = head, .extra = extra}; }
 };
 
 /// Chunk by chunk, over the classes that both heads have. The head's gradient is added to its sum.

@@ -76,6 +76,7 @@ class Stack {
  public:
   Stack(const StackedLinear& layer, const ExpertWeights& all, at::ScalarType type)
       : weight_(layer.weight),
+        coded_(layer.coded),
         bias_(layer.bias),
         scale_(layer.scale),
         count_(all.count),
@@ -87,7 +88,8 @@ class Stack {
   }
 
   [[nodiscard]] int64_t outputs() const {
-    return transposed_ ? weight_.value.size(1) : weight_.value.size(0) / count_;
+    const auto size = [&](int64_t dim) { return coded_ ? coded_->size(dim) : weight_.value.size(dim); };
+    return transposed_ ? size(1) : size(0) / count_;
   }
   [[nodiscard]] bool needs_input() const { return weight_.trains() || down_.value.defined(); }
 
@@ -127,12 +129,15 @@ class Stack {
     const auto only = [](const Tensor& rows) { return rows.squeeze(0); };
     LinearWeights weights{
         part(weight_, matrix), part(bias_, [](const Tensor& rows) { return rows; }), {}, fp8_};
+    if (coded_) weights.coded = coded_->narrow(expert * (coded_->size(0) / count_), coded_->size(0) / count_);
+    weights.coded_transposed = transposed_;
     if (down_.value.defined())
       weights.adapters.push_back({0, part(down_, only), part(up_, only), scale_});
     return weights;
   }
 
   Weight weight_;
+  std::optional<QuantizedMatrix> coded_;
   Weight bias_;
   Weight down_;
   Weight up_;

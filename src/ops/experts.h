@@ -2,6 +2,7 @@
 
 #include "burnish/ops/expert_rows.h"
 #include "burnish/ops/fp8.h"
+#include "burnish/ops/quantized.h"
 
 namespace burnish::ops {
 
@@ -13,6 +14,7 @@ struct StackedLinear {
   Tensor down;  // [experts, rank, in]
   Tensor up;    // [experts, out, rank]
   double scale = 1;
+  std::optional<QuantizedMatrix> coded;  // in place of the weight
 };
 
 struct ExpertWeights {

@@ -28,6 +28,12 @@ Tensor fake_quantize_plain(const Tensor& x, int64_t bits, int64_t group) {
 
 }  // namespace
 
+int64_t usual_group(std::span<const int64_t> widths) {
+  int64_t group = 128;
+  while (group > 32 && std::ranges::any_of(widths, [&](int64_t width) { return width % group != 0; })) group /= 2;
+  return group;
+}
+
 Tensor fake_quantize_weight(const Tensor& weight, int64_t bits, int64_t group) {
   expect_shape("fake quantisation: input", weight, {-1, -1});
   expect((bits == 4 || bits == 8) && group >= 0,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "burnish/ops/tensor.h"
 
 /// Rounding for quantisation-aware training, bit for bit as compressed-tensors does it with a
@@ -10,6 +12,18 @@
 ///
 /// The result has the input's type, and records no gradient.
 namespace burnish::ops {
+
+/// What a linear layer rounds before it multiplies. Gradients pass straight through.
+struct FakeQuant {
+  int64_t bits = 0;   // of weights; 0 leaves them
+  int64_t group = 0;  // as below
+  bool activations = false;
+
+  [[nodiscard]] bool active() const { return bits > 0 || activations; }
+};
+
+/// For 4 bits: the largest of 128, 64 and 32 that divides all these numbers of columns, or 32.
+int64_t usual_group(std::span<const int64_t> widths);
 
 /// `weight` is [out, in], and may be a transposed view. `bits` is 8 or 4. `group` successive
 /// columns share a scale, or with 0 a whole row. A row's last group may be short.

@@ -10,9 +10,38 @@
 
 namespace burnish::ops {
 
+Tensor LinearWeights::matrix(at::ScalarType type) const {
+  if (!coded) return weight.value;
+  const Tensor all = coded->rows(0, coded->size(0), type);
+  return coded_transposed ? all.t() : all;
+}
+
+Tensor LinearWeights::merged(at::ScalarType type) const {
+  Tensor all = matrix(type);
+  if (!adapters.empty() && !coded) all = empty(all.sizes(), all.options()).copy_(all);
+  for (const LowRank& adapter : adapters) {
+    gemm_into(all.narrow(0, adapter.offset, adapter.up.value.size(0)), adapter.up.value, adapter.down.value, {.alpha = adapter.scale, .accumulate = true});
+  }
+  return all;
+}
+
+void LinearWeights::multiply_into(const Tensor& out, const Tensor& x, bool transposed, const GemmOptions& options) const {
+  if (coded) return gemm_into(out, x, *coded, transposed != coded_transposed, options);
+  gemm_into(out, x, transposed ? weight.value.t() : weight.value, options);
+}
+
+LinearWeights LinearWeights::for_outputs(int64_t first, int64_t count) const {
+  LinearWeights part{weight, bias, {}, fp8};
+  for (Tensor* rows : {&part.weight.value, &part.weight.grad, &part.bias.value, &part.bias.grad}) {
+    if (rows->defined()) *rows = rows->narrow(0, first, count);
+  }
+  if (coded) part.coded = coded->narrow(first, count);
+  return part;
+}
+
 Tensor linear_plain(const Tensor& x, const LinearWeights& weights) {
   const Tensor bias = weights.bias.value.defined() ? leaf(weights.bias).to(x.dtype()) : Tensor();
-  Tensor y = at::linear(x, leaf(weights.weight), bias);
+  Tensor y = at::linear(x, weights.coded ? weights.matrix(x.scalar_type()) : leaf(weights.weight), bias);
   for (const LowRank& adapter : weights.adapters) {
     const Tensor narrow = at::linear(dropout_plain(x, adapter.dropout), leaf(adapter.down));
     const Tensor change = at::linear(narrow * adapter.scale, leaf(adapter.up));
@@ -31,7 +60,7 @@ Tensor columns_of(const Tensor& y, const LowRank& adapter) {
 void project(const Tensor& y, const Tensor& x, const LinearWeights& weights) {
   using enum Fp8Operand::Role;
   const Tensor& matrix = weights.weight.value;
-  if (!weights.fp8.active()) return gemm_into(y, x, matrix.t(), {.bias = weights.bias.value});
+  if (!weights.fp8.active() || weights.coded) return weights.multiply_into(y, x, true, {.bias = weights.bias.value});
   y.copy_(fp8_gemm({x, kActivation}, {matrix, kWeight}, weights.fp8, weights.bias.value));
 }
 
@@ -51,7 +80,7 @@ void add_weight_grad(const Tensor& grad_y, const Tensor& x, const LinearWeights&
 void project_back(const Tensor& grad_x, const Tensor& grad_y, const LinearWeights& weights) {
   using enum Fp8Operand::Role;
   const Tensor& matrix = weights.weight.value;
-  if (!weights.fp8.active()) return gemm_into(grad_x, grad_y, matrix);
+  if (!weights.fp8.active() || weights.coded) return weights.multiply_into(grad_x, grad_y, false);
   grad_x.copy_(fp8_gemm({grad_y, kGradient}, {matrix.t(), kWeight}, weights.fp8));
 }
 
@@ -94,10 +123,33 @@ void linear_backward(const Tensor& grad_x, const Tensor& grad_y, const Tensor& x
   }
 }
 
+namespace {
+
+/// The rounded matrix is made again for the gradient, so that it is not kept.
+Tensor rounded_linear(const Tensor& x, const LinearWeights& weights) {
+  const auto matrix = [weights, type = x.scalar_type()] {
+    const FakeQuant& rounding = weights.rounding;
+    const Tensor all = weights.merged(type);
+    return rounding.bits > 0 ? fake_quantize_weight(all, rounding.bits, rounding.group) : all;
+  };
+  const Tensor input = weights.rounding.activations ? fake_quantize_rows(x.tensor_data()) : x.tensor_data();
+  const Tensor y = gemm(input, matrix().t(), {.bias = weights.bias.value});
+  const bool trains = weights.weight.trains() || weights.bias.trains() || !weights.adapters.empty();
+  return record({x}, {y}, trains, [=, wants_grad = x.requires_grad()](const Tensors& grads) {
+    const Tensor grad_y = with_dense_rows(grads[0]);
+    linear_backward({}, grad_y, input, linear_forward({}, input, weights), weights);
+    return Tensors{wants_grad ? gemm(grad_y, matrix()) : Tensor()};
+  })[0];
+}
+
+}  // namespace
+
 Tensor linear(const Tensor& x, const LinearWeights& weights, bool value_wanted) {
-  if (!fused(Op::kGemm, x) && !weights.fp8.active()) return linear_plain(x, weights);
+  if (weights.rounding.active()) return rounded_linear(x, weights);
+  // ATen's graph would keep each quantised matrix expanded.
+  if (!fused(Op::kGemm, x) && !weights.fp8.active() && !weights.coded) return linear_plain(x, weights);
   const Tensor input = x.tensor_data();
-  const Tensor y = empty({x.size(0), weights.weight.value.size(0)}, input.options());
+  const Tensor y = empty({x.size(0), weights.outputs()}, input.options());
   const Tensors narrows = linear_forward(value_wanted ? y : Tensor(), input, weights);
   const bool needs_input = weights.weight.trains() || !weights.adapters.empty();
   auto backward = [weights, narrows, saved = needs_input ? input : Tensor(),

@@ -168,14 +168,12 @@ QuantizedMatrix::QuantizedMatrix(int64_t rows, int64_t columns, QuantFormat form
   }
 }
 
-int64_t QuantizedMatrix::bytes_for(int64_t rows, int64_t columns, QuantFormat format) {
-  const CodeLayout layout(columns, format);
-  return rows *
-         (layout.code_bytes + layout.blocks * (format.double_quant ? 1 : 4) + 4 * layout.fields);
-}
-
-Tensors QuantizedMatrix::tensors() const {
-  return groups_.defined() ? Tensors{codes_, scales_, groups_} : Tensors{codes_, scales_};
+QuantizedMatrix QuantizedMatrix::narrow(int64_t first, int64_t count) const {
+  QuantizedMatrix part = *this;
+  for (Tensor* rows : {&part.codes_, &part.scales_, &part.groups_}) {
+    if (rows->defined()) *rows = rows->narrow(0, first, count);
+  }
+  return part;
 }
 
 void QuantizedMatrix::expect_rows(int64_t first, int64_t count) const {

@@ -38,15 +38,13 @@ class QuantizedMatrix {
   /// The values of some rows, on the matrix's device.
   [[nodiscard]] Tensor rows(int64_t first, int64_t count, at::ScalarType type) const;
 
+  /// Some rows, in the same memory.
+  [[nodiscard]] QuantizedMatrix narrow(int64_t first, int64_t count) const;
+
   /// The rows for 0, and the columns for 1.
   [[nodiscard]] int64_t size(int64_t dim) const { return dim == 0 ? codes_.size(0) : columns_; }
   [[nodiscard]] const QuantFormat& format() const { return format_; }
   [[nodiscard]] at::Device device() const { return codes_.device(); }
-  [[nodiscard]] int64_t bytes() const { return bytes_for(size(0), columns_, format_); }
-  static int64_t bytes_for(int64_t rows, int64_t columns, QuantFormat format);
-  /// All that is stored, each contiguous and with a row for each row. kernels/codes.h has the
-  /// layout.
-  [[nodiscard]] Tensors tensors() const;
 
  private:
   friend void gemm_into(const Tensor& out, const Tensor& x, const QuantizedMatrix& w, bool transposed,

@@ -14,7 +14,7 @@ namespace burnish::optim {
 namespace {
 
 bool takes_muon(const nn::NamedTensor& tensor, const OptimizerOptions& options) {
-  return options.kind == OptimizerOptions::kMuon && tensor.shape.size() == 2 && !tensor.is_table &&
+  return options.kind == OptimizerOptions::kMuon && tensor.shape.size() == 2 && !tensor.is_table && tensor.traits.pace != nn::Traits::kEmbedding &&
          tensor.traits.stacked == 1 && !tensor.traits.is_fixed;
 }
 
@@ -66,16 +66,18 @@ std::vector<Optimizer::Stretch> Optimizer::stretches(nn::Parameters& parameters,
   require_layout(options, parameters.mesh().layout);
   std::vector<Stretch> all;
   for (nn::FlatGroup* group : parameters.trainable()) {
-    const bool matrices = group != &parameters.vectors;
+    const bool matrices = !parameters.holds_vectors(group);
     for (const nn::Piece& piece : group->placement().pieces()) {
       const bool is_muon = takes_muon(group->tensors()[piece.tensor], options);
       const bool decays = matrices && !group->tensors()[piece.tensor].traits.is_fixed;
       const bool same_group = !all.empty() && all.back().group == group;
-      if (same_group && all.back().is_muon == is_muon && all.back().decays == decays) continue;
+      const double pace = group == &parameters.adapter_vectors ? options.quick_ratio
+          : std::array{1.0, options.quick_ratio, options.embedding_ratio}.at(group->tensors()[piece.tensor].traits.pace);
+      if (same_group && all.back().is_muon == is_muon && all.back().decays == decays && all.back().pace == pace) continue;
       const int64_t first = same_group ? piece.share.own : 0;
       if (same_group) all.back().size = first - all.back().first;
       all.push_back({group, first, group->shards().own_size() - first, decays, is_muon,
-                     matrices && options.kind == OptimizerOptions::kAdamW8Bit});
+                     matrices && options.kind == OptimizerOptions::kAdamW8Bit, pace});
     }
   }
   return all;
@@ -103,7 +105,7 @@ Optimizer::Bytes Optimizer::bytes(nn::Parameters& parameters, const OptimizerOpt
   for (const Stretch& stretch : stretches(parameters, options)) {
     const auto& [value, rest] = stretch.group->weights();
     const bool narrow_grad =
-        stretch.group != &parameters.vectors && options.grad_type != at::kFloat;
+        !parameters.holds_vectors(stretch.group) && options.grad_type != at::kFloat;
     const bool offloaded = options.offload.leaves(value.device());
     const nn::Shards& shards = stretch.group->shards();
     // ZeRO 2 and 3 have whole gradients for one unit, and for another that is on its way.
@@ -152,9 +154,9 @@ Tensor Optimizer::step(int64_t number, double rate, const Tensor& fault, double 
           .div_(loss_scale);
   for (const Segment& segment : segments_) {
     if (segment.is_muon) {
-      muon(segment, rate, grad_scale);
+      muon(segment, rate * segment.pace, grad_scale);
     } else {
-      adamw(segment, number, rate, grad_scale);
+      adamw(segment, number, rate * segment.pace, grad_scale);
     }
   }
   for (const nn::FlatGroup* group : groups_) group->shards().publish(group->weights().value);

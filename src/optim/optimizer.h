@@ -23,6 +23,10 @@ struct OptimizerOptions {
   MuonOptions muon;
   at::ScalarType grad_type = at::kFloat;  // of matrices: fp32 or bf16
   Offload offload;
+  // LoRA+: the learning rates of an adapter's second factors and vectors, and of its embeddings,
+  // over the usual one.
+  double quick_ratio = 1;
+  double embedding_ratio = 1;
 };
 
 /// Refuses a layout that the optimizer cannot work under.
@@ -81,6 +85,7 @@ class Optimizer {
     bool decays;
     bool is_muon;
     bool is_coded;
+    double pace;  // its learning rate over the usual one
 
     [[nodiscard]] bool has(const nn::Share& share) const {
       return share.own >= first && share.own < first + size;

@@ -132,7 +132,7 @@ ops::CrossEntropy cross_entropy(const nn::Decoder& model, const data::Batch& bat
   const comm::Mesh& mesh = model.mesh();
   // The model's cap comes before a temperature.
   if (model.spec().logit_cap != 0) options.loss.softcap = model.spec().logit_cap * options.scale;
-  const ops::Head head{.weight = model.head(), .scale = options.scale};
+  const ops::Head head = model.whole_head(options.scale);
   Tensor ids = ops::to_tensor(batch.targets.ids, model.device());
   const int64_t targets = ids.numel();
   if (options.weigh && mesh.context.alone() && mesh.tensor.alone() && targets > 0)

@@ -21,7 +21,7 @@ constexpr const char* kPacked = ".moments";
 constexpr const char* kRemainder = ".remainder";
 
 std::vector<models::Binding> trained_in(models::Model& model) {
-  return models::bind_weights(model.decoder().parameters().trainable());
+  return models::bind_trained(model.decoder().parameters());
 }
 
 /// Vectors are too few to be worth any loss.

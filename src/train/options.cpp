@@ -63,6 +63,10 @@ void read_optimisation(const Fields& fields, TrainOptions& options) {
   if (adamw.eps < 1e-30) fields.fail("adam_epsilon", "is too small for fp32. Use at least 1e-30");
   update_non_negative(fields, "weight_decay", adamw.weight_decay);
   update_non_negative(fields, "max_grad_norm", adamw.max_grad_norm);
+  adamw.quick_ratio = fields.positive("loraplus_lr_ratio", 1);
+  const double embedding_rate = fields.non_negative("loraplus_lr_embedding", 1e-6);
+  if (adamw.quick_ratio != 1 && options.schedule.learning_rate > 0)
+    adamw.embedding_ratio = embedding_rate / options.schedule.learning_rate;
 
   if (fields.has("router_aux_loss_coef"))
     options.balance.loss_weight = fields.non_negative("router_aux_loss_coef", 0);

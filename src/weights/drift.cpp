@@ -24,7 +24,7 @@ WeightDrift compare_weights(const models::StoredModel& trained, const models::St
     const store::StoredTensor& before = base.weights().at(name);
     double error = 0;
     double change = 0;
-    const bool may_differ = trained.has_adapter() && tensor.decode;
+    const bool may_differ = trained.has_adapter() && (tensor.decode || tensor.file != before.file);
     tensor.read([&](int64_t first, const Tensor& stored) {
       const Tensor rows = stored.to(at::kFloat);
       weights += squared_length(rows);

@@ -27,10 +27,12 @@ void Export::choose_matrices(const ExportOptions& options) {
   };
   int64_t group = options.group_size;
   if (group == 0 && options.code == Scheme::kInt4) {
-    constexpr int64_t kLeastGroup = 32;
-    for (group = 128; group > kLeastGroup && misfit(group) != names.end();) group /= 2;
+    std::vector<int64_t> widths;
+    widths.reserve(names.size());
+    for (const std::string& name : names) widths.push_back(model_.weights().at(name).shape[1]);
+    group = ops::usual_group(widths);
   }
-  require(group == 0 || options.code != Scheme::kFp8, "fp8 has one scale for each row. Leave out group_size.");
+  require(group == 0 || Scheme{*options.code}.is_packed(), "fp8 and w8a8 have one scale for each row. Leave out group_size.");
   if (const auto name = group > 0 ? misfit(group) : names.end(); name != names.end()) {
     refuse("{} has {} columns, which do not divide into groups of {}. Choose a group_size that divides them, or int8.",
            *name, model_.weights().at(*name).shape[1], group);

@@ -32,7 +32,7 @@ Tensor Scheme::codes(const Tensor& rows, const Tensor& scales) const {
 }
 
 Tensor Scheme::packed(const Tensor& codes) const {
-  if (code == kFp8) return codes.to(at::kFloat8_e4m3fn);
+  if (!is_packed()) return codes.to(code == kFp8 ? at::kFloat8_e4m3fn : at::kChar);
   const int64_t in_word = kWordBits / bits();
   const Tensor bytes = at::constant_pad_nd((codes + half_range()).to(at::kByte), {0, (in_word - codes.size(1) % in_word) % in_word});
   const Tensor pairs = bytes.unflatten(1, {-1, 2});
@@ -40,14 +40,15 @@ Tensor Scheme::packed(const Tensor& codes) const {
 }
 
 Json Scheme::config(const std::vector<std::string>& ignored) const {
-  const char* format = code == kFp8 ? "float-quantized" : "pack-quantized";
+  const char* format = code == kFp8 ? "float-quantized" : code == kInt8Both ? "int-quantized" : "pack-quantized";
   const Json weights{{"num_bits", bits()},
                      {"type", code == kFp8 ? "float" : "int"},
                      {"symmetric", true},
                      {"strategy", group > 0 ? "group" : "channel"},
                      {"group_size", group > 0 ? Json(group) : Json()},
                      {"dynamic", false}};
-  const Json layers{{"targets", Json::array({"Linear"})}, {"weights", weights}, {"input_activations", nullptr}, {"format", format}};
+  const Json inputs{{"num_bits", 8}, {"type", "int"}, {"symmetric", true}, {"strategy", "token"}, {"dynamic", true}};
+  const Json layers{{"targets", Json::array({"Linear"})}, {"weights", weights}, {"input_activations", code == kInt8Both ? inputs : Json()}, {"format", format}};
   return {{"quant_method", models::kCompressedTensors},
           {"format", format},
           {"quantization_status", "compressed"},
@@ -64,7 +65,7 @@ std::vector<store::TensorSource> compressed_sources(const std::string& name, con
     return [rows, member](int64_t first, int64_t count) { return rows(first, count).*member; };
   };
   const store::TensorSource scales{name + "_scale", scheme.scale_type, {shape[0], scheme.groups(shape[1])}, part(&Quantized::scales), piece_rows};
-  if (scheme.code == Scheme::kFp8) return {{name, at::kFloat8_e4m3fn, shape, part(&Quantized::packed), piece_rows}, scales};
+  if (!scheme.is_packed()) return {{name, scheme.code == Scheme::kFp8 ? at::kFloat8_e4m3fn : at::kChar, shape, part(&Quantized::packed), piece_rows}, scales};
   const int64_t words = (shape[1] * scheme.bits() + kWordBits - 1) / kWordBits;
   return {{name + "_packed", at::kInt, {shape[0], words}, part(&Quantized::packed), piece_rows},
           scales,

@@ -7,12 +7,14 @@
 namespace burnish::weights {
 
 struct Scheme {
-  enum Code : uint8_t { kInt8, kInt4, kFp8 };
+  /// With kInt8Both, servers round activations too, and so can multiply whole numbers.
+  enum Code : uint8_t { kInt8, kInt4, kFp8, kInt8Both };
   Code code = kInt8;
   int64_t group = 0;                    // columns to a scale; 0 for the whole row
   at::ScalarType scale_type = at::kFloat;
 
   [[nodiscard]] int64_t bits() const { return code == kInt4 ? 4 : 8; }
+  [[nodiscard]] bool is_packed() const { return code == kInt8 || code == kInt4; }
   /// Integer codes run from minus this to one below it.
   [[nodiscard]] float half_range() const { return code == kInt4 ? 8 : 128; }
   [[nodiscard]] int64_t groups(int64_t columns) const { return group > 0 ? columns / group : 1; }

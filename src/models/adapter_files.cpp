@@ -1,0 +1,144 @@
+#include "burnish/models/adapter_files.h"
+
+#include <ATen/ops/cat.h>
+
+#include <algorithm>
+#include <set>
+
+#include "burnish/core/error.h"
+#include "burnish/models/adapter_targets.h"
+#include "burnish/models/model_folder.h"
+
+namespace burnish::models {
+namespace {
+
+constexpr const char* kAdapterStem = "adapter_model";
+
+std::vector<std::string> whole_table_names(const nn::DecoderSpec& model) {
+  std::vector<std::string> names;
+  for (const std::string& module : {model.embedding, model.head}) {
+    for (const char* ending : {".weight", ".base_layer.weight", ".token_adapter.base_layer.weight"})
+      names.push_back(nn::in_adapter(module) + ending);
+  }
+  return names;
+}
+
+/// A file repeats a tied adapter for the head. These are the head's names, with the embedding's.
+std::map<std::string, std::string> repeats_for_head(const LoraPlan& plan, const nn::DecoderSpec& model) {
+  const nn::TableSpec& spec = plan.tables.embedding;
+  if (plan.tables.tied && spec.whole) return {{nn::in_adapter(model.head) + ".weight", nn::in_adapter(model.embedding) + ".weight"}};
+  if (!plan.tables.tied || !spec.lora) return {};
+  return {{nn::adapter_name(model.head, 'A'), nn::table_half_name(model.embedding, 'B')},
+          {nn::adapter_name(model.head, 'B'), nn::table_half_name(model.embedding, 'A')}};
+}
+
+/// PEFT gives indexers adapters too, which get no gradient and so stay at zero.
+void drop_idle_adapters(store::StoredTensors& stored, const nn::DecoderSpec& spec) {
+  for (const std::string& module : spec.indexer_modules()) {
+    const auto found = stored.find(nn::adapter_name(module, 'B'));
+    if (found == stored.end() || !found->second.holds_floats() || found->second.shape.empty()) continue;
+    require(!found->second.read_rows(0, found->second.shape[0]).any().item<bool>(),
+            "{} changes the indexer {}, which Burnish cannot adapt. Merge the adapter with PEFT.",
+            found->second.file.string(), module);
+    for (const char half : {'A', 'B'}) stored.erase(nn::adapter_name(module, half));
+  }
+}
+
+/// From the factors of twice the rank that PiSSA is saved as.
+void split_off_starts(store::StoredTensors& stored, const LoraPlan& plan) {
+  for (const auto& [module, spec] : plan.specs) {
+    for (const char half : {'A', 'B'}) {
+      const int64_t dim = half == 'A' ? 0 : 1;
+      const auto found = stored.find(nn::adapter_name(module, half));
+      if (found == stored.end() || found->second.shape.size() != 2 || found->second.shape[dim] != 2 * spec.rank) continue;
+      const store::StoredTensor both = found->second;
+      const auto part = [&, rank = spec.rank](int64_t which) {
+        store::Shape shape = both.shape;
+        shape[dim] = rank;
+        return store::StoredTensor{both.file, both.type, shape, 0, [=](int64_t first, int64_t count) {
+                                     return both.read_rows(0, both.shape[0]).narrow(dim, which * rank, rank).flatten().narrow(0, first, count);
+                                   }};
+      };
+      found->second = part(0);
+      stored[nn::start_name(module, half)] = part(1);
+    }
+  }
+}
+
+store::TensorSource side_by_side(store::TensorSource own, const store::TensorSource& other, int64_t dim) {
+  const int64_t rows = own.shape[0];
+  own.rows = [=, first_part = own.rows](int64_t first, int64_t count) {
+    return at::cat({first_part(0, rows), other.rows(0, rows)}, dim).narrow(0, first, count);
+  };
+  own.shape[dim] *= 2;
+  own.parcels.insert(own.parcels.end(), other.parcels.begin(), other.parcels.end());
+  return own;
+}
+
+}  // namespace
+
+AdapterFile open_adapter(const store::Path& folder, const LoraPlan& plan, const nn::DecoderSpec& model) {
+  AdapterFile file{store::open_weights(folder, kAdapterStem)};
+  drop_idle_adapters(file.trained, model);
+  if (plan.spec.takes_off_start) split_off_starts(file.trained, plan);
+  for (const auto& [name, original] : repeats_for_head(plan, model)) file.trained.erase(name);
+  if (plan.tables.tied) file.trained.erase(nn::tokens_name(model.head));
+  for (const std::string& name : whole_table_names(model)) {
+    const bool trains = (plan.tables.embedding.whole && name == nn::in_adapter(model.embedding) + ".weight") ||
+                        (plan.tables.head.whole && name == nn::in_adapter(model.head) + ".weight");
+    if (!trains) file.tables.insert(file.trained.extract(name));
+  }
+  return file;
+}
+
+store::Metadata adapter_metadata(const store::Path& folder) {
+  const store::StoredTensors all = store::open_weights(folder, kAdapterStem);
+  return all.empty() ? store::Metadata() : store::read_metadata(all.begin()->second.file);
+}
+
+std::string replaced_table(const std::string& name, const nn::DecoderSpec& model) {
+  return (!model.tied_head && name.starts_with(nn::in_adapter(model.head)) ? model.head : model.embedding) + ".weight";
+}
+
+int64_t adapter_vocabulary(const store::Path& folder, const nn::DecoderSpec& model) {
+  const Fields config = Fields::read(folder / kAdapterConfig);
+  const store::StoredTensors stored = store::open_weights(folder, kAdapterStem);
+  for (const std::string& name : whole_table_names(model)) {
+    const auto found = stored.find(name);
+    if (found == stored.end() || found->second.shape.size() != 2) continue;
+    const store::Shape& shape = found->second.shape;
+    if (shape[0] > 0 && shape[1] == model.width) return shape[0];
+  }
+  // An id past a gap is refused with the rest of the config.
+  std::set<int64_t> tokens;
+  for (const auto& listed : listed_tokens(config, model)) tokens.insert(listed.begin(), listed.end());
+  int64_t size = model.vocab_size;
+  while (tokens.contains(size)) ++size;
+  return size;
+}
+
+std::vector<store::TensorSource> adapter_sources(std::vector<store::TensorSource> sources, const std::vector<Binding>& tensors,
+                                                 const LoraPlan& plan, const nn::DecoderSpec& model) {
+  if (sources.empty()) return sources;
+  const auto find = [&](const std::string& name) { return std::ranges::find(sources, name, &store::TensorSource::name); };
+  for (const std::string& module : plan.spec.takes_off_start ? plan.modules : std::vector<std::string>()) {
+    for (const char half : {'A', 'B'}) {
+      const auto own = find(nn::adapter_name(module, half));
+      const auto start = find(nn::start_name(module, half));
+      *own = side_by_side(*own, *start, half == 'A' ? 0 : 1);
+      sources.erase(start);
+    }
+  }
+  for (const auto& [name, original] : repeats_for_head(plan, model)) {
+    store::TensorSource repeat = std::ranges::find(tensors, original, &Binding::name)->source(find(original)->type);
+    repeat.name = name;
+    if (plan.tables.embedding.lora) {
+      repeat.rows = [all = repeat.rows, rows = repeat.shape[0]](int64_t first, int64_t count) { return all(0, rows).t().narrow(0, first, count); };
+      std::ranges::reverse(repeat.shape);
+    }
+    sources.push_back(std::move(repeat));
+  }
+  return sources;
+}
+
+}  // namespace burnish::models

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "burnish/core/fields.h"
+#include "burnish/models/weight_files.h"
+#include "burnish/nn/spec.h"
+
+/// What is done to a base as it is read: quantising, and a change of vocabulary.
+namespace burnish::models {
+
+/// From and to an object with `code`, `block` and `double_quant`.
+ops::QuantFormat quant_format(const Fields& fields);
+std::string text_of(const ops::QuantFormat& format);
+
+/// Has those of the stored tensors that `layout` holds as codes give the values of their codes.
+void round_as_coded(store::StoredTensors& stored, const std::vector<Binding>& layout, const ops::QuantFormat& format);
+
+/// Gives the stored embedding and head the model's number of rows. New ones are the others' mean.
+void resize_tables(store::StoredTensors& stored, const nn::DecoderSpec& model, int64_t stored_rows);
+
+}  // namespace burnish::models
