@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from burnish._threads import import_torch
 
 if TYPE_CHECKING:
-    from burnish.adapter import LoraConfig
+    from burnish.adapter import LoKrConfig, LoraConfig, PrefixTuningConfig, VeraConfig
     from burnish.callbacks import TrainerCallback
     from burnish.data.mixture import Mixture
     from burnish.kernels.apply import apply_kernels
@@ -32,13 +32,16 @@ __all__ = [
     "GRPOTrainer",
     "KTOConfig",
     "KTOTrainer",
+    "LoKrConfig",
     "LoraConfig",
     "Mixture",
+    "PrefixTuningConfig",
     "PretrainConfig",
     "PretrainTrainer",
     "SFTConfig",
     "SFTTrainer",
     "TrainerCallback",
+    "VeraConfig",
     "apply_kernels",
     "export",
     "merge",
@@ -55,13 +58,16 @@ _HOMES = {
     "GRPOTrainer": "on_policy",
     "KTOConfig": "options.methods",
     "KTOTrainer": "methods",
+    "LoKrConfig": "adapter",
     "LoraConfig": "adapter",
     "Mixture": "data.mixture",
+    "PrefixTuningConfig": "adapter",
     "PretrainConfig": "options.training",
     "PretrainTrainer": "pretrain",
     "SFTConfig": "options.training",
     "SFTTrainer": "sft",
     "TrainerCallback": "callbacks",
+    "VeraConfig": "adapter",
     "apply_kernels": "kernels.apply",
     "export": "weights.exporting",
     "merge": "weights.merging",

@@ -74,6 +74,9 @@ def leave_job() -> None: ...
 def fail_job(message: str, exit_status: int) -> str:
     """Gives the job's first failure, or nothing if another rank on this host has shown it."""
 
+def quantization_of(adapter: Path) -> str | None:
+    """How the base was quantised when the adapter was trained."""
+
 class Model:
     def __init__(
         self,
@@ -84,12 +87,15 @@ class Model:
         classifier: bool = False,
         mesh: Mesh | None = None,
         mtp: bool = False,
+        quantization: str | None = None,
+        adapter: Path | None = None,
     ) -> None:
         """Loads a model to compute in `dtype`: "float32" or "bfloat16".
 
         With `exact`, bf16 weights keep the bits that rounding drops, for full training. With
         `classifier`, the folder holds a sequence-classification model with one label. With `mtp`,
-        the layers of multi-token prediction are read too.
+        the layers of multi-token prediction are read too. `quantization` is JSON with `code`,
+        `block` and `double_quant`. An `adapter` is loaded too, and sets the vocabulary's size.
         """
 
     @staticmethod
@@ -101,6 +107,7 @@ class Model:
         exact: bool = False,
         mesh: Mesh | None = None,
         mtp: bool = False,
+        quantization: str | None = None,
     ) -> Model:
         """A model with its family's initial weights, the same on every device and mesh."""
 
@@ -127,11 +134,16 @@ class Model:
     def set_dtype(self, dtype: str) -> None:
         """Changes the compute type. No bit of any weight is lost."""
 
-    def with_vocabulary(self, size: int, seed: int) -> Model:
+    def with_vocabulary(self, size: int, seed: int, exact: bool = True) -> Model:
         """A copy with more tokens, whose rows start near the mean of the others."""
 
-    def add_adapter(self, config_json: str, seed: int) -> None:
-        """Freezes the model and adds LoRA, given the text of a PEFT adapter_config.json."""
+    def add_adapter(self, config_json: str, seed: int, new_tokens: Sequence[int] = ()) -> None:
+        """Freezes the model, given the text of a PEFT adapter_config.json. New tokens' rows train."""
+
+    @property
+    def quantization(self) -> str | None: ...
+    def set_fake_quant(self, bits: int, group: int, activations: bool) -> None:
+        """For quantisation-aware training. 0 bits is off, and a group of 0 is the usual one."""
 
     def load_adapter(self, folder: str) -> None: ...
     def logits(self, rows: Sequence[Sequence[int]]) -> Tensor:
@@ -385,8 +397,11 @@ def bytes_in(option: str, size: str) -> int:
 class StoredModel:
     """A model that stays in its files. An adapter is added in fp32 to each piece that is read."""
 
-    def __init__(self, folder: Path, adapter: Path | None = None, checks_base: bool = True) -> None:
-        """With `checks_base`, it refuses an adapter that records another base."""
+    def __init__(self, folder: Path, adapter: Path | None = None, checks_base: bool = True, as_quantized: bool = True) -> None:
+        """With `checks_base`, it refuses an adapter that records another base.
+
+        With `as_quantized`, a base that was quantised for training has those values.
+        """
 
     @property
     def dtype(self) -> str: ...
@@ -453,7 +468,7 @@ class Merge(_Result):
 
 class Export(_Result):
     def __init__(self, model: StoredModel, options_json: str) -> None:
-        """Options: dtype, code (int8, int4 or fp8), group_size."""
+        """Options: dtype, code (int8, int4, fp8 or w8a8), group_size."""
 
     @property
     def group_size(self) -> int: ...

@@ -1,9 +1,9 @@
-"""LoRA settings, on their way to the engine, which checks every field."""
+"""An adapter's settings, on their way to the engine, which checks every field."""
 
 import json
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 from burnish.errors import InputError
 from burnish.sources import Source
@@ -11,14 +11,38 @@ from burnish.sources import Source
 DEFAULTS = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "target_modules": None}
 
 
-class LoraConfig(SimpleNamespace):
-    """Takes the keywords of PEFT's LoraConfig, with its defaults, and needs no PEFT."""
+class _PeftConfig(SimpleNamespace):
+    _GIVEN: ClassVar[dict[str, Any]]
 
     def __init__(self, **fields: Any) -> None:
-        super().__init__(**DEFAULTS | fields)
+        super().__init__(**self._GIVEN | fields)
 
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))
+
+
+class LoraConfig(_PeftConfig):
+    """Takes the keywords of PEFT's LoraConfig, with its defaults, and needs no PEFT."""
+
+    _GIVEN: ClassVar[dict[str, Any]] = DEFAULTS
+
+
+class LoKrConfig(_PeftConfig):
+    """Takes the keywords of PEFT's LoKrConfig."""
+
+    _GIVEN: ClassVar[dict[str, Any]] = {"peft_type": "LOKR"}
+
+
+class VeraConfig(_PeftConfig):
+    """Takes the keywords of PEFT's VeraConfig."""
+
+    _GIVEN: ClassVar[dict[str, Any]] = {"peft_type": "VERA"}
+
+
+class PrefixTuningConfig(_PeftConfig):
+    """Takes the keywords of PEFT's PrefixTuningConfig."""
+
+    _GIVEN: ClassVar[dict[str, Any]] = {"peft_type": "PREFIX_TUNING"}
 
 
 def adapter_json(config: Any, base: Source) -> str:
@@ -27,7 +51,8 @@ def adapter_json(config: Any, base: Source) -> str:
     if not isinstance(fields, Mapping):
         raise InputError(f"peft_config must be a LoraConfig or a dict, but is {config!r:.80}.")
     origin = {"base_model_name_or_path": base.name, "revision": base.revision}
-    fields = {"peft_type": "LORA", **DEFAULTS, **fields, **origin}
+    defaults = DEFAULTS if fields.get("peft_type", "LORA") == "LORA" else {}
+    fields = {"peft_type": "LORA", **defaults, **fields, **origin}
     fields["task_type"] = fields.get("task_type") or "CAUSAL_LM"
     try:
         return json.dumps(fields, default=sorted, allow_nan=False)  # PEFT keeps names in sets.

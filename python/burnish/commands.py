@@ -94,7 +94,7 @@ def run_eval(args: commands.EvalCommand) -> dict[str, float]:
         held_out = preparer.held_out(held_out_source(args, beside_training=False))
     else:
         held_out = preparer.training(training_source(args))[1]
-    model = AutoModelForCausalLM(source, args.dtype, device).native
+    model = AutoModelForCausalLM(source.quantized(args.base_format()), args.dtype, device).native
     describe_machine(model)
     figures = engine.evaluate(
         model, for_engine(held_out, model.max_positions), args.micro_batch_tokens
@@ -122,7 +122,7 @@ class Speaker:
                 raise InputError(
                     "this model has no chat template. Give one with --chat_template_path."
                 )
-        self.model = AutoModelForCausalLM(source, args.dtype, device)
+        self.model = AutoModelForCausalLM(source.quantized(args.base_format()), args.dtype, device)
         describe_machine(self.model.native)
         chosen = {name: getattr(args, name) for name in SamplingOptions.declared()}
         self.options = {name: value for name, value in chosen.items() if value is not None}

@@ -57,10 +57,13 @@ class MethodTrainer(Trainer):
     def _loader(self, model: Any, source: Source) -> Callable[[], engine.Model]:
         """Holds no reference to the trainer, as Python cannot free a cycle through the engine."""
         dtype, device, mesh = self._dtype, self.model.native.device, self._mesh
+        rounding = self._rounding if source is self._source else (0, 0, False)
 
         def load() -> engine.Model:
             if not isinstance(model, AutoModelForCausalLM):
-                return AutoModelForCausalLM(source, dtype, device, mesh=mesh).native
+                fresh = AutoModelForCausalLM(source, dtype, device, mesh=mesh).native
+                fresh.set_fake_quant(*rounding)
+                return fresh
             if model.native.dtype != dtype:
                 note(f"the object for {source.name} now computes in {dtype}, the type bf16 picks.")
             model.native.set_dtype(dtype)
@@ -121,10 +124,11 @@ class PreferenceTrainer(MethodTrainer):
         processing_class: Any = None,
         peft_config: Any = None,
         callbacks: Any = None,
+        quantization_config: Any = None,
         **others: Any,
     ) -> None:
         refuse_unsupported(others, "ref_model")
-        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks)
+        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks, quantization_config)
         if ref_model is not None and not self.args.has_reference:
             note("no effect from ref_model: this loss_type has no reference.")
             ref_model = None

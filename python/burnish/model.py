@@ -43,17 +43,19 @@ class AutoModelForCausalLM:
             dtype = "bfloat16" if source.dtype == "bfloat16" else "float32"
         self.source = source
         self.generation_config = Settings(**source.generation_config)
+        quantization = source.quantization
+        if quantization is None and source.adapter:
+            quantization = engine.quantization_of(source.adapter)
+        how = (str(dtype), device, exact and not quantization)
         if source.fresh:
             self.native = engine.Model.random(
-                source.fresh, source.seed % 2**64, str(dtype), device, True, mesh, mtp
+                source.fresh, source.seed % 2**64, *how[:2], not quantization, mesh, mtp, quantization or None
             )
         else:
             self.native = engine.Model(
-                str(source.folder), str(dtype), device, exact, mesh=mesh, mtp=mtp
+                str(source.folder), *how, False, mesh, mtp, quantization or None, source.adapter
             )
         note(*self.native.notices)
-        if source.adapter:
-            self.native.load_adapter(str(source.adapter))
         self.config = Config(**json.loads(self.native.config_json))
         self.save_dtype = "float32" if source.adapter else self.native.dtype
         self.written: set[Path] = set()  # Folders that this model may write to again.
@@ -65,7 +67,7 @@ class AutoModelForCausalLM:
         options = LoadOptions(**given)
         note(*options.notices())
         device = pick_device(options.device, plugin=options.device_plugin)
-        source = Source.find(name, options.revision, weights=True)
+        source = Source.find(name, options.revision, weights=True).quantized(options.base_format())
         return cls(source, options.dtype, device, mtp=options.mtp)
 
     @classmethod
@@ -74,12 +76,16 @@ class AutoModelForCausalLM:
         options = LoadOptions(**given)
         note(*options.notices())
         device = pick_device(options.device, plugin=options.device_plugin)
-        return cls(Source.of_config(config, seed), options.dtype, device, mtp=options.mtp)
+        source = Source.of_config(config, seed).quantized(options.base_format())
+        return cls(source, options.dtype, device, mtp=options.mtp)
 
-    def resize_token_embeddings(self, new_num_tokens: int, *, seed: int = 42) -> None:
-        """Adds rows to the embedding and the head, near the mean of the others."""
+    def resize_token_embeddings(self, new_num_tokens: int, *, seed: int = 42, exact: bool = True) -> None:
+        """Adds rows to the embedding and the head, near the mean of the others.
+
+        Without `exact`, weights keep only the bits that are computed with, as an adapter's base does.
+        """
         if new_num_tokens != self.native.vocab_size:
-            self.native = self.native.with_vocabulary(new_num_tokens, seed % 2**64)
+            self.native = self.native.with_vocabulary(new_num_tokens, seed % 2**64, exact)
             self.config = Config(**json.loads(self.native.config_json))
 
     @property

@@ -78,10 +78,11 @@ class GRPOTrainer(SamplingTrainer):
         *,
         peft_config: Any = None,
         callbacks: Any = None,
+        quantization_config: Any = None,
         **others: Any,
     ) -> None:
         refuse_unsupported(others, "reward_funcs", "reward_processing_classes")
-        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks)
+        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks, quantization_config)
         self._layout.check_generation("GRPO")
         generation = self.args.generation
         stop = stop_test(generation.stop_strings, self._tokenizer.loaded)
@@ -139,10 +140,11 @@ class GKDTrainer(SamplingTrainer):
         processing_class: Any = None,
         peft_config: Any = None,
         callbacks: Any = None,
+        quantization_config: Any = None,
         **others: Any,
     ) -> None:
         refuse_unsupported(others, "teacher_model")
-        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks)
+        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks, quantization_config)
         self._layout.check_generation("GKD")
         named = self.args.teacher_model_name_or_path
         if (teacher := teacher_model or named) is None:
@@ -154,6 +156,7 @@ class GKDTrainer(SamplingTrainer):
         if unused := loading.changed("dtype", "device"):
             note(f"no effect from the teacher's {', '.join(unused)}: it runs as the student does.")
         source = self._second_model(teacher, "teacher_model", model, loading.revision)
+        source = source.quantized(loading.base_format())
         self._read(train_dataset, eval_dataset)
         self._load(model, peft_config, self._train.stop_token_ids)
         loaded = self._loader(teacher, source)()

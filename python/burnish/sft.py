@@ -33,10 +33,11 @@ class SFTTrainer(Trainer):
         peft_config: Any = None,
         formatting_func: Callable[..., Any] | None = None,
         callbacks: Any = None,
+        quantization_config: Any = None,
         **others: Any,
     ) -> None:
         refuse_unsupported(others, "formatting_func")
-        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks)
+        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks, quantization_config)
         self.formatting_func = formatting_func
         self._preparer = Preparer(self._tokenizer, self.args, self._cache, formatting_func)
         with job.first_rank_first() if self._cache and not formatting_func else nullcontext():
@@ -56,20 +57,18 @@ class SFTTrainer(Trainer):
         used = tokenizer.first_added_id <= size <= self._most_id < tokenizer.size
         return max(size, tokenizer.size) if asked or used else size
 
-    def _adjust(self, model: AutoModelForCausalLM, adapted: bool) -> None:
-        size = model.native.vocab_size
-        if adapted and (
-            self.args.new_tokens
-            or self.args.new_special_tokens
-            or self._vocabulary_for(size) > size
-        ):
-            raise InputError(
-                "the tokenizer has new tokens, and LoRA leaves their embeddings frozen. Train in "
-                "full, or leave the tokens out."
-            )
+    def _adjust(self, model: AutoModelForCausalLM, adapted: bool) -> list[int]:
+        size, words = model.native.vocab_size, self.args.new_tokens or []
+        words = [*words, *(self.args.new_special_tokens or [])]
         if (wanted := self._vocabulary_for(size)) > size:
-            model.resize_token_embeddings(wanted, seed=self.args.seed)
+            if model.native.has_adapter:
+                raise InputError(
+                    "the tokenizer has new tokens, which the model's adapter has no rows for. Fold "
+                    "it in with `burnish export` and train a new one, or leave the tokens out."
+                )
+            model.resize_token_embeddings(wanted, seed=self.args.seed, exact=not adapted)
             note(f"the embeddings grew from {size:,} to {wanted:,} tokens.")
+        return self._tokenizer.loaded.convert_tokens_to_ids(words) if words and adapted else []
 
     def _start(self, options: str, files: Mapping[str, bytes]) -> engine.Trainer:
         data = self._train_data

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partialmethod
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,7 @@ class Source:
     adapter: Path | None
     fresh: str | None = None  # the text of a config whose weights are drawn, and not read
     seed: int = 0  # of those
+    quantization: str | None = None  # the engine's format; empty for floats, None for as trained
 
     @classmethod
     def of_config(cls, config: Any, seed: int) -> "Source":
@@ -115,6 +116,9 @@ class Source:
                     "trust them, load them with transformers and call save_pretrained."
                 )
         engine.check_model_folder(str(self.folder))
+
+    def quantized(self, quantization: str | None) -> "Source":
+        return self if quantization is None else replace(self, quantization=quantization)
 
     def holder(self, *names: str) -> Path | None:
         """The folder that has one of these files. An adapter's own files come first."""

@@ -23,16 +23,17 @@ from burnish.model import AutoModelForCausalLM
 from burnish.options.accelerate import apply_accelerate
 from burnish.options.base import unknown
 from burnish.options.inference import LoadOptions
+from burnish.options.quantization import format_of_config, one_format
 from burnish.options.training import TrainingConfig
 from burnish.progress import Display, stop_requests
 from burnish.reporting import Reports, chosen_trackers
 from burnish.sources import Source
 
-ARGUMENTS = ("train_dataset", "eval_dataset", "processing_class", "peft_config", "callbacks")
+ARGUMENTS = ("train_dataset", "eval_dataset", "processing_class", "peft_config", "callbacks", "quantization_config")
 # Arguments of TRL's trainers that would put Python inside the training loop.
 UNSUPPORTED = (
     *("data_collator", "compute_loss_func", "compute_metrics", "optimizers"),
-    *("optimizer_cls_and_kwargs", "preprocess_logits_for_metrics", "quantization_config"),
+    *("optimizer_cls_and_kwargs", "preprocess_logits_for_metrics"),
     *("formatting_func", "tools", "rollout_func", "environment_factory"),
 )
 
@@ -67,6 +68,10 @@ def find_source(model: Any, argument: str, revision: str | None = None) -> Sourc
 def describe_machine(model: engine.Model) -> None:
     say(f"device: {model.device}, {engine.machine()['threads']} threads, {model.dtype}")
     say(f"kernels: {describe_kernels(model.device, model.dtype)}")
+    if model.quantization:
+        held = json.loads(model.quantization)
+        blocks = f"blocks of {held['block']}" if held["block"] else "whole rows"
+        say(f"base: {held['code']} in {blocks}{', with 8-bit scales' * held['double_quant']}")
 
 
 class Trainer(ABC):
@@ -84,6 +89,7 @@ class Trainer(ABC):
         train_dataset: Any,
         eval_dataset: Any,
         callbacks: Any = None,
+        quantization_config: Any = None,
     ) -> None:
         args = self.CONFIG() if args is None else args
         if not isinstance(args, self.CONFIG):
@@ -125,7 +131,13 @@ class Trainer(ABC):
         engine.learning_rates(self._options(None), 0)  # Checks every range, and computes nothing.
         # Whether the folder's contents may be replaced depends on the argument of train().
         engine.check_output_dir(args.folder, True, False)
+        self._rounding = args.rounding
+        asked = one_format(args.base_format(), loading.base_format(), format_of_config(quantization_config))
         self._source = self._find(model, loading.revision)
+        if not isinstance(model, AutoModelForCausalLM):
+            self._source = self._source.quantized(asked)
+        elif asked and asked != self._source.quantization:
+            raise InputError("the model is loaded already. Give its quantisation to from_pretrained.")
         if self._layout.splits_passes:
             self._layout.check_model(json.dumps(self._source.config))
         self._mesh = job.mesh(args, self._device)
@@ -162,8 +174,9 @@ class Trainer(ABC):
     def _find_tokenizer(self) -> Source:
         return self._source
 
-    def _adjust(self, model: AutoModelForCausalLM, adapted: bool) -> None:  # noqa: B027
-        """Comes once the weights are read, and before an adapter is added."""
+    def _adjust(self, model: AutoModelForCausalLM, adapted: bool) -> list[int]:
+        """Comes before an adapter is added, and returns the tokens that are new to the model."""
+        return []
 
     @property
     def processing_class(self) -> Any:
@@ -192,9 +205,18 @@ class Trainer(ABC):
         own = {"resume_from_checkpoint": start, "batch_ranks": self._batch_ranks}
         return json.dumps(self.args.for_engine() | own | more)
 
+    def _is_adapted(self, model: Any) -> bool:
+        is_object = isinstance(model, AutoModelForCausalLM)
+        return bool(model.native.has_adapter if is_object else self._source.adapter)
+
     def _load(self, model: Any, peft_config: Any, stop_ids: Sequence[int]) -> None:
         """Reads the weights and adds the adapter. `stop_ids` end the answers that are trained."""
         adapter = None if peft_config is None else adapter_json(peft_config, self._source)
+        if self._source.quantization and not adapter and not self._is_adapted(model):
+            raise InputError(
+                "a quantised base is frozen, so it needs an adapter to train. Set use_peft, or "
+                "give a peft_config."
+            )
         if isinstance(model, AutoModelForCausalLM):
             model.native.set_dtype(self._dtype)
             model.native = model.native.on_mesh(self._mesh)
@@ -203,17 +225,19 @@ class Trainer(ABC):
             model = AutoModelForCausalLM(
                 self._source, self._dtype, self._device, exact, self._mesh, self._mtp
             )
-        self._adjust(model, bool(adapter) or model.native.has_adapter)
+        new_tokens = self._adjust(model, bool(adapter) or model.native.has_adapter)
         if adapter and model.native.has_adapter:
             note("no effect from the LoRA settings: the model's own adapter is trained further.")
         elif adapter:
-            model.native.add_adapter(adapter, self.args.seed)
+            model.native.add_adapter(adapter, self.args.seed, new_tokens)
+        model.native.set_fake_quant(*self._rounding)
         if model.native.has_adapter and (untrained := model.native.untrained_tokens(stop_ids)):
             names = ", ".join(self._tokenizer.loaded.convert_ids_to_tokens(untrained))
             raise InputError(
                 f"the model was never trained to write {names}, and LoRA leaves that output row "
-                "frozen, so it could not learn to stop. Train in full, or choose an eos_token that "
-                "the model knows, with a chat template that uses it."
+                "frozen, so it could not learn to stop. Train the row with "
+                f"`--lora_trainable_token_indices {' '.join(map(str, untrained))}`, or choose an eos_token that the model knows, "
+                "with a chat template that uses it."
             )
         known = id_list(getattr(model.generation_config, "eos_token_id", None))
         ends = [*stop_ids, *id_list(self._tokenizer.id_of("eos")), *known]

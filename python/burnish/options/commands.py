@@ -4,6 +4,7 @@
 
 import re
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from burnish.errors import InputError
@@ -11,7 +12,9 @@ from burnish.options import tables
 from burnish.options.base import Inert, Options, option
 from burnish.options.inference import ComputeType, SamplingOptions
 from burnish.options.methods import DPOConfig, GKDConfig, GRPOConfig, KTOConfig
+from burnish.options.quantization import QuantizationOptions
 from burnish.options.training import ExampleOptions, PretrainConfig, SFTConfig
+from burnish.sources import read_json
 
 
 @dataclass(init=False)
@@ -54,35 +57,51 @@ class TrainingScript(DataSource, ModelSource):
     lora_dropout: float = option(0.05, "dropout on the adapter's input")
     lora_target_modules: list[str] | None = option(None, "names, a pattern, or all-linear")
     lora_target_parameters: list[str] | None = option(None, "PEFT's target_parameters")
-    lora_modules_to_save: list[str] | None = option(None, "PEFT's modules_to_save")
+    lora_modules_to_save: list[str] | None = option(None, "modules that train whole")
+    lora_trainable_token_indices: list[int] | None = option(None, "tokens whose rows train")
     lora_task_type: str = option("CAUSAL_LM", "PEFT's task_type")
     use_rslora: bool = option(False, "scale by the rank's square root instead")
-    use_dora: bool = option(False, "PEFT's use_dora")
+    use_dora: bool = option(False, "learn each row's length apart from its direction")
+    lora_init: str | None = option(None, "gaussian, pissa, or pissa_niter_N")
+    adapter_config: dict[str, Any] | str | None = option(
+        None, "further fields of a PEFT config, or their JSON file; it implies use_peft"
+    )
 
     def require_one_held_out(self) -> None:
         if self.test_split_size is not None and (self.eval_dataset_name or self.eval_datasets):
             raise InputError("held-out data is named, and test_split_size is set too. Keep one.")
 
     def peft_config(self) -> dict[str, Any] | None:
-        if not self.use_peft:
+        further = self._further_fields()
+        if further.get("peft_type", "LORA") != "LORA":
+            return further
+        if not self.use_peft and self.adapter_config is None:
             return None
         targets: Any = self.lora_target_modules
         if targets and len(targets) == 1 and re.search(r"[^\w.]", targets[0]):
             targets = targets[0]  # PEFT takes a pattern, or all-linear, as a bare string.
         shared = ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")
-        prefixed = ("r", "target_parameters", "modules_to_save", "task_type")
+        prefixed = ("r", "target_parameters", "modules_to_save", "task_type", "trainable_token_indices")
         return (
             {name: getattr(self, name) for name in shared}
             | {name: getattr(self, f"lora_{name}") for name in prefixed}
-            | {"target_modules": targets}
+            | {"target_modules": targets, "init_lora_weights": self.lora_init or True}
+            | further
         )
+
+    def _further_fields(self) -> dict[str, Any]:
+        if not isinstance(self.adapter_config, str):
+            return self.adapter_config or {}
+        if not (path := Path(self.adapter_config).expanduser()).is_file():
+            raise InputError(f"adapter_config: {path} is no file. Give a JSON file or object.")
+        return read_json(path)
 
     def idle(self) -> dict[str, str]:
         idle = super().idle()
-        if not self.use_peft:
-            idle |= dict.fromkeys(
-                self.changed("lora_", "use_rslora", "use_dora"), "use_peft is off"
-            )
+        own = ("lora_", "use_rslora", "use_dora")
+        idle |= self.unless(self.use_peft or self.adapter_config is not None, "use_peft is off", *own)
+        kind = self._further_fields().get("peft_type", "LORA")
+        idle |= self.unless(kind == "LORA", "adapter_config is not of LoRA", *own)
         if self.eval_strategy == "no" and not self.eval_on_start:
             held_out = self.changed("eval_dataset", "dataset_test_split")
             idle |= dict.fromkeys(held_out, "eval_strategy is no")
@@ -161,7 +180,7 @@ class GKDCommand(GKDConfig, TrainingScript):
 
 
 @dataclass(init=False)
-class EvalCommand(ExampleOptions, DataSource, ModelSource):
+class EvalCommand(QuantizationOptions, ExampleOptions, DataSource, ModelSource):
     """Measure a model's loss and perplexity on held-out data."""
 
     RENAMED: ClassVar[dict[str, str]] = {"torch_dtype": "dtype", "max_seq_length": "max_length"}
@@ -186,7 +205,7 @@ EvalCommand.INERT = SFTCommand.INERT | {
 
 
 @dataclass(init=False)
-class GenerateCommand(SamplingOptions, ModelSource):
+class GenerateCommand(QuantizationOptions, SamplingOptions, ModelSource):
     """Continue a text."""
 
     INERT: ClassVar[dict[str, Inert]] = tables.LOADING

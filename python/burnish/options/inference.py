@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 
 from burnish.options import tables
 from burnish.options.base import Inert, Options, option
+from burnish.options.quantization import QuantizationOptions, format_of_config, one_format
 from burnish.options.training import SaveType
 
 ComputeType = SaveType
 
 
 @dataclass(init=False)
-class LoadOptions(Options):
+class LoadOptions(QuantizationOptions):
     """The keywords of `from_pretrained`, which `model_init_kwargs` also takes."""
 
     INERT: ClassVar[dict[str, Inert]] = tables.LOADING
@@ -24,6 +25,10 @@ class LoadOptions(Options):
     device_plugin: str | None = option(None, "a vendor's module to import first, for its device")
     revision: str | None = option(None, "a branch, tag or commit on the hub")
     mtp: bool = option(False, "read the layers of multi-token prediction too")
+    quantization_config: Any = option(None, "transformers' BitsAndBytesConfig, or a dict")
+
+    def base_format(self) -> str | None:
+        return one_format(super().base_format(), format_of_config(self.quantization_config))
 
 
 @dataclass(init=False)

@@ -57,7 +57,7 @@ IDLE = {
         use_expert_parallel hybrid_parallel_topo_order distributed_dataloader""",
 }
 # Each is refused unless it is false, zero or empty.
-REFUSED = """lora_plus_scale loraga do_qat weight_quantize_algo freeze_config custom_register_path
+REFUSED = """loraga do_qat weight_quantize_algo freeze_config custom_register_path
     mtp_num_layers train_mtp_only mtp_distillation_loss skip_data_intervals
     reference_free offset_alpha normalize_logps ignore_eos_token eval_with_do_generation"""
 # fmt: on
@@ -288,8 +288,15 @@ class Translation:
                 k: v for k, v in self.options.items() if not re.match("lora_|use_peft", k)
             }
             self.rest.pop("lora_r", None)
-        if self.peek("lora_plus_scale", float) == 1:
-            del self.rest["lora_plus_scale"]
+        if (ratio := self.take("lora_plus_scale", float)) not in (None, 0, 1):
+            self.set(loraplus_lr_ratio=ratio)
+        codes = {"nf4": "nf4", "fp4": "fp4", "weight_only_int4": "int4", "weight_only_int8": None}
+        if (algorithm := str(self.rest.get("weight_quantize_algo", ("",))[0])) in codes:
+            del self.rest["weight_quantize_algo"]
+            if code := codes[algorithm]:
+                self.set(load_in_4bit=True, bnb_4bit_quant_type=code)
+            else:
+                self.set(load_in_8bit=True)
 
     def _loop(self) -> None:
         if self.take("do_train", bool) is False:

@@ -16,7 +16,6 @@ NOT_YET = "it is not supported yet"
 LOADING = (
     inert(KERNELS, "attn_implementation low_cpu_mem_usage use_safetensors", use_cache=False)
     | inert(NO_CODE, trust_remote_code=False)
-    | refuse(NOT_YET, "quantization_config", load_in_8bit=False, load_in_4bit=False)
 )
 
 TRAINING = (
@@ -104,9 +103,7 @@ GKD = METHOD | inert(
 SCRIPT = (
     inert(KERNELS, "attn_implementation")
     | inert("models here have no buffers", ignore_bias_buffers=False)
-    | inert("weights are not quantized", "bnb_4bit_quant_storage", bnb_4bit_quant_type="nf4",
-            use_bnb_nested_quant=False)
-    | refuse(NOT_YET, load_in_8bit=False, load_in_4bit=False)
+    | inert("codes are held in Burnish's own layout", bnb_4bit_quant_storage=(None, "uint8"))
     | refuse("environment variables are set in the shell", "env")
 )
 

@@ -12,6 +12,7 @@ from burnish.options import tables
 from burnish.options.base import Inert, Options, option
 from burnish.options.data import DataOptions
 from burnish.options.parallel import ParallelOptions
+from burnish.options.quantization import QuantizationOptions
 
 Interval = Literal["no", "steps", "epoch"]
 SaveInterval = Literal["no", "steps", "epoch", "best"]
@@ -48,6 +49,8 @@ class LoopOptions(Options):
     adam_beta2: float = option(0.999, "decay of AdamW's second moment")
     adam_epsilon: float = option(1e-8, "added to AdamW's denominator")
     max_grad_norm: float = option(1.0, "clip gradients to this norm; 0 is off")
+    loraplus_lr_ratio: float = option(1.0, "LoRA+: B learns so many times as fast as A")
+    loraplus_lr_embedding: float = option(1e-6, "under LoRA+, the rate of the embedding's adapter")
     router_aux_loss_coef: float | None = option(
         None, "weight of the loss that evens the experts' load; by default the model's"
     )
@@ -104,7 +107,7 @@ class LoopOptions(Options):
 
 
 @dataclass(init=False)
-class TrainingConfig(ParallelOptions, DataOptions, LoopOptions):
+class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOptions):
     """What every training method shares."""
 
     INERT: ClassVar[dict[str, Inert]] = tables.TRAINING
@@ -118,6 +121,9 @@ class TrainingConfig(ParallelOptions, DataOptions, LoopOptions):
     bf16: bool | None = option(True, "compute in bf16 on fp32 master weights; false is all fp32")
     fp16: bool = option(False, "compute in fp16 instead, with a loss scale")
     dtype: SaveType | None = option("float32", "type of the saved model; auto is the source's")
+    qat: Literal["none", "int8", "int4"] = option("none", "train with weights rounded as for export")
+    qat_group_size: int | None = option(None, "columns to a scale; by default the export's")
+    qat_activations: bool = option(False, "round the inputs of those matrices to int8 too")
     deepspeed: dict[str, Any] | str | None = option(None, "a DeepSpeed config, or its file")
     device: str = option("auto", "auto, cpu, cuda or another torch device")
     device_plugin: str | None = option(None, "a vendor's module to import first, for its device")
@@ -142,6 +148,15 @@ class TrainingConfig(ParallelOptions, DataOptions, LoopOptions):
         if self.fp16 and vars(self).get("bf16"):
             raise InputError("bf16 and fp16 are both true. Keep one.")
         return "float16" if self.fp16 else "float32" if self.bf16 is False else "bfloat16"
+
+    @property
+    def rounding(self) -> tuple[int, int, bool]:
+        """Of quantisation-aware training: bits, group size, and whether activations are rounded."""
+        if self.qat_group_size is not None and self.qat_group_size < 1:
+            raise InputError("qat_group_size must be 1 or more.")
+        if self.qat == "none":
+            return 0, 0, False
+        return int(self.qat[3:]), self.qat_group_size or 0, self.qat_activations
 
     @property
     def trackers(self) -> list[str]:
@@ -175,6 +190,9 @@ class TrainingConfig(ParallelOptions, DataOptions, LoopOptions):
         idle |= self.unless(not self.loss_scale, "loss_scale is fixed", "loss_scale_", scale[1])
         idle |= self.unless(self.fp16, "fp16 is off", *scale)
         idle |= self.unless(self.fp8 != "none", "fp8 is none", "fp8_recipe")
+        idle |= self.unless(self.qat != "none", "qat is none", "qat_")
+        why = "loraplus_lr_ratio is 1"
+        idle |= self.unless(self.loraplus_lr_ratio != 1, why, "loraplus_lr_embedding")
         on_disk = self.offload_optimizer == "disk"
         idle |= self.unless(on_disk, "offload_optimizer is not disk", "offload_folder")
         picks = (

@@ -23,6 +23,7 @@ WANTED = {
     str: "UTF-8 text",
     list: "a list of names",
     list[float]: "a list of finite numbers",
+    list[int]: "a list of whole numbers",
     list[Any]: "a list",
     dict: "a JSON object",
     NoneType: "null",
@@ -73,10 +74,10 @@ def _as(kind: Any, value: Any) -> Any:
             return int(number)
     if kind is str and word is not None:
         return value.encode().decode()  # Bytes that were not UTF-8 fail here.
-    if kind in (list, list[float]):
+    if kind in (list, list[float], list[int]):
         items = list(value) if isinstance(value, list | tuple | set) else [value]
         if kind is not list:
-            return [_as(float, item) for item in items]
+            return [_as(get_args(kind)[0], item) for item in items]
         if all(isinstance(item, str) for item in items):
             return items
     if kind == list[Any]:

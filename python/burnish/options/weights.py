@@ -12,7 +12,7 @@ from burnish.options.commands import DataSource, ModelSource
 from burnish.options.training import ExampleOptions, SaveType
 
 QUANTIZATIONS = {
-    "hf": ("int8", "int4", "gptq", "fp8"),
+    "hf": ("int8", "int4", "gptq", "fp8", "w8a8"),
     "gguf": ("f16", "bf16", "f32", "q8_0", "q4_0"),
 }
 
@@ -23,6 +23,7 @@ class ResultOptions(Options):
     overwrite_output_dir: bool = option(False, "replace an earlier result in that folder")
     max_shard_size: str = option("5GB", "larger sets of tensors are split over several files")
     allow_other_base: bool = option(False, "fold an adapter into weights it was not trained on")
+    original_base: bool = option(False, "fold a QLoRA adapter into the base's own floats")
 
 
 @dataclass(init=False)
@@ -66,7 +67,7 @@ class ExportCommand(ExampleOptions, DataSource, ResultOptions, ModelSource):
 
     format: Literal["hf", "gguf"] | None = option(None, "by default the one of quantization, or hf")
     quantization: str | None = option(
-        None, "int8, int4, gptq or fp8; for gguf f16, bf16, f32, q8_0 or q4_0"
+        None, "int8, int4, gptq, fp8 or w8a8; for gguf f16, bf16, f32, q8_0 or q4_0"
     )
     dtype: SaveType = option("auto", "type of what is not quantised; auto is the source's")
     group_size: int | None = option(None, "columns that share a scale; for int4 up to 128")
