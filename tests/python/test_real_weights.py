@@ -3,22 +3,13 @@
 import oracle
 import pytest
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError
+from published import CHAT_MODEL, fetch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from burnish._native import engine
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
+MODELS = [CHAT_MODEL, "distilbert/distilgpt2"]
 QUESTION = "What is the capital of France, and which river runs through it?"
-
-
-def fetch(name):
-    files = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
-    try:
-        return snapshot_download(name, allow_patterns=files)
-    except LocalEntryNotFoundError:
-        pytest.skip(f"{name} is not cached, and the hub cannot be reached")
 
 
 def rms_norm_without_casts(norm, states):
