@@ -397,7 +397,13 @@ def bytes_in(option: str, size: str) -> int:
 class StoredModel:
     """A model that stays in its files. An adapter is added in fp32 to each piece that is read."""
 
-    def __init__(self, folder: Path, adapter: Path | None = None, checks_base: bool = True, as_quantized: bool = True) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        adapter: Path | None = None,
+        checks_base: bool = True,
+        as_quantized: bool = True,
+    ) -> None:
         """With `checks_base`, it refuses an adapter that records another base.
 
         With `as_quantized`, a base that was quantised for training has those values.

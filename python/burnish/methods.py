@@ -128,7 +128,15 @@ class PreferenceTrainer(MethodTrainer):
         **others: Any,
     ) -> None:
         refuse_unsupported(others, "ref_model")
-        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks, quantization_config)
+        super().__init__(
+            model,
+            args,
+            processing_class,
+            train_dataset,
+            eval_dataset,
+            callbacks,
+            quantization_config,
+        )
         if ref_model is not None and not self.args.has_reference:
             note("no effect from ref_model: this loss_type has no reference.")
             ref_model = None

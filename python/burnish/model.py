@@ -49,7 +49,13 @@ class AutoModelForCausalLM:
         how = (str(dtype), device, exact and not quantization)
         if source.fresh:
             self.native = engine.Model.random(
-                source.fresh, source.seed % 2**64, *how[:2], not quantization, mesh, mtp, quantization or None
+                source.fresh,
+                source.seed % 2**64,
+                *how[:2],
+                not quantization,
+                mesh,
+                mtp,
+                quantization or None,
             )
         else:
             self.native = engine.Model(
@@ -79,7 +85,9 @@ class AutoModelForCausalLM:
         source = Source.of_config(config, seed).quantized(options.base_format())
         return cls(source, options.dtype, device, mtp=options.mtp)
 
-    def resize_token_embeddings(self, new_num_tokens: int, *, seed: int = 42, exact: bool = True) -> None:
+    def resize_token_embeddings(
+        self, new_num_tokens: int, *, seed: int = 42, exact: bool = True
+    ) -> None:
         """Adds rows to the embedding and the head, near the mean of the others.
 
         Without `exact`, weights keep only the bits that are computed with, as an adapter's base does.

@@ -82,7 +82,15 @@ class GRPOTrainer(SamplingTrainer):
         **others: Any,
     ) -> None:
         refuse_unsupported(others, "reward_funcs", "reward_processing_classes")
-        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks, quantization_config)
+        super().__init__(
+            model,
+            args,
+            processing_class,
+            train_dataset,
+            eval_dataset,
+            callbacks,
+            quantization_config,
+        )
         self._layout.check_generation("GRPO")
         generation = self.args.generation
         stop = stop_test(generation.stop_strings, self._tokenizer.loaded)
@@ -144,7 +152,15 @@ class GKDTrainer(SamplingTrainer):
         **others: Any,
     ) -> None:
         refuse_unsupported(others, "teacher_model")
-        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks, quantization_config)
+        super().__init__(
+            model,
+            args,
+            processing_class,
+            train_dataset,
+            eval_dataset,
+            callbacks,
+            quantization_config,
+        )
         self._layout.check_generation("GKD")
         named = self.args.teacher_model_name_or_path
         if (teacher := teacher_model or named) is None:

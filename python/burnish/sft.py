@@ -37,7 +37,15 @@ class SFTTrainer(Trainer):
         **others: Any,
     ) -> None:
         refuse_unsupported(others, "formatting_func")
-        super().__init__(model, args, processing_class, train_dataset, eval_dataset, callbacks, quantization_config)
+        super().__init__(
+            model,
+            args,
+            processing_class,
+            train_dataset,
+            eval_dataset,
+            callbacks,
+            quantization_config,
+        )
         self.formatting_func = formatting_func
         self._preparer = Preparer(self._tokenizer, self.args, self._cache, formatting_func)
         with job.first_rank_first() if self._cache and not formatting_func else nullcontext():

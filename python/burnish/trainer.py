@@ -29,7 +29,14 @@ from burnish.progress import Display, stop_requests
 from burnish.reporting import Reports, chosen_trackers
 from burnish.sources import Source
 
-ARGUMENTS = ("train_dataset", "eval_dataset", "processing_class", "peft_config", "callbacks", "quantization_config")
+ARGUMENTS = (
+    "train_dataset",
+    "eval_dataset",
+    "processing_class",
+    "peft_config",
+    "callbacks",
+    "quantization_config",
+)
 # Arguments of TRL's trainers that would put Python inside the training loop.
 UNSUPPORTED = (
     *("data_collator", "compute_loss_func", "compute_metrics", "optimizers"),
@@ -132,12 +139,16 @@ class Trainer(ABC):
         # Whether the folder's contents may be replaced depends on the argument of train().
         engine.check_output_dir(args.folder, True, False)
         self._rounding = args.rounding
-        asked = one_format(args.base_format(), loading.base_format(), format_of_config(quantization_config))
+        asked = one_format(
+            args.base_format(), loading.base_format(), format_of_config(quantization_config)
+        )
         self._source = self._find(model, loading.revision)
         if not isinstance(model, AutoModelForCausalLM):
             self._source = self._source.quantized(asked)
         elif asked and asked != self._source.quantization:
-            raise InputError("the model is loaded already. Give its quantisation to from_pretrained.")
+            raise InputError(
+                "the model is loaded already. Give its quantisation to from_pretrained."
+            )
         if self._layout.splits_passes:
             self._layout.check_model(json.dumps(self._source.config))
         self._mesh = job.mesh(args, self._device)

@@ -35,23 +35,27 @@ std::optional<ops::QuantFormat> format_in(const Text& text) {
   return models::quant_format(Fields::parse(*text, "The quantisation"));
 }
 
-Text text_or_none(const std::optional<ops::QuantFormat>& format) { return format ? Text(models::text_of(*format)) : Text(); }
+Text text_or_none(const std::optional<ops::QuantFormat>& format) {
+  return format ? Text(models::text_of(*format)) : Text();
+}
 
 std::unique_ptr<Model> load(const store::Path& folder, const std::string& type,
                             const std::string& device, bool exact, bool classifier,
-                            const GivenMesh& mesh, bool mtp, const Text& quantization, const std::optional<store::Path>& adapter) {
+                            const GivenMesh& mesh, bool mtp, const Text& quantization,
+                            const std::optional<store::Path>& adapter) {
   const py::gil_scoped_release release;
   return std::make_unique<Model>(
-      folder, models::LoadOptions{models::type_named(type), at::Device(device), exact, classifier,
-                                  or_solo(mesh), mtp, format_in(quantization), adapter.value_or("")});
+      folder,
+      models::LoadOptions{models::type_named(type), at::Device(device), exact, classifier,
+                          or_solo(mesh), mtp, format_in(quantization), adapter.value_or("")});
 }
 
 std::unique_ptr<Model> random(const std::string& config, uint64_t seed, const std::string& type,
                               const std::string& device, bool exact, const GivenMesh& mesh,
                               bool mtp, const Text& quantization) {
-  return Model::random(
-      config, seed,
-      {models::type_named(type), at::Device(device), exact, false, or_solo(mesh), mtp, format_in(quantization)});
+  return Model::random(config, seed,
+                       {models::type_named(type), at::Device(device), exact, false, or_solo(mesh),
+                        mtp, format_in(quantization)});
 }
 
 py::object on_mesh(const py::object& self, const GivenMesh& mesh) {
@@ -114,13 +118,17 @@ void bind_model(py::module_& module) {
       },
       "config_json"_a);
   module.def("limits_of", limits_of, "config_json"_a);
-  module.def("quantization_of", [](const store::Path& adapter) { return text_or_none(models::quantization_of(adapter)); }, "adapter"_a);
+  module.def(
+      "quantization_of",
+      [](const store::Path& adapter) { return text_or_none(models::quantization_of(adapter)); },
+      "adapter"_a);
   py::class_<Model>(module, "Model")
       .def(py::init(&load), "folder"_a, "dtype"_a = "float32", "device"_a = "cpu",
-           "exact"_a = false, "classifier"_a = false, "mesh"_a = py::none(), "mtp"_a = false, "quantization"_a = py::none(), "adapter"_a = py::none())
+           "exact"_a = false, "classifier"_a = false, "mesh"_a = py::none(), "mtp"_a = false,
+           "quantization"_a = py::none(), "adapter"_a = py::none())
       .def_static("random", random, "config_json"_a, "seed"_a, "dtype"_a = "float32",
-                  "device"_a = "cpu", "exact"_a = false, "mesh"_a = py::none(), "mtp"_a = false, "quantization"_a = py::none(),
-                  WithoutGil())
+                  "device"_a = "cpu", "exact"_a = false, "mesh"_a = py::none(), "mtp"_a = false,
+                  "quantization"_a = py::none(), WithoutGil())
       .def("on_mesh", on_mesh, "mesh"_a)
       .def_property_readonly("config_json", &Model::config_text)
       .def_property_readonly("dtype",
@@ -137,12 +145,20 @@ void bind_model(py::module_& module) {
           "set_dtype",
           [](Model& m, const std::string& type) { m.set_type(models::type_named(type)); },
           "dtype"_a, WithoutGil())
-      .def("with_vocabulary", &Model::with_vocabulary, "size"_a, "seed"_a, "exact"_a = true, WithoutGil())
-      .def("add_adapter", &Model::add_adapter, "config_json"_a, "seed"_a, "new_tokens"_a = std::vector<int64_t>(), WithoutGil())
+      .def("with_vocabulary", &Model::with_vocabulary, "size"_a, "seed"_a, "exact"_a = true,
+           WithoutGil())
+      .def("add_adapter", &Model::add_adapter, "config_json"_a, "seed"_a,
+           "new_tokens"_a = std::vector<int64_t>(), WithoutGil())
       .def("load_adapter", &Model::load_adapter, "folder"_a, WithoutGil())
-      .def_property_readonly("quantization", [](const Model& m) { return text_or_none(m.decoder().parameters().format); })
-      .def("set_fake_quant", [](Model& m, int64_t bits, int64_t group, bool activations) { m.set_fake_quant({bits, group, activations}); },
-           "bits"_a, "group"_a, "activations"_a)
+      .def_property_readonly(
+          "quantization",
+          [](const Model& m) { return text_or_none(m.decoder().parameters().format); })
+      .def(
+          "set_fake_quant",
+          [](Model& m, int64_t bits, int64_t group, bool activations) {
+            m.set_fake_quant({bits, group, activations});
+          },
+          "bits"_a, "group"_a, "activations"_a)
       .def("logits", logits, "rows"_a)
       .def(
           "scores",

@@ -32,10 +32,12 @@ std::map<std::string, store::Shape> shapes_of(const StoredModel& model) {
 }
 
 /// `read(name, first, count)` gives rows of the tensor's last dimension.
-StoredModel with_reader(const StoredModel& model, const std::function<py::object(std::string, int64_t, int64_t)>& read) {
+StoredModel with_reader(const StoredModel& model,
+                        const std::function<py::object(std::string, int64_t, int64_t)>& read) {
   store::StoredTensors all;
   for (const auto& [key, tensor] : model.weights()) {
-    const auto decode = [read, name = key, width = tensor.shape.back()](int64_t first, int64_t count) {
+    const auto decode = [read, name = key, width = tensor.shape.back()](int64_t first,
+                                                                        int64_t count) {
       const py::gil_scoped_acquire acquire;
       const int64_t row = first / width;
       const Tensor rows = from_python(read(name, row, (first + count + width - 1) / width - row));
@@ -48,17 +50,20 @@ StoredModel with_reader(const StoredModel& model, const std::function<py::object
 
 void bind_stored_model(py::module_& module) {
   py::class_<StoredModel>(module, "StoredModel")
-      .def(py::init([](const store::Path& folder, const std::optional<store::Path>& adapter, bool checks_base, bool as_quantized) {
+      .def(py::init([](const store::Path& folder, const std::optional<store::Path>& adapter,
+                       bool checks_base, bool as_quantized) {
              return StoredModel(folder, adapter.value_or(""), {checks_base, as_quantized});
            }),
            "folder"_a, "adapter"_a = py::none(), "checks_base"_a = true, "as_quantized"_a = true)
-      .def_property_readonly("dtype", [](const StoredModel& m) { return models::name_of(m.type()); })
+      .def_property_readonly("dtype",
+                             [](const StoredModel& m) { return models::name_of(m.type()); })
       .def_property_readonly("notices", &StoredModel::notices)
       .def_property_readonly("files", &StoredModel::files)
       .def_property_readonly("shapes", shapes_of)
       .def(
           "read",
-          [](const StoredModel& m, const std::string& name, int64_t first, int64_t count, const std::string& range) {
+          [](const StoredModel& m, const std::string& name, int64_t first, int64_t count,
+             const std::string& range) {
             const Tensor rows = m.weights().at(name).read_rows(first, count);
             weights::storable(rows, models::type_named(range), name);
             return to_python(rows.to(at::kFloat));
@@ -95,7 +100,8 @@ void bind_drift(py::module_& module) {
       },
       "trained"_a, "exported"_a, WithoutGil());
   py::class_<weights::Probe>(module, "Probe")
-      .def(py::init([](const StoredModel& trained, const TokenRows& rows, const std::string& type, const std::string& device) {
+      .def(py::init([](const StoredModel& trained, const TokenRows& rows, const std::string& type,
+                       const std::string& device) {
              const py::gil_scoped_release release;
              return weights::Probe(trained, rows, computing_in(type, device));
            }),
@@ -114,7 +120,9 @@ void bind_drift(py::module_& module) {
 }
 
 template <class Work>
-store::Path write_result(const Work& work, weights::Destination& destination, const store::Files& files, int64_t shard_bytes, const weights::Progress& progress) {
+store::Path write_result(const Work& work, weights::Destination& destination,
+                         const store::Files& files, int64_t shard_bytes,
+                         const weights::Progress& progress) {
   const py::gil_scoped_release release;
   return destination.write(work.contents(files, shard_bytes), interruptible(progress));
 }
@@ -122,7 +130,9 @@ store::Path write_result(const Work& work, weights::Destination& destination, co
 weights::Export plan_export(const StoredModel& model, const std::string& text) {
   const Fields fields = Fields::parse(text, "Options");
   weights::ExportOptions options{models::type_named(fields.get<std::string>("dtype"))};
-  if (fields.has("code")) options.code = static_cast<weights::Scheme::Code>(fields.choice("code", {"int8", "int4", "fp8", "w8a8"}));
+  if (fields.has("code"))
+    options.code =
+        static_cast<weights::Scheme::Code>(fields.choice("code", {"int8", "int4", "fp8", "w8a8"}));
   if (fields.has("group_size")) options.group_size = fields.size("group_size");
   return {model, options};
 }
@@ -133,17 +143,24 @@ void bind_results(py::module_& module) {
   using weights::Destination;
   using weights::Export;
   using weights::Merge;
-  module.def("bytes_in", [](const std::string& option, const std::string& size) { return Fields(Json{{option, size}}, "Options").bytes(option); }, "option"_a, "size"_a);
+  module.def(
+      "bytes_in",
+      [](const std::string& option, const std::string& size) {
+        return Fields(Json{{option, size}}, "Options").bytes(option);
+      },
+      "option"_a, "size"_a);
   bind_stored_model(module);
   bind_gguf(module);
   bind_drift(module);
   py::class_<Destination>(module, "Destination")
-      .def(py::init<const store::Path&, const std::vector<store::Path>&, bool>(), "folder"_a, "inputs"_a, "overwrite"_a)
+      .def(py::init<const store::Path&, const std::vector<store::Path>&, bool>(), "folder"_a,
+           "inputs"_a, "overwrite"_a)
       .def("begin", &Destination::begin, "size"_a)
       .def("commit", &Destination::commit)
       .def("discard", &Destination::discard);
   py::class_<Merge>(module, "Merge")
-      .def(py::init([](const std::string& recipe, const std::string& place, const Merge::Open& open, uint64_t seed) {
+      .def(py::init([](const std::string& recipe, const std::string& place, const Merge::Open& open,
+                       uint64_t seed) {
              return std::make_unique<Merge>(Fields::parse(recipe, place), open, seed);
            }),
            "recipe_json"_a, "place"_a, "open"_a, "seed"_a)
@@ -152,15 +169,18 @@ void bind_results(py::module_& module) {
       .def("write", write_result<Merge>, "destination"_a, "files"_a, "shard_bytes"_a, "progress"_a);
   py::class_<Export>(module, "Export")
       .def(py::init(&plan_export), "model"_a, "options_json"_a)
-      .def_property_readonly("group_size", [](const Export& e) { return e.scheme() ? e.scheme()->group : 0; })
+      .def_property_readonly("group_size",
+                             [](const Export& e) { return e.scheme() ? e.scheme()->group : 0; })
       .def(
           "calibrate",
-          [](Export& e, const TokenRows& rows, const std::string& type, const std::string& device, const weights::Progress& progress) {
+          [](Export& e, const TokenRows& rows, const std::string& type, const std::string& device,
+             const weights::Progress& progress) {
             const py::gil_scoped_release release;
             e.calibrate(rows, computing_in(type, device), interruptible(progress));
           },
           "rows"_a, "dtype"_a, "device"_a, "progress"_a)
-      .def("write", write_result<Export>, "destination"_a, "files"_a, "shard_bytes"_a, "progress"_a);
+      .def("write", write_result<Export>, "destination"_a, "files"_a, "shard_bytes"_a,
+           "progress"_a);
 }
 
 }  // namespace burnish::bindings

@@ -22,7 +22,7 @@ struct GemmArgs {
   int64_t n = 0;
   int64_t k = 0;
   Matrix a;
-  Matrix b;  // of a's type
+  Matrix b;                      // of a's type
   const Codes* codes = nullptr;  // in place of b, and then a is not transposed
   Matrix c;
   bool a_transposed = false;  // stored as [k, m]

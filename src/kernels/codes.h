@@ -6,8 +6,9 @@
 /// definitions.
 namespace burnish::kernels {
 
-/// A row of codes is padded to whole runs. In a run of 4-bit codes, byte i has code i in its low half
-/// and code i + 16 in its high half, so a vector of bytes gives two vectors of successive codes.
+/// A row of codes is padded to whole runs. In a run of 4-bit codes, byte i has code i in its low
+/// half and code i + 16 in its high half, so a vector of bytes gives two vectors of successive
+/// codes.
 constexpr int64_t kCodeRun = 32;
 constexpr int kLevels = 16;
 /// The 8-bit scales that share a factor.
@@ -15,8 +16,8 @@ constexpr int64_t kScaleGroup = 256;
 /// A block with nothing larger is stored as zeros, so that no code depends on subnormal arithmetic.
 constexpr float kLeastWeight = 0x1p-100F;
 
-/// With 8-bit scales, each row has these floats, so that it can be read without any other. kPhase is
-/// the place of its first scale in that scale's group, and kFactors starts those of its groups.
+/// With 8-bit scales, each row has these floats, so that it can be read without any other. kPhase
+/// is the place of its first scale in that scale's group, and kFactors starts those of its groups.
 enum GroupField : uint8_t { kOffset, kPhase, kFactors };
 
 struct Codes {

@@ -24,9 +24,11 @@ std::vector<std::string> whole_table_names(const nn::DecoderSpec& model) {
 }
 
 /// A file repeats a tied adapter for the head. These are the head's names, with the embedding's.
-std::map<std::string, std::string> repeats_for_head(const LoraPlan& plan, const nn::DecoderSpec& model) {
+std::map<std::string, std::string> repeats_for_head(const LoraPlan& plan,
+                                                    const nn::DecoderSpec& model) {
   const nn::TableSpec& spec = plan.tables.embedding;
-  if (plan.tables.tied && spec.whole) return {{nn::in_adapter(model.head) + ".weight", nn::in_adapter(model.embedding) + ".weight"}};
+  if (plan.tables.tied && spec.whole)
+    return {{nn::in_adapter(model.head) + ".weight", nn::in_adapter(model.embedding) + ".weight"}};
   if (!plan.tables.tied || !spec.lora) return {};
   return {{nn::adapter_name(model.head, 'A'), nn::table_half_name(model.embedding, 'B')},
           {nn::adapter_name(model.head, 'B'), nn::table_half_name(model.embedding, 'A')}};
@@ -36,7 +38,8 @@ std::map<std::string, std::string> repeats_for_head(const LoraPlan& plan, const 
 void drop_idle_adapters(store::StoredTensors& stored, const nn::DecoderSpec& spec) {
   for (const std::string& module : spec.indexer_modules()) {
     const auto found = stored.find(nn::adapter_name(module, 'B'));
-    if (found == stored.end() || !found->second.holds_floats() || found->second.shape.empty()) continue;
+    if (found == stored.end() || !found->second.holds_floats() || found->second.shape.empty())
+      continue;
     require(!found->second.read_rows(0, found->second.shape[0]).any().item<bool>(),
             "{} changes the indexer {}, which Burnish cannot adapt. Merge the adapter with PEFT.",
             found->second.file.string(), module);
@@ -50,13 +53,19 @@ void split_off_starts(store::StoredTensors& stored, const LoraPlan& plan) {
     for (const char half : {'A', 'B'}) {
       const int64_t dim = half == 'A' ? 0 : 1;
       const auto found = stored.find(nn::adapter_name(module, half));
-      if (found == stored.end() || found->second.shape.size() != 2 || found->second.shape[dim] != 2 * spec.rank) continue;
+      if (found == stored.end() || found->second.shape.size() != 2 ||
+          found->second.shape[dim] != 2 * spec.rank)
+        continue;
       const store::StoredTensor both = found->second;
       const auto part = [&, rank = spec.rank](int64_t which) {
         store::Shape shape = both.shape;
         shape[dim] = rank;
-        return store::StoredTensor{both.file, both.type, shape, 0, [=](int64_t first, int64_t count) {
-                                     return both.read_rows(0, both.shape[0]).narrow(dim, which * rank, rank).flatten().narrow(0, first, count);
+        return store::StoredTensor{both.file, both.type, shape, 0,
+                                   [=](int64_t first, int64_t count) {
+                                     return both.read_rows(0, both.shape[0])
+                                         .narrow(dim, which * rank, rank)
+                                         .flatten()
+                                         .narrow(0, first, count);
                                    }};
       };
       found->second = part(0);
@@ -65,7 +74,8 @@ void split_off_starts(store::StoredTensors& stored, const LoraPlan& plan) {
   }
 }
 
-store::TensorSource side_by_side(store::TensorSource own, const store::TensorSource& other, int64_t dim) {
+store::TensorSource side_by_side(store::TensorSource own, const store::TensorSource& other,
+                                 int64_t dim) {
   const int64_t rows = own.shape[0];
   own.rows = [=, first_part = own.rows](int64_t first, int64_t count) {
     return at::cat({first_part(0, rows), other.rows(0, rows)}, dim).narrow(0, first, count);
@@ -77,15 +87,17 @@ store::TensorSource side_by_side(store::TensorSource own, const store::TensorSou
 
 }  // namespace
 
-AdapterFile open_adapter(const store::Path& folder, const LoraPlan& plan, const nn::DecoderSpec& model) {
+AdapterFile open_adapter(const store::Path& folder, const LoraPlan& plan,
+                         const nn::DecoderSpec& model) {
   AdapterFile file{store::open_weights(folder, kAdapterStem)};
   drop_idle_adapters(file.trained, model);
   if (plan.spec.takes_off_start) split_off_starts(file.trained, plan);
   for (const auto& [name, original] : repeats_for_head(plan, model)) file.trained.erase(name);
   if (plan.tables.tied) file.trained.erase(nn::tokens_name(model.head));
   for (const std::string& name : whole_table_names(model)) {
-    const bool trains = (plan.tables.embedding.whole && name == nn::in_adapter(model.embedding) + ".weight") ||
-                        (plan.tables.head.whole && name == nn::in_adapter(model.head) + ".weight");
+    const bool trains =
+        (plan.tables.embedding.whole && name == nn::in_adapter(model.embedding) + ".weight") ||
+        (plan.tables.head.whole && name == nn::in_adapter(model.head) + ".weight");
     if (!trains) file.tables.insert(file.trained.extract(name));
   }
   return file;
@@ -97,7 +109,9 @@ store::Metadata adapter_metadata(const store::Path& folder) {
 }
 
 std::string replaced_table(const std::string& name, const nn::DecoderSpec& model) {
-  return (!model.tied_head && name.starts_with(nn::in_adapter(model.head)) ? model.head : model.embedding) + ".weight";
+  return (!model.tied_head && name.starts_with(nn::in_adapter(model.head)) ? model.head
+                                                                           : model.embedding) +
+         ".weight";
 }
 
 int64_t adapter_vocabulary(const store::Path& folder, const nn::DecoderSpec& model) {
@@ -111,17 +125,23 @@ int64_t adapter_vocabulary(const store::Path& folder, const nn::DecoderSpec& mod
   }
   // An id past a gap is refused with the rest of the config.
   std::set<int64_t> tokens;
-  for (const auto& listed : listed_tokens(config, model)) tokens.insert(listed.begin(), listed.end());
+  for (const auto& listed : listed_tokens(config, model))
+    tokens.insert(listed.begin(), listed.end());
   int64_t size = model.vocab_size;
   while (tokens.contains(size)) ++size;
   return size;
 }
 
-std::vector<store::TensorSource> adapter_sources(std::vector<store::TensorSource> sources, const std::vector<Binding>& tensors,
-                                                 const LoraPlan& plan, const nn::DecoderSpec& model) {
+std::vector<store::TensorSource> adapter_sources(std::vector<store::TensorSource> sources,
+                                                 const std::vector<Binding>& tensors,
+                                                 const LoraPlan& plan,
+                                                 const nn::DecoderSpec& model) {
   if (sources.empty()) return sources;
-  const auto find = [&](const std::string& name) { return std::ranges::find(sources, name, &store::TensorSource::name); };
-  for (const std::string& module : plan.spec.takes_off_start ? plan.modules : std::vector<std::string>()) {
+  const auto find = [&](const std::string& name) {
+    return std::ranges::find(sources, name, &store::TensorSource::name);
+  };
+  for (const std::string& module :
+       plan.spec.takes_off_start ? plan.modules : std::vector<std::string>()) {
     for (const char half : {'A', 'B'}) {
       const auto own = find(nn::adapter_name(module, half));
       const auto start = find(nn::start_name(module, half));
@@ -130,10 +150,13 @@ std::vector<store::TensorSource> adapter_sources(std::vector<store::TensorSource
     }
   }
   for (const auto& [name, original] : repeats_for_head(plan, model)) {
-    store::TensorSource repeat = std::ranges::find(tensors, original, &Binding::name)->source(find(original)->type);
+    store::TensorSource repeat =
+        std::ranges::find(tensors, original, &Binding::name)->source(find(original)->type);
     repeat.name = name;
     if (plan.tables.embedding.lora) {
-      repeat.rows = [all = repeat.rows, rows = repeat.shape[0]](int64_t first, int64_t count) { return all(0, rows).t().narrow(0, first, count); };
+      repeat.rows = [all = repeat.rows, rows = repeat.shape[0]](int64_t first, int64_t count) {
+        return all(0, rows).t().narrow(0, first, count);
+      };
       std::ranges::reverse(repeat.shape);
     }
     sources.push_back(std::move(repeat));

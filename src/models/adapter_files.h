@@ -17,7 +17,8 @@ struct AdapterFile {
   store::StoredTensors tables;
 };
 
-AdapterFile open_adapter(const store::Path& folder, const LoraPlan& plan, const nn::DecoderSpec& model);
+AdapterFile open_adapter(const store::Path& folder, const LoraPlan& plan,
+                         const nn::DecoderSpec& model);
 store::Metadata adapter_metadata(const store::Path& folder);
 /// The base's tensor that one of an adapter's `tables` replaces.
 std::string replaced_table(const std::string& name, const nn::DecoderSpec& model);
@@ -25,7 +26,9 @@ std::string replaced_table(const std::string& name, const nn::DecoderSpec& model
 int64_t adapter_vocabulary(const store::Path& folder, const nn::DecoderSpec& model);
 
 /// What to write, from the `sources` of the trained `tensors`.
-std::vector<store::TensorSource> adapter_sources(std::vector<store::TensorSource> sources, const std::vector<Binding>& tensors,
-                                                 const LoraPlan& plan, const nn::DecoderSpec& model);
+std::vector<store::TensorSource> adapter_sources(std::vector<store::TensorSource> sources,
+                                                 const std::vector<Binding>& tensors,
+                                                 const LoraPlan& plan,
+                                                 const nn::DecoderSpec& model);
 
 }  // namespace burnish::models

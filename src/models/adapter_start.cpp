@@ -14,14 +14,17 @@
 namespace burnish::models {
 namespace {
 
-/// Orthonormal columns that span the largest `rank` directions of a matrix's columns, largest first.
+/// Orthonormal columns that span the largest `rank` directions of a matrix's columns, largest
+/// first.
 Tensor top_directions(const Tensor& matrix, int64_t rank) {
   const Tensor vectors = std::get<1>(at::linalg_eigh(ops::gemm(matrix, matrix.t())));
   return vectors.slice(1, -rank).flip(1);
 }
 
-/// Meng et al., 2024: A and B, such that scale * B A is the matrix's best approximation of that rank.
-std::array<Tensor, 2> principal_factors(const Tensor& matrix, const nn::LoraSpec& spec, int64_t rounds, const Binding& key, uint64_t seed) {
+/// Meng et al., 2024: A and B, such that scale * B A is the matrix's best approximation of that
+/// rank.
+std::array<Tensor, 2> principal_factors(const Tensor& matrix, const nn::LoraSpec& spec,
+                                        int64_t rounds, const Binding& key, uint64_t seed) {
   if (matrix.size(0) > matrix.size(1)) {
     const auto [down, up] = principal_factors(matrix.t(), spec, rounds, key, seed);
     return {up.t(), down.t()};
@@ -31,8 +34,11 @@ std::array<Tensor, 2> principal_factors(const Tensor& matrix, const nn::LoraSpec
     left = top_directions(matrix, spec.rank);
   } else {
     // Subspace iteration, after Halko et al., 2011.
-    const auto basis = [](const Tensor& a, const Tensor& b) { return std::get<0>(at::linalg_qr(ops::gemm(a, b))); };
-    left = basis(matrix, seeded({key.name, {matrix.size(1), spec.rank}}, seed, true, 1).to(matrix.device()));
+    const auto basis = [](const Tensor& a, const Tensor& b) {
+      return std::get<0>(at::linalg_qr(ops::gemm(a, b)));
+    };
+    left = basis(
+        matrix, seeded({key.name, {matrix.size(1), spec.rank}}, seed, true, 1).to(matrix.device()));
     for (int64_t round = 0; round < rounds; ++round) left = basis(matrix, basis(matrix.t(), left));
     left = left.mm(top_directions(ops::gemm(left.t(), matrix), spec.rank));
   }
@@ -43,8 +49,13 @@ std::array<Tensor, 2> principal_factors(const Tensor& matrix, const nn::LoraSpec
 
 class AdapterStart {
  public:
-  AdapterStart(const LoraPlan& plan, const nn::DecoderSpec& model, const BaseReader& base, uint64_t seed)
-      : plan_(plan), model_(model), base_(base), seed_(seed), vera_draws_(at::detail::createCPUGenerator(plan.vera.key)) {
+  AdapterStart(const LoraPlan& plan, const nn::DecoderSpec& model, const BaseReader& base,
+               uint64_t seed)
+      : plan_(plan),
+        model_(model),
+        base_(base),
+        seed_(seed),
+        vera_draws_(at::detail::createCPUGenerator(plan.vera.key)) {
     for (const auto& [name, copy] : plan.copies) originals_[copy] = name;
   }
 
@@ -52,7 +63,8 @@ class AdapterStart {
   Tensor values(const Binding& tensor) {
     const std::string& name = tensor.name;
     if (originals_.contains(name)) return base_(originals_.at(name));
-    if (name.starts_with(nn::kIdlePrefix)) return base_(name.substr(std::string_view(nn::kIdlePrefix).size()));
+    if (name.starts_with(nn::kIdlePrefix))
+      return base_(name.substr(std::string_view(nn::kIdlePrefix).size()));
     if (name == kVeraNames[0] || name == kVeraNames[1]) {
       const double bound = std::sqrt(3.0) * (std::sqrt(2.0) / std::sqrt(tensor.shape[1]));
       return ops::empty(tensor.shape, at::kFloat).uniform_(-bound, bound, vera_draws_);
@@ -60,12 +72,15 @@ class AdapterStart {
     if (plan_.prefix > 0) return plan_.starts_other_way ? Tensor() : seeded(tensor, seed_, true, 1);
     if (Tensor rows = table_rows(name); rows.defined()) return rows;
     if (plan_.spec.takes_off_start && tensor.shape.size() == 2) return principal(tensor);
-    if (name.ends_with(".lora_magnitude_vector")) return matrix_of(module_in(name, ".lora_")).norm(2, 1);
-    if (name.ends_with(".vera_lambda_d")) return ops::empty(tensor.shape, at::kFloat).fill_(plan_.vera.inner_start);
+    if (name.ends_with(".lora_magnitude_vector"))
+      return matrix_of(module_in(name, ".lora_")).norm(2, 1);
+    if (name.ends_with(".vera_lambda_d"))
+      return ops::empty(tensor.shape, at::kFloat).fill_(plan_.vera.inner_start);
     if (name.ends_with(".lora_embedding_B")) return seeded(tensor, seed_, true, 1);
     if (!is_drawn(name)) return {};
     const int64_t rank = tensor.shape[0] / tensor.traits.stacked;
-    return seeded(tensor, seed_, plan_.gaussian, 1 / (plan_.gaussian ? static_cast<double>(rank) : std::sqrt(tensor.shape[1])));
+    return seeded(tensor, seed_, plan_.gaussian,
+                  1 / (plan_.gaussian ? static_cast<double>(rank) : std::sqrt(tensor.shape[1])));
   }
 
  private:
@@ -76,7 +91,8 @@ class AdapterStart {
 
   [[nodiscard]] bool is_drawn(const std::string& name) const {
     if (name.find(".lokr_") == std::string::npos) return name.ends_with(".lora_A.weight");
-    return plan_.starts_other_way ? !name.ends_with("w2") && !name.ends_with("w2_b") : !name.ends_with("w1") && !name.ends_with("w1_a");
+    return plan_.starts_other_way ? !name.ends_with("w2") && !name.ends_with("w2_b")
+                                  : !name.ends_with("w1") && !name.ends_with("w1_a");
   }
 
   [[nodiscard]] Tensor matrix_of(const std::string& module) const {
@@ -100,11 +116,13 @@ class AdapterStart {
     const std::string module = module_in(tensor.name, is_start ? ".start_" : ".lora_");
     if (module != decomposed_) {
       const Tensor matrix = matrix_of(module);
-      require(matrix.isfinite().all().item<bool>(), "{}.weight has values that are not finite. Fetch or save the model again.", module);
+      require(matrix.isfinite().all().item<bool>(),
+              "{}.weight has values that are not finite. Fetch or save the model again.", module);
       factors_ = principal_factors(matrix, plan_.specs.at(module), plan_.svd_rounds, tensor, seed_);
       decomposed_ = module;
     }
-    if (tensor.name == (is_start ? nn::start_name : nn::adapter_name)(module, 'A')) return factors_[0];
+    if (tensor.name == (is_start ? nn::start_name : nn::adapter_name)(module, 'A'))
+      return factors_[0];
     return is_start ? -factors_[1] : factors_[1];
   }
 
@@ -120,10 +138,12 @@ class AdapterStart {
 
 }  // namespace
 
-void start_adapter(const LoraPlan& plan, const nn::DecoderSpec& model, const std::vector<Binding>& tensors, const BaseReader& base, uint64_t seed) {
+void start_adapter(const LoraPlan& plan, const nn::DecoderSpec& model,
+                   const std::vector<Binding>& tensors, const BaseReader& base, uint64_t seed) {
   AdapterStart start(plan, model, base, seed);
   for (const Binding& tensor : tensors) {
-    if (const Tensor values = start.values(tensor); values.defined()) tensor.fill(values.reshape(tensor.shape).contiguous());
+    if (const Tensor values = start.values(tensor); values.defined())
+      tensor.fill(values.reshape(tensor.shape).contiguous());
   }
 }
 

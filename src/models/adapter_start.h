@@ -12,6 +12,7 @@ using BaseReader = std::function<Tensor(const std::string& name)>;
 
 /// Gives some of an adapter's tensors the values that PEFT starts them with. Those that start at
 /// zero are left as they are. Every rank must call it, and `publish` must follow.
-void start_adapter(const LoraPlan& plan, const nn::DecoderSpec& model, const std::vector<Binding>& tensors, const BaseReader& base, uint64_t seed);
+void start_adapter(const LoraPlan& plan, const nn::DecoderSpec& model,
+                   const std::vector<Binding>& tensors, const BaseReader& base, uint64_t seed);
 
 }  // namespace burnish::models

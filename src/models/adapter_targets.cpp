@@ -68,16 +68,23 @@ Matcher layer_matcher(const Fields& config) {
   const std::string key = "layers_to_transform";
   std::vector<int64_t> layers;
   if (config.has(key))
-    layers = config.json()[key].is_array() ? config.get<std::vector<int64_t>>(key) : std::vector{config.get<int64_t>(key)};
-  const Names stems = config.is_text("layers_pattern") ? Names{config.get<std::string>("layers_pattern")} : config.get<Names>("layers_pattern", {});
+    layers = config.json()[key].is_array() ? config.get<std::vector<int64_t>>(key)
+                                           : std::vector{config.get<int64_t>(key)};
+  const Names stems = config.is_text("layers_pattern")
+                          ? Names{config.get<std::string>("layers_pattern")}
+                          : config.get<Names>("layers_pattern", {});
   if (layers.empty()) return [](const std::string& /*module*/) { return true; };
-  if (config.is_text("target_modules")) config.fail(key, "needs a list of names in target_modules, in PEFT too. Give one");
+  if (config.is_text("target_modules"))
+    config.fail(key, "needs a list of names in target_modules, in PEFT too. Give one");
   const std::string stem = stems.empty() ? "[^.]*" : joined(stems, "|");
   return [layers, whole = config.get<Names>("target_modules", {}),
-          pattern = pattern_in(config, "layers_pattern", R"((?:^|\.)(?:)" + stem + R"()\.(\d{1,9})\.)")](const std::string& module) {
+          pattern =
+              pattern_in(config, "layers_pattern", R"((?:^|\.)(?:)" + stem + R"()\.(\d{1,9})\.)")](
+             const std::string& module) {
     std::smatch found;
     return std::ranges::count(whole, module) > 0 ||
-           (std::regex_search(module, found, pattern) && std::ranges::count(layers, std::stoll(found[found.size() - 1])) > 0);
+           (std::regex_search(module, found, pattern) &&
+            std::ranges::count(layers, std::stoll(found[found.size() - 1])) > 0);
   };
 }
 
@@ -97,14 +104,18 @@ class Choice {
     for (const std::string& table : {model.embedding, model.position_embedding, model.head}) {
       if (table.empty() || all_ || !picks(table)) continue;
       if (!is_lora || table == model.position_embedding)
-        config.fail(kKey, formatted("takes in {}, which this method cannot adapt. Leave it out, or name it in modules_to_save", table));
+        config.fail(kKey, formatted("takes in {}, which this method cannot adapt. Leave it out, or "
+                                    "name it in modules_to_save",
+                                    table));
       picked[table] = 1;
     }
     const Matcher named = matcher(config, "target_parameters", {});
     Names parameters;
     for (const nn::LoraTarget& target : targets) {
       if (target.is_parameter) parameters.push_back(target.name);
-      if (target.is_parameter ? is_lora && named(target.name) && in_layers_(target.name) : picks(target.name)) picked[target.name] = 1;
+      if (target.is_parameter ? is_lora && named(target.name) && in_layers_(target.name)
+                              : picks(target.name))
+        picked[target.name] = 1;
     }
     for (const nn::LayerSpec& layer : model.layers) {
       if (is_lora && layer.experts && family.targets_reach_experts) reach(*layer.experts);
@@ -122,7 +133,7 @@ class Choice {
   bool picks(const std::string& module) {
     modules_.push_back(module);
     return (all_ || targeted_(module)) && !excluded_(module) && in_layers_(module) &&
- std::ranges::none_of(saved_, std::bind_front(lies_in, module));
+           std::ranges::none_of(saved_, std::bind_front(lies_in, module));
   }
 
   /// As in PEFT, gates and values share one adapter, of twice the rank.
@@ -160,19 +171,23 @@ void plan_biases(LoraPlan& plan, const Fields& config, const AdapterBase& base) 
       const std::string module = name.substr(0, name.rfind('.'));
       const bool is_target = plan.specs.contains(module);
       if (name.ends_with("bias") && (which == 1 || (which == 2 && is_target)))
-        plan.copies.try_emplace(name, nn::in_adapter(is_target ? module + ".base_layer.bias" : name));
+        plan.copies.try_emplace(name,
+                                nn::in_adapter(is_target ? module + ".base_layer.bias" : name));
     }
   }
 }
 
 }  // namespace
 
-std::map<std::string, int64_t> pick_targets(const Fields& config, const Family& family, const nn::DecoderSpec& model,
-                                            const std::vector<nn::LoraTarget>& targets, bool is_lora) {
+std::map<std::string, int64_t> pick_targets(const Fields& config, const Family& family,
+                                            const nn::DecoderSpec& model,
+                                            const std::vector<nn::LoraTarget>& targets,
+                                            bool is_lora) {
   return Choice(config, family, model, targets, is_lora).picked;
 }
 
-TargetPatterns::TargetPatterns(const Fields& config, const std::string& key) : values_(config.object(key)) {
+TargetPatterns::TargetPatterns(const Fields& config, const std::string& key)
+    : values_(config.object(key)) {
   for (const std::string& text : values_.keys())
     patterns_.emplace_back(text, pattern_in(config, key, "(.*\\.)?(" + text + ")"));
 }
@@ -185,7 +200,8 @@ double TargetPatterns::of(const std::string& target, double usual, bool is_size)
   return usual;
 }
 
-void plan_copies(LoraPlan& plan, const Fields& config, const nn::DecoderSpec& model, const AdapterBase& base) {
+void plan_copies(LoraPlan& plan, const Fields& config, const nn::DecoderSpec& model,
+                 const AdapterBase& base) {
   const std::string key = "modules_to_save";
   const auto endings = config.get<Names>(key, {});
   std::set<std::string> used;
@@ -201,35 +217,49 @@ void plan_copies(LoraPlan& plan, const Fields& config, const nn::DecoderSpec& mo
   plan.tables.embedding.whole = is_named(model.embedding + ".weight");
   plan.tables.head.whole = is_named(model.head + ".weight");
   for (const std::string& name : base.frozen) {
-    if (is_named(name)) config.fail(key, formatted("takes in {}, which is quantised or belongs to experts. Adapt it instead", name));
+    if (is_named(name))
+      config.fail(
+          key, formatted("takes in {}, which is quantised or belongs to experts. Adapt it instead",
+                         name));
   }
   for (const Names& together : base.parameters) {
     const auto named = std::ranges::count_if(together, is_named);
-    if (named == 0 || together[0] == model.embedding + ".weight" || together[0] == model.head + ".weight") continue;
+    if (named == 0 || together[0] == model.embedding + ".weight" ||
+        together[0] == model.head + ".weight")
+      continue;
     if (named < std::ssize(together))
-      config.fail(key, formatted("takes in only some of {}, which are computed as one. Name them all", joined(together)));
+      config.fail(key,
+                  formatted("takes in only some of {}, which are computed as one. Name them all",
+                            joined(together)));
     for (const std::string& name : together) plan.copies[name] = nn::in_adapter(name);
   }
   for (const std::string& ending : endings) {
-    if (!used.contains(ending)) config.fail(key, formatted("names {}, which is no module of this model with weights. Check the name", ending));
+    if (!used.contains(ending))
+      config.fail(
+          key, formatted("names {}, which is no module of this model with weights. Check the name",
+                         ending));
   }
   plan_biases(plan, config, base);
 }
 
-std::array<std::vector<int64_t>, 2> listed_tokens(const Fields& config, const nn::DecoderSpec& model) {
+std::array<std::vector<int64_t>, 2> listed_tokens(const Fields& config,
+                                                  const nn::DecoderSpec& model) {
   const std::string key = "trainable_token_indices";
-  if (!config.has(key) || !config.json()[key].is_object()) return {config.get<std::vector<int64_t>>(key, {})};
+  if (!config.has(key) || !config.json()[key].is_object())
+    return {config.get<std::vector<int64_t>>(key, {})};
   const Fields by_table = config.object(key);
   std::array<std::vector<int64_t>, 2> both;
   for (const std::string& ending : by_table.keys()) {
     if (!has_ending(model.embedding, ending) && ending != model.head)
-      by_table.fail(ending, formatted("is no table of this model. Use {} or {}", model.embedding, model.head));
+      by_table.fail(ending, formatted("is no table of this model. Use {} or {}", model.embedding,
+                                      model.head));
     both.at(ending == model.head ? 1 : 0) = by_table.get<std::vector<int64_t>>(ending, {});
   }
   return both;
 }
 
-void plan_tokens(LoraPlan& plan, const Fields& config, const nn::DecoderSpec& model, const std::vector<int64_t>& new_tokens, Json& saved) {
+void plan_tokens(LoraPlan& plan, const Fields& config, const nn::DecoderSpec& model,
+                 const std::vector<int64_t>& new_tokens, Json& saved) {
   const std::string key = "trainable_token_indices";
   auto& [embedding, head, tied] = plan.tables;
   const auto lists = listed_tokens(config, model);
@@ -252,18 +282,23 @@ void plan_tokens(LoraPlan& plan, const Fields& config, const nn::DecoderSpec& mo
     std::set<int64_t> seen;
     for (const int64_t token : table->tokens) {
       if (token < 0 || token >= model.vocab_size || !seen.insert(token).second)
-        config.fail(key, formatted("has {}. It must hold different ids from 0 to {}", token, model.vocab_size - 1));
+        config.fail(key, formatted("has {}. It must hold different ids from 0 to {}", token,
+                                   model.vocab_size - 1));
     }
     if (!table->whole && !new_tokens.empty()) {
       require(!table->lora && saved["peft_type"] == "LORA",
-              "{}: the model has new tokens, and this adapter cannot hold their rows of {}. Name that in modules_to_save.", config.place(), name);
-      std::ranges::copy_if(new_tokens, std::back_inserter(table->tokens), [&](int64_t token) { return seen.insert(token).second; });
+              "{}: the model has new tokens, and this adapter cannot hold their rows of {}. Name "
+              "that in modules_to_save.",
+              config.place(), name);
+      std::ranges::copy_if(new_tokens, std::back_inserter(table->tokens),
+                           [&](int64_t token) { return seen.insert(token).second; });
       if (!saved[key].is_object()) saved[key] = Json::object();
       saved[key].erase(name);
       saved[key][name.substr(name.rfind('.') + 1)] = table->tokens;
     }
     require((table->whole ? 1 : 0) + (table->lora ? 1 : 0) + (table->tokens.empty() ? 0 : 1) < 2,
-            "{}: {} can be in only one of target_modules, modules_to_save and {}. Keep one.", config.place(), name, key);
+            "{}: {} can be in only one of target_modules, modules_to_save and {}. Keep one.",
+            config.place(), name, key);
   }
   if (tied && !new_tokens.empty() && !embedding.whole) saved[key] = embedding.tokens;
 }

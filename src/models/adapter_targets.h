@@ -9,8 +9,10 @@ namespace burnish::models {
 
 /// The targets and tables that a config picks, each with the number of matrices that it was picked
 /// as. Only LoRA reaches tables, experts and routers.
-std::map<std::string, int64_t> pick_targets(const Fields& config, const Family& family, const nn::DecoderSpec& model,
-                                            const std::vector<nn::LoraTarget>& targets, bool is_lora);
+std::map<std::string, int64_t> pick_targets(const Fields& config, const Family& family,
+                                            const nn::DecoderSpec& model,
+                                            const std::vector<nn::LoraTarget>& targets,
+                                            bool is_lora);
 
 /// A setting's value for each target: that of the first pattern which its name ends with, if any.
 class TargetPatterns {
@@ -24,11 +26,14 @@ class TargetPatterns {
 };
 
 /// Adds what trains whole to a plan that has its targets: modules_to_save, and biases.
-void plan_copies(LoraPlan& plan, const Fields& config, const nn::DecoderSpec& model, const AdapterBase& base);
+void plan_copies(LoraPlan& plan, const Fields& config, const nn::DecoderSpec& model,
+                 const AdapterBase& base);
 /// Then the rows of tokens, and the tie between the tables. New tokens are added to `saved`.
-void plan_tokens(LoraPlan& plan, const Fields& config, const nn::DecoderSpec& model, const std::vector<int64_t>& new_tokens, Json& saved);
+void plan_tokens(LoraPlan& plan, const Fields& config, const nn::DecoderSpec& model,
+                 const std::vector<int64_t>& new_tokens, Json& saved);
 
 /// trainable_token_indices: those of the embedding, and of the head.
-std::array<std::vector<int64_t>, 2> listed_tokens(const Fields& config, const nn::DecoderSpec& model);
+std::array<std::vector<int64_t>, 2> listed_tokens(const Fields& config,
+                                                  const nn::DecoderSpec& model);
 
 }  // namespace burnish::models

@@ -7,21 +7,27 @@
 namespace burnish::models {
 
 ops::QuantFormat quant_format(const Fields& fields) {
-  const auto code = static_cast<ops::Code>(fields.choice("code", {"int8", "int4", "nf4", "fp4"}, 2));
-  const ops::QuantFormat format{code, fields.get<int64_t>("block", code == ops::Code::kInt8 ? 0 : 64), fields.get("double_quant", false)};
-  if (format.block < 0 || format.block % 32 != 0) fields.fail("block", "must be a multiple of 32, or 0 for whole rows");
+  const auto code =
+      static_cast<ops::Code>(fields.choice("code", {"int8", "int4", "nf4", "fp4"}, 2));
+  const ops::QuantFormat format{code,
+                                fields.get<int64_t>("block", code == ops::Code::kInt8 ? 0 : 64),
+                                fields.get("double_quant", false)};
+  if (format.block < 0 || format.block % 32 != 0)
+    fields.fail("block", "must be a multiple of 32, or 0 for whole rows");
   fields.refuse_unread();
   return format;
 }
 
 std::string text_of(const ops::QuantFormat& format) {
-  return Json{{"code", std::array{"int8", "int4", "nf4", "fp4"}.at(static_cast<size_t>(format.code))},
-              {"block", format.block},
-              {"double_quant", format.double_quant}}
+  return Json{
+      {"code", std::array{"int8", "int4", "nf4", "fp4"}.at(static_cast<size_t>(format.code))},
+      {"block", format.block},
+      {"double_quant", format.double_quant}}
       .dump();
 }
 
-void round_as_coded(store::StoredTensors& stored, const std::vector<Binding>& layout, const ops::QuantFormat& format) {
+void round_as_coded(store::StoredTensors& stored, const std::vector<Binding>& layout,
+                    const ops::QuantFormat& format) {
   // A matrix's scales share their factors, so it is coded whole, and kept for its next rows.
   struct Latest {
     nn::CodedMatrix matrix;
@@ -31,31 +37,45 @@ void round_as_coded(store::StoredTensors& stored, const std::vector<Binding>& la
   for (const Binding& tensor : layout) {
     if (tensor.coded == nullptr) continue;
     store::StoredTensor& own = stored.at(tensor.name);
-    const auto decode = [=, exact = own.part(0, tensor.shape), transposed = tensor.coded->transposed](int64_t first, int64_t count) {
+    const auto decode = [=, exact = own.part(0, tensor.shape),
+                         transposed = tensor.coded->transposed](int64_t first, int64_t count) {
       if (latest->binding.name != tensor.name) {
         latest->binding = {};
         latest->matrix = {.transposed = transposed};
-        latest->matrix.values.emplace(tensor.shape[transposed ? 1 : 0], tensor.shape[transposed ? 0 : 1], format, at::kCPU);
-        const Binding fresh{.name = tensor.name, .shape = tensor.shape, .traits = tensor.traits, .coded = &latest->matrix};
+        latest->matrix.values.emplace(tensor.shape[transposed ? 1 : 0],
+                                      tensor.shape[transposed ? 0 : 1], format, at::kCPU);
+        const Binding fresh{.name = tensor.name,
+                            .shape = tensor.shape,
+                            .traits = tensor.traits,
+                            .coded = &latest->matrix};
         fresh.fill(std::bind_front(&store::StoredTensor::read_rows, exact));
         latest->binding = fresh;
       }
-      return latest->binding.source(at::kFloat).rows(first / tensor.shape[1], count / tensor.shape[1]).contiguous();
+      return latest->binding.source(at::kFloat)
+          .rows(first / tensor.shape[1], count / tensor.shape[1])
+          .contiguous();
     };
     own = {own.file, "F32", own.shape, 0, decode};
   }
 }
 
-void resize_tables(store::StoredTensors& stored, const nn::DecoderSpec& model, int64_t stored_rows) {
+void resize_tables(store::StoredTensors& stored, const nn::DecoderSpec& model,
+                   int64_t stored_rows) {
   for (const std::string& module : {model.embedding, model.head}) {
     const auto found = stored.find(module + ".weight");
-    if (found == stored.end() || !found->second.holds_floats() || found->second.shape != store::Shape{stored_rows, model.width}) continue;
-    const auto decode = [table = found->second, stored_rows, width = model.width](int64_t first, int64_t count) {
+    if (found == stored.end() || !found->second.holds_floats() ||
+        found->second.shape != store::Shape{stored_rows, model.width})
+      continue;
+    const auto decode = [table = found->second, stored_rows, width = model.width](int64_t first,
+                                                                                  int64_t count) {
       const comm::Range old = comm::Range{0, stored_rows}.within({first / width, count / width});
-      const Tensor rows = old.size > 0 ? table.read_rows(old.first, old.size).to(at::kFloat) : ops::empty({0, width}, at::kFloat);
+      const Tensor rows = old.size > 0 ? table.read_rows(old.first, old.size).to(at::kFloat)
+                                       : ops::empty({0, width}, at::kFloat);
       if (old.size == count / width) return Tensor(rows);
       const Tensor sum = ops::zeros({1, width}, at::kFloat);
-      table.read([&](int64_t /*first*/, const Tensor& piece) { sum.add_(piece.sum(0, true, at::kFloat)); });
+      table.read([&](int64_t /*first*/, const Tensor& piece) {
+        sum.add_(piece.sum(0, true, at::kFloat));
+      });
       return at::cat({rows, (sum / stored_rows).expand({count / width - rows.size(0), -1})});
     };
     found->second = {found->second.file, "F32", {model.vocab_size, model.width}, 0, decode};

@@ -12,7 +12,8 @@ ops::QuantFormat quant_format(const Fields& fields);
 std::string text_of(const ops::QuantFormat& format);
 
 /// Has those of the stored tensors that `layout` holds as codes give the values of their codes.
-void round_as_coded(store::StoredTensors& stored, const std::vector<Binding>& layout, const ops::QuantFormat& format);
+void round_as_coded(store::StoredTensors& stored, const std::vector<Binding>& layout,
+                    const ops::QuantFormat& format);
 
 /// Gives the stored embedding and head the model's number of rows. New ones are the others' mean.
 void resize_tables(store::StoredTensors& stored, const nn::DecoderSpec& model, int64_t stored_rows);

@@ -19,8 +19,11 @@ int64_t code_bits(const Fields& settings) {
     const int64_t own = weights.size("num_bits", 8);
     const bool is_float = weights.choice("type", {"int", "float"}) == 1;
     if ((own != 8 && (own != 4 || is_float)) || (bits != 0 && own != bits))
-      weights.fail("num_bits", "must be 8, or 4 for integers, and the same in all groups. Use the model's float weights");
-    if (!weights.get("symmetric", true)) weights.fail("symmetric", "must be true. Use the model's float weights");
+      weights.fail("num_bits",
+                   "must be 8, or 4 for integers, and the same in all groups. Use the model's "
+                   "float weights");
+    if (!weights.get("symmetric", true))
+      weights.fail("symmetric", "must be true. Use the model's float weights");
     static_cast<void>(weights.choice("strategy", {"channel", "group"}));
     bits = own;
   }
@@ -31,11 +34,13 @@ int64_t code_bits(const Fields& settings) {
 /// Words hold their codes from the low bits up, each raised by half its range.
 Tensor unpack_words(const Tensor& words, int64_t bits, int64_t columns) {
   Tensor codes = words.view(at::kByte);
-  if (bits == 4) codes = at::stack({codes.bitwise_and(15), codes.bitwise_right_shift(4)}, -1).flatten(1);
+  if (bits == 4)
+    codes = at::stack({codes.bitwise_and(15), codes.bitwise_right_shift(4)}, -1).flatten(1);
   return codes.narrow(1, 0, columns).to(at::kFloat).sub_(1 << (bits - 1));
 }
 
-store::Shape packed_shape(const store::StoredTensors& stored, const std::string& name, int64_t bits) {
+store::Shape packed_shape(const store::StoredTensors& stored, const std::string& name,
+                          int64_t bits) {
   const store::StoredTensor& words = stored.at(name + "_packed");
   const auto sizes = stored.find(name + "_shape");
   store::Shape shape;
@@ -46,7 +51,8 @@ store::Shape packed_shape(const store::StoredTensors& stored, const std::string&
   }
   require(!shape.empty() && shape[1] > 0 && shape[1] <= INT32_MAX && words.type == "I32" &&
               words.shape == store::Shape{shape[0], (shape[1] * bits + 31) / 32},
-          "{}: {}_packed is {} {}, which does not fit {}_shape at {} bits. Check that the config and the weights belong together.",
+          "{}: {}_packed is {} {}, which does not fit {}_shape at {} bits. Check that the config "
+          "and the weights belong together.",
           words.file.string(), name, words.type, listed(words.shape), name, bits);
   return shape;
 }
@@ -54,8 +60,10 @@ store::Shape packed_shape(const store::StoredTensors& stored, const std::string&
 }  // namespace
 
 void require_known_compression(const Fields& settings) {
-  static_cast<void>(settings.choice("format", {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized"}));
-  for (const char* key : {"transform_config", "sparsity_config", "kv_cache_scheme"}) settings.refuse_if_set(key);
+  static_cast<void>(settings.choice(
+      "format", {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized"}));
+  for (const char* key : {"transform_config", "sparsity_config", "kv_cache_scheme"})
+    settings.refuse_if_set(key);
   code_bits(settings);
 }
 
@@ -79,11 +87,13 @@ void decode_compressed(store::StoredTensors& stored, const Fields& settings) {
     const store::StoredTensor codes = found->second;
     if (!is_packed && codes.type != "I8" && codes.type != "F8_E4M3") continue;
     const store::Shape shape = is_packed ? packed_shape(stored, name, bits) : codes.shape;
-    require(shape.size() == 2 && scales.holds_floats() && scales.shape.size() == 2 &&
-                scales.shape[0] == shape[0] && scales.shape[1] > 0 && shape[1] % scales.shape[1] == 0,
-            "{}: the scales of {} are {} {}, which does not fit its shape {}. Fetch the model again.",
-            scales.file.string(), name, scales.type, listed(scales.shape), listed(shape));
-    const auto decode = [codes, factors = scales, is_packed, bits, width = shape[1]](int64_t first, int64_t count) {
+    require(
+        shape.size() == 2 && scales.holds_floats() && scales.shape.size() == 2 &&
+            scales.shape[0] == shape[0] && scales.shape[1] > 0 && shape[1] % scales.shape[1] == 0,
+        "{}: the scales of {} are {} {}, which does not fit its shape {}. Fetch the model again.",
+        scales.file.string(), name, scales.type, listed(scales.shape), listed(shape));
+    const auto decode = [codes, factors = scales, is_packed, bits, width = shape[1]](
+                            int64_t first, int64_t count) {
       const Tensor rows = codes.read_rows(first / width, count / width);
       return (is_packed ? unpack_words(rows, bits, width) : rows.to(at::kFloat))
           .unflatten(1, {factors.shape[1], -1})

@@ -29,26 +29,47 @@ struct GgufArchitecture {
 const GgufArchitecture& gguf_architecture(const std::string& family) {
   constexpr auto kGelu = ops::Activation::kGeluTanh;
   static const std::vector<GgufArchitecture> all{
-      {.name = "llama", .families = {"llama", "mistral", "mixtral"}, .pairs_neighbours = true, .any_bias = true},
+      {.name = "llama",
+       .families = {"llama", "mistral", "mixtral"},
+       .pairs_neighbours = true,
+       .any_bias = true},
       {.name = "qwen2", .families = {"qwen2"}, .qkv_bias = true, .is_square = true},
-      {.name = "qwen2moe", .families = {"qwen2_moe"}, .qkv_bias = true, .is_square = true, .normalises_experts = false},
+      {.name = "qwen2moe",
+       .families = {"qwen2_moe"},
+       .qkv_bias = true,
+       .is_square = true,
+       .normalises_experts = false},
       {.name = "qwen3", .families = {"qwen3"}},
       {.name = "qwen3moe", .families = {"qwen3_moe"}},
       {.name = "gemma", .families = {"gemma"}, .activation = kGelu, .needs_tied_head = true},
-      {.name = "gemma2", .families = {"gemma2"}, .activation = kGelu, .needs_tied_head = true, .window_period = 2, .rescaled_at_layers = 46, .caps_scores = true},
-      {.name = "gemma3", .families = {"gemma3_text"}, .activation = kGelu, .window_period = 6, .rescaled_at_layers = 62}};
+      {.name = "gemma2",
+       .families = {"gemma2"},
+       .activation = kGelu,
+       .needs_tied_head = true,
+       .window_period = 2,
+       .rescaled_at_layers = 46,
+       .caps_scores = true},
+      {.name = "gemma3",
+       .families = {"gemma3_text"},
+       .activation = kGelu,
+       .window_period = 6,
+       .rescaled_at_layers = 62}};
   std::vector<std::string> known;
   for (const GgufArchitecture& architecture : all) {
     if (std::ranges::count(architecture.families, family) > 0) return architecture;
     known.insert(known.end(), architecture.families.begin(), architecture.families.end());
   }
-  refuse("A {} model cannot be written as GGUF. The families that can are {}. Use the format hf.", family, joined(known));
+  refuse("A {} model cannot be written as GGUF. The families that can are {}. Use the format hf.",
+         family, joined(known));
 }
 
 class GgufPlanner {
  public:
   GgufPlanner(const StoredModel& model, GgufLayout& layout)
-      : model_(model), spec_(model.spec()), target_(gguf_architecture(model.family().model_type)), layout_(layout) {}
+      : model_(model),
+        spec_(model.spec()),
+        target_(gguf_architecture(model.family().model_type)),
+        layout_(layout) {}
 
   void plan() {
     layout_.architecture = target_.name;
@@ -63,19 +84,28 @@ class GgufPlanner {
 
  private:
   void demand(bool holds, std::string_view what) const {
-    require(holds, "{}: llama.cpp cannot run a {} model with {}, so it cannot be written as GGUF. Use the format hf.",
+    require(holds,
+            "{}: llama.cpp cannot run a {} model with {}, so it cannot be written as GGUF. Use the "
+            "format hf.",
             model_.config().place(), model_.family().model_type, what);
   }
 
   void check_layer(const nn::LayerSpec& layer) const {
     const nn::AttentionSpec& attention = layer.attention;
-    const int64_t scaled_by = spec_.trunk() == target_.rescaled_at_layers ? spec_.width / attention.heads : attention.head_dim;
-    demand(std::abs(attention.scale * std::sqrt(scaled_by) - 1) < 1e-6, "this query_pre_attn_scalar");
-    demand(!target_.is_square || attention.heads * attention.head_dim == spec_.width, "this head_dim");
-    demand(target_.any_bias || (attention.qkv.bias == target_.qkv_bias && !attention.out.bias), "these biases in attention");
-    demand(!target_.caps_scores || (attention.softcap > 0 && spec_.logit_cap > 0), "no softcapping");
+    const int64_t scaled_by = spec_.trunk() == target_.rescaled_at_layers
+                                  ? spec_.width / attention.heads
+                                  : attention.head_dim;
+    demand(std::abs(attention.scale * std::sqrt(scaled_by) - 1) < 1e-6,
+           "this query_pre_attn_scalar");
+    demand(!target_.is_square || attention.heads * attention.head_dim == spec_.width,
+           "this head_dim");
+    demand(target_.any_bias || (attention.qkv.bias == target_.qkv_bias && !attention.out.bias),
+           "these biases in attention");
+    demand(!target_.caps_scores || (attention.softcap > 0 && spec_.logit_cap > 0),
+           "no softcapping");
     demand(layer.mlp.width == 0 || layer.mlp.activation == target_.activation, "this activation");
-    demand(layer.experts.has_value() == (spec_.experts() != nullptr), "experts in only some layers");
+    demand(layer.experts.has_value() == (spec_.experts() != nullptr),
+           "experts in only some layers");
     if (!layer.experts) return;
     demand(layer.experts->router.normalises == target_.normalises_experts, "this norm_topk_prob");
   }
@@ -83,23 +113,26 @@ class GgufPlanner {
   void describe_sizes() {
     const nn::LayerSpec& layer = spec_.layers[0];
     const nn::AttentionSpec& attention = layer.attention;
-    layout_.settings = {{"vocab_size", spec_.vocab_size},
-                        {"block_count", spec_.trunk()},
-                        {"context_length", model_.config().size("max_position_embeddings", 2048)},
-                        {"embedding_length", spec_.width},
-                        {"feed_forward_length", layer.mlp.width > 0 ? layer.mlp.width : spec_.experts()->width},
-                        {"attention.head_count", attention.heads},
-                        {"attention.head_count_kv", attention.kv_heads},
-                        {"attention.key_length", attention.head_dim},
-                        {"attention.value_length", attention.value_dim},
-                        {"attention.layer_norm_rms_epsilon", spec_.final_norm.eps},
-                        {"rope.dimension_count", attention.head_dim}};
+    layout_.settings = {
+        {"vocab_size", spec_.vocab_size},
+        {"block_count", spec_.trunk()},
+        {"context_length", model_.config().size("max_position_embeddings", 2048)},
+        {"embedding_length", spec_.width},
+        {"feed_forward_length", layer.mlp.width > 0 ? layer.mlp.width : spec_.experts()->width},
+        {"attention.head_count", attention.heads},
+        {"attention.head_count_kv", attention.kv_heads},
+        {"attention.key_length", attention.head_dim},
+        {"attention.value_length", attention.value_dim},
+        {"attention.layer_norm_rms_epsilon", spec_.final_norm.eps},
+        {"rope.dimension_count", attention.head_dim}};
     if (attention.softcap > 0) layout_.settings["attn_logit_softcapping"] = attention.softcap;
     if (spec_.logit_cap > 0) layout_.settings["final_logit_softcapping"] = spec_.logit_cap;
   }
 
   void describe_rotary() {
-    const auto fields_of = [&](const nn::Rotary& rotary) { return Fields::parse(rotary.settings, model_.config().place()); };
+    const auto fields_of = [&](const nn::Rotary& rotary) {
+      return Fields::parse(rotary.settings, model_.config().place());
+    };
     const nn::Rotary& rotary = spec_.rotaries[0];
     const Fields rope = fields_of(rotary);
     const auto kind = rope.get<std::string>("rope_type");
@@ -107,41 +140,54 @@ class GgufPlanner {
     layout_.settings["rope.freq_base"] = theta;
     if (target_.window_period > 0) {
       const Fields local = fields_of(spec_.rotaries.back());
-      demand(local.get<std::string>("rope_type") == "default", "scaled rotary embeddings in its sliding layers");
+      demand(local.get<std::string>("rope_type") == "default",
+             "scaled rotary embeddings in its sliding layers");
       layout_.settings["rope.freq_base_swa"] = local.get<double>("rope_theta");
     }
     if (kind == "default") return;
     if (kind == "llama3" && target_.pairs_neighbours) {
       const std::vector<double> rates = rotary.frequencies(1);
       for (size_t pair = 0; pair < rates.size(); ++pair)
-        layout_.rope_divisors.push_back(std::pow(theta, -static_cast<double>(pair) / static_cast<double>(rates.size())) / rates[pair]);
+        layout_.rope_divisors.push_back(
+            std::pow(theta, -static_cast<double>(pair) / static_cast<double>(rates.size())) /
+            rates[pair]);
       return;
     }
-    demand((kind == "linear" || kind == "yarn") && rope.has("factor"), formatted("the rope_type {}", kind));
+    demand((kind == "linear" || kind == "yarn") && rope.has("factor"),
+           formatted("the rope_type {}", kind));
     const auto factor = rope.get<double>("factor");
     layout_.settings["rope.scaling.type"] = kind;
     layout_.settings["rope.scaling.factor"] = factor;
     if (kind == "linear") return;
-    demand(std::abs(rotary.amplitude - 1 - 0.1 * std::log(factor)) < 1e-6 && rope.get("truncate", true) &&
-               rope.get("beta_fast", 32.0) == 32 && rope.get("beta_slow", 1.0) == 1,
+    demand(std::abs(rotary.amplitude - 1 - 0.1 * std::log(factor)) < 1e-6 &&
+               rope.get("truncate", true) && rope.get("beta_fast", 32.0) == 32 &&
+               rope.get("beta_slow", 1.0) == 1,
            "these settings of yarn");
     const std::string key = "original_max_position_embeddings";
-    layout_.settings["rope.scaling.original_context_length"] = model_.config().size(key, rope.size(key, context()));
+    layout_.settings["rope.scaling.original_context_length"] =
+        model_.config().size(key, rope.size(key, context()));
   }
 
-  [[nodiscard]] int64_t context() const { return std::get<int64_t>(layout_.settings.at("context_length")); }
+  [[nodiscard]] int64_t context() const {
+    return std::get<int64_t>(layout_.settings.at("context_length"));
+  }
 
   void describe_reach() {
     int64_t window = 0;
-    for (const nn::LayerSpec& layer : spec_.layers) window = std::max(window, layer.attention.reach.window);
+    for (const nn::LayerSpec& layer : spec_.layers)
+      window = std::max(window, layer.attention.reach.window);
     if (target_.window_period > 0) {
       for (int64_t i = 0; i < spec_.trunk(); ++i)
-        demand((spec_.layers[i].attention.reach.window == 0) == ((i + 1) % target_.window_period == 0), "these layer_types");
+        demand(
+            (spec_.layers[i].attention.reach.window == 0) == ((i + 1) % target_.window_period == 0),
+            "these layer_types");
       layout_.settings["attention.sliding_window"] = window;
     } else if (window > 0 && window < context()) {
       layout_.settings["context_length"] = window;
-      layout_.notices.push_back(formatted(
-          "llama.cpp has no sliding window for this family, so the file's context is that of the window, {} tokens.", window));
+      layout_.notices.push_back(
+          formatted("llama.cpp has no sliding window for this family, so the file's context is "
+                    "that of the window, {} tokens.",
+                    window));
     }
   }
 
@@ -151,7 +197,8 @@ class GgufPlanner {
     layout_.settings["expert_count"] = experts->count;
     layout_.settings["expert_used_count"] = experts->router.top_k;
     layout_.settings["expert_feed_forward_length"] = experts->width;
-    if (const int64_t shared = spec_.layers[0].mlp.width; shared > 0) layout_.settings["expert_shared_feed_forward_length"] = shared;
+    if (const int64_t shared = spec_.layers[0].mlp.width; shared > 0)
+      layout_.settings["expert_shared_feed_forward_length"] = shared;
   }
 
   void list_tensors() {
@@ -167,9 +214,11 @@ class GgufPlanner {
       if (!layer.experts) continue;
       exact.insert({layer.experts->router.linear.names[0], layer.mlp.share});
       for (size_t role = 0; const char* name : {"gate_proj", "up_proj", "down_proj"}) {
-        GgufTensor& stack = layout_.tensors.emplace_back(formatted("model.layers.{}.mlp.experts.{}.weight", i, name));
+        GgufTensor& stack = layout_.tensors.emplace_back(
+            formatted("model.layers.{}.mlp.experts.{}.weight", i, name));
         for (int64_t expert = 0; expert < layer.experts->count; ++expert) {
-          stack.parts.push_back(formatted("{}.{}.{}.weight", layer.experts->name, expert, layer.experts->matrices.at(role)));
+          stack.parts.push_back(formatted("{}.{}.{}.weight", layer.experts->name, expert,
+                                          layer.experts->matrices.at(role)));
           stack_of[stack.parts.back()] = stack.name;
         }
         ++role;
@@ -179,12 +228,13 @@ class GgufPlanner {
     for (const Binding& tensor : model_.layout()) {
       if (stack_of.contains(tensor.name)) continue;
       const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
-      layout_.tensors.push_back({.name = tensor.name,
-                                 .parts = {tensor.name},
-                                 .paired_heads = heads[module],
-                                 .offset = from_one && module.ends_with("norm") ? 1.0 : 0.0,
-                                 .is_exact = tensor.shape.size() == 1 || exact.contains(module),
-                                 .gives_logits = module == (spec_.tied_head ? spec_.embedding : spec_.head)});
+      layout_.tensors.push_back(
+          {.name = tensor.name,
+           .parts = {tensor.name},
+           .paired_heads = heads[module],
+           .offset = from_one && module.ends_with("norm") ? 1.0 : 0.0,
+           .is_exact = tensor.shape.size() == 1 || exact.contains(module),
+           .gives_logits = module == (spec_.tied_head ? spec_.embedding : spec_.head)});
     }
   }
 

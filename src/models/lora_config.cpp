@@ -16,9 +16,18 @@ using nn::LoraSpec;
 
 void refuse_the_rest(const Fields& config) {
   // These record where an adapter came from, or matter only beside a feature that is refused.
-  const std::set<std::string> harmless{"base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping",
-                                       "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config",
-                                       "rank_dropout_scale", "use_effective_conv2d", "encoder_hidden_size"};
+  const std::set<std::string> harmless{"base_model_name_or_path",
+                                       "revision",
+                                       "inference_mode",
+                                       "peft_version",
+                                       "auto_mapping",
+                                       "fan_in_fan_out",
+                                       "megatron_core",
+                                       "qalora_group_size",
+                                       "runtime_config",
+                                       "rank_dropout_scale",
+                                       "use_effective_conv2d",
+                                       "encoder_hidden_size"};
   for (const std::string& key : config.keys()) {
     if (!config.was_read(key) && !harmless.contains(key)) config.refuse_if_set(key);
   }
@@ -28,10 +37,16 @@ class AdapterPlanner {
  public:
   AdapterPlanner(const Fields& config, const Family& family, const nn::DecoderSpec& model,
                  const std::vector<nn::LoraTarget>& targets, const AdapterBase& base)
-      : config_(config), family_(family), model_(model), targets_(targets), base_(base), saved_(config.json()) {}
+      : config_(config),
+        family_(family),
+        model_(model),
+        targets_(targets),
+        base_(base),
+        saved_(config.json()) {}
 
   LoraPlan plan() {
-    constexpr std::array kReaders{&AdapterPlanner::read_lora, &AdapterPlanner::read_lokr, &AdapterPlanner::read_vera, &AdapterPlanner::read_prefix};
+    constexpr std::array kReaders{&AdapterPlanner::read_lora, &AdapterPlanner::read_lokr,
+                                  &AdapterPlanner::read_vera, &AdapterPlanner::read_prefix};
     saved_["peft_type"] = config_.get<std::string>("peft_type", "LORA");
     static_cast<void>(config_.choice("task_type", {"CAUSAL_LM"}));
     (this->*kReaders.at(config_.choice("peft_type", {"LORA", "LOKR", "VERA", "PREFIX_TUNING"})))();
@@ -70,7 +85,8 @@ class AdapterPlanner {
     if (!text.starts_with(kQuick)) {
       plan_.gaussian = config_.choice(key, {"gaussian", "pissa", "pissa_niter_N"}) == 0;
     } else if (const char* end = text.data() + text.size();
-               std::from_chars(text.data() + kQuick.size(), end, plan_.svd_rounds).ptr != end || plan_.svd_rounds < 0 || plan_.svd_rounds > 1000) {
+               std::from_chars(text.data() + kQuick.size(), end, plan_.svd_rounds).ptr != end ||
+               plan_.svd_rounds < 0 || plan_.svd_rounds > 1000) {
       config_.fail(key, "must end in a number of rounds up to 1000, as pissa_niter_4 does");
     }
     plan_.spec.takes_off_start = !plan_.gaussian;
@@ -80,14 +96,17 @@ class AdapterPlanner {
     LoraSpec& spec = plan_.spec;
     spec.kind = LoraSpec::kLoKr;
     spec.narrows_both = config_.get("decompose_both", false);
-    spec.factor = config_.get<int64_t>("decompose_factor", -1) == -1 ? -1 : config_.size("decompose_factor");
+    spec.factor =
+        config_.get<int64_t>("decompose_factor", -1) == -1 ? -1 : config_.size("decompose_factor");
     if (config_.is_text("init_weights")) {
       plan_.starts_other_way = config_.choice("init_weights", {"lycoris"}) == 0;
     } else {
       plan_.starts_damaged = !config_.get("init_weights", true);
     }
     if (model_.layers.front().attention.qkv.transposed)
-      config_.fail("peft_type", "cannot be LOKR for this family, whose layers PEFT does not adapt that way. Use LORA");
+      config_.fail(
+          "peft_type",
+          "cannot be LOKR for this family, whose layers PEFT does not adapt that way. Use LORA");
     read_targets(config_.size("r", 8), config_.positive("alpha", 8));
   }
 
@@ -95,7 +114,8 @@ class AdapterPlanner {
     plan_.spec.kind = LoraSpec::kVera;
     plan_.spec.dropout = config_.probability("vera_dropout", 0);
     plan_.starts_damaged = !config_.get("init_weights", true);
-    plan_.vera = {config_.get<int64_t>("projection_prng_key", 0), config_.get("d_initial", 0.1), config_.get("save_projection", true)};
+    plan_.vera = {config_.get<int64_t>("projection_prng_key", 0), config_.get("d_initial", 0.1),
+                  config_.get("save_projection", true)};
     for (const char* key : {"rank_pattern", "alpha_pattern"}) config_.refuse_if_set(key);
     const int64_t rank = config_.size("r", 256);
     read_targets(rank, static_cast<double>(rank));
@@ -106,8 +126,11 @@ class AdapterPlanner {
     const nn::AttentionSpec& first = model_.layers[0].attention;
     for (const nn::LayerSpec& layer : model_.layers) {
       const nn::AttentionSpec& own = layer.attention;
-      if (own.is_recurrent() || own.latent || own.compressed || own.reach.chunked || layer.predictor)
-        config_.fail("peft_type", "cannot be PREFIX_TUNING, which needs ordinary attention in every layer. Use LORA");
+      if (own.is_recurrent() || own.latent || own.compressed || own.reach.chunked ||
+          layer.predictor)
+        config_.fail(
+            "peft_type",
+            "cannot be PREFIX_TUNING, which needs ordinary attention in every layer. Use LORA");
     }
     plan_.prefix = config_.size("num_virtual_tokens");
     if (plan_.prefix >= model_.learned_positions.value_or(int64_t{1} << 16))
@@ -117,20 +140,26 @@ class AdapterPlanner {
                                                {"token_dim", first.kv_heads * first.head_dim},
                                                {"num_transformer_submodules", 1}};
     for (const auto& [key, size] : sizes) {
-      if (config_.get(key, size) != size) config_.fail(key, formatted("must be {} for this model. Leave it out", size));
+      if (config_.get(key, size) != size)
+        config_.fail(key, formatted("must be {} for this model. Leave it out", size));
       saved_[key] = size;
     }
     // PEFT saves only what the projection gave.
     static_cast<void>(config_.get("prefix_projection", false));
     saved_["prefix_projection"] = false;
-    plan_.starts_other_way = config_.has("init_weights") && config_.choice("init_weights", {"zero"}) == 0;
-    require(base_.new_tokens.empty(), "{}: the model has new tokens, whose rows a prefix leaves frozen. Use LoRA.", config_.place());
+    plan_.starts_other_way =
+        config_.has("init_weights") && config_.choice("init_weights", {"zero"}) == 0;
+    require(base_.new_tokens.empty(),
+            "{}: the model has new tokens, whose rows a prefix leaves frozen. Use LoRA.",
+            config_.place());
   }
 
   void read_targets(int64_t rank, double alpha) {
     const bool is_lora = saved_["peft_type"] == "LORA";
     if (!is_lora) {
-      for (const char* key : {"target_parameters", "trainable_token_indices", "ensure_weight_tying"}) config_.refuse_if_set(key);
+      for (const char* key :
+           {"target_parameters", "trainable_token_indices", "ensure_weight_tying"})
+        config_.refuse_if_set(key);
     }
     const auto sized = [&, usual = plan_.spec](double own_rank, double own_alpha) {
       LoraSpec spec = usual;
@@ -145,7 +174,8 @@ class AdapterPlanner {
     const auto spec_of = [&](const std::string& name) -> std::optional<LoraSpec> {
       if (!picked.contains(name)) return {};
       const auto times = static_cast<double>(picked.at(name));
-      return sized(ranks.of(name, static_cast<double>(rank) * times, true), alphas.of(name, alpha * times, false));
+      return sized(ranks.of(name, static_cast<double>(rank) * times, true),
+                   alphas.of(name, alpha * times, false));
     };
     for (const nn::LoraTarget& target : targets_) {
       const auto spec = spec_of(target.name);
@@ -157,7 +187,8 @@ class AdapterPlanner {
     plan_.tables.embedding.lora = spec_of(model_.embedding);
     plan_.tables.head.lora = spec_of(model_.head);
     require(plan_.spec.is_plain() || !(plan_.tables.embedding.lora || plan_.tables.head.lora),
-            "{}: use_dora, lora_bias and PiSSA cannot be used on the embedding or the head. Name those in modules_to_save, and not in target_modules.",
+            "{}: use_dora, lora_bias and PiSSA cannot be used on the embedding or the head. Name "
+            "those in modules_to_save, and not in target_modules.",
             config_.place());
     plan_copies(plan_, config_, model_, base_);
     plan_tokens(plan_, config_, model_, base_.new_tokens, saved_);
@@ -166,21 +197,30 @@ class AdapterPlanner {
 
   void check_target(const nn::LoraTarget& target, const LoraSpec& spec) const {
     if (target.is_parameter && spec.dropout > 0)
-      config_.fail("lora_dropout", "cannot be used on experts or routers, in PEFT either. Set it to 0, or adapt only attention");
+      config_.fail("lora_dropout",
+                   "cannot be used on experts or routers, in PEFT either. Set it to 0, or adapt "
+                   "only attention");
     if (target.is_parameter ? !spec.is_plain() : target.needs_low_rank && !spec.is_low_rank())
-      config_.fail("target_modules", formatted("takes in {}, which only plain LoRA can adapt. Leave it out", target.name));
+      config_.fail(
+          "target_modules",
+          formatted("takes in {}, which only plain LoRA can adapt. Leave it out", target.name));
     if (spec.takes_off_start && spec.rank > std::min(target.in, target.out))
-      config_.fail("r", formatted("is more than the {} directions that PiSSA can find in {}. Lower it", std::min(target.in, target.out), target.name));
+      config_.fail("r",
+                   formatted("is more than the {} directions that PiSSA can find in {}. Lower it",
+                             std::min(target.in, target.out), target.name));
   }
 
-  [[nodiscard]] double divisor(double rank) const { return rank_stabilised_ ? std::sqrt(rank) : rank; }
+  [[nodiscard]] double divisor(double rank) const {
+    return rank_stabilised_ ? std::sqrt(rank) : rank;
+  }
 
   /// PEFT widens patterns and short names in its own way where they may reach experts, so each
   /// target is spelt out.
   void spell_out() {
     saved_["target_modules"] = saved_["target_parameters"] = Json::array();
     saved_["rank_pattern"] = saved_["alpha_pattern"] = Json::object();
-    for (const char* key : {"exclude_modules", "layers_to_transform", "layers_pattern"}) saved_.erase(key);
+    for (const char* key : {"exclude_modules", "layers_to_transform", "layers_pattern"})
+      saved_.erase(key);
     const auto add = [&](const std::string& name, bool is_parameter, const LoraSpec& spec) {
       saved_[is_parameter ? "target_parameters" : "target_modules"].push_back(name);
       if (spec.rank == plan_.spec.rank && spec.scale == plan_.spec.scale) return;
@@ -188,7 +228,8 @@ class AdapterPlanner {
       saved_["alpha_pattern"][name] = spec.scale * divisor(static_cast<double>(spec.rank));
     };
     for (const nn::LoraTarget& target : targets_) {
-      if (plan_.specs.contains(target.name)) add(target.name, target.is_parameter, plan_.specs.at(target.name));
+      if (plan_.specs.contains(target.name))
+        add(target.name, target.is_parameter, plan_.specs.at(target.name));
     }
     if (const auto& spec = plan_.tables.embedding.lora) add(model_.embedding, false, *spec);
     if (const auto& spec = plan_.tables.head.lora) add(model_.head, false, *spec);
@@ -203,7 +244,8 @@ class AdapterPlanner {
     const Fields ranks = given.object("rank_pattern");
     const Fields alphas = given.object("alpha_pattern");
     for (const std::string& key : ranks.keys()) saved_["rank_pattern"][key] = 2 * ranks.size(key);
-    for (const std::string& key : alphas.keys()) saved_["alpha_pattern"][key] = alphas.positive(key) * divisor(2);
+    for (const std::string& key : alphas.keys())
+      saved_["alpha_pattern"][key] = alphas.positive(key) * divisor(2);
   }
 
   const Fields& config_;
@@ -222,7 +264,9 @@ std::string LoraPlan::uncut_feature() const {
   if (spec.kind != LoraSpec::kLora) return std::array{"", "DoRA", "LoKr", "VeRA"}.at(spec.kind);
   if (spec.has_bias) return "lora_bias";
   const auto is_partial = [](const nn::TableSpec& table) { return table.any() && !table.whole; };
-  return is_partial(tables.embedding) || is_partial(tables.head) ? "An adapter of the embedding or the head" : "";
+  return is_partial(tables.embedding) || is_partial(tables.head)
+             ? "An adapter of the embedding or the head"
+             : "";
 }
 
 LoraPlan plan_lora(const Fields& config, const Family& family, const nn::DecoderSpec& model,

@@ -22,9 +22,9 @@ struct LoraPlan {
   std::map<std::string, std::string> copies;
   int64_t prefix = 0;
 
-  bool starts_damaged = false;  // the config asks for a start that changes the model
+  bool starts_damaged = false;    // the config asks for a start that changes the model
   bool starts_other_way = false;  // LoKr's second side is zero, and not its first; or a prefix is
-  int64_t svd_rounds = -1;      // of PiSSA's quick decomposition, if it is not exact
+  int64_t svd_rounds = -1;        // of PiSSA's quick decomposition, if it is not exact
 
   struct Vera {
     int64_t key = 0;

@@ -74,13 +74,15 @@ std::optional<ops::QuantFormat> quantization_of(const store::Path& adapter) {
   const store::Metadata metadata = adapter_metadata(adapter);
   const auto found = metadata.find(kQuantizationKey);
   if (found == metadata.end()) return {};
-  return quant_format(Fields::parse(found->second, formatted("{}, {}", adapter.string(), kQuantizationKey)));
+  return quant_format(
+      Fields::parse(found->second, formatted("{}, {}", adapter.string(), kQuantizationKey)));
 }
 
 Model::Model(const Fields& config, const LoadOptions& options)
     : config_(language_config(config)),
       family_(&family_of(config_, options.classifier)),
-      decoder_(describe(*family_, config_, options.classifier, options.predicts), options.mesh, options.quantization),
+      decoder_(describe(*family_, config_, options.classifier, options.predicts), options.mesh,
+               options.quantization),
       learnt_vocabulary_(decoder_.spec().vocab_size) {
   limit_threads();
   decoder_.add_settings(config_text());
@@ -98,7 +100,8 @@ Fields Model::config_in(const store::Path& folder, const LoadOptions& options) {
   return {std::move(resized), own.place()};
 }
 
-Model::Model(const store::Path& folder, const LoadOptions& options) : Model(config_in(folder, options), options) {
+Model::Model(const store::Path& folder, const LoadOptions& options)
+    : Model(config_in(folder, options), options) {
   require_compute_type(options.type);
   read_base(open_base(folder), folder, options);
   if (!options.adapter.empty()) load_adapter(options.adapter);
@@ -115,7 +118,8 @@ std::unique_ptr<Model> Model::empty_copy(const Fields& config, comm::MeshPtr mes
   model->carried_tables_ = carried_tables_;
   auto own = decoder_.parameters().coded.begin();
   for (nn::CodedMatrix& matrix : model->decoder_.parameters().coded) {
-    require(own->is_held || !matrix.is_held, "A quantised model that is split by pipeline cannot change its layout. Load it again.");
+    require(own->is_held || !matrix.is_held,
+            "A quantised model that is split by pipeline cannot change its layout. Load it again.");
     if (matrix.is_held) matrix.values = own->values;
     ++own;
   }
@@ -149,7 +153,8 @@ store::StoredTensors Model::open_base(const store::Path& folder) {
   return std::move(stored);
 }
 
-void Model::read_base(const store::StoredTensors& stored, const store::Path& source, const LoadOptions& options) {
+void Model::read_base(const store::StoredTensors& stored, const store::Path& source,
+                      const LoadOptions& options) {
   decoder_.allocate(options.type, options.device, options.exact);
   read_tensors(bind_base(decoder_.parameters()), stored, source);
   if (options.quantization) pool::trim();
@@ -174,7 +179,8 @@ std::unique_ptr<Model> Model::with_vocabulary(int64_t size, uint64_t seed, bool 
           decoder_.spec().vocab_size, size);
   Json config = config_.json();
   config["vocab_size"] = size;
-  std::unique_ptr<Model> model = empty_copy({std::move(config), config_.place()}, decoder_.shared_mesh());
+  std::unique_ptr<Model> model =
+      empty_copy({std::move(config), config_.place()}, decoder_.shared_mesh());
   model->decoder_.allocate(decoder_.type(), decoder_.device(), exact);
   model->base_fingerprint_ = Hash().add(base_fingerprint_).add(size).add(seed).value();
   copy_growing(decoder_, model->decoder_, seed);
@@ -183,7 +189,8 @@ std::unique_ptr<Model> Model::with_vocabulary(int64_t size, uint64_t seed, bool 
 
 std::unique_ptr<Model> Model::on_mesh(comm::MeshPtr mesh) {
   std::unique_ptr<Model> model = empty_copy(config_, std::move(mesh));
-  model->decoder_.allocate(decoder_.type(), decoder_.device(), !has_adapter() && !decoder_.parameters().format);
+  model->decoder_.allocate(decoder_.type(), decoder_.device(),
+                           !has_adapter() && !decoder_.parameters().format);
   if (has_adapter()) {
     model->install_adapter(*plan_);
     model->allocate_adapter(decoder_.type(), decoder_.device());
@@ -205,7 +212,8 @@ std::string Model::config_text() const { return config_.json().dump(); }
 int64_t Model::parameter_count(bool trainable_only) {
   nn::Parameters& parameters = decoder_.parameters();
   int64_t count = 0;
-  for (const Binding& binding : trainable_only ? bind_weights(parameters.trainable()) : bind_all(parameters)) {
+  for (const Binding& binding :
+       trainable_only ? bind_weights(parameters.trainable()) : bind_all(parameters)) {
     if (!binding.traits.is_fixed) count += c10::multiply_integers(binding.shape);
   }
   return count;
@@ -223,10 +231,13 @@ store::Contents Model::contents(std::vector<store::TensorSource> weights, at::Sc
                                 const store::Files& files, int64_t shard_bytes,
                                 int64_t writers) const {
   store::Contents contents{.files = files, .shard_bytes = shard_bytes, .writers = writers};
-  return has_adapter() ? adapter_contents(std::move(contents), std::move(weights), type) : whole_contents(std::move(contents), std::move(weights), type);
+  return has_adapter() ? adapter_contents(std::move(contents), std::move(weights), type)
+                       : whole_contents(std::move(contents), std::move(weights), type);
 }
 
-store::Contents Model::whole_contents(store::Contents contents, std::vector<store::TensorSource> weights, at::ScalarType type) const {
+store::Contents Model::whole_contents(store::Contents contents,
+                                      std::vector<store::TensorSource> weights,
+                                      at::ScalarType type) const {
   Json config = config_.json();
   config["architectures"] = {family_->architecture};
   config["dtype"] = config["torch_dtype"] = name_of(type);

@@ -68,13 +68,14 @@ class Model {
 
   /// A copy with more tokens. Each new row of the embedding and the head starts at the mean of the
   /// others, so that the model's predictions hardly move, with a trace of noise to tell them apart.
-  [[nodiscard]] std::unique_ptr<Model> with_vocabulary(int64_t size, uint64_t seed, bool exact = true);
+  [[nodiscard]] std::unique_ptr<Model> with_vocabulary(int64_t size, uint64_t seed,
+                                                       bool exact = true);
 
   /// This rank's part of a copy, adapter included.
   [[nodiscard]] std::unique_ptr<Model> on_mesh(comm::MeshPtr mesh);
 
-  /// Freezes the model and adds a fresh adapter, from the text of an adapter_config.json. The rows of
-  /// `new_tokens` train too, and so do any that the vocabulary has gained.
+  /// Freezes the model and adds a fresh adapter, from the text of an adapter_config.json. The rows
+  /// of `new_tokens` train too, and so do any that the vocabulary has gained.
   void add_adapter(const std::string& config, uint64_t seed, std::vector<int64_t> new_tokens = {});
   void load_adapter(const store::Path& folder);
   /// For quantisation-aware training. It comes after any adapter.
@@ -107,13 +108,20 @@ class Model {
   [[nodiscard]] std::unique_ptr<Model> empty_copy(const Fields& config, comm::MeshPtr mesh) const;
   /// Checks a folder's tensors against the config, and takes them for this model's.
   [[nodiscard]] store::StoredTensors open_base(const store::Path& folder);
-  void read_base(const store::StoredTensors& stored, const store::Path& source, const LoadOptions& options);
+  void read_base(const store::StoredTensors& stored, const store::Path& source,
+                 const LoadOptions& options);
   /// Returns the tables that are to replace the base's.
-  store::StoredTensors read_adapter(const store::Path& folder, at::ScalarType type, at::Device device, const std::function<Tensor(const std::string&)>& base);
+  store::StoredTensors read_adapter(const store::Path& folder, at::ScalarType type,
+                                    at::Device device,
+                                    const std::function<Tensor(const std::string&)>& base);
   [[nodiscard]] bool is_base_of(const store::Path& adapter) const;
   /// As `contents`, for a whole model and for an adapter.
-  [[nodiscard]] store::Contents whole_contents(store::Contents contents, std::vector<store::TensorSource> weights, at::ScalarType type) const;
-  [[nodiscard]] store::Contents adapter_contents(store::Contents contents, std::vector<store::TensorSource> weights, at::ScalarType type) const;
+  [[nodiscard]] store::Contents whole_contents(store::Contents contents,
+                                               std::vector<store::TensorSource> weights,
+                                               at::ScalarType type) const;
+  [[nodiscard]] store::Contents adapter_contents(store::Contents contents,
+                                                 std::vector<store::TensorSource> weights,
+                                                 at::ScalarType type) const;
   [[nodiscard]] LoraPlan plan_adapter(const Fields& config, const std::vector<int64_t>& new_tokens);
   void install_adapter(const LoraPlan& plan);
   void allocate_adapter(at::ScalarType type, at::Device device);
@@ -130,7 +138,7 @@ class Model {
   std::vector<std::string> notices_;
   uint64_t base_fingerprint_ = 0;
   std::optional<uint64_t> stored_fingerprint_;  // of the folder's language model that it came from
-  int64_t learnt_vocabulary_;  // before it grew
+  int64_t learnt_vocabulary_;                   // before it grew
 };
 
 }  // namespace burnish::models

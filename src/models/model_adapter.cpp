@@ -21,7 +21,8 @@ void require_adapter_layout(const LoraPlan& plan, const comm::Layout& layout) {
   if (const std::string feature = plan.uncut_feature(); !feature.empty() && layout.tensor > 1)
     layout.refuse(feature + " needs each matrix whole on one rank", instead);
   instead.pipeline = instead.context = 1;
-  if (plan.prefix > 0 && layout.splits_passes()) layout.refuse("A prefix needs each micro-batch whole on one rank", instead);
+  if (plan.prefix > 0 && layout.splits_passes())
+    layout.refuse("A prefix needs each micro-batch whole on one rank", instead);
 }
 
 /// VeRA's two projections are as large as the largest of its targets.
@@ -53,13 +54,16 @@ std::map<std::string, Binding> by_name(const std::vector<Binding>& bindings) {
 }
 
 BaseReader reader_of_base(nn::Parameters& parameters) {
-  return [all = by_name(bind_base(parameters))](const std::string& name) { return all.at(name).read(); };
+  return [all = by_name(bind_base(parameters))](const std::string& name) {
+    return all.at(name).read();
+  };
 }
 
 }  // namespace
 
 LoraPlan Model::plan_adapter(const Fields& config, const std::vector<int64_t>& new_tokens) {
-  require(!has_adapter(), "The model already has an adapter. Leave out the LoRA options to continue it.");
+  require(!has_adapter(),
+          "The model already has an adapter. Leave out the LoRA options to continue it.");
   std::vector<nn::LoraTarget> targets;
   for (const nn::Adaptable* block : decoder_.adaptables())
     std::ranges::copy(block->targets(), std::back_inserter(targets));
@@ -67,7 +71,8 @@ LoraPlan Model::plan_adapter(const Fields& config, const std::vector<int64_t>& n
   AdapterBase base{parameters.matrices.parameter_names(), {}, new_tokens};
   std::ranges::move(parameters.vectors.parameter_names(), std::back_inserter(base.parameters));
   for (const Binding& tensor : bind_base(parameters)) {
-    if (tensor.coded != nullptr || tensor.group == &parameters.experts) base.frozen.push_back(tensor.name);
+    if (tensor.coded != nullptr || tensor.group == &parameters.experts)
+      base.frozen.push_back(tensor.name);
   }
   return plan_lora(config, *family_, decoder_.spec(), targets, base);
 }
@@ -95,7 +100,8 @@ void Model::install_adapter(const LoraPlan& plan) {
   }
   if (plan.spec.kind == nn::LoraSpec::kVera) others += formatted("key {}", plan.vera.key);
   lora_scales_ = formatted("{}", plan.spec.scale);
-  if (!others.empty()) lora_scales_ += formatted(" with the exceptions {:016x}", Hash().add(others).value());
+  if (!others.empty())
+    lora_scales_ += formatted(" with the exceptions {:016x}", Hash().add(others).value());
   decoder_.add_settings(formatted("{} {}", lora_scales_, joined(plan.modules)));
   plan_ = std::make_shared<const LoraPlan>(plan);
 }
@@ -107,10 +113,12 @@ void Model::allocate_adapter(at::ScalarType type, at::Device device) {
 
 void Model::add_adapter(const std::string& config, uint64_t seed, std::vector<int64_t> new_tokens) {
   const Fields fields = Fields::parse(config, "The adapter's config");
-  for (int64_t token = learnt_vocabulary_; token < decoder_.spec().vocab_size; ++token) new_tokens.push_back(token);
+  for (int64_t token = learnt_vocabulary_; token < decoder_.spec().vocab_size; ++token)
+    new_tokens.push_back(token);
   const LoraPlan plan = plan_adapter(fields, new_tokens);
   if (plan.starts_damaged)
-    fields.fail(fields.has("init_weights") ? "init_weights" : "init_lora_weights", "would start from a damaged model. Use true");
+    fields.fail(fields.has("init_weights") ? "init_weights" : "init_lora_weights",
+                "would start from a damaged model. Use true");
   if (plan.prefix > 0) fields.refuse_if_set("prefix_projection");
   install_adapter(plan);
   allocate_adapter(decoder_.type(), decoder_.device());
@@ -121,29 +129,39 @@ void Model::add_adapter(const std::string& config, uint64_t seed, std::vector<in
 }
 
 void Model::load_adapter(const store::Path& folder) {
-  const store::StoredTensors tables = read_adapter(folder, decoder_.type(), decoder_.device(), reader_of_base(decoder_.parameters()));
+  const store::StoredTensors tables = read_adapter(folder, decoder_.type(), decoder_.device(),
+                                                   reader_of_base(decoder_.parameters()));
   const std::vector<Binding> base = bind_weights({&decoder_.parameters().matrices});
   for (const auto& [name, table] : tables)
-    by_name(base).at(replaced_table(name, decoder_.spec())).fill(std::bind_front(&store::StoredTensor::read_rows, table));
+    by_name(base)
+        .at(replaced_table(name, decoder_.spec()))
+        .fill(std::bind_front(&store::StoredTensor::read_rows, table));
   if (!tables.empty()) publish(base);
-  if (!is_base_of(folder)) notices_.push_back(formatted("The adapter {} was trained on other weights than these.", folder.string()));
+  if (!is_base_of(folder))
+    notices_.push_back(
+        formatted("The adapter {} was trained on other weights than these.", folder.string()));
 }
 
 bool Model::is_base_of(const store::Path& adapter) const {
   const store::Metadata metadata = adapter_metadata(adapter);
   const auto recorded = metadata.find(kBaseKey);
-  return recorded == metadata.end() || !stored_fingerprint_ || recorded->second == formatted("{:016x}", *stored_fingerprint_);
+  return recorded == metadata.end() || !stored_fingerprint_ ||
+         recorded->second == formatted("{:016x}", *stored_fingerprint_);
 }
 
-store::StoredTensors Model::read_adapter(const store::Path& folder, at::ScalarType type, at::Device device, const BaseReader& base) {
+store::StoredTensors Model::read_adapter(const store::Path& folder, at::ScalarType type,
+                                         at::Device device, const BaseReader& base) {
   const Fields config = Fields::read(folder / kAdapterConfig);
   const LoraPlan plan = plan_adapter(config, {});
   if (plan.svd_rounds >= 0)
-    config.fail("init_lora_weights", "names a random start, which cannot be found again. Have PEFT save the adapter with path_initial_model_for_weight_conversion");
+    config.fail("init_lora_weights",
+                "names a random start, which cannot be found again. Have PEFT save the adapter "
+                "with path_initial_model_for_weight_conversion");
   const AdapterFile file = open_adapter(folder, plan, decoder_.spec());
   // PEFT does not save what PiSSA started as.
   const auto is_made = [&](const Binding& tensor) {
-    return tensor.traits.is_idle || (plan.spec.takes_off_start && tensor.traits.is_fixed && !file.trained.contains(tensor.name));
+    return tensor.traits.is_idle || (plan.spec.takes_off_start && tensor.traits.is_fixed &&
+                                     !file.trained.contains(tensor.name));
   };
   const auto tensors_of = [&](Model& model, bool made) {
     std::vector<Binding> tensors = bind_weights(model.decoder_.parameters().trainable());
@@ -151,11 +169,13 @@ store::StoredTensors Model::read_adapter(const store::Path& folder, at::ScalarTy
     return tensors;
   };
   // Tried on a model with no memory first, so that a bad adapter leaves this one as it was.
-  Model trial(config_, {.classifier = decoder_.spec().is_classifier, .quantization = decoder_.parameters().format});
+  Model trial(config_, {.classifier = decoder_.spec().is_classifier,
+                        .quantization = decoder_.parameters().format});
   trial.install_adapter(plan);
   require_match(tensors_of(trial, false), file.trained, folder);
   for (const auto& [name, table] : file.tables)
-    require_match({{name, {decoder_.spec().vocab_size, decoder_.spec().width}}}, {{name, table}}, folder);
+    require_match({{name, {decoder_.spec().vocab_size, decoder_.spec().width}}}, {{name, table}},
+                  folder);
   install_adapter(plan);
   allocate_adapter(type, device);
   start_adapter(plan, decoder_.spec(), tensors_of(*this, true), base, 0);
@@ -165,22 +185,30 @@ store::StoredTensors Model::read_adapter(const store::Path& folder, at::ScalarTy
   return file.tables;
 }
 
-store::Contents Model::adapter_contents(store::Contents contents, std::vector<store::TensorSource> weights, at::ScalarType type) const {
+store::Contents Model::adapter_contents(store::Contents contents,
+                                        std::vector<store::TensorSource> weights,
+                                        at::ScalarType type) const {
   const nn::Parameters& parameters = decoder_.parameters();
-  weights = adapter_sources(std::move(weights), bind_copy(parameters.adapters, parameters.adapters.weights()), *plan_, decoder_.spec());
+  weights = adapter_sources(std::move(weights),
+                            bind_copy(parameters.adapters, parameters.adapters.weights()), *plan_,
+                            decoder_.spec());
   const auto base = by_name(bind_copy(parameters.matrices, parameters.matrices.weights()));
   for (const std::string& name : carried_tables_)
     weights.emplace_back(base.at(replaced_table(name, decoder_.spec())).source(type)).name = name;
-  if (stored_fingerprint_ && !weights.empty()) weights[0].metadata[kBaseKey] = formatted("{:016x}", *stored_fingerprint_);
-  if (parameters.format && !weights.empty()) weights[0].metadata[kQuantizationKey] = text_of(*parameters.format);
+  if (stored_fingerprint_ && !weights.empty())
+    weights[0].metadata[kBaseKey] = formatted("{:016x}", *stored_fingerprint_);
+  if (parameters.format && !weights.empty())
+    weights[0].metadata[kQuantizationKey] = text_of(*parameters.format);
   contents.files[kAdapterConfig] = plan_->config_text;
   contents.add_tensors("adapter_model", std::move(weights), false);  // PEFT reads no shards
   return contents;
 }
 
 void Model::set_fake_quant(const ops::FakeQuant& rounding) {
-  require(!rounding.active() || !lora_ || (lora_->is_low_rank() && lora_->dropout == 0 && plan_->prefix == 0),
-          "qat rounds each matrix with its adapter added in, so it needs LoRA with no dropout. Set lora_dropout to 0, and leave out other methods.");
+  require(!rounding.active() || !lora_ ||
+              (lora_->is_low_rank() && lora_->dropout == 0 && plan_->prefix == 0),
+          "qat rounds each matrix with its adapter added in, so it needs LoRA with no dropout. Set "
+          "lora_dropout to 0, and leave out other methods.");
   decoder_.set_fake_quant(rounding);
 }
 
@@ -196,9 +224,11 @@ std::vector<int64_t> Model::untrained_tokens(std::span<const int64_t> ids) const
   const std::vector<Binding> all = bind_copy(matrices, matrices.weights());
   const Binding& table = decoder_.spec().tied_head ? all.front() : all.back();
   const comm::Group& world = decoder_.mesh().world;
-  const Tensor head = world.alone() ? table.memory.value : table.source(at::kFloat).parcels[0]->gather(0);
+  const Tensor head =
+      world.alone() ? table.memory.value : table.source(at::kFloat).parcels[0]->gather(0);
   for (const int64_t id : ids) {
-    require(id >= 0 && id < table.shape[0], "The token id {} is outside the model's vocabulary of {}.", id, table.shape[0]);
+    require(id >= 0 && id < table.shape[0],
+            "The token id {} is outside the model's vocabulary of {}.", id, table.shape[0]);
     if (!head.defined() || std::ranges::count(trained.tokens, id) > 0) continue;
     const Tensor row = head[id].to(at::kFloat);
     const Tensor limit = row.square().sum() * (kSameWithin * kSameWithin);

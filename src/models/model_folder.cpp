@@ -50,7 +50,8 @@ void move_into_place(const store::Path& aside, const store::Path& folder, bool k
   if (fresh.contains(index)) fs::remove(folder / index);
   for (const bool weights : {false, true}) {
     for (const std::string& name : fresh) {
-      if (name != index && name.ends_with(".safetensors") == weights) store::move_file(aside / name, folder / name);
+      if (name != index && name.ends_with(".safetensors") == weights)
+        store::move_file(aside / name, folder / name);
     }
   }
   if (fresh.contains(index)) store::move_file(aside / index, folder / index);

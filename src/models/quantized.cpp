@@ -142,7 +142,9 @@ void require_known_quantization(const Fields& config) {
   } else if (method == kCompressedTensors) {
     require_known_compression(settings);
   } else if (method != "mxfp4") {
-    config.fail(kKey, "is not supported. Use weights in floats, in block-scaled fp8, in mxfp4 or in compressed-tensors");
+    config.fail(kKey,
+                "is not supported. Use weights in floats, in block-scaled fp8, in mxfp4 or in "
+                "compressed-tensors");
   }
 }
 

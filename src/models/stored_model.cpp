@@ -14,10 +14,14 @@ namespace burnish::models {
 namespace {
 
 /// `owner` keeps the adapter alive. A transposed matrix is folded whole.
-store::StoredTensor folded(const store::StoredTensor& base, const nn::Fold& add, bool transposed, const std::shared_ptr<Model>& owner) {
+store::StoredTensor folded(const store::StoredTensor& base, const nn::Fold& add, bool transposed,
+                           const std::shared_ptr<Model>& owner) {
   const int64_t width = base.shape.back();
-  const auto decode = [=, matrix = base.part(0, {c10::multiply_integers(base.shape) / width, width}), kept = owner](int64_t first, int64_t count) {
-    const comm::Range read = transposed ? comm::Range{0, matrix.shape[0]} : comm::Range{first / width, count / width};
+  const auto decode = [=,
+                       matrix = base.part(0, {c10::multiply_integers(base.shape) / width, width}),
+                       kept = owner](int64_t first, int64_t count) {
+    const comm::Range read =
+        transposed ? comm::Range{0, matrix.shape[0]} : comm::Range{first / width, count / width};
     const Tensor rows = matrix.read_rows(read.first, read.size).to(at::kFloat);
     add(read.first, transposed ? rows.t() : rows);
     return rows.narrow(0, first / width - read.first, count / width);
@@ -34,7 +38,8 @@ void StoredModel::describe(const Fields& config) {
   layout_ = bind_base(model_->decoder_.parameters());
 }
 
-StoredModel::StoredModel(const store::Path& folder, const store::Path& adapter, const FoldOptions& options)
+StoredModel::StoredModel(const store::Path& folder, const store::Path& adapter,
+                         const FoldOptions& options)
     : folder_(folder), adapter_(adapter) {
   LoadOptions load{.adapter = adapter};
   if (has_adapter()) load.quantization = trained_format_ = quantization_of(adapter);
@@ -55,25 +60,31 @@ StoredModel::StoredModel(const store::Path& folder, const store::Path& adapter, 
 }
 
 void StoredModel::fold(const std::shared_ptr<Model>& trained, const FoldOptions& options) {
-  require(!options.checks_base || trained->is_base_of(adapter_),
-          "The adapter {} was trained on other weights than those in {}. Name the right base in its "
-          "adapter_config.json, or set allow_other_base to use this one.",
-          adapter_.string(), folder_.string());
+  require(
+      !options.checks_base || trained->is_base_of(adapter_),
+      "The adapter {} was trained on other weights than those in {}. Name the right base in its "
+      "adapter_config.json, or set allow_other_base to use this one.",
+      adapter_.string(), folder_.string());
   nn::Decoder& decoder = trained->decoder_;
-  if (trained_format_ && options.as_quantized) round_as_coded(base_, bind_base(decoder.parameters()), *trained_format_);
+  if (trained_format_ && options.as_quantized)
+    round_as_coded(base_, bind_base(decoder.parameters()), *trained_format_);
   const auto read = [&](const std::string& name) {
     const store::StoredTensor& tensor = base_.at(name);
     return tensor.read_rows(0, tensor.shape[0]).to(at::kFloat);
   };
   for (const auto& [name, table] : trained->read_adapter(adapter_, at::kFloat, at::kCPU, read))
     base_[replaced_table(name, decoder.spec())] = table;
-  require(trained->plan_->prefix == 0, "{} holds a prefix, which cannot be folded into weights. Serve it as an adapter, with PEFT or Burnish.", adapter_.string());
+  require(trained->plan_->prefix == 0,
+          "{} holds a prefix, which cannot be folded into weights. Serve it as an adapter, with "
+          "PEFT or Burnish.",
+          adapter_.string());
   if (decoder.spec().tied_head && !decoder.has_one_table()) {
     Json untied = config().json();
     untied["tie_word_embeddings"] = false;
     describe({untied, config().place()});
     base_[spec().head + ".weight"] = base_.at(spec().embedding + ".weight");
-    notices_.emplace_back("The adapter changes the embedding and the head apart, so they are no longer tied.");
+    notices_.emplace_back(
+        "The adapter changes the embedding and the head apart, so they are no longer tied.");
   }
   weights_ = base_;
   const store::StoredTensors stored = trained->open_trained(adapter_);
@@ -83,7 +94,9 @@ void StoredModel::fold(const std::shared_ptr<Model>& trained, const FoldOptions&
     if (tensor.transposed) transposed.insert(tensor.name);
   }
   for (const auto& [name, add] : decoder.folds()) {
-    require(weights_.contains(name), "{} has a lora_bias, but the base has no {} to fold it into. Serve it as an adapter.", adapter_.string(), name);
+    require(weights_.contains(name),
+            "{} has a lora_bias, but the base has no {} to fold it into. Serve it as an adapter.",
+            adapter_.string(), name);
     weights_[name] = folded(weights_[name], add, transposed.contains(name), trained);
   }
 }
@@ -93,7 +106,8 @@ at::ScalarType StoredModel::usual_type(const store::StoredTensors& tensors) {
   for (const auto& [name, tensor] : tensors) {
     if (!tensor.decode) elements[tensor.type] += c10::multiply_integers(tensor.shape);
   }
-  const auto most = std::ranges::max_element(elements, {}, [](const auto& entry) { return entry.second; });
+  const auto most =
+      std::ranges::max_element(elements, {}, [](const auto& entry) { return entry.second; });
   if (most == elements.end()) return at::kFloat;
   return most->first == "BF16" ? at::kBFloat16 : most->first == "F16" ? at::kHalf : at::kFloat;
 }
@@ -130,7 +144,8 @@ std::unique_ptr<Model> StoredModel::load(LoadOptions options, bool folded) const
 
 store::Contents StoredModel::contents(std::vector<store::TensorSource> weights, at::ScalarType type,
                                       const store::Files& files, int64_t shard_bytes) const {
-  return model_->whole_contents({.files = files, .shard_bytes = shard_bytes}, std::move(weights), type);
+  return model_->whole_contents({.files = files, .shard_bytes = shard_bytes}, std::move(weights),
+                                type);
 }
 
 }  // namespace burnish::models

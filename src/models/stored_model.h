@@ -15,7 +15,8 @@ struct FoldOptions {
 class StoredModel {
  public:
   /// Checks both folders.
-  explicit StoredModel(const store::Path& folder, const store::Path& adapter = {}, const FoldOptions& options = {});
+  explicit StoredModel(const store::Path& folder, const store::Path& adapter = {},
+                       const FoldOptions& options = {});
   /// With no weights yet.
   explicit StoredModel(const Fields& config);
 
@@ -41,8 +42,9 @@ class StoredModel {
   /// Unless `folded`, an adapter stays beside its base, as in training.
   [[nodiscard]] std::unique_ptr<Model> load(LoadOptions options, bool folded) const;
   /// The files of a whole model with this config.
-  [[nodiscard]] store::Contents contents(std::vector<store::TensorSource> weights, at::ScalarType type,
-                                         const store::Files& files, int64_t shard_bytes) const;
+  [[nodiscard]] store::Contents contents(std::vector<store::TensorSource> weights,
+                                         at::ScalarType type, const store::Files& files,
+                                         int64_t shard_bytes) const;
 
  private:
   static at::ScalarType usual_type(const store::StoredTensors& tensors);

@@ -58,8 +58,11 @@ void fill_coded(const Binding& binding, const store::Rows& rows) {
 Tensor coded_rows(const Binding& binding, int64_t first, int64_t count) {
   const auto& values = binding.coded->values;
   if (!values) return ops::zeros({count, binding.shape[1]}, at::kFloat);
-  if (!binding.coded->transposed) return values->rows(binding.first_coded + first, count, at::kFloat);
-  return values->rows(binding.first_coded, binding.shape[1], at::kFloat).t().narrow(0, first, count);
+  if (!binding.coded->transposed)
+    return values->rows(binding.first_coded + first, count, at::kFloat);
+  return values->rows(binding.first_coded, binding.shape[1], at::kFloat)
+      .t()
+      .narrow(0, first, count);
 }
 
 std::vector<Binding> with_coded(std::vector<Binding> bindings, nn::Parameters& parameters) {
@@ -67,7 +70,8 @@ std::vector<Binding> with_coded(std::vector<Binding> bindings, nn::Parameters& p
     int64_t first = 0;
     for (const nn::Part& part : matrix.parts) {
       bindings.push_back({.name = part.name,
-                          .shape = matrix.transposed ? store::Shape{matrix.columns, part.rows} : store::Shape{part.rows, matrix.columns},
+                          .shape = matrix.transposed ? store::Shape{matrix.columns, part.rows}
+                                                     : store::Shape{part.rows, matrix.columns},
                           .traits = part.traits,
                           .coded = &matrix,
                           .first_coded = std::exchange(first, first + part.rows)});
@@ -156,7 +160,9 @@ std::vector<Binding> bind_weights(const std::vector<nn::FlatGroup*>& groups) {
   return bindings;
 }
 
-std::vector<Binding> bind_base(nn::Parameters& parameters) { return with_coded(bind_weights(parameters.base()), parameters); }
+std::vector<Binding> bind_base(nn::Parameters& parameters) {
+  return with_coded(bind_weights(parameters.base()), parameters);
+}
 
 std::vector<Binding> bind_all(nn::Parameters& parameters) {
   std::vector<Binding> all = with_coded(bind_weights(parameters.all()), parameters);
@@ -166,7 +172,9 @@ std::vector<Binding> bind_all(nn::Parameters& parameters) {
 
 std::vector<Binding> bind_trained(nn::Parameters& parameters) {
   if (!parameters.has_adapters()) {
-    require(parameters.coded.empty() || parameters.mesh().pipeline.alone(), "A quantised model that is split by pipeline cannot be saved. Use the folder that it came from.");
+    require(parameters.coded.empty() || parameters.mesh().pipeline.alone(),
+            "A quantised model that is split by pipeline cannot be saved. Use the folder that it "
+            "came from.");
     return bind_base(parameters);
   }
   std::vector<Binding> all = bind_weights(parameters.trainable());

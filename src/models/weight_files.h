@@ -29,7 +29,9 @@ struct Binding {
     return traits.file_shape.empty() ? shape : traits.file_shape;
   }
   /// Whether this rank keeps any of it.
-  [[nodiscard]] bool is_here() const { return coded != nullptr ? coded->is_held : !group->placement().pieces_of(whole).empty(); }
+  [[nodiscard]] bool is_here() const {
+    return coded != nullptr ? coded->is_held : !group->placement().pieces_of(whole).empty();
+  }
   /// Writes what this rank keeps, and asks for no other rows. `publish` must follow.
   void fill(const store::Rows& rows) const;
   void fill(const Tensor& values) const;

@@ -18,8 +18,11 @@ class Lora : public Adapter {
       const Traits down{.is_fixed = is_fixed};
       const Traits up{.is_fixed = is_fixed, .pace = Traits::kQuick};
       FlatGroup& group = parameters.adapters;
-      pairs_.push_back({group.add({{name(place.module, 'A'), spec.rank, {}, down}}, place.in, false, only(Cut::kColumns)),
-                        group.add({{name(place.module, 'B'), place.part.rows, place.part.blocks, up}}, spec.rank, false, only(Cut::kRows))});
+      pairs_.push_back(
+          {group.add({{name(place.module, 'A'), spec.rank, {}, down}}, place.in, false,
+                     only(Cut::kColumns)),
+           group.add({{name(place.module, 'B'), place.part.rows, place.part.blocks, up}}, spec.rank,
+                     false, only(Cut::kRows))});
     };
     declare(adapter_name, false);
     if (spec.takes_off_start) declare(start_name, true);
@@ -27,19 +30,25 @@ class Lora : public Adapter {
   }
 
   void add_factors(std::vector<ops::LowRank>& factors, const Pass& pass) const override {
-    factors.push_back({place_.outputs.first, *pairs_[0].down, *pairs_[0].up, spec_.scale, dropout(pass)});
+    factors.push_back(
+        {place_.outputs.first, *pairs_[0].down, *pairs_[0].up, spec_.scale, dropout(pass)});
     if (spec_.takes_off_start)
-      factors.push_back({place_.outputs.first, {pairs_[1].down->value}, {pairs_[1].up->value}, spec_.scale});
+      factors.push_back(
+          {place_.outputs.first, {pairs_[1].down->value}, {pairs_[1].up->value}, spec_.scale});
   }
 
-  [[nodiscard]] Tensor finish(const Tensor& y, const Tensor& /*x*/, const ops::LinearWeights& /*base*/, const Pass& /*pass*/) const override {
+  [[nodiscard]] Tensor finish(const Tensor& y, const Tensor& /*x*/,
+                              const ops::LinearWeights& /*base*/,
+                              const Pass& /*pass*/) const override {
     return y.add(ops::leaf(*bias_), spec_.scale).to(y.dtype());
   }
 
   void add_folds(Folds& folds) const override {
     folds[place_.part.name + ".weight"] = std::bind_front(&Lora::fold, this);
     if (bias_ == nullptr) return;
-    folds[place_.part.name + ".bias"] = [this](int64_t /*first*/, const Tensor& row) { row.add_(bias_->value, spec_.scale); };
+    folds[place_.part.name + ".bias"] = [this](int64_t /*first*/, const Tensor& row) {
+      row.add_(bias_->value, spec_.scale);
+    };
   }
 
  protected:
@@ -65,12 +74,15 @@ class Lora : public Adapter {
 class Dora final : public Lora {
  public:
   Dora(Parameters& parameters, const Place& place, const LoraSpec& spec)
-      : Lora(parameters, place, spec), lengths_(declare_vector(parameters, ".lora_magnitude_vector", place.part.rows)) {}
+      : Lora(parameters, place, spec),
+        lengths_(declare_vector(parameters, ".lora_magnitude_vector", place.part.rows)) {}
 
-  [[nodiscard]] Tensor finish(const Tensor& y, const Tensor& x, const ops::LinearWeights& base, const Pass& pass) const override {
+  [[nodiscard]] Tensor finish(const Tensor& y, const Tensor& x, const ops::LinearWeights& base,
+                              const Pass& pass) const override {
     const Tensor gain = (ops::leaf(*lengths_) / row_lengths(base) - 1).to(y.dtype());
     if (!dropout(pass).active())
-      return y.addcmul(base.bias.value.defined() ? y - ops::leaf(base.bias).to(y.dtype()) : y, gain);
+      return y.addcmul(base.bias.value.defined() ? y - ops::leaf(base.bias).to(y.dtype()) : y,
+                       gain);
     // As in PEFT, the gain acts on the input after dropout.
     ops::LinearWeights both = base;
     both.bias = {};
@@ -81,7 +93,9 @@ class Dora final : public Lora {
   void add_folds(Folds& folds) const override {
     folds[place_.part.name + ".weight"] = [this](int64_t first, const Tensor& rows) {
       fold(first, rows);
-      rows.mul_((lengths_->value.narrow(0, first, rows.size(0)) / rows.norm(2, 1).clamp_min(kShortest)).unsqueeze(1));
+      rows.mul_(
+          (lengths_->value.narrow(0, first, rows.size(0)) / rows.norm(2, 1).clamp_min(kShortest))
+              .unsqueeze(1));
     };
   }
 
@@ -101,7 +115,9 @@ class Dora final : public Lora {
     const Tensor gram = ops::empty({down.size(0), down.size(0)}, up.options());
     base.multiply_into(across, down, true);
     ops::gemm_into(gram, down, down.t());
-    return (squares_ + (ops::gemm(up, gram).add_(across.t(), 2) * up).sum(1)).clamp_min_(kShortest * kShortest).sqrt_();
+    return (squares_ + (ops::gemm(up, gram).add_(across.t(), 2) * up).sum(1))
+        .clamp_min_(kShortest * kShortest)
+        .sqrt_();
   }
 
   const ops::Weight* lengths_;
@@ -118,9 +134,12 @@ class Vera final : public Adapter {
         outer_(declare_vector(parameters, ".vera_lambda_b", place.part.rows)),
         inner_(declare_vector(parameters, ".vera_lambda_d", spec.rank)) {}
 
-  [[nodiscard]] Tensor finish(const Tensor& y, const Tensor& x, const ops::LinearWeights& /*base*/, const Pass& pass) const override {
-    const Tensor narrow = ops::linear(ops::dropout(x, dropout(pass)), {{down()}}) * ops::leaf(*inner_).to(y.dtype());
-    return y.addcmul(ops::linear(narrow, {{spec_.shared_up->value.narrow(0, 0, y.size(1))}}), ops::leaf(*outer_).to(y.dtype()));
+  [[nodiscard]] Tensor finish(const Tensor& y, const Tensor& x, const ops::LinearWeights& /*base*/,
+                              const Pass& pass) const override {
+    const Tensor narrow =
+        ops::linear(ops::dropout(x, dropout(pass)), {{down()}}) * ops::leaf(*inner_).to(y.dtype());
+    return y.addcmul(ops::linear(narrow, {{spec_.shared_up->value.narrow(0, 0, y.size(1))}}),
+                     ops::leaf(*outer_).to(y.dtype()));
   }
 
   void add_folds(Folds& folds) const override {
@@ -145,7 +164,8 @@ class LoKr final : public Adapter {
     const std::array columns = sides_of(place.in);
     for (size_t i = 0; i < sides_.size(); ++i) {
       const auto declare = [&](const char* ending, int64_t out, int64_t in) {
-        sides_.at(i).push_back(parameters.adapters.add({{formatted("{}.lokr_w{}{}", in_adapter(place.module), i + 1, ending), out}}, in));
+        sides_.at(i).push_back(parameters.adapters.add(
+            {{formatted("{}.lokr_w{}{}", in_adapter(place.module), i + 1, ending), out}}, in));
       };
       if ((i == 1 || spec.narrows_both) && 2 * spec.rank < std::max(rows.at(i), columns.at(i))) {
         declare("_b", spec.rank, columns.at(i));
@@ -156,7 +176,8 @@ class LoKr final : public Adapter {
     }
   }
 
-  [[nodiscard]] Tensor finish(const Tensor& y, const Tensor& x, const ops::LinearWeights& /*base*/, const Pass& /*pass*/) const override {
+  [[nodiscard]] Tensor finish(const Tensor& y, const Tensor& x, const ops::LinearWeights& /*base*/,
+                              const Pass& /*pass*/) const override {
     // Each side works on the last dimension, and then the two change places.
     Tensor z = x.unflatten(1, sides_of(place_.in));
     for (const size_t side : {1, 0}) {
@@ -168,10 +189,14 @@ class LoKr final : public Adapter {
   }
 
   void add_folds(Folds& folds) const override {
-    const auto whole = [](const Side& side) { return side.size() == 1 ? side[0]->value : side[1]->value.mm(side[0]->value); };
-    folds[place_.part.name + ".weight"] = [left = whole(sides_[0]), right = whole(sides_[1]), scale = spec_.scale](int64_t first, const Tensor& rows) {
+    const auto whole = [](const Side& side) {
+      return side.size() == 1 ? side[0]->value : side[1]->value.mm(side[0]->value);
+    };
+    folds[place_.part.name + ".weight"] = [left = whole(sides_[0]), right = whole(sides_[1]),
+                                           scale = spec_.scale](int64_t first, const Tensor& rows) {
       const int64_t height = right.size(0);
-      const Tensor blocks = at::kron(left.slice(0, first / height, (first + rows.size(0) + height - 1) / height), right);
+      const Tensor blocks = at::kron(
+          left.slice(0, first / height, (first + rows.size(0) + height - 1) / height), right);
       rows.add_(blocks.narrow(0, first % height, rows.size(0)), scale);
     };
   }
@@ -183,7 +208,8 @@ class LoKr final : public Adapter {
   [[nodiscard]] std::array<int64_t, 2> sides_of(int64_t size) const {
     if (spec_.factor > 0 && size % spec_.factor == 0) return {spec_.factor, size / spec_.factor};
     int64_t best = 1;
-    for (int64_t side = 2; side * side <= size && (spec_.factor < 0 || side <= spec_.factor); ++side) {
+    for (int64_t side = 2; side * side <= size && (spec_.factor < 0 || side <= spec_.factor);
+         ++side) {
       if (size % side == 0) best = side;
     }
     return {best, size / best};
@@ -194,14 +220,21 @@ class LoKr final : public Adapter {
 
 }  // namespace
 
-std::string adapter_name(const std::string& module, char half) { return formatted("{}.lora_{}.weight", in_adapter(module), half); }
+std::string adapter_name(const std::string& module, char half) {
+  return formatted("{}.lora_{}.weight", in_adapter(module), half);
+}
 
-std::string start_name(const std::string& module, char half) { return formatted("{}.start_{}", in_adapter(module), half); }
+std::string start_name(const std::string& module, char half) {
+  return formatted("{}.start_{}", in_adapter(module), half);
+}
 
 Adapter::Adapter(Place place, const LoraSpec& spec)
-    : place_(std::move(place)), spec_(spec), site_(Hash().add(in_adapter(place_.module)).value32()) {}
+    : place_(std::move(place)),
+      spec_(spec),
+      site_(Hash().add(in_adapter(place_.module)).value32()) {}
 
-std::unique_ptr<Adapter> Adapter::make(Parameters& parameters, const Place& place, const LoraSpec& spec) {
+std::unique_ptr<Adapter> Adapter::make(Parameters& parameters, const Place& place,
+                                       const LoraSpec& spec) {
   switch (spec.kind) {
     case LoraSpec::kDora: return std::make_unique<Dora>(parameters, place, spec);
     case LoraSpec::kLoKr: return std::make_unique<LoKr>(parameters, place, spec);
@@ -216,7 +249,8 @@ ops::Dropout Adapter::dropout(const Pass& pass) const {
   return own;
 }
 
-const ops::Weight* Adapter::declare_vector(Parameters& parameters, const char* name, int64_t size) const {
+const ops::Weight* Adapter::declare_vector(Parameters& parameters, const char* name,
+                                           int64_t size) const {
   return parameters.adapter_vectors.add({{in_adapter(place_.module) + name, size}});
 }
 

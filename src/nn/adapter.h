@@ -76,7 +76,8 @@ class Adapter {
     int64_t first_input = 0;
   };
 
-  static std::unique_ptr<Adapter> make(Parameters& parameters, const Place& place, const LoraSpec& spec);
+  static std::unique_ptr<Adapter> make(Parameters& parameters, const Place& place,
+                                       const LoraSpec& spec);
   Adapter(const Adapter&) = delete;
   Adapter& operator=(const Adapter&) = delete;
   virtual ~Adapter() = default;
@@ -85,7 +86,8 @@ class Adapter {
   virtual void add_factors(std::vector<ops::LowRank>& /*factors*/, const Pass& /*pass*/) const {}
   /// Unless the spec is of low rank: the module's result, from its outputs `y` of that op. `base`
   /// has the module's own weights.
-  [[nodiscard]] virtual Tensor finish(const Tensor& y, const Tensor& x, const ops::LinearWeights& base, const Pass& pass) const = 0;
+  [[nodiscard]] virtual Tensor finish(const Tensor& y, const Tensor& x,
+                                      const ops::LinearWeights& base, const Pass& pass) const = 0;
   virtual void add_folds(Folds& folds) const = 0;
 
   [[nodiscard]] const Place& place() const { return place_; }
@@ -95,7 +97,8 @@ class Adapter {
   Adapter(Place place, const LoraSpec& spec);
 
   [[nodiscard]] ops::Dropout dropout(const Pass& pass) const;
-  [[nodiscard]] const ops::Weight* declare_vector(Parameters& parameters, const char* name, int64_t size) const;
+  [[nodiscard]] const ops::Weight* declare_vector(Parameters& parameters, const char* name,
+                                                  int64_t size) const;
 
   Place place_;
   LoraSpec spec_;

@@ -89,10 +89,12 @@ class Attention final : public Mixer {
     const Pass::Mixing& mixing = *pass.mixing;
     const int64_t queries = spec_.heads * spec_.head_dim;
     const bool has_prefix = mixing.prefix.value.defined();
-    const ops::KeyExchange keys = has_prefix ? prefix_exchange(mixing, layer_, qkv.size(1) - queries) : mixing.keys;
+    const ops::KeyExchange keys =
+        has_prefix ? prefix_exchange(mixing, layer_, qkv.size(1) - queries) : mixing.keys;
     if (mixing.cache == nullptr) return ops::attention(qkv, options, keys);
     const Tensor slots = store(qkv.slice(1, queries), pass);
-    return ops::cached_attention(qkv.slice(1, 0, queries), has_prefix ? keys.gather(slots) : slots, options);
+    return ops::cached_attention(qkv.slice(1, 0, queries), has_prefix ? keys.gather(slots) : slots,
+                                 options);
   }
 
   Linear qkv_;

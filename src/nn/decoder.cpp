@@ -294,7 +294,8 @@ void Decoder::with_head(bool trains, const ForwardOptions& options,
 }
 
 Tensor Decoder::logits(const Tensor& hidden, int64_t classes) const {
-  Tensor logits = ops::empty({hidden.size(0), classes > 0 ? classes : head_->value.size(0)}, hidden.options().dtype(at::kFloat));
+  Tensor logits = ops::empty({hidden.size(0), classes > 0 ? classes : head_->value.size(0)},
+                             hidden.options().dtype(at::kFloat));
   with_head(false, {}, [&] { whole_head().logits_into(logits, hidden); });
   ops::cap_logits(logits, spec_.logit_cap);
   return logits;
@@ -302,10 +303,11 @@ Tensor Decoder::logits(const Tensor& hidden, int64_t classes) const {
 
 uint64_t Decoder::fingerprint() const {
   Hash hash = settings_;
-  for (const FlatGroup* group :
-       {&parameters_.matrices, &parameters_.vectors, &parameters_.adapters, &parameters_.experts, &parameters_.adapter_vectors})
+  for (const FlatGroup* group : {&parameters_.matrices, &parameters_.vectors, &parameters_.adapters,
+                                 &parameters_.experts, &parameters_.adapter_vectors})
     group->add_values_to(hash);
-  if (fake_quant_.active()) hash.add(fake_quant_.bits).add(fake_quant_.group).add(fake_quant_.activations);
+  if (fake_quant_.active())
+    hash.add(fake_quant_.bits).add(fake_quant_.group).add(fake_quant_.activations);
   return mesh_->world.exchange("taking a model's fingerprint", std::vector{hash.value()})[0].at(0);
 }
 

@@ -44,7 +44,8 @@ int64_t pass_tokens_for(at::Device device);
 class Decoder {
  public:
   /// Declares the parameters. They have no memory until `allocate`.
-  explicit Decoder(DecoderSpec spec, comm::MeshPtr mesh = comm::Mesh::solo(), std::optional<ops::QuantFormat> format = {});
+  explicit Decoder(DecoderSpec spec, comm::MeshPtr mesh = comm::Mesh::solo(),
+                   std::optional<ops::QuantFormat> format = {});
   void allocate(at::ScalarType type, at::Device device, bool exact);
 
   /// [rows, the whole head's width]: the final hidden states of the batch's tokens `rows`.
@@ -92,7 +93,9 @@ class Decoder {
   void adapt_tables(const TableSpecs& specs);
   void add_prefix(int64_t length);
   /// Whether the head, with any adapter, is still the embedding.
-  [[nodiscard]] bool has_one_table() const { return spec_.tied_head && head_adapter_ == embedding_adapter_; }
+  [[nodiscard]] bool has_one_table() const {
+    return spec_.tied_head && head_adapter_ == embedding_adapter_;
+  }
   /// As Adaptable::folds, for all blocks and tables.
   [[nodiscard]] Folds folds();
   /// Has every pass round the layers' linear modules. A group of 0 is the usual one for the bits.
@@ -111,7 +114,8 @@ class Decoder {
   [[nodiscard]] Holding holding_of(int64_t chunk) const;
   [[nodiscard]] Holding table_holding(bool tied) const;
   [[nodiscard]] int64_t prefix_length() const;
-  [[nodiscard]] Pass::Mixing prepare_prefixed(const data::Batch& batch, ForwardOptions options) const;
+  [[nodiscard]] Pass::Mixing prepare_prefixed(const data::Batch& batch,
+                                              ForwardOptions options) const;
   /// From the hidden states of the pass's tokens `rows`.
   [[nodiscard]] Tensor for_head(const Tensor& hidden, const Tensor& rows, const Pass& pass) const;
   /// Whether the embedding stays at hand, for the head, through the whole pass.

@@ -19,7 +19,9 @@ Pass Decoder::prepare(const data::Batch& batch, const ForwardOptions& options) c
             .tensor = mesh_->tensor,
             .experts = mesh_->experts,
             .load = options.load,
-            .mixing = std::make_shared<const Pass::Mixing>(prefix_ != nullptr ? prepare_prefixed(batch, options) : prepare_mixing(batch, options))};
+            .mixing = std::make_shared<const Pass::Mixing>(prefix_ != nullptr
+                                                               ? prepare_prefixed(batch, options)
+                                                               : prepare_mixing(batch, options))};
   if (!batch.noise_keys.empty())
     pass.noise_keys = ops::to_tensor(split.own(batch.noise_keys), device());
   if (pass.load != nullptr) pass.repeats = ops::to_tensor(split.own(batch.repeats), device());
@@ -36,7 +38,8 @@ Pass::Mixing Decoder::prepare_prefixed(const data::Batch& batch, ForwardOptions 
   data::Batch seen = after_prefix(batch, prefix_length());
   Pass::Mixing mixing = prepare_mixing(seen, options);
   mixing.prefix = *prefix_;
-  mixing.prefix_copies = (std::ssize(seen.key_positions) - std::ssize(batch.key_positions)) / prefix_length();
+  mixing.prefix_copies =
+      (std::ssize(seen.key_positions) - std::ssize(batch.key_positions)) / prefix_length();
   std::ranges::copy(batch.noise_keys, std::back_inserter(seen.noise_keys));
   if (!seen.noise_keys.empty()) mixing.noise_keys = ops::to_tensor(seen.noise_keys, device());
   return mixing;

@@ -59,16 +59,22 @@ void Experts::adapt(Parameters& parameters, const LoraSpecs& specs) {
         spec_.module + (which == 0 && specs.contains(names[1].name) ? ".base_layer" : "");
     const int64_t ranks = spec_.count * stack.lora.rank;
     const bool turned = spec_.adapters_transposed;
-    stack.first_half = parameters.adapters.add({{adapter_name(module, 'A'), ranks, {}, {.stacked = spec_.count}}},
-                                               turned ? stack.out : stack.in);
-    stack.second_half = parameters.adapters.add(
-        {{adapter_name(module, 'B'), turned ? stack.in : stack.out, {}, {.stacked = spec_.count, .pace = Traits::kQuick}}}, ranks);
+    stack.first_half =
+        parameters.adapters.add({{adapter_name(module, 'A'), ranks, {}, {.stacked = spec_.count}}},
+                                turned ? stack.out : stack.in);
+    stack.second_half =
+        parameters.adapters.add({{adapter_name(module, 'B'),
+                                  turned ? stack.in : stack.out,
+                                  {},
+                                  {.stacked = spec_.count, .pace = Traits::kQuick}}},
+                                ranks);
   }
 }
 
 ops::StackedLinear Experts::own_part(const Stack& stack, const comm::Range& own) const {
-  ops::StackedLinear part{.weight = stack.weight != nullptr ? *stack.weight : ops::Weight{}, .scale = stack.lora.scale,
- .coded = stack.coded != nullptr ? stack.coded->values : std::nullopt};
+  ops::StackedLinear part{.weight = stack.weight != nullptr ? *stack.weight : ops::Weight{},
+                          .scale = stack.lora.scale,
+                          .coded = stack.coded != nullptr ? stack.coded->values : std::nullopt};
   if (stack.first_half == nullptr) return part;
   const auto wide = [](const ops::Weight& half) {
     return c10::GradMode::is_enabled()
@@ -95,12 +101,15 @@ Folds Experts::folds() const {
     if (stack.first_half == nullptr) continue;
     const ops::StackedLinear part = own_part(stack, {0, spec_.count});
     if (spec_.stacked) {
-      all[spec_.name + kStackNames.at(which)] = [part, in = stack.in](int64_t first, const Tensor& rows) {
+      all[spec_.name + kStackNames.at(which)] = [part, in = stack.in](int64_t first,
+                                                                      const Tensor& rows) {
         const comm::Range wanted{first, rows.size(0)};
         for (int64_t expert = first / in; expert * in < wanted.end(); ++expert) {
           const comm::Range own = wanted.within({expert * in, in});
           rows.narrow(0, own.first - first, own.size)
-              .add_(part.down[expert].t().narrow(0, own.first % in, own.size).mm(part.up[expert].t()), part.scale);
+              .add_(
+                  part.down[expert].t().narrow(0, own.first % in, own.size).mm(part.up[expert].t()),
+                  part.scale);
         }
       };
       continue;
@@ -111,7 +120,8 @@ Folds Experts::folds() const {
       const int64_t matrix = i % std::ssize(matrices);
       all[formatted("{}.{}.{}.weight", spec_.name, expert, matrices[matrix])] =
           [part, expert, offset = matrix * spec_.width](int64_t first, const Tensor& rows) {
-            rows.add_(part.up[expert].narrow(0, offset + first, rows.size(0)).mm(part.down[expert]), part.scale);
+            rows.add_(part.up[expert].narrow(0, offset + first, rows.size(0)).mm(part.down[expert]),
+                      part.scale);
           };
     }
   }

@@ -13,7 +13,8 @@ FeedForward::FeedForward(Parameters& parameters, const LayerSpec& spec, int64_t 
     saved_elements_ = tensor.range_of(spec_.width).size * (spec_.gated ? 3 : 2);
   }
   if (!spec_.share.empty()) {
-    share_.emplace(parameters, LinearSpec{.names = {spec_.share}, .stays_in_floats = true}, width, std::vector<int64_t>{1});
+    share_.emplace(parameters, LinearSpec{.names = {spec_.share}, .stays_in_floats = true}, width,
+                   std::vector<int64_t>{1});
     saved_elements_ += tensor.range_of(spec_.width).size;
   }
   if (!spec.experts) return;

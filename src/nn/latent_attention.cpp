@@ -106,16 +106,18 @@ class LatentAttention final : public Mixer {
     options.kv_heads = 1;
     options.head_dim = spec_.cache_width();
     options.narrower_values = latent_.rank;
-    return absorbing(q, up_.merged(q.scalar_type()), [&](const Tensor& still, const Tensor& turning) {
-      return ops::cached_attention(at::cat({turning, still}, 2).flatten(1),
-                                   store(at::cat({turned, latent}, 1), pass), options);
-    });
+    return absorbing(
+        q, up_.merged(q.scalar_type()), [&](const Tensor& still, const Tensor& turning) {
+          return ops::cached_attention(at::cat({turning, still}, 2).flatten(1),
+                                       store(at::cat({turned, latent}, 1), pass), options);
+        });
   }
 
   [[nodiscard]] Tensor picked(const Tensor& q, const Tensor& latent, const Tensor& turned,
                               const Tensor& chosen, const Pass& pass) const {
-    const Linear::Factors up = pass.mixing->cache != nullptr ? Linear::Factors{latent, up_.merged(q.scalar_type())}
-                                                             : up_.factors(latent, pass);
+    const Linear::Factors up = pass.mixing->cache != nullptr
+                                   ? Linear::Factors{latent, up_.merged(q.scalar_type())}
+                                   : up_.factors(latent, pass);
     return absorbing(q, up.matrix, [&](const Tensor& still, const Tensor& turning) {
       return ops::sparse_attention(at::cat({still, turning}, 2).flatten(1),
                                    by_slot(at::cat({up.input, turned}, 1), pass, layer_, 0), chosen,

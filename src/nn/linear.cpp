@@ -65,7 +65,8 @@ Tensor Linear::forward(const Tensor& x, const Pass& pass, bool value_wanted) con
   if (pass.watch != nullptr) (*pass.watch)(*this, x);
   const ops::LinearWeights all = weights(pass);
   // A config's targets are all of one kind.
-  if (adapters_.empty() || adapters_[0]->spec().is_low_rank()) return ops::linear(x, all, value_wanted);
+  if (adapters_.empty() || adapters_[0]->spec().is_low_rank())
+    return ops::linear(x, all, value_wanted);
   std::vector<int64_t> widths;
   int64_t done = 0;
   for (const auto& adapter : adapters_) {
@@ -80,7 +81,8 @@ Tensor Linear::forward(const Tensor& x, const Pass& pass, bool value_wanted) con
   };
   if (widths[1] == y.size(1)) return finished(*adapters_[0], y);
   Tensors parts = y.split_with_sizes(widths, 1);
-  for (size_t i = 0; i < adapters_.size(); ++i) parts[2 * i + 1] = finished(*adapters_[i], parts[2 * i + 1]);
+  for (size_t i = 0; i < adapters_.size(); ++i)
+    parts[2 * i + 1] = finished(*adapters_[i], parts[2 * i + 1]);
   return at::cat(parts, 1);
 }
 
@@ -111,20 +113,24 @@ std::vector<LoraTarget> Linear::targets() const {
   if (!owner_.empty()) return {{owner_ + ".weight", true}};
   std::vector<LoraTarget> all;
   all.reserve(modules_.size());
-  for (const Part& part : modules_) all.push_back({part.name, false, in_, part.rows, needs_low_rank_});
+  for (const Part& part : modules_)
+    all.push_back({part.name, false, in_, part.rows, needs_low_rank_});
   return all;
 }
 
 void Linear::adapt(Parameters& parameters, const LoraSpecs& specs) {
   const comm::Group by_rows = cut_ == Cut::kRows ? parameters.mesh().tensor : comm::Group();
-  for (FlatGroup* group : {&parameters.adapters, &parameters.adapter_vectors}) group->declare_as(holding_);
+  for (FlatGroup* group : {&parameters.adapters, &parameters.adapter_vectors})
+    group->declare_as(holding_);
   comm::Range outputs;
   for (const Part& part : modules_) {
     outputs = {outputs.end(), 0};
     for (const comm::Range& rows : part.rows_on(by_rows)) outputs.size += rows.size;
     const std::string& module = owner_.empty() ? part.name : owner_;
-    if (const auto found = specs.find(owner_.empty() ? module : module + ".weight"); found != specs.end())
-      adapters_.push_back(Adapter::make(parameters, {module, part, in_, cut_, outputs, first_input_}, found->second));
+    if (const auto found = specs.find(owner_.empty() ? module : module + ".weight");
+        found != specs.end())
+      adapters_.push_back(Adapter::make(
+          parameters, {module, part, in_, cut_, outputs, first_input_}, found->second));
   }
 }
 

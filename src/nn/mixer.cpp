@@ -51,8 +51,10 @@ ops::AttentionOptions Mixer::options_for(const Pass& pass, int64_t queries) cons
 
 Tensor Mixer::store(const Tensor& rows, const Pass& pass) const {
   const Pass::Mixing& mixing = *pass.mixing;
-  const int64_t learnt = mixing.prefix_copies > 0 ? mixing.prefix_copies * mixing.prefix.value.size(0) : 0;
-  return by_slot(rows, pass, layer_, 0).narrow(0, 0, mixing.masks.at(spec_.reach).first.numel() - learnt);
+  const int64_t learnt =
+      mixing.prefix_copies > 0 ? mixing.prefix_copies * mixing.prefix.value.size(0) : 0;
+  return by_slot(rows, pass, layer_, 0)
+      .narrow(0, 0, mixing.masks.at(spec_.reach).first.numel() - learnt);
 }
 
 }  // namespace burnish::nn

@@ -95,7 +95,9 @@ const ops::Weight* FlatGroup::add(const std::vector<Part>& parts, int64_t column
   whole_size_ += aligned(whole_rows * whole_width);
   static const ops::Weight kAbsent;
   if (!held) return &kAbsent;
-  declared.own = &parameters_.emplace_back(NamedTensor{.offset = size_, .shape = shape_of(rows, width.size)}, ops::Weight{}, shards_->units());
+  declared.own =
+      &parameters_.emplace_back(NamedTensor{.offset = size_, .shape = shape_of(rows, width.size)},
+                                ops::Weight{}, shards_->units());
   // Room for the largest cut, so that the tensor ranks' buffers are laid out alike.
   size_ += aligned(most_rows * ((whole_width + by_columns.size() - 1) / by_columns.size()));
   return &parameters_.back().weight;
@@ -111,14 +113,17 @@ const ops::Weight* FlatGroup::add_table(const std::string& name, int64_t rows, i
 
 void FlatGroup::stand_in_for(FlatGroup& from, const std::map<std::string, std::string>& names) {
   for (Declaration original : from.declarations_) {
-    if (std::ranges::none_of(original.parts, [&](const Part& part) { return names.contains(part.name); })) continue;
+    if (std::ranges::none_of(original.parts,
+                             [&](const Part& part) { return names.contains(part.name); }))
+      continue;
     for (Part& part : original.parts) {
       part.traits.is_idle = part.traits.is_fixed = !names.contains(part.name);
       part.name = part.traits.is_idle ? kIdlePrefix + part.name : names.at(part.name);
     }
     declare_as(original.holding);
     add(original.parts, original.columns, original.transposed, original.cut);
-    if (original.own != nullptr) parameters_.back().shown_in = std::exchange(original.own->shown_in, nullptr);
+    if (original.own != nullptr)
+      parameters_.back().shown_in = std::exchange(original.own->shown_in, nullptr);
   }
 }
 
@@ -212,7 +217,8 @@ void FlatGroup::point_at_buffers() {
       return place.in(unit);
     };
     const ops::Weight unit = shards_->buffers_of(parameter.unit);
-    if (parameter.shown_in != nullptr) *parameter.shown_in = {view(unit.value), view(unit.grad), &dither_};
+    if (parameter.shown_in != nullptr)
+      *parameter.shown_in = {view(unit.value), view(unit.grad), &dither_};
   }
 }
 
@@ -252,7 +258,9 @@ void FlatGroup::sum_repeated_gradients() const {
 }
 
 void FlatGroup::drop_idle_gradients() const {
-  for (const Tensor& grad : gradients_where([](const NamedTensor& tensor) { return tensor.traits.is_idle; })) grad.zero_();
+  for (const Tensor& grad :
+       gradients_where([](const NamedTensor& tensor) { return tensor.traits.is_idle; }))
+    grad.zero_();
 }
 
 Tensors FlatGroup::counted_gradients() const {
@@ -298,25 +306,30 @@ void FlatGroup::add_values_to(Hash& hash) const {
   if (mesh_->is_first()) add(piece.narrow(0, 0, whole_size_ - start));
 }
 
-const CodedMatrix* Parameters::add_coded(std::vector<Part> parts, int64_t columns, bool transposed) {
+const CodedMatrix* Parameters::add_coded(std::vector<Part> parts, int64_t columns,
+                                         bool transposed) {
   const comm::Layout& layout = mesh().layout;
   if (layout.tensor > 1 || layout.expert > 1) {
     comm::Layout whole = layout;
     whole.tensor = whole.expert = 1;
     layout.refuse("A quantised base needs each matrix whole on one rank", whole);
   }
-  return &coded.emplace_back(std::move(parts), columns, transposed, matrices.holding() != Holding::kElsewhere);
+  return &coded.emplace_back(std::move(parts), columns, transposed,
+                             matrices.holding() != Holding::kElsewhere);
 }
 
-void Parameters::allocate(const std::vector<FlatGroup*>& groups, at::ScalarType type, at::Device device, bool exact) const {
-  for (FlatGroup* group : groups) group->allocate(holds_vectors(group) ? at::kFloat : type, device, exact);
+void Parameters::allocate(const std::vector<FlatGroup*>& groups, at::ScalarType type,
+                          at::Device device, bool exact) const {
+  for (FlatGroup* group : groups)
+    group->allocate(holds_vectors(group) ? at::kFloat : type, device, exact);
 }
 
 void Parameters::allocate_coded(at::Device device) {
   for (CodedMatrix& matrix : coded) {
     int64_t rows = 0;
     for (const Part& part : matrix.parts) rows += part.rows;
-    if (format && matrix.is_held && !matrix.values) matrix.values.emplace(rows, matrix.columns, *format, device);
+    if (format && matrix.is_held && !matrix.values)
+      matrix.values.emplace(rows, matrix.columns, *format, device);
   }
 }
 
@@ -334,7 +347,9 @@ void Parameters::finish_gradients() const {
 }
 
 void Parameters::require_trainable() const {
-  require(has_adapters() || !format, "A quantised model is frozen, so it needs an adapter to train. Set use_peft, or load it in floats.");
+  require(has_adapters() || !format,
+          "A quantised model is frozen, so it needs an adapter to train. Set use_peft, or load it "
+          "in floats.");
 }
 
 GradientScope::GradientScope(Parameters& parameters, at::ScalarType type)

@@ -155,16 +155,24 @@ struct Parameters {
 
   Parameters() = default;
   explicit Parameters(const comm::MeshPtr& mesh)
-      : matrices(mesh, 3), vectors(mesh, 0), adapters(mesh, 1), experts(mesh, 3, true), adapter_vectors(mesh, 0) {}
+      : matrices(mesh, 3),
+        vectors(mesh, 0),
+        adapters(mesh, 1),
+        experts(mesh, 3, true),
+        adapter_vectors(mesh, 0) {}
   Parameters(const Parameters&) = delete;
   Parameters& operator=(const Parameters&) = delete;
   ~Parameters() = default;
 
   [[nodiscard]] const comm::Mesh& mesh() const { return matrices.mesh(); }
   [[nodiscard]] bool has_adapters() const { return adapters.whole_size() > 0; }
-  [[nodiscard]] bool holds_vectors(const FlatGroup* group) const { return group == &vectors || group == &adapter_vectors; }
+  [[nodiscard]] bool holds_vectors(const FlatGroup* group) const {
+    return group == &vectors || group == &adapter_vectors;
+  }
   [[nodiscard]] bool has_experts() const { return experts.whole_size() > 0; }
-  [[nodiscard]] std::vector<FlatGroup*> all() { return {&matrices, &vectors, &adapters, &experts, &adapter_vectors}; }
+  [[nodiscard]] std::vector<FlatGroup*> all() {
+    return {&matrices, &vectors, &adapters, &experts, &adapter_vectors};
+  }
   [[nodiscard]] std::vector<FlatGroup*> base() {
     return has_experts() ? std::vector{&matrices, &vectors, &experts}
                          : std::vector{&matrices, &vectors};
@@ -185,11 +193,13 @@ struct Parameters {
   }
   [[nodiscard]] std::vector<FlatGroup*> trainable() {
     if (!has_adapters()) return base();
-    return adapter_vectors.whole_size() > 0 ? std::vector{&adapters, &adapter_vectors} : std::vector{&adapters};
+    return adapter_vectors.whole_size() > 0 ? std::vector{&adapters, &adapter_vectors}
+                                            : std::vector{&adapters};
   }
   const CodedMatrix* add_coded(std::vector<Part> parts, int64_t columns, bool transposed);
   /// Makes zeroed memory for some groups, in `type` unless they hold vectors.
-  void allocate(const std::vector<FlatGroup*>& groups, at::ScalarType type, at::Device device, bool exact) const;
+  void allocate(const std::vector<FlatGroup*>& groups, at::ScalarType type, at::Device device,
+                bool exact) const;
   void allocate_coded(at::Device device);
   void declare_as(Holding holding) {
     for (FlatGroup* group : {&matrices, &vectors, &experts}) group->declare_as(holding);

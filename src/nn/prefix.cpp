@@ -11,19 +11,23 @@ namespace burnish::nn {
 data::Batch after_prefix(data::Batch batch, int64_t length) {
   data::Batch front;
   for (size_t key = 0; key < batch.key_positions.size(); ++key) {
-    if (batch.key_positions[key] > 0 || batch.visible.first[key] >= batch.visible.end[key]) continue;
+    if (batch.key_positions[key] > 0 || batch.visible.first[key] >= batch.visible.end[key])
+      continue;
     for (int64_t position = 0; position < length; ++position) {
       front.visible.first.push_back(batch.visible.first[key]);
       front.visible.end.push_back(batch.visible.end[key]);
       front.key_positions.push_back(position);
       if (!batch.noise_keys.empty())
-        front.noise_keys.push_back(static_cast<int32_t>(Hash().add(batch.noise_keys[key]).add(position).value32()));
+        front.noise_keys.push_back(
+            static_cast<int32_t>(Hash().add(batch.noise_keys[key]).add(position).value32()));
     }
   }
   for (auto* counts : {&batch.positions, &batch.lengths, &batch.key_positions}) {
     for (int64_t& count : *counts) count += length;
   }
-  const auto put_first = [](auto& all, const auto& first) { all.insert(all.begin(), first.begin(), first.end()); };
+  const auto put_first = [](auto& all, const auto& first) {
+    all.insert(all.begin(), first.begin(), first.end());
+  };
   put_first(batch.visible.first, front.visible.first);
   put_first(batch.visible.end, front.visible.end);
   put_first(batch.key_positions, front.key_positions);
@@ -39,8 +43,10 @@ ops::KeyExchange prefix_exchange(const Pass::Mixing& mixing, int64_t layer, int6
     return at::cat({all.value.narrow(1, layer * width, width).repeat({copies, 1}), own});
   };
   const auto scatter = [=](const Tensor& grad) {
-    const Tensor sum = grad.narrow(0, 0, copies * length).view({copies, length, width}).sum(0, false, at::kFloat);
-    ops::add_to_grad(all, at::constant_pad_nd(sum, {layer * width, all.value.size(1) - (layer + 1) * width}));
+    const Tensor sum =
+        grad.narrow(0, 0, copies * length).view({copies, length, width}).sum(0, false, at::kFloat);
+    ops::add_to_grad(
+        all, at::constant_pad_nd(sum, {layer * width, all.value.size(1) - (layer + 1) * width}));
     return grad.slice(0, copies * length);
   };
   return {gather, scatter, all.trains()};

@@ -22,7 +22,10 @@ Tensor scores_of(const Tensor& logits, RouterSpec::Score kind) {
 
 Router::Router(Parameters& parameters, const RouterSpec& spec, int64_t width, int64_t experts,
                int64_t layer)
-    : spec_(spec), layer_(layer), linear_(parameters, {spec.linear.names, spec.linear.bias, spec.linear.transposed, true}, width, {experts}) {
+    : spec_(spec),
+      layer_(layer),
+      linear_(parameters, {spec.linear.names, spec.linear.bias, spec.linear.transposed, true},
+              width, {experts}) {
   linear_.adapt_as_weight_of(spec.module);
   if (!spec.bias.empty()) {
     const Traits traits{.file_shape = spec.bias_shape, .is_fixed = true, .saved_as = at::kFloat};

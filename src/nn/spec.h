@@ -32,7 +32,7 @@ struct LinearSpec {
   /// same name are one module.
   std::vector<std::string> names;
   bool bias = false;
-  bool transposed = false;  // checkpoints hold [in, out]
+  bool transposed = false;       // checkpoints hold [in, out]
   bool stays_in_floats = false;  // in a quantised model
 };
 

@@ -28,13 +28,18 @@ std::string table_half_name(const std::string& module, char half);
 /// the hidden states, so the fused loss still never makes the logits or a changed table.
 class TableAdapter {
  public:
-  TableAdapter(Parameters& parameters, const std::string& module, std::array<int64_t, 2> shape, TableSpec spec, bool is_head);
+  TableAdapter(Parameters& parameters, const std::string& module, std::array<int64_t, 2> shape,
+               TableSpec spec, bool is_head);
 
   /// The table to compute with.
-  [[nodiscard]] const ops::Weight* table(const ops::Weight* base) const { return spec_.whole ? rows_ : base; }
+  [[nodiscard]] const ops::Weight* table(const ops::Weight* base) const {
+    return spec_.whole ? rows_ : base;
+  }
   /// From the fp32 `rows` of that table for `tokens`.
-  [[nodiscard]] Tensor looked_up(const Tensor& rows, const std::vector<int64_t>& tokens, int64_t padding_row) const;
-  [[nodiscard]] Tensor widened(const Tensor& hidden, const ops::Weight& table, const Tensor& noise_keys) const;
+  [[nodiscard]] Tensor looked_up(const Tensor& rows, const std::vector<int64_t>& tokens,
+                                 int64_t padding_row) const;
+  [[nodiscard]] Tensor widened(const Tensor& hidden, const ops::Weight& table,
+                               const Tensor& noise_keys) const;
   /// The head's further columns, if there are any.
   [[nodiscard]] ops::Weight columns() const;
   void fold(int64_t first, const Tensor& rows) const;

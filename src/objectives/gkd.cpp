@@ -85,12 +85,13 @@ class Gkd final : public PromptObjective {
       batch.noise_keys.clear();
       const ops::Projection taught{teacher_->forward(batch, batch.targets.states),
                                    {teacher_->head().value},
-                                   teacher_->spec().logit_cap, {teacher_->whole_head().extra.value}};
+                                   teacher_->spec().logit_cap,
+                                   {teacher_->whole_head().extra.value}};
       ops::Divergence result;
       teacher_->with_head(false, {}, [&] {
-        result = ops::linear_divergence({hidden, model().head(), model().spec().logit_cap, model().whole_head().extra}, taught,
-                                        options_.beta,
-                                        training ? weight * options.execution.loss_scale : 0);
+        result = ops::linear_divergence(
+            {hidden, model().head(), model().spec().logit_cap, model().whole_head().extra}, taught,
+            options_.beta, training ? weight * options.execution.loss_scale : 0);
       });
       total.add_(result.losses.sum());
       return result.grad;

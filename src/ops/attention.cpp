@@ -129,14 +129,16 @@ Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KeyEx
   check(x, options);
   const AttentionMethod& method = method_for(Op::kAttention, input, options);
   const Attended attended = method.forward(x, options);
-  return record({qkv}, {attended.out}, options.sinks.trains() || exchange.trains, [=, &method](const Tensors& grads) {
-    const Tensor kv = exchange.gather(input.slice(1, queries));
-    const Tensor grad = empty(input.sizes(), input.options());
-    const Tensor grad_kv = zeros(kv.sizes(), kv.options());
-    send_back(method, with_keys(input, kv), options, attended, grads[0], with_keys(grad, grad_kv));
-    grad.slice(1, queries).copy_(exchange.sum_and_scatter(grad_kv));
-    return Tensors{grad};
-  })[0];
+  return record({qkv}, {attended.out}, options.sinks.trains() || exchange.trains,
+                [=, &method](const Tensors& grads) {
+                  const Tensor kv = exchange.gather(input.slice(1, queries));
+                  const Tensor grad = empty(input.sizes(), input.options());
+                  const Tensor grad_kv = zeros(kv.sizes(), kv.options());
+                  send_back(method, with_keys(input, kv), options, attended, grads[0],
+                            with_keys(grad, grad_kv));
+                  grad.slice(1, queries).copy_(exchange.sum_and_scatter(grad_kv));
+                  return Tensors{grad};
+                })[0];
 }
 
 Tensor cached_attention(const Tensor& q, const Tensor& kv, const AttentionOptions& options) {

@@ -17,11 +17,28 @@ namespace {
 using kernels::cpu::Kernels;
 
 /// In the order of Op.
-constexpr std::array kOpNames{
-    "gemm",       "column_sum",     "norm",        "rope",         "activation",
-    "dropout",    "cross_entropy",  "divergence",  "attention",    "cached_attention",
-    "adamw",      "sum_of_squares", "add_rounded", "moment_codes", "quantized", "fp8",
-    "fp8_blocks", "expert_rows",    "convolution", "scan",         "sparse_attention", "fake_quant"};
+constexpr std::array kOpNames{"gemm",
+                              "column_sum",
+                              "norm",
+                              "rope",
+                              "activation",
+                              "dropout",
+                              "cross_entropy",
+                              "divergence",
+                              "attention",
+                              "cached_attention",
+                              "adamw",
+                              "sum_of_squares",
+                              "add_rounded",
+                              "moment_codes",
+                              "quantized",
+                              "fp8",
+                              "fp8_blocks",
+                              "expert_rows",
+                              "convolution",
+                              "scan",
+                              "sparse_attention",
+                              "fake_quant"};
 constexpr auto kUsualOps = static_cast<size_t>(Op::kQuantized);
 
 /// For each op, why its kernel must not run, or nothing.

@@ -14,12 +14,13 @@ namespace {
 using Levels = std::array<float, kernels::kLevels>;
 
 /// Quantiles of the normal distribution, from the QLoRA paper.
-constexpr Levels kNormalLevels{-1.0F,        -0.6961928F, -0.52507305F, -0.3949175F,
+constexpr Levels kNormalLevels{-1.0F,        -0.6961928F,  -0.52507305F,  -0.3949175F,
                                -0.28444138F, -0.18477343F, -0.091050036F, 0.0F,
-                               0.0795803F,   0.1609302F,  0.2461123F,   0.33791524F,
-                               0.44070983F,  0.562617F,   0.72295684F,  1.0F};
+                               0.0795803F,   0.1609302F,   0.2461123F,    0.33791524F,
+                               0.44070983F,  0.562617F,    0.72295684F,   1.0F};
 /// FP4 has two zeros, and so only 15 values.
-constexpr Levels kFloatTwelfths{-12, -8, -6, -4, -3, -2, -0.0625F, 0, 0.0625F, 2, 3, 4, 6, 8, 12, 12};
+constexpr Levels kFloatTwelfths{-12,     -8, -6, -4, -3, -2, -0.0625F, 0,
+                                0.0625F, 2,  3,  4,  6,  8,  12,       12};
 constexpr Levels kWholeLevels{-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
 
 Tensor tensor_of_levels(std::span<const float> values) {
@@ -65,8 +66,8 @@ Tensor nearest_level(const Tensor& values, const Tensor& levels) {
 }
 
 Tensor nearest_scale_level(const Tensor& values) {
-  // A look-up on a grid in place of a search. bitsandbytes has the same grid on the CPU, so even the
-  // few scales that it tips to the second nearest level agree.
+  // A look-up on a grid in place of a search. bitsandbytes has the same grid on the CPU, so even
+  // the few scales that it tips to the second nearest level agree.
   constexpr int64_t kSteps = 65535;
   static const Tensor bytes = [] {
     const Tensor points = empty({kSteps + 1}, at::kFloat).fill_(1).cumsum_(0) - 1;

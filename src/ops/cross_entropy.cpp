@@ -83,8 +83,12 @@ CrossEntropy linear_cross_entropy_plain(const Tensor& hidden, const Head& head,
                                         const CrossEntropyOptions& options) {
   const c10::AutoGradMode grad_mode(weights.defined());
   const Tensor source = hidden.detach().requires_grad_(weights.defined());
-  const auto wide = [](const Weight& matrix) { return leaf({matrix.value.to(at::kFloat), matrix.grad, matrix.dither}); };
-  const Tensor table = head.extra.value.defined() ? at::cat({wide(head.weight), wide(head.extra)}, 1) : wide(head.weight);
+  const auto wide = [](const Weight& matrix) {
+    return leaf({matrix.value.to(at::kFloat), matrix.grad, matrix.dither});
+  };
+  const Tensor table = head.extra.value.defined()
+                           ? at::cat({wide(head.weight), wide(head.extra)}, 1)
+                           : wide(head.weight);
   Tensor logits = source.to(at::kFloat).mm(table.t());
   if (head.bias.value.defined()) logits = logits + leaf(head.bias);
   const Tensor scores = scores_plain(logits * head.scale, targets, options);

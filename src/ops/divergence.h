@@ -24,7 +24,7 @@ struct Projection {
   Tensor hidden;       // [rows, width]
   Weight head;         // [classes, width]
   double softcap = 0;  // of the logits
-  Weight extra;  // as in Head
+  Weight extra;        // as in Head
 
   [[nodiscard]] Head whole_head() const { return {.weight = head, .extra = extra}; }
 };

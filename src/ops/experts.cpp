@@ -88,7 +88,9 @@ class Stack {
   }
 
   [[nodiscard]] int64_t outputs() const {
-    const auto size = [&](int64_t dim) { return coded_ ? coded_->size(dim) : weight_.value.size(dim); };
+    const auto size = [&](int64_t dim) {
+      return coded_ ? coded_->size(dim) : weight_.value.size(dim);
+    };
     return transposed_ ? size(1) : size(0) / count_;
   }
   [[nodiscard]] bool needs_input() const { return weight_.trains() || down_.value.defined(); }
@@ -129,7 +131,8 @@ class Stack {
     const auto only = [](const Tensor& rows) { return rows.squeeze(0); };
     LinearWeights weights{
         part(weight_, matrix), part(bias_, [](const Tensor& rows) { return rows; }), {}, fp8_};
-    if (coded_) weights.coded = coded_->narrow(expert * (coded_->size(0) / count_), coded_->size(0) / count_);
+    if (coded_)
+      weights.coded = coded_->narrow(expert * (coded_->size(0) / count_), coded_->size(0) / count_);
     weights.coded_transposed = transposed_;
     if (down_.value.defined())
       weights.adapters.push_back({0, part(down_, only), part(up_, only), scale_});

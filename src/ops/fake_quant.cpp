@@ -30,7 +30,9 @@ Tensor fake_quantize_plain(const Tensor& x, int64_t bits, int64_t group) {
 
 int64_t usual_group(std::span<const int64_t> widths) {
   int64_t group = 128;
-  while (group > 32 && std::ranges::any_of(widths, [&](int64_t width) { return width % group != 0; })) group /= 2;
+  while (group > 32 &&
+         std::ranges::any_of(widths, [&](int64_t width) { return width % group != 0; }))
+    group /= 2;
   return group;
 }
 

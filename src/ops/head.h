@@ -4,8 +4,8 @@
 
 namespace burnish::ops {
 
-/// logits = scale * (hidden [weight, extra]' + bias). No method records a gradient. Each works on as
-/// many of the first classes as the logits have columns.
+/// logits = scale * (hidden [weight, extra]' + bias). No method records a gradient. Each works on
+/// as many of the first classes as the logits have columns.
 struct Head {
   Weight weight;  // [classes, width]
   Weight bias;    // fp32 [classes], optional

@@ -20,12 +20,14 @@ Tensor LinearWeights::merged(at::ScalarType type) const {
   Tensor all = matrix(type);
   if (!adapters.empty() && !coded) all = empty(all.sizes(), all.options()).copy_(all);
   for (const LowRank& adapter : adapters) {
-    gemm_into(all.narrow(0, adapter.offset, adapter.up.value.size(0)), adapter.up.value, adapter.down.value, {.alpha = adapter.scale, .accumulate = true});
+    gemm_into(all.narrow(0, adapter.offset, adapter.up.value.size(0)), adapter.up.value,
+              adapter.down.value, {.alpha = adapter.scale, .accumulate = true});
   }
   return all;
 }
 
-void LinearWeights::multiply_into(const Tensor& out, const Tensor& x, bool transposed, const GemmOptions& options) const {
+void LinearWeights::multiply_into(const Tensor& out, const Tensor& x, bool transposed,
+                                  const GemmOptions& options) const {
   if (coded) return gemm_into(out, x, *coded, transposed != coded_transposed, options);
   gemm_into(out, x, transposed ? weight.value.t() : weight.value, options);
 }
@@ -41,7 +43,8 @@ LinearWeights LinearWeights::for_outputs(int64_t first, int64_t count) const {
 
 Tensor linear_plain(const Tensor& x, const LinearWeights& weights) {
   const Tensor bias = weights.bias.value.defined() ? leaf(weights.bias).to(x.dtype()) : Tensor();
-  Tensor y = at::linear(x, weights.coded ? weights.matrix(x.scalar_type()) : leaf(weights.weight), bias);
+  Tensor y =
+      at::linear(x, weights.coded ? weights.matrix(x.scalar_type()) : leaf(weights.weight), bias);
   for (const LowRank& adapter : weights.adapters) {
     const Tensor narrow = at::linear(dropout_plain(x, adapter.dropout), leaf(adapter.down));
     const Tensor change = at::linear(narrow * adapter.scale, leaf(adapter.up));
@@ -60,7 +63,8 @@ Tensor columns_of(const Tensor& y, const LowRank& adapter) {
 void project(const Tensor& y, const Tensor& x, const LinearWeights& weights) {
   using enum Fp8Operand::Role;
   const Tensor& matrix = weights.weight.value;
-  if (!weights.fp8.active() || weights.coded) return weights.multiply_into(y, x, true, {.bias = weights.bias.value});
+  if (!weights.fp8.active() || weights.coded)
+    return weights.multiply_into(y, x, true, {.bias = weights.bias.value});
   y.copy_(fp8_gemm({x, kActivation}, {matrix, kWeight}, weights.fp8, weights.bias.value));
 }
 
@@ -132,7 +136,8 @@ Tensor rounded_linear(const Tensor& x, const LinearWeights& weights) {
     const Tensor all = weights.merged(type);
     return rounding.bits > 0 ? fake_quantize_weight(all, rounding.bits, rounding.group) : all;
   };
-  const Tensor input = weights.rounding.activations ? fake_quantize_rows(x.tensor_data()) : x.tensor_data();
+  const Tensor input =
+      weights.rounding.activations ? fake_quantize_rows(x.tensor_data()) : x.tensor_data();
   const Tensor y = gemm(input, matrix().t(), {.bias = weights.bias.value});
   const bool trains = weights.weight.trains() || weights.bias.trains() || !weights.adapters.empty();
   return record({x}, {y}, trains, [=, wants_grad = x.requires_grad()](const Tensors& grads) {
@@ -147,7 +152,8 @@ Tensor rounded_linear(const Tensor& x, const LinearWeights& weights) {
 Tensor linear(const Tensor& x, const LinearWeights& weights, bool value_wanted) {
   if (weights.rounding.active()) return rounded_linear(x, weights);
   // ATen's graph would keep each quantised matrix expanded.
-  if (!fused(Op::kGemm, x) && !weights.fp8.active() && !weights.coded) return linear_plain(x, weights);
+  if (!fused(Op::kGemm, x) && !weights.fp8.active() && !weights.coded)
+    return linear_plain(x, weights);
   const Tensor input = x.tensor_data();
   const Tensor y = empty({x.size(0), weights.outputs()}, input.options());
   const Tensors narrows = linear_forward(value_wanted ? y : Tensor(), input, weights);

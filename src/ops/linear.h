@@ -22,18 +22,21 @@ struct LinearWeights {
   Weight weight;  // [out, in], of x's type
   Weight bias;    // fp32 [out], optional
   std::vector<LowRank> adapters;
-  Fp8 fp8;  // for the weight's three products, and not the adapters'
+  Fp8 fp8;                               // for the weight's three products, and not the adapters'
   std::optional<QuantizedMatrix> coded;  // in place of the weight, and then without FP8
   bool coded_transposed = false;         // it holds [in, out]
   FakeQuant rounding;  // of the weight with its adapters added in, which can then have no dropout
 
-  [[nodiscard]] int64_t outputs() const { return coded ? coded->size(coded_transposed ? 1 : 0) : weight.value.size(0); }
+  [[nodiscard]] int64_t outputs() const {
+    return coded ? coded->size(coded_transposed ? 1 : 0) : weight.value.size(0);
+  }
   /// The weight's values. Codes are expanded in `type`.
   [[nodiscard]] Tensor matrix(at::ScalarType type) const;
   /// The same with the adapters added in. Records no gradient.
   [[nodiscard]] Tensor merged(at::ScalarType type) const;
   /// out = x weight' if `transposed`, and else x weight.
-  void multiply_into(const Tensor& out, const Tensor& x, bool transposed, const GemmOptions& options = {}) const;
+  void multiply_into(const Tensor& out, const Tensor& x, bool transposed,
+                     const GemmOptions& options = {}) const;
   /// The weight and bias of some outputs, and no adapter.
   [[nodiscard]] LinearWeights for_outputs(int64_t first, int64_t count) const;
 };

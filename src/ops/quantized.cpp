@@ -232,8 +232,10 @@ Tensor QuantizedMatrix::rows_plain(int64_t first, int64_t count) const {
   Tensor scales = scales_.narrow(0, first, count);
   if (format_.double_quant) {
     const Tensor own = groups_.narrow(0, first, count);
-    const Tensor places = own.narrow(1, kernels::kPhase, 1) + at::arange(scales.size(1), own.options());
-    const Tensor factors = own.gather(1, (places / kScaleGroup).to(at::kLong) + int{kernels::kFactors});
+    const Tensor places =
+        own.narrow(1, kernels::kPhase, 1) + at::arange(scales.size(1), own.options());
+    const Tensor factors =
+        own.gather(1, (places / kScaleGroup).to(at::kLong) + int{kernels::kFactors});
     scales = looked_up(scale_levels_, scales) * factors + own.narrow(1, kernels::kOffset, 1);
   }
   const Tensor codes = codes_.narrow(0, first, count);
@@ -259,7 +261,8 @@ Tensor QuantizedMatrix::rows(int64_t first, int64_t count, at::ScalarType type) 
   for (int64_t done = 0; done < count; done += step) {
     const int64_t size = std::min(step, count - done);
     values.narrow(0, done, size)
-        .copy_(through_fp32 ? rows(first + done, size, at::kFloat) : rows_plain(first + done, size));
+        .copy_(through_fp32 ? rows(first + done, size, at::kFloat)
+                            : rows_plain(first + done, size));
   }
   return values;
 }

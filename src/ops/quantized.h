@@ -47,8 +47,8 @@ class QuantizedMatrix {
   [[nodiscard]] at::Device device() const { return codes_.device(); }
 
  private:
-  friend void gemm_into(const Tensor& out, const Tensor& x, const QuantizedMatrix& w, bool transposed,
-                        const GemmOptions& options);
+  friend void gemm_into(const Tensor& out, const Tensor& x, const QuantizedMatrix& w,
+                        bool transposed, const GemmOptions& options);
 
   void expect_rows(int64_t first, int64_t count) const;
   [[nodiscard]] kernels::Codes codes_from(int64_t row) const;

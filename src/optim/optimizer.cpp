@@ -14,8 +14,9 @@ namespace burnish::optim {
 namespace {
 
 bool takes_muon(const nn::NamedTensor& tensor, const OptimizerOptions& options) {
-  return options.kind == OptimizerOptions::kMuon && tensor.shape.size() == 2 && !tensor.is_table && tensor.traits.pace != nn::Traits::kEmbedding &&
-         tensor.traits.stacked == 1 && !tensor.traits.is_fixed;
+  return options.kind == OptimizerOptions::kMuon && tensor.shape.size() == 2 && !tensor.is_table &&
+         tensor.traits.pace != nn::Traits::kEmbedding && tensor.traits.stacked == 1 &&
+         !tensor.traits.is_fixed;
 }
 
 Moment::Form mean_form(bool is_coded) { return is_coded ? Moment::kCodes : Moment::kFloats; }
@@ -71,9 +72,13 @@ std::vector<Optimizer::Stretch> Optimizer::stretches(nn::Parameters& parameters,
       const bool is_muon = takes_muon(group->tensors()[piece.tensor], options);
       const bool decays = matrices && !group->tensors()[piece.tensor].traits.is_fixed;
       const bool same_group = !all.empty() && all.back().group == group;
-      const double pace = group == &parameters.adapter_vectors ? options.quick_ratio
-          : std::array{1.0, options.quick_ratio, options.embedding_ratio}.at(group->tensors()[piece.tensor].traits.pace);
-      if (same_group && all.back().is_muon == is_muon && all.back().decays == decays && all.back().pace == pace) continue;
+      const double pace = group == &parameters.adapter_vectors
+                              ? options.quick_ratio
+                              : std::array{1.0, options.quick_ratio, options.embedding_ratio}.at(
+                                    group->tensors()[piece.tensor].traits.pace);
+      if (same_group && all.back().is_muon == is_muon && all.back().decays == decays &&
+          all.back().pace == pace)
+        continue;
       const int64_t first = same_group ? piece.share.own : 0;
       if (same_group) all.back().size = first - all.back().first;
       all.push_back({group, first, group->shards().own_size() - first, decays, is_muon,

@@ -106,7 +106,8 @@ Header read_header(const Path& file) {
       file.string(), size, kMend);
   std::string text(length, '\0');
   stream.read(text.data(), std::ssize(text));
-  return {Fields::parse(text, "The header of " + file.string()), kLengthBytes + std::ssize(text), size};
+  return {Fields::parse(text, "The header of " + file.string()), kLengthBytes + std::ssize(text),
+          size};
 }
 
 /// A model with experts lists a hundred thousand tensors, and an ordered object takes quadratic

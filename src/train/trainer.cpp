@@ -6,8 +6,8 @@
 
 #include "burnish/comm/watch.h"
 #include "burnish/core/error.h"
-#include "burnish/models/base_changes.h"
 #include "burnish/core/hash.h"
+#include "burnish/models/base_changes.h"
 #include "burnish/ops/device.h"
 #include "burnish/train/ranks.h"
 #include "burnish/train/run.h"
@@ -64,9 +64,11 @@ Trainer::Trainer(models::Model& model, objectives::Objective& objective,
           "fp8 needs the range of bf16 or fp32 around it. Leave out fp16.");
   nn::require_trained_layout(model.decoder().spec(), model.decoder().mesh().layout);
   model.decoder().parameters().require_trainable();
-  require(!options_.fp8.active() || !(model.decoder().parameters().format || model.decoder().fake_quant().active()),
+  require(!options_.fp8.active() ||
+              !(model.decoder().parameters().format || model.decoder().fake_quant().active()),
           "fp8 needs weights in floats. Leave it out, or leave out quantisation.");
-  require(options_.optimizer.quick_ratio == 1 || model.has_adapter(), "loraplus_lr_ratio needs an adapter. Set use_peft, or leave it out.");
+  require(options_.optimizer.quick_ratio == 1 || model.has_adapter(),
+          "loraplus_lr_ratio needs an adapter. Set use_peft, or leave it out.");
   make_plan();
 }
 
@@ -149,13 +151,15 @@ RunIdentity Trainer::identity() const {
   if (const auto& lora = model_.lora()) {
     identity.fixed["the base model's fingerprint"] =
         formatted("{:016x}", model_.base_fingerprint());
-    if (const auto& format = model_.decoder().parameters().format) identity.fixed["the base model's fingerprint"] += " as " + models::text_of(*format);
+    if (const auto& format = model_.decoder().parameters().format)
+      identity.fixed["the base model's fingerprint"] += " as " + models::text_of(*format);
     if (adamw.quick_ratio != 1) identity.flexible["loraplus_lr_ratio"] = text(adamw.quick_ratio);
     identity.fixed["LoRA's scale"] = model_.lora_scales();
     identity.flexible["lora_dropout"] = text(lora->dropout);
   }
   if (const ops::FakeQuant& rounding = model_.decoder().fake_quant(); rounding.active()) {
-    identity.flexible["qat"] = formatted("int{} in groups of {}{}", rounding.bits, rounding.group, rounding.activations ? " with int8 activations" : "");
+    identity.flexible["qat"] = formatted("int{} in groups of {}{}", rounding.bits, rounding.group,
+                                         rounding.activations ? " with int8 activations" : "");
   }
   balancing_.identify(identity);
   objective_.identify(identity);

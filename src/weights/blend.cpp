@@ -13,7 +13,8 @@ namespace {
 constexpr int64_t kBlockElements = int64_t{1} << 16;
 constexpr int64_t kBlocksInPiece = 32;
 
-void for_blocks_in(const store::Shape& shape, int64_t first, int64_t count, const std::function<void(const Block&)>& body) {
+void for_blocks_in(const store::Shape& shape, int64_t first, int64_t count,
+                   const std::function<void(const Block&)>& body) {
   const int64_t rows = block_rows(shape);
   kernels::cpu::for_each_range(count, rows, [&](int64_t begin, int64_t end) {
     body({(first + begin) / rows, first + begin, end - begin});
@@ -22,14 +23,18 @@ void for_blocks_in(const store::Shape& shape, int64_t first, int64_t count, cons
 
 /// fp64 [vectors, vectors], or `by_row` [rows, vectors, vectors]: the products of each pair of the
 /// vectors that `read` gives.
-Tensor products(const store::Shape& shape, int64_t vectors, bool by_row, const std::function<Tensors(const Block&)>& read) {
-  const Tensor sums = ops::zeros({by_row ? shape[0] : block_count(shape), vectors, vectors}, at::kDouble);
+Tensor products(const store::Shape& shape, int64_t vectors, bool by_row,
+                const std::function<Tensors(const Block&)>& read) {
+  const Tensor sums =
+      ops::zeros({by_row ? shape[0] : block_count(shape), vectors, vectors}, at::kDouble);
   for_each_block(shape, [&](const Block& block) {
     const Tensors parts = read(block);
-    const Tensor own = by_row ? sums.narrow(0, block.first, block.count) : sums.narrow(0, block.index, 1);
+    const Tensor own =
+        by_row ? sums.narrow(0, block.first, block.count) : sums.narrow(0, block.index, 1);
     for (int64_t i = 0; i < vectors; ++i) {
       for (int64_t j = 0; j <= i; ++j)
-        own.select(1, i).select(1, j).copy_(by_row ? (parts[i] * parts[j]).sum(1) : parts[i].flatten().dot(parts[j].flatten()));
+        own.select(1, i).select(1, j).copy_(by_row ? (parts[i] * parts[j]).sum(1)
+                                                   : parts[i].flatten().dot(parts[j].flatten()));
     }
   });
   return by_row ? sums : sums.sum(0, true);
@@ -39,7 +44,8 @@ Mixer weighted_sum(std::vector<Ingredient> parts) {
   return [parts = std::move(parts)](const Block& block) {
     Tensor sum = block.read(parts[0].matrix);
     if (parts[0].weight != 1) sum.mul_(parts[0].weight);
-    for (const Ingredient& part : std::span(parts).subspan(1)) sum.add_(block.read(part.matrix), part.weight);
+    for (const Ingredient& part : std::span(parts).subspan(1))
+      sum.add_(block.read(part.matrix), part.weight);
     return sum;
   };
 }
@@ -64,7 +70,8 @@ Mixer slerp(const Blend& blend) {
     const double angle = std::acos(cosine);
     return std::abs(cosine) > kInLine ? t : std::sin(t * angle) / std::sin(angle);
   };
-  return weighted_sum({{*blend.base, share(1 - other.weight)}, {other.matrix, share(other.weight)}});
+  return weighted_sum(
+      {{*blend.base, share(1 - other.weight)}, {other.matrix, share(other.weight)}});
 }
 
 /// Jang et al., 2024: the better the models' changes agree, the more of their mean is taken.
@@ -76,13 +83,20 @@ Mixer model_stock(const Blend& blend) {
     for (const Ingredient& other : blend.others) all.push_back(block.read(other.matrix).sub_(base));
     return all;
   };
-  const Tensor sums = products(blend.shape(), count, blend.by_row, [&](const Block& block) { return changes(block, block.read(*blend.base)); });
+  const Tensor sums = products(blend.shape(), count, blend.by_row, [&](const Block& block) {
+    return changes(block, block.read(*blend.base));
+  });
   const Tensor lengths = sums.diagonal(0, 1, 2).sqrt();
-  const Tensor cosines = (sums / (lengths.unsqueeze(1) * lengths.unsqueeze(2)).clamp_min(kLeast)).clamp(-1, 1);
+  const Tensor cosines =
+      (sums / (lengths.unsqueeze(1) * lengths.unsqueeze(2)).clamp_min(kLeast)).clamp(-1, 1);
   const Tensor cosine = cosines.tril(-1).sum({1, 2}) * 2 / (count * (count - 1));
   // Where the divisor vanishes the changes cancel, and so there is no mean to take.
   const Tensor divisor = 1 + (count - 1) * cosine;
-  const Tensor share = (cosine / divisor).masked_fill_(divisor.abs() < kLeast, 0).to(at::kFloat).unsqueeze(1).expand({blend.shape()[0], 1});
+  const Tensor share = (cosine / divisor)
+                           .masked_fill_(divisor.abs() < kLeast, 0)
+                           .to(at::kFloat)
+                           .unsqueeze(1)
+                           .expand({blend.shape()[0], 1});
   return [base = *blend.base, changes, share](const Block& block) {
     Tensor result = block.read(base);
     const Tensors all = changes(block, result);
@@ -95,14 +109,10 @@ Mixer model_stock(const Blend& blend) {
 Mixer mixer_for(const Blend& blend) {
   switch (blend.method) {
     case Method::kLinear:
-    case Method::kPassthrough:
-      return linear(blend);
-    case Method::kSlerp:
-      return slerp(blend);
-    case Method::kModelStock:
-      return model_stock(blend);
-    default:
-      return mix_task_vectors(blend);
+    case Method::kPassthrough: return linear(blend);
+    case Method::kSlerp: return slerp(blend);
+    case Method::kModelStock: return model_stock(blend);
+    default: return mix_task_vectors(blend);
   }
 }
 
@@ -117,9 +127,13 @@ Tensor Block::read(const store::StoredTensor& matrix) const {
   return rows.scalar_type() == at::kFloat ? rows : ops::empty(rows.sizes(), at::kFloat).copy_(rows);
 }
 
-int64_t block_rows(const store::Shape& shape) { return std::max<int64_t>(kBlockElements / shape[1], 1); }
+int64_t block_rows(const store::Shape& shape) {
+  return std::max<int64_t>(kBlockElements / shape[1], 1);
+}
 
-int64_t block_count(const store::Shape& shape) { return (shape[0] + block_rows(shape) - 1) / block_rows(shape); }
+int64_t block_count(const store::Shape& shape) {
+  return (shape[0] + block_rows(shape) - 1) / block_rows(shape);
+}
 
 void for_each_block(const store::Shape& shape, const std::function<void(const Block&)>& body) {
   for_blocks_in(shape, 0, shape[0], body);
@@ -128,11 +142,13 @@ void for_each_block(const store::Shape& shape, const std::function<void(const Bl
 store::TensorSource blended(Blend blend, at::ScalarType type) {
   store::TensorSource source{blend.name, type, blend.shape()};
   source.piece_rows = kBlocksInPiece * block_rows(source.shape);
-  source.rows = [blend = std::move(blend), type, mix = Mixer()](int64_t first, int64_t count) mutable {
+  source.rows = [blend = std::move(blend), type, mix = Mixer()](int64_t first,
+                                                                int64_t count) mutable {
     if (!mix) mix = mixer_for(blend);
     Tensor rows = ops::empty({count, blend.shape()[1]}, type);
     for_blocks_in(blend.shape(), first, count, [&](const Block& block) {
-      rows.narrow(0, block.first - first, block.count).copy_(storable(mix(block), type, blend.name));
+      rows.narrow(0, block.first - first, block.count)
+          .copy_(storable(mix(block), type, blend.name));
     });
     if (first + count == blend.shape()[0]) mix = nullptr;
     return rows;

@@ -10,7 +10,8 @@ namespace burnish::weights {
 
 namespace fs = std::filesystem;
 
-Destination::Destination(const store::Path& folder, std::span<const store::Path> inputs, bool overwrite) {
+Destination::Destination(const store::Path& folder, std::span<const store::Path> inputs,
+                         bool overwrite) {
   store::require_writable(folder);
   folder_ = fs::weakly_canonical(fs::absolute(folder));
   if (!folder_.has_filename()) folder_ = folder_.parent_path();
@@ -21,13 +22,15 @@ Destination::Destination(const store::Path& folder, std::span<const store::Path>
   for (const store::Path& file : inputs) {
     for (const store::Path& place : {fs::absolute(file), fs::weakly_canonical(file)}) {
       require(!fs::equivalent(place.parent_path(), folder_),
-              "{} holds {}, which is an input. Choose another output folder.", folder.string(), place.filename().string());
+              "{} holds {}, which is an input. Choose another output folder.", folder.string(),
+              place.filename().string());
     }
   }
   for (const auto& entry : fs::directory_iterator(folder_)) {
-    require(overwrite || entry.path() == aside_,
-            "{} is not empty: it has {}. Choose another output folder, or set overwrite_output_dir.",
-            folder.string(), entry.path().filename().string());
+    require(
+        overwrite || entry.path() == aside_,
+        "{} is not empty: it has {}. Choose another output folder, or set overwrite_output_dir.",
+        folder.string(), entry.path().filename().string());
   }
 }
 
@@ -37,7 +40,8 @@ const store::Path& Destination::begin(int64_t bytes) {
   fs::create_directories(aside_);
   const uintmax_t free = fs::space(aside_).available;
   require(std::cmp_less_equal(bytes, free),
-          "The result takes {:.2f} GB, but the disk of {} has {:.2f} GB free. Free some space, or choose another folder.",
+          "The result takes {:.2f} GB, but the disk of {} has {:.2f} GB free. Free some space, or "
+          "choose another folder.",
           static_cast<double>(bytes) / 1e9, folder_.string(), static_cast<double>(free) / 1e9);
   return aside_;
 }
@@ -81,7 +85,8 @@ Tensor storable(const Tensor& rows, at::ScalarType type, const std::string& name
   if (!stored.is_floating_point()) return stored;
   const auto [least, most] = stored.aminmax();
   if (std::isfinite(least.item<double>()) && std::isfinite(most.item<double>())) return stored;
-  require(!rows.isfinite().all().item<bool>(), "{} has values too large for {}. Use bfloat16 or float32.", name, models::name_of(type));
+  require(!rows.isfinite().all().item<bool>(),
+          "{} has values too large for {}. Use bfloat16 or float32.", name, models::name_of(type));
   refuse("{} has values that are not finite. Check the models that it comes from.", name);
 }
 

@@ -13,7 +13,8 @@ double squared_length(const Tensor& values) { return values.square().sum().item<
 
 }  // namespace
 
-WeightDrift compare_weights(const models::StoredModel& trained, const models::StoredModel& exported) {
+WeightDrift compare_weights(const models::StoredModel& trained,
+                            const models::StoredModel& exported) {
   const models::StoredModel base = trained.without_adapter();
   double weights = 0;
   double errors = 0;
@@ -40,13 +41,15 @@ WeightDrift compare_weights(const models::StoredModel& trained, const models::St
   return drift;
 }
 
-Probe::Probe(const models::StoredModel& trained, std::vector<generate::Tokens> rows, const models::LoadOptions& load)
+Probe::Probe(const models::StoredModel& trained, std::vector<generate::Tokens> rows,
+             const models::LoadOptions& load)
     : rows_(std::move(rows)), load_(load), logits_(logits_of(trained)) {}
 
 Tensors Probe::logits_of(const models::StoredModel& model) const {
   std::unique_ptr<models::Model> loaded = model.load(load_, false);
   Tensors logits;
-  for (const generate::Tokens& row : rows_) logits.push_back(generate::all_logits(loaded->decoder(), {row}).cpu());
+  for (const generate::Tokens& row : rows_)
+    logits.push_back(generate::all_logits(loaded->decoder(), {row}).cpu());
   loaded.reset();
   pool::trim();
   return logits;
@@ -66,13 +69,15 @@ OutputDrift Probe::compare(const Tensors& logits) const {
       const Tensor q = theirs.log_softmax(1, at::kDouble);
       drift.divergence += (p.exp() * (p - q)).sum().item<double>();
       drift.same_best += ours.argmax(1).eq(theirs.argmax(1)).sum().item<double>();
-      drift.largest_logit_gap = std::max(drift.largest_logit_gap, (ours - theirs).abs().max().item<double>());
+      drift.largest_logit_gap =
+          std::max(drift.largest_logit_gap, (ours - theirs).abs().max().item<double>());
       drift.perplexity -= q.gather(1, next.narrow(0, first, count)).sum().item<double>();
       tokens += static_cast<double>(count);
     }
   }
   expect(tokens > 0, "Probe: no row has two tokens");
-  return {std::max(drift.divergence / tokens, 0.0), drift.same_best / tokens, drift.largest_logit_gap, std::exp(drift.perplexity / tokens)};
+  return {std::max(drift.divergence / tokens, 0.0), drift.same_best / tokens,
+          drift.largest_logit_gap, std::exp(drift.perplexity / tokens)};
 }
 
 }  // namespace burnish::weights

@@ -14,7 +14,8 @@ struct WeightDrift {
 };
 
 /// Reads a few rows at a time.
-WeightDrift compare_weights(const models::StoredModel& trained, const models::StoredModel& exported);
+WeightDrift compare_weights(const models::StoredModel& trained,
+                            const models::StoredModel& exported);
 
 /// Means over the tokens of some rows.
 struct OutputDrift {
@@ -28,10 +29,13 @@ struct OutputDrift {
 class Probe {
  public:
   /// An adapter is not folded in here, so that folding is put to the test too.
-  Probe(const models::StoredModel& trained, std::vector<generate::Tokens> rows, const models::LoadOptions& load);
+  Probe(const models::StoredModel& trained, std::vector<generate::Tokens> rows,
+        const models::LoadOptions& load);
 
   [[nodiscard]] double perplexity() const { return compare(logits_).perplexity; }
-  [[nodiscard]] OutputDrift compare(const models::StoredModel& other) const { return compare(logits_of(other)); }
+  [[nodiscard]] OutputDrift compare(const models::StoredModel& other) const {
+    return compare(logits_of(other));
+  }
 
  private:
   [[nodiscard]] Tensors logits_of(const models::StoredModel& model) const;

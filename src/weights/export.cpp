@@ -10,7 +10,8 @@
 
 namespace burnish::weights {
 
-Export::Export(models::StoredModel model, const ExportOptions& options) : model_(std::move(model)), type_(options.type) {
+Export::Export(models::StoredModel model, const ExportOptions& options)
+    : model_(std::move(model)), type_(options.type) {
   if (options.code) choose_matrices(options);
 }
 
@@ -18,12 +19,18 @@ void Export::choose_matrices(const ExportOptions& options) {
   const nn::DecoderSpec& spec = model_.spec();
   const std::string& family = model_.family().model_type;
   require(!spec.layers[0].attention.qkv.transposed,
-          "A {} model cannot be quantised for compressed-tensors, whose loaders know only linear modules. Leave out quantization.", family);
+          "A {} model cannot be quantised for compressed-tensors, whose loaders know only linear "
+          "modules. Leave out quantization.",
+          family);
   require(spec.experts() == nullptr,
-          "A {} model has experts, which Burnish cannot write for compressed-tensors. Leave out quantization.", family);
+          "A {} model has experts, which Burnish cannot write for compressed-tensors. Leave out "
+          "quantization.",
+          family);
   const std::vector<std::string> names = model_.linear_weights();
   const auto misfit = [&](int64_t group) {
-    return std::ranges::find_if(names, [&](const std::string& name) { return model_.weights().at(name).shape[1] % group != 0; });
+    return std::ranges::find_if(names, [&](const std::string& name) {
+      return model_.weights().at(name).shape[1] % group != 0;
+    });
   };
   int64_t group = options.group_size;
   if (group == 0 && options.code == Scheme::kInt4) {
@@ -32,47 +39,59 @@ void Export::choose_matrices(const ExportOptions& options) {
     for (const std::string& name : names) widths.push_back(model_.weights().at(name).shape[1]);
     group = ops::usual_group(widths);
   }
-  require(group == 0 || Scheme{*options.code}.is_packed(), "fp8 and w8a8 have one scale for each row. Leave out group_size.");
+  require(group == 0 || Scheme{*options.code}.is_packed(),
+          "fp8 and w8a8 have one scale for each row. Leave out group_size.");
   if (const auto name = group > 0 ? misfit(group) : names.end(); name != names.end()) {
-    refuse("{} has {} columns, which do not divide into groups of {}. Choose a group_size that divides them, or int8.",
-           *name, model_.weights().at(*name).shape[1], group);
+    refuse(
+        "{} has {} columns, which do not divide into groups of {}. Choose a group_size that "
+        "divides them, or int8.",
+        *name, model_.weights().at(*name).shape[1], group);
   }
   scheme_ = {*options.code, group, type_};
   quantized_.insert(names.begin(), names.end());
 }
 
-void Export::calibrate(const std::vector<generate::Tokens>& rows, const models::LoadOptions& load, const Progress& progress) {
+void Export::calibrate(const std::vector<generate::Tokens>& rows, const models::LoadOptions& load,
+                       const Progress& progress) {
   expect(scheme_ && scheme_->code != Scheme::kFp8, "calibrate: GPTQ needs integer codes");
   require(!rows.empty(), "There is no row to calibrate on. Give some with dataset_name.");
-  calibrated_ = weights::calibrate(*model_.load(load, true), model_.weights(), quantized_, *scheme_, rows, progress);
+  calibrated_ = weights::calibrate(*model_.load(load, true), model_.weights(), quantized_, *scheme_,
+                                   rows, progress);
   pool::trim();
 }
 
 std::vector<store::TensorSource> Export::sources_of(const models::Binding& tensor) const {
   const std::string& name = tensor.name;
-  const auto read = [stored = model_.weights().at(name).part(0, tensor.shape), name](at::ScalarType type, int64_t first, int64_t count) {
+  const auto read = [stored = model_.weights().at(name).part(0, tensor.shape), name](
+                        at::ScalarType type, int64_t first, int64_t count) {
     return storable(stored.read_rows(first, count), type, name);
   };
   if (!quantized_.contains(name)) {
     const at::ScalarType type = tensor.traits.saved_as.value_or(type_);
-    return {{.name = name, .type = type, .shape = tensor.shape, .rows = std::bind_front(read, type), .file_shape = tensor.file_shape()}};
+    return {{.name = name,
+             .type = type,
+             .shape = tensor.shape,
+             .rows = std::bind_front(read, type),
+             .file_shape = tensor.file_shape()}};
   }
   if (const auto found = calibrated_.find(name); found != calibrated_.end()) {
-    return compressed_sources(name, tensor.shape, *scheme_, [all = found->second](int64_t first, int64_t count) {
-      return Quantized{all.packed.narrow(0, first, count), all.scales.narrow(0, first, count)};
-    });
+    return compressed_sources(
+        name, tensor.shape, *scheme_, [all = found->second](int64_t first, int64_t count) {
+          return Quantized{all.packed.narrow(0, first, count), all.scales.narrow(0, first, count)};
+        });
   }
-  return compressed_sources(name, tensor.shape, *scheme_, [read, scheme = *scheme_](int64_t first, int64_t count) {
-    const Tensor rows = read(at::kFloat, first, count);
-    const Tensor scales = scheme.scales(rows);
-    return Quantized{scheme.packed(scheme.codes(rows, scales)), scales};
-  });
+  return compressed_sources(name, tensor.shape, *scheme_,
+                            [read, scheme = *scheme_](int64_t first, int64_t count) {
+                              const Tensor rows = read(at::kFloat, first, count);
+                              const Tensor scales = scheme.scales(rows);
+                              return Quantized{scheme.packed(scheme.codes(rows, scales)), scales};
+                            });
 }
-
 
 store::Contents Export::contents(const store::Files& files, int64_t shard_bytes) const {
   std::vector<store::TensorSource> sources;
-  for (const models::Binding& tensor : model_.layout()) std::ranges::move(sources_of(tensor), std::back_inserter(sources));
+  for (const models::Binding& tensor : model_.layout())
+    std::ranges::move(sources_of(tensor), std::back_inserter(sources));
   store::Contents contents = model_.contents(std::move(sources), type_, files, shard_bytes);
   Json config = Json::parse(contents.files.at(models::kModelConfig));
   // Some servers take the end tokens from config.json alone.

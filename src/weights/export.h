@@ -19,7 +19,8 @@ class Export {
 
   [[nodiscard]] const std::optional<Scheme>& scheme() const { return scheme_; }
   /// Has GPTQ choose the codes, and not rounding to the nearest. It loads the whole model.
-  void calibrate(const std::vector<generate::Tokens>& rows, const models::LoadOptions& load, const Progress& progress);
+  void calibrate(const std::vector<generate::Tokens>& rows, const models::LoadOptions& load,
+                 const Progress& progress);
   [[nodiscard]] store::Contents contents(const store::Files& files, int64_t shard_bytes) const;
 
  private:

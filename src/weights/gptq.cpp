@@ -25,7 +25,8 @@ std::vector<data::Batch> batches_of(const std::vector<generate::Tokens>& rows, i
 
 Gptq::Gptq(const Tensor& moments) {
   constexpr double kTiny = 1e-20;
-  require(moments.isfinite().all().item<bool>(), "The model's activations are not finite on the calibration data. Check its weights.");
+  require(moments.isfinite().all().item<bool>(),
+          "The model's activations are not finite on the calibration data. Check its weights.");
   const Tensor unit = moments / moments.diagonal().mean().clamp_min(kTiny);
   energies_ = unit.diagonal().clone();
   order_ = energies_.argsort(true, 0, true);
@@ -52,7 +53,11 @@ Tensor Gptq::best_scales(const Tensor& matrix, const Scheme& scheme) const {
     Tensor least;
     for (const double reach : {1.0, 0.95, 0.9, 0.85, 0.8, 0.75}) {
       const Tensor scales = scheme.scales(rows, reach);
-      const Tensor errors = (scaled(scheme.codes(rows, scales), scales) - rows).square_().mul_(energies_).unflatten(1, {scales.size(1), -1}).sum(2);
+      const Tensor errors = (scaled(scheme.codes(rows, scales), scales) - rows)
+                                .square_()
+                                .mul_(energies_)
+                                .unflatten(1, {scales.size(1), -1})
+                                .sum(2);
       if (!least.defined()) least = errors;
       best.copy_(scales.where(errors < least, best));
       least = least.minimum(errors);
@@ -77,24 +82,30 @@ Rounded Gptq::round(const Tensor& matrix, const Scheme& scheme) const {
       const Tensor own = columns.slice(1, top, bottom);
       for (int64_t i = first; i < end; ++i) {
         const Tensor step = steps[group_of.const_data_ptr<int64_t>()[i]].slice(0, top, bottom);
-        const Tensor codes = (own[i] / step).round_().clamp_(-scheme.half_range(), scheme.half_range() - 1);
-        const Tensor error = errors[i - first].slice(0, top, bottom).copy_(own[i]).addcmul_(codes, step, -1);
+        const Tensor codes =
+            (own[i] / step).round_().clamp_(-scheme.half_range(), scheme.half_range() - 1);
+        const Tensor error =
+            errors[i - first].slice(0, top, bottom).copy_(own[i]).addcmul_(codes, step, -1);
         own.slice(0, i + 1, end).addcmul_(spread_[i].slice(0, i + 1, end).unsqueeze(1), error, -1);
         own[i].copy_(codes);
       }
     });
     if (end < width)
-      ops::gemm_into(columns.slice(0, end), spread_.slice(0, first, end).slice(1, end).t(), errors, {.alpha = -1, .accumulate = true});
+      ops::gemm_into(columns.slice(0, end), spread_.slice(0, first, end).slice(1, end).t(), errors,
+                     {.alpha = -1, .accumulate = true});
   }
   return {columns.index_select(0, order_.argsort()).t().contiguous(), scales};
 }
 
-std::map<std::string, Quantized> calibrate(models::Model& model, const store::StoredTensors& exact, const std::set<std::string>& names,
-                                           const Scheme& scheme, const std::vector<generate::Tokens>& rows, const Progress& progress) {
+std::map<std::string, Quantized> calibrate(models::Model& model, const store::StoredTensors& exact,
+                                           const std::set<std::string>& names, const Scheme& scheme,
+                                           const std::vector<generate::Tokens>& rows,
+                                           const Progress& progress) {
   nn::Decoder& decoder = model.decoder();
   generate::check_rows(decoder.spec(), rows);
   std::map<std::string, models::Binding> bindings;
-  for (const models::Binding& binding : models::bind_weights(decoder.parameters().base())) bindings[binding.name] = binding;
+  for (const models::Binding& binding : models::bind_weights(decoder.parameters().base()))
+    bindings[binding.name] = binding;
   std::map<const nn::Linear*, Tensor> moments;
   std::map<std::string, Quantized> done;
   double share = 0;
@@ -110,7 +121,8 @@ std::map<std::string, Quantized> calibrate(models::Model& model, const store::St
       for (const nn::Part& module : linear->modules()) {
         const std::string name = module.name + ".weight";
         if (!names.contains(name)) continue;
-        const auto [codes, scales] = gptq.round(storable(exact.at(name).read_rows(0, module.rows), at::kFloat, name), scheme);
+        const auto [codes, scales] = gptq.round(
+            storable(exact.at(name).read_rows(0, module.rows), at::kFloat, name), scheme);
         bindings.at(name).fill(scaled(codes, scales));
         done[name] = {scheme.packed(codes), scales};
       }

@@ -36,7 +36,9 @@ class Gptq {
 /// Quantises those of the matrices `names` that the rows pass through, layer by layer. Each layer
 /// sees the errors of those before it, as the model is left with the rounded weights. `exact` has
 /// the weights to round.
-std::map<std::string, Quantized> calibrate(models::Model& model, const store::StoredTensors& exact, const std::set<std::string>& names,
-                                           const Scheme& scheme, const std::vector<generate::Tokens>& rows, const Progress& progress);
+std::map<std::string, Quantized> calibrate(models::Model& model, const store::StoredTensors& exact,
+                                           const std::set<std::string>& names, const Scheme& scheme,
+                                           const std::vector<generate::Tokens>& rows,
+                                           const Progress& progress);
 
 }  // namespace burnish::weights

@@ -16,21 +16,27 @@ namespace {
 std::optional<std::pair<size_t, size_t>> layer_number_in(const std::string& name) {
   for (size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1)) {
     const size_t end = name.find_first_not_of("0123456789", dot + 1);
-    if (end > dot + 1 && end != std::string::npos && name[end] == '.') return {{dot + 1, end - dot - 1}};
+    if (end > dot + 1 && end != std::string::npos && name[end] == '.')
+      return {{dot + 1, end - dot - 1}};
   }
   return {};
 }
 
 void require_shares(const Blend& blend, const Ingredient& part, const std::string& place) {
-  require(part.density > 0 && part.density <= 1, "{}: density is {} for {}. It must be above 0 and at most 1.", place, part.density, blend.name);
-  require(part.density == 1 || (part.epsilon >= 0 && part.epsilon < part.density && part.density + part.epsilon < 1),
-          "{}: density is {} and epsilon {} for {}, but density ± epsilon must lie between 0 and 1. Lower epsilon.",
+  require(part.density > 0 && part.density <= 1,
+          "{}: density is {} for {}. It must be above 0 and at most 1.", place, part.density,
+          blend.name);
+  require(part.density == 1 ||
+              (part.epsilon >= 0 && part.epsilon < part.density && part.density + part.epsilon < 1),
+          "{}: density is {} and epsilon {} for {}, but density ± epsilon must lie between 0 and "
+          "1. Lower epsilon.",
           place, part.density, part.epsilon, blend.name);
 }
 
 }  // namespace
 
-Merge::Merge(const Fields& recipe, const Open& open, uint64_t seed) : recipe_(recipe), place_(recipe.place()) {
+Merge::Merge(const Fields& recipe, const Open& open, uint64_t seed)
+    : recipe_(recipe), place_(recipe.place()) {
   open_models(open);
   result_.emplace(merged_config());
   require_same_layers(result_->spec());
@@ -63,47 +69,63 @@ void Merge::open_models(const Open& open) {
       const int64_t layers = model(source.model).spec().trunk();
       const comm::Range range = source.layers.value_or(comm::Range{0, layers});
       source.layers = range;
-      require(range.end() <= layers, "{}: layer_range ends at {}, but {} has {} layers. Shorten it.", source.place, range.end(), source.model, layers);
+      require(range.end() <= layers,
+              "{}: layer_range ends at {}, but {} has {} layers. Shorten it.", source.place,
+              range.end(), source.model, layers);
       const Recipe::Source& other = slice.sources[0];
-      require(range.size == other.layers->size, "{}: {} gives {} layers, but {} gives {}. Use slices with ranges of one length.",
+      require(range.size == other.layers->size,
+              "{}: {} gives {} layers, but {} gives {}. Use slices with ranges of one length.",
               source.place, source.model, range.size, other.model, other.layers->size);
     }
     const int64_t count = slice.sources[0].layers->size;
     for (int64_t layer = 0; layer < count; ++layer)
-      layers_.push_back({&slice, layer, count > 1 ? static_cast<double>(layer) / static_cast<double>(count - 1) : 1});
+      layers_.push_back(
+          {&slice, layer,
+           count > 1 ? static_cast<double>(layer) / static_cast<double>(count - 1) : 1});
   }
 }
 
 void Merge::compare_configs(const std::string& name) {
   const models::StoredModel& lead = models_.at(lead_);
   const models::StoredModel& other = models_.at(name);
-  for (const std::string& notice : other.notices()) notices_.push_back(formatted("{}: {}", name, notice));
-  require(&lead.family() == &other.family(), "{}: {} is a {} model, and {} a {} model. Merge models of one family.",
-          place_, lead_, lead.family().model_type, name, other.family().model_type);
+  for (const std::string& notice : other.notices())
+    notices_.push_back(formatted("{}: {}", name, notice));
+  require(&lead.family() == &other.family(),
+          "{}: {} is a {} model, and {} a {} model. Merge models of one family.", place_, lead_,
+          lead.family().model_type, name, other.family().model_type);
   require(lead.spec().vocab_size == other.spec().vocab_size,
-          "{}: {} has a vocabulary of {} tokens, and {} one of {}. Merge models with the same vocabulary.",
+          "{}: {} has a vocabulary of {} tokens, and {} one of {}. Merge models with the same "
+          "vocabulary.",
           place_, lead_, lead.spec().vocab_size, name, other.spec().vocab_size);
   const auto heads_of = [](const models::StoredModel& model) {
     const nn::AttentionSpec& attention = model.spec().layers[0].attention;
     return std::array{attention.heads, attention.head_dim};
   };
-  require(heads_of(lead) == heads_of(other), "{}: the number and size of heads are {} in {}, and {} in {}. Merge models of one shape.",
+  require(heads_of(lead) == heads_of(other),
+          "{}: the number and size of heads are {} in {}, and {} in {}. Merge models of one shape.",
           place_, listed(heads_of(lead)), lead_, listed(heads_of(other)), name);
   std::vector<std::string> differing;
   for (const std::string& key : lead.config().asked()) {
-    const auto value = [&](const models::StoredModel& model) { return nlohmann::json(model.config().json().value(key, Json())); };
-    const bool is_settled = key == "num_hidden_layers" || key == "n_layer" || key == "layer_types" || key == "tie_word_embeddings";
-    if (!is_settled && !value(lead).is_null() && !value(other).is_null() && value(lead) != value(other)) differing.push_back(key);
+    const auto value = [&](const models::StoredModel& model) {
+      return nlohmann::json(model.config().json().value(key, Json()));
+    };
+    const bool is_settled = key == "num_hidden_layers" || key == "n_layer" ||
+                            key == "layer_types" || key == "tie_word_embeddings";
+    if (!is_settled && !value(lead).is_null() && !value(other).is_null() &&
+        value(lead) != value(other))
+      differing.push_back(key);
   }
   if (!differing.empty())
-    notices_.push_back(formatted("{} differs from {} in {}. The result has the latter's config.", name, lead_, joined(differing)));
+    notices_.push_back(formatted("{} differs from {} in {}. The result has the latter's config.",
+                                 name, lead_, joined(differing)));
 }
 
 Fields Merge::merged_config() const {
   const models::StoredModel& lead = models_.at(lead_);
   Json config = lead.config().json();
   const auto is_untied = [](const auto& entry) { return !entry.second.spec().tied_head; };
-  if (lead.spec().tied_head && std::ranges::any_of(models_, is_untied)) config["tie_word_embeddings"] = false;
+  if (lead.spec().tied_head && std::ranges::any_of(models_, is_untied))
+    config["tie_word_embeddings"] = false;
   std::vector<int64_t> picks;
   for (const Origin& origin : layers_) {
     const auto& sources = origin.slice->sources;
@@ -111,16 +133,22 @@ Fields Merge::merged_config() const {
     picks.push_back((own != sources.end() ? *own : sources[0]).layers->first + origin.layer);
   }
   const int64_t trunk = lead.spec().trunk();
-  if (std::ranges::equal(picks, std::views::iota(int64_t{0}, trunk))) return {std::move(config), lead.config().place()};
+  if (std::ranges::equal(picks, std::views::iota(int64_t{0}, trunk)))
+    return {std::move(config), lead.config().place()};
   // What the config says of each layer moves with it.
   if (lead.config().was_read("layer_types") && !lead.config().has("layer_types")) {
     for (const nn::LayerSpec& layer : lead.spec().layers) {
       const nn::Reach& reach = layer.attention.reach;
-      config["layer_types"].push_back(layer.attention.is_recurrent() ? "linear_attention" : reach.window == 0 ? "full_attention" : reach.chunked ? "chunked_attention" : "sliding_attention");
+      config["layer_types"].push_back(layer.attention.is_recurrent() ? "linear_attention"
+                                      : reach.window == 0            ? "full_attention"
+                                      : reach.chunked                ? "chunked_attention"
+                                                                     : "sliding_attention");
     }
   }
-  for (const char* key : {"layer_types", "mlp_layer_types", "no_rope_layers", "attn_type_list", "compress_ratios"}) {
-    if (!config.contains(key) || !config[key].is_array() || std::ssize(config[key]) < trunk) continue;
+  for (const char* key :
+       {"layer_types", "mlp_layer_types", "no_rope_layers", "attn_type_list", "compress_ratios"}) {
+    if (!config.contains(key) || !config[key].is_array() || std::ssize(config[key]) < trunk)
+      continue;
     Json moved = Json::array();
     for (const int64_t pick : picks) moved.push_back(config[key][pick % trunk]);
     config[key] = std::move(moved);
@@ -132,16 +160,22 @@ Fields Merge::merged_config() const {
 void Merge::require_same_layers(const nn::DecoderSpec& merged) const {
   const auto ways = [](const nn::LayerSpec& layer) {
     const nn::AttentionSpec& attention = layer.attention;
-    return std::tuple(attention.reach.window > 0, attention.rotary, attention.is_recurrent(), layer.experts.has_value());
+    return std::tuple(attention.reach.window > 0, attention.rotary, attention.is_recurrent(),
+                      layer.experts.has_value());
   };
   for (size_t index = 0; index < layers_.size(); ++index) {
     const auto matches = [&](const Recipe::Source& source) {
-      return ways(models_.at(source.model).spec().layers[source.layers->first + layers_[index].layer]) == ways(merged.layers[index]);
+      return ways(models_.at(source.model)
+                      .spec()
+                      .layers[source.layers->first + layers_[index].layer]) ==
+             ways(merged.layers[index]);
     };
     const auto& sources = layers_[index].slice->sources;
     require(std::ranges::any_of(sources, matches),
-            "{}: the config of {} cannot describe layer {} of {} as layer {} of the result: its attention or experts would differ. Choose ranges that keep the pattern of layers.",
-            place_, lead_, sources[0].layers->first + layers_[index].layer, sources[0].model, index);
+            "{}: the config of {} cannot describe layer {} of {} as layer {} of the result: its "
+            "attention or experts would differ. Choose ranges that keep the pattern of layers.",
+            place_, lead_, sources[0].layers->first + layers_[index].layer, sources[0].model,
+            index);
   }
 }
 
@@ -151,46 +185,67 @@ void Merge::require_nothing_lost() const {
     if (const auto number = layer_number_in(name)) name.erase(number->first, number->second);
     return name;
   };
-  for (const models::Binding& tensor : models_.at(lead_).layout()) kinds.insert(kind_of(tensor.name));
+  for (const models::Binding& tensor : models_.at(lead_).layout())
+    kinds.insert(kind_of(tensor.name));
   kinds.insert(result_->spec().head + ".weight");
   for (const auto& [name, model] : models_) {
     for (const models::Binding& tensor : model.layout())
-      require(kinds.contains(kind_of(tensor.name)), "{}: {} has the tensor {}, which {} lacks. Merge models of one shape.", place_, name, tensor.name, lead_);
+      require(kinds.contains(kind_of(tensor.name)),
+              "{}: {} has the tensor {}, which {} lacks. Merge models of one shape.", place_, name,
+              tensor.name, lead_);
   }
 }
 
 Merge::Origin Merge::origin_of(const std::string& tensor) const {
-  if (const auto number = layer_number_in(tensor)) return layers_.at(std::stoll(tensor.substr(number->first, number->second)));
+  if (const auto number = layer_number_in(tensor))
+    return layers_.at(std::stoll(tensor.substr(number->first, number->second)));
   const nn::DecoderSpec& spec = result_->spec();
-  const bool comes_first = tensor == spec.embedding + ".weight" || tensor == spec.position_embedding + ".weight";
-  return comes_first ? Origin{&recipe_.slices.front(), -1, 0} : Origin{&recipe_.slices.back(), -1, 1};
+  const bool comes_first =
+      tensor == spec.embedding + ".weight" || tensor == spec.position_embedding + ".weight";
+  return comes_first ? Origin{&recipe_.slices.front(), -1, 0}
+                     : Origin{&recipe_.slices.back(), -1, 1};
 }
 
-store::StoredTensor Merge::find(const Recipe::Source& source, const Origin& origin, const models::Binding& tensor) const {
+store::StoredTensor Merge::find(const Recipe::Source& source, const Origin& origin,
+                                const models::Binding& tensor) const {
   const models::StoredModel& model = models_.at(source.model);
   std::string name = tensor.name;
-  if (const auto number = layer_number_in(name)) name.replace(number->first, number->second, std::to_string(source.layers->first + origin.layer));
-  if (model.spec().tied_head && name == model.spec().head + ".weight") name = model.spec().embedding + ".weight";
+  if (const auto number = layer_number_in(name))
+    name.replace(number->first, number->second,
+                 std::to_string(source.layers->first + origin.layer));
+  if (model.spec().tied_head && name == model.spec().head + ".weight")
+    name = model.spec().embedding + ".weight";
   const auto found = model.weights().find(name);
-  require(found != model.weights().end(), "{}: {} lacks the tensor {}, which {} has. Merge models of one shape.", source.place, source.model, name, lead_);
+  require(found != model.weights().end(),
+          "{}: {} lacks the tensor {}, which {} has. Merge models of one shape.", source.place,
+          source.model, name, lead_);
   const store::Shape& shape = found->second.shape;
-  require(shape == tensor.file_shape(), "{}: {} has the shape {} in {}, and {} in {}. Merge models of one shape.",
-          source.place, name, listed(shape), source.model, listed(tensor.file_shape()), lead_);
+  require(shape == tensor.file_shape(),
+          "{}: {} has the shape {} in {}, and {} in {}. Merge models of one shape.", source.place,
+          name, listed(shape), source.model, listed(tensor.file_shape()), lead_);
   return found->second.part(0, {c10::multiply_integers(shape) / shape.back(), shape.back()});
 }
 
 Blend Merge::blend_for(const models::Binding& tensor, uint64_t seed) const {
   const Origin origin = origin_of(tensor.name);
   const Recipe::Slice& slice = *origin.slice;
-  const auto setting = [&](const char* name, const Recipe::Source* source, std::optional<double> fallback) {
-    for (const Settings* level : {source != nullptr ? &source->settings : nullptr, &slice.settings, &recipe_.settings}) {
-      if (const auto value = level != nullptr ? level->find(name, tensor.name, origin.depth) : std::nullopt) return *value;
+  const auto setting = [&](const char* name, const Recipe::Source* source,
+                           std::optional<double> fallback) {
+    for (const Settings* level :
+         {source != nullptr ? &source->settings : nullptr, &slice.settings, &recipe_.settings}) {
+      if (const auto value =
+              level != nullptr ? level->find(name, tensor.name, origin.depth) : std::nullopt)
+        return *value;
     }
-    require(fallback.has_value(), "{}: {} needs a value of {} for {}. Add it under `parameters`, or add a rule with no filter.",
+    require(fallback.has_value(),
+            "{}: {} needs a value of {} for {}. Add it under `parameters`, or add a rule with no "
+            "filter.",
             source != nullptr ? source->place : place_, recipe_.method_name, name, tensor.name);
     return *fallback;
   };
-  const auto flag = [&](const char* name, bool fallback) { return setting(name, nullptr, fallback ? 1 : 0) != 0; };
+  const auto flag = [&](const char* name, bool fallback) {
+    return setting(name, nullptr, fallback ? 1 : 0) != 0;
+  };
   const Method method = recipe_.method;
   Blend blend{tensor.name, method};
   const bool has_base = method != Method::kLinear && method != Method::kPassthrough;
@@ -198,7 +253,10 @@ Blend Merge::blend_for(const models::Binding& tensor, uint64_t seed) const {
   const bool is_table = tensor.traits.saved_as == at::kLong;
   if (is_table || (has_base && slice.sources.size() == 1)) {
     const auto base = std::ranges::find(slice.sources, slice.base, &Recipe::Source::model);
-    return {tensor.name, Method::kPassthrough, {}, {{find(base != slice.sources.end() ? *base : slice.sources[0], origin, tensor)}}};
+    return {tensor.name,
+            Method::kPassthrough,
+            {},
+            {{find(base != slice.sources.end() ? *base : slice.sources[0], origin, tensor)}}};
   }
   const bool is_della = method == Method::kDella || method == Method::kDellaLinear;
   double total = 0;
@@ -224,11 +282,14 @@ Blend Merge::blend_for(const models::Binding& tensor, uint64_t seed) const {
   }
   if (method == Method::kModelStock) blend.by_row = flag("filter_wise", false);
   if (method == Method::kLinear || method >= Method::kTaskArithmetic)
-    blend.normalize = flag("normalize", method == Method::kLinear || method == Method::kTies || method == Method::kDella);
+    blend.normalize = flag("normalize", method == Method::kLinear || method == Method::kTies ||
+                                            method == Method::kDella);
   if (method >= Method::kTaskArithmetic) blend.lambda = setting("lambda", nullptr, 1);
   if (method > Method::kTaskArithmetic) blend.rescale = flag("rescale", method != Method::kTies);
   require(method != Method::kLinear || !blend.normalize || std::abs(total) > 1e-8,
-          "{}: the weights for {} add up to zero, so they cannot be normalised. Change them, or set normalize to false.", place_, tensor.name);
+          "{}: the weights for {} add up to zero, so they cannot be normalised. Change them, or "
+          "set normalize to false.",
+          place_, tensor.name);
   return blend;
 }
 

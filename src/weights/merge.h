@@ -34,7 +34,8 @@ class Merge {
   void require_same_layers(const nn::DecoderSpec& merged) const;
   void require_nothing_lost() const;
   [[nodiscard]] Origin origin_of(const std::string& tensor) const;
-  [[nodiscard]] store::StoredTensor find(const Recipe::Source& source, const Origin& origin, const models::Binding& tensor) const;
+  [[nodiscard]] store::StoredTensor find(const Recipe::Source& source, const Origin& origin,
+                                         const models::Binding& tensor) const;
   [[nodiscard]] Blend blend_for(const models::Binding& tensor, uint64_t seed) const;
 
   Recipe recipe_;

@@ -3,14 +3,15 @@
 #include "burnish/core/fields.h"
 #include "burnish/store/safetensors.h"
 
-/// Weights as small codes times a scale for each group of a row, in the layout of compressed-tensors.
+/// Weights as small codes times a scale for each group of a row, in the layout of
+/// compressed-tensors.
 namespace burnish::weights {
 
 struct Scheme {
   /// With kInt8Both, servers round activations too, and so can multiply whole numbers.
   enum Code : uint8_t { kInt8, kInt4, kFp8, kInt8Both };
   Code code = kInt8;
-  int64_t group = 0;                    // columns to a scale; 0 for the whole row
+  int64_t group = 0;  // columns to a scale; 0 for the whole row
   at::ScalarType scale_type = at::kFloat;
 
   [[nodiscard]] int64_t bits() const { return code == kInt4 ? 4 : 8; }
@@ -19,7 +20,8 @@ struct Scheme {
   [[nodiscard]] float half_range() const { return code == kInt4 ? 8 : 128; }
   [[nodiscard]] int64_t groups(int64_t columns) const { return group > 0 ? columns / group : 1; }
 
-  /// fp32 [rows, groups], exact in `scale_type`: what fits `reach` times each group's largest value.
+  /// fp32 [rows, groups], exact in `scale_type`: what fits `reach` times each group's largest
+  /// value.
   [[nodiscard]] Tensor scales(const Tensor& rows, double reach = 1) const;
   /// The nearest codes, as fp32 of the rows' shape.
   [[nodiscard]] Tensor codes(const Tensor& rows, const Tensor& scales) const;
@@ -38,7 +40,8 @@ struct Quantized {
 };
 
 /// The tensors that stand for the matrix `name`. `rows` quantises some of its rows.
-std::vector<store::TensorSource> compressed_sources(const std::string& name, const store::Shape& shape, const Scheme& scheme,
-                                                    const std::function<Quantized(int64_t first, int64_t count)>& rows);
+std::vector<store::TensorSource> compressed_sources(
+    const std::string& name, const store::Shape& shape, const Scheme& scheme,
+    const std::function<Quantized(int64_t first, int64_t count)>& rows);
 
 }  // namespace burnish::weights

@@ -11,7 +11,9 @@
 namespace burnish::weights {
 namespace {
 
-const std::vector<std::string> kSettingNames{"weight", "density", "epsilon", "t", "lambda", "normalize", "rescale", "scale", "filter_wise", "int8_mask"};
+const std::vector<std::string> kSettingNames{"weight",      "density",   "epsilon", "t",
+                                             "lambda",      "normalize", "rescale", "scale",
+                                             "filter_wise", "int8_mask"};
 
 /// YAML takes 1e-3 for text.
 std::optional<double> number_in(const Json& value) {
@@ -21,7 +23,8 @@ std::optional<double> number_in(const Json& value) {
   const auto& text = value.get_ref<const std::string&>();
   double number = 0;
   const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc{} || stop != text.data() + text.size() || !std::isfinite(number)) return {};
+  if (error != std::errc{} || stop != text.data() + text.size() || !std::isfinite(number))
+    return {};
   return number;
 }
 
@@ -30,7 +33,9 @@ std::vector<double> numbers_in(const Fields& fields, const std::string& key) {
   std::vector<double> numbers;
   for (const Json& item : given.is_array() ? given : Json::array({given})) {
     const auto number = number_in(item);
-    if (!number) fields.fail(key, "must be a number, a list of numbers, or a list of rules with `filter` and `value`");
+    if (!number)
+      fields.fail(
+          key, "must be a number, a list of numbers, or a list of rules with `filter` and `value`");
     numbers.push_back(*number);
   }
   if (numbers.empty()) fields.fail(key, "has no value. Give it one");
@@ -42,7 +47,8 @@ std::vector<Fields> entries_of(const Fields& fields, const std::string& key) {
     fields.fail(key, "must be a list with at least one entry");
   std::vector<Fields> entries;
   for (const Json& entry : fields.json()[key])
-    entries.emplace_back(entry, formatted("{}, entry {} of {}", fields.place(), entries.size() + 1, key));
+    entries.emplace_back(entry,
+                         formatted("{}, entry {} of {}", fields.place(), entries.size() + 1, key));
   return entries;
 }
 
@@ -51,34 +57,41 @@ Recipe::Source read_source(const Fields& fields, bool has_range) {
   if (has_range) {
     const auto range = fields.get<std::vector<int64_t>>("layer_range");
     if (range.size() != 2 || range[0] < 0 || range[1] <= range[0])
-      fields.fail("layer_range", "must be the first layer and the one after the last, such as [0, 12]");
+      fields.fail("layer_range",
+                  "must be the first layer and the one after the last, such as [0, 12]");
     source.layers = {range[0], range[1] - range[0]};
   }
   fields.refuse_unread();
   return source;
 }
 
-/// Adds the base where it is not listed, and refuses a number of models that the method cannot take.
+/// Adds the base where it is not listed, and refuses a number of models that the method cannot
+/// take.
 void complete(Recipe::Slice& slice, const Recipe& recipe, const Fields& fields) {
   std::set<std::string> names;
   for (const Recipe::Source& source : slice.sources)
-    require(names.insert(source.model).second, "{}: {} is listed twice. Keep one.", source.place, source.model);
+    require(names.insert(source.model).second, "{}: {} is listed twice. Keep one.", source.place,
+            source.model);
   const Method method = recipe.method;
   const bool needs_base = method != Method::kLinear && method != Method::kPassthrough;
   if (needs_base && slice.base.empty())
-    fields.fail("base_model", formatted("is missing, and {} needs one. Add it", recipe.method_name));
+    fields.fail("base_model",
+                formatted("is missing, and {} needs one. Add it", recipe.method_name));
   if (needs_base && names.insert(slice.base).second) {
     const Recipe::Source& first = slice.sources[0];
-    slice.sources.push_back({slice.base, first.layers, Settings(Fields(Json::object(), "")), fields.place() + ", base_model"});
+    slice.sources.push_back({slice.base, first.layers, Settings(Fields(Json::object(), "")),
+                             fields.place() + ", base_model"});
   }
   const auto demand = [&](bool holds, const char* wanted) {
-    require(holds, "{}: {} takes {}, but there are {} in all. Change the models or the method.", fields.place(), recipe.method_name, wanted, names.size());
+    require(holds, "{}: {} takes {}, but there are {} in all. Change the models or the method.",
+            fields.place(), recipe.method_name, wanted, names.size());
   };
   // A slice with one model is a copy of it, whatever the method.
   if (names.size() == 1 && slice.sources[0].layers) return;
   if (method == Method::kPassthrough) demand(names.size() == 1, "one model for each slice");
   if (method == Method::kSlerp) demand(names.size() == 2, "the base and one other model");
-  if (method == Method::kModelStock) demand(names.size() > 2, "the base and at least two other models");
+  if (method == Method::kModelStock)
+    demand(names.size() > 2, "the base and at least two other models");
   if (needs_base) demand(names.size() > 1, "the base and at least one other model");
 }
 
@@ -103,7 +116,8 @@ Settings::Settings(const Fields& owner) {
   }
 }
 
-std::optional<double> Settings::find(const std::string& name, const std::string& tensor, double depth) const {
+std::optional<double> Settings::find(const std::string& name, const std::string& tensor,
+                                     double depth) const {
   const auto found = rules_.find(name);
   if (found == rules_.end()) return {};
   for (const Rule& rule : found->second) {
@@ -111,7 +125,8 @@ std::optional<double> Settings::find(const std::string& name, const std::string&
     rule.used = true;
     const double place = depth * static_cast<double>(rule.values.size() - 1);
     const auto below = static_cast<size_t>(place);
-    return std::lerp(rule.values[below], rule.values[std::min(below + 1, rule.values.size() - 1)], place - static_cast<double>(below));
+    return std::lerp(rule.values[below], rule.values[std::min(below + 1, rule.values.size() - 1)],
+                     place - static_cast<double>(below));
   }
   return {};
 }
@@ -120,14 +135,17 @@ void Settings::tell_unused(std::vector<std::string>& notices) const {
   for (const auto& [name, rules] : rules_) {
     for (const Rule& rule : rules) {
       if (rule.used || (rule.filter.empty() && rules.size() > 1)) continue;
-      notices.push_back(formatted("{}: no effect from {}{}: it applies to no tensor of this merge.", place_, name,
-                                  rule.filter.empty() ? "" : formatted(" with the filter '{}'", rule.filter)));
+      notices.push_back(
+          formatted("{}: no effect from {}{}: it applies to no tensor of this merge.", place_, name,
+                    rule.filter.empty() ? "" : formatted(" with the filter '{}'", rule.filter)));
     }
   }
 }
 
 Recipe::Recipe(const Fields& fields)
-    : method(static_cast<Method>(fields.choice("merge_method", {"linear", "slerp", "model_stock", "passthrough", "task_arithmetic", "ties", "dare_linear", "dare_ties", "della_linear", "della"}))),
+    : method(static_cast<Method>(fields.choice(
+          "merge_method", {"linear", "slerp", "model_stock", "passthrough", "task_arithmetic",
+                           "ties", "dare_linear", "dare_ties", "della_linear", "della"}))),
       method_name(fields.get<std::string>("merge_method")),
       settings(fields) {
   for (const char* key : {"dtype", "out_dtype"}) {
@@ -138,10 +156,12 @@ Recipe::Recipe(const Fields& fields)
   fields.refuse_if_set("modules");
   const auto base = fields.get<std::string>("base_model", "");
   const bool sliced = fields.has("slices");
-  require(sliced != fields.has("models"), "{} must have either `models` or `slices`. Give exactly one of them.", fields.place());
+  require(sliced != fields.has("models"),
+          "{} must have either `models` or `slices`. Give exactly one of them.", fields.place());
   fields.refuse_unread();
   for (const Fields& entry : sliced ? entries_of(fields, "slices") : std::vector{fields}) {
-    Slice slice{{}, entry.get("base_model", base), Settings(sliced ? entry : Fields(Json::object(), ""))};
+    Slice slice{
+        {}, entry.get("base_model", base), Settings(sliced ? entry : Fields(Json::object(), ""))};
     for (const Fields& source : entries_of(entry, sliced ? "sources" : "models"))
       slice.sources.push_back(read_source(source, sliced));
     entry.refuse_unread();

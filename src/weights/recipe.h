@@ -18,7 +18,8 @@ class Settings {
   explicit Settings(const Fields& owner);
 
   /// `depth` runs from 0 at a slice's first layer to 1 at its last.
-  [[nodiscard]] std::optional<double> find(const std::string& name, const std::string& tensor, double depth) const;
+  [[nodiscard]] std::optional<double> find(const std::string& name, const std::string& tensor,
+                                           double depth) const;
   /// Adds a line for each value and filter that no call has used.
   void tell_unused(std::vector<std::string>& notices) const;
 

@@ -23,13 +23,17 @@ uint32_t draw(uint32_t key, uint32_t column) {
 }
 
 /// Draws under it have this chance.
-uint32_t bar_for(double chance) { return static_cast<uint32_t>(std::clamp(chance * 0x1p32, 0.0, 0x1p32 - 1)); }
+uint32_t bar_for(double chance) {
+  return static_cast<uint32_t>(std::clamp(chance * 0x1p32, 0.0, 0x1p32 - 1));
+}
 
 /// One model's change to the base.
 class Change {
  public:
   Change(const Blend& blend, const Ingredient& model)
-      : method_(model.density < 1 ? blend.method : Method::kTaskArithmetic), base_(*blend.base), model_(model) {
+      : method_(model.density < 1 ? blend.method : Method::kTaskArithmetic),
+        base_(*blend.base),
+        model_(model) {
     if (method_ == Method::kTies) find_cut();
     if (blend.rescale && method_ != Method::kTaskArithmetic) find_gain();
   }
@@ -49,19 +53,23 @@ class Change {
   static constexpr uint64_t kLastPlace = (uint64_t{1} << kPlaceBits) - 1;
 
   void for_each_change(const std::function<void(const Block&, const Tensor&)>& body) const {
-    for_each_block(base_.shape, [&](const Block& block) { body(block, block.read(model_.matrix).sub_(block.read(base_))); });
+    for_each_block(base_.shape, [&](const Block& block) {
+      body(block, block.read(model_.matrix).sub_(block.read(base_)));
+    });
   }
 
   /// Finds the last element that is kept. A count by leading bits tells its bin, and then only that
   /// bin's elements are ranked. Of equal ones, the earlier are kept.
   void find_cut() {
     constexpr size_t kBins = size_t{1} << (31 - kBinShift);
-    auto wanted = static_cast<int64_t>(model_.density * static_cast<double>(base_.shape[0] * base_.shape[1]));
+    auto wanted =
+        static_cast<int64_t>(model_.density * static_cast<double>(base_.shape[0] * base_.shape[1]));
     std::mutex mutex;
     std::vector<int64_t> counts(kBins);
     for_each_change([&](const Block& /*block*/, const Tensor& values) {
       std::array<uint32_t, kBins> own{};
-      for (const float value : std::span(values.const_data_ptr<float>(), values.numel())) ++own[size_bits(value) >> kBinShift];
+      for (const float value : std::span(values.const_data_ptr<float>(), values.numel()))
+        ++own[size_bits(value) >> kBinShift];
       const std::scoped_lock lock(mutex);
       for (size_t bin = 0; bin < kBins; ++bin) counts[bin] += own[bin];
     });
@@ -75,7 +83,8 @@ class Change {
       std::vector<uint64_t> own;
       uint64_t place = block.first * base_.shape[1];
       for (const float value : std::span(values.const_data_ptr<float>(), values.numel())) {
-        if (size_bits(value) >> kBinShift == bin) own.push_back(uint64_t{size_bits(value)} << kPlaceBits | (kLastPlace - place));
+        if (size_bits(value) >> kBinShift == bin)
+          own.push_back(uint64_t{size_bits(value)} << kPlaceBits | (kLastPlace - place));
         ++place;
       }
       const std::scoped_lock lock(mutex);
@@ -97,7 +106,8 @@ class Change {
       after[block.index] = values.sum().item<double>();
     });
     const double kept = std::reduce(after.begin(), after.end());
-    if (kept >= kLeast) gain_ = static_cast<float>(std::reduce(before.begin(), before.end()) / kept);
+    if (kept >= kLeast)
+      gain_ = static_cast<float>(std::reduce(before.begin(), before.end()) / kept);
   }
 
   void thin(const Block& block, const Tensor& values) const {
@@ -106,7 +116,8 @@ class Change {
       const std::span own(values.data_ptr<float>() + row * width, width);
       const Hash key = Hash().add(model_.key).add(block.first + row);
       if (method_ == Method::kTies) {
-        const int64_t early = std::clamp<int64_t>(cut_place_ + 1 - (block.first + row) * width, 0, width);
+        const int64_t early =
+            std::clamp<int64_t>(cut_place_ + 1 - (block.first + row) * width, 0, width);
         keep_from(own.first(early), cut_size_);
         keep_from(own.subspan(early), cut_size_ + 1);
       } else if (model_.epsilon == 0 || width == 1) {
@@ -138,7 +149,8 @@ class Change {
       rivals[i] = other + (other >= i ? 1 : 0);
     }
     // Of equal sizes, the later ranks higher.
-    for (uint32_t i = 0; i < width; ++i) rivals[i] = size_bits(values[rivals[i]]) + (rivals[i] > i ? 1 : 0);
+    for (uint32_t i = 0; i < width; ++i)
+      rivals[i] = size_bits(values[rivals[i]]) + (rivals[i] > i ? 1 : 0);
     for (uint32_t i = 0; i < width; ++i) {
       const uint32_t bar = size_bits(values[i]) >= rivals[i] ? high : low;
       values[i] = draw(static_cast<uint32_t>(key), i) < bar ? values[i] : 0;
@@ -156,7 +168,8 @@ class Change {
 };
 
 /// Adds to `result` those changes that have the sign of their weighted sum.
-void add_agreeing(const Tensor& result, const Tensors& values, const std::vector<Change>& changes, const Blend& blend) {
+void add_agreeing(const Tensor& result, const Tensors& values, const std::vector<Change>& changes,
+                  const Blend& blend) {
   constexpr int64_t kRun = 1024;
   const auto lambda = static_cast<float>(blend.lambda);
   const bool normalize = blend.normalize;
@@ -198,7 +211,8 @@ Mixer mix_task_vectors(const Blend& blend) {
     changes.emplace_back(blend, model);
     total += model.weight;
   }
-  const bool elects = blend.method == Method::kTies || blend.method == Method::kDareTies || blend.method == Method::kDella;
+  const bool elects = blend.method == Method::kTies || blend.method == Method::kDareTies ||
+                      blend.method == Method::kDella;
   const double scale = blend.lambda / (blend.normalize && std::abs(total) >= kLeast ? total : 1);
   return [blend, changes, elects, scale](const Block& block) {
     Tensor result = block.read(*blend.base);

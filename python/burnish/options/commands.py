@@ -81,7 +81,13 @@ class TrainingScript(DataSource, ModelSource):
         if targets and len(targets) == 1 and re.search(r"[^\w.]", targets[0]):
             targets = targets[0]  # PEFT takes a pattern, or all-linear, as a bare string.
         shared = ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")
-        prefixed = ("r", "target_parameters", "modules_to_save", "task_type", "trainable_token_indices")
+        prefixed = (
+            "r",
+            "target_parameters",
+            "modules_to_save",
+            "task_type",
+            "trainable_token_indices",
+        )
         return (
             {name: getattr(self, name) for name in shared}
             | {name: getattr(self, f"lora_{name}") for name in prefixed}
@@ -99,7 +105,9 @@ class TrainingScript(DataSource, ModelSource):
     def idle(self) -> dict[str, str]:
         idle = super().idle()
         own = ("lora_", "use_rslora", "use_dora")
-        idle |= self.unless(self.use_peft or self.adapter_config is not None, "use_peft is off", *own)
+        idle |= self.unless(
+            self.use_peft or self.adapter_config is not None, "use_peft is off", *own
+        )
         kind = self._further_fields().get("peft_type", "LORA")
         idle |= self.unless(kind == "LORA", "adapter_config is not of LoRA", *own)
         if self.eval_strategy == "no" and not self.eval_on_start:

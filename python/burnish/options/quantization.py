@@ -19,7 +19,9 @@ _WITHOUT_EFFECT = (
 
 @dataclass(init=False)
 class QuantizationOptions(Options):
-    load_in_4bit: bool | None = option(None, "hold the base in 4 bits; by default as it was trained")
+    load_in_4bit: bool | None = option(
+        None, "hold the base in 4 bits; by default as it was trained"
+    )
     load_in_8bit: bool | None = option(None, "hold the base in int8")
     bnb_4bit_quant_type: Literal["nf4", "fp4", "int4"] = option("nf4", "the 4-bit code")
     use_bnb_nested_quant: bool = option(False, "hold the scales in 8 bits")
@@ -47,7 +49,10 @@ def format_of_config(config: Any) -> str | None:
     if config is None:
         return None
     given = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(given, Mapping) or given.get("quant_method", "bitsandbytes") != "bitsandbytes":
+    if (
+        not isinstance(given, Mapping)
+        or given.get("quant_method", "bitsandbytes") != "bitsandbytes"
+    ):
         raise InputError(
             f"quantization_config must be a BitsAndBytesConfig or a dict, but is {config!r:.80}."
         )

@@ -121,7 +121,9 @@ class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOpti
     bf16: bool | None = option(True, "compute in bf16 on fp32 master weights; false is all fp32")
     fp16: bool = option(False, "compute in fp16 instead, with a loss scale")
     dtype: SaveType | None = option("float32", "type of the saved model; auto is the source's")
-    qat: Literal["none", "int8", "int4"] = option("none", "train with weights rounded as for export")
+    qat: Literal["none", "int8", "int4"] = option(
+        "none", "train with weights rounded as for export"
+    )
     qat_group_size: int | None = option(None, "columns to a scale; by default the export's")
     qat_activations: bool = option(False, "round the inputs of those matrices to int8 too")
     deepspeed: dict[str, Any] | str | None = option(None, "a DeepSpeed config, or its file")

@@ -29,7 +29,9 @@ def compute_type(model: engine.StoredModel, device: str) -> str | None:
     count = sum(map(math.prod, model.shapes.values()))
     on_gpu = device.startswith("cuda")
     memory = torch.cuda.mem_get_info(device)[0] if on_gpu else engine.machine()["memory_bytes"]
-    fitting = (name for name, size in (("float32", 4), ("bfloat16", 2)) if count * size < memory * 0.7)
+    fitting = (
+        name for name, size in (("float32", 4), ("bfloat16", 2)) if count * size < memory * 0.7
+    )
     return next(fitting, None)
 
 
@@ -76,4 +78,6 @@ def report(drift: dict[str, float]) -> None:
                 "have lost what it learnt. Try it on your task, or use a wider type."
             )
     if drift.get("kl_divergence", 0) > MOST_DIVERGENCE:
-        note("the export predicts noticeably unlike the trained model. Use 8 bits, or a wider type.")
+        note(
+            "the export predicts noticeably unlike the trained model. Use 8 bits, or a wider type."
+        )

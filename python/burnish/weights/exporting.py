@@ -127,7 +127,9 @@ def run(args: ExportCommand) -> dict[str, Any]:
             from burnish.weights.gguf_file import GgufWriter
 
             kind = args.quantization or (model.dtype if args.dtype == "auto" else args.dtype)
-            writer = GgufWriter(model, printable(Path(str(args.output_dir)).resolve().name), kind, tokenizer, stops)
+            writer = GgufWriter(
+                model, printable(Path(str(args.output_dir)).resolve().name), kind, tokenizer, stops
+            )
         else:
             files |= generation_file(generation | ({"eos_token_id": stops} if stops else {}))
             writer = SafetensorsWriter(model, args, files)

@@ -23,7 +23,9 @@ TOKENIZER_FILES = (
 
 
 def open_stored(source: Source, args: ResultOptions) -> engine.StoredModel:
-    return engine.StoredModel(source.folder, source.adapter, not args.allow_other_base, not args.original_base)
+    return engine.StoredModel(
+        source.folder, source.adapter, not args.allow_other_base, not args.original_base
+    )
 
 
 def copied_tokenizer(source: Source) -> dict[str, bytes]:

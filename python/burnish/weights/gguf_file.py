@@ -105,7 +105,9 @@ class GgufWriter:
             writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), kind)
         divisors = np.array(self.layout.rope_divisors, np.float32)
         if divisors.size:
-            writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
+            writer.add_tensor_info(
+                "rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes
+            )
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()

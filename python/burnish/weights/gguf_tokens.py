@@ -63,11 +63,16 @@ class Vocabulary:
         entries = {i: self.entry(token) for token, i in model["vocab"].items()}
         for added in parsed["added_tokens"]:
             text = added["content"] if self.split else added["content"].replace(SPACE, " ")
-            entries[added["id"]] = (text, TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED)
+            entries[added["id"]] = (
+                text,
+                TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED,
+            )
         if tokenizer.unk_token_id in entries and not self.split:
             entries[tokenizer.unk_token_id] = (tokenizer.unk_token, TokenType.UNKNOWN)
         if beyond := [entries[i][0] for i in entries if i >= rows]:
-            note(f"the file lacks {len(beyond)} tokens that the model has no rows for, such as {beyond[0]!r}.")
+            note(
+                f"the file lacks {len(beyond)} tokens that the model has no rows for, such as {beyond[0]!r}."
+            )
         self.entries = [entries.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(rows)]
         ends = [tokenizer.eos_token_id, *stops]
         self.stops = [i for i in dict.fromkeys(ends) if i is not None and i < rows]
@@ -97,7 +102,9 @@ class Vocabulary:
         else:
             # It joins the pair whose result scores highest.
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self.merges)))}
-            writer.add_token_scores([-float(ranks.get(t, len(self.merges))) for t, _ in self.entries])
+            writer.add_token_scores(
+                [-float(ranks.get(t, len(self.merges))) for t, _ in self.entries]
+            )
             writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith(SPACE))
         plain, framed = (tokenizer.encode("a", add_special_tokens=on) for on in (False, True))
         starts = framed[: len(plain)] != plain
@@ -107,7 +114,11 @@ class Vocabulary:
             (writer.add_bos_token_id, framed[0] if starts else tokenizer.bos_token_id),
             (writer.add_unk_token_id, tokenizer.unk_token_id),
             (writer.add_pad_token_id, tokenizer.pad_token_id),
-            *zip((writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), self.stops, strict=False),
+            *zip(
+                (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id),
+                self.stops,
+                strict=False,
+            ),
         ]
         for add, token in special:
             if token is not None and token < len(self.entries):

@@ -19,7 +19,7 @@ const Table* table() {
                                 .add_rounded = add_rounded,
                                 .encode_moment = encode_moment,
                                 .decode_moment = decode_moment,
-.decode_weights = decode_weights};
+                                .decode_weights = decode_weights};
   return &kTable;
 }
 

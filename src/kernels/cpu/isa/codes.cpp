@@ -16,7 +16,8 @@ template <class Reader, class Out>
                                    int64_t end, const Matrix to) {
   const int64_t first_block = first / codes.block;
   for (int64_t i = 0; i < rows; ++i) {
-    const uint8_t* run = codes.data + (row + i) * codes.stride + first / kCodeRun * Reader::kRunBytes;
+    const uint8_t* run =
+        codes.data + (row + i) * codes.stride + first / kCodeRun * Reader::kRunBytes;
     Out* out = row_of<Out>(to, i);
     for (int64_t block = first_block, column = first; column < end; ++block) {
       Reader reader;

@@ -75,8 +75,8 @@ struct CodedSource {
   /// Its codes, for a Prefetcher.
   [[nodiscard]] Source stored() const {
     const int64_t per_word = codes->levels == nullptr ? 4 : 8;
-    return {from({codes->data, Dtype::kF32, codes->stride / 4}, row, column / per_word), false, rows,
-            divide_up(columns, per_word)};
+    return {from({codes->data, Dtype::kF32, codes->stride / 4}, row, column / per_word), false,
+            rows, divide_up(columns, per_word)};
   }
 };
 

@@ -98,7 +98,9 @@ float largest(const T* x, int64_t count) {
   return result;
 }
 
-BURNISH_INLINE Floats magnitude(Floats x) { return bits_as<Floats>(bits_as<Words>(x) & 0x7fffffffU); }
+BURNISH_INLINE Floats magnitude(Floats x) {
+  return bits_as<Floats>(bits_as<Words>(x) & 0x7fffffffU);
+}
 
 /// Takes magnitudes. They are compared by their bits, so NaN is the largest.
 BURNISH_INLINE Floats larger_size(Floats a, Floats b) {

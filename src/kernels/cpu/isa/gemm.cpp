@@ -98,9 +98,11 @@ Source packed_part(const GemmArgs& args, const Block& block) {
 
 CodedSource coded_part(const GemmArgs& args, const Block& block) {
   if (args.b_transposed) {
-    return {args.codes, args.a.dtype, false, block.column, block.columns, block.first_depth, block.depth};
+    return {args.codes,    args.a.dtype,      false,      block.column,
+            block.columns, block.first_depth, block.depth};
   }
-  return {args.codes, args.a.dtype, true, block.first_depth, block.depth, block.column, block.columns};
+  return {args.codes,  args.a.dtype, true,         block.first_depth,
+          block.depth, block.column, block.columns};
 }
 
 /// `streaming` holds the operand that is ready.

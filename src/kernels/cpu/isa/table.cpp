@@ -35,8 +35,8 @@ const Kernels kKernels{
               .scan = scan,
               .scan_grad = scan_grad,
               .sparse_attention = sparse_attention,
-.encode_weights = encode_weights,
-.fake_quant = fake_quant},
+              .encode_weights = encode_weights,
+              .fake_quant = fake_quant},
     .native_bf16 = kNativeBf16,
     .spin = spin,
 };
