@@ -138,7 +138,7 @@ class Model:
         """A copy with more tokens, whose rows start near the mean of the others."""
 
     def add_adapter(self, config_json: str, seed: int, new_tokens: Sequence[int] = ()) -> None:
-        """Freezes the model, given the text of a PEFT adapter_config.json. New tokens' rows train."""
+        """From the text of a PEFT adapter_config.json. The rows of new tokens train too."""
 
     @property
     def quantization(self) -> str | None: ...

@@ -90,7 +90,7 @@ class AutoModelForCausalLM:
     ) -> None:
         """Adds rows to the embedding and the head, near the mean of the others.
 
-        Without `exact`, weights keep only the bits that are computed with, as an adapter's base does.
+        Without `exact`, weights keep only the bits that are computed with.
         """
         if new_num_tokens != self.native.vocab_size:
             self.native = self.native.with_vocabulary(new_num_tokens, seed % 2**64, exact)

@@ -139,13 +139,13 @@ class Trainer(ABC):
         # Whether the folder's contents may be replaced depends on the argument of train().
         engine.check_output_dir(args.folder, True, False)
         self._rounding = args.rounding
-        asked = one_format(
+        held = one_format(
             args.base_format(), loading.base_format(), format_of_config(quantization_config)
         )
         self._source = self._find(model, loading.revision)
         if not isinstance(model, AutoModelForCausalLM):
-            self._source = self._source.quantized(asked)
-        elif asked and asked != self._source.quantization:
+            self._source = self._source.quantized(held)
+        elif held and held != self._source.quantization:
             raise InputError(
                 "the model is loaded already. Give its quantisation to from_pretrained."
             )
@@ -244,11 +244,13 @@ class Trainer(ABC):
         model.native.set_fake_quant(*self._rounding)
         if model.native.has_adapter and (untrained := model.native.untrained_tokens(stop_ids)):
             names = ", ".join(self._tokenizer.loaded.convert_ids_to_tokens(untrained))
+            is_tied = engine.limits_of(model.native.config_json)["tied_head"]
+            rows = untrained if is_tied else {"embed_tokens": untrained, "lm_head": untrained}
             raise InputError(
                 f"the model was never trained to write {names}, and LoRA leaves that output row "
                 "frozen, so it could not learn to stop. Train the row with "
-                f"`--lora_trainable_token_indices {' '.join(map(str, untrained))}`, or choose an eos_token that the model knows, "
-                "with a chat template that uses it."
+                f"`--adapter_config '{json.dumps({'trainable_token_indices': rows})}'`, or choose "
+                "an eos_token that the model knows, with a chat template that uses it."
             )
         known = id_list(getattr(model.generation_config, "eos_token_id", None))
         ends = [*stop_ids, *id_list(self._tokenizer.id_of("eos")), *known]

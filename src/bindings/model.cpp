@@ -73,7 +73,7 @@ py::dict limits_of(const std::string& text) {
   const Fields config = models::language_config(Fields::parse(text, "The model's config"));
   const nn::DecoderSpec spec = models::describe(config);
   return py::dict("vocab_size"_a = spec.vocab_size, "max_positions"_a = spec.learned_positions,
-                  "has_router_bias"_a = spec.has_router_bias(),
+                  "tied_head"_a = spec.tied_head, "has_router_bias"_a = spec.has_router_bias(),
                   "most_unpicked"_a = spec.most_unpicked(), "fields"_a = config.asked());
 }
 

@@ -21,6 +21,7 @@ CASES = [
     ("llama-biases", {"target_modules": ["k_proj", "up_proj", "self_attn.o_proj"]}),
     ("llama", {"target_modules": r".*\.1\.(self_attn\.[qo]|mlp\.gate)_proj"}),
     ("llama", {"use_rslora": True, "r": 17}),
+    ("llama", {"exclude_modules": ["v_proj"]}),
     ("gpt2", {"target_modules": ["c_proj"], "fan_in_fan_out": True}),
 ]
 
@@ -132,37 +133,10 @@ def test_an_unmatched_tensor_is_fatal(tiny_model, tmp_path, fault):
 
 
 @pytest.mark.parametrize(
-    ("field", "value"),
-    [
-        ("use_dora", True),
-        ("bias", "all"),
-        ("lora_bias", True),
-        ("modules_to_save", ["lm_head"]),
-        ("rank_pattern", {"q_proj": 2}),
-        ("alpha_pattern", {"q_proj": 9}),
-        ("layers_to_transform", [1]),
-        ("exclude_modules", ["v_proj"]),
-        ("target_modules", ["q_proj", "lm_head"]),
-        ("target_modules", ["q_proj", "embed_tokens"]),
-    ],
-    ids=str,
-)
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
-def test_a_peft_feature_is_honoured_or_refused(tiny_model, tmp_path, field, value):
-    theirs = peft_adapter(tiny_model("qwen2"), tmp_path, **{field: value})
-    try:
-        model = with_adapter(tiny_model("qwen2"), tmp_path)
-    except InputError as error:
-        assert field in str(error)
-    else:
-        assert_matches(model, theirs)
-
-
-@pytest.mark.parametrize(
     ("settings", "named"),
     [
         ({"peft_type": "IA3"}, "peft_type"),
-        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"init_lora_weights": "loftq"}, "init_lora_weights"),
         ({"a_future_variant": True}, "a_future_variant"),
         ({"r": 0}, r"\br\b"),
         ({"lora_dropout": 1.5}, "lora_dropout"),

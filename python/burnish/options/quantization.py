@@ -1,7 +1,5 @@
 """How a base is quantised as it is read, under TRL's names and those of BitsAndBytesConfig."""
 
-# ruff: noqa: RUF009 (`option` makes a dataclass field)
-
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -64,9 +64,9 @@ def served_tokenizer(source: Source, args: ExportCommand) -> tuple[Any, dict[str
         note(f"{source.name} has no tokenizer, so the export has none.")
         return None, {}
     tokenizer, files = load_tokenizer(source), copied_tokenizer(source)
-    if template := files.get("chat_template.jinja"):
-        if not isinstance(tokenizer.chat_template, dict):
-            tokenizer.chat_template = template.decode(errors="replace")
+    template = files.get("chat_template.jinja")
+    if template and not isinstance(tokenizer.chat_template, dict):
+        tokenizer.chat_template = template.decode(errors="replace")
     configure(tokenizer, args.chat_template_path, args.eos_token)
     return tokenizer, tokenizer_files(tokenizer) if changed else files
 

@@ -50,9 +50,9 @@ class GgufWriter:
             for tensor in self.layout.tensors
         }
         note(*self.layout.notices)
-        if odd := [t.name for t in self.tensors.values() if self.type_of(t) == Type.F16]:
-            if self.kind != "f16":
-                note(f"{len(odd)} tensors stay in f16: their rows do not divide into blocks of 32.")
+        odd = [tensor for tensor in self.tensors.values() if self.type_of(tensor) == Type.F16]
+        if odd and self.kind != "f16":
+            note(f"{len(odd)} tensors stay in f16: their rows do not divide into blocks of 32.")
 
     def type_of(self, tensor: "engine.GgufTensor") -> Type:
         wanted = Type[self.kind.upper()]

@@ -1,4 +1,4 @@
-"""Checks that the models of a merge mean the same by each token, and picks the result's tokenizer."""
+"""Checks that a merge's models mean the same by each token, and picks the result's tokenizer."""
 
 import json
 from collections import Counter
