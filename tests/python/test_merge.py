@@ -1,0 +1,358 @@
+"""Merges give what mergekit gives, and refuse models that do not belong together."""
+
+import json
+import random
+import shutil
+
+import adapters
+import oracle
+import pytest
+import tiny
+import torch
+import yaml
+from safetensors.torch import load_file, save_file
+
+import burnish
+from burnish.errors import InputError
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+LAYERS = {"num_hidden_layers": 4}
+WIDE = {"hidden_size": 384, "intermediate_size": 1000, "num_hidden_layers": 1}
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+def weights(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def rewritten(base, folder, change):
+    shutil.copytree(base, folder)
+    changed = {name: change(name, tensor) for name, tensor in weights(base).items()}
+    save_file(changed, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def kin(tiny_model, tmp_path_factory):
+    """A base and three models tuned from it, whose changes have a part in common."""
+    found = {}
+
+    def of(name="llama", **sizes):
+        if (key := json.dumps([name, sizes])) not in found:
+            base, folder = tiny_model(name, **sizes), tmp_path_factory.mktemp("kin")
+            torch.manual_seed(0)
+            shared = {name: torch.randn(tensor.shape) for name, tensor in weights(base).items()}
+
+            def tune(name, tensor):
+                if not tensor.is_floating_point():
+                    return tensor
+                return tensor + 0.02 * (shared[name] + torch.randn_like(tensor))
+
+            found[key] = [str(base), *(rewritten(base, folder / n, tune) for n in "abc")]
+        return found[key]
+
+    return of
+
+
+def mergekit(recipe, folder, seed=0):
+    from mergekit.config import MergeConfiguration
+    from mergekit.merge import MergeOptions, run_merge
+
+    options = MergeOptions(random_seed=seed, quiet=True, write_model_card=False)
+    run_merge(MergeConfiguration.model_validate(recipe), str(folder), options)
+    return weights(folder)
+
+
+def merged(recipe, folder, **options):
+    burnish.merge(recipe, folder, **options)
+    return weights(folder)
+
+
+def recipe_of(method, models, own=({"weight": 0.6}, {"weight": 0.3}, {"weight": 0.5}), **shared):
+    base, *tuned = models
+    listed = [{"model": name, "parameters": p} for name, p in zip(tuned, own, strict=False)]
+    based = {} if method == "linear" else {"base_model": base}
+    return {"merge_method": method, "models": listed, **based, "parameters": shared}
+
+
+RULES = [
+    {"filter": "self_attn", "value": [0, 0.5, 0.3, 1]},
+    {"filter": "layers.2.mlp", "value": 0.9},
+    {"value": [0.2, 0.7]},
+]
+EXACT = {
+    "linear": ("linear", {}),
+    "linear-raw": ("linear", {"normalize": False}),
+    "linear-rules": ("linear", {"own": [{"weight": RULES}, {"weight": [1, 0.1]}]}),
+    "slerp": ("slerp", {"own": [{}], "t": 0.3}),
+    "slerp-rules": ("slerp", {"own": [{}], "t": RULES}),
+    "task_arithmetic": ("task_arithmetic", {}),
+    "task_arithmetic-scaled": ("task_arithmetic", {"normalize": True, "lambda": 0.7}),
+    "ties": ("ties", {"density": 0.4}),
+    "ties-rescaled": ("ties", {"density": [0.2, 0.9], "rescale": True, "normalize": False}),
+    "ties-each": ("ties", {"own": [{"weight": 1, "density": 0.1}, {"weight": -0.4}], "lambda": 2}),
+    "model_stock": ("model_stock", {"own": [{}, {}, {}]}),
+    "model_stock-rows": ("model_stock", {"own": [{}, {}], "filter_wise": True}),
+    **{f"{m}-dense": (m, {"density": 1}) for m in ("dare_linear", "dare_ties")},
+    **{f"{m}-dense": (m, {"density": 1}) for m in ("della_linear", "della")},
+}
+
+
+@pytest.mark.parametrize("case", EXACT)
+def test_a_deterministic_merge_is_mergekits(kin, tmp_path, case):
+    method, settings = EXACT[case]
+    recipe = recipe_of(method, kin(**LAYERS), **settings)
+    oracle.assert_close(merged(recipe, tmp_path / "a"), mergekit(recipe, tmp_path / "b"), 2e-6)
+    oracle.reference(tmp_path / "a")
+
+
+@pytest.mark.parametrize("case", ["linear", "slerp", "ties", "model_stock-rows"])
+def test_tensors_of_many_blocks_merge_as_mergekits(kin, tmp_path, case):
+    method, settings = EXACT[case]
+    recipe = recipe_of(method, kin(**WIDE), **settings)
+    ours = merged(recipe, tmp_path / "a", max_shard_size="2MB")
+    assert (tmp_path / "a/model.safetensors.index.json").exists()
+    oracle.assert_close(ours, mergekit(recipe, tmp_path / "b"), 2e-6)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "gemma2", "gpt2"])
+def test_other_families_merge_as_mergekits(kin, tmp_path, name):
+    recipe = recipe_of("linear", kin(name), [{"weight": [1, 0.2]}, {"weight": 0.5}])
+    merged(recipe, tmp_path / "a"), mergekit(recipe, tmp_path / "b")
+    ours, theirs = (oracle.reference(tmp_path / side).state_dict() for side in "ab")
+    oracle.assert_close(ours, theirs, 2e-6)
+
+
+@pytest.mark.parametrize("name", tiny.ZOO)
+def test_every_family_merges(kin, tmp_path, name):
+    models = kin(name)
+    merged(recipe_of("linear", models, [{"weight": 3}, {"weight": 1}]), tmp_path)
+    a, b, ours = (oracle.reference(folder).state_dict() for folder in (*models[1:3], tmp_path))
+    mean = {k: (3 * a[k] + b[k]) / 4 if a[k].is_floating_point() else a[k] for k in a}
+    oracle.assert_close(ours, mean, 2e-6)
+
+
+def source(model, first, end, **parameters):
+    return {"model": model, "layer_range": [first, end], "parameters": parameters}
+
+
+def test_slices_stack_and_mix_as_mergekits(kin, tmp_path):
+    base, a, b, _ = kin(**LAYERS)
+    halved = [{"filter": "down_proj", "value": 0.5}, {"value": 1}]
+    stacked = [{"sources": [source(a, 0, 3)]}, {"sources": [source(b, 1, 4, scale=halved)]}]
+    mixed = [
+        {"sources": [source(base, 0, 2), source(a, 2, 4)], "parameters": {"t": [0.1, 0.6]}},
+        {"sources": [source(base, 1, 4), source(b, 0, 3)]},
+    ]
+    recipes = {
+        6: {"merge_method": "passthrough", "slices": stacked},
+        5: {"merge_method": "slerp", "base_model": base, "slices": mixed, "parameters": {"t": 0.8}},
+    }
+    for layers, recipe in recipes.items():
+        ours, theirs = tmp_path / f"ours{layers}", tmp_path / f"theirs{layers}"
+        oracle.assert_close(merged(recipe, ours), mergekit(recipe, theirs), 2e-6)
+        assert oracle.reference(ours).config.num_hidden_layers == layers
+
+
+def test_a_layers_kind_of_attention_moves_with_it(kin, tmp_path):
+    model = kin("qwen2-window")[1]
+    slices = [{"sources": [source(model, *span)]} for span in ((0, 2), (0, 3))]
+    merged({"merge_method": "passthrough", "slices": slices}, tmp_path)
+    kinds = oracle.reference(model).config.layer_types
+    assert oracle.reference(tmp_path).config.layer_types == kinds[:2] + kinds
+
+
+def statistics(change, own):
+    """The share that is kept of each quarter of the changes by size, and what is left."""
+    quarter = own.abs().argsort(1).argsort(1) * 4 // own.shape[1]
+    kept = [(change[quarter == n] != 0).float().mean().item() for n in range(4)]
+    return [*kept, *(float(x / own.square().sum()) for x in ((change * own).sum(), change.norm() ** 2))]
+
+
+@pytest.mark.parametrize("method", ["dare_linear", "dare_ties", "della_linear", "della"])
+@pytest.mark.parametrize(("models", "settings"), [(1, {}), (3, {}), (2, {"rescale": False})], ids=str)
+def test_a_random_merge_has_mergekits_statistics(kin, tmp_path, method, models, settings):
+    base, tuned, *_ = all_models = kin(**WIDE)
+    settings = settings | {"density": 0.4} | ({"epsilon": 0.3} if "della" in method else {})
+    recipe = recipe_of(method, all_models[: 1 + models], **settings)
+    start, own = (load_file(f"{folder}/model.safetensors")[UP] for folder in (base, tuned))
+    ours, theirs = (
+        statistics(merge(recipe, tmp_path / merge.__name__)[UP] - start, own - start)
+        for merge in (merged, mergekit)
+    )
+    # A quarter has 96,000 draws, so two shares differ by 0.0023 at one standard deviation.
+    assert ours[:4] == pytest.approx(theirs[:4], abs=0.01)
+    assert ours[4:] == pytest.approx(theirs[4:], rel=0.02)
+
+
+@pytest.mark.parametrize("method", ["dare_linear", "della", "ties", "slerp"])
+def test_only_the_seed_changes_the_bits(kin, tmp_path, method):
+    settings = {"own": [{}], "t": 0.5} if method == "slerp" else {"density": 0.5}
+    recipe, threads = recipe_of(method, kin(**WIDE), **settings), torch.get_num_threads()
+    first = merged(recipe, tmp_path / "a", seed=1)
+    torch.set_num_threads(threads + 2)
+    try:
+        oracle.assert_same_bits(merged(recipe, tmp_path / "b", seed=1), first)
+    finally:
+        torch.set_num_threads(threads)
+    is_same = torch.equal(merged(recipe, tmp_path / "c", seed=2)[UP], first[UP])
+    assert is_same == (method in ("ties", "slerp"))
+
+
+def test_draws_are_independent_between_models_tensors_and_rows(kin, tmp_path):
+    base, tuned, *_ = kin(**WIDE)
+    start = load_file(f"{base}/model.safetensors")
+    twin = shutil.copytree(tuned, tmp_path / "twin")
+    recipe = recipe_of("dare_linear", [base, tuned, str(twin)], density=0.5)
+    result = merged(recipe, tmp_path / "out")
+    up, gate = (result[name] == start[name] for name in (UP, UP.replace("up", "gate")))
+    shares = [up, up & gate, up[1:] & up[:-1], up[:, 1:] & up[:, :-1]]
+    wanted = [1 / 4, 1 / 16, 1 / 16, 1 / 16]
+    assert [share.float().mean().item() for share in shares] == pytest.approx(wanted, abs=0.004)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ties_keeps_exactly_the_largest_changes_among_equal_ones(kin, tiny_model, tmp_path, seed):
+    torch.manual_seed(seed)
+    shapes, density = tiny_model("llama", **WIDE), random.Random(seed).random()
+    base = rewritten(shapes, tmp_path / "base", lambda _, t: torch.zeros_like(t))
+    tuned = rewritten(shapes, tmp_path / "a", lambda _, t: torch.randint(1, 5, t.shape) * t.sign())
+    result = merged(recipe_of("ties", [base, tuned], density=density), tmp_path / "out")
+    for name, change in weights(tmp_path / "a").items():
+        kept = result[name] != 0
+        assert kept.sum() == int(density * change.numel())
+        assert change[kept].abs().min() >= change[~kept].abs().max()
+
+
+def test_narrow_models_are_mixed_in_fp32_and_rounded_once(kin, tmp_path):
+    from pathlib import Path
+
+    models = [
+        rewritten(Path(model), tmp_path / str(n), lambda _, tensor: tensor.bfloat16())
+        for n, model in enumerate(kin(**LAYERS))
+    ]
+    recipe = recipe_of("task_arithmetic", models)
+    exact = mergekit(recipe | {"dtype": "float32"}, tmp_path / "exact")
+    ours = merged(recipe, tmp_path / "ours")
+    assert {tensor.dtype for tensor in ours.values()} == {torch.bfloat16}
+    assert json.loads((tmp_path / "ours/config.json").read_text())["dtype"] == "bfloat16"
+    for name, tensor in exact.items():
+        assert ((ours[name] - tensor).abs() <= tensor.abs() * 2**-8 + 1e-7).all()
+
+
+def test_an_adapter_is_folded_in_first(kin, tmp_path):
+    base, tuned, *_ = kin()
+    folded = adapters.from_peft(base, tmp_path / "lora", adapters.DORA).merge_and_unload()
+    recipe = recipe_of("linear", [base, f"{base}+{tmp_path / 'lora'}", tuned], [{}, {}], weight=1)
+    other = load_file(f"{tuned}/model.safetensors")
+    wanted = {name: (tensor + other[name]) / 2 for name, tensor in folded.state_dict().items()}
+    oracle.assert_close(merged(recipe, tmp_path / "out"), wanted, 2e-6)
+
+
+def test_a_tied_model_merges_with_an_untied_one(tiny_model, tmp_path):
+    models = [str(tiny_model("qwen3", tie_word_embeddings=tied)) for tied in (True, False)]
+    merged(recipe_of("linear", [None, *models], [{}, {}], weight=1), tmp_path)
+    a, b, ours = (oracle.reference(folder).lm_head.weight for folder in (*models, tmp_path))
+    assert oracle.distance(ours, (a + b) / 2) < 1e-6
+
+
+def test_the_command_writes_a_model_that_is_ready_to_serve(burnish, kin, tmp_path):
+    rules = [{"filter": "attn```x", "value": 0.1}, {"value": "3e-1"}]
+    recipe = recipe_of("slerp", kin(), [{}], t=rules) | {"dtype": "float16"}
+    (tmp_path / "merge.yml").write_text(yaml.safe_dump(recipe))
+    _, err = burnish("merge", tmp_path / "merge.yml", tmp_path / "out", "--lazy-unpickle")
+    assert "no effect from t with the filter 'attn```x'" in err
+    assert weights(tmp_path / "out")[UP].dtype == torch.float16
+    assert (tmp_path / "out/chat_template.jinja").read_text() == tiny.CHATML
+    assert oracle.reference(tmp_path / "out").generation_config.eos_token_id == tiny.EOS
+    card = (tmp_path / "out/README.md").read_text()
+    assert yaml.safe_load(card.split("````yaml")[1].split("````")[0]) == recipe
+
+
+def refused(recipe, folder, match, **options):
+    before = sorted(folder.parent.rglob("*"))
+    with pytest.raises(InputError, match=match):
+        burnish.merge(recipe, folder, **options)
+    assert sorted(folder.parent.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("llama", {"vocab_size": 300}, "vocabulary of 267 tokens"),
+        ("llama", {"intermediate_size": 80}, r"shape \[80, 60\]"),
+        ("llama", {"num_hidden_layers": 3}, "gives 3 layers"),
+        ("llama", {"num_attention_heads": 3, "num_key_value_heads": 1}, "size of heads"),
+        ("llama", {"mlp_bias": True}, "bias"),
+        ("qwen2", {}, "one family"),
+    ],
+)
+def test_mismatched_models_are_refused_at_once(kin, tiny_model, tmp_path, name, changes, named):
+    models = [*kin()[:2], str(tiny_model(name, **changes))]
+    refused(recipe_of("linear", models), tmp_path / "out", named)
+
+
+def test_vocabularies_of_one_size_must_agree(kin, tmp_path):
+    base, a, b, _ = kin()
+    other = shutil.copytree(b, tmp_path / "other")
+    tokens = json.loads((other / "tokenizer.json").read_text())
+    vocabulary = tokens["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (other / "tokenizer.json").write_text(json.dumps(tokens))
+    refused(recipe_of("ties", [base, a, str(other)]), tmp_path / "out", "token 64 is 'a'")
+
+
+def test_the_tokenizer_with_added_tokens_can_be_chosen(kin, tmp_path, capsys):
+    base, a, b, _ = kin()
+    other, tokenizer = shutil.copytree(b, tmp_path / "other"), tiny.tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<tool>"]})
+    tokenizer.save_pretrained(other)
+    recipe = recipe_of("ties", [base, a, str(other)])
+    for name, more in (("base", {}), ("union", {"tokenizer_source": "union"})):
+        burnish.merge(recipe | more, tmp_path / name)
+        assert ("<tool>" in (tmp_path / name / "tokenizer.json").read_text()) == bool(more)
+        assert ("lacks 1 added tokens" in capsys.readouterr().err) != bool(more)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "changes", "named"),
+    [
+        ("nuslerp", {}, {}, "merge_method"),
+        ("ties", {}, {"base_model": None}, "base_model"),
+        ("ties", {"density": 1.5}, {}, "density is 1.5"),
+        ("ties", {"densty": 0.5}, {}, "densty"),
+        ("ties", {"density": "half"}, {}, "must be a number"),
+        ("della", {"density": 0.9}, {}, "Lower epsilon"),
+        ("slerp", {"t": 0.5}, {}, "one other model"),
+        ("slerp", {"own": [{}], "t": [{"filter": "mlp", "value": 1}]}, {}, "value of t"),
+        ("linear", {"own": [{"weight": 1}, {"weight": -1}]}, {}, "add up to zero"),
+        ("linear", {"own": [{}, {}]}, {}, "value of weight"),
+        ("linear", {}, {"slices": []}, "either `models` or `slices`"),
+        ("linear", {}, {"dtyp": "float16"}, "dtyp"),
+        ("linear", {}, {"tokenizer": {"tokens": {"<a>": {}}}}, "tokenizer.tokens"),
+        ("linear", {}, {"chat_template": "llama3"}, "chat_template"),
+    ],
+)
+def test_a_wrong_recipe_is_refused(kin, tmp_path, method, settings, changes, named):
+    refused(recipe_of(method, kin(), **settings) | changes, tmp_path / "out", named)
+
+
+@pytest.mark.parametrize("method", ["linear", "ties", "della"])
+@pytest.mark.parametrize(("value", "named"), [(torch.nan, "not finite"), (1e9, "too large")])
+def test_a_failed_merge_leaves_the_earlier_result(kin, tiny_model, tmp_path, method, value, named):
+    base, a, *_ = kin()
+    bad = rewritten(tiny_model(), tmp_path / "bad", lambda n, t: t.fill_(value) if n == UP else t)
+    earlier = merged(recipe_of("linear", kin()), tmp_path / "out")
+    recipe = recipe_of(method, [base, a, bad], density=0.5) | {"dtype": "float16"}
+    refused(recipe, tmp_path / "out", f"{UP} .*{named}", overwrite_output_dir=True)
+    oracle.assert_same_bits(weights(tmp_path / "out"), earlier)
+
+
+def test_a_merge_is_never_written_over_an_input(kin, tmp_path):
+    base, a, *_ = kin()
+    own = shutil.copytree(a, tmp_path / "own")
+    (tmp_path / "link").symlink_to(own)
+    recipe = recipe_of("task_arithmetic", [base, str(own)])
+    for folder in (own, tmp_path / "link"):
+        refused(recipe, folder, "is an input", overwrite_output_dir=True)
+    refused(recipe, tmp_path, "not empty")
