@@ -50,8 +50,8 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 set_source_files_properties(src/kernels/cpu/threads.cpp PROPERTIES
                             COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}" SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(src/store/checksum.cpp PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
-set_source_files_properties(src/weights/task_vectors.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math"
-                            SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(src/weights/blend.cpp src/weights/task_vectors.cpp PROPERTIES
+                            COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
 target_link_options(burnish PRIVATE ${OpenMP_CXX_FLAGS})
 target_precompile_headers(burnish PRIVATE ${BURNISH_SLOW_HEADERS})
 burnish_compile_together(burnish)

@@ -91,7 +91,7 @@ def add_flags(parser: Parser, options: type[Options]) -> None:
         shape: dict[str, Any] = {"metavar": "VALUE"}
         if bool in members:
             shape |= {"nargs": "?", "const": True}
-        elif {list, list[float], list[Any]} & set(members) or declared is Any:
+        elif {list, list[float], list[int], list[Any]} & set(members) or declared is Any:
             shape["nargs"] = "*" if declared is Any else "+"
         parser.add_argument(
             f"--{name}", help=summaries.get(name, argparse.SUPPRESS), **flag, **shape

@@ -89,8 +89,10 @@ py::object logits(const Model& model, const std::vector<Tokens>& rows) {
 py::dict state_dict(Model& model) {
   py::dict state;
   for (const models::Binding& binding : models::bind_all(model.decoder().parameters())) {
-    state[binding.name.c_str()] =
-        to_python(binding.read().clone(at::MemoryFormat::Contiguous).view(binding.file_shape()));
+    const Tensor values = binding.read().clone(at::MemoryFormat::Contiguous);
+    // Other stages of a pipeline read zeros.
+    if (binding.coded != nullptr) model.decoder().mesh().pipeline.all_reduce(values);
+    state[binding.name.c_str()] = to_python(values.view(binding.file_shape()));
   }
   return state;
 }

@@ -58,12 +58,12 @@ class Lora : public Adapter {
   };
 
   void fold(int64_t first, const Tensor& rows) const {
-    Tensor change;
-    for (const auto& [down, up] : pairs_) {
-      const Tensor own = up->value.narrow(0, first, rows.size(0)).mm(down->value);
-      change = change.defined() ? change + own : own;
-    }
-    rows.add_(change, spec_.scale);
+    // By the product that quantisation-aware training uses, so that both round the same bits.
+    const Tensor dense = rows.contiguous();
+    for (const auto& [down, up] : pairs_)
+      ops::gemm_into(dense, up->value.narrow(0, first, rows.size(0)), down->value,
+                     {.alpha = spec_.scale, .accumulate = true});
+    if (!dense.is_same(rows)) rows.copy_(dense);
   }
 
   std::vector<Pair> pairs_;

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <mutex>
+#include <numeric>
 
 #include "burnish/kernels/cpu/threads.h"
 #include "burnish/weights/destination.h"
@@ -31,10 +32,13 @@ Tensor products(const store::Shape& shape, int64_t vectors, bool by_row,
     const Tensors parts = read(block);
     const Tensor own =
         by_row ? sums.narrow(0, block.first, block.count) : sums.narrow(0, block.index, 1);
+    auto cells = own.accessor<double, 3>();
     for (int64_t i = 0; i < vectors; ++i) {
-      for (int64_t j = 0; j <= i; ++j)
-        own.select(1, i).select(1, j).copy_(by_row ? (parts[i] * parts[j]).sum(1)
-                                                   : parts[i].flatten().dot(parts[j].flatten()));
+      for (int64_t j = 0; j <= i; ++j) {
+        for (int64_t row = 0; row < own.size(0); ++row)
+          cells[row][i][j] = by_row ? sum_of_products(parts[i][row], parts[j][row])
+                                    : sum_of_products(parts[i], parts[j]);
+      }
     }
   });
   return by_row ? sums : sums.sum(0, true);
@@ -125,6 +129,23 @@ Tensor Block::read(const store::StoredTensor& matrix) const {
   if (matrix.decode) lock.lock();
   Tensor rows = matrix.read_rows(first, count);
   return rows.scalar_type() == at::kFloat ? rows : ops::empty(rows.sizes(), at::kFloat).copy_(rows);
+}
+
+double sum_of_products(const Tensor& a, const Tensor& b) {
+  constexpr int64_t kLanes = 32;
+  constexpr int64_t kRun = 32 * kLanes;  // so few that fp32 holds their sums
+  const float* x = a.const_data_ptr<float>();
+  const float* y = b.const_data_ptr<float>();
+  const int64_t whole = a.numel() / kLanes * kLanes;
+  double sum = std::inner_product(x + whole, x + a.numel(), y + whole, 0.0);
+  for (int64_t first = 0; first < whole; first += kRun) {
+    std::array<float, kLanes> lanes{};
+    for (int64_t i = first; i < std::min(first + kRun, whole); i += kLanes) {
+      for (int64_t lane = 0; lane < kLanes; ++lane) lanes[lane] += x[i + lane] * y[i + lane];
+    }
+    sum = std::accumulate(lanes.begin(), lanes.end(), sum);
+  }
+  return sum;
 }
 
 int64_t block_rows(const store::Shape& shape) {

@@ -58,6 +58,10 @@ int64_t block_count(const store::Shape& shape);
 /// In parallel. Blocks do not depend on the number of threads.
 void for_each_block(const store::Shape& shape, const std::function<void(const Block&)>& body);
 
+/// The sum of the products of two dense fp32 blocks. Unlike ATen's, it has one order on any number
+/// of threads.
+double sum_of_products(const Tensor& a, const Tensor& b);
+
 /// Gives a block of the result.
 using Mixer = std::function<Tensor(const Block&)>;
 

@@ -202,8 +202,8 @@ Merge::Origin Merge::origin_of(const std::string& tensor) const {
   const nn::DecoderSpec& spec = result_->spec();
   const bool comes_first =
       tensor == spec.embedding + ".weight" || tensor == spec.position_embedding + ".weight";
-  return comes_first ? Origin{&recipe_.slices.front(), -1, 0}
-                     : Origin{&recipe_.slices.back(), -1, 1};
+  // As in mergekit, even the head takes the first value of a list.
+  return {comes_first ? &recipe_.slices.front() : &recipe_.slices.back(), -1, 0};
 }
 
 store::StoredTensor Merge::find(const Recipe::Source& source, const Origin& origin,

@@ -160,8 +160,9 @@ Recipe::Recipe(const Fields& fields)
           "{} must have either `models` or `slices`. Give exactly one of them.", fields.place());
   fields.refuse_unread();
   for (const Fields& entry : sliced ? entries_of(fields, "slices") : std::vector{fields}) {
-    Slice slice{
-        {}, entry.get("base_model", base), Settings(sliced ? entry : Fields(Json::object(), ""))};
+    Slice slice{{},
+                entry.get("base_model", base),
+                sliced ? Settings(entry) : Settings(Fields(Json::object(), ""))};
     for (const Fields& source : entries_of(entry, sliced ? "sources" : "models"))
       slice.sources.push_back(read_source(source, sliced));
     entry.refuse_unread();

@@ -100,10 +100,11 @@ class Change {
     constexpr double kLeast = 1e-7;
     std::vector<double> before(block_count(base_.shape));
     std::vector<double> after(before.size());
+    const Tensor ones = ops::empty({block_rows(base_.shape), base_.shape[1]}, at::kFloat).fill_(1);
     for_each_change([&](const Block& block, const Tensor& values) {
-      before[block.index] = values.abs_().sum().item<double>();
+      before[block.index] = sum_of_products(values.abs_(), ones);
       thin(block, values);
-      after[block.index] = values.sum().item<double>();
+      after[block.index] = sum_of_products(values, ones);
     });
     const double kept = std::reduce(after.begin(), after.end());
     if (kept >= kLeast)

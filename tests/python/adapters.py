@@ -85,7 +85,8 @@ def in_peft(base, folder):
     config.inference_mode = False
     loaded = peft.get_peft_model(model, config)
     stored = peft.load_peft_weights(str(folder))
-    assert not peft.set_peft_model_state_dict(loaded, stored).unexpected_keys
+    unexpected = peft.set_peft_model_state_dict(loaded, stored).unexpected_keys
+    assert set(unexpected) <= {"prompt_embeddings"}  # It loads a prefix apart from the rest.
     return loaded.eval()
 
 
@@ -108,9 +109,20 @@ def as_stored(name):
     return re.sub(r"\.modules_to_save|\.default$|(?<=magnitude_vector)\.weight", "", name)
 
 
+def shares_factors(model):
+    """PEFT's tied head has parameters of its own, in the memory of the embedding's factors."""
+    places = [p.data_ptr() for p in model.parameters() if p.requires_grad]
+    return len(set(places)) < len(places)
+
+
 def step(model):
     logits, loss, gradients = oracle.reference_step(model, ROWS)
-    return logits, loss, {as_stored(name): value for name, value in gradients.items()}
+    gradients = {as_stored(name): value for name, value in gradients.items()}
+    if shares_factors(model):
+        for own, other in ("AB", "BA"):
+            head = gradients.pop(f"base_model.model.lm_head.lora_{own}.weight")
+            gradients[f"base_model.model.model.embed_tokens.lora_embedding_{other}"] += head.T
+    return logits, loss, gradients
 
 
 def assert_same_logits(ours, theirs):
@@ -120,7 +132,8 @@ def assert_same_logits(ours, theirs):
 def assert_matches(model, theirs):
     logits, loss, gradients = step(theirs)
     assert_same_logits(model.logits(IDS), logits)
-    our_loss, ours = oracle.gradients(model, oracle.dataset(ROWS))
+    no_balancing = {"router_aux_loss_coef": 0} if "moe" in model.config_json else {}
+    our_loss, ours = oracle.gradients(model, oracle.dataset(ROWS), **no_balancing)
     assert our_loss == pytest.approx(loss, rel=1e-5)
     oracle.assert_close(ours, gradients)
-    assert model.parameter_count(trainable_only=True) == theirs.get_nb_trainable_parameters()[0]
+    assert model.parameter_count(trainable_only=True) == sum(map(torch.numel, gradients.values()))

@@ -96,9 +96,14 @@ def test_bf16_and_recomputing_give_the_same_gradients(tiny_model, tmp_path, name
         return
     model.set_dtype("bfloat16")
     narrow = oracle.gradients(model, data, grad_accum_dtype="bf16")[1]
-    flat = [torch.cat([grads[key].flatten() for key in exact]) for grads in (narrow, exact)]
-    # As for LoRA: 192 roundings, whose errors add in quadrature.
-    assert oracle.distance(*flat) < 2**-8 * 192**0.5
+    theirs = adapters.in_peft(tiny_model(name), tmp_path)
+    with torch.autocast("cpu"):
+        autocast = adapters.step(theirs)[2]
+    flat = [
+        torch.cat([grads[key].flatten() for key in exact]) for grads in (narrow, autocast, exact)
+    ]
+    # As for LoRA: 192 roundings, whose errors add in quadrature. Large logits make it more.
+    assert oracle.distance(flat[0], flat[2]) < max(2**-8 * 192**0.5, oracle.distance(*flat[1:]))
 
 
 @pytest.mark.parametrize("kind", ["dora", "lokr", "vera", "tables", "tokens", "prefix-window"])
@@ -144,7 +149,9 @@ def test_lora_plus_takes_the_steps_of_pefts_optimizer(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
-@pytest.mark.parametrize("settings", [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}], ids=str
+)
 def test_new_tokens_train_and_are_served(tiny_model, tmp_path, name, settings):
     words = [f"<new{n}>" for n in range(11)]  # The first eight take spare rows.
     rows = [{"text": f"{word} is {word}"} for word in words]
@@ -173,7 +180,10 @@ def test_tables_that_peft_resized_are_kept(tiny_model, tmp_path, name, size):
     model = engine.Model(str(tiny_model(name)), adapter=tmp_path / "theirs")
     adapters.assert_matches(model, theirs)
     model.save(str(tmp_path / "ours"))
-    oracle.assert_same_bits(stored(tmp_path / "ours"), stored(tmp_path / "theirs"))
+    ours, wanted = stored(tmp_path / "ours"), stored(tmp_path / "theirs")
+    if base.config.tie_word_embeddings:  # PEFT repeats the embedding's rows for the head.
+        del wanted["base_model.model.lm_head.token_adapter.trainable_tokens_delta"]
+    oracle.assert_same_bits(ours, wanted)
 
 
 def test_an_untrained_end_token_can_have_its_row_trained(tmp_path):
@@ -210,7 +220,8 @@ def test_other_methods_train_it(tiny_model, tmp_path, method, kind):
         save_file(moved, tmp_path / "start/adapter_model.safetensors")
         more = {"ref_model": tmp_path / "reference"} if method == "DPO" else {}
         own = given | {"trainer": given.get("trainer", {}) | more}
-        return spread.make(method, tmp_path / "start", tmp_path / "out", **own)._method.gradients("{}")[0]
+        there = spread.make(method, tmp_path / "start", tmp_path / "out", **own)
+        return there._method.gradients("{}")[0]["loss"]
 
     shutil.copytree(tmp_path / "start", tmp_path / "reference")
     start = {key: value.clone() for key, value in stored(tmp_path / "start").items()}

@@ -60,7 +60,7 @@ def test_lora_folds_into_every_family(tiny_model, tmp_path, name):
     adapters.assert_same_logits(oracle.load(tmp_path / "out").logits(IDS), model.logits(IDS))
 
 
-@pytest.mark.parametrize("name", ["llama-biases", "qwen3", "phi3"])
+@pytest.mark.parametrize("name", ["llama-biases", "qwen3", "glm4"])
 @pytest.mark.parametrize(
     ("quantization", "error"),
     [("int8", 0.01), ("w8a8", 0.01), ("fp8", 0.04), ("int4", 0.12), ("gptq", 0.3)],
@@ -114,7 +114,11 @@ def test_gptq_drifts_less_than_rounding_to_nearest(tiny_model, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "is_lost"),
-    [({"dtype": "float32"}, False), ({"dtype": "bfloat16"}, True), ({"quantization": "int4"}, True)],
+    [
+        ({"dtype": "float32"}, False),
+        ({"dtype": "bfloat16"}, True),
+        ({"quantization": "int4"}, True),
+    ],
     ids=str,
 )
 def test_a_change_that_rounding_erases_is_reported(tmp_path, capsys, options, is_lost):

@@ -36,7 +36,7 @@ MODELS = {
     "mistral": {"sliding_window": 200, "head_dim": 16},
     "mixtral": {"sliding_window": None},
     "qwen2": {},
-    "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 64, "mlp_only_layers": []},
+    "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 64, "use_sliding_window": False},
     "qwen3": {"head_dim": 32},
     "qwen3_moe": {**EXPERTS, "head_dim": 32, "norm_topk_prob": True, "mlp_only_layers": []},
     "gemma": {"head_dim": 32},
@@ -50,7 +50,15 @@ def llama_cpp(program, folder, text, *words):
     if (path := shutil.which(f"llama-{program}", path=SEARCHED)) is None:
         pytest.skip("llama.cpp is not installed: see `make llama.cpp`")
     (folder / "prompt.txt").write_text(text)
-    command = [path, "-m", folder / "model.gguf", "-f", folder / "prompt.txt", "--no-escape", *words]
+    command = [
+        path,
+        "-m",
+        folder / "model.gguf",
+        "-f",
+        folder / "prompt.txt",
+        "--no-escape",
+        *words,
+    ]
     done = subprocess.run(command, capture_output=True, timeout=120, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
     return done.stdout.decode()
@@ -99,7 +107,9 @@ def learnt_tokenizer(split):
         backend = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
         backend.pre_tokenizer = pre_tokenizers.Metaspace()
         bytes_ = [f"<0x{byte:02X}>" for byte in range(256)]
-        backend.train_from_iterator(TEXTS[:2], trainers.BpeTrainer(special_tokens=specials + bytes_))
+        backend.train_from_iterator(
+            TEXTS[:2], trainers.BpeTrainer(special_tokens=specials + bytes_)
+        )
         parsed = json.loads(backend.to_str())
         parsed |= {"added_tokens": parsed["added_tokens"][:3], "pre_tokenizer": None}
         backend = Tokenizer.from_str(json.dumps(parsed))
@@ -164,7 +174,9 @@ def test_llama_cpp_gives_the_greedy_tokens_of_a_real_fine_tune(tmp_path):
 
     sums = [(a, 3 * a + 1) for a in range(2, 10)]
     rows = [{"messages": chat(f"Add {a} and {b}.", f"Arr! That be {a + b}.")} for a, b in sums]
-    args = burnish.SFTConfig(tmp_path / "adapter", max_steps=6, learning_rate=3e-3, bf16=False)
+    args = burnish.SFTConfig(
+        tmp_path / "adapter", max_steps=12, learning_rate=3e-3, assistant_only_loss=True, bf16=False
+    )
     lora = burnish.LoraConfig(target_modules="all-linear")
     trainer = burnish.SFTTrainer(fetch(CHAT_MODEL), args, train_dataset=rows, peft_config=lora)
     trainer.train()
@@ -176,9 +188,21 @@ def test_llama_cpp_gives_the_greedy_tokens_of_a_real_fine_tune(tmp_path):
         )
         ids = torch.tensor([tokenizer.encode(text)])
         tokens = trainer.model.generate(ids, max_new_tokens=32, do_sample=False)[0, ids.shape[1] :]
-        greedy = ["--temp", "0", "-n", "32", "-no-cnv", "--no-display-prompt", "--special", "-t", "1"]
+        greedy = [
+            "--temp",
+            "0",
+            "-n",
+            "32",
+            "-no-cnv",
+            "--no-display-prompt",
+            "--special",
+            "-t",
+            "1",
+        ]
         # It drops one newline from the end of a file.
         answers.append(llama_cpp("completion", tmp_path / "out", text + "\n", *greedy))
-        assert answers[-1].removesuffix("\n\n").removesuffix(" [end of text]\n") == tokenizer.decode(tokens)
+        assert answers[-1].removesuffix("\n\n").removesuffix(
+            " [end of text]\n"
+        ) == tokenizer.decode(tokens)
     assert answers[0].startswith("Arr!")
     assert "[end of text]" in answers[0]

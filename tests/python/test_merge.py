@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import adapters
 import oracle
@@ -54,11 +55,12 @@ def kin(tiny_model, tmp_path_factory):
     return of
 
 
-def mergekit(recipe, folder, seed=0):
+def mergekit(recipe, folder):
     from mergekit.config import MergeConfiguration
     from mergekit.merge import MergeOptions, run_merge
 
-    options = MergeOptions(random_seed=seed, quiet=True, write_model_card=False)
+    # With the seed 0 it would draw the numbers that the models were made from.
+    options = MergeOptions(random_seed=77, quiet=True, write_model_card=False)
     run_merge(MergeConfiguration.model_validate(recipe), str(folder), options)
     return weights(folder)
 
@@ -127,9 +129,8 @@ def test_other_families_merge_as_mergekits(kin, tmp_path, name):
 def test_every_family_merges(kin, tmp_path, name):
     models = kin(name)
     merged(recipe_of("linear", models, [{"weight": 3}, {"weight": 1}]), tmp_path)
-    a, b, ours = (oracle.reference(folder).state_dict() for folder in (*models[1:3], tmp_path))
-    mean = {k: (3 * a[k] + b[k]) / 4 if a[k].is_floating_point() else a[k] for k in a}
-    oracle.assert_close(ours, mean, 2e-6)
+    a, b, ours = (dict(oracle.reference(f).named_parameters()) for f in (*models[1:3], tmp_path))
+    oracle.assert_close(ours, {key: (3 * a[key] + b[key]) / 4 for key in a}, 2e-6)
 
 
 def source(model, first, end, **parameters):
@@ -166,11 +167,16 @@ def statistics(change, own):
     """The share that is kept of each quarter of the changes by size, and what is left."""
     quarter = own.abs().argsort(1).argsort(1) * 4 // own.shape[1]
     kept = [(change[quarter == n] != 0).float().mean().item() for n in range(4)]
-    return [*kept, *(float(x / own.square().sum()) for x in ((change * own).sum(), change.norm() ** 2))]
+    return [
+        *kept,
+        *(float(x / own.square().sum()) for x in ((change * own).sum(), change.norm() ** 2)),
+    ]
 
 
 @pytest.mark.parametrize("method", ["dare_linear", "dare_ties", "della_linear", "della"])
-@pytest.mark.parametrize(("models", "settings"), [(1, {}), (3, {}), (2, {"rescale": False})], ids=str)
+@pytest.mark.parametrize(
+    ("models", "settings"), [(1, {}), (3, {}), (2, {"rescale": False})], ids=str
+)
 def test_a_random_merge_has_mergekits_statistics(kin, tmp_path, method, models, settings):
     base, tuned, *_ = all_models = kin(**WIDE)
     settings = settings | {"density": 0.4} | ({"epsilon": 0.3} if "della" in method else {})
@@ -225,8 +231,6 @@ def test_ties_keeps_exactly_the_largest_changes_among_equal_ones(kin, tiny_model
 
 
 def test_narrow_models_are_mixed_in_fp32_and_rounded_once(kin, tmp_path):
-    from pathlib import Path
-
     models = [
         rewritten(Path(model), tmp_path / str(n), lambda _, tensor: tensor.bfloat16())
         for n, model in enumerate(kin(**LAYERS))

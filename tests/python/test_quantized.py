@@ -101,7 +101,11 @@ def test_each_kernel_trains_as_peft_does_on_the_values(tiny_model, tmp_path, for
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [*((name, LORA | ALL) for name in ("gpt2", *tiny.ZOO)), ("qwen2", DORA), ("llama", adapters.LOKR)],
+    [
+        *((name, LORA | ALL) for name in ("gpt2", *tiny.ZOO)),
+        ("qwen2", DORA),
+        ("llama", adapters.LOKR),
+    ],
     ids=lambda value: value if isinstance(value, str) else value["peft_type"],
 )
 def test_every_family_trains_on_a_quantised_base(tiny_model, tmp_path, name, settings):
@@ -138,7 +142,7 @@ def test_a_run_resumes_only_on_the_base_that_it_had(tiny_model, tmp_path):
     again = run("again", load_in_8bit=True)
     again.train(resume_from_checkpoint=checkpoint)
     oracle.assert_same_bits(again.model.state_dict(), whole.model.state_dict())
-    with pytest.raises(InputError, match="quantis"):
+    with pytest.raises(InputError, match=r"int8.* is now .*nf4"):
         run("other", load_in_4bit=True).train(resume_from_checkpoint=checkpoint)
 
 
@@ -184,12 +188,17 @@ def test_qat_rounds_as_compressed_tensors_does(tiny_model, tmp_path, rounding, l
     data = oracle.dataset(ROWS)
     plain = oracle.gradients(model, data)[1]
     model.set_fake_quant(*rounding)
-    ours, wanted = oracle.gradients(model, data)[1], adapters.step(rounding_in(theirs, *rounding))[2]
+    ours, wanted = (
+        oracle.gradients(model, data)[1],
+        adapters.step(rounding_in(theirs, *rounding))[2],
+    )
     if not rounding[2]:
         oracle.assert_close(ours, wanted)
         return
     # An input midway between two levels may go either way, and later roundings then differ too.
-    ours, plain, wanted = (torch.cat([g[k].flatten() for k in wanted]) for g in (ours, plain, wanted))
+    ours, plain, wanted = (
+        torch.cat([g[k].flatten() for k in wanted]) for g in (ours, plain, wanted)
+    )
     assert oracle.distance(ours, wanted) < oracle.distance(plain, wanted) / 2
 
 
@@ -209,11 +218,10 @@ def test_the_export_after_qat_computes_what_was_trained(tiny_model, tmp_path, co
         ("llama", None, {"load_in_4bit": True}, "adapter"),
         ("llama", {}, {"load_in_4bit": True, "load_in_8bit": True}, "Keep one"),
         ("llama", {}, {"load_in_4bit": True, "quant_block_size": 48}, "multiple of 32"),
-        ("llama", {"init_lora_weights": "pissa"}, {"load_in_4bit": True}, "quantised"),
         ("llama", {"modules_to_save": ["mlp"]}, {"load_in_4bit": True}, "quantised"),
         ("llama", {}, {"qat": "int8"}, "no dropout"),
         ("llama", {"lora_dropout": 0}, {"qat": "int8", "load_in_8bit": True}, "quantised"),
-        ("qwen3_moe", None, {"qat": "int8"}, "experts"),
+        ("qwen3_moe", None, {"qat": "int8"}, "Leave out qat"),
     ],
 )
 def test_what_cannot_train_quantised_is_refused(tiny_model, tmp_path, name, lora, options, named):

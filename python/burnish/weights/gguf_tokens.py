@@ -72,7 +72,7 @@ class Vocabulary:
         if beyond := [entries[i][0] for i in entries if i >= rows]:
             note(
                 f"the file lacks {len(beyond)} tokens that the model has no rows for, such as "
-f"{beyond[0]!r}."
+                f"{beyond[0]!r}."
             )
         self.entries = [entries.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(rows)]
         ends = [tokenizer.eos_token_id, *stops]
