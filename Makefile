@@ -11,7 +11,7 @@ JOBS ?= $(shell n=$$(nproc); echo $$((n < 4 ? n : 4)))
 WERROR ?= OFF
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: build configure-tests demo test test-layouts test-without-cuda lint format bench bench-kernels gpu-check offline-kit clean
+.PHONY: build configure-tests demo test llama.cpp test-layouts test-without-cuda lint format bench bench-kernels gpu-check offline-kit clean
 
 .venv/ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -36,6 +36,11 @@ test: configure-tests
 	$(BUILD)/burnish_tests --gtest_brief=1
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 	$(BIN)/pytest -q tests/device
+
+# The client that the GGUF tests run.
+llama.cpp:
+	test -x build/llama.cpp/bin/llama-debug || \
+	    micromamba create --yes --quiet --prefix $(CURDIR)/build/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
 
 # Every pair of parallel axes, where `test` takes some.
 test-layouts: build

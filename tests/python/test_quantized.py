@@ -155,7 +155,7 @@ def test_several_ranks_train_as_one_does(ranks, alone, tiny_model, tmp_path, met
 
 
 def rounding_in(model, bits, group, activations):
-    """Has each layer multiply by what compressed-tensors rounds to, with gradients straight through."""
+    """Each layer rounds as compressed-tensors does, and gradients go straight through."""
     from compressed_tensors.quantization import QuantizationArgs, fake_quantize
     from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 
