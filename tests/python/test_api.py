@@ -145,7 +145,7 @@ def test_lora_refuses_a_stop_token_that_was_never_trained(make_trainer, tiny_mod
     weights = load_file(folder / "model.safetensors")
     weights["lm_head.weight"][tiny.EOS + 1 :] = weights["lm_head.weight"][tiny.EOS]
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    with pytest.raises(InputError, match=r"<\|im_end\|>.*Train in full.*eos_token"):
+    with pytest.raises(InputError, match=r"<\|im_end\|>.*adapter_config.*eos_token"):
         make_trainer(folder, LORA)
     assert make_trainer(folder).train().global_step == 2
 

@@ -51,12 +51,14 @@ def test_every_option_of_trl_is_known_with_its_default(method):
     name, command = f"{method.upper()}Config", COMMANDS[method][0]
     config = getattr(gkd if method == "gkd" else trl, name)
     settled_later = {"output_dir": "trainer_output", "bf16": True}
+    # Left unset, these follow what an adapter was trained on.
+    command_only = dict.fromkeys(("datasets", "load_in_4bit", "load_in_8bit"))
     script = (trl.ModelConfig, trl.ScriptArguments, trl.DatasetMixtureConfig)
     script += (GRPOScriptArguments,) * (method == "grpo")
     for ours, theirs in [(getattr(burnish, name), [config]), (command, [config, *script])]:
         defaults = defaults_of(*theirs)
         assert ours(**defaults).notices() == []
-        expected = defaults | settled_later | ({"datasets": None} if ours is command else {})
+        expected = defaults | settled_later | (command_only if ours is command else {})
         assert {name: getattr(ours(), name) for name in defaults} == expected
 
 

@@ -219,10 +219,7 @@ def test_new_tokens_grow_the_embeddings_and_are_learnt(tiny_model, tmp_path, nam
 
 
 def test_new_tokens_are_refused_where_they_would_stay_frozen(tiny_model, tmp_path):
-    with pytest.raises(InputError, match="LoRA leaves their embeddings frozen"):
-        SFTTrainer(
-            tiny_model(),
-            SFTConfig(tmp_path, new_tokens=WORDS),
-            train_dataset=ROWS,
-            peft_config=LoraConfig(),
-        )
+    args = SFTConfig(tmp_path / "first", max_steps=1)
+    SFTTrainer(tiny_model(), args, train_dataset=ROWS, peft_config=LoraConfig()).train()
+    with pytest.raises(InputError, match="adapter has no rows for"):
+        SFTTrainer(tmp_path / "first", SFTConfig(tmp_path, new_tokens=WORDS), train_dataset=ROWS)

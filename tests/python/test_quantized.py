@@ -1,6 +1,8 @@
 """Quantised bases hold bitsandbytes' values, and train as PEFT does on those values."""
 
 import json
+import shutil
+from pathlib import Path
 
 import adapters
 import oracle
@@ -227,3 +229,23 @@ def test_the_export_after_qat_computes_what_was_trained(tiny_model, tmp_path, co
 def test_what_cannot_train_quantised_is_refused(tiny_model, tmp_path, name, lora, options, named):
     with pytest.raises(InputError, match=named):
         spread.make("SFT", tiny_model(name), tmp_path, lora, **options).train()
+
+
+def test_an_adapter_in_version_1_still_knows_its_base(tmp_path):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    adapter, base = fixtures / "adapter-v1", fixtures / "checkpoint-v1/base"
+    values = expanded(base, FORMATS["nf4-double"], tmp_path)
+    ids = list(range(16))
+    wanted = oracle.reference_forward(adapters.in_peft(values, adapter), ids)
+
+    def export(onto):
+        folder = shutil.copytree(adapter, tmp_path / onto.name / "adapter")
+        config = json.loads((folder / "adapter_config.json").read_text())
+        config["base_model_name_or_path"] = str(onto)
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        burnish.export(folder, folder.with_name("out"), check_tokens=0)
+        return oracle.load(folder.with_name("out"))
+
+    adapters.assert_same_logits(export(base).logits([ids]), wanted)
+    with pytest.raises(InputError, match="allow_other_base"):
+        export(values)
