@@ -155,6 +155,7 @@ class Model:
     def state_dict(self) -> dict[str, Tensor]:
         """fp32 copies under Hugging Face's names, or PEFT's for an adapter's tensors."""
 
+    def trains_token(self, id: int) -> bool: ...
     def untrained_tokens(self, ids: Sequence[int]) -> list[int]:
         """Those of `ids` whose frozen output row cannot be told from other tokens' rows."""
 
@@ -415,6 +416,12 @@ class StoredModel:
     def notices(self) -> list[str]: ...
     @property
     def files(self) -> list[Path]: ...
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def rounding(self) -> tuple[int, int, bool]:
+        """Of quantisation-aware training, as `Model.set_fake_quant` takes it."""
+
     @property
     def shapes(self) -> dict[str, list[int]]: ...
     def read(self, name: str, first: int, count: int, range: str) -> Tensor:

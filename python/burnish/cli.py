@@ -22,7 +22,7 @@ from burnish.options.base import Options, unknown
 from burnish.options.files import read_config
 from burnish.options.paddle import Given, Translation
 from burnish.options.training import TrainingConfig
-from burnish.options.values import kinds
+from burnish.options.values import TRUTH, kinds
 
 MODEL_AND_DATA = ["model_name_or_path", "dataset_name"]
 # Each command's options, and those that must be given. Its work is `burnish.commands.run_NAME`.
@@ -130,11 +130,23 @@ def read_paddle(file: str, changes: Sequence[str]) -> tuple[str, Given]:
     return translation.command, translation.options
 
 
+def with_switches_set(words: list[str]) -> list[str]:
+    """In `merge --cuda merge.yaml out`, the file is not the switch's value."""
+    if not words or words[0] not in POSITIONAL:
+        return words
+    declared = COMMANDS[words[0]][0].declared()
+    switches = {f"--{name}" for name, kind in declared.items() if bool in kinds(kind)}
+    return [
+        f"{word}=true" if word in switches and after.lower() not in TRUTH else word
+        for word, after in zip(words, [*words[1:], ""], strict=True)
+    ]
+
+
 def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
     """The command, its options, and whether to print JSON."""
     parser = make_parser()
     words = [re.sub(r"(?<=^--)[\w-]+(?==|$)", lambda m: m[0].replace("-", "_"), w) for w in argv]
-    namespace, extra = parser.parse_known_args(words)
+    namespace, extra = parser.parse_known_args(with_switches_set(words))
     flags = vars(namespace)
     if flags.pop("version"):
         print(import_module("importlib.metadata").version("burnish"))

@@ -68,15 +68,19 @@ class SFTTrainer(Trainer):
     def _adjust(self, model: AutoModelForCausalLM, adapted: bool) -> list[int]:
         size, words = model.native.vocab_size, self.args.new_tokens or []
         words = [*words, *(self.args.new_special_tokens or [])]
-        if (wanted := self._vocabulary_for(size)) > size:
-            if model.native.has_adapter:
-                raise InputError(
-                    "the tokenizer has new tokens, which the model's adapter has no rows for. Fold "
-                    "it in with `burnish export` and train a new one, or leave the tokens out."
-                )
+        ids = self._tokenizer.loaded.convert_tokens_to_ids(words) if words and adapted else []
+        wanted = self._vocabulary_for(size)
+        if model.native.has_adapter and (
+            wanted > size or not all(map(model.native.trains_token, ids))
+        ):
+            raise InputError(
+                "the tokenizer has new tokens, which the model's adapter has no rows for. Fold "
+                "it in with `burnish export` and train a new one, or leave the tokens out."
+            )
+        if wanted > size:
             model.resize_token_embeddings(wanted, seed=self.args.seed, exact=not adapted)
             note(f"the embeddings grew from {size:,} to {wanted:,} tokens.")
-        return self._tokenizer.loaded.convert_tokens_to_ids(words) if words and adapted else []
+        return ids
 
     def _start(self, options: str, files: Mapping[str, bytes]) -> engine.Trainer:
         data = self._train_data

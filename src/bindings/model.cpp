@@ -169,6 +169,7 @@ void bind_model(py::module_& module) {
           },
           "rows"_a, WithoutGil())
       .def("state_dict", state_dict)
+      .def("trains_token", &Model::trains_token, "id"_a)
       .def(
           "untrained_tokens",
           [](const Model& m, const std::vector<int64_t>& ids) { return m.untrained_tokens(ids); },

@@ -57,8 +57,14 @@ void bind_stored_model(py::module_& module) {
            "folder"_a, "adapter"_a = py::none(), "checks_base"_a = true, "as_quantized"_a = true)
       .def_property_readonly("dtype",
                              [](const StoredModel& m) { return models::name_of(m.type()); })
+      .def_property_readonly("vocab_size", [](const StoredModel& m) { return m.spec().vocab_size; })
       .def_property_readonly("notices", &StoredModel::notices)
       .def_property_readonly("files", &StoredModel::files)
+      .def_property_readonly("rounding",
+                             [](const StoredModel& m) {
+                               const auto [bits, group, activations] = m.rounding();
+                               return std::tuple(bits, group, activations);
+                             })
       .def_property_readonly("shapes", shapes_of)
       .def(
           "read",

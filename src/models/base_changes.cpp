@@ -26,6 +26,22 @@ std::string text_of(const ops::QuantFormat& format) {
       .dump();
 }
 
+ops::FakeQuant fake_quant(const Fields& fields) {
+  const ops::FakeQuant rounding{fields.get<int64_t>("bits"), fields.get<int64_t>("group"),
+                                fields.get<bool>("activations")};
+  if (rounding.bits != 0 && rounding.bits != 4 && rounding.bits != 8)
+    fields.fail("bits", "must be 0, 4 or 8");
+  if (rounding.group < 0) fields.fail("group", "must be 0 or more");
+  fields.refuse_unread();
+  return rounding;
+}
+
+std::string text_of(const ops::FakeQuant& rounding) {
+  return Json{
+      {"bits", rounding.bits}, {"group", rounding.group}, {"activations", rounding.activations}}
+      .dump();
+}
+
 void round_as_coded(store::StoredTensors& stored, const std::vector<Binding>& layout,
                     const ops::QuantFormat& format) {
   // A matrix's scales share their factors, so it is coded whole, and kept for its next rows.

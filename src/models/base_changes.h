@@ -3,6 +3,7 @@
 #include "burnish/core/fields.h"
 #include "burnish/models/weight_files.h"
 #include "burnish/nn/spec.h"
+#include "burnish/ops/fake_quant.h"
 
 /// What is done to a base as it is read: quantising, and a change of vocabulary.
 namespace burnish::models {
@@ -10,6 +11,13 @@ namespace burnish::models {
 /// From and to an object with `code`, `block` and `double_quant`.
 ops::QuantFormat quant_format(const Fields& fields);
 std::string text_of(const ops::QuantFormat& format);
+
+/// In the metadata of trained weights: how quantisation-aware training rounded them, if it did.
+constexpr const char* kRoundingKey = "burnish_rounding_v1";
+
+/// From and to an object with `bits`, `group` and `activations`.
+ops::FakeQuant fake_quant(const Fields& fields);
+std::string text_of(const ops::FakeQuant& rounding);
 
 /// Has those of the stored tensors that `layout` holds as codes give the values of their codes.
 void round_as_coded(store::StoredTensors& stored, const std::vector<Binding>& layout,

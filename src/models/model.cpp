@@ -231,6 +231,8 @@ store::Contents Model::contents(std::vector<store::TensorSource> weights, at::Sc
                                 const store::Files& files, int64_t shard_bytes,
                                 int64_t writers) const {
   store::Contents contents{.files = files, .shard_bytes = shard_bytes, .writers = writers};
+  if (decoder_.fake_quant().active() && !weights.empty())
+    weights[0].metadata[kRoundingKey] = text_of(decoder_.fake_quant());
   return has_adapter() ? adapter_contents(std::move(contents), std::move(weights), type)
                        : whole_contents(std::move(contents), std::move(weights), type);
 }

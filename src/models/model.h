@@ -97,6 +97,8 @@ class Model {
   /// Those of `ids` whose frozen row of the head is all but equal to another token's. Training can
   /// never prefer one of two such tokens.
   [[nodiscard]] std::vector<int64_t> untrained_tokens(std::span<const int64_t> ids) const;
+  /// Whether training can change the token's row in both the embedding and the head.
+  [[nodiscard]] bool trains_token(int64_t id) const;
 
  private:
   friend class StoredModel;

@@ -212,6 +212,14 @@ void Model::set_fake_quant(const ops::FakeQuant& rounding) {
   decoder_.set_fake_quant(rounding);
 }
 
+bool Model::trains_token(int64_t id) const {
+  if (!has_adapter()) return true;
+  const auto trains = [id](const nn::TableSpec& table) {
+    return table.whole || table.lora || std::ranges::count(table.tokens, id) > 0;
+  };
+  return trains(plan_->tables.embedding) && (plan_->tables.tied || trains(plan_->tables.head));
+}
+
 std::vector<int64_t> Model::untrained_tokens(std::span<const int64_t> ids) const {
   constexpr int64_t kPieceRows = 1024;
   // Rows of trained tokens lie about their own length apart, and near synonyms a tenth of it.

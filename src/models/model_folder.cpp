@@ -28,6 +28,12 @@ std::set<std::string> leftovers(const store::Path& folder, const std::set<std::s
     // transformers lets these override the tokenizer's config.
     names.insert({"chat_template.jinja", "chat_template.json", "special_tokens_map.json",
                   "added_tokens.json"});
+    std::error_code ignored;
+    for (const auto& entry :
+         fs::directory_iterator(folder / "additional_chat_templates", ignored)) {
+      if (entry.path().extension() == ".jinja")
+        names.insert(entry.path().lexically_relative(folder).string());
+    }
   }
   std::erase_if(names, [&](const std::string& name) { return fresh.contains(name); });
   return names;

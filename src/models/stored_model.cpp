@@ -29,6 +29,18 @@ store::StoredTensor folded(const store::StoredTensor& base, const nn::Fold& add,
   return {base.file, "F32", base.shape, 0, decode};
 }
 
+ops::FakeQuant rounding_of(const store::StoredTensors& trained) {
+  std::set<store::Path> files;
+  for (const auto& [name, tensor] : trained) files.insert(tensor.file);
+  for (const store::Path& file : files) {
+    const store::Metadata metadata = store::read_metadata(file);
+    if (const auto found = metadata.find(kRoundingKey); found != metadata.end())
+      return fake_quant(
+          Fields::parse(found->second, formatted("{}, {}", file.string(), kRoundingKey)));
+  }
+  return {};
+}
+
 }  // namespace
 
 StoredModel::StoredModel(const Fields& config) { describe(config); }
@@ -56,6 +68,7 @@ StoredModel::StoredModel(const store::Path& folder, const store::Path& adapter,
     files.insert(adapter / kAdapterConfig);
     for (const auto& [name, tensor] : trained->open_trained(adapter)) files.insert(tensor.file);
   }
+  rounding_ = rounding_of(has_adapter() ? trained->open_trained(adapter) : base_);
   files_.assign(files.begin(), files.end());
 }
 
@@ -126,26 +139,38 @@ StoredModel StoredModel::with_weights(store::StoredTensors weights) const {
   require_match(layout_, weights, folder_);
   StoredModel other = *this;
   other.adapter_.clear();
+  other.rounding_ = {};
   other.weights_ = other.base_ = std::move(weights);
   return other;
 }
 
 std::unique_ptr<Model> StoredModel::load(LoadOptions options, bool folded) const {
+  std::unique_ptr<Model> model;
   if (has_adapter() && !folded) {
     options.adapter = adapter_;
     options.quantization = trained_format_;
-    return std::make_unique<Model>(folder_, options);
+    model = std::make_unique<Model>(folder_, options);
+  } else {
+    model.reset(new Model(config(), {}));
+    model->read_base(weights_, folder_, options);
+    if (rounds_activations(config())) model->set_fake_quant({.activations = true});
   }
-  std::unique_ptr<Model> model(new Model(config(), {}));
-  model->read_base(weights_, folder_, options);
-  if (rounds_activations(config())) model->set_fake_quant({.activations = true});
+  if (rounding_.active() && !folded) model->set_fake_quant(rounding_);
   return model;
 }
 
 store::Contents StoredModel::contents(std::vector<store::TensorSource> weights, at::ScalarType type,
                                       const store::Files& files, int64_t shard_bytes) const {
-  return model_->whole_contents({.files = files, .shard_bytes = shard_bytes}, std::move(weights),
-                                type);
+  store::Contents contents = model_->whole_contents({.files = files, .shard_bytes = shard_bytes},
+                                                    std::move(weights), type);
+  // Some servers take the end tokens from config.json alone.
+  if (const auto generation = files.find("generation_config.json"); generation != files.end()) {
+    const Json settings = parse_json(generation->second, generation->first);
+    Json config = Json::parse(contents.files.at(kModelConfig));
+    if (settings.contains("eos_token_id")) config["eos_token_id"] = settings["eos_token_id"];
+    contents.files[kModelConfig] = config.dump(2) + "\n";
+  }
+  return contents;
 }
 
 }  // namespace burnish::models

@@ -34,12 +34,14 @@ class StoredModel {
   /// All that it reads.
   [[nodiscard]] const std::vector<store::Path>& files() const { return files_; }
   [[nodiscard]] bool has_adapter() const { return !adapter_.empty(); }
+  /// What quantisation-aware training rounded. The weights here are the floats behind that.
+  [[nodiscard]] const ops::FakeQuant& rounding() const { return rounding_; }
 
   [[nodiscard]] StoredModel without_adapter() const { return with_weights(base_); }
   /// The same config, with other values.
   [[nodiscard]] StoredModel with_weights(store::StoredTensors weights) const;
 
-  /// Unless `folded`, an adapter stays beside its base, as in training.
+  /// Unless `folded`, it computes as in training: with any adapter beside its base, and `rounding`.
   [[nodiscard]] std::unique_ptr<Model> load(LoadOptions options, bool folded) const;
   /// The files of a whole model with this config.
   [[nodiscard]] store::Contents contents(std::vector<store::TensorSource> weights,
@@ -61,6 +63,7 @@ class StoredModel {
   std::vector<std::string> notices_;
   at::ScalarType type_ = at::kFloat;
   std::optional<ops::QuantFormat> trained_format_;
+  ops::FakeQuant rounding_;
 };
 
 }  // namespace burnish::models

@@ -21,16 +21,22 @@ Destination::Destination(const store::Path& folder, std::span<const store::Path>
   if (!is_there) return;
   for (const store::Path& file : inputs) {
     for (const store::Path& place : {fs::absolute(file), fs::weakly_canonical(file)}) {
-      require(!fs::equivalent(place.parent_path(), folder_),
+      const store::Path inner = (fs::weakly_canonical(place.parent_path()) / place.filename())
+                                    .lexically_relative(folder_);
+      require(*inner.begin() == ".." && !fs::equivalent(place.parent_path(), folder_),
               "{} holds {}, which is an input. Choose another output folder.", folder.string(),
-              place.filename().string());
+              inner.string());
     }
   }
   for (const auto& entry : fs::directory_iterator(folder_)) {
+    const std::string name = entry.path().filename().string();
+    require(name != models::kAdapterConfig && !name.starts_with("checkpoint-"),
+            "{} has {}, so it is the result of training. Choose another output folder.",
+            folder.string(), name);
     require(
         overwrite || entry.path() == aside_,
         "{} is not empty: it has {}. Choose another output folder, or set overwrite_output_dir.",
-        folder.string(), entry.path().filename().string());
+        folder.string(), name);
   }
 }
 

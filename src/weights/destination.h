@@ -13,8 +13,8 @@ using Progress = std::function<void(double done)>;
 /// are whole. If it is dropped before `commit`, nothing has changed.
 class Destination {
  public:
-  /// Refuses a folder that holds one of the files `inputs`, and without `overwrite` any that is not
-  /// empty.
+  /// Refuses a folder that holds one of the files `inputs`, an adapter or a checkpoint, and without
+  /// `overwrite` any that is not empty.
   Destination(const store::Path& folder, std::span<const store::Path> inputs, bool overwrite);
   ~Destination() { discard(); }
   Destination(const Destination&) = delete;

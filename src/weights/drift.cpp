@@ -37,7 +37,9 @@ WeightDrift compare_weights(const models::StoredModel& trained,
     if (change > 0) errors_in_changed += error;
   }
   WeightDrift drift{weights > 0 ? std::sqrt(errors / weights) : 0};
-  if (changes > 0) drift.change_lost = std::min(errors_in_changed / changes, 1.0);
+  // Rounding that the model was trained with is no loss.
+  if (changes > 0 && !trained.rounding().active())
+    drift.change_lost = std::min(errors_in_changed / changes, 1.0);
   return drift;
 }
 

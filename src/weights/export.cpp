@@ -94,11 +94,6 @@ store::Contents Export::contents(const store::Files& files, int64_t shard_bytes)
     std::ranges::move(sources_of(tensor), std::back_inserter(sources));
   store::Contents contents = model_.contents(std::move(sources), type_, files, shard_bytes);
   Json config = Json::parse(contents.files.at(models::kModelConfig));
-  // Some servers take the end tokens from config.json alone.
-  if (const auto generation = files.find("generation_config.json"); generation != files.end()) {
-    const Json settings = parse_json(generation->second, generation->first);
-    if (settings.contains("eos_token_id")) config["eos_token_id"] = settings["eos_token_id"];
-  }
   if (scheme_) config["quantization_config"] = scheme_->config({model_.spec().head});
   contents.files[models::kModelConfig] = config.dump(2) + "\n";
   return contents;

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 import burnish
 from burnish._native import engine
 from burnish.errors import InputError
+from burnish.options.commands import SFTCommand
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 each_kind = pytest.mark.parametrize(("name", "settings"), KINDS.values(), ids=KINDS)
@@ -309,3 +310,9 @@ def test_the_command_trains_it(burnish, tiny_model, tmp_path, words):
         for folder in (tiny_model(), out)
     )
     assert after < before
+
+
+def test_a_flag_that_adapter_config_overrules_brings_a_note():
+    options = SFTCommand(adapter_config={"r": 4, "lora_alpha": 8}, lora_r=32, lora_alpha=8)
+    (notice,) = options.notices()
+    assert "lora_r" in notice and "lora_alpha" not in notice and "adapter_config sets it" in notice

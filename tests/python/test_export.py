@@ -235,15 +235,37 @@ def test_a_prefix_is_not_folded(tiny_model, tmp_path):
 def test_an_export_is_never_written_over_an_input(tiny_model, tmp_path):
     base = shutil.copytree(tiny_model(), tmp_path / "base")
     adapters.trained(base, tmp_path / "adapter", LORA)
-    for folder in (base, tmp_path / "adapter"):
+    for folder in (base, tmp_path / "adapter", tmp_path):
         refused(tmp_path / "adapter", folder, "is an input", overwrite_output_dir=True)
-    refused(tmp_path / "adapter", tmp_path, "not empty")
+    refused(tiny_model(), base, "not empty")
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization", "named"),
+    [
+        ("adapter_config.json", None, "result of training"),
+        ("checkpoint-3", None, "result of training"),
+        ("model.gguf", None, "another format"),
+        ("model.safetensors", "f16", "another format"),
+    ],
+)
+def test_only_a_result_of_its_own_kind_is_replaced(tiny_model, tmp_path, name, quantization, named):
+    (tmp_path / name).touch()
+    refused(tiny_model(), tmp_path, named, quantization=quantization, overwrite_output_dir=True)
+
+
+def test_a_stop_token_with_no_row_brings_a_note(tiny_model, tmp_path, capsys):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    (base / "generation_config.json").write_text('{"eos_token_id": 279}')
+    burnish.export(base, tmp_path / "out", check_tokens=0)
+    assert "no row for the stop token 279" in capsys.readouterr().err
 
 
 def test_an_earlier_result_is_replaced_whole_or_kept(tiny_model, tmp_path, monkeypatch):
     base, out = tiny_model("llama", **EVEN), tmp_path / "out"
     burnish.export(base, out, max_shard_size="100KB")
     earlier = {path: path.read_bytes() for path in out.iterdir()}
+    template = out / "additional_chat_templates/tool_use.jinja"
 
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -253,7 +275,10 @@ def test_an_earlier_result_is_replaced_whole_or_kept(tiny_model, tmp_path, monke
         with pytest.raises(KeyboardInterrupt):
             burnish.export(base, out, quantization="int8", overwrite_output_dir=True)
     assert {path: path.read_bytes() for path in out.iterdir()} == earlier
+    template.parent.mkdir()
+    template.touch()
     burnish.export(base, out, quantization="int8", overwrite_output_dir=True)
+    assert not template.exists()
     assert [path.name for path in out.glob("model*")] == ["model.safetensors"]
 
 

@@ -264,7 +264,7 @@ def test_the_command_writes_a_model_that_is_ready_to_serve(burnish, kin, tmp_pat
     rules = [{"filter": "attn```x", "value": 0.1}, {"value": "3e-1"}]
     recipe = recipe_of("slerp", kin(), [{}], t=rules) | {"dtype": "float16"}
     (tmp_path / "merge.yml").write_text(yaml.safe_dump(recipe))
-    _, err = burnish("merge", tmp_path / "merge.yml", tmp_path / "out", "--lazy-unpickle")
+    _, err = burnish("merge", "--cuda", tmp_path / "merge.yml", tmp_path / "out", "--lazy-unpickle")
     assert "no effect from t with the filter 'attn```x'" in err
     assert weights(tmp_path / "out")[UP].dtype == torch.float16
     assert (tmp_path / "out/chat_template.jinja").read_text() == tiny.CHATML
@@ -335,6 +335,7 @@ def test_the_tokenizer_with_added_tokens_can_be_chosen(kin, tmp_path, capsys):
         ("linear", {}, {"dtyp": "float16"}, "dtyp"),
         ("linear", {}, {"tokenizer": {"tokens": {"<a>": {}}}}, "tokenizer.tokens"),
         ("linear", {}, {"chat_template": "llama3"}, "chat_template"),
+        ("linear", {}, {"chat_template": "{% if"}, "not valid Jinja"),
     ],
 )
 def test_a_wrong_recipe_is_refused(kin, tmp_path, method, settings, changes, named):
@@ -360,3 +361,43 @@ def test_a_merge_is_never_written_over_an_input(kin, tmp_path):
     for folder in (own, tmp_path / "link"):
         refused(recipe, folder, "is an input", overwrite_output_dir=True)
     refused(recipe, tmp_path, "not empty")
+
+
+def test_a_missing_dash_drops_no_model(kin, tmp_path):
+    _, a, b, _ = kin()
+    (tmp_path / "m.yml").write_text(f"merge_method: linear\nmodels:\n- model: {a}\n  model: {b}\n")
+    refused(tmp_path / "m.yml", tmp_path / "out", "line 4: model is given twice.*dash")
+
+
+def test_the_base_is_known_by_any_spelling(kin, tmp_path):
+    base, a, *_ = kin()
+    for name, listed in (("same", base), ("other", f"{base}/./")):
+        recipe = recipe_of("task_arithmetic", [base, listed, a], normalize=True)
+        burnish.merge(recipe, tmp_path / name)
+    oracle.assert_same_bits(weights(tmp_path / "other"), weights(tmp_path / "same"))
+
+
+def test_a_qlora_adapters_change_is_not_its_bases_rounding(tiny_model, tmp_path):
+    base = tiny_model()
+    adapters.trained(base, tmp_path / "adapter", adapters.LORA, quantization='{"code": "nf4"}')
+    burnish.merge(recipe_of("ties", [str(base), str(tmp_path / "adapter")]), tmp_path / "out")
+    merged, before = weights(tmp_path / "out"), weights(base)
+    changed = {name.split(".")[-2] for name in before if not before[name].equal(merged[name])}
+    assert changed == {"q_proj", "v_proj"}
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_template_brings_its_stop_token(kin, tmp_path, by_name):
+    base, chat = (shutil.copytree(m, tmp_path / n) for m, n in zip(kin(), "ab", strict=False))
+    (base / "chat_template.jinja").unlink()
+    (base / "generation_config.json").write_text('{"eos_token_id": 256}')
+    if by_name:
+        (chat / "chat_template.jinja").unlink()
+        config = json.loads((chat / "tokenizer_config.json").read_text())
+        config["chat_template"] = [{"name": "default", "template": tiny.CHATML}]
+        (chat / "tokenizer_config.json").write_text(json.dumps(config))
+    recipe = recipe_of("ties", [str(base), str(chat)]) | {"chat_template": "auto"}
+    burnish.merge(recipe, tmp_path / "out")
+    model = oracle.reference(tmp_path / "out")
+    assert model.config.eos_token_id == model.generation_config.eos_token_id == [256, tiny.EOS]
+    assert (tmp_path / "out/chat_template.jinja").read_text() == tiny.CHATML

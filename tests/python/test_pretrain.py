@@ -218,8 +218,9 @@ def test_new_tokens_grow_the_embeddings_and_are_learnt(tiny_model, tmp_path, nam
     assert tokenizer.convert_ids_to_tokens(said[0]) == ["a", "<w11>", "<w0>"]
 
 
-def test_new_tokens_are_refused_where_they_would_stay_frozen(tiny_model, tmp_path):
+@pytest.mark.parametrize("words", [WORDS, WORDS[:1]], ids=["new rows", "a spare row"])
+def test_new_tokens_are_refused_where_they_would_stay_frozen(tiny_model, tmp_path, words):
     args = SFTConfig(tmp_path / "first", max_steps=1)
     SFTTrainer(tiny_model(), args, train_dataset=ROWS, peft_config=LoraConfig()).train()
     with pytest.raises(InputError, match="adapter has no rows for"):
-        SFTTrainer(tmp_path / "first", SFTConfig(tmp_path, new_tokens=WORDS), train_dataset=ROWS)
+        SFTTrainer(tmp_path / "first", SFTConfig(tmp_path, new_tokens=words), train_dataset=ROWS)

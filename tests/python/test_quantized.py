@@ -20,6 +20,7 @@ from burnish._native import engine
 from burnish.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 EVEN = {"hidden_size": 192, "intermediate_size": 320}
 FORMATS = {
     "int8": {"code": "int8"},
@@ -206,10 +207,14 @@ def test_qat_rounds_as_compressed_tensors_does(tiny_model, tmp_path, rounding, l
 
 @pytest.mark.parametrize("lora", [None, {"lora_dropout": 0}], ids=["full", "lora"])
 @pytest.mark.parametrize("code", ["int4", "int8"])
-def test_the_export_after_qat_computes_what_was_trained(tiny_model, tmp_path, code, lora):
+def test_the_export_after_qat_computes_what_was_trained(tiny_model, tmp_path, capsys, code, lora):
     trainer = spread.make("SFT", tiny_model("llama", **EVEN), tmp_path / "run", lora, qat=code)
     trainer.train()
-    burnish.export(tmp_path / "run", tmp_path / "out", quantization=code)
+    drift = burnish.export(tmp_path / "run", tmp_path / "out", quantization=code)["drift"]
+    assert drift["max_logit_difference"] < 1e-4 and "change_lost" not in drift
+    assert "trained for" not in capsys.readouterr().err
+    burnish.export(tmp_path / "run", tmp_path / "floats", check_tokens=0)
+    assert f"trained for quantization {code}" in capsys.readouterr().err
     served = oracle.load(tmp_path / "out").logits(IDS)
     adapters.assert_same_logits(served, trainer.model.native.logits(IDS))
 
@@ -232,8 +237,7 @@ def test_what_cannot_train_quantised_is_refused(tiny_model, tmp_path, name, lora
 
 
 def test_an_adapter_in_version_1_still_knows_its_base(tmp_path):
-    fixtures = Path(__file__).parents[1] / "fixtures"
-    adapter, base = fixtures / "adapter-v1", fixtures / "checkpoint-v1/base"
+    adapter, base = FIXTURES / "adapter-v1", FIXTURES / "checkpoint-v1/base"
     values = expanded(base, FORMATS["nf4-double"], tmp_path)
     ids = list(range(16))
     wanted = oracle.reference_forward(adapters.in_peft(values, adapter), ids)
@@ -249,3 +253,8 @@ def test_an_adapter_in_version_1_still_knows_its_base(tmp_path):
     adapters.assert_same_logits(export(base).logits([ids]), wanted)
     with pytest.raises(InputError, match="allow_other_base"):
         export(values)
+
+
+def test_rounding_in_version_1_is_still_read():
+    model = engine.StoredModel(FIXTURES / "checkpoint-v1/base", FIXTURES / "rounding-v1")
+    assert model.rounding == (8, 0, True)

@@ -98,6 +98,8 @@ class TrainingScript(DataSource, ModelSource):
     def _further_fields(self) -> dict[str, Any]:
         if not isinstance(self.adapter_config, str):
             return self.adapter_config or {}
+        if self.adapter_config.lstrip().startswith("{"):
+            raise InputError("adapter_config is not valid JSON. Check its quotes and commas.")
         if not (path := Path(self.adapter_config).expanduser()).is_file():
             raise InputError(f"adapter_config: {path} is no file. Give a JSON file or object.")
         return read_json(path)
@@ -108,7 +110,12 @@ class TrainingScript(DataSource, ModelSource):
         idle |= self.unless(
             self.use_peft or self.adapter_config is not None, "use_peft is off", *own
         )
-        kind = self._further_fields().get("peft_type", "LORA")
+        further = self._further_fields()
+        for name in self.changed(*own):
+            field = "init_lora_weights" if name == "lora_init" else name.removeprefix("lora_")
+            if further.get(name, further.get(field, getattr(self, name))) != getattr(self, name):
+                idle[name] = "adapter_config sets it"
+        kind = further.get("peft_type", "LORA")
         idle |= self.unless(kind == "LORA", "adapter_config is not of LoRA", *own)
         if self.eval_strategy == "no" and not self.eval_on_start:
             held_out = self.changed("eval_dataset", "dataset_test_split")

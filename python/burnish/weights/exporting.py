@@ -104,6 +104,21 @@ def sample_rows(source: Source, args: ExportCommand, tokenizer: Any) -> tuple[Ro
     return [row[:longest] for row in calibration], held
 
 
+def stop_tokens(source: Source, tokenizer: Any) -> list[int]:
+    ends = id_list(source.generation_config.get("eos_token_id"))
+    return list(dict.fromkeys(ends + id_list(getattr(tokenizer, "eos_token_id", None))))
+
+
+def note_other_rounding(model: engine.StoredModel, settings: dict[str, Any]) -> None:
+    bits, group, activations = model.rounding
+    code = "w8a8" if activations else f"int{bits}"
+    if bits and (code, group) != (settings["quantization"], settings.get("group_size", 0)):
+        note(
+            f"the model was trained for quantization {code}{f', group_size {group}' * bool(group)}"
+            ". Only that export computes what was trained."
+        )
+
+
 def export(model: str | Path, output_dir: str | Path, **options: Any) -> dict[str, Any]:
     """`burnish export`, for a hub name, a model folder or an adapter folder."""
     args = ExportCommand(model_name_or_path=model, output_dir=output_dir, **options)
@@ -117,11 +132,14 @@ def run(args: ExportCommand) -> dict[str, Any]:
     source = Source.find(str(args.model_name_or_path), args.model_revision, weights=True)
     model = open_stored(source, args)
     note(*model.notices)
-    with result_folder(args, model.files) as destination:
+    with result_folder(args, model.files, args.format == "gguf") as destination:
         tokenizer, files = served_tokenizer(source, args)
-        generation = source.generation_config
-        ends = id_list(generation.get("eos_token_id"))
-        stops = list(dict.fromkeys(ends + id_list(getattr(tokenizer, "eos_token_id", None))))
+        generation, stops = source.generation_config, stop_tokens(source, tokenizer)
+        if beyond := [i for i in stops if i >= model.vocab_size]:
+            note(
+                f"the model has no row for the stop token {beyond[0]}, so it can never write it. "
+                "If it should, name another with eos_token."
+            )
         writer: Writer
         if args.format == "gguf":
             from burnish.weights.gguf_file import GgufWriter
@@ -133,6 +151,7 @@ def run(args: ExportCommand) -> dict[str, Any]:
         else:
             files |= generation_file(generation | ({"eos_token_id": stops} if stops else {}))
             writer = SafetensorsWriter(model, args, files)
+        note_other_rounding(model, writer.settings)
         calibration, held = sample_rows(source, args, tokenizer)
         if isinstance(writer, SafetensorsWriter) and args.quantization == "gptq":
             if (dtype := drift.compute_type(model, device)) is None:

@@ -22,9 +22,11 @@ TOKENIZER_FILES = (
 )
 
 
-def open_stored(source: Source, args: ResultOptions) -> engine.StoredModel:
+def open_stored(source: Source, args: ResultOptions, as_change: bool = False) -> engine.StoredModel:
+    """Beside a base in floats, a QLoRA adapter's change would drown in its own base's rounding."""
+    as_quantized = not (args.original_base or as_change)
     return engine.StoredModel(
-        source.folder, source.adapter, not args.allow_other_base, not args.original_base
+        source.folder, source.adapter, not args.allow_other_base, as_quantized
     )
 
 
@@ -54,12 +56,18 @@ def model_card(title: str, sources: Iterable[Source], tags: list[str], *parts: s
 
 
 @contextmanager
-def result_folder(args: ResultOptions, inputs: Iterable[Path]) -> Iterator[engine.Destination]:
+def result_folder(
+    args: ResultOptions, inputs: Iterable[Path], is_gguf: bool = False
+) -> Iterator[engine.Destination]:
     """What is written there appears only if the block ends well."""
     if not args.output_dir:
         raise InputError("output_dir is empty. Name the folder to write.")
     folder = Path(args.output_dir).expanduser()
     destination = engine.Destination(folder, list(inputs), args.overwrite_output_dir)
+    if other := next(folder.glob("model*.safetensors" if is_gguf else "model.gguf"), None):
+        raise InputError(
+            f"{folder} has {other.name}, a result in another format. Choose another output folder."
+        )
     try:
         yield destination
         destination.commit()

@@ -8,7 +8,7 @@ from typing import Any
 
 from burnish.console import note
 from burnish.errors import InputError
-from burnish.generation import generation_file
+from burnish.generation import generation_file, id_list
 from burnish.sources import Source, read_json
 from burnish.tokenizer import load_tokenizer
 from burnish.weights.files import TEMPLATE, copied_tokenizer
@@ -40,7 +40,14 @@ class Tokens:
             return self.files[TEMPLATE].decode(errors="replace")
         folder = self.source.holder("tokenizer_config.json")
         found = folder and read_json(folder / "tokenizer_config.json").get("chat_template")
+        if isinstance(found, list):  # Templates by name.
+            named = (entry for entry in found if isinstance(entry, dict))
+            found = next((e.get("template") for e in named if e.get("name") == "default"), None)
         return found if isinstance(found, str) else ""
+
+    @property
+    def stops(self) -> list[int]:
+        return id_list(self.source.generation_config.get("eos_token_id"))
 
     def has_same_file(self, other: "Tokens") -> bool:
         return self.files.get("tokenizer.json", 0) == other.files.get("tokenizer.json")
@@ -80,6 +87,18 @@ def asked_source(recipe: Mapping[str, Any], place: str) -> Any:
     return settings.get("source", "union")
 
 
+def require_jinja(template: str, place: str) -> None:
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        render_jinja_template([], chat_template=template)
+    except TemplateSyntaxError as error:
+        raise InputError(
+            f"{place}: chat_template is not valid Jinja, at its line {error.lineno}: {error}"
+        ) from error
+
+
 def chosen_template(asked: Any, own: Tokens, models: list[Tokens], place: str) -> str:
     counts = Counter(model.template for model in models if model.template)
     if asked == "auto":
@@ -89,6 +108,8 @@ def chosen_template(asked: Any, own: Tokens, models: list[Tokens], place: str) -
             f"{place}: chat_template must be auto or a template's Jinja text, but is "
             f"{asked!r:.80}. To take a model's own, name it with tokenizer_source."
         )
+    if asked is not None:
+        require_jinja(asked, place)
     if asked is None and counts.keys() - {own.template}:
         note(
             f"the models' chat templates differ, and the result has that of {own.name}"
@@ -118,7 +139,11 @@ def merged_tokenizer(
             compare(own, other, asked not in (None, "union"), place)
         else:
             note(f"{other.name} has no tokenizer, so its vocabulary is checked by its size alone.")
-    files = own.files | generation_file(own.source.generation_config)
+    files, generation = dict(own.files), own.source.generation_config
     if template := chosen_template(recipe.get("chat_template"), own, holders, place):
         files[TEMPLATE] = template.encode()
-    return files
+        # A template ends its turns with a stop token of the model that it comes from.
+        theirs = next((model.stops for model in holders if model.template == template), [])
+        if own.template != template and (more := [i for i in theirs if i not in own.stops]):
+            generation |= {"eos_token_id": own.stops + more}
+    return files | generation_file(generation)

@@ -35,6 +35,20 @@ def find_model(reference: str) -> Source:
     return Source(source.name, source.revision, source.folder, fetch(*split(adapter, "@"), True))
 
 
+def one_spelling(value: Any, first: dict[Any, str], key: str = "") -> Any:
+    """The recipe, with each folder named as it first is, so that `./base` is known for `base/`."""
+    if isinstance(value, dict):
+        return {name: one_spelling(inner, first, name) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [one_spelling(inner, first) for inner in value]
+    names_tokenizer = key in ("tokenizer_source", "source") and value not in ("base", "union")
+    if not isinstance(value, str) or not (key in ("model", "base_model") or names_tokenizer):
+        return value
+    parts = (Path(part).expanduser() for part in split(value, "+") if part)
+    places = tuple(part.resolve() if part.is_dir() else part for part in parts)
+    return first.setdefault(places, value)
+
+
 def merge(recipe: str | Path | Mapping[str, Any], output_dir: str | Path, **options: Any) -> Any:
     """`burnish merge`, with the YAML file's name or its contents."""
     if isinstance(recipe, Mapping):
@@ -52,21 +66,23 @@ def run(args: MergeCommand, recipe: Mapping[str, Any] | None = None) -> dict[str
         recipe = json.loads(json.dumps(recipe, default=str, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{place} must hold plain numbers, text and lists: {error}") from error
+    spelt = one_spelling(recipe, {})
     sources: dict[str, Source] = {}
+    has_base = recipe.get("merge_method") not in ("linear", "passthrough")
 
     def open_model(name: str) -> engine.StoredModel:
         try:
             sources[name] = find_model(name)
-            model = open_stored(sources[name], args)
+            model = open_stored(sources[name], args, has_base)
         except InputError as error:
             raise InputError(f"{place}: {error}") from error
         inputs.extend(model.files)
         return model
 
     shard_bytes = engine.bytes_in("max_shard_size", args.max_shard_size)
-    rules = {key: value for key, value in recipe.items() if key not in merge_tokens.KEYS}
+    rules = {key: value for key, value in spelt.items() if key not in merge_tokens.KEYS}
     plan = engine.Merge(json.dumps(rules), place, open_model, args.seed % 2**64)
-    files = merge_tokens.merged_tokenizer(recipe, sources, plan.lead, place)
+    files = merge_tokens.merged_tokenizer(spelt, sources, plan.lead, place)
     note(*plan.notices)
     made = f"Burnish merged it by this recipe, with the seed {args.seed}."
     files["README.md"] = model_card(
