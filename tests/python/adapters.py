@@ -90,9 +90,9 @@ def in_peft(base, folder):
     return loaded.eval()
 
 
-def fresh(base, settings, dtype="float32", **loading):
+def fresh(base, settings, dtype="float32", seed=0, **loading):
     model = engine.Model(str(base), dtype, **loading)
-    model.add_adapter(json.dumps({**settings, "base_model_name_or_path": str(base)}), 0)
+    model.add_adapter(json.dumps({**settings, "base_model_name_or_path": str(base)}), seed)
     return model
 
 

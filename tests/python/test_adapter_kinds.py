@@ -1,5 +1,6 @@
 """Each kind of adapter computes what PEFT's does, and each tool reads the other's files."""
 
+import functools
 import json
 import shutil
 
@@ -86,6 +87,22 @@ def test_a_stopped_run_resumes_to_the_same_bits(tiny_model, tmp_path, name, sett
     adapters.assert_same_logits(again.logits(IDS), model.logits(IDS))
 
 
+def bf16_errors(base, folder, settings, seed):
+    """How far our gradients in bf16, and autocast's, are from those in fp32."""
+    adapters.trained(base, folder, settings, seed=seed)
+    model, data = engine.Model(str(base), adapter=folder), oracle.dataset(ROWS)
+    exact = oracle.gradients(model, data)[1]
+    model.set_dtype("bfloat16")
+    narrow = oracle.gradients(model, data, grad_accum_dtype="bf16")[1]
+    theirs = adapters.in_peft(base, folder)
+    with torch.autocast("cpu"):
+        autocast = adapters.step(theirs)[2]
+    *flat, wanted = (
+        torch.cat([grads[key].flatten() for key in exact]) for grads in (narrow, autocast, exact)
+    )
+    return [oracle.distance(found, wanted) for found in flat]
+
+
 @each_kind
 def test_bf16_and_recomputing_give_the_same_gradients(tiny_model, tmp_path, name, settings):
     adapters.trained(tiny_model(name), tmp_path, settings)
@@ -95,16 +112,12 @@ def test_bf16_and_recomputing_give_the_same_gradients(tiny_model, tmp_path, name
     oracle.assert_close(oracle.gradients(model, data, **lean)[1], exact)
     if "moe" in name:  # In bf16, some tokens go to other experts.
         return
-    model.set_dtype("bfloat16")
-    narrow = oracle.gradients(model, data, grad_accum_dtype="bf16")[1]
-    theirs = adapters.in_peft(tiny_model(name), tmp_path)
-    with torch.autocast("cpu"):
-        autocast = adapters.step(theirs)[2]
-    flat = [
-        torch.cat([grads[key].flatten() for key in exact]) for grads in (narrow, autocast, exact)
-    ]
-    # As for LoRA: 192 roundings, whose errors add in quadrature. Large logits make it more.
-    assert oracle.distance(flat[0], flat[2]) < max(2**-8 * 192**0.5, oracle.distance(*flat[1:]))
+    errors = functools.partial(bf16_errors, tiny_model(name), tmp_path, settings)
+    # As for LoRA: 192 roundings, whose errors add in quadrature. Large logits make it more, and
+    # then autocast's is the bound. Either error varies by a tenth from one adapter to the next.
+    if errors(0)[0] >= 2**-8 * 192**0.5:
+        ours, autocasts = map(sum, zip(*map(errors, range(8)), strict=True))
+        assert ours < autocasts
 
 
 @pytest.mark.parametrize("kind", ["dora", "lokr", "vera", "tables", "tokens", "prefix-window"])

@@ -358,9 +358,9 @@ def test_a_merge_is_never_written_over_an_input(kin, tmp_path):
     own = shutil.copytree(a, tmp_path / "own")
     (tmp_path / "link").symlink_to(own)
     recipe = recipe_of("task_arithmetic", [base, str(own)])
-    for folder in (own, tmp_path / "link"):
+    for folder in (own, tmp_path / "link", tmp_path):
         refused(recipe, folder, "is an input", overwrite_output_dir=True)
-    refused(recipe, tmp_path, "not empty")
+    refused(recipe_of("task_arithmetic", [base, a]), own, "not empty")
 
 
 def test_a_missing_dash_drops_no_model(kin, tmp_path):
