@@ -89,6 +89,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(tiny_model, tmp_path, name, sett
 
 def bf16_errors(base, folder, settings, seed):
     """How far our gradients in bf16, and autocast's, are from those in fp32."""
+    folder /= str(seed)
     adapters.trained(base, folder, settings, seed=seed)
     model, data = engine.Model(str(base), adapter=folder), oracle.dataset(ROWS)
     exact = oracle.gradients(model, data)[1]
@@ -112,7 +113,7 @@ def test_bf16_and_recomputing_give_the_same_gradients(tiny_model, tmp_path, name
     oracle.assert_close(oracle.gradients(model, data, **lean)[1], exact)
     if "moe" in name:  # In bf16, some tokens go to other experts.
         return
-    errors = functools.partial(bf16_errors, tiny_model(name), tmp_path, settings)
+    errors = functools.cache(functools.partial(bf16_errors, tiny_model(name), tmp_path, settings))
     # As for LoRA: 192 roundings, whose errors add in quadrature. Large logits make it more, and
     # then autocast's is the bound. Either error varies by a tenth from one adapter to the next.
     if errors(0)[0] >= 2**-8 * 192**0.5:
