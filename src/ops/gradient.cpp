@@ -22,8 +22,13 @@ int64_t piece_elements(at::Device device) {
 
 void add_to_grad(const Weight& weight, const Tensor& x) {
   if (!weight.trains()) return;
-  if (is_narrow(weight)) return add_rounded(weight.grad, x.to(at::kFloat), weight.dither->next());
-  weight.grad.add_(x);
+  if (!is_narrow(weight)) {
+    weight.grad.add_(x);
+  } else if (weight.grad.is_contiguous()) {
+    add_rounded(weight.grad, x.to(at::kFloat), weight.dither->next());
+  } else {
+    add_rounded(weight.grad.t(), x.t().to(at::kFloat), weight.dither->next());
+  }
 }
 
 void add_product_to_grad(const Weight& weight, const Tensor& a, const Tensor& b, double alpha) {

@@ -330,3 +330,8 @@ def test_a_flag_that_adapter_config_overrules_brings_a_note():
     options = SFTCommand(adapter_config={"r": 4, "lora_alpha": 8}, lora_r=32, lora_alpha=8)
     (notice,) = options.notices()
     assert "lora_r" in notice and "lora_alpha" not in notice and "adapter_config sets it" in notice
+
+
+def test_the_plain_ops_sum_an_adapted_heads_gradient_in_bf16(tiny_model, tmp_path):
+    with oracle.kernels("plain"):
+        assert bf16_errors(tiny_model(), tmp_path, adapters.TABLES, 0)[0] < 2**-8 * 192**0.5
