@@ -29,7 +29,7 @@ def recipe_for(method: str, models: list[str], layers: int) -> dict[str, Any]:
     base, *tuned = models
     recipe: dict[str, Any] = {"merge_method": method, "out_dtype": "bfloat16"}
     if method == "passthrough":
-        spans = zip(tuned, ([0, 2 * layers // 3], [layers // 3, layers]), strict=True)
+        spans = zip(tuned, ([0, layers // 2], [layers // 2, layers]), strict=True)
         slices = [{"sources": [{"model": model, "layer_range": span}]} for model, span in spans]
         return recipe | {"slices": slices}
     listed = [{"model": model} for model in tuned[: 1 if method == "slerp" else 2]]

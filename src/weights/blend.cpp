@@ -11,7 +11,7 @@
 namespace burnish::weights {
 namespace {
 
-constexpr int64_t kBlockElements = int64_t{1} << 16;
+constexpr int64_t kBlockElements = int64_t{1} << 17;
 constexpr int64_t kBlocksInPiece = 32;
 
 void for_blocks_in(const store::Shape& shape, int64_t first, int64_t count,
@@ -128,7 +128,12 @@ Tensor Block::read(const store::StoredTensor& matrix) const {
   std::unique_lock lock(decoding, std::defer_lock);
   if (matrix.decode) lock.lock();
   Tensor rows = matrix.read_rows(first, count);
-  return rows.scalar_type() == at::kFloat ? rows : ops::empty(rows.sizes(), at::kFloat).copy_(rows);
+  if (rows.scalar_type() == at::kFloat) return rows;
+  Tensor wide = ops::empty(rows.sizes(), at::kFloat);
+  if (rows.scalar_type() != at::kBFloat16 || !rows.is_contiguous()) return wide.copy_(rows);
+  // A plain loop is faster here than ATen's copy.
+  std::copy_n(rows.const_data_ptr<at::BFloat16>(), rows.numel(), wide.data_ptr<float>());
+  return wide;
 }
 
 double sum_of_products(const Tensor& a, const Tensor& b) {

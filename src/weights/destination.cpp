@@ -1,6 +1,7 @@
 #include "burnish/weights/destination.h"
 
 #include <cmath>
+#include <future>
 
 #include "burnish/core/error.h"
 #include "burnish/models/model.h"
@@ -61,12 +62,18 @@ const store::Path& Destination::write(const store::Contents& contents, const Pro
   int64_t done = 0;
   for (const auto& [name, tensors] : contents.tensor_files) {
     store::AtomicFile file(aside_ / name);
+    std::future<void> writing;  // One piece is written while the next is made.
     for (const store::Piece& piece : store::safetensors_pieces(tensors)) {
       progress(std::min(static_cast<double>(done) / static_cast<double>(total), 1.0));
-      file.write(store::bytes_in(piece.make()));
-      file.start_flush();
+      const Tensor made = piece.make();
+      if (writing.valid()) writing.get();
+      writing = std::async(std::launch::async, [&file, made] {
+        file.write(store::bytes_in(made));
+        file.start_flush();
+      });
       done += piece.bytes;
     }
+    if (writing.valid()) writing.get();
     file.commit();
   }
   return aside_;
