@@ -33,6 +33,15 @@ PEER = "peft-nf4"
 LORA: dict[str, Any] = {"r": 16, "target_modules": "all-linear"}
 
 
+def write_tokenizer(folder: str) -> None:
+    """The rows are ids already, but a trainer needs an end token."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"<end>": 0}, unk_token="<end>"))
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
+
+
 def in_burnish(model: str, rows: list[list[int]], options: dict[str, Any]) -> list[float]:
     import burnish
 
@@ -96,6 +105,7 @@ def main() -> None:
     runs: dict[str, list[list[float]]] = {base: [] for base in args.bases}
     with tempfile.TemporaryDirectory() as folder:
         write_random(args.shape, Path(folder))
+        write_tokenizer(folder)
         for base in args.bases * args.repeats:
             words = [sys.executable, *sys.argv, "--child", base, folder]
             heap = KEPT_HEAP if base == PEER else {}
