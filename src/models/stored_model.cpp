@@ -29,9 +29,13 @@ store::StoredTensor folded(const store::StoredTensor& base, const nn::Fold& add,
   return {base.file, "F32", base.shape, 0, decode};
 }
 
-ops::FakeQuant rounding_of(const store::StoredTensors& trained) {
+std::set<store::Path> files_of(const store::StoredTensors& tensors) {
   std::set<store::Path> files;
-  for (const auto& [name, tensor] : trained) files.insert(tensor.file);
+  for (const auto& [name, tensor] : tensors) files.insert(tensor.file);
+  return files;
+}
+
+ops::FakeQuant rounding_in(const std::set<store::Path>& files) {
   for (const store::Path& file : files) {
     const store::Metadata metadata = store::read_metadata(file);
     if (const auto found = metadata.find(kRoundingKey); found != metadata.end())
@@ -59,16 +63,19 @@ StoredModel::StoredModel(const store::Path& folder, const store::Path& adapter,
   base_ = trained->open_base(folder);
   type_ = usual_type(base_);
   notices_ = trained->notices();
-  std::set<store::Path> files{folder / kModelConfig};
-  for (const auto& [name, tensor] : base_) files.insert(tensor.file);
+  std::set<store::Path> files = files_of(base_);
   describe(trained->config_);
   weights_ = base_;
   if (has_adapter()) {
     fold(trained, options);
+    std::set<store::Path> own = files_of(trained->open_trained(adapter));
+    rounding_ = rounding_in(own);
+    files.merge(own);
     files.insert(adapter / kAdapterConfig);
-    for (const auto& [name, tensor] : trained->open_trained(adapter)) files.insert(tensor.file);
+  } else {
+    rounding_ = rounding_in(files);
   }
-  rounding_ = rounding_of(has_adapter() ? trained->open_trained(adapter) : base_);
+  files.insert(folder / kModelConfig);
   files_.assign(files.begin(), files.end());
 }
 

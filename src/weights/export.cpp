@@ -93,8 +93,9 @@ store::Contents Export::contents(const store::Files& files, int64_t shard_bytes)
   for (const models::Binding& tensor : model_.layout())
     std::ranges::move(sources_of(tensor), std::back_inserter(sources));
   store::Contents contents = model_.contents(std::move(sources), type_, files, shard_bytes);
+  if (!scheme_) return contents;
   Json config = Json::parse(contents.files.at(models::kModelConfig));
-  if (scheme_) config["quantization_config"] = scheme_->config({model_.spec().head});
+  config["quantization_config"] = scheme_->config({model_.spec().head});
   contents.files[models::kModelConfig] = config.dump(2) + "\n";
   return contents;
 }
