@@ -128,12 +128,7 @@ Tensor Block::read(const store::StoredTensor& matrix) const {
   std::unique_lock lock(decoding, std::defer_lock);
   if (matrix.decode) lock.lock();
   Tensor rows = matrix.read_rows(first, count);
-  if (rows.scalar_type() == at::kFloat) return rows;
-  Tensor wide = ops::empty(rows.sizes(), at::kFloat);
-  if (rows.scalar_type() != at::kBFloat16 || !rows.is_contiguous()) return wide.copy_(rows);
-  // A plain loop is faster here than ATen's copy.
-  std::copy_n(rows.const_data_ptr<at::BFloat16>(), rows.numel(), wide.data_ptr<float>());
-  return wide;
+  return rows.scalar_type() == at::kFloat ? rows : ops::empty(rows.sizes(), at::kFloat).copy_(rows);
 }
 
 double sum_of_products(const Tensor& a, const Tensor& b) {
