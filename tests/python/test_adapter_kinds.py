@@ -116,9 +116,8 @@ def test_bf16_and_recomputing_give_the_same_gradients(tiny_model, tmp_path, name
     errors = functools.cache(functools.partial(bf16_errors, tiny_model(name), tmp_path, settings))
     # As for LoRA: 192 roundings, whose errors add in quadrature. Large logits make it more, and
     # then autocast's is the bound. Either error varies by a tenth from one adapter to the next.
-    if errors(0)[0] >= 2**-8 * 192**0.5:
-        ours, autocasts = map(sum, zip(*map(errors, range(8)), strict=True))
-        assert ours < autocasts
+    excess = (ours - autocasts for ours, autocasts in map(errors, range(8)))
+    assert errors(0)[0] < 2**-8 * 192**0.5 or sum(excess) < 0
 
 
 @pytest.mark.parametrize("kind", ["dora", "lokr", "vera", "tables", "tokens", "prefix-window"])
