@@ -1,5 +1,6 @@
 import json
 import os
+from functools import cache
 
 import pytest
 import tiny
@@ -28,3 +29,11 @@ def tiny_model(tmp_path_factory):
         return folders[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def sighted_model(tmp_path_factory):
+    """The same for a name in `sighted.MODELS`."""
+    import sighted
+
+    return cache(lambda name: sighted.save(name, tmp_path_factory.mktemp(name)))

@@ -11,11 +11,12 @@ if TYPE_CHECKING:
     from burnish.data.mixture import Mixture
     from burnish.kernels.apply import apply_kernels
     from burnish.methods import DPOTrainer, KTOTrainer
-    from burnish.model import AutoModelForCausalLM
+    from burnish.model import AutoModelForCausalLM, AutoModelForImageTextToText
     from burnish.on_policy import GKDTrainer, GRPOTrainer
     from burnish.options.methods import DPOConfig, GKDConfig, GRPOConfig, KTOConfig
     from burnish.options.training import PretrainConfig, SFTConfig
     from burnish.pretrain import PretrainTrainer
+    from burnish.processor import AutoProcessor
     from burnish.sft import SFTTrainer
     from burnish.tokenizer import AutoTokenizer
     from burnish.weights.exporting import export
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AutoModelForCausalLM",
+    "AutoModelForImageTextToText",
+    "AutoProcessor",
     "AutoTokenizer",
     "DPOConfig",
     "DPOTrainer",
@@ -49,6 +52,8 @@ __all__ = [
 
 _HOMES = {
     "AutoModelForCausalLM": "model",
+    "AutoModelForImageTextToText": "model",
+    "AutoProcessor": "processor",
     "AutoTokenizer": "tokenizer",
     "DPOConfig": "options.methods",
     "DPOTrainer": "methods",

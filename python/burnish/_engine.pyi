@@ -77,6 +77,26 @@ def fail_job(message: str, exit_status: int) -> str:
 def quantization_of(adapter: Path) -> str | None:
     """How the base was quantised when the adapter was trained."""
 
+class PictureFacts:
+    def __init__(
+        self,
+        first: int,
+        length: int,
+        frames: int,
+        height: int,
+        width: int,
+        seconds: float,
+        key: int,
+    ) -> None: ...
+
+class Gallery:
+    def __len__(self) -> int: ...
+    def add(self, example: int, facts: PictureFacts, origin: bytes) -> None: ...
+    def set_reader(self, read: Callable[[bytes], Tensor | str]) -> None: ...
+    def first_line(self, number: int) -> bytes: ...
+
+Pictures = Sequence[tuple[PictureFacts, Tensor]] | None
+
 class Model:
     def __init__(
         self,
@@ -146,7 +166,8 @@ class Model:
         """For quantisation-aware training. 0 bits is off, and a group of 0 is the usual one."""
 
     def load_adapter(self, folder: str) -> None: ...
-    def logits(self, rows: Sequence[Sequence[int]]) -> Tensor:
+    def freeze(self, tower: bool, projector: bool, language: bool) -> None: ...
+    def logits(self, rows: Sequence[Sequence[int]], pictures: Pictures = None) -> Tensor:
         """fp32 [tokens of all rows, vocabulary]."""
 
     def scores(self, rows: Sequence[Sequence[int]]) -> list[float]:
@@ -167,6 +188,8 @@ class Model:
         prompts: Sequence[Sequence[int]],
         options_json: str,
         on_token: Callable[[int, int], bool] | None = None,
+        pictures: Pictures = None,
+        copies: int = 1,
     ) -> list[list[int]]:
         """Returns each prompt's new tokens, the stop token included.
 
@@ -176,6 +199,8 @@ class Model:
         """
 
 class Corpus:
+    @property
+    def gallery(self) -> Gallery: ...
     """One source's tokens, in a mapped file."""
 
     @staticmethod
@@ -192,7 +217,14 @@ class TokenWriter:
     def __init__(self, path: str, narrow: bool) -> None:
         """`narrow` ids take 16 bits."""
 
-    def append(self, tokens: Numbers, labels: Numbers, offsets: Numbers, places: Numbers) -> None:
+    def append(
+        self,
+        tokens: Numbers,
+        labels: Numbers,
+        offsets: Numbers,
+        places: Numbers,
+        gallery: Gallery | None = None,
+    ) -> None:
         """Takes examples as a Dataset does."""
 
     def commit(
@@ -217,6 +249,7 @@ class Dataset:
         places: Numbers,
         place_prefix: str,
         options_json: str = "{}",
+        gallery: Gallery | None = None,
     ) -> None:
         """Cuts, drops and packs examples.
 
@@ -257,6 +290,7 @@ class Dataset:
     def first_documents(self, count: int) -> list[dict[str, Any]]:
         """Each has `place`, `input_ids` and `labels`."""
 
+    def count_pictures(self) -> tuple[int, int]: ...
     def row_lengths(self) -> list[int]: ...
     @property
     def summary(self) -> dict[str, Any]:
@@ -291,6 +325,7 @@ class Prompts:
         place_prefix: str,
         max_length: int = 0,
         files: Sequence[tuple[str, int]] = (),
+        gallery: Gallery | None = None,
     ) -> None:
         """Examples that are each a prompt and then `answers` answers: runs of the int32 `tokens`.
 

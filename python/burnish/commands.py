@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from burnish import ranks
+from burnish import ranks, talking
 from burnish._native import engine
 from burnish.console import note, printable, say
 from burnish.data.named import held_out_source, training_source
@@ -23,6 +23,7 @@ from burnish.options import commands, weights
 from burnish.options.inference import SamplingOptions
 from burnish.options.values import convert
 from burnish.pretrain import PretrainTrainer
+from burnish.processor import viewer_of
 from burnish.scoring import RewardModel
 from burnish.sft import SFTTrainer
 from burnish.sources import Source
@@ -89,7 +90,9 @@ def run_eval(args: commands.EvalCommand) -> dict[str, float]:
     device = pick_device(args.device, args.use_cpu, args.device_plugin)
     source = Source.find(str(args.model_name_or_path), args.model_revision, weights=True)
     cache = open_cache(args)
-    preparer = Preparer(lazy_tokenizer(source, args, cache), args, cache)
+    preparer = Preparer(
+        lazy_tokenizer(source, args, cache), args, cache, viewer=viewer_of(source, args)
+    )
     if args.test_split_size is None:
         held_out = preparer.held_out(held_out_source(args, beside_training=False))
     else:
@@ -108,84 +111,12 @@ def run_eval(args: commands.EvalCommand) -> dict[str, float]:
     return figures
 
 
-class Speaker:
-    """Prints a model's text as it comes."""
-
-    def __init__(self, args: commands.GenerateCommand) -> None:
-        note(*args.notices())
-        device = pick_device(args.device, plugin=args.device_plugin)
-        source = Source.find(str(args.model_name_or_path), args.model_revision, weights=True)
-        self.tokenizer = load_tokenizer(source)
-        if isinstance(args, commands.ChatCommand):
-            configure(self.tokenizer, args.chat_template_path)
-            if not self.tokenizer.chat_template:
-                raise InputError(
-                    "this model has no chat template. Give one with --chat_template_path."
-                )
-        self.model = AutoModelForCausalLM(source.quantized(args.base_format()), args.dtype, device)
-        describe_machine(self.model.native)
-        chosen = {name: getattr(args, name) for name in SamplingOptions.declared()}
-        self.options = {name: value for name, value in chosen.items() if value is not None}
-        if args.changed("temperature", "top_k", "top_p", "min_p"):
-            self.options.setdefault("do_sample", True)
-        torch.manual_seed(torch.seed() if args.seed is None else args.seed)
-
-    def speak(self, prompt: list[int], **options: Any) -> dict[str, Any]:
-        from transformers import TextStreamer
-
-        def show(text: str, stream_end: bool = False) -> None:
-            text = printable(text) if sys.stdout.isatty() else text
-            print(text, end="\n" * stream_end, flush=True)
-
-        streamer = TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
-        streamer.on_finalized_text = show
-        options |= self.options
-        ids = self.model.generate([prompt], streamer=streamer, tokenizer=self.tokenizer, **options)
-        new = ids[0, len(prompt) :].tolist()
-        return {"text": self.tokenizer.decode(new, skip_special_tokens=True), "token_ids": new}
-
-
 def run_generate(args: commands.GenerateCommand) -> dict[str, Any]:
-    speaker = Speaker(args)
-    if speaker.tokenizer.chat_template:
-        note("the prompt is continued as it is. `burnish chat --prompt` applies the chat template.")
-    return speaker.speak(speaker.tokenizer(args.prompt)["input_ids"])
-
-
-def typed_lines() -> Iterator[str]:
-    if interactive := sys.stdin.isatty():
-        say("Type a message. /clear starts afresh, and Ctrl-D ends.")
-    while True:
-        print("> " * interactive, end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        if line.strip():
-            yield convert("a message", line.rstrip("\r\n"), str)
+    return talking.generate(args)
 
 
 def run_chat(args: commands.ChatCommand) -> dict[str, Any]:
-    from jinja2 import TemplateError
-
-    speaker = Speaker(args)
-    tokenizer = speaker.tokenizer
-    stops = id_list(getattr(speaker.model.generation_config, "eos_token_id", None))
-    stops += id_list(tokenizer.eos_token_id)
-    opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
-    messages, reply = list(opening), dict[str, Any](text="", token_ids=[])
-    for text in typed_lines() if args.prompt is None else [args.prompt]:
-        if text == "/clear":
-            messages = list(opening)
-            continue
-        messages.append({"role": "user", "content": text})
-        try:
-            prompt = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=False
-            )
-        except TemplateError as error:
-            raise InputError(f"the chat template failed on this conversation: {error}") from error
-        reply = speaker.speak(prompt, eos_token_id=stops)
-        messages.append({"role": "assistant", "content": reply["text"]})
-    return reply | {"messages": messages}
+    return talking.chat(args)
 
 
 def run_merge(args: weights.MergeCommand) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from burnish.data.mixture import Part, as_mixture, portions
 from burnish.data.reading import Reader
 from burnish.data.shapes import check_columns
 from burnish.data.store import Need, Tokenised, tokenised
+from burnish.data.viewer import Viewer
 from burnish.errors import InputError
 from burnish.lazy_tokenizer import LazyTokenizer
 from burnish.options.data import DataOptions
@@ -154,8 +155,9 @@ class Examples:
         return found + self.notices
 
     def share_lines(self) -> list[str]:
-        tokens = self.dataset.summary["tokens"]
-        return [
+        tokens, (pictures, theirs) = self.dataset.summary["tokens"], self.dataset.count_pictures()
+        seen = f"  {pictures:,} images and videos, which take {share(theirs, tokens)} of the tokens"
+        return [seen] * bool(pictures) + [
             f"  {part['name'] or 'a file'}: {part['rows']:,} rows, "
             f"{share(part['tokens'], tokens)} of the tokens, {part['passes']:.2f} passes an epoch"
             for part in (self.shares() if len(self.sources) > 1 else ())
@@ -177,6 +179,7 @@ class Preparer:
         args: ExampleOptions,
         cache: Cache | None,
         formatting_func: Callable[..., Any] | None = None,
+        viewer: Viewer | None = None,
     ) -> None:
         check_max_length(args.max_length)
         self.tokenizer, self.args, self.cache = tokenizer, args, cache
@@ -192,6 +195,7 @@ class Preparer:
             skip_bad_rows=args.skip_bad_rows,
             workers=args.dataset_num_proc,
             now=tokenizer.now,
+            viewer=viewer,
         )
         asked = getattr(args, "eval_packing", None)
         self.eval_packing = args.packing if asked is None else asked

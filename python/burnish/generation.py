@@ -88,12 +88,13 @@ def generate(
     options: GenerateOptions,
     streamer: Any,
     stop: StopTest | None,
+    pictures: Any = None,
 ) -> torch.Tensor:
     ids, _, prompts = unpad(input_ids, attention_mask)
     copies = options.num_return_sequences or 1
     if copies < 1 or (copies > 1 and not options.do_sample):
         raise InputError("num_return_sequences must be 1, or more with do_sample=True.")
-    ids = ids.repeat_interleave(copies, dim=0)
+    ids, distinct = ids.repeat_interleave(copies, dim=0), prompts
     prompts = [list(prompt) for prompt in prompts for _ in range(copies)]
     count = options.max_new_tokens
     if count is None:
@@ -120,7 +121,7 @@ def generate(
         if len(prompts) > 1:
             raise InputError("a streamer takes one prompt at a time.")
         streamer.put(ids.cpu())
-    rows = model.generate(prompts, json.dumps(request), on_token)
+    rows = model.generate(distinct, json.dumps(request), on_token, pictures, copies)
     if streamer:
         streamer.end()
     pad = [*stops, 0][0] if options.pad_token_id is None else options.pad_token_id

@@ -20,6 +20,7 @@ from burnish.examples import Examples, HeldOut, Preparer, lazy_tokenizer, open_c
 from burnish.options.commands import InspectCommand
 from burnish.options.training import PretrainConfig
 from burnish.pretrain import find_start, find_tokenizer
+from burnish.processor import viewer_of
 from burnish.sources import Source
 from burnish.summary import count_lines
 
@@ -61,6 +62,8 @@ def describe(examples: Examples, train: Examples | None = None) -> dict[str, Any
         "longest": max(survey["lengths"]),
         "histogram": histogram(survey["lengths"]),
     }
+    if (counted := examples.dataset.count_pictures())[0]:
+        found["pictures"], found["picture_tokens"] = counted
     if examples.packed_to:
         found["packed_rows"] = counts["rows"]
         found["packing_efficiency"] = counts["tokens"] / (counts["rows"] * examples.packed_to)
@@ -74,8 +77,18 @@ def describe(examples: Examples, train: Examples | None = None) -> dict[str, Any
 
 
 def rendered(example: dict[str, Any], tokenizer: Any, size: int, coloured: bool) -> Text:
+    text, done = Text(), 0
+    pairs = list(zip(example["input_ids"], example["labels"], strict=True))
+    for picture in example.get("pictures", ()):
+        text += _words(pairs[done : picture["first_token"]], tokenizer, size, coloured)
+        shown = "[picture: {frames} x {width} x {height} pixels, {tokens} tokens]"
+        text.append(shown.format(**picture), "cyan" * coloured)
+        done = picture["first_token"] + picture["tokens"]
+    return text + _words(pairs[done:], tokenizer, size, coloured)
+
+
+def _words(pairs: list[tuple[int, int]], tokenizer: Any, size: int, coloured: bool) -> Text:
     text = Text()
-    pairs = zip(example["input_ids"], example["labels"], strict=True)
     for (trained, known), run in groupby(pairs, lambda p: (p[1] != -100, 0 <= p[0] < size)):
         ids = [token for token, _ in run]
         words = tokenizer.decode(ids) if known else "".join(f"<id {i}>" for i in ids)
@@ -131,7 +144,7 @@ def inspect(args: InspectCommand) -> dict[str, Any]:
         source = holder = Source.find(name, args.model_revision)
     cache = open_cache(args)
     tokenizer = lazy_tokenizer(holder, args, cache)
-    preparer = Preparer(tokenizer, args, cache)
+    preparer = Preparer(tokenizer, args, cache, viewer=viewer_of(source, args))
     train, held_out = preparer.training(training_source(args))
     held_out = held_out or _held_out(preparer, args)
     with suppress(InputError):  # The data can be looked at before its family is supported.

@@ -37,6 +37,7 @@ class MethodTrainer(Trainer):
             special_tokens_in_text=self.args.special_tokens_in_text,
             workers=self.args.dataset_num_proc,
             now=self._tokenizer.now,
+            viewer=self._viewer,
         )
         return self._encode(rows, how, training)
 

@@ -13,6 +13,7 @@ from burnish._native import engine
 from burnish.console import note
 from burnish.devices import pick_device
 from burnish.options.inference import LoadOptions
+from burnish.pixels import INPUTS, split_pixels
 from burnish.sources import Source
 from burnish.tokenizer import load_tokenizer
 
@@ -116,10 +117,23 @@ class AutoModelForCausalLM:
         """Dropout acts only inside a trainer, so there is no mode to change."""
         return self
 
-    def __call__(self, input_ids: Any, attention_mask: Any = None) -> SimpleNamespace:
+    def _take_pictures(self, given: dict[str, Any]) -> list[Any] | None:
+        """Takes what a processor gave out of a call's arguments."""
+        if not hasattr(self.config, "vision_config"):
+            if given.get("pixel_values") is not None:
+                raise InputError("the model reads only text. Leave out pixel_values.")
+            return None
+        patch = engine.limits_of(self.native.config_json)["vision"]["patch_size"]
+        found = split_pixels({name: given.pop(name, None) for name in INPUTS}, patch, by_tile=True)
+        return [(engine.PictureFacts(0, 0, *own[1:], 0), own.values) for own in found]
+
+    def __call__(self, input_ids: Any, attention_mask: Any = None, **given: Any) -> SimpleNamespace:
         """Gives `.logits`: fp32 [rows, tokens, vocabulary], zero at padding, with no gradient."""
         _, mask, rows = generation.unpad(input_ids, attention_mask)
-        flat = self.native.logits(rows)
+        pictures = self._take_pictures(given)
+        if given:
+            raise TypeError(f"the model takes no argument {min(given)!r}")
+        flat = self.native.logits(rows, pictures)
         logits = flat.new_zeros(*mask.shape, flat.shape[-1])
         logits[mask.to(flat.device)] = flat
         return SimpleNamespace(logits=logits)
@@ -139,6 +153,7 @@ class AutoModelForCausalLM:
         `tokenizer` reads `stop_strings`, and is by default the one in the model's folder.
         """
         input_ids = given.pop("inputs", input_ids)
+        pictures = self._take_pictures(given)
         if generation_config is not None:
             fields = generation_config.to_dict().items()
             given = {
@@ -152,7 +167,9 @@ class AutoModelForCausalLM:
         if options.stop_strings and tokenizer is None:
             tokenizer = load_tokenizer(self.source)
         stop = generation.stop_test(options.stop_strings, tokenizer)
-        return generation.generate(self.native, input_ids, attention_mask, options, streamer, stop)
+        return generation.generate(
+            self.native, input_ids, attention_mask, options, streamer, stop, pictures
+        )
 
     def generation_file(self) -> dict[str, bytes]:
         return generation.generation_file(self.generation_config.to_dict())
@@ -172,3 +189,6 @@ class AutoModelForCausalLM:
         dtype = self.source.dtype if dtype == "auto" else dtype
         self.native.save(str(folder), str(dtype), {**self.generation_file(), **(files or {})})
         self.written.add(folder)
+
+
+AutoModelForImageTextToText = AutoModelForCausalLM

@@ -13,6 +13,7 @@ from burnish.data.faults import Tally
 from burnish.data.mixture import Part, as_mixture, portions
 from burnish.data.prompts import Prompted, make_room, without_bad_rows
 from burnish.data.store import LEAST_OF_AN_ITERABLE
+from burnish.data.viewer import gallery_of
 from burnish.examples import order_seed, read_options
 from burnish.options.methods import MethodConfig
 from burnish.summary import common_notices, count_lines, overlap_notices
@@ -55,6 +56,7 @@ class Sources:
         self.rows.files += [
             (prefix, before + at) for prefix, at in rows.files or [(rows.place_prefix, 0)]
         ]
+        self.rows.folders += [(folder, before + at) for folder, at in rows.folders or [(None, 0)]]
         self.rows.rows += rows.rows
         self.rows.places += [before + place for place in rows.places]
         self.rows.notices += rows.notices
@@ -112,6 +114,11 @@ class PromptExamples:
     def _build(self, max_length: int) -> engine.Prompts:
         examples = self.encoded.examples
         runs = [run for example in examples for run in example.runs]
+        gallery = gallery_of(
+            [shown._replace(example=i) for i, e in enumerate(examples) for shown in e.pictures]
+        )
+        if self.encoded.viewer:
+            self.encoded.viewer.attach(gallery)
         return engine.Prompts(
             np.concatenate(runs),
             np.cumsum([0, *map(len, runs)], dtype=np.int64),
@@ -121,6 +128,7 @@ class PromptExamples:
             self.rows.place_prefix,
             max_length,
             self.rows.files,
+            gallery,
         )
 
     def fit(self, positions: int | None, train: "PromptExamples | None" = None) -> None:

@@ -47,7 +47,9 @@ class SFTTrainer(Trainer):
             quantization_config,
         )
         self.formatting_func = formatting_func
-        self._preparer = Preparer(self._tokenizer, self.args, self._cache, formatting_func)
+        self._preparer = Preparer(
+            self._tokenizer, self.args, self._cache, formatting_func, self._viewer
+        )
         with job.first_rank_first() if self._cache and not formatting_func else nullcontext():
             self._train, held_out = self._preparer.training(train_dataset, self._batch_ranks)
             held_out = held_out if eval_dataset is None else self._preparer.held_out(eval_dataset)
@@ -77,6 +79,8 @@ class SFTTrainer(Trainer):
                 "the tokenizer has new tokens, which the model's adapter has no rows for. Fold "
                 "it in with `burnish export` and train a new one, or leave the tokens out."
             )
+        if wanted > size and self.args.freeze_language_model:
+            raise InputError("new tokens need rows that train. Leave out freeze_language_model.")
         if wanted > size:
             model.resize_token_embeddings(wanted, seed=self.args.seed, exact=not adapted)
             note(f"the embeddings grew from {size:,} to {wanted:,} tokens.")

@@ -10,7 +10,7 @@ from typing import Any
 from burnish.console import note
 from burnish.errors import InputError
 
-SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
+SMALL_FILES = ["*.json", "*.jinja", "*.ttf", "merges.txt", "vocab.txt", "tokenizer.model"]
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from burnish.console import note
 from burnish.errors import InputError
 from burnish.options.tables import NO_CODE
-from burnish.sources import Source
+from burnish.sources import Source, read_json
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
@@ -30,11 +30,17 @@ def load_tokenizer(source: Source, **options: Any) -> Any:
     import transformers
 
     try:
-        return transformers.AutoTokenizer.from_pretrained(
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, **options
         )
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise InputError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
+    # A processor's template is the one that knows images.
+    own = read_json(folder / "chat_template.json").get("chat_template")
+    is_replaced = "chat_template" in options or (folder / "chat_template.jinja").exists()
+    if own and not is_replaced and "vision_config" in source.config:
+        tokenizer.chat_template = own
+    return tokenizer
 
 
 def configure(tokenizer: Any, chat_template_path: str | None, eos_token: str | None = None) -> None:

@@ -25,6 +25,7 @@ from burnish.options.base import unknown
 from burnish.options.inference import LoadOptions
 from burnish.options.quantization import format_of_config, one_format
 from burnish.options.training import TrainingConfig
+from burnish.processor import is_processor, tokenizer_of, viewer_of
 from burnish.progress import Display, stop_requests
 from burnish.reporting import Reports, chosen_trackers
 from burnish.sources import Source
@@ -162,8 +163,12 @@ class Trainer(ABC):
         self._save_dtype = self._source.dtype if dtype == "auto" else dtype
         self._cache = open_cache(args)
         self._brings_tokenizer = processing_class is not None
+        self._viewer = viewer_of(self._source, args, processing_class)
+        self._processor = processing_class if is_processor(processing_class) else None
+        if any(self._frozen) and not self._viewer:
+            raise InputError("the model reads only text. Leave out the freeze options.")
         self._tokenizer = lazy_tokenizer(
-            processing_class if self._brings_tokenizer else self._find_tokenizer(),
+            tokenizer_of(processing_class) if self._brings_tokenizer else self._find_tokenizer(),
             args,
             self._cache,
         )
@@ -191,12 +196,22 @@ class Trainer(ABC):
 
     @property
     def processing_class(self) -> Any:
-        """The tokenizer."""
-        return self._tokenizer.hand_out()
+        """The tokenizer, or the processor that was given."""
+        tokenizer = self._tokenizer.hand_out()
+        return tokenizer if self._processor is None else self._processor
 
     @processing_class.setter
     def processing_class(self, tokenizer: Any) -> None:
-        self._tokenizer.hand_out(tokenizer)
+        self._tokenizer.hand_out(tokenizer_of(tokenizer))
+
+    @property
+    def _frozen(self) -> tuple[bool, bool, bool]:
+        args = self.args
+        return args.freeze_vision_tower, args.freeze_projector, args.freeze_language_model
+
+    def _files(self) -> dict[str, bytes]:
+        """Of the tokenizer, and of any processor."""
+        return (self._viewer.files if self._viewer else {}) | self._tokenizer.files()
 
     def add_callback(self, callback: Any) -> None:
         self._callbacks.add(callback)
@@ -236,6 +251,7 @@ class Trainer(ABC):
             model = AutoModelForCausalLM(
                 self._source, self._dtype, self._device, exact, self._mesh, self._mtp
             )
+        model.native.freeze(*self._frozen)
         new_tokens = self._adjust(model, bool(adapter) or model.native.has_adapter)
         if adapter and model.native.has_adapter:
             note("no effect from the LoRA settings: the model's own adapter is trained further.")
@@ -292,12 +308,13 @@ class Trainer(ABC):
                 "Choose another output_dir."
             )
         options = self._options(resume, save_dtype=self._save_dtype)
-        files = self._tokenizer.files() | self.model.generation_file()
+        files = self._files() | self.model.generation_file()
         run = self._start(options, files)
         plan = run.plan
         self.state.max_steps = plan["total_steps"]
         layers, mlps = plan["recomputed_layers"], plan["recomputed_mlps"]
         counts = {"layers": layers, "MLPs": mlps - layers}
+        counts["layers of the tower"] = plan["recomputed_tower_layers"]
         parts = " and ".join(f"{count} {name}" for name, count in counts.items() if count)
         say(
             f"plan: {plan['total_steps']:,} steps, {plan['micro_batch_tokens']:,} tokens at once, "
@@ -387,5 +404,5 @@ class Trainer(ABC):
         self.model.save_pretrained(
             output_dir or self.args.folder,
             overwrite=self.args.overwrite_output_dir,
-            files=self._tokenizer.files(),
+            files=self._files(),
         )

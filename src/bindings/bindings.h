@@ -5,7 +5,7 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
-#include "burnish/ops/tensor.h"
+#include "burnish/data/pictures.h"
 
 namespace burnish::bindings {
 
@@ -18,6 +18,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 py::object to_python(const Tensor& tensor);
 Tensor from_python(const py::handle& object);
 
+void bind_pictures(py::module_& module);
 void bind_data(py::module_& module);
 void bind_mesh(py::module_& module);
 void bind_model(py::module_& module);

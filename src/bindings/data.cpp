@@ -14,6 +14,7 @@ using data::Dataset;
 using data::Prompts;
 using py::literals::operator""_a;
 using Files = std::vector<std::pair<std::string, int64_t>>;
+using MaybeGallery = std::shared_ptr<data::Gallery>;
 using Name = std::function<std::string(int64_t)>;
 
 template <class T>
@@ -26,25 +27,31 @@ std::vector<T> to_vector(const py::handle& object) {
   return {tensor.const_data_ptr<T>(), tensor.const_data_ptr<T>() + tensor.numel()};
 }
 
+MaybeGallery or_empty(const MaybeGallery& gallery) {
+  return gallery ? gallery : std::make_shared<data::Gallery>();
+}
+
 data::Examples to_examples(const py::object& tokens, const py::object& labels,
                            const py::object& offsets, const py::object& places,
-                           const std::string& place_prefix = "") {
-  return {to_vector<int32_t>(tokens), to_vector<int32_t>(labels), to_vector<int64_t>(offsets),
-          place_prefix, to_vector<int64_t>(places)};
+                           const MaybeGallery& gallery, const std::string& place_prefix = "") {
+  return {to_vector<int32_t>(tokens),  to_vector<int32_t>(labels),
+          to_vector<int64_t>(offsets), place_prefix,
+          to_vector<int64_t>(places),  or_empty(gallery)};
 }
 
 Dataset make_dataset(const py::object& tokens, const py::object& labels, const py::object& offsets,
                      const py::object& places, const std::string& place_prefix,
-                     const std::string& options) {
-  return Dataset(to_examples(tokens, labels, offsets, places, place_prefix),
+                     const std::string& options, const MaybeGallery& gallery) {
+  return Dataset(to_examples(tokens, labels, offsets, places, gallery, place_prefix),
                  data::DatasetOptions::from_json(options));
 }
 
 Prompts make_prompts(const py::object& tokens, const py::object& offsets, int64_t answers,
                      const std::vector<bool>& desirable, const py::object& places,
-                     const std::string& place_prefix, int64_t max_length, const Files& files) {
+                     const std::string& place_prefix, int64_t max_length, const Files& files,
+                     const MaybeGallery& gallery) {
   return Prompts({to_vector<int32_t>(tokens), to_vector<int64_t>(offsets), answers, desirable,
-                  place_prefix, to_vector<int64_t>(places), files},
+                  place_prefix, to_vector<int64_t>(places), files, or_empty(gallery)},
                  max_length);
 }
 
@@ -147,8 +154,27 @@ py::list first_documents(const Dataset& data, int64_t count) {
     const auto [tokens, labels] = data.read(index);
     all.append(py::dict("place"_a = text_of(data.place(index)), "input_ids"_a = tokens,
                         "labels"_a = labels));
+    py::list pictures;
+    for (const data::Picture& picture : data.pictures(index)) {
+      pictures.append(py::dict("first_token"_a = picture.first, "tokens"_a = picture.length,
+                               "frames"_a = picture.frames, "width"_a = picture.width,
+                               "height"_a = picture.height));
+    }
+    if (!pictures.empty()) all[index]["pictures"] = pictures;
   }
   return all;
+}
+
+/// And their tokens.
+std::pair<int64_t, int64_t> count_pictures(const Dataset& data) {
+  std::pair<int64_t, int64_t> counts;
+  data.for_pictured([&](int64_t document) {
+    for (const data::Picture& picture : data.pictures(document)) {
+      ++counts.first;
+      counts.second += picture.length;
+    }
+  });
+  return counts;
 }
 
 std::vector<int64_t> row_lengths(const Dataset& data) {
@@ -168,16 +194,17 @@ void bind_data(py::module_& module) {
       .def_static("open_megatron", data::open_megatron, "prefix"_a, WithoutGil())
       .def("__len__", &Corpus::size)
       .def_property_readonly("tokens", &Corpus::tokens)
+      .def_property_readonly("gallery", &Corpus::gallery)
       .def_property_readonly("about_json", &Corpus::about);
   py::class_<data::TokenWriter>(module, "TokenWriter")
       .def(py::init<const store::Path&, bool>(), "path"_a, "narrow"_a)
       .def(
           "append",
           [](data::TokenWriter& writer, const py::object& tokens, const py::object& labels,
-             const py::object& offsets, const py::object& places) {
-            writer.append(to_examples(tokens, labels, offsets, places));
+             const py::object& offsets, const py::object& places, const MaybeGallery& gallery) {
+            writer.append(to_examples(tokens, labels, offsets, places, gallery));
           },
-          "tokens"_a, "labels"_a, "offsets"_a, "places"_a)
+          "tokens"_a, "labels"_a, "offsets"_a, "places"_a, "gallery"_a = py::none())
       .def(
           "commit",
           [](data::TokenWriter& writer, const std::string& prefix, const Files& files,
@@ -185,7 +212,7 @@ void bind_data(py::module_& module) {
           "place_prefix"_a, "files"_a, "about_json"_a, WithoutGil());
   py::class_<Dataset>(module, "Dataset")
       .def(py::init(&make_dataset), "tokens"_a, "labels"_a, "offsets"_a, "places"_a,
-           "place_prefix"_a, "options_json"_a = "{}")
+           "place_prefix"_a, "options_json"_a = "{}", "gallery"_a = py::none())
       .def_static("mixed", mixed_dataset, "sources"_a, "mixing_json"_a, "options_json"_a,
                   "cache"_a = py::none(), "shuffle"_a = py::none())
       .def_property_readonly(
@@ -196,6 +223,7 @@ void bind_data(py::module_& module) {
           "fingerprint",
           [](const Dataset& data) { return formatted("{:016x}", data.fingerprint()); })
       .def("first_documents", first_documents, "count"_a)
+      .def("count_pictures", count_pictures)
       .def("row_lengths", row_lengths)
       .def(
           "overlap",
@@ -206,7 +234,7 @@ void bind_data(py::module_& module) {
           "other"_a);
   py::class_<Prompts>(module, "Prompts")
       .def(py::init(&make_prompts), "tokens"_a, "offsets"_a, "answers"_a, "desirable"_a, "places"_a,
-           "place_prefix"_a, "max_length"_a = 0, "files"_a = Files{})
+           "place_prefix"_a, "max_length"_a = 0, "files"_a = Files{}, "gallery"_a = py::none())
       .def_property_readonly(
           "summary", [](const Prompts& data) { return dict_of(data.summary(), data.size()); })
       .def_property_readonly(

@@ -69,19 +69,42 @@ py::object on_mesh(const py::object& self, const GivenMesh& mesh) {
   return py::cast(std::move(copy));
 }
 
+py::object vision_of(const nn::DecoderSpec& spec) {
+  if (!spec.vision) return py::none();
+  return py::dict("patch_size"_a = spec.vision->patch.side,
+                  "placeholders"_a = spec.vision->placeholders);
+}
+
+/// From a processor's tensors, each with its facts.
+using GivenPictures = std::optional<std::vector<std::pair<data::PictureFacts, py::object>>>;
+
+std::vector<data::Pictures> pictures_in(const Model& model, const std::vector<Tokens>& rows,
+                                        const GivenPictures& given) {
+  if (!given) return {};
+  std::vector<data::PictureFacts> facts;
+  Tensors pixels;
+  for (const auto& [own, tensor] : *given) {
+    facts.push_back(own);
+    pixels.push_back(from_python(tensor));
+  }
+  return generate::find_pictures(model.decoder().spec(), rows, std::move(facts), std::move(pixels));
+}
+
 py::dict limits_of(const std::string& text) {
   const Fields config = models::language_config(Fields::parse(text, "The model's config"));
   const nn::DecoderSpec spec = models::describe(config);
   return py::dict("vocab_size"_a = spec.vocab_size, "max_positions"_a = spec.learned_positions,
                   "tied_head"_a = spec.tied_head, "has_router_bias"_a = spec.has_router_bias(),
-                  "most_unpicked"_a = spec.most_unpicked(), "fields"_a = config.asked());
+                  "most_unpicked"_a = spec.most_unpicked(), "vision"_a = vision_of(spec),
+                  "fields"_a = config.asked());
 }
 
-py::object logits(const Model& model, const std::vector<Tokens>& rows) {
+py::object logits(const Model& model, const std::vector<Tokens>& rows, const GivenPictures& given) {
+  const auto pictures = pictures_in(model, rows, given);
   Tensor result;
   {
     const py::gil_scoped_release release;
-    result = generate::all_logits(model.decoder(), rows);
+    result = generate::all_logits(model.decoder(), rows, pictures);
   }
   return to_python(result);
 }
@@ -98,14 +121,21 @@ py::dict state_dict(Model& model) {
 }
 
 std::vector<Tokens> generate_tokens(const Model& model, const std::vector<Tokens>& prompts,
-                                    const std::string& options, const generate::OnToken& on_token) {
+                                    const std::string& options_json,
+                                    const generate::OnToken& on_token, const GivenPictures& given,
+                                    int64_t copies) {
+  auto options = generate::GenerateOptions::from_json(options_json);
+  std::vector<Tokens> rows;
+  for (const Tokens& prompt : prompts) rows.insert(rows.end(), copies, prompt);
+  for (const data::Pictures& own : pictures_in(model, prompts, given))
+    options.pictures.insert(options.pictures.end(), copies, own);
+  const py::gil_scoped_release release;
   const auto interruptible = [&](int64_t row, int32_t token) {
     const py::gil_scoped_acquire acquire;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     return !on_token || on_token(row, token);
   };
-  return generate::generate(model.decoder(), prompts, generate::GenerateOptions::from_json(options),
-                            interruptible);
+  return generate::generate(model.decoder(), rows, options, interruptible);
 }
 
 }  // namespace
@@ -161,7 +191,13 @@ void bind_model(py::module_& module) {
             m.set_fake_quant({bits, group, activations});
           },
           "bits"_a, "group"_a, "activations"_a)
-      .def("logits", logits, "rows"_a)
+      .def(
+          "freeze",
+          [](Model& m, bool tower, bool projector, bool language) {
+            m.freeze({tower, projector, language});
+          },
+          "tower"_a, "projector"_a, "language"_a)
+      .def("logits", logits, "rows"_a, "pictures"_a = py::none())
       .def(
           "scores",
           [](const Model& m, const std::vector<Tokens>& rows) {
@@ -180,7 +216,7 @@ void bind_model(py::module_& module) {
              const store::Files& files) { m.save(folder, models::type_named(type), files); },
           "folder"_a, "dtype"_a = "float32", "files"_a = store::Files{}, WithoutGil())
       .def("generate", generate_tokens, "prompts"_a, "options_json"_a, "on_token"_a = py::none(),
-           WithoutGil());
+           "pictures"_a = py::none(), "copies"_a = 1);
 }
 
 }  // namespace burnish::bindings

@@ -74,6 +74,7 @@ PYBIND11_MODULE(_engine, module) {
   module.def("use_kernels", ops::use_kernels, py::arg("name"));
   module.def("available_kernels", ops::available_kernels);
   module.def("matmul_peak", matmul_peak, py::arg("dtype"), WithoutGil());
+  bind_pictures(module);
   bind_data(module);
   bind_mesh(module);
   bind_model(module);

@@ -128,6 +128,7 @@ py::dict evaluation_of(const Model& model, objectives::Objective& objective,
   {
     const py::gil_scoped_release release;
     const objectives::Execution execution{budget_for(model, micro_batch_tokens)};
+    const nn::Vision::Session session(model.decoder().vision());
     objective.prepare({.execution = execution});
     outcome = objective.evaluate(execution, 0);
   }
@@ -171,6 +172,7 @@ py::dict BoundTrainer::plan() const {
                   "gradient_checkpointing"_a = plan.execution.recompute.any(),
                   "recomputed_mlps"_a = plan.execution.recompute.mlps,
                   "recomputed_layers"_a = plan.execution.recompute.layers,
+                  "recomputed_tower_layers"_a = plan.execution.recompute.tower,
                   "peak_memory_bytes"_a = plan.peak_bytes);
 }
 

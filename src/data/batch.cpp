@@ -12,6 +12,11 @@ int64_t Exchange::targets() const {
   return count;
 }
 
+Hash Exchange::with_prompt(Hash hash) const {
+  add_pictures(hash, pictures);
+  return hash.add_all(prompt);
+}
+
 int64_t Exchange::longest() const {
   size_t most = 0;
   for (const TokenSpan answer : answers) most = std::max(most, answer.size());
@@ -52,6 +57,7 @@ void Batch::append(const Exchange& exchange, std::optional<uint64_t> noise_seed)
     }
   };
   add(exchange.prompt, 0, -1);
+  show(exchange.pictures, start);
   int64_t number = exchange.first_answer;
   for (const TokenSpan answer : exchange.answers) {
     for (int64_t i = 0; i < std::ssize(answer); ++i) {
@@ -66,6 +72,10 @@ void Batch::append(const Exchange& exchange, std::optional<uint64_t> noise_seed)
   std::fill_n(visible.end.begin() + start, prompt, size());
   std::fill_n(repeats.begin() + start, prompt, static_cast<float>(exchange.answers.size()));
   std::fill(lengths.begin() + start, lengths.end(), exchange.longest());
+}
+
+void Batch::show(std::span<const Picture> own, int64_t start) {
+  for (const Picture& picture : own) pictures.emplace_back(picture).first += start;
 }
 
 void Batch::show_keys(int64_t first_slot, int64_t count, int64_t first_position,

@@ -5,6 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "burnish/data/pictures.h"
+
 namespace burnish::data {
 
 /// For each key, the rows of the queries that see it: [first, end).
@@ -29,12 +31,15 @@ struct Exchange {
   std::vector<TokenSpan> answers;
   int64_t row = 0;           // with an answer's number, it keys dropout
   int64_t first_answer = 0;  // the number of the first of these
+  Pictures pictures;         // in the prompt
 
   [[nodiscard]] int64_t targets() const;
   /// With the prompt counted once for each answer.
   [[nodiscard]] int64_t tokens() const {
     return targets() + std::ssize(prompt) * std::ssize(answers);
   }
+  /// Of the prompt's pictures and tokens, after what `hash` has.
+  [[nodiscard]] Hash with_prompt(Hash hash = {}) const;
   /// The prompt and its longest answer.
   [[nodiscard]] int64_t longest() const;
 };
@@ -47,12 +52,14 @@ struct Batch {
   std::vector<int64_t> lengths;     // of its document; some RoPE scalings depend on it
   std::vector<int32_t> noise_keys;  // keys its dropout; empty where dropout is off
   std::vector<float> repeats;  // the rows that it is part of: more in a shared prompt, 0 in filler
+  std::vector<int64_t> lags;   // if set: how far pictures in a cache have put its RoPE back
 
   // For each key. Keys are the tokens themselves, or else the slots of a cache.
   Intervals visible;
   std::vector<int64_t> key_positions;
 
   Targets targets;
+  Pictures pictures;
 
   [[nodiscard]] int64_t size() const { return std::ssize(tokens); }
 
@@ -66,6 +73,9 @@ struct Batch {
   /// Adds one copy of the prompt, which all the answers see, and a target for each of their tokens.
   /// With a `noise_seed`, each token gets a dropout key.
   void append(const Exchange& exchange, std::optional<uint64_t> noise_seed);
+
+  /// Adds the pictures of the document that starts at a token.
+  void show(std::span<const Picture> own, int64_t start);
 
   /// Has some queries see `count` keys of a cache, which lie after all earlier ones.
   void show_keys(int64_t first_slot, int64_t count, int64_t first_position, int64_t first_query,

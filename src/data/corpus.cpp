@@ -40,7 +40,7 @@ std::string Naming::operator()(int64_t place) const {
 int64_t bytes_of(IdType type) { return std::array{1, 1, 2, 2, 4, 8}.at(static_cast<size_t>(type)); }
 
 void CorpusIndex::append(const Examples& examples) {
-  const auto& [tokens, labels, starts, prefix, own_places] = examples;
+  const auto& [tokens, labels, starts, prefix, own_places, pictures] = examples;
   expect(labels.size() == tokens.size() && starts.size() == own_places.size() + 1 &&
              starts.front() == 0 && starts.back() == std::ssize(tokens) &&
              std::ranges::is_sorted(starts),
@@ -64,6 +64,7 @@ void CorpusIndex::append(const Examples& examples) {
 
 Corpus::Corpus(const Examples& examples) : type_(IdType::kInt32), naming_{examples.place_prefix} {
   index_.append(examples);
+  index_.gallery = examples.gallery;
   const auto bytes = std::as_bytes(std::span(examples.tokens));
   ids_.grow_to(bytes.size());
   std::ranges::copy(bytes, ids_.data());

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "burnish/data/pictures.h"
 #include "burnish/store/mapping.h"
 
 namespace burnish::data {
@@ -22,6 +23,7 @@ struct Examples {
   /// Messages name an example by this prefix and its place, such as "train.jsonl, line 7".
   std::string place_prefix = "row ";
   std::vector<int64_t> places;
+  std::shared_ptr<Gallery> gallery = std::make_shared<Gallery>();
 
   /// Adds an example whose tokens from `first_trained` on are trained.
   void add(std::span<const int32_t> example, int64_t first_trained = 0);
@@ -63,6 +65,7 @@ struct CorpusIndex {
   store::Array<int64_t> places;   // if empty, examples are numbered from 0
   store::Array<uint8_t> ignored;  // a bit for each token; those past its end are trained
   store::Array<OddLabel> odd_labels;
+  std::shared_ptr<Gallery> gallery = std::make_shared<Gallery>();
 
   CorpusIndex() { offsets.push_back(0); }
   void append(const Examples& examples);
@@ -84,6 +87,7 @@ class Corpus {
   }
   [[nodiscard]] std::string place(int64_t example) const;
   [[nodiscard]] const std::string& about() const { return about_; }
+  [[nodiscard]] const std::shared_ptr<Gallery>& gallery() const { return index_.gallery; }
 
   /// Adds `count` tokens to `into`. An id that 32 bits cannot hold comes as -1.
   void read(int64_t start, int64_t count, Passage& into) const;

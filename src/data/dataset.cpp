@@ -78,12 +78,21 @@ Passage Dataset::read(int64_t document) const {
   return passage;
 }
 
+void Dataset::for_pictured(const std::function<void(int64_t)>& visit) const {
+  if (std::ranges::all_of(corpora_, [](const auto& own) { return own->gallery()->size() == 0; }))
+    return;
+  for (int64_t document = 0; document < documents().size(); ++document) {
+    if (!pictures(document).empty()) visit(document);
+  }
+}
+
 Batch Dataset::batch(std::span<const int64_t> documents, std::optional<uint64_t> noise_seed) const {
   Batch batch;
   for (const int64_t index : documents) {
     const auto [tokens, labels] = read(index);
     const int64_t first_state = batch.size();
     batch.append(tokens);
+    batch.show(pictures(index), first_state);
     for (int64_t position = 0; position < std::ssize(tokens); ++position) {
       if (noise_seed) {
         const uint32_t key = Hash().add(*noise_seed).add(index).add(position).value32();

@@ -42,6 +42,11 @@ class Dataset {
 
   /// A document as it is trained: its first label is kIgnored.
   [[nodiscard]] Passage read(int64_t document) const;
+  [[nodiscard]] Pictures pictures(int64_t document) const {
+    return layout_->pictures(corpora_, documents().at(document));
+  }
+  /// Calls `visit` with each document that has pictures.
+  void for_pictured(const std::function<void(int64_t document)>& visit) const;
   /// With a `noise_seed`, each token gets a dropout key from it, its document and its position.
   [[nodiscard]] Batch batch(std::span<const int64_t> documents,
                             std::optional<uint64_t> noise_seed = {}) const;

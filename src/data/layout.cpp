@@ -60,7 +60,10 @@ class Cutter {
     passage_.clear();
     corpus.read(start_, whole, passage_);
     const auto first_trained = std::ranges::find_if(passage_.labels, is_trained);
-    layout_.survey.add(row(), passage_.tokens, first_trained - passage_.labels.begin(), whole);
+    const Pictures pictures = corpus.gallery()->of(pick().example());
+    if (!pictures.empty()) require_start_is_kept();
+    layout_.survey.add(row(), passage_.tokens, first_trained - passage_.labels.begin(), whole,
+                       pictures);
     has_labels_ = has_labels_ || count_targets(passage_.labels) > 0;
     ++layout_.sources[pick().source()].examples;
 
@@ -75,7 +78,7 @@ class Cutter {
     } else if (most == whole || !options_.drop_long) {
       // As in TRL, packing keeps the start.
       if (options_.keep_end && options_.packing == Packing::kNone) first = whole - most;
-      count = most;
+      count = whole_within(pictures, most);
       kept = add(first, count);
       if (kept && count < whole) layout_.truncated.add(row());
       summary_.truncated = layout_.truncated.count;
@@ -87,6 +90,17 @@ class Cutter {
                std::ranges::find_first_of(stops, options_.stop_ids) == stops.end()) {
       layout_.unstopped.add(row());
     }
+  }
+
+  /// Text that has lost its picture would teach the model to make things up.
+  void require_start_is_kept() const {
+    require(options_.packing == Packing::kNone || options_.packing == Packing::kBestFit,
+            "{} has a picture, which this packing_strategy could part from its text. Use bfd.",
+            place_of(example_));
+    require(!options_.keep_end || options_.packing != Packing::kNone,
+            "{} has a picture, which truncation_mode keep_end could cut off. Use keep_start or "
+            "drop.",
+            place_of(example_));
   }
 
   void count_for_source(int64_t tokens, int64_t targets) {
@@ -169,6 +183,7 @@ void read_rows(const Corpora& corpora, Layout& layout) {
     for (const int64_t index : row) {
       layout.read(corpora, layout.documents[index], passage);
       hash.add(passage.tokens.size());
+      add_pictures(hash, layout.pictures(corpora, layout.documents[index]));
       length += std::ssize(passage.tokens);
       for (size_t i = 0; i < passage.tokens.size(); ++i) {
         const int32_t token = passage.tokens[i];
@@ -246,6 +261,13 @@ void Layout::read(const Corpora& corpora, const Document& document, Passage& int
     const int64_t wanted = document.length - std::ssize(into.tokens);
     corpus.read(start, std::min(wanted, corpus.start(pick.example() + 1) - start), into);
   }
+}
+
+Pictures Layout::pictures(const Corpora& corpora, const Document& document) const {
+  const Pick pick = picks.at(document.example);
+  Pictures all = corpora.at(pick.source())->gallery()->of(pick.example());
+  std::erase_if(all, [&](const Picture& picture) { return picture.end() > document.length; });
+  return all;
 }
 
 void Layout::save(const store::Path& path) const {

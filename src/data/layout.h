@@ -77,6 +77,7 @@ struct Layout {
 
   /// Replaces what `into` holds.
   void read(const Corpora& corpora, const Document& document, Passage& into) const;
+  [[nodiscard]] Pictures pictures(const Corpora& corpora, const Document& document) const;
 };
 
 }  // namespace burnish::data

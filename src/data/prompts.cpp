@@ -74,7 +74,8 @@ TokenSpan Prompts::cut(TokenSpan prompt, TokenSpan answer) const {
 }
 
 Exchange Prompts::exchange_of(int64_t example, int64_t row) const {
-  Exchange exchange{.prompt = run(example, 0), .row = row};
+  Exchange exchange{
+      .prompt = run(example, 0), .row = row, .pictures = examples_.gallery->of(example)};
   for (int64_t answer = 0; answer < answers(); ++answer) {
     exchange.answers.push_back(cut(exchange.prompt, run(example, 1 + answer)));
   }
@@ -82,7 +83,7 @@ Exchange Prompts::exchange_of(int64_t example, int64_t row) const {
 }
 
 Exchange Prompts::mismatched(int64_t row, int64_t other) const {
-  return {prompt(row), {cut(prompt(row), run(example(other), 1))}, row, answers()};
+  return {prompt(row), {cut(prompt(row), run(example(other), 1))}, row, answers(), pictures(row)};
 }
 
 std::string Prompts::place_of(int64_t example) const {
@@ -108,7 +109,8 @@ Survey Prompts::survey() const {
     size_t longest = 0;
     for (int64_t i = 1; i <= answers(); ++i) longest = std::max(longest, run(example, i).size());
     survey.add(examples_.places[example], {prompt.data(), last.data() + last.size()},
-               std::ssize(prompt), static_cast<int64_t>(prompt.size() + longest));
+               std::ssize(prompt), static_cast<int64_t>(prompt.size() + longest),
+               examples_.gallery->of(example));
   }
   survey.finish();
   return survey;
@@ -118,7 +120,7 @@ uint64_t Prompts::fingerprint() const {
   Hash hash;
   for (int64_t row = 0; row < size(); ++row) {
     const Exchange all = exchange(row);
-    hash.add_all(all.prompt);
+    hash = all.with_prompt(hash);
     for (const TokenSpan answer : all.answers) hash.add_all(answer);
     if (has_labels()) hash.add(desirable(row) ? 1 : 0);
   }

@@ -18,7 +18,8 @@ struct PromptExamples {
   std::vector<bool> desirable;  // one for each example, or empty
   std::string place_prefix = "row ";
   std::vector<int64_t> places;
-  std::vector<std::pair<std::string, int64_t>> files;  // as in a Naming
+  std::vector<std::pair<std::string, int64_t>> files;              // as in a Naming
+  std::shared_ptr<Gallery> gallery = std::make_shared<Gallery>();  // of the prompts
 };
 
 /// The rows of the methods that score answers to prompts. Examples that could teach nothing are
@@ -39,6 +40,7 @@ class Prompts {
   [[nodiscard]] std::string place(int64_t row) const { return place_of(example(row)); }
   [[nodiscard]] bool desirable(int64_t row) const { return examples_.desirable.at(example(row)); }
   [[nodiscard]] TokenSpan prompt(int64_t row) const { return run(example(row), 0); }
+  [[nodiscard]] Pictures pictures(int64_t row) const { return examples_.gallery->of(example(row)); }
   [[nodiscard]] Exchange exchange(int64_t row) const { return exchange_of(example(row), row); }
   /// A row's prompt with another row's first answer.
   [[nodiscard]] Exchange mismatched(int64_t row, int64_t other) const;

@@ -21,10 +21,13 @@ void Finding::add(int64_t found_row, int64_t other_row) {
   other = other_row;
 }
 
-void Survey::add(int64_t row, std::span<const int32_t> tokens, int64_t prompt, int64_t length) {
+void Survey::add(int64_t row, std::span<const int32_t> tokens, int64_t prompt, int64_t length,
+                 std::span<const Picture> pictures) {
   ++lengths_[length];
-  rows_.push_back({Hash().add_all(tokens).value(), row});
-  if (prompt > 0) prompts_.push_back({Hash().add_all(tokens.first(prompt)).value(), row});
+  Hash seen;
+  add_pictures(seen, pictures);
+  rows_.push_back({Hash(seen).add_all(tokens).value(), row});
+  if (prompt > 0) prompts_.push_back({seen.add_all(tokens.first(prompt)).value(), row});
 }
 
 void Survey::finish() {

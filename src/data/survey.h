@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "burnish/data/pictures.h"
 #include "burnish/store/sections.h"
 
 /// What a data set is like, for people to read before they train on it.
@@ -39,7 +40,8 @@ class Survey {
  public:
   /// Only `prompt` tokens come before the first trained one. A row that comes again is no duplicate
   /// of itself.
-  void add(int64_t row, std::span<const int32_t> tokens, int64_t prompt, int64_t length);
+  void add(int64_t row, std::span<const int32_t> tokens, int64_t prompt, int64_t length,
+           std::span<const Picture> pictures = {});
   /// Comes after the last `add`.
   void finish();
 

@@ -71,6 +71,12 @@ class MegatronIndex {
 }  // namespace
 
 void TokenWriter::append(const Examples& examples) {
+  for (int64_t example = 0; examples.gallery->size() > 0 && example < examples.size(); ++example) {
+    for (const Picture& picture : examples.gallery->of(example)) {
+      index_.gallery->add(index_.places.size() + example, picture,
+                          examples.gallery->origin(picture.number));
+    }
+  }
   index_.append(examples);
   if (!narrow_) {
     file_.append("ids", std::as_bytes(std::span(examples.tokens)));
@@ -86,6 +92,7 @@ void TokenWriter::commit(const Naming& naming, const std::string& about) {
   file_.add("places", index_.places);
   file_.add("ignored", index_.ignored);
   file_.add("odd_labels", index_.odd_labels);
+  if (index_.gallery->size() > 0) index_.gallery->save(file_);
   Json prefixes = Json::array();
   Json befores = Json::array();
   for (const auto& [prefix, before] : naming.files) {
@@ -110,6 +117,7 @@ std::shared_ptr<Corpus> open_tokens(const store::Path& path) {
   index.places = file.array<int64_t>("places");
   index.ignored = file.array<uint8_t>("ignored");
   index.odd_labels = file.array<CorpusIndex::OddLabel>("odd_labels");
+  index.gallery = std::make_shared<Gallery>(file, path.string());
 
   Naming naming{about.get<std::string>("place_prefix")};
   const auto prefixes = about.get<std::vector<std::string>>("file_prefixes");

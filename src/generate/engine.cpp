@@ -35,6 +35,8 @@ struct Group {
   int64_t most_new = 0;
   int64_t slot = 0;
   int64_t written = 0;  // tokens that each row has picked. All but the last are cached.
+  data::Pictures pictures;
+  int64_t lag = 0;  // of its RoPE, after those
 
   [[nodiscard]] int64_t prompt_size() const { return std::ssize(*prompt); }
 };
@@ -94,6 +96,26 @@ class Engine {
     return model_.forward(batch, rows, options);
   }
 
+  [[nodiscard]] Group group_for(int64_t row) const {
+    Group group{.prompt = &prompts_[row]};
+    if (!options_.pictures.empty()) group.pictures = options_.pictures[row];
+    if (group.pictures.empty() || model_.spec().rotaries.at(0).axes.empty()) return group;
+    data::Batch batch;
+    batch.append(*group.prompt);
+    batch.show(group.pictures, 0);
+    group.lag = nn::Places::of(*model_.spec().vision, batch).last_lag;
+    return group;
+  }
+
+  [[nodiscard]] bool shares_prompt(int64_t row, const Group& group) const {
+    const auto same = [](const data::Picture& a, const data::Picture& b) {
+      return a.key == b.key && a.seconds == b.seconds;
+    };
+    return prompts_[row] == *group.prompt &&
+           (options_.pictures.empty() ||
+            std::ranges::equal(options_.pictures[row], group.pictures, same));
+  }
+
   /// Takes waiting rows, once enough places are free to be worth a new layout.
   void admit() {
     int64_t rows = 0;
@@ -104,14 +126,14 @@ class Engine {
     }
     if (rows > most_rows_ * 3 / 4) return;
     while (waiting_ < std::ssize(prompts_)) {
-      Group group{.prompt = &prompts_[waiting_]};
+      Group group = group_for(waiting_);
       // The last token is never read, so it needs no position.
       const auto& positions = model_.spec().learned_positions;
       group.most_new = positions
                            ? std::min(options_.max_new_tokens, *positions + 1 - group.prompt_size())
                            : options_.max_new_tokens;
       slots += group.prompt_size();
-      for (; waiting_ < std::ssize(prompts_) && prompts_[waiting_] == *group.prompt; ++waiting_) {
+      for (; waiting_ < std::ssize(prompts_) && shares_prompt(waiting_, group); ++waiting_) {
         if (rows > 0 && (rows == most_rows_ || slots + group.most_new > most_slots_)) break;
         group.rows.push_back({waiting_});
         ++rows;
@@ -178,6 +200,7 @@ class Engine {
       size_t last = first;
       for (; last < groups_.size() && batch.size() < model_.pass_tokens(); ++last) {
         const Group& group = groups_[last];
+        batch.show(group.pictures, batch.size());
         batch.append(*group.prompt, 0, group.slot);
         for (int64_t i = 0; i < group.prompt_size(); ++i) slots.push_back(group.slot + i);
         end_of_row.insert(end_of_row.end(), group.rows.size(), std::ssize(ends));
@@ -206,6 +229,7 @@ class Engine {
         batch.tokens.push_back(completions_[row.index].tokens.back());
         batch.positions.push_back(length - 1);
         batch.lengths.push_back(length);
+        batch.lags.push_back(group.lag);
         slots.push_back(row.slot + group.written - 1);
         states.push_back(row.state);
       }
@@ -290,7 +314,7 @@ bool has_room_for_all(const nn::Decoder& model) {
 
 std::vector<Completion> complete(const nn::Decoder& model, const std::vector<Tokens>& prompts,
                                  const GenerateOptions& options, const OnToken& on_token) {
-  check_rows(model.spec(), prompts);
+  check_rows(model.spec(), prompts, options.pictures);
   const ops::NoGrad no_grad;
   const bool whole = options.gathers_once && model.parameters().matrices.shards().gathers() &&
                      has_room_for_all(model);

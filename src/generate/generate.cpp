@@ -23,7 +23,10 @@ GenerateOptions GenerateOptions::from_json(const std::string& text) {
   return options;
 }
 
-void check_rows(const nn::DecoderSpec& spec, const std::vector<Tokens>& rows) {
+void check_rows(const nn::DecoderSpec& spec, const std::vector<Tokens>& rows,
+                const std::vector<data::Pictures>& pictures) {
+  expect(pictures.empty() || pictures.size() == rows.size(),
+         "generate: {} rows, and pictures for {}", rows.size(), pictures.size());
   for (size_t row = 0; row < rows.size(); ++row) {
     require(!rows[row].empty(), "Prompt {} is empty. Give it at least one token.", row + 1);
     const auto [least, most] = std::ranges::minmax(rows[row]);
@@ -35,7 +38,23 @@ void check_rows(const nn::DecoderSpec& spec, const std::vector<Tokens>& rows) {
     require(length <= spec.learned_positions.value_or(length),
             "Prompt {} has {} tokens, but the model has only {} positions. Shorten it.", row + 1,
             length, spec.learned_positions.value_or(0));
+    if (pictures.empty()) continue;
+    data::Batch batch;
+    batch.append(rows[row]);
+    batch.show(pictures[row], 0);
+    nn::require_pictures(spec, batch, formatted("Prompt {}", row + 1));
   }
+}
+
+std::vector<data::Pictures> find_pictures(const nn::DecoderSpec& spec,
+                                          const std::vector<Tokens>& rows,
+                                          std::vector<data::PictureFacts> facts, Tensors pixels) {
+  const std::vector<int64_t> row_of = nn::locate(spec, rows, facts);
+  std::vector<data::Pictures> by_row(rows.size());
+  for (const data::Picture& picture : data::Gallery::holding(std::move(facts), std::move(pixels)))
+    by_row[row_of[picture.number]].push_back(picture);
+  for (data::Pictures& own : by_row) std::ranges::sort(own, {}, &data::Picture::first);
+  return by_row;
 }
 
 void require_layout(const comm::Layout& layout, const std::string& method) {
@@ -52,6 +71,8 @@ std::vector<Completion> complete_together(const comm::Group& ranks, const nn::De
   if (ranks.alone()) return complete(model, prompts, options, on_token);
   const comm::Range own = ranks.range_of(std::ssize(prompts));
   options.first_row = own.first;
+  if (const auto all = options.pictures.begin(); !options.pictures.empty())
+    options.pictures = std::vector(all + own.first, all + own.end());
   const auto tell = [&](int64_t row, int32_t token) {
     return !on_token || on_token(own.first + row, token);
   };
@@ -89,12 +110,16 @@ std::vector<Tokens> generate(const nn::Decoder& model, const std::vector<Tokens>
   return answers;
 }
 
-Tensor all_logits(const nn::Decoder& model, const std::vector<Tokens>& rows) {
+Tensor all_logits(const nn::Decoder& model, const std::vector<Tokens>& rows,
+                  const std::vector<data::Pictures>& pictures) {
   require(!rows.empty(), "There are no rows to score. Give at least one.");
-  check_rows(model.spec(), rows);
+  check_rows(model.spec(), rows, pictures);
   const ops::NoGrad no_grad;
   data::Batch batch;
-  for (const Tokens& row : rows) batch.append(row);
+  for (size_t row = 0; row < rows.size(); ++row) {
+    if (!pictures.empty()) batch.show(pictures[row], batch.size());
+    batch.append(rows[row]);
+  }
   std::vector<int64_t> all(batch.size());
   std::iota(all.begin(), all.end(), 0);
   return model.logits(model.forward(batch, all));

@@ -21,6 +21,7 @@ struct GenerateOptions {
   int64_t first_row = 0;   // the number that the first row's draws go by
   /// Under ZeRO 3: if they fit, the weights are gathered once, and not anew for each token.
   bool gathers_once = false;
+  std::vector<data::Pictures> pictures;  // for each prompt, or empty
 
   static GenerateOptions from_json(const std::string& text);
 };
@@ -48,11 +49,18 @@ void require_layout(const comm::Layout& layout, const std::string& method);
 std::vector<Tokens> generate(const nn::Decoder& model, const std::vector<Tokens>& prompts,
                              const GenerateOptions& options, const OnToken& on_token = {});
 
-/// Refuses a row that is empty, too long, or outside the vocabulary.
-void check_rows(const nn::DecoderSpec& spec, const std::vector<Tokens>& rows);
+/// Refuses a row that is empty, too long, outside the vocabulary, or at odds with its pictures.
+void check_rows(const nn::DecoderSpec& spec, const std::vector<Tokens>& rows,
+                const std::vector<data::Pictures>& pictures = {});
+
+/// Each row's pictures, from a processor's images and clips in the order of their placeholders.
+std::vector<data::Pictures> find_pictures(const nn::DecoderSpec& spec,
+                                          const std::vector<Tokens>& rows,
+                                          std::vector<data::PictureFacts> facts, Tensors pixels);
 
 /// fp32 [tokens of all rows, vocabulary].
-Tensor all_logits(const nn::Decoder& model, const std::vector<Tokens>& rows);
+Tensor all_logits(const nn::Decoder& model, const std::vector<Tokens>& rows,
+                  const std::vector<data::Pictures>& pictures = {});
 
 /// A classifier's score for each row, taken at its last token that is not `padding`.
 std::vector<float> last_scores(const nn::Decoder& model, const std::vector<Tokens>& rows,

@@ -90,7 +90,9 @@ struct RopeArgs {
   bool inverse = false;
 };
 
-enum class Activation : uint8_t { kSilu, kGeluTanh, kGelu, kRelu };
+enum class Activation : uint8_t { kSilu, kGeluTanh, kGelu, kRelu, kQuickGelu };
+/// The quick GELU is x * logistic(gain * x).
+constexpr float kQuickGeluGain = 1.702F;
 
 /// out = f(x), times `value` if there is one. Given `grad_y`, `out` is x's gradient instead.
 struct ActivationArgs {

@@ -4,60 +4,64 @@
 #include <nlohmann/json.hpp>
 
 #include "burnish/core/error.h"
+#include "burnish/models/families/shared.h"
 #include "burnish/models/quantized.h"
 
 namespace burnish::models {
 
-// Each is defined in the file of its name.
+// Each is defined in the file of its name, or of the family that it is a form of.
 Family cohere();
 Family deepseek_v3();
 Family deepseek_v32();
 Family deepseek_v4();
 Family ernie4_5();
 Family ernie4_5_moe();
+Family ernie4_5_vl_moe();
 Family gemma();
 Family gemma2();
-Family gemma3_text();
+Family gemma3();
 Family glm4();
 Family glm4_moe();
 Family gpt2();
 Family gpt_oss();
 Family granite();
-Family llama();
+Family idefics3();
 Family llama4_text();
 Family minimax();
 Family mistral();
 Family mixtral();
 Family olmo2();
 Family olmo3();
+Family paddleocr_vl();
 Family phi3();
 Family qwen2();
+Family qwen2_5_vl();
 Family qwen2_moe();
 Family qwen3();
 Family qwen3_5_moe_text();
 Family qwen3_5_text();
 Family qwen3_moe();
 Family qwen3_next();
+Family qwen3_vl();
+Family qwen3_vl_moe();
 Family seed_oss();
 Family smollm3();
+Family smolvlm();
 
 std::span<const Family> families() {
-  static const std::vector<Family> all{cohere(),       deepseek_v3(),
-                                       deepseek_v32(), deepseek_v4(),
-                                       ernie4_5(),     ernie4_5_moe(),
-                                       gemma(),        gemma2(),
-                                       gemma3_text(),  glm4(),
-                                       glm4_moe(),     gpt2(),
-                                       gpt_oss(),      granite(),
-                                       llama(),        llama4_text(),
-                                       minimax(),      mistral(),
-                                       mixtral(),      olmo2(),
-                                       olmo3(),        phi3(),
-                                       qwen2(),        qwen2_moe(),
-                                       qwen3(),        qwen3_5_moe_text(),
-                                       qwen3_5_text(), qwen3_moe(),
-                                       qwen3_next(),   seed_oss(),
-                                       smollm3()};
+  static const std::vector<Family> all{cohere(),           deepseek_v3(),  deepseek_v32(),
+                                       deepseek_v4(),      ernie4_5(),     ernie4_5_moe(),
+                                       ernie4_5_vl_moe(),  gemma(),        gemma2(),
+                                       gemma3(),           gemma3_text(),  glm4(),
+                                       glm4_moe(),         gpt2(),         gpt_oss(),
+                                       granite(),          idefics3(),     llama(),
+                                       llama4_text(),      minimax(),      mistral(),
+                                       mixtral(),          olmo2(),        olmo3(),
+                                       paddleocr_vl(),     phi3(),         qwen2(),
+                                       qwen2_5_vl(),       qwen2_moe(),    qwen3(),
+                                       qwen3_5_moe_text(), qwen3_5_text(), qwen3_moe(),
+                                       qwen3_next(),       qwen3_vl(),     qwen3_vl_moe(),
+                                       seed_oss(),         smollm3(),      smolvlm()};
   return all;
 }
 
@@ -102,19 +106,56 @@ const Family& family_of(const Fields& config, bool classifier) {
                 "is not that of a reward model. Use a ...ForSequenceClassification model");
   }
   if (!classifier && !architectures.empty() &&
-      std::ranges::count(architectures, family->architecture) == 0) {
+      std::ranges::count(architectures, family->architecture) == 0 &&
+      std::ranges::count(family->former_architectures, architectures[0]) == 0) {
     config.fail("architectures",
                 formatted("is not supported. Use a {} model", family->architecture));
   }
+  refuse_unknown_ways(config);
+  require_known_quantization(config);
+  return *family;
+}
+
+void refuse_unknown_ways(const Fields& config) {
   for (const char* key : {"add_cross_attention", "is_encoder_decoder", "pruned_heads",
                           "per_layer_config", "dual_chunk_attention_config", "rope_interleaved",
                           "use_mrope", "use_bidirectional_attention", "router_jitter_noise"}) {
     config.refuse_if_set(key);
   }
-  require_known_quantization(config);
   if (!config.get("is_causal", true))
     config.fail("is_causal", "is not supported. Use a causal model");
-  return *family;
+}
+
+Fields with_text_field(const Fields& config, const std::string& key, const Json& value) {
+  Json changed = config.json();
+  if (config.has("text_config")) changed["text_config"][key] = value;
+  if (!config.has("text_config") || config.has(key) || key == "tie_word_embeddings")
+    changed[key] = value;
+  return {std::move(changed), config.place()};
+}
+
+std::string Family::own_name(const std::string& stored) const {
+  std::string name = stored;
+  size_t longest = 0;
+  for (const auto& [theirs, ours] : stored_as) {
+    for (const std::string* start : {&theirs, &ours}) {
+      if (start->size() <= longest || !stored.starts_with(*start)) continue;
+      longest = start->size();
+      name = ours + stored.substr(longest);
+    }
+  }
+  return name;
+}
+
+std::string Family::stored_name(const std::string& own) const {
+  std::string name = own;
+  size_t longest = 0;
+  for (const auto& [theirs, ours] : stored_as) {
+    if (ours.size() <= longest || !own.starts_with(ours)) continue;
+    longest = ours.size();
+    name = theirs + own.substr(longest);
+  }
+  return name;
 }
 
 }  // namespace burnish::models

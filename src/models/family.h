@@ -41,6 +41,13 @@ struct Family {
   bool targets_reach_experts = false;
   /// Buffers that follow from the config, but that transformers looks for in a checkpoint.
   std::vector<store::TensorSource> (*derived)(const Fields& config) = nullptr;
+  std::vector<std::string> former_architectures;
+  /// How names begin in checkpoints, and in transformers' modules, where the two differ. The
+  /// longest that fits counts. Either is read, and the first is written.
+  std::vector<std::pair<std::string, std::string>> stored_as;
+
+  [[nodiscard]] std::string own_name(const std::string& stored) const;
+  [[nodiscard]] std::string stored_name(const std::string& own) const;
 };
 
 std::span<const Family> families();
@@ -50,6 +57,12 @@ Fields language_config(const Fields& config);
 
 /// Refuses an unknown model type, a model for another task, and fields that no family implements.
 const Family& family_of(const Fields& config, bool classifier = false);
+
+/// Refuses the fields that no family implements.
+void refuse_unknown_ways(const Fields& config);
+
+/// With a field of the language model changed, wherever the config keeps it.
+Fields with_text_field(const Fields& config, const std::string& key, const Json& value);
 
 inline nn::DecoderSpec describe(const Fields& config) { return family_of(config).describe(config); }
 

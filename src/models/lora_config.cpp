@@ -70,7 +70,7 @@ class AdapterPlanner {
       config_.fail("use_dora", "cannot be used with lora_bias or PiSSA. Leave out one of them");
     read_targets(config_.size("r", 8), config_.positive("lora_alpha", 8));
     saved_["fan_in_fan_out"] = model_.layers.front().attention.qkv.transposed;
-    if (model_.experts() != nullptr) spell_out();
+    if (model_.experts() != nullptr || model_.vision) spell_out();
     if (spec.takes_off_start) double_ranks();
   }
 
@@ -123,6 +123,8 @@ class AdapterPlanner {
   }
 
   void read_prefix() {
+    if (model_.vision)
+      config_.fail("peft_type", "cannot be PREFIX_TUNING for a vision-language model. Use LORA");
     const nn::AttentionSpec& first = model_.layers[0].attention;
     for (const nn::LayerSpec& layer : model_.layers) {
       const nn::AttentionSpec& own = layer.attention;
@@ -193,6 +195,7 @@ class AdapterPlanner {
     plan_copies(plan_, config_, model_, base_);
     plan_tokens(plan_, config_, model_, base_.new_tokens, saved_);
     if (!config_.has("target_modules")) saved_["target_modules"] = family_.lora_targets;
+    if (model_.vision) saved_["target_modules"] = plan_.modules;
   }
 
   void check_target(const nn::LoraTarget& target, const LoraSpec& spec) const {
@@ -214,8 +217,8 @@ class AdapterPlanner {
     return rank_stabilised_ ? std::sqrt(rank) : rank;
   }
 
-  /// PEFT widens patterns and short names in its own way where they may reach experts, so each
-  /// target is spelt out.
+  /// PEFT widens patterns and short names in its own way where they may reach experts, and knows
+  /// nothing of frozen parts, so each target is spelt out.
   void spell_out() {
     saved_["target_modules"] = saved_["target_parameters"] = Json::array();
     saved_["rank_pattern"] = saved_["alpha_pattern"] = Json::object();

@@ -34,6 +34,8 @@ nn::DecoderSpec describe(const Family& family, const Fields& config, bool classi
   nn::DecoderSpec spec =
       predicts ? describe_with_predictors(family, config) : family.describe(config);
   if (!classifier) return spec;
+  require(!spec.vision, "{} describes a classifier with a vision tower. Use one that reads text.",
+          config.place());
   const int64_t labels = config.has("id2label") ? std::ssize(config.object("id2label").keys())
                                                 : config.size("num_labels", 2);
   require(labels == 1,
@@ -95,9 +97,7 @@ Fields Model::config_in(const store::Path& folder, const LoadOptions& options) {
   const nn::DecoderSpec spec = family_of(own, options.classifier).describe(own);
   const int64_t size = adapter_vocabulary(options.adapter, spec);
   if (size == spec.vocab_size) return config;
-  Json resized = own.json();
-  resized["vocab_size"] = size;
-  return {std::move(resized), own.place()};
+  return with_text_field(own, "vocab_size", size);
 }
 
 Model::Model(const store::Path& folder, const LoadOptions& options)
@@ -116,6 +116,7 @@ std::unique_ptr<Model> Model::empty_copy(const Fields& config, comm::MeshPtr mes
   model->stored_fingerprint_ = stored_fingerprint_;
   model->learnt_vocabulary_ = learnt_vocabulary_;
   model->carried_tables_ = carried_tables_;
+  model->set_frozen(frozen());
   auto own = decoder_.parameters().coded.begin();
   for (nn::CodedMatrix& matrix : model->decoder_.parameters().coded) {
     require(own->is_held || !matrix.is_held,
@@ -136,13 +137,15 @@ store::StoredTensors Model::open_base(const store::Path& folder) {
   auto [stored, left_out] = open_published(folder, *family_, config_, decoder_.spec());
   if (!left_out.empty()) {
     notices_.push_back(
-        formatted("Only the language model is read. The tensors {}* are left out, and a saved "
-                  "model will lack them.{}",
+        formatted("{} The tensors {}* are left out, and a saved model will lack them.{}",
+                  decoder_.spec().vision ? "Only what the model computes with is read."
+                                         : "Only the language model is read.",
                   joined(left_out, "*, "),
                   family_->has_extra_layers ? " Loading with mtp=True keeps them." : ""));
   }
   const store::StoredTensors as_stored = stored;
-  const Fields own = language_config(Fields::read(folder / kModelConfig));
+  const Fields whole = language_config(Fields::read(folder / kModelConfig));
+  const Fields own = whole.has("text_config") ? whole.object("text_config") : whole;
   if (own.has("vocab_size") && own.size("vocab_size") != decoder_.spec().vocab_size)
     resize_tables(stored, decoder_.spec(), own.size("vocab_size"));
   // Checked before any memory is taken, since a wrong config may ask for any amount.
@@ -177,10 +180,8 @@ std::unique_ptr<Model> Model::with_vocabulary(int64_t size, uint64_t seed, bool 
   require(size >= decoder_.spec().vocab_size,
           "The vocabulary has {} tokens, and cannot shrink to {}. Keep the spare rows.",
           decoder_.spec().vocab_size, size);
-  Json config = config_.json();
-  config["vocab_size"] = size;
   std::unique_ptr<Model> model =
-      empty_copy({std::move(config), config_.place()}, decoder_.shared_mesh());
+      empty_copy(with_text_field(config_, "vocab_size", size), decoder_.shared_mesh());
   model->decoder_.allocate(decoder_.type(), decoder_.device(), exact);
   model->base_fingerprint_ = Hash().add(base_fingerprint_).add(size).add(seed).value();
   copy_growing(decoder_, model->decoder_, seed);
@@ -219,11 +220,51 @@ int64_t Model::parameter_count(bool trainable_only) {
   return count;
 }
 
+std::string Frozen::text() const {
+  std::vector<std::string> parts;
+  if (tower) parts.emplace_back("the vision tower");
+  if (projector) parts.emplace_back("the projector");
+  if (language) parts.emplace_back("the language model");
+  return parts.empty() ? "nothing" : joined(parts, " and ");
+}
+
+Frozen Model::frozen() const {
+  const nn::Vision* vision = decoder_.vision();
+  if (vision == nullptr) return {};
+  return {vision->tower_parameters().frozen, vision->projector_parameters().frozen,
+          decoder_.parameters().frozen};
+}
+
+void Model::set_frozen(const Frozen& parts) {
+  const nn::Vision* vision = decoder_.vision();
+  if (vision == nullptr) return;
+  vision->tower_parameters().frozen = parts.tower;
+  vision->projector_parameters().frozen = parts.projector;
+  decoder_.parameters().frozen = parts.language;
+}
+
+void Model::freeze(const Frozen& parts) {
+  const bool any = parts.tower || parts.projector || parts.language;
+  require(!any || decoder_.vision() != nullptr,
+          "The model reads only text, so {} cannot be frozen. Leave out the freeze options.",
+          parts.text());
+  require(!(parts.tower && parts.projector && parts.language),
+          "All three parts of the model are frozen. Leave out one of the freeze options.");
+  if (!has_adapter()) return set_frozen(parts);
+  const Frozen now = frozen();
+  const Frozen adapted{parts.tower && !now.tower, parts.projector && !now.projector,
+                       parts.language && !now.language};
+  require(!adapted.tower && !adapted.projector && !adapted.language,
+          "The model's adapter has weights in {}, and trains as a whole. Leave out the freeze "
+          "options.",
+          adapted.text());
+}
+
 void Model::set_type(at::ScalarType type) {
   require_compute_type(type);
-  decoder_.parameters().matrices.convert(type);
-  decoder_.parameters().adapters.convert(type);
-  decoder_.parameters().experts.convert(type);
+  for (nn::FlatGroup* group : decoder_.parameters().all()) {
+    if (!decoder_.parameters().holds_vectors(group)) group->convert(type);
+  }
   pool::trim();
 }
 
@@ -243,6 +284,10 @@ store::Contents Model::whole_contents(store::Contents contents,
   Json config = config_.json();
   config["architectures"] = {family_->architecture};
   config["dtype"] = config["torch_dtype"] = name_of(type);
+  for (const char* part : {"text_config", "vision_config"}) {
+    if (!config_.has(part)) continue;
+    for (const char* key : {"dtype", "torch_dtype", "auto_map"}) config[part].erase(key);
+  }
   // Neither a model's own code nor layers that were not read are carried over.
   for (const char* key : {"quantization_config", "expert_dtype", "auto_map", "num_mtp_layers"})
     config.erase(key);
@@ -251,6 +296,7 @@ store::Contents Model::whole_contents(store::Contents contents,
   write_both_rope_layouts(config, decoder_.spec().rotaries);
   if (family_->derived != nullptr)
     std::ranges::move(family_->derived(config_), std::back_inserter(weights));
+  for (store::TensorSource& weight : weights) weight.name = family_->stored_name(weight.name);
   contents.files[kModelConfig] = config.dump(2) + "\n";
   contents.add_tensors("model", std::move(weights));
   return contents;

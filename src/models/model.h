@@ -28,6 +28,15 @@ struct LoadOptions {
   store::Path adapter;  // to load too. The vocabulary is then the one that it was trained with.
 };
 
+/// The parts of a vision-language model in which nothing trains.
+struct Frozen {
+  bool tower = false;
+  bool projector = false;
+  bool language = false;
+
+  [[nodiscard]] std::string text() const;
+};
+
 /// "float32", "bfloat16" or "float16", and back.
 at::ScalarType type_named(const std::string& name);
 std::string name_of(at::ScalarType type);
@@ -62,6 +71,11 @@ class Model {
   /// Of the weights as they were loaded. It tells whether a checkpoint's adapter belongs here.
   [[nodiscard]] uint64_t base_fingerprint() const { return base_fingerprint_; }
   [[nodiscard]] int64_t parameter_count(bool trainable_only);
+
+  /// Comes before an adapter is added, which then leaves those parts out.
+  void freeze(const Frozen& parts);
+  /// With an adapter, the parts that it leaves alone.
+  [[nodiscard]] Frozen frozen() const;
 
   /// Changes the type that is computed with, and loses no bit.
   void set_type(at::ScalarType type);
@@ -126,6 +140,7 @@ class Model {
                                                  at::ScalarType type) const;
   [[nodiscard]] LoraPlan plan_adapter(const Fields& config, const std::vector<int64_t>& new_tokens);
   void install_adapter(const LoraPlan& plan);
+  void set_frozen(const Frozen& parts);
   void allocate_adapter(at::ScalarType type, at::Device device);
   /// Codes are frozen, so the decoder's fingerprint takes the base's in their place.
   void note_codes();

@@ -29,7 +29,7 @@ void require_adapter_layout(const LoraPlan& plan, const comm::Layout& layout) {
 void share_projections(nn::LoraSpecs& specs, const LoraPlan& plan, nn::Decoder& model) {
   int64_t in = 0;
   int64_t out = 0;
-  for (const nn::Adaptable* block : model.adaptables()) {
+  for (const nn::Adaptable* block : model.unfrozen_adaptables()) {
     for (const nn::LoraTarget& target : block->targets()) {
       if (!specs.contains(target.name)) continue;
       in = std::max(in, target.in);
@@ -45,6 +45,16 @@ void share_projections(nn::LoraSpecs& specs, const LoraPlan& plan, nn::Decoder& 
     spec.shared_down = down;
     spec.shared_up = up;
   }
+}
+
+/// Whether the plan adapts or copies one of the part's own matrices or vectors.
+bool changes(const LoraPlan& plan, const nn::Parameters& part) {
+  const auto is_changed = [&](const nn::NamedTensor& tensor) {
+    return plan.copies.contains(tensor.name) ||
+           plan.specs.contains(tensor.name.substr(0, tensor.name.rfind('.')));
+  };
+  return std::ranges::any_of(part.matrices.wholes(), is_changed) ||
+         std::ranges::any_of(part.vectors.wholes(), is_changed);
 }
 
 std::map<std::string, Binding> by_name(const std::vector<Binding>& bindings) {
@@ -65,11 +75,14 @@ LoraPlan Model::plan_adapter(const Fields& config, const std::vector<int64_t>& n
   require(!has_adapter(),
           "The model already has an adapter. Leave out the LoRA options to continue it.");
   std::vector<nn::LoraTarget> targets;
-  for (const nn::Adaptable* block : decoder_.adaptables())
+  for (const nn::Adaptable* block : decoder_.unfrozen_adaptables())
     std::ranges::copy(block->targets(), std::back_inserter(targets));
   nn::Parameters& parameters = decoder_.parameters();
-  AdapterBase base{parameters.matrices.parameter_names(), {}, new_tokens};
-  std::ranges::move(parameters.vectors.parameter_names(), std::back_inserter(base.parameters));
+  AdapterBase base{.new_tokens = new_tokens};
+  for (const nn::FlatGroup* group : parameters.trainable()) {
+    if (group != &parameters.experts)
+      std::ranges::move(group->parameter_names(), std::back_inserter(base.parameters));
+  }
   for (const Binding& tensor : bind_base(parameters)) {
     if (tensor.coded != nullptr || tensor.group == &parameters.experts)
       base.frozen.push_back(tensor.name);
@@ -82,11 +95,24 @@ void Model::install_adapter(const LoraPlan& plan) {
   nn::Parameters& parameters = decoder_.parameters();
   nn::LoraSpecs specs = plan.specs;
   if (plan.spec.kind == nn::LoraSpec::kVera) share_projections(specs, plan, decoder_);
-  for (nn::Adaptable* block : decoder_.adaptables()) block->adapt(parameters, specs);
+  for (nn::Adaptable* block : decoder_.unfrozen_adaptables()) block->adapt(parameters, specs);
   decoder_.adapt_tables(plan.tables);
   if (plan.prefix > 0) decoder_.add_prefix(plan.prefix);
   parameters.adapters.stand_in_for(parameters.matrices, plan.copies);
   parameters.adapter_vectors.stand_in_for(parameters.vectors, plan.copies);
+  for (const auto& side : parameters.sides) {
+    parameters.adapters.stand_in_for(side->matrices, plan.copies);
+    parameters.adapter_vectors.stand_in_for(side->vectors, plan.copies);
+    side->frozen = !changes(plan, *side);
+  }
+  if (!parameters.sides.empty()) {
+    parameters.frozen =
+        !changes(plan, parameters) && !plan.tables.embedding.any() && !plan.tables.head.any() &&
+        std::ranges::none_of(decoder_.adaptables(), [&](const nn::Adaptable* block) {
+          return std::ranges::any_of(
+              block->targets(), [&](const auto& target) { return specs.contains(target.name); });
+        });
+  }
 
   lora_ = plan.spec;
   std::string others;

@@ -53,6 +53,27 @@ void take_experts_apart(store::StoredTensors& weights, const nn::ExpertsSpec& ex
   }
 }
 
+/// Likewise it may save stacks with each matrix turned.
+void turn_stacks(store::StoredTensors& weights, const nn::ExpertsSpec& experts, int64_t width) {
+  for (size_t which = 0; which < nn::kStackNames.size() && experts.stacked; ++which) {
+    const auto found = weights.find(experts.name + nn::kStackNames.at(which));
+    const int64_t in = which == 0 ? width : experts.width;
+    const int64_t out = which == 0 ? 2 * experts.width : width;
+    if (found == weights.end() || in == out || experts.adapters_transposed ||
+        !found->second.holds_floats() ||
+        found->second.shape != store::Shape{experts.count, out, in})
+      continue;
+    const auto decode = [stored = found->second, size = in * out](int64_t first, int64_t count) {
+      const int64_t expert = first / size;
+      return stored.read_rows(expert, (first + count + size - 1) / size - expert)
+          .mT()
+          .flatten()
+          .narrow(0, first - expert * size, count);
+    };
+    found->second = {found->second.file, found->second.type, {experts.count, in, out}, 0, decode};
+  }
+}
+
 /// A router's table is held in floats, which are exact for experts' numbers.
 void read_table(store::StoredTensors& weights, const nn::ExpertsSpec& experts) {
   const auto found = weights.find(experts.router.table);
@@ -89,7 +110,7 @@ Published open_published(const store::Path& folder, const Family& family, const 
   Published published;
   store::StoredTensors& weights = published.weights;
   for (auto& [key, tensor] : store::open_weights(folder, "model")) {
-    std::string name = key;
+    std::string name = family.own_name(key);
     if (std::ranges::any_of(family.buffers, [&](const auto& end) { return name.ends_with(end); }))
       continue;
     const auto part =
@@ -112,6 +133,7 @@ Published open_published(const store::Path& folder, const Family& family, const 
   for (const nn::LayerSpec& layer : spec.layers) {
     if (!layer.experts) continue;
     take_experts_apart(weights, *layer.experts, spec.width);
+    turn_stacks(weights, *layer.experts, spec.width);
     read_table(weights, *layer.experts);
   }
   // Predictors share the model's own embedding and head.

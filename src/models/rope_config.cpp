@@ -6,6 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <numbers>
 
+#include "burnish/core/error.h"
+
 namespace burnish::models {
 namespace {
 
@@ -27,6 +29,8 @@ Fields rope_fields(const Fields& config, const RopeStyle& style, const std::stri
   if (!given.json().empty() || !merged.contains("rope_type"))
     merged["rope_type"] = given.get("rope_type", given.get<std::string>("type", "default"));
   merged.erase("type");
+  if (style.axes.kind != RopeAxes::kNone && merged["rope_type"] == "mrope")
+    merged["rope_type"] = "default";
   if (style.yarn_means_longrope && (merged["rope_type"] == "yarn" || merged["rope_type"] == "su"))
     merged["rope_type"] = "longrope";
   if (!given.has("rope_theta")) {
@@ -147,6 +151,30 @@ nn::Rotary long_rope(const Setting& s) {
           s.rope.positive("attention_factor", gain)};
 }
 
+std::vector<uint8_t> read_axes(const Fields& rope, const RopeAxes& style, int64_t pairs) {
+  if (style.kind == RopeAxes::kNone) return {};
+  const auto sections = rope.get("mrope_section", style.sections);
+  const auto fits = [&](int64_t section) { return section >= 0 && section <= pairs; };
+  if (sections.size() != 3 || !std::ranges::all_of(sections, fits) ||
+      sections[0] + sections[1] + sections[2] != pairs ||
+      (style.kind == RopeAxes::kTimeLast && sections[0] != sections[1]))
+    rope.fail(
+        "mrope_section",
+        formatted("must be three counts that add up to {}{}", pairs,
+                  style.kind == RopeAxes::kTimeLast ? ", of which the first two are equal" : ""));
+  std::vector<uint8_t> axes;
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    if (style.kind == RopeAxes::kInSections) {
+      axes.push_back((pair >= sections[0] ? 1 : 0) + (pair >= pairs - sections[2] ? 1 : 0));
+    } else if (style.kind == RopeAxes::kInTurn) {
+      axes.push_back(pair / 3 < sections[pair % 3] ? pair % 3 : 0);
+    } else {
+      axes.push_back(pair < 2 * sections[0] ? 1 + pair % 2 : 0);
+    }
+  }
+  return axes;
+}
+
 nn::Rotary read_rotary(const Fields& config, int64_t head_dim, const RopeStyle& style,
                        const std::string& layer_type) {
   Setting s{.rope = rope_fields(config, style, layer_type)};
@@ -168,8 +196,9 @@ nn::Rotary read_rotary(const Fields& config, int64_t head_dim, const RopeStyle& 
       "rope_type", {"default", "linear", "dynamic", "yarn", "longrope", "llama3"}))(s);
   // These share the pairs among an image's axes, all of which text moves along alike.
   for (const char* key : {"mrope_section", "mrope_interleaved"}) {
-    if (style.share) static_cast<void>(s.rope.has(key));
+    if (style.share || style.axes.kind != RopeAxes::kNone) static_cast<void>(s.rope.has(key));
   }
+  rotary.axes = read_axes(s.rope, style.axes, s.head_dim / 2);
   s.rope.refuse_unread();
   rotary.layer_type = layer_type;
   rotary.settings = s.rope.json().dump();

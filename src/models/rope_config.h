@@ -7,6 +7,18 @@
 /// `rope_parameters`. Both layouts are read, and both are written.
 namespace burnish::models {
 
+/// How multimodal RoPE shares a head's pairs among time, rows and columns.
+struct RopeAxes {
+  enum Kind : uint8_t {
+    kNone,
+    kInSections,
+    kInTurn,    // until rows and columns have their share
+    kTimeLast,  // after rows and columns in turn, and so in the sections too
+  };
+  Kind kind = kNone;
+  std::vector<int64_t> sections;
+};
+
 /// A family's ways, and its defaults for what a config leaves out.
 struct RopeStyle {
   int64_t positions = 0;
@@ -17,6 +29,7 @@ struct RopeStyle {
   std::optional<double> original_positions;
   const char* settings = "{}";  // as JSON, where the config has none
   bool yarn_means_longrope = false;
+  RopeAxes axes;
 };
 
 /// One for all layers, or with a `local_theta`, one for full attention and then one for windows.

@@ -14,9 +14,9 @@ Activation read_activation(const Fields& config, const std::string& key, Activat
   if (!config.has(key)) return fallback;
   constexpr std::array kFunctions{
       Activation::kSilu,     Activation::kSilu,     Activation::kGelu, Activation::kGeluTanh,
-      Activation::kGeluTanh, Activation::kGeluTanh, Activation::kRelu};
-  return kFunctions.at(config.choice(
-      key, {"silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu"}));
+      Activation::kGeluTanh, Activation::kGeluTanh, Activation::kRelu, Activation::kQuickGelu};
+  return kFunctions.at(config.choice(key, {"silu", "swish", "gelu", "gelu_new", "gelu_fast",
+                                           "gelu_pytorch_tanh", "relu", "quick_gelu"}));
 }
 
 int64_t read_layer_count(const Fields& config, const std::string& key,

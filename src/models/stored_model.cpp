@@ -99,9 +99,7 @@ void StoredModel::fold(const std::shared_ptr<Model>& trained, const FoldOptions&
           "PEFT or Burnish.",
           adapter_.string());
   if (decoder.spec().tied_head && !decoder.has_one_table()) {
-    Json untied = config().json();
-    untied["tie_word_embeddings"] = false;
-    describe({untied, config().place()});
+    describe(with_text_field(config(), "tie_word_embeddings", false));
     base_[spec().head + ".weight"] = base_.at(spec().embedding + ".weight");
     notices_.emplace_back(
         "The adapter changes the embedding and the head apart, so they are no longer tied.");
@@ -110,8 +108,10 @@ void StoredModel::fold(const std::shared_ptr<Model>& trained, const FoldOptions&
   const store::StoredTensors stored = trained->open_trained(adapter_);
   for (const auto& [name, copy] : trained->plan_->copies) weights_[name] = stored.at(copy);
   std::set<std::string> transposed;
-  for (const nn::NamedTensor& tensor : model_->decoder_.parameters().matrices.wholes()) {
-    if (tensor.transposed) transposed.insert(tensor.name);
+  for (const nn::FlatGroup* group : model_->decoder_.parameters().base()) {
+    for (const nn::NamedTensor& tensor : group->wholes()) {
+      if (tensor.transposed) transposed.insert(tensor.name);
+    }
   }
   for (const auto& [name, add] : decoder.folds()) {
     require(weights_.contains(name),
@@ -138,6 +138,15 @@ std::vector<std::string> StoredModel::linear_weights() const {
     for (const nn::LoraTarget& target : block->targets()) {
       if (!target.is_parameter) names.push_back(target.name + ".weight");
     }
+  }
+  return names;
+}
+
+std::vector<std::string> StoredModel::other_linear_modules() const {
+  std::vector<std::string> names{spec().head};
+  const std::vector<nn::Adaptable*> all = model_->decoder_.unfrozen_adaptables();
+  for (const nn::Adaptable* block : std::span(all).subspan(model_->decoder_.adaptables().size())) {
+    for (const nn::LoraTarget& target : block->targets()) names.push_back(target.name);
   }
   return names;
 }

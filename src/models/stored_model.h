@@ -28,8 +28,10 @@ class StoredModel {
   [[nodiscard]] at::ScalarType type() const { return type_; }
   /// Its tensors' names, shapes and traits.
   [[nodiscard]] const std::vector<Binding>& layout() const { return layout_; }
-  /// The names of the weights of its linear modules, without the head and routers.
+  /// The names of the weights of its language model's linear modules, without the head and routers.
   [[nodiscard]] std::vector<std::string> linear_weights() const;
+  /// The head, and those of a vision tower and its projector.
+  [[nodiscard]] std::vector<std::string> other_linear_modules() const;
   [[nodiscard]] const store::StoredTensors& weights() const { return weights_; }
   /// All that it reads.
   [[nodiscard]] const std::vector<store::Path>& files() const { return files_; }

@@ -69,6 +69,7 @@ Decoder::Decoder(DecoderSpec spec, comm::MeshPtr mesh, std::optional<ops::QuantF
       parameters_.end_unit();
     }
   }
+  if (spec_.vision) vision_.emplace(parameters_, spec_.vision, spec_.width, holding_of(0));
   if (spec_.tied_head) return;
   head_ = matrices.add_table(spec_.head + ".weight", spec_.is_classifier ? 1 : spec_.vocab_size,
                              spec_.width, Cut::kRows);
@@ -153,11 +154,7 @@ Residual Decoder::run_layer(int64_t index, const Residual& in,
   }
   if (index >= recompute.layers)
     return layer.forward(in, *pass, {}, index < recompute.mlps ? Saving::kAllButMlp : Saving::kAll);
-  const auto run = [&layer, pass](const Tensors& inputs) {
-    const Saving saving = c10::GradMode::is_enabled() ? Saving::kReplay : Saving::kAll;
-    return layer.forward({inputs[0], {}}, *pass, {}, saving).list();
-  };
-  return Residual::of(ops::recompute({in.sum()}, run));
+  return layer.forward_recomputed(in, pass);
 }
 
 Residual Decoder::mark(const Residual& out, int64_t unit, int64_t lowest, bool last_pass) const {
@@ -192,6 +189,7 @@ Tensor Decoder::forward(const data::Batch& batch, const std::vector<int64_t>& ro
 
 Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& batch,
                         const std::vector<int64_t>& rows, const ForwardOptions& options) const {
+  expect(vision_ || batch.pictures.empty(), "Decoder: it has no tower for the batch's pictures");
   const TokenSplit split(batch.size(), *mesh_);
   if (split.padded_size() > batch.size())
     return forward(chunk, stream, padded_to(batch, split.padded_size()), rows, options);
@@ -203,11 +201,13 @@ Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& 
   const int64_t trunk = spec_.trunk();
   if (parameters_.has_adapters()) parameters_.adapters.shards().use(0);
   Residual state{stream, {}};
+  Sight sight;
   if (chunk == 0) {
     parameters_.for_units(&Shards::prefetch, 0);
     parameters_.for_units(&Shards::prefetch, 1);
+    if (vision_) sight = vision_->see(batch, options.recompute.tower);
     parameters_.for_units(&Shards::use, 0);
-    state = mark({embed(batch, *pass), {}}, 0, lowest, options.last_pass);
+    state = mark({sight.placed_in(embed(batch, *pass)), {}}, 0, lowest, options.last_pass);
     if (!keeps_table()) parameters_.for_units(&Shards::drop, 0);
   }
   Tensor ahead;
@@ -240,7 +240,7 @@ Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& 
         routes_all && unit == highest && is_last && highest == trunk && mesh_->tensor.alone();
     state = run_layer(unit - 1, state, skips ? reading_only(*pass, wanted) : pass, options,
                       picks_early ? wanted : Tensor());
-    state = mark(state, unit, lowest, options.last_pass);
+    state = mark(sight.added_to(state, unit), unit, lowest, options.last_pass);
     parameters_.for_units(&Shards::drop, unit);
   }
   if (!is_last) return ahead.defined() ? at::cat({state.sum(), ahead}, 1) : state.sum();
@@ -303,9 +303,7 @@ Tensor Decoder::logits(const Tensor& hidden, int64_t classes) const {
 
 uint64_t Decoder::fingerprint() const {
   Hash hash = settings_;
-  for (const FlatGroup* group : {&parameters_.matrices, &parameters_.vectors, &parameters_.adapters,
-                                 &parameters_.experts, &parameters_.adapter_vectors})
-    group->add_values_to(hash);
+  for (const FlatGroup* group : parameters_.all()) group->add_values_to(hash);
   if (fake_quant_.active())
     hash.add(fake_quant_.bits).add(fake_quant_.group).add(fake_quant_.activations);
   return mesh_->world.exchange("taking a model's fingerprint", std::vector{hash.value()})[0].at(0);

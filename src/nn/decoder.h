@@ -9,6 +9,7 @@
 #include "burnish/nn/predictor.h"
 #include "burnish/nn/stages.h"
 #include "burnish/nn/table_adapter.h"
+#include "burnish/nn/vision.h"
 #include "burnish/ops/head.h"
 
 namespace burnish::nn {
@@ -17,10 +18,13 @@ namespace burnish::nn {
 struct Recompute {
   int64_t mlps = 0;    // so many of the first layers keep nothing of their MLP
   int64_t layers = 0;  // and so many keep only their input
+  int64_t tower = 0;   // as do so many of a vision tower's
 
+  /// In the language model.
   [[nodiscard]] bool any() const { return mlps > 0 || layers > 0; }
   static Recompute all(const DecoderSpec& model) {
-    return {std::ssize(model.layers), std::ssize(model.layers)};
+    return {std::ssize(model.layers), std::ssize(model.layers),
+            model.vision ? std::ssize(model.vision->layers) : 0};
   }
 };
 
@@ -89,7 +93,11 @@ class Decoder {
   [[nodiscard]] const comm::MeshPtr& shared_mesh() const { return mesh_; }
   /// Whether a forward pass is a collective among the replicas.
   [[nodiscard]] bool runs_in_step() const;
+  /// Null if it reads only text.
+  [[nodiscard]] const Vision* vision() const { return vision_ ? &*vision_ : nullptr; }
+  /// The language model's, and those of all parts that are not frozen.
   [[nodiscard]] std::vector<Adaptable*> adaptables();
+  [[nodiscard]] std::vector<Adaptable*> unfrozen_adaptables();
   void adapt_tables(const TableSpecs& specs);
   void add_prefix(int64_t length);
   /// Whether the head, with any adapter, is still the embedding.
@@ -123,6 +131,8 @@ class Decoder {
   [[nodiscard]] Pass prepare(const data::Batch& batch, const ForwardOptions& options) const;
   [[nodiscard]] Pass::Mixing prepare_mixing(const data::Batch& batch,
                                             const ForwardOptions& options) const;
+  [[nodiscard]] Tensors angles_for(const data::Batch& batch) const;
+  [[nodiscard]] Tensor pictured_in(const data::Batch& batch) const;
   [[nodiscard]] int64_t layers_run(const ForwardOptions& options) const {
     return options.predicts ? std::ssize(layers_) : spec_.trunk();
   }
@@ -147,6 +157,7 @@ class Decoder {
   const ops::Weight* position_embedding_ = nullptr;
   std::vector<Layer> layers_;
   std::vector<Predictor> predictors_;
+  std::optional<Vision> vision_;
   std::optional<Branch> exit_;
   const ops::Weight* head_ = nullptr;
   int64_t head_unit_ = 0;

@@ -13,6 +13,12 @@ std::vector<Adaptable*> Decoder::adaptables() {
   return all;
 }
 
+std::vector<Adaptable*> Decoder::unfrozen_adaptables() {
+  std::vector<Adaptable*> all = parameters_.frozen ? decltype(all)() : adaptables();
+  if (vision_) std::ranges::copy(vision_->adaptables(), std::back_inserter(all));
+  return all;
+}
+
 void Decoder::adapt_tables(const TableSpecs& specs) {
   const auto make = [&](const std::string& module, const TableSpec& spec, Holding holding) {
     parameters_.adapters.declare_as(holding);
@@ -54,7 +60,7 @@ Tensor Decoder::for_head(const Tensor& hidden, const Tensor& rows, const Pass& p
 
 Folds Decoder::folds() {
   Folds all;
-  for (const Adaptable* block : adaptables()) all.merge(block->folds());
+  for (const Adaptable* block : unfrozen_adaptables()) all.merge(block->folds());
   if (embedding_adapter_)
     all[spec_.embedding + ".weight"] = std::bind_front(&TableAdapter::fold, embedding_adapter_);
   if (head_adapter_ && !has_one_table())

@@ -30,7 +30,37 @@ Pass Decoder::prepare(const data::Batch& batch, const ForwardOptions& options) c
   };
   if (std::ranges::any_of(spec_.layers, has_table))
     pass.tokens = ops::to_tensor(split.own(batch.tokens), device());
+  pass.pictured = pictured_in(batch);
   return pass;
+}
+
+Tensor Decoder::pictured_in(const data::Batch& batch) const {
+  const auto has_own = [](const LayerSpec& layer) { return layer.picture_experts.has_value(); };
+  if (std::ranges::none_of(spec_.layers, has_own)) return {};
+  std::vector<uint8_t> flags;
+  for (const int64_t token : TokenSplit(batch.size(), *mesh_).own(batch.tokens)) {
+    flags.push_back(std::ranges::count(spec_.vision->placeholders, token) +
+                    std::ranges::count(spec_.vision->brackets, token));
+  }
+  // Other ranks may have tokens for this one's experts.
+  if (mesh_->experts.alone() && std::ranges::max(flags) == 0) return {};
+  return ops::to_tensor(flags, device()).ne(0);
+}
+
+Tensors Decoder::angles_for(const data::Batch& batch) const {
+  const TokenSplit split(batch.size(), *mesh_);
+  const std::vector<int64_t> lengths = split.own(batch.lengths);
+  std::vector<int64_t> positions = batch.positions;
+  for (size_t token = 0; token < batch.lags.size(); ++token) positions[token] -= batch.lags[token];
+  Tensors all;
+  for (const Rotary& rotary : spec_.rotaries) {
+    const std::vector<float> angles =
+        rotary.axes.empty() || batch.pictures.empty()
+            ? rotary.angles(split.own(positions), lengths)
+            : rotary.angles_at(split.own(Places::of(*spec_.vision, batch).points), lengths);
+    all.push_back(ops::to_tensor(angles, device()).view({std::ssize(lengths), -1}));
+  }
+  return all;
 }
 
 Pass::Mixing Decoder::prepare_prefixed(const data::Batch& batch, ForwardOptions options) const {
@@ -52,12 +82,10 @@ Pass::Mixing Decoder::prepare_mixing(const data::Batch& batch,
   const auto upload = [&](std::span<const int64_t> values) {
     return ops::to_tensor(std::vector(values.begin(), values.end()), device());
   };
-  Pass::Mixing mixing{
-      .cache = options.cache, .decoding = options.decoding, .keys = split.key_exchange()};
-  for (const Rotary& rotary : spec_.rotaries) {
-    const auto angles = rotary.angles(split.own(batch.positions), split.own(batch.lengths));
-    mixing.angles.push_back(ops::to_tensor(angles, device()).view({tokens, -1}));
-  }
+  Pass::Mixing mixing{.angles = angles_for(batch),
+                      .cache = options.cache,
+                      .decoding = options.decoding,
+                      .keys = split.key_exchange()};
   bool recurs = false;
   for (const LayerSpec& layer : spec_.layers) {
     const AttentionSpec& attention = layer.attention;
@@ -69,8 +97,10 @@ Pass::Mixing Decoder::prepare_mixing(const data::Batch& batch,
     if (attention.is_recurrent() || attention.compressed || mixing.masks.contains(attention.reach))
       continue;
     const auto [window, chunked] = attention.reach;
-    const data::Intervals visible =
-        split.own_queries(window > 0 ? batch.within_window(window, chunked) : batch.visible);
+    data::Intervals visible = window > 0 ? batch.within_window(window, chunked) : batch.visible;
+    if (vision_ && spec_.vision->seen_whole)
+      show_whole(*spec_.vision, batch, options.cache_slots, visible);
+    visible = split.own_queries(std::move(visible));
     mixing.masks[attention.reach] = ops::ColumnMask::on(
         device(), visible.first, visible.end,
         {tokens, chunked ? 0 : window, options.cache != nullptr, options.decoding});

@@ -6,15 +6,22 @@
 
 namespace burnish::nn {
 
-Experts::Experts(Parameters& parameters, const ExpertsSpec& spec, int64_t width, int64_t layer)
+Experts::Experts(Parameters& parameters, const ExpertsSpec& spec, int64_t width, int64_t layer,
+                 const Experts* for_text)
     : spec_(spec),
+      for_pictures_(for_text != nullptr),
       holding_(parameters.experts.holding()),
-      router_(parameters, spec.router, width, spec.count, layer),
+      router_(parameters, spec.router, width, spec.count, layer,
+              for_pictures_ ? &for_text->router_ : nullptr),
       stacks_{declare(parameters, 0, width, 2 * spec.width),
               declare(parameters, 1, spec.width, width)} {}
 
 std::span<const std::string> Experts::matrices_of(size_t which) const {
   return which == 0 ? std::span(spec_.matrices).first(2) : std::span(spec_.matrices).last(1);
+}
+
+std::string Experts::name_of(int64_t expert, const std::string& matrix) const {
+  return formatted("{}.{}.{}.weight", spec_.name, spec_.first_number + expert, matrix);
 }
 
 Experts::Stack Experts::declare(Parameters& parameters, size_t which, int64_t in,
@@ -27,8 +34,7 @@ Experts::Stack Experts::declare(Parameters& parameters, size_t which, int64_t in
   const std::span matrices = matrices_of(which);
   for (int64_t expert = 0; !spec_.stacked && expert < count; ++expert) {
     for (const std::string& matrix : matrices)
-      parts.push_back(
-          {formatted("{}.{}.{}.weight", spec_.name, expert, matrix), out / std::ssize(matrices)});
+      parts.push_back({name_of(expert, matrix), out / std::ssize(matrices)});
   }
   Stack stack{in, out};
   if (parameters.format) {
@@ -118,11 +124,11 @@ Folds Experts::folds() const {
     for (int64_t i = 0; i < spec_.count * std::ssize(matrices); ++i) {
       const int64_t expert = i / std::ssize(matrices);
       const int64_t matrix = i % std::ssize(matrices);
-      all[formatted("{}.{}.{}.weight", spec_.name, expert, matrices[matrix])] =
-          [part, expert, offset = matrix * spec_.width](int64_t first, const Tensor& rows) {
-            rows.add_(part.up[expert].narrow(0, offset + first, rows.size(0)).mm(part.down[expert]),
-                      part.scale);
-          };
+      all[name_of(expert, matrices[matrix])] = [part, expert, offset = matrix * spec_.width](
+                                                   int64_t first, const Tensor& rows) {
+        rows.add_(part.up[expert].narrow(0, offset + first, rows.size(0)).mm(part.down[expert]),
+                  part.scale);
+      };
     }
   }
   return all;
@@ -149,9 +155,18 @@ Tensor Experts::apply(const Tensor& x, const Routing& routing, const Pass& pass,
   return spec_.router.top_k == 1 ? each : each.unflatten(0, routing.chosen.sizes()).sum(1);
 }
 
+Routing Experts::route(const Tensor& x, const Pass& pass) const {
+  if (!pass.pictured.defined()) return router_.route(x, pass);
+  const Tensor others = pass.pictured.ne(for_pictures_);
+  Pass own = pass;
+  if (own.repeats.defined()) own.repeats = own.repeats.masked_fill(others, 0);
+  const auto [chosen, weights] = router_.route(x, own);
+  return {chosen.masked_fill(others.unsqueeze(1), -1), weights};
+}
+
 Tensor Experts::forward(const Tensor& x, const Pass& pass, const std::function<Tensor()>& shared,
                         bool value_wanted) const {
-  const Routing routing = router_.route(x, pass);
+  const Routing routing = route(x, pass);
   std::optional<Dispatch> dispatch;
   if (!pass.experts.alone()) dispatch.emplace(x, routing, spec_.count, pass);
   Tensor others = shared();

@@ -8,7 +8,9 @@ namespace burnish::nn {
 /// A router and its experts. A tensor rank has some of them, and gives their share of the sum.
 class Experts : public Adaptable {
  public:
-  Experts(Parameters& parameters, const ExpertsSpec& spec, int64_t width, int64_t layer);
+  /// Those of pictures are given the layer's experts `for_text`.
+  Experts(Parameters& parameters, const ExpertsSpec& spec, int64_t width, int64_t layer,
+          const Experts* for_text = nullptr);
 
   /// Adds what `shared` gives, if that is defined. It runs while tokens travel to other ranks.
   [[nodiscard]] Tensor forward(const Tensor& x, const Pass& pass,
@@ -36,11 +38,15 @@ class Experts : public Adaptable {
   [[nodiscard]] Stack declare(Parameters& parameters, size_t which, int64_t in, int64_t out) const;
   /// Those that a stack holds of each expert.
   [[nodiscard]] std::span<const std::string> matrices_of(size_t which) const;
+  [[nodiscard]] std::string name_of(int64_t expert, const std::string& matrix) const;
+  /// Tokens of the other kind go to no expert.
+  [[nodiscard]] Routing route(const Tensor& x, const Pass& pass) const;
   [[nodiscard]] ops::StackedLinear own_part(const Stack& stack, const comm::Range& own) const;
   [[nodiscard]] Tensor apply(const Tensor& x, const Routing& routing, const Pass& pass,
                              bool value_wanted) const;
 
   ExpertsSpec spec_;
+  bool for_pictures_;
   Holding holding_;
   Router router_;
   std::array<Stack, 2> stacks_;

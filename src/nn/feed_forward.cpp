@@ -19,6 +19,8 @@ FeedForward::FeedForward(Parameters& parameters, const LayerSpec& spec, int64_t 
   }
   if (!spec.experts) return;
   experts_.emplace(parameters, *spec.experts, width, layer);
+  if (spec.picture_experts)
+    picture_experts_.emplace(parameters, *spec.picture_experts, width, layer, &*experts_);
   const int64_t top_k = spec.experts->router.top_k;
   const int64_t arrivals = std::min(top_k, parameters.mesh().experts.size());
   saved_elements_ += (2 * top_k * spec.experts->width + arrivals * width) / tensor.size();
@@ -40,7 +42,12 @@ Tensor FeedForward::mlp(const Tensor& x, const Pass& pass, bool value_wanted) co
 
 Tensor FeedForward::forward(const Tensor& x, const Pass& pass, bool value_wanted) const {
   if (!experts_) return mlp(x, pass, value_wanted);
-  return experts_->forward(x, pass, [&] { return mlp(x, pass, value_wanted); }, value_wanted);
+  const auto usual = [&] {
+    return experts_->forward(x, pass, [&] { return mlp(x, pass, value_wanted); }, value_wanted);
+  };
+  return picture_experts_ && pass.pictured.defined()
+             ? picture_experts_->forward(x, pass, usual, value_wanted)
+             : usual();
 }
 
 std::vector<Adaptable*> FeedForward::adaptables() {
@@ -48,7 +55,9 @@ std::vector<Adaptable*> FeedForward::adaptables() {
   for (std::optional<Linear>* linear : {&in_, &out_, &share_}) {
     if (*linear) all.push_back(&**linear);
   }
-  if (experts_) all.insert(all.end(), {&experts_->router().linear(), &*experts_});
+  for (std::optional<Experts>* experts : {&experts_, &picture_experts_}) {
+    if (*experts) all.insert(all.end(), {&(*experts)->router().linear(), &**experts});
+  }
   return all;
 }
 

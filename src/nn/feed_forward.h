@@ -27,6 +27,7 @@ class FeedForward {
   std::optional<Linear> out_;
   std::optional<Linear> share_;
   std::optional<Experts> experts_;
+  std::optional<Experts> picture_experts_;
   int64_t saved_elements_ = 0;
   int64_t saved_floats_ = 0;
 };

@@ -54,6 +54,14 @@ Residual Layer::forward(const Residual& in, const Pass& pass, const Tensor& kept
   return Branch::join(next, leave(feed_branch_, fed, "mlp out"));
 }
 
+Residual Layer::forward_recomputed(const Residual& in, std::shared_ptr<const Pass> pass) const {
+  const auto run = [this, pass = std::move(pass)](const Tensors& inputs) {
+    const Saving saving = c10::GradMode::is_enabled() ? Saving::kReplay : Saving::kAll;
+    return forward({inputs[0], {}}, *pass, {}, saving).list();
+  };
+  return Residual::of(ops::recompute({in.sum()}, run));
+}
+
 std::vector<Adaptable*> Layer::adaptables() {
   std::vector<Adaptable*> all = mixer_->adaptables();
   all.push_back(&mixer_out_);

@@ -30,6 +30,9 @@ class Layer {
   /// With `kept_rows`, the work after the mixing is done for those tokens alone.
   [[nodiscard]] Residual forward(const Residual& in, const Pass& pass, const Tensor& kept_rows,
                                  Saving saving) const;
+  /// Keeps only its input, and runs again for the gradient.
+  [[nodiscard]] Residual forward_recomputed(const Residual& in,
+                                            std::shared_ptr<const Pass> pass) const;
 
   [[nodiscard]] std::vector<Adaptable*> adaptables();
   [[nodiscard]] const std::optional<Experts>& experts() const { return feed_.experts(); }

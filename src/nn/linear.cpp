@@ -37,16 +37,22 @@ Linear::Linear(Parameters& parameters, const LinearSpec& spec, int64_t in,
                const std::vector<int64_t>& widths, Cut cut)
     : modules_(modules_of(spec, widths)),
       in_(in),
-      cut_(cut),
-      first_input_(cut == Cut::kColumns ? parameters.mesh().tensor.range_of(in).first : 0),
+      cut_(parameters.is_side() ? Cut::kNone : cut),
+      first_input_(cut_ == Cut::kColumns ? parameters.mesh().tensor.range_of(in).first : 0),
+      is_module_(spec.kernel.empty() && !spec.is_bare),
       holding_(parameters.matrices.holding()) {
+  std::vector<Part> parts = with_suffix(modules_, spec.is_bare ? "" : ".weight");
+  if (!spec.kernel.empty()) {
+    std::vector<int64_t>& shape = parts[0].traits.file_shape = spec.kernel;
+    shape.insert(shape.begin(), parts[0].rows);
+  }
   if (parameters.format && !spec.stays_in_floats && !parameters.matrices.declares_fixed()) {
-    coded_ = parameters.add_coded(with_suffix(modules_, ".weight"), in, spec.transposed);
+    coded_ = parameters.add_coded(parts, in, spec.transposed);
   } else {
-    weight_ = parameters.matrices.add(with_suffix(modules_, ".weight"), in, spec.transposed, cut);
+    weight_ = parameters.matrices.add(parts, in, spec.transposed, cut_);
   }
   if (!spec.bias) return;
-  bias_ = parameters.vectors.add(with_suffix(modules_, ".bias"), 0, false, only(Cut::kRows, cut));
+  bias_ = parameters.vectors.add(with_suffix(modules_, ".bias"), 0, false, only(Cut::kRows, cut_));
   // One rank's share of the sum has the bias.
   if (first_input_ > 0) bias_ = nullptr;
 }
@@ -111,6 +117,7 @@ Linear::Factors Linear::factors(const Tensor& x, const Pass& pass) const {
 
 std::vector<LoraTarget> Linear::targets() const {
   if (!owner_.empty()) return {{owner_ + ".weight", true}};
+  if (!is_module_) return {};
   std::vector<LoraTarget> all;
   all.reserve(modules_.size());
   for (const Part& part : modules_)

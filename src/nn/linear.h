@@ -48,6 +48,7 @@ class Linear : public Adaptable {
   int64_t in_;
   Cut cut_;
   int64_t first_input_;
+  bool is_module_;
   bool needs_low_rank_ = false;
   const ops::Weight* weight_ = nullptr;  // one of these two
   const CodedMatrix* coded_ = nullptr;

@@ -306,6 +306,48 @@ void FlatGroup::add_values_to(Hash& hash) const {
   if (mesh_->is_first()) add(piece.narrow(0, 0, whole_size_ - start));
 }
 
+Parameters& Parameters::add_side(Holding holding) {
+  Parameters& side = *sides.emplace_back(std::make_unique<Parameters>(shared_mesh_, true));
+  side.declare_as(holding);
+  return side;
+}
+
+const comm::Mesh& Parameters::mesh() const {
+  static const comm::MeshPtr kAlone = comm::Mesh::solo();
+  return is_side_ ? *kAlone : *shared_mesh_;
+}
+
+bool Parameters::holds_vectors(const FlatGroup* group) const {
+  return group == &vectors || group == &adapter_vectors ||
+         std::ranges::any_of(sides, [&](const auto& side) { return group == &side->vectors; });
+}
+
+std::vector<FlatGroup*> Parameters::all() {
+  std::vector groups{&matrices, &vectors, &adapters, &experts, &adapter_vectors};
+  for (const auto& side : sides) groups.insert(groups.end(), {&side->matrices, &side->vectors});
+  return groups;
+}
+
+std::vector<const FlatGroup*> Parameters::all() const {
+  std::vector groups{&matrices, &vectors, &adapters, &experts, &adapter_vectors};
+  for (const auto& side : sides) groups.insert(groups.end(), {&side->matrices, &side->vectors});
+  return groups;
+}
+
+std::vector<FlatGroup*> Parameters::base_groups(bool with_frozen) {
+  std::vector<FlatGroup*> groups;
+  for (FlatGroup* group : {&matrices, &vectors, &experts}) {
+    const bool is_used = group != &experts || has_experts();
+    if (is_used && (with_frozen || !frozen)) groups.push_back(group);
+  }
+  for (const auto& side : sides) {
+    for (FlatGroup* group : {&side->matrices, &side->vectors}) {
+      if (group->whole_size() > 0 && (with_frozen || !side->frozen)) groups.push_back(group);
+    }
+  }
+  return groups;
+}
+
 const CodedMatrix* Parameters::add_coded(std::vector<Part> parts, int64_t columns,
                                          bool transposed) {
   const comm::Layout& layout = mesh().layout;
@@ -338,8 +380,12 @@ void Parameters::finish_gradients() const {
   if (!mesh().alone()) {
     (has_adapters() ? adapters : vectors).shards().reduce(0, true);
     if (has_vectors) adapter_vectors.shards().reduce(0, true);
+    for (const auto& side : sides) {
+      for (const FlatGroup* group : {&side->matrices, &side->vectors})
+        group->shards().reduce(0, true);
+    }
     mesh().lane().drain();
-    for (const FlatGroup* group : {&matrices, &vectors, &adapters, &experts, &adapter_vectors}) {
+    for (const FlatGroup* group : all()) {
       if (group->grads().defined()) group->sum_repeated_gradients();
     }
   }

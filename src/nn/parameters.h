@@ -152,31 +152,34 @@ struct Parameters {
   /// If set, linear modules and experts are held in `coded`, and not in the groups.
   std::optional<ops::QuantFormat> format;
   std::deque<CodedMatrix> coded;
+  /// Parts beside the language model, such as a vision tower. They use only `matrices` and
+  /// `vectors`, are never cut or quantised, and shard no more than their optimizer's state.
+  std::vector<std::unique_ptr<Parameters>> sides;
+  bool frozen = false;  // Nothing in it trains, be it by an adapter. It says nothing of its sides.
 
   Parameters() = default;
-  explicit Parameters(const comm::MeshPtr& mesh)
-      : matrices(mesh, 3),
+  explicit Parameters(const comm::MeshPtr& mesh, bool is_side = false)
+      : matrices(mesh, is_side ? 1 : 3),
         vectors(mesh, 0),
         adapters(mesh, 1),
         experts(mesh, 3, true),
-        adapter_vectors(mesh, 0) {}
+        adapter_vectors(mesh, 0),
+        shared_mesh_(mesh),
+        is_side_(is_side) {}
   Parameters(const Parameters&) = delete;
   Parameters& operator=(const Parameters&) = delete;
   ~Parameters() = default;
 
-  [[nodiscard]] const comm::Mesh& mesh() const { return matrices.mesh(); }
+  Parameters& add_side(Holding holding);
+  [[nodiscard]] bool is_side() const { return is_side_; }
+  /// That blocks are cut over.
+  [[nodiscard]] const comm::Mesh& mesh() const;
   [[nodiscard]] bool has_adapters() const { return adapters.whole_size() > 0; }
-  [[nodiscard]] bool holds_vectors(const FlatGroup* group) const {
-    return group == &vectors || group == &adapter_vectors;
-  }
+  [[nodiscard]] bool holds_vectors(const FlatGroup* group) const;
   [[nodiscard]] bool has_experts() const { return experts.whole_size() > 0; }
-  [[nodiscard]] std::vector<FlatGroup*> all() {
-    return {&matrices, &vectors, &adapters, &experts, &adapter_vectors};
-  }
-  [[nodiscard]] std::vector<FlatGroup*> base() {
-    return has_experts() ? std::vector{&matrices, &vectors, &experts}
-                         : std::vector{&matrices, &vectors};
-  }
+  [[nodiscard]] std::vector<FlatGroup*> all();
+  [[nodiscard]] std::vector<const FlatGroup*> all() const;
+  [[nodiscard]] std::vector<FlatGroup*> base() { return base_groups(true); }
   /// The groups that have a unit for each layer.
   [[nodiscard]] std::vector<const FlatGroup*> layered() const {
     return has_experts() ? std::vector{&matrices, &experts} : std::vector{&matrices};
@@ -192,7 +195,7 @@ struct Parameters {
     return matrices.end_unit();
   }
   [[nodiscard]] std::vector<FlatGroup*> trainable() {
-    if (!has_adapters()) return base();
+    if (!has_adapters()) return base_groups(false);
     return adapter_vectors.whole_size() > 0 ? std::vector{&adapters, &adapter_vectors}
                                             : std::vector{&adapters};
   }
@@ -210,6 +213,12 @@ struct Parameters {
   /// Comes after an update's last backward pass. Each rank's shares then hold the whole gradient.
   void finish_gradients() const;
   void require_trainable() const;
+
+ private:
+  [[nodiscard]] std::vector<FlatGroup*> base_groups(bool with_frozen);
+
+  comm::MeshPtr shared_mesh_ = comm::Mesh::solo();
+  bool is_side_ = false;
 };
 
 /// Holds gradients for all that trains, while it lives. Those of vectors are always fp32.

@@ -37,6 +37,7 @@ struct Pass {
   Tensor repeats;              // the batch's, if there is a load
   Tensor unread;               // bool, if the results of some tokens are not needed
   Tensor tokens;               // their ids, if a router needs them
+  Tensor pictured;             // bool, if some tokens go to the experts of pictures
   const InputWatch* watch = nullptr;
 
   /// What only the mixing of tokens needs.
@@ -64,7 +65,7 @@ struct Pass {
   [[nodiscard]] Pass for_rows(const std::function<Tensor(const Tensor&)>& pick) const {
     Pass own = *this;
     own.mixing.reset();
-    for (Tensor* rows : {&own.noise_keys, &own.repeats, &own.tokens, &own.unread}) {
+    for (Tensor* rows : {&own.noise_keys, &own.repeats, &own.tokens, &own.unread, &own.pictured}) {
       if (rows->defined()) *rows = pick(*rows);
     }
     return own;

@@ -1,5 +1,6 @@
 #include "burnish/nn/rotary.h"
 
+#include <algorithm>
 #include <cmath>
 #include <complex>
 
@@ -34,6 +35,28 @@ std::vector<float> Rotary::angles(std::span<const int64_t> positions,
     for (const auto& turn : turns) angles.push_back(static_cast<float>(turn.imag()));
   }
   return angles;
+}
+
+std::vector<float> Rotary::angles_at(std::span<const Point> points,
+                                     std::span<const int64_t> lengths) const {
+  std::vector<float> all;
+  all.reserve(points.size() * 2 * axes.size());
+  for (size_t first = 0, end = 0; first < points.size(); first = end) {
+    std::vector<int64_t> used;
+    for (; end < points.size() && lengths[end] == lengths[first]; ++end)
+      used.insert(used.end(), points[end].begin(), points[end].end());
+    std::ranges::sort(used);
+    used.erase(std::ranges::unique(used).begin(), used.end());
+    const std::vector<float> table = angles(used, std::vector(used.size(), lengths[first]));
+    for (const Point& point : points.subspan(first, end - first)) {
+      Point rows{};
+      for (size_t axis = 0; axis < rows.size(); ++axis)
+        rows.at(axis) = std::ranges::lower_bound(used, point.at(axis)) - used.begin();
+      for (size_t i = 0; i < 2 * axes.size(); ++i)
+        all.push_back(table[rows.at(axes[i % axes.size()]) * 2 * axes.size() + i]);
+    }
+  }
+  return all;
 }
 
 }  // namespace burnish::nn

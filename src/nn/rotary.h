@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -17,11 +18,17 @@ struct Rotary {
   // With none, the config stays as it is.
   std::string layer_type;
   std::string settings;
+  std::vector<uint8_t> axes;  // if set: the axis of a point that each pair turns with
+
+  using Point = std::array<int64_t, 3>;
 
   /// [tokens, 2 * pairs]: cosines, then sines. Angles are worked out in fp64, since in a narrower
   /// type distant positions would run together.
   [[nodiscard]] std::vector<float> angles(std::span<const int64_t> positions,
                                           std::span<const int64_t> lengths) const;
+  /// The same for points, none of whose coordinates is negative.
+  [[nodiscard]] std::vector<float> angles_at(std::span<const Point> points,
+                                             std::span<const int64_t> lengths) const;
 };
 
 }  // namespace burnish::nn

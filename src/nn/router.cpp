@@ -18,18 +18,25 @@ Tensor scores_of(const Tensor& logits, RouterSpec::Score kind) {
   return kind == RouterSpec::kSigmoid ? logits.sigmoid() : logits.softmax(1);
 }
 
+LinearSpec in_floats(LinearSpec spec) {
+  spec.stays_in_floats = true;
+  return spec;
+}
+
 }  // namespace
 
 Router::Router(Parameters& parameters, const RouterSpec& spec, int64_t width, int64_t experts,
-               int64_t layer)
-    : spec_(spec),
-      layer_(layer),
-      linear_(parameters, {spec.linear.names, spec.linear.bias, spec.linear.transposed, true},
-              width, {experts}) {
+               int64_t layer, const Router* first)
+    : spec_(spec), layer_(layer), linear_(parameters, in_floats(spec.linear), width, {experts}) {
   linear_.adapt_as_weight_of(spec.module);
-  if (!spec.bias.empty()) {
+  if (first != nullptr) {
+    bias_ = first->bias_;
+    first_bias_ = experts;
+  } else if (!spec.bias.empty()) {
     const Traits traits{.file_shape = spec.bias_shape, .is_fixed = true, .saved_as = at::kFloat};
-    bias_ = parameters.vectors.add({{spec.bias, experts, {}, traits}});
+    const int64_t size =
+        spec.bias_shape.empty() ? experts : c10::multiply_integers(spec.bias_shape);
+    bias_ = parameters.vectors.add({{spec.bias, size, {}, traits}});
   }
   if (spec.table.empty()) return;
   const Traits traits{.start = Traits::kInTurn,
@@ -41,7 +48,8 @@ Router::Router(Parameters& parameters, const RouterSpec& spec, int64_t width, in
 }
 
 Tensor Router::choose(const Tensor& scores) const {
-  const Tensor swayed = bias_ != nullptr ? scores + bias_->value : scores;
+  const Tensor swayed =
+      bias_ != nullptr ? scores + bias_->value.narrow(0, first_bias_, scores.size(1)) : scores;
   if (spec_.top_groups == spec_.groups) return best(swayed, spec_.top_k);
   const Tensor grouped = swayed.unflatten(1, {spec_.groups, -1});
   const Tensor merits = std::get<0>(grouped.topk(2, -1)).sum(2);

@@ -13,8 +13,9 @@ struct Routing {
 /// Chooses each token's experts. It works in fp32, since rounding would change the choice.
 class Router {
  public:
+  /// With a `first` router in the layer, it takes the second row of that one's bias.
   Router(Parameters& parameters, const RouterSpec& spec, int64_t width, int64_t experts,
-         int64_t layer);
+         int64_t layer, const Router* first);
 
   [[nodiscard]] Routing route(const Tensor& x, const Pass& pass) const;
   /// Moves each expert's bias by `step`, towards an even share of the `counts`.
@@ -28,6 +29,7 @@ class Router {
   int64_t layer_;
   Linear linear_;
   const ops::Weight* bias_ = nullptr;
+  int64_t first_bias_ = 0;
   const ops::Weight* table_ = nullptr;
 };
 

@@ -41,7 +41,7 @@ std::vector<std::string> DecoderSpec::indexer_modules() const {
 
 bool DecoderSpec::has_router_bias() const {
   return std::ranges::any_of(layers, [](const LayerSpec& layer) {
-    return layer.experts && !layer.experts->router.bias.empty();
+    return layer.experts && !layer.experts->router.bias.empty() && !layer.picture_experts;
   });
 }
 

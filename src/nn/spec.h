@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -34,6 +35,9 @@ struct LinearSpec {
   bool bias = false;
   bool transposed = false;       // checkpoints hold [in, out]
   bool stays_in_floats = false;  // in a quantised model
+  // Neither of these is a linear module to an adapter.
+  std::vector<int64_t> kernel;  // if set, it is a convolution with this shape for each output
+  bool is_bare = false;         // the name is the tensor's own
 };
 
 /// How far back a query sees.
@@ -193,7 +197,7 @@ struct RouterSpec {
   int64_t groups = 1;
   int64_t top_groups = 1;
   std::string bias;  // a tensor that sways the choice but not the weights, if there is one
-  std::vector<int64_t> bias_shape;
+  std::vector<int64_t> bias_shape;  // a second row is for the experts of pictures
   std::string table;  // a tensor that makes the choice by the token's id, if there is one
   int64_t table_rows = 0;
 };
@@ -206,6 +210,7 @@ struct ExpertsSpec {
   std::string module;  // in transformers
   /// An expert's gate, value and output matrices are "name.N.matrix.weight".
   std::array<std::string, 3> matrices{"gate_proj", "up_proj", "down_proj"};
+  int64_t first_number = 0;  // the first expert's N
   /// Instead, checkpoints hold all as "name.gate_up_proj" and "name.down_proj", [count, in, out].
   bool stacked = false;
   bool adapters_transposed = false;  // PEFT takes those for [count, out, in]
@@ -252,10 +257,13 @@ struct LayerSpec {
   BranchSpec mlp_branch;
   MlpSpec mlp;  // beside experts, the shared one
   std::optional<ExpertsSpec> experts;
+  std::optional<ExpertsSpec> picture_experts;  // if set, the others take only text
   double residual_dropout = 0;
   bool parallel = false;                   // the MLP takes the same input as attention
   std::optional<PredictorSpec> predictor;  // such layers come last
 };
+
+struct VisionSpec;
 
 struct DecoderSpec {
   int64_t vocab_size = 0;
@@ -276,10 +284,12 @@ struct DecoderSpec {
   double logit_cap = 0;        // if not 0, logits are taken to cap * tanh(logit / cap)
   bool is_classifier = false;  // the head gives one score, and not logits
   double balance_weight = 0;   // of the routers' auxiliary loss, unless a run gives another
+  std::shared_ptr<const VisionSpec> vision;  // null if it reads only text
 
   /// Those of the first layer that has any, or null. All layers have as many, and choose as many.
   [[nodiscard]] const ExpertsSpec* experts() const;
   [[nodiscard]] std::vector<std::string> indexer_modules() const;
+  /// One that can be moved towards an even load.
   [[nodiscard]] bool has_router_bias() const;
   /// The longest document in which no indexer has a choice to make, if there are any.
   [[nodiscard]] std::optional<int64_t> most_unpicked() const;

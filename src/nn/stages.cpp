@@ -4,20 +4,26 @@
 #include <numeric>
 
 #include "burnish/core/error.h"
+#include "burnish/nn/vision_spec.h"
 
 namespace burnish::nn {
 
 Costs Costs::of(const DecoderSpec& model) {
-  Costs costs{.target =
-                  static_cast<double>(model.vocab_size * model.width * (1 + model.predictors()))};
-  for (const LayerSpec& layer : model.layers) {
+  Costs costs = of(model.layers, model.width);
+  costs.target = static_cast<double>(model.vocab_size * model.width * (1 + model.predictors()));
+  return costs;
+}
+
+Costs Costs::of(std::span<const LayerSpec> layers, int64_t width) {
+  Costs costs;
+  for (const LayerSpec& layer : layers) {
     const AttentionSpec& attention = layer.attention;
     const int64_t sizes = attention.head_dim + attention.value_dim;
     // Latent attention is taken for its widened form, which is near enough to share work by.
     int64_t inner = (attention.heads + attention.kv_heads) * sizes +
                     (layer.mlp.gated ? 3 : 2) * layer.mlp.width;
     if (layer.experts) inner += 3 * layer.experts->router.top_k * layer.experts->width;
-    costs.token += static_cast<double>(inner * model.width + 3 * attention.state_size());
+    costs.token += static_cast<double>(inner * width + 3 * attention.state_size());
     // A window's cost does not grow with the document, and that of entries only by their number.
     const auto* compressor = attention.compressed && attention.compressed->compressor
                                  ? &*attention.compressed->compressor
@@ -92,6 +98,14 @@ std::vector<comm::Range> cut_into_chunks(const DecoderSpec& model, const comm::L
   for (int64_t chunk = 0; chunk + 1 < count; ++chunk)
     chunks.push_back(comm::Range::of(layers - last, chunk, count - 1));
   chunks.push_back({layers - last, last});
+  if (model.vision && count > 1 && std::ssize(model.vision->taps) > chunks[0].size + 1) {
+    comm::Layout fitted = layout;
+    fitted.pipeline = fitted.chunks = 1;
+    layout.refuse(formatted("The vision tower feeds the first {} layers, which must be in one "
+                            "pipeline chunk",
+                            model.vision->taps.size() - 1),
+                  fitted);
+  }
   return chunks;
 }
 

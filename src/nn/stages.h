@@ -16,6 +16,7 @@ struct Costs {
   double target = 0;
 
   static Costs of(const DecoderSpec& model);
+  static Costs of(std::span<const LayerSpec> layers, int64_t width);
   [[nodiscard]] double document(int64_t tokens, int64_t targets) const;
 };
 

@@ -59,6 +59,14 @@ PromptObjective::PromptObjective(Method& method, const data::Prompts& data, int6
   require(data.answers() == answers, "This method takes rows with {} answers, but these have {}.",
           answers, data.answers());
   data.require_fit(model().spec().vocab_size, model().spec().learned_positions);
+  for (int64_t row = 0; row < data.size(); ++row) {
+    if (data.pictures(row).empty()) continue;
+    data::Batch batch;
+    batch.append(data.prompt(row));
+    batch.show(data.pictures(row), 0);
+    nn::require_pictures(model().spec(), batch, data.place(row));
+    most_patches_ = std::max(most_patches_, nn::count_patches(model().spec(), batch.pictures));
+  }
 }
 
 void PromptObjective::save(store::Contents& checkpoint) const {
@@ -92,6 +100,7 @@ Outcome PromptObjective::outcome_of(Exchanges exchanges) const {
 }
 
 void PromptObjective::require_whole_passes(const char* name) const {
+  require(most_patches_ == 0, "{} cannot train on pictures. Use sft, dpo or kto.", name);
   generate::require_layout(model().mesh().layout, name);
 }
 

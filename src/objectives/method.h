@@ -79,6 +79,7 @@ class PromptObjective : public Objective {
  public:
   [[nodiscard]] int64_t rows() const override { return data_.size(); }
   [[nodiscard]] uint64_t fingerprint() const override { return data_.fingerprint(); }
+  [[nodiscard]] int64_t most_patches() const override { return most_patches_; }
   void identify(RunIdentity& identity) const override { method_.identify(identity); }
   void after_update(int64_t updates_done) override;
   void save(store::Contents& checkpoint) const override;
@@ -95,7 +96,7 @@ class PromptObjective : public Objective {
   [[nodiscard]] int64_t longest_with(int64_t written) const;
   /// The counts, with the exchanges' rows as the suspects.
   [[nodiscard]] Outcome outcome_of(Exchanges exchanges) const;
-  /// Refuses a mesh on which the model cannot generate.
+  /// Refuses a mesh, or rows, on which the method cannot generate.
   void require_whole_passes(const char* name) const;
   /// Has `writer` complete each row's prompt `times` times, and calls on_samples. The ranks share
   /// the writing, and each gets all completions.
@@ -105,6 +106,7 @@ class PromptObjective : public Objective {
 
   Method& method_;
   const data::Prompts& data_;
+  int64_t most_patches_ = 0;
 };
 
 /// The sampling options, stop tokens and seed of a method that writes.

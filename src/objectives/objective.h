@@ -65,6 +65,8 @@ class Objective {
   /// The most tokens that must be in one micro-batch, and that a row can have.
   [[nodiscard]] virtual int64_t longest_document() const = 0;
   [[nodiscard]] virtual int64_t longest_row() const = 0;
+  /// Of a vision tower, in one document.
+  [[nodiscard]] virtual int64_t most_patches() const { return 0; }
   [[nodiscard]] virtual uint64_t fingerprint() const = 0;
   /// The order of rows, given the one that was asked for.
   [[nodiscard]] virtual data::SamplerOptions order(const data::SamplerOptions& asked) const {
@@ -75,6 +77,8 @@ class Objective {
 
   /// Comes before a run, while the model is still the one that it starts from.
   virtual void prepare(const Agenda& /*agenda*/) {}
+  /// Tells the model's vision of the pictures in an update that is yet to come.
+  virtual void foresee(std::span<const int64_t> /*rows*/, const Execution& /*execution*/) const {}
   /// Adds the gradient of the update's loss to the model's. It waits for the device only to
   /// generate.
   [[nodiscard]] virtual Pending accumulate(const Update& update, const Execution& execution) = 0;

@@ -36,6 +36,11 @@ class Preference : public PromptObjective {
     method_.reference()->prepare(each, agenda);
   }
 
+  void foresee(std::span<const int64_t> rows, const Execution& execution) const override {
+    for (const MicroBatch& part : micro_batches(model(), exchanges_of(rows), {execution}, true))
+      model().vision()->foresee(part.batch);
+  }
+
   Pending accumulate(const Update& update, const Execution& execution) override {
     return run(update.rows, {execution, method_.noise(update)}, true);
   }
@@ -130,7 +135,8 @@ class Kto final : public Preference {
   /// The nearest earlier row with another prompt: of the update, or else of the data.
   [[nodiscard]] int64_t partner_of(std::span<const int64_t> rows, int64_t index) const {
     const auto differs = [&](int64_t row) {
-      return !std::ranges::equal(data_.prompt(row), data_.prompt(rows[index]));
+      return data_.exchange(row).with_prompt().value() !=
+             data_.exchange(rows[index]).with_prompt().value();
     };
     const int64_t count = std::ssize(rows);
     for (int64_t back = 1; back < count; ++back) {

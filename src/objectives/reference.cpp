@@ -51,12 +51,12 @@ Reference::Reference(nn::Decoder& policy, ReferenceSource source, ReferenceSync 
     copy_.push_back(group->copy_weights(sync.steps > 0));
 }
 
-uint64_t Reference::key_of(data::TokenSpan prompt, data::TokenSpan answer,
+uint64_t Reference::key_of(const data::Exchange& exchange, data::TokenSpan answer,
                            const Execution& execution) const {
   Hash key = Hash().add(identity_);
   // The reference is rounded as the policy is, so that the two start out equal.
   if (execution.fp8.active()) key.add(execution.fp8.blockwise ? "fp8 blocks" : "fp8");
-  return key.add_all(prompt).add_all(answer).value();
+  return exchange.with_prompt(key).add_all(answer).value();
 }
 
 std::shared_ptr<const nn::Decoder> Reference::open() {
@@ -99,11 +99,10 @@ void Reference::prepare(const std::function<void(const std::function<void(Exchan
   each([&](Exchanges exchanges) {
     for (const data::Exchange& exchange : exchanges) {
       for (const data::TokenSpan answer : exchange.answers) {
-        const uint64_t key = key_of(exchange.prompt, answer, agenda.execution);
+        const uint64_t key = key_of(exchange, answer, agenda.execution);
         if (cache_.has(key) || !listed.insert(key).second) continue;
-        const auto [place, fresh] =
-            by_prompt.try_emplace(key_of(exchange.prompt, {}, {}), lacking.size());
-        if (fresh) lacking.push_back({exchange.prompt});
+        const auto [place, fresh] = by_prompt.try_emplace(key_of(exchange, {}, {}), lacking.size());
+        if (fresh) lacking.push_back({.prompt = exchange.prompt, .pictures = exchange.pictures});
         lacking[place->second].answers.push_back(answer);
       }
     }
@@ -120,6 +119,7 @@ void Reference::fill(Exchanges lacking, const Agenda& agenda) {
   const auto keep = [&] {
     if (!agenda.folder.empty() && mesh.is_first()) cache_.write(agenda.folder / kCacheFile);
   };
+  const nn::Vision::Session session((model ? *model : policy_).vision());
   const auto turns =
       turns_of(std::ssize(lacking), (ops::is_gpu(policy_.device()) ? 256 : 32) * mesh.data.size());
   for (size_t turn = 0; turn < turns.size(); ++turn) {
@@ -143,7 +143,7 @@ void Reference::fill(Exchanges lacking, const Agenda& agenda) {
     std::span rest(host.const_data_ptr<float>(), host.numel());
     for (const data::Exchange& exchange : part) {
       for (const data::TokenSpan answer : exchange.answers) {
-        cache_.add(key_of(exchange.prompt, answer, agenda.execution), rest.first(answer.size()));
+        cache_.add(key_of(exchange, answer, agenda.execution), rest.first(answer.size()));
         rest = rest.subspan(answer.size());
       }
     }
@@ -176,7 +176,7 @@ Tensor Reference::log_probs(Exchanges exchanges, const Execution& execution, dou
   std::vector<float> all;
   for (const data::Exchange& exchange : exchanges) {
     for (const data::TokenSpan answer : exchange.answers) {
-      const uint64_t key = key_of(exchange.prompt, answer, execution);
+      const uint64_t key = key_of(exchange, answer, execution);
       expect(cache_.has(key), "Reference: an answer was not prepared");
       all.insert(all.end(), cache_.at(key).begin(), cache_.at(key).end());
     }

@@ -48,7 +48,7 @@ class Reference {
 
  private:
   [[nodiscard]] bool cached() const { return !for_any_answer_ && sync_.steps == 0; }
-  [[nodiscard]] uint64_t key_of(data::TokenSpan prompt, data::TokenSpan answer,
+  [[nodiscard]] uint64_t key_of(const data::Exchange& exchange, data::TokenSpan answer,
                                 const Execution& execution) const;
   [[nodiscard]] std::shared_ptr<const nn::Decoder> open();
   [[nodiscard]] Tensor with_copy(Exchanges exchanges, const PassOptions& options);

@@ -59,7 +59,7 @@ void cut_into_pieces(const data::Exchange& exchange, bool shared, int64_t budget
     }
     if (!open || !shared) {
       pieces.back().copies.push_back(
-          {exchange.prompt, {}, exchange.row, exchange.first_answer + index});
+          {exchange.prompt, {}, exchange.row, exchange.first_answer + index, exchange.pictures});
       sizes.back() += prompt;
     }
     pieces.back().copies.back().answers.push_back(answer);
@@ -129,14 +129,15 @@ std::vector<MicroBatch> micro_batches(const nn::DecoderSpec& model, Exchanges ex
 
 std::vector<MicroBatch> micro_batches(const nn::Decoder& model, Exchanges exchanges,
                                       const PassOptions& options, bool whole) {
-  return assemble(model.spec(), exchanges, options, whole,
-                  [&](const auto& pieces, const auto& sizes) {
-                    std::vector<parallel::Item> items;
-                    items.reserve(pieces.size());
-                    for (size_t i = 0; i < pieces.size(); ++i)
-                      items.push_back({sizes[i], counts_of(pieces[i].copies).targets});
-                    return parallel::deal(model, items, options.execution.micro_batch_tokens);
-                  });
+  return assemble(
+      model.spec(), exchanges, options, whole, [&](const auto& pieces, const auto& sizes) {
+        std::vector<parallel::Item> items;
+        items.reserve(pieces.size());
+        for (size_t i = 0; i < pieces.size(); ++i)
+          items.push_back(
+              {sizes[i], counts_of(pieces[i].copies).targets, pieces[i].copies[0].pictures});
+        return parallel::deal(model, items, options.execution.micro_batch_tokens);
+      });
 }
 
 void run_passes(const nn::Decoder& model, const std::vector<MicroBatch>& parts,

@@ -92,20 +92,43 @@ Sft::Sft(const nn::Decoder& model, const data::Dataset& data, const ops::CrossEn
   require(!model.spec().is_classifier,
           "A reward model cannot be fine-tuned. Use a language model.");
   data.require_fit(model.spec().vocab_size, model.spec().learned_positions);
+  data.for_pictured([&](int64_t document) {
+    const data::Batch batch = data.batch(std::array{document});
+    nn::require_pictures(model.spec(), batch, data.place(document));
+    most_patches_ = std::max(most_patches_, nn::count_patches(model.spec(), batch.pictures));
+  });
 }
 
-Sft::Scored Sft::run(std::span<const int64_t> documents, std::optional<uint64_t> noise_seed,
-                     const Execution& execution) const {
+std::vector<int64_t> Sft::documents_of(std::span<const int64_t> rows) const {
+  std::vector<int64_t> documents;
+  for (const int64_t row : rows)
+    std::ranges::copy(data_.rows().at(row), std::back_inserter(documents));
+  return documents;
+}
+
+data::Groups Sft::deal(std::span<const int64_t> documents, const Execution& execution) const {
   std::vector<parallel::Item> items;
-  int64_t targets = 0;
   for (const int64_t document : documents) {
-    items.push_back({data_.documents()[document].length, data_.documents()[document].targets});
-    targets += items.back().targets;
+    const data::Document& own = data_.documents()[document];
+    items.push_back({own.length, own.targets, data_.pictures(document)});
   }
   data::Groups groups = parallel::deal(model_, items, execution.micro_batch_tokens);
   for (auto& members : groups) {
     for (int64_t& member : members) member = documents[member];
   }
+  return groups;
+}
+
+void Sft::foresee(std::span<const int64_t> rows, const Execution& execution) const {
+  for (const auto& documents : deal(documents_of(rows), execution))
+    model_.vision()->foresee(data_.batch(documents));
+}
+
+Sft::Scored Sft::run(std::span<const int64_t> documents, std::optional<uint64_t> noise_seed,
+                     const Execution& execution) const {
+  const data::Groups groups = deal(documents, execution);
+  int64_t targets = 0;
+  for (const int64_t document : documents) targets += data_.documents()[document].targets;
   const auto wide = at::TensorOptions(model_.device()).dtype(at::kFloat);
   int64_t tokens = 0;
   std::vector<int64_t> owners;
@@ -152,9 +175,7 @@ void Sft::identify(RunIdentity& identity) const {
 }
 
 Pending Sft::accumulate(const Update& update, const Execution& execution) {
-  std::vector<int64_t> documents;
-  for (const int64_t row : update.rows)
-    std::ranges::copy(data_.rows().at(row), std::back_inserter(documents));
+  const std::vector<int64_t> documents = documents_of(update.rows);
   const Scored scored = run(documents, update.noise_seed, execution);
   return {scored.fault, [this, documents, scored] {
             Tally tally;

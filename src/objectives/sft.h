@@ -19,8 +19,10 @@ class Sft final : public Objective {
   [[nodiscard]] int64_t rows() const override { return std::ssize(data_.rows()); }
   [[nodiscard]] int64_t longest_document() const override { return data_.summary().longest; }
   [[nodiscard]] int64_t longest_row() const override { return data_.layout().longest_row; }
+  [[nodiscard]] int64_t most_patches() const override { return most_patches_; }
   [[nodiscard]] uint64_t fingerprint() const override { return data_.fingerprint(); }
   void identify(RunIdentity& identity) const override;
+  void foresee(std::span<const int64_t> rows, const Execution& execution) const override;
   [[nodiscard]] Pending accumulate(const Update& update, const Execution& execution) override;
   [[nodiscard]] Outcome evaluate(const Execution& execution, int64_t updates) override;
 
@@ -28,6 +30,10 @@ class Sft final : public Objective {
   struct Scored;
   class Tally;
 
+  [[nodiscard]] std::vector<int64_t> documents_of(std::span<const int64_t> rows) const;
+  /// The documents of each of this rank's micro-batches.
+  [[nodiscard]] data::Groups deal(std::span<const int64_t> documents,
+                                  const Execution& execution) const;
   /// Trains if there is a `noise_seed`.
   [[nodiscard]] Scored run(std::span<const int64_t> documents, std::optional<uint64_t> noise_seed,
                            const Execution& execution) const;
@@ -36,6 +42,7 @@ class Sft final : public Objective {
   const data::Dataset& data_;
   ops::CrossEntropyOptions loss_;
   double ahead_weight_;
+  int64_t most_patches_ = 0;
 };
 
 }  // namespace burnish::objectives

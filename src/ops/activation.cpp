@@ -13,6 +13,7 @@ Tensor activation_plain(const Gated& in, Activation function) {
   const auto apply = [function](const Tensor& x) {
     if (function == Activation::kSilu) return at::silu(x);
     if (function == Activation::kRelu) return x.relu();
+    if (function == Activation::kQuickGelu) return x * (x * kernels::kQuickGeluGain).sigmoid();
     return at::gelu(x, function == Activation::kGeluTanh ? "tanh" : "none");
   };
   const Tensor y = apply(in.x.to(at::kFloat));

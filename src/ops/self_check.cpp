@@ -60,7 +60,7 @@ Tensors try_norm(Draws& draws, int64_t width, at::ScalarType type) {
 Tensors try_activation(Draws& draws, int64_t width) {
   using enum Activation;
   Tensors outputs;
-  for (const Activation function : {kSilu, kGeluTanh, kGelu, kRelu}) {
+  for (const Activation function : {kSilu, kGeluTanh, kGelu, kRelu, kQuickGelu}) {
     const Tensor x = draws.input(draws.value({3, 2 * width}));
     outputs.push_back(activation(x, function, function != kRelu));
   }

@@ -42,7 +42,38 @@ bool trade(std::span<const double> costs, std::vector<int64_t>& heavy, std::vect
   return true;
 }
 
+/// In the units of the language model's costs, which stand for a forward and a backward pass.
+double cost_of(const nn::Decoder& model, const data::Pictures& pictures) {
+  if (pictures.empty()) return 0;
+  const nn::VisionSpec& spec = *model.spec().vision;
+  const nn::Costs unit = nn::Costs::of(spec.layers, spec.width);
+  const auto whole = static_cast<double>(std::ranges::count_if(
+      spec.layers, [](const nn::LayerSpec& layer) { return layer.attention.reach.window == 0; }));
+  const double pair = unit.pair * whole / static_cast<double>(spec.layers.size());
+  double cost = 0;
+  for (const data::Picture& picture : pictures) {
+    const nn::Grid grid = nn::Grid::of(spec, picture);
+    cost += static_cast<double>(grid.patches()) *
+            (unit.token + pair * static_cast<double>(grid.area()));
+  }
+  return model.vision()->tower_parameters().frozen ? cost / 3 : cost;
+}
+
 }  // namespace
+
+double tokens_a_patch(const nn::Decoder& model) {
+  if (model.vision() == nullptr) return 0;
+  const auto size = [](const std::vector<nn::LayerSpec>& layers, int64_t width) {
+    return nn::Costs::of(layers, width).token / static_cast<double>(width);
+  };
+  const nn::DecoderSpec& spec = model.spec();
+  const double share =
+      size(spec.vision->layers, spec.vision->width) / size(spec.layers, spec.width);
+  // A frozen one keeps only its output.
+  return model.vision()->tower_parameters().frozen
+             ? share / static_cast<double>(spec.vision->layers.size())
+             : share;
+}
 
 data::Groups balance(std::span<const double> costs, int64_t ranks) {
   std::vector<int64_t> order(costs.size());
@@ -73,13 +104,19 @@ data::Groups deal(const nn::Decoder& model, std::span<const Item> items, int64_t
   const nn::Costs unit = nn::Costs::of(model.spec());
   std::vector<double> costs;
   costs.reserve(items.size());
-  for (const Item& item : items) costs.push_back(unit.document(item.tokens, item.targets));
+  std::vector<int64_t> sizes;
+  const double patch = tokens_a_patch(model);
+  for (const Item& item : items) {
+    costs.push_back(unit.document(item.tokens, item.targets) + cost_of(model, item.pictures));
+    const auto patches = static_cast<double>(nn::count_patches(model.spec(), item.pictures));
+    sizes.push_back(item.tokens + std::llround(patch * patches));
+  }
   const data::Groups hands = balance(costs, mesh.data.size());
 
   const auto split = [&](const std::vector<int64_t>& hand, int64_t least) {
     std::vector<int64_t> lengths;
     lengths.reserve(hand.size());
-    for (const int64_t item : hand) lengths.push_back(items[item].tokens);
+    for (const int64_t item : hand) lengths.push_back(sizes[item]);
     data::Groups groups = data::split_evenly(lengths, budget, least);
     for (auto& group : groups) {
       for (int64_t& member : group) member = hand[member];

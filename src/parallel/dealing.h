@@ -12,7 +12,11 @@ namespace burnish::parallel {
 struct Item {
   int64_t tokens = 0;
   int64_t targets = 0;
+  data::Pictures pictures;
 };
+
+/// The tokens whose activations take as much memory as one patch's in the tower.
+double tokens_a_patch(const nn::Decoder& model);
 
 /// Each rank's items, in their own order, with sums of costs that are nearly equal.
 data::Groups balance(std::span<const double> costs, int64_t ranks);

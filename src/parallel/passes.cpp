@@ -23,6 +23,8 @@ class Runner {
   void run() {
     const c10::AutoGradMode grad_mode(passes_.trains);
     const auto tasks = schedule(mesh_.layout, mesh_.pipeline.rank(), passes_.count, passes_.trains);
+    for (int64_t index = 0; model_.vision() != nullptr && index < passes_.count; ++index)
+      model_.vision()->foresee(passes_.batch(index));
     for (size_t turn = 0; turn < tasks.size(); ++turn) {
       const Task& task = tasks[turn];
       expect_input(task);

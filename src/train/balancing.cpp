@@ -36,6 +36,8 @@ Balancing::Balancing(const nn::Decoder& model, const BalanceOptions& options)
   require(model.spec().has_router_bias(),
           "router_bias_update_rate is set, but the model has no routers with a balancing bias. "
           "Leave it out.");
+  require(!model.parameters().frozen,
+          "router_bias_update_rate would change the frozen language model. Leave it out.");
   require(!model.parameters().has_adapters(),
           "router_bias_update_rate would change the base model, which an adapter does not save. "
           "Leave it out, or train in full.");

@@ -1,10 +1,12 @@
 #include "burnish/train/memory_plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "burnish/core/error.h"
 #include "burnish/ops/backend.h"
 #include "burnish/ops/logit_chunks.h"
+#include "burnish/parallel/dealing.h"
 
 namespace burnish::train {
 namespace {
@@ -44,8 +46,22 @@ int64_t peak_of(nn::Decoder& model, const MemoryRequest& request, const Optimize
       std::min(ops::logit_chunk_bytes(model.device()),
                tokens * model.spec().vocab_size * 4 / model.mesh().layout.tensor);
   const int64_t head = logits * (twin(ops::Op::kCrossEntropy) ? kTemporaries : 1);
-  const int64_t in_a_pass =
-      model.activation_bytes(tokens, execution.recompute, head) + tokens * twin_bytes;
+  const auto language = [&](int64_t count) {
+    return model.activation_bytes(count, execution.recompute, head) + count * twin_bytes;
+  };
+  int64_t in_a_pass = language(tokens);
+  if (request.most_patches > 0) {
+    // Pictures take the place of tokens in a micro-batch, but one document must go in whole.
+    const int64_t documents =
+        (request.largest_update + request.longest_document - 1) / request.longest_document;
+    const int64_t patches = std::clamp<int64_t>(
+        std::llround(static_cast<double>(execution.micro_batch_tokens) /
+                     parallel::tokens_a_patch(model)),
+        request.most_patches, request.most_patches * std::max<int64_t>(documents, 1));
+    in_a_pass = std::max(in_a_pass,
+                         language(request.longest_document) +
+                             model.vision()->activation_bytes(patches, execution.recompute.tower));
+  }
   // ZeRO 3 has the values of the unit at work, and of the next.
   int64_t gathered = 0;
   for (const nn::FlatGroup* group : model.parameters().layered()) {
@@ -75,10 +91,13 @@ std::vector<Execution> ladder(const nn::Decoder& model, const MemoryRequest& req
   // Below a quarter, a micro-batch spends so long reading the weights that recomputing is quicker.
   shrink_to(std::max(fewest, budget / 4));
   if (!request.recompute) {
-    // For the time that it takes, an MLP gives back the most.
-    for (int64_t mlps = 1; mlps <= all.mlps; ++mlps) ways.push_back({budget, {mlps, 0}});
+    const bool sees = request.most_patches > 0 && !model.vision()->tower_parameters().frozen;
+    const int64_t tower = sees ? all.tower : 0;
+    for (int64_t layers = 1; layers <= tower; ++layers) ways.push_back({budget, {0, 0, layers}});
+    // For the time that it takes, an MLP gives back more than a whole layer.
+    for (int64_t mlps = 1; mlps <= all.mlps; ++mlps) ways.push_back({budget, {mlps, 0, tower}});
     for (int64_t layers = 1; layers <= all.layers; ++layers)
-      ways.push_back({budget, {all.mlps, layers}});
+      ways.push_back({budget, {all.mlps, layers, tower}});
   }
   shrink_to(fewest);
   return ways;
@@ -111,6 +130,8 @@ std::string remedies(nn::Decoder& model, MemoryRequest request) {
   offer(on_cpu ? "offload_optimizer disk" : "offload_optimizer cpu");
   request.longest_document /= 2;
   offer("half the max_length or length of completions");
+  request.most_patches /= 2;
+  offer("half the pixels in a row");
   return found.empty() ? "Use" : formatted("It would need {}. Or use", joined(found, "; "));
 }
 

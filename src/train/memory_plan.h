@@ -17,6 +17,7 @@ struct MemoryRequest {
   optim::OptimizerOptions optimizer;
   int64_t held_bytes = 0;  // in use already, the weights among them
   std::optional<int64_t> limit_bytes;
+  int64_t most_patches = 0;  // of a vision tower, in one document
 };
 
 struct MemoryPlan {

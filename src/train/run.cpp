@@ -30,6 +30,9 @@ Trainer::Run::Run(Trainer& trainer, const Callbacks& callbacks)
           mesh_.world.any("looking for callbacks", static_cast<bool>(callbacks.on_save))),
       notify_(callbacks.on_notice ? callbacks.on_notice : [](const std::string&) {}),
       identity_(trainer.identity()),
+      viewing_(trainer.model_.decoder(), options_,
+               trainer.total_steps_ > trainer.sampler_.updates_per_epoch() ||
+                   trainer.evaluation_ != nullptr),
       start_(prepare()),
       optimizer_(trainer.model_.decoder().parameters(), options_.optimizer),
       parts_{trainer.model_,
@@ -230,6 +233,10 @@ void Trainer::Run::evaluate_and_save(bool go_on) {
 std::optional<Trainer::Run::Update> Trainer::Run::start(int64_t done) {
   ops::DeviceTimer timer(device());
   comm::Waits::take();  // Those between updates are no update's.
+  if (trainer_.objective_.most_patches() > 0) {
+    for (int64_t next = done; next < std::min(done + 2, trainer_.total_steps_); ++next)
+      trainer_.objective_.foresee(trainer_.sampler_.rows(next), trainer_.plan_.execution);
+  }
   objectives::Update update{done, trainer_.sampler_.rows(done), noise_seed(options_.seed, done)};
   objectives::Execution execution = trainer_.plan_.execution;
   for (auto& scale = progress_.loss_scale;; update.again = true) {

@@ -8,6 +8,7 @@
 #include "burnish/train/metrics_log.h"
 #include "burnish/train/saver.h"
 #include "burnish/train/trainer.h"
+#include "burnish/train/viewing.h"
 
 namespace burnish::train {
 
@@ -73,6 +74,7 @@ class Trainer::Run {
   bool waits_for_saves_;
   Notify notify_;
   RunIdentity identity_;
+  Viewing viewing_;
   std::optional<store::Path> start_;  // the checkpoint that is resumed
   optim::Optimizer optimizer_;
   RunParts parts_;

@@ -69,6 +69,9 @@ Trainer::Trainer(models::Model& model, objectives::Objective& objective,
           "fp8 needs weights in floats. Leave it out, or leave out quantisation.");
   require(options_.optimizer.quick_ratio == 1 || model.has_adapter(),
           "loraplus_lr_ratio needs an adapter. Set use_peft, or leave it out.");
+  require(objective.most_patches() > 0 || !model.frozen().language,
+          "The language model is frozen and no row has a picture, so nothing would train. Give "
+          "rows with pictures, or leave out freeze_language_model.");
   make_plan();
 }
 
@@ -90,7 +93,8 @@ void Trainer::make_plan() {
                               .recompute = options_.gradient_checkpointing,
                               .optimizer = options_.optimizer,
                               .held_bytes = memory.held_bytes,
-                              .limit_bytes = memory.limit_bytes});
+                              .limit_bytes = memory.limit_bytes,
+                              .most_patches = objective_.most_patches()});
   plan_.execution.fp8 = options_.fp8;
 
   int64_t free = memory.limit_bytes.value_or(0) - plan_.peak_bytes;
@@ -161,6 +165,8 @@ RunIdentity Trainer::identity() const {
     identity.flexible["qat"] = formatted("int{} in groups of {}{}", rounding.bits, rounding.group,
                                          rounding.activations ? " with int8 activations" : "");
   }
+  if (model_.decoder().vision() != nullptr && !model_.has_adapter())
+    identity.fixed["what is frozen"] = model_.frozen().text();
   balancing_.identify(identity);
   objective_.identify(identity);
   return identity;

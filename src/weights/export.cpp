@@ -95,7 +95,7 @@ store::Contents Export::contents(const store::Files& files, int64_t shard_bytes)
   store::Contents contents = model_.contents(std::move(sources), type_, files, shard_bytes);
   if (!scheme_) return contents;
   Json config = Json::parse(contents.files.at(models::kModelConfig));
-  config["quantization_config"] = scheme_->config({model_.spec().head});
+  config["quantization_config"] = scheme_->config(model_.other_linear_modules());
   contents.files[models::kModelConfig] = config.dump(2) + "\n";
   return contents;
 }

@@ -90,6 +90,10 @@ void Merge::compare_configs(const std::string& name) {
   const models::StoredModel& other = models_.at(name);
   for (const std::string& notice : other.notices())
     notices_.push_back(formatted("{}: {}", name, notice));
+  require(!other.spec().vision,
+          "{}: {} has a vision tower, and only models of text can be merged. To fold in an "
+          "adapter, use `burnish export`.",
+          place_, name);
   require(&lead.family() == &other.family(),
           "{}: {} is a {} model, and {} a {} model. Merge models of one family.", place_, lead_,
           lead.family().model_type, name, other.family().model_type);

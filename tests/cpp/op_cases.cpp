@@ -150,7 +150,7 @@ void add_pointwise(Cases& cases) {
     }
   }
   using enum ops::Activation;
-  for (const auto function : {kSilu, kGeluTanh, kGelu, kRelu}) {
+  for (const auto function : {kSilu, kGeluTanh, kGelu, kRelu, kQuickGelu}) {
     for (const bool gated : {false, true}) {
       for (const double spread : {1, 50}) {
         const int64_t width = spread == 1 ? 374 : 400;

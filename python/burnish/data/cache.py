@@ -34,6 +34,7 @@ def software() -> str:
     """Stands for the code that turns rows into tokens: this package's own, and its libraries'."""
     package = Path(__file__).parents[1]
     sources = [*sorted(package.glob("data/*.py")), *sorted(package.glob("*tokenizer.py"))]
+    sources += [package / "pixels.py", package / "processor.py"]
     versions = []
     for name in (
         "burnish",
@@ -43,6 +44,7 @@ def software() -> str:
         "sentencepiece",
         "pyarrow",
         "numpy",
+        "pillow",
     ):
         with suppress(PackageNotFoundError):
             versions.append((name, version(name)))

@@ -13,6 +13,7 @@ from burnish.data.values import strings
 
 _THINK = re.compile(r"</?think>")
 _REPLY = "BurnishReply"
+_PART = {"type": "text", "text": _REPLY}
 CLOCK = re.compile(r"""strftime_now\s*\(\s*(?:(['"])(.*?)\1\s*\))?""")
 
 
@@ -63,8 +64,16 @@ def _at_time(template: str, now: datetime) -> str:
 
 class Renderer:
     def __init__(
-        self, tokenizer: Any, special: re.Pattern[str], notify: Notify, now: datetime | None = None
+        self,
+        tokenizer: Any,
+        special: re.Pattern[str],
+        notify: Notify,
+        now: datetime | None = None,
+        prefers_parts: bool = False,
     ) -> None:
+        """With `prefers_parts`, as for a processor, a template that takes lists gets only those."""
+        self.prefers_parts = prefers_parts
+        self._takes_parts: dict[str, bool] = {}
         self.tokenizer, self.special, self.notify = tokenizer, special, notify
         self.now = now
         self.stop_tokens: list[str] = []
@@ -84,7 +93,36 @@ class Renderer:
                 "instruct version, set chat_template_path, or give rows of plain text."
             ) from None
 
+    def takes_parts(self, chat: Chat) -> bool:
+        if (template := self.template(chat)) not in self._takes_parts:
+            shown = self._probe(chat, [_PART])
+            self._takes_parts[template] = _REPLY in shown and f"'{_REPLY}'" not in shown
+        return self._takes_parts[template]
+
+    def written(self, kind: str) -> str:
+        """What the template prints for an image or a video. It is empty if nothing."""
+        chat = Chat([], {"tools": None})
+        if not self.tokenizer.chat_template or not self.takes_parts(chat):
+            return ""
+        return "".join(self._probe(chat, [_PART, {"type": kind}, _PART]).split(_REPLY)[1:2])
+
+    def _probe(self, chat: Chat, parts: list[Any]) -> str:
+        try:
+            return self._apply(chat, [{"role": "user", "content": parts}])
+        except RowError:
+            return ""
+
     def render(self, chat: Chat, messages: list[Message], **options: Any) -> str:
+        if self.prefers_parts and self.takes_parts(chat):
+            messages = [
+                {**m, "content": [{"type": "text", "text": m["content"]}]}
+                if isinstance(m["content"], str)
+                else m
+                for m in messages
+            ]
+        return self._apply(chat, messages, **options)
+
+    def _apply(self, chat: Chat, messages: list[Message], **options: Any) -> str:
         if self.now:
             template = options.get("chat_template") or self.template(chat)
             options["chat_template"] = _at_time(template, self.now)
@@ -104,15 +142,9 @@ class Renderer:
             role = message["role"]
             if role not in ROLES and not _tests_for(template, role):
                 raise RowError(f"the role {brief(role)} is unknown. Use one of {ROLES}.")
-            if isinstance(parts := message["content"], list):
-                probe = [{"role": "user", "content": [{"type": "text", "text": _REPLY}]}]
-                try:
-                    shown = self.render(chat, probe)
-                except RowError:
-                    shown = ""
-                if _REPLY not in shown or f"'{_REPLY}'" in shown:
-                    message["content"] = "".join(part["text"] for part in parts)
-                    self.notify("text parts were joined, as the chat template takes only strings.")
+            if isinstance(parts := message["content"], list) and not self.takes_parts(chat):
+                message["content"] = "".join(part.get("text", "") for part in parts)
+                self.notify("text parts were joined, as the chat template takes only strings.")
             if role == "assistant" and (keys := _reasoning_keys(template)):
                 self._move_reasoning(message, keys, "</think>" in template)
         text = self._with_fitting_arguments(chat)
@@ -168,7 +200,9 @@ class Renderer:
 
         for message in chat.messages:
             content = message["content"]
-            content = content if isinstance(content, str) else [part["text"] for part in content]
+            content = (
+                content if isinstance(content, str) else [part.get("text") for part in content]
+            )
             if len(message) == 2 and isinstance(content, str) and content in text:
                 continue
             reasoning = [message.get(key) for key in REASONING]

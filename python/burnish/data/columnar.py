@@ -99,6 +99,23 @@ def without_fill(value: Any, feature: Any) -> Any:
     return value
 
 
+def undecoded(data: Any) -> Any:
+    """A data set of `datasets` that gives its images as it stores them. All else stays as it is."""
+    if not type(data).__module__.startswith("datasets.") or not getattr(data, "features", None):
+        return data
+    from datasets import Image
+
+    def raw(feature: Any) -> Any:
+        if isinstance(getattr(feature, "feature", None), Image):
+            return type(feature)(Image(decode=False), feature.length)
+        return Image(decode=False) if isinstance(feature, Image) else feature
+
+    has_transform = getattr(data, "format", {}).get("type") is not None
+    for name, feature in () if has_transform else data.features.items():
+        data = data if raw(feature) == feature else data.cast_column(name, raw(feature))
+    return data
+
+
 def digest_of_dataset(data: Any) -> str | None:
     """Of the values in a `datasets.Dataset`. Its own fingerprint can outlive a change to them."""
     if type(data).__name__ != "Dataset" or not type(data).__module__.startswith("datasets."):

@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from burnish.data.chat import Renderer
 from burnish.data.faults import BadRow, RowError, Tally
 from burnish.data.ids import ids_of
+from burnish.data.media import COLUMNS
 from burnish.data.messages import Chat, chat_of
 from burnish.data.reading import CHUNK_ROWS, Rows
+from burnish.data.row_pictures import RowPictures
 from burnish.data.shapes import alpaca_as_text, folded, shape_of, standard
 from burnish.data.tokens import Tokens
 from burnish.data.turns import Span
 from burnish.data.values import checked_text, string_of
+from burnish.data.viewer import Seen, Shown, Viewer
 from burnish.data.workers import in_order
 from burnish.errors import InputError
 
@@ -45,6 +48,7 @@ class EncodeOptions:
     skip_bad_rows: bool = False
     workers: int | None = field(default=None, repr=False)  # It changes no result.
     now: datetime | None = field(default=None, repr=False)  # for templates; see LazyTokenizer
+    viewer: Viewer | None = None  # if the model reads pictures
 
     def __post_init__(self) -> None:
         if self.special_tokens_in_text not in _POLICIES:
@@ -66,6 +70,7 @@ class Encoded:
     notices: list[str]
     stop_token_ids: list[int]
     tally: Tally = field(default_factory=Tally)
+    pictures: list[Shown] = field(default_factory=list)
 
 
 class _Text(NamedTuple):
@@ -75,6 +80,7 @@ class _Text(NamedTuple):
     prompt: str | None = None
     spans: list[Span] | None = None
     holes: list[Span] | None = None
+    seen: tuple[Seen, ...] = ()
 
 
 def encode(rows: Rows, tokenizer: Any, options: EncodeOptions) -> Encoded:
@@ -86,6 +92,10 @@ def encode(rows: Rows, tokenizer: Any, options: EncodeOptions) -> Encoded:
     chunks = (rows.take(range(i, min(i + CHUNK_ROWS, len(rows)))) for i in starts)
     pieces = list(encoder.run(chunks))
     lengths = np.concatenate([np.diff(piece.offsets) for piece in pieces])
+    pictures, before = list[Shown](), 0
+    for piece in pieces:
+        pictures += [shown._replace(example=before + shown.example) for shown in piece.pictures]
+        before += len(piece.places)
     return Encoded(
         np.concatenate([piece.tokens for piece in pieces]),
         np.concatenate([piece.labels for piece in pieces]),
@@ -95,6 +105,7 @@ def encode(rows: Rows, tokenizer: Any, options: EncodeOptions) -> Encoded:
         rows.notices + encoder.notices(),
         encoder.stop_token_ids,
         encoder.total,
+        pictures,
     )
 
 
@@ -126,7 +137,10 @@ class Encoder:
         self.replies_only = options.assistant_only_loss or options.split_turns
         self.tokens = Tokens(tokenizer, self.policy == "escape", self.replies_only)
         self.said: dict[str, str] = {}  # of the row at hand, by kind
-        self.renderer = Renderer(tokenizer, self.tokens.special, self.notify, options.now)
+        self.renderer = Renderer(
+            tokenizer, self.tokens.special, self.notify, options.now, bool(options.viewer)
+        )
+        self.pictures = options.viewer and RowPictures(options.viewer, self.renderer, self.notify)
 
     def run(self, chunks: Iterable[Rows]) -> Generator[Encoded, None, None]:
         """Each chunk's examples. `notices` and `stop_token_ids` cover those that were taken."""
@@ -162,11 +176,17 @@ class Encoder:
         tokenised = self.tokenise(texts)
         pairs: list[Pair] = []
         places: list[int] = []
+        pictures: list[Shown] = []
         for index, self.said, items in made:
             own = [next(tokenised) if isinstance(item, _Text) else item for item in items]
-            if not all(len(ids) for ids, _ in own):
-                empty = RowError("the row gives no tokens. Fill it in or remove it.")
-                self.refuse(empty, rows, index, tally)
+            try:
+                if not all(len(ids) for ids, _ in own):
+                    raise RowError("the row gives no tokens. Fill it in or remove it.")
+                if self.pictures:
+                    seen = [getattr(item, "seen", ()) for item in items]
+                    pictures += self.pictures.locate(own, seen, len(pairs))
+            except RowError as error:
+                self.refuse(error, rows, index, tally)
                 continue
             pairs += own
             places += [rows.places[index]] * len(own)
@@ -182,7 +202,8 @@ class Encoder:
             eos = self.tokenizer.eos_token_id
             stops = [eos] if eos is not None and eos in labels else []
         offsets = np.cumsum([0, *(len(ids) for ids, _ in pairs)], dtype=np.int64)
-        return Encoded(tokens, labels, offsets, np.array(places, np.int64), "", [], stops, tally)
+        numbers = np.array(places, np.int64)
+        return Encoded(tokens, labels, offsets, numbers, "", [], stops, tally, pictures)
 
     def refuse(self, error: RowError, rows: Rows, index: int, tally: Tally) -> None:
         if not self.options.skip_bad_rows:
@@ -208,10 +229,20 @@ class Encoder:
                 "a row whose label is false is trained like any other. Remove it, or use kto."
             )
         if shape == "input_ids":
+            if self.pictures and any(row.get(name) for name in COLUMNS):
+                raise RowError("a row of input_ids cannot have pictures. Give it as messages.")
             ids, labels = ids_of(row, self.completion_only, self.notify)
             return [(np.array(ids, np.int32), np.array(labels, np.int32))]
+        if self.pictures:
+            names = {"text": [self.options.dataset_text_field], "messages": ["messages"]}
+            columns = names.get(shape, ["prompt", "completion"] * shape.startswith("prompt"))
+            row = self.pictures.take(row, columns, rows.folder(index), self.policy != "escape")
         texts = self.chats(row) if self.is_chat else [self.plain(row, given)]
-        return [_Text(texts[0].prompt or "")] if self.options.prompt_only else texts
+        return (
+            [_Text(texts[0].prompt or "", seen=texts[0].seen)]
+            if self.options.prompt_only
+            else texts
+        )
 
     def standard(self, given: Any) -> Mapping[str, Any]:
         name = self.options.dataset_text_field
@@ -307,11 +338,28 @@ class Encoder:
         if not body.strip():
             self.notify("the text to train on is empty. Fill it in or remove the row.")
         text = (prompt or "") + self.screened(body.removesuffix(eos)) + eos
-        return _Text(text, prompt if self.completion_only else None)
+        return self.with_pictures(_Text(text, prompt if self.completion_only else None))
+
+    def with_pictures(self, text: _Text, count: int = 0) -> _Text:
+        """Puts the tokens of the row's pictures, or of the first `count`, in their markers' place."""
+        if not self.pictures or not (seen := tuple(self.pictures.seen[: count or None])):
+            return text
+        whole, moved = self.pictures.expanded(text.text, seen)
+        spans, holes = (
+            None if own is None else [(moved(start), moved(end)) for start, end in own]
+            for own in (text.spans, text.holes)
+        )
+        prompt = text.prompt and self.pictures.expanded(text.prompt, seen, is_start=True)[0]
+        return _Text(whole, prompt, spans, holes, seen)
 
     def chats(self, row: Mapping[str, Any]) -> list[_Text]:
         chat = chat_of(row, self.shape, self.notify, self.renderer.is_own)
         chat.messages, chat.variables = self.screened([chat.messages, chat.variables])
+        if not self.pictures and chat.count_media():
+            raise RowError(
+                "a message's 'content' has a part that is not text. Remove it, or use a "
+                "vision-language model."
+            )
         first = (chat.prompt_turns or 0) * (self.completion_only or not self.options.split_turns)
         replies = [i for i, m in enumerate(chat.messages) if m["role"] == "assistant"]
         if not replies or replies[-1] < first:
@@ -322,18 +370,18 @@ class Encoder:
             chat.untrained = set()
         trained = [i for i in replies if i >= first and i not in chat.untrained]
         if not (self.options.split_turns and trained):
-            return [self.rendered(chat)]
-        return [
-            self.rendered(
-                replace(
-                    chat,
-                    messages=chat.messages[: i + 1],
-                    prompt_turns=None,
-                    untrained={j for j in replies if j < i},
-                )
+            return [self.with_pictures(self.rendered(chat))]
+        texts = []
+        for i in trained:
+            earlier = {j for j in replies if j < i}
+            part = replace(
+                chat, messages=chat.messages[: i + 1], prompt_turns=None, untrained=earlier
             )
-            for i in trained
-        ]
+            count, text = part.count_media(), self.rendered(part)
+            texts.append(
+                self.with_pictures(text, count) if count or not chat.count_media() else text
+            )
+        return texts
 
     def rendered(self, chat: Chat) -> _Text:
         text, prompt = self.renderer.text(chat), None

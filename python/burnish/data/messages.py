@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.data.faults import Notify, RowError, brief
+from burnish.data.media import COLUMNS, STAND_INS, kind_of
 from burnish.data.shapes import folded
 from burnish.data.values import flag_of, parsed, string_of
 
@@ -36,6 +37,11 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # the template's, with `tools`
     prompt_turns: int | None = None
     untrained: set[int] = field(default_factory=set)  # the messages whose flag is off
+
+    def count_media(self) -> int:
+        contents = (m["content"] for m in self.messages if isinstance(m["content"], list))
+        parts = (part for content in contents for part in content)
+        return sum(bool(kind_of(part)) or part["text"] in STAND_INS.values() for part in parts)
 
 
 def _role(message: Message, name: str, notify: Notify, is_own: Callable[[str], bool]) -> str:
@@ -71,7 +77,7 @@ def _content(message: Message, name: str) -> Any:
             thought = string_of(part.get(part["type"], part.get("text")), f"reasoning in {name}")
             message[REASONING[0]] = message.get(REASONING[0], "") + thought
             content = [other for other in content if other is not part]
-        if all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        if all(kind_of(p) or (isinstance(p, dict) and type(p.get("text")) is str) for p in content):
             return content or ""
     if message["role"] == "tool" and isinstance(content, list | dict):
         return json.dumps(content, ensure_ascii=False, default=str)
@@ -171,7 +177,7 @@ def _read_flags(chat: Chat, labels: Any) -> None:
 def chat_of(
     row: Mapping[str, Any], shape: str, notify: Notify, is_own: Callable[[str], bool]
 ) -> Chat:
-    for column in ("system", "image", "images"):
+    for column in ("system", *COLUMNS):
         if row.get(column) is not None:
             notify(f"the column {column!r} is not used. Only what is in the messages is trained.")
     chat = Chat([], dict(_json_column(row, "chat_template_kwargs", dict)))

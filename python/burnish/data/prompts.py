@@ -1,25 +1,27 @@
 """Turns the rows of DPO, KTO, GRPO and GKD into prompts and answers, with TRL's token ids."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from burnish.data import media
 from burnish.data.encoding import EncodeOptions, encode
 from burnish.data.faults import BadRow, RowError, Tally, brief
 from burnish.data.messages import messages_of
 from burnish.data.reading import Rows
 from burnish.data.shapes import names_in, standard
 from burnish.data.values import is_number, string_of, strings
+from burnish.data.viewer import Shown, Viewer
 from burnish.errors import InputError
 
 Row = Mapping[str, Any]
 Parts = list[Any]  # A prompt, then its answers: all strings, or all lists of messages.
 
-_READ_BY_THE_ENCODER = ("tools", "chat_template_kwargs", "system", "image", "images")
-_PAIR_COLUMNS = ("prompt", "chosen", "rejected", "tools", "chat_template_kwargs")
+_READ_BY_THE_ENCODER = ("tools", "chat_template_kwargs", "system", *media.COLUMNS)
+_PAIR_COLUMNS = ("prompt", "chosen", "rejected", "tools", "chat_template_kwargs", *media.COLUMNS)
 _TRIED_AT_ONCE = 64
 _UNPAIRED_AT_ONCE = 1000  # As in TRL, so that a seed gives its order of rows.
 
@@ -28,6 +30,7 @@ class Example(NamedTuple):
     row: int
     runs: list[NDArray[np.int32]]  # The prompt's tokens, then each answer's.
     label: bool | None = None
+    pictures: Sequence[Shown] = ()  # in the prompt
 
 
 class Prompted(NamedTuple):
@@ -36,6 +39,7 @@ class Prompted(NamedTuple):
     notices: list[str]
     stop_token_ids: list[int]
     keeps_answers: bool = False  # A long row loses the start of its prompt instead.
+    viewer: Viewer | None = None
 
 
 def _each(rows: Rows, read: Callable[[Row], Any]) -> list[Any]:
@@ -149,16 +153,22 @@ def _encode(rows: Rows, parts: list[Parts], tokenizer: Any, how: EncodeOptions) 
             for row, part in zip(rows.rows, parts, strict=True)
         ]
         sides.append(encode(replace(rows, rows=joined), tokenizer, how))
-    examples = []
-    for i in range(len(rows)):
+    examples, pictures = [], [[list[Shown]() for _ in sides] for _ in rows.rows]
+    for number, encoded in enumerate(sides):
+        for shown in encoded.pictures:
+            pictures[shown.example][number].append(shown)
+    for i, own in enumerate(pictures):
         spans = [(side, slice(*side.offsets[i : i + 2])) for side in sides]
         cut = min(np.count_nonzero(side.labels[span] < 0) for side, span in spans)
         whole = [side.tokens[span] for side, span in spans]
         runs = whole if how.prompt_only else [whole[0][:cut], *(ids[cut:] for ids in whole)]
-        examples.append(Example(i, runs))
+        if any(side != own[0] or (side and side[-1].end > len(runs[0])) for side in own):
+            misplaced = RowError("an answer has an image or a video. Move it to the prompt.")
+            raise BadRow.of(misplaced, rows.place(i), rows.places[i])
+        examples.append(Example(i, runs, None, own[0]))
     notices = dict.fromkeys(notice for side in sides for notice in side.notices)
     stops = dict.fromkeys(stop for side in sides for stop in side.stop_token_ids)
-    return Prompted(rows, examples, list(notices), list(stops))
+    return Prompted(rows, examples, list(notices), list(stops), viewer=how.viewer)
 
 
 def _notify(data: Prompted, hit: list[int], what: str) -> None:
@@ -234,7 +244,7 @@ def make_room(data: Prompted, max_length: int) -> Prompted:
     cut = []
     for example in data.examples:
         prompt, answer = example.runs
-        if 0 < (room := max_length - len(answer)) < len(prompt):
+        if 0 < (room := max_length - len(answer)) < len(prompt) and not example.pictures:
             example.runs[0] = prompt[-room:]
             cut.append(example.row)
     what = f"the prompt lost its start, so that the answer fits in {max_length} tokens."

@@ -36,6 +36,8 @@ class Rows:
     # Where several files are read as one: each file's own prefix, and the places before it.
     files: list[tuple[str, int]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    # Likewise each file's folder, which its rows' paths start from.
+    folders: list[tuple[Path | None, int]] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -47,6 +49,10 @@ class Rows:
             if place > before:
                 return f"{prefix}{place - before}"
         return f"{self.place_prefix}{place}"
+
+    def folder(self, index: int) -> Path | None:
+        place = self.places[index]
+        return next((folder for folder, at in reversed(self.folders) if place > at), None)
 
     def take(self, indices: Sequence[int]) -> "Rows":
         rows, places = [self.rows[i] for i in indices], [self.places[i] for i in indices]
@@ -105,7 +111,9 @@ class Split(NamedTuple):
                 break
         rows = [row for chunk in chunks for row in chunk.rows]
         places = [place for chunk in chunks for place in chunk.places]
-        return Rows(rows, places, reader.place_prefix, reader.starts, reader.notices)
+        return Rows(
+            rows, places, reader.place_prefix, reader.starts, reader.notices, reader.folders
+        )
 
 
 def read_rows(
@@ -129,6 +137,7 @@ class Reader:
         self.notices: list[str] = []
         self.place_prefix = ""
         self.starts: list[tuple[str, int]] = []  # as a Rows' `files`
+        self.folders: list[tuple[Path | None, int]] = []  # and its `folders`
         self.paths: list[Path] = []
         self.object: Any = None
         if isinstance(split.source, str | os.PathLike):
@@ -212,13 +221,13 @@ class Reader:
 
     def _chunk(self, rows: list[Any], places: list[int]) -> Rows:
         first = max((i for i, (_, at) in enumerate(self.starts) if at < places[0]), default=0)
-        return Rows(rows, places, self.place_prefix, self.starts[first:])
+        return Rows(rows, places, self.place_prefix, self.starts[first:], [], self.folders[first:])
 
     def _from_object(self) -> Iterator[Record]:
         self.place_prefix = f"{self.name}, row "
         features = getattr(self.object, "features", None)
         try:
-            for place, row in enumerate(self.object):
+            for place, row in enumerate(columnar.undecoded(self.object)):
                 if isinstance(features, dict):  # Null columns stay, for formatting_func.
                     row = {k: columnar.without_fill(v, features.get(k)) for k, v in row.items()}
                 yield place, row
@@ -243,6 +252,7 @@ class Reader:
                     copy.flush()
                     file = replace(file, path=Path(copy.name))
                 self.place_prefix, records = self._open(file, suffix_of(path))
+                self.folders.append((path.absolute().parent, before))
                 if len(self.paths) > 1:
                     self.starts.append((self.place_prefix, before))
                     shown.append(f"{path.name} from {before + 1}")

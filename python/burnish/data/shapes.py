@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
+from burnish.data import media
 from burnish.data.faults import RowError, brief
 from burnish.data.values import Cells, flag_of, is_number, parsed, string_of
 from burnish.errors import InputError
@@ -17,11 +18,13 @@ Turns = list[Any]
 _ARRAYS = (
     *("input_ids", "labels", "completion_mask", "assistant_masks", "attention_mask", "messages"),
     *("conversations", "history", "chosen_response", "rejected_response", "sort", "functions"),
+    *("text_info", "image_info", "video_info"),
 )
 _TEXT_OR_MESSAGES = ("prompt", "completion", "chosen", "rejected")
 _OTHERS = (
     *("text", "conversation", "instruction", "input", "output", "query", "response", "system"),
     *("src", "tgt", "is_system", "label", "kto_tag", "tools", "chat_template_kwargs"),
+    *media.COLUMNS,
 )
 COLUMNS = frozenset([*_ARRAYS, *_TEXT_OR_MESSAGES, *_OTHERS])
 # Each of these is trained in preference to other columns.
@@ -160,6 +163,33 @@ def _erniekit(row: Row) -> dict[str, Any]:
     }
 
 
+def _tagged_texts(row: Row) -> Turns:
+    """ERNIEKit's multimodal rows. Each picture comes before the text that it names."""
+    texts, turns = _listed(row["text_info"]), list[Any]()
+    before: dict[int, list[Any]] = {}
+    for kind in media.KINDS:
+        for entry in _listed(row.get(f"{kind}_info") or []):
+            at = entry.get("matched_text_index") if isinstance(entry, Mapping) else None
+            if type(at) is not int or not 0 <= at <= len(texts) or not entry.get("image_url"):
+                raise RowError(
+                    f"each of '{kind}_info' needs an 'image_url', and a 'matched_text_index' from 0 "
+                    f"to {len(texts)}. Give them."
+                )
+            before.setdefault(at, []).append({"type": kind, kind: entry["image_url"]})
+    leads = row.get("is_system") not in (None, "") and flag_of(row["is_system"], "'is_system'")
+    for at, entry in enumerate([*texts, {"text": "", "tag": "mask"}]):
+        if not isinstance(entry, Mapping) or entry.get("tag") not in ("mask", "no_mask"):
+            raise RowError(f"text_info[{at}] needs a 'text', and the 'tag' mask or no_mask.")
+        role = "assistant" if entry["tag"] == "no_mask" else "user" if at or not leads else "system"
+        text = string_of(entry.get("text"), f"the 'text' of text_info[{at}]")
+        own = [("user", part) for part in before.get(at, ())]
+        for speaker, part in own + [(role, {"type": "text", "text": text})] * bool(text):
+            if not turns or turns[-1]["role"] != speaker:
+                turns.append({"role": speaker, "content": []})
+            turns[-1]["content"].append(part)
+    return turns
+
+
 def _sharegpt(row: Row, turns: Any) -> dict[str, Any]:
     if isinstance(turns, list | tuple) and turns and isinstance(turns[0], Mapping):
         first = folded(turns[0], frozenset(("from", "role")))
@@ -234,6 +264,8 @@ def standard(given: Any, text_field: str | None = None) -> dict[str, Any]:
     elif has("conversations"):
         row |= _sharegpt(row, row["conversations"])
         asked = row["messages"]
+    elif has("text_info"):
+        row["messages"] = _tagged_texts(row)
     elif has(text_field or ""):
         return row
     elif isinstance(row.get("conversation"), list):

@@ -1,5 +1,6 @@
 """Tokenises a source once, into a file that the engine maps."""
 
+import hashlib
 import json
 import sys
 import time
@@ -18,6 +19,7 @@ from burnish.data.cache import Cache, key_of, stamp
 from burnish.data.columnar import digest_of_dataset
 from burnish.data.encoding import Encoded, EncodeOptions, Encoder
 from burnish.data.reading import Reader
+from burnish.data.viewer import Viewer, gallery_of
 from burnish.errors import InputError
 from burnish.lazy_tokenizer import LazyTokenizer
 
@@ -59,6 +61,15 @@ class Tokenised:
         about = json.loads(corpus.about_json)
         return cls(corpus, key, about["notices"], about["stops"], about["skipped"], was_cached)
 
+    def seen_by(self, viewer: Viewer | None) -> "Tokenised":
+        if viewer and len(gallery := self.corpus.gallery):
+            viewer.attach(gallery)
+            heads = hashlib.sha256()
+            for number in range(len(gallery)):
+                heads.update(gallery.first_line(number))
+            self.key = self.key and key_of(self.key, heads.digest())
+        return self
+
 
 def tokenised(
     reader: Reader,
@@ -83,7 +94,10 @@ def tokenised(
             with suppress(InputError, LookupError):
                 found = Tokenised.open(path, key, True)
                 found.notices[:0] = reader.notices
-                return [found]
+                # A row that was skipped may have got its image since.
+                viewer = how.viewer
+                if not viewer or (not found.skipped and viewer.is_current(found.corpus.gallery)):
+                    return [found.seen_by(how.viewer)]
             cache.prune()
         else:
             path = Path(stack.enter_context(TemporaryDirectory(prefix="burnish-")), "rows.tokens")
@@ -91,7 +105,7 @@ def tokenised(
         _write(path, reader, tokenizer, how, need, stamps)
         made = Tokenised.open(path, key, False)
         made.notices[:0] = found_notices
-        return [made]
+        return [made.seen_by(how.viewer)]
 
 
 def _stamps(paths: list[Path]) -> list[tuple[int, ...]] | None:
@@ -132,7 +146,8 @@ def _write(
             if len(piece.places):
                 narrow = encoder.shape != "input_ids" and tokenizer.size <= 2**16
                 writer = writer or engine.TokenWriter(str(path), narrow)
-                writer.append(piece.tokens, piece.labels, piece.offsets, piece.places)
+                gallery = gallery_of(piece.pictures)
+                writer.append(piece.tokens, piece.labels, piece.offsets, piece.places, gallery)
             if (
                 need
                 and (met := met + need.met_by(piece)) >= need.rows

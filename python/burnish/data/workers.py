@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -27,6 +28,8 @@ def _start(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if torch := sys.modules.get("torch"):  # An image processor uses it, and its threads are gone.
+        torch.set_num_threads(1)
 
     def end_with_parent() -> None:
         if parent := multiprocessing.parent_process():

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 from burnish.errors import InputError
 from burnish.options import tables
 from burnish.options.base import Inert, Options, option
+from burnish.options.data import PictureOptions
 from burnish.options.inference import ComputeType, SamplingOptions
 from burnish.options.methods import DPOConfig, GKDConfig, GRPOConfig, KTOConfig
 from burnish.options.quantization import QuantizationOptions
@@ -220,13 +221,14 @@ EvalCommand.INERT = SFTCommand.INERT | {
 
 
 @dataclass(init=False)
-class GenerateCommand(QuantizationOptions, SamplingOptions, ModelSource):
+class GenerateCommand(PictureOptions, QuantizationOptions, SamplingOptions, ModelSource):
     """Continue a text."""
 
     INERT: ClassVar[dict[str, Inert]] = tables.LOADING
     RENAMED: ClassVar[dict[str, str]] = {"torch_dtype": "dtype"}
 
     prompt: str | None = option(None, "the text to continue")
+    image: list[str] | None = option(None, "image files, for the <image> marks or else the start")
     max_new_tokens: int | None = option(256, "most tokens to generate")
     seed: int | None = option(None, "makes sampling repeatable")
     dtype: ComputeType = option("auto", "type to compute in; auto is the source's")

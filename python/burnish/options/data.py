@@ -3,7 +3,7 @@
 # ruff: noqa: RUF009 (`option` makes a dataclass field)
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from burnish.options.base import Options, option
 
@@ -14,7 +14,17 @@ MixStrategy = Literal[
 
 
 @dataclass(init=False)
-class DataOptions(Options):
+class PictureOptions(Options):
+    processor_kwargs: dict[str, Any] | None = option(
+        None, 'settings of the image processor, such as {"max_pixels": 200704}'
+    )
+    max_image_pixels: int = option(64_000_000, "an image with more is refused unread")
+    allow_image_urls: bool = option(False, "fetch images that are given as URLs")
+    video_fps: float = option(2.0, "frames a second that videos were sampled at")
+
+
+@dataclass(init=False)
+class DataOptions(PictureOptions):
     dataset_columns: dict[str, str] | None = option(
         None, 'which column is which, such as {"prompt": "question"}'
     )

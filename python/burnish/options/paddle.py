@@ -10,7 +10,12 @@ from burnish.options.values import convert
 
 Given = dict[str, tuple[Any, str]]  # Each option's value, and the place that messages start with.
 
-STAGES = {"pt": "pretrain", "sft": "sft", "dpo": "dpo"}
+STAGES = {"pt": "pretrain", "sft": "sft", "dpo": "dpo", "vl-sft": "sft", "vl-dpo": "dpo"}
+FREEZING = {
+    "freeze_vision": "freeze_vision_tower",
+    "freeze_aligner": "freeze_projector",
+    "freeze_llm": "freeze_language_model",
+}
 RENAMED = {
     "max_seq_len": "max_length",
     "lora_rank": "lora_r",
@@ -57,7 +62,7 @@ IDLE = {
         use_expert_parallel hybrid_parallel_topo_order distributed_dataloader""",
 }
 # Each is refused unless it is false, zero or empty.
-REFUSED = """loraga do_qat weight_quantize_algo freeze_config custom_register_path
+REFUSED = """loraga do_qat weight_quantize_algo custom_register_path
     mtp_num_layers train_mtp_only mtp_distillation_loss skip_data_intervals
     reference_free offset_alpha normalize_logps ignore_eos_token eval_with_do_generation"""
 # fmt: on
@@ -81,13 +86,16 @@ class Translation:
         self.notices: list[str] = []
         stage = self.take("stage", str) or "SFT"
         if stage.lower() not in STAGES:
-            raise self.error(f"the stage {stage!r} is not supported. Use PT, SFT or DPO.")
+            raise self.error(
+                f"the stage {stage!r} is not supported. Use PT, SFT, DPO, VL-SFT or VL-DPO."
+            )
         self.command = STAGES[stage.lower()]
         self._rename()
         for read in (
             self._data,
             self._lengths,
             self._adapter,
+            self._freezing,
             self._loop,
             self._memory,
             self._ahead,
@@ -297,6 +305,12 @@ class Translation:
                 self.set(load_in_4bit=True, bnb_4bit_quant_type=code)
             else:
                 self.set(load_in_8bit=True)
+
+    def _freezing(self) -> None:
+        for word in " ".join(self._list("freeze_config")).split():
+            if word not in FREEZING:
+                raise self.error(f"freeze_config has {word!r}. Use {', '.join(FREEZING)}.")
+            self.set(**{FREEZING[word]: True})
 
     def _loop(self) -> None:
         if self.take("do_train", bool) is False:

@@ -104,6 +104,7 @@ class LoopOptions(Options):
         None, "recompute all or nothing, whatever the mode"
     )
     micro_batch_tokens: int = option(0, "tokens computed at once; 0 suits the machine")
+    cache_vision_outputs: bool = option(True, "keep a frozen tower's outputs on disk for the run")
 
 
 @dataclass(init=False)
@@ -126,6 +127,9 @@ class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOpti
     )
     qat_group_size: int | None = option(None, "columns to a scale; by default the export's")
     qat_activations: bool = option(False, "round the inputs of those matrices to int8 too")
+    freeze_vision_tower: bool = option(False, "train nothing in the vision tower")
+    freeze_projector: bool = option(False, "nor in what joins it to the language model")
+    freeze_language_model: bool = option(False, "nor in the language model")
     deepspeed: dict[str, Any] | str | None = option(None, "a DeepSpeed config, or its file")
     device: str = option("auto", "auto, cpu, cuda or another torch device")
     device_plugin: str | None = option(None, "a vendor's module to import first, for its device")

@@ -12,13 +12,14 @@ from burnish._native import engine
 from burnish.console import printable
 from burnish.errors import InputError
 from burnish.options.weights import ResultOptions
+from burnish.processor import copied_processor
 from burnish.sources import Source
 from burnish.tokenizer import VOCABULARIES
 
 TEMPLATE = "chat_template.jinja"
 TOKENIZER_FILES = (
     *(*VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", TEMPLATE, "additional_chat_templates/*.jinja"),
+    *("added_tokens.json", TEMPLATE, "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 
 
@@ -37,7 +38,9 @@ def copied_tokenizer(source: Source) -> dict[str, bytes]:
     files = {str(path.relative_to(str(folder))): path.read_bytes() for path in paths}
     if files and source.adapter and (source.adapter / TEMPLATE).exists():
         files[TEMPLATE] = (source.adapter / TEMPLATE).read_bytes()
-    return files
+    if TEMPLATE in files:
+        files.pop("chat_template.json", None)
+    return files | (copied_processor(source) if "vision_config" in source.config else {})
 
 
 def yaml_block(value: Any) -> str:

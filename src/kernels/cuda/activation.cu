@@ -7,10 +7,11 @@ namespace {
 template <int kCount>
 BURNISH_DEVICE Floats<kCount> evaluate(Activation function, Floats<kCount>& x) {
   Floats<kCount> slope;
-  if (function == Activation::kSilu) {
+  if (function == Activation::kSilu || function == Activation::kQuickGelu) {
+    const float gain = function == Activation::kSilu ? 1 : kQuickGeluGain;
     BURNISH_EACH (i, kCount) {
-      const float gate = logistic(x[i]);
-      slope[i] = gate * (1 + x[i] * (1 - gate));
+      const float gate = logistic(gain * x[i]);
+      slope[i] = gate * (1 + gain * x[i] * (1 - gate));
       x[i] *= gate;
     }
   } else if (function == Activation::kGeluTanh) {

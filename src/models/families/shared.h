@@ -1,6 +1,7 @@
 #pragma once
 
 #include "burnish/models/mixture.h"
+#include "burnish/models/towers.h"
 
 /// What one family takes from another. Each is defined in the file of the family that it names.
 namespace burnish::models {
@@ -19,5 +20,10 @@ void give_qwen2_moe_experts(nn::DecoderSpec& spec, const Fields& config, const M
                             bool normalises, std::optional<int64_t> shared_width);
 /// Gated attention and the gated delta rule in turn, with MLPs.
 nn::DecoderSpec qwen3_next_decoder(const Fields& config, int64_t kv_heads, bool by_key_head);
+Family gemma3_text();
+Family llama();
+std::vector<int64_t> qwen2_5_vl_placeholders(const Fields& config);
+nn::DecoderSpec qwen3_vl_decoder(const Fields& text, Standard choices);
+nn::DecoderSpec qwen3_vl_with_vision(nn::DecoderSpec spec, const Fields& config);
 
 }  // namespace burnish::models

@@ -13,6 +13,9 @@ BURNISH_INLINE Point evaluate(Floats x) {
   if constexpr (kFunction == Activation::kSilu) {
     const Floats gate = logistic(x);
     return {x * gate, gate * (1.0F + x * (1.0F - gate))};
+  } else if constexpr (kFunction == Activation::kQuickGelu) {
+    const Floats gate = logistic(x * kQuickGeluGain);
+    return {x * gate, gate * (1.0F + x * kQuickGeluGain * (1.0F - gate))};
   } else if constexpr (kFunction == Activation::kGeluTanh) {
     // (1 + tanh(u)) / 2 is logistic(2u).
     constexpr float kLinear = 2 * 0.7978845608F;
@@ -75,6 +78,7 @@ void activation(const ActivationArgs& args) {
     case Activation::kSilu: return activate<Activation::kSilu>(args);
     case Activation::kGeluTanh: return activate<Activation::kGeluTanh>(args);
     case Activation::kGelu: return activate<Activation::kGelu>(args);
+    case Activation::kQuickGelu: return activate<Activation::kQuickGelu>(args);
     case Activation::kRelu: return activate<Activation::kRelu>(args);
   }
 }

@@ -1,0 +1,166 @@
+"""Reads one image as a person would see it."""
+
+import base64
+import io
+import os
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from burnish.data.faults import Notify, RowError, brief
+
+# Pillow reads some others by running programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+_URL_SECONDS = 60
+
+
+class Limits(NamedTuple):
+    pixels: int
+    urls: bool
+
+    @property
+    def bytes(self) -> int:
+        return 8 * self.pixels + (1 << 24)
+
+
+class Found(NamedTuple):
+    name: str  # for messages
+    content: bytes
+    path: Path | None = None
+
+
+def find_path(given: Any, folder: Path | None, notify: Notify) -> Path:
+    """Beside the data file, or else under the working folder."""
+    text = os.fspath(given)
+    path = Path(unquote(urlsplit(text).path) if text.startswith("file://") else text)
+    with suppress(RuntimeError):
+        path = path.expanduser()
+    beside = (folder or Path()) / path
+    if not os.path.exists(beside) and os.path.exists(path):  # noqa: PTH110 (these never raise)
+        notify("an image is not beside the data file, and was taken from the working folder.")
+        return path.absolute()
+    return beside.absolute()
+
+
+def read_file(path: Path, limits: Limits) -> Found:
+    name = repr(str(path))
+    try:
+        if not path.is_file():
+            raise RowError(f"the image {name} is missing. Put it there, or mend the path.")
+        if path.stat().st_size > limits.bytes:
+            raise RowError(f"{name} is too large for an image. Raise max_image_pixels.")
+        return Found(name, path.read_bytes(), path)
+    except OSError as error:
+        raise RowError(f"the image {name:.300} cannot be read: {error.strerror}.") from None
+
+
+def _download(url: str, limits: Limits) -> Found:
+    from http.client import HTTPException
+    from urllib.request import urlopen
+
+    name = repr(url[:200])
+    if not limits.urls:
+        raise RowError(f"the image {name} is a URL. Download it, or set allow_image_urls.")
+    try:
+        with urlopen(url, timeout=_URL_SECONDS) as response:
+            content = response.read(limits.bytes + 1)
+    except (OSError, ValueError, HTTPException) as error:
+        raise RowError(f"the image {name} cannot be fetched ({error}). Mend the URL.") from None
+    if len(content) > limits.bytes:
+        raise RowError(f"{name} is too large for an image. Raise max_image_pixels.")
+    return Found(name, content)
+
+
+def find(given: Any, folder: Path | None, limits: Limits, notify: Notify) -> Found:
+    """From a path, a URL, bytes, an image of Pillow's, or an object that holds one of these."""
+    from PIL import Image
+
+    if isinstance(given, Mapping):
+        keys = ("bytes", "path", "url", "image", "image_url")
+        return find(next(filter(None, map(given.get, keys)), None), folder, limits, notify)
+    if isinstance(given, bytes | bytearray):
+        return Found("in the row", bytes(given))
+    if isinstance(given, Image.Image):
+        content = io.BytesIO()
+        _checked(lambda: given, "in the row", limits).save(content, "PNG", compress_level=1)
+        return Found("in the row", content.getvalue())
+    if not isinstance(given, str | os.PathLike) or not str(given).strip():
+        raise RowError(f"an image is {brief(given)}. Give a path, bytes, or an image of Pillow's.")
+    if str(given).lower().startswith(("http://", "https://")):
+        return _download(str(given), limits)
+    if not str(given).startswith("data:"):
+        return read_file(find_path(given, folder, notify), limits)
+    try:
+        return Found("in the row", base64.b64decode(str(given).partition(",")[2]))
+    except ValueError as error:
+        raise RowError(f"an image's data: URL is not base64 ({error}). Mend it.") from None
+
+
+def decode(found: Found, limits: Limits, notify: Notify = lambda _: None) -> Any:
+    """Upright, in 8-bit RGB."""
+    from PIL import Image
+
+    def opened() -> Any:
+        Image.init()
+        image = Image.open(
+            io.BytesIO(found.content), formats=[f for f in FORMATS if f in Image.OPEN]
+        )
+        if image.format != "MPO" and getattr(image, "is_animated", False):
+            notify("an image has several frames or pages, and only the first is used.")
+        return image
+
+    return _checked(opened, found.name, limits)
+
+
+def _checked(opened: Any, name: str, limits: Limits) -> Any:
+    from PIL import Image, ImageOps
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            image = opened()
+        if image.width * image.height <= limits.pixels:
+            return _in_rgb(ImageOps.exif_transpose(image))
+        size = f"has {image.width} x {image.height} pixels, more than {limits.pixels:,}"
+        raise RowError(f"the image {name} {size}. Shrink it, or raise max_image_pixels.")
+    except RowError:
+        raise
+    except Image.DecompressionBombError:
+        raise RowError(f"the image {name} has more pixels than can be read. Shrink it.") from None
+    except Exception as error:  # Decoders raise all kinds.
+        known = not isinstance(error, Image.UnidentifiedImageError)
+        why = f"is corrupt ({error})" if known else f"is corrupt, or none of {', '.join(FORMATS)}"
+        raise RowError(f"the image {name} {why}. Replace it, or remove the row.") from None
+
+
+def _in_rgb(image: Any) -> Any:
+    import numpy as np
+    from PIL import Image, ImageCms
+
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
+        values, clear = np.asarray(image), image.info.get("transparency")
+        tops = (
+            [65535] if image.mode.startswith("I;16") else [1] * (image.mode == "F") + [255, 65535]
+        )
+        top = next((top for top in tops if np.nanmax(values) <= top), np.nanmax(values))
+        grey = np.nan_to_num(values * (255 / top)).round().clip(0, 255).astype(np.uint8)
+        image = Image.fromarray(grey if clear is None else np.where(values == clear, 255, grey))
+    elif image.mode in ("CMYK", "LAB"):
+        profile = image.info.get("icc_profile")
+        with suppress(ImageCms.PyCMSError):
+            if profile:
+                screen = ImageCms.createProfile("sRGB")
+                image = ImageCms.profileToProfile(
+                    image, io.BytesIO(profile), screen, outputMode="RGB"
+                )
+    if image.has_transparency_data:
+        straight = image.convert("LA") if image.mode == "La" else image
+        image = Image.alpha_composite(
+            Image.new("RGBA", image.size, "white"), straight.convert("RGBA")
+        )
+    image = image.convert("RGB")
+    image.info = {}
+    return image

@@ -1,0 +1,99 @@
+"""Loads the transformers processor of a vision-language model."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from burnish.console import note
+from burnish.data.viewer import Viewer
+from burnish.errors import InputError
+from burnish.options.tables import NO_CODE
+from burnish.sources import Source
+from burnish.tokenizer import tokenizer_files
+
+_CONFIGS = ("processor_config.json", "preprocessor_config.json")
+_OWN_FILES = (*_CONFIGS, "video_preprocessor_config.json", "*.ttf")
+_OPTIONS = ("processor_kwargs", "max_image_pixels", "allow_image_urls", "video_fps", "cache_vision")
+
+
+class AutoProcessor:
+    @staticmethod
+    def from_pretrained(name: str | Path, revision: str | None = None, **options: Any) -> Any:
+        """transformers' processor for a hub name, a model folder or an adapter folder."""
+        return load_processor(Source.find(name, revision), options)
+
+
+def load_processor(source: Source, options: Mapping[str, Any]) -> Any:
+    if (folder := source.holder(*_CONFIGS)) is None:
+        raise InputError(f"{source.folder} has no {_CONFIGS[0]}. Copy the processor's files there.")
+    options = dict(options)
+    if options.pop("trust_remote_code", False):
+        note(f"no effect from trust_remote_code: {NO_CODE}.")
+    import transformers
+
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(
+            folder, trust_remote_code=False, **options
+        )
+        own = processor.image_processor
+    except Exception as error:  # It may raise anything.
+        mend = " Run `pip install 'burnish[vision]'`." * isinstance(error, ImportError | ValueError)
+        raise InputError(f"the processor in {folder} cannot be loaded: {error}{mend}") from error
+    known = {*dir(processor), *dir(own), *own.valid_kwargs.__annotations__, "backend", "use_fast"}
+    if stray := options.keys() - known - {*dir(processor.tokenizer)}:
+        raise InputError(
+            f"the processor has no setting {min(stray)!r}. It has {', '.join(own.to_dict())}."
+        )
+    return processor
+
+
+def copied_processor(source: Source) -> dict[str, bytes]:
+    """The processor's files as they are, without the tokenizer's."""
+    folder = source.holder(*_CONFIGS)
+    return {p.name: p.read_bytes() for name in _OWN_FILES if folder for p in folder.glob(name)}
+
+
+def is_processor(given: Any) -> bool:
+    return hasattr(given, "image_processor") and hasattr(given, "tokenizer")
+
+
+def tokenizer_of(given: Any) -> Any:
+    """A processor's tokenizer, with its chat template. Anything else is handed back."""
+    if is_processor(given) and given.chat_template:
+        given.tokenizer.chat_template = given.chat_template
+    return given.tokenizer if is_processor(given) else given
+
+
+def vision_of(source: Source) -> dict[str, Any] | None:
+    """None for a model of text, or of a family that is not known."""
+    from burnish._native import engine
+
+    with suppress(InputError):
+        if "vision_config" in source.config:
+            found: dict[str, Any] | None = engine.limits_of(json.dumps(source.config))["vision"]
+            return found
+    return None
+
+
+def viewer_of(source: Source, args: Any, given: Any = None) -> Viewer | None:
+    """`given` may be the caller's processor."""
+    if (vision := vision_of(source)) is None:
+        if idle := args.changed(*_OPTIONS):
+            note(f"no effect from {', '.join(idle)}: the model reads only text.")
+        return None
+    if args.max_image_pixels < 1 or not args.video_fps > 0:
+        raise InputError("max_image_pixels and video_fps must be more than 0.")
+    if is_processor(given) and args.processor_kwargs:
+        raise InputError(
+            "there is both a processor and processor_kwargs. Set the processor itself."
+        )
+    if not is_processor(given) and not args.processor_kwargs:
+        return Viewer(
+            lambda: load_processor(source, {}), lambda: copied_processor(source), vision, args
+        )
+    processor = given if is_processor(given) else load_processor(source, args.processor_kwargs)
+    saved = tokenizer_files(processor)
+    files = {name: saved[name] for name in saved if any(map(Path(name).match, _OWN_FILES))}
+    return Viewer(lambda: processor, lambda: files, vision, args)

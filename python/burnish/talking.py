@@ -1,0 +1,145 @@
+"""`burnish generate` and `burnish chat`."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from burnish.console import note, printable, say
+from burnish.data import images
+from burnish.data.chat import Renderer
+from burnish.data.faults import RowError
+from burnish.data.media import Placer
+from burnish.data.messages import Chat
+from burnish.data.row_pictures import RowPictures
+from burnish.data.tokens import Tokens
+from burnish.devices import pick_device
+from burnish.errors import InputError
+from burnish.generation import id_list
+from burnish.model import AutoModelForCausalLM
+from burnish.options import commands
+from burnish.options.inference import SamplingOptions
+from burnish.options.values import convert
+from burnish.processor import viewer_of
+from burnish.sources import Source
+from burnish.tokenizer import configure, load_tokenizer
+from burnish.trainer import describe_machine
+
+
+class Speaker:
+    """Prints a model's text as it comes."""
+
+    def __init__(self, args: commands.GenerateCommand) -> None:
+        note(*args.notices())
+        device = pick_device(args.device, plugin=args.device_plugin)
+        source = Source.find(str(args.model_name_or_path), args.model_revision, weights=True)
+        self.tokenizer = load_tokenizer(source)
+        if isinstance(args, commands.ChatCommand):
+            configure(self.tokenizer, args.chat_template_path)
+            if not self.tokenizer.chat_template:
+                raise InputError(
+                    "this model has no chat template. Give one with --chat_template_path."
+                )
+        self.viewer = viewer_of(source, args)
+        special = Tokens(self.tokenizer, False, False).special
+        self.renderer = Renderer(self.tokenizer, special, note, prefers_parts=bool(self.viewer))
+        self.pictures = self.viewer and RowPictures(self.viewer, self.renderer, note)
+        self.images = [self.read(name) for name in args.image or ()]
+        self.model = AutoModelForCausalLM(source.quantized(args.base_format()), args.dtype, device)
+        describe_machine(self.model.native)
+        chosen = {name: getattr(args, name) for name in SamplingOptions.declared()}
+        self.options = {name: value for name, value in chosen.items() if value is not None}
+        if args.changed("temperature", "top_k", "top_p", "min_p"):
+            self.options.setdefault("do_sample", True)
+        torch.manual_seed(torch.seed() if args.seed is None else args.seed)
+
+    def read(self, name: str) -> Any:
+        if not self.viewer:
+            raise InputError("this model reads only text. Leave out the image.")
+        _, limits = self.viewer.processor, self.viewer.limits
+        return images.decode(images.find(name, None, limits, note), limits, note)
+
+    def placed(self, value: Any, fresh: list[Any]) -> Any:
+        """A text or a chat, with a mark for each of some images."""
+        if not (pictures := self.pictures):
+            return value
+        placer = Placer({"images": fresh}, lambda _: [pictures.part_for("image")], False)
+        return placer.placed([value], lambda: pictures.marks)[0]
+
+    def inputs(self, prompt: Any) -> dict[str, Any]:
+        """From a text or a chat, which has marks for all images so far."""
+        is_text = isinstance(prompt, str)
+        if not is_text:
+            prompt = self.renderer.render(
+                Chat([], {"tools": None}), prompt, add_generation_prompt=True
+            )
+        if not self.pictures or not self.images:
+            return {"input_ids": [self.tokenizer.encode(prompt, add_special_tokens=is_text)]}
+        text = self.pictures.marked(prompt)
+        try:
+            given = {"text": [text], "images": [self.images], "add_special_tokens": is_text}
+            return dict(self.pictures.viewer.processor(**given, return_tensors="pt"))
+        except Exception as error:  # It may raise anything.
+            raise InputError(f"the processor failed on this prompt: {error!r}") from error
+
+    def speak(self, prompt: Any, **options: Any) -> dict[str, Any]:
+        from transformers import TextStreamer
+
+        def show(text: str, stream_end: bool = False) -> None:
+            text = printable(text) if sys.stdout.isatty() else text
+            print(text, end="\n" * stream_end, flush=True)
+
+        streamer = TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        streamer.on_finalized_text = show
+        options |= self.options | self.inputs(prompt)
+        ids = self.model.generate(streamer=streamer, tokenizer=self.tokenizer, **options)
+        new = ids[0, len(options["input_ids"][0]) :].tolist()
+        return {"text": self.tokenizer.decode(new, skip_special_tokens=True), "token_ids": new}
+
+
+def generate(args: commands.GenerateCommand) -> dict[str, Any]:
+    speaker = Speaker(args)
+    if speaker.tokenizer.chat_template:
+        note("the prompt is continued as it is. `burnish chat --prompt` applies the chat template.")
+    return speaker.speak(speaker.placed(args.prompt, speaker.images))
+
+
+def typed_lines(sees: bool) -> Iterator[str]:
+    if interactive := sys.stdin.isatty():
+        more = "/image FILE adds an image to it, " * sees
+        say(f"Type a message. {more}/clear starts afresh, and Ctrl-D ends.")
+    while True:
+        print("> " * interactive, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield convert("a message", line.rstrip("\r\n"), str)
+
+
+def chat(args: commands.ChatCommand) -> dict[str, Any]:
+    speaker = Speaker(args)
+    tokenizer = speaker.tokenizer
+    stops = id_list(getattr(speaker.model.generation_config, "eos_token_id", None))
+    stops += id_list(tokenizer.eos_token_id)
+    opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
+    messages, reply = list(opening), dict[str, Any](text="", token_ids=[])
+    shown = 0  # of the images
+    for text in typed_lines(bool(speaker.viewer)) if args.prompt is None else [args.prompt]:
+        if text == "/clear":
+            messages, speaker.images, shown = list(opening), [], 0
+            continue
+        try:
+            if speaker.viewer and text.startswith("/image "):
+                speaker.images.append(speaker.read(text.removeprefix("/image ").strip()))
+                continue
+            messages += speaker.placed([{"role": "user", "content": text}], speaker.images[shown:])
+        except RowError as error:
+            if args.prompt is not None or not sys.stdin.isatty():
+                raise
+            note(str(error))  # The conversation is worth more than one mistyped line.
+            continue
+        shown = len(speaker.images)
+        reply = speaker.speak(messages, eos_token_id=stops)
+        messages.append({"role": "assistant", "content": reply["text"]})
+    return reply | {"messages": messages}
