@@ -1,6 +1,6 @@
 """Times full SFT of a vision-language model on the CPU, against TRL at its best.
 
-Each row is a picture of a GSM8K question, and the model is to copy out its start. The runs are as in
+Each row is a picture of a GSM8K question, which the model is to copy out. The runs are as in
 sft.py. Only real tokens count, those of pictures among them.
 """
 

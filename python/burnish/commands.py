@@ -2,32 +2,26 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from burnish import ranks, talking
 from burnish._native import engine
-from burnish.console import note, printable, say
+from burnish.console import note
 from burnish.data.named import held_out_source, training_source
 from burnish.devices import pick_device
 from burnish.errors import InputError, RunError
 from burnish.examples import Preparer, for_engine, lazy_tokenizer, open_cache
-from burnish.generation import id_list
 from burnish.job import job
 from burnish.methods import DPOTrainer, KTOTrainer
 from burnish.model import AutoModelForCausalLM
 from burnish.on_policy import GKDTrainer, GRPOTrainer
 from burnish.options import commands, weights
-from burnish.options.inference import SamplingOptions
-from burnish.options.values import convert
 from burnish.pretrain import PretrainTrainer
 from burnish.processor import viewer_of
 from burnish.scoring import RewardModel
 from burnish.sft import SFTTrainer
 from burnish.sources import Source
-from burnish.tokenizer import configure, load_tokenizer
 from burnish.trainer import Trainer, describe_machine
 from burnish.weights import exporting, merging
 

@@ -156,7 +156,7 @@ class Examples:
 
     def share_lines(self) -> list[str]:
         tokens, (pictures, theirs) = self.dataset.summary["tokens"], self.dataset.count_pictures()
-        seen = f"  {pictures:,} images and videos, which take {share(theirs, tokens)} of the tokens"
+        seen = f"  pictures: {pictures:,}, which take {share(theirs, tokens)} of the tokens"
         return [seen] * bool(pictures) + [
             f"  {part['name'] or 'a file'}: {part['rows']:,} rows, "
             f"{share(part['tokens'], tokens)} of the tokens, {part['passes']:.2f} passes an epoch"

@@ -12,6 +12,7 @@ from burnish import generation
 from burnish._native import engine
 from burnish.console import note
 from burnish.devices import pick_device
+from burnish.errors import InputError
 from burnish.options.inference import LoadOptions
 from burnish.pixels import INPUTS, split_pixels
 from burnish.sources import Source

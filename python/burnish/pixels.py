@@ -51,7 +51,8 @@ def _tiles(values: torch.Tensor, mask: Any, by_tile: bool) -> list[Pixels]:
         tiles = tiles[tiles.flatten(1).any(1)]
     height, width = tiles.shape[-2:]
     return [
-        Pixels(own, len(own), height, width, 0) for own in tiles.split(1 if by_tile else len(tiles))
+        Pixels(own, len(own), height, width, 0)
+        for own in torch.split(tiles, 1 if by_tile else len(tiles))
     ]
 
 

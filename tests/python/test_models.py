@@ -6,6 +6,7 @@ import shutil
 
 import oracle
 import pytest
+import sighted
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
@@ -39,7 +40,7 @@ def assert_matches(folder, like=None):
 
 
 def test_the_table_covers_every_family():
-    tested = {name.split("-")[0] for name in (*tiny.FAMILIES, *tiny.ZOO)}
+    tested = {name.split("-")[0] for name in (*tiny.FAMILIES, *tiny.ZOO, *sighted.MODELS)}
     assert {family["model_type"] for family in engine.families()} == tested
 
 

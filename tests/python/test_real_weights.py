@@ -2,10 +2,12 @@
 
 import oracle
 import pytest
+import sighted
 import torch
 from published import CHAT_MODEL, fetch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from burnish import AutoProcessor, SFTConfig, SFTTrainer
 from burnish._native import engine
 
 MODELS = [CHAT_MODEL, "distilbert/distilgpt2"]
@@ -57,3 +59,17 @@ def test_published_weights_match_transformers(name, monkeypatch):
 
     ours.add_adapter('{"peft_type": "LORA"}', 0)
     assert ours.untrained_tokens(stops) == []
+
+
+def test_a_published_vision_language_model_matches_transformers(tmp_path):
+    folder, tile = fetch("HuggingFaceTB/SmolVLM-256M-Instruct"), {"longest_edge": 128}
+    settings = {"size": tile, "max_image_size": tile, "image_seq_len": 4}
+    rows = [sighted.row(sighted.noise(90, 60), "What is this?")]
+    args = SFTConfig(tmp_path, bf16=False, processor_kwargs=settings)
+    trainer = SFTTrainer(str(folder), args, train_dataset=rows)
+    AutoProcessor.from_pretrained(folder, **settings).save_pretrained(tmp_path)
+    loss, gradients = sighted.reference_step(sighted.reference(folder), tmp_path, rows)
+    ours = sighted.our_step(trainer)
+    assert ours[0] == pytest.approx(loss, rel=1e-4)
+    # transformers' own fp32 gradients are off by up to 2e-4 at this depth.
+    sighted.assert_same_gradients(ours[1], gradients, 5e-4)

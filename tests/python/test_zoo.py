@@ -8,6 +8,7 @@ from pathlib import Path
 
 import oracle
 import pytest
+import sighted
 import tiny
 import torch
 import transformers
@@ -192,12 +193,15 @@ def test_a_field_that_is_not_implemented_is_refused_by_name(
 
 def test_the_page_lists_every_family_with_what_it_has():
     page = (ROOT / "docs/models.md").read_text()
-    rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (.*?) \|$", page, re.MULTILINE)[1:]
+    rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (.*?) \|$", page, re.MULTILINE)
+    rows = [row for row in rows if row[0] != "model_type"]
     assert sorted(row[0] for row in rows) == sorted(f["model_type"] for f in engine.families())
     checkpoints = [name for row in rows for name in row[2].split(": ")[-1].split(", ")]
     assert len(set(checkpoints)) == len(checkpoints) >= 130
     for name, blocks, _ in rows:
-        tensors = " ".join(engine.Model.random(json.dumps(tiny.fields_of(name)), 0).state_dict())
+        fields = (sighted if name in sighted.MODELS else tiny).fields_of(name)
+        tensors = " ".join(engine.Model.random(json.dumps(fields), 0).state_dict())
+        tensors = tensors.replace("self_attn.out_proj", "")  # a tower's
         assert ("experts" in blocks.lower()) == (".experts." in tensors), name
         assert ("latent" in blocks.lower()) == ("kv_b_proj" in tensors), name
         assert ("linear attention" in blocks.lower()) == (".out_proj" in tensors), name

@@ -341,7 +341,7 @@ class Encoder:
         return self.with_pictures(_Text(text, prompt if self.completion_only else None))
 
     def with_pictures(self, text: _Text, count: int = 0) -> _Text:
-        """Puts the tokens of the row's pictures, or of the first `count`, in their markers' place."""
+        """Puts the tokens of the row's pictures, or of the first `count`, for their markers."""
         if not self.pictures or not (seen := tuple(self.pictures.seen[: count or None])):
             return text
         whole, moved = self.pictures.expanded(text.text, seen)

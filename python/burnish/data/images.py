@@ -116,7 +116,7 @@ def decode(found: Found, limits: Limits, notify: Notify = lambda _: None) -> Any
 
 
 def _checked(opened: Any, name: str, limits: Limits) -> Any:
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
         with warnings.catch_warnings():
@@ -131,7 +131,7 @@ def _checked(opened: Any, name: str, limits: Limits) -> Any:
     except Image.DecompressionBombError:
         raise RowError(f"the image {name} has more pixels than can be read. Shrink it.") from None
     except Exception as error:  # Decoders raise all kinds.
-        known = not isinstance(error, Image.UnidentifiedImageError)
+        known = not isinstance(error, UnidentifiedImageError)
         why = f"is corrupt ({error})" if known else f"is corrupt, or none of {', '.join(FORMATS)}"
         raise RowError(f"the image {name} {why}. Replace it, or remove the row.") from None
 

@@ -20,7 +20,7 @@ class RowPictures:
 
     @cached_property
     def _written(self) -> dict[str, str]:
-        """Each marker, with the special tokens that the chat template puts around it, if it does."""
+        """Each marker, with the special tokens around it, if the chat template prints it."""
         found, around = {}, f"(?:{self.renderer.special.pattern})*"
         for kind, marker in self.viewer.markers.items():
             if own := re.search(around + re.escape(marker) + around, self.renderer.written(kind)):

@@ -172,8 +172,8 @@ def _tagged_texts(row: Row) -> Turns:
             at = entry.get("matched_text_index") if isinstance(entry, Mapping) else None
             if type(at) is not int or not 0 <= at <= len(texts) or not entry.get("image_url"):
                 raise RowError(
-                    f"each of '{kind}_info' needs an 'image_url', and a 'matched_text_index' from 0 "
-                    f"to {len(texts)}. Give them."
+                    f"each of '{kind}_info' needs an 'image_url', and a 'matched_text_index' from "
+                    f"0 to {len(texts)}. Give them."
                 )
             before.setdefault(at, []).append({"type": kind, kind: entry["image_url"]})
     leads = row.get("is_system") not in (None, "") and flag_of(row["is_system"], "'is_system'")
