@@ -131,6 +131,14 @@ class Model:
     ) -> Model:
         """A model with its family's initial weights, the same on every device and mesh."""
 
+    @staticmethod
+    def outline(
+        config_json: str,
+        classifier: bool = False,
+        mtp: bool = False,
+        quantization: str | None = None,
+    ) -> Model: ...
+    def outline_adapter(self, config_json: str) -> None: ...
     def on_mesh(self, mesh: Mesh | None) -> Model:
         """Itself if it is on that mesh already, and else this rank's part of a copy."""
 
@@ -542,3 +550,39 @@ class Probe:
     def perplexity(self) -> float: ...
     def compare(self, other: StoredModel) -> dict[str, float]:
         """`kl_divergence`, `top1_agreement`, `max_logit_difference` and `perplexity`."""
+
+class Collectives:
+    def __init__(self, ranks: Group, device: str) -> None: ...
+
+class Checkup:
+    @staticmethod
+    def of_this_machine(
+        folder: Path, devices: list[str], load_seconds: float, torch: str, wants_gpus: bool
+    ) -> Checkup: ...
+    @staticmethod
+    def of_topology(text: bytes, place: str) -> Checkup: ...
+    def add(self, collectives: Collectives, on_these_gpus: bool) -> None: ...
+    def result(self) -> tuple[str, str]:
+        """As JSON, and as text."""
+
+def resident_bytes() -> int: ...
+def write_files(folder: str, files: Mapping[str, bytes]) -> None: ...
+def forecast(
+    models: Mapping[str, Model],
+    dataset: Dataset | None,
+    prompts: Prompts | None,
+    layout: Layout,
+    options_json: str,
+    method: str,
+    method_options_json: str,
+    dtype: str,
+    device: str | None,
+    cluster_json: str,
+    assumed_tokens: int,
+    program_bytes: float,
+) -> tuple[str, str]:
+    """`models` has a model, and may have a teacher, a rewarder and a reference."""
+
+def write_report(
+    folders: list[Path], answers: list[tuple[str, list[str | None]]], page: Path
+) -> list[str]: ...

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import fields
 from importlib import import_module
+from itertools import takewhile
 from typing import Any, NoReturn
 
 from burnish import ranks
@@ -16,7 +17,7 @@ from burnish._threads import import_torch
 from burnish.console import keep_quiet, note, say
 from burnish.errors import BurnishError, InputError
 from burnish.launch import STORE_FILE, end_with_launcher, launch
-from burnish.options import commands, weights
+from burnish.options import advice, commands, weights
 from burnish.options.accelerate import apply_accelerate
 from burnish.options.base import Options, unknown
 from burnish.options.files import read_config
@@ -40,9 +41,15 @@ COMMANDS: dict[str, tuple[type[Options], list[str]]] = {
     "merge": (weights.MergeCommand, []),
     "export": (weights.ExportCommand, ["model_name_or_path", "output_dir"]),
     "models": (commands.ModelsCommand, []),
+    "doctor": (advice.DoctorCommand, []),
+    "report": (advice.ReportCommand, []),
+    **{f"plan {name}": (kind, ["model_name_or_path"]) for name, kind in advice.PLANS.items()},
 }
 # Options that a command takes as bare words, in this order.
-POSITIONAL = {"merge": {"recipe": "CONFIG.yaml", "output_dir": "OUT"}}
+POSITIONAL = {
+    "merge": {"recipe": "CONFIG.yaml", "output_dir": "OUT"},
+    "report": {"runs": "RUN_DIR..."},
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -54,9 +61,14 @@ def make_parser() -> Parser:
     parser = Parser(prog="burnish", description="Fast, lean fine-tuning of language models.")
     parser.add_argument("--version", action="store_true", help="print the version")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    about = "Estimate a run's memory and time, and find its best layout."
+    plan = subparsers.add_parser("plan", help=about, description=about)
+    methods = plan.add_subparsers(dest="planned", metavar="METHOD", required=True)
     for name, (options, _) in COMMANDS.items():
         about = options.__doc__
-        sub = subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
+        sub = (methods if name.startswith("plan ") else subparsers).add_parser(
+            name.removeprefix("plan "), help=about, description=about, allow_abbrev=False
+        )
         start = " ".join(POSITIONAL.get(name, {}).values()) or "[--config FILE]"
         sub.usage = f"%(prog)s {start} [--json] [--OPTION VALUE ...]"
         sub.add_argument("--config", metavar="FILE", help="a YAML file of options; flags win")
@@ -93,6 +105,8 @@ def add_flags(parser: Parser, options: type[Options]) -> None:
             shape |= {"nargs": "?", "const": True}
         elif {list, list[float], list[int], list[Any]} & set(members) or declared is Any:
             shape["nargs"] = "*" if declared is Any else "+"
+            if name in ("image", "prompt"):
+                shape["action"] = "extend"
         parser.add_argument(
             f"--{name}", help=summaries.get(name, argparse.SUPPRESS), **flag, **shape
         )
@@ -152,7 +166,10 @@ def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
         print(import_module("importlib.metadata").version("burnish"))
         parser.exit()
     if (command := flags.pop("command")) is None:
-        parser.error(f"name a command: {', '.join(COMMANDS)}, train")
+        parser.error(
+            f"name a command: {', '.join(dict.fromkeys(n.split()[0] for n in COMMANDS))}, train"
+        )
+    command += f" {flags.pop('planned')}" if command == "plan" else ""
     as_json = flags.pop("json")
     if command == "train":
         command, given = read_paddle(flags["file"], [*flags["changes"], *extra])
@@ -161,7 +178,9 @@ def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
         given = read_config(config) if (config := flags.pop("config")) else {}
     kind, required = COMMANDS[command]
     for name, shown in POSITIONAL.get(command, {}).items():
-        if name not in flags and extra and not extra[0].startswith("-"):
+        if shown.endswith("...") and (bare := list(takewhile(lambda w: w[:1] != "-", extra))):
+            flags[name], extra = bare, extra[len(bare) :]
+        elif name not in flags and extra and not extra[0].startswith("-"):
             flags[name] = extra.pop(0)
         elif name not in flags | given and not extra:
             raise InputError(f"`burnish {command}` needs {shown}. See `burnish {command} --help`.")
@@ -196,11 +215,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         keep_quiet(ranks.place().rank > 0 or STORE_FILE in os.environ)  # The launcher has said it.
         command, options, as_json = parse(words)
         keep_quiet(False)
-        if isinstance(options, TrainingConfig) and command != "inspect":
+        command = command.split()[0]
+        if isinstance(options, TrainingConfig) and command not in ("inspect", "plan"):
             apply_accelerate(options)
             if options.num_processes > 1 and not ranks.is_launched():
                 return launch([sys.executable, "-m", "burnish", *words], options.num_processes)
         import_torch()
+        if command == "doctor" and (count := import_module("burnish.doctor").ranks_for(options)):
+            return launch([sys.executable, "-m", "burnish", *words], count)
         # Under --json, what a person would read goes to standard error.
         with redirect_stdout(sys.stderr) if as_json else nullcontext():
             result = getattr(import_module("burnish.commands"), f"run_{command}")(options)

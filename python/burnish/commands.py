@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from burnish import ranks, talking
+from burnish import doctor, planning, ranks, report, talking
 from burnish._native import engine
 from burnish.console import note
 from burnish.data.named import held_out_source, training_source
@@ -16,7 +16,7 @@ from burnish.job import job
 from burnish.methods import DPOTrainer, KTOTrainer
 from burnish.model import AutoModelForCausalLM
 from burnish.on_policy import GKDTrainer, GRPOTrainer
-from burnish.options import commands, weights
+from burnish.options import advice, commands, weights
 from burnish.pretrain import PretrainTrainer
 from burnish.processor import viewer_of
 from burnish.scoring import RewardModel
@@ -119,6 +119,18 @@ def run_merge(args: weights.MergeCommand) -> dict[str, Any]:
 
 def run_export(args: weights.ExportCommand) -> dict[str, Any]:
     return exporting.run(args)
+
+
+def run_doctor(args: advice.DoctorCommand) -> Any:
+    return doctor.run(args)
+
+
+def run_plan(args: Any) -> Any:
+    return planning.run(args)
+
+
+def run_report(args: advice.ReportCommand) -> dict[str, Any]:
+    return report.run(args)
 
 
 def run_models(_: commands.ModelsCommand) -> list[dict[str, Any]]:

@@ -22,7 +22,7 @@ from burnish.errors import InputError
 from burnish.lazy_tokenizer import LazyTokenizer
 from burnish.options.data import DataOptions
 from burnish.options.training import ExampleOptions, PretrainConfig, TrainingConfig
-from burnish.summary import about, common_notices, count_lines, overlap_notices, share
+from burnish.summary import NO_PICTURES, about, common_notices, count_lines, overlap_notices, share
 
 
 def check_max_length(max_length: int | None) -> int:
@@ -77,6 +77,7 @@ class Examples:
         """Each source is a label, its tokens, and the portion of them to use."""
         self.sources, self.mixing, self.shuffle_seed = sources, mixing, shuffle_seed
         self.tokenizer, self.cache = preparer.tokenizer, preparer.cache
+        self.may_see = preparer.encoding.viewer is not None
         self.stop_token_ids = list(
             dict.fromkeys(i for _, s, _ in sources for i in s.stop_token_ids)
         )
@@ -141,6 +142,8 @@ class Examples:
         )
         if train:
             return found + overlap_notices(self.dataset, train.dataset) + self.notices
+        if self.may_see and not self.dataset.count_pictures()[0]:
+            found.append(NO_PICTURES)
         stops = self.tokenizer.names(self.options["stop_token_ids"])
         if survey["unstopped"]["count"] == rows - counts["dropped_rows"]:
             mend = "Raise max_length" if counts["truncated_rows"] else "End each row with it"

@@ -1,10 +1,9 @@
 """`burnish inspect`: what a run would train on."""
 
 import json
-import math
 import sys
 from contextlib import suppress
-from itertools import groupby, pairwise
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -22,30 +21,11 @@ from burnish.options.training import PretrainConfig
 from burnish.pretrain import find_start, find_tokenizer
 from burnish.processor import viewer_of
 from burnish.sources import Source
-from burnish.summary import count_lines
+from burnish.summary import count_lines, histogram
 
-BARS, BAR_WIDTH = 10, 40
+BAR_WIDTH = 40
 SHOWN_ENDS = 300  # characters at each end of a long stretch
 OPEN, CLOSE = "\u27e6", "\u27e7"
-
-
-def histogram(lengths: dict[int, int]) -> list[dict[str, int]]:
-    """In bars of one round width, or of doubling widths where lengths lie far apart."""
-    least, most = min(lengths), max(lengths)
-    if most > 64 * max(least, 1):
-        edges = [0, *(2**power for power in range(least.bit_length(), most.bit_length() + 1))]
-    else:
-        rough = max((most - least + 1) / BARS, 1)
-        width = min(w for f in (1, 2, 5, 10) if (w := f * 10 ** int(math.log10(rough))) >= rough)
-        edges = list(range(least // width * width, most + width + 1, width))
-    return [
-        {
-            "from": low,
-            "to": high - 1,
-            "rows": sum(n for at, n in lengths.items() if low <= at < high),
-        }
-        for low, high in pairwise(edges)
-    ]
 
 
 def describe(examples: Examples, train: Examples | None = None) -> dict[str, Any]:

@@ -118,6 +118,10 @@ class Job:
             )
         return self._meshes[key]
 
+    def collectives(self, device: str) -> engine.Collectives | None:
+        """Every rank must call it."""
+        return engine.Collectives(self._group, device) if self._group else None
+
     def exchange(self, purpose: str, value: Any) -> list[Any]:
         """Each rank's value, as JSON carries it."""
         if not self._group:

@@ -16,7 +16,7 @@ from burnish.data.store import LEAST_OF_AN_ITERABLE
 from burnish.data.viewer import gallery_of
 from burnish.examples import order_seed, read_options
 from burnish.options.methods import MethodConfig
-from burnish.summary import common_notices, count_lines, overlap_notices
+from burnish.summary import NO_PICTURES, common_notices, count_lines, overlap_notices
 
 
 class Sources:
@@ -144,6 +144,8 @@ class PromptExamples:
         note(
             *(overlap_notices(self.dataset, train.dataset) if train else ()), *self.encoded.notices
         )
+        if self.encoded.viewer and not (train or any(e.pictures for e in self.encoded.examples)):
+            note(NO_PICTURES)
         self.encoded.examples.clear()  # The engine has its own copy.
 
     def for_engine(self) -> engine.Prompts | dict[str, engine.Prompts]:

@@ -1,6 +1,32 @@
 """What every run says of its data. `burnish inspect` gives the same at length."""
 
+import math
+from itertools import pairwise
 from typing import Any
+
+BARS = 10
+NO_PICTURES = (
+    "the model can see, but no row has a picture. If some should, name their column images."
+)
+
+
+def histogram(lengths: dict[int, int]) -> list[dict[str, int]]:
+    """In bars of one round width, or of doubling widths where lengths lie far apart."""
+    least, most = min(lengths), max(lengths)
+    if most > 64 * max(least, 1):
+        edges = [0, *(2**power for power in range(least.bit_length(), most.bit_length() + 1))]
+    else:
+        rough = max((most - least + 1) / BARS, 1)
+        width = min(w for f in (1, 2, 5, 10) if (w := f * 10 ** int(math.log10(rough))) >= rough)
+        edges = list(range(least // width * width, most + width + 1, width))
+    return [
+        {
+            "from": low,
+            "to": high - 1,
+            "rows": sum(n for at, n in lengths.items() if low <= at < high),
+        }
+        for low, high in pairwise(edges)
+    ]
 
 
 def share(count: float, whole: float) -> str:

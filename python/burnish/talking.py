@@ -133,13 +133,13 @@ def chat(args: commands.ChatCommand) -> dict[str, Any]:
             if speaker.viewer and text.startswith("/image "):
                 speaker.images.append(speaker.read(text.removeprefix("/image ").strip()))
                 continue
-            messages += speaker.placed([{"role": "user", "content": text}], speaker.images[shown:])
-        except RowError as error:
+            asked = speaker.placed([{"role": "user", "content": text}], speaker.images[shown:])
+            reply = speaker.speak([*messages, *asked], eos_token_id=stops)
+        except InputError as error:
             if args.prompt is not None or not sys.stdin.isatty():
                 raise
             note(str(error))  # The conversation is worth more than one mistyped line.
             continue
         shown = len(speaker.images)
-        reply = speaker.speak(messages, eos_token_id=stops)
-        messages.append({"role": "assistant", "content": reply["text"]})
+        messages += [*asked, {"role": "assistant", "content": reply["text"]}]
     return reply | {"messages": messages}

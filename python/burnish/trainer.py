@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from burnish import ranks, resuming
+from burnish import ranks, record, resuming
 from burnish._native import engine
 from burnish.adapter import adapter_json
 from burnish.callbacks import Callbacks, TrainerState
@@ -26,6 +26,7 @@ from burnish.options.inference import LoadOptions
 from burnish.options.quantization import format_of_config, one_format
 from burnish.options.training import TrainingConfig
 from burnish.processor import is_processor, tokenizer_of, viewer_of
+from burnish.profiling import Profile
 from burnish.progress import Display, stop_requests
 from burnish.reporting import Reports, chosen_trackers
 from burnish.sources import Source
@@ -88,6 +89,7 @@ class Trainer(ABC):
     CONFIG: ClassVar[type[TrainingConfig]]
     SETTLES_BATCH_LATE = True  # so that train()'s own argument can decide an update's rows
     model: AutoModelForCausalLM
+    _train: Any  # its examples
 
     def __init__(
         self,
@@ -238,6 +240,7 @@ class Trainer(ABC):
     def _load(self, model: Any, peft_config: Any, stop_ids: Sequence[int]) -> None:
         """Reads the weights and adds the adapter. `stop_ids` end the answers that are trained."""
         adapter = None if peft_config is None else adapter_json(peft_config, self._source)
+        self._adapter = adapter
         if self._source.quantization and not adapter and not self._is_adapted(model):
             raise InputError(
                 "a quantised base is frozen, so it needs an adapter to train. Set use_peft, or "
@@ -357,12 +360,16 @@ class Trainer(ABC):
     def _run(self, run: engine.Trainer, display: Display) -> dict[str, float]:
         def on_start(progress: dict[str, Any]) -> None:
             vars(self.state).update(progress)
+            if job.is_first:
+                record.write(self, self._source, self._adapter, self._train.dataset, run.plan)
             self._reports.begin(self.state.global_step)
+            profile.begin(run.plan["total_steps"] - self.state.global_step)
             callbacks.reset()
             self._call_back("on_train_begin")
             self._call_back("on_epoch_begin")
 
         def on_step(step: dict[str, float]) -> bool:
+            profile.step()
             callbacks.before_step()
             self.state.epoch = step["epoch"]
             self._on_step(int(step["step"]))
@@ -377,12 +384,14 @@ class Trainer(ABC):
         steer = callbacks.steer if callbacks.all else None
         on_save = (lambda _: self._call_back("on_save")) if callbacks.want("on_save") else None
         self._reports = Reports(self.args, job.is_first)
+        profile = Profile(self.args, self._device)
         try:
             with stop_requests() as signals, nullcontext() if display.bar.disable else display.bar:
                 result = run.train(
                     on_step, on_log, note, lambda: bool(signals), on_start, steer, on_save
                 )
         finally:
+            profile.end()
             self._reports.end(succeeded=bool(result))
         return result
 

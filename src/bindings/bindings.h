@@ -24,5 +24,6 @@ void bind_mesh(py::module_& module);
 void bind_model(py::module_& module);
 void bind_training(py::module_& module);
 void bind_results(py::module_& module);
+void bind_advice(py::module_& module);
 
 }  // namespace burnish::bindings

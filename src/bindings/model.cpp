@@ -161,6 +161,15 @@ void bind_model(py::module_& module) {
       .def_static("random", random, "config_json"_a, "seed"_a, "dtype"_a = "float32",
                   "device"_a = "cpu", "exact"_a = false, "mesh"_a = py::none(), "mtp"_a = false,
                   "quantization"_a = py::none(), WithoutGil())
+      .def_static(
+          "outline",
+          [](const std::string& config, bool classifier, bool mtp, const Text& quantization) {
+            return Model::outline(config, {.classifier = classifier,
+                                           .predicts = mtp,
+                                           .quantization = format_in(quantization)});
+          },
+          "config_json"_a, "classifier"_a = false, "mtp"_a = false, "quantization"_a = py::none())
+      .def("outline_adapter", &Model::outline_adapter, "config_json"_a)
       .def("on_mesh", on_mesh, "mesh"_a)
       .def_property_readonly("config_json", &Model::config_text)
       .def_property_readonly("dtype",

@@ -80,4 +80,5 @@ PYBIND11_MODULE(_engine, module) {
   bind_model(module);
   bind_training(module);
   bind_results(module);
+  bind_advice(module);
 }

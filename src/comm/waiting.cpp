@@ -11,9 +11,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// Work that nobody takes the waits of, such as a long evaluation, stops timing them here.
-constexpr size_t kMostTimers = size_t{1} << 16;
-
 struct Ledger {
   std::mutex mutex;
   Waits waits;
@@ -41,33 +38,23 @@ Waits Waits::take() {
 }
 
 double Waits::seconds(Cause cause) const {
-  const Total& total = totals_.at(static_cast<size_t>(cause));
-  double sum = total.on_host;
-  for (const ops::DeviceTimer& timer : total.on_device) sum += timer.seconds();
-  return sum;
+  return totals_.at(static_cast<size_t>(cause)).seconds();
 }
 
-Waiting::Waiting(std::string what, Cause cause, at::Device device)
-    : cause_(cause), counts_(!std::exchange(uncounted, true)) {
-  if (!counts_) return;
-  if (ops::is_gpu(device)) timer_.emplace(device);
+Waiting::Waiting(std::string what, Cause cause, at::Device device) : cause_(cause), span_(what) {
+  if (std::exchange(uncounted, true)) return;
+  timer_.emplace(device);
   const std::scoped_lock lock(ledger().mutex);
   ledger().what = std::move(what);
   ledger().since = Clock::now();
 }
 
 Waiting::~Waiting() {
-  if (!counts_) return;
+  if (!timer_) return;
   uncounted = false;
   const std::scoped_lock lock(ledger().mutex);
   ledger().what.clear();
-  Waits::Total& total = ledger().waits.totals_[static_cast<size_t>(cause_)];
-  if (!timer_) {
-    total.on_host += ledger().seconds();
-  } else if (std::uncaught_exceptions() == 0 && total.on_device.size() < kMostTimers) {
-    timer_->stop();
-    total.on_device.push_back(*timer_);
-  }
+  ledger().waits.totals_[static_cast<size_t>(cause_)].add(*timer_);
 }
 
 Waiting::Present Waiting::present() {

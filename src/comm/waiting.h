@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "burnish/ops/device.h"
+#include "burnish/ops/phases.h"
 
 /// The time that a rank stands still for others.
 namespace burnish::comm {
@@ -21,11 +21,7 @@ class Waits {
 
  private:
   friend class Waiting;
-  struct Total {
-    double on_host = 0;
-    std::vector<ops::DeviceTimer> on_device;
-  };
-  std::array<Total, 2> totals_;
+  std::array<ops::Durations, 2> totals_;
 };
 
 /// Counts its own lifetime, unless it is inside another or in the background.
@@ -45,8 +41,8 @@ class Waiting {
 
  private:
   Cause cause_;
-  bool counts_;
-  std::optional<ops::DeviceTimer> timer_;
+  ops::Span span_;
+  std::optional<ops::DeviceTimer> timer_;  // if it counts
 };
 
 /// Says that the calling thread's waits hold up nothing, and keeps it off the thread pool.

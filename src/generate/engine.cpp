@@ -49,9 +49,7 @@ class Engine {
         prompts_(prompts),
         options_(options),
         on_token_(on_token),
-        most_rows_(options.max_rows > 0          ? options.max_rows
-                   : ops::is_gpu(model.device()) ? 512
-                                                 : 128),
+        most_rows_(options.max_rows > 0 ? options.max_rows : rows_at_once(model.device())),
         completions_(prompts.size()) {
     const ops::MemoryUse memory = ops::memory_use(model.device());
     if (!memory.limit_bytes) return;
@@ -311,6 +309,8 @@ bool has_room_for_all(const nn::Decoder& model) {
 }
 
 }  // namespace
+
+int64_t rows_at_once(at::Device device) { return ops::is_gpu(device) ? 512 : 128; }
 
 std::vector<Completion> complete(const nn::Decoder& model, const std::vector<Tokens>& prompts,
                                  const GenerateOptions& options, const OnToken& on_token) {

@@ -26,6 +26,9 @@ struct GenerateOptions {
   static GenerateOptions from_json(const std::string& text);
 };
 
+/// The rows that are decoded at once, unless the options or the memory say otherwise.
+int64_t rows_at_once(at::Device device);
+
 /// Told of each new token. Returning false ends that row.
 using OnToken = std::function<bool(int64_t row, int32_t token)>;
 

@@ -175,6 +175,10 @@ std::unique_ptr<Model> Model::random(const std::string& config, uint64_t seed,
   return model;
 }
 
+std::unique_ptr<Model> Model::outline(const std::string& config, const LoadOptions& options) {
+  return std::unique_ptr<Model>(new Model(Fields::parse(config, "The model's config"), options));
+}
+
 std::unique_ptr<Model> Model::with_vocabulary(int64_t size, uint64_t seed, bool exact) {
   require(!has_adapter(), "A model with an adapter cannot gain tokens. Add them to its base.");
   require(size >= decoder_.spec().vocab_size,

@@ -52,6 +52,12 @@ class Model {
   /// A model as its family starts to train, from the text of a config.json.
   static std::unique_ptr<Model> random(const std::string& config, uint64_t seed,
                                        const LoadOptions& options = {});
+  /// A model with no memory, which serves only to be planned for. It may be frozen, and given an
+  /// adapter by `outline_adapter`.
+  static std::unique_ptr<Model> outline(const std::string& config, const LoadOptions& options = {});
+  void outline_adapter(const std::string& config);
+  /// Refuses a layout that the model, as it is quantised and adapted, cannot be cut for.
+  void require_layout(const comm::Layout& layout) const;
   /// Checks the config and the weight files' headers, without reading any weight. A classifier
   /// passes.
   static void check_folder(const store::Path& folder);

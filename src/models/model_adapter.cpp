@@ -87,7 +87,13 @@ LoraPlan Model::plan_adapter(const Fields& config, const std::vector<int64_t>& n
     if (tensor.coded != nullptr || tensor.group == &parameters.experts)
       base.frozen.push_back(tensor.name);
   }
-  return plan_lora(config, *family_, decoder_.spec(), targets, base);
+  try {
+    return plan_lora(config, *family_, decoder_.spec(), targets, base);
+  } catch (const InputError& error) {
+    const Frozen parts = frozen();
+    if (!parts.tower && !parts.projector && !parts.language) throw;
+    refuse("{} The freeze options keep the adapter out of {}.", error.what(), parts.text());
+  }
 }
 
 void Model::install_adapter(const LoraPlan& plan) {
@@ -135,6 +141,16 @@ void Model::install_adapter(const LoraPlan& plan) {
 void Model::allocate_adapter(at::ScalarType type, at::Device device) {
   nn::Parameters& parameters = decoder_.parameters();
   parameters.allocate(parameters.trainable(), type, device, true);
+}
+
+void Model::outline_adapter(const std::string& config) {
+  install_adapter(plan_adapter(Fields::parse(config, "The adapter's config"), {}));
+}
+
+void Model::require_layout(const comm::Layout& layout) const {
+  nn::require_layout(decoder_.spec(), layout);
+  if (decoder_.parameters().format) nn::require_coded_layout(layout);
+  if (plan_) require_adapter_layout(*plan_, layout);
 }
 
 void Model::add_adapter(const std::string& config, uint64_t seed, std::vector<int64_t> new_tokens) {

@@ -50,13 +50,6 @@ class Attention final : public Mixer {
 
   [[nodiscard]] std::vector<Adaptable*> adaptables() override { return {&qkv_}; }
 
-  [[nodiscard]] int64_t saved_bytes(int64_t element_size) const override {
-    const std::vector<int64_t> widths = qkv_widths(spec_, false);
-    return ((widths[0] + widths[1] + widths[2]) * (spec_.norms ? 2 : 1) +
-            (spec_.gated ? 2 * widths[0] : 0)) *
-           element_size;
-  }
-
  private:
   [[nodiscard]] Tensor normalised(const Tensor& qkv, const Pass& pass) const {
     const QueryKeyNorms::Scope scope = spec_.norms->scope;

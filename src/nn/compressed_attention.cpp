@@ -66,13 +66,6 @@ class CompressedAttention final : public Mixer {
     return all;
   }
 
-  [[nodiscard]] int64_t saved_bytes(int64_t element_size) const override {
-    const int64_t keys = 3 * spec_.head_dim + (compressor_ ? compressor_->spec().cache_width() : 0);
-    const int64_t choices = spec_.reach.window + (spec_.indexer ? spec_.indexer->top_k : 0);
-    return 4 * choices + element_size * (2 * own_.query_rank + 4 * spec_.heads * spec_.head_dim +
-                                         keys * context_ranks_);
-  }
-
  private:
   [[nodiscard]] Tensor narrowed(const Tensor& heads, const Pass& pass) const {
     Tensors groups = heads.chunk(spec_.kv_heads, 1);

@@ -12,6 +12,7 @@
 #include "burnish/ops/cross_entropy.h"
 #include "burnish/ops/device.h"
 #include "burnish/ops/linear.h"
+#include "burnish/ops/phases.h"
 
 namespace burnish::nn {
 namespace {
@@ -39,6 +40,14 @@ std::shared_ptr<const Pass> reading_only(Pass pass, const Tensor& rows) {
 int64_t pass_tokens_for(at::Device device) {
   // A GPU must have enough work in each kernel to hide the launch of the next.
   return ops::is_gpu(device) ? 16384 : 1024;
+}
+
+int64_t pass_tokens_for(const DecoderSpec& model, at::Device device) {
+  constexpr int64_t kMostTimes = 4;
+  const ExpertsSpec* experts = model.experts();
+  const bool sparse = experts != nullptr && device.is_cpu();
+  return pass_tokens_for(device) *
+         (sparse ? std::min(experts->count / experts->router.top_k, kMostTimes) : 1);
 }
 
 Decoder::Decoder(DecoderSpec spec, comm::MeshPtr mesh, std::optional<ops::QuantFormat> format)
@@ -92,14 +101,6 @@ void Decoder::allocate(at::ScalarType type, at::Device device, bool exact) {
   parameters_.allocate_coded(device);
 }
 
-int64_t Decoder::pass_tokens() const {
-  constexpr int64_t kMostTimes = 4;
-  const ExpertsSpec* experts = spec_.experts();
-  const bool sparse = experts != nullptr && device().is_cpu();
-  return pass_tokens_for(device()) *
-         (sparse ? std::min(experts->count / experts->router.top_k, kMostTimes) : 1);
-}
-
 int64_t Decoder::tile_tokens() const {
   // Each tile would be a collective, and ranks have different numbers of them.
   return mesh_->experts.alone() ? 2 * pass_tokens() : INT64_MAX;
@@ -143,6 +144,7 @@ Tensor Decoder::embed(const data::Batch& batch, const Pass& pass) const {
 Residual Decoder::run_layer(int64_t index, const Residual& in,
                             const std::shared_ptr<const Pass>& pass, const ForwardOptions& options,
                             const Tensor& kept_rows) const {
+  const ops::Span span("layer", index);
   const Recompute& recompute = options.recompute;
   const Layer& layer = layers_[index];
   if (index + 1 == layers_run(options)) {
@@ -328,36 +330,6 @@ void Decoder::rebalance(const ExpertLoad& load, const Tensor& step) const {
     if (const auto& experts = layers_[index].experts())
       experts->router().rebalance(load.counts()[index], step);
   }
-}
-
-int64_t Decoder::activation_bytes(int64_t tokens, const Recompute& recompute,
-                                  int64_t head_bytes) const {
-  tokens = (tokens + mesh_->context.size() - 1) / mesh_->context.size();
-  const bool tiled = recompute.any() && tokens > tile_tokens();
-  const int64_t at_once = tiled ? tile_tokens() : tokens;
-  int64_t kept = 0;  // by the layers so far
-  int64_t most = 0;
-  for (int64_t chunk = mesh_->pipeline.rank(); chunk < std::ssize(chunks_);
-       chunk += mesh_->pipeline.size()) {
-    for (int64_t index = chunks_[chunk].first; index < chunks_[chunk].end(); ++index) {
-      const auto [mlp, others] = layers_[index].saved_bytes(c10::elementSize(type()));
-      const bool last = index + 1 == std::ssize(layers_);
-      const bool whole = !last && index < recompute.layers;
-      const bool keeps_mlp = last ? !tiled : !whole && index >= recompute.mlps;
-      // In its backward pass a layer has all of its activations, and the gradients of some.
-      const int64_t mlp_tokens = keeps_mlp ? tokens : at_once;
-      most = std::max(most, kept + tokens * others * 7 / 4 + mlp_tokens * mlp * 5 / 3);
-      kept += tokens * (whole ? spec_.stream_width() * 4 / mesh_->tensor.size()
-                              : others + (keeps_mlp ? mlp : 0));
-    }
-  }
-  // A stage keeps the micro-batches that are on their way through the later ones.
-  const int64_t later = mesh_->pipeline.size() - 1 - mesh_->pipeline.rank();
-  const int64_t chunks = mesh_->layout.chunks;
-  const int64_t ahead =
-      chunks == 1 ? later * kept
-                  : (2 * later + (chunks - 1) * (mesh_->pipeline.size() - 1)) * kept / chunks;
-  return ahead + std::max(most, kept + (mesh_->is_last_stage() ? head_bytes : 0));
 }
 
 }  // namespace burnish::nn

@@ -42,6 +42,8 @@ struct ForwardOptions {
 
 /// Past about this many tokens a pass gains little more speed, while activations go on growing.
 int64_t pass_tokens_for(at::Device device);
+/// More, where each weight meets only some of the tokens.
+int64_t pass_tokens_for(const DecoderSpec& model, at::Device device);
 
 /// A decoder-only language model up to its last hidden states. Logits are left to the caller, so
 /// that they need never exist whole.
@@ -74,8 +76,7 @@ class Decoder {
   /// fp32 [rows, vocabulary], or only the first `classes` of it. Records no gradient.
   [[nodiscard]] Tensor logits(const Tensor& hidden, int64_t classes = 0) const;
   [[nodiscard]] KvCache make_cache(int64_t slots, int64_t rows) const;
-  /// As `pass_tokens_for`, but more where each weight meets only some of the tokens.
-  [[nodiscard]] int64_t pass_tokens() const;
+  [[nodiscard]] int64_t pass_tokens() const { return pass_tokens_for(spec_, device()); }
   /// Moves the routers' biases by `step`, towards an even load.
   void rebalance(const ExpertLoad& load, const Tensor& step) const;
 
@@ -113,9 +114,6 @@ class Decoder {
   [[nodiscard]] uint64_t fingerprint() const;
   /// Has the fingerprint cover text that says what is done with the weights, such as a config.
   void add_settings(std::string_view text) { settings_.add(text); }
-  /// The most that a training pass takes, given what its head needs.
-  [[nodiscard]] int64_t activation_bytes(int64_t tokens, const Recompute& recompute,
-                                         int64_t head_bytes) const;
 
  private:
   [[nodiscard]] int64_t tile_tokens() const;

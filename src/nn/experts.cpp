@@ -38,7 +38,7 @@ Experts::Stack Experts::declare(Parameters& parameters, size_t which, int64_t in
   }
   Stack stack{in, out};
   if (parameters.format) {
-    stack.coded = parameters.add_coded(parts, spec_.stacked ? out : in, false);
+    stack.coded = parameters.add_coded(parts, spec_.stacked ? out : in, false, true);
   } else {
     stack.weight = parameters.experts.add(parts, spec_.stacked ? out : in, false, Cut::kExperts);
   }

@@ -5,26 +5,19 @@ namespace burnish::nn {
 FeedForward::FeedForward(Parameters& parameters, const LayerSpec& spec, int64_t width,
                          int64_t layer)
     : spec_(spec.mlp) {
-  const comm::Group& tensor = parameters.mesh().tensor;
   if (spec_.width > 0) {
     in_.emplace(parameters, spec_.in, width, std::vector<int64_t>(spec_.gated ? 2 : 1, spec_.width),
                 Cut::kRows);
     out_.emplace(parameters, spec_.out, spec_.width, std::vector{width}, Cut::kColumns);
-    saved_elements_ = tensor.range_of(spec_.width).size * (spec_.gated ? 3 : 2);
   }
   if (!spec_.share.empty()) {
     share_.emplace(parameters, LinearSpec{.names = {spec_.share}, .stays_in_floats = true}, width,
                    std::vector<int64_t>{1});
-    saved_elements_ += tensor.range_of(spec_.width).size;
   }
   if (!spec.experts) return;
   experts_.emplace(parameters, *spec.experts, width, layer);
   if (spec.picture_experts)
     picture_experts_.emplace(parameters, *spec.picture_experts, width, layer, &*experts_);
-  const int64_t top_k = spec.experts->router.top_k;
-  const int64_t arrivals = std::min(top_k, parameters.mesh().experts.size());
-  saved_elements_ += (2 * top_k * spec.experts->width + arrivals * width) / tensor.size();
-  saved_floats_ = width + 2 * spec.experts->count;
 }
 
 Tensor FeedForward::mlp(const Tensor& x, const Pass& pass, bool value_wanted) const {

@@ -14,10 +14,6 @@ class FeedForward {
 
   [[nodiscard]] std::vector<Adaptable*> adaptables();
   [[nodiscard]] const std::optional<Experts>& experts() const { return experts_; }
-  /// A token's share of what it keeps for the backward pass, apart from its input.
-  [[nodiscard]] int64_t saved_bytes(int64_t element_size) const {
-    return saved_elements_ * element_size + saved_floats_ * 4;
-  }
 
  private:
   [[nodiscard]] Tensor mlp(const Tensor& x, const Pass& pass, bool value_wanted) const;
@@ -28,8 +24,6 @@ class FeedForward {
   std::optional<Linear> share_;
   std::optional<Experts> experts_;
   std::optional<Experts> picture_experts_;
-  int64_t saved_elements_ = 0;
-  int64_t saved_floats_ = 0;
 };
 
 }  // namespace burnish::nn

@@ -61,13 +61,6 @@ class LatentAttention final : public Mixer {
     return all;
   }
 
-  [[nodiscard]] int64_t saved_bytes(int64_t element_size) const override {
-    const int64_t each_head =
-        indexer_ ? 4 * latent_.rank + 2 * spec_.head_dim : 2 * spec_.head_dim + spec_.value_dim;
-    return (2 * (latent_.query_rank + latent_.rank) + spec_.heads * each_head) * element_size +
-           (indexer_ ? 4 * spec_.indexer->top_k : 0);
-  }
-
  private:
   [[nodiscard]] Tensor widened(const Tensor& q, const Tensor& latent, const Tensor& turned,
                                const Pass& pass) const {

@@ -6,10 +6,7 @@
 namespace burnish::nn {
 
 Layer::Layer(Parameters& parameters, const LayerSpec& spec, int64_t width, int64_t index)
-    : width_(width),
-      streams_(spec.mlp_branch.hyper ? spec.mlp_branch.hyper->streams : 0),
-      mixed_width_(spec.attention.mixed_width() / parameters.mesh().tensor.size()),
-      index_(index),
+    : index_(index),
       residual_dropout_(spec.residual_dropout),
       parallel_(spec.parallel),
       mixer_branch_(parameters, spec.attention_branch, width),
@@ -67,13 +64,6 @@ std::vector<Adaptable*> Layer::adaptables() {
   all.push_back(&mixer_out_);
   std::ranges::copy(feed_.adaptables(), std::back_inserter(all));
   return all;
-}
-
-SavedBytes Layer::saved_bytes(int64_t element_size) const {
-  const int64_t widths = feed_branch_.reads_output() ? 4 : 2;
-  return {feed_.saved_bytes(element_size), 2 * (1 + streams_) * width_ * 4 +
-                                               (widths * width_ + mixed_width_) * element_size +
-                                               mixer_->saved_bytes(element_size)};
 }
 
 }  // namespace burnish::nn

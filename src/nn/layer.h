@@ -16,12 +16,6 @@ enum class Saving : uint8_t {
   kReplay,     // likewise, and the layer's result is not needed: it ran once before
 };
 
-/// A token's bytes in a layer's saved activations.
-struct SavedBytes {
-  int64_t mlp = 0;
-  int64_t others = 0;
-};
-
 /// A transformer layer: tokens are mixed, and then each is fed forward.
 class Layer {
  public:
@@ -36,15 +30,10 @@ class Layer {
 
   [[nodiscard]] std::vector<Adaptable*> adaptables();
   [[nodiscard]] const std::optional<Experts>& experts() const { return feed_.experts(); }
-  /// Given the size of the compute type.
-  [[nodiscard]] SavedBytes saved_bytes(int64_t element_size) const;
 
  private:
   [[nodiscard]] Tensor feed(const Tensor& x, const Pass& pass, Saving saving) const;
 
-  int64_t width_;
-  int64_t streams_;      // of hyper-connections, if any
-  int64_t mixed_width_;  // on this tensor rank
   int64_t index_;
   double residual_dropout_;
   bool parallel_;

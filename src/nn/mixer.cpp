@@ -33,7 +33,7 @@ std::unique_ptr<Mixer> Mixer::make(Parameters& parameters, const AttentionSpec& 
 }
 
 Mixer::Mixer(const Parameters& parameters, AttentionSpec spec, int64_t layer)
-    : spec_(std::move(spec)), layer_(layer), context_ranks_(parameters.mesh().context.size()) {
+    : spec_(std::move(spec)), layer_(layer) {
   for (int64_t* heads : {&spec_.heads, &spec_.kv_heads}) *heads /= parameters.mesh().tensor.size();
 }
 

@@ -22,8 +22,6 @@ class Mixer {
   /// [tokens, mixed_width], for this tensor rank's heads.
   [[nodiscard]] virtual Tensor mix(const Tensor& x, const Pass& pass) const = 0;
   [[nodiscard]] virtual std::vector<Adaptable*> adaptables() = 0;
-  /// A token's share of what it keeps for the backward pass, apart from its input and its result.
-  [[nodiscard]] virtual int64_t saved_bytes(int64_t element_size) const = 0;
 
  protected:
   Mixer(const Parameters& parameters, AttentionSpec spec, int64_t layer);
@@ -35,7 +33,6 @@ class Mixer {
 
   AttentionSpec spec_;  // with this tensor rank's heads
   int64_t layer_;
-  int64_t context_ranks_;
 };
 
 /// Keys a place's dropout.

@@ -59,6 +59,12 @@ class FlatGroup {
   void stand_in_for(FlatGroup& from, const std::map<std::string, std::string>& names);
   /// The names of the tensors that are held together with each.
   [[nodiscard]] std::vector<std::vector<std::string>> parameter_names() const;
+  /// A parameter as one process would hold it.
+  struct Outline {
+    int64_t unit, rows, columns, stacked;
+    Cut cut;
+  };
+  [[nodiscard]] std::vector<Outline> outlines() const;
   /// Ends a unit of ZeRO, and returns its number.
   int64_t end_unit();
 
@@ -109,6 +115,7 @@ class FlatGroup {
     bool transposed;
     Cut cut;
     Holding holding;
+    int64_t unit;
     Parameter* own = nullptr;
   };
 
@@ -139,8 +146,13 @@ struct CodedMatrix {
   int64_t columns = 0;
   bool transposed = false;  // checkpoints hold its transpose
   bool is_held = true;      // by this pipeline stage
+  int64_t unit = 0;
+  bool of_experts = false;
   std::optional<ops::QuantizedMatrix> values;
 };
+
+/// Refuses a layout that would cut such matrices.
+void require_coded_layout(const comm::Layout& layout);
 
 /// All of a model's parameters. Blocks point into it, so it is neither copied nor moved.
 struct Parameters {
@@ -199,7 +211,8 @@ struct Parameters {
     return adapter_vectors.whole_size() > 0 ? std::vector{&adapters, &adapter_vectors}
                                             : std::vector{&adapters};
   }
-  const CodedMatrix* add_coded(std::vector<Part> parts, int64_t columns, bool transposed);
+  const CodedMatrix* add_coded(std::vector<Part> parts, int64_t columns, bool transposed,
+                               bool of_experts = false);
   /// Makes zeroed memory for some groups, in `type` unless they hold vectors.
   void allocate(const std::vector<FlatGroup*>& groups, at::ScalarType type, at::Device device,
                 bool exact) const;

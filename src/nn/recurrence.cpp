@@ -88,12 +88,6 @@ class GatedDelta final : public Mixer {
 
   [[nodiscard]] std::vector<Adaptable*> adaptables() override { return {&in_}; }
 
-  [[nodiscard]] int64_t saved_bytes(int64_t element_size) const override {
-    const std::vector<int64_t> widths = delta_widths(spec_);
-    const int64_t scanned = (8 * widths[0] + 3 * widths[2]) * element_size + 4 * widths[2];
-    return scanned * context_ranks_ + (2 * widths[0] + 4 * widths[2]) * element_size;
-  }
-
  private:
   /// q, k and v side by side; the gate; and the rate beside the step.
   [[nodiscard]] std::array<Tensor, 3> sections(const Tensor& projected) const {
@@ -144,11 +138,6 @@ class Fading final : public Mixer {
   }
 
   [[nodiscard]] std::vector<Adaptable*> adaptables() override { return {&in_}; }
-
-  [[nodiscard]] int64_t saved_bytes(int64_t element_size) const override {
-    return spec_.heads * spec_.head_dim *
-           ((3 * element_size + 4) * context_ranks_ + 7 * element_size);
-  }
 
  private:
   Linear in_;

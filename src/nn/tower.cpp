@@ -120,13 +120,4 @@ std::vector<Adaptable*> Tower::adaptables() {
   return all;
 }
 
-int64_t Tower::activation_bytes(int64_t patches, int64_t recomputed, int64_t element_size) const {
-  const auto [mlp, others] = layers_[0].saved_bytes(element_size);
-  const int64_t kept = recomputed * spec_.width * 4 +
-                       (std::ssize(layers_) - recomputed) * (mlp + others) +
-                       spec_.patch.size() * (4 + element_size);
-  // One layer is at work, with the gradients of some of its activations.
-  return patches * kept + std::min(patches, 16 * run_patches(device())) * (mlp + others);
-}
-
 }  // namespace burnish::nn

@@ -19,9 +19,6 @@ class Tower {
                                const Pass& pass, int64_t recomputed) const;
 
   [[nodiscard]] std::vector<Adaptable*> adaptables();
-  /// The most that a training pass takes.
-  [[nodiscard]] int64_t activation_bytes(int64_t patches, int64_t recomputed,
-                                         int64_t element_size) const;
 
   /// The patches that it works on at once, unless one frame has more.
   static int64_t run_patches(at::Device device);

@@ -140,15 +140,4 @@ std::vector<Adaptable*> Vision::adaptables() {
   return all;
 }
 
-int64_t Vision::activation_bytes(int64_t patches, int64_t recomputed) const {
-  if (!is_held_) return 0;
-  const auto element = static_cast<int64_t>(values().element_size());
-  // The projector keeps a few results that are each about as large as its input.
-  const int64_t projector = 4 * patches * std::ssize(spec_->taps) * spec_->width * element;
-  if (!tower_parameters_.frozen)
-    return projector + tower_.activation_bytes(patches, recomputed, element);
-  const int64_t at_once = std::min(patches, 4 * Tower::run_patches(values().device()));
-  return projector + tower_.activation_bytes(at_once, std::ssize(spec_->layers), element);
-}
-
 }  // namespace burnish::nn

@@ -45,8 +45,6 @@ class Vision {
   [[nodiscard]] Parameters& projector_parameters() const { return projector_parameters_; }
   /// Of the parts that are not frozen.
   [[nodiscard]] std::vector<Adaptable*> adaptables();
-  /// The most that a training pass takes.
-  [[nodiscard]] int64_t activation_bytes(int64_t patches, int64_t recomputed) const;
 
  private:
   /// The different pictures that this rank needs, and which of their tokens go to which rows.

@@ -19,12 +19,6 @@ int64_t BySource::rows() const {
   return sum;
 }
 
-int64_t BySource::most(int64_t (Objective::*figure)() const) const {
-  int64_t largest = 0;
-  for (const auto& [name, part] : parts_) largest = std::max(largest, ((*part).*figure)());
-  return largest;
-}
-
 uint64_t BySource::fingerprint() const {
   if (parts_.size() == 1) return parts_[0].second->fingerprint();
   Hash hash;

@@ -21,18 +21,13 @@ class BySource final : public Objective {
   BySource(Parts parts, Weighing weighing) : parts_(std::move(parts)), weighing_(weighing) {}
 
   [[nodiscard]] int64_t rows() const override;
-  [[nodiscard]] int64_t longest_document() const override {
-    return most(&Objective::longest_document);
-  }
-  [[nodiscard]] int64_t longest_row() const override { return most(&Objective::longest_row); }
+  [[nodiscard]] plan::Demand demand() const override { return {}; }
   [[nodiscard]] uint64_t fingerprint() const override;
   void prepare(const Agenda& agenda) override;
   [[nodiscard]] Pending accumulate(const Update& update, const Execution& execution) override;
   [[nodiscard]] Outcome evaluate(const Execution& execution, int64_t updates) override;
 
  private:
-  [[nodiscard]] int64_t most(int64_t (Objective::*figure)() const) const;
-
   Parts parts_;
   Weighing weighing_;
 };

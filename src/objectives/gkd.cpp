@@ -6,6 +6,7 @@
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
 #include "burnish/nn/token_split.h"
+#include "burnish/objectives/demands.h"
 #include "burnish/objectives/method.h"
 #include "burnish/ops/autograd.h"
 #include "burnish/ops/divergence.h"
@@ -19,6 +20,20 @@ struct GkdOptions {
   double beta = 0.5;
   bool teacher_writes = false;
 };
+
+plan::Demand demand_under(const GkdOptions& options, const nn::DecoderSpec& model,
+                          const data::Prompts& data) {
+  const double share = options.teacher_writes ? 1 : options.on_policy_share;
+  const plan::Demand given = demand_of(model, data, false);
+  plan::Demand demand = demand_of(model, data, false, 1, options.writing.max_new_tokens);
+  // The mean of the two kinds of update, with the longer document of either.
+  demand.row = [share, as_given = given.row, as_written = demand.row](int64_t row) {
+    plan::Work work = as_written(row).times(share);
+    return work += as_given(row).times(1 - share);
+  };
+  demand.generations = share;
+  return demand;
+}
 
 class Gkd final : public PromptObjective {
  public:
@@ -35,11 +50,6 @@ class Gkd final : public PromptObjective {
     data.require_fit(teacher_->spec().vocab_size, teacher_->spec().learned_positions);
     options_.writing.vocabulary = std::min(model().spec().vocab_size, teacher_->spec().vocab_size);
   }
-
-  [[nodiscard]] int64_t longest_document() const override {
-    return longest_with(options_.writing.max_new_tokens);
-  }
-  [[nodiscard]] int64_t longest_row() const override { return longest_document(); }
 
   Pending accumulate(const Update& update, const Execution& execution) override {
     const double draw =
@@ -112,8 +122,11 @@ Method::Recipe gkd_recipe(const Fields& fields) {
                      fields.share("beta", 0.5), fields.get("seq_kd", false)};
   options.writing.max_new_tokens = fields.size("max_new_tokens", 128);
   return {[options](Method& method, const data::Prompts& data) {
-    return std::make_unique<Gkd>(method, data, options);
-  }};
+            return std::make_unique<Gkd>(method, data, options);
+          },
+          [options](const nn::DecoderSpec& model, const data::Prompts& data) {
+            return demand_under(options, model, data);
+          }};
 }
 
 }  // namespace burnish::objectives

@@ -4,6 +4,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/objectives/advantages.h"
+#include "burnish/objectives/demands.h"
 #include "burnish/objectives/method.h"
 #include "burnish/objectives/rollouts.h"
 #include "burnish/ops/device.h"
@@ -57,6 +58,21 @@ void read_batching(const Fields& fields, GrpoOptions& options) {
   options.parts = size / update;
 }
 
+plan::Demand demand_under(const GrpoOptions& options, const nn::DecoderSpec& model,
+                          const data::Prompts& data) {
+  plan::Demand demand =
+      demand_of(model, data, false, options.group, options.loss.max_completion_length);
+  demand.order = [prompts = options.prompts,
+                  updates = options.updates()](const data::SamplerOptions& asked) {
+    return data::SamplerOptions{prompts, 1, asked.shuffle, true, asked.seed, updates};
+  };
+  demand.generations = 1 / static_cast<double>(options.updates());
+  demand.trained_share = 1 / static_cast<double>(options.parts);
+  demand.scorings = static_cast<double>(options.parts - 1) * demand.generations;
+  demand.weighs_late = options.loss.beta != 0 || options.updates() > 1;
+  return demand;
+}
+
 class Grpo final : public PromptObjective {
  public:
   Grpo(Method& method, const data::Prompts& data, GrpoOptions options)
@@ -65,17 +81,12 @@ class Grpo final : public PromptObjective {
     require_whole_passes("GRPO");
   }
 
-  [[nodiscard]] int64_t longest_document() const override {
-    return longest_with(std::max(data_.summary().longest, options_.loss.max_completion_length));
-  }
-  [[nodiscard]] int64_t longest_row() const override { return longest_document() * options_.group; }
-
-  [[nodiscard]] data::SamplerOptions order(const data::SamplerOptions& asked) const override {
+  [[nodiscard]] plan::Demand demand() const override {
     require(rows() >= options_.prompts,
             "A generation takes {} prompts, but there are only {}. Add some, or lower "
             "per_device_train_batch_size.",
             options_.prompts, rows());
-    return {options_.prompts, 1, asked.shuffle, true, asked.seed, options_.updates()};
+    return PromptObjective::demand();
   }
 
   void identify(RunIdentity& identity) const override {
@@ -300,6 +311,9 @@ Method::Recipe grpo_recipe(const Fields& fields) {
   fields.update("mask_truncated_completions", options.masks_truncated);
   return {[options](Method& method, const data::Prompts& data) {
             return std::make_unique<Grpo>(method, data, options);
+          },
+          [options](const nn::DecoderSpec& model, const data::Prompts& data) {
+            return demand_under(options, model, data);
           },
           options.loss.beta != 0 ? Method::Recipe::kForAnyAnswer : Method::Recipe::kNoReference,
           ReferenceSync::read(fields), false};

@@ -4,6 +4,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
+#include "burnish/ops/phases.h"
 
 namespace burnish::objectives {
 namespace {
@@ -38,6 +39,25 @@ Method::Method(const std::string& name, const std::string& options, nn::Decoder&
 
 void Method::check(const std::string& name, const std::string& options) {
   recipe_for(name, Fields::parse(options, "Options"));
+}
+
+plan::Demand Method::demand(const std::string& name, const std::string& options,
+                            const nn::DecoderSpec& model, const data::Prompts& data) {
+  const Recipe recipe = recipe_for(name, Fields::parse(options, "Options"));
+  plan::Demand demand = recipe.demand(model, data);
+  if (recipe.need == Recipe::kForAnyAnswer) {
+    // Each completion is scored once, however many updates learn from it.
+    demand.scorings += demand.generations / demand.trained_share;
+  } else if (recipe.need == Recipe::kForKnownAnswers) {
+    (recipe.sync.steps > 0 ? demand.scorings : demand.scorings_before) += 1 + demand.scorings;
+  }
+  demand.copies_weights = recipe.need == Recipe::kForAnyAnswer ||
+                          (recipe.need == Recipe::kForKnownAnswers && recipe.sync.steps > 0);
+  return demand;
+}
+
+plan::Demand Method::demand(const data::Prompts& data) const {
+  return demand(name_, options_.json().dump(), model_.spec(), data);
 }
 
 std::optional<uint64_t> Method::noise(const Update& update) const {
@@ -87,11 +107,6 @@ std::vector<data::Exchange> PromptObjective::exchanges_of(std::span<const int64_
   return exchanges;
 }
 
-int64_t PromptObjective::longest_with(int64_t written) const {
-  const int64_t longest = data_.summary().longest + written;
-  return std::min(longest, model().spec().learned_positions.value_or(longest));
-}
-
 Outcome PromptObjective::outcome_of(Exchanges exchanges) const {
   Outcome outcome = counts_of(exchanges);
   for (const data::Exchange& exchange : exchanges)
@@ -122,8 +137,11 @@ std::pair<std::vector<generate::Completion>, Rewards> PromptObjective::write(
     samples.completions[row].push_back(token);
     return !method_.parts().should_stop || !method_.parts().should_stop(samples.completions[row]);
   };
+  std::optional<ops::InPhase> phase(std::in_place, ops::Phase::kGeneration, model().device());
   auto completions =
       generate::complete_together(model().mesh().data, writer, prompts, options, on_token);
+  phase.reset();
+  phase.emplace(ops::Phase::kRewards, model().device());
   for (size_t i = 0; i < completions.size(); ++i) samples.completions[i] = completions[i].tokens;
   const auto& tell = method_.parts().on_samples;
   return {std::move(completions), tell ? tell(samples) : Rewards{}};

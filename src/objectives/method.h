@@ -37,6 +37,11 @@ class Method {
   /// Refuses what the constructor would refuse of these two.
   static void check(const std::string& name, const std::string& options);
 
+  /// What such a method would ask of the machine. The model and the data must outlive the result.
+  static plan::Demand demand(const std::string& name, const std::string& options,
+                             const nn::DecoderSpec& model, const data::Prompts& data);
+  [[nodiscard]] plan::Demand demand(const data::Prompts& data) const;
+
   /// The data and this method must outlive the result.
   [[nodiscard]] std::unique_ptr<Objective> over(const data::Prompts& data) {
     return make_(*this, data);
@@ -54,6 +59,8 @@ class Method {
   struct Recipe {
     enum Need : uint8_t { kNoReference, kForKnownAnswers, kForAnyAnswer };
     std::function<std::unique_ptr<Objective>(Method&, const data::Prompts&)> make;
+    /// Without the reference's part in it.
+    std::function<plan::Demand(const nn::DecoderSpec&, const data::Prompts&)> demand;
     Need need = kNoReference;
     ReferenceSync sync;
     bool disable_dropout = true;
@@ -78,6 +85,7 @@ Method::Recipe gkd_recipe(const Fields& options);
 class PromptObjective : public Objective {
  public:
   [[nodiscard]] int64_t rows() const override { return data_.size(); }
+  [[nodiscard]] plan::Demand demand() const override { return method_.demand(data_); }
   [[nodiscard]] uint64_t fingerprint() const override { return data_.fingerprint(); }
   [[nodiscard]] int64_t most_patches() const override { return most_patches_; }
   void identify(RunIdentity& identity) const override { method_.identify(identity); }
@@ -92,8 +100,6 @@ class PromptObjective : public Objective {
   [[nodiscard]] const nn::Decoder& model() const { return method_.model(); }
 
   [[nodiscard]] std::vector<data::Exchange> exchanges_of(std::span<const int64_t> rows) const;
-  /// The longest row with so many more tokens, as far as the model has positions.
-  [[nodiscard]] int64_t longest_with(int64_t written) const;
   /// The counts, with the exchanges' rows as the suspects.
   [[nodiscard]] Outcome outcome_of(Exchanges exchanges) const;
   /// Refuses a mesh, or rows, on which the method cannot generate.

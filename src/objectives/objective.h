@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "burnish/data/sampler.h"
 #include "burnish/nn/decoder.h"
 #include "burnish/objectives/metrics.h"
+#include "burnish/plan/load.h"
 #include "burnish/store/folder_writer.h"
 
 namespace burnish::objectives {
@@ -62,16 +62,11 @@ class Objective {
   virtual ~Objective() = default;
 
   [[nodiscard]] virtual int64_t rows() const = 0;
-  /// The most tokens that must be in one micro-batch, and that a row can have.
-  [[nodiscard]] virtual int64_t longest_document() const = 0;
-  [[nodiscard]] virtual int64_t longest_row() const = 0;
+  /// What its updates will ask of the machine. It lasts no longer than this does.
+  [[nodiscard]] virtual plan::Demand demand() const = 0;
   /// Of a vision tower, in one document.
   [[nodiscard]] virtual int64_t most_patches() const { return 0; }
   [[nodiscard]] virtual uint64_t fingerprint() const = 0;
-  /// The order of rows, given the one that was asked for.
-  [[nodiscard]] virtual data::SamplerOptions order(const data::SamplerOptions& asked) const {
-    return asked;
-  }
   /// Adds the method's own settings.
   virtual void identify(RunIdentity& /*identity*/) const {}
 

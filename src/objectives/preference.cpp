@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "burnish/core/error.h"
+#include "burnish/objectives/demands.h"
 #include "burnish/objectives/method.h"
 #include "burnish/ops/device.h"
 #include "burnish/ops/preference_loss.h"
@@ -17,12 +18,6 @@ constexpr int64_t kEvaluatedAtOnce = 64;
 
 class Preference : public PromptObjective {
  public:
-  // An exchange's answers may each need a copy of the prompt, and still must stay together.
-  [[nodiscard]] int64_t longest_document() const override {
-    return data_.summary().longest * data_.answers();
-  }
-  [[nodiscard]] int64_t longest_row() const override { return longest_document(); }
-
   void prepare(const Agenda& agenda) override {
     if (method_.reference() == nullptr) return;
     const auto each = [&](const std::function<void(Exchanges)>& take) {
@@ -192,6 +187,16 @@ class Kto final : public Preference {
   ops::KtoOptions loss_;
 };
 
+/// `scorings` are the policy's own, without a gradient.
+auto demand_with(bool scorings) {
+  return [scorings](const nn::DecoderSpec& model, const data::Prompts& data) {
+    plan::Demand demand = demand_of(model, data, true);
+    demand.scorings = scorings ? 1 : 0;
+    demand.weighs_late = true;
+    return demand;
+  };
+}
+
 }  // namespace
 
 Method::Recipe dpo_recipe(const Fields& options) {
@@ -199,6 +204,7 @@ Method::Recipe dpo_recipe(const Fields& options) {
   return {[loss](Method& method, const data::Prompts& data) {
             return std::make_unique<Dpo>(method, data, loss);
           },
+          demand_with(false),
           loss.needs_reference() ? Method::Recipe::kForKnownAnswers : Method::Recipe::kNoReference,
           ReferenceSync::read(options)};
 }
@@ -208,7 +214,8 @@ Method::Recipe kto_recipe(const Fields& options) {
   return {[loss](Method& method, const data::Prompts& data) {
             return std::make_unique<Kto>(method, data, loss);
           },
-          Method::Recipe::kForKnownAnswers, ReferenceSync::read(options)};
+          demand_with(loss.uses_kl), Method::Recipe::kForKnownAnswers,
+          ReferenceSync::read(options)};
 }
 
 }  // namespace burnish::objectives

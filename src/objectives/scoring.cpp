@@ -12,25 +12,6 @@
 namespace burnish::objectives {
 namespace {
 
-/// Whether one copy of the prompt gives each answer what a copy of its own would. A window's mask
-/// would have to hide a key from the ends of several answers, a recurrent state would have to fork,
-/// and a RoPE scaling may depend on the length.
-bool can_share(const nn::DecoderSpec& model, const data::Exchange& exchange) {
-  const int64_t longest = exchange.longest();
-  const auto bites = [&](const nn::LayerSpec& layer) {
-    const int64_t window = layer.attention.reach.window;
-    return layer.attention.is_recurrent() ||
-           (window > 0 && window < longest && !layer.attention.compressed);
-  };
-  const auto varies = [&](const nn::Rotary& rotary) {
-    return std::ranges::any_of(exchange.answers, [&](data::TokenSpan answer) {
-      return rotary.frequencies(std::ssize(exchange.prompt) + std::ssize(answer)) !=
-             rotary.frequencies(longest);
-    });
-  };
-  return std::ranges::none_of(model.layers, bites) && std::ranges::none_of(model.rotaries, varies);
-}
-
 /// Successive answers that go into one micro-batch, as one copy of the prompt or several.
 struct Piece {
   std::vector<data::Exchange> copies;
@@ -119,6 +100,22 @@ Tensor no_scores(Exchanges exchanges, const nn::Decoder& model) {
 }
 
 }  // namespace
+
+bool can_share(const nn::DecoderSpec& model, const data::Exchange& exchange) {
+  const int64_t longest = exchange.longest();
+  const auto bites = [&](const nn::LayerSpec& layer) {
+    const int64_t window = layer.attention.reach.window;
+    return layer.attention.is_recurrent() ||
+           (window > 0 && window < longest && !layer.attention.compressed);
+  };
+  const auto varies = [&](const nn::Rotary& rotary) {
+    return std::ranges::any_of(exchange.answers, [&](data::TokenSpan answer) {
+      return rotary.frequencies(std::ssize(exchange.prompt) + std::ssize(answer)) !=
+             rotary.frequencies(longest);
+    });
+  };
+  return std::ranges::none_of(model.layers, bites) && std::ranges::none_of(model.rotaries, varies);
+}
 
 std::vector<MicroBatch> micro_batches(const nn::DecoderSpec& model, Exchanges exchanges,
                                       const PassOptions& options, bool whole) {

@@ -27,6 +27,11 @@ struct MicroBatch {
   std::vector<int64_t> places;  // of its targets, among all the answers' tokens
 };
 
+/// Whether one copy of the prompt gives each answer what a copy of its own would. A window's mask
+/// would have to hide a key from the ends of several answers, a recurrent state would have to fork,
+/// and a RoPE scaling may depend on the length.
+bool can_share(const nn::DecoderSpec& model, const data::Exchange& exchange);
+
 /// Answers share their prompt where the model's windows and positions allow. With `whole`, an
 /// exchange's answers stay in one micro-batch.
 std::vector<MicroBatch> micro_batches(const nn::DecoderSpec& model, Exchanges exchanges,

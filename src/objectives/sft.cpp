@@ -8,6 +8,7 @@
 #include <set>
 
 #include "burnish/core/error.h"
+#include "burnish/objectives/demands.h"
 #include "burnish/ops/device.h"
 #include "burnish/parallel/dealing.h"
 #include "burnish/parallel/head.h"
@@ -97,6 +98,12 @@ Sft::Sft(const nn::Decoder& model, const data::Dataset& data, const ops::CrossEn
     nn::require_pictures(model.spec(), batch, data.place(document));
     most_patches_ = std::max(most_patches_, nn::count_patches(model.spec(), batch.pictures));
   });
+}
+
+plan::Demand Sft::demand() const {
+  plan::Demand demand = demand_of(model_.spec(), data_);
+  demand.predicts = ahead_weight_ > 0;
+  return demand;
 }
 
 std::vector<int64_t> Sft::documents_of(std::span<const int64_t> rows) const {

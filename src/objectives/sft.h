@@ -17,8 +17,7 @@ class Sft final : public Objective {
       const ops::CrossEntropyOptions& loss = {}, double ahead_weight = 0);
 
   [[nodiscard]] int64_t rows() const override { return std::ssize(data_.rows()); }
-  [[nodiscard]] int64_t longest_document() const override { return data_.summary().longest; }
-  [[nodiscard]] int64_t longest_row() const override { return data_.layout().longest_row; }
+  [[nodiscard]] plan::Demand demand() const override;
   [[nodiscard]] int64_t most_patches() const override { return most_patches_; }
   [[nodiscard]] uint64_t fingerprint() const override { return data_.fingerprint(); }
   void identify(RunIdentity& identity) const override;

@@ -127,8 +127,8 @@ bool fused(Op op, at::Device device, at::ScalarType type) {
   return checking ? *checking : fault_of(op, device, type).empty();
 }
 
-KernelsOn::KernelsOn(const Tensor& tensor)
-    : operands_(tensor.device()), table_(table_for(tensor.device())) {
+KernelsOn::KernelsOn(const Tensor& tensor, const char* caller)
+    : span_(caller), operands_(tensor.device()), table_(table_for(tensor.device())) {
   if (table_ == nullptr) misuse("there are no kernels for {}", tensor.device().str());
   if (!tensor.is_cpu()) guard_.reset_device(tensor.device());
 }

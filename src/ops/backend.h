@@ -9,6 +9,7 @@
 
 #include "burnish/kernels/cpu/kernels.h"
 #include "burnish/ops/operands.h"
+#include "burnish/ops/phases.h"
 
 /// Chooses between an op's kernel and its plain twin.
 namespace burnish::ops {
@@ -53,10 +54,11 @@ inline bool fused(Op op, const Tensor& like) {
 /// `KernelsOn(x)->norm(...)`.
 class KernelsOn {
  public:
-  explicit KernelsOn(const Tensor& tensor);
+  explicit KernelsOn(const Tensor& tensor, const char* caller = __builtin_FUNCTION());
   const kernels::Table* operator->() const { return table_; }
 
  private:
+  Span span_;
   c10::OptionalDeviceGuard guard_;
   OperandsOn operands_;
   const kernels::Table* table_;

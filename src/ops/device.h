@@ -47,6 +47,7 @@ class DeviceTimer {
  public:
   explicit DeviceTimer(at::Device device);
   void stop();
+  [[nodiscard]] bool is_on_device() const { return started_ != nullptr; }
   /// Off a GPU this is the time until now, so read the work's results first.
   [[nodiscard]] double seconds() const;
 

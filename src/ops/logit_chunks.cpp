@@ -19,11 +19,14 @@ int64_t stride_for(int64_t classes, int64_t element_size) {
 }  // namespace
 
 int64_t logit_chunk_bytes(at::Device device) {
+  return logit_chunk_bytes(device, !is_gpu(device) || fused(Op::kCrossEntropy, device, at::kFloat));
+}
+
+int64_t logit_chunk_bytes(at::Device device, bool is_fused) {
   // Each chunk reads and writes the head's whole fp32 gradient. On an H100 that takes as long as
   // the arithmetic of about 900 rows, and 2 GiB hold 3,500 rows of a 152,000-token vocabulary. The
   // twin needs several times its chunk.
-  return is_gpu(device) && fused(Op::kCrossEntropy, device, at::kFloat) ? int64_t{2} << 30
-                                                                        : int64_t{96} << 20;
+  return is_gpu(device) && is_fused ? int64_t{2} << 30 : int64_t{96} << 20;
 }
 
 Tensor empty_logits(int64_t rows, int64_t classes, const at::TensorOptions& options) {

@@ -7,6 +7,8 @@ namespace burnish::ops {
 
 /// The most that a head's logits take at a time.
 int64_t logit_chunk_bytes(at::Device device);
+/// For a device that need not be here.
+int64_t logit_chunk_bytes(at::Device device, bool is_fused);
 
 /// Uninitialised rows, spaced to suit the caches.
 Tensor empty_logits(int64_t rows, int64_t classes, const at::TensorOptions& options);

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/cat.h>
 
-#include <bit>
 #include <cmath>
 
 #include "burnish/core/error.h"
@@ -103,38 +102,6 @@ Optimizer::Optimizer(nn::Parameters& parameters, const OptimizerOptions& options
     segments_.push_back(std::move(segment));
   }
   fault_ = ops::zeros({1}, at::TensorOptions(device).dtype(at::kFloat));
-}
-
-Optimizer::Bytes Optimizer::bytes(nn::Parameters& parameters, const OptimizerOptions& options) {
-  Bytes bytes;
-  for (const Stretch& stretch : stretches(parameters, options)) {
-    const auto& [value, rest] = stretch.group->weights();
-    const bool narrow_grad =
-        !parameters.holds_vectors(stretch.group) && options.grad_type != at::kFloat;
-    const bool offloaded = options.offload.leaves(value.device());
-    const nn::Shards& shards = stretch.group->shards();
-    // ZeRO 2 and 3 have whole gradients for one unit, and for another that is on its way.
-    const int64_t grads =
-        stretch.size * (shards.grads_size() / shards.own_size()) +
-        (shards.stage() >= 2 && stretch.first == 0 ? 2 * shards.largest_unit() : 0);
-    bytes.on_device += grads * (narrow_grad ? 2 : 4);
-    if (!rest.defined())
-      bytes.on_device += stretch.size * ops::MasterWeight::rest_bytes(value.scalar_type());
-    // torch rounds pinned memory up to a power of two.
-    const bool pinned = offloaded && options.offload.place == Offload::kHost;
-    const auto held =
-        pinned ? static_cast<int64_t>(std::bit_ceil<uint64_t>(stretch.size)) : stretch.size;
-    (offloaded ? bytes.offloaded : bytes.on_device) +=
-        Moment::bytes(held, mean_form(stretch.is_coded)) * (stretch.is_muon ? 1 : 2);
-    if (narrow_grad || offloaded || stretch.is_coded) {
-      const int64_t piece = std::min(stretch.size, ops::piece_elements(value.device()));
-      bytes.in_a_step = std::max(bytes.in_a_step, 16 * piece);
-    }
-    if (!stretch.is_muon) continue;
-    for (const nn::Piece& piece : stretch.pieces())
-      bytes.in_a_step = std::max(bytes.in_a_step, 32 * piece.share.size);
-  }
-  return bytes;
 }
 
 Tensor Optimizer::step(int64_t number, double rate, const Tensor& fault, double loss_scale) {

@@ -55,14 +55,6 @@ class Optimizer {
  public:
   Optimizer(nn::Parameters& parameters, const OptimizerOptions& options);
 
-  struct Bytes {
-    int64_t on_device = 0;
-    int64_t offloaded = 0;
-    int64_t in_a_step = 0;  // more, while no activations exist
-  };
-  /// The memory that making one would add.
-  static Bytes bytes(nn::Parameters& parameters, const OptimizerOptions& options);
-
   /// Applies the update of this number, counted from 1, and zeroes the gradients, which are
   /// `loss_scale` times too large. Returns their true norm before clipping, as fp32 [1] on the
   /// device, which is not read here. Once a norm or a `fault` is not finite, neither that update

@@ -9,8 +9,6 @@ namespace {
 
 /// With more items on a rank, the last ones dealt are small enough to even it out.
 constexpr size_t kWorthTrading = 64;
-/// With this many micro-batches for each stage, a pipeline is idle a fifth of the time at most.
-constexpr int64_t kBatchesAStage = 4;
 
 /// Makes the trade of an item, for another or for none, that brings two ranks closest together.
 bool trade(std::span<const double> costs, std::vector<int64_t>& heavy, std::vector<int64_t>& light,
@@ -43,7 +41,7 @@ bool trade(std::span<const double> costs, std::vector<int64_t>& heavy, std::vect
 }
 
 /// In the units of the language model's costs, which stand for a forward and a backward pass.
-double cost_of(const nn::Decoder& model, const data::Pictures& pictures) {
+double cost_of_pictures(const nn::Decoder& model, const data::Pictures& pictures) {
   if (pictures.empty()) return 0;
   const nn::VisionSpec& spec = *model.spec().vision;
   const nn::Costs unit = nn::Costs::of(spec.layers, spec.width);
@@ -61,18 +59,24 @@ double cost_of(const nn::Decoder& model, const data::Pictures& pictures) {
 
 }  // namespace
 
-double tokens_a_patch(const nn::Decoder& model) {
-  if (model.vision() == nullptr) return 0;
+double tokens_a_patch(const nn::DecoderSpec& model, bool is_frozen) {
+  if (!model.vision) return 0;
   const auto size = [](const std::vector<nn::LayerSpec>& layers, int64_t width) {
     return nn::Costs::of(layers, width).token / static_cast<double>(width);
   };
-  const nn::DecoderSpec& spec = model.spec();
   const double share =
-      size(spec.vision->layers, spec.vision->width) / size(spec.layers, spec.width);
+      size(model.vision->layers, model.vision->width) / size(model.layers, model.width);
   // A frozen one keeps only its output.
-  return model.vision()->tower_parameters().frozen
-             ? share / static_cast<double>(spec.vision->layers.size())
-             : share;
+  return is_frozen ? share / static_cast<double>(model.vision->layers.size()) : share;
+}
+
+double cost_of(const nn::Decoder& model, const data::Batch& batch) {
+  const nn::Costs unit = nn::Costs::of(model.spec());
+  const auto pairs =
+      static_cast<double>(std::reduce(batch.positions.begin(), batch.positions.end()));
+  return unit.token * static_cast<double>(batch.size()) + unit.pair * pairs +
+         unit.target * static_cast<double>(batch.targets.ids.size()) +
+         cost_of_pictures(model, batch.pictures);
 }
 
 data::Groups balance(std::span<const double> costs, int64_t ranks) {
@@ -105,9 +109,11 @@ data::Groups deal(const nn::Decoder& model, std::span<const Item> items, int64_t
   std::vector<double> costs;
   costs.reserve(items.size());
   std::vector<int64_t> sizes;
-  const double patch = tokens_a_patch(model);
+  const double patch = tokens_a_patch(
+      model.spec(), model.vision() != nullptr && model.vision()->tower_parameters().frozen);
   for (const Item& item : items) {
-    costs.push_back(unit.document(item.tokens, item.targets) + cost_of(model, item.pictures));
+    costs.push_back(unit.document(item.tokens, item.targets) +
+                    cost_of_pictures(model, item.pictures));
     const auto patches = static_cast<double>(nn::count_patches(model.spec(), item.pictures));
     sizes.push_back(item.tokens + std::llround(patch * patches));
   }

@@ -16,7 +16,13 @@ struct Item {
 };
 
 /// The tokens whose activations take as much memory as one patch's in the tower.
-double tokens_a_patch(const nn::Decoder& model);
+double tokens_a_patch(const nn::DecoderSpec& model, bool is_frozen);
+
+/// With this many micro-batches for each stage, a pipeline is idle a fifth of the time at most.
+constexpr int64_t kBatchesAStage = 4;
+
+/// In the multiply-adds of a forward pass, by which work is shared out.
+double cost_of(const nn::Decoder& model, const data::Batch& batch);
 
 /// Each rank's items, in their own order, with sums of costs that are nearly equal.
 data::Groups balance(std::span<const double> costs, int64_t ranks);

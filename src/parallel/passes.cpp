@@ -5,6 +5,8 @@
 
 #include "burnish/nn/token_split.h"
 #include "burnish/ops/autograd.h"
+#include "burnish/ops/phases.h"
+#include "burnish/parallel/dealing.h"
 
 namespace burnish::parallel {
 namespace {
@@ -98,11 +100,18 @@ class Runner {
     Tensor input = flight.input.take();
     if (input.defined()) input = ops::catch_gradient(input, flight.input_grad);
     if (options.load != nullptr) options.load->counting = task.batch < counted_;
-    flight.output =
-        model_.forward(task.chunk, input, flight.batch, flight.batch.targets.states, options);
+    if (!mesh_.alone()) ops::PhaseTimes::add_work(cost_of(model_, flight.batch));
+    {
+      const ops::InPhase phase(passes_.trains ? ops::Phase::kForward : ops::Phase::kScoring,
+                               model_.device());
+      flight.output =
+          model_.forward(task.chunk, input, flight.batch, flight.batch.targets.states, options);
+    }
     if (options.load != nullptr) options.load->counting = false;
     if (settles_ && task.batch + 1 == counted_) options.load->settle(mesh_.world);
     if (task.chunk < last_chunk_) return send(task, flight.output);
+    const ops::InPhase phase(passes_.trains ? ops::Phase::kHead : ops::Phase::kScoring,
+                             model_.device());
     model_.with_head(passes_.trains, options, [&] {
       flight.output_grad.values = passes_.head(task.batch, flight.batch, flight.output);
     });
@@ -110,7 +119,9 @@ class Runner {
 
   void backward(const Task& task) {
     Flight& flight = flights_.at({task.batch, task.chunk});
-    model_.backward(flight.output, flight.output_grad.take(), options_for(task));
+    const Tensor grad = flight.output_grad.take();
+    const ops::InPhase phase(ops::Phase::kBackward, model_.device());
+    model_.backward(flight.output, grad, options_for(task));
     if (task.chunk > 0) send(task, flight.input_grad);
   }
 

@@ -29,9 +29,9 @@ bool is_quantized(const store::Shape& shape, Quantization how) {
   return how != Quantization::kNone && shape.size() == 2;
 }
 
-optim::Packing packing_of(const TensorState& state, Quantization how) {
+optim::Packing packing_of(bool has_variance, Quantization how) {
   const bool wide = how == Quantization::kInt8;
-  if (!state.variance) return {wide ? 8 : 3, 0};
+  if (!has_variance) return {wide ? 8 : 3, 0};
   return wide ? optim::Packing{8, 8} : optim::Packing{1, 2};
 }
 
@@ -111,8 +111,9 @@ std::vector<store::TensorSource> state_sources(models::Model& model,
         return optim::MomentRows{state.mean(first, rows),
                                  state.variance ? state.variance(first, rows) : Tensor()};
       };
-      tensors.push_back(packed_source(state.name + kPacked, state.shape, packing_of(state, how),
-                                      read, state.parcels));
+      tensors.push_back(packed_source(state.name + kPacked, state.shape,
+                                      packing_of(static_cast<bool>(state.variance), how), read,
+                                      state.parcels));
       continue;
     }
     const auto parcel = [&](size_t which) {
@@ -144,7 +145,7 @@ void restore_moments(const store::StoredTensors& stored, Quantization stored_as,
       take({read(kMean), state.variance ? read(kVariance) : Tensor()});
       continue;
     }
-    const optim::Packing packing = packing_of(state, stored_as);
+    const optim::Packing packing = packing_of(static_cast<bool>(state.variance), stored_as);
     const Tensors both = unpack_rows(
         stored.at(state.name + kPacked), state.shape, packing, rows,
         [&](const Tensor& bytes, const comm::Range& block) {
@@ -203,6 +204,19 @@ void restore_optimizer(const store::Path& folder, Quantization stored_as, models
     });
   }
   models::publish(weights);
+}
+
+double checkpoint_bytes(const TrainOptions& options, double saved, double trained) {
+  const Quantization how = options.checkpoint_quantization;
+  const bool is_muon = options.optimizer.kind == optim::OptimizerOptions::kMuon;
+  if (how == Quantization::kNone)
+    return 4 * saved + (options.save_only_model ? 0 : is_muon ? 4 : 8) * trained;
+  if (options.save_only_model) return 2 * saved;
+  const store::Shape usual{kPackedRows, 4096};
+  const int64_t state =
+      packed_bytes(packing_of(!is_muon, how), usual) + packed_bytes(remainder_packing(how), usual);
+  return 2 * saved +
+         trained * static_cast<double>(state) / static_cast<double>(usual[0] * usual[1]);
 }
 
 }  // namespace burnish::train

@@ -22,4 +22,7 @@ void add_optimizer_contents(store::Contents& contents, models::Model& model,
 void restore_optimizer(const store::Path& folder, Quantization stored_as, models::Model& model,
                        optim::Optimizer& optimizer);
 
+/// Of a checkpoint with so many `saved` weights, some of which are `trained`.
+double checkpoint_bytes(const TrainOptions& options, double saved, double trained);
+
 }  // namespace burnish::train

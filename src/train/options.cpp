@@ -148,6 +148,7 @@ void read_saving(const Fields& fields, TrainOptions& options) {
   update_non_negative(fields, "save_total_limit", options.save_total_limit);
   fields.update("save_only_model", options.save_only_model);
   fields.update("async_save", options.async_save);
+  fields.update("processor_kwargs", options.processor_kwargs);
   fields.update("cache_vision_outputs", options.cache_vision_outputs);
   options.save_type = std::array{at::kFloat, at::kBFloat16, at::kHalf}.at(
       fields.choice("save_dtype", {"float32", "bfloat16", "float16"}));

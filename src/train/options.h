@@ -73,7 +73,8 @@ struct TrainOptions {
   double early_stopping_threshold = 0;
   at::ScalarType save_type = at::kFloat;  // of the final model
 
-  bool cache_vision_outputs = true;  // of a frozen tower, where a picture comes more than once
+  std::string processor_kwargs = "{}";  // that made the pixels, so that a resumed run can tell
+  bool cache_vision_outputs = true;     // of a frozen tower, where a picture comes more than once
   MemoryMode memory_mode = MemoryMode::kAuto;
   std::optional<bool> gradient_checkpointing;  // unset: only when memory is short
   std::optional<int64_t> max_memory_bytes;     // to plan for, if the device has more

@@ -53,16 +53,4 @@ void require_shared_folder(const comm::Mesh& mesh, const store::Path& folder) {
           blind, folder.string());
 }
 
-objectives::Metrics waiting_figures(const comm::Mesh& mesh, const comm::Waits& waits,
-                                    double seconds) {
-  if (mesh.alone()) return {};
-  const auto sums = mesh.world.sum(
-      "timing an update",
-      {waits.seconds(comm::Cause::kCommunication), waits.seconds(comm::Cause::kPipeline), seconds});
-  objectives::Metrics figures{
-      {"communication_wait_seconds", sums[0] / static_cast<double>(mesh.world.size())}};
-  if (!mesh.pipeline.alone()) figures.emplace_back("pipeline_idle_share", sums[1] / sums[2]);
-  return figures;
-}
-
 }  // namespace burnish::train

@@ -12,8 +12,4 @@ void require_one_run(const comm::Mesh& mesh, const objectives::RunIdentity& iden
 /// Refuses a folder that is not the same one on every rank's machine.
 void require_shared_folder(const comm::Mesh& mesh, const store::Path& folder);
 
-/// The means over the ranks of what each has waited, in a step of so many seconds.
-objectives::Metrics waiting_figures(const comm::Mesh& mesh, const comm::Waits& waits,
-                                    double seconds);
-
 }  // namespace burnish::train

@@ -44,7 +44,8 @@ Trainer::Run::Run(Trainer& trainer, const Callbacks& callbacks)
              formatted("{:016x}",
                        trainer.evaluation_ != nullptr ? trainer.evaluation_->fingerprint() : 0)},
       progress_(resume()),
-      saver_(parts_, progress_.step, trainer.spare_bytes_, notify_) {
+      saver_(parts_, progress_.step, trainer.spare_bytes_, notify_),
+      vigil_(mesh_, notify_, Vigil::reader_for(device())) {
   if (mesh_.is_first())
     log_.emplace(options_.output_dir, options_.resumes_in_place() ? progress_.step : 0);
 }
@@ -232,7 +233,10 @@ void Trainer::Run::evaluate_and_save(bool go_on) {
 /// of the update before, and `failure_` says why.
 std::optional<Trainer::Run::Update> Trainer::Run::start(int64_t done) {
   ops::DeviceTimer timer(device());
-  comm::Waits::take();  // Those between updates are no update's.
+  const ops::Span span("update", done + 1);
+  // Those between updates are no update's.
+  comm::Waits::take();
+  ops::PhaseTimes::take();
   if (trainer_.objective_.most_patches() > 0) {
     for (int64_t next = done; next < std::min(done + 2, trainer_.total_steps_); ++next)
       trainer_.objective_.foresee(trainer_.sampler_.rows(next), trainer_.plan_.execution);
@@ -254,8 +258,11 @@ std::optional<Trainer::Run::Update> Trainer::Run::start(int64_t done) {
       failure_ = std::current_exception();
       return std::nullopt;
     }
-    const Tensor norm =
-        optimizer_.step(done + 1, trainer_.schedule_(done), passes.fault, execution.loss_scale);
+    const Tensor norm = [&] {
+      const ops::InPhase phase(ops::Phase::kOptimizer, device());
+      return optimizer_.step(done + 1, trainer_.schedule_(done), passes.fault,
+                             execution.loss_scale);
+    }();
     // An update that overflows is made again, so that no row is lost and no step skipped.
     if (scale && !is_finite(norm) &&
         !mesh_.world.any("checking an overflow", !is_finite(passes.fault)) &&
@@ -267,7 +274,8 @@ std::optional<Trainer::Run::Update> Trainer::Run::start(int64_t done) {
     trainer_.balancing_.after_update(norm);
     trainer_.objective_.after_update(done + 1);
     timer.stop();
-    return Update{timer, std::move(passes), grad_norm, comm::Waits::take()};
+    return Update{timer, std::move(passes), grad_norm, comm::Waits::take(),
+                  ops::PhaseTimes::take()};
   }
 }
 
@@ -293,7 +301,7 @@ StepReport Trainer::Run::finish(const Update& update) {
   progress_.loss_sum += outcome.loss();
   const double seconds = update.timer.seconds();
   progress_.unlogged.add(outcome.metrics);
-  progress_.unlogged.add(waiting_figures(mesh_, update.waits, seconds));
+  progress_.unlogged.add(vigil_.after_update(seconds, update.waits, update.phases));
   const int64_t worked = outcome.tokens > 0 ? outcome.tokens : outcome.reread;
   timed_tokens_ += worked;
   timed_seconds_ += seconds;

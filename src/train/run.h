@@ -9,6 +9,7 @@
 #include "burnish/train/saver.h"
 #include "burnish/train/trainer.h"
 #include "burnish/train/viewing.h"
+#include "burnish/train/vigil.h"
 
 namespace burnish::train {
 
@@ -36,6 +37,7 @@ class Trainer::Run {
     objectives::Pending passes;
     ops::Download grad_norm;
     comm::Waits waits;
+    ops::PhaseTimes phases;
   };
 
   [[nodiscard]] at::Device device() const { return trainer_.model_.decoder().device(); }
@@ -81,6 +83,7 @@ class Trainer::Run {
   Progress progress_;
   std::optional<MetricsLog> log_;  // on the first rank
   Saver saver_;
+  Vigil vigil_;
   Duties duties_;
   std::optional<Best> former_best_;
   Stopwatch since_save_;

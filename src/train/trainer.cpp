@@ -15,12 +15,6 @@
 namespace burnish::train {
 namespace {
 
-int64_t count_steps(const TrainOptions& options, const data::Sampler& sampler) {
-  if (options.max_steps > 0) return options.max_steps;
-  return std::llround(
-      std::ceil(options.num_train_epochs * static_cast<double>(sampler.updates_per_epoch())));
-}
-
 void check_output(const TrainOptions& options) {
   const auto& checkpoint = options.resume_from_checkpoint;
   require(
@@ -34,12 +28,19 @@ int64_t batch_ranks(const TrainOptions& options, const models::Model& model) {
   return options.batch_ranks.value_or(model.decoder().mesh().data.size());
 }
 
-data::SamplerOptions for_all_ranks(data::SamplerOptions order, int64_t ranks) {
+data::SamplerOptions order_for(const plan::Demand& demand, data::SamplerOptions order,
+                               int64_t ranks) {
   order.batch_size *= ranks;
-  return order;
+  return demand.order ? demand.order(order) : order;
 }
 
 }  // namespace
+
+int64_t count_steps(const TrainOptions& options, const data::Sampler& sampler) {
+  if (options.max_steps > 0) return options.max_steps;
+  return std::llround(
+      std::ceil(options.num_train_epochs * static_cast<double>(sampler.updates_per_epoch())));
+}
 
 uint64_t noise_seed(uint64_t seed, int64_t update) { return Hash().add(seed).add(update).value(); }
 
@@ -51,7 +52,8 @@ Trainer::Trainer(models::Model& model, objectives::Objective& objective,
       options_(std::move(options)),
       balancing_(model.decoder(), options_.balance),
       files_(std::move(files)),
-      order_(objective.order(for_all_ranks(options_.sampler, batch_ranks(options_, model)))),
+      demand_(objective.demand()),
+      order_(order_for(demand_, options_.sampler, batch_ranks(options_, model))),
       sampler_(objective.rows(), order_),
       total_steps_(count_steps(options_, sampler_)),
       schedule_(optim::make_schedule(options_.schedule, total_steps_)) {
@@ -77,7 +79,6 @@ Trainer::Trainer(models::Model& model, objectives::Objective& objective,
 
 void Trainer::make_plan() {
   nn::Decoder& model = model_.decoder();
-  const int64_t rows = std::min(order_.batch_size * order_.batches_per_update, objective_.rows());
   const auto share_of = [&](at::Device device) {
     ops::MemoryUse use = ops::memory_use(device);
     if (device.is_cpu() && use.limit_bytes) *use.limit_bytes /= model.mesh().layout.local_ranks;
@@ -86,15 +87,11 @@ void Trainer::make_plan() {
   ops::MemoryUse memory = share_of(model.device());
   if (const auto most = options_.max_memory_bytes)
     memory.limit_bytes = std::min(*most, memory.limit_bytes.value_or(*most));
-  plan_ = plan_memory(model, {.longest_document = objective_.longest_document(),
-                              .largest_update = (rows + model.mesh().data.size() - 1) /
-                                                model.mesh().data.size() * objective_.longest_row(),
-                              .micro_batch_tokens = options_.micro_batch_tokens,
-                              .recompute = options_.gradient_checkpointing,
-                              .optimizer = options_.optimizer,
-                              .held_bytes = memory.held_bytes,
-                              .limit_bytes = memory.limit_bytes,
-                              .most_patches = objective_.most_patches()});
+  plan_ = plan_memory(model, {plan::Load::of(demand_, sampler_, total_steps_),
+                              {options_.micro_batch_tokens, options_.gradient_checkpointing},
+                              options_.optimizer,
+                              memory.held_bytes,
+                              memory.limit_bytes});
   plan_.execution.fp8 = options_.fp8;
 
   int64_t free = memory.limit_bytes.value_or(0) - plan_.peak_bytes;
@@ -102,9 +99,7 @@ void Trainer::make_plan() {
     const ops::MemoryUse host = share_of(at::kCPU);
     const int64_t room = host.limit_bytes.value_or(0) - host.held_bytes;
     const int64_t state =
-        options_.optimizer.offload.place == optim::Offload::kHost
-            ? optim::Optimizer::bytes(model.parameters(), options_.optimizer).offloaded
-            : 0;
+        options_.optimizer.offload.place == optim::Offload::kHost ? plan_.offloaded_bytes : 0;
     require(state <= room,
             "The optimizer's state takes {:.1f} GB, but the host has {:.1f} GB. Set "
             "offload_optimizer to disk, or optim to adamw_8bit.",
@@ -167,6 +162,8 @@ RunIdentity Trainer::identity() const {
   }
   if (model_.decoder().vision() != nullptr && !model_.has_adapter())
     identity.fixed["what is frozen"] = model_.frozen().text();
+  if (objective_.most_patches() > 0)
+    identity.flexible["processor_kwargs"] = options_.processor_kwargs;
   balancing_.identify(identity);
   objective_.identify(identity);
   return identity;

@@ -86,6 +86,7 @@ class Trainer {
   TrainOptions options_;
   Balancing balancing_;
   store::Files files_;
+  plan::Demand demand_;
   data::SamplerOptions order_;
   data::Sampler sampler_;
   int64_t total_steps_;
@@ -93,6 +94,8 @@ class Trainer {
   MemoryPlan plan_;
   int64_t spare_bytes_ = 0;  // of the host's memory, for saving
 };
+
+int64_t count_steps(const TrainOptions& options, const data::Sampler& sampler);
 
 /// The seed of an update's dropout. `update` counts from 0.
 uint64_t noise_seed(uint64_t seed, int64_t update);

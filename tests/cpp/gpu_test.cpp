@@ -148,10 +148,9 @@ TEST_F(PretendDevice, HoldsNoMoreThanPlannedWithKernelsOrTwins) {
   objectives::Sft objective(model->decoder(), data);
   for (const std::string& kernels : {std::string("plain"), ops::available_kernels().front()}) {
     ops::use_kernels(kernels);
-    const auto plan =
-        train::plan_memory(model->decoder(), {.longest_document = 60,
-                                              .largest_update = 240,
-                                              .held_bytes = ops::memory_use(gpu()).held_bytes});
+    const auto plan = train::plan_memory(model->decoder(),
+                                         {.load = plan::Load::of(objective.demand(), {4, {4}}, 1),
+                                          .held_bytes = ops::memory_use(gpu()).held_bytes});
     c10::getDeviceAllocator(gpu().type())->resetPeakStats(gpu().index());
     const optim::Optimizer optimizer(model->decoder().parameters(), {});
     EXPECT_EQ(objective.accumulate({0, std::vector<int64_t>{0, 1, 2, 3}}, plan.execution)

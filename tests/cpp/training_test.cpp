@@ -26,6 +26,14 @@ data::Dataset rows_of(const std::vector<int64_t>& lengths) {
   return data::Dataset(examples, {.max_length = 0});
 }
 
+/// Of one update over all rows.
+plan::Load whole_load(const objectives::Objective& objective) {
+  return plan::Load::of(objective.demand(), {objective.rows(), {objective.rows()}}, 1);
+}
+
+/// What a model that keeps all bits holds, in bf16.
+int64_t held_by(models::Model& model) { return 4 * model.parameter_count(false); }
+
 /// The most that the pool held during `work`, above what it held before.
 int64_t extra_bytes(const std::function<void()>& work) {
   const int64_t before = pool::used_bytes();
@@ -65,7 +73,7 @@ TEST(Memory, OfAnUpdateIsKnownBeforehandAndFollowsTheLimit) {
   const auto model = small_model(512);
   const data::Dataset data = rows_of({40, 40, 2500});
   objectives::Sft objective(model->decoder(), data);
-  train::MemoryRequest request{.longest_document = 2500, .largest_update = 2580};
+  train::MemoryRequest request{.load = whole_load(objective), .held_bytes = held_by(*model)};
   const auto used_under = [&](const train::MemoryPlan& plan) {
     const auto update = [&] {
       optim::Optimizer optimizer(model->decoder().parameters(), request.optimizer);
@@ -75,7 +83,7 @@ TEST(Memory, OfAnUpdateIsKnownBeforehandAndFollowsTheLimit) {
       optimizer.step(1, 0);
     };
     const auto used = static_cast<double>(extra_bytes(update));
-    EXPECT_NEAR(used / static_cast<double>(plan.peak_bytes), 1, 0.15);
+    EXPECT_NEAR(used / static_cast<double>(plan.peak_bytes - request.held_bytes), 1, 0.15);
     return used;
   };
   const train::MemoryPlan roomy = train::plan_memory(model->decoder(), request);
@@ -83,7 +91,7 @@ TEST(Memory, OfAnUpdateIsKnownBeforehandAndFollowsTheLimit) {
       objective.evaluate(roomy.execution, 0));  // the threads' own scratch comes and stays
   const double most = used_under(roomy);
   for (const double share : {0.9, 0.7}) {
-    request.limit_bytes = std::llround(most * share);
+    request.limit_bytes = request.held_bytes + std::llround(most * share);
     EXPECT_LT(used_under(train::plan_memory(model->decoder(), request)), most * share);
   }
   request.recompute = true;
@@ -124,7 +132,10 @@ TEST(Recomputing, GivesTheSameGradientHoweverMuchOfItAndInTiles) {
 
 TEST(Memory, ThatIsShortBringsSmallerMicroBatchesThenRecomputingThenARefusal) {
   const auto model = small_model(512);
-  train::MemoryRequest request{.longest_document = 600, .largest_update = 5000};
+  const data::Dataset data =
+      rows_of({600, 600, 500, 500, 400, 400, 400, 300, 300, 300, 200, 200, 200, 100});
+  const objectives::Sft objective(model->decoder(), data);
+  train::MemoryRequest request{.load = whole_load(objective), .held_bytes = held_by(*model)};
   const auto within = [&](int64_t limit) {
     request.limit_bytes = limit;
     return train::plan_memory(model->decoder(), request);

@@ -20,13 +20,13 @@ def _links():
     return tempfile.TemporaryDirectory()
 
 
-def fetch(name):
+def fetch(name, *more):
     """File by file: where the hub gives no listing, a snapshot is whatever happens to be cached."""
     try:
-        paths = [hf_hub_download(name, file) for file in FILES]
+        paths = [hf_hub_download(name, file) for file in FILES + more]
     except (LocalEntryNotFoundError, HfHubHTTPError):
         pytest.skip(f"{name} is not cached, and the hub does not give it")
     folder = Path(tempfile.mkdtemp(dir=_links().name))
-    for file, path in zip(FILES, paths, strict=True):
+    for file, path in zip(FILES + more, paths, strict=True):
         (folder / file).symlink_to(path)
     return str(folder)

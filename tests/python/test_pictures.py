@@ -76,6 +76,11 @@ ODD = {
     ),
     "16-bit PGM": (encoded(halves("I;16", 128 * 257, 65535), "PPM"), GREY),
     "floats": (encoded(halves("F", 0.5, 1.0), "TIFF"), GREY),
+    "floats that overshoot": (encoded(halves("F", 0.51, 1.02), "TIFF"), GREY),
+    "an infinity": (encoded(halves("F", 0.5, float("inf")), "TIFF"), GREY),
+    "negative values": (encoded(halves("I", -1000, -200), "TIFF"), (0, 0, 0)),
+    "16 bits from white": (encoded(halves("I;16", 127 * 257, 0), "TIFF", tiffinfo={262: 0}), GREY),
+    "damaged EXIF": (encoded(halves("RGB", RED, WHITE), exif=b"Exif\0\0not a TIFF"), RED),
 }
 
 
@@ -283,6 +288,46 @@ def test_cached_tokens_follow_the_image_files(trainer, data):
         again.train()
 
 
+def test_cached_tokens_follow_a_folders_frames_and_where_a_path_leads(trainer, data, monkeypatch):
+    (clip := data.folder / "clip").mkdir()
+    (elsewhere := data.folder.parent / "elsewhere").mkdir()
+    noise(40, 24).save(clip / "0.png")
+    noise(40, 24).save(elsewhere / "c.png")
+    monkeypatch.chdir(elsewhere)
+    path = data(asked("?", videos=["clip"]), asked("?", images=["c.png"]))
+    seen = [trainer(path)._train_data.fingerprint]
+    assert trainer(path)._train.sources[0][1].was_cached
+    for added in (clip / "1.png", data.folder / "c.png"):
+        noise(40, 24, seed=1).save(added)
+        assert trainer(path)._train_data.fingerprint not in seen
+        seen.append(trainer(path, dataset_cache=False)._train_data.fingerprint)
+
+
+def test_pictures_are_read_from_a_turn_or_an_array_and_never_left_out_unsaid(trainer, data, capsys):
+    both = [str(data.folder / name) for name in ("a.png", "b.png")]
+    in_a_turn = asked("?")
+    in_a_turn["messages"][0]["images"] = both
+    wanted = first_of(trainer([asked("?", images=both)]))
+    for own in (
+        in_a_turn,
+        asked("?", images=np.array(both)),
+        asked("?", images=str(np.array(both))),
+    ):
+        assert first_of(trainer([own])) == wanted
+    assert "picture" not in capsys.readouterr().err.replace("  pictures: ", "")
+    trainer([asked("?", image_path=both[0])])
+    said = capsys.readouterr().err
+    assert "'image_path' is not read" in said
+    assert "no row has a picture" in said
+
+
+def test_a_resumed_run_tells_of_other_pixels(trainer, capsys):
+    rows = [row(noise(40, 24))]
+    trainer(rows).train()
+    trainer(rows, max_steps=2, processor_kwargs={"do_normalize": False}).train(True)
+    assert "processor_kwargs" in capsys.readouterr().err
+
+
 def test_workers_give_the_same_pictures(trainer, data, monkeypatch):
     monkeypatch.setattr("burnish.data.reading.CHUNK_ROWS", 2)
     path = data(*(asked(f"{i}?", images=["a.png", "b.png"][i % 3 :]) for i in range(9)))
@@ -336,6 +381,12 @@ def test_generate_chat_and_inspect_understand_images(burnish, data, sighted_mode
         burnish("generate", *words, "--prompt", "A <image> is", "--image", a)[0]["token_ids"]
         == wanted
     )
+
+    shown = [
+        burnish("chat", *words, "--prompt", "?", *given)[0]
+        for given in (("--image", a, b), ("--image", a, "--image", b))
+    ]
+    assert shown[0] == shown[1]
 
     monkeypatch.setattr("sys.stdin", io.StringIO(f"One\n/image {b}\nTwo\n"))
     said = burnish("chat", *words, "--image", a)[0]

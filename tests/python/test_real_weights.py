@@ -62,7 +62,8 @@ def test_published_weights_match_transformers(name, monkeypatch):
 
 
 def test_a_published_vision_language_model_matches_transformers(tmp_path):
-    folder, tile = fetch("HuggingFaceTB/SmolVLM-256M-Instruct"), {"longest_edge": 128}
+    files = ("processor_config.json", "preprocessor_config.json", "chat_template.json")
+    folder, tile = fetch("HuggingFaceTB/SmolVLM-256M-Instruct", *files), {"longest_edge": 128}
     settings = {"size": tile, "max_image_size": tile, "image_seq_len": 4}
     rows = [sighted.row(sighted.noise(90, 60), "What is this?")]
     args = SFTConfig(tmp_path, bf16=False, processor_kwargs=settings)

@@ -201,7 +201,8 @@ def test_the_page_lists_every_family_with_what_it_has():
     for name, blocks, _ in rows:
         fields = (sighted if name in sighted.MODELS else tiny).fields_of(name)
         tensors = " ".join(engine.Model.random(json.dumps(fields), 0).state_dict())
-        tensors = tensors.replace("self_attn.out_proj", "")  # a tower's
+        if name in sighted.MODELS:
+            tensors = tensors.replace("self_attn.out_proj", "")  # a tower's
         assert ("experts" in blocks.lower()) == (".experts." in tensors), name
         assert ("latent" in blocks.lower()) == ("kv_b_proj" in tensors), name
         assert ("linear attention" in blocks.lower()) == (".out_proj" in tensors), name

@@ -99,6 +99,16 @@ def without_fill(value: Any, feature: Any) -> Any:
     return value
 
 
+def without_arrays(row: Any) -> Any:
+    """pandas gives a list of texts or objects as an array."""
+    if not isinstance(row, dict):
+        return row
+    kinds = {
+        key: getattr(getattr(value, "dtype", None), "kind", None) for key, value in row.items()
+    }
+    return row | {key: row[key].tolist() for key, kind in kinds.items() if kind in ("O", "U")}
+
+
 def undecoded(data: Any) -> Any:
     """A data set of `datasets` that gives its images as it stores them. All else stays as it is."""
     if not type(data).__module__.startswith("datasets.") or not getattr(data, "features", None):
@@ -110,6 +120,8 @@ def undecoded(data: Any) -> Any:
             return type(feature)(Image(decode=False), feature.length)
         return Image(decode=False) if isinstance(feature, Image) else feature
 
+    if getattr(data, "format", {}).get("type") in ("numpy", "torch", "jax", "tensorflow"):
+        data = data.with_format(None, data.format["columns"])
     has_transform = getattr(data, "format", {}).get("type") is not None
     for name, feature in () if has_transform else data.features.items():
         data = data if raw(feature) == feature else data.cast_column(name, raw(feature))

@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import struct
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,6 +16,7 @@ from burnish.data.faults import Notify, RowError, brief
 # Pillow reads some others by running programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
 _URL_SECONDS = 60
+_PHOTOMETRIC = 262  # a tag of TIFF
 
 
 class Limits(NamedTuple):
@@ -30,6 +32,15 @@ class Found(NamedTuple):
     name: str  # for messages
     content: bytes
     path: Path | None = None
+    asked: str | None = None  # the row's own words for that path, or for the folder that has it
+    is_listed: bool = False
+
+
+class Listed(NamedTuple):
+    """A frame that was found in a folder."""
+
+    path: Path
+    asked: str
 
 
 def find_path(given: Any, folder: Path | None, notify: Notify) -> Path:
@@ -78,6 +89,8 @@ def find(given: Any, folder: Path | None, limits: Limits, notify: Notify) -> Fou
     """From a path, a URL, bytes, an image of Pillow's, or an object that holds one of these."""
     from PIL import Image
 
+    if isinstance(given, Listed):
+        return read_file(given.path, limits)._replace(asked=given.asked, is_listed=True)
     if isinstance(given, Mapping):
         keys = ("bytes", "path", "url", "image", "image_url")
         return find(next(filter(None, map(given.get, keys)), None), folder, limits, notify)
@@ -92,7 +105,7 @@ def find(given: Any, folder: Path | None, limits: Limits, notify: Notify) -> Fou
     if str(given).lower().startswith(("http://", "https://")):
         return _download(str(given), limits)
     if not str(given).startswith("data:"):
-        return read_file(find_path(given, folder, notify), limits)
+        return read_file(find_path(given, folder, notify), limits)._replace(asked=str(given))
     try:
         return Found("in the row", base64.b64decode(str(given).partition(",")[2]))
     except ValueError as error:
@@ -116,14 +129,14 @@ def decode(found: Found, limits: Limits, notify: Notify = lambda _: None) -> Any
 
 
 def _checked(opened: Any, name: str, limits: Limits) -> Any:
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, UnidentifiedImageError
 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             image = opened()
         if image.width * image.height <= limits.pixels:
-            return _in_rgb(ImageOps.exif_transpose(image))
+            return _in_rgb(_upright(_in_8_bits(image)))
         size = f"has {image.width} x {image.height} pixels, more than {limits.pixels:,}"
         raise RowError(f"the image {name} {size}. Shrink it, or raise max_image_pixels.")
     except RowError:
@@ -136,19 +149,41 @@ def _checked(opened: Any, name: str, limits: Limits) -> Any:
         raise RowError(f"the image {name} {why}. Replace it, or remove the row.") from None
 
 
-def _in_rgb(image: Any) -> Any:
+def _upright(image: Any) -> Any:
+    from PIL import ImageOps
+
+    image.load()
+    try:
+        return ImageOps.exif_transpose(image)
+    except (SyntaxError, ValueError, struct.error):  # Viewers pass over damaged EXIF too.
+        return image
+
+
+def _in_8_bits(image: Any) -> Any:
+    """Scales wide grey values, which Pillow would clip at 255."""
+    if not image.mode.startswith(("I", "F")):
+        return image
     import numpy as np
+    from PIL import Image
+
+    is_16_bits = image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")
+    white_is_zero = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0
+    values, clear = np.asarray(_upright(image), np.float64), image.info.get("transparency")
+    finite = values[np.isfinite(values)]
+    least, most = finite.min(initial=0), finite.max(initial=0)
+    # The range is the first usual one that the values fill a fair part of, or else their own.
+    usual = [1] * (image.mode == "F") + [255, 65535]
+    top = next((top for top in usual if most <= top and (top == usual[0] or most > top / 8)), most)
+    top = 65535 if is_16_bits else finite.max() if least < 0 else top
+    grey = (np.nan_to_num(values, posinf=top, neginf=least) - least) * (255 / (top - least or 1))
+    grey = (255 - grey if white_is_zero else grey).round().clip(0, 255).astype(np.uint8)
+    return Image.fromarray(grey if clear is None else np.where(values == clear, 255, grey))
+
+
+def _in_rgb(image: Any) -> Any:
     from PIL import Image, ImageCms
 
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
-        values, clear = np.asarray(image), image.info.get("transparency")
-        tops = (
-            [65535] if image.mode.startswith("I;16") else [1] * (image.mode == "F") + [255, 65535]
-        )
-        top = next((top for top in tops if np.nanmax(values) <= top), np.nanmax(values))
-        grey = np.nan_to_num(values * (255 / top)).round().clip(0, 255).astype(np.uint8)
-        image = Image.fromarray(grey if clear is None else np.where(values == clear, 255, grey))
-    elif image.mode in ("CMYK", "LAB"):
+    if image.mode in ("CMYK", "LAB"):
         profile = image.info.get("icc_profile")
         with suppress(ImageCms.PyCMSError):
             if profile:

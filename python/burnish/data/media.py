@@ -1,7 +1,9 @@
 """Finds a row's images and videos, and where in its text each belongs."""
 
+import ast
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from burnish.data.faults import RowError
@@ -12,6 +14,11 @@ COLUMNS = ("images", "image", "videos", "video")
 # In plain text these stand for the model's own way of writing each. They are Unicode noncharacters.
 STAND_INS = {"image": "\ufdd4", "video": "\ufdd5"}
 _MARK = re.compile("<(image|video)>")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_NEAR_MISS = re.compile(
+    r"(?P<side>(chosen|rejected)_)?(image|img|picture|photo|video)s?(_?(path|url|file|bytes)s?)?",
+    re.IGNORECASE,
+)
 _ROLE_KEYS, _CONTENT_KEYS = ("role", "from"), ("content", "value")
 
 
@@ -26,10 +33,29 @@ def kind_of(part: Any) -> str | None:
     return kind if kind in KINDS else None
 
 
+def _listed(text: str, name: str) -> Any:
+    """A list of paths as JSON, Python or NumPy writes it."""
+    if not re.fullmatch(rf"\s*\[\s*(?:(?:{_QUOTED})\s*(?:,\s*)?)+\]\s*", text) or "'" not in text:
+        return parsed(text, name)
+    with suppress(ValueError, SyntaxError):
+        return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
+    return parsed(text, name)
+
+
+def unread_keys(row: Mapping[Any, Any], has_pictures: bool) -> list[str]:
+    """Those that seem to hold pictures, but are not read."""
+    return [
+        key
+        for key, value in row.items()
+        if (found := _NEAR_MISS.fullmatch(str(key))) and key not in COLUMNS
+        if (found["side"] or not has_pictures) and value is not None and value not in ("", [])
+    ]
+
+
 def _column(row: Mapping[str, Any], kind: str) -> list[Any]:
     many, one = row.get(f"{kind}s"), row.get(kind)
     if isinstance(many, str) and many.lstrip()[:1] in ("[", ""):
-        many = parsed(many.replace("'", '"') if many.startswith("['") else many, f"'{kind}s'")
+        many = _listed(many, f"'{kind}s'")
     if isinstance(one, str) and not one.strip():
         one = None
     if many and one is not None:
@@ -63,7 +89,7 @@ class Placer:
         self.waiting = {kind: _column(row, kind) for kind in KINDS}
         self.counts = {kind: len(self.waiting[kind]) for kind in KINDS}
         self.marked = dict.fromkeys(KINDS, 0)
-        self.has_placed = False
+        self.has_placed = self.has_stray_index = False
         self.parts_for, self.reads_lone_marks = parts_for, reads_lone_marks
 
     def _take(self, kind: str, given: Any = None) -> list[dict[str, Any]]:
@@ -96,20 +122,32 @@ class Placer:
             if kind := kind_of(part):
                 keys = (kind, f"{kind}_url", "url", "path", "bytes")
                 own = (part[key] for key in keys if part.get(key) is not None)
-                parts += self._take(kind, next(own, None))
+                given = next(own, None)
+                if given is None and part.get("index") not in (None, self.marked[kind]):
+                    self.has_stray_index = True
+                parts += self._take(kind, given)
             elif isinstance(part, Mapping) and _MARK.search(str(part.get("text"))):
                 parts += self._parts_of(str(part["text"]))
             else:
                 parts.append(part)
         return parts
 
+    def _in_turn(self, turn: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+        """As in Ollama's chats, a turn may have `images` of its own, which come before its text."""
+        content = turn[key]
+        if own := [{"type": "image", "image": image} for image in _column(turn, "image")]:
+            content = own + (
+                content if isinstance(content, list) else [{"type": "text", "text": content}]
+            )
+        kept = {name: value for name, value in turn.items() if not own or name not in COLUMNS}
+        return {**kept, key: self._content(content)}
+
     def _in_chat(self, turns: Any) -> Any:
         if not isinstance(turns, list | tuple):
             return turns
         keys = [isinstance(turn, Mapping) and _key_in(turn, _CONTENT_KEYS) for turn in turns]
         return [
-            {**turn, key: self._content(turn[key])} if key else turn
-            for turn, key in zip(turns, keys, strict=True)
+            self._in_turn(turn, key) if key else turn for turn, key in zip(turns, keys, strict=True)
         ]
 
     def _in_text(self, text: str) -> str:

@@ -230,7 +230,7 @@ class Reader:
             for place, row in enumerate(columnar.undecoded(self.object)):
                 if isinstance(features, dict):  # Null columns stay, for formatting_func.
                     row = {k: columnar.without_fill(v, features.get(k)) for k, v in row.items()}
-                yield place, row
+                yield place, columnar.without_arrays(row)
         except Exception as error:
             if not self.split.streaming:
                 raise

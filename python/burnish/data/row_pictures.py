@@ -9,7 +9,7 @@ from typing import Any
 
 from burnish.data.chat import Renderer
 from burnish.data.faults import Notify, RowError
-from burnish.data.media import COLUMNS, STAND_INS, Medium, Placer
+from burnish.data.media import COLUMNS, STAND_INS, Medium, Placer, unread_keys
 from burnish.data.viewer import Seen, Shown, Viewer
 
 
@@ -61,6 +61,10 @@ class RowPictures:
             return row
         placer = Placer(row, parts_for, lone_marks)
         values = placer.placed([row[name] for name in columns], lambda: self.marks)
+        for key in unread_keys(row, bool(self.seen)):
+            self.notify(f"the column {key!r} is not read. Pictures go in 'images' or 'videos'.")
+        if placer.has_stray_index:
+            self.notify("a part's index is not read. Pictures are taken in the column's order.")
         return {**row, **dict.fromkeys(COLUMNS), **dict(zip(columns, values, strict=True))}
 
     def part_for(self, kind: str) -> dict[str, str]:

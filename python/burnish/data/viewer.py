@@ -61,6 +61,15 @@ def _stamp(path: Path) -> list[int]:
     return [found.st_size, found.st_mtime_ns, found.st_ctime_ns]
 
 
+def _lookups(frames: Sequence[images.Found], folder: Path | None) -> list[list[Any]]:
+    """Where each of a row's paths led, and for a folder its stamp, which follows its listing."""
+    ends = {f.asked: f.path.parent if f.is_listed else f.path for f in frames if f.path and f.asked}
+    return [
+        [asked, folder and str(folder), str(end), *(_stamp(end) if end.is_dir() else ())]
+        for asked, end in ends.items()
+    ]
+
+
 def _in_natural_order(path: Path) -> list[Any]:
     return [int(p) if i % 2 else p for i, p in enumerate(re.split("([0-9]+)", path.name))]
 
@@ -110,7 +119,8 @@ class Viewer:
         if isinstance(given, str | Path):
             with suppress(OSError, ValueError):
                 found = images.find_path(given, folder, notify).iterdir()
-                given = sorted((p for p in found if p.name[0] != "."), key=_in_natural_order)
+                paths = sorted((p for p in found if p.name[0] != "."), key=_in_natural_order)
+                given = [images.Listed(path, str(given)) for path in paths]
         if not isinstance(given, list | tuple) or not given:
             raise RowError(
                 f"a video is {brief(given)}. Give a list of its frames, or a folder of them, such "
@@ -142,7 +152,7 @@ class Viewer:
             self._forms[size] = Form(text, slots[0], len(slots), len(ids) - 1 - slots[-1], *facts)
         key = _key(medium.kind, found)
         parts = [[str(f.path), *_stamp(f.path)] if f.path else len(f.content) for f in found]
-        head = json.dumps([medium.kind, key, parts]).encode()
+        head = json.dumps([medium.kind, key, parts, *_lookups(found, folder)]).encode()
         origin = b"".join([head, b"\n", *(f.content for f in found if not f.path)])
         return Seen(medium.kind, self._forms[size], key, origin)
 
@@ -174,7 +184,7 @@ class Viewer:
         """The engine calls it from threads of its own, and takes a text for a failure."""
         try:
             head, _, rest = origin.partition(b"\n")
-            kind, key, parts = json.loads(head)
+            kind, key, parts, *_ = json.loads(head)
             found = []
             for part in parts:
                 if isinstance(part, int):
@@ -198,13 +208,20 @@ class Viewer:
             gallery.set_reader(self._pixels)
 
     def is_current(self, gallery: engine.Gallery) -> bool:
-        """Whether the files of cached pictures are as they were."""
-        heads = (json.loads(gallery.first_line(number)) for number in range(len(gallery)))
-        files = (part for _, _, parts in heads for part in parts if isinstance(part, list))
+        """Whether the rows still lead to the files of cached pictures, and those are unchanged."""
         try:
-            return all(_stamp(Path(name)) == stamp for name, *stamp in files)
+            for number in range(len(gallery)):
+                _, _, parts, *lookups = json.loads(gallery.first_line(number))
+                files = [part for part in parts if isinstance(part, list)]
+                for asked, start, name, *stamp in lookups:
+                    if str(images.find_path(asked, start and Path(start), lambda _: None)) != name:
+                        return False
+                    files += [[name, *stamp]] * bool(stamp)
+                if any(_stamp(Path(name)) != stamp for name, *stamp in files):
+                    return False
         except OSError:
             return False
+        return True
 
 
 def gallery_of(pictures: Sequence[Shown]) -> engine.Gallery:

@@ -45,6 +45,10 @@ class ParallelOptions(Options):
     fsdp: Any = option(None, "transformers' FSDP strategy, read as a ZeRO stage")
     accelerate_config: str | None = option(None, "accelerate's YAML file, or a name such as zero2")
 
+    @property
+    def rank_count(self) -> int:
+        return ranks.place().size
+
     def _fsdp(self) -> tuple[int, bool] | None:
         given = self.fsdp if isinstance(self.fsdp, list) else str(self.fsdp or "").split()
         words = [str(getattr(word, "value", word)).lower() for word in given]
@@ -76,7 +80,7 @@ class ParallelOptions(Options):
         return options | {"zero_stage": stage, "local_ranks": local_ranks}
 
     def idle(self) -> dict[str, str]:
-        idle, size = super().idle(), ranks.place().size
+        idle, size = super().idle(), self.rank_count
         idle |= self.unless(
             self.pipeline_parallel_size > 1, "pipeline_parallel_size is 1", "virtual_pipeline"
         )

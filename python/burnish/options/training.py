@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009 (`option` makes a dataclass field)
 
+import json
 import math
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -135,6 +136,7 @@ class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOpti
     device_plugin: str | None = option(None, "a vendor's module to import first, for its device")
     use_cpu: bool = option(False, "the same as device cpu")
     model_init_kwargs: dict[str, Any] | None = option(None, "dtype and revision, as in TRL")
+    profile: bool = option(False, "write a trace of a few updates, which Perfetto opens")
     disable_tqdm: bool | None = option(None, "print plain lines instead of a progress bar")
     report_to: list[str] | None = option("none", "tensorboard, wandb, mlflow, or all")
     logging_dir: str | None = option(None, "TensorBoard's folder; runs in output_dir if not given")
@@ -246,12 +248,16 @@ class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOpti
             options[name] = None  # memory_mode then chooses.
         if self.offload_folder:
             options["offload_folder"] = str(Path(self.offload_folder).expanduser())
-        return options | {"output_dir": self.folder}
+        pixels = self.processor_kwargs and json.dumps(
+            self.processor_kwargs, sort_keys=True, default=str
+        )
+        return options | {"output_dir": self.folder, "processor_kwargs": pixels or None}
 
     def fixed(self) -> dict[str, Any]:
         """The options that a trainer reads once, when it is made."""
         live = {*self.for_engine(), "disable_tqdm", "log_completions", "num_completions_to_print"}
-        live |= {"report_to", "logging_dir", "run_name", "project"}
+        live.remove("processor_kwargs")
+        live |= {"report_to", "logging_dir", "run_name", "project", "profile"}
         return {name: value for name, value in self.to_dict().items() if name not in live}
 
 

@@ -1,0 +1,74 @@
+"""`burnish doctor`: finds torch's devices and the job's ranks, for the engine's checkup."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish import ranks
+from burnish._native import engine
+from burnish.console import note, printable, say
+from burnish.data.textfile import File
+from burnish.devices import pick_device
+from burnish.errors import InputError
+from burnish.job import job
+from burnish.options.advice import DoctorCommand
+from burnish.options.parallel import ParallelOptions
+
+MOST_TOPOLOGY_BYTES = 2**22
+
+
+def accelerators(args: DoctorCommand) -> list[str]:
+    device = torch.device(pick_device(args.device, plugin=args.device_plugin))
+    if device.type == "cpu" or device.index is not None:
+        return [str(device)] * (device.type != "cpu")
+    return [f"{device.type}:{index}" for index in range(torch.accelerator.device_count())]
+
+
+def ranks_for(args: DoctorCommand) -> int:
+    """The ranks that are still to be started, or 0."""
+    if args.topology is not None or ranks.is_launched():
+        return 0
+    count = args.num_processes or (len(accelerators(args)) if args.load_seconds else 1)
+    return count if count > 1 else 0
+
+
+def read_topology(name: str) -> engine.Checkup:
+    if not (path := Path(name).expanduser()).exists() or path.is_dir():
+        raise InputError(f"{name}: there is no such file. Save one with `nvidia-smi topo -m`.")
+    with File(path, name).text() if path.is_file() else path.open(errors="replace") as stream:
+        text = stream.read(MOST_TOPOLOGY_BYTES)
+    return engine.Checkup.of_topology(text.encode(errors="replace"), printable(name))
+
+
+def check_machine(args: DoctorCommand) -> engine.Checkup | None:
+    """The first rank looks at its machine while the others rest, and then all talk."""
+    device = job.join(ParallelOptions(), args.device, False, args.device_plugin)
+    checkup = None
+    with job.first_rank_first():
+        if job.is_first:
+            if (devices := accelerators(args)) and args.load_seconds:
+                say(f"loading {', '.join(devices)} for {args.load_seconds:g} s")
+            build = torch.version.cuda and f"CUDA {torch.version.cuda}"
+            build = build or (torch.version.hip and f"ROCm {torch.version.hip}") or "CPUs only"
+            checkup = engine.Checkup.of_this_machine(
+                Path(args.output_dir).expanduser(),
+                devices,
+                args.load_seconds,
+                f"{torch.__version__}, built for {build}",
+                args.device != "cpu",
+            )
+    if (measured := job.collectives(device)) and checkup:
+        checkup.add(measured, device != "cpu" and job.place.local_size == job.place.size)
+    return checkup
+
+
+def run(args: DoctorCommand) -> Any:
+    note(*args.notices())
+    checkup = check_machine(args) if args.topology is None else read_topology(args.topology)
+    if checkup is None:
+        return None
+    result, text = checkup.result()
+    print(printable(text), end="")
+    return json.loads(result)

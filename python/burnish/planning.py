@@ -1,0 +1,149 @@
+"""`burnish plan`: reads a run's configs and data, but no weight, for the engine's forecast."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from burnish._native import engine
+from burnish.adapter import adapter_json
+from burnish.console import note, printable
+from burnish.data import EncodeOptions, Rows, prompts
+from burnish.data.named import training_source
+from burnish.deepspeed import apply_deepspeed
+from burnish.devices import pick_device
+from burnish.errors import InputError
+from burnish.examples import Preparer, check_max_length, lazy_tokenizer, open_cache
+from burnish.options.accelerate import apply_accelerate
+from burnish.options.inference import LoadOptions
+from burnish.options.quantization import one_format
+from burnish.options.training import PretrainConfig, SFTConfig
+from burnish.pretrain import find_start, find_tokenizer
+from burnish.processor import viewer_of
+from burnish.prompt_examples import PromptExamples, read_training
+from burnish.sources import Source, read_json
+
+ASSUMED_PROMPT = 256
+
+
+def find(name: str, revision: str | None = None) -> Source:
+    source = Source.find(name, revision)
+    if not source.config:
+        raise InputError(f"{source.folder} has no config.json. Name a model, or a folder with one.")
+    return source
+
+
+def outline(source: Source, classifier: bool = False, mtp: bool = False) -> engine.Model:
+    quantization = source.quantization
+    if quantization is None and source.adapter and any(source.adapter.glob("*.safetensors")):
+        quantization = engine.quantization_of(source.adapter)
+    return engine.Model.outline(json.dumps(source.config), classifier, mtp, quantization or None)
+
+
+def outline_policy(source: Source, args: Any, loading: LoadOptions) -> engine.Model:
+    source = source.quantized(one_format(args.base_format(), loading.base_format()))
+    model = outline(source, mtp=loading.mtp or getattr(args, "mtp_loss_scaling_factor", 0) > 0)
+    model.freeze(args.freeze_vision_tower, args.freeze_projector, args.freeze_language_model)
+    if source.adapter:
+        model.outline_adapter(json.dumps(read_json(source.adapter / "adapter_config.json")))
+    elif config := args.peft_config():
+        model.outline_adapter(adapter_json(config, source))
+    elif model.quantization:
+        raise InputError("a quantised base is frozen, so it needs an adapter. Set use_peft.")
+    return model
+
+
+def outline_others(args: Any) -> dict[str, engine.Model]:
+    models = {}
+    if name := getattr(args, "ref_model_name_or_path", None):
+        models["reference"] = outline(find(name))
+    if name := getattr(args, "reward_model_name_or_path", None):
+        models["rewarder"] = outline(find(name), classifier=True)
+    if hasattr(args, "teacher_model_name_or_path"):
+        if not args.teacher_model_name_or_path:
+            raise InputError("`burnish plan gkd` needs --teacher_model_name_or_path.")
+        loading = LoadOptions(**args.teacher_model_init_kwargs or {})
+        teacher = find(args.teacher_model_name_or_path, loading.revision)
+        models["teacher"] = outline(teacher.quantized(loading.base_format()))
+    return models
+
+
+def read_data(args: Any, source: Source, positions: int | None, batch_ranks: int) -> Any:
+    """The engine's data set, as a run would make it."""
+    cache, viewer = open_cache(args), viewer_of(source, args)
+    holder = find_tokenizer(source, args) if isinstance(args, PretrainConfig) else source
+    tokenizer = lazy_tokenizer(holder, args, cache)
+    if isinstance(args, SFTConfig):
+        preparer = Preparer(tokenizer, args, cache, viewer=viewer)
+        examples = preparer.training(training_source(args), batch_ranks)[0]
+        examples.fit(positions)
+        examples.report("train")
+        return examples.dataset
+    limit = check_max_length(getattr(args, "max_length", None))
+    how = EncodeOptions(
+        special_tokens_in_text=args.special_tokens_in_text,
+        workers=args.dataset_num_proc,
+        now=tokenizer.now,
+        viewer=viewer,
+    )
+
+    def encoded(rows: Rows) -> prompts.Prompted:
+        if args.NAME == "grpo":
+            return prompts.prompts_alone(rows, tokenizer.loaded, how, args.chat_template_kwargs)
+        if args.NAME == "gkd":
+            return prompts.last_messages(rows, tokenizer.loaded, how, limit)
+        return (prompts.pairs if args.NAME == "dpo" else prompts.labelled)(
+            rows, tokenizer.loaded, how
+        )
+
+    rows, _, skipped = read_training(training_source(args), args, encoded, batch_ranks)
+    prompted = PromptExamples(encoded(rows), limit, None, skipped)
+    prompted.fit(positions)
+    return prompted.dataset
+
+
+def find_policy(args: Any, revision: str | None) -> Source:
+    if not isinstance(args, PretrainConfig):
+        return find(args.model_name_or_path, revision)
+    source = find_start(args.model_name_or_path, args, revision, weights=False)
+    if source.config.get("vocab_size") is None:
+        size = lazy_tokenizer(find_tokenizer(source, args), args, open_cache(args)).size
+        return replace(source, fresh=json.dumps(source.config | {"vocab_size": size}))
+    return source
+
+
+def run(args: Any) -> Any:
+    notices = apply_accelerate(args) + apply_deepspeed(args)
+    cluster, count = args.for_hardware(), args.rank_count
+    loading = LoadOptions(**{"revision": args.model_revision} | (args.model_init_kwargs or {}))
+    note(*notices, *args.notices(), *loading.notices())
+    local_ranks = max(min(count, args.gpus_per_node), 1) if args.gpu else count
+    layout = engine.Layout(json.dumps(args.for_layout(local_ranks)), count)
+    options = json.dumps(args.for_engine() | {"resume_from_checkpoint": None})
+    device = None if args.gpu else pick_device(args.device, args.use_cpu, args.device_plugin)
+    source = find_policy(args, loading.revision)
+    models = {"model": outline_policy(source, args, loading), **outline_others(args)}
+    is_plain = isinstance(args, SFTConfig)
+    method = {} if is_plain else args.for_method()
+    if not is_plain and args.NAME == "grpo":
+        names = [*(args.reward_funcs or []), *["model"] * ("rewarder" in models)]
+        method |= {"batch_ranks": layout.data, "reward_names": names or ["reward"]}
+    data, length = None, getattr(args, "max_length", ASSUMED_PROMPT)
+    if args.dataset_name or args.datasets:
+        data = read_data(args, source, models["model"].max_positions, layout.data)
+    elif not check_max_length(length):
+        raise InputError("with no data set, a plan needs a max_length. Give either.")
+    result, text = engine.forecast(
+        models,
+        *((data, None) if is_plain else (None, data)),
+        layout,
+        options,
+        "sft" if is_plain else args.NAME,
+        json.dumps(method),
+        args.compute_type,
+        device,
+        json.dumps(cluster),
+        length or 0,
+        engine.resident_bytes(),
+    )
+    print(printable(text), end="")
+    return json.loads(result)

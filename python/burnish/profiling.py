@@ -1,0 +1,50 @@
+"""`--profile`: a few updates under torch's profiler, in whose trace the engine names its work."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish.console import note, say
+from burnish.job import job
+from burnish.options.training import TrainingConfig
+
+TRACED_UPDATES = 3
+
+
+class Profile:
+    def __init__(self, args: TrainingConfig, device: str) -> None:
+        self.is_wanted, self.device = args.profile, torch.device(device).type
+        rank = f"-rank{job.place.rank}" * (job.place.size > 1)
+        self.path = Path(args.folder, f"trace{rank}.json")
+        self.profiler: Any = None
+        self.updates = 0  # since the trace began, or was to
+
+    def begin(self, updates_left: int) -> None:
+        """The first update, which warms everything up, is left out if there are others."""
+        self.updates = -min(updates_left - 1, 1) - 1
+        self.step()
+
+    def step(self) -> None:
+        self.updates += 1
+        if self.is_wanted and self.updates == 0:
+            kinds = {"CPU", self.device.upper()}
+            offered = torch.profiler.supported_activities()
+            self.profiler = torch.profiler.profile(
+                activities=[a for a in offered if a.name in kinds], acc_events=True
+            )
+            self.profiler.start()
+        elif self.updates == TRACED_UPDATES:
+            self.end()
+
+    def end(self) -> None:
+        profiler, self.profiler = self.profiler, None
+        if profiler is None:
+            return
+        profiler.stop()
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            profiler.export_chrome_trace(str(self.path))
+            say(f"trace: {self.path}")
+        except (OSError, RuntimeError) as error:
+            note(f"the trace could not be written: {error}")

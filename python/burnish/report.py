@@ -1,0 +1,45 @@
+"""`burnish report`: has the runs' models answer any prompts, for the engine's page."""
+
+from pathlib import Path
+from typing import Any
+
+from burnish._native import engine
+from burnish.console import note, printable
+from burnish.devices import pick_device
+from burnish.model import AutoModelForCausalLM
+from burnish.options.advice import ReportCommand
+from burnish.sources import Source
+from burnish.tokenizer import load_tokenizer
+
+
+def answers_of(folder: Path, args: ReportCommand) -> list[str | None]:
+    """Greedy, and through the chat template if there is one."""
+    prompts = args.prompt or []
+    if not prompts or not any(folder.glob("*model*.safetensors")):
+        return [None] * len(prompts)
+    source = Source.find(folder, weights=True)
+    tokenizer = load_tokenizer(source)
+    model = AutoModelForCausalLM(source, "auto", pick_device(args.device))
+    answers: list[str | None] = []
+    for prompt in prompts:
+        if tokenizer.chat_template:
+            chat = [{"role": "user", "content": prompt}]
+            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        ids = tokenizer(prompt, add_special_tokens=not tokenizer.chat_template, return_tensors="pt")
+        whole = model.generate(**ids, max_new_tokens=args.max_new_tokens, do_sample=False)[0]
+        answers.append(
+            tokenizer.decode(whole[ids["input_ids"].shape[1] :], skip_special_tokens=True)
+        )
+    return answers
+
+
+def run(args: ReportCommand) -> dict[str, Any]:
+    note(*args.notices())
+    folders = [Path(run).expanduser() for run in args.runs or []]
+    page = (folders[0] if len(folders) == 1 else Path()) / "report.html"
+    page = Path(args.output).expanduser() if args.output else page
+    each = zip(*(answers_of(folder, args) for folder in folders), strict=True)
+    answers = [(text, list(own)) for text, own in zip(args.prompt or [], each, strict=True)]
+    note(*engine.write_report(folders, answers, page))
+    print(printable(f"wrote {page}"))
+    return {"output": str(page)}

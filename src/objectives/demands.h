@@ -1,0 +1,18 @@
+#pragma once
+
+#include "burnish/data/dataset.h"
+#include "burnish/data/prompts.h"
+#include "burnish/nn/spec.h"
+#include "burnish/plan/load.h"
+
+/// The work in a data set's rows. The data must outlive the result.
+namespace burnish::objectives {
+
+plan::Demand demand_of(const nn::DecoderSpec& model, const data::Dataset& data);
+
+/// Of prompts with their answers, or with so many `completions` in their place. With `whole`, a
+/// row's answers stay in one micro-batch.
+plan::Demand demand_of(const nn::DecoderSpec& model, const data::Prompts& data, bool whole,
+                       int64_t completions = 0, int64_t completion_tokens = 0);
+
+}  // namespace burnish::objectives

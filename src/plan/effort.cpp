@@ -1,0 +1,239 @@
+#include "burnish/plan/effort.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace burnish::plan {
+namespace {
+
+/// How often bytes cross the memory bus, beyond what the measured rate of products includes.
+struct Traffic {
+  double weights;   // in each product
+  double operands;  // likewise
+  double saved;     // activations in a forward pass. A backward pass has twice as many.
+  double logits;    // in bytes for each
+  double adapters;  // an adapter's inputs and outputs, in a forward pass
+  double codes;     // in bytes for each weight that is expanded
+  double edge;      // the keys that a query meets for nothing, at a tile's edge
+};
+// Those of the CPU are fitted to the calibration runs of benchmarks/planning.py. Its kernels pack
+// the weights, and its exponentials take longer than their bytes do.
+constexpr Traffic kOnCpu{2, 1, 1.5, 24, 4, 4, 32};
+constexpr Traffic kOnGpu{1, 0, 2, 20, 2, 4, 64};
+
+const Traffic& traffic_on(const Hardware& hardware) {
+  return hardware.device.is_cpu() ? kOnCpu : kOnGpu;
+}
+
+/// Linear maps, as one rank meets them.
+struct Maps {
+  double used = 0;  // the weights that each token meets
+  double read = 0;  // and that any does
+  double edges = 0;
+  double count = 0;
+};
+
+BothWays products(const Passage& on, const Maps& maps, double tokens, bool trains, bool is_coded) {
+  const Traffic& traffic = traffic_on(on.hardware);
+  const double element = on.job.element_bytes();
+  const double gain = on.job.fp8 ? on.hardware.fp8_gain : 1;
+  const Effort one{2 * tokens * maps.used / gain, 0,
+                   maps.read * (traffic.weights * element + (is_coded ? traffic.codes : 0)) +
+                       tokens * maps.edges * traffic.operands * element,
+                   maps.count};
+  if (!trains) return {one, one};
+  // A weight's gradient is read and written. Narrow ones go through an fp32 piece.
+  const double sums = on.job.optimizer.grad_type == at::kFloat ? 8 : 12;
+  return {one, 2 * one + Effort{.bytes = maps.read * (sums - traffic.weights * element)}};
+}
+
+/// The keys that a query sees on average, in a causal document.
+double keys_seen(const nn::AttentionSpec& spec, double length) {
+  const auto within = [&](double most) {
+    return most > 0 && most < length ? most - most * most / (2 * length) : length / 2;
+  };
+  const auto window = static_cast<double>(spec.reach.window);
+  const double picks = spec.indexer ? static_cast<double>(spec.indexer->top_k) : 0;
+  if (!spec.compressed)
+    return spec.reach.chunked ? std::min(window, length) / 2
+                              : within(spec.indexer ? picks : window);
+  const auto& compressor = spec.compressed->compressor;
+  return within(window) + (compressor ? within(picks * compressor->rate) / compressor->rate : 0);
+}
+
+/// The operations of a forward pass, for each token.
+double mixing_of(const nn::AttentionSpec& spec, double keys) {
+  // A scan reads and writes its state several times for each token.
+  if (spec.is_recurrent()) return 10.0 * spec.heads * spec.head_dim * spec.value_dim;
+  return 2 * keys * static_cast<double>(spec.heads * (spec.head_dim + spec.value_dim));
+}
+
+Maps experts_of(const nn::LayerSpec& layer, const Matrices& weights, int64_t width,
+                const comm::Layout& layout, double tokens) {
+  if (!layer.experts) return {};
+  const nn::ExpertsSpec& spec = *layer.experts;
+  const auto top_k = static_cast<double>(spec.router.top_k);
+  const double touched = 1 - std::pow(1 - top_k / spec.count, tokens * layout.expert);
+  const double ranks = static_cast<double>(layout.tensor * layout.expert);
+  return {3 * top_k * spec.width * width / layout.tensor,
+          touched * (weights.experts + weights.coded_experts) / ranks,
+          top_k * (4.0 * width + 4.0 * spec.width) / layout.tensor, 4};
+}
+
+struct Halves {
+  BothWays mixing;
+  BothWays feeding;
+};
+
+Halves halves_of(const Passage& on, const nn::LayerSpec& layer, const Matrices& weights,
+                 int64_t width, const Saved& saved, double tokens, double keys, bool trains) {
+  const Traffic& traffic = traffic_on(on.hardware);
+  const auto tensor = static_cast<double>(on.layout.tensor);
+  const bool is_coded = weights.coded > 0;
+  const double dense = weights.dense_on(on.layout) + weights.coded;
+  const double mlp = (layer.mlp.gated ? 3.0 : 2.0) * layer.mlp.width * width / tensor;
+  const double share = mlp / dense;
+  const Maps experts = experts_of(layer, weights, width, on.layout, tokens);
+  const double edges = weights.edges / tensor;
+  Halves halves{products(on, {dense - mlp, dense - mlp, edges * (1 - share), weights.count}, tokens,
+                         trains, is_coded),
+                products(on,
+                         {mlp + experts.used, mlp + experts.read, edges * share + experts.edges,
+                          experts.count},
+                         tokens, trains, is_coded)};
+  const auto add_pointwise = [&](BothWays& half, double bytes, double calls) {
+    const Effort one{.bytes = tokens * bytes * traffic.saved, .calls = calls};
+    half.forward += one;
+    half.backward += 2 * one;
+  };
+  add_pointwise(halves.mixing, saved.others, 6);
+  add_pointwise(halves.feeding, saved.mlp, layer.experts ? 16 : 2);
+  const Effort attending{.attention =
+                             tokens * mixing_of(layer.attention, keys + traffic.edge) / tensor};
+  halves.mixing.forward += attending;
+  halves.mixing.backward += 2.5 * attending;
+  return halves;
+}
+
+/// Of all the model's adapters.
+BothWays adapting(const Passage& on, double tokens) {
+  const Inventory& model = on.model;
+  const double element = on.job.element_bytes();
+  const Effort one{2 * tokens * model.adapter_use, 0,
+                   tokens * model.adapters.edges * element * traffic_on(on.hardware).adapters,
+                   model.adapters.count};
+  return {one, 2 * one};
+}
+
+}  // namespace
+
+Effort& Effort::operator+=(const Effort& other) {
+  for (double Effort::* part :
+       {&Effort::matmul, &Effort::attention, &Effort::bytes, &Effort::calls})
+    this->*part += other.*part;
+  return *this;
+}
+
+double Effort::seconds(const Hardware& hardware) const {
+  const doctor::Rates& rates = hardware.rates;
+  const double work = matmul / rates.matmul + attention / rates.attention + bytes / rates.memory;
+  // A GPU works while the host starts the next kernels.
+  return hardware.device.is_cpu() ? work + calls * rates.call : std::max(work, calls * rates.call);
+}
+
+BothWays Passage::layer(int64_t index, const Portion& portion, const Saved& saved,
+                        const nn::Recompute& recompute, Effort& again) const {
+  const nn::LayerSpec& spec = model.spec.layers[index];
+  const auto halves = [&](double tokens) {
+    return halves_of(*this, spec, model.layers[index], model.spec.width, saved, tokens,
+                     keys_seen(spec.attention, portion.length), model.trains_language());
+  };
+  auto [mixing, feeding] = halves(portion.tokens);
+  const bool is_last = index + 1 == std::ssize(model.layers);
+  if (is_last && layout.tensor == 1) feeding = halves(portion.targets).feeding;
+  if (model.is_adapted()) {
+    const BothWays all = adapting(*this, portion.tokens);
+    const double share = 1.0 / std::ssize(model.layers);
+    mixing.forward += share * all.forward;
+    mixing.backward += share * all.backward;
+  }
+  // An MLP's last product is not needed for its gradient.
+  if (!is_last && index < recompute.mlps)
+    again += (spec.mlp.gated ? 2.0 / 3 : 0.5) * feeding.forward;
+  if (!is_last && index < recompute.layers) again += mixing.forward;
+  return {mixing.forward + feeding.forward, mixing.backward + feeding.backward};
+}
+
+BothWays Passage::head(double targets) const {
+  const double classes = model.spec.is_classifier ? 1 : 1.0 * model.spec.vocab_size / layout.tensor;
+  const double weights = classes * model.spec.width;
+  const double chunks = std::max(std::ceil(4 * targets * classes / job.logit_chunk_bytes()), 1.0);
+  const BothWays one = products(*this, {weights, weights, 1.0 * model.spec.width, 2},
+                                targets / chunks, model.trains_language(), false);
+  // FP8 leaves the head alone.
+  const auto widened = [&](Effort effort) {
+    effort.matmul *= job.fp8 ? hardware.fp8_gain : 1;
+    return chunks * effort;
+  };
+  const Effort scoring{.bytes = targets * classes * traffic_on(hardware).logits / 2};
+  return {widened(one.forward) + scoring, widened(one.backward) + scoring};
+}
+
+BothWays Passage::sight(double patches, double pairs, int64_t recomputed, Effort& again) const {
+  const nn::VisionSpec& spec = *model.spec.vision;
+  const comm::Layout uncut;
+  const Passage whole{job, hardware, model, uncut};
+  const double layers = static_cast<double>(spec.layers.size());
+  const Matrices each{.whole = model.tower.total() / layers,
+                      .edges = model.tower.edges / layers,
+                      .count = model.tower.count / layers};
+  const double joined = static_cast<double>(spec.block * spec.block);
+  const double size = model.projector.total();
+  BothWays all = products(whole, {size, size, model.projector.edges, model.projector.count},
+                          patches / joined, model.projector_learns && !model.is_adapted(), false);
+  for (int64_t index = 0; index < std::ssize(spec.layers); ++index) {
+    const nn::LayerSpec& layer = spec.layers[index];
+    const auto window = static_cast<double>(layer.attention.reach.window);
+    const double keys = std::min(pairs / patches, window > 0 ? window * window * joined : INFINITY);
+    const auto [mixing, feeding] =
+        halves_of(whole, layer, each, spec.width,
+                  Saved::by(layer, spec.width, job.element_bytes(), uncut, true), patches, keys,
+                  !model.is_adapted());
+    all.forward += mixing.forward + feeding.forward;
+    if (!model.tower_learns) continue;
+    all.backward += mixing.backward + feeding.backward;
+    if (index < recomputed) again += mixing.forward + 0.5 * feeding.forward;
+  }
+  return all;
+}
+
+Effort Passage::reading(const Portion& portion) const {
+  Effort all = head(portion.targets).forward;
+  Effort unused;
+  for (int64_t index = 0; index < model.spec.trunk(); ++index) {
+    const Saved saved =
+        Saved::by(model.spec.layers[index], model.spec.width, job.element_bytes(), layout, true);
+    all += layer(index, portion, saved, {}, unused).forward;
+  }
+  return all;
+}
+
+Effort Passage::decoding(double rows, double cached) const {
+  const double element = job.element_bytes();
+  const double head = 1.0 * model.spec.vocab_size * model.spec.width;
+  // Sampling sorts or sums each row's logits.
+  Effort all{2 * rows * head, 0, head * element + 40 * rows * model.spec.vocab_size, 20};
+  for (int64_t index = 0; index < model.spec.trunk(); ++index) {
+    const nn::LayerSpec& layer = model.spec.layers[index];
+    const Matrices& weights = model.layers[index];
+    const Maps experts = experts_of(layer, weights, model.spec.width, layout, rows);
+    const double dense = weights.cut + weights.whole + weights.coded;
+    all += {2 * rows * (dense + experts.used), rows * mixing_of(layer.attention, cached / rows),
+            (dense + experts.read + cached * layer.attention.cache_width()) * element +
+                8 * rows * layer.attention.state_size(),
+            weights.count + experts.count + 8};
+  }
+  return all + adapting(*this, rows).forward;
+}
+
+}  // namespace burnish::plan
