@@ -18,14 +18,19 @@ CONFIGS = {
     | {"num_hidden_layers": 80, "num_attention_heads": 64},
     "qwen2.5-0.5b": SHAPES["qwen2.5-0.5b"],
     "qwen2.5-7b": SHAPES["qwen2.5-7b"],
-    "gpt2": {"model_type": "gpt2", "vocab_size": 50_257, "n_embd": 768, "n_layer": 12, "n_head": 12}
-    | {"attn_pdrop": 0},
+    "gpt2": {
+        "model_type": "gpt2",
+        "vocab_size": 50_257,
+        "n_embd": 768,
+        "n_layer": 12,
+        "n_head": 12,
+    },
     "deepseek-v3": {"model_type": "deepseek_v3", "vocab_size": 129_280, "hidden_size": 7168}
     | {"intermediate_size": 18_432, "num_hidden_layers": 61, "num_attention_heads": 128},
 }
 # torchtitan's H100s have HBM2e and a limit of 500 W, which the planner knows nothing of.
 TITAN = '--gpu {"like":"h100","memory_gib":93,"memory_gbs":2400} --max_length 8192 --zero_stage 3'
-LLMQ = "--max_length 1024 --memory_mode lean --gradient_checkpointing null --optim adamw_8bit"
+LLMQ = "--max_length 1024 --optim adamw_8bit --grad_accum_dtype bf16"
 GPT2 = "--gpu titan-rtx --num_gpus 2 --bf16 false --zero_stage 0 --max_length 1024"
 DEEPSEEK = (
     "--gpu h800 --num_gpus 2048 --max_length 4096 --fp8 e4m3 --pipeline_parallel_size 16 "
@@ -64,8 +69,8 @@ def plan(config: Path, options: str) -> tuple[dict[str, Any], float]:
 
 
 def main() -> None:
-    print("| Source | Model | GPUs | Published | Estimate | Error | Fits | Seconds to plan |")
-    print("|---|---|---|--:|--:|--:|---|--:|")
+    print("| Source | Model | GPUs | Published | Estimate | Error | Best layout | Seconds |")
+    print("|---|---|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         for source, model, options, rows, published in PUBLISHED:
             (config := Path(folder, f"{model}.json")).write_text(json.dumps(CONFIGS[model]))
@@ -74,7 +79,7 @@ def main() -> None:
             print(
                 f"| {source} | {model} | {found['ranks']:,} {found['hardware']['name']} | "
                 f"{published:,.0f} | {speed:,.0f} | {speed / published - 1:+.0%} | "
-                f"{'yes' if found['fits'] else 'no'} | {seconds:.1f} |",
+                f"{found['best']['tokens_per_second_per_rank']:,.0f} | {seconds:.1f} |",
                 flush=True,
             )
 

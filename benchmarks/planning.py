@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +116,7 @@ for name, config in json.loads(sys.argv[2]).items():
 
 def write_data(rows: list[dict[str, Any]], folder: Path) -> None:
     """A file for each method. The worse answer to a question is the next question's."""
-    pairs = list(zip(rows, rows[1:], strict=False))
+    pairs = pairwise(rows)
     said = [row["prompt"][0]["content"] + row["completion"][0]["content"] for row in rows]
     files = {
         "sft": rows,
@@ -145,11 +146,13 @@ def burnish(words: list[str], folder: Path) -> tuple[Any, int]:
         return json.load(out), usage.ru_maxrss * 1024
 
 
-def compare(method: str, model: str, options: str, steps: int, folder: Path) -> dict[str, Any]:
+def compare(
+    method: str, model: str, options: str, steps: int, folder: Path, is_first: bool
+) -> dict[str, Any]:
     words = [method, "--model_name_or_path", model, "--dataset_name", f"{method}.jsonl"]
     words += f"--max_steps {steps} --logging_steps 1 --save_strategy no --device cpu".split()
     words += ["--output_dir", "out", "--overwrite_output_dir", *options.split()]
-    if method in ("sft", "pretrain"):
+    if method in ("sft", "pretrain") and is_first:
         burnish(["inspect", "--method", *words], folder)  # Both then find the tokens in the cache.
     plan = burnish(["plan", *words], folder)[0]
     peak = burnish(words, folder)[1]
@@ -170,7 +173,8 @@ def main() -> None:
     add_inputs(parser)
     parser.add_argument("--calibration", action="store_true", help="make those runs instead")
     parser.add_argument("--only", type=int, nargs="+", help="the runs' numbers, from 0")
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="rounds, whose medians are shown")
     parser.add_argument("--log", type=Path, help="a JSONL file for each run's parts")
     args = parser.parse_args()
     cases = CALIBRATION if args.calibration else JUDGED
@@ -181,15 +185,19 @@ def main() -> None:
         subprocess.run(
             [sys.executable, "-c", MAKE, args.model, json.dumps(used)], cwd=name, check=True
         )
-        print("| Run | Peak MB | Plan's error | Step s | Plan's error |\n|---|--:|--:|--:|--:|")
-        for case in cases:
-            one = compare(*case, args.steps, Path(name))
-            cells = f"{one['peak_bytes'] / 1e6:,.0f} | {one['memory_error']:+.1%} | "
-            cells += f"{one['step_seconds']:.2f} | {one['time_error']:+.1%}"
-            print(f"| `{one['run']}` | {cells} |", flush=True)
-            if args.log:
-                with args.log.open("a") as log:
-                    log.write(json.dumps(one) + "\n")
+        found: list[list[dict[str, Any]]] = [[] for _ in cases]
+        for _ in range(args.repeats):
+            for case, own in zip(cases, found, strict=True):
+                own.append(compare(*case, args.steps, Path(name), not own))
+                if args.log:
+                    with args.log.open("a") as log:
+                        log.write(json.dumps(own[-1]) + "\n")
+    print("| Run | Peak MB | Plan's error | Step s | Plan's error |\n|---|--:|--:|--:|--:|")
+    for own in found:
+        keys = ("peak_bytes", "memory_error", "step_seconds", "time_error")
+        peak, memory, step, time = (statistics.median(one[key] for one in own) for key in keys)
+        cells = f"{peak / 1e6:,.0f} | {memory:+.1%} | {step:.2f} | {time:+.1%}"
+        print(f"| `{own[0]['run']}` | {cells} |")
 
 
 if __name__ == "__main__":

@@ -565,7 +565,6 @@ class Checkup:
     def result(self) -> tuple[str, str]:
         """As JSON, and as text."""
 
-def resident_bytes() -> int: ...
 def write_files(folder: str, files: Mapping[str, bytes]) -> None: ...
 def forecast(
     models: Mapping[str, Model],
@@ -579,7 +578,6 @@ def forecast(
     device: str | None,
     cluster_json: str,
     assumed_tokens: int,
-    program_bytes: float,
 ) -> tuple[str, str]:
     """`models` has a model, and may have a teacher, a rewarder and a reference."""
 

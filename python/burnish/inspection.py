@@ -1,6 +1,7 @@
 """`burnish inspect`: what a run would train on."""
 
 import json
+import math
 import sys
 from contextlib import suppress
 from itertools import groupby

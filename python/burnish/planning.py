@@ -143,7 +143,6 @@ def run(args: Any) -> Any:
         device,
         json.dumps(cluster),
         length or 0,
-        engine.resident_bytes(),
     )
     print(printable(text), end="")
     return json.loads(result)

@@ -1,5 +1,6 @@
 """`--profile`: a few updates under torch's profiler, in whose trace the engine names its work."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,8 @@ class Profile:
     def step(self) -> None:
         self.updates += 1
         if self.is_wanted and self.updates == 0:
+            if self.device == "cpu":  # Or the profiler complains of the GPU that it cannot find.
+                os.environ.setdefault("KINETO_LOG_LEVEL", "5")
             kinds = {"CPU", self.device.upper()}
             offered = torch.profiler.supported_activities()
             self.profiler = torch.profiler.profile(

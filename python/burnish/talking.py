@@ -9,7 +9,6 @@ import torch
 from burnish.console import note, printable, say
 from burnish.data import images
 from burnish.data.chat import Renderer
-from burnish.data.faults import RowError
 from burnish.data.media import Placer
 from burnish.data.messages import Chat
 from burnish.data.row_pictures import RowPictures

@@ -15,7 +15,7 @@ struct Rates {
 };
 
 /// Takes about `seconds`.
-Rates measure_rates(at::Device device, at::ScalarType type, double seconds = 2);
+Rates measure_rates(at::Device device, at::ScalarType type, double seconds = 3);
 
 /// Multiplies matrices for as long as `goes_on` says.
 void keep_busy(at::Device device, at::ScalarType type, const std::function<bool()>& goes_on);

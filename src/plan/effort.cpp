@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "burnish/ops/attention.h"
+
 namespace burnish::plan {
 namespace {
 
@@ -10,7 +12,8 @@ namespace {
 struct Traffic {
   double weights;   // in each product
   double operands;  // likewise
-  double saved;     // activations in a forward pass. A backward pass has twice as many.
+  double forward;   // saved activations, in that pass
+  double backward;
   double logits;    // in bytes for each
   double adapters;  // an adapter's inputs and outputs, in a forward pass
   double codes;     // in bytes for each weight that is expanded
@@ -18,8 +21,13 @@ struct Traffic {
 };
 // Those of the CPU are fitted to the calibration runs of benchmarks/planning.py. Its kernels pack
 // the weights, and its exponentials take longer than their bytes do.
-constexpr Traffic kOnCpu{2, 1, 1.5, 24, 4, 4, 32};
-constexpr Traffic kOnGpu{1, 0, 2, 20, 2, 4, 64};
+constexpr Traffic kOnCpu{2, 1, 3, 3.5, 24, 4, 4, 32};
+constexpr Traffic kOnGpu{1, 0, 2, 3, 20, 2, 4, 64};
+
+/// A twin writes each score out, and reads it again, several times in fp32.
+constexpr double kTwinScoreBytes = 40;
+/// With few rows, a CPU's products are this much slower than with many.
+constexpr double kFewRows = 1.35;
 
 const Traffic& traffic_on(const Hardware& hardware) {
   return hardware.device.is_cpu() ? kOnCpu : kOnGpu;
@@ -102,14 +110,16 @@ Halves halves_of(const Passage& on, const nn::LayerSpec& layer, const Matrices& 
                           experts.count},
                          tokens, trains, is_coded)};
   const auto add_pointwise = [&](BothWays& half, double bytes, double calls) {
-    const Effort one{.bytes = tokens * bytes * traffic.saved, .calls = calls};
-    half.forward += one;
-    half.backward += 2 * one;
+    half.forward += {.bytes = tokens * bytes * traffic.forward, .calls = calls};
+    half.backward += {.bytes = tokens * bytes * traffic.backward, .calls = 2 * calls};
   };
   add_pointwise(halves.mixing, saved.others, 6);
   add_pointwise(halves.feeding, saved.mlp, layer.experts ? 16 : 2);
-  const Effort attending{.attention =
-                             tokens * mixing_of(layer.attention, keys + traffic.edge) / tensor};
+  const nn::AttentionSpec& mixer = layer.attention;
+  Effort attending{.attention = tokens * mixing_of(mixer, keys + traffic.edge) / tensor};
+  if (on.job.twins.attends(mixer, on.job.device) && !mixer.is_recurrent())
+    attending.bytes =
+        kTwinScoreBytes * tokens * (keys + ops::kTileQueries / 2.0) * mixer.heads / tensor;
   halves.mixing.forward += attending;
   halves.mixing.backward += 2.5 * attending;
   return halves;
@@ -233,6 +243,7 @@ Effort Passage::decoding(double rows, double cached) const {
                 8 * rows * layer.attention.state_size(),
             weights.count + experts.count + 8};
   }
+  if (hardware.device.is_cpu()) all.matmul *= kFewRows;
   return all + adapting(*this, rows).forward;
 }
 

@@ -21,6 +21,12 @@ Twins Twins::on(at::Device device, at::ScalarType type, const nn::DecoderSpec& m
           twin(ops::Op::kCrossEntropy)};
 }
 
+bool Twins::attends(const nn::AttentionSpec& mixer, at::Device device) const {
+  if (mixer.is_recurrent()) return scan;
+  if (mixer.is_sparse()) return sparse_attention;
+  return attention || (!device.is_cpu() && (mixer.softcap != 0 || mixer.dropout > 0));
+}
+
 double Job::logit_chunk_bytes() const {
   return static_cast<double>(ops::logit_chunk_bytes(device, !twins.cross_entropy));
 }

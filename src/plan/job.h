@@ -17,6 +17,7 @@ struct Twins {
   bool scan = false;
   bool cross_entropy = false;
 
+  [[nodiscard]] bool attends(const nn::AttentionSpec& mixer, at::Device device) const;
   /// For a device that is here.
   static Twins on(at::Device device, at::ScalarType type, const nn::DecoderSpec& model);
 };

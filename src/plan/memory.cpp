@@ -91,14 +91,10 @@ double twin_bytes(const Job& job) {
   double most = 0;
   for (const nn::LayerSpec& layer : job.model.spec.layers) {
     const nn::AttentionSpec& own = layer.attention;
-    const bool beyond_flash = !job.device.is_cpu() && (own.softcap != 0 || own.dropout > 0);
     int64_t elements = job.twins.activation ? layer.mlp.width : 0;
-    if (own.is_recurrent()) {
-      if (job.twins.scan)
-        elements = std::max(elements, 3 * own.heads * (own.head_dim + own.value_dim));
-    } else if (own.is_sparse() ? job.twins.sparse_attention : job.twins.attention || beyond_flash) {
-      elements = std::max(elements, own.heads * ops::kTileQueries);
-    }
+    const int64_t each_head =
+        own.is_recurrent() ? 3 * (own.head_dim + own.value_dim) : ops::kTileQueries;
+    if (job.twins.attends(own, job.device)) elements = std::max(elements, own.heads * each_head);
     most = std::max(most, kTemporaries * 4 * static_cast<double>(elements));
   }
   return most;
@@ -216,6 +212,11 @@ Memory memory_of(const Arrangement& run, const Way& way, const Stage& stage) {
       other_model_bytes(run, job.reference) - memory.gradients - memory.optimizer;
   const double apart = std::max({in_a_step, generation_bytes(run, memory.lasting()), reference});
   memory.passing = std::max(apart - memory.activations - memory.logits, 0.0);
+  if (job.device.is_cpu()) {
+    // Fitted to the calibration runs of benchmarks/planning.py.
+    const double most = run.layout().ranks > 1 ? 160e6 : 105e6;
+    memory.slack = std::min(0.8 * (memory.activations + memory.logits + memory.passing), most);
+  }
   return memory;
 }
 

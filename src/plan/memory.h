@@ -18,9 +18,10 @@ struct Memory {
   double activations = 0;
   double logits = 0;
   double passing = 0;    // what generation or the optimizer's step needs beyond those two
+  double slack = 0;      // freed pages that a process on the CPU keeps
   double offloaded = 0;  // to the host or a disk, and not in the total
 
-  static constexpr std::array<std::pair<std::string_view, double Memory::*>, 9> kParts{
+  static constexpr std::array<std::pair<std::string_view, double Memory::*>, 10> kParts{
       {{"program", &Memory::program},
        {"weights", &Memory::weights},
        {"other_models", &Memory::other_models},
@@ -29,7 +30,8 @@ struct Memory {
        {"gathered", &Memory::gathered},
        {"activations", &Memory::activations},
        {"logits", &Memory::logits},
-       {"passing", &Memory::passing}}};
+       {"passing", &Memory::passing},
+       {"slack", &Memory::slack}}};
 
   [[nodiscard]] double total() const;
   /// What stays from one update to the next.

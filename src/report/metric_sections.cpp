@@ -82,7 +82,8 @@ Html curves_of(Runs runs) {
   }
   std::vector<Plot> plots{{"Loss", "loss"}, {"Reward", "reward"}};
   for (const std::string& name : names) {
-    if (name.starts_with("rewards/") && !name.ends_with("/std")) plots.push_back({name, name});
+    if (name.starts_with("rewards/") && !name.ends_with("/std") && name != "rewards/missing")
+      plots.push_back({name, name});
   }
   plots.insert(plots.end(), {{"Learning rate", "learning_rate"},
                              {"Gradient norm", "grad_norm"},

@@ -43,9 +43,7 @@ MemoryPlan plan_memory(const nn::Decoder& model, const MemoryRequest& request) {
       throw InputError(plan::explain_shortage(run, request.wish, need));
     return std::string();
   });
-  return {{way.micro_batch_tokens, way.recompute},
-          std::llround(need.total()),
-          std::llround(need.offloaded)};
+  return {{way.micro_batch_tokens, way.recompute}, std::llround(need.total()), need};
 }
 
 }  // namespace burnish::train

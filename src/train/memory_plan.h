@@ -19,7 +19,7 @@ struct MemoryRequest {
 struct MemoryPlan {
   objectives::Execution execution;
   int64_t peak_bytes = 0;
-  int64_t offloaded_bytes = 0;
+  plan::Memory parts;
 };
 
 /// The fastest way to train that fits the limit. If none does, refuses with the size needed, and

@@ -98,8 +98,9 @@ void Trainer::make_plan() {
   if (!model.device().is_cpu()) {
     const ops::MemoryUse host = share_of(at::kCPU);
     const int64_t room = host.limit_bytes.value_or(0) - host.held_bytes;
-    const int64_t state =
-        options_.optimizer.offload.place == optim::Offload::kHost ? plan_.offloaded_bytes : 0;
+    const int64_t state = options_.optimizer.offload.place == optim::Offload::kHost
+                              ? std::llround(plan_.parts.offloaded)
+                              : 0;
     require(state <= room,
             "The optimizer's state takes {:.1f} GB, but the host has {:.1f} GB. Set "
             "offload_optimizer to disk, or optim to adamw_8bit.",

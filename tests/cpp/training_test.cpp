@@ -83,7 +83,9 @@ TEST(Memory, OfAnUpdateIsKnownBeforehandAndFollowsTheLimit) {
       optimizer.step(1, 0);
     };
     const auto used = static_cast<double>(extra_bytes(update));
-    EXPECT_NEAR(used / static_cast<double>(plan.peak_bytes - request.held_bytes), 1, 0.15);
+    EXPECT_NEAR(
+        used / (static_cast<double>(plan.peak_bytes - request.held_bytes) - plan.parts.slack), 1,
+        0.15);
     return used;
   };
   const train::MemoryPlan roomy = train::plan_memory(model->decoder(), request);
@@ -94,7 +96,7 @@ TEST(Memory, OfAnUpdateIsKnownBeforehandAndFollowsTheLimit) {
     request.limit_bytes = request.held_bytes + std::llround(most * share);
     EXPECT_LT(used_under(train::plan_memory(model->decoder(), request)), most * share);
   }
-  request.recompute = true;
+  request.wish.recompute = true;
   request.optimizer = {.kind = optim::OptimizerOptions::kAdamW8Bit, .grad_type = at::kBFloat16};
   EXPECT_LT(used_under(train::plan_memory(model->decoder(), request)), most / 2);
 }
