@@ -30,12 +30,10 @@ def shape(family: str, *sizes: int, **more: Any) -> dict[str, Any]:
 
 
 MODELS = {
-    # Those that are calibrated on.
     "llama-a": shape("llama", 640, 1792, 10, 10, 2, **TIED),
     "llama-b": shape("llama", 320, 1280, 16, 4, 4),
     "qwen2_moe": shape("qwen2_moe", 384, 1024, 6, 6, 2, num_experts=12, num_experts_per_tok=3)
     | {"moe_intermediate_size": 320, "shared_expert_intermediate_size": 512},
-    # The others.
     "llama-135m": shape("llama", 576, 1536, 30, 9, 3, **TIED),
     "qwen2": shape("qwen2", 896, 4864, 6, 14, 2, **TIED),
     "qwen3": shape("qwen3", 512, 1536, 12, 8, 4, head_dim=128, **TIED),
@@ -55,6 +53,7 @@ MODELS = {
     | {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
 }
 LORA = "--use_peft --lora_target_modules all-linear"
+TWO = "--num_processes 2"
 WRITES = "--reward_funcs think_format_reward --max_completion_length"
 
 
@@ -72,11 +71,13 @@ CALIBRATION = [
     ("sft", "qwen2_moe", ""),
     ("dpo", "llama-b", "--per_device_train_batch_size 4"),
     ("grpo", "llama-a", f"{WRITES} 48"),
-    ("sft", "llama-a", "--num_processes 2 --per_device_train_batch_size 4"),
-    ("sft", "llama-b", "--num_processes 2 --zero_stage 3"),
-    ("sft", "llama-a", "--num_processes 2 --tensor_parallel_size 2"),
+    ("sft", "llama-a", f"{TWO} --per_device_train_batch_size 4"),
+    ("sft", "llama-b", f"{TWO} --zero_stage 3"),
+    ("sft", "llama-a", f"{TWO} --tensor_parallel_size 2"),
+    ("sft", "olmo2", f"{TWO} --tensor_parallel_size 2"),
+    ("pretrain", "olmo2", f"{TWO} --context_parallel_size 2 {long_rows(2048, 1)}"),
+    ("sft", "qwen3_moe", f"{TWO} --expert_parallel_size 2 --per_device_train_batch_size 4"),
 ]
-TWO = "--num_processes 2"
 JUDGED = [
     ("sft", "llama-135m", "--per_device_train_batch_size 4"),
     ("sft", "llama-135m", f"{LORA} --per_device_train_batch_size 4"),
@@ -99,10 +100,10 @@ JUDGED = [
     ("gkd", "olmo2", "--teacher_model_name_or_path phi3 --lmbda 1 --max_new_tokens 32"),
     ("sft", "qwen3", f"{TWO} --zero_stage 2 --per_device_train_batch_size 4"),
     ("sft", "phi3", f"{TWO} --zero_stage 3 --per_device_train_batch_size 4"),
-    ("sft", "olmo2", f"{TWO} --tensor_parallel_size 2"),
     ("sft", "qwen3", f"{TWO} --pipeline_parallel_size 2"),
-    ("pretrain", "olmo2", f"{TWO} --context_parallel_size 2 {long_rows(2048, 1)}"),
-    ("sft", "qwen3_moe", f"{TWO} --expert_parallel_size 2 --per_device_train_batch_size 4"),
+    ("sft", "mistral", f"{TWO} --tensor_parallel_size 2"),
+    ("pretrain", "gpt2", f"{TWO} --context_parallel_size 2 {long_rows(1024, 1)}"),
+    ("sft", "mixtral", f"{TWO} --expert_parallel_size 2 --per_device_train_batch_size 4"),
 ]
 MAKE = """
 import json, sys, burnish

@@ -65,7 +65,7 @@ def make_parser() -> Parser:
     plan = subparsers.add_parser("plan", help=about, description=about)
     methods = plan.add_subparsers(dest="planned", metavar="METHOD", required=True)
     for name, (options, _) in COMMANDS.items():
-        about = options.__doc__
+        about = str(options.__doc__)
         sub = (methods if name.startswith("plan ") else subparsers).add_parser(
             name.removeprefix("plan "), help=about, description=about, allow_abbrev=False
         )

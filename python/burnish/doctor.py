@@ -11,7 +11,7 @@ from burnish._native import engine
 from burnish.console import note, printable, say
 from burnish.data.textfile import File
 from burnish.devices import pick_device
-from burnish.errors import InputError
+from burnish.errors import InputError, RunError
 from burnish.job import job
 from burnish.options.advice import DoctorCommand
 from burnish.options.parallel import ParallelOptions
@@ -59,7 +59,13 @@ def check_machine(args: DoctorCommand) -> engine.Checkup | None:
                 f"{torch.__version__}, built for {build}",
                 args.device != "cpu",
             )
-    if (measured := job.collectives(device)) and checkup:
+    try:
+        measured = job.collectives(device)
+    except RunError:
+        if checkup:  # It may well say why.
+            say(checkup.result()[1])
+        raise
+    if measured and checkup:
         checkup.add(measured, device != "cpu" and job.place.local_size == job.place.size)
     return checkup
 

@@ -134,7 +134,8 @@ def run(args: Any) -> Any:
         raise InputError("with no data set, a plan needs a max_length. Give either.")
     result, text = engine.forecast(
         models,
-        *((data, None) if is_plain else (None, data)),
+        data if is_plain else None,
+        None if is_plain else data,
         layout,
         options,
         "sft" if is_plain else args.NAME,

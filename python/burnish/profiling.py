@@ -32,7 +32,7 @@ class Profile:
             if self.device == "cpu":  # Or the profiler complains of the GPU that it cannot find.
                 os.environ.setdefault("KINETO_LOG_LEVEL", "5")
             kinds = {"CPU", self.device.upper()}
-            offered = torch.profiler.supported_activities()
+            offered = torch.profiler.supported_activities()  # type: ignore[no-untyped-call]
             self.profiler = torch.profiler.profile(
                 activities=[a for a in offered if a.name in kinds], acc_events=True
             )

@@ -13,6 +13,10 @@ constexpr double kDiskBytesASecond = 2e9;
 /// Transfers that overlap still take this share of their time from the work beside them.
 constexpr double kInterference = 0.15;
 
+/// Ranks on a CPU that meet in every layer each wait for the other's slow moments. This share of
+/// their work is fitted to the calibration runs of benchmarks/planning.py.
+constexpr double kJitter = 0.1;
+
 /// Times the work of one stage.
 class Clock {
  public:
@@ -54,6 +58,10 @@ class Clock {
     }
     const BothWays head = stage.is_last ? head_effort() : BothWays{};
     const auto seconds = [&](const Effort& effort) { return count_ * effort.seconds(hardware_); };
+    const double jitter =
+        job_.device.is_cpu() && talk > 0
+            ? kJitter * seconds(all.forward + all.backward + head.forward + head.backward)
+            : 0;
     const double stream = 4 * portion_.tokens / layout_.tensor * job_.model.spec.stream_width();
     if (layout_.pipeline > 1)
       talk += layout_.chunks * hardware_.send(stream, layout_.ranks / layout_.pipeline);
@@ -63,7 +71,7 @@ class Clock {
             .head = seconds(head.forward + head.backward + (rescores() ? head.forward : Effort{})),
             .backward = seconds(all.backward),
             .recompute = seconds(again),
-            .communication = count_ * (2 * talk + talk_again),
+            .communication = count_ * (2 * talk + talk_again) + jitter,
             .before = demand_.scorings_before * job_.load.distinct_steps * reading};
   }
 
