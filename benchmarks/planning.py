@@ -68,6 +68,7 @@ CALIBRATION = [
     ("pretrain", "llama-b", long_rows(1536, 1)),
     ("sft", "llama-a", "--memory_mode lean"),
     ("sft", "llama-a", "--use_peft --load_in_8bit"),
+    ("sft", "llama-b", f"{LORA} --use_dora"),
     ("sft", "qwen2_moe", ""),
     ("dpo", "llama-b", "--per_device_train_batch_size 4"),
     ("grpo", "llama-a", f"{WRITES} 48"),

@@ -565,6 +565,7 @@ class Checkup:
     def result(self) -> tuple[str, str]:
         """As JSON, and as text."""
 
+def resident_bytes() -> int: ...
 def write_files(folder: str, files: Mapping[str, bytes]) -> None: ...
 def forecast(
     models: Mapping[str, Model],
@@ -578,8 +579,12 @@ def forecast(
     device: str | None,
     cluster_json: str,
     assumed_tokens: int,
+    passing_bytes: int,
 ) -> tuple[str, str]:
-    """`models` has a model, and may have a teacher, a rewarder and a reference."""
+    """`models` has a model, and may have a teacher, a rewarder and a reference.
+
+    `passing_bytes` are held by this process, but would not be by a run's.
+    """
 
 def write_report(
     folders: list[Path], answers: list[tuple[str, list[str | None]]], page: Path

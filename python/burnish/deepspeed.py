@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-from burnish import ranks
 from burnish._native import engine
 from burnish.data.jsonfile import read_text
 from burnish.errors import InputError
@@ -22,7 +21,7 @@ def apply_deepspeed(args: TrainingConfig) -> list[str]:
         text = json.dumps(json.loads(text, parse_constant=str))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{place} is not valid JSON: {error}. Mend it.") from None
-    given = json.dumps(vars(args) | {"deepspeed": None, "ranks": ranks.place().size}, default=str)
+    given = json.dumps(vars(args) | {"deepspeed": None, "ranks": args.rank_count}, default=str)
     options, notices = engine.read_deepspeed(text, place, given)
     for name, value in json.loads(options).items():
         try:

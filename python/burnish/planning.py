@@ -13,12 +13,13 @@ from burnish.deepspeed import apply_deepspeed
 from burnish.devices import pick_device
 from burnish.errors import InputError
 from burnish.examples import Preparer, check_max_length, lazy_tokenizer, open_cache
+from burnish.lazy_tokenizer import LazyTokenizer
 from burnish.options.accelerate import apply_accelerate
 from burnish.options.inference import LoadOptions
 from burnish.options.quantization import one_format
 from burnish.options.training import PretrainConfig, SFTConfig
 from burnish.pretrain import find_start, find_tokenizer
-from burnish.processor import viewer_of
+from burnish.processor import viewer_of, vision_of
 from burnish.prompt_examples import PromptExamples, read_training
 from burnish.sources import Source, read_json
 
@@ -67,11 +68,15 @@ def outline_others(args: Any) -> dict[str, engine.Model]:
     return models
 
 
+def tokenizer_for(source: Source, args: Any) -> LazyTokenizer:
+    holder = find_tokenizer(source, args) if isinstance(args, PretrainConfig) else source
+    return lazy_tokenizer(holder, args, open_cache(args))
+
+
 def read_data(args: Any, source: Source, positions: int | None, batch_ranks: int) -> Any:
     """The engine's data set, as a run would make it."""
     cache, viewer = open_cache(args), viewer_of(source, args)
-    holder = find_tokenizer(source, args) if isinstance(args, PretrainConfig) else source
-    tokenizer = lazy_tokenizer(holder, args, cache)
+    tokenizer = tokenizer_for(source, args)
     if isinstance(args, SFTConfig):
         preparer = Preparer(tokenizer, args, cache, viewer=viewer)
         examples = preparer.training(training_source(args), batch_ranks)[0]
@@ -102,13 +107,19 @@ def read_data(args: Any, source: Source, positions: int | None, batch_ranks: int
 
 
 def find_policy(args: Any, revision: str | None) -> Source:
-    if not isinstance(args, PretrainConfig):
-        return find(args.model_name_or_path, revision)
-    source = find_start(args.model_name_or_path, args, revision, weights=False)
-    if source.config.get("vocab_size") is None:
-        size = lazy_tokenizer(find_tokenizer(source, args), args, open_cache(args)).size
-        return replace(source, fresh=json.dumps(source.config | {"vocab_size": size}))
-    return source
+    """With the vocabulary that the run would give it."""
+    if isinstance(args, PretrainConfig):
+        source = find_start(args.model_name_or_path, args, revision, weights=False)
+    else:
+        source = find(args.model_name_or_path, revision)
+    config = source.config
+    language = config.get("text_config", config)
+    is_unsized = source.fresh and language.get("vocab_size") is None
+    if not (is_unsized or args.changed("new_tokens", "new_special_tokens")):
+        return source
+    size = tokenizer_for(source, args).size
+    language["vocab_size"] = max(size, language.get("vocab_size") or 0)
+    return replace(source, fresh=json.dumps(config))
 
 
 def run(args: Any) -> Any:
@@ -118,9 +129,12 @@ def run(args: Any) -> Any:
     note(*notices, *args.notices(), *loading.notices())
     local_ranks = max(min(count, args.gpus_per_node), 1) if args.gpu else count
     layout = engine.Layout(json.dumps(args.for_layout(local_ranks)), count)
-    options = json.dumps(args.for_engine() | {"resume_from_checkpoint": None})
     device = None if args.gpu else pick_device(args.device, args.use_cpu, args.device_plugin)
     source = find_policy(args, loading.revision)
+    dtype = loading.dtype or args.dtype or "auto"
+    options = json.dumps(
+        args.for_engine() | {"save_dtype": source.dtype if dtype == "auto" else dtype}
+    )
     models = {"model": outline_policy(source, args, loading), **outline_others(args)}
     is_plain = isinstance(args, SFTConfig)
     method = {} if is_plain else args.for_method()
@@ -128,6 +142,9 @@ def run(args: Any) -> Any:
         names = [*(args.reward_funcs or []), *["model"] * ("rewarder" in models)]
         method |= {"batch_ranks": layout.data, "reward_names": names or ["reward"]}
     data, length = None, getattr(args, "max_length", ASSUMED_PROMPT)
+    # The run will find the tokens in the cache, and so not load what makes them.
+    is_cached = is_plain and args.dataset_cache and not vision_of(source)
+    before = engine.resident_bytes()
     if args.dataset_name or args.datasets:
         data = read_data(args, source, models["model"].max_positions, layout.data)
     elif not check_max_length(length):
@@ -144,6 +161,9 @@ def run(args: Any) -> Any:
         device,
         json.dumps(cluster),
         length or 0,
+        engine.resident_bytes() - before if is_cached else 0,
     )
     print(printable(text), end="")
+    if setters := args.changed("fsdp", "deepspeed", "accelerate_config"):
+        note(f"the flags take the place of {' and '.join(setters)}. Leave that out.")
     return json.loads(result)

@@ -17,7 +17,7 @@ class Profile:
     def __init__(self, args: TrainingConfig, device: str) -> None:
         self.is_wanted, self.device = args.profile, torch.device(device).type
         rank = f"-rank{job.place.rank}" * (job.place.size > 1)
-        self.path = Path(args.folder, f"trace{rank}.json")
+        self.path = Path(args.folder, f"burnish_trace{rank}.json")
         self.profiler: Any = None
         self.updates = 0  # since the trace began, or was to
 

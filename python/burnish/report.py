@@ -38,6 +38,8 @@ def run(args: ReportCommand) -> dict[str, Any]:
     folders = [Path(run).expanduser() for run in args.runs or []]
     page = (folders[0] if len(folders) == 1 else Path()) / "report.html"
     page = Path(args.output).expanduser() if args.output else page
+    if args.output and (args.output.endswith("/") or page.is_dir()):
+        page /= "report.html"
     each = zip(*(answers_of(folder, args) for folder in folders), strict=True)
     answers = [(text, list(own)) for text, own in zip(args.prompt or [], each, strict=True)]
     note(*engine.write_report(folders, answers, page))

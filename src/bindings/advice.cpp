@@ -46,7 +46,7 @@ py::tuple forecast(const std::map<std::string, const models::Model*>& models,
                    const comm::Layout& layout, const std::string& options,
                    const std::string& method, const std::string& method_options,
                    const std::string& type, const std::optional<std::string>& device,
-                   const std::string& cluster, int64_t assumed_tokens) {
+                   const std::string& cluster, int64_t assumed_tokens, int64_t passing_bytes) {
   const auto named = [&](const char* role) {
     return models.contains(role) ? models.at(role) : nullptr;
   };
@@ -69,7 +69,7 @@ py::tuple forecast(const std::map<std::string, const models::Model*>& models,
     if (device && at::Device(*device).is_cpu()) {
       // By now this process holds what a run's would, but for the model.
       static_cast<void>(ops::kernel_report(at::kCPU, run.type));
-      run.program_bytes = static_cast<double>(resident_bytes());
+      run.program_bytes = static_cast<double>(resident_bytes() - passing_bytes);
     }
     run.hardware =
         device ? plan::Hardware::here(at::Device(*device), run.type, layout.local_ranks, given)
@@ -95,9 +95,10 @@ void bind_advice(py::module_& module) {
       .def("add", &Checkup::add, "collectives"_a, "on_these_gpus"_a)
       .def("result", both_forms<Checkup>);
   module.def("write_files", store::write_files, "folder"_a, "files"_a);
+  module.def("resident_bytes", resident_bytes);
   module.def("forecast", forecast, "models"_a, "dataset"_a, "prompts"_a, "layout"_a,
              "options_json"_a, "method"_a, "method_options_json"_a, "dtype"_a, "device"_a,
-             "cluster_json"_a, "assumed_tokens"_a);
+             "cluster_json"_a, "assumed_tokens"_a, "passing_bytes"_a);
   module.def("write_report", report::write_page, "folders"_a, "answers"_a, "page"_a, WithoutGil());
 }
 

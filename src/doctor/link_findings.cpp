@@ -14,8 +14,32 @@ std::string some_pairs(const std::vector<Link>& links) {
   std::vector<std::string> names;
   for (const Link& link : std::span(links).first(std::min(kNamed, links.size())))
     names.push_back(formatted("{} and {} ({})", link.a, link.b, link.kind));
-  if (links.size() > kNamed) names.push_back(formatted("{} more pairs", links.size() - kNamed));
+  if (links.size() > kNamed) names.push_back(formatted("and {} more", links.size() - kNamed));
   return joined(names);
+}
+
+/// Behind a switch, which twelve links or more suggest, all GPUs have as many.
+void judge_switch(const Topology& topology, const std::vector<Link>& bonded, Findings& findings) {
+  std::map<std::string, int> best;
+  int most = 0;
+  for (const Link& link : bonded) {
+    for (const std::string& end : {link.a, link.b})
+      best[end] = std::max(best[end], nvlinks_in(link.kind));
+    most = std::max(most, nvlinks_in(link.kind));
+  }
+  // Bridges join only some cards to each other.
+  if (most < 12 || best.size() < 3 || bonded.size() < best.size() * (best.size() - 1) / 2) return;
+  std::vector<std::string> weak;
+  for (const size_t gpu : topology.gpus()) {
+    const std::string& name = topology.places[gpu].name;
+    if (best[name] < most) weak.push_back(formatted("{} has {}", name, best[name]));
+  }
+  if (weak.empty()) return;
+  findings.push_back(
+      {Finding::kWarning, "nvlink_down", "links",
+       formatted("other GPUs have {} NVLinks, but {}", most, joined(weak)),
+       "A collective runs at the pace of its slowest pair.",
+       "Look for inactive links with `nvidia-smi nvlink -s`, and have them seen to."});
 }
 
 void judge_pairs(const Topology& topology, Findings& findings) {
@@ -25,10 +49,6 @@ void judge_pairs(const Topology& topology, Findings& findings) {
     if (link.a.starts_with("GPU") && link.b.starts_with("GPU"))
       (nvlinks_in(link.kind) > 0 ? bonded : over_pcie).push_back(link);
   }
-  const auto only = [](std::vector<Link> links, const auto& keeps) {
-    std::erase_if(links, [&](const Link& link) { return !keeps(link.kind); });
-    return links;
-  };
   if (!over_pcie.empty()) {
     findings.push_back(
         {Finding::kNote, bonded.empty() ? "no_nvlink" : "partial_nvlink", "links",
@@ -42,24 +62,15 @@ void judge_pairs(const Topology& topology, Findings& findings) {
              : "Keep tensor_parallel_size and zero_shard_size within the joined GPUs, "
                "and list those side by side in CUDA_VISIBLE_DEVICES."});
   }
-  const auto far =
-      only(over_pcie, [](const std::string& kind) { return kind == "SYS" || kind == "SOC"; });
+  std::vector<Link> far = over_pcie;
+  std::erase_if(far, [](const Link& link) { return link.kind != "SYS" && link.kind != "SOC"; });
   if (!far.empty()) {
     findings.push_back({Finding::kNote, "across_sockets", "links",
                         "the link between the CPU sockets joins " + some_pairs(far),
                         "It gives about half of PCIe's bandwidth, and all such pairs share it.",
                         "For a job on some of the GPUs, choose those of one NUMA node."});
   }
-  // Behind a switch, which six links or more suggest, all pairs have as many.
-  int most = 0;
-  for (const Link& link : bonded) most = std::max(most, nvlinks_in(link.kind));
-  const auto weak = only(bonded, [&](const std::string& kind) { return nvlinks_in(kind) < most; });
-  if (most < 6 || weak.empty()) return;
-  findings.push_back(
-      {Finding::kWarning, "nvlink_down", "links",
-       formatted("other pairs have {} NVLinks, but not {}", most, some_pairs(weak)),
-       "A collective runs at the pace of its slowest pair.",
-       "Look for inactive links with `nvidia-smi nvlink -s`, and have them seen to."});
+  judge_switch(topology, bonded, findings);
 }
 
 void judge_network(const Topology& topology, Findings& findings) {

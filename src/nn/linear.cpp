@@ -134,10 +134,14 @@ void Linear::adapt(Parameters& parameters, const LoraSpecs& specs) {
     outputs = {outputs.end(), 0};
     for (const comm::Range& rows : part.rows_on(by_rows)) outputs.size += rows.size;
     const std::string& module = owner_.empty() ? part.name : owner_;
-    if (const auto found = specs.find(owner_.empty() ? module : module + ".weight");
-        found != specs.end())
-      adapters_.push_back(Adapter::make(
-          parameters, {module, part, in_, cut_, outputs, first_input_}, found->second));
+    const auto found = specs.find(owner_.empty() ? module : module + ".weight");
+    if (found == specs.end()) continue;
+    const LoraSpec& spec = found->second;
+    adapters_.push_back(
+        Adapter::make(parameters, {module, part, in_, cut_, outputs, first_input_}, spec));
+    if (spec.kind != LoraSpec::kLora) parameters.adapter_extras.kept += 2 * part.rows + in_;
+    if (spec.kind == LoraSpec::kDora && spec.dropout > 0)
+      parameters.adapter_extras.repeated += part.rows * in_;
   }
 }
 

@@ -167,6 +167,11 @@ struct Parameters {
   /// Parts beside the language model, such as a vision tower. They use only `matrices` and
   /// `vectors`, are never cut or quantised, and shard no more than their optimizer's state.
   std::vector<std::unique_ptr<Parameters>> sides;
+  /// What adapters that are more than two factors add, for each token.
+  struct {
+    int64_t kept = 0;      // elements, for the backward pass
+    int64_t repeated = 0;  // weights of the base that it meets twice
+  } adapter_extras;
   bool frozen = false;  // Nothing in it trains, be it by an adapter. It says nothing of its sides.
 
   Parameters() = default;

@@ -36,7 +36,7 @@ Tensor TowerCache::find(uint64_t key, at::IntArrayRef shape, const at::TensorOpt
   write_waiting();
   std::ifstream file(path_of(key), std::ios::binary);
   if (!file) return {};
-  const Tensor host = ops::empty(shape, options.dtype());
+  Tensor host = ops::empty(shape, options.dtype());
   file.read(static_cast<char*>(host.data_ptr()), static_cast<std::streamsize>(host.nbytes()));
   if (!file || file.peek() != std::ifstream::traits_type::eof()) return {};
   if (options.device().is_cpu()) return host;

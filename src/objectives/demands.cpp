@@ -22,6 +22,7 @@ plan::Work work_of(const nn::DecoderSpec& model, const data::Exchange& exchange,
   const int64_t prompt = std::ssize(exchange.prompt);
   // An answer's last token is a target, but no input.
   std::vector<int64_t> inputs;
+  inputs.reserve(exchange.answers.size());
   for (const data::TokenSpan answer : exchange.answers) inputs.push_back(std::ssize(answer) - 1);
   plan::Work work{.targets = static_cast<double>(exchange.targets()),
                   .prompts = static_cast<double>(prompt)};

@@ -74,6 +74,8 @@ Sheet read_sheet(const Fields& options) {
   if (sheet.fp32_tflops == 0) sheet.fp32_tflops = sheet.tflops / 8;
   read("fp32_tflops", sheet.fp32_tflops);
   read("memory_gib", sheet.memory_gib);
+  if (sheet.memory_gib * 0x1p30 <= kContextBytes)
+    own.fail("memory_gib", "is no more than CUDA itself takes");
   read("memory_gbs", sheet.memory_gbs);
   read("pcie_gbs", sheet.pcie_gbs);
   sheet.fp8_tflops = own.non_negative("fp8_tflops", sheet.fp8_tflops);
@@ -132,7 +134,7 @@ Hardware Hardware::here(at::Device device, at::ScalarType type, int64_t local_ra
   const auto ranks = static_cast<double>(local_ranks);
   doctor::Rates& rates = hardware.rates;
   // Through the loopback, the system copies each byte several times.
-  hardware.near = {rates.memory / ranks / 12, 1e-4};
+  if (!options.has("gpu_link")) hardware.near = {rates.memory / ranks / 12, 1e-4};
   for (double* shared : {&rates.matmul, &rates.attention, &rates.memory, &hardware.memory_bytes})
     *shared /= ranks;
   return hardware;

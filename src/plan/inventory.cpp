@@ -79,6 +79,9 @@ Inventory Inventory::of(const nn::Decoder& model) {
   own.vectors = elements(parameters.vectors);
   own.adapter_vectors = elements(parameters.adapter_vectors);
   count_adapters(parameters.adapters, own);
+  // The base's weights get no gradient, and so take two products where an adapter's take three.
+  own.adapter_use += 2.0 * parameters.adapter_extras.repeated / 3;
+  own.adapter_kept = static_cast<double>(parameters.adapter_extras.kept);
   const std::vector<std::string>& outs = own.spec.layers[0].mlp.out.names;
   const auto adapts_mlp = [&](const nn::NamedTensor& tensor) {
     return !outs.empty() && tensor.name == nn::adapter_name(outs[0], 'A');

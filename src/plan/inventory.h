@@ -38,8 +38,9 @@ struct Inventory {
   Matrices adapters;  // if there are any, nothing else trains
   double vectors = 0;
   double adapter_vectors = 0;
-  double adapter_use = 0;  // the elements of adapters that one token meets
-  double code_bytes = 0;   // for each coded element
+  double adapter_use = 0;   // the weights that adapters have one token meet
+  double adapter_kept = 0;  // and the elements that they keep of it
+  double code_bytes = 0;    // for each coded element
   // Whether a gradient reaches the part's weights, or its adapters.
   bool language_learns = true;
   bool mlps_learn = true;

@@ -65,6 +65,9 @@ Arrangement::Arrangement(const Job& job, const comm::Layout& layout)
   for (const nn::LayerSpec& layer : model.spec.layers) {
     saved_.push_back(
         Saved::by(layer, model.spec.width, job.element_bytes(), layout, model.mlps_learn));
+    // About half are the MLP's.
+    const double kept = model.adapter_kept * job.element_bytes() / std::ssize(model.layers) / 2;
+    saved_.back() = {saved_.back().mlp + kept, saved_.back().others + kept};
   }
 }
 

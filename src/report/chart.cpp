@@ -87,7 +87,7 @@ Html drawn(const Curve& curve, const Axis& x, const Axis& y) {
   Html marks;
   for (const Stretch& at : stretches) {
     line += corner(at, at.mean.value);
-    band = corner(at, at.least) + band + corner(at, at.most);
+    band.insert(0, corner(at, at.least)).append(corner(at, at.most));
     if (stretches.size() > kMostMarks) continue;
     marks += Html::tag(
         "circle", {},
@@ -151,8 +151,9 @@ Html keyed(const std::string& name, size_t colour, bool is_dashed) {
                    {{"class", "key " + colour_class(colour) + (is_dashed ? " dashed" : "")}});
 }
 
-Html line_chart(const std::string& title, const std::vector<Curve>& curves, Show show) {
-  Point least{INFINITY, INFINITY};
+Html line_chart(const std::string& title, const std::vector<Curve>& curves, Show show,
+                bool from_zero) {
+  Point least{INFINITY, from_zero ? 0 : INFINITY};
   Point most{-INFINITY, -INFINITY};
   for (const Curve& curve : curves) {
     for (const auto [step, value] : curve.points) {

@@ -24,8 +24,8 @@ std::string number_text(double value);
 
 /// A long curve is drawn as the means of short stretches, over a band from their least to their
 /// greatest, so that no spike is lost. Empty if there are no points.
-Html line_chart(const std::string& title, const std::vector<Curve>& curves,
-                Show show = number_text);
+Html line_chart(const std::string& title, const std::vector<Curve>& curves, Show show = number_text,
+                bool from_zero = false);
 
 struct Bar {
   std::string label;

@@ -15,6 +15,7 @@ struct Plot {
   std::string title;
   std::string metric;
   Show show = number_text;
+  bool from_zero = false;
 };
 
 Html plotted(Runs runs, const Plot& plot) {
@@ -25,7 +26,7 @@ Html plotted(Runs runs, const Plot& plot) {
     curves.push_back({name.empty() ? "evaluation" : name + ", evaluation", runs.size() > 1 ? i : 1,
                       true, runs[i].points("eval_" + plot.metric)});
   }
-  return line_chart(plot.title, curves, plot.show);
+  return line_chart(plot.title, curves, plot.show, plot.from_zero);
 }
 
 /// Over the steps, though a line of the log may stand for more or fewer of them.
@@ -87,8 +88,8 @@ Html curves_of(Runs runs) {
   }
   plots.insert(plots.end(), {{"Learning rate", "learning_rate"},
                              {"Gradient norm", "grad_norm"},
-                             {"Tokens a second", "tokens_per_second"},
-                             {"Peak memory", "peak_memory_bytes", bytes_text}});
+                             {"Tokens a second", "tokens_per_second", count_text, true},
+                             {"Peak memory", "peak_memory_bytes", bytes_text, true}});
   Html chief;
   for (const Plot& plot : plots) {
     chief += plotted(runs, plot);

@@ -117,7 +117,11 @@ std::vector<std::string> write_page(const std::vector<std::filesystem::path>& fo
   require(!std::filesystem::exists(page) || is_a_report(page),
           "{} exists, and is not a report. Choose another file with --output.", page.string());
   const std::filesystem::path folder = std::filesystem::absolute(page).parent_path();
-  store::require_writable(folder);
+  try {
+    store::require_writable(folder);
+  } catch (const InputError&) {
+    refuse("{} cannot be written. Choose another file with --output.", page.string());
+  }
   std::vector<std::string> names;
   std::vector<std::string> notices;
   for (const RunFiles& run : runs) {

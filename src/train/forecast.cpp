@@ -132,6 +132,7 @@ Forecast Forecast::of(const Proposal& run) {
   accepts(run.layout);
   const TrainOptions& options = run.options;
   forecast.was_lean = options.memory_mode == MemoryMode::kLean;
+  forecast.optimizer = options.optimizer;
   forecast.parameters = job.model.parameters();
   forecast.trained = job.model.trained();
   forecast.tokens_a_step = job.load.mean().tokens;
@@ -191,10 +192,12 @@ std::vector<std::string> Forecast::flags_for(const plan::Estimate& estimate, boo
     add("memory_mode", "auto");
     add("gradient_checkpointing", "null");
   }
-  if (lean || (was_lean && estimate.wish.recompute != given.wish.recompute)) {
+  // What memory_mode lean had chosen must then be named.
+  const bool leaves_lean = was_lean && estimate.wish.recompute != given.wish.recompute;
+  if (lean || (leaves_lean && optimizer.kind == optim::OptimizerOptions::kAdamW8Bit))
     add("optim", "adamw_8bit");
+  if (lean || (leaves_lean && optimizer.grad_type == at::kBFloat16))
     add("grad_accum_dtype", "bf16");
-  }
   return flags;
 }
 

@@ -44,6 +44,7 @@ struct Forecast {
   std::vector<plan::Estimate> best;
   bool best_is_lean = false;  // since nothing else fits
   bool was_lean = false;      // the given memory_mode
+  optim::OptimizerOptions optimizer;
   std::vector<std::string> assumptions;
 
   static Forecast of(const Proposal& proposal);

@@ -79,10 +79,9 @@ std::string advice_of(const Forecast& all) {
     return labelled("best", "as given");
   std::string text;
   for (const Estimate& one : all.best) {
-    text += labelled(text.empty() ? "best" : "",
-                     formatted("{:>8}{:>9}  {}; {}", time_text(one.timing.total()),
-                               bytes_text(one.memory.total()), one.layout.describe(),
-                               recomputing(one.way.recompute)));
+    text += formatted("{:<12}{:>8}{:>9}  {}; {}\n", text.empty() ? "best" : "",
+                      time_text(one.timing.total()), bytes_text(one.memory.total()),
+                      one.layout.describe(), recomputing(one.way.recompute));
   }
   if (all.best_is_lean)
     text += labelled(

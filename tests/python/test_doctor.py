@@ -97,7 +97,9 @@ def test_the_links_between_cards_come_from_nvml(machines):
         "NV16",
         "NV16",
     ]
-    assert list(findings(switched, "links")) == ["nvlink_down"]
+    assert findings(switched, "links")["nvlink_down"]["what"].endswith(
+        "18 NVLinks, but GPU3 has 16"
+    )
 
 
 def test_a_broken_driver_is_told_from_an_absent_one(machines):

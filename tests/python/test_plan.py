@@ -70,6 +70,7 @@ def test_a_large_model_has_transformers_size_and_zeros_bytes(plan, config):
     [
         ("sft", "--packing --max_length 64 --checkpoint_quantization int8"),
         ("sft", "--use_peft --load_in_4bit"),
+        ("sft", "--new_tokens <a> <b> --dtype bfloat16"),
         ("dpo", "--optim muon"),
         ("kto", "--checkpoint_quantization int4"),
         ("grpo", "--reward_funcs think_format_reward --max_completion_length 5"),
@@ -98,6 +99,8 @@ def test_a_plan_needs_no_weights_and_foretells_the_run(
     assert f"training {found['trained_parameters']:,} of {found['parameters']:,}" in said
     if method == "sft":
         assert found["tokens_per_step"] * found["steps"] == pytest.approx(run["num_tokens"])
+    final = (tmp_path / "out").glob("*.safetensors")
+    assert found["model_bytes"] == pytest.approx(sum(f.stat().st_size for f in final), rel=0.05)
     saved = (tmp_path / "out").glob("checkpoint-*/*.safetensors")
     assert found["checkpoint_bytes"] == pytest.approx(
         sum(f.stat().st_size for f in saved), rel=0.05
@@ -141,6 +144,15 @@ def test_the_best_flags_give_what_they_promise_and_keep_the_updates_rows(plan):
         assert again["rows_per_step"] == first["rows_per_step"]
 
 
+def test_flags_keep_the_optimizer_and_a_deepspeed_config_is_read_for_the_planned_ranks(plan):
+    given = "--gpu h100 --num_gpus 8 --memory_mode lean"
+    for optimizer in ("muon", "adamw_torch"):
+        assert "--optim" not in plan(LLAMA_8B, given, "--optim", optimizer)["best"]["flags"]
+    config = '{"train_batch_size":128,"zero_optimization":{"stage":3}}'
+    found = plan(LLAMA_8B, given, "--deepspeed", config)
+    assert (found["rows_per_step"], found["layout"]) == (128, "data 8, ZeRO 3 over 8")
+
+
 def test_axes_that_talk_in_every_layer_suffer_most_from_a_slow_link(plan):
     def slowing(layout):
         words = f"--gpu h200 --num_gpus 8 --max_length 4096 {layout} --gpu_link"
@@ -178,6 +190,7 @@ def test_narrow_state_is_offered_only_where_nothing_else_fits(plan):
         ("--gpu h1000", "h100-pcie"),
         ('--gpu {"tflops":100}', "memory_gib"),
         ('--gpu {"like":"h100","memory":1}', "memory"),
+        ('--gpu {"like":"h100","memory_gib":1}', "CUDA itself"),
         ("--num_gpus 4", "needs a gpu"),
         ("--gpu h100 --num_gpus 0", "from 1 to"),
         ("--gpu rtx4090 --num_gpus 2 --gpu_link nvlink", "the card lacks"),

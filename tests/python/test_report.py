@@ -37,6 +37,7 @@ def browser():
 def runs(tiny_model, tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("runs"), str(tiny_model("llama"))
     shared = {"max_steps": 5, "logging_steps": 1, "run_name": MARKUP}
+    shared["deepspeed"] = {"comet": {"enabled": False, "api_key": "hush"}}
     rows = [{"text": "ab " * n} for n in range(2, 30)]
     args = SFTConfig(folder / "<b>sft", eval_strategy="steps", eval_steps=2, profile=True, **shared)
     SFTTrainer(model, args, train_dataset=rows, eval_dataset=rows[:2]).train()
@@ -79,6 +80,7 @@ def test_the_page_shows_each_part_loads_nothing_and_keeps_text_as_text(
     assert list(text) == ["Summary", "Curves", "Time", "Data", "Samples", "Options", "Versions"]
     assert text["Samples"].count(MARKUP) == 1 + 8
     assert MARKUP in text["Options"]
+    assert "hush" not in (runs[0] / "burnish_run.json").read_text()
     titles = [caption.text for caption in find("#Curves > .grid figcaption")]
     assert titles == [
         "Loss",
@@ -157,7 +159,7 @@ def test_the_phases_fit_in_the_step_and_in_the_trace(runs):
     for line in (own for run in runs for own in lines_of(run) if "loss" in own):
         phases = [value for key, value in line.items() if key.endswith("_seconds")]
         assert 0 < sum(phases) - line["step_seconds"] <= line["step_seconds"]
-    events = json.loads((runs[0] / "trace.json").read_text())["traceEvents"]
+    events = json.loads((runs[0] / "burnish_trace.json").read_text())["traceEvents"]
     spans = [(e["name"], e["ts"], e["ts"] + e["dur"]) for e in events if e["ph"] == "X"]
     assert sorted(name for name, _, _ in spans if name.startswith("update")) == [
         f"update {n}" for n in (2, 3, 4)
@@ -169,4 +171,4 @@ def test_the_phases_fit_in_the_step_and_in_the_trace(runs):
     ):
         _, start, end = next(span for span in spans if span[0] == outer)
         assert any(name == inner and start <= a and b <= end for name, a, b in spans)
-    assert not list(runs[1].glob("trace*"))
+    assert not list(runs[1].glob("*trace*"))
