@@ -162,7 +162,7 @@ def test_a_second_run_needs_neither_transformers_nor_datasets_and_ends_the_same(
     assert not {"transformers", "datasets", "pyarrow"} & set(second.stdout.split())
     for path in (here / "a").glob("*.*"):
         assert (
-            path.name == "metrics.jsonl"
+            path.name in ("metrics.jsonl", "burnish_run.json")
             or path.read_bytes() == (here / "b" / path.name).read_bytes()
         )
 
