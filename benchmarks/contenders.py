@@ -30,6 +30,11 @@ TRL_CHANGES: dict[str, dict[str, Any]] = {
     "1x8": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
     "compile": {"torch_compile": True},
 }
+BURNISH_CHANGES: dict[str, dict[str, Any]] = {
+    "lean": {"memory_mode": "lean"},
+    "narrow": {"optim": "adamw_8bit", "grad_accum_dtype": "bf16"},
+    "512": {"micro_batch_tokens": 512},
+}
 # transformers' ways to run experts. One of these may come last in a setting.
 EXPERTS = ("grouped_mm", "eager")
 
@@ -103,9 +108,12 @@ def run_burnish(job: Job) -> tuple[list[float], list[dict[str, float]]]:
                 ends.append(time.monotonic())
             super().append(line)
 
+    options = shared_options(job)
+    for change in job["changes"]:
+        options |= BURNISH_CHANGES[change]
     trainer = SFTTrainer(
         model=job["model"],
-        args=SFTConfig(**shared_options(job), memory_mode="lean" if job["changes"] else "auto"),
+        args=SFTConfig(**options),
         train_dataset=job["rows"],
         peft_config=LoraConfig(**job["lora"]) if job["lora"] else None,
     )

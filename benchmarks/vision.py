@@ -13,7 +13,7 @@ import textwrap
 from pathlib import Path
 
 from common import BATCH, Row, add_inputs, read_rows
-from sft import Workload, run_once, search
+from sft import Workload, known_best, run_once, search
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TOKENS = {
@@ -28,7 +28,6 @@ TEMPLATE = (
     "{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-KNOWN_BEST = "no-checkpointing+fp32+grouped+kept-heap"
 
 
 def save_native(language: str, folder: Path) -> None:
@@ -113,8 +112,10 @@ def main() -> None:
     parser.add_argument("--shape", choices=["native", "tiled"], default="native")
     parser.add_argument("--rows", type=int, default=2 * BATCH, help=f"a multiple of {BATCH}")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--burnish", nargs="+", default=["defaults"], help="or lean")
-    parser.add_argument("--trl", nargs="*", default=[KNOWN_BEST], help="settings, as in sft.py")
+    parser.add_argument("--burnish", nargs="+", default=["defaults"], help="as in contenders.py")
+    parser.add_argument(
+        "--trl", nargs="*", default=[known_best("full") + "+2x4"], help="settings, as in sft.py"
+    )
     parser.add_argument("--search", action="store_true", help="find TRL's best setting first")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
