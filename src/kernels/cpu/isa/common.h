@@ -111,12 +111,7 @@ BURNISH_INLINE Floats larger_size(Floats a, Floats b) {
 
 /// The largest of some magnitudes, in every lane.
 BURNISH_INLINE Floats largest_size(Floats sizes) {
-  BURNISH_UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
-    const auto words = bits_as<Words>(sizes);
-    sizes = larger_size(bits_as<Floats>(zip<0>(words, words)),
-                        bits_as<Floats>(zip<kLanes / 2>(words, words)));
-  }
-  return sizes;
+  return join_lanes(sizes, [](Floats a, Floats b) { return larger_size(a, b); });
 }
 
 template <class T>
@@ -141,11 +136,12 @@ BURNISH_INLINE Floats rounded_to(Floats x) {
 
 /// Lane i of the result is the sum of the lanes of sums[i].
 BURNISH_INLINE Floats sum_each(Floats (&sums)[kLanes]) {
-  BURNISH_UNROLLED_FOR (int half = kLanes / 2; half > 0; half /= 2) {
-    BURNISH_UNROLLED_FOR (int i = 0; i < half; ++i) {
-      const auto a = bits_as<Words>(sums[i]);
-      const auto b = bits_as<Words>(sums[i + half]);
-      sums[i] = bits_as<Floats>(zip<0>(a, b)) + bits_as<Floats>(zip<kLanes / 2>(a, b));
+  BURNISH_UNROLLED_FOR (int round = 1; round <= kHalvings; ++round) {
+    const int half = kLanes >> round;
+    BURNISH_UNROLLED_FOR (int i = 0; i < kLanes / 2; ++i) {
+      if (i >= half) continue;
+      exchange(sums[i], sums[i + half], half);
+      sums[i] += sums[i + half];
     }
   }
   return sums[0];

@@ -46,20 +46,30 @@ BURNISH_INLINE void dot_tile(const GemmArgs& args, int64_t row, int64_t column, 
     b[j] = row_of<T>(args.b, column + min(j, count - 1));
   const int64_t a_stride = args.a.stride;
   const int64_t ahead = 2 * int64_t{kDotColumns} * args.b.stride;
-  const auto add = [&](int64_t depth, int64_t left_over) __attribute__((always_inline)) {
+  const auto add = [&](const auto& read) __attribute__((always_inline)) {
     Words left[kRows];
-    BURNISH_UNROLLED_FOR (int i = 0; i < kRows; ++i)
-      left[i] = units_along(a + i * a_stride + depth, left_over);
+    BURNISH_UNROLLED_FOR (int i = 0; i < kRows; ++i) left[i] = read(a + i * a_stride);
     BURNISH_UNROLLED_FOR (int j = 0; j < kDotColumns; ++j) {
-      __builtin_prefetch(b[j] + depth + ahead, 0, 2);
-      const Words right = units_along(b[j] + depth, left_over);
+      const Words right = read(b[j]);
       BURNISH_UNROLLED_FOR (int i = 0; i < kRows; ++i)
         sums.at(i, j) = multiply_add<kInPairs<T>>(sums.at(i, j), left[i], right);
     }
   };
+  constexpr int64_t kPerVector = sizeof(Words) / sizeof(T);
   int64_t depth = 0;
-  for (const int64_t k = args.k; depth + kStep <= k; depth += kStep) add(depth, kStep);
-  if (depth < args.k) add(depth, args.k - depth);
+  for (const int64_t k = args.k; depth + kPerVector <= k; depth += kPerVector) {
+    BURNISH_UNROLLED_FOR (const T* own : b) __builtin_prefetch(own + depth + ahead, 0, 2);
+    if constexpr (kPerVector == kStep) {
+      add([&](const T* line) { return load_words(line + depth); });
+    } else {
+      // The order of the terms is free, so the halves of each pair are widened where they lie.
+      add([&](const T* line) { return load_words(line + depth) << 16; });
+      asm volatile("" ::: "memory");  // there are no registers to keep the pairs in
+      add([&](const T* line) { return load_words(line + depth) & 0xffff0000; });
+    }
+  }
+  for (; depth < args.k; depth += kStep)
+    add([&](const T* line) { return units_along(line + depth, args.k - depth); });
   sums.template write<Out>(args, row, column, count);
 }
 

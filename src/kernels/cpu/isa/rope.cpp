@@ -27,7 +27,7 @@ BURNISH_INLINE void turn_neighbours(const RopeArgs& args, const float* angles, c
   for_each_vector(args.span, [&](int64_t i, int64_t n) {
     const auto twice = [&](const float* from) {
       const auto once = bits_as<Words>(load(from + i / 2, n / 2));
-      return bits_as<Floats>(zip<0>(once, once));
+      return bits_as<Floats>(pick(once, once, lane_numbers() >> 1));
     };
     const Floats cosine = twice(angles);
     const Floats sine =

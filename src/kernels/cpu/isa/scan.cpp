@@ -19,6 +19,11 @@ struct Row {
   Floats low{};
   Floats high{};
 
+  /// GCC would copy the whole in small pieces, through the stack.
+  BURNISH_INLINE void store_to(Row& other) const {
+    other.low = low;
+    other.high = high;
+  }
   BURNISH_INLINE Row operator+(const Row& other) const {
     return {low + other.low, high + other.high};
   }
@@ -60,7 +65,7 @@ class Slab {
       held = {};
       for (int64_t i = 0; i < dim; ++i) {
         const Row row = state[i] * decay + update * k[i];
-        state[i] = row;
+        row.store_to(state[i]);
         out = out + row * q[i];
         held = held + row * next[i];
       }
@@ -93,17 +98,19 @@ class Slab {
       const float* q = keys_of(args_.q, token);
       const float* k = keys_of(args_.k, token);
       Row grad_update;
-      for (int64_t first = 0; first < dim; first += kLanes) {
-        Floats for_key[kLanes];
-        const int64_t count = clear_tail(for_key, dim - first);
-        for (int64_t i = first; i < first + count; ++i) {
+      float* grad_k = grads.grad_k + gate_at(token) * dim;
+      for_each_vector(dim, [&](int64_t first, int64_t count) {
+        Floats for_key[kLanes] = {};
+        BURNISH_UNROLLED_FOR (int64_t lane = 0; lane < kLanes; ++lane) {
+          if (lane >= count) continue;
+          const int64_t i = first + lane;
           const Row row = sums[i] * decay + back * later[i] + grad_out * q[i];
-          sums[i] = row;
+          row.store_to(sums[i]);
           grad_update = grad_update + row * k[i];
-          for_key[i - first] = row.times(update);
+          for_key[lane] = row.times(update);
         }
-        add_sums(grads.grad_k + gate_at(token) * dim + first, for_key, count);
-      }
+        add_sums(grad_k + first, for_key, count);
+      });
       write(grads.grad_v + values_at(token), grad_update * rate);
       grads.grad_rate[gate_at(token)] += sum_lanes(grad_update.times(error));
       decay = decay_of(token);
@@ -134,30 +141,27 @@ class Slab {
       const float* q = keys_of(args_.q, token);
       const float* k = keys_of(args_.k, token);
       Row out;
-      for (int64_t first = 0; first < dim; first += kLanes) {
-        Floats for_query[kLanes];
-        Floats for_key[kLanes];
-        clear_tail(for_key, dim - first);
-        const int64_t count = clear_tail(for_query, dim - first);
-        for (int64_t i = first; i < first + count; ++i) {
-          for_key[i - first] = state[i].times(grad_held);
+      float* grad_q = grads.grad_q + gate_at(token) * dim;
+      float* grad_k = args_.corrects ? grads.grad_k + gate_at(token) * dim : nullptr;
+      for_each_vector(dim, [&](int64_t first, int64_t count) {
+        Floats for_query[kLanes] = {};
+        Floats for_key[kLanes] = {};
+        BURNISH_UNROLLED_FOR (int64_t lane = 0; lane < kLanes; ++lane) {
+          if (lane >= count) continue;
+          const int64_t i = first + lane;
+          for_key[lane] = state[i].times(grad_held);
           const Row row = state[i] * decay + update * k[i];
-          state[i] = row;
+          row.store_to(state[i]);
           out = out + row * q[i];
-          for_query[i - first] = row.times(grad_out);
+          for_query[lane] = row.times(grad_out);
         }
-        add_sums(grads.grad_q + gate_at(token) * dim + first, for_query, count);
-        if (args_.corrects) add_sums(grads.grad_k + gate_at(token) * dim + first, for_key, count);
-      }
+        add_sums(grad_q + first, for_query, count);
+        if (grad_k != nullptr) add_sums(grad_k + first, for_key, count);
+      });
       slope += grad_v.times(read(args_.v + values_at(token))) - grad_out.times(out);
     }
   }
 
-  /// Returns how many of the sums are in use.
-  static BURNISH_INLINE int64_t clear_tail(Floats (&sums)[kLanes], int64_t left) {
-    for (int64_t i = left; i < kLanes; ++i) sums[i] = Floats{};
-    return min(left, kLanes);
-  }
   static BURNISH_INLINE void add_sums(float* to, Floats (&sums)[kLanes], int64_t count) {
     store(to, load(to, count) + sum_each(sums), count);
   }

@@ -31,6 +31,8 @@ constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
 #endif
 
+constexpr int kHalvings = __builtin_ctz(kLanes);
+
 #ifdef __AVX512BF16__
 constexpr bool kNativeBf16 = true;
 #else
@@ -156,7 +158,12 @@ BURNISH_INLINE Ints load_bytes(const void* from) {
 
 /// The low byte of every lane.
 BURNISH_INLINE void store_bytes(void* to, Ints lanes) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto halves = bits_as<__m128i>(narrow(bits_as<Words>(lanes & 0xff)));
+  const auto bytes = bits_as<Bytes>(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+#else
   const Bytes bytes = __builtin_convertvector(lanes, Bytes);
+#endif
   __builtin_memcpy(to, &bytes, sizeof bytes);
 }
 
@@ -235,41 +242,55 @@ BURNISH_INLINE Floats sqrt(Floats x) {
 #endif
 }
 
-/// Lanes of a and b in turn, starting from lane `kFrom` of each.
-template <int kFrom>
-BURNISH_INLINE Words zip(Words a, Words b) {
-  Ints order = (lane_numbers() >> 1) + (lane_numbers() & 1) * kLanes + kFrom;
+/// The lanes that `order` names, where those of b follow those of a.
+BURNISH_INLINE Words pick(Words a, Words b, Ints order) {
 #if defined(__AVX512F__)
   return bits_as<Words>(
       _mm512_permutex2var_epi32(bits_as<__m512i>(a), bits_as<__m512i>(order), bits_as<__m512i>(b)));
 #elif defined(__clang__)
-  Words zipped{};
+  Words picked{};
   BURNISH_UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) {
-    zipped[lane] = order[lane] < kLanes ? a[order[lane]] : b[order[lane] - kLanes];
+    picked[lane] = order[lane] < kLanes ? a[order[lane]] : b[order[lane] - kLanes];
   }
-  return zipped;
+  return picked;
 #else
   return __builtin_shuffle(a, b, order);
 #endif
 }
 
+/// Swaps each odd block of `width` lanes in a for the even block before it in b. Only the widest
+/// blocks cross between a vector's halves, which is slow on AVX2.
+template <class Vector>
+BURNISH_INLINE void exchange(Vector& a, Vector& b, int width) {
+  const Ints evens =
+      (lane_numbers() & width) != 0 ? lane_numbers() + (kLanes - width) : lane_numbers();
+  const auto first = bits_as<Words>(a);
+  const auto second = bits_as<Words>(b);
+  a = bits_as<Vector>(pick(first, second, evens));
+  b = bits_as<Vector>(pick(first, second, evens + width));
+}
+
 BURNISH_INLINE void transpose(Words (&rows)[kLanes]) {
-  BURNISH_UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
-    Words zipped[kLanes];
-    BURNISH_UNROLLED_FOR (int64_t i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2]);
-      zipped[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2]);
+  BURNISH_UNROLLED_FOR (int round = 1; round <= kHalvings; ++round) {
+    const int width = kLanes >> round;
+    BURNISH_UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
+      if ((i & width) == 0) exchange(rows[i], rows[i + width], width);
     }
-    BURNISH_UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
   }
 }
 
-BURNISH_INLINE float sum_lanes(Floats x) {
-  BURNISH_UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
+/// Joins all the lanes, and has the result in each.
+template <class Join>
+BURNISH_INLINE Floats join_lanes(Floats x, const Join& join) {
+  BURNISH_UNROLLED_FOR (int round = 1; round <= kHalvings; ++round) {
     const auto words = bits_as<Words>(x);
-    x = bits_as<Floats>(zip<0>(words, words)) + bits_as<Floats>(zip<kLanes / 2>(words, words));
+    x = join(x, bits_as<Floats>(pick(words, words, lane_numbers() ^ (kLanes >> round))));
   }
-  return x[0];
+  return x;
+}
+
+BURNISH_INLINE float sum_lanes(Floats x) {
+  return join_lanes(x, [](Floats a, Floats b) { return a + b; })[0];
 }
 
 /// Hides a value from the optimiser, which must then hold it in a register.
