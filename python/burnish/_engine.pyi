@@ -188,7 +188,13 @@ class Model:
     def untrained_tokens(self, ids: Sequence[int]) -> list[int]:
         """Those of `ids` whose frozen output row cannot be told from other tokens' rows."""
 
-    def save(self, folder: str, dtype: str = "float32", files: Mapping[str, bytes] = {}) -> None:
+    def save(
+        self,
+        folder: str,
+        dtype: str = "float32",
+        files: Mapping[str, bytes] = {},
+        shard_bytes: int = ...,
+    ) -> None:
         """Writes the adapter if there is one, or else config and weights; and `files`."""
 
     def generate(

@@ -9,7 +9,7 @@ from burnish import doctor, planning, ranks, report, talking
 from burnish._native import engine
 from burnish.console import note
 from burnish.data.named import held_out_source, training_source
-from burnish.devices import pick_device
+from burnish.devices import describe_machine, pick_device
 from burnish.errors import InputError, RunError
 from burnish.examples import Preparer, for_engine, lazy_tokenizer, open_cache
 from burnish.job import job
@@ -22,7 +22,7 @@ from burnish.processor import viewer_of
 from burnish.scoring import RewardModel
 from burnish.sft import SFTTrainer
 from burnish.sources import Source
-from burnish.trainer import Trainer, describe_machine
+from burnish.trainer import Trainer
 from burnish.weights import exporting, merging
 
 

@@ -1,10 +1,12 @@
 """Picks a torch device, and says which kernels run on it."""
 
+import json
 from importlib import import_module
 
 import torch
 
 from burnish._native import engine
+from burnish.console import say
 from burnish.errors import InputError, RunError
 
 
@@ -75,3 +77,12 @@ def require_kernels(device: str, dtype: str) -> None:
     """For benchmarks, whose figures would mislead if a twin stood in for a kernel."""
     if engine.kernel_report(device, dtype)["twins"]:
         raise RunError(f"not every kernel runs on {device}: {describe_kernels(device, dtype)}.")
+
+
+def describe_machine(model: engine.Model) -> None:
+    say(f"device: {model.device}, {engine.machine()['threads']} threads, {model.dtype}")
+    say(f"kernels: {describe_kernels(model.device, model.dtype)}")
+    if model.quantization:
+        held = json.loads(model.quantization)
+        blocks = f"blocks of {held['block']}" if held["block"] else "whole rows"
+        say(f"base: {held['code']} in {blocks}{', with 8-bit scales' * held['double_quant']}")

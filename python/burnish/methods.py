@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from burnish._native import engine
+from burnish.arguments import find_source, refuse_unsupported
 from burnish.console import note
 from burnish.data import EncodeOptions, Rows, prompts
 from burnish.errors import InputError
@@ -17,7 +18,7 @@ from burnish.options.methods import DPOConfig, KTOConfig, MethodConfig, Referenc
 from burnish.prompt_examples import PromptExamples, read_held_out, read_training
 from burnish.sources import Source
 from burnish.tokenizer import check_same_tokens
-from burnish.trainer import Trainer, find_source, refuse_unsupported
+from burnish.trainer import Trainer
 
 
 class MethodTrainer(Trainer):

@@ -182,13 +182,16 @@ class AutoModelForCausalLM:
         dtype: str | None = None,
         overwrite: bool = False,
         files: Mapping[str, bytes] | None = None,
+        max_shard_size: str | int = "5GB",
     ) -> None:
         """Writes the adapter if there is one, or else the model. Other models are kept safe."""
         folder = Path(save_directory).expanduser().resolve()
         engine.check_output_dir(str(folder), overwrite or folder in self.written, False)
         dtype = LoadOptions(dtype=dtype or self.save_dtype).dtype
         dtype = self.source.dtype if dtype == "auto" else dtype
-        self.native.save(str(folder), str(dtype), {**self.generation_file(), **(files or {})})
+        shard_bytes = engine.bytes_in("max_shard_size", str(max_shard_size))
+        beside = {**self.generation_file(), **(files or {})}
+        self.native.save(str(folder), str(dtype), beside, shard_bytes)
         self.written.add(folder)
 
 

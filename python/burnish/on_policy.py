@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish._native import engine
+from burnish.arguments import refuse_unsupported
 from burnish.console import note
 from burnish.data import EncodeOptions, Rows, prompts
 from burnish.errors import InputError
@@ -15,7 +16,6 @@ from burnish.progress import Display
 from burnish.prompt_examples import PromptExamples
 from burnish.samples import Samples
 from burnish.scoring import Rewards
-from burnish.trainer import refuse_unsupported
 
 ALL_MASKED = (
     "every completion was cut short and masked. Raise max_completion_length, or turn off "

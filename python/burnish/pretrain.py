@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish._native import engine
+from burnish.arguments import find_source
 from burnish.console import note, say
 from burnish.errors import InputError
 from burnish.model import AutoModelForCausalLM
@@ -15,7 +16,6 @@ from burnish.options.training import PretrainConfig
 from burnish.sft import SFTTrainer
 from burnish.sources import Source, read_json
 from burnish.tokenizer import VOCABULARIES
-from burnish.trainer import find_source
 
 _WEIGHTS = ("*.safetensors*", "*model*.bin*", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.pdparams")
 

@@ -4,7 +4,7 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
@@ -19,6 +19,18 @@ SHOWN = (
     *("loss", *REWARDS, "grad_norm", "learning_rate"),
     *(f"eval_{name}" for name in ("loss", *REWARDS, "mean_token_accuracy")),
 )
+
+
+def describe_plan(plan: Mapping[str, int]) -> None:
+    layers, mlps = plan["recomputed_layers"], plan["recomputed_mlps"]
+    counts = {"layers": layers, "MLPs": mlps - layers}
+    counts["layers of the tower"] = plan["recomputed_tower_layers"]
+    parts = " and ".join(f"{count} {name}" for name, count in counts.items() if count)
+    say(
+        f"plan: {plan['total_steps']:,} steps, {plan['micro_batch_tokens']:,} tokens at once, "
+        f"gradient checkpointing {f'on for {parts}' if parts else 'off'}, "
+        f"peak memory {size(plan['peak_memory_bytes'])}"
+    )
 
 
 class Display:

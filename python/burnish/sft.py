@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from burnish._native import engine
+from burnish.arguments import refuse_unsupported
 from burnish.console import note
 from burnish.errors import InputError
 from burnish.examples import Preparer, for_engine
@@ -13,7 +14,7 @@ from burnish.job import job
 from burnish.model import AutoModelForCausalLM
 from burnish.options.training import SFTConfig
 from burnish.resuming import checkpoints, setting_in
-from burnish.trainer import Trainer, refuse_unsupported
+from burnish.trainer import Trainer
 
 
 class SFTTrainer(Trainer):

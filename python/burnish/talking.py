@@ -13,7 +13,7 @@ from burnish.data.media import Placer
 from burnish.data.messages import Chat
 from burnish.data.row_pictures import RowPictures
 from burnish.data.tokens import Tokens
-from burnish.devices import pick_device
+from burnish.devices import describe_machine, pick_device
 from burnish.errors import InputError
 from burnish.generation import id_list
 from burnish.model import AutoModelForCausalLM
@@ -23,7 +23,6 @@ from burnish.options.values import convert
 from burnish.processor import viewer_of
 from burnish.sources import Source
 from burnish.tokenizer import configure, load_tokenizer
-from burnish.trainer import describe_machine
 
 
 class Speaker:

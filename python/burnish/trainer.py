@@ -11,76 +11,31 @@ from typing import Any, ClassVar, NamedTuple
 from burnish import ranks, record, resuming
 from burnish._native import engine
 from burnish.adapter import adapter_json
+from burnish.arguments import find_source
 from burnish.callbacks import Callbacks, TrainerState
-from burnish.console import note, say, size
+from burnish.console import note, say
 from burnish.deepspeed import apply_deepspeed
-from burnish.devices import describe_kernels
+from burnish.devices import describe_machine
 from burnish.errors import InputError, RunError
 from burnish.examples import lazy_tokenizer, open_cache
 from burnish.generation import id_list
 from burnish.job import job
 from burnish.model import AutoModelForCausalLM
 from burnish.options.accelerate import apply_accelerate
-from burnish.options.base import unknown
 from burnish.options.inference import LoadOptions
 from burnish.options.quantization import format_of_config, one_format
-from burnish.options.training import TrainingConfig
+from burnish.options.training import CHECKPOINT_PREFIX, TrainingConfig
 from burnish.processor import is_processor, tokenizer_of, viewer_of
 from burnish.profiling import Profile
-from burnish.progress import Display, stop_requests
+from burnish.progress import Display, describe_plan, stop_requests
 from burnish.reporting import Reports, chosen_trackers
 from burnish.sources import Source
-
-ARGUMENTS = (
-    "train_dataset",
-    "eval_dataset",
-    "processing_class",
-    "peft_config",
-    "callbacks",
-    "quantization_config",
-)
-# Arguments of TRL's trainers that would put Python inside the training loop.
-UNSUPPORTED = (
-    *("data_collator", "compute_loss_func", "compute_metrics", "optimizers"),
-    *("optimizer_cls_and_kwargs", "preprocess_logits_for_metrics"),
-    *("formatting_func", "tools", "rollout_func", "environment_factory"),
-)
 
 
 class TrainOutput(NamedTuple):
     global_step: int
     training_loss: float
     metrics: dict[str, float]
-
-
-def refuse_unsupported(given: Mapping[str, Any], *own: str) -> None:
-    for name, value in given.items():
-        if name == "tokenizer":
-            raise InputError("the argument tokenizer is called processing_class, as in TRL.")
-        if name not in UNSUPPORTED:
-            raise unknown(name, [*ARGUMENTS, *own, *UNSUPPORTED])
-        if value is not None and value not in ([], (None, None)):
-            raise InputError(f"{name} is not supported by this trainer. Leave it out.")
-
-
-def find_source(model: Any, argument: str, revision: str | None = None) -> Source:
-    if isinstance(model, AutoModelForCausalLM):
-        return model.source
-    if isinstance(model, str | Path):
-        return Source.find(model, revision, weights=True)
-    raise InputError(
-        f"{argument} must be a hub name, a folder, or a model from "
-        f"burnish.AutoModelForCausalLM, but is of type {type(model).__name__}."
-    )
-
-
-def describe_machine(model: engine.Model) -> None:
-    say(f"device: {model.device}, {engine.machine()['threads']} threads, {model.dtype}")
-    say(f"kernels: {describe_kernels(model.device, model.dtype)}")
-    if model.quantization:
-        held = json.loads(model.quantization)
-        blocks = f"blocks of {held['block']}" if held["block"] else "whole rows"
-        say(f"base: {held['code']} in {blocks}{', with 8-bit scales' * held['double_quant']}")
 
 
 class Trainer(ABC):
@@ -304,7 +259,7 @@ class Trainer(ABC):
         if resume != self._resume and self.SETTLES_BATCH_LATE:
             self._batch_ranks = resuming.batch_ranks(args, resume, self._layout.data)
         folder, base = Path(args.folder).resolve(), self._source.folder.resolve()
-        in_checkpoint = base.parent == folder and base.name.startswith("checkpoint-")
+        in_checkpoint = base.parent == folder and base.name.startswith(CHECKPOINT_PREFIX)
         if in_checkpoint and self.model.native.has_adapter:
             raise InputError(
                 f"the adapter needs its base {base}, which a run in {folder} would replace. "
@@ -315,15 +270,7 @@ class Trainer(ABC):
         run = self._start(options, files)
         plan = run.plan
         self.state.max_steps = plan["total_steps"]
-        layers, mlps = plan["recomputed_layers"], plan["recomputed_mlps"]
-        counts = {"layers": layers, "MLPs": mlps - layers}
-        counts["layers of the tower"] = plan["recomputed_tower_layers"]
-        parts = " and ".join(f"{count} {name}" for name, count in counts.items() if count)
-        say(
-            f"plan: {plan['total_steps']:,} steps, {plan['micro_batch_tokens']:,} tokens at once, "
-            f"gradient checkpointing {f'on for {parts}' if parts else 'off'}, "
-            f"peak memory {size(plan['peak_memory_bytes'])}"
-        )
+        describe_plan(plan)
         result = self._run(
             run, Display(plan["total_steps"], bool(args.disable_tqdm) or not job.is_first)
         )
@@ -414,4 +361,5 @@ class Trainer(ABC):
             output_dir or self.args.folder,
             overwrite=self.args.overwrite_output_dir,
             files=self._files(),
+            max_shard_size=self.args.max_shard_size,
         )

@@ -222,8 +222,10 @@ void bind_model(py::module_& module) {
       .def(
           "save",
           [](Model& m, const store::Path& folder, const std::string& type,
-             const store::Files& files) { m.save(folder, models::type_named(type), files); },
-          "folder"_a, "dtype"_a = "float32", "files"_a = store::Files{}, WithoutGil())
+             const store::Files& files,
+             int64_t shard_bytes) { m.save(folder, models::type_named(type), files, shard_bytes); },
+          "folder"_a, "dtype"_a = "float32", "files"_a = store::Files{},
+          "shard_bytes"_a = store::kShardBytes, WithoutGil())
       .def("generate", generate_tokens, "prompts"_a, "options_json"_a, "on_token"_a = py::none(),
            "pictures"_a = py::none(), "copies"_a = 1);
 }

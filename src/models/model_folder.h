@@ -9,6 +9,8 @@ namespace burnish::models {
 
 constexpr const char* kModelConfig = "config.json";
 constexpr const char* kAdapterConfig = "adapter_config.json";
+/// How the name of a run's checkpoint begins.
+constexpr std::string_view kCheckpointPrefix = "checkpoint-";
 
 /// A file that shows a model or adapter in the folder, or an empty path if there is none.
 store::Path sign_of_model(const store::Path& folder);

@@ -11,7 +11,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kFolderPrefix = "checkpoint-";
+using models::kCheckpointPrefix;
 
 /// By step, newest first.
 std::map<int64_t, store::Path, std::greater<>> checkpoints_in(const store::Path& output_dir) {
@@ -19,10 +19,10 @@ std::map<int64_t, store::Path, std::greater<>> checkpoints_in(const store::Path&
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(output_dir, ignored)) {
     const std::string name = entry.path().filename().string();
-    if (!name.starts_with(kFolderPrefix) || !entry.is_directory()) continue;
+    if (!name.starts_with(kCheckpointPrefix) || !entry.is_directory()) continue;
     int64_t step = 0;
     const char* end = name.data() + name.size();
-    const auto [stop, error] = std::from_chars(name.data() + kFolderPrefix.size(), end, step);
+    const auto [stop, error] = std::from_chars(name.data() + kCheckpointPrefix.size(), end, step);
     if (error == std::errc{} && stop == end) found[step] = entry.path();
   }
   return found;
@@ -39,7 +39,7 @@ void remove_checkpoint(const store::Path& folder) {
 }  // namespace
 
 store::Path checkpoint_path(const store::Path& output_dir, int64_t step) {
-  return output_dir / formatted("{}{}", kFolderPrefix, step);
+  return output_dir / formatted("{}{}", kCheckpointPrefix, step);
 }
 
 void check_output_dir(const store::Path& folder, bool overwrite, bool resume) {
@@ -89,7 +89,7 @@ void remove_unfinished(const store::Path& output_dir) {
   for (const auto& entry :
        std::vector<store::Path>(fs::directory_iterator(output_dir, ignored), {})) {
     const std::string name = entry.filename().string();
-    if (name.starts_with(formatted(".{}", kFolderPrefix)) && name.ends_with(".partial"))
+    if (name.starts_with(formatted(".{}", kCheckpointPrefix)) && name.ends_with(".partial"))
       fs::remove_all(entry, ignored);
   }
 }

@@ -31,7 +31,7 @@ Destination::Destination(const store::Path& folder, std::span<const store::Path>
   }
   for (const auto& entry : fs::directory_iterator(folder_)) {
     const std::string name = entry.path().filename().string();
-    require(name != models::kAdapterConfig && !name.starts_with("checkpoint-"),
+    require(name != models::kAdapterConfig && !name.starts_with(models::kCheckpointPrefix),
             "{} has {}, so it is the result of training. Choose another output folder.",
             folder.string(), name);
     require(

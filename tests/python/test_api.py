@@ -76,6 +76,13 @@ def test_train_evaluate_and_save(make_trainer, tmp_path):
     assert (tmp_path / "out/metrics.jsonl").exists()
 
 
+def test_save_model_keeps_to_the_shard_size(make_trainer, tmp_path):
+    trainer = make_trainer(max_shard_size="40KB")
+    trainer.save_model(copy := tmp_path / "copy")
+    assert len(list(copy.glob("model-*.safetensors"))) > 1
+    assert_same_logits(trainer.model, transformers.AutoModelForCausalLM.from_pretrained(copy))
+
+
 def test_another_model_is_not_overwritten(make_trainer, tmp_path):
     make_trainer().train()
     saved = (tmp_path / "out/model.safetensors").read_bytes()

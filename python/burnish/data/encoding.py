@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from burnish.data.chat import Renderer
 from burnish.data.faults import BadRow, RowError, Tally
 from burnish.data.ids import ids_of
+from burnish.data.labels import Text, tokenise
 from burnish.data.media import COLUMNS
 from burnish.data.messages import Chat, chat_of
 from burnish.data.reading import CHUNK_ROWS, Rows
 from burnish.data.row_pictures import RowPictures
 from burnish.data.shapes import alpaca_as_text, folded, shape_of, standard
 from burnish.data.tokens import Tokens
-from burnish.data.turns import Span
 from burnish.data.values import checked_text, string_of
-from burnish.data.viewer import Seen, Shown, Viewer
+from burnish.data.viewer import Shown, Viewer
 from burnish.data.workers import in_order
 from burnish.errors import InputError
 
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    Pair = tuple[NDArray[np.int32], NDArray[np.int32]]
+    from burnish.data.labels import Pair
 
 _POLICIES = ("warn", "error", "escape", "allow")
 # Columns that sets such as Dolly have beside Alpaca's, and what they would be there.
@@ -71,16 +70,6 @@ class Encoded:
     stop_token_ids: list[int]
     tally: Tally = field(default_factory=Tally)
     pictures: list[Shown] = field(default_factory=list)
-
-
-class _Text(NamedTuple):
-    """A rendered row. Loss starts after `prompt`, is in `spans` if given, and is not in `holes`."""
-
-    text: str
-    prompt: str | None = None
-    spans: list[Span] | None = None
-    holes: list[Span] | None = None
-    seen: tuple[Seen, ...] = ()
 
 
 def encode(rows: Rows, tokenizer: Any, options: EncodeOptions) -> Encoded:
@@ -172,13 +161,13 @@ class Encoder:
             except RowError as error:
                 self.shape = settled
                 self.refuse(error, rows, index, tally)
-        texts = [item for _, _, items in made for item in items if isinstance(item, _Text)]
-        tokenised = self.tokenise(texts)
+        texts = [item for _, _, items in made for item in items if isinstance(item, Text)]
+        tokenised = tokenise(texts, self.tokens, self.is_chat, self.notify)
         pairs: list[Pair] = []
         places: list[int] = []
         pictures: list[Shown] = []
         for index, self.said, items in made:
-            own = [next(tokenised) if isinstance(item, _Text) else item for item in items]
+            own = [next(tokenised) if isinstance(item, Text) else item for item in items]
             try:
                 if not all(len(ids) for ids, _ in own):
                     raise RowError("the row gives no tokens. Fill it in or remove it.")
@@ -239,9 +228,7 @@ class Encoder:
             row = self.pictures.take(row, columns, rows.folder(index), self.policy != "escape")
         texts = self.chats(row) if self.is_chat else [self.plain(row, given)]
         return (
-            [_Text(texts[0].prompt or "", seen=texts[0].seen)]
-            if self.options.prompt_only
-            else texts
+            [Text(texts[0].prompt or "", seen=texts[0].seen)] if self.options.prompt_only else texts
         )
 
     def standard(self, given: Any) -> Mapping[str, Any]:
@@ -317,7 +304,7 @@ class Encoder:
         self.notify(f"{what} or another, which becomes that token. {mend}", kind=mend)
         return value
 
-    def plain(self, row: Mapping[str, Any], given: Any) -> _Text:
+    def plain(self, row: Mapping[str, Any], given: Any) -> Text:
         prompt = None
         if self.options.formatting_func:
             try:
@@ -338,9 +325,9 @@ class Encoder:
         if not body.strip():
             self.notify("the text to train on is empty. Fill it in or remove the row.")
         text = (prompt or "") + self.screened(body.removesuffix(eos)) + eos
-        return self.with_pictures(_Text(text, prompt if self.completion_only else None))
+        return self.with_pictures(Text(text, prompt if self.completion_only else None))
 
-    def with_pictures(self, text: _Text, count: int = 0) -> _Text:
+    def with_pictures(self, text: Text, count: int = 0) -> Text:
         """Puts the tokens of the row's pictures, or of the first `count`, for their markers."""
         if not self.pictures or not (seen := tuple(self.pictures.seen[: count or None])):
             return text
@@ -350,9 +337,9 @@ class Encoder:
             for own in (text.spans, text.holes)
         )
         prompt = text.prompt and self.pictures.expanded(text.prompt, seen, is_start=True)[0]
-        return _Text(whole, prompt, spans, holes, seen)
+        return Text(whole, prompt, spans, holes, seen)
 
-    def chats(self, row: Mapping[str, Any]) -> list[_Text]:
+    def chats(self, row: Mapping[str, Any]) -> list[Text]:
         chat = chat_of(row, self.shape, self.notify, self.renderer.is_own)
         chat.messages, chat.variables = self.screened([chat.messages, chat.variables])
         if not self.pictures and chat.count_media():
@@ -383,7 +370,7 @@ class Encoder:
             )
         return texts
 
-    def rendered(self, chat: Chat) -> _Text:
+    def rendered(self, chat: Chat) -> Text:
         text, prompt = self.renderer.text(chat), None
         checked_text(text)  # arguments given as JSON text are unescaped by now
         if chat.prompt_turns and self.completion_only:
@@ -392,51 +379,13 @@ class Encoder:
         if self.replies_only:
             chat.untrained = {i for i in chat.untrained if chat.messages[i]["role"] == "assistant"}
             spans = self.renderer.spans(chat, text).items()
-            return _Text(text, prompt, [span for i, span in spans if i not in chat.untrained])
+            return Text(text, prompt, [span for i, span in spans if i not in chat.untrained])
         if not chat.untrained:
-            return _Text(text, prompt)
+            return Text(text, prompt)
         if prompt is None and all(chat.messages[i]["role"] == "assistant" for i in chat.untrained):
             self.notify(
                 "replies whose flag is off are not trained, but the other roles' turns are. Set "
                 "assistant_only_loss to train replies alone."
             )
         spans = self.renderer.spans(chat, text).items()
-        return _Text(text, prompt, None, [span for i, span in spans if i in chat.untrained])
-
-    def tokenise(self, texts: list[_Text]) -> Iterator[Pair]:
-        """Tokenises all at once, and labels each when it is asked for."""
-        import numpy as np
-
-        whole, encodings = [text.text for text in texts], []
-        if any(text.spans is not None or text.holes for text in texts):
-            encodings = self.tokens.with_offsets(whole)
-            all_ids = [encoding.ids for encoding in encodings]
-        else:
-            all_ids = self.tokens.ids(whole, not self.is_chat)
-        asked = [text.prompt for text in texts if text.prompt is not None]
-        prompts = iter(self.tokens.ids(asked, not self.is_chat))
-        for i, (text, ids) in enumerate(zip(texts, all_ids, strict=True)):
-            tokens = np.array(ids, np.int32)
-            labels = tokens.copy()
-            if ids and (text.spans is not None or text.holes):
-                bounds = np.fromiter(chain.from_iterable(encodings[i].offsets), np.int64)
-                inside = np.zeros(len(ids), bool)
-                for start, end in text.holes or text.spans or ():
-                    inside |= (bounds[::2] < end) & (bounds[1::2] > start)
-                labels[inside if text.holes else ~inside] = -100
-            if text.prompt is not None:
-                labels[: self.boundary(next(prompts), ids)] = -100
-            yield tokens, labels
-
-    def boundary(self, prompt: list[int], ids: list[int]) -> int:
-        """The completion starts at the first token that the prompt alone does not have."""
-        if ids[: len(prompt)] == prompt:
-            return len(prompt)
-        self.notify(
-            "the prompt's tokens change when the completion follows, as a token straddles the "
-            "boundary or the template renders the prompt anew. Loss starts at the first token that "
-            "differs. If the prompt ends with a space, move that to the completion."
-        )
-        return next(
-            (i for i, (a, b) in enumerate(zip(prompt, ids, strict=False)) if a != b), len(ids)
-        )
+        return Text(text, prompt, None, [span for i, span in spans if i in chat.untrained])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
+from burnish.options.training import CHECKPOINT_PREFIX
 from burnish.options.values import convert
 
 Given = dict[str, tuple[Any, str]]  # Each option's value, and the place that messages start with.
@@ -329,7 +330,7 @@ class Translation:
         if "logging_dir" in self.rest:
             self.set(report_to="tensorboard")
         if not self.peek("overwrite_output_dir", bool) and any(
-            Path(str(self.peek("output_dir", str))).expanduser().glob("checkpoint-*")
+            Path(str(self.peek("output_dir", str))).expanduser().glob(f"{CHECKPOINT_PREFIX}*")
         ):
             self.set(resume_from_checkpoint=True)
         least = self.take("min_lr", float)

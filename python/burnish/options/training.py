@@ -15,6 +15,8 @@ from burnish.options.data import DataOptions
 from burnish.options.parallel import ParallelOptions
 from burnish.options.quantization import QuantizationOptions
 
+CHECKPOINT_PREFIX = "checkpoint-"
+
 Interval = Literal["no", "steps", "epoch"]
 SaveInterval = Literal["no", "steps", "epoch", "best"]
 Optimizer = Literal[

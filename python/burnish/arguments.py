@@ -1,0 +1,46 @@
+"""Checks the arguments that every trainer takes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from burnish.errors import InputError
+from burnish.model import AutoModelForCausalLM
+from burnish.options.base import unknown
+from burnish.sources import Source
+
+ARGUMENTS = (
+    "train_dataset",
+    "eval_dataset",
+    "processing_class",
+    "peft_config",
+    "callbacks",
+    "quantization_config",
+)
+# Arguments of TRL's trainers that would put Python inside the training loop.
+UNSUPPORTED = (
+    *("data_collator", "compute_loss_func", "compute_metrics", "optimizers"),
+    *("optimizer_cls_and_kwargs", "preprocess_logits_for_metrics"),
+    *("formatting_func", "tools", "rollout_func", "environment_factory"),
+)
+
+
+def refuse_unsupported(given: Mapping[str, Any], *own: str) -> None:
+    for name, value in given.items():
+        if name == "tokenizer":
+            raise InputError("the argument tokenizer is called processing_class, as in TRL.")
+        if name not in UNSUPPORTED:
+            raise unknown(name, [*ARGUMENTS, *own, *UNSUPPORTED])
+        if value is not None and value not in ([], (None, None)):
+            raise InputError(f"{name} is not supported by this trainer. Leave it out.")
+
+
+def find_source(model: Any, argument: str, revision: str | None = None) -> Source:
+    if isinstance(model, AutoModelForCausalLM):
+        return model.source
+    if isinstance(model, str | Path):
+        return Source.find(model, revision, weights=True)
+    raise InputError(
+        f"{argument} must be a hub name, a folder, or a model from "
+        f"burnish.AutoModelForCausalLM, but is of type {type(model).__name__}."
+    )

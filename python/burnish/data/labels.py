@@ -1,0 +1,66 @@
+"""Tokenises rendered rows, and finds which of their tokens are trained."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import TYPE_CHECKING, NamedTuple
+
+from burnish.data.tokens import Tokens
+from burnish.data.turns import Span
+from burnish.data.viewer import Seen
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Pair = tuple[NDArray[np.int32], NDArray[np.int32]]
+    Notify = Callable[[str], None]
+
+
+class Text(NamedTuple):
+    """A rendered row. Loss starts after `prompt`, is in `spans` if given, and is not in `holes`."""
+
+    text: str
+    prompt: str | None = None
+    spans: list[Span] | None = None
+    holes: list[Span] | None = None
+    seen: tuple[Seen, ...] = ()
+
+
+def tokenise(texts: list[Text], tokens: Tokens, is_chat: bool, notify: Notify) -> Iterator[Pair]:
+    """Tokenises all at once, and labels each when it is asked for."""
+    import numpy as np
+
+    whole, encodings = [text.text for text in texts], []
+    if any(text.spans is not None or text.holes for text in texts):
+        encodings = tokens.with_offsets(whole)
+        all_ids = [encoding.ids for encoding in encodings]
+    else:
+        all_ids = tokens.ids(whole, not is_chat)
+    asked = [text.prompt for text in texts if text.prompt is not None]
+    prompts = iter(tokens.ids(asked, not is_chat))
+    for i, (text, ids) in enumerate(zip(texts, all_ids, strict=True)):
+        array = np.array(ids, np.int32)
+        labels = array.copy()
+        if ids and (text.spans is not None or text.holes):
+            bounds = np.fromiter(chain.from_iterable(encodings[i].offsets), np.int64)
+            inside = np.zeros(len(ids), bool)
+            for start, end in text.holes or text.spans or ():
+                inside |= (bounds[::2] < end) & (bounds[1::2] > start)
+            labels[inside if text.holes else ~inside] = -100
+        if text.prompt is not None:
+            labels[: _boundary(next(prompts), ids, notify)] = -100
+        yield array, labels
+
+
+def _boundary(prompt: list[int], ids: list[int], notify: Notify) -> int:
+    """The completion starts at the first token that the prompt alone does not have."""
+    if ids[: len(prompt)] == prompt:
+        return len(prompt)
+    notify(
+        "the prompt's tokens change when the completion follows, as a token straddles the "
+        "boundary or the template renders the prompt anew. Loss starts at the first token that "
+        "differs. If the prompt ends with a space, move that to the completion."
+    )
+    return next((i for i, (a, b) in enumerate(zip(prompt, ids, strict=False)) if a != b), len(ids))

@@ -1,0 +1,74 @@
+// When a run saves: on schedule, at its end, and after a failure.
+
+#include "burnish/core/error.h"
+#include "burnish/train/run.h"
+
+namespace burnish::train {
+
+/// For a run that has failed already, to which a failed write is no more than a notice.
+void Trainer::Run::finish_saving() {
+  try {
+    saver_.finish();
+  } catch (const std::exception& error) {
+    notify_(error.what());
+  }
+}
+
+/// Saves what has been learnt before a failure, and passes the failure on.
+void Trainer::Run::give_up() {
+  finish_saving();
+  // A best whose write failed is past saving, unless the weights are still its own.
+  if (auto& best = progress_.best; best && best->step < progress_.step && !is_saved(*best))
+    best = former_best_;
+  if (progress_.step > saver_.saved_step()) {
+    try {
+      save(Saver::kRescue);
+      notify_(formatted("The run failed after step {}, and saved a checkpoint to resume from.",
+                        progress_.step));
+    } catch (const std::exception& error) {
+      notify_(formatted("The run failed, and so did saving a checkpoint: {}", error.what()));
+    }
+  }
+  std::rethrow_exception(failure_);
+}
+
+void Trainer::Run::save(Saver::Kind kind) {
+  const Stopwatch waiting;
+  saver_.start(progress_, kind);
+  saving_seconds_ += waiting.seconds();
+  since_save_ = {};
+  save_is_overdue_ = false;
+}
+
+void Trainer::Run::save_final_model() {
+  std::exception_ptr unsaved;
+  try {
+    saver_.finish();
+  } catch (const std::exception& error) {
+    // The model is a third of a checkpoint, and may yet fit.
+    unsaved =
+        std::make_exception_ptr(RunError(formatted("{} The final model was saved.", error.what())));
+  }
+  if (auto& best = progress_.best;
+      best && options_.load_best_model_at_end && best->step != progress_.step) {
+    try {
+      mesh_.world.on_first("checking the best checkpoint", [&] {
+        verify_checkpoint(best->folder, true);
+        require(is_saved(*best), "{} has been replaced.", best->folder.string());
+      });
+      trainer_.model_.restore(best->folder);
+      notify_(formatted("The final model is that of step {}, where {} was {:.6g}.", best->step,
+                        options_.best->metric, best->value));
+    } catch (const InputError& error) {
+      unsaved = std::make_exception_ptr(RunError(formatted(
+          "The last weights were saved as the final model, since the best could not be loaded. {}",
+          error.what())));
+    }
+  }
+  trainer_.model_.save(options_.output_dir, options_.save_type, trainer_.files_,
+                       options_.shard_bytes);
+  saver_.on_final_model();
+  if (unsaved) std::rethrow_exception(unsaved);
+}
+
+}  // namespace burnish::train
