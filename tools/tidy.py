@@ -93,6 +93,7 @@ def check(files: list[Path], flags: list[str]) -> list[Path]:
     command = [
         "clang-tidy",
         "--quiet",
+        "--experimental-custom-checks",
         shown,
         *["--checks=-bugprone-suspicious-include"] * bool(others),
     ]

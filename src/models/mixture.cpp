@@ -35,9 +35,9 @@ nn::ExpertsSpec& give_experts(nn::LayerSpec& layer, const Place& at, const Field
   layer.mlp = {};
   layer.experts = {.count = count,
                    .width = size_of(config, keys.width),
-                   .router = {.linear = {{at.name(keys.block + "." + keys.router)}},
-                              .module = at.name(keys.module + "." + keys.router),
-                              .top_k = top_k},
+                   .router = nn::RouterSpec{.linear = {{at.name(keys.block + "." + keys.router)}},
+                                            .module = at.name(keys.module + "." + keys.router),
+                                            .top_k = top_k},
                    .name = at.name(keys.block + ".experts"),
                    .module = at.name(keys.module + ".experts")};
   return *layer.experts;

@@ -140,7 +140,8 @@ nn::DecoderSpec standard_decoder(const Fields& config, const Standard& choices) 
       .rotaries = choices.rotaries.empty() ? read_rotaries(config, head_dim, choices.rope)
                                            : choices.rotaries,
       .layers = std::vector<nn::LayerSpec>(read_layer_count(config)),
-      .final_norm = {"model.norm", config.positive(choices.eps_key, choices.eps), choices.norm},
+      .final_norm =
+          nn::NormSpec{"model.norm", config.positive(choices.eps_key, choices.eps), choices.norm},
       .tied_head = config.get("tie_word_embeddings", choices.tied),
   };
   const auto given_pad = config.find<int64_t>("pad_token_id");
@@ -149,19 +150,20 @@ nn::DecoderSpec standard_decoder(const Fields& config, const Standard& choices) 
   for_each_layer(spec, [&](nn::LayerSpec& layer, const Place& at) {
     const int64_t window = choices.windows.empty() ? 0 : choices.windows.at(at.index);
     layer.attention_branch.before = at.norm("input_layernorm");
-    layer.attention = {.heads = heads,
-                       .kv_heads = kv_heads,
-                       .head_dim = head_dim,
-                       .value_dim = head_dim,
-                       .scale = 1 / std::sqrt(head_dim),
-                       .reach = {window},
-                       .dropout = config.probability("attention_dropout", choices.dropout),
-                       .qkv = {{at.name("self_attn.q_proj"), at.name("self_attn.k_proj"),
-                                at.name("self_attn.v_proj")},
-                               choices.qkv_bias},
-                       .out = {{at.name("self_attn.o_proj")}, choices.out_bias},
-                       .rotary = window > 0 ? spec.rotaries.size() - 1 : 0,
-                       .interleaved = choices.rope.interleaved};
+    layer.attention = {
+        .heads = heads,
+        .kv_heads = kv_heads,
+        .head_dim = head_dim,
+        .value_dim = head_dim,
+        .scale = 1 / std::sqrt(head_dim),
+        .reach = {window},
+        .dropout = config.probability("attention_dropout", choices.dropout),
+        .qkv = nn::LinearSpec{{at.name("self_attn.q_proj"), at.name("self_attn.k_proj"),
+                               at.name("self_attn.v_proj")},
+                              choices.qkv_bias},
+        .out = nn::LinearSpec{{at.name("self_attn.o_proj")}, choices.out_bias},
+        .rotary = window > 0 ? spec.rotaries.size() - 1 : 0,
+        .interleaved = choices.rope.interleaved};
     if (choices.head_norms)
       layer.attention.norms = {at.norm("self_attn.q_norm"), at.norm("self_attn.k_norm")};
     layer.mlp_branch.before = at.norm("post_attention_layernorm");

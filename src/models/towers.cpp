@@ -44,13 +44,14 @@ nn::LayerSpec tower_layer(const Fields& vision, int64_t width, const char* heads
   const int64_t heads = vision.size(heads_key, defaults.heads);
   if (width % heads != 0) vision.fail(heads_key, "must divide hidden_size");
   vision.refuse_if_set("attention_dropout");
-  return {.attention = {.heads = heads,
-                        .kv_heads = heads,
-                        .head_dim = width / heads,
-                        .value_dim = width / heads,
-                        .scale = 1 / std::sqrt(width / heads)},
-          .mlp = {.width = vision.size("intermediate_size", defaults.mlp_width),
-                  .activation = read_activation(vision, "hidden_act", defaults.activation)}};
+  return {
+      .attention = {.heads = heads,
+                    .kv_heads = heads,
+                    .head_dim = width / heads,
+                    .value_dim = width / heads,
+                    .scale = 1 / std::sqrt(width / heads)},
+      .mlp = nn::MlpSpec{.width = vision.size("intermediate_size", defaults.mlp_width),
+                         .activation = read_activation(vision, "hidden_act", defaults.activation)}};
 }
 
 /// Bounded, so that products of them cannot overflow.
@@ -94,11 +95,11 @@ nn::VisionSpec encoder_tower(const Fields& vision, const std::string& stem,
   };
   nn::VisionSpec spec{
       .width = vision.size("hidden_size", defaults.width),
-      .patch = {.side = patch,
-                .channels = channels,
-                .embedding = {.names = {stem + ".embeddings.patch_embedding"},
-                              .bias = true,
-                              .kernel = {channels, patch, patch}}},
+      .patch = nn::PatchSpec{.side = patch,
+                             .channels = channels,
+                             .embedding = {.names = {stem + ".embeddings.patch_embedding"},
+                                           .bias = true,
+                                           .kernel = {channels, patch, patch}}},
       .table = nn::PositionTable{stem + ".embeddings.position_embedding",
                                  vision.size("image_size", defaults.image) / patch, fit},
       .final_norm = norm(stem + ".post_layernorm")};
@@ -125,14 +126,14 @@ nn::VisionSpec block_tower(const Fields& vision, const std::string& stem,
   const int64_t patch = small_size(vision, "patch_size", defaults.patch);
   const int64_t channels = small_size(vision, "in_channels", 3);
   const int64_t depth = small_size(vision, "temporal_patch_size", 2);
-  nn::VisionSpec spec{
-      .width = vision.size("hidden_size", defaults.width),
-      .patch = {nn::PatchSpec::kByBlocks,
-                patch,
-                channels,
-                depth,
-                {.names = {stem + ".patch_embed.proj"}, .kernel = {channels, depth, patch, patch}}},
-      .block = small_size(vision, "spatial_merge_size", 2)};
+  nn::VisionSpec spec{.width = vision.size("hidden_size", defaults.width),
+                      .patch = nn::PatchSpec{nn::PatchSpec::kByBlocks,
+                                             patch,
+                                             channels,
+                                             depth,
+                                             {.names = {stem + ".patch_embed.proj"},
+                                              .kernel = {channels, depth, patch, patch}}},
+                      .block = small_size(vision, "spatial_merge_size", 2)};
   spec.layers.assign(read_layer_count(vision, "depth", defaults.layers),
                      tower_layer(vision, spec.width, "num_heads", defaults));
   spec.rotary = read_axial_rotary(vision, spec.layers[0].attention.head_dim);

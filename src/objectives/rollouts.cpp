@@ -75,12 +75,13 @@ Rollouts Rollouts::read(const store::Path& folder) {
   Rollouts rollouts{.first_update = state.get<int64_t>("first_update")};
   for (const Json& entry : state.json().value("completions", Json::array())) {
     const Fields fields(entry, state.place());
-    rollouts.all.push_back({.row = fields.get<int64_t>("row"),
-                            .completion = {.tokens = list_in<int32_t, int64_t>(fields, "tokens"),
-                                           .stopped = fields.get<bool>("stopped")},
-                            .advantage = fields.get<double>("advantage"),
-                            .old = list_in<float, double>(fields, "old"),
-                            .reference = list_in<float, double>(fields, "reference")});
+    rollouts.all.push_back(
+        {.row = fields.get<int64_t>("row"),
+         .completion = generate::Completion{.tokens = list_in<int32_t, int64_t>(fields, "tokens"),
+                                            .stopped = fields.get<bool>("stopped")},
+         .advantage = fields.get<double>("advantage"),
+         .old = list_in<float, double>(fields, "old"),
+         .reference = list_in<float, double>(fields, "reference")});
   }
   return rollouts;
 }

@@ -18,10 +18,11 @@ double score_gain(const nn::Rotary& rotary) {
 nn::DecoderSpec deepseek_v3_decoder(const Fields& config, const LayerRule& is_dense) {
   const bool bias = config.get("attention_bias", false);
   nn::DecoderSpec spec = standard_decoder(
-      config, {.out_bias = bias,
-               .head_dim_key = "qk_rope_head_dim",
-               .head_dim = 64,
-               .rope = {.positions = 4096, .interleaved = config.get("rope_interleave", true)}});
+      config,
+      {.out_bias = bias,
+       .head_dim_key = "qk_rope_head_dim",
+       .head_dim = 64,
+       .rope = RopeStyle{.positions = 4096, .interleaved = config.get("rope_interleave", true)}});
   const bool has_query_rank = config.has("q_lora_rank") || !config.mentions("q_lora_rank");
   for_each_layer(spec, [&](nn::LayerSpec& layer, const Place& at) {
     constexpr double kEps = 1e-6;
@@ -30,12 +31,13 @@ nn::DecoderSpec deepseek_v3_decoder(const Fields& config, const LayerRule& is_de
         .query_rank = has_query_rank ? config.size("q_lora_rank", 1536) : 0,
         .rank = config.size("kv_lora_rank", 512),
         .rotary_dim = attention.head_dim,
-        .query_down = {{at.name("self_attn.q_a_proj")}, bias},
-        .query_norm = {at.name("self_attn.q_a_layernorm"), kEps},
-        .query_up = {{at.name(has_query_rank ? "self_attn.q_b_proj" : "self_attn.q_proj")}},
-        .down = {{at.name("self_attn.kv_a_proj_with_mqa")}, bias},
-        .norm = {at.name("self_attn.kv_a_layernorm"), kEps},
-        .up = {{at.name("self_attn.kv_b_proj")}}};
+        .query_down = nn::LinearSpec{{at.name("self_attn.q_a_proj")}, bias},
+        .query_norm = nn::NormSpec{at.name("self_attn.q_a_layernorm"), kEps},
+        .query_up =
+            nn::LinearSpec{{at.name(has_query_rank ? "self_attn.q_b_proj" : "self_attn.q_proj")}},
+        .down = nn::LinearSpec{{at.name("self_attn.kv_a_proj_with_mqa")}, bias},
+        .norm = nn::NormSpec{at.name("self_attn.kv_a_layernorm"), kEps},
+        .up = nn::LinearSpec{{at.name("self_attn.kv_b_proj")}}};
     attention.kv_heads = attention.heads;
     attention.head_dim += config.size("qk_nope_head_dim", 128);
     attention.value_dim = config.size("v_head_dim", 128);

@@ -61,12 +61,13 @@ void give_v4_attention(nn::AttentionSpec& attention, const Place& at, const Fiel
                        size_t kind, int64_t rotary_dim) {
   const auto turn = [&](int64_t size) { return ops::RopeLayout{size, size - rotary_dim, true}; };
   const auto compressor = [&](const std::string& name, int64_t size) {
-    return nn::CompressorSpec{v4_rate(config, kind),
-                              kind == kSparse,
-                              {{at.name(name + ".kv_proj"), at.name(name + ".gate_proj")}},
-                              at.name(name + ".position_bias"),
-                              at.norm(name + ".kv_norm"),
-                              turn(size)};
+    return nn::CompressorSpec{
+        v4_rate(config, kind),
+        kind == kSparse,
+        nn::LinearSpec{{at.name(name + ".kv_proj"), at.name(name + ".gate_proj")}},
+        at.name(name + ".position_bias"),
+        at.norm(name + ".kv_norm"),
+        turn(size)};
   };
   attention.kv_heads = config.size("o_groups", 8);
   if (attention.heads % attention.kv_heads != 0)
@@ -77,10 +78,10 @@ void give_v4_attention(nn::AttentionSpec& attention, const Place& at, const Fiel
   attention.compressed = {.query_rank = config.size("q_lora_rank", 1024),
                           .group_rank = config.size("o_lora_rank", 1024),
                           .turn = turn(attention.head_dim),
-                          .query_down = {{at.name("self_attn.q_a_proj")}},
+                          .query_down = nn::LinearSpec{{at.name("self_attn.q_a_proj")}},
                           .query_norm = at.norm("self_attn.q_a_norm"),
-                          .query_up = {{at.name("self_attn.q_b_proj")}},
-                          .key = {{at.name("self_attn.kv_proj")}},
+                          .query_up = nn::LinearSpec{{at.name("self_attn.q_b_proj")}},
+                          .key = nn::LinearSpec{{at.name("self_attn.kv_proj")}},
                           .key_norm = at.norm("self_attn.kv_norm"),
                           .groups = at.name("self_attn.o_a_proj")};
   if (kind != kWindowOnly)

@@ -4,11 +4,12 @@ namespace burnish::models {
 namespace {
 
 nn::DecoderSpec describe_glm4_moe(const Fields& config) {
-  nn::DecoderSpec spec = standard_decoder(config, {.qkv_bias = config.get("attention_bias", false),
-                                                   .head_norms = config.get("use_qk_norm", false),
-                                                   .kv_heads = 8,
-                                                   .eps = 1e-5,
-                                                   .rope = {.positions = 131072, .share = 0.5}});
+  nn::DecoderSpec spec =
+      standard_decoder(config, {.qkv_bias = config.get("attention_bias", false),
+                                .head_norms = config.get("use_qk_norm", false),
+                                .kv_heads = 8,
+                                .eps = 1e-5,
+                                .rope = RopeStyle{.positions = 131072, .share = 0.5}});
   give_grouped_experts(spec, config,
                        {.keys = {{{"n_routed_experts", "num_local_experts"}, 128},
                                  {{"num_experts_per_tok"}, 8},

@@ -24,7 +24,7 @@ nn::DecoderSpec describe_gpt2(const Fields& config) {
       .embedding_dropout = config.probability("embd_pdrop", 0.1),
       .position_embedding = "transformer.wpe",
       .learned_positions = config.size(key("max_position_embeddings", "n_positions"), 1024),
-      .final_norm = {"transformer.ln_f", eps, nn::NormSpec::kLayer},
+      .final_norm = nn::NormSpec{"transformer.ln_f", eps, nn::NormSpec::kLayer},
       .tied_head = config.get("tie_word_embeddings", true),
   };
   const int64_t layers = read_layer_count(config, key("num_hidden_layers", "n_layer"), 12);
@@ -39,21 +39,21 @@ nn::DecoderSpec describe_gpt2(const Fields& config) {
     if (config.get("scale_attn_by_inverse_layer_idx", false))
       scale /= static_cast<double>(index + 1);
     spec.layers.push_back({
-        .attention_branch = {nn::NormSpec{name("ln_1"), eps, nn::NormSpec::kLayer}},
-        .attention = {.heads = heads,
-                      .kv_heads = heads,
-                      .head_dim = head_dim,
-                      .value_dim = head_dim,
-                      .scale = scale,
-                      .dropout = config.probability("attn_pdrop", 0.1),
-                      .qkv = conv("attn.c_attn"),
-                      .out = conv("attn.c_proj")},
-        .mlp_branch = {nn::NormSpec{name("ln_2"), eps, nn::NormSpec::kLayer}},
-        .mlp = {.width = config.size("n_inner", 4 * width),
-                .activation =
-                    read_activation(config, "activation_function", kernels::Activation::kGeluTanh),
-                .in = conv("mlp.c_fc"),
-                .out = conv("mlp.c_proj")},
+        .attention_branch = nn::BranchSpec{nn::NormSpec{name("ln_1"), eps, nn::NormSpec::kLayer}},
+        .attention = nn::AttentionSpec{.heads = heads,
+                                       .kv_heads = heads,
+                                       .head_dim = head_dim,
+                                       .value_dim = head_dim,
+                                       .scale = scale,
+                                       .dropout = config.probability("attn_pdrop", 0.1),
+                                       .qkv = conv("attn.c_attn"),
+                                       .out = conv("attn.c_proj")},
+        .mlp_branch = nn::BranchSpec{nn::NormSpec{name("ln_2"), eps, nn::NormSpec::kLayer}},
+        .mlp = nn::MlpSpec{.width = config.size("n_inner", 4 * width),
+                           .activation = read_activation(config, "activation_function",
+                                                         kernels::Activation::kGeluTanh),
+                           .in = conv("mlp.c_fc"),
+                           .out = conv("mlp.c_proj")},
         .residual_dropout = config.probability("resid_pdrop", 0.1),
     });
   }

@@ -69,9 +69,10 @@ nn::DecoderSpec describe_minimax(const Fields& config) {
         .kv_heads = attention.heads,
         .head_dim = attention.head_dim,
         .value_dim = attention.head_dim,
-        .qkv = {{at.name("self_attn.qkv_proj"), at.name("self_attn.output_gate")}},
-        .out = {{at.name("self_attn.out_proj")}},
-        .fading = nn::FadingSpec{log_decays(config, at.index), {at.name("self_attn.norm"), 1e-6}}};
+        .qkv = nn::LinearSpec{{at.name("self_attn.qkv_proj"), at.name("self_attn.output_gate")}},
+        .out = nn::LinearSpec{{at.name("self_attn.out_proj")}},
+        .fading = nn::FadingSpec{log_decays(config, at.index),
+                                 nn::NormSpec{at.name("self_attn.norm"), 1e-6}}};
   });
   return spec;
 }

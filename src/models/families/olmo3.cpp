@@ -5,7 +5,7 @@ namespace {
 
 nn::DecoderSpec describe_olmo3(const Fields& config) {
   return olmo2_decoder(
-      config, {.rope = {.positions = 2048, .theta = 5e5, .local_theta = 5e5},
+      config, {.rope = RopeStyle{.positions = 2048, .theta = 5e5, .local_theta = 5e5},
                .windows = windows_by_type(config, read_window(config, 4096), all_but_each(4))});
 }
 

@@ -7,10 +7,10 @@ nn::DecoderSpec describe_phi3(const Fields& config) {
   nn::DecoderSpec spec =
       standard_decoder(config, {.eps = 1e-5,
                                 .padding = 32000,
-                                .rope = {.positions = 4096,
-                                         .share = 1,
-                                         .original_positions = 4096,
-                                         .yarn_means_longrope = true},
+                                .rope = RopeStyle{.positions = 4096,
+                                                  .share = 1,
+                                                  .original_positions = 4096,
+                                                  .yarn_means_longrope = true},
                                 .windows = same_windows(config, read_window(config, 0))});
   for_each_layer(spec, [&](nn::LayerSpec& layer, const Place& at) {
     layer.attention.qkv.names = {at.name("self_attn.qkv_proj")};

@@ -5,13 +5,14 @@ namespace {
 
 nn::DecoderSpec describe_qwen2_5_vl(const Fields& config) {
   const Fields text = text_config(config, R"({"max_window_layers": 80})");
-  nn::DecoderSpec spec = standard_decoder(
-      text,
-      {.qkv_bias = true,
-       .kv_heads = 8,
-       .eps = 1e-5,
-       .rope = {.positions = 32768, .theta = 1e6, .axes = {RopeAxes::kInSections, {16, 24, 24}}},
-       .windows = switched_windows(text)});
+  nn::DecoderSpec spec =
+      standard_decoder(text, {.qkv_bias = true,
+                              .kv_heads = 8,
+                              .eps = 1e-5,
+                              .rope = RopeStyle{.positions = 32768,
+                                                .theta = 1e6,
+                                                .axes = {RopeAxes::kInSections, {16, 24, 24}}},
+                              .windows = switched_windows(text)});
 
   const Fields given = config.object("vision_config");
   const nn::NormSpec norm{.eps = 1e-6};
