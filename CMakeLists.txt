@@ -3,6 +3,7 @@ project(Burnish VERSION 0.1.0 LANGUAGES CXX)
 
 option(BURNISH_PYTHON "Build the Python extension" OFF)
 option(BURNISH_TESTS "Offer the C++ tests as the target burnish_tests" OFF)
+option(BURNISH_SANITIZE "Build for the C++ tests alone, with ASan, UBSan and coverage for fuzzing" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -23,6 +24,12 @@ endif()
 
 # Designated initialisers that leave members at their defaults are the house style.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+if(BURNISH_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -fno-sanitize=vptr
+                      -fno-omit-frame-pointer -g1 -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 if(BURNISH_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -55,6 +62,9 @@ set_source_files_properties(src/weights/blend.cpp src/weights/task_vectors.cpp P
 target_link_options(burnish PRIVATE ${OpenMP_CXX_FLAGS})
 target_precompile_headers(burnish PRIVATE ${BURNISH_SLOW_HEADERS})
 burnish_compile_together(burnish)
+if(BURNISH_SANITIZE)
+  target_compile_options(burnish PRIVATE -fsanitize-coverage=trace-pc)
+endif()
 
 include(cmake/CpuKernels.cmake)
 # The tests build these for the CPU as well.

@@ -9,10 +9,25 @@
 #include <new>
 #include <unordered_map>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace burnish::pool {
 namespace {
 
 constexpr size_t kLine = 64;
+/// AddressSanitizer is told which bytes are in use, and needs a gap after them to see an overrun.
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kGap = 256;
+void mark_used(void* block, size_t size, size_t used) {
+  ASAN_POISON_MEMORY_REGION(block, size);
+  ASAN_UNPOISON_MEMORY_REGION(block, used);
+}
+#else
+constexpr size_t kGap = 0;
+void mark_used(void* /*block*/, size_t /*size*/, size_t /*used*/) {}
+#endif
 constexpr size_t kHugePage = size_t{2} << 20;
 /// Address space is reserved this much at a time. Only touched pages cost memory.
 constexpr size_t kSegment = size_t{1} << 30;
@@ -54,7 +69,7 @@ Pool& the_pool() {
 }  // namespace
 
 void* allocate(size_t bytes) {
-  const size_t size = round_up(std::max<size_t>(bytes, 1), kLine);
+  const size_t size = round_up(std::max<size_t>(bytes, 1), kLine) + kGap;
   Pool& pool = the_pool();
   const std::scoped_lock lock(pool.mutex);
   auto best = pool.free.end();
@@ -70,6 +85,7 @@ void* allocate(size_t bytes) {
   pool.used.emplace(start, size);
   pool.used_bytes += size;
   pool.peak_bytes = std::max(pool.peak_bytes, pool.used_bytes);
+  mark_used(start, size, bytes);
   return start;
 }
 
@@ -79,6 +95,7 @@ void release(void* block) {
   const std::scoped_lock lock(pool.mutex);
   const size_t size = pool.used.extract(block).mapped();
   pool.used_bytes -= size;
+  mark_used(block, size, 0);
   const auto join_next = [&](auto left) {
     const auto right = std::next(left);
     if (right == pool.free.end() || left->first + left->second != right->first) return;

@@ -9,9 +9,10 @@
 namespace burnish::data {
 namespace {
 
-std::optional<Layout> saved_layout(const store::Path& cache) {
+std::optional<Layout> saved_layout(const store::Path& cache, const Corpora& corpora) {
   try {
-    return Layout::load(cache);
+    Layout layout = Layout::load(cache);
+    return layout.stays_inside(corpora) ? std::optional(std::move(layout)) : std::nullopt;
   } catch (const InputError&) {
     return std::nullopt;
   }
@@ -30,7 +31,7 @@ Dataset::Dataset(std::span<const Source> sources, const MixOptions& mixing,
     parts.push_back({corpus->size(), source.portion,
                      [corpus](int64_t example) { return corpus->length(example); }});
   }
-  std::optional<Layout> layout = cache.empty() ? std::nullopt : saved_layout(cache);
+  std::optional<Layout> layout = cache.empty() ? std::nullopt : saved_layout(cache, corpora_);
   if (!layout) {
     layout = Layout::make(corpora_, mix(parts, mixing), options);
     if (!cache.empty()) layout->save(cache);

@@ -254,7 +254,8 @@ Layout Layout::make(const Corpora& corpora, store::Array<Pick> picks,
 void Layout::read(const Corpora& corpora, const Document& document, Passage& into) const {
   into.clear();
   for (int64_t example = document.example; std::ssize(into.tokens) < document.length; ++example) {
-    const Pick pick = picks.at(example);
+    require(example < picks.size(), "A cached row runs past the last example. Empty the cache.");
+    const Pick pick = picks[example];
     const Corpus& corpus = *corpora.at(pick.source());
     const int64_t start =
         example == document.example ? document.start : corpus.start(pick.example());
@@ -284,12 +285,33 @@ void Layout::save(const store::Path& path) const {
   file.commit(kLayoutKind, kLayoutVersion, about);
 }
 
+bool Layout::stays_inside(const Corpora& corpora) const {
+  const auto is_pick = [&](Pick pick) {
+    return pick.source() < corpora.size() && pick.example() < corpora[pick.source()]->size();
+  };
+  const auto is_document = [&](const Document& document) {
+    return document.example >= 0 && document.example < picks.size() && document.start >= 0 &&
+           document.targets > 0 && document.targets < document.length &&
+           document.length <= summary.longest;
+  };
+  const auto is_item = [&](int64_t item) { return item >= 0 && item < documents.size(); };
+  const auto& [items, ends] = rows;
+  const bool holds = sources.size() == corpora.size() && std::ranges::all_of(picks, is_pick) &&
+                     std::ranges::all_of(documents, is_document) &&
+                     std::ranges::all_of(items, is_item) && !ends.empty() && ends[0] > 0 &&
+                     std::ranges::is_sorted(ends) && ends.end()[-1] == items.size();
+  for (const store::Buffer* read :
+       {&picks.buffer(), &documents.buffer(), &items.buffer(), &ends.buffer()})
+    read->release();
+  return holds;
+}
+
 Layout Layout::load(const store::Path& path) {
   const store::Sections file(path, kLayoutKind, kLayoutVersion);
   const auto counts = file.array<SourceCounts>("sources");
   Layout layout{.picks = file.array<Pick>("picks"),
                 .documents = file.array<Document>("documents"),
-                .rows = {file.array<int64_t>("row_documents"), file.array<int64_t>("row_ends")},
+                .rows = Bins{file.array<int64_t>("row_documents"), file.array<int64_t>("row_ends")},
                 .sources = {counts.begin(), counts.end()},
                 .survey = Survey::load(file)};
   for (const uint64_t saved : file.array<uint64_t>("fingerprint")) layout.fingerprint = saved;

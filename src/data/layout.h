@@ -74,6 +74,8 @@ struct Layout {
   /// Throws InputError for a file that cannot be used.
   static Layout load(const store::Path& path);
   void save(const store::Path& path) const;
+  /// Whether each of a loaded layout's indices leads somewhere.
+  [[nodiscard]] bool stays_inside(const Corpora& corpora) const;
 
   /// Replaces what `into` holds.
   void read(const Corpora& corpora, const Document& document, Passage& into) const;

@@ -1,7 +1,9 @@
 #include "burnish/data/pictures.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <utility>
 
 #include "burnish/core/error.h"
 
@@ -29,8 +31,14 @@ int64_t whole_within(std::span<const Picture> pictures, int64_t limit) {
 
 Gallery::Gallery(const store::Sections& file, const std::string& name)
     : records_(file.array<Record>("pictures")), origins_(file.array<char>("picture_origins")) {
+  const auto is_size = [](int64_t size) { return size > 0 && std::in_range<int32_t>(size); };
   Record before;
   for (const Record& record : records_) {
+    const PictureFacts& facts = record.facts;
+    require((facts.first == 0 || is_size(facts.first)) &&
+                std::ranges::all_of(
+                    std::array{facts.length, facts.frames, facts.height, facts.width}, is_size),
+            "{} is damaged: a picture has an impossible size. Remove it.", name);
     require(record.example >= before.example && record.origin_end >= before.origin_end &&
                 record.origin_end <= origins_.size(),
             "{} is damaged: its pictures are out of order. Remove it.", name);

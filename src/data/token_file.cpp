@@ -124,9 +124,15 @@ std::shared_ptr<Corpus> open_tokens(const store::Path& path) {
   const auto befores = about.get<std::vector<int64_t>>("places_before");
   require(prefixes.size() == befores.size() && index.offsets.size() == index.places.size() + 1,
           "{} is damaged: its lists differ in length. Remove it.", path.string());
+  store::Buffer ids = file.bytes("ids", bytes_of(type));
+  require(index.offsets[0] == 0 && std::ranges::is_sorted(index.offsets) &&
+              index.offsets.end()[-1] == std::ssize(ids) / bytes_of(type) &&
+              std::ranges::is_sorted(befores) && (befores.empty() || befores[0] >= 0),
+          "{} is damaged: its rows do not lie end to end. Remove it.", path.string());
+  index.offsets.buffer().release();
   for (size_t i = 0; i < prefixes.size(); ++i) naming.files.emplace_back(prefixes[i], befores[i]);
-  return std::make_shared<Corpus>(file.bytes("ids", bytes_of(type)), type, std::move(index),
-                                  std::move(naming), about.object("source").json().dump());
+  return std::make_shared<Corpus>(std::move(ids), type, std::move(index), std::move(naming),
+                                  about.object("source").json().dump());
 }
 
 std::shared_ptr<Corpus> open_megatron(const store::Path& prefix) {

@@ -1,5 +1,6 @@
 #include "burnish/store/checksum.h"
 
+#include <algorithm>
 #include <fstream>
 #include <string>
 
@@ -12,7 +13,10 @@ namespace burnish::store {
 
 Checksum& Checksum::add(std::string_view more) {
   bytes += std::ssize(more);
-  crc32 = crc32_fast(more.data(), more.size(), crc32);
+  // The fast way reads whole words, which must be aligned.
+  const size_t head = std::min(more.size(), -reinterpret_cast<uintptr_t>(more.data()) % 4);
+  crc32 = crc32_1byte(more.data(), head, crc32);
+  crc32 = crc32_fast(more.data() + head, more.size() - head, crc32);
   return *this;
 }
 

@@ -159,6 +159,8 @@ void verify_checkpoint(const store::Path& folder, bool only_model) {
           folder.string());
   std::map<std::string, std::future<store::Checksum>> sums;
   for (const std::string& name : sizes.keys()) {
+    if (fs::path(name).filename() != name)
+      sizes.fail(name, "is not a file of the same folder. Resume from an earlier checkpoint");
     if (only_model && name.starts_with("optimizer")) continue;
     std::error_code error;
     const auto size = static_cast<int64_t>(fs::file_size(folder / name, error));

@@ -359,3 +359,13 @@ def test_a_newer_format_is_refused_and_not_passed_over(run, tmp_path):
         with pytest.raises(InputError, match=r"version.* 3\b"):
             run(resume_from_checkpoint=resume)
     assert checkpoints(tmp_path / "out") == [2, 4]
+
+
+def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
+    start = shutil.copytree(FIXTURE / "checkpoint-3", tmp_path / "start")
+    (tmp_path / "other").write_bytes(b"abc")
+    sizes = json.loads((start / "burnish_state.json").read_text())["files"]
+    for name in ("../other", str(tmp_path / "other")):
+        oracle.edit_json(start / "burnish_state.json", files=sizes | {name: 3})
+        with pytest.raises(InputError, match="not a file of the same folder"):
+            train_fixture(tmp_path / "out", resume_from_checkpoint=str(start))
