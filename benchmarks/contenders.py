@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import BATCH, linear_layers
+from common import linear_layers
 
 Job = dict[str, Any]
 
@@ -46,7 +46,8 @@ def shared_options(job: Job) -> dict[str, Any]:
     return {
         "output_dir": job["output_dir"],
         "use_cpu": True,
-        "per_device_train_batch_size": BATCH,
+        "per_device_train_batch_size": job["batch"],
+        "max_length": None,
         "max_steps": job["warmup"] + job["steps"],
         "train_sampling_strategy": "sequential",
         "logging_steps": 1,

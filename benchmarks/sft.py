@@ -1,7 +1,8 @@
 """Times supervised fine-tuning on the CPU: Burnish, TRL at its defaults, and TRL at its best.
 
-Every run is a fresh process that warms up and then trains for one epoch over the same rows, eight
-to an update. Only real tokens count. Contenders take turns, and medians are reported.
+Every run is a fresh process that warms up and then trains for one epoch over the same rows: eight
+to an update, or one if they are packed. Only real tokens count. Contenders take turns, and medians
+are reported.
 """
 
 import argparse
@@ -20,11 +21,21 @@ from typing import Any
 
 from common import BATCH, Row, add_inputs, encode, linear_layers, read_rows
 from contenders import KEPT_HEAP, TRL_CHANGES
+from shapes import SHAPES, write_random
 
 Figures = dict[str, float]
 
 # transformers' group_by_length sorts this many batches at a time on a data set of real size.
 GROUPED_BATCHES = 50
+PACKED_TOKENS = 2048
+
+# Holds Burnish, and each of the libraries that torch multiplies with, to AVX2.
+ONLY_AVX2 = {
+    "BURNISH_KERNELS": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 # The fastest settings measured on a CPU with bf16 instructions. Other machines may need --search.
 KNOWN_BEST = {
@@ -39,6 +50,7 @@ class Workload:
     lora: dict[str, Any] | None
     grouped_rows: list[Row]
     lengths: list[tuple[int, int]]  # each row's tokens and targets
+    batch: int = BATCH
 
     @property
     def tokens(self) -> int:
@@ -66,10 +78,26 @@ def choose_rows(model: str, rows: list[Row], count: int) -> tuple[list[Row], lis
     return [row for row, _ in chosen], [lengths for _, lengths in chosen]
 
 
+def pack_rows(model: str, rows: list[Row], count: int) -> tuple[list[Row], list[tuple[int, int]]]:
+    """The rows' tokens end to end, as `wrapped` packing has them. All of them are trained."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    ids: list[int] = []
+    for row in rows:
+        if len(ids) < count * PACKED_TOKENS:
+            ids += encode(tokenizer, row)[0]
+    if len(ids) < count * PACKED_TOKENS:
+        raise SystemExit(f"The data has only {len(ids)} tokens. Lower --rows.")
+    packed = [{"input_ids": ids[i * PACKED_TOKENS : (i + 1) * PACKED_TOKENS]} for i in range(count)]
+    return packed, [(PACKED_TOKENS, PACKED_TOKENS - 1)] * count
+
+
 def needed_flops(work: Workload) -> int:
     """The products that an epoch cannot do without.
 
-    Attention is causal, the head sees only targets, and frozen weights get no gradient.
+    Attention is causal, and frozen weights get no gradient. The head sees only targets, and so do
+    the last layer's output projection and MLP.
     """
     import torch
     from peft import LoraConfig, get_peft_model
@@ -88,7 +116,11 @@ def needed_flops(work: Workload) -> int:
     heads = config.num_attention_heads
     width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
     per_pair = 2 * width * 6 * config.num_hidden_layers  # two products forward, four backward
-    body, head = sum(map(per_token, layers)), per_token(model.get_output_embeddings())
+    last = getattr(model.base_model, "layers", [None])[-1]
+    late = [getattr(getattr(last, "self_attn", None), "o_proj", None), getattr(last, "mlp", None)]
+    spared = sum(per_token(layer) for part in late if part for layer in linear_layers(part))
+    body = sum(map(per_token, layers)) - spared
+    head = per_token(model.get_output_embeddings()) + spared
     return sum(
         tokens * body + targets * head + tokens * (tokens + 1) // 2 * per_pair
         for tokens, targets in work.lengths
@@ -107,7 +139,7 @@ def run_once(work: Workload, tool: str, setting: str = "defaults") -> Figures:
     rows = list(work.grouped_rows)
     if "grouped" not in changes:
         random.Random(0).shuffle(rows)
-    steps = len(rows) // BATCH
+    steps = len(rows) // work.batch
     with tempfile.TemporaryDirectory() as folder:
         job, result = Path(folder, "job.json"), Path(folder, "result.json")
         description = {
@@ -116,6 +148,7 @@ def run_once(work: Workload, tool: str, setting: str = "defaults") -> Figures:
             "model": work.model,
             "lora": work.lora,
             "rows": rows,
+            "batch": work.batch,
             "steps": steps,
             # One update pays for allocation. A compiler must have met every batch's shape.
             "warmup": steps if "compile" in changes else 1,
@@ -172,13 +205,8 @@ def search(work: Workload) -> str:
 
 
 def compare(
-    work: Workload, best: str, repeats: int, peak_flops: float, lean: bool
+    work: Workload, contenders: dict[str, tuple[str, str]], repeats: int, peak_flops: float
 ) -> dict[str, Any]:
-    contenders = {
-        "Burnish": ("burnish", "lean" if lean else "defaults"),
-        "TRL, defaults": ("trl", "defaults"),
-        "TRL, best": ("trl", best),
-    }
     runs: dict[str, list[Figures]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, (tool, setting) in contenders.items():
@@ -200,7 +228,7 @@ def compare(
 
 def show(report: dict[str, Any]) -> None:
     machine = report["machine"]
-    print(f"{report['model']}: {report['rows']} rows, {report['tokens']} tokens, batch {BATCH}")
+    print(f"{report['model']}: {report['rows']} rows, {report['tokens']} tokens")
     print(
         f"{machine['threads']} threads, {machine['kernels']} kernels, "
         f"bf16 matmul peak {report['matmul_peak'] / 1e9:.0f} GFLOP/s; "
@@ -221,13 +249,20 @@ def show(report: dict[str, Any]) -> None:
                 *(f"{ratio:.2f}x" for ratio in figures["burnish_ratio"].values()),
             ]
             print(line(name, *cells))
-        print(f"TRL's best setting: {contenders['TRL, best']['setting']}")
+        if "TRL, best" in contenders:
+            print(f"TRL's best setting: {contenders['TRL, best']['setting']}")
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add_inputs(parser)
-    parser.add_argument("--rows", type=int, default=16, help=f"a multiple of {BATCH}")
+    parser.add_argument("--shape", choices=SHAPES, help="random weights, with --model's tokenizer")
+    parser.add_argument("--packed", action="store_true", help=f"rows of {PACKED_TOKENS} tokens")
+    parser.add_argument("--rows", type=int, help="two updates' worth, unless given")
+    parser.add_argument("--avx2", action="store_true", help="hold both sides to AVX2")
+    parser.add_argument(
+        "--against", nargs="*", choices=["defaults", "best"], default=["defaults", "best"]
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--modes", nargs="+", choices=["full", "lora"], default=["full", "lora"])
     parser.add_argument("--all-linear", action="store_true", help="LoRA on every linear layer")
@@ -237,15 +272,25 @@ def parse_options() -> argparse.Namespace:
     best.add_argument("--search", action="store_true", help="find TRL's best setting first")
     best.add_argument("--trl-best", help=f"some of {', '.join(TRL_CHANGES)}, joined by +")
     args = parser.parse_args()
-    if args.rows < BATCH or args.rows % BATCH or args.repeats < 1:
-        parser.error(f"--rows must be a positive multiple of {BATCH}, and --repeats positive")
+    args.batch = 1 if args.packed else BATCH
+    args.rows = 2 * args.batch if args.rows is None else args.rows
+    if args.rows < args.batch or args.rows % args.batch or args.repeats < 1:
+        parser.error(f"--rows must be a positive multiple of {args.batch}, and --repeats positive")
     if args.trl_best and not set(args.trl_best.split("+")) <= TRL_CHANGES.keys():
         parser.error(f"--trl-best takes {', '.join(TRL_CHANGES)}, joined by +")
     return args
 
 
-def main() -> None:
-    args = parse_options()
+def model_for(args: argparse.Namespace, folder: Path) -> str:
+    if args.shape is None:
+        return str(args.model)
+    from transformers import AutoTokenizer
+
+    AutoTokenizer.from_pretrained(args.model).save_pretrained(folder)
+    return str(write_random(args.shape, folder))
+
+
+def measure(args: argparse.Namespace, model: str) -> dict[str, Any]:
     from burnish._native import engine
 
     machine = engine.machine()
@@ -254,7 +299,7 @@ def main() -> None:
     rows = read_rows(args.data)
     if len(rows) < args.rows:
         raise SystemExit(f"The data has only {len(rows)} rows. Lower --rows.")
-    chosen, lengths = choose_rows(args.model, rows, args.rows)
+    chosen, lengths = (pack_rows if args.packed else choose_rows)(model, rows, args.rows)
     # A busy moment would lower the peak and so flatter every share.
     peak = max(engine.matmul_peak("bfloat16") for _ in range(3))
     lora: dict[str, Any] = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
@@ -263,11 +308,14 @@ def main() -> None:
 
     modes = {}
     for mode in args.modes:
-        work = Workload(args.model, lora if mode == "lora" else None, chosen, lengths)
+        work = Workload(model, lora if mode == "lora" else None, chosen, lengths, args.batch)
         best = search(work) if args.search else args.trl_best or known_best(mode)
-        modes[mode] = compare(work, best, args.repeats, peak, args.lean)
-    report = {
-        "model": args.model,
+        contenders = {"Burnish": ("burnish", "lean" if args.lean else "defaults")}
+        for name in args.against:
+            contenders[f"TRL, {name}"] = ("trl", best if name == "best" else name)
+        modes[mode] = compare(work, contenders, args.repeats, peak)
+    return {
+        "model": args.shape or args.model,
         "rows": args.rows,
         "tokens": work.tokens,
         "lora": lora,
@@ -276,6 +324,14 @@ def main() -> None:
         "versions": {name: version(name) for name in ("trl", "transformers", "peft", "torch")},
         "modes": modes,
     }
+
+
+def main() -> None:
+    args = parse_options()
+    if args.avx2:
+        os.environ.update(ONLY_AVX2)
+    with tempfile.TemporaryDirectory() as folder:
+        report = measure(args, model_for(args, Path(folder)))
     if args.json:
         print(json.dumps(report, indent=2))
     else:

@@ -1,4 +1,4 @@
-"""Model folders in the shapes of published models, with random weights."""
+"""Model folders in the shapes of published models and a small one, with random weights."""
 
 import json
 import shutil
@@ -15,6 +15,11 @@ _SIZES = (
 SHAPES: dict[str, dict[str, Any]] = {
     name: {**family, **dict(zip(_SIZES, sizes, strict=True))}
     for name, family, sizes in (
+        (
+            "small",
+            _LLAMA | {"vocab_size": 4096, "max_position_embeddings": 32_768},
+            (256, 768, 2, 4, 2),
+        ),
         ("qwen2.5-0.5b", _QWEN, (896, 4864, 24, 14, 2)),
         ("llama2-7b", _LLAMA, (4096, 11008, 32, 32, 32)),
         (
