@@ -11,7 +11,7 @@ JOBS ?= $(shell n=$$(nproc); echo $$((n < 4 ? n : 4)))
 WERROR ?= OFF
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: build configure-tests demo test llama.cpp test-layouts test-without-cuda lint format bench bench-kernels gpu-check offline-kit clean
+.PHONY: build configure-tests demo test llama.cpp test-layouts test-without-cuda test-sanitized fuzz test-package test-docs lint format bench bench-kernels gpu-check offline-kit clean
 
 .venv/ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -51,6 +51,29 @@ test-without-cuda: configure-tests
 	$(BIN)/cmake $(BUILD) -DBURNISH_CUDA=OFF >/dev/null
 	$(BIN)/cmake --build $(BUILD) --target burnish_tests && $(BUILD)/burnish_tests --gtest_brief=1 \
 	    --gtest_filter='-Table/*'; status=$$?; $(BIN)/cmake $(BUILD) -DBURNISH_CUDA=AUTO >/dev/null; exit $$status
+
+build/sanitized/build.ninja: .venv/ready
+	$(BIN)/cmake -S . -B $(@D) -G Ninja -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
+	    -DBURNISH_SANITIZE=ON -DBURNISH_TESTS=ON -DBURNISH_CUDA=OFF
+
+# The C++ tests, under AddressSanitizer and UndefinedBehaviorSanitizer.
+test-sanitized: build/sanitized/build.ninja
+	$(BIN)/cmake --build $(<D) --target burnish_tests
+	$(<D)/burnish_tests --gtest_brief=1 $(TEST_ARGS)
+
+# For example: make fuzz READER=tokens FUZZ_SECONDS=60
+READER ?= *
+FUZZ_SECONDS ?= 600
+fuzz:
+	BURNISH_FUZZ_SECONDS=$(FUZZ_SECONDS) $(MAKE) test-sanitized \
+	    TEST_ARGS="--gtest_filter='Readers/Fuzz.*/$(READER)' --gtest_random_seed=$$$$"
+
+# Builds a wheel, and installs from git, each into a clean environment.
+test-package: .venv/ready
+	$(BIN)/python tools/package_check.py '$(TORCH)'
+
+test-docs: build
+	$(BIN)/python tools/docs_check.py $(PAGES)
 
 lint: configure-tests
 	$(BIN)/ruff check
