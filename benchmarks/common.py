@@ -55,3 +55,9 @@ def encode(tokenizer: Any, row: Row) -> tuple[list[int], int]:
     whole = tokenizer.apply_chat_template(row["prompt"] + row["completion"])
     prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)
     return whole["input_ids"], len(prompt["input_ids"])
+
+
+def own_megabytes(pid: int) -> float:
+    """Mapped files are left out, as the system takes their pages back when it needs them."""
+    status = Path(f"/proc/{pid}/status").read_text(encoding="utf-8")
+    return int(status.partition("RssAnon:")[2].partition("kB")[0] or 0) * 1024 / 1e6

@@ -30,11 +30,7 @@ TRL_CHANGES: dict[str, dict[str, Any]] = {
     "1x8": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
     "compile": {"torch_compile": True},
 }
-BURNISH_CHANGES: dict[str, dict[str, Any]] = {
-    "lean": {"memory_mode": "lean"},
-    "narrow": {"optim": "adamw_8bit", "grad_accum_dtype": "bf16"},
-    "512": {"micro_batch_tokens": 512},
-}
+BURNISH_CHANGES: dict[str, dict[str, Any]] = {"lean": {"memory_mode": "lean"}}
 # transformers' ways to run experts. One of these may come last in a setting.
 EXPERTS = ("grouped_mm", "eager")
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import Row, add_inputs, encode, read_rows
+from common import Row, add_inputs, encode, own_megabytes, read_rows
 
 LENGTH = 2048
 # One short update, so that the time is that of starting and not of training.
@@ -71,12 +71,6 @@ def write_rows(path: Path, rows: list[Row], megabytes: int) -> None:
             size += file.write(json.dumps(row | {"prompt": [asked]}) + "\n")
             if size >= megabytes * 1e6:
                 return
-
-
-def own_megabytes(pid: int) -> float:
-    """Mapped files are left out, as the system takes their pages back when it needs them."""
-    status = Path(f"/proc/{pid}/status").read_text(encoding="utf-8")
-    return int(status.partition("RssAnon:")[2].partition("kB")[0] or 0) * 1024 / 1e6
 
 
 def scale(model: str, rows: list[Row], sizes: Sequence[int]) -> None:

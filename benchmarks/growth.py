@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import add_inputs
+from common import add_inputs, own_megabytes
 from contenders import peak_resident_bytes
 from shapes import SHAPES, write_random
 
@@ -29,11 +29,6 @@ JOBS = {
         {"rows": 4, "steps": 4, "length": 20_480, "batch": 1},
     ],
 }
-
-
-def own_bytes() -> int:
-    """Resident memory, less the mapped files that the system can drop."""
-    return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
 
 
 def flops_a_step(job: dict[str, int]) -> int:
@@ -59,12 +54,12 @@ def train(model: str, data: str, job: dict[str, int]) -> dict[str, Any]:
     from burnish import SFTConfig, SFTTrainer, TrainerCallback
 
     ends: list[float] = []
-    held: list[int] = []
+    held: list[float] = []
 
     class Watch(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             ends.append(time.monotonic())
-            held.append(own_bytes())
+            held.append(own_megabytes(os.getpid()))
 
     duties = {"save_strategy": "no"}
     if every := job.get("every"):
@@ -78,16 +73,16 @@ def train(model: str, data: str, job: dict[str, int]) -> dict[str, Any]:
         per_device_train_batch_size=job["batch"],
         **duties,
     )
-    before, start = own_bytes(), time.monotonic()
+    before, start = own_megabytes(os.getpid()), time.monotonic()
     SFTTrainer(model, args, train_dataset=data, callbacks=[Watch()]).train()
     tenth = max(len(held) // 10, 1)
     return {
         "first_step_seconds": ends[0] - start,
         "step_seconds": (ends[-1] - ends[0]) / (len(ends) - 1),
-        "own_mb": (max(held) - before) / 1e6,
+        "own_mb": max(held) - before,
         "peak_mb": peak_resident_bytes() / 1e6,
-        "second_tenth_mb": max(held[tenth : 2 * tenth]) / 1e6,
-        "last_tenth_mb": max(held[-tenth:]) / 1e6,
+        "second_tenth_mb": max(held[tenth : 2 * tenth]),
+        "last_tenth_mb": max(held[-tenth:]),
     }
 
 

@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=["native", "tiled"], default="native")
     parser.add_argument("--rows", type=int, default=2 * BATCH, help=f"a multiple of {BATCH}")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--burnish", nargs="+", default=["defaults"], help="as in contenders.py")
+    parser.add_argument("--burnish", nargs="+", default=["defaults"], help="or lean")
     parser.add_argument(
         "--trl", nargs="*", default=[known_best("full") + "+2x4"], help="settings, as in sft.py"
     )

@@ -8,6 +8,7 @@
 
 #include "burnish/core/fields.h"
 #include "burnish/store/files.h"
+#include "file_text.h"
 
 namespace burnish::testing {
 
@@ -27,7 +28,6 @@ inline std::ostream& operator<<(std::ostream& out, const FuzzTarget& target) {
 
 std::vector<FuzzTarget> fuzz_targets();
 
-std::string text_of(const store::Path& file);
 store::Files files_in(const store::Path& folder);
 
 /// Makes the JSON inside each binary file a file of its own, so that it can be changed as JSON.

@@ -1,9 +1,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <fstream>
 #include <nlohmann/json.hpp>
-#include <sstream>
 
 #include "burnish/store/checksum.h"
 #include "fuzz.h"
@@ -52,14 +50,6 @@ void seal_manifest(store::Files& files) {
 }
 
 }  // namespace
-
-std::string text_of(const store::Path& file) {
-  const std::ifstream stream(file, std::ios::binary);
-  if (!stream) throw std::runtime_error(file.string() + " cannot be read");
-  std::ostringstream text;
-  text << stream.rdbuf();
-  return text.str();
-}
 
 store::Files files_in(const store::Path& folder) {
   store::Files files;

@@ -1,21 +1,17 @@
 #include <gtest/gtest.h>
 
 #include <fstream>
-#include <sstream>
 
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
 #include "burnish/store/safetensors.h"
+#include "file_text.h"
 #include "scratch_folder.h"
 
 namespace burnish::store {
 namespace {
 
-std::string contents(const Path& file) {
-  std::ostringstream bytes;
-  bytes << std::ifstream(file, std::ios::binary).rdbuf();
-  return bytes.str();
-}
+using testing::text_of;
 
 TensorSource source(const std::string& name, const Tensor& tensor) {
   return {name, tensor.scalar_type(), tensor.sizes().vec(),
@@ -41,7 +37,7 @@ TEST(Safetensors, DamagedAnywhereAreRefusedOrReadWithinTheFile) {
   const Path file = folder.path / "w.safetensors";
   write_safetensors(
       file, {source("a", ops::zeros({3, 5}, at::kFloat)), source("b", ops::zeros({9}, at::kHalf))});
-  const std::string whole = contents(file);
+  const std::string whole = text_of(file);
   for (size_t size = 0; size < whole.size(); ++size) {
     std::ofstream(file, std::ios::binary) << whole.substr(0, size);
     EXPECT_THROW(open_safetensors(file), InputError) << "cut to " << size;
@@ -70,7 +66,7 @@ TEST(AtomicFiles, LeaveTheOldFileAndNoTraceUnlessCommitted) {
   const testing::ScratchFolder folder;
   write_files(folder.path, {{"f", "old"}});
   AtomicFile(folder.path / "f").write("new");
-  EXPECT_EQ(contents(folder.path / "f"), "old");
+  EXPECT_EQ(text_of(folder.path / "f"), "old");
   EXPECT_FALSE(std::filesystem::exists(partial_path(folder.path / "f")));
 }
 
