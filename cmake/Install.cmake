@@ -9,7 +9,7 @@ endif()
 install(TARGETS burnish EXPORT BurnishTargets LIBRARY DESTINATION lib)
 install(DIRECTORY src/ DESTINATION include/burnish
         FILES_MATCHING PATTERN "*.h" PATTERN bindings EXCLUDE PATTERN isa EXCLUDE
-        PATTERN dropin EXCLUDE PATTERN host.h EXCLUDE)
+        PATTERN dropin EXCLUDE REGEX "kernels/cuda/host\\.h" EXCLUDE)
 
 set(package_dir lib/cmake/Burnish)
 configure_file(cmake/BurnishConfig.cmake.in BurnishConfig.cmake @ONLY)

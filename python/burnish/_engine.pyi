@@ -41,6 +41,9 @@ def limits_of(config_json: str) -> dict[str, Any]:
 def check_model_folder(folder: str) -> None:
     """Checks the config and the weight files' headers without reading any weight."""
 
+def checkpoints_in(folder: str) -> dict[int, Path]:
+    """By step, newest first."""
+
 def check_output_dir(folder: str, overwrite: bool, resume: bool) -> None:
     """Refuses a folder that cannot be written, or whose model or checkpoints would be lost."""
 
@@ -301,6 +304,9 @@ class Dataset:
     def overlap(self, other: Dataset) -> dict[str, Any]:
         """Findings of the `rows` and the `prompts` that `other` has too."""
 
+    @property
+    def document_count(self) -> int: ...
+    def tokens_of(self, document: int) -> list[int]: ...
     def first_documents(self, count: int) -> list[dict[str, Any]]:
         """Each has `place`, `input_ids` and `labels`."""
 

@@ -11,56 +11,21 @@ import numpy as np
 
 from burnish._native import engine
 from burnish.console import note, say
-from burnish.data import EncodeOptions, ReadOptions
+from burnish.data import EncodeOptions
 from burnish.data.cache import Cache
 from burnish.data.mixture import Part, as_mixture, portions
 from burnish.data.reading import Reader
 from burnish.data.shapes import check_columns
 from burnish.data.store import Need, Tokenised, tokenised
 from burnish.data.viewer import Viewer
-from burnish.errors import InputError
+from burnish.data_settings import (
+    check_max_length,
+    order_seed,
+    read_options,
+)
 from burnish.lazy_tokenizer import LazyTokenizer
-from burnish.options.data import DataOptions
 from burnish.options.training import ExampleOptions, PretrainConfig, TrainingConfig
 from burnish.summary import NO_PICTURES, about, common_notices, count_lines, overlap_notices, share
-
-
-def check_max_length(max_length: int | None) -> int:
-    """The limit as the engine takes it."""
-    if max_length is not None and max_length < 2:
-        raise InputError(f"max_length must be 2 or more, or null, but is {max_length}.")
-    return max_length or 0
-
-
-def read_options(args: DataOptions) -> ReadOptions:
-    if args.dataset_num_proc is not None and args.dataset_num_proc < 0:
-        raise InputError(f"dataset_num_proc must be 1 or more, but is {args.dataset_num_proc}.")
-    return ReadOptions(
-        args.dataset_encoding,
-        args.dataset_columns or {},
-        getattr(args, "dataset_text_field", "text"),
-        args.text_sample_by,
-        args.max_row_size,
-    )
-
-
-def order_seed(args: Any) -> int:
-    return int(args.seed if args.data_seed is None else args.data_seed)
-
-
-def open_cache(args: DataOptions) -> Cache | None:
-    return Cache.open(args.dataset_cache_dir) if args.dataset_cache else None
-
-
-def lazy_tokenizer(given: Any, args: Any, cache: Cache | None) -> LazyTokenizer:
-    return LazyTokenizer(
-        given,
-        cache,
-        template=args.chat_template_path,
-        eos_token=args.eos_token,
-        new_tokens=getattr(args, "new_tokens", None) or (),
-        new_special_tokens=getattr(args, "new_special_tokens", None) or (),
-    )
 
 
 class Examples:

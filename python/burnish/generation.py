@@ -24,6 +24,11 @@ def id_list(ids: Any) -> list[int]:
         raise InputError(f"eos_token_id must be an id or a list of ids, but is {ids!r}.") from error
 
 
+def stop_tokens(*given: Any) -> list[int]:
+    """Each id once, in order."""
+    return list(dict.fromkeys(token for ids in given for token in id_list(ids)))
+
+
 def stop_test(strings: list[str] | None, tokenizer: Any) -> StopTest | None:
     """Tells whether a row's last token completes one of `strings`, perhaps running past its end."""
     if not strings:

@@ -15,8 +15,9 @@ from burnish._native import engine
 from burnish.console import note, printable
 from burnish.data import MissingSplit
 from burnish.data.named import held_out_source, training_source
+from burnish.data_settings import lazy_tokenizer, open_cache
 from burnish.errors import InputError
-from burnish.examples import Examples, HeldOut, Preparer, lazy_tokenizer, open_cache, title_of
+from burnish.examples import Examples, HeldOut, Preparer, title_of
 from burnish.options.commands import InspectCommand
 from burnish.options.training import PretrainConfig
 from burnish.pretrain import find_start, find_tokenizer

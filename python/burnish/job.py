@@ -57,6 +57,8 @@ class Job:
         elif args.ddp_backend not in (None, "gloo"):
             raise InputError(f"ddp_backend is {args.ddp_backend}, but CPUs use gloo. Leave it out.")
         console.keep_quiet(place.rank > 0)
+        if STORE_FILE in os.environ and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(engine.machine()["threads"] // place.size, 1))
         try:
             if not dist.is_initialized():
                 store = _store(place, timedelta(seconds=args.ddp_timeout))

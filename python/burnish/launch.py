@@ -18,19 +18,9 @@ GRACE_SECONDS = 5  # for the other ranks to end by themselves once one has faile
 _PR_SET_PDEATHSIG = 1
 
 
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text(encoding="ascii").split()
-        return min(cores or 1, max(int(quota) // int(period), 1))
-    except (OSError, ValueError):
-        return cores or 1
-
-
 def _environment(rank: int, count: int, folder: str) -> dict[str, str]:
     loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
     return {
-        "OMP_NUM_THREADS": str(max(_cores() // count, 1)),
         **os.environ,
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),

@@ -1,7 +1,6 @@
 """What DPO, KTO, GRPO and GKD share, and the two of them that learn from preferences."""
 
 import json
-from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,12 +9,12 @@ import numpy as np
 from burnish._native import engine
 from burnish.arguments import find_source, refuse_unsupported
 from burnish.console import note
-from burnish.data import EncodeOptions, Rows, prompts
+from burnish.data import Rows, prompts
+from burnish.data_settings import check_max_length
 from burnish.errors import InputError
-from burnish.examples import check_max_length
 from burnish.model import AutoModelForCausalLM
 from burnish.options.methods import DPOConfig, KTOConfig, MethodConfig, ReferenceConfig
-from burnish.prompt_examples import PromptExamples, read_held_out, read_training
+from burnish.prompt_examples import PromptExamples, encoded, read_held_out, read_training
 from burnish.sources import Source
 from burnish.tokenizer import check_same_tokens
 from burnish.trainer import Trainer
@@ -26,21 +25,17 @@ class MethodTrainer(Trainer):
 
     args: MethodConfig
 
-    @abstractmethod
-    def _encode(self, rows: Rows, how: EncodeOptions, training: bool) -> prompts.Prompted: ...
+    def _review(self, data: prompts.Prompted, training: bool) -> None:
+        """May refuse the examples, or put them in another order."""
 
     @property
     def _max_length(self) -> int:
         return check_max_length(getattr(self.args, "max_length", None))
 
     def _encoded(self, rows: Rows, training: bool = False) -> prompts.Prompted:
-        how = EncodeOptions(
-            special_tokens_in_text=self.args.special_tokens_in_text,
-            workers=self.args.dataset_num_proc,
-            now=self._tokenizer.now,
-            viewer=self._viewer,
-        )
-        return self._encode(rows, how, training)
+        data = encoded(rows, self.args, self._tokenizer, self._viewer)
+        self._review(data, training)
+        return data
 
     def _held_out_examples(self, source: Any) -> PromptExamples:
         rows, labels, skipped = read_held_out(source, self.args, self._encoded)
@@ -163,17 +158,13 @@ class DPOTrainer(PreferenceTrainer):
 
     CONFIG = DPOConfig
 
-    def _encode(self, rows: Rows, how: EncodeOptions, training: bool) -> prompts.Prompted:
-        return prompts.pairs(rows, self._tokenizer.loaded, how)
-
 
 class KTOTrainer(PreferenceTrainer):
     """Takes the arguments of TRL's KTOTrainer. `ref_model` may also be a name or a folder."""
 
     CONFIG = KTOConfig
 
-    def _encode(self, rows: Rows, how: EncodeOptions, training: bool) -> prompts.Prompted:
-        data = prompts.labelled(rows, self._tokenizer.loaded, how)
+    def _review(self, data: prompts.Prompted, training: bool) -> None:
         if training:
             limit = self._max_length or np.inf
             kept = [example for example in data.examples if len(example.runs[0]) < limit]
@@ -183,7 +174,6 @@ class KTOTrainer(PreferenceTrainer):
             data.examples[:] = [kept[i] for i in order] + others
             good = sum(bool(example.label) for example in kept)
             data.notices.extend(self._imbalance(good, len(kept) - good))
-        return data
 
     def _imbalance(self, good: int, bad: int) -> list[str]:
         """KTO's authors advise that desirable rows weigh 1 to 4/3 times as much as the others."""

@@ -6,7 +6,7 @@ from typing import Any
 from burnish._native import engine
 from burnish.arguments import refuse_unsupported
 from burnish.console import note
-from burnish.data import EncodeOptions, Rows, prompts
+from burnish.data import prompts
 from burnish.errors import InputError
 from burnish.generation import id_list, stop_test
 from burnish.methods import MethodTrainer
@@ -108,11 +108,8 @@ class GRPOTrainer(SamplingTrainer):
         self._rewards.load(self._dtype, self.model.native.device, self.args.chat_template_kwargs)
         self._make_sampling(self._rewards, generation.eos_token_id, should_stop=stop)
 
-    def _encode(self, rows: Rows, how: EncodeOptions, training: bool) -> prompts.Prompted:
-        variables = self.args.chat_template_kwargs
-        data = prompts.prompts_alone(rows, self._tokenizer.loaded, how, variables)
+    def _review(self, data: prompts.Prompted, training: bool) -> None:
         self._rewards.check(data.rows)
-        return data
 
     def _run(self, run: engine.Trainer, display: Display) -> dict[str, float]:
         self._learned, self._idle = False, ""
@@ -177,6 +174,3 @@ class GKDTrainer(SamplingTrainer):
         self._load(model, peft_config, self._train.stop_token_ids)
         loaded = self._loader(teacher, source)()
         self._make_sampling(None, second=loaded, teacher=loaded)
-
-    def _encode(self, rows: Rows, how: EncodeOptions, training: bool) -> prompts.Prompted:
-        return prompts.last_messages(rows, self._tokenizer.loaded, how, self._max_length)

@@ -2,17 +2,18 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from burnish._native import engine
 from burnish.adapter import adapter_json
 from burnish.console import note, printable
-from burnish.data import EncodeOptions, Rows, prompts
 from burnish.data.named import training_source
+from burnish.data_settings import check_max_length, lazy_tokenizer, open_cache
 from burnish.deepspeed import apply_deepspeed
 from burnish.devices import pick_device
 from burnish.errors import InputError
-from burnish.examples import Preparer, check_max_length, lazy_tokenizer, open_cache
+from burnish.examples import Preparer
 from burnish.lazy_tokenizer import LazyTokenizer
 from burnish.options.accelerate import apply_accelerate
 from burnish.options.inference import LoadOptions
@@ -20,7 +21,8 @@ from burnish.options.quantization import one_format
 from burnish.options.training import PretrainConfig, SFTConfig
 from burnish.pretrain import find_start, find_tokenizer
 from burnish.processor import viewer_of, vision_of
-from burnish.prompt_examples import PromptExamples, read_training
+from burnish.prompt_examples import PromptExamples, encoded, read_training
+from burnish.scoring import is_reward_model
 from burnish.sources import Source, read_json
 
 ASSUMED_PROMPT = 256
@@ -57,8 +59,13 @@ def outline_others(args: Any) -> dict[str, engine.Model]:
     models = {}
     if name := getattr(args, "ref_model_name_or_path", None):
         models["reference"] = outline(find(name))
-    if name := getattr(args, "reward_model_name_or_path", None):
-        models["rewarder"] = outline(find(name), classifier=True)
+    rewarders = [getattr(args, "reward_model_name_or_path", None)]
+    rewarders += filter(is_reward_model, getattr(args, "reward_funcs", None) or ())
+    for name in filter(None, rewarders):
+        if "rewarder" in models:
+            note(f"the plan counts one reward model, and leaves out {name}.")
+        else:
+            models["rewarder"] = outline(find(name), classifier=True)
     if hasattr(args, "teacher_model_name_or_path"):
         if not args.teacher_model_name_or_path:
             raise InputError("`burnish plan gkd` needs --teacher_model_name_or_path.")
@@ -84,24 +91,9 @@ def read_data(args: Any, source: Source, positions: int | None, batch_ranks: int
         examples.report("train")
         return examples.dataset
     limit = check_max_length(getattr(args, "max_length", None))
-    how = EncodeOptions(
-        special_tokens_in_text=args.special_tokens_in_text,
-        workers=args.dataset_num_proc,
-        now=tokenizer.now,
-        viewer=viewer,
-    )
-
-    def encoded(rows: Rows) -> prompts.Prompted:
-        if args.NAME == "grpo":
-            return prompts.prompts_alone(rows, tokenizer.loaded, how, args.chat_template_kwargs)
-        if args.NAME == "gkd":
-            return prompts.last_messages(rows, tokenizer.loaded, how, limit)
-        return (prompts.pairs if args.NAME == "dpo" else prompts.labelled)(
-            rows, tokenizer.loaded, how
-        )
-
-    rows, _, skipped = read_training(training_source(args), args, encoded, batch_ranks)
-    prompted = PromptExamples(encoded(rows), limit, None, skipped)
+    encode = partial(encoded, args=args, tokenizer=tokenizer, viewer=viewer)
+    rows, _, skipped = read_training(training_source(args), args, encode, batch_ranks)
+    prompted = PromptExamples(encode(rows), limit, None, skipped)
     prompted.fit(positions)
     return prompted.dataset
 
@@ -127,6 +119,8 @@ def run(args: Any) -> Any:
     cluster, count = args.for_hardware(), args.rank_count
     loading = LoadOptions(**{"revision": args.model_revision} | (args.model_init_kwargs or {}))
     note(*notices, *args.notices(), *loading.notices())
+    if args.changed("qat"):
+        note("the plan leaves out the time and memory of qat's rounding.")
     local_ranks = max(min(count, args.gpus_per_node), 1) if args.gpu else count
     layout = engine.Layout(json.dumps(args.for_layout(local_ranks)), count)
     device = None if args.gpu else pick_device(args.device, args.use_cpu, args.device_plugin)
@@ -139,7 +133,7 @@ def run(args: Any) -> Any:
     is_plain = isinstance(args, SFTConfig)
     method = {} if is_plain else args.for_method()
     if not is_plain and args.NAME == "grpo":
-        names = [*(args.reward_funcs or []), *["model"] * ("rewarder" in models)]
+        names = [*(args.reward_funcs or []), *["model"] * bool(args.reward_model_name_or_path)]
         method |= {"batch_ranks": layout.data, "reward_names": names or ["reward"]}
     data, length = None, getattr(args, "max_length", ASSUMED_PROMPT)
     # The run will find the tokens in the cache, and so not load what makes them.

@@ -15,7 +15,7 @@ from burnish.options.base import unknown
 from burnish.options.training import PretrainConfig
 from burnish.sft import SFTTrainer
 from burnish.sources import Source, read_json
-from burnish.tokenizer import VOCABULARIES
+from burnish.tokenizer import VOCABULARIES, load_tokenizer
 
 _WEIGHTS = ("*.safetensors*", "*model*.bin*", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.pdparams")
 
@@ -108,7 +108,20 @@ class PretrainTrainer(SFTTrainer):
             if limits["has_router_bias"] and self.args.router_bias_update_rate is None:
                 self.args.router_bias_update_rate = 0.001
             say(f"weights: drawn afresh, with the seed {self.args.seed}")
+        elif self.args.tokenizer_name_or_path and not self._source.fresh:
+            self._note_other_ids()
         super()._load(model, peft_config, stop_ids)
+
+    def _note_other_ids(self) -> None:
+        if not self._source.holder(*VOCABULARIES):
+            return
+        own, given = load_tokenizer(self._source).get_vocab(), self._tokenizer.loaded.get_vocab()
+        if moved := [token for token, index in own.items() if given.get(token) != index]:
+            note(
+                f"tokenizer_name_or_path lacks or renumbers {len(moved):,} of the model's tokens, "
+                f"such as {min(moved)!r}, so the weights must learn them anew. Leave it out to "
+                "keep the model's own."
+            )
 
     def _fitted(self, config: dict[str, Any]) -> dict[str, Any]:
         """A new model's config, with the tokenizer's size and special tokens."""

@@ -11,7 +11,7 @@ from burnish.data.viewer import Viewer
 from burnish.errors import InputError
 from burnish.options.tables import NO_CODE
 from burnish.sources import Source
-from burnish.tokenizer import tokenizer_files
+from burnish.tokenizer import require_own_files, tokenizer_files
 
 _CONFIGS = ("processor_config.json", "preprocessor_config.json")
 _OWN_FILES = (*_CONFIGS, "video_preprocessor_config.json", "*.ttf")
@@ -28,6 +28,7 @@ class AutoProcessor:
 def load_processor(source: Source, options: Mapping[str, Any]) -> Any:
     if (folder := source.holder(*_CONFIGS)) is None:
         raise InputError(f"{source.folder} has no {_CONFIGS[0]}. Copy the processor's files there.")
+    require_own_files(folder)
     options = dict(options)
     if options.pop("trust_remote_code", False):
         note(f"no effect from trust_remote_code: {NO_CODE}.")

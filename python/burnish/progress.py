@@ -1,18 +1,16 @@
-"""Shows a run's progress, and turns the first Ctrl-C or SIGTERM into a request to stop."""
+"""Shows a run's progress."""
 
 import re
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column
 
-from burnish.console import note, say, size
+from burnish.console import say, size
 
 REWARDS = ("rewards/margins", "rewards/accuracies", "reward", "kl")
 SHOWN = (
@@ -79,29 +77,3 @@ def share_done(title: str) -> Iterator[Callable[[float], None]]:
     with Progress(console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
         task = bar.add_task(title, total=1)
         yield lambda done: bar.update(task, completed=done)
-
-
-@contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """Yields a list that gains the first signal. A second signal acts as it did before."""
-    received: list[int] = []
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    previous = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-    def receive(number: int, _: object) -> None:
-        received.append(number)
-        restore()
-        with suppress(OSError, RuntimeError):  # The stream may be closed, or in use.
-            note("the run will stop after the current work.")
-
-    for number in numbers:
-        signal.signal(number, receive)
-    try:
-        yield received
-    finally:
-        restore()

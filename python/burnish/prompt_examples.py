@@ -8,15 +8,32 @@ import numpy as np
 
 from burnish._native import engine
 from burnish.console import note, say
-from burnish.data import Rows
+from burnish.data import EncodeOptions, Rows, prompts
 from burnish.data.faults import Tally
 from burnish.data.mixture import Part, as_mixture, portions
 from burnish.data.prompts import Prompted, make_room, without_bad_rows
 from burnish.data.store import LEAST_OF_AN_ITERABLE
-from burnish.data.viewer import gallery_of
-from burnish.examples import order_seed, read_options
+from burnish.data.viewer import Viewer, gallery_of
+from burnish.data_settings import check_max_length, order_seed, read_options
+from burnish.lazy_tokenizer import LazyTokenizer
 from burnish.options.methods import MethodConfig
 from burnish.summary import NO_PICTURES, common_notices, count_lines, overlap_notices
+
+
+def encoded(
+    rows: Rows, args: MethodConfig, tokenizer: LazyTokenizer, viewer: Viewer | None
+) -> Prompted:
+    how = EncodeOptions(
+        special_tokens_in_text=args.special_tokens_in_text,
+        workers=args.dataset_num_proc,
+        now=tokenizer.now,
+        viewer=viewer,
+    )
+    if args.NAME == "grpo":
+        return prompts.prompts_alone(rows, tokenizer.loaded, how, args.chat_template_kwargs)
+    if args.NAME == "gkd":
+        return prompts.last_messages(rows, tokenizer.loaded, how, check_max_length(args.max_length))
+    return (prompts.pairs if args.NAME == "dpo" else prompts.labelled)(rows, tokenizer.loaded, how)
 
 
 class Sources:

@@ -5,6 +5,9 @@ from typing import Any
 
 from burnish._native import engine
 from burnish.console import note, printable
+from burnish.data.chat import Renderer
+from burnish.data.messages import Chat
+from burnish.data.tokens import Tokens
 from burnish.devices import pick_device
 from burnish.model import AutoModelForCausalLM
 from burnish.options.advice import ReportCommand
@@ -20,11 +23,12 @@ def answers_of(folder: Path, args: ReportCommand) -> list[str | None]:
     source = Source.find(folder, weights=True)
     tokenizer = load_tokenizer(source)
     model = AutoModelForCausalLM(source, "auto", pick_device(args.device))
+    renderer = Renderer(tokenizer, Tokens(tokenizer, False, False).special, note)
     answers: list[str | None] = []
     for prompt in prompts:
         if tokenizer.chat_template:
             chat = [{"role": "user", "content": prompt}]
-            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+            prompt = renderer.render(Chat([], {"tools": None}), chat, add_generation_prompt=True)
         ids = tokenizer(prompt, add_special_tokens=not tokenizer.chat_template, return_tensors="pt")
         whole = model.generate(**ids, max_new_tokens=args.max_new_tokens, do_sample=False)[0]
         answers.append(

@@ -12,6 +12,7 @@ from burnish._native import engine
 from burnish.console import note
 from burnish.errors import InputError, RunError
 from burnish.options.training import TrainingConfig
+from burnish.record import without_secrets
 
 Line = Mapping[str, float]
 
@@ -60,7 +61,7 @@ class WeightsAndBiases:
             )
             path.write_text(wandb.run.id)
         self.run = wandb.run
-        self.run.config.update(args.to_dict(), allow_val_change=True)
+        self.run.config.update(without_secrets(args.to_dict()), allow_val_change=True)
         self.run.define_metric("train/global_step")
         self.run.define_metric("*", step_metric="train/global_step")
 
@@ -82,7 +83,9 @@ class MLflow:
                 mlflow.set_experiment(name)
             path.write_text(mlflow.start_run(known, run_name=args.run_name).info.run_id)
         logged = mlflow.get_run(mlflow.active_run().info.run_id).data.params  # None may change.
-        mlflow.log_params({k: str(v)[:500] for k, v in args.to_dict().items() if k not in logged})
+        mlflow.log_params(
+            {k: str(v)[:500] for k, v in without_secrets(args.to_dict()).items() if k not in logged}
+        )
 
     def log(self, step: int, line: Line) -> None:
         self.mlflow.log_metrics(

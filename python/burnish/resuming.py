@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from burnish import ranks
+from burnish._native import engine
 from burnish.console import note
 from burnish.errors import InputError
 from burnish.job import job
-from burnish.options.training import CHECKPOINT_PREFIX, TrainingConfig
+from burnish.options.training import TrainingConfig
 from burnish.sources import read_json
 
 STATE_FILE = "burnish_state.json"
@@ -22,8 +23,7 @@ def checkpoints(args: TrainingConfig, resume: Any) -> list[Path]:
     """Those that a run could go on from, the newest first."""
     if isinstance(resume, Path | str) and resume not in ("true", "auto"):
         return [Path(resume).expanduser()]
-    found = Path(args.folder).glob(f"{CHECKPOINT_PREFIX}*")
-    return sorted(found, key=lambda path: (len(path.name), path.name), reverse=True)
+    return list(engine.checkpoints_in(args.folder).values())
 
 
 def setting_in(checkpoint: Path, kind: str, name: str) -> str | None:

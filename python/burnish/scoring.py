@@ -65,12 +65,13 @@ class RewardModel:
         return self.native.scores(rows)
 
 
+def is_reward_model(reward: Any) -> bool:
+    is_name = isinstance(reward, str) and reward not in BUILT_IN
+    return isinstance(reward, Path) or (is_name and ("/" in reward or Path(reward).is_dir()))
+
+
 def _find(reward: Any, tokenizer: Any) -> Any:
-    if isinstance(reward, Path) or (
-        isinstance(reward, str)
-        and reward not in BUILT_IN
-        and ("/" in reward or Path(reward).is_dir())
-    ):
+    if is_reward_model(reward):
         return RewardModel(reward, tokenizer)
     if isinstance(reward, str) and "." in reward:
         module, _, name = reward.rpartition(".")

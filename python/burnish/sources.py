@@ -1,6 +1,7 @@
 """Finds the files behind a model's name: a folder, a hub model, or an adapter and its base."""
 
 import json
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partialmethod
@@ -51,6 +52,11 @@ def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path
             tqdm_class=LateBar,
         )
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        if path.parent != Path() and path.parent.is_dir():
+            raise InputError(
+                f"{name}: there is no such folder, and no such model could be fetched from the "
+                "hub. Check the name."
+            ) from error
         raise InputError(
             f"{name} is not a folder, and could not be fetched from the hub. Check the name, the "
             f"network and your access. {type(error).__name__}: {str(error).strip()}"
@@ -82,6 +88,12 @@ class Source:
     def find(cls, name: str | Path, revision: str | None = None, weights: bool = False) -> "Source":
         name, adapter = str(name), None
         folder = fetch(name, revision)
+        if not (folder / "config.json").exists() and (served := next(folder.glob("*.gguf"), None)):
+            raise InputError(
+                f"{folder} holds GGUF, which Burnish writes but does not read. Run it with "
+                f"llama.cpp, as in `llama-cli -m {shlex.quote(str(served))}`, or name the model "
+                "that it was exported from."
+            )
         if weights and revision and Path(name).expanduser().is_dir():
             note(f"no effect from the revision: {name} is a folder.")
         if config := read_json(folder / "adapter_config.json"):

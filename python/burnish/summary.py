@@ -4,6 +4,8 @@ import math
 from itertools import pairwise
 from typing import Any
 
+from burnish.data.faults import rows_notice
+
 BARS = 10
 NO_PICTURES = (
     "the model can see, but no row has a picture. If some should, name their column images."
@@ -57,7 +59,7 @@ def about(finding: dict[str, Any], rows: int, what: str) -> list[str]:
     if not finding["count"]:
         return []
     same = f", as {finding['same_as']}" if "same_as" in finding else ""
-    return [f"{finding['count']:,} of {rows:,} rows (first: {finding['first']}{same}): {what}"]
+    return [rows_notice(finding["count"], rows, f"{finding['first']}{same}", what)]
 
 
 def common_notices(data: Any, why_dropped: str) -> list[str]:

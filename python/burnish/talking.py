@@ -15,7 +15,7 @@ from burnish.data.row_pictures import RowPictures
 from burnish.data.tokens import Tokens
 from burnish.devices import describe_machine, pick_device
 from burnish.errors import InputError
-from burnish.generation import id_list
+from burnish.generation import stop_tokens
 from burnish.model import AutoModelForCausalLM
 from burnish.options import commands
 from burnish.options.inference import SamplingOptions
@@ -117,9 +117,8 @@ def typed_lines(sees: bool) -> Iterator[str]:
 
 def chat(args: commands.ChatCommand) -> dict[str, Any]:
     speaker = Speaker(args)
-    tokenizer = speaker.tokenizer
-    stops = id_list(getattr(speaker.model.generation_config, "eos_token_id", None))
-    stops += id_list(tokenizer.eos_token_id)
+    known = getattr(speaker.model.generation_config, "eos_token_id", None)
+    stops = stop_tokens(known, speaker.tokenizer.eos_token_id)
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     messages, reply = list(opening), dict[str, Any](text="", token_ids=[])
     shown = 0  # of the images

@@ -10,6 +10,7 @@ from burnish.options.tables import NO_CODE
 from burnish.sources import Source, read_json
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+TEMPLATE = "chat_template.jinja"
 
 
 class AutoTokenizer:
@@ -19,12 +20,25 @@ class AutoTokenizer:
         return load_tokenizer(Source.find(name, revision), **options)
 
 
+def require_own_files(folder: Path) -> None:
+    """transformers would follow these names anywhere."""
+    place = folder / "tokenizer_config.json"
+    names = read_json(place).get("fast_tokenizer_files") or []
+    for name in map(str, names if isinstance(names, list | dict) else [names]):
+        if Path(name).name != name:
+            raise InputError(
+                f"{place}: fast_tokenizer_files names {name!r}, which is not in this folder. Copy "
+                "the file here, and give only its name."
+            )
+
+
 def load_tokenizer(source: Source, **options: Any) -> Any:
     # Without this check, transformers would make up a tokenizer with an empty vocabulary.
     if (folder := source.holder(*VOCABULARIES)) is None:
         raise InputError(
             f"{source.folder} has no tokenizer.json. Copy the tokenizer's files there."
         )
+    require_own_files(folder)
     if options.pop("trust_remote_code", False):
         note(f"no effect from trust_remote_code: {NO_CODE}.")
     import transformers
@@ -37,10 +51,20 @@ def load_tokenizer(source: Source, **options: Any) -> Any:
         raise InputError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
     # A processor's template is the one that knows images.
     own = read_json(folder / "chat_template.json").get("chat_template")
-    is_replaced = "chat_template" in options or (folder / "chat_template.jinja").exists()
+    is_replaced = "chat_template" in options or (folder / TEMPLATE).exists()
     if own and not is_replaced and "vision_config" in source.config:
         tokenizer.chat_template = own
+    brought = source.adapter and source.adapter != folder and source.adapter / TEMPLATE
+    if brought and brought.exists() and "chat_template" not in options:
+        tokenizer.chat_template = _template_in(brought, "the adapter's template")
     return tokenizer
+
+
+def _template_in(path: Path, what: str) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{what} cannot be read: {error}") from error
 
 
 def configure(tokenizer: Any, chat_template_path: str | None, eos_token: str | None = None) -> None:
@@ -48,10 +72,7 @@ def configure(tokenizer: Any, chat_template_path: str | None, eos_token: str | N
         ".jinja",
         ".j2",
     ):
-        try:
-            tokenizer.chat_template = path.read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise InputError(f"chat_template_path cannot be read: {error}") from error
+        tokenizer.chat_template = _template_in(path, "chat_template_path")
     elif chat_template_path:
         donor = AutoTokenizer.from_pretrained(chat_template_path)
         if not donor.chat_template:

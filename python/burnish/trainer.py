@@ -14,11 +14,11 @@ from burnish.adapter import adapter_json
 from burnish.arguments import find_source
 from burnish.callbacks import Callbacks, TrainerState
 from burnish.console import note, say
+from burnish.data_settings import lazy_tokenizer, open_cache
 from burnish.deepspeed import apply_deepspeed
 from burnish.devices import describe_machine
 from burnish.errors import InputError, RunError
-from burnish.examples import lazy_tokenizer, open_cache
-from burnish.generation import id_list
+from burnish.generation import stop_tokens
 from burnish.job import job
 from burnish.model import AutoModelForCausalLM
 from burnish.options.accelerate import apply_accelerate
@@ -27,8 +27,9 @@ from burnish.options.quantization import format_of_config, one_format
 from burnish.options.training import CHECKPOINT_PREFIX, TrainingConfig
 from burnish.processor import is_processor, tokenizer_of, viewer_of
 from burnish.profiling import Profile
-from burnish.progress import Display, describe_plan, stop_requests
+from burnish.progress import Display, describe_plan
 from burnish.reporting import Reports, chosen_trackers
+from burnish.signals import stop_requests
 from burnish.sources import Source
 
 
@@ -226,9 +227,9 @@ class Trainer(ABC):
                 f"`--adapter_config '{json.dumps({'trainable_token_indices': rows})}'`, or choose "
                 "an eos_token that the model knows, with a chat template that uses it."
             )
-        known = id_list(getattr(model.generation_config, "eos_token_id", None))
-        ends = [*stop_ids, *id_list(self._tokenizer.id_of("eos")), *known]
-        model.generation_config.eos_token_id = list(dict.fromkeys(ends))
+        known = getattr(model.generation_config, "eos_token_id", None)
+        ends = stop_tokens(list(stop_ids), self._tokenizer.id_of("eos"), known)
+        model.generation_config.eos_token_id = ends
         model.save_dtype = self._save_dtype
         self.model = model
         describe_machine(model.native)

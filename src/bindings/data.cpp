@@ -223,6 +223,12 @@ void bind_data(py::module_& module) {
           "fingerprint",
           [](const Dataset& data) { return formatted("{:016x}", data.fingerprint()); })
       .def("first_documents", first_documents, "count"_a)
+      .def_property_readonly("document_count",
+                             [](const Dataset& data) { return data.documents().size(); })
+      .def(
+          "tokens_of",
+          [](const Dataset& data, int64_t document) { return data.read(document).tokens; },
+          "document"_a)
       .def("count_pictures", count_pictures)
       .def("row_lengths", row_lengths)
       .def(

@@ -4,6 +4,7 @@
 
 #include "burnish/bindings/bindings.h"
 #include "burnish/generate/generate.h"
+#include "burnish/generate/scores.h"
 #include "burnish/models/base_changes.h"
 #include "burnish/models/family.h"
 #include "burnish/models/weight_files.h"

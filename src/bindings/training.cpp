@@ -232,6 +232,7 @@ void bind_training(py::module_& module) {
            "steer"_a = py::none(), "on_save"_a = py::none());
   bind_methods(module, trainer);
   module.def("check_output_dir", train::check_output_dir, "folder"_a, "overwrite"_a, "resume"_a);
+  module.def("checkpoints_in", train::checkpoints_in, "folder"_a);
   module.def("evaluate", evaluate, "model"_a, "data"_a, "micro_batch_tokens"_a = 0);
   module.def("gradients", gradients, "model"_a, "data"_a, "options_json"_a);
   module.def("read_deepspeed", read_deepspeed, "config_json"_a, "place"_a, "given_json"_a);

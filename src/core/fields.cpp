@@ -87,7 +87,9 @@ Fields Fields::read(const std::filesystem::path& file) {
   const uintmax_t size = std::filesystem::file_size(file, error);
   require(!error, "{} cannot be read: {}. Check the path, or fetch the file again.", file.string(),
           error.message());
-  require(size <= kLargestFile, "{} is too large for a JSON file of its kind.", file.string());
+  require(size <= kLargestFile,
+          "{} is too large for a JSON file of its kind. Check that it is the right file.",
+          file.string());
   const std::ifstream stream(file, std::ios::binary);
   require(stream.good(), "{} cannot be opened. Check its permissions.", file.string());
   std::ostringstream text;
@@ -182,11 +184,11 @@ double Fields::probability(const std::string& key, double fallback) const {
   return value;
 }
 
-size_t Fields::choice(const std::string& key, std::initializer_list<std::string_view> choices,
+size_t Fields::choice(const std::string& key, std::span<const std::string_view> choices,
                       size_t fallback) const {
   const auto text = find<std::string>(key);
   if (!text) return fallback;
-  const auto* found = std::ranges::find(choices, *text);
+  const auto found = std::ranges::find(choices, *text);
   if (found == choices.end()) {
     fail(key, formatted("is not supported. Use one of: {}",
                         joined(std::vector<std::string>(choices.begin(), choices.end()))));

@@ -7,6 +7,7 @@
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -74,6 +75,10 @@ class Fields {
   /// The place of the field's text in `choices`.
   [[nodiscard]] size_t choice(const std::string& key,
                               std::initializer_list<std::string_view> choices,
+                              size_t fallback = 0) const {
+    return choice(key, std::span(choices), fallback);
+  }
+  [[nodiscard]] size_t choice(const std::string& key, std::span<const std::string_view> choices,
                               size_t fallback = 0) const;
   /// A nested object, which is empty if the field is missing.
   [[nodiscard]] Fields object(const std::string& key) const;

@@ -5,6 +5,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
+#include "burnish/data/fit.h"
 
 namespace burnish::data {
 namespace {
@@ -57,17 +58,13 @@ void Dataset::require_fit(int64_t vocab_size, std::optional<int64_t> max_positio
   for (int64_t index = 0; index < documents().size(); ++index) {
     layout_->read(corpora_, documents()[index], passage);
     if (too_long(documents()[index].length)) {
-      refuse("{} has {} tokens, but the model has only {} positions. Lower max_length to that.",
-             place(index), documents()[index].length, *max_positions);
+      refuse_length(place(index), documents()[index].length, *max_positions);
     }
     for (size_t i = 0; i < passage.tokens.size(); ++i) {
       const int32_t token = passage.tokens[i];
       const int32_t label = passage.labels[i];
       if (!outside(token) && (label == kIgnored || !outside(label))) continue;
-      refuse(
-          "{} has the id {}, but the model's vocabulary has {} tokens. Use the model's own "
-          "tokenizer.",
-          place(index), outside(token) ? token : label, vocab_size);
+      refuse_id(place(index), outside(token) ? token : label, vocab_size);
     }
   }
 }

@@ -145,11 +145,12 @@ store::Array<Pick> mix(std::span<const MixSource> sources, const MixOptions& opt
   store::Array<Pick> picks;
   if (supplies.empty()) return picks;
   const auto [shortest, longest] = std::ranges::minmax_element(supplies, {}, &Supply::lasts);
-  const double end = (options.strategy == Mixing::kAllExhausted ? longest : shortest)->lasts();
+  const Supply& last = *(options.strategy == Mixing::kAllExhausted ? longest : shortest);
+  const double end = last.lasts();
   require(end * examples_per_unit(supplies) < kMostExamples,
           "With these weights, using up source {} takes {:.2g} rows. Raise its weight, or mix in "
           "another way.",
-          longest->number + 1, end * examples_per_unit(supplies));
+          last.number + 1, end * examples_per_unit(supplies));
 
   if (options.strategy == Mixing::kSample) {
     sample(supplies, options, picks);

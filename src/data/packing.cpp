@@ -166,12 +166,6 @@ std::span<const int64_t> Bins::at(int64_t bin) const {
   return {items.begin() + first, items.begin() + end};
 }
 
-Bins::operator Groups() const {
-  Groups groups;
-  for (const auto bin : *this) groups.emplace_back(bin.begin(), bin.end());
-  return groups;
-}
-
 void Bins::close() {
   if (items.size() > (empty() ? 0 : ends.end()[-1])) ends.push_back(items.size());
 }
@@ -188,10 +182,6 @@ Bins pack(std::span<const int64_t> lengths, int64_t capacity, bool tighten) {
   const bool is_better = exact && std::pair(exact->size(), count_loose(*exact, lengths, capacity)) <
                                       std::pair(bins.size(), loose);
   return is_better ? *std::move(exact) : std::move(bins);
-}
-
-Groups pack_best_fit(std::span<const int64_t> lengths, int64_t capacity) {
-  return pack(lengths, capacity, false);
 }
 
 Groups split_evenly(std::span<const int64_t> lengths, int64_t budget, int64_t least) {

@@ -37,7 +37,6 @@ class Bins {
   std::span<const int64_t> operator[](int64_t bin) const { return at(bin); }
   [[nodiscard]] Iterator begin() const { return {this, 0}; }
   [[nodiscard]] Iterator end() const { return {this, size()}; }
-  operator Groups() const;
 
   /// Ends the bin that the last items went to, if there are any.
   void close();
@@ -45,9 +44,7 @@ class Bins {
 
 /// Best fit, longest first: each item goes to the bin with the least room that holds it, and among
 /// those to the one that came to that room first. No length may exceed the capacity.
-Groups pack_best_fit(std::span<const int64_t> lengths, int64_t capacity);
-
-/// Best fit. With `tighten`, if that leaves bins under 99% full, each bin is instead filled as
+/// With `tighten`, if that leaves bins under 99% full, each bin is instead filled as
 /// exactly as the items that are left allow, where that takes no more bins.
 Bins pack(std::span<const int64_t> lengths, int64_t capacity, bool tighten);
 

@@ -5,6 +5,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
+#include "burnish/data/fit.h"
 
 namespace burnish::data {
 
@@ -18,8 +19,7 @@ Prompts::Prompts(PromptExamples examples, int64_t max_length)
              (!has_labels() || std::ssize(examples_.desirable) == count),
          "Prompts: {} offsets and {} labels do not lay out {} examples with {} answers each",
          offsets.size(), examples_.desirable.size(), count, answers());
-  require(max_length == 0 || max_length >= 2,
-          "max_length is {}, but it takes 2 tokens to predict one. Raise it.", max_length);
+  require_max_length(max_length);
   require(count > 0, "The data set has no rows. Check its path and split.");
 
   for (int64_t example = 0; example < count; ++example) {
@@ -131,16 +131,12 @@ void Prompts::require_fit(int64_t vocab_size, std::optional<int64_t> max_positio
   for (int64_t row = 0; row < size(); ++row) {
     const int64_t length = exchange(row).longest();
     if (max_positions && length > *max_positions) {
-      refuse("{} has {} tokens, but the model has only {} positions. Lower max_length to that.",
-             place(row), length, *max_positions);
+      refuse_length(place(row), length, *max_positions);
     }
     for (int64_t index = 0; index <= answers(); ++index) {
       const auto [least, most] = std::ranges::minmax(run(example(row), index));
       if (least >= 0 && most < vocab_size) continue;
-      refuse(
-          "{} has the id {}, but the model's vocabulary has {} tokens. Use the model's own "
-          "tokenizer.",
-          place(row), least < 0 ? least : most, vocab_size);
+      refuse_id(place(row), least < 0 ? least : most, vocab_size);
     }
   }
 }

@@ -20,8 +20,9 @@ class MegatronIndex {
     require(bytes.size() >= kHeader && std::memcmp(bytes.data(), kMagic.data(), kMagic.size()) == 0,
             "{} is not a Megatron index. Make it with preprocess_data.py, in the mmap format.",
             name_);
-    require(value<uint64_t>(9) == 1, "{} is of version {}, and only 1 is read.", name_,
-            value<uint64_t>(9));
+    require(value<uint64_t>(9) == 1,
+            "{} is of version {}, and only 1 is read. Make it again with preprocess_data.py.",
+            name_, value<uint64_t>(9));
     const std::map<int, IdType> types{
         {1, IdType::kUint8}, {2, IdType::kInt8},   {3, IdType::kInt16}, {4, IdType::kInt32},
         {5, IdType::kInt64}, {8, IdType::kUint16}, {9, IdType::kInt32}, {10, IdType::kInt64}};

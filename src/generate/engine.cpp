@@ -51,9 +51,11 @@ class Engine {
         on_token_(on_token),
         most_rows_(options.max_rows > 0 ? options.max_rows : rows_at_once(model.device())),
         completions_(prompts.size()) {
-    const ops::MemoryUse memory = ops::memory_use(model.device());
+    const ops::MemoryUse memory =
+        ops::memory_share(model.device(), model.mesh().layout.local_ranks);
     if (!memory.limit_bytes) return;
-    // The cache may take half of what is free, were every row to run to its limit.
+    // The cache and any recurrent states may take half of what is free, were every row to run to
+    // its limit.
     int64_t slot_bytes = 0;
     int64_t state_bytes = 0;
     for (const nn::LayerSpec& layer : model.spec().layers) {
@@ -298,9 +300,8 @@ class Engine {
 
 /// Whether every rank can hold all weights, and as much again for the cache.
 bool has_room_for_all(const nn::Decoder& model) {
-  const ops::MemoryUse memory = ops::memory_use(model.device());
-  const int64_t sharing = model.device().is_cpu() ? model.mesh().layout.local_ranks : 1;
-  const int64_t room = memory.limit_bytes.value_or(INT64_MAX) / sharing - memory.held_bytes;
+  const ops::MemoryUse memory = ops::memory_share(model.device(), model.mesh().layout.local_ranks);
+  const int64_t room = memory.limit_bytes.value_or(INT64_MAX) - memory.held_bytes;
   const auto element = static_cast<int64_t>(c10::elementSize(model.type()));
   return !model.mesh().world.any(
       "generating",

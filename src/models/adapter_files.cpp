@@ -119,7 +119,8 @@ int64_t adapter_vocabulary(const store::Path& folder, const nn::DecoderSpec& mod
   const store::StoredTensors stored = store::open_weights(folder, kAdapterStem);
   for (const std::string& name : whole_table_names(model)) {
     const auto found = stored.find(name);
-    if (found == stored.end() || found->second.shape.size() != 2) continue;
+    if (found == stored.end() || found->second.shape.size() != 2 || !found->second.holds_floats())
+      continue;
     const store::Shape& shape = found->second.shape;
     if (shape[0] > 0 && shape[1] == model.width) return shape[0];
   }

@@ -5,10 +5,14 @@
 #include <nlohmann/json.hpp>
 
 namespace burnish::models {
+namespace {
+
+constexpr std::array<std::string_view, 4> kCodeNames{"int8", "int4", "nf4", "fp4"};
+
+}  // namespace
 
 ops::QuantFormat quant_format(const Fields& fields) {
-  const auto code =
-      static_cast<ops::Code>(fields.choice("code", {"int8", "int4", "nf4", "fp4"}, 2));
+  const auto code = static_cast<ops::Code>(fields.choice("code", kCodeNames, 2));
   const ops::QuantFormat format{code,
                                 fields.get<int64_t>("block", code == ops::Code::kInt8 ? 0 : 64),
                                 fields.get("double_quant", false)};
@@ -19,10 +23,9 @@ ops::QuantFormat quant_format(const Fields& fields) {
 }
 
 std::string text_of(const ops::QuantFormat& format) {
-  return Json{
-      {"code", std::array{"int8", "int4", "nf4", "fp4"}.at(static_cast<size_t>(format.code))},
-      {"block", format.block},
-      {"double_quant", format.double_quant}}
+  return Json{{"code", kCodeNames.at(static_cast<size_t>(format.code))},
+              {"block", format.block},
+              {"double_quant", format.double_quant}}
       .dump();
 }
 

@@ -3,8 +3,8 @@
 #include "burnish/core/fields.h"
 #include "burnish/store/safetensors.h"
 
-/// Checkpoints that are published in block-scaled FP8 or in MXFP4. They are widened as they are
-/// read.
+/// Checkpoints that are published in block-scaled FP8, in MXFP4 or by compressed-tensors. They
+/// are widened as they are read.
 namespace burnish::models {
 
 /// Refuses any other `quantization_config`.

@@ -177,6 +177,7 @@ std::vector<uint8_t> read_axes(const Fields& rope, const RopeAxes& style, int64_
 
 nn::Rotary read_rotary(const Fields& config, int64_t head_dim, const RopeStyle& style,
                        const std::string& layer_type) {
+  require_head_size(config, "head_dim", head_dim);
   Setting s{.rope = rope_fields(config, style, layer_type)};
   s.theta = s.rope.positive("rope_theta");
   const std::string original = "original_max_position_embeddings";
@@ -232,6 +233,11 @@ void write_both_rope_layouts(Json& config, const std::vector<nn::Rotary>& rotari
     rope.erase("rope_theta");
     config["rope_scaling"] = rope["rope_type"] == "default" ? Json() : rope;
   }
+}
+
+void require_head_size(const Fields& config, const std::string& key, int64_t head_dim) {
+  constexpr int64_t kMost = int64_t{1} << 16;
+  if (head_dim > kMost) config.fail(key, formatted("must leave a head at most {} elements", kMost));
 }
 
 }  // namespace burnish::models

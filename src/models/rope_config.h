@@ -39,4 +39,7 @@ std::vector<nn::Rotary> read_rotaries(const Fields& config, int64_t head_dim,
 /// Adds whichever layout the config lacks.
 void write_both_rope_layouts(Json& config, const std::vector<nn::Rotary>& rotaries);
 
+/// A head's rates are listed before any weight has shown that its size is real.
+void require_head_size(const Fields& config, const std::string& key, int64_t head_dim);
+
 }  // namespace burnish::models

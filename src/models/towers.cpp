@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "burnish/core/error.h"
+#include "burnish/models/rope_config.h"
 
 namespace burnish::models {
 namespace {
@@ -154,6 +155,7 @@ nn::VisionSpec block_tower(const Fields& vision, const std::string& stem,
 }
 
 nn::Rotary read_axial_rotary(const Fields& vision, int64_t head_dim) {
+  require_head_size(vision, "hidden_size", head_dim);
   if (head_dim % 4 != 0) vision.fail("hidden_size", "must give each head a multiple of 4 elements");
   const Fields rope = vision.object("rope_parameters");
   static_cast<void>(rope.choice("rope_type", {"axial", "default"}));

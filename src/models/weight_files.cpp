@@ -194,15 +194,6 @@ std::map<std::string, Tensor> gather_gradients(const nn::FlatGroup& group) {
   return all;
 }
 
-std::vector<Binding> bind_state(const nn::FlatGroup& group, const Tensor& flat,
-                                const std::string& suffix) {
-  std::vector<Binding> bindings;
-  for (const nn::NamedTensor& tensor : group.tensors()) {
-    bindings.push_back({tensor.name + suffix, tensor.stored_shape(), {tensor.in(flat), {}}});
-  }
-  return bindings;
-}
-
 void require_match(const std::vector<Binding>& bindings, const store::StoredTensors& stored,
                    const store::Path& source) {
   constexpr std::string_view kMend = "Check that the config and the weights belong together.";

@@ -54,9 +54,6 @@ std::vector<Binding> bind_trained(nn::Parameters& parameters);
 std::vector<Binding> bind_copy(const nn::FlatGroup& group, const ops::MasterWeight& copy);
 /// Each tensor's gradient, as checkpoints hold the tensor. Every rank must ask.
 std::map<std::string, Tensor> gather_gradients(const nn::FlatGroup& group);
-/// In one process, for state that is laid out like a group's weights. Its names get a suffix.
-std::vector<Binding> bind_state(const nn::FlatGroup& group, const Tensor& flat,
-                                const std::string& suffix);
 
 /// Refuses a tensor that is missing, is left over, or has the wrong shape or type.
 void require_match(const std::vector<Binding>& bindings, const store::StoredTensors& stored,

@@ -14,15 +14,14 @@ class Lora : public Adapter {
  public:
   Lora(Parameters& parameters, const Place& place, const LoraSpec& spec) : Adapter(place, spec) {
     const auto declare = [&](const auto& name, bool is_fixed) {
-      const auto only = [&](Cut wanted) { return place.cut == wanted ? wanted : Cut::kNone; };
       const Traits down{.is_fixed = is_fixed};
       const Traits up{.is_fixed = is_fixed, .pace = Traits::kQuick};
       FlatGroup& group = parameters.adapters;
       pairs_.push_back(
           {group.add({{name(place.module, 'A'), spec.rank, {}, down}}, place.in, false,
-                     only(Cut::kColumns)),
+                     only(Cut::kColumns, place.cut)),
            group.add({{name(place.module, 'B'), place.part.rows, place.part.blocks, up}}, spec.rank,
-                     false, only(Cut::kRows))});
+                     false, only(Cut::kRows, place.cut))});
     };
     declare(adapter_name, false);
     if (spec.takes_off_start) declare(start_name, true);

@@ -130,7 +130,8 @@ Tensor Decoder::embed(const data::Batch& batch, const Pass& pass) const {
   const TokenSplit split(batch.size(), *mesh_);
   Tensor x = look_up(split.own(batch.tokens), pass);
   if (position_embedding_ != nullptr) {
-    const Tensor positions = ops::to_tensor(split.own(batch.positions), device()) + prefix_length();
+    const Tensor positions =
+        ops::to_tensor(split.own(batch.positions), device()) + spec_.prefix_length;
     x = x + ops::embedding(pass.tensor.part_of(positions), *position_embedding_);
   }
   x = ops::dropout(x,

@@ -119,7 +119,6 @@ class Decoder {
   [[nodiscard]] int64_t tile_tokens() const;
   [[nodiscard]] Holding holding_of(int64_t chunk) const;
   [[nodiscard]] Holding table_holding(bool tied) const;
-  [[nodiscard]] int64_t prefix_length() const;
   [[nodiscard]] Pass::Mixing prepare_prefixed(const data::Batch& batch,
                                               ForwardOptions options) const;
   /// From the hidden states of the pass's tokens `rows`.

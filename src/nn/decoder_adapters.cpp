@@ -39,10 +39,9 @@ void Decoder::add_prefix(int64_t length) {
   parameters_.adapters.declare_as(Holding::kOwn);
   prefix_ = parameters_.adapters.add_table(
       kPrefixName, length, spec_.trunk() * 2 * attention.kv_heads * attention.head_dim);
+  spec_.prefix_length = length;
   if (spec_.learned_positions) *spec_.learned_positions -= length;
 }
-
-int64_t Decoder::prefix_length() const { return prefix_ != nullptr ? prefix_->value.size(0) : 0; }
 
 ops::Head Decoder::whole_head(double scale) const {
   return {.weight = *head_,

@@ -65,11 +65,11 @@ Tensors Decoder::angles_for(const data::Batch& batch) const {
 
 Pass::Mixing Decoder::prepare_prefixed(const data::Batch& batch, ForwardOptions options) const {
   options.decoding = false;  // That kernel takes a row's keys to lie together.
-  data::Batch seen = after_prefix(batch, prefix_length());
+  data::Batch seen = after_prefix(batch, spec_.prefix_length);
   Pass::Mixing mixing = prepare_mixing(seen, options);
   mixing.prefix = *prefix_;
   mixing.prefix_copies =
-      (std::ssize(seen.key_positions) - std::ssize(batch.key_positions)) / prefix_length();
+      (std::ssize(seen.key_positions) - std::ssize(batch.key_positions)) / spec_.prefix_length;
   std::ranges::copy(batch.noise_keys, std::back_inserter(seen.noise_keys));
   if (!seen.noise_keys.empty()) mixing.noise_keys = ops::to_tensor(seen.noise_keys, device());
   return mixing;

@@ -29,8 +29,6 @@ std::vector<Part> with_suffix(std::vector<Part> parts, const char* suffix) {
   return parts;
 }
 
-Cut only(Cut wanted, Cut cut) { return cut == wanted ? cut : Cut::kNone; }
-
 }  // namespace
 
 Linear::Linear(Parameters& parameters, const LinearSpec& spec, int64_t in,

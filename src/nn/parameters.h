@@ -30,6 +30,8 @@ constexpr const char* kIdlePrefix = "idle.";
 /// of which finds a part of its gradient. Experts are dealt out whole, over the expert axis too.
 enum class Cut : uint8_t { kNone, kRows, kColumns, kExperts };
 
+inline Cut only(Cut wanted, Cut cut) { return cut == wanted ? cut : Cut::kNone; }
+
 /// This rank's stretch of experts, or of their rows. With `peer`, that of another on the expert
 /// axis.
 comm::Range own_experts(int64_t total, const comm::Group& experts, const comm::Group& tensor,

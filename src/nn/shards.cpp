@@ -59,12 +59,6 @@ void Shards::attach(const ops::Weight& buffers) {
   buffers_ = buffers;
 }
 
-int64_t Shards::largest_unit() const {
-  int64_t most = 0;
-  for (const Unit& unit : units_) most = std::max(most, unit.range.size);
-  return most;
-}
-
 bool Shards::is_first_holder() const {
   return replicas_.repeats.rank() == 0 && (stage_ > 0 || replicas_.shards.rank() == 0);
 }

@@ -41,10 +41,8 @@ class Shards {
   /// Takes the group's buffers, of `values_size` and `grads_size`. Nothing may be under way.
   void attach(const ops::Weight& buffers);
 
-  [[nodiscard]] int64_t stage() const { return stage_; }
   [[nodiscard]] int64_t units() const { return std::ssize(units_); }
   [[nodiscard]] int64_t first_of(int64_t unit) const { return units_.at(unit).range.first; }
-  [[nodiscard]] int64_t largest_unit() const;
   [[nodiscard]] int64_t own_size() const { return size_ / over_.size(); }
   [[nodiscard]] int64_t values_size() const { return stage_ == 3 ? own_size() : size_; }
   [[nodiscard]] int64_t grads_size() const { return stage_ >= 2 ? own_size() : size_; }

@@ -275,6 +275,7 @@ struct DecoderSpec {
   std::vector<Rotary> rotaries;
   std::string position_embedding;
   std::optional<int64_t> learned_positions;
+  int64_t prefix_length = 0;  // positions that an adapter takes before each document
   std::vector<LayerSpec> layers;
   NormSpec final_norm;
   std::optional<HyperSpec> final_hyper;

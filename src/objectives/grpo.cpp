@@ -102,6 +102,11 @@ class Grpo final : public PromptObjective {
 
   void prepare(const Agenda& /*agenda*/) override { rollouts_ = {}; }
 
+  [[nodiscard]] bool turns_after(int64_t updates_done) const override {
+    const bool renews = options_.updates() > 1 && updates_done % options_.updates() == 0;
+    return renews || PromptObjective::turns_after(updates_done);
+  }
+
   Pending accumulate(const Update& update, const Execution& execution) override {
     const int64_t turn = update.number % options_.updates();
     if (!update.again) {

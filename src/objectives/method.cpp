@@ -76,7 +76,8 @@ void Method::identify(RunIdentity& identity) const {
 
 PromptObjective::PromptObjective(Method& method, const data::Prompts& data, int64_t answers)
     : method_(method), data_(data) {
-  require(data.answers() == answers, "This method takes rows with {} answers, but these have {}.",
+  require(data.answers() == answers,
+          "This method takes rows with {} answers, but these have {}. Give rows of its kind.",
           answers, data.answers());
   data.require_fit(model().spec().vocab_size, model().spec().learned_positions);
   for (int64_t row = 0; row < data.size(); ++row) {
@@ -99,6 +100,11 @@ void PromptObjective::restore(const store::Path& folder) {
 
 void PromptObjective::after_update(int64_t updates_done) {
   if (Reference* reference = method_.reference()) reference->follow_policy(updates_done);
+}
+
+bool PromptObjective::turns_after(int64_t updates_done) const {
+  const Reference* reference = method_.reference();
+  return reference != nullptr && reference->follows_after(updates_done);
 }
 
 std::vector<data::Exchange> PromptObjective::exchanges_of(std::span<const int64_t> rows) const {

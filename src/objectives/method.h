@@ -90,6 +90,7 @@ class PromptObjective : public Objective {
   [[nodiscard]] int64_t most_patches() const override { return most_patches_; }
   void identify(RunIdentity& identity) const override { method_.identify(identity); }
   void after_update(int64_t updates_done) override;
+  [[nodiscard]] bool turns_after(int64_t updates_done) const override;
   void save(store::Contents& checkpoint) const override;
   void restore(const store::Path& folder) override;
 

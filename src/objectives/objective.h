@@ -77,8 +77,10 @@ class Objective {
   /// Adds the gradient of the update's loss to the model's. It waits for the device only to
   /// generate.
   [[nodiscard]] virtual Pending accumulate(const Update& update, const Execution& execution) = 0;
-  /// Comes once the weights have been changed.
+  /// Comes once an update is known to be sound.
   virtual void after_update(int64_t /*updates_done*/) {}
+  /// Whether its state changes between this update and the next, which must then wait for this one.
+  [[nodiscard]] virtual bool turns_after(int64_t /*updates_done*/) const { return false; }
   /// Scores all rows, with dropout off, after so many updates.
   [[nodiscard]] virtual Outcome evaluate(const Execution& execution, int64_t updates) = 0;
 

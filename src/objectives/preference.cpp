@@ -122,7 +122,7 @@ class Kto final : public Preference {
  public:
   Kto(Method& method, const data::Prompts& data, const ops::KtoOptions& loss)
       : Preference(method, data, 1), loss_(loss) {
-    require(data.has_labels(), "KTO needs a label for each row.");
+    require(data.has_labels(), "KTO needs a label for each row. Mark each as desirable or not.");
     if (loss.uses_kl) static_cast<void>(partner_of(std::vector<int64_t>{0}, 0));
   }
 

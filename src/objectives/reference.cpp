@@ -152,7 +152,7 @@ void Reference::fill(Exchanges lacking, const Agenda& agenda) {
 }
 
 void Reference::follow_policy(int64_t updates_done) {
-  if (sync_.steps == 0 || updates_done % sync_.steps != 0) return;
+  if (!follows_after(updates_done)) return;
   const auto groups = policy_.parameters().trainable();
   constexpr int64_t kPiece = int64_t{1} << 22;
   for (size_t i = 0; i < groups.size(); ++i) {

@@ -36,6 +36,9 @@ class Reference {
   /// Caches the exchanges that `each` passes on, as far as they are not cached yet.
   void prepare(const std::function<void(const std::function<void(Exchanges)>&)>& each,
                const Agenda& agenda);
+  [[nodiscard]] bool follows_after(int64_t updates_done) const {
+    return sync_.steps > 0 && updates_done % sync_.steps == 0;
+  }
   /// Comes after each update.
   void follow_policy(int64_t updates_done);
   /// fp32 [tokens] on the policy's device.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "burnish/data/packing.h"
 #include "burnish/ops/autograd.h"
 #include "burnish/ops/device.h"
 #include "burnish/parallel/dealing.h"
@@ -66,21 +65,45 @@ Tensor weights_for(const Loss& loss, const Tensor& scores, double scale) {
   return slope.mul_(-scale);
 }
 
-/// `split` groups the pieces, given their sizes.
-std::vector<MicroBatch> assemble(
-    const nn::DecoderSpec& model, Exchanges exchanges, const PassOptions& options, bool whole,
-    const std::function<data::Groups(const std::vector<Piece>&, const std::vector<int64_t>&)>&
-        split) {
+/// Each rank's scores, and zeros elsewhere, from which `Mesh::total` makes all.
+Tensor no_scores(Exchanges exchanges, const nn::Decoder& model) {
+  return blank_scores(exchanges, model.device()).zero_();
+}
+
+}  // namespace
+
+bool can_share(const nn::DecoderSpec& model, const data::Exchange& exchange) {
+  const int64_t longest = model.prefix_length + exchange.longest();
+  const auto bites = [&](const nn::LayerSpec& layer) {
+    const int64_t window = layer.attention.reach.window;
+    return layer.attention.is_recurrent() ||
+           (window > 0 && window < longest && !layer.attention.compressed);
+  };
+  const auto varies = [&](const nn::Rotary& rotary) {
+    return std::ranges::any_of(exchange.answers, [&](data::TokenSpan answer) {
+      return rotary.frequencies(model.prefix_length + std::ssize(exchange.prompt) +
+                                std::ssize(answer)) != rotary.frequencies(longest);
+    });
+  };
+  return std::ranges::none_of(model.layers, bites) && std::ranges::none_of(model.rotaries, varies);
+}
+
+std::vector<MicroBatch> micro_batches(const nn::Decoder& model, Exchanges exchanges,
+                                      const PassOptions& options, bool whole) {
   const int64_t budget = options.execution.micro_batch_tokens;
   std::vector<Piece> pieces;
   std::vector<int64_t> sizes;
   int64_t place = 0;
   for (const data::Exchange& exchange : exchanges) {
-    cut_into_pieces(exchange, can_share(model, exchange), whole ? exchange.tokens() : budget, place,
-                    pieces, sizes);
+    cut_into_pieces(exchange, can_share(model.spec(), exchange), whole ? exchange.tokens() : budget,
+                    place, pieces, sizes);
   }
+  std::vector<parallel::Item> items;
+  items.reserve(pieces.size());
+  for (size_t i = 0; i < pieces.size(); ++i)
+    items.push_back({sizes[i], counts_of(pieces[i].copies).targets, pieces[i].copies[0].pictures});
   std::vector<MicroBatch> all;
-  for (const auto& members : split(pieces, sizes)) {
+  for (const auto& members : parallel::deal(model, items, budget)) {
     MicroBatch& next = all.emplace_back();
     for (const int64_t member : members) {
       for (const data::Exchange& copy : pieces[member].copies)
@@ -92,49 +115,6 @@ std::vector<MicroBatch> assemble(
     }
   }
   return all;
-}
-
-/// Each rank's scores, and zeros elsewhere, from which `Mesh::total` makes all.
-Tensor no_scores(Exchanges exchanges, const nn::Decoder& model) {
-  return blank_scores(exchanges, model.device()).zero_();
-}
-
-}  // namespace
-
-bool can_share(const nn::DecoderSpec& model, const data::Exchange& exchange) {
-  const int64_t longest = exchange.longest();
-  const auto bites = [&](const nn::LayerSpec& layer) {
-    const int64_t window = layer.attention.reach.window;
-    return layer.attention.is_recurrent() ||
-           (window > 0 && window < longest && !layer.attention.compressed);
-  };
-  const auto varies = [&](const nn::Rotary& rotary) {
-    return std::ranges::any_of(exchange.answers, [&](data::TokenSpan answer) {
-      return rotary.frequencies(std::ssize(exchange.prompt) + std::ssize(answer)) !=
-             rotary.frequencies(longest);
-    });
-  };
-  return std::ranges::none_of(model.layers, bites) && std::ranges::none_of(model.rotaries, varies);
-}
-
-std::vector<MicroBatch> micro_batches(const nn::DecoderSpec& model, Exchanges exchanges,
-                                      const PassOptions& options, bool whole) {
-  return assemble(model, exchanges, options, whole, [&](const auto& /*pieces*/, const auto& sizes) {
-    return data::split_evenly(sizes, options.execution.micro_batch_tokens);
-  });
-}
-
-std::vector<MicroBatch> micro_batches(const nn::Decoder& model, Exchanges exchanges,
-                                      const PassOptions& options, bool whole) {
-  return assemble(
-      model.spec(), exchanges, options, whole, [&](const auto& pieces, const auto& sizes) {
-        std::vector<parallel::Item> items;
-        items.reserve(pieces.size());
-        for (size_t i = 0; i < pieces.size(); ++i)
-          items.push_back(
-              {sizes[i], counts_of(pieces[i].copies).targets, pieces[i].copies[0].pictures});
-        return parallel::deal(model, items, options.execution.micro_batch_tokens);
-      });
 }
 
 void run_passes(const nn::Decoder& model, const std::vector<MicroBatch>& parts,

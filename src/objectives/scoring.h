@@ -32,11 +32,8 @@ struct MicroBatch {
 /// and a RoPE scaling may depend on the length.
 bool can_share(const nn::DecoderSpec& model, const data::Exchange& exchange);
 
-/// Answers share their prompt where the model's windows and positions allow. With `whole`, an
-/// exchange's answers stay in one micro-batch.
-std::vector<MicroBatch> micro_batches(const nn::DecoderSpec& model, Exchanges exchanges,
-                                      const PassOptions& options, bool whole);
-/// The same, for this rank of the model's mesh.
+/// This rank's. Answers share their prompt where the model's windows and positions allow. With
+/// `whole`, an exchange's answers stay in one micro-batch.
 std::vector<MicroBatch> micro_batches(const nn::Decoder& model, Exchanges exchanges,
                                       const PassOptions& options, bool whole);
 /// Takes micro-batches through the model. `head` is as in parallel::Passes.

@@ -64,11 +64,9 @@ void cpu_backward(const Qkv& x, const AttentionOptions& options, const Attended&
 const AttentionMethod& method_for(Op op, const Tensor& q, const AttentionOptions& options) {
   if (!fused(op, q)) return kTiledAttention;
   if (q.is_cpu()) return kCpuAttention;
-  // Flash attention's dropout draws from a generator, so its noise would depend on the layout.
-  const bool fits = options.mask.calls && options.head_dim % 8 == 0 && options.head_dim <= 256 &&
-                    !options.dropout.active() && options.softcap == 0 &&
-                    options.value_dim() == options.head_dim;
-  if (fits) return kFlashAttention;
+  if (options.mask.calls && options.value_dim() == options.head_dim &&
+      suits_flash(options.head_dim, options.softcap, options.dropout.active()))
+    return kFlashAttention;
   TORCH_WARN_ONCE(
       "Flash attention takes heads of up to 256 that are a multiple of 8, with no attention "
       "dropout or soft cap, and with masks of documents, windows and shared prompts. This model or "

@@ -23,6 +23,12 @@ struct AttentionOptions {
   }
 };
 
+/// Whether flash attention takes such heads. Its dropout draws from a generator, so that its noise
+/// would depend on the layout.
+inline bool suits_flash(int64_t head_dim, double softcap, bool drops) {
+  return head_dim % 8 == 0 && head_dim <= 256 && softcap == 0 && !drops;
+}
+
 /// Attention's inputs, or their gradients.
 struct Qkv {
   Tensor q;  // [queries, heads * head_dim]

@@ -108,6 +108,12 @@ MemoryUse memory_use(at::Device device) {
   }
 }
 
+MemoryUse memory_share(at::Device device, int64_t local_ranks) {
+  MemoryUse use = memory_use(device);
+  if (device.is_cpu() && use.limit_bytes) *use.limit_bytes /= local_ranks;
+  return use;
+}
+
 int64_t peak_memory_bytes(at::Device device) {
   return device.is_cpu() ? peak_resident_bytes()
                          : stats_of(device).allocated_bytes.at(kAllPools).peak;

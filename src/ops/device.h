@@ -66,6 +66,8 @@ struct MemoryUse {
 
 /// The process's own for the CPU, and zeros for a device that does not tell.
 MemoryUse memory_use(at::Device device);
+/// The same for one of a machine's ranks, which share the CPU's memory evenly.
+MemoryUse memory_share(at::Device device, int64_t local_ranks);
 int64_t peak_memory_bytes(at::Device device);
 
 }  // namespace burnish::ops

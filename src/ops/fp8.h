@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+#include <string_view>
+
 #include "burnish/ops/tensor.h"
 
 /// Products of operands that are rounded to 8-bit floats. A block of an operand is first multiplied
@@ -10,6 +13,7 @@ namespace burnish::ops {
 /// How a linear layer uses FP8.
 struct Fp8 {
   enum Format : uint8_t { kOff, kE4m3, kHybrid };  // hybrid has e5m2 gradients
+  static constexpr std::array<std::string_view, 3> kNames{"none", "e4m3", "hybrid"};
   Format format = kOff;
   bool blockwise = false;  // as against one scale for a tensor
 

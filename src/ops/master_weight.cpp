@@ -13,6 +13,13 @@ int64_t MasterWeight::rest_bytes(at::ScalarType type) {
   return type == at::kHalf ? 4 : 2;
 }
 
+Tensor nearest_bf16(const Tensor& weights) {
+  return (weights.view(at::kInt) + 0x8000)
+      .bitwise_right_shift_(16)
+      .to(at::kShort)
+      .view(at::kBFloat16);
+}
+
 void MasterWeight::make_exact() {
   if (rest.defined() || value.scalar_type() == at::kFloat) return;
   rest = value.scalar_type() == at::kHalf
@@ -35,9 +42,9 @@ void MasterWeight::write(const Tensor& weight) const {
     value.copy_(weight);
     rest.zero_();
   } else {
-    const Tensor bits = weight.to(value.device(), at::kFloat).view(at::kInt);
-    value.view(at::kShort).copy_((bits + 0x8000).bitwise_right_shift_(16));
-    rest.copy_(bits.bitwise_left_shift(16).bitwise_right_shift_(16));
+    const Tensor wide = weight.to(value.device(), at::kFloat);
+    value.copy_(nearest_bf16(wide));
+    rest.copy_(wide.view(at::kInt).bitwise_left_shift(16).bitwise_right_shift_(16));
   }
 }
 

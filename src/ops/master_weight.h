@@ -28,4 +28,7 @@ struct MasterWeight {
   [[nodiscard]] MasterWeight narrow(int64_t first, int64_t count) const;
 };
 
+/// The `value` that a MasterWeight holds for fp32 weights.
+Tensor nearest_bf16(const Tensor& weights);
+
 }  // namespace burnish::ops

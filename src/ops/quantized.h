@@ -43,7 +43,6 @@ class QuantizedMatrix {
 
   /// The rows for 0, and the columns for 1.
   [[nodiscard]] int64_t size(int64_t dim) const { return dim == 0 ? codes_.size(0) : columns_; }
-  [[nodiscard]] const QuantFormat& format() const { return format_; }
   [[nodiscard]] at::Device device() const { return codes_.device(); }
 
  private:

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <span>
 
+#include "burnish/ops/master_weight.h"
 #include "burnish/ops/operands.h"
 
 namespace burnish::optim {
@@ -128,20 +129,13 @@ MomentRows Packing::unpack(const Tensor& bytes, int64_t rows, int64_t columns) c
   return {mean * variance.sqrt(), variance};
 }
 
-Tensor nearest_bf16(const Tensor& weights) {
-  return (weights.view(at::kInt) + 0x8000)
-      .bitwise_right_shift_(16)
-      .to(at::kShort)
-      .view(at::kBFloat16);
-}
-
 int64_t RemainderPacking::bytes(int64_t rows, int64_t columns) const {
   return 2 * kExponents + field_bytes(rows, columns, bits);
 }
 
 Tensor RemainderPacking::pack(const Tensor& weights) const {
   const Tensor exact = weights.cpu().contiguous();
-  const Tensor nearest = nearest_bf16(exact);
+  const Tensor nearest = ops::nearest_bf16(exact);
   const Tensor exponents = exponents_of(nearest);
   const Tensor remainder = (exact - nearest).nan_to_num_(0, 0, 0).flatten();
   const Tensor factors =

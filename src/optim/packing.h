@@ -33,7 +33,4 @@ struct RemainderPacking {
   [[nodiscard]] Tensor unpack(const Tensor& bytes, const Tensor& nearest) const;
 };
 
-/// As a master weight has them.
-Tensor nearest_bf16(const Tensor& weights);
-
 }  // namespace burnish::optim

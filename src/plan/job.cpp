@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "burnish/ops/attention.h"
 #include "burnish/ops/backend.h"
 #include "burnish/ops/logit_chunks.h"
 #include "burnish/parallel/dealing.h"
@@ -24,7 +25,8 @@ Twins Twins::on(at::Device device, at::ScalarType type, const nn::DecoderSpec& m
 bool Twins::attends(const nn::AttentionSpec& mixer, at::Device device) const {
   if (mixer.is_recurrent()) return scan;
   if (mixer.is_sparse()) return sparse_attention;
-  return attention || (!device.is_cpu() && (mixer.softcap != 0 || mixer.dropout > 0));
+  return attention ||
+         (!device.is_cpu() && !ops::suits_flash(mixer.head_dim, mixer.softcap, mixer.dropout > 0));
 }
 
 double Job::logit_chunk_bytes() const {

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "burnish/core/error.h"
+#include "burnish/core/units.h"
 
 namespace burnish::store {
 namespace {
@@ -133,9 +134,9 @@ ScratchFile::ScratchFile(const Path& folder, int64_t bytes) : folder_(folder) {
   const int error = descriptor_ < 0 ? errno : posix_fallocate(descriptor_, 0, bytes);
   if (error == 0) return;
   if (descriptor_ >= 0) close(descriptor_);
-  refuse(
-      "{} cannot hold a working file of {:.2f} GB: {}. Free some space, or choose another folder.",
-      folder.string(), static_cast<double>(bytes) / 1e9, std::generic_category().message(error));
+  refuse("{} cannot hold a working file of {}: {}. Free some space, or choose another folder.",
+         folder.string(), bytes_text(static_cast<double>(bytes)),
+         std::generic_category().message(error));
 }
 
 ScratchFile::~ScratchFile() { close(descriptor_); }

@@ -28,8 +28,6 @@ class FolderWriter {
  public:
   explicit FolderWriter(Contents contents);
 
-  [[nodiscard]] const Contents& contents() const { return contents_; }
-
   /// Returns once every file is on the disk. Call it once.
   std::map<std::string, Checksum> write(const Path& folder);
 

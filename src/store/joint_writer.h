@@ -13,9 +13,6 @@ class JointWriter {
   /// `writers` is a group of all its ranks that no other thread uses meanwhile.
   JointWriter(Contents contents, const comm::Mesh& mesh, comm::Group writers);
 
-  /// All ranks' files.
-  [[nodiscard]] const Contents& contents() const { return contents_; }
-
   /// Starts from an empty folder, and returns once every rank's files are on the disk. If any rank
   /// fails, all throw. With several ranks, it needs `release_sources` to run on another thread.
   std::map<std::string, Checksum> write(const Path& folder);

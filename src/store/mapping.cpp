@@ -1,4 +1,5 @@
 #include "burnish/store/mapping.h"
+#include "burnish/core/units.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -100,8 +101,8 @@ void Buffer::reserve(size_t size) {
     error = error != 0 ? error : errno;
     if (is_new && descriptor >= 0) close(descriptor);
     throw RunError(
-        formatted("{} cannot hold a working file of {:.2f} GB: {}. Free some space, or set TMPDIR.",
-                  folder.string(), static_cast<double>(capacity) / 1e9, reason(error)));
+        formatted("{} cannot hold a working file of {}: {}. Free some space, or set TMPDIR.",
+                  folder.string(), bytes_text(static_cast<double>(capacity)), reason(error)));
   }
   if (is_new) {
     std::copy_n(data_, size_, static_cast<std::byte*>(mapped));

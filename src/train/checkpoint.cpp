@@ -7,6 +7,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/train/checkpoint_tensors.h"
+#include "burnish/train/run_folder.h"
 
 namespace burnish::train {
 namespace {
@@ -17,7 +18,6 @@ constexpr int64_t kFormatVersion = 2;
 constexpr const char* kStateFile = "burnish_state.json";
 constexpr const char* kOwnChecksum = "state_crc32";
 constexpr std::string_view kMend = "Resume from an earlier checkpoint.";
-constexpr std::array kQuantizations{"none", "int8", "int4"};
 
 int64_t checksum_of(Json state) {
   state.erase(kOwnChecksum);
@@ -73,7 +73,13 @@ std::optional<Best> read_best(const Fields& saved, const store::Path& checkpoint
   }
   Best best{saved.size("step"), saved.get<double>("value"),
             fs::weakly_canonical(checkpoint / ".." / saved.get<std::string>("folder"))};
-  if (is_saved(best)) return best;
+  const store::Path own = checkpoint_path({}, best.step);
+  if (store::Path(saved.get<std::string>("folder")).filename() == own && is_saved(best)) {
+    if (best.folder != fs::weakly_canonical(checkpoint / ".." / own))
+      notify(
+          formatted("The best checkpoint so far is an earlier run's, {}.", best.folder.string()));
+    return best;
+  }
   notify(formatted("{} no longer holds the best checkpoint so far, so only later ones can be it.",
                    best.folder.string()));
   return std::nullopt;
@@ -217,7 +223,7 @@ Progress load_checkpoint(const store::Path& folder, const RunParts& parts, const
   progress.best = read_best(state.object("best"), folder, parts, notify);
   if (progress.best) state.object("best").update("stale_evaluations", progress.stale_evaluations);
 
-  const size_t quantization = state.choice("quantization", {"none", "int8", "int4"});
+  const size_t quantization = state.choice("quantization", kQuantizations);
   parts.objective.restore(folder);
   parts.model.restore(folder);
   restore_optimizer(folder, static_cast<Quantization>(quantization), parts.model, parts.optimizer);

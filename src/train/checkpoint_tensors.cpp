@@ -166,7 +166,7 @@ store::Contents model_contents(models::Model& model, const Rounding& rounding,
     if (!is_quantized(weight.shape, how)) continue;
     weight.type = at::kBFloat16;
     weight.rows = [exact = weight.rows](int64_t first, int64_t count) {
-      return optim::nearest_bf16(exact(first, count));
+      return ops::nearest_bf16(exact(first, count));
     };
   }
   return model.contents(std::move(weights), how == Quantization::kNone ? at::kFloat : at::kBFloat16,

@@ -129,7 +129,7 @@ void read_memory(const Fields& fields, TrainOptions& options) {
 }
 
 void read_precision(const Fields& fields, TrainOptions& options) {
-  options.fp8 = {static_cast<ops::Fp8::Format>(fields.choice("fp8", {"none", "e4m3", "hybrid"})),
+  options.fp8 = {static_cast<ops::Fp8::Format>(fields.choice("fp8", ops::Fp8::kNames)),
                  fields.choice("fp8_recipe", {"tensorwise", "blockwise"}) == 1};
   optim::LossScaleOptions& scale = options.loss_scale;
   const double power = fields.non_negative("initial_scale_power", 16);
@@ -153,7 +153,7 @@ void read_saving(const Fields& fields, TrainOptions& options) {
   options.save_type = std::array{at::kFloat, at::kBFloat16, at::kHalf}.at(
       fields.choice("save_dtype", {"float32", "bfloat16", "float16"}));
   options.checkpoint_quantization =
-      static_cast<Quantization>(fields.choice("checkpoint_quantization", {"none", "int8", "int4"}));
+      static_cast<Quantization>(fields.choice("checkpoint_quantization", kQuantizations));
   options.shard_bytes = fields.bytes("max_shard_size").value_or(options.shard_bytes);
 
   fields.update("load_best_model_at_end", options.load_best_model_at_end);

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+#include <string_view>
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -25,6 +28,7 @@ struct Cadence {
 };
 
 enum class Quantization : uint8_t { kNone, kInt8, kInt4 };
+inline constexpr std::array<std::string_view, 3> kQuantizations{"none", "int8", "int4"};
 enum class MemoryMode : uint8_t { kAuto, kFast, kLean };
 
 /// What makes one evaluation better than another.

@@ -144,7 +144,7 @@ bool Trainer::Run::agree_to_go_on(bool go_on) {
 bool Trainer::Run::may_run_ahead(int64_t step) const {
   return ops::is_gpu(device()) && step < trainer_.total_steps_ && !progress_.loss_scale &&
          !steers_ && !due(options_.evaluation, step) && !due(options_.saving, step) &&
-         !save_is_overdue_;
+         !save_is_overdue_ && !trainer_.objective_.turns_after(step);
 }
 
 /// Updates up to the next point at which the weights are needed, and does what is due there.
@@ -272,7 +272,6 @@ std::optional<Trainer::Run::Update> Trainer::Run::start(int64_t done) {
     }
     const ops::Download grad_norm(norm);
     trainer_.balancing_.after_update(norm);
-    trainer_.objective_.after_update(done + 1);
     timer.stop();
     return Update{timer, std::move(passes), grad_norm, comm::Waits::take(),
                   ops::PhaseTimes::take()};
@@ -296,7 +295,7 @@ StepReport Trainer::Run::finish(const Update& update) {
     outcome.metrics.emplace_back("loss_scale", progress_.loss_scale->value);
     progress_.loss_scale->count_update(options_.loss_scale);
   }
-  ++progress_.step;
+  trainer_.objective_.after_update(++progress_.step);
   progress_.tokens += outcome.tokens;
   progress_.loss_sum += outcome.loss();
   const double seconds = update.timer.seconds();

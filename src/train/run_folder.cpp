@@ -13,7 +13,16 @@ namespace fs = std::filesystem;
 
 using models::kCheckpointPrefix;
 
-/// By step, newest first.
+/// Hides the folder first, so that half of one is never left under a checkpoint's name.
+void remove_checkpoint(const store::Path& folder) {
+  const store::Path hidden = store::partial_path(folder);
+  fs::remove_all(hidden);
+  fs::rename(folder, hidden);
+  fs::remove_all(hidden);
+}
+
+}  // namespace
+
 std::map<int64_t, store::Path, std::greater<>> checkpoints_in(const store::Path& output_dir) {
   std::map<int64_t, store::Path, std::greater<>> found;
   std::error_code ignored;
@@ -27,16 +36,6 @@ std::map<int64_t, store::Path, std::greater<>> checkpoints_in(const store::Path&
   }
   return found;
 }
-
-/// Hides the folder first, so that half of one is never left under a checkpoint's name.
-void remove_checkpoint(const store::Path& folder) {
-  const store::Path hidden = store::partial_path(folder);
-  fs::remove_all(hidden);
-  fs::rename(folder, hidden);
-  fs::remove_all(hidden);
-}
-
-}  // namespace
 
 store::Path checkpoint_path(const store::Path& output_dir, int64_t step) {
   return output_dir / formatted("{}{}", kCheckpointPrefix, step);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "burnish/train/checkpoint.h"
@@ -7,6 +8,8 @@
 /// The checkpoints of a run's output folder.
 namespace burnish::train {
 
+/// By step, newest first.
+std::map<int64_t, store::Path, std::greater<>> checkpoints_in(const store::Path& output_dir);
 store::Path checkpoint_path(const store::Path& output_dir, int64_t step);
 
 /// Refuses a folder that cannot be written, or one whose model or checkpoints would be lost.

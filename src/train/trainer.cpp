@@ -7,6 +7,7 @@
 #include "burnish/comm/watch.h"
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
+#include "burnish/core/units.h"
 #include "burnish/models/base_changes.h"
 #include "burnish/ops/device.h"
 #include "burnish/train/ranks.h"
@@ -79,12 +80,8 @@ Trainer::Trainer(models::Model& model, objectives::Objective& objective,
 
 void Trainer::make_plan() {
   nn::Decoder& model = model_.decoder();
-  const auto share_of = [&](at::Device device) {
-    ops::MemoryUse use = ops::memory_use(device);
-    if (device.is_cpu() && use.limit_bytes) *use.limit_bytes /= model.mesh().layout.local_ranks;
-    return use;
-  };
-  ops::MemoryUse memory = share_of(model.device());
+  const int64_t local_ranks = model.mesh().layout.local_ranks;
+  ops::MemoryUse memory = ops::memory_share(model.device(), local_ranks);
   if (const auto most = options_.max_memory_bytes)
     memory.limit_bytes = std::min(*most, memory.limit_bytes.value_or(*most));
   plan_ = plan_memory(model, {plan::Load::of(demand_, sampler_, total_steps_),
@@ -96,15 +93,15 @@ void Trainer::make_plan() {
 
   int64_t free = memory.limit_bytes.value_or(0) - plan_.peak_bytes;
   if (!model.device().is_cpu()) {
-    const ops::MemoryUse host = share_of(at::kCPU);
+    const ops::MemoryUse host = ops::memory_share(at::kCPU, local_ranks);
     const int64_t room = host.limit_bytes.value_or(0) - host.held_bytes;
     const int64_t state = options_.optimizer.offload.place == optim::Offload::kHost
                               ? std::llround(plan_.parts.offloaded)
                               : 0;
     require(state <= room,
-            "The optimizer's state takes {:.1f} GB, but the host has {:.1f} GB. Set "
+            "The optimizer's state takes {}, but the host has {}. Set "
             "offload_optimizer to disk, or optim to adamw_8bit.",
-            static_cast<double>(state) / 1e9, static_cast<double>(room) / 1e9);
+            bytes_text(static_cast<double>(state)), bytes_text(static_cast<double>(room)));
     free = room - state;
   }
   spare_bytes_ = options_.memory_mode == MemoryMode::kLean ? 0 : std::max<int64_t>(free / 4, 0);
@@ -136,7 +133,7 @@ RunIdentity Trainer::identity() const {
                    {"the moments' type",
                     adamw.kind == optim::OptimizerOptions::kAdamW8Bit ? "8-bit" : "fp32"},
                    {"grad_accum_dtype", models::name_of(adamw.grad_type)},
-                   {"fp8", std::array{"none", "e4m3", "hybrid"}.at(options_.fp8.format)},
+                   {"fp8", std::string(ops::Fp8::kNames.at(options_.fp8.format))},
                    {"fp8_recipe", options_.fp8.blockwise ? "blockwise" : "tensorwise"},
                    {"seed", text(options_.seed)},
                    {"the compute type", models::name_of(model_.decoder().type())}}};

@@ -4,6 +4,7 @@
 #include <future>
 
 #include "burnish/core/error.h"
+#include "burnish/core/units.h"
 #include "burnish/models/model.h"
 #include "burnish/models/model_folder.h"
 
@@ -47,9 +48,10 @@ const store::Path& Destination::begin(int64_t bytes) {
   fs::create_directories(aside_);
   const uintmax_t free = fs::space(aside_).available;
   require(std::cmp_less_equal(bytes, free),
-          "The result takes {:.2f} GB, but the disk of {} has {:.2f} GB free. Free some space, or "
+          "The result takes {}, but the disk of {} has {} free. Free some space, or "
           "choose another folder.",
-          static_cast<double>(bytes) / 1e9, folder_.string(), static_cast<double>(free) / 1e9);
+          bytes_text(static_cast<double>(bytes)), folder_.string(),
+          bytes_text(static_cast<double>(free)));
   return aside_;
 }
 

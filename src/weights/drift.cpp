@@ -4,6 +4,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/pool.h"
+#include "burnish/generate/scores.h"
 #include "burnish/ops/device.h"
 
 namespace burnish::weights {

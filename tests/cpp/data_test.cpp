@@ -20,7 +20,7 @@ std::vector<int64_t> random_lengths(uint64_t seed, int64_t longest) {
 }
 
 /// Checks that each item is in exactly one group, and returns the groups' sums.
-std::vector<int64_t> sums_of(const Groups& groups, const std::vector<int64_t>& lengths) {
+std::vector<int64_t> sums_of(const auto& groups, const std::vector<int64_t>& lengths) {
   std::vector<int> uses(lengths.size());
   std::vector<int64_t> sums;
   for (const auto& group : groups) {
@@ -37,7 +37,7 @@ std::vector<int64_t> sums_of(const Groups& groups, const std::vector<int64_t>& l
 TEST(Packing, FillsBinsWithinCapacityAndLeavesNoTwoThatCouldBeOne) {
   for (uint64_t seed = 0; seed < 200; ++seed) {
     const auto lengths = random_lengths(seed, 100);
-    auto sums = sums_of(pack_best_fit(lengths, 100), lengths);
+    auto sums = sums_of(pack(lengths, 100, false), lengths);
     std::ranges::sort(sums);
     EXPECT_LE(sums.back(), 100);
     EXPECT_TRUE(sums.size() == 1 || sums[0] + sums[1] > 100);

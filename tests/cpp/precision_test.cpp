@@ -173,14 +173,14 @@ TEST(Packing, KeepsWeightsNearestValuesAndWhatLiesBelowTheirSpacing) {
   // Early in a run and late, when every weight has passed many bf16 values.
   for (const double moved : {1e-5, 1e-2}) {
     const Tensor weights = start + draws.wide({200, 333}, moved) * start.ne(0);
-    const Tensor nearest = optim::nearest_bf16(weights);
+    const Tensor nearest = ops::nearest_bf16(weights);
     const Tensor remainder = weights - nearest;
     for (const auto& [bits, tolerance] : {std::pair{2, 0.4}, {8, 0.03}}) {
       const optim::RemainderPacking packing{bits};
       const Tensor bytes = packing.pack(weights);
       ASSERT_EQ(bytes.numel(), packing.bytes(200, 333));
       const Tensor back = packing.unpack(bytes, nearest);
-      EXPECT_TRUE(optim::nearest_bf16(back).equal(nearest));
+      EXPECT_TRUE(ops::nearest_bf16(back).equal(nearest));
       EXPECT_LT(distance(back - nearest, remainder), tolerance);
       EXPECT_NEAR(mean_of((back - nearest) * remainder) / mean_of(remainder.square()), 1, 0.03);
     }

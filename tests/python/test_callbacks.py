@@ -142,7 +142,8 @@ def test_mlflow_gets_one_run_across_a_resume(make, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
     import mlflow
 
-    make(report_to="mlflow", run_name="mine", max_steps=4).train()
+    foreign = {"comet": {"enabled": False, "api_key": "hush"}}
+    make(report_to="mlflow", run_name="mine", max_steps=4, deepspeed=foreign).train()
     make(report_to="mlflow").train(True)
     client = mlflow.MlflowClient()
     (run,) = client.search_runs(["0"])
@@ -151,6 +152,7 @@ def test_mlflow_gets_one_run_across_a_resume(make, tmp_path, monkeypatch):
         "mine",
         "42",
     )
+    assert "api_key" in run.data.params["deepspeed"] and "hush" not in str(run.data.params)
     history = client.get_metric_history(run.info.run_id, "loss")
     assert [(point.step, point.value) for point in history] == logged(tmp_path / "out", "loss")
 

@@ -59,6 +59,16 @@ FAULTS = {
     ),
     "broken config": (lambda at: append(at / "model/config.json", "}"), [], "config.json"),
     "no tokenizer": (lambda at: (at / "model/tokenizer.json").unlink(), [], "tokenizer.json"),
+    "tokenizer elsewhere": (
+        lambda at: edit_json(
+            at / "model/tokenizer_config.json", fast_tokenizer_files=["../tokenizer.1.0.json"]
+        ),
+        [],
+        "not in this folder",
+    ),
+    "huge heads": (lambda at: edit_json(at / "model/config.json", head_dim=2**30), [], "head_dim"),
+    "GGUF": (lambda at: (at / "model/config.json").rename(at / "model/a.gguf"), [], "llama-cli"),
+    "a pair": (lambda at: append(at / "rows.jsonl", '{"chosen": "a", "rejected": "b"}'), [], "dpo"),
     "malformed row": (lambda at: append(at / "rows.jsonl", '{"text": "cut'), [], "jsonl, line 13"),
     "wrong row": (lambda at: append(at / "rows.jsonl", '{"txt": "a"}'), [], "jsonl, line 13"),
     "misspelt option": (None, ["--lerning_rate", 1], "'learning_rate'"),
@@ -130,6 +140,22 @@ def test_eval_gives_the_loss_of_transformers_and_takes_a_training_config(burnish
     assert result["loss"] == pytest.approx(loss, rel=1e-5)
     assert result["perplexity"] == pytest.approx(math.exp(loss), rel=1e-4)
     assert "no effect from learning_rate, warmup_ratio, use_peft" in err
+
+
+def test_eval_takes_the_test_split_of_a_source_that_a_run_trains_on(burnish, here):
+    (here / "splits").mkdir()
+    shutil.copy(here / "rows.jsonl", here / "splits/train.jsonl")
+    (here / "splits/test.jsonl").write_text('{"text": "abc"}')
+    (here / "run.yaml").write_text("datasets: [{path: splits, split: train}]")
+    assert burnish("eval", *MODEL, "--config", "run.yaml", "--json")[0]["supervised_tokens"] < 5
+
+
+def test_chat_takes_the_template_that_an_adapter_brings_alone(burnish, here):
+    burnish(*SFT, "--use_peft")
+    for path in here.glob("out/tokenizer*"):
+        path.unlink()
+    (here / "out/chat_template.jinja").write_text("{{ raise_exception('mine') }}")
+    assert "mine" in burnish("chat", "--model_name_or_path", "out", "--prompt", "a", status=2)[1]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -3,6 +3,7 @@
 import json
 import random
 
+import adapters
 import method_oracle as methods
 import oracle
 import pytest
@@ -149,6 +150,16 @@ def test_a_shared_prompt_gives_the_gradients_of_separate_passes(tiny_model, name
     for kernels in (engine.machine()["kernels"], "plain"):
         with oracle.kernels(kernels):
             methods.assert_same_update(ours.gradients(), wanted)
+
+
+@pytest.mark.parametrize("lengths", [(2, 5, 5), (1, 2, 2)], ids=["bites", "does not"])
+def test_a_window_counts_a_prefix_before_answers_share_their_prompt(tiny_model, tmp_path, lengths):
+    base, rows = tiny_model("qwen2-window"), methods.examples(lengths)
+    theirs = adapters.from_peft(base, tmp_path, adapters.PREFIX)
+    found = Ours("dpo", methods.Models(base, tmp_path), rows, loss_type=["simpo"]).gradients()[0]
+    prompt, *answers = rows[0]
+    wanted = [answer_log_probs(theirs, prompt, answer).sum().item() for answer in answers]
+    assert [found["logps/chosen"], found["logps/rejected"]] == pytest.approx(wanted, rel=1e-5)
 
 
 @pytest.mark.parametrize("length", [70, 130], ids=["logits kept", "logits made twice"])

@@ -83,7 +83,7 @@ def test_labelled_rows_match_trl_in_its_order(tokenizer, tiny_model, tmp_path, s
         args=burnish.KTOConfig(tmp_path, **options),
         train_dataset=rows,
         processing_class=tokenizer,
-    )._encode(read_rows(rows), HOW, training=True)
+    )._encoded(read_rows(rows), training=True)
     kept = len(theirs)
     assert 0 < kept < len(ours.examples)
     assert runs(ours)[:kept] == [[row["prompt_ids"], row["completion_ids"]] for row in theirs]

@@ -184,6 +184,7 @@ def test_no_inert_option_is_silently_ignored(method):
         "--fp8_recipe blockwise",
         "--offload_folder fast --offload_optimizer cpu",
         "--greater_is_better",
+        "--eval_packing",
         "--data_seed 1 --train_sampling_strategy sequential",
     ],
 )
@@ -205,6 +206,7 @@ def method_flags(line):
         "dpo --simpo_gamma 1 --loss_type dpop",
         "dpo --f_alpha_divergence_coef 0.3",
         "dpo --sync_ref_model --loss_type orpo sft",
+        "dpo --lora_dropout 0.1 --use_peft",
         "kto --ref_model_sync_steps 3",
         "grpo --sync_ref_model",
         "grpo --epsilon_high 0.3 --loss_type sapo",

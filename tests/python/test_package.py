@@ -1,6 +1,7 @@
 """What is installed: the CMake package, and the tie to one version of torch."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import requires
@@ -30,6 +31,14 @@ def test_the_cpp_example_builds_against_the_installed_package_and_learns(tmp_pat
     assert printed.strip().endswith("22 23 24 25 26")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert model(torch.tensor([[40, 41]])).logits[0, -1].argmax() == 42
+
+
+def test_each_installed_header_finds_the_others_that_it_includes():
+    root = Path(engine.__file__).parent / "include"
+    text = "".join(path.read_text() for path in root.rglob("*.h"))
+    names = set(re.findall(r'#include "(burnish/.+)"', text))
+    assert len(names) > 50
+    assert [name for name in names if not (root / name).exists()] == []
 
 
 def test_the_package_requires_the_torch_that_it_was_built_with():

@@ -168,6 +168,16 @@ def test_a_config_with_no_vocab_size_takes_the_tokenizers(here, burnish, family)
     burnish("inspect", "--method=pretrain", "--dataset_name=a.txt", *words)
 
 
+def test_another_tokenizer_on_trained_weights_gets_a_note(here, burnish):
+    words = [*RUN, "--model_name_or_path=model", "--overwrite_output_dir"]
+    assert "renumbers" not in burnish(*words, "--tokenizer_name_or_path=bare")[1]
+    stored = json.loads((here / "bare/tokenizer.json").read_text())
+    ids = stored["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    (here / "bare/tokenizer.json").write_text(json.dumps(stored))
+    assert "renumbers 2 of" in burnish(*words, "--tokenizer_name_or_path=bare")[1]
+
+
 def test_a_run_says_once_that_each_line_is_a_document(here, burnish):
     def times_said(*words):
         words = [*RUN, "--model_name_or_path=model", "--overwrite_output_dir", *words]

@@ -57,6 +57,20 @@ def test_resuming_gives_the_same_bits(tiny_model, tmp_path, name, options, lora,
     assert curve(tmp_path / "out") == curve(tmp_path / "whole")
 
 
+def test_a_step_that_fails_leaves_the_reference_where_it_was(tiny_model, tmp_path):
+    def run(folder, **more):
+        ours = Ours("dpo", Models(tiny_model()), sync_ref_model=True, ref_model_sync_steps=1)
+        ours.train(tmp_path / folder, max_steps=3, learning_rate=1e30, **more)
+
+    run("stopped", stop_at=1)
+    with pytest.raises(RunError, match="Step 2 gave a non-finite"):
+        run("failed")
+    (saved,) = tmp_path.glob("stopped/checkpoint-1/reference*.safetensors")
+    oracle.assert_same_bits(
+        load_file(tmp_path / "failed/checkpoint-1" / saved.name), load_file(saved)
+    )
+
+
 @pytest.mark.parametrize("name", ["grpo", "gkd"])
 def test_a_failing_callback_leaves_a_checkpoint_to_resume_from(tiny_model, tmp_path, name):
     pair = methods.models(tiny_model(), other=name == "gkd")

@@ -13,6 +13,10 @@ MAX_ROW_SIZE = 32_000_000
 NAMED = 5  # skipped rows
 
 
+def rows_notice(count: int, rows: int, first: str, what: str) -> str:
+    return f"{count:,} of {rows:,} rows (first: {first}): {what}"
+
+
 class RowError(InputError):
     """What is wrong with a row, and the mend. The caller adds the place.
 
@@ -108,7 +112,7 @@ class Tally:
             *(f"skipped {message}" for message in self.first_skipped),
             *([f"skipped {more:,} more bad rows."] if more else []),
             *(
-                f"{count:,} of {self.rows:,} rows (first: {place}): {words}"
+                rows_notice(count, self.rows, place, words)
                 for count, place, words in self.noted.values()
             ),
         ]

@@ -183,15 +183,6 @@ def wrapped_rows(value: Any) -> list[Any] | None:
     return None
 
 
-def read_json(path: Path) -> list[Record]:
-    file = File(path, str(path))
-    found = list(read_values(file, path.suffix.lower() == ".json"))
-    for line, value in found:
-        if isinstance(value, RowError):
-            raise InputError(value.at(f"{path}, line {line}"))
-    return found
-
-
 def read_text(path: Path) -> str:
     lines = []
     for number, line in File(path, str(path)).lines():

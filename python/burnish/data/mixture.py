@@ -100,6 +100,8 @@ class Mixture:
             notices.append(f"no effect from each source's {self.key}: mix_strategy is concat.")
         if args.num_samples_each_epoch and strategy != "sample":
             notices.append("no effect from num_samples_each_epoch: mix_strategy is not sample.")
+        if args.changed("mix_unit") and strategy in ("concat", "fractions"):
+            notices.append(f"no effect from mix_unit: mix_strategy is {strategy}.")
         return notices
 
     def options(self, args: DataOptions, seed: int) -> str:

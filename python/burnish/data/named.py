@@ -43,10 +43,15 @@ def held_out_source(args: Any, beside_training: bool) -> Split | Mixture:
     if args.eval_dataset_name:
         return _split(args.eval_dataset_name, args, split, None)
     mixture = _mixture(args.datasets or [args.dataset_name], args, split, "datasets")
-    for entry in mixture.entries if beside_training else ():
+    for entry in mixture.entries:
         files = entry.get("data_files")
-        entry["split"] = split
-        if not (isinstance(files, dict) or (not files and _has_splits(entry["path"]))):
+        # A run's config may name each source's training split, or a slice of it.
+        trains = str(entry["split"]).partition("[")[0] == getattr(args, "dataset_train_split", "")
+        if beside_training or trains:
+            entry["split"] = split
+        if beside_training and not (
+            isinstance(files, dict) or (not files and _has_splits(entry["path"]))
+        ):
             raise InputError(
                 f"{files or entry['path']} is one file, so it has no split to evaluate on. Name "
                 "the held-out data with --eval_dataset_name, or hold some out with "

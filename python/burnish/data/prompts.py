@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from burnish.data import media
 from burnish.data.encoding import EncodeOptions, encode
-from burnish.data.faults import BadRow, RowError, Tally, brief
+from burnish.data.faults import BadRow, RowError, Tally, brief, rows_notice
 from burnish.data.messages import messages_of
 from burnish.data.reading import Rows
 from burnish.data.shapes import names_in, standard
@@ -173,8 +173,7 @@ def _encode(rows: Rows, parts: list[Parts], tokenizer: Any, how: EncodeOptions) 
 
 def _notify(data: Prompted, hit: list[int], what: str) -> None:
     if hit:
-        first = data.rows.place(hit[0])
-        data.notices.append(f"{len(hit):,} of {len(data.rows):,} rows (first: {first}): {what}")
+        data.notices.append(rows_notice(len(hit), len(data.rows), data.rows.place(hit[0]), what))
 
 
 def _note_unused(data: Prompted, parts: list[Parts]) -> Prompted:

@@ -311,6 +311,12 @@ def shape_of(row: Row, text_field: str, formatted: bool) -> str:
         return "messages"
     if row.get(text_field) is not None:
         return "text"
+    if row.get("chosen") is not None and row.get("rejected") is not None:
+        raise RowError(
+            "this is a pair of a chosen and a rejected answer. Train on it with `burnish dpo`, and "
+            "check it first with `burnish plan dpo`. For SFT on the chosen answers, set "
+            """dataset_columns to {"completion": "chosen"}."""
+        )
     raise RowError(
         f"no columns to train on; found {names_in(row)}. Say which they are with dataset_columns, "
         """as in {"instruction": "question", "output": "answer"}, or name a column of plain text """

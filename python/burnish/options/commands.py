@@ -37,6 +37,10 @@ class DataSource(Options):
     )
     streaming: bool = option(False, "the same")
 
+    def require_one_held_out(self) -> None:
+        if self.test_split_size is not None and (self.eval_dataset_name or self.eval_datasets):
+            raise InputError("held-out data is named, and test_split_size is set too. Keep one.")
+
     def idle(self) -> dict[str, str]:
         idle = super().idle()
         idle |= self.unless(
@@ -67,10 +71,6 @@ class TrainingScript(DataSource, ModelSource):
     adapter_config: dict[str, Any] | str | None = option(
         None, "further fields of a PEFT config, or their JSON file; it implies use_peft"
     )
-
-    def require_one_held_out(self) -> None:
-        if self.test_split_size is not None and (self.eval_dataset_name or self.eval_datasets):
-            raise InputError("held-out data is named, and test_split_size is set too. Keep one.")
 
     def peft_config(self) -> dict[str, Any] | None:
         further = self._further_fields()
@@ -117,9 +117,11 @@ class TrainingScript(DataSource, ModelSource):
             if further.get(name, further.get(field, getattr(self, name))) != getattr(self, name):
                 idle[name] = "adapter_config sets it"
         kind = further.get("peft_type", "LORA")
+        if self.use_peft and getattr(self, "disable_dropout", False) and self.lora_dropout:
+            idle |= self.unless(False, "disable_dropout is on", "lora_dropout")
         idle |= self.unless(kind == "LORA", "adapter_config is not of LoRA", *own)
         if self.eval_strategy == "no" and not self.eval_on_start:
-            held_out = self.changed("eval_dataset", "dataset_test_split")
+            held_out = self.changed("eval_dataset", "dataset_test_split", "eval_packing")
             idle |= dict.fromkeys(held_out, "eval_strategy is no")
         return idle
 
@@ -209,7 +211,8 @@ class EvalCommand(QuantizationOptions, ExampleOptions, DataSource, ModelSource):
 
     def idle(self) -> dict[str, str]:
         splits = ("seed", "data_seed", "dataset_train_split") * (self.test_split_size is not None)
-        return {name: why for name, why in super().idle().items() if name not in splits}
+        idle = {name: why for name, why in super().idle().items() if name not in splits}
+        return idle | self.unless(splits, "each source is scored whole", "mix_", "num_samples")
 
 
 # A training run's config file also serves to evaluate its result.
@@ -234,6 +237,9 @@ class GenerateCommand(PictureOptions, QuantizationOptions, SamplingOptions, Mode
     dtype: ComputeType = option("auto", "type to compute in; auto is the source's")
     device: str = option("auto", "auto, cpu, cuda or another torch device")
     device_plugin: str | None = option(None, "a vendor's module to import first, for its device")
+
+    def idle(self) -> dict[str, str]:
+        return super().idle() | self.unless(False, "a prompt takes no video", "video_fps")
 
 
 @dataclass(init=False)

@@ -245,6 +245,8 @@ class Translation:
             self.take("use_global_causal_attn", bool),
         )
         fills = self.command == "pretrain" and cuts is not False
+        if cuts and not fills:
+            self.notices.append("no effect from truncate_packing: the stage is not PT.")
         if fills or self.command == "dpo":
             why = "documents are split to fill rows" if fills else "answers are cut at their end"
             self.idle(why, "truncation_strategy")
@@ -254,13 +256,13 @@ class Translation:
         modes = {"delete": "drop", "right": "keep_start", "left": "keep_end", "oral": "keep_start"}
         if strategy not in modes:
             raise self.error(f"truncation_strategy is {strategy!r}. Use delete, right or left.")
-        if self.command == "dpo":
-            self.idle("pairs are never padded, and share their prompt", "packing")
-            return
         if sees_all and not fills:
             raise self.error(
                 "use_global_causal_attn needs the stage PT and truncate_packing. Leave it out."
             )
+        if self.command == "dpo":
+            self.idle("pairs are never padded, and share their prompt", "packing")
+            return
         if fills:
             if self.take("packing", bool) is False:
                 self.notices.append("no effect from packing: truncate_packing fills the rows.")
@@ -296,7 +298,8 @@ class Translation:
             self.options = {
                 k: v for k, v in self.options.items() if not re.match("lora_|use_peft", k)
             }
-            self.rest.pop("lora_r", None)
+            if self.rest.pop("lora_r", None):
+                self.notices.append("no effect from lora_rank: lora_path's adapter has its own.")
         if (ratio := self.take("lora_plus_scale", float)) not in (None, 0, 1):
             self.set(loraplus_lr_ratio=ratio)
         codes = {"nf4": "nf4", "fp4": "fp4", "weight_only_int4": "int4", "weight_only_int8": None}

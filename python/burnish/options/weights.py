@@ -104,5 +104,7 @@ class ExportCommand(ExampleOptions, DataSource, ResultOptions, ModelSource):
         idle |= self.unless(is_hf, "the format is gguf", "max_shard_size", "group_size")
         idle |= self.unless(is_hf or not self.quantization, "quantization sets the type", "dtype")
         idle |= self.unless(self.quantization, "nothing is quantised", "group_size")
+        pictures = ("processor_kwargs", "max_image_pixels", "allow_image_urls", "video_fps")
+        idle |= self.unless(False, "an export is calibrated and checked on text", *pictures)
         calibrates = self.quantization == "gptq"
         return idle | self.unless(calibrates, "only gptq calibrates", "num_calibration_samples")

@@ -8,10 +8,11 @@ from typing import Any, Protocol
 from burnish._native import engine
 from burnish.console import note, printable, say, size
 from burnish.data.named import held_out_source, training_source
+from burnish.data_settings import lazy_tokenizer, open_cache
 from burnish.devices import pick_device
 from burnish.errors import InputError
-from burnish.examples import Preparer, lazy_tokenizer, open_cache
-from burnish.generation import generation_file, id_list
+from burnish.examples import Preparer
+from burnish.generation import generation_file, stop_tokens
 from burnish.options.weights import ExportCommand
 from burnish.progress import share_done
 from burnish.sources import Source
@@ -64,9 +65,6 @@ def served_tokenizer(source: Source, args: ExportCommand) -> tuple[Any, dict[str
         note(f"{source.name} has no tokenizer, so the export has none.")
         return None, {}
     tokenizer, files = load_tokenizer(source), copied_tokenizer(source)
-    template = files.get("chat_template.jinja")
-    if template and not isinstance(tokenizer.chat_template, dict):
-        tokenizer.chat_template = template.decode(errors="replace")
     configure(tokenizer, args.chat_template_path, args.eos_token)
     return tokenizer, tokenizer_files(tokenizer) if changed else files
 
@@ -90,8 +88,10 @@ def sample_rows(source: Source, args: ExportCommand, tokenizer: Any) -> tuple[Ro
             train, split = preparer.training(training_source(args))
             held_out = held_out or split
             # A file may be sorted, so its first rows alone may be unlike the rest.
-            rows = first(train, 16 * args.num_calibration_samples)
-            random.Random(args.seed).shuffle(rows)
+            count = train.dataset.document_count
+            picks = min(16 * args.num_calibration_samples, count)
+            drawn = random.Random(args.seed).sample(range(count), picks)
+            rows = list(map(train.dataset.tokens_of, drawn))
             calibration, held = rows[:wanted], rows[wanted:]
         if held_out:
             held = [row for data in held_out.values() for row in first(data, args.check_tokens)]
@@ -102,11 +102,6 @@ def sample_rows(source: Source, args: ExportCommand, tokenizer: Any) -> tuple[Ro
     longest = limits["max_positions"]
     held = drift.first_tokens([row[:longest] for row in held], args.check_tokens)
     return [row[:longest] for row in calibration], held
-
-
-def stop_tokens(source: Source, tokenizer: Any) -> list[int]:
-    ends = id_list(source.generation_config.get("eos_token_id"))
-    return list(dict.fromkeys(ends + id_list(getattr(tokenizer, "eos_token_id", None))))
 
 
 def note_other_rounding(model: engine.StoredModel, settings: dict[str, Any]) -> None:
@@ -134,7 +129,10 @@ def run(args: ExportCommand) -> dict[str, Any]:
     note(*model.notices)
     with result_folder(args, model.files, args.format == "gguf") as destination:
         tokenizer, files = served_tokenizer(source, args)
-        generation, stops = source.generation_config, stop_tokens(source, tokenizer)
+        generation = source.generation_config
+        stops = stop_tokens(
+            generation.get("eos_token_id"), getattr(tokenizer, "eos_token_id", None)
+        )
         if beyond := [i for i in stops if i >= model.vocab_size]:
             note(
                 f"the model has no row for the stop token {beyond[0]}, so it can never write it. "

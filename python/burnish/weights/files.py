@@ -14,9 +14,8 @@ from burnish.errors import InputError
 from burnish.options.weights import ResultOptions
 from burnish.processor import copied_processor
 from burnish.sources import Source
-from burnish.tokenizer import VOCABULARIES
+from burnish.tokenizer import TEMPLATE, VOCABULARIES
 
-TEMPLATE = "chat_template.jinja"
 TOKENIZER_FILES = (
     *(*VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", TEMPLATE, "chat_template.json", "additional_chat_templates/*.jinja"),

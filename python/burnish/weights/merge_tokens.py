@@ -10,8 +10,8 @@ from burnish.console import note
 from burnish.errors import InputError
 from burnish.generation import generation_file, id_list
 from burnish.sources import Source, read_json
-from burnish.tokenizer import load_tokenizer
-from burnish.weights.files import TEMPLATE, copied_tokenizer
+from burnish.tokenizer import TEMPLATE, load_tokenizer
+from burnish.weights.files import copied_tokenizer
 
 KEYS = ("tokenizer_source", "tokenizer", "chat_template")
 
