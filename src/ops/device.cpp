@@ -23,10 +23,20 @@ std::optional<const kernels::Table*>& gpu_of_type(at::DeviceType type) {
   return gpus.at(static_cast<size_t>(type));
 }
 
+/// Its name depends on torch's version.
+template <class Flag = c10::EventFlag>
+constexpr Flag timing_flag() {
+  if constexpr (requires { Flag::TIMING; }) {
+    return Flag::TIMING;
+  } else {
+    return Flag::BACKEND_DEFAULT;
+  }
+}
+
 /// Marks the end of the work now queued on the device's current stream.
 std::shared_ptr<c10::Event> mark(at::Device device) {
   // This flag is the one that records times.
-  auto event = std::make_shared<c10::Event>(device.type(), c10::EventFlag::BACKEND_DEFAULT);
+  auto event = std::make_shared<c10::Event>(device.type(), timing_flag());
   event->record(c10::impl::getDeviceGuardImpl(device.type())->getStream(device));
   return event;
 }
