@@ -119,11 +119,11 @@ def run_burnish(job: Job) -> tuple[list[float], list[dict[str, float]]]:
     return ends, trainer.state.log_history
 
 
-def peak_resident_bytes() -> int:
+def peak_resident_bytes(pid: int | str = "self") -> int:
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # On Linux getrusage starts from the parent's peak, which can be above a lean run's own.
-    status = Path("/proc/self/status").read_text(encoding="utf-8")
+    status = Path(f"/proc/{pid}/status").read_text(encoding="utf-8")
     return int(status.split("VmHWM:")[1].split()[0]) * 1024
 
 

@@ -160,6 +160,8 @@ def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
     """The command, its options, and whether to print JSON."""
     parser = make_parser()
     words = [re.sub(r"(?<=^--)[\w-]+(?==|$)", lambda m: m[0].replace("-", "_"), w) for w in argv]
+    if words[:1] == ["plan"] and words[1:2] and re.match("--(?!help)", words[1]):
+        parser.error(f"name the method first, as in `burnish plan sft`: {', '.join(advice.PLANS)}")
     namespace, extra = parser.parse_known_args(with_switches_set(words))
     flags = vars(namespace)
     if flags.pop("version"):
@@ -184,6 +186,8 @@ def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
             flags[name] = extra.pop(0)
         elif name not in flags | given and not extra:
             raise InputError(f"`burnish {command}` needs {shown}. See `burnish {command} --help`.")
+    if command == "inspect" and "dataset_name" not in flags and extra and extra[0][:1] != "-":
+        flags["dataset_name"] = extra.pop(0)
     if extra and extra[0].startswith("-"):
         raise unknown(extra[0].lstrip("-").partition("=")[0], [*kind.declared(), "config", "json"])
     if extra:

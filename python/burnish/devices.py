@@ -80,7 +80,8 @@ def require_kernels(device: str, dtype: str) -> None:
 
 
 def describe_machine(model: engine.Model) -> None:
-    say(f"device: {model.device}, {engine.machine()['threads']} threads, {model.dtype}")
+    threads = engine.machine()["threads"]
+    say(f"device: {model.device}, {threads} thread{'s' * (threads != 1)}, {model.dtype}")
     say(f"kernels: {describe_kernels(model.device, model.dtype)}")
     if model.quantization:
         held = json.loads(model.quantization)

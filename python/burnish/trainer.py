@@ -287,6 +287,7 @@ class Trainer(ABC):
         if not self.model.native.has_adapter:
             self.model.source = Source.find(folder)  # The base of any adapter that is added later.
         self.state.log_history.append(result | {"step": step})
+        say(f"done: step {step:,}, with a mean loss of {result['train_loss']:.4g}")
         say(f"saved: {args.folder}")
         self._call_back("on_train_end")
         return TrainOutput(step, result["train_loss"], result)

@@ -119,7 +119,14 @@ def test_training_lowers_the_loss_and_reports_once(burnish, here, words):
     held_out = ["--eval_dataset_name", "rows.jsonl", "--eval_strategy", "steps", "--eval_steps", 4]
     result, err = burnish(*SFT, *words, *held_out, "--torch_compile", "--json")
     assert result["global_step"] == 4
-    for text in ["kernels:", "train: 12 rows", "peak memory", "torch_compile", "step 3/4"]:
+    for text in [
+        "kernels:",
+        "train: 12 rows",
+        "peak memory",
+        "torch_compile",
+        "step 3/4",
+        "mean loss",
+    ]:
         assert err.count(text) == 1, text
     last = json.loads((here / "out/metrics.jsonl").read_text().splitlines()[-1])
     before = burnish(*EVAL, *MODEL)[0]["loss"]
@@ -221,6 +228,11 @@ def test_chat_remembers_the_conversation(burnish, here, monkeypatch):
     ]
     ids = tiny.tokenizer().apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
     assert result["token_ids"] == greedy(ids, 5)
+
+
+def test_inspect_takes_its_file_as_a_bare_word_and_plan_asks_for_a_method(burnish, here):
+    assert burnish("inspect", "rows.jsonl", *MODEL, "--json")[0]["rows"] == len(TEXTS)
+    assert "`burnish plan sft`" in burnish("plan", *MODEL, status=2)[1]
 
 
 def test_models_lists_the_families(burnish):

@@ -312,10 +312,11 @@ def shape_of(row: Row, text_field: str, formatted: bool) -> str:
     if row.get(text_field) is not None:
         return "text"
     if row.get("chosen") is not None and row.get("rejected") is not None:
+        column = "messages" if row.get("prompt") is None else "completion"
         raise RowError(
             "this is a pair of a chosen and a rejected answer. Train on it with `burnish dpo`, and "
             "check it first with `burnish plan dpo`. For SFT on the chosen answers, set "
-            """dataset_columns to {"completion": "chosen"}."""
+            f"""dataset_columns to {{"{column}": "chosen"}}."""
         )
     raise RowError(
         f"no columns to train on; found {names_in(row)}. Say which they are with dataset_columns, "
