@@ -18,6 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import yaml
 from common import BATCH, add_inputs, read_rows
 from contenders import KEPT_HEAP, peak_resident_bytes
 from sft import Figures, Workload, choose_rows, run_once
@@ -33,6 +34,8 @@ FIXED = {
     "train_dataset_prob": "1.0",
     "mix_strategy": "concat",
     "template_backend": "jinja",
+    "per_device_train_batch_size": BATCH,
+    "gradient_accumulation_steps": 1,  # More fail on a CPU.
     "max_seq_len": 2048,
     "packing": False,
     "random_shuffle": False,
@@ -64,16 +67,15 @@ def write_job(work: Workload, args: argparse.Namespace, folder: Path) -> int:
     own = {
         "model_name_or_path": str(model),
         "_attn_implementation": args.attention,
-        "per_device_train_batch_size": args.batch,
-        "gradient_accumulation_steps": BATCH // args.batch,
         "max_steps": steps,
     }
-    (folder / "sft.yaml").write_text(json.dumps(FIXED | own))
+    (folder / "sft.yaml").write_text(yaml.safe_dump(FIXED | own))
     return steps
 
 
 def run_paddle(work: Workload, args: argparse.Namespace) -> Figures:
-    threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+    # Without the second, its MKL leaves AVX2 unused on AMD's cores.
+    threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "MKL_DEBUG_CPU_TYPE": "5"}
     ends, losses, said = [], [], []
     with tempfile.TemporaryDirectory() as folder:
         steps = write_job(work, args, Path(folder))
@@ -105,8 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_inputs(parser)
     parser.add_argument("--python", type=Path, required=True)
-    parser.add_argument("--attention", choices=["eager", "sdpa"], default="sdpa")
-    parser.add_argument("--batch", type=int, choices=[1, 2, 4, 8], default=BATCH)
+    parser.add_argument("--attention", choices=["eager", "sdpa"], default="eager")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     work = Workload(args.model, None, *choose_rows(args.model, read_rows(args.data), 2 * BATCH))
