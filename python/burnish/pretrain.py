@@ -113,9 +113,11 @@ class PretrainTrainer(SFTTrainer):
         super()._load(model, peft_config, stop_ids)
 
     def _note_other_ids(self) -> None:
-        if not self._source.holder(*VOCABULARIES):
+        try:
+            own = load_tokenizer(self._source).get_vocab()
+        except InputError:  # A missing or damaged tokenizer is a usual reason to name another.
             return
-        own, given = load_tokenizer(self._source).get_vocab(), self._tokenizer.loaded.get_vocab()
+        given = self._tokenizer.loaded.get_vocab()
         if moved := [token for token, index in own.items() if given.get(token) != index]:
             note(
                 f"tokenizer_name_or_path lacks or renumbers {len(moved):,} of the model's tokens, "

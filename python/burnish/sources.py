@@ -52,14 +52,15 @@ def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path
             tqdm_class=LateBar,
         )
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        cause = f"{type(error).__name__}: {str(error).strip()}"
         if path.parent != Path() and path.parent.is_dir():
             raise InputError(
-                f"{name}: there is no such folder, and no such model could be fetched from the "
-                "hub. Check the name."
+                f"{name}: there is no such folder in {path.parent}. Check the name.\n"
+                f"Nor could it be fetched from the hub: {cause}"
             ) from error
         raise InputError(
             f"{name} is not a folder, and could not be fetched from the hub. Check the name, the "
-            f"network and your access. {type(error).__name__}: {str(error).strip()}"
+            f"network and your access. {cause}"
         ) from error
     return Path(folder)
 
@@ -88,7 +89,9 @@ class Source:
     def find(cls, name: str | Path, revision: str | None = None, weights: bool = False) -> "Source":
         name, adapter = str(name), None
         folder = fetch(name, revision)
-        if not (folder / "config.json").exists() and (served := next(folder.glob("*.gguf"), None)):
+        readable = ("config.json", "adapter_config.json", "tokenizer.json")
+        served = next(folder.glob("*.gguf"), None)
+        if served and not any((folder / file).exists() for file in readable):
             raise InputError(
                 f"{folder} holds GGUF, which Burnish writes but does not read. Run it with "
                 f"llama.cpp, as in `llama-cli -m {shlex.quote(str(served))}`, or name the model "

@@ -56,7 +56,10 @@ def load_tokenizer(source: Source, **options: Any) -> Any:
         tokenizer.chat_template = own
     brought = source.adapter and source.adapter != folder and source.adapter / TEMPLATE
     if brought and brought.exists() and "chat_template" not in options:
-        tokenizer.chat_template = _template_in(brought, "the adapter's template")
+        template, named = _template_in(brought, "the adapter's template"), tokenizer.chat_template
+        tokenizer.chat_template = (
+            named | {"default": template} if isinstance(named, dict) else template
+        )
     return tokenizer
 
 

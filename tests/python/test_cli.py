@@ -15,6 +15,8 @@ import torch
 import transformers
 
 from burnish.progress import Display
+from burnish.sources import Source
+from burnish.tokenizer import load_tokenizer
 
 TEXTS = [f"{n} and {n} make {2 * n}." for n in range(12)]
 
@@ -67,8 +69,7 @@ FAULTS = {
         "not in this folder",
     ),
     "huge heads": (lambda at: edit_json(at / "model/config.json", head_dim=2**30), [], "head_dim"),
-    "GGUF": (lambda at: (at / "model/config.json").rename(at / "model/a.gguf"), [], "llama-cli"),
-    "a pair": (lambda at: append(at / "rows.jsonl", '{"chosen": "a", "rejected": "b"}'), [], "dpo"),
+    "GGUF": (lambda at: (at / "a.gguf").touch(), ["--model_name_or_path", "."], "llama-cli"),
     "malformed row": (lambda at: append(at / "rows.jsonl", '{"text": "cut'), [], "jsonl, line 13"),
     "wrong row": (lambda at: append(at / "rows.jsonl", '{"txt": "a"}'), [], "jsonl, line 13"),
     "misspelt option": (None, ["--lerning_rate", 1], "'learning_rate'"),
@@ -154,7 +155,51 @@ def test_eval_takes_the_test_split_of_a_source_that_a_run_trains_on(burnish, her
     shutil.copy(here / "rows.jsonl", here / "splits/train.jsonl")
     (here / "splits/test.jsonl").write_text('{"text": "abc"}')
     (here / "run.yaml").write_text("datasets: [{path: splits, split: train}]")
-    assert burnish("eval", *MODEL, "--config", "run.yaml", "--json")[0]["supervised_tokens"] < 5
+    result, err = burnish("eval", *MODEL, "--config", "run.yaml", "--json")
+    assert result["supervised_tokens"] < 5
+    assert "so 'test' is scored" in err
+    result, err = burnish("eval", *MODEL, "--config=run.yaml", "--dataset_train_split=a", "--json")
+    assert result["supervised_tokens"] > 100
+    assert "'train', and that is scored here" in err
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"chosen": "a", "rejected": "b"},
+        {"prompt": "a", "chosen": "b", "rejected": "c"},
+        dict.fromkeys(
+            ["chosen", "rejected"],
+            [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}],
+        ),
+    ],
+)
+def test_the_advice_for_pairs_in_sft_works(burnish, here, row):
+    (here / "rows.jsonl").write_text(json.dumps(row))
+    err = burnish(*SFT, status=2)[1]
+    assert "burnish dpo" in err
+    columns = err[err.index("{") : err.index("}") + 1]
+    assert burnish(*SFT, "--dataset_columns", columns, "--json")[0]["global_step"] == 4
+
+
+def test_an_adapter_is_read_beside_a_gguf_file(burnish, here):
+    burnish(*SFT, "--use_peft")
+    before = burnish(*EVAL, "--model_name_or_path", "out")[0]["loss"]
+    for path in here.glob("out/tokenizer*"):
+        path.unlink()
+    (here / "out/adapter.gguf").touch()
+    assert burnish(*EVAL, "--model_name_or_path", "out")[0]["loss"] == before
+
+
+def test_an_adapters_template_leaves_the_other_named_ones(burnish, here):
+    burnish(*SFT, "--use_peft")
+    for path in here.glob("out/tokenizer*"):
+        path.unlink()
+    (here / "out/chat_template.jinja").write_text("mine")
+    (here / "model/additional_chat_templates").mkdir()
+    (here / "model/additional_chat_templates/tool_use.jinja").write_text("tools")
+    found = load_tokenizer(Source.find("out")).chat_template
+    assert found == {"default": "mine", "tool_use": "tools"}
 
 
 def test_chat_takes_the_template_that_an_adapter_brings_alone(burnish, here):

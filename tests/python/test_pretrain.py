@@ -176,6 +176,8 @@ def test_another_tokenizer_on_trained_weights_gets_a_note(here, burnish):
     ids["a"], ids["b"] = ids["b"], ids["a"]
     (here / "bare/tokenizer.json").write_text(json.dumps(stored))
     assert "renumbers 2 of" in burnish(*words, "--tokenizer_name_or_path=bare")[1]
+    (here / "model/tokenizer.json").write_text("damaged")
+    assert "renumbers" not in burnish(*words, "--tokenizer_name_or_path=bare")[1]
 
 
 def test_a_run_says_once_that_each_line_is_a_document(here, burnish):

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from burnish.console import note
 from burnish.data.finding import find_files
 from burnish.data.mixture import Mixture
 from burnish.data.reading import Split
@@ -46,9 +47,16 @@ def held_out_source(args: Any, beside_training: bool) -> Split | Mixture:
     for entry in mixture.entries:
         files = entry.get("data_files")
         # A run's config may name each source's training split, or a slice of it.
-        trains = str(entry["split"]).partition("[")[0] == getattr(args, "dataset_train_split", "")
-        if beside_training or trains:
+        named = str(entry["split"])
+        if beside_training or named.partition("[")[0] == getattr(args, "dataset_train_split", ""):
             entry["split"] = split
+        if not beside_training and named != split:
+            kept = entry["split"] == named
+            note(
+                f"{entry['path']}: a run would train on the split {named!r}, "
+                + ("and that is scored here. " if kept else f"so {split!r} is scored. ")
+                + "To choose another, name it in eval_datasets."
+            )
         if beside_training and not (
             isinstance(files, dict) or (not files and _has_splits(entry["path"]))
         ):

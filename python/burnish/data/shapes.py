@@ -312,7 +312,8 @@ def shape_of(row: Row, text_field: str, formatted: bool) -> str:
     if row.get(text_field) is not None:
         return "text"
     if row.get("chosen") is not None and row.get("rejected") is not None:
-        column = "messages" if row.get("prompt") is None else "completion"
+        whole = text_field if isinstance(row["chosen"], str) else "messages"
+        column = whole if row.get("prompt") is None else "completion"
         raise RowError(
             "this is a pair of a chosen and a rejected answer. Train on it with `burnish dpo`, and "
             "check it first with `burnish plan dpo`. For SFT on the chosen answers, set "
