@@ -44,6 +44,13 @@ def read_rows(path: Path | None) -> list[Row]:
     ]
 
 
+def peer_dtype() -> str:
+    """Without bf16 instructions, ATen's bf16 products are over ten times slower than its fp32."""
+    from burnish._native import engine
+
+    return "bfloat16" if engine.machine()["native_bf16"] else "float32"
+
+
 def linear_layers(model: Any) -> list[Any]:
     """Each weight matrix's module once. PEFT's wrapper around one is also called Linear."""
     leaves = (module for module in model.modules() if not list(module.children()))

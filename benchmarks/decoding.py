@@ -9,7 +9,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from common import add_inputs, read_rows
+from common import add_inputs, peer_dtype, read_rows
 from methods import choose_rows
 from methods_turns import Turns, describe_machine, show, take_turns
 
@@ -24,7 +24,7 @@ def contend(turns: Turns) -> None:
     job = turns.job
     package = import_module(job["tool"])
     model = package.AutoModelForCausalLM.from_pretrained(
-        job["model"], dtype="bfloat16", **job.get("loading", {})
+        job["model"], dtype=job["dtype"], **job.get("loading", {})
     )
     model.generation_config.eos_token_id = None
     tokenizer = package.AutoTokenizer.from_pretrained(job["model"], padding_side="left")
@@ -60,9 +60,10 @@ def main() -> None:
     for count in args.rows:
         prompts = [row["prompt"] for row in choose_rows(tokenizer, rows, count, None)]
         work = {"model": args.model, "prompts": prompts, "new_tokens": args.new_tokens}
-        jobs = {"Burnish": work | {"tool": "burnish"}}
+        jobs = {"Burnish": work | {"tool": "burnish", "dtype": "bfloat16"}}
         for name in args.settings:
-            jobs[f"transformers, {name}"] = work | SETTINGS[name] | {"tool": "transformers"}
+            peer = {"tool": "transformers", "dtype": peer_dtype()}
+            jobs[f"transformers, {name}"] = work | SETTINGS[name] | peer
         rounds = take_turns([__file__, "--contend"], jobs, args.repeats)
         wanted = count * args.new_tokens
         if any(turn["tokens"] != wanted for each in rounds.values() for turn in each[1:]):

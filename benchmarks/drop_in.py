@@ -28,7 +28,7 @@ SHAPE = {
     "use_cache": False,
 }
 SIDES = ("patched", "unpatched")
-PRECISIONS = ("bf16", "autocast")
+PRECISIONS = ("bf16", "autocast", "fp32")
 # glibc at its fastest keeps what is freed. At its leanest it returns every tensor at once.
 HEAPS = {"speed": KEPT_HEAP, "memory": {"MALLOC_MMAP_THRESHOLD_": "65536"}}
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # as Burnish's own pool has
@@ -123,7 +123,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=1024, help="in each row")
     parser.add_argument("--repeats", type=int, default=3, help="of each timed run")
-    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS[:2])
     parser.add_argument("--goals", nargs="+", choices=HEAPS, default=list(HEAPS))
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from common import BATCH, Row, add_inputs, read_rows
+from common import BATCH, Row, add_inputs, peer_dtype, read_rows
 from methods_contenders import TRL_CHANGES
 from methods_turns import Round, describe_machine, show, take_turns
 
@@ -95,7 +95,11 @@ def whole_steps(rounds: list[Round]) -> list[Round]:
 def compare(workload: str, work: dict[str, Any], folder: Path, args: argparse.Namespace) -> None:
     jobs = {} if args.only == "trl" else {"Burnish": {"tool": "burnish"}}
     for setting in [] if args.only == "burnish" else args.trl or [KNOWN_BEST[workload]]:
-        jobs[f"TRL, {setting}"] = {"tool": "trl", "changes": setting.split("+")}
+        jobs[f"TRL, {setting}"] = {
+            "tool": "trl",
+            "changes": setting.split("+"),
+            "dtype": peer_dtype(),
+        }
     for number, job in enumerate(jobs.values()):
         job |= work | {"output_dir": str(folder / f"{workload}-{number}")}
     script = Path(__file__).with_name("methods_contenders.py")

@@ -10,8 +10,8 @@ from contenders import TRL_CHANGES as SFT_CHANGES
 from contenders import Job
 from methods_turns import Turns
 
-# TRL always has bf16 weights, no checkpointing and a kept heap. A setting is "base", or some of
-# these further changes joined by "+".
+# TRL always has its faster type of weights, no checkpointing and a kept heap. A setting is "base",
+# or some of these further changes joined by "+".
 TRL_BASE = {"gradient_checkpointing": False, "bf16": False}
 TRL_CHANGES: dict[str, dict[str, Any]] = {
     "base": {},
@@ -60,7 +60,7 @@ def run_trl(turns: Turns) -> None:
     distilling = job["method"] == "gkd"
     package = import_module("trl.experimental.gkd" if distilling else "trl")
     attention = "eager" if "eager" in job["changes"] else "sdpa"
-    loading = {"dtype": "bfloat16", "attn_implementation": attention}
+    loading = {"dtype": job["dtype"], "attn_implementation": attention}
     options = TRL_BASE | {"model_init_kwargs": loading}
     if distilling:
         options["teacher_model_init_kwargs"] = dict(loading)

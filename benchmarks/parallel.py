@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import Row, add_inputs, encode, read_rows
+from common import Row, add_inputs, encode, peer_dtype, read_rows
 from contenders import KEPT_HEAP
 
 Job = dict[str, Any]
@@ -107,13 +107,9 @@ def medians(turns: list[dict[str, Figures]], figure: str) -> dict[str, float]:
 
 
 def scaling(job: Job, args: argparse.Namespace) -> None:
-    from burnish._native import engine
-
-    # Where the CPU multiplies bf16, TRL is fastest with such weights and no autocast.
-    dtype = "bfloat16" if engine.machine()["native_bf16"] else "float32"
     peer = job | {
         "tool": "trl",
-        "options": job["options"] | {"model_init_kwargs": {"dtype": dtype}},
+        "options": job["options"] | {"model_init_kwargs": {"dtype": peer_dtype()}},
     }
     turns = [
         {"one rank": run(job, 1), "two ranks": run(job, 2)}

@@ -19,7 +19,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from common import BATCH, Row, add_inputs, encode, linear_layers, read_rows
+from common import BATCH, Row, add_inputs, encode, linear_layers, peer_dtype, read_rows
 from contenders import KEPT_HEAP, TRL_CHANGES
 from shapes import SHAPES, write_random
 
@@ -128,10 +128,8 @@ def needed_flops(work: Workload) -> int:
 
 
 def known_best(mode: str) -> str:
-    from burnish._native import engine
-
     known = KNOWN_BEST[mode]
-    return known if engine.machine()["native_bf16"] else known.replace("bf16-weights", "fp32")
+    return known if peer_dtype() == "bfloat16" else known.replace("bf16-weights", "fp32")
 
 
 def run_once(work: Workload, tool: str, setting: str = "defaults") -> Figures:
