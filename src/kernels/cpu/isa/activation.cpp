@@ -47,6 +47,9 @@ template <class T, Activation kFunction>
   T* out = row_of<T>(args.out, row);
   if (args.grad_y.data == nullptr) {
     for_each_vector(width, [&](int64_t i, int64_t n) {
+      prefetch_below(args.x, x, i);
+      prefetch_below(args.value, value, i);
+      prefetch_below(args.out, out, i);
       const Floats y = evaluate<kFunction>(load(x + i, n)).value;
       store(out + i, gated ? y * load(value + i, n) : y, n);
     });
@@ -55,6 +58,11 @@ template <class T, Activation kFunction>
   const T* grad_y = row_of<T>(args.grad_y, row);
   auto* grad_value = static_cast<T*>(from(args.grad_value, row, 0).data);
   for_each_vector(width, [&](int64_t i, int64_t n) {
+    prefetch_below(args.x, x, i);
+    prefetch_below(args.value, value, i);
+    prefetch_below(args.grad_y, grad_y, i);
+    prefetch_below(args.out, out, i);
+    prefetch_below(args.grad_value, grad_value, i);
     const Point point = evaluate<kFunction>(load(x + i, n));
     const Floats grad = load(grad_y + i, n);
     store(out + i, gated ? grad * point.slope * load(value + i, n) : grad * point.slope, n);

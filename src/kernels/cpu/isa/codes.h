@@ -72,7 +72,7 @@ struct CodedSource {
   int64_t column = 0;
   int64_t columns = 0;
 
-  /// Its codes, for a Prefetcher.
+  /// Its codes, for a LineWalk.
   [[nodiscard]] Source stored() const {
     const int64_t per_word = codes->levels == nullptr ? 4 : 8;
     return {from({codes->data, Dtype::kF32, codes->stride / 4}, row, column / per_word), false,

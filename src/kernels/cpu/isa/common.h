@@ -62,6 +62,13 @@ BURNISH_INLINE Matrix from(Matrix matrix, int64_t row, int64_t column) {
   return matrix;
 }
 
+/// Asks for the place below an element of a matrix, if that is given. The core's own prefetcher
+/// falls behind on a kernel that walks several rows at once.
+template <class T>
+BURNISH_INLINE void prefetch_below(const Matrix& matrix, const T* row, int64_t column) {
+  if (row != nullptr) __builtin_prefetch(row + matrix.stride + column);
+}
+
 /// Calls `body` with a value of the element type.
 template <class Body>
 BURNISH_INLINE void with_type(Dtype dtype, const Body& body) {

@@ -117,7 +117,7 @@ void multiply_block(const GemmArgs& args, const Product& streaming, const Block&
   p.units = units_in(block.depth, args.a.dtype);
   const bool coded = args.codes != nullptr;
   if (next.depth > 0) {
-    p.upcoming = Prefetcher(coded ? coded_part(args, next).stored() : packed_part(args, next));
+    p.upcoming = LineWalk(coded ? coded_part(args, next).stored() : packed_part(args, next));
   }
 
   // Sums of several passes stay in fp32 until the last. They come first in the scratch, whose size

@@ -14,6 +14,8 @@ template <class S, class T>
     const T* delta = row_of<T>(args.delta, row) + start;
     S* sum = row_of<S>(args.sum, row) + start;
     for_each_vector(width, [&](int64_t i, int64_t n) {
+      prefetch_below(args.stream, x, i);
+      prefetch_below(args.delta, delta, i);
       store(sum + i, load(x + i, n) + load(delta + i, n), n);
     });
     x = sum;
@@ -38,6 +40,8 @@ template <class S, class T>
   const float* weight = args.weight;
   const float* bias = args.bias;
   for_each_vector(width, [&](int64_t i, int64_t n) {
+    prefetch_below(args.delta.data != nullptr ? args.sum : args.stream, x, i);
+    prefetch_below(args.y, y, i);
     const Floats scaled = (load(x + i, n) - mean) * scale * load(weight + i, n);
     store(y + i, bias != nullptr ? scaled + load(bias + i, n) : scaled, n);
   });
@@ -61,6 +65,8 @@ template <class S, class T>
   Floats along{};
   Floats total{};
   for_each_vector(width, [&](int64_t i, int64_t n) {
+    prefetch_below(args.sum, x, i);
+    prefetch_below(args.grad_y, grad_y, i);
     const Floats unit = (load(x + i, n) - mean) * scale;
     const Floats grad = load(grad_y + i, n);
     const Floats weighted = grad * load(weight + i, n);
@@ -76,6 +82,9 @@ template <class S, class T>
   auto* grad_delta = static_cast<T*>(from(args.grad_delta, row, start).data);
   S* grad_stream = row_of<S>(args.grad_stream, row) + start;
   for_each_vector(width, [&](int64_t i, int64_t n) {
+    prefetch_below(args.grad_sum, grad_sum, i);
+    prefetch_below(args.grad_stream, grad_stream, i);
+    prefetch_below(args.grad_delta, grad_delta, i);
     const Floats unit = (load(x + i, n) - mean) * scale;
     const Floats weighted = load(grad_y + i, n) * load(weight + i, n);
     Floats grad = (weighted - mean_total - unit * mean_along) * scale;

@@ -61,11 +61,11 @@ BURNISH_INLINE Unit* address(const Columns& to, int64_t unit, int64_t column) {
 void pack(const Source& source, Rows to);
 void pack(const Source& source, Columns to);
 
-/// Asks for a source's memory a few lines at a time, while a product keeps the core busy.
-class Prefetcher {
+/// Goes through a source's cache lines, which a product asks for while it keeps the core busy.
+class LineWalk {
  public:
-  Prefetcher() = default;
-  explicit Prefetcher(const Source& source)
+  LineWalk() = default;
+  explicit LineWalk(const Source& source)
       : row_(static_cast<const char*>(source.matrix.data)),
         rows_(source.depth_major ? source.depth : source.count),
         row_bytes_((source.depth_major ? source.count : source.depth) *
@@ -73,15 +73,16 @@ class Prefetcher {
         stride_(source.matrix.stride * size_of(source.matrix.dtype)) {}
 
   [[nodiscard]] int64_t lines() const { return rows_ * divide_up(row_bytes_, kCacheLine); }
+  [[nodiscard]] bool any() const { return rows_ > 0; }
 
-  BURNISH_INLINE void next() {
-    if (rows_ <= 0) return;
-    __builtin_prefetch(row_ + offset_, 0, 2);
+  BURNISH_INLINE const void* take() {
+    const char* line = row_ + offset_;
     offset_ += kCacheLine;
-    if (offset_ < row_bytes_) return;
+    if (offset_ < row_bytes_) return line;
     offset_ = 0;
     row_ += stride_;
     --rows_;
+    return line;
   }
 
  private:
@@ -105,8 +106,8 @@ struct Product {
   const float* bias = nullptr;
   float alpha = 1;
   bool panel_by_panel = false;  // a is the operand that fits the cache, as against b
-  bool cold = false;            // c may be far from the core
-  Prefetcher upcoming;
+  bool cold = false;            // c, and the other operand, may be far from the core
+  LineWalk upcoming;
 };
 
 void multiply(const Product& product);
