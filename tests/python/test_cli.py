@@ -168,10 +168,10 @@ def test_eval_takes_the_test_split_of_a_source_that_a_run_trains_on(burnish, her
     [
         {"chosen": "a", "rejected": "b"},
         {"prompt": "a", "chosen": "b", "rejected": "c"},
-        dict.fromkeys(
-            ["chosen", "rejected"],
-            [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}],
-        ),
+        {
+            key: [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+            for key in ["chosen", "rejected"]
+        },
     ],
 )
 def test_the_advice_for_pairs_in_sft_works(burnish, here, row):
