@@ -7,7 +7,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -23,6 +23,24 @@ from burnish.options.parallel import ParallelOptions
 
 # No transfer gives up on a slow rank. The engine's watch finds a dead one.
 FOREVER = timedelta(days=20)
+
+
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads that start inside do not take a busy core when they wake, but wait their turn.
+
+    Gloo's thread spins for a socket's lock, so it must not displace the sender that holds it.
+    """
+    changed = False
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # A sandbox may refuse, which costs only speed.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 class Job:
@@ -97,7 +115,8 @@ class Job:
     def _connect(self, sets: list[list[int]]) -> str | None:
         own = None
         for members in sets:
-            group = dist.new_group(members, FOREVER, self._backend)
+            with _patient_threads():
+                group = dist.new_group(members, FOREVER, self._backend)
             own = group.group_name if dist.get_rank() in members else own
         return own
 

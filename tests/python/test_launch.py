@@ -170,6 +170,15 @@ def test_local_ranks_listen_on_loopback_stop_together_and_name_a_dead_one(here, 
     assert not ranks[0].is_running()
 
 
+def test_gloos_threads_wait_their_turn_and_the_training_thread_does_not(here, start, command):
+    child = start(*command, "--num_processes", 2, "--max_steps", 10**6)
+    until(lambda: losses(here), child)
+    first, _ = psutil.Process(child.pid).children()
+    first.suspend()  # so that no thread ends meanwhile
+    policies = {thread.id: os.sched_getscheduler(thread.id) for thread in first.threads()}
+    assert policies[first.pid] == os.SCHED_OTHER and os.SCHED_BATCH in policies.values()
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
