@@ -9,6 +9,8 @@ namespace burnish::nn {
 namespace {
 
 constexpr int64_t kConversionPiece = int64_t{1} << 20;
+/// Far more than any machine holds, and few enough that no count of their bytes overflows.
+constexpr double kMostWeights = 1e15;
 
 int64_t aligned(int64_t size) { return (size + kAlignment - 1) / kAlignment * kAlignment; }
 
@@ -60,7 +62,15 @@ const ops::Weight* FlatGroup::add(const std::vector<Part>& parts, int64_t column
   const comm::Range width = by_columns.range_of(whole_width);
   const bool held = holding_ != Holding::kElsewhere;
   int64_t all_rows = 0;
-  for (const Part& part : parts) all_rows += part.rows;
+  for (const Part& part : parts) {
+    const double rows = static_cast<double>(all_rows) + static_cast<double>(part.rows);
+    require(
+        static_cast<double>(whole_size_) + rows * static_cast<double>(whole_width) <= kMostWeights,
+        "With {}, of {} by {}, there would be more than 10^15 weights. Correct the sizes in "
+        "the model's config, or the adapter's rank.",
+        part.name, part.rows, whole_width);
+    all_rows += part.rows;
+  }
   const comm::Range dealt = own_experts(all_rows, mesh_->experts, mesh_->tensor);
   int64_t whole_rows = 0;
   int64_t rows = 0;

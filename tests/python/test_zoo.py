@@ -191,6 +191,14 @@ def test_a_field_that_is_not_implemented_is_refused_by_name(
         oracle.load(folder)
 
 
+def test_sizes_that_multiply_past_any_count_are_refused(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("mixtral"), tmp_path / "model")
+    sizes = {"hidden_size": 2**31 - 1, "intermediate_size": 2**31 - 1, "head_dim": 8}
+    oracle.edit_json(folder / "config.json", **sizes)
+    with pytest.raises(InputError, match=r"experts.*more than 10\^15 weights. Correct the sizes"):
+        oracle.load(folder)
+
+
 def test_the_page_lists_every_family_with_what_it_has():
     page = (ROOT / "docs/models.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (.*?) \|$", page, re.MULTILINE)
