@@ -5,15 +5,25 @@ namespace {
 
 /// A small tile's step is too short to hide the loop, or the wait for the right operand.
 constexpr int kStepsAtOnce = kTileVectors == 2 ? 4 : 1;
-constexpr int64_t kLineUnits = kCacheLine / 4;
 constexpr int kStepsPerLine = 4;
 
 /// Cache lines that a tile asks for between its steps. Asked for all at once, they stall the core.
 class Wanted {
  public:
-  BURNISH_INLINE void add(const void* line) {
-    if (count_ == kCapacity) return __builtin_prefetch(line, 0, 2);
-    lines_[count_++] = line;
+  BURNISH_INLINE void take(LineWalk& walk, int64_t most) {
+    while (most > 0 && walk.any()) {
+      const LineWalk::Run run = walk.take(min(most, kAtOnce));
+      most -= run.lines;
+      if (count_ > kCapacity) {
+        for (int64_t i = 0; i < run.lines; ++i)
+          __builtin_prefetch(run.first + i * kCacheLine, 0, 2);
+        continue;
+      }
+      const Addresses lines =
+          reinterpret_cast<intptr_t>(run.first) + Addresses{0, 1, 2, 3, 4, 5, 6, 7} * kCacheLine;
+      __builtin_memcpy(static_cast<void*>(lines_ + count_), &lines, sizeof lines);
+      count_ += static_cast<int>(run.lines);
+    }
   }
   BURNISH_INLINE void clear() { count_ = 0; }
   [[nodiscard]] BURNISH_INLINE int count() const { return count_; }
@@ -21,7 +31,9 @@ class Wanted {
 
  private:
   static constexpr int kCapacity = 128;
-  const void* lines_[kCapacity];
+  static constexpr int kAtOnce = 8;
+  using Addresses = intptr_t __attribute__((vector_size(kAtOnce * sizeof(intptr_t))));
+  const void* lines_[kCapacity + kAtOnce];
   int count_ = 0;
 };
 
@@ -113,60 +125,47 @@ BURNISH_INLINE void multiply_any_tile(const Product& p, int64_t row, int64_t col
 }
 
 /// The tile's sums take long enough for its part of c to arrive from memory.
-BURNISH_INLINE void want_result(const Product& p, int64_t row, int64_t column, Wanted& wanted) {
-  const int64_t bytes = min(kPanel, p.columns - column) * size_of(p.c.dtype);
-  for (int64_t i = row; i < min(row + kTileRows, p.rows); ++i) {
-    const auto* start = static_cast<const char*>(from(p.c, i, column).data);
-    for (int64_t at = 0; at < bytes; at += kCacheLine) wanted.add(start + at);
-  }
+BURNISH_INLINE LineWalk result_of(const Product& p, int64_t row, int64_t column) {
+  const int64_t bytes = size_of(p.c.dtype);
+  return {from(p.c, row, column).data, min(kTileRows, p.rows - row),
+          min(kPanel, p.columns - column) * bytes, p.c.stride * bytes};
 }
 
-/// The operand that streams past would keep the first tile of each sweep waiting. So each tile asks
-/// for its share of what the next sweep reads.
-BURNISH_INLINE void want_next_sweep(const Product& p, int64_t row, int64_t column, int64_t share,
-                                    Wanted& wanted) {
-  const int64_t first = (p.panel_by_panel ? row / kTileRows : column / kPanel) * share;
-  const int64_t end = min(first + share, p.units);
-  if (!p.panel_by_panel) {
-    for (int64_t i = row + kTileRows; i < min(row + 2 * int64_t{kTileRows}, p.rows); ++i) {
-      for (int64_t unit = first; unit < end; unit += kLineUnits)
-        wanted.add(p.a.data + i * p.a.stride + unit);
-    }
-  } else if (column + kPanel < p.columns) {
-    const Unit* next = address(p.b, first, column + kPanel);
-    for (int64_t unit = first; unit < end; ++unit, next += p.b.stride) {
-      for (int64_t at = 0; at < kPanel; at += kLineUnits) wanted.add(next + at);
-    }
-  }
+/// The operand that streams past would keep the first tile of each sweep waiting. So the tiles of
+/// the sweep before ask for it.
+BURNISH_INLINE LineWalk streamed_by(const Product& p, int64_t sweep) {
+  constexpr int64_t kBytes = sizeof(Unit);
+  if (p.panel_by_panel)
+    return {address(p.b, 0, sweep * kPanel), p.units, kPanel * kBytes, p.b.stride * kBytes};
+  const int64_t row = sweep * kTileRows;
+  return {p.a.data + row * p.a.stride, min(kTileRows, p.rows - row), p.units * kBytes,
+          p.a.stride * kBytes};
 }
 
 template <bool kPairs>
 void multiply_tiles(const Product& p) {
-  LineWalk upcoming = p.upcoming;
   const int64_t down = divide_up(p.rows, kTileRows);
   const int64_t across = divide_up(p.columns, kPanel);
-  const int64_t tiles = down * across;
-  const int64_t lines_per_tile = divide_up(upcoming.lines(), max(tiles, 1));
-  const int64_t share = p.panel_by_panel ? divide_up(p.units, max(down, 1))
-                                         : round_up(divide_up(p.units, max(across, 1)), kLineUnits);
+  if (down == 0 || across == 0) return;
+  const int64_t sweeps = p.panel_by_panel ? across : down;
+  const int64_t tiles = p.panel_by_panel ? down : across;
+  LineWalk upcoming = p.upcoming;
+  const int64_t upcoming_share = divide_up(upcoming.lines(), sweeps * tiles);
   Wanted wanted;
-  int64_t row = 0;
-  int64_t column = 0;
-  for (int64_t tile = 0; tile < tiles; ++tile) {
-    wanted.clear();
-    if (p.cold) {
-      want_result(p, row, column, wanted);
-      want_next_sweep(p, row, column, share, wanted);
-    }
-    for (int64_t line = 0; line < lines_per_tile && upcoming.any(); ++line)
-      wanted.add(upcoming.take());
-    multiply_any_tile<kPairs>(p, row, column, wanted);
-    if (p.panel_by_panel) {
-      row = row + kTileRows < p.rows ? row + kTileRows : 0;
-      if (row == 0) column += kPanel;
-    } else {
-      column = column + kPanel < p.columns ? column + kPanel : 0;
-      if (column == 0) row += kTileRows;
+  for (int64_t sweep = 0; sweep < sweeps; ++sweep) {
+    LineWalk streamed = p.cold && sweep + 1 < sweeps ? streamed_by(p, sweep + 1) : LineWalk();
+    const int64_t streamed_share = streamed.any() ? divide_up(streamed.lines(), tiles) : 0;
+    for (int64_t tile = 0; tile < tiles; ++tile) {
+      const int64_t row = (p.panel_by_panel ? tile : sweep) * kTileRows;
+      const int64_t column = (p.panel_by_panel ? sweep : tile) * kPanel;
+      wanted.clear();
+      if (p.cold) {
+        LineWalk result = result_of(p, row, column);
+        wanted.take(result, INT64_MAX);
+        wanted.take(streamed, streamed_share);
+      }
+      wanted.take(upcoming, upcoming_share);
+      multiply_any_tile<kPairs>(p, row, column, wanted);
     }
   }
 }

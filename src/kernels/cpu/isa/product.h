@@ -61,36 +61,45 @@ BURNISH_INLINE Unit* address(const Columns& to, int64_t unit, int64_t column) {
 void pack(const Source& source, Rows to);
 void pack(const Source& source, Columns to);
 
-/// Goes through a source's cache lines, which a product asks for while it keeps the core busy.
+/// Goes through the cache lines of some rows, which a product asks for while it keeps the core
+/// busy.
 class LineWalk {
  public:
   LineWalk() = default;
+  LineWalk(const void* first, int64_t rows, int64_t row_bytes, int64_t stride_bytes)
+      : row_(static_cast<const char*>(first)),
+        rows_(row_bytes == stride_bytes ? min(rows, 1) : rows),
+        row_lines_(divide_up(row_bytes == stride_bytes ? rows * row_bytes : row_bytes, kCacheLine)),
+        stride_(stride_bytes) {}
   explicit LineWalk(const Source& source)
-      : row_(static_cast<const char*>(source.matrix.data)),
-        rows_(source.depth_major ? source.depth : source.count),
-        row_bytes_((source.depth_major ? source.count : source.depth) *
-                   size_of(source.matrix.dtype)),
-        stride_(source.matrix.stride * size_of(source.matrix.dtype)) {}
+      : LineWalk(source.matrix.data, source.depth_major ? source.depth : source.count,
+                 (source.depth_major ? source.count : source.depth) * size_of(source.matrix.dtype),
+                 source.matrix.stride * size_of(source.matrix.dtype)) {}
 
-  [[nodiscard]] int64_t lines() const { return rows_ * divide_up(row_bytes_, kCacheLine); }
+  [[nodiscard]] int64_t lines() const { return rows_ * row_lines_; }
   [[nodiscard]] bool any() const { return rows_ > 0; }
 
-  BURNISH_INLINE const void* take() {
-    const char* line = row_ + offset_;
-    offset_ += kCacheLine;
-    if (offset_ < row_bytes_) return line;
-    offset_ = 0;
+  struct Run {
+    const char* first;
+    int64_t lines;
+  };
+  /// The next lines that lie side by side.
+  BURNISH_INLINE Run take(int64_t most) {
+    const Run run{row_ + taken_ * kCacheLine, min(most, row_lines_ - taken_)};
+    taken_ += run.lines;
+    if (taken_ < row_lines_) return run;
+    taken_ = 0;
     row_ += stride_;
     --rows_;
-    return line;
+    return run;
   }
 
  private:
   const char* row_ = nullptr;
   int64_t rows_ = 0;
-  int64_t row_bytes_ = 0;
+  int64_t row_lines_ = 0;
   int64_t stride_ = 0;
-  int64_t offset_ = 0;
+  int64_t taken_ = 0;  // of this row
 };
 
 /// c[rows, columns] = alpha * a b + bias + addend, on the calling thread.
