@@ -19,12 +19,16 @@ Activation read_activation(const Fields& config, const std::string& key, Activat
                                            "gelu_pytorch_tanh", "relu", "quick_gelu"}));
 }
 
+int64_t small_size(const Fields& config, const std::string& key, std::optional<int64_t> fallback,
+                   int64_t most) {
+  const int64_t size = config.size(key, fallback);
+  if (size > most) config.fail(key, formatted("must be at most {}", most));
+  return size;
+}
+
 int64_t read_layer_count(const Fields& config, const std::string& key,
                          std::optional<int64_t> fallback) {
-  constexpr int64_t kMostLayers = 4096;
-  const int64_t layers = config.size(key, fallback);
-  if (layers > kMostLayers) config.fail(key, formatted("must be at most {}", kMostLayers));
-  return layers;
+  return small_size(config, key, fallback, 4096);
 }
 
 double read_cap(const Fields& config, const std::string& key, double fallback) {

@@ -88,6 +88,9 @@ ops::Activation read_activation(const Fields& config, const std::string& key,
 /// A soft cap, which is 0 if it is null.
 double read_cap(const Fields& config, const std::string& key, double fallback);
 
+/// A size that is bounded, so that products of several cannot overflow.
+int64_t small_size(const Fields& config, const std::string& key, std::optional<int64_t> fallback,
+                   int64_t most = 1024);
 /// A layer count, bounded so that a damaged config cannot exhaust memory.
 int64_t read_layer_count(const Fields& config, const std::string& key = "num_hidden_layers",
                          std::optional<int64_t> fallback = {});

@@ -55,14 +55,6 @@ nn::LayerSpec tower_layer(const Fields& vision, int64_t width, const char* heads
                          .activation = read_activation(vision, "hidden_act", defaults.activation)}};
 }
 
-/// Bounded, so that products of them cannot overflow.
-int64_t small_size(const Fields& vision, const std::string& key, int64_t fallback) {
-  constexpr int64_t kMost = 1024;
-  const int64_t size = vision.size(key, fallback);
-  if (size > kMost) vision.fail(key, formatted("must be at most {}", kMost));
-  return size;
-}
-
 }  // namespace
 
 Fields text_config(const Fields& config, const char* defaults) {

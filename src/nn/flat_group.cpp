@@ -9,8 +9,6 @@ namespace burnish::nn {
 namespace {
 
 constexpr int64_t kConversionPiece = int64_t{1} << 20;
-/// Far more than any machine holds, and few enough that no count of their bytes overflows.
-constexpr double kMostWeights = 1e15;
 
 int64_t aligned(int64_t size) { return (size + kAlignment - 1) / kAlignment * kAlignment; }
 
@@ -39,6 +37,20 @@ std::vector<comm::Range> Part::rows_on(const comm::Group& tensor) const {
   return ranges;
 }
 
+void require_countable(const std::vector<Part>& parts, int64_t columns, int64_t before) {
+  // Far more than any machine holds, and few enough that no count of their bytes overflows.
+  constexpr double kMost = 1e15;
+  const int64_t width = std::max<int64_t>(columns, 1);
+  auto count = static_cast<double>(before);
+  for (const Part& part : parts) {
+    count += static_cast<double>(part.rows) * static_cast<double>(width);
+    require(count <= kMost,
+            "With {}, of {} by {}, there would be more than 10^15 weights. Correct the sizes in "
+            "the model's config, or the adapter's rank.",
+            part.name, part.rows, width);
+  }
+}
+
 comm::Range own_experts(int64_t total, const comm::Group& experts, const comm::Group& tensor,
                         std::optional<int64_t> peer) {
   return comm::Range::of(total, peer.value_or(experts.rank()) * tensor.size() + tensor.rank(),
@@ -55,6 +67,7 @@ const ops::Weight* FlatGroup::add(const std::vector<Part>& parts, int64_t column
   const auto shape_of = [&](int64_t rows, int64_t width) {
     return columns > 0 ? std::vector{rows, width} : std::vector{rows};
   };
+  require_countable(parts, columns, whole_size_);
   const comm::Group uncut;
   const comm::Group& by_rows = cut == Cut::kRows ? mesh_->tensor : uncut;
   const comm::Group& by_columns = cut == Cut::kColumns ? mesh_->tensor : uncut;
@@ -62,15 +75,7 @@ const ops::Weight* FlatGroup::add(const std::vector<Part>& parts, int64_t column
   const comm::Range width = by_columns.range_of(whole_width);
   const bool held = holding_ != Holding::kElsewhere;
   int64_t all_rows = 0;
-  for (const Part& part : parts) {
-    const double rows = static_cast<double>(all_rows) + static_cast<double>(part.rows);
-    require(
-        static_cast<double>(whole_size_) + rows * static_cast<double>(whole_width) <= kMostWeights,
-        "With {}, of {} by {}, there would be more than 10^15 weights. Correct the sizes in "
-        "the model's config, or the adapter's rank.",
-        part.name, part.rows, whole_width);
-    all_rows += part.rows;
-  }
+  for (const Part& part : parts) all_rows += part.rows;
   const comm::Range dealt = own_experts(all_rows, mesh_->experts, mesh_->tensor);
   int64_t whole_rows = 0;
   int64_t rows = 0;

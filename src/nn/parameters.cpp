@@ -59,6 +59,7 @@ void require_coded_layout(const comm::Layout& layout) {
 const CodedMatrix* Parameters::add_coded(std::vector<Part> parts, int64_t columns, bool transposed,
                                          bool of_experts) {
   require_coded_layout(mesh().layout);
+  require_countable(parts, columns);
   return &coded.emplace_back(std::move(parts), columns, transposed,
                              matrices.holding() != Holding::kElsewhere, matrices.shards().units(),
                              of_experts);

@@ -23,6 +23,9 @@ struct Part {
   [[nodiscard]] std::vector<comm::Range> rows_on(const comm::Group& tensor) const;
 };
 
+/// Refuses parts that would make absurdly many weights, with the number `before` them.
+void require_countable(const std::vector<Part>& parts, int64_t columns, int64_t before = 0);
+
 /// Before the name of a base's tensor, it names an idle copy.
 constexpr const char* kIdlePrefix = "idle.";
 

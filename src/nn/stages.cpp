@@ -10,7 +10,8 @@ namespace burnish::nn {
 
 Costs Costs::of(const DecoderSpec& model) {
   Costs costs = of(model.layers, model.width);
-  costs.target = static_cast<double>(model.vocab_size * model.width * (1 + model.predictors()));
+  costs.target = static_cast<double>(model.vocab_size * model.width) *
+                 static_cast<double>(1 + model.predictors());
   return costs;
 }
 
@@ -18,19 +19,19 @@ Costs Costs::of(std::span<const LayerSpec> layers, int64_t width) {
   Costs costs;
   for (const LayerSpec& layer : layers) {
     const AttentionSpec& attention = layer.attention;
-    const int64_t sizes = attention.head_dim + attention.value_dim;
+    const auto real = [](int64_t size) { return static_cast<double>(size); };
+    const double sizes = real(attention.head_dim + attention.value_dim);
     // Latent attention is taken for its widened form, which is near enough to share work by.
-    int64_t inner = (attention.heads + attention.kv_heads) * sizes +
-                    (layer.mlp.gated ? 3 : 2) * layer.mlp.width;
-    if (layer.experts) inner += 3 * layer.experts->router.top_k * layer.experts->width;
-    costs.token += static_cast<double>(inner * width + 3 * attention.state_size());
+    double inner = real(attention.heads + attention.kv_heads) * sizes +
+                   (layer.mlp.gated ? 3 : 2) * real(layer.mlp.width);
+    if (layer.experts) inner += 3 * real(layer.experts->router.top_k * layer.experts->width);
+    costs.token += inner * real(width) + 3 * real(attention.state_size());
     // A window's cost does not grow with the document, and that of entries only by their number.
     const auto* compressor = attention.compressed && attention.compressed->compressor
                                  ? &*attention.compressed->compressor
                                  : nullptr;
     if (attention.is_recurrent() || (attention.compressed && compressor == nullptr)) continue;
-    costs.pair += static_cast<double>(attention.heads * sizes) /
-                  (compressor != nullptr ? compressor->rate : 1);
+    costs.pair += real(attention.heads) * sizes / (compressor != nullptr ? compressor->rate : 1);
   }
   return costs;
 }

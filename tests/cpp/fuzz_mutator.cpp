@@ -85,6 +85,13 @@ Json Mutator::any_value(int depth) {
 void Mutator::change_json(Json& root) {
   std::vector<Json*> all;
   collect(root, all);
+  if (below(8) == 0) {  // Sizes that are each allowed may overflow together.
+    const int64_t large = (int64_t{1} << std::min<size_t>(10 + below(32), 31)) - 1;
+    for (Json* size : all) {
+      if (size->is_number_integer() && below(5) == 0) *size = large;
+    }
+    return;
+  }
   Json& value = below(4) == 0 ? root : *any_of(all);
   const size_t way = below(8);
   if (value.is_object() && way < 3) {

@@ -121,9 +121,19 @@ void read_model_config(const store::Path& folder) {
   constexpr double kMostBuilt = 3e6;
   const std::string config = text_of(folder / "config.json");
   const store::Path adapter = folder / "adapter_config.json";
-  const auto outline = models::Model::outline(config);
-  if (fs::exists(adapter)) outline->outline_adapter(text_of(adapter));
-  if (plan::Inventory::of(outline->decoder()).parameters() > kMostBuilt) return;
+  const auto count = [&](const models::LoadOptions& options) {
+    const auto outline = models::Model::outline(config, options);
+    if (fs::exists(adapter)) outline->outline_adapter(text_of(adapter));
+    return plan::Inventory::of(outline->decoder()).parameters();
+  };
+  for (const models::LoadOptions& options :
+       {models::LoadOptions{.quantization = ops::QuantFormat{}}, {.predicts = true}}) {
+    try {
+      (void)count(options);
+    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): not every model allows these
+    }
+  }
+  if (count({}) > kMostBuilt) return;
   const auto model = models::Model::random(config, 0);
   if (fs::exists(adapter)) model->add_adapter(text_of(adapter), 0);
   run_both_passes(model->decoder());

@@ -22,7 +22,7 @@ nn::DecoderSpec describe_paddleocr_vl(const Fields& config) {
   nn::VisionSpec vision = encoder_tower(given, "model.visual.vision_model",
                                         {1152, 27, 16, 4304, 14, 384}, nn::PositionTable::kEdges);
   vision.patch.order = nn::PatchSpec::kByRows;
-  vision.block = given.size("spatial_merge_size", 2);
+  vision.block = small_size(given, "spatial_merge_size", 2);
   vision.rotary = read_axial_rotary(given, vision.layers[0].attention.head_dim);
   for (nn::LayerSpec& layer : vision.layers) layer.attention.rotary = 0;
   vision.taps = {

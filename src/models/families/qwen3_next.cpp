@@ -7,18 +7,20 @@ namespace {
 
 nn::AttentionSpec delta_rule(const Fields& config, const Place& at, bool by_key_head) {
   const auto name = [&](const std::string& module) { return at.name("linear_attn." + module); };
-  const int64_t key_dim = config.size("linear_key_head_dim", 128);
-  nn::AttentionSpec spec{
-      .heads = config.size("linear_num_value_heads", 32),
-      .kv_heads = config.size("linear_num_key_heads", 16),
-      .head_dim = key_dim,
-      .value_dim = config.size("linear_value_head_dim", 128),
-      .scale = 1 / std::sqrt(key_dim),
-      .qkv = nn::LinearSpec{{name("in_proj_qkvz"), name("in_proj_ba")}},
-      .out = nn::LinearSpec{{name("out_proj")}},
-      .delta = nn::DeltaSpec{by_key_head, config.size("linear_conv_kernel_dim", 4), name("conv1d"),
-                             name("A_log"), name("dt_bias"),
-                             nn::NormSpec{name("norm"), at.model_norm.eps}}};
+  const auto size = [&](const char* key, int64_t fallback) {
+    return small_size(config, key, fallback, 4096);
+  };
+  const int64_t key_dim = size("linear_key_head_dim", 128);
+  nn::AttentionSpec spec{.heads = size("linear_num_value_heads", 32),
+                         .kv_heads = size("linear_num_key_heads", 16),
+                         .head_dim = key_dim,
+                         .value_dim = size("linear_value_head_dim", 128),
+                         .scale = 1 / std::sqrt(key_dim),
+                         .qkv = nn::LinearSpec{{name("in_proj_qkvz"), name("in_proj_ba")}},
+                         .out = nn::LinearSpec{{name("out_proj")}},
+                         .delta = nn::DeltaSpec{by_key_head, size("linear_conv_kernel_dim", 4),
+                                                name("conv1d"), name("A_log"), name("dt_bias"),
+                                                nn::NormSpec{name("norm"), at.model_norm.eps}}};
   if (spec.heads % spec.kv_heads != 0)
     config.fail("linear_num_key_heads", "must divide linear_num_value_heads");
   const std::string qkv = name("in_proj_qkv");
