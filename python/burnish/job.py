@@ -32,8 +32,8 @@ def _patient_threads() -> Iterator[None]:
     Gloo's thread spins for a socket's lock, so it must not displace the sender that holds it.
     """
     changed = False
-    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with suppress(OSError):  # A sandbox may refuse, which costs only speed.
+    with suppress(OSError):  # A sandbox may refuse, which costs only speed.
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             changed = True
     try:

@@ -170,6 +170,7 @@ def test_local_ranks_listen_on_loopback_stop_together_and_name_a_dead_one(here, 
     assert not ranks[0].is_running()
 
 
+@pytest.mark.skipif(os.sched_getscheduler(0) != os.SCHED_OTHER, reason="a chosen policy is kept")
 def test_gloos_threads_wait_their_turn_and_the_training_thread_does_not(here, start, command):
     child = start(*command, "--num_processes", 2, "--max_steps", 10**6)
     until(lambda: losses(here), child)
