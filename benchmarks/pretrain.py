@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import add_inputs, read_rows
+from common import add_inputs, peer_dtype, read_rows
 from contenders import KEPT_HEAP
 
 Job = dict[str, Any]
@@ -114,8 +114,6 @@ def run(folder: str, tool: str, setting: str, steps: int) -> tuple[list[float], 
 
 
 def compare(folder: str, args: argparse.Namespace) -> None:
-    from burnish._native import engine
-
     if args.curve_steps:
         ours, theirs = (
             run(folder, tool, "exact", args.curve_steps)[0] for tool in ("burnish", "transformers")
@@ -124,7 +122,7 @@ def compare(folder: str, args: argparse.Namespace) -> None:
         for step in range(0, len(ours), max((len(ours) - 1) // 4, 1)):
             print(f"step {step + 1}: Burnish {ours[step]:.5f}, transformers {theirs[step]:.5f}")
         print(f"largest gap: {gap:.4%}")
-    kinds = ["fp32", "bf16"] if engine.machine()["native_bf16"] else ["fp32"]
+    kinds = ["fp32", "bf16"] if peer_dtype() == "bfloat16" else ["fp32"]
     settings = args.settings or [*kinds, *(f"{kind}+compile" for kind in kinds)]
     best = settings[0]
     if len(settings) > 1:
