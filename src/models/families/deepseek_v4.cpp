@@ -116,21 +116,18 @@ void give_v4_experts(nn::LayerSpec& layer, const Place& at, const Fields& config
 
 void give_v4_blocks(nn::LayerSpec& layer, const Place& at, const Fields& config,
                     const nn::DecoderSpec& model, size_t kind, bool by_table) {
-  constexpr int64_t kMostRounds = 1000;
   const size_t rotary = kind == kWindowOnly ? 0 : 1;
   layer.attention.rotary = rotary;
   give_v4_attention(layer.attention, at, config, kind,
                     2 * std::ssize(model.rotaries[rotary].frequencies(1)));
   give_v4_experts(layer, at, config, by_table);
   nn::HyperSpec hyper = *model.final_hyper;
-  hyper.rounds = config.size("hc_sinkhorn_iters", 20);
-  if (hyper.rounds > kMostRounds) config.fail("hc_sinkhorn_iters", "must be at most 1000");
+  hyper.rounds = small_size(config, "hc_sinkhorn_iters", 20, 1000);
   layer.attention_branch.hyper.emplace(hyper).name = at.name("attn_hc.");
   layer.mlp_branch.hyper.emplace(hyper).name = at.name("ffn_hc.");
 }
 
 nn::DecoderSpec describe_deepseek_v4(const Fields& config) {
-  constexpr int64_t kMostStreams = 64;
   for (const char* key : {"attention_dropout", "attention_bias"}) config.refuse_if_set(key);
   for (const char* key : {"n_shared_experts", "num_key_value_heads"}) {
     if (config.size(key, 1) != 1) config.fail(key, "is not supported. Use a model with 1");
@@ -145,9 +142,8 @@ nn::DecoderSpec describe_deepseek_v4(const Fields& config) {
        .kv_heads = 1,
        .mlp_width = 1,
        .rotaries = {v4_rotary(config, head_dim, false), v4_rotary(config, head_dim, true)}});
-  spec.final_hyper = {"model.hc_head.hc_", config.size("hc_mult", 4), 0,
+  spec.final_hyper = {"model.hc_head.hc_", small_size(config, "hc_mult", 4, 64), 0,
                       config.positive("hc_eps", 1e-6), spec.final_norm.eps};
-  if (spec.final_hyper->streams > kMostStreams) config.fail("hc_mult", "must be at most 64");
   const auto kinds = v4_kinds(config);
   const auto routers = read_layer_kinds(config, "mlp_layer_types", {"hash_moe", "moe"});
   for_each_layer(spec, [&](nn::LayerSpec& layer, const Place& at) {

@@ -15,9 +15,7 @@ std::vector<bool> linear_layers(const Fields& config) {
 std::vector<float> log_decays(const Fields& config, int64_t layer) {
   const auto last = static_cast<double>(read_layer_count(config) - 1);
   const double depth = 1 - static_cast<double>(layer) / (last + 1e-5) + 1e-5;
-  if (config.size("num_attention_heads") > 65536)
-    config.fail("num_attention_heads", "must be at most 65536");
-  std::vector<float> decays(config.size("num_attention_heads"));
+  std::vector<float> decays(small_size(config, "num_attention_heads", {}, 65536));
   for (size_t head = 0; head < decays.size(); ++head)
     decays[head] = static_cast<float>(-depth * std::exp2(-8.0 * static_cast<double>(head + 1) /
                                                          static_cast<double>(decays.size())));
