@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 from burnish.data.tokens import Tokens
@@ -44,7 +43,7 @@ def tokenise(texts: list[Text], tokens: Tokens, is_chat: bool, notify: Notify) -
         array = np.array(ids, np.int32)
         labels = array.copy()
         if ids and (text.spans is not None or text.holes):
-            bounds = np.fromiter(chain.from_iterable(encodings[i].offsets), np.int64)
+            bounds = encodings[i].offsets.ravel()
             inside = np.zeros(len(ids), bool)
             for start, end in text.holes or text.spans or ():
                 inside |= (bounds[::2] < end) & (bounds[1::2] > start)

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from burnish.data import long_text
 from burnish.errors import InputError
 
 # Breaks up a spelt-out token. Special tokens are matched before the normaliser removes this.
@@ -42,11 +43,10 @@ class Tokens:
     def ids(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         if self.backend is None:
             return [self.tokenizer.encode(t, add_special_tokens=add_special_tokens) for t in texts]
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return [encoding.ids for encoding in encodings]
+        return long_text.ids_of(self.backend, texts, add_special_tokens)
 
     def with_offsets(self, texts: list[str]) -> list[Any]:
         """Encodings that have `ids`, and `offsets` in characters."""
         if self.backend is None:
             raise InputError("flags on turns need a fast tokenizer. Use one with a tokenizer.json.")
-        return list(self.backend.encode_batch(texts, add_special_tokens=False))
+        return long_text.encodings_of(self.backend, texts)
