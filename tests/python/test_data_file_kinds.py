@@ -307,12 +307,12 @@ def test_a_pipe_is_read_once(tmp_path):
 def test_a_folder_names_the_files_that_it_leaves_out_of_training(tmp_path):
     for folder in ("more", "test", ".git"):
         (tmp_path / folder).mkdir()
-    for name in ("emma.txt", "the-test-of-time.txt", "more/persuasion.txt", ".git/a.txt"):
+    for name in ("emma.txt", "emma-test.txt", "more/persuasion.md", ".git/a.txt"):
         saved(tmp_path, name, name)
     found = read_rows(tmp_path)
     assert found.rows == [{"text": "emma.txt"}]
     other, deeper = found.notices
-    assert other.startswith("1 file(s) are named for another split") and "of-time" in other
+    assert other.startswith("1 file(s) are named for another split") and "emma-test" in other
     assert deeper.startswith("1 file(s) are in other subfolders") and "persuasion" in deeper
 
 

@@ -14,6 +14,7 @@ PARQUET = b"PAR1"
 ARROW_FILE = b"ARROW1"
 ARROW_STREAM = b"\xff\xff\xff\xff"
 _BATCH = 256
+_BATCH_BYTES = 64 << 20
 
 
 def _plain(value: Any, kind: Any) -> Any:
@@ -50,7 +51,10 @@ def _batches(file: File) -> Iterator[Any]:
             from pyarrow import parquet
 
             table = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-            yield from table.iter_batches(_BATCH, use_threads=False)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            row_bytes = max((g.total_byte_size // max(g.num_rows, 1) for g in groups), default=0)
+            at_once = min(_BATCH, 1 + _BATCH_BYTES // max(row_bytes, 1))
+            yield from table.iter_batches(at_once, use_threads=False)
 
 
 def read_columns(file: File) -> Iterator[Record]:

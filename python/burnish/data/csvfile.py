@@ -15,6 +15,7 @@ from burnish.data.values import Cells
 from burnish.errors import InputError
 
 _SEARCHED = 50  # rows, for the header
+_MOST_CAPTIONS = 2  # rows above the header that are as wide as it, such as "Exported,today"
 _NAMES = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
 
 
@@ -87,7 +88,7 @@ def read_table(
             yield "?\n" if isinstance(line, RowError) else line
 
     reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
-    above = 0
+    above = wide_above = 0
     for number in range(2**62):
         line, size = reader.line_num + 1, 0
         try:
@@ -110,12 +111,20 @@ def read_table(
                 raise InputError(faults[0][1].at(f"{file.name}, line {faults[0][0]}"))
             yield faults.pop()
         elif number < header.row:
-            above += bool(width) and not (stated and number == 0)
+            is_read = bool(width) and not (stated and number == 0)
+            above += is_read
+            wide_above += is_read and width >= len(names)
         elif number == header.row:
             if twice := [name for name, count in Counter(names).items() if name and count > 1]:
                 raise InputError(
                     f"{file.name}, line {line}: two columns are called {brief(twice[0])}. "
                     "Rename one."
+                )
+            if wide_above > _MOST_CAPTIONS:
+                raise InputError(
+                    f"{file.name}, line {line} looks like the header, but {wide_above} rows above "
+                    "it look like data, and would be lost. Make the header the first line, and "
+                    "name its columns with dataset_columns if they are not Burnish's."
                 )
             if above:
                 notices.append(

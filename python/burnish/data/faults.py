@@ -13,8 +13,15 @@ MAX_ROW_SIZE = 32_000_000
 NAMED = 5  # skipped rows
 
 
+class Note(str):
+    """A notice that asks nothing of the user. Any other is shown as a warning."""
+
+    __slots__ = ()
+
+
 def rows_notice(count: int, rows: int, first: str, what: str) -> str:
-    return f"{count:,} of {rows:,} rows (first: {first}): {what}"
+    notice = f"{count:,} of {rows:,} rows (first: {first}): {what}"
+    return Note(notice) if isinstance(what, Note) else notice
 
 
 class RowError(InputError):

@@ -1,9 +1,14 @@
 """Finds the files that a path, a folder or a pattern stands for."""
 
 import glob
+import os
 import re
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from burnish.data.columnar import saved_files
 from burnish.data.textfile import PACKED
@@ -23,6 +28,16 @@ _SPLIT_WORDS = {
     "test": {"test", "testing", "eval", "evaluation"},
 }
 _NOT_DATA = re.compile(r"\.|dataset_info|(readme|licen[cs]e|notice|changelog)\b.*\.(txt|md)$", re.I)
+_HAS_DATA_ENDING = re.compile(f"({'|'.join(map(re.escape, (*KINDS, *PACKED)))})$", re.I)
+_MOST_ENTRIES = 100_000  # that are looked at in subfolders, which may hold millions of images
+
+
+class Unread(NamedTuple):
+    """Data files in a folder that are not read."""
+
+    why: str
+    paths: list[Path]
+    doubtful: list[Path]  # those whose names do not set them apart from the ones that are read
 
 
 class MissingSplit(InputError):
@@ -44,13 +59,15 @@ def megatron_prefix(path: Path) -> Path | None:
     return path if not path.exists() and Path(f"{path}.idx").is_file() else None
 
 
-def find_files(name: str, split: str, config: str | None, notices: list[str]) -> list[Path] | None:
+def find_files(
+    name: str, split: str, config: str | None, unread: list[Unread]
+) -> list[Path] | None:
     """None for a name that may be the hub's. Files that are named count as any split."""
     try:
         path = Path(name).expanduser()
         if name and path.is_dir():
             _refuse_a_slice(name, split)
-            return _in_folder(path / config if config else path, split, notices)
+            return _in_folder(path / config if config else path, split, unread)
         if name and (prefix := megatron_prefix(path)):
             files = [Path(f"{prefix}.idx")]
         elif name and path.exists():
@@ -58,7 +75,8 @@ def find_files(name: str, split: str, config: str | None, notices: list[str]) ->
         else:
             matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
             files = [match for match in matches if name and match.is_file()]
-            files = [file for file in files if file.suffix != ".bin" or not _has_index(file, files)]
+            indexed = {file.with_suffix(".bin") for file in files if file.suffix == ".idx"}
+            files = [file for file in files if file not in indexed]
     except (OSError, RuntimeError, ValueError) as error:
         if isinstance(error, InputError):
             raise
@@ -81,15 +99,29 @@ def _refuse_a_slice(name: str, split: str) -> None:
         )
 
 
-def _has_index(tokens: Path, files: Sequence[Path]) -> bool:
-    return tokens.with_suffix(".idx") in files
+def _below(folder: Path) -> Iterator[str]:
+    """Everything in it that is not hidden, the nearest first."""
+    waiting = deque([folder])
+    while waiting:
+        with suppress(OSError), os.scandir(parent := waiting.popleft()) as entries:
+            for entry in entries:
+                if not entry.name.startswith("."):
+                    yield entry.path
+                    if entry.is_dir(follow_symlinks=parent == folder):
+                        waiting.append(Path(entry))
 
 
 def _is_data(path: Path) -> bool:
     return suffix_of(path) in KINDS and not _NOT_DATA.match(path.name) and path.is_file()
 
 
-def _in_folder(folder: Path, split: str, notices: list[str]) -> list[Path]:
+def _is_output(path: Path) -> bool:
+    """Whether it lies among a model's or a run's files, as merges.txt and completions.jsonl do."""
+    marks = ("config.json", "tokenizer_config.json", "burnish_run.json")
+    return any((path.parent / name).exists() for name in marks)
+
+
+def _in_folder(folder: Path, split: str, unread: list[Unread]) -> list[Path]:
     def words(path: Path) -> set[str]:
         stem = unpacked(path.relative_to(folder)).with_suffix("")
         return set(re.findall(r"[a-z]+", str(stem).lower()))
@@ -135,20 +167,29 @@ def _in_folder(folder: Path, split: str, notices: list[str]) -> list[Path]:
     for path in chosen if split in _SPLIT_WORDS else []:
         if sum(named_for(path, s) for s in _SPLIT_WORDS) > 1:
             raise InputError(f"{path} is named for two splits. Rename it, or name the file itself.")
-    deeper = {*folder.glob("[!.]*/*"), *(p for s in subfolders for p in (folder / s).glob("*/*"))}
-    others = _SPLIT_WORDS.keys() - {split}
-    unread = {
-        "are of another kind": [path for path in offered if path not in chosen],
-        "are named for no split": unnamed if named and split == "train" else [],
+    other_kinds = sorted({*offered} - {*chosen})
+    stems = {unpacked(path).stem for path in chosen}  # A file of the same name is a copy.
+    no_copies = [path for path in other_kinds if unpacked(path).stem not in stems]
+    unread.append(Unread("are of another kind", other_kinds, no_copies))
+    if split != "train":
+        return chosen
+    if named:
+        unread.append(Unread("are named for no split", unnamed, []))
+    else:
         # As in a folder of books, one of which has "test" in its title.
-        "are named for another split": [] if named else sorted({*files} - {*unnamed}),
-        "are in other subfolders": [
-            path
-            for path in sorted(deeper - candidates if split == "train" else ())
-            if _is_data(path) and not any(named_for(path, other) for other in others)
-        ],
-    }
-    for why, paths in unread.items():
-        if paths:
-            notices.append(f"{len(paths)} file(s) {why} and were not read (first: {paths[0]}).")
+        known = {word for path in chosen for word in words(path)} | subfolders
+        held_out = sorted({*files} - {*unnamed})
+        titled = [p for p in held_out if p.parent == folder and not words(p) <= known]
+        unread.append(Unread("are named for another split", held_out, titled * (kind == "text")))
+    below = filter(_HAS_DATA_ENDING.search, islice(_below(folder), _MOST_ENTRIES))
+    deeper = [
+        path
+        for path in sorted({*map(Path, below)} - candidates)
+        if _is_data(path) and not any(named_for(path, s) for s in _SPLIT_WORDS if s != split)
+    ]
+    # Beside files that are named for the split, another subfolder is another configuration.
+    parts = [p for p in deeper if not named or p.relative_to(folder).parts[0] in subfolders]
+    unread.append(
+        Unread("are in other subfolders", deeper, [p for p in parts if not _is_output(p)])
+    )
     return chosen

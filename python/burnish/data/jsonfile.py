@@ -174,13 +174,19 @@ def starts_with_row(file: File) -> bool:
     return isinstance(row, dict) and has_known_column(row)
 
 
-def wrapped_rows(value: Any) -> list[Any] | None:
+def wrapped_rows(value: Any, name: str) -> list[Any] | None:
     """The rows in a file that is one object, such as {"version": 1, "data": [...]}."""
-    for key in _WRAPPERS if isinstance(value, dict) and not has_known_column(value) else ():
-        rows = value.get(key)
-        if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows):
-            return rows
-    return None
+    found = {
+        key: rows
+        for key in (_WRAPPERS if isinstance(value, dict) and not has_known_column(value) else ())
+        if isinstance(rows := value.get(key), list)
+        if rows and all(isinstance(row, dict) for row in rows)
+    }
+    if len(known := [key for key, rows in found.items() if has_known_column(rows[0])]) > 1:
+        raise InputError(
+            f"{name} has rows under both {known[0]!r} and {known[1]!r}. Keep one, or join them."
+        )
+    return found[known[0]] if known else next(iter(found.values()), None)
 
 
 def read_text(path: Path) -> str:

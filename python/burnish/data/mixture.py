@@ -72,10 +72,10 @@ class Mixture:
 
     def parts(self, split: str, name: str) -> list[Part]:
         """`split` is read where an entry names none. `name` stands for rows in memory."""
-        parts: list[Part] = []
+        parts: dict[str, Part] = {}
         for number, entry in enumerate(self.entries, 1):
             label = entry.get("label") or _label(entry) or f"source{number}"
-            if label in [part.label for part in parts]:
+            while label in parts:
                 label = f"{label}_{number}"
             source = entry["path"]
             if not isinstance(source, Split):
@@ -87,8 +87,8 @@ class Mixture:
                 source = Split(
                     source, entry.get("split", split), entry.get("name"), own, self.streaming, *rest
                 )
-            parts.append(Part(label, source, entry.get(self.key)))
-        return parts
+            parts[label] = Part(label, source, entry.get(self.key))
+        return list(parts.values())
 
     def strategy(self, asked: str | None) -> str:
         usual = {"": "concat", "fraction": "fractions", "weight": "all_exhausted"}[self.key]

@@ -2,20 +2,23 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack
+from bisect import bisect_left
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
 
-from burnish.data import columnar, jsonfile
+from burnish.data import columnar, jsonfile, long_text
 from burnish.data.csvfile import read_table
-from burnish.data.faults import MAX_ROW_SIZE, BadRow, RowError, size_of, too_large
-from burnish.data.finding import KINDS, MissingSplit, find_files, suffix_of
+from burnish.data.faults import MAX_ROW_SIZE, BadRow, Note, RowError, size_of, too_large
+from burnish.data.finding import KINDS, MissingSplit, Unread, find_files, suffix_of
 from burnish.data.shapes import COLUMNS, mapped
 from burnish.data.textfile import File, Record, read_plain
+from burnish.data.values import strings
 from burnish.errors import InputError
 
 __all__ = ["MissingSplit", "ReadOptions", "Reader", "Rows", "Split", "read_rows"]
@@ -24,6 +27,12 @@ CHUNK_ROWS = 1000
 CHUNK_SIZE = 1 << 20
 # What `datasets` calls its readers of local files.
 _BUILDERS = ("json", "csv", "parquet", "arrow", "text")
+_MOST_COMPARED = 100  # unread files, with those that are read
+
+
+def _file_of(place: int, starts: Sequence[tuple[Any, int]]) -> int:
+    """The last file that starts before `place`, or -1."""
+    return bisect_left(starts, place, key=itemgetter(1)) - 1
 
 
 @dataclass
@@ -45,14 +54,13 @@ class Rows:
     def place(self, index: int) -> str:
         """Names a row for a message, such as "train.jsonl, line 7"."""
         place = self.places[index]
-        for prefix, before in reversed(self.files):
-            if place > before:
-                return f"{prefix}{place - before}"
-        return f"{self.place_prefix}{place}"
+        number = _file_of(place, self.files)
+        prefix, before = self.files[number] if number >= 0 else (self.place_prefix, 0)
+        return f"{prefix}{place - before}"
 
     def folder(self, index: int) -> Path | None:
-        place = self.places[index]
-        return next((folder for folder, at in reversed(self.folders) if place > at), None)
+        number = _file_of(self.places[index], self.folders)
+        return self.folders[number][0] if number >= 0 else None
 
     def take(self, indices: Sequence[int]) -> "Rows":
         rows, places = [self.rows[i] for i in indices], [self.places[i] for i in indices]
@@ -165,13 +173,50 @@ class Reader:
         elif (split.data_files or split.data_dir) and Path(self.name).expanduser().is_file():
             raise InputError(f"{self.name} is one file. Drop data_files and data_dir.")
         for name in names:
-            if (paths := find_files(name, split.split, split.config, self.notices)) is None:
+            unread: list[Unread] = []
+            if (paths := find_files(name, split.split, split.config, unread)) is None:
                 if is_local:
                     raise InputError(f"{name!r}: no such file or folder. Check data_files.")
                 self.name = f"{name} ({split.split})"
                 self.object = _from_hub(split)
                 return
             self.paths += paths
+            for files in unread:
+                self._account_for(files, paths[0], Path(name, split.config or ""))
+
+    def _account_for(self, unread: Unread, read: Path, folder: Path) -> None:
+        """Refuses to leave out files that hold the same kind of rows as the one that is read."""
+        if not unread.paths:
+            return
+        ours = self._columns_in(read) if unread.doubtful else None
+        for path in unread.doubtful[:_MOST_COMPARED] if ours else ():
+            if self._columns_in(path) == ours:
+                raise InputError(
+                    f"{path} has rows like those of {read}, but files that {unread.why} are not "
+                    "read. Name the files to read with a pattern, such as "
+                    f"'{folder}/**/*{read.suffix}', or list them in datasets."
+                )
+        self.notices.append(
+            f"{len(unread.paths)} file(s) {unread.why} and were not read (first: "
+            f"{unread.paths[0]}). To read them, name the files with a pattern."
+        )
+
+    def _columns_in(self, path: Path) -> set[str] | None:
+        """Those of a file's first row that could be trained on, or for plain text its ending."""
+        if KINDS[suffix := suffix_of(path)] in ("text", "megatron"):
+            return {suffix}
+        reader = Reader(Split(path), self.how)
+        with suppress(InputError), closing(reader._from_files()) as records:
+            _, row = next(records, (0, None))
+            names = {str(key).strip().lower() for key in row} if isinstance(row, Mapping) else set()
+            return names & self._wanted or names
+        return None
+
+    @property
+    def _wanted(self) -> set[str]:
+        """The columns that are read, in lower case."""
+        named = (*self.how.columns, *self.how.columns.values(), self.how.text_field)
+        return {*COLUMNS, *(name.lower() for name in named)}
 
     @property
     def is_stream(self) -> bool:
@@ -188,8 +233,10 @@ class Reader:
 
     def note_early_end(self, rows: int) -> None:
         self.notices.append(
-            f"only the first {rows:,} rows of {self.name} were read, as it is a stream and "
-            "max_steps needs no more."
+            Note(
+                f"only the first {rows:,} rows of {self.name} were read, as it is a stream and "
+                "max_steps needs no more."
+            )
         )
 
     def chunks(self) -> Iterator[Rows]:
@@ -205,6 +252,8 @@ class Reader:
                     row = mapped(row, {}, keep)
                 if columns and isinstance(row, Mapping):
                     row = mapped(row, columns)
+                for text in strings(row) if own > long_text.MAX_UNBROKEN else ():
+                    long_text.check_breaks(text)
             except RowError as error:
                 row = error
             rows.append(row)
@@ -220,7 +269,7 @@ class Reader:
             raise InputError(f"{self.name} has no rows. Give it at least one.")
 
     def _chunk(self, rows: list[Any], places: list[int]) -> Rows:
-        first = max((i for i, (_, at) in enumerate(self.starts) if at < places[0]), default=0)
+        first = max(_file_of(places[0], self.starts), 0)
         return Rows(rows, places, self.place_prefix, self.starts[first:], [], self.folders[first:])
 
     def _from_object(self) -> Iterator[Record]:
@@ -239,7 +288,7 @@ class Reader:
                 "the connection, and run again."
             ) from None
 
-    def _from_files(self) -> Iterator[Record]:
+    def _from_files(self) -> Generator[Record, None, None]:
         """Numbers run on from file to file, and the prefix says where each file starts."""
         before, shown = 0, []
         for path in self.paths:
@@ -276,13 +325,13 @@ class Reader:
         if kind == "columns" or file.start().startswith(magic):
             return f"{file.name}, row ", columnar.read_columns(file)
         if kind == "table":
-            named = (*self.how.columns, *self.how.columns.values(), self.how.text_field)
-            wanted = {*COLUMNS, *(name.lower() for name in named)}
-            return lines, read_table(file, suffix != ".csv", wanted, self.notices)
+            return lines, read_table(file, suffix != ".csv", self._wanted, self.notices)
         if kind == "text":
             if not jsonfile.starts_with_row(file):
                 return lines, read_plain(file, self.how.sample_by, self.how.text_field)
-            self.notices.append(f"{file.name} starts with a JSON row, and was read as JSON Lines.")
+            self.notices.append(
+                Note(f"{file.name} starts with a JSON row, and was read as JSON Lines.")
+            )
         records = jsonfile.read_values(file, suffix == ".json")
         first = list(islice(records, 1))
         if not first or isinstance(first[0][1], RowError):
@@ -290,7 +339,7 @@ class Reader:
         first += islice(records, 1)
         items: Iterable[Any] | None = None
         if len(first) == 1:
-            items = jsonfile.wrapped_rows(first[0][1])
+            items = jsonfile.wrapped_rows(first[0][1], file.name)
         elif len(first) == 2 and first[0][0] == first[1][0] and file.head().lstrip()[:1] == "[":
             items = (row for _, row in chain(first, records))
         if items is None:

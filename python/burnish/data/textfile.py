@@ -120,31 +120,29 @@ class File:
 
 def read_plain(file: File, sample_by: str, column: str) -> Iterator[Record]:
     """Rows of text: each line, each paragraph, or the whole file. Blank ones are left out."""
-    first, size, held = 0, 0, list[str]()
-    fault: RowError | None = None
+    first, size, held, is_bad = 0, 0, list[str](), False
 
-    def row() -> Record:
-        text = "".join(held)
-        return first, fault or {
-            column: text if sample_by == "document" else text.removesuffix("\n")
-        }
+    def row() -> Iterator[Record]:
+        nonlocal first, size, held, is_bad
+        if first and not is_bad:
+            text = "".join(held)
+            yield first, {column: text if sample_by == "document" else text.removesuffix("\n")}
+        first, size, held, is_bad = 0, 0, [], False
 
     for number, line in file.lines():
         blank = isinstance(line, str) and not line.strip()
         if blank and not (first and sample_by == "document"):
-            if first:
-                yield row()
-            first, size, held, fault = 0, 0, [], None
+            yield from row()
             continue
         first = first or number
-        if isinstance(line, RowError) and not fault:
-            first, fault = number, line
-        elif isinstance(line, str) and not fault:
+        # A bad row is reported at once, as its end may be far away.
+        if isinstance(line, RowError) and not is_bad:
+            is_bad = True
+            yield number, line
+        elif isinstance(line, str) and not is_bad:
             held.append(line)
-            if (size := size + len(line)) > file.limit + 1:
-                fault = too_large(file.limit)
+            if is_bad := (size := size + len(line)) > file.limit + 1:
+                yield first, too_large(file.limit)
         if sample_by == "line":
-            yield row()
-            first, size, held, fault = 0, 0, [], None
-    if first:
-        yield row()
+            yield from row()
+    yield from row()

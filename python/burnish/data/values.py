@@ -11,12 +11,15 @@ from typing import Any
 from burnish.data.faults import MAX_DEPTH, RowError, brief, size_of, too_deep
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# Characters. Python's parser takes hundreds of bytes for each.
+MAX_LITERAL = 2_000_000
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 class Written(float):
     """A number that remembers its digits, for a column that wants text."""
 
+    __slots__ = ("text",)
     text: str
 
     def __new__(cls, text: Any) -> "Written":
@@ -68,9 +71,15 @@ def parsed(value: Any, name: str) -> Any:
     except RecursionError:
         raise too_deep() from None
     except ValueError as error:
+        # Between the items of a NumPy array there is no comma, so 'a' 'b' would be one text.
+        is_literal = re.match(r"\s*(\[\s*)?\{'", value)
+        if is_literal and len(value) > MAX_LITERAL:
+            raise RowError(
+                f"{name} is a Python literal of more than {MAX_LITERAL:,} characters. Write it as "
+                "JSON."
+            ) from None
         try:
-            # Between the items of a NumPy array there is no comma, so 'a' 'b' would be one text.
-            if not re.match(r"\s*(\[\s*)?\{'", value):
+            if not is_literal:
                 raise
             result = ast.literal_eval(value.strip())
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
