@@ -11,6 +11,7 @@ import numpy as np
 
 from burnish._native import engine
 from burnish.console import note, say
+from burnish.context_length import ContextLength
 from burnish.data import EncodeOptions
 from burnish.data.cache import Cache
 from burnish.data.mixture import Part, as_mixture, portions
@@ -23,9 +24,34 @@ from burnish.data_settings import (
     order_seed,
     read_options,
 )
+from burnish.errors import InputError
 from burnish.lazy_tokenizer import LazyTokenizer
 from burnish.options.training import ExampleOptions, PretrainConfig, TrainingConfig
-from burnish.summary import NO_PICTURES, about, common_notices, count_lines, overlap_notices, share
+from burnish.summary import (
+    NO_PICTURES,
+    about,
+    common_notices,
+    count_lines,
+    overlap_notices,
+    share,
+    tell,
+)
+
+
+def layout_options(args: ExampleOptions, packing: bool) -> dict[str, Any]:
+    """How the engine is to cut and pack examples."""
+    max_length = check_max_length(args.max_length)
+    return {
+        "max_length": max_length,
+        "truncation_mode": args.truncation_mode if max_length else "keep_start",
+        "packing": packing,
+        "packing_length": (max_length or args.packing_length) * packing,
+        "packing_strategy": args.packing_strategy.replace("bfd-requeue", "bfd_split"),
+    }
+
+
+def splits_examples(options: dict[str, Any]) -> bool:
+    return bool(options["packing"] and options["packing_strategy"] != "bfd")
 
 
 class Examples:
@@ -49,11 +75,9 @@ class Examples:
         self.notices = list(dict.fromkeys(n for _, source, _ in sources for n in source.notices))
         self.skipped = sum(source.skipped for _, source, _ in sources)
         args, eos = preparer.args, self.tokenizer.id_of("eos")
-        self.options: dict[str, Any] = {
-            "max_length": check_max_length(args.max_length),
-            "truncation_mode": args.truncation_mode,
-            "packing": packing,
-            "packing_strategy": args.packing_strategy.replace("bfd-requeue", "bfd_split"),
+        self.skips_bad_rows, self.is_pretraining = args.skip_bad_rows, preparer.encoding.documents
+        self.context = ContextLength()
+        self.options = layout_options(args, packing) | {
             "tighten": True,
             "stop_token_ids": self.stop_token_ids or [eos] * (eos is not None),
         }
@@ -75,14 +99,40 @@ class Examples:
 
     @property
     def packed_to(self) -> int:
-        return int(self.options["max_length"] * self.options["packing"])
+        return int(self.options["packing_length"])
 
-    def fit(self, positions: int | None) -> None:
-        """Cuts the data set to what a model can read."""
-        if positions and self.dataset.summary["longest"] > positions:
-            note(f"the model has {positions} positions, so max_length is lowered to {positions}.")
-            self.options["max_length"] = positions
-            self.dataset = self.build()
+    def fit(self, context: ContextLength) -> None:
+        """Refuses an example that the model cannot read, unless it is to be split or skipped."""
+        self.context, max_length = context, self.options["max_length"]
+        limit, splits = context.limit(max_length), splits_examples(self.options)
+        if not limit or self.dataset.summary["longest"] <= limit:
+            return
+        if max_length or not (splits or self.skips_bad_rows):
+            cutting = "to split them" if splits else "to cut them as truncation_mode says"
+            raise context.refusal(self.dataset, max_length, cutting)
+        if splits:
+            note(f"packed rows have {limit:,} tokens, which is the model's context.")
+            self.options["packing_length"] = limit
+        else:
+            self.options |= {"max_length": limit, "truncation_mode": "drop"}
+        self.dataset = self.build()
+
+    @property
+    def _never_stops(self) -> bool:
+        counts = self.dataset.summary
+        kept = counts["examples"] - counts["dropped_rows"]
+        return bool(self.dataset.survey["unstopped"]["count"] == kept)
+
+    def require_stop_token(self) -> None:
+        """Of chats that are trained on. Token ids and a max_length are taken as they were given."""
+        is_chat = all(source.is_chat for _, source, _ in self.sources) and not self.is_pretraining
+        if is_chat and self._never_stops and not self.dataset.summary["truncated_rows"]:
+            raise InputError(
+                "the chat template ends no trained reply with the stop token "
+                f"{self.tokenizer.names(self.options['stop_token_ids'])}, so the model would not "
+                "learn to stop. Name the token that ends a reply with eos_token, or give a "
+                "template that prints one with chat_template_path."
+            )
 
     def shares(self) -> list[dict[str, Any]]:
         """What each source adds, and how often its rows come in an epoch."""
@@ -97,20 +147,19 @@ class Examples:
     def warnings(self, train: "Examples | None" = None) -> list[str]:
         """Held-out data is given `train`, and then its stop tokens do not matter."""
         counts, survey = self.dataset.summary, self.dataset.survey
-        rows, long = counts["examples"], self.options["truncation_mode"] == "drop"
-        found = common_notices(
-            self.dataset, f"dropped, {'too long or ' * long}with no token to learn from"
-        )
-        limit = self.options["max_length"]
+        rows, limit = counts["examples"], self.options["max_length"]
+        long = f"longer than {limit:,} tokens or " * (self.options["truncation_mode"] == "drop")
+        found = common_notices(self.dataset, f"dropped, {long}with no token to learn from")
         found += about(
             survey["truncated"], rows, f"cut to {limit:,} tokens. Raise max_length to keep all."
         )
+        found += self.context.warnings(self.dataset) if limit else []
         if train:
             return found + overlap_notices(self.dataset, train.dataset) + self.notices
         if self.may_see and not self.dataset.count_pictures()[0]:
             found.append(NO_PICTURES)
         stops = self.tokenizer.names(self.options["stop_token_ids"])
-        if survey["unstopped"]["count"] == rows - counts["dropped_rows"]:
+        if self._never_stops:
             mend = "Raise max_length" if counts["truncated_rows"] else "End each row with it"
             found.append(
                 f"the stop token {stops} is never trained, so the model will not learn to "
@@ -134,7 +183,7 @@ class Examples:
     def report(self, title: str, train: "Examples | None" = None) -> None:
         lines = count_lines(title, self.dataset, self.packed_to, self.skipped) + self.share_lines()
         say("\n".join(lines))
-        note(*self.warnings(train))
+        tell(*self.warnings(train))
 
 
 HeldOut = dict[str, Examples]  # An only data set that has no name is under "".
@@ -150,6 +199,8 @@ class Preparer:
         viewer: Viewer | None = None,
     ) -> None:
         check_max_length(args.max_length)
+        if args.packing_length < 2:
+            raise InputError(f"packing_length must be 2 or more, but is {args.packing_length}.")
         self.tokenizer, self.args, self.cache = tokenizer, args, cache
         self.reading = read_options(args)
         self.encoding = EncodeOptions(
@@ -189,9 +240,9 @@ class Preparer:
             sizes = [
                 f.corpus.tokens if self.args.mix_unit == "tokens" else len(f.corpus) for f in files
             ]
+            weight, total = 1 if part.weight is None else part.weight, max(sum(sizes), 1)
             for file, size in zip(files, sizes, strict=True):
-                weight = 1 if part.weight is None else part.weight
-                sources.append((part.label, file, weight * size / max(sum(sizes), 1)))
+                sources.append((part.label, file, weight * size / total))
         return sources
 
     def _by_label(self, sources: list[tuple[str, Tokenised, str]]) -> HeldOut:
@@ -211,9 +262,8 @@ class Preparer:
         note(*mixture.notices(args))
         need = None
         if isinstance(args, TrainingConfig) and args.max_steps > 0:
-            limit, packing = self.args.max_length or 0, self.args.packing
-            splits = packing and self.args.packing_strategy != "bfd"
-            need = Need(args.rows_needed(batch_ranks), limit, packing and limit > 0, splits)
+            how, rows = layout_options(self.args, self.args.packing), args.rows_needed(batch_ranks)
+            need = Need(rows, how["max_length"], how["packing_length"], splits_examples(how))
         sources = self._tokens(parts, need)
         sizes = [len(s.corpus) for _, s, _ in sources]
         weights = [weight for _, _, weight in sources]
@@ -237,10 +287,10 @@ def title_of(label: str) -> str:
 
 
 def for_engine(
-    held_out: HeldOut, positions: int | None, train: Examples | None = None
+    held_out: HeldOut, context: ContextLength, train: Examples | None = None
 ) -> dict[str, engine.Dataset]:
-    """Cuts each data set to what the model can read, and prints its counts."""
+    """Checks that the model can read each data set, and prints its counts."""
     for label, examples in held_out.items():
-        examples.fit(positions)
+        examples.fit(context)
         examples.report(title_of(label), train)
     return {label: examples.dataset for label, examples in held_out.items()}

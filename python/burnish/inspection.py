@@ -1,6 +1,5 @@
 """`burnish inspect`: what a run would train on."""
 
-import json
 import math
 import sys
 from contextlib import suppress
@@ -11,9 +10,10 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from burnish._native import engine
 from burnish.console import note, printable
+from burnish.context_length import ContextLength
 from burnish.data import MissingSplit
+from burnish.data.faults import Note
 from burnish.data.named import held_out_source, training_source
 from burnish.data_settings import lazy_tokenizer, open_cache
 from burnish.errors import InputError
@@ -23,7 +23,7 @@ from burnish.options.training import PretrainConfig
 from burnish.pretrain import find_start, find_tokenizer
 from burnish.processor import viewer_of
 from burnish.sources import Source
-from burnish.summary import count_lines, histogram
+from burnish.summary import count_lines, histogram, packing_efficiency
 
 BAR_WIDTH = 40
 SHOWN_ENDS = 300  # characters at each end of a long stretch
@@ -48,7 +48,7 @@ def describe(examples: Examples, train: Examples | None = None) -> dict[str, Any
         found["pictures"], found["picture_tokens"] = counted
     if examples.packed_to:
         found["packed_rows"] = counts["rows"]
-        found["packing_efficiency"] = counts["tokens"] / (counts["rows"] * examples.packed_to)
+        found["packing_efficiency"] = packing_efficiency(examples.dataset, examples.packed_to)
     if len(examples.sources) > 1:
         found["sources"] = examples.shares()
     if train:
@@ -96,7 +96,10 @@ def show(console: Console, title: str, examples: Examples, found: dict[str, Any]
         drawn = "#" * math.ceil(BAR_WIDTH * bar["rows"] / most)
         console.print(f"{bar['from']:>9,} to {bar['to']:<9,}{bar['rows']:>11,} {drawn}")
     for warning in found["warnings"]:
-        console.print(f"warning: {printable(warning)}", style="yellow")
+        if isinstance(warning, Note):
+            console.print(f"note: {printable(warning)}")
+        else:
+            console.print(f"warning: {printable(warning)}", style="yellow")
     console.print()
 
 
@@ -129,16 +132,19 @@ def inspect(args: InspectCommand) -> dict[str, Any]:
     preparer = Preparer(tokenizer, args, cache, viewer=viewer_of(source, args))
     train, held_out = preparer.training(training_source(args))
     held_out = held_out or _held_out(preparer, args)
-    with suppress(InputError):  # The data can be looked at before its family is supported.
-        positions = engine.limits_of(json.dumps(source.config))["max_positions"]
-        for examples in (train, *held_out.values()):
-            examples.fit(positions)
+    console = Console(file=sys.stdout, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    context = ContextLength.of_config(source.config)
+    for title, data in [("train", train), *((title_of(k), v) for k, v in held_out.items())]:
+        try:
+            data.fit(context)
+        except InputError:  # The histogram helps in choosing a max_length.
+            show(console, title, data, describe(data, None if data is train else train))
+            raise
 
     result = describe(train)
     result["examples"] = train.dataset.first_documents(args.num_examples)
     result["eval"] = {label or "eval": describe(data, train) for label, data in held_out.items()}
 
-    console = Console(file=sys.stdout, markup=False, emoji=False, highlight=False, soft_wrap=True)
     coloured = console.color_system is not None and not console.no_color
     console.print(f"Trained tokens are {'green' if coloured else f'between {OPEN} and {CLOSE}'}.\n")
     for example in result["examples"]:
@@ -149,4 +155,5 @@ def inspect(args: InspectCommand) -> dict[str, Any]:
     show(console, "train", train, result)
     for label, data in held_out.items():
         show(console, title_of(label), data, result["eval"][label or "eval"])
+    train.require_stop_token()
     return result

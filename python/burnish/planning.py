@@ -8,6 +8,7 @@ from typing import Any
 from burnish._native import engine
 from burnish.adapter import adapter_json
 from burnish.console import note, printable
+from burnish.context_length import ContextLength
 from burnish.data.named import training_source
 from burnish.data_settings import check_max_length, lazy_tokenizer, open_cache
 from burnish.deepspeed import apply_deepspeed
@@ -26,6 +27,7 @@ from burnish.scoring import is_reward_model
 from burnish.sources import Source, read_json
 
 ASSUMED_PROMPT = 256
+ASSUMED_EXAMPLE = 1024
 
 
 def find(name: str, revision: str | None = None) -> Source:
@@ -80,22 +82,30 @@ def tokenizer_for(source: Source, args: Any) -> LazyTokenizer:
     return lazy_tokenizer(holder, args, open_cache(args))
 
 
-def read_data(args: Any, source: Source, positions: int | None, batch_ranks: int) -> Any:
+def read_data(args: Any, source: Source, context: ContextLength, batch_ranks: int) -> Any:
     """The engine's data set, as a run would make it."""
     cache, viewer = open_cache(args), viewer_of(source, args)
     tokenizer = tokenizer_for(source, args)
     if isinstance(args, SFTConfig):
         preparer = Preparer(tokenizer, args, cache, viewer=viewer)
         examples = preparer.training(training_source(args), batch_ranks)[0]
-        examples.fit(positions)
+        examples.fit(context)
+        examples.require_stop_token()
         examples.report("train")
         return examples.dataset
-    limit = check_max_length(getattr(args, "max_length", None))
     encode = partial(encoded, args=args, tokenizer=tokenizer, viewer=viewer)
     rows, _, skipped = read_training(training_source(args), args, encode, batch_ranks)
-    prompted = PromptExamples(encode(rows), limit, None, skipped)
-    prompted.fit(positions)
+    prompted = PromptExamples(encode(rows), args, None, skipped)
+    prompted.fit(context)
     return prompted.dataset
+
+
+def assumed_length(args: Any) -> int:
+    """Of every row, or of every GRPO prompt, where there is no data set."""
+    if not hasattr(args, "max_length"):
+        return ASSUMED_PROMPT
+    packed = getattr(args, "packing", False) and args.packing_length
+    return check_max_length(args.max_length) or packed or ASSUMED_EXAMPLE
 
 
 def find_policy(args: Any, revision: str | None) -> Source:
@@ -135,14 +145,13 @@ def run(args: Any) -> Any:
     if not is_plain and args.NAME == "grpo":
         names = [*(args.reward_funcs or []), *["model"] * bool(args.reward_model_name_or_path)]
         method |= {"batch_ranks": layout.data, "reward_names": names or ["reward"]}
-    data, length = None, getattr(args, "max_length", ASSUMED_PROMPT)
+    data, length = None, assumed_length(args)
     # The run will find the tokens in the cache, and so not load what makes them.
     is_cached = is_plain and args.dataset_cache and not vision_of(source)
     before = engine.resident_bytes()
     if args.dataset_name or args.datasets:
-        data = read_data(args, source, models["model"].max_positions, layout.data)
-    elif not check_max_length(length):
-        raise InputError("with no data set, a plan needs a max_length. Give either.")
+        context = ContextLength.of_models(*map(models.get, ("model", "reference", "teacher")))
+        data = read_data(args, source, context, layout.data)
     result, text = engine.forecast(
         models,
         data if is_plain else None,
@@ -154,7 +163,7 @@ def run(args: Any) -> Any:
         args.compute_type,
         device,
         json.dumps(cluster),
-        length or 0,
+        length,
         engine.resident_bytes() - before if is_cached else 0,
     )
     print(printable(text), end="")

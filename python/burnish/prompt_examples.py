@@ -8,16 +8,18 @@ import numpy as np
 
 from burnish._native import engine
 from burnish.console import note, say
+from burnish.context_length import ContextLength
 from burnish.data import EncodeOptions, Rows, prompts
-from burnish.data.faults import Tally
+from burnish.data.faults import BadRow, RowError, Tally, rows_notice
 from burnish.data.mixture import Part, as_mixture, portions
-from burnish.data.prompts import Prompted, make_room, without_bad_rows
+from burnish.data.prompts import Prompted, without_bad_rows
 from burnish.data.store import LEAST_OF_AN_ITERABLE
 from burnish.data.viewer import Viewer, gallery_of
 from burnish.data_settings import check_max_length, order_seed, read_options
+from burnish.errors import InputError
 from burnish.lazy_tokenizer import LazyTokenizer
 from burnish.options.methods import MethodConfig
-from burnish.summary import NO_PICTURES, common_notices, count_lines, overlap_notices
+from burnish.summary import NO_PICTURES, common_notices, count_lines, overlap_notices, tell
 
 
 def encoded(
@@ -30,10 +32,39 @@ def encoded(
         viewer=viewer,
     )
     if args.NAME == "grpo":
-        return prompts.prompts_alone(rows, tokenizer.loaded, how, args.chat_template_kwargs)
-    if args.NAME == "gkd":
-        return prompts.last_messages(rows, tokenizer.loaded, how, check_max_length(args.max_length))
-    return (prompts.pairs if args.NAME == "dpo" else prompts.labelled)(rows, tokenizer.loaded, how)
+        data = prompts.prompts_alone(rows, tokenizer.loaded, how, args.chat_template_kwargs)
+    elif args.NAME == "gkd":
+        data = prompts.last_messages(rows, tokenizer.loaded, how, check_max_length(args.max_length))
+    else:
+        read = prompts.pairs if args.NAME == "dpo" else prompts.labelled
+        data = read(rows, tokenizer.loaded, how)
+    if not args.skip_bad_rows:  # With it, the engine drops and names such examples.
+        _require_tokens(data)
+    return data
+
+
+def _require_tokens(data: Prompted) -> None:
+    """An example with an empty prompt or answer cannot be scored, and its rest would be lost.
+
+    Two identical answers state no preference, so nothing is lost when the engine drops them.
+    """
+    for example in data.examples:
+        prompt, *answers = example.runs
+        if all(map(len, example.runs)) or (len(answers) == 2 and np.array_equal(*answers)):
+            continue
+        error = RowError(
+            f"{'an answer' if len(prompt) else 'the prompt'} has no tokens of its own, so the "
+            "example cannot be scored. Fill it in, or set skip_bad_rows to leave it out."
+        )
+        raise BadRow.of(error, data.rows.place(example.row), data.rows.places[example.row])
+
+
+def _completion_limit(args: MethodConfig) -> tuple[str, int]:
+    """The option that bounds a sampled completion, and its value: 0 if nothing is sampled."""
+    if args.NAME == "grpo":
+        return "max_completion_length", args.for_method()["max_completion_length"] or 512
+    samples = args.NAME == "gkd" and (args.lmbda or args.seq_kd)
+    return "max_new_tokens", args.max_new_tokens if samples else 0
 
 
 class Sources:
@@ -118,15 +149,20 @@ class PromptExamples:
     """Prompts with their answers, built before any weight is read."""
 
     def __init__(
-        self, encoded: Prompted, max_length: int, labels: list[str] | None = None, skipped: int = 0
+        self,
+        encoded: Prompted,
+        args: MethodConfig,
+        labels: list[str] | None = None,
+        skipped: int = 0,
     ) -> None:
         """`labels` names each row's source."""
         self.rows, self.stop_token_ids = encoded.rows, encoded.stop_token_ids
-        self.encoded, self.max_length, self.skipped = encoded, max_length, skipped
+        self.encoded, self.args, self.skipped = encoded, args, skipped
+        self.max_length = check_max_length(getattr(args, "max_length", None))
         self.by_label: dict[str, list[int]] = {}
         for number, example in enumerate(encoded.examples if labels else ()):
             self.by_label.setdefault((labels or [])[example.row], []).append(number)
-        self.dataset = self._build(max_length)
+        self.dataset = self._build(self.max_length)
 
     def _build(self, max_length: int) -> engine.Prompts:
         examples = self.encoded.examples
@@ -148,21 +184,57 @@ class PromptExamples:
             gallery,
         )
 
-    def fit(self, positions: int | None, train: "PromptExamples | None" = None) -> None:
-        """Cuts the data set to what the models can read. Prints its counts."""
-        if positions and self.dataset.summary["longest"] >= positions:
-            note(f"the model has {positions} positions, so no row is longer than that.")
-            limit = min(positions, self.max_length or positions)
-            if self.encoded.keeps_answers:
-                make_room(self.encoded, limit)
+    def _refusal(self, context: ContextLength, limit: int) -> InputError:
+        if self.args.NAME != "grpo" and self.dataset.summary["longest"] > limit:
+            part = "their prompts' start" if self.encoded.keeps_answers else "their answers' end"
+            return context.refusal(self.dataset, self.max_length, f"to cut {part}")
+        option, new_tokens = _completion_limit(self.args)
+        longest = max(self.encoded.examples, key=lambda example: len(example.runs[0]))
+        prompt = len(longest.runs[0])
+        lowering = f"Lower {option} to {limit - prompt}, or s" if prompt < limit else "S"
+        return InputError(
+            f"{self.rows.place(longest.row)} has a prompt of {prompt:,} tokens, and {option} is "
+            f"{new_tokens:,}, but the model's context is {limit:,}. {lowering}horten or remove "
+            "such prompts. Or set skip_bad_rows to leave them out."
+        )
+
+    def _fit_within(self, context: ContextLength, limit: int) -> None:
+        examples, long = self.encoded.examples, list[int]()
+        if self.max_length:
+            if self.dataset.summary["longest"] > limit:
+                raise self._refusal(context, limit)
+        elif self.dataset.summary["longest"] + (new := _completion_limit(self.args)[1]) > limit:
+            needs = [len(e.runs[0]) + max([new, *map(len, e.runs[1:])]) for e in examples]
+            long = [number for number, need in enumerate(needs) if need > limit]
+            if long and (not self.args.skip_bad_rows or len(long) == len(examples)):
+                raise self._refusal(context, limit)
+        # KTO also scores each prompt with another row's answer, which is cut to fit.
+        most = self.max_length or 2 * self.dataset.summary["longest"]
+        if self.args.NAME == "kto" and most > limit:
             self.dataset = self._build(limit)
+        if long:
+            self._skip(long, limit)
+
+    def _skip(self, long: list[int], limit: int) -> None:
+        """The other examples keep their numbers, by which rewards find their rows."""
+        examples, before = self.encoded.examples, self.dataset.summary["examples"]
+        self.dataset = self.dataset.only(sorted(set(range(len(examples))) - set(long)))
+        self.skipped += before - self.dataset.summary["examples"]
+        first = self.rows.place(min(examples[number].row for number in long))
+        what = f"skipped, as it does not fit in the model's context of {limit:,} tokens."
+        self.encoded.notices.append(rows_notice(len(long), len(examples), first, what))
+
+    def fit(self, context: ContextLength, train: "PromptExamples | None" = None) -> None:
+        """Checks that the models can read each example. Prints the counts."""
+        if limit := context.limit(self.max_length):
+            self._fit_within(context, limit)
         say("\n".join(count_lines("eval" if train else "train", self.dataset, 0, self.skipped)))
-        note(*common_notices(self.dataset, "dropped"))
-        note(
+        tell(*common_notices(self.dataset, "dropped"), *context.warnings(self.dataset))
+        tell(
             *(overlap_notices(self.dataset, train.dataset) if train else ()), *self.encoded.notices
         )
         if self.encoded.viewer and not (train or any(e.pictures for e in self.encoded.examples)):
-            note(NO_PICTURES)
+            tell(NO_PICTURES)
         self.encoded.examples.clear()  # The engine has its own copy.
 
     def for_engine(self) -> engine.Prompts | dict[str, engine.Prompts]:

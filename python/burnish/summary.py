@@ -4,12 +4,18 @@ import math
 from itertools import pairwise
 from typing import Any
 
-from burnish.data.faults import rows_notice
+from burnish.console import note, warn
+from burnish.data.faults import Note, rows_notice
 
 BARS = 10
 NO_PICTURES = (
     "the model can see, but no row has a picture. If some should, name their column images."
 )
+
+
+def tell(*notices: str) -> None:
+    for notice in notices:
+        (note if isinstance(notice, Note) else warn)(notice)
 
 
 def histogram(lengths: dict[int, int]) -> list[dict[str, int]]:
@@ -35,6 +41,15 @@ def share(count: float, whole: float) -> str:
     return f"{count / max(whole, 1):.1%}"
 
 
+def packing_efficiency(data: Any, packed_to: int) -> float:
+    """An example that has a sequence to itself, as it is longer, counts as filling it."""
+    counts = data.summary
+    past = 0
+    if counts["longest"] > packed_to:
+        past = sum(max(length - packed_to, 0) for length in data.row_lengths())
+    return float((counts["tokens"] - past) / (counts["rows"] * packed_to))
+
+
 def count_lines(title: str, data: Any, packed_to: int = 0, skipped: int = 0) -> list[str]:
     """`data` is one of the engine's data sets."""
     counts, survey = data.summary, data.survey
@@ -45,8 +60,7 @@ def count_lines(title: str, data: Any, packed_to: int = 0, skipped: int = 0) -> 
         f"{counts['truncated_rows']:,} truncated{f', {skipped:,} skipped' * bool(skipped)}; "
         f"{counts['tokens']:,} tokens{supervised}"
     )
-    full = f"; packed rows are {share(counts['tokens'], counts['rows'] * packed_to)} full"
-    full *= bool(packed_to)
+    full = f"; packed rows are {packing_efficiency(data, packed_to):.1%} full" if packed_to else ""
     second = (
         f"  lengths: median {survey['median']:,}, 99% within {survey['p99']:,}, longest "
         f"{max(survey['lengths']):,}; {survey['duplicates']['count']:,} duplicates{full}"

@@ -49,6 +49,10 @@ std::string Dataset::place(int64_t document) const {
   return place_of(static_cast<int64_t>(layout_->picks.at(documents().at(document).example).bits));
 }
 
+std::string Dataset::place_of_longest() const {
+  return place(std::ranges::max_element(documents(), {}, &Document::length) - documents().begin());
+}
+
 void Dataset::require_fit(int64_t vocab_size, std::optional<int64_t> max_positions) const {
   const auto outside = [&](int64_t id) { return id < 0 || id >= vocab_size; };
   const auto too_long = [&](int64_t length) { return max_positions && length > *max_positions; };

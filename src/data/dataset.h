@@ -32,6 +32,7 @@ class Dataset {
   [[nodiscard]] const DatasetSummary& summary() const { return layout_->summary; }
   [[nodiscard]] const Layout& layout() const { return *layout_; }
   [[nodiscard]] std::string place(int64_t document) const;
+  [[nodiscard]] std::string place_of_longest() const;
   /// Names a row of the layout's findings.
   [[nodiscard]] std::string place_of(int64_t found_row) const;
   /// Changes with any token, label, cut or grouping.

@@ -16,7 +16,7 @@ inline void require_max_length(int64_t max_length) {
 
 [[noreturn]] inline void refuse_length(const std::string& place, int64_t length,
                                        int64_t positions) {
-  refuse("{} has {} tokens, but the model has only {} positions. Lower max_length to that.", place,
+  refuse("{} has {} tokens, but the model has only {} positions. Set max_length to that.", place,
          length, positions);
 }
 

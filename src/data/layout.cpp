@@ -73,7 +73,8 @@ class Cutter {
     if (options_.packing == Packing::kWrapped || options_.packing == Packing::kFill) {
       kept = slice(whole);
     } else if (options_.packing == Packing::kBestFitSplit) {
-      for (int64_t at = 0; at < whole; at += most) kept |= add(at, std::min(most, whole - at));
+      const int64_t piece = options_.capacity();
+      for (int64_t at = 0; at < whole; at += piece) kept |= add(at, std::min(piece, whole - at));
     } else if (most == whole || !options_.drop_long) {
       // As in TRL, packing keeps the start.
       if (options_.keep_end && options_.packing == Packing::kNone) first = whole - most;
@@ -126,11 +127,11 @@ class Cutter {
     return true;
   }
 
-  /// Lays the example over slices of max_length. Returns whether any of it is trained.
+  /// Lays the example over slices of a row's capacity. Returns whether any of it is trained.
   bool slice(int64_t whole) {
     bool trained = false;
     for (int64_t at = 0, count = 0; at < whole; at += count) {
-      count = std::min(whole - at, options_.max_length - slice_.length);
+      count = std::min(whole - at, options_.capacity() - slice_.length);
       if (slice_.length == 0) slice_ = {.start = start_ + at, .example = example_};
       if (options_.packing == Packing::kFill) {
         trained |= add(at, count);
@@ -142,7 +143,7 @@ class Cutter {
         trained |= targets > 0;
       }
       slice_.length += count;
-      if (slice_.length == options_.max_length) end_slice();
+      if (slice_.length == options_.capacity()) end_slice();
     }
     return trained;
   }
@@ -166,9 +167,12 @@ class Cutter {
 
 void pack_documents(const DatasetOptions& options, Layout& layout) {
   store::Array<int64_t> lengths(layout.documents.size());
-  std::ranges::transform(layout.documents, lengths.begin(), &Document::length);
+  // A longer document counts as one that fills a row exactly, so it gets that row to itself.
+  std::ranges::transform(layout.documents, lengths.begin(), [&](const Document& document) {
+    return std::min(document.length, options.capacity());
+  });
   layout.documents.buffer().release();
-  layout.rows = pack(lengths, options.max_length,
+  layout.rows = pack(lengths, options.capacity(),
                      options.tighten && layout.summary.examples > kPackedAsInTrl);
 }
 
@@ -207,6 +211,7 @@ DatasetOptions DatasetOptions::from_json(const std::string& text) {
 DatasetOptions DatasetOptions::from_fields(const Fields& fields) {
   DatasetOptions options;
   fields.update("max_length", options.max_length);
+  fields.update("packing_length", options.packing_length);
   const size_t mode = fields.choice("truncation_mode", {"keep_start", "keep_end", "drop"});
   options.keep_end = mode == 1;
   options.drop_long = mode == 2;
@@ -222,8 +227,8 @@ DatasetOptions DatasetOptions::from_fields(const Fields& fields) {
 Layout Layout::make(const Corpora& corpora, store::Array<Pick> picks,
                     const DatasetOptions& options) {
   require_max_length(options.max_length);
-  require(options.packing == Packing::kNone || options.max_length > 0,
-          "Packing needs a length to fill. Set max_length.");
+  require(options.packing == Packing::kNone || options.capacity() >= 2,
+          "Packing needs a length of 2 or more to fill. Set packing_length or max_length.");
   Layout layout{.picks = std::move(picks)};
   Cutter(corpora, options, layout).cut_all();
   if (options.packing == Packing::kBestFit || options.packing == Packing::kBestFitSplit)

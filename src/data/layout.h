@@ -13,14 +13,15 @@ namespace burnish::data {
 
 enum class Packing : uint8_t {
   kNone,
-  kBestFit,       // an example past max_length is cut
+  kBestFit,       // an example that is longer than a row gets one to itself
   kBestFitSplit,  // it is split into several documents
   kWrapped,       // examples are joined and sliced, and attention crosses between them
   kFill,          // the same slices, but each example's part in one is a document of its own
 };
 
 struct DatasetOptions {
-  int64_t max_length = 1024;  // 0 is no limit
+  int64_t max_length = 0;      // 0 is no limit
+  int64_t packing_length = 0;  // 0 takes max_length
   bool keep_end = false;
   Packing packing = Packing::kNone;
   bool drop_long = false;  // in place of cutting
@@ -28,8 +29,13 @@ struct DatasetOptions {
   /// Examples that train none of these are counted.
   std::vector<int64_t> stop_ids;
 
-  /// From TRL's max_length, truncation_mode, packing and packing_strategy, with tighten and
-  /// stop_token_ids.
+  /// The tokens in a full packed row.
+  [[nodiscard]] int64_t capacity() const {
+    return packing_length > 0 ? packing_length : max_length;
+  }
+
+  /// From TRL's max_length, truncation_mode, packing and packing_strategy, with packing_length,
+  /// tighten and stop_token_ids.
   static DatasetOptions from_json(const std::string& text);
   static DatasetOptions from_fields(const Fields& fields);
 };

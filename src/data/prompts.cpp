@@ -25,10 +25,20 @@ Prompts::Prompts(PromptExamples examples, int64_t max_length)
   for (int64_t example = 0; example < count; ++example) {
     if (const std::string fault = fault_of(example); !fault.empty()) {
       summary_.drop([&] { return formatted("{}: {}", place_of(example), fault); });
-      continue;
+    } else {
+      kept_.push_back(example);
     }
-    const Exchange row = exchange_of(example, size());
-    kept_.push_back(example);
+  }
+  if (kept_.empty()) {
+    refuse("None of the {} rows can be used. {}.", count, summary_.first_dropped.front());
+  }
+  summarise();
+}
+
+void Prompts::summarise() {
+  summary_.truncated = summary_.tokens = summary_.targets = summary_.longest = 0;
+  for (const int64_t example : kept_) {
+    const Exchange row = exchange_of(example, 0);
     bool truncated = false;
     for (int64_t answer = 0; answer < answers(); ++answer) {
       truncated |= row.answers[answer].size() < run(example, 1 + answer).size();
@@ -38,9 +48,11 @@ Prompts::Prompts(PromptExamples examples, int64_t max_length)
     summary_.targets += row.targets();
     summary_.longest = std::max(summary_.longest, row.longest());
   }
-  if (kept_.empty()) {
-    refuse("None of the {} rows can be used. {}.", count, summary_.first_dropped.front());
-  }
+}
+
+std::string Prompts::place_of_longest() const {
+  return place_of(std::ranges::max(
+      kept_, {}, [&](int64_t example) { return exchange_of(example, 0).longest(); }));
 }
 
 std::string Prompts::fault_of(int64_t example) const {
@@ -98,12 +110,14 @@ Prompts Prompts::only(std::span<const int64_t> examples) const {
     refuse("None of the {} rows from {} on can be used. Mend or remove their source.",
            wanted.size(), wanted.empty() ? "there" : place_of(*wanted.begin()));
   }
+  part.summary_.examples -= size() - part.size();
+  part.summarise();
   return part;
 }
 
 Survey Prompts::survey() const {
   Survey survey;
-  for (int64_t example = 0; example < summary_.examples; ++example) {
+  for (int64_t example = 0; example < std::ssize(examples_.places); ++example) {
     const TokenSpan prompt = run(example, 0);
     const TokenSpan last = run(example, answers());
     size_t longest = 0;

@@ -38,6 +38,7 @@ class Prompts {
   /// Which of the examples a row is.
   [[nodiscard]] int64_t example(int64_t row) const { return kept_.at(row); }
   [[nodiscard]] std::string place(int64_t row) const { return place_of(example(row)); }
+  [[nodiscard]] std::string place_of_longest() const;
   [[nodiscard]] bool desirable(int64_t row) const { return examples_.desirable.at(example(row)); }
   [[nodiscard]] TokenSpan prompt(int64_t row) const { return run(example(row), 0); }
   [[nodiscard]] Pictures pictures(int64_t row) const { return examples_.gallery->of(example(row)); }
@@ -54,6 +55,8 @@ class Prompts {
   }
 
  private:
+  /// Counts the kept rows' tokens.
+  void summarise();
   [[nodiscard]] TokenSpan run(int64_t example, int64_t index) const;
   [[nodiscard]] TokenSpan cut(TokenSpan prompt, TokenSpan answer) const;
   [[nodiscard]] Exchange exchange_of(int64_t example, int64_t row) const;

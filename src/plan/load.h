@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "burnish/data/sampler.h"
@@ -26,6 +27,12 @@ struct Work {
   [[nodiscard]] Work times(double share) const;
 };
 
+/// A data set's longest example, for a message about memory.
+struct LongestExample {
+  int64_t tokens = 0;
+  std::function<std::string()> place;  // unset if there is no such example to name
+};
+
 struct Demand {
   int64_t rows = 0;
   std::function<Work(int64_t row)> row;
@@ -34,6 +41,8 @@ struct Demand {
   int64_t longest_document = 0;
   int64_t longest_row = 0;   // if it is known
   int64_t most_patches = 0;  // in one document
+  LongestExample longest_example;
+  LongestExample longest_held_out;
 
   double scorings = 0;            // further forward passes over an update's rows
   double scorings_before = 0;     // over each row, once, before the first update

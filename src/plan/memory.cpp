@@ -174,6 +174,19 @@ void add_pass(const Arrangement& run, const Way& way, const Stage& stage, Memory
     memory.logits = std::max(kept + logit_bytes(run, batch.targets / layout.context) - most, 0.0);
 }
 
+/// For a held-out example that is longer than any micro-batch in training. A forward pass alone
+/// holds one layer's activations at a time.
+double evaluation_bytes(const Arrangement& run, const Way& way, const Stage& stage) {
+  const auto longest = static_cast<double>(run.job().load.demand.longest_held_out.tokens);
+  if (longest <= run.batching(way.micro_batch_tokens).tokens) return 0;
+  const double tokens = longest / static_cast<double>(run.layout().context);
+  double most = 0;
+  for (const int64_t index : stage.layers)
+    most = std::max(most, run.saved(index).mlp + run.saved(index).others);
+  return std::max(tokens * (most + twin_bytes(run.job())),
+                  stage.is_last ? logit_bytes(run, tokens) : 0);
+}
+
 double generation_bytes(const Arrangement& run, double in_use) {
   const Job& job = run.job();
   const Demand& demand = job.load.demand;
@@ -210,7 +223,8 @@ Memory memory_of(const Arrangement& run, const Way& way, const Stage& stage) {
   // A reference of known answers scores them all, and is gone before the optimizer is made.
   const double reference =
       other_model_bytes(run, job.reference) - memory.gradients - memory.optimizer;
-  const double apart = std::max({in_a_step, generation_bytes(run, memory.lasting()), reference});
+  const double apart = std::max({in_a_step, generation_bytes(run, memory.lasting()), reference,
+                                 evaluation_bytes(run, way, stage)});
   memory.passing = std::max(apart - memory.activations - memory.logits, 0.0);
   if (job.device.is_cpu()) {
     // Fitted to the calibration runs of benchmarks/planning.py.

@@ -17,7 +17,7 @@ struct Memory {
   double gathered = 0;   // the whole units that ZeRO is at work on
   double activations = 0;
   double logits = 0;
-  double passing = 0;    // what generation or the optimizer's step needs beyond those two
+  double passing = 0;    // what generation, evaluation or the optimizer's step needs beyond those
   double slack = 0;      // freed pages that a process on the CPU keeps
   double offloaded = 0;  // to the host or a disk, and not in the total
 

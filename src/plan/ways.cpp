@@ -1,6 +1,7 @@
 // Fits a job into its memory.
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "burnish/core/error.h"
@@ -19,11 +20,56 @@ void halve(Load& load, std::initializer_list<double Work::*> members) {
   }
 }
 
-std::string remedies(Job job, const comm::Layout& layout, Wish wish) {
-  const auto least = [&] {
-    const Arrangement run(job, layout);
-    return memory_of(run, ladder(run, wish).back()).total();
+double least_bytes(const Job& job, const comm::Layout& layout, const Wish& wish) {
+  const Arrangement run(job, layout);
+  return memory_of(run, ladder(run, wish).back()).total();
+}
+
+/// At most what is left of a load once its examples are cut to `length` tokens.
+Load cut_to(Load load, int64_t length) {
+  Demand& demand = load.demand;
+  demand.longest_held_out.tokens = std::min(demand.longest_held_out.tokens, length);
+  if (length >= demand.longest_example.tokens) return load;
+  // A document may also hold a second answer, or a generated completion.
+  const int64_t given = std::max(demand.longest_document - demand.completion_tokens, int64_t{1});
+  demand.longest_document =
+      given * length / demand.longest_example.tokens + demand.completion_tokens;
+  const auto cut = [most = static_cast<double>(demand.longest_document)](Work& update) {
+    const double lost = std::max(update.longest - most, 0.0);
+    const double tokens =
+        std::clamp(update.tokens - lost, 1.0, std::max(update.documents, 1.0) * most);
+    update.targets *= tokens / update.tokens;
+    update.tokens = tokens;
+    update.longest -= lost;
   };
+  cut(load.heaviest);
+  std::ranges::for_each(load.first, cut);
+  return load;
+}
+
+/// Names the longest example, if the job would fit with shorter ones.
+std::string shorter_examples(Job job, const comm::Layout& layout, const Wish& wish) {
+  const Load whole = job.load;
+  const LongestExample& longest = std::max(
+      whole.demand.longest_example, whole.demand.longest_held_out,
+      [](const LongestExample& a, const LongestExample& b) { return a.tokens < b.tokens; });
+  if (!longest.place) return {};
+  for (auto length = static_cast<int64_t>(std::bit_floor<uint64_t>(longest.tokens - 1));
+       length >= kFewestTokens; length /= 2) {
+    job.load = cut_to(whole, length);
+    if (least_bytes(job, layout, wish) > 0.9 * job.limit_bytes.value_or(INFINITY)) continue;
+    return formatted(
+        " The longest example, {}, has {} tokens, and the run would fit with none over {}. Shorten "
+        "or remove the longer ones{}.",
+        longest.place(), longest.tokens, length,
+        whole.demand.completions > 0 ? ""
+                                     : formatted(", or set max_length to {} to cut them", length));
+  }
+  return {};
+}
+
+std::string remedies(Job job, const comm::Layout& layout, Wish wish) {
+  const auto least = [&] { return least_bytes(job, layout, wish); };
   std::vector<std::string> found;
   double need = least();
   const auto offer = [&](const char* change) {
@@ -42,8 +88,9 @@ std::string remedies(Job job, const comm::Layout& layout, Wish wish) {
   job.optimizer.offload.place = on_cpu ? optim::Offload::kDisk : optim::Offload::kHost;
   offer(on_cpu ? "offload_optimizer disk" : "offload_optimizer cpu");
   job.load.demand.longest_document /= 2;
+  job.load.demand.longest_held_out.tokens /= 2;
   halve(job.load, {&Work::tokens, &Work::targets, &Work::longest});
-  offer("half the max_length or length of completions");
+  offer("examples or completions half as long");
   job.load.demand.most_patches /= 2;
   halve(job.load, {&Work::patches});
   offer("half the pixels in a row");
@@ -106,11 +153,11 @@ std::string explain_shortage(const Arrangement& run, const Wish& wish, const Mem
   const comm::Layout& layout = run.layout();
   return formatted(
       "This run needs about {:.2f} GB of memory, {:.2f} GB of it for the weights, the optimizer "
-      "and the program, but there is {:.2f} GB. {} {}{}a smaller model.",
+      "and the program, but there is {:.2f} GB. {} {}{}a smaller model.{}",
       need.total() / 1e9, need.lasting() / 1e9, run.job().limit_bytes.value_or(0) / 1e9,
       remedies(run.job(), layout, wish),
       layout.replicas() > 1 && layout.zero_stage < 3 ? "zero_stage 3, " : "",
-      run.job().model.is_adapted() ? "" : "LoRA or ");
+      run.job().model.is_adapted() ? "" : "LoRA or ", shorter_examples(run.job(), layout, wish));
 }
 
 }  // namespace burnish::plan

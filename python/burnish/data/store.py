@@ -18,6 +18,7 @@ from burnish.console import say
 from burnish.data.cache import Cache, key_of, stamp
 from burnish.data.columnar import digest_of_dataset
 from burnish.data.encoding import Encoded, EncodeOptions, Encoder
+from burnish.data.faults import Note
 from burnish.data.reading import Reader
 from burnish.data.viewer import Viewer, gallery_of
 from burnish.errors import InputError
@@ -32,8 +33,8 @@ class Need(NamedTuple):
     """How much of a stream a run can use."""
 
     rows: int
-    max_length: int
-    packing: bool
+    max_length: int  # 0 cuts nothing
+    packed_to: int  # 0 without packing
     splits: bool  # long examples
 
     def met_by(self, piece: Encoded) -> float:
@@ -43,7 +44,10 @@ class Need(NamedTuple):
             lengths = np.minimum(lengths, self.max_length)
         before = np.concatenate([[0], (piece.labels != -100).cumsum()])
         kept = before[starts + lengths] > before[starts + 1]
-        return float(lengths[kept].sum() / self.max_length if self.packing else kept.sum())
+        if not self.packed_to:
+            return float(kept.sum())
+        filled = lengths if self.splits else np.minimum(lengths, self.packed_to)
+        return float(filled[kept].sum() / self.packed_to)
 
 
 @dataclass
@@ -54,12 +58,16 @@ class Tokenised:
     stop_token_ids: list[int] = field(default_factory=list)
     skipped: int = 0
     was_cached: bool = False
+    is_chat: bool = False
 
     @classmethod
     def open(cls, path: Path, key: str | None, was_cached: bool) -> "Tokenised":
         corpus = engine.Corpus.open(str(path))
         about = json.loads(corpus.about_json)
-        return cls(corpus, key, about["notices"], about["stops"], about["skipped"], was_cached)
+        notes = about.get("notes", ())
+        notices = [Note(n) if i in notes else n for i, n in enumerate(about["notices"])]
+        is_chat = about.get("is_chat", False)
+        return cls(corpus, key, notices, about["stops"], about["skipped"], was_cached, is_chat)
 
     def seen_by(self, viewer: Viewer | None) -> "Tokenised":
         if viewer and len(gallery := self.corpus.gallery):
@@ -160,6 +168,8 @@ def _write(
     notices = [*reader.notices[known:], *encoder.notices()]
     about = {
         "notices": list(map(_as_text, notices)),
+        "notes": [i for i, notice in enumerate(notices) if isinstance(notice, Note)],
+        "is_chat": encoder.is_chat,
         "stops": encoder.stop_token_ids,
         "skipped": encoder.total.skipped,
     }
