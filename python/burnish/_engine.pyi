@@ -274,6 +274,7 @@ class Dataset:
         labels are unshifted, -100 where not trained. `offsets` and `places` are int64. Messages
         name example i as `place_prefix` followed by places[i], such as "train.jsonl, line 7".
         Options: max_length (0 is no limit), truncation_mode, packing, packing_strategy,
+        packing_length (0 takes max_length),
         tighten (rows that best fit leaves loose) and stop_token_ids (for the survey).
         """
 
@@ -310,6 +311,7 @@ class Dataset:
     def first_documents(self, count: int) -> list[dict[str, Any]]:
         """Each has `place`, `input_ids` and `labels`."""
 
+    def place_of_longest(self) -> str: ...
     def count_pictures(self) -> tuple[int, int]: ...
     def row_lengths(self) -> list[int]: ...
     @property
@@ -360,6 +362,7 @@ class Prompts:
     @property
     def survey(self) -> dict[str, Any]: ...
     def overlap(self, other: Prompts) -> dict[str, Any]: ...
+    def place_of_longest(self) -> str: ...
     def only(self, examples: Sequence[int]) -> Prompts:
         """The rows that are among these examples, which keep their numbers."""
 

@@ -229,6 +229,7 @@ void bind_data(py::module_& module) {
           "tokens_of",
           [](const Dataset& data, int64_t document) { return data.read(document).tokens; },
           "document"_a)
+      .def("place_of_longest", [](const Dataset& data) { return text_of(data.place_of_longest()); })
       .def("count_pictures", count_pictures)
       .def("row_lengths", row_lengths)
       .def(
@@ -245,6 +246,7 @@ void bind_data(py::module_& module) {
           "summary", [](const Prompts& data) { return dict_of(data.summary(), data.size()); })
       .def_property_readonly(
           "survey", [](const Prompts& data) { return dict_of(data.survey(), names_of(data)); })
+      .def("place_of_longest", [](const Prompts& data) { return text_of(data.place_of_longest()); })
       .def(
           "only",
           [](const Prompts& data, const std::vector<int64_t>& kept) { return data.only(kept); },

@@ -23,8 +23,8 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
   } catch (const RunError& error) {
     raise("RunError", error.what());
   } catch (const c10::OutOfMemoryError& error) {
-    raise("RunError", formatted("The device ran out of memory. Lower micro_batch_tokens or "
-                                "max_length, or set gradient_checkpointing. {}",
+    raise("RunError", formatted("The device ran out of memory. Lower micro_batch_tokens, or set "
+                                "gradient_checkpointing or a shorter max_length. {}",
                                 error.what_without_backtrace()));
   } catch (const std::filesystem::filesystem_error& error) {
     raise("RunError", error.what());

@@ -19,6 +19,14 @@ int64_t BySource::rows() const {
   return sum;
 }
 
+plan::LongestExample BySource::longest_example() const {
+  plan::LongestExample longest;
+  for (const auto& [name, part] : parts_) {
+    if (const auto own = part->longest_example(); own.tokens > longest.tokens) longest = own;
+  }
+  return longest;
+}
+
 uint64_t BySource::fingerprint() const {
   if (parts_.size() == 1) return parts_[0].second->fingerprint();
   Hash hash;

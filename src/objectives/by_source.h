@@ -22,6 +22,7 @@ class BySource final : public Objective {
 
   [[nodiscard]] int64_t rows() const override;
   [[nodiscard]] plan::Demand demand() const override { return {}; }
+  [[nodiscard]] plan::LongestExample longest_example() const override;
   [[nodiscard]] uint64_t fingerprint() const override;
   void prepare(const Agenda& agenda) override;
   [[nodiscard]] Pending accumulate(const Update& update, const Execution& execution) override;

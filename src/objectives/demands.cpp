@@ -42,7 +42,8 @@ plan::Work work_of(const nn::DecoderSpec& model, const data::Exchange& exchange,
 plan::Demand demand_of(const nn::DecoderSpec& model, const data::Dataset& data) {
   plan::Demand demand{.rows = std::ssize(data.rows()),
                       .longest_document = data.summary().longest,
-                      .longest_row = data.layout().longest_row};
+                      .longest_row = data.layout().longest_row,
+                      .longest_example = longest_of(data)};
   demand.row = [&model, &data](int64_t row) {
     plan::Work work;
     for (const int64_t document : data.rows().at(row)) {
@@ -69,6 +70,7 @@ plan::Demand demand_of(const nn::DecoderSpec& model, const data::Prompts& data, 
                       .longest_document = completions > 0
                                               ? std::min(longest + completion_tokens, positions)
                                               : longest,
+                      .longest_example = longest_of(data),
                       .completions = completions,
                       .completion_tokens = completion_tokens};
   demand.row = [=, &model, &data, blank = std::vector<int32_t>(completion_tokens)](int64_t row) {

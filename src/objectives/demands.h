@@ -8,6 +8,11 @@
 /// The work in a data set's rows. The data must outlive the result.
 namespace burnish::objectives {
 
+template <class Data>
+plan::LongestExample longest_of(const Data& data) {
+  return {data.summary().longest, [&data] { return data.place_of_longest(); }};
+}
+
 plan::Demand demand_of(const nn::DecoderSpec& model, const data::Dataset& data);
 
 /// Of prompts with their answers, or with so many `completions` in their place. With `whole`, a

@@ -4,6 +4,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
+#include "burnish/objectives/demands.h"
 #include "burnish/ops/phases.h"
 
 namespace burnish::objectives {
@@ -89,6 +90,8 @@ PromptObjective::PromptObjective(Method& method, const data::Prompts& data, int6
     most_patches_ = std::max(most_patches_, nn::count_patches(model().spec(), batch.pictures));
   }
 }
+
+plan::LongestExample PromptObjective::longest_example() const { return longest_of(data_); }
 
 void PromptObjective::save(store::Contents& checkpoint) const {
   if (const Reference* reference = method_.reference()) reference->save(checkpoint);

@@ -86,6 +86,7 @@ class PromptObjective : public Objective {
  public:
   [[nodiscard]] int64_t rows() const override { return data_.size(); }
   [[nodiscard]] plan::Demand demand() const override { return method_.demand(data_); }
+  [[nodiscard]] plan::LongestExample longest_example() const override;
   [[nodiscard]] uint64_t fingerprint() const override { return data_.fingerprint(); }
   [[nodiscard]] int64_t most_patches() const override { return most_patches_; }
   void identify(RunIdentity& identity) const override { method_.identify(identity); }

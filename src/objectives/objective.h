@@ -64,6 +64,7 @@ class Objective {
   [[nodiscard]] virtual int64_t rows() const = 0;
   /// What its updates will ask of the machine. It lasts no longer than this does.
   [[nodiscard]] virtual plan::Demand demand() const = 0;
+  [[nodiscard]] virtual plan::LongestExample longest_example() const = 0;
   /// Of a vision tower, in one document.
   [[nodiscard]] virtual int64_t most_patches() const { return 0; }
   [[nodiscard]] virtual uint64_t fingerprint() const = 0;

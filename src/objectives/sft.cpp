@@ -106,6 +106,8 @@ plan::Demand Sft::demand() const {
   return demand;
 }
 
+plan::LongestExample Sft::longest_example() const { return longest_of(data_); }
+
 std::vector<int64_t> Sft::documents_of(std::span<const int64_t> rows) const {
   std::vector<int64_t> documents;
   for (const int64_t row : rows)

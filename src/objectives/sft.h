@@ -18,6 +18,7 @@ class Sft final : public Objective {
 
   [[nodiscard]] int64_t rows() const override { return std::ssize(data_.rows()); }
   [[nodiscard]] plan::Demand demand() const override;
+  [[nodiscard]] plan::LongestExample longest_example() const override;
   [[nodiscard]] int64_t most_patches() const override { return most_patches_; }
   [[nodiscard]] uint64_t fingerprint() const override { return data_.fingerprint(); }
   void identify(RunIdentity& identity) const override;

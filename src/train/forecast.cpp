@@ -69,6 +69,7 @@ plan::Load load_of(const Proposal& run, Forecast& forecast) {
   if (demand.order) order = demand.order(order);
   if (!has_data) {
     demand.rows = order.batch_size * order.batches_per_update;
+    demand.longest_example = {};
     demand.row = [work = demand.row(0)](int64_t) { return work; };
   }
   require(demand.rows >= order.batch_size || !order.drop_last,

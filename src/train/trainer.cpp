@@ -84,6 +84,7 @@ void Trainer::make_plan() {
   ops::MemoryUse memory = ops::memory_share(model.device(), local_ranks);
   if (const auto most = options_.max_memory_bytes)
     memory.limit_bytes = std::min(*most, memory.limit_bytes.value_or(*most));
+  if (evaluation_ != nullptr) demand_.longest_held_out = evaluation_->longest_example();
   plan_ = plan_memory(model, {plan::Load::of(demand_, sampler_, total_steps_),
                               {options_.micro_batch_tokens, options_.gradient_checkpointing},
                               options_.optimizer,
