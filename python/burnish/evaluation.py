@@ -5,6 +5,7 @@ import sys
 
 from burnish._native import engine
 from burnish.console import note
+from burnish.context_length import ContextLength
 from burnish.data.named import held_out_source, training_source
 from burnish.data_settings import lazy_tokenizer, open_cache
 from burnish.devices import describe_machine, pick_device
@@ -34,7 +35,7 @@ def run(args: commands.EvalCommand) -> dict[str, float]:
     model = AutoModelForCausalLM(source.quantized(args.base_format()), args.dtype, device).native
     describe_machine(model)
     figures = engine.evaluate(
-        model, for_engine(held_out, model.max_positions), args.micro_batch_tokens
+        model, for_engine(held_out, ContextLength.of_models(model)), args.micro_batch_tokens
     )
     if not figures["loss"] < math.log(sys.float_info.max):
         raise RunError(f"the loss is {figures['loss']}, so the model's weights are damaged.")

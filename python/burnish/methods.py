@@ -9,6 +9,7 @@ import numpy as np
 from burnish._native import engine
 from burnish.arguments import find_source, refuse_unsupported
 from burnish.console import note
+from burnish.context_length import ContextLength
 from burnish.data import Rows, prompts
 from burnish.data_settings import check_max_length
 from burnish.errors import InputError
@@ -39,15 +40,15 @@ class MethodTrainer(Trainer):
 
     def _held_out_examples(self, source: Any) -> PromptExamples:
         rows, labels, skipped = read_held_out(source, self.args, self._encoded)
-        return PromptExamples(self._encoded(rows), self._max_length, labels, skipped)
+        return PromptExamples(self._encoded(rows), self.args, labels, skipped)
 
     def _read(self, train_dataset: Any, eval_dataset: Any, **more: Any) -> None:
         engine.check_method(self.args.NAME, json.dumps(self.args.for_method() | more))
         rows, held, skipped = read_training(
             train_dataset, self.args, self._encoded, self._batch_ranks
         )
-        self._train = PromptExamples(self._encoded(rows, True), self._max_length, None, skipped)
-        self._held_out = held and PromptExamples(self._encoded(held[0]), self._max_length, held[1])
+        self._train = PromptExamples(self._encoded(rows, True), self.args, None, skipped)
+        self._held_out = held and PromptExamples(self._encoded(held[0]), self.args, held[1])
         if eval_dataset is not None:
             self._held_out = self._held_out_examples(eval_dataset)
 
@@ -77,11 +78,10 @@ class MethodTrainer(Trainer):
 
     def _make(self, options: dict[str, Any], second: Any = None, **parts: Any) -> None:
         """`second` is another model that has to read every row."""
-        models = filter(None, (self.model.native, second))
-        self._positions = min(filter(None, (m.max_positions for m in models)), default=None)
-        self._train.fit(self._positions)
+        self._context = ContextLength.of_models(self.model.native, second)
+        self._train.fit(self._context)
         if self._held_out:
-            self._held_out.fit(self._positions, self._train)
+            self._held_out.fit(self._context, self._train)
         self._method = engine.Method(
             self.args.NAME,
             self.model.native,
@@ -98,7 +98,7 @@ class MethodTrainer(Trainer):
         if eval_dataset is None:
             return self._measure(None)
         data = self._held_out_examples(eval_dataset)
-        data.fit(self._positions, self._train)
+        data.fit(self._context, self._train)
         return self._measure(data)
 
     def _measure(self, data: PromptExamples | None) -> dict[str, float]:

@@ -100,7 +100,8 @@ class PretrainTrainer(SFTTrainer):
                 self._source, fresh=json.dumps(self._fitted(self._source.config))
             )
             limits = engine.limits_of(str(self._source.fresh))
-            if (most := limits["most_unpicked"]) and (self.args.max_length or most + 1) > most:
+            longest = self.args.max_length or self._train.dataset.summary["longest"]
+            if (most := limits["most_unpicked"]) and longest > most:
                 note(
                     f"indexers do not train, so past {most:,} tokens of a document this model "
                     "picks its keys at random. Lower max_length, or raise the config's index_topk."

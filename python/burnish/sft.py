@@ -8,6 +8,7 @@ from typing import Any
 from burnish._native import engine
 from burnish.arguments import refuse_unsupported
 from burnish.console import note
+from burnish.context_length import ContextLength
 from burnish.errors import InputError
 from burnish.examples import Preparer, for_engine
 from burnish.job import job
@@ -54,12 +55,14 @@ class SFTTrainer(Trainer):
         with job.first_rank_first() if self._cache and not formatting_func else nullcontext():
             self._train, held_out = self._preparer.training(train_dataset, self._batch_ranks)
             held_out = held_out if eval_dataset is None else self._preparer.held_out(eval_dataset)
+        self._train.require_stop_token()
         self._most_id = max(e.dataset.survey["most_id"] for e in (self._train, *held_out.values()))
         self._load(model, peft_config, self._train.stop_token_ids)
-        self._train.fit(self.model.native.max_positions)
+        self._context = ContextLength.of_models(self.model.native)
+        self._train.fit(self._context)
         self._train.report("train")
         self._train_data = self._train.dataset
-        self._eval_data = for_engine(held_out, self.model.native.max_positions, self._train)
+        self._eval_data = for_engine(held_out, self._context, self._train)
 
     def _vocabulary_for(self, size: int) -> int:
         """A model of `size` tokens gains those added to its tokenizer, if they are used."""
@@ -101,7 +104,5 @@ class SFTTrainer(Trainer):
     def _evaluate(self, eval_dataset: Any) -> dict[str, float]:
         data, model = self._eval_data, self.model.native
         if eval_dataset is not None:
-            data = for_engine(
-                self._preparer.held_out(eval_dataset), model.max_positions, self._train
-            )
+            data = for_engine(self._preparer.held_out(eval_dataset), self._context, self._train)
         return engine.evaluate(model, data, self.args.micro_batch_tokens)

@@ -68,7 +68,7 @@ class DPOConfig(ReferenceConfig):
     NAME = "dpo"
     INERT: ClassVar[dict[str, Inert]] = tables.PREFERENCE
 
-    max_length: int | None = option(1024, "tokens kept of a prompt and one answer; null keeps all")
+    max_length: int | None = option(None, "tokens kept of a prompt and one answer; by default all")
     loss_type: list[str] = option("sigmoid", "one loss, or several to add up")
     loss_weights: list[float] | None = option(None, "one for each loss; 1 if not given")
     label_smoothing: float = option(0.0, "share of pairs taken to be the wrong way round")
@@ -108,7 +108,7 @@ class KTOConfig(ReferenceConfig):
     train_sampling_strategy: Literal["random", "sequential", "group_by_length"] = option(
         "sequential", "order of rows, which are first shuffled once by seed"
     )
-    max_length: int | None = option(1024, "tokens kept of each row; null keeps all")
+    max_length: int | None = option(None, "tokens kept of each example; by default all")
     loss_type: Literal["kto", "apo_zero_unpaired"] = option("kto", "the second has no KL term")
     desirable_weight: float = option(1.0, "weight of rows labelled true")
     undesirable_weight: float = option(1.0, "weight of rows labelled false")
@@ -220,7 +220,7 @@ class GKDConfig(MethodConfig):
 
     teacher_model_name_or_path: str | None = option(None, "a model with the same tokenizer")
     teacher_model_init_kwargs: dict[str, Any] | None = option(None, "the teacher's revision")
-    max_length: int | None = option(1024, "tokens kept of each row, from its end; null keeps all")
+    max_length: int | None = option(None, "tokens kept of an example's end; by default all")
     router_aux_loss_coef: float | None = option(None, "weight of the balancing loss; by default 0")
     beta: float = option(0.5, "0 is KL from the teacher, 1 from the student, 0.5 their JSD")
     lmbda: float = option(0.5, "share of updates on the student's own completions")

@@ -238,8 +238,9 @@ class Translation:
             self.idle("num_nextn_predict_layers is 0", "mtp_loss_scaling_factor")
 
     def _lengths(self) -> None:
-        if not self.rest.keys() & {"max_length", "max_seq_length", "block_size"}:
-            self.set(max_length=4096)
+        has_limit = bool(self.rest.keys() & {"max_length", "max_seq_length", "block_size"})
+        # PaddleFormers' default length sizes packed sequences, but cuts and drops nothing.
+        size = {} if has_limit else {"packing_length": 4096}
         cuts, sees_all = (
             self.take("truncate_packing", bool),
             self.take("use_global_causal_attn", bool),
@@ -250,6 +251,8 @@ class Translation:
         if fills or self.command == "dpo":
             why = "documents are split to fill rows" if fills else "answers are cut at their end"
             self.idle(why, "truncation_strategy")
+        elif not has_limit:
+            self.idle("there is no max_seq_len", "truncation_strategy")
         strategy = self.take("truncation_strategy", str) or "delete"
         if strategy == "oral":
             self.notices.append("truncation_strategy oral is read as right: a row keeps its start.")
@@ -266,10 +269,12 @@ class Translation:
         if fills:
             if self.take("packing", bool) is False:
                 self.notices.append("no effect from packing: truncate_packing fills the rows.")
-            self.set(packing_strategy="wrapped" if sees_all else "fill")
+            self.set(packing_strategy="wrapped" if sees_all else "fill", **size)
             return
         packs = bool(self.peek("packing", bool))
-        self.set(packing=packs, truncation_mode=modes[strategy])
+        self.set(packing=packs, **size if packs else {})
+        if has_limit:
+            self.set(truncation_mode=modes[strategy])
         if self.command == "sft":
             self.set(assistant_only_loss=True)
         elif packs:

@@ -267,7 +267,7 @@ class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOpti
 class ExampleOptions(DataOptions):
     """How rows become supervised examples."""
 
-    max_length: int | None = option(1024, "tokens kept of each row; null keeps all")
+    max_length: int | None = option(None, "tokens kept of each example; by default all")
     truncation_mode: Literal["keep_start", "keep_end", "drop"] = option(
         "keep_start", "what becomes of a longer row"
     )
@@ -280,7 +280,8 @@ class ExampleOptions(DataOptions):
     special_tokens_in_text: Literal["warn", "error", "escape", "allow"] = option(
         "warn", "what to do where a row spells a control token"
     )
-    packing: bool = option(False, "fill rows of max_length with several examples")
+    packing: bool = option(False, "fill each sequence with several examples")
+    packing_length: int = option(1024, "tokens in a packed sequence, unless max_length is given")
     packing_strategy: PackingStrategy = option("bfd", "best fit, or end to end; see the data page")
 
     def idle(self) -> dict[str, str]:
@@ -292,8 +293,10 @@ class ExampleOptions(DataOptions):
                 else "long rows are split"
             )
             idle |= self.unless(False, why, "truncation_mode")
+        idle |= self.unless(self.max_length, "there is no max_length", "truncation_mode")
+        idle |= self.unless(not self.max_length, "max_length takes its place", "packing_length")
         packs = self.packing or getattr(self, "eval_packing", None)
-        return idle | self.unless(packs, "packing is off", "packing_strategy")
+        return idle | self.unless(packs, "packing is off", "packing_strategy", "packing_length")
 
 
 @dataclass(init=False)
@@ -332,7 +335,7 @@ class PretrainConfig(SFTConfig):
     tokenizer_name_or_path: str | None = option(None, "the tokenizer, if not the model's own")
     learning_rate: float = option(5e-5, "the schedule's peak")
     completion_only_loss: bool | None = option(False, "skip prompts")
-    packing: bool = option(True, "fill rows of max_length with several documents")
+    packing: bool = option(True, "fill each sequence with several documents")
     packing_strategy: PackingStrategy = option("fill", "wrapped lets documents see each other")
     mix_unit: Literal["rows", "tokens"] = option(
         "tokens", "what the sources' weights are shares of"

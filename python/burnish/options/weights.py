@@ -73,6 +73,7 @@ class ExportCommand(ExampleOptions, DataSource, ResultOptions, ModelSource):
     group_size: int | None = option(None, "columns that share a scale; for int4 up to 128")
     dataset_train_split: str = option("train", "the split to calibrate on")
     num_calibration_samples: int = option(128, "rows that gptq calibrates on")
+    max_length: int | None = option(1024, "tokens sampled from each of those; null takes all")
     check_tokens: int = option(1024, "tokens to compare the models on; 0 compares only weights")
     seed: int = option(42, "picks the rows to calibrate on")
     data_seed: int | None = option(None, "seeds a mixture and a split instead of seed")
