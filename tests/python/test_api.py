@@ -225,11 +225,10 @@ def test_several_evaluation_sets_each_get_a_loss(make_trainer):
     assert both["eval_loss"] == pytest.approx(trainer.evaluate(CHATS)["eval_loss"], rel=1e-6)
 
 
-def test_rows_are_cut_to_the_positions_that_the_model_has(make_trainer, tiny_model, capsys):
+def test_rows_can_be_cut_to_the_positions_that_the_model_has(make_trainer, tiny_model, capsys):
     rows = [{"prompt": "a" * n, "completion": "b" * 100} for n in (10, 200, 300)]
-    make_trainer(tiny_model("gpt2"), rows=rows).train()
+    make_trainer(tiny_model("gpt2"), rows=rows, max_length=tiny.POSITIONS).train()
     err = capsys.readouterr().err
-    assert f"max_length is lowered to {tiny.POSITIONS}" in err
     assert "3 rows, 1 dropped" in err and "learn from: train_dataset, row 2\n" in err
 
 

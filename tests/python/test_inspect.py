@@ -69,7 +69,7 @@ def test_a_run_trains_on_what_was_shown_and_gives_the_same_warnings(burnish):
     assert result["num_tokens"] == found["tokens"]
     assert f"{found['packing_efficiency']:.1%} full" in err and "1 duplicates" in err
     warnings = found["warnings"] + found["eval"]["eval"]["warnings"]
-    assert all(f"note: {warning}" in err for warning in warnings)
+    assert all(f"warning: {warning}" in err for warning in warnings)
     for words in (
         "no token to learn from: data/train.jsonl, line 3",
         "(first: data/train.jsonl, line 4, as data/train.jsonl, line 1): it repeats",

@@ -169,7 +169,6 @@ DROPPED = {
     ),
     "a pair's long prompt": ("dpo", {"prompt": LONG}, {"max_length": 20}, "no room"),
     "a labelled long prompt": ("kto", {"prompt": LONG}, {"max_length": 20}, "no room"),
-    "past the positions": ("grpo", {"prompt": turn("user", LONG)}, {}, "no room"),
     "a long prompt and answer": (
         "gkd",
         {"messages": turn("user", LONG) + turn("assistant", LONG)},
@@ -180,12 +179,11 @@ DROPPED = {
 
 
 @pytest.mark.parametrize("case", DROPPED)
-def test_a_row_that_teaches_nothing_is_dropped_and_named(burnish, tiny_model, case):
+def test_a_row_that_teaches_nothing_is_dropped_and_named(burnish, case):
     method, change, options, reason = DROPPED[case]
     rows = list(ROWS[method])
     rows[2] = rows[2] | change
-    model = tiny_model("gpt2") if method == "grpo" else "model"
-    said = burnish(*command(method, rows, model_name_or_path=model, max_steps=1, **options))[1]
+    said = burnish(*command(method, rows, max_steps=1, **options))[1]
     assert "8 rows, 1 dropped" in said
     assert reason in said.partition("dropped: rows.jsonl, line 3: ")[2].splitlines()[0]
 
@@ -193,7 +191,10 @@ def test_a_row_that_teaches_nothing_is_dropped_and_named(burnish, tiny_model, ca
 @pytest.mark.parametrize("method", ["dpo", "gkd"])
 def test_rows_fit_the_second_models_positions(tiny_model, capsys, method):
     rows = [{"prompt": "a" * 250, "chosen": "b" * 9, "rejected": "c", "completion": "b" * 9}]
-    trainer(method, second=tiny_model("gpt2"), train_dataset=rows).train()
+    given = {"second": tiny_model("gpt2"), "train_dataset": rows}
+    with pytest.raises(InputError, match="row 0 has 260 tokens, but the model's context is 256"):
+        trainer(method, **given)
+    trainer(method, options={"max_length": 256}, **given).train()
     said = capsys.readouterr().err
     assert f"1 rows, 0 dropped, {int(method == 'dpo')} truncated" in said
     assert ("so that the answer fits in 256 tokens" in said) == (method == "gkd")

@@ -105,7 +105,8 @@ def test_offline_pretraining_data(config, burnish):
     ("changes", "name", "value"),
     [
         ({"learning_rate": None}, "learning_rate", 5e-5),
-        ({"max_seq_len": None}, "max_length", 4096),
+        ({"max_seq_len": None}, "max_length", None),
+        ({"max_seq_len": None}, "packing_length", 4096),
         ({"do_eval": False}, "eval_strategy", "no"),
         ({}, "truncation_mode", "drop"),
         (

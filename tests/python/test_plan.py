@@ -196,7 +196,7 @@ def test_narrow_state_is_offered_only_where_nothing_else_fits(plan):
         ("--gpu rtx4090 --num_gpus 2 --gpu_link nvlink", "the card lacks"),
         ("--gpu h100 --num_gpus 2 --gpu_link fast", "nvlink"),
         ("--gpu h100 --num_gpus 3 --tensor_parallel_size 3", "do not divide"),
-        ("--gpu h100 --max_length null", "needs a max_length"),
+        ("--gpu h100 --max_length 1", "max_length must be 2 or more"),
         ("--gpu h100 --load_in_4bit", "needs an adapter"),
     ],
 )

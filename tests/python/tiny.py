@@ -16,6 +16,7 @@ CHATML = (
 PAD, TURN_START, EOS = 256, 257, 258
 VOCABULARY = 267
 POSITIONS = 256
+CONTEXT = 8192  # of the models with RoPE
 
 TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": EOS}
 DECODER = {
@@ -25,7 +26,7 @@ DECODER = {
     "num_hidden_layers": 2,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
-    "max_position_embeddings": POSITIONS,
+    "max_position_embeddings": CONTEXT,
     "tie_word_embeddings": False,
 }
 LLAMA = {"model_type": "llama", **DECODER}
