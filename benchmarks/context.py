@@ -55,7 +55,8 @@ def train(tool: str, name: str, length: int) -> None:
         if tool == "burnish":
             import burnish
 
-            lean = burnish.SFTConfig(**options, memory_mode="lean")
+            # The row may be longer than the model's context.
+            lean = burnish.SFTConfig(**options | {"max_length": length}, memory_mode="lean")
             burnish.SFTTrainer(name, lean, train_dataset=rows_of(length)).train()
         else:
             import trl

@@ -19,6 +19,7 @@ from common import Row, add_inputs, encode, own_megabytes, read_rows
 LENGTH = 2048
 # One short update, so that the time is that of starting and not of training.
 START = {"max_steps": 1, "per_device_train_batch_size": 1, "logging_steps": 1, "use_cpu": True}
+START["max_length"] = 1024  # TRL's default
 
 
 def packed(lengths: Any) -> tuple[Any, float]:

@@ -62,14 +62,14 @@ def choose_rows(tokenizer: Any, rows: list[Row], count: int, length: int | None)
 
 def describe_work(workload: str, tokenizer: Any, args: argparse.Namespace) -> dict[str, Any]:
     method, updates = workload.partition("-")[0], 1 + args.repeats
-    options: dict[str, Any] = {}
     if method in ("dpo", "kto"):
         rows = read_rows(args.pairs if method == "dpo" else args.votes)
         rows = choose_rows(tokenizer, rows, updates * BATCH, args.length)
+        options: dict[str, Any] = {"max_length": 1024}  # TRL's default
     elif workload == "gkd-off-policy":
         rows = choose_rows(tokenizer, read_rows(args.data), updates * BATCH, None)
         rows = [{"messages": row["prompt"] + row["completion"]} for row in rows]
-        options = {"lmbda": 0.0}
+        options = {"lmbda": 0.0, "max_length": 1024}
     else:
         rows = [{"prompt": row["prompt"]} for row in read_rows(args.data)]
         rows = choose_rows(tokenizer, rows, updates * (1 if method == "grpo" else BATCH), None)

@@ -57,6 +57,7 @@ def run_rank(job: Job) -> None:
 
     options = {"use_cpu": True, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
     options |= {"max_steps": job["steps"] + 1, "train_sampling_strategy": "sequential"}
+    options["max_length"] = 1024  # TRL's default
     given = {
         "args": tool.SFTConfig(f"{job['folder']}/out", **options | job["options"]),
         "train_dataset": datasets.Dataset.from_list(job["rows"]),

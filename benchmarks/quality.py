@@ -35,6 +35,7 @@ def held_out_loss(model: str, rows: list[Row]) -> float:
 def train(tool: str, model: str, rows: list[Row], steps: int, folder: str) -> list[float]:
     """Leaves the trained model in `folder`, and returns each step's loss."""
     options: dict[str, Any] = {"max_steps": steps, "logging_steps": 1, "save_strategy": "no"}
+    options["max_length"] = 1024  # TRL's default
     trainer: Any
     if tool == "trl":
         from datasets import Dataset
