@@ -59,6 +59,8 @@ def test_every_option_of_trl_is_known_with_its_default(method):
         defaults = defaults_of(*theirs)
         assert ours(**defaults).notices() == []
         expected = defaults | settled_later | (command_only if ours is command else {})
+        if "max_length" in expected:  # TRL's default would cut examples.
+            expected["max_length"] = None
         assert {name: getattr(ours(), name) for name in defaults} == expected
 
 
