@@ -77,7 +77,7 @@ class Examples:
         args, eos = preparer.args, self.tokenizer.id_of("eos")
         self.skips_bad_rows, self.is_pretraining = args.skip_bad_rows, preparer.encoding.documents
         self.context = ContextLength()
-        self.options = layout_options(args, packing) | {
+        self.options: dict[str, Any] = layout_options(args, packing) | {
             "tighten": True,
             "stop_token_ids": self.stop_token_ids or [eos] * (eos is not None),
         }

@@ -50,7 +50,9 @@ def _require_tokens(data: Prompted) -> None:
     """
     for example in data.examples:
         prompt, *answers = example.runs
-        if all(map(len, example.runs)) or (len(answers) == 2 and np.array_equal(*answers)):
+        if all(map(len, example.runs)):
+            continue
+        if len(answers) == 2 and np.array_equal(answers[0], answers[1]):
             continue
         error = RowError(
             f"{'an answer' if len(prompt) else 'the prompt'} has no tokens of its own, so the "

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from burnish.console import note
+from burnish.console import note, warn
 from burnish.data.finding import find_files
 from burnish.data.mixture import Mixture
 from burnish.data.reading import Split
@@ -52,7 +52,7 @@ def held_out_source(args: Any, beside_training: bool) -> Split | Mixture:
             entry["split"] = split
         if not beside_training and named != split:
             kept = entry["split"] == named
-            note(
+            (warn if kept else note)(
                 f"{entry['path']}: a run would train on the split {named!r}, "
                 + ("and that is scored here. " if kept else f"so {split!r} is scored. ")
                 + "To choose another, name it in eval_datasets."
