@@ -270,7 +270,10 @@ def test_truncation_never_cuts_through_a_picture(trainer):
 
 @pytest.mark.parametrize(
     "options",
-    [{"truncation_mode": "keep_end"}, {"packing": True, "packing_strategy": "wrapped"}],
+    [
+        {"truncation_mode": "keep_end", "max_length": 1024},
+        {"packing": True, "packing_strategy": "wrapped"},
+    ],
 )
 def test_what_could_part_a_picture_from_its_text_is_refused(trainer, options):
     with pytest.raises(InputError, match="row 0 has a picture, which"):
