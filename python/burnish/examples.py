@@ -79,7 +79,7 @@ class Examples:
         self.context = ContextLength()
         self.options: dict[str, Any] = layout_options(args, packing) | {
             "tighten": True,
-            "stop_token_ids": self.stop_token_ids or [eos] * (eos is not None),
+            "stop_token_ids": self.stop_token_ids or ([] if eos is None else [eos]),
         }
         self.dataset = self.build()
 
