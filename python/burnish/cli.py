@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from burnish import ranks
 from burnish._threads import import_torch
-from burnish.console import keep_quiet, note, say
+from burnish.console import keep_quiet, note, repeating_warnings, say, tolerant_streams
 from burnish.errors import BurnishError, InputError
 from burnish.launch import STORE_FILE, end_with_launcher, launch
 from burnish.options import advice, commands, weights
@@ -213,8 +213,19 @@ def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 when done, 2 for bad input or options, and 1 for a failure while running."""
-    words = sys.argv[1:] if argv is None else argv
     try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except (BurnishError, OSError, ImportError, MemoryError, KeyboardInterrupt) as error:
+        message, status = str(error) or type(error).__name__, 1 + isinstance(error, InputError)
+        if joined := sys.modules.get("burnish.job"):
+            message = joined.job.failure(message, status)
+        if message:
+            say(f"error: {message}", always=True)
+        return status
+
+
+def _run(words: Sequence[str]) -> int:
+    with tolerant_streams(), repeating_warnings():
         end_with_launcher()
         keep_quiet(ranks.place().rank > 0 or STORE_FILE in os.environ)  # The launcher has said it.
         command, options, as_json = parse(words)
@@ -232,11 +243,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             result = getattr(import_module("burnish.commands"), f"run_{command}")(options)
         if as_json and ranks.place().rank == 0:
             print(json.dumps(result))
-    except (BurnishError, OSError, ImportError, MemoryError, KeyboardInterrupt) as error:
-        message, status = str(error) or type(error).__name__, 1 + isinstance(error, InputError)
-        if joined := sys.modules.get("burnish.job"):
-            message = joined.job.failure(message, status)
-        if message:
-            say(f"error: {message}", always=True)
-        return status
     return 0

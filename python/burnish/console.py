@@ -1,12 +1,67 @@
 """Messages for people. They go to standard error, and users' text in them stays text."""
 
+import errno
+import io
 import os
 import re
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO, cast
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _quiet = False
 _warnings: dict[str, None] = {}  # not yet repeated, in order
+_collecting = False
+
+
+class _Stream:
+    """A text stream that escapes what it cannot encode, and outlives its reader."""
+
+    def __init__(self, stream: TextIO, holds_results: bool) -> None:
+        self._stream, self._holds_results = stream, holds_results
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        self._attempt(
+            self._stream.write, text.encode(encoding, "backslashreplace").decode(encoding)
+        )
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, call: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            call(*arguments)
+        except OSError as error:
+            # A closed pipe or a terminal that hung up wants no more. A full disk loses a result.
+            if self._holds_results and error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            with open(os.devnull, "wb") as sink:  # noqa: PTH123
+                os.dup2(sink.fileno(), self._stream.fileno())
+
+
+def _tolerant(stream: TextIO | None, holds_results: bool) -> TextIO:
+    """`stream` is None if the process was started with it closed."""
+    if isinstance(stream, _Stream):
+        return stream
+    return cast("TextIO", _Stream(stream or io.StringIO(), holds_results))
+
+
+def stderr() -> TextIO:
+    return _tolerant(sys.stderr, holds_results=False)
+
+
+@contextmanager
+def tolerant_streams() -> Iterator[None]:
+    """For a command, so that what libraries and reward functions print cannot stop it either."""
+    with redirect_stdout(_tolerant(sys.stdout, True)) as out, redirect_stderr(stderr()):
+        yield
+        out.flush()
 
 
 def printable(text: str) -> str:
@@ -22,10 +77,10 @@ def keep_quiet(quiet: bool) -> None:
 
 def say(text: str, always: bool = False, highlight: bool = False) -> None:
     if always or not _quiet:
-        text = printable(text)
-        if highlight and sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+        text, stream = printable(text), stderr()
+        if highlight and stream.isatty() and not os.environ.get("NO_COLOR"):
             text = f"\x1b[1;33m{text}\x1b[0m"
-        print(text, file=sys.stderr, flush=True)
+        print(text, file=stream, flush=True)
 
 
 def note(*notices: str) -> None:
@@ -37,17 +92,33 @@ def note(*notices: str) -> None:
 def warn(*warnings: str) -> None:
     """Something that the user should check. A wrong result is an error, never a warning."""
     for warning in warnings:
-        _warnings[warning] = None
+        if not _quiet:
+            _warnings[warning] = None
         say(f"warning: {warning}", highlight=True)
 
 
-def repeat_warnings() -> None:
-    """Prints the warnings since the last call again, as progress has scrolled them away."""
-    if _warnings:
-        say(f"warnings ({len(_warnings)}), repeated from above:", highlight=True)
-    for warning in _warnings:
-        say(f"  - {warning}", highlight=True)
-    _warnings.clear()
+def forget_warnings() -> None:
+    """A script's new trainer does not repeat what was said of an earlier one."""
+    if not _collecting:
+        _warnings.clear()
+
+
+@contextmanager
+def repeating_warnings() -> Iterator[None]:
+    """Ends by listing the warnings again, since progress has scrolled them away. It may nest."""
+    global _collecting
+    if _collecting:
+        yield
+        return
+    _collecting = True
+    try:
+        yield
+        if _warnings:
+            lines = "".join(f"\n  - {warning}" for warning in _warnings)
+            say(f"warnings, repeated from above:{lines}", highlight=True)
+    finally:
+        _collecting = False
+        _warnings.clear()
 
 
 def size(count: float) -> str:

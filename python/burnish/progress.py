@@ -1,7 +1,6 @@
 """Shows a run's progress."""
 
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column
 
-from burnish.console import say, size
+from burnish.console import say, size, stderr
 
 REWARDS = ("rewards/margins", "rewards/accuracies", "reward", "kl")
 SHOWN = (
@@ -39,9 +38,9 @@ class Display:
             MofNCompleteColumn(table_column=Column(no_wrap=True)),
             BarColumn(),
             TextColumn("{task.description}", markup=False),
-            console=Console(stderr=True, markup=False),
+            console=Console(file=stderr(), markup=False),
             refresh_per_second=2,
-            disable=plain or not sys.stderr.isatty(),
+            disable=plain or not stderr().isatty(),
         )
         self.task = self.bar.add_task("", total=total_steps)
         self.total_steps = total_steps
@@ -71,9 +70,9 @@ class Display:
 @contextmanager
 def share_done(title: str) -> Iterator[Callable[[float], None]]:
     """A bar on a terminal, and the function that moves it from 0 to 1."""
-    if not sys.stderr.isatty():
+    if not stderr().isatty():
         yield lambda _: None
         return
-    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
+    with Progress(console=Console(file=stderr()), transient=True, refresh_per_second=2) as bar:
         task = bar.add_task(title, total=1)
         yield lambda done: bar.update(task, completed=done)
