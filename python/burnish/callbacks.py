@@ -10,17 +10,11 @@ from burnish.errors import InputError
 from burnish.options.training import TrainingConfig
 
 EVENTS = (
-    *("on_init_end", "on_train_begin", "on_epoch_begin", "on_step_end", "on_epoch_end"),
-    *("on_log", "on_evaluate", "on_save", "on_train_end"),
+    *("on_init_end", "on_train_begin", "on_epoch_begin", "on_step_begin", "on_optimizer_step"),
+    *("on_step_end", "on_epoch_end", "on_log", "on_evaluate", "on_save", "on_train_end"),
 )
-# These would come inside an update, which runs in the engine.
-NEVER = (
-    "on_step_begin",
-    "on_substep_end",
-    "on_pre_optimizer_step",
-    "on_optimizer_step",
-    "on_prediction_step",
-)
+# The run's own count and length, which transformers' loop reads back from the state.
+_READ_ONLY = ("global_step", "max_steps")
 Duties = tuple[bool, bool, bool, bool]
 
 
@@ -80,8 +74,16 @@ class Callbacks:
     def add(self, callback: Any) -> None:
         callback = callback() if isinstance(callback, type) else callback
         name = type(callback).__name__
-        if idle := [event for event in NEVER if _handles(callback, event)]:
-            note(f"no effect from {name}'s {', '.join(idle)}: an update runs in the engine.")
+        accumulates = self.args.gradient_accumulation_steps > 1
+        for event in ["on_pre_optimizer_step"] + ["on_substep_end"] * accumulates:
+            if _handles(callback, event):
+                raise InputError(
+                    f"the callback {name} has {event}, but the backward pass and the optimizer "
+                    "step run in the engine with no event between them. Use on_step_begin or "
+                    "on_step_end. on_log gets grad_norm, and max_grad_norm clips it."
+                )
+        if _handles(callback, "on_prediction_step"):
+            note(f"{name}'s on_prediction_step is not called: an evaluation is one engine call.")
         elif not any(_handles(callback, event) for event in EVENTS):
             raise InputError(f"the callback {name} has none of {', '.join(EVENTS)}. Define one.")
         self.all.append(callback)
@@ -98,11 +100,22 @@ class Callbacks:
 
     def call(self, event: str, **given: Any) -> None:
         for callback in [callback for callback in self.all if _handles(callback, event)]:
+            args = self._settled_args()
+            before = self._watched(args)
             result = getattr(callback, event)(
-                self._settled_args(), self.state, self.control, **self.extras, **given
+                args, self.state, self.control, **self.extras, **given
             )
+            if changed := [k for k, value in self._watched(args).items() if value != before[k]]:
+                raise InputError(
+                    f"{type(callback).__name__}.{event} changed {changed[0]}, which is fixed for "
+                    "the run. Set it in the config, or steer the run through `control`."
+                )
             if hasattr(result, "should_training_stop"):
                 self.control = result
+
+    def _watched(self, args: TrainingConfig) -> dict[str, Any]:
+        options = {f"args.{name}": value for name, value in args.to_dict().items()}
+        return options | {f"state.{name}": getattr(self.state, name) for name in _READ_ONLY}
 
     def _settled_args(self) -> TrainingConfig:
         """With the defaults that transformers fills in, and that its callbacks read."""
@@ -116,13 +129,11 @@ class Callbacks:
     def reset(self) -> None:
         """Comes at the start of a run."""
         self.control = TrainerControl()
-        self._epochs_ended, self._epoch_is_new = int(self.state.epoch), False
+        self._epochs_ended, self._epoch_is_new = int(self.state.epoch), True
 
-    def before_step(self) -> None:
-        """Comes while the state is still that of the step before."""
-        if self._epoch_is_new:
-            self._epoch_is_new = False
-            self.call("on_epoch_begin")
+    def after_optimizer_step(self) -> None:
+        """Comes while the state is still that of the step before, as in transformers."""
+        self.call("on_optimizer_step")
 
     def _set(self, duties: Iterable[bool]) -> None:
         self.control.should_log, self.control.should_evaluate, self.control.should_save = duties
@@ -131,11 +142,19 @@ class Callbacks:
         """The engine's `steer`. What is due each epoch waits for on_epoch_end."""
         vars(self.state).update(progress)
         args, state = self.args, self.state
-        if moment == "updated":
+        if moment == "beginning":
+            if self._epoch_is_new:
+                self._epoch_is_new = False
+                self.call("on_epoch_begin")
+            self._set([False] * 3)
+            self.call("on_step_begin")
+        elif moment == "updated":
+            own = self.control.should_log, self.control.should_evaluate, self.control.should_save
             strategies = args.logging_strategy, args.eval_strategy, args.save_strategy
             pairs = list(zip(duties, strategies, strict=False))
             self._held = [due and strategy == "epoch" for due, strategy in pairs]
-            self._set(due and strategy != "epoch" for due, strategy in pairs)
+            stepwise = (due and strategy != "epoch" for due, strategy in pairs)
+            self._set(map(any, zip(own, stepwise, strict=True)))
             self.call("on_step_end")
         elif moment == "settled":
             self._set(self._held)

@@ -8,7 +8,7 @@ import numpy as np
 
 from burnish._native import engine
 from burnish.arguments import find_source, refuse_unsupported
-from burnish.console import note
+from burnish.console import note, warn
 from burnish.data import Rows, prompts
 from burnish.data_settings import check_max_length
 from burnish.errors import InputError
@@ -135,7 +135,7 @@ class PreferenceTrainer(MethodTrainer):
             quantization_config,
         )
         if ref_model is not None and not self.args.has_reference:
-            note("no effect from ref_model: this loss_type has no reference.")
+            warn("no effect from ref_model: this loss_type has no reference.")
             ref_model = None
         source = None if ref_model is None else self._second_model(ref_model, "ref_model", model)
         self._read(train_dataset, eval_dataset)

@@ -5,7 +5,7 @@ from typing import Any
 
 from burnish._native import engine
 from burnish.arguments import refuse_unsupported
-from burnish.console import note
+from burnish.console import note, warn
 from burnish.data import prompts
 from burnish.errors import InputError
 from burnish.generation import id_list, stop_test
@@ -112,20 +112,19 @@ class GRPOTrainer(SamplingTrainer):
         self._rewards.check(data.rows)
 
     def _run(self, run: engine.Trainer, display: Display) -> dict[str, float]:
-        self._learned, self._idle = False, ""
-        result = super()._run(run, display)
-        if self._idle and not self._learned:
-            note(f"no logged update had a gradient from the rewards, as {self._idle}")
-        return result
+        self._first_log = True
+        return super()._run(run, display)
 
     def _on_log(self, line: dict[str, float]) -> None:
         super()._on_log(line)
-        if line.get("grad_norm") and line.get("frac_reward_zero_std") != 1:
-            self._learned = True
-        elif "loss" in line and not self._idle:
-            masked = self.args.mask_truncated_completions and line.get("completions/clipped_ratio")
-            self._idle = ALL_MASKED if masked == 1 else ALL_ALIKE
-            note(f"step {line['step']:.0f} had no gradient from the rewards, as {self._idle}")
+        if "loss" not in line or not self._first_log:
+            return
+        # The engine fails the run if this lasts to the end.
+        self._first_log = False
+        masked = self.args.mask_truncated_completions and line.get("completions/clipped_ratio") == 1
+        if masked or line.get("frac_reward_zero_std") == 1:
+            cause = ALL_MASKED if masked else ALL_ALIKE
+            warn(f"the rewards gave no gradient up to step {line['step']:.0f}, as {cause}")
 
 
 class GKDTrainer(SamplingTrainer):
@@ -163,7 +162,7 @@ class GKDTrainer(SamplingTrainer):
         if (teacher := teacher_model or named) is None:
             raise InputError("GKDTrainer needs a teacher_model, or teacher_model_name_or_path.")
         if named and str(teacher) != named:
-            note("no effect from teacher_model_name_or_path: teacher_model is given.")
+            warn("no effect from teacher_model_name_or_path: teacher_model is given.")
         loading = LoadOptions(**self.args.teacher_model_init_kwargs or {})
         note(*loading.notices())
         if unused := loading.changed("dtype", "device"):

@@ -4,16 +4,18 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from copy import copy
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from burnish import ranks, record, resuming
+from burnish import overrides, ranks, record, resuming
 from burnish._native import engine
 from burnish.adapter import adapter_json
 from burnish.arguments import find_source
 from burnish.callbacks import Callbacks, TrainerState
-from burnish.console import note, say
+from burnish.console import forget_warnings, note, repeating_warnings, say
+from burnish.continued_adapter import require_same_adapter
 from burnish.data_settings import lazy_tokenizer, open_cache
 from burnish.deepspeed import apply_deepspeed
 from burnish.devices import describe_machine
@@ -46,6 +48,7 @@ class Trainer(ABC):
     SETTLES_BATCH_LATE = True  # so that train()'s own argument can decide an update's rows
     model: AutoModelForCausalLM
     _train: Any  # its examples
+    _reports: Reports | None = None  # during a run
 
     def __init__(
         self,
@@ -60,8 +63,13 @@ class Trainer(ABC):
         args = self.CONFIG() if args is None else args
         if not isinstance(args, self.CONFIG):
             raise InputError(f"args must be a burnish.{self.CONFIG.__name__}, not a {type(args)}.")
+        forget_warnings()
+        args.settle()
+        self.args = args
+        overrides.refuse_overrides(self)
         if train_dataset is None:
             raise InputError(f"{type(self).__name__} needs a train_dataset.")
+        self._made_with = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
         self._has_eval_dataset = eval_dataset is not None or args.test_split_size is not None
         if not self._has_eval_dataset and (args.eval_strategy != "no" or args.eval_on_start):
             raise InputError(
@@ -69,7 +77,6 @@ class Trainer(ABC):
             )
         if eval_dataset is not None and args.test_split_size is not None:
             raise InputError("there is both an eval_dataset and a test_split_size. Keep one.")
-        self.args = args
         notices = apply_accelerate(args) + apply_deepspeed(args)
         self._dtype = args.compute_type
         loading = LoadOptions(**args.model_init_kwargs or {})
@@ -134,6 +141,7 @@ class Trainer(ABC):
             self._tokenizer.keep_date_of(resuming.checkpoints(args, self._resume))
         now = job.exchange("reading the clock", self._tokenizer.now.isoformat())[0]
         self._tokenizer.now = datetime.fromisoformat(now)
+        self._trained_as = self._tokenizer_state() if self._brings_tokenizer else None
         self._fixed = {name: repr(value) for name, value in args.fixed().items()}
 
     @abstractmethod
@@ -156,11 +164,22 @@ class Trainer(ABC):
     def processing_class(self) -> Any:
         """The tokenizer, or the processor that was given."""
         tokenizer = self._tokenizer.hand_out()
+        self._trained_as = self._trained_as or self._tokenizer_state()
         return tokenizer if self._processor is None else self._processor
 
     @processing_class.setter
     def processing_class(self, tokenizer: Any) -> None:
+        self._trained_as = self._trained_as or self._tokenizer_state()
         self._tokenizer.hand_out(tokenizer_of(tokenizer))
+
+    def _tokenizer_state(self) -> dict[str, Any]:
+        """What the examples' tokens depend on, and a caller who has the object could change."""
+        tokenizer = self._tokenizer.loaded
+        return {
+            "chat_template": copy(tokenizer.chat_template),
+            "eos_token": tokenizer.eos_token,
+            "vocabulary": hash(frozenset(tokenizer.get_vocab().items())),
+        }
 
     @property
     def _frozen(self) -> tuple[bool, bool, bool]:
@@ -183,6 +202,17 @@ class Trainer(ABC):
         for name, value in self.args.fixed().items():
             if repr(value) != self._fixed.get(name):
                 raise InputError(f"{name} changed after the trainer was made. Make a new trainer.")
+        overrides.refuse_assignments(self, self._made_with)
+        overrides.refuse_overrides(self, self._made_with)
+
+    def _check_tokenizer_unchanged(self) -> None:
+        """The model would be saved with a tokenizer that did not make its training tokens."""
+        for name, value in self._tokenizer_state().items() if self._trained_as else ():
+            if self._trained_as and value != self._trained_as[name]:
+                raise InputError(
+                    f"processing_class's {name} changed after the data was tokenised. Change the "
+                    "tokenizer first, and make the trainer with it."
+                )
 
     def _options(self, resume: bool | str | Path | None, **more: Any) -> str:
         start = "true" if resume is True else str(Path(resume).expanduser()) if resume else None
@@ -197,6 +227,8 @@ class Trainer(ABC):
         """Reads the weights and adds the adapter. `stop_ids` end the answers that are trained."""
         adapter = None if peft_config is None else adapter_json(peft_config, self._source)
         self._adapter = adapter
+        if adapter and self._is_adapted(model):
+            require_same_adapter(self._source, peft_config)
         if self._source.quantization and not adapter and not self._is_adapted(model):
             raise InputError(
                 "a quantised base is frozen, so it needs an adapter to train. Set use_peft, or "
@@ -213,7 +245,7 @@ class Trainer(ABC):
         model.native.freeze(*self._frozen)
         new_tokens = self._adjust(model, bool(adapter) or model.native.has_adapter)
         if adapter and model.native.has_adapter:
-            note("no effect from the LoRA settings: the model's own adapter is trained further.")
+            note("the model is an adapter with these settings, so it is trained further.")
         elif adapter:
             model.native.add_adapter(adapter, self.args.seed, new_tokens)
         model.native.set_fake_quant(*self._rounding)
@@ -231,7 +263,7 @@ class Trainer(ABC):
         ends = stop_tokens(list(stop_ids), self._tokenizer.id_of("eos"), known)
         model.generation_config.eos_token_id = ends
         model.save_dtype = self._save_dtype
-        self.model = model
+        self.model = self._made_with["model"] = model
         describe_machine(model.native)
         if self._mesh:
             say(f"ranks: {job.place.size}, as {self._layout}")
@@ -253,8 +285,13 @@ class Trainer(ABC):
 
     def train(self, resume_from_checkpoint: bool | str | Path | None = None) -> TrainOutput:
         """Trains, and saves the result in `output_dir`. Raises RunError if a signal stops it."""
+        with repeating_warnings():
+            return self._train_and_save(resume_from_checkpoint)
+
+    def _train_and_save(self, resume: bool | str | Path | None) -> TrainOutput:
         self._check_unchanged()
-        args, resume = self.args, resume_from_checkpoint
+        self._check_tokenizer_unchanged()
+        args = self._callbacks.args = self.args
         resume = args.resume_from_checkpoint if resume is None else resume
         resume = "auto" if self._restarted else resume
         if resume != self._resume and self.SETTLES_BATCH_LATE:
@@ -296,30 +333,43 @@ class Trainer(ABC):
         self.state.global_step = step
 
     def _on_log(self, line: dict[str, float]) -> None:
-        self.state.log_history.append(line)
-        self._reports.log(line)
-        self._tell(line, evaluation="loss" not in line)
+        self._tell(
+            {name: value for name, value in line.items() if name != "step"}, "loss" not in line
+        )
 
-    def _tell(self, line: dict[str, float], evaluation: bool) -> None:
-        figures = {name: value for name, value in line.items() if name != "step"}
-        self._call_back("on_log", logs=figures)
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Adds a line to `state.log_history`, and gives it to the trackers and to on_log."""
+        line = {"step": self.state.global_step} | logs
+        self.state.log_history.append(line)
+        if self._reports:
+            self._reports.log(line)
+        self._call_back("on_log", logs=logs)
+
+    def _tell(self, metrics: dict[str, float], evaluation: bool) -> None:
+        best = f"eval_{(self.args.metric_for_best_model or 'loss').removeprefix('eval_')}"
+        measured = repr(metrics.get(best))
+        self.log(metrics)
         if evaluation:
-            self._call_back("on_evaluate", metrics=figures)
+            self._call_back("on_evaluate", metrics=metrics)
+        if self._reports and self.args.picks_best and repr(metrics.get(best)) != measured:
+            raise InputError(
+                f"a callback or log() changed {best}, but the engine has chosen the best "
+                "checkpoint by its own value. Save your best model from on_evaluate instead."
+            )
 
     def _run(self, run: engine.Trainer, display: Display) -> dict[str, float]:
         def on_start(progress: dict[str, Any]) -> None:
             vars(self.state).update(progress)
             if job.is_first:
                 record.write(self, self._source, self._adapter, self._train.dataset, run.plan)
-            self._reports.begin(self.state.global_step)
+            reports.begin(self.state.global_step)
             profile.begin(run.plan["total_steps"] - self.state.global_step)
             callbacks.reset()
             self._call_back("on_train_begin")
-            self._call_back("on_epoch_begin")
 
         def on_step(step: dict[str, float]) -> bool:
             profile.step()
-            callbacks.before_step()
+            callbacks.after_optimizer_step()
             self.state.epoch = step["epoch"]
             self._on_step(int(step["step"]))
             display.on_step(step)
@@ -332,7 +382,7 @@ class Trainer(ABC):
         callbacks, result = self._callbacks, {}
         steer = callbacks.steer if callbacks.all else None
         on_save = (lambda _: self._call_back("on_save")) if callbacks.want("on_save") else None
-        self._reports = Reports(self.args, job.is_first)
+        reports = self._reports = Reports(self.args, job.is_first)
         profile = Profile(self.args, self._device)
         try:
             with stop_requests() as signals, nullcontext() if display.bar.disable else display.bar:
@@ -341,7 +391,8 @@ class Trainer(ABC):
                 )
         finally:
             profile.end()
-            self._reports.end(succeeded=bool(result))
+            self._reports = None
+            reports.end(succeeded=bool(result))
         return result
 
     def evaluate(
@@ -353,7 +404,6 @@ class Trainer(ABC):
         self._check_unchanged()
         figures = self._evaluate(eval_dataset)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
-        self.state.log_history.append(metrics | {"step": self.state.global_step})
         self._tell(metrics, evaluation=True)
         return metrics
 

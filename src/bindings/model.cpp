@@ -70,6 +70,15 @@ py::object on_mesh(const py::object& self, const GivenMesh& mesh) {
   return py::cast(std::move(copy));
 }
 
+py::dict trainable_shapes(Model& model) {
+  py::dict shapes;
+  for (const nn::FlatGroup* group : model.decoder().parameters().trainable()) {
+    for (const nn::NamedTensor& tensor : group->wholes())
+      shapes[tensor.name.c_str()] = py::tuple(py::cast(tensor.shape));
+  }
+  return shapes;
+}
+
 py::object vision_of(const nn::DecoderSpec& spec) {
   if (!spec.vision) return py::none();
   return py::dict("patch_size"_a = spec.vision->patch.side,
@@ -171,6 +180,7 @@ void bind_model(py::module_& module) {
           },
           "config_json"_a, "classifier"_a = false, "mtp"_a = false, "quantization"_a = py::none())
       .def("outline_adapter", &Model::outline_adapter, "config_json"_a)
+      .def("trainable_shapes", trainable_shapes)
       .def("on_mesh", on_mesh, "mesh"_a)
       .def_property_readonly("config_json", &Model::config_text)
       .def_property_readonly("dtype",

@@ -94,9 +94,10 @@ void add_steering(const train::Trainer& trainer, train::Callbacks& callbacks,
   if (!steer.is_none()) {
     callbacks.steer = [&](train::Moment moment, const train::Progress& progress, train::Duties& d) {
       const py::gil_scoped_acquire acquire;
-      const char* name = moment == train::Moment::kUpdated   ? "updated"
-                         : moment == train::Moment::kSettled ? "settled"
-                                                             : "between";
+      const char* name = moment == train::Moment::kUpdated     ? "updated"
+                         : moment == train::Moment::kBeginning ? "beginning"
+                         : moment == train::Moment::kSettled   ? "settled"
+                                                               : "between";
       std::tie(d.log, d.evaluate, d.save, d.finish) =
           steer(name, state_of(trainer, progress),
                 py::make_tuple(d.log, d.evaluate, d.save, d.finish))

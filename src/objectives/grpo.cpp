@@ -1,6 +1,8 @@
 // GRPO. One generation feeds `parts` successive updates, and that `iterations` times over.
 
 #include <algorithm>
+#include <cmath>
+#include <filesystem>
 
 #include "burnish/core/error.h"
 #include "burnish/objectives/advantages.h"
@@ -14,6 +16,9 @@ namespace burnish::objectives {
 namespace {
 
 using ops::TokenScore;
+
+/// In the checkpoints of a run whose rewards have given no gradient yet.
+constexpr const char* kNoGradientFile = "no_gradient_yet.txt";
 
 struct GrpoOptions {
   ops::PolicyOptions loss;
@@ -100,7 +105,19 @@ class Grpo final : public PromptObjective {
     identity.fixed["mask_truncated_completions"] = formatted("{}", options_.masks_truncated);
   }
 
-  void prepare(const Agenda& /*agenda*/) override { rollouts_ = {}; }
+  void prepare(const Agenda& /*agenda*/) override {
+    rollouts_ = {};
+    had_advantage_ = had_gradient_ = false;
+  }
+
+  [[nodiscard]] std::string why_untrained() const override {
+    if (had_gradient_) return {};
+    if (had_advantage_)
+      return "Every completion with an advantage was truncated and masked. Raise "
+             "max_completion_length, or turn off mask_truncated_completions.";
+    return "Each prompt's completions got the same reward, or none. See completions.jsonl, and "
+           "give partial credit, or raise num_generations, temperature or max_completion_length.";
+  }
 
   [[nodiscard]] bool turns_after(int64_t updates_done) const override {
     const bool renews = options_.updates() > 1 && updates_done % options_.updates() == 0;
@@ -117,6 +134,12 @@ class Grpo final : public PromptObjective {
            "GRPO: an update's generation is missing");
     const size_t size = (rollouts_.all.size() + options_.parts - 1) / options_.parts;
     const auto part = std::span(rollouts_.all).subspan(turn % options_.parts * size, size);
+    for (const Rollout& rollout : part) {
+      // Equal rewards leave an advantage of rounding's size.
+      if (std::abs(rollout.advantage) <= 1e-8) continue;
+      had_advantage_ = true;
+      had_gradient_ = had_gradient_ || !answer_of(rollout).empty();
+    }
     return learn(
         part, static_cast<double>(counts_of(exchanges_for(rollouts_.all)).targets) / options_.parts,
         {execution, method_.noise(update), temperature()}, true, known_);
@@ -136,10 +159,12 @@ class Grpo final : public PromptObjective {
   void save(store::Contents& checkpoint) const override {
     PromptObjective::save(checkpoint);
     if (options_.updates() > 1) rollouts_.add_to(checkpoint.files);
+    if (!had_gradient_) checkpoint.files[kNoGradientFile] = why_untrained() + "\n";
   }
 
   void restore(const store::Path& folder) override {
     PromptObjective::restore(folder);
+    had_gradient_ = !std::filesystem::exists(folder / kNoGradientFile);
     if (options_.updates() == 1) return;
     rollouts_ = Rollouts::read(folder);
     const auto fits = [&](const Rollout& rollout) {
@@ -301,6 +326,8 @@ class Grpo final : public PromptObjective {
   GrpoOptions options_;
   Outcome known_;  // of the latest update, before its passes
   Rollouts rollouts_;
+  bool had_advantage_ = false;
+  bool had_gradient_ = false;  // from the rewards, at any step of the run
 };
 
 }  // namespace

@@ -81,6 +81,8 @@ class Objective {
   virtual void after_update(int64_t /*updates_done*/) {}
   /// Whether its state changes between this update and the next, which must then wait for this one.
   [[nodiscard]] virtual bool turns_after(int64_t /*updates_done*/) const { return false; }
+  /// The cause and the fix, if no step of the run has had a gradient to learn from.
+  [[nodiscard]] virtual std::string why_untrained() const { return {}; }
   /// Scores all rows, with dropout off, after so many updates.
   [[nodiscard]] virtual Outcome evaluate(const Execution& execution, int64_t updates) = 0;
 

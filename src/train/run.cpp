@@ -63,7 +63,13 @@ TrainResult Trainer::Run::to_end() {
   }
   const bool finished = duties_.finish || progress_.step >= trainer_.total_steps_;
   mesh_.lane().drain();
-  if (finished) save_final_model();
+  if (finished) {
+    if (const std::string cause = trainer_.objective_.why_untrained(); !cause.empty()) {
+      finish_saving();
+      throw RunError(formatted("No step had a gradient, so no model was saved. {}", cause));
+    }
+    save_final_model();
+  }
   return {progress_.step,  progress_.loss_sum / static_cast<double>(progress_.step),
           watch.seconds(), progress_.tokens,
           finished,        progress_.best};
@@ -150,6 +156,7 @@ bool Trainer::Run::may_run_ahead(int64_t step) const {
 /// Updates up to the next point at which the weights are needed, and does what is due there.
 /// Returns whether to go on.
 bool Trainer::Run::advance() {
+  steer(Moment::kBeginning);
   bool go_on = true;
   for (std::optional<Update> oldest = start(progress_.step); oldest;) {
     const int64_t step = progress_.step + 1;

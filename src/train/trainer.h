@@ -31,8 +31,9 @@ struct Duties {
   bool finish = false;  // early, with a final model
 };
 
-/// kSettled comes once an update's duties are done, and may set new ones, once.
-enum class Moment : uint8_t { kUpdated, kLogged, kEvaluated, kSaved, kSettled };
+/// kSettled comes once an update's duties are done, and may set new ones, once. kBeginning comes
+/// before a step's forward pass, and sets none.
+enum class Moment : uint8_t { kUpdated, kLogged, kEvaluated, kSaved, kSettled, kBeginning };
 
 /// Each is optional.
 struct Callbacks {

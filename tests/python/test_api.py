@@ -135,8 +135,8 @@ def test_training_from_an_adapter_continues_it(make_trainer, tiny_model, tmp_pat
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny_model())
     theirs = peft.get_peft_model(base, peft.LoraConfig(**LORA, init_lora_weights=False))
     theirs.save_pretrained(tmp_path / "first")
-    trainer = make_trainer(tmp_path / "first", LoraConfig(r=2))
-    assert "no effect from the LoRA settings" in capsys.readouterr().err
+    trainer = make_trainer(tmp_path / "first", LoraConfig(**LORA))
+    assert "so it is trained further" in capsys.readouterr().err
     assert_same_logits(trainer.model, theirs)
     trainer.train()
     first, second = (

@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
+from safetensors.torch import load_file
 
 import burnish
 from burnish import SFTConfig, SFTTrainer
@@ -102,17 +104,56 @@ def test_early_stopping_by_transformers_callback_and_by_option_agree(make, tmp_p
     assert again.evaluate()["eval_loss"] == pytest.approx(theirs.state.best_metric, rel=1e-5)
 
 
-def test_what_a_callback_cannot_do_is_said(make, capsys):
-    class Inside(transformers.TrainerCallback):
-        def on_pre_optimizer_step(self, *_, **__): ...
+def callback(**events):
+    return type("Mine", (transformers.TrainerCallback,), events)()
 
-        def on_evaluate(self, *_, **__):
-            raise KeyError("mine")
 
-    trainer = make(Inside())
-    assert "no effect from Inside's on_pre_optimizer_step" in capsys.readouterr().err
+def test_an_event_inside_a_step_is_refused(make):
+    def idle(*_, **__): ...
+
+    with pytest.raises(InputError, match=r"Mine has on_pre_optimizer_step.*on_step_begin"):
+        make(callback(on_pre_optimizer_step=idle))
+    with pytest.raises(InputError, match="Mine has on_substep_end"):
+        make(callback(on_substep_end=idle), gradient_accumulation_steps=2)
+    # transformers does not call it without accumulation either.
+    assert make(callback(on_substep_end=idle, on_log=idle)).train().global_step == 6
+
+
+def test_step_begin_sees_the_weights_before_the_step_and_may_ask_for_a_save(make, tmp_path):
+    seen = {}
+
+    def begin(self, args, state, control, model, **_):
+        seen[state.global_step] = model.state_dict()
+        control.should_save = state.global_step == 2
+
+    trainer = make(callback(on_step_begin=begin), save_strategy="no")
+    start = trainer.model.state_dict()
+    trainer.train()
+    torch.testing.assert_close(seen[0], start, rtol=0, atol=0)
+    (saved,) = (tmp_path / "out").glob("checkpoint-*")
+    torch.testing.assert_close(seen[3], load_file(saved / "model.safetensors"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("event", "change", "name"),
+    [
+        ("on_step_end", lambda a, s, k: setattr(a, "learning_rate", 0.5), "args.learning_rate"),
+        ("on_train_begin", lambda a, s, k: setattr(s, "max_steps", 2), "state.max_steps"),
+        ("on_evaluate", lambda a, s, k: k["metrics"].update(eval_loss=0.0), "eval_loss"),
+    ],
+)
+def test_a_change_that_the_run_would_not_see_is_refused(make, event, change, name):
+    mine = callback(**{event: lambda self, args, state, control, **k: change(args, state, k)})
+    with pytest.raises(InputError, match=f"changed {name}"):
+        make(mine, load_best_model_at_end=True).train()
+
+
+def test_a_callback_that_raises_leaves_a_checkpoint(make, capsys):
+    def fail(*_, **__):
+        raise KeyError("mine")
+
     with pytest.raises(KeyError, match="mine"):
-        trainer.train()
+        make(callback(on_evaluate=fail)).train()
     assert "saved a checkpoint to resume from" in capsys.readouterr().err
 
 

@@ -170,9 +170,9 @@ def test_no_inert_option_is_silently_ignored(method):
 @pytest.mark.parametrize(
     "line",
     [
-        "--lora_r 4",
+        "--lora_r 4 --no_use_peft",
         "--eval_steps 5",
-        "--eval_dataset_name a.jsonl",
+        "--eval_dataset_name a.jsonl --eval_strategy no",
         "--packing_strategy wrapped",
         "--truncation_mode keep_end --packing",
         "--warmup_steps 3 --lr_scheduler_type constant",
@@ -207,13 +207,12 @@ def method_flags(line):
         "dpo --f_alpha_divergence_coef 0.3",
         "dpo --sync_ref_model --loss_type orpo sft",
         "dpo --lora_dropout 0.1 --use_peft",
-        "kto --ref_model_sync_steps 3",
+        "kto --ref_model_sync_steps 3 --no_sync_ref_model",
         "grpo --sync_ref_model",
         "grpo --epsilon_high 0.3 --loss_type sapo",
         "grpo --epsilon 0.1 --loss_type cispo",
         "grpo --importance_sampling_level sequence --loss_type vespo",
         "grpo --scale_rewards none --multi_objective_aggregation normalize_then_sum",
-        "grpo --max_completion_length null",
         "grpo --vespo_k_pos 1",
         "grpo --num_completions_to_print 1",
         "gkd --seq_kd --lmbda 1",
@@ -279,7 +278,8 @@ def test_keywords_flags_and_yaml_agree(tmp_path, seed):
         str: lambda: rng.choice(["no", "1", "a b", "é", "null", "a-b=c"]),
     }
     fields = [field for field in dataclasses.fields(SFTCommand) if field.type in draws]
-    given = {field.name: draws[field.type]() for field in rng.sample(fields, 15)}
+    given = {"use_peft": True, "qat": "int8"}
+    given |= {field.name: draws[field.type]() for field in rng.sample(fields, 15)}
     expected = SFTCommand(model_name_or_path="model", dataset_name="rows.jsonl", **given)
     assert given.items() <= expected.to_dict().items()
     assert flags(*(f"--{name}={value}" for name, value in given.items())) == expected

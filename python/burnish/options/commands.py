@@ -17,6 +17,8 @@ from burnish.options.quantization import QuantizationOptions
 from burnish.options.training import ExampleOptions, PretrainConfig, SFTConfig
 from burnish.sources import read_json
 
+LORA_OPTIONS = ("lora_", "use_rslora", "use_dora")
+
 
 @dataclass(init=False)
 class ModelSource(Options):
@@ -41,14 +43,24 @@ class DataSource(Options):
         if self.test_split_size is not None and (self.eval_dataset_name or self.eval_datasets):
             raise InputError("held-out data is named, and test_split_size is set too. Keep one.")
 
-    def idle(self) -> dict[str, str]:
-        idle = super().idle()
-        idle |= self.unless(
-            not self.datasets, "datasets is given", "dataset_name", "dataset_config"
-        )
-        return idle | self.unless(
-            not self.eval_datasets, "eval_datasets is given", "eval_dataset_name"
-        )
+    def settle(self) -> None:
+        super().settle()
+        for one, several in (
+            ("dataset_name", "datasets"),
+            ("dataset_config", "datasets"),
+            ("eval_dataset_name", "eval_datasets"),
+        ):
+            if getattr(self, one) and getattr(self, several):
+                raise InputError(
+                    f"both {one} and {several} are given, and only one can be read. Keep one, or "
+                    f"move {one} into an entry of {several}."
+                )
+
+
+class PeftOptions(dict[str, Any]):
+    """A PEFT config's fields. `defaulted` names those that the user did not ask for."""
+
+    defaulted: frozenset[str] = frozenset()
 
 
 @dataclass(init=False)
@@ -72,6 +84,11 @@ class TrainingScript(DataSource, ModelSource):
         None, "further fields of a PEFT config, or their JSON file; it implies use_peft"
     )
 
+    def settle(self) -> None:
+        super().settle()
+        if self.adapter_config is None:
+            self.require_switch("use_peft", *LORA_OPTIONS)
+
     def peft_config(self) -> dict[str, Any] | None:
         further = self._further_fields()
         if further.get("peft_type", "LORA") != "LORA":
@@ -89,12 +106,15 @@ class TrainingScript(DataSource, ModelSource):
             "task_type",
             "trainable_token_indices",
         )
-        return (
+        config = PeftOptions(
             {name: getattr(self, name) for name in shared}
             | {name: getattr(self, f"lora_{name}") for name in prefixed}
             | {"target_modules": targets, "init_lora_weights": self.lora_init or True}
             | further
         )
+        given = {*vars(self), *(name.removeprefix("lora_") for name in vars(self)), *further}
+        config.defaulted = frozenset(config.keys() - given)
+        return config
 
     def _further_fields(self) -> dict[str, Any]:
         if not isinstance(self.adapter_config, str):
@@ -107,7 +127,7 @@ class TrainingScript(DataSource, ModelSource):
 
     def idle(self) -> dict[str, str]:
         idle = super().idle()
-        own = ("lora_", "use_rslora", "use_dora")
+        own = LORA_OPTIONS
         idle |= self.unless(
             self.use_peft or self.adapter_config is not None, "use_peft is off", *own
         )

@@ -26,9 +26,17 @@ class MethodConfig(TrainingConfig):
         "warn", "what to do where a row spells a control token"
     )
 
+    def settle(self) -> None:
+        super().settle()
+        if self.mix_unit != "rows":
+            raise InputError(
+                f"mix_unit is {self.mix_unit}, but {self.NAME} mixes sources by rows. Leave it "
+                "out, and give the weights as shares of rows."
+            )
+
     def idle(self) -> dict[str, str]:
-        why = "this method holds its rows in memory, and mixes them by rows"
-        return super().idle() | self.unless(False, why, "dataset_cache", "mix_unit")
+        why = "this method holds its rows in memory"
+        return super().idle() | self.unless(False, why, "dataset_cache")
 
     def for_method(self) -> dict[str, Any]:
         kind = next(k for k in type(self).__mro__ if "NAME" in vars(k))  # Not a command's class.
@@ -51,6 +59,10 @@ class ReferenceConfig(MethodConfig):
     @property
     def has_reference(self) -> bool:
         return True
+
+    def settle(self) -> None:
+        super().settle()
+        self.require_switch("sync_ref_model", "ref_model_mixup", "ref_model_sync")
 
     def idle(self) -> dict[str, str]:
         moves = ("ref_model_mixup", "ref_model_sync")
@@ -179,6 +191,14 @@ class GRPOConfig(ReferenceConfig):
             )
         return given
 
+    def settle(self) -> None:
+        super().settle()
+        if self.max_completion_length is None and self.generation.max_new_tokens is None:
+            raise InputError(
+                "max_completion_length is null, but memory is planned for the longest completion. "
+                "Give a number."
+            )
+
     def idle(self) -> dict[str, str]:
         idle, why = super().idle() | self.generation.idle(), "this loss_type does not use it"
         for loss in ("sapo", "vespo"):
@@ -190,8 +210,6 @@ class GRPOConfig(ReferenceConfig):
         idle |= self.unless(self.loss_type != "vespo", why, "importance_sampling_level")
         scales = self.multi_objective_aggregation != "normalize_then_sum"
         idle |= self.unless(scales, "normalize_then_sum does its own scaling", "scale_rewards")
-        limit = self.for_method()["max_completion_length"]
-        idle |= self.unless(limit is not None, "null is taken as 512", "max_completion_length")
         idle |= self.unless(self.shuffle_dataset, "rows are taken in order", "data_seed")
         return idle | self.unless(self.log_completions, "log_completions is off", "num_completions")
 

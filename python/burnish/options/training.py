@@ -69,7 +69,7 @@ class LoopOptions(Options):
     logging_strategy: Interval = option("steps", "when to log")
     logging_steps: float = option(10, "updates between logs; below 1, a share of all")
     logging_first_step: bool = option(False, "also log the first update")
-    eval_strategy: Interval = option("no", "when to evaluate")
+    eval_strategy: Interval = option("no", "when to evaluate; epoch if held-out data is named")
     eval_steps: float | None = option(None, "updates between evaluations, or logging_steps")
     eval_delay: float = option(0, "updates or epochs before the first evaluation")
     eval_on_start: bool = option(False, "evaluate before the first update")
@@ -150,8 +150,31 @@ class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOpti
         self.settle()
 
     def settle(self) -> None:
+        super().settle()
         if self.fp16 and "bf16" not in vars(self):
             self.bf16 = False
+        if self.holds_out and "eval_strategy" not in vars(self):
+            self.eval_strategy = "epoch" if self.eval_steps is None else "steps"
+        self.require_switch("qat", "qat_")
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the options name evaluation data."""
+        return bool(self.changed("test_split_size", "eval_dataset"))
+
+    @property
+    def picks_best(self) -> bool:
+        asks = self.changed("load_best", "metric_for_best", "early_stopping_p")
+        return bool(asks) or self.save_strategy == "best"
+
+    def require_switch(self, switch: str, *prefixes: str) -> None:
+        """Refuses a feature's settings if its switch is not given at all, as it was forgotten."""
+        given = [name for name, value in vars(self).items() if value and name.startswith(prefixes)]
+        if given and switch not in vars(self):
+            raise InputError(
+                f"{', '.join(given)} would have no effect without {switch}. Set {switch}, or turn "
+                "it off explicitly to train without it."
+            )
 
     @property
     def compute_type(self) -> str:
@@ -205,11 +228,7 @@ class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOpti
         idle |= self.unless(self.loraplus_lr_ratio != 1, why, "loraplus_lr_embedding")
         on_disk = self.offload_optimizer == "disk"
         idle |= self.unless(on_disk, "offload_optimizer is not disk", "offload_folder")
-        picks = (
-            self.changed("load_best", "metric_for_best", "early_stopping_p")
-            or self.save_strategy == "best"
-        )
-        idle |= self.unless(picks, "no best checkpoint is asked for", "greater_is_better")
+        idle |= self.unless(self.picks_best, "no best checkpoint is asked for", "greater_is_better")
         shuffles = self.train_sampling_strategy != "sequential"
         return idle | self.unless(shuffles, "rows are taken in order", "data_seed")
 
