@@ -15,8 +15,17 @@ from typing import Any
 
 from burnish.data.cache import Cache, key_of
 from burnish.data.chat import CLOCK
+from burnish.saved_tokenizer import CONFIG, with_class
 from burnish.sources import Source
-from burnish.tokenizer import configure, load_tokenizer, tokenizer_files
+from burnish.tokenizer import (
+    add_tokens,
+    adopt,
+    class_of,
+    configure,
+    default_padding,
+    load_tokenizer,
+    tokenizer_files,
+)
 
 DATE_FILE = "template_date.txt"
 _FACTS = "burnish-facts.json"
@@ -47,15 +56,11 @@ class LazyTokenizer:
     @cached_property
     def loaded(self) -> Any:
         given = self._given
-        tokenizer = load_tokenizer(given) if isinstance(given, Source) else given
+        tokenizer = load_tokenizer(given) if isinstance(given, Source) else adopt(given)
         template, eos_token, words, specials = self._settings
-        if words:
-            tokenizer.add_tokens(words)
-        if specials:
-            tokenizer.add_tokens(specials, special_tokens=True)
+        add_tokens(tokenizer, words, specials)
         configure(tokenizer, template, eos_token)
-        if tokenizer.pad_token is None:  # Unused here, but saved as TRL saves it.
-            tokenizer.pad_token = tokenizer.eos_token
+        default_padding(tokenizer)
         return tokenizer
 
     @property
@@ -83,11 +88,14 @@ class LazyTokenizer:
             return None
         return key_of(own, [self.now.strftime(pattern) for pattern in formats])
 
-    def files(self) -> dict[str, bytes]:
-        """What is saved beside a model."""
+    def files(self, model_type: str | None = None) -> dict[str, bytes]:
+        """What is saved beside a model of this type, or beside an adapter."""
         files = self._saved if "loaded" not in vars(self) else None
         files = dict(files or tokenizer_files(self.loaded))
         files.pop(_FACTS, None)
+        name, implied_by = self._facts["class"]
+        if not model_type or model_type != implied_by or CONFIG not in files:
+            files = with_class(files, name)
         return files | ({DATE_FILE: self.now.isoformat().encode()} if self._facts["clock"] else {})
 
     def keep_date_of(self, checkpoints: Sequence[Path]) -> None:
@@ -99,7 +107,7 @@ class LazyTokenizer:
 
     def hand_out(self, replacement: Any = None) -> Any:
         """The object, for a caller who may change it. From here on it is known by its state."""
-        self._given = self.loaded = self.loaded if replacement is None else replacement
+        self._given = self.loaded = self.loaded if replacement is None else adopt(replacement)
         for name in ("_facts", "_path", "_saved"):
             vars(self).pop(name, None)
         return self._given
@@ -172,6 +180,7 @@ class LazyTokenizer:
         text = " ".join(templates.values()) if isinstance(templates, dict) else templates or ""
         facts = {role: getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
         facts |= {"size": size, "first_added_id": first, "added": added}
+        facts["class"] = class_of(tokenizer)
         facts["clock"] = [found[2] for found in CLOCK.finditer(text)]
         stored = json.dumps(facts).encode()
         if self._cache and self._path:

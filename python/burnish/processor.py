@@ -10,11 +10,14 @@ from burnish.console import note
 from burnish.data.viewer import Viewer
 from burnish.errors import InputError
 from burnish.options.tables import NO_CODE
+from burnish.saved_tokenizer import Files, changes, json_in, require_own_files, rewrite
 from burnish.sources import Source
-from burnish.tokenizer import require_own_files, tokenizer_files
+from burnish.tokenizer import adopt, pretrained_files
 
 _CONFIGS = ("processor_config.json", "preprocessor_config.json")
-_OWN_FILES = (*_CONFIGS, "video_preprocessor_config.json", "*.ttf")
+_PARTS = {"image_processor": _CONFIGS[1], "video_processor": "video_preprocessor_config.json"}
+_OWN_FILES = (_CONFIGS[0], *_PARTS.values(), "*.ttf")
+_SIZE_ALIASES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _OPTIONS = ("processor_kwargs", "max_image_pixels", "allow_image_urls", "video_fps", "cache_vision")
 
 
@@ -26,6 +29,13 @@ class AutoProcessor:
 
 
 def load_processor(source: Source, options: Mapping[str, Any]) -> Any:
+    processor = _read(source, options)
+    adopt(processor.tokenizer, source)
+    return processor
+
+
+def _read(source: Source, options: Mapping[str, Any]) -> Any:
+    """The processor as transformers makes it."""
     if (folder := source.holder(*_CONFIGS)) is None:
         raise InputError(f"{source.folder} has no {_CONFIGS[0]}. Copy the processor's files there.")
     require_own_files(folder)
@@ -53,7 +63,42 @@ def load_processor(source: Source, options: Mapping[str, Any]) -> Any:
 def copied_processor(source: Source) -> dict[str, bytes]:
     """The processor's files as they are, without the tokenizer's."""
     folder = source.holder(*_CONFIGS)
-    return {p.name: p.read_bytes() for name in _OWN_FILES if folder for p in folder.glob(name)}
+    files = {p.name: p.read_bytes() for name in _OWN_FILES if folder for p in folder.glob(name)}
+    for name in [name for name in files if name.endswith(".json")]:
+        # A model's own code is not carried over.
+        rewrite(files, name, {k: v for k, v in json_in(files, name).items() if k != "auto_map"})
+    return files
+
+
+def _with_changes(stored: dict[str, Any], changed: dict[str, Any]) -> dict[str, Any]:
+    # On loading, the older keys override `size`.
+    size = changed.get("size") or {}
+    older = {old: size[new] for old, new in _SIZE_ALIASES.items() if old in stored and new in size}
+    return stored | changed | older
+
+
+def processor_files(processor: Any, source: Source) -> Files:
+    """The source's files with this processor's settings, in the layout that they came in."""
+    try:
+        plain = _read(source, {})
+    except InputError:
+        plain = None
+    if type(plain) is not type(processor):
+        saved = pretrained_files(processor)
+        return {name: saved[name] for name in saved if any(map(Path(name).match, _OWN_FILES))}
+    files = copied_processor(source)
+    before, after = (json.loads(own.to_json_string()) for own in (plain, processor))
+    whole, changed = json_in(files, _CONFIGS[0]), changes(before, after)
+    for part, name in _PARTS.items():
+        own = changes(before.get(part) or {}, after.get(part) or {})
+        if isinstance(whole.get(part), dict):
+            whole[part] = _with_changes(whole[part], own)
+        elif name in files:
+            rewrite(files, name, _with_changes(json_in(files, name), own))
+        elif after.get(part) and changed.keys() & _PARTS.keys():
+            rewrite(files, name, after[part])  # It would otherwise take the images' settings.
+    rewrite(files, _CONFIGS[0], whole | {k: v for k, v in changed.items() if k not in _PARTS})
+    return files
 
 
 def is_processor(given: Any) -> bool:
@@ -95,6 +140,5 @@ def viewer_of(source: Source, args: Any, given: Any = None) -> Viewer | None:
             lambda: load_processor(source, {}), lambda: copied_processor(source), vision, args
         )
     processor = given if is_processor(given) else load_processor(source, args.processor_kwargs)
-    saved = tokenizer_files(processor)
-    files = {name: saved[name] for name in saved if any(map(Path(name).match, _OWN_FILES))}
+    files = processor_files(processor, source)
     return Viewer(lambda: processor, lambda: files, vision, args)

@@ -1,16 +1,47 @@
-"""Loads transformers' tokenizers, and sets the template and end token that a run asks for."""
+"""Loads transformers' tokenizers as they were published, and makes the changes a run asks for."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from burnish.console import note
+from burnish import published_tokenizer as published
+from burnish.console import note, warn
 from burnish.errors import InputError
 from burnish.options.tables import NO_CODE
-from burnish.sources import Source, read_json
+from burnish.saved_tokenizer import (
+    BACKEND,
+    CONFIG,
+    GENERIC_CLASS,
+    STAGES,
+    Files,
+    State,
+    edited,
+    json_in,
+    stages_of,
+    stored_files,
+    templates_in,
+)
+from burnish.saved_tokenizer import TEMPLATE as TEMPLATE
+from burnish.saved_tokenizer import VOCABULARIES as VOCABULARIES
+from burnish.sources import Source, fetch, read_json
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-TEMPLATE = "chat_template.jinja"
+_SAMPLE = "Steps:\n\n1. Don't pay  1234 e\u0301cus, McCoy!"
+
+
+@dataclass
+class _Origin:
+    """The files that a tokenizer came from, and its state as they give it."""
+
+    files: Files
+    state: State
+    model_type: str | None = None  # in the config.json beside them
+
+
+_origins: WeakKeyDictionary[Any, _Origin] = WeakKeyDictionary()
 
 
 class AutoTokenizer:
@@ -20,16 +51,58 @@ class AutoTokenizer:
         return load_tokenizer(Source.find(name, revision), **options)
 
 
-def require_own_files(folder: Path) -> None:
-    """transformers would follow these names anywhere."""
-    place = folder / "tokenizer_config.json"
-    names = read_json(place).get("fast_tokenizer_files") or []
-    for name in map(str, names if isinstance(names, list | dict) else [names]):
-        if Path(name).name != name:
-            raise InputError(
-                f"{place}: fast_tokenizer_files names {name!r}, which is not in this folder. Copy "
-                "the file here, and give only its name."
-            )
+def find_tokenizer(model: Source, args: Any) -> Source:
+    if args.tokenizer_name_or_path:
+        return Source.find(args.tokenizer_name_or_path)
+    if model.fresh and not model.holder(*VOCABULARIES):
+        raise InputError(
+            f"{model.name} comes with no tokenizer. Name one with tokenizer_name_or_path."
+        )
+    return model
+
+
+def _is_standard(tokenizer: Any) -> bool:
+    """Whether it is one of transformers' own classes, on the tokenizers library."""
+    is_own = type(tokenizer).__module__.startswith("transformers.")
+    return is_own and hasattr(tokenizer, "backend_tokenizer")
+
+
+def _read(folder: Path, files: Files, kind: Any = None, **options: Any) -> Any:
+    """The tokenizer as transformers makes it."""
+    import transformers
+
+    # Without this key, transformers may pick mistral-common's tokenizer, which has no chat
+    # template, or ask for a fix that is applied here.
+    key = "fix_mistral_regex"
+    default = {} if key in options or key in json_in(files, CONFIG) else {key: False}
+    try:
+        tokenizer = (kind or transformers.AutoTokenizer).from_pretrained(
+            folder, trust_remote_code=False, **default, **options
+        )
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        raise InputError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
+    if default:
+        tokenizer.init_kwargs.pop(key, None)
+    return tokenizer
+
+
+def _use_processor_template(tokenizer: Any, files: Files, source: Source) -> None:
+    if (own := templates_in(files, "vision_config" in source.config)) != templates_in(files, False):
+        tokenizer.chat_template = own["default"] if own.keys() == {"default"} else own
+
+
+def _publish(plain: Any, folder: Path, files: Files, fix_regex: bool = True) -> bool:
+    """For a tokenizer just read with no options. Tells whether its back end was changed."""
+    try:
+        was_rebuilt = published.restore(plain, files)
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        raise InputError(f"{folder / BACKEND} cannot be loaded: {error}") from error
+    model_type = read_json(folder / "config.json").get("model_type")
+    _origins[plain] = _Origin(files, State.of(plain), model_type)
+    # These come after the state is taken, so that they are saved.
+    if was_rebuilt:
+        published.match_special_tokens_anywhere(plain.backend_tokenizer)
+    return (fix_regex and published.fix_tekken_regex(plain.backend_tokenizer, files)) or was_rebuilt
 
 
 def load_tokenizer(source: Source, **options: Any) -> Any:
@@ -38,28 +111,72 @@ def load_tokenizer(source: Source, **options: Any) -> Any:
         raise InputError(
             f"{source.folder} has no tokenizer.json. Copy the tokenizer's files there."
         )
-    require_own_files(folder)
+    files = stored_files(folder)
     if options.pop("trust_remote_code", False):
         note(f"no effect from trust_remote_code: {NO_CODE}.")
-    import transformers
-
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, **options
-        )
-    except Exception as error:  # The tokenizers library raises bare Exceptions.
-        raise InputError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
-    # A processor's template is the one that knows images.
-    own = read_json(folder / "chat_template.json").get("chat_template")
-    is_replaced = "chat_template" in options or (folder / TEMPLATE).exists()
-    if own and not is_replaced and "vision_config" in source.config:
-        tokenizer.chat_template = own
+    tokenizer = _read(folder, files, **options)
+    if "chat_template" not in options:
+        _use_processor_template(tokenizer, files, source)
+    if options:
+        adopt(tokenizer, source)
+    elif _is_standard(tokenizer):
+        _publish(tokenizer, folder, files)
     brought = source.adapter and source.adapter != folder and source.adapter / TEMPLATE
     if brought and brought.exists() and "chat_template" not in options:
         template, named = _template_in(brought, "the adapter's template"), tokenizer.chat_template
         tokenizer.chat_template = (
             named | {"default": template} if isinstance(named, dict) else template
         )
+    return tokenizer
+
+
+def _source_of(tokenizer: Any) -> Source | None:
+    name = str(tokenizer.name_or_path)
+    if name and (Path(name).is_dir() or not tokenizer.init_kwargs.get("is_local")):
+        with suppress(InputError):
+            return Source(name, None, fetch(name), None)
+    return None
+
+
+def adopt(tokenizer: Any, source: Source | None = None) -> Any:
+    """Undoes transformers' rebuilding in a tokenizer that it has loaded, perhaps with options.
+
+    The caller's own changes are those that set it apart from a fresh load, and they are kept.
+    """
+    if not _is_standard(tokenizer) or tokenizer in _origins:
+        return tokenizer
+    _origins[tokenizer] = _Origin({}, State())
+    is_callers, source = source is None, source or _source_of(tokenizer)
+    if source is None or (folder := source.holder(*VOCABULARIES)) is None:
+        return tokenizer
+    try:
+        files = stored_files(folder)
+        plain = _read(folder, files, type(tokenizer))
+    except InputError:  # The folder has changed since, and the object is all there is.
+        return tokenizer
+    own, rebuilt = tokenizer.backend_tokenizer, plain.backend_tokenizer
+    _use_processor_template(plain, files, source)
+    given, fresh, fresh_model = stages_of(own), stages_of(rebuilt), rebuilt.model.__getstate__()
+    fix_regex = tokenizer.init_kwargs.get("fix_mistral_regex") is not False
+    differs = _publish(plain, folder, files, fix_regex)
+    backend = plain.backend_tokenizer
+    if (model := own.model.__getstate__()) != fresh_model and model != backend.model.__getstate__():
+        return tokenizer
+    _origins[tokenizer] = _origins[plain]
+    if not differs:
+        return tokenizer
+    sample = f"{_SAMPLE}{tokenizer.eos_token or ''}{_SAMPLE}"
+    before, right = (b.encode(sample, add_special_tokens=False).ids for b in (own, backend))
+    wanted = stages_of(backend)
+    changed = [name for name in STAGES if given[name] not in (fresh[name], wanted[name])]
+    if lost := [n for n in changed if fresh[n] != wanted[n] and n in STAGES[:2]]:
+        warn(
+            f"the tokenizer's {lost[0]} was changed, so it is used in place of the one in "
+            f"{folder / BACKEND}. The model may not have been trained on the ids that it gives."
+        )
+    elif is_callers and before != right:
+        note(f"transformers had rebuilt the tokenizer. It now follows {folder / BACKEND}.")
+    published.replace_backend(tokenizer, backend, changed)
     return tokenizer
 
 
@@ -97,10 +214,66 @@ def configure(tokenizer: Any, chat_template_path: str | None, eos_token: str | N
         tokenizer.eos_token = eos_token
 
 
-def check_same_tokens(tokenizer: Any, other: Source, argument: str) -> None:
-    """Refuses a second model to which the first one's ids would mean something else."""
+def add_tokens(tokenizer: Any, words: Sequence[str], special_words: Sequence[str]) -> None:
+    if "" in (*words, *special_words):
+        raise InputError("a new token is empty. Remove it.")
+    # Added again, such a word would be cut out of every longer word that holds it.
+    known = [word for word in words if _is_one_token(tokenizer, word)]
+    if known := [word for word in known if word not in tokenizer.get_added_vocab()]:
+        note(f"{len(known)} of new_tokens, such as {known[0]!r}, are tokens already.")
+    if words := [word for word in words if word not in known]:
+        tokenizer.add_tokens(words)
+    if special_words:
+        tokenizer.add_tokens(list(special_words), special_tokens=True)
+    _check_added_tokens(tokenizer)
+
+
+def _is_one_token(tokenizer: Any, word: str) -> bool:
+    ids = tokenizer.encode(word, add_special_tokens=False)
+    return bool(ids == [tokenizer.convert_tokens_to_ids(word)] and tokenizer.decode(ids) == word)
+
+
+def _check_added_tokens(tokenizer: Any) -> None:
+    """A byte-level decoder reads an added token's letters as bytes, and writes `café` as `caf?`."""
+    if (origin := _origins.get(tokenizer)) is None:
+        return
+    backend = tokenizer.backend_tokenizer
+    for index, token in backend.get_added_tokens_decoder().items():
+        if index in origin.state.added:
+            continue
+        # Twice, as a decoder may drop the space that opens a text.
+        if token.content not in backend.decode([index] * 2, skip_special_tokens=False):
+            raise InputError(
+                f"the added token {token.content!r} would be decoded as "
+                f"{backend.decode([index], skip_special_tokens=False)!r}, so the model could never "
+                "write it. Leave it out, and it is spelt with the tokenizer's own tokens."
+            )
+
+
+def default_padding(tokenizer: Any) -> None:
+    """Pads with EOS, as in TRL, for callers who take the tokenizer. The saved files are spared."""
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+        if (origin := _origins.get(tokenizer)) and "pad_token" not in origin.state.special:
+            origin.state.special["pad_token"] = tokenizer.pad_token
+
+
+def check_same_tokens(
+    tokenizer: Any, config: Mapping[str, Any], other: Source, argument: str
+) -> None:
+    """Refuses a second model to which the ids of the first, which has `config`, mean other text."""
     if other.holder(*VOCABULARIES) is None:
-        note(f"{argument} {other.name} has no tokenizer, so it is taken to share the model's.")
+        for key in ("model_type", "vocab_size", "bos_token_id"):
+            if (value := other.config.get(key)) != config.get(key):
+                raise InputError(
+                    f"{argument} {other.name} has no tokenizer, and may not share the model's: its "
+                    f"{key} is {value}, and the model's is {config.get(key)}. Copy its tokenizer's "
+                    "files into its folder."
+                )
+        warn(
+            f"{argument} {other.name} has no tokenizer. Its family, vocabulary size and BOS are "
+            "the model's. Copy its tokenizer's files into its folder to have every token checked."
+        )
         return
     second = load_tokenizer(other)
     ours, theirs = tokenizer.get_vocab(), second.get_vocab()
@@ -117,8 +290,43 @@ def check_same_tokens(tokenizer: Any, other: Source, argument: str) -> None:
         note(f"{argument} has {len(extra)} tokens that the model lacks, such as {min(extra)!r}.")
 
 
-def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+def warn_of_other_ids(tokenizer: Any, model: Source, argument: str) -> None:
+    """For a tokenizer that the user chose in place of the one that comes with trained weights."""
+    if model.fresh or (folder := model.holder(*VOCABULARIES)) is None:
+        return
+    try:
+        origin = _origins.get(tokenizer)
+        if origin and origin.files.get(BACKEND, 0) == stored_files(folder).get(BACKEND):
+            return
+        own, given = load_tokenizer(model).get_vocab(), tokenizer.get_vocab()
+    except InputError:  # A damaged tokenizer is a usual reason to name another.
+        return
+    if moved := [token for token, index in own.items() if given.get(token) != index]:
+        warn(
+            f"{argument} lacks or renumbers {len(moved):,} of the model's tokens, such as "
+            f"{min(moved)!r}, so the weights must learn them anew. Leave it out to keep the "
+            "model's own."
+        )
+
+
+def class_of(tokenizer: Any) -> tuple[str, str | None]:
+    """The name of its class, and a model_type that implies this class, if one is known."""
+    name, origin = type(tokenizer).__name__, _origins.get(tokenizer)
+    model_type = origin.model_type if origin else None
+    return GENERIC_CLASS if name == "TokenizersBackend" else name, model_type
+
+
+def pretrained_files(saveable: Any) -> Files:
+    """What transformers itself saves of a tokenizer or a processor."""
     with TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
+        saveable.save_pretrained(folder)
         paths = filter(Path.is_file, Path(folder).rglob("*"))
         return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def tokenizer_files(tokenizer: Any) -> Files:
+    if not _is_standard(adopt(tokenizer)):
+        return pretrained_files(tokenizer)
+    _check_added_tokens(tokenizer)
+    origin = _origins[tokenizer]
+    return edited(origin.files, origin.state, tokenizer)

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from burnish.console import note
+from burnish.console import warn
 from burnish.errors import InputError
 from burnish.generation import generation_file, id_list
-from burnish.sources import Source, read_json
-from burnish.tokenizer import TEMPLATE, load_tokenizer
+from burnish.saved_tokenizer import templates_in, with_templates
+from burnish.sources import Source
+from burnish.tokenizer import load_tokenizer
 from burnish.weights.files import copied_tokenizer
 
 KEYS = ("tokenizer_source", "tokenizer", "chat_template")
@@ -35,15 +36,12 @@ class Tokens:
             return tokens, set(loaded.get_added_vocab().values())
 
     @cached_property
+    def templates(self) -> dict[str, str]:
+        return templates_in(self.files, "vision_config" in self.source.config)
+
+    @property
     def template(self) -> str:
-        if TEMPLATE in self.files:
-            return self.files[TEMPLATE].decode(errors="replace")
-        folder = self.source.holder("tokenizer_config.json")
-        found = folder and read_json(folder / "tokenizer_config.json").get("chat_template")
-        if isinstance(found, list):  # Templates by name.
-            named = (entry for entry in found if isinstance(entry, dict))
-            found = next((e.get("template") for e in named if e.get("name") == "default"), None)
-        return found if isinstance(found, str) else ""
+        return self.templates.get("default", "")
 
     @property
     def stops(self) -> list[int]:
@@ -69,7 +67,13 @@ def compare(own: Tokens, other: Tokens, chosen: bool, place: str) -> None:
                 "vocabulary."
             )
     if lost := [theirs[i] for i in differing if i in theirs]:
-        note(f"the result lacks {len(lost)} added tokens of {other.name}, such as {lost[0]!r}.")
+        lack = f"{len(lost)} added tokens of {other.name}, such as {lost[0]!r}"
+        if not chosen:
+            raise InputError(
+                f"{place}: no model has all the added tokens: {own.name} lacks {lack}. Name the "
+                "one to keep with tokenizer_source."
+            )
+        warn(f"the result lacks {lack}.")
 
 
 def asked_source(recipe: Mapping[str, Any], place: str) -> Any:
@@ -111,7 +115,7 @@ def chosen_template(asked: Any, own: Tokens, models: list[Tokens], place: str) -
     if asked is not None:
         require_jinja(asked, place)
     if asked is None and counts.keys() - {own.template}:
-        note(
+        warn(
             f"the models' chat templates differ, and the result has that of {own.name}"
             f"{', which has none' * (not own.template)}. Choose with tokenizer_source or "
             "chat_template."
@@ -132,18 +136,21 @@ def merged_tokenizer(
             f"is {asked!r:.80}."
         )
     own = models.get(asked, models[lead])
-    if holders and (asked == "union" or not own.files):
+    is_chosen = asked not in (None, "union")
+    if holders and not (own.files and (is_chosen or all(map(own.has_same_file, holders)))):
         own = max(holders, key=lambda model: (len(model.by_id[0]), model is own))
     for other in models.values():
         if other.files:
-            compare(own, other, asked not in (None, "union"), place)
+            compare(own, other, is_chosen, place)
         else:
-            note(f"{other.name} has no tokenizer, so its vocabulary is checked by its size alone.")
+            warn(f"{other.name} has no tokenizer, so its vocabulary is checked by its size alone.")
     files, generation = dict(own.files), own.source.generation_config
-    if template := chosen_template(recipe.get("chat_template"), own, holders, place):
-        files[TEMPLATE] = template.encode()
+    # A base model may have no template, and the result needs that of its fine-tunes.
+    wanted = recipe.get("chat_template") or (None if own.template or is_chosen else "auto")
+    if (template := chosen_template(wanted, own, holders, place)) and template != own.template:
+        files = with_templates(files, own.templates | {"default": template})
         # A template ends its turns with a stop token of the model that it comes from.
         theirs = next((model.stops for model in holders if model.template == template), [])
-        if own.template != template and (more := [i for i in theirs if i not in own.stops]):
+        if more := [i for i in theirs if i not in own.stops]:
             generation |= {"eos_token_id": own.stops + more}
     return files | generation_file(generation)
