@@ -20,10 +20,11 @@ from burnish.errors import InputError
 from burnish.examples import Examples, HeldOut, Preparer, title_of
 from burnish.options.commands import InspectCommand
 from burnish.options.training import PretrainConfig
-from burnish.pretrain import find_start, find_tokenizer
+from burnish.pretrain import find_start
 from burnish.processor import viewer_of
 from burnish.sources import Source
 from burnish.summary import count_lines, histogram
+from burnish.tokenizer import find_tokenizer
 
 BAR_WIDTH = 40
 SHOWN_ENDS = 300  # characters at each end of a long stretch
@@ -121,11 +122,10 @@ def inspect(args: InspectCommand) -> dict[str, Any]:
     name = str(args.model_name_or_path)
     if isinstance(args, PretrainConfig):
         source = find_start(name, args, args.model_revision, weights=False)
-        holder = find_tokenizer(source, args)
     else:
-        source = holder = Source.find(name, args.model_revision)
+        source = Source.find(name, args.model_revision)
     cache = open_cache(args)
-    tokenizer = lazy_tokenizer(holder, args, cache)
+    tokenizer = lazy_tokenizer(find_tokenizer(source, args), args, cache)
     preparer = Preparer(tokenizer, args, cache, viewer=viewer_of(source, args))
     train, held_out = preparer.training(training_source(args))
     held_out = held_out or _held_out(preparer, args)

@@ -72,7 +72,7 @@ class MethodTrainer(Trainer):
         if second is model and isinstance(model, AutoModelForCausalLM):
             raise InputError(f"{argument} is the model that is being trained. Load it again.")
         source = find_source(second, argument, revision)
-        check_same_tokens(self._tokenizer.loaded, source, argument)
+        check_same_tokens(self._tokenizer.loaded, self._source.config, source, argument)
         return source
 
     def _make(self, options: dict[str, Any], second: Any = None, **parts: Any) -> None:

@@ -19,11 +19,12 @@ from burnish.options.accelerate import apply_accelerate
 from burnish.options.inference import LoadOptions
 from burnish.options.quantization import one_format
 from burnish.options.training import PretrainConfig, SFTConfig
-from burnish.pretrain import find_start, find_tokenizer
+from burnish.pretrain import find_start
 from burnish.processor import viewer_of, vision_of
 from burnish.prompt_examples import PromptExamples, encoded, read_training
 from burnish.scoring import is_reward_model
 from burnish.sources import Source, read_json
+from burnish.tokenizer import find_tokenizer
 
 ASSUMED_PROMPT = 256
 
@@ -76,8 +77,7 @@ def outline_others(args: Any) -> dict[str, engine.Model]:
 
 
 def tokenizer_for(source: Source, args: Any) -> LazyTokenizer:
-    holder = find_tokenizer(source, args) if isinstance(args, PretrainConfig) else source
-    return lazy_tokenizer(holder, args, open_cache(args))
+    return lazy_tokenizer(find_tokenizer(source, args), args, open_cache(args))
 
 
 def read_data(args: Any, source: Source, positions: int | None, batch_ranks: int) -> Any:

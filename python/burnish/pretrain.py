@@ -15,7 +15,6 @@ from burnish.options.base import unknown
 from burnish.options.training import PretrainConfig
 from burnish.sft import SFTTrainer
 from burnish.sources import Source, read_json
-from burnish.tokenizer import VOCABULARIES, load_tokenizer
 
 _WEIGHTS = ("*.safetensors*", "*model*.bin*", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.pdparams")
 
@@ -66,16 +65,6 @@ def find_start(
     return replace(source, adapter=None, fresh=text, seed=args.seed)
 
 
-def find_tokenizer(source: Source, args: PretrainConfig) -> Source:
-    if args.tokenizer_name_or_path:
-        return Source.find(args.tokenizer_name_or_path)
-    if source.fresh and not source.holder(*VOCABULARIES):
-        raise InputError(
-            f"{source.name} comes with no tokenizer. Name one with tokenizer_name_or_path."
-        )
-    return source
-
-
 class PretrainTrainer(SFTTrainer):
     """As SFTTrainer. `model` may also be a config: a file, a dict, or one of transformers'."""
 
@@ -88,9 +77,6 @@ class PretrainTrainer(SFTTrainer):
         if source.fresh and not isinstance(model, AutoModelForCausalLM):
             return replace(source, fresh=_with_a_size(source.fresh))
         return source
-
-    def _find_tokenizer(self) -> Source:
-        return find_tokenizer(self._source, self.args)
 
     def _load(self, model: Any, peft_config: Any, stop_ids: Any) -> None:
         if self._source.fresh and not isinstance(model, AutoModelForCausalLM):
@@ -108,22 +94,7 @@ class PretrainTrainer(SFTTrainer):
             if limits["has_router_bias"] and self.args.router_bias_update_rate is None:
                 self.args.router_bias_update_rate = 0.001
             say(f"weights: drawn afresh, with the seed {self.args.seed}")
-        elif self.args.tokenizer_name_or_path and not self._source.fresh:
-            self._note_other_ids()
         super()._load(model, peft_config, stop_ids)
-
-    def _note_other_ids(self) -> None:
-        try:
-            own = load_tokenizer(self._source).get_vocab()
-        except InputError:  # A missing or damaged tokenizer is a usual reason to name another.
-            return
-        given = self._tokenizer.loaded.get_vocab()
-        if moved := [token for token, index in own.items() if given.get(token) != index]:
-            note(
-                f"tokenizer_name_or_path lacks or renumbers {len(moved):,} of the model's tokens, "
-                f"such as {min(moved)!r}, so the weights must learn them anew. Leave it out to "
-                "keep the model's own."
-            )
 
     def _fitted(self, config: dict[str, Any]) -> dict[str, Any]:
         """A new model's config, with the tokenizer's size and special tokens."""

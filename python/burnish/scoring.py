@@ -20,7 +20,7 @@ from burnish.console import note
 from burnish.data import Rows
 from burnish.errors import InputError, RunError
 from burnish.sources import Source
-from burnish.tokenizer import load_tokenizer
+from burnish.tokenizer import adopt, load_tokenizer
 
 GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 BUILT_IN: dict[str, Callable[..., Any]] = {
@@ -47,7 +47,7 @@ class RewardModel:
         if source.adapter or "ForSequenceClassification" not in str(source.config):
             raise InputError(f"{name} is no reward model. Give a whole sequence classifier.")
         self.source = Source.find(name, weights=True)
-        self.tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
+        self.tokenizer = load_tokenizer(source) if tokenizer is None else adopt(tokenizer)
 
     def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
         texts = [prompt + answer for prompt, answer in zip(prompts, completions, strict=True)]

@@ -31,6 +31,7 @@ from burnish.progress import Display, describe_plan
 from burnish.reporting import Reports, chosen_trackers
 from burnish.signals import stop_requests
 from burnish.sources import Source
+from burnish.tokenizer import find_tokenizer, warn_of_other_ids
 
 
 class TrainOutput(NamedTuple):
@@ -125,11 +126,17 @@ class Trainer(ABC):
         self._processor = processing_class if is_processor(processing_class) else None
         if any(self._frozen) and not self._viewer:
             raise InputError("the model reads only text. Leave out the freeze options.")
+        if self._brings_tokenizer and args.tokenizer_name_or_path:
+            raise InputError(
+                "there is both a processing_class and tokenizer_name_or_path. Keep one."
+            )
+        given = tokenizer_of(processing_class)
         self._tokenizer = lazy_tokenizer(
-            tokenizer_of(processing_class) if self._brings_tokenizer else self._find_tokenizer(),
-            args,
-            self._cache,
+            find_tokenizer(self._source, args) if given is None else given, args, self._cache
         )
+        if self._brings_tokenizer or args.tokenizer_name_or_path:
+            argument = "processing_class" if self._brings_tokenizer else "tokenizer_name_or_path"
+            warn_of_other_ids(self._tokenizer.loaded, self._source, argument)
         if self._resume or not args.overwrite_output_dir:
             self._tokenizer.keep_date_of(resuming.checkpoints(args, self._resume))
         now = job.exchange("reading the clock", self._tokenizer.now.isoformat())[0]
@@ -144,9 +151,6 @@ class Trainer(ABC):
 
     def _find(self, model: Any, revision: str | None) -> Source:
         return find_source(model, "model", revision)
-
-    def _find_tokenizer(self) -> Source:
-        return self._source
 
     def _adjust(self, model: AutoModelForCausalLM, adapted: bool) -> list[int]:
         """Comes before an adapter is added, and returns the tokens that are new to the model."""
@@ -169,7 +173,8 @@ class Trainer(ABC):
 
     def _files(self) -> dict[str, bytes]:
         """Of the tokenizer, and of any processor."""
-        return (self._viewer.files if self._viewer else {}) | self._tokenizer.files()
+        model_type = None if self.model.native.has_adapter else self.model.config.model_type
+        return (self._viewer.files if self._viewer else {}) | self._tokenizer.files(model_type)
 
     def add_callback(self, callback: Any) -> None:
         self._callbacks.add(callback)

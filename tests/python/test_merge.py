@@ -312,10 +312,10 @@ def test_the_tokenizer_with_added_tokens_can_be_chosen(kin, tmp_path, capsys):
     tokenizer.add_special_tokens({"extra_special_tokens": ["<tool>"]})
     tokenizer.save_pretrained(other)
     recipe = recipe_of("ties", [base, a, str(other)])
-    for name, more in (("base", {}), ("union", {"tokenizer_source": "union"})):
+    for name, more in (("base", {"tokenizer_source": "base"}), ("union", {})):
         burnish.merge(recipe | more, tmp_path / name)
-        assert ("<tool>" in (tmp_path / name / "tokenizer.json").read_text()) == bool(more)
-        assert ("lacks 1 added tokens" in capsys.readouterr().err) != bool(more)
+        assert ("<tool>" in (tmp_path / name / "tokenizer.json").read_text()) != bool(more)
+        assert ("lacks 1 added tokens" in capsys.readouterr().err) == bool(more)
 
 
 @pytest.mark.parametrize(

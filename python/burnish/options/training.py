@@ -122,6 +122,7 @@ class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOpti
         "warmup_ratio": "warmup_steps",
     }
 
+    tokenizer_name_or_path: str | None = option(None, "the tokenizer, if not the model's own")
     bf16: bool | None = option(True, "compute in bf16 on fp32 master weights; false is all fp32")
     fp16: bool = option(False, "compute in fp16 instead, with a loss scale")
     dtype: SaveType | None = option("float32", "type of the saved model; auto is the source's")
@@ -329,7 +330,6 @@ class PretrainConfig(SFTConfig):
 
     from_scratch: bool | None = option(None, "draw new weights; by default, if there are none")
     config_overrides: dict[str, Any] | None = option(None, "changes to a new model's config")
-    tokenizer_name_or_path: str | None = option(None, "the tokenizer, if not the model's own")
     learning_rate: float = option(5e-5, "the schedule's peak")
     completion_only_loss: bool | None = option(False, "skip prompts")
     packing: bool = option(True, "fill rows of max_length with several documents")

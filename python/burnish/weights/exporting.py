@@ -14,12 +14,12 @@ from burnish.errors import InputError
 from burnish.examples import Preparer
 from burnish.generation import generation_file, stop_tokens
 from burnish.options.weights import ExportCommand
+from burnish.processor import copied_processor
 from burnish.progress import share_done
 from burnish.sources import Source
 from burnish.tokenizer import VOCABULARIES, configure, load_tokenizer, tokenizer_files
 from burnish.weights import drift
 from burnish.weights.files import (
-    copied_tokenizer,
     model_card,
     open_stored,
     result_folder,
@@ -64,9 +64,9 @@ def served_tokenizer(source: Source, args: ExportCommand) -> tuple[Any, dict[str
     if source.holder(*VOCABULARIES) is None and not changed and args.format == "hf":
         note(f"{source.name} has no tokenizer, so the export has none.")
         return None, {}
-    tokenizer, files = load_tokenizer(source), copied_tokenizer(source)
+    tokenizer = load_tokenizer(source)
     configure(tokenizer, args.chat_template_path, args.eos_token)
-    return tokenizer, tokenizer_files(tokenizer) if changed else files
+    return tokenizer, tokenizer_files(tokenizer) | copied_processor(source)
 
 
 def sample_rows(source: Source, args: ExportCommand, tokenizer: Any) -> tuple[Rows, Rows]:

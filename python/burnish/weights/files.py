@@ -13,13 +13,9 @@ from burnish.console import printable
 from burnish.errors import InputError
 from burnish.options.weights import ResultOptions
 from burnish.processor import copied_processor
+from burnish.saved_tokenizer import stored_files, templates_in, with_templates
 from burnish.sources import Source
 from burnish.tokenizer import TEMPLATE, VOCABULARIES
-
-TOKENIZER_FILES = (
-    *(*VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", TEMPLATE, "chat_template.json", "additional_chat_templates/*.jinja"),
-)
 
 
 def open_stored(source: Source, args: ResultOptions, as_change: bool = False) -> engine.StoredModel:
@@ -33,12 +29,10 @@ def open_stored(source: Source, args: ResultOptions, as_change: bool = False) ->
 def copied_tokenizer(source: Source) -> dict[str, bytes]:
     """The tokenizer's files as they are. An adapter may bring a chat template alone."""
     folder = source.holder(*VOCABULARIES)
-    paths = [path for name in TOKENIZER_FILES if folder for path in folder.glob(name)]
-    files = {str(path.relative_to(str(folder))): path.read_bytes() for path in paths}
-    if files and source.adapter and (source.adapter / TEMPLATE).exists():
-        files[TEMPLATE] = (source.adapter / TEMPLATE).read_bytes()
-    if TEMPLATE in files:
-        files.pop("chat_template.json", None)
+    files = stored_files(folder) if folder else {}
+    if files and source.adapter and source.holder(TEMPLATE) == source.adapter != folder:
+        brought = {TEMPLATE: (source.adapter / TEMPLATE).read_bytes()}
+        files = with_templates(files, templates_in(files, False) | templates_in(brought, False))
     return files | (copied_processor(source) if "vision_config" in source.config else {})
 
 
