@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partialmethod
 from pathlib import Path
@@ -12,6 +13,9 @@ from burnish.console import note
 from burnish.errors import InputError
 
 SMALL_FILES = ["*.json", "*.jinja", "*.ttf", "merges.txt", "vocab.txt", "tokenizer.model"]
+# The client's `*` matches across folders. Only named chat templates are wanted from those.
+_NOT_FETCHED = ["*/*.json", "*/*.ttf", "*/*.safetensors", "consolidated*"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -24,6 +28,27 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold a JSON object. Restore the file.")
     return value
+
+
+def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
+    """What transformers would use without the hub. It fetches fewer files than a snapshot has."""
+    from huggingface_hub import snapshot_download
+
+    def holding(files: list[str]) -> Path:
+        """Raises if the hub is known to have one of the files, and the cache lacks it."""
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=True)
+        )
+
+    with suppress(OSError, ValueError):
+        folder = holding([])
+        # Half a tokenizer, from an interrupted download, would load and give other tokens.
+        if any((folder / file).exists() for file in _TOKENIZER_FILES):
+            holding(_TOKENIZER_FILES)
+        wanted = (".safetensors", *PICKLES) if weights else ("config.json",)
+        if any(path.name.endswith(wanted) for path in folder.iterdir()):
+            return folder
+    return None
 
 
 def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path:
@@ -48,10 +73,12 @@ def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path
             name,
             revision=revision,
             allow_patterns=SMALL_FILES + ["*.safetensors"] * weights,
-            ignore_patterns=["*/*", "consolidated*"],
+            ignore_patterns=_NOT_FETCHED,
             tqdm_class=LateBar,
         )
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        if cached := _cached(name, revision, weights):
+            return cached
         cause = f"{type(error).__name__}: {str(error).strip()}"
         if path.parent != Path() and path.parent.is_dir():
             raise InputError(
