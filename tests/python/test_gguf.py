@@ -133,6 +133,7 @@ def learnt_tokenizer(split):
 
 def with_tokenizer(tiny_model, folder, tokenizer):
     shutil.copytree(tiny_model("llama", **SIZES, vocab_size=1024, eos_token_id=2), folder)
+    (folder / "chat_template.jinja").unlink()
     tokenizer.save_pretrained(folder)
     return folder
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +86,8 @@ class GgufWriter:
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         writer.add_type(gguf.GGUFType.MODEL)
-        writer.add_name(self.name)
+        # llama.cpp gives a model with this in its name Phi-3's handling of special tokens.
+        writer.add_name(re.sub("(?i)(phi)-?3", r"\1 3", self.name))
         group = "ALL" if self.kind == "f32" else "MOSTLY"
         writer.add_file_type(gguf.LlamaFileType[f"{group}_{self.kind.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)

@@ -2,27 +2,35 @@
 
 import json
 import re
+from itertools import zip_longest
 from typing import Any
 
 import gguf
 from gguf import TokenType
 
-from burnish.console import note
+from burnish.console import note, warn
+from burnish.data.chat import Renderer
+from burnish.data.faults import RowError
+from burnish.data.messages import Chat
+from burnish.data.tokens import Tokens
 from burnish.errors import InputError
+from burnish.published_tokenizer import BLANKS, LLAMA3_REGEX, SIGNS, TEKKEN_REGEX, WORDS
+from burnish.saved_tokenizer import by_name, frame_of
 
 SPACE = "\u2581"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
-_SIGNS, _BLANKS = r"| ?[^\s\p{L}\p{N}]+", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 # By the steps that split text, and whether a piece that is a token is taken whole.
 SPLITS = {
     (("words",), False): "gpt-2",
     (("digits", "words"), False): "smollm",
-    ((rf"{_WORDS}\p{{N}}{{1,3}}{_SIGNS}[\r\n]*{_BLANKS}", "bytes"), True): "llama-bpe",
-    ((rf"{_WORDS}\p{{N}}{_SIGNS}[\r\n]*{_BLANKS}", "bytes"), False): "qwen2",
-    ((rf"{_CASED}\p{{N}}{_SIGNS}[\r\n/]*{_BLANKS}", "bytes"), True): "tekken",
+    ((LLAMA3_REGEX, "bytes"), True): "llama-bpe",
+    ((rf"{WORDS}\p{{N}}{SIGNS}[\r\n]*{BLANKS}", "bytes"), False): "qwen2",
+    ((TEKKEN_REGEX, "bytes"), True): "tekken",
 }
+_PREPEND = {"type": "Prepend", "prepend": SPACE}
+_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+_PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+_SAMPLE = "It's 1234 miles,  or so:\n\n    McCoy said \u201cau caf\u00e9\u201d."
+_MOST_STOPS = 3
 
 
 def unfit(what: str) -> InputError:
@@ -46,6 +54,23 @@ def step_name(step: dict[str, Any]) -> str:
     return str(step["type"])
 
 
+def sample_of(tokenizer: Any, words: list[str]) -> str:
+    """A text that holds these added tokens, as a chat if there is a template."""
+    text = _SAMPLE + "".join(f" a {word} b{word}c" for word in words)
+    if not tokenizer.chat_template:
+        return text
+    turns = (("user", text), ("assistant", _SAMPLE), ("user", _SAMPLE))
+    messages = [{"role": role, "content": content} for role, content in turns]
+    renderer = Renderer(tokenizer, Tokens(tokenizer, False, False).special, note)
+    try:
+        return renderer.render(Chat([], {"tools": None}), messages, add_generation_prompt=True)
+    except RowError as error:
+        raise InputError(
+            f"a GGUF file needs a template that renders a plain chat, but {error} Name another "
+            "with chat_template_path."
+        ) from error
+
+
 class Vocabulary:
     """Has one entry for each row of the model's embedding."""
 
@@ -55,30 +80,98 @@ class Vocabulary:
         model = parsed["model"]
         if model.get("type") != "BPE":
             raise unfit("the tokenizer is not one of byte pairs")
+        for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+            if model[key]:
+                raise unfit(f"it lacks the tokenizer's {key}")
         self.tokenizer, self.merges = tokenizer, model["merges"]
         self.split = None if model["byte_fallback"] else self.split_name(parsed)
-        harmless = ("NFC",) if self.split else ("Prepend", "Replace")
-        if odd := [s["type"] for s in steps_of(parsed["normalizer"]) if s["type"] not in harmless]:
+        harmless = [{"type": "NFC"}] if self.split else [_PREPEND, _REPLACE]
+        if odd := [s["type"] for s in steps_of(parsed["normalizer"]) if s not in harmless]:
             raise unfit(f"it lacks the tokenizer's normaliser {odd[0]}")
         entries = {i: self.entry(token) for token, i in model["vocab"].items()}
-        for added in parsed["added_tokens"]:
-            text = added["content"] if self.split else added["content"].replace(SPACE, " ")
-            entries[added["id"]] = (
-                text,
-                TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED,
+        # Gemma lists runs of spaces as added tokens, but its merges are what make them of text.
+        added = [
+            token
+            for token in parsed["added_tokens"]
+            if token["content"].strip(SPACE) or token["normalized"] or token["id"] not in entries
+        ]
+        for token in added:
+            is_spaced = token["normalized"] and not self.split
+            entries[token["id"]] = (
+                token["content"].replace(SPACE, " ") if is_spaced else token["content"],
+                TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED,
             )
         if tokenizer.unk_token_id in entries and not self.split:
             entries[tokenizer.unk_token_id] = (tokenizer.unk_token, TokenType.UNKNOWN)
-        if beyond := [entries[i][0] for i in entries if i >= rows]:
-            note(
-                f"the file lacks {len(beyond)} tokens that the model has no rows for, such as "
-                f"{beyond[0]!r}."
-            )
         self.entries = [entries.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(rows)]
-        ends = [tokenizer.eos_token_id, *stops]
-        self.stops = [i for i in dict.fromkeys(ends) if i is not None and i < rows]
-        if len(self.stops) > 3:
-            note(f"GGUF holds three stop tokens. Give the server the others: {self.stops[3:]}.")
+
+        words = [entries[t["id"]][0] for t in added if not t["special"] and t["id"] < rows]
+        sample = sample_of(tokenizer, words)
+        ids = tokenizer.encode(sample, add_special_tokens=False, verbose=False)
+        if beyond := [entries[i][0] for i in ids if i >= rows]:
+            raise InputError(
+                f"the model has no row for {beyond[0]!r}, which its prompts need. Name a template "
+                "that uses the model's own tokens with chat_template_path."
+            )
+        if unused := [entries[i][0] for i in entries if i >= rows]:
+            note(
+                f"the file lacks {len(unused)} tokens that the model has no rows for, such as "
+                f"{unused[0]!r}."
+            )
+        served = {t["id"]: entries[t["id"]][0] for t in added}
+        self.adds_space = self.space_prefix(parsed, served, sample, ids)
+        self.first, self.adds_eos = self.framing(ids)
+        self.stops = self.stop_ids(stops, ids)
+
+    def space_prefix(
+        self, parsed: dict[str, Any], added: dict[int, str], sample: str, wanted: list[int]
+    ) -> bool:
+        """The `add_space_prefix` with which llama.cpp gives the sample the ids of training.
+
+        llama.cpp cuts added tokens out of the raw text, whatever their flags. It then puts a space
+        before every piece or before none, where a tokenizer may put one before the first alone.
+        """
+        backend = self.tokenizer.backend_tokenizer
+        tokens = [{"id": i, "content": t, "special": False, **_PLAIN} for i, t in added.items()]
+        copy = parsed | {"added_tokens": tokens, "padding": None, "truncation": None}
+        copy["pre_tokenizer"] = parsed["pre_tokenizer"] if self.split else None
+        usual = not self.split and self.tokenizer.tokenize("a")[0].startswith(SPACE)
+        found = {}
+        for adds in (True, False) if usual else (False,):
+            steps = [] if self.split else [_PREPEND] * adds + [_REPLACE]
+            copy["normalizer"] = {"type": "Sequence", "normalizers": steps}
+            served = type(backend).from_str(json.dumps(copy))
+            if (ids := served.encode(sample, add_special_tokens=False).ids) == wanted:
+                return adds
+            found[[a == b for a, b in zip_longest(ids, wanted)].index(False)] = ids
+        at = max(found)
+        near = slice(max(at - 1, 0), at + 2)
+        ours, theirs = (list(map(backend.id_to_token, i[near])) for i in (wanted, found[at]))
+        raise unfit(f"it would find the tokens {theirs} where training had {ours}")
+
+    def framing(self, sample: list[int]) -> tuple[int | None, bool]:
+        """The token that llama.cpp should put before each prompt, and whether it appends EOS.
+
+        A chat is trained as its template renders it. llama.cpp frames chats too, and takes care
+        only not to repeat a BOS that the template has written.
+        """
+        before, after = frame_of(self.tokenizer)
+        if self.tokenizer.chat_template:
+            after = []
+            if before and before != sample[:1]:
+                note("the chat template writes no BOS, so the file has llama.cpp add none.")
+                before = []
+        if len(before) > 1 or after not in ([], [self.tokenizer.eos_token_id]):
+            raise unfit("the tokenizer frames a text with more than a BOS and an EOS")
+        return next(iter(before), None), bool(after)
+
+    def stop_ids(self, stops: list[int], sample: list[int]) -> list[int]:
+        """EOS, and then first those with which the template ends a turn."""
+        ends = [self.tokenizer.eos_token_id, *sorted(stops, key=lambda i: i not in sample)]
+        ends = [i for i in dict.fromkeys(ends) if i is not None and i < len(self.entries)]
+        if others := [self.entries[i][0] for i in ends[_MOST_STOPS:]]:
+            warn(f"GGUF holds three stop tokens. Give the server the others: {others}.")
+        return ends[:_MOST_STOPS]
 
     @staticmethod
     def split_name(parsed: dict[str, Any]) -> str:
@@ -106,13 +199,12 @@ class Vocabulary:
             writer.add_token_scores(
                 [-float(ranks.get(t, len(self.merges))) for t, _ in self.entries]
             )
-            writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith(SPACE))
-        plain, framed = (tokenizer.encode("a", add_special_tokens=on) for on in (False, True))
-        starts = framed[: len(plain)] != plain
-        writer.add_add_bos_token(starts)
-        writer.add_add_eos_token(framed[-len(plain) :] != plain)
+            writer.add_add_space_prefix(self.adds_space)
+        writer.add_add_bos_token(self.first is not None)
+        writer.add_add_eos_token(self.adds_eos)
+        bos = tokenizer.bos_token_id if self.first is None else self.first
         special = [
-            (writer.add_bos_token_id, framed[0] if starts else tokenizer.bos_token_id),
+            (writer.add_bos_token_id, bos),
             (writer.add_unk_token_id, tokenizer.unk_token_id),
             (writer.add_pad_token_id, tokenizer.pad_token_id),
             *zip(
@@ -124,7 +216,12 @@ class Vocabulary:
         for add, token in special:
             if token is not None and token < len(self.entries):
                 add(token)
-        if isinstance(templates := tokenizer.chat_template, dict):
-            writer.add_chat_template([{"name": n, "template": t} for n, t in templates.items()])
-        elif templates:
-            writer.add_chat_template(templates)
+        # Where a file names no BOS, llama.cpp would give the template some token as `bos_token`.
+        unset = "{%- set bos_token = '' %}" * (tokenizer.bos_token is None)
+        if templates := by_name(tokenizer.chat_template):
+            writer.add_chat_template(
+                [
+                    {"name": name, "template": unset * ("bos_token" in text) + text}
+                    for name, text in templates.items()
+                ]
+            )
