@@ -17,6 +17,7 @@ constexpr double kTurn = 2 * std::numbers::pi;
 constexpr const char* kFull = "full_attention";
 constexpr const char* kSliding = "sliding_attention";
 constexpr const char* kShare = "partial_rotary_factor";
+constexpr const char* kOriginal = "original_max_position_embeddings";
 
 /// The settings from either layout, in transformers' order of precedence.
 Fields rope_fields(const Fields& config, const RopeStyle& style, const std::string& layer_type) {
@@ -180,10 +181,9 @@ nn::Rotary read_rotary(const Fields& config, int64_t head_dim, const RopeStyle& 
   require_head_size(config, "head_dim", head_dim);
   Setting s{.rope = rope_fields(config, style, layer_type)};
   s.theta = s.rope.positive("rope_theta");
-  const std::string original = "original_max_position_embeddings";
   s.positions = config.positive("max_position_embeddings", static_cast<double>(style.positions));
   s.original_positions = config.positive(
-      original, style.original_positions.value_or(s.rope.positive(original, s.positions)));
+      kOriginal, style.original_positions.value_or(s.rope.positive(kOriginal, s.positions)));
   for (const Fields* fields : {&config, static_cast<const Fields*>(&s.rope)}) {
     if (fields->get(kShare, 1.0) != 1 && !style.share)
       fields->fail(kShare, "is not supported: this family rotates whole heads");
@@ -204,6 +204,23 @@ nn::Rotary read_rotary(const Fields& config, int64_t head_dim, const RopeStyle& 
   rotary.layer_type = layer_type;
   rotary.settings = s.rope.json().dump();
   return rotary;
+}
+
+/// transformers 4 allows some families' `rope_scaling` only its first keys: Phi-3's must have
+/// `type`, the two lists of factors and nothing else.
+void write_rope_scaling(Json& config, Json rope) {
+  Json& scaling = config["rope_scaling"];
+  if (scaling.contains("type")) return;
+  rope.erase(kShare);
+  rope.erase("rope_theta");
+  const Json kind = rope["rope_type"];
+  if (kind == "longrope") {
+    rope.erase("rope_type");
+    rope["type"] = kind;
+    // The config's own takes precedence.
+    if (config.value(kOriginal, Json()).is_number()) rope.erase(kOriginal);
+  }
+  scaling = kind == "default" ? Json() : rope;
 }
 
 }  // namespace
@@ -229,9 +246,7 @@ void write_both_rope_layouts(Json& config, const std::vector<nn::Rotary>& rotari
         rope["rope_theta"];
     if (rotary.layer_type == kSliding) continue;
     if (rope.contains(kShare)) config[kShare] = rope[kShare];
-    rope.erase(kShare);
-    rope.erase("rope_theta");
-    config["rope_scaling"] = rope["rope_type"] == "default" ? Json() : rope;
+    write_rope_scaling(config, std::move(rope));
   }
 }
 
