@@ -28,7 +28,12 @@ from burnish.tokenizer import find_tokenizer
 
 BAR_WIDTH = 40
 SHOWN_ENDS = 300  # characters at each end of a long stretch
-OPEN, CLOSE = "\u27e6", "\u27e7"
+
+
+def _brackets() -> tuple[str, str]:
+    """What encloses trained tokens where there is no colour."""
+    is_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")
+    return ("\u27e6", "\u27e7") if is_unicode else ("[[", "]]")
 
 
 def describe(examples: Examples, train: Examples | None = None) -> dict[str, Any]:
@@ -81,7 +86,7 @@ def _words(pairs: list[tuple[int, int]], tokenizer: Any, size: int, coloured: bo
         if coloured:
             text.append(words.replace("\n", "\u21b5\n"), "bold green" if trained else "dim")
         else:
-            text.append(f"{OPEN}{words}{CLOSE}" if trained else words)
+            text.append(words.join(_brackets()) if trained else words)
     return text
 
 
@@ -146,7 +151,8 @@ def inspect(args: InspectCommand) -> dict[str, Any]:
     result["eval"] = {label or "eval": describe(data, train) for label, data in held_out.items()}
 
     coloured = console.color_system is not None and not console.no_color
-    console.print(f"Trained tokens are {'green' if coloured else f'between {OPEN} and {CLOSE}'}.\n")
+    marking = "green" if coloured else f"between {' and '.join(_brackets())}"
+    console.print(f"Trained tokens are {marking}.\n")
     for example in result["examples"]:
         trained = sum(label != -100 for label in example["labels"])
         title = f"{example['place']}: {len(example['labels']):,} tokens, {trained:,} trained"

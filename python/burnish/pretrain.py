@@ -86,11 +86,12 @@ class PretrainTrainer(SFTTrainer):
                 self._source, fresh=json.dumps(self._fitted(self._source.config))
             )
             limits = engine.limits_of(str(self._source.fresh))
-            longest = self.args.max_length or self._train.dataset.summary["longest"]
+            longest = self._train.dataset.summary["longest"]
             if (most := limits["most_unpicked"]) and longest > most:
-                note(
-                    f"indexers do not train, so past {most:,} tokens of a document this model "
-                    "picks its keys at random. Lower max_length, or raise the config's index_topk."
+                raise InputError(
+                    f"a document has {longest:,} tokens, but indexers do not train, so past "
+                    f"{most:,} a new model would pick its keys at random. Set max_length to "
+                    f"{most}, or raise index_topk with config_overrides."
                 )
             if limits["has_router_bias"] and self.args.router_bias_update_rate is None:
                 self.args.router_bias_update_rate = 0.001

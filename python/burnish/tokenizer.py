@@ -290,8 +290,11 @@ def check_same_tokens(
         note(f"{argument} has {len(extra)} tokens that the model lacks, such as {min(extra)!r}.")
 
 
-def warn_of_other_ids(tokenizer: Any, model: Source, argument: str) -> None:
-    """For a tokenizer that the user chose in place of the one that comes with trained weights."""
+def check_other_ids(tokenizer: Any, model: Source, argument: str, relearns: bool) -> None:
+    """For a tokenizer that the user chose in place of the one that comes with trained weights.
+
+    Only pre-training, which `relearns`, can teach a model other ids.
+    """
     if model.fresh or (folder := model.holder(*VOCABULARIES)) is None:
         return
     try:
@@ -302,11 +305,14 @@ def warn_of_other_ids(tokenizer: Any, model: Source, argument: str) -> None:
     except InputError:  # A damaged tokenizer is a usual reason to name another.
         return
     if moved := [token for token, index in own.items() if given.get(token) != index]:
-        warn(
+        message = (
             f"{argument} lacks or renumbers {len(moved):,} of the model's tokens, such as "
             f"{min(moved)!r}, so the weights must learn them anew. Leave it out to keep the "
-            "model's own."
+            "model's own"
         )
+        if not relearns:
+            raise InputError(f"{message}, or move the model to it with `burnish pretrain`.")
+        warn(f"{message}.")
 
 
 def class_of(tokenizer: Any) -> tuple[str, str | None]:

@@ -26,14 +26,14 @@ from burnish.model import AutoModelForCausalLM
 from burnish.options.accelerate import apply_accelerate
 from burnish.options.inference import LoadOptions
 from burnish.options.quantization import format_of_config, one_format
-from burnish.options.training import CHECKPOINT_PREFIX, TrainingConfig
+from burnish.options.training import CHECKPOINT_PREFIX, PretrainConfig, TrainingConfig
 from burnish.processor import is_processor, tokenizer_of, viewer_of
 from burnish.profiling import Profile
 from burnish.progress import Display, describe_plan
 from burnish.reporting import Reports, chosen_trackers
 from burnish.signals import stop_requests
 from burnish.sources import Source
-from burnish.tokenizer import find_tokenizer, warn_of_other_ids
+from burnish.tokenizer import check_other_ids, find_tokenizer
 
 
 class TrainOutput(NamedTuple):
@@ -143,7 +143,8 @@ class Trainer(ABC):
         )
         if self._brings_tokenizer or args.tokenizer_name_or_path:
             argument = "processing_class" if self._brings_tokenizer else "tokenizer_name_or_path"
-            warn_of_other_ids(self._tokenizer.loaded, self._source, argument)
+            relearns = isinstance(args, PretrainConfig)
+            check_other_ids(self._tokenizer.loaded, self._source, argument, relearns)
         if self._resume or not args.overwrite_output_dir:
             self._tokenizer.keep_date_of(resuming.checkpoints(args, self._resume))
         now = job.exchange("reading the clock", self._tokenizer.now.isoformat())[0]

@@ -66,4 +66,4 @@ def test_inspect_writes_to_an_ascii_terminal(line, monkeypatch):
 
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw := io.BytesIO(), "ascii"))
     assert main(["inspect", *line]) == 0
-    assert b"af\\xe9 \\u4e16" in raw.getvalue()
+    assert b"c[[af\\xe9 \\u4e16" in raw.getvalue()

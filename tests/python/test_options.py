@@ -176,7 +176,7 @@ def test_no_inert_option_is_silently_ignored(method):
         "--eval_steps 5",
         "--eval_dataset_name a.jsonl --eval_strategy no",
         "--packing_strategy wrapped",
-        "--truncation_mode keep_end --packing",
+        "--truncation_mode keep_end --packing --packing_strategy fill",
         "--warmup_steps 3 --lr_scheduler_type constant",
         "--save_steps 3 --save_strategy epoch",
         "--loss_scale 8",

@@ -184,6 +184,7 @@ def test_a_command_holds_only_the_options_given_against_the_adapter(
         ("kto --ref_model_sync_steps 3", "without sync_ref_model"),
         ("grpo --max_completion_length null", "Give a number"),
         ("dpo --mix_unit tokens", "mixes sources by rows"),
+        ("sft --packing --max_length 9 --truncation_mode keep_end", "packing keeps the start"),
         ("sft --datasets a b", "both dataset_name and datasets"),
         ("sft --eval_datasets a --eval_dataset_name b", "both eval_dataset_name and eval_datasets"),
     ],

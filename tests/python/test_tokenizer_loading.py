@@ -123,10 +123,10 @@ def test_the_callers_own_changes_are_kept(tiny_model, tmp_path, capsys):
     assert "warning: the tokenizer's pre_tokenizer was changed" in capsys.readouterr().err
 
 
-def test_another_models_tokenizer_object_gets_a_warning(tiny_model, tmp_path, capsys):
+def test_another_models_tokenizer_object_is_refused(tiny_model, tmp_path):
     base = kinds.model_with(tiny_model, tmp_path / "base", "smollm")
-    trainer_of(base, tmp_path / "out", tiny.tokenizer())
-    assert "warning: processing_class lacks or renumbers" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"processing_class lacks or renumbers.*pretrain"):
+        trainer_of(base, tmp_path / "out", tiny.tokenizer())
 
 
 def test_a_reward_model_reads_the_published_ids(tiny_model, tmp_path):

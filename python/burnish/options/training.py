@@ -304,15 +304,18 @@ class ExampleOptions(DataOptions):
     packing_length: int = option(1024, "tokens in a packed sequence, unless max_length is given")
     packing_strategy: PackingStrategy = option("bfd", "best fit, or end to end; see the data page")
 
-    def idle(self) -> dict[str, str]:
-        idle = super().idle()
-        if self.packing and not (self.truncation_mode == "drop" and self.packing_strategy == "bfd"):
-            why = (
-                "packing keeps a row's start"
-                if self.packing_strategy == "bfd"
-                else "long rows are split"
+    def settle(self) -> None:
+        super().settle()
+        best_fit = self.packing_strategy == "bfd"
+        if self.packing and best_fit and self.max_length and self.truncation_mode == "keep_end":
+            raise InputError(
+                "truncation_mode is keep_end, but packing keeps the start of a long example. Set "
+                "it to drop, or leave out max_length to keep all of it."
             )
-            idle |= self.unless(False, why, "truncation_mode")
+
+    def idle(self) -> dict[str, str]:
+        splits = self.packing and self.packing_strategy != "bfd"
+        idle = super().idle() | self.unless(not splits, "long rows are split", "truncation_mode")
         idle |= self.unless(self.max_length, "there is no max_length", "truncation_mode")
         idle |= self.unless(not self.max_length, "max_length takes its place", "packing_length")
         packs = self.packing or getattr(self, "eval_packing", None)
