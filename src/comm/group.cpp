@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "burnish/comm/queued_transfer.h"
 #include "burnish/comm/watch.h"
 #include "burnish/core/error.h"
 
@@ -11,6 +12,16 @@ namespace {
 Tensor as_type(const Tensor& values, at::ScalarType type) {
   if (values.scalar_type() == type && values.is_contiguous()) return values;
   return ops::empty(values.sizes(), values.options().dtype(type)).copy_(values);
+}
+
+/// A GPU's host can block behind a transfer before it has come to wait for it.
+Completion watched(Completion done, const char* what, const char* axis, at::Device device) {
+  auto queued = QueuedTransfer::begin(formatted("{} ({})", what, axis), device);
+  if (!queued) return done;
+  return [done = std::move(done), queued = std::move(queued)] {
+    done();
+    queued->mark_end();
+  };
 }
 
 /// An exchange's first message. Most need no second.
@@ -38,9 +49,12 @@ Tensor Group::part(const Tensor& all, int64_t rank) const {
 
 void Group::wait_in(const std::string& what, at::Device device,
                     const std::function<void()>& work) const {
-  const Waiting waiting(formatted("{} ({})", what, axis_), cause_, device);
+  const std::string place = formatted("{} ({})", what, axis_);
+  const Waiting waiting(place, cause_, device);
+  const auto queued = QueuedTransfer::begin(place, device);
   try {
     work();
+    if (queued) queued->mark_end();
   } catch (const std::logic_error&) {
     throw;
   } catch (const RunError&) {
@@ -114,12 +128,14 @@ void Group::reduce_scatter(const Tensor& own, const Tensor& all,
 Completion Group::send(const Tensor& values, int64_t to) const {
   Completion done;
   wait_in("a send", values.device(), [&] { done = link_->send(values, to); });
+  done = watched(std::move(done), "a send", axis_, values.device());
   return [*this, done, device = values.device()] { wait_in("a send", device, done); };
 }
 
 Completion Group::receive(const Tensor& values, int64_t from) const {
   Completion done;
   wait_in("a receive", values.device(), [&] { done = link_->receive(values, from); });
+  done = watched(std::move(done), "a receive", axis_, values.device());
   return [*this, done, device = values.device()] { wait_in("a receive", device, done); };
 }
 
@@ -129,6 +145,7 @@ Completion Group::all_to_all(const Tensor& in, const Tensor& out,
   Completion done;
   wait_in("an all-to-all", in.device(),
           [&] { done = link_->all_to_all(in, out, in_counts, out_counts); });
+  done = watched(std::move(done), "an all-to-all", axis_, in.device());
   return [*this, done, device = in.device()] { wait_in("an all-to-all", device, done); };
 }
 

@@ -3,6 +3,49 @@
 #include "burnish/core/error.h"
 
 namespace burnish::comm {
+namespace {
+
+/// NCCL makes a group's communicator and buffers at their first use, and blocks until all members
+/// have come to it. That must be before memory is planned, and in the same order on every rank.
+void start_communicators(const Mesh& mesh, at::Device device) {
+  const auto values = [&](int64_t count) {
+    return ops::zeros({count}, at::TensorOptions(device).dtype(at::kFloat));
+  };
+  // The other groups carry only the host's tensors.
+  for (const Group* group :
+       {&mesh.world, &mesh.pipeline, &mesh.replicas.repeats, &mesh.expert_replicas.repeats})
+    group->all_reduce(values(1));
+  // A gather runs on a ring, which a small all-reduce need not connect.
+  for (const Group* group :
+       {&mesh.tensor, &mesh.context, &mesh.replicas.shards, &mesh.expert_replicas.shards}) {
+    group->all_reduce(values(1));
+    group->all_gather(values(group->size()));
+  }
+  if (const int64_t size = mesh.experts.size(); size > 1) {
+    const std::vector<int64_t> counts(size, 1);
+    mesh.experts.all_to_all(values(size), values(size), counts, counts)();
+  }
+  const Group& pipeline = mesh.pipeline;
+  if (pipeline.alone()) return;
+  const auto greet = [&](const Group& group, int64_t peer, bool sends) {
+    if (group.alone()) return;
+    (sends ? group.send(values(1), peer) : group.receive(values(1), peer))();
+  };
+  for (int64_t stage = 0; stage < pipeline.size(); ++stage) {
+    const bool is_near = pipeline.rank() == stage;
+    if (!is_near && pipeline.rank() != (stage + 1) % pipeline.size()) continue;
+    const Mesh::Edge& onward = is_near ? mesh.onward.out : mesh.onward.in;
+    const Mesh::Edge& back = is_near ? mesh.back.in : mesh.back.out;
+    greet(onward.pair, onward.peer(), is_near);
+    greet(back.pair, back.peer(), !is_near);
+  }
+  // The two ends exchange the gradients of tied weights.
+  if (pipeline.rank() > 0 && !mesh.is_last_stage()) return;
+  for (const bool first_sends : {true, false})
+    greet(pipeline, pipeline.size() - 1 - pipeline.rank(), first_sends == (pipeline.rank() == 0));
+}
+
+}  // namespace
 
 Mesh::Mesh() : lane_(Lane::on(at::kCPU)) {}
 
@@ -44,18 +87,7 @@ Mesh::Mesh(const Layout& layout, at::Device device, const Connect& connect)
   pipeline =
       along("the pipeline", layout.pipeline, layout.ranks / layout.pipeline, Cause::kPipeline);
   if (!pipeline.alone()) connect_stages(connect);
-  // NCCL connects at a group's first use, and blocks until both ends have come to it.
-  for (int64_t stage = 0; !device.is_cpu() && stage < pipeline.size(); ++stage) {
-    const Tensor token = ops::zeros({1}, at::TensorOptions(device).dtype(at::kFloat));
-    const auto greet = [&](const Edge& edge, bool sends) {
-      if (edge.pair.alone()) return;
-      (sends ? edge.pair.send(token, edge.peer()) : edge.pair.receive(token, edge.peer()))();
-    };
-    const bool is_near = pipeline.rank() == stage;
-    if (!is_near && pipeline.rank() != (stage + 1) % pipeline.size()) continue;
-    greet(is_near ? onward.out : onward.in, is_near);
-    greet(is_near ? back.in : back.out, !is_near);
-  }
+  if (!device.is_cpu()) start_communicators(*this, device);
 }
 
 void Mesh::connect_stages(const Connect& connect) {

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <utility>
 
+#include "burnish/comm/queued_transfer.h"
 #include "burnish/kernels/cpu/threads.h"
 
 namespace burnish::comm {
@@ -58,8 +59,10 @@ Waiting::~Waiting() {
 }
 
 Waiting::Present Waiting::present() {
+  Present on_device = QueuedTransfer::oldest();
   const std::scoped_lock lock(ledger().mutex);
-  return {ledger().what, ledger().what.empty() ? 0 : ledger().seconds()};
+  if (ledger().what.empty() || ledger().seconds() < on_device.seconds) return on_device;
+  return {ledger().what, ledger().seconds()};
 }
 
 void work_in_background() {

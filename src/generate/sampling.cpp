@@ -105,10 +105,12 @@ Tensor pick_on_device(const Tensor& chances, std::span<const Draw> draws,
     // Rounded down, since a draw of 1 would fall past the last token.
     for (const Draw& draw : draws) uniforms.push_back(std::floor(draw.uniform * 0x1p23) * 0x1p-23);
     const Tensor kept = chances.masked_fill(chances.lt(least), 0);
-    const Tensor sums = kept.cumsum(1);
+    // A parallel scan rounds each sum in its own way, so the last may exceed every kept token's.
+    // With the greatest of those as the total, one is always past the mark.
+    const Tensor sums = kept.cumsum(1).masked_fill_(kept.eq(0), 0);
     const Tensor mark =
-        sums.narrow(1, -1, 1) * ops::to_tensor(uniforms, chances.device()).unsqueeze(1);
-    tokens = sums.gt(mark).logical_and(kept.gt(0)).to(at::kByte).argmax(1, true);
+        sums.amax(1, true) * ops::to_tensor(uniforms, chances.device()).unsqueeze(1);
+    tokens = sums.gt(mark).to(at::kByte).argmax(1, true);
   }
   return at::stack({tokens.to(at::kFloat), chances.gather(1, tokens).log()}, 1).flatten(1);
 }

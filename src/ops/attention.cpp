@@ -3,6 +3,7 @@
 #include "burnish/core/error.h"
 #include "burnish/ops/autograd.h"
 #include "burnish/ops/backend.h"
+#include "burnish/ops/self_check.h"
 
 namespace burnish::ops {
 namespace {
@@ -65,8 +66,10 @@ const AttentionMethod& method_for(Op op, const Tensor& q, const AttentionOptions
   if (!fused(op, q)) return kTiledAttention;
   if (q.is_cpu()) return kCpuAttention;
   if (options.mask.calls && options.value_dim() == options.head_dim &&
-      suits_flash(options.head_dim, options.softcap, options.dropout.active()))
-    return kFlashAttention;
+      suits_flash(options.head_dim, options.softcap, options.dropout.active())) {
+    return flash_passes(op, q.device(), q.scalar_type(), options.head_dim) ? kFlashAttention
+                                                                           : kTiledAttention;
+  }
   TORCH_WARN_ONCE(
       "Flash attention takes heads of up to 256 that are a multiple of 8, with no attention "
       "dropout or soft cap, and with masks of documents, windows and shared prompts. This model or "

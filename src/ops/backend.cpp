@@ -83,39 +83,46 @@ bool offered(Op op, at::Device device, at::ScalarType type) {
 /// Set on a thread that runs self-checks: whether its ops take their kernels.
 thread_local std::optional<bool> checking;
 
-Faults check_all(size_t first, size_t end, at::Device device, at::ScalarType type) {
+Faults check_all(size_t first, size_t end, at::Device device, at::ScalarType type,
+                 int64_t head_dim) {
   Faults faults;
   for (size_t index = first; index < end; ++index) {
     const auto op = static_cast<Op>(index);
     if (!offered(op, device, type)) continue;
-    faults.at(index) = self_check(op, device, type, [](bool kernel) { checking = kernel; });
+    faults.at(index) =
+        self_check(op, device, type, head_dim, [](bool kernel) { checking = kernel; });
   }
   return faults;
 }
 
-const std::string& fault_of(Op asked, at::Device device, at::ScalarType type) {
+const std::string& fault_of(Op asked, at::Device device, at::ScalarType type,
+                            int64_t head_dim = 0) {
   const auto index = static_cast<size_t>(asked);
-  const size_t first = index < kUsualOps ? 0 : index;
-  using Key =
-      std::tuple<const kernels::Table*, at::DeviceType, at::DeviceIndex, at::ScalarType, size_t>;
+  const bool alone = index >= kUsualOps || head_dim > 0;
+  const size_t first = alone ? index : 0;
+  const size_t end = alone ? index + 1 : kUsualOps;
+  using Key = std::tuple<const kernels::Table*, at::DeviceType, at::DeviceIndex, at::ScalarType,
+                         size_t, int64_t>;
   static std::mutex mutex;
   static std::map<Key, Faults> known;
-  const Key key{table_for(device), device.type(), device.index(), type, first};
+  const Key key{table_for(device), device.type(), device.index(), type, first, head_dim};
   std::unique_lock lock(mutex);
   if (const auto found = known.find(key); found != known.end()) return found->second.at(index);
   // A thread of its own is free of the caller's autocast, tracing, hooks and gradient mode.
-  const Faults& faults = known
-                             .emplace(key, std::async(std::launch::async, check_all, first,
-                                                      std::max(index + 1, kUsualOps), device, type)
-                                               .get())
-                             .first->second;
+  const Faults& faults =
+      known
+          .emplace(
+              key,
+              std::async(std::launch::async, check_all, first, end, device, type, head_dim).get())
+          .first->second;
   lock.unlock();
+  const std::string heads = head_dim > 0 ? formatted(" with heads of {}", head_dim) : "";
   for (size_t op = 0; op < faults.size(); ++op) {
     if (faults.at(op).empty()) continue;
     TORCH_WARN(
-        formatted("Burnish's {} kernel failed its check on {} in {}, so its slower plain "
+        formatted("Burnish's {} kernel failed its check on {} in {}{}, so its slower plain "
                   "twin runs instead. The check found: {}",
-                  kOpNames.at(op), device.str(), c10::toString(type), faults.at(op)));
+                  kOpNames.at(op), device.str(), c10::toString(type), heads, faults.at(op)));
   }
   return faults.at(index);
 }
@@ -125,6 +132,10 @@ const std::string& fault_of(Op asked, at::Device device, at::ScalarType type) {
 bool fused(Op op, at::Device device, at::ScalarType type) {
   if (!offered(op, device, type)) return false;
   return checking ? *checking : fault_of(op, device, type).empty();
+}
+
+bool flash_passes(Op op, at::Device device, at::ScalarType type, int64_t head_dim) {
+  return checking.has_value() || fault_of(op, device, type, head_dim).empty();
 }
 
 KernelsOn::KernelsOn(const Tensor& tensor, const char* caller)

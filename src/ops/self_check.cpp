@@ -105,16 +105,20 @@ ColumnMask mask_of(std::initializer_list<std::array<int32_t, 3>> runs, bool risi
   return ColumnMask::on(device, first, end, layout);
 }
 
+/// Not the usual 1 / sqrt(dim), which a kernel might assume, and with scores of like spread.
+double scale_for(int64_t dim) { return 1.2 / std::sqrt(dim); }
+
 /// Packed documents, windows, and a prompt that two answers share.
 Tensors try_attention(Draws& draws, int64_t dim, at::Device device) {
+  const double scale = scale_for(dim);
   Tensors outputs;
   for (const ColumnMask& mask :
        {mask_of({{21, 0, 21}, {1, 21, 22}, {18, 22, 40}}, true, {40}, device),
         mask_of({{33, 0, 33}, {7, 33, 40}}, true, {40, 9}, device),
         mask_of({{13, 0, 40}, {16, 13, 29}, {11, 29, 40}}, true, {40}, device)}) {
-    outputs.push_back(attention(draws.input(draws.value({40, 8 * dim})), {4, 2, dim, 0.15, mask}));
+    outputs.push_back(attention(draws.input(draws.value({40, 8 * dim})), {4, 2, dim, scale, mask}));
   }
-  AttentionOptions rare{4, 2, dim, 0.15, mask_of({{21, 0, 21}}, true, {21}, device)};
+  AttentionOptions rare{4, 2, dim, scale, mask_of({{21, 0, 21}}, true, {21}, device)};
   rare.sinks = draws.weight(draws.wide({4}));
   outputs.push_back(attention(draws.input(draws.value({21, 8 * dim})), rare));
   return draws.finish(outputs);
@@ -124,7 +128,8 @@ Tensors try_attention(Draws& draws, int64_t dim, at::Device device) {
 Tensors try_cached_attention(Draws& draws, int64_t dim, at::Device device) {
   const MaskLayout layout{.queries = 3, .cached = true, .decoding = true};
   // Over a long cache, flash attention splits the keys among blocks and merges their results.
-  const int32_t many = dim == 64 ? 600 : 17;
+  const double scale = scale_for(dim);
+  const int32_t many = dim == 128 ? 17 : 600;
   Tensors outputs;
   for (const ColumnMask& mask :
        {mask_of({{9, 0, 1}, {4, 0, 0}, {20, 1, 2}, {2, 0, 0}, {5, 2, 3}}, false, layout, device),
@@ -132,7 +137,7 @@ Tensors try_cached_attention(Draws& draws, int64_t dim, at::Device device) {
                 device)}) {
     const Tensor q = draws.value({3, 4 * dim});
     outputs.push_back(
-        cached_attention(q, draws.value({mask.first.numel(), 4 * dim}), {4, 2, dim, 0.15, mask}));
+        cached_attention(q, draws.value({mask.first.numel(), 4 * dim}), {4, 2, dim, scale, mask}));
   }
   return outputs;
 }
@@ -247,10 +252,8 @@ Tensors try_scan(Draws& draws, int64_t dim, at::Device device) {
   return draws.finish(outputs);
 }
 
-Tensors attempt(Op op, const Trial& trial, int64_t width) {
+Tensors attempt(Op op, const Trial& trial, int64_t width, int64_t head_dim) {
   Draws draws(trial);
-  const int64_t head_dim =
-      width % 8 == 0 ? 64 : 128;  // the commonest two, which have kernels apart
   switch (op) {
     case Op::kGemm: return try_gemm(draws, width);
     case Op::kColumnSum: {
@@ -304,18 +307,21 @@ Tensors attempt(Op op, const Trial& trial, int64_t width) {
 
 }  // namespace
 
-std::string self_check(Op op, at::Device device, at::ScalarType type, void (*take_kernel)(bool)) {
+std::string self_check(Op op, at::Device device, at::ScalarType type, int64_t head_dim,
+                       void (*take_kernel)(bool)) {
   // Well above rounding, since a false alarm costs speed, and far below what a fault does.
   const double tolerance = 0x1p-13 + 6 * rounding_error(type);
 
   const at::NoTF32Guard exact_fp32;
   try {
     // One width for whole vectors over several warps, and one for the path that takes any.
-    for (const int64_t width : {328, 13}) {
+    std::vector<std::pair<int64_t, int64_t>> sizes{{328, 64}, {13, 128}};
+    if (head_dim > 0) sizes = {{0, head_dim}};
+    for (const auto& [width, dim] : sizes) {
       take_kernel(false);
-      const Tensors expected = attempt(op, {type, at::kFloat, true}, width);
+      const Tensors expected = attempt(op, {type, at::kFloat, true}, width, dim);
       take_kernel(true);
-      const Tensors actual = attempt(op, {type, type, false, device}, width);
+      const Tensors actual = attempt(op, {type, type, false, device}, width, dim);
       for (size_t i = 0; i < expected.size(); ++i) {
         const double error = relative_error(actual.at(i), expected[i]);
         if (error > tolerance)

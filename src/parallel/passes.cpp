@@ -7,6 +7,7 @@
 #include "burnish/ops/autograd.h"
 #include "burnish/ops/phases.h"
 #include "burnish/parallel/dealing.h"
+#include "burnish/parallel/transfers.h"
 
 namespace burnish::parallel {
 namespace {
@@ -27,13 +28,19 @@ class Runner {
     const auto tasks = schedule(mesh_.layout, mesh_.pipeline.rank(), passes_.count, passes_.trains);
     for (int64_t index = 0; model_.vision() != nullptr && index < passes_.count; ++index)
       model_.vision()->foresee(passes_.batch(index));
-    for (size_t turn = 0; turn < tasks.size(); ++turn) {
-      const Task& task = tasks[turn];
+    size_t started = 0;
+    for (const auto& [kind, task] :
+         actions(mesh_.layout, mesh_.pipeline.rank(), passes_.count, passes_.trains)) {
+      if (kind == Action::kSendOutput) {
+        send(task, std::exchange(outgoing_, {}));
+        continue;
+      }
       expect_input(task);
-      // A message travels only once it is expected, and so the next does while this task runs. On a
-      // GPU a receive is a kernel that spins, and any wait for the whole device would never end.
-      if (last_chunk_ > 0 && turn + 1 < tasks.size() && model_.device().is_cpu())
-        expect_input(tasks[turn + 1]);
+      if (kind == Action::kReceiveInput) continue;
+      // A message travels only once it is expected, and so the next does while this task runs. A
+      // GPU must keep to the order of `actions`.
+      if (++started < tasks.size() && last_chunk_ > 0 && model_.device().is_cpu())
+        expect_input(tasks[started]);
       task.is_backward ? backward(task) : forward(task);
       if (task.is_backward || !passes_.trains) flights_.erase({task.batch, task.chunk});
     }
@@ -109,7 +116,10 @@ class Runner {
     }
     if (options.load != nullptr) options.load->counting = false;
     if (settles_ && task.batch + 1 == counted_) options.load->settle(mesh_.world);
-    if (task.chunk < last_chunk_) return send(task, flight.output);
+    if (task.chunk < last_chunk_) {
+      outgoing_ = flight.output;
+      return;
+    }
     const ops::InPhase phase(passes_.trains ? ops::Phase::kHead : ops::Phase::kScoring,
                              model_.device());
     model_.with_head(passes_.trains, options, [&] {
@@ -122,7 +132,7 @@ class Runner {
     const Tensor grad = flight.output_grad.take();
     const ops::InPhase phase(ops::Phase::kBackward, model_.device());
     model_.backward(flight.output, grad, options_for(task));
-    if (task.chunk > 0) send(task, flight.input_grad);
+    if (task.chunk > 0) outgoing_ = flight.input_grad;
   }
 
   const nn::Decoder& model_;
@@ -132,6 +142,7 @@ class Runner {
   bool settles_;
   int64_t last_chunk_;
   std::map<std::pair<int64_t, int64_t>, Flight> flights_;
+  Tensor outgoing_;  // the last task's output, until it is sent
   std::array<std::deque<comm::Completion>, 2> sends_;
 };
 

@@ -9,6 +9,7 @@
 #include <cstdlib>
 
 #include "burnish/burnish.h"
+#include "burnish/generate/sampling.h"
 #include "burnish/ops/activation.h"
 #include "burnish/ops/attention.h"
 #include "burnish/ops/backend.h"
@@ -18,6 +19,7 @@
 #include "burnish/ops/linear.h"
 #include "burnish/ops/norm.h"
 #include "burnish/ops/rope.h"
+#include "burnish/ops/self_check.h"
 #include "op_cases.h"
 #include "pretend_gpu.h"
 
@@ -61,6 +63,13 @@ TEST(Gpu, RunsEveryKernelInTheNarrowTypes) {
     const ops::KernelReport report = ops::kernel_report(gpu(), type);
     EXPECT_EQ(report.kernels, "cuda");
     EXPECT_EQ(report.twins, std::vector<std::string>{});
+  }
+}
+
+TEST(Gpu, FlashAttentionPassesItsCheckAtEveryHeadSize) {
+  for (const ops::Op op : {ops::Op::kAttention, ops::Op::kCachedAttention}) {
+    for (const int64_t head_dim : {32, 80, 96, 192, 256})
+      EXPECT_TRUE(ops::flash_passes(op, gpu(), at::kBFloat16, head_dim)) << head_dim;
   }
 }
 
@@ -173,11 +182,42 @@ TEST_F(PretendDevice, RunsOneFlashCallForDocumentsAndTwoForASharedPrompt) {
   std::map<std::string, int64_t> calls;
   for (const OpCase& op : op_cases()) {
     if (!wanted.contains(op.name)) continue;
+    op.run({at::kBFloat16, at::kBFloat16, false, gpu()});  // Its head size has a self-check.
     const int64_t before = pretend_count("flash");
     op.run({at::kBFloat16, at::kBFloat16, false, gpu()});
     calls[op.name] = pretend_count("flash") - before;
   }
   EXPECT_EQ(calls, wanted);
+}
+
+TEST_F(PretendDevice, GivesUpFlashAttentionOnlyForAHeadSizeThatFailsItsCheck) {
+  const at::Device device = gpu();
+  pretend_break("wide heads");
+  const auto flash_calls = [&](int64_t head_dim) {
+    ops::Draws draws({at::kBFloat16, at::kBFloat16, false, device});
+    const auto mask = ops::ColumnMask::on(device, {0, 1, 2}, {3, 3, 3}, {3});
+    const int64_t before = pretend_count("flash");
+    ops::attention(draws.value({3, 4 * head_dim}), {2, 1, head_dim, 0.1, mask});
+    return pretend_count("flash") - before;
+  };
+  ::testing::internal::CaptureStderr();
+  for (const int64_t head_dim : {64, 192, 256}) flash_calls(head_dim);
+  EXPECT_NE(::testing::internal::GetCapturedStderr().find("with heads of 256"), std::string::npos);
+  EXPECT_EQ(flash_calls(64), 1);
+  EXPECT_EQ(flash_calls(192), 0);
+  EXPECT_EQ(flash_calls(256), 0);
+}
+
+TEST_F(PretendDevice, SamplesAKeptTokenHoweverItsRunningSumsAreRounded) {
+  const at::Device device = gpu();
+  pretend_break("cumsum");
+  const Tensor logits = ops::zeros({1, 40}, at::kFloat);
+  logits[0].slice(0, 5, 8).fill_(9);
+  const generate::Sampling sampling{.temperature = 1, .min_p = 0.5};
+  for (const auto& [uniform, token] : {std::pair{0.0, 5}, {0.5, 6}, {1 - 1e-12, 7}}) {
+    const std::vector<generate::Draw> draws{{uniform, {}}};
+    EXPECT_EQ(generate::sample(logits.to(device), draws, sampling).at(0).token, token);
+  }
 }
 
 TEST_F(PretendDevice, TakesFp8ToItsUnitsOrElseToTheTwin) {

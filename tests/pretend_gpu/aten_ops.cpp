@@ -125,6 +125,8 @@ void through_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (!inside && reads.contains(op.schema().name())) count("waits");
   const Call call(op, *stack);
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+  if (op.schema().name() == "aten::cumsum" && is_broken("cumsum"))
+    opened(stack->back().toTensor()).select(-1, -1).mul_(1 + 0x1p-21);
 }
 
 void addmm_widening(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -227,7 +229,8 @@ void flash_forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     out.index({s.queries}).copy_(s.scores.softmax(2).matmul(s.v).transpose(0, 1));
     log_sum_exp.t().index({s.queries}).copy_(s.scores.logsumexp(2).t());
   }
-  if (is_broken("attention")) log_sum_exp.div_(std::log(2.0));
+  if (is_broken("attention") || (is_broken("wide heads") && q.size(2) > 128))
+    log_sum_exp.div_(std::log(2.0));
   call.finish(*stack, {out, log_sum_exp, at::zeros({2}), at::zeros({0}), at::zeros({0})});
 }
 

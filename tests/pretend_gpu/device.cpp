@@ -120,6 +120,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   [[nodiscard]] c10::Stream getDefaultStream(c10::Device device) const override {
     return getStream(device);
   }
+  [[nodiscard]] c10::Stream getStreamFromGlobalPool(c10::Device device,
+                                                    bool /*urgent*/) const override {
+    return getStream(device);
+  }
   [[nodiscard]] c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
 
   void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex device,
@@ -132,7 +136,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     delete static_cast<Event*>(event);
   }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
-  bool queryEvent(void* /*event*/) const override { return true; }
+  bool queryEvent(void* /*event*/) const override {
+    count("queries");
+    return !is_broken("stream");
+  }
   void synchronizeEvent(void* event) const override {
     const std::scoped_lock lock(state().mutex);
     const int64_t number = static_cast<Event*>(event)->number;
@@ -155,7 +162,10 @@ void count(const std::string& name) {
   ++state().counts[name];
 }
 
-bool is_broken(const std::string& name) { return state().broken == name; }
+bool is_broken(const std::string& name) {
+  const std::scoped_lock lock(state().mutex);
+  return state().broken == name;
+}
 
 c10::DeviceIndex current_device() { return current; }
 
@@ -225,6 +235,7 @@ void pretend_install(bool as_gpu) {
 void pretend_break(const char* name) {
   static std::deque<kernels::Table> tables;
   kernels::Table& table = tables.emplace_back(*kernels::cuda::table());
+  const std::scoped_lock lock(pretend::state().mutex);
   pretend::state().broken = name;
   if (pretend::is_broken("norm")) {
     table.norm_grad = [](const kernels::NormGradArgs& args) {
