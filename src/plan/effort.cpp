@@ -26,6 +26,11 @@ constexpr Traffic kOnGpu{1, 0, 2, 3, 20, 2, 4, 64};
 
 /// A twin writes each score out, and reads it again, several times in fp32.
 constexpr double kTwinScoreBytes = 40;
+/// On a GPU, plain ops scale and cast both operands of an FP8 product, and copy its result. These
+/// are the means over a layer's three products: bytes for each activation and weight, and launches.
+constexpr double kFp8ActivationBytes = 10;
+constexpr double kFp8WeightBytes = 9;
+constexpr double kFp8Calls = 24;
 /// With few rows, a CPU's products are this much slower than with many.
 constexpr double kFewRows = 1.35;
 
@@ -39,16 +44,22 @@ struct Maps {
   double read = 0;  // and that any does
   double edges = 0;
   double count = 0;
+  bool takes_fp8 = true;
 };
 
 BothWays products(const Passage& on, const Maps& maps, double tokens, bool trains, bool is_coded) {
   const Traffic& traffic = traffic_on(on.hardware);
   const double element = on.job.element_bytes();
-  const double gain = on.job.fp8 ? on.hardware.fp8_gain : 1;
-  const Effort one{2 * tokens * maps.used / gain, 0,
-                   maps.read * (traffic.weights * element + (is_coded ? traffic.codes : 0)) +
-                       tokens * maps.edges * traffic.operands * element,
-                   maps.count};
+  const bool in_fp8 = on.job.fp8 && maps.takes_fp8;
+  const double gain = in_fp8 ? on.hardware.fp8_gain : 1;
+  Effort one{2 * tokens * maps.used / gain, 0,
+             maps.read * (traffic.weights * element + (is_coded ? traffic.codes : 0)) +
+                 tokens * maps.edges * traffic.operands * element,
+             maps.count};
+  if (in_fp8 && !on.hardware.device.is_cpu()) {
+    one += {.bytes = tokens * maps.edges * kFp8ActivationBytes + maps.read * kFp8WeightBytes,
+            .calls = maps.count * kFp8Calls};
+  }
   if (!trains) return {one, one};
   // A weight's gradient is read and written. Narrow ones go through an fp32 piece.
   const double sums = on.job.optimizer.grad_type == at::kFloat ? 8 : 12;
@@ -178,15 +189,11 @@ BothWays Passage::head(double targets) const {
   const double classes = model.spec.is_classifier ? 1 : 1.0 * model.spec.vocab_size / layout.tensor;
   const double weights = classes * model.spec.width;
   const double chunks = std::max(std::ceil(4 * targets * classes / job.logit_chunk_bytes()), 1.0);
-  const BothWays one = products(*this, {weights, weights, 1.0 * model.spec.width, 2},
-                                targets / chunks, model.trains_language(), false);
-  // FP8 leaves the head alone.
-  const auto widened = [&](Effort effort) {
-    effort.matmul *= job.fp8 ? hardware.fp8_gain : 1;
-    return chunks * effort;
-  };
+  const BothWays one =
+      products(*this, {weights, weights, 1.0 * model.spec.width, 2, /*takes_fp8=*/false},
+               targets / chunks, model.trains_language(), false);
   const Effort scoring{.bytes = targets * classes * traffic_on(hardware).logits / 2};
-  return {widened(one.forward) + scoring, widened(one.backward) + scoring};
+  return {chunks * one.forward + scoring, chunks * one.backward + scoring};
 }
 
 BothWays Passage::sight(double patches, double pairs, int64_t recomputed, Effort& again) const {

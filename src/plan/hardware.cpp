@@ -107,7 +107,7 @@ Hardware Hardware::described(const Fields& options, at::ScalarType type) {
                     .device = at::Device(at::kCUDA),
                     .rates = {matmul, kAttentionOfMatmul * matmul,
                               kOfMemory * 1e9 * sheet.memory_gbs, kLaunchSeconds},
-                    // Scaling and casting the operands take back some of the gain.
+                    // Of the GEMMs alone. effort.cpp counts the casts of their operands.
                     .fp8_gain = std::max(0.8 * sheet.fp8_tflops / sheet.tflops, 1.0),
                     .memory_bytes = sheet.memory_gib * 0x1p30 - kContextBytes,
                     .ranks_a_node = options.size("gpus_per_node", 8),
