@@ -1,6 +1,8 @@
 """Picks a torch device, and says which kernels run on it."""
 
 import json
+import os
+from functools import cache
 from importlib import import_module
 
 import torch
@@ -24,6 +26,25 @@ def load_plugin(name: str) -> None:
 
 
 def pick_device(name: str, use_cpu: bool = False, plugin: str | None = None) -> str:
+    device = _find_device(name, use_cpu, plugin)
+    if device.startswith("cuda"):
+        _use_expandable_segments(device)
+    return device
+
+
+@cache
+def _use_expandable_segments(device: str) -> None:
+    """Micro-batches vary in size, which would fragment fixed segments beyond the plan's margin."""
+    if any(os.environ.get(f"PYTORCH{part}_ALLOC_CONF") for part in ("", "_CUDA", "_HIP")):
+        return
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        torch.empty(2**25, dtype=torch.uint8, device=device)  # too large for a cached small block
+    except RuntimeError:  # Some virtual GPUs lack the driver's virtual memory calls.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+
+
+def _find_device(name: str, use_cpu: bool, plugin: str | None) -> str:
     if use_cpu and name not in ("auto", "cpu"):
         raise InputError(f"use_cpu and device={name!r} disagree. Keep one.")
     if plugin:
