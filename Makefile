@@ -98,8 +98,13 @@ bench-kernels: build
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(CHECK_ARGS)
 
-offline-kit: .venv/ready
-	$(BIN)/python tools/offline_kit.py
+# A Python of the GPU machine's minor version, for its headers.
+KIT_PYTHON ?= build/python3.12/bin/python
+build/python%/bin/python:
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/python$* --channel conda-forge python=$*
+
+offline-kit: configure-tests $(KIT_PYTHON)
+	$(BIN)/python tools/offline_kit.py $(KIT_PYTHON) $(KIT_ARGS)
 
 clean:
 	rm -rf build

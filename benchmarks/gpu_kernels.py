@@ -17,18 +17,27 @@ from gpu_common import (
     Record,
     Results,
     aligned,
+    argument_parser,
     compiled,
-    contest,
     gap,
     has_liger,
-    parse_arguments,
-    qwen_config,
     release_memory,
     versions,
 )
+from gpu_turns import contest
+from gpu_workloads import WORKLOADS
 from torch import Tensor
 
-OPS = ("fused head", "cross-entropy", "add + RMSNorm", "LayerNorm", "RoPE", "SwiGLU", "GeGLU")
+# With the name that the self-check has for each one's kernel.
+OPS = {
+    "fused head": "cross_entropy",
+    "cross-entropy": "cross_entropy",
+    "add + RMSNorm": "norm",
+    "LayerNorm": "norm",
+    "RoPE": "rope",
+    "SwiGLU": "activation",
+    "GeGLU": "activation",
+}
 SIZES = ("0.5B", "7B")
 CONTENDERS = ("Burnish", "torch", "Liger", "Liger, large chunks", "torch.compile")
 EPS = 1e-6
@@ -45,7 +54,8 @@ class Case:
 
 
 def make_case(device: str, op: str, size: str) -> Case:
-    config, ops = qwen_config(size, device), torch.ops.burnish
+    work = WORKLOADS[size.lower()]
+    config, ops = (work if device == "cuda" else work.tiny()).config, torch.ops.burnish
     width, vocabulary = config["hidden_size"], config["vocab_size"]
     batch, length = (8, 2048) if device == "cuda" else (2, 8)
     tokens = batch * length
@@ -148,9 +158,10 @@ def measure(device: str, row: str, contender: str, _: Results, repeats: int = 8)
     case = make_case(device, op, size)
     function = case.plain
     if contender == "Burnish":
-        from burnish.devices import require_kernels
+        from burnish._native import engine
 
-        require_kernels(device, "bfloat16")
+        if failure := engine.kernel_report(device, "bfloat16")["failed"].get(OPS[op]):
+            raise RuntimeError(f"its kernel failed its self-check: {failure}")
         function = case.burnish
     elif contender == "torch.compile":
         function = compiled(case.plain, device)
@@ -200,7 +211,7 @@ def render(results: Results) -> list[str]:
 
 
 def main() -> None:
-    args = parse_arguments(__doc__)
+    args = argument_parser(__doc__).parse_args()
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Each op has its own process.
     turns = []
     for op in OPS:

@@ -1,6 +1,7 @@
-"""Builds against this Python's torch, runs the GPU tests and benchmarks, and prints one table.
+"""Runs the GPU tests and benchmarks with this Python's torch, and prints one table.
 
-It needs no network and installs nothing. See docs/gpu-check.md.
+It needs no network and installs nothing. Options that are not listed here go to
+benchmarks/gpu_steps.py, for the part `steps`. See docs/gpu-check.md.
 """
 
 import argparse
@@ -13,24 +14,15 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-KIT = ROOT / "build/offline"
-GET_KIT = "Run `make offline-kit` where there is a network, and bring build/offline here."
-PARTS = ("cpp-tests", "python-tests", "kernels", "steps")
+from gpu_site import GET_KIT, ROOT, Site
 
-# Every Python that the check starts runs this first.
-SITE_CUSTOMIZE = """\
-import importlib.machinery, importlib.util, sys
-others = [path for path in sys.path if path != {site!r}]
-if theirs := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
-    theirs.loader.exec_module(importlib.util.module_from_spec(theirs))
-sys.path.append({kit!r})  # last, so that the machine's own packages win
-if not {installed}:  # an editable install's finder would come before any path
-    sys.meta_path[:] = [f for f in sys.meta_path if "burnish" not in type(f).__module__]
-"""
+FIRST_PARTS = ("self-check", "sanitizer", "cpp-tests", "python-tests", "short-steps")
+PARTS = (*FIRST_PARTS, "sanitizer-ops", "kernels", "steps")
+BENCHMARKS = ("short-steps", "kernels", "steps")
 
 SELF_CHECK = """\
 import sys
@@ -40,198 +32,232 @@ device, home = sys.argv[1:]
 assert engine.__file__.startswith(home), f"another install is in the way: {engine.__file__}"
 types = ["bfloat16", "float32"] + ["float16"] * (device == "cuda")
 for dtype in types:
-    print(f"> {dtype}: {devices.describe_kernels(device, dtype)}")
+    report = engine.kernel_report(device, dtype)
+    print(f"> {dtype}: {report['failed'] or str(len(report['fused'])) + ' kernels pass'}")
 devices.require_kernels(device, "bfloat16")
 sys.exit(any(engine.kernel_report(device, dtype)["failed"] for dtype in types))
 """
+# Only Burnish's own kernels are checked. torch and cuBLAS provoke API errors when they probe.
+SANITIZE = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", "--print-limit=20"]
+SANITIZE += ["--launch-timeout=0", "--kernel-name", "kns=burnish"]
+TEST_SUMMARY = r"^\[ +(PASSED|FAILED|SKIPPED) +\] \d|^(FAILED|ERROR) |^=+ \d+ \w+"
 
 
-def has_header(name: str) -> bool:
-    return any(Path(top, "include", name).exists() for top in ("/usr", "/usr/local", sys.prefix))
+@dataclass
+class Job:
+    """One process. The table shows the lines of its output that match `telling`."""
+
+    name: str
+    command: list[str | Path]
+    telling: str = "^$"
+    variables: dict[str, str] = field(default_factory=dict)
+    must_say: str = ""
 
 
 class Check:
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args
+    def __init__(self, args: argparse.Namespace, for_steps: list[str]) -> None:
+        self.args, self.for_steps = args, for_steps
         self.deadline: float = time.monotonic() + args.seconds
-        self.folder: Path = args.build_dir.resolve()
-        self.site = self.folder / "site"
-        self.out = Path(os.environ.get("OUT") or self.folder).resolve()
-        self.cpp_tests = self.folder / "burnish_tests"
+        self.site = Site(args.build_dir.resolve(), args.installed)
+        self.out = Path(os.environ.get("OUT") or self.site.folder / "out").resolve()
+        self.out.mkdir(parents=True, exist_ok=True)
         self.failed = False
         self.lines: list[str] = []
         self.tables: list[str] = []
-        paths = [str(Path(sys.executable).parent), os.environ["PATH"], "/usr/local/cuda/bin"]
-        imports = [str(self.site), *filter(None, [os.environ.get("PYTHONPATH")])]
-        self.env = os.environ | {
-            "PATH": os.pathsep.join(paths),
-            "PYTHONPATH": os.pathsep.join(imports),
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONFAULTHANDLER": "1",
-            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-            "HF_HUB_OFFLINE": "1",
-            "BURNISH_TEST_DEVICE": "cuda",
-        }
-        if args.device == "cpu":
-            del self.env["BURNISH_TEST_DEVICE"]
-            self.env["BURNISH_TEST_BUILD"] = str(self.folder)  # It has the pretend GPU.
-
-    def prepare(self) -> None:
-        shutil.rmtree(self.site, ignore_errors=True)
-        self.site.mkdir(parents=True)
-        self.out.mkdir(parents=True, exist_ok=True)
-        values = {"site": str(self.site), "kit": str(KIT / "python")}
-        text = SITE_CUSTOMIZE.format(installed=self.args.installed, **values)
-        (self.site / "sitecustomize.py").write_text(text, encoding="utf-8")
-        for part in ("build", *PARTS):
-            for suffix in ("log", "json"):
-                (self.out / f"{part}.{suffix}").unlink(missing_ok=True)
+        # A second check into the same folder adds to these.
+        self.log = self.out / "log.txt"
+        table = self.out / "table.txt"
+        self.earlier = table.read_text(encoding="utf-8") + "\n" if table.exists() else ""
 
     def left(self) -> float:
         return self.deadline - time.monotonic()
 
-    def run(self, log: str, limit: float, *command: str | Path) -> tuple[bool, str]:
-        """Whether the command succeeded in time, and what it added to the log."""
-        limit = min(limit, self.left())
-        if limit <= 0:
-            return False, "No time was left for it."
-        with (self.out / f"{log}.log").open("a+", encoding="utf-8", errors="replace") as file:
-            start = file.tell()
-            process = subprocess.Popen(
-                command, cwd=ROOT, env=self.env, stdout=file, stderr=file, start_new_session=True
-            )
-            try:
-                status = process.wait(limit)
-                ending = f"Ended by signal {-status}." if status < 0 else ""
-            except subprocess.TimeoutExpired:
-                status, ending = 1, f"Stopped at its limit of {limit:.0f} s."
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)  # its workers too
-                process.wait()
-            file.seek(start)
-            return status == 0, file.read() + ending
+    def environment(self) -> dict[str, str]:
+        variables = {
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONFAULTHANDLER": "1",
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "BURNISH_TEST_BUILD": str(self.site.tests),
+        }
+        if self.args.device == "cuda":
+            variables["BURNISH_TEST_DEVICE"] = "cuda"
+        return os.environ | self.site.variables | variables
 
-    def note(self, name: str, since: float, good: bool, text: str, telling: str) -> None:
-        """Adds a line, with the lines of `text` that match `telling` and a failure's last lines."""
+    def run(self, jobs: list[Job], limit: float) -> bool:
+        """Runs the jobs side by side, and reports each as it ends. Says whether all succeeded."""
+        start, limit = time.monotonic(), min(limit, self.left())
+        running: dict[subprocess.Popen[bytes], tuple[Job, Path]] = {}
+        outcomes = []
+
+        def finish(process: subprocess.Popen[bytes]) -> None:
+            job, log = running.pop(process)
+            status, seconds = process.poll(), time.monotonic() - start
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # its workers too
+            process.wait()
+            text = log.read_text(encoding="utf-8", errors="replace")
+            if status is None or status < 0:
+                text += f"\nEnded by signal {-status}." if status else "\nStopped, out of time."
+            elif status == 0 and not re.search(job.must_say, text):
+                status, text = 1, text + "\nIt checked nothing."
+            outcomes.append(status == 0)
+            self.note(job, f"{'ok' if status == 0 else 'FAILED'}, {seconds:.0f} s", text)
+
+        try:
+            for job in jobs:
+                log = self.site.root / f"{len(running)}.log"
+                with log.open("w", encoding="utf-8") as file:
+                    process = subprocess.Popen(
+                        job.command,
+                        cwd=ROOT,
+                        env=self.environment() | job.variables,
+                        stdout=file,
+                        stderr=file,
+                        start_new_session=True,
+                    )
+                running[process] = job, log
+            while running and time.monotonic() < start + limit:
+                time.sleep(0.1)
+                for process in [process for process in running if process.poll() is not None]:
+                    finish(process)
+        finally:
+            for process in list(running):
+                finish(process)
+        return all(outcomes)
+
+    def note(self, job: Job, outcome: str, text: str = "") -> None:
+        with self.log.open("a", encoding="utf-8") as log:
+            log.write(f"\n#### {job.name}: {outcome}\n{text}\n")
         lines = [line for line in text.splitlines() if line.strip()]
-        shown = [line for line in lines if re.search(telling, line)][:5]
-        shown += [] if good else [line for line in lines[-3:] if line not in shown]
-        self.failed |= not good
-        self.lines.append(f"{name}: {'ok' if good else 'FAILED'}, {since - self.left():.0f} s")
+        shown = [line for line in lines if re.search(job.telling, line)][:5]
+        if outcome.startswith("FAILED"):
+            self.failed = True
+            shown += [line for line in lines[-3:] if line not in shown]
+        details = "".join(f"\n    {line[:200]}" for line in shown)[:600]
+        self.lines.append(f"{job.name}: {outcome}{details}")
         print(self.lines[-1], flush=True)
-        self.lines.append("\n".join(f"    {line[:200]}" for line in shown)[:900])
         self.report()
 
     def report(self) -> str:
-        text = "\n\n".join(["\n".join(filter(None, self.lines)), *self.tables])
-        (self.out / "table.txt").write_text(text + "\n", encoding="utf-8")
+        text = "\n\n".join(["\n".join(self.lines), *self.tables])
+        (self.out / "table.txt").write_text(self.earlier + text + "\n", encoding="utf-8")
         return text if len(text) < 9900 else text[:9800] + "\nThe rest is in table.txt."
 
-    def build(self, architecture: str | None) -> bool:
-        tools = ["cmake", "ninja", os.environ.get("CXX", "c++")] + ["nvcc"] * bool(architecture)
-        if missing := [tool for tool in tools if not shutil.which(tool, path=self.env["PATH"])]:
-            raise SystemExit(f"Not on PATH: {', '.join(missing)}. The build needs {tools}.")
-        in_kit = (KIT / "python/nlohmann_json").is_dir()
-        if not (in_kit or find_spec("nlohmann_json") or has_header("nlohmann/json.hpp")):
-            raise SystemExit(f"nlohmann/json is missing. {GET_KIT}")
-        sources = [p for p in (Path("/usr/src/googletest"), KIT / "googletest") if p.is_dir()]
-        tests = "cpp-tests" in self.args.parts and (bool(sources) or has_header("gtest/gtest.h"))
-        settings = {
-            "BURNISH_PYTHON": "ON",
-            "BURNISH_TESTS": "ON" if tests else "OFF",
-            "BURNISH_CUDA": "ON" if architecture else "AUTO",
-            "CMAKE_CUDA_ARCHITECTURES": architecture,
-            "Python_EXECUTABLE": sys.executable,
-            "FETCHCONTENT_SOURCE_DIR_GOOGLETEST": sources[0] if sources else None,
-        }
-        defines = [f"-D{name}={value}" for name, value in settings.items() if value]
-        make = ["cmake", "--build", str(self.folder), f"-j{self.args.jobs}", "--target", "all"]
-        package = self.site / "burnish"
-        shutil.copytree(ROOT / "python/burnish", package)
+    def provide_engine(self, architecture: str | None) -> bool:
+        obstacle = self.site.use_kit()
+        self.note(Job("engine", []), f"building, as {obstacle}" if obstacle else "from the kit")
+        if not obstacle:
+            return True
 
-        since, log = self.left(), "build"
-        good, text = self.run(log, since, "cmake", "-GNinja", "-S.", "-B", self.folder, *defines)
-        self.cpp_tests.unlink(missing_ok=True)  # An old one must not pass for one that failed.
-        if good and tests:  # A test that does not compile must not stop the library.
-            _, text = self.run(log, since, *make, "burnish_tests", "--", "-k0")
-        for command in (make, ["cmake", "--install", str(self.folder), "--prefix", str(package)]):
-            if good:
-                good, more = self.run(log, since, *command)
-                text += more
-        self.note("build", since, good, text, r"\berror\b|CMake Error|undefined reference")
-        return good
+        def step(*command: str | Path) -> bool:
+            telling = r"\berror\b|CMake Error|undefined reference"
+            return self.run([Job("build", list(command), telling)], self.left())
 
-    def self_check(self) -> None:
-        since, home = self.left(), "" if self.args.installed else str(self.site)
-        result = self.run("build", 90, sys.executable, "-c", SELF_CHECK, self.args.device, home)
-        self.note("self-check", since, *result, "^> ")
+        with_tests = not {"cpp-tests", "sanitizer-ops"}.isdisjoint(self.args.parts)
+        return self.site.build(step, architecture, with_tests, self.args.jobs)
 
-    def test(self, name: str) -> None:
-        since = self.left()
-        limit = max(90, since / 5)
-        if name == "python-tests":
-            options = ["-v", "--tb=short", "-p", "no:cacheprovider", "tests/device"]
-            good, text = self.run(name, limit, sys.executable, "-m", "pytest", *options)
-        elif self.cpp_tests.exists():
-            good, text = self.run(name, limit, self.cpp_tests, "--gtest_filter=*Gpu*")
-        else:
-            good, text = False, f"Not built: see build.log. If GoogleTest is missing: {GET_KIT}"
-        some_passed = re.search(r"PASSED  \] [1-9]|\b[1-9]\d* passed", text)
-        if good and self.args.device == "cuda" and not some_passed:
-            good, text = False, text + "\nNo test ran."
-        summary = r"^\[ +(PASSED|FAILED|SKIPPED) +\] \d|^(FAILED|ERROR) |^=+ \d+ \w+"
-        self.note(name, since, good, text, summary)
+    def tests(self) -> list[Job]:
+        """A fault on a GPU spoils its whole process, so each file of tests has its own."""
+        parts, device = self.args.parts, self.args.device
+        home = "" if self.args.installed else str(self.site.root)
+        self_check = [sys.executable, "-c", SELF_CHECK, device, home]
+        binary = self.site.tests / "burnish_tests"
+        jobs = [Job("self-check", self_check, "^> ")] * ("self-check" in parts)
+        if "cpp-tests" in parts:
+            passed = r"PASSED  \] [1-9]"
+            jobs.append(
+                Job("cpp-tests", [binary, "--gtest_filter=*Gpu*"], TEST_SUMMARY, {}, passed)
+            )
+        if "python-tests" in parts:
+            pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
+            for path in sorted(ROOT.glob("tests/device/test_*.py")):
+                scratch = f"--basetemp={self.site.root / path.stem}.tmp"
+                jobs.append(Job(path.name, [*pytest, scratch, path], TEST_SUMMARY))
+        op_table = [binary, "--gtest_filter=Table/GpuOps.*:Gpu.Flash*"]
+        for part, command in (("sanitizer", self_check), ("sanitizer-ops", op_table)):
+            if part not in parts:
+                continue
+            if device == "cpu" or not shutil.which(SANITIZE[0], path=self.site.variables["PATH"]):
+                self.note(Job(part, []), "not run, as it needs a GPU and compute-sanitizer")
+                continue
+            # Inside the allocator's large blocks, an overrun would go unseen.
+            uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+            for tool in ("memcheck", "racecheck", "synccheck"):
+                words = [*SANITIZE, f"--tool={tool}", *command]
+                telling = r"SUMMARY|Invalid|Race reported|Barrier error|Error:"
+                jobs.append(Job(f"{part}, {tool}", words, telling, uncached, "SUMMARY"))
+        runnable = [job for job in jobs if binary not in job.command or binary.exists()]
+        for job in jobs:
+            if job not in runnable:
+                self.note(job, "FAILED", f"Not built. If GoogleTest is missing: {GET_KIT}")
+            job.variables = job.variables | {"OMP_NUM_THREADS": "2"}  # They share the cores.
+        return runnable
 
     def benchmark(self, name: str) -> None:
-        since, results = self.left(), self.out / f"{name}.json"
-        limit = since / 3 if name == "kernels" and "steps" in self.args.parts else since
+        shared = name != "steps" and "steps" in self.args.parts
+        limit = self.left() / 3 if shared else self.left()
+        script, more = {
+            "short-steps": ("steps", ["--short"]),
+            "kernels": ("kernels", []),
+            "steps": ("steps", self.for_steps),
+        }[name]
+        results = self.site.root / f"{name}.json"
         # It ends by itself a little before it would be stopped.
         options = [f"--device={self.args.device}", f"--seconds={limit - 12}", f"--out={results}"]
         try:
-            result = self.run(name, limit, sys.executable, f"benchmarks/gpu_{name}.py", *options)
+            command = [sys.executable, f"benchmarks/gpu_{script}.py", *options, *more]
+            self.run([Job(name, command)], limit)
         finally:
             if results.exists():
-                self.tables.append(json.loads(results.read_text(encoding="utf-8"))["table"])
-        self.note(name, since, *result, "^$")
+                found = json.loads(results.read_text(encoding="utf-8"))
+                self.tables.append(found.pop("table"))
+                with (self.out / "profiles.txt").open("a", encoding="utf-8") as file:
+                    file.write(found.pop("profiles", ""))
+                with (self.out / "figures.jsonl").open("a", encoding="utf-8") as file:
+                    print(json.dumps({"part": name, "machine": self.lines[0], **found}), file=file)
 
     def everything(self) -> None:
-        if not find_spec("torch"):
-            raise SystemExit(f"{sys.executable} has no torch. Set PYTHON to a Python that has.")
         import torch
 
         machine, architecture = "A rehearsal on the CPU, whose figures mean nothing", None
         if self.args.device == "cuda":
-            if not torch.cuda.is_available():
-                raise SystemExit(
-                    f"torch {torch.__version__} sees no CUDA GPU. To rehearse on the CPU, "
-                    "run: make gpu-check CHECK_ARGS='--device cpu'"
-                )
             gpu = torch.cuda.get_device_properties(0)
             machine = f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB"
             architecture = f"{gpu.major}{gpu.minor}"
-        self.prepare()
-        self.lines.append(f"{machine}; torch {torch.__version__}; logs in {self.out}")
-        print(self.lines[0], flush=True)
-        if self.args.installed or self.build(architecture):
-            self.self_check()
-            for part in (part for part in PARTS if part in self.args.parts):
-                (self.test if part.endswith("tests") else self.benchmark)(part)
+        self.lines.append(f"{machine}; torch {torch.__version__}; {time.strftime('%F %R')}")
+        print(f"{self.lines[0]}; results in {self.out}", flush=True)
+        if not (self.args.installed or self.provide_engine(architecture)):
+            return
+        self.site.write_script()
+        self.run(self.tests(), self.args.test_seconds)
+        for name in BENCHMARKS:
+            if name in self.args.parts:
+                self.benchmark(name)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="*", choices=PARTS, default=FIRST_PARTS)
     parser.add_argument("--seconds", type=float, help="for everything (570; 3600 to rehearse)")
-    parser.add_argument("--installed", action="store_true", help="skip the build")
+    parser.add_argument("--test-seconds", type=float, help="for the tests (110; 3600 to rehearse)")
+    parser.add_argument("--installed", action="store_true", help="use the installed Burnish")
     parser.add_argument("--build-dir", type=Path, default=ROOT / "build/gpu")
     parser.add_argument("--jobs", type=int, default=min(16, len(os.sched_getaffinity(0))))
-    args = parser.parse_args()
+    args, for_steps = parser.parse_known_args()
+    if for_steps and "steps" not in args.parts:
+        parser.error(f"{' '.join(for_steps)} is unknown, or needs --parts steps")
     args.seconds = args.seconds or (570 if args.device == "cuda" else 3600)
+    args.test_seconds = args.test_seconds or (110 if args.device == "cuda" else 3600)
+    if not find_spec("torch"):
+        raise SystemExit(f"{sys.executable} has no torch. Set PYTHON to a Python that has.")
+    import torch
+
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise SystemExit(f"torch {torch.__version__} sees no CUDA GPU. --device cpu rehearses.")
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped from outside."))
-    check = Check(args)
+    check = Check(args, for_steps)
     try:
         check.everything()
     finally:
