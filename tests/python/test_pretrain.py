@@ -158,6 +158,12 @@ def test_a_start_that_cannot_work_is_refused(here, burnish, words, message):
     assert message in burnish(*RUN, "--model_name_or_path", *words.split(), status=2)[1]
 
 
+def test_new_indexers_are_not_left_to_pick_at_random(here, burnish, tiny_model):
+    words = [*RUN, "--model_name_or_path", tiny_model("deepseek_v32"), "--from_scratch"]
+    assert "Set max_length to 9" in burnish(*words, status=2)[1]
+    burnish(*words, "--max_length=9")
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_config_with_no_vocab_size_takes_the_tokenizers(here, burnish, family):
     config = {key: value for key, value in tiny.MODELS[family].items() if key != "vocab_size"}
