@@ -9,7 +9,9 @@
 #include <cstdlib>
 #include <fstream>
 #include <mutex>
+#include <sstream>
 #include <string>
+#include <vector>
 
 namespace burnish {
 namespace {
@@ -44,6 +46,18 @@ void read_group(const fs::path& folder, Quota& quota) {
   }
 }
 
+/// Where a v1 hierarchy may be mounted. The kernel's "cpu,cpuacct" need not be the folder's name:
+/// that may have the other order, or be one controller's alone.
+std::vector<std::string> mount_names(const std::string& controllers) {
+  std::vector<std::string> names{controllers};
+  std::istringstream list(controllers);
+  for (std::string name; std::getline(list, name, ',');) {
+    if (name != controllers) names.push_back(name);
+    if (name == "cpu") names.insert(names.end(), {"cpu,cpuacct", "cpuacct,cpu"});
+  }
+  return names;
+}
+
 /// A line of /proc/self/status, which counts in KiB.
 std::optional<int64_t> status_bytes(const std::string& key) {
   std::ifstream status("/proc/self/status");
@@ -63,11 +77,13 @@ Quota read_quota(const fs::path& root) {
     const size_t first = line.find(':');
     const size_t second = line.find(':', first + 1);
     if (second == std::string::npos) continue;
-    fs::path folder = root / "sys/fs/cgroup" / line.substr(first + 1, second - first - 1);
-    read_group(folder, quota);
-    for (const auto& part : fs::path(line.substr(second + 1)).relative_path()) {
-      folder /= part;
+    for (const std::string& mount : mount_names(line.substr(first + 1, second - first - 1))) {
+      fs::path folder = root / "sys/fs/cgroup" / mount;
       read_group(folder, quota);
+      for (const auto& part : fs::path(line.substr(second + 1)).relative_path()) {
+        folder /= part;
+        read_group(folder, quota);
+      }
     }
   }
   return quota;

@@ -39,6 +39,18 @@ TEST(Quota, ReadsVersionOneWhereTheContainerSeesItsGroupAsTheRoot) {
   EXPECT_EQ(quota.memory_bytes, 1'000'000);
 }
 
+TEST(Quota, FindsVersionOneUnderAnyMountName) {
+  for (const std::string controllers : {"cpu,cpuacct", "cpuacct,cpu"}) {
+    for (const std::string mount : {"cpu", "cpu,cpuacct", "cpuacct,cpu"}) {
+      const std::string group = "sys/fs/cgroup/" + mount + "/job/";
+      const Quota quota = quota_of({{"proc/self/cgroup", "2:" + controllers + ":/job\n"},
+                                    {group + "cpu.cfs_quota_us", "300000\n"},
+                                    {group + "cpu.cfs_period_us", "100000\n"}});
+      EXPECT_EQ(threads_within(16, quota), 3) << controllers << " at " << mount;
+    }
+  }
+}
+
 TEST(Quota, LeavesAnUnlimitedMachineAlone) {
   const Quota quota = quota_of({{"proc/self/cgroup", "1:cpu:/\n"},
                                 {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n"},
