@@ -14,16 +14,17 @@ from typing import Any, NoReturn
 
 from burnish import ranks
 from burnish._threads import import_torch
-from burnish.console import keep_quiet, note, repeating_warnings, say, tolerant_streams
+from burnish.console import keep_quiet, note, repeating_warnings, say, tolerant_streams, warn
 from burnish.errors import BurnishError, InputError
 from burnish.launch import STORE_FILE, end_with_launcher, launch
 from burnish.options import advice, commands, weights
 from burnish.options.accelerate import apply_accelerate
-from burnish.options.base import Options, unknown
-from burnish.options.files import read_config
-from burnish.options.paddle import Given, Translation
+from burnish.options.base import Given, Options, unknown
+from burnish.options.files import InvalidYaml, parse_yaml, read_config
+from burnish.options.paddle import Translation
 from burnish.options.training import TrainingConfig
 from burnish.options.values import TRUTH, kinds
+from burnish.redaction import key_name, without_quotes
 
 MODEL_AND_DATA = ["model_name_or_path", "dataset_name"]
 # Each command's options, and those that must be given. Its work is `burnish.commands.run_NAME`.
@@ -54,7 +55,10 @@ POSITIONAL = {
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See `{self.prog} --help`.")
+        # argparse quotes the word that it refuses, which may be a misplaced secret.
+        _, opening, choices = message.rpartition(" (choose from ")
+        shown = without_quotes(message) + (opening + choices if opening else "")
+        raise InputError(f"{shown}. See `{self.prog} --help`.") from None
 
 
 def make_parser() -> Parser:
@@ -123,24 +127,23 @@ def respelt(kind: type[Options], given: Given) -> Given:
 
 
 def read_paddle(file: str, changes: Sequence[str]) -> tuple[str, Given]:
-    import yaml
-
+    if not all(re.match(r"[\w-]+=", change) for change in changes):
+        raise InputError(
+            "each word after the file must be of the form key=value. Write it so, with no spaces."
+        )
     given = read_config(file)
     for change in changes:
-        key, equals, text = change.removeprefix("--").partition("=")
+        key, _, text = change.removeprefix("--").partition("=")
         try:
-            value = yaml.safe_load(text) if equals else None
-        except (ValueError, RecursionError, yaml.YAMLError):
+            value, _ = parse_yaml(text, key)
+        except InvalidYaml:
             value = text
-        if not equals:
-            raise InputError(
-                f"{change!r} is not of the form key=value. Write it so, with no spaces."
-            )
         # A path or a name may look like a number or a date.
         is_plain = value is None or isinstance(value, bool | list | dict)
         given[key.replace("-", "_")] = (value if is_plain else text, "")
     translation = Translation(given, file)
     note(*translation.notices)
+    warn(*translation.warnings)
     return translation.command, translation.options
 
 
@@ -154,6 +157,24 @@ def with_switches_set(words: list[str]) -> list[str]:
         f"{word}=true" if word in switches and after.lower() not in TRUTH else word
         for word, after in zip(words, [*words[1:], ""], strict=True)
     ]
+
+
+def refuse_unknown(
+    kind: type[Options], given: Given, extra: Sequence[str], words: Sequence[str]
+) -> None:
+    """Names the unknown keys of the file and the unknown flags together, and none of the values."""
+    known = kind.declared()
+    places = {name: place for name, (_, place) in given.items() if name not in known}
+    places |= {word[2:].partition("=")[0]: "" for word in extra if word.startswith("--")}
+    if places:
+        raise unknown(places, [*known, "config", "json"], places)
+    if extra:
+        before = [word for word in takewhile(extra[0].__ne__, words) if word.startswith("--")]
+        after = key_name(before[-1].partition("=")[0]) if before else "the command"
+        raise InputError(
+            f"a word after {after} belongs to no option. Start an option with two dashes, and "
+            "quote a value that has spaces."
+        )
 
 
 def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
@@ -188,22 +209,22 @@ def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
             raise InputError(f"`burnish {command}` needs {shown}. See `burnish {command} --help`.")
     if command == "inspect" and "dataset_name" not in flags and extra and extra[0][:1] != "-":
         flags["dataset_name"] = extra.pop(0)
-    if extra and extra[0].startswith("-"):
-        raise unknown(extra[0].lstrip("-").partition("=")[0], [*kind.declared(), "config", "json"])
-    if extra:
-        raise InputError(f"{extra[0]!r} belongs to no option. Quote a value that has spaces.")
     for name, value in flags.items():
         if isinstance(value, list) and len(value) < 2:
             flags[name] = value[0] if value else True
     if command == "inspect" and flags.get("method", given.get("method", [""])[0]) == "pretrain":
         kind = commands.InspectPretrainCommand
-    given = respelt(kind, given) | respelt(kind, {name: (v, "") for name, v in flags.items()})
-    options = kind()
+    flagged = {name: (value, "") for name, value in flags.items()}
+    refuse_unknown(kind, given | flagged, extra, words)
+    given = respelt(kind, given) | respelt(kind, flagged)
+    options, errors = kind(), []
     for name, (value, place) in given.items():
         try:
             setattr(options, name, value)
         except InputError as error:
-            raise InputError(f"{place}{error}") from error
+            errors.append(f"{place}{error}")
+    if errors:
+        raise InputError("\n".join(errors))
     options.settle()
     for name in required:
         if not getattr(options, name) and not (name == "dataset_name" and options.datasets):

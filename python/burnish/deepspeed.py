@@ -1,26 +1,67 @@
 """Takes a trainer's options from a DeepSpeed config."""
 
 import json
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from burnish._native import engine
 from burnish.data.jsonfile import read_text
 from burnish.errors import InputError
+from burnish.options.base import is_comment
+from burnish.options.files import MAX_SIZE
 from burnish.options.training import TrainingConfig
+from burnish.redaction import key_name, without_quotes
+
+
+def _parse(text: str, place: str) -> Any:
+    """transformers reads JSON with its Infinity, and DeepSpeed reads Hjson with its comments."""
+    import hjson
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        counts = Counter(key for key, _ in pairs if not is_comment(key))
+        if repeated := [f"`{key_name(key)}`" for key, count in counts.items() if count > 1]:
+            raise InputError(f"{place} gives {', '.join(repeated)} twice. Keep one.")
+        return dict(pairs)
+
+    try:
+        with suppress(json.JSONDecodeError):
+            return json.loads(text, object_pairs_hook=unique)
+        return hjson.loads(text, object_pairs_hook=unique)
+    except InputError:
+        raise
+    except hjson.HjsonDecodeError as error:
+        cause = f"{without_quotes(error.msg)} at line {error.lineno}, column {error.colno}"
+    except (ValueError, IndexError, OverflowError, RecursionError):
+        cause = "it ends early, nests too deeply, or holds a number that is too long"
+    raise InputError(f"{place} is not valid JSON or Hjson: {cause}. Check its quotes and brackets.")
+
+
+def _for_engine(value: Any) -> Any:
+    """Without comments. Infinity is no JSON: as text, it passes where it has no effect."""
+    if isinstance(value, Mapping):
+        return {key_name(k): _for_engine(item) for k, item in value.items() if not is_comment(k)}
+    return json.loads(json.dumps(value, default=str), parse_constant=str)
 
 
 def apply_deepspeed(args: TrainingConfig) -> list[str]:
     """Sets the options that `args.deepspeed` gives, and returns notes on what has no effect."""
-    if args.deepspeed is None:
+    if (config := args.deepspeed) is None:
         return []
-    if isinstance(args.deepspeed, str):
-        place, text = args.deepspeed, read_text(Path(args.deepspeed).expanduser())
-    else:
-        place, text = "the deepspeed option", json.dumps(args.deepspeed, default=str)
-    try:  # accelerate writes Infinity, which is no JSON. As text, it passes where it has no effect.
-        text = json.dumps(json.loads(text, parse_constant=str))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place} is not valid JSON: {error}. Mend it.") from None
+    place = "the deepspeed option"
+    if isinstance(config, str):
+        if "{" not in config:
+            place, path = config, Path(config).expanduser()
+            if path.is_file() and path.stat().st_size > MAX_SIZE:
+                raise InputError(f"{place} has more than {MAX_SIZE:,} bytes. Name the config.")
+            config = read_text(path)
+        config = _parse(config, place)
+    try:
+        text = json.dumps(_for_engine(config))
+    except (TypeError, ValueError, RecursionError):
+        raise InputError(f"{place} must hold plain values, and nest less deeply.") from None
     given = json.dumps(vars(args) | {"deepspeed": None, "ranks": args.rank_count}, default=str)
     options, notices = engine.read_deepspeed(text, place, given)
     for name, value in json.loads(options).items():

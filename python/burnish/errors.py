@@ -1,8 +1,14 @@
 """The errors that Burnish reports without a traceback."""
 
+from burnish.redaction import without_credentials
+
 
 class BurnishError(Exception):
     """Base of Burnish's own errors."""
+
+    def __init__(self, *args: object) -> None:
+        # A message may quote a path that is a URL, or another library's error.
+        super().__init__(*(without_credentials(a) if isinstance(a, str) else a for a in args))
 
 
 class InputError(BurnishError, ValueError):

@@ -8,6 +8,7 @@ import torch
 
 from burnish._native import engine
 from burnish.errors import InputError
+from burnish.options import tables
 from burnish.options.inference import GenerateOptions
 
 SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
@@ -21,7 +22,7 @@ def id_list(ids: Any) -> list[int]:
     try:
         return [] if ids is None else torch.as_tensor(ids, dtype=torch.long).flatten().tolist()
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"eos_token_id must be an id or a list of ids, but is {ids!r}.") from error
+        raise InputError("eos_token_id must be an id or a list of ids.") from error
 
 
 def stop_tokens(*given: Any) -> list[int]:
@@ -64,20 +65,32 @@ def unpad(
     return ids, mask, [row[keep].tolist() for row, keep in zip(ids, mask, strict=True)]
 
 
+def _refuse_unsupported(stored: Mapping[str, Any], samples: bool) -> None:
+    """For the settings of generation_config.json under which other tokens would be picked."""
+    neutral = {
+        name: row.harmless[0]
+        for name, row in tables.GENERATION.items()
+        if row.refused and name not in tables.OUTPUTS and (samples or name not in tables.SAMPLERS)
+        if row.asks(stored.get(name))
+    }
+    if neutral:
+        flags = " ".join(f"--{name} {json.dumps(value)}" for name, value in neutral.items())
+        raise InputError(
+            f"the model's generation_config.json sets {', '.join(neutral)}, which Burnish cannot "
+            f"apply. To generate without, give `{flags}` or the same keywords, or edit that file."
+        )
+
+
 def settle(
     stored: Mapping[str, Any], given: Mapping[str, Any]
 ) -> tuple[GenerateOptions, list[str]]:
     """A call's options over the model's stored ones, and the notices that they call for."""
     options = GenerateOptions(**given)
     notices = options.notices()
-    for name, value in stored.items():
-        row = options.INERT.get(name)
-        if name in given:
-            continue
-        if row and row.refused and row.asks(value):
-            notices.append(f"no effect from {name} in generation_config.json: {row.reason}.")
-        elif name in options.to_dict():
-            setattr(options, name, value)
+    stored = {name: value for name, value in stored.items() if name not in given}
+    for name in stored.keys() & options.to_dict().keys():
+        setattr(options, name, stored[name])
+    _refuse_unsupported(stored, samples=bool(options.do_sample) and options.temperature != 0)
     if given.get("max_length") is not None and given.get("max_new_tokens") is None:
         options.max_new_tokens = None
     unused = [name for name in SAMPLING if given.get(name) and not options.do_sample]

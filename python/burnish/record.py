@@ -2,29 +2,17 @@
 
 import json
 import platform
-import re
 from importlib.metadata import version
 from typing import Any
 
 from burnish._native import engine
 from burnish.devices import describe_kernels
 from burnish.job import job
+from burnish.redaction import public_options
 from burnish.sources import Source
 from burnish.summary import histogram
 
 FILE, FORMAT_VERSION = "burnish_run.json", 1
-SECRET = re.compile(r"api_?key|secret|password|^((access|auth|hub|hf|use_auth)_)?token$", re.I)
-
-
-def without_secrets(value: Any) -> Any:
-    """An option may hold another tool's whole config."""
-    if isinstance(value, list | tuple):
-        return [without_secrets(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    return {
-        k: "(left out)" if SECRET.search(str(k)) else without_secrets(v) for k, v in value.items()
-    }
 
 
 def data_facts(dataset: Any) -> dict[str, Any]:
@@ -59,7 +47,7 @@ def write(trainer: Any, source: Source, adapter: str | None, dataset: Any, plan:
             "config": json.loads(model.config_json),
         },
         "adapter": adapter and json.loads(adapter),
-        "options": without_secrets(args.to_dict()),
+        "options": public_options(args.to_dict()),
         "changed_options": args.changed(""),
         "plan": plan,
         "data": data_facts(dataset),

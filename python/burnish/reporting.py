@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.util import find_spec
@@ -9,10 +10,10 @@ from pathlib import Path
 from typing import Protocol
 
 from burnish._native import engine
-from burnish.console import note
+from burnish.console import warn
 from burnish.errors import InputError, RunError
 from burnish.options.training import TrainingConfig
-from burnish.record import without_secrets
+from burnish.redaction import public_options
 
 Line = Mapping[str, float]
 
@@ -56,12 +57,16 @@ class WeightsAndBiases:
         if self.is_own:
             path, known = _run_id(args, "wandb", step > 0)
             again = {"id": known, "resume": "allow"} if known else {}
-            wandb.init(
-                project=os.environ.get("WANDB_PROJECT", args.project), name=args.run_name, **again
-            )
+            project = os.environ.get("WANDB_PROJECT", args.project)
+            # wandb uploads the command line, with any token on it. It gets the options instead.
+            command_line, sys.argv = sys.argv, sys.argv[:1]
+            try:
+                wandb.init(project=project, name=args.run_name, **again)
+            finally:
+                sys.argv = command_line
             path.write_text(wandb.run.id)
         self.run = wandb.run
-        self.run.config.update(without_secrets(args.to_dict()), allow_val_change=True)
+        self.run.config.update(public_options(args.to_dict()), allow_val_change=True)
         self.run.define_metric("train/global_step")
         self.run.define_metric("*", step_metric="train/global_step")
 
@@ -84,7 +89,7 @@ class MLflow:
             path.write_text(mlflow.start_run(known, run_name=args.run_name).info.run_id)
         logged = mlflow.get_run(mlflow.active_run().info.run_id).data.params  # None may change.
         mlflow.log_params(
-            {k: str(v)[:500] for k, v in without_secrets(args.to_dict()).items() if k not in logged}
+            {k: str(v)[:500] for k, v in public_options(args.to_dict()).items() if k not in logged}
         )
 
     def log(self, step: int, line: Line) -> None:
@@ -108,7 +113,9 @@ def chosen_trackers(args: TrainingConfig) -> list[str]:
     installed = [name for name in TRACKERS if name == "tensorboard" or find_spec(name)]
     for name in args.trackers:
         if name not in (*TRACKERS, "all"):
-            raise InputError(f"report_to names {name!r}. Use {', '.join(TRACKERS)}, all or none.")
+            raise InputError(
+                f"report_to names an unknown tracker. Use {', '.join(TRACKERS)}, all or none."
+            )
         if name not in (*installed, "all"):
             raise InputError(
                 f"report_to names {name}, which is not installed. Run `pip install {name}`."
@@ -128,9 +135,9 @@ class Reports:
             try:
                 self.open[name] = TRACKERS[name](self.args, step)
             except Exception as error:  # Each library has errors of its own.
-                raise RunError(
+                raise RunError(  # The cause may quote the server's URL, with its password.
                     f"{name} could not start: {error} Set it up, or take it out of report_to."
-                ) from error
+                ) from None
 
     def log(self, line: Line) -> None:
         figures = {name: value for name, value in line.items() if name != "step"}
@@ -145,5 +152,5 @@ class Reports:
             try:
                 act(tracker)
             except Exception as error:
-                note(f"{name} failed, and gets no more metrics: {error} All are in metrics.jsonl.")
+                warn(f"{name} failed, and gets no more metrics: {error} All are in metrics.jsonl.")
                 del self.open[name]

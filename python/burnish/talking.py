@@ -17,7 +17,7 @@ from burnish.devices import describe_machine, pick_device
 from burnish.errors import InputError
 from burnish.generation import stop_tokens
 from burnish.model import AutoModelForCausalLM
-from burnish.options import commands
+from burnish.options import commands, tables
 from burnish.options.inference import SamplingOptions
 from burnish.options.values import convert
 from burnish.processor import viewer_of
@@ -48,6 +48,11 @@ class Speaker:
         describe_machine(self.model.native)
         chosen = {name: getattr(args, name) for name in SamplingOptions.declared()}
         self.options = {name: value for name, value in chosen.items() if value is not None}
+        # These switch off what the model's generation_config.json asks for.
+        off = [
+            name for name, row in tables.GENERATION.items() if row.refused and name in vars(args)
+        ]
+        self.options |= dict.fromkeys(off)
         if args.changed("temperature", "top_k", "top_p", "min_p"):
             self.options.setdefault("do_sample", True)
         torch.manual_seed(torch.seed() if args.seed is None else args.seed)
@@ -135,7 +140,7 @@ def chat(args: commands.ChatCommand) -> dict[str, Any]:
         except InputError as error:
             if args.prompt is not None or not sys.stdin.isatty():
                 raise
-            note(str(error))  # The conversation is worth more than one mistyped line.
+            say(f"error: {error}")  # The conversation is worth more than one mistyped line.
             continue
         shown = len(speaker.images)
         messages += [*asked, {"role": "assistant", "content": reply["text"]}]

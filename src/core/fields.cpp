@@ -53,6 +53,20 @@ std::string kind_of(const std::vector<T>& /*unused*/) {
   return "a list, each item " + kind_of(T{});
 }
 
+/// " = VALUE", for a message. Text may be a secret unless its field was read as text, and an object
+/// may hold one anywhere.
+std::string shown(const Json* value, bool with_text) {
+  constexpr size_t kLongest = 80;
+  const auto is_safe = [&](const Json& item) {
+    return item.is_primitive() && (with_text || !item.is_string());
+  };
+  if (value == nullptr ||
+      !(value->is_array() ? std::ranges::all_of(*value, is_safe) : is_safe(*value)))
+    return "";
+  const std::string text = value->dump(-1, ' ', true, Json::error_handler_t::replace);
+  return " = " + (text.size() > kLongest ? text.substr(0, kLongest) + "..." : text);
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, const std::string& place) {
@@ -123,7 +137,8 @@ std::optional<T> Fields::find(const std::string& key) const {
   const Json* json = lookup(key);
   if (json == nullptr) return std::nullopt;
   T value{};
-  if (!convert(*json, value)) fail(key, "must be " + kind_of(value));
+  if (!convert(*json, value))
+    refuse("{}: `{}`{} must be {}.", place_, key, shown(json, false), kind_of(value));
   return value;
 }
 
@@ -204,25 +219,25 @@ Fields Fields::object(const std::string& key) const {
 void Fields::refuse_if_set(const std::string& key) const {
   const Json* value = lookup(key);
   if (value == nullptr || value->empty() || *value == false || *value == 0) return;
-  fail(key,
-       "asks for something that Burnish does not implement, and ignoring it would change the "
-       "result. Use a model or setting without it");
+  refuse(
+      "{}: `{}`{} asks for something that Burnish does not implement, and ignoring it would change "
+      "the result. Use a model or setting without it.",
+      place_, key, shown(value, false));
 }
 
 void Fields::refuse_unread() const {
+  std::vector<std::string> unknown;
   for (const std::string& key : keys()) {
-    if (!was_read(key) && has(key)) fail(key, "is not a field that Burnish knows here. Remove it");
+    if (!was_read(key) && has(key)) unknown.push_back("`" + key + "`");
   }
+  if (unknown.empty()) return;
+  refuse("{}: {} {}.", place_, joined(unknown),
+         unknown.size() == 1 ? "is not a field that Burnish knows here. Remove it"
+                             : "are not fields that Burnish knows here. Remove them");
 }
 
 void Fields::fail(const std::string& key, std::string_view problem) const {
-  constexpr size_t kLongestShown = 80;
-  std::string shown;
-  if (const Json* value = lookup(key)) {
-    shown = value->dump(-1, ' ', true, Json::error_handler_t::replace);
-    shown = " = " + (shown.size() > kLongestShown ? shown.substr(0, kLongestShown) + "..." : shown);
-  }
-  refuse("{}: `{}`{} {}.", place_, key, shown, problem);
+  refuse("{}: `{}`{} {}.", place_, key, shown(lookup(key), true), problem);
 }
 
 }  // namespace burnish

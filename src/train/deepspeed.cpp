@@ -15,6 +15,36 @@ using Names = std::initializer_list<const char*>;
 constexpr const char* kOneProcess = "training runs in one process";
 constexpr const char* kOwnWay = "Burnish has its own kernels, buffers and logs";
 
+/// A block that changes the result and has no counterpart, and what comes nearest.
+struct Unsupported {
+  const char* key;
+  const char* fix;
+};
+
+constexpr const char* kOwnOrder =
+    "Sort the data and set train_sampling_strategy to sequential, or mix it with datasets";
+constexpr const char* kQuantize = "Use the option qat, load_in_4bit, load_in_8bit or fp8";
+constexpr std::array kUnsupported{
+    Unsupported{"amp", "Enable bf16 or fp16"},
+    Unsupported{"autotuning", "Remove it, and find a layout with `burnish plan`"},
+    Unsupported{"compression_training", kQuantize},
+    Unsupported{"curriculum_learning", kOwnOrder},
+    Unsupported{"data_efficiency", kOwnOrder},
+    Unsupported{"eigenvalue", kQuantize},
+    Unsupported{"elasticity", "Set train_batch_size, which holds on any number of ranks"},
+    Unsupported{"expert_parallel", "Use the option expert_parallel_size"},
+    Unsupported{"progressive_layer_drop", "Remove it to train every layer at every step"},
+    Unsupported{"quantization", kQuantize},
+    Unsupported{"quantize_training", kQuantize},
+    Unsupported{"sparse_attention", "Remove it to use the model's own attention"},
+    Unsupported{"weight_quantization", kQuantize},
+};
+
+/// A feature that is switched off asks for nothing, whatever it is.
+bool is_off(const Json& value) {
+  return value.is_object() && value.value("enabled", Json()) == false;
+}
+
 /// One object of the config, and the path that leads to it.
 struct Block {
   Fields fields;
@@ -30,6 +60,25 @@ struct Block {
     if (fields.is_text(key) && fields.get<std::string>(key) == "auto") return std::nullopt;
     return fields.find<T>(key);
   }
+
+  /// Unlike those of Fields, these messages never quote the value: the file may hold credentials.
+  [[noreturn]] void fail(const std::string& key, const std::string& problem) const {
+    refuse("{}: `{}` {}.", fields.place(), key, problem);
+  }
+
+  [[nodiscard]] std::optional<size_t> choice(const std::string& key,
+                                             const std::vector<std::string>& choices) const {
+    const auto text = find<std::string>(key);
+    if (!text) return std::nullopt;
+    const auto found = std::ranges::find(choices, *text);
+    if (found == choices.end()) fail(key, "is not supported. Use one of: " + joined(choices));
+    return found - choices.begin();
+  }
+
+  void refuse_if_on(const std::string& key, const std::string& fix) const {
+    if (fields.has(key) && !is_off(fields.json().at(key)))
+      fail(key, "is not supported, and would change the result. " + fix);
+  }
 };
 
 class Reader {
@@ -43,21 +92,30 @@ class Reader {
     read_precision();
     read_optimizer(read_scheduler());
     read_zero();
+    for (const auto& [key, fix] : kUnsupported) top_.refuse_if_on(key, fix);
+    if (top_.choice("gradient_allreduce_op", {"mean", "sum"}) == 1U && ranks() > 1)
+      top_.fail("gradient_allreduce_op", "must be mean. Scale learning_rate instead");
+    if (top_.find<bool>("dataloader_drop_last") == true)
+      set("dataloader_drop_last", true, "dataloader_drop_last");
+    if (top_.find<bool>("deterministic_mode") == true)
+      set("full_determinism", true, "deterministic_mode");
     pass_over(top_, own_transfers(),
               {"prescale_gradients", "gradient_predivide_factor", "sparse_gradients",
-               "disable_allgather", "comms_logger", "timers"});
+               "disable_allgather", "comms_logger", "timers", "fp32_allreduce", "pipeline",
+               "seq_parallel_communication_data_type", "use_data_before_expert_parallelism"});
+    pass_over(top_, "the option report_to picks the trackers",
+              {"tensorboard", "wandb", "csv_monitor", "comet"});
     pass_over(top_, kOwnWay,
               {"steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state",
                "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "aio",
-               "activation_checkpointing", "checkpoint", "compile", "flops_profiler", "tensorboard",
-               "wandb", "csv_monitor", "comet"});
-    for (const std::string& key : top_.fields.keys()) {
-      // A feature that is switched off asks for nothing, whatever it is.
-      const Json& value = top_.fields.json().at(key);
-      if (value.is_object() && value.value("enabled", Json()) == false)
-        static_cast<void>(top_.fields.has(key));
-    }
-    top_.fields.refuse_unread();
+               "activation_checkpointing", "checkpoint", "compile", "flops_profiler", "log_level",
+               "disable_python_gc", "graph_harvesting", "hybrid_engine", "nebula", "datastates",
+               "managed_gradient_accumulation", "use_node_local_storage"});
+    collect_unknown(top_);
+    require(unknown_.empty(),
+            "{}: Burnish does not know {}. Check the spelling, or start a key with _ to make it a "
+            "comment.",
+            top_.fields.place(), joined(unknown_));
 
     DeepSpeedSettings settings{options_.dump()};
     for (const auto& [why, keys] : idle_) {
@@ -94,6 +152,14 @@ class Reader {
     }
   }
 
+  void collect_unknown(const Block& block) {
+    for (const std::string& key : block.fields.keys()) {
+      const Json& value = block.fields.json().at(key);
+      if (!block.fields.was_read(key) && !value.is_null() && !is_off(value))
+        unknown_.push_back("`" + block.path + key + "`");
+    }
+  }
+
   [[nodiscard]] std::optional<int64_t> settled(const char* option) const {
     return options_.contains(option) ? options_[option].get<int64_t>()
                                      : given_.find<int64_t>(option);
@@ -108,8 +174,11 @@ class Reader {
     const Block tensor = top_.in("tensor_parallel");
     if (const auto size = tensor.find<int64_t>("autotp_size"); size > 0)
       set("tensor_parallel_size", *size, "tensor_parallel.autotp_size");
-    pass_over(tensor, own_transfers(), {"tp_overlap_comm", "tp_grain_size"});
-    tensor.fields.refuse_unread();
+    pass_over(tensor, own_transfers(),
+              {"tp_overlap_comm", "tp_grain_size", "partition_config", "preset_model",
+               "keep_module_on_host", "vocab_parallel_lm_head", "vocab_parallel_embedding",
+               "vocab_parallel_ce_backend"});
+    collect_unknown(tensor);
     copy<int64_t>(top_, "sequence_parallel_size", "context_parallel_size");
   }
 
@@ -143,14 +212,28 @@ class Reader {
 
   void read_precision() {
     const Block bf16 = top_.in(top_.fields.has("bfloat16") ? "bfloat16" : "bf16");
-    copy<bool>(bf16, "enabled", "bf16");
+    const Block fp16 = top_.in("fp16");
+    const Block autocast = top_.in("torch_autocast");
+    if (autocast.find<bool>("enabled") == true) {
+      // DeepSpeed takes it in place of the other two. CUDA's autocast is in fp16 by default.
+      const size_t type = autocast
+                              .choice("dtype", {"fp16", "bf16", "float16", "bfloat16",
+                                                "torch.float16", "torch.bfloat16"})
+                              .value_or(0);
+      set(type % 2 == 1 ? "bf16" : "fp16", true, "torch_autocast");
+    }
+    for (const auto& [block, option] : {std::pair{&bf16, "bf16"}, std::pair{&fp16, "fp16"}}) {
+      if (block->fields.has("enabled") && !options_.contains(option))
+        copy<bool>(*block, "enabled", option);
+    }
     pass_over(bf16, "weights and moments stay in fp32, and memory_mode lean saves memory instead",
               {"bf16_master_weights_and_grads", "bf16_optimizer_states"});
     pass_over(bf16, kOwnWay, {"immediate_grad_update", "check_grad_overflow"});
-    bf16.fields.refuse_unread();
+    pass_over(bf16, "bf16 needs no loss scale",
+              {"loss_scale", "initial_scale_power", "loss_scale_window", "min_loss_scale",
+               "hysteresis", "consecutive_hysteresis", "auto_cast"});
+    collect_unknown(bf16);
 
-    const Block fp16 = top_.in("fp16");
-    copy<bool>(fp16, "enabled", "fp16");
     if (options_.value("fp16", false)) {
       if (options_.value("bf16", false))
         fp16.fields.fail("enabled", "cannot be true while bf16 is. Keep one");
@@ -163,22 +246,21 @@ class Reader {
         copy<double>(fp16, key, key);
       pass_over(fp16, "an update that overflows is made again at once, and not skipped",
                 {"hysteresis", "consecutive_hysteresis"});
-      pass_over(fp16, kOwnWay, {"auto_cast", "fp16_master_weights_and_grads"});
-      fp16.fields.refuse_unread();
+      pass_over(fp16, kOwnWay, {"auto_cast", "fp16_master_weights_and_grads", "opt_level"});
+      collect_unknown(fp16);
     }
 
     const Block types = top_.in("data_types");
-    if (types.find<std::string>("grad_accum_dtype")) {
-      const bool narrow =
-          types.fields.choice("grad_accum_dtype", {"fp32", "bf16", "float32", "bfloat16"}) % 2 == 1;
-      set("grad_accum_dtype", narrow ? "bf16" : "fp32", "data_types.grad_accum_dtype");
-    }
-    types.fields.refuse_unread();
+    if (const auto type = types.choice("grad_accum_dtype", {"fp32", "bf16", "float32", "bfloat16"}))
+      set("grad_accum_dtype", *type % 2 == 1 ? "bf16" : "fp32", "data_types.grad_accum_dtype");
+    pass_over(types, "master weights and buffers stay in fp32",
+              {"param_dtype", "buffer_dtype", "keep_in_fp32_modules"});
+    collect_unknown(types);
     constexpr const char* kWire = "communication_data_type";
-    const size_t wire = top_.fields.choice(
-        kWire, {"fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "auto", "bfp16"}, 6);
+    const auto wire = top_.choice(
+        kWire, {"fp32", "bf16", "fp16", "float32", "bfloat16", "float16", "float", "bfp16"});
     if (ranks() == 1) return pass_over(top_, kOneProcess, {kWire});
-    if (wire != 6) set(kWire, std::array{"fp32", "bf16", "fp16"}.at(wire % 3), kWire);
+    if (wire) set(kWire, std::array{"fp32", "bf16", "fp16"}.at(*wire % 3), kWire);
   }
 
   /// Returns whether it sets the peak rate, which then overrides the optimizer's.
@@ -187,7 +269,7 @@ class Reader {
     if (scheduler.fields.keys().empty()) return false;
     const auto type = scheduler.fields.get<std::string>("type");
     const bool is_cosine =
-        scheduler.fields.choice("type", {"WarmupCosineLR", "WarmupLR", "WarmupDecayLR"}) == 0;
+        scheduler.choice("type", {"WarmupCosineLR", "WarmupLR", "WarmupDecayLR"}) == 0U;
     set("lr_scheduler_type", type, "scheduler.type");
     const Block params = scheduler.in("params");
     copy<int64_t>(params, "warmup_num_steps", "warmup_steps");
@@ -196,8 +278,8 @@ class Reader {
     if (!is_cosine) copy<double>(params, "warmup_max_lr", "learning_rate");
 
     Json arguments = Json::object();
-    if (const auto shape = params.find<std::string>("warmup_type"))
-      arguments["warmup_type"] = *shape;
+    if (const auto shape = params.choice("warmup_type", {"log", "linear"}))
+      arguments["warmup_type"] = *shape == 0 ? "log" : "linear";
     for (const char* key :
          {"warmup_min_lr", "warmup_min_ratio", "cos_min_ratio", "total_num_steps"}) {
       if (const auto value = params.find<double>(key)) arguments[key] = *value;
@@ -207,9 +289,10 @@ class Reader {
       check("max_steps", *total, "scheduler.params.total_num_steps");
     if (!arguments.empty()) set("lr_scheduler_kwargs", arguments, "scheduler.params");
     if (params.find<int64_t>("last_batch_iteration").value_or(-1) != -1)
-      params.fields.fail("last_batch_iteration", "is kept by checkpoints. Remove it");
-    params.fields.refuse_unread();
-    scheduler.fields.refuse_unread();
+      params.fields.fail("last_batch_iteration",
+                         "is kept by checkpoints. Remove it, and use resume_from_checkpoint");
+    collect_unknown(params);
+    collect_unknown(scheduler);
     return options_.contains("learning_rate");
   }
 
@@ -220,7 +303,7 @@ class Reader {
     std::ranges::transform(type, type.begin(), [](unsigned char c) { return std::tolower(c); });
     const bool is_muon = type == "muon";
     if (!is_muon && type != "adam" && type != "adamw")
-      optimizer.fields.fail("type", "is not supported. Use Adam, AdamW or Muon");
+      optimizer.fail("type", "is not supported. Use Adam, AdamW or Muon");
     if (is_muon || given_.get<std::string>("optim", "") == "muon")
       set("optim", is_muon ? "muon" : "adamw_torch", "optimizer.type");
 
@@ -250,14 +333,14 @@ class Reader {
     const bool decays = options_.value("weight_decay", given_.get("weight_decay", 0.0)) > 0;
     if (!params.fields.get("adam_w_mode", true) && type == "adam" && decays)
       params.fields.fail("adam_w_mode",
-                         "asks for decay through the gradient, which Burnish lacks. Remove it");
+                         "asks for decay through the gradient, which Burnish lacks. Use AdamW");
     if (!params.fields.get("bias_correction", true))
       params.fields.fail("bias_correction", "is not supported. Remove it");
     params.fields.refuse_if_set("amsgrad");
     pass_over(params, kOwnWay, {"torch_adam", "fused"});
     pass_over(optimizer, kOwnWay, {"legacy_fusion"});
-    params.fields.refuse_unread();
-    optimizer.fields.refuse_unread();
+    collect_unknown(params);
+    collect_unknown(optimizer);
   }
 
   void read_zero() {
@@ -275,9 +358,8 @@ class Reader {
         set("zero_shard_size", *size, "zero_optimization.mics_shard_size");
     }
     const Block offload = zero.in("offload_optimizer");
-    if (offload.find<std::string>("device")) {
-      const size_t place = offload.fields.choice("device", {"none", "cpu", "nvme"});
-      set("offload_optimizer", std::array{"none", "cpu", "disk"}.at(place),
+    if (const auto place = offload.choice("device", {"none", "cpu", "nvme"})) {
+      set("offload_optimizer", std::array{"none", "cpu", "disk"}.at(*place),
           offload.path + "device");
     }
     if (options_.value("offload_optimizer", "") == "disk") {
@@ -289,10 +371,12 @@ class Reader {
       set("offload_optimizer", "cpu", zero.path + "cpu_offload");
     pass_over(zero, "the weights stay on the device",
               {"offload_param", "cpu_offload_param", "cpu_offload_params"});
-    pass_over(
-        offload, kOwnWay,
-        {"pin_memory", "buffer_count", "fast_init", "ratio", "pipeline_read", "pipeline_write"});
-    offload.fields.refuse_unread();
+    pass_over(offload, kOwnWay,
+              {"pin_memory", "buffer_count", "fast_init", "ratio", "pipeline_read",
+               "pipeline_write", "super_offload", "cpuadam_cores_perc"});
+    collect_unknown(offload);
+    zero.refuse_if_on("zenflow",
+                      "Remove it: offload_optimizer alone updates every weight at every step");
     // The rest tunes how ranks talk, and DeepSpeed keeps adding to it.
     for (const std::string& key : zero.fields.keys()) {
       if (!zero.fields.was_read(key)) pass_over(zero, own_transfers(), {key.c_str()});
@@ -302,6 +386,7 @@ class Reader {
   Block top_;
   const Fields& given_;
   Json options_ = Json::object();
+  std::vector<std::string> unknown_;
   std::map<std::string, std::vector<std::string>> idle_;  // keys, by why they have no effect
 };
 

@@ -328,8 +328,7 @@ def test_generate_refuses_or_reports_what_it_cannot_do(tiny_model, capsys):
     for given, message in [({"num_beams": 2}, "refused"), ({"top_q": 1}, "nearest is 'top_")]:
         with pytest.raises(InputError, match=message):
             model.generate(IDS, **given)
-    model.generation_config.no_repeat_ngram_size = 2
     model.generate(IDS, temperature=0.5)
     model.generate(IDS, temperature=0.5)
     err = capsys.readouterr().err
-    assert err.count("no_repeat_ngram_size") == err.count("do_sample is off") == 1
+    assert err.count("do_sample is off") == 1

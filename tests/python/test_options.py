@@ -136,7 +136,7 @@ def test_older_values_reach_the_engine_under_their_current_names():
         ({"grad_accum_dtype": "fp16"}, "one of fp32, bf16"),
         ({"warmup_ratio": 1}, "below 1"),
         ({"warmup_ratio": 0.1, "warmup_steps": 5}, "disagree"),
-        ({"push_to_hub": True}, "push_to_hub=True is refused"),
+        ({"push_to_hub": True}, "push_to_hub is refused.*hf upload"),
         ({"optim": "adafactor"}, "one of adamw_torch_fused"),
         ({"report_to": 3}, "report_to must be a list of names"),
         ({"parallelism_config": {"tp_size": 2}}, "the parallel sizes"),
@@ -163,7 +163,7 @@ def test_no_inert_option_is_silently_ignored(method):
         default = row.harmless[0]
         value = {bool: not default, int: 77, float: 0.77}.get(type(default), "secret")
         if row.refused:
-            with pytest.raises(InputError, match=f"{name}=.* is refused"):
+            with pytest.raises(InputError, match=f"{name} is refused"):
                 kind(**{name: value})
         else:
             assert kind(**{name: value}).notices() == [f"no effect from {name}: {row.reason}."]

@@ -143,7 +143,7 @@ def test_changes_win_and_stay_as_typed(config):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"stage": "RM"}, r"run.yaml, line \d+: the stage 'RM'"),
+        ({"stage": "RM"}, r"run.yaml, line \d+: the stage is not supported"),
         ({"max_seq_lem": 5}, r"run.yaml, line \d+: unknown option 'max_seq_lem'"),
         ({"max_seq_len": "long"}, r"run.yaml, line 7: max_length must be"),
         ({"train_dataset_prob": "0.5,0.5"}, "1 sources and 2 weights"),

@@ -81,7 +81,7 @@ def test_what_accelerate_launch_sets_is_read(on_eight, monkeypatch):
     [
         ("a: [", "cannot be read as YAML"),
         ("num_processes: 2", "has no distributed_type"),
-        ("distributed_type: XLA", "distributed_type is XLA"),
+        ("distributed_type: XLA", "distributed_type must be"),
         ("distributed_type: MULTI_GPU\nnum_machines: 2", "several machines.*torchrun"),
         ("distributed_type: FSDP\nfsdp_config: {fsdp_sharding_strategy: SOME}", "full_shard"),
     ],

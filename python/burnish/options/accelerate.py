@@ -1,12 +1,15 @@
 """Takes a layout from accelerate's YAML file, or from the variables that its launcher sets."""
 
 import os
-from pathlib import Path
+import re
 from typing import Any
 
 from burnish import ranks
 from burnish.errors import InputError
+from burnish.options.base import is_comment
+from burnish.options.files import read_yaml
 from burnish.options.parallel import FSDP
+from burnish.redaction import key_name
 
 # TRL's names, and their ZeRO stages.
 NAMED = {"multi_gpu": 0, "zero1": 1, "zero2": 2, "zero3": 3, "fsdp1": 3, "fsdp2": 3}
@@ -29,15 +32,11 @@ _OF_EVERY_FILE = ("compute_environment", "machine_rank", "same_network", "main_t
 
 
 def _load(path: str) -> dict[str, Any]:
-    import yaml
-
     try:
-        config = yaml.safe_load(Path(path).expanduser().read_bytes())
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise InputError(
-            f"accelerate_config {path} cannot be read as YAML: {error}. Name a file, or one of "
-            f"single_gpu, {', '.join(NAMED)}."
-        ) from None
+        config, _ = read_yaml(path)
+    except InputError as error:
+        names = ", ".join(("single_gpu", *NAMED))
+        raise InputError(f"accelerate_config {error} The option also takes {names}.") from None
     if not isinstance(config, dict) or "distributed_type" not in config:
         raise InputError(f"{path} has no distributed_type. Give a file of `accelerate config`.")
     return config
@@ -46,8 +45,29 @@ def _load(path: str) -> dict[str, Any]:
 def _fsdp(strategy: Any, path: str) -> str:
     word = _FSDP_NUMBERS.get(str(strategy).lower(), str(strategy).lower().lstrip("_"))
     if word not in FSDP:
-        raise InputError(f"{path}: FSDP's strategy is {strategy!r}. Use one of {', '.join(FSDP)}.")
+        raise InputError(f"{path}: FSDP's strategy is unknown. Use one of {', '.join(FSDP)}.")
     return word
+
+
+def _precision(precision: Any, path: str) -> dict[str, Any]:
+    if precision in ("bf16", "fp16"):
+        return {precision: True}
+    if precision not in (None, False, "no"):
+        raise InputError(
+            f"{path}: mixed_precision must be no, bf16 or fp16. FP8 is the option fp8."
+        )
+    return {}
+
+
+def _check_gpu_ids(given: Any, path: str) -> None:
+    """Ranks take the first visible GPUs. A launcher has made the choice already."""
+    ids = re.findall(r"[\w-]+", str("all" if given is None else given))
+    is_chosen = ranks.is_launched() or os.environ.get("CUDA_VISIBLE_DEVICES") == ",".join(ids)
+    if not is_chosen and ids not in (["all"], [str(i) for i in range(len(ids))]):
+        raise InputError(
+            f"{path}: gpu_ids is refused: the ranks would run on other GPUs. Set "
+            "CUDA_VISIBLE_DEVICES to the same list."
+        )
 
 
 def _read(path: str) -> tuple[dict[str, Any], list[str]]:
@@ -63,10 +83,8 @@ def _read(path: str) -> tuple[dict[str, Any], list[str]]:
     options = {"num_processes": config.pop("num_processes", None)}
     if config.pop("num_machines", 1) != 1 and not ranks.is_launched():
         raise InputError(f"{path} is for several machines. Start the ranks of each with torchrun.")
-    if (precision := config.pop("mixed_precision", None)) in ("bf16", "fp16"):
-        options[precision] = True
-    elif precision not in (None, False, "no"):
-        raise InputError(f"{path}: mixed_precision is {precision!r}. Use bf16, and the option fp8.")
+    options |= _precision(config.pop("mixed_precision", None), path)
+    _check_gpu_ids(config.pop("gpu_ids", None), path)
     options["use_cpu"] = config.pop("use_cpu", False) or kind == "MULTI_CPU" or None
     if kind == "DEEPSPEED":
         options |= {ours: deepspeed.pop(theirs, None) for theirs, ours in _DEEPSPEED.items()}
@@ -84,7 +102,7 @@ def _read(path: str) -> tuple[dict[str, Any], list[str]]:
         options["offload_optimizer"] = "cpu" if fsdp.get("fsdp_offload_params") else None
     elif kind != "NO" and not kind.startswith("MULTI_"):
         raise InputError(
-            f"{path}: distributed_type is {kind}. Use NO, MULTI_GPU, MULTI_CPU, DEEPSPEED or FSDP."
+            f"{path}: distributed_type must be NO, MULTI_GPU, MULTI_CPU, DEEPSPEED or FSDP."
         )
     options |= {ours: n for key, ours in _PARALLELISM.items() if (n := sizes.pop(key, 1)) != 1}
     shards = sizes.pop("parallelism_config_dp_shard_size", None)
@@ -92,9 +110,12 @@ def _read(path: str) -> tuple[dict[str, Any], list[str]]:
         options["zero_shard_size"] = shards * options.get("context_parallel_size", 1)
     left = config | deepspeed | fsdp | sizes
     return options, [
-        str(key)
+        key_name(key)
         for key, value in left.items()
-        if value and value not in ("no", "none") and key not in _OF_EVERY_FILE
+        if value
+        and value not in ("no", "none")
+        and key not in _OF_EVERY_FILE
+        and not is_comment(key)
     ]
 
 
@@ -102,9 +123,9 @@ def _from_launcher() -> dict[str, Any]:
     def variable(name: str) -> str | None:
         return os.environ.get(name, "").lower() or None
 
-    options: dict[str, Any] = {}
-    if (precision := variable("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
-        options[str(precision)] = True
+    if not ranks.is_launched():
+        return {}
+    options = _precision(variable("ACCELERATE_MIXED_PRECISION"), "accelerate's config")
     if variable("ACCELERATE_USE_DEEPSPEED") == "true":
         for theirs, ours in _DEEPSPEED.items():
             name = theirs.removeprefix("deepspeed_").upper()
@@ -116,7 +137,7 @@ def _from_launcher() -> dict[str, Any]:
     elif variable("ACCELERATE_USE_FSDP") == "true":
         named = variable("FSDP_SHARDING_STRATEGY") or variable("FSDP_RESHARD_AFTER_FORWARD")
         options["fsdp"] = _fsdp(named or True, "accelerate's config")
-    return options if ranks.is_launched() else {}
+    return options
 
 
 def apply_accelerate(args: Any) -> list[str]:

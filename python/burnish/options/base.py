@@ -1,12 +1,21 @@
 """A set of options in which each one works, says that it has no effect, or is refused."""
 
+import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any, ClassVar, NamedTuple
 
 from burnish.errors import InputError
 from burnish.options.values import convert
+from burnish.redaction import key_name, public_options
+
+Given = dict[str, tuple[Any, str]]  # Each option's value, and the place that messages start with.
+
+MAX_NAMED = 50  # unknown options in one message
+# PaddleFormers' `_attn_implementation` is a real key. `x-` holds anchors, as in Docker Compose.
+_COMMENT = re.compile(r"_(?!attn_implementation$)|#|//|\$|x-|(comments?|description)$")
 
 
 class Inert(NamedTuple):
@@ -15,6 +24,7 @@ class Inert(NamedTuple):
     harmless: tuple[Any, ...]  # The peer's default, then other values that ask for nothing.
     reason: str
     refused: bool
+    fix: str = "Leave it out"  # for a refusal
 
     @property
     def declared(self) -> Any:
@@ -23,27 +33,49 @@ class Inert(NamedTuple):
 
     def asks(self, value: Any) -> bool:
         """Whether `value`, which may be a flag's text, asks for anything."""
+        for settings in self.harmless:
+            if isinstance(settings, dict):  # Keys other than these change nothing.
+                with suppress(InputError):
+                    given = convert("", value, dict)
+                    return any(given.get(key) not in (None, settings[key]) for key in settings)
         spelt = [str(harmless).lower() for harmless in (*self.harmless, None, "null", "[]", "{}")]
         return value not in self.harmless and str(value).lower() not in spelt
 
 
-def inert(
-    reason: str, names: str = "", /, refused: bool = False, **defaults: Any
-) -> dict[str, Inert]:
+def inert(reason: str, names: str = "", /, **defaults: Any) -> dict[str, Inert]:
     """Table rows for `names`, whose default is None, and for `defaults`."""
     return {
-        name: Inert(default if isinstance(default, tuple) else (default,), reason, refused)
+        name: Inert(default if isinstance(default, tuple) else (default,), reason, refused=False)
         for name, default in (dict.fromkeys(names.split()) | defaults).items()
     }
+
+
+def refuse(reason: str, fix: str, names: str = "", /, **defaults: Any) -> dict[str, Inert]:
+    """The same for options that would change the result. `fix` says what to do instead."""
+    rows = inert(reason, names, **defaults)
+    return {name: row._replace(refused=True, fix=fix) for name, row in rows.items()}
 
 
 def option(default: Any, summary: str) -> Any:
     return field(default=default, metadata={"summary": summary})
 
 
-def unknown(name: str, known: Iterable[str]) -> InputError:
-    nearest = get_close_matches(name, list(known), n=1, cutoff=0)
-    return InputError(f"unknown option {name!r}. The nearest is {nearest[0]!r}.")
+def is_comment(key: Any) -> bool:
+    return bool(_COMMENT.match(str(key)))
+
+
+def unknown(
+    names: str | Iterable[Any], known: Iterable[str], places: Mapping[str, str] | None = None
+) -> InputError:
+    """Names each on a line of its own, so that one edit can fix them all."""
+    names, known = [names] if isinstance(names, str) else list(names), list(known)
+    lines = []
+    for name in names[:MAX_NAMED]:
+        (nearest,) = get_close_matches(shown := key_name(name), known, n=1, cutoff=0)
+        place = (places or {}).get(name, "")
+        lines.append(f"{place}unknown option {shown!r}. The nearest is {nearest!r}.")
+    more = len(names) - MAX_NAMED
+    return InputError("\n".join(lines + [f"And {more:,} more."] * (more > 0)))
 
 
 @dataclass(init=False)
@@ -54,8 +86,19 @@ class Options:
     RENAMED: ClassVar[dict[str, str]] = {}
 
     def __init__(self, **given: Any) -> None:
+        given, known = {k: v for k, v in given.items() if not is_comment(k)}, self.declared()
+        if stray := [name for name in given if name not in known]:
+            raise unknown(stray, known)
         for name, value in self.respell(given).items():
             setattr(self, name, value)
+
+    def __init_subclass__(cls) -> None:
+        # `dataclass` would otherwise write one that shows every value.
+        cls.__repr__ = Options.__repr__  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        shown = public_options(self.to_dict()).items()
+        return f"{type(self).__name__}({', '.join(f'{k}={value!r}' for k, value in shown)})"
 
     @classmethod
     def declared(cls) -> dict[str, Any]:
@@ -91,7 +134,7 @@ class Options:
         value = convert(name, value, types[name])
         row = self.INERT.get(name)
         if row and row.refused and row.asks(value):
-            raise InputError(f"{name}={value!r:.80} is refused: {row.reason}. Leave it out.")
+            raise InputError(f"{name} is refused: {row.reason}. {row.fix}.")
         vars(self)[name] = value
 
     def __getattr__(self, name: str) -> Any:

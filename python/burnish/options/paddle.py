@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
+from burnish.options.base import Given
 from burnish.options.training import CHECKPOINT_PREFIX
 from burnish.options.values import convert
-
-Given = dict[str, tuple[Any, str]]  # Each option's value, and the place that messages start with.
+from burnish.sources import read_json
 
 STAGES = {"pt": "pretrain", "sft": "sft", "dpo": "dpo", "vl-sft": "sft", "vl-dpo": "dpo"}
 FREEZING = {
@@ -22,6 +22,8 @@ RENAMED = {
     "lora_rank": "lora_r",
     "rslora": "use_rslora",
     "split_multi_turn": "split_turns",
+    "batch_size": "per_device_train_batch_size",
+    "moe_router_bias_update_rate": "router_bias_update_rate",
     "recompute": "gradient_checkpointing",
     "data_cache": "dataset_cache_dir",
     "packed_idx_cache_dir": "dataset_cache_dir",
@@ -41,6 +43,10 @@ IDLE = {
     "all held-out rows are evaluated": "eval_dataset_prob eval_iters max_evaluate_steps",
     "the model's own chat template is used, or chat_template_path":
         "template template_backend use_template encode_one_turn",
+    "steps are counted exactly, and the same metrics are always logged":
+        """max_estimate_samples estimation_output_file num_of_gpus benchmark sft_benchmark
+        dpo_benchmark enable_global_training_logs global_logging_interval log_global_grad_norm
+        record_optimizer_stat skip_profile_timer""",
     "rows are packed by best fit, over the whole data set":
         """greedy_intokens binpacking packing_interval buffer_size in_tokens_batching data_impl
         skip_warmup share_folder make_offline_data max_prompt_len""",
@@ -51,21 +57,47 @@ IDLE = {
         loss_subbatch_sequence_length fuse_attention_qkv fuse_attention_ffn fuse_rms_norm fuse_rope
         fuse_swiglu fuse_linear apply_rope_fusion use_attn_mask_startend_row_indices
         recompute_method recompute_num_layers recompute_modules recompute_use_reentrant
-        pre_alloc_memory release_grads gc_interval compute_type""",
+        pre_alloc_memory release_grads gc_interval prefetch_factor use_recompute_mtp
+        moe_subbatch_token_num moe_subbatch_token_num_before_dispatch moe_grouped_gemm
+        moe_expert_fusion moe_deep_gemm disable_pipeline_warmup""",
     "models and checkpoints are in Hugging Face's format":
         """save_checkpoint_format load_checkpoint_format unified_checkpoint convert_from_hf
         unified_checkpoint_config save_to_hf save_hf_steps save_sharded_model load_sharded_model
-        enable_zero_cost_checkpoint""",
+        enable_zero_cost_checkpoint use_async_save use_huggingface_model copy_custom_file_list""",
     "Burnish schedules its own transfers, and always splits the sequence with the tensors":
         """sharding_parallel_config split_param sequence_parallel
         pipeline_parallel_config tensor_parallel_config stage1_overlap stage2_overlap
         mp_async_allreduce overlap_p2p_comm send_recv_overlap variable_seq_lengths
-        use_expert_parallel hybrid_parallel_topo_order distributed_dataloader""",
+        use_expert_parallel hybrid_parallel_topo_order distributed_dataloader tp_delay_scale_loss
+        pp_delay_scale_loss tp_sync_param sync_param sync_grad sync_moment partial_send_recv
+        batch_p2p_comm clear_every_step_cache sharding_comm_buffer_size_MB use_sp_callback
+        moe_token_dispatcher_type moe_group pp_seg_method""",
 }
-# Each is refused unless it is false, zero or empty.
-REFUSED = """loraga do_qat weight_quantize_algo custom_register_path
-    mtp_num_layers train_mtp_only mtp_distillation_loss skip_data_intervals
-    reference_free offset_alpha normalize_logps ignore_eos_token eval_with_do_generation"""
+# What to do instead of each, which is refused unless it is false, zero or empty.
+REFUSED = {
+    "loraga": "Use lora_init: pissa",
+    "do_qat": "Use qat: int8 or int4",
+    "weight_quantize_algo": "Use nf4, fp4, weight_only_int4 or weight_only_int8",
+    "custom_register_path": "Give the template as Jinja, with chat_template_path",
+    "mtp_num_layers": "Use num_nextn_predict_layers: 1",
+    "train_mtp_only": "Train the MTP layer with the rest, by num_nextn_predict_layers: 1",
+    "mtp_distillation_loss": "Use the plain MTP loss, with mtp_loss_scaling_factor",
+    "skip_data_intervals": "Take those examples out of the data",
+    "reference_free": "Use loss_type: simpo or orpo, which have no reference",
+    "offset_alpha": "Use loss_type: simpo, with simpo_gamma as its margin",
+    "normalize_logps": "Use loss_type: simpo or ipo, which divide by the length",
+    "ignore_eos_token": "Leave it out, so that the model learns where to stop",
+    "eval_with_do_generation": "Evaluate the loss, and try the result with `burnish chat`",
+    "moe_router_force_load_balancing": "Use router_aux_loss_coef or router_bias_update_rate",
+}
+# What each compute_type sets. It wins over those keys, as in PaddleFormers.
+COMPUTE_TYPES: dict[str, dict[str, Any]] = {
+    "bf16": {"bf16": True},
+    "fp16": {"bf16": False, "fp16": True},
+    "fp8": {"bf16": True, "fp8": "hybrid"},
+    "wint8": {"bf16": True, "weight_quantize_algo": "weight_only_int8"},
+    "nf4": {"bf16": True, "weight_quantize_algo": "nf4"},
+}
 # fmt: on
 HOLDS_OUT = {"eval_dataset_name", "eval_datasets", "test_split_size"}
 OFF = ("none", "false", "0", "0.0", "", "[]", "null")
@@ -85,15 +117,16 @@ class Translation:
         self.rest, self.file = dict(given), file
         self.options: Given = {}
         self.notices: list[str] = []
+        self.warnings: list[str] = []
         stage = self.take("stage", str) or "SFT"
         if stage.lower() not in STAGES:
-            raise self.error(
-                f"the stage {stage!r} is not supported. Use PT, SFT, DPO, VL-SFT or VL-DPO."
-            )
+            raise self.error("the stage is not supported. Use PT, SFT, DPO, VL-SFT or VL-DPO.")
         self.command = STAGES[stage.lower()]
         self._rename()
         for read in (
             self._data,
+            self._template,
+            self._precision,
             self._lengths,
             self._adapter,
             self._freezing,
@@ -155,14 +188,12 @@ class Translation:
         try:
             return [read(str(word).strip()) for word in words if str(word).strip()]
         except ValueError:
-            raise self.error(
-                f"{key} must be numbers with commas between, but is {value!r}."
-            ) from None
+            raise self.error(f"{key} must be numbers with commas between.") from None
 
     def _data(self) -> None:
         kind = self.take("dataset_type", str)
         if kind not in (None, "iterable", "map", "pretrain"):
-            raise self.error(f"dataset_type {kind!r} is not read. Give the rows it was made from.")
+            raise self.error("this dataset_type is not read. Give the rows it was made from.")
         evaluates = self.take("do_eval", bool)
         held_out = self._list("eval_dataset_path")
         if kind == "pretrain":
@@ -198,9 +229,13 @@ class Translation:
         asked = evaluates or (evaluates is None and cadence)
         if asked and (held_out or (self.options | self.rest).keys() & HOLDS_OUT or not paths):
             self.set(eval_strategy=cadence or "steps", eval_datasets=held_out or None)
+        elif evaluates:
+            raise InputError(
+                f"{self.file}: do_eval needs held-out data. Set eval_dataset_path or "
+                "test_split_size, or do_eval: false."
+            )
         elif asked:
-            key = "do_eval" if evaluates else "evaluation_strategy"
-            self.notices.append(f"no effect from {key}: there is no eval_dataset_path.")
+            self.notices.append("no effect from evaluation_strategy: there is no held-out data.")
         elif held_out and evaluates is None:
             self.notices.append("no effect from eval_dataset_path: do_eval is not set.")
         if self.take("random_shuffle", bool) is False:
@@ -213,6 +248,33 @@ class Translation:
             self.set(
                 new_special_tokens=[w for line in lines if (w := line.strip()) and w[0] != "#"]
             )
+
+    def _template(self) -> None:
+        """The named formats are not built in, so one is accepted only as the model's own."""
+        if self.command == "pretrain" or "chat_template_path" in self.rest:
+            return
+        if self.peek("use_template", bool) is False:
+            raise self.error(
+                "use_template: false is refused: chats are always rendered with a template. Give "
+                "one that only joins the turns with chat_template_path, or give examples of "
+                "prompt and completion text."
+            )
+        model = self.peek("model_name_or_path", str) or ""
+        is_named = self.peek("template_backend", str) != "jinja"
+        if is_named and (family := re.match("[a-z]+", self.peek("template", str) or "")):
+            config = read_json(Path(model, "config.json").expanduser())
+            if family[0] not in f"{model} {config.get('model_type')}".lower():
+                raise self.error(
+                    "template names the chat format of another model. Give that format as Jinja "
+                    "with chat_template_path, or leave template out to use the model's own."
+                )
+
+    def _precision(self) -> None:
+        if (name := self.take("compute_type", str)) is None:
+            return
+        if name not in COMPUTE_TYPES:
+            raise self.error(f"compute_type must be one of {', '.join(COMPUTE_TYPES)}.")
+        self.rest |= {key: (value, self.place) for key, value in COMPUTE_TYPES[name].items()}
 
     def _megatron(self, holds_out: bool) -> tuple[list[str], list[float]]:
         shares = self._list("split", float) or [950, 50]
@@ -255,15 +317,20 @@ class Translation:
             self.idle("there is no max_seq_len", "truncation_strategy")
         strategy = self.take("truncation_strategy", str) or "delete"
         if strategy == "oral":
-            self.notices.append("truncation_strategy oral is read as right: a row keeps its start.")
-        modes = {"delete": "drop", "right": "keep_start", "left": "keep_end", "oral": "keep_start"}
+            raise self.error("truncation_strategy oral is refused. Use delete, right or left.")
+        modes = {"delete": "drop", "right": "keep_start", "left": "keep_end"}
         if strategy not in modes:
-            raise self.error(f"truncation_strategy is {strategy!r}. Use delete, right or left.")
+            raise self.error("truncation_strategy must be delete, right or left.")
         if sees_all and not fills:
             raise self.error(
                 "use_global_causal_attn needs the stage PT and truncate_packing. Leave it out."
             )
         if self.command == "dpo":
+            if self.peek("packing", bool):
+                self.warnings.append(
+                    "DPO is not packed, so per_device_train_batch_size counts pairs. For the same "
+                    "batch as in PaddleFormers, multiply it by the pairs that fit in max_seq_len."
+                )
             self.idle("pairs are never padded, and share their prompt", "packing")
             return
         if fills:
@@ -283,7 +350,7 @@ class Translation:
     def _adapter(self) -> None:
         way = (self.take("fine_tuning", str) or "full").lower()
         if way not in ("full", "lora"):
-            raise self.error(f"fine_tuning is {way!r}. Use full or lora.")
+            raise self.error("fine_tuning must be full or lora.")
         if self.take("lora", bool) or way == "lora":
             rank = self.peek("lora_r", int) or 8
             alpha = 4 if self.peek("use_rslora", bool) else 2 * rank
@@ -318,15 +385,15 @@ class Translation:
     def _freezing(self) -> None:
         for word in " ".join(self._list("freeze_config")).split():
             if word not in FREEZING:
-                raise self.error(f"freeze_config has {word!r}. Use {', '.join(FREEZING)}.")
+                raise self.error(f"freeze_config takes only {', '.join(FREEZING)}.")
             self.set(**{FREEZING[word]: True})
 
     def _loop(self) -> None:
         if self.take("do_train", bool) is False:
             raise self.error("do_train is false. To evaluate only, use `burnish eval`.")
-        if (hub := self.take("download_hub", str)) not in (None, "huggingface"):
+        if self.take("download_hub", str) not in (None, "huggingface"):
             raise self.error(
-                f"models come from Hugging Face, and not {hub}. Download it, and name the folder."
+                "download_hub must be huggingface. Download the model, and name the folder."
             )
         if self.take("continue_training", bool) is False or self.take("from_scratch", bool):
             if self.command != "pretrain":
@@ -342,9 +409,15 @@ class Translation:
         ):
             self.set(resume_from_checkpoint=True)
         least = self.take("min_lr", float)
-        if least and self.peek("lr_scheduler_type", str) == "cosine":
+        schedule = self.peek("lr_scheduler_type", str)
+        if least and schedule in ("cosine", "cosine_with_min_lr"):
             self.rest["lr_scheduler_type"] = ("cosine_with_min_lr", self.place)
             self.set(lr_scheduler_kwargs={"min_lr": least})
+        elif least and schedule == "warmup_stable_decay":
+            raise self.error(
+                "min_lr is refused for this schedule. Give its share of learning_rate as "
+                "min_lr_ratio, in lr_scheduler_kwargs."
+            )
         elif least:
             self.notices.append("no effect from min_lr: the schedule is not cosine.")
 
@@ -356,10 +429,8 @@ class Translation:
         elif depth:
             self.set(gradient_checkpointing=True)
         words = (self.take("sharding", str) or "").split()
-        if stray := [word for word in words if not re.fullmatch("stage[123]|offload", word)]:
-            raise self.error(
-                f"sharding has {stray[0]!r}. Use stage1, stage2 or stage3, and offload."
-            )
+        if not all(re.fullmatch("stage[123]|offload", word) for word in words):
+            raise self.error("sharding takes only stage1, stage2 or stage3, and offload.")
         if stages := [int(word[-1]) for word in words if word.startswith("stage")]:
             self.set(zero_stage=max(stages))
         for key in ("sharding_parallel_size", "sharding_parallel_degree"):
@@ -393,6 +464,10 @@ class Translation:
     def _pass_over(self) -> None:
         for why, keys in IDLE.items():
             self.idle(why, *keys.split())
-        for key in REFUSED.split():
-            if str(self.take(key, Any)).lower() not in OFF:
-                raise self.error(f"{key} is refused: it is not supported yet. Leave it out.")
+        refusals = [
+            f"{self.place}{key} is refused: it is not supported yet. {fix}."
+            for key, fix in REFUSED.items()
+            if str(self.take(key, Any)).lower() not in OFF
+        ]
+        if refusals:
+            raise InputError("\n".join(refusals))

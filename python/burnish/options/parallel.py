@@ -52,10 +52,10 @@ class ParallelOptions(Options):
     def _fsdp(self) -> tuple[int, bool] | None:
         given = self.fsdp if isinstance(self.fsdp, list) else str(self.fsdp or "").split()
         words = [str(getattr(word, "value", word)).lower() for word in given]
-        if stray := set(words) - {*FSDP, "true", "false", "auto_wrap"}:
+        if set(words) - {*FSDP, "true", "false", "auto_wrap"}:
             raise InputError(
-                f"fsdp has {min(stray)!r}. Use one of {', '.join(FSDP)}, or zero_stage "
-                "and offload_optimizer."
+                f"fsdp takes only auto_wrap and one of {', '.join(FSDP)}. For offload, use "
+                "offload_optimizer."
             )
         if not set(words) - {"false"}:
             return None
@@ -65,6 +65,17 @@ class ParallelOptions(Options):
         for name, least in (("num_processes", 1), ("ddp_timeout", 1), ("rank_timeout", 3)):
             if not getattr(self, name) >= least:
                 raise InputError(f"{name} must be {least} or more, but is {getattr(self, name)}.")
+        size = ranks.place().size
+        if ranks.is_launched() and self.num_processes not in (1, size, ranks.place().local_size):
+            raise InputError(
+                f"num_processes is {self.num_processes}, but the launcher has started {size} "
+                "ranks, which makes another batch size. Make them agree, or leave it out."
+            )
+        if getattr(self, "save_on_each_node", False) and size > ranks.place().local_size:
+            raise InputError(
+                "save_on_each_node is refused: all machines write parts of one checkpoint. Leave "
+                "it out, and give an output_dir that they all share."
+            )
         options = {name: getattr(self, name) for name in _PASSED_ON.split()}
         stage = self.zero_stage
         if fsdp := self._fsdp():
@@ -79,14 +90,19 @@ class ParallelOptions(Options):
             stage = 0 if getattr(self, "optim", None) == "muon" else 1
         return options | {"zero_stage": stage, "local_ranks": local_ranks}
 
+    def check_device(self, device: str) -> None:
+        if getattr(self, "full_determinism", False) and device != "cpu":
+            raise InputError(
+                "full_determinism is refused: only CPU runs repeat bit for bit. Set use_cpu, or "
+                "leave it out: seed still fixes the order of the data, dropout and new weights."
+            )
+
     def idle(self) -> dict[str, str]:
         idle, size = super().idle(), self.rank_count
         idle |= self.unless(
             self.pipeline_parallel_size > 1, "pipeline_parallel_size is 1", "virtual_pipeline"
         )
         idle |= self.unless(self.zero_stage != 0, "zero_stage is 0", "zero_shard")
-        why = f"the launcher has started {size} ranks"
-        idle |= self.unless(self.num_processes == size or not ranks.is_launched(), why, "num_proc")
         alone = ("zero_", "communication_", "ddp_", "overlap_comm", "rank_timeout", "fsdp")
         asked = self.unless(size > 1, "training runs in one process", *alone)
         return idle | {name: why for name, why in asked.items() if getattr(self, name)}

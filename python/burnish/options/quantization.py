@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from burnish.errors import InputError
 from burnish.options.base import Options, option, unknown
+from burnish.redaction import kind_of
 
 # Weights are always expanded to the run's own type, and activations are never quantised.
 _WITHOUT_EFFECT = (
@@ -51,21 +52,25 @@ def format_of_config(config: Any) -> str | None:
         not isinstance(given, Mapping)
         or given.get("quant_method", "bitsandbytes") != "bitsandbytes"
     ):
+        what = "of another method" if isinstance(given, Mapping) else kind_of(config)
         raise InputError(
-            f"quantization_config must be a BitsAndBytesConfig or a dict, but is {config!r:.80}."
+            f"quantization_config must be a BitsAndBytesConfig or a dict of one, but is {what}."
         )
     fields = {k: v for k, v in given.items() if k not in _WITHOUT_EFFECT and str(k)[:1] != "_"}
     if fields.pop("llm_int8_has_fp16_weight", False):
-        raise InputError("quantization_config: llm_int8_has_fp16_weight is refused. Leave it out.")
+        raise InputError(
+            "quantization_config: llm_int8_has_fp16_weight is refused: a quantised base is frozen. "
+            "Leave it out and train an adapter, or train all weights with qat int8."
+        )
     if fields.pop("llm_int8_skip_modules", None) not in (None, [], ["lm_head"]):
         raise InputError(
             "quantization_config: llm_int8_skip_modules is refused: only the head and the routers "
-            "stay in floats. Leave it out."
+            "stay in floats. Leave it out, or load the base unquantised."
         )
     nested = fields.pop("bnb_4bit_use_double_quant", False)
     known = ["load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type"]
-    for name in fields.keys() - known:
-        raise unknown(str(name), [*known, "bnb_4bit_use_double_quant"])
+    if stray := [name for name in fields if name not in known]:
+        raise unknown(stray, [*known, "bnb_4bit_use_double_quant"])
     defaults = {"bnb_4bit_quant_type": "fp4", "use_bnb_nested_quant": nested}  # transformers' own
     return QuantizationOptions(**defaults | fields).base_format()
 

@@ -3,19 +3,18 @@
 A string lists options whose default is None. A tuple is a default, then other harmless values.
 """
 
-from functools import partial
+from burnish.options.base import inert, refuse
 
-from burnish.options.base import inert
-
-refuse = partial(inert, refused=True)
 KERNELS = "Burnish runs its own kernels and plans its own memory"
 NO_CODE = "Burnish never runs code from a model folder"
 NOT_YET = "it is not supported yet"
+LOGIN = "nothing is uploaded, and downloads use the login or HF_TOKEN"
 
 # fmt: off
 LOADING = (
     inert(KERNELS, "attn_implementation low_cpu_mem_usage use_safetensors", use_cache=False)
     | inert(NO_CODE, trust_remote_code=False)
+    | inert(LOGIN, "token use_auth_token")
 )
 
 TRAINING = (
@@ -35,8 +34,12 @@ TRAINING = (
             dataloader_persistent_workers=False, remove_unused_columns=True)
     | inert("Burnish shares out the work itself, and the first rank logs",
             "ddp_find_unused_parameters ddp_broadcast_buffers ddp_static_graph fsdp_config",
-            local_rank=-1, average_tokens_across_devices=True, log_on_each_node=True,
+            local_rank=-1, log_on_each_node=True,
             log_level_replica="warning", eval_use_gather_object=False)
+    | inert("the loss is always the mean over all tokens of an optimizer step",
+            average_tokens_across_devices=True)
+    # ParallelOptions refuses these two where they would matter.
+    | inert("CPU runs always repeat bit for bit", full_determinism=False)
     | inert("all machines write one checkpoint, to a shared folder", save_on_each_node=False)
     | inert("evaluation keeps no logits, and computes as training does", prediction_loss_only=False,
             eval_do_concat_batches=True, batch_eval_metrics=False, include_for_metrics=[],
@@ -48,19 +51,37 @@ TRAINING = (
     | inert("the command and eval_strategy decide what runs",
             do_train=False, do_eval=False, do_predict=False)
     | inert("SIGTERM always saves a checkpoint", enable_jit_checkpoint=False)
-    | inert("callbacks start afresh, though early_stopping_patience keeps its count",
-            restore_callback_states_from_checkpoint=False)
-    | inert("CPU runs always repeat bit for bit, and other devices make no such promise",
-            full_determinism=False)
-    | inert("nothing is uploaded, and downloads use the login or HF_TOKEN",
-            "hub_token hub_private_repo hub_model_id hub_revision", hub_strategy="every_save",
+    | inert(LOGIN, """hub_token hub_private_repo hub_model_id hub_revision push_to_hub_token
+            push_to_hub_model_id push_to_hub_organization""", hub_strategy="every_save",
             hub_always_push=False)
-    | refuse("no optimizer here takes it", "optim_target_modules")
-    | refuse("a resumed run always continues its data", ignore_data_skip=False)
+    | inert("it tuned an earlier release of transformers or TRL, and changed no result",
+            """save_safetensors include_tokens_per_second include_inputs_for_metrics jit_mode_eval
+            use_ipex fp16_opt_level fp16_backend half_precision_backend torchdynamo ray_scope
+            tpu_num_cores tpu_metrics_debug use_legacy_prediction_loop dispatch_batches
+            fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap dataset_batch_size use_liger
+            use_liger_loss use_logits_to_keep num_of_sequences chars_per_token
+            gradient_checkpointing_use_reentrant wandb_log_unique_prompts""")
+    | refuse("callbacks start afresh on a resume",
+             "Use early_stopping_patience, whose count is kept, or save the state in on_save",
+             restore_callback_states_from_checkpoint=False)
+    | refuse("no optimizer here takes it",
+             "To save memory, use use_peft with lora_target_modules, or optim adamw_8bit",
+             "optim_target_modules")
+    | refuse("a resumed run always continues its data", "Leave it out", ignore_data_skip=False)
     | refuse("the layout comes from zero_stage and the parallel sizes",
-             "accelerator_config parallelism_config")
-    | refuse(NOT_YET, "neftune_noise_alpha", push_to_hub=False,
-             label_names=(None, "labels", ["labels"]),
+             "Use zero_stage, tensor_parallel_size and context_parallel_size", "parallelism_config")
+    | refuse("split_batches and gradient_accumulation_kwargs change the batch size",
+             "Use per_device_train_batch_size and gradient_accumulation_steps",
+             accelerator_config=(None, {"split_batches": False,
+                                        "gradient_accumulation_kwargs": {}}))
+    | refuse(NOT_YET, "Regularise with lora_dropout or weight_decay",
+             neftune_noise_alpha=(None, 0, 0.0))
+    | refuse("nothing is uploaded", "Leave it out, and run `hf upload REPO OUTPUT_DIR` afterwards",
+             push_to_hub=False)
+    | refuse("only the column labels holds labels", "Give the column that name",
+             label_names=(None, "labels", ["labels"]))
+    | refuse("skip_prepare_dataset needs a data collator",
+             "Leave it out: examples with input_ids and labels are used as they are",
              dataset_kwargs=(None, {"skip_prepare_dataset": False}))
 )
 
@@ -70,7 +91,8 @@ PREFERENCE = (
     METHOD
     | inert("the reference's log-probabilities are always computed first",
             "precompute_ref_batch_size", precompute_ref_log_probs=False)
-    | refuse("answers are cut at their end", truncation_mode="keep_start")
+    | refuse("answers are cut at their end", "Raise max_length, or set it to null to cut nothing",
+             truncation_mode="keep_start")
 )
 
 GRPO = (
@@ -86,10 +108,14 @@ GRPO = (
             vllm_importance_sampling_correction=True, vllm_importance_sampling_mode="sequence_mask",
             vllm_importance_sampling_clip_max=3.0, use_transformers_continuous_batching=False,
             use_transformers_paged=False)
-    | inert("the head computes in the type that bf16 picks", cast_lm_head_to_fp32=False)
+    | inert("logits are always in fp32", cast_lm_head_to_fp32=False)
     | inert("samples go to completions.jsonl only, as text", "log_completions_hub_repo",
             log_multimodal=True)
-    | refuse(NOT_YET, "vllm_structured_outputs_regex max_tool_calling_iterations", entropy_coef=0.0,
+    | refuse(NOT_YET, "Reward the format instead, with a function in reward_funcs",
+             "vllm_structured_outputs_regex")
+    | refuse("completions call no tools", "Run the tool in a reward function",
+             "max_tool_calling_iterations")
+    | refuse(NOT_YET, "Keep entropy up with epsilon_high, temperature or beta", entropy_coef=0.0,
              use_adaptive_entropy=False, entropy_coef_min=0.0, entropy_coef_max=1.0,
              entropy_coef_delta=0.005, entropy_target=0.2)
 )
@@ -104,19 +130,31 @@ SCRIPT = (
     inert(KERNELS, "attn_implementation")
     | inert("models here have no buffers", ignore_bias_buffers=False)
     | inert("codes are held in Burnish's own layout", bnb_4bit_quant_storage=(None, "uint8"))
-    | refuse("environment variables are set in the shell", "env")
+    | inert("a command has no callbacks", restore_callback_states_from_checkpoint=False)
+    | refuse("a config sets no environment variables", "Export them in the shell", "env")
 )
+
+SAMPLERS = refuse(NOT_YET, "Use top_k, top_p or min_p", "top_h", typical_p=1.0, epsilon_cutoff=0.0,
+                  eta_cutoff=0.0)
+OUTPUTS = refuse("generate returns only token ids", "Call the model on them for their logits",
+                 return_dict_in_generate=False, output_scores=False, output_logits=False,
+                 output_attentions=False, output_hidden_states=False)
 
 GENERATION = (
     inert("generation always uses Burnish's own cache", "cache_implementation", use_cache=True)
     | inert("a prompt is always given, and there is no beam search", "bos_token_id",
             length_penalty=1.0, early_stopping=False)
-    | refuse(NOT_YET, """bad_words_ids suppress_tokens begin_suppress_tokens forced_bos_token_id
-             forced_eos_token_id sequence_bias stopping_criteria logits_processor
-             assistant_model max_time penalty_alpha exponential_decay_length_penalty""",
-             num_beams=1, num_beam_groups=1, min_length=0, min_new_tokens=0, no_repeat_ngram_size=0,
-             typical_p=1.0, epsilon_cutoff=0.0, eta_cutoff=0.0, return_dict_in_generate=False,
-             output_scores=False, output_logits=False, output_attentions=False,
-             output_hidden_states=False)
+    | refuse(NOT_YET, "Sample several with do_sample and num_return_sequences",
+             "penalty_alpha dola_layers", num_beams=1, num_beam_groups=1)
+    | refuse(NOT_YET, "Use repetition_penalty", no_repeat_ngram_size=0,
+             encoder_no_repeat_ngram_size=0, encoder_repetition_penalty=1.0)
+    | refuse(NOT_YET, "Use stop_strings, eos_token_id or max_new_tokens",
+             "stopping_criteria max_time forced_eos_token_id exponential_decay_length_penalty")
+    | refuse(NOT_YET, "Load the model in transformers, which has it",
+             """bad_words_ids suppress_tokens begin_suppress_tokens forced_bos_token_id
+             force_words_ids sequence_bias logits_processor assistant_model watermarking_config""",
+             min_length=0, min_new_tokens=0, guidance_scale=(None, 1, 1.0), token_healing=False)
+    | SAMPLERS
+    | OUTPUTS
 )
 # fmt: on

@@ -12,6 +12,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from burnish.errors import InputError
+from burnish.redaction import kind_of
 
 TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(
     ("false", "f", "no", "n", "0"), False
@@ -57,7 +58,9 @@ def convert(name: str, value: Any, declared: Any) -> Any:
         with suppress(ValueError, OverflowError, RecursionError):
             return _as(kind, value)
     wanted = " or ".join(map(describe, kinds(declared)))
-    raise InputError(f"{name} must be {wanted}, but is {value!r:.80}.")
+    # A flag's value is always text, so only another type is worth naming.
+    given = "" if isinstance(value, str) else f", but is {kind_of(value)}"
+    raise InputError(f"{name} must be {wanted}{given}.")
 
 
 def _as(kind: Any, value: Any) -> Any:
