@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from burnish.errors import InputError
+from burnish.redaction import kind_of
 from burnish.sources import Source
 
 DEFAULTS = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "target_modules": None}
@@ -49,7 +50,7 @@ def adapter_json(config: Any, base: Source) -> str:
     """The text of adapter_config.json, from PEFT's config, Burnish's, or a dict."""
     fields = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(fields, Mapping):
-        raise InputError(f"peft_config must be a LoraConfig or a dict, but is {config!r:.80}.")
+        raise InputError(f"peft_config must be a LoraConfig or a dict, but is {kind_of(config)}.")
     origin = {"base_model_name_or_path": base.name, "revision": base.revision}
     defaults = DEFAULTS if fields.get("peft_type", "LORA") == "LORA" else {}
     fields = {"peft_type": "LORA", **defaults, **fields, **origin}

@@ -26,11 +26,11 @@ UNSUPPORTED = (
 
 
 def refuse_unsupported(given: Mapping[str, Any], *own: str) -> None:
+    if "tokenizer" in given:
+        raise InputError("the argument tokenizer is called processing_class, as in TRL.")
+    if stray := [name for name in given if name not in UNSUPPORTED]:
+        raise unknown(stray, [*ARGUMENTS, *own, *UNSUPPORTED])
     for name, value in given.items():
-        if name == "tokenizer":
-            raise InputError("the argument tokenizer is called processing_class, as in TRL.")
-        if name not in UNSUPPORTED:
-            raise unknown(name, [*ARGUMENTS, *own, *UNSUPPORTED])
         if value is not None and value not in ([], (None, None)):
             raise InputError(f"{name} is not supported by this trainer. Leave it out.")
 

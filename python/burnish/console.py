@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO, cast
 
+from burnish.redaction import without_credentials
+
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _quiet = False
 _warnings: dict[str, None] = {}  # not yet repeated, in order
@@ -77,7 +79,7 @@ def keep_quiet(quiet: bool) -> None:
 
 def say(text: str, always: bool = False, highlight: bool = False) -> None:
     if always or not _quiet:
-        text, stream = printable(text), stderr()
+        text, stream = printable(without_credentials(text)), stderr()
         if highlight and stream.isatty() and not os.environ.get("NO_COLOR"):
             text = f"\x1b[1;33m{text}\x1b[0m"
         print(text, file=stream, flush=True)

@@ -61,7 +61,7 @@ def find_start(
     fields = engine.limits_of(_with_a_size(text))["fields"]  # A bad config is refused here.
     known = {*fields, *source.config, "initializer_range"}
     if stray := sorted((args.config_overrides or {}).keys() - known):
-        raise unknown(stray[0], known)
+        raise unknown(stray, known)
     return replace(source, adapter=None, fresh=text, seed=args.seed)
 
 

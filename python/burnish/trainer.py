@@ -91,6 +91,7 @@ class Trainer(ABC):
         self._device = job.join(
             args, device, args.use_cpu, args.device_plugin or loading.device_plugin
         )
+        args.check_device(self._device)
         note(*notices, *args.notices(), *loading.notices())
         self.state = TrainerState(
             is_world_process_zero=job.is_first, is_local_process_zero=job.place.local_rank == 0

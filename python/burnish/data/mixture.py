@@ -14,6 +14,7 @@ from burnish.errors import InputError
 from burnish.options.base import unknown
 from burnish.options.data import DataOptions
 from burnish.options.values import convert
+from burnish.redaction import without_credentials
 
 # An entry of TRL's `datasets` list, then Burnish's own keys.
 _ENTRY: dict[str, Any] = {
@@ -117,8 +118,8 @@ def _entry(source: Any, number: int) -> dict[str, Any]:
     if not isinstance(source, Mapping) or has_splits(source):
         return {"path": source}
     try:
-        for key in source.keys() - _ENTRY.keys():
-            raise unknown(str(key), _ENTRY)
+        if stray := [key for key in source if key not in _ENTRY]:
+            raise unknown(stray, _ENTRY)
         if source.get("path") is None:
             raise InputError("it has no path. Give a hub name, a file or a folder.")
         return {k: convert(k, v, _ENTRY[k]) for k, v in source.items() if v is not None}
@@ -131,7 +132,7 @@ def _label(entry: Mapping[str, Any]) -> str:
     source = entry["data_files"] if isinstance(entry.get("data_files"), str) else source
     if not isinstance(source, str | os.PathLike):
         return ""
-    path = Path(source)
+    path = Path(source := without_credentials(os.fspath(source)))  # It names metrics.
     while path.name and re.fullmatch(r"(train|test|val\w*|dev|eval)?[\W\d]*", unpacked(path).stem):
         path = path.parent  # The folder says more than train.jsonl or *.jsonl does.
     stem = unpacked(path if path.name else Path(source)).stem if Path(source).name else ""

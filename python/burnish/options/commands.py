@@ -247,7 +247,7 @@ EvalCommand.INERT = SFTCommand.INERT | {
 class GenerateCommand(PictureOptions, QuantizationOptions, SamplingOptions, ModelSource):
     """Continue a text."""
 
-    INERT: ClassVar[dict[str, Inert]] = tables.LOADING
+    INERT: ClassVar[dict[str, Inert]] = tables.GENERATION | tables.LOADING
     RENAMED: ClassVar[dict[str, str]] = {"torch_dtype": "dtype"}
 
     prompt: str | None = option(None, "the text to continue")
