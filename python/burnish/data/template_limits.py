@@ -1,0 +1,293 @@
+"""Bounds the work of a chat template, which is a program that comes with a model.
+
+Jinja's sandbox stops no loop. So the template is compiled with a counter in each loop, macro and
+operation on text. Work is counted, and not timed, so the verdict is the same on any machine and in
+any thread or process.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from contextvars import ContextVar
+from functools import cache, lru_cache, wraps
+from types import BuiltinMethodType, FunctionType
+from typing import Any
+
+from burnish.errors import InputError
+
+MAX_TEMPLATE_SIZE = 500_000  # characters
+# A step is one node of the template that runs, or CHARS_PER_STEP characters that it handles.
+MAX_STEPS, STEPS_PER_CHAR = 10_000_000, 200
+MAX_TEXT, TEXT_PER_CHAR = 1_000_000, 16
+CHARS_PER_STEP = 16
+MAX_INT_BITS = 4096
+_CALL_STEPS = 16
+_SHORT_TEXT = 1024  # characters, which are copied in the time of a step
+_SMALL_BRANCH = 32  # nodes, which are counted with the block around them
+
+# Filters that take the same time on any value, and those that do not look inside its items.
+_CONSTANT_TIME = {"length", "count", "default", "d", "first", "last", "attr", "items"}
+_SHALLOW = {"list", "map", "select", "reject", "selectattr", "rejectattr", "reverse", "dictsort"}
+# Filters and methods that make as much as a number asks for, and all that may grow their input.
+_PADDING = {"center", "ljust", "rjust", "zfill", "batch", "slice", "to_bytes", "round"}
+_GROWING = _PADDING | {"join", "format", "format_map", "replace", "indent", "expandtabs", "tojson"}
+_WIDTH = re.compile(r"[%:][-+ #<>^=.]*(\d{1,20})")
+_TEXT, _CONTAINER = (str, bytes), (list, tuple, dict)
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class TemplateLimitError(InputError):
+    """It ends the run even under skip_bad_rows, as each further row might cost as much."""
+
+
+def _too_much(what: str) -> TemplateLimitError:
+    return TemplateLimitError(
+        f"the chat template {what}. Look in it for nested loops, recursion or repeated text, and "
+        "give another with chat_template_path. If the chat has thousands of turns, split it."
+    )
+
+
+def _chars(value: Any) -> int:
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return sum(map(_chars, value))
+    return len(value) + 1 if isinstance(value, str) else 1
+
+
+class _Budget:
+    """The limits grow with the chat, which is measured only once their fixed part is used up."""
+
+    def __init__(self, messages: Any, variables: Mapping[str, Any]) -> None:
+        self.steps, self.text = MAX_STEPS, MAX_TEXT
+        self.messages, self.variables = messages, variables
+        self.chars: int | None = None
+
+    def check(self, text: int = 0) -> None:
+        if self.chars is None:
+            given = [value for name, value in self.variables.items() if name != "chat_template"]
+            self.chars = _chars([self.messages, given])
+            self.steps += STEPS_PER_CHAR * self.chars
+            self.text += TEXT_PER_CHAR * self.chars
+        chat = f"for a chat of {self.chars:,} characters"
+        if self.steps < 0:
+            limit = MAX_STEPS + STEPS_PER_CHAR * self.chars
+            raise _too_much(f"takes more than its limit of {limit:,} steps {chat}")
+        if text > self.text:
+            raise _too_much(f"writes more than its limit of {self.text:,} characters {chat}")
+
+
+_budget: ContextVar[_Budget] = ContextVar("template budget")
+
+
+def _spend(steps: int) -> None:
+    budget = _budget.get()
+    budget.steps -= abs(int(steps))  # A template can call this too.
+    if budget.steps < 0:
+        budget.check()
+
+
+def _scanned(value: Any) -> Any:
+    """Pays for copying or searching `value`."""
+    if isinstance(value, _TEXT):
+        if len(value) > _SHORT_TEXT:
+            _spend(len(value) // CHARS_PER_STEP)
+    elif isinstance(value, _CONTAINER):
+        _spend(len(value) // 2)
+    return value
+
+
+def _iterated(value: Any) -> Any:
+    """Pays for taking each item of `value`, or each character."""
+    if isinstance(value, Sized):
+        _spend(len(value))
+    return value
+
+
+def _written(value: Any) -> Any:
+    """Pays for writing `value` out. A short list may hold the same long one many times over."""
+    if type(value) is str and len(value) <= _SHORT_TEXT:
+        return value
+    if not isinstance(value, _CONTAINER):
+        return _scanned(value)
+    _spend(_CALL_STEPS * (1 + len(value)))
+    for item in (*value, *value.values()) if isinstance(value, dict) else value:
+        _written(item)
+    return value
+
+
+def _concat(parts: Iterable[str]) -> str:
+    parts, budget = list(parts), _budget.get()
+    if (size := sum(map(len, parts))) > budget.text:
+        budget.check(size)
+    _spend(size // CHARS_PER_STEP)
+    return "".join(parts)
+
+
+def _pay_for_growth(name: str, subject: Any, args: Sequence[Any]) -> None:
+    """Before a filter or a method that may make far more text than it is given."""
+    sizes = [len(a) if isinstance(a, _TEXT) else abs(a) if isinstance(a, int) else 0 for a in args]
+    widest = max(sizes, default=0)
+    if name in _PADDING:
+        chars = widest * CHARS_PER_STEP
+    elif name == "join":
+        chars = widest * len(subject)
+    elif name == "replace":
+        chars = widest * str(subject).count(str(args[0])) if args else 0
+    elif name.startswith("format"):
+        text = str(subject)
+        # A number is as wide as its digits, unless the format takes it for a width.
+        if "*" not in text and ":{" not in text:
+            widest = max(map(_chars, args), default=0)
+        chars = sum(map(int, _WIDTH.findall(text))) + widest * (text.count("{") + text.count("%"))
+    else:  # An indent, for each line or tab. In JSON, any character may start a line.
+        text = str(subject)
+        chars = widest * (len(text) if name == "tojson" else 1 + sum(map(text.count, "\n\t")))
+    _spend(chars // CHARS_PER_STEP)
+
+
+def _counted_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    first = int(hasattr(function, "jinja_pass_arg"))  # A context comes before the value.
+    pay, grows = _iterated if name in _SHALLOW else _written, name in _GROWING
+
+    @wraps(function)
+    def counted(*args: Any, **keywords: Any) -> Any:
+        if name == "join":  # Its items may come from a generator.
+            args = (*args[:first], list(_iterated(args[first])), *args[first + 1 :])
+        pay(args[first])
+        if grows and (rest := [*args[first + 1 :], *keywords.values()]):
+            _pay_for_growth(name, args[first], _written(rest))
+        return function(*args, **keywords)
+
+    return function if name in _CONSTANT_TIME else counted
+
+
+def _counted_call(call: Callable[..., Any]) -> Callable[..., Any]:
+    def counted(context: Any, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        # The sandbox hands out str.format in a wrapper.
+        method = vars(function).get("__wrapped__") if type(function) is FunctionType else function
+        if type(method) is not BuiltinMethodType:
+            return call(context, function, *args, **keywords)
+        owner: Any = method.__self__
+        if (name := method.__name__) == "join" and args:
+            args = (_written(list(_iterated(args[0]))),)
+            _pay_for_growth(name, args[0], [owner])
+        elif name in _GROWING:
+            given = [value for key, value in keywords.items() if not key.endswith("_vars")]
+            _pay_for_growth(name, owner, _written([*args, *given]))
+        if type(owner) is not dict and name not in ("startswith", "endswith"):
+            _scanned(owner)
+        return call(context, function, *args, **keywords)
+
+    return counted
+
+
+def _binary(_: Any, operator: str, left: Any, right: Any) -> Any:
+    if operator == "%":
+        if isinstance(left, str):
+            _pay_for_growth("format", left, _written(right if type(right) is tuple else [right]))
+        return left % right
+    if isinstance(left, int) and isinstance(right, int):
+        size = left.bit_length()
+        if (size * right if operator == "**" else size + right.bit_length()) > MAX_INT_BITS:
+            raise _too_much(f"makes a number of more than {MAX_INT_BITS} bits")
+    elif operator == "*":
+        items, times = (right, left) if isinstance(left, int) else (left, right)
+        if isinstance(items, Sized) and isinstance(times, int):
+            _spend(
+                len(items) * max(times, 0) // (CHARS_PER_STEP if isinstance(items, _TEXT) else 1)
+            )
+    return left * right if operator == "*" else left**right
+
+
+def _instrument(node: Any) -> int:
+    """Adds the counters below `node`, and returns the steps that its parent must count for it."""
+    from jinja2 import nodes
+
+    def through(name: str, value: Any) -> Any:
+        return nodes.Filter(value, name, [], [], None, None, lineno=node.lineno)
+
+    def paid(name: str, value: Any) -> Any:
+        is_literal = isinstance(value, nodes.Const | nodes.TemplateData)
+        is_paid = name == "_scanned" and isinstance(value, nodes.Add)  # by its operands
+        return value if is_literal or is_paid else through(name, value)
+
+    steps = _CALL_STEPS if isinstance(node, nodes.Call) else 1
+    if isinstance(node, nodes.Const) and isinstance(node.value, str):
+        steps += len(node.value) // CHARS_PER_STEP
+    repeats = isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block)
+    for field, value in list(node.iter_fields()):
+        children = value if isinstance(value, list) else [value]
+        own = sum(_instrument(child) for child in children if isinstance(child, nodes.Node))
+        counter = through("_spend", nodes.Const(own + _CALL_STEPS))
+        if field in ("body", "else_") and (own > _SMALL_BRANCH or (repeats and field == "body")):
+            value.insert(0, nodes.ExprStmt(counter, lineno=node.lineno))
+        elif field == "test" and value is not None and isinstance(node, nodes.For):
+            node.test = nodes.Or(counter, value, lineno=node.lineno)
+        else:
+            steps += own
+    if isinstance(node, nodes.Concat | nodes.Output):
+        node.nodes = [paid("_written", part) for part in node.nodes]
+    elif isinstance(node, nodes.Add):
+        node.left, node.right = paid("_scanned", node.left), paid("_scanned", node.right)
+    elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
+        node.node = paid("_scanned", node.node)
+    elif isinstance(node, nodes.Operand) and node.op in ("in", "notin"):
+        node.expr = paid("_scanned", node.expr)
+    return steps
+
+
+@cache
+def _environment() -> Any:
+    """A copy of transformers' own, with its filters and tags, which it now uses under a budget."""
+    from transformers.utils import chat_template_utils
+
+    plain = chat_template_utils._compile_jinja_template
+    environment = plain.__wrapped__("").environment
+    sandboxed_getattr = environment.getattr
+
+    def get(owner: Any, name: str) -> Any:
+        """Reads `message.role` without raising first, which wins back the counters' time."""
+        if type(owner) is dict and name in owner and name not in _DICT_ATTRIBUTES:
+            return owner[name]
+        return sandboxed_getattr(owner, name)
+
+    filters = {name: _counted_filter(name, f) for name, f in environment.filters.items()}
+    environment.filters = filters | {f.__name__: f for f in (_spend, _scanned, _written)}
+    del environment.globals["lipsum"]
+    environment.optimized = False  # It would run the counters once, while compiling.
+    environment.intercepted_binops, environment.call_binop = frozenset(("*", "**", "%")), _binary
+    environment.call, environment.concat = _counted_call(environment.call), _concat
+    environment.getattr = get
+
+    @wraps(plain)
+    def compile_template(template: str) -> Any:
+        return compiled(template) if _budget.get(None) else plain(template)
+
+    chat_template_utils._compile_jinja_template = compile_template
+    return environment
+
+
+@lru_cache
+def compiled(template: str) -> Any:
+    """Raises Jinja's TemplateSyntaxError."""
+    if len(template) > MAX_TEMPLATE_SIZE:
+        raise _too_much(f"has more than {MAX_TEMPLATE_SIZE:,} characters")
+    environment = _environment()
+    token = _budget.set(_Budget([], {}))  # Compiling evaluates the constants that are printed.
+    try:
+        _instrument(tree := environment.parse(template))
+        result = environment.from_string(tree.set_environment(environment))
+    finally:
+        _budget.reset(token)
+    result.globals = dict(result.globals)  # Each rendering copies them, and a ChainMap is slow.
+    return result
+
+
+def apply_chat_template(tokenizer: Any, messages: Any, **options: Any) -> Any:
+    """`tokenizer.apply_chat_template`, which raises TemplateLimitError past the limits."""
+    _environment()
+    token = _budget.set(_Budget(messages, options))
+    try:
+        return tokenizer.apply_chat_template(messages, **options)
+    finally:
+        _budget.reset(token)
