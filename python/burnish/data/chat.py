@@ -8,6 +8,7 @@ from typing import Any
 
 from burnish.data.faults import Notify, RowError, brief
 from burnish.data.messages import REASONING, ROLES, Chat, Message
+from burnish.data.template_limits import TemplateLimitError, apply_chat_template
 from burnish.data.turns import Span, turn_spans
 from burnish.data.values import strings
 
@@ -127,8 +128,10 @@ class Renderer:
             template = options.get("chat_template") or self.template(chat)
             options["chat_template"] = _at_time(template, self.now)
         try:
-            apply = self.tokenizer.apply_chat_template
+            apply = partial(apply_chat_template, self.tokenizer)
             return str(apply(messages, tokenize=False, **chat.variables | options))
+        except TemplateLimitError:
+            raise
         except Exception as error:  # a template can raise anything
             raise RowError(
                 f"the chat template failed with {type(error).__name__}: {str(error)[:300]!r}. "

@@ -93,10 +93,11 @@ def asked_source(recipe: Mapping[str, Any], place: str) -> Any:
 
 def require_jinja(template: str, place: str) -> None:
     from jinja2 import TemplateSyntaxError
-    from transformers.utils.chat_template_utils import render_jinja_template
+
+    from burnish.data.template_limits import compiled
 
     try:
-        render_jinja_template([], chat_template=template)
+        compiled(template)
     except TemplateSyntaxError as error:
         raise InputError(
             f"{place}: chat_template is not valid Jinja, at its line {error.lineno}: {error}"
