@@ -9,7 +9,8 @@ from statistics import fmean
 from typing import Any
 
 from burnish.callbacks import TrainerState
-from burnish.console import say
+from burnish.completion_text import CompletionDecoder
+from burnish.console import say, warn
 from burnish.data import Rows
 from burnish.job import job
 from burnish.options.methods import MethodConfig
@@ -26,7 +27,11 @@ class Samples:
     def __init__(
         self, tokenizer: Any, args: MethodConfig, state: TrainerState, rewards: Rewards | None
     ) -> None:
-        self.tokenizer, self.args, self.state, self.rewards = tokenizer, args, state, rewards
+        self.args, self.state, self.rewards = args, state, rewards
+        self.decode = CompletionDecoder(tokenizer)
+        if rewards:
+            rewards.check_length(args.for_method()["max_completion_length"] or 512)
+        self.has_scored: dict[str, bool] = {}  # whether each reward has given a number in this run
         self.rows: dict[bool, Rows] = {}
         self.latest: dict[bool, list[dict[str, Any]]] = {}
         self.metrics: dict[bool, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -40,8 +45,13 @@ class Samples:
             self.begin(step)
             self.state.global_step = step
         rows = self.rows[training]
-        texts = [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in completions]
+        texts = [
+            self.decode(ids, self.rewards.prompt_end(rows, example) if self.rewards else [])
+            for example, ids in zip(examples, completions, strict=True)
+        ]
         scores, extra = self._score(examples, texts, completions, training)
+        for name, values in scores.items():
+            self.has_scored[name] = self.has_scored.get(name) or any(v is not None for v in values)
         unique = getattr(self.args, "log_unique_prompts", False)
         kept = [i for i, row in enumerate(examples) if not unique or examples.index(row) == i]
         self.latest[training] = [
@@ -90,9 +100,11 @@ class Samples:
 
     @contextmanager
     def recording(self, path: Path) -> Iterator[None]:
-        self.path, self.begun, self.latest = path, False, {}
+        self.path, self.begun, self.latest, self.has_scored = path, False, {}, {}
         try:
             yield
+            if silent := [name for name, has_scored in self.has_scored.items() if not has_scored]:
+                warn(f"{', '.join(silent)} gave None for every completion, and so taught nothing.")
         finally:
             self.write(training=True)  # Those since the last logged step.
             self.path = None

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -16,8 +17,12 @@ from typing import Any
 
 from burnish import rewards
 from burnish._native import engine
-from burnish.console import note
+from burnish.completion_text import control_tokens
+from burnish.console import warn
 from burnish.data import Rows
+from burnish.data.messages import messages_of
+from burnish.data.prompts import Prompted
+from burnish.data.template_limits import TemplateLimitError, apply_chat_template
 from burnish.errors import InputError, RunError
 from burnish.sources import Source
 from burnish.tokenizer import adopt, load_tokenizer
@@ -29,6 +34,10 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "think_format_reward": rewards.think_format_reward,
     "get_soft_overlong_punishment": rewards.get_soft_overlong_punishment(1280, 256),
 }
+_UNPUNISHED = 1280 - 256  # tokens
+_GRADED = (rewards.accuracy_reward, rewards.reasoning_accuracy_reward)
+_SOLUTIONS_TRIED = 100
+_PROMPT_END = 16  # tokens, which are enough to spell <think> and the white space after it
 
 
 class _Unreadable(Exception):
@@ -39,7 +48,7 @@ class RewardModel:
     """A sequence classifier with one label, which reads each prompt and completion as one text."""
 
     native: engine.Model
-    variables: Mapping[str, Any]
+    variables: Mapping[str, Any] = {}
 
     def __init__(self, name: str | Path, tokenizer: Any = None) -> None:
         self.__name__ = Path(name).name or "reward_model"
@@ -48,21 +57,76 @@ class RewardModel:
             raise InputError(f"{name} is no reward model. Give a whole sequence classifier.")
         self.source = Source.find(name, weights=True)
         self.tokenizer = load_tokenizer(source) if tokenizer is None else adopt(tokenizer)
+        self.context = _context_length(source.config)
+        markers = sorted(control_tokens(self.tokenizer).values(), key=len, reverse=True)
+        self.markers = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+
+    def _as_text(self, completion: str) -> str:
+        """Breaks up the model's control tokens, with which a completion could forge a turn."""
+        return self.markers.sub(lambda token: f"{token[0][0]} {token[0][1:]}", completion)
+
+    def _ids(self, prompt: Any, completion: Any) -> list[int]:
+        if isinstance(prompt, str):
+            has_bos = bool((bos := self.tokenizer.bos_token) and prompt.startswith(bos))
+            text = prompt + self._as_text(completion)
+            return list(self.tokenizer.encode(text, add_special_tokens=not has_bos))
+        is_open = isinstance(reply := completion[0]["content"], rewards.OpenReasoning)
+        reply = f"{rewards.THINK}\n" * is_open + self._as_text(reply)
+        messages = messages_of({"prompt": prompt}, "prompt", lambda _: None)
+        for message in messages:
+            if isinstance(parts := message["content"], list):
+                message["content"] = "".join(part.get("text", "") for part in parts)
+        messages.append({"role": "assistant", "content": reply})
+        text = apply_chat_template(self.tokenizer, messages, tokenize=False, **self.variables)
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def check_template(self, place: str, prompt: Any) -> None:
+        if not self.tokenizer.chat_template:
+            raise InputError(
+                f"the reward model {self.__name__} has no chat template. Give it one, or give "
+                "prompts as text."
+            )
+        try:
+            one, other = (self._ids(prompt, [{"content": text}]) for text in ("yes", "no"))
+        except TemplateLimitError as error:
+            raise InputError(f"the reward model {self.__name__}: {error}") from None
+        except Exception as error:  # A template can raise anything.
+            problem = f"fails with {error!r:.300}"
+        else:
+            problem = "leaves out the completion" * (one == other)
+        if problem:
+            raise InputError(
+                f"{place}: the chat template of the reward model {self.__name__} {problem}. Give "
+                "it another template, in its folder or with reward_processing_classes."
+            )
 
     def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
-        texts = [prompt + answer for prompt, answer in zip(prompts, completions, strict=True)]
-        if not isinstance(texts[0], str):
-            texts = self.tokenizer.apply_chat_template(texts, tokenize=False, **self.variables)
-        rows = self.tokenizer(texts, add_special_tokens=False)["input_ids"]
+        rows = [self._ids(*pair) for pair in zip(prompts, completions, strict=True)]
         pad = self.tokenizer.convert_tokens_to_ids(
             self.tokenizer.pad_token or self.tokenizer.eos_token
         )
         for index, row in enumerate(rows):
             while len(row) > 1 and row[-1] == pad:  # TRL scores the last token that is not this.
                 row.pop()
-            if (limit := self.native.max_positions) and len(row) > limit:
-                raise _Unreadable(index, f"reads {limit} tokens at most, and was given {len(row)}")
-        return self.native.scores(rows)
+            if (limit := self.native.max_positions or self.context) and len(row) > limit:
+                raise _Unreadable(
+                    index,
+                    f"reads {limit} tokens at most, and was given {len(row)}. Shorten the prompt, "
+                    "or lower max_completion_length",
+                )
+        scores = self.native.scores(rows)
+        for index, score in enumerate(scores):
+            if not math.isfinite(score):
+                raise _Unreadable(index, f"gave {score}. Check its weights, or use bf16 for fp16")
+        return scores
+
+
+def _context_length(config: Mapping[str, Any]) -> int:
+    """RoPE takes any position, but a score from beyond those that were trained means nothing."""
+    length = config.get("max_position_embeddings") or 0
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    unscaled = rope.get("original_max_position_embeddings") or length
+    return int(max(length, unscaled * (rope.get("factor") or 1)))
 
 
 def is_reward_model(reward: Any) -> bool:
@@ -84,6 +148,11 @@ def _find(reward: Any, tokenizer: Any) -> Any:
             sys.path.remove(here)
             sys.path.append(here)  # For what the function imports later, without hiding a package.
     reward = BUILT_IN.get(reward, reward) if isinstance(reward, str) else reward
+    if (getattr(reward, "__module__", None), getattr(reward, "__name__", None)) == (
+        "trl.rewards.format_rewards",
+        "think_format_reward",
+    ):
+        return rewards.think_format_reward  # The same, but it knows of a tag that the prompt opens.
     if not callable(reward) or hasattr(reward, "state_dict"):
         shown = repr(reward) if isinstance(reward, str) else f"a {type(reward).__name__}"
         raise InputError(
@@ -105,6 +174,17 @@ def _columns(rows: Rows) -> list[str]:
     return [name for name in rows.rows[0] if name not in (*GIVEN, "prompt", "completion")]
 
 
+def _require_a_solution(rows: Rows) -> None:
+    given = [row["solution"] for row in rows.rows if row["solution"] is not None]
+    tried = given[:: max(len(given) // _SOLUTIONS_TRIED, 1)]
+    if tried and all(rewards.accuracy_reward([""], [solution]) == [None] for solution in tried):
+        raise InputError(
+            f"{rows.place(0)}: no number or formula can be read from the column 'solution', here "
+            "or in the other rows that were tried. Give each as a number or as LaTeX, or compare "
+            "text with a reward function of your own."
+        )
+
+
 class Rewards:
     def __init__(self, given: Any, tokenizers: Any) -> None:
         given = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
@@ -122,10 +202,25 @@ class Rewards:
             self.functions[name] = function
         self.names = list(self.functions)
         self.models = [f for f in self.functions.values() if isinstance(f, RewardModel)]
-        self.said_unscored = False
+        self._warned: set[str] = set()
+        self._prompt_ends: dict[int, dict[int, Any]] = {}  # by the identity of their rows
 
-    def check(self, rows: Rows) -> None:
-        """Refuses a reward that could not be called on these rows."""
+    def check_length(self, max_completion_length: int) -> None:
+        is_named = BUILT_IN["get_soft_overlong_punishment"] in self.functions.values()
+        if is_named and max_completion_length <= _UNPUNISHED:
+            raise InputError(
+                f"get_soft_overlong_punishment starts at {_UNPUNISHED} tokens, so it would always "
+                f"be 0 under a max_completion_length of {max_completion_length}. Raise that to "
+                "1280, or give burnish.rewards.get_soft_overlong_punishment(limit, ramp) from a "
+                "module of your own."
+            )
+
+    def check(self, data: Prompted) -> None:
+        """Refuses a reward that could not score these prompts, and keeps how each ends."""
+        rows = data.rows
+        self._prompt_ends[id(rows)] = {
+            e.row: e.runs[0][-_PROMPT_END:].copy() for e in data.examples
+        }
         columns = _columns(rows)
         for name, function in self.functions.items():
             try:
@@ -139,11 +234,18 @@ class Rewards:
                     "lacks, or end its parameters with **kwargs."
                 ) from None
         for model in self.models:
-            if not isinstance(rows.rows[0]["prompt"], str) and not model.tokenizer.chat_template:
-                raise InputError(
-                    f"the reward model {model.__name__} has no chat template. Give it one, or give "
-                    "prompts as text."
-                )
+            if not isinstance(prompt := rows.rows[0]["prompt"], str):
+                model.check_template(rows.place(0), prompt)
+        if any(function in _GRADED for function in self.functions.values()):
+            _require_a_solution(rows)
+
+    def prompt_end(self, rows: Rows, example: int) -> list[int]:
+        return list(self._prompt_ends[id(rows)][example].tolist())
+
+    def _warn_once(self, kind: str, warning: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warn(warning)
 
     def load(self, dtype: str, device: str, variables: Mapping[str, Any] | None) -> None:
         for model in self.models:
@@ -162,15 +264,16 @@ class Rewards:
         chat = not isinstance(batch[0]["prompt"], str)
         given = {name: [row[name] for row in batch] for name in _columns(rows)} | {
             "prompts": [row["prompt"] for row in batch],
-            "completions": [[{"role": "assistant", "content": t}] if chat else t for t in texts],
-            "completion_ids": ids,
             **hooks,
         }
         places = [rows.place(i) for i in examples]
         results: dict[str, Any] = {}
         try:
             for name, function in self.functions.items():
-                results[name] = function(**given)
+                # Each gets its own, so that one that strips the reasoning does so for itself alone.
+                completions = [[{"role": "assistant", "content": t}] if chat else t for t in texts]
+                own_ids = [list(row) for row in ids]
+                results[name] = function(**given, completions=completions, completion_ids=own_ids)
                 if inspect.iscoroutine(results[name]):
                     results[name] = asyncio.run_coroutine_threadsafe(results[name], _loop())
             for name, result in results.items():
@@ -178,8 +281,7 @@ class Rewards:
                 results[name] = list(result) if inspect.isgenerator(result) else result
         except _Unreadable as error:
             raise RunError(
-                f"{places[error.args[0]]}: the reward model {name} {error.args[1]}. Shorten the "
-                "prompt, or lower max_completion_length."
+                f"{places[error.args[0]]}: the reward model {name} {error.args[1]}."
             ) from None
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -188,11 +290,27 @@ class Rewards:
                 f"{frame.lineno}, for the batch that starts with {places[0]}."
             ) from error
         scores = {name: _checked(name, result, places) for name, result in results.items()}
-        for place, *values in zip(places, *scores.values(), strict=True):
-            if all(value is None for value in values) and not self.said_unscored:
-                self.said_unscored = True
-                note(f"{place}: no reward scored a completion. rewards/missing counts such cases.")
+        self._review_missing(scores, batch, places)
         return scores
+
+    def _review_missing(
+        self, scores: dict[str, list[float | None]], batch: list[Any], places: list[str]
+    ) -> None:
+        """Turns NaN into None, and warns of each cause of a missing score once."""
+        for name, values in scores.items():
+            is_graded = self.functions[name] in _GRADED
+            for index, value in enumerate(values):
+                if value is not None and math.isnan(value):
+                    values[index] = None
+                    what = f"the reward function {name} returned NaN, which counts as None"
+                    self._warn_once(f"{name} NaN", f"{places[index]}: {what}.")
+                elif value is None and is_graded and batch[index]["solution"] is not None:
+                    what = f"{name} can read no answer in 'solution', and skips such rows"
+                    self._warn_once("solution", f"{places[index]}: {what}.")
+        for place, *given_values in zip(places, *scores.values(), strict=True):
+            if all(value is None for value in given_values):
+                what = "no reward scored a completion. rewards/missing counts such cases"
+                self._warn_once("unscored", f"{place}: {what}.")
 
 
 def _failure(name: str, what: str, where: str) -> RunError:
@@ -213,4 +331,4 @@ def _checked(name: str, result: Any, places: list[str]) -> list[float | None]:
     for place, value in zip(places, values, strict=True):
         if value is not None and (not hasattr(value, "__float__") or abs(value) > 1e38):
             raise _failure(name, f"returned {value!r:.60}", place)
-    return [None if value is None or math.isnan(value) else float(value) for value in values]
+    return [None if value is None else float(value) for value in values]

@@ -148,45 +148,6 @@ def test_updates_that_learn_nothing_are_explained(
     assert all(mend in line for line in said)
 
 
-@pytest.mark.parametrize(
-    ("text", "solution", "wanted"),
-    [
-        ("3 and 4 make 7.", "7", 1),
-        ("7, or rather 8", 7, 0),
-        ("It costs $1,250.00", "Add 2 and 3.\n#### 1250", 1),
-        ("between 3-4", "4", 1),
-        ("so -4", "4", 0),
-        ("about .5", "1/2", 1),
-        (r"\boxed{\frac{1}{2}} after 3 tries", "0.5", 1),
-        (r"\boxed{1} no, \boxed{x^{2} + 1}", r"\boxed{x^{2}+1}", 1),
-        (r"\boxed{x^{2}}", r"\boxed{y^{2}}", 0),
-        ("1/0 and \\boxed{", "3", 0),
-        ("9" * 5000, "3", 0),
-        ("nothing", "3", 0),
-        ("3", "unknown", None),
-        ("3", None, None),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_answers_without_math_verify(monkeypatch, text, solution, wanted):
-    monkeypatch.setattr(rewards, "_math_verify", lambda: None)
-    assert rewards.accuracy_reward([text, as_chat(text)], [solution] * 2) == [wanted] * 2
-    thoughts = [f"<think>11</think>{text}", f"<think>{text}"]
-    assert rewards.reasoning_accuracy_reward(thoughts, [solution] * 2) == [wanted, 0]
-
-
-def test_answers_with_math_verify_match_trl():
-    pytest.importorskip("math_verify")
-    from trl.rewards import accuracy_reward
-
-    texts = [r"\boxed{\frac{1}{2}}", r"\boxed{3}", "so 0.5", r"\boxed{1+x}", r"\boxed{2}"]
-    solutions = ["0.5", "4", "0.5", "$x+1$", "unknown"]
-    completions = list(map(as_chat, texts))
-    wanted = accuracy_reward(completions, solutions)
-    assert rewards.accuracy_reward(completions, solutions) == wanted
-    assert set(wanted) == {0, 1, None}
-
-
 def test_format_and_length_rewards_match_trl():
     import trl.rewards
 

@@ -1,0 +1,37 @@
+"""Decodes completions for the rewards."""
+
+import re
+from typing import Any
+
+from burnish.rewards import THINK, OpenReasoning
+
+# Special tokens that give a completion its structure, as against those that frame a turn.
+_STRUCTURE = re.compile(r"think|thought|reason|answer|solution|tool_call|channel|_of_box", re.I)
+
+
+def _special_tokens(tokenizer: Any) -> dict[int, str]:
+    added = tokenizer.added_tokens_decoder.items()
+    return {index: token.content for index, token in added if token.special}
+
+
+def control_tokens(tokenizer: Any) -> dict[int, str]:
+    """The special tokens that are no part of what a completion says."""
+    special = _special_tokens(tokenizer)
+    spelt = set(special.values()) - {tokenizer.bos_token, tokenizer.eos_token}
+    closing = {token for token in spelt if token.startswith("</") and f"<{token[2:]}" in spelt}
+    tags = closing | {f"<{token[2:]}" for token in closing} | set(filter(_STRUCTURE.search, spelt))
+    return {index: token for index, token in special.items() if token not in tags}
+
+
+class CompletionDecoder:
+    """`skip_special_tokens` would also take out </think>, in a tokenizer that marks it special."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer, self.control = tokenizer, control_tokens(tokenizer)
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def __call__(self, completion: list[int], prompt_end: list[int]) -> str:
+        text = self._decode([token for token in completion if token not in self.control])
+        return OpenReasoning(text) if self._decode(prompt_end).rstrip().endswith(THINK) else text
