@@ -109,7 +109,7 @@ class GRPOTrainer(SamplingTrainer):
         self._make_sampling(self._rewards, generation.eos_token_id, should_stop=stop)
 
     def _review(self, data: prompts.Prompted, training: bool) -> None:
-        self._rewards.check(data.rows)
+        self._rewards.check(data)
 
     def _run(self, run: engine.Trainer, display: Display) -> dict[str, float]:
         self._first_log = True
