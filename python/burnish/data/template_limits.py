@@ -16,7 +16,8 @@ from burnish.errors import InputError
 
 MAX_TEMPLATE_SIZE = 500_000  # characters
 # A step is one node of the template that runs, or CHARS_PER_STEP characters that it handles.
-MAX_STEPS, STEPS_PER_CHAR = 10_000_000, 200
+# Some published templates look at every later message for each one, hence the large share.
+MAX_STEPS, STEPS_PER_MESSAGE, STEPS_PER_CHAR = 10_000_000, 100_000, 20
 MAX_TEXT, TEXT_PER_CHAR = 1_000_000, 16
 CHARS_PER_STEP = 16
 MAX_INT_BITS = 4096
@@ -61,16 +62,18 @@ class _Budget:
         self.steps, self.text = MAX_STEPS, MAX_TEXT
         self.messages, self.variables = messages, variables
         self.chars: int | None = None
+        self.more_steps = 0
 
     def check(self, text: int = 0) -> None:
         if self.chars is None:
             given = [value for name, value in self.variables.items() if name != "chat_template"]
             self.chars = _chars([self.messages, given])
-            self.steps += STEPS_PER_CHAR * self.chars
+            self.more_steps = STEPS_PER_MESSAGE * len(self.messages) + STEPS_PER_CHAR * self.chars
+            self.steps += self.more_steps
             self.text += TEXT_PER_CHAR * self.chars
         chat = f"for a chat of {self.chars:,} characters"
         if self.steps < 0:
-            limit = MAX_STEPS + STEPS_PER_CHAR * self.chars
+            limit = MAX_STEPS + self.more_steps
             raise _too_much(f"takes more than its limit of {limit:,} steps {chat}")
         if text > self.text:
             raise _too_much(f"writes more than its limit of {self.text:,} characters {chat}")
