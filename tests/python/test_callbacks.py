@@ -238,4 +238,4 @@ def test_a_tracker_that_is_missing_is_refused_and_one_that_fails_is_dropped(
         make(report_to="tensorboard", logging_dir=tmp_path / "file" / "log").train()
     monkeypatch.setattr(reporting.TensorBoard, "log", lambda *_: 1 / 0)
     assert make(report_to="tensorboard").train().global_step == 6
-    assert capsys.readouterr().err.count("tensorboard failed") == 1
+    assert capsys.readouterr().err.count("warning: tensorboard failed") == 1

@@ -328,7 +328,7 @@ def test_the_manual_lists_every_option_as_it_is():
         own = listed(method.upper()).items()
         assert defaults(method).items() - defaults("sft").items() <= own <= defaults(method).items()
     kinds = [LoadOptions, GenerateOptions, *(COMMANDS[name][0] for name in ["sft", *METHODS])]
-    rows = [row for kind in kinds for row in kind.INERT.items()]
+    rows = [row for kind in (*kinds, SFTConfig) for row in kind.INERT.items()]
     assert names_under("No effect") == {name for name, row in rows if not row.refused}
     assert names_under("Refused") == {name for name, row in rows if row.refused}
     assert names_under("Other spellings") == set(SFTCommand.RENAMED | LoadOptions.RENAMED)
