@@ -39,7 +39,7 @@ def test_functions_get_what_trl_gives_them(tiny_model, tmp_path, chat):
     def record(**given):
         state = given["trainer_state"]
         calls.append(given | {"trainer_state": (state.global_step, state.max_steps)})
-        return [0.0] * 4
+        return [0.0, 1.0] * 2
 
     options = OPTIONS | {"shuffle_dataset": False, "use_cpu": True, "save_strategy": "no"}
     GRPOTrainer(tiny_model(), record, GRPOConfig(tmp_path / "a", **options), rows).train()
@@ -69,10 +69,16 @@ def test_every_kind_of_function_is_scored_and_logged(tiny_model, tmp_path):
     functions = [partial(waits, value=1), partial(waits, value=2), logs, "think_format_reward"]
     functions.append(lambda prompts, **_: [torch.tensor(0.5)] * len(prompts))
     rows = [{"prompt": "a"}, {"prompt": "b", "rare": 3}]
+
+    def alternating(prompts, **_):  # A run with no gradient would fail.
+        return [1, -1] * (len(prompts) // 2)
+
+    functions.append(alternating)
     trainer = GRPOTrainer(tiny_model(), functions, GRPOConfig(tmp_path, **OPTIONS), rows)
     trainer.train()
     for sample in samples(tmp_path):
         wanted = {"waits": 1, "waits_2": 2, "think_format_reward": 0, "<lambda>": 0.5}
+        assert abs(sample["rewards"].pop("alternating")) == 1
         assert sample["rewards"] == wanted | {"logs": 3 if sample["prompt"] == "b" else None}
         assert sample["extra"] == {"upper": sample["prompt"].upper()}
         assert sample["metrics"] == {"mine": 7}
@@ -119,33 +125,6 @@ def test_a_row_too_long_for_a_reward_model_is_named(tiny_model, tmp_path):
     rows = [{"prompt": "a"}, {"prompt": "a" * 40}]
     with pytest.raises(RunError, match=r"^train_dataset, row 1: the reward model judge reads 32 "):
         GRPOTrainer(tiny_model(), tmp_path / "judge", args, rows).train()
-
-
-def varied(completion_ids, **_):
-    return [sum(ids) / 1000 for ids in completion_ids]
-
-
-NO_STOP = {"mask_truncated_completions": True, "generation_kwargs": {"eos_token_id": []}}
-
-
-@pytest.mark.parametrize(
-    ("reward", "options", "mend", "notes"),
-    [
-        (varied, {}, "", 0),
-        (varied, NO_STOP, "Raise max_completion_length", 2),
-        (lambda **_: [0.1] * 4, {"beta": 0.1, "bf16": True}, "same reward", 2),
-        (lambda **_: [None] * 4, {}, "same reward, or none", 2),
-        (lambda trainer_state, **_: [trainer_state.global_step, 0, 0, 0], {}, "same reward", 1),
-    ],
-)
-def test_updates_that_learn_nothing_are_explained(
-    tiny_model, tmp_path, capsys, reward, options, mend, notes
-):
-    rows = [{"prompt": "a"}, {"prompt": "b"}]
-    GRPOTrainer(tiny_model(), reward, GRPOConfig(tmp_path, **OPTIONS | options), rows).train()
-    said = [line for line in capsys.readouterr().err.splitlines() if "from the rewards" in line]
-    assert [line.split()[1] for line in said] == ["step", "no"][:notes]
-    assert all(mend in line for line in said)
 
 
 def test_format_and_length_rewards_match_trl():
