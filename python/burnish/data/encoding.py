@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Generator, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from burnish.data import columns, notices
 from burnish.data.chat import Renderer
 from burnish.data.faults import BadRow, RowError, Tally
 from burnish.data.ids import ids_of
 from burnish.data.labels import Text, tokenise
 from burnish.data.media import COLUMNS
-from burnish.data.messages import Chat, chat_of
+from burnish.data.messages import Chat, chat_of, has_reasoning, text_of
 from burnish.data.reading import CHUNK_ROWS, Rows
 from burnish.data.row_pictures import RowPictures
-from burnish.data.shapes import alpaca_as_text, folded, shape_of, standard
-from burnish.data.tokens import Tokens
+from burnish.data.shapes import SIDE_COLUMNS, alpaca_as_text, folded, shape_of, standard, without
+from burnish.data.splitting import Masking, Splitter
+from burnish.data.tokens import Tokens, any_of
+from burnish.data.traits import with_reasoning
 from burnish.data.values import checked_text, string_of
 from burnish.data.viewer import Shown, Viewer
 from burnish.data.workers import in_order
@@ -28,9 +33,10 @@ if TYPE_CHECKING:
 
     from burnish.data.labels import Pair
 
-_POLICIES = ("warn", "error", "escape", "allow")
-# Columns that sets such as Dolly have beside Alpaca's, and what they would be there.
-_ALPACA_EXTRAS = {"context": "input", "system_prompt": "system"}
+_POLICIES = ("auto", "warn", "error", "escape", "allow")
+# Set on both rows of a pair if either answer has reasoning, as they must share their prompt.
+PAIR_REASONS = "burnish_reasons"
+_NO_REPLY = "there is no assistant message to learn from. Add one or remove the row."
 
 
 @dataclass(frozen=True)
@@ -39,10 +45,12 @@ class EncodeOptions:
     completion_only_loss: bool | None = None
     assistant_only_loss: bool = False
     formatting_func: Callable[[Any], str] | None = None
-    special_tokens_in_text: str = "warn"
+    special_tokens_in_text: str = "auto"
+    ignore_columns: tuple[str, ...] = ()
+    allow_dropped_content: bool = False
     prompt_only: bool = False  # Leaves out the completion, once it has shown what ends a reply.
     split_turns: bool = False
-    turn_flags: bool = True
+    whole_answers: bool = False  # A row is one example, whose completion is scored as a whole.
     documents: bool = False  # A chat of one reply is plain text.
     skip_bad_rows: bool = False
     workers: int | None = field(default=None, repr=False)  # It changes no result.
@@ -73,7 +81,7 @@ class Encoded:
 
 
 def encode(rows: Rows, tokenizer: Any, options: EncodeOptions) -> Encoded:
-    """Gives the ids and labels of TRL's SFTTrainer, before truncation and packing."""
+    """Gives the rows' ids and labels, before truncation and packing."""
     import numpy as np
 
     encoder = Encoder(tokenizer, options)
@@ -96,10 +104,6 @@ def encode(rows: Rows, tokenizer: Any, options: EncodeOptions) -> Encoded:
         encoder.total,
         pictures,
     )
-
-
-def _is_in_a_turn(value: Any, messages: list[dict[str, str]]) -> bool:
-    return any(str(value) in turn["content"] for turn in messages[:-1])
 
 
 def _up_to_a_fault(chunks: Iterable[Rows]) -> Generator[Rows, None, None]:
@@ -125,6 +129,7 @@ class Encoder:
             self.policy = "escape"
         self.replies_only = options.assistant_only_loss or options.split_turns
         self.tokens = Tokens(tokenizer, self.policy == "escape", self.replies_only)
+        self.splitter: Splitter  # once the shape is settled
         self.said: dict[str, str] = {}  # of the row at hand, by kind
         self.renderer = Renderer(
             tokenizer, self.tokens.special, self.notify, options.now, bool(options.viewer)
@@ -140,8 +145,23 @@ class Encoder:
         for piece in in_order(self.chunk, chunks, workers, lambda: bool(self.shape)):
             self.total.add(piece.tally)
             self.stop_token_ids = list(dict.fromkeys(self.stop_token_ids + piece.stop_token_ids))
+            if self.total.rows >= CHUNK_ROWS:  # A stream may not be read to its end.
+                self.require_replies()
             yield piece
         self.total.require_some()
+        self.require_replies()
+
+    def require_replies(self) -> None:
+        count, place, _ = self.total.noted.get(_NO_REPLY, (0, "", ""))
+        is_meant = self.options.completion_only_loss is False or self.options.documents
+        if count == self.total.rows - self.total.skipped > 0 and not (
+            is_meant or self.replies_only
+        ):
+            raise InputError(
+                f"{place}: no row has an assistant message to learn from. Train on prompts with "
+                "`burnish grpo`, or say which column holds the reply with dataset_columns, as in "
+                "response=answer. To imitate the prompts, set completion_only_loss to false."
+            )
 
     def notices(self) -> list[str]:
         return self.unused + self.total.notices()
@@ -213,10 +233,10 @@ class Encoder:
                 f"this row has {shape}, but {self.first_place} has {self.shape}. "
                 "Give all rows the same shape."
             )
-        if row.get("label", row.get("kto_tag")) is False:
-            self.notify(
-                "a row whose label is false is trained like any other. Remove it, or use kto."
-            )
+        has_answer = self.is_chat or shape.startswith("prompt")
+        columns.check_label(row, has_answer)
+        if has_answer:
+            columns.check_media(row, bool(self.pictures))
         if shape == "input_ids":
             if self.pictures and any(row.get(name) for name in COLUMNS):
                 raise RowError("a row of input_ids cannot have pictures. Give it as messages.")
@@ -224,8 +244,8 @@ class Encoder:
             return [(np.array(ids, np.int32), np.array(labels, np.int32))]
         if self.pictures:
             names = {"text": [self.options.dataset_text_field], "messages": ["messages"]}
-            columns = names.get(shape, ["prompt", "completion"] * shape.startswith("prompt"))
-            row = self.pictures.take(row, columns, rows.folder(index), self.policy != "escape")
+            own = names.get(shape, ["prompt", "completion"] * shape.startswith("prompt"))
+            row = self.pictures.take(row, own, rows.folder(index), self.policy != "escape")
         texts = self.chats(row) if self.is_chat else [self.plain(row, given)]
         return (
             [Text(texts[0].prompt or "", seen=texts[0].seen)] if self.options.prompt_only else texts
@@ -234,36 +254,47 @@ class Encoder:
     def standard(self, given: Any) -> Mapping[str, Any]:
         name = self.options.dataset_text_field
         if self.options.formatting_func and isinstance(given, Mapping) and given:
-            return folded(given)
-        row = standard(given, name)
+            return folded(without(given, self.options.ignore_columns))
+        row = standard(given, name, self.options.ignore_columns)
         parts = row.get(name)
         if isinstance(parts, list) and parts and all(type(p) is str for p in parts):
             row[name] = "\n".join(parts)
-            self.notify(f"{name!r} is a list, whose items were joined as the lines of one text.")
-        for theirs, ours in _ALPACA_EXTRAS.items() if row.get("is_alpaca") else ():
-            if row.get(theirs) and not _is_in_a_turn(row[theirs], row["messages"]):
-                self.notify(
-                    f"the column {theirs!r} is not used. If the model should read it, add "
-                    f"{ours}={theirs} to dataset_columns."
-                )
+            self.notify(f"{name!r} {notices.LINES_JOINED}")
         turns = row.get("messages")
         if self.options.documents and isinstance(turns, list) and len(turns) == 1:
             (turn,) = chat_of(row, "messages", self.notify, self.renderer.is_own).messages
-            return {name: turn["content"]} if turn["role"] == "assistant" else row
-        if row.get("is_alpaca") and not self.tokenizer.chat_template and row.get("chosen") is None:
-            self.notify(
-                "the tokenizer has no chat template, so the rows were written under the headings "
-                "### Instruction: and ### Response:. Prompt the model in the same way."
-            )
-            return alpaca_as_text(row["messages"])
+            is_text = turn.keys() == {"role", "content"} and turn["role"] == "assistant"
+            kept = {key: value for key, value in row.items() if key != "messages"}
+            return kept | {name: turn["content"]} if is_text else row
+        if row.get("is_alpaca") and not self.tokenizer.chat_template:
+            return self.under_headings(row)
         return row
+
+    def under_headings(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Alpaca's row as a prompt and a completion, for a model with no chat template."""
+        chat = self.chat(row, shape_of(row, self.options.dataset_text_field, False))
+        for i, message in enumerate(chat.messages):
+            if thought := message.get("reasoning_content"):
+                chat.messages[i] = message = with_reasoning(message, thought, "inline")
+            is_plain = message["role"] in ("system", "user", "assistant")
+            if chat.variables["tools"] or "tool_calls" in message or not is_plain:
+                self.renderer.template(chat)  # raises, as there is none
+            message["content"] = text_of(message["content"])
+        self.notify(
+            "the tokenizer has no chat template, so the rows were written under the headings "
+            "### Instruction: and ### Response:. Prompt the model in the same way."
+        )
+        read = {*SIDE_COLUMNS, "messages"}
+        kept = {key: value for key, value in row.items() if key not in read}
+        return kept | alpaca_as_text(chat.messages)
 
     def settle_options(self, row: Mapping[str, Any]) -> None:
         options = self.options
         self.is_chat = self.shape.endswith("messages")
         paired = row.get("prompt") is not None and row.get("completion") is not None
         asked = options.completion_only_loss
-        self.completion_only = paired if asked is None else asked
+        has_mask = self.shape == "input_ids" and row.get("completion_mask") is not None
+        self.completion_only = (paired or has_mask) if asked is None else asked
         if self.completion_only and self.shape == "formatting_func":
             raise InputError(
                 f"{self.first_place}: formatting_func makes one text, so the loss cannot be on the "
@@ -275,9 +306,22 @@ class Encoder:
                 f"{self.first_place}: assistant_only_loss needs messages, but this row has "
                 f"{self.shape}. Give lists of messages, or turn the option off."
             )
-        paired = self.shape.startswith("prompt") or row.get("completion_mask") is not None
+        is_masked = self.replies_only or masked or row.get("labels") is not None
+        if asked and not (self.shape.startswith("prompt") or has_mask or is_masked):
+            raise InputError(
+                f"{self.first_place}: completion_only_loss needs 'prompt' and 'completion', but "
+                f"this row has {self.shape}, so the prompts would be trained too. For messages, "
+                "set assistant_only_loss. To train every token, leave the option out."
+            )
+        name = options.dataset_text_field
+        is_passed_over = self.shape.startswith(("messages", "prompt")) and name != "text"
+        if is_passed_over and isinstance(row.get(name), str):
+            raise InputError(
+                f"{self.first_place}: dataset_text_field names {name!r}, but the row would be read "
+                f"as {self.shape}. To train on that column, set dataset_columns to text={name} "
+                "instead. Otherwise leave the option out."
+            )
         unused = {
-            "completion_only_loss": options.completion_only_loss and not paired,
             "formatting_func": options.formatting_func and self.shape == "input_ids",
             "dataset_text_field": options.dataset_text_field != "text" and self.shape != "text",
             "split_turns": options.split_turns and not self.is_chat,
@@ -286,16 +330,50 @@ class Encoder:
         self.unused = [
             f"{name} has no effect, as {where}." for name, idle in unused.items() if idle
         ]
+        masking = Masking(
+            self.completion_only and self.shape.startswith("prompt"),
+            self.replies_only,
+            options.split_turns,
+            options.whole_answers,
+            options.allow_dropped_content,
+        )
+        self.splitter = Splitter(self.renderer, self.tokens.control, masking, self.notify)
 
-    def screened(self, value: Any) -> Any:
+    @cached_property
+    def turn_markers(self) -> re.Pattern[str]:
+        """Other special tokens, such as those around a box or a call, are meant as tokens."""
+        tokenizer, tokens = self.tokenizer, self.tokens
+        names = set(filter(None, (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)))
+        if getattr(tokenizer, "sanitize_control_tokens", False):
+            names |= tokens.special_names
+        if tokenizer.chat_template:
+            traits = self.renderer.traits(Chat([], {"tools": None}))
+            names |= traits.turn_markers(tokens.control, tokens.special)
+        return any_of(names)
+
+    def screened_messages(self, value: Any) -> Any:
+        if self.policy != "auto":
+            return self.screened(value)
+        if not (self.tokens.control.search(text := checked_text(value))):
+            return value
+        if not (found := self.turn_markers.search(text)):
+            return value
+        fix = "If it is meant as that token, set special_tokens_in_text to 'allow'."
+        what = f"a message spells out {found[0]!r} or another turn marker"
+        self.notify(f"{what}, which was kept as ordinary text. {fix}", kind=fix)
+        return self.tokens.escape(value, self.turn_markers)
+
+    def screened(self, value: Any, prompt: str | None = None) -> Any:
         """Users' text, with the policy for spelt-out special tokens applied."""
         found = self.tokens.special.search(checked_text(value))
         if not found or self.policy == "allow":
             return value
+        if self.policy == "auto" and self.tokens.control.match(prompt or value):
+            return value  # A chat template has rendered it.
         what = f"the text spells out the special token {found[0]!r}"
         if self.policy == "escape":
             self.notify("the text spells out a special token, which was kept as ordinary text.")
-            return self.tokens.escape(value)
+            return self.tokens.escape(value, self.tokens.special)
         mend = (
             "Set special_tokens_in_text to 'escape' to keep it as text, or 'allow' if it is meant."
         )
@@ -315,16 +393,18 @@ class Encoder:
         elif self.shape == "text":
             name = self.options.dataset_text_field
             body = string_of(row[name], repr(name))
+            if name == "text":  # Whoever names another column has chosen among them.
+                body = columns.before_text(row, body, None, self.tokens.special, self.notify) + body
         else:
-            if row.get("system"):
-                self.notify("the column 'system' is not used. Put its text in the prompt.")
-            prompt = self.screened(string_of(row["prompt"], "'prompt'"))
+            prompt = string_of(row["prompt"], "'prompt'")
             body = string_of(row["completion"], "'prompt' is a string, but 'completion'")
+            lead = columns.before_text(row, prompt, body, self.tokens.special, self.notify)
+            prompt = self.screened(lead + prompt)
         if not (eos := self.tokenizer.eos_token):
             raise RowError("the tokenizer has no token to end the text with. Set eos_token.")
         if not body.strip():
             self.notify("the text to train on is empty. Fill it in or remove the row.")
-        text = (prompt or "") + self.screened(body.removesuffix(eos)) + eos
+        text = (prompt or "") + self.screened(body.removesuffix(eos), prompt) + eos
         return self.with_pictures(Text(text, prompt if self.completion_only else None))
 
     def with_pictures(self, text: Text, count: int = 0) -> Text:
@@ -339,53 +419,37 @@ class Encoder:
         prompt = text.prompt and self.pictures.expanded(text.prompt, seen, is_start=True)[0]
         return Text(whole, prompt, spans, holes, seen)
 
-    def chats(self, row: Mapping[str, Any]) -> list[Text]:
-        chat = chat_of(row, self.shape, self.notify, self.renderer.is_own)
-        chat.messages, chat.variables = self.screened([chat.messages, chat.variables])
+    def chat(self, row: Mapping[str, Any], shape: str) -> Chat:
+        chat = chat_of(row, shape, self.notify, self.renderer.is_own)
+        columns.add_to_chat(chat, row, self.notify)
+        chat.messages, chat.variables = self.screened_messages([chat.messages, chat.variables])
         if not self.pictures and chat.count_media():
             raise RowError(
                 "a message's 'content' has a part that is not text. Remove it, or use a "
                 "vision-language model."
             )
+        return chat
+
+    def chats(self, row: Mapping[str, Any]) -> list[Text]:
+        chat = self.chat(row, self.shape)
         first = (chat.prompt_turns or 0) * (self.completion_only or not self.options.split_turns)
         replies = [i for i, m in enumerate(chat.messages) if m["role"] == "assistant"]
         if not replies or replies[-1] < first:
-            self.notify("there is no assistant message to learn from. Add one or remove the row.")
-        if chat.untrained and not self.options.turn_flags:
-            if max(chat.untrained) >= first:
-                self.notify("a turn's flag has no effect, as the whole answer is scored.")
+            self.notify(_NO_REPLY)
+        answers = chat.messages[(chat.prompt_turns or 0) * self.completion_only :]
+        chat.reasons = bool(row.get(PAIR_REASONS)) or any(map(has_reasoning, answers))
+        if self.options.whole_answers:
+            if any(i >= first and i in chat.untrained for i in replies):
+                raise RowError(
+                    "a flag marks a reply in the answer as not to be trained, but the whole "
+                    "answer is scored. Remove the flag, or leave the row out with skip_bad_rows."
+                )
             chat.untrained = set()
-        trained = [i for i in replies if i >= first and i not in chat.untrained]
-        if not (self.options.split_turns and trained):
-            return [self.with_pictures(self.rendered(chat))]
-        texts = []
-        for i in trained:
-            earlier = {j for j in replies if j < i}
-            part = replace(
-                chat, messages=chat.messages[: i + 1], prompt_turns=None, untrained=earlier
-            )
-            count, text = part.count_media(), self.rendered(part)
-            texts.append(
-                self.with_pictures(text, count) if count or not chat.count_media() else text
-            )
-        return texts
-
-    def rendered(self, chat: Chat) -> Text:
-        text, prompt = self.renderer.text(chat), None
-        checked_text(text)  # arguments given as JSON text are unescaped by now
-        if chat.prompt_turns and self.completion_only:
-            before = chat.messages[: chat.prompt_turns]
-            prompt = self.renderer.render(chat, before, add_generation_prompt=True)
-        if self.replies_only:
-            chat.untrained = {i for i in chat.untrained if chat.messages[i]["role"] == "assistant"}
-            spans = self.renderer.spans(chat, text).items()
-            return Text(text, prompt, [span for i, span in spans if i not in chat.untrained])
-        if not chat.untrained:
-            return Text(text, prompt)
-        if prompt is None and all(chat.messages[i]["role"] == "assistant" for i in chat.untrained):
-            self.notify(
-                "replies whose flag is off are not trained, but the other roles' turns are. Set "
-                "assistant_only_loss to train replies alone."
-            )
-        spans = self.renderer.spans(chat, text).items()
-        return Text(text, prompt, None, [span for i, span in spans if i in chat.untrained])
+        examples = self.splitter.examples(chat)
+        if len(examples) == 1 and len(examples[0][0].messages) == len(chat.messages):
+            return [self.with_pictures(examples[0][1])]
+        total = chat.count_media()
+        return [
+            self.with_pictures(text, count) if (count := head.count_media()) or not total else text
+            for head, text in examples
+        ]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from burnish.data import notices
 from burnish.data.faults import Notify, RowError, brief
 
 
@@ -40,17 +41,11 @@ def ids_of(
     }
     labels = given.get("labels", ids)
     for name in ("completion_mask", "assistant_masks"):
-        if name not in given:
-            continue
-        if "labels" in given:
-            notify(f"{name!r} has no effect, as the row has 'labels'.")
-        elif name == "completion_mask" and not completion_only:
-            notify("'completion_mask' has no effect. Set completion_only_loss to apply it.")
-        else:
+        if name in given and (completion_only or name != "completion_mask"):
             labels = [x if keep else -100 for x, keep in zip(labels, given[name], strict=True)]
     if not all(real := given.get("attention_mask", [])):
         if not any(real):
             raise RowError("'attention_mask' is 0 for every token. Remove the row.")
-        notify("padding, where 'attention_mask' is 0, was removed.")
+        notify(notices.PADDING_REMOVED)
         ids, labels = ([x for x, keep in zip(v, real, strict=True) if keep] for v in (ids, labels))
     return ids, labels

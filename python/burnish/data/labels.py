@@ -45,13 +45,21 @@ def tokenise(texts: list[Text], tokens: Tokens, is_chat: bool, notify: Notify) -
         labels = array.copy()
         if ids and (text.spans is not None or text.holes):
             bounds = np.fromiter(chain.from_iterable(encodings[i].offsets), np.int64)
-            inside = np.zeros(len(ids), bool)
-            for start, end in text.holes or text.spans or ():
-                inside |= (bounds[::2] < end) & (bounds[1::2] > start)
+            inside = _overlapping(bounds[::2], bounds[1::2], text.holes or text.spans or [])
             labels[inside if text.holes else ~inside] = -100
         if text.prompt is not None:
             labels[: _boundary(next(prompts), ids, notify)] = -100
         yield array, labels
+
+
+def _overlapping(
+    starts: NDArray[np.int64], ends: NDArray[np.int64], spans: list[Span]
+) -> NDArray[np.bool_]:
+    """A token is in a span if more of them start before its end than end by its start."""
+    import numpy as np
+
+    firsts, lasts = np.sort(np.array(spans, np.int64).reshape(-1, 2), axis=0).T
+    return firsts.searchsorted(ends, "left") > lasts.searchsorted(starts, "right")
 
 
 def _boundary(prompt: list[int], ids: list[int], notify: Notify) -> int:

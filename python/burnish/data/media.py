@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -33,6 +34,15 @@ def kind_of(part: Any) -> str | None:
     return kind if kind in KINDS else None
 
 
+def text_in(part: Any) -> str | None:
+    """Of a part of a message's content, if it is text."""
+    if not isinstance(part, Mapping):
+        return part if isinstance(part, str) else None
+    is_text = part.get("type") in ("text", "thinking", "reasoning")
+    keys = ("text", *_CONTENT_KEYS) if is_text else ("text",)
+    return next((part[key] for key in keys if isinstance(part.get(key), str)), None)
+
+
 def _listed(text: str, name: str) -> Any:
     """A list of paths as JSON, Python or NumPy writes it."""
     if not re.fullmatch(rf"\s*\[\s*(?:(?:{_QUOTED})\s*(?:,\s*)?)+\]\s*", text) or "'" not in text:
@@ -42,13 +52,23 @@ def _listed(text: str, name: str) -> Any:
     return parsed(text, name)
 
 
+def seems_media(key: Any) -> bool:
+    return bool(_NEAR_MISS.fullmatch(str(key)))
+
+
+def is_filled(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip() not in ("", "[]")
+    return bool(value) if isinstance(value, list | tuple | dict) else value is not None
+
+
 def unread_keys(row: Mapping[Any, Any], has_pictures: bool) -> list[str]:
     """Those that seem to hold pictures, but are not read."""
     return [
         key
         for key, value in row.items()
-        if (found := _NEAR_MISS.fullmatch(str(key))) and key not in COLUMNS
-        if (found["side"] or not has_pictures) and value is not None and value not in ("", [])
+        if (found := _NEAR_MISS.fullmatch(str(key))) and str(key).lower() not in COLUMNS
+        if (found["side"] or not has_pictures) and is_filled(value)
     ]
 
 
@@ -86,18 +106,20 @@ class Placer:
         reads_lone_marks: bool,
     ) -> None:
         """Unless `reads_lone_marks`, a mark is ordinary text in a row with no such column."""
-        self.waiting = {kind: _column(row, kind) for kind in KINDS}
+        self.waiting = {kind: OrderedDict(enumerate(_column(row, kind))) for kind in KINDS}
         self.counts = {kind: len(self.waiting[kind]) for kind in KINDS}
         self.marked = dict.fromkeys(KINDS, 0)
-        self.has_placed = self.has_stray_index = False
+        self.has_placed = False
         self.parts_for, self.reads_lone_marks = parts_for, reads_lone_marks
 
-    def _take(self, kind: str, given: Any = None) -> list[dict[str, Any]]:
+    def _take(self, kind: str, given: Any = None, index: Any = None) -> list[dict[str, Any]]:
+        """What is not `given` comes from the column: the one at `index`, or else the next."""
         if given is None:
             self.marked[kind] += 1
-            if not self.waiting[kind]:
+            if not (waiting := self.waiting[kind]):
                 return []
-            given = self.waiting[kind].pop(0)
+            is_named = type(index) is int and index in waiting
+            given = waiting.pop(index if is_named else next(iter(waiting)))
         self.has_placed = True
         return self.parts_for(Medium(kind, given))
 
@@ -120,14 +142,11 @@ class Placer:
         parts: list[Any] = []
         for part in content:
             if kind := kind_of(part):
-                keys = (kind, f"{kind}_url", "url", "path", "bytes")
+                keys = (kind, f"{kind}_url", "url", "path", "bytes", "value")
                 own = (part[key] for key in keys if part.get(key) is not None)
-                given = next(own, None)
-                if given is None and part.get("index") not in (None, self.marked[kind]):
-                    self.has_stray_index = True
-                parts += self._take(kind, given)
-            elif isinstance(part, Mapping) and _MARK.search(str(part.get("text"))):
-                parts += self._parts_of(str(part["text"]))
+                parts += self._take(kind, next(own, None), part.get("index"))
+            elif _MARK.search(text := text_in(part) or ""):
+                parts += self._parts_of(text)
             else:
                 parts.append(part)
         return parts

@@ -6,22 +6,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from burnish.data import notices
 from burnish.data.faults import Notify, RowError, brief
-from burnish.data.media import COLUMNS, STAND_INS, kind_of
-from burnish.data.shapes import folded
+from burnish.data.media import STAND_INS, kind_of, text_in
+from burnish.data.shapes import REASONING, REPLY_ROLES, folded
 from burnish.data.values import flag_of, parsed, string_of
 
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-REASONING = ("reasoning_content", "reasoning", "thinking")
 _FLAGS = ("weight", "train", "training", "loss", "masked")
 _KEYS = frozenset(
     ("role", "content", "from", "value", "name", "tool_calls", "function_call", *REASONING, *_FLAGS)
 )
-_SPEAKERS = {"human": "user"} | dict.fromkeys(
-    ("gpt", "chatgpt", "bing", "bard", "model"), "assistant"
-)
+_SPEAKERS = {"human": "user"} | {role: "assistant" for role in REPLY_ROLES if role != "assistant"}
 _RESULTS = ("observation", "tool_response", "function_response", "ipython")
 _CALLS = ("function_call", "tool_call", "function")
 # Arguments of apply_chat_template itself: a row may set a template's variables, but not these.
@@ -37,11 +35,39 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # the template's, with `tools`
     prompt_turns: int | None = None
     untrained: set[int] = field(default_factory=set)  # the messages whose flag is off
+    reasons: bool = False  # whether it is generated with reasoning on
+
+    def insert(self, at: int, messages: list[Message]) -> None:
+        """Into the prompt."""
+        self.messages[at:at] = messages
+        self.untrained = {i + len(messages) * (i >= at) for i in self.untrained}
+        if self.prompt_turns is not None:
+            self.prompt_turns += len(messages)
 
     def count_media(self) -> int:
         contents = (m["content"] for m in self.messages if isinstance(m["content"], list))
         parts = (part for content in contents for part in content)
         return sum(bool(kind_of(part)) or part["text"] in STAND_INS.values() for part in parts)
+
+
+def text_of(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(p.get("text") or "" for p in content)
+
+
+def as_parts(content: Any) -> list[Any]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+
+
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    """A call or a tool's definition, which may be bare or under 'function'."""
+    return call["function"] if isinstance(call.get("function"), dict) else call
+
+
+def has_reasoning(message: Message) -> bool:
+    if message["role"] != "assistant":
+        return False
+    block, closed, _ = text_of(message["content"]).partition("</think>")
+    return bool(message.get(REASONING[0]) or (closed and block.replace("<think>", "").strip()))
 
 
 def _role(message: Message, name: str, notify: Notify, is_own: Callable[[str], bool]) -> str:
@@ -50,7 +76,7 @@ def _role(message: Message, name: str, notify: Notify, is_own: Callable[[str], b
         raise RowError(f"the 'role' of {name} is {brief(given)}. Make it a string.")
     role = given.strip().lower()
     if role in _SPEAKERS:
-        notify("roles such as 'human' and 'gpt' were read as 'user' and 'assistant'.")
+        notify(notices.ROLES_RENAMED)
         return _SPEAKERS[role]
     return given if role not in ROLES and is_own(given) else role
 
@@ -70,15 +96,48 @@ def _calls_in(content: Any, name: str) -> Message:
     return {"role": "assistant", "content": thought, "tool_calls": made}
 
 
+def _with_object_arguments(call: dict[str, Any], name: str) -> dict[str, Any]:
+    function = dict(function_of(call))
+    if "name" not in function:
+        return call  # It is in a form of the template's own.
+    arguments = function.get("arguments")
+    if arguments is None:
+        arguments = function.pop("parameters", None)
+    while isinstance(arguments, str):  # Each tool that logged the call may have encoded it again.
+        arguments = parsed(arguments, f"in {name}, a tool call's 'arguments'")
+    if not isinstance(arguments, dict) and arguments not in (None, []):
+        raise RowError(
+            f"in {name}, a tool call's 'arguments' is {brief(arguments)}. Give an object."
+        )
+    function["arguments"] = arguments or {}
+    return {**call, "function": function} if "function" in call else function
+
+
+def _part(given: Any) -> Any:
+    """A text part in the form that templates read. None if it is neither text nor a picture."""
+    if kind_of(given):
+        return given
+    return None if (text := text_in(given)) is None else {"type": "text", "text": text}
+
+
 def _content(message: Message, name: str) -> Any:
     content = message.get("content", "" if message.get("tool_calls") else None)
     if isinstance(content, list):
-        for part in [p for p in content if isinstance(p, dict) and p.get("type") in REASONING]:
-            thought = string_of(part.get(part["type"], part.get("text")), f"reasoning in {name}")
-            message[REASONING[0]] = message.get(REASONING[0], "") + thought
-            content = [other for other in content if other is not part]
-        if all(kind_of(p) or (isinstance(p, dict) and type(p.get("text")) is str) for p in content):
-            return content or ""
+        thoughts, others = [], []
+        for part in content:
+            if isinstance(part, dict) and part.get("type") in REASONING:
+                thought = part.get(part["type"]) or text_in(part) or part.get(part["type"])
+                thoughts.append(string_of(thought, f"reasoning in {name}"))
+            else:
+                others.append(part)
+        if thoughts:
+            message[REASONING[0]] = "".join([message.get(REASONING[0], ""), *thoughts])
+        # A tool's result may be any list, so only typed parts are taken for text there.
+        is_result = message["role"] == "tool" and not any(map(kind_of, others))
+        is_typed = all(isinstance(p, dict) and "type" in p for p in others)
+        parts = list(map(_part, others))
+        if all(parts) and (is_typed or not is_result):
+            return text_of(parts) if is_result or not parts else parts
     if message["role"] == "tool" and isinstance(content, list | dict):
         return json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, list):
@@ -115,8 +174,15 @@ def _message(
         message["tool_calls"] = calls = parsed(calls, f"the 'tool_calls' of {name}") or []
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise RowError(f"the 'tool_calls' of {name} is {brief(calls)}. Give an array of objects.")
-    if not calls:
+    if calls:
+        message["tool_calls"] = [_with_object_arguments(call, name) for call in calls]
+    else:
         message.pop("tool_calls", None)  # Some templates ask only whether the key is there.
+    thoughts = [message.pop(key) for key in REASONING if isinstance(message.get(key), str)]
+    if thoughts:
+        message[REASONING[0]] = "\n\n".join(dict.fromkeys(filter(None, thoughts)))
+    elif message.get(REASONING[0]):
+        message[REASONING[0]] = string_of(message[REASONING[0]], f"the reasoning of {name}")
     message["content"] = content = _content(message, name)
     if isinstance(content, str) and not content.strip() and not calls:
         notify("a message is empty. Fill it in or remove the row.")
@@ -139,9 +205,10 @@ def messages_of(
         was_call = "tool_calls" in message and "tool_calls" not in given and not message["content"]
         last = messages[-1] if messages else {}
         joins = was_call and "function_call" not in given and last.get("role") == "assistant"
+        joins = joins and not message.get(REASONING[0])
         # One message has one flag.
         if joins and all(last.get(key) == message.get(key) for key in _FLAGS):
-            last["tool_calls"] = [*last.get("tool_calls", []), *message["tool_calls"]]
+            last.setdefault("tool_calls", []).extend(message["tool_calls"])
         else:
             messages.append(message)
     return messages
@@ -154,6 +221,11 @@ def _json_column(row: Mapping[str, Any], name: str, kind: type) -> Any:
     return value or kind()
 
 
+def _is_tag(label: Any) -> bool:
+    """A word that describes the row, and is no flag."""
+    return isinstance(label, str) and label.strip().lower() not in ("true", "false", "0", "1")
+
+
 def _read_flags(chat: Chat, labels: Any) -> None:
     """Takes each message's flag off it. A row's list has one for each reply or each message."""
     for i, message in enumerate(chat.messages):
@@ -161,7 +233,7 @@ def _read_flags(chat: Chat, labels: Any) -> None:
             off, name = key == "masked", f"the {key!r} of message {i}"
             if key in message and flag_of(message.pop(key), name) == off:
                 chat.untrained.add(i)
-    if not isinstance(labels, list | tuple):
+    if not isinstance(labels, list | tuple) or all(map(_is_tag, labels)):
         return
     replies = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]
     if len(labels) not in (len(replies), len(chat.messages)):
@@ -177,17 +249,15 @@ def _read_flags(chat: Chat, labels: Any) -> None:
 def chat_of(
     row: Mapping[str, Any], shape: str, notify: Notify, is_own: Callable[[str], bool]
 ) -> Chat:
-    for column in ("system", *COLUMNS):
-        if row.get(column) is not None:
-            notify(f"the column {column!r} is not used. Only what is in the messages is trained.")
     chat = Chat([], dict(_json_column(row, "chat_template_kwargs", dict)))
     for column in ["messages"] if shape == "messages" else ["prompt", "completion"]:
         if column == "completion":
             chat.prompt_turns = len(chat.messages)
         chat.messages += messages_of(row, column, notify, is_own)
-    _read_flags(chat, row.get("label") if shape == "messages" else None)
+    _read_flags(chat, row.get("label"))
     for key in chat.variables:
         if _NOT_VARIABLES.fullmatch(str(key)):
             raise RowError(f"'chat_template_kwargs' may not set {key!r}. Remove that key.")
-    chat.variables.setdefault("tools", _json_column(row, "tools", list) or None)
+    tools = _json_column(row, "tools", list) or None
+    chat.variables["tools"] = chat.variables.get("tools") or tools
     return chat

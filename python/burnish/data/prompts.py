@@ -1,4 +1,4 @@
-"""Turns the rows of DPO, KTO, GRPO and GKD into prompts and answers, with TRL's token ids."""
+"""Turns the rows of DPO, KTO, GRPO and GKD into prompts and answers of token ids."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -7,21 +7,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.data import media
-from burnish.data.encoding import EncodeOptions, encode
+from burnish.data import columns, media
+from burnish.data.encoding import PAIR_REASONS, EncodeOptions, encode
 from burnish.data.faults import BadRow, RowError, Tally, brief, rows_notice
-from burnish.data.messages import messages_of
+from burnish.data.messages import Chat, has_reasoning, messages_of
 from burnish.data.reading import Rows
-from burnish.data.shapes import names_in, standard
-from burnish.data.values import is_number, string_of, strings
+from burnish.data.shapes import REASONING, SIDE_COLUMNS, names_in, standard
+from burnish.data.values import is_number, parsed, string_of
 from burnish.data.viewer import Shown, Viewer
 from burnish.errors import InputError
 
 Row = Mapping[str, Any]
 Parts = list[Any]  # A prompt, then its answers: all strings, or all lists of messages.
 
-_READ_BY_THE_ENCODER = ("tools", "chat_template_kwargs", "system", *media.COLUMNS)
-_PAIR_COLUMNS = ("prompt", "chosen", "rejected", "tools", "chat_template_kwargs", *media.COLUMNS)
+# Beside a pair or a label, a column of reasoning is the judge's.
+_OF_THE_PROMPT = frozenset(
+    ["tools", "chat_template_kwargs", "is_alpaca", *SIDE_COLUMNS, *columns.AUDIO]
+) - {*REASONING}
+_OF_AN_IMITATED_ANSWER = frozenset(["label", "kto_tag", *REASONING])
+_SENTENCE = 4  # words
 _TRIED_AT_ONCE = 64
 _UNPAIRED_AT_ONCE = 1000  # As in TRL, so that a seed gives its order of rows.
 
@@ -52,8 +56,8 @@ def _each(rows: Rows, read: Callable[[Row], Any]) -> list[Any]:
     return values
 
 
-def _standard(rows: Rows) -> Rows:
-    return replace(rows, rows=_each(rows, standard))
+def _standard(rows: Rows, how: EncodeOptions) -> Rows:
+    return replace(rows, rows=_each(rows, lambda row: standard(row, None, how.ignore_columns)))
 
 
 def without_bad_rows(rows: Rows, attempt: Callable[[Rows], Any], tally: Tally) -> Rows:
@@ -94,6 +98,24 @@ def _columns(row: Row, *names: str) -> Parts:
     return parts
 
 
+def _messages(turns: Any) -> list[Any]:
+    return messages_of({"messages": turns}, "messages", lambda _: None) if turns else []
+
+
+def _check_shared_start(row: Row, shared: str) -> None:
+    """Two answers may start with the same few words by chance, while the prompt is elsewhere."""
+    for name, text in row.items() if "\n" not in shared else ():
+        key = str(name).strip().lower()
+        if key in SIDE_COLUMNS or key.startswith(("chosen", "rejected")) or type(text) is not str:
+            continue
+        if len(text) > len(shared) and len(text.split(None, _SENTENCE)) >= _SENTENCE:
+            raise RowError(
+                f"there is no 'prompt', and the answers share only {brief(shared)}. If the column "
+                f"{brief(name)} is the prompt, set dataset_columns to question={name}. Otherwise "
+                "name it in ignore_columns."
+            )
+
+
 def _pair(row: Row) -> Parts:
     prompt = row.get("prompt")
     # Some data sets repeat a chat's first message as a string.
@@ -103,9 +125,14 @@ def _pair(row: Row) -> Parts:
     last = max(min(len(chosen), len(rejected)) - 1, 0)
     cut = next((i for i in range(last + 1) if chosen[i : i + 1] != rejected[i : i + 1]), None)
     cut = last if cut is None else cut - (cut > 0 and chosen[cut - 1] == " ")
-    if not cut and not isinstance(chosen, str):
+    shared = chosen[:cut]
+    if isinstance(shared, str):
+        _check_shared_start(row, shared)
+    elif prompt and not any(m["role"] == "user" for m in _messages(shared)):
+        shared = [*shared, {"role": "user", "content": prompt}]
+    elif not shared:
         raise RowError("'chosen' and 'rejected' share no prompt. Give 'prompt' as messages.")
-    return [chosen[:cut], chosen[cut:], rejected[cut:]]
+    return [shared, chosen[cut:], rejected[cut:]]
 
 
 def _label(row: Row) -> bool:
@@ -139,18 +166,34 @@ def _prompt(row: Row) -> Any:
     return _last_message(row)[0] if messages[-1]["role"] == "assistant" else row["messages"]
 
 
-def _encode(rows: Rows, parts: list[Parts], tokenizer: Any, how: EncodeOptions) -> Prompted:
+def _beside(row: Row, parts: Parts, names: frozenset[str]) -> dict[str, Any]:
+    """What the encoder reads of a row, besides its prompt and an answer."""
+    kept = {name: value for name, value in row.items() if name in names or media.seems_media(name)}
+    if isinstance(parts[0], str):
+        kept.pop("is_alpaca", None)
+    elif len(parts) > 2:
+        kept[PAIR_REASONS] = any(map(has_reasoning, _messages([*parts[1], *parts[2]])))
+    return kept
+
+
+def _encode(
+    rows: Rows,
+    parts: list[Parts],
+    tokenizer: Any,
+    how: EncodeOptions,
+    names: frozenset[str] = _OF_THE_PROMPT,
+) -> Prompted:
     """Each answer is encoded after its prompt. The prompt is the tokens that all of them keep."""
     for i, part in enumerate(parts):
         if isinstance(part[0], str) != isinstance(parts[0][0], str):
             mixed = RowError("rows mix text and messages. Give one kind only.")
             raise BadRow.of(mixed, rows.place(i), rows.places[i])
-    how, sides = replace(how, turn_flags=False, skip_bad_rows=False), []
+    how, sides = replace(how, whole_answers=True, skip_bad_rows=False), []
+    others = [_beside(row, part, names) for row, part in zip(rows.rows, parts, strict=True)]
     for side in range(1, len(parts[0])):
         joined = [
-            {name: row.get(name) for name in _READ_BY_THE_ENCODER}
-            | {"prompt": part[0], "completion": part[side]}
-            for row, part in zip(rows.rows, parts, strict=True)
+            row | {"prompt": part[0], "completion": part[side]}
+            for row, part in zip(others, parts, strict=True)
         ]
         sides.append(encode(replace(rows, rows=joined), tokenizer, how))
     examples, pictures = [], [[list[Shown]() for _ in sides] for _ in rows.rows]
@@ -176,32 +219,18 @@ def _notify(data: Prompted, hit: list[int], what: str) -> None:
         data.notices.append(rows_notice(len(hit), len(data.rows), data.rows.place(hit[0]), what))
 
 
-def _note_unused(data: Prompted, parts: list[Parts]) -> Prompted:
-    """A pair with no 'prompt' may have it under another name."""
-    unused = [
-        (i, brief(name))
-        for i, row in enumerate(data.rows.rows)
-        for name, text in row.items()
-        if row.get("prompt") is None and name not in _PAIR_COLUMNS and isinstance(text, str)
-        if not any(text in said for said in strings(parts[i][0]))
-    ]
-    names = ", ".join(list(dict.fromkeys(name for _, name in unused))[:20])
-    what = f"the prompt is what the answers share, and the text in {names} is not used."
-    _notify(data, sorted({i for i, _ in unused}), f"{what} If one is the prompt, call it 'prompt'.")
-    return data
-
-
 def pairs(rows: Rows, tokenizer: Any, how: EncodeOptions) -> Prompted:
     """DPO: a prompt, its chosen answer and its rejected one."""
-    parts = _each(rows := _standard(rows), _pair)
-    return _note_unused(_encode(rows, parts, tokenizer, how), parts)
+    rows = _standard(rows, how)
+    return _encode(rows, _each(rows, _pair), tokenizer, how)
 
 
 def labelled(rows: Rows, tokenizer: Any, how: EncodeOptions) -> Prompted:
     """KTO: a prompt, an answer and a label. A pair gives two examples."""
-    if (rows := _standard(rows)).rows[0].get("chosen") is None:
+    if (rows := _standard(rows, how)).rows[0].get("chosen") is None:
         parts = _each(rows, _answered)
-        labels, data = _each(rows, _label), _encode(rows, parts, tokenizer, how)
+        labels = _each(rows, _label)
+        data = _encode(rows, parts, tokenizer, how, _OF_THE_PROMPT | {REASONING[0]})
         return data._replace(examples=[e._replace(label=labels[e.row]) for e in data.examples])
     parts = _each(rows, _pair)
     good, bad = (_encode(rows, [[p[0], p[i]] for p in parts], tokenizer, how) for i in (1, 2))
@@ -215,26 +244,46 @@ def labelled(rows: Rows, tokenizer: Any, how: EncodeOptions) -> Prompted:
     _notify(data, same, "dropped, as the two answers are identical. Make them differ.")
     if not data.examples:
         raise InputError(f"no row can be trained on. {data.notices[-1]}")
-    return _note_unused(data, parts)
+    return data
+
+
+def _with_variables(row: Row, variables: Any) -> Row:
+    own = parsed(row.get("chat_template_kwargs"), "'chat_template_kwargs'") or {}
+    both = {**(variables or {}), **own} if isinstance(own, dict) else own
+    return {**row, "chat_template_kwargs": both}
+
+
+def _as_read(row: Row, prompt: Any) -> Any:
+    """The prompt with the columns that were added to it, so that rewards see what the model saw."""
+    said: list[str] = []
+    if SIDE_COLUMNS.isdisjoint(row):
+        return prompt
+    if isinstance(prompt, str):
+        return columns.before_text(row, prompt, "", None, said.append) + prompt
+    columns.add_to_chat(chat := Chat(_messages(prompt)), row, said.append)
+    return chat.messages if said else prompt
 
 
 def prompts_alone(rows: Rows, tokenizer: Any, how: EncodeOptions, variables: Any) -> Prompted:
-    """GRPO: a prompt. Rows gain each other's columns, for the rewards, and set no variable."""
+    """GRPO: a prompt. Rows gain each other's columns, for the rewards."""
     reply = [{"role": "assistant", "content": "."}]
-    prompts = _each(rows, lambda row: _prompt(standard(row)))
-    parts = [[prompt, "." if isinstance(prompt, str) else reply] for prompt in prompts]
-    rows = replace(rows, rows=[{**r, "prompt": p} for r, p in zip(rows.rows, prompts, strict=True)])
-    plain = [{**row, "tools": None, "chat_template_kwargs": variables} for row in rows.rows]
-    how = replace(how, prompt_only=True)
+    read = _standard(rows, how)
+    read = replace(read, rows=_each(read, lambda row: _with_variables(row, variables)))
+    parts = [[p, "." if isinstance(p, str) else reply] for p in _each(read, _prompt)]
+    data = _encode(read, parts, tokenizer, replace(how, prompt_only=True))
     names = dict.fromkeys(name for row in rows.rows for name in row)
-    whole = replace(rows, rows=[{str(name): row.get(name) for name in names} for row in rows.rows])
-    return _encode(replace(rows, rows=plain), parts, tokenizer, how)._replace(rows=whole)
+    whole = [
+        {str(name): given.get(name) for name in names}
+        | {"prompt": _as_read({k: v for k, v in row.items() if k in _OF_THE_PROMPT}, part[0])}
+        for given, row, part in zip(rows.rows, read.rows, parts, strict=True)
+    ]
+    return data._replace(rows=replace(rows, rows=whole))
 
 
 def last_messages(rows: Rows, tokenizer: Any, how: EncodeOptions, max_length: int) -> Prompted:
     """GKD: a chat and its last message."""
-    rows = _standard(rows)
-    data = _encode(rows, _each(rows, _last_message), tokenizer, how)
+    rows, names = _standard(rows, how), _OF_THE_PROMPT | _OF_AN_IMITATED_ANSWER
+    data = _encode(rows, _each(rows, _last_message), tokenizer, how, names)
     return make_room(data._replace(keeps_answers=True), max_length)
 
 

@@ -1,12 +1,14 @@
 """Takes the pictures of the row at hand from its columns to their place among its tokens."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from burnish.data import notices
 from burnish.data.chat import Renderer
 from burnish.data.faults import Notify, RowError
 from burnish.data.media import COLUMNS, STAND_INS, Medium, Placer, unread_keys
@@ -46,7 +48,7 @@ class RowPictures:
 
         def parts_for(medium: Medium) -> list[dict[str, str]]:
             if medium.kind not in self.viewer.markers:
-                self.notify("the model takes no video, so its frames were given as images.")
+                self.notify(notices.FRAMES_AS_IMAGES)
                 frames = self.viewer.frames_of(medium, folder, self.notify)
                 return [part for frame in frames for part in parts_for(Medium("image", frame))]
             self.seen.append(
@@ -62,9 +64,11 @@ class RowPictures:
         placer = Placer(row, parts_for, lone_marks)
         values = placer.placed([row[name] for name in columns], lambda: self.marks)
         for key in unread_keys(row, bool(self.seen)):
-            self.notify(f"the column {key!r} is not read. Pictures go in 'images' or 'videos'.")
-        if placer.has_stray_index:
-            self.notify("a part's index is not read. Pictures are taken in the column's order.")
+            name = "video" if "video" in key.lower() else "image"
+            raise RowError(
+                f"the column {key!r} seems to hold {name}s, but is not read. Add {name}={key} to "
+                "dataset_columns, or name it in ignore_columns."
+            )
         return {**row, **dict.fromkeys(COLUMNS), **dict(zip(columns, values, strict=True))}
 
     def part_for(self, kind: str) -> dict[str, str]:
@@ -82,7 +86,7 @@ class RowPictures:
     ) -> tuple[str, Callable[[int], int]]:
         """With each marker replaced, and the way from a place in `text` to the same there."""
         marks = list(self.marks.finditer(text))
-        pieces, done, growths = [], 0, []
+        pieces, done, ends, growths = [], 0, [], [0]
         for mark, own in zip_longest(marks, seen[: len(marks)] if is_start else seen):
             if not mark or not own or mark.lastgroup != own.kind:
                 raise RowError(
@@ -92,8 +96,9 @@ class RowPictures:
                 )
             pieces += [text[done : mark.start()], own.form.text]
             done = mark.end()
-            growths.append((done, len(own.form.text) - len(mark[0])))
-        return "".join(pieces) + text[done:], lambda at: at + sum(n for e, n in growths if e <= at)
+            ends.append(done)
+            growths.append(growths[-1] + len(own.form.text) - len(mark[0]))
+        return "".join(pieces) + text[done:], lambda at: at + growths[bisect_right(ends, at)]
 
     def locate(
         self, examples: Sequence[Any], seen: Sequence[Sequence[Seen]], first_example: int

@@ -27,6 +27,17 @@ _OTHERS = (
     *media.COLUMNS,
 )
 COLUMNS = frozenset([*_ARRAYS, *_TEXT_OR_MESSAGES, *_OTHERS])
+# Beside any shape, these say what the model is to read or write. See columns.py.
+SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
+QUESTION = ("instruction", "question")
+CONTEXT = ("input", "context", "contexts", "passage", "passages", "documents")
+REASONING = ("reasoning_content", "reasoning", "thinking")
+SIDE_COLUMNS = frozenset([*SYSTEM, *QUESTION, *CONTEXT, *REASONING, "history"])
+REPLY_ROLES = ("assistant", "gpt", "chatgpt", "bing", "bard", "model")
+_KNOWN = COLUMNS | SIDE_COLUMNS | {"problem"}
+_READ_AS_LISTS = SIDE_COLUMNS | {"tools"}
+_ASKING = ("user", "human", "tool", "observation")
+_ANSWERS = ("output", "response", "completion")
 # Each of these is trained in preference to other columns.
 _LEADING = ("input_ids", "messages", "conversations", "text", "completion")
 # A mapping that names one of these chooses the shape.
@@ -52,6 +63,13 @@ def folded(row: Row, known: frozenset[str] = COLUMNS) -> dict[str, Any]:
     return {**row, **{name: row[key] for name, key in _respelt(tuple(row), known).items()}}
 
 
+def without(row: Row, ignored: Collection[str]) -> Row:
+    if not ignored:
+        return row
+    names = {name.strip().lower() for name in ignored}
+    return {key: value for key, value in row.items() if str(key).strip().lower() not in names}
+
+
 def has_known_column(row: Row) -> bool:
     return any(str(key).strip().lower() in COLUMNS for key in row)
 
@@ -67,7 +85,7 @@ def _is_reversed(columns: Mapping[str, str]) -> bool:
 
 def check_columns(columns: Mapping[str, str], text_field: str) -> None:
     """Refuses a mapping to a name that no shape reads."""
-    known = {*COLUMNS, text_field.lower()}
+    known = {*_KNOWN, text_field.lower()}
     for name in () if _is_reversed(columns) else columns:
         if name.strip().lower() not in known:
             nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
@@ -84,14 +102,20 @@ def mapped(row: Row, columns: Mapping[str, str], keep: Collection[str] | None = 
         columns = {given: name for name, given in columns.items()}
     found = folded(row, frozenset(columns.values()))
     for name, given in columns.items():
-        if given not in found and name not in ("input", "system", "history", "tools"):
+        if given not in found and name not in ("input", "context", "system", "history", "tools"):
             raise RowError(
                 f"there is no column {brief(given)}; found {names_in(row)}. Mend the row, or "
                 f"{'dataset_columns' if keep is None else 'the list of columns'}."
             )
     result = Cells() if isinstance(row, Cells) else {}
     if keep is None:
-        rivals = _LEADING if columns.keys() & {*_CHOOSING} else ()
+        rivals = {*_LEADING} if columns.keys() & {*_CHOOSING} else set()
+        if columns.keys() & {*_CHOOSING} <= {*_ANSWERS}:  # The reply to messages that have none.
+            rivals -= {name for name in _LEADING if _role_at(row.get(name), -1) in _ASKING}
+        # What is mapped to an answer must not be read into the prompt under its old name.
+        answers = columns.keys() & {*_ANSWERS, "chosen", "rejected", "tgt", *REASONING}
+        rivals |= SIDE_COLUMNS & {columns[name].lower() for name in answers}
+        rivals |= SIDE_COLUMNS if "text" in columns else set()
         result |= {key: value for key, value in row.items() if str(key).lower() not in rivals}
     result |= {name: found.get(given) for name, given in columns.items()}
     return result
@@ -115,13 +139,18 @@ def _alternating(texts: Iterable[Any], first: int, name: str) -> Turns:
     return [_turn(roles[i % 2], text, f"a turn in {name}") for i, text in enumerate(texts, first)]
 
 
-def _question(row: Row, name: str) -> Turns:
-    """Alpaca's turns, up to the answer."""
-    turns = _system(row)
+def history_of(row: Row) -> Turns:
+    turns = []
     for pair in _listed(row.get("history") or []):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise RowError(f"'history' holds {brief(pair)}. Give pairs of a question and a reply.")
         turns += _alternating(pair, 0, "'history'")
+    return turns
+
+
+def _question(row: Row, name: str) -> Turns:
+    """Alpaca's turns, up to the answer."""
+    turns = _system(row) + history_of(row)
     given = row.get("input") if name == "instruction" else None
     parts = [string_of(row[name], repr(name)), string_of("" if given is None else given, "'input'")]
     return [*turns, {"role": "user", "content": "\n".join(filter(None, parts))}]
@@ -190,13 +219,46 @@ def _tagged_texts(row: Row) -> Turns:
     return turns
 
 
+def _role_at(turns: Any, index: int) -> str:
+    """As it is written, or empty if there is no such message."""
+    if not (isinstance(turns, list | tuple) and turns and isinstance(turns[index], Mapping)):
+        return ""
+    turn = folded(turns[index], frozenset(("from", "role")))
+    return str(turn.get("role") or turn.get("from")).strip().lower()
+
+
 def _sharegpt(row: Row, turns: Any) -> dict[str, Any]:
-    if isinstance(turns, list | tuple) and turns and isinstance(turns[0], Mapping):
-        first = folded(turns[0], frozenset(("from", "role")))
-        if str(first.get("role") or first.get("from")).strip().lower() != "system":
-            turns = [*_system(row), *turns]
-            row = {**row, "system": None}
-    return {"messages": turns, "system": row.get("system"), "tools": _as_tools(row.get("tools"))}
+    if _role_at(turns, 0) not in ("", "system"):
+        turns = [*_system(row), *turns]
+    return {"messages": turns, "tools": _as_tools(row.get("tools"))}
+
+
+def _prompt_column(row: Row) -> str:
+    """The column that holds the user's turn in a row that has no messages, if any does."""
+    for name in ("instruction", "query"):
+        if row.get(name) is not None:
+            return name
+    names = ("question", "problem", *["input"] * (row.get("chosen") is not None))
+    for name in names if row.get("prompt") is None else ():
+        text = row.get(name)
+        if isinstance(text, str) and text.strip() and not _starts_both(row, text.strip()):
+            return name
+    return ""
+
+
+def _starts_both(row: Row, text: str) -> bool:
+    """Whether it is in the start that a pair's two strings share."""
+    chosen, rejected = row.get("chosen"), row.get("rejected")
+    if not (isinstance(chosen, str) and isinstance(rejected, str)):
+        return False
+    before, found, _ = chosen.partition(text)
+    return bool(found) and rejected.startswith(before + found)
+
+
+def _reply(row: Row, name: str) -> Turns:
+    if isinstance(row[name], list | Mapping):
+        return _listed(row[name])
+    return [_turn("assistant", row[name], repr(name))]
 
 
 def _as_tools(given: Any) -> Any:
@@ -232,19 +294,25 @@ def _read_cells(row: dict[str, Any]) -> None:
             row[name] = words.get(cell.strip().lower(), cell)
 
 
-def standard(given: Any, text_field: str | None = None) -> dict[str, Any]:
+def standard(
+    given: Any, text_field: str | None = None, ignored: Collection[str] = ()
+) -> dict[str, Any]:
     """`text_field` names the plain text that comes before any other tool's shape."""
     if isinstance(given, RowError):
         raise given
     if not isinstance(given, Mapping) or not given:
         raise RowError(f'the row is {brief(given)}. Write an object such as {{"text": "..."}}.')
-    row = folded(given, COLUMNS if text_field in (None, "text") else COLUMNS | {str(text_field)})
+    known = _KNOWN if text_field in (None, "text") else _KNOWN | {str(text_field)}
+    row = folded(without(given, ignored), known)
 
     def has(*names: str) -> bool:
         return all(row.get(name) is not None for name in names)
 
     if isinstance(given, Cells):
         _read_cells(row)
+    for name in row.keys() & _READ_AS_LISTS:
+        if hasattr(row[name], "tolist"):
+            row[name] = row[name].tolist()
     for name in _ARRAYS:
         text = row.get(name)
         if isinstance(text, str) and name != text_field and text.lstrip()[:1] in ("[", ""):
@@ -271,13 +339,19 @@ def standard(given: Any, text_field: str | None = None) -> dict[str, Any]:
     elif isinstance(row.get("conversation"), list):
         row |= _sharegpt(row, row["conversation"])
     elif has("src") and (has("tgt") or has("response")):
-        row |= _erniekit(row) | {"system": None}
-    elif name := next((name for name in ("instruction", "query") if has(name)), ""):
-        answer = next((other for other in ("output", "response") if has(other)), None)
-        if answer or has("chosen") or (text_field is None and not has("prompt")):
-            asked = _question(row, name)
-            reply = [_turn("assistant", row[answer], repr(answer))] if answer else []
-            row |= {"messages": [*asked, *reply], "system": None, "is_alpaca": True}
+        row |= _erniekit(row)
+    elif (name := _prompt_column(row)) and (
+        any(map(has, (*_ANSWERS, "chosen"))) or (text_field is None and not has("prompt"))
+    ):
+        asked = _question(row, name)
+        row |= {"messages": asked, "is_alpaca": True}
+
+    answer = next(filter(has, _ANSWERS), None) if asked else None
+    if answer and _role_at(asked, -1) in _ASKING:
+        reply = _reply(row, answer)
+        row["messages"] = [*row["messages"], *reply]
+        if answer == "completion":  # A pair's prompt, which is set below, makes it a shape again.
+            row["completion"] = reply
 
     if has("chosen_response", "rejected_response"):
         row |= {
@@ -289,12 +363,9 @@ def standard(given: Any, text_field: str | None = None) -> dict[str, Any]:
         asked
         and has("chosen", "rejected")
         and not has("prompt")
-        and not isinstance(row["chosen"], list)
+        and _role_at(row["chosen"], 0) not in ("system", "developer", "user", "human")
     ):
-        row["prompt"] = asked
-        for name in ("chosen", "rejected"):
-            is_turn = isinstance(row[name], Mapping)
-            row[name] = [row[name] if is_turn else _turn("assistant", row[name], repr(name))]
+        row |= {"prompt": asked} | {name: _reply(row, name) for name in ("chosen", "rejected")}
     return row
 
 
@@ -307,17 +378,21 @@ def shape_of(row: Row, text_field: str, formatted: bool) -> str:
     if row.get("prompt") is not None and row.get("completion") is not None:
         is_text = isinstance(row["prompt"], str) or is_number(row["prompt"])
         return "prompt+completion " + ("text" if is_text else "messages")
-    if row.get("messages") is not None and row.get("chosen_response") is None:
+    is_pair = row.get("chosen") is not None and row.get("rejected") is not None
+    # Beside a pair, messages that end with no reply are only its prompt.
+    is_prompt = is_pair and _role_at(row.get("messages"), -1) not in REPLY_ROLES
+    if row.get("messages") is not None and row.get("chosen_response") is None and not is_prompt:
         return "messages"
     if row.get(text_field) is not None:
         return "text"
-    if row.get("chosen") is not None and row.get("rejected") is not None:
+    if is_pair:
         whole = text_field if isinstance(row["chosen"], str) else "messages"
         column = whole if row.get("prompt") is None else "completion"
+        given = "chosen" if row.get("chosen_response") is None else "chosen_response"
         raise RowError(
             "this is a pair of a chosen and a rejected answer. Train on it with `burnish dpo`, and "
             "check it first with `burnish plan dpo`. For SFT on the chosen answers, set "
-            f"""dataset_columns to {{"{column}": "chosen"}}."""
+            f"""dataset_columns to {{"{column}": "{given}"}}."""
         )
     raise RowError(
         f"no columns to train on; found {names_in(row)}. Say which they are with dataset_columns, "

@@ -8,10 +8,10 @@ tags must equal the real text, or the row is refused.
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from burnish.data.faults import RowError
-from burnish.data.messages import Chat, Message
+from burnish.data.messages import Chat, Message, text_of
 
 Span = tuple[int, int]
 Render = Callable[..., str]  # (messages, **options)
@@ -21,6 +21,7 @@ _TAG = re.compile("\ufdd0turn:(\\d*)\ufdd1")
 _PROBE = "\ufdd0probe\ufdd1"
 _MARKERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _PIECE = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)
+_SPACE = re.compile(r"\s+")
 _CAPTURING = ("for", "macro", "call", "filter", "set")
 
 
@@ -91,13 +92,28 @@ def _header_length(cue: str, turn: str) -> int:
     return next(m.start() for m in _PIECE.finditer(cue) if not turn.startswith(m[0], m.start()))
 
 
+class EndTokens(NamedTuple):
+    special: re.Pattern[str]
+    stops: list[str]
+    eos: str | None
+
+    def extend(self, text: str, start: int, end: int) -> int:
+        """The end of a reply. With no end-of-turn token of its own, the next token ends it."""
+        space = _SPACE.match(text, end)
+        following = self.special.match(text, space.end() if space else end)
+        own = text[start:end].rstrip()
+        if not following or own.endswith(tuple(self.stops)):
+            return end
+        is_closed = own.endswith(tuple(self.special.findall(own)[-1:]))
+        return end if is_closed and following[0] not in self.stops else following.end()
+
+
 def turn_spans(
     render: Render,
     template: str,
     chat: Chat,
     text: str,
-    special: re.Pattern[str],
-    eos: str | None,
+    tokens: EndTokens,
     by_markers: bool = True,
 ) -> dict[int, Span]:
     """The characters of `text` that the assistant generates, its end-of-turn token included.
@@ -119,9 +135,12 @@ def turn_spans(
         if not segments and numbers:
             raise _refusal("marks nothing in this row")
         if chat.untrained and (len(segments) != len(numbers) or chat.untrained - set(numbers)):
-            return turn_spans(render, template, chat, text, special, eos, by_markers=False)
+            return turn_spans(render, template, chat, text, tokens, by_markers=False)
         keys = numbers if chat.untrained else range(len(segments))
-        return {i: (start, end) for i, (_, start, end) in zip(keys, segments, strict=True)}
+        ends = [end for _, _, end in segments]
+        if len(segments) == len(numbers):  # Markers may leave out the end-of-turn token.
+            ends = [tokens.extend(text, start, end) for _, start, end in segments]
+        return {i: (s[1], end) for i, s, end in zip(keys, segments, ends, strict=True)}
 
     replies = [s for s in segments if messages[s[0]]["role"] == "assistant"]
     if [s[0] for s in replies] != numbers:
@@ -135,24 +154,22 @@ def turn_spans(
             raise _refusal("prints other messages inside the assistant's turn")
 
     spans, cues = {i: (start, end) for i, start, end in segments if i in chat.untrained}, {}
-    for i in chat.untrained & silent:  # such as a system message that comes before the loop
-        content = str(messages[i]["content"]).strip()
-        if (start := text.find(content)) >= 0:
-            spans[i] = (start, start + len(content))
+    at = 0
+    for i in sorted(chat.untrained & silent):  # such as a system message before the loop
+        content = text_of(messages[i]["content"]).strip()
+        if (start := text.find(content, at)) >= 0:
+            spans[i] = (start, at := start + len(content))
     for i, start, end in replies:
-        before = messages[:i] or [{"role": "user", "content": "?"}]
-        if (role := before[-1]["role"]) not in cues:
+        if (role := messages[i - 1]["role"] if i else "user") not in cues:
+            before = messages[:i] or [{"role": "user", "content": "?"}]
             prompt, parts = trace(before, add_generation_prompt=True)
             # The generation prompt follows the loop, or else the loop's last round prints it.
             cues[role] = [prompt[part[2] :] for part in parts[-1:]]
             cues[role].append(prompt[len(render(before)) :])
         start += max(_header_length(cue, text[start:end]) for cue in cues[role])
-        closers = list(special.finditer(text, start, end))
-        if i == len(messages) - 1 and text[end:].strip() == eos:
-            end = len(text)
-        elif (not closers or text[closers[-1].end() : end].strip()) and (
-            opener := special.match(text, end)
-        ):
-            end = opener.end()  # with no end-of-turn token, the next role's token ends the reply
+        is_last = i == len(messages) - 1 and text[end:].strip() == tokens.eos
+        end = len(text) if is_last else tokens.extend(text, start, end)
         spans[i] = (start, end)
+        if i + 1 in spans:  # Its first token may be the one that ends this reply.
+            spans[i + 1] = (max(spans[i + 1][0], end), max(spans[i + 1][1], end))
     return spans

@@ -1,0 +1,65 @@
+"""Finds the tokens at which a template's replies end, so that each reply can teach one."""
+
+import re
+from typing import NamedTuple
+
+from burnish.data.faults import RowError
+from burnish.data.messages import Message
+from burnish.data.traits import REPLY
+from burnish.data.turns import Render
+
+_NEXT = "BurnishNext"
+
+
+class Ending(NamedTuple):
+    """How a template ends one kind of reply: a plain one, or a tool call."""
+
+    stop_tokens: list[str]
+    to_append: str  # after the chat's last message, where the template prints none
+    ends_earlier: bool  # whether a token comes between the reply and the next message
+
+
+def find_ending(
+    render: Render,
+    before: list[Message],
+    reply: Message,
+    control: re.Pattern[str],
+    inner: str,
+    eos: str | None,
+) -> Ending | None:
+    """Tries such a reply as the last message, which is how it is generated, and before another.
+
+    `inner` is what the template prints between reasoning and answer, where nothing may stop.
+    """
+
+    def shown(*more: Message) -> str:
+        try:
+            return render([*before, *more]).rstrip()
+        except RowError:
+            return ""  # The template refuses this part of the chat.
+
+    plain: Message = {"role": "assistant", "content": REPLY}
+    _, is_shown, tail = shown(plain).rpartition(REPLY)
+    last = [token for token in control.findall(tail if is_shown else "") if token not in inner][:1]
+    if calls := reply.get("tool_calls"):
+        text = shown(reply)
+        longer = shown(
+            reply, {"role": "tool", "content": _NEXT, "tool_call_id": calls[0].get("id")}
+        )
+        between = longer[len(text) :] if longer.startswith(text) else ""
+    else:
+        text = is_shown
+        longer = shown(plain, {"role": "user", "content": _NEXT})
+        between = longer.rpartition(REPLY)[2]
+    if not text:
+        return None
+    following = control.findall(between.partition(_NEXT)[0])[:1]
+    # Where a plain reply is left open, the tag that closes one call of several is no end either.
+    if calls and (last or not following):
+        last = [token for token in control.findall(text)[-1:] if text.endswith(token)]
+    if calls and last:
+        return Ending(last, "", True)
+    own = [token for token in following if between.startswith(token) and token not in inner]
+    stops = last + own if last else following or [token for token in (eos,) if token]
+    to_append = "" if last else "".join(stops)
+    return Ending(list(dict.fromkeys(stops)), to_append, bool(following) or not longer)
