@@ -158,6 +158,8 @@ class Preparer:
             assistant_only_loss=args.assistant_only_loss,
             formatting_func=formatting_func,
             special_tokens_in_text=args.special_tokens_in_text,
+            ignore_columns=tuple(args.ignore_columns or ()),
+            allow_dropped_content=args.allow_dropped_content,
             split_turns=args.split_turns,
             documents=isinstance(args, PretrainConfig),
             skip_bad_rows=args.skip_bad_rows,

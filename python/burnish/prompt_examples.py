@@ -25,6 +25,8 @@ def encoded(
 ) -> Prompted:
     how = EncodeOptions(
         special_tokens_in_text=args.special_tokens_in_text,
+        ignore_columns=tuple(args.ignore_columns or ()),
+        allow_dropped_content=args.allow_dropped_content,
         workers=args.dataset_num_proc,
         now=tokenizer.now,
         viewer=viewer,

@@ -28,6 +28,10 @@ class DataOptions(PictureOptions):
     dataset_columns: dict[str, str] | None = option(
         None, 'which column is which, such as {"prompt": "question"}'
     )
+    ignore_columns: list[str] | None = option(None, "columns that are not read, such as context")
+    allow_dropped_content: bool = option(
+        False, "train on a chat as its template renders it, though that leaves parts out"
+    )
     dataset_encoding: str | None = option(None, "the code page of files that are not Unicode")
     text_sample_by: Literal["line", "paragraph", "document"] = option(
         "line", "what makes a row of a text file"

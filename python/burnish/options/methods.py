@@ -22,8 +22,8 @@ class MethodConfig(TrainingConfig):
 
     chat_template_path: str | None = option(None, "a Jinja file, or a tokenizer to take it from")
     eos_token: str | None = option(None, "the token that ends a text or a turn")
-    special_tokens_in_text: Literal["warn", "error", "escape", "allow"] = option(
-        "warn", "what to do where a row spells a control token"
+    special_tokens_in_text: Literal["auto", "warn", "error", "escape", "allow"] = option(
+        "auto", "what to do where a row spells a control token"
     )
 
     def idle(self) -> dict[str, str]:

@@ -277,8 +277,8 @@ class ExampleOptions(DataOptions):
     split_turns: bool = option(False, "make each reply the end of an example of its own")
     chat_template_path: str | None = option(None, "a Jinja file, or a tokenizer to take it from")
     eos_token: str | None = option(None, "the token that ends a text or a turn")
-    special_tokens_in_text: Literal["warn", "error", "escape", "allow"] = option(
-        "warn", "what to do where a row spells a control token"
+    special_tokens_in_text: Literal["auto", "warn", "error", "escape", "allow"] = option(
+        "auto", "what to do where a row spells a control token"
     )
     packing: bool = option(False, "fill rows of max_length with several examples")
     packing_strategy: PackingStrategy = option("bfd", "best fit, or end to end; see the data page")
