@@ -76,6 +76,14 @@ def tokenizer_for(name, text=None):
     )
 
 
+def stopped_ids(tokenizer, messages, **variables):
+    """The ids of transformers, and the stop token that GLM's template leaves off the last reply."""
+    text = tokenizer.apply_chat_template(messages, tokenize=False, **variables)
+    if text.startswith("[gMASK]") and messages[-1]["role"] == "assistant":
+        text += "<|observation|>" if messages[-1].get("tool_calls") else "<|user|>"
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
 def run(rows, tokenizer, **options):
     return encode(read_rows(rows), tokenizer, EncodeOptions(**options))
 

@@ -17,6 +17,7 @@ from chats import (
     examples,
     reply,
     run,
+    stopped_ids,
     template,
     tokenizer_for,
     trained,
@@ -74,21 +75,21 @@ SHAREGPT = [{"from": m["role"], "value": m["content"]} for m in CHAT]
         (None, [{"q": "2+2", "a": 4}], {"formatting_func": lambda r: f"{r['q']}={r['a']}"}),
         (None, PAIRS, {}),
         (None, PAIRS, {"completion_only_loss": False}),
-        (None, [{"messages": CHAT}, {"messages": [user("<|im_end|>?"), reply("No")]}], {}),
+        (None, [{"messages": CHAT}], {}),
         (None, [{"messages": CHAT}, {"messages": CHAT[:3]}], {"assistant_only_loss": True}),
         (None, [{"conversations": SHAREGPT}], {}),
         (None, CHAT_PAIRS, {}),
         (None, CHAT_PAIRS, {"assistant_only_loss": True}),
         (None, CHAT_PAIRS, {"assistant_only_loss": True, "completion_only_loss": False}),
         (None, [{"input_ids": [5, 6, 2]}], {}),
-        (None, [{**MASKED[0], "labels": [-100, 9, 7]}], {}),
-        (None, MASKED, {}),
+        (None, [{"input_ids": [5, 6, 7], "labels": [-100, 9, 7]}], {}),
+        (None, MASKED, {"completion_only_loss": False}),
         (None, MASKED, {"completion_only_loss": True}),
         ("bos", PAIRS, {}),
         ("bos", CHAT_PAIRS, {}),
         ("qwen2_5", [TOOL_ROW], {"assistant_only_loss": True}),
         ("qwen3", [{**row, **NO_THINKING} for row in CHAT_PAIRS], {}),
-        *((family, CHAT_PAIRS, {}) for family in FAMILIES),
+        *((family, CHAT_PAIRS, {}) for family in FAMILIES if family != "glm4moe"),
     ],
 )
 def test_ids_and_labels_equal_trls(smol, tmp_path, family, rows, options):
@@ -100,6 +101,12 @@ def test_ids_and_labels_equal_trls(smol, tmp_path, family, rows, options):
     ours = examples(run(given, tokenizer, **options))
     assert ours == trl_examples(rows, tokenizer, tmp_path, **options)
     assert given == rows
+
+
+def test_allowed_markers_in_a_message_give_trls_ids(smol, tmp_path):
+    rows = [{"messages": [user("<|im_end|>?"), reply("No")]}]
+    ours = examples(run(rows, smol, special_tokens_in_text="allow"))
+    assert ours == trl_examples(rows, smol, tmp_path)
 
 
 def random_chats(count):
@@ -117,22 +124,22 @@ def test_masks_without_markers_equal_those_of_trls_marked_templates(family):
     tokenizer, twin = tokenizer_for(family), template(f"{family}_training")
     rows = [{"messages": CHAT}, {"messages": CHAT[:2], **NO_THINKING}, *random_chats(40)]
     rows.append({"messages": [user("Why?"), reply("<think>\nHm\n</think>\n\nSo")]})
-    if family not in ("gemma3", "deepseekv3", "olmo3_think"):
+    if family in ("llama3_1", "qwen2_5", "qwen3", "glm4moe", "gptoss"):
         rows += [{"messages": TOOL_CHAT[:n], "tools": TOOLS} for n in (2, 3, 4)]
     compared = 0
-    ours = examples(run(rows, tokenizer, assistant_only_loss=True))
-    marked = examples(run(rows, tokenizer_for(family, twin), assistant_only_loss=True))
+    options = {"assistant_only_loss": True, "allow_dropped_content": True}
+    ours = examples(run(rows, tokenizer, **options))
+    marked = examples(run(rows, tokenizer_for(family, twin), **options))
     for row, (ids, labels), by_markers in zip(rows, ours, marked, strict=True):
         given = {"tools": row.get("tools"), **row.get("chat_template_kwargs", {})}
-        assert ids == tokenizer.apply_chat_template(row["messages"], **given)["input_ids"]
+        assert ids == stopped_ids(tokenizer, row["messages"], **given)
         oracle = tokenizer.apply_chat_template(
             row["messages"], chat_template=twin, return_assistant_tokens_mask=True, **given
         )
         expected = np.where(oracle["assistant_masks"], oracle["input_ids"], -100).tolist()
         assert by_markers == (oracle["input_ids"], expected)
-        # GLM's twin adds a token to end the last reply, and is otherwise the same.
-        if oracle["input_ids"][: len(ids)] == ids:
-            assert labels == expected[: len(ids)], tokenizer.decode(ids)
+        if oracle["input_ids"] == ids:
+            assert labels == expected, tokenizer.decode(ids)
             compared += 1
     assert compared >= 8
 
@@ -145,7 +152,8 @@ def test_only_replies_and_their_end_tokens_are_trained(family):
     framing = r"<think>\s*</think>|<\|channel\|>final<\|message\|>"
     found = [re.sub(framing, "", text).strip() for text in trained(encoded, tokenizer)]
     assert found == [f"red sky{end}", f"red sky at night{end}"]
-    assert tokenizer.convert_ids_to_tokens(encoded.stop_token_ids) == [stop]
+    stops = [stop, end] if family == "olmo3_think" else [stop]
+    assert tokenizer.convert_ids_to_tokens(encoded.stop_token_ids) == stops
     assert encoded.notices == []
 
 
@@ -160,21 +168,22 @@ def test_only_replies_and_their_end_tokens_are_trained(family):
 )
 def test_tool_calls_are_trained_and_tool_results_are_not(family, stops):
     tokenizer = tokenizer_for(family)
-    encoded = run([TOOL_ROW], tokenizer, assistant_only_loss=True)
+    row = {"messages": TOOL_CHAT} if family == "deepseekv3" else TOOL_ROW  # It prints no tools.
+    encoded = run([row], tokenizer, assistant_only_loss=True)
     first, second = trained(encoded, tokenizer)
     assert "noon" in first and first.rstrip().endswith(stops[0])
     assert "Done" in second and not re.search("RESULT|outputs", first + second)
     assert tokenizer.convert_ids_to_tokens(encoded.stop_token_ids) == stops
 
 
-def test_reasoning_dropped_from_earlier_turns():
+def test_reasoning_may_be_dropped_from_earlier_turns_on_request():
     tokenizer = tokenizer_for("qwen3")
     chat = [user("a"), reply("b", reasoning_content="B"), user("c")]
     chat.append(reply("d", reasoning_content="D"))
-    encoded = run([{"messages": chat}], tokenizer, assistant_only_loss=True)
+    options = {"assistant_only_loss": True, "allow_dropped_content": True}
+    encoded = run([{"messages": chat}], tokenizer, **options)
     assert encoded.tokens.tolist() == tokenizer.apply_chat_template(chat)["input_ids"]
     assert trained(encoded, tokenizer) == ["b<|im_end|>\n", "<think>\nD\n</think>\n\nd<|im_end|>\n"]
-    assert "leaves out reasoning" in encoded.notices[0]
 
 
 @pytest.mark.parametrize(
@@ -259,18 +268,20 @@ def test_special_tokens_spelt_out(smol):
     rows = [{"messages": chat}]
     results = {
         policy: run(rows, smol, assistant_only_loss=True, special_tokens_in_text=policy)
-        for policy in ("warn", "allow", "escape")
+        for policy in ("auto", "warn", "allow", "escape")
     }
     for policy, encoded in results.items():
         assert trained(encoded, smol) == ["<|im_end|> ends it<|im_end|>\n"]
         assert smol.decode(encoded.tokens) == smol.apply_chat_template(chat, tokenize=False)
-        assert (encoded.tokens == smol.eos_token_id).sum() == (3 if policy == "escape" else 5)
+        assert (encoded.tokens == smol.eos_token_id).sum() == (
+            5 if policy in ("warn", "allow") else 3
+        )
         assert len(encoded.notices) == (policy != "allow")
     as_text = smol.encode("user\n" + chat[0]["content"], split_special_tokens=True)
     assert str(as_text)[1:-1] in str(results["escape"].tokens.tolist())
     with pytest.raises(InputError, match=r"row 0: .*'<\|im_end\|>'.*'escape'"):
         run(rows, smol, special_tokens_in_text="error")
-    with pytest.raises(InputError, match="Use one of warn"):
+    with pytest.raises(InputError, match="Use one of auto"):
         EncodeOptions(special_tokens_in_text="ignore")
 
 
@@ -299,7 +310,6 @@ def test_escaping_plain_text_keeps_the_final_eos():
             {"input_ids": [5, 2]},
             "padding",
         ),
-        ({"input_ids": [5, 6], "completion_mask": [0, 1]}, {"input_ids": [5, 6]}, "no effect"),
     ],
 )
 def test_other_forms_are_read_with_a_notice(smol, row, same_as, notice):
@@ -311,16 +321,13 @@ def test_other_forms_are_read_with_a_notice(smol, row, same_as, notice):
 @pytest.mark.parametrize(
     ("family", "row", "options", "notice"),
     [
-        ("phi3", {"messages": TOOL_CHAT}, {}, "leaves out or alters a 'tool' message"),
-        ("glm4moe", {"messages": CHAT}, {}, "does not teach the model to stop"),
-        ("smollm2", {"messages": CHAT[:1]}, {}, "no assistant message"),
+        ("smollm2", {"messages": CHAT[:1]}, {"completion_only_loss": False}, "no assistant"),
         ("smollm2", {"messages": [user("a"), reply(" ")]}, {}, "a message is empty"),
         ("smollm2", {"messages": [user("a"), reply("b", weight=0)]}, {}, "flag is off"),
-        ("smollm2", {"messages": CHAT, "system": "Be brief"}, {}, "'system' is not used"),
+        ("smollm2", {"messages": CHAT, "system": "Be brief"}, {}, "'system' was added"),
         ("smollm2", {"text": ""}, {}, "is empty"),
         ("smollm2", {"text": "a<|im_start|>"}, {}, "spells out the special token"),
-        ("smollm2", {"text": "a"}, {"completion_only_loss": True}, "has no effect"),
-        ("smollm2", {"messages": CHAT, "q": "a"}, {"dataset_text_field": "q"}, "has no effect"),
+        ("smollm2", {"messages": CHAT}, {"dataset_text_field": "q"}, "has no effect"),
     ],
 )
 def test_notices(family, row, options, notice):
@@ -361,7 +368,7 @@ DEEP = json.loads("[" * 100 + "]" * 100)
         ("chat", {"messages": [user("\udc00")]}, "lone surrogate"),
         ("chat", {"messages": [user("a"), user("b")]}, "template failed.*must alternate"),
         ("chat", {"messages": [user("a"), reply("", tool_calls="f()")]}, "array of objects"),
-        ("chat", {"messages": [user("a"), call("{cut")]}, "'arguments' is not JSON"),
+        ("chat", {"messages": [user("a"), call("{cut")]}, "'arguments' is a string but not JSON"),
         ("chat", {"messages": [user("a"), call(DEEP)]}, "nested more than 64"),
         ("chat", {"messages": CHAT, "tools": "[cut"}, "'tools' is a string but not JSON"),
         ("chat", {"messages": CHAT, "tools": {"a": 1}}, "Make it an array"),
@@ -391,6 +398,8 @@ def test_malformed_rows_name_file_line_and_mend(tmp_path, first, row, message):
     [
         ({"messages": CHAT}, {}, "no chat template"),
         ({"text": "a"}, {"assistant_only_loss": True}, "needs messages"),
+        ({"text": "a"}, {"completion_only_loss": True}, "needs 'prompt' and 'completion'"),
+        ({"messages": CHAT, "q": "a"}, {"dataset_text_field": "q"}, "dataset_columns to text=q"),
         (PAIRS[0], {"formatting_func": str}, "Set completion_only_loss to false"),
         ({"q": "a"}, {"formatting_func": lambda row: [row["q"]]}, "Make it a string"),
         ({"q": "a"}, {"formatting_func": lambda row: row["x"]}, "raised KeyError"),

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from chats import TOOLS, examples, reply, run, tokenizer_for, trained, user
+from chats import TOOLS, examples, reply, run, stopped_ids, tokenizer_for, trained, user
 from talks import SHAPES, TALKS, messages, rows_in, saved
 
 from burnish.data import EncodeOptions, ReadOptions, encode, read_rows
@@ -22,7 +22,7 @@ def qwen():
 def test_every_shape_gives_the_ids_of_transformers_and_trains_the_replies(family, shape):
     tokenizer = tokenizer_for(family)
     encoded = run(rows_in(shape), tokenizer, assistant_only_loss=True)
-    theirs = [tokenizer.apply_chat_template(messages(*talk))["input_ids"] for talk in TALKS]
+    theirs = [stopped_ids(tokenizer, messages(*talk)) for talk in TALKS]
     assert [ids for ids, _ in examples(encoded)] == theirs
     assert examples(encoded) == examples(
         run(rows_in("messages"), tokenizer, assistant_only_loss=True)
@@ -90,7 +90,7 @@ TOOL_ROWS = {
 def test_tool_calls_in_any_words_give_the_ids_of_transformers(family, shape):
     tokenizer = tokenizer_for(family)
     encoded = run([TOOL_ROWS[shape]], tokenizer, assistant_only_loss=True)
-    assert encoded.tokens.tolist() == tokenizer.apply_chat_template(CANON, tools=TOOLS)["input_ids"]
+    assert encoded.tokens.tolist() == stopped_ids(tokenizer, CANON, tools=TOOLS)
     first, second = trained(encoded, tokenizer)
     assert "noon" in first and "Done" in second and '"set"' not in first + second
 
@@ -101,7 +101,7 @@ def test_tool_calls_in_any_words_give_the_ids_of_transformers(family, shape):
 )
 def test_reasoning_goes_where_the_template_reads_it(family, key):
     tokenizer = tokenizer_for(family)
-    theirs = tokenizer.apply_chat_template([user("Why?"), reply("So", **{key: "Hmm"})])["input_ids"]
+    theirs = stopped_ids(tokenizer, [user("Why?"), reply("So", **{key: "Hmm"})])
     parts = [{"type": "thinking", "thinking": "Hmm"}, {"type": "text", "text": "So"}]
     forms = [
         reply("So", **{name: "Hmm"}) for name in ("reasoning_content", "reasoning", "thinking")
@@ -216,18 +216,13 @@ def test_a_mapped_question_wins_over_a_text_column(qwen):
 
 
 @pytest.mark.parametrize(("theirs", "ours"), [("context", "input"), ("system_prompt", "system")])
-def test_a_column_beside_alpacas_is_named_until_it_is_mapped(qwen, theirs, ours):
-    def notices(**columns):
-        row = {"instruction": "Who?", theirs: "Emma wrote.", "response": "Emma"}
+def test_a_column_beside_alpacas_is_read_once_whether_or_not_it_is_mapped(qwen, theirs, ours):
+    def ids(name, **columns):
+        row = {"instruction": "Who?", name: "Emma wrote.", "response": "Emma"}
         rows = read_rows([row], how=ReadOptions(columns=columns))
-        return encode(rows, qwen, EncodeOptions()).notices
+        return encode(rows, qwen, EncodeOptions()).tokens.tolist()
 
-    assert f"{ours}={theirs}" in notices()[0] and not notices(**{ours: theirs})
-
-
-def test_a_system_column_beside_plain_strings_is_named(qwen):
-    rows = read_rows([{"system": "Be brief.", "prompt": "Colour:", "completion": " red"}])
-    assert "'system' is not used" in encode(rows, qwen, EncodeOptions()).notices[0]
+    assert ids(theirs) == ids(theirs, **{ours: theirs}) == ids(ours)
 
 
 def test_a_call_of_its_own_keeps_its_flag(qwen):
@@ -238,7 +233,8 @@ def test_a_call_of_its_own_keeps_its_flag(qwen):
     assert "Looking" in said and "wrong" not in said
 
 
-def test_a_dropped_tool_call_is_reported_though_its_name_is_in_the_text():
+def test_a_dropped_tool_call_is_refused_though_its_name_is_in_the_text():
     call = {"type": "function", "function": {"name": "a", "arguments": {}}}
     row = {"messages": [user("a"), reply("", tool_calls=[call])]}
-    assert "leaves out or alters" in " ".join(run([row], tokenizer_for("smollm2")).notices)
+    with pytest.raises(InputError, match="leaves out a tool call"):
+        run([row], tokenizer_for("smollm2"))

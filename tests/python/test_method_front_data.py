@@ -68,8 +68,9 @@ def runs(data):
 def test_pairs_match_trl(tokenizer, tmp_path, shape):
     rows = random_pairs(shape)
     theirs = trl_trainer("DPO", rows, tokenizer, tmp_path).train_dataset
+    how = EncodeOptions(allow_dropped_content="tools" in shape)  # Llama 3's template has no tools.
     wanted = [[row["prompt_ids"], row["chosen_ids"], row["rejected_ids"]] for row in theirs]
-    assert runs(prompts.pairs(read_rows(rows), tokenizer, HOW)) == wanted
+    assert runs(prompts.pairs(read_rows(rows), tokenizer, how)) == wanted
 
 
 @pytest.mark.parametrize("shape", ["labelled text", "labelled chat", "text", "implicit chat"])
@@ -95,7 +96,8 @@ def test_prompts_match_trl(tokenizer, tmp_path, shape):
     rows, variables = random_pairs(shape), {"enable_thinking": False}
     theirs = trl_trainer("GRPO", rows, tokenizer, tmp_path, len, chat_template_kwargs=variables)
     wanted = theirs._tokenize_prompts([row["prompt"] for row in rows])[0]
-    data = prompts.prompts_alone(read_rows(rows), tokenizer, HOW, variables)
+    how = EncodeOptions(ignore_columns=("tools",))  # TRL does not read that column.
+    data = prompts.prompts_alone(read_rows(rows), tokenizer, how, variables)
     assert runs(data) == [[ids] for ids in wanted]
     assert data.stop_token_ids == [tokenizer.eos_token_id] * (shape != "text")
 
@@ -122,21 +124,6 @@ def test_a_string_prompt_beside_whole_chats_is_passed_over(tokenizer):
     assert runs(prompts.pairs(both, tokenizer, HOW)) == wanted
 
 
-@pytest.mark.parametrize("read", [prompts.pairs, prompts.labelled])
-@pytest.mark.parametrize(
-    ("more", "names"),
-    [
-        ({"question": "2+2?", "system": "Add.", "n": 3}, "'question', 'system'"),
-        ({"question": "The"}, None),
-        ({"question": "2+2?", "prompt": "Add."}, None),
-    ],
-)
-def test_text_beside_an_implicit_prompt_is_named(read, more, names):
-    rows = read_rows([{"chosen": "The sum", "rejected": "The end", **more}])
-    said = "".join(read(rows, tiny.tokenizer(), HOW).notices)
-    assert f"{names} is not used. If one is the prompt" in said if names else not said
-
-
 PAIR = {"prompt": "a", "chosen": "b", "rejected": "c"}
 LABELLED = {"prompt": "a", "completion": "b", "label": True}
 CHAT = {"messages": [user("a"), reply("b")]}
@@ -153,7 +140,7 @@ CHAT = {"messages": [user("a"), reply("b")]}
         ("labelled", LABELLED, LABELLED | {"label": 1}, "'label' is 1, which is not a boolean"),
         ("labelled", LABELLED, LABELLED | {"label": None}, "'label' is null or missing"),
         ("labelled", LABELLED, PAIR, "no 'completion'"),
-        ("prompts_alone", PAIR, {"question": "a"}, "no 'prompt'; found 'question'"),
+        ("prompts_alone", PAIR, {"task": "a"}, "no 'prompt'; found 'task'"),
         ("prompts_alone", PAIR, {"prompt": [user("a")]}, "rows mix text and messages"),
         ("last_messages", CHAT, {"messages": [reply("b")]}, "no prompt before its last message"),
         ("last_messages", CHAT, {"messages": [reply("b"), user("c")]}, "has the role 'user'"),

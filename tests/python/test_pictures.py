@@ -315,10 +315,13 @@ def test_pictures_are_read_from_a_turn_or_an_array_and_never_left_out_unsaid(tra
     ):
         assert first_of(trainer([own])) == wanted
     assert "picture" not in capsys.readouterr().err.replace("  pictures: ", "")
-    trainer([asked("?", image_path=both[0])])
-    said = capsys.readouterr().err
-    assert "'image_path' is not read" in said
-    assert "no row has a picture" in said
+    with pytest.raises(InputError, match="Add image=image_path to dataset_columns"):
+        trainer([asked("?", image_path=both[0])])
+    trainer([asked("?", image_path=both[0])], ignore_columns=["image_path"])
+    assert "no row has a picture" in capsys.readouterr().err
+    swapped = [{"type": "image", "index": 1}, {"type": "image", "index": 0}]
+    indexed = asked([*swapped, {"type": "text", "value": "?"}], images=both[::-1])
+    assert first_of(trainer([indexed])) == wanted
 
 
 def test_a_resumed_run_tells_of_other_pixels(trainer, capsys):
