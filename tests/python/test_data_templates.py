@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 from functools import cache
 
 import pytest
@@ -101,7 +102,8 @@ def test_every_published_template_trains_each_part_once_or_refuses(name):
             assert labels.count(word) == 1 or (word == "S0" and word in labels), (kind, word)
         assert kind != "tools" or "Sets an alarm." in labels
         stops = tokenizer.convert_ids_to_tokens(encoded.stop_token_ids)
-        assert any(stop in labels.rpartition("A2")[2] for stop in stops), kind
+        for after in re.findall(r"A[12](.*?)(?=Q2|$)", labels, re.DOTALL):
+            assert any(stop in after for stop in stops), (kind, after)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +146,19 @@ def test_random_agent_chats_train_each_flagged_reply_once(name):
                 chat += [own | {"weight": weight}, *[result("T0_")] * bool(left)]
         encoded = run([{"messages": chat, "tools": TOOLS}], tokenizer, assistant_only_loss=True)
         assert re.findall(r"[QTAR]\d+_?", "".join(trained(encoded, tokenizer))) == wanted
+
+
+def test_a_split_chat_is_masked_by_a_templates_markers():
+    tokenizer = published("gemma4_v10_training")
+    chat = [
+        user("Q1"),
+        call({"at": "A0"}, reasoning="R0"),
+        result("T0"),
+        reply("A1", reasoning="R1"),
+    ]
+    chat += ROWS["key"]["messages"][2:]
+    labels = trained(run([{"messages": chat}], tokenizer, assistant_only_loss=True), tokenizer)
+    assert re.findall(r"[QTAR]\d", "".join(labels)) == ["R0", "A0", "R1", "A1", "R2", "A2"]
 
 
 def test_calls_in_one_turn_share_an_example():
@@ -277,6 +292,28 @@ def test_each_reply_teaches_a_stop_token_though_the_template_does_not(text, want
     tokenizer = tokenizer_of(text)
     encoded = run([{"messages": TALK}], tokenizer, assistant_only_loss=True)
     assert trained(encoded, tokenizer) == wanted
+
+
+def test_gpt_oss_reads_earlier_replies_as_they_are_served_and_learns_to_stop_after_each(
+    burnish, tiny_model, tmp_path
+):
+    tokenizer = published("gptoss")
+    model = shutil.copytree(
+        tiny_model(vocab_size=400, max_position_embeddings=1024), tmp_path / "model"
+    )
+    tokenizer.save_pretrained(model)
+    (path := tmp_path / "rows.jsonl").write_text(json.dumps({"messages": TALK}))
+    words = ["--model_name_or_path", model, "--dataset_cache", "false", "--json"]
+    (found,) = burnish("inspect", path, *words)[0]["examples"]
+    assert found["input_ids"] == tokenizer.apply_chat_template(TALK)["input_ids"]
+    labels = tokenizer.decode([label for label in found["labels"] if label >= 0])
+    assert re.findall(r"A\d<\|\w+\|>", labels) == ["A1<|return|>", "A2<|return|>"]
+
+
+def test_reasoning_is_opened_once_where_the_template_opens_it():
+    tokenizer = published("deepseekv3_v5_training")
+    (text,) = decoded(run([{"messages": [user("Q"), thought("R", "A")]}], tokenizer), tokenizer)
+    assert text.count("<think>") == text.count("</think>") == 1
 
 
 def test_glms_stop_token_is_trained_though_the_next_turn_is_not():

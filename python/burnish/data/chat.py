@@ -160,8 +160,8 @@ class Renderer:
                 reply = with_reasoning({**reply, "content": answer.lstrip()}, thought, form)
         if converts and form == "inline" and isinstance(content := reply["content"], str):
             # A reply goes on from the generation prompt, which may have opened the tag.
-            opener = traits.think_opener
-            if opener and not content.startswith(opener):
+            opener = "" if traits.opens_think else traits.think_opener
+            if traits.opens_think or not content.startswith(opener):
                 reply = {**reply, "content": opener + _OPENING.sub("", content, count=1)}
         return reply
 

@@ -417,7 +417,8 @@ class Encoder:
             for own in (text.spans, text.holes)
         )
         prompt = text.prompt and self.pictures.expanded(text.prompt, seen, is_start=True)[0]
-        return Text(whole, prompt, spans, holes, seen)
+        stops = tuple((moved(at), stop) for at, stop in text.stops)
+        return Text(whole, prompt, spans, holes, seen, stops)
 
     def chat(self, row: Mapping[str, Any], shape: str) -> Chat:
         chat = chat_of(row, shape, self.notify, self.renderer.is_own)

@@ -17,6 +17,8 @@ class Ending(NamedTuple):
     stop_tokens: list[str]
     to_append: str  # after the chat's last message, where the template prints none
     ends_earlier: bool  # whether a token comes between the reply and the next message
+    # What it prints for the stop token after an earlier reply, if generation cannot stop at that.
+    stand_in: str = ""
 
 
 def find_ending(
@@ -59,7 +61,14 @@ def find_ending(
         last = [token for token in control.findall(text)[-1:] if text.endswith(token)]
     if calls and last:
         return Ending(last, "", True)
-    own = [token for token in following if between.startswith(token) and token not in inner]
-    stops = last + own if last else following or [token for token in (eos,) if token]
-    to_append = "" if last else "".join(stops)
-    return Ending(list(dict.fromkeys(stops)), to_append, bool(following) or not longer)
+    ends_earlier = bool(following) or not longer
+    if not last:
+        stops = following or [token for token in (eos,) if token]
+        return Ending(stops, "".join(stops), ends_earlier)
+    # An earlier reply may end with another token than the last does.
+    is_other = following and between.startswith(following[0])
+    if not is_other or last[0] in between.partition(_NEXT)[0]:
+        return Ending(last, "", ends_earlier)
+    if following[0] in inner:
+        return Ending(last, "", ends_earlier, stand_in=following[0])
+    return Ending(last + following, "", ends_earlier)

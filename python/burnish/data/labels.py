@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from itertools import chain
+from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from burnish.data.tokens import Tokens
@@ -26,6 +28,7 @@ class Text(NamedTuple):
     spans: list[Span] | None = None
     holes: list[Span] | None = None
     seen: tuple[Seen, ...] = ()
+    stops: tuple[tuple[int, int], ...] = ()  # a character, and the label of the token that has it
 
 
 def tokenise(texts: list[Text], tokens: Tokens, is_chat: bool, notify: Notify) -> Iterator[Pair]:
@@ -33,7 +36,7 @@ def tokenise(texts: list[Text], tokens: Tokens, is_chat: bool, notify: Notify) -
     import numpy as np
 
     whole, encodings = [text.text for text in texts], []
-    if any(text.spans is not None or text.holes for text in texts):
+    if any(text.spans is not None or text.holes or text.stops for text in texts):
         encodings = tokens.with_offsets(whole)
         all_ids = [encoding.ids for encoding in encodings]
     else:
@@ -43,8 +46,11 @@ def tokenise(texts: list[Text], tokens: Tokens, is_chat: bool, notify: Notify) -
     for i, (text, ids) in enumerate(zip(texts, all_ids, strict=True)):
         array = np.array(ids, np.int32)
         labels = array.copy()
+        offsets = encodings[i].offsets if encodings else []
+        for at, stop in text.stops:
+            labels[bisect_right(offsets, at, key=itemgetter(1))] = stop
         if ids and (text.spans is not None or text.holes):
-            bounds = np.fromiter(chain.from_iterable(encodings[i].offsets), np.int64)
+            bounds = np.fromiter(chain.from_iterable(offsets), np.int64)
             inside = _overlapping(bounds[::2], bounds[1::2], text.holes or text.spans or [])
             labels[inside if text.holes else ~inside] = -100
         if text.prompt is not None:
@@ -59,7 +65,7 @@ def _overlapping(
     import numpy as np
 
     firsts, lasts = np.sort(np.array(spans, np.int64).reshape(-1, 2), axis=0).T
-    return firsts.searchsorted(ends, "left") > lasts.searchsorted(starts, "right")
+    return np.asarray(firsts.searchsorted(ends, "left") > lasts.searchsorted(starts, "right"))
 
 
 def _boundary(prompt: list[int], ids: list[int], notify: Notify) -> int:

@@ -17,6 +17,7 @@ from burnish.data.endings import Ending
 from burnish.data.faults import Notify, RowError, brief
 from burnish.data.labels import Text
 from burnish.data.messages import Chat, as_parts, text_of
+from burnish.data.turns import Span
 
 # Each example repeats the chat before it, so the total grows with the square of their number.
 MAX_SPLIT_MESSAGES = 100_000
@@ -199,8 +200,8 @@ class Splitter:
         stop = endings["tool_calls" in messages[-1]].to_append if is_reply else ""
         if chat.prompt_turns and how.completion_only and not (start or how.each_reply):
             prompt = self._prompt(chat, text, chat.prompt_turns)
+        cut = self._offset(chat, text, start) if start and not how.each_reply else 0
         if how.replies_only:
-            off |= set(range(start))
             if how.each_reply:
                 off |= set(range(len(messages) - 1))
             off = {i for i in off if messages[i]["role"] == "assistant"}
@@ -209,15 +210,26 @@ class Splitter:
                 "replies whose flag is off are not trained, but the other roles' turns are. Set "
                 "assistant_only_loss to train replies alone."
             )
+        plain = endings.get(False)
+        relabels = plain and plain.stand_in and not (how.one_example or how.allows_drops)
+        relabels = relabels and any(m["role"] == "assistant" for m in messages[start:-1])
         spans = {}
-        if how.replies_only or off:
+        if how.replies_only or off or relabels:
             spans = self.renderer.spans(replace(chat, untrained=off), text)
             if stop and spans:
                 last = max(spans)
                 spans[last] = (spans[last][0], len(text + stop))
+        kept = [span for i, span in spans.items() if i not in off and span[1] > cut]
+        stops = self._stop_labels(text, kept, plain) if plain and relabels else ()
         if how.replies_only:
-            return Text(text + stop, prompt, [span for i, span in spans.items() if i not in off])
-        holes = [span for i, span in spans.items() if i in off]
-        if start:
-            holes.append((0, self._offset(chat, text, start)))
-        return Text(text + stop, prompt, None, holes or None)
+            return Text(text + stop, prompt, kept, stops=stops)
+        holes = [span for i, span in spans.items() if i in off] + [(0, cut)] * bool(cut)
+        return Text(text + stop, prompt, None, holes or None, stops=stops)
+
+    def _stop_labels(
+        self, text: str, replies: list[Span], ending: Ending
+    ) -> tuple[tuple[int, int], ...]:
+        """An earlier reply is read with its stand-in, but teaches the stop token there."""
+        stop = self.renderer.tokenizer.convert_tokens_to_ids(ending.stop_tokens[0])
+        said = ((start, text[start:end].rstrip()) for start, end in replies)
+        return tuple((at + len(own) - 1, stop) for at, own in said if own.endswith(ending.stand_in))

@@ -141,6 +141,11 @@ class Traits:
         return "</think>" in self.template and turn.count("<think>") == turn.count("</think>") <= 1
 
     @cached_property
+    def opens_think(self) -> bool:
+        """Whether it prints <think> itself before a reply that has reasoning inline."""
+        return self._reasoned("inline").count("<think>") > 1
+
+    @cached_property
     def think_opener(self) -> str:
         """The <think> tag and its white space, if the generation prompt ends with them."""
         variables = self.reasoning.variables if self.reasoning else {}
