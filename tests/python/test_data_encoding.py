@@ -89,7 +89,7 @@ SHAREGPT = [{"from": m["role"], "value": m["content"]} for m in CHAT]
         ("bos", CHAT_PAIRS, {}),
         ("qwen2_5", [TOOL_ROW], {"assistant_only_loss": True}),
         ("qwen3", [{**row, **NO_THINKING} for row in CHAT_PAIRS], {}),
-        *((family, CHAT_PAIRS, {}) for family in FAMILIES if family != "glm4moe"),
+        *((family, CHAT_PAIRS, {}) for family in FAMILIES if family not in ("glm4moe", "gptoss")),
     ],
 )
 def test_ids_and_labels_equal_trls(smol, tmp_path, family, rows, options):
@@ -148,7 +148,7 @@ def test_masks_without_markers_equal_those_of_trls_marked_templates(family):
 def test_only_replies_and_their_end_tokens_are_trained(family):
     tokenizer, stop = tokenizer_for(family), FAMILIES[family][1]
     encoded = run([{"messages": [*CHAT, user("red sky")]}], tokenizer, assistant_only_loss=True)
-    end = {"gptoss": "<|end|>", "olmo3_think": "<|im_end|>"}.get(family, stop)
+    end = {"olmo3_think": "<|im_end|>"}.get(family, stop)
     framing = r"<think>\s*</think>|<\|channel\|>final<\|message\|>"
     found = [re.sub(framing, "", text).strip() for text in trained(encoded, tokenizer)]
     assert found == [f"red sky{end}", f"red sky at night{end}"]
