@@ -17,6 +17,12 @@ _warnings: dict[str, None] = {}  # not yet repeated, in order
 _collecting = False
 
 
+class Note(str):
+    """A notice that asks nothing of the user. Any other is shown as a warning."""
+
+    __slots__ = ()
+
+
 class _Stream:
     """A text stream that escapes what it cannot encode, and outlives its reader."""
 
@@ -97,6 +103,11 @@ def warn(*warnings: str) -> None:
         if not _quiet:
             _warnings[warning] = None
         say(f"warning: {warning}", highlight=True)
+
+
+def tell(*notices: str) -> None:
+    for notice in notices:
+        (note if isinstance(notice, Note) else warn)(notice)
 
 
 def forget_warnings() -> None:

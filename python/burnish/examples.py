@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from burnish._native import engine
-from burnish.console import note, say
+from burnish.console import note, say, tell
 from burnish.context_length import ContextLength
 from burnish.data import EncodeOptions
 from burnish.data.cache import Cache
@@ -34,7 +34,6 @@ from burnish.summary import (
     count_lines,
     overlap_notices,
     share,
-    tell,
 )
 
 
@@ -209,6 +208,8 @@ class Preparer:
             assistant_only_loss=args.assistant_only_loss,
             formatting_func=formatting_func,
             special_tokens_in_text=args.special_tokens_in_text,
+            ignore_columns=tuple(args.ignore_columns or ()),
+            allow_dropped_content=args.allow_dropped_content,
             split_turns=args.split_turns,
             documents=isinstance(args, PretrainConfig),
             skip_bad_rows=args.skip_bad_rows,

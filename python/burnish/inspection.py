@@ -10,10 +10,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from burnish.console import note, printable
+from burnish.console import Note, note, printable
 from burnish.context_length import ContextLength
 from burnish.data import MissingSplit
-from burnish.data.faults import Note
 from burnish.data.named import held_out_source, training_source
 from burnish.data_settings import lazy_tokenizer, open_cache
 from burnish.errors import InputError

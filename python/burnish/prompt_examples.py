@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from burnish._native import engine
-from burnish.console import note, say
+from burnish.console import note, say, tell
 from burnish.context_length import ContextLength
 from burnish.data import EncodeOptions, Rows, prompts
 from burnish.data.faults import BadRow, RowError, Tally, rows_notice
@@ -19,7 +19,7 @@ from burnish.data_settings import check_max_length, order_seed, read_options
 from burnish.errors import InputError
 from burnish.lazy_tokenizer import LazyTokenizer
 from burnish.options.methods import MethodConfig
-from burnish.summary import NO_PICTURES, common_notices, count_lines, overlap_notices, tell
+from burnish.summary import NO_PICTURES, common_notices, count_lines, overlap_notices
 
 
 def encoded(
@@ -27,6 +27,8 @@ def encoded(
 ) -> Prompted:
     how = EncodeOptions(
         special_tokens_in_text=args.special_tokens_in_text,
+        ignore_columns=tuple(args.ignore_columns or ()),
+        allow_dropped_content=args.allow_dropped_content,
         workers=args.dataset_num_proc,
         now=tokenizer.now,
         viewer=viewer,

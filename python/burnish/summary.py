@@ -4,18 +4,12 @@ import math
 from itertools import pairwise
 from typing import Any
 
-from burnish.console import note, warn
-from burnish.data.faults import Note, rows_notice
+from burnish.data.faults import rows_notice
 
 BARS = 10
 NO_PICTURES = (
     "the model can see, but no row has a picture. If some should, name their column images."
 )
-
-
-def tell(*notices: str) -> None:
-    for notice in notices:
-        (note if isinstance(notice, Note) else warn)(notice)
 
 
 def histogram(lengths: dict[int, int]) -> list[dict[str, int]]:

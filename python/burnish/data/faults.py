@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from burnish.console import Note
 from burnish.errors import InputError
 
 Notify = Callable[[str], None]
@@ -11,12 +12,6 @@ Notify = Callable[[str], None]
 MAX_DEPTH = 64
 MAX_ROW_SIZE = 32_000_000
 NAMED = 5  # skipped rows
-
-
-class Note(str):
-    """A notice that asks nothing of the user. Any other is shown as a warning."""
-
-    __slots__ = ()
 
 
 def rows_notice(count: int, rows: int, first: str, what: str) -> str:

@@ -25,6 +25,7 @@ class Text(NamedTuple):
     spans: list[Span] | None = None
     holes: list[Span] | None = None
     seen: tuple[Seen, ...] = ()
+    stops: tuple[tuple[int, int], ...] = ()  # a character, and the label of the token that has it
 
 
 def tokenise(texts: list[Text], tokens: Tokens, is_chat: bool, notify: Notify) -> Iterator[Pair]:
@@ -32,7 +33,7 @@ def tokenise(texts: list[Text], tokens: Tokens, is_chat: bool, notify: Notify) -
     import numpy as np
 
     whole, encodings = [text.text for text in texts], []
-    if any(text.spans is not None or text.holes for text in texts):
+    if any(text.spans is not None or text.holes or text.stops for text in texts):
         encodings = tokens.with_offsets(whole)
         all_ids = [encoding.ids for encoding in encodings]
     else:
@@ -42,15 +43,25 @@ def tokenise(texts: list[Text], tokens: Tokens, is_chat: bool, notify: Notify) -
     for i, (text, ids) in enumerate(zip(texts, all_ids, strict=True)):
         array = np.array(ids, np.int32)
         labels = array.copy()
+        for at, stop in text.stops:
+            labels[encodings[i].offsets[:, 1].searchsorted(at, "right")] = stop
         if ids and (text.spans is not None or text.holes):
-            bounds = encodings[i].offsets.ravel()
-            inside = np.zeros(len(ids), bool)
-            for start, end in text.holes or text.spans or ():
-                inside |= (bounds[::2] < end) & (bounds[1::2] > start)
+            starts, ends = encodings[i].offsets.T
+            inside = _overlapping(starts, ends, text.holes or text.spans or [])
             labels[inside if text.holes else ~inside] = -100
         if text.prompt is not None:
             labels[: _boundary(next(prompts), ids, notify)] = -100
         yield array, labels
+
+
+def _overlapping(
+    starts: NDArray[np.int64], ends: NDArray[np.int64], spans: list[Span]
+) -> NDArray[np.bool_]:
+    """A token is in a span if more of them start before its end than end by its start."""
+    import numpy as np
+
+    firsts, lasts = np.sort(np.array(spans, np.int64).reshape(-1, 2), axis=0).T
+    return np.asarray(firsts.searchsorted(ends, "left") > lasts.searchsorted(starts, "right"))
 
 
 def _boundary(prompt: list[int], ids: list[int], notify: Notify) -> int:

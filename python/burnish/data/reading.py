@@ -12,9 +12,10 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
 
+from burnish.console import Note
 from burnish.data import columnar, jsonfile, long_text
 from burnish.data.csvfile import read_table
-from burnish.data.faults import MAX_ROW_SIZE, BadRow, Note, RowError, size_of, too_large
+from burnish.data.faults import MAX_ROW_SIZE, BadRow, RowError, size_of, too_large
 from burnish.data.finding import KINDS, MissingSplit, Unread, find_files, suffix_of
 from burnish.data.shapes import COLUMNS, mapped
 from burnish.data.textfile import File, Record, read_plain

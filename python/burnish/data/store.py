@@ -14,11 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from burnish._native import engine
-from burnish.console import say
+from burnish.console import Note, say
 from burnish.data.cache import Cache, key_of, stamp
 from burnish.data.columnar import digest_of_dataset
 from burnish.data.encoding import Encoded, EncodeOptions, Encoder
-from burnish.data.faults import Note
 from burnish.data.reading import Reader
 from burnish.data.viewer import Viewer, gallery_of
 from burnish.errors import InputError
