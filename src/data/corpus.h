@@ -86,6 +86,10 @@ class Corpus {
     return start(example + 1) - start(example);
   }
   [[nodiscard]] std::string place(int64_t example) const;
+  /// Whether an example after the first has the place of the one before it.
+  [[nodiscard]] bool continues_row(int64_t example) const {
+    return !index_.places.empty() && index_.places.at(example) == index_.places.at(example - 1);
+  }
   [[nodiscard]] const std::string& about() const { return about_; }
   [[nodiscard]] const std::shared_ptr<Gallery>& gallery() const { return index_.gallery; }
 

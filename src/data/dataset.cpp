@@ -30,7 +30,8 @@ Dataset::Dataset(std::span<const Source> sources, const MixOptions& mixing,
   for (const Source& source : sources) {
     const Corpus* corpus = corpora_.emplace_back(source.corpus).get();
     parts.push_back({corpus->size(), source.portion,
-                     [corpus](int64_t example) { return corpus->length(example); }});
+                     [corpus](int64_t example) { return corpus->length(example); },
+                     [corpus](int64_t example) { return corpus->continues_row(example); }});
   }
   std::optional<Layout> layout = cache.empty() ? std::nullopt : saved_layout(cache, corpora_);
   if (!layout) {

@@ -23,13 +23,24 @@ store::Array<int64_t> examples_of(const MixSource& source) {
   const int64_t count = asked.value_or(source.size - first);
   expect(first >= 0 && count >= 0 && count <= source.size - first,
          "mix: {} examples from {} on are not among {}", count, first, source.size);
-  store::Array<int64_t> chosen(count);
+  store::Array<int64_t> chosen(seed ? 0 : count);
   std::iota(chosen.begin(), chosen.end(), first);
   if (!seed) return chosen;
-  store::Array<int64_t> order(source.size);
-  std::iota(order.begin(), order.end(), 0);
-  permute(order, Hash().add(*seed));
-  for (int64_t& example : chosen) example = order[example];
+  const auto continues = [&](int64_t example) {
+    return example < source.size && source.continues_row && source.continues_row(example);
+  };
+  store::Array<int64_t> row_starts;
+  for (int64_t example = 0; example < source.size; ++example) {
+    if (example == 0 || !continues(example)) row_starts.push_back(example);
+  }
+  permute(row_starts, Hash().add(*seed));
+  int64_t before = 0;
+  for (const int64_t start : row_starts) {
+    const bool is_chosen = before >= first && before < first + count;
+    for (int64_t example = start; example == start || continues(example); ++example, ++before) {
+      if (is_chosen) chosen.push_back(example);
+    }
+  }
   std::ranges::sort(chosen);
   return chosen;
 }

@@ -40,6 +40,9 @@ struct MixSource {
   int64_t size = 0;
   Portion portion;
   std::function<int64_t(int64_t example)> length;  // needed only to weigh by tokens
+  /// Whether an example comes from the same row as the one before it, as a split chat's do. A seed
+  /// keeps those in one portion, or held-out replies would be trained on as context.
+  std::function<bool(int64_t example)> continues_row;
 };
 
 enum class Mixing : uint8_t {

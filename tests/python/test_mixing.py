@@ -144,6 +144,21 @@ def test_rows_are_held_out_of_each_source_and_each_gets_its_loss(make, tmp_path,
     )
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_examples_of_a_split_chat_are_held_out_together(make, seed):
+    def chat(n):
+        turns = [("user", f"q{n}"), ("assistant", "a")] * (1 + n % 3)
+        return {"messages": [{"role": role, "content": text} for role, text in turns]}
+
+    trainer = make([*map(chat, range(12))], split_turns=True, test_split_size=0.3, seed=seed)
+    train, held = (
+        [example["place"] for example in data.first_documents(99)]
+        for data in (trainer._train_data, *trainer._eval_data.values())
+    )
+    assert not {*train} & {*held}
+    assert len(train) + len(held) == 24 and 8 <= len(held) <= 10
+
+
 def test_a_config_of_trl_mixes_files_of_different_shapes(
     burnish, tiny_model, tmp_path, monkeypatch
 ):
