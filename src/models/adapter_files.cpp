@@ -7,6 +7,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/models/adapter_targets.h"
+#include "burnish/models/expert_adapters.h"
 #include "burnish/models/model_folder.h"
 
 namespace burnish::models {
@@ -17,10 +18,35 @@ constexpr const char* kAdapterStem = "adapter_model";
 std::vector<std::string> whole_table_names(const nn::DecoderSpec& model) {
   std::vector<std::string> names;
   for (const std::string& module : {model.embedding, model.head}) {
-    for (const char* ending : {".weight", ".base_layer.weight", ".token_adapter.base_layer.weight"})
+    for (const char* ending : {".weight", ".base_layer.weight", ".token_adapter.base_layer.weight",
+                               ".original_module.weight"})
       names.push_back(nn::in_adapter(module) + ending);
   }
   return names;
+}
+
+store::StoredTensors open_under_own_names(const store::Path& folder, const Family& family) {
+  store::StoredTensors tensors;
+  for (auto& [key, tensor] : store::open_weights(folder, kAdapterStem)) {
+    const std::string name = with_module_renamed(key, std::bind_front(&Family::own_name, &family));
+    require(tensors.emplace(name, std::move(tensor)).second,
+            "{} has the tensor {} under two names. Save the adapter again.", folder.string(), name);
+  }
+  return tensors;
+}
+
+/// Beside a module of modules_to_save, PEFT may save both the trained copy again and the frozen
+/// original, neither of which it computes with.
+void drop_unused_copies(store::StoredTensors& stored) {
+  std::erase_if(stored, [&](const auto& entry) {
+    return std::ranges::any_of(
+        std::array<std::string_view, 2>{".modules_to_save.", ".original_module."},
+        [&](std::string_view mark) {
+          std::string name = entry.first;
+          const size_t at = name.find(mark);
+          return at != std::string::npos && stored.contains(name.replace(at, mark.size(), "."));
+        });
+  });
 }
 
 /// A file repeats a tied adapter for the head. These are the head's names, with the embedding's.
@@ -87,11 +113,19 @@ store::TensorSource side_by_side(store::TensorSource own, const store::TensorSou
 
 }  // namespace
 
-AdapterFile open_adapter(const store::Path& folder, const LoraPlan& plan,
+AdapterFile open_adapter(const store::Path& folder, const Family& family, const LoraPlan& plan,
                          const nn::DecoderSpec& model) {
-  AdapterFile file{store::open_weights(folder, kAdapterStem)};
+  AdapterFile file{open_under_own_names(folder, family)};
   drop_idle_adapters(file.trained, model);
+  std::erase_if(file.trained, [](const auto& entry) {  // These two variants' state for training.
+    const std::string rest = split_at_module(entry.first).second;
+    return rest.starts_with(".lora_velora_") || rest.starts_with(".lora_monteclora_");
+  });
+  stack_expert_adapters(file.trained, plan, model);
   if (plan.spec.takes_off_start) split_off_starts(file.trained, plan);
+  for (const std::string& module : {model.embedding, model.head})
+    file.tables.insert(file.trained.extract(nn::in_adapter(module) + ".original_module.weight"));
+  drop_unused_copies(file.trained);
   for (const auto& [name, original] : repeats_for_head(plan, model)) file.trained.erase(name);
   if (plan.tables.tied) file.trained.erase(nn::tokens_name(model.head));
   for (const std::string& name : whole_table_names(model)) {
@@ -100,7 +134,17 @@ AdapterFile open_adapter(const store::Path& folder, const LoraPlan& plan,
         (plan.tables.head.whole && name == nn::in_adapter(model.head) + ".weight");
     if (!trains) file.tables.insert(file.trained.extract(name));
   }
+  const std::string prefix = nn::in_adapter("");
+  for (const auto& [name, tensor] : file.trained) {
+    if (name.starts_with(prefix) && family.is_left_out(name.substr(prefix.size())))
+      file.carried.emplace(name, tensor);
+  }
+  for (const auto& [name, tensor] : file.carried) file.trained.erase(name);
   return file;
+}
+
+AdapterNames adapter_names(const store::Path& folder, const Family& family) {
+  return {family, store::open_weights(folder, kAdapterStem)};
 }
 
 store::Metadata adapter_metadata(const store::Path& folder) {
@@ -114,9 +158,10 @@ std::string replaced_table(const std::string& name, const nn::DecoderSpec& model
          ".weight";
 }
 
-int64_t adapter_vocabulary(const store::Path& folder, const nn::DecoderSpec& model) {
+int64_t adapter_vocabulary(const store::Path& folder, const Family& family,
+                           const nn::DecoderSpec& model) {
   const Fields config = Fields::read(folder / kAdapterConfig);
-  const store::StoredTensors stored = store::open_weights(folder, kAdapterStem);
+  const store::StoredTensors stored = open_under_own_names(folder, family);
   for (const std::string& name : whole_table_names(model)) {
     const auto found = stored.find(name);
     if (found == stored.end() || found->second.shape.size() != 2 || !found->second.holds_floats())

@@ -47,6 +47,12 @@ std::array<Tensor, 2> principal_factors(const Tensor& matrix, const nn::LoraSpec
   return {right / (roots.unsqueeze(1) * spec.scale), left * roots};
 }
 
+/// Büyükakyüz, 2024: the first `rank` rows of R and columns of Q, where QR is the matrix.
+std::array<Tensor, 2> qr_factors(const Tensor& matrix, int64_t rank) {
+  const Tensor left = std::get<0>(at::linalg_qr(matrix.narrow(1, 0, rank)));
+  return {ops::gemm(left.t(), matrix), left};
+}
+
 class AdapterStart {
  public:
   AdapterStart(const LoraPlan& plan, const nn::DecoderSpec& model, const BaseReader& base,
@@ -118,7 +124,9 @@ class AdapterStart {
       const Tensor matrix = matrix_of(module);
       require(matrix.isfinite().all().item<bool>(),
               "{}.weight has values that are not finite. Fetch or save the model again.", module);
-      factors_ = principal_factors(matrix, plan_.specs.at(module), plan_.svd_rounds, tensor, seed_);
+      factors_ = plan_.starts_by_qr ? qr_factors(matrix, plan_.specs.at(module).rank)
+                                    : principal_factors(matrix, plan_.specs.at(module),
+                                                        plan_.svd_rounds, tensor, seed_);
       decomposed_ = module;
     }
     if (tensor.name == (is_start ? nn::start_name : nn::adapter_name)(module, 'A'))

@@ -26,24 +26,42 @@ std::regex pattern_in(const Fields& config, const std::string& key, const std::s
   }
 }
 
-/// As in PEFT, text is a regular expression for the whole name, and a list holds name endings.
-Matcher matcher(const Fields& config, const std::string& key, const Names& fallback) {
-  if (!config.is_text(key)) {
-    return [endings = config.get<Names>(key, fallback)](const std::string& module) {
-      return std::ranges::any_of(endings,
-                                 [&](const auto& ending) { return has_ending(module, ending); });
-    };
-  }
-  return [pattern = pattern_in(config, key, config.get<std::string>(key))](
-             const std::string& module) { return std::regex_match(module, pattern); };
+bool has_ending(const AdapterNames& names, const std::string& module, const std::string& ending) {
+  return std::ranges::any_of(names.of(module),
+                             [&](const auto& name) { return has_ending(name, ending); });
 }
 
-/// Refuses a listed name that none of `known` ends with.
+/// As in PEFT, text is a regular expression for the whole name, and a list holds name endings.
+Matcher matcher(const Fields& config, const std::string& key, const Names& fallback,
+                const AdapterNames& names) {
+  if (!config.is_text(key)) {
+    return [endings = config.get<Names>(key, fallback), &names](const std::string& module) {
+      return std::ranges::any_of(
+          endings, [&](const auto& ending) { return has_ending(names, module, ending); });
+    };
+  }
+  try {
+    return [pattern = pattern_in(config, key, config.get<std::string>(key)),
+            &names](const std::string& module) {
+      return std::ranges::any_of(names.of(module),
+                                 [&](const auto& name) { return std::regex_match(name, pattern); });
+    };
+  } catch (const InputError&) {
+    // Python's expressions have more syntax. A saved adapter's tensors show what they matched.
+    if (!names.is_saved()) throw;
+    return [&names, excludes = key == "exclude_modules"](const std::string& module) {
+      return excludes != names.adapts(module);
+    };
+  }
+}
+
+/// Refuses a listed name that none of `known` ends with, unless PEFT has trained with it already.
 void require_known(const Fields& config, const std::string& key, const Names& known,
-                   const char* kind) {
-  if (config.is_text(key)) return;
+                   const AdapterNames& names, const char* kind) {
+  if (config.is_text(key) || names.is_saved()) return;
   for (const std::string& ending : config.get<Names>(key, {})) {
-    if (std::ranges::any_of(known, [&](const auto& name) { return has_ending(name, ending); }))
+    if (std::ranges::any_of(known,
+                            [&](const auto& name) { return has_ending(names, name, ending); }))
       continue;
     std::set<std::string> endings;
     for (const std::string& name : known) {
@@ -58,13 +76,21 @@ void require_known(const Fields& config, const std::string& key, const Names& kn
   }
 }
 
-/// Whether a module or tensor is one with this ending, or is a part of one.
-bool lies_in(const std::string& name, const std::string& ending) {
-  return ("." + name + ".").find("." + ending + ".") != std::string::npos;
+/// The module with this ending that `module` is, or is a part of.
+std::optional<std::string> enclosing(const AdapterNames& names, const std::string& module,
+                                     const std::string& ending) {
+  for (const std::string& name : names.of(module)) {
+    const size_t at = ("." + name + ".").find("." + ending + ".");
+    if (at == std::string::npos) continue;
+    // A module's names differ only in how they begin.
+    const size_t rest = name.size() - at - ending.size();
+    return module.substr(0, rest < module.size() ? module.size() - rest : module.find('.'));
+  }
+  return {};
 }
 
 /// A name that target_modules spells out whole passes, whatever its layer.
-Matcher layer_matcher(const Fields& config) {
+Matcher layer_matcher(const Fields& config, const AdapterNames& names) {
   const std::string key = "layers_to_transform";
   std::vector<int64_t> layers;
   if (config.has(key))
@@ -77,12 +103,13 @@ Matcher layer_matcher(const Fields& config) {
   if (config.is_text("target_modules"))
     config.fail(key, "needs a list of names in target_modules, in PEFT too. Give one");
   const std::string stem = stems.empty() ? "[^.]*" : joined(stems, "|");
-  return [layers, whole = config.get<Names>("target_modules", {}),
+  return [layers, &names, whole = config.get<Names>("target_modules", {}),
           pattern =
               pattern_in(config, "layers_pattern", R"((?:^|\.)(?:)" + stem + R"()\.(\d{1,9})\.)")](
              const std::string& module) {
     std::smatch found;
-    return std::ranges::count(whole, module) > 0 ||
+    const Names own = names.of(module);
+    return std::ranges::find_first_of(whole, own) != whole.end() ||
            (std::regex_search(module, found, pattern) &&
             std::ranges::count(layers, std::stoll(found[found.size() - 1])) > 0);
   };
@@ -91,14 +118,16 @@ Matcher layer_matcher(const Fields& config) {
 class Choice {
  public:
   Choice(const Fields& config, const Family& family, const nn::DecoderSpec& model,
-         const std::vector<nn::LoraTarget>& targets, bool is_lora)
+         const std::vector<nn::LoraTarget>& targets, const AdapterNames& names, bool is_lora)
       : config_(config),
+        names_(names),
         all_(config.is_text(kKey) && config.get<std::string>(kKey) == "all-linear"),
         targeted_(matcher(
             config, kKey,
-            config.get<Names>("target_parameters", {}).empty() ? family.lora_targets : Names())),
-        excluded_(matcher(config, "exclude_modules", {})),
-        in_layers_(layer_matcher(config)),
+            config.get<Names>("target_parameters", {}).empty() ? family.lora_targets : Names(),
+            names)),
+        excluded_(matcher(config, "exclude_modules", {}, names)),
+        in_layers_(layer_matcher(config, names)),
         saved_(config.get<Names>("modules_to_save", {})),
         modules_(model.indexer_modules()) {
     for (const std::string& table : {model.embedding, model.position_embedding, model.head}) {
@@ -107,25 +136,30 @@ class Choice {
         config.fail(kKey, formatted("takes in {}, which this method cannot adapt. Leave it out, or "
                                     "name it in modules_to_save",
                                     table));
-      picked[table] = 1;
+      picked[table] = {};
     }
-    const Matcher named = matcher(config, "target_parameters", {});
+    const Matcher named = matcher(config, "target_parameters", {}, names);
     Names parameters;
     for (const nn::LoraTarget& target : targets) {
       if (target.is_parameter) parameters.push_back(target.name);
       if (target.is_parameter ? is_lora && named(target.name) && in_layers_(target.name)
                               : picks(target.name))
-        picked[target.name] = 1;
+        picked[target.name] = {};
+      else if (names.is_saved() && !target.is_parameter && names.adapts(target.name) &&
+               named(target.name + ".weight"))
+        picked[target.name] = {.as_parameter = true};
     }
     for (const nn::LayerSpec& layer : model.layers) {
       if (is_lora && layer.experts && family.targets_reach_experts) reach(*layer.experts);
     }
-    require_known(config, kKey, modules_, "linear layer");
-    require_known(config, "target_parameters", parameters, "parameter of the experts or routers");
-    if (picked.empty()) config.fail(kKey, "leaves no layer to adapt. Name some, or use all-linear");
+    require_known(config, kKey, modules_, names, "linear layer");
+    require_known(config, "target_parameters", parameters, names,
+                  "parameter of the experts or routers");
+    if (picked.empty() && names.carried().empty())
+      config.fail(kKey, "leaves no layer to adapt. Name some, or use all-linear");
   }
 
-  std::map<std::string, int64_t> picked;
+  std::map<std::string, PickedTarget> picked;
 
  private:
   static constexpr const char* kKey = "target_modules";
@@ -133,12 +167,14 @@ class Choice {
   bool picks(const std::string& module) {
     modules_.push_back(module);
     return (all_ || targeted_(module)) && !excluded_(module) && in_layers_(module) &&
-           std::ranges::none_of(saved_, std::bind_front(lies_in, module));
+           std::ranges::none_of(saved_, [&](const auto& ending) {
+             return enclosing(names_, module, ending).has_value();
+           });
   }
 
   /// As in PEFT, gates and values share one adapter, of twice the rank.
   void reach(const nn::ExpertsSpec& experts) {
-    if (picks(experts.router.module)) picked[experts.router.module + ".weight"] = 1;
+    if (picks(experts.router.module)) picked[experts.router.module + ".weight"] = {};
     const auto has = [&](size_t matrix) {
       return picks(experts.module + "." + experts.matrices.at(matrix));
     };
@@ -150,11 +186,12 @@ class Choice {
               "has only one of {} and {}, which experts hold as one matrix. Name both, or neither",
               experts.matrices[0], experts.matrices[1]));
     }
-    if (gates) picked[experts.module + nn::kStackNames[0]] = 2;
-    if (has(2)) picked[experts.module + nn::kStackNames[1]] = 1;
+    if (gates) picked[experts.module + nn::kStackNames[0]] = {.matrices = 2};
+    if (has(2)) picked[experts.module + nn::kStackNames[1]] = {};
   }
 
   const Fields& config_;
+  const AdapterNames& names_;
   bool all_;
   Matcher targeted_;
   Matcher excluded_;
@@ -170,7 +207,11 @@ void plan_biases(LoraPlan& plan, const Fields& config, const AdapterBase& base) 
     for (const std::string& name : together) {
       const std::string module = name.substr(0, name.rfind('.'));
       const bool is_target = plan.specs.contains(module);
-      if (name.ends_with("bias") && (which == 1 || (which == 2 && is_target)))
+      // PEFT does not train a parameter such as dt_bias, but loads one that was saved.
+      const bool is_bias =
+          name.ends_with(".bias") ||
+          (name.ends_with("bias") && (!base.names.is_saved() || base.names.has(name)));
+      if (is_bias && (which == 1 || (which == 2 && is_target)))
         plan.copies.try_emplace(name,
                                 nn::in_adapter(is_target ? module + ".base_layer.bias" : name));
     }
@@ -179,11 +220,11 @@ void plan_biases(LoraPlan& plan, const Fields& config, const AdapterBase& base) 
 
 }  // namespace
 
-std::map<std::string, int64_t> pick_targets(const Fields& config, const Family& family,
-                                            const nn::DecoderSpec& model,
-                                            const std::vector<nn::LoraTarget>& targets,
-                                            bool is_lora) {
-  return Choice(config, family, model, targets, is_lora).picked;
+std::map<std::string, PickedTarget> pick_targets(const Fields& config, const Family& family,
+                                                 const nn::DecoderSpec& model,
+                                                 const std::vector<nn::LoraTarget>& targets,
+                                                 const AdapterNames& names, bool is_lora) {
+  return Choice(config, family, model, targets, names, is_lora).picked;
 }
 
 TargetPatterns::TargetPatterns(const Fields& config, const std::string& key)
@@ -192,9 +233,10 @@ TargetPatterns::TargetPatterns(const Fields& config, const std::string& key)
     patterns_.emplace_back(text, pattern_in(config, key, "(.*\\.)?(" + text + ")"));
 }
 
-double TargetPatterns::of(const std::string& target, double usual, bool is_size) const {
+double TargetPatterns::of(const Names& names, double usual, bool is_size) const {
   for (const auto& [text, pattern] : patterns_) {
-    if (std::regex_match(target, pattern))
+    if (std::ranges::any_of(
+            names, [&own = pattern](const auto& name) { return std::regex_match(name, own); }))
       return is_size ? static_cast<double>(values_.size(text)) : values_.positive(text);
   }
   return usual;
@@ -208,7 +250,9 @@ void plan_copies(LoraPlan& plan, const Fields& config, const nn::DecoderSpec& mo
   const auto is_named = [&](const std::string& tensor) {
     bool named = false;
     for (const std::string& ending : endings) {
-      if (!lies_in(tensor.substr(0, tensor.rfind('.')), ending)) continue;
+      const auto module = enclosing(base.names, tensor.substr(0, tensor.rfind('.')), ending);
+      if (!module) continue;
+      plan.saved_modules.insert(*module);
       used.insert(ending);
       named = true;
     }
@@ -223,18 +267,13 @@ void plan_copies(LoraPlan& plan, const Fields& config, const nn::DecoderSpec& mo
                          name));
   }
   for (const Names& together : base.parameters) {
-    const auto named = std::ranges::count_if(together, is_named);
-    if (named == 0 || together[0] == model.embedding + ".weight" ||
-        together[0] == model.head + ".weight")
-      continue;
-    if (named < std::ssize(together))
-      config.fail(key,
-                  formatted("takes in only some of {}, which are computed as one. Name them all",
-                            joined(together)));
-    for (const std::string& name : together) plan.copies[name] = nn::in_adapter(name);
+    for (const std::string& name : together) {
+      if (name != model.embedding + ".weight" && name != model.head + ".weight" && is_named(name))
+        plan.copies[name] = nn::in_adapter(name);
+    }
   }
   for (const std::string& ending : endings) {
-    if (!used.contains(ending))
+    if (!used.contains(ending) && !base.names.is_saved())
       config.fail(
           key, formatted("names {}, which is no module of this model with weights. Check the name",
                          ending));
@@ -250,10 +289,11 @@ std::array<std::vector<int64_t>, 2> listed_tokens(const Fields& config,
   const Fields by_table = config.object(key);
   std::array<std::vector<int64_t>, 2> both;
   for (const std::string& ending : by_table.keys()) {
-    if (!has_ending(model.embedding, ending) && ending != model.head)
+    const std::string last = ending.substr(ending.rfind('.') + 1);
+    if (!has_ending(model.embedding, last) && last != model.head)
       by_table.fail(ending, formatted("is no table of this model. Use {} or {}", model.embedding,
                                       model.head));
-    both.at(ending == model.head ? 1 : 0) = by_table.get<std::vector<int64_t>>(ending, {});
+    both.at(last == model.head ? 1 : 0) = by_table.get<std::vector<int64_t>>(ending, {});
   }
   return both;
 }

@@ -7,18 +7,22 @@
 /// Reads the fields of a PEFT config that name parts of a model.
 namespace burnish::models {
 
-/// The targets and tables that a config picks, each with the number of matrices that it was picked
-/// as. Only LoRA reaches tables, experts and routers.
-std::map<std::string, int64_t> pick_targets(const Fields& config, const Family& family,
-                                            const nn::DecoderSpec& model,
-                                            const std::vector<nn::LoraTarget>& targets,
-                                            bool is_lora);
+struct PickedTarget {
+  int64_t matrices = 1;       // that it was picked as
+  bool as_parameter = false;  // a linear module, whose weight target_parameters names
+};
+
+/// The targets and tables that a config picks. Only LoRA reaches tables, experts and routers.
+std::map<std::string, PickedTarget> pick_targets(const Fields& config, const Family& family,
+                                                 const nn::DecoderSpec& model,
+                                                 const std::vector<nn::LoraTarget>& targets,
+                                                 const AdapterNames& names, bool is_lora);
 
 /// A setting's value for each target: that of the first pattern which its name ends with, if any.
 class TargetPatterns {
  public:
   TargetPatterns(const Fields& config, const std::string& key);
-  [[nodiscard]] double of(const std::string& target, double usual, bool is_size) const;
+  [[nodiscard]] double of(const std::vector<std::string>& names, double usual, bool is_size) const;
 
  private:
   Fields values_;

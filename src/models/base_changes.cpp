@@ -78,26 +78,28 @@ void round_as_coded(store::StoredTensors& stored, const std::vector<Binding>& la
   }
 }
 
+store::StoredTensor with_row_count(const store::StoredTensor& table, int64_t count) {
+  const auto decode = [table, stored_rows = table.shape[0], width = table.shape[1]](
+                          int64_t first, int64_t elements) {
+    const comm::Range old = comm::Range{0, stored_rows}.within({first / width, elements / width});
+    const Tensor rows = old.size > 0 ? table.read_rows(old.first, old.size).to(at::kFloat)
+                                     : ops::empty({0, width}, at::kFloat);
+    if (old.size == elements / width) return Tensor(rows);
+    const Tensor sum = ops::zeros({1, width}, at::kFloat);
+    table.read(
+        [&](int64_t /*first*/, const Tensor& piece) { sum.add_(piece.sum(0, true, at::kFloat)); });
+    return at::cat({rows, (sum / stored_rows).expand({elements / width - rows.size(0), -1})});
+  };
+  return {table.file, "F32", {count, table.shape[1]}, 0, decode};
+}
+
 void resize_tables(store::StoredTensors& stored, const nn::DecoderSpec& model,
                    int64_t stored_rows) {
   for (const std::string& module : {model.embedding, model.head}) {
     const auto found = stored.find(module + ".weight");
-    if (found == stored.end() || !found->second.holds_floats() ||
-        found->second.shape != store::Shape{stored_rows, model.width})
-      continue;
-    const auto decode = [table = found->second, stored_rows, width = model.width](int64_t first,
-                                                                                  int64_t count) {
-      const comm::Range old = comm::Range{0, stored_rows}.within({first / width, count / width});
-      const Tensor rows = old.size > 0 ? table.read_rows(old.first, old.size).to(at::kFloat)
-                                       : ops::empty({0, width}, at::kFloat);
-      if (old.size == count / width) return Tensor(rows);
-      const Tensor sum = ops::zeros({1, width}, at::kFloat);
-      table.read([&](int64_t /*first*/, const Tensor& piece) {
-        sum.add_(piece.sum(0, true, at::kFloat));
-      });
-      return at::cat({rows, (sum / stored_rows).expand({count / width - rows.size(0), -1})});
-    };
-    found->second = {found->second.file, "F32", {model.vocab_size, model.width}, 0, decode};
+    if (found != stored.end() && found->second.holds_floats() &&
+        found->second.shape == store::Shape{stored_rows, model.width})
+      found->second = with_row_count(found->second, model.vocab_size);
   }
 }
 

@@ -23,7 +23,9 @@ std::string text_of(const ops::FakeQuant& rounding);
 void round_as_coded(store::StoredTensors& stored, const std::vector<Binding>& layout,
                     const ops::QuantFormat& format);
 
-/// Gives the stored embedding and head the model's number of rows. New ones are the others' mean.
+/// A matrix with rows cut off its end, or added there. New ones are the others' mean.
+store::StoredTensor with_row_count(const store::StoredTensor& table, int64_t count);
+/// Gives the stored embedding and head the model's number of rows.
 void resize_tables(store::StoredTensors& stored, const nn::DecoderSpec& model, int64_t stored_rows);
 
 }  // namespace burnish::models

@@ -135,6 +135,8 @@ Fields with_text_field(const Fields& config, const std::string& key, const Json&
 }
 
 std::string Family::own_name(const std::string& stored) const {
+  if (wrapped_as && stored.starts_with(wrapped_as->first))
+    return wrapped_as->second + stored.substr(wrapped_as->first.size());
   std::string name = stored;
   size_t longest = 0;
   for (const auto& [theirs, ours] : stored_as) {
@@ -156,6 +158,15 @@ std::string Family::stored_name(const std::string& own) const {
     name = theirs + own.substr(longest);
   }
   return name;
+}
+
+std::string Family::wrapped_name(const std::string& own) const {
+  if (!wrapped_as || !own.starts_with(wrapped_as->second)) return own;
+  return wrapped_as->first + own.substr(wrapped_as->second.size());
+}
+
+bool Family::is_left_out(const std::string& own) const {
+  return std::ranges::any_of(left_out, [&](const auto& start) { return own.starts_with(start); });
 }
 
 }  // namespace burnish::models

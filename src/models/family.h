@@ -29,8 +29,8 @@ struct Family {
   std::vector<std::string> also_reads;
   /// Parts of stored names, and what Burnish calls them, tried in order. ^ is a name's start.
   std::vector<std::pair<std::string, std::string>> renames;
-  /// The beginnings of stored tensors that belong to parts which are not trained, such as a vision
-  /// tower.
+  /// The beginnings of stored tensors that belong to parts which are only carried into results,
+  /// such as a vision tower.
   std::vector<std::string> left_out;
   /// Whether checkpoints have layers past the last, which predict further tokens.
   bool has_extra_layers = false;
@@ -45,9 +45,13 @@ struct Family {
   /// How names begin in checkpoints, and in transformers' modules, where the two differ. The
   /// longest that fits counts. Either is read, and the first is written.
   std::vector<std::pair<std::string, std::string>> stored_as;
+  /// How the language model's names begin in a model that holds it as its `text_config`, and alone.
+  std::optional<std::pair<std::string, std::string>> wrapped_as;
 
   [[nodiscard]] std::string own_name(const std::string& stored) const;
   [[nodiscard]] std::string stored_name(const std::string& own) const;
+  [[nodiscard]] std::string wrapped_name(const std::string& own) const;
+  [[nodiscard]] bool is_left_out(const std::string& own) const;
 };
 
 std::span<const Family> families();

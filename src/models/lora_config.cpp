@@ -8,29 +8,34 @@
 
 #include "burnish/core/error.h"
 #include "burnish/models/adapter_targets.h"
+#include "burnish/models/expert_adapters.h"
 
 namespace burnish::models {
 namespace {
 
 using nn::LoraSpec;
 
-void refuse_the_rest(const Fields& config) {
-  // These record where an adapter came from, or matter only beside a feature that is refused.
-  const std::set<std::string> harmless{"base_model_name_or_path",
-                                       "revision",
-                                       "inference_mode",
-                                       "peft_version",
-                                       "auto_mapping",
-                                       "fan_in_fan_out",
-                                       "megatron_core",
-                                       "qalora_group_size",
-                                       "runtime_config",
-                                       "rank_dropout_scale",
-                                       "use_effective_conv2d",
-                                       "encoder_hidden_size"};
-  for (const std::string& key : config.keys()) {
-    if (!config.was_read(key) && !harmless.contains(key)) config.refuse_if_set(key);
-  }
+/// These record where an adapter came from, or matter only beside a feature that is refused.
+constexpr std::array kHarmlessFields{"base_model_name_or_path",
+                                     "revision",
+                                     "inference_mode",
+                                     "peft_version",
+                                     "auto_mapping",
+                                     "fan_in_fan_out",
+                                     "megatron_core",
+                                     "qalora_group_size",
+                                     "runtime_config",
+                                     "rank_dropout_scale",
+                                     "use_effective_conv2d",
+                                     "encoder_hidden_size"};
+/// These shaped a saved adapter's start or its training, or act on layers that transformers lacks.
+constexpr std::array kSpentFields{"eva_config",        "corda_config",    "astra_config",
+                                  "lora_ga_config",    "loftq_config",    "velora_config",
+                                  "monteclora_config", "megatron_config", "use_qalora",
+                                  "merge_weights",     "rank_dropout",    "module_dropout"};
+
+bool is_among(const std::string& key, std::span<const char* const> keys) {
+  return std::ranges::any_of(keys, [&](const char* own) { return key == own; });
 }
 
 class AdapterPlanner {
@@ -50,7 +55,7 @@ class AdapterPlanner {
     saved_["peft_type"] = config_.get<std::string>("peft_type", "LORA");
     static_cast<void>(config_.choice("task_type", {"CAUSAL_LM"}));
     (this->*kReaders.at(config_.choice("peft_type", {"LORA", "LOKR", "VERA", "PREFIX_TUNING"})))();
-    refuse_the_rest(config_);
+    read_the_rest();
     saved_["task_type"] = "CAUSAL_LM";
     saved_["inference_mode"] = true;
     saved_.erase("runtime_config");
@@ -59,6 +64,22 @@ class AdapterPlanner {
   }
 
  private:
+  /// PEFT switches a variant on with true, a list or an object. A number or a text is a setting of
+  /// such a variant, or another tool's record.
+  void read_the_rest() {
+    const bool is_saved = base_.names.is_saved();
+    for (const std::string& key : config_.keys()) {
+      if (config_.was_read(key) || is_among(key, kHarmlessFields)) continue;
+      if (is_saved && is_among(key, kSpentFields)) {
+        saved_.erase(key);
+      } else if (is_saved && (config_.json()[key].is_number() || config_.is_text(key))) {
+        plan_.unknown_fields.push_back(key);
+      } else {
+        config_.refuse_if_set(key);
+      }
+    }
+  }
+
   void read_lora() {
     LoraSpec& spec = plan_.spec;
     spec.dropout = config_.probability("lora_dropout", 0);
@@ -67,10 +88,13 @@ class AdapterPlanner {
     rank_stabilised_ = config_.get("use_rslora", false);
     read_start();
     if (spec.kind == LoraSpec::kDora && (spec.has_bias || spec.takes_off_start))
-      config_.fail("use_dora", "cannot be used with lora_bias or PiSSA. Leave out one of them");
+      config_.fail("use_dora",
+                   "cannot be used with lora_bias, PiSSA or OLoRA. Leave out one of them");
     read_targets(config_.size("r", 8), config_.positive("lora_alpha", 8));
     saved_["fan_in_fan_out"] = model_.layers.front().attention.qkv.transposed;
-    if (model_.experts() != nullptr || model_.vision) spell_out();
+    if (spec.takes_off_start && !base_.names.carried().empty())
+      config_.fail("init_lora_weights", formatted("has changed {}, which Burnish only copies",
+                                                  *base_.names.carried().begin()));
     if (spec.takes_off_start) double_ranks();
   }
 
@@ -81,9 +105,25 @@ class AdapterPlanner {
       return;
     }
     constexpr std::string_view kQuick = "pissa_niter_";
-    const auto text = config_.get<std::string>(key);
+    auto text = config_.get<std::string>(key);
+    std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+    if (base_.names.is_saved()) {
+      if (is_among(text, std::array{"eva", "orthogonal", "nora", "mica"})) {
+        saved_[key] = true;  // These leave the base as it is.
+        return;
+      }
+      if (text.starts_with(kQuick) ||
+          is_among(text, std::array{"lora_ga", "corda", "astra", "loftq"}))
+        config_.fail(key,
+                     "changed the base in a way that cannot be found again. Have PEFT save the "
+                     "adapter with path_initial_model_for_weight_conversion, or set this to true "
+                     "if base_model_name_or_path names the changed base");
+    }
     if (!text.starts_with(kQuick)) {
-      plan_.gaussian = config_.choice(key, {"gaussian", "pissa", "pissa_niter_N"}) == 0;
+      plan_.gaussian = text == "gaussian";
+      plan_.starts_by_qr = text == "olora";
+      if (!plan_.gaussian && !plan_.starts_by_qr)
+        static_cast<void>(config_.choice(key, {"gaussian", "olora", "pissa", "pissa_niter_N"}));
     } else if (const char* end = text.data() + text.size();
                std::from_chars(text.data() + kQuick.size(), end, plan_.svd_rounds).ptr != end ||
                plan_.svd_rounds < 0 || plan_.svd_rounds > 1000) {
@@ -170,15 +210,28 @@ class AdapterPlanner {
       return spec;
     };
     plan_.spec = sized(static_cast<double>(rank), alpha);
-    const auto picked = pick_targets(config_, family_, model_, targets_, is_lora);
+    const auto picked = pick_targets(config_, family_, model_, targets_, base_.names, is_lora);
     const TargetPatterns ranks(config_, "rank_pattern");
     const TargetPatterns alphas(config_, "alpha_pattern");
+    const auto spec_for = [&](const std::string& name, const PickedTarget& how) {
+      std::vector<std::string> names = base_.names.of(name);
+      for (std::string& own : names) own += how.as_parameter ? ".weight" : "";
+      const auto times = static_cast<double>(how.matrices);
+      return sized(ranks.of(names, static_cast<double>(rank) * times, true),
+                   alphas.of(names, alpha * times, false));
+    };
     const auto spec_of = [&](const std::string& name) -> std::optional<LoraSpec> {
       if (!picked.contains(name)) return {};
-      const auto times = static_cast<double>(picked.at(name));
-      return sized(ranks.of(name, static_cast<double>(rank) * times, true),
-                   alphas.of(name, alpha * times, false));
+      return spec_for(name, picked.at(name));
     };
+    for (const std::string& module : base_.names.carried()) {
+      if (is_lora && plan_.spec.is_plain())
+        plan_.carried_scales[module] = spec_for(module, {}).scale;
+    }
+    if (has_adapters_for_each_expert(base_.names, model_) &&
+        (rank_stabilised_ || !config_.object("alpha_pattern").keys().empty()))
+      config_.fail(rank_stabilised_ ? "use_rslora" : "alpha_pattern",
+                   "cannot be used on an adapter that has factors for each expert");
     for (const nn::LoraTarget& target : targets_) {
       const auto spec = spec_of(target.name);
       if (!spec) continue;
@@ -189,13 +242,17 @@ class AdapterPlanner {
     plan_.tables.embedding.lora = spec_of(model_.embedding);
     plan_.tables.head.lora = spec_of(model_.head);
     require(plan_.spec.is_plain() || !(plan_.tables.embedding.lora || plan_.tables.head.lora),
-            "{}: use_dora, lora_bias and PiSSA cannot be used on the embedding or the head. Name "
+            "{}: use_dora, lora_bias, PiSSA and OLoRA cannot be used on the embedding or the head. "
+            "Name "
             "those in modules_to_save, and not in target_modules.",
             config_.place());
     plan_copies(plan_, config_, model_, base_);
     plan_tokens(plan_, config_, model_, base_.new_tokens, saved_);
     if (!config_.has("target_modules")) saved_["target_modules"] = family_.lora_targets;
-    if (model_.vision) saved_["target_modules"] = plan_.modules;
+    // A config that reaches carried parts came from PEFT, on the checkpoint's own class.
+    if (base_.names.carried().empty() &&
+        (model_.vision || family_.wrapped_as || (is_lora && model_.experts() != nullptr)))
+      spell_out(is_lora);
   }
 
   void check_target(const nn::LoraTarget& target, const LoraSpec& spec) const {
@@ -208,23 +265,29 @@ class AdapterPlanner {
           "target_modules",
           formatted("takes in {}, which only plain LoRA can adapt. Leave it out", target.name));
     if (spec.takes_off_start && spec.rank > std::min(target.in, target.out))
-      config_.fail("r",
-                   formatted("is more than the {} directions that PiSSA can find in {}. Lower it",
-                             std::min(target.in, target.out), target.name));
+      config_.fail("r", formatted("is more than the {} directions that {} has. Lower it",
+                                  std::min(target.in, target.out), target.name));
   }
 
   [[nodiscard]] double divisor(double rank) const {
     return rank_stabilised_ ? std::sqrt(rank) : rank;
   }
 
+  [[nodiscard]] std::string in_class(const std::string& module) const {
+    return base_.is_wrapped ? family_.wrapped_name(module) : module;
+  }
+
   /// PEFT widens patterns and short names in its own way where they may reach experts, and knows
-  /// nothing of frozen parts, so each target is spelt out.
-  void spell_out() {
-    saved_["target_modules"] = saved_["target_parameters"] = Json::array();
-    saved_["rank_pattern"] = saved_["alpha_pattern"] = Json::object();
+  /// nothing of frozen or carried parts, so each target is spelt out.
+  void spell_out(bool is_lora) {
+    saved_["target_modules"] = Json::array();
+    if (is_lora) saved_["target_parameters"] = Json::array();
+    if (plan_.spec.kind != LoraSpec::kVera)
+      saved_["rank_pattern"] = saved_["alpha_pattern"] = Json::object();
     for (const char* key : {"exclude_modules", "layers_to_transform", "layers_pattern"})
       saved_.erase(key);
-    const auto add = [&](const std::string& name, bool is_parameter, const LoraSpec& spec) {
+    const auto add = [&](const std::string& module, bool is_parameter, const LoraSpec& spec) {
+      const std::string name = in_class(module);
       saved_[is_parameter ? "target_parameters" : "target_modules"].push_back(name);
       if (spec.rank == plan_.spec.rank && spec.scale == plan_.spec.scale) return;
       saved_["rank_pattern"][name] = spec.rank;
@@ -236,6 +299,15 @@ class AdapterPlanner {
     }
     if (const auto& spec = plan_.tables.embedding.lora) add(model_.embedding, false, *spec);
     if (const auto& spec = plan_.tables.head.lora) add(model_.head, false, *spec);
+    if (!model_.vision && !family_.wrapped_as) return;
+    if (config_.has("modules_to_save")) saved_["modules_to_save"] = Json::array();
+    for (const std::string& module : plan_.saved_modules)
+      saved_["modules_to_save"].push_back(in_class(module));
+    if (const Json tokens = saved_.value("trainable_token_indices", Json()); tokens.is_object()) {
+      Json& by_module = saved_["trainable_token_indices"] = Json::object();
+      for (const auto& [module, ids] : tokens.items())
+        by_module[module.substr(module.rfind('.') + 1)] = ids;
+    }
   }
 
   /// PiSSA is saved as a LoRA of twice the rank, which fits the base as it is.

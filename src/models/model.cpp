@@ -10,6 +10,7 @@
 #include "burnish/core/pool.h"
 #include "burnish/models/adapter_files.h"
 #include "burnish/models/base_changes.h"
+#include "burnish/models/carried.h"
 #include "burnish/models/family.h"
 #include "burnish/models/initial_weights.h"
 #include "burnish/models/lora_config.h"
@@ -57,6 +58,14 @@ bool may_hold_base(const store::Path& folder, const std::string& adapter_config)
   return !base || fs::equivalent(*base, folder, ignored);
 }
 
+/// An adapter fits its base with or without the MTP layers.
+uint64_t fingerprint_without_mtp(store::StoredTensors weights, const Family& family,
+                                 const Fields& config) {
+  for (const std::string& start : parts_left_out(family, config, family.describe(config)))
+    std::erase_if(weights, [&](const auto& entry) { return entry.first.starts_with(start); });
+  return sample_fingerprint(weights);
+}
+
 }  // namespace
 
 at::ScalarType type_named(const std::string& name) {
@@ -94,8 +103,9 @@ Fields Model::config_in(const store::Path& folder, const LoadOptions& options) {
   Fields config = Fields::read(folder / kModelConfig);
   if (options.adapter.empty()) return config;
   const Fields own = language_config(config);
-  const nn::DecoderSpec spec = family_of(own, options.classifier).describe(own);
-  const int64_t size = adapter_vocabulary(options.adapter, spec);
+  const Family& family = family_of(own, options.classifier);
+  const nn::DecoderSpec spec = family.describe(own);
+  const int64_t size = adapter_vocabulary(options.adapter, family, spec);
   if (size == spec.vocab_size) return config;
   return with_text_field(own, "vocab_size", size);
 }
@@ -103,8 +113,10 @@ Fields Model::config_in(const store::Path& folder, const LoadOptions& options) {
 Model::Model(const store::Path& folder, const LoadOptions& options)
     : Model(config_in(folder, options), options) {
   require_compute_type(options.type);
-  read_base(open_base(folder), folder, options);
-  if (!options.adapter.empty()) load_adapter(options.adapter);
+  const store::StoredTensors stored = open_base(folder);
+  if (!options.adapter.empty() && options.checks_base) check_base_of(options.adapter, true);
+  read_base(stored, folder, options);
+  if (!options.adapter.empty()) load_adapter(options.adapter, options.checks_base);
 }
 
 std::unique_ptr<Model> Model::empty_copy(const Fields& config, comm::MeshPtr mesh) const {
@@ -116,6 +128,10 @@ std::unique_ptr<Model> Model::empty_copy(const Fields& config, comm::MeshPtr mes
   model->stored_fingerprint_ = stored_fingerprint_;
   model->learnt_vocabulary_ = learnt_vocabulary_;
   model->carried_tables_ = carried_tables_;
+  model->carried_ = carried_;
+  model->carried_adapter_ = carried_adapter_;
+  model->saved_tokens_ = saved_tokens_;
+  model->folder_ = folder_;
   model->set_frozen(frozen());
   auto own = decoder_.parameters().coded.begin();
   for (nn::CodedMatrix& matrix : model->decoder_.parameters().coded) {
@@ -134,27 +150,37 @@ void Model::note_codes() {
 }
 
 store::StoredTensors Model::open_base(const store::Path& folder) {
-  auto [stored, left_out] = open_published(folder, *family_, config_, decoder_.spec());
-  if (!left_out.empty()) {
-    notices_.push_back(
-        formatted("{} The tensors {}* are left out, and a saved model will lack them.{}",
-                  decoder_.spec().vision ? "Only what the model computes with is read."
-                                         : "Only the language model is read.",
-                  joined(left_out, "*, "),
-                  family_->has_extra_layers ? " Loading with mtp=True keeps them." : ""));
-  }
+  const nn::DecoderSpec& spec = decoder_.spec();
+  auto [stored, left_out, shared_weights] = open_published(folder, *family_, config_, spec);
   const store::StoredTensors as_stored = stored;
-  const Fields whole = language_config(Fields::read(folder / kModelConfig));
+  const auto carried = std::make_shared<Carried>(Fields::read(folder / kModelConfig),
+                                                 CarriedTensors(left_out), shared_weights);
+  carried->tensors.dequantize(config_);
+  const Fields whole = language_config(carried->config);
   const Fields own = whole.has("text_config") ? whole.object("text_config") : whole;
-  if (own.has("vocab_size") && own.size("vocab_size") != decoder_.spec().vocab_size)
-    resize_tables(stored, decoder_.spec(), own.size("vocab_size"));
+  if (own.has("vocab_size") && own.size("vocab_size") != spec.vocab_size) {
+    resize_tables(stored, spec, own.size("vocab_size"));
+    carried->tensors.resize_vocabulary(spec.vocab_size);
+  }
   // Checked before any memory is taken, since a wrong config may ask for any amount.
   require_match(bind_base(decoder_.parameters()), stored, folder);
+  carried_ = carried;
+  folder_ = folder;
   base_fingerprint_ = sample_fingerprint(as_stored);
-  if (decoder_.spec().predictors() == 0) stored_fingerprint_ = base_fingerprint_;
+  stored_fingerprint_ = spec.predictors() == 0
+                            ? base_fingerprint_
+                            : fingerprint_without_mtp(as_stored, *family_, config_);
   note_codes();
   return std::move(stored);
 }
+
+void Model::set_base(const store::Path& folder) {
+  stored_fingerprint_ = fingerprint_without_mtp(
+      open_published(folder, *family_, config_, decoder_.spec()).weights, *family_, config_);
+  folder_ = folder;
+}
+
+bool Model::is_wrapped() const { return carried_ && carried_->is_wrapped(*family_); }
 
 void Model::read_base(const store::StoredTensors& stored, const store::Path& source,
                       const LoadOptions& options) {
@@ -186,6 +212,11 @@ std::unique_ptr<Model> Model::with_vocabulary(int64_t size, uint64_t seed, bool 
           decoder_.spec().vocab_size, size);
   std::unique_ptr<Model> model =
       empty_copy(with_text_field(config_, "vocab_size", size), decoder_.shared_mesh());
+  if (carried_) {
+    auto resized = std::make_shared<Carried>(*carried_);
+    resized->tensors.resize_vocabulary(size);
+    model->carried_ = std::move(resized);
+  }
   model->decoder_.allocate(decoder_.type(), decoder_.device(), exact);
   model->base_fingerprint_ = Hash().add(base_fingerprint_).add(size).add(seed).value();
   copy_growing(decoder_, model->decoder_, seed);
@@ -222,6 +253,26 @@ int64_t Model::parameter_count(bool trainable_only) {
     if (!binding.traits.is_fixed) count += c10::multiply_integers(binding.shape);
   }
   return count;
+}
+
+int64_t Model::carried_bytes(at::ScalarType type) const {
+  const CarriedTensors* tensors = has_adapter() ? carried_adapter_.get()
+                                  : carried_    ? &carried_->tensors
+                                                : nullptr;
+  int64_t bytes = 0;
+  if (tensors == nullptr) return bytes;
+  for (const store::TensorSource& source : tensors->sources(type)) bytes += source.bytes();
+  return bytes;
+}
+
+void Model::set_saved_token(const std::string& key, std::vector<int64_t> ids) {
+  for (const int64_t id : ids) {
+    require(id >= 0 && id < decoder_.spec().vocab_size,
+            "config.{} cannot be {}, since the model has {} tokens. Call resize_token_embeddings "
+            "first.",
+            key, id, decoder_.spec().vocab_size);
+  }
+  saved_tokens_[key] = std::move(ids);
 }
 
 std::string Frozen::text() const {
@@ -282,26 +333,58 @@ store::Contents Model::contents(std::vector<store::TensorSource> weights, at::Sc
                        : whole_contents(std::move(contents), std::move(weights), type);
 }
 
-store::Contents Model::whole_contents(store::Contents contents,
-                                      std::vector<store::TensorSource> weights,
-                                      at::ScalarType type) const {
-  Json config = config_.json();
+Json Model::saved_config(at::ScalarType type) const {
+  const nn::DecoderSpec& spec = decoder_.spec();
+  Fields fields = config_;
+  for (const auto& [key, ids] : saved_tokens_)
+    fields = with_text_field(fields, key,
+                             ids.empty()       ? Json()
+                             : ids.size() == 1 ? Json(ids[0])
+                                               : Json(ids));
+  Json config = fields.json();
   config["architectures"] = {family_->architecture};
   config["dtype"] = config["torch_dtype"] = name_of(type);
   for (const char* part : {"text_config", "vision_config"}) {
     if (!config_.has(part)) continue;
     for (const char* key : {"dtype", "torch_dtype", "auto_map"}) config[part].erase(key);
   }
-  // Neither a model's own code nor layers that were not read are carried over.
+  // The weights are floats, and a model's own code is not carried over.
   for (const char* key : {"quantization_config", "expert_dtype", "auto_map", "num_mtp_layers"})
     config.erase(key);
   if (family_->has_extra_layers || config.contains("num_nextn_predict_layers"))
-    config["num_nextn_predict_layers"] = decoder_.spec().predictors();
-  write_both_rope_layouts(config, decoder_.spec().rotaries);
+    config["num_nextn_predict_layers"] = spec.predictors();
+  if (carried_ && !carried_->tensors.all().empty() && spec.predictors() == 0) {
+    const Fields before = language_config(carried_->config);
+    for (const char* key : {"num_nextn_predict_layers", "num_mtp_layers"}) {
+      if (before.has(key)) config[key] = before.json()[key];
+      if (!before.has(key)) config.erase(key);
+    }
+  }
+  write_both_rope_layouts(config, spec.rotaries);
+  return is_wrapped() ? carried_->wrap_config(std::move(config), spec) : config;
+}
+
+store::Contents Model::whole_contents(store::Contents contents,
+                                      std::vector<store::TensorSource> weights,
+                                      at::ScalarType type) const {
   if (family_->derived != nullptr)
     std::ranges::move(family_->derived(config_), std::back_inserter(weights));
-  for (store::TensorSource& weight : weights) weight.name = family_->stored_name(weight.name);
-  contents.files[kModelConfig] = config.dump(2) + "\n";
+  const bool wraps = is_wrapped();
+  for (store::TensorSource& weight : weights) {
+    // A merge may bring its own values for carried tensors, which have their final names.
+    if (carried_ && carried_->tensors.all().contains(weight.name)) continue;
+    weight.name = wraps ? family_->wrapped_name(weight.name) : family_->stored_name(weight.name);
+  }
+  if (carried_) {
+    const nn::FlatGroup& matrices = decoder_.parameters().matrices;
+    for (const auto& [copy, original] : carried_->shared_weights) {
+      const std::vector<Binding> all = bind_copy(matrices, matrices.weights());
+      weights.emplace_back(std::ranges::find(all, original, &Binding::name)->source(type)).name =
+          copy;
+    }
+    carried_->add_to(weights, type);
+  }
+  contents.files[kModelConfig] = saved_config(type).dump(2) + "\n";
   contents.add_tensors("model", std::move(weights));
   return contents;
 }
@@ -314,7 +397,7 @@ void Model::save(const store::Path& folder, at::ScalarType type, const store::Fi
 }
 
 store::StoredTensors Model::open_trained(const store::Path& folder) const {
-  return has_adapter() ? open_adapter(folder, *plan_, decoder_.spec()).trained
+  return has_adapter() ? open_adapter(folder, *family_, *plan_, decoder_.spec()).trained
                        : open_published(folder, *family_, config_, decoder_.spec()).weights;
 }
 

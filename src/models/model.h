@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -12,6 +13,8 @@
 
 namespace burnish::models {
 
+struct Carried;
+class CarriedTensors;
 struct Family;
 struct LoraPlan;
 
@@ -25,7 +28,8 @@ struct LoadOptions {
   bool predicts = false;  // with the layers of multi-token prediction
   /// Linear modules and experts are quantised one by one as they are read, and cannot train.
   std::optional<ops::QuantFormat> quantization;
-  store::Path adapter;  // to load too. The vocabulary is then the one that it was trained with.
+  store::Path adapter;      // to load too. The vocabulary is then the one that it was trained with.
+  bool checks_base = true;  // refuses an adapter that records another base
 };
 
 /// The parts of a vision-language model in which nothing trains.
@@ -68,6 +72,8 @@ class Model {
   [[nodiscard]] std::optional<int64_t> padding_token() const {
     return config_.find<int64_t>("pad_token_id");
   }
+  /// Changes the id of a special token in the config that is saved, and nothing that is computed.
+  void set_saved_token(const std::string& key, std::vector<int64_t> ids);
   /// What the user should know of how it was loaded.
   [[nodiscard]] const std::vector<std::string>& notices() const { return notices_; }
   [[nodiscard]] bool has_adapter() const { return lora_.has_value(); }
@@ -76,7 +82,12 @@ class Model {
   [[nodiscard]] const std::string& lora_scales() const { return lora_scales_; }
   /// Of the weights as they were loaded. It tells whether a checkpoint's adapter belongs here.
   [[nodiscard]] uint64_t base_fingerprint() const { return base_fingerprint_; }
+  /// After its weights were trained and saved there: an adapter that is added later records the
+  /// folder's fingerprint, and not that of the folder which the model was loaded from.
+  void set_base(const store::Path& folder);
   [[nodiscard]] int64_t parameter_count(bool trainable_only);
+  /// What a save adds for the parts that are only copied from the base, or from a loaded adapter.
+  [[nodiscard]] int64_t carried_bytes(at::ScalarType type) const;
 
   /// Comes before an adapter is added, which then leaves those parts out.
   void freeze(const Frozen& parts);
@@ -97,7 +108,7 @@ class Model {
   /// Freezes the model and adds a fresh adapter, from the text of an adapter_config.json. The rows
   /// of `new_tokens` train too, and so do any that the vocabulary has gained.
   void add_adapter(const std::string& config, uint64_t seed, std::vector<int64_t> new_tokens = {});
-  void load_adapter(const store::Path& folder);
+  void load_adapter(const store::Path& folder, bool checks_base = true);
   /// For quantisation-aware training. It comes after any adapter.
   void set_fake_quant(const ops::FakeQuant& rounding);
 
@@ -136,7 +147,9 @@ class Model {
   store::StoredTensors read_adapter(const store::Path& folder, at::ScalarType type,
                                     at::Device device,
                                     const std::function<Tensor(const std::string&)>& base);
-  [[nodiscard]] bool is_base_of(const store::Path& adapter) const;
+  void check_base_of(const store::Path& adapter, bool refuses);
+  [[nodiscard]] bool is_wrapped() const;
+  [[nodiscard]] Json saved_config(at::ScalarType type) const;
   /// As `contents`, for a whole model and for an adapter.
   [[nodiscard]] store::Contents whole_contents(store::Contents contents,
                                                std::vector<store::TensorSource> weights,
@@ -144,7 +157,8 @@ class Model {
   [[nodiscard]] store::Contents adapter_contents(store::Contents contents,
                                                  std::vector<store::TensorSource> weights,
                                                  at::ScalarType type) const;
-  [[nodiscard]] LoraPlan plan_adapter(const Fields& config, const std::vector<int64_t>& new_tokens);
+  [[nodiscard]] LoraPlan plan_adapter(const Fields& config, const std::vector<int64_t>& new_tokens,
+                                      const store::Path& saved = {});
   void install_adapter(const LoraPlan& plan);
   void set_frozen(const Frozen& parts);
   void allocate_adapter(at::ScalarType type, at::Device device);
@@ -158,6 +172,10 @@ class Model {
   std::string lora_scales_;
   std::shared_ptr<const LoraPlan> plan_;
   std::vector<std::string> carried_tables_;  // the adapter's names for those that it replaced
+  std::shared_ptr<const Carried> carried_;   // if it came from a folder
+  std::shared_ptr<const CarriedTensors> carried_adapter_;  // a loaded adapter's, for those parts
+  std::map<std::string, std::vector<int64_t>> saved_tokens_;
+  store::Path folder_;  // of the base
   std::vector<std::string> notices_;
   uint64_t base_fingerprint_ = 0;
   std::optional<uint64_t> stored_fingerprint_;  // of the folder's language model that it came from

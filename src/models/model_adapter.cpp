@@ -9,6 +9,7 @@
 #include "burnish/models/adapter_files.h"
 #include "burnish/models/adapter_start.h"
 #include "burnish/models/base_changes.h"
+#include "burnish/models/carried.h"
 #include "burnish/models/model.h"
 #include "burnish/models/model_folder.h"
 
@@ -71,14 +72,17 @@ BaseReader reader_of_base(nn::Parameters& parameters) {
 
 }  // namespace
 
-LoraPlan Model::plan_adapter(const Fields& config, const std::vector<int64_t>& new_tokens) {
+LoraPlan Model::plan_adapter(const Fields& config, const std::vector<int64_t>& new_tokens,
+                             const store::Path& saved) {
   require(!has_adapter(),
           "The model already has an adapter. Leave out the LoRA options to continue it.");
   std::vector<nn::LoraTarget> targets;
   for (const nn::Adaptable* block : decoder_.unfrozen_adaptables())
     std::ranges::copy(block->targets(), std::back_inserter(targets));
   nn::Parameters& parameters = decoder_.parameters();
-  AdapterBase base{.new_tokens = new_tokens};
+  AdapterBase base{.names = saved.empty() ? AdapterNames(*family_) : adapter_names(saved, *family_),
+                   .is_wrapped = is_wrapped(),
+                   .new_tokens = new_tokens};
   for (const nn::FlatGroup* group : parameters.trainable()) {
     if (group != &parameters.experts)
       std::ranges::move(group->parameter_names(), std::back_inserter(base.parameters));
@@ -90,6 +94,7 @@ LoraPlan Model::plan_adapter(const Fields& config, const std::vector<int64_t>& n
   try {
     return plan_lora(config, *family_, decoder_.spec(), targets, base);
   } catch (const InputError& error) {
+    if (!saved.empty()) refuse("{} {}", error.what(), kMergeWithPeft);
     const Frozen parts = frozen();
     if (!parts.tower && !parts.projector && !parts.language) throw;
     refuse("{} The freeze options keep the adapter out of {}.", error.what(), parts.text());
@@ -170,7 +175,8 @@ void Model::add_adapter(const std::string& config, uint64_t seed, std::vector<in
   pool::trim();
 }
 
-void Model::load_adapter(const store::Path& folder) {
+void Model::load_adapter(const store::Path& folder, bool checks_base) {
+  check_base_of(folder, checks_base);
   const store::StoredTensors tables = read_adapter(folder, decoder_.type(), decoder_.device(),
                                                    reader_of_base(decoder_.parameters()));
   const std::vector<Binding> base = bind_weights({&decoder_.parameters().matrices});
@@ -179,27 +185,29 @@ void Model::load_adapter(const store::Path& folder) {
         .at(replaced_table(name, decoder_.spec()))
         .fill(std::bind_front(&store::StoredTensor::read_rows, table));
   if (!tables.empty()) publish(base);
-  if (!is_base_of(folder))
-    notices_.push_back(
-        formatted("The adapter {} was trained on other weights than these.", folder.string()));
 }
 
-bool Model::is_base_of(const store::Path& adapter) const {
+void Model::check_base_of(const store::Path& adapter, bool refuses) {
   const store::Metadata metadata = adapter_metadata(adapter);
   const auto recorded = metadata.find(kBaseKey);
-  return recorded == metadata.end() || !stored_fingerprint_ ||
-         recorded->second == formatted("{:016x}", *stored_fingerprint_);
+  if (recorded == metadata.end() || !stored_fingerprint_ ||
+      recorded->second == formatted("{:016x}", *stored_fingerprint_))
+    return;
+  const std::string finding =
+      formatted("The adapter {} was trained on other weights than those in {}.", adapter.string(),
+                folder_.string());
+  require(!refuses,
+          "{} Name the right base in its adapter_config.json, or set allow_other_base to use this "
+          "one.",
+          finding);
+  notices_.push_back(finding);
 }
 
 store::StoredTensors Model::read_adapter(const store::Path& folder, at::ScalarType type,
                                          at::Device device, const BaseReader& base) {
   const Fields config = Fields::read(folder / kAdapterConfig);
-  const LoraPlan plan = plan_adapter(config, {});
-  if (plan.svd_rounds >= 0)
-    config.fail("init_lora_weights",
-                "names a random start, which cannot be found again. Have PEFT save the adapter "
-                "with path_initial_model_for_weight_conversion");
-  const AdapterFile file = open_adapter(folder, plan, decoder_.spec());
+  const LoraPlan plan = plan_adapter(config, {}, folder);
+  const AdapterFile file = open_adapter(folder, *family_, plan, decoder_.spec());
   // PEFT does not save what PiSSA started as.
   const auto is_made = [&](const Binding& tensor) {
     return tensor.traits.is_idle || (plan.spec.takes_off_start && tensor.traits.is_fixed &&
@@ -218,6 +226,10 @@ store::StoredTensors Model::read_adapter(const store::Path& folder, at::ScalarTy
   for (const auto& [name, table] : file.tables)
     require_match({{name, {decoder_.spec().vocab_size, decoder_.spec().width}}}, {{name, table}},
                   folder);
+  carried_adapter_ = std::make_shared<const CarriedTensors>(file.carried);
+  if (!plan.unknown_fields.empty())
+    notices_.push_back(formatted("{} has fields that PEFT does not read either: {}.",
+                                 config.place(), joined(plan.unknown_fields)));
   install_adapter(plan);
   allocate_adapter(type, device);
   start_adapter(plan, decoder_.spec(), tensors_of(*this, true), base, 0);
@@ -237,6 +249,13 @@ store::Contents Model::adapter_contents(store::Contents contents,
   const auto base = by_name(bind_copy(parameters.matrices, parameters.matrices.weights()));
   for (const std::string& name : carried_tables_)
     weights.emplace_back(base.at(replaced_table(name, decoder_.spec())).source(type)).name = name;
+  if (is_wrapped()) {
+    for (store::TensorSource& weight : weights)
+      weight.name =
+          with_module_renamed(weight.name, std::bind_front(&Family::wrapped_name, family_));
+  }
+  if (carried_adapter_)
+    std::ranges::move(carried_adapter_->sources(type), std::back_inserter(weights));
   if (stored_fingerprint_ && !weights.empty())
     weights[0].metadata[kBaseKey] = formatted("{:016x}", *stored_fingerprint_);
   if (parameters.format && !weights.empty())

@@ -14,25 +14,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool same_values(const store::StoredTensor& a, const store::StoredTensor& b) {
-  bool same = a.shape == b.shape && a.holds_floats() && b.holds_floats();
-  if (!same) return false;
-  a.read([&](int64_t first, const Tensor& rows) {
-    same = same && rows.equal(b.read_rows(first, rows.size(0)).to(rows.dtype()));
-  });
-  return same;
-}
-
-std::vector<std::string> parts_left_out(const Family& family, const Fields& config,
-                                        const nn::DecoderSpec& spec) {
-  std::vector<std::string> starts = family.left_out;
-  if (family.predictor != nullptr)
-    return spec.predictors() > 0 ? std::vector<std::string>() : starts;
-  for (int64_t i = spec.predictors(); i < read_predictor_count(family, config); ++i)
-    starts.push_back(layer_name(spec.trunk() + i, ""));
-  return starts;
-}
-
 /// transformers may save a layer's experts as two tensors, [experts, out, in].
 void take_experts_apart(store::StoredTensors& weights, const nn::ExpertsSpec& experts,
                         int64_t width) {
@@ -96,6 +77,25 @@ void read_table(store::StoredTensors& weights, const nn::ExpertsSpec& experts) {
 
 }  // namespace
 
+bool same_values(const store::StoredTensor& a, const store::StoredTensor& b) {
+  bool same = a.shape == b.shape && a.holds_floats() && b.holds_floats();
+  if (!same) return false;
+  a.read([&](int64_t first, const Tensor& rows) {
+    same = same && rows.equal(b.read_rows(first, rows.size(0)).to(rows.dtype()));
+  });
+  return same;
+}
+
+std::vector<std::string> parts_left_out(const Family& family, const Fields& config,
+                                        const nn::DecoderSpec& spec) {
+  std::vector<std::string> starts = family.left_out;
+  if (family.predictor != nullptr)
+    return spec.predictors() > 0 ? std::vector<std::string>() : starts;
+  for (int64_t i = spec.predictors(); i < read_predictor_count(family, config); ++i)
+    starts.push_back(layer_name(spec.trunk() + i, ""));
+  return starts;
+}
+
 Published open_published(const store::Path& folder, const Family& family, const Fields& config,
                          const nn::DecoderSpec& spec) {
   const bool safe = fs::exists(folder / "model.safetensors") ||
@@ -113,10 +113,8 @@ Published open_published(const store::Path& folder, const Family& family, const 
     std::string name = family.own_name(key);
     if (std::ranges::any_of(family.buffers, [&](const auto& end) { return name.ends_with(end); }))
       continue;
-    const auto part =
-        std::ranges::find_if(unread, [&](const auto& start) { return name.starts_with(start); });
-    if (part != unread.end()) {
-      if (std::ranges::count(published.left_out, *part) == 0) published.left_out.push_back(*part);
+    if (std::ranges::any_of(unread, [&](const auto& start) { return name.starts_with(start); })) {
+      published.left_out[family.stored_name(name)] = std::move(tensor);
       continue;
     }
     name.insert(0, "^");
@@ -138,8 +136,11 @@ Published open_published(const store::Path& folder, const Family& family, const 
   }
   // Predictors share the model's own embedding and head.
   for (int64_t index = spec.trunk(); index < std::ssize(spec.layers); ++index) {
-    for (const char* copy : {"embed_tokens.weight", "shared_head.head.weight"})
-      weights.erase(layer_name(index, copy));
+    for (const char* copy : kMtpSharedWeights) {
+      if (weights.erase(layer_name(index, copy)) == 0) continue;
+      published.shared_weights[layer_name(index, copy)] =
+          copy == kMtpSharedWeights[0] || spec.tied_head ? spec.embedding + ".weight" : head;
+    }
   }
   if (spec.tied_head && weights.contains(head)) {
     const auto [embedding, moved] = weights.try_emplace(spec.embedding + ".weight", weights[head]);

@@ -9,10 +9,19 @@ struct Published {
   /// Under the names and shapes that Burnish writes, without buffers or a second copy of a tied
   /// head.
   store::StoredTensors weights;
-  std::vector<std::string> left_out;  // how the names of the parts that are not read begin
+  store::StoredTensors left_out;  // as they are stored, under the names to write them by
+  /// The copies of the embedding and the head in MTP layers that are read, each with its original.
+  std::map<std::string, std::string> shared_weights;
 };
 
 Published open_published(const store::Path& folder, const Family& family, const Fields& config,
                          const nn::DecoderSpec& spec);
+
+/// How the names of the tensors that `spec` has no place for begin.
+std::vector<std::string> parts_left_out(const Family& family, const Fields& config,
+                                        const nn::DecoderSpec& spec);
+
+/// Whether both hold the same floats, in whatever type.
+bool same_values(const store::StoredTensor& a, const store::StoredTensor& b);
 
 }  // namespace burnish::models

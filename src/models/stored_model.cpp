@@ -7,8 +7,10 @@
 #include "burnish/core/error.h"
 #include "burnish/models/adapter_files.h"
 #include "burnish/models/base_changes.h"
+#include "burnish/models/carried.h"
 #include "burnish/models/compressed_tensors.h"
 #include "burnish/models/model_folder.h"
+#include "burnish/models/published.h"
 
 namespace burnish::models {
 namespace {
@@ -29,6 +31,54 @@ store::StoredTensor folded(const store::StoredTensor& base, const nn::Fold& add,
   return {base.file, "F32", base.shape, 0, decode};
 }
 
+/// Folds what PEFT trained in carried parts. Factors that stayed at zero change no bit.
+void fold_carried(CarriedTensors& base, const CarriedTensors& adapter, const LoraPlan& plan,
+                  const Family& family, const store::Path& folder) {
+  const auto matrix = [](const store::StoredTensor& tensor) {
+    return tensor.read_rows(0, tensor.shape[0]).to(at::kFloat).reshape({tensor.shape[0], -1});
+  };
+  for (const auto& [key, tensor] : adapter.all()) {
+    const auto [module, rest] = split_at_module(key.substr(nn::in_adapter("").size()));
+    const auto require_foldable = [&, &name = module](bool holds) {
+      require(holds, "{} changes {} in a way that Burnish cannot fold into this base. {}",
+              folder.string(), name, kMergeWithPeft);
+    };
+    if (rest == ".lora_A.weight") continue;
+    require_foldable(tensor.holds_floats());
+    const bool is_factor = rest == ".lora_B.weight";
+    if (is_factor && !matrix(tensor).any().item<bool>()) continue;
+    const bool is_copy = rest.find('.', 1) == std::string::npos || rest.starts_with(".base_layer.");
+    const std::string name =
+        family.stored_name(module + rest.substr(std::min(rest.rfind('.'), rest.size())));
+    require_foldable((is_factor || is_copy) && base.all().contains(name));
+    const store::StoredTensor weight = base.all().at(name);
+    if (is_copy) {
+      require_foldable(tensor.shape == weight.shape);
+      if (!same_values(tensor, weight)) base.replace(name, tensor);
+      continue;
+    }
+    const auto down = adapter.all().find(nn::adapter_name(module, 'A'));
+    require_foldable(down != adapter.all().end() && down->second.holds_floats() &&
+                     plan.carried_scales.contains(module));
+    // A convolution's kernel counts as part of its inputs.
+    const Tensor a = matrix(down->second);
+    const Tensor b = matrix(tensor) * plan.carried_scales.at(module);
+    require_foldable(b.size(0) == weight.shape[0] && b.size(1) == a.size(0) &&
+                     b.size(0) * a.size(1) == c10::multiply_integers(weight.shape));
+    const auto decode = [=](int64_t first, int64_t count) {
+      const int64_t row = first / a.size(1);
+      const int64_t rows = (first + count + a.size(1) - 1) / a.size(1) - row;
+      return weight.read_rows(row, rows)
+          .to(at::kFloat)
+          .view({rows, -1})
+          .addmm(b.narrow(0, row, rows), a)
+          .flatten()
+          .narrow(0, first - row * a.size(1), count);
+    };
+    base.replace(name, {weight.file, "F32", weight.shape, 0, decode});
+  }
+}
+
 std::set<store::Path> files_of(const store::StoredTensors& tensors) {
   std::set<store::Path> files;
   for (const auto& [name, tensor] : tensors) files.insert(tensor.file);
@@ -47,10 +97,24 @@ ops::FakeQuant rounding_in(const std::set<store::Path>& files) {
 
 }  // namespace
 
-StoredModel::StoredModel(const Fields& config) { describe(config); }
+StoredModel::StoredModel(const Fields& config, const StoredModel& carrier) {
+  const auto carried = std::make_shared<Carried>(*carrier.model_->carried_);
+  describe(config, carried);
+  carried->tensors.shift_mtp_layers(spec().trunk() - carrier.spec().trunk());
+}
 
-void StoredModel::describe(const Fields& config) {
+const store::StoredTensors& StoredModel::carried() const { return model_->carried_->tensors.all(); }
+
+const store::StoredTensor* StoredModel::carried_for(const StoredModel& result,
+                                                    const std::string& name) const {
+  const auto found =
+      carried().find(with_mtp_layer_shifted(name, spec().trunk() - result.spec().trunk()));
+  return found == carried().end() ? nullptr : &found->second;
+}
+
+void StoredModel::describe(const Fields& config, std::shared_ptr<const Carried> carried) {
   model_.reset(new Model(config, {}));
+  model_->carried_ = std::move(carried);
   layout_ = bind_base(model_->decoder_.parameters());
 }
 
@@ -62,9 +126,10 @@ StoredModel::StoredModel(const store::Path& folder, const store::Path& adapter,
   const std::shared_ptr<Model> trained(new Model(Model::config_in(folder, load), load));
   base_ = trained->open_base(folder);
   type_ = usual_type(base_);
-  notices_ = trained->notices();
+  if (has_adapter()) trained->check_base_of(adapter, options.checks_base);
   std::set<store::Path> files = files_of(base_);
-  describe(trained->config_);
+  describe(trained->config_, trained->carried_);
+  files.merge(files_of(carried()));
   weights_ = base_;
   if (has_adapter()) {
     fold(trained, options);
@@ -80,11 +145,6 @@ StoredModel::StoredModel(const store::Path& folder, const store::Path& adapter,
 }
 
 void StoredModel::fold(const std::shared_ptr<Model>& trained, const FoldOptions& options) {
-  require(
-      !options.checks_base || trained->is_base_of(adapter_),
-      "The adapter {} was trained on other weights than those in {}. Name the right base in its "
-      "adapter_config.json, or set allow_other_base to use this one.",
-      adapter_.string(), folder_.string());
   nn::Decoder& decoder = trained->decoder_;
   if (trained_format_ && options.as_quantized)
     round_as_coded(base_, bind_base(decoder.parameters()), *trained_format_);
@@ -98,8 +158,12 @@ void StoredModel::fold(const std::shared_ptr<Model>& trained, const FoldOptions&
           "{} holds a prefix, which cannot be folded into weights. Serve it as an adapter, with "
           "PEFT or Burnish.",
           adapter_.string());
+  notices_ = trained->notices();
+  const auto carried = std::make_shared<Carried>(*trained->carried_);
+  fold_carried(carried->tensors, *trained->carried_adapter_, *trained->plan_, family(), adapter_);
+  model_->carried_ = carried;
   if (decoder.spec().tied_head && !decoder.has_one_table()) {
-    describe(with_text_field(config(), "tie_word_embeddings", false));
+    describe(with_text_field(config(), "tie_word_embeddings", false), carried);
     base_[spec().head + ".weight"] = base_.at(spec().embedding + ".weight");
     notices_.emplace_back(
         "The adapter changes the embedding and the head apart, so they are no longer tied.");
@@ -148,6 +212,10 @@ std::vector<std::string> StoredModel::other_linear_modules() const {
   for (const nn::Adaptable* block : std::span(all).subspan(model_->decoder_.adaptables().size())) {
     for (const nn::LoraTarget& target : block->targets()) names.push_back(target.name);
   }
+  for (const auto& [name, tensor] : carried()) {
+    if (tensor.shape.size() == 2 && name.ends_with(".weight"))
+      names.push_back(name.substr(0, name.rfind('.')));
+  }
   return names;
 }
 
@@ -165,6 +233,7 @@ std::unique_ptr<Model> StoredModel::load(LoadOptions options, bool folded) const
   if (has_adapter() && !folded) {
     options.adapter = adapter_;
     options.quantization = trained_format_;
+    options.checks_base = false;  // That was settled when the folders were opened.
     model = std::make_unique<Model>(folder_, options);
   } else {
     model.reset(new Model(config(), {}));
@@ -183,7 +252,10 @@ store::Contents StoredModel::contents(std::vector<store::TensorSource> weights, 
   if (const auto generation = files.find("generation_config.json"); generation != files.end()) {
     const Json settings = parse_json(generation->second, generation->first);
     Json config = Json::parse(contents.files.at(kModelConfig));
-    if (settings.contains("eos_token_id")) config["eos_token_id"] = settings["eos_token_id"];
+    if (settings.contains("eos_token_id")) {
+      config["eos_token_id"] = settings["eos_token_id"];
+      if (model_->is_wrapped()) config["text_config"]["eos_token_id"] = settings["eos_token_id"];
+    }
     contents.files[kModelConfig] = config.dump(2) + "\n";
   }
   return contents;

@@ -17,8 +17,8 @@ class StoredModel {
   /// Checks both folders.
   explicit StoredModel(const store::Path& folder, const store::Path& adapter = {},
                        const FoldOptions& options = {});
-  /// With no weights yet.
-  explicit StoredModel(const Fields& config);
+  /// With no weights yet, and the carried parts of another model.
+  StoredModel(const Fields& config, const StoredModel& carrier);
 
   [[nodiscard]] const Fields& config() const { return model_->config_; }
   [[nodiscard]] const Family& family() const { return *model_->family_; }
@@ -30,9 +30,14 @@ class StoredModel {
   [[nodiscard]] const std::vector<Binding>& layout() const { return layout_; }
   /// The names of the weights of its language model's linear modules, without the head and routers.
   [[nodiscard]] std::vector<std::string> linear_weights() const;
-  /// The head, and those of a vision tower and its projector.
+  /// The head, and those of a vision tower, its projector and carried parts.
   [[nodiscard]] std::vector<std::string> other_linear_modules() const;
   [[nodiscard]] const store::StoredTensors& weights() const { return weights_; }
+  /// The tensors that a result copies, such as those of a vision tower that is not read.
+  [[nodiscard]] const store::StoredTensors& carried() const;
+  /// Its own for one of those in a merge's `result`, or null.
+  [[nodiscard]] const store::StoredTensor* carried_for(const StoredModel& result,
+                                                       const std::string& name) const;
   /// All that it reads.
   [[nodiscard]] const std::vector<store::Path>& files() const { return files_; }
   [[nodiscard]] bool has_adapter() const { return !adapter_.empty(); }
@@ -52,7 +57,7 @@ class StoredModel {
 
  private:
   static at::ScalarType usual_type(const store::StoredTensors& tensors);
-  void describe(const Fields& config);
+  void describe(const Fields& config, std::shared_ptr<const Carried> carried);
   void fold(const std::shared_ptr<Model>& trained, const FoldOptions& options);
 
   std::shared_ptr<Model> model_;  // It has no memory.

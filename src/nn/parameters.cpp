@@ -95,6 +95,7 @@ void Parameters::finish_gradients() const {
     }
   }
   if (has_vectors) adapter_vectors.drop_idle_gradients();
+  if (adapters.grads().defined()) adapters.drop_idle_gradients();
 }
 
 void Parameters::require_trainable() const {

@@ -58,8 +58,8 @@ Family llama4_text() {
           .summary = "Llama 4, text only",
           .describe = describe_llama4_text,
           .also_reads = {"llama4"},
-          .renames = {{"language_model.", ""}},
-          .left_out = {"vision_model.", "multi_modal_projector."}};
+          .left_out = {"vision_model.", "multi_modal_projector."},
+          .wrapped_as = std::pair("language_model.", "")};
 }
 
 }  // namespace burnish::models

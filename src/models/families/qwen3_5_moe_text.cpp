@@ -20,8 +20,8 @@ Family qwen3_5_moe_text() {
           .summary = "Qwen3.5, with experts, text only",
           .describe = describe_qwen3_5_moe_text,
           .also_reads = {"qwen3_5_moe"},
-          .renames = {{"model.language_model.", "model."}},
-          .left_out = {"mtp.", "model.visual."}};
+          .left_out = {"mtp.", "model.visual."},
+          .wrapped_as = std::pair("model.language_model.", "model.")};
 }
 
 }  // namespace burnish::models
