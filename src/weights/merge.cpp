@@ -8,6 +8,7 @@
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
 #include "burnish/models/family.h"
+#include "burnish/models/published.h"
 
 namespace burnish::weights {
 namespace {
@@ -38,18 +39,39 @@ void require_shares(const Blend& blend, const Ingredient& part, const std::strin
 Merge::Merge(const Fields& recipe, const Open& open, uint64_t seed)
     : recipe_(recipe), place_(recipe.place()) {
   open_models(open);
-  result_.emplace(merged_config());
+  result_.emplace(merged_config(), carrier());
   require_same_layers(result_->spec());
   type_ = recipe_.type.value_or(models_.at(lead_).type());
   for (const models::Binding& tensor : result_->layout()) {
     tensors_.push_back(blended(blend_for(tensor, seed), tensor.traits.saved_as.value_or(type_)));
     tensors_.back().file_shape = tensor.file_shape();
   }
+  blend_carried(seed);
   require_nothing_lost();
   recipe_.settings.tell_unused(notices_);
   for (const Recipe::Slice& slice : recipe_.slices) {
     slice.settings.tell_unused(notices_);
     for (const Recipe::Source& source : slice.sources) source.settings.tell_unused(notices_);
+  }
+}
+
+const models::StoredModel& Merge::carrier() const {
+  const models::StoredModel* most = &models_.at(lead_);
+  for (const auto& [name, model] : models_) {
+    if (model.carried().size() > most->carried().size()) most = &model;
+  }
+  return *most;
+}
+
+void Merge::blend_carried(uint64_t seed) {
+  for (const auto& [name, tensor] : result_->carried()) {
+    const auto differs = [&, &key = name, &own = tensor](const auto& entry) {
+      const store::StoredTensor* theirs = entry.second.carried_for(*result_, key);
+      return theirs != nullptr && &entry.second != &carrier() && !models::same_values(*theirs, own);
+    };
+    if (!tensor.holds_floats() || std::ranges::none_of(models_, differs)) continue;
+    tensors_.push_back(blended(blend_for({name, tensor.shape}, seed), type_));
+    tensors_.back().file_shape = tensor.shape;
   }
 }
 
@@ -201,7 +223,7 @@ void Merge::require_nothing_lost() const {
 }
 
 Merge::Origin Merge::origin_of(const std::string& tensor) const {
-  if (const auto number = layer_number_in(tensor))
+  if (const auto number = layer_number_in(tensor); number && !result_->carried().contains(tensor))
     return layers_.at(std::stoll(tensor.substr(number->first, number->second)));
   const nn::DecoderSpec& spec = result_->spec();
   const bool comes_first =
@@ -214,20 +236,26 @@ store::StoredTensor Merge::find(const Recipe::Source& source, const Origin& orig
                                 const models::Binding& tensor) const {
   const models::StoredModel& model = models_.at(source.model);
   std::string name = tensor.name;
-  if (const auto number = layer_number_in(name))
-    name.replace(number->first, number->second,
-                 std::to_string(source.layers->first + origin.layer));
-  if (model.spec().tied_head && name == model.spec().head + ".weight")
-    name = model.spec().embedding + ".weight";
-  const auto found = model.weights().find(name);
-  require(found != model.weights().end(),
-          "{}: {} lacks the tensor {}, which {} has. Merge models of one shape.", source.place,
-          source.model, name, lead_);
-  const store::Shape& shape = found->second.shape;
+  const store::StoredTensor* found = nullptr;
+  if (result_->carried().contains(name)) {
+    found = model.carried_for(*result_, name);
+    if (found == nullptr) found = &result_->carried().at(name);
+  } else {
+    if (const auto number = layer_number_in(name))
+      name.replace(number->first, number->second,
+                   std::to_string(source.layers->first + origin.layer));
+    if (model.spec().tied_head && name == model.spec().head + ".weight")
+      name = model.spec().embedding + ".weight";
+    require(model.weights().contains(name),
+            "{}: {} lacks the tensor {}, which {} has. Merge models of one shape.", source.place,
+            source.model, name, lead_);
+    found = &model.weights().at(name);
+  }
+  const store::Shape& shape = found->shape;
   require(shape == tensor.file_shape(),
           "{}: {} has the shape {} in {}, and {} in {}. Merge models of one shape.", source.place,
           name, listed(shape), source.model, listed(tensor.file_shape()), lead_);
-  return found->second.part(0, {c10::multiply_integers(shape) / shape.back(), shape.back()});
+  return found->part(0, {c10::multiply_integers(shape) / shape.back(), shape.back()});
 }
 
 Blend Merge::blend_for(const models::Binding& tensor, uint64_t seed) const {

@@ -29,6 +29,10 @@ class Merge {
   };
 
   void open_models(const Open& open);
+  /// The model whose vision tower and MTP layers the result has: the lead, unless it lacks some.
+  [[nodiscard]] const models::StoredModel& carrier() const;
+  /// Those tensors are copied where the models agree, and otherwise mixed as the head is.
+  void blend_carried(uint64_t seed);
   void compare_configs(const std::string& name);
   [[nodiscard]] Fields merged_config() const;
   void require_same_layers(const nn::DecoderSpec& merged) const;

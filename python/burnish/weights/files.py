@@ -39,7 +39,7 @@ def copied_tokenizer(source: Source) -> dict[str, bytes]:
         files[TEMPLATE] = (source.adapter / TEMPLATE).read_bytes()
     if TEMPLATE in files:
         files.pop("chat_template.json", None)
-    return files | (copied_processor(source) if "vision_config" in source.config else {})
+    return files | (copied_processor(source) if files else {})
 
 
 def yaml_block(value: Any) -> str:
