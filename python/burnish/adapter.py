@@ -6,9 +6,11 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from burnish.errors import InputError
-from burnish.sources import Source
+from burnish.sources import Source, read_json
 
 DEFAULTS = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "target_modules": None}
+# PEFT's variants that compute as the plain adapter does, and train in another way.
+_TRAINING_VARIANTS = ("velora_config", "monteclora_config", "rank_dropout", "module_dropout")
 
 
 class _PeftConfig(SimpleNamespace):
@@ -43,6 +45,21 @@ class PrefixTuningConfig(_PeftConfig):
     """Takes the keywords of PEFT's PrefixTuningConfig."""
 
     _GIVEN: ClassVar[dict[str, Any]] = {"peft_type": "PREFIX_TUNING"}
+
+
+def require_trainable(source: Source) -> None:
+    if source.adapter is None:
+        return
+    place = source.adapter / "adapter_config.json"
+    fields = read_json(place)
+    fixes = [f"remove {name}" for name in _TRAINING_VARIANTS if fields.get(name)]
+    if str(fields.get("init_lora_weights")).lower() == "mica":
+        fixes.append("change init_lora_weights from mica to true")
+    if fixes:
+        raise InputError(
+            f"{place} asks for a way of training that Burnish does not implement. To train it "
+            f"further as a plain adapter, {' and '.join(fixes)}."
+        )
 
 
 def adapter_json(config: Any, base: Source) -> str:

@@ -1,6 +1,5 @@
 """The engine's model behind the methods that scripts written for transformers call."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,8 +12,10 @@ from burnish._native import engine
 from burnish.console import note
 from burnish.devices import pick_device
 from burnish.errors import InputError
+from burnish.model_config import Config
 from burnish.options.inference import LoadOptions
 from burnish.pixels import INPUTS, split_pixels
+from burnish.processor import copied_processor
 from burnish.sources import Source
 from burnish.tokenizer import load_tokenizer
 
@@ -22,11 +23,6 @@ from burnish.tokenizer import load_tokenizer
 class Settings(SimpleNamespace):
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))
-
-
-class Config(Settings):
-    def __setattr__(self, name: str, value: Any) -> None:
-        note(f"no effect from setting config.{name}: config.json is read when the model loads.")
 
 
 class AutoModelForCausalLM:
@@ -43,7 +39,7 @@ class AutoModelForCausalLM:
     ) -> None:
         if dtype in (None, "auto"):
             dtype = "bfloat16" if source.dtype == "bfloat16" else "float32"
-        self.source = source
+        self._source = source
         self.generation_config = Settings(**source.generation_config)
         quantization = source.quantization
         if quantization is None and source.adapter:
@@ -61,10 +57,19 @@ class AutoModelForCausalLM:
             )
         else:
             self.native = engine.Model(
-                str(source.folder), *how, False, mesh, mtp, quantization or None, source.adapter
+                str(source.folder),
+                *how,
+                False,
+                mesh,
+                mtp,
+                quantization or None,
+                source.adapter,
+                not source.allow_other_base,
             )
+        # Read now, since a run may replace the folder.
+        self._processor_files = {} if source.fresh else copied_processor(source)
+        self._config = Config(self.native.config_json)
         note(*self.native.notices)
-        self.config = Config(**json.loads(self.native.config_json))
         self.save_dtype = "float32" if source.adapter else self.native.dtype
         self.written: set[Path] = set()  # Folders that this model may write to again.
         self._said: set[str] = set()
@@ -75,7 +80,7 @@ class AutoModelForCausalLM:
         options = LoadOptions(**given)
         note(*options.notices())
         device = pick_device(options.device, plugin=options.device_plugin)
-        source = Source.find(name, options.revision, weights=True).quantized(options.base_format())
+        source = Source.find(name, options.revision, weights=True).read_as(options)
         return cls(source, options.dtype, device, mtp=options.mtp)
 
     @classmethod
@@ -96,7 +101,25 @@ class AutoModelForCausalLM:
         """
         if new_num_tokens != self.native.vocab_size:
             self.native = self.native.with_vocabulary(new_num_tokens, seed % 2**64, exact)
-            self.config = Config(**json.loads(self.native.config_json))
+            self._config.set_vocab_size(new_num_tokens)
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    @config.setter
+    def config(self, config: Any) -> None:
+        self._config.update(config.to_dict())
+
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    @source.setter
+    def source(self, source: Source) -> None:
+        """The folder that now holds these weights, and is the base of any adapter added later."""
+        self.native.set_base(source.folder)
+        self._source = source
 
     @property
     def device(self) -> torch.device:
@@ -130,6 +153,7 @@ class AutoModelForCausalLM:
 
     def __call__(self, input_ids: Any, attention_mask: Any = None, **given: Any) -> SimpleNamespace:
         """Gives `.logits`: fp32 [rows, tokens, vocabulary], zero at padding, with no gradient."""
+        self._config.apply(self.native)
         _, mask, rows = generation.unpad(input_ids, attention_mask)
         pictures = self._take_pictures(given)
         if given:
@@ -153,6 +177,7 @@ class AutoModelForCausalLM:
 
         `tokenizer` reads `stop_strings`, and is by default the one in the model's folder.
         """
+        self._config.apply(self.native)
         input_ids = given.pop("inputs", input_ids)
         pictures = self._take_pictures(given)
         if generation_config is not None:
@@ -172,8 +197,13 @@ class AutoModelForCausalLM:
             self.native, input_ids, attention_mask, options, streamer, stop, pictures
         )
 
-    def generation_file(self) -> dict[str, bytes]:
-        return generation.generation_file(self.generation_config.to_dict())
+    def prepare_save(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Applies changes to `config`, and returns `files` with the model's own small files."""
+        self._config.apply(self.native)
+        # A processor's files are one set, so the base's are not mixed with another's.
+        has_processor = any(name.endswith("processor_config.json") for name in files)
+        own = generation.generation_file(self.generation_config.to_dict())
+        return {**({} if has_processor else self._processor_files), **own, **files}
 
     def save_pretrained(
         self,
@@ -190,7 +220,7 @@ class AutoModelForCausalLM:
         dtype = LoadOptions(dtype=dtype or self.save_dtype).dtype
         dtype = self.source.dtype if dtype == "auto" else dtype
         shard_bytes = engine.bytes_in("max_shard_size", str(max_shard_size))
-        beside = {**self.generation_file(), **(files or {})}
+        beside = self.prepare_save(files or {})
         self.native.save(str(folder), str(dtype), beside, shard_bytes)
         self.written.add(folder)
 
