@@ -112,7 +112,7 @@ def find(given: Any, folder: Path | None, limits: Limits, notify: Notify) -> Fou
         raise RowError(f"an image's data: URL is not base64 ({error}). Mend it.") from None
 
 
-def decode(found: Found, limits: Limits, notify: Notify = lambda _: None) -> Any:
+def decode(found: Found, limits: Limits) -> Any:
     """Upright, in 8-bit RGB."""
     from PIL import Image
 
@@ -122,7 +122,10 @@ def decode(found: Found, limits: Limits, notify: Notify = lambda _: None) -> Any
             io.BytesIO(found.content), formats=[f for f in FORMATS if f in Image.OPEN]
         )
         if image.format != "MPO" and getattr(image, "is_animated", False):
-            notify("an image has several frames or pages, and only the first is used.")
+            raise RowError(
+                f"the image {found.name} has several frames or pages, and a model reads one. Save "
+                "those that it should see as images of their own, or as the frames of a video."
+            )
         return image
 
     return _checked(opened, found.name, limits)

@@ -134,7 +134,7 @@ class Viewer:
 
         given = self.frames_of(medium, folder, notify)
         found = [images.find(frame, folder, self.limits, notify) for frame in given]
-        frames = [images.decode(frame, self.limits, notify) for frame in found]
+        frames = [images.decode(frame, self.limits) for frame in found]
         if len(sizes := {frame.size for frame in frames}) > 1:
             raise RowError(f"a video's frames have the sizes {sorted(sizes)}. Give them one size.")
         if (size := (marker, len(frames), *sizes)) not in self._forms:
