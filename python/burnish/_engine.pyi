@@ -112,6 +112,7 @@ class Model:
         mtp: bool = False,
         quantization: str | None = None,
         adapter: Path | None = None,
+        checks_base: bool = True,
     ) -> None:
         """Loads a model to compute in `dtype`: "float32" or "bfloat16".
 
@@ -177,7 +178,15 @@ class Model:
     def set_fake_quant(self, bits: int, group: int, activations: bool) -> None:
         """For quantisation-aware training. 0 bits is off, and a group of 0 is the usual one."""
 
-    def load_adapter(self, folder: str) -> None: ...
+    def load_adapter(self, folder: str, checks_base: bool = True) -> None:
+        """With `checks_base`, it refuses an adapter that records other weights as its base."""
+
+    def set_base(self, folder: Path) -> None:
+        """The folder that its trained weights were saved in, for a later adapter to record."""
+
+    def set_saved_token(self, key: str, ids: Sequence[int]) -> None:
+        """Changes a field such as pad_token_id in the config that is saved."""
+
     def freeze(self, tower: bool, projector: bool, language: bool) -> None: ...
     def logits(self, rows: Sequence[Sequence[int]], pictures: Pictures = None) -> Tensor:
         """fp32 [tokens of all rows, vocabulary]."""

@@ -168,7 +168,7 @@ class GKDTrainer(SamplingTrainer):
         if unused := loading.changed("dtype", "device"):
             note(f"no effect from the teacher's {', '.join(unused)}: it runs as the student does.")
         source = self._second_model(teacher, "teacher_model", model, loading.revision)
-        source = source.quantized(loading.base_format())
+        source = source.read_as(loading)
         self._read(train_dataset, eval_dataset)
         self._load(model, peft_config, self._train.stop_token_ids)
         loaded = self._loader(teacher, source)()

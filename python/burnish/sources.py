@@ -76,6 +76,7 @@ class Source:
     fresh: str | None = None  # the text of a config whose weights are drawn, and not read
     seed: int = 0  # of those
     quantization: str | None = None  # the engine's format; empty for floats, None for as trained
+    allow_other_base: bool = False  # than the one that the adapter records
 
     @classmethod
     def of_config(cls, config: Any, seed: int) -> "Source":
@@ -134,6 +135,11 @@ class Source:
 
     def quantized(self, quantization: str | None) -> "Source":
         return self if quantization is None else replace(self, quantization=quantization)
+
+    def read_as(self, options: Any) -> "Source":
+        """With the quantisation and `allow_other_base` of a set of options."""
+        allowed = self.allow_other_base or options.allow_other_base
+        return replace(self.quantized(options.base_format()), allow_other_base=allowed)
 
     def holder(self, *names: str) -> Path | None:
         """The folder that has one of these files. An adapter's own files come first."""

@@ -44,7 +44,7 @@ class Speaker:
         self.renderer = Renderer(self.tokenizer, special, note, prefers_parts=bool(self.viewer))
         self.pictures = self.viewer and RowPictures(self.viewer, self.renderer, note)
         self.images = [self.read(name) for name in args.image or ()]
-        self.model = AutoModelForCausalLM(source.quantized(args.base_format()), args.dtype, device)
+        self.model = AutoModelForCausalLM(source.read_as(args), args.dtype, device)
         describe_machine(self.model.native)
         chosen = {name: getattr(args, name) for name in SamplingOptions.declared()}
         self.options = {name: value for name, value in chosen.items() if value is not None}
@@ -56,7 +56,7 @@ class Speaker:
         if not self.viewer:
             raise InputError("this model reads only text. Leave out the image.")
         _, limits = self.viewer.processor, self.viewer.limits
-        return images.decode(images.find(name, None, limits, note), limits, note)
+        return images.decode(images.find(name, None, limits, note), limits)
 
     def placed(self, value: Any, fresh: list[Any]) -> Any:
         """A text or a chat, with a mark for each of some images."""

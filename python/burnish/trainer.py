@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from burnish import overrides, ranks, record, resuming
 from burnish._native import engine
-from burnish.adapter import adapter_json
+from burnish.adapter import adapter_json, require_trainable
 from burnish.arguments import find_source
 from burnish.callbacks import Callbacks, TrainerState
 from burnish.console import forget_warnings, note, repeating_warnings, say
@@ -110,7 +110,7 @@ class Trainer(ABC):
         )
         self._source = self._find(model, loading.revision)
         if not isinstance(model, AutoModelForCausalLM):
-            self._source = self._source.quantized(held)
+            self._source = self._source.read_as(args).read_as(loading).quantized(held)
         elif held and held != self._source.quantization:
             raise InputError(
                 "the model is loaded already. Give its quantisation to from_pretrained."
@@ -227,6 +227,7 @@ class Trainer(ABC):
         """Reads the weights and adds the adapter. `stop_ids` end the answers that are trained."""
         adapter = None if peft_config is None else adapter_json(peft_config, self._source)
         self._adapter = adapter
+        require_trainable(self._source)
         if adapter and self._is_adapted(model):
             require_same_adapter(self._source, peft_config)
         if self._source.quantization and not adapter and not self._is_adapted(model):
@@ -304,7 +305,7 @@ class Trainer(ABC):
                 "Choose another output_dir."
             )
         options = self._options(resume, save_dtype=self._save_dtype)
-        files = self._files() | self.model.generation_file()
+        files = self.model.prepare_save(self._files())
         run = self._start(options, files)
         plan = run.plan
         self.state.max_steps = plan["total_steps"]

@@ -43,12 +43,12 @@ Text text_or_none(const std::optional<ops::QuantFormat>& format) {
 std::unique_ptr<Model> load(const store::Path& folder, const std::string& type,
                             const std::string& device, bool exact, bool classifier,
                             const GivenMesh& mesh, bool mtp, const Text& quantization,
-                            const std::optional<store::Path>& adapter) {
+                            const std::optional<store::Path>& adapter, bool checks_base) {
   const py::gil_scoped_release release;
   return std::make_unique<Model>(
-      folder,
-      models::LoadOptions{models::type_named(type), at::Device(device), exact, classifier,
-                          or_solo(mesh), mtp, format_in(quantization), adapter.value_or("")});
+      folder, models::LoadOptions{models::type_named(type), at::Device(device), exact, classifier,
+                                  or_solo(mesh), mtp, format_in(quantization), adapter.value_or(""),
+                                  checks_base});
 }
 
 std::unique_ptr<Model> random(const std::string& config, uint64_t seed, const std::string& type,
@@ -167,7 +167,7 @@ void bind_model(py::module_& module) {
   py::class_<Model>(module, "Model")
       .def(py::init(&load), "folder"_a, "dtype"_a = "float32", "device"_a = "cpu",
            "exact"_a = false, "classifier"_a = false, "mesh"_a = py::none(), "mtp"_a = false,
-           "quantization"_a = py::none(), "adapter"_a = py::none())
+           "quantization"_a = py::none(), "adapter"_a = py::none(), "checks_base"_a = true)
       .def_static("random", random, "config_json"_a, "seed"_a, "dtype"_a = "float32",
                   "device"_a = "cpu", "exact"_a = false, "mesh"_a = py::none(), "mtp"_a = false,
                   "quantization"_a = py::none(), WithoutGil())
@@ -201,7 +201,9 @@ void bind_model(py::module_& module) {
            WithoutGil())
       .def("add_adapter", &Model::add_adapter, "config_json"_a, "seed"_a,
            "new_tokens"_a = std::vector<int64_t>(), WithoutGil())
-      .def("load_adapter", &Model::load_adapter, "folder"_a, WithoutGil())
+      .def("load_adapter", &Model::load_adapter, "folder"_a, "checks_base"_a = true, WithoutGil())
+      .def("set_base", &Model::set_base, "folder"_a, WithoutGil())
+      .def("set_saved_token", &Model::set_saved_token, "key"_a, "ids"_a)
       .def_property_readonly(
           "quantization",
           [](const Model& m) { return text_or_none(m.decoder().parameters().format); })

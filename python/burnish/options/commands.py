@@ -79,7 +79,7 @@ class TrainingScript(DataSource, ModelSource):
     lora_task_type: str = option("CAUSAL_LM", "PEFT's task_type")
     use_rslora: bool = option(False, "scale by the rank's square root instead")
     use_dora: bool = option(False, "learn each row's length apart from its direction")
-    lora_init: str | None = option(None, "gaussian, pissa, or pissa_niter_N")
+    lora_init: str | None = option(None, "gaussian, olora, pissa, or pissa_niter_N")
     adapter_config: dict[str, Any] | str | None = option(
         None, "further fields of a PEFT config, or their JSON file; it implies use_peft"
     )

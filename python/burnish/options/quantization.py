@@ -24,6 +24,7 @@ class QuantizationOptions(Options):
     bnb_4bit_quant_type: Literal["nf4", "fp4", "int4"] = option("nf4", "the 4-bit code")
     use_bnb_nested_quant: bool = option(False, "hold the scales in 8 bits")
     quant_block_size: int | None = option(None, "weights to a scale; 64 for 4 bits, a row for 8")
+    allow_other_base: bool = option(False, "load an adapter on weights it was not trained on")
 
     def base_format(self) -> str | None:
         """For the engine. It is empty for floats, and None if nothing is asked."""
