@@ -154,7 +154,6 @@ def test_a_predictor_of_several_streams_matches_a_plain_one(tiny_model, tmp_path
 
     model.save(str(tmp_path / "saved"))
     oracle.assert_same_bits(oracle.reference(tmp_path / "saved").state_dict(), theirs.state_dict())
-    assert "model.mtp.*" in oracle.load(tmp_path / "saved").notices[0]
     oracle.assert_same_bits(
         oracle.load(tmp_path / "saved", mtp=True).state_dict(), model.state_dict()
     )

@@ -119,7 +119,7 @@ def test_mxfp4_is_widened_as_transformers_does(tiny_model, tmp_path):
         ("glm4_moe", None, "", "", "model.layers.2."),
     ],
 )
-def test_other_parts_are_left_out_with_a_notice(tiny_model, tmp_path, name, outer, old, new, extra):
+def test_other_parts_are_carried(tiny_model, tmp_path, name, outer, old, new, extra):
     source, inner = tiny_model(name), oracle.load(tiny_model(name))
     weights = {key.replace(old, new, 1): value for key, value in inner.state_dict().items()}
     folder = rewritten(source, tmp_path / "model", weights | {f"{extra}x.weight": torch.ones(3)})
@@ -130,12 +130,9 @@ def test_other_parts_are_left_out_with_a_notice(tiny_model, tmp_path, name, oute
         config["tie_word_embeddings"] = text.pop("tie_word_embeddings")
         (folder / "config.json").write_text(json.dumps(config | {"text_config": text}))
     model = oracle.load(folder)
-    assert not inner.notices
-    assert f"{extra}*" in model.notices[0]
+    oracle.assert_same_bits(model.state_dict(), inner.state_dict())
     model.save(str(tmp_path / "saved"))
-    oracle.assert_same_bits(
-        *(oracle.reference(f).state_dict() for f in (tmp_path / "saved", source))
-    )
+    oracle.assert_same_bits(weights_in(tmp_path / "saved"), weights_in(folder))
 
 
 def test_v4_is_read_under_its_own_names_with_fp4_experts(tiny_model, tmp_path):
