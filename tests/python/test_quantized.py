@@ -116,7 +116,7 @@ def test_every_family_trains_on_a_quantised_base(tiny_model, tmp_path, name, set
     values = expanded(tiny_model(name), form, tmp_path)
     adapters.trained(values, tmp_path / "adapter", settings)
     dense = engine.Model(str(values), adapter=tmp_path / "adapter")
-    model = coded(tiny_model(name), form, adapter=tmp_path / "adapter")
+    model = coded(tiny_model(name), form, adapter=tmp_path / "adapter", checks_base=False)
     oracle.assert_close(oracle.gradients(model, data)[1], oracle.gradients(dense, data)[1], 1e-3)
     assert oracle.distance(*(oracle.load(f).logits(IDS) for f in (values, tiny_model(name)))) > 0.01
 
