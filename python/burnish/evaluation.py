@@ -9,6 +9,7 @@ from typing import Any
 from burnish import record
 from burnish._native import engine
 from burnish.console import note
+from burnish.context_length import ContextLength
 from burnish.data.named import held_out_source, training_source
 from burnish.data_settings import lazy_tokenizer, open_cache
 from burnish.devices import describe_machine, pick_device
@@ -103,7 +104,7 @@ def run(args: commands.EvalCommand) -> dict[str, float]:
     model = AutoModelForCausalLM(source.read_as(args), args.dtype, device).native
     describe_machine(model)
     figures = engine.evaluate(
-        model, for_engine(held_out, model.max_positions), args.micro_batch_tokens
+        model, for_engine(held_out, ContextLength.of_models(model)), args.micro_batch_tokens
     )
     if not figures["loss"] < math.log(sys.float_info.max):
         raise RunError(f"the loss is {figures['loss']}, so the model's weights are damaged.")

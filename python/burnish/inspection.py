@@ -1,6 +1,5 @@
 """`burnish inspect`: what a run would train on."""
 
-import json
 import math
 import sys
 from contextlib import suppress
@@ -11,23 +10,30 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from burnish._native import engine
 from burnish.console import note, printable
+from burnish.context_length import ContextLength
 from burnish.data import MissingSplit
+from burnish.data.faults import Note
 from burnish.data.named import held_out_source, training_source
 from burnish.data_settings import lazy_tokenizer, open_cache
 from burnish.errors import InputError
 from burnish.examples import Examples, HeldOut, Preparer, title_of
 from burnish.options.commands import InspectCommand
 from burnish.options.training import PretrainConfig
-from burnish.pretrain import find_start, find_tokenizer
+from burnish.pretrain import find_start
 from burnish.processor import viewer_of
 from burnish.sources import Source
-from burnish.summary import count_lines, histogram
+from burnish.summary import count_lines, histogram, packing_efficiency
+from burnish.tokenizer import find_tokenizer
 
 BAR_WIDTH = 40
 SHOWN_ENDS = 300  # characters at each end of a long stretch
-OPEN, CLOSE = "\u27e6", "\u27e7"
+
+
+def _brackets() -> tuple[str, str]:
+    """What encloses trained tokens where there is no colour."""
+    is_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")
+    return ("\u27e6", "\u27e7") if is_unicode else ("[[", "]]")
 
 
 def describe(examples: Examples, train: Examples | None = None) -> dict[str, Any]:
@@ -48,7 +54,7 @@ def describe(examples: Examples, train: Examples | None = None) -> dict[str, Any
         found["pictures"], found["picture_tokens"] = counted
     if examples.packed_to:
         found["packed_rows"] = counts["rows"]
-        found["packing_efficiency"] = counts["tokens"] / (counts["rows"] * examples.packed_to)
+        found["packing_efficiency"] = packing_efficiency(examples.dataset, examples.packed_to)
     if len(examples.sources) > 1:
         found["sources"] = examples.shares()
     if train:
@@ -80,7 +86,7 @@ def _words(pairs: list[tuple[int, int]], tokenizer: Any, size: int, coloured: bo
         if coloured:
             text.append(words.replace("\n", "\u21b5\n"), "bold green" if trained else "dim")
         else:
-            text.append(f"{OPEN}{words}{CLOSE}" if trained else words)
+            text.append(words.join(_brackets()) if trained else words)
     return text
 
 
@@ -96,7 +102,10 @@ def show(console: Console, title: str, examples: Examples, found: dict[str, Any]
         drawn = "#" * math.ceil(BAR_WIDTH * bar["rows"] / most)
         console.print(f"{bar['from']:>9,} to {bar['to']:<9,}{bar['rows']:>11,} {drawn}")
     for warning in found["warnings"]:
-        console.print(f"warning: {printable(warning)}", style="yellow")
+        if isinstance(warning, Note):
+            console.print(f"note: {printable(warning)}")
+        else:
+            console.print(f"warning: {printable(warning)}", style="yellow")
     console.print()
 
 
@@ -121,26 +130,29 @@ def inspect(args: InspectCommand) -> dict[str, Any]:
     name = str(args.model_name_or_path)
     if isinstance(args, PretrainConfig):
         source = find_start(name, args, args.model_revision, weights=False)
-        holder = find_tokenizer(source, args)
     else:
-        source = holder = Source.find(name, args.model_revision)
+        source = Source.find(name, args.model_revision)
     cache = open_cache(args)
-    tokenizer = lazy_tokenizer(holder, args, cache)
+    tokenizer = lazy_tokenizer(find_tokenizer(source, args), args, cache)
     preparer = Preparer(tokenizer, args, cache, viewer=viewer_of(source, args))
     train, held_out = preparer.training(training_source(args))
     held_out = held_out or _held_out(preparer, args)
-    with suppress(InputError):  # The data can be looked at before its family is supported.
-        positions = engine.limits_of(json.dumps(source.config))["max_positions"]
-        for examples in (train, *held_out.values()):
-            examples.fit(positions)
+    console = Console(file=sys.stdout, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    context = ContextLength.of_config(source.config)
+    for title, data in [("train", train), *((title_of(k), v) for k, v in held_out.items())]:
+        try:
+            data.fit(context)
+        except InputError:  # The histogram helps in choosing a max_length.
+            show(console, title, data, describe(data, None if data is train else train))
+            raise
 
     result = describe(train)
     result["examples"] = train.dataset.first_documents(args.num_examples)
     result["eval"] = {label or "eval": describe(data, train) for label, data in held_out.items()}
 
-    console = Console(file=sys.stdout, markup=False, emoji=False, highlight=False, soft_wrap=True)
     coloured = console.color_system is not None and not console.no_color
-    console.print(f"Trained tokens are {'green' if coloured else f'between {OPEN} and {CLOSE}'}.\n")
+    marking = "green" if coloured else f"between {' and '.join(_brackets())}"
+    console.print(f"Trained tokens are {marking}.\n")
     for example in result["examples"]:
         trained = sum(label != -100 for label in example["labels"])
         title = f"{example['place']}: {len(example['labels']):,} tokens, {trained:,} trained"
@@ -149,4 +161,5 @@ def inspect(args: InspectCommand) -> dict[str, Any]:
     show(console, "train", train, result)
     for label, data in held_out.items():
         show(console, title_of(label), data, result["eval"][label or "eval"])
+    train.require_stop_token()
     return result

@@ -15,7 +15,6 @@ from burnish.options.base import unknown
 from burnish.options.training import PretrainConfig
 from burnish.sft import SFTTrainer
 from burnish.sources import Source, read_json
-from burnish.tokenizer import VOCABULARIES, load_tokenizer
 
 _WEIGHTS = ("*.safetensors*", "*model*.bin*", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.pdparams")
 
@@ -66,16 +65,6 @@ def find_start(
     return replace(source, adapter=None, fresh=text, seed=args.seed)
 
 
-def find_tokenizer(source: Source, args: PretrainConfig) -> Source:
-    if args.tokenizer_name_or_path:
-        return Source.find(args.tokenizer_name_or_path)
-    if source.fresh and not source.holder(*VOCABULARIES):
-        raise InputError(
-            f"{source.name} comes with no tokenizer. Name one with tokenizer_name_or_path."
-        )
-    return source
-
-
 class PretrainTrainer(SFTTrainer):
     """As SFTTrainer. `model` may also be a config: a file, a dict, or one of transformers'."""
 
@@ -89,9 +78,6 @@ class PretrainTrainer(SFTTrainer):
             return replace(source, fresh=_with_a_size(source.fresh))
         return source
 
-    def _find_tokenizer(self) -> Source:
-        return find_tokenizer(self._source, self.args)
-
     def _load(self, model: Any, peft_config: Any, stop_ids: Any) -> None:
         if self._source.fresh and not isinstance(model, AutoModelForCausalLM):
             if peft_config is not None:
@@ -100,30 +86,17 @@ class PretrainTrainer(SFTTrainer):
                 self._source, fresh=json.dumps(self._fitted(self._source.config))
             )
             limits = engine.limits_of(str(self._source.fresh))
-            if (most := limits["most_unpicked"]) and (self.args.max_length or most + 1) > most:
-                note(
-                    f"indexers do not train, so past {most:,} tokens of a document this model "
-                    "picks its keys at random. Lower max_length, or raise the config's index_topk."
+            longest = self._train.dataset.summary["longest"]
+            if (most := limits["most_unpicked"]) and longest > most:
+                raise InputError(
+                    f"a document has {longest:,} tokens, but indexers do not train, so past "
+                    f"{most:,} a new model would pick its keys at random. Set max_length to "
+                    f"{most}, or raise index_topk with config_overrides."
                 )
             if limits["has_router_bias"] and self.args.router_bias_update_rate is None:
                 self.args.router_bias_update_rate = 0.001
             say(f"weights: drawn afresh, with the seed {self.args.seed}")
-        elif self.args.tokenizer_name_or_path and not self._source.fresh:
-            self._note_other_ids()
         super()._load(model, peft_config, stop_ids)
-
-    def _note_other_ids(self) -> None:
-        try:
-            own = load_tokenizer(self._source).get_vocab()
-        except InputError:  # A missing or damaged tokenizer is a usual reason to name another.
-            return
-        given = self._tokenizer.loaded.get_vocab()
-        if moved := [token for token, index in own.items() if given.get(token) != index]:
-            note(
-                f"tokenizer_name_or_path lacks or renumbers {len(moved):,} of the model's tokens, "
-                f"such as {min(moved)!r}, so the weights must learn them anew. Leave it out to "
-                "keep the model's own."
-            )
 
     def _fitted(self, config: dict[str, Any]) -> dict[str, Any]:
         """A new model's config, with the tokenizer's size and special tokens."""

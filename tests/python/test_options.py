@@ -59,6 +59,8 @@ def test_every_option_of_trl_is_known_with_its_default(method):
         defaults = defaults_of(*theirs)
         assert ours(**defaults).notices() == []
         expected = defaults | settled_later | (command_only if ours is command else {})
+        if "max_length" in expected:  # TRL's default would cut examples.
+            expected["max_length"] = None
         assert {name: getattr(ours(), name) for name in defaults} == expected
 
 
@@ -174,7 +176,7 @@ def test_no_inert_option_is_silently_ignored(method):
         "--eval_steps 5",
         "--eval_dataset_name a.jsonl --eval_strategy no",
         "--packing_strategy wrapped",
-        "--truncation_mode keep_end --packing",
+        "--truncation_mode keep_end --packing --packing_strategy fill",
         "--warmup_steps 3 --lr_scheduler_type constant",
         "--save_steps 3 --save_strategy epoch",
         "--loss_scale 8",

@@ -122,6 +122,7 @@ class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOpti
         "warmup_ratio": "warmup_steps",
     }
 
+    tokenizer_name_or_path: str | None = option(None, "the tokenizer, if not the model's own")
     bf16: bool | None = option(True, "compute in bf16 on fp32 master weights; false is all fp32")
     fp16: bool = option(False, "compute in fp16 instead, with a loss scale")
     dtype: SaveType | None = option("float32", "type of the saved model; auto is the source's")
@@ -286,7 +287,7 @@ class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOpti
 class ExampleOptions(DataOptions):
     """How rows become supervised examples."""
 
-    max_length: int | None = option(1024, "tokens kept of each row; null keeps all")
+    max_length: int | None = option(None, "tokens kept of each example; by default all")
     truncation_mode: Literal["keep_start", "keep_end", "drop"] = option(
         "keep_start", "what becomes of a longer row"
     )
@@ -299,20 +300,26 @@ class ExampleOptions(DataOptions):
     special_tokens_in_text: Literal["warn", "error", "escape", "allow"] = option(
         "warn", "what to do where a row spells a control token"
     )
-    packing: bool = option(False, "fill rows of max_length with several examples")
+    packing: bool = option(False, "fill each sequence with several examples")
+    packing_length: int = option(1024, "tokens in a packed sequence, unless max_length is given")
     packing_strategy: PackingStrategy = option("bfd", "best fit, or end to end; see the data page")
 
-    def idle(self) -> dict[str, str]:
-        idle = super().idle()
-        if self.packing and not (self.truncation_mode == "drop" and self.packing_strategy == "bfd"):
-            why = (
-                "packing keeps a row's start"
-                if self.packing_strategy == "bfd"
-                else "long rows are split"
+    def settle(self) -> None:
+        super().settle()
+        best_fit = self.packing_strategy == "bfd"
+        if self.packing and best_fit and self.max_length and self.truncation_mode == "keep_end":
+            raise InputError(
+                "truncation_mode is keep_end, but packing keeps the start of a long example. Set "
+                "it to drop, or leave out max_length to keep all of it."
             )
-            idle |= self.unless(False, why, "truncation_mode")
+
+    def idle(self) -> dict[str, str]:
+        splits = self.packing and self.packing_strategy != "bfd"
+        idle = super().idle() | self.unless(not splits, "long rows are split", "truncation_mode")
+        idle |= self.unless(self.max_length, "there is no max_length", "truncation_mode")
+        idle |= self.unless(not self.max_length, "max_length takes its place", "packing_length")
         packs = self.packing or getattr(self, "eval_packing", None)
-        return idle | self.unless(packs, "packing is off", "packing_strategy")
+        return idle | self.unless(packs, "packing is off", "packing_strategy", "packing_length")
 
 
 @dataclass(init=False)
@@ -348,10 +355,9 @@ class PretrainConfig(SFTConfig):
 
     from_scratch: bool | None = option(None, "draw new weights; by default, if there are none")
     config_overrides: dict[str, Any] | None = option(None, "changes to a new model's config")
-    tokenizer_name_or_path: str | None = option(None, "the tokenizer, if not the model's own")
     learning_rate: float = option(5e-5, "the schedule's peak")
     completion_only_loss: bool | None = option(False, "skip prompts")
-    packing: bool = option(True, "fill rows of max_length with several documents")
+    packing: bool = option(True, "fill each sequence with several documents")
     packing_strategy: PackingStrategy = option("fill", "wrapped lets documents see each other")
     mix_unit: Literal["rows", "tokens"] = option(
         "tokens", "what the sources' weights are shares of"
