@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ class MethodTrainer(Trainer):
             raise InputError(f"{argument} is the model that is being trained. Load it again.")
         source = find_source(second, argument, revision)
         check_same_tokens(self._tokenizer.loaded, self._source.config, source, argument)
-        return source
+        return replace(source, allow_other_base=True) if self._source.allow_other_base else source
 
     def _make(self, options: dict[str, Any], second: Any = None, **parts: Any) -> None:
         """`second` is another model that has to read every row."""
