@@ -9,6 +9,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/fields.h"
+#include "burnish/store/finite.h"
 
 namespace burnish::store {
 namespace {
@@ -241,7 +242,7 @@ std::vector<Piece> safetensors_pieces(const std::vector<TensorSource>& tensors) 
       const int64_t elements = count * row_elements(tensor.shape);
       pieces.push_back(
           {elements * bytes_of(tensor.type), [&tensor, first, count, elements] {
-             Tensor rows = tensor.rows(first, count).to(at::kCPU, tensor.type).contiguous();
+             Tensor rows = storable(tensor.rows(first, count), tensor.type, tensor.name);
              expect(rows.numel() == elements, "write_safetensors: {} gave a piece of shape {}",
                     tensor.name, listed(rows.sizes()));
              return rows;

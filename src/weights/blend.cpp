@@ -3,9 +3,10 @@
 #include <cmath>
 #include <mutex>
 #include <numeric>
+#include <span>
 
 #include "burnish/kernels/cpu/threads.h"
-#include "burnish/weights/destination.h"
+#include "burnish/store/finite.h"
 #include "burnish/weights/task_vectors.h"
 
 namespace burnish::weights {
@@ -169,7 +170,7 @@ store::TensorSource blended(Blend blend, at::ScalarType type) {
     Tensor rows = ops::empty({count, blend.shape()[1]}, type);
     for_blocks_in(blend.shape(), first, count, [&](const Block& block) {
       rows.narrow(0, block.first - first, block.count)
-          .copy_(storable(mix(block), type, blend.name));
+          .copy_(store::storable(mix(block), type, blend.name));
     });
     if (first + count == blend.shape()[0]) mix = nullptr;
     return rows;

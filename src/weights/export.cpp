@@ -7,6 +7,7 @@
 #include "burnish/core/pool.h"
 #include "burnish/models/family.h"
 #include "burnish/models/model_folder.h"
+#include "burnish/store/finite.h"
 
 namespace burnish::weights {
 
@@ -62,16 +63,13 @@ void Export::calibrate(const std::vector<generate::Tokens>& rows, const models::
 
 std::vector<store::TensorSource> Export::sources_of(const models::Binding& tensor) const {
   const std::string& name = tensor.name;
-  const auto read = [stored = model_.weights().at(name).part(0, tensor.shape), name](
-                        at::ScalarType type, int64_t first, int64_t count) {
-    return storable(stored.read_rows(first, count), type, name);
-  };
+  const auto read = std::bind_front(&store::StoredTensor::read_rows,
+                                    model_.weights().at(name).part(0, tensor.shape));
   if (!quantized_.contains(name)) {
-    const at::ScalarType type = tensor.traits.saved_as.value_or(type_);
     return {{.name = name,
-             .type = type,
+             .type = tensor.traits.saved_as.value_or(type_),
              .shape = tensor.shape,
-             .rows = std::bind_front(read, type),
+             .rows = read,
              .file_shape = tensor.file_shape()}};
   }
   if (const auto found = calibrated_.find(name); found != calibrated_.end()) {
@@ -80,12 +78,12 @@ std::vector<store::TensorSource> Export::sources_of(const models::Binding& tenso
           return Quantized{all.packed.narrow(0, first, count), all.scales.narrow(0, first, count)};
         });
   }
-  return compressed_sources(name, tensor.shape, *scheme_,
-                            [read, scheme = *scheme_](int64_t first, int64_t count) {
-                              const Tensor rows = read(at::kFloat, first, count);
-                              const Tensor scales = scheme.scales(rows);
-                              return Quantized{scheme.packed(scheme.codes(rows, scales)), scales};
-                            });
+  return compressed_sources(
+      name, tensor.shape, *scheme_, [read, name, scheme = *scheme_](int64_t first, int64_t count) {
+        const Tensor rows = store::storable(read(first, count), at::kFloat, name);
+        const Tensor scales = scheme.scales(rows);
+        return Quantized{scheme.packed(scheme.codes(rows, scales)), scales};
+      });
 }
 
 store::Contents Export::contents(const store::Files& files, int64_t shard_bytes) const {

@@ -8,6 +8,7 @@
 #include "burnish/kernels/cpu/threads.h"
 #include "burnish/models/weight_files.h"
 #include "burnish/ops/gemm.h"
+#include "burnish/store/finite.h"
 
 namespace burnish::weights {
 namespace {
@@ -122,7 +123,7 @@ std::map<std::string, Quantized> calibrate(models::Model& model, const store::St
         const std::string name = module.name + ".weight";
         if (!names.contains(name)) continue;
         const auto [codes, scales] = gptq.round(
-            storable(exact.at(name).read_rows(0, module.rows), at::kFloat, name), scheme);
+            store::storable(exact.at(name).read_rows(0, module.rows), at::kFloat, name), scheme);
         bindings.at(name).fill(scaled(codes, scales));
         done[name] = {scheme.packed(codes), scales};
       }
