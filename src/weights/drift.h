@@ -1,21 +1,19 @@
 #pragma once
 
 #include "burnish/generate/generate.h"
-#include "burnish/models/stored_model.h"
+#include "burnish/weights/change.h"
 
 /// How far an export lies from the model that was trained.
 namespace burnish::weights {
 
 struct WeightDrift {
   double error = 0;  // the length of the difference of all weights, over that of the weights
-  /// With an adapter: the squared error of the matrices that it changes, over their squared change,
-  /// and at most 1. It is the share of the change that rounding removes or drowns.
-  std::optional<double> change_lost;
+  ChangeSums change;
 };
 
-/// Reads a few rows at a time.
-WeightDrift compare_weights(const models::StoredModel& trained,
-                            const models::StoredModel& exported);
+/// Reads a few rows at a time. `base` is what `trained` was made from, or null.
+WeightDrift compare_weights(const models::StoredModel& trained, const models::StoredModel& exported,
+                            const models::StoredModel* base);
 
 /// Means over the tokens of some rows.
 struct OutputDrift {
@@ -23,6 +21,12 @@ struct OutputDrift {
   double same_best = 0;   // the share with the same likeliest token
   double largest_logit_gap = 0;
   double perplexity = 0;
+  /// With a base. A model's margin is sum_v (p_trained - p_base)[v] * log p_model[v]: how far it
+  /// prefers the tokens that training made likelier to those that it made less likely. This is the
+  /// share of the trained model's gain in margin that the other model misses, with its standard
+  /// error added in quadrature. Noise that is unrelated to the change averages out of it, until it
+  /// is so large that the gain cannot be told.
+  double change_lost = 0;
 };
 
 /// Keeps a model's predictions, so that only one model need be in memory at a time.
@@ -30,9 +34,13 @@ class Probe {
  public:
   /// An adapter is not folded in here, so that folding is put to the test too.
   Probe(const models::StoredModel& trained, std::vector<generate::Tokens> rows,
-        const models::LoadOptions& load);
+        const models::LoadOptions& load, const models::StoredModel* base);
 
   [[nodiscard]] double perplexity() const { return compare(logits_).perplexity; }
+  /// Of the base from the trained model, or 0 with no base.
+  [[nodiscard]] double base_divergence() const {
+    return base_logits_.empty() ? 0 : compare(base_logits_).divergence;
+  }
   [[nodiscard]] OutputDrift compare(const models::StoredModel& other) const {
     return compare(logits_of(other));
   }
@@ -44,6 +52,7 @@ class Probe {
   std::vector<generate::Tokens> rows_;
   models::LoadOptions load_;
   Tensors logits_;
+  Tensors base_logits_;
 };
 
 }  // namespace burnish::weights

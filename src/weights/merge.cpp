@@ -40,16 +40,18 @@ Merge::Merge(const Fields& recipe, const Open& open, uint64_t seed)
   open_models(open);
   result_.emplace(merged_config());
   require_same_layers(result_->spec());
-  type_ = recipe_.type.value_or(models_.at(lead_).type());
-  for (const models::Binding& tensor : result_->layout()) {
-    tensors_.push_back(blended(blend_for(tensor, seed), tensor.traits.saved_as.value_or(type_)));
-    tensors_.back().file_shape = tensor.file_shape();
+  type_ = models_.at(lead_).type();
+  for (const auto& [name, model] : models_) {
+    if (model.type() != type_) type_ = at::kFloat;
   }
+  type_ = recipe_.type.value_or(type_);
+  for (const models::Binding& tensor : result_->layout())
+    blends_.push_back(blend_for(tensor, seed));
   require_nothing_lost();
-  recipe_.settings.tell_unused(notices_);
+  recipe_.settings.tell_unused(warnings_);
   for (const Recipe::Slice& slice : recipe_.slices) {
-    slice.settings.tell_unused(notices_);
-    for (const Recipe::Source& source : slice.sources) source.settings.tell_unused(notices_);
+    slice.settings.tell_unused(warnings_);
+    for (const Recipe::Source& source : slice.sources) source.settings.tell_unused(warnings_);
   }
 }
 
@@ -59,6 +61,7 @@ void Merge::open_models(const Open& open) {
   const auto model = [&](const std::string& name) -> const models::StoredModel& {
     if (!models_.contains(name)) {
       models_.emplace(name, open(name));
+      without_adapters_.emplace(name, models_.at(name).without_adapter());
       compare_configs(name);
     }
     return models_.at(name);
@@ -120,8 +123,8 @@ void Merge::compare_configs(const std::string& name) {
       differing.push_back(key);
   }
   if (!differing.empty())
-    notices_.push_back(formatted("{} differs from {} in {}. The result has the latter's config.",
-                                 name, lead_, joined(differing)));
+    warnings_.push_back(formatted("{} differs from {} in {}. The result has the latter's config.",
+                                  name, lead_, joined(differing)));
 }
 
 Fields Merge::merged_config() const {
@@ -211,8 +214,8 @@ Merge::Origin Merge::origin_of(const std::string& tensor) const {
 }
 
 store::StoredTensor Merge::find(const Recipe::Source& source, const Origin& origin,
-                                const models::Binding& tensor) const {
-  const models::StoredModel& model = models_.at(source.model);
+                                const models::Binding& tensor, bool with_adapter) const {
+  const models::StoredModel& model = (with_adapter ? models_ : without_adapters_).at(source.model);
   std::string name = tensor.name;
   if (const auto number = layer_number_in(name))
     name.replace(number->first, number->second,
@@ -297,8 +300,34 @@ Blend Merge::blend_for(const models::Binding& tensor, uint64_t seed) const {
   return blend;
 }
 
+ChangeSums Merge::estimate_rounding(at::ScalarType type) const {
+  ChangeSums sums;
+  for (size_t index = 0; index < blends_.size(); ++index) {
+    const models::Binding& tensor = result_->layout()[index];
+    if (tensor.traits.saved_as) continue;
+    Blend sample = blends_[index];
+    if (sample.base) sample.base = sample_of(*sample.base);
+    for (Ingredient& part : sample.others) part.matrix = sample_of(part.matrix);
+    const int64_t rows = sample.shape()[0];
+    const Tensor merged = blended(std::move(sample), at::kFloat).rows(0, rows);
+    const Origin origin = origin_of(tensor.name);
+    const auto& sources = origin.slice->sources;
+    const auto base = std::ranges::find(sources, origin.slice->base, &Recipe::Source::model);
+    const store::StoredTensor before =
+        find(base != sources.end() ? *base : sources[0], origin, tensor, false);
+    sums.add(sample_of(before).read_rows(0, rows), merged, merged.to(type), sample_weight(before));
+  }
+  return sums;
+}
+
 store::Contents Merge::contents(const store::Files& files, int64_t shard_bytes) const {
-  return result_->contents(tensors_, type_, files, shard_bytes);
+  std::vector<store::TensorSource> tensors;
+  tensors.reserve(blends_.size());
+  for (const models::Binding& tensor : result_->layout()) {
+    tensors.push_back(blended(blends_[tensors.size()], tensor.traits.saved_as.value_or(type_)));
+    tensors.back().file_shape = tensor.file_shape();
+  }
+  return result_->contents(std::move(tensors), type_, files, shard_bytes);
 }
 
 }  // namespace burnish::weights

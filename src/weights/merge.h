@@ -1,6 +1,6 @@
 #pragma once
 
-#include "burnish/models/stored_model.h"
+#include "burnish/weights/change.h"
 #include "burnish/weights/recipe.h"
 
 namespace burnish::weights {
@@ -18,6 +18,14 @@ class Merge {
   /// The model whose config the result has: the base, or else the first.
   [[nodiscard]] const std::string& lead() const { return lead_; }
   [[nodiscard]] const std::vector<std::string>& notices() const { return notices_; }
+  /// What may make the result other than was meant.
+  [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
+  /// The recipe's, or else the one that the models share, or else fp32.
+  [[nodiscard]] at::ScalarType type() const { return type_; }
+  void set_type(at::ScalarType type) { type_ = type; }
+  /// For rounding the result to `type`, from merging a sample of each tensor. The change is that
+  /// from the base, or else from the first model, without its adapter.
+  [[nodiscard]] ChangeSums estimate_rounding(at::ScalarType type) const;
   [[nodiscard]] store::Contents contents(const store::Files& files, int64_t shard_bytes) const;
 
  private:
@@ -35,18 +43,21 @@ class Merge {
   void require_nothing_lost() const;
   [[nodiscard]] Origin origin_of(const std::string& tensor) const;
   [[nodiscard]] store::StoredTensor find(const Recipe::Source& source, const Origin& origin,
-                                         const models::Binding& tensor) const;
+                                         const models::Binding& tensor,
+                                         bool with_adapter = true) const;
   [[nodiscard]] Blend blend_for(const models::Binding& tensor, uint64_t seed) const;
 
   Recipe recipe_;
   std::string place_;
   std::map<std::string, models::StoredModel> models_;
+  std::map<std::string, models::StoredModel> without_adapters_;
   std::string lead_;
   std::vector<Origin> layers_;
   std::optional<models::StoredModel> result_;
   at::ScalarType type_ = at::kFloat;
-  std::vector<store::TensorSource> tensors_;
+  std::vector<Blend> blends_;  // one for each tensor of the result's layout
   std::vector<std::string> notices_;
+  std::vector<std::string> warnings_;
 };
 
 }  // namespace burnish::weights

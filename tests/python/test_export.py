@@ -132,7 +132,7 @@ def test_a_change_that_rounding_erases_is_reported(tmp_path, capsys, options, is
     theirs.save_pretrained(tmp_path / "adapter")
     drift = burnish.export(tmp_path / "adapter", tmp_path / "out", **options)["drift"]
     assert drift["change_lost"] == pytest.approx(float(is_lost), abs=1e-3)
-    assert ("may have lost what it learnt" in capsys.readouterr().err) == is_lost
+    assert ("of the trained change. Leave out" in capsys.readouterr().err) == is_lost
     if not is_lost:
         weight = load_file(tmp_path / "out/model.safetensors")[f"{QUERY}.weight"]
         assert (weight - 1 - 1e-4).abs().max() < 2**-23
@@ -254,7 +254,7 @@ def test_only_a_result_of_its_own_kind_is_replaced(tiny_model, tmp_path, name, q
     refused(tiny_model(), tmp_path, named, quantization=quantization, overwrite_output_dir=True)
 
 
-def test_a_stop_token_with_no_row_brings_a_note(tiny_model, tmp_path, capsys):
+def test_a_stop_token_with_no_row_brings_a_warning(tiny_model, tmp_path, capsys):
     base = shutil.copytree(tiny_model(), tmp_path / "base")
     (base / "generation_config.json").write_text('{"eos_token_id": 279}')
     burnish.export(base, tmp_path / "out", check_tokens=0)

@@ -67,9 +67,9 @@ class ExportCommand(ExampleOptions, DataSource, ResultOptions, ModelSource):
 
     format: Literal["hf", "gguf"] | None = option(None, "by default the one of quantization, or hf")
     quantization: str | None = option(
-        None, "int8, int4, gptq, fp8 or w8a8; for gguf f16, bf16, f32, q8_0 or q4_0"
+        None, "none, int8, int4, gptq, fp8 or w8a8; for gguf f16, bf16, f32, q8_0 or q4_0"
     )
-    dtype: SaveType = option("auto", "type of what is not quantised; auto is the source's")
+    dtype: SaveType = option("auto", "type of what is not quantised; auto keeps the trained change")
     group_size: int | None = option(None, "columns that share a scale; for int4 up to 128")
     dataset_train_split: str = option("train", "the split to calibrate on")
     num_calibration_samples: int = option(128, "rows that gptq calibrates on")
@@ -79,8 +79,11 @@ class ExportCommand(ExampleOptions, DataSource, ResultOptions, ModelSource):
     device: str = option("auto", "auto, cpu, cuda or another torch device")
     device_plugin: str | None = option(None, "a vendor's module to import first, for its device")
 
+    keeps_floats: ClassVar[bool] = False  # after `quantization none`, even under qat
+
     def settle(self) -> None:
         name = self.quantization and self.quantization.lower()
+        vars(self)["keeps_floats"] = self.keeps_floats or name == "none"
         self.quantization = name = None if name == "none" else name
         own = next((kind for kind, names in QUANTIZATIONS.items() if name in names), None)
         self.format = chosen = self.format or ("gguf" if own == "gguf" else "hf")

@@ -1,12 +1,20 @@
-"""Compares an export, as it reads back from its files, with the model that was trained."""
+"""Compares a saved model, as it reads back from its files, with the model that was trained."""
 
+import json
 import math
+import random
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 
 from burnish._native import engine
-from burnish.console import note, say
-from burnish.errors import RunError
+from burnish.console import note, say, warn
+from burnish.sources import Source
+from burnish.weights.change import RoundingLoss
+
+Rows = list[list[int]]
 
 # Model-written. They stand in where no data is named.
 TEXTS = (
@@ -20,22 +28,25 @@ TEXTS = (
     "ones, so blue light reaches the eye from every part of the sky.",
     "Le marché ouvre à huit heures. Der Markt öffnet um acht Uhr. 市场八点开门。",
 )
-MOST_CHANGE_LOST = 0.1
 MOST_DIVERGENCE = 0.1
+# A change of less than this is hidden by the arithmetic of fp32, or is not in these texts.
+LEAST_DIVERGENCE = 1e-8
 
 
 def compute_type(model: engine.StoredModel, device: str) -> str | None:
     """The widest type in which the model fits the device with room to work, if there is one."""
     count = sum(map(math.prod, model.shapes.values()))
-    on_gpu = device.startswith("cuda")
-    memory = torch.cuda.mem_get_info(device)[0] if on_gpu else engine.machine()["memory_bytes"]
+    if device.startswith("cuda"):
+        memory = torch.cuda.mem_get_info(device)[0]
+    else:
+        memory = engine.machine()["memory_bytes"] - engine.resident_bytes()
     fitting = (
         name for name, size in (("float32", 4), ("bfloat16", 2)) if count * size < memory * 0.7
     )
     return next(fitting, None)
 
 
-def first_tokens(rows: list[list[int]], count: int) -> list[list[int]]:
+def first_tokens(rows: Rows, count: int) -> Rows:
     kept = []
     for row in rows:
         if len(row := row[:count]) > 1:
@@ -44,22 +55,53 @@ def first_tokens(rows: list[list[int]], count: int) -> list[list[int]]:
     return kept
 
 
-def measure(
-    trained: engine.StoredModel, exported: engine.StoredModel, rows: list[list[int]], device: str
-) -> dict[str, float]:
-    error, change_lost = engine.compare_weights(trained, exported)
-    drift = {"weight_error": error}
-    if change_lost is not None:
-        drift["change_lost"] = change_lost
-    if rows and (dtype := compute_type(trained, device)):
-        probe = engine.Probe(trained, rows, dtype, device)
-        drift |= probe.compare(exported)
-        drift |= {"trained_perplexity": probe.perplexity, "tokens": sum(len(r) - 1 for r in rows)}
-    elif rows:
-        note("the model is too large to run here, so only its weights are compared.")
-    if broken := [name for name, value in drift.items() if not math.isfinite(value)]:
-        raise RunError(f"the export fails its check: {broken[0]} is not finite. Nothing is saved.")
-    return drift
+def default_rows(source: Source, tokenizer: Any) -> Rows:
+    """For comparing models where no data is named."""
+    limits = engine.limits_of(json.dumps(source.config))
+    size = limits["vocab_size"]
+    if tokenizer is None:
+        rows = [random.Random(0).choices(range(size), k=64)]
+    else:
+        rows = [[i for i in row if i < size] for row in tokenizer(list(TEXTS))["input_ids"]]
+    return [row[: limits["max_positions"]] for row in rows if len(row) > 1]
+
+
+@dataclass
+class Check:
+    """Runs the trained model and its base once, and compares any number of saved ones with them."""
+
+    trained: engine.StoredModel
+    base: engine.StoredModel | None
+    rows: Rows
+    device: str
+    runs_base: bool = True  # false if the two differ in more than the trained change
+
+    @cached_property
+    def _probe(self) -> engine.Probe | None:
+        if not self.rows:
+            return None
+        if (dtype := compute_type(self.trained, self.device)) is None:
+            note("the model is too large to run here, so only its weights are compared.")
+            return None
+        # Loading in bf16 would itself round the change away.
+        base = self.base if self.runs_base and dtype == "float32" else None
+        return engine.Probe(self.trained, self.rows, dtype, self.device, base)
+
+    def measure(self, saved: engine.StoredModel) -> tuple[dict[str, float], RoundingLoss | None]:
+        """The figures to report, and the loss to choose a type by."""
+        error, sums = engine.compare_weights(self.trained, saved, self.base)
+        drift, loss = {"weight_error": error}, RoundingLoss.of_weights(sums)
+        if loss:
+            drift["change_lost"] = loss.lost
+        if (probe := self._probe) is None:
+            return drift, loss
+        outputs = probe.compare(saved)
+        lost, change = min(outputs.pop("change_lost"), 1), probe.base_kl_divergence
+        if loss and change > LEAST_DIVERGENCE:
+            drift |= {"change_lost": lost, "base_kl_divergence": change}
+            loss = loss._replace(in_outputs=lost, error=(outputs["kl_divergence"] / change) ** 0.5)
+        tokens = sum(len(row) - 1 for row in self.rows)
+        return drift | outputs | {"trained_perplexity": probe.perplexity, "tokens": tokens}, loss
 
 
 def report(drift: dict[str, float]) -> None:
@@ -70,14 +112,9 @@ def report(drift: dict[str, float]) -> None:
             "{top1_agreement:.1%}, perplexity {trained_perplexity:.4g} -> {perplexity:.4g}, "
             "largest logit difference {max_logit_difference:.3g}".format(**drift)
         )
-    if (lost := drift.get("change_lost")) is not None:
-        say(f"  rounding loses or drowns {lost:.1%} of the adapter's change")
-        if lost > MOST_CHANGE_LOST:
-            note(
-                "the adapter's change is small beside this format's rounding, so the export may "
-                "have lost what it learnt. Try it on your task, or use a wider type."
-            )
+    if "base_kl_divergence" in drift:
+        say(f"  the base model's KL divergence is {drift['base_kl_divergence']:.3g}")
     if drift.get("kl_divergence", 0) > MOST_DIVERGENCE:
-        note(
+        warn(
             "the export predicts noticeably unlike the trained model. Use 8 bits, or a wider type."
         )

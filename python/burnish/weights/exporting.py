@@ -1,23 +1,26 @@
 """Writes a model for serving, reads it back, and reports how far it drifts."""
 
 import json
+import math
 import random
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from burnish._native import engine
-from burnish.console import note, printable, say, size
+from burnish.console import note, printable, say, size, warn
 from burnish.data.named import held_out_source, training_source
 from burnish.data_settings import lazy_tokenizer, open_cache
 from burnish.devices import pick_device
-from burnish.errors import InputError
+from burnish.errors import InputError, RunError
 from burnish.examples import Preparer
 from burnish.generation import generation_file, stop_tokens
 from burnish.options.weights import ExportCommand
 from burnish.progress import share_done
 from burnish.sources import Source
 from burnish.tokenizer import VOCABULARIES, configure, load_tokenizer, tokenizer_files
-from burnish.weights import drift
+from burnish.weights import change, drift
+from burnish.weights.drift import Rows
 from burnish.weights.files import (
     copied_tokenizer,
     model_card,
@@ -25,8 +28,6 @@ from burnish.weights.files import (
     result_folder,
     yaml_block,
 )
-
-Rows = list[list[int]]
 
 
 class Writer(Protocol):
@@ -40,11 +41,10 @@ class Writer(Protocol):
 
 class SafetensorsWriter:
     def __init__(
-        self, model: engine.StoredModel, args: ExportCommand, files: dict[str, bytes]
+        self, model: engine.StoredModel, args: ExportCommand, files: dict[str, bytes], dtype: str
     ) -> None:
         self.files = files
         self.shard_bytes = engine.bytes_in("max_shard_size", args.max_shard_size)
-        dtype = model.dtype if args.dtype == "auto" else args.dtype
         code = "int4" if args.quantization == "gptq" else args.quantization
         options = {"dtype": dtype, "code": code, "group_size": args.group_size}
         self.plan = engine.Export(model, json.dumps(options))
@@ -95,23 +95,56 @@ def sample_rows(source: Source, args: ExportCommand, tokenizer: Any) -> tuple[Ro
             calibration, held = rows[:wanted], rows[wanted:]
         if held_out:
             held = [row for data in held_out.values() for row in first(data, args.check_tokens)]
-    if not held and tokenizer is not None:
-        held = tokenizer(list(drift.TEXTS))["input_ids"]
-        held = [[i for i in row if i < limits["vocab_size"]] for row in held]
-    held = held or [random.Random(0).choices(range(limits["vocab_size"]), k=64)]
+    held = held or drift.default_rows(source, tokenizer)
     longest = limits["max_positions"]
     held = drift.first_tokens([row[:longest] for row in held], args.check_tokens)
     return [row[:longest] for row in calibration], held
 
 
-def note_other_rounding(model: engine.StoredModel, settings: dict[str, Any]) -> None:
+def trained_quantization(model: engine.StoredModel) -> tuple[str, int] | None:
+    """The `quantization` and `group_size` that quantisation-aware training prepared it for."""
     bits, group, activations = model.rounding
-    code = "w8a8" if activations else f"int{bits}"
-    if bits and (code, group) != (settings["quantization"], settings.get("group_size", 0)):
-        note(
+    return ("w8a8" if activations else f"int{bits}", group) if bits else None
+
+
+def follow_qat(model: engine.StoredModel, args: ExportCommand) -> None:
+    """Makes the quantisation that the model was trained with the default."""
+    if (trained := trained_quantization(model)) is None:
+        return
+    code, group = trained
+    if args.format == "hf" and args.quantization is None and not args.keeps_floats:
+        args.quantization = code
+    if args.quantization == code:
+        args.group_size = args.group_size or group or None
+    if (args.quantization, args.group_size or 0) != trained:
+        warn(
             f"the model was trained for quantization {code}{f', group_size {group}' * bool(group)}"
             ". Only that export computes what was trained."
         )
+
+
+def make_check(
+    source: Source, model: engine.StoredModel, args: ExportCommand, rows: Rows, device: str
+) -> drift.Check:
+    is_qat = trained_quantization(model) is not None
+    if is_qat and args.quantization:  # Rounding that the model was trained with is no loss.
+        base = None
+    else:
+        base = (
+            model.without_adapter()
+            if source.adapter
+            else change.recorded_base(source.folder, model)
+        )
+    return drift.Check(model, base, rows, device, not (is_qat or args.original_base))
+
+
+def serving_advice(settings: dict[str, Any], check: drift.Check) -> str:
+    if settings["format"] == "gguf":
+        return "with llama.cpp, which takes the types from the file."
+    if settings["quantization"]:
+        return "as config.json says, with a server that reads compressed-tensors."
+    estimate = check.base and partial(engine.estimate_rounding, check.base, check.trained)
+    return change.serving_advice(settings["dtype"], estimate)
 
 
 def export(model: str | Path, output_dir: str | Path, **options: Any) -> dict[str, Any]:
@@ -127,6 +160,7 @@ def run(args: ExportCommand) -> dict[str, Any]:
     source = Source.find(str(args.model_name_or_path), args.model_revision, weights=True)
     model = open_stored(source, args)
     note(*model.notices)
+    follow_qat(model, args)
     with result_folder(args, model.files, args.format == "gguf") as destination:
         tokenizer, files = served_tokenizer(source, args)
         generation = source.generation_config
@@ -134,22 +168,24 @@ def run(args: ExportCommand) -> dict[str, Any]:
             generation.get("eos_token_id"), getattr(tokenizer, "eos_token_id", None)
         )
         if beyond := [i for i in stops if i >= model.vocab_size]:
-            note(
+            warn(
                 f"the model has no row for the stop token {beyond[0]}, so it can never write it. "
                 "If it should, name another with eos_token."
             )
-        writer: Writer
-        if args.format == "gguf":
+        if args.format != "gguf":
+            files |= generation_file(generation | ({"eos_token_id": stops} if stops else {}))
+
+        def writer_for(dtype: str) -> Writer:
+            if args.format != "gguf":
+                return SafetensorsWriter(model, args, files, dtype)
             from burnish.weights.gguf_file import GgufWriter
 
-            kind = args.quantization or (model.dtype if args.dtype == "auto" else args.dtype)
-            writer = GgufWriter(
+            kind = args.quantization or dtype
+            return GgufWriter(
                 model, printable(Path(str(args.output_dir)).resolve().name), kind, tokenizer, stops
             )
-        else:
-            files |= generation_file(generation | ({"eos_token_id": stops} if stops else {}))
-            writer = SafetensorsWriter(model, args, files)
-        note_other_rounding(model, writer.settings)
+
+        writer = writer_for(model.dtype if args.dtype == "auto" else args.dtype)
         calibration, held = sample_rows(source, args, tokenizer)
         if isinstance(writer, SafetensorsWriter) and args.quantization == "gptq":
             if (dtype := drift.compute_type(model, device)) is None:
@@ -159,16 +195,33 @@ def run(args: ExportCommand) -> dict[str, Any]:
             with share_done("calibrating") as progress:
                 writer.plan.calibrate(calibration, dtype, device, progress)
         folder, written = writer.write(destination)
-        figures = drift.measure(model, written, held, device)
+        check = make_check(source, model, args, held, device)
+        figures, loss = check.measure(written)
+        may_widen = args.dtype == "auto" and not args.quantization and model.dtype != "float32"
+        if may_widen and loss and not loss.is_negligible:
+            change.note_widening(model.dtype, loss, f"`--dtype {model.dtype}` rounds them anyway.")
+            writer = writer_for("float32")
+            del written  # A GGUF file is mapped, and would keep its space on the disk.
+            folder, written = writer.write(destination)
+            figures, loss = check.measure(written)
+        if broken := [name for name, value in figures.items() if not math.isfinite(value)]:
+            raise RunError(
+                f"the export fails its check: {broken[0]} is not finite. Nothing is saved."
+            )
         result = {"format": args.format, **writer.settings, "stop_token_ids": stops}
-        (folder / "README.md").write_bytes(card(source, result, figures))
+        advice = serving_advice(result, check)
+        (folder / "README.md").write_bytes(card(source, result, figures, advice))
         total = sum(path.stat().st_size for path in folder.rglob("*"))
     drift.report(figures)
+    if loss and figures["weight_error"] > 0:
+        fix = "Leave out quantization and dtype to keep it."
+        change.report_loss(result["quantization"] or result["dtype"], loss, fix)
     say(f"saved: {args.output_dir}, {size(total)}")
+    say(f"serve: {advice}")
     return {"output_dir": args.output_dir, **result, "bytes": total, "drift": figures}
 
 
-def card(source: Source, settings: dict[str, Any], figures: dict[str, float]) -> bytes:
+def card(source: Source, settings: dict[str, Any], figures: dict[str, float], advice: str) -> bytes:
     is_folder = Path(source.name).is_absolute()
     origin = {"base_model": Path(source.name).name if is_folder else source.name}
     return model_card(
@@ -179,4 +232,5 @@ def card(source: Source, settings: dict[str, Any], figures: dict[str, float]) ->
         yaml_block(origin | settings),
         "Read back from its files, it differs from the trained model by this much.",
         yaml_block({name: float(f"{value:.4g}") for name, value in figures.items()}),
+        f"Serve it {advice}",
     )

@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 
 from burnish._native import engine
-from burnish.console import printable
+from burnish.console import printable, warn
 from burnish.errors import InputError
 from burnish.options.weights import ResultOptions
 from burnish.processor import copied_processor
-from burnish.sources import Source
+from burnish.sources import Source, read_json
 from burnish.tokenizer import TEMPLATE, VOCABULARIES
 
 TOKENIZER_FILES = (
@@ -25,6 +25,12 @@ TOKENIZER_FILES = (
 def open_stored(source: Source, args: ResultOptions, as_change: bool = False) -> engine.StoredModel:
     """Beside a base in floats, a QLoRA adapter's change would drown in its own base's rounding."""
     as_quantized = not (args.original_base or as_change)
+    trained = source.adapter or source.folder
+    if read_json(trained / "burnish_state.json").get("quantization", "none") != "none":
+        warn(
+            f"{trained} was saved with checkpoint_quantization, which rounds its weights to "
+            "bfloat16 and can lose a small change. Use the run's final model."
+        )
     return engine.StoredModel(
         source.folder, source.adapter, not args.allow_other_base, as_quantized
     )

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from burnish._native import engine
-from burnish.console import note, say
+from burnish.console import note, say, warn
 from burnish.errors import InputError
 from burnish.options.files import read_config
 from burnish.options.weights import MergeCommand
 from burnish.progress import share_done
 from burnish.sources import Source, fetch
-from burnish.weights import merge_tokens
+from burnish.weights import change, merge_tokens
 from burnish.weights.files import model_card, open_stored, result_folder, yaml_block
 
 
@@ -47,6 +47,22 @@ def one_spelling(value: Any, first: dict[Any, str], key: str = "") -> Any:
     parts = (Path(part).expanduser() for part in split(value, "+") if part)
     places = tuple(part.resolve() if part.is_dir() else part for part in parts)
     return first.setdefault(places, value)
+
+
+def choose_dtype(
+    plan: engine.Merge, recipe: Mapping[str, Any], has_adapter: bool
+) -> change.RoundingLoss | None:
+    """Widens a type that the recipe does not name, if it must. Returns what the type loses."""
+    if plan.dtype == "float32":
+        return None
+    loss = change.RoundingLoss.of_weights(plan.estimate_rounding(plan.dtype))
+    # An adapter for a few tokens changes rows that the sample may lack.
+    is_kept = loss.is_negligible if loss else not has_adapter
+    if is_kept or recipe.get("dtype") or recipe.get("out_dtype"):
+        return loss
+    change.note_widening(plan.dtype, loss, f"`dtype: {plan.dtype}` in the recipe rounds them.")
+    plan.dtype = "float32"
+    return None
 
 
 def merge(recipe: str | Path | Mapping[str, Any], output_dir: str | Path, **options: Any) -> Any:
@@ -84,11 +100,23 @@ def run(args: MergeCommand, recipe: Mapping[str, Any] | None = None) -> dict[str
     plan = engine.Merge(json.dumps(rules), place, open_model, args.seed % 2**64)
     files = merge_tokens.merged_tokenizer(spelt, sources, plan.lead, place)
     note(*plan.notices)
+    warn(*plan.warnings)
+    loss = choose_dtype(plan, recipe, any(source.adapter for source in sources.values()))
+    advice = change.serving_advice(plan.dtype, plan.estimate_rounding)
     made = f"Burnish merged it by this recipe, with the seed {args.seed}."
     files["README.md"] = model_card(
-        "A merged model", sources.values(), ["merge"], made, yaml_block(recipe)
+        "A merged model",
+        sources.values(),
+        ["merge"],
+        made,
+        yaml_block(recipe),
+        f"Serve it {advice}",
     )
     with result_folder(args, inputs) as destination, share_done("merging") as progress:
         plan.write(destination, files, shard_bytes, progress)
+    if loss:
+        change.report_loss(plan.dtype, loss, "Leave out dtype and out_dtype to keep it.")
     say(f"saved: {args.output_dir}")
-    return {"output_dir": args.output_dir, "models": list(sources)}
+    say(f"serve: {advice}")
+    result = {"output_dir": args.output_dir, "models": list(sources), "dtype": plan.dtype}
+    return result | {"drift": {"change_lost": loss.lost} if loss else {}}
