@@ -485,6 +485,10 @@ class StoredModel:
     def with_reader(self, read: Callable[[str, int, int], Tensor]) -> StoredModel:
         """The same config with other values, where a vector is one row."""
 
+    def without_adapter(self) -> StoredModel: ...
+    def with_weights_of(self, other: StoredModel | Model) -> StoredModel:
+        """The same config, with the other's weights wherever name and shape agree."""
+
 class GgufTensor:
     name: str
     parts: list[str]
@@ -531,6 +535,12 @@ class Merge(_Result):
     def lead(self) -> str:
         """The model whose config the result has."""
 
+    dtype: str
+    def estimate_rounding(self, dtype: str) -> ChangeSums:
+        """From merging a few rows of each tensor."""
+
+    @property
+    def warnings(self) -> list[str]: ...
     @property
     def notices(self) -> list[str]: ...
 
@@ -549,19 +559,42 @@ class Export(_Result):
     ) -> None:
         """Has GPTQ choose the codes."""
 
-def compare_weights(trained: StoredModel, exported: StoredModel) -> tuple[float, float | None]:
-    """The relative error, and the share of an adapter's change that is lost."""
+class ChangeSums:
+    """Squared lengths of a change and of its rounding error, and their inner product."""
+
+    change: float
+    error: float
+    opposed: float
+
+def compare_weights(
+    trained: StoredModel, exported: StoredModel, base: StoredModel | None
+) -> tuple[float, ChangeSums]:
+    """The relative error, and what became of the change from `base`."""
+
+def estimate_rounding(
+    base: StoredModel, trained: StoredModel, dtype: str, ranks_of: Model | None = None
+) -> ChangeSums:
+    """From a few rows of each tensor. With `ranks_of`, all its ranks call, and get one result."""
+
+def is_distributed(model: Model) -> bool: ...
 
 class Probe:
     """Keeps a model's predictions, to compare another's with."""
 
     def __init__(
-        self, trained: StoredModel, rows: Sequence[Sequence[int]], dtype: str, device: str
+        self,
+        trained: StoredModel,
+        rows: Sequence[Sequence[int]],
+        dtype: str,
+        device: str,
+        base: StoredModel | None,
     ) -> None: ...
     @property
     def perplexity(self) -> float: ...
+    @property
+    def base_kl_divergence(self) -> float: ...
     def compare(self, other: StoredModel) -> dict[str, float]:
-        """`kl_divergence`, `top1_agreement`, `max_logit_difference` and `perplexity`."""
+        """The figures of `drift` that come from outputs. `change_lost` is 0 with no base."""
 
 class Collectives:
     def __init__(self, ranks: Group, device: str) -> None: ...

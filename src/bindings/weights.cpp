@@ -2,6 +2,7 @@
 
 #include "burnish/bindings/bindings.h"
 #include "burnish/models/gguf.h"
+#include "burnish/store/finite.h"
 #include "burnish/weights/drift.h"
 #include "burnish/weights/export.h"
 #include "burnish/weights/merge.h"
@@ -71,11 +72,24 @@ void bind_stored_model(py::module_& module) {
           [](const StoredModel& m, const std::string& name, int64_t first, int64_t count,
              const std::string& range) {
             const Tensor rows = m.weights().at(name).read_rows(first, count);
-            weights::storable(rows, models::type_named(range), name);
+            store::storable(rows, models::type_named(range), name);
             return to_python(rows.to(at::kFloat));
           },
           "name"_a, "first"_a, "count"_a, "range"_a)
-      .def("with_reader", with_reader, "read"_a);
+      .def("with_reader", with_reader, "read"_a)
+      .def("without_adapter", &StoredModel::without_adapter)
+      .def(
+          "with_weights_of",
+          [](const StoredModel& m, const StoredModel& other) {
+            return weights::overlaid(m, other.weights());
+          },
+          "other"_a)
+      .def(
+          "with_weights_of",
+          [](const StoredModel& m, models::Model& other) {
+            return weights::overlaid(m, weights::weights_in_memory(other));
+          },
+          "other"_a, py::keep_alive<0, 2>());
 }
 
 void bind_gguf(py::module_& module) {
@@ -98,20 +112,39 @@ void bind_gguf(py::module_& module) {
 }
 
 void bind_drift(py::module_& module) {
+  using weights::ChangeSums;
+  py::class_<ChangeSums>(module, "ChangeSums")
+      .def_readonly("change", &ChangeSums::change)
+      .def_readonly("error", &ChangeSums::error)
+      .def_readonly("opposed", &ChangeSums::opposed);
   module.def(
       "compare_weights",
-      [](const StoredModel& trained, const StoredModel& exported) {
-        const auto [error, change_lost] = weights::compare_weights(trained, exported);
-        return std::pair(error, change_lost);
+      [](const StoredModel& trained, const StoredModel& exported, const StoredModel* base) {
+        const auto [error, change] = weights::compare_weights(trained, exported, base);
+        return std::pair(error, change);
       },
-      "trained"_a, "exported"_a, WithoutGil());
+      "trained"_a, "exported"_a, "base"_a, WithoutGil());
+  module.def(
+      "estimate_rounding",
+      [](const StoredModel& base, const StoredModel& trained, const std::string& type,
+         const models::Model* ranks_of) {
+        const ChangeSums own = weights::estimate_rounding(base, trained, models::type_named(type));
+        if (ranks_of == nullptr) return own;
+        const comm::Group& world = ranks_of->decoder().mesh().world;
+        return world.exchange("measuring the rounding", std::vector{own}).at(0).at(0);
+      },
+      "base"_a, "trained"_a, "dtype"_a, "ranks_of"_a = nullptr, WithoutGil());
+  module.def(
+      "is_distributed", [](const models::Model& model) { return !model.decoder().mesh().alone(); },
+      "model"_a);
   py::class_<weights::Probe>(module, "Probe")
       .def(py::init([](const StoredModel& trained, const TokenRows& rows, const std::string& type,
-                       const std::string& device) {
+                       const std::string& device, const StoredModel* base) {
              const py::gil_scoped_release release;
-             return weights::Probe(trained, rows, computing_in(type, device));
+             return weights::Probe(trained, rows, computing_in(type, device), base);
            }),
-           "trained"_a, "rows"_a, "dtype"_a, "device"_a)
+           "trained"_a, "rows"_a, "dtype"_a, "device"_a, "base"_a)
+      .def_property_readonly("base_kl_divergence", &weights::Probe::base_divergence)
       .def_property_readonly("perplexity", &weights::Probe::perplexity)
       .def(
           "compare",
@@ -120,7 +153,8 @@ void bind_drift(py::module_& module) {
             return std::map<std::string, double>{{"kl_divergence", drift.divergence},
                                                  {"top1_agreement", drift.same_best},
                                                  {"max_logit_difference", drift.largest_logit_gap},
-                                                 {"perplexity", drift.perplexity}};
+                                                 {"perplexity", drift.perplexity},
+                                                 {"change_lost", drift.change_lost}};
           },
           "other"_a, WithoutGil());
 }
@@ -172,6 +206,16 @@ void bind_results(py::module_& module) {
            "recipe_json"_a, "place"_a, "open"_a, "seed"_a)
       .def_property_readonly("lead", &Merge::lead)
       .def_property_readonly("notices", &Merge::notices)
+      .def_property_readonly("warnings", &Merge::warnings)
+      .def_property(
+          "dtype", [](const Merge& m) { return models::name_of(m.type()); },
+          [](Merge& m, const std::string& type) { m.set_type(models::type_named(type)); })
+      .def(
+          "estimate_rounding",
+          [](const Merge& m, const std::string& type) {
+            return m.estimate_rounding(models::type_named(type));
+          },
+          "dtype"_a, WithoutGil())
       .def("write", write_result<Merge>, "destination"_a, "files"_a, "shard_bytes"_a, "progress"_a);
   py::class_<Export>(module, "Export")
       .def(py::init(&plan_export), "model"_a, "options_json"_a)

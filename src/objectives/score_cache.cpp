@@ -4,6 +4,9 @@
 
 #include "burnish/objectives/score_cache.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
 #include "burnish/ops/device.h"
@@ -31,6 +34,8 @@ void ScoreCache::write(const store::Path& file) const {
   std::vector<double> index;
   std::vector<float> all;
   for (const auto& [key, values] : entries_) {
+    // No file holds such values. The step that needs them fails, and names its rows.
+    if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) continue;
     index.insert(index.end(), {high(key), low(key), static_cast<double>(values.size())});
     all.insert(all.end(), values.begin(), values.end());
   }

@@ -1,6 +1,5 @@
 #include "burnish/weights/destination.h"
 
-#include <cmath>
 #include <future>
 
 #include "burnish/core/error.h"
@@ -93,16 +92,6 @@ void Destination::commit() {
 void Destination::discard() {
   std::error_code ignored;
   if (std::exchange(begun_, false)) fs::remove_all(aside_, ignored);
-}
-
-Tensor storable(const Tensor& rows, at::ScalarType type, const std::string& name) {
-  Tensor stored = rows.to(type);
-  if (!stored.is_floating_point()) return stored;
-  const auto [least, most] = stored.aminmax();
-  if (std::isfinite(least.item<double>()) && std::isfinite(most.item<double>())) return stored;
-  require(!rows.isfinite().all().item<bool>(),
-          "{} has values too large for {}. Use bfloat16 or float32.", name, models::name_of(type));
-  refuse("{} has values that are not finite. Check the models that it comes from.", name);
 }
 
 }  // namespace burnish::weights

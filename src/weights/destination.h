@@ -33,7 +33,4 @@ class Destination {
   bool begun_ = false;
 };
 
-/// Rows in the type that they are to be stored in. Refuses values that are not finite there.
-Tensor storable(const Tensor& rows, at::ScalarType type, const std::string& name);
-
 }  // namespace burnish::weights

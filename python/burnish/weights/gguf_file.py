@@ -144,4 +144,4 @@ class GgufWriter:
 
 def bounded_by(kind: Type) -> str:
     """The type whose range the values must lie in. Blocks have their scales in fp16."""
-    return "float32" if kind in (Type.F32, Type.BF16) else "float16"
+    return {Type.F32: "float32", Type.BF16: "bfloat16"}.get(kind, "float16")
