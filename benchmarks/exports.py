@@ -68,9 +68,8 @@ def main() -> None:
             train(args, rows, Path(name, training), options)
             for kind in kinds:
                 started = time.monotonic()
-                result = burnish.export(
-                    Path(name, training), out, quantization=kind, dataset_name=str(data)
-                )
+                how = {"quantization": kind} if kind else {"dtype": "bfloat16"}
+                result = burnish.export(Path(name, training), out, dataset_name=str(data), **how)
                 seconds = time.monotonic() - started
                 print(
                     f"| {training} | `{kind}` | {result['bytes'] / 1e6:.0f} | {seconds:.0f} |",

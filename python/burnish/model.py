@@ -17,6 +17,7 @@ from burnish.options.inference import LoadOptions
 from burnish.pixels import INPUTS, split_pixels
 from burnish.sources import Source
 from burnish.tokenizer import load_tokenizer
+from burnish.weights.saving import Output, Saver
 
 
 class Settings(SimpleNamespace):
@@ -65,7 +66,7 @@ class AutoModelForCausalLM:
             )
         note(*self.native.notices)
         self.config = Config(**json.loads(self.native.config_json))
-        self.save_dtype = "float32" if source.adapter else self.native.dtype
+        self.saver = Saver(source, self.native, exact, mtp)
         self.written: set[Path] = set()  # Folders that this model may write to again.
         self._said: set[str] = set()
 
@@ -95,6 +96,7 @@ class AutoModelForCausalLM:
         Without `exact`, weights keep only the bits that are computed with.
         """
         if new_num_tokens != self.native.vocab_size:
+            self.native = self.saver.before_change(self.native, exact)
             self.native = self.native.with_vocabulary(new_num_tokens, seed % 2**64, exact)
             self.config = Config(**json.loads(self.native.config_json))
 
@@ -187,11 +189,10 @@ class AutoModelForCausalLM:
         """Writes the adapter if there is one, or else the model. Other models are kept safe."""
         folder = Path(save_directory).expanduser().resolve()
         engine.check_output_dir(str(folder), overwrite or folder in self.written, False)
-        dtype = LoadOptions(dtype=dtype or self.save_dtype).dtype
-        dtype = self.source.dtype if dtype == "auto" else dtype
         shard_bytes = engine.bytes_in("max_shard_size", str(max_shard_size))
         beside = {**self.generation_file(), **(files or {})}
-        self.native.save(str(folder), str(dtype), beside, shard_bytes)
+        dtype = LoadOptions(dtype=dtype).dtype
+        self.saver.save(self.native, self.source, Output(folder, beside, shard_bytes), dtype)
         self.written.add(folder)
 
 

@@ -125,7 +125,7 @@ def run(args: Any) -> Any:
     layout = engine.Layout(json.dumps(args.for_layout(local_ranks)), count)
     device = None if args.gpu else pick_device(args.device, args.use_cpu, args.device_plugin)
     source = find_policy(args, loading.revision)
-    dtype = loading.dtype or args.dtype or "auto"
+    dtype = args.dtype or "auto"
     options = json.dumps(
         args.for_engine() | {"save_dtype": source.dtype if dtype == "auto" else dtype}
     )

@@ -31,6 +31,7 @@ from burnish.progress import Display, describe_plan
 from burnish.reporting import Reports, chosen_trackers
 from burnish.signals import stop_requests
 from burnish.sources import Source
+from burnish.weights.saving import Output
 
 
 class TrainOutput(NamedTuple):
@@ -117,8 +118,8 @@ class Trainer(ABC):
                 raise InputError(
                     f"the model is on {model.device}. Load it with device={self._device!r}."
                 )
-        dtype = loading.dtype or args.dtype or "auto"
-        self._save_dtype = self._source.dtype if dtype == "auto" else dtype
+        if loading.dtype:
+            note("no effect from dtype in model_init_kwargs: weights train in float32.")
         self._cache = open_cache(args)
         self._brings_tokenizer = processing_class is not None
         self._viewer = viewer_of(self._source, args, processing_class)
@@ -203,6 +204,7 @@ class Trainer(ABC):
                 "give a peft_config."
             )
         if isinstance(model, AutoModelForCausalLM):
+            model.native = model.saver.before_change(model.native)
             model.native.set_dtype(self._dtype)
             model.native = model.native.on_mesh(self._mesh)
         else:
@@ -230,7 +232,7 @@ class Trainer(ABC):
         known = getattr(model.generation_config, "eos_token_id", None)
         ends = stop_tokens(list(stop_ids), self._tokenizer.id_of("eos"), known)
         model.generation_config.eos_token_id = ends
-        model.save_dtype = self._save_dtype
+        model.saver.before_training(model.native, self.args.dtype)
         self.model = model
         describe_machine(model.native)
         if self._mesh:
@@ -266,7 +268,8 @@ class Trainer(ABC):
                 f"the adapter needs its base {base}, which a run in {folder} would replace. "
                 "Choose another output_dir."
             )
-        options = self._options(resume, save_dtype=self._save_dtype)
+        save_dtype = self.model.saver.dtype(self.model.native)
+        options = self._options(resume, save_dtype=save_dtype)
         files = self._files() | self.model.generation_file()
         run = self._start(options, files)
         plan = run.plan
@@ -288,6 +291,8 @@ class Trainer(ABC):
             self.model.source = Source.find(folder)  # The base of any adapter that is added later.
         self.state.log_history.append(result | {"step": step})
         say(f"done: step {step:,}, with a mean loss of {result['train_loss']:.4g}")
+        shard_bytes = engine.bytes_in("max_shard_size", str(args.max_shard_size))
+        self.model.saver.finish(self.model.native, Output(folder, files, shard_bytes), save_dtype)
         say(f"saved: {args.folder}")
         self._call_back("on_train_end")
         return TrainOutput(step, result["train_loss"], result)

@@ -106,8 +106,8 @@ def test_a_model_object_trains_as_its_folder_does(make_trainer, tiny_model, tmp_
     ("options", "expected"),
     [
         ({}, torch.float32),
-        ({"dtype": "auto"}, torch.bfloat16),
-        ({"model_init_kwargs": {"torch_dtype": torch.bfloat16}}, torch.bfloat16),
+        ({"dtype": "auto", "learning_rate": 0.01}, torch.bfloat16),
+        ({"model_init_kwargs": {"torch_dtype": torch.bfloat16}}, torch.float32),
     ],
 )
 def test_dtype_is_that_of_the_saved_model(make_trainer, tmp_path, options, expected):

@@ -210,10 +210,12 @@ def test_qat_rounds_as_compressed_tensors_does(tiny_model, tmp_path, rounding, l
 def test_the_export_after_qat_computes_what_was_trained(tiny_model, tmp_path, capsys, code, lora):
     trainer = spread.make("SFT", tiny_model("llama", **EVEN), tmp_path / "run", lora, qat=code)
     trainer.train()
-    drift = burnish.export(tmp_path / "run", tmp_path / "out", quantization=code)["drift"]
+    result = burnish.export(tmp_path / "run", tmp_path / "out")
+    assert result["quantization"] == code
+    drift = result["drift"]
     assert drift["max_logit_difference"] < 1e-4 and "change_lost" not in drift
     assert "trained for" not in capsys.readouterr().err
-    burnish.export(tmp_path / "run", tmp_path / "floats", check_tokens=0)
+    burnish.export(tmp_path / "run", tmp_path / "floats", quantization="none", check_tokens=0)
     assert f"trained for quantization {code}" in capsys.readouterr().err
     served = oracle.load(tmp_path / "out").logits(IDS)
     adapters.assert_same_logits(served, trainer.model.native.logits(IDS))

@@ -124,7 +124,7 @@ class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOpti
 
     bf16: bool | None = option(True, "compute in bf16 on fp32 master weights; false is all fp32")
     fp16: bool = option(False, "compute in fp16 instead, with a loss scale")
-    dtype: SaveType | None = option("float32", "type of the saved model; auto is the source's")
+    dtype: SaveType | None = option("float32", "type to save in, if it keeps the trained change")
     qat: Literal["none", "int8", "int4"] = option(
         "none", "train with weights rounded as for export"
     )
@@ -137,7 +137,9 @@ class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOpti
     device: str = option("auto", "auto, cpu, cuda or another torch device")
     device_plugin: str | None = option(None, "a vendor's module to import first, for its device")
     use_cpu: bool = option(False, "the same as device cpu")
-    model_init_kwargs: dict[str, Any] | None = option(None, "dtype and revision, as in TRL")
+    model_init_kwargs: dict[str, Any] | None = option(
+        None, "keywords of from_pretrained, as in TRL"
+    )
     profile: bool = option(False, "write a trace of a few updates, which Perfetto opens")
     disable_tqdm: bool | None = option(None, "print plain lines instead of a progress bar")
     report_to: list[str] | None = option("none", "tensorboard, wandb, mlflow, or all")
