@@ -49,8 +49,9 @@ void Trainer::Run::save_final_model() {
     unsaved =
         std::make_exception_ptr(RunError(formatted("{} The final model was saved.", error.what())));
   }
-  if (auto& best = progress_.best;
-      best && options_.load_best_model_at_end && best->step != progress_.step) {
+  const auto& best = progress_.best;
+  const bool loads_best = best && options_.load_best_model_at_end && best->step != progress_.step;
+  if (loads_best) {
     try {
       mesh_.world.on_first("checking the best checkpoint", [&] {
         verify_checkpoint(best->folder, true);
@@ -65,8 +66,15 @@ void Trainer::Run::save_final_model() {
           error.what())));
     }
   }
-  trainer_.model_.save(options_.output_dir, options_.save_type, trainer_.files_,
-                       options_.shard_bytes);
+  try {
+    trainer_.model_.save(options_.output_dir, options_.save_type, trainer_.files_,
+                         options_.shard_bytes);
+  } catch (const InputError&) {
+    // Weights that overflow the saved type still fit a checkpoint. The best has one already.
+    if (loads_best) throw;
+    failure_ = std::current_exception();
+    give_up();
+  }
   saver_.on_final_model();
   if (unsaved) std::rethrow_exception(unsaved);
 }
