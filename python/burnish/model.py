@@ -18,6 +18,7 @@ from burnish.pixels import INPUTS, split_pixels
 from burnish.processor import copied_processor
 from burnish.sources import Source
 from burnish.tokenizer import load_tokenizer
+from burnish.weights.saving import Output, Saver
 
 
 class Settings(SimpleNamespace):
@@ -70,7 +71,7 @@ class AutoModelForCausalLM:
         self._processor_files = {} if source.fresh else copied_processor(source)
         self._config = Config(self.native.config_json)
         note(*self.native.notices)
-        self.save_dtype = "float32" if source.adapter else self.native.dtype
+        self.saver = Saver(source, self.native, exact, mtp, self._config.apply)
         self.written: set[Path] = set()  # Folders that this model may write to again.
         self._said: set[str] = set()
 
@@ -100,6 +101,7 @@ class AutoModelForCausalLM:
         Without `exact`, weights keep only the bits that are computed with.
         """
         if new_num_tokens != self.native.vocab_size:
+            self.native = self.saver.before_change(self.native, exact)
             self.native = self.native.with_vocabulary(new_num_tokens, seed % 2**64, exact)
             self._config.set_vocab_size(new_num_tokens)
 
@@ -217,11 +219,10 @@ class AutoModelForCausalLM:
         """Writes the adapter if there is one, or else the model. Other models are kept safe."""
         folder = Path(save_directory).expanduser().resolve()
         engine.check_output_dir(str(folder), overwrite or folder in self.written, False)
-        dtype = LoadOptions(dtype=dtype or self.save_dtype).dtype
-        dtype = self.source.dtype if dtype == "auto" else dtype
         shard_bytes = engine.bytes_in("max_shard_size", str(max_shard_size))
         beside = self.prepare_save(files or {})
-        self.native.save(str(folder), str(dtype), beside, shard_bytes)
+        dtype = LoadOptions(dtype=dtype).dtype
+        self.saver.save(self.native, self.source, Output(folder, beside, shard_bytes), dtype)
         self.written.add(folder)
 
 

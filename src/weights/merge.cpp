@@ -41,17 +41,19 @@ Merge::Merge(const Fields& recipe, const Open& open, uint64_t seed)
   open_models(open);
   result_.emplace(merged_config(), carrier());
   require_same_layers(result_->spec());
-  type_ = recipe_.type.value_or(models_.at(lead_).type());
-  for (const models::Binding& tensor : result_->layout()) {
-    tensors_.push_back(blended(blend_for(tensor, seed), tensor.traits.saved_as.value_or(type_)));
-    tensors_.back().file_shape = tensor.file_shape();
+  type_ = models_.at(lead_).type();
+  for (const auto& [name, model] : models_) {
+    if (model.type() != type_) type_ = at::kFloat;
   }
+  type_ = recipe_.type.value_or(type_);
+  for (const models::Binding& tensor : result_->layout())
+    blends_.push_back(blend_for(tensor, seed));
   blend_carried(seed);
   require_nothing_lost();
-  recipe_.settings.tell_unused(notices_);
+  recipe_.settings.tell_unused(warnings_);
   for (const Recipe::Slice& slice : recipe_.slices) {
-    slice.settings.tell_unused(notices_);
-    for (const Recipe::Source& source : slice.sources) source.settings.tell_unused(notices_);
+    slice.settings.tell_unused(warnings_);
+    for (const Recipe::Source& source : slice.sources) source.settings.tell_unused(warnings_);
   }
 }
 
@@ -70,8 +72,7 @@ void Merge::blend_carried(uint64_t seed) {
       return theirs != nullptr && &entry.second != &carrier() && !models::same_values(*theirs, own);
     };
     if (!tensor.holds_floats() || std::ranges::none_of(models_, differs)) continue;
-    tensors_.push_back(blended(blend_for({name, tensor.shape}, seed), type_));
-    tensors_.back().file_shape = tensor.shape;
+    carried_blends_.push_back(blend_for({name, tensor.shape}, seed));
   }
 }
 
@@ -81,6 +82,7 @@ void Merge::open_models(const Open& open) {
   const auto model = [&](const std::string& name) -> const models::StoredModel& {
     if (!models_.contains(name)) {
       models_.emplace(name, open(name));
+      without_adapters_.emplace(name, models_.at(name).without_adapter());
       compare_configs(name);
     }
     return models_.at(name);
@@ -142,8 +144,8 @@ void Merge::compare_configs(const std::string& name) {
       differing.push_back(key);
   }
   if (!differing.empty())
-    notices_.push_back(formatted("{} differs from {} in {}. The result has the latter's config.",
-                                 name, lead_, joined(differing)));
+    warnings_.push_back(formatted("{} differs from {} in {}. The result has the latter's config.",
+                                  name, lead_, joined(differing)));
 }
 
 Fields Merge::merged_config() const {
@@ -233,8 +235,8 @@ Merge::Origin Merge::origin_of(const std::string& tensor) const {
 }
 
 store::StoredTensor Merge::find(const Recipe::Source& source, const Origin& origin,
-                                const models::Binding& tensor) const {
-  const models::StoredModel& model = models_.at(source.model);
+                                const models::Binding& tensor, bool with_adapter) const {
+  const models::StoredModel& model = (with_adapter ? models_ : without_adapters_).at(source.model);
   std::string name = tensor.name;
   const store::StoredTensor* found = nullptr;
   if (result_->carried().contains(name)) {
@@ -325,8 +327,37 @@ Blend Merge::blend_for(const models::Binding& tensor, uint64_t seed) const {
   return blend;
 }
 
+ChangeSums Merge::estimate_rounding(at::ScalarType type) const {
+  ChangeSums sums;
+  for (size_t index = 0; index < blends_.size(); ++index) {
+    const models::Binding& tensor = result_->layout()[index];
+    if (tensor.traits.saved_as) continue;
+    Blend sample = blends_[index];
+    if (sample.base) sample.base = sample_of(*sample.base);
+    for (Ingredient& part : sample.others) part.matrix = sample_of(part.matrix);
+    const int64_t rows = sample.shape()[0];
+    const Tensor merged = blended(std::move(sample), at::kFloat).rows(0, rows);
+    const Origin origin = origin_of(tensor.name);
+    const auto& sources = origin.slice->sources;
+    const auto base = std::ranges::find(sources, origin.slice->base, &Recipe::Source::model);
+    const store::StoredTensor before =
+        find(base != sources.end() ? *base : sources[0], origin, tensor, false);
+    sums.add(sample_of(before).read_rows(0, rows), merged, merged.to(type), sample_weight(before));
+  }
+  return sums;
+}
+
 store::Contents Merge::contents(const store::Files& files, int64_t shard_bytes) const {
-  return result_->contents(tensors_, type_, files, shard_bytes);
+  std::vector<store::TensorSource> tensors;
+  tensors.reserve(blends_.size());
+  for (const models::Binding& tensor : result_->layout()) {
+    tensors.push_back(blended(blends_[tensors.size()], tensor.traits.saved_as.value_or(type_)));
+    tensors.back().file_shape = tensor.file_shape();
+  }
+  for (const Blend& blend : carried_blends_)
+    tensors.emplace_back(blended(blend, type_)).file_shape =
+        result_->carried().at(blend.name).shape;
+  return result_->contents(std::move(tensors), type_, files, shard_bytes);
 }
 
 }  // namespace burnish::weights
