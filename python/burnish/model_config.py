@@ -1,7 +1,6 @@
 """`model.config`: what config.json said, and what becomes of a change to it."""
 
 import json
-from copy import copy
 from typing import Any
 
 from burnish._native import engine
@@ -28,12 +27,14 @@ def _refusal(name: str) -> InputError:
 class Config:
     """The language model's fields, as attributes."""
 
-    __slots__ = ("__dict__", "_accepted")
+    __slots__ = ("__dict__", "_accepted", "_assigned_ids")
     _accepted: dict[str, Any]
+    _assigned_ids: set[str]
 
     def __init__(self, config_json: str) -> None:
         vars(self).update(json.loads(config_json))
         object.__setattr__(self, "_accepted", json.loads(config_json))
+        object.__setattr__(self, "_assigned_ids", set())
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"the config has no field {name!r}")
@@ -42,6 +43,8 @@ class Config:
         if name in _TOKEN_IDS:
             if not all(isinstance(token, int) for token in _as_list(value)):
                 raise InputError(f"config.{name} must be a token's id, a list of them, or None.")
+            if value != self._accepted.get(name):
+                self._assigned_ids.add(name)
         elif name not in _WITHOUT_EFFECT and value != self._accepted.get(
             name, False if name in _OFF_BY_DEFAULT else None
         ):
@@ -70,12 +73,11 @@ class Config:
 
     def apply(self, model: engine.Model) -> None:
         """Has `model` save the token ids, and refuses a change inside a list or a dict."""
-        for name in _TOKEN_IDS:
-            if (value := getattr(self, name, None)) != self._accepted.get(name):
-                model.set_saved_token(name, _as_list(value))
-                self._accepted[name] = copy(value)
+        for name in self._assigned_ids:
+            model.set_saved_token(name, _as_list(getattr(self, name)))
         for name, value in self._accepted.items():
-            if name not in _WITHOUT_EFFECT and getattr(self, name, None) != value:
+            is_free = name in _WITHOUT_EFFECT or name in self._assigned_ids
+            if not is_free and getattr(self, name, None) != value:
                 raise _refusal(name)
 
 
