@@ -112,6 +112,7 @@ class Model:
         mtp: bool = False,
         quantization: str | None = None,
         adapter: Path | None = None,
+        checks_base: bool = True,
     ) -> None:
         """Loads a model to compute in `dtype`: "float32" or "bfloat16".
 
@@ -177,7 +178,15 @@ class Model:
     def set_fake_quant(self, bits: int, group: int, activations: bool) -> None:
         """For quantisation-aware training. 0 bits is off, and a group of 0 is the usual one."""
 
-    def load_adapter(self, folder: str) -> None: ...
+    def load_adapter(self, folder: str, checks_base: bool = True) -> None:
+        """With `checks_base`, it refuses an adapter that records other weights as its base."""
+
+    def set_base(self, folder: Path) -> None:
+        """The folder that its trained weights were saved in, for a later adapter to record."""
+
+    def set_saved_token(self, key: str, ids: Sequence[int]) -> None:
+        """Changes a field such as pad_token_id in the config that is saved."""
+
     def freeze(self, tower: bool, projector: bool, language: bool) -> None: ...
     def logits(self, rows: Sequence[Sequence[int]], pictures: Pictures = None) -> Tensor:
         """fp32 [tokens of all rows, vocabulary]."""
@@ -489,6 +498,10 @@ class StoredModel:
     def with_reader(self, read: Callable[[str, int, int], Tensor]) -> StoredModel:
         """The same config with other values, where a vector is one row."""
 
+    def without_adapter(self) -> StoredModel: ...
+    def with_weights_of(self, other: StoredModel | Model) -> StoredModel:
+        """The same config, with the other's weights wherever name and shape agree."""
+
 class GgufTensor:
     name: str
     parts: list[str]
@@ -535,6 +548,12 @@ class Merge(_Result):
     def lead(self) -> str:
         """The model whose config the result has."""
 
+    dtype: str
+    def estimate_rounding(self, dtype: str) -> ChangeSums:
+        """From merging a few rows of each tensor."""
+
+    @property
+    def warnings(self) -> list[str]: ...
     @property
     def notices(self) -> list[str]: ...
 
@@ -553,19 +572,42 @@ class Export(_Result):
     ) -> None:
         """Has GPTQ choose the codes."""
 
-def compare_weights(trained: StoredModel, exported: StoredModel) -> tuple[float, float | None]:
-    """The relative error, and the share of an adapter's change that is lost."""
+class ChangeSums:
+    """Squared lengths of a change and of its rounding error, and their inner product."""
+
+    change: float
+    error: float
+    opposed: float
+
+def compare_weights(
+    trained: StoredModel, exported: StoredModel, base: StoredModel | None
+) -> tuple[float, ChangeSums]:
+    """The relative error, and what became of the change from `base`."""
+
+def estimate_rounding(
+    base: StoredModel, trained: StoredModel, dtype: str, ranks_of: Model | None = None
+) -> ChangeSums:
+    """From a few rows of each tensor. With `ranks_of`, all its ranks call, and get one result."""
+
+def is_distributed(model: Model) -> bool: ...
 
 class Probe:
     """Keeps a model's predictions, to compare another's with."""
 
     def __init__(
-        self, trained: StoredModel, rows: Sequence[Sequence[int]], dtype: str, device: str
+        self,
+        trained: StoredModel,
+        rows: Sequence[Sequence[int]],
+        dtype: str,
+        device: str,
+        base: StoredModel | None,
     ) -> None: ...
     @property
     def perplexity(self) -> float: ...
+    @property
+    def base_kl_divergence(self) -> float: ...
     def compare(self, other: StoredModel) -> dict[str, float]:
-        """`kl_divergence`, `top1_agreement`, `max_logit_difference` and `perplexity`."""
+        """The figures of `drift` that come from outputs. `change_lost` is 0 with no base."""
 
 class Collectives:
     def __init__(self, ranks: Group, device: str) -> None: ...

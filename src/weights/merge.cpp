@@ -8,6 +8,7 @@
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
 #include "burnish/models/family.h"
+#include "burnish/models/published.h"
 
 namespace burnish::weights {
 namespace {
@@ -38,18 +39,40 @@ void require_shares(const Blend& blend, const Ingredient& part, const std::strin
 Merge::Merge(const Fields& recipe, const Open& open, uint64_t seed)
     : recipe_(recipe), place_(recipe.place()) {
   open_models(open);
-  result_.emplace(merged_config());
+  result_.emplace(merged_config(), carrier());
   require_same_layers(result_->spec());
-  type_ = recipe_.type.value_or(models_.at(lead_).type());
-  for (const models::Binding& tensor : result_->layout()) {
-    tensors_.push_back(blended(blend_for(tensor, seed), tensor.traits.saved_as.value_or(type_)));
-    tensors_.back().file_shape = tensor.file_shape();
+  type_ = models_.at(lead_).type();
+  for (const auto& [name, model] : models_) {
+    if (model.type() != type_) type_ = at::kFloat;
   }
+  type_ = recipe_.type.value_or(type_);
+  for (const models::Binding& tensor : result_->layout())
+    blends_.push_back(blend_for(tensor, seed));
+  blend_carried(seed);
   require_nothing_lost();
-  recipe_.settings.tell_unused(notices_);
+  recipe_.settings.tell_unused(warnings_);
   for (const Recipe::Slice& slice : recipe_.slices) {
-    slice.settings.tell_unused(notices_);
-    for (const Recipe::Source& source : slice.sources) source.settings.tell_unused(notices_);
+    slice.settings.tell_unused(warnings_);
+    for (const Recipe::Source& source : slice.sources) source.settings.tell_unused(warnings_);
+  }
+}
+
+const models::StoredModel& Merge::carrier() const {
+  const models::StoredModel* most = &models_.at(lead_);
+  for (const auto& [name, model] : models_) {
+    if (model.carried().size() > most->carried().size()) most = &model;
+  }
+  return *most;
+}
+
+void Merge::blend_carried(uint64_t seed) {
+  for (const auto& [name, tensor] : result_->carried()) {
+    const auto differs = [&, &key = name, &own = tensor](const auto& entry) {
+      const store::StoredTensor* theirs = entry.second.carried_for(*result_, key);
+      return theirs != nullptr && &entry.second != &carrier() && !models::same_values(*theirs, own);
+    };
+    if (!tensor.holds_floats() || std::ranges::none_of(models_, differs)) continue;
+    carried_blends_.push_back(blend_for({name, tensor.shape}, seed));
   }
 }
 
@@ -59,6 +82,7 @@ void Merge::open_models(const Open& open) {
   const auto model = [&](const std::string& name) -> const models::StoredModel& {
     if (!models_.contains(name)) {
       models_.emplace(name, open(name));
+      without_adapters_.emplace(name, models_.at(name).without_adapter());
       compare_configs(name);
     }
     return models_.at(name);
@@ -120,8 +144,8 @@ void Merge::compare_configs(const std::string& name) {
       differing.push_back(key);
   }
   if (!differing.empty())
-    notices_.push_back(formatted("{} differs from {} in {}. The result has the latter's config.",
-                                 name, lead_, joined(differing)));
+    warnings_.push_back(formatted("{} differs from {} in {}. The result has the latter's config.",
+                                  name, lead_, joined(differing)));
 }
 
 Fields Merge::merged_config() const {
@@ -201,7 +225,7 @@ void Merge::require_nothing_lost() const {
 }
 
 Merge::Origin Merge::origin_of(const std::string& tensor) const {
-  if (const auto number = layer_number_in(tensor))
+  if (const auto number = layer_number_in(tensor); number && !result_->carried().contains(tensor))
     return layers_.at(std::stoll(tensor.substr(number->first, number->second)));
   const nn::DecoderSpec& spec = result_->spec();
   const bool comes_first =
@@ -211,23 +235,29 @@ Merge::Origin Merge::origin_of(const std::string& tensor) const {
 }
 
 store::StoredTensor Merge::find(const Recipe::Source& source, const Origin& origin,
-                                const models::Binding& tensor) const {
-  const models::StoredModel& model = models_.at(source.model);
+                                const models::Binding& tensor, bool with_adapter) const {
+  const models::StoredModel& model = (with_adapter ? models_ : without_adapters_).at(source.model);
   std::string name = tensor.name;
-  if (const auto number = layer_number_in(name))
-    name.replace(number->first, number->second,
-                 std::to_string(source.layers->first + origin.layer));
-  if (model.spec().tied_head && name == model.spec().head + ".weight")
-    name = model.spec().embedding + ".weight";
-  const auto found = model.weights().find(name);
-  require(found != model.weights().end(),
-          "{}: {} lacks the tensor {}, which {} has. Merge models of one shape.", source.place,
-          source.model, name, lead_);
-  const store::Shape& shape = found->second.shape;
+  const store::StoredTensor* found = nullptr;
+  if (result_->carried().contains(name)) {
+    found = model.carried_for(*result_, name);
+    if (found == nullptr) found = &result_->carried().at(name);
+  } else {
+    if (const auto number = layer_number_in(name))
+      name.replace(number->first, number->second,
+                   std::to_string(source.layers->first + origin.layer));
+    if (model.spec().tied_head && name == model.spec().head + ".weight")
+      name = model.spec().embedding + ".weight";
+    require(model.weights().contains(name),
+            "{}: {} lacks the tensor {}, which {} has. Merge models of one shape.", source.place,
+            source.model, name, lead_);
+    found = &model.weights().at(name);
+  }
+  const store::Shape& shape = found->shape;
   require(shape == tensor.file_shape(),
           "{}: {} has the shape {} in {}, and {} in {}. Merge models of one shape.", source.place,
           name, listed(shape), source.model, listed(tensor.file_shape()), lead_);
-  return found->second.part(0, {c10::multiply_integers(shape) / shape.back(), shape.back()});
+  return found->part(0, {c10::multiply_integers(shape) / shape.back(), shape.back()});
 }
 
 Blend Merge::blend_for(const models::Binding& tensor, uint64_t seed) const {
@@ -297,8 +327,37 @@ Blend Merge::blend_for(const models::Binding& tensor, uint64_t seed) const {
   return blend;
 }
 
+ChangeSums Merge::estimate_rounding(at::ScalarType type) const {
+  ChangeSums sums;
+  for (size_t index = 0; index < blends_.size(); ++index) {
+    const models::Binding& tensor = result_->layout()[index];
+    if (tensor.traits.saved_as) continue;
+    Blend sample = blends_[index];
+    if (sample.base) sample.base = sample_of(*sample.base);
+    for (Ingredient& part : sample.others) part.matrix = sample_of(part.matrix);
+    const int64_t rows = sample.shape()[0];
+    const Tensor merged = blended(std::move(sample), at::kFloat).rows(0, rows);
+    const Origin origin = origin_of(tensor.name);
+    const auto& sources = origin.slice->sources;
+    const auto base = std::ranges::find(sources, origin.slice->base, &Recipe::Source::model);
+    const store::StoredTensor before =
+        find(base != sources.end() ? *base : sources[0], origin, tensor, false);
+    sums.add(sample_of(before).read_rows(0, rows), merged, merged.to(type), sample_weight(before));
+  }
+  return sums;
+}
+
 store::Contents Merge::contents(const store::Files& files, int64_t shard_bytes) const {
-  return result_->contents(tensors_, type_, files, shard_bytes);
+  std::vector<store::TensorSource> tensors;
+  tensors.reserve(blends_.size());
+  for (const models::Binding& tensor : result_->layout()) {
+    tensors.push_back(blended(blends_[tensors.size()], tensor.traits.saved_as.value_or(type_)));
+    tensors.back().file_shape = tensor.file_shape();
+  }
+  for (const Blend& blend : carried_blends_)
+    tensors.emplace_back(blended(blend, type_)).file_shape =
+        result_->carried().at(blend.name).shape;
+  return result_->contents(std::move(tensors), type_, files, shard_bytes);
 }
 
 }  // namespace burnish::weights

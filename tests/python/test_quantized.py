@@ -116,7 +116,7 @@ def test_every_family_trains_on_a_quantised_base(tiny_model, tmp_path, name, set
     values = expanded(tiny_model(name), form, tmp_path)
     adapters.trained(values, tmp_path / "adapter", settings)
     dense = engine.Model(str(values), adapter=tmp_path / "adapter")
-    model = coded(tiny_model(name), form, adapter=tmp_path / "adapter")
+    model = coded(tiny_model(name), form, adapter=tmp_path / "adapter", checks_base=False)
     oracle.assert_close(oracle.gradients(model, data)[1], oracle.gradients(dense, data)[1], 1e-3)
     assert oracle.distance(*(oracle.load(f).logits(IDS) for f in (values, tiny_model(name)))) > 0.01
 
@@ -210,10 +210,12 @@ def test_qat_rounds_as_compressed_tensors_does(tiny_model, tmp_path, rounding, l
 def test_the_export_after_qat_computes_what_was_trained(tiny_model, tmp_path, capsys, code, lora):
     trainer = spread.make("SFT", tiny_model("llama", **EVEN), tmp_path / "run", lora, qat=code)
     trainer.train()
-    drift = burnish.export(tmp_path / "run", tmp_path / "out", quantization=code)["drift"]
+    result = burnish.export(tmp_path / "run", tmp_path / "out")
+    assert result["quantization"] == code
+    drift = result["drift"]
     assert drift["max_logit_difference"] < 1e-4 and "change_lost" not in drift
     assert "trained for" not in capsys.readouterr().err
-    burnish.export(tmp_path / "run", tmp_path / "floats", check_tokens=0)
+    burnish.export(tmp_path / "run", tmp_path / "floats", quantization="none", check_tokens=0)
     assert f"trained for quantization {code}" in capsys.readouterr().err
     served = oracle.load(tmp_path / "out").logits(IDS)
     adapters.assert_same_logits(served, trainer.model.native.logits(IDS))

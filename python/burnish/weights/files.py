@@ -9,18 +9,24 @@ from typing import Any
 import yaml
 
 from burnish._native import engine
-from burnish.console import printable
+from burnish.console import printable, warn
 from burnish.errors import InputError
 from burnish.options.weights import ResultOptions
 from burnish.processor import copied_processor
 from burnish.saved_tokenizer import stored_files, templates_in, with_templates
-from burnish.sources import Source
+from burnish.sources import Source, read_json
 from burnish.tokenizer import TEMPLATE, VOCABULARIES
 
 
 def open_stored(source: Source, args: ResultOptions, as_change: bool = False) -> engine.StoredModel:
     """Beside a base in floats, a QLoRA adapter's change would drown in its own base's rounding."""
     as_quantized = not (args.original_base or as_change)
+    trained = source.adapter or source.folder
+    if read_json(trained / "burnish_state.json").get("quantization", "none") != "none":
+        warn(
+            f"{trained} was saved with checkpoint_quantization, which rounds its weights to "
+            "bfloat16 and can lose a small change. Use the run's final model."
+        )
     return engine.StoredModel(
         source.folder, source.adapter, not args.allow_other_base, as_quantized
     )
@@ -33,7 +39,7 @@ def copied_tokenizer(source: Source) -> dict[str, bytes]:
     if files and source.adapter and source.holder(TEMPLATE) == source.adapter != folder:
         brought = {TEMPLATE: (source.adapter / TEMPLATE).read_bytes()}
         files = with_templates(files, templates_in(files, False) | templates_in(brought, False))
-    return files | (copied_processor(source) if "vision_config" in source.config else {})
+    return files | (copied_processor(source) if files else {})
 
 
 def yaml_block(value: Any) -> str:
