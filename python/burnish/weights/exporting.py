@@ -143,7 +143,7 @@ def serving_advice(settings: dict[str, Any], check: drift.Check) -> str:
         return "with llama.cpp, which takes the types from the file."
     if settings["quantization"]:
         return "as config.json says, with a server that reads compressed-tensors."
-    estimate = check.base and partial(engine.estimate_rounding, check.base, check.trained)
+    estimate = partial(engine.estimate_rounding, check.base, check.trained) if check.base else None
     return change.serving_advice(settings["dtype"], estimate)
 
 

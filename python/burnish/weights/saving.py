@@ -170,5 +170,7 @@ class Saver:
         if saved.rounding[0]:
             say("serve: through `burnish export`, which quantises the model as it was trained.")
             return
-        estimate = base and partial(engine.estimate_rounding, base, base.with_weights_of(saved))
+        estimate = (
+            partial(engine.estimate_rounding, base, base.with_weights_of(saved)) if base else None
+        )
         say(f"serve: {change.serving_advice(dtype, estimate)}")
