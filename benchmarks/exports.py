@@ -68,7 +68,7 @@ def main() -> None:
             train(args, rows, Path(name, training), options)
             for kind in kinds:
                 started = time.monotonic()
-                how = {"quantization": kind} if kind else {"dtype": "bfloat16"}
+                how = {"dtype": "bfloat16"} if kind == "none" else {"quantization": kind}
                 result = burnish.export(Path(name, training), out, dataset_name=str(data), **how)
                 seconds = time.monotonic() - started
                 print(

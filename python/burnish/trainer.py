@@ -204,7 +204,8 @@ class Trainer(ABC):
                 "give a peft_config."
             )
         if isinstance(model, AutoModelForCausalLM):
-            model.native = model.saver.before_change(model.native)
+            exact = adapter is None or model.native.dtype != self._dtype
+            model.native = model.saver.before_change(model.native, exact)
             model.native.set_dtype(self._dtype)
             model.native = model.native.on_mesh(self._mesh)
         else:
