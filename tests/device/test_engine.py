@@ -1,7 +1,6 @@
 """The whole engine on a GPU, against transformers and against its own CPU path."""
 
 import json
-import math
 
 import oracle
 import pytest
@@ -131,8 +130,9 @@ def test_a_stopped_run_resumes_on_the_cpu(device, tiny_model, tmp_path):
 
 @pytest.mark.parametrize("kernels", [None, "plain"])
 def test_no_update_follows_a_non_finite_gradient(device, tiny_model, tmp_path, kernels):
-    broken = tiny.build("llama")
-    broken.model.embed_tokens.weight.data[260] = math.nan
+    broken = tiny.build("gpt2", tie_word_embeddings=False)
+    # Finite, so that it can be saved. Its sum in the first norm is not.
+    broken.transformer.wte.weight.data[260] = 3e38
     broken.save_pretrained(tmp_path / "model")
     rows = oracle.random_rows([9] * 6)
     rows[2][0][0] = 260
@@ -144,7 +144,7 @@ def test_no_update_follows_a_non_finite_gradient(device, tiny_model, tmp_path, k
         with pytest.raises(RunError, match=r"Step 3 .* line 103"):
             oracle.train(models[1], oracle.dataset(rows), tmp_path / "bad", max_steps=6, **options)
     good, stopped = (on_host(model.state_dict()) for model in models)
-    torch.testing.assert_close(stopped, good, equal_nan=True, rtol=0, atol=1e-5)
+    torch.testing.assert_close(stopped, good, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -252,8 +252,9 @@ def test_offloading_changes_no_bit_and_leaves_no_file(run, tmp_path, optim):
 
 @pytest.mark.parametrize("options", [{"optim": "muon"}, {"memory_mode": "lean"}], ids=str)
 def test_no_optimizer_updates_after_a_non_finite_gradient(tmp_path, options):
-    broken = tiny.build("llama")
-    broken.model.embed_tokens.weight.data[260] = math.nan
+    broken = tiny.build("gpt2", tie_word_embeddings=False)
+    # Finite, so that it can be saved. Its sum in the first norm is not.
+    broken.transformer.wte.weight.data[260] = 3e38
     broken.save_pretrained(tmp_path / "model")
     data = oracle.dataset([*ROWS[:4], ([260, 1, 2], [260, 1, 2])])
     for name, steps in (("good", 2), ("bad", 4)):
