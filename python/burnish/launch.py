@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from burnish.console import say
+from burnish.signals import stop_signals
 
 STORE_FILE = "BURNISH_STORE_FILE"  # The ranks meet in a file, so no store listens on a port.
 GRACE_SECONDS = 5  # for the other ranks to end by themselves once one has failed
@@ -65,7 +66,7 @@ def launch(command: Sequence[str], count: int) -> int:
         for child in children:
             child.send_signal(number)
 
-    before = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
+    before = {number: signal.signal(number, pass_on) for number in stop_signals()}
     with TemporaryDirectory(prefix="burnish-") as folder:
         try:
             for rank in range(count):

@@ -12,11 +12,18 @@ from burnish._native import engine
 from burnish.console import note
 from burnish.errors import InputError
 from burnish.job import job
+from burnish.options.parallel import ParallelOptions
 from burnish.options.training import TrainingConfig
 from burnish.sources import read_json
 
 STATE_FILE = "burnish_state.json"
 BEGUN_FILE = ".burnish-begun"
+# Options that a restarted job may set anew, and still be the same run.
+_MAY_CHANGE = (
+    *("max_steps", "num_train_epochs", "per_device_", "gradient_", "micro_batch_", "dataset_"),
+    *("save_", "logging_", "eval_", "overwrite_", "resume_", "ignore_", "disable_tqdm", "profile"),
+    *ParallelOptions.declared(),
+)
 
 
 def checkpoints(args: TrainingConfig, resume: Any) -> list[Path]:
@@ -26,40 +33,98 @@ def checkpoints(args: TrainingConfig, resume: Any) -> list[Path]:
     return list(engine.checkpoints_in(args.folder).values())
 
 
+def own_checkpoints(args: TrainingConfig) -> list[Path]:
+    """Those in output_dir that Burnish wrote."""
+    return [path for path in checkpoints(args, None) if (path / STATE_FILE).exists()]
+
+
+def resumes_in_place(args: TrainingConfig, resume: Any) -> bool:
+    """Whether what output_dir holds is the run's own past."""
+    if isinstance(resume, Path | str) and resume not in ("true", "auto", ""):
+        return Path(resume).expanduser().resolve().parent == Path(args.folder).resolve()
+    return bool(resume)
+
+
 def setting_in(checkpoint: Path, kind: str, name: str) -> str | None:
     with suppress(InputError, LookupError, TypeError):
         return str(read_json(checkpoint / STATE_FILE)[kind][name])
     return None
 
 
-def _has_own_checkpoints(args: TrainingConfig, starts: list[list[Any]]) -> bool:
-    """Each start is a rank's launcher, its process and its count of restarts.
+class JobStart:
+    """Tells a launcher's restart of a run from another run in the same job and output_dir."""
 
-    torchrun counts no restart when machines come or go, but its own process is then the same.
-    """
-    begun, since, known = Path(args.folder, BEGUN_FILE), None, {}
-    with suppress(InputError, LookupError, TypeError, ValueError):
-        saved = read_json(begun)
-        since, known = float(saved["since"]), dict(saved["launchers"])
-    again = any(count or pid not in known.get(launcher, [pid]) for launcher, pid, count in starts)
-    launchers = {name: [pid for own, pid, _ in starts if own == name] for name, *_ in starts}
-    begun.parent.mkdir(parents=True, exist_ok=True)
-    if since is None or not again:
-        begun.touch()
-        since = begun.stat().st_mtime  # by the file system's clock
-    begun.write_text(json.dumps({"since": since, "launchers": launchers}), encoding="utf-8")
-    states = (path / STATE_FILE for path in checkpoints(args, None))
-    return again and any(state.exists() and state.stat().st_mtime > since for state in states)
+    def __init__(self, args: TrainingConfig) -> None:
+        """Every rank must make one."""
+        self._args = args
+        run_id = os.environ.get("TORCHELASTIC_RUN_ID")
+        own = [f"{socket.gethostname()} {os.getppid()} {run_id}", os.getpid(), ranks.restarts()]
+        # Each rank's launcher, its process and torchrun's count of restarts.
+        self._processes = job.exchange("making a trainer", own)
+        self._facts: dict[str, Any] = {
+            "slurm_job": os.environ.get("SLURM_JOB_ID"),
+            "torchrun_job": run_id,
+            "requeues": ranks.requeues(),
+            "options": {
+                name: repr(value)
+                for name, value in args.to_dict().items()
+                if isinstance(value, int | float) or name.endswith("_type")
+                if not name.startswith(_MAY_CHANGE)
+            },
+        }
+        self._since: float | None = None  # when the run that this one goes on with began
+        self.is_restart, changed = job.exchange("looking for a restart", self._look())[0]
+        if changed and not args.resume_from_checkpoint:
+            raise InputError(
+                f"the job was restarted, but the checkpoints in {args.folder} are from a run with "
+                f"another {changed}. To go on from them, set `--resume_from_checkpoint true`. "
+                "Otherwise give each run of the job its own output_dir."
+            )
 
+    def _look(self) -> tuple[bool, str | None]:
+        """Whether to resume, or else the option that tells the interrupted run from this one."""
+        if not (job.is_first and ranks.may_restart()):
+            return False, None
+        with suppress(InputError, AttributeError, LookupError, TypeError, ValueError):
+            saved = read_json(Path(self._args.folder, BEGUN_FILE))
+            since, known = float(saved["since"]), dict(saved["launchers"])
+            facts = self._facts
+            before = facts | {"requeues": 0} | saved
+            is_requeued = facts["requeues"] > before["requeues"]
+            # torchrun counts no restart when machines come or go, but its process is the same.
+            is_relaunched = (
+                facts["torchrun_job"] is not None
+                and facts["torchrun_job"] == before["torchrun_job"]
+                and not any(pid in known.get(name, []) for name, pid, _ in self._processes)
+                and any(count or name in known for name, _, count in self._processes)
+            )
+            states = (path / STATE_FILE for path in own_checkpoints(self._args))
+            if (
+                facts["slurm_job"] == before["slurm_job"]
+                and (is_requeued or is_relaunched)
+                and any(state.stat().st_mtime > since for state in states)
+            ):
+                now = facts["options"]
+                changed = [
+                    name for name, was in before["options"].items() if now.get(name, was) != was
+                ]
+                self._since = since
+                return not changed, next(iter(changed), None)
+        return False, None
 
-def was_restarted(args: TrainingConfig) -> bool:
-    """Whether the launcher has started this job again, after the job wrote a checkpoint."""
-    launcher = f"{socket.gethostname()} {os.getppid()} {os.environ.get('TORCHELASTIC_RUN_ID')}"
-    starts = job.exchange("making a trainer", [launcher, os.getpid(), ranks.restarts()])
-    if not (ranks.may_restart() or any(count for *_, count in starts)):
-        return False
-    has_own = job.is_first and _has_own_checkpoints(args, starts)
-    return bool(job.exchange("looking for a restart", has_own)[0])
+    def record(self) -> None:
+        """Comes as the run starts, under the folder's lock. Any later run is not a restart."""
+        since, self._since, self.is_restart = self._since, None, False
+        if not (job.is_first and ranks.may_restart()):
+            return
+        if since is None:
+            (begun := Path(self._args.folder, BEGUN_FILE)).touch()
+            since = begun.stat().st_mtime  # by the file system's clock
+        launchers: dict[str, list[int]] = {}
+        for name, pid, _ in self._processes:
+            launchers.setdefault(name, []).append(pid)
+        text = json.dumps({"since": since, "launchers": launchers, **self._facts})
+        engine.write_files(self._args.folder, {BEGUN_FILE: text.encode()})
 
 
 def batch_ranks(args: TrainingConfig, resume: Any, data_ranks: int) -> int:

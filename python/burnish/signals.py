@@ -1,4 +1,4 @@
-"""Turns the first Ctrl-C or SIGTERM into a request to stop."""
+"""Turns the first Ctrl-C, SIGTERM or SIGHUP into a request to stop."""
 
 import signal
 import threading
@@ -8,21 +8,28 @@ from contextlib import contextmanager, suppress
 from burnish.console import note
 
 
+def stop_signals() -> list[signal.Signals]:
+    """Without SIGHUP where that is ignored, as under nohup."""
+    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up]
+
+
 @contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """Yields a list that gains the first signal. A second signal acts as it did before."""
+    """Yields a list that gains each signal. A second Ctrl-C or SIGTERM acts as it did before."""
     received: list[int] = []
     in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    numbers = stop_signals() if in_main_thread else []
     previous = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
     def receive(number: int, _: object) -> None:
         received.append(number)
-        restore()
+        # A closing terminal sends SIGHUP more than once, and a logout sends SIGTERM with it.
+        if number != signal.SIGHUP:
+            for insistent in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(insistent, previous[insistent])
+        if len(received) > 1:
+            return
         with suppress(OSError, RuntimeError):  # The stream may be closed, or in use.
             note("the run will stop after the current work.")
 
@@ -31,4 +38,5 @@ def stop_requests() -> Iterator[list[int]]:
     try:
         yield received
     finally:
-        restore()
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -157,11 +157,13 @@ void require_writable(const Path& folder) {
   require(!folder.empty(), "The output folder has no name. Set output_dir.");
   std::error_code ignored;
   Path nearest = fs::absolute(folder);
-  while (!fs::exists(fs::symlink_status(nearest, ignored)) && nearest.has_relative_path()) {
-    nearest = nearest.parent_path();
-  }
   // Only trying tells: permission bits say nothing of read-only mounts, or of what root may do.
-  const int descriptor = open_nameless(nearest);
+  int descriptor = open_nameless(nearest);
+  while (descriptor < 0 && errno == ENOENT && nearest.has_relative_path()) {
+    if (fs::is_symlink(nearest, ignored)) break;  // to nothing
+    nearest = nearest.parent_path();
+    descriptor = open_nameless(nearest);
+  }
   if (descriptor < 0) {
     refuse("The output folder {} cannot be written ({}: {}). Choose another output_dir.",
            folder.string(), nearest.string(), last_error());

@@ -15,7 +15,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kFormatVersion = 2;
-constexpr const char* kStateFile = "burnish_state.json";
 constexpr const char* kOwnChecksum = "state_crc32";
 constexpr std::string_view kMend = "Resume from an earlier checkpoint.";
 
@@ -60,13 +59,13 @@ Json describe(const RunParts& parts, const Progress& progress) {
 }
 
 std::optional<Best> read_best(const Fields& saved, const store::Path& checkpoint,
-                              const RunParts& parts, const Notify& notify) {
+                              const RunParts& parts, const Notices& notices) {
   const std::optional<Criterion>& criterion = parts.options.best;
   if (!criterion || !saved.has("step")) return std::nullopt;
   if (saved.get<std::string>("metric") != criterion->metric ||
       saved.get<bool>("greater_is_better") != criterion->greater_is_better ||
       saved.get<std::string>("data") != parts.evaluation_data) {
-    notify(
+    notices.warn(
         "The best checkpoint is now chosen by another metric or other rows, so only later ones can "
         "be it.");
     return std::nullopt;
@@ -76,17 +75,18 @@ std::optional<Best> read_best(const Fields& saved, const store::Path& checkpoint
   const store::Path own = checkpoint_path({}, best.step);
   if (store::Path(saved.get<std::string>("folder")).filename() == own && is_saved(best)) {
     if (best.folder != fs::weakly_canonical(checkpoint / ".." / own))
-      notify(
+      notices.note(
           formatted("The best checkpoint so far is an earlier run's, {}.", best.folder.string()));
     return best;
   }
-  notify(formatted("{} no longer holds the best checkpoint so far, so only later ones can be it.",
-                   best.folder.string()));
+  notices.warn(
+      formatted("{} no longer holds the best checkpoint so far, so only later ones can be it.",
+                best.folder.string()));
   return std::nullopt;
 }
 
 store::Contents gather(const RunParts& parts, const Progress& progress, bool only_model,
-                       std::set<std::string>& checked) {
+                       std::set<std::string>& checked, std::set<std::string>& unchecked) {
   const TrainOptions& options = parts.options;
   // Rounded weights will do to train on from, but not as the result of the run.
   const bool may_be_final =
@@ -102,7 +102,7 @@ store::Contents gather(const RunParts& parts, const Progress& progress, bool onl
   }
   // Users may mend a config or a tokenizer, and no resumed run reads them.
   for (const auto& [name, bytes] : contents.files) {
-    if (!of_model.contains(name) || name.ends_with(".index.json")) checked.insert(name);
+    (!of_model.contains(name) || name.ends_with(".index.json") ? checked : unchecked).insert(name);
   }
   for (const auto& [name, tensors] : contents.tensor_files) checked.insert(name);
   return contents;
@@ -112,19 +112,13 @@ bool is_from_later_release(const Fields& state) {
   return state.size("format_version") > kFormatVersion;
 }
 
-void compare(const Fields& saved, const objectives::Settings& settings, const Notify& on_change) {
-  for (const auto& [name, value] : settings) {
-    const auto before = saved.get<std::string>(name, value);
-    if (before != value) on_change(formatted("{} was {}, and is now {}", name, before, value));
-  }
-}
-
 }  // namespace
 
 Snapshot::Snapshot(const RunParts& parts, const Progress& progress, bool only_model)
     : state_(describe(parts, progress).dump(-1, ' ', false, Json::error_handler_t::replace)),
       mesh_(parts.model.decoder().mesh()),
-      writer_(gather(parts, progress, only_model, checked_), mesh_, mesh_.checkpoints) {}
+      writer_(gather(parts, progress, only_model, checked_, unchecked_), mesh_, mesh_.checkpoints) {
+}
 
 void Snapshot::write(const store::Path& folder, const std::function<void()>& make_way) {
   const store::Path partial = store::partial_path(folder);
@@ -192,24 +186,16 @@ bool is_saved(const Best& best) {
   }
 }
 
-void check_checkpoint(const store::Path& folder, const RunIdentity& identity,
-                      const Notify& notify) {
-  const Fields state = Fields::read(folder / kStateFile);
+Fields read_state(const store::Path& folder) {
+  Fields state = Fields::read(folder / kStateFile);
   if (is_from_later_release(state))
     state.fail("format_version", "is from a later release. Upgrade Burnish");
-  compare(state.object("fixed"), identity.fixed, [&](const std::string& change) {
-    refuse(
-        "{} cannot be resumed, because {}. Use the earlier setting, or pass the checkpoint as the "
-        "model to start a new run from its weights.",
-        folder.string(), change);
-  });
-  compare(state.object("flexible"), identity.flexible, [&](const std::string& change) {
-    notify(formatted("Resuming with a change: {}.", change));
-  });
+  return state;
 }
 
-Progress load_checkpoint(const store::Path& folder, const RunParts& parts, const Notify& notify) {
-  const Fields state = Fields::read(folder / kStateFile);
+Progress load_checkpoint(const store::Path& folder, bool has_same_data, const RunParts& parts,
+                         const Notices& notices) {
+  const Fields state = read_state(folder);
   Progress progress{state.size("step"), state.get<int64_t>("num_tokens"),
                     state.get<double>("loss_sum")};
   const Fields sums = state.object("unlogged_sums");
@@ -220,16 +206,16 @@ Progress load_checkpoint(const store::Path& folder, const RunParts& parts, const
   }
   if (const Fields scale = state.object("loss_scale"); scale.has("value"))
     progress.loss_scale = {scale.positive("value"), scale.get<int64_t>("clean_updates")};
-  progress.best = read_best(state.object("best"), folder, parts, notify);
+  progress.best = read_best(state.object("best"), folder, parts, notices);
   if (progress.best) state.object("best").update("stale_evaluations", progress.stale_evaluations);
 
   const size_t quantization = state.choice("quantization", kQuantizations);
-  parts.objective.restore(folder);
+  parts.objective.restore(folder, has_same_data);
   parts.model.restore(folder);
   restore_optimizer(folder, static_cast<Quantization>(quantization), parts.model, parts.optimizer);
-  notify(formatted("Resuming from {}, after step {}.", folder.string(), progress.step));
+  notices.note(formatted("Resuming from {}, after step {}.", folder.string(), progress.step));
   if (quantization > 0) {
-    notify(
+    notices.note(
         formatted("It was quantised to {}, so this run will be near the first, and not the same.",
                   kQuantizations.at(quantization)));
   }

@@ -7,14 +7,16 @@
 #include "burnish/models/model.h"
 #include "burnish/objectives/objective.h"
 #include "burnish/store/joint_writer.h"
+#include "burnish/train/notices.h"
 #include "burnish/train/options.h"
 
 /// A checkpoint is a folder that transformers or PEFT can load, with the optimizer's moments and
 /// the run's progress beside the weights. docs/checkpoints.md gives the format.
 namespace burnish::train {
 
-using objectives::Notify;
 using objectives::RunIdentity;
+
+constexpr const char* kStateFile = "burnish_state.json";
 
 /// The best evaluation so far.
 struct Best {
@@ -56,10 +58,13 @@ class Snapshot {
   void write(const store::Path& folder, const std::function<void()>& make_way);
   /// While `write` runs: returns once the tensors may change.
   void release(int64_t spare_bytes) { writer_.release_sources(spare_bytes); }
+  /// The names of its files that no checksum covers: the configs and the tokenizer's.
+  [[nodiscard]] const std::set<std::string>& unchecked() const { return unchecked_; }
 
  private:
   std::string state_;
   std::set<std::string> checked_;  // the files that a resumed run reads
+  std::set<std::string> unchecked_;
   const comm::Mesh& mesh_;
   store::JointWriter writer_;
 };
@@ -68,9 +73,10 @@ class Snapshot {
 void verify_checkpoint(const store::Path& folder, bool only_model = false);
 /// Whether the folder that `best` names holds that very evaluation's checkpoint.
 bool is_saved(const Best& best);
-/// Refuses a verified checkpoint that is not this run's. It tells of settings that differ.
-void check_checkpoint(const store::Path& folder, const RunIdentity& identity, const Notify& notify);
+/// Refuses the state of a checkpoint from a later release.
+Fields read_state(const store::Path& folder);
 /// Takes one that has been checked.
-Progress load_checkpoint(const store::Path& folder, const RunParts& parts, const Notify& notify);
+Progress load_checkpoint(const store::Path& folder, bool has_same_data, const RunParts& parts,
+                         const Notices& notices);
 
 }  // namespace burnish::train

@@ -175,10 +175,13 @@ void read_saving(const Fields& fields, TrainOptions& options) {
 
 }  // namespace
 
+double Cadence::period(int64_t total_steps) const {
+  return steps < 1 ? std::ceil(steps * static_cast<double>(total_steps)) : steps;
+}
+
 bool Cadence::due(int64_t step, int64_t total_steps, bool ends_epoch) const {
   if (unit != kSteps) return unit == kEpoch && (ends_epoch || step == total_steps);
-  const double period = steps < 1 ? std::ceil(steps * static_cast<double>(total_steps)) : steps;
-  return std::fmod(static_cast<double>(step), period) == 0;
+  return std::fmod(static_cast<double>(step), period(total_steps)) == 0;
 }
 
 bool TrainOptions::resumes_in_place() const {
@@ -194,6 +197,8 @@ TrainOptions TrainOptions::from_json(const std::string& text) {
   options.output_dir = fields.get<std::string>("output_dir", "");
   fields.update("overwrite_output_dir", options.overwrite_output_dir);
   fields.update("resume_from_checkpoint", options.resume_from_checkpoint);
+  fields.update("ignore_data_skip", options.ignore_data_skip);
+  fields.update("input_checkpoints", options.input_checkpoints);
   read_data_order(fields, options);
   read_optimisation(fields, options);
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "burnish/data/sampler.h"
 #include "burnish/ops/cross_entropy.h"
@@ -24,6 +25,8 @@ struct Cadence {
   Unit unit = kNever;
   double steps = 0;  // below 1, a share of all steps
 
+  /// Under kSteps, the steps from one time to the next.
+  [[nodiscard]] double period(int64_t total_steps) const;
   [[nodiscard]] bool due(int64_t step, int64_t total_steps, bool ends_epoch) const;
 };
 
@@ -44,6 +47,10 @@ struct TrainOptions {
   /// A checkpoint's folder, or "true" for the newest whole one under `output_dir`. "auto" is
   /// the same, but starts afresh where there is none at all.
   std::optional<std::string> resume_from_checkpoint;
+  /// Resumes although the data has changed, at the checkpoint's step in the new order.
+  bool ignore_data_skip = false;
+  /// The steps of checkpoints in `output_dir` that the run reads, which `save_total_limit` spares.
+  std::vector<int64_t> input_checkpoints;
 
   data::SamplerOptions sampler{.seed = 42};
   /// An update has this many times the sampler's rows; by default, the data-parallel ranks.
@@ -89,6 +96,7 @@ struct TrainOptions {
   }
   /// Whether what the output folder holds is this run's own past.
   [[nodiscard]] bool resumes_in_place() const;
+  [[nodiscard]] bool replaces_a_run() const { return overwrite_output_dir && !resumes_in_place(); }
 
   /// From transformers' option names. Refuses an unknown one, and a value out of range.
   static TrainOptions from_json(const std::string& text);

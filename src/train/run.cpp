@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "burnish/core/error.h"
+#include "burnish/train/disk_space.h"
 #include "burnish/train/ranks.h"
 
 namespace burnish::train {
@@ -18,6 +19,11 @@ std::string name_some(std::span<const std::string> places) {
 
 bool is_finite(const Tensor& value) { return std::isfinite(value.item<double>()); }
 
+Notices notices_of(const Callbacks& callbacks) {
+  const Notify note = callbacks.on_notice ? callbacks.on_notice : [](const std::string&) {};
+  return {note, callbacks.on_warning ? callbacks.on_warning : note};
+}
+
 }  // namespace
 
 Trainer::Run::Run(Trainer& trainer, const Callbacks& callbacks)
@@ -28,7 +34,7 @@ Trainer::Run::Run(Trainer& trainer, const Callbacks& callbacks)
       steers_(mesh_.world.any("looking for callbacks", static_cast<bool>(callbacks.steer))),
       waits_for_saves_(
           mesh_.world.any("looking for callbacks", static_cast<bool>(callbacks.on_save))),
-      notify_(callbacks.on_notice ? callbacks.on_notice : [](const std::string&) {}),
+      notices_(notices_of(callbacks)),
       identity_(trainer.identity()),
       viewing_(trainer.model_.decoder(), options_,
                trainer.total_steps_ > trainer.sampler_.updates_per_epoch() ||
@@ -44,8 +50,10 @@ Trainer::Run::Run(Trainer& trainer, const Callbacks& callbacks)
              formatted("{:016x}",
                        trainer.evaluation_ != nullptr ? trainer.evaluation_->fingerprint() : 0)},
       progress_(resume()),
-      saver_(parts_, progress_.step, trainer.spare_bytes_, notify_),
-      vigil_(mesh_, notify_, Vigil::reader_for(device())) {
+      saver_(parts_, progress_.step, trainer.spare_bytes_, notices_),
+      vigil_(mesh_, notices_.warn, Vigil::reader_for(device())) {
+  // The optimizer's files have taken their room by now.
+  if (options_.optimizer.offload.place == optim::Offload::kDisk) check_disk(progress_.step);
   if (mesh_.is_first())
     log_.emplace(options_.output_dir, options_.resumes_in_place() ? progress_.step : 0);
 }
@@ -76,37 +84,54 @@ TrainResult Trainer::Run::to_end() {
 }
 
 /// Returns the checkpoint to resume from, which is checked before the objectives' long work.
-std::optional<store::Path> Trainer::Run::prepare() {
+std::optional<Start> Trainer::Run::prepare() {
   require_one_run(mesh_, identity_);
   const std::string found = mesh_.world.together("looking for a checkpoint", [&] {
-    return mesh_.is_first() ? find_start(options_, notify_).value_or("").string() : "";
+    return mesh_.is_first() ? find_start(options_, notices_).value_or("").string() : "";
   })[0];
-  auto folder = found.empty() ? std::nullopt : std::optional<store::Path>(found);
-  if (folder) check_checkpoint(*folder, identity_, notify_);
+  std::optional<Start> start;
+  if (!found.empty()) {
+    start = check_checkpoint(found, identity_, trainer_.model_, options_, notices_.warn);
+    require(start->has_same_data || start->step < trainer_.total_steps_,
+            "{} is at step {}, and the run has {} steps, so nothing would be trained on the new "
+            "data. Raise max_steps or num_train_epochs, or pass the checkpoint as the model to "
+            "start a new run from its weights.",
+            found, start->step, trainer_.total_steps_);
+  }
+  check_disk(start ? start->step : 0);
   if (options_.fp8.active() &&
       !ops::has_fp8_gemm(device(), trainer_.model_.decoder().type(), options_.fp8)) {
-    notify_(
+    notices_.note(
         "FP8 is emulated here: the rounding is the same, but steps are slower than without it.");
   }
   if (options_.optimizer.offload.place == optim::Offload::kHost && device().is_cpu())
-    notify_(
+    notices_.note(
         "No effect from offload_optimizer cpu, since the model is there too. disk would save "
         "memory.");
-  trainer_.balancing_.announce(notify_);
+  trainer_.balancing_.announce(notices_.warn);
   objectives::Agenda agenda{.execution = evaluation_execution(),
                             .folder = options_.output_dir,
-                            .notify = notify_,
+                            .notify = notices_.note,
                             .wants_stop = callbacks_.wants_stop};
   if (trainer_.evaluation_ != nullptr) trainer_.evaluation_->prepare(agenda);
   agenda.execution = trainer_.plan_.execution;
   agenda.updates = trainer_.total_steps_;
   agenda.rows = [&](int64_t update) { return trainer_.sampler_.rows(update); };
   trainer_.objective_.prepare(agenda);
-  return folder;
+  return start;
+}
+
+void Trainer::Run::check_disk(int64_t steps_done) const {
+  mesh_.world.on_first("checking the disk's space", [&] {
+    require_disk_space(options_, trainer_.model_, trainer_.files_,
+                       {steps_done, trainer_.total_steps_, trainer_.sampler_.updates_per_epoch()});
+  });
 }
 
 Progress Trainer::Run::resume() {
-  Progress progress = start_ ? load_checkpoint(*start_, parts_, notify_) : Progress{};
+  Progress progress = start_
+                          ? load_checkpoint(start_->folder, start_->has_same_data, parts_, notices_)
+                          : Progress{};
   if (trainer_.model_.decoder().type() != at::kHalf) {
     progress.loss_scale.reset();
   } else if (!progress.loss_scale || progress.loss_scale->value > options_.loss_scale.most) {
@@ -222,8 +247,8 @@ void Trainer::Run::evaluate_and_save(bool go_on) {
     const int64_t patience = options_.early_stopping_patience;
     if (patience > 0 && progress_.stale_evaluations >= patience &&
         progress_.step < trainer_.total_steps_) {
-      notify_(formatted("Stopping early, since {} has not improved in {} evaluations.",
-                        options_.best->metric, patience));
+      notices_.note(formatted("Stopping early, since {} has not improved in {} evaluations.",
+                              options_.best->metric, patience));
       duties_.finish = true;
     }
     steer(Moment::kEvaluated);

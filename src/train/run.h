@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "burnish/ops/device.h"
+#include "burnish/train/compatibility.h"
 #include "burnish/train/metrics_log.h"
 #include "burnish/train/saver.h"
 #include "burnish/train/trainer.h"
@@ -47,7 +48,8 @@ class Trainer::Run {
   [[nodiscard]] bool due_or_last(const Cadence& cadence, int64_t step) const;
   [[nodiscard]] bool may_run_ahead(int64_t step) const;
 
-  std::optional<store::Path> prepare();
+  std::optional<Start> prepare();
+  void check_disk(int64_t steps_done) const;
   Progress resume();
   bool advance();
   bool agree_to_go_on(bool go_on);
@@ -59,6 +61,7 @@ class Trainer::Run {
   std::optional<Update> start(int64_t done);
   StepReport finish(const Update& update);
   [[noreturn]] void give_up();
+  void save_after_failure();
   void save(Saver::Kind kind);
   void save_final_model();
 
@@ -74,10 +77,10 @@ class Trainer::Run {
   // Whether any rank has such a callback.
   bool steers_;
   bool waits_for_saves_;
-  Notify notify_;
+  Notices notices_;
   RunIdentity identity_;
   Viewing viewing_;
-  std::optional<store::Path> start_;  // the checkpoint that is resumed
+  std::optional<Start> start_;
   optim::Optimizer optimizer_;
   RunParts parts_;
   Progress progress_;

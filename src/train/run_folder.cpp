@@ -1,5 +1,6 @@
 #include "burnish/train/run_folder.h"
 
+#include <algorithm>
 #include <charconv>
 #include <map>
 
@@ -19,6 +20,34 @@ void remove_checkpoint(const store::Path& folder) {
   fs::remove_all(hidden);
   fs::rename(folder, hidden);
   fs::remove_all(hidden);
+}
+
+/// What Burnish wrote in a checkpoint, by paths within it, with the state last.
+struct OwnFiles {
+  std::vector<std::string> names;
+  bool are_all = true;
+};
+
+OwnFiles own_files_in(const store::Path& folder, std::set<std::string> known) {
+  if (!fs::exists(folder / kStateFile)) return {{}, fs::is_empty(folder)};
+  try {
+    for (const std::string& name : Fields::read(folder / kStateFile).object("files").keys())
+      known.insert(name);
+  } catch (const InputError&) {
+    // A damaged state lists nothing, and these names are a checkpoint's in any case.
+    known.insert({"model.safetensors", "adapter_model.safetensors", "optimizer.safetensors"});
+  }
+  OwnFiles own;
+  for (const auto& entry : fs::recursive_directory_iterator(folder)) {
+    const std::string name = entry.path().lexically_relative(folder).string();
+    if (known.contains(name)) {
+      own.names.push_back(name);
+    } else if (name != kStateFile && !fs::is_directory(entry.symlink_status())) {
+      own.are_all = false;
+    }
+  }
+  own.names.emplace_back(kStateFile);
+  return own;
 }
 
 }  // namespace
@@ -57,7 +86,7 @@ void check_output_dir(const store::Path& folder, bool overwrite, bool resume) {
           folder.string());
 }
 
-std::optional<store::Path> find_start(const TrainOptions& options, const Notify& notify) {
+std::optional<store::Path> find_start(const TrainOptions& options, const Notices& notices) {
   if (!options.resumes_newest()) {
     if (options.resume_from_checkpoint) verify_checkpoint(*options.resume_from_checkpoint);
     return options.resume_from_checkpoint;
@@ -70,7 +99,7 @@ std::optional<store::Path> find_start(const TrainOptions& options, const Notify&
       return folder;
     } catch (const InputError& error) {
       last_fault = error.what();
-      notify(formatted("Passing over {}: {}", folder.filename().string(), last_fault));
+      notices.warn(formatted("Passing over {}: {}", folder.filename().string(), last_fault));
     }
   }
   require(last_fault.empty(), "{} holds no checkpoint that can be resumed. {}", output_dir.string(),
@@ -79,7 +108,7 @@ std::optional<store::Path> find_start(const TrainOptions& options, const Notify&
           "{} holds no checkpoint to resume from. To start afresh, leave out "
           "resume_from_checkpoint, or set it to auto.",
           output_dir.string());
-  notify(formatted("{} holds no checkpoint, so the run starts afresh.", output_dir.string()));
+  notices.note(formatted("{} holds no checkpoint, so the run starts afresh.", output_dir.string()));
   return std::nullopt;
 }
 
@@ -93,27 +122,55 @@ void remove_unfinished(const store::Path& output_dir) {
   }
 }
 
-void prune_checkpoints(const store::Path& output_dir, int64_t limit, int64_t best_step) {
-  auto all = checkpoints_in(output_dir);
+bool may_prune(const TrainOptions& options, int64_t step, const store::Path& folder) {
+  return !fs::is_symlink(folder) && fs::exists(folder / kStateFile) &&
+         std::ranges::count(options.input_checkpoints, step) == 0;
+}
+
+void prune_checkpoints(const TrainOptions& options, int64_t best_step,
+                       const std::set<std::string>& unchecked, const Notify& notify) {
+  auto all = checkpoints_in(options.output_dir);
+  std::erase_if(all, [&](const auto& one) { return !may_prune(options, one.first, one.second); });
+  int64_t limit = options.save_total_limit;
   // The newest stays even under a limit of 1, or the run could not be resumed.
   if (!all.empty() && all.begin()->first != best_step && all.erase(best_step) > 0)
     limit = std::max<int64_t>(limit - 1, 1);
   for (const auto& [step, folder] : all) {
-    if (limit-- <= 0) remove_checkpoint(folder);
+    if (limit-- > 0) continue;
+    const OwnFiles own = own_files_in(folder, unchecked);
+    if (own.are_all) {
+      remove_checkpoint(folder);
+      continue;
+    }
+    for (const std::string& name : own.names) fs::remove(folder / name);
+    notify(
+        formatted("save_total_limit removed the checkpoint in {}, and left the other files there.",
+                  folder.string()));
   }
+}
+
+std::string set_aside(const store::Path& path) {
+  store::Path aside = path.parent_path() / ("superseded-" + path.filename().string());
+  while (fs::exists(fs::symlink_status(aside))) aside += "+";
+  store::move_file(path, aside);
+  return aside.filename().string();
 }
 
 void set_aside_checkpoints(const store::Path& output_dir, int64_t after_step,
                            const Notify& notify) {
   for (const auto& [step, folder] : checkpoints_in(output_dir)) {
     if (step <= after_step) break;
-
-    store::Path aside = output_dir / ("superseded-" + folder.filename().string());
-    while (fs::exists(aside)) aside += "+";
-    store::move_file(folder, aside);
     notify(formatted("{} is from another history than this run's, and is now {}.", folder.string(),
-                     aside.filename().string()));
+                     set_aside(folder)));
   }
+}
+
+void make_way_for_checkpoint(const store::Path& folder, const std::set<std::string>& unchecked,
+                             const Notify& notify) {
+  if (!fs::exists(folder) || (fs::is_directory(folder) && own_files_in(folder, unchecked).are_all))
+    return;
+  notify(formatted("{} held files that are not a checkpoint's, and is now {}.", folder.string(),
+                   set_aside(folder)));
 }
 
 void remove_checkpoints(const store::Path& output_dir, const store::Path& kept) {

@@ -10,7 +10,7 @@ void Trainer::Run::finish_saving() {
   try {
     saver_.finish();
   } catch (const std::exception& error) {
-    notify_(error.what());
+    notices_.warn(error.what());
   }
 }
 
@@ -20,16 +20,19 @@ void Trainer::Run::give_up() {
   // A best whose write failed is past saving, unless the weights are still its own.
   if (auto& best = progress_.best; best && best->step < progress_.step && !is_saved(*best))
     best = former_best_;
-  if (progress_.step > saver_.saved_step()) {
-    try {
-      save(Saver::kRescue);
-      notify_(formatted("The run failed after step {}, and saved a checkpoint to resume from.",
-                        progress_.step));
-    } catch (const std::exception& error) {
-      notify_(formatted("The run failed, and so did saving a checkpoint: {}", error.what()));
-    }
-  }
+  save_after_failure();
   std::rethrow_exception(failure_);
+}
+
+void Trainer::Run::save_after_failure() {
+  if (progress_.step <= saver_.saved_step()) return;
+  try {
+    save(Saver::kRescue);
+    notices_.note(formatted("The run failed after step {}, and saved a checkpoint to resume from.",
+                            progress_.step));
+  } catch (const std::exception& error) {
+    notices_.warn(formatted("The run failed, and so did saving a checkpoint: {}", error.what()));
+  }
 }
 
 void Trainer::Run::save(Saver::Kind kind) {
@@ -49,6 +52,7 @@ void Trainer::Run::save_final_model() {
     unsaved =
         std::make_exception_ptr(RunError(formatted("{} The final model was saved.", error.what())));
   }
+  bool has_last_weights = true;
   if (auto& best = progress_.best;
       best && options_.load_best_model_at_end && best->step != progress_.step) {
     try {
@@ -56,17 +60,25 @@ void Trainer::Run::save_final_model() {
         verify_checkpoint(best->folder, true);
         require(is_saved(*best), "{} has been replaced.", best->folder.string());
       });
+      has_last_weights = false;
       trainer_.model_.restore(best->folder);
-      notify_(formatted("The final model is that of step {}, where {} was {:.6g}.", best->step,
-                        options_.best->metric, best->value));
+      notices_.note(formatted("The final model is that of step {}, where {} was {:.6g}.",
+                              best->step, options_.best->metric, best->value));
     } catch (const InputError& error) {
       unsaved = std::make_exception_ptr(RunError(formatted(
           "The last weights were saved as the final model, since the best could not be loaded. {}",
           error.what())));
     }
   }
-  trainer_.model_.save(options_.output_dir, options_.save_type, trainer_.files_,
-                       options_.shard_bytes);
+  try {
+    saver_.make_way_for_final_model();
+    trainer_.model_.save(options_.output_dir, options_.save_type, trainer_.files_,
+                         options_.shard_bytes);
+  } catch (...) {
+    // A checkpoint is in fp32, so it may hold what the final model's type could not.
+    if (has_last_weights && mesh_.alone()) save_after_failure();
+    throw;
+  }
   saver_.on_final_model();
   if (unsaved) std::rethrow_exception(unsaved);
 }

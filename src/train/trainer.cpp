@@ -8,8 +8,9 @@
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
 #include "burnish/core/units.h"
-#include "burnish/models/base_changes.h"
 #include "burnish/ops/device.h"
+#include "burnish/store/folder_lock.h"
+#include "burnish/train/compatibility.h"
 #include "burnish/train/ranks.h"
 #include "burnish/train/run.h"
 
@@ -110,16 +111,10 @@ void Trainer::make_plan() {
 
 RunIdentity Trainer::identity() const {
   const auto text = [](const auto& value) { return formatted("{}", value); };
-  const data::SamplerOptions& order = order_;
   const optim::OptimizerOptions& adamw = options_.optimizer;
   const bool is_muon = adamw.kind == optim::OptimizerOptions::kMuon;
   RunIdentity identity{
-      .fixed = {{"the data's fingerprint", formatted("{:016x}", objective_.fingerprint())},
-                {"the number of rows in an update",
-                 text(order.batch_size * order.batches_per_update)},
-                {"the number of updates in an epoch", text(sampler_.updates_per_epoch())},
-                {"the data's seed", order.shuffle ? text(order.seed) : "unused"},
-                {"the optimizer", is_muon ? "Muon" : "AdamW"},
+      .fixed = {{"the optimizer", is_muon ? "Muon" : "AdamW"},
                 {"the method", model_.has_adapter() ? "LoRA" : "full training"}},
       .flexible = {{"the number of steps", text(total_steps_)},
                    {"learning_rate", text(options_.schedule.learning_rate)},
@@ -138,6 +133,9 @@ RunIdentity Trainer::identity() const {
                    {"fp8_recipe", options_.fp8.blockwise ? "blockwise" : "tensorwise"},
                    {"seed", text(options_.seed)},
                    {"the compute type", models::name_of(model_.decoder().type())}}};
+  identity.fixed.merge(
+      data_settings(objective_.fingerprint(), order_, sampler_.updates_per_epoch()));
+  identity.fixed.merge(base_settings(model_));
   if (const optim::MuonOptions& muon = adamw.muon; is_muon) {
     identity.flexible["optim_args"] =
         formatted("momentum={},nesterov={},ns_steps={},adjust_lr_fn={}", muon.momentum,
@@ -147,10 +145,6 @@ RunIdentity Trainer::identity() const {
   identity.flexible["a rank's rows in an update"] =
       text(options_.sampler.batch_size * options_.sampler.batches_per_update);
   if (const auto& lora = model_.lora()) {
-    identity.fixed["the base model's fingerprint"] =
-        formatted("{:016x}", model_.base_fingerprint());
-    if (const auto& format = model_.decoder().parameters().format)
-      identity.fixed["the base model's fingerprint"] += " as " + models::text_of(*format);
     if (adamw.quick_ratio != 1) identity.flexible["loraplus_lr_ratio"] = text(adamw.quick_ratio);
     identity.fixed["LoRA's scale"] = model_.lora_scales();
     identity.flexible["lora_dropout"] = text(lora->dropout);
@@ -170,7 +164,11 @@ RunIdentity Trainer::identity() const {
 
 TrainResult Trainer::train(const Callbacks& callbacks) {
   const comm::Mesh& mesh = model_.decoder().mesh();
-  mesh.world.on_first("starting to train", [&] { check_output(options_); });
+  std::optional<store::FolderLock> lock;
+  mesh.world.on_first("starting to train", [&] {
+    lock.emplace(options_.output_dir);
+    check_output(options_);
+  });
   const comm::Watch::AtWork at_work;
   require_shared_folder(mesh, options_.output_dir);
   return Run(*this, callbacks).to_end();

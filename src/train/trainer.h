@@ -43,6 +43,8 @@ struct Callbacks {
   /// With each line of metrics.jsonl.
   std::function<void(const objectives::Metrics&)> on_log;
   Notify on_notice;
+  /// With what the user should check. Without it, that goes to `on_notice`.
+  Notify on_warning;
   /// Asked during long work before the first update. True ends the run with a RunError.
   std::function<bool()> wants_stop;
   /// Once any checkpoint has been read.

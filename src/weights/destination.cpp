@@ -1,6 +1,7 @@
 #include "burnish/weights/destination.h"
 
 #include <cmath>
+#include <fstream>
 #include <future>
 
 #include "burnish/core/error.h"
@@ -14,13 +15,10 @@ namespace fs = std::filesystem;
 
 Destination::Destination(const store::Path& folder, std::span<const store::Path> inputs,
                          bool overwrite) {
-  store::require_writable(folder);
+  lock_.emplace(folder);
   folder_ = fs::weakly_canonical(fs::absolute(folder));
   if (!folder_.has_filename()) folder_ = folder_.parent_path();
-  // A folder that is there already may be a disk of its own, which nothing can be renamed onto.
-  const bool is_there = fs::exists(folder_);
-  aside_ = store::partial_path(is_there ? folder_ / "result" : folder_);
-  if (!is_there) return;
+  aside_ = store::partial_path(folder_ / "result");
   for (const store::Path& file : inputs) {
     for (const store::Path& place : {fs::absolute(file), fs::weakly_canonical(file)}) {
       const store::Path inner = (fs::weakly_canonical(place.parent_path()) / place.filename())
@@ -36,13 +34,14 @@ Destination::Destination(const store::Path& folder, std::span<const store::Path>
             "{} has {}, so it is the result of training. Choose another output folder.",
             folder.string(), name);
     require(
-        overwrite || entry.path() == aside_,
+        overwrite || entry.path() == aside_ || name == store::FolderLock::kFile,
         "{} is not empty: it has {}. Choose another output folder, or set overwrite_output_dir.",
         folder.string(), name);
   }
 }
 
 const store::Path& Destination::begin(int64_t bytes) {
+  if (!lock_) lock_.emplace(folder_);
   begun_ = true;
   fs::remove_all(aside_);
   fs::create_directories(aside_);
@@ -81,18 +80,33 @@ const store::Path& Destination::write(const store::Contents& contents, const Pro
   return aside_;
 }
 
-void Destination::commit() {
-  if (fs::exists(folder_)) {
-    models::move_into_place(aside_, folder_, false);
-  } else {
-    store::move_file(aside_, folder_);
+std::vector<store::Path> Destination::replaced() const {
+  store::Files files;
+  for (const auto& entry : fs::recursive_directory_iterator(aside_)) {
+    if (!entry.is_regular_file()) continue;
+    std::string& bytes = files[entry.path().lexically_relative(aside_).string()];
+    if (entry.path().extension() == ".safetensors" || entry.path().extension() == ".gguf") continue;
+    std::ifstream stream(entry.path(), std::ios::binary);
+    bytes.assign(std::istreambuf_iterator<char>(stream), {});
   }
+  const auto [same_kind, others] = models::replaced_files(folder_, files, false, false);
+  std::vector<store::Path> paths;
+  for (const auto* names : {&same_kind, &others}) {
+    for (const std::string& name : *names) paths.push_back(folder_ / name);
+  }
+  return paths;
+}
+
+void Destination::commit() {
+  models::move_into_place(aside_, folder_, false);
   begun_ = false;
+  lock_.reset();
 }
 
 void Destination::discard() {
   std::error_code ignored;
   if (std::exchange(begun_, false)) fs::remove_all(aside_, ignored);
+  lock_.reset();
 }
 
 Tensor storable(const Tensor& rows, at::ScalarType type, const std::string& name) {

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
+#include "burnish/store/folder_lock.h"
 #include "burnish/store/folder_writer.h"
 
 namespace burnish::weights {
@@ -13,8 +15,8 @@ using Progress = std::function<void(double done)>;
 /// are whole. If it is dropped before `commit`, nothing has changed.
 class Destination {
  public:
-  /// Refuses a folder that holds one of the files `inputs`, an adapter or a checkpoint, and without
-  /// `overwrite` any that is not empty.
+  /// Locks the folder until `commit` or `discard`. Refuses one that holds one of the files
+  /// `inputs`, an adapter or a checkpoint, and without `overwrite` any that is not empty.
   Destination(const store::Path& folder, std::span<const store::Path> inputs, bool overwrite);
   ~Destination() { discard(); }
   Destination(const Destination&) = delete;
@@ -24,10 +26,13 @@ class Destination {
   const store::Path& begin(int64_t bytes);
   /// Begins, writes the contents there, and returns that folder.
   const store::Path& write(const store::Contents& contents, const Progress& progress);
+  /// The folder's files that `commit` would change or remove.
+  [[nodiscard]] std::vector<store::Path> replaced() const;
   void commit();
   void discard();
 
  private:
+  std::optional<store::FolderLock> lock_;
   store::Path folder_;
   store::Path aside_;
   bool begun_ = false;

@@ -1,0 +1,88 @@
+#include "burnish/train/disk_space.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "burnish/core/error.h"
+#include "burnish/core/units.h"
+#include "burnish/train/checkpoint_tensors.h"
+#include "burnish/train/run_folder.h"
+
+namespace burnish::train {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Those that are sure to come. save_minutes and new bests may bring more.
+double checkpoints_ahead(const TrainOptions& options, const StepRange& steps) {
+  if (steps.done >= steps.total) return 0;
+  const Cadence& saving = options.saving;
+  if (saving.unit == Cadence::kNever) return options.best ? 1 : 0;
+  if (saving.unit == Cadence::kBest) return 1;
+  const double period = saving.unit == Cadence::kEpoch ? static_cast<double>(steps.per_epoch)
+                                                       : saving.period(steps.total);
+  return std::ceil(static_cast<double>(steps.total) / period) -
+         std::floor(static_cast<double>(steps.done) / period);
+}
+
+double bytes_under(const store::Path& folder) {
+  double bytes = 0;
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(folder, ignored)) {
+    if (fs::is_regular_file(entry.symlink_status()))
+      bytes += static_cast<double>(entry.file_size());
+  }
+  return bytes;
+}
+
+}  // namespace
+
+void require_disk_space(const TrainOptions& options, models::Model& model,
+                        const store::Files& files, const StepRange& steps) {
+  std::error_code error;
+  const fs::space_info disk = fs::space(options.output_dir, error);
+  if (error || disk.capacity == 0) return;  // as some FUSE mounts report
+
+  double beside = 0;
+  for (const auto& [name, bytes] : files) beside += static_cast<double>(bytes.size());
+  const auto trained = static_cast<double>(model.parameter_count(true));
+  const double saved =
+      model.has_adapter() ? trained : static_cast<double>(model.parameter_count(false));
+  const double checkpoint = checkpoint_bytes(options, saved, trained) + beside;
+  const double result = saved * static_cast<double>(c10::elementSize(options.save_type)) + beside;
+
+  double earlier = 0;   // this run's checkpoints that count towards the limit
+  double replaced = 0;  // bytes of another run's, which go after the first save
+  for (const auto& [step, folder] : checkpoints_in(options.output_dir)) {
+    if (options.replaces_a_run()) {
+      replaced += fs::is_symlink(folder) ? 0 : bytes_under(folder);
+    } else if (step <= steps.done && may_prune(options, step, folder)) {
+      ++earlier;
+    }
+  }
+  const double ahead = checkpoints_ahead(options, steps);
+  const double limit =
+      options.save_total_limit > 0
+          ? static_cast<double>(std::max<int64_t>(options.save_total_limit, options.best ? 2 : 1))
+          : INFINITY;
+  // An old checkpoint goes only once a newer one is whole.
+  const double at_once = std::min(ahead, std::max(limit + 1 - earlier, 1.0));
+  const double needed =
+      ahead == 0 ? result
+                 : std::max({checkpoint, at_once * checkpoint - replaced,
+                             std::min(ahead, limit - earlier) * checkpoint + result - replaced});
+  const auto free = static_cast<double>(disk.available);
+  if (needed <= free) return;
+  const std::string checkpoints = formatted("{:.0f} checkpoint{} of {} and ", at_once,
+                                            at_once > 1 ? "s" : "", bytes_text(checkpoint));
+  refuse(
+      "The run needs {} in {}, for {}a final model of {}, but the disk has {} free. {}ree some "
+      "space, or choose another output_dir.",
+      bytes_text(needed), options.output_dir.string(), ahead > 0 ? checkpoints : "",
+      bytes_text(result), bytes_text(free),
+      ahead > 0 ? "Save less with save_total_limit, save_steps, checkpoint_quantization or "
+                  "save_strategy, f"
+                : "F");
+}
+
+}  // namespace burnish::train
