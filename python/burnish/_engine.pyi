@@ -47,6 +47,17 @@ def checkpoints_in(folder: str) -> dict[int, Path]:
 def check_output_dir(folder: str, overwrite: bool, resume: bool) -> None:
     """Refuses a folder that cannot be written, or whose model or checkpoints would be lost."""
 
+def replaced_files(
+    folder: Path, files: Mapping[str, bytes], is_adapter: bool, keeps_base: bool
+) -> tuple[list[str], list[str]]:
+    """What a result would change or remove: a config and weights of its own kind, and the rest."""
+
+class FolderLock:
+    """Keeps other processes and threads out of a folder. InputError if one of them holds it."""
+
+    def __init__(self, folder: str) -> None: ...
+    def release(self) -> None: ...
+
 class Layout:
     def __init__(self, options_json: str, ranks: int) -> None:
         """Options: those of docs/parallel.md, and local_ranks. Each `check_` refuses a misfit."""
@@ -435,6 +446,7 @@ class Trainer:
         on_start: Callable[[dict[str, Any]], None] | None = None,
         steer: Callable[..., tuple[bool, bool, bool, bool]] | None = None,
         on_save: Callable[[Path], None] | None = None,
+        on_warning: Callable[[str], None] | None = None,
     ) -> dict[str, float]:
         """Trains, writes metrics.jsonl and checkpoints, and saves the final model.
 
@@ -513,6 +525,9 @@ class Destination:
     def __init__(self, folder: Path, inputs: Sequence[Path], overwrite: bool) -> None: ...
     def begin(self, size: int) -> Path:
         """The empty folder to write in, given that the disk has room for `size` bytes."""
+
+    def replaced(self) -> list[Path]:
+        """The files that `commit` would change or remove."""
 
     def commit(self) -> None: ...
     def discard(self) -> None: ...

@@ -2,8 +2,10 @@
 
 #include <numeric>
 
+#include "burnish/models/model_folder.h"
 #include "burnish/models/weight_files.h"
 #include "burnish/objectives/sft.h"
+#include "burnish/store/folder_lock.h"
 #include "burnish/train/deepspeed.h"
 #include "burnish/train/event_file.h"
 #include "burnish/train/metrics_log.h"
@@ -180,7 +182,7 @@ py::dict BoundTrainer::plan() const {
 py::dict BoundTrainer::train(const py::object& on_step, const py::object& on_log,
                              const py::object& on_notice, const py::object& wants_stop,
                              const py::object& on_start, const py::object& steer,
-                             const py::object& on_save) {
+                             const py::object& on_save, const py::object& on_warning) {
   train::Callbacks callbacks;
   add_steering(trainer_, callbacks, on_start, steer, on_save);
   callbacks.on_step = [&](const train::StepReport& r) {
@@ -201,6 +203,12 @@ py::dict BoundTrainer::train(const py::object& on_step, const py::object& on_log
     const py::gil_scoped_acquire acquire;
     if (!on_notice.is_none()) on_notice(text);
   };
+  if (!on_warning.is_none()) {
+    callbacks.on_warning = [&](const std::string& text) {
+      const py::gil_scoped_acquire acquire;
+      on_warning(text);
+    };
+  }
   callbacks.wants_stop = [&] {
     const py::gil_scoped_acquire acquire;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
@@ -230,9 +238,19 @@ void bind_training(py::module_& module) {
       .def_property_readonly("plan", &BoundTrainer::plan)
       .def("train", &BoundTrainer::train, "on_step"_a = py::none(), "on_log"_a = py::none(),
            "on_notice"_a = py::none(), "wants_stop"_a = py::none(), "on_start"_a = py::none(),
-           "steer"_a = py::none(), "on_save"_a = py::none());
+           "steer"_a = py::none(), "on_save"_a = py::none(), "on_warning"_a = py::none());
   bind_methods(module, trainer);
   module.def("check_output_dir", train::check_output_dir, "folder"_a, "overwrite"_a, "resume"_a);
+  py::class_<store::FolderLock>(module, "FolderLock")
+      .def(py::init<const store::Path&>(), "folder"_a)
+      .def("release", &store::FolderLock::release);
+  module.def(
+      "replaced_files",
+      [](const store::Path& folder, const store::Files& files, bool is_adapter, bool keeps_base) {
+        auto [same_kind, others] = models::replaced_files(folder, files, is_adapter, keeps_base);
+        return std::pair(same_kind, others);
+      },
+      "folder"_a, "files"_a, "is_adapter"_a, "keeps_base"_a);
   module.def("checkpoints_in", train::checkpoints_in, "folder"_a);
   module.def("evaluate", evaluate, "model"_a, "data"_a, "micro_batch_tokens"_a = 0);
   module.def("gradients", gradients, "model"_a, "data"_a, "options_json"_a);

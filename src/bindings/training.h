@@ -59,7 +59,7 @@ class BoundTrainer {
   [[nodiscard]] py::dict plan() const;
   py::dict train(const py::object& on_step, const py::object& on_log, const py::object& on_notice,
                  const py::object& wants_stop, const py::object& on_start, const py::object& steer,
-                 const py::object& on_save);
+                 const py::object& on_save, const py::object& on_warning);
 
  private:
   std::unique_ptr<objectives::Objective> objective_;

@@ -162,6 +162,7 @@ void bind_results(py::module_& module) {
       .def(py::init<const store::Path&, const std::vector<store::Path>&, bool>(), "folder"_a,
            "inputs"_a, "overwrite"_a)
       .def("begin", &Destination::begin, "size"_a)
+      .def("replaced", &Destination::replaced)
       .def("commit", &Destination::commit)
       .def("discard", &Destination::discard);
   py::class_<Merge>(module, "Merge")

@@ -1,6 +1,10 @@
 #include "burnish/models/model_folder.h"
 
+#include <algorithm>
+#include <fstream>
 #include <set>
+
+#include "burnish/store/folder_lock.h"
 
 namespace burnish::models {
 namespace {
@@ -39,7 +43,36 @@ std::set<std::string> leftovers(const store::Path& folder, const std::set<std::s
   return names;
 }
 
+bool has_bytes(const store::Path& file, const std::string& bytes) {
+  std::error_code error;
+  if (fs::file_size(file, error) != bytes.size()) return false;
+  std::ifstream stream(file, std::ios::binary);
+  return std::equal(bytes.begin(), bytes.end(), std::istreambuf_iterator<char>(stream));
+}
+
 }  // namespace
+
+Replaced replaced_files(const store::Path& folder, const store::Files& files, bool is_adapter,
+                        bool keeps_base) {
+  Replaced replaced;
+  std::set<std::string> fresh;
+  for (const std::string& name : model_files_in(folder)) {
+    if (name.starts_with("adapter_") != is_adapter) continue;
+    replaced.same_kind.push_back(name);
+    fresh.insert(name);
+  }
+  const auto is_there = [&](const std::string& name) {
+    std::error_code ignored;
+    return fs::exists(fs::symlink_status(folder / name, ignored));
+  };
+  for (const auto& [name, bytes] : files) {
+    if (fresh.insert(name).second && is_there(name) && !has_bytes(folder / name, bytes))
+      replaced.others.push_back(name);
+  }
+  if (!keeps_base)
+    std::ranges::copy_if(leftovers(folder, fresh), std::back_inserter(replaced.others), is_there);
+  return replaced;
+}
 
 store::Path sign_of_model(const store::Path& folder) {
   if (const auto names = model_files_in(folder); !names.empty()) return folder / *names.rbegin();
@@ -69,7 +102,8 @@ void move_into_place(const store::Path& aside, const store::Path& folder, bool k
 
 void publish(const store::Path& folder, store::Contents contents, bool keeps_base,
              const comm::Mesh& mesh) {
-  mesh.world.on_first("saving the model", [&] { store::require_writable(folder); });
+  std::optional<store::FolderLock> lock;
+  mesh.world.on_first("saving the model", [&] { lock.emplace(folder); });
   const store::Path aside = store::partial_path(folder / "result");
   store::JointWriter writer(std::move(contents), mesh, mesh.results);
   try {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "burnish/store/joint_writer.h"
 
@@ -14,6 +15,15 @@ constexpr std::string_view kCheckpointPrefix = "checkpoint-";
 
 /// A file that shows a model or adapter in the folder, or an empty path if there is none.
 store::Path sign_of_model(const store::Path& folder);
+
+/// The files of a folder that a new result would change or remove, by their paths within it.
+struct Replaced {
+  std::vector<std::string> same_kind;  // the config and weights, of a model or else of an adapter
+  std::vector<std::string> others;
+};
+/// `files` go beside the result's weights. One that is there already, byte for byte, is not listed.
+Replaced replaced_files(const store::Path& folder, const store::Files& files, bool is_adapter,
+                        bool keeps_base);
 
 /// Moves a finished result's files in, the weights last. It removes what loaders would mix in from
 /// an earlier result, unless `keeps_base` says that this may be the new adapter's base.

@@ -128,7 +128,8 @@ class Grpo final : public PromptObjective {
     const int64_t turn = update.number % options_.updates();
     if (!update.again) {
       known_ = {};
-      if (turn == 0) rollouts_ = roll_out(update, true, execution, known_);
+      // A run that resumes on other data has no completions, wherever in a generation it is.
+      if (turn == 0 || rollouts_.all.empty()) rollouts_ = roll_out(update, true, execution, known_);
     }
     expect(rollouts_.first_update == update.number - turn,
            "GRPO: an update's generation is missing");
@@ -162,10 +163,10 @@ class Grpo final : public PromptObjective {
     if (!had_gradient_) checkpoint.files[kNoGradientFile] = why_untrained() + "\n";
   }
 
-  void restore(const store::Path& folder) override {
-    PromptObjective::restore(folder);
+  void restore(const store::Path& folder, bool has_same_data) override {
+    PromptObjective::restore(folder, has_same_data);
     had_gradient_ = !std::filesystem::exists(folder / kNoGradientFile);
-    if (options_.updates() == 1) return;
+    if (options_.updates() == 1 || !has_same_data) return;
     rollouts_ = Rollouts::read(folder);
     const auto fits = [&](const Rollout& rollout) {
       const auto known = [&](int32_t id) { return id >= 0 && id < model().spec().vocab_size; };
@@ -230,7 +231,8 @@ class Grpo final : public PromptObjective {
     auto [completions, rewards] = write(model(), update, training, group, options_.writing);
     const Advantages advantages =
         advantages_of(rewards, std::ssize(completions), group, options_.rewards);
-    Rollouts rollouts{.first_update = update.number};
+    const int64_t turn = update.number % options_.updates();
+    Rollouts rollouts{.first_update = update.number - turn};
     for (size_t i = 0; i < completions.size(); ++i) {
       const int64_t row = update.rows[i / group];
       known.tokens += std::ssize(data_.prompt(row)) + std::ssize(completions[i].tokens);
@@ -246,7 +248,8 @@ class Grpo final : public PromptObjective {
     }
     // The first update's own pass gives its part's.
     if (training && options_.parts > 1) {
-      const auto rest = std::span(rollouts.all).subspan(rollouts.all.size() / options_.parts);
+      const auto rest =
+          std::span(rollouts.all).subspan(turn == 0 ? rollouts.all.size() / options_.parts : 0);
       keep(rest, &Rollout::old,
            log_probs_in(score(model(), exchanges_for(rest), {execution, {}, temperature()})));
     }

@@ -97,7 +97,7 @@ void PromptObjective::save(store::Contents& checkpoint) const {
   if (const Reference* reference = method_.reference()) reference->save(checkpoint);
 }
 
-void PromptObjective::restore(const store::Path& folder) {
+void PromptObjective::restore(const store::Path& folder, bool /*has_same_data*/) {
   if (Reference* reference = method_.reference()) reference->restore(folder);
 }
 

@@ -93,7 +93,7 @@ class PromptObjective : public Objective {
   void after_update(int64_t updates_done) override;
   [[nodiscard]] bool turns_after(int64_t updates_done) const override;
   void save(store::Contents& checkpoint) const override;
-  void restore(const store::Path& folder) override;
+  void restore(const store::Path& folder, bool has_same_data) override;
 
  protected:
   /// Each of the data's rows must have so many answers.

@@ -90,7 +90,8 @@ class Objective {
   /// Any state that lasts from one update to the next, for a checkpoint. Its tensors may be read
   /// until the next `after_update`.
   virtual void save(store::Contents& /*checkpoint*/) const {}
-  virtual void restore(const store::Path& /*folder*/) {}
+  /// Without `has_same_data`, it leaves out whatever refers to the checkpoint's examples.
+  virtual void restore(const store::Path& /*folder*/, bool /*has_same_data*/) {}
 };
 
 }  // namespace burnish::objectives
