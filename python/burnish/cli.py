@@ -12,7 +12,7 @@ from importlib import import_module
 from itertools import takewhile
 from typing import Any, NoReturn
 
-from burnish import ranks
+from burnish import inputs, ranks
 from burnish._threads import import_torch
 from burnish.console import keep_quiet, note, repeating_warnings, say, tolerant_streams
 from burnish.errors import BurnishError, InputError
@@ -232,6 +232,7 @@ def _run(words: Sequence[str]) -> int:
         keep_quiet(False)
         command = command.split()[0]
         if isinstance(options, TrainingConfig) and command not in ("inspect", "plan"):
+            ranks.require_joined_tasks()
             apply_accelerate(options)
             if options.num_processes > 1 and not ranks.is_launched():
                 return launch([sys.executable, "-m", "burnish", *words], options.num_processes)
@@ -239,7 +240,7 @@ def _run(words: Sequence[str]) -> int:
         if command == "doctor" and (count := import_module("burnish.doctor").ranks_for(options)):
             return launch([sys.executable, "-m", "burnish", *words], count)
         # Under --json, what a person would read goes to standard error.
-        with redirect_stdout(sys.stderr) if as_json else nullcontext():
+        with redirect_stdout(sys.stderr) if as_json else nullcontext(), inputs.command_line(words):
             result = getattr(import_module("burnish.commands"), f"run_{command}")(options)
         if as_json and ranks.place().rank == 0:
             print(json.dumps(result))

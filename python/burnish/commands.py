@@ -10,6 +10,7 @@ from burnish.job import job
 from burnish.methods import DPOTrainer, KTOTrainer
 from burnish.on_policy import GKDTrainer, GRPOTrainer
 from burnish.options import advice, commands, weights
+from burnish.output_folder import locked
 from burnish.pretrain import PretrainTrainer
 from burnish.scoring import RewardModel
 from burnish.sft import SFTTrainer
@@ -20,6 +21,11 @@ from burnish.weights import exporting, merging
 def train(kind: Callable[..., Trainer], args: Any, **more: Any) -> Any:
     if ranks.place().size > 1:  # Early, so that only one rank tells of an error.
         job.join(args, args.device, args.use_cpu, args.device_plugin)
+    with locked(args.folder):
+        return _train(kind, args, **more)
+
+
+def _train(kind: Callable[..., Trainer], args: Any, **more: Any) -> Any:
     args.require_one_held_out()
     evaluates = (args.eval_strategy != "no" or args.eval_on_start) and args.test_split_size is None
     eval_dataset = held_out_source(args, beside_training=True) if evaluates else None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from burnish import inputs
 from burnish._native import engine
 from burnish.arguments import find_source, refuse_unsupported
 from burnish.console import note, warn
@@ -73,6 +74,7 @@ class MethodTrainer(Trainer):
         if second is model and isinstance(model, AutoModelForCausalLM):
             raise InputError(f"{argument} is the model that is being trained. Load it again.")
         source = find_source(second, argument, revision)
+        self._output.other_inputs += inputs.of_model(source)
         check_same_tokens(self._tokenizer.loaded, self._source.config, source, argument)
         return source
 

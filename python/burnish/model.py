@@ -1,14 +1,14 @@
 """The engine's model behind the methods that scripts written for transformers call."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from burnish import generation
+from burnish import generation, output_folder
 from burnish._native import engine
 from burnish.console import note
 from burnish.devices import pick_device
@@ -183,14 +183,15 @@ class AutoModelForCausalLM:
         overwrite: bool = False,
         files: Mapping[str, bytes] | None = None,
         max_shard_size: str | int = "5GB",
+        inputs: Sequence[Path] = (),
     ) -> None:
         """Writes the adapter if there is one, or else the model. Other models are kept safe."""
         folder = Path(save_directory).expanduser().resolve()
-        engine.check_output_dir(str(folder), overwrite or folder in self.written, False)
         dtype = LoadOptions(dtype=dtype or self.save_dtype).dtype
         dtype = self.source.dtype if dtype == "auto" else dtype
         shard_bytes = engine.bytes_in("max_shard_size", str(max_shard_size))
         beside = {**self.generation_file(), **(files or {})}
+        output_folder.check_save(self, folder, beside, overwrite, inputs)
         self.native.save(str(folder), str(dtype), beside, shard_bytes)
         self.written.add(folder)
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from burnish import inputs
 from burnish._native import engine
 from burnish.arguments import refuse_unsupported
 from burnish.console import note, warn
@@ -98,6 +99,7 @@ class GRPOTrainer(SamplingTrainer):
         if stray := [i for i in id_list(generation.eos_token_id) if not 0 <= i < size]:
             raise InputError(f"eos_token_id {stray[0]} is no token. Give ids from 0 to {size - 1}.")
         self._rewards = Rewards(reward_funcs, reward_processing_classes)
+        self._output.other_inputs += inputs.of_rewards(self._rewards.functions.values())
         self._read(
             train_dataset,
             eval_dataset,

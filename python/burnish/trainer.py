@@ -14,7 +14,7 @@ from burnish._native import engine
 from burnish.adapter import adapter_json
 from burnish.arguments import find_source
 from burnish.callbacks import Callbacks, TrainerState
-from burnish.console import forget_warnings, note, repeating_warnings, say
+from burnish.console import forget_warnings, note, repeating_warnings, say, warn
 from burnish.continued_adapter import require_same_adapter
 from burnish.data_settings import lazy_tokenizer, open_cache
 from burnish.deepspeed import apply_deepspeed
@@ -26,7 +26,8 @@ from burnish.model import AutoModelForCausalLM
 from burnish.options.accelerate import apply_accelerate
 from burnish.options.inference import LoadOptions
 from burnish.options.quantization import format_of_config, one_format
-from burnish.options.training import CHECKPOINT_PREFIX, PretrainConfig, TrainingConfig
+from burnish.options.training import PretrainConfig, TrainingConfig
+from burnish.output_folder import RunFolder
 from burnish.processor import is_processor, tokenizer_of, viewer_of
 from burnish.profiling import Profile
 from burnish.progress import Display, describe_plan
@@ -83,6 +84,7 @@ class Trainer(ABC):
         loading = LoadOptions(**args.model_init_kwargs or {})
         self._mtp = loading.mtp or getattr(args, "mtp_loss_scaling_factor", 0) > 0
         device = loading.device if args.device == "auto" else args.device
+        ranks.require_joined_tasks()
         if args.num_processes > 1 and not ranks.is_launched():
             raise InputError(
                 "num_processes starts the ranks of a command. Start a script with `torchrun "
@@ -98,8 +100,8 @@ class Trainer(ABC):
         self._callbacks = Callbacks(callbacks, args, self.state)
         chosen_trackers(args)
         self._layout = job.layout(args)
-        self._restarted = resuming.was_restarted(args)
-        self._resume = "auto" if self._restarted else args.resume_from_checkpoint
+        self._output = RunFolder(args, train_dataset, eval_dataset)
+        self._resume = "auto" if self._output.start.is_restart else args.resume_from_checkpoint
         self._batch_ranks = resuming.batch_ranks(args, self._resume, self._layout.data)
         self._layout.check_optimizer(self._options(None))
         engine.learning_rates(self._options(None), 0)  # Checks every range, and computes nothing.
@@ -297,27 +299,22 @@ class Trainer(ABC):
     def _train_and_save(self, resume: bool | str | Path | None) -> TrainOutput:
         self._check_unchanged()
         self._check_tokenizer_unchanged()
-        args = self._callbacks.args = self.args
+        args = self._callbacks.args = self._output.args = self.args
         resume = args.resume_from_checkpoint if resume is None else resume
-        resume = "auto" if self._restarted else resume
+        resume = "auto" if self._output.start.is_restart else resume
         if resume != self._resume and self.SETTLES_BATCH_LATE:
             self._batch_ranks = resuming.batch_ranks(args, resume, self._layout.data)
-        folder, base = Path(args.folder).resolve(), self._source.folder.resolve()
-        in_checkpoint = base.parent == folder and base.name.startswith(CHECKPOINT_PREFIX)
-        if in_checkpoint and self.model.native.has_adapter:
-            raise InputError(
-                f"the adapter needs its base {base}, which a run in {folder} would replace. "
-                "Choose another output_dir."
-            )
-        options = self._options(resume, save_dtype=self._save_dtype)
+        folder, kept = Path(args.folder).resolve(), self._output.input_checkpoints(self.model)
+        options = self._options(resume, save_dtype=self._save_dtype, input_checkpoints=kept)
         files = self._files() | self.model.generation_file()
         run = self._start(options, files)
         plan = run.plan
         self.state.max_steps = plan["total_steps"]
         describe_plan(plan)
-        result = self._run(
-            run, Display(plan["total_steps"], bool(args.disable_tqdm) or not job.is_first)
-        )
+        with self._output.claim(self.model, files, resume):
+            result = self._run(
+                run, Display(plan["total_steps"], bool(args.disable_tqdm) or not job.is_first)
+            )
         step = self.state.global_step = int(result["global_step"])
         for name in ("best_metric", "best_global_step", "best_model_checkpoint"):
             setattr(self.state, name, result.get(name))
@@ -393,7 +390,7 @@ class Trainer(ABC):
         try:
             with stop_requests() as signals, nullcontext() if display.bar.disable else display.bar:
                 result = run.train(
-                    on_step, on_log, note, lambda: bool(signals), on_start, steer, on_save
+                    on_step, on_log, note, lambda: bool(signals), on_start, steer, on_save, warn
                 )
         finally:
             profile.end()
@@ -419,5 +416,6 @@ class Trainer(ABC):
             output_dir or self.args.folder,
             overwrite=self.args.overwrite_output_dir,
             files=self._files(),
+            inputs=self._output.inputs(),
             max_shard_size=self.args.max_shard_size,
         )

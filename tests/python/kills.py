@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from burnish._native import engine
-from burnish.errors import RunError
+from burnish.errors import InputError, RunError
 
 STEPS = 40
 EVENTS = ("kills during a save", "flipped bytes", "full disks")
@@ -47,6 +47,8 @@ def train(model, folder, steps, file_limit):
     try:
         trainer = engine.Trainer(engine.Model(model, "bfloat16", exact=True), data, None, options)
         trainer.train(lambda report: os.write(steps, bytes([report["step"]])) > 0)
+    except InputError as error:
+        return 3 if "the disk has" in str(error) else 1
     except RunError as error:
         return 3 if "could not be written" in str(error) or "No space" in str(error) else 1
     return 0

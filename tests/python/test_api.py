@@ -196,14 +196,14 @@ def test_a_users_own_config_is_not_replaced_unasked(make_trainer, tmp_path):
 def test_an_earlier_tokenizers_files_do_not_override_the_new_ones(make_trainer, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/special_tokens_map.json").write_text('{"eos_token": "a"}')
-    make_trainer().train()
+    make_trainer(overwrite_output_dir=True).train()
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token_id == tiny.EOS
 
 
 def test_an_adapter_never_replaces_the_checkpoint_that_is_its_base(make_trainer, tmp_path):
     make_trainer().train()
     base = tmp_path / "out/checkpoint-2"
-    with pytest.raises(InputError, match="needs its base"):
+    with pytest.raises(InputError, match="checkpoint-2 holds an input"):
         make_trainer(base, LORA, overwrite_output_dir=True).train()
     assert (base / "model.safetensors").exists()
 

@@ -180,6 +180,14 @@ def test_gloos_threads_wait_their_turn_and_the_training_thread_does_not(here, st
     assert policies[first.pid] == os.SCHED_OTHER and os.SCHED_BATCH in policies.values()
 
 
+def test_a_hang_up_reaches_the_launchers_ranks_and_they_save(here, start, command):
+    child = start(*command, "--num_processes", 2, "--max_steps", 10**6, "--save_strategy", "no")
+    until(lambda: losses(here), child)
+    child.send_signal(signal.SIGHUP)
+    assert child.wait(60) == 1, child.said()
+    assert (here / "out" / f"checkpoint-{len(losses(here))}").exists()
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -210,6 +218,17 @@ def test_a_slow_rank_is_waited_for_and_a_dead_or_frozen_one_is_named(here, srun,
     (here / "hold").unlink()
     assert first.wait(20) == 1
     assert f"Rank 1 (process {second.pid} on {socket.gethostname()}) has died" in first.said()
+
+
+def test_mpiruns_tasks_train_as_one_job(here, start, folder_of, expected):
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared |= dict.fromkeys(("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"), "2")
+    words = sys.executable, here / "job.py", folder_of("qwen3"), here
+    tasks = [
+        start(*words, **shared, OMPI_COMM_WORLD_RANK=n, OMPI_COMM_WORLD_LOCAL_RANK=n) for n in "01"
+    ]
+    assert [task.wait(180) for task in tasks] == [0, 0], tasks[0].said()
+    assert losses(here) == expected
 
 
 def test_torchrun_restarts_a_job_that_then_resumes_unaided(here, start, folder_of, expected):

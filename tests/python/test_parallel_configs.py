@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import trl
 
-from burnish import SFTConfig, ranks, resuming
+from burnish import SFTConfig, ranks
 from burnish.cli import parse
 from burnish.deepspeed import apply_deepspeed
 from burnish.errors import InputError
@@ -107,22 +107,3 @@ def test_sruns_tasks_are_one_job_only_with_an_address(monkeypatch):
     assert ranks.place() == (0, 1, 0, 1)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     assert ranks.place() == (17, 20, 1, 4)
-
-
-def test_only_a_restart_resumes_and_only_from_the_jobs_own_checkpoints(tmp_path, monkeypatch):
-    def save(step, when):
-        (state := tmp_path / f"checkpoint-{step}" / resuming.STATE_FILE).parent.mkdir()
-        state.touch()
-        resuming.os.utime(state, (when, when))
-
-    args = SFTConfig(tmp_path)
-    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
-    save(9, 0)
-    assert not resuming.was_restarted(args)
-    monkeypatch.setattr(resuming.os, "getpid", lambda: -1)  # The same launcher starts it again.
-    assert not resuming.was_restarted(args)
-    save(2, 2**32)
-    monkeypatch.setattr(resuming.os, "getpid", lambda: -2)
-    assert resuming.was_restarted(args)
-    monkeypatch.setattr(resuming.os, "getppid", lambda: -3)
-    assert not resuming.was_restarted(args)

@@ -56,7 +56,6 @@ TRAINING = (
             "hub_token hub_private_repo hub_model_id hub_revision", hub_strategy="every_save",
             hub_always_push=False)
     | refuse("no optimizer here takes it", "optim_target_modules")
-    | refuse("a resumed run always continues its data", ignore_data_skip=False)
     | refuse("the layout comes from zero_stage and the parallel sizes",
              "accelerator_config parallelism_config")
     | refuse(NOT_YET, "neftune_noise_alpha", push_to_hub=False,

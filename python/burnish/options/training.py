@@ -37,6 +37,7 @@ class LoopOptions(Options):
     resume_from_checkpoint: bool | str | None = option(
         None, "a folder; true is the newest, and auto that or none"
     )
+    ignore_data_skip: bool = option(False, "resume although the data has changed")
     per_device_train_batch_size: int = option(8, "rows in a batch")
     gradient_accumulation_steps: int = option(1, "batches in an update")
     num_train_epochs: float = option(3.0, "passes over the data")

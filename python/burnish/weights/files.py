@@ -11,6 +11,7 @@ import yaml
 from burnish._native import engine
 from burnish.console import printable
 from burnish.errors import InputError
+from burnish.inputs import of_data_options, of_options, require_kept
 from burnish.options.weights import ResultOptions
 from burnish.processor import copied_processor
 from burnish.saved_tokenizer import stored_files, templates_in, with_templates
@@ -61,11 +62,14 @@ def result_folder(
     folder = Path(args.output_dir).expanduser()
     destination = engine.Destination(folder, list(inputs), args.overwrite_output_dir)
     if other := next(folder.glob("model*.safetensors" if is_gguf else "model.gguf"), None):
+        destination.discard()
         raise InputError(
             f"{folder} has {other.name}, a result in another format. Choose another output folder."
         )
     try:
         yield destination
+        if replaced := destination.replaced():
+            require_kept(of_options(args) + of_data_options(args), replaced)
         destination.commit()
     finally:
         destination.discard()
