@@ -145,7 +145,7 @@ class RunFolder:
             with _on_first_rank("checking the files in output_dir"):
                 if job.is_first:
                     self._make_room(model, files, resume)
-            self.start.record()
+            self.start.record(self.args.folder)
             yield
 
     def _make_room(self, model: Any, files: Mapping[str, bytes], resume: Any) -> None:

@@ -89,7 +89,7 @@ class JobStart:
             saved = read_json(Path(self._args.folder, BEGUN_FILE))
             since, known = float(saved["since"]), dict(saved["launchers"])
             facts = self._facts
-            before = facts | {"requeues": 0} | saved
+            before: dict[str, Any] = facts | {"requeues": 0} | saved
             is_requeued = facts["requeues"] > before["requeues"]
             # torchrun counts no restart when machines come or go, but its process is the same.
             is_relaunched = (
@@ -112,19 +112,19 @@ class JobStart:
                 return not changed, next(iter(changed), None)
         return False, None
 
-    def record(self) -> None:
+    def record(self, folder: str) -> None:
         """Comes as the run starts, under the folder's lock. Any later run is not a restart."""
         since, self._since, self.is_restart = self._since, None, False
         if not (job.is_first and ranks.may_restart()):
             return
         if since is None:
-            (begun := Path(self._args.folder, BEGUN_FILE)).touch()
+            (begun := Path(folder, BEGUN_FILE)).touch()
             since = begun.stat().st_mtime  # by the file system's clock
         launchers: dict[str, list[int]] = {}
         for name, pid, _ in self._processes:
             launchers.setdefault(name, []).append(pid)
         text = json.dumps({"since": since, "launchers": launchers, **self._facts})
-        engine.write_files(self._args.folder, {BEGUN_FILE: text.encode()})
+        engine.write_files(folder, {BEGUN_FILE: text.encode()})
 
 
 def batch_ranks(args: TrainingConfig, resume: Any, data_ranks: int) -> int:
