@@ -8,7 +8,7 @@ import torch
 
 from burnish import ranks
 from burnish._native import engine
-from burnish.console import note, printable, say
+from burnish.console import printable, say, tell
 from burnish.data.textfile import File
 from burnish.devices import pick_device
 from burnish.errors import InputError, RunError
@@ -71,7 +71,7 @@ def check_machine(args: DoctorCommand) -> engine.Checkup | None:
 
 
 def run(args: DoctorCommand) -> Any:
-    note(*args.notices())
+    tell(*args.notices())
     checkup = check_machine(args) if args.topology is None else read_topology(args.topology)
     if checkup is None:
         return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from burnish import record
 from burnish._native import engine
-from burnish.console import note
+from burnish.console import note, tell
 from burnish.context_length import ContextLength
 from burnish.data.named import held_out_source, training_source
 from burnish.data_settings import lazy_tokenizer, open_cache
@@ -97,7 +97,7 @@ def run(args: commands.EvalCommand) -> dict[str, float]:
     if not (args.dataset_name or args.eval_dataset_name or args.datasets or args.eval_datasets):
         raise InputError("`burnish eval` needs --dataset_name.")
     args.require_one_held_out()
-    note(*args.notices())
+    tell(*args.notices())
     device = pick_device(args.device, args.use_cpu, args.device_plugin)
     source = Source.find(str(args.model_name_or_path), args.model_revision, weights=True)
     held_out = read_as_the_run_did(source, args)

@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from burnish.console import Note, note, printable
+from burnish.console import Note, printable, tell
 from burnish.context_length import ContextLength
 from burnish.data import MissingSplit
 from burnish.data.named import held_out_source, training_source
@@ -124,7 +124,7 @@ def _held_out(preparer: Preparer, args: InspectCommand) -> HeldOut:
 
 
 def inspect(args: InspectCommand) -> dict[str, Any]:
-    note(*args.notices())
+    tell(*args.notices())
     args.require_one_held_out()
     name = str(args.model_name_or_path)
     if isinstance(args, PretrainConfig):

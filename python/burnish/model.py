@@ -1,15 +1,15 @@
 """The engine's model behind the methods that scripts written for transformers call."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from burnish import generation
+from burnish import generation, output_folder
 from burnish._native import engine
-from burnish.console import note
+from burnish.console import note, tell
 from burnish.devices import pick_device
 from burnish.errors import InputError
 from burnish.model_config import Config
@@ -79,7 +79,7 @@ class AutoModelForCausalLM:
     def from_pretrained(cls, name: str | Path, **given: Any) -> "AutoModelForCausalLM":
         """Loads a hub model, a model folder, or an adapter folder together with its base."""
         options = LoadOptions(**given)
-        note(*options.notices())
+        tell(*options.notices())
         device = pick_device(options.device, plugin=options.device_plugin)
         source = Source.find(name, options.revision, weights=True).read_as(options)
         return cls(source, options.dtype, device, mtp=options.mtp)
@@ -88,7 +88,7 @@ class AutoModelForCausalLM:
     def from_config(cls, config: Any, seed: int = 42, **given: Any) -> "AutoModelForCausalLM":
         """A model with its family's initial weights, from a dict or a config of transformers."""
         options = LoadOptions(**given)
-        note(*options.notices())
+        tell(*options.notices())
         device = pick_device(options.device, plugin=options.device_plugin)
         source = Source.of_config(config, seed).quantized(options.base_format())
         return cls(source, options.dtype, device, mtp=options.mtp)
@@ -215,13 +215,14 @@ class AutoModelForCausalLM:
         overwrite: bool = False,
         files: Mapping[str, bytes] | None = None,
         max_shard_size: str | int = "5GB",
+        inputs: Sequence[Path] = (),
     ) -> None:
         """Writes the adapter if there is one, or else the model. Other models are kept safe."""
         folder = Path(save_directory).expanduser().resolve()
-        engine.check_output_dir(str(folder), overwrite or folder in self.written, False)
         shard_bytes = engine.bytes_in("max_shard_size", str(max_shard_size))
         beside = self.prepare_save(files or {})
         dtype = LoadOptions(dtype=dtype).dtype
+        output_folder.check_save(self, folder, beside, overwrite, inputs)
         self.saver.save(self.native, self.source, Output(folder, beside, shard_bytes), dtype)
         self.written.add(folder)
 

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from burnish import inputs
 from burnish._native import engine
 from burnish.arguments import refuse_unsupported
-from burnish.console import note, warn
+from burnish.console import note, tell, warn
 from burnish.data import prompts
 from burnish.errors import InputError
 from burnish.generation import id_list, stop_test
@@ -98,6 +99,7 @@ class GRPOTrainer(SamplingTrainer):
         if stray := [i for i in id_list(generation.eos_token_id) if not 0 <= i < size]:
             raise InputError(f"eos_token_id {stray[0]} is no token. Give ids from 0 to {size - 1}.")
         self._rewards = Rewards(reward_funcs, reward_processing_classes)
+        self._output.other_inputs += inputs.of_rewards(self._rewards.functions.values())
         self._read(
             train_dataset,
             eval_dataset,
@@ -164,7 +166,7 @@ class GKDTrainer(SamplingTrainer):
         if named and str(teacher) != named:
             warn("no effect from teacher_model_name_or_path: teacher_model is given.")
         loading = LoadOptions(**self.args.teacher_model_init_kwargs or {})
-        note(*loading.notices())
+        tell(*loading.notices())
         if unused := loading.changed("dtype", "device"):
             note(f"no effect from the teacher's {', '.join(unused)}: it runs as the student does.")
         source = self._second_model(teacher, "teacher_model", model, loading.revision)

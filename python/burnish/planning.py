@@ -7,7 +7,7 @@ from typing import Any
 
 from burnish._native import engine
 from burnish.adapter import adapter_json
-from burnish.console import note, printable
+from burnish.console import note, printable, tell
 from burnish.context_length import ContextLength
 from burnish.data.named import training_source
 from burnish.data_settings import check_max_length, lazy_tokenizer, open_cache
@@ -128,7 +128,8 @@ def run(args: Any) -> Any:
     notices = apply_accelerate(args) + apply_deepspeed(args)
     cluster, count = args.for_hardware(), args.rank_count
     loading = LoadOptions(**{"revision": args.model_revision} | (args.model_init_kwargs or {}))
-    note(*notices, *args.notices(), *loading.notices())
+    note(*notices)
+    tell(*args.notices(), *loading.notices())
     if args.changed("qat"):
         note("the plan leaves out the time and memory of qat's rounding.")
     local_ranks = max(min(count, args.gpus_per_node), 1) if args.gpu else count

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish._native import engine
-from burnish.console import note, printable
+from burnish.console import note, printable, tell
 from burnish.data.chat import Renderer
 from burnish.data.messages import Chat
 from burnish.data.tokens import Tokens
@@ -38,7 +38,7 @@ def answers_of(folder: Path, args: ReportCommand) -> list[str | None]:
 
 
 def run(args: ReportCommand) -> dict[str, Any]:
-    note(*args.notices())
+    tell(*args.notices())
     folders = [Path(run).expanduser() for run in args.runs or []]
     page = (folders[0] if len(folders) == 1 else Path()) / "report.html"
     page = Path(args.output).expanduser() if args.output else page

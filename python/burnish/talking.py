@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from burnish.console import note, printable, say
+from burnish.console import note, printable, say, tell
 from burnish.data import images
 from burnish.data.chat import Renderer
 from burnish.data.media import Placer
@@ -29,7 +29,7 @@ class Speaker:
     """Prints a model's text as it comes."""
 
     def __init__(self, args: commands.GenerateCommand) -> None:
-        note(*args.notices())
+        tell(*args.notices())
         device = pick_device(args.device, plugin=args.device_plugin)
         source = Source.find(str(args.model_name_or_path), args.model_revision, weights=True)
         self.tokenizer = load_tokenizer(source)

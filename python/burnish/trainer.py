@@ -14,7 +14,7 @@ from burnish._native import engine
 from burnish.adapter import adapter_json, require_trainable
 from burnish.arguments import find_source
 from burnish.callbacks import Callbacks, TrainerState
-from burnish.console import forget_warnings, note, repeating_warnings, say
+from burnish.console import forget_warnings, note, repeating_warnings, say, tell, warn
 from burnish.continued_adapter import require_same_adapter
 from burnish.data_settings import lazy_tokenizer, open_cache
 from burnish.deepspeed import apply_deepspeed
@@ -26,7 +26,8 @@ from burnish.model import AutoModelForCausalLM
 from burnish.options.accelerate import apply_accelerate
 from burnish.options.inference import LoadOptions
 from burnish.options.quantization import format_of_config, one_format
-from burnish.options.training import CHECKPOINT_PREFIX, PretrainConfig, TrainingConfig
+from burnish.options.training import PretrainConfig, TrainingConfig
+from burnish.output_folder import RunFolder
 from burnish.processor import is_processor, tokenizer_of, viewer_of
 from burnish.profiling import Profile
 from burnish.progress import Display, describe_plan
@@ -84,6 +85,7 @@ class Trainer(ABC):
         loading = LoadOptions(**args.model_init_kwargs or {})
         self._mtp = loading.mtp or getattr(args, "mtp_loss_scaling_factor", 0) > 0
         device = loading.device if args.device == "auto" else args.device
+        ranks.require_joined_tasks()
         if args.num_processes > 1 and not ranks.is_launched():
             raise InputError(
                 "num_processes starts the ranks of a command. Start a script with `torchrun "
@@ -93,15 +95,16 @@ class Trainer(ABC):
             args, device, args.use_cpu, args.device_plugin or loading.device_plugin
         )
         args.check_device(self._device)
-        note(*notices, *args.notices(), *loading.notices())
+        note(*notices)
+        tell(*args.notices(), *loading.notices())
         self.state = TrainerState(
             is_world_process_zero=job.is_first, is_local_process_zero=job.place.local_rank == 0
         )
         self._callbacks = Callbacks(callbacks, args, self.state)
         chosen_trackers(args)
         self._layout = job.layout(args)
-        self._restarted = resuming.was_restarted(args)
-        self._resume = "auto" if self._restarted else args.resume_from_checkpoint
+        self._output = RunFolder(args, train_dataset, eval_dataset)
+        self._resume = "auto" if self._output.start.is_restart else args.resume_from_checkpoint
         self._batch_ranks = resuming.batch_ranks(args, self._resume, self._layout.data)
         self._layout.check_optimizer(self._options(None))
         engine.learning_rates(self._options(None), 0)  # Checks every range, and computes nothing.
@@ -302,46 +305,48 @@ class Trainer(ABC):
     def _train_and_save(self, resume: bool | str | Path | None) -> TrainOutput:
         self._check_unchanged()
         self._check_tokenizer_unchanged()
-        args = self._callbacks.args = self.args
+        args = self._callbacks.args = self._output.args = self.args
         resume = args.resume_from_checkpoint if resume is None else resume
-        resume = "auto" if self._restarted else resume
+        resume = "auto" if self._output.start.is_restart else resume
         if resume != self._resume and self.SETTLES_BATCH_LATE:
             self._batch_ranks = resuming.batch_ranks(args, resume, self._layout.data)
-        folder, base = Path(args.folder).resolve(), self._source.folder.resolve()
-        in_checkpoint = base.parent == folder and base.name.startswith(CHECKPOINT_PREFIX)
-        if in_checkpoint and self.model.native.has_adapter:
-            raise InputError(
-                f"the adapter needs its base {base}, which a run in {folder} would replace. "
-                "Choose another output_dir."
-            )
+        folder, kept = Path(args.folder).resolve(), self._output.input_checkpoints(self.model)
         save_dtype = self.model.saver.dtype(self.model.native)
-        options = self._options(resume, save_dtype=save_dtype)
+        options = self._options(resume, save_dtype=save_dtype, input_checkpoints=kept)
         files = self.model.prepare_save(self._files())
         run = self._start(options, files)
         plan = run.plan
         self.state.max_steps = plan["total_steps"]
         describe_plan(plan)
-        result = self._run(
-            run, Display(plan["total_steps"], bool(args.disable_tqdm) or not job.is_first)
-        )
+        with self._output.claim(self.model, files, resume):
+            result = self._run(
+                run, Display(plan["total_steps"], bool(args.disable_tqdm) or not job.is_first)
+            )
+            step = self._conclude(result)
+            shard_bytes = engine.bytes_in("max_shard_size", str(args.max_shard_size))
+            output = Output(folder, files, shard_bytes)
+            self.model.saver.finish(self.model.native, output, save_dtype)
+        self.model.written.add(folder)
+        if not self.model.native.has_adapter:
+            self.model.source = Source.find(folder)  # The base of any adapter that is added later.
+        say(f"saved: {args.folder}")
+        self._call_back("on_train_end")
+        return TrainOutput(step, result["train_loss"], result)
+
+    def _conclude(self, result: dict[str, float]) -> int:
+        """Puts a run's result in the state, and returns its last step."""
         step = self.state.global_step = int(result["global_step"])
         for name in ("best_metric", "best_global_step", "best_model_checkpoint"):
             setattr(self.state, name, result.get(name))
         if not result.pop("finished"):
             raise RunError(
-                f"stopped at step {step}, with a checkpoint in {args.folder}. To go on, run again "
-                "with `--resume_from_checkpoint true`, or call train(resume_from_checkpoint=True)."
+                f"stopped at step {step}, with a checkpoint in {self.args.folder}. To go on, run "
+                "again with `--resume_from_checkpoint true`, or call "
+                "train(resume_from_checkpoint=True)."
             )
-        self.model.written.add(folder)
-        if not self.model.native.has_adapter:
-            self.model.source = Source.find(folder)  # The base of any adapter that is added later.
         self.state.log_history.append(result | {"step": step})
         say(f"done: step {step:,}, with a mean loss of {result['train_loss']:.4g}")
-        shard_bytes = engine.bytes_in("max_shard_size", str(args.max_shard_size))
-        self.model.saver.finish(self.model.native, Output(folder, files, shard_bytes), save_dtype)
-        say(f"saved: {args.folder}")
-        self._call_back("on_train_end")
-        return TrainOutput(step, result["train_loss"], result)
+        return step
 
     def _on_step(self, step: int) -> None:
         self.state.global_step = step
@@ -401,7 +406,7 @@ class Trainer(ABC):
         try:
             with stop_requests() as signals, nullcontext() if display.bar.disable else display.bar:
                 result = run.train(
-                    on_step, on_log, note, lambda: bool(signals), on_start, steer, on_save
+                    on_step, on_log, note, lambda: bool(signals), on_start, steer, on_save, warn
                 )
         finally:
             profile.end()
@@ -427,5 +432,6 @@ class Trainer(ABC):
             output_dir or self.args.folder,
             overwrite=self.args.overwrite_output_dir,
             files=self._files(),
+            inputs=self._output.inputs(),
             max_shard_size=self.args.max_shard_size,
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any, ClassVar, NamedTuple
 
+from burnish.console import Note
 from burnish.errors import InputError
 from burnish.options.values import convert
 from burnish.redaction import key_name, public_options
@@ -170,10 +171,13 @@ class Options:
     def notices(self) -> list[str]:
         """One line for each reason. Values are left out, because some are secrets."""
         idle = self.idle()
-        return [
-            f"no effect from {', '.join(name for name in idle if idle[name] == why)}: {why}."
-            for why in dict.fromkeys(idle.values())
-        ]
+        notices: list[str] = []
+        for why in dict.fromkeys(idle.values()):
+            names = [name for name in idle if idle[name] == why]
+            # A working option that another one disables may not be what the user meant.
+            kind = Note if self.INERT.keys() >= set(names) else str
+            notices.append(kind(f"no effect from {', '.join(names)}: {why}."))
+        return notices
 
     def to_dict(self) -> dict[str, Any]:
         return {entry.name: getattr(self, entry.name) for entry in fields(self)}

@@ -67,7 +67,6 @@ TRAINING = (
     | refuse("no optimizer here takes it",
              "To save memory, use use_peft with lora_target_modules, or optim adamw_8bit",
              "optim_target_modules")
-    | refuse("a resumed run always continues its data", "Leave it out", ignore_data_skip=False)
     | refuse("the layout comes from zero_stage and the parallel sizes",
              "Use zero_stage, tensor_parallel_size and context_parallel_size", "parallelism_config")
     | refuse("split_batches and gradient_accumulation_kwargs change the batch size",

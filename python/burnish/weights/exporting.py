@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from burnish._native import engine
-from burnish.console import note, printable, say, size, warn
+from burnish.console import note, printable, say, size, tell, warn
 from burnish.data.named import held_out_source, training_source
 from burnish.data_settings import lazy_tokenizer, open_cache
 from burnish.devices import pick_device
@@ -155,7 +155,7 @@ def export(model: str | Path, output_dir: str | Path, **options: Any) -> dict[st
 
 
 def run(args: ExportCommand) -> dict[str, Any]:
-    note(*args.notices())
+    tell(*args.notices())
     device = pick_device(args.device, plugin=args.device_plugin)
     source = Source.find(str(args.model_name_or_path), args.model_revision, weights=True)
     model = open_stored(source, args)

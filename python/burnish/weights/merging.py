@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish._native import engine
-from burnish.console import note, say, warn
+from burnish.console import note, say, tell, warn
 from burnish.errors import InputError
 from burnish.options.files import read_config
 from burnish.options.weights import MergeCommand
@@ -73,7 +73,7 @@ def merge(recipe: str | Path | Mapping[str, Any], output_dir: str | Path, **opti
 
 
 def run(args: MergeCommand, recipe: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    note(*args.notices())
+    tell(*args.notices())
     place, inputs = args.recipe or "The recipe", []
     if recipe is None:
         recipe = {key: value for key, (value, _) in read_config(place).items()}
