@@ -20,7 +20,9 @@ from wrapped import logits_of
 
 import burnish
 from burnish._native import engine
+from burnish.continued_adapter import require_same_adapter
 from burnish.errors import InputError
+from burnish.sources import Source
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 ROW = IDS[3]
@@ -88,6 +90,39 @@ def test_a_saved_config_is_read_as_peft_reads_it(tiny_model, tmp_path, case):
     fresh = functools.partial(oracle.reference, base)
     make(fresh(), tmp_path / "a", settings if "peft_type" in settings else LORA | settings)
     check_both_ways(base, tmp_path / "a", fresh)
+
+
+@pytest.mark.parametrize("case", ["eva", "qalora", "other families' names", "lookbehind"])
+def test_an_adapter_trains_further_under_its_own_config(tiny_model, tmp_path, case):
+    make(oracle.reference(tiny_model()), tmp_path / "a", LORA | SAVED[case])
+    given = {"peft_config": peft.PeftConfig.from_pretrained(tmp_path / "a")}
+    assert spread.make(
+        "SFT", tmp_path / "a", tmp_path / "out", trainer=given
+    ).model.native.has_adapter
+
+
+def test_an_adapter_with_new_tokens_trains_further_under_another_spelling(tiny_model, tmp_path):
+    words = {"new_tokens": [f"<{n}>" for n in range(40)], "max_steps": 1}
+    spread.make("SFT", tiny_model(), tmp_path / "a", SOME, **words).train()
+    oracle.edit_json(tmp_path / "a/adapter_config.json", lora_dtype="fp32")
+    same = {"target_modules": r".*\.(q|v|up|down)_proj"}
+    assert (
+        spread.make("SFT", tmp_path / "a", tmp_path / "b", same, **words).train().global_step == 1
+    )
+    with pytest.raises(InputError, match="other modules"):
+        spread.make("SFT", tmp_path / "a", tmp_path / "c", ALL)
+    with pytest.raises(InputError, match="layer_replication"):
+        spread.make("SFT", tmp_path / "a", tmp_path / "c", SOME | {"layer_replication": [[0, 2]]})
+
+
+def test_frozen_parts_count_when_an_adapters_targets_are_compared(tmp_path):
+    base = sighted.save("gemma3", tmp_path / "base")
+    spread.make("SFT", base, tmp_path / "a", {}, freeze_vision_tower=True).save_model()
+    source = Source.find(tmp_path / "a")
+    config = burnish.LoraConfig(r=3, lora_dropout=0.1, **ALL)
+    require_same_adapter(source, config, (True, False, False))
+    with pytest.raises(InputError, match=r"differ in .*vision_tower"):
+        require_same_adapter(source, config)
 
 
 def embedding_cases():
