@@ -68,6 +68,11 @@ def adapter_json(config: Any, base: Source) -> str:
     fields = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(fields, Mapping):
         raise InputError(f"peft_config must be a LoraConfig or a dict, but is {kind_of(config)}.")
+    if not base.fresh and not base.config:
+        raise InputError(
+            f"an adapter needs its base on disk, but {base.folder} no longer holds it. Save the "
+            "model with save_pretrained first."
+        )
     origin = {"base_model_name_or_path": base.name, "revision": base.revision}
     defaults = DEFAULTS if fields.get("peft_type", "LORA") == "LORA" else {}
     fields = {"peft_type": "LORA", **defaults, **fields, **origin}

@@ -6,7 +6,6 @@ import sys
 from copy import copy
 from typing import Any
 
-from burnish import record
 from burnish._native import engine
 from burnish.console import note, tell
 from burnish.context_length import ContextLength
@@ -17,17 +16,10 @@ from burnish.errors import InputError, RunError
 from burnish.examples import Preparer, for_engine
 from burnish.model import AutoModelForCausalLM
 from burnish.options import commands
-from burnish.options.training import CHECKPOINT_PREFIX
 from burnish.processor import viewer_of
-from burnish.sources import Source, read_json
+from burnish.run_options import SEEDS, data_options
+from burnish.sources import Source
 
-_MASKS = ("assistant_only_loss", "completion_only_loss", "split_turns")
-# These follow the run only where it was given them, as a default may have changed since.
-_READING = (
-    *("dataset_columns", "dataset_text_field", "text_sample_by", "special_tokens_in_text"),
-    "video_fps",
-)
-_LENGTHS = ("max_length", "truncation_mode", "packing", "packing_strategy")
 # What the errors say where rows have another shape than the run's, so that an option cannot apply.
 _MISFITS = {
     "assistant_only_loss": "assistant_only_loss needs messages",
@@ -38,29 +30,17 @@ _MISFITS = {
 
 def options_of_run(source: Source, args: commands.EvalCommand) -> dict[str, Any]:
     """The data options that `args` leaves at a default which the model's run did not have."""
-    folder = source.adapter or source.folder
-    if folder.name.startswith(CHECKPOINT_PREFIX) and not (folder / record.FILE).exists():
-        folder = folder.parent
-    run = read_json(folder / record.FILE)
-    options, changed = run.get("options", {}), run.get("changed_options", [])
-    if not isinstance(options, dict) or not isinstance(changed, list):
-        raise InputError(f"{folder / record.FILE} is not a run's record. Restore or remove it.")
-    if options.get("eval_packing") is not None:
-        options["packing"], changed = options["eval_packing"], [*changed, "packing"]
-    # In other methods, the lengths are those of blocks, pairs or completions.
-    given = _READING + _LENGTHS * (run.get("method") == "sft")
-    return {
-        name: options[name]
-        for name in (*_MASKS, *(name for name in given if name in changed))
-        if name in options and name not in vars(args) and options[name] != getattr(args, name)
-    }
+    given = set(vars(args))
+    if args.test_split_size is None or given.intersection(SEEDS):
+        given.update(SEEDS)
+    return {name: value for name, value in data_options(source).items() if name not in given}
 
 
 def read_held_out(source: Source, args: commands.EvalCommand) -> Any:
     cache = open_cache(args)
-    preparer = Preparer(
-        lazy_tokenizer(source, args, cache), args, cache, viewer=viewer_of(source, args)
-    )
+    tokenizer = lazy_tokenizer(source, args, cache)
+    tokenizer.keep_date_of([source.adapter or source.folder])
+    preparer = Preparer(tokenizer, args, cache, viewer=viewer_of(source, args))
     if args.test_split_size is None:
         return preparer.held_out(held_out_source(args, beside_training=False))
     return preparer.training(training_source(args))[1]
@@ -93,6 +73,20 @@ def _describe(inherited: dict[str, Any]) -> str:
     return f"the data is read as in the model's run, with {flags}. Give an option to overrule it."
 
 
+def round_as_served(model: engine.Model, source: Source) -> None:
+    """The floats of a model from QAT are neither what was trained nor what is exported."""
+    if model.quantization:
+        return
+    try:
+        rounding = engine.StoredModel(source.folder, source.adapter, checks_base=False).rounding
+    except InputError:  # QAT takes only adapters that can be folded.
+        return
+    if any(rounding):
+        model.set_fake_quant(*rounding)
+    if rounding[0]:
+        note(f"the weights are rounded to int{rounding[0]}, as in the model's run.")
+
+
 def run(args: commands.EvalCommand) -> dict[str, float]:
     if not (args.dataset_name or args.eval_dataset_name or args.datasets or args.eval_datasets):
         raise InputError("`burnish eval` needs --dataset_name.")
@@ -102,6 +96,7 @@ def run(args: commands.EvalCommand) -> dict[str, float]:
     source = Source.find(str(args.model_name_or_path), args.model_revision, weights=True)
     held_out = read_as_the_run_did(source, args)
     model = AutoModelForCausalLM(source.read_as(args), args.dtype, device).native
+    round_as_served(model, source)
     describe_machine(model)
     figures = engine.evaluate(
         model, for_engine(held_out, ContextLength.of_models(model)), args.micro_batch_tokens

@@ -73,6 +73,7 @@ class AutoModelForCausalLM:
         note(*self.native.notices)
         self.saver = Saver(source, self.native, exact, mtp, self._config.apply)
         self.written: set[Path] = set()  # Folders that this model may write to again.
+        self._copies: list[Path] = []  # One stands in for the source, should that be deleted.
         self._said: set[str] = set()
 
     @classmethod
@@ -115,13 +116,18 @@ class AutoModelForCausalLM:
 
     @property
     def source(self) -> Source:
+        if self._copies and not self.native.has_adapter and not self._source.config:
+            kept = [folder for folder in self._copies if (folder / "config.json").exists()]
+            if kept:
+                self.source = Source.find(kept[-1])
         return self._source
 
     @source.setter
     def source(self, source: Source) -> None:
         """The folder that now holds these weights, and is the base of any adapter added later."""
         self.native.set_base(source.folder)
-        self._source = source
+        self.saver.set_result(source)
+        self._source, self._copies = source, []
 
     @property
     def device(self) -> torch.device:
@@ -225,6 +231,8 @@ class AutoModelForCausalLM:
         output_folder.check_save(self, folder, beside, overwrite, inputs)
         self.saver.save(self.native, self.source, Output(folder, beside, shard_bytes), dtype)
         self.written.add(folder)
+        if not self.native.has_adapter and not self._source.fresh:
+            self._copies.append(folder)
 
 
 AutoModelForImageTextToText = AutoModelForCausalLM

@@ -28,6 +28,7 @@ std::set<std::string> model_files_in(const store::Path& folder) {
 
 std::set<std::string> leftovers(const store::Path& folder, const std::set<std::string>& fresh) {
   std::set<std::string> names = model_files_in(folder);
+  names.insert("burnish_eval.json");  // of an earlier export
   if (fresh.contains("tokenizer_config.json")) {
     // transformers lets these override the tokenizer's config, and other tools read the rest.
     names.insert({"chat_template.jinja", "chat_template.json", "special_tokens_map.json",

@@ -139,6 +139,7 @@ StoredModel::StoredModel(const store::Path& folder, const store::Path& adapter,
     files.insert(adapter / kAdapterConfig);
   } else {
     rounding_ = rounding_in(files);
+    rounding_.activations = rounding_.activations || rounds_activations(config());
   }
   files.insert(folder / kModelConfig);
   files_.assign(files.begin(), files.end());

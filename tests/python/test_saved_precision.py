@@ -184,6 +184,38 @@ def test_a_run_saves_in_the_type_that_keeps_its_change(base, tmp_path, capsys, d
     assert "rounding to bfloat16 loses" in capsys.readouterr().err
 
 
+def test_a_faint_second_run_on_one_object_is_not_hidden_by_the_first(base, tmp_path, capsys):
+    model = burnish.AutoModelForCausalLM.from_pretrained(base)
+    spread.make("SFT", model, tmp_path / "first", learning_rate=STRONG).train()
+    capsys.readouterr()
+    spread.make("SFT", model, tmp_path / "second", learning_rate=FAINT, dtype="bfloat16").train()
+    assert saved_type(tmp_path / "second") == "float32"
+    assert "vLLM needs `--dtype float32`" in capsys.readouterr().err
+
+
+def test_a_damaged_tokenizer_in_the_base_does_not_stop_the_measure(base, tmp_path):
+    damaged = shutil.copytree(base, tmp_path / "base")
+    (damaged / "tokenizer.json").write_text("{")
+    options = {"learning_rate": STRONG, "dtype": "bfloat16", "tokenizer_name_or_path": str(base)}
+    spread.make("SFT", damaged, tmp_path / "out", **options).train()
+    assert saved_type(tmp_path / "out") == "bfloat16"
+
+
+def test_an_export_that_evidently_needs_float32_is_written_once(base, tmp_path, monkeypatch):
+    from burnish.weights.exporting import SafetensorsWriter
+
+    adapter(base, tmp_path / "adapter", 1e-5)
+    types, write = [], SafetensorsWriter.write
+
+    def counted(self, destination):
+        types.append(self.settings["dtype"])
+        return write(self, destination)
+
+    monkeypatch.setattr(SafetensorsWriter, "write", counted)
+    burnish.export(tmp_path / "adapter", tmp_path / "out")
+    assert types == ["float32"]
+
+
 @pytest.mark.parametrize("name", ["gpt2", *tiny.ZOO])
 def test_every_family_is_measured(tmp_path, capsys, name):
     tiny.build(name).bfloat16().save_pretrained(base := tmp_path / "base")

@@ -132,6 +132,78 @@ def test_eval_scores_prompts_if_the_run_trained_on_them(burnish, tiny_model, tmp
     assert counts == [2, 4]
 
 
+def loss_of(burnish, folder, data, *more):
+    return burnish("eval", "--model_name_or_path", folder, "--dataset_name", data, "--json", *more)[
+        0
+    ]["loss"]
+
+
+def test_eval_of_a_run_its_checkpoint_and_its_export_repeats_the_runs_own(
+    burnish, tiny_model, tmp_path
+):
+    rows = [row | {"context": "left out", "label": False} for row in CHATS]
+    data, out, served = write(tmp_path / "rows.jsonl", rows), tmp_path / "out", tmp_path / "served"
+    flags = ["--max_steps", 1, "--bf16", "false", "--assistant_only_loss", "--seed", 7]
+    flags += ["--ignore_columns", "context", "label", "--test_split_size", 3, "--output_dir", out]
+    burnish("sft", "--model_name_or_path", tiny_model(), "--dataset_name", data, *flags)
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    (wanted,) = (line["eval_loss"] for line in lines if "eval_loss" in line)
+    export = ["export", "--check_tokens", 0, "--overwrite_output_dir", "--model_name_or_path"]
+    burnish(*export, out, "--output_dir", served)
+    burnish(*export, served, "--output_dir", tmp_path / "again")
+    for folder in (out, out / "checkpoint-1", served, tmp_path / "again"):
+        got = loss_of(burnish, folder, data, "--test_split_size", 3)
+        assert got == pytest.approx(wanted, rel=1e-5)
+    assert loss_of(burnish, out, data, "--test_split_size", 3, "--seed", 42) != got
+    burnish(*export, tiny_model(), "--output_dir", served)
+    assert not (served / "burnish_eval.json").exists()
+
+
+def test_an_exports_options_in_version_1_are_read(burnish, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "served")
+    (folder / "burnish_eval.json").write_text(
+        '{"format_version": 1, "options": {"assistant_only_loss": true, "max_length": 48}}'
+    )
+    data, flags = (
+        write(tmp_path / "rows.jsonl", CHATS),
+        ["--assistant_only_loss", "--max_length", 48],
+    )
+    assert loss_of(burnish, folder, data) == loss_of(burnish, tiny_model(), data, *flags)
+
+
+@pytest.mark.parametrize(
+    ("lora", "options"),
+    [({"lora_dropout": 0}, {"qat": "int4"}), (None, {"qat": "int8", "qat_activations": True})],
+    ids=["int4", "w8a8"],
+)
+def test_eval_after_qat_scores_the_rounded_model(burnish, tiny_model, tmp_path, lora, options):
+    base, out = tiny_model("llama", hidden_size=96, intermediate_size=160), tmp_path / "out"
+    trainer = spread.make("SFT", base, out, lora, rows=CHATS, max_steps=1, **options)
+    trainer.train()
+    wanted = trainer.evaluate(CHATS)["eval_loss"]
+    burnish("export", "--model_name_or_path", out, "--output_dir", tmp_path / "served")
+    trainer.model.native.set_fake_quant(8 * (lora is None), 0, False)
+    gap = abs(trainer.evaluate(CHATS)["eval_loss"] - wanted)
+    data = write(tmp_path / "rows.jsonl", CHATS)
+    for folder in (out, tmp_path / "served"):
+        assert abs(loss_of(burnish, folder, data) - wanted) < gap / 4
+
+
+def test_an_adapter_records_a_copy_of_a_base_whose_folder_is_gone(tiny_model, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model())
+    trainer = spread.make("SFT", model, tmp_path / "scratch", max_steps=1)
+    trainer.train()
+    shutil.rmtree(tmp_path / "scratch")
+    given = {"trainer": {"processing_class": tiny.tokenizer()}, "max_steps": 1}
+    with pytest.raises(InputError, match="needs its base on disk"):
+        spread.make("SFT", model, tmp_path / "adapter", {}, **given)
+    trainer.save_model(tmp_path / "kept")
+    spread.make("SFT", model, tmp_path / "adapter", {}, max_steps=1).train()
+    again, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "adapter"), [[3, 5, 9]]
+    assert again.source.folder == tmp_path / "kept"
+    assert again.native.logits(ids).equal(model.native.logits(ids))
+
+
 def test_a_change_to_the_config_is_saved_or_refused(tiny_model, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny_model())
     config = model.config

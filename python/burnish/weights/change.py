@@ -5,10 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from burnish import record
 from burnish._native import engine
 from burnish.console import note, say, warn
-from burnish.options.training import CHECKPOINT_PREFIX
+from burnish.run_options import record_path
 from burnish.sources import read_json
 
 MOST_CHANGE_LOST = 0.1
@@ -45,6 +44,14 @@ class RoundingLoss(NamedTuple):
 
     def __str__(self) -> str:
         return f"{'up to about ' * (self.in_outputs is None)}{self.lost:.1%} of the trained change"
+
+
+def evident_loss(
+    base: engine.StoredModel, trained: engine.StoredModel, dtype: str
+) -> RoundingLoss | None:
+    """A loss that a sample of the weights shows to be too large, so that no model need be run."""
+    loss = RoundingLoss.of_weights(engine.estimate_rounding(base, trained, dtype))
+    return None if loss is None or loss.is_small else loss
 
 
 def note_widening(dtype: str, loss: RoundingLoss | None, override: str) -> None:
@@ -88,10 +95,9 @@ def recorded_base(folder: Path, model: engine.StoredModel) -> engine.StoredModel
     """What the run that wrote `folder` started from, if its weights are on this machine."""
     from huggingface_hub import try_to_load_from_cache
 
-    run = folder.parent if folder.name.startswith(CHECKPOINT_PREFIX) else folder
     # The base only adds a figure to the report, so no flaw in it or in the record is an error.
     with suppress(ValueError, LookupError, TypeError, AttributeError, OSError):
-        facts = read_json(run / record.FILE)
+        facts = read_json(record_path(folder))
         name, revision = facts["model"]["name"], facts["options"].get("model_revision")
         if Path(name).is_absolute():
             return model.with_weights_of(engine.StoredModel(Path(name)))

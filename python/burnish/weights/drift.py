@@ -5,7 +5,6 @@ import math
 import random
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 
@@ -55,14 +54,14 @@ def first_tokens(rows: Rows, count: int) -> Rows:
     return kept
 
 
-def default_rows(source: Source, tokenizer: Any) -> Rows:
-    """For comparing models where no data is named."""
+def default_rows(source: Source, texts: Rows | None) -> Rows:
+    """For comparing models where no data is named. `texts` are TEXTS, if they can be tokenised."""
     limits = engine.limits_of(json.dumps(source.config))
     size = limits["vocab_size"]
-    if tokenizer is None:
+    if texts is None:
         rows = [random.Random(0).choices(range(size), k=64)]
     else:
-        rows = [[i for i in row if i < size] for row in tokenizer(list(TEXTS))["input_ids"]]
+        rows = [[i for i in row if i < size] for row in texts]
     return [row[: limits["max_positions"]] for row in rows if len(row) > 1]
 
 

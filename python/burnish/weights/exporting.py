@@ -18,6 +18,7 @@ from burnish.generation import generation_file, stop_tokens
 from burnish.options.weights import ExportCommand
 from burnish.processor import copied_processor
 from burnish.progress import share_done
+from burnish.run_options import export_files
 from burnish.sources import Source
 from burnish.tokenizer import VOCABULARIES, configure, load_tokenizer, tokenizer_files
 from burnish.weights import change, drift
@@ -95,7 +96,9 @@ def sample_rows(source: Source, args: ExportCommand, tokenizer: Any) -> tuple[Ro
             calibration, held = rows[:wanted], rows[wanted:]
         if held_out:
             held = [row for data in held_out.values() for row in first(data, args.check_tokens)]
-    held = held or drift.default_rows(source, tokenizer)
+    held = held or drift.default_rows(
+        source, tokenizer and tokenizer(list(drift.TEXTS))["input_ids"]
+    )
     longest = limits["max_positions"]
     held = drift.first_tokens([row[:longest] for row in held], args.check_tokens)
     return [row[:longest] for row in calibration], held
@@ -174,6 +177,7 @@ def run(args: ExportCommand) -> dict[str, Any]:
             )
         if args.format != "gguf":
             files |= generation_file(generation | ({"eos_token_id": stops} if stops else {}))
+            files |= export_files(source)
 
         def writer_for(dtype: str) -> Writer:
             if args.format != "gguf":
@@ -185,6 +189,12 @@ def run(args: ExportCommand) -> dict[str, Any]:
                 model, printable(Path(str(args.output_dir)).resolve().name), kind, tokenizer, stops
             )
 
+        def write_and_measure(
+            writer: Writer,
+        ) -> tuple[Path, dict[str, float], change.RoundingLoss | None]:
+            folder, written = writer.write(destination)
+            return folder, *check.measure(written)
+
         writer = writer_for(model.dtype if args.dtype == "auto" else args.dtype)
         calibration, held = sample_rows(source, args, tokenizer)
         if isinstance(writer, SafetensorsWriter) and args.quantization == "gptq":
@@ -194,16 +204,17 @@ def run(args: ExportCommand) -> dict[str, Any]:
             say(f"calibrating on {len(calibration):,} rows, {tokens:,} tokens")
             with share_done("calibrating") as progress:
                 writer.plan.calibrate(calibration, dtype, device, progress)
-        folder, written = writer.write(destination)
         check = make_check(source, model, args, held, device)
-        figures, loss = check.measure(written)
         may_widen = args.dtype == "auto" and not args.quantization and model.dtype != "float32"
+        loss = None
+        if may_widen and check.base:
+            loss = change.evident_loss(check.base, model, model.dtype)
+        if loss is None:
+            folder, figures, loss = write_and_measure(writer)
         if may_widen and loss and not loss.is_negligible:
             change.note_widening(model.dtype, loss, f"`--dtype {model.dtype}` rounds them anyway.")
             writer = writer_for("float32")
-            del written  # A GGUF file is mapped, and would keep its space on the disk.
-            folder, written = writer.write(destination)
-            figures, loss = check.measure(written)
+            folder, figures, loss = write_and_measure(writer)
         if broken := [name for name, value in figures.items() if not math.isfinite(value)]:
             raise RunError(
                 f"the export fails its check: {broken[0]} is not finite. Nothing is saved."

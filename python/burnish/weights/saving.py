@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -10,8 +11,8 @@ from burnish._native import engine
 from burnish.console import note, say
 from burnish.errors import InputError
 from burnish.job import job
+from burnish.saved_tokenizer import BACKEND
 from burnish.sources import Source
-from burnish.tokenizer import VOCABULARIES, load_tokenizer
 from burnish.weights import change, drift
 from burnish.weights.change import RoundingLoss
 
@@ -36,8 +37,15 @@ def rounding_loss(
     saved: engine.StoredModel,
     device: str,
 ) -> RoundingLoss | None:
-    tokenizer = load_tokenizer(source) if source.holder(*VOCABULARIES) else None
-    rows = drift.default_rows(source, tokenizer)
+    from tokenizers import Tokenizer  # transformers would take seconds to import.
+
+    texts = None
+    # The run may have had another tokenizer because this one is missing or damaged.
+    with suppress(Exception):  # The tokenizers library raises bare Exceptions.
+        tokenizer = Tokenizer.from_file(str((source.holder(BACKEND) or source.folder) / BACKEND))
+        tokenizer.no_padding()
+        texts = [tokenizer.encode(text).ids for text in drift.TEXTS]
+    rows = drift.default_rows(source, texts)
     return drift.Check(trained, base, rows, device).measure(saved)[1]
 
 
@@ -68,7 +76,8 @@ class Saver:
         on_reload: Callable[[engine.Model], None],
     ) -> None:
         self._source, self._mtp, self._on_reload = source, mtp, on_reload
-        self._files = weight_files(source.folder)
+        self._files = {} if source.fresh else weight_files(source.folder)
+        self._result: tuple[Source, dict[str, int]] | None = None  # of the last run
         self._is_trained, self._loaded_dtype = False, native.dtype
         self._dtype = native.dtype  # to try first: one that holds every bit, or a trainer's option
         is_exact = exact or source.fresh or native.quantization or native.dtype == "float32"
@@ -96,7 +105,14 @@ class Saver:
         self._may_be_rounded = False
         return native
 
+    def set_result(self, source: Source) -> None:
+        """The folder that holds the trained weights, from which any later run starts."""
+        self._result = source, weight_files(source.folder)
+
     def before_training(self, native: engine.Model, dtype: str | None) -> None:
+        # A faint second run, such as DPO after SFT, would be hidden by the first run's change.
+        if self._result and not native.has_adapter:
+            self._source, self._files = self._result
         self._is_trained, self._dtype = True, dtype or "auto"
         if native.has_adapter and dtype in ("bfloat16", "float16"):
             note("no effect from dtype: an adapter is saved in float32.")
@@ -129,7 +145,11 @@ class Saver:
         """Widens a trained model that has been written in `dtype`, if that lost too much."""
         if dtype != "float32" and not self._source.fresh:
             base = self._open_base()
-            loss = self._loss(native, base, output.folder, dtype) if base else None
+            loss = None
+            if base and not engine.is_distributed(native):
+                loss = change.evident_loss(base, base.with_weights_of(native), dtype)
+            if base and not loss:
+                loss = self._loss(native, base, output.folder, dtype)
             is_auto = auto or self._dtype == "auto"
             if base is None or (loss and not (loss.is_negligible if is_auto else loss.is_small)):
                 output.write(native, "float32")

@@ -1,0 +1,61 @@
+"""The options with which a model's run read its data, so that it is scored in the same way."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from burnish import record
+from burnish.console import warn
+from burnish.errors import InputError
+from burnish.options.training import CHECKPOINT_PREFIX, SFTConfig
+from burnish.sources import Source, read_json
+
+EXPORT_FILE, FORMAT_VERSION = "burnish_eval.json", 1
+SEEDS = ("seed", "data_seed")  # pick the rows that test_split_size holds out
+
+_MASKS = ("assistant_only_loss", "completion_only_loss", "split_turns")
+# These follow the run only where it was given them, as a default may have changed since.
+_READING = (
+    *("dataset_columns", "ignore_columns", "dataset_text_field", "text_sample_by"),
+    *("allow_dropped_content", "special_tokens_in_text", "video_fps", *SEEDS),
+)
+_LENGTHS = ("max_length", "truncation_mode", "packing", "packing_length", "packing_strategy")
+
+
+def record_path(folder: Path) -> Path:
+    """Where the record of the run that wrote a model or a checkpoint would be."""
+    is_inside = folder.name.startswith(CHECKPOINT_PREFIX) and not (folder / record.FILE).exists()
+    return (folder.parent if is_inside else folder) / record.FILE
+
+
+def data_options(source: Source) -> dict[str, Any]:
+    """Those that differ from the defaults of `burnish eval`."""
+    folder = source.adapter or source.folder
+    is_export = (folder / EXPORT_FILE).exists()
+    path = folder / EXPORT_FILE if is_export else record_path(folder)
+    stored = read_json(path)
+    options, changed = stored.get("options", {}), stored.get("changed_options", [])
+    if not isinstance(options, dict) or not isinstance(changed, list):
+        raise InputError(f"{path} does not hold a run's options. Restore or remove it.")
+    if options.get("eval_packing") is not None:
+        options["packing"], changed = options["eval_packing"], [*changed, "packing"]
+    # In other methods, the lengths are those of blocks, pairs or completions.
+    given = _READING + _LENGTHS * (is_export or stored.get("method") == "sft")
+    return {
+        name: options[name]
+        for name in (*_MASKS, *(name for name in given if is_export or name in changed))
+        if name in options and options[name] != getattr(SFTConfig, name)
+    }
+
+
+def export_files(source: Source) -> dict[str, bytes]:
+    """An export is shared more widely than a run's record, so it takes only these options."""
+    try:
+        options = data_options(source)
+    except InputError as error:
+        warn(f"`burnish eval` will read data for the export with its defaults: {error}")
+        return {}
+    if not options:
+        return {}
+    text = json.dumps({"format_version": FORMAT_VERSION, "options": options}, indent=2)
+    return {EXPORT_FILE: f"{text}\n".encode()}
