@@ -193,6 +193,13 @@ def test_a_faint_second_run_on_one_object_is_not_hidden_by_the_first(base, tmp_p
     assert "vLLM needs `--dtype float32`" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("rate", "dtype"), [(FAINT, "float32"), (STRONG, "bfloat16")])
+def test_an_export_keeps_what_an_adapters_last_run_added(base, tmp_path, rate, dtype):
+    adapter(base, tmp_path / "first", 2e-2)
+    spread.make("SFT", tmp_path / "first", tmp_path / "second", learning_rate=rate).train()
+    assert burnish.export(tmp_path / "second", tmp_path / "out")["dtype"] == dtype
+
+
 def test_a_damaged_tokenizer_in_the_base_does_not_stop_the_measure(base, tmp_path):
     damaged = shutil.copytree(base, tmp_path / "base")
     (damaged / "tokenizer.json").write_text("{")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from burnish._native import engine
 from burnish.console import note, say, warn
 from burnish.run_options import record_path
-from burnish.sources import read_json
+from burnish.sources import Source, read_json
 
 MOST_CHANGE_LOST = 0.1
 # Where Burnish picks the type, noise counts against it too, since a wider file is never wrong.
@@ -89,6 +89,20 @@ def serving_advice(dtype: str, estimate: Callable[[str], engine.ChangeSums] | No
     # Weights beyond the range of float16 give no number.
     other = f", and float16 {fp16.lost:.1%}" if fp16 and fp16.lost < 1 else ""
     return f"{advice}: bfloat16 loses {bf16}{other}."
+
+
+def last_stage_loss(source: Source, model: engine.StoredModel) -> RoundingLoss | None:
+    """For an adapter that was trained further: too large a loss of what its last run added.
+
+    DPO after SFT may be faint beside the whole change, which is all that the base shows.
+    """
+    with suppress(ValueError, LookupError, TypeError, OSError):
+        start = Path(read_json(record_path(source.adapter or source.folder))["model"]["name"])
+        if start.is_absolute() and (start / "adapter_config.json").exists():
+            before = model.with_weights_of(engine.StoredModel(source.folder, start, False))
+            loss = RoundingLoss.of_weights(engine.estimate_rounding(before, model, model.dtype))
+            return None if loss is None or loss.is_negligible else loss
+    return None
 
 
 def recorded_base(folder: Path, model: engine.StoredModel) -> engine.StoredModel | None:

@@ -209,6 +209,7 @@ def run(args: ExportCommand) -> dict[str, Any]:
         loss = None
         if may_widen and check.base:
             loss = change.evident_loss(check.base, model, model.dtype)
+            loss = loss or change.last_stage_loss(source, model)
         if loss is None:
             folder, figures, loss = write_and_measure(writer)
         if may_widen and loss and not loss.is_negligible:
