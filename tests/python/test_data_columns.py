@@ -102,11 +102,36 @@ def test_grpo_renders_a_rows_tools_and_variables(qwen):
         {"question": "How is it?", "chosen": SAID, "rejected": [reply("Calmer")]},
         {"prompt": "How is it?", "chosen": SAID, "rejected": [reply("Calmer")]},
         {"messages": ASKED, "chosen": SAID, "rejected": [reply("Calmer")]},
+        {"instruction": "How is it?", "chosen_response": "Calm", "rejected_response": "Calmer"},
+        {"prompt": ASKED, "chosen_response": SAID, "rejected_response": [reply("Calmer")]},
     ],
 )
 def test_a_pairs_prompt_is_found(qwen, row):
     same = {"prompt": ASKED, "chosen": SAID, "rejected": [reply("Calmer")]}
     assert texts(prompted("dpo", row, qwen), qwen) == texts(prompted("dpo", same, qwen), qwen)
+
+
+def test_a_plain_prompt_stays_beside_chosen_and_rejected_responses(qwen):
+    row = {"prompt": "How is it?", "chosen_response": " It is calm", "rejected_response": " It is"}
+    assert texts(prompted("dpo", row, qwen), qwen)[0] == "How is it?"
+
+
+def test_a_label_that_is_mapped_to_the_answer_is_no_verdict(qwen):
+    found = text({"text": "Dull", "label": 0}, qwen, {"instruction": "text", "output": "label"})
+    assert found == text({"instruction": "Dull", "output": "0"}, qwen)
+
+
+def test_content_in_a_variable_that_the_template_lacks_is_refused(qwen):
+    row = SHAPES["messages"] | {
+        "chat_template_kwargs": {"custom_instructions": "", "xml_tools": []}
+    }
+    plain = text(row, qwen)
+    row["chat_template_kwargs"]["custom_instructions"] = "Talk like a sailor."
+    with pytest.raises(InputError, match=r"'custom_instructions'.*allow_dropped_content"):
+        text(row, qwen)
+    assert text(row, qwen, allow_dropped_content=True) == plain
+    reads_it = tokenizer_for("qwen3", "{{ custom_instructions }}" + qwen.chat_template)
+    assert text(row, reads_it) == "Talk like a sailor." + plain
 
 
 def test_a_question_that_both_answers_start_with_is_not_repeated(qwen):
@@ -174,6 +199,7 @@ def test_history_reasoning_and_a_reply_may_have_columns_of_their_own(qwen):
         (SHAPES["messages"] | {"context": {"sea": ["The harbour"]}}, "context"),
         ({"text": "<|im_start|>user\nHow?<|im_end|>", "system": "Rule"}, "system"),
         ({"text": "Calm", "question": "How is it?"}, "question"),
+        ({"text": "How is it?", "response": "Calm"}, "response"),
         (SHAPES["strings"] | {"label": False}, "label"),
         (SHAPES["messages"] | {"label": 0}, "label"),
         (SHAPES["alpaca"] | {"kto_tag": "false"}, "kto_tag"),

@@ -15,6 +15,7 @@ from burnish.data import media
 from burnish.data.faults import Notify, RowError, brief
 from burnish.data.messages import Chat, Message, as_parts, function_of, has_reasoning, text_of
 from burnish.data.shapes import (
+    ANSWERS,
     CONTEXT,
     QUESTION,
     REASONING,
@@ -29,6 +30,9 @@ AUDIO = ("audio", "audios")
 # These stand in for a missing question. Beside one, they are taken for a copy of it.
 SPARE_QUESTIONS = ("prompt", "query", "problem")
 _LAYOUT = re.compile(rf"\s+|<image>|<video>|[{''.join(media.STAND_INS.values())}]")
+_IN_PREFERENCE = "the column of plain text, which is read in preference"
+# Template variables that hold content, not settings: Cohere's and Granite's, and SmolLM3's.
+_CONTENT_VARIABLES = ("documents", "custom_instructions", "xml_tools", "python_tools")
 _MAX_COMPARED = 100  # of a column's texts, as each is a search of the whole prompt
 
 
@@ -68,6 +72,12 @@ def _unplaced(name: str, where: str) -> RowError:
     )
 
 
+def _added(name: str) -> Note:
+    return Note(
+        f"the column {name!r} was added to the prompt. To leave it out, name it in ignore_columns."
+    )
+
+
 def _report(name: str, notify: Notify) -> None:
     if name in QUESTION:
         notify(
@@ -75,12 +85,7 @@ def _report(name: str, notify: Notify) -> None:
             "another wording, name it in ignore_columns."
         )
     else:
-        notify(
-            Note(
-                f"the column {name!r} was added to the prompt. To leave it out, name it in "
-                "ignore_columns."
-            )
-        )
+        notify(_added(name))
 
 
 def _reasoning_column(row: Row, said: str) -> str | None:
@@ -107,20 +112,21 @@ def _add_system(chat: Chat, row: Row, name: str) -> bool:
     return True
 
 
-def _add_question(chat: Chat, row: Row, start: int) -> None:
+def _add_question(chat: Chat, row: Row, start: int, notify: Notify) -> None:
     """To a chat that opens with a reply."""
     asked = _said([m for m in chat.messages if m["role"] != "assistant"])
     for name in (*QUESTION, *SPARE_QUESTIONS, *CONTEXT):
         if isinstance(row.get(name), str) and not is_in(row[name], asked):
-            return chat.insert(start, [{"role": "user", "content": row[name]}])
-    return None
+            chat.insert(start, [{"role": "user", "content": row[name]}])
+            notify(_added(name))
+            return
 
 
 def add_to_chat(chat: Chat, row: Row, notify: Notify) -> None:
     messages = chat.messages
     start = next((i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), 0)
     if messages[start]["role"] == "assistant":
-        _add_question(chat, row, start)
+        _add_question(chat, row, start, notify)
     if SIDE_COLUMNS.isdisjoint(row):
         return
     # It comes before every reply of the row's own. Alpaca's history is in the messages already.
@@ -168,12 +174,28 @@ def spells_out_tools(chat: Chat) -> bool:
     return is_telling and is_in(words, text_of(first["content"]))
 
 
+def check_variables(chat: Chat, template: str, text: str) -> None:
+    """Refuses content in `chat_template_kwargs` that was written for another template."""
+    for name in _CONTENT_VARIABLES:
+        value = chat.variables.get(name)
+        may_be_quoted = name in template and not isinstance(value, str)
+        if value and not (may_be_quoted or is_in(value, text)):
+            raise RowError(
+                f"the chat template leaves out {name!r} of 'chat_template_kwargs'. Put its text in "
+                "the messages, or use the template that it was written for. To train without it, "
+                "set allow_dropped_content."
+            )
+
+
 def before_text(
     row: Row, text: str, completion: str | None, special: re.Pattern[str] | None, notify: Notify
 ) -> str:
     """What goes before a plain prompt, or before a whole text if there is no `completion`."""
     if row.get("tools") and not is_in(_tool_names(row), text):
         raise _unplaced("tools", "plain text")
+    for name in ANSWERS if completion is None else ():
+        if name in row and not is_in(row[name], text):
+            raise _unplaced(name, _IN_PREFERENCE)
     if SIDE_COLUMNS.isdisjoint(row):
         return ""
     if isinstance(row.get("history"), list) and not is_in(row["history"], text):
@@ -187,7 +209,7 @@ def before_text(
         if special and special.search(text):
             raise _unplaced(name, "text that a chat template has rendered")
         if completion is None and name in QUESTION:
-            raise _unplaced(name, "the column of plain text, which is read in preference")
+            raise _unplaced(name, _IN_PREFERENCE)
         added += _text(row, name) + "\n\n"
         _report(name, notify)
     return added

@@ -37,7 +37,7 @@ REPLY_ROLES = ("assistant", "gpt", "chatgpt", "bing", "bard", "model")
 _KNOWN = COLUMNS | SIDE_COLUMNS | {"problem"}
 _READ_AS_LISTS = SIDE_COLUMNS | {"tools"}
 _ASKING = ("user", "human", "tool", "observation")
-_ANSWERS = ("output", "response", "completion")
+ANSWERS = ("output", "response", "completion")
 # Each of these is trained in preference to other columns.
 _LEADING = ("input_ids", "messages", "conversations", "text", "completion")
 # A mapping that names one of these chooses the shape.
@@ -110,11 +110,11 @@ def mapped(row: Row, columns: Mapping[str, str], keep: Collection[str] | None = 
     result = Cells() if isinstance(row, Cells) else {}
     if keep is None:
         rivals = {*_LEADING} if columns.keys() & {*_CHOOSING} else set()
-        if columns.keys() & {*_CHOOSING} <= {*_ANSWERS}:  # The reply to messages that have none.
+        if columns.keys() & {*_CHOOSING} <= {*ANSWERS}:  # The reply to messages that have none.
             rivals -= {name for name in _LEADING if _role_at(row.get(name), -1) in _ASKING}
-        # What is mapped to an answer must not be read into the prompt under its old name.
-        answers = columns.keys() & {*_ANSWERS, "chosen", "rejected", "tgt", *REASONING}
-        rivals |= SIDE_COLUMNS & {columns[name].lower() for name in answers}
+        # What is mapped to an answer must not be read under its old name, as context or a verdict.
+        answers = columns.keys() & {*ANSWERS, "chosen", "rejected", "tgt", *REASONING}
+        rivals |= {*SIDE_COLUMNS, "label"} & {columns[name].lower() for name in answers}
         rivals |= SIDE_COLUMNS if "text" in columns else set()
         result |= {key: value for key, value in row.items() if str(key).lower() not in rivals}
     result |= {name: found.get(given) for name, given in columns.items()}
@@ -341,12 +341,12 @@ def standard(
     elif has("src") and (has("tgt") or has("response")):
         row |= _erniekit(row)
     elif (name := _prompt_column(row)) and (
-        any(map(has, (*_ANSWERS, "chosen"))) or (text_field is None and not has("prompt"))
+        any(map(has, (*ANSWERS, "chosen"))) or (text_field is None and not has("prompt"))
     ):
         asked = _question(row, name)
         row |= {"messages": asked, "is_alpaca": True}
 
-    answer = next(filter(has, _ANSWERS), None) if asked else None
+    answer = next(filter(has, ANSWERS), None) if asked else None
     if answer and _role_at(asked, -1) in _ASKING:
         reply = _reply(row, answer)
         row["messages"] = [*row["messages"], *reply]
@@ -354,10 +354,9 @@ def standard(
             row["completion"] = reply
 
     if has("chosen_response", "rejected_response"):
-        row |= {
-            "prompt": asked,
-            "chosen": row["chosen_response"],
-            "rejected": row["rejected_response"],
+        row |= {"prompt": asked or row.get("prompt")} | {
+            side: _reply(row, f"{side}_response") if asked else row[f"{side}_response"]
+            for side in ("chosen", "rejected")
         }
     elif (
         asked

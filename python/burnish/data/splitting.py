@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from burnish.console import Note
 from burnish.data.chat import Renderer, with_tags_hidden
-from burnish.data.columns import spells_out_tools
+from burnish.data.columns import check_variables, spells_out_tools
 from burnish.data.coverage import Coverage, Part
 from burnish.data.endings import Ending
 from burnish.data.faults import Notify, RowError, brief
@@ -165,6 +165,8 @@ class Splitter:
         text = self.renderer.render(chat, chat.messages)
         if self.masking.allows_drops:
             return chat, text, []
+        if len(chat.variables) > 1:
+            check_variables(chat, self.renderer.template(chat), text)
         missing = self.coverage.missing(chat, text)
         if trains_last and Part(len(chat.messages) - 1, "reasoning") in missing:
             # Some templates are written for prompts alone, and strip even the last reply.
