@@ -4,6 +4,7 @@ import random
 from functools import cache
 
 import pytest
+from chats import examples, reply, run, tokenizer_for, user
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
@@ -113,3 +114,25 @@ def test_text_in_which_no_word_ends_is_refused_with_its_place():
     with pytest.raises(InputError, match=r"row 1: .* in which no word ends"):
         read_rows([{"text": "a"}, chat])
     assert len(read_rows([{"text": "a" * long_text.MAX_UNBROKEN + " and more" * 10**6}])) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ("text", {"special_tokens_in_text": "escape"}),
+        ("text", {}),
+        ("chat", {}),
+        ("chat", {"assistant_only_loss": True}),
+    ],
+)
+def test_windows_keep_escapes_masks_and_one_bos(request, shape, options):
+    tokenizer = tokenizer_for("llama3")
+    bos = [("<bos>", tokenizer.bos_token_id)]
+    adds_bos = processors.TemplateProcessing("<bos> $A", special_tokens=bos)
+    tokenizer.backend_tokenizer.post_processor = adds_bos
+    text = "<bos>" + text_of(random.Random(0), 6000).replace(".", "<|eot_id|>")
+    row = {"text": text} if shape == "text" else {"messages": [user(text), reply(text)]}
+    whole = examples(run([row], tokenizer, **options))
+    assert whole[0][0].count(tokenizer.bos_token_id) == 1
+    request.getfixturevalue("small")
+    assert examples(run([row], tokenizer, **options)) == whole
