@@ -1,6 +1,6 @@
 """From sources to the engine's data sets for DPO, KTO, GRPO and GKD, which are held in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,11 @@ from burnish.summary import NO_PICTURES, common_notices, count_lines, overlap_no
 
 
 def encoded(
-    rows: Rows, args: MethodConfig, tokenizer: LazyTokenizer, viewer: Viewer | None
+    rows: Rows,
+    args: MethodConfig,
+    tokenizer: LazyTokenizer,
+    viewer: Viewer | None,
+    reward_columns: Collection[str] = (),
 ) -> Prompted:
     how = EncodeOptions(
         special_tokens_in_text=args.special_tokens_in_text,
@@ -34,7 +38,8 @@ def encoded(
         viewer=viewer,
     )
     if args.NAME == "grpo":
-        data = prompts.prompts_alone(rows, tokenizer.loaded, how, args.chat_template_kwargs)
+        variables = args.chat_template_kwargs
+        data = prompts.prompts_alone(rows, tokenizer.loaded, how, variables, reward_columns)
     elif args.NAME == "gkd":
         data = prompts.last_messages(rows, tokenizer.loaded, how, check_max_length(args.max_length))
     else:

@@ -1,6 +1,6 @@
 """Turns the rows of DPO, KTO, GRPO and GKD into prompts and answers of token ids."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ from burnish.data.encoding import PAIR_REASONS, EncodeOptions, encode
 from burnish.data.faults import BadRow, RowError, Tally, brief, rows_notice
 from burnish.data.messages import Chat, has_reasoning, messages_of
 from burnish.data.reading import Rows
-from burnish.data.shapes import REASONING, SIDE_COLUMNS, names_in, standard
-from burnish.data.values import is_number, parsed, string_of
+from burnish.data.shapes import CONTEXT, QUESTION, REASONING, SIDE_COLUMNS, names_in, standard
+from burnish.data.values import checked_text, is_number, parsed, string_of
 from burnish.data.viewer import Shown, Viewer
 from burnish.errors import InputError
 
@@ -264,17 +264,36 @@ def _as_read(row: Row, prompt: Any) -> Any:
     return chat.messages if said else prompt
 
 
-def prompts_alone(rows: Rows, tokenizer: Any, how: EncodeOptions, variables: Any) -> Prompted:
-    """GRPO: a prompt. Rows gain each other's columns, for the rewards."""
+def prompts_alone(
+    rows: Rows,
+    tokenizer: Any,
+    how: EncodeOptions,
+    variables: Any,
+    reward_columns: Collection[str] = (),
+) -> Prompted:
+    """GRPO: a prompt. Rows gain each other's columns, for the rewards.
+
+    A column that a reward reads may hold the answer, so it is never added to the prompt.
+    """
     reply = [{"role": "assistant", "content": "."}]
     read = _standard(rows, how)
     read = replace(read, rows=_each(read, lambda row: _with_variables(row, variables)))
     parts = [[p, "." if isinstance(p, str) else reply] for p in _each(read, _prompt)]
-    data = _encode(read, parts, tokenizer, replace(how, prompt_only=True))
+    withheld = {*QUESTION, *CONTEXT} & {name.lower() for name in reward_columns}
+    shown = _OF_THE_PROMPT - withheld
+    data = _encode(read, parts, tokenizer, replace(how, prompt_only=True), shown)
+    for name in sorted(withheld):
+        unseen = [
+            i
+            for i, (row, (prompt, _)) in enumerate(zip(read.rows, parts, strict=True))
+            if not columns.is_in(row.get(name), checked_text(prompt))
+        ]
+        what = f"a reward reads the column {name!r}, so it was not added to the prompt. If the"
+        _notify(data, unseen, f"{what} model should see it, write it there.")
     names = dict.fromkeys(name for row in rows.rows for name in row)
     whole = [
         {str(name): given.get(name) for name in names}
-        | {"prompt": _as_read({k: v for k, v in row.items() if k in _OF_THE_PROMPT}, part[0])}
+        | {"prompt": _as_read({k: v for k, v in row.items() if k in shown}, part[0])}
         for given, row, part in zip(rows.rows, read.rows, parts, strict=True)
     ]
     return data._replace(rows=replace(rows, rows=whole))
