@@ -27,6 +27,7 @@ class MethodTrainer(Trainer):
     """A method calls `_read`, checks the rest of its input, calls `_load`, and then `_make`."""
 
     args: MethodConfig
+    _reward_columns: frozenset[str] = frozenset()
 
     def _review(self, data: prompts.Prompted, training: bool) -> None:
         """May refuse the examples, or put them in another order."""
@@ -36,7 +37,7 @@ class MethodTrainer(Trainer):
         return check_max_length(getattr(self.args, "max_length", None))
 
     def _encoded(self, rows: Rows, training: bool = False) -> prompts.Prompted:
-        data = encoded(rows, self.args, self._tokenizer, self._viewer)
+        data = encoded(rows, self.args, self._tokenizer, self._viewer, self._reward_columns)
         self._review(data, training)
         return data
 

@@ -99,6 +99,7 @@ class GRPOTrainer(SamplingTrainer):
         if stray := [i for i in id_list(generation.eos_token_id) if not 0 <= i < size]:
             raise InputError(f"eos_token_id {stray[0]} is no token. Give ids from 0 to {size - 1}.")
         self._rewards = Rewards(reward_funcs, reward_processing_classes)
+        self._reward_columns = self._rewards.named_columns()
         self._output.other_inputs += inputs.of_rewards(self._rewards.functions.values())
         self._read(
             train_dataset,

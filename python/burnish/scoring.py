@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from copy import deepcopy
 from functools import cache, partial
 from importlib import import_module
@@ -204,6 +205,17 @@ class Rewards:
         self.models = [f for f in self.functions.values() if isinstance(f, RewardModel)]
         self._warned: set[str] = set()
         self._prompt_ends: dict[int, dict[int, Any]] = {}  # by the identity of their rows
+
+    def named_columns(self) -> frozenset[str]:
+        """The names that the functions may read: parameters, and keys as in `kwargs["context"]`."""
+        names: set[str] = set()
+        for function in self.functions.values():
+            with suppress(ValueError):  # Some compiled functions have no signature.
+                names.update(inspect.signature(function).parameters)
+            inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
+            if code := getattr(inner, "__code__", getattr(inner.__call__, "__code__", None)):
+                names.update(value for value in code.co_consts if isinstance(value, str))
+        return frozenset(names)
 
     def check_length(self, max_completion_length: int) -> None:
         is_named = BUILT_IN["get_soft_overlong_punishment"] in self.functions.values()

@@ -5,6 +5,7 @@ import json
 import pytest
 from chats import TOOLS, examples, reply, run, tokenizer_for, trained, user
 
+from burnish import GRPOConfig, GRPOTrainer
 from burnish.console import Note
 from burnish.data import EncodeOptions, ReadOptions, encode, prompts, read_rows
 from burnish.errors import InputError
@@ -81,6 +82,31 @@ def test_every_method_reads_side_columns_into_the_prompt(qwen, method, column):
         hidden = prompted(method, row, qwen, ignore_columns=(column,))
         assert "harbour" not in texts(hidden, qwen)[0] + str(hidden.rows.rows[0]["prompt"])
         assert hidden.rows.rows[0][column] == "The harbour"  # The rewards still get it.
+
+
+@pytest.mark.parametrize("by_key", [False, True])
+def test_a_column_that_a_reward_reads_stays_out_of_the_prompt(tiny_model, tmp_path, capsys, by_key):
+    seen = []
+
+    def by_parameter(prompts, documents, **_):
+        seen.extend(zip(prompts, documents, strict=True))
+        return list(range(len(prompts)))
+
+    def by_its_key(prompts, **kwargs):
+        return by_parameter(prompts, kwargs["documents"])
+
+    def train(folder, **more):
+        sizes = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 2}
+        args = GRPOConfig(tmp_path / folder, max_steps=1, bf16=False, **sizes)
+        rows = [{"prompt": "It is", "context": "Sea", "documents": None} | more]
+        trainer = GRPOTrainer(tiny_model(), by_its_key if by_key else by_parameter, args, rows)
+        trainer.train()
+        printed = capsys.readouterr().err
+        assert ("a reward reads the column 'documents'" in printed) == bool(more)
+        return next(line for line in printed.splitlines() if line.startswith("train:"))
+
+    assert train("with", documents="The gold passage") == train("without")
+    assert seen[0] == ("Sea\n\nIt is", "The gold passage")
 
 
 def test_grpo_renders_a_rows_tools_and_variables(qwen):
