@@ -5,6 +5,7 @@ import json
 import pytest
 from chats import TOOLS, examples, reply, run, tokenizer_for, trained, user
 
+from burnish import GRPOConfig, GRPOTrainer
 from burnish.console import Note
 from burnish.data import EncodeOptions, ReadOptions, encode, prompts, read_rows
 from burnish.errors import InputError
@@ -83,6 +84,31 @@ def test_every_method_reads_side_columns_into_the_prompt(qwen, method, column):
         assert hidden.rows.rows[0][column] == "The harbour"  # The rewards still get it.
 
 
+@pytest.mark.parametrize("by_key", [False, True])
+def test_a_column_that_a_reward_reads_stays_out_of_the_prompt(tiny_model, tmp_path, capsys, by_key):
+    seen = []
+
+    def by_parameter(prompts, documents, **_):
+        seen.extend(zip(prompts, documents, strict=True))
+        return list(range(len(prompts)))
+
+    def by_its_key(prompts, **kwargs):
+        return by_parameter(prompts, kwargs["documents"])
+
+    def train(folder, **more):
+        sizes = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 2}
+        args = GRPOConfig(tmp_path / folder, max_steps=1, bf16=False, **sizes)
+        rows = [{"prompt": "It is", "context": "Sea", "documents": None} | more]
+        trainer = GRPOTrainer(tiny_model(), by_its_key if by_key else by_parameter, args, rows)
+        trainer.train()
+        printed = capsys.readouterr().err
+        assert ("a reward reads the column 'documents'" in printed) == bool(more)
+        return next(line for line in printed.splitlines() if line.startswith("train:"))
+
+    assert train("with", documents="The gold passage") == train("without")
+    assert seen[0] == ("Sea\n\nIt is", "The gold passage")
+
+
 def test_grpo_renders_a_rows_tools_and_variables(qwen):
     variables = {"enable_thinking": False}
     row = {"prompt": ASKED, "tools": TOOLS, "chat_template_kwargs": variables}
@@ -102,11 +128,36 @@ def test_grpo_renders_a_rows_tools_and_variables(qwen):
         {"question": "How is it?", "chosen": SAID, "rejected": [reply("Calmer")]},
         {"prompt": "How is it?", "chosen": SAID, "rejected": [reply("Calmer")]},
         {"messages": ASKED, "chosen": SAID, "rejected": [reply("Calmer")]},
+        {"instruction": "How is it?", "chosen_response": "Calm", "rejected_response": "Calmer"},
+        {"prompt": ASKED, "chosen_response": SAID, "rejected_response": [reply("Calmer")]},
     ],
 )
 def test_a_pairs_prompt_is_found(qwen, row):
     same = {"prompt": ASKED, "chosen": SAID, "rejected": [reply("Calmer")]}
     assert texts(prompted("dpo", row, qwen), qwen) == texts(prompted("dpo", same, qwen), qwen)
+
+
+def test_a_plain_prompt_stays_beside_chosen_and_rejected_responses(qwen):
+    row = {"prompt": "How is it?", "chosen_response": " It is calm", "rejected_response": " It is"}
+    assert texts(prompted("dpo", row, qwen), qwen)[0] == "How is it?"
+
+
+def test_a_label_that_is_mapped_to_the_answer_is_no_verdict(qwen):
+    found = text({"text": "Dull", "label": 0}, qwen, {"instruction": "text", "output": "label"})
+    assert found == text({"instruction": "Dull", "output": "0"}, qwen)
+
+
+def test_content_in_a_variable_that_the_template_lacks_is_refused(qwen):
+    row = SHAPES["messages"] | {
+        "chat_template_kwargs": {"custom_instructions": "", "xml_tools": []}
+    }
+    plain = text(row, qwen)
+    row["chat_template_kwargs"]["custom_instructions"] = "Talk like a sailor."
+    with pytest.raises(InputError, match=r"'custom_instructions'.*allow_dropped_content"):
+        text(row, qwen)
+    assert text(row, qwen, allow_dropped_content=True) == plain
+    reads_it = tokenizer_for("qwen3", "{{ custom_instructions }}" + qwen.chat_template)
+    assert text(row, reads_it) == "Talk like a sailor." + plain
 
 
 def test_a_question_that_both_answers_start_with_is_not_repeated(qwen):
@@ -174,6 +225,7 @@ def test_history_reasoning_and_a_reply_may_have_columns_of_their_own(qwen):
         (SHAPES["messages"] | {"context": {"sea": ["The harbour"]}}, "context"),
         ({"text": "<|im_start|>user\nHow?<|im_end|>", "system": "Rule"}, "system"),
         ({"text": "Calm", "question": "How is it?"}, "question"),
+        ({"text": "How is it?", "response": "Calm"}, "response"),
         (SHAPES["strings"] | {"label": False}, "label"),
         (SHAPES["messages"] | {"label": 0}, "label"),
         (SHAPES["alpaca"] | {"kto_tag": "false"}, "kto_tag"),
