@@ -130,6 +130,7 @@ void Snapshot::write(const store::Path& folder, const std::function<void()>& mak
         state["files"][name] = sums.at(name).bytes;
         state["crc32"][name] = sums.at(name).crc32;
       }
+      state["other_files"] = unchecked_;
       state[kOwnChecksum] = checksum_of(state);
       store::write_files(partial, {{kStateFile, state.dump(2) + "\n"}});
       make_way();

@@ -13,16 +13,26 @@ namespace {
 
 namespace fs = std::filesystem;
 
+double period_of(const Cadence& cadence, const StepRange& steps) {
+  return cadence.unit == Cadence::kEpoch ? static_cast<double>(steps.per_epoch)
+                                         : cadence.period(steps.total);
+}
+
 /// Those that are sure to come. save_minutes and new bests may bring more.
 double checkpoints_ahead(const TrainOptions& options, const StepRange& steps) {
   if (steps.done >= steps.total) return 0;
   const Cadence& saving = options.saving;
   if (saving.unit == Cadence::kNever) return options.best ? 1 : 0;
   if (saving.unit == Cadence::kBest) return 1;
-  const double period = saving.unit == Cadence::kEpoch ? static_cast<double>(steps.per_epoch)
-                                                       : saving.period(steps.total);
-  return std::ceil(static_cast<double>(steps.total) / period) -
-         std::floor(static_cast<double>(steps.done) / period);
+  const auto done = static_cast<double>(steps.done);
+  auto last = static_cast<double>(steps.total);
+  // Under early stopping, the step count is often a bound that no run is meant to reach.
+  if (options.early_stopping_patience > 0) {
+    const double evaluations = static_cast<double>(options.early_stopping_patience) + 1;
+    last = std::min(last, done + evaluations * period_of(options.evaluation, steps));
+  }
+  const double period = period_of(saving, steps);
+  return std::ceil(last / period) - std::floor(done / period);
 }
 
 double bytes_under(const store::Path& folder) {
@@ -49,7 +59,12 @@ void require_disk_space(const TrainOptions& options, models::Model& model,
   const double saved =
       model.has_adapter() ? trained : static_cast<double>(model.parameter_count(false));
   const double checkpoint = checkpoint_bytes(options, saved, trained) + beside;
-  const double result = saved * static_cast<double>(c10::elementSize(options.save_type)) + beside;
+  const auto model_in = [&](at::ScalarType type) {
+    return saved * static_cast<double>(c10::elementSize(type)) + beside;
+  };
+  // A 16-bit model that loses the fine-tune is written again, and stays until that copy is whole.
+  const double widened = options.save_type == at::kFloat ? 0 : model_in(at::kFloat);
+  const double result = model_in(options.save_type) + widened;
 
   double earlier = 0;   // this run's checkpoints that count towards the limit
   double replaced = 0;  // bytes of another run's, which go after the first save
@@ -75,14 +90,20 @@ void require_disk_space(const TrainOptions& options, models::Model& model,
   if (needed <= free) return;
   const std::string checkpoints = formatted("{:.0f} checkpoint{} of {} and ", at_once,
                                             at_once > 1 ? "s" : "", bytes_text(checkpoint));
+  std::string final_model = bytes_text(model_in(options.save_type));
+  std::vector<std::string> fixes;
+  if (ahead > 0)
+    fixes = {"save_total_limit", "save_steps", "checkpoint_quantization", "save_strategy"};
+  if (widened > 0) {
+    final_model +=
+        formatted(" (and {} more if it must be written again in float32)", bytes_text(widened));
+    fixes.emplace_back("`--dtype float32`, which writes it once");
+  }
   refuse(
-      "The run needs {} in {}, for {}a final model of {}, but the disk has {} free. {}ree some "
-      "space, or choose another output_dir.",
-      bytes_text(needed), options.output_dir.string(), ahead > 0 ? checkpoints : "",
-      bytes_text(result), bytes_text(free),
-      ahead > 0 ? "Save less with save_total_limit, save_steps, checkpoint_quantization or "
-                  "save_strategy, f"
-                : "F");
+      "The run needs {} in {}, for {}a final model of {}, but the disk has {} free. Free some "
+      "space, or choose another output_dir.{}",
+      bytes_text(needed), options.output_dir.string(), ahead > 0 ? checkpoints : "", final_model,
+      bytes_text(free), fixes.empty() ? "" : formatted(" To need less, set: {}.", joined(fixes)));
 }
 
 }  // namespace burnish::train

@@ -74,7 +74,12 @@ TrainResult Trainer::Run::to_end() {
   if (finished) {
     if (const std::string cause = trainer_.objective_.why_untrained(); !cause.empty()) {
       finish_saving();
-      throw RunError(formatted("No step had a gradient, so no model was saved. {}", cause));
+      const char* again = saver_.saved_step() > 0
+                              ? " Then start again with overwrite_output_dir, since the "
+                                "checkpoints have learnt nothing either."
+                              : "";
+      throw RunError(
+          formatted("No step had a gradient, so no model was saved. {}{}", cause, again));
     }
     save_final_model();
   }

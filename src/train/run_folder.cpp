@@ -31,8 +31,15 @@ struct OwnFiles {
 OwnFiles own_files_in(const store::Path& folder, std::set<std::string> known) {
   if (!fs::exists(folder / kStateFile)) return {{}, fs::is_empty(folder)};
   try {
-    for (const std::string& name : Fields::read(folder / kStateFile).object("files").keys())
-      known.insert(name);
+    const Fields state = Fields::read(folder / kStateFile);
+    if (state.has("other_files")) {
+      const auto listed = state.get<std::vector<std::string>>("other_files");
+      known = {listed.begin(), listed.end()};
+    } else {
+      // Such a checkpoint has its template here, wherever the base's tokenizer keeps it.
+      known.insert("chat_template.jinja");
+    }
+    for (const std::string& name : state.object("files").keys()) known.insert(name);
   } catch (const InputError&) {
     // A damaged state lists nothing, and these names are a checkpoint's in any case.
     known.insert({"model.safetensors", "adapter_model.safetensors", "optimizer.safetensors"});

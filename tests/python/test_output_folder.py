@@ -360,6 +360,50 @@ def test_the_disk_check_counts_the_checkpoints_that_are_to_come_at_their_size(se
     assert float(size) * {"kB": 1e3, "MB": 1e6}[unit] == pytest.approx(written, rel=0.1)
 
 
+def test_steps_that_early_stopping_may_cut_short_need_no_disk():
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "learning_rate": 0.0}
+    assert trainer(max_steps=10**9, early_stopping_patience=2, **options).train().global_step == 3
+    options |= {"early_stopping_patience": 10**9 - 2, "overwrite_output_dir": True}
+    with pytest.raises(InputError, match="999999999 checkpoints"):
+        trainer(max_steps=10**9, **options).train()
+
+
+def test_the_disk_check_allows_for_a_model_that_is_widened():
+    def refusal(dtype):
+        with pytest.raises(InputError, match="The run needs") as error:
+            engine_run(max_steps=10**9, save_steps=1, save_dtype=dtype)
+        return str(error.value)
+
+    size = re.search(r"a final model of ([^,(]+), but", refusal("float32"))[1]
+    assert re.search(rf"and {size} more .* float32.*--dtype float32", refusal("bfloat16"))
+
+
+def test_a_run_with_no_gradient_says_how_to_start_again():
+    def same(prompts, **_):
+        return [0.0] * len(prompts)
+
+    with pytest.raises(RunError, match="start again with overwrite_output_dir"):
+        spread.make("GRPO", "base", "out", trainer={"reward_funcs": same}, max_steps=1).train()
+    assert trainer("GRPO", overwrite_output_dir=True).train().global_step == 2
+
+
+def test_the_limit_goes_by_each_checkpoints_own_list_of_files():
+    trainer(save_steps=1).train()
+    state = json.loads(Path("out/checkpoint-1/burnish_state.json").read_text())
+    assert "chat_template.jinja" in state["other_files"]
+    oracle.edit_json(Path("base/tokenizer_config.json"), chat_template=tiny.CHATML)
+    Path("base/chat_template.jinja").unlink()
+    options = {"save_steps": 1, "save_total_limit": 1, "resume_from_checkpoint": True}
+    trainer(max_steps=3, **options).train()
+    mine = put("out/checkpoint-3/chat_template.jinja")
+    trainer(max_steps=4, **options).train()
+    assert sorted(path.name for path in OUT.glob("checkpoint-*")) == [
+        "checkpoint-3",
+        "checkpoint-4",
+    ]
+    assert list(mine.parent.iterdir()) == [mine]
+
+
 def test_a_final_model_that_cannot_be_saved_leaves_a_checkpoint():
     def act(*_):
         put("out/model.safetensors/in the way")

@@ -62,6 +62,16 @@ def test_a_folder_of_the_first_release_resumes_with_no_new_option(burnish):
     assert not Path("out/checkpoint-2/model.safetensors").exists()
 
 
+def test_the_limit_removes_all_of_a_first_release_checkpoint(burnish):
+    """It has a chat_template.jinja, which this base's checkpoints now lack."""
+    shutil.copytree(FIXTURE / "out", "out")
+    template = Path("base/chat_template.jinja")
+    oracle.edit_json(Path("base/tokenizer_config.json"), chat_template=template.read_text())
+    template.unlink()
+    burnish(*SFT, RESUME, "--save_total_limit=1")
+    assert [path.name for path in Path("out").glob("*checkpoint-*")] == ["checkpoint-4"]
+
+
 def test_other_tokens_are_refused_with_the_options_to_go_on(burnish):
     shutil.copytree(FIXTURE / "out", "out")
     words = [*SFT, RESUME, "--assistant_only_loss"]
