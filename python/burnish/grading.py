@@ -24,22 +24,34 @@ CPU_SECONDS = 5.0  # for one answer
 
 _DELIMITED = re.compile(r"\\boxed|\\fbox|\\[(\[]|(?<!\\)\$[^$]*[^$\\]\$")
 _FINAL_LINE = re.compile(r"####[ \t]*([^\n#]+?)\s*\Z")  # as in GSM8K
-_STATED = re.compile(r"(?:answer is:?|answer:|<answer>\s*)([^\n<]*)", re.IGNORECASE)
+_STATED = re.compile(r"(?:answer is:?|answer:|<answer>)\s*([^\n<]*)", re.IGNORECASE)
 _FUNCTION = re.compile(r"(?<![\\a-z])(sqrt|sin|cos|tan|log|ln|exp|pi)(?![a-z])")
+# These change the value that they stand beside, so they stay in its formula: "not 12" is not 12.
+_OPERATORS = (
+    "and|or|not|than|least|most|minus|negative|mod|half|twice|squared|cubed"
+    "|hundred|thousand|million|billion|trillion"
+)
 # A command, with any text that it sets; or else a word of prose, which is captured.
 _WORD = re.compile(
     r"\\(?:text\w*|math\w*|mbox|operatorname|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+"
-    r"|(?<![^\s(*])(?!(?:and|or)\b)([A-Za-z]{3,}|is|so|of)(?![^\s.,:;!?)*])"
+    rf"|(?<![^\s(*])(?<!\+ )(?!(?i:{_OPERATORS})\b)"
+    r"([A-Za-z]{3,}|is|so|of)(?![^\s.,:;!?)*])(?! \+)"
 )
 
 
-def _formulas(text: str) -> list[str]:
+def _has_words(text: str) -> bool:
+    return any(word[1] for word in _WORD.finditer(_FUNCTION.sub("", text)))
+
+
+def _formulas(text: str, punctuation: str = ",:;!") -> list[str]:
     """The stretches of undelimited mathematics between the words of `text`."""
     text = _FUNCTION.sub(r"\\\1", re.sub(r"sqrt\(([^()]*)\)", r"sqrt{\1}", text))
     marked = _WORD.sub(lambda word: "\n" if word[1] else word[0], text)
-    parts = [part.strip(" \t\r,:;!*$").rstrip(".").strip("*") for part in marked.split("\n")]
-    has_words = any(word[1] for word in _WORD.finditer(text))
-    return [part for part in parts if re.search(r"[\d\\]" if has_words else r"\S", part)]
+    parts = [
+        part.strip(f" \t\r*${punctuation}").rstrip(".").strip("*") for part in marked.split("\n")
+    ]
+    needed = r"[\d\\]" if _has_words(text) else r"\S"
+    return [part for part in parts if re.search(needed, part)]
 
 
 class _MathVerify:
@@ -62,7 +74,11 @@ class _MathVerify:
             text = final[1]
         if _DELIMITED.search(text):
             return self.parse(text)
-        return self.formula(found[-1]) if (found := _formulas(text)) else []
+        if _has_words(text):
+            found = _formulas(text)
+        else:  # Here `!` is a factorial, and a matrix may take several lines.
+            found = _formulas(text.replace("\n", " ") if "\\begin" in text else text, ",:;")
+        return self.formula(found[-1]) if found else []
 
     def answer(self, text: str) -> Any:
         """LaTeX as in TRL, or else the one formula that is marked as the answer or stands alone."""
@@ -71,7 +87,7 @@ class _MathVerify:
         if (not final or "\\boxed" in text) and (latex := self.parse(text, **options)):
             return latex
         marked = [final[1]] if final else _STATED.findall(text)
-        if not marked and any(word[1] for word in _WORD.finditer(_FUNCTION.sub("", text))):
+        if not marked and _has_words(text):
             return []
         found = _formulas(marked[-1] if marked else text)
         return self.formula(found[0]) if len(found) == 1 else []
