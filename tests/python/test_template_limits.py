@@ -142,3 +142,9 @@ def test_each_command_refuses_a_looping_template(burnish, tiny_model, tmp_path, 
     Path("rows.jsonl").write_text(f"{json.dumps(row)}\n" * 8)
     _, err = burnish(*line.split(), "--model_name_or_path", "model", status=2)
     assert "error: the chat template takes more than its limit" in err
+
+
+def test_a_transformers_that_cannot_be_limited_is_named(monkeypatch):
+    monkeypatch.delattr("transformers.utils.chat_template_utils._compile_jinja_template")
+    with pytest.raises(TemplateLimitError, match="install an earlier transformers"):
+        template_limits._environment.__wrapped__()

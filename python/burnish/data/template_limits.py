@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextvars import ContextVar
 from functools import cache, lru_cache, wraps
+from importlib.metadata import version
 from types import BuiltinMethodType, FunctionType
 from typing import Any
 
@@ -244,8 +245,14 @@ def _environment() -> Any:
     """A copy of transformers' own, with its filters and tags, which it now uses under a budget."""
     from transformers.utils import chat_template_utils
 
+    if not hasattr(chat_template_utils, "_compile_jinja_template"):
+        raise TemplateLimitError(
+            f"transformers {version('transformers')} compiles chat templates in a way that Burnish "
+            "cannot limit. Upgrade Burnish, or install an earlier transformers."
+        )
     plain = chat_template_utils._compile_jinja_template
-    environment = plain.__wrapped__("").environment
+    # Each template gets an environment of its own, so no other is affected.
+    environment = plain("{# Burnish's environment #}").environment
     sandboxed_getattr = environment.getattr
 
     def get(owner: Any, name: str) -> Any:
