@@ -68,8 +68,10 @@ def stderr() -> TextIO:
 def tolerant_streams() -> Iterator[None]:
     """For a command, so that what libraries and reward functions print cannot stop it either."""
     with redirect_stdout(_tolerant(sys.stdout, True)) as out, redirect_stderr(stderr()):
-        yield
-        out.flush()
+        try:
+            yield
+        finally:  # Python's own flush at exit would turn a closed pipe into status 120.
+            out.flush()
 
 
 def printable(text: str) -> str:

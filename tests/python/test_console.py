@@ -51,6 +51,15 @@ def test_a_run_outlives_the_reader_of_its_output(line, tmp_path, kind):
     assert (tmp_path / "out/model.safetensors").exists()
 
 
+def test_a_closed_pipe_does_not_change_the_status_of_an_early_exit():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "burnish", "--version"]
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    assert subprocess.run(command, stdout=writer, env=buffered, check=False).returncode == 0
+    os.close(writer)
+
+
 def test_a_result_that_cannot_be_written_is_a_failure(burnish, monkeypatch):
     from burnish.cli import main
 
