@@ -52,6 +52,14 @@ POSITIONAL = {
     "report": {"runs": "RUN_DIR..."},
 }
 
+# A flag also wins over the keys of a config file that name the same data in another way.
+REPLACES = {
+    "dataset_name": ("datasets",),
+    "datasets": ("dataset_name", "dataset_config"),
+    "eval_dataset_name": ("eval_datasets",),
+    "eval_datasets": ("eval_dataset_name",),
+}
+
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -216,6 +224,9 @@ def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
         kind = commands.InspectPretrainCommand
     flagged = {name: (value, "") for name, value in flags.items()}
     refuse_unknown(kind, given | flagged, extra, words)
+    for flag, replaced in REPLACES.items():
+        if flag in flags:
+            given = {name: entry for name, entry in given.items() if name not in replaced}
     given = respelt(kind, given) | respelt(kind, flagged)
     options, errors = kind(), []
     for name, (value, place) in given.items():

@@ -142,6 +142,7 @@ def test_keys_that_change_the_result_are_honoured():
         ("template: llama3", "chat_template_path"),
         ("max_seq_len: 9\ntruncation_strategy: oral", "right or left"),
         ("compute_type: wint4/8", "wint8"),
+        ("stage: DPO\nlabel_smoothing: 0.1", "loss_type: robust"),
         ("do_eval: true", "test_split_size"),
         ("lr_scheduler_type: wsd\nmin_lr: 1e-6", "min_lr_ratio"),
         ("loraga: true\ndo_qat: true", "pissa.*\n.*qat: int8"),
@@ -153,6 +154,45 @@ def test_keys_that_change_the_result_are_honoured():
 def test_or_else_refused_with_an_alternative(text, alternative):
     with pytest.raises(InputError, match=alternative):
         parse(["train", written(PADDLE + text)])
+
+
+@pytest.mark.parametrize("switch", ["lora: false", "fine_tuning: full"])
+def test_lora_settings_pass_where_lora_is_turned_off(switch):
+    args = parse(["train", written(f"{PADDLE}lora_rank: 4\nrslora: true\n{switch}")])[1]
+    assert args.peft_config() is None
+
+
+def test_lora_path_brings_its_own_settings_but_no_other_base():
+    Path("adapter_config.json").write_text('{"base_model_name_or_path": "Qwen/Qwen3-0.6B"}')
+    file = written(PADDLE + "lora: true\nlora_path: .\nlora_rank: 4\nlora_alpha: 2\nrslora: true")
+    args = parse(["train", file])[1]
+    assert (args.model_name_or_path, args.peft_config()) == (".", None)
+    with pytest.raises(InputError, match="its own base, Qwen/Qwen3-0"):
+        parse(["train", file, "model_name_or_path=Qwen/Qwen3-0.6B-Base"])
+
+
+@pytest.mark.parametrize(
+    ("text", "held_out", "strategy"),
+    [
+        ("", 0.05, "epoch"),
+        ("do_eval: true", 0.05, "steps"),
+        ("do_eval: false", None, "no"),
+        ("evaluation_strategy: no", None, "no"),
+        ("do_eval: false\nsplit: 9,1", 0.1, "no"),
+    ],
+)
+def test_megatron_data_is_held_out_only_if_evaluated_or_asked(text, held_out, strategy):
+    text += "\nmodel_name_or_path: m\nstage: PT\ndataset_type: pretrain\ninput_dir: x"
+    args = parse(["train", written(text)])[1]
+    assert (args.test_split_size, args.eval_strategy) == (held_out, strategy)
+
+
+def test_a_flag_wins_over_the_files_other_way_to_name_data():
+    args = parse([*SFT, "--config", written("datasets: [a, b]")])[1]
+    assert (args.dataset_name, args.datasets) == ("rows.jsonl", None)
+    file = written("dataset_name: a\ndataset_config: b")
+    args = parse([*SFT[:3], "--config", file, "--datasets", "c", "d"])[1]
+    assert (args.dataset_name, args.datasets) == (None, ["c", "d"])
 
 
 def test_requests_about_ranks_and_devices_are_not_ignored(monkeypatch):

@@ -7,7 +7,7 @@ from typing import Any
 
 from burnish.errors import InputError
 from burnish.options.base import Given
-from burnish.options.training import CHECKPOINT_PREFIX
+from burnish.options.training import CHECKPOINT_PREFIX, Interval
 from burnish.options.values import convert
 from burnish.sources import read_json
 
@@ -195,11 +195,15 @@ class Translation:
         if kind not in (None, "iterable", "map", "pretrain"):
             raise self.error("this dataset_type is not read. Give the rows it was made from.")
         evaluates = self.take("do_eval", bool)
+        cadence = self.take("evaluation_strategy", Interval) or self.take("eval_strategy", Interval)
+        is_off = evaluates is False or (evaluates is None and cadence == "no")
         held_out = self._list("eval_dataset_path")
         if kind == "pretrain":
             if held_out:
                 self.idle("eval_dataset_path is given", "split")
-            paths, weights = self._megatron(holds_out=not held_out)
+            paths, weights = self._megatron(
+                holds_out=not held_out and (not is_off or "split" in self.rest)
+            )
         else:
             weights = self._list("train_dataset_prob", float)
             paths = self._list("train_dataset_path")
@@ -224,10 +228,11 @@ class Translation:
         if strategy not in ("random", "sample"):
             self.idle("mix_strategy is not random", "num_samples_each_epoch")
 
-        cadence = self.take("evaluation_strategy", Any) or self.take("eval_strategy", Any)
         cadence = None if cadence == "no" else cadence
         asked = evaluates or (evaluates is None and cadence)
-        if asked and (held_out or (self.options | self.rest).keys() & HOLDS_OUT or not paths):
+        if is_off:
+            self.set(eval_strategy="no")
+        elif asked and (held_out or (self.options | self.rest).keys() & HOLDS_OUT or not paths):
             self.set(eval_strategy=cadence or "steps", eval_datasets=held_out or None)
         elif evaluates:
             raise InputError(
@@ -236,7 +241,7 @@ class Translation:
             )
         elif asked:
             self.notices.append("no effect from evaluation_strategy: there is no held-out data.")
-        elif held_out and evaluates is None:
+        elif held_out:
             self.notices.append("no effect from eval_dataset_path: do_eval is not set.")
         if self.take("random_shuffle", bool) is False:
             self.set(train_sampling_strategy="sequential")
@@ -288,7 +293,7 @@ class Translation:
         try:
             return words[1::2], [float(word) for word in words[::2]]
         except ValueError:
-            raise self.error("input_dir must be pairs of a weight and a prefix. Mend it.") from None
+            raise self.error("input_dir must be pairs of a weight and a prefix. Fix it.") from None
 
     def _ahead(self) -> None:
         layers = self.take("num_nextn_predict_layers", int)
@@ -348,10 +353,13 @@ class Translation:
             self.set(packing_strategy="bfd")
 
     def _adapter(self) -> None:
-        way = (self.take("fine_tuning", str) or "full").lower()
-        if way not in ("full", "lora"):
+        way = (self.take("fine_tuning", str) or "").lower()
+        if way not in ("", "full", "lora"):
             raise self.error("fine_tuning must be full or lora.")
-        if self.take("lora", bool) or way == "lora":
+        lora = self.take("lora", bool)
+        if adapter := self.take("lora_path", str):
+            self._continue_adapter(adapter)
+        elif lora or way == "lora":
             rank = self.peek("lora_r", int) or 8
             alpha = 4 if self.peek("use_rslora", bool) else 2 * rank
             self.set(
@@ -361,17 +369,8 @@ class Translation:
                 lora_dropout=0.0,
                 lora_target_modules="all-linear",
             )
-        if adapter := self.take("lora_path", str):
-            if not Path(adapter, "adapter_config.json").expanduser().exists():
-                raise self.error(
-                    "lora_path must hold an adapter in PEFT's format. Name one that does."
-                )
-            self.rest["model_name_or_path"] = (adapter, self.place)
-            self.options = {
-                k: v for k, v in self.options.items() if not re.match("lora_|use_peft", k)
-            }
-            if self.rest.pop("lora_r", None):
-                self.notices.append("no effect from lora_rank: lora_path's adapter has its own.")
+        elif way or lora is False:
+            self.set(use_peft=False)
         if (ratio := self.take("lora_plus_scale", float)) not in (None, 0, 1):
             self.set(loraplus_lr_ratio=ratio)
         codes = {"nf4": "nf4", "fp4": "fp4", "weight_only_int4": "int4", "weight_only_int8": None}
@@ -381,6 +380,20 @@ class Translation:
                 self.set(load_in_4bit=True, bnb_4bit_quant_type=code)
             else:
                 self.set(load_in_8bit=True)
+
+    def _continue_adapter(self, folder: str) -> None:
+        place, file = self.place, Path(folder, "adapter_config.json").expanduser()
+        if not file.exists():
+            raise self.error("lora_path must hold an adapter in PEFT's format. Name one that does.")
+        names = self.peek("model_name_or_path", str), read_json(file).get("base_model_name_or_path")
+        if all(names) and len({Path(str(name)).expanduser().resolve() for name in names}) > 1:
+            raise self.error(
+                f"lora_path's adapter is loaded on its own base, {names[1]}, and not on "
+                "model_name_or_path. Leave that out, or change base_model_name_or_path in "
+                f"{file}."
+            )
+        self.rest["model_name_or_path"] = (folder, place)
+        self.idle("lora_path's adapter has its own", "lora_r", "lora_alpha", "use_rslora")
 
     def _freezing(self) -> None:
         for word in " ".join(self._list("freeze_config")).split():
@@ -451,6 +464,12 @@ class Translation:
             )
 
     def _losses(self) -> None:
+        is_sigmoid = self.peek("loss_type", Any) in (None, "sigmoid")
+        if is_sigmoid and self.peek("label_smoothing", float):
+            raise self.error(
+                "label_smoothing is refused with the sigmoid loss, which does not smooth here. For "
+                "noisy labels, use loss_type: robust."
+            )
         shares = self.take("pref_loss_ratio", float), self.take("sft_loss_ratio", float)
         if shares[1] or shares[0] not in (None, 1):
             losses = [self.take("loss_type", str) or "sigmoid", "sft"]
