@@ -7,6 +7,7 @@ from typing import Any
 from burnish.errors import InputError
 from burnish.model import AutoModelForCausalLM
 from burnish.options.base import unknown
+from burnish.options.training import TrainingConfig
 from burnish.sources import Source
 
 ARGUMENTS = (
@@ -33,6 +34,27 @@ def refuse_unsupported(given: Mapping[str, Any], *own: str) -> None:
     for name, value in given.items():
         if value is not None and value not in ([], (None, None)):
             raise InputError(f"{name} is not supported by this trainer. Leave it out.")
+
+
+def has_eval_data(args: TrainingConfig, eval_dataset: Any) -> bool:
+    if eval_dataset is not None and args.test_split_size is not None:
+        raise InputError("there is both an eval_dataset and a test_split_size. Keep one.")
+    has_data = eval_dataset is not None or args.test_split_size is not None
+    if not has_data and (args.eval_strategy != "no" or args.eval_on_start):
+        raise InputError(
+            "eval_strategy and eval_on_start need an eval_dataset, or test_split_size."
+        )
+    return has_data
+
+
+def set_pad_token(tokenizer: Any, token: str) -> None:
+    """An ordinary token would become special, and the saved tokenizer would split text at it."""
+    if token not in tokenizer.get_added_vocab():
+        raise InputError(
+            "pad_token is not one of the tokenizer's added tokens. Name one that is, or leave it "
+            "out: batches are never padded."
+        )
+    tokenizer.pad_token = token
 
 
 def find_source(model: Any, argument: str, revision: str | None = None) -> Source:

@@ -137,6 +137,7 @@ class PreferenceTrainer(MethodTrainer):
             callbacks,
             quantization_config,
         )
+        self._snapshot.arguments["ref_model"] = ref_model
         if ref_model is not None and not self.args.has_reference:
             warn("no effect from ref_model: this loss_type has no reference.")
             ref_model = None

@@ -92,6 +92,10 @@ class GRPOTrainer(SamplingTrainer):
             callbacks,
             quantization_config,
         )
+        self._snapshot.arguments |= {
+            "reward_funcs": reward_funcs,
+            "reward_processing_classes": reward_processing_classes,
+        }
         self._layout.check_generation("GRPO")
         generation = self.args.generation
         stop = stop_test(generation.stop_strings, self._tokenizer.loaded)
@@ -159,6 +163,7 @@ class GKDTrainer(SamplingTrainer):
             callbacks,
             quantization_config,
         )
+        self._snapshot.arguments["teacher_model"] = teacher_model
         self._layout.check_generation("GKD")
         named = self.args.teacher_model_name_or_path
         if (teacher := teacher_model or named) is None:

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,6 +32,15 @@ def _grouped(line: Line) -> dict[str, float]:
     }
 
 
+def _numbers(line: Line) -> dict[str, float]:
+    """A script's own `log` may also give text, or a table for Weights & Biases."""
+    numbers = {}
+    for name, value in line.items():
+        with suppress(TypeError, ValueError, RuntimeError):  # torch's error for several values
+            numbers |= {} if isinstance(value, str) else {name: float(value)}
+    return numbers
+
+
 def _run_id(args: TrainingConfig, tracker: str, resumed: bool) -> tuple[Path, str | None]:
     """Where the tracker's id for this run is kept, and the id if the run goes on."""
     path = Path(args.folder, f"{tracker}_run_id.txt")
@@ -44,7 +54,7 @@ class TensorBoard:
         self.file = engine.EventFile(str(folder), step + 1 if step else 0)
 
     def log(self, step: int, line: Line) -> None:
-        self.file.write(step, list(_grouped(line).items()))
+        self.file.write(step, list(_grouped(_numbers(line)).items()))
 
     def end(self, succeeded: bool) -> None:
         del self.file
@@ -94,7 +104,7 @@ class MLflow:
 
     def log(self, step: int, line: Line) -> None:
         self.mlflow.log_metrics(
-            {re.sub(r"[^\w./ -]", "_", k): v for k, v in line.items()}, step=step
+            {re.sub(r"[^\w./ -]", "_", k): v for k, v in _numbers(line).items()}, step=step
         )
 
     def end(self, succeeded: bool) -> None:

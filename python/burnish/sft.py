@@ -48,7 +48,7 @@ class SFTTrainer(Trainer):
             callbacks,
             quantization_config,
         )
-        self.formatting_func = self._made_with["formatting_func"] = formatting_func
+        self.formatting_func = self._snapshot.arguments["formatting_func"] = formatting_func
         self._preparer = Preparer(
             self._tokenizer, self.args, self._cache, formatting_func, self._viewer
         )

@@ -4,7 +4,6 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from copy import copy
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -12,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 from burnish import overrides, ranks, record, resuming
 from burnish._native import engine
 from burnish.adapter import adapter_json, require_trainable
-from burnish.arguments import find_source
+from burnish.arguments import find_source, has_eval_data, set_pad_token
 from burnish.callbacks import Callbacks, TrainerState
 from burnish.console import forget_warnings, note, repeating_warnings, say, tell, warn
 from burnish.continued_adapter import require_same_adapter
@@ -22,6 +21,7 @@ from burnish.devices import describe_machine
 from burnish.errors import InputError, RunError
 from burnish.generation import stop_tokens
 from burnish.job import job
+from burnish.late_changes import RunWatch, Snapshot
 from burnish.model import AutoModelForCausalLM
 from burnish.options.accelerate import apply_accelerate
 from burnish.options.inference import LoadOptions
@@ -69,17 +69,13 @@ class Trainer(ABC):
         forget_warnings()
         args.settle()
         self.args = args
-        overrides.refuse_overrides(self)
+        overrides.refuse_overrides(self, vars(self))  # Attributes wait for train().
         if train_dataset is None:
             raise InputError(f"{type(self).__name__} needs a train_dataset.")
-        self._made_with = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
-        self._has_eval_dataset = eval_dataset is not None or args.test_split_size is not None
-        if not self._has_eval_dataset and (args.eval_strategy != "no" or args.eval_on_start):
-            raise InputError(
-                "eval_strategy and eval_on_start need an eval_dataset, or test_split_size."
-            )
-        if eval_dataset is not None and args.test_split_size is not None:
-            raise InputError("there is both an eval_dataset and a test_split_size. Keep one.")
+        self._snapshot = Snapshot(
+            train_dataset=train_dataset, eval_dataset=eval_dataset, callbacks=callbacks
+        )
+        self._has_eval_dataset = has_eval_data(args, eval_dataset)
         notices = apply_accelerate(args) + apply_deepspeed(args)
         self._dtype = args.compute_type
         loading = LoadOptions(**args.model_init_kwargs or {})
@@ -150,12 +146,15 @@ class Trainer(ABC):
             argument = "processing_class" if self._brings_tokenizer else "tokenizer_name_or_path"
             relearns = isinstance(args, PretrainConfig)
             check_other_ids(self._tokenizer.loaded, self._source, argument, relearns)
+        if args.pad_token is not None:
+            set_pad_token(self._tokenizer.hand_out(), args.pad_token)
         if self._resume or not args.overwrite_output_dir:
             self._tokenizer.keep_date_of(resuming.checkpoints(args, self._resume))
         now = job.exchange("reading the clock", self._tokenizer.now.isoformat())[0]
         self._tokenizer.now = datetime.fromisoformat(now)
-        self._trained_as = self._tokenizer_state() if self._brings_tokenizer else None
-        self._fixed = {name: repr(value) for name, value in args.fixed().items()}
+        if self._brings_tokenizer:
+            self._snapshot.keep_tokenizer(self._tokenizer.loaded)
+        self._snapshot.keep_options(args.fixed())
 
     @abstractmethod
     def _start(self, options: str, files: Mapping[str, bytes]) -> engine.Trainer: ...
@@ -174,22 +173,13 @@ class Trainer(ABC):
     def processing_class(self) -> Any:
         """The tokenizer, or the processor that was given."""
         tokenizer = self._tokenizer.hand_out()
-        self._trained_as = self._trained_as or self._tokenizer_state()
+        self._snapshot.keep_tokenizer(tokenizer)
         return tokenizer if self._processor is None else self._processor
 
     @processing_class.setter
     def processing_class(self, tokenizer: Any) -> None:
-        self._trained_as = self._trained_as or self._tokenizer_state()
+        self._snapshot.keep_tokenizer(self._tokenizer.loaded)
         self._tokenizer.hand_out(tokenizer_of(tokenizer))
-
-    def _tokenizer_state(self) -> dict[str, Any]:
-        """What the examples' tokens depend on, and a caller who has the object could change."""
-        tokenizer = self._tokenizer.loaded
-        return {
-            "chat_template": copy(tokenizer.chat_template),
-            "eos_token": tokenizer.eos_token,
-            "vocabulary": hash(frozenset(tokenizer.get_vocab().items())),
-        }
 
     @property
     def _frozen(self) -> tuple[bool, bool, bool]:
@@ -208,22 +198,6 @@ class Trainer(ABC):
         return self._callbacks.pop(callback)
 
     remove_callback = pop_callback
-
-    def _check_unchanged(self) -> None:
-        for name, value in self.args.fixed().items():
-            if repr(value) != self._fixed.get(name):
-                raise InputError(f"{name} changed after the trainer was made. Make a new trainer.")
-        overrides.refuse_assignments(self, self._made_with)
-        overrides.refuse_overrides(self, self._made_with)
-
-    def _check_tokenizer_unchanged(self) -> None:
-        """The model would be saved with a tokenizer that did not make its training tokens."""
-        for name, value in self._tokenizer_state().items() if self._trained_as else ():
-            if self._trained_as and value != self._trained_as[name]:
-                raise InputError(
-                    f"processing_class's {name} changed after the data was tokenised. Change the "
-                    "tokenizer first, and make the trainer with it."
-                )
 
     def _options(self, resume: bool | str | Path | None, **more: Any) -> str:
         start = "true" if resume is True else str(Path(resume).expanduser()) if resume else None
@@ -277,7 +251,8 @@ class Trainer(ABC):
         ends = stop_tokens(list(stop_ids), self._tokenizer.id_of("eos"), known)
         model.generation_config.eos_token_id = ends
         model.saver.before_training(model.native, self.args.dtype)
-        self.model = self._made_with["model"] = model
+        self.model = model
+        self._snapshot.arguments |= {"model": model, "peft_config": peft_config}
         describe_machine(model.native)
         if self._mesh:
             say(f"ranks: {job.place.size}, as {self._layout}")
@@ -303,8 +278,8 @@ class Trainer(ABC):
             return self._train_and_save(resume_from_checkpoint)
 
     def _train_and_save(self, resume: bool | str | Path | None) -> TrainOutput:
-        self._check_unchanged()
-        self._check_tokenizer_unchanged()
+        self._snapshot.check(self)
+        self._snapshot.check_tokenizer(self._tokenizer)
         args = self._callbacks.args = self._output.args = self.args
         resume = args.resume_from_checkpoint if resume is None else resume
         resume = "auto" if self._output.start.is_restart else resume
@@ -392,13 +367,14 @@ class Trainer(ABC):
             self.state.epoch = step["epoch"]
             self._on_step(int(step["step"]))
             display.on_step(step)
-            return not signals
+            return not signals and not (callbacks.all and watch.sees_change())
 
         def on_log(line: dict[str, float]) -> None:
             display.on_log(line)
             self._on_log(line)
 
         callbacks, result = self._callbacks, {}
+        watch = RunWatch(self, self._snapshot)
         steer = callbacks.steer if callbacks.all else None
         on_save = (lambda _: self._call_back("on_save")) if callbacks.want("on_save") else None
         reports = self._reports = Reports(self.args, job.is_first)
@@ -411,7 +387,12 @@ class Trainer(ABC):
         finally:
             profile.end()
             self._reports = None
-            reports.end(succeeded=bool(result))
+            reports.end(succeeded=bool(result) and not watch.error)
+        if watch.error:
+            raise InputError(
+                f"{watch.error} The run stopped at step {self.state.global_step}, with a "
+                f"checkpoint in {self.args.folder}."
+            )
         return result
 
     def evaluate(
@@ -420,7 +401,7 @@ class Trainer(ABC):
         """`eval_loss` and the other metrics, on `eval_dataset` or else the trainer's own."""
         if eval_dataset is None and not self._has_eval_dataset:
             raise InputError("evaluate needs an eval_dataset, given to it or to the trainer.")
-        self._check_unchanged()
+        self._snapshot.check(self)
         figures = self._evaluate(eval_dataset)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
         self._tell(metrics, evaluation=True)

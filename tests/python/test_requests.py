@@ -19,6 +19,7 @@ from burnish import (
     LoraConfig,
     SFTConfig,
     SFTTrainer,
+    TrainerCallback,
     overrides,
 )
 from burnish.cli import parse
@@ -103,6 +104,59 @@ def test_an_assigned_attribute_is_refused_before_training(make, tmp_path, name, 
     assert not (tmp_path / "out/model.safetensors").exists()
 
 
+def test_a_subclass_may_keep_its_arguments(tiny_model, tmp_path):
+    class Mine(GRPOTrainer):
+        def __init__(self, model, **given):
+            vars(self).update(given)
+            super().__init__(model, **given)
+
+    args = GRPOConfig(tmp_path, max_steps=1, max_completion_length=2, num_generations=4)
+    given = {"reward_funcs": varied, "peft_config": LoraConfig(**LORA), "callbacks": []}
+    trainer = Mine(tiny_model(), args=args, train_dataset=[{"prompt": "a"}] * 2, **given)
+    assert trainer.train().global_step == 1
+    trainer.reward_funcs = constant
+    with pytest.raises(InputError, match="reward_funcs was assigned"):
+        trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: setattr(t.args, "learning_rate", 1), r"trainer\.args\.learning_rate changed"),
+        (lambda t: setattr(t, "loss_type", "dft"), r"trainer\.loss_type was assigned"),
+    ],
+)
+def test_a_change_to_the_trainer_during_a_run_stops_it(make, tmp_path, change, message):
+    class Schedule(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            change(trainer)
+
+    trainer = make(max_steps=4)
+    trainer.add_callback(Schedule)
+    with pytest.raises(InputError, match=f"{message}.*at step 2"):
+        trainer.train()
+    assert (tmp_path / "out/checkpoint-2").exists()
+    assert not (tmp_path / "out/model.safetensors").exists()
+
+
+def test_text_in_a_scripts_log_costs_no_tracker(make, tmp_path, capsys):
+    class Mine(SFTTrainer):
+        def log(self, logs, start_time=None):
+            super().log(logs | {"sample": "text", "table": [1, 2]})
+
+    make(Mine, report_to="tensorboard", logging_steps=1).train()
+    assert "tensorboard failed" not in capsys.readouterr().err
+    (events,) = (tmp_path / "out/runs").iterdir()
+    assert events.read_bytes().count(b"train/loss") == 2
+
+
+def test_pad_token_is_saved(make, tmp_path):
+    with pytest.raises(InputError, match="pad_token is not one of"):
+        make(pad_token="a")
+    make(pad_token="<|im_start|>").train()
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").pad_token == "<|im_start|>"
+
+
 def test_another_model_a_patched_one_and_a_methods_option_are_refused(make, tiny_model, tmp_path):
     trainer = make()
     trainer.model.forward = lambda *_: None
@@ -128,7 +182,7 @@ def test_another_model_a_patched_one_and_a_methods_option_are_refused(make, tiny
 def test_a_tokenizer_that_changed_after_tokenising_is_refused(make, name, change):
     trainer = make()
     trainer.processing_class.padding_side = "left"
-    trainer._check_tokenizer_unchanged()
+    trainer._snapshot.check_tokenizer(trainer._tokenizer)
     change(trainer.processing_class)
     with pytest.raises(InputError, match=f"processing_class's {name} changed"):
         trainer.train()

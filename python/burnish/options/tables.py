@@ -25,7 +25,7 @@ TRAINING = (
           torch_compile=False, activation_offloading=False, use_cache=False)
     | inert(NO_CODE, trust_remote_code=False)
     | inert("batches are never padded, and are cut by micro_batch_tokens",
-            "pad_token eval_accumulation_steps", padding_free=False, auto_find_batch_size=False,
+            "eval_accumulation_steps", padding_free=False, auto_find_batch_size=False,
             pad_to_multiple_of=("auto", None), per_device_eval_batch_size=8, group_by_length=False,
             length_column_name="length")
     | inert("rows are tokenized once, before training",

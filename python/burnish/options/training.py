@@ -124,6 +124,7 @@ class TrainingConfig(QuantizationOptions, ParallelOptions, DataOptions, LoopOpti
     }
 
     tokenizer_name_or_path: str | None = option(None, "the tokenizer, if not the model's own")
+    pad_token: str | None = option(None, "the saved tokenizer's padding token")
     bf16: bool | None = option(True, "compute in bf16 on fp32 master weights; false is all fp32")
     fp16: bool = option(False, "compute in fp16 instead, with a loss scale")
     dtype: SaveType | None = option("float32", "type to save in, if it keeps the trained change")
