@@ -34,7 +34,7 @@ def _grouped(line: Line) -> dict[str, float]:
 
 def _numbers(line: Line) -> dict[str, float]:
     """A script's own `log` may also give text, or a table for Weights & Biases."""
-    numbers = {}
+    numbers: dict[str, float] = {}
     for name, value in line.items():
         with suppress(TypeError, ValueError, RuntimeError):  # torch's error for several values
             numbers |= {} if isinstance(value, str) else {name: float(value)}
