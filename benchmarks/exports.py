@@ -16,7 +16,7 @@ from common import Row, add_inputs, encode, read_rows
 
 import burnish  # isort: skip
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from burnish.options.weights import QUANTIZATIONS
 
@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--held-out", type=int, default=64, help="how many of the last rows")
     parser.add_argument("--trainings", nargs="+", choices=TRAININGS, default=list(TRAININGS))
     args = parser.parse_args()
-    rows, tokenizer = read_rows(args.data), AutoTokenizer.from_pretrained(args.model)
+    rows, tokenizer = read_rows(args.data), burnish.AutoTokenizer.from_pretrained(args.model)
     rows, held = rows[: -args.held_out], [encode(tokenizer, row) for row in rows[-args.held_out :]]
     print("| Training | Export | MB | Seconds | Perplexity | KL divergence |")
     with tempfile.TemporaryDirectory() as name:

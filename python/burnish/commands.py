@@ -5,7 +5,9 @@ from typing import Any
 
 from burnish import doctor, evaluation, planning, ranks, report, talking
 from burnish._native import engine
+from burnish.data.faults import BadRow
 from burnish.data.named import held_out_source, training_source
+from burnish.errors import InputError
 from burnish.job import job
 from burnish.methods import DPOTrainer, KTOTrainer
 from burnish.on_policy import GKDTrainer, GRPOTrainer
@@ -32,14 +34,21 @@ def _train(kind: Callable[..., Trainer], args: Any, **more: Any) -> Any:
     resumes = bool(args.resume_from_checkpoint) or ranks.may_restart()
     engine.check_output_dir(args.folder, args.overwrite_output_dir, resumes)
     args.model_init_kwargs = {"revision": args.model_revision} | (args.model_init_kwargs or {})
-    trainer = kind(
-        args.model_name_or_path,
-        args=args,
-        train_dataset=training_source(args),
-        eval_dataset=eval_dataset,
-        peft_config=args.peft_config(),
-        **more,
-    )
+    try:
+        trainer = kind(
+            args.model_name_or_path,
+            args=args,
+            train_dataset=training_source(args),
+            eval_dataset=eval_dataset,
+            peft_config=args.peft_config(),
+            **more,
+        )
+    except BadRow as error:
+        if not args.resume_from_checkpoint or args.ignore_data_skip:
+            raise
+        raise InputError(
+            f"{error} If the fix changes the run's tokens, resume with `--ignore_data_skip`."
+        ) from error
     return trainer.train().metrics | {"output_dir": args.folder}
 
 

@@ -119,8 +119,12 @@ class GRPOTrainer(SamplingTrainer):
         self._rewards.check(data)
 
     def _run(self, run: engine.Trainer, display: Display) -> dict[str, float]:
-        self._first_log = True
+        self._first_log = False
         return super()._run(run, display)
+
+    def _on_step(self, step: int) -> None:
+        super()._on_step(step)
+        self._first_log |= step == 1  # A resumed run may have had gradients before.
 
     def _on_log(self, line: dict[str, float]) -> None:
         super()._on_log(line)

@@ -36,12 +36,16 @@ def data_facts(dataset: Any) -> dict[str, Any]:
     }
 
 
+def method_of(trainer: Any) -> str:
+    return str(trainer.CONFIG.__name__).removesuffix("Config").lower()
+
+
 def write(trainer: Any, source: Source, adapter: str | None, dataset: Any, plan: Any) -> None:
     args, model = trainer.args, trainer.model.native
     packages = ("burnish", "torch", "transformers", "tokenizers")
     record = {
         "format_version": FORMAT_VERSION,
-        "method": trainer.CONFIG.__name__.removesuffix("Config").lower(),
+        "method": method_of(trainer),
         "model": {
             "name": str(source.adapter or source.name),
             "config": json.loads(model.config_json),

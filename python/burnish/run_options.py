@@ -37,13 +37,19 @@ def data_options(source: Source) -> dict[str, Any]:
     options, changed = stored.get("options", {}), stored.get("changed_options", [])
     if not isinstance(options, dict) or not isinstance(changed, list):
         raise InputError(f"{path} does not hold a run's options. Restore or remove it.")
+    if is_export:
+        return _selected(options, list(options), "sft")
+    return _selected(options, changed, stored.get("method"))
+
+
+def _selected(options: dict[str, Any], changed: list[str], method: Any) -> dict[str, Any]:
     if options.get("eval_packing") is not None:
         options["packing"], changed = options["eval_packing"], [*changed, "packing"]
     # In other methods, the lengths are those of blocks, pairs or completions.
-    given = _READING + _LENGTHS * (is_export or stored.get("method") == "sft")
+    given = _READING + _LENGTHS * (method == "sft")
     return {
         name: options[name]
-        for name in (*_MASKS, *(name for name in given if is_export or name in changed))
+        for name in (*_MASKS, *(name for name in given if name in changed))
         if name in options and options[name] != getattr(SFTConfig, name)
     }
 
@@ -51,10 +57,19 @@ def data_options(source: Source) -> dict[str, Any]:
 def export_files(source: Source) -> dict[str, bytes]:
     """An export is shared more widely than a run's record, so it takes only these options."""
     try:
-        options = data_options(source)
+        return _file_of(data_options(source))
     except InputError as error:
         warn(f"`burnish eval` will read data for the export with its defaults: {error}")
         return {}
+
+
+def copy_files(trainer: Any) -> dict[str, bytes]:
+    """The same for a model that a trainer saves away from its run's record."""
+    args = trainer.args
+    return _file_of(_selected(args.to_dict(), args.changed(""), record.method_of(trainer)))
+
+
+def _file_of(options: dict[str, Any]) -> dict[str, bytes]:
     if not options:
         return {}
     text = json.dumps({"format_version": FORMAT_VERSION, "options": options}, indent=2)

@@ -243,7 +243,8 @@ class Rewards:
                 raise InputError(
                     f"the reward function {name} cannot be called on rows such as {rows.place(0)}: "
                     f"{error}. It is given {', '.join([*GIVEN, *columns])}. Add the column that it "
-                    "lacks, or end its parameters with **kwargs."
+                    "lacks, or name one with dataset_columns, as in solution=answer. For keywords "
+                    "that it does not need, end its parameters with **kwargs."
                 ) from None
         for model in self.models:
             if not isinstance(prompt := rows.rows[0]["prompt"], str):

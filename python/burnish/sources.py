@@ -125,6 +125,13 @@ class Source:
                 f"llama.cpp, as in `llama-cli -m {shlex.quote(str(served))}`, or name the model "
                 "that it was exported from."
             )
+        checkpoints = [path for path in folder.glob("checkpoint-*") if path.name[11:].isdecimal()]
+        if checkpoints and not any((folder / file).exists() for file in readable):
+            newest = max(checkpoints, key=lambda path: int(path.name[11:]))
+            raise InputError(
+                f"{folder} holds a run with no final model. Resume the run, or name a checkpoint, "
+                f"such as {newest}."
+            )
         if weights and revision and Path(name).expanduser().is_dir():
             note(f"no effect from the revision: {name} is a folder.")
         if config := read_json(folder / "adapter_config.json"):

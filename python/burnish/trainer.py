@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from burnish import overrides, ranks, record, resuming
+from burnish import overrides, ranks, record, resuming, run_options
 from burnish._native import engine
 from burnish.adapter import adapter_json, require_trainable
 from burnish.arguments import find_source, has_eval_data, set_pad_token
@@ -214,7 +214,7 @@ class Trainer(ABC):
         self._adapter = adapter
         require_trainable(self._source)
         if adapter and self._is_adapted(model):
-            require_same_adapter(self._source, peft_config)
+            require_same_adapter(self._source, peft_config, self._frozen)
         if self._source.quantization and not adapter and not self._is_adapted(model):
             raise InputError(
                 "a quantised base is frozen, so it needs an adapter to train. Set use_peft, or "
@@ -300,7 +300,8 @@ class Trainer(ABC):
             step = self._conclude(result)
             shard_bytes = engine.bytes_in("max_shard_size", str(args.max_shard_size))
             output = Output(folder, files, shard_bytes)
-            self.model.saver.finish(self.model.native, output, save_dtype)
+            with stop_requests():  # A signal must not leave a lossy model in place of a wider one.
+                self.model.saver.finish(self.model.native, output, save_dtype)
         self.model.written.add(folder)
         if not self.model.native.has_adapter:
             self.model.source = Source.find(folder)  # The base of any adapter that is added later.
@@ -409,10 +410,12 @@ class Trainer(ABC):
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """Writes the model or adapter with its tokenizer. train() has already done so once."""
+        folder = Path(output_dir or self.args.folder).expanduser()
+        has_record = (folder / record.FILE).exists() and folder.resolve() in self.model.written
         self.model.save_pretrained(
-            output_dir or self.args.folder,
+            folder,
             overwrite=self.args.overwrite_output_dir,
-            files=self._files(),
+            files=self._files() | ({} if has_record else run_options.copy_files(self)),
             inputs=self._output.inputs(),
             max_shard_size=self.args.max_shard_size,
         )

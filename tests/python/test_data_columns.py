@@ -71,6 +71,36 @@ def test_metadata_changes_nothing(qwen, shape):
     assert all(isinstance(notice, Note) for notice in encoded.notices)
 
 
+@pytest.mark.parametrize("shape", ["messages", "alpaca", "orca"])
+@pytest.mark.parametrize(
+    ("column", "value", "name"),
+    [
+        ("choices", ["Calm", "Rough sea"], "context"),
+        ("schema", "CREATE TABLE sea (waves INT)", "context"),
+        ("Complex_CoT", "No wind, so no waves", "reasoning"),
+    ],
+)
+def test_content_with_no_known_wording_is_refused_until_mapped(qwen, shape, column, value, name):
+    row = SHAPES[shape] | {column: value}
+    with pytest.raises(InputError, match=f"{name}={column}.*ignore_columns"):
+        text(row, qwen)
+    assert (value if isinstance(value, str) else value[-1]) in text(row, qwen, {name: column})
+    assert text(row, qwen, ignore_columns=(column,)) == text(SHAPES[shape], qwen)
+
+
+def test_prose_in_an_unknown_column_is_a_warning_unless_it_is_trained(qwen):
+    prose = "The wind has dropped, and the harbour lies flat all the way out."
+    (warning,) = run([SHAPES["messages"] | {"report": prose}], qwen).notices
+    assert "'report' holds text that is not trained on" in warning
+    assert not isinstance(warning, Note)
+    assert not run([{"messages": [user(prose), *SAID], "report": prose}], qwen).notices
+
+
+def test_a_known_column_can_be_given_a_rewards_name():
+    how = ReadOptions(columns={"solution": "completion"})
+    assert read_rows([SHAPES["strings"]], how=how).rows[0]["solution"] == " calm"
+
+
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("column", ["system", "context", "question"])
 def test_every_method_reads_side_columns_into_the_prompt(qwen, method, column):

@@ -14,7 +14,7 @@ import wrapped
 from PIL import Image
 from test_predictors import with_predictors
 
-from burnish import AutoModelForCausalLM
+from burnish import AutoModelForCausalLM, SFTConfig, SFTTrainer
 from burnish.data import images
 from burnish.data.faults import RowError
 from burnish.errors import InputError
@@ -157,6 +157,22 @@ def test_eval_of_a_run_its_checkpoint_and_its_export_repeats_the_runs_own(
     assert loss_of(burnish, out, data, "--test_split_size", 3, "--seed", 42) != got
     burnish(*export, tiny_model(), "--output_dir", served)
     assert not (served / "burnish_eval.json").exists()
+
+
+def test_eval_of_a_trainers_copy_masks_as_the_run_did(burnish, tiny_model, tmp_path):
+    args = SFTConfig(tmp_path / "out", max_steps=1, assistant_only_loss=True, bf16=False)
+    trainer = SFTTrainer(tiny_model(), args, train_dataset=CHATS)
+    trainer.train()
+    trainer.save_model(tmp_path / "copy")
+    data = write(tmp_path / "rows.jsonl", CHATS)
+    wanted = trainer.evaluate(CHATS)["eval_loss"]
+    assert loss_of(burnish, tmp_path / "copy", data) == pytest.approx(wanted, rel=1e-5)
+
+
+def test_an_unfinished_run_is_not_taken_for_a_model(burnish, tmp_path):
+    for step in (9, 10):
+        (tmp_path / f"checkpoint-{step}").mkdir()
+    assert "checkpoint-10." in burnish("chat", "--model_name_or_path", tmp_path, status=2)[1]
 
 
 def test_an_exports_options_in_version_1_are_read(burnish, tiny_model, tmp_path):

@@ -59,6 +59,15 @@ def test_files_that_are_plainly_something_else_are_only_named(tmp_path, names):
     assert len(found) == 1 and "were not read" in found.notices[0]
 
 
+@pytest.mark.parametrize("inside", [".", "out"])
+def test_a_run_in_its_datas_folder_resumes(burnish, tiny_model, tmp_path, inside):
+    (tmp_path / "rows.jsonl").write_text('{"text": "one"}\n{"text": "two"}\n')
+    words = ["sft", "--model_name_or_path", tiny_model(), "--dataset_name", tmp_path]
+    words += ["--output_dir", tmp_path / inside]
+    burnish(*words, "--max_steps", 1)
+    assert "not read" not in burnish(*words, "--max_steps", 2, "--resume_from_checkpoint=true")[1]
+
+
 def test_data_above_a_cell_that_looks_like_a_header_is_not_passed_over(tmp_path):
     (tmp_path / "a.csv").write_text("word\nferry\ntide\nharbour\ntext\ncalm\n")
     with pytest.raises(InputError, match="line 5 looks like the header, but 4 rows above"):

@@ -17,6 +17,7 @@ from burnish.data.messages import Chat, Message, as_parts, function_of, has_reas
 from burnish.data.shapes import (
     ANSWERS,
     CONTEXT,
+    KNOWN,
     QUESTION,
     REASONING,
     SIDE_COLUMNS,
@@ -33,6 +34,11 @@ _LAYOUT = re.compile(rf"\s+|<image>|<video>|[{''.join(media.STAND_INS.values())}
 _IN_PREFERENCE = "the column of plain text, which is read in preference"
 # Template variables that hold content, not settings: Cohere's and Granite's, and SmolLM3's.
 _CONTENT_VARIABLES = ("documents", "custom_instructions", "xml_tools", "python_tools")
+# Content whose wording in a prompt or a reply only the user knows, and the column to read it as.
+_UNPLACED = dict.fromkeys(("choices", "options", "schema"), "context") | dict.fromkeys(
+    ("cot", "complex_cot", "chain_of_thought"), "reasoning"
+)
+_PROSE_WORDS = 10
 _MAX_COMPARED = 100  # of a column's texts, as each is a search of the whole prompt
 
 
@@ -213,6 +219,31 @@ def before_text(
         added += _text(row, name) + "\n\n"
         _report(name, notify)
     return added
+
+
+def check_unread(row: Row, texts: list[str], notify: Notify) -> None:
+    """Of the columns that no shape reads, finds those that hold content which `texts` lack."""
+    for key in [key for key in row if key not in KNOWN]:
+        name, value = str(key).strip().lower(), row[key]
+        words = len(value.split(None, _PROSE_WORDS)) if isinstance(value, str) else 0
+        is_content = name in _UNPLACED and (
+            words > 2 or isinstance(value, list) or (name == "choices" and not words)
+        )
+        if not (is_content or words > _PROSE_WORDS):
+            continue
+        is_mapped = any(value is row[known] for known in KNOWN.intersection(row))
+        if is_mapped or is_in(value, "\n".join(texts)):
+            continue
+        fix = f"read it with dataset_columns, as in {_UNPLACED.get(name, 'context')}={key}"
+        if is_content:
+            raise RowError(
+                f"the column {key!r} would not be trained on. Write it into the prompt or the "
+                f"reply, or {fix}. To train without it, name it in ignore_columns."
+            )
+        notify(
+            f"the column {key!r} holds text that is not trained on. If the model should see it, "
+            f"{fix}. If not, name it in ignore_columns."
+        )
 
 
 def check_media(row: Row, reads_images: bool) -> None:

@@ -248,6 +248,9 @@ class Encoder:
             own = names.get(shape, ["prompt", "completion"] * shape.startswith("prompt"))
             row = self.pictures.take(row, own, rows.folder(index), self.policy != "escape")
         texts = self.chats(row) if self.is_chat else [self.plain(row, given)]
+        # A function or a named text column is the user's own choice among the columns.
+        if not self.options.formatting_func and self.options.dataset_text_field == "text":
+            columns.check_unread(row, [own.text for own in texts], self.notify)
         return (
             [Text(texts[0].prompt or "", seen=texts[0].seen)] if self.options.prompt_only else texts
         )
@@ -305,9 +308,11 @@ class Encoder:
             )
         masked = self.shape == "input_ids" and row.get("assistant_masks") is not None
         if options.assistant_only_loss and not (self.is_chat or masked):
+            has_turns = self.shape == "text" and row.get("instruction") is not None
+            fix = "Name text in ignore_columns" if has_turns else "Give lists of messages"
             raise InputError(
                 f"{self.first_place}: assistant_only_loss needs messages, but this row has "
-                f"{self.shape}. Give lists of messages, or turn the option off."
+                f"{self.shape}. {fix}, or turn the option off."
             )
         is_masked = self.replies_only or masked or row.get("labels") is not None
         if asked and not (self.shape.startswith("prompt") or has_mask or is_masked):

@@ -28,6 +28,11 @@ _SPLIT_WORDS = {
     "test": {"test", "testing", "eval", "evaluation"},
 }
 _NOT_DATA = re.compile(r"\.|dataset_info|(readme|licen[cs]e|notice|changelog)\b.*\.(txt|md)$", re.I)
+_RUN_FILES = re.compile(
+    r"(burnish_.*|(adapter|generation|tokenizer|(video_)?(pre)?processor)_config|config|tokenizer"
+    r"|vocab|added_tokens|special_tokens_map|chat_template|rollouts|.*\.safetensors\.index)\.json"
+    r"|(metrics|completions)\.jsonl|(merges|template_date|no_gradient_yet|\w+_run_id)\.txt"
+)
 _HAS_DATA_ENDING = re.compile(f"({'|'.join(map(re.escape, (*KINDS, *PACKED)))})$", re.I)
 _MOST_ENTRIES = 100_000  # that are looked at in subfolders, which may hold millions of images
 
@@ -112,7 +117,18 @@ def _below(folder: Path) -> Iterator[str]:
 
 
 def _is_data(path: Path) -> bool:
-    return suffix_of(path) in KINDS and not _NOT_DATA.match(path.name) and path.is_file()
+    is_named_so = suffix_of(path) in KINDS and not _NOT_DATA.match(path.name)
+    return is_named_so and path.is_file() and not _is_written_by_a_run(path)
+
+
+def _is_written_by_a_run(path: Path) -> bool:
+    """A run's output_dir may be the data's folder, or lie in it."""
+    if not _RUN_FILES.fullmatch(path.name):
+        return False
+    if not any((folder / "burnish_run.json").exists() for folder in path.absolute().parents[:2]):
+        return False
+    with path.open("rb") as file:  # Users' data may have this name too.
+        return path.name != "completions.jsonl" or file.read(9) == b'{"step": '
 
 
 def _is_output(path: Path) -> bool:

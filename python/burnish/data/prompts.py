@@ -250,7 +250,7 @@ def labelled(rows: Rows, tokenizer: Any, how: EncodeOptions) -> Prompted:
 def _with_variables(row: Row, variables: Any) -> Row:
     own = parsed(row.get("chat_template_kwargs"), "'chat_template_kwargs'") or {}
     both = {**(variables or {}), **own} if isinstance(own, dict) else own
-    return {**row, "chat_template_kwargs": both}
+    return {**row, "chat_template_kwargs": both} if both else row
 
 
 def _as_read(row: Row, prompt: Any) -> Any:

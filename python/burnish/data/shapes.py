@@ -34,7 +34,7 @@ CONTEXT = ("input", "context", "contexts", "passage", "passages", "documents")
 REASONING = ("reasoning_content", "reasoning", "thinking")
 SIDE_COLUMNS = frozenset([*SYSTEM, *QUESTION, *CONTEXT, *REASONING, "history"])
 REPLY_ROLES = ("assistant", "gpt", "chatgpt", "bing", "bard", "model")
-_KNOWN = COLUMNS | SIDE_COLUMNS | {"problem"}
+KNOWN = COLUMNS | SIDE_COLUMNS | {"problem"}
 _READ_AS_LISTS = SIDE_COLUMNS | {"tools"}
 _ASKING = ("user", "human", "tool", "observation")
 ANSWERS = ("output", "response", "completion")
@@ -85,7 +85,7 @@ def _is_reversed(columns: Mapping[str, str]) -> bool:
 
 def check_columns(columns: Mapping[str, str], text_field: str) -> None:
     """Refuses a mapping to a name that no shape reads."""
-    known = {*_KNOWN, text_field.lower()}
+    known = {*KNOWN, text_field.lower()}
     for name in () if _is_reversed(columns) else columns:
         if name.strip().lower() not in known:
             nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
@@ -98,7 +98,9 @@ def check_columns(columns: Mapping[str, str], text_field: str) -> None:
 def mapped(row: Row, columns: Mapping[str, str], keep: Collection[str] | None = None) -> Row:
     """The row with `columns` under their names here, and with `keep`, nothing else."""
     columns = {name: name for name in keep or ()} | dict(columns)
-    if _is_reversed(columns):
+    # A reward may take a column of any name, as in solution=completion.
+    is_forward = row.keys() >= {*columns.values()} and row.keys().isdisjoint(columns)
+    if _is_reversed(columns) and not is_forward:
         columns = {given: name for name, given in columns.items()}
     found = folded(row, frozenset(columns.values()))
     for name, given in columns.items():
@@ -302,7 +304,7 @@ def standard(
         raise given
     if not isinstance(given, Mapping) or not given:
         raise RowError(f'the row is {brief(given)}. Write an object such as {{"text": "..."}}.')
-    known = _KNOWN if text_field in (None, "text") else _KNOWN | {str(text_field)}
+    known = KNOWN if text_field in (None, "text") else KNOWN | {str(text_field)}
     row = folded(without(given, ignored), known)
 
     def has(*names: str) -> bool:
