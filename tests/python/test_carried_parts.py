@@ -146,7 +146,8 @@ def test_the_base_may_be_replaced_or_deleted_while_the_model_is_loaded(base_of, 
     model = burnish.AutoModelForCausalLM.from_pretrained(folder)
     os.utime(folder / "model.safetensors", (1, 1))
     for _ in range(2):
-        model.save_pretrained(folder, dtype="bfloat16", overwrite=True)
+        other = burnish.AutoModelForCausalLM.from_pretrained(base_of("qwen3_5"))
+        other.save_pretrained(folder, dtype="bfloat16", overwrite=True)
     shutil.rmtree(folder)
     model.save_pretrained(tmp_path / "out")
     assert_whole(tmp_path / "out", base_of("qwen3_5"))

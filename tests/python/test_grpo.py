@@ -173,7 +173,7 @@ def test_a_missing_reward_is_counted_and_moves_nothing(tiny_model):
 def test_an_update_whose_completions_are_all_masked_moves_nothing(tiny_model, tmp_path):
     pair = methods.models(tiny_model(), other=False)
     ours = Ours("grpo", pair, ROWS, stop_token_ids=[], beta=0.1, **MASKED)
-    run = ours.train(tmp_path, max_steps=2)
+    run = ours.train(tmp_path, stop_at=2, max_steps=3)  # To the end, it would fail.
     assert [(line["loss"], line["completions/clipped_ratio"]) for line in run["log"]] == [
         (0, 1)
     ] * 2

@@ -241,7 +241,10 @@ def test_chats_that_never_train_a_stop_token_are_refused_but_token_ids_are_not(b
         "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     )
     write([{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}])
-    assert "eos_token" in burnish(*words, "--chat_template_path=bare.jinja", status=2)[1]
+    words = [*words, "--chat_template_path=bare.jinja", "--overwrite_output_dir"]
+    assert "never trained" not in burnish(*words)[1]  # The reply gets EOS.
+    write([{"messages": [{"role": "user", "content": "a"}]}])
+    assert "eos_token" in burnish(*words, "--completion_only_loss=false", status=2)[1]
 
 
 def test_a_note_stays_a_note_when_its_tokens_come_from_the_cache(burnish):

@@ -1,6 +1,7 @@
 """The rows of DPO, KTO, GRPO and GKD give the token ids that TRL's trainers give."""
 
 import random
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -79,8 +80,9 @@ def test_labelled_rows_match_trl_in_its_order(tokenizer, tiny_model, tmp_path, s
     every = prompts.labelled(read_rows(rows), tokenizer, HOW).examples
     options = {"seed": 3, "max_length": max(len(example.runs[0]) for example in every)}
     theirs = trl_trainer("KTO", rows, tokenizer, tmp_path, **options).train_dataset
+    tokenizer.save_pretrained(model := shutil.copytree(tiny_model(vocab_size=400), tmp_path / "m"))
     ours = burnish.KTOTrainer(
-        tiny_model(vocab_size=400),
+        model,
         args=burnish.KTOConfig(tmp_path, **options),
         train_dataset=rows,
         processing_class=tokenizer,

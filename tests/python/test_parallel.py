@@ -93,7 +93,7 @@ def test_each_kind_of_block_matches_one_process(check, words, model):
         ("c2", "DPO", "compressed", {}),
         ("t2", "SFT", "picked", {"lora": {"lora_dropout": 0}}),
         ("d2 z3", "GRPO", "compressed", {}),
-        ("t2 p2", "Pretrain", "compressed", AHEAD),
+        ("t2 p2", "Pretrain", "compressed", AHEAD | {"max_length": 29}),
         *((words, "Pretrain", "latent", AHEAD) for words in ("d2 e2 z3", "d2 z2 p2", "t2 c2")),
         ("t2", "DPO", "gemma2", {}),
         ("c2", "DPO", "qwen3_next", {}),

@@ -144,9 +144,10 @@ def test_the_best_model_comes_back_on_every_rank(run, alone, folder_of, tmp_path
 
 @pytest.mark.parametrize(("words", "fp16"), [("d2 z3", False), ("p2", False), ("d2 z1", True)])
 def test_a_row_that_breaks_on_one_rank_stops_all_before_the_update(ranks, tmp_path, words, fp16):
-    folder = tiny.save("llama", tmp_path / "model")
+    folder = tiny.save("gpt2", tmp_path / "model", tie_word_embeddings=False)
     weights = load_file(folder / "model.safetensors")
-    weights["model.embed_tokens.weight"][tiny.tokenizer().encode("Z")[0]] = np.inf
+    # Finite, so that it can be saved. Its sum in the first norm is not.
+    weights["transformer.wte.weight"][tiny.tokenizer().encode("Z")[0]] = 3e38
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     rows = spread.rows_for("SFT", 36)
     rows[29]["prompt"] = "Z"

@@ -73,7 +73,7 @@ def test_a_large_model_has_transformers_size_and_zeros_bytes(plan, config):
         ("sft", "--new_tokens <a> <b> --dtype bfloat16"),
         ("dpo", "--optim muon"),
         ("kto", "--checkpoint_quantization int4"),
-        ("grpo", "--reward_funcs think_format_reward --max_completion_length 5"),
+        ("grpo", "--reward_funcs spread.even_ids --max_completion_length 5"),
     ],
 )
 def test_a_plan_needs_no_weights_and_foretells_the_run(

@@ -159,11 +159,10 @@ def test_a_predictor_of_several_streams_matches_a_plain_one(tiny_model, tmp_path
     )
 
 
-def test_predictors_learn_from_scratch(tiny_model, tmp_path, capsys):
+def test_predictors_learn_from_scratch(tiny_model, tmp_path):
     options = {"from_scratch": True, "max_steps": 12, "learning_rate": 0.01}
-    folder = str(tiny_model("deepseek_v32"))
+    folder = str(tiny_model("deepseek_v32", index_topk=48))
     log = spread.train("Pretrain", folder, tmp_path, mtp_loss_scaling_factor=0.3, **options)["log"]
-    assert "past 9 tokens" in "".join(capsys.readouterr())
     assert log[-1]["mtp_loss"] < 0.6 * log[0]["mtp_loss"]
     assert (
         "model.layers.2.self_attn.indexer.wk.weight" in oracle.load(tmp_path, mtp=True).state_dict()

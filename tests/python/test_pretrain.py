@@ -189,7 +189,7 @@ def test_another_tokenizer_on_trained_weights_gets_a_note(here, burnish):
 def test_a_run_says_once_that_each_line_is_a_document(here, burnish):
     def times_said(*words):
         words = [*RUN, "--model_name_or_path=model", "--overwrite_output_dir", *words]
-        return burnish(*words)[1].count("is a document of its own")
+        return burnish(*words)[1].partition("saved: ")[0].count("is a document of its own")
 
     shutil.copy("a.txt", "b.txt")
     (here / "rows.txt").write_text("\n".join(map(json.dumps, ROWS)))

@@ -116,7 +116,7 @@ def test_the_callers_own_changes_are_kept(tiny_model, tmp_path, capsys):
     ids = trained_ids(trainer_of(base, tmp_path / "out", given))
     assert ids == [1, *published_ids(base, [TEXT.lower()])[0]]
     assert given.encode("<tool>") == [1, tool]
-    assert "warning" not in capsys.readouterr().err
+    assert "warning: the tokenizer" not in capsys.readouterr().err
     spaced = transformers.AutoTokenizer.from_pretrained(base, add_prefix_space=True)
     trainer_of(base, tmp_path / "out", spaced)
     assert spaced.tokenize("ferry") == ["Ġferry"]

@@ -228,9 +228,8 @@ def test_the_older_layout_of_a_config_and_weights_that_are_not_used(sighted_mode
     (folder / "config.json").write_text(json.dumps(text | config))
     weights = load_file(folder / "model.safetensors")
     assert {name.split(".")[0] for name in weights} == {"visual", "mlp_AR", "model"}
-    save_file(
-        weights | {"visual.vision_model.head.probe": torch.ones(3)}, folder / "model.safetensors"
-    )
+    weights["visual.vision_model.head.probe"] = torch.ones(3)
+    save_file(weights, folder / "model.safetensors")
     ours = burnish.AutoModelForCausalLM.from_pretrained(folder)
     original = sighted_model("paddleocr_vl")
     assert_same_logits(ours, sighted.reference(original), original, rows_for("paddleocr_vl"))
