@@ -1,6 +1,6 @@
 """Built-in rewards for GRPO, under TRL's names. A completion is a string or a list of messages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -19,6 +19,8 @@ def _text(completion: Any) -> str:
 
 
 def _grade(text: str, solution: Any) -> float | None:
+    if isinstance(solution, Mapping) and "content" in solution:  # A message holds it.
+        solution = solution["content"] if solution.get("role") == "assistant" else None
     if isinstance(solution, list | tuple):  # Any of several forms of the answer will do.
         return max((r for s in solution if (r := _grade(text, s)) is not None), default=None)
     if isinstance(solution, float):  # 1e-05 is no LaTeX.

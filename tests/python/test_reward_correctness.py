@@ -214,3 +214,9 @@ def test_a_reward_model_never_scores_blindly(tiny_model, judge, tmp_path, fields
         GRPOTrainer(
             tiny_model(), judge(**fields), GRPOConfig(tmp_path / "o", **OPTIONS), rows
         ).train()
+
+
+def test_a_solution_may_be_a_reply():
+    chat = [{"role": "user", "content": "24"}, {"role": "assistant", "content": "48+24\n#### 72"}]
+    answers = [r"\boxed{72}", r"\boxed{24}"]
+    assert rewards.accuracy_reward(answers, [chat] * 2) == [1, 0]
