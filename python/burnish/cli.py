@@ -225,7 +225,7 @@ def parse(argv: Sequence[str]) -> tuple[str, Options, bool]:
     flagged = {name: (value, "") for name, value in flags.items()}
     refuse_unknown(kind, given | flagged, extra, words)
     for flag, replaced in REPLACES.items():
-        if flag in flags:
+        if flags.get(flag):  # An empty one names no data.
             given = {name: entry for name, entry in given.items() if name not in replaced}
     given = respelt(kind, given) | respelt(kind, flagged)
     options, errors = kind(), []
