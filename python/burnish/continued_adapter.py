@@ -41,9 +41,7 @@ def _shapes(
     return model.trainable_shapes()
 
 
-def require_same_adapter(
-    source: Source, peft_config: Any, frozen: tuple[bool, bool, bool] = (False, False, False)
-) -> None:
+def require_same_adapter(source: Source, peft_config: Any, frozen: tuple[bool, bool, bool]) -> None:
     """`frozen` is for the tower, the projector and the language model."""
     if source.adapter is None:
         raise InputError(

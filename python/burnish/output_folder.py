@@ -7,20 +7,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from burnish import inputs, resuming
+from burnish import inputs, record, resuming
 from burnish._native import engine
 from burnish.errors import InputError
 from burnish.job import job
 from burnish.tokenizer import TEMPLATE
 
-RECORD = "burnish_run.json"
 # How each file that a run keeps beside its model starts, if Burnish wrote it. A kill may have cut
 # the first line short. None stands for a file that is Burnish's wherever a run's record is.
 _LOG_STARTS = {
     "metrics.jsonl": rb'\{"step":\d+,(.*num_tokens":\d+,|.*\Z)',
     "completions.jsonl": rb'\{"step": \d+, "split": "(train|eval)", "row": ',
     "reference.cache": rb'(?s).{8}\{.*"log_probs"',
-    RECORD: rb'\{\s*"format_version"',
+    record.FILE: rb'\{\s*"format_version"',
     "wandb_run_id.txt": None,
     "mlflow_run_id.txt": None,
 }
@@ -92,7 +91,7 @@ def check_save(
 
 def _is_own_log(path: Path) -> bool:
     if (start := _LOG_STARTS[path.name]) is None:
-        return path.with_name(RECORD).exists()
+        return path.with_name(record.FILE).exists()
     with suppress(OSError), path.open("rb") as file:
         head = file.read(1 << 20)
         return not head or bool(re.match(start, head))
@@ -174,11 +173,11 @@ class RunFolder:
         alike = [own for own in earlier if _are_same_config(own / config, folder / config)]
         foreign = [folder / name for name in others if not any((c / name).exists() for c in alike)]
         foreign += [folder / name for name in same_kind if not alike]
-        foreign += [trace for trace in traces if not (folder / RECORD).exists()]
+        foreign += [trace for trace in traces if not (folder / record.FILE).exists()]
         _refuse_foreign(foreign_logs + foreign, "overwrite_output_dir")
 
     def _log_names(self) -> list[str]:
         trackers = set(self.args.trackers)
         ids = [f"{name}_run_id.txt" for name in ("wandb", "mlflow") if trackers & {name, "all"}]
         of_method = _METHOD_LOGS.get(getattr(self.args, "NAME", ""), ())
-        return ["metrics.jsonl", RECORD, *ids, *of_method]
+        return ["metrics.jsonl", record.FILE, *ids, *of_method]

@@ -102,10 +102,10 @@ def refuse_assignments(trainer: Any, own: Mapping[str, Any]) -> None:
 
     `own` has the values that the trainer was made with.
     """
-    args = trainer.args
+    args, unused = trainer.args, _never_called(trainer.args)
     options = args.to_dict().keys() - TrainingConfig.declared().keys()
     for name, value in vars(trainer).items():
-        if value is own.get(name) or name in _never_called(args):
+        if value is own.get(name) or name in unused:
             continue
         if name in options and value != getattr(args, name):
             advice = "Set it in the config that the trainer is made with"

@@ -92,6 +92,23 @@ def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path
     return Path(folder)
 
 
+def _refuse_other_results(folder: Path) -> None:
+    """For a folder with no model's files, says what to do with what it holds instead."""
+    if served := next(folder.glob("*.gguf"), None):
+        raise InputError(
+            f"{folder} holds GGUF, which Burnish writes but does not read. Run it with "
+            f"llama.cpp, as in `llama-cli -m {shlex.quote(str(served))}`, or name the model "
+            "that it was exported from."
+        )
+    from burnish._native import engine
+
+    if checkpoints := engine.checkpoints_in(str(folder)):
+        raise InputError(
+            f"{folder} holds a run with no final model. Resume the run, or name a checkpoint, "
+            f"such as {checkpoints[max(checkpoints)]}."
+        )
+
+
 @dataclass(frozen=True)
 class Source:
     """A model's files. `name` and `revision` are those of the base, where there is an adapter."""
@@ -118,20 +135,8 @@ class Source:
         name, adapter = str(name), None
         folder = fetch(name, revision)
         readable = ("config.json", "adapter_config.json", "tokenizer.json")
-        served = next(folder.glob("*.gguf"), None)
-        if served and not any((folder / file).exists() for file in readable):
-            raise InputError(
-                f"{folder} holds GGUF, which Burnish writes but does not read. Run it with "
-                f"llama.cpp, as in `llama-cli -m {shlex.quote(str(served))}`, or name the model "
-                "that it was exported from."
-            )
-        checkpoints = [path for path in folder.glob("checkpoint-*") if path.name[11:].isdecimal()]
-        if checkpoints and not any((folder / file).exists() for file in readable):
-            newest = max(checkpoints, key=lambda path: int(path.name[11:]))
-            raise InputError(
-                f"{folder} holds a run with no final model. Resume the run, or name a checkpoint, "
-                f"such as {newest}."
-            )
+        if not any((folder / file).exists() for file in readable):
+            _refuse_other_results(folder)
         if weights and revision and Path(name).expanduser().is_dir():
             note(f"no effect from the revision: {name} is a folder.")
         if config := read_json(folder / "adapter_config.json"):

@@ -122,7 +122,7 @@ def test_frozen_parts_count_when_an_adapters_targets_are_compared(tmp_path):
     config = burnish.LoraConfig(r=3, lora_dropout=0.1, **ALL)
     require_same_adapter(source, config, (True, False, False))
     with pytest.raises(InputError, match=r"differ in .*vision_tower"):
-        require_same_adapter(source, config)
+        require_same_adapter(source, config, (False, False, False))
 
 
 def embedding_cases():
