@@ -38,15 +38,12 @@ include(cmake/BurnishTorch.cmake)
 include(cmake/Json.cmake)
 include(cmake/Unity.cmake)
 
-# Headers are included as "burnish/LAYER/FILE.h", here and once installed.
-set(BURNISH_INCLUDE "${PROJECT_BINARY_DIR}/include")
-file(MAKE_DIRECTORY "${BURNISH_INCLUDE}")
-file(CREATE_LINK "${PROJECT_SOURCE_DIR}/src" "${BURNISH_INCLUDE}/burnish" SYMBOLIC)
+set(BURNISH_INCLUDE "${PROJECT_SOURCE_DIR}/src")
 
 set(BURNISH_SLOW_HEADERS <ATen/TensorOperators.h> <ATen/core/Tensor.h> <fmt/format.h> <deque> <filesystem>
                          <fstream> <map> <nlohmann/json.hpp> <set> <span>)
-file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp src/kernels/cpu/*.cpp src/models/families/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/bindings/[^/]*$")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/burnish/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/src/burnish/(bindings|kernels/cpu/isa|kernels/cuda)/")
 add_library(burnish SHARED ${sources})
 add_library(Burnish::burnish ALIAS burnish)
 target_compile_features(burnish PUBLIC cxx_std_20)
@@ -54,30 +51,30 @@ target_include_directories(burnish PUBLIC $<BUILD_INTERFACE:${BURNISH_INCLUDE}> 
 target_link_libraries(burnish PUBLIC Burnish::torch $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 # ATen's parallel loop is a template, and without OpenMP it would run on one thread.
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-set_source_files_properties(src/kernels/cpu/threads.cpp PROPERTIES
+set_source_files_properties(src/burnish/kernels/cpu/threads.cpp PROPERTIES
                             COMPILE_OPTIONS "${OpenMP_CXX_FLAGS}" SKIP_PRECOMPILE_HEADERS ON)
-set_source_files_properties(src/store/checksum.cpp PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
-set_source_files_properties(src/weights/blend.cpp src/weights/task_vectors.cpp PROPERTIES
+set_source_files_properties(src/burnish/store/checksum.cpp PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(src/burnish/weights/tensor_merge.cpp src/burnish/weights/task_vectors.cpp PROPERTIES
                             COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
 target_link_options(burnish PRIVATE ${OpenMP_CXX_FLAGS})
 target_precompile_headers(burnish PRIVATE ${BURNISH_SLOW_HEADERS})
-burnish_compile_together(burnish)
+burnish_unity_build(burnish)
 if(BURNISH_SANITIZE)
   target_compile_options(burnish PRIVATE -fsanitize-coverage=trace-pc)
 endif()
 
 include(cmake/CpuKernels.cmake)
 # The tests build these for the CPU as well.
-file(GLOB BURNISH_CUDA_KERNELS CONFIGURE_DEPENDS src/kernels/cuda/*.cu src/kernels/cuda/table.cpp)
+file(GLOB BURNISH_CUDA_KERNELS CONFIGURE_DEPENDS src/burnish/kernels/cuda/*.cu src/burnish/kernels/cuda/table.cpp)
 include(cmake/Cuda.cmake)
 include(cmake/Install.cmake)
 
 if(BURNISH_PYTHON)
-  file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+  file(GLOB binding_sources CONFIGURE_DEPENDS src/burnish/bindings/*.cpp)
   Python_add_library(_engine MODULE WITH_SOABI ${binding_sources})
   find_library(BURNISH_TORCH_PYTHON torch_python PATHS "${BURNISH_TORCH_DIR}/lib" NO_DEFAULT_PATH REQUIRED)
   function(burnish_set_up_extension target)
-    burnish_compile_together(${target})
+    burnish_unity_build(${target})
     target_link_libraries(${target} PRIVATE burnish "${BURNISH_TORCH_PYTHON}")
     target_include_directories(${target} SYSTEM PRIVATE "${torch_include}/torch/csrc/api/include")
     set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/lib")
@@ -92,7 +89,7 @@ endif()
 
 add_subdirectory(benchmarks)
 if(BURNISH_TESTS)
-  add_subdirectory(tests/pretend_gpu)
+  add_subdirectory(tests/emulated_gpu)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/fake_nvml)
 endif()

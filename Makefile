@@ -44,7 +44,8 @@ llama.cpp:
 
 # Every pair of parallel axes, where `test` takes some.
 test-layouts: build
-	BURNISH_ALL_LAYOUTS=1 $(BIN)/pytest -q tests/python/test_parallel.py tests/python/test_parallel_checkpoints.py
+	BURNISH_ALL_LAYOUTS=1 $(BIN)/pytest -q tests/python/parallel/test_parallel.py \
+	    tests/python/parallel/test_parallel_checkpoints.py
 
 # Links the engine as on a machine with no nvcc, which rebuilds one file, and then puts it back.
 test-without-cuda: configure-tests

@@ -36,7 +36,7 @@ def packed(lengths: Any) -> tuple[Any, float]:
     options = json.dumps({"max_length": LENGTH, "packing": True, "tighten": True})
     started = time.monotonic()
     dataset = engine.Dataset.mixed([(corpus, "{}")], "{}", options, None, None)
-    return np.array(dataset.row_lengths()), time.monotonic() - started
+    return np.array(dataset.sequence_lengths()), time.monotonic() - started
 
 
 def packing(model: str, rows: list[Row]) -> None:

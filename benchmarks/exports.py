@@ -18,7 +18,7 @@ import burnish  # isort: skip
 import torch
 from transformers import AutoModelForCausalLM
 
-from burnish.options.weights import QUANTIZATIONS
+from burnish.config.weights import QUANTIZATIONS
 
 KINDS = ("none", *QUANTIZATIONS["hf"], "f16", "bf16", "q8_0", "q4_0")
 # How the model is trained, and then the exports of it.

@@ -42,7 +42,7 @@ def method_for(model: engine.Model, work: Workload, steps: int) -> engine.Method
     ids, pairs = work.ids(steps), work.kind == "dpo"
     lengths = torch.tensor([work.length, *[work.completion] * (2 * pairs)] * len(ids))
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-    data = engine.Prompts(
+    data = engine.PromptDataset(
         ids.flatten().int(), offsets, 2 * pairs, [], torch.arange(len(ids)), "row "
     )
     if pairs:

@@ -19,12 +19,12 @@
 
 #include "burnish/burnish.h"
 #include "burnish/core/machine.h"
-#include "burnish/ops/activation.h"
-#include "burnish/ops/adamw.h"
-#include "burnish/ops/autograd.h"
-#include "burnish/ops/backend.h"
-#include "burnish/ops/gemm.h"
-#include "burnish/ops/rope.h"
+#include "burnish/ops/linear/gemm.h"
+#include "burnish/ops/optim/adamw.h"
+#include "burnish/ops/pointwise/activation.h"
+#include "burnish/ops/pointwise/rope.h"
+#include "burnish/ops/runtime/autograd.h"
+#include "burnish/ops/runtime/dispatch.h"
 
 namespace burnish {
 namespace {
@@ -148,7 +148,7 @@ struct Bench {
     for (int64_t row = 0; row < rows; ++row) batch.append(std::vector<int32_t>(length));
     const ops::AttentionOptions options{
         kHeads, kKvHeads, kHeadDim, 0.125,
-        ops::ColumnMask::on(at::kCPU, batch.visible.first, batch.visible.end, {batch.size()})};
+        ops::ColumnMask::create(at::kCPU, batch.visible.first, batch.visible.end, {batch.size()})};
     const Tensor qkv = random({rows * length, kQkv});
     const auto flash = [&](const Tensor& x) {
       const Tensors parts = x.view({rows, length, -1, kHeadDim})
@@ -208,18 +208,18 @@ void run(const std::vector<std::string>& arguments) {
   mallopt(M_TRIM_THRESHOLD, -1);
 #endif
   limit_threads();
-  const Bench bench{models::type_named(arguments.empty() ? "bfloat16" : arguments[0]),
+  const Bench bench{models::dtype_from_name(arguments.empty() ? "bfloat16" : arguments[0]),
                     arguments.size() > 1 ? arguments[1] : ""};
   const auto* chosen = ops::cpu_kernels();
   require(chosen != nullptr,
           "BURNISH_KERNELS asks for the plain twins, so there is nothing to time.");
   const ops::KernelReport report = ops::kernel_report(at::kCPU, bench.type);
-  require(report.twins.empty(), "These have no working kernel, so nothing is timed: {}.",
-          joined(report.twins));
+  require(report.fallbacks.empty(), "These have no working kernel, so nothing is timed: {}.",
+          joined(report.fallbacks));
   const auto type = bench.type == at::kFloat ? kernels::Dtype::kF32 : kernels::Dtype::kBf16;
   std::cout
       << formatted("{} kernels, {}, {} tokens, matmul peak {:.0f} GFLOP/s\n\n", chosen->table.name,
-                   models::name_of(bench.type), kTokens,
+                   models::dtype_name(bench.type), kTokens,
                    kernels::cpu::matmul_peak(*chosen, type) / 1e9)
       << "| Op, forward and backward unless named  | Burnish ms |  ATen ms | Ratio | GFLOP/s |\n"
       << "|---|--:|--:|--:|--:|\n";

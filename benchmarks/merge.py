@@ -40,7 +40,7 @@ def recipe_for(method: str, models: list[str], layers: int) -> dict[str, Any]:
 
 def merge_here(tool: str, recipe: dict[str, Any], folder: str) -> None:
     if tool == "burnish":
-        from burnish.weights.merging import merge
+        from burnish.weights.merge import merge
     else:
         from mergekit.config import MergeConfiguration
         from mergekit.merge import MergeOptions, run_merge

@@ -53,9 +53,9 @@ FIXED = {
 
 def write_job(work: Workload, args: argparse.Namespace, folder: Path) -> int:
     """Returns the number of updates, of which the first is not timed."""
-    from burnish.sources import Source
+    from burnish.hub import ModelSource
 
-    source = Source.find(work.model, weights=True)
+    source = ModelSource.find(work.model, weights=True)
     (model := folder / "model").mkdir()
     for path in source.folder.iterdir():
         if path.name != "config.json":

@@ -1,5 +1,5 @@
 # The same kernel sources are built once for each instruction set, and one is picked at run time.
-file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/cpu/isa/*.cpp)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/burnish/kernels/cpu/isa/*.cpp)
 
 function(burnish_add_kernels isa)
   add_library(kernels_${isa} OBJECT ${kernel_sources})
@@ -15,7 +15,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-    # GCC 12 takes the "undefined" vectors of its own intrinsics for a fault.
+    # GCC 12 takes the "undefined" vectors of its own intrinsics for an error.
     list(APPEND avx512 -Wno-uninitialized -Wno-maybe-uninitialized)
   endif()
   burnish_add_kernels(avx2 ${avx2})

@@ -26,8 +26,8 @@ else()
   if(NOT banner MATCHES "release ${torch_cuda_major}\\.")
     set(lacks "no nvcc of torch's CUDA major version was found")
   elseif(NOT BURNISH_WORKING_NVCC STREQUAL CMAKE_CUDA_COMPILER)
-    file(WRITE "${PROJECT_BINARY_DIR}/trial.cu" "__global__ void trial() {}\n")
-    execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" -std=c++20 -c trial.cu
+    file(WRITE "${PROJECT_BINARY_DIR}/probe.cu" "__global__ void probe() {}\n")
+    execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" -std=c++20 -c probe.cu
                     WORKING_DIRECTORY "${PROJECT_BINARY_DIR}" RESULT_VARIABLE failed ERROR_VARIABLE reason)
     if(failed)
       set(lacks "nvcc cannot compile C++20 here: ${reason}")
@@ -41,7 +41,7 @@ if(lacks)
     message(FATAL_ERROR "BURNISH_CUDA is on, but ${lacks}.")
   endif()
   message(STATUS "Building without CUDA kernels: ${lacks}")
-  target_sources(burnish PRIVATE src/kernels/cuda/absent.cpp)
+  target_sources(burnish PRIVATE src/burnish/kernels/cuda/absent.cpp)
   return()
 endif()
 
@@ -53,7 +53,7 @@ set_target_properties(burnish PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHIT
 set(BURNISH_NEEDS_CUDA True)
 find_package(CUDAToolkit REQUIRED)
 
-add_library(kernels_cuda OBJECT ${BURNISH_CUDA_KERNELS} src/kernels/cuda/runtime.cpp)
+add_library(kernels_cuda OBJECT ${BURNISH_CUDA_KERNELS} src/burnish/kernels/cuda/runtime.cpp)
 target_include_directories(kernels_cuda PRIVATE "${BURNISH_INCLUDE}")
 target_link_libraries(kernels_cuda PRIVATE Burnish::torch CUDA::cudart_static)
 set_target_properties(kernels_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON

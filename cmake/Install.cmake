@@ -7,7 +7,7 @@ else()
   set_target_properties(burnish PROPERTIES INSTALL_RPATH "${BURNISH_TORCH_DIR}/lib")
 endif()
 install(TARGETS burnish EXPORT BurnishTargets LIBRARY DESTINATION lib)
-install(DIRECTORY src/ DESTINATION include/burnish
+install(DIRECTORY src/burnish/ DESTINATION include/burnish
         FILES_MATCHING PATTERN "*.h" PATTERN bindings EXCLUDE PATTERN isa EXCLUDE
         PATTERN dropin EXCLUDE REGEX "kernels/cuda/host\\.h" EXCLUDE)
 

@@ -34,6 +34,6 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def sighted_model(tmp_path_factory):
     """The same for a name in `sighted.MODELS`."""
-    import sighted
+    import vision_models
 
-    return cache(lambda name: sighted.save(name, tmp_path_factory.mktemp(name)))
+    return cache(lambda name: vision_models.save(name, tmp_path_factory.mktemp(name)))

@@ -43,7 +43,7 @@ def add_engine(python: Path, folder: Path) -> None:
     for built, packed in {
         "libother_engine.so": f"_engine{suffix}",
         "libburnish.so": "lib/libburnish.so",
-        "libpretend_gpu.so": "lib/libpretend_gpu.so",
+        "libemulated_gpu.so": "lib/libemulated_gpu.so",
         "burnish_tests": "lib/burnish_tests",
     }.items():
         output_of("strip", "-o", folder / packed, BUILD / built)

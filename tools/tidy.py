@@ -30,7 +30,7 @@ def with_includes(file: Path) -> frozenset[Path]:
     """The file, and the project's headers that it reaches."""
     found = {file}
     for prefix, name in INCLUDE.findall(file.read_text()):
-        header = ROOT / "src" / name if prefix else file.parent / name
+        header = ROOT / "src/burnish" / name if prefix else file.parent / name
         if header.exists():
             found |= with_includes(header)
     return frozenset(found)
@@ -89,7 +89,7 @@ def batches_of(flags: dict[Path, list[str]]) -> list[list[Path]]:
 def check(files: list[Path], flags: list[str]) -> list[Path]:
     """Those that are clean. A file is blamed only for what it shows by itself."""
     others = [word for file in files[:-1] for word in ("-include", str(file))]
-    shown = f"--header-filter=include/burnish/|^{re.escape(str(ROOT))}/(src|tests|benchmarks)/"
+    shown = f"--header-filter=^{re.escape(str(ROOT))}/(src|tests|benchmarks)/"
     command = [
         "clang-tidy",
         "--quiet",

@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any
 from burnish._threads import import_torch
 
 if TYPE_CHECKING:
-    from burnish.adapter import LoKrConfig, LoraConfig, PrefixTuningConfig, VeraConfig
-    from burnish.callbacks import TrainerCallback
+    from burnish.config.methods import DPOConfig, GKDConfig, GRPOConfig, KTOConfig
+    from burnish.config.training import PretrainConfig, SFTConfig
     from burnish.data.mixture import Mixture
     from burnish.kernels.apply import apply_kernels
-    from burnish.methods import DPOTrainer, KTOTrainer
-    from burnish.model import AutoModelForCausalLM, AutoModelForImageTextToText
-    from burnish.on_policy import GKDTrainer, GRPOTrainer
-    from burnish.options.methods import DPOConfig, GKDConfig, GRPOConfig, KTOConfig
-    from burnish.options.training import PretrainConfig, SFTConfig
-    from burnish.pretrain import PretrainTrainer
-    from burnish.processor import AutoProcessor
-    from burnish.sft import SFTTrainer
-    from burnish.tokenizer import AutoTokenizer
-    from burnish.weights.exporting import export
-    from burnish.weights.merging import merge
+    from burnish.models.auto import AutoModelForCausalLM, AutoModelForImageTextToText
+    from burnish.models.peft_config import LoKrConfig, LoraConfig, PrefixTuningConfig, VeraConfig
+    from burnish.models.processor import AutoProcessor
+    from burnish.tokenizer.auto import AutoTokenizer
+    from burnish.trainers.callbacks import TrainerCallback
+    from burnish.trainers.on_policy import GKDTrainer, GRPOTrainer
+    from burnish.trainers.preference import DPOTrainer, KTOTrainer
+    from burnish.trainers.pretrain import PretrainTrainer
+    from burnish.trainers.sft import SFTTrainer
+    from burnish.weights.export import export
+    from burnish.weights.merge import merge
 
 __all__ = [
     "AutoModelForCausalLM",
@@ -51,31 +51,31 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AutoModelForCausalLM": "model",
-    "AutoModelForImageTextToText": "model",
-    "AutoProcessor": "processor",
-    "AutoTokenizer": "tokenizer",
-    "DPOConfig": "options.methods",
-    "DPOTrainer": "methods",
-    "GKDConfig": "options.methods",
-    "GKDTrainer": "on_policy",
-    "GRPOConfig": "options.methods",
-    "GRPOTrainer": "on_policy",
-    "KTOConfig": "options.methods",
-    "KTOTrainer": "methods",
-    "LoKrConfig": "adapter",
-    "LoraConfig": "adapter",
+    "AutoModelForCausalLM": "models.auto",
+    "AutoModelForImageTextToText": "models.auto",
+    "AutoProcessor": "models.processor",
+    "AutoTokenizer": "tokenizer.auto",
+    "DPOConfig": "config.methods",
+    "DPOTrainer": "trainers.preference",
+    "GKDConfig": "config.methods",
+    "GKDTrainer": "trainers.on_policy",
+    "GRPOConfig": "config.methods",
+    "GRPOTrainer": "trainers.on_policy",
+    "KTOConfig": "config.methods",
+    "KTOTrainer": "trainers.preference",
+    "LoKrConfig": "models.peft_config",
+    "LoraConfig": "models.peft_config",
     "Mixture": "data.mixture",
-    "PrefixTuningConfig": "adapter",
-    "PretrainConfig": "options.training",
-    "PretrainTrainer": "pretrain",
-    "SFTConfig": "options.training",
-    "SFTTrainer": "sft",
-    "TrainerCallback": "callbacks",
-    "VeraConfig": "adapter",
+    "PrefixTuningConfig": "models.peft_config",
+    "PretrainConfig": "config.training",
+    "PretrainTrainer": "trainers.pretrain",
+    "SFTConfig": "config.training",
+    "SFTTrainer": "trainers.sft",
+    "TrainerCallback": "trainers.callbacks",
+    "VeraConfig": "models.peft_config",
     "apply_kernels": "kernels.apply",
-    "export": "weights.exporting",
-    "merge": "weights.merging",
+    "export": "weights.export",
+    "merge": "weights.merge",
 }
 
 

@@ -1,3 +1,3 @@
-from burnish.cli import main
+from burnish.cli.main import main
 
 raise SystemExit(main())

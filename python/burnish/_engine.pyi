@@ -35,7 +35,7 @@ def matmul_peak(dtype: str) -> float:
 def language_config(config_json: str) -> str:
     """The config of a model that holds a known language model as its `text_config`, flattened."""
 
-def limits_of(config_json: str) -> dict[str, Any]:
+def model_info(config_json: str) -> dict[str, Any]:
     """`vocab_size`, `max_positions`, `has_router_bias`, `most_unpicked`, and the `fields` read."""
 
 def check_model_folder(folder: str) -> None:
@@ -58,21 +58,21 @@ class FolderLock:
     def __init__(self, folder: str) -> None: ...
     def release(self) -> None: ...
 
-class Layout:
+class ParallelDims:
     def __init__(self, options_json: str, ranks: int) -> None:
         """Options: those of docs/parallel.md, and local_ranks. Each `check_` refuses a misfit."""
 
     @property
     def data(self) -> int: ...
     @property
-    def splits_passes(self) -> bool: ...
+    def is_model_parallel(self) -> bool: ...
     def check_model(self, config_json: str) -> None: ...
     def check_generation(self, method: str) -> None: ...
     def check_optimizer(self, train_options_json: str) -> None: ...
 
 class Mesh:
     def __init__(
-        self, layout: Layout, device: str, connect: Callable[[list[list[int]]], str | None]
+        self, layout: ParallelDims, device: str, connect: Callable[[list[list[int]]], str | None]
     ) -> None:
         """`connect` makes a process group of each list of ranks, and names this rank's own."""
 
@@ -83,15 +83,17 @@ class Group:
 def packed_rows(lengths: Sequence[int], capacity: int) -> int:
     """How many rows examples of these lengths are packed into."""
 
-def start_watch(group: str, host: str, silence_seconds: float, deadlock_seconds: float) -> None: ...
+def start_watchdog(
+    group: str, host: str, silence_seconds: float, deadlock_seconds: float
+) -> None: ...
 def leave_job() -> None: ...
 def fail_job(message: str, exit_status: int) -> str:
     """Gives the job's first failure, or nothing if another rank on this host has shown it."""
 
-def quantization_of(adapter: Path) -> str | None:
+def adapter_quantization(adapter: Path) -> str | None:
     """How the base was quantised when the adapter was trained."""
 
-class PictureFacts:
+class ImageInfo:
     def __init__(
         self,
         first: int,
@@ -103,13 +105,13 @@ class PictureFacts:
         key: int,
     ) -> None: ...
 
-class Gallery:
+class ImageStore:
     def __len__(self) -> int: ...
-    def add(self, example: int, facts: PictureFacts, origin: bytes) -> None: ...
-    def set_reader(self, read: Callable[[bytes], Tensor | str]) -> None: ...
-    def first_line(self, number: int) -> bytes: ...
+    def add(self, example: int, facts: ImageInfo, origin: bytes) -> None: ...
+    def set_loader(self, read: Callable[[bytes], Tensor | str]) -> None: ...
+    def origin_header(self, number: int) -> bytes: ...
 
-Pictures = Sequence[tuple[PictureFacts, Tensor]] | None
+Pictures = Sequence[tuple[ImageInfo, Tensor]] | None
 
 class Model:
     def __init__(
@@ -123,7 +125,7 @@ class Model:
         mtp: bool = False,
         quantization: str | None = None,
         adapter: Path | None = None,
-        checks_base: bool = True,
+        check_base: bool = True,
     ) -> None:
         """Loads a model to compute in `dtype`: "float32" or "bfloat16".
 
@@ -147,13 +149,13 @@ class Model:
         """A model with its family's initial weights, the same on every device and mesh."""
 
     @staticmethod
-    def outline(
+    def meta(
         config_json: str,
         classifier: bool = False,
         mtp: bool = False,
         quantization: str | None = None,
     ) -> Model: ...
-    def outline_adapter(self, config_json: str) -> None: ...
+    def add_meta_adapter(self, config_json: str) -> None: ...
     def trainable_shapes(self) -> dict[str, tuple[int, ...]]: ...
     def on_mesh(self, mesh: Mesh | None) -> Model:
         """Itself if it is on that mesh already, and else this rank's part of a copy."""
@@ -174,11 +176,11 @@ class Model:
     def has_adapter(self) -> bool: ...
     @property
     def notices(self) -> list[str]: ...
-    def parameter_count(self, trainable_only: bool = False) -> int: ...
+    def num_parameters(self, trainable_only: bool = False) -> int: ...
     def set_dtype(self, dtype: str) -> None:
         """Changes the compute type. No bit of any weight is lost."""
 
-    def with_vocabulary(self, size: int, seed: int, exact: bool = True) -> Model:
+    def with_vocab_size(self, size: int, seed: int, exact: bool = True) -> Model:
         """A copy with more tokens, whose rows start near the mean of the others."""
 
     def add_adapter(self, config_json: str, seed: int, new_tokens: Sequence[int] = ()) -> None:
@@ -189,13 +191,13 @@ class Model:
     def set_fake_quant(self, bits: int, group: int, activations: bool) -> None:
         """For quantisation-aware training. 0 bits is off, and a group of 0 is the usual one."""
 
-    def load_adapter(self, folder: str, checks_base: bool = True) -> None:
+    def load_adapter(self, folder: str, check_base: bool = True) -> None:
         """With `checks_base`, it refuses an adapter that records other weights as its base."""
 
     def set_base(self, folder: Path) -> None:
         """The folder that its trained weights were saved in, for a later adapter to record."""
 
-    def set_saved_token(self, key: str, ids: Sequence[int]) -> None:
+    def set_token_ids(self, key: str, ids: Sequence[int]) -> None:
         """Changes a field such as pad_token_id in the config that is saved."""
 
     def freeze(self, tower: bool, projector: bool, language: bool) -> None: ...
@@ -208,7 +210,7 @@ class Model:
     def state_dict(self) -> dict[str, Tensor]:
         """fp32 copies under Hugging Face's names, or PEFT's for an adapter's tensors."""
 
-    def trains_token(self, id: int) -> bool: ...
+    def is_token_trainable(self, id: int) -> bool: ...
     def untrained_tokens(self, ids: Sequence[int]) -> list[int]:
         """Those of `ids` whose frozen output row cannot be told from other tokens' rows."""
 
@@ -238,7 +240,7 @@ class Model:
 
 class Corpus:
     @property
-    def gallery(self) -> Gallery: ...
+    def image_store(self) -> ImageStore: ...
     """One source's tokens, in a mapped file."""
 
     @staticmethod
@@ -249,7 +251,7 @@ class Corpus:
     @property
     def tokens(self) -> int: ...
     @property
-    def about_json(self) -> str: ...
+    def metadata_json(self) -> str: ...
 
 class TokenWriter:
     def __init__(self, path: str, narrow: bool) -> None:
@@ -261,12 +263,12 @@ class TokenWriter:
         labels: Numbers,
         offsets: Numbers,
         places: Numbers,
-        gallery: Gallery | None = None,
+        image_store: ImageStore | None = None,
     ) -> None:
         """Takes examples as a Dataset does."""
 
     def commit(
-        self, place_prefix: str, files: Sequence[tuple[str, int]], about_json: str
+        self, place_prefix: str, files: Sequence[tuple[str, int]], metadata_json: str
     ) -> None: ...
 
 def mix(sources: Sequence[tuple[int, str]], mixing_json: str) -> list[tuple[int, int]]:
@@ -287,7 +289,7 @@ class Dataset:
         places: Numbers,
         place_prefix: str,
         options_json: str = "{}",
-        gallery: Gallery | None = None,
+        image_store: ImageStore | None = None,
     ) -> None:
         """Cuts, drops and packs examples.
 
@@ -314,7 +316,7 @@ class Dataset:
         """
 
     @property
-    def survey(self) -> dict[str, Any]:
+    def statistics(self) -> dict[str, Any]:
         """`lengths` (how many rows have each), `median`, `p99`, `most_id`, `sources`, and findings.
 
         Those are `duplicates`, `truncated` and `unstopped`: each a `count`, its `first` place, and
@@ -332,9 +334,9 @@ class Dataset:
     def first_documents(self, count: int) -> list[dict[str, Any]]:
         """Each has `place`, `input_ids` and `labels`."""
 
-    def place_of_longest(self) -> str: ...
-    def count_pictures(self) -> tuple[int, int]: ...
-    def row_lengths(self) -> list[int]: ...
+    def location_of_longest(self) -> str: ...
+    def count_images(self) -> tuple[int, int]: ...
+    def sequence_lengths(self) -> list[int]: ...
     @property
     def summary(self) -> dict[str, Any]:
         """`examples` (given), `rows` (after packing), `dropped_rows`, `truncated_rows`,
@@ -357,7 +359,7 @@ def learning_rates(options_json: str, total_steps: int) -> list[float]:
 def read_deepspeed(config_json: str, place: str, given_json: str) -> tuple[str, list[str]]:
     """The options that a DeepSpeed config sets, as JSON, and notes. A conflict is refused."""
 
-class Prompts:
+class PromptDataset:
     def __init__(
         self,
         tokens: Numbers,
@@ -368,7 +370,7 @@ class Prompts:
         place_prefix: str,
         max_length: int = 0,
         files: Sequence[tuple[str, int]] = (),
-        gallery: Gallery | None = None,
+        image_store: ImageStore | None = None,
     ) -> None:
         """Examples that are each a prompt and then `answers` answers: runs of the int32 `tokens`.
 
@@ -381,10 +383,10 @@ class Prompts:
         """As a Dataset's. Each entry of `dropped` also gives the reason."""
 
     @property
-    def survey(self) -> dict[str, Any]: ...
-    def overlap(self, other: Prompts) -> dict[str, Any]: ...
-    def place_of_longest(self) -> str: ...
-    def only(self, examples: Sequence[int]) -> Prompts:
+    def statistics(self) -> dict[str, Any]: ...
+    def overlap(self, other: PromptDataset) -> dict[str, Any]: ...
+    def location_of_longest(self) -> str: ...
+    def only(self, examples: Sequence[int]) -> PromptDataset:
         """The rows that are among these examples, which keep their numbers."""
 
 def check_method(name: str, options_json: str) -> None: ...
@@ -394,8 +396,8 @@ class Method:
         self,
         name: str,
         model: Model,
-        train: Prompts,
-        evaluation: Prompts | Mapping[str, Prompts] | None,
+        train: PromptDataset,
+        evaluation: PromptDataset | Mapping[str, PromptDataset] | None,
         options_json: str,
         *,
         load_reference: Callable[[], Model] | None = None,
@@ -413,7 +415,9 @@ class Method:
         """
 
     def evaluate(
-        self, data: Prompts | Mapping[str, Prompts] | None = None, micro_batch_tokens: int = 0
+        self,
+        data: PromptDataset | Mapping[str, PromptDataset] | None = None,
+        micro_batch_tokens: int = 0,
     ) -> dict[str, float]: ...
     def gradients(self, train_options_json: str) -> tuple[dict[str, float], dict[str, Tensor]]:
         """The metrics and unclipped gradients of one update over all training rows."""
@@ -453,7 +457,7 @@ class Trainer:
         on_notice: Callable[[str], None] | None = None,
         wants_stop: Callable[[], bool] | None = None,
         on_start: Callable[[dict[str, Any]], None] | None = None,
-        steer: Callable[..., tuple[bool, bool, bool, bool]] | None = None,
+        on_event: Callable[..., tuple[bool, bool, bool, bool]] | None = None,
         on_save: Callable[[Path], None] | None = None,
         on_warning: Callable[[str], None] | None = None,
     ) -> dict[str, float]:
@@ -472,7 +476,7 @@ class Trainer:
         after each of them, and at last "settled".
         """
 
-def bytes_in(option: str, size: str) -> int:
+def parse_size(option: str, size: str) -> int:
     """From a size such as "5GB"."""
 
 class StoredModel:
@@ -482,7 +486,7 @@ class StoredModel:
         self,
         folder: Path,
         adapter: Path | None = None,
-        checks_base: bool = True,
+        check_base: bool = True,
         as_quantized: bool = True,
     ) -> None:
         """With `checks_base`, it refuses an adapter that records another base.
@@ -517,10 +521,10 @@ class StoredModel:
 class GgufTensor:
     name: str
     parts: list[str]
-    paired_heads: int
+    permuted_heads: int
     offset: float
     is_exact: bool
-    gives_logits: bool
+    is_lm_head: bool
 
 class GgufLayout:
     """A model in llama.cpp's terms. It refuses one that would be computed in another way there."""
@@ -528,11 +532,11 @@ class GgufLayout:
     def __init__(self, model: StoredModel) -> None: ...
     architecture: str
     settings: dict[str, int | float | str]
-    rope_divisors: list[float]
+    rope_freq_factors: list[float]
     tensors: list[GgufTensor]
     notices: list[str]
 
-class Destination:
+class OutputFolder:
     """A folder whose new files appear only on `commit`. It may hold none of `inputs`."""
 
     def __init__(self, folder: Path, inputs: Sequence[Path], overwrite: bool) -> None: ...
@@ -548,7 +552,7 @@ class Destination:
 class _Result:
     def write(
         self,
-        destination: Destination,
+        destination: OutputFolder,
         files: Mapping[str, bytes],
         shard_bytes: int,
         progress: Callable[[float], None],
@@ -564,7 +568,7 @@ class Merge(_Result):
         """The model whose config the result has."""
 
     dtype: str
-    def estimate_rounding(self, dtype: str) -> ChangeSums:
+    def estimate_rounding(self, dtype: str) -> RoundingStats:
         """From merging a few rows of each tensor."""
 
     @property
@@ -587,26 +591,26 @@ class Export(_Result):
     ) -> None:
         """Has GPTQ choose the codes."""
 
-class ChangeSums:
+class RoundingStats:
     """Squared lengths of a change and of its rounding error, and their inner product."""
 
     change: float
     error: float
-    opposed: float
+    error_dot_delta: float
 
 def compare_weights(
     trained: StoredModel, exported: StoredModel, base: StoredModel | None
-) -> tuple[float, ChangeSums]:
+) -> tuple[float, RoundingStats]:
     """The relative error, and what became of the change from `base`."""
 
 def estimate_rounding(
     base: StoredModel, trained: StoredModel, dtype: str, ranks_of: Model | None = None
-) -> ChangeSums:
+) -> RoundingStats:
     """From a few rows of each tensor. With `ranks_of`, all its ranks call, and get one result."""
 
 def is_distributed(model: Model) -> bool: ...
 
-class Probe:
+class LogitsProbe:
     """Keeps a model's predictions, to compare another's with."""
 
     def __init__(
@@ -643,8 +647,8 @@ def write_files(folder: str, files: Mapping[str, bytes]) -> None: ...
 def forecast(
     models: Mapping[str, Model],
     dataset: Dataset | None,
-    prompts: Prompts | None,
-    layout: Layout,
+    prompts: PromptDataset | None,
+    layout: ParallelDims,
     options_json: str,
     method: str,
     method_options_json: str,

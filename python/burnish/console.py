@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO, cast
 
-from burnish.redaction import without_credentials
+from burnish.redaction import redact_urls
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _quiet = False
@@ -65,7 +65,7 @@ def stderr() -> TextIO:
 
 
 @contextmanager
-def tolerant_streams() -> Iterator[None]:
+def safe_streams() -> Iterator[None]:
     """For a command, so that what libraries and reward functions print cannot stop it either."""
     with redirect_stdout(_tolerant(sys.stdout, True)) as out, redirect_stderr(stderr()):
         try:
@@ -79,15 +79,15 @@ def printable(text: str) -> str:
     return CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def keep_quiet(quiet: bool) -> None:
+def set_quiet(quiet: bool) -> None:
     """For ranks after the first, which would only repeat it."""
     global _quiet
     _quiet = quiet
 
 
-def say(text: str, always: bool = False, highlight: bool = False) -> None:
+def info(text: str, always: bool = False, highlight: bool = False) -> None:
     if always or not _quiet:
-        text, stream = printable(without_credentials(text)), stderr()
+        text, stream = printable(redact_urls(text)), stderr()
         if highlight and stream.isatty() and not os.environ.get("NO_COLOR"):
             text = f"\x1b[1;33m{text}\x1b[0m"
         print(text, file=stream, flush=True)
@@ -96,7 +96,7 @@ def say(text: str, always: bool = False, highlight: bool = False) -> None:
 def note(*notices: str) -> None:
     """Information that asks nothing of the user."""
     for notice in notices:
-        say(f"note: {notice}")
+        info(f"note: {notice}")
 
 
 def warn(*warnings: str) -> None:
@@ -104,22 +104,22 @@ def warn(*warnings: str) -> None:
     for warning in warnings:
         if not _quiet:
             _warnings[warning] = None
-        say(f"warning: {warning}", highlight=True)
+        info(f"warning: {warning}", highlight=True)
 
 
-def tell(*notices: str) -> None:
+def emit_notices(*notices: str) -> None:
     for notice in notices:
         (note if isinstance(notice, Note) else warn)(notice)
 
 
-def forget_warnings() -> None:
+def clear_warnings() -> None:
     """A script's new trainer does not repeat what was said of an earlier one."""
     if not _collecting:
         _warnings.clear()
 
 
 @contextmanager
-def repeating_warnings() -> Iterator[None]:
+def warning_summary() -> Iterator[None]:
     """Ends by listing the warnings again, since progress has scrolled them away. It may nest."""
     global _collecting
     if _collecting:
@@ -130,11 +130,11 @@ def repeating_warnings() -> Iterator[None]:
         yield
         if _warnings:
             lines = "".join(f"\n  - {warning}" for warning in _warnings)
-            say(f"warnings, repeated from above:{lines}", highlight=True)
+            info(f"warnings, repeated from above:{lines}", highlight=True)
     finally:
         _collecting = False
         _warnings.clear()
 
 
-def size(count: float) -> str:
+def format_bytes(count: float) -> str:
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -8,7 +8,7 @@ from importlib import import_module
 import torch
 
 from burnish._native import engine
-from burnish.console import say
+from burnish.console import info
 from burnish.errors import InputError, RunError
 
 
@@ -100,11 +100,11 @@ def require_kernels(device: str, dtype: str) -> None:
         raise RunError(f"not every kernel runs on {device}: {describe_kernels(device, dtype)}.")
 
 
-def describe_machine(model: engine.Model) -> None:
+def print_device_summary(model: engine.Model) -> None:
     threads = engine.machine()["threads"]
-    say(f"device: {model.device}, {threads} thread{'s' * (threads != 1)}, {model.dtype}")
-    say(f"kernels: {describe_kernels(model.device, model.dtype)}")
+    info(f"device: {model.device}, {threads} thread{'s' * (threads != 1)}, {model.dtype}")
+    info(f"kernels: {describe_kernels(model.device, model.dtype)}")
     if model.quantization:
         held = json.loads(model.quantization)
         blocks = f"blocks of {held['block']}" if held["block"] else "whole rows"
-        say(f"base: {held['code']} in {blocks}{', with 8-bit scales' * held['double_quant']}")
+        info(f"base: {held['code']} in {blocks}{', with 8-bit scales' * held['double_quant']}")

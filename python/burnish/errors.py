@@ -1,6 +1,6 @@
 """The errors that Burnish reports without a traceback."""
 
-from burnish.redaction import without_credentials
+from burnish.redaction import redact_urls
 
 
 class BurnishError(Exception):
@@ -8,7 +8,7 @@ class BurnishError(Exception):
 
     def __init__(self, *args: object) -> None:
         # A message may quote a path that is a URL, or another library's error.
-        super().__init__(*(without_credentials(a) if isinstance(a, str) else a for a in args))
+        super().__init__(*(redact_urls(a) if isinstance(a, str) else a for a in args))
 
 
 class InputError(BurnishError, ValueError):

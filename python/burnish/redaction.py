@@ -31,7 +31,7 @@ _USER = re.compile(r"[^/:]*:(?!\d*/).*@|[^/]*@")  # A password may hold a slash.
 _UNQUOTED = re.compile(r"""(?:[^'"]|'(?:<[a-z ]+>|\W)')*""")
 
 
-def without_credentials(text: str) -> str:
+def redact_urls(text: str) -> str:
     """`text` without the user, password and query of any URL in it."""
 
     def clean(url: re.Match[str]) -> str:
@@ -46,19 +46,19 @@ def without_credentials(text: str) -> str:
     return _URL.sub(clean, text)
 
 
-def without_quotes(message: str) -> str:
+def strip_quoted_input(message: str) -> str:
     """A parser's message, up to where it first quotes more of its input than one symbol."""
     start = _UNQUOTED.match(message)
     return start[0].rstrip(" :,") if start else ""
 
 
-def key_name(key: Any) -> str:
+def safe_key_name(key: Any) -> str:
     """A key up to its first odd character: a typo may have joined it to its value."""
     name, *rest = re.split(r"[^\w.-]", str(key), maxsplit=1)
     return name[:80] + "..." * bool(rest)
 
 
-def kind_of(value: Any) -> str:
+def describe_type(value: Any) -> str:
     """Stands in for a refused value."""
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
@@ -73,7 +73,7 @@ def kind_of(value: Any) -> str:
     return f"of type {type(value).__name__}"
 
 
-def public_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def redact_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options as they may be printed, saved or uploaded."""
     return {name: _public(value, _FOREIGN.get(name)) for name, value in options.items()}
 
@@ -91,7 +91,7 @@ def _public(value: Any, shown_keys: tuple[str, ...] | None = None) -> Any:
     if not isinstance(value, str | PathLike):
         return value
     is_inline = shown_keys is not None and "{" in str(value)  # the settings, and not their file
-    return HIDDEN if is_inline else without_credentials(str(value))
+    return HIDDEN if is_inline else redact_urls(str(value))
 
 
 def _keys_only(value: Any) -> Any:

@@ -5,8 +5,8 @@
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
 #include "burnish/data/batch.h"
-#include "burnish/ops/attention.h"
-#include "burnish/ops/sparse_attention.h"
+#include "burnish/ops/attention/attention.h"
+#include "burnish/ops/attention/sparse_attention.h"
 #include "op_cases.h"
 
 namespace burnish::testing {
@@ -50,20 +50,21 @@ using Shape = std::array<int64_t, 3>;  // heads, key heads, and the width of a h
 ops::AttentionOptions options_for(const Pattern& pattern, Shape shape, int64_t queries, bool cached,
                                   at::Device device) {
   return {shape[0], shape[1], shape[2], 1.5 / std::sqrt(shape[2]),
-          ops::ColumnMask::on(device, pattern.visible.first, pattern.visible.end,
-                              {queries, pattern.window, cached, cached && queries <= 5})};
+          ops::ColumnMask::create(device, pattern.visible.first, pattern.visible.end,
+                                  {queries, pattern.window, cached, cached && queries <= 5})};
 }
 
 OpCase training_case(const std::string& name, const Pattern& pattern, Shape shape,
                      double dropout = 0) {
-  const auto run = [=](const Trial& trial) {
-    ops::Draws draws(trial);
+  const auto run = [=](const OpTestCase& trial) {
+    ops::RandomInputs draws(trial);
     const int64_t tokens = std::ssize(pattern.visible.first);
     ops::AttentionOptions options = options_for(pattern, shape, tokens, false, trial.device);
     options.dropout = draws.dropout(dropout, tokens);
-    const Tensor qkv = draws.input(draws.value({tokens, (shape[0] + 2 * shape[1]) * shape[2]}));
-    return draws.finish({trial.twin ? ops::attention_plain(ops::Qkv::in(qkv, options), options)
-                                    : ops::attention(qkv, options)});
+    const Tensor qkv = draws.input(draws.normal({tokens, (shape[0] + 2 * shape[1]) * shape[2]}));
+    return draws.backward_and_collect(
+        {trial.reference ? ops::attention_reference(ops::Qkv::split(qkv, options), options)
+                         : ops::attention(qkv, options)});
   };
   // Flash attention rounds a key's gradient for each query head, and again for each call.
   return {"attention_" + name, run, 3, 2};
@@ -71,20 +72,20 @@ OpCase training_case(const std::string& name, const Pattern& pattern, Shape shap
 
 /// Both ways of attending, with sinks, and optionally with a cap and narrower values.
 OpCase rare_case(const std::string& name, int64_t value_dim, double softcap) {
-  const auto run = [=](const Trial& trial) {
-    ops::Draws draws(trial);
+  const auto run = [=](const OpTestCase& trial) {
+    ops::RandomInputs draws(trial);
     ops::AttentionOptions options =
         options_for(packed({65, 1, 90}, 37), {4, 2, 24}, 156, false, trial.device);
-    options.narrower_values = value_dim;
+    options.v_head_dim = value_dim;
     options.softcap = softcap;
-    options.sinks = draws.weight(draws.wide({4}));
-    const Tensor qkv = draws.input(draws.value({156, 144 + 2 * value_dim}));
-    Tensors results =
-        draws.finish({trial.twin ? ops::attention_plain(ops::Qkv::in(qkv, options), options)
-                                 : ops::attention(qkv, options)});
+    options.sinks = draws.weight(draws.normal_fp32({4}));
+    const Tensor qkv = draws.input(draws.normal({156, 144 + 2 * value_dim}));
+    Tensors results = draws.backward_and_collect(
+        {trial.reference ? ops::attention_reference(ops::Qkv::split(qkv, options), options)
+                         : ops::attention(qkv, options)});
     options.mask = options_for(continued(1, 0), {4, 2, 24}, 3, true, trial.device).mask;
-    const Tensor kv = draws.value({options.mask.first.numel(), 48 + 2 * value_dim});
-    results.push_back(ops::cached_attention(draws.value({3, 96}), kv, options));
+    const Tensor kv = draws.normal({options.mask.first.numel(), 48 + 2 * value_dim});
+    results.push_back(ops::cached_attention(draws.normal({3, 96}), kv, options));
     return results;
   };
   return {"attention_" + name, run, 3, 2};
@@ -92,14 +93,15 @@ OpCase rare_case(const std::string& name, int64_t value_dim, double softcap) {
 
 OpCase cached_case(const std::string& name, const Pattern& pattern, int64_t queries,
                    int64_t dim = 24) {
-  const auto run = [=](const Trial& trial) {
-    ops::Draws draws(trial);
-    const Tensor q = draws.value({queries, 4 * dim});
-    const Tensor kv = draws.value({std::ssize(pattern.visible.first), 4 * dim});
+  const auto run = [=](const OpTestCase& trial) {
+    ops::RandomInputs draws(trial);
+    const Tensor q = draws.normal({queries, 4 * dim});
+    const Tensor kv = draws.normal({std::ssize(pattern.visible.first), 4 * dim});
     const auto options = options_for(pattern, {4, 2, dim}, queries, true, trial.device);
-    return Tensors{trial.twin ? ops::attention_plain(
-                                    {q, kv.slice(1, 0, 2 * dim), kv.slice(1, 2 * dim)}, options)
-                              : ops::cached_attention(q, kv, options)};
+    return Tensors{
+        trial.reference
+            ? ops::attention_reference({q, kv.slice(1, 0, 2 * dim), kv.slice(1, 2 * dim)}, options)
+            : ops::cached_attention(q, kv, options)};
   };
   return {"cached_attention_" + name, run, 2, 1};
 }
@@ -107,7 +109,7 @@ OpCase cached_case(const std::string& name, const Pattern& pattern, int64_t quer
 /// Sizes are drawn from the seed. The first query chooses nothing, and others may repeat a row.
 OpCase sparse_case(uint64_t seed) {
   return {formatted("sparse_attention_{}", seed),
-          [seed](const Trial& trial) {
+          [seed](const OpTestCase& trial) {
             const auto size = [&](uint64_t axis, uint64_t most) {
               return static_cast<int64_t>(1 + Hash().add(seed).add(axis).value() % most);
             };
@@ -115,16 +117,16 @@ OpCase sparse_case(uint64_t seed) {
             const int64_t keys = 1 + size(1, 300);
             const int64_t heads = size(2, 90);
             const int64_t dim = 4 + size(3, 100);
-            ops::Draws draws(trial);
-            const Tensor q = draws.input(draws.value({queries, heads * dim}));
-            const Tensor rows = draws.input(draws.value({keys, dim + 3})).narrow(1, 1, dim);
+            ops::RandomInputs draws(trial);
+            const Tensor q = draws.input(draws.normal({queries, heads * dim}));
+            const Tensor rows = draws.input(draws.normal({keys, dim + 3})).narrow(1, 1, dim);
             const Tensor chosen = (draws.ids(queries * (1 + size(4, 250)), keys + 9) - 9)
                                       .clamp_min(-1)
                                       .view({queries, -1});
             chosen[0].fill_(-1);
             const ops::Weight sinks =
-                seed % 2 == 0 ? draws.weight(draws.wide({heads})) : ops::Weight{};
-            return draws.finish({ops::sparse_attention(
+                seed % 2 == 0 ? draws.weight(draws.normal_fp32({heads})) : ops::Weight{};
+            return draws.backward_and_collect({ops::sparse_attention(
                 q, rows, chosen.to(at::kInt), {dim + 1 - size(5, 4), 1 / std::sqrt(dim), sinks})});
           },
           3};
@@ -138,8 +140,8 @@ void add_attention_cases(std::vector<OpCase>& cases) {
   std::fill_n(shared.visible.end.begin(), 70, 199);
   std::fill_n(shared.visible.end.begin() + 208, 5, 246);
   data::Batch group;  // four rows that share a long prompt, and one alone
-  group.show_keys(0, 2000, 0, 0, 4);
-  for (int64_t row = 0; row < 5; ++row) group.show_keys(2000 + 70 * row, 33, 2000, row, 1);
+  group.add_cached_keys(0, 2000, 0, 0, 4);
+  for (int64_t row = 0; row < 5; ++row) group.add_cached_keys(2000 + 70 * row, 33, 2000, row, 1);
   Pattern both_ways = packed({50, 23});
   std::fill_n(both_ways.visible.first.begin(), 50, 0);
   Pattern unseen = packed({20, 7, 30});  // the middle queries see nothing

@@ -13,49 +13,49 @@
 namespace burnish {
 namespace {
 
-Quota quota_of(const store::Files& files) {
+CgroupLimits quota_of(const store::Files& files) {
   const testing::ScratchFolder root;
   store::write_files(root.path, files);
-  return read_quota(root.path);
+  return read_cgroup_limits(root.path);
 }
 
-TEST(Quota, TakesTheTightestLimitOnTheWayToTheGroup) {
-  const Quota quota = quota_of({{"proc/self/cgroup", "0::/pod/job\n"},
-                                {"sys/fs/cgroup/pod/cpu.max", "200000 100000\n"},
-                                {"sys/fs/cgroup/pod/memory.max", "max\n"},
-                                {"sys/fs/cgroup/pod/job/cpu.max", "max 100000\n"},
-                                {"sys/fs/cgroup/pod/job/memory.max", "4294967296\n"}});
-  EXPECT_EQ(threads_within(16, quota), 2);
+TEST(CgroupLimits, TakesTheTightestLimitOnTheWayToTheGroup) {
+  const CgroupLimits quota = quota_of({{"proc/self/cgroup", "0::/pod/job\n"},
+                                       {"sys/fs/cgroup/pod/cpu.max", "200000 100000\n"},
+                                       {"sys/fs/cgroup/pod/memory.max", "max\n"},
+                                       {"sys/fs/cgroup/pod/job/cpu.max", "max 100000\n"},
+                                       {"sys/fs/cgroup/pod/job/memory.max", "4294967296\n"}});
+  EXPECT_EQ(clamp_threads(16, quota), 2);
   EXPECT_EQ(quota.memory_bytes, int64_t{4} << 30);
 }
 
-TEST(Quota, ReadsVersionOneWhereTheContainerSeesItsGroupAsTheRoot) {
-  const Quota quota =
+TEST(CgroupLimits, ReadsVersionOneWhereTheContainerSeesItsGroupAsTheRoot) {
+  const CgroupLimits quota =
       quota_of({{"proc/self/cgroup", "4:memory:/docker/a\n2:cpu,cpuacct:/docker/a\n"},
                 {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n"},
                 {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n"},
                 {"sys/fs/cgroup/memory/memory.limit_in_bytes", "1000000\n"}});
-  EXPECT_EQ(threads_within(16, quota), 1);
+  EXPECT_EQ(clamp_threads(16, quota), 1);
   EXPECT_EQ(quota.memory_bytes, 1'000'000);
 }
 
-TEST(Quota, FindsVersionOneUnderAnyMountName) {
+TEST(CgroupLimits, FindsVersionOneUnderAnyMountName) {
   for (const std::string controllers : {"cpu,cpuacct", "cpuacct,cpu"}) {
     for (const std::string mount : {"cpu", "cpu,cpuacct", "cpuacct,cpu"}) {
       const std::string group = "sys/fs/cgroup/" + mount + "/job/";
-      const Quota quota = quota_of({{"proc/self/cgroup", "2:" + controllers + ":/job\n"},
-                                    {group + "cpu.cfs_quota_us", "300000\n"},
-                                    {group + "cpu.cfs_period_us", "100000\n"}});
-      EXPECT_EQ(threads_within(16, quota), 3) << controllers << " at " << mount;
+      const CgroupLimits quota = quota_of({{"proc/self/cgroup", "2:" + controllers + ":/job\n"},
+                                           {group + "cpu.cfs_quota_us", "300000\n"},
+                                           {group + "cpu.cfs_period_us", "100000\n"}});
+      EXPECT_EQ(clamp_threads(16, quota), 3) << controllers << " at " << mount;
     }
   }
 }
 
-TEST(Quota, LeavesAnUnlimitedMachineAlone) {
-  const Quota quota = quota_of({{"proc/self/cgroup", "1:cpu:/\n"},
-                                {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n"},
-                                {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"}});
-  EXPECT_EQ(threads_within(16, quota), 16);
+TEST(CgroupLimits, LeavesAnUnlimitedMachineAlone) {
+  const CgroupLimits quota = quota_of({{"proc/self/cgroup", "1:cpu:/\n"},
+                                       {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n"},
+                                       {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"}});
+  EXPECT_EQ(clamp_threads(16, quota), 16);
   EXPECT_FALSE(quota.memory_bytes);
 }
 

@@ -7,19 +7,19 @@
 #include "burnish/core/hash.h"
 #include "burnish/data/mixing.h"
 #include "burnish/data/packing.h"
-#include "burnish/store/sections.h"
+#include "burnish/store/section_file.h"
 #include "scratch_folder.h"
 
 namespace burnish::data {
 namespace {
 
-store::Array<int64_t> squares(int64_t count) {
-  store::Array<int64_t> array;
+store::MappedArray<int64_t> squares(int64_t count) {
+  store::MappedArray<int64_t> array;
   for (int64_t i = 0; i < count; ++i) array.push_back(i * i);
   return array;
 }
 
-TEST(Array, KeepsItsItemsWhenItMovesToAFileAndGivesItsPagesBack) {
+TEST(MappedArray, KeepsItsItemsWhenItMovesToAFileAndGivesItsPagesBack) {
   auto array = squares(300'000);
   array.buffer().release();
   array.grow_to(300'001);
@@ -29,18 +29,18 @@ TEST(Array, KeepsItsItemsWhenItMovesToAFileAndGivesItsPagesBack) {
   EXPECT_EQ(array.at(300'000), 0);
 }
 
-TEST(Sections, ReadsBackWhatWasWrittenAndRefusesEveryShorterFile) {
+TEST(SectionReader, ReadsBackWhatWasWrittenAndRefusesEveryShorterFile) {
   const testing::ScratchFolder folder;
   const auto path = folder.path / "a";
   store::SectionWriter writer(path);
   writer.add("squares", squares(9));
   writer.commit("test", 1, Json::object());
-  EXPECT_TRUE(
-      std::ranges::equal(store::Sections(path, "test", 1).array<int64_t>("squares"), squares(9)));
-  EXPECT_THROW(store::Sections(path, "other", 1), InputError);
+  EXPECT_TRUE(std::ranges::equal(store::SectionReader(path, "test", 1).array<int64_t>("squares"),
+                                 squares(9)));
+  EXPECT_THROW(store::SectionReader(path, "other", 1), InputError);
   for (auto size = std::filesystem::file_size(path); size-- > 0;) {
     std::filesystem::resize_file(path, size);
-    EXPECT_THROW(store::Sections(path, "test", 1), InputError) << size;
+    EXPECT_THROW(store::SectionReader(path, "test", 1), InputError) << size;
   }
 }
 
@@ -65,10 +65,10 @@ TEST(Packing, TightensWithoutMoreBinsOrALostItem) {
 }
 
 TEST(Mixing, InterleavesByWeightAtEveryPointUntilAllAreUsedUp) {
-  const std::vector<MixSource> sources{{.size = 30, .portion = {.weight = 3}},
-                                       {.size = 50, .portion = {.weight = 1}}};
+  const std::vector<MixSource> sources{{.size = 30, .subset = {.weight = 3}},
+                                       {.size = 50, .subset = {.weight = 1}}};
   std::array<int64_t, 2> counts{};
-  for (const Pick pick : mix(sources, {.strategy = Mixing::kAllExhausted})) {
+  for (const ExampleRef pick : mix(sources, {.strategy = MixStrategy::kAllExhausted})) {
     ++counts.at(pick.source());
     EXPECT_LE(std::abs(counts[0] - 3 * counts[1]), 4);
   }

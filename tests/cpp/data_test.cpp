@@ -61,7 +61,7 @@ TEST(Batches, HaveNoTargetAcrossDocumentsAndMaskEachFromTheOthers) {
   examples.add(std::vector{8, 9});
   const Batch batch = Dataset(examples).batch(std::vector<int64_t>{0, 1});
   EXPECT_EQ(batch.positions, (std::vector<int64_t>{0, 1, 2, 0, 1}));
-  EXPECT_EQ(batch.targets.states, (std::vector<int64_t>{1, 3}));
+  EXPECT_EQ(batch.targets.hidden_indices, (std::vector<int64_t>{1, 3}));
   EXPECT_EQ(batch.targets.ids, (std::vector<int64_t>{7, 9}));
   EXPECT_EQ(batch.visible.first, (std::vector{0, 1, 2, 3, 4}));
   EXPECT_EQ(batch.visible.end, (std::vector{3, 3, 3, 5, 5}));
@@ -72,20 +72,20 @@ TEST(Datasets, RefuseIdsAndLengthsThatTheModelCannotRead) {
   Examples examples;
   examples.add(std::vector{1, 2, 9});
   const Dataset data(examples);
-  EXPECT_NO_THROW(data.require_fit(10, 3));
-  EXPECT_THROW(data.require_fit(9, 3), InputError);
-  EXPECT_THROW(data.require_fit(10, 2), InputError);
+  EXPECT_NO_THROW(data.check_model_limits(10, 3));
+  EXPECT_THROW(data.check_model_limits(9, 3), InputError);
+  EXPECT_THROW(data.check_model_limits(10, 2), InputError);
 }
 
 TEST(Samplers, ServeEachRowOnceAnEpochFromAnyStartingPoint) {
-  const SamplerOptions options{.batch_size = 2, .batches_per_update = 2, .seed = 3};
+  const SamplerOptions options{.batch_size = 2, .batches_per_step = 2, .seed = 3};
   Sampler sampler(11, options);
-  ASSERT_EQ(sampler.updates_per_epoch(), 3);
+  ASSERT_EQ(sampler.steps_per_epoch(), 3);
   std::vector<std::vector<int64_t>> epochs(2);
   for (int64_t update = 0; update < 6; ++update) {
-    const auto rows = sampler.rows(update);
+    const auto rows = sampler.indices(update);
     Sampler fresh(11, options);
-    EXPECT_TRUE(std::ranges::equal(rows, fresh.rows(update)));
+    EXPECT_TRUE(std::ranges::equal(rows, fresh.indices(update)));
     std::ranges::copy(rows, std::back_inserter(epochs[update / 3]));
   }
   std::vector<int64_t> all(11);

@@ -4,10 +4,10 @@
 #include <random>
 
 #include "burnish/core/error.h"
-#include "burnish/core/units.h"
+#include "burnish/core/format.h"
 #include "burnish/doctor/findings.h"
-#include "burnish/doctor/nvml_calls.h"
-#include "burnish/train/vigil.h"
+#include "burnish/hardware/nvml_api.h"
+#include "burnish/train/monitor/step_monitor.h"
 #include "scratch_folder.h"
 
 namespace burnish {
@@ -40,44 +40,46 @@ TEST(Doctor, ReadsAContainerOnTwoSocketsAndFindsWhatSlowsIt) {
     std::filesystem::create_directories((root.path / name).parent_path());
     std::ofstream(root.path / name) << text;
   }
-  doctor::Host host = doctor::Host::read(root.path / "not/yet", root.path);
+  doctor::HostInfo host = doctor::HostInfo::read(root.path / "not/yet", root.path);
   EXPECT_EQ(host.cpu, "Made-up 9000");
   EXPECT_EQ(std::tuple(host.cores, host.logical_cpus, host.swapped_bytes), std::tuple(8, 16, 4096));
   EXPECT_GT(host.free_disk_bytes.value_or(0), 0);
   host.free_disk_bytes = 1 << 30;
   doctor::Findings findings;
-  judge(host, {16, "avx2", {"avx2", {}, {}, {{"rope", "it is off"}}}, 100, {.matmul = 80}}, 0,
-        findings);
+  diagnose(host, {16, "avx2", {"avx2", {}, {}, {{"rope", "it is off"}}}, 100, {.matmul_flops = 80}},
+           0, findings);
   EXPECT_EQ(codes_of(findings),
             (std::vector<std::string>{"too_many_threads", "no_bf16", "numa", "no_huge_pages",
                                       "memory_in_use", "little_disk", "kernel_failed"}));
 }
 
 TEST(Doctor, KeepsTheWorstReadingUnderLoad) {
-  doctor::Reading all{
-      .watts = 20, .degrees = 35, .megahertz = 210, .busy_percent = 0, .generation = 1};
-  all.add({.watts = 440, .degrees = 70, .megahertz = 2700, .busy_percent = 100, .generation = 4});
-  all.add({.watts = 400,
-           .degrees = 88,
-           .megahertz = 2000,
-           .busy_percent = 99,
-           .reasons = doctor::nvml::kSoftwareThermal});
-  all.add({.watts = 30, .degrees = 60, .megahertz = 210, .busy_percent = 0, .generation = 1});
+  doctor::GpuSample all{
+      .watts = 20, .celsius = 35, .clock_mhz = 210, .utilization = 0, .pcie_generation = 1};
+  all.keep_worst(
+      {.watts = 440, .celsius = 70, .clock_mhz = 2700, .utilization = 100, .pcie_generation = 4});
+  all.keep_worst({.watts = 400,
+                  .celsius = 88,
+                  .clock_mhz = 2000,
+                  .utilization = 99,
+                  .throttle_reasons = doctor::nvml::kSoftwareThermal});
+  all.keep_worst(
+      {.watts = 30, .celsius = 60, .clock_mhz = 210, .utilization = 0, .pcie_generation = 1});
   EXPECT_EQ(all.watts, 440);
-  EXPECT_EQ(all.degrees, 88);
-  EXPECT_EQ(all.megahertz, 2000);
-  EXPECT_EQ(all.generation, 4);
-  EXPECT_TRUE(all.is_loaded() && all.is_too_hot());
+  EXPECT_EQ(all.celsius, 88);
+  EXPECT_EQ(all.clock_mhz, 2000);
+  EXPECT_EQ(all.pcie_generation, 4);
+  EXPECT_TRUE(all.is_loaded() && all.is_thermal_throttled());
 }
 
 TEST(Doctor, FindsACardOrALinkThatIsSlowerThanItsLike) {
-  const std::vector<doctor::Card> cards{{.index = 0, .name = "A", .matmul = 600e12},
-                                        {.index = 1, .name = "A", .matmul = 450e12},
-                                        {.index = 2, .name = "B", .matmul = 100e12}};
+  const std::vector<doctor::GpuInfo> cards{{.index = 0, .name = "A", .matmul_flops = 600e12},
+                                           {.index = 1, .name = "A", .matmul_flops = 450e12},
+                                           {.index = 2, .name = "B", .matmul_flops = 100e12}};
   doctor::Findings findings;
-  judge(cards, findings);
-  judge(doctor::Collectives{.all_reduce = 300e9}, 450e9, findings);
-  judge(doctor::Collectives{.all_reduce = 10e9}, 450e9, findings);
+  diagnose(cards, findings);
+  diagnose(doctor::CollectiveBandwidth{.all_reduce = 300e9}, 450e9, findings);
+  diagnose(doctor::CollectiveBandwidth{.all_reduce = 10e9}, 450e9, findings);
   ASSERT_EQ(codes_of(findings), (std::vector<std::string>{"slow_card", "slow_collectives"}));
   EXPECT_EQ(findings[0].subject, "GPU1");
   EXPECT_NE(findings[0].cost.find("25%"), std::string::npos);
@@ -98,7 +100,7 @@ TEST(Topology, ThatIsDamagedIsReadOrRefused) {
     try {
       const auto topology = doctor::Topology::parse(text, "text");
       doctor::Findings findings;
-      judge(topology, findings);
+      diagnose(topology, findings);
       EXPECT_EQ(std::ranges::count(topology.table(), '\n'), std::ssize(topology.paths) + 1);
       ++read;
     } catch (const InputError& error) {
@@ -108,42 +110,44 @@ TEST(Topology, ThatIsDamagedIsReadOrRefused) {
   EXPECT_GT(read, 750);
 }
 
-TEST(Vigil, WarnsOnceOfACardThatStaysSlowed) {
+TEST(StepMonitor, WarnsOnceOfACardThatStaysSlowed) {
   const std::vector<bool> is_hot{false, true, false, true, true, true, true};
   size_t looks = 0;
   std::vector<std::pair<size_t, std::string>> said;
-  train::Vigil vigil(
-      *comm::Mesh::solo(), [&](const std::string& text) { said.emplace_back(looks, text); },
+  train::StepMonitor vigil(
+      *comm::Mesh::single_process(),
+      [&](const std::string& text) { said.emplace_back(looks, text); },
       [&] {
-        return doctor::Card{
+        return doctor::GpuInfo{
             .index = 3,
-            .reading = {.degrees = 91,
-                        .reasons = is_hot.at(looks++) ? doctor::nvml::kHardwareThermal : 0}};
+            .sample = {
+                .celsius = 91,
+                .throttle_reasons = is_hot.at(looks++) ? doctor::nvml::kHardwareThermal : 0}};
       });
-  for (int update = 0; update < 40; ++update) vigil.after_update(5, {}, {});
+  for (int update = 0; update < 40; ++update) vigil.after_step(5, {}, {});
   ASSERT_EQ(said.size(), 1);
   EXPECT_EQ(said[0].first, 5);
   EXPECT_NE(said[0].second.find("GPU3"), std::string::npos);
   EXPECT_NE(said[0].second.find("throttled for heat, at 91 °C"), std::string::npos);
 }
 
-TEST(Vigil, WarnsOnceOfARankThatLagsButNotOfOneWithMoreToDo) {
-  const auto warnings = [](const std::function<std::vector<train::Pace>(int)>& paces,
+TEST(StepMonitor, WarnsOnceOfARankThatLagsButNotOfOneWithMoreToDo) {
+  const auto warnings = [](const std::function<std::vector<train::RankTiming>(int)>& paces,
                            int64_t stages = 1) {
-    train::Laggards laggards;
+    train::StragglerDetector laggards;
     std::vector<std::string> all;
     for (int update = 0; update < 50; ++update)
       std::ranges::copy(laggards.add(paces(update), stages), std::back_inserter(all));
     return all;
   };
-  const train::Pace quick{.seconds = 2, .communication = 1, .work = 10};
-  const train::Pace slow{.seconds = 2, .work = 10};
+  const train::RankTiming quick{.seconds = 2, .communication = 1, .work = 10};
+  const train::RankTiming slow{.seconds = 2, .work = 10};
   const auto found = warnings([&](int) { return std::vector{quick, quick, slow, quick}; });
   ASSERT_EQ(found.size(), 1);
   EXPECT_TRUE(
       found[0].starts_with("Rank 2 has lagged for 10 updates, and the others have spent 50%"));
   EXPECT_TRUE(warnings([&](int) {
-                return std::vector{train::Pace{.seconds = 2, .work = 20}, quick};
+                return std::vector{train::RankTiming{.seconds = 2, .work = 20}, quick};
               }).empty());
   EXPECT_TRUE(warnings([&](int update) {
                 return std::vector{quick, update % 5 > 0 ? slow : quick};
@@ -152,12 +156,12 @@ TEST(Vigil, WarnsOnceOfARankThatLagsButNotOfOneWithMoreToDo) {
 }
 
 TEST(Units, ShowThreeDigits) {
-  EXPECT_EQ(bytes_text(999.6e6), "1 GB");
-  EXPECT_EQ(bytes_text(12'345), "12.3 kB");
-  EXPECT_EQ(count_text(671.03e9), "671B");
-  EXPECT_EQ(flops_text(2.25e15), "2250 TFLOP/s");
-  EXPECT_EQ(time_text(0.0352), "35.2 ms");
-  EXPECT_EQ(time_text(3.7 * 86400), "3.7 days");
+  EXPECT_EQ(format_bytes(999.6e6), "1 GB");
+  EXPECT_EQ(format_bytes(12'345), "12.3 kB");
+  EXPECT_EQ(format_count(671.03e9), "671B");
+  EXPECT_EQ(format_flops(2.25e15), "2250 TFLOP/s");
+  EXPECT_EQ(format_duration(0.0352), "35.2 ms");
+  EXPECT_EQ(format_duration(3.7 * 86400), "3.7 days");
 }
 
 }  // namespace

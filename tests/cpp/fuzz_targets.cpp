@@ -4,8 +4,8 @@
 
 #include "burnish/burnish.h"
 #include "burnish/data/token_file.h"
-#include "burnish/doctor/topology.h"
-#include "burnish/plan/inventory.h"
+#include "burnish/hardware/topology.h"
+#include "burnish/plan/parameter_counts.h"
 #include "burnish/report/page.h"
 #include "burnish/train/deepspeed.h"
 #include "burnish/weights/recipe.h"
@@ -50,17 +50,17 @@ void run_both_passes(const nn::Decoder& model) {
   const data::Dataset rows(examples);
   objectives::Sft objective(model, rows);
   const std::vector<int64_t> first{0};
-  (void)objective.accumulate({.rows = first}, {.micro_batch_tokens = 64});
+  (void)objective.forward_backward({.indices = first}, {.micro_batch_tokens = 64});
 }
 
 void read_weights(const store::Path& folder) {
   const bool is_adapter = fs::exists(folder / "adapter_config.json");
   for (const auto& [name, tensor] :
        store::open_weights(folder, is_adapter ? "adapter_model" : "model")) {
-    if (tensor.holds_floats()) tensor.read([](int64_t /*first*/, const Tensor& /*rows*/) {});
+    if (tensor.is_floating_point()) tensor.read([](int64_t /*first*/, const Tensor& /*rows*/) {});
   }
   if (!is_adapter) return run_both_passes(models::Model(folder).decoder());
-  const auto quantization = models::quantization_of(folder);
+  const auto quantization = models::adapter_quantization(folder);
   const models::Model model(fixture("checkpoint-v1/base"),
                             {.quantization = quantization, .adapter = folder});
   run_both_passes(model.decoder());
@@ -89,12 +89,12 @@ void resume(const store::Path& folder) {
 }
 
 void read_rows(const data::Dataset& rows) {
-  rows.require_fit(int64_t{1} << 20, {});
-  for (const auto row : rows.rows()) (void)rows.batch(row);
+  rows.check_model_limits(int64_t{1} << 20, {});
+  for (const auto row : rows.sequences()) (void)rows.batch(row);
   for (int64_t document = 0; document < rows.documents().size(); ++document) {
-    (void)rows.place(document);
-    for (const data::Picture& picture : rows.pictures(document))
-      (void)picture.gallery->origin(picture.number);
+    (void)rows.location(document);
+    for (const data::Image& picture : rows.images(document))
+      (void)picture.image_store->origin(picture.index);
   }
 }
 
@@ -122,12 +122,12 @@ void read_model_config(const store::Path& folder) {
   const std::string config = text_of(folder / "config.json");
   const store::Path adapter = folder / "adapter_config.json";
   const auto count = [&](const models::LoadOptions& options) {
-    const auto outline = models::Model::outline(config, options);
-    if (fs::exists(adapter)) outline->outline_adapter(text_of(adapter));
-    return plan::Inventory::of(outline->decoder()).parameters();
+    const auto outline = models::Model::meta(config, options);
+    if (fs::exists(adapter)) outline->add_meta_adapter(text_of(adapter));
+    return plan::ParameterCounts::of(outline->decoder()).parameters();
   };
   for (const models::LoadOptions& options :
-       {models::LoadOptions{.quantization = ops::QuantFormat{}}, {.predicts = true}}) {
+       {models::LoadOptions{.quantization = ops::QuantFormat{}}, {.mtp = true}}) {
     try {
       (void)count(options);
     } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): not every model allows these
@@ -152,7 +152,7 @@ void read_settings(const store::Path& folder) {
     } else if (name == "topology") {
       const auto topology = doctor::Topology::parse(text, name);
       (void)topology.table();
-      (void)topology.least_bandwidth();
+      (void)topology.min_bandwidth();
     } else {
       objectives::Method::check(name, text);
     }

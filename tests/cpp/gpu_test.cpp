@@ -10,18 +10,18 @@
 
 #include "burnish/burnish.h"
 #include "burnish/generate/sampling.h"
-#include "burnish/ops/activation.h"
-#include "burnish/ops/attention.h"
-#include "burnish/ops/backend.h"
-#include "burnish/ops/cross_entropy.h"
-#include "burnish/ops/device.h"
-#include "burnish/ops/gemm.h"
-#include "burnish/ops/linear.h"
-#include "burnish/ops/norm.h"
-#include "burnish/ops/rope.h"
-#include "burnish/ops/self_check.h"
+#include "burnish/ops/attention/attention.h"
+#include "burnish/ops/linear/gemm.h"
+#include "burnish/ops/linear/linear.h"
+#include "burnish/ops/loss/cross_entropy.h"
+#include "burnish/ops/pointwise/activation.h"
+#include "burnish/ops/pointwise/norm.h"
+#include "burnish/ops/pointwise/rope.h"
+#include "burnish/ops/runtime/device.h"
+#include "burnish/ops/runtime/dispatch.h"
+#include "burnish/ops/runtime/self_check.h"
+#include "emulated_gpu.h"
 #include "op_cases.h"
-#include "pretend_gpu.h"
 
 namespace burnish::testing {
 namespace {
@@ -31,7 +31,7 @@ bool pretending() { return std::getenv("BURNISH_TEST_DEVICE") == nullptr; }
 at::Device gpu() {
   if (!pretending())
     return ops::empty({0}, at::Device(std::getenv("BURNISH_TEST_DEVICE"))).device();
-  pretend_install(true);
+  emulated_install(true);
   return {at::kPrivateUse1, 1};  // not the current one, which each launch must switch to
 }
 
@@ -41,35 +41,35 @@ TEST_P(GpuOps, MatchTheTwinInAnyOrderOfThreads) {
   const OpCase& op = GetParam();
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
     ASSERT_TRUE(ops::kernel_report(gpu(), type).failed.empty());
-    const Trial trial{type, type, false, gpu()};
+    const OpTestCase trial{type, type, false, gpu()};
     const Tensors actual = op.run(trial);
-    expect_near_twin(op, trial, actual, op.roundings + op.vendor_roundings);
+    expect_near_reference(op, trial, actual, op.roundings + op.vendor_roundings);
     if (!pretending() || type != at::kBFloat16) continue;
-    pretend_run_backwards(true);
+    emulated_run_backwards(true);
     const Tensors again = op.run(trial);
-    pretend_run_backwards(false);
+    emulated_run_backwards(false);
     for (size_t i = 0; i < actual.size(); ++i) {
       EXPECT_TRUE(again[i].cpu().equal(actual[i].cpu())) << "result " << i << " shows a race";
     }
   }
-  EXPECT_EQ(pretend_count("launch 0"), 0);
+  EXPECT_EQ(emulated_count("launch 0"), 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(Table, GpuOps, ::testing::ValuesIn(op_cases()),
+INSTANTIATE_TEST_SUITE_P(KernelTable, GpuOps, ::testing::ValuesIn(op_cases()),
                          [](const auto& instance) { return instance.param.name; });
 
 TEST(Gpu, RunsEveryKernelInTheNarrowTypes) {
   for (const at::ScalarType type : {at::kBFloat16, at::kHalf}) {
     const ops::KernelReport report = ops::kernel_report(gpu(), type);
     EXPECT_EQ(report.kernels, "cuda");
-    EXPECT_EQ(report.twins, std::vector<std::string>{});
+    EXPECT_EQ(report.fallbacks, std::vector<std::string>{});
   }
 }
 
 TEST(Gpu, FlashAttentionPassesItsCheckAtEveryHeadSize) {
   for (const ops::Op op : {ops::Op::kAttention, ops::Op::kCachedAttention}) {
     for (const int64_t head_dim : {32, 80, 96, 192, 256})
-      EXPECT_TRUE(ops::flash_passes(op, gpu(), at::kBFloat16, head_dim)) << head_dim;
+      EXPECT_TRUE(ops::flash_head_dim_ok(op, gpu(), at::kBFloat16, head_dim)) << head_dim;
   }
 }
 
@@ -90,19 +90,20 @@ Tensor far_apart(const Tensor& x) {
 
 TEST(Gpu, KernelsReachRowsPastThirtyTwoBits) {
   const auto results = [](bool far) {
-    ops::Draws draws({at::kBFloat16, at::kBFloat16, false, gpu()});
-    const Tensor dense = draws.value({3, 64});
+    ops::RandomInputs draws({at::kBFloat16, at::kBFloat16, false, gpu()});
+    const Tensor dense = draws.normal({3, 64});
     const Tensor x = draws.input(far ? far_apart(dense) : dense);
-    const Tensor sums = draws.wide({64});
+    const Tensor sums = draws.normal_fp32({64});
     ops::add_column_sums(sums, x.detach());
-    const ops::NormWeights weights{draws.weight(draws.wide({64})), {}, false, 1e-5};
+    const ops::NormWeights weights{draws.weight(draws.normal_fp32({64})), {}, false, 1e-5};
     const Tensor scored = x.detach();
-    Tensors all = draws.finish({ops::add_norm(x, {}, weights, at::kBFloat16).y,
-                                ops::rope(x, draws.wide({3, 16}), 3),
-                                ops::activation(x, ops::Activation::kSilu, true),
-                                ops::dropout(x, draws.dropout(0.5, 3)), sums});
+    Tensors all = draws.backward_and_collect({ops::add_norm(x, {}, weights, at::kBFloat16).y,
+                                              ops::rope(x, draws.normal_fp32({3, 16}), 3),
+                                              ops::activation(x, ops::Activation::kSilu, true),
+                                              ops::dropout(x, draws.dropout(0.5, 3)), sums});
     all.push_back(
-        ops::cross_entropy_in_place(scored, draws.ids(3, 64), draws.wide({3}), at::kBFloat16).grad);
+        ops::cross_entropy_in_place(scored, draws.ids(3, 64), draws.normal_fp32({3}), at::kBFloat16)
+            .grad);
     return all;
   };
   const Tensors near = results(false);
@@ -136,7 +137,7 @@ class PretendDevice : public ::testing::Test {
     if (!pretending()) GTEST_SKIP() << "needs the pretend device";
   }
   void TearDown() override {
-    if (pretending()) pretend_break("");
+    if (pretending()) emulated_break("");
   }
 };
 
@@ -157,13 +158,13 @@ TEST_F(PretendDevice, HoldsNoMoreThanPlannedWithKernelsOrTwins) {
   objectives::Sft objective(model->decoder(), data);
   for (const std::string& kernels : {std::string("plain"), ops::available_kernels().front()}) {
     ops::use_kernels(kernels);
-    const auto plan = train::plan_memory(model->decoder(),
-                                         {.load = plan::Load::of(objective.demand(), {4, {4}}, 1),
-                                          .held_bytes = ops::memory_use(gpu()).held_bytes});
+    const auto plan = train::plan_memory(
+        model->decoder(), {.stats = plan::WorkloadStats::of(objective.workload(), {4, {4}}, 1),
+                           .used_bytes = ops::memory_usage(gpu()).used_bytes});
     c10::getDeviceAllocator(gpu().type())->resetPeakStats(gpu().index());
     const optim::Optimizer optimizer(model->decoder().parameters(), {});
-    EXPECT_EQ(objective.accumulate({0, std::vector<int64_t>{0, 1, 2, 3}}, plan.execution)
-                  .outcome()
+    EXPECT_EQ(objective.forward_backward({0, std::vector<int64_t>{0, 1, 2, 3}}, plan.execution)
+                  .get()
                   .tokens,
               240);
     const double share =
@@ -174,7 +175,7 @@ TEST_F(PretendDevice, HoldsNoMoreThanPlannedWithKernelsOrTwins) {
 }
 
 TEST_F(PretendDevice, RunsOneFlashCallForDocumentsAndTwoForASharedPrompt) {
-  ASSERT_TRUE(ops::fused(ops::Op::kAttention, gpu(), at::kBFloat16));
+  ASSERT_TRUE(ops::has_fused_kernel(ops::Op::kAttention, gpu(), at::kBFloat16));
   const std::map<std::string, int64_t> wanted{
       {"attention_packed", 1},        {"attention_window", 1},
       {"attention_shared_prompt", 2}, {"attention_dropout", 0},
@@ -183,22 +184,22 @@ TEST_F(PretendDevice, RunsOneFlashCallForDocumentsAndTwoForASharedPrompt) {
   for (const OpCase& op : op_cases()) {
     if (!wanted.contains(op.name)) continue;
     op.run({at::kBFloat16, at::kBFloat16, false, gpu()});  // Its head size has a self-check.
-    const int64_t before = pretend_count("flash");
+    const int64_t before = emulated_count("flash");
     op.run({at::kBFloat16, at::kBFloat16, false, gpu()});
-    calls[op.name] = pretend_count("flash") - before;
+    calls[op.name] = emulated_count("flash") - before;
   }
   EXPECT_EQ(calls, wanted);
 }
 
 TEST_F(PretendDevice, GivesUpFlashAttentionOnlyForAHeadSizeThatFailsItsCheck) {
   const at::Device device = gpu();
-  pretend_break("wide heads");
+  emulated_break("wide heads");
   const auto flash_calls = [&](int64_t head_dim) {
-    ops::Draws draws({at::kBFloat16, at::kBFloat16, false, device});
-    const auto mask = ops::ColumnMask::on(device, {0, 1, 2}, {3, 3, 3}, {3});
-    const int64_t before = pretend_count("flash");
-    ops::attention(draws.value({3, 4 * head_dim}), {2, 1, head_dim, 0.1, mask});
-    return pretend_count("flash") - before;
+    ops::RandomInputs draws({at::kBFloat16, at::kBFloat16, false, device});
+    const auto mask = ops::ColumnMask::create(device, {0, 1, 2}, {3, 3, 3}, {3});
+    const int64_t before = emulated_count("flash");
+    ops::attention(draws.normal({3, 4 * head_dim}), {2, 1, head_dim, 0.1, mask});
+    return emulated_count("flash") - before;
   };
   ::testing::internal::CaptureStderr();
   for (const int64_t head_dim : {64, 192, 256}) flash_calls(head_dim);
@@ -210,12 +211,12 @@ TEST_F(PretendDevice, GivesUpFlashAttentionOnlyForAHeadSizeThatFailsItsCheck) {
 
 TEST_F(PretendDevice, SamplesAKeptTokenHoweverItsRunningSumsAreRounded) {
   const at::Device device = gpu();
-  pretend_break("cumsum");
+  emulated_break("cumsum");
   const Tensor logits = ops::zeros({1, 40}, at::kFloat);
   logits[0].slice(0, 5, 8).fill_(9);
-  const generate::Sampling sampling{.temperature = 1, .min_p = 0.5};
+  const generate::SamplingParams sampling{.temperature = 1, .min_p = 0.5};
   for (const auto& [uniform, token] : {std::pair{0.0, 5}, {0.5, 6}, {1 - 1e-12, 7}}) {
-    const std::vector<generate::Draw> draws{{uniform, {}}};
+    const std::vector<generate::SampleInput> draws{{uniform, {}}};
     EXPECT_EQ(generate::sample(logits.to(device), draws, sampling).at(0).token, token);
   }
 }
@@ -223,24 +224,24 @@ TEST_F(PretendDevice, SamplesAKeptTokenHoweverItsRunningSumsAreRounded) {
 TEST_F(PretendDevice, TakesFp8ToItsUnitsOrElseToTheTwin) {
   for (const bool has_units : {true, false}) {
     const at::Device device = gpu();
-    pretend_break(has_units ? "" : "fp8");
+    emulated_break(has_units ? "" : "fp8");
     for (const bool blockwise : {false, true}) {
       const auto results = [&](at::Device where) {
-        ops::Draws draws({at::kBFloat16, at::kBFloat16, false, where});
-        const Tensor x = draws.input(draws.value({131, 70}));
-        const ops::LinearWeights weights{draws.weight(draws.value({141, 70})),
-                                         draws.weight(draws.wide({141})),
+        ops::RandomInputs draws({at::kBFloat16, at::kBFloat16, false, where});
+        const Tensor x = draws.input(draws.normal({131, 70}));
+        const ops::LinearWeights weights{draws.weight(draws.normal({141, 70})),
+                                         draws.weight(draws.normal_fp32({141})),
                                          {},
                                          {ops::Fp8::kHybrid, blockwise}};
-        return draws.finish({ops::linear(x, weights)});
+        return draws.backward_and_collect({ops::linear(x, weights)});
       };
       ::testing::internal::CaptureStderr();
       EXPECT_EQ(ops::has_fp8_gemm(device, at::kBFloat16, {ops::Fp8::kHybrid, blockwise}),
                 has_units);
       EXPECT_EQ(::testing::internal::GetCapturedStderr().empty(), has_units);
-      const int64_t before = pretend_count("fp8");
+      const int64_t before = emulated_count("fp8");
       const Tensors found = results(device);
-      EXPECT_EQ(pretend_count("fp8") - before, has_units ? 3 : 0);
+      EXPECT_EQ(emulated_count("fp8") - before, has_units ? 3 : 0);
       const Tensors wanted = results(at::kCPU);
       for (size_t i = 0; i < found.size(); ++i)
         EXPECT_LE(ops::relative_error(found[i], wanted[i]), 2 * 0x1p-8) << i;
@@ -253,7 +254,7 @@ TEST_F(PretendDevice, HasTheTwinStandInForAKernelThatFailsItsCheck) {
                                       {"rope", "rope_64"},
                                       {"attention", "attention_shared_prompt"}}) {
     const at::Device device = gpu();
-    pretend_break(name);
+    emulated_break(name);
     ::testing::internal::CaptureStderr();
     const ops::KernelReport report = ops::kernel_report(device, at::kBFloat16);
     EXPECT_NE(::testing::internal::GetCapturedStderr().find(name + std::string(" kernel failed")),
@@ -262,8 +263,8 @@ TEST_F(PretendDevice, HasTheTwinStandInForAKernelThatFailsItsCheck) {
     EXPECT_EQ(std::ranges::count(report.fused, "activation"), 1);
     const auto cases = op_cases();
     const OpCase& op = *std::ranges::find(cases, example, &OpCase::name);
-    const Trial trial{at::kBFloat16, at::kBFloat16, false, device};
-    expect_near_twin(op, trial, op.run(trial), op.roundings);
+    const OpTestCase trial{at::kBFloat16, at::kBFloat16, false, device};
+    expect_near_reference(op, trial, op.run(trial), op.roundings);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "burnish/ops/mask.h"
+#include "burnish/ops/attention/mask.h"
 
 #include <gtest/gtest.h>
 
@@ -46,7 +46,7 @@ TEST(MaskBlocks, OfDocumentsCachesAndWindowsAreOneCall) {
     }
     const int64_t window = random() % 8;
     const data::Intervals visible = window > 0 ? batch.within_window(window) : batch.visible;
-    const auto lists = ops::cut_into_blocks(visible.first, visible.end, window);
+    const auto lists = ops::decompose_mask(visible.first, visible.end, window);
     ASSERT_TRUE(lists && lists->size() == 1) << "trial " << trial;
     ASSERT_TRUE(cover_exactly(*lists, visible, batch.size())) << "trial " << trial;
   }
@@ -65,7 +65,7 @@ TEST(MaskBlocks, OfSharedPromptsAreTwoCalls) {
       }
       std::fill_n(batch.visible.end.begin() + start, prompt, batch.size());
     }
-    const auto lists = ops::cut_into_blocks(batch.visible.first, batch.visible.end, 0);
+    const auto lists = ops::decompose_mask(batch.visible.first, batch.visible.end, 0);
     ASSERT_TRUE(lists && lists->size() == 2) << "trial " << trial;
     ASSERT_TRUE(cover_exactly(*lists, batch.visible, batch.size())) << "trial " << trial;
   }
@@ -83,7 +83,7 @@ TEST(MaskBlocks, OfAnyIntervalsAreExactOrNotGiven) {
       visible.first.push_back(visible.first.back() + static_cast<int32_t>(random() % 7 / 3));
       visible.end.push_back(visible.end.back() + static_cast<int32_t>(random() % 7 / 3));
     }
-    const auto lists = ops::cut_into_blocks(visible.first, visible.end, random() % 5);
+    const auto lists = ops::decompose_mask(visible.first, visible.end, random() % 5);
     ASSERT_TRUE(!lists || cover_exactly(*lists, visible, 20)) << "trial " << trial;
     given += lists ? 1 : 0;
   }

@@ -8,20 +8,20 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
-#include "burnish/ops/activation.h"
-#include "burnish/ops/adamw.h"
-#include "burnish/ops/gemm.h"
-#include "burnish/ops/linear.h"
-#include "burnish/ops/moment_codes.h"
-#include "burnish/ops/norm.h"
-#include "burnish/ops/rope.h"
-#include "burnish/ops/rounding.h"
+#include "burnish/ops/linear/gemm.h"
+#include "burnish/ops/linear/linear.h"
+#include "burnish/ops/optim/adamw.h"
+#include "burnish/ops/optim/quantized_moment.h"
+#include "burnish/ops/optim/stochastic_rounding.h"
+#include "burnish/ops/pointwise/activation.h"
+#include "burnish/ops/pointwise/norm.h"
+#include "burnish/ops/pointwise/rope.h"
 
 namespace burnish::testing {
 namespace {
 
 using Cases = std::vector<OpCase>;
-using ops::Draws;
+using ops::RandomInputs;
 using ops::Weight;
 
 void add_matmuls(Cases& cases) {
@@ -37,18 +37,18 @@ void add_matmuls(Cases& cases) {
   for (const auto& shape : shapes) {
     cases.push_back(
         {formatted("matmul_{}x{}x{}", shape[0], shape[1], shape[2]),
-         [shape](const Trial& trial) {
+         [shape](const OpTestCase& trial) {
            const auto [m, n, k] = shape;
-           Draws draws(trial);
+           RandomInputs draws(trial);
            Tensors results;
            for (int layout = 0; layout < 4; ++layout) {
              // Views into wider tensors, whose margins must be neither read nor written.
-             const Tensor a = layout / 2 == 1 ? draws.value({k, m + 3}).narrow(1, 1, m).t()
-                                              : draws.value({m, k + 2 + layout}).narrow(1, 1, k);
-             const Tensor b = layout % 2 == 1 ? draws.value({n, k + 1}).narrow(1, 0, k).t()
-                                              : draws.value({k, n});
-             for (const Tensor& sum : {draws.value({m, n + 5}), draws.wide({m, n + 5})}) {
-               ops::gemm_into(sum.narrow(1, 2, n), a, b, {draws.wide({n}), 0.5, true});
+             const Tensor a = layout / 2 == 1 ? draws.normal({k, m + 3}).narrow(1, 1, m).t()
+                                              : draws.normal({m, k + 2 + layout}).narrow(1, 1, k);
+             const Tensor b = layout % 2 == 1 ? draws.normal({n, k + 1}).narrow(1, 0, k).t()
+                                              : draws.normal({k, n});
+             for (const Tensor& sum : {draws.normal({m, n + 5}), draws.normal_fp32({m, n + 5})}) {
+               ops::gemm_into(sum.narrow(1, 2, n), a, b, {draws.normal_fp32({n}), 0.5, true});
                results.push_back(sum);
              }
              results.push_back(ops::gemm(a, b));
@@ -62,28 +62,29 @@ void add_matmuls(Cases& cases) {
 void add_linears(Cases& cases) {
   for (const double dropout : {-1.0, 0.0, 0.3}) {
     cases.push_back({dropout < 0 ? "linear" : formatted("lora_dropout{}", dropout * 10),
-                     [=](const Trial& trial) {
-                       Draws draws(trial);
-                       const Tensor x = draws.input(draws.value({45, 38}));
-                       ops::LinearWeights weights{draws.weight(draws.value({75, 38})),
-                                                  draws.weight(draws.wide({75}))};
+                     [=](const OpTestCase& trial) {
+                       RandomInputs draws(trial);
+                       const Tensor x = draws.input(draws.normal({45, 38}));
+                       ops::LinearWeights weights{draws.weight(draws.normal({75, 38})),
+                                                  draws.weight(draws.normal_fp32({75}))};
                        for (const int64_t offset : {0, 51}) {
                          if (dropout < 0) break;
-                         weights.adapters.push_back({offset, draws.weight(draws.value({5, 38})),
-                                                     draws.weight(draws.value({21, 5})), 0.5,
+                         weights.adapters.push_back({offset, draws.weight(draws.normal({5, 38})),
+                                                     draws.weight(draws.normal({21, 5})), 0.5,
                                                      draws.dropout(dropout, 45)});
                        }
-                       return draws.finish({ops::linear(x, weights)});
+                       return draws.backward_and_collect({ops::linear(x, weights)});
                      },
                      dropout < 0 ? 1 : 4});
   }
   for (const int64_t width : {101, 104}) {
-    cases.push_back({formatted("dropout_{}", width), [=](const Trial& trial) {
-                       Draws draws(trial);
-                       const Tensor x = draws.input(draws.value({700, width}));
-                       const Tensor sum = draws.value({700, width});
+    cases.push_back({formatted("dropout_{}", width), [=](const OpTestCase& trial) {
+                       RandomInputs draws(trial);
+                       const Tensor x = draws.input(draws.normal({700, width}));
+                       const Tensor sum = draws.normal({700, width});
                        ops::add_dropout(sum, x.detach(), draws.dropout(0.5, 700));
-                       return draws.finish({ops::dropout(x, draws.dropout(0.25, 700)), sum});
+                       return draws.backward_and_collect(
+                           {ops::dropout(x, draws.dropout(0.25, 700)), sum});
                      }});
   }
 }
@@ -98,55 +99,58 @@ void add_norms(Cases& cases) {
       for (const std::string stream_kind : {"alone", "wide", "narrow"}) {
         cases.push_back(
             {formatted("{}_{}_{}", centred ? "layer_norm" : "rms_norm", width, stream_kind),
-             [=](const Trial& trial) {
-               Draws draws(trial);
+             [=](const OpTestCase& trial) {
+               RandomInputs draws(trial);
                const Tensor stream =
-                   draws.input(stream_kind == "narrow" ? draws.value({rows, width})
-                                                       : draws.wide({rows, width}) + 3);
+                   draws.input(stream_kind == "narrow" ? draws.normal({rows, width})
+                                                       : draws.normal_fp32({rows, width}) + 3);
                const Tensor delta =
-                   stream_kind == "alone" ? Tensor() : draws.input(draws.value({rows, width}));
+                   stream_kind == "alone" ? Tensor() : draws.input(draws.normal({rows, width}));
                const ops::NormWeights weights{
-                   draws.weight(draws.wide({width})),
-                   centred ? draws.weight(draws.wide({width})) : Weight{}, centred, 1e-2};
-               const ops::Normed out = ops::add_norm(stream, delta, weights, trial.type);
-               return draws.finish({out.sum, out.y});
+                   draws.weight(draws.normal_fp32({width})),
+                   centred ? draws.weight(draws.normal_fp32({width})) : Weight{}, centred, 1e-2};
+               const ops::NormOutput out = ops::add_norm(stream, delta, weights, trial.dtype);
+               return draws.backward_and_collect({out.sum, out.y});
              },
              stream_kind == "narrow" ? 3 : 1});
       }
     }
   }
   for (const int64_t dim : {18, 32}) {
-    cases.push_back(
-        {formatted("head_norm_{}", dim), [=](const Trial& trial) {
-           Draws draws(trial);
-           const Tensor qkv = draws.input(draws.value({37, 10 * dim}));
-           const ops::NormWeights query{.weight = draws.weight(draws.wide({dim})), .eps = 1e-6};
-           const ops::NormWeights key{.weight = draws.weight(draws.wide({dim})), .eps = 1e-6};
-           return draws.finish({ops::head_norm(qkv, 6, query, key)});
-         }});
+    cases.push_back({formatted("head_norm_{}", dim), [=](const OpTestCase& trial) {
+                       RandomInputs draws(trial);
+                       const Tensor qkv = draws.input(draws.normal({37, 10 * dim}));
+                       const ops::NormWeights query{
+                           .weight = draws.weight(draws.normal_fp32({dim})), .eps = 1e-6};
+                       const ops::NormWeights key{.weight = draws.weight(draws.normal_fp32({dim})),
+                                                  .eps = 1e-6};
+                       return draws.backward_and_collect({ops::qk_norm(qkv, 6, query, key)});
+                     }});
   }
 }
 
 void add_pointwise(Cases& cases) {
   for (const int64_t dim : {6, 64, 82}) {
-    cases.push_back({formatted("rope_{}", dim), [=](const Trial& trial) {
-                       Draws draws(trial);
-                       const Tensor turn = draws.wide({150, dim / 2}, 3);
-                       return draws.finish({ops::rope(draws.input(draws.value({150, 5 * dim})),
-                                                      at::cat({turn.cos(), turn.sin()}, 1), 4)});
+    cases.push_back({formatted("rope_{}", dim), [=](const OpTestCase& trial) {
+                       RandomInputs draws(trial);
+                       const Tensor turn = draws.normal_fp32({150, dim / 2}, 3);
+                       return draws.backward_and_collect(
+                           {ops::rope(draws.input(draws.normal({150, 5 * dim})),
+                                      at::cat({turn.cos(), turn.sin()}, 1), 4)});
                      }});
   }
   for (const bool interleaved : {false, true}) {
     for (const int64_t dim : {55, 64}) {
       const int64_t pairs = dim / 2 - (dim % 2 == 0 ? 8 : 6);
       const ops::RopeLayout layout{dim, 8 + dim % 2, interleaved};
-      cases.push_back(
-          {formatted("rope_part_{}_interleaved{:d}", dim, interleaved), [=](const Trial& trial) {
-             Draws draws(trial);
-             const Tensor turn = draws.wide({50, pairs}, 3);
-             return draws.finish({ops::rope(draws.input(draws.value({50, 3 * dim})),
-                                            at::cat({turn.cos(), turn.sin()}, 1), 2, layout)});
-           }});
+      cases.push_back({formatted("rope_part_{}_interleaved{:d}", dim, interleaved),
+                       [=](const OpTestCase& trial) {
+                         RandomInputs draws(trial);
+                         const Tensor turn = draws.normal_fp32({50, pairs}, 3);
+                         return draws.backward_and_collect(
+                             {ops::rope(draws.input(draws.normal({50, 3 * dim})),
+                                        at::cat({turn.cos(), turn.sin()}, 1), 2, layout)});
+                       }});
     }
   }
   using enum ops::Activation;
@@ -156,10 +160,10 @@ void add_pointwise(Cases& cases) {
         const int64_t width = spread == 1 ? 374 : 400;
         cases.push_back({formatted("activation{}_gated{:d}_spread{}", static_cast<int>(function),
                                    gated, spread),
-                         [=](const Trial& trial) {
-                           Draws draws(trial);
-                           return draws.finish({ops::activation(
-                               draws.input(draws.value({190, width}, spread)), function, gated)});
+                         [=](const OpTestCase& trial) {
+                           RandomInputs draws(trial);
+                           return draws.backward_and_collect({ops::activation(
+                               draws.input(draws.normal({190, width}, spread)), function, gated)});
                          }});
       }
     }
@@ -169,29 +173,29 @@ void add_pointwise(Cases& cases) {
 void add_optimizer(Cases& cases) {
   for (const int64_t offset : {0, 1}) {
     cases.push_back({formatted("adamw_offset{}", offset),
-                     [=](const Trial& trial) {
+                     [=](const OpTestCase& trial) {
                        constexpr int64_t kCount = 270'007;
-                       Draws draws(trial);
+                       RandomInputs draws(trial);
                        const auto zeros = [&] {
-                         return draws.wide({kCount + offset}).zero_().slice(0, offset);
+                         return draws.normal_fp32({kCount + offset}).zero_().slice(0, offset);
                        };
-                       const Tensor start = draws.wide({kCount}) / 3;
-                       const auto buffers =
-                           ops::AdamWBuffers::around(start, trial.type, zeros(), zeros(), zeros());
+                       const Tensor start = draws.normal_fp32({kCount}) / 3;
+                       const auto buffers = ops::AdamWBuffers::from_fp32(start, trial.dtype,
+                                                                         zeros(), zeros(), zeros());
                        Tensors results;
                        for (const double scale : {0.7, double{NAN}, 1.0}) {
-                         buffers.grad.add_(draws.wide({kCount}));
-                         results.push_back(draws.wide({1}, 1e4));
+                         buffers.grad.add_(draws.normal_fp32({kCount}));
+                         results.push_back(draws.normal_fp32({1}, 1e4));
                          ops::add_sum_of_squares(results.back(), buffers.grad);
                          ops::adamw(buffers, {0.99F, 0.9F, 0.95F, 0.1F, 0.05F, 0.1F, 1.3F, 1e-3F},
-                                    draws.wide({1}).fill_(scale));
+                                    draws.normal_fp32({1}).fill_(scale));
                        }
                        const Tensor weight = buffers.weight.read();
-                       const Tensor stale = trial.type == at::kHalf
+                       const Tensor stale = trial.dtype == at::kHalf
                                                 ? buffers.weight.value - weight.to(at::kHalf)
                                                 : weight * 0;
-                       results.insert(results.end(), {weight - start, buffers.mean,
-                                                      buffers.variance, buffers.grad, stale});
+                       results.insert(results.end(), {weight - start, buffers.exp_avg,
+                                                      buffers.exp_avg_sq, buffers.grad, stale});
                        return results;
                      },
                      0});
@@ -201,21 +205,21 @@ void add_optimizer(Cases& cases) {
 void add_sums(Cases& cases) {
   for (const int64_t count : {1, 2047, 2'200'003}) {
     cases.push_back({formatted("sum_of_squares_{}", count),
-                     [=](const Trial& trial) {
-                       Draws draws(trial);
-                       const Tensor total = draws.wide({1});
-                       ops::add_sum_of_squares(total, draws.value({count}));
+                     [=](const OpTestCase& trial) {
+                       RandomInputs draws(trial);
+                       const Tensor total = draws.normal_fp32({1});
+                       ops::add_sum_of_squares(total, draws.normal({count}));
                        return Tensors{total};
                      },
                      0});
   }
   for (const int64_t rows : {1, 127, 4200}) {
     cases.push_back({formatted("column_sum_{}", rows),
-                     [=](const Trial& trial) {
-                       Draws draws(trial);
-                       Tensors sums{draws.wide({21}), draws.wide({72})};
+                     [=](const OpTestCase& trial) {
+                       RandomInputs draws(trial);
+                       Tensors sums{draws.normal_fp32({21}), draws.normal_fp32({72})};
                        for (const Tensor& sum : sums) {
-                         ops::add_column_sums(sum, draws.value({rows, sum.numel()}));
+                         ops::add_column_sums(sum, draws.normal({rows, sum.numel()}));
                        }
                        return sums;
                      },
@@ -226,11 +230,11 @@ void add_sums(Cases& cases) {
 void add_roundings(Cases& cases) {
   for (const int64_t count : {5, 4096, 70'001}) {
     cases.push_back({formatted("add_rounded_{}", count),
-                     [=](const Trial& trial) {
-                       Draws draws(trial);
-                       const Tensor sum = draws.wide({count}).to(at::kBFloat16);
+                     [=](const OpTestCase& trial) {
+                       RandomInputs draws(trial);
+                       const Tensor sum = draws.normal_fp32({count}).to(at::kBFloat16);
                        for (const uint32_t seed : {0U, 0xfffffff0U})
-                         ops::add_rounded(sum, draws.wide({count}) / 30, seed);
+                         ops::stochastic_add(sum, draws.normal_fp32({count}) / 30, seed);
                        return Tensors{sum};
                      },
                      0});
@@ -238,19 +242,19 @@ void add_roundings(Cases& cases) {
   for (const bool squares : {false, true}) {
     cases.push_back(
         {formatted("moment_codes_squares{:d}", squares),
-         [=](const Trial& trial) {
+         [=](const OpTestCase& trial) {
            constexpr int64_t kBlocks = 1031;
-           Draws draws(trial);
-           const ops::MomentCodes start{
+           RandomInputs draws(trial);
+           const ops::QuantizedMoment start{
                draws.ids(kBlocks * ops::kMomentBlock, 127).mul(squares ? 2 : 1).to(at::kByte),
-               draws.wide({kBlocks}).square(), squares};
-           start.codes.view({kBlocks, -1}).select(1, 7).fill_(squares ? 255 : 129);
+               draws.normal_fp32({kBlocks}).square(), squares};
+           start.data.view({kBlocks, -1}).select(1, 7).fill_(squares ? 255 : 129);
            start.scales[3].zero_();
-           const Tensor values = ops::decode_moment(start);
-           const ops::MomentCodes again{start.codes.clone().zero_(), start.scales.clone().zero_(),
-                                        squares};
-           ops::encode_moment(again, values, 9);
-           return Tensors{values, again.codes, again.scales};
+           const Tensor values = ops::dequantize_moment(start);
+           const ops::QuantizedMoment again{start.data.clone().zero_(),
+                                            start.scales.clone().zero_(), squares};
+           ops::quantize_moment(again, values, 9);
+           return Tensors{values, again.data, again.scales};
          },
          0});
   }

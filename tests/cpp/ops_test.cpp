@@ -3,31 +3,32 @@
 
 #include <cmath>
 
-#include "burnish/ops/attention.h"
-#include "burnish/ops/backend.h"
-#include "burnish/ops/cross_entropy.h"
-#include "burnish/ops/gemm.h"
-#include "burnish/ops/master_weight.h"
+#include "burnish/ops/attention/attention.h"
+#include "burnish/ops/linear/gemm.h"
+#include "burnish/ops/loss/cross_entropy.h"
+#include "burnish/ops/optim/master_weight.h"
+#include "burnish/ops/runtime/dispatch.h"
 #include "op_cases.h"
 
 namespace burnish::testing {
 
-void expect_near_twin(const OpCase& op, const Trial& trial, const Tensors& actual, int roundings) {
+void expect_near_reference(const OpCase& op, const OpTestCase& trial, const Tensors& actual,
+                           int roundings) {
   static std::pair<std::string, at::ScalarType> known;
   static Tensors expected;
-  if (known != std::pair{op.name, trial.precision}) {
-    known = {op.name, trial.precision};
+  if (known != std::pair{op.name, trial.input_dtype}) {
+    known = {op.name, trial.input_dtype};
     const auto* kernels = ops::cpu_kernels();
     ops::use_kernels("plain");
-    expected = op.run({trial.precision, at::kFloat, true});
+    expected = op.run({trial.input_dtype, at::kFloat, true});
     if (kernels != nullptr) ops::use_kernels(kernels->table.name);
   }
   // fp32 sums of up to 9,000 terms, in two different orders, stay within 2^-16 of the largest.
-  const double tolerance = 0x1p-16 + roundings * ops::rounding_error(trial.type);
+  const double tolerance = 0x1p-16 + roundings * ops::unit_roundoff(trial.dtype);
   ASSERT_EQ(actual.size(), expected.size());
   for (size_t i = 0; i < actual.size(); ++i) {
     EXPECT_LE(ops::relative_error(actual[i], expected[i]), tolerance)
-        << "result " << i << " in " << trial.type;
+        << "result " << i << " in " << trial.dtype;
   }
 }
 
@@ -43,9 +44,9 @@ TEST_P(Ops, KernelsMatchTheTwin) {
     for (const std::string& kernels : ops::available_kernels()) {
       SCOPED_TRACE(kernels);
       ops::use_kernels(kernels);
-      ASSERT_EQ(ops::kernel_report(at::kCPU, type).twins, std::vector<std::string>{});
-      const Trial trial{type, type, false};
-      expect_near_twin(op, trial, op.run(trial), op.roundings);
+      ASSERT_EQ(ops::kernel_report(at::kCPU, type).fallbacks, std::vector<std::string>{});
+      const OpTestCase trial{type, type, false};
+      expect_near_reference(op, trial, op.run(trial), op.roundings);
     }
   }
 }
@@ -53,8 +54,8 @@ TEST_P(Ops, KernelsMatchTheTwin) {
 /// Attention and the head fall back on forms that save memory, and not on their definitions.
 TEST_P(Ops, FallbacksMatchTheTwin) {
   ops::use_kernels("plain");
-  const Trial trial{at::kFloat, at::kFloat, false};
-  expect_near_twin(GetParam(), trial, GetParam().run(trial), 0);
+  const OpTestCase trial{at::kFloat, at::kFloat, false};
+  expect_near_reference(GetParam(), trial, GetParam().run(trial), 0);
 }
 
 TEST_P(Ops, GiveTheSameBitsEachTimeOnManyThreads) {
@@ -72,7 +73,7 @@ TEST_P(Ops, GiveTheSameBitsEachTimeOnManyThreads) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Table, Ops, ::testing::ValuesIn(op_cases()),
+INSTANTIATE_TEST_SUITE_P(KernelTable, Ops, ::testing::ValuesIn(op_cases()),
                          [](const auto& instance) { return instance.param.name; });
 
 TEST(MasterWeight, HoldsEveryBitBesideTheNearestBf16) {
@@ -96,7 +97,7 @@ TEST(Dropout, DropsItsShareAndIsUnrelatedAcrossSitesRowsAndColumns) {
     EXPECT_NEAR(share(a & other), 0.01, 5e-4);
 }
 
-TEST(CrossEntropy, PassesOnNotANumberAndRefusesAStrayTarget) {
+TEST(CrossEntropyResult, PassesOnNotANumberAndRefusesAStrayTarget) {
   const Tensor logits = ops::zeros({2, 40}, at::kFloat);
   const Tensor targets = ops::zeros({2}, at::kLong);
   logits[1][33].fill_(NAN);
@@ -111,7 +112,7 @@ TEST(Shapes, AreCheckedBeforeAKernelSeesThem) {
   const Tensor x = ops::zeros({4, 12}, at::kFloat);
   EXPECT_THROW(ops::gemm(x, x), std::invalid_argument);
   EXPECT_THROW(ops::gemm(x, x.t().to(at::kBFloat16)), std::invalid_argument);
-  EXPECT_THROW(ops::attention(x, {.heads = 3, .kv_heads = 2, .head_dim = 2}),
+  EXPECT_THROW(ops::attention(x, {.num_heads = 3, .num_kv_heads = 2, .head_dim = 2}),
                std::invalid_argument);
 }
 

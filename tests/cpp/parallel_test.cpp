@@ -6,8 +6,8 @@
 #include <tuple>
 
 #include "burnish/core/hash.h"
-#include "burnish/parallel/dealing.h"
-#include "burnish/parallel/passes.h"
+#include "burnish/parallel/load_balancing.h"
+#include "burnish/parallel/pipeline_schedule.h"
 
 namespace burnish::parallel {
 namespace {
@@ -18,11 +18,11 @@ struct Timeline {
 };
 
 /// Runs all stages' schedules, a task a tick, and fails if they come to a standstill.
-Timeline simulate(const comm::Layout& layout, int64_t batches) {
-  const int64_t last = layout.pipeline * layout.chunks - 1;
-  std::vector<std::vector<Task>> left;
-  for (int64_t stage = 0; stage < layout.pipeline; ++stage) {
-    left.push_back(schedule(layout, stage, batches, true));
+Timeline simulate(const comm::ParallelDims& layout, int64_t batches) {
+  const int64_t last = layout.pp * layout.virtual_stages - 1;
+  std::vector<std::vector<PipelineTask>> left;
+  for (int64_t stage = 0; stage < layout.pp; ++stage) {
+    left.push_back(schedule_1f1b(layout, stage, batches, true));
     std::ranges::reverse(left.back());
   }
   std::set<std::tuple<int64_t, int64_t, bool>> done;
@@ -46,10 +46,10 @@ Timeline simulate(const comm::Layout& layout, int64_t batches) {
   return line;
 }
 
-TEST(Schedule, DoesEveryTaskWithTheBubbleAndTheMemoryOfOneForwardOneBackward) {
+TEST(LrSchedule, DoesEveryTaskWithTheBubbleAndTheMemoryOfOneForwardOneBackward) {
   for (const int64_t stages : {2, 3, 5}) {
     for (const int64_t chunks : {1, 2, 3}) {
-      const comm::Layout layout{.ranks = stages, .pipeline = stages, .chunks = chunks};
+      const comm::ParallelDims layout{.world_size = stages, .pp = stages, .virtual_stages = chunks};
       for (int64_t batches = 1; batches <= 4 * stages; ++batches) {
         if (chunks > 1 && batches % stages != 0) continue;
         const Timeline line = simulate(layout, batches);
@@ -68,7 +68,7 @@ TEST(Balance, GivesEachItemToOneRankAndEvensOutTheirCosts) {
       costs[i] = 100 + 400 * Hash().add(seed).add(i).uniform();
     std::vector<int> uses(costs.size());
     double most = 0;
-    for (const auto& hand : balance(costs, ranks)) {
+    for (const auto& hand : balance_across_ranks(costs, ranks)) {
       double sum = 0;
       for (const int64_t item : hand) {
         ++uses.at(item);
@@ -81,14 +81,14 @@ TEST(Balance, GivesEachItemToOneRankAndEvensOutTheirCosts) {
   }
 }
 
-TEST(Lane, RunsTasksInOrderAndPassesOnAFailure) {
-  const auto lane = comm::Lane::on(at::kCPU);
+TEST(CommStream, RunsTasksInOrderAndPassesOnAFailure) {
+  const auto lane = comm::CommStream::create(at::kCPU);
   std::vector<int> order;
-  for (int task = 0; task < 3; ++task) lane->add([&order, task] { order.push_back(task); });
-  lane->drain();
+  for (int task = 0; task < 3; ++task) lane->enqueue([&order, task] { order.push_back(task); });
+  lane->synchronize();
   EXPECT_EQ(order, (std::vector{0, 1, 2}));
-  lane->add([] { throw std::runtime_error("lost"); });
-  EXPECT_THROW(lane->wait(lane->add([] {})), std::runtime_error);
+  lane->enqueue([] { throw std::runtime_error("lost"); });
+  EXPECT_THROW(lane->wait(lane->enqueue([] {})), std::runtime_error);
 }
 
 }  // namespace

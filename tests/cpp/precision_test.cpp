@@ -2,13 +2,13 @@
 
 #include <cmath>
 
-#include "burnish/ops/backend.h"
-#include "burnish/ops/fp8.h"
-#include "burnish/ops/gradient.h"
-#include "burnish/ops/moment_codes.h"
-#include "burnish/ops/rounding.h"
-#include "burnish/ops/trial.h"
-#include "burnish/optim/packing.h"
+#include "burnish/ops/optim/quantized_moment.h"
+#include "burnish/ops/optim/stochastic_rounding.h"
+#include "burnish/ops/quant/fp8.h"
+#include "burnish/ops/runtime/dispatch.h"
+#include "burnish/ops/runtime/gradient.h"
+#include "burnish/ops/runtime/op_test_case.h"
+#include "burnish/optim/state_quantization.h"
 
 namespace burnish {
 namespace {
@@ -21,7 +21,7 @@ double distance(const Tensor& a, const Tensor& b) {
 /// Runs once for each set of kernels, and once for the twins.
 class Rounding : public ::testing::TestWithParam<std::string> {
  protected:
-  ops::Draws draws{{at::kFloat, at::kFloat, false}};
+  ops::RandomInputs draws{{at::kFloat, at::kFloat, false}};
 
  private:
   void SetUp() override { ops::use_kernels(GetParam()); }
@@ -31,8 +31,8 @@ class Rounding : public ::testing::TestWithParam<std::string> {
 TEST_P(Rounding, KeepsAddendsThatTheNearestValueWouldLose) {
   const Tensor sum = ops::empty({10'000}, at::kBFloat16).fill_(1);
   const Tensor addend = ops::empty({10'000}, at::kFloat).fill_(0x1p-10);
-  ops::Dither dither;
-  for (int step = 0; step < 256; ++step) ops::add_rounded(sum, addend, dither.next());
+  ops::StochasticRounding dither;
+  for (int step = 0; step < 256; ++step) ops::stochastic_add(sum, addend, dither.next_seed());
   // Each addition has a deviation of 2^-7 sqrt(7) / 8, which makes 4.1e-4 in this mean.
   EXPECT_NEAR(mean_of(sum), 1.25, 5 * 4.1e-4);
   EXPECT_NEAR(sum.to(at::kFloat).std().item<double>(), 0.0413, 0.002);
@@ -44,52 +44,53 @@ TEST_P(Rounding, PassesOnWhatIsNotFinite) {
   x.view(at::kInt)[0].fill_(0x7fffffff);  // a NaN that a carry would turn into zero
   x.view(at::kInt)[1].fill_(-1);
   x[2].fill_(-INFINITY);
-  ops::add_rounded(sum, x, 3);
+  ops::stochastic_add(sum, x, 3);
   EXPECT_TRUE(sum.slice(0, 0, 2).isnan().all().item<bool>());
   EXPECT_EQ(sum[2].item<float>(), -INFINITY);
   EXPECT_EQ(sum[3].item<float>(), 0);
 }
 
 TEST_P(Rounding, SumsRepeatedRowsOfANarrowGradientFirst) {
-  ops::Dither dither;
-  const ops::Weight narrow{{}, draws.wide({9, 33}).to(at::kBFloat16), &dither};
+  ops::StochasticRounding dither;
+  const ops::Weight narrow{{}, draws.normal_fp32({9, 33}).to(at::kBFloat16), &dither};
   const ops::Weight wide{{}, narrow.grad.to(at::kFloat)};
   const Tensor ids = draws.ids(4000, 7);
-  const Tensor rows = draws.wide({4000, 33}, 0.001) + 0.001;
+  const Tensor rows = draws.normal_fp32({4000, 33}, 0.001) + 0.001;
   for (const ops::Weight& weight : {narrow, wide}) ops::add_rows_to_grad(weight, ids, rows);
   EXPECT_TRUE((narrow.grad - wide.grad).abs().le(wide.grad.abs() * 0x1p-7).all().item<bool>());
 }
 
 TEST_P(Rounding, LetsAnEightBitMomentFollowChangesFarBelowOneCode) {
   constexpr int64_t kBlocks = 200;
-  const ops::MomentCodes moment{ops::zeros({kBlocks * ops::kMomentBlock}, at::kByte),
-                                ops::zeros({kBlocks}, at::kFloat), true};
-  Tensor exact = draws.wide(moment.codes.sizes()).exp();
-  const Tensor target = draws.wide(moment.codes.sizes()).exp();
+  const ops::QuantizedMoment moment{ops::zeros({kBlocks * ops::kMomentBlock}, at::kByte),
+                                    ops::zeros({kBlocks}, at::kFloat), true};
+  Tensor exact = draws.normal_fp32(moment.data.sizes()).exp();
+  const Tensor target = draws.normal_fp32(moment.data.sizes()).exp();
   const Tensor start = exact;
-  ops::encode_moment(moment, exact, 0);
+  ops::quantize_moment(moment, exact, 0);
   for (uint32_t step = 1; step <= 700; ++step) {
     exact = exact.lerp(target, 0.001);
-    ops::encode_moment(moment, ops::decode_moment(moment).lerp(target, 0.001),
-                       Hash().add(step).value32());
+    ops::quantize_moment(moment, ops::dequantize_moment(moment).lerp(target, 0.001),
+                         Hash().add(step).value32());
   }
   // A moment that stood still would be as far off as `start`.
-  const Tensor ratio = ops::decode_moment(moment) / exact;
+  const Tensor ratio = ops::dequantize_moment(moment) / exact;
   EXPECT_NEAR(mean_of(ratio), 1, 0.03);
   EXPECT_LT(mean_of(ratio.log().abs()), mean_of((start / exact).log().abs()) / 3);
 }
 
 TEST_P(Rounding, NeverTakesASecondMomentToZeroAndKeepsDecodedValues) {
   for (const bool squares : {false, true}) {
-    const Tensor values = draws.wide({3200}, 8).exp() *
-                          (squares ? ops::zeros({1}, at::kFloat) + 1 : draws.wide({3200}).sign());
-    const ops::MomentCodes moment{ops::zeros({3200}, at::kByte), ops::zeros({100}, at::kFloat),
-                                  squares};
-    ops::encode_moment(moment, values, 1);
-    const Tensor decoded = ops::decode_moment(moment);
+    const Tensor values =
+        draws.normal_fp32({3200}, 8).exp() *
+        (squares ? ops::zeros({1}, at::kFloat) + 1 : draws.normal_fp32({3200}).sign());
+    const ops::QuantizedMoment moment{ops::zeros({3200}, at::kByte), ops::zeros({100}, at::kFloat),
+                                      squares};
+    ops::quantize_moment(moment, values, 1);
+    const Tensor decoded = ops::dequantize_moment(moment);
     EXPECT_TRUE(!squares || decoded.gt(0).all().item<bool>());
-    ops::encode_moment(moment, decoded, 2);
-    EXPECT_TRUE(ops::decode_moment(moment).equal(decoded));
+    ops::quantize_moment(moment, decoded, 2);
+    EXPECT_TRUE(ops::dequantize_moment(moment).equal(decoded));
   }
 }
 
@@ -109,8 +110,8 @@ Tensor cast_in_blocks(const Tensor& x, int64_t rows, int64_t width, at::ScalarTy
 
 TEST_P(Rounding, ToFp8IsTorchsCastUnderEachBlocksScale) {
   using enum ops::Fp8Operand::Role;
-  const Tensor wide =
-      draws.wide({131, 261}) * draws.wide({131, 261}, 3).exp() * draws.wide({131, 1}, 4).exp();
+  const Tensor wide = draws.normal_fp32({131, 261}) * draws.normal_fp32({131, 261}, 3).exp() *
+                      draws.normal_fp32({131, 1}, 4).exp();
   wide[5].zero_();
   for (const Tensor& x : {wide, wide.to(at::kBFloat16), wide.t().to(at::kBFloat16)}) {
     for (const auto role : {kActivation, kWeight, kGradient}) {
@@ -140,43 +141,44 @@ INSTANTIATE_TEST_SUITE_P(Kernels, Rounding, ::testing::ValuesIn(kernels_and_twin
                          [](const auto& instance) { return instance.param; });
 
 TEST(Packing, KeepsAdamsStepOverManyOrdersOfMagnitudeAndKeepsZeros) {
-  ops::Draws draws({at::kFloat, at::kFloat, false});
+  ops::RandomInputs draws({at::kFloat, at::kFloat, false});
   for (const auto& [rows, columns] : {std::pair<int64_t, int64_t>{256, 301}, {77, 1000}}) {
-    const Tensor variance = (draws.wide({rows, 1}, 5) + draws.wide({1, columns}, 2) +
-                             draws.wide({rows, columns}, 0.5) - 20)
+    const Tensor variance = (draws.normal_fp32({rows, 1}, 5) + draws.normal_fp32({1, columns}, 2) +
+                             draws.normal_fp32({rows, columns}, 0.5) - 20)
                                 .exp();
     variance[2].zero_();
     variance.select(1, 4).zero_();
-    const optim::MomentRows exact{draws.wide({rows, columns}, 0.2) * variance.sqrt(), variance};
+    const optim::MomentRows exact{draws.normal_fp32({rows, columns}, 0.2) * variance.sqrt(),
+                                  variance};
     const auto step = [](const optim::MomentRows& m) {
-      return m.mean / (m.variance.sqrt() + 1e-30);
+      return m.exp_avg / (m.exp_avg_sq.sqrt() + 1e-30);
     };
     // On a normal distribution, the least error of 2 levels is 0.60, and of 8 even ones 0.19.
     for (const auto& [packing, tolerance] :
-         {std::pair{optim::Packing{1, 2}, 0.65}, {{3, 2}, 0.3}, {{8, 8}, 0.03}}) {
+         {std::pair{optim::MomentQuantizer{1, 2}, 0.65}, {{3, 2}, 0.3}, {{8, 8}, 0.03}}) {
       const Tensor bytes = packing.pack(exact);
       ASSERT_EQ(bytes.numel(), packing.bytes(rows, columns));
       const optim::MomentRows back = packing.unpack(bytes, rows, columns);
       EXPECT_LT(distance(step(back), step(exact)), tolerance);
-      EXPECT_LT(mean_of(((back.variance + 1e-37) / (variance + 1e-37)).log().abs()),
-                packing.variance_bits < 8 ? 0.45 : 0.045);
-      EXPECT_TRUE(back.variance.eq(0).equal(variance.eq(0)));
-      EXPECT_TRUE(back.mean.eq(0).equal(variance.eq(0)));
+      EXPECT_LT(mean_of(((back.exp_avg_sq + 1e-37) / (variance + 1e-37)).log().abs()),
+                packing.exp_avg_sq_bits < 8 ? 0.45 : 0.045);
+      EXPECT_TRUE(back.exp_avg_sq.eq(0).equal(variance.eq(0)));
+      EXPECT_TRUE(back.exp_avg.eq(0).equal(variance.eq(0)));
     }
   }
 }
 
 TEST(Packing, KeepsWeightsNearestValuesAndWhatLiesBelowTheirSpacing) {
-  ops::Draws draws({at::kBFloat16, at::kFloat, false});
-  const Tensor start = draws.wide({200, 333}, 0.2);
+  ops::RandomInputs draws({at::kBFloat16, at::kFloat, false});
+  const Tensor start = draws.normal_fp32({200, 333}, 0.2);
   start[3].zero_();
   // Early in a run and late, when every weight has passed many bf16 values.
   for (const double moved : {1e-5, 1e-2}) {
-    const Tensor weights = start + draws.wide({200, 333}, moved) * start.ne(0);
+    const Tensor weights = start + draws.normal_fp32({200, 333}, moved) * start.ne(0);
     const Tensor nearest = ops::nearest_bf16(weights);
     const Tensor remainder = weights - nearest;
     for (const auto& [bits, tolerance] : {std::pair{2, 0.4}, {8, 0.03}}) {
-      const optim::RemainderPacking packing{bits};
+      const optim::RemainderQuantizer packing{bits};
       const Tensor bytes = packing.pack(weights);
       ASSERT_EQ(bytes.numel(), packing.bytes(200, 333));
       const Tensor back = packing.unpack(bytes, nearest);

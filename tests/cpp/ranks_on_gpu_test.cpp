@@ -11,48 +11,51 @@
 #include <thread>
 
 #include "burnish/comm/mesh.h"
-#include "burnish/parallel/transfers.h"
-#include "pretend_gpu.h"
+#include "burnish/parallel/pipeline_p2p.h"
+#include "emulated_gpu.h"
 
 namespace burnish::parallel {
 namespace {
 
-using Actions = std::function<std::vector<Action>(const comm::Layout&, int64_t, int64_t, bool)>;
+using Actions =
+    std::function<std::vector<PipelineAction>(const comm::ParallelDims&, int64_t, int64_t, bool)>;
 
 /// Each receive just before its task, and each send just after.
-std::vector<Action> just_in_time(const comm::Layout& layout, int64_t stage, int64_t batches,
-                                 bool trains) {
-  const int64_t last = layout.pipeline * layout.chunks - 1;
-  std::vector<Action> all;
-  for (const Task& task : schedule(layout, stage, batches, trains)) {
-    if (task.chunk != (task.is_backward ? last : 0)) all.push_back({Action::kReceiveInput, task});
-    all.push_back({Action::kRun, task});
-    if (task.chunk != (task.is_backward ? 0 : last)) all.push_back({Action::kSendOutput, task});
+std::vector<PipelineAction> just_in_time(const comm::ParallelDims& layout, int64_t stage,
+                                         int64_t batches, bool trains) {
+  const int64_t last = layout.pp * layout.virtual_stages - 1;
+  std::vector<PipelineAction> all;
+  for (const PipelineTask& task : schedule_1f1b(layout, stage, batches, trains)) {
+    if (task.chunk != (task.is_backward ? last : 0))
+      all.push_back({PipelineAction::kRecvInput, task});
+    all.push_back({PipelineAction::kCompute, task});
+    if (task.chunk != (task.is_backward ? 0 : last))
+      all.push_back({PipelineAction::kSendOutput, task});
   }
   return all;
 }
 
-std::tuple<int64_t, int64_t, bool> key_of(const Task& task) {
-  return {task.batch, task.chunk, task.is_backward};
+std::tuple<int64_t, int64_t, bool> key_of(const PipelineTask& task) {
+  return {task.micro_batch, task.chunk, task.is_backward};
 }
 
 /// Whether all stages end if each host waits for its whole device after every action. A send then
 /// ends only while the receive that matches it is the peer's current action.
-bool ends_under_device_wide_waits(const Actions& order, const comm::Layout& layout, int64_t batches,
-                                  bool trains) {
-  std::vector<std::deque<Action>> left;
-  for (int64_t stage = 0; stage < layout.pipeline; ++stage) {
-    const std::vector<Action> own = order(layout, stage, batches, trains);
+bool ends_under_device_wide_waits(const Actions& order, const comm::ParallelDims& layout,
+                                  int64_t batches, bool trains) {
+  std::vector<std::deque<PipelineAction>> left;
+  for (int64_t stage = 0; stage < layout.pp; ++stage) {
+    const std::vector<PipelineAction> own = order(layout, stage, batches, trains);
     left.emplace_back(own.begin(), own.end());
   }
   for (bool moved = true; std::exchange(moved, false);) {
     for (auto& own : left) {
-      if (own.empty() || own.front().kind == Action::kReceiveInput) continue;
-      if (own.front().kind == Action::kSendOutput) {
-        Task taker = own.front().task;
+      if (own.empty() || own.front().kind == PipelineAction::kRecvInput) continue;
+      if (own.front().kind == PipelineAction::kSendOutput) {
+        PipelineTask taker = own.front().task;
         taker.chunk += taker.is_backward ? -1 : 1;
-        auto& theirs = left.at(taker.chunk % layout.pipeline);
-        if (theirs.empty() || theirs.front().kind != Action::kReceiveInput ||
+        auto& theirs = left.at(taker.chunk % layout.pp);
+        if (theirs.empty() || theirs.front().kind != PipelineAction::kRecvInput ||
             key_of(theirs.front().task) != key_of(taker))
           continue;
         theirs.pop_front();
@@ -64,40 +67,40 @@ bool ends_under_device_wide_waits(const Actions& order, const comm::Layout& layo
   return std::ranges::all_of(left, [](const auto& own) { return own.empty(); });
 }
 
-void for_each_pipeline(const std::function<void(const comm::Layout&, int64_t, bool)>& check) {
+void for_each_pipeline(const std::function<void(const comm::ParallelDims&, int64_t, bool)>& check) {
   for (int64_t stages = 2; stages <= 8; ++stages) {
     for (const int64_t chunks : {1, 2, 3}) {
       for (const int64_t batches : {int64_t{0}, int64_t{1}, stages, stages + 1, 4 * stages}) {
         if (chunks > 1 && batches % stages != 0) continue;
         SCOPED_TRACE(::testing::Message() << stages << " x " << chunks << ", " << batches);
         for (const bool trains : {false, true})
-          check({.ranks = stages, .pipeline = stages, .chunks = chunks}, batches, trains);
+          check({.world_size = stages, .pp = stages, .virtual_stages = chunks}, batches, trains);
       }
     }
   }
 }
 
 TEST(PipelineTransfers, CannotDeadlockUnderDeviceWideWaits) {
-  EXPECT_FALSE(ends_under_device_wide_waits(just_in_time, {.pipeline = 2, .chunks = 2}, 4, true));
-  for_each_pipeline([](const comm::Layout& layout, int64_t batches, bool trains) {
-    EXPECT_TRUE(ends_under_device_wide_waits(actions, layout, batches, trains));
+  EXPECT_FALSE(ends_under_device_wide_waits(just_in_time, {.pp = 2, .virtual_stages = 2}, 4, true));
+  for_each_pipeline([](const comm::ParallelDims& layout, int64_t batches, bool trains) {
+    EXPECT_TRUE(ends_under_device_wide_waits(pipeline_actions, layout, batches, trains));
   });
 }
 
 TEST(PipelineTransfers, KeepTheScheduleAndTheOrderOfMessagesAndHoldFewInputs) {
-  for_each_pipeline([](const comm::Layout& layout, int64_t batches, bool trains) {
-    const int64_t last = layout.pipeline * layout.chunks - 1;
-    for (int64_t stage = 0; stage < layout.pipeline; ++stage) {
-      const std::vector<Task> tasks = schedule(layout, stage, batches, trains);
-      std::map<bool, std::deque<Task>> received;  // by direction
+  for_each_pipeline([](const comm::ParallelDims& layout, int64_t batches, bool trains) {
+    const int64_t last = layout.pp * layout.virtual_stages - 1;
+    for (int64_t stage = 0; stage < layout.pp; ++stage) {
+      const std::vector<PipelineTask> tasks = schedule_1f1b(layout, stage, batches, trains);
+      std::map<bool, std::deque<PipelineTask>> received;  // by direction
       size_t done = 0;
       bool unsent = false;
-      for (const auto& [kind, task] : actions(layout, stage, batches, trains)) {
-        std::deque<Task>& inputs = received[task.is_backward];
-        if (kind == Action::kReceiveInput) {
+      for (const auto& [kind, task] : pipeline_actions(layout, stage, batches, trains)) {
+        std::deque<PipelineTask>& inputs = received[task.is_backward];
+        if (kind == PipelineAction::kRecvInput) {
           inputs.push_back(task);
-          ASSERT_LE(std::ssize(inputs), layout.pipeline + 1);
-        } else if (kind == Action::kSendOutput) {
+          ASSERT_LE(std::ssize(inputs), layout.pp + 1);
+        } else if (kind == PipelineAction::kSendOutput) {
           ASSERT_TRUE(std::exchange(unsent, false));
           ASSERT_EQ(key_of(task), key_of(tasks.at(done - 1)));
         } else {
@@ -116,36 +119,34 @@ TEST(PipelineTransfers, KeepTheScheduleAndTheOrderOfMessagesAndHoldFewInputs) {
 }
 
 /// A group whose other ranks say whatever this one last said. It notes its calls for a device.
-class EchoLink final : public comm::Link {
+class EchoLink final : public comm::Transport {
  public:
   EchoLink(int64_t rank, int64_t size) : rank_(rank), size_(size) {}
   std::set<std::string> calls;
 
   [[nodiscard]] int64_t rank() const override { return rank_; }
   [[nodiscard]] int64_t size() const override { return size_; }
-  comm::Completion send(const Tensor& values, int64_t /*to*/) override {
+  comm::Work send(const Tensor& values, int64_t /*to*/) override {
     sent_ = values;
     return note("send", values);
   }
-  comm::Completion receive(const Tensor& values, int64_t /*from*/) override {
+  comm::Work recv(const Tensor& values, int64_t /*from*/) override {
     if (!values.is_cpu()) return note("receive", values);
     return [this, values] { values.copy_(sent_); };
   }
-  comm::Completion all_reduce(const Tensor& values) override { return note("all_reduce", values); }
-  comm::Completion all_gather(Tensor all, Tensor /*own*/) override {
-    return note("all_gather", all);
-  }
-  comm::Completion reduce_scatter(Tensor /*own*/, Tensor all) override {
+  comm::Work all_reduce(const Tensor& values) override { return note("all_reduce", values); }
+  comm::Work all_gather(Tensor all, Tensor /*own*/) override { return note("all_gather", all); }
+  comm::Work reduce_scatter(Tensor /*own*/, Tensor all) override {
     return note("reduce_scatter", all);
   }
-  comm::Completion all_to_all(Tensor in, Tensor /*out*/, std::vector<int64_t> /*in_counts*/,
-                              std::vector<int64_t> /*out_counts*/) override {
+  comm::Work all_to_all(Tensor in, Tensor /*out*/, std::vector<int64_t> /*in_counts*/,
+                        std::vector<int64_t> /*out_counts*/) override {
     return note("all_to_all", in);
   }
-  std::unique_ptr<comm::Board> board() override { return nullptr; }
+  std::unique_ptr<comm::KeyValueStore> connect_store() override { return nullptr; }
 
  private:
-  comm::Completion note(const char* call, const Tensor& values) {
+  comm::Work note(const char* call, const Tensor& values) {
     if (!values.is_cpu()) calls.insert(call);
     return [] {};
   }
@@ -159,10 +160,10 @@ class PretendRanks : public ::testing::Test {
  protected:
   void SetUp() override {
     if (std::getenv("BURNISH_TEST_DEVICE") != nullptr) GTEST_SKIP() << "needs the pretend device";
-    pretend_install(true);
+    emulated_install(true);
   }
   void TearDown() override {
-    if (!IsSkipped()) pretend_break("");
+    if (!IsSkipped()) emulated_break("");
   }
 
   static at::Device device() { return {at::kPrivateUse1, 1}; }
@@ -171,40 +172,40 @@ class PretendRanks : public ::testing::Test {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     return holds();
   }
-  static bool is_at_work() { return comm::Waiting::present().what.empty(); }
+  static bool is_at_work() { return comm::WaitScope::current().what.empty(); }
 };
 
 TEST_F(PretendRanks, ARankWaitsForAsLongAsItsDeviceHasNotEndedATransfer) {
   ASSERT_TRUE(eventually(is_at_work));
   const comm::Group group(std::make_shared<EchoLink>(0, 2), "the tensor axis");
   const Tensor values = ops::zeros({2}, at::TensorOptions(device()).dtype(at::kFloat));
-  pretend_break("stream");
-  const int64_t queries = pretend_count("queries");
+  emulated_break("stream");
+  const int64_t queries = emulated_count("queries");
   group.all_reduce(values);
-  ASSERT_TRUE(eventually([&] { return pretend_count("queries") > queries + 1; }));
-  EXPECT_EQ(comm::Waiting::present().what, "an all-reduce (the tensor axis)");
-  EXPECT_GT(comm::Waiting::present().seconds, 0);
-  pretend_break("");
+  ASSERT_TRUE(eventually([&] { return emulated_count("queries") > queries + 1; }));
+  EXPECT_EQ(comm::WaitScope::current().what, "an all-reduce (the tensor axis)");
+  EXPECT_GT(comm::WaitScope::current().seconds, 0);
+  emulated_break("");
   ASSERT_TRUE(eventually(is_at_work));
 
   // The host may also block between a transfer's start and the wait for it.
-  const comm::Completion arrival = group.receive(values, 1);
-  const int64_t more = pretend_count("queries");
-  ASSERT_TRUE(eventually([&] { return pretend_count("queries") > more; }));
-  EXPECT_EQ(comm::Waiting::present().what, "a receive (the tensor axis)");
+  const comm::Work arrival = group.recv(values, 1);
+  const int64_t more = emulated_count("queries");
+  ASSERT_TRUE(eventually([&] { return emulated_count("queries") > more; }));
+  EXPECT_EQ(comm::WaitScope::current().what, "a receive (the tensor axis)");
   arrival();
   EXPECT_TRUE(eventually(is_at_work));
 }
 
 TEST_F(PretendRanks, AMeshStartsEveryCommunicatorThatAStepUses) {
-  const comm::Layout layout{.ranks = 64,
-                            .tensor = 2,
-                            .context = 2,
-                            .pipeline = 2,
-                            .chunks = 2,
-                            .expert = 2,
-                            .zero_stage = 3,
-                            .shards = 4};
+  const comm::ParallelDims layout{.world_size = 64,
+                                  .tp = 2,
+                                  .cp = 2,
+                                  .pp = 2,
+                                  .virtual_stages = 2,
+                                  .ep = 2,
+                                  .zero_stage = 3,
+                                  .zero_shards = 4};
   std::vector<std::shared_ptr<EchoLink>> links;
   const comm::Mesh mesh(layout, device(), [&](const auto& sets) {
     return links.emplace_back(std::make_shared<EchoLink>(0, std::ssize(sets[0])));

@@ -21,7 +21,7 @@ std::string outline_refusal(const char* family, const Json& config,
              {"num_key_value_heads", 4}, {"first_k_dense_replace", 0}};
   whole.update(config);
   try {
-    (void)models::Model::outline(whole.dump(), options);
+    (void)models::Model::meta(whole.dump(), options);
   } catch (const InputError& error) {
     return error.what();
   }

@@ -55,7 +55,7 @@ TEST(Safetensors, DamagedAnywhereAreRefusedOrReadWithinTheFile) {
       ++refused;
     }
     for (const auto& entry : tensors) {
-      if (!entry.second.holds_floats()) continue;
+      if (!entry.second.is_floating_point()) continue;
       EXPECT_NO_THROW(entry.second.read([](int64_t, const Tensor&) {}));
     }
   }

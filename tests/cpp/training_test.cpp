@@ -4,7 +4,7 @@
 
 #include "burnish/burnish.h"
 #include "burnish/core/pool.h"
-#include "burnish/ops/trial.h"
+#include "burnish/ops/runtime/op_test_case.h"
 
 namespace burnish {
 namespace {
@@ -27,12 +27,12 @@ data::Dataset rows_of(const std::vector<int64_t>& lengths) {
 }
 
 /// Of one update over all rows.
-plan::Load whole_load(const objectives::Objective& objective) {
-  return plan::Load::of(objective.demand(), {objective.rows(), {objective.rows()}}, 1);
+plan::WorkloadStats whole_load(const objectives::Objective& objective) {
+  return plan::WorkloadStats::of(objective.workload(), {objective.size(), {objective.size()}}, 1);
 }
 
 /// What a model that keeps all bits holds, in bf16.
-int64_t held_by(models::Model& model) { return 4 * model.parameter_count(false); }
+int64_t held_by(models::Model& model) { return 4 * model.num_parameters(false); }
 
 /// The most that the pool held during `work`, above what it held before.
 int64_t extra_bytes(const std::function<void()>& work) {
@@ -46,7 +46,7 @@ TEST(Rotary, KeepsDistantPositionsApartAndExact) {
   const nn::Rotary rotary{[](int64_t) { return std::vector{1.0, 0.37}; }};
   data::Batch batch;
   batch.append(std::vector<int32_t>(16'002));
-  const std::vector<float> angles = rotary.angles(batch.positions, batch.lengths);
+  const std::vector<float> angles = rotary.cos_sin(batch.positions, batch.lengths);
   for (const int64_t position : {255, 256, 257, 16'001}) {
     EXPECT_NEAR(angles[4 * position], std::cos(position), 1e-7);
     EXPECT_NEAR(angles[4 * position + 3], std::sin(0.37 * static_cast<double>(position)), 1e-7);
@@ -73,18 +73,19 @@ TEST(Memory, OfAnUpdateIsKnownBeforehandAndFollowsTheLimit) {
   const auto model = small_model(512);
   const data::Dataset data = rows_of({40, 40, 2500});
   objectives::Sft objective(model->decoder(), data);
-  train::MemoryRequest request{.load = whole_load(objective), .held_bytes = held_by(*model)};
+  train::MemoryRequest request{.stats = whole_load(objective), .used_bytes = held_by(*model)};
   const auto used_under = [&](const train::MemoryPlan& plan) {
     const auto update = [&] {
       optim::Optimizer optimizer(model->decoder().parameters(), request.optimizer);
-      EXPECT_EQ(
-          objective.accumulate({0, std::vector<int64_t>{0, 1, 2}}, plan.execution).outcome().tokens,
-          2580);
+      EXPECT_EQ(objective.forward_backward({0, std::vector<int64_t>{0, 1, 2}}, plan.execution)
+                    .get()
+                    .tokens,
+                2580);
       optimizer.step(1, 0);
     };
     const auto used = static_cast<double>(extra_bytes(update));
     EXPECT_NEAR(
-        used / (static_cast<double>(plan.peak_bytes - request.held_bytes) - plan.parts.slack), 1,
+        used / (static_cast<double>(plan.peak_bytes - request.used_bytes) - plan.parts.slack), 1,
         0.15);
     return used;
   };
@@ -93,11 +94,11 @@ TEST(Memory, OfAnUpdateIsKnownBeforehandAndFollowsTheLimit) {
       objective.evaluate(roomy.execution, 0));  // the threads' own scratch comes and stays
   const double most = used_under(roomy);
   for (const double share : {0.9, 0.7}) {
-    request.limit_bytes = request.held_bytes + std::llround(most * share);
+    request.limit_bytes = request.used_bytes + std::llround(most * share);
     EXPECT_LT(used_under(train::plan_memory(model->decoder(), request)), most * share);
   }
-  request.wish.recompute = true;
-  request.optimizer = {.kind = optim::OptimizerOptions::kAdamW8Bit, .grad_type = at::kBFloat16};
+  request.overrides.recompute = true;
+  request.optimizer = {.kind = optim::OptimizerOptions::kAdamW8Bit, .grad_dtype = at::kBFloat16};
   EXPECT_LT(used_under(train::plan_memory(model->decoder(), request)), most / 2);
 }
 
@@ -121,7 +122,8 @@ TEST(Recomputing, GivesTheSameGradientHoweverMuchOfItAndInTiles) {
       objectives::Sft objective(model->decoder(), data);
       const auto gradient = [&](nn::Recompute recompute) {
         const nn::GradientScope scope(parameters);
-        static_cast<void>(objective.accumulate({0, std::vector<int64_t>{0}, 5}, {1024, recompute}));
+        static_cast<void>(
+            objective.forward_backward({0, std::vector<int64_t>{0}, 5}, {1024, recompute}));
         return parameters.trainable().front()->grads();
       };
       const Tensor kept = gradient({});
@@ -137,7 +139,7 @@ TEST(Memory, ThatIsShortBringsSmallerMicroBatchesThenRecomputingThenARefusal) {
   const data::Dataset data =
       rows_of({600, 600, 500, 500, 400, 400, 400, 300, 300, 300, 200, 200, 200, 100});
   const objectives::Sft objective(model->decoder(), data);
-  train::MemoryRequest request{.load = whole_load(objective), .held_bytes = held_by(*model)};
+  train::MemoryRequest request{.stats = whole_load(objective), .used_bytes = held_by(*model)};
   const auto within = [&](int64_t limit) {
     request.limit_bytes = limit;
     return train::plan_memory(model->decoder(), request);

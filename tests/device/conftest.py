@@ -12,15 +12,15 @@ import pytest
 def device():
     if name := os.environ.get("BURNISH_TEST_DEVICE"):
         return name
-    import pretend_plugin  # noqa: F401
+    import emulated_plugin  # noqa: F401
 
     return "pretend:1"  # Not the current device, so that no op may rely on that.
 
 
 @pytest.fixture
-def pretend(device):
+def emulated(device):
     if not device.startswith("pretend"):
         pytest.skip("needs the pretend device")
-    import pretend_plugin
+    import emulated_plugin
 
-    return pretend_plugin
+    return emulated_plugin

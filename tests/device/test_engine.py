@@ -166,7 +166,7 @@ def test_the_host_never_waits_inside_a_step(device, tiny_model, tmp_path, lora, 
 
     def on_step(report):
         if device.startswith("pretend"):
-            from pretend_plugin import count
+            from emulated_plugin import count
 
             seen[report["step"]] = {name: count(name) for name in ("waits", "drains", "flash")}
         else:
@@ -202,7 +202,7 @@ def test_bf16_decoding_picks_what_the_whole_row_would(device, tiny_model):
         assert shortfall.max() < 0.1  # Logits spread by about 1, and bf16 moves them by 0.02.
 
 
-def test_a_run_too_large_for_the_device_is_refused(device, pretend, tiny_model, tmp_path):
+def test_a_run_too_large_for_the_device_is_refused(device, emulated, tiny_model, tmp_path):
     model = oracle.load(tiny_model(), device=device)
     data = oracle.dataset(oracle.random_rows([2_000_000]), max_length=0)
     with pytest.raises(InputError, match=r"but there is 4\.29 GB"):

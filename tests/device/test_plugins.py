@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from burnish.cli import main
+from burnish.cli.main import main
 from burnish.devices import collective_backend, describe_kernels, require_kernels
 from burnish.errors import InputError, RunError
 
@@ -28,7 +28,7 @@ def sft(tiny_model, tmp_path):
     ]
 
 
-def test_twins_train_on_a_device_with_no_kernels(pretend, sft, tmp_path):
+def test_twins_train_on_a_device_with_no_kernels(emulated, sft, tmp_path):
     assert main([*sft, "--device", "cpu", "--output_dir", str(tmp_path / "cpu")]) == 0
     words = [*sft, "--device_plugin", "pretend_plugin", "--output_dir", tmp_path / "vendor"]
     path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -58,15 +58,15 @@ def test_a_missing_device_is_explained(sft, tmp_path, capsys, words, message):
     assert message in capsys.readouterr().err
 
 
-def test_a_fallback_is_named_and_benchmarks_refuse_it(device, pretend, capfd):
-    pretend.library.pretend_break(b"rope")
+def test_a_fallback_is_named_and_benchmarks_refuse_it(device, emulated, capfd):
+    emulated.library.emulated_break(b"rope")
     try:
         assert describe_kernels(device, "bfloat16").endswith("for rope (failed its check)")
         assert "no kernel image" in capfd.readouterr().err
         with pytest.raises(RunError, match="rope"):
             require_kernels(device, "bfloat16")
     finally:
-        pretend.library.pretend_break(b"")
+        emulated.library.emulated_break(b"")
 
 
 def test_the_collective_back_end_follows_the_device():

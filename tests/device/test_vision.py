@@ -25,13 +25,13 @@ def model_of(name, dtype, device):
 
 
 def data_for(name):
-    gallery, pixels, tokens, offsets = engine.Gallery(), [], [], [0]
+    gallery, pixels, tokens, offsets = engine.ImageStore(), [], [], [0]
     for row, (height, width) in enumerate(SIZES.get(name, [(24, 40), (16, 8)])):
         depth = 1 if name.startswith("ernie") else 2
         shape = (1, 3, height, width) if name in SIZES else (height * width // 16, 48 * depth)
         pixels.append(torch.randn(shape, generator=torch.Generator().manual_seed(row)))
         count = height * width // (144 if name == "idefics3" else 64)
-        gallery.add(row, engine.PictureFacts(2, count, 1, height, width, 0, row), bytes([row]))
+        gallery.add(row, engine.ImageInfo(2, count, 1, height, width, 0, row), bytes([row]))
         tokens += [5, 6, *[PLACEHOLDER] * count, *range(10, 17)]
         offsets.append(len(tokens))
     gallery.set_reader(lambda origin: pixels[origin[0]])

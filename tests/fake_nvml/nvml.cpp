@@ -13,7 +13,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "burnish/doctor/nvml_calls.h"
+#include "burnish/hardware/nvml_api.h"
 
 // NOLINTBEGIN(readability-identifier-naming): the names are NVIDIA's.
 struct nvmlDevice_st {
@@ -69,13 +69,13 @@ CHECK_CALL(kReasons, nvmlDeviceGetCurrentClocksEventReasons);
 CHECK_CALL(kOldReasons, nvmlDeviceGetCurrentClocksThrottleReasons);
 CHECK_CALL(kThreshold, nvmlDeviceGetTemperatureThreshold);
 CHECK_CALL(kClock, nvmlDeviceGetClockInfo);
-CHECK_CALL(kMostClock, nvmlDeviceGetMaxClockInfo);
+CHECK_CALL(kMaxClock, nvmlDeviceGetMaxClockInfo);
 CHECK_CALL(kFields, nvmlDeviceGetFieldValues);
 CHECK_CALL(kGeneration, nvmlDeviceGetCurrPcieLinkGeneration);
 CHECK_CALL(kSlotGeneration, nvmlDeviceGetMaxPcieLinkGeneration);
-CHECK_CALL(kCardGeneration, nvmlDeviceGetGpuMaxPcieLinkGeneration);
+CHECK_CALL(kGpuGeneration, nvmlDeviceGetGpuMaxPcieLinkGeneration);
 CHECK_CALL(kWidth, nvmlDeviceGetCurrPcieLinkWidth);
-CHECK_CALL(kMostWidth, nvmlDeviceGetMaxPcieLinkWidth);
+CHECK_CALL(kMaxWidth, nvmlDeviceGetMaxPcieLinkWidth);
 CHECK_CALL(kAncestor, nvmlDeviceGetTopologyCommonAncestor);
 CHECK_CALL(kLinkState, nvmlDeviceGetNvLinkState);
 CHECK_CALL(kLinkEnd, nvmlDeviceGetNvLinkRemoteDeviceType);
@@ -99,7 +99,7 @@ static_assert(ours::kSuccess == NVML_SUCCESS && ours::kGpuIsLost == NVML_ERROR_G
 static_assert(ours::kDriverNotLoaded == NVML_ERROR_DRIVER_NOT_LOADED);
 static_assert(ours::kTextSize >= NVML_DEVICE_NAME_V2_BUFFER_SIZE);
 static_assert(ours::kTextSize >= NVML_SYSTEM_DRIVER_VERSION_BUFFER_SIZE);
-static_assert(ours::kMostLinks >= NVML_NVLINK_MAX_LINKS && ours::kSmClock == NVML_CLOCK_SM);
+static_assert(ours::kMaxLinks >= NVML_NVLINK_MAX_LINKS && ours::kSmClock == NVML_CLOCK_SM);
 static_assert(ours::kSlowdownThreshold == NVML_TEMPERATURE_THRESHOLD_SLOWDOWN);
 static_assert(ours::kOperatingThreshold == NVML_TEMPERATURE_THRESHOLD_GPU_MAX);
 static_assert(ours::kSwitch == NVML_NVLINK_DEVICE_TYPE_SWITCH);

@@ -9,7 +9,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 @pytest.fixture
 def burnish(capsys):
-    from burnish.cli import main
+    from burnish.cli.main import main
 
     def run(*words, status=0):
         capsys.readouterr()
@@ -42,7 +42,7 @@ def ranks():
 
 @pytest.fixture(scope="session")
 def folder_of(tiny_model):
-    from spread import MODELS
+    from layouts import MODELS
 
     return lambda name: str(tiny_model(MODELS[name][0], **MODELS[name][1]))
 
@@ -50,7 +50,7 @@ def folder_of(tiny_model):
 @pytest.fixture(scope="session")
 def alone(tmp_path_factory):
     """`spread.train` in this process, once for each set of arguments."""
-    from spread import train
+    from layouts import train
 
     found = {}
 

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from burnish.data.finding import unpacked
-from burnish.data.reading import Split, has_splits
+from burnish.config.base import unknown_option_error
+from burnish.config.data import DataOptions
+from burnish.config.values import convert
+from burnish.data.readers.discovery import strip_compression_suffix
+from burnish.data.readers.reader import Split, has_splits
 from burnish.errors import InputError
-from burnish.options.base import unknown
-from burnish.options.data import DataOptions
-from burnish.options.values import convert
-from burnish.redaction import without_credentials
+from burnish.redaction import redact_urls
 
 # An entry of TRL's `datasets` list, then Burnish's own keys.
 _ENTRY: dict[str, Any] = {
@@ -29,7 +29,7 @@ _STRATEGIES = {
 }
 
 
-class Part(NamedTuple):
+class MixturePart(NamedTuple):
     label: str
     split: Split
     weight: float | None = None
@@ -71,9 +71,9 @@ class Mixture:
                 )
         self.streaming = False
 
-    def parts(self, split: str, name: str) -> list[Part]:
+    def parts(self, split: str, name: str) -> list[MixturePart]:
         """`split` is read where an entry names none. `name` stands for rows in memory."""
-        parts: dict[str, Part] = {}
+        parts: dict[str, MixturePart] = {}
         for number, entry in enumerate(self.entries, 1):
             label = entry.get("label") or _label(entry) or f"source{number}"
             while label in parts:
@@ -88,7 +88,7 @@ class Mixture:
                 source = Split(
                     source, entry.get("split", split), entry.get("name"), own, self.streaming, *rest
                 )
-            parts[label] = Part(label, source, entry.get(self.key))
+            parts[label] = MixturePart(label, source, entry.get(self.key))
         return list(parts.values())
 
     def strategy(self, asked: str | None) -> str:
@@ -119,7 +119,7 @@ def _entry(source: Any, number: int) -> dict[str, Any]:
         return {"path": source}
     try:
         if stray := [key for key in source if key not in _ENTRY]:
-            raise unknown(stray, _ENTRY)
+            raise unknown_option_error(stray, _ENTRY)
         if source.get("path") is None:
             raise InputError("it has no path. Give a hub name, a file or a folder.")
         return {k: convert(k, v, _ENTRY[k]) for k, v in source.items() if v is not None}
@@ -132,14 +132,20 @@ def _label(entry: Mapping[str, Any]) -> str:
     source = entry["data_files"] if isinstance(entry.get("data_files"), str) else source
     if not isinstance(source, str | os.PathLike):
         return ""
-    path = Path(source := without_credentials(os.fspath(source)))  # It names metrics.
-    while path.name and re.fullmatch(r"(train|test|val\w*|dev|eval)?[\W\d]*", unpacked(path).stem):
+    path = Path(source := redact_urls(os.fspath(source)))  # It names metrics.
+    while path.name and re.fullmatch(
+        r"(train|test|val\w*|dev|eval)?[\W\d]*", strip_compression_suffix(path).stem
+    ):
         path = path.parent  # The folder says more than train.jsonl or *.jsonl does.
-    stem = unpacked(path if path.name else Path(source)).stem if Path(source).name else ""
+    stem = (
+        strip_compression_suffix(path if path.name else Path(source)).stem
+        if Path(source).name
+        else ""
+    )
     return re.sub(r"[^\w-]+", "_", "_".join(filter(None, (stem, entry.get("name"))))).strip("_")
 
 
-def as_mixture(source: Any, training: bool) -> tuple[Mixture, list[Part]]:
+def as_mixture(source: Any, training: bool) -> tuple[Mixture, list[MixturePart]]:
     """A trainer's train_dataset or eval_dataset. An only part has no label of its own."""
     if isinstance(source, Mixture):
         mixture = source
@@ -166,7 +172,7 @@ def _names_sets(source: Mapping[str, Any]) -> bool:
     )
 
 
-def portions(
+def train_test_subsets(
     sizes: Sequence[int], weights: Sequence[float | None], held_out: float | None, seed: int
 ) -> tuple[list[str], list[str | None]]:
     """Each source's rows to train on and to hold out, as the engine takes them.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
-from burnish.data.faults import MAX_DEPTH, RowError, brief, size_of, too_deep
+from burnish.data.errors import MAX_DEPTH, RowError, short_repr, size_of, too_deep
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Characters. Python's parser takes hundreds of bytes for each.
@@ -16,19 +16,19 @@ MAX_LITERAL = 2_000_000
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
-class Written(float):
+class FloatLiteral(float):
     """A number that remembers its digits, for a column that wants text."""
 
     __slots__ = ("text",)
     text: str
 
-    def __new__(cls, text: Any) -> "Written":
+    def __new__(cls, text: Any) -> "FloatLiteral":
         number = super().__new__(cls, text)
         number.text = str(text)
         return number
 
 
-class Cells(dict[str, Any]):
+class CsvRow(dict[str, Any]):
     """A row of a table, in which a list can only be written as text."""
 
 
@@ -36,11 +36,11 @@ def is_number(value: Any) -> bool:
     return isinstance(value, Integral | float) and not isinstance(value, bool)
 
 
-def string_of(value: Any, name: str) -> str:
+def as_string(value: Any, name: str) -> str:
     """Text, or a number whose digits are not in doubt."""
     if isinstance(value, str):
         return value
-    if isinstance(value, Written):
+    if isinstance(value, FloatLiteral):
         return value.text
     if is_number(value) and isinstance(value, Integral):
         return str(value)
@@ -51,16 +51,16 @@ def string_of(value: Any, name: str) -> str:
             f"{name} is the number {value!r}, whose digits were not kept: it may have been "
             f"{value:g}. Store the column as text."
         )
-    raise RowError(f"{name} is {brief(value)}. Make it a string.")
+    raise RowError(f"{name} is {short_repr(value)}. Make it a string.")
 
 
-def flag_of(value: Any, name: str) -> bool:
+def as_flag(value: Any, name: str) -> bool:
     if (flag := _FLAGS.get(str(value).strip().lower())) is None:
-        raise RowError(f"{name} is {brief(value)}. Make it 1 or 0, or true or false.")
+        raise RowError(f"{name} is {short_repr(value)}. Make it 1 or 0, or true or false.")
     return flag
 
 
-def parsed(value: Any, name: str) -> Any:
+def parse_structured(value: Any, name: str) -> Any:
     """A list or an object that may be written as JSON text, or as pandas writes it to a table."""
     if not isinstance(value, str):
         return value
@@ -88,7 +88,7 @@ def parsed(value: Any, name: str) -> Any:
     return result
 
 
-def strings(value: Any, depth: int = 0) -> Iterator[str]:
+def iter_strings(value: Any, depth: int = 0) -> Iterator[str]:
     """Every string in a JSON value, keys included."""
     if depth > MAX_DEPTH:
         raise too_deep()
@@ -99,12 +99,12 @@ def strings(value: Any, depth: int = 0) -> Iterator[str]:
             if isinstance(item, str):
                 yield item
             else:
-                yield from strings(item, depth + 1)
+                yield from iter_strings(item, depth + 1)
 
 
 def checked_text(value: Any) -> str:
     """All of a value's strings joined, once they are known to be text that can be tokenised."""
-    text = value if isinstance(value, str) else "\n".join(strings(value))
+    text = value if isinstance(value, str) else "\n".join(iter_strings(value))
     if not text.isascii() and (half := _SURROGATE.search(text)):
         raise RowError(
             f"the text holds {half[0]!r}, a lone surrogate (half of a character that was cut in "

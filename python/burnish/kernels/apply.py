@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from burnish.console import say
+from burnish.console import info
 from burnish.devices import describe_kernels
 from burnish.errors import InputError
 from burnish.kernels import attention, head, layers
@@ -134,5 +134,5 @@ def apply_kernels(
             left[part] = f"the model uses {module.config._attn_implementation}, not sdpa"
         counts[part] += part not in left
     report = Patched(name, dict(+counts), left, kernels)
-    say(str(report))
+    info(str(report))
     return report

@@ -1,0 +1,175 @@
+"""`burnish plan`: reads a run's configs and data, but no weight, for the engine's forecast."""
+
+import json
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from burnish._native import engine
+from burnish.config.compat.accelerate import apply_accelerate
+from burnish.config.compat.deepspeed import apply_deepspeed
+from burnish.config.inference import LoadOptions
+from burnish.config.quantization import merge_formats
+from burnish.config.training import PretrainConfig, SFTConfig
+from burnish.console import emit_notices, note, printable
+from burnish.data.cache.lazy_tokenizer import LazyTokenizer
+from burnish.data.context_length import ContextLength
+from burnish.data.prompt_dataset import PromptData, encode_rows, read_training
+from burnish.data.settings import check_max_length, lazy_tokenizer, open_cache
+from burnish.data.sft_dataset import SftDataBuilder
+from burnish.data.sources import training_source
+from burnish.devices import pick_device
+from burnish.errors import InputError
+from burnish.hub import ModelSource, read_json
+from burnish.models.peft_config import adapter_json
+from burnish.models.processor import make_vision_processor, vision_info
+from burnish.tokenizer.auto import find_tokenizer
+from burnish.trainers.pretrain import find_pretrain_source
+from burnish.trainers.reward_functions import is_reward_model
+
+ASSUMED_PROMPT = 256
+ASSUMED_EXAMPLE = 1024
+
+
+def find(name: str, revision: str | None = None) -> ModelSource:
+    source = ModelSource.find(name, revision)
+    if not source.config:
+        raise InputError(f"{source.folder} has no config.json. Name a model, or a folder with one.")
+    return source
+
+
+def outline(source: ModelSource, classifier: bool = False, mtp: bool = False) -> engine.Model:
+    quantization = source.quantization
+    if quantization is None and source.adapter and any(source.adapter.glob("*.safetensors")):
+        quantization = engine.adapter_quantization(source.adapter)
+    return engine.Model.meta(json.dumps(source.config), classifier, mtp, quantization or None)
+
+
+def outline_policy(source: ModelSource, args: Any, loading: LoadOptions) -> engine.Model:
+    source = source.quantized(
+        merge_formats(args.quantization_format(), loading.quantization_format())
+    )
+    model = outline(source, mtp=loading.mtp or getattr(args, "mtp_loss_scaling_factor", 0) > 0)
+    model.freeze(args.freeze_vision_tower, args.freeze_projector, args.freeze_language_model)
+    if source.adapter:
+        model.add_meta_adapter(json.dumps(read_json(source.adapter / "adapter_config.json")))
+    elif config := args.peft_config():
+        model.add_meta_adapter(adapter_json(config, source))
+    elif model.quantization:
+        raise InputError("a quantised base is frozen, so it needs an adapter. Set use_peft.")
+    return model
+
+
+def outline_others(args: Any) -> dict[str, engine.Model]:
+    models = {}
+    if name := getattr(args, "ref_model_name_or_path", None):
+        models["reference"] = outline(find(name))
+    rewarders = [getattr(args, "reward_model_name_or_path", None)]
+    rewarders += filter(is_reward_model, getattr(args, "reward_funcs", None) or ())
+    for name in filter(None, rewarders):
+        if "rewarder" in models:
+            note(f"the plan counts one reward model, and leaves out {name}.")
+        else:
+            models["rewarder"] = outline(find(name), classifier=True)
+    if hasattr(args, "teacher_model_name_or_path"):
+        if not args.teacher_model_name_or_path:
+            raise InputError("`burnish plan gkd` needs --teacher_model_name_or_path.")
+        loading = LoadOptions(**args.teacher_model_init_kwargs or {})
+        teacher = find(args.teacher_model_name_or_path, loading.revision)
+        models["teacher"] = outline(teacher.quantized(loading.quantization_format()))
+    return models
+
+
+def tokenizer_for(source: ModelSource, args: Any) -> LazyTokenizer:
+    return lazy_tokenizer(find_tokenizer(source, args), args, open_cache(args))
+
+
+def read_data(args: Any, source: ModelSource, context: ContextLength, batch_ranks: int) -> Any:
+    """The engine's data set, as a run would make it."""
+    cache, viewer = open_cache(args), make_vision_processor(source, args)
+    tokenizer = tokenizer_for(source, args)
+    if isinstance(args, SFTConfig):
+        preparer = SftDataBuilder(tokenizer, args, cache, viewer=viewer)
+        examples = preparer.training(training_source(args), batch_ranks)[0]
+        examples.fit(context)
+        examples.require_stop_token()
+        examples.report("train")
+        return examples.dataset
+    encode = partial(encode_rows, args=args, tokenizer=tokenizer, viewer=viewer)
+    rows, _, skipped = read_training(training_source(args), args, encode, batch_ranks)
+    prompted = PromptData(encode(rows), args, None, skipped)
+    prompted.fit(context)
+    return prompted.dataset
+
+
+def assumed_length(args: Any) -> int:
+    """Of every row, or of every GRPO prompt, where there is no data set."""
+    if not hasattr(args, "max_length"):
+        return ASSUMED_PROMPT
+    packed = getattr(args, "packing", False) and args.packing_length
+    return check_max_length(args.max_length) or packed or ASSUMED_EXAMPLE
+
+
+def find_policy(args: Any, revision: str | None) -> ModelSource:
+    """With the vocabulary that the run would give it."""
+    if isinstance(args, PretrainConfig):
+        source = find_pretrain_source(args.model_name_or_path, args, revision, weights=False)
+    else:
+        source = find(args.model_name_or_path, revision)
+    config = source.config
+    language = config.get("text_config", config)
+    is_unsized = source.scratch_config and language.get("vocab_size") is None
+    if not (is_unsized or args.changed("new_tokens", "new_special_tokens")):
+        return source
+    size = tokenizer_for(source, args).size
+    language["vocab_size"] = max(size, language.get("vocab_size") or 0)
+    return replace(source, scratch_config=json.dumps(config))
+
+
+def run(args: Any) -> Any:
+    notices = apply_accelerate(args) + apply_deepspeed(args)
+    cluster, count = args.for_hardware(), args.world_size
+    loading = LoadOptions(**{"revision": args.model_revision} | (args.model_init_kwargs or {}))
+    note(*notices)
+    emit_notices(*args.notices(), *loading.notices())
+    if args.changed("qat"):
+        note("the plan leaves out the time and memory of qat's rounding.")
+    local_ranks = max(min(count, args.gpus_per_node), 1) if args.gpu else count
+    layout = engine.ParallelDims(json.dumps(args.for_layout(local_ranks)), count)
+    device = None if args.gpu else pick_device(args.device, args.use_cpu, args.device_plugin)
+    source = find_policy(args, loading.revision)
+    dtype = args.dtype or "auto"
+    options = json.dumps(
+        args.for_engine() | {"save_dtype": source.dtype if dtype == "auto" else dtype}
+    )
+    models = {"model": outline_policy(source, args, loading), **outline_others(args)}
+    is_plain = isinstance(args, SFTConfig)
+    method = {} if is_plain else args.for_method()
+    if not is_plain and args.NAME == "grpo":
+        names = [*(args.reward_funcs or []), *["model"] * bool(args.reward_model_name_or_path)]
+        method |= {"batch_ranks": layout.data, "reward_names": names or ["reward"]}
+    data, length = None, assumed_length(args)
+    # The run will find the tokens in the cache, and so not load what makes them.
+    is_cached = is_plain and args.dataset_cache and not vision_info(source)
+    before = engine.resident_bytes()
+    if args.dataset_name or args.datasets:
+        context = ContextLength.of_models(*map(models.get, ("model", "reference", "teacher")))
+        data = read_data(args, source, context, layout.data)
+    result, text = engine.forecast(
+        models,
+        data if is_plain else None,
+        None if is_plain else data,
+        layout,
+        options,
+        "sft" if is_plain else args.NAME,
+        json.dumps(method),
+        args.compute_dtype,
+        device,
+        json.dumps(cluster),
+        length,
+        engine.resident_bytes() - before if is_cached else 0,
+    )
+    print(printable(text), end="")
+    if setters := args.changed("fsdp", "deepspeed", "accelerate_config"):
+        note(f"the flags take the place of {' and '.join(setters)}. Leave that out.")
+    return json.loads(result)

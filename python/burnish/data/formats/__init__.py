@@ -1,0 +1,1 @@
+"""Converts other tools' row formats to TRL's columns."""

@@ -1,0 +1,1 @@
+"""Reads rows from files, the hub and memory."""

@@ -1,0 +1,214 @@
+"""Finds the files behind a model's name: a folder, a hub model, or an adapter and its base."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partialmethod
+from pathlib import Path
+from typing import Any
+
+from burnish.console import note
+from burnish.errors import InputError
+
+SMALL_FILES = ["*.json", "*.jinja", "*.ttf", "merges.txt", "vocab.txt", "tokenizer.model"]
+# The client's `*` matches across folders. Only named chat templates are wanted from those.
+_NOT_FETCHED = ["*/*.json", "*/*.ttf", "*/*.safetensors", "consolidated*"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, which is empty if there is no such file."""
+    try:
+        value = json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read: {error}. Restore the file.") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object. Restore the file.")
+    return value
+
+
+def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
+    """What transformers would use without the hub. It fetches fewer files than a snapshot has."""
+    from huggingface_hub import snapshot_download
+
+    def holding(files: list[str]) -> Path:
+        """Raises if the hub is known to have one of the files, and the cache lacks it."""
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=True)
+        )
+
+    with suppress(OSError, ValueError):
+        folder = holding([])
+        # Half a tokenizer, from an interrupted download, would load and give other tokens.
+        if any((folder / file).exists() for file in _TOKENIZER_FILES):
+            holding(_TOKENIZER_FILES)
+        wanted = (".safetensors", *PICKLES) if weights else ("config.json",)
+        if any(path.name.endswith(wanted) for path in folder.iterdir()):
+            return folder
+    return None
+
+
+def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path:
+    """The folder `name`, or else the hub's copy: its small files, and its safetensors if asked."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.absolute()
+    if path.exists():
+        raise InputError(f"{name} is a file. Name the folder that holds the model.")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"{name}: there is no such folder.")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Appears only when a download takes a while."""
+
+        __init__ = partialmethod(tqdm.__init__, delay=2)
+
+    try:
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=SMALL_FILES + ["*.safetensors"] * weights,
+            ignore_patterns=_NOT_FETCHED,
+            tqdm_class=LateBar,
+        )
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        if cached := _cached(name, revision, weights):
+            return cached
+        cause = f"{type(error).__name__}: {str(error).strip()}"
+        if path.parent != Path() and path.parent.is_dir():
+            raise InputError(
+                f"{name}: there is no such folder in {path.parent}. Check the name.\n"
+                f"Nor could it be fetched from the hub: {cause}"
+            ) from error
+        raise InputError(
+            f"{name} is not a folder, and could not be fetched from the hub. Check the name, the "
+            f"network and your access. {cause}"
+        ) from error
+    return Path(folder)
+
+
+def _refuse_other_results(folder: Path) -> None:
+    """For a folder with no model's files, says what to do with what it holds instead."""
+    if served := next(folder.glob("*.gguf"), None):
+        raise InputError(
+            f"{folder} holds GGUF, which Burnish writes but does not read. Run it with "
+            f"llama.cpp, as in `llama-cli -m {shlex.quote(str(served))}`, or name the model "
+            "that it was exported from."
+        )
+    from burnish._native import engine
+
+    if checkpoints := engine.checkpoints_in(str(folder)):
+        raise InputError(
+            f"{folder} holds a run with no final model. Resume the run, or name a checkpoint, "
+            f"such as {checkpoints[max(checkpoints)]}."
+        )
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model's files. `name` and `revision` are those of the base, where there is an adapter."""
+
+    name: str
+    revision: str | None
+    folder: Path
+    adapter: Path | None
+    scratch_config: str | None = None  # the text of a config whose weights are drawn, and not read
+    seed: int = 0  # of those
+    quantization: str | None = None  # the engine's format; empty for floats, None for as trained
+    allow_other_base: bool = False  # than the one that the adapter records
+
+    @classmethod
+    def of_config(cls, config: Any, seed: int) -> "ModelSource":
+        """From a dict, or a config of transformers."""
+        fields = dict(config) if isinstance(config, Mapping) else config.to_dict()
+        return cls(
+            "the config", None, Path("(no folder)"), None, json.dumps(fields, default=str), seed
+        )
+
+    @classmethod
+    def find(
+        cls, name: str | Path, revision: str | None = None, weights: bool = False
+    ) -> "ModelSource":
+        name, adapter = str(name), None
+        folder = fetch(name, revision)
+        readable = ("config.json", "adapter_config.json", "tokenizer.json")
+        if not any((folder / file).exists() for file in readable):
+            _refuse_other_results(folder)
+        if weights and revision and Path(name).expanduser().is_dir():
+            note(f"no effect from the revision: {name} is a folder.")
+        if config := read_json(folder / "adapter_config.json"):
+            adapter = fetch(name, revision, weights)
+            name, revision = config.get("base_model_name_or_path") or "", config.get("revision")
+            try:
+                if not name or not isinstance(name, str):
+                    raise InputError("it is missing.")
+                folder = fetch(name, revision)
+            except InputError as error:
+                place = adapter / "adapter_config.json"
+                raise InputError(f"{place}: mend base_model_name_or_path: {error}") from error
+        source = cls(
+            str(folder) if Path(name).expanduser().is_dir() else name, revision, folder, adapter
+        )
+        if weights:
+            source._fetch_and_check_weights()
+        return source
+
+    def _fetch_and_check_weights(self) -> None:
+        from burnish._native import engine
+
+        # The engine is about to refuse an unknown family, so spare the download.
+        known = [name for f in engine.families() for name in (f["model_type"], *f["also_reads"])]
+        if self.config.get("model_type") in known:
+            fetch(self.name, self.revision, weights=True)
+        for folder in filter(None, (self.folder, self.adapter)):
+            suffixes = {path.suffix for path in folder.glob("*model*")}
+            if ".safetensors" not in suffixes and suffixes.intersection(PICKLES):
+                raise InputError(
+                    f"{folder} holds only pickled weights, which can run code when read. If you "
+                    "trust them, load them with transformers and call save_pretrained."
+                )
+        engine.check_model_folder(str(self.folder))
+
+    def quantized(self, quantization: str | None) -> "ModelSource":
+        return self if quantization is None else replace(self, quantization=quantization)
+
+    def with_options(self, options: Any) -> "ModelSource":
+        """With the quantisation and `allow_other_base` of a set of options."""
+        allowed = self.allow_other_base or options.allow_other_base
+        return replace(self.quantized(options.quantization_format()), allow_other_base=allowed)
+
+    def folder_with(self, *names: str) -> Path | None:
+        """The folder that has one of these files. An adapter's own files come first."""
+        folders = filter(None, (self.adapter, self.folder))
+        return next((f for f in folders if any((f / name).exists() for name in names)), None)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        config = (
+            json.loads(self.scratch_config)
+            if self.scratch_config
+            else read_json(self.folder / "config.json")
+        )
+        if "text_config" in config:
+            from burnish._native import engine
+
+            config = json.loads(engine.language_config(json.dumps(config)))
+        return dict(config)
+
+    @property
+    def dtype(self) -> str:
+        stored = self.config.get("dtype") or self.config.get("torch_dtype")
+        return str(stored) if stored in ("bfloat16", "float16") else "float32"
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        if not self.scratch_config and (folder := self.folder_with("generation_config.json")):
+            return read_json(folder / "generation_config.json")
+        config = self.config
+        names = ("bos_token_id", "eos_token_id", "pad_token_id")
+        return {name: config[name] for name in names if config.get(name) is not None}

@@ -1,0 +1,1 @@
+"""Progress, trackers, profiling, the run record and the HTML report."""

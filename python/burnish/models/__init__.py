@@ -1,0 +1,1 @@
+"""Loading, generating from and saving models and adapters."""

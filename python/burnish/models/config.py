@@ -1,0 +1,85 @@
+"""`model.config`: what config.json said, and what becomes of a change to it."""
+
+import json
+from typing import Any
+
+from burnish._native import engine
+from burnish.errors import InputError
+
+# transformers does not compute with these once a model is built, but saves them.
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# These choose how transformers runs a model, and not what it computes.
+_WITHOUT_EFFECT = (
+    *("use_cache", "cache_implementation", "pretraining_tp", "gradient_checkpointing"),
+    *("attn_implementation", "_attn_implementation", "_experts_implementation", "return_dict"),
+    *("name_or_path", "_name_or_path", "tokenizer_padding_side", "keys_to_ignore_at_inference"),
+)
+_OFF_BY_DEFAULT = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+def _refusal(name: str) -> InputError:
+    return InputError(
+        f"config.{name} cannot be changed, since the engine read config.json when the model was "
+        "loaded. Change it in that file, in a copy of the model's folder, and load the copy."
+    )
+
+
+class ModelConfig:
+    """The language model's fields, as attributes."""
+
+    __slots__ = ("__dict__", "_accepted", "_assigned_ids")
+    _accepted: dict[str, Any]
+    _assigned_ids: set[str]
+
+    def __init__(self, config_json: str) -> None:
+        vars(self).update(json.loads(config_json))
+        object.__setattr__(self, "_accepted", json.loads(config_json))
+        object.__setattr__(self, "_assigned_ids", set())
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"the config has no field {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _TOKEN_IDS:
+            if not all(isinstance(token, int) for token in _as_list(value)):
+                raise InputError(f"config.{name} must be a token's id, a list of them, or None.")
+            if value != self._accepted.get(name):
+                self._assigned_ids.add(name)
+        elif name not in _WITHOUT_EFFECT and value != self._accepted.get(
+            name, False if name in _OFF_BY_DEFAULT else None
+        ):
+            raise _refusal(name)
+        vars(self)[name] = value
+
+    def __repr__(self) -> str:
+        return f"Config({self.to_dict()})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelConfig, (json.dumps(self.to_dict()),)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def update(self, fields: dict[str, Any]) -> None:
+        for name, value in fields.items():
+            setattr(self, name, value)
+
+    def set_vocab_size(self, size: int) -> None:
+        for fields in (vars(self), self._accepted):
+            if "text_config" in fields:
+                fields["text_config"]["vocab_size"] = size
+            if "text_config" not in fields or "vocab_size" in fields:
+                fields["vocab_size"] = size
+
+    def apply(self, model: engine.Model) -> None:
+        """Has `model` save the token ids, and refuses a change inside a list or a dict."""
+        for name in self._assigned_ids:
+            model.set_token_ids(name, _as_list(getattr(self, name)))
+        for name, value in self._accepted.items():
+            is_free = name in _WITHOUT_EFFECT or name in self._assigned_ids
+            if not is_free and getattr(self, name, None) != value:
+                raise _refusal(name)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,71 @@
+"""Built-in rewards for GRPO, under TRL's names. A completion is a string or a list of messages."""
+
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+from burnish.rewards.math_grader import grade
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+class OpenReasoning(str):
+    """A completion that starts inside its reasoning, as its prompt ends with <think>."""
+
+
+def _text(completion: Any) -> str:
+    text = completion if isinstance(completion, str) else completion[0]["content"]
+    return text if isinstance(text, str) else str(text)
+
+
+def _grade(text: str, solution: Any) -> float | None:
+    if isinstance(solution, Mapping) and "content" in solution:  # A message holds it.
+        solution = solution["content"] if solution.get("role") == "assistant" else None
+    if isinstance(solution, list | tuple):  # Any of several forms of the answer will do.
+        return max((r for s in solution if (r := _grade(text, s)) is not None), default=None)
+    if isinstance(solution, float):  # 1e-05 is no LaTeX.
+        solution = format(Decimal(str(solution)), "f")
+    return None if solution is None else grade(str(solution), text)
+
+
+def accuracy_reward(
+    completions: Sequence[Any], solution: Sequence[Any], **_: Any
+) -> list[float | None]:
+    """1 for the answer in the column `solution`, 0 for another, None if that column has none."""
+    return [_grade(_text(c), wanted) for c, wanted in zip(completions, solution, strict=True)]
+
+
+def reasoning_accuracy_reward(
+    completions: Sequence[Any],
+    solution: Sequence[Any],
+    reasoning_delimiters: Sequence[str] | None = None,
+    **_: Any,
+) -> list[float | None]:
+    """`accuracy_reward` of what follows the reasoning, and 0 if the reasoning never ends."""
+
+    def after_reasoning(text: str, wanted: Any) -> float | None:
+        end = next((end for end in reasoning_delimiters or [END_THINK] if end in text), None)
+        return 0.0 if end is None else _grade(text.rpartition(end)[2], wanted)
+
+    return [after_reasoning(_text(c), s) for c, s in zip(completions, solution, strict=True)]
+
+
+def think_format_reward(completions: Sequence[Any], **_: Any) -> list[float]:
+    """1 for a completion that opens with its only <think>, and closes it.
+
+    Where the prompt has opened the tag, the completion must only close it.
+    """
+    texts = (THINK * isinstance(t, OpenReasoning) + t for t in map(_text, completions))
+    return [float(text.rfind(THINK) == 0 and END_THINK in text) for text in texts]
+
+
+def get_soft_overlong_punishment(
+    max_completion_len: int, soft_punish_cache: int
+) -> Callable[..., list[float]]:
+    """A reward that falls from 0 to -1 over the last `soft_punish_cache` tokens of the limit."""
+
+    def soft_overlong_punishment_reward(completion_ids: Sequence[Any], **_: Any) -> list[float]:
+        rooms = (max_completion_len - soft_punish_cache - len(ids) for ids in completion_ids)
+        return [max(-1.0, min(0.0, room / max(soft_punish_cache, 1))) for room in rooms]
+
+    return soft_overlong_punishment_reward

@@ -1,0 +1,1 @@
+"""A trainer for each method, and what they share."""

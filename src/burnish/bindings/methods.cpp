@@ -1,0 +1,118 @@
+#include "burnish/bindings/training.h"
+#include "burnish/objectives/method.h"
+
+namespace burnish::bindings {
+namespace {
+
+using data::PromptDataset;
+using models::Model;
+using py::literals::operator""_a;
+
+/// A method, with the Python objects that it calls and refers to.
+class BoundMethod {
+ public:
+  BoundMethod(const std::string& name, Model& model, const PromptDataset& train,
+              const py::object& evaluation, const std::string& options, py::object load_reference,
+              bool own_reference, const Model* teacher, py::object on_samples,
+              py::object should_stop)
+      : model_(model),
+        train_(train),
+        evaluation_(evaluation),
+        load_reference_(std::move(load_reference)),
+        on_samples_(std::move(on_samples)),
+        should_stop_(std::move(should_stop)) {
+    const objectives::MethodResources parts = parts_of(own_reference, teacher, name == "grpo");
+    {
+      const py::gil_scoped_release release;
+      method_.emplace(name, options, model.decoder(), parts);
+    }
+    // Data that does not suit is refused now.
+    static_cast<void>(method_->make_objective(train));
+    static_cast<void>(over(evaluation_));
+  }
+
+  py::dict evaluate(const py::object& data, int64_t micro_batch_tokens) {
+    const auto objective = over(data.is_none() ? evaluation_ : EvalData<PromptDataset>(data));
+    require(objective != nullptr, "There is no evaluation data. Give some.");
+    return evaluation_of(model_, *objective, micro_batch_tokens);
+  }
+
+  py::tuple gradients(const std::string& options) {
+    const auto [outcome, grads] = gradients_of(model_, *method_->make_objective(train_),
+                                               train::TrainOptions::from_json(options));
+    return py::make_tuple(to_dict(outcome.metrics), grads);
+  }
+
+  std::unique_ptr<BoundTrainer> trainer(const std::string& options, const store::Files& files) {
+    return std::make_unique<BoundTrainer>(model_, method_->make_objective(train_),
+                                          over(evaluation_),
+                                          train::TrainOptions::from_json(options), files);
+  }
+
+ private:
+  std::unique_ptr<objectives::Objective> over(const EvalData<PromptDataset>& data) {
+    return data.objective([&](const PromptDataset& rows) { return method_->make_objective(rows); });
+  }
+
+  objectives::MethodResources parts_of(bool own_reference, const Model* teacher,
+                                       bool takes_rewards) {
+    objectives::MethodResources parts{
+        .reference = {.separate = own_reference},
+        .teacher = teacher != nullptr ? &teacher->decoder() : nullptr};
+    if (!load_reference_.is_none()) {
+      parts.reference.load = [this] {
+        const py::gil_scoped_acquire acquire;
+        const std::shared_ptr<py::object> owner(new py::object(load_reference_()),
+                                                [](py::object* object) {
+                                                  const py::gil_scoped_acquire to_free;
+                                                  delete object;
+                                                });
+        return std::shared_ptr<const nn::Decoder>(owner, &owner->cast<const Model&>().decoder());
+      };
+    }
+    if (!on_samples_.is_none()) {
+      parts.on_samples = [this, takes_rewards](const objectives::Samples& samples) {
+        const py::gil_scoped_acquire acquire;
+        const py::object result = on_samples_(samples.examples, samples.completions,
+                                              samples.global_step, samples.training);
+        return takes_rewards ? result.cast<objectives::Rewards>() : objectives::Rewards{};
+      };
+    }
+    if (!should_stop_.is_none()) {
+      parts.should_stop = [this](const generate::Tokens& tokens) {
+        const py::gil_scoped_acquire acquire;
+        return static_cast<bool>(py::bool_(should_stop_(tokens)));
+      };
+    }
+    return parts;
+  }
+
+  Model& model_;
+  const PromptDataset& train_;
+  EvalData<PromptDataset> evaluation_;
+  py::object load_reference_;
+  py::object on_samples_;
+  py::object should_stop_;
+  std::optional<objectives::Method> method_;
+};
+
+}  // namespace
+
+void bind_methods(py::module_& module, py::class_<BoundTrainer>& trainer) {
+  py::class_<BoundMethod>(module, "Method")
+      .def(py::init<const std::string&, Model&, const PromptDataset&, const py::object&,
+                    const std::string&, py::object, bool, const Model*, py::object, py::object>(),
+           "name"_a, "model"_a, "train"_a, "evaluation"_a, "options_json"_a, py::kw_only(),
+           "load_reference"_a = py::none(), "own_reference"_a = false, "teacher"_a = py::none(),
+           "on_samples"_a = py::none(), "should_stop"_a = py::none(), py::keep_alive<1, 3>(),
+           py::keep_alive<1, 4>(), py::keep_alive<1, 9>())
+      .def("evaluate", &BoundMethod::evaluate, "data"_a = py::none(), "micro_batch_tokens"_a = 0)
+      .def("gradients", &BoundMethod::gradients, "train_options_json"_a);
+  trainer.def(py::init([](BoundMethod& method, const std::string& options,
+                          const store::Files& files) { return method.trainer(options, files); }),
+              "method"_a, "train_options_json"_a, "files"_a = store::Files{},
+              py::keep_alive<1, 2>());
+  module.def("check_method", objectives::Method::check, "name"_a, "options_json"_a);
+}
+
+}  // namespace burnish::bindings

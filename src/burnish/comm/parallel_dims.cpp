@@ -1,0 +1,121 @@
+#include "burnish/comm/parallel_dims.h"
+
+#include <array>
+#include <numeric>
+
+#include "burnish/core/error.h"
+
+namespace burnish::comm {
+namespace {
+
+struct Size {
+  const char* option;
+  int64_t ParallelDims::* member;
+};
+constexpr std::array<Size, 5> kSizes{{{"tensor_parallel_size", &ParallelDims::tp},
+                                      {"pipeline_parallel_size", &ParallelDims::pp},
+                                      {"context_parallel_size", &ParallelDims::cp},
+                                      {"virtual_pipeline_size", &ParallelDims::virtual_stages},
+                                      {"expert_parallel_size", &ParallelDims::ep}}};
+
+void require_fit(const ParallelDims& layout) {
+  ParallelDims fitted = layout;
+  fitted.tp = largest_divisor(layout.world_size, layout.tp);
+  fitted.pp = largest_divisor(layout.world_size / fitted.tp, layout.pp);
+  fitted.cp = largest_divisor(layout.world_size / fitted.tp / fitted.pp, layout.cp);
+  if (fitted.tp != layout.tp || fitted.pp != layout.pp || fitted.cp != layout.cp) {
+    const double needed = 1.0 * layout.tp * layout.pp * layout.cp;
+    layout.reject_layout(
+        formatted("The tensor, pipeline and context sizes multiply to {0}, so they need "
+                  "num_processes {0} or a multiple, but the job has {1}",
+                  needed, layout.world_size),
+        fitted);
+  }
+  fitted.ep = largest_divisor(layout.replicas(), layout.ep);
+  if (fitted.ep != layout.ep) {
+    layout.reject_layout(
+        formatted(
+            "expert_parallel_size must divide the {} ranks that the tensor and pipeline axes leave",
+            layout.replicas()),
+        fitted);
+  }
+}
+
+}  // namespace
+
+int64_t largest_divisor(int64_t number, int64_t most) {
+  int64_t divisor = std::max<int64_t>(std::min(number, most), 1);
+  while (number % divisor != 0) --divisor;
+  return divisor;
+}
+
+ParallelDims ParallelDims::read(const Fields& options, int64_t ranks) {
+  ParallelDims layout{ranks, options.size("local_ranks", 1)};
+  for (const auto& [option, member] : kSizes) layout.*member = options.size(option, 1);
+  if (layout.pp == 1) layout.virtual_stages = 1;
+  require_fit(layout);
+
+  layout.zero_stage = options.get<int64_t>("zero_stage", 1);
+  if (layout.zero_stage < 0 || layout.zero_stage > 3)
+    options.fail("zero_stage", "must be 0, 1, 2 or 3");
+  const int64_t asked = options.size("zero_shard_size", layout.replicas());
+  // A job that has shrunk to fewer ranks than one set of shards goes on with those that it has.
+  layout.zero_shards = layout.zero_stage > 0 ? std::min(asked, layout.replicas()) : 1;
+  if (layout.replicas() % layout.zero_shards != 0) {
+    options.fail("zero_shard_size",
+                 formatted("must divide the {} ranks that hold the same weights. Use {}",
+                           layout.replicas(), largest_divisor(layout.replicas(), asked)));
+  }
+  if (layout.zero_shards == 1) layout.zero_stage = 0;
+
+  if (options.has("communication_data_type")) {
+    layout.reduce_dtype = std::array{at::kFloat, at::kBFloat16, at::kHalf}.at(
+        options.choice("communication_data_type", {"fp32", "bf16", "fp16"}));
+  }
+  if (options.has("ddp_bucket_cap_mb")) {
+    const double bytes = std::min(options.positive("ddp_bucket_cap_mb"), 1e6) * 0x1p20;
+    layout.bucket_bytes = std::max<int64_t>(static_cast<int64_t>(bytes), 1);
+  }
+  options.update("overlap_comm", layout.overlap_comm);
+  options.reject_unknown();
+  return layout;
+}
+
+int64_t ParallelDims::expert_zero_shards() const { return zero_shards / std::gcd(zero_shards, ep); }
+
+std::string ParallelDims::describe() const {
+  std::vector<std::string> axes;
+  if (dp() > 1) axes.push_back(formatted("data {}", dp()));
+  if (cp > 1) axes.push_back(formatted("context {}", cp));
+  if (tp > 1) axes.push_back(formatted("tensor {}", tp));
+  if (pp > 1) axes.push_back(formatted("pipeline {}", pp));
+  std::string text = axes.empty() ? "one process" : joined(axes, " x ");
+  if (virtual_stages > 1) text += formatted(" in {} chunks each", virtual_stages);
+  if (ep > 1) text += formatted(", experts over {}", ep);
+  if (zero_stage > 0) text += formatted(", ZeRO {} over {}", zero_stage, zero_shards);
+  return text;
+}
+
+void ParallelDims::reject_layout(const std::string& problem, ParallelDims instead) const {
+  if (instead.pp == 1) instead.virtual_stages = virtual_stages;
+  std::vector<std::string> changes;
+  for (const auto& [option, member] : kSizes) {
+    if (instead.*member != this->*member)
+      changes.push_back(formatted("{} {}", option, instead.*member));
+  }
+  if (instead.zero_stage != zero_stage)
+    changes.push_back(formatted("zero_stage {}", instead.zero_stage));
+  burnish::reject("{}. This job would work with {}.", problem, joined(changes, " and "));
+}
+
+std::vector<std::vector<int64_t>> ParallelDims::rank_groups(int64_t count, int64_t stride) const {
+  std::vector<std::vector<int64_t>> all;
+  for (int64_t first = 0; first < world_size; ++first) {
+    if (first / stride % count != 0) continue;
+    std::vector<int64_t>& set = all.emplace_back();
+    for (int64_t i = 0; i < count; ++i) set.push_back(first + i * stride);
+  }
+  return all;
+}
+
+}  // namespace burnish::comm

@@ -1,0 +1,128 @@
+#include "burnish/data/batch.h"
+
+#include <algorithm>
+
+#include "burnish/core/hash.h"
+
+namespace burnish::data {
+
+int64_t CompletionGroup::targets() const {
+  int64_t count = 0;
+  for (const TokenSpan answer : completions) count += std::ssize(answer);
+  return count;
+}
+
+Hash CompletionGroup::hash_prompt(Hash hash) const {
+  hash_images(hash, images);
+  return hash.add_all(prompt);
+}
+
+int64_t CompletionGroup::longest() const {
+  size_t most = 0;
+  for (const TokenSpan answer : completions) most = std::max(most, answer.size());
+  return static_cast<int64_t>(prompt.size() + most);
+}
+
+void Batch::append(std::span<const int32_t> document) { append(document, 0, size()); }
+
+void Batch::append(std::span<const int32_t> next, int64_t cached, int64_t first_slot) {
+  const int64_t start = size();
+  const int64_t length = cached + std::ssize(next);
+  tokens.insert(tokens.end(), next.begin(), next.end());
+  lengths.resize(tokens.size(), length);
+  multiplicity.resize(tokens.size(), 1);
+  // Slots that no document of this batch uses keep an empty interval.
+  visible.first.resize(first_slot);
+  visible.end.resize(first_slot);
+  key_positions.resize(first_slot);
+  for (int64_t position = 0; position < length; ++position) {
+    if (position >= cached) positions.push_back(position);
+    visible.first.push_back(static_cast<int32_t>(start + std::max<int64_t>(position - cached, 0)));
+    visible.end.push_back(static_cast<int32_t>(size()));
+    key_positions.push_back(position);
+  }
+}
+
+void Batch::append(const CompletionGroup& exchange, std::optional<uint64_t> noise_seed) {
+  const int64_t start = size();
+  const int64_t prompt = std::ssize(exchange.prompt);
+  const auto add = [&](TokenSpan part, int64_t first_position, int64_t number) {
+    const int64_t first = size();
+    append(part);
+    for (int64_t token = first; token < size(); ++token) {
+      key_positions[token] = positions[token] += first_position;
+      if (!noise_seed) continue;
+      const Hash key =
+          Hash().add(*noise_seed).add(exchange.index).add(number).add(positions[token]);
+      dropout_keys.push_back(static_cast<int32_t>(key.value32()));
+    }
+  };
+  add(exchange.prompt, 0, -1);
+  add_images(exchange.images, start);
+  int64_t number = exchange.first_completion;
+  for (const TokenSpan answer : exchange.completions) {
+    for (int64_t i = 0; i < std::ssize(answer); ++i) {
+      targets.hidden_indices.push_back(i == 0 ? start + prompt - 1 : size() + i - 1);
+      targets.ids.push_back(answer[i]);
+      targets.documents.push_back(exchange.index);
+    }
+    // The last token predicts nothing.
+    if (!answer.empty()) add(answer.first(answer.size() - 1), prompt, number);
+    ++number;
+  }
+  std::fill_n(visible.end.begin() + start, prompt, size());
+  std::fill_n(multiplicity.begin() + start, prompt,
+              static_cast<float>(exchange.completions.size()));
+  std::fill(lengths.begin() + start, lengths.end(), exchange.longest());
+}
+
+void Batch::add_images(std::span<const Image> own, int64_t start) {
+  for (const Image& picture : own) images.emplace_back(picture).first += start;
+}
+
+void Batch::add_cached_keys(int64_t first_slot, int64_t count, int64_t first_position,
+                            int64_t first_query, int64_t queries) {
+  visible.first.resize(first_slot);
+  visible.end.resize(first_slot);
+  key_positions.resize(first_slot);
+  visible.first.resize(first_slot + count, static_cast<int32_t>(first_query));
+  visible.end.resize(first_slot + count, static_cast<int32_t>(first_query + queries));
+  for (int64_t i = 0; i < count; ++i) key_positions.push_back(first_position + i);
+}
+
+std::vector<int64_t> Batch::mtp_input_tokens(int64_t depth) const {
+  std::vector<int64_t> ahead = tokens;
+  for (int64_t token = 0; token + depth < size(); ++token) {
+    if (positions[token + depth] == positions[token] + depth) ahead[token] = tokens[token + depth];
+  }
+  return ahead;
+}
+
+void Batch::add_mtp_targets(int64_t deepest) {
+  const Targets next = targets;
+  targets.mtp_depths.assign(next.ids.size(), 0);
+  for (int64_t depth = 1; depth <= deepest; ++depth) {
+    for (size_t i = 0; i < next.ids.size(); ++i) {
+      if (positions[next.hidden_indices[i]] < depth) continue;
+      targets.hidden_indices.push_back(next.hidden_indices[i] - depth);
+      targets.ids.push_back(next.ids[i]);
+      targets.documents.push_back(next.documents[i]);
+      targets.mtp_depths.push_back(depth);
+    }
+  }
+}
+
+Intervals Batch::within_window(int64_t window, bool chunked) const {
+  Intervals narrowed = visible;
+  for (size_t key = 0; key < key_positions.size(); ++key) {
+    if (visible.first[key] >= visible.end[key]) continue;
+    const int64_t start = chunked ? key_positions[key] / window * window : key_positions[key];
+    const auto past = std::partition_point(
+        positions.begin() + visible.first[key], positions.begin() + visible.end[key],
+        [&](int64_t position) { return position < start + window; });
+    narrowed.end[key] = static_cast<int32_t>(past - positions.begin());
+  }
+  return narrowed;
+}
+
+}  // namespace burnish::data

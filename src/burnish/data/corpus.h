@@ -1,0 +1,111 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "burnish/data/images.h"
+#include "burnish/store/mmap.h"
+
+namespace burnish::data {
+
+/// The label of a token that is not trained.
+constexpr int32_t kIgnoreIndex = -100;
+
+/// Tokenised examples, end to end. Labels are not shifted: a label stands at its own token.
+struct Examples {
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> labels;
+  std::vector<int64_t> offsets{0};
+  /// Messages name an example by this prefix and its place, such as "train.jsonl, line 7".
+  std::string location_prefix = "row ";
+  std::vector<int64_t> locations;
+  std::shared_ptr<ImageStore> image_store = std::make_shared<ImageStore>();
+
+  /// Adds an example whose tokens from `first_trained` on are trained.
+  void add(std::span<const int32_t> example, int64_t first_trained = 0);
+  [[nodiscard]] int64_t size() const { return std::ssize(locations); }
+};
+
+/// Turns a place into words. Where several files were read as one, places run on through them.
+struct LocationFormatter {
+  std::string prefix = "row ";
+  std::vector<std::pair<std::string, int64_t>>
+      files;  // each one's prefix, and the places before it
+
+  [[nodiscard]] std::string operator()(int64_t place) const;
+};
+
+/// Tokens with their labels.
+struct LabeledTokens {
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> labels;
+
+  void clear() {
+    tokens.clear();
+    labels.clear();
+  }
+};
+
+enum class IdType : uint8_t { kUint8, kInt8, kUint16, kInt16, kInt32, kInt64 };
+int64_t bytes_of(IdType type);
+
+/// All of a corpus but its ids.
+struct CorpusIndex {
+  /// A label that is neither its token nor kIgnored.
+  struct LabelOverride {
+    int64_t position = 0;
+    int64_t label = 0;
+  };
+
+  store::MappedArray<int64_t> offsets;    // of each example, and of the end
+  store::MappedArray<int64_t> locations;  // if empty, examples are numbered from 0
+  store::MappedArray<uint8_t> ignored;    // a bit for each token; those past its end are trained
+  store::MappedArray<LabelOverride> label_overrides;
+  std::shared_ptr<ImageStore> image_store = std::make_shared<ImageStore>();
+
+  CorpusIndex() { offsets.push_back(0); }
+  void append(const Examples& examples);
+};
+
+/// One source's examples, in memory or in mapped files.
+class Corpus {
+ public:
+  explicit Corpus(const Examples& examples);
+  /// `about` is any JSON that was stored with it.
+  Corpus(store::MappedBuffer ids, IdType type, CorpusIndex index, LocationFormatter naming,
+         std::string about = "{}");
+
+  [[nodiscard]] int64_t size() const { return index_.offsets.size() - 1; }
+  [[nodiscard]] int64_t tokens() const { return std::ssize(ids_) / bytes_of(type_); }
+  [[nodiscard]] int64_t start(int64_t example) const { return index_.offsets.at(example); }
+  [[nodiscard]] int64_t length(int64_t example) const {
+    return start(example + 1) - start(example);
+  }
+  [[nodiscard]] std::string location(int64_t example) const;
+  /// Whether an example after the first has the place of the one before it.
+  [[nodiscard]] bool continues_row(int64_t example) const {
+    return !index_.locations.empty() &&
+           index_.locations.at(example) == index_.locations.at(example - 1);
+  }
+  [[nodiscard]] const std::string& metadata() const { return metadata_; }
+  [[nodiscard]] const std::shared_ptr<ImageStore>& image_store() const {
+    return index_.image_store;
+  }
+
+  /// Adds `count` tokens to `into`. An id that 32 bits cannot hold comes as -1.
+  void read(int64_t start, int64_t count, LabeledTokens& into) const;
+
+ private:
+  store::MappedBuffer ids_;
+  IdType type_;
+  CorpusIndex index_;
+  LocationFormatter formatter_;
+  std::string metadata_ = "{}";
+  mutable std::atomic<int64_t> resident_bytes_ = 0;  // bytes that reading has mapped in, about
+};
+
+}  // namespace burnish::data

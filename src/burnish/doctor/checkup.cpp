@@ -1,0 +1,156 @@
+#include "burnish/doctor/checkup.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <future>
+#include <thread>
+
+#include "burnish/core/error.h"
+#include "burnish/kernels/cpu/threads.h"
+#include "burnish/kernels/cuda/kernels.h"
+
+namespace burnish::doctor {
+namespace {
+
+CpuBackend measure_engine() {
+  limit_threads();
+  const kernels::cpu::Kernels& best = *kernels::cpu::available().front();
+  const kernels::cpu::Kernels* chosen = ops::cpu_kernels();
+  return {kernels::cpu::thread_count(), best.table.name,
+          ops::kernel_report(at::kCPU, at::kBFloat16),
+          kernels::cpu::matmul_peak(chosen != nullptr ? *chosen : best, kernels::Dtype::kBf16),
+          measure_throughput(at::kCPU, at::kBFloat16, 1)};
+}
+
+/// One of torch's devices, with its card if NVML knows it.
+struct Tested {
+  at::Device device;
+  GpuInfo* card = nullptr;
+};
+
+/// Runs `work`, and makes a finding of its failure.
+void attempt(const Tested& tested, Findings& findings, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    const std::string_view text = error.what();
+    findings.push_back({Finding::kProblem, "test_failed", tested.device.str(),
+                        formatted("a test on it failed: {}", text.substr(0, text.find('\n'))),
+                        "A run would fail too.",
+                        "Stop whatever else uses it, and check that this torch was built for it."});
+  }
+}
+
+void read_under_load(const Nvml& source, const std::vector<Tested>& all,
+                     const CheckupOptions& options, Findings& findings) {
+  using Clock = std::chrono::steady_clock;
+  std::atomic<bool> goes_on = true;
+  std::vector<std::future<void>> loads;
+  loads.reserve(all.size());
+  for (const Tested& tested : all) {
+    loads.push_back(std::async(std::launch::async, [&] {
+      keep_busy(tested.device, at::kBFloat16, [&] { return goes_on.load(); });
+    }));
+  }
+  const auto until = Clock::now() + std::chrono::duration<double>(options.load_seconds);
+  while (!all.empty() && Clock::now() < until && !(options.should_stop && options.should_stop())) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(250));
+    for (const Tested& tested : all) {
+      if (tested.card != nullptr) tested.card->sample.keep_worst(source.sample(tested.card->index));
+    }
+  }
+  goes_on = false;
+  for (size_t i = 0; i < all.size(); ++i) attempt(all[i], findings, [&] { loads[i].get(); });
+}
+
+void test_devices(const Nvml& source, const CheckupOptions& options, Checkup& checkup) {
+  std::vector<Tested> idle;
+  for (const at::Device device : options.devices) {
+    Tested tested{device};
+    const size_t before = checkup.findings.size();
+    if (const auto index = source.index_of(device)) tested.card = &checkup.gpus.at(*index);
+    // Another's job is load enough, and is not to be disturbed.
+    if (tested.card != nullptr && tested.card->sample.is_loaded()) continue;
+    attempt(tested, checkup.findings, [&] {
+      const auto& kernels = checkup.device_kernels[device.str()] =
+          ops::kernel_report(device, at::kBFloat16);
+      diagnose(device.str(), kernels, checkup.findings);
+    });
+    if (checkup.findings.size() == before || checkup.findings.back().code != "test_failed")
+      idle.push_back(tested);
+  }
+  if (options.load_seconds == 0) return;
+  read_under_load(source, idle, options, checkup.findings);
+  for (const Tested& tested : idle) {
+    if (tested.card == nullptr) continue;
+    attempt(tested, checkup.findings, [&] {
+      const Throughput rates = measure_throughput(tested.device, at::kBFloat16, 0.5);
+      tested.card->matmul_flops = rates.matmul_flops;
+      tested.card->memory_bandwidth = rates.memory_bandwidth;
+    });
+  }
+}
+
+void judge_software(const Nvml& source, const CheckupOptions& options, Findings& findings) {
+  if (source.is_broken()) {
+    findings.push_back({Finding::kProblem, "driver_broken", "driver", source.unavailable_reason(),
+                        "No GPU can be used, so runs fall back on the CPU.",
+                        "After an update of the driver, restart the machine. In a container, check "
+                        "that it was started with --gpus."});
+  }
+  if (source.count() > 0 && options.devices.empty() && options.wants_gpus) {
+    findings.push_back({Finding::kProblem, "torch_sees_no_gpu", "torch",
+                        "it can use none of the GPUs",
+                        "Runs fall back on the CPU, which is hundreds of times slower.",
+                        "Check CUDA_VISIBLE_DEVICES. Install a torch for the CUDA version that "
+                        "nvidia-smi shows, or an earlier one, and then install Burnish again."});
+  }
+  if (!options.devices.empty() && options.devices[0].is_cuda() &&
+      kernels::cuda::table() == nullptr) {
+    findings.push_back({Finding::kWarning, "no_cuda_kernels", "Burnish",
+                        "it was built without nvcc",
+                        "Plain twins stand in for the fused kernels, with more time and memory.",
+                        "Put nvcc on the PATH, and install Burnish again."});
+  }
+}
+
+void put_worst_first(Findings& findings) {
+  std::ranges::stable_sort(findings, {}, &Finding::level);
+}
+
+}  // namespace
+
+Checkup Checkup::of_this_machine(const CheckupOptions& options) {
+  const Nvml source;
+  const HostInfo host = HostInfo::read(options.folder);
+  const CpuBackend engine = measure_engine();
+  Checkup checkup{.host = host, .cpu_backend = engine, .no_gpus = source.unavailable_reason()};
+  if (source.count() > 0) checkup.driver = source.driver();
+  for (int index = 0; index < source.count(); ++index) checkup.gpus.push_back(source.info(index));
+  checkup.topology = source.topology();
+  Findings& findings = checkup.findings;
+  test_devices(source, options, checkup);
+  judge_software(source, options, findings);
+  for (const GpuInfo& card : checkup.gpus) diagnose(card, findings);
+  diagnose(checkup.gpus, findings);
+  diagnose(checkup.topology, findings);
+  diagnose(host, engine, std::max(checkup.gpus.size(), options.devices.size()), findings);
+  put_worst_first(findings);
+  return checkup;
+}
+
+Checkup Checkup::of_topology(std::string_view text, const std::string& place) {
+  Checkup checkup{.topology = Topology::parse(text, place)};
+  diagnose(checkup.topology, checkup.findings);
+  put_worst_first(checkup.findings);
+  return checkup;
+}
+
+void Checkup::add(const CollectiveBandwidth& measured, bool on_these_gpus) {
+  collectives = measured;
+  diagnose(measured, on_these_gpus ? topology.min_bandwidth() : 0, findings);
+  put_worst_first(findings);
+}
+
+}  // namespace burnish::doctor

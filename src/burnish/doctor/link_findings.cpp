@@ -1,0 +1,114 @@
+#include <algorithm>
+
+#include "burnish/core/error.h"
+#include "burnish/core/format.h"
+#include "burnish/doctor/findings.h"
+
+namespace burnish::doctor {
+namespace {
+
+using Link = Topology::Link;
+
+std::string some_pairs(const std::vector<Link>& links) {
+  constexpr size_t kNamed = 4;
+  std::vector<std::string> names;
+  for (const Link& link : std::span(links).first(std::min(kNamed, links.size())))
+    names.push_back(formatted("{} and {} ({})", link.a, link.b, link.kind));
+  if (links.size() > kNamed) names.push_back(formatted("and {} more", links.size() - kNamed));
+  return joined(names);
+}
+
+/// Behind a switch, which twelve links or more suggest, all GPUs have as many.
+void judge_switch(const Topology& topology, const std::vector<Link>& bonded, Findings& findings) {
+  std::map<std::string, int> best;
+  int most = 0;
+  for (const Link& link : bonded) {
+    for (const std::string& end : {link.a, link.b})
+      best[end] = std::max(best[end], nvlinks_in(link.kind));
+    most = std::max(most, nvlinks_in(link.kind));
+  }
+  // Bridges join only some cards to each other.
+  if (most < 12 || best.size() < 3 || bonded.size() < best.size() * (best.size() - 1) / 2) return;
+  std::vector<std::string> weak;
+  for (const size_t gpu : topology.gpus()) {
+    const std::string& name = topology.devices[gpu].name;
+    if (best[name] < most) weak.push_back(formatted("{} has {}", name, best[name]));
+  }
+  if (weak.empty()) return;
+  findings.push_back(
+      {Finding::kWarning, "nvlink_down", "links",
+       formatted("other GPUs have {} NVLinks, but {}", most, joined(weak)),
+       "A collective runs at the pace of its slowest pair.",
+       "Look for inactive links with `nvidia-smi nvlink -s`, and have them seen to."});
+}
+
+void judge_pairs(const Topology& topology, Findings& findings) {
+  std::vector<Link> bonded;
+  std::vector<Link> over_pcie;
+  for (const Link& link : topology.links()) {
+    if (link.a.starts_with("GPU") && link.b.starts_with("GPU"))
+      (nvlinks_in(link.kind) > 0 ? bonded : over_pcie).push_back(link);
+  }
+  if (!over_pcie.empty()) {
+    findings.push_back(
+        {Finding::kNote, bonded.empty() ? "no_nvlink" : "partial_nvlink", "links",
+         bonded.empty() ? "the GPUs have no NVLink"
+                        : "NVLink does not join " + some_pairs(over_pcie),
+         "Data parallel tolerates PCIe. ZeRO 2 and 3 and tensor parallel talk in every layer, and "
+         "can spend more time waiting than working.",
+         bonded.empty()
+             ? "Keep to zero_stage 0 or 1 with large updates, or to a pipeline. `burnish "
+               "plan` compares them."
+             : "Keep tensor_parallel_size and zero_shard_size within the joined GPUs, "
+               "and list those side by side in CUDA_VISIBLE_DEVICES."});
+  }
+  std::vector<Link> far = over_pcie;
+  std::erase_if(far, [](const Link& link) { return link.kind != "SYS" && link.kind != "SOC"; });
+  if (!far.empty()) {
+    findings.push_back({Finding::kNote, "across_sockets", "links",
+                        "the link between the CPU sockets joins " + some_pairs(far),
+                        "It gives about half of PCIe's bandwidth, and all such pairs share it.",
+                        "For a job on some of the GPUs, choose those of one NUMA node."});
+  }
+  judge_switch(topology, bonded, findings);
+}
+
+void judge_network(const Topology& topology, Findings& findings) {
+  std::vector<std::string> remote;
+  for (const size_t gpu : topology.gpus()) {
+    std::optional<int> nearest;
+    for (size_t other = 0; other < topology.devices.size(); ++other) {
+      const int distance = distance_of(topology.paths[gpu][other]);
+      if (!topology.devices[other].is_gpu())
+        nearest = std::min(distance, nearest.value_or(distance));
+    }
+    if (nearest > distance_of("PXB")) remote.push_back(topology.devices[gpu].name);
+  }
+  if (remote.empty()) return;
+  findings.push_back({Finding::kNote, "far_network", "links",
+                      "no network card shares a PCIe switch with " + joined(remote),
+                      "Their traffic to other machines goes through the CPU, and is slower.",
+                      "Across machines, use data parallel or a pipeline, and keep the other axes "
+                      "within each."});
+}
+
+}  // namespace
+
+void diagnose(const Topology& topology, Findings& findings) {
+  judge_pairs(topology, findings);
+  judge_network(topology, findings);
+}
+
+void diagnose(const CollectiveBandwidth& collectives, double expected, Findings& findings) {
+  if (collectives.all_reduce >= 0.25 * expected) return;
+  findings.push_back(
+      {Finding::kWarning, "slow_collectives", "links",
+       formatted("an all-reduce moves {}/s, on links that can carry {}/s",
+                 format_bytes(collectives.all_reduce), format_bytes(expected)),
+       formatted("Summing a billion fp32 gradients takes {}.",
+                 format_duration(8e9 / collectives.all_reduce)),
+       "Unset NCCL_P2P_DISABLE, and see with NCCL_DEBUG=INFO which path it takes. PCIe's ACS or an "
+       "IOMMU can force traffic through the CPU."});
+}
+
+}  // namespace burnish::doctor

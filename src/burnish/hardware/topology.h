@@ -1,0 +1,44 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace burnish::doctor {
+
+/// How a machine's GPUs and network cards are joined, in the terms of `nvidia-smi topo -m`.
+struct Topology {
+  struct Device {
+    std::string name;   // such as GPU0 or NIC0
+    std::string alias;  // a network card's own name
+    std::string cpus;   // that are nearest, such as "0-15,32-47"; empty if not known
+    std::string numa;
+
+    [[nodiscard]] bool is_gpu() const { return name.starts_with("GPU"); }
+  };
+  struct Link {
+    std::string a;
+    std::string b;
+    std::string kind;
+  };
+
+  std::vector<Device> devices;
+  std::vector<std::vector<std::string>> paths;  // between each two, such as NV12, PIX or SYS
+
+  /// Reads that command's output. `place` names its source in a refusal.
+  static Topology parse(std::string_view text, const std::string& place);
+
+  /// Each pair that has a GPU in it, once.
+  [[nodiscard]] std::vector<Link> links() const;
+  [[nodiscard]] std::vector<size_t> gpus() const;
+  /// The bytes a second, each way, that the slowest pair of GPUs can expect. 0 with no pair.
+  [[nodiscard]] double min_bandwidth() const;
+  [[nodiscard]] std::string table() const;
+};
+
+/// The bonded NVLinks of a path: 0 if it goes over PCIe.
+int nvlinks_in(const std::string& path);
+/// Orders paths from the fastest to the slowest.
+int distance_of(const std::string& path);
+
+}  // namespace burnish::doctor

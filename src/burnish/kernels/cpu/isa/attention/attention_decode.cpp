@@ -1,0 +1,185 @@
+// Attention for one new token a row. Each key meets only a few queries, so nothing is packed: the
+// cache is read once, where it lies.
+
+#include "burnish/kernels/cpu/isa/gemm/packed_units.h"
+
+namespace burnish::kernels::cpu::BURNISH_ISA {
+namespace {
+
+/// Adjacent keys that the same queries see.
+struct Run {
+  int32_t key;
+  int32_t key_end;
+  int32_t query;
+  int32_t query_end;
+};
+
+/// Some heads of one query.
+template <class T>
+class Decoding {
+ public:
+  Decoding(const AttentionArgs& args, const Run* runs, int64_t run_count, int64_t query,
+           int64_t head, int64_t head_end)
+      : args_(args),
+        runs_(runs),
+        run_count_(run_count),
+        query_(query),
+        head_(head),
+        head_end_(head_end) {
+    for_each_stretch(args.keys, [&](int64_t, int64_t count, int64_t) { seen_ += count; });
+    stride_ = round_up(seen_ + 1, kLanes);
+    scores_ =
+        static_cast<float*>(thread_scratch(4 * (head_end - head) * (stride_ + args.value_dim)));
+    sums_ = scores_ + (head_end - head) * stride_;
+  }
+
+  [[gnu::flatten]] void attend() const {
+    const int64_t dim = args_.value_dim;
+    for_each_stretch(kLanes, [&](int64_t key, int64_t count, int64_t place) {
+      fetch(args_.k, args_.head_dim, key + kLanes, kLanes);
+      fetch(args_.v, dim, key, count);
+      for (int64_t head = head_; head < head_end_; ++head) score(head, key, count, place);
+    });
+    for (int64_t head = head_; head < head_end_; ++head) soften(head);
+    __builtin_memset(sums_, 0, 4 * (head_end_ - head_) * dim);
+    for_each_stretch(kValuesAtOnce, [&](int64_t key, int64_t count, int64_t place) {
+      for (int64_t head = head_; head < head_end_; ++head) add_values(head, key, count, place);
+    });
+    T* out = row_of<T>(args_.out, query_) + head_ * dim;
+    for_each_vector((head_end_ - head_) * dim,
+                    [&](int64_t i, int64_t n) { store(out + i, load(sums_ + i, n), n); });
+  }
+
+ private:
+  static constexpr int64_t kValuesAtOnce = 32;  // they stay in the first cache for all heads
+
+  /// Calls `body(key, count, place)` for the visible keys, at most `most` at a time.
+  template <class Body>
+  BURNISH_INLINE void for_each_stretch(int64_t most, const Body& body) const {
+    int64_t place = 0;
+    for (const Run* run = runs_; run < runs_ + run_count_; ++run) {
+      if (query_ < run->query || query_ >= run->query_end) continue;
+      for (int64_t key = run->key; key < run->key_end; key += most) {
+        body(key, min(most, run->key_end - key), place + key - run->key);
+      }
+      place += run->key_end - run->key;
+    }
+  }
+
+  [[nodiscard]] float* scores_of(int64_t head) const { return scores_ + (head - head_) * stride_; }
+  [[nodiscard]] int64_t column_of(int64_t head, int64_t dim) const {
+    return static_cast<int32_t>(head) / group_ * dim;
+  }
+
+  /// Asks for these heads' part of some rows of the cache, which is rarely near the core.
+  void fetch(const Matrix& stored, int64_t dim, int64_t key, int64_t count) const {
+    const int64_t end = column_of(head_end_ - 1, dim) + dim;
+    for (const int64_t last = min(key + count, args_.keys); key < last; ++key) {
+      for (int64_t column = column_of(head_, dim); column < end; column += kCacheLine / sizeof(T)) {
+        __builtin_prefetch(row_of<T>(stored, key) + column, 0, 2);
+      }
+    }
+  }
+
+  void score(int64_t head, int64_t key, int64_t count, int64_t place) const {
+    const int64_t dim = args_.head_dim;
+    const int64_t stride = args_.k.stride;
+    const T* q = row_of<T>(args_.q, query_) + head * dim;
+    const T* k = row_of<T>(args_.k, key) + column_of(head, dim);
+    Floats sums[kLanes] = {};
+    for (int64_t d = 0; d < dim; d += kLanes * kPerUnit<T>) {
+      const Words left = units_along(q + d, dim - d);
+      BURNISH_UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
+        const T* row = k + min(i, count - 1) * stride + d;
+
+        sums[i] = multiply_add<kInPairs<T>>(sums[i], left, units_along(row, dim - d));
+      }
+    }
+    const Floats scores = sum_each(sums) * args_.scale;
+    store(scores_of(head) + place, args_.softcap != 0 ? soft_capped(scores, args_.softcap) : scores,
+          count);
+  }
+
+  void soften(int64_t head) const {
+    float* scores = scores_of(head);
+    const int64_t count = args_.sinks != nullptr ? seen_ + 1 : seen_;
+    if (args_.sinks != nullptr) scores[seen_] = args_.sinks[head];
+    const float top = largest(scores, count);
+    Floats totals{};
+    for_each_vector(count, [&](int64_t i, int64_t n) {
+      const Floats mass = fill_tail(exp(load(scores + i, n) - top), n, 0);
+      totals += mass;
+      store(scores + i, mass, n);
+    });
+    const float share = 1 / sum_lanes(totals);
+    for_each_vector(
+        seen_, [&](int64_t i, int64_t n) { store(scores + i, load(scores + i, n) * share, n); });
+  }
+
+  template <int kVectors>
+  BURNISH_INLINE void add_columns(float* sums, const T* v, const float* weights, int64_t count,
+                                  int64_t lanes) const {
+    Floats totals[kVectors];
+    BURNISH_UNROLLED_FOR (int64_t j = 0; j < kVectors; ++j)
+      totals[j] = load(sums + j * kLanes, lanes);
+    for (int64_t i = 0; i < count; ++i, v += args_.v.stride) {
+      BURNISH_UNROLLED_FOR (int64_t j = 0; j < kVectors; ++j) {
+        totals[j] += load(v + j * kLanes, lanes) * weights[i];
+      }
+    }
+    BURNISH_UNROLLED_FOR (int64_t j = 0; j < kVectors; ++j)
+      store(sums + j * kLanes, totals[j], lanes);
+  }
+
+  void add_values(int64_t head, int64_t key, int64_t count, int64_t place) const {
+    const int64_t dim = args_.value_dim;
+    const T* v = row_of<T>(args_.v, key) + column_of(head, dim);
+    const float* weights = scores_of(head) + place;
+    float* sums = sums_ + (head - head_) * dim;
+    int64_t d = 0;
+    for (; d + 4 * int64_t{kLanes} <= dim; d += 4 * int64_t{kLanes}) {
+      add_columns<4>(sums + d, v + d, weights, count, kLanes);
+    }
+    for (; d < dim; d += kLanes)
+      add_columns<1>(sums + d, v + d, weights, count, min(kLanes, dim - d));
+  }
+
+  const AttentionArgs& args_;
+  const Run* runs_;
+  int64_t run_count_;
+  int64_t query_;
+  int64_t head_;
+  int64_t head_end_;
+  int32_t group_ = static_cast<int32_t>(args_.num_heads / args_.num_kv_heads);
+  int64_t seen_ = 0;
+  int64_t stride_ = 0;
+  float* scores_ = nullptr;  // [head, visible key]
+  float* sums_ = nullptr;    // [head, value_dim]
+};
+
+}  // namespace
+
+void attention_decode(const AttentionArgs& args) {
+  const Scratch memory(args.keys * int64_t{sizeof(Run)});
+  auto* runs = memory.as<Run>();
+  int64_t count = 0;
+  for (int32_t key = 0; key < args.keys; ++key) {
+    if (args.first[key] >= args.end[key]) continue;
+    const bool joins = count > 0 && runs[count - 1].key_end == key &&
+                       runs[count - 1].query == args.first[key] &&
+                       runs[count - 1].query_end == args.end[key];
+    if (!joins) runs[count++] = {key, key, args.first[key], args.end[key]};
+    ++runs[count - 1].key_end;
+  }
+  // Whole rows of the cache stream best, but few queries must be split to keep all threads busy.
+  const int64_t parts = args.queries >= 2 * int64_t{thread_count()} ? 1 : args.num_kv_heads;
+  const int64_t heads = args.num_heads / parts;
+  with_type(args.q.dtype, [&]<class T>(T) {
+    for_each_task(args.queries * parts, [&](int64_t task) {
+      const int64_t head = task % parts * heads;
+      Decoding<T>(args, runs, count, task / parts, head, head + heads).attend();
+    });
+  });
+}
+
+}  // namespace burnish::kernels::cpu::BURNISH_ISA

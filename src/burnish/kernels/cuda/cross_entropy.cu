@@ -1,0 +1,111 @@
+// A block takes a row, and reads it twice: once for an online softmax, and once for the gradient.
+
+#include "burnish/kernels/cuda/softmax.cuh"
+
+namespace burnish::kernels::cuda {
+namespace {
+
+BURNISH_DEVICE float capped(float x, float limit) {
+  return limit - 2 * limit * logistic(x * __fdividef(-2, limit));
+}
+
+template <int kCount>
+BURNISH_DEVICE void cap(Floats<kCount>& x, float limit) {
+  if (limit == 0) return;
+  BURNISH_EACH (i, kCount) x[i] = capped(x[i], limit);
+}
+
+/// The gradient of one row.
+struct Slope {
+  int target;
+  float limit;
+  float top;
+  float scale;
+  float floor;
+  float at_target;
+
+  template <int kCount>
+  [[nodiscard]] BURNISH_DEVICE Floats<kCount> of(Floats<kCount> x, int column) const {
+    cap(x, limit);
+    const float flatness = limit == 0 ? 0 : __fdividef(1, limit * limit);
+    BURNISH_EACH (i, kCount) {
+      const float grad = column + i == target ? at_target : quick_exp(x[i] - top) * scale - floor;
+      x[i] = limit == 0 ? grad : grad * (1 - x[i] * x[i] * flatness);
+    }
+    return x;
+  }
+};
+
+/// T is the logits' type, and G the gradient's.
+template <class T, class G, int kCount>
+BURNISH_KERNEL score_row(const CrossEntropyArgs args) {
+  const int64_t row = blockIdx.x;
+  const auto classes = static_cast<int>(args.vocab_size);
+  const T* logits = row_of<T>(args.logits, row);
+  G* grad = row_of<G>(args.grad, row);
+  float* scores = args.scores + row * kTokenScores;
+  const int64_t id = args.targets[row];
+  if (id == args.ignore_index || id < 0 || id >= classes) {
+    const float filler = id == args.ignore_index ? 0 : NAN;
+    if (threadIdx.x < kTokenScores) scores[threadIdx.x] = filler;
+    whole_block().for_each_pack<1>(grad != nullptr ? classes : 0,
+                                   [&](int column) { grad[column] = static_cast<G>(filler); });
+    return;
+  }
+
+  const auto target = static_cast<int>(id);
+  const auto raw = static_cast<float>(logits[target]);
+  Softmax softmax;
+  bool beaten = false;  // a tie goes to the first of the largest
+  for_each_part<kCount>(classes, [&](auto size, int column) {
+    auto x = load<decltype(size)::kValue>(logits + column);
+    BURNISH_EACH (i, decltype(size)::kValue)
+      beaten |= column + i < target ? x[i] >= raw : x[i] > raw;
+    cap(x, args.softcap);
+    softmax.add(x);
+  });
+  softmax.join_block();
+  const float correct = 1 - whole_block().largest(beaten ? 1 : 0);
+
+  const float smoothing = args.label_smoothing;
+  const float log_total = logf(softmax.total);
+  const float log_sum_exp = softmax.top + log_total;
+  const float chosen = args.softcap == 0 ? raw : capped(raw, args.softcap);
+  const float log_prob = (chosen - softmax.top) - log_total;
+  const float factor = args.scale_by_probability ? expf(log_prob) : 1;
+  if (threadIdx.x == 0) {
+    float loss = (smoothing - 1) * log_prob + args.z_loss * log_sum_exp * log_sum_exp;
+    if (smoothing > 0) loss += smoothing * (log_sum_exp - softmax.plain / classes);
+    scores[kLoss] = factor * loss;
+    scores[kLogProb] = log_prob;
+    scores[kEntropy] = log_total - softmax.moment / softmax.total;
+    scores[kCorrect] = correct;
+    scores[kMeanLogit] = softmax.plain / classes;
+    scores[kLogSquares] = logf(softmax.squares) - 2 * log_total;
+  }
+  if (grad == nullptr) return;
+
+  const float weight = args.weights[row] * factor;
+  const float pull = 2 * args.z_loss * log_sum_exp;
+  const float floor = weight * smoothing / classes;
+  const Slope slope{
+      target,      args.softcap,
+      softmax.top, weight * (1 + pull) / softmax.total,
+      floor,       weight * (expm1f(log_prob) + pull * expf(log_prob) + smoothing) - floor};
+  overwrite_row<kCount>(grad, classes, [&](auto size, int column) {
+    return slope.of(load<decltype(size)::kValue>(logits + column), column);
+  });
+}
+
+}  // namespace
+
+void cross_entropy(const CrossEntropyArgs& args) {
+  narrow_width(args.vocab_size);
+  const Dtype grad_type = args.grad.data != nullptr ? args.grad.dtype : args.logits.dtype;
+  with_variant(args.logits.dtype, grad_type, aligned({args.logits, args.grad}), [&]<class V>(V) {
+    launch("cross_entropy", args.rows, score_row<typename V::Wide, typename V::Type, V::kCount>,
+           args);
+  });
+}
+
+}  // namespace burnish::kernels::cuda

@@ -1,0 +1,88 @@
+// A block takes a row, and reads it three times: for the two softmaxes, the loss and the gradient.
+
+#include "burnish/kernels/cuda/softmax.cuh"
+
+namespace burnish::kernels::cuda {
+namespace {
+
+struct Comparison {
+  float beta;
+  Softmax student;
+  Softmax teacher;
+  float student_log_total = 0;
+  float teacher_log_total = 0;
+
+  /// One class's probability under the student, its term of the loss, and the part of its gradient
+  /// that does not come from the softmax's normalising.
+  struct Terms {
+    float s;
+    float loss;
+    float own;
+  };
+
+  [[nodiscard]] BURNISH_DEVICE Terms of(float student_logit, float teacher_logit) const {
+    const float log_s = (student_logit - student.top) - student_log_total;
+    const float log_t = (teacher_logit - teacher.top) - teacher_log_total;
+    const float s = quick_exp(log_s);
+    const float t = quick_exp(log_t);
+    if (beta == 0) return {s, t * (log_t - log_s), -t};
+    if (beta == 1) return {s, s * (log_s - log_t), s * (log_s - log_t)};
+    const float log_m = logf(fmaxf(beta * t + (1 - beta) * s, 1e-37F));
+    const float own = (1 - beta) * s * (log_s - log_m);
+    return {s, own + beta * t * (log_t - log_m), own};
+  }
+};
+
+template <class G, int kCount>
+BURNISH_LARGE_KERNEL compare_row(const DivergenceArgs args) {
+  const int64_t row = blockIdx.x;
+  const auto classes = static_cast<int>(args.vocab_size);
+  const float* student = row_of<float>(args.student, row);
+  const float* teacher = row_of<float>(args.teacher, row);
+  Comparison pair{args.beta};
+  for_each_part<kCount>(classes, [&](auto size, int column) {
+    pair.student.add(load<decltype(size)::kValue>(student + column));
+    pair.teacher.add(load<decltype(size)::kValue>(teacher + column));
+  });
+  pair.student.join_block();
+  pair.teacher.join_block();
+  pair.student_log_total = logf(pair.student.total);
+  pair.teacher_log_total = logf(pair.teacher.total);
+
+  float loss = 0;
+  float level = 0;
+  for_each_part<kCount>(classes, [&](auto size, int column) {
+    const auto x = load<decltype(size)::kValue>(student + column);
+    const auto y = load<decltype(size)::kValue>(teacher + column);
+    BURNISH_EACH (i, decltype(size)::kValue) {
+      const Comparison::Terms terms = pair.of(x[i], y[i]);
+      loss += terms.loss;
+      level += terms.own;
+    }
+  });
+  loss = whole_block().sum(loss);
+  level = whole_block().sum(level);
+  if (threadIdx.x == 0) args.losses[row] = loss;
+  if (args.grad.data == nullptr) return;
+
+  overwrite_row<kCount>(row_of<G>(args.grad, row), classes, [&](auto size, int column) {
+    auto x = load<decltype(size)::kValue>(student + column);
+    const auto y = load<decltype(size)::kValue>(teacher + column);
+    BURNISH_EACH (i, decltype(size)::kValue) {
+      const Comparison::Terms terms = pair.of(x[i], y[i]);
+      x[i] = (terms.own - terms.s * level) * args.weight;
+    }
+    return x;
+  });
+}
+
+}  // namespace
+
+void divergence(const DivergenceArgs& args) {
+  narrow_width(args.vocab_size);
+  with_variant(args.grad.dtype, aligned({args.student, args.teacher, args.grad}), [&]<class V>(V) {
+    launch("divergence", args.rows, compare_row<typename V::Type, V::kCount>, args);
+  });
+}
+
+}  // namespace burnish::kernels::cuda

@@ -1,0 +1,20 @@
+#include "burnish/models/config/decoder_config.h"
+
+namespace burnish::models {
+namespace {
+
+nn::DecoderSpec describe_mistral(const Fields& config) {
+  const int64_t window = read_sliding_window(config, 4096);
+  return standard_decoder(config, {.num_kv_heads = 8,
+                                   .rope = {131072},
+                                   .windows = windows_from_layer_types(
+                                       config, window, [=](int64_t) { return window > 0; })});
+}
+
+}  // namespace
+
+Family mistral() {
+  return {"mistral", "MistralForCausalLM", "Mistral, Mistral NeMo, Ministral", describe_mistral};
+}
+
+}  // namespace burnish::models

@@ -1,0 +1,17 @@
+#include "burnish/models/config/decoder_config.h"
+
+namespace burnish::models {
+namespace {
+
+nn::DecoderSpec describe_qwen2(const Fields& config) {
+  return standard_decoder(config, {.qkv_bias = true,
+                                   .num_kv_heads = 32,
+                                   .rope = {32768},
+                                   .windows = qwen_sliding_windows(config)});
+}
+
+}  // namespace
+
+Family qwen2() { return {"qwen2", "Qwen2ForCausalLM", "Qwen2 and Qwen2.5", describe_qwen2}; }
+
+}  // namespace burnish::models

@@ -1,0 +1,272 @@
+#include "burnish/models/io/stored_model.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "burnish/core/error.h"
+#include "burnish/models/io/compressed_tensors.h"
+#include "burnish/models/io/load_transforms.h"
+#include "burnish/models/io/model_folder.h"
+#include "burnish/models/io/preserved.h"
+#include "burnish/models/io/pretrained.h"
+#include "burnish/models/peft/adapter_files.h"
+
+namespace burnish::models {
+namespace {
+
+/// `owner` keeps the adapter alive. A transposed matrix is folded whole.
+store::StoredTensor folded(const store::StoredTensor& base, const nn::MergeFn& add, bool transposed,
+                           const std::shared_ptr<Model>& owner) {
+  const int64_t width = base.shape.back();
+  const auto decode = [=,
+                       matrix = base.slice(0, {c10::multiply_integers(base.shape) / width, width}),
+                       kept = owner](int64_t first, int64_t count) {
+    const comm::Range read =
+        transposed ? comm::Range{0, matrix.shape[0]} : comm::Range{first / width, count / width};
+    const Tensor rows = matrix.read_rows(read.first, read.size).to(at::kFloat);
+    add(read.first, transposed ? rows.t() : rows);
+    return rows.narrow(0, first / width - read.first, count / width);
+  };
+  return {base.file, "F32", base.shape, 0, decode};
+}
+
+/// Folds what PEFT trained in carried parts. Factors that stayed at zero change no bit.
+void fold_carried(PreservedTensors& base, const PreservedTensors& adapter, const AdapterPlan& plan,
+                  const Family& family, const store::Path& folder) {
+  const auto matrix = [](const store::StoredTensor& tensor) {
+    return tensor.read_rows(0, tensor.shape[0]).to(at::kFloat).reshape({tensor.shape[0], -1});
+  };
+  for (const auto& [key, tensor] : adapter.all()) {
+    const auto [module, rest] = split_at_module(key.substr(nn::peft_name("").size()));
+    const auto require_foldable = [&, &name = module](bool holds) {
+      require(holds, "{} changes {} in a way that Burnish cannot fold into this base. {}",
+              folder.string(), name, kMergeWithPeft);
+    };
+    if (rest == ".lora_A.weight") continue;
+    require_foldable(tensor.is_floating_point());
+    const bool is_factor = rest == ".lora_B.weight";
+    if (is_factor && !matrix(tensor).any().item<bool>()) continue;
+    const bool is_copy = rest.find('.', 1) == std::string::npos || rest.starts_with(".base_layer.");
+    const std::string name =
+        family.checkpoint_name(module + rest.substr(std::min(rest.rfind('.'), rest.size())));
+    require_foldable((is_factor || is_copy) && base.all().contains(name));
+    const store::StoredTensor weight = base.all().at(name);
+    if (is_copy) {
+      require_foldable(tensor.shape == weight.shape);
+      if (!same_values(tensor, weight)) base.replace(name, tensor);
+      continue;
+    }
+    const auto down = adapter.all().find(nn::lora_weight_name(module, 'A'));
+    require_foldable(down != adapter.all().end() && down->second.is_floating_point() &&
+                     plan.preserved_scales.contains(module));
+    // A convolution's kernel counts as part of its inputs.
+    const Tensor a = matrix(down->second);
+    const Tensor b = matrix(tensor) * plan.preserved_scales.at(module);
+    require_foldable(b.size(0) == weight.shape[0] && b.size(1) == a.size(0) &&
+                     b.size(0) * a.size(1) == c10::multiply_integers(weight.shape));
+    const auto decode = [=](int64_t first, int64_t count) {
+      const int64_t row = first / a.size(1);
+      const int64_t rows = (first + count + a.size(1) - 1) / a.size(1) - row;
+      return weight.read_rows(row, rows)
+          .to(at::kFloat)
+          .view({rows, -1})
+          .addmm(b.narrow(0, row, rows), a)
+          .flatten()
+          .narrow(0, first - row * a.size(1), count);
+    };
+    base.replace(name, {weight.file, "F32", weight.shape, 0, decode});
+  }
+}
+
+std::set<store::Path> files_of(const store::StoredTensors& tensors) {
+  std::set<store::Path> files;
+  for (const auto& [name, tensor] : tensors) files.insert(tensor.file);
+  return files;
+}
+
+ops::FakeQuant rounding_in(const std::set<store::Path>& files) {
+  for (const store::Path& file : files) {
+    const store::Metadata metadata = store::read_metadata(file);
+    if (const auto found = metadata.find(kFakeQuantKey); found != metadata.end())
+      return parse_fake_quant(
+          Fields::parse(found->second, formatted("{}, {}", file.string(), kFakeQuantKey)));
+  }
+  return {};
+}
+
+}  // namespace
+
+StoredModel::StoredModel(const Fields& config, const StoredModel& carrier) {
+  const auto carried = std::make_shared<Preserved>(*carrier.model_->preserved_);
+  init_meta_model(config, carried);
+  carried->tensors.shift_mtp_layers(spec().num_hidden_layers() -
+                                    carrier.spec().num_hidden_layers());
+}
+
+const store::StoredTensors& StoredModel::preserved() const {
+  return model_->preserved_->tensors.all();
+}
+
+const store::StoredTensor* StoredModel::preserved_for(const StoredModel& result,
+                                                      const std::string& name) const {
+  const auto found = preserved().find(
+      with_mtp_layer_shifted(name, spec().num_hidden_layers() - result.spec().num_hidden_layers()));
+  return found == preserved().end() ? nullptr : &found->second;
+}
+
+void StoredModel::init_meta_model(const Fields& config, std::shared_ptr<const Preserved> carried) {
+  model_.reset(new Model(config, {}));
+  model_->preserved_ = std::move(carried);
+  bindings_ = bind_base(model_->decoder_.parameters());
+}
+
+StoredModel::StoredModel(const store::Path& folder, const store::Path& adapter,
+                         const AdapterMergeOptions& options)
+    : folder_(folder), adapter_(adapter) {
+  LoadOptions load{.adapter = adapter};
+  if (has_adapter()) load.quantization = adapter_quantization_ = adapter_quantization(adapter);
+  const std::shared_ptr<Model> trained(new Model(Model::read_config(folder, load), load));
+  base_ = trained->open_base(folder);
+  dtype_ = dominant_dtype(base_);
+  if (has_adapter()) trained->check_adapter_base(adapter, options.check_base);
+  std::set<store::Path> files = files_of(base_);
+  init_meta_model(trained->config_, trained->preserved_);
+  files.merge(files_of(preserved()));
+  weights_ = base_;
+  if (has_adapter()) {
+    merge_adapter(trained, options);
+    std::set<store::Path> own = files_of(trained->open_trained(adapter));
+    fake_quant_ = rounding_in(own);
+    files.merge(own);
+    files.insert(adapter / kAdapterConfig);
+  } else {
+    fake_quant_ = rounding_in(files);
+    fake_quant_.activations = fake_quant_.activations || quantizes_activations(config());
+  }
+  files.insert(folder / kModelConfig);
+  files_.assign(files.begin(), files.end());
+}
+
+void StoredModel::merge_adapter(const std::shared_ptr<Model>& trained,
+                                const AdapterMergeOptions& options) {
+  nn::Decoder& decoder = trained->decoder_;
+  if (adapter_quantization_ && options.as_quantized)
+    quantize_dequantize(base_, bind_base(decoder.parameters()), *adapter_quantization_);
+  const auto read = [&](const std::string& name) {
+    const store::StoredTensor& tensor = base_.at(name);
+    return tensor.read_rows(0, tensor.shape[0]).to(at::kFloat);
+  };
+  for (const auto& [name, table] : trained->read_adapter(adapter_, at::kFloat, at::kCPU, read))
+    base_[replaced_embedding(name, decoder.spec())] = table;
+  require(trained->plan_->num_virtual_tokens == 0,
+          "{} holds a prefix, which cannot be folded into weights. Serve it as an adapter, with "
+          "PEFT or Burnish.",
+          adapter_.string());
+  notices_ = trained->notices();
+  const auto carried = std::make_shared<Preserved>(*trained->preserved_);
+  fold_carried(carried->tensors, *trained->preserved_adapter_, *trained->plan_, family(), adapter_);
+  model_->preserved_ = carried;
+  if (decoder.spec().tie_word_embeddings && !decoder.has_tied_embeddings()) {
+    init_meta_model(with_text_field(config(), "tie_word_embeddings", false), carried);
+    base_[spec().head + ".weight"] = base_.at(spec().embedding + ".weight");
+    notices_.emplace_back(
+        "The adapter changes the embedding and the head apart, so they are no longer tied.");
+  }
+  weights_ = base_;
+  const store::StoredTensors stored = trained->open_trained(adapter_);
+  for (const auto& [name, copy] : trained->plan_->trainable_copies)
+    weights_[name] = stored.at(copy);
+  std::set<std::string> transposed;
+  for (const nn::FlatBuffer* group : model_->decoder_.parameters().base()) {
+    for (const nn::NamedTensor& tensor : group->full_tensors()) {
+      if (tensor.transposed) transposed.insert(tensor.name);
+    }
+  }
+  for (const auto& [name, add] : decoder.merge_fns()) {
+    require(weights_.contains(name),
+            "{} has a lora_bias, but the base has no {} to fold it into. Serve it as an adapter.",
+            adapter_.string(), name);
+    weights_[name] = folded(weights_[name], add, transposed.contains(name), trained);
+  }
+}
+
+at::ScalarType StoredModel::dominant_dtype(const store::StoredTensors& tensors) {
+  std::map<std::string, int64_t> elements;
+  for (const auto& [name, tensor] : tensors) {
+    if (!tensor.decode) elements[tensor.dtype] += c10::multiply_integers(tensor.shape);
+  }
+  const auto most =
+      std::ranges::max_element(elements, {}, [](const auto& entry) { return entry.second; });
+  if (most == elements.end()) return at::kFloat;
+  return most->first == "BF16" ? at::kBFloat16 : most->first == "F16" ? at::kHalf : at::kFloat;
+}
+
+std::vector<std::string> StoredModel::linear_weights() const {
+  std::vector<std::string> names;
+  for (const nn::Adaptable* block : model_->decoder_.adaptables()) {
+    for (const nn::LoraTarget& target : block->lora_targets()) {
+      if (!target.is_parameter) names.push_back(target.name + ".weight");
+    }
+  }
+  return names;
+}
+
+std::vector<std::string> StoredModel::other_linear_modules() const {
+  std::vector<std::string> names{spec().head};
+  const std::vector<nn::Adaptable*> all = model_->decoder_.unfrozen_adaptables();
+  for (const nn::Adaptable* block : std::span(all).subspan(model_->decoder_.adaptables().size())) {
+    for (const nn::LoraTarget& target : block->lora_targets()) names.push_back(target.name);
+  }
+  for (const auto& [name, tensor] : preserved()) {
+    if (tensor.shape.size() == 2 && name.ends_with(".weight"))
+      names.push_back(name.substr(0, name.rfind('.')));
+  }
+  return names;
+}
+
+StoredModel StoredModel::with_weights(store::StoredTensors weights) const {
+  check_match(bindings_, weights, folder_);
+  StoredModel other = *this;
+  other.adapter_.clear();
+  other.fake_quant_ = {};
+  other.weights_ = other.base_ = std::move(weights);
+  return other;
+}
+
+std::unique_ptr<Model> StoredModel::load(LoadOptions options, bool folded) const {
+  std::unique_ptr<Model> model;
+  if (has_adapter() && !folded) {
+    options.adapter = adapter_;
+    options.quantization = adapter_quantization_;
+    options.check_base = false;  // That was settled when the folders were opened.
+    model = std::make_unique<Model>(folder_, options);
+  } else {
+    model.reset(new Model(config(), {}));
+    model->read_base(weights_, folder_, options);
+    if (quantizes_activations(config())) model->set_fake_quant({.activations = true});
+  }
+  if (fake_quant_.active() && !folded) model->set_fake_quant(fake_quant_);
+  return model;
+}
+
+store::FolderContents StoredModel::contents(std::vector<store::TensorSource> weights,
+                                            at::ScalarType type, const store::Files& files,
+                                            int64_t shard_bytes) const {
+  store::FolderContents contents = model_->model_contents(
+      {.files = files, .shard_bytes = shard_bytes}, std::move(weights), type);
+  // Some servers take the end tokens from config.json alone.
+  if (const auto generation = files.find("generation_config.json"); generation != files.end()) {
+    const Json settings = parse_json(generation->second, generation->first);
+    Json config = Json::parse(contents.files.at(kModelConfig));
+    if (settings.contains("eos_token_id")) {
+      config["eos_token_id"] = settings["eos_token_id"];
+      if (model_->has_multimodal_wrapper())
+        config["text_config"]["eos_token_id"] = settings["eos_token_id"];
+    }
+    contents.files[kModelConfig] = config.dump(2) + "\n";
+  }
+  return contents;
+}
+
+}  // namespace burnish::models

@@ -1,0 +1,257 @@
+#include "burnish/models/io/weight_bindings.h"
+
+#include <set>
+
+#include "burnish/core/error.h"
+#include "burnish/core/hash.h"
+
+namespace burnish::models {
+namespace {
+
+/// So many rows are read at once: whole blocks of a quantised checkpoint, and about 2 MB.
+int64_t rows_at_once(const store::Shape& shape) {
+  constexpr int64_t kBlock = 256;
+  const int64_t width = c10::multiply_integers(shape) / shape[0];
+  return std::max<int64_t>((int64_t{1} << 19) / width / kBlock, 1) * kBlock;
+}
+
+Tensor gather_on(const nn::FlatBuffer& group, int64_t whole, const nn::Placement::Read& read,
+                 int64_t rank) {
+  const Tensor all = group.placement().gather(whole, read, rank);
+  return all.defined() && group.full_tensors()[whole].transposed ? all.t() : all;
+}
+
+Tensor gather_on_all(const nn::FlatBuffer& group, int64_t whole, const nn::Placement::Read& read) {
+  const comm::Group& world = group.mesh().world;
+  const comm::ParallelDims& layout = group.mesh().dims;
+  if (layout.zero_stage > 0 || layout.tp > 1 || layout.pp > 1 || layout.ep > 1)
+    world.barrier("reading the model's weights");
+  Tensor own;
+  for (int64_t rank = 0; rank < world.size(); ++rank) {
+    const Tensor all = gather_on(group, whole, read, rank);
+    if (rank == world.rank()) own = all;
+  }
+  return own.to(group.weights().value.device());
+}
+
+nn::Placement::Read reader_of(const WeightBinding& binding) {
+  return [group = binding.group, flat = binding.flat](const nn::Shard& share) {
+    return group->zero().weights_of(share, flat).read();
+  };
+}
+
+/// As in bitsandbytes, each matrix is coded in one piece.
+void fill_coded(const WeightBinding& binding, const store::RowReader& rows) {
+  nn::QuantizedWeight& matrix = *binding.quantized;
+  const int64_t step = binding.shape[0] / binding.traits.stacked;
+  for (int64_t first = 0; matrix.values && first < binding.shape[0]; first += step) {
+    const Tensor values = rows(first, step).cpu();
+    try {
+      matrix.values->quantize_rows(binding.quantized_row + first,
+                                   matrix.transposed ? values.t() : values);
+    } catch (const InputError& error) {
+      reject("{}: {}", binding.name, error.what());
+    }
+  }
+}
+
+/// Zeros, on a pipeline stage that lacks the matrix.
+Tensor coded_rows(const WeightBinding& binding, int64_t first, int64_t count) {
+  const auto& values = binding.quantized->values;
+  if (!values) return ops::zeros({count, binding.shape[1]}, at::kFloat);
+  if (!binding.quantized->transposed)
+    return values->dequantize_rows(binding.quantized_row + first, count, at::kFloat);
+  return values->dequantize_rows(binding.quantized_row, binding.shape[1], at::kFloat)
+      .t()
+      .narrow(0, first, count);
+}
+
+std::vector<WeightBinding> with_coded(std::vector<WeightBinding> bindings,
+                                      nn::Parameters& parameters) {
+  for (nn::QuantizedWeight& matrix : parameters.quantized) {
+    int64_t first = 0;
+    for (const nn::ParamSlice& part : matrix.parts) {
+      bindings.push_back({.name = part.name,
+                          .shape = matrix.transposed ? store::Shape{matrix.columns, part.rows}
+                                                     : store::Shape{part.rows, matrix.columns},
+                          .traits = part.traits,
+                          .quantized = &matrix,
+                          .quantized_row = std::exchange(first, first + part.rows)});
+    }
+  }
+  return bindings;
+}
+
+}  // namespace
+
+void WeightBinding::fill(const store::RowReader& rows) const {
+  if (quantized != nullptr) return fill_coded(*this, rows);
+  const auto each_run = [&](const comm::Range& wanted, const auto& take) {
+    const int64_t step = rows_at_once(shape);
+    for (int64_t first = wanted.first / step * step; first < wanted.end(); first += step) {
+      const comm::Range run = wanted.intersect({first, step});
+      take(run.first, rows(run.first, run.size));
+    }
+  };
+  if (memory.value.defined()) {
+    return each_run({0, shape[0]}, [&](int64_t first, const Tensor& run) {
+      memory.narrow(first, run.size(0)).write(run);
+    });
+  }
+  Tensor turned;
+  for (const nn::ShardSlice& piece : group->placement().slices_of(tensor_index)) {
+    const auto take = [&](int64_t first, const Tensor& run) {
+      const auto [values, skipped] = piece.region.slice_of(run, first);
+      group->zero().weights_of(piece.shard.narrow(skipped, values.numel()), flat).write(values);
+    };
+    if (!group->full_tensors()[tensor_index].transposed) {
+      each_run(piece.region.rows(), take);
+      continue;
+    }
+    if (!turned.defined()) turned = rows(0, shape[0]).t().contiguous();
+    take(0, turned);
+  }
+}
+
+void WeightBinding::fill(const Tensor& values) const {
+  fill([&](int64_t first, int64_t count) { return values.narrow(0, first, count); });
+}
+
+Tensor WeightBinding::read() const {
+  if (quantized != nullptr) return coded_rows(*this, 0, shape[0]);
+  return memory.value.defined() ? memory.read()
+                                : gather_on_all(*group, tensor_index, reader_of(*this));
+}
+
+store::TensorSource WeightBinding::source(at::ScalarType type) const {
+  store::TensorSource source{name, traits.save_dtype.value_or(type), shape,
+                             [memory = memory](int64_t first, int64_t count) {
+                               return memory.narrow(first, count).read();
+                             }};
+  source.file_shape = traits.file_shape;
+  if (quantized != nullptr) source.rows = std::bind_front(coded_rows, *this);
+  if (memory.value.defined() || quantized != nullptr) return source;
+  source.rows = store::add_gathered(source.gathered, [own = *this](int64_t writer) {
+    return gather_on(*own.group, own.tensor_index, reader_of(own), writer);
+  });
+  return source;
+}
+
+void sync_replicas(const std::vector<WeightBinding>& bindings) {
+  const nn::FlatBuffer* done = nullptr;
+  for (const WeightBinding& binding : bindings) {
+    if (binding.group == nullptr || std::exchange(done, binding.group) == binding.group) continue;
+    binding.group->zero().all_gather_weights(binding.flat.value);
+    binding.group->mesh().comm_stream().synchronize();
+  }
+}
+
+std::vector<WeightBinding> bind_copy(const nn::FlatBuffer& group, const ops::MasterWeight& copy) {
+  std::vector<WeightBinding> bindings;
+  for (const nn::NamedTensor& tensor : group.full_tensors()) {
+    bindings.push_back(
+        {tensor.name, tensor.stored_shape(),
+         group.mesh().is_single_process() ? tensor.view_in(copy) : ops::MasterWeight{}, &group,
+         std::ssize(bindings), copy, tensor.traits});
+  }
+  return bindings;
+}
+
+std::vector<WeightBinding> bind_weights(const std::vector<nn::FlatBuffer*>& groups) {
+  std::vector<WeightBinding> bindings;
+  for (const nn::FlatBuffer* group : groups)
+    std::ranges::move(bind_copy(*group, group->weights()), std::back_inserter(bindings));
+  return bindings;
+}
+
+std::vector<WeightBinding> bind_base(nn::Parameters& parameters) {
+  return with_coded(bind_weights(parameters.base()), parameters);
+}
+
+std::vector<WeightBinding> bind_all(nn::Parameters& parameters) {
+  std::vector<WeightBinding> all = with_coded(bind_weights(parameters.all()), parameters);
+  std::erase_if(all, [](const WeightBinding& binding) { return binding.traits.is_unused; });
+  return all;
+}
+
+std::vector<WeightBinding> bind_trained(nn::Parameters& parameters) {
+  if (!parameters.has_adapters()) {
+    require(parameters.quantized.empty() || parameters.mesh().pipeline.is_single_rank(),
+            "A quantised model that is split by pipeline cannot be saved. Use the folder that it "
+            "came from.");
+    return bind_base(parameters);
+  }
+  std::vector<WeightBinding> all = bind_weights(parameters.trainable());
+  std::erase_if(all, [](const WeightBinding& binding) { return binding.traits.is_unused; });
+  return all;
+}
+
+std::map<std::string, Tensor> gather_gradients(const nn::FlatBuffer& group) {
+  std::map<std::string, Tensor> all;
+  const auto read = [&](const nn::Shard& share) { return group.zero().grads_of(share); };
+  for (const WeightBinding& binding : bind_copy(group, {group.grads(), {}})) {
+    if (binding.traits.is_frozen) continue;
+    const Tensor whole = group.mesh().is_single_process()
+                             ? binding.memory.value
+                             : gather_on_all(group, binding.tensor_index, read);
+    all[binding.name] = whole.clone(at::MemoryFormat::Contiguous).view(binding.file_shape());
+  }
+  return all;
+}
+
+void check_match(const std::vector<WeightBinding>& bindings, const store::StoredTensors& stored,
+                 const store::Path& source) {
+  constexpr std::string_view kMend = "Check that the config and the weights belong together.";
+  std::set<std::string_view> wanted;
+  for (const WeightBinding& binding : bindings) wanted.insert(binding.name);
+  std::string extra;
+  for (const auto& [name, tensor] : stored) {
+    if (extra.empty() && !wanted.contains(name)) {
+      extra = formatted("has the tensor {}, which the config has no place for", name);
+    }
+  }
+  for (const WeightBinding& binding : bindings) {
+    const auto found = stored.find(binding.name);
+    require(found != stored.end(), "{} lacks the tensor {}{}{}. {}", source.string(), binding.name,
+            extra.empty() ? "" : ", and ", extra, kMend);
+    const store::StoredTensor& tensor = found->second;
+    require(tensor.shape == binding.file_shape(),
+            "{}: {} has the shape {}, but the config calls for {}. {}", tensor.file.string(),
+            binding.name, format_shape(tensor.shape), format_shape(binding.file_shape()), kMend);
+    require(tensor.is_floating_point(), "{}: {} is stored as {}. Use weights in F32, BF16 or F16.",
+            tensor.file.string(), binding.name, tensor.dtype);
+  }
+  require(extra.empty(), "{} {}. {}", source.string(), extra, kMend);
+}
+
+void read_tensors(const std::vector<WeightBinding>& bindings, const store::StoredTensors& stored,
+                  const store::Path& source) {
+  check_match(bindings, stored, source);
+  for (const WeightBinding& binding : bindings) {
+    binding.fill(std::bind_front(&store::StoredTensor::read_rows,
+                                 stored.at(binding.name).slice(0, binding.shape)));
+  }
+  sync_replicas(bindings);
+}
+
+std::vector<store::TensorSource> sources_of(const std::vector<WeightBinding>& bindings,
+                                            at::ScalarType type) {
+  std::vector<store::TensorSource> sources;
+  sources.reserve(bindings.size());
+  for (const WeightBinding& binding : bindings) sources.push_back(binding.source(type));
+  return sources;
+}
+
+uint64_t sample_fingerprint(const store::StoredTensors& stored) {
+  Hash hash;
+  for (const auto& [name, tensor] : stored) {
+    hash.add(name);
+    for (const int64_t row : {int64_t{0}, tensor.shape.at(0) - 1}) {
+      const Tensor values = tensor.read_rows(row, 1).to(at::kFloat);
+      hash.add({static_cast<const char*>(values.data_ptr()), values.nbytes()});
+    }
+  }
+  return hash.value();
+}
+
+}  // namespace burnish::models

@@ -1,0 +1,412 @@
+#include "burnish/models/model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "burnish/core/error.h"
+#include "burnish/core/hash.h"
+#include "burnish/core/machine.h"
+#include "burnish/core/pool.h"
+#include "burnish/models/config/mtp_config.h"
+#include "burnish/models/config/rope_config.h"
+#include "burnish/models/family.h"
+#include "burnish/models/init_weights.h"
+#include "burnish/models/io/load_transforms.h"
+#include "burnish/models/io/model_folder.h"
+#include "burnish/models/io/preserved.h"
+#include "burnish/models/io/pretrained.h"
+#include "burnish/models/io/weight_bindings.h"
+#include "burnish/models/peft/adapter_config.h"
+#include "burnish/models/peft/adapter_files.h"
+
+namespace burnish::models {
+namespace {
+
+namespace fs = std::filesystem;
+
+void require_compute_type(at::ScalarType type) {
+  require(type == at::kFloat || type == at::kBFloat16 || type == at::kHalf,
+          "Burnish computes in float32, bfloat16 or float16, not {}.", dtype_name(type));
+}
+
+nn::DecoderSpec spec_from_config(const Family& family, const Fields& config, bool classifier,
+                                 bool predicts) {
+  nn::DecoderSpec spec = predicts ? spec_with_mtp(family, config) : family.make_spec(config);
+  if (!classifier) return spec;
+  require(!spec.vision, "{} describes a classifier with a vision tower. Use one that reads text.",
+          config.source());
+  const int64_t labels = config.has("id2label") ? std::ssize(config.object("id2label").keys())
+                                                : config.size("num_labels", 2);
+  require(labels == 1,
+          "{} describes a {} with {} labels. Use a language model, or as a reward model a "
+          "classifier with one label.",
+          config.source(), joined(config.get<std::vector<std::string>>("architectures")), labels);
+  spec.is_classifier = true;
+  spec.head = "score";
+  spec.tie_word_embeddings = false;
+  spec.logit_scale = 1;
+  spec.final_logit_softcapping = 0;
+  return spec;
+}
+
+bool may_hold_base(const store::Path& folder, const std::string& adapter_config) {
+  const auto base =
+      Fields::parse(adapter_config, kAdapterConfig).find<std::string>("base_model_name_or_path");
+  std::error_code ignored;
+  return !base || fs::equivalent(*base, folder, ignored);
+}
+
+/// An adapter fits its base with or without the MTP layers.
+uint64_t fingerprint_without_mtp(store::StoredTensors weights, const Family& family,
+                                 const Fields& config) {
+  for (const std::string& start : preserved_prefixes(family, config, family.make_spec(config)))
+    std::erase_if(weights, [&](const auto& entry) { return entry.first.starts_with(start); });
+  return sample_fingerprint(weights);
+}
+
+}  // namespace
+
+at::ScalarType dtype_from_name(const std::string& name) {
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    if (name == dtype_name(type)) return type;
+  }
+  reject("'{}' is not a supported dtype. Use float32, bfloat16 or float16.", name);
+}
+
+std::string dtype_name(at::ScalarType type) {
+  if (type == at::kFloat) return "float32";
+  if (type == at::kBFloat16) return "bfloat16";
+  return type == at::kHalf ? "float16" : c10::toString(type);
+}
+
+std::optional<ops::QuantFormat> adapter_quantization(const store::Path& adapter) {
+  const store::Metadata metadata = adapter_metadata(adapter);
+  const auto found = metadata.find(kQuantizationKey);
+  if (found == metadata.end()) return {};
+  return parse_quant_format(
+      Fields::parse(found->second, formatted("{}, {}", adapter.string(), kQuantizationKey)));
+}
+
+Model::Model(const Fields& config, const LoadOptions& options)
+    : config_(language_config(config)),
+      family_(&family_of(config_, options.classifier)),
+      decoder_(spec_from_config(*family_, config_, options.classifier, options.mtp), options.mesh,
+               options.quantization),
+      pretrained_vocab_size_(decoder_.spec().vocab_size) {
+  limit_threads();
+  decoder_.add_to_fingerprint(config_json());
+}
+
+Fields Model::read_config(const store::Path& folder, const LoadOptions& options) {
+  Fields config = Fields::read(folder / kModelConfig);
+  if (options.adapter.empty()) return config;
+  const Fields own = language_config(config);
+  const Family& family = family_of(own, options.classifier);
+  const nn::DecoderSpec spec = family.make_spec(own);
+  const int64_t size = adapter_vocab_size(options.adapter, family, spec);
+  if (size == spec.vocab_size) return config;
+  return with_text_field(own, "vocab_size", size);
+}
+
+Model::Model(const store::Path& folder, const LoadOptions& options)
+    : Model(read_config(folder, options), options) {
+  require_compute_type(options.type);
+  const store::StoredTensors stored = open_base(folder);
+  if (!options.adapter.empty() && options.check_base) check_adapter_base(options.adapter, true);
+  read_base(stored, folder, options);
+  if (!options.adapter.empty()) load_adapter(options.adapter, options.check_base);
+}
+
+std::unique_ptr<Model> Model::empty_copy(const Fields& config, comm::MeshPtr mesh) const {
+  std::unique_ptr<Model> model(
+      new Model(config, {.classifier = decoder_.spec().is_classifier,
+                         .mesh = std::move(mesh),
+                         .mtp = decoder_.spec().num_mtp_layers() > 0,
+                         .quantization = decoder_.parameters().quant_format}));
+  model->base_fingerprint_ = base_fingerprint_;
+  model->stored_fingerprint_ = stored_fingerprint_;
+  model->pretrained_vocab_size_ = pretrained_vocab_size_;
+  model->replaced_embeddings_ = replaced_embeddings_;
+  model->preserved_ = preserved_;
+  model->preserved_adapter_ = preserved_adapter_;
+  model->token_ids_ = token_ids_;
+  model->folder_ = folder_;
+  model->set_frozen(frozen());
+  auto own = decoder_.parameters().quantized.begin();
+  for (nn::QuantizedWeight& matrix : model->decoder_.parameters().quantized) {
+    require(own->on_this_stage || !matrix.on_this_stage,
+            "A quantised model that is split by pipeline cannot change its layout. Load it again.");
+    if (matrix.on_this_stage) matrix.values = own->values;
+    ++own;
+  }
+  model->fingerprint_quantized_base();
+  return model;
+}
+
+void Model::fingerprint_quantized_base() {
+  if (const auto& format = decoder_.parameters().quant_format)
+    decoder_.add_to_fingerprint(formatted("{} {}", to_json_string(*format), base_fingerprint_));
+}
+
+store::StoredTensors Model::open_base(const store::Path& folder) {
+  const nn::DecoderSpec& spec = decoder_.spec();
+  auto [stored, left_out, shared_weights] = open_pretrained(folder, *family_, config_, spec);
+  const store::StoredTensors as_stored = stored;
+  const auto carried = std::make_shared<Preserved>(Fields::read(folder / kModelConfig),
+                                                   PreservedTensors(left_out), shared_weights);
+  carried->tensors.dequantize(config_);
+  const Fields whole = language_config(carried->config);
+  const Fields own = whole.has("text_config") ? whole.object("text_config") : whole;
+  if (own.has("vocab_size") && own.size("vocab_size") != spec.vocab_size) {
+    resize_embeddings(stored, spec, own.size("vocab_size"));
+    carried->tensors.resize_vocab(spec.vocab_size);
+  }
+  // Checked before any memory is taken, since a wrong config may ask for any amount.
+  check_match(bind_base(decoder_.parameters()), stored, folder);
+  preserved_ = carried;
+  folder_ = folder;
+  base_fingerprint_ = sample_fingerprint(as_stored);
+  stored_fingerprint_ = spec.num_mtp_layers() == 0
+                            ? base_fingerprint_
+                            : fingerprint_without_mtp(as_stored, *family_, config_);
+  fingerprint_quantized_base();
+  return std::move(stored);
+}
+
+void Model::set_base(const store::Path& folder) {
+  stored_fingerprint_ = fingerprint_without_mtp(
+      open_pretrained(folder, *family_, config_, decoder_.spec()).weights, *family_, config_);
+  folder_ = folder;
+}
+
+bool Model::has_multimodal_wrapper() const {
+  return preserved_ && preserved_->has_multimodal_wrapper(*family_);
+}
+
+void Model::read_base(const store::StoredTensors& stored, const store::Path& source,
+                      const LoadOptions& options) {
+  decoder_.allocate(options.type, options.device, options.exact);
+  read_tensors(bind_base(decoder_.parameters()), stored, source);
+  if (options.quantization) pool::trim();
+}
+
+std::unique_ptr<Model> Model::random(const std::string& config, uint64_t seed,
+                                     const LoadOptions& options) {
+  require_compute_type(options.type);
+  std::unique_ptr<Model> model(new Model(Fields::parse(config, "The model's config"), options));
+  model->decoder_.allocate(options.type, options.device, options.exact);
+  model->base_fingerprint_ = Hash().add(config).add(seed).value();
+  model->fingerprint_quantized_base();
+  init_weights(model->decoder_, *model->family_, model->config_.positive("initializer_range", 0.02),
+               seed);
+  return model;
+}
+
+std::unique_ptr<Model> Model::meta(const std::string& config, const LoadOptions& options) {
+  return std::unique_ptr<Model>(new Model(Fields::parse(config, "The model's config"), options));
+}
+
+std::unique_ptr<Model> Model::with_vocab_size(int64_t size, uint64_t seed, bool exact) {
+  require(!has_adapter(), "A model with an adapter cannot gain tokens. Add them to its base.");
+  require(size >= decoder_.spec().vocab_size,
+          "The vocabulary has {} tokens, and cannot shrink to {}. Keep the spare rows.",
+          decoder_.spec().vocab_size, size);
+  std::unique_ptr<Model> model =
+      empty_copy(with_text_field(config_, "vocab_size", size), decoder_.shared_mesh());
+  if (preserved_) {
+    auto resized = std::make_shared<Preserved>(*preserved_);
+    resized->tensors.resize_vocab(size);
+    model->preserved_ = std::move(resized);
+  }
+  model->decoder_.allocate(decoder_.dtype(), decoder_.device(), exact);
+  model->base_fingerprint_ = Hash().add(base_fingerprint_).add(size).add(seed).value();
+  copy_weights(decoder_, model->decoder_, seed);
+  return model;
+}
+
+std::unique_ptr<Model> Model::on_mesh(comm::MeshPtr mesh) {
+  std::unique_ptr<Model> model = empty_copy(config_, std::move(mesh));
+  model->decoder_.allocate(decoder_.dtype(), decoder_.device(),
+                           !has_adapter() && !decoder_.parameters().quant_format);
+  if (has_adapter()) {
+    model->install_adapter(*plan_);
+    model->allocate_adapter(decoder_.dtype(), decoder_.device());
+  }
+  copy_weights(decoder_, model->decoder_, 0);
+  return model;
+}
+
+void Model::check_folder(const store::Path& folder) {
+  const Fields config = Fields::read(folder / kModelConfig);
+  Model model(config, {.classifier = is_classifier(config)});
+  check_match(bind_weights(model.decoder_.parameters().base()),
+              open_pretrained(folder, *model.family_, model.config_, model.decoder_.spec()).weights,
+              folder);
+}
+
+std::string Model::config_json() const { return config_.json().dump(); }
+
+int64_t Model::num_parameters(bool trainable_only) {
+  nn::Parameters& parameters = decoder_.parameters();
+  int64_t count = 0;
+  for (const WeightBinding& binding :
+       trainable_only ? bind_weights(parameters.trainable()) : bind_all(parameters)) {
+    if (!binding.traits.is_frozen) count += c10::multiply_integers(binding.shape);
+  }
+  return count;
+}
+
+int64_t Model::preserved_bytes(at::ScalarType type) const {
+  const PreservedTensors* tensors = has_adapter() ? preserved_adapter_.get()
+                                    : preserved_  ? &preserved_->tensors
+                                                  : nullptr;
+  int64_t bytes = 0;
+  if (tensors == nullptr) return bytes;
+  for (const store::TensorSource& source : tensors->sources(type)) bytes += source.bytes();
+  return bytes;
+}
+
+void Model::set_token_ids(const std::string& key, std::vector<int64_t> ids) {
+  for (const int64_t id : ids) {
+    require(id >= 0 && id < decoder_.spec().vocab_size,
+            "config.{} cannot be {}, since the model has {} tokens. Call resize_token_embeddings "
+            "first.",
+            key, id, decoder_.spec().vocab_size);
+  }
+  token_ids_[key] = std::move(ids);
+}
+
+std::string FrozenParts::to_string() const {
+  std::vector<std::string> parts;
+  if (tower) parts.emplace_back("the vision tower");
+  if (projector) parts.emplace_back("the projector");
+  if (language) parts.emplace_back("the language model");
+  return parts.empty() ? "nothing" : joined(parts, " and ");
+}
+
+FrozenParts Model::frozen() const {
+  const nn::VisionModel* vision = decoder_.vision();
+  if (vision == nullptr) return {};
+  return {vision->tower_parameters().frozen, vision->projector_parameters().frozen,
+          decoder_.parameters().frozen};
+}
+
+void Model::set_frozen(const FrozenParts& parts) {
+  const nn::VisionModel* vision = decoder_.vision();
+  if (vision == nullptr) return;
+  vision->tower_parameters().frozen = parts.tower;
+  vision->projector_parameters().frozen = parts.projector;
+  decoder_.parameters().frozen = parts.language;
+}
+
+void Model::freeze(const FrozenParts& parts) {
+  const bool any = parts.tower || parts.projector || parts.language;
+  require(!any || decoder_.vision() != nullptr,
+          "The model reads only text, so {} cannot be frozen. Leave out the freeze options.",
+          parts.to_string());
+  require(!(parts.tower && parts.projector && parts.language),
+          "All three parts of the model are frozen. Leave out one of the freeze options.");
+  if (!has_adapter()) return set_frozen(parts);
+  const FrozenParts now = frozen();
+  const FrozenParts adapted{parts.tower && !now.tower, parts.projector && !now.projector,
+                            parts.language && !now.language};
+  require(!adapted.tower && !adapted.projector && !adapted.language,
+          "The model's adapter has weights in {}, and trains as a whole. Leave out the freeze "
+          "options.",
+          adapted.to_string());
+}
+
+void Model::set_dtype(at::ScalarType type) {
+  require_compute_type(type);
+  for (nn::FlatBuffer* group : decoder_.parameters().all()) {
+    if (!decoder_.parameters().holds_vectors(group)) group->cast(type);
+  }
+  pool::trim();
+}
+
+store::FolderContents Model::contents(std::vector<store::TensorSource> weights, at::ScalarType type,
+                                      const store::Files& files, int64_t shard_bytes,
+                                      int64_t writers) const {
+  store::FolderContents contents{
+      .files = files, .shard_bytes = shard_bytes, .num_writers = writers};
+  if (decoder_.fake_quant().active() && !weights.empty())
+    weights[0].metadata[kFakeQuantKey] = to_json_string(decoder_.fake_quant());
+  return has_adapter() ? adapter_contents(std::move(contents), std::move(weights), type)
+                       : model_contents(std::move(contents), std::move(weights), type);
+}
+
+Json Model::saved_config(at::ScalarType type) const {
+  const nn::DecoderSpec& spec = decoder_.spec();
+  Fields fields = config_;
+  for (const auto& [key, ids] : token_ids_)
+    fields = with_text_field(fields, key,
+                             ids.empty()       ? Json()
+                             : ids.size() == 1 ? Json(ids[0])
+                                               : Json(ids));
+  Json config = fields.json();
+  config["architectures"] = {family_->architecture};
+  config["dtype"] = config["torch_dtype"] = dtype_name(type);
+  for (const char* part : {"text_config", "vision_config"}) {
+    if (!config_.has(part)) continue;
+    for (const char* key : {"dtype", "torch_dtype", "auto_map"}) config[part].erase(key);
+  }
+  // The weights are floats, and a model's own code is not carried over.
+  for (const char* key : {"quantization_config", "expert_dtype", "auto_map", "num_mtp_layers"})
+    config.erase(key);
+  if (family_->has_mtp_layers || config.contains("num_nextn_predict_layers"))
+    config["num_nextn_predict_layers"] = spec.num_mtp_layers();
+  if (preserved_ && !preserved_->tensors.all().empty() && spec.num_mtp_layers() == 0) {
+    const Fields before = language_config(preserved_->config);
+    for (const char* key : {"num_nextn_predict_layers", "num_mtp_layers"}) {
+      if (before.has(key)) config[key] = before.json()[key];
+      if (!before.has(key)) config.erase(key);
+    }
+  }
+  write_both_rope_layouts(config, spec.rotaries);
+  return has_multimodal_wrapper() ? preserved_->wrap_config(std::move(config), spec) : config;
+}
+
+store::FolderContents Model::model_contents(store::FolderContents contents,
+                                            std::vector<store::TensorSource> weights,
+                                            at::ScalarType type) const {
+  if (family_->derived_buffers != nullptr)
+    std::ranges::move(family_->derived_buffers(config_), std::back_inserter(weights));
+  const bool wraps = has_multimodal_wrapper();
+  for (store::TensorSource& weight : weights) {
+    // A merge may bring its own values for carried tensors, which have their final names.
+    if (preserved_ && preserved_->tensors.all().contains(weight.name)) continue;
+    weight.name =
+        wraps ? family_->wrapped_name(weight.name) : family_->checkpoint_name(weight.name);
+  }
+  if (preserved_) {
+    const nn::FlatBuffer& matrices = decoder_.parameters().matrices;
+    for (const auto& [copy, original] : preserved_->shared_weights) {
+      const std::vector<WeightBinding> all = bind_copy(matrices, matrices.weights());
+      weights.emplace_back(std::ranges::find(all, original, &WeightBinding::name)->source(type))
+          .name = copy;
+    }
+    preserved_->add_to(weights, type);
+  }
+  contents.files[kModelConfig] = saved_config(type).dump(2) + "\n";
+  contents.add_tensors("model", std::move(weights));
+  return contents;
+}
+
+void Model::save(const store::Path& folder, at::ScalarType type, const store::Files& files,
+                 int64_t shard_bytes) {
+  auto weights = sources_of(bind_trained(decoder_.parameters()), type);
+  sync_replicas(folder, contents(std::move(weights), type, files, shard_bytes),
+                has_adapter() && may_hold_base(folder, plan_->config_json), decoder_.mesh());
+}
+
+store::StoredTensors Model::open_trained(const store::Path& folder) const {
+  return has_adapter() ? open_adapter(folder, *family_, *plan_, decoder_.spec()).trained
+                       : open_pretrained(folder, *family_, config_, decoder_.spec()).weights;
+}
+
+void Model::restore(const store::Path& folder) {
+  read_tensors(bind_trained(decoder_.parameters()), open_trained(folder), folder);
+}
+
+}  // namespace burnish::models

@@ -1,0 +1,319 @@
+// The part of Model that gives it an adapter.
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "burnish/core/error.h"
+#include "burnish/core/hash.h"
+#include "burnish/core/pool.h"
+#include "burnish/models/io/load_transforms.h"
+#include "burnish/models/io/model_folder.h"
+#include "burnish/models/io/preserved.h"
+#include "burnish/models/model.h"
+#include "burnish/models/peft/adapter_files.h"
+#include "burnish/models/peft/adapter_init.h"
+
+namespace burnish::models {
+namespace {
+
+void require_adapter_layout(const AdapterPlan& plan, const comm::ParallelDims& layout) {
+  comm::ParallelDims instead = layout;
+  instead.tp = 1;
+  if (const std::string feature = plan.tensor_parallel_blocker(); !feature.empty() && layout.tp > 1)
+    layout.reject_layout(feature + " needs each matrix whole on one rank", instead);
+  instead.pp = instead.cp = 1;
+  if (plan.num_virtual_tokens > 0 && layout.is_model_parallel())
+    layout.reject_layout("A prefix needs each micro-batch whole on one rank", instead);
+}
+
+/// VeRA's two projections are as large as the largest of its targets.
+void share_projections(nn::LoraSpecs& specs, const AdapterPlan& plan, nn::Decoder& model) {
+  int64_t in = 0;
+  int64_t out = 0;
+  for (const nn::Adaptable* block : model.unfrozen_adaptables()) {
+    for (const nn::LoraTarget& target : block->lora_targets()) {
+      if (!specs.contains(target.name)) continue;
+      in = std::max(in, target.in_features);
+      out = std::max(out, target.out_features);
+    }
+  }
+  nn::FlatBuffer& group = model.parameters().adapters;
+  group.set_ownership(nn::StageOwnership::kOwned);
+  const nn::ParamTraits traits{.is_frozen = true, .is_unused = !plan.vera.save_projection};
+  const ops::Weight* down = group.add({{kVeraNames[0], plan.spec.rank, {}, traits}}, in);
+  const ops::Weight* up = group.add({{kVeraNames[1], out, {}, traits}}, plan.spec.rank);
+  for (auto& [name, spec] : specs) {
+    spec.vera_a = down;
+    spec.vera_b = up;
+  }
+}
+
+/// Whether the plan adapts or copies one of the part's own matrices or vectors.
+bool changes(const AdapterPlan& plan, const nn::Parameters& part) {
+  const auto is_changed = [&](const nn::NamedTensor& tensor) {
+    return plan.trainable_copies.contains(tensor.name) ||
+           plan.specs.contains(tensor.name.substr(0, tensor.name.rfind('.')));
+  };
+  return std::ranges::any_of(part.matrices.full_tensors(), is_changed) ||
+         std::ranges::any_of(part.vectors.full_tensors(), is_changed);
+}
+
+std::map<std::string, WeightBinding> by_name(const std::vector<WeightBinding>& bindings) {
+  std::map<std::string, WeightBinding> all;
+  for (const WeightBinding& binding : bindings) all[binding.name] = binding;
+  return all;
+}
+
+BaseReader reader_of_base(nn::Parameters& parameters) {
+  return [all = by_name(bind_base(parameters))](const std::string& name) {
+    return all.at(name).read();
+  };
+}
+
+}  // namespace
+
+AdapterPlan Model::plan_adapter(const Fields& config, const std::vector<int64_t>& new_tokens,
+                                const store::Path& saved) {
+  require(!has_adapter(),
+          "The model already has an adapter. Leave out the LoRA options to continue it.");
+  std::vector<nn::LoraTarget> targets;
+  for (const nn::Adaptable* block : decoder_.unfrozen_adaptables())
+    std::ranges::copy(block->lora_targets(), std::back_inserter(targets));
+  nn::Parameters& parameters = decoder_.parameters();
+  AdapterBase base{.names = saved.empty() ? AdapterNames(*family_) : adapter_names(saved, *family_),
+                   .has_multimodal_wrapper = has_multimodal_wrapper(),
+                   .new_tokens = new_tokens};
+  for (const nn::FlatBuffer* group : parameters.trainable()) {
+    if (group != &parameters.experts)
+      std::ranges::move(group->parameter_names(), std::back_inserter(base.parameters));
+  }
+  for (const WeightBinding& tensor : bind_base(parameters)) {
+    if (tensor.quantized != nullptr || tensor.group == &parameters.experts)
+      base.frozen.push_back(tensor.name);
+  }
+  try {
+    return parse_adapter_config(config, *family_, decoder_.spec(), targets, base);
+  } catch (const InputError& error) {
+    if (!saved.empty()) reject("{} {}", error.what(), kMergeWithPeft);
+    const FrozenParts parts = frozen();
+    if (!parts.tower && !parts.projector && !parts.language) throw;
+    reject("{} The freeze options keep the adapter out of {}.", error.what(), parts.to_string());
+  }
+}
+
+void Model::install_adapter(const AdapterPlan& plan) {
+  require_adapter_layout(plan, decoder_.mesh().dims);
+  nn::Parameters& parameters = decoder_.parameters();
+  nn::LoraSpecs specs = plan.specs;
+  if (plan.spec.kind == nn::LoraSpec::kVera) share_projections(specs, plan, decoder_);
+  for (nn::Adaptable* block : decoder_.unfrozen_adaptables())
+    block->add_adapters(parameters, specs);
+  decoder_.add_embedding_adapters(plan.embeddings);
+  if (plan.num_virtual_tokens > 0) decoder_.add_prefix(plan.num_virtual_tokens);
+  parameters.adapters.add_trainable_copies(parameters.matrices, plan.trainable_copies);
+  parameters.adapter_vectors.add_trainable_copies(parameters.vectors, plan.trainable_copies);
+  for (const auto& side : parameters.submodels) {
+    parameters.adapters.add_trainable_copies(side->matrices, plan.trainable_copies);
+    parameters.adapter_vectors.add_trainable_copies(side->vectors, plan.trainable_copies);
+    side->frozen = !changes(plan, *side);
+  }
+  if (!parameters.submodels.empty()) {
+    parameters.frozen =
+        !changes(plan, parameters) && !plan.embeddings.embedding.any() &&
+        !plan.embeddings.head.any() &&
+        std::ranges::none_of(decoder_.adaptables(), [&](const nn::Adaptable* block) {
+          return std::ranges::any_of(block->lora_targets(), [&](const auto& target) {
+            return specs.contains(target.name);
+          });
+        });
+  }
+
+  lora_ = plan.spec;
+  std::string others;
+  if (const auto& spec = plan.embeddings.embedding.lora) specs[decoder_.spec().embedding] = *spec;
+  if (const auto& spec = plan.embeddings.head.lora) specs[decoder_.spec().head] = *spec;
+  for (const auto& [name, spec] : specs) {
+    if (spec.scale != plan.spec.scale) others += formatted("{} {} ", name, spec.scale);
+  }
+  for (const nn::EmbeddingAdapterSpec& table : {plan.embeddings.embedding, plan.embeddings.head}) {
+    if (!table.trainable_tokens.empty()) others += format_shape(table.trainable_tokens);
+  }
+  if (plan.spec.kind == nn::LoraSpec::kVera) others += formatted("key {}", plan.vera.prng_key);
+  lora_scales_ = formatted("{}", plan.spec.scale);
+  if (!others.empty())
+    lora_scales_ += formatted(" with the exceptions {:016x}", Hash().add(others).value());
+  decoder_.add_to_fingerprint(formatted("{} {}", lora_scales_, joined(plan.modules)));
+  plan_ = std::make_shared<const AdapterPlan>(plan);
+}
+
+void Model::allocate_adapter(at::ScalarType type, at::Device device) {
+  nn::Parameters& parameters = decoder_.parameters();
+  parameters.allocate(parameters.trainable(), type, device, true);
+}
+
+void Model::add_meta_adapter(const std::string& config) {
+  install_adapter(plan_adapter(Fields::parse(config, "The adapter's config"), {}));
+}
+
+void Model::check_parallel_dims(const comm::ParallelDims& layout) const {
+  nn::require_layout(decoder_.spec(), layout);
+  if (decoder_.parameters().quant_format) nn::require_quantized_layout(layout);
+  if (plan_) require_adapter_layout(*plan_, layout);
+}
+
+void Model::add_adapter(const std::string& config, uint64_t seed, std::vector<int64_t> new_tokens) {
+  const Fields fields = Fields::parse(config, "The adapter's config");
+  for (int64_t token = pretrained_vocab_size_; token < decoder_.spec().vocab_size; ++token)
+    new_tokens.push_back(token);
+  const AdapterPlan plan = plan_adapter(fields, new_tokens);
+  if (plan.nonidentity_init)
+    fields.fail(fields.has("init_weights") ? "init_weights" : "init_lora_weights",
+                "would start from a damaged model. Use true");
+  if (plan.num_virtual_tokens > 0) fields.reject_if_set("prefix_projection");
+  install_adapter(plan);
+  allocate_adapter(decoder_.dtype(), decoder_.device());
+  const std::vector<WeightBinding> tensors = bind_weights(decoder_.parameters().trainable());
+  init_adapter(plan, decoder_.spec(), tensors, reader_of_base(decoder_.parameters()), seed);
+  sync_replicas(tensors);
+  pool::trim();
+}
+
+void Model::load_adapter(const store::Path& folder, bool checks_base) {
+  check_adapter_base(folder, checks_base);
+  const store::StoredTensors tables = read_adapter(folder, decoder_.dtype(), decoder_.device(),
+                                                   reader_of_base(decoder_.parameters()));
+  const std::vector<WeightBinding> base = bind_weights({&decoder_.parameters().matrices});
+  for (const auto& [name, table] : tables)
+    by_name(base)
+        .at(replaced_embedding(name, decoder_.spec()))
+        .fill(std::bind_front(&store::StoredTensor::read_rows, table));
+  if (!tables.empty()) sync_replicas(base);
+}
+
+void Model::check_adapter_base(const store::Path& adapter, bool refuses) {
+  const store::Metadata metadata = adapter_metadata(adapter);
+  const auto recorded = metadata.find(kBaseKey);
+  if (recorded == metadata.end() || !stored_fingerprint_ ||
+      recorded->second == formatted("{:016x}", *stored_fingerprint_))
+    return;
+  const std::string finding =
+      formatted("The adapter {} was trained on other weights than those in {}.", adapter.string(),
+                folder_.string());
+  require(!refuses,
+          "{} Name the right base in its adapter_config.json, or set allow_other_base to use this "
+          "one.",
+          finding);
+  notices_.push_back(finding);
+}
+
+store::StoredTensors Model::read_adapter(const store::Path& folder, at::ScalarType type,
+                                         at::Device device, const BaseReader& base) {
+  const Fields config = Fields::read(folder / kAdapterConfig);
+  const AdapterPlan plan = plan_adapter(config, {}, folder);
+  const AdapterFile file = open_adapter(folder, *family_, plan, decoder_.spec());
+  // PEFT does not save what PiSSA started as.
+  const auto is_made = [&](const WeightBinding& tensor) {
+    return tensor.traits.is_unused || (plan.spec.subtracts_init && tensor.traits.is_frozen &&
+                                       !file.trained.contains(tensor.name));
+  };
+  const auto tensors_of = [&](Model& model, bool made) {
+    std::vector<WeightBinding> tensors = bind_weights(model.decoder_.parameters().trainable());
+    std::erase_if(tensors, [&](const WeightBinding& tensor) { return is_made(tensor) != made; });
+    return tensors;
+  };
+  // Tried on a model with no memory first, so that a bad adapter leaves this one as it was.
+  Model trial(config_, {.classifier = decoder_.spec().is_classifier,
+                        .quantization = decoder_.parameters().quant_format});
+  trial.install_adapter(plan);
+  check_match(tensors_of(trial, false), file.trained, folder);
+  for (const auto& [name, table] : file.embeddings)
+    check_match({{name, {decoder_.spec().vocab_size, decoder_.spec().hidden_size}}},
+                {{name, table}}, folder);
+  preserved_adapter_ = std::make_shared<const PreservedTensors>(file.preserved);
+  if (!plan.unknown_fields.empty())
+    notices_.push_back(formatted("{} has fields that PEFT does not read either: {}.",
+                                 config.source(), joined(plan.unknown_fields)));
+  install_adapter(plan);
+  allocate_adapter(type, device);
+  init_adapter(plan, decoder_.spec(), tensors_of(*this, true), base, 0);
+  read_tensors(tensors_of(*this, false), file.trained, folder);
+  sync_replicas(tensors_of(*this, true));
+  for (const auto& [name, table] : file.embeddings) replaced_embeddings_.push_back(name);
+  return file.embeddings;
+}
+
+store::FolderContents Model::adapter_contents(store::FolderContents contents,
+                                              std::vector<store::TensorSource> weights,
+                                              at::ScalarType type) const {
+  const nn::Parameters& parameters = decoder_.parameters();
+  weights = adapter_sources(std::move(weights),
+                            bind_copy(parameters.adapters, parameters.adapters.weights()), *plan_,
+                            decoder_.spec());
+  const auto base = by_name(bind_copy(parameters.matrices, parameters.matrices.weights()));
+  for (const std::string& name : replaced_embeddings_)
+    weights.emplace_back(base.at(replaced_embedding(name, decoder_.spec())).source(type)).name =
+        name;
+  if (has_multimodal_wrapper()) {
+    for (store::TensorSource& weight : weights)
+      weight.name =
+          with_module_renamed(weight.name, std::bind_front(&Family::wrapped_name, family_));
+  }
+  if (preserved_adapter_)
+    std::ranges::move(preserved_adapter_->sources(type), std::back_inserter(weights));
+  if (stored_fingerprint_ && !weights.empty())
+    weights[0].metadata[kBaseKey] = formatted("{:016x}", *stored_fingerprint_);
+  if (parameters.quant_format && !weights.empty())
+    weights[0].metadata[kQuantizationKey] = to_json_string(*parameters.quant_format);
+  contents.files[kAdapterConfig] = plan_->config_json;
+  contents.add_tensors("adapter_model", std::move(weights), false);  // PEFT reads no shards
+  return contents;
+}
+
+void Model::set_fake_quant(const ops::FakeQuant& rounding) {
+  require(!rounding.active() || !lora_ ||
+              (lora_->is_low_rank() && lora_->dropout == 0 && plan_->num_virtual_tokens == 0),
+          "qat rounds each matrix with its adapter added in, so it needs LoRA with no dropout. Set "
+          "lora_dropout to 0, and leave out other methods.");
+  decoder_.set_fake_quant(rounding);
+}
+
+bool Model::is_token_trainable(int64_t id) const {
+  if (!has_adapter()) return true;
+  const auto trains = [id](const nn::EmbeddingAdapterSpec& table) {
+    return table.train_full || table.lora || std::ranges::count(table.trainable_tokens, id) > 0;
+  };
+  return trains(plan_->embeddings.embedding) &&
+         (plan_->embeddings.tied || trains(plan_->embeddings.head));
+}
+
+std::vector<int64_t> Model::untrained_tokens(std::span<const int64_t> ids) const {
+  constexpr int64_t kPieceRows = 1024;
+  // Rows of trained tokens lie about their own length apart, and near synonyms a tenth of it.
+  constexpr double kSameWithin = 0.01;
+  std::vector<int64_t> untrained;
+  if (!has_adapter() || ids.empty()) return untrained;
+  const nn::EmbeddingAdapterSpec& trained =
+      plan_->embeddings.tied ? plan_->embeddings.embedding : plan_->embeddings.head;
+  if (trained.train_full || trained.lora) return untrained;
+  const nn::FlatBuffer& matrices = decoder_.parameters().matrices;
+  const std::vector<WeightBinding> all = bind_copy(matrices, matrices.weights());
+  const WeightBinding& table = decoder_.spec().tie_word_embeddings ? all.front() : all.back();
+  const comm::Group& world = decoder_.mesh().world;
+  const Tensor head =
+      world.is_single_rank() ? table.memory.value : table.source(at::kFloat).gathered[0]->gather(0);
+  for (const int64_t id : ids) {
+    require(id >= 0 && id < table.shape[0],
+            "The token id {} is outside the model's vocabulary of {}.", id, table.shape[0]);
+    if (!head.defined() || std::ranges::count(trained.trainable_tokens, id) > 0) continue;
+    const Tensor row = head[id].to(at::kFloat);
+    const Tensor limit = row.square().sum() * (kSameWithin * kSameWithin);
+    int64_t alike = 0;
+    for (const Tensor& piece : head.split(kPieceRows)) {
+      alike += (piece - row).square_().sum(1).le(limit).sum().item<int64_t>();
+    }
+    if (alike > 1) untrained.push_back(id);
+  }
+  return world.all_gather_object("checking stop tokens", untrained)[0];
+}
+
+}  // namespace burnish::models

@@ -1,0 +1,348 @@
+#include "burnish/nn/decoder.h"
+
+#include <ATen/ops/cat.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "burnish/core/error.h"
+#include "burnish/core/hash.h"
+#include "burnish/nn/parallel/context_parallel.h"
+#include "burnish/ops/linear/linear.h"
+#include "burnish/ops/loss/cross_entropy.h"
+#include "burnish/ops/runtime/autograd.h"
+#include "burnish/ops/runtime/device.h"
+#include "burnish/ops/runtime/profiling.h"
+
+namespace burnish::nn {
+namespace {
+
+/// Those of `rows` that this context rank has, as places in its hidden states of all depths.
+std::vector<int64_t> own_rows(const data::Batch& batch, const std::vector<int64_t>& rows,
+                              const ContextSplit& split, bool predicts) {
+  std::vector<int64_t> own;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const int64_t depth = predicts ? batch.targets.mtp_depths.at(i) : 0;
+    if (split.owns(rows[i]))
+      own.push_back(depth * split.local_index(batch.size()) + split.local_index(rows[i]));
+  }
+  return own;
+}
+
+std::shared_ptr<const ForwardContext> reading_only(ForwardContext ctx, const Tensor& rows) {
+  ctx.skip_mask =
+      ctx.repeats.new_ones({ctx.repeats.size(0), 1}, at::kBool).index_fill_(0, rows, false);
+  return std::make_shared<const ForwardContext>(std::move(ctx));
+}
+
+}  // namespace
+
+int64_t default_micro_batch_tokens(at::Device device) {
+  // A GPU must have enough work in each kernel to hide the launch of the next.
+  return ops::is_gpu(device) ? 16384 : 1024;
+}
+
+int64_t default_micro_batch_tokens(const DecoderSpec& model, at::Device device) {
+  constexpr int64_t kMostTimes = 4;
+  const MoeSpec* experts = model.experts();
+  const bool sparse = experts != nullptr && device.is_cpu();
+  return default_micro_batch_tokens(device) *
+         (sparse ? std::min(experts->num_experts / experts->router.top_k, kMostTimes) : 1);
+}
+
+Decoder::Decoder(DecoderSpec spec, comm::MeshPtr mesh, std::optional<ops::QuantFormat> format)
+    : spec_(std::move(spec)),
+      mesh_(std::move(mesh)),
+      chunks_(partition_layers(spec_, mesh_->dims)),
+      parameters_(mesh_) {
+  FlatBuffer& matrices = parameters_.matrices;
+  const StageOwnership at_end = ownership_of(std::ssize(chunks_) - 1);
+  parameters_.quant_format = format;
+  matrices.set_ownership(embedding_ownership(spec_.tie_word_embeddings));
+  head_ = embedding_ = matrices.add_embedding(spec_.embedding + ".weight", spec_.vocab_size,
+                                              spec_.hidden_size, Sharding::kColumnParallel);
+  if (spec_.learned_positions) {
+    position_embedding_ = matrices.add_embedding(spec_.position_embedding + ".weight",
+                                                 *spec_.learned_positions, spec_.hidden_size);
+  }
+  parameters_.end_unit();
+  parameters_.set_ownership(at_end);
+  final_norm_.emplace(parameters_,
+                      ResidualBranchSpec{.pre_norm = spec_.final_norm,
+                                         .hyper_connection = spec_.final_hyper_connection},
+                      spec_.hidden_size);
+  for (int64_t chunk = 0; chunk < std::ssize(chunks_); ++chunk) {
+    parameters_.set_ownership(ownership_of(chunk));
+    for (int64_t index = chunks_[chunk].first; index < chunks_[chunk].end(); ++index) {
+      layers_.emplace_back(parameters_, spec_.layers[index], spec_.hidden_size, index);
+      if (const auto& predictor = spec_.layers[index].mtp)
+        mtp_layers_.emplace_back(parameters_, *predictor, spec_.hidden_size);
+      parameters_.end_unit();
+    }
+  }
+  if (spec_.vision) vision_.emplace(parameters_, spec_.vision, spec_.hidden_size, ownership_of(0));
+  if (spec_.tie_word_embeddings) return;
+  head_ = matrices.add_embedding(spec_.head + ".weight", spec_.is_classifier ? 1 : spec_.vocab_size,
+                                 spec_.hidden_size, Sharding::kColumnParallel);
+  head_unit_ = parameters_.end_unit();
+}
+
+StageOwnership Decoder::ownership_of(int64_t chunk) const {
+  return chunk % mesh_->pipeline.size() == mesh_->pipeline.rank() ? StageOwnership::kOwned
+                                                                  : StageOwnership::kOtherStage;
+}
+
+StageOwnership Decoder::embedding_ownership(bool tied) const {
+  const StageOwnership first = ownership_of(0);
+  if (!tied || first == ownership_of(std::ssize(chunks_) - 1)) return first;
+  return first == StageOwnership::kOwned ? StageOwnership::kTied : StageOwnership::kTiedCopy;
+}
+
+void Decoder::allocate(at::ScalarType type, at::Device device, bool exact) {
+  parameters_.allocate(parameters_.base(), type, device, exact);
+  parameters_.allocate_quantized(device);
+}
+
+int64_t Decoder::mlp_tile_tokens() const {
+  // Each tile would be a collective, and ranks have different numbers of them.
+  return mesh_->experts.is_single_rank() ? 2 * micro_batch_tokens() : INT64_MAX;
+}
+
+bool Decoder::forward_is_collective() const {
+  return parameters_.matrices.zero().gathers_on_use() ||
+         (parameters_.has_experts() && !mesh_->experts.is_single_rank());
+}
+
+Tensor Decoder::embed_tokens(const std::vector<int64_t>& tokens, const ForwardContext& ctx) const {
+  const Tensor ids = ops::to_tensor(tokens, device());
+  Tensor x;
+  if (ctx.tensor_group.is_single_rank()) {
+    x = ops::embedding(ids, *embedding_, spec_.padding_idx);
+    if (embedding_adapter_) x = embedding_adapter_->adapt_embeddings(x, tokens, spec_.padding_idx);
+  } else {
+    const comm::Range own = ctx.tensor_group.shard_range(spec_.vocab_size);
+    const Tensor rows = ids.clamp(own.first, own.end() - 1);
+    x = ops::embedding(rows - own.first, *embedding_, spec_.padding_idx - own.first);
+    x = reduce_scatter_tokens(x.masked_fill(rows.ne(ids).unsqueeze(1), 0), ctx.tensor_group);
+  }
+  return spec_.embedding_scale != 1 ? x * spec_.embedding_scale : x;
+}
+
+Tensor Decoder::embed(const data::Batch& batch, const ForwardContext& ctx) const {
+  const ContextSplit split(batch.size(), *mesh_);
+  Tensor x = embed_tokens(split.local(batch.tokens), ctx);
+  if (position_embedding_ != nullptr) {
+    const Tensor positions =
+        ops::to_tensor(split.local(batch.positions), device()) + spec_.prefix_length;
+    x = x + ops::embedding(ctx.tensor_group.local_shard(positions), *position_embedding_);
+  }
+  x = ops::dropout(
+      x, ctx.residual_dropout(spec_.embedding_dropout, Hash().add("embedding").value32()));
+  Tensors parts(spec_.residual_size() / spec_.hidden_size, x);
+  for (int64_t depth = 1; depth <= std::ssize(mtp_layers_); ++depth)
+    parts.push_back(embed_tokens(split.local(batch.mtp_input_tokens(depth)), ctx));
+  return parts.size() > 1 ? at::cat(parts, 1) : x;
+}
+
+Residual Decoder::run_layer(int64_t index, const Residual& in,
+                            const std::shared_ptr<const ForwardContext>& ctx,
+                            const ForwardOptions& options, const Tensor& kept_rows) const {
+  const ops::ProfilerRange span("layer", index);
+  const Recompute& recompute = options.recompute;
+  const TransformerLayer& layer = layers_[index];
+  if (index + 1 == num_layers_to_run(options)) {
+    // The last layer's backward pass follows at once, so recomputing helps only by tiles.
+    const int64_t rows =
+        kept_rows.defined() ? kept_rows.numel() : in.stream.size(0) * ctx->tensor_group.size();
+    const bool tiled = recompute.any() && rows > mlp_tile_tokens();
+    return layer.forward(in, *ctx, kept_rows,
+                         tiled ? RecomputePolicy::kMlp : RecomputePolicy::kNone);
+  }
+  if (index >= recompute.layers)
+    return layer.forward(in, *ctx, {},
+                         index < recompute.mlps ? RecomputePolicy::kMlp : RecomputePolicy::kNone);
+  return layer.forward_checkpointed(in, ctx);
+}
+
+Residual Decoder::hook_unit_backward(const Residual& out, int64_t unit, int64_t lowest,
+                                     bool last_micro_batch) const {
+  if (mesh_->dims.replicas() == 1) return out;
+  return Residual::from_list(
+      ops::record(out.to_list(), out.to_list(), false, [=, this](const Tensors& grads) {
+        // The next unit's values are asked for first, as they are needed sooner than any sum. The
+        // embeddings' gradient needs none.
+        if (unit > 0) parameters_.for_each_zero(&ZeroSharding::prefetch, unit);
+        if (unit > lowest) parameters_.for_each_zero(&ZeroSharding::prefetch, unit - 1);
+        finish_unit_backward(last_micro_batch);
+        unit_in_backward_ = unit;
+        if (unit > 0) parameters_.for_each_zero(&ZeroSharding::unshard, unit);
+        parameters_.for_each_zero(&ZeroSharding::allocate_gradient, unit);
+        return grads;
+      }));
+}
+
+void Decoder::finish_unit_backward(bool last_micro_batch) const {
+  const std::optional<int64_t> unit = std::exchange(unit_in_backward_, std::nullopt);
+  if (!unit) return;
+  parameters_.for_each_zero(&ZeroSharding::reshard, *unit);
+  parameters_.for_each_zero(&ZeroSharding::reduce_gradient, *unit, last_micro_batch);
+}
+
+Tensor Decoder::forward(const data::Batch& batch, const std::vector<int64_t>& rows,
+                        const ForwardOptions& options) const {
+  require(!mesh_->dims.is_model_parallel(),
+          "A model that is split by tensor, pipeline or context can only train and evaluate. Load "
+          "the saved model to use it.");
+  return forward(0, {}, batch, rows, options);
+}
+
+Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& batch,
+                        const std::vector<int64_t>& rows, const ForwardOptions& options) const {
+  expect(vision_ || batch.images.empty(), "Decoder: it has no tower for the batch's pictures");
+  const ContextSplit split(batch.size(), *mesh_);
+  if (split.padded_size() > batch.size())
+    return forward(chunk, stream, padded_to(batch, split.padded_size()), rows, options);
+  // Recomputed layers need the pass after this call has returned.
+  const auto ctx = std::make_shared<const ForwardContext>(make_context(batch, options));
+  const bool is_last = chunk + 1 == std::ssize(chunks_);
+  const int64_t lowest = chunks_.at(chunk).first + 1;  // the first layer's unit
+  const int64_t highest = is_last ? num_layers_to_run(options) : chunks_[chunk].end();
+  const int64_t trunk = spec_.num_hidden_layers();
+  if (parameters_.has_adapters()) parameters_.adapters.zero().unshard(0);
+  Residual state{stream, {}};
+  VisionEmbeddings sight;
+  if (chunk == 0) {
+    parameters_.for_each_zero(&ZeroSharding::prefetch, 0);
+    parameters_.for_each_zero(&ZeroSharding::prefetch, 1);
+    if (vision_) sight = vision_->encode(batch, options.recompute.vision_layers);
+    parameters_.for_each_zero(&ZeroSharding::unshard, 0);
+    state = hook_unit_backward({sight.scatter_into(embed(batch, *ctx)), {}}, 0, lowest,
+                               options.last_micro_batch);
+    if (!keeps_embedding_unsharded()) parameters_.for_each_zero(&ZeroSharding::reshard, 0);
+  }
+  Tensor ahead;
+  if (!mtp_layers_.empty()) {
+    const Tensors parts = state.stream.split_with_sizes(
+        {spec_.residual_size(), std::ssize(mtp_layers_) * spec_.hidden_size}, 1);
+    state.stream = parts[0].contiguous();
+    ahead = parts[1];
+  }
+  const Tensor wanted =
+      is_last ? ops::to_tensor(own_rows(batch, rows, split, options.run_mtp), device()) : Tensor();
+  // The load on experts is that of all tokens, so all are routed, though only some need go on.
+  const bool routes_all = options.expert_load != nullptr && layers_[highest - 1].experts();
+  const bool picks_early = is_last && wanted.numel() > 0 && ctx->tensor_group.is_single_rank() &&
+                           !routes_all && highest == trunk;
+  Tensors hidden;  // of the trunk, and then of each predictor
+  const auto leave = [&] {
+    const ResidualBranch& exit =
+        hidden.empty() ? *final_norm_ : mtp_layers_[hidden.size() - 1].final_norm();
+    return hidden.emplace_back(exit.pre_block(state, dtype()).hidden);
+  };
+  for (int64_t unit = lowest; unit <= highest; ++unit) {
+    parameters_.for_each_zero(&ZeroSharding::prefetch, unit);
+    if (unit < highest || is_last)
+      parameters_.for_each_zero(&ZeroSharding::prefetch, unit < highest ? unit + 1 : head_unit_);
+    parameters_.for_each_zero(&ZeroSharding::unshard, unit);
+    if (const int64_t which = unit - trunk - 1; which >= 0)
+      state = mtp_layers_[which].project_input(
+          state, leave(), ahead.narrow(1, which * spec_.hidden_size, spec_.hidden_size), *ctx);
+    const bool skips = routes_all && unit == highest && is_last && highest == trunk &&
+                       mesh_->tensor.is_single_rank();
+    state = run_layer(unit - 1, state, skips ? reading_only(*ctx, wanted) : ctx, options,
+                      picks_early ? wanted : Tensor());
+    state = hook_unit_backward(sight.add_deepstack(state, unit), unit, lowest,
+                               options.last_micro_batch);
+    parameters_.for_each_zero(&ZeroSharding::reshard, unit);
+  }
+  if (!is_last) return ahead.defined() ? at::cat({state.sum(), ahead}, 1) : state.sum();
+  leave();
+  for (Tensor& each : hidden)
+    each = all_gather_tokens(spec_.logit_scale != 1 ? each * spec_.logit_scale : each,
+                             ctx->tensor_group);
+  const Tensor all = hidden.size() > 1 ? at::cat(hidden) : hidden[0];
+  return head_input(picks_early ? all : all.index_select(0, wanted), wanted, *ctx);
+}
+
+void Decoder::run_layerwise(std::span<const data::Batch> batches, const LinearInputHook& watch,
+                            const std::function<void(int64_t)>& revise) const {
+  const ops::NoGrad no_grad;
+  std::vector<std::pair<ForwardContext, Tensor>> streams;
+  for (const data::Batch& batch : batches) {
+    const ForwardContext ctx = make_context(batch, {});
+    streams.emplace_back(ctx, embed(batch, ctx));
+  }
+  for (int64_t index = 0; index < spec_.num_hidden_layers(); ++index) {
+    const auto run = [&](ForwardContext ctx, const Tensor& stream, const LinearInputHook* watcher) {
+      ctx.input_hook = watcher;
+      return layers_[index].forward({stream.clone(), {}}, ctx, {}, RecomputePolicy::kNone).sum();
+    };
+    for (const auto& [ctx, stream] : streams) run(ctx, stream, &watch);
+    revise(index);
+    for (auto& [ctx, stream] : streams) stream = run(ctx, stream, nullptr);
+  }
+}
+
+Tensor Decoder::empty_stage_activation(const data::Batch& batch) const {
+  const int64_t tokens = ContextSplit(batch.size(), *mesh_).padded_size();
+  return ops::empty({tokens / mesh_->context.size() / mesh_->tensor.size(),
+                     spec_.residual_size() + spec_.num_mtp_layers() * spec_.hidden_size},
+                    at::TensorOptions(device()).dtype(at::kFloat));
+}
+
+void Decoder::backward(const Tensor& output, const Tensor& grad,
+                       const ForwardOptions& options) const {
+  ops::backward({output}, {grad});
+  finish_unit_backward(options.last_micro_batch);
+}
+
+void Decoder::with_head(bool trains, const ForwardOptions& options,
+                        const std::function<void()>& work) const {
+  parameters_.for_each_zero(&ZeroSharding::unshard, head_unit_);
+  if (trains) parameters_.for_each_zero(&ZeroSharding::allocate_gradient, head_unit_);
+  work();
+  parameters_.for_each_zero(&ZeroSharding::reshard, head_unit_);
+  if (trains && !keeps_embedding_unsharded())
+    parameters_.for_each_zero(&ZeroSharding::reduce_gradient, head_unit_, options.last_micro_batch);
+}
+
+Tensor Decoder::logits(const Tensor& hidden, int64_t classes) const {
+  Tensor logits = ops::empty({hidden.size(0), classes > 0 ? classes : head_->value.size(0)},
+                             hidden.options().dtype(at::kFloat));
+  with_head(false, {}, [&] { head_with_adapter().logits_into(logits, hidden); });
+  ops::softcap_logits(logits, spec_.final_logit_softcapping);
+  return logits;
+}
+
+uint64_t Decoder::fingerprint() const {
+  Hash hash = settings_;
+  for (const FlatBuffer* group : parameters_.all()) group->hash_values(hash);
+  if (fake_quant_.active())
+    hash.add(fake_quant_.bits).add(fake_quant_.group_size).add(fake_quant_.activations);
+  return mesh_->world
+      .all_gather_object("taking a model's fingerprint", std::vector{hash.value()})[0]
+      .at(0);
+}
+
+KvCache Decoder::make_kv_cache(int64_t slots, int64_t rows) const {
+  // Zeroed, because a hidden slot is still multiplied by a weight of zero.
+  const auto zeros = [&](int64_t count, int64_t width, at::ScalarType dtype) {
+    return width > 0 ? ops::zeros({count, width}, at::TensorOptions(device()).dtype(dtype))
+                     : Tensor();
+  };
+  KvCache cache;
+  for (const LayerSpec& layer : spec_.layers) {
+    cache.layers.push_back(zeros(slots, layer.attention.cache_width(), dtype()));
+    cache.states.push_back(zeros(rows, layer.attention.state_size(), at::kFloat));
+  }
+  return cache;
+}
+
+void Decoder::update_router_bias(const ExpertLoad& load, const Tensor& step) const {
+  for (int64_t index = 0; index < std::ssize(layers_); ++index) {
+    if (const auto& experts = layers_[index].experts())
+      experts->router().update_bias(load.counts()[index], step);
+  }
+}
+
+}  // namespace burnish::nn

@@ -1,0 +1,92 @@
+#include "burnish/nn/layers/residual.h"
+
+#include "burnish/ops/pointwise/hyper_connections.h"
+#include "burnish/ops/runtime/autograd.h"
+
+namespace burnish::nn {
+namespace {
+
+/// The shares to read by, and unless it only reads, those to write by and the mixing matrix.
+Tensors hyper_weights(const HyperConnectionSpec& spec, const Tensor& projected,
+                      const Tensor& offsets, const Tensor& gains) {
+  const int64_t count = spec.num_streams;
+  // Tokens lie last, where they fill whole vectors.
+  const Tensor rows = projected.t().contiguous();
+  const auto part = [&](int64_t which, int64_t size) {
+    return rows.narrow(0, which * count, size) * gains[which] +
+           offsets.narrow(0, which * count, size).unsqueeze(1);
+  };
+  const Tensor read = (part(0, count).sigmoid() + spec.eps).t();
+  if (spec.sinkhorn_iters == 0) return {read};
+  Tensor matrix = part(2, count * count).unflatten(0, {count, count}).softmax(1) + spec.eps;
+  for (int64_t half = 0; half < 2 * spec.sinkhorn_iters - 1; ++half)
+    matrix = matrix / (matrix.sum(half % 2, true) + spec.eps);
+  return {read, (part(1, count).sigmoid() * 2).t(), matrix.permute({2, 1, 0})};
+}
+
+}  // namespace
+
+Tensor Residual::sum() const { return delta.defined() ? ops::residual_add(stream, delta) : stream; }
+
+ResidualBranch::ResidualBranch(Parameters& parameters, const ResidualBranchSpec& spec,
+                               int64_t width)
+    : scale_(spec.scale),
+      normed_residual_scale_(spec.normed_residual_scale),
+      hyper_connection_(spec.hyper_connection) {
+  if (spec.pre_norm) pre_norm_.emplace(parameters, *spec.pre_norm, std::vector{width});
+  if (spec.post_norm) post_norm_.emplace(parameters, *spec.post_norm, std::vector{width});
+  if (!hyper_connection_) return;
+  const auto declare = [&](const char* name, ParamTraits::Init start, std::vector<int64_t> shape) {
+    const int64_t size = c10::multiply_integers(shape);
+    return parameters.vectors.add(
+        {{hyper_connection_->name + name,
+          size,
+          {},
+          {.init = start, .file_shape = std::move(shape), .save_dtype = at::kFloat}}});
+  };
+  const int64_t count = hyper_connection_->num_streams;
+  const bool writes = hyper_connection_->sinkhorn_iters > 0;
+  const int64_t outputs = writes ? count * (count + 2) : count;
+  projection_ = declare("fn", ParamTraits::kRandom, {outputs, count * width});
+  base_ = declare("base", ParamTraits::kZero, {outputs});
+  gains_ = declare("scale", ParamTraits::kOne, {writes ? 3 : 1});
+}
+
+ResidualBranch::Input ResidualBranch::pre_block(const Residual& in, at::ScalarType type) const {
+  if (hyper_connection_) return read_hyper_streams(in.stream, type);
+  if (pre_norm_ && !normed_residual_scale_) {
+    const auto [sum, y] =
+        ops::add_norm(in.stream, in.delta, pre_norm_->weights(in.stream.device()), type);
+    return {sum, y};
+  }
+  const Tensor wide = pre_norm_ ? pre_norm_->forward(in.sum()) : in.sum();
+  return {normed_residual_scale_ ? wide * *normed_residual_scale_ : wide, wide.to(type)};
+}
+
+ResidualBranch::Input ResidualBranch::read_hyper_streams(const Tensor& streams,
+                                                         at::ScalarType type) const {
+  const ops::StreamsOutput projected =
+      ops::project_streams(streams, *projection_, hyper_connection_->norm_eps);
+  Tensors weights = ops::recompute({projected.values, ops::leaf(*base_), ops::leaf(*gains_)},
+                                   [spec = *hyper_connection_](const Tensors& in) {
+                                     return hyper_weights(spec, in[0], in[1], in[2]);
+                                   });
+  weights.resize(3);
+  const ops::StreamsOutput read = ops::read_streams(projected.streams, weights[0]);
+  return {read.streams,
+          ops::add_norm(read.values, {}, pre_norm_->weights(streams.device()), type).y, weights[1],
+          weights[2]};
+}
+
+Tensor ResidualBranch::post_block(const Tensor& out) const {
+  const Tensor normed = post_norm_ ? post_norm_->forward(out) : out;
+  return scale_ != 1 ? normed * scale_ : normed;
+}
+
+Residual ResidualBranch::add_to_stream(const Input& entered, const Tensor& delta) {
+  if (!entered.stream_mixing.defined()) return {entered.stream, delta};
+  return {ops::write_streams(entered.stream, entered.stream_mixing, entered.write_weights, delta),
+          {}};
+}
+
+}  // namespace burnish::nn

@@ -1,0 +1,340 @@
+#include <ATen/ops/cat.h>
+
+#include <algorithm>
+
+#include "burnish/core/error.h"
+#include "burnish/nn/params/parameters.h"
+
+namespace burnish::nn {
+namespace {
+
+constexpr int64_t kConversionPiece = int64_t{1} << 20;
+
+int64_t aligned(int64_t size) { return (size + kAlignment - 1) / kAlignment * kAlignment; }
+
+/// Sums tensors over a group in one message.
+void sum_together(const Tensors& tensors, const std::function<void(const Tensor&)>& sum) {
+  if (tensors.empty()) return;
+  const Tensor all = at::cat(tensors).to(at::kFloat);
+  sum(all);
+  int64_t first = 0;
+  for (const Tensor& tensor : tensors) {
+    tensor.copy_(all.narrow(0, first, tensor.numel()));
+    first += tensor.numel();
+  }
+}
+
+}  // namespace
+
+std::vector<comm::Range> ParamSlice::local_rows(const comm::Group& tensor) const {
+  if (blocks.empty() || tensor.is_single_rank()) return {tensor.shard_range(rows)};
+  std::vector<comm::Range> ranges;
+  int64_t first = 0;
+  for (const int64_t block : blocks) {
+    ranges.push_back({first + tensor.shard_range(block).first, tensor.shard_range(block).size});
+    first += block;
+  }
+  return ranges;
+}
+
+void require_sane_size(const std::vector<ParamSlice>& parts, int64_t columns, int64_t before) {
+  // Far more than any machine holds, and few enough that no count of their bytes overflows.
+  constexpr double kMost = 1e15;
+  const int64_t width = std::max<int64_t>(columns, 1);
+  auto count = static_cast<double>(before);
+  for (const ParamSlice& part : parts) {
+    count += static_cast<double>(part.rows) * static_cast<double>(width);
+    require(count <= kMost,
+            "With {}, of {} by {}, there would be more than 10^15 weights. Correct the sizes in "
+            "the model's config, or the adapter's rank.",
+            part.name, part.rows, width);
+  }
+}
+
+comm::Range local_experts(int64_t total, const comm::Group& experts, const comm::Group& tensor,
+                          std::optional<int64_t> peer) {
+  return comm::Range::partition(total,
+                                peer.value_or(experts.rank()) * tensor.size() + tensor.rank(),
+                                experts.size() * tensor.size());
+}
+
+FlatBuffer::FlatBuffer(comm::MeshPtr mesh, int64_t most_zero_stage, bool of_experts)
+    : mesh_(std::move(mesh)),
+      zero_(std::make_unique<ZeroSharding>(
+          mesh_, most_zero_stage, of_experts ? mesh_->expert_replicas : mesh_->replicas)) {}
+
+const ops::Weight* FlatBuffer::add(const std::vector<ParamSlice>& parts, int64_t columns,
+                                   bool transposed, Sharding cut) {
+  const auto shape_of = [&](int64_t rows, int64_t width) {
+    return columns > 0 ? std::vector{rows, width} : std::vector{rows};
+  };
+  require_sane_size(parts, columns, full_size_);
+  const comm::Group uncut;
+  const comm::Group& by_rows = cut == Sharding::kColumnParallel ? mesh_->tensor : uncut;
+  const comm::Group& by_columns = cut == Sharding::kRowParallel ? mesh_->tensor : uncut;
+  const int64_t whole_width = std::max<int64_t>(columns, 1);
+  const comm::Range width = by_columns.shard_range(whole_width);
+  const bool held = ownership_ != StageOwnership::kOtherStage;
+  int64_t all_rows = 0;
+  for (const ParamSlice& part : parts) all_rows += part.rows;
+  const comm::Range dealt = local_experts(all_rows, mesh_->experts, mesh_->tensor);
+  int64_t whole_rows = 0;
+  int64_t rows = 0;
+  int64_t most_rows = cut == Sharding::kExpertParallel ? dealt.size : 0;
+  Declaration& declared =
+      declarations_.emplace_back(parts, columns, transposed, cut, ownership_, zero_->units());
+  for (ParamSlice& part : declared.parts) {
+    ParamTraits& traits = part.traits;
+    traits.is_frozen = traits.is_frozen || frozen_;
+    full_tensors_.push_back({.name = part.name,
+                             .offset = full_size_ + whole_rows * whole_width,
+                             .shape = shape_of(part.rows, whole_width),
+                             .transposed = transposed,
+                             .traits = traits});
+    std::vector<comm::Range> ranges = part.local_rows(by_rows);
+    if (cut == Sharding::kExpertParallel) {
+      ranges = {ranges[0].intersect({dealt.first - whole_rows, dealt.size})};
+      if (ranges[0].size == 0) ranges.clear();
+    } else {
+      for (const int64_t block : part.blocks.empty() ? std::vector{part.rows} : part.blocks)
+        most_rows += (block + by_rows.size() - 1) / by_rows.size();
+    }
+    whole_rows += part.rows;
+    for (const comm::Range& own : held ? ranges : std::vector<comm::Range>()) {
+      local_tensors_.push_back({part.name, size_ + rows * width.size,
+                                shape_of(own.size, width.size), transposed, false,
+                                std::ssize(full_tensors_) - 1, own.first, width.first,
+                                cut == Sharding::kReplicated, ownership_, traits});
+      rows += own.size;
+    }
+  }
+  full_size_ += aligned(whole_rows * whole_width);
+  static const ops::Weight kAbsent;
+  if (!held) return &kAbsent;
+  declared.local =
+      &parameters_.emplace_back(NamedTensor{.offset = size_, .shape = shape_of(rows, width.size)},
+                                ops::Weight{}, zero_->units());
+  // Room for the largest cut, so that the tensor ranks' buffers are laid out alike.
+  size_ += aligned(most_rows * ((whole_width + by_columns.size() - 1) / by_columns.size()));
+  return &parameters_.back().weight;
+}
+
+const ops::Weight* FlatBuffer::add_embedding(const std::string& name, int64_t rows, int64_t columns,
+                                             Sharding cut) {
+  const ops::Weight* weight = add({{name, rows}}, columns, false, cut);
+  full_tensors_.back().is_embedding = true;
+  if (ownership_ != StageOwnership::kOtherStage) local_tensors_.back().is_embedding = true;
+  return weight;
+}
+
+void FlatBuffer::add_trainable_copies(FlatBuffer& from,
+                                      const std::map<std::string, std::string>& names) {
+  for (Declaration original : from.declarations_) {
+    if (std::ranges::none_of(original.parts,
+                             [&](const ParamSlice& part) { return names.contains(part.name); }))
+      continue;
+    for (ParamSlice& part : original.parts) {
+      part.traits.is_unused = part.traits.is_frozen = !names.contains(part.name);
+      part.name = part.traits.is_unused ? kUnusedPrefix + part.name : names.at(part.name);
+    }
+    set_ownership(original.ownership);
+    add(original.parts, original.columns, original.transposed, original.sharding);
+    if (original.local != nullptr)
+      parameters_.back().bound_to = std::exchange(original.local->bound_to, nullptr);
+  }
+}
+
+std::vector<std::vector<std::string>> FlatBuffer::parameter_names() const {
+  std::vector<std::vector<std::string>> all;
+  for (const Declaration& declared : declarations_) {
+    if (declared.parts[0].traits.is_frozen) continue;
+    std::ranges::transform(declared.parts, std::back_inserter(all.emplace_back()),
+                           &ParamSlice::name);
+  }
+  return all;
+}
+
+std::vector<FlatBuffer::ParamShape> FlatBuffer::shapes() const {
+  std::vector<ParamShape> all;
+  for (const Declaration& own : declarations_) {
+    all.push_back({own.unit, 0, own.columns, own.parts[0].traits.stacked, own.sharding});
+    for (const ParamSlice& part : own.parts) all.back().rows += part.rows;
+  }
+  return all;
+}
+
+int64_t FlatBuffer::end_unit() {
+  size_ = zero_->end_unit(size_);
+  return zero_->units() - 1;
+}
+
+void FlatBuffer::allocate(at::ScalarType type, at::Device device, bool exact) {
+  if (zero_->units() == 0) end_unit();
+  zero_->choose_bucket_size(device);
+  placement_ = Placement(mesh_, full_tensors_, local_tensors_, zero_->shards());
+  weights_ = zeros(at::TensorOptions(device).dtype(type), exact);
+  rebind_views();
+}
+
+ops::MasterWeight FlatBuffer::zeros(const at::TensorOptions& options, bool exact) const {
+  ops::MasterWeight weights{ops::zeros({zero_->values_size()}, options), {}};
+  if (exact) add_master_bits(weights);
+  return weights;
+}
+
+void FlatBuffer::add_master_bits(ops::MasterWeight& weights) const {
+  if (zero_->values_size() == zero_->local_size()) return weights.make_exact();
+  const at::ScalarType type = weights.value.scalar_type();
+  if (weights.remainder.defined() || type == at::kFloat) return;
+  weights.remainder =
+      ops::zeros({zero_->local_size()},
+                 weights.value.options().dtype(type == at::kHalf ? at::kFloat : at::kShort));
+  for (const Shard& share : zero_->shards()) {
+    const ops::MasterWeight own = zero_->weights_of(share, weights);
+    if (type == at::kHalf) own.remainder.copy_(own.value);
+  }
+}
+
+void FlatBuffer::cast(at::ScalarType type) {
+  if (full_size_ == 0 || weights_.value.scalar_type() == type) return;
+  const ops::MasterWeight converted = zeros(weights_.value.options().dtype(type), true);
+  for (const Shard& share : zero_->shards(kConversionPiece))
+    zero_->weights_of(share, converted).write(zero_->weights_of(share, weights_).read());
+  weights_ = converted;
+  rebind_views();
+  zero_->all_gather_weights(weights_.value);
+}
+
+ops::MasterWeight FlatBuffer::copy_weights(bool exact) const {
+  mesh_->comm_stream().synchronize();
+  ops::MasterWeight copy{
+      ops::empty(weights_.value.sizes(), weights_.value.options()).copy_(weights_.value), {}};
+  if (exact) add_master_bits(copy);
+  if (exact && weights_.remainder.defined()) copy.remainder.copy_(weights_.remainder);
+  return copy;
+}
+
+void FlatBuffer::swap_values(Tensor& other) {
+  require(
+      other.sizes() == weights_.value.sizes() && other.dtype() == weights_.value.dtype(),
+      "The model's type or adapter has changed since the trainer was made. Make a new trainer.");
+  mesh_->comm_stream().synchronize();
+  std::swap(weights_.value, other);
+  rebind_views();
+}
+
+void FlatBuffer::set_gradients(std::optional<at::ScalarType> type) {
+  if (type) add_master_bits(weights_);
+  grads_ =
+      type ? ops::zeros({zero_->grads_size()}, weights_.value.options().dtype(type)) : Tensor();
+  rebind_views();
+}
+
+void FlatBuffer::reseed(uint64_t key) {
+  // Errors of rounding cancel over the ranks only if their draws differ.
+  rounding_ = ops::StochasticRounding(
+      mesh_->is_single_process() ? key : Hash().add(key).add(mesh_->world.rank()).value());
+}
+
+void FlatBuffer::rebind_views() {
+  zero_->attach({weights_.value, grads_, &rounding_});
+  for (Parameter& parameter : parameters_) {
+    const auto view = [&](const Tensor& unit) {
+      NamedTensor place = parameter.place;
+      place.offset -= zero_->unit_offset(parameter.unit);
+      return place.view_in(unit);
+    };
+    const ops::Weight unit = zero_->buffers_of(parameter.unit);
+    if (parameter.bound_to != nullptr)
+      *parameter.bound_to = {view(unit.value), view(unit.grad), &rounding_};
+  }
+}
+
+Tensors FlatBuffer::gradients_where(const std::function<bool(const NamedTensor&)>& test) const {
+  std::vector<Shard> runs;
+  for (const auto& [tensor, share, region] : placement_.slices()) {
+    if (!test(local_tensors_[tensor])) continue;
+    const bool joins = !runs.empty() && runs.back().first + runs.back().size == share.first &&
+                       runs.back().local_offset + runs.back().size == share.local_offset;
+    if (joins) {
+      runs.back().size += share.size;
+    } else {
+      runs.push_back(share);
+    }
+  }
+  Tensors found;
+  for (const Shard& run : runs) found.push_back(zero_->grads_of(run));
+  return found;
+}
+
+void FlatBuffer::all_reduce_replicated_gradients() const {
+  if (!mesh_->tensor.is_single_rank()) {
+    sum_together(gradients_where(&NamedTensor::is_replicated),
+                 [&](const Tensor& all) { mesh_->tensor.all_reduce(all); });
+  }
+  const comm::Group& pipeline = mesh_->pipeline;
+  const auto is_tied = [](const NamedTensor& tensor) {
+    return tensor.ownership > StageOwnership::kOwned;
+  };
+  for (const Tensor& own : pipeline.is_single_rank() ? Tensors() : gradients_where(is_tied)) {
+    const int64_t other = pipeline.size() - 1 - pipeline.rank();
+    const Tensor theirs = ops::empty(own.sizes(), own.options());
+    // In opposite orders at the two ends, which NCCL needs.
+    if (pipeline.rank() == 0) pipeline.send(own, other)();
+    pipeline.recv(theirs, other)();
+    if (pipeline.rank() != 0) pipeline.send(own, other)();
+    own.add_(theirs);
+  }
+}
+
+void FlatBuffer::zero_unused_gradients() const {
+  for (const Tensor& grad :
+       gradients_where([](const NamedTensor& tensor) { return tensor.traits.is_unused; }))
+    grad.zero_();
+}
+
+Tensors FlatBuffer::gradients_for_norm() const {
+  if (mesh_->is_single_process()) return {grads_};
+  if (!zero_->is_primary_replica()) return {};
+  return gradients_where([&](const NamedTensor& tensor) {
+    return tensor.ownership != StageOwnership::kTiedCopy &&
+           (!tensor.is_replicated || mesh_->tensor.rank() == 0);
+  });
+}
+
+void FlatBuffer::hash_values(Hash& hash) const {
+  constexpr int64_t kPiece = int64_t{1} << 24;
+  if (full_size_ == 0) return;
+  const auto add = [&](const Tensor& host) {
+    hash.add_bytes(host.const_data_ptr(), host.nbytes());
+  };
+  if (mesh_->is_single_process()) {
+    for (const Tensor& piece : weights_.value.split(kPiece)) add(piece.cpu());
+    return;
+  }
+  mesh_->world.barrier("reading the model's weights");
+  // The first rank lays out one process's buffer, a piece at a time. Only its hash is right.
+  const Tensor piece = ops::zeros({mesh_->is_rank_zero() ? std::min(kPiece, full_size_) : 0},
+                                  weights_.value.scalar_type());
+  int64_t start = 0;
+  const auto values_of = [&](const Shard& share) {
+    return zero_->weights_of(share, weights_).value;
+  };
+  for (int64_t index = 0; index < std::ssize(full_tensors_); ++index) {
+    const Tensor whole = placement_.gather(index, values_of, 0);
+    if (!whole.defined()) continue;
+    const comm::Range all{full_tensors_[index].offset, whole.numel()};
+    for (;; start += kPiece) {
+      if (const comm::Range part = all.intersect({start, kPiece}); part.size > 0) {
+        piece.narrow(0, part.first - start, part.size)
+            .copy_(whole.flatten().narrow(0, part.first - all.first, part.size));
+      }
+      if (all.end() <= start + kPiece) break;
+      add(piece);
+      piece.zero_();
+    }
+  }
+  if (mesh_->is_rank_zero()) add(piece.narrow(0, 0, full_size_ - start));
+}
+
+}  // namespace burnish::nn

@@ -1,0 +1,202 @@
+#include "burnish/nn/params/zero.h"
+
+#include <algorithm>
+
+namespace burnish::nn {
+
+ZeroSharding::Transient::Transient(int64_t size, const at::TensorOptions& options)
+    : view_(ops::empty({size}, options)) {
+  point_at(nullptr);
+}
+
+void ZeroSharding::Transient::point_at(void* data) const {
+  view_.storage().set_data_ptr_noswap(at::DataPtr(data, view_.device()));
+}
+
+void ZeroSharding::Transient::allocate() {
+  memory_ = ops::empty(view_.sizes(), view_.options());
+  point_at(memory_.data_ptr());
+}
+
+Tensor ZeroSharding::Transient::release() {
+  if (memory_.defined()) point_at(nullptr);
+  return std::exchange(memory_, {});
+}
+
+ZeroSharding::ZeroSharding(comm::MeshPtr mesh, int64_t most_stage,
+                           comm::Mesh::ReplicaGroups replicas)
+    : mesh_(std::move(mesh)),
+      replicas_(std::move(replicas)),
+      stage_(replicas_.shard.is_single_rank() ? 0 : std::min(mesh_->dims.zero_stage, most_stage)),
+      shard_group_(stage_ > 0 ? replicas_.shard : comm::Group()) {}
+
+int64_t ZeroSharding::end_unit(int64_t size) {
+  const int64_t grain = shard_group_.size() * kAlignment;
+  units_.push_back({{size_, (size - size_ + grain - 1) / grain * grain}});
+  return size_ = units_.back().range.end();
+}
+
+void ZeroSharding::choose_bucket_size(at::Device device) {
+  // A CPU sums a bucket while it is in the cache. NCCL needs large messages to fill a link.
+  const int64_t usual = device.is_cpu() ? int64_t{8} << 20 : int64_t{256} << 20;
+  const int64_t bytes = mesh_->dims.bucket_bytes > 0 ? mesh_->dims.bucket_bytes : usual;
+  const int64_t grain = shard_group_.size() * kAlignment;
+  bucket_size_ = std::max<int64_t>(bytes / 4 / grain, 1) * grain;
+}
+
+void ZeroSharding::attach(const ops::Weight& buffers) {
+  const auto renew = [](Transient& kept, const Unit& unit, const Tensor& like) {
+    if (!like.defined()) kept = {};
+    if (like.defined() && (!kept.view().defined() || kept.view().dtype() != like.dtype()))
+      kept = {unit.range.size, like.options()};
+  };
+  for (Unit& unit : units_) {
+    // A gather that is still under way holds its own memory.
+    unit.values.release();
+    unit.grads.release();
+    if (stage_ == 3) renew(unit.values, unit, buffers.value);
+    if (stage_ >= 2) renew(unit.grads, unit, buffers.grad);
+  }
+  buffers_ = buffers;
+}
+
+bool ZeroSharding::is_primary_replica() const {
+  return replicas_.replicate.rank() == 0 && (stage_ > 0 || replicas_.shard.rank() == 0);
+}
+
+std::vector<comm::Range> ZeroSharding::buckets_of(const Unit& unit) const {
+  std::vector<comm::Range> buckets;
+  for (int64_t first = 0; first < unit.range.size; first += bucket_size_)
+    buckets.push_back({first, std::min(bucket_size_, unit.range.size - first)});
+  return buckets;
+}
+
+Shard ZeroSharding::shard_of(const Unit& unit, const comm::Range& bucket) const {
+  const int64_t first = unit.range.first + bucket.first;
+  const comm::Range own = shard_group_.shard_range(bucket.size);
+  return {first + own.first, first / shard_group_.size(), own.size};
+}
+
+std::vector<Shard> ZeroSharding::shards(int64_t most, comm::Range own) const {
+  std::vector<Shard> all;
+  const auto add = [&](const Shard& share) {
+    const comm::Range part = own.intersect({share.local_offset, share.size});
+    for (int64_t done = 0; done < part.size; done += all.back().size)
+      all.push_back(
+          share.narrow(part.first - share.local_offset + done, std::min(most, part.size - done)));
+  };
+  if (stage_ == 0) {
+    add({0, 0, size_});
+    return all;
+  }
+  for (const Unit& unit : units_) {
+    for (const comm::Range& bucket : buckets_of(unit)) add(shard_of(unit, bucket));
+  }
+  return all;
+}
+
+ops::MasterWeight ZeroSharding::weights_of(const Shard& share, const ops::MasterWeight& all) const {
+  return {
+      all.value.narrow(0, stage_ == 3 ? share.local_offset : share.first, share.size),
+      all.remainder.defined() ? all.remainder.narrow(0, share.local_offset, share.size) : Tensor()};
+}
+
+Tensor ZeroSharding::grads_of(const Shard& share) const {
+  return buffers_.grad.narrow(0, stage_ >= 2 ? share.local_offset : share.first, share.size);
+}
+
+ops::Weight ZeroSharding::buffers_of(int64_t unit) const {
+  const Unit& own = units_.at(unit);
+  const auto in = [&](const Tensor& flat) {
+    return flat.defined() ? flat.narrow(0, own.range.first, own.range.size) : flat;
+  };
+  return {stage_ == 3 ? own.values.view() : in(buffers_.value),
+          stage_ >= 2 ? own.grads.view() : in(buffers_.grad)};
+}
+
+comm::CommStream::Event ZeroSharding::enqueue(std::function<void()> task) {
+  const comm::CommStream::Event ticket = mesh_->comm_stream().enqueue(std::move(task));
+  if (!mesh_->dims.overlap_comm) mesh_->comm_stream().wait(ticket);
+  return ticket;
+}
+
+void ZeroSharding::prefetch(int64_t index) {
+  Unit& unit = units_.at(index);
+  if (stage_ < 3 || unit.range.size == 0 || unit.values.memory().defined()) return;
+  unit.values.allocate();
+  for (const comm::Range& bucket : buckets_of(unit)) {
+    const Tensor all = unit.values.memory().narrow(0, bucket.first, bucket.size);
+    shard_group_.local_shard(all).copy_(
+        weights_of(shard_of(unit, bucket), {buffers_.value, {}}).value);
+    unit.ready = enqueue([over = shard_group_, all] { over.all_gather(all); });
+  }
+}
+
+void ZeroSharding::unshard(int64_t unit) {
+  if (stage_ == 0) return;
+  prefetch(unit);
+  mesh_->comm_stream().wait(units_.at(unit).ready);
+}
+
+void ZeroSharding::reshard(int64_t unit) {
+  if (gathers_on_use()) units_.at(unit).values.release();
+}
+
+void ZeroSharding::keep_unsharded(bool keep) {
+  keeps_unsharded_ = keep;
+  for (int64_t unit = 0; unit < units(); ++unit) keep ? prefetch(unit) : reshard(unit);
+}
+
+void ZeroSharding::allocate_gradient(int64_t index) {
+  Transient& grads = units_.at(index).grads;
+  if (!grads.view().defined() || grads.memory().defined()) return;
+  grads.allocate();
+  grads.memory().zero_();
+}
+
+void ZeroSharding::reduce_gradient(int64_t index, bool last_micro_batch) {
+  if ((replicas_.shard.is_single_rank() && replicas_.replicate.is_single_rank()) ||
+      !buffers_.grad.defined())
+    return;
+  if (stage_ < 2 && !last_micro_batch) return;
+  Unit& unit = units_.at(index);
+  // With one unit on its way and one being filled, memory stays bounded on a slow link.
+  if (stage_ >= 2) mesh_->comm_stream().wait(reducing_);
+  const Tensor whole = stage_ >= 2 ? unit.grads.release() : buffers_of(index).grad;
+  if (!whole.defined()) return;
+  // A group that is not sharded itself is summed over the ranks that shard the others too.
+  std::vector<comm::Group> others{replicas_.replicate};
+  if (stage_ == 0) others.push_back(replicas_.shard);
+  if (!last_micro_batch) others.clear();
+  for (const comm::Range& bucket : buckets_of(unit)) {
+    reducing_ =
+        enqueue([all = whole.narrow(0, bucket.first, bucket.size),
+                 kept = grads_of(shard_of(unit, bucket)), seed = buffers_.rounding->next_seed(),
+                 over = shard_group_, others, wire = mesh_->dims.reduce_dtype, stage = stage_] {
+          const Tensor own = over.local_shard(all);
+          over.reduce_scatter(own, all, wire);
+          if (stage == 1) {
+            all.slice(0, 0, over.rank() * own.numel()).zero_();
+            all.slice(0, (over.rank() + 1) * own.numel()).zero_();
+          } else if (stage > 1 && kept.scalar_type() == at::kBFloat16) {
+            ops::stochastic_add(kept, own.to(at::kFloat), seed);
+          } else if (stage > 1) {
+            kept.add_(own);
+          }
+          for (const comm::Group& group : others) group.all_reduce(kept, wire);
+        });
+  }
+}
+
+void ZeroSharding::all_gather_weights(const Tensor& values) {
+  for (Unit& unit : units_) {
+    unit.values.release();
+    if (stage_ == 0 || stage_ == 3) continue;
+    for (const comm::Range& bucket : buckets_of(unit)) {
+      const Tensor all = values.narrow(0, unit.range.first + bucket.first, bucket.size);
+      unit.ready = enqueue([over = shard_group_, all] { over.all_gather(all); });
+    }
+  }
+}
+
+}  // namespace burnish::nn

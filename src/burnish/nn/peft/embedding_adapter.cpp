@@ -1,0 +1,101 @@
+#include "burnish/nn/peft/embedding_adapter.h"
+
+#include <ATen/ops/cat.h>
+
+#include "burnish/core/error.h"
+#include "burnish/core/hash.h"
+#include "burnish/ops/runtime/autograd.h"
+#include "burnish/ops/runtime/device.h"
+
+namespace burnish::nn {
+
+std::string trainable_tokens_name(const std::string& module) {
+  return peft_name(module) + ".token_adapter.trainable_tokens_delta";
+}
+
+std::string lora_embedding_name(const std::string& module, char half) {
+  return formatted("{}.lora_embedding_{}", peft_name(module), half);
+}
+
+EmbeddingAdapter::EmbeddingAdapter(Parameters& parameters, const std::string& module,
+                                   std::array<int64_t, 2> shape, EmbeddingAdapterSpec spec,
+                                   bool is_head)
+    : spec_(std::move(spec)),
+      vocab_size_(shape[0]),
+      dropout_site_(Hash().add(peft_name(module)).value32()) {
+  FlatBuffer& group = parameters.adapters;
+  const int64_t width = shape[1];
+  if (spec_.train_full) {
+    rows_ = group.add_embedding(peft_name(module) + ".weight", vocab_size_, width,
+                                Sharding::kColumnParallel);
+  } else if (!spec_.lora) {
+    rows_ = group.add_embedding(trainable_tokens_name(module), std::ssize(spec_.trainable_tokens),
+                                width);
+    for (const int64_t token : spec_.trainable_tokens)
+      token_rows_.emplace(token, token_rows_.size());
+  } else if (is_head) {
+    hidden_factor_ = group.add({{lora_weight_name(module, 'A'), width}}, spec_.lora->rank, true);
+    rows_ = group.add(
+        {{lora_weight_name(module, 'B'), vocab_size_, {}, {.lr_group = ParamTraits::kLoraB}}},
+        spec_.lora->rank);
+  } else {
+    const ParamTraits traits{.lr_group = ParamTraits::kEmbedding};
+    rows_ = group.add({{lora_embedding_name(module, 'A'), vocab_size_, {}, traits}},
+                      spec_.lora->rank, true);
+    hidden_factor_ =
+        group.add({{lora_embedding_name(module, 'B'), width, {}, traits}}, spec_.lora->rank);
+  }
+}
+
+Tensor EmbeddingAdapter::adapt_embeddings(const Tensor& rows, const std::vector<int64_t>& tokens,
+                                          int64_t padding_row) const {
+  if (spec_.train_full) return rows;
+  if (spec_.lora) {
+    const Tensor narrow =
+        ops::embedding(ops::to_tensor(tokens, rows.device()), *rows_, padding_row);
+    return rows.add(ops::linear_in_fp32(narrow, {*hidden_factor_}), spec_.lora->scale);
+  }
+  const auto place_of = [&](int64_t token) {
+    return token_rows_.contains(token) ? token_rows_.at(token) : -1;
+  };
+  std::vector<int64_t> found(tokens.size());
+  std::ranges::transform(tokens, found.begin(), place_of);
+  const Tensor places = ops::to_tensor(found, rows.device());
+  return ops::embedding(places.clamp_min(0), *rows_, place_of(padding_row))
+      .where(places.ge(0).unsqueeze(1), rows);
+}
+
+Tensor EmbeddingAdapter::extend_hidden(const Tensor& hidden, const ops::Weight& table,
+                                       const Tensor& noise_keys) const {
+  if (spec_.train_full) return hidden;
+  if (spec_.lora) {
+    const ops::Weight down{hidden_factor_->value.t(),
+                           hidden_factor_->requires_grad() ? hidden_factor_->grad.t() : Tensor(),
+                           hidden_factor_->rounding};
+    const Tensor x = ops::dropout(hidden, {spec_.lora->dropout, noise_keys, dropout_site_});
+    return at::cat({hidden, ops::linear(x, {down}) * spec_.lora->scale}, 1);
+  }
+  const Tensor before =
+      table.value.index_select(0, ops::to_tensor(spec_.trainable_tokens, hidden.device()));
+  return at::cat(
+      {hidden, ops::linear(hidden, {{rows_->value - before, rows_->grad, rows_->rounding}})}, 1);
+}
+
+ops::Weight EmbeddingAdapter::extra_columns() const {
+  if (spec_.trainable_tokens.empty()) return spec_.lora ? *rows_ : ops::Weight{};
+  const Tensor ids = ops::to_tensor(spec_.trainable_tokens, rows_->value.device());
+  return {ops::zeros({vocab_size_, ids.numel()}, rows_->value.options())
+              .scatter_(0, ids.unsqueeze(0), 1)};
+}
+
+void EmbeddingAdapter::merge_into(int64_t first, const Tensor& rows) const {
+  if (spec_.train_full) rows.copy_(rows_->value.narrow(0, first, rows.size(0)));
+  if (spec_.lora)
+    rows.add_(rows_->value.narrow(0, first, rows.size(0)).mm(hidden_factor_->value.t()),
+              spec_.lora->scale);
+  for (auto own = token_rows_.lower_bound(first);
+       own != token_rows_.lower_bound(first + rows.size(0)); ++own)
+    rows[own->first - first].copy_(rows_->value[own->second]);
+}
+
+}  // namespace burnish::nn

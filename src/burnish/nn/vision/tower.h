@@ -1,0 +1,42 @@
+#pragma once
+
+#include "burnish/nn/layers/transformer_layer.h"
+#include "burnish/nn/vision/patches.h"
+
+namespace burnish::nn {
+
+/// A vision transformer, on the same layers as the language model.
+class VisionTower {
+ public:
+  /// The spec must outlive it.
+  VisionTower(Parameters& parameters, const VisionSpec& spec);
+
+  /// Each tap's states side by side, with a row for each patch of the pictures, or if it pools for
+  /// each block. `pixels` is asked for each picture in turn. So many `recomputed` layers keep only
+  /// their input.
+  [[nodiscard]] Tensor forward(std::span<const data::Image> pictures,
+                               const std::function<Tensor(const data::Image&)>& pixels,
+                               const ForwardContext& ctx, int64_t recomputed) const;
+
+  [[nodiscard]] std::vector<Adaptable*> adaptables();
+
+  /// The patches that it works on at once, unless one frame has more.
+  static int64_t patches_per_chunk(at::Device device);
+
+ private:
+  [[nodiscard]] Tensor forward_chunk(const Tensors& patches, const PatchLayout& layout,
+                                     ForwardContext ctx, int64_t recomputed) const;
+  [[nodiscard]] Tensor embed(const Tensor& patches, const PatchLayout& layout,
+                             const ForwardContext& ctx) const;
+  [[nodiscard]] ForwardContext::MixerContext make_mixer_context(const PatchLayout& layout) const;
+  [[nodiscard]] at::Device device() const { return weights_.weights().value.device(); }
+
+  const VisionSpec& spec_;
+  const FlatBuffer& weights_;
+  Linear patch_embedding_;
+  const ops::Weight* position_embedding_ = nullptr;
+  std::vector<TransformerLayer> layers_;
+  std::optional<ResidualBranch> final_norm_;
+};
+
+}  // namespace burnish::nn

@@ -1,0 +1,161 @@
+#include "burnish/ops/attention/attention.h"
+
+#include "burnish/core/error.h"
+#include "burnish/ops/runtime/autograd.h"
+#include "burnish/ops/runtime/dispatch.h"
+#include "burnish/ops/runtime/self_check.h"
+
+namespace burnish::ops {
+namespace {
+
+void check(const Qkv& x, const AttentionOptions& options) {
+  expect(options.num_kv_heads > 0 && options.num_heads % options.num_kv_heads == 0,
+         "attention: {} query heads do not divide over {} key heads", options.num_heads,
+         options.num_kv_heads);
+  expect_shape("attention: q", x.q, {-1, options.num_heads * options.head_dim});
+  expect_shape("attention: k", x.k, {-1, options.num_kv_heads * options.head_dim});
+  expect_shape("attention: v", x.v, {x.k.size(0), options.num_kv_heads * options.value_dim()});
+  expect_shape("attention: sinks", options.sinks.value, {options.num_heads});
+  expect_like("attention: k", x.k, x.q);
+  expect_shape("attention: mask.first", options.mask.first, {x.k.size(0)});
+  expect_shape("attention: mask.end", options.mask.end, {x.k.size(0)});
+  if (!options.dropout.active()) return;
+  const int64_t first = options.dropout.offset;
+  expect_shape("attention: dropout's keys", options.dropout.token_keys, {first + x.q.size(0)});
+  expect(x.k.size(0) == (first > 0 ? first : x.q.size(0)), "attention: a key has no dropout key");
+}
+
+kernels::AttentionArgs arguments(const Qkv& x, const AttentionOptions& options,
+                                 const AttentionOutput& attended) {
+  return {.queries = x.q.size(0),
+          .keys = x.k.size(0),
+          .num_heads = options.num_heads,
+          .num_kv_heads = options.num_kv_heads,
+          .head_dim = options.head_dim,
+          .value_dim = options.value_dim(),
+          .scale = static_cast<float>(options.scale),
+          .softcap = static_cast<float>(options.softcap),
+          .sinks = data<float>(options.sinks.value),
+          .q = matrix(x.q),
+          .k = matrix(x.k),
+          .v = matrix(x.v),
+          .first = data<int32_t>(options.mask.first),
+          .end = data<int32_t>(options.mask.end),
+          .dropout = options.dropout.seeds(),
+          .out = matrix(attended.out),
+          .log_sum_exp = data<float>(attended.log_sum_exp)};
+}
+
+AttentionOutput cpu_forward(const Qkv& x, const AttentionOptions& options) {
+  AttentionOutput attended{
+      empty({x.q.size(0), options.num_heads * options.value_dim()}, x.q.options()),
+      empty({options.num_heads, x.q.size(0)}, at::kFloat)};
+  KernelGuard(x.q)->attention(arguments(x, options, attended));
+  return attended;
+}
+
+void cpu_backward(const Qkv& x, const AttentionOptions& options, const AttentionOutput& attended,
+                  const Tensor& grad_out, const Qkv& grads) {
+  KernelGuard(x.q)->attention_grad({.forward = arguments(x, options, attended),
+                                    .grad_out = matrix(grad_out),
+                                    .grad_q = matrix(grads.q),
+                                    .grad_k = matrix(grads.k),
+                                    .grad_v = matrix(grads.v)});
+}
+
+const AttentionBackend& method_for(Op op, const Tensor& q, const AttentionOptions& options) {
+  if (!has_fused_kernel(op, q)) return kTiledAttention;
+  if (q.is_cpu()) return kCpuAttention;
+  if (options.mask.flash_calls && options.value_dim() == options.head_dim &&
+      flash_supports(options.head_dim, options.softcap, options.dropout.active())) {
+    return flash_head_dim_ok(op, q.device(), q.scalar_type(), options.head_dim) ? kFlashAttention
+                                                                                : kTiledAttention;
+  }
+  TORCH_WARN_ONCE(
+      "Flash attention takes heads of up to 256 that are a multiple of 8, with no attention "
+      "dropout or soft cap, and with masks of documents, windows and shared prompts. This model or "
+      "batch is "
+      "outside that, so a much slower tiled form runs instead.");
+  return kTiledAttention;
+}
+
+void send_back(const AttentionBackend& method, const Qkv& x, const AttentionOptions& options,
+               const AttentionOutput& attended, const Tensor& grad_out, const Qkv& grads) {
+  method.backward(x, options, attended, with_dense_rows(grad_out), grads);
+  // The twin keeps no log-sum-exp, and leaves the sinks to autograd.
+  if (attended.log_sum_exp.defined()) add_sink_gradient(options.sinks, attended, grad_out);
+}
+
+}  // namespace
+
+const AttentionBackend kCpuAttention{cpu_forward, cpu_backward};
+
+void add_sink_gradient(const Weight& sinks, const AttentionOutput& attended,
+                       const Tensor& grad_out) {
+  if (!sinks.requires_grad()) return;
+  const Tensor shares = (sinks.value.unsqueeze(1) - attended.log_sum_exp).exp_();
+  const Tensor means = attended.out.to(at::kFloat, false, true)
+                           .mul_(grad_out)
+                           .unflatten(1, {shares.size(0), -1})
+                           .sum(2);
+  sinks.grad.sub_(shares.mul_(means.t()).sum(1));
+}
+
+Qkv Qkv::split(const Tensor& qkv, const AttentionOptions& options) {
+  const int64_t keys = options.num_heads * options.head_dim;
+  const int64_t values = keys + options.num_kv_heads * options.head_dim;
+  return {qkv.slice(1, 0, keys), qkv.slice(1, keys, values), qkv.slice(1, values)};
+}
+
+Tensor attention(const Tensor& qkv, const AttentionOptions& options) {
+  const Tensor input = with_dense_rows(qkv.tensor_data());
+  const Qkv x = Qkv::split(input, options);
+  check(x, options);
+  const AttentionBackend& method = method_for(Op::kAttention, input, options);
+  const AttentionOutput attended = method.forward(x, options);
+  return record({qkv}, {attended.out}, options.sinks.requires_grad(),
+                [=, &method](const Tensors& grads) {
+                  const Tensor grad = empty(input.sizes(), input.options());
+                  send_back(method, x, options, attended, grads[0], Qkv::split(grad, options));
+                  return Tensors{grad};
+                })[0];
+}
+
+Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KvAllGather& exchange) {
+  if (!exchange.all_gather) return attention(qkv, options);
+  const Tensor input = with_dense_rows(qkv.tensor_data());
+  const int64_t queries = options.num_heads * options.head_dim;
+  const int64_t keys = options.num_kv_heads * options.head_dim;
+  const auto with_keys = [=](const Tensor& own, const Tensor& kv) {
+    return Qkv{own.slice(1, 0, queries), kv.slice(1, 0, keys), kv.slice(1, keys)};
+  };
+  const Qkv x = with_keys(input, exchange.all_gather(input.slice(1, queries)));
+  check(x, options);
+  const AttentionBackend& method = method_for(Op::kAttention, input, options);
+  const AttentionOutput attended = method.forward(x, options);
+  return record({qkv}, {attended.out},
+                options.sinks.requires_grad() || exchange.has_trainable_weights,
+                [=, &method](const Tensors& grads) {
+                  const Tensor kv = exchange.all_gather(input.slice(1, queries));
+                  const Tensor grad = empty(input.sizes(), input.options());
+                  const Tensor grad_kv = zeros(kv.sizes(), kv.options());
+                  send_back(method, with_keys(input, kv), options, attended, grads[0],
+                            with_keys(grad, grad_kv));
+                  grad.slice(1, queries).copy_(exchange.reduce_scatter(grad_kv));
+                  return Tensors{grad};
+                })[0];
+}
+
+Tensor cached_attention(const Tensor& q, const Tensor& kv, const AttentionOptions& options) {
+  const NoGrad no_grad;
+  const Qkv x{q, kv.slice(1, 0, options.num_kv_heads * options.head_dim),
+              kv.slice(1, -options.num_kv_heads * options.value_dim())};
+  check(x, options);
+  const AttentionBackend& method = method_for(Op::kCachedAttention, q, options);
+  if (&method != &kCpuAttention || !options.mask.decoding) return method.forward(x, options).out;
+  Tensor out = empty({q.size(0), options.num_heads * options.value_dim()}, q.options());
+  KernelGuard(q)->attention_decode(arguments(x, options, {out, {}}));
+  return out;
+}
+
+}  // namespace burnish::ops

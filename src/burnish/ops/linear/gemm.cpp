@@ -1,0 +1,91 @@
+#include "burnish/ops/linear/gemm.h"
+
+#include <ATen/ops/addmm.h>
+
+#include "burnish/ops/runtime/autograd.h"
+#include "burnish/ops/runtime/dispatch.h"
+
+namespace burnish::ops {
+namespace {
+
+void gemm_plain(const Tensor& out, const Tensor& a, const Tensor& b, const GemmOptions& options) {
+  // An accelerator is many times slower in fp32, so there bf16 is rounded as autocast would.
+  const at::ScalarType type =
+      a.scalar_type() == at::kBFloat16 && !a.is_cpu() ? at::kBFloat16 : out.scalar_type();
+  Tensor product = a.to(type).mm(b.to(type)).to(at::kFloat) * options.alpha;
+  if (options.bias.defined()) product += options.bias;
+  out.copy_(options.accumulate ? product + out : product);
+}
+
+/// The vendor's GEMM, through ATen. It adds into an fp32 result directly.
+void gemm_on_gpu(Tensor out, const Tensor& a, const Tensor& b, const GemmOptions& options) {
+  const Tensor& bias = options.bias;
+  const bool widens = out.scalar_type() != a.scalar_type();
+  // ATen's fused bias takes no notice of a guard against TF32, so fp32 goes the plain way.
+  if (bias.defined() && out.scalar_type() != at::kFloat && !options.accumulate) {
+    at::addmm_out(out, bias.to(a.dtype()), a, b, 1, options.alpha);
+    return;
+  }
+  // With a factor of 0, what `out` held is not read.
+  const int kept = options.accumulate ? 1 : 0;
+  if (widens) {
+    at::addmm_out(out, out, a, b, out.scalar_type(), kept, options.alpha);
+  } else {
+    out.addmm_(a, b, kept, options.alpha);
+  }
+  if (bias.defined()) out.add_(bias);
+}
+
+}  // namespace
+
+void gemm_into(const Tensor& out, const Tensor& a, const Tensor& b, const GemmOptions& options) {
+  expect_shape("gemm: a", a, {-1, -1});
+  expect_shape("gemm: b", b, {a.size(1), -1});
+  expect_shape("gemm: out", out, {a.size(0), b.size(1)});
+  expect_shape("gemm: bias", options.bias, {b.size(1)});
+  expect_like("gemm: b", b, a);
+  const NoGrad no_grad;
+  if (!has_fused_kernel(Op::kGemm, a) || a.numel() == 0 || b.numel() == 0) {
+    return gemm_plain(out, a, b, options);
+  }
+  if (!a.is_cpu()) return gemm_on_gpu(out, a, b, options);
+  if (a.scalar_type() == at::kHalf) {  // few CPUs multiply it, and fp32 holds its products exactly
+    const Tensor wide = out.to(at::kFloat);
+    gemm_into(wide, a.to(at::kFloat), b.to(at::kFloat), options);
+    out.copy_(wide);
+    return;
+  }
+
+  const bool a_transposed = a.stride(1) != 1 && a.stride(0) == 1;
+  const bool b_transposed = b.stride(1) != 1 && b.stride(0) == 1;
+  const Tensor stored_a = a_transposed ? a.t() : with_dense_rows(a);
+  const Tensor stored_b = b_transposed ? b.t() : with_dense_rows(b);
+  KernelGuard(a)->gemm({.m = a.size(0),
+                        .n = b.size(1),
+                        .k = a.size(1),
+                        .a = matrix(stored_a),
+                        .b = matrix(stored_b),
+                        .c = matrix(out),
+                        .a_transposed = a_transposed,
+                        .b_transposed = b_transposed,
+                        .bias = data<float>(options.bias),
+                        .alpha = static_cast<float>(options.alpha),
+                        .accumulate = options.accumulate});
+}
+
+Tensor gemm(const Tensor& a, const Tensor& b, const GemmOptions& options) {
+  Tensor out = empty({a.size(0), b.size(1)}, a.options());
+  gemm_into(out, a, b, options);
+  return out;
+}
+
+void add_column_sums(const Tensor& sums, const Tensor& x) {
+  expect_shape("add_column_sums: x", x, {-1, sums.numel()});
+  if (has_fused_kernel(Op::kColumnSum, x)) {
+    KernelGuard(x)->column_sum({x.size(0), x.size(1), matrix(x), data<float>(sums)});
+  } else {
+    sums.add_(x.sum(0, false, at::kFloat));
+  }
+}
+
+}  // namespace burnish::ops

@@ -1,0 +1,192 @@
+#include "burnish/ops/linear/linear.h"
+
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/linear.h>
+
+#include "burnish/ops/linear/gemm.h"
+#include "burnish/ops/runtime/autograd.h"
+#include "burnish/ops/runtime/dispatch.h"
+#include "burnish/ops/runtime/gradient.h"
+
+namespace burnish::ops {
+
+Tensor LinearWeights::dense_weight(at::ScalarType type) const {
+  if (!quantized) return weight.value;
+  const Tensor all = quantized->dequantize_rows(0, quantized->size(0), type);
+  return quantized_transposed ? all.t() : all;
+}
+
+Tensor LinearWeights::merged(at::ScalarType type) const {
+  Tensor all = dense_weight(type);
+  if (!adapters.empty() && !quantized) all = empty(all.sizes(), all.options()).copy_(all);
+  for (const LoraWeights& adapter : adapters) {
+    gemm_into(all.narrow(0, adapter.offset, adapter.lora_b.value.size(0)), adapter.lora_b.value,
+              adapter.lora_a.value, {.alpha = adapter.scale, .accumulate = true});
+  }
+  return all;
+}
+
+void LinearWeights::multiply_into(const Tensor& out, const Tensor& x, bool transposed,
+                                  const GemmOptions& options) const {
+  if (quantized) return gemm_into(out, x, *quantized, transposed != quantized_transposed, options);
+  gemm_into(out, x, transposed ? weight.value.t() : weight.value, options);
+}
+
+LinearWeights LinearWeights::slice_outputs(int64_t first, int64_t count) const {
+  LinearWeights part{weight, bias, {}, fp8};
+  for (Tensor* rows : {&part.weight.value, &part.weight.grad, &part.bias.value, &part.bias.grad}) {
+    if (rows->defined()) *rows = rows->narrow(0, first, count);
+  }
+  if (quantized) part.quantized = quantized->narrow(first, count);
+  return part;
+}
+
+Tensor linear_reference(const Tensor& x, const LinearWeights& weights) {
+  const Tensor bias = weights.bias.value.defined() ? leaf(weights.bias).to(x.dtype()) : Tensor();
+  Tensor y = at::linear(
+      x, weights.quantized ? weights.dense_weight(x.scalar_type()) : leaf(weights.weight), bias);
+  for (const LoraWeights& adapter : weights.adapters) {
+    const Tensor narrow = at::linear(dropout_reference(x, adapter.dropout), leaf(adapter.lora_a));
+    const Tensor change = at::linear(narrow * adapter.scale, leaf(adapter.lora_b));
+    y = y +
+        at::constant_pad_nd(change, {adapter.offset, y.size(1) - adapter.offset - change.size(1)});
+  }
+  return y;
+}
+
+namespace {
+
+Tensor columns_of(const Tensor& y, const LoraWeights& adapter) {
+  return y.narrow(1, adapter.offset, adapter.lora_b.value.size(0));
+}
+
+void project(const Tensor& y, const Tensor& x, const LinearWeights& weights) {
+  using enum Fp8Operand::Role;
+  const Tensor& matrix = weights.weight.value;
+  if (!weights.fp8.active() || weights.quantized)
+    return weights.multiply_into(y, x, true, {.bias = weights.bias.value});
+  y.copy_(fp8_gemm({x, kActivation}, {matrix, kWeight}, weights.fp8, weights.bias.value));
+}
+
+void add_weight_grad(const Tensor& grad_y, const Tensor& x, const LinearWeights& weights) {
+  using enum Fp8Operand::Role;
+  Weight weight = weights.weight;
+  Fp8Operand left{grad_y.t(), kGradient};
+  Fp8Operand right{x.t(), kActivation};
+  if (!weight.grad.is_contiguous()) {
+    weight = {weight.value.t(), weight.grad.t(), weight.rounding};
+    std::swap(left, right);
+  }
+  if (weights.fp8.active()) return add_fp8_product_to_grad(weight, left, right, weights.fp8);
+  add_product_to_grad(weight, left.values, right.values.t());
+}
+
+void project_back(const Tensor& grad_x, const Tensor& grad_y, const LinearWeights& weights) {
+  using enum Fp8Operand::Role;
+  const Tensor& matrix = weights.weight.value;
+  if (!weights.fp8.active() || weights.quantized)
+    return weights.multiply_into(grad_x, grad_y, false);
+  grad_x.copy_(fp8_gemm({grad_y, kGradient}, {matrix.t(), kWeight}, weights.fp8));
+}
+
+/// `narrow` is the adapter's scaled inner value. `grad_x` is undefined if it is not wanted.
+void add_adapter_grads(const LoraWeights& adapter, const Tensor& x, const Tensor& narrow,
+                       const Tensor& grad_y, const Tensor& grad_x) {
+  const Tensor grad_change = columns_of(grad_y, adapter);
+  const Tensor grad_narrow = gemm(grad_change, adapter.lora_b.value, {.alpha = adapter.scale});
+  add_product_to_grad(adapter.lora_b, grad_change.t(), narrow);
+  add_product_to_grad(adapter.lora_a, grad_narrow.t(), dropout(x, adapter.dropout));
+  if (!grad_x.defined()) return;
+  if (adapter.dropout.active()) {
+    add_dropout(grad_x, gemm(grad_narrow, adapter.lora_a.value), adapter.dropout);
+  } else {
+    gemm_into(grad_x, grad_narrow, adapter.lora_a.value, {.accumulate = true});
+  }
+}
+
+}  // namespace
+
+Tensors linear_forward(const Tensor& y, const Tensor& x, const LinearWeights& weights) {
+  if (y.defined()) project(y, x, weights);
+  Tensors narrows;
+  for (const LoraWeights& adapter : weights.adapters) {
+    narrows.push_back(
+        gemm(dropout(x, adapter.dropout), adapter.lora_a.value.t(), {.alpha = adapter.scale}));
+    if (!y.defined()) continue;
+    gemm_into(columns_of(y, adapter), narrows.back(), adapter.lora_b.value.t(),
+              {.accumulate = true});
+  }
+  return narrows;
+}
+
+void linear_backward(const Tensor& grad_x, const Tensor& grad_y, const Tensor& x,
+                     const Tensors& narrows, const LinearWeights& weights) {
+  if (weights.weight.requires_grad()) add_weight_grad(grad_y, x, weights);
+  if (grad_x.defined()) project_back(grad_x, grad_y, weights);
+  if (weights.bias.requires_grad()) add_column_sums(weights.bias.grad, grad_y);
+  for (size_t i = 0; i < narrows.size(); ++i) {
+    add_adapter_grads(weights.adapters[i], x, narrows[i], grad_y, grad_x);
+  }
+}
+
+namespace {
+
+/// The rounded matrix is made again for the gradient, so that it is not kept.
+Tensor rounded_linear(const Tensor& x, const LinearWeights& weights) {
+  const auto matrix = [weights, type = x.scalar_type()] {
+    const FakeQuant& rounding = weights.fake_quant;
+    const Tensor all = weights.merged(type);
+    return rounding.bits > 0 ? fake_quantize_weight(all, rounding.bits, rounding.group_size) : all;
+  };
+  const Tensor input =
+      weights.fake_quant.activations ? fake_quantize_rows(x.tensor_data()) : x.tensor_data();
+  const Tensor y = gemm(input, matrix().t(), {.bias = weights.bias.value});
+  const bool trains =
+      weights.weight.requires_grad() || weights.bias.requires_grad() || !weights.adapters.empty();
+  return record({x}, {y}, trains, [=, wants_grad = x.requires_grad()](const Tensors& grads) {
+    const Tensor grad_y = with_dense_rows(grads[0]);
+    linear_backward({}, grad_y, input, linear_forward({}, input, weights), weights);
+    return Tensors{wants_grad ? gemm(grad_y, matrix()) : Tensor()};
+  })[0];
+}
+
+}  // namespace
+
+Tensor linear(const Tensor& x, const LinearWeights& weights, bool value_wanted) {
+  if (weights.fake_quant.active()) return rounded_linear(x, weights);
+  // ATen's graph would keep each quantised matrix expanded.
+  if (!has_fused_kernel(Op::kGemm, x) && !weights.fp8.active() && !weights.quantized)
+    return linear_reference(x, weights);
+  const Tensor input = x.tensor_data();
+  const Tensor y = empty({x.size(0), weights.out_features()}, input.options());
+  const Tensors narrows = linear_forward(value_wanted ? y : Tensor(), input, weights);
+  const bool needs_input = weights.weight.requires_grad() || !weights.adapters.empty();
+  auto backward = [weights, narrows, saved = needs_input ? input : Tensor(),
+                   shape = x.sizes().vec(), wants_grad = x.requires_grad()](const Tensors& grads) {
+    const Tensor grad_x = wants_grad ? empty(shape, grads[0].options()) : Tensor();
+    linear_backward(grad_x, with_dense_rows(grads[0]), saved, narrows, weights);
+    return Tensors{grad_x};
+  };
+  return record({x}, {y}, needs_input || weights.bias.requires_grad(), std::move(backward))[0];
+}
+
+Tensor linear_in_fp32(const Tensor& x, LinearWeights weights) {
+  const auto widen = [](Weight& weight) { weight.value = weight.value.to(at::kFloat); };
+  widen(weights.weight);
+  for (LoraWeights& adapter : weights.adapters) {
+    widen(adapter.lora_a);
+    widen(adapter.lora_b);
+  }
+  weights.fp8 = {};
+  return linear(x.to(at::kFloat), weights);
+}
+
+Tensor embedding(const Tensor& ids, const Weight& table, int64_t padding_row) {
+  const Tensor rows = table.value.index_select(0, ids).to(at::kFloat);
+  return record({}, {rows}, table.requires_grad(), [=](const Tensors& grads) {
+    add_rows_to_grad(table, ids, grads[0].masked_fill(ids.eq(padding_row).unsqueeze(1), 0));
+    return Tensors{};
+  })[0];
+}
+
+}  // namespace burnish::ops

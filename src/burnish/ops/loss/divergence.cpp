@@ -1,0 +1,87 @@
+#include "burnish/ops/loss/divergence.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "burnish/core/error.h"
+#include "burnish/ops/loss/cross_entropy.h"
+#include "burnish/ops/loss/logit_chunks.h"
+#include "burnish/ops/runtime/autograd.h"
+#include "burnish/ops/runtime/dispatch.h"
+
+namespace burnish::ops {
+
+DivergenceResult divergence_reference(const Tensor& student, const Tensor& teacher, double beta,
+                                      double weight) {
+  const Tensor log_s = student.log_softmax(1);
+  const Tensor log_t = teacher.log_softmax(1);
+  const Tensor s = log_s.exp();
+  const auto finish = [&](const Tensor& terms, const Tensor& own) {
+    // `own` is S times the loss's slope in S, and the rest is the softmax's.
+    return DivergenceResult{terms.sum(1),
+                            weight != 0 ? (own - s * own.sum(1, true)) * weight : Tensor()};
+  };
+  if (beta == 0) return finish(log_t.exp() * (log_t - log_s), -log_t.exp());
+  if (beta == 1) return finish(s * (log_s - log_t), s * (log_s - log_t));
+  const Tensor log_m = (log_t + std::log(beta)).logaddexp(log_s + std::log1p(-beta));
+  const Tensor own = s * (log_s - log_m) * (1 - beta);
+  return finish(own + log_t.exp() * (log_t - log_m) * beta, own);
+}
+
+DivergenceResult divergence_in_place(const Tensor& student, const Tensor& teacher, double beta,
+                                     double weight, at::ScalarType grad_type) {
+  expect(beta >= 0 && beta <= 1, "divergence: beta is {}, but must be from 0 to 1", beta);
+  expect(student.dim() == 2 && student.scalar_type() == at::kFloat,
+         "divergence: logits must be fp32 rows");
+  expect_shape("divergence: teacher", teacher, student.sizes());
+  expect_like("divergence: teacher", teacher, student);
+  const NoGrad no_grad;
+  if (!has_fused_kernel(Op::kDivergence, student.device(), grad_type)) {
+    const DivergenceResult plain = divergence_reference(student, teacher, beta, weight);
+    return {plain.losses, weight != 0 ? plain.grad.to(grad_type) : Tensor()};
+  }
+  DivergenceResult result{empty({student.size(0)}, student.options()),
+                          weight != 0 ? gradient_buffer_for(student, grad_type) : Tensor()};
+  KernelGuard(student)->divergence({.rows = student.size(0),
+                                    .vocab_size = student.size(1),
+                                    .student = matrix(student),
+                                    .teacher = matrix(teacher),
+                                    .beta = static_cast<float>(beta),
+                                    .weight = static_cast<float>(weight),
+                                    .losses = data<float>(result.losses),
+                                    .grad = matrix(result.grad)});
+  return result;
+}
+
+DivergenceResult linear_divergence(const LmHeadInput& student, const LmHeadInput& teacher,
+                                   double beta, double weight, int64_t chunk_bytes) {
+  const Tensor& hidden = student.hidden;
+  expect_shape("linear_divergence: the teacher's states", teacher.hidden, {hidden.size(0), -1});
+  const NoGrad no_grad;
+  const int64_t classes = std::min(student.head.value.size(0), teacher.head.value.size(0));
+  const auto wide = hidden.options().dtype(at::kFloat);
+  if (chunk_bytes == 0) chunk_bytes = logit_chunk_bytes(hidden.device());
+  DivergenceResult result{empty({hidden.size(0)}, wide),
+                          weight != 0 ? empty(hidden.sizes(), hidden.options()) : Tensor()};
+  for (const Chunk& part : split_into_chunks(hidden.size(0), classes, chunk_bytes)) {
+    const auto logits_of = [&](const LmHeadInput& model) {
+      Tensor logits = empty_logits(part.count, classes, wide);
+      model.lm_head().logits_into(logits, part(model.hidden));
+      softcap_logits(logits, model.softcap);
+      return logits;
+    };
+    const Tensor logits = logits_of(student);
+    const Tensor slope =
+        student.softcap != 0 && weight != 0 ? softcap_gradient(logits, student.softcap) : Tensor();
+    const DivergenceResult chunk =
+        divergence_in_place(logits, logits_of(teacher), beta, weight, hidden.scalar_type());
+    part(result.losses).copy_(chunk.losses);
+    if (weight == 0) continue;
+    if (slope.defined()) chunk.grad.mul_(slope);
+    student.lm_head().backward_input(part(result.grad), chunk.grad, 1);
+    student.lm_head().backward_weight(chunk.grad, part(hidden), 1);
+  }
+  return result;
+}
+
+}  // namespace burnish::ops

@@ -1,0 +1,24 @@
+#include "burnish/ops/optim/stochastic_rounding.h"
+
+#include "burnish/core/error.h"
+#include "burnish/ops/pointwise/random_bits.h"
+#include "burnish/ops/runtime/dispatch.h"
+
+namespace burnish::ops {
+
+void stochastic_add(const Tensor& sum, const Tensor& x, uint32_t seed) {
+  expect_shape("add_rounded: x", x, sum.sizes());
+  expect(sum.scalar_type() == at::kBFloat16 && x.scalar_type() == at::kFloat,
+         "add_rounded: adds fp32 to bf16");
+  const Tensor flat = x.contiguous().view({-1});
+  if (has_fused_kernel(Op::kStochasticAdd, x)) {
+    return KernelGuard(x)->stochastic_add(
+        {x.numel(), seed, data<float>(flat), dense_data(sum, at::kBFloat16)});
+  }
+  const Tensor exact = flat + sum.view({-1});
+  const Tensor noise = random_bits_like(flat, seed).bitwise_right_shift_(16).to(at::kInt);
+  const Tensor cut = (exact.view(at::kInt) + noise).bitwise_and_(-0x10000).view(at::kFloat);
+  sum.view({-1}).copy_(exact.where(exact.isnan(), cut));
+}
+
+}  // namespace burnish::ops

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "burnish/kernels/arguments.h"
+#include "burnish/ops/runtime/tensor.h"
+
+namespace burnish::ops {
+
+using kernels::Activation;
+
+/// f(x). With `gated`, x is [tokens, 2 * width] and the result is f(x[:width]) * x[width:], which
+/// is SwiGLU for SiLU and GeGLU for GELU.
+Tensor activation(const Tensor& x, Activation function, bool gated);
+
+/// An activation's inputs, or their gradients. `value` is undefined if nothing is gated.
+struct ActivationInputs {
+  Tensor x;
+  Tensor value;
+};
+
+Tensor activation_reference(const ActivationInputs& in, Activation function);
+
+/// The kernel alone, on contiguous rows and with no graph.
+Tensor activation_forward(const ActivationInputs& in, Activation function);
+void activation_backward(const ActivationInputs& in, Activation function, const Tensor& grad_y,
+                         const ActivationInputs& grads);
+
+}  // namespace burnish::ops

@@ -1,0 +1,142 @@
+#include "burnish/ops/quant/fp8.h"
+
+#include <ATen/ops/_scaled_mm.h>
+#include <ATen/ops/constant_pad_nd.h>
+
+#include "burnish/ops/linear/gemm.h"
+#include "burnish/ops/runtime/autograd.h"
+#include "burnish/ops/runtime/dispatch.h"
+#include "burnish/ops/runtime/gradient.h"
+
+namespace burnish::ops {
+namespace {
+
+constexpr int64_t kBlock = 128;
+
+Op op_of(const Fp8& recipe) { return recipe.blockwise ? Op::kFp8Blocks : Op::kFp8; }
+
+/// How one operand is rounded.
+struct Scheme {
+  kernels::Fp8Format format;
+  at::ScalarType type;
+  int64_t block_rows;
+  int64_t block_width;
+};
+
+Scheme scheme_of(const Fp8Operand& operand, const Fp8& recipe) {
+  Scheme scheme{{448, 0x1p-6F, 0x1p-3F},
+                at::kFloat8_e4m3fn,
+                operand.role == Fp8Operand::kWeight ? kBlock : 1,
+                kBlock};
+  if (operand.role == Fp8Operand::kGradient && recipe.format == Fp8::kHybrid) {
+    scheme.format = {57344, 0x1p-14F, 0x1p-2F};
+    scheme.type = at::kFloat8_e5m2;
+  }
+  if (!recipe.blockwise) {
+    scheme.block_rows = operand.values.size(0);
+    scheme.block_width = operand.values.size(1);
+  }
+  return scheme;
+}
+
+Tensor power_of_two_below(const Tensor& x) {
+  return x.view(at::kInt).bitwise_and(0x7f800000).view(at::kFloat);
+}
+
+/// With zeros added, up to whole multiples of these sizes.
+Tensor padded(const Tensor& x, int64_t rows, int64_t width) {
+  const int64_t more_rows = (rows - x.size(0) % rows) % rows;
+  const int64_t more_width = (width - x.size(1) % width) % width;
+  return more_rows + more_width > 0 ? at::constant_pad_nd(x, {0, more_width, 0, more_rows}) : x;
+}
+
+/// [block rows, rows in a block, block columns, columns in a block]
+Tensor in_blocks(const Tensor& x, const Scheme& scheme) {
+  return x.unflatten(1, {-1, scheme.block_width}).unflatten(0, {-1, scheme.block_rows});
+}
+
+Tensor factors_of(const Tensor& blocks, const Scheme& scheme) {
+  const Tensor most = blocks.abs().amax({1, 3}, true).to(at::kFloat).clamp_min(1e-30);
+  return power_of_two_below(most.new_full({1}, scheme.format.max_value) / most);
+}
+
+Tensor round_plain(const Tensor& x, const Scheme& scheme) {
+  const Tensor blocks = in_blocks(padded(x, scheme.block_rows, scheme.block_width), scheme);
+  const Tensor factors = factors_of(blocks, scheme);
+  const Tensor scaled = blocks * factors;
+  const Tensor spacing =
+      power_of_two_below(scaled).clamp_min(scheme.format.min_normal) * scheme.format.epsilon;
+  const Tensor rounded = (scaled / spacing).round_().mul_(spacing).div_(factors);
+  return rounded.flatten(2)
+      .flatten(0, 1)
+      .slice(0, 0, x.size(0))
+      .slice(1, 0, x.size(1))
+      .to(x.dtype());
+}
+
+/// FP8 values and their scales, laid out as ATen's scaled GEMM takes its left operand.
+std::pair<Tensor, Tensor> quantize(const Fp8Operand& operand, const Fp8& recipe) {
+  // Rows of a weight's block scales must start on 16 bytes.
+  const Tensor x = recipe.blockwise ? padded(operand.values, kBlock, 4 * kBlock)
+                                    : padded(operand.values, 16, 16);
+  const Scheme scheme = scheme_of({x, operand.role}, recipe);
+  const Tensor blocks = in_blocks(x, scheme);
+  const Tensor factors = factors_of(blocks, scheme);
+  const Tensor codes = empty(x.sizes(), x.options().dtype(scheme.type));
+  in_blocks(codes, scheme).copy_(blocks * factors.to(x.dtype()));
+  const Tensor scales = factors.reciprocal().reshape({blocks.size(0), blocks.size(2)});
+  if (!recipe.blockwise) return {codes, scales.view({1})};
+  return {codes, scheme.block_rows == 1 ? scales.t().contiguous().t() : scales.contiguous()};
+}
+
+Tensor scaled_gemm(const Fp8Operand& a, const Fp8Operand& b, const Fp8& recipe,
+                   at::ScalarType type) {
+  const auto [left, left_scales] = quantize(a, recipe);
+  const auto [right, right_scales] = quantize(b, recipe);
+  return at::_scaled_mm(left, right.t(), left_scales, right_scales.t(), {}, {}, type)
+      .slice(0, 0, a.values.size(0))
+      .slice(1, 0, b.values.size(0));
+}
+
+bool on_fp8_units(const Fp8Operand& a, const Fp8& recipe) {
+  return a.values.numel() > 0 && has_fp8_gemm(a.values.device(), a.values.scalar_type(), recipe);
+}
+
+}  // namespace
+
+bool has_fp8_gemm(at::Device device, at::ScalarType type, const Fp8& recipe) {
+  return !device.is_cpu() && has_fused_kernel(op_of(recipe), device, type);
+}
+
+Tensor fp8_round(const Fp8Operand& operand, const Fp8& recipe) {
+  const NoGrad no_grad;
+  const Tensor& x = operand.values;
+  if (x.numel() == 0) return x;
+  Scheme scheme = scheme_of(operand, recipe);
+  if (!x.is_cpu() || !has_fused_kernel(op_of(recipe), x)) return round_plain(x, scheme);
+  const bool transposed = x.stride(1) != 1 && x.stride(0) == 1;
+  if (transposed) std::swap(scheme.block_rows, scheme.block_width);
+  const Tensor stored = transposed ? x.t() : with_dense_rows(x);
+  const Tensor y = empty(stored.sizes(), stored.options());
+  KernelGuard(x)->fp8_round({stored.size(0), stored.size(1), scheme.block_rows, scheme.block_width,
+                             scheme.format, matrix(stored), matrix(y)});
+  return transposed ? y.t() : y;
+}
+
+Tensor fp8_gemm(const Fp8Operand& a, const Fp8Operand& b, const Fp8& recipe, const Tensor& bias) {
+  const NoGrad no_grad;
+  if (!on_fp8_units(a, recipe))
+    return gemm(fp8_round(a, recipe), fp8_round(b, recipe).t(), {.bias = bias});
+  const Tensor y = scaled_gemm(a, b, recipe, a.values.scalar_type()).contiguous();
+  return bias.defined() ? y.add_(bias) : y;
+}
+
+void add_fp8_product_to_grad(const Weight& weight, const Fp8Operand& a, const Fp8Operand& b,
+                             const Fp8& recipe) {
+  if (!weight.requires_grad()) return;
+  const NoGrad no_grad;
+  if (on_fp8_units(a, recipe)) return add_to_grad(weight, scaled_gemm(a, b, recipe, at::kFloat));
+  add_product_to_grad(weight, fp8_round(a, recipe), fp8_round(b, recipe).t());
+}
+
+}  // namespace burnish::ops

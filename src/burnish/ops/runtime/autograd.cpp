@@ -1,0 +1,177 @@
+#include "burnish/ops/runtime/autograd.h"
+
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "burnish/core/error.h"
+#include "burnish/ops/runtime/gradient.h"
+
+namespace burnish::ops {
+namespace {
+
+using torch::autograd::AutogradContext;
+
+struct Step : torch::CustomClassHolder {
+  Tensors outputs;
+  Backward backward;
+  std::vector<size_t> linked;  // the inputs that need a gradient
+};
+
+struct Node : torch::autograd::Function<Node> {
+  static Tensors forward(AutogradContext* context, at::TensorList /*linked inputs, and an anchor*/,
+                         const c10::intrusive_ptr<Step>& step) {
+    context->set_materialize_grads(false);
+    context->saved_data["step"] = c10::IValue::make_capsule(step);
+    return std::exchange(step->outputs, {});
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& grads) {
+    const auto step =
+        c10::static_intrusive_pointer_cast<Step>(context->saved_data["step"].toCapsule());
+    expect(static_cast<bool>(step->backward), "backward: a graph can be run only once");
+    const Tensors all = std::exchange(step->backward, nullptr)(grads);
+    Tensors wanted;
+    for (const size_t input : step->linked) wanted.push_back(all.at(input));
+    wanted.resize(wanted.size() + 2);  // for the anchor and the step
+    return wanted;
+  }
+};
+
+class OnThisThread {
+ public:
+  OnThisThread() { c10::AutogradState::get_tls_state().set_multithreading_enabled(false); }
+  ~OnThisThread() { c10::AutogradState::get_tls_state().set_multithreading_enabled(before_); }
+  OnThisThread(const OnThisThread&) = delete;
+  OnThisThread& operator=(const OnThisThread&) = delete;
+
+ private:
+  bool before_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
+};
+
+bool needs_grad(const Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
+
+/// Runs `body` once more, sends `grads` back through it, and returns the inputs' gradients.
+Tensors replay(Tensors inputs, const std::function<Tensors(const Tensors&)>& body,
+               const std::vector<bool>& wanted, const Tensors& grads) {
+  // Each cut input ends in a node that catches its gradient, which a leaf would copy.
+  Tensors caught(inputs.size());
+  Tensors again;
+  {
+    const c10::AutoGradMode with_grad(true);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (wanted[i]) inputs[i] = capture_gradient(inputs[i], caught[i]);
+    }
+    again = body(inputs);
+  }
+  backward(again, grads);
+  return caught;
+}
+
+/// Joins what `part(first, count)` gives for each tile of x's rows, which may all be undefined.
+Tensor by_tiles(const Tensor& x, int64_t tile_rows,
+                const std::function<Tensor(int64_t, int64_t)>& part) {
+  const int64_t rows = x.size(0);
+  if (rows <= tile_rows) return part(0, rows);
+  Tensor whole;
+  for (int64_t first = 0; first < rows; first += tile_rows) {
+    const Tensor tile = part(first, std::min(tile_rows, rows - first));
+    if (!tile.defined()) continue;
+    if (!whole.defined()) whole = empty(x.sizes(), x.options());
+    whole.narrow(0, first, tile.size(0)).copy_(tile);
+  }
+  return whole;
+}
+
+}  // namespace
+
+Tensors record(const Tensors& inputs, Tensors outputs, bool trains_weights, Backward backward) {
+  if (!c10::GradMode::is_enabled()) return outputs;
+  if (!trains_weights && std::ranges::none_of(inputs, needs_grad)) return outputs;
+  const auto step = c10::make_intrusive<Step>();
+  step->backward = std::move(backward);
+  // Aliases, so that the closure may hold the outputs without holding its own node.
+  for (const Tensor& output : outputs) step->outputs.push_back(output.tensor_data());
+  Tensors linked;
+  for (size_t input = 0; input < inputs.size(); ++input) {
+    if (!needs_grad(inputs[input])) continue;
+    step->linked.push_back(input);
+    linked.push_back(inputs[input]);
+  }
+  // Weights are not autograd's leaves, so this empty one stands in for them.
+  linked.push_back(at::empty({0}).requires_grad_());
+  return Node::apply(at::TensorList(linked), step);
+}
+
+Tensor capture_gradient(const Tensor& x, Tensor& caught) {
+  return record({}, {x}, true, [&caught](const Tensors& grads) {
+    caught = grads[0];
+    return Tensors{};
+  })[0];
+}
+
+Tensor leaf(const Weight& weight) {
+  if (!weight.requires_grad()) return weight.value;
+  return record({}, {weight.value}, true, [weight](const Tensors& grads) {
+    if (grads[0].defined()) add_to_grad(weight, grads[0]);
+    return Tensors{};
+  })[0];
+}
+
+Tensors recompute(const Tensors& inputs, std::function<Tensors(const Tensors&)> body) {
+  Tensors outputs;
+  {
+    const NoGrad no_grad;
+    outputs = body(inputs);
+  }
+  std::vector<bool> wanted;
+  std::ranges::transform(inputs, std::back_inserter(wanted), needs_grad);
+  return record(inputs, std::move(outputs), true,
+                [inputs, wanted, body = std::move(body)](const Tensors& grads) {
+                  return replay(inputs, body, wanted, grads);
+                });
+}
+
+Tensor recompute_in_tiles(const Tensor& x, int64_t tile_rows, TileFunction body,
+                          bool value_wanted) {
+  const Tensor input = x.tensor_data();
+  const auto forward = [&](int64_t first, int64_t count) {
+    const NoGrad no_grad;
+    return body(input.narrow(0, first, count), first, true);
+  };
+  const Tensor y =
+      value_wanted ? by_tiles(input, tile_rows, forward) : empty(x.sizes(), x.options());
+  auto backward = [=, body = std::move(body), wanted = needs_grad(x)](const Tensors& grads) {
+    return Tensors{by_tiles(input, tile_rows, [&](int64_t first, int64_t count) {
+      const auto tile = [&](const Tensors& in) { return Tensors{body(in[0], first, false)}; };
+      return replay({input.narrow(0, first, count)}, tile, {wanted},
+                    {grads[0].narrow(0, first, count)})[0];
+    })};
+  };
+  return record({x}, {y}, true, std::move(backward))[0];
+}
+
+Tensor residual_add(const Tensor& stream, const Tensor& delta) {
+  const Tensor sum =
+      empty(stream.sizes(), stream.options()).copy_(delta.tensor_data()).add_(stream.tensor_data());
+  return record({stream, delta}, {sum}, false, [narrow = delta.options()](const Tensors& grads) {
+    return Tensors{grads[0], empty(grads[0].sizes(), narrow).copy_(grads[0])};
+  })[0];
+}
+
+void backward(const Tensors& outputs, const Tensors& grads) {
+  Tensors roots;
+  Tensors root_grads;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!needs_grad(outputs[i]) || !grads.at(i).defined()) continue;
+    roots.push_back(outputs[i]);
+    root_grads.push_back(grads[i]);
+  }
+  // On this thread, whatever the device: a GPU's own thread would only add a hand-over.
+  const OnThisThread here;
+  if (!roots.empty()) torch::autograd::backward(roots, root_grads);
+}
+
+}  // namespace burnish::ops

@@ -1,0 +1,63 @@
+#include "burnish/ops/runtime/gradient.h"
+
+#include <ATen/ops/arange.h>
+
+#include "burnish/ops/linear/gemm.h"
+#include "burnish/ops/loss/logit_chunks.h"
+#include "burnish/ops/optim/stochastic_rounding.h"
+
+namespace burnish::ops {
+namespace {
+
+bool is_narrow(const Weight& weight) {
+  return weight.rounding != nullptr && weight.grad.scalar_type() == at::kBFloat16;
+}
+
+}  // namespace
+
+int64_t upcast_chunk_elements(at::Device device) {
+  // On a CPU, pieces stay in the cache. Elsewhere they must outlast the launch of a kernel.
+  return device.is_cpu() ? int64_t{1} << 19 : int64_t{1} << 25;
+}
+
+void add_to_grad(const Weight& weight, const Tensor& x) {
+  if (!weight.requires_grad()) return;
+  if (!is_narrow(weight)) {
+    weight.grad.add_(x);
+  } else if (weight.grad.is_contiguous()) {
+    stochastic_add(weight.grad, x.to(at::kFloat), weight.rounding->next_seed());
+  } else {
+    stochastic_add(weight.grad.t(), x.t().to(at::kFloat), weight.rounding->next_seed());
+  }
+}
+
+void add_product_to_grad(const Weight& weight, const Tensor& a, const Tensor& b, double alpha) {
+  if (!weight.requires_grad()) return;
+  const Tensor sum = weight.grad.narrow(0, 0, a.size(0));
+  if (!is_narrow(weight)) return gemm_into(sum, a, b, {.alpha = alpha, .accumulate = true});
+  // Each piece reads all of b, which so many rows repay.
+  const int64_t elements = std::max(4 * upcast_chunk_elements(a.device()), 1024 * b.size(1));
+  for (const Chunk& part : split_into_chunks(a.size(0), b.size(1), 4 * elements)) {
+    const Tensor product = empty({part.count, b.size(1)}, a.options().dtype(at::kFloat));
+    gemm_into(product, part(a), b, {.alpha = alpha});
+    stochastic_add(part(sum), product, weight.rounding->next_seed());
+  }
+}
+
+void add_rows_to_grad(const Weight& weight, const Tensor& ids, const Tensor& rows) {
+  if (!weight.requires_grad()) return;
+  if (!is_narrow(weight)) {
+    weight.grad.index_add_(0, ids, rows);
+    return;
+  }
+  // An id's rows are summed at its last place, which finds them without reading the ids.
+  const Tensor last = zeros({weight.grad.size(0)}, ids.options())
+                          .scatter_reduce_(0, ids, at::arange(ids.numel(), ids.options()), "amax")
+                          .index_select(0, ids);
+  const Tensor sums = weight.grad.index_select(0, ids);
+  stochastic_add(sums, zeros(rows.sizes(), rows.options()).index_add_(0, last, rows),
+                 weight.rounding->next_seed());
+  weight.grad.index_copy_(0, ids, sums.index_select(0, last));
+}
+
+}  // namespace burnish::ops

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string_view>
+
+#include "burnish/kernels/arguments.h"
+#include "burnish/ops/runtime/tensor.h"
+
+/// Checks tensors, and passes them to kernels.
+namespace burnish::ops {
+
+/// While one lives, this thread's `matrix` and `data` refuse a tensor from another device, whose
+/// address would mean nothing to the kernel.
+class OperandDeviceGuard {
+ public:
+  explicit OperandDeviceGuard(at::Device device);
+  ~OperandDeviceGuard();
+  OperandDeviceGuard(const OperandDeviceGuard&) = delete;
+  OperandDeviceGuard& operator=(const OperandDeviceGuard&) = delete;
+};
+
+/// Views a 2-D tensor whose rows are contiguous. An undefined tensor gives a null matrix.
+kernels::Matrix matrix(const Tensor& tensor);
+/// The tensor itself if its rows are contiguous, or else a copy.
+Tensor with_dense_rows(const Tensor& tensor);
+
+/// The data of a contiguous tensor, or null for an undefined one.
+void* dense_data(const Tensor& tensor, at::ScalarType type);
+template <class T>
+T* data(const Tensor& tensor) {
+  return static_cast<T*>(dense_data(tensor, c10::CppTypeToScalarType<T>::value));
+}
+
+/// Throws unless the tensor has this shape, where -1 matches any size. An undefined one passes.
+void expect_shape(std::string_view what, const Tensor& tensor, at::IntArrayRef shape);
+/// Throws unless a defined tensor has the type and device of `like`.
+void expect_like(std::string_view what, const Tensor& tensor, const Tensor& like);
+
+}  // namespace burnish::ops

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+namespace burnish::optim {
+
+struct LrScheduleOptions {
+  double learning_rate = 2e-5;
+  std::string type = "linear";  // one of transformers' or DeepSpeed's names
+  std::string kwargs = "{}";    // its lr_scheduler_kwargs, as JSON
+  double warmup_steps = 0;      // below 1, a share of all steps
+};
+
+/// The rate of each update, counted from 0.
+using LrSchedule = std::function<double(int64_t update)>;
+
+/// Refuses an unknown type or argument.
+LrSchedule make_lr_schedule(const LrScheduleOptions& options, int64_t total_steps);
+
+}  // namespace burnish::optim

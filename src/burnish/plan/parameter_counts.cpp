@@ -1,0 +1,126 @@
+#include "burnish/plan/parameter_counts.h"
+
+#include <algorithm>
+
+namespace burnish::plan {
+namespace {
+
+using Outline = nn::FlatBuffer::ParamShape;
+
+void count_in(MatrixCounts& part, const Outline& matrix) {
+  const auto size = static_cast<double>(matrix.rows * matrix.columns);
+  if (matrix.sharding == nn::Sharding::kExpertParallel) {
+    part.experts += size;
+    return;
+  }
+  (matrix.sharding == nn::Sharding::kReplicated ? part.replicated : part.tensor_sharded) += size;
+  part.io_features += static_cast<double>(matrix.rows + matrix.columns);
+  part.count += 1;
+  part.largest = std::max(part.largest, size);
+}
+
+MatrixCounts all_of(const nn::FlatBuffer& group) {
+  MatrixCounts part;
+  for (const Outline& matrix : group.shapes()) count_in(part, matrix);
+  return part;
+}
+
+double bytes_of_a_code(const ops::QuantFormat& format) {
+  const double scale =
+      format.block_size == 0 ? 0 : (format.double_quant ? 1.0 : 4.0) / format.block_size;
+  return (format.quant_type == ops::QuantType::kInt8 ? 1 : 0.5) + scale;
+}
+
+void count_adapters(const nn::FlatBuffer& group, ParameterCounts& model) {
+  // Anything wider is a copy of one of the base's matrices, and stands in for it.
+  constexpr int64_t kMostRank = 512;
+  model.adapters = all_of(group);
+  model.adapters.io_features = model.adapters.count = 0;
+  const nn::MoeSpec* experts = model.spec.experts();
+  for (const Outline& matrix : group.shapes()) {
+    const int64_t rank = std::min(matrix.rows, matrix.columns);
+    const bool of_experts = matrix.stacked > 1 && experts != nullptr;
+    if (!of_experts && rank > kMostRank) continue;
+    const double met = of_experts ? 1.0 * experts->router.top_k / matrix.stacked : 1;
+    model.adapter_macs += met * static_cast<double>(matrix.rows * matrix.columns);
+    model.adapters.io_features += of_experts ? 1.0 * experts->router.top_k * model.spec.hidden_size
+                                             : static_cast<double>(matrix.rows + matrix.columns);
+    model.adapters.count += 1;
+  }
+}
+
+}  // namespace
+
+ParameterCounts ParameterCounts::of(const nn::Decoder& model) {
+  const nn::Parameters& parameters = model.parameters();
+  ParameterCounts own{.spec = model.spec(), .language_has_grad = !parameters.frozen};
+  own.layers.resize(own.spec.layers.size());
+  const auto part = [&](int64_t unit) -> MatrixCounts& {
+    return unit == 0                       ? own.embedding
+           : unit > std::ssize(own.layers) ? own.head
+                                           : own.layers[unit - 1];
+  };
+  for (const nn::FlatBuffer* group : parameters.per_layer_buffers()) {
+    for (const Outline& matrix : group->shapes()) count_in(part(matrix.unit), matrix);
+  }
+  for (const nn::QuantizedWeight& matrix : parameters.quantized) {
+    int64_t rows = 0;
+    for (const nn::ParamSlice& each : matrix.parts) rows += each.rows;
+    MatrixCounts& layer = part(matrix.unit);
+    (matrix.is_expert ? layer.quantized_experts : layer.quantized) +=
+        static_cast<double>(rows * matrix.columns);
+    if (matrix.is_expert) continue;
+    layer.io_features += static_cast<double>(rows + matrix.columns);
+    layer.count += 1;
+  }
+  if (parameters.quant_format)
+    own.quantized_element_bytes = bytes_of_a_code(*parameters.quant_format);
+  const auto elements = [](const nn::FlatBuffer& group) {
+    double sum = 0;
+    for (const Outline& vector : group.shapes()) sum += static_cast<double>(vector.rows);
+    return sum;
+  };
+  own.vectors = elements(parameters.vectors);
+  own.adapter_vectors = elements(parameters.adapter_vectors);
+  count_adapters(parameters.adapters, own);
+  // The base's weights get no gradient, and so take two products where an adapter's take three.
+  own.adapter_macs += 2.0 * parameters.adapter_extras.repeated / 3;
+  own.adapter_saved = static_cast<double>(parameters.adapter_extras.kept);
+  const std::vector<std::string>& outs = own.spec.layers[0].mlp.down_proj.names;
+  const auto adapts_mlp = [&](const nn::NamedTensor& tensor) {
+    return !outs.empty() && tensor.name == nn::lora_weight_name(outs[0], 'A');
+  };
+  own.mlp_has_grad =
+      own.trains_language() || std::ranges::any_of(parameters.adapters.full_tensors(), adapts_mlp);
+  if (const nn::VisionModel* vision = model.vision()) {
+    own.tower = all_of(vision->tower_parameters().matrices);
+    own.projector = all_of(vision->projector_parameters().matrices);
+    own.tower_has_grad = !vision->tower_parameters().frozen;
+    own.projector_has_grad = !vision->projector_parameters().frozen;
+    for (const auto& side : parameters.submodels) own.vectors += elements(side->vectors);
+  }
+  return own;
+}
+
+double ParameterCounts::language() const {
+  double sum = embedding.total() + head.total();
+  for (const MatrixCounts& layer : layers) sum += layer.total();
+  return sum;
+}
+
+double ParameterCounts::trainable_vision() const {
+  if (has_adapters()) return 0;
+  return (tower_has_grad ? tower.total() : 0) + (projector_has_grad ? projector.total() : 0);
+}
+
+double ParameterCounts::parameters() const {
+  return language() + tower.total() + projector.total() + vectors + adapters.total() +
+         adapter_vectors;
+}
+
+double ParameterCounts::trainable() const {
+  if (has_adapters()) return adapters.total() + adapter_vectors;
+  return (language_has_grad ? language() + vectors : 0) + trainable_vision();
+}
+
+}  // namespace burnish::plan

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "burnish/core/fields.h"
+#include "burnish/store/checksum.h"
+#include "burnish/store/mmap.h"
+
+/// A file of named arrays that is written in one pass and then mapped. Its index comes last, as
+/// JSON. docs/token-store.md gives the format.
+namespace burnish::store {
+
+class SectionWriter {
+ public:
+  /// Any number of processes may write one path at once. The last to finish stays.
+  explicit SectionWriter(const Path& path);
+
+  /// Extends the last section, or begins one if the name is new.
+  void append(const std::string& name, std::span<const std::byte> bytes);
+  template <class T>
+  void add(const std::string& name, const MappedArray<T>& array) {
+    append(name, {array.buffer().data(), array.buffer().size()});
+    array.buffer().release();
+  }
+  /// The file appears only now.
+  void commit(const std::string& kind, int64_t version, const Json& about);
+
+ private:
+  void write(std::string_view bytes);
+
+  AtomicFile file_;
+  Checksum written_;
+  std::map<std::string, std::vector<int64_t>> extents_;  // each one's offset and bytes
+  std::string last_;
+};
+
+class SectionReader {
+ public:
+  /// Throws InputError for a file that is missing, damaged, or of another kind or version.
+  SectionReader(const Path& path, const std::string& kind, int64_t version);
+
+  [[nodiscard]] const Fields& metadata() const { return *metadata_; }
+  /// It keeps the file mapped. A section that was never written is empty.
+  template <class T>
+  [[nodiscard]] MappedArray<T> array(const std::string& name) const {
+    return MappedArray<T>(bytes(name, sizeof(T)));
+  }
+  [[nodiscard]] MappedBuffer bytes(const std::string& name, int64_t item_bytes) const;
+
+ private:
+  std::shared_ptr<const MappedFile> file_;
+  std::span<const std::byte> body_;
+  std::optional<Fields> extents_;
+  std::optional<Fields> metadata_;
+};
+
+}  // namespace burnish::store

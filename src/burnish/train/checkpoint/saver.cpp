@@ -1,0 +1,118 @@
+#include "burnish/train/checkpoint/saver.h"
+
+#include <algorithm>
+
+#include "burnish/core/error.h"
+#include "burnish/models/io/model_folder.h"
+#include "burnish/train/checkpoint/output_dir.h"
+
+namespace burnish::train {
+
+CheckpointSaver::CheckpointSaver(const CheckpointSources& parts, int64_t resumed_step,
+                                 int64_t spare_bytes, Notifier notices)
+    : sources_(parts),
+      mesh_(parts.model.decoder().mesh()),
+      resumed_step_(resumed_step),
+      spare_bytes_(spare_bytes),
+      notifier_(std::move(notices)),
+      saved_step_(resumed_step) {
+  if (!mesh_.is_rank_zero()) return;
+  remove_partial_checkpoints(parts.options.output_dir);
+  files_at_start_ = conflicting_files();
+}
+
+void CheckpointSaver::start(const TrainerState& progress, Kind kind) {
+  wait();
+  const TrainOptions& options = sources_.options;
+  const bool only_model = kind == kRegular && options.save_only_model;
+  const bool waits = kind != kRegular || !options.async_save;
+  const bool background = !waits || !mesh_.is_single_process();
+  saving_step_ = only_model ? saved_step_ : progress.step;
+  snapshot_ = std::make_unique<CheckpointSnapshot>(sources_, progress, only_model);
+  const auto write = [this, &options, kind, background, step = progress.step,
+                      best_step = progress.best ? progress.best->step : 0] {
+    if (background) comm::mark_background_thread();
+    const store::Path folder = checkpoint_path(options.output_dir, step);
+    Messages messages;
+    const Notify note = [&](const std::string& text) { messages.emplace_back(text, false); };
+    const Notify warn = [&](const std::string& text) { messages.emplace_back(text, true); };
+    const bool is_first = !has_saved_;
+    try {
+      snapshot_->write(folder, [&] {
+        if (is_first) move_aside_conflicts(kind == kEmergency, warn);
+        if (!is_first || !options.overwrites_run())
+          clear_checkpoint_path(folder, snapshot_->unchecked(), warn);
+      });
+    } catch (const std::exception& error) {
+      throw RunError(formatted("The checkpoint of step {} was not saved. {}", step, error.what()));
+    }
+    has_saved_ = true;
+    if (kind == kEmergency || !mesh_.is_rank_zero()) return messages;
+    try {
+      if (is_first && options.overwrites_run()) remove_checkpoints(options.output_dir, folder);
+      if (options.save_total_limit > 0)
+        prune_checkpoints(options, best_step, snapshot_->unchecked(), note);
+    } catch (const std::filesystem::filesystem_error& error) {
+      warn(formatted("An old checkpoint could not be removed: {}", error.what()));
+    }
+    return messages;
+  };
+  writing_ = std::async(background ? std::launch::async : std::launch::deferred, write);
+  // Ranks send their tensors at once, while all are at the same point.
+  if (!mesh_.is_single_process()) snapshot_->release(spare_bytes_);
+  if (waits) wait();
+}
+
+void CheckpointSaver::release() {
+  if (!writing_.valid() || !mesh_.is_single_process()) return;
+  snapshot_->release(spare_bytes_);
+  if (!is_writing()) wait();
+}
+
+bool CheckpointSaver::is_writing() const {
+  return writing_.valid() &&
+         writing_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+}
+
+void CheckpointSaver::wait() {
+  if (!writing_.valid()) return;
+  writing_.wait();
+  snapshot_.reset();
+  const Messages messages = writing_.get();
+  saved_step_ = saving_step_;
+  for (const auto& [text, is_warning] : messages)
+    (is_warning ? notifier_.warn : notifier_.note)(text);
+}
+
+/// Not a model of the run's own kind, which a callback may have saved there.
+std::vector<std::string> CheckpointSaver::conflicting_files() const {
+  return models::replaced_files(sources_.options.output_dir, sources_.files,
+                                sources_.model.has_adapter(), false)
+      .others;
+}
+
+void CheckpointSaver::clear_final_model_path() const {
+  if (sources_.options.overwrite_output_dir || !mesh_.is_rank_zero()) return;
+  for (const std::string& name : conflicting_files()) {
+    // A named template goes with its folder, in which transformers would find it under any name.
+    const store::Path path = sources_.options.output_dir / *store::Path(name).begin();
+    if (std::ranges::count(files_at_start_, name) > 0 || !std::filesystem::exists(path)) continue;
+    notifier_.warn(formatted("{} was in the final model's way, and is now {}.", path.string(),
+                             move_aside(path)));
+  }
+}
+
+void CheckpointSaver::on_final_model() {
+  if (std::exchange(has_saved_, true) || !mesh_.is_rank_zero()) return;
+  move_aside_conflicts(false, notifier_.warn);
+  if (sources_.options.overwrites_run()) remove_checkpoints(sources_.options.output_dir);
+}
+
+/// Renames the checkpoints of another history that must not be lost, nor be taken for this run's.
+void CheckpointSaver::move_aside_conflicts(bool has_failed, const Notify& notify) const {
+  const TrainOptions& options = sources_.options;
+  if (options.resumes_in_place()) move_aside_checkpoints(options.output_dir, resumed_step_, notify);
+  if (has_failed && options.overwrites_run()) move_aside_checkpoints(options.output_dir, 0, notify);
+}
+
+}  // namespace burnish::train

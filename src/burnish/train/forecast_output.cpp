@@ -1,0 +1,169 @@
+// A forecast for programs, and for people.
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "burnish/core/error.h"
+#include "burnish/core/format.h"
+#include "burnish/train/forecast.h"
+
+namespace burnish::train {
+namespace {
+
+using plan::Estimate;
+
+std::optional<double> whole_time(const Forecast& all, const Estimate& one) {
+  if (!all.steps) return {};
+  return one.timing.precompute + static_cast<double>(*all.steps) * one.timing.total();
+}
+
+Json json_of(const Forecast& all, const Estimate& one) {
+  const double speed = all.tokens_per_step / one.timing.total();
+  const auto whole = whole_time(all, one);
+  Json own{{"layout", one.layout.describe()},
+           {"fits", one.fits},
+           {"peak_memory_bytes", std::llround(one.memory.total())},
+           {"seconds_per_step", one.timing.total()},
+           {"total_seconds", whole ? Json(*whole) : Json()},
+           {"tokens_per_second", speed},
+           {"tokens_per_second_per_rank", speed / static_cast<double>(one.layout.world_size)},
+           {"micro_batch_tokens", one.policy.micro_batch_tokens},
+           {"recomputed_mlps", one.policy.recompute.mlps},
+           {"recomputed_layers", one.policy.recompute.layers},
+           {"offloaded_bytes", std::llround(one.memory.offloaded)}};
+  for (const auto& [name, part] : plan::Memory::kParts)
+    own["memory_bytes"][std::string(name)] = std::llround(one.memory.*part);
+  for (const auto& [name, part] : plan::Timing::kParts)
+    own["seconds"][std::string(name)] = one.timing.*part;
+  return own;
+}
+
+std::string recomputing(const nn::Recompute& recompute) {
+  if (recompute.layers > 0) return formatted("{} layers recomputed", recompute.layers);
+  if (recompute.mlps > 0) return formatted("{} MLPs recomputed", recompute.mlps);
+  return recompute.vision_layers > 0
+             ? formatted("{} of the tower's layers recomputed", recompute.vision_layers)
+             : "nothing recomputed";
+}
+
+template <class Whole>
+std::string parts_of(const Whole& whole, std::string (*show)(double)) {
+  std::string text;
+  for (const auto& [name, part] : Whole::kParts) {
+    const double share = whole.*part / whole.total();
+    if (share < 0.0005) continue;
+    std::string label(name);
+    std::ranges::replace(label, '_', ' ');
+    text +=
+        labeled_line("", formatted("{:<14}{:>9}{:>5.0f}%", label, show(whole.*part), 100 * share));
+  }
+  return text;
+}
+
+std::string machine_of(const plan::Hardware& hardware, int64_t ranks) {
+  const doctor::Throughput& rates = hardware.throughput;
+  std::string text = formatted(
+      "{} rank{} on {}, {} {} and {}/s{}", ranks, ranks > 1 ? "s" : "", hardware.name,
+      hardware.is_measured ? "measured at" : "taken to reach", format_flops(rates.matmul_flops),
+      format_bytes(rates.memory_bandwidth), ranks > 1 ? " each" : "");
+  if (ranks > 1) text += formatted("; links of {}/s", format_bytes(hardware.intra_node.bandwidth));
+  if (ranks <= hardware.ranks_per_node) return text;
+  return text + formatted(" in nodes of {}, and {}/s between them", hardware.ranks_per_node,
+                          format_bytes(hardware.inter_node.bandwidth));
+}
+
+std::string advice_of(const Forecast& all) {
+  if (all.best.empty())
+    return labeled_line("best", "No layout of these ranks fits. Use more, or larger ones.");
+  const Estimate& best = all.best[0];
+  if (all.given.fits && best.timing.total() > 0.97 * all.given.timing.total() &&
+      all.given.layout.world_size == 1)
+    return labeled_line("best", "as given");
+  std::string text;
+  for (const Estimate& one : all.best) {
+    text += formatted("{:<12}{:>8}{:>9}  {}; {}\n", text.empty() ? "best" : "",
+                      format_duration(one.timing.total()), format_bytes(one.memory.total()),
+                      one.layout.describe(), recomputing(one.policy.recompute));
+  }
+  if (all.best_is_lean)
+    text += labeled_line(
+        "", "These need 8-bit AdamW and bf16 gradients, which change the result a little.");
+  // On one line, to be copied.
+  return text +
+         formatted("{:<12}{}\n", "flags", joined(all.flags_for(best, all.best_is_lean), " "));
+}
+
+}  // namespace
+
+Json Forecast::json() const {
+  Json all = json_of(*this, given);
+  all.update({{"estimate", true},
+              {"ranks", given.layout.world_size},
+              {"hardware",
+               {{"name", hardware.name},
+                {"measured", hardware.is_measured},
+                {"matmul_flops", hardware.throughput.matmul_flops},
+                {"attention_flops", hardware.throughput.attention_flops},
+                {"memory_bytes_per_second", hardware.throughput.memory_bandwidth},
+                {"call_seconds", hardware.throughput.launch_seconds}}},
+              {"memory_limit_bytes", limit_bytes ? Json(std::llround(*limit_bytes)) : Json()},
+              {"parameters", std::llround(parameters)},
+              {"trained_parameters", std::llround(trainable)},
+              {"steps", steps ? Json(*steps) : Json()},
+              {"rows_per_step", rows_per_step},
+              {"tokens_per_step", tokens_per_step},
+              {"checkpoint_bytes", std::llround(checkpoint_bytes)},
+              {"model_bytes", std::llround(model_bytes)},
+              {"shortage", out_of_memory.empty() ? Json() : Json(out_of_memory)},
+              {"assumptions", assumptions},
+              {"best", nullptr},
+              {"alternatives", Json::array()}});
+  for (const Estimate& one : best) {
+    Json own = json_of(*this, one);
+    own["flags"] = flags_for(one, best_is_lean);
+    (&one == best.data() ? all["best"] : all["alternatives"].emplace_back()) = own;
+  }
+  return all;
+}
+
+std::string Forecast::text() const {
+  std::string text = labeled_line("machine", machine_of(hardware, given.layout.world_size));
+  text += labeled_line("model", formatted("{} parameters, of which {} train",
+                                          format_count(parameters), format_count(trainable)));
+  text += labeled_line(
+      "update", formatted("{} rows, with {} tokens; {}; {} tokens at once, {}", rows_per_step,
+                          format_count(tokens_per_step), given.layout.describe(),
+                          given.policy.micro_batch_tokens, recomputing(given.policy.recompute)));
+  text += labeled_line(
+      "memory", formatted("about {} at a rank's peak{}{}", format_bytes(given.memory.total()),
+                          limit_bytes ? ", of " + format_bytes(*limit_bytes) : "",
+                          given.fits ? "" : ": it does not fit"));
+  text += parts_of(given.memory, format_bytes);
+  if (given.memory.offloaded > 0)
+    text += labeled_line("", formatted("and {} offloaded", format_bytes(given.memory.offloaded)));
+  if (!given.fits) text += labeled_line("", out_of_memory);
+  text += labeled_line(
+      "step", formatted("about {}, or {} tokens a second", format_duration(given.timing.total()),
+                        format_count(tokens_per_step / given.timing.total())));
+  text += parts_of(given.timing, format_duration);
+  const auto whole = whole_time(*this, given);
+  const double before = given.timing.precompute;
+  text += labeled_line(
+      "total",
+      !whole ? "unknown, without a data set or max_steps"
+             : formatted(
+                   "about {} for {} steps{}, without evaluation and saving",
+                   format_duration(*whole), steps.value_or(0),
+                   before > 0 ? ", with " + format_duration(before) + " for the reference" : ""));
+  text +=
+      labeled_line("disk", formatted("{} a checkpoint, and {} for the final model",
+                                     format_bytes(checkpoint_bytes), format_bytes(model_bytes)));
+  text += advice_of(*this);
+  std::vector<std::string> notes{
+      hardware.is_measured ? "These are estimates."
+                           : "These are estimates from data sheets, and were not measured."};
+  notes.insert(notes.end(), assumptions.begin(), assumptions.end());
+  return text + labeled_line("note", joined(notes, " "));
+}
+
+}  // namespace burnish::train

@@ -1,0 +1,93 @@
+#include "burnish/train/moe_balancer.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+
+#include "burnish/core/error.h"
+#include "burnish/ops/runtime/device.h"
+
+namespace burnish::train {
+namespace {
+
+/// The auxiliary loss, the greatest and the least load of any layer's expert, and each expert's
+/// mean load over the layers. An even load is 1.
+Tensor figures_of(const nn::ExpertLoad& load, const nn::DecoderSpec& model) {
+  Tensors layers;
+  for (int64_t index = 0; index < std::ssize(model.layers); ++index) {
+    if (model.layers[index].experts && (index < model.num_hidden_layers() || layers.empty()))
+      layers.push_back(load.counts()[index]);
+  }
+  const Tensor counts = at::stack(layers);
+  const Tensor loads = counts / counts.mean(1, true).clamp_min(1e-30);
+  return at::cat({at::stack({load.aux_loss(), loads.max(), loads.min()}), loads.mean(0)});
+}
+
+}  // namespace
+
+MoeBalancer::MoeBalancer(const nn::Decoder& model, const MoeBalanceOptions& options)
+    : model_(model),
+      aux_loss_coef_(options.aux_loss_coef.value_or(model.spec().router_aux_loss_coef)),
+      is_inherited_(!options.aux_loss_coef),
+      bias_update_rate_(options.bias_update_rate) {
+  const nn::MoeSpec* experts = model.spec().experts();
+  require(experts != nullptr || options.aux_loss_coef.value_or(0) == 0,
+          "router_aux_loss_coef is set, but the model has no experts. Leave it out.");
+  if (bias_update_rate_ == 0) return;
+  require(model.spec().has_router_bias(),
+          "router_bias_update_rate is set, but the model has no routers with a balancing bias. "
+          "Leave it out.");
+  require(!model.parameters().frozen,
+          "router_bias_update_rate would change the frozen language model. Leave it out.");
+  require(!model.parameters().has_adapters(),
+          "router_bias_update_rate would change the base model, which an adapter does not save. "
+          "Leave it out, or train in full.");
+}
+
+objectives::PendingResult MoeBalancer::forward_backward(objectives::Objective& objective,
+                                                        const objectives::StepInput& update,
+                                                        objectives::ExecutionOptions execution) {
+  if (model_.spec().experts() == nullptr) return objective.forward_backward(update, execution);
+  execution.expert_load =
+      &load_.emplace(model_.spec(), model_.device(), aux_loss_coef_ * execution.loss_scale);
+  objectives::PendingResult passes = objective.forward_backward(update, execution);
+  passes.get = [outcome = std::move(passes.get),
+                figures = ops::AsyncHostCopy(figures_of(*load_, model_.spec())),
+                weight = aux_loss_coef_] {
+    objectives::StepResult found = outcome();
+    const Tensor host = figures.get();
+    const float* values = host.const_data_ptr<float>();
+    objectives::Metrics& metrics = found.metrics;
+    if (weight != 0) {
+      metrics.front().second += weight * values[0];
+      metrics.emplace_back("aux_loss", values[0]);
+    }
+    metrics.emplace_back("expert_load_max", values[1]);
+    metrics.emplace_back("expert_load_min", values[2]);
+    for (int64_t expert = 0; expert + 3 < host.numel(); ++expert)
+      metrics.emplace_back(formatted("expert_load/{}", expert), values[expert + 3]);
+    return found;
+  };
+  return passes;
+}
+
+void MoeBalancer::after_step(const Tensor& grad_norm) const {
+  if (bias_update_rate_ != 0)
+    model_.update_router_bias(*load_, grad_norm.isfinite().to(at::kFloat) * bias_update_rate_);
+}
+
+void MoeBalancer::warn_if_inherited(const objectives::Notify& notify) const {
+  constexpr double kHeavy = 0.05;
+  if (!is_inherited_ || aux_loss_coef_ < kHeavy || model_.spec().experts() == nullptr) return;
+  notify(
+      formatted("The model's config gives the experts' balancing loss a weight of {}, which may "
+                "outweigh the task. Set router_aux_loss_coef to change it.",
+                aux_loss_coef_));
+}
+
+void MoeBalancer::add_to_signature(objectives::RunSignature& identity) const {
+  if (model_.spec().experts() == nullptr) return;
+  identity.advisory["router_aux_loss_coef"] = formatted("{}", aux_loss_coef_);
+  identity.advisory["router_bias_update_rate"] = formatted("{}", bias_update_rate_);
+}
+
+}  // namespace burnish::train

@@ -1,9 +1,0 @@
-// Stands in for the rest of this folder in a build without CUDA.
-
-#include "burnish/kernels/cuda/kernels.h"
-
-namespace burnish::kernels::cuda {
-
-const Table* table() { return nullptr; }
-
-}  // namespace burnish::kernels::cuda

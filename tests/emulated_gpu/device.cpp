@@ -1,0 +1,258 @@
+// The device as c10 sees it: allocators, the current device, a stream and events.
+
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <chrono>
+#include <cmath>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "blocks.h"
+#include "burnish/kernels/cuda/host.h"
+#include "burnish/kernels/cuda/kernels.h"
+#include "burnish/ops/runtime/device.h"
+#include "emulated_gpu.h"
+#include "memory.h"
+#include "state.h"
+
+namespace burnish::emulated {
+namespace {
+
+constexpr c10::DeviceType kType = c10::DeviceType::PrivateUse1;
+
+struct Delivery {
+  at::Tensor to;
+  at::Tensor values;
+  int64_t events_before;
+};
+
+struct Event {
+  int64_t number;
+  std::chrono::steady_clock::time_point time;
+};
+
+struct State {
+  std::recursive_mutex mutex;
+  std::map<std::string, int64_t> counts;
+  std::string broken;
+  std::set<const void*> pinned;
+  std::deque<Delivery> deliveries;
+  int64_t events = 0;
+};
+
+State& state() {
+  static auto* only = new State;
+  return *only;
+}
+
+thread_local c10::DeviceIndex current = 0;
+
+struct DeviceAllocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = emulated::allocate(bytes);
+    return {data, data, release, c10::Device(kType, current)};
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    const OnDevice on_device;
+    default_copy_data(to, from, bytes);
+  }
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
+  void resetAccumulatedStats(c10::DeviceIndex /*device*/) override {}
+  void resetPeakStats(c10::DeviceIndex /*device*/) override { reset_peak(); }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*device*/) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0].current = stats.reserved_bytes[0].current = held_bytes();
+    stats.allocated_bytes[0].peak = peak_bytes();
+    return stats;
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex /*device*/) override {
+    return {kCapacity - held_bytes(), kCapacity};
+  }
+};
+
+struct PinnedAllocator final : c10::Allocator {
+  static void unpin(void* data) {
+    const std::scoped_lock lock(state().mutex);
+    state().pinned.erase(data);
+    std::free(data);
+  }
+  c10::DataPtr allocate(size_t bytes) override {
+    const std::scoped_lock lock(state().mutex);
+    void* data = std::malloc(bytes);
+    state().pinned.insert(data);
+    return {data, data, unpin, c10::kCPU};
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  [[nodiscard]] bool isBuilt() const override { return true; }
+  [[nodiscard]] bool isAvailable() const override { return true; }
+  [[nodiscard]] bool hasPrimaryContext(c10::DeviceIndex /*device*/) const override { return true; }
+  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
+  [[nodiscard]] c10::Allocator* getPinnedMemoryAllocator() const override {
+    static auto* allocator = new PinnedAllocator;
+    return allocator;
+  }
+};
+
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  [[nodiscard]] c10::DeviceType type() const override { return kType; }
+  [[nodiscard]] c10::DeviceIndex deviceCount() const noexcept override { return 2; }
+  [[nodiscard]] c10::Device getDevice() const override { return {kType, current}; }
+  void setDevice(c10::Device device) const override { current = device.index(); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override { current = device.index(); }
+  [[nodiscard]] c10::Device exchangeDevice(c10::Device device) const override {
+    return {kType, std::exchange(current, device.index())};
+  }
+  [[nodiscard]] c10::Stream getStream(c10::Device device) const override {
+    return c10::Stream(c10::Stream::DEFAULT, device);
+  }
+  [[nodiscard]] c10::Stream getDefaultStream(c10::Device device) const override {
+    return getStream(device);
+  }
+  [[nodiscard]] c10::Stream getStreamFromGlobalPool(c10::Device device,
+                                                    bool /*urgent*/) const override {
+    return getStream(device);
+  }
+  [[nodiscard]] c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
+
+  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex device,
+              c10::EventFlag /*flag*/) const override {
+    const std::scoped_lock lock(state().mutex);
+    destroyEvent(*event, device);
+    *event = new Event{++state().events, std::chrono::steady_clock::now()};
+  }
+  void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
+  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  bool queryEvent(void* /*event*/) const override {
+    count("queries");
+    return !is_broken("stream");
+  }
+  void synchronizeEvent(void* event) const override {
+    const std::scoped_lock lock(state().mutex);
+    const int64_t number = static_cast<Event*>(event)->number;
+    if (number == state().events) count("drains");
+    auto& queue = state().deliveries;
+    for (; !queue.empty() && queue.front().events_before < number; queue.pop_front()) {
+      queue.front().to.copy_(queue.front().values);
+    }
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex /*device*/) const override {
+    const auto time = static_cast<Event*>(end)->time - static_cast<Event*>(start)->time;
+    return std::chrono::duration<double, std::milli>(time).count();
+  }
+};
+
+}  // namespace
+
+void count(const std::string& name) {
+  const std::scoped_lock lock(state().mutex);
+  ++state().counts[name];
+}
+
+bool is_broken(const std::string& name) {
+  const std::scoped_lock lock(state().mutex);
+  return state().broken == name;
+}
+
+c10::DeviceIndex current_device() { return current; }
+
+c10::Allocator* device_allocator() {
+  static auto* allocator = new DeviceAllocator;
+  return allocator;
+}
+
+bool is_pinned(const void* data) {
+  const std::scoped_lock lock(state().mutex);
+  return state().pinned.contains(data);
+}
+
+at::Tensor opened(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor;
+  return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.scalar_type());
+}
+
+void deliver_later(const at::Tensor& to, const at::Tensor& values) {
+  const std::scoped_lock lock(state().mutex);
+  state().deliveries.push_back(
+      {to.is_floating_point() ? to.fill_(NAN) : to.fill_(-1), values, state().events});
+}
+
+at::Tensor once_delivered(const at::Tensor& host) {
+  const std::scoped_lock lock(state().mutex);
+  at::Tensor found = host.clone();
+  for (const Delivery& delivery : state().deliveries) {
+    if (!delivery.to.is_alias_of(host) || host.dim() != 1) continue;
+    const int64_t shift = delivery.to.storage_offset() - host.storage_offset();
+    const at::Tensor overlap = found.slice(0, std::max<int64_t>(shift, 0),
+                                           std::max<int64_t>(shift + delivery.to.numel(), 0));
+    if (overlap.numel() > 0)
+      overlap.copy_(delivery.values.narrow(0, std::max<int64_t>(-shift, 0), overlap.numel()));
+  }
+  return found;
+}
+
+}  // namespace burnish::emulated
+
+namespace burnish::kernels::cuda {
+
+cudaStream_t current_stream() {
+  emulated::count("launch " + std::to_string(emulated::current_device()));
+  return nullptr;
+}
+
+std::shared_ptr<float> scratch(int64_t floats) {
+  return {static_cast<float*>(emulated::allocate(4 * floats)), emulated::release};
+}
+
+}  // namespace burnish::kernels::cuda
+
+using namespace burnish;
+
+void emulated_install(bool as_gpu) {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    c10::register_privateuse1_backend("pretend");
+    c10::SetAllocator(emulated::kType, emulated::device_allocator());
+    c10::impl::registerDeviceGuard(emulated::kType, new emulated::Guard);
+    at::RegisterPrivateUse1HooksInterface(new emulated::Hooks);
+  });
+  if (as_gpu) ops::register_gpu(emulated::kType, kernels::cuda::table());
+}
+
+void emulated_break(const char* name) {
+  static std::deque<kernels::KernelTable> tables;
+  kernels::KernelTable& table = tables.emplace_back(*kernels::cuda::table());
+  const std::scoped_lock lock(emulated::state().mutex);
+  emulated::state().broken = name;
+  if (emulated::is_broken("norm")) {
+    table.norm_grad = [](const kernels::NormGradArgs& args) {
+      kernels::NormGradArgs lacking = args;
+      lacking.grad_weight = nullptr;
+      kernels::cuda::norm_grad(lacking);
+    };
+  }
+  if (emulated::is_broken("rope")) {
+    table.rope = [](const kernels::RopeArgs&) { throw std::runtime_error("no kernel image"); };
+  }
+  ops::register_gpu(emulated::kType, &table);
+}
+
+void emulated_run_backwards(bool backwards) { emulated::run_backwards(backwards); }
+
+int64_t emulated_count(const char* name) {
+  const std::scoped_lock lock(emulated::state().mutex);
+  return emulated::state().counts[name];
+}

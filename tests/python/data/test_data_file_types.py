@@ -1,0 +1,361 @@
+"""Every kind of data file gives the same rows, and a bad one names its place."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import os
+import random
+import threading
+
+import datasets
+import pandas as pd
+import pyarrow as pa
+import pytest
+from chats import examples, reply, run, tokenizer_for, user
+from conversations import FORMATS, rows_in, write_file
+from pyarrow import feather, parquet
+
+from burnish.data import EncodeOptions, ReadOptions, encode, read_rows
+from burnish.data.readers.reader import Split
+from burnish.errors import InputError
+
+
+def names(rows):
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def table(rows, delimiter=",", **options):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, names(rows), delimiter=delimiter, lineterminator="\n", **options)
+    writer.writeheader()
+    for row in rows:
+        writer.writerow({k: json.dumps(v) if isinstance(v, list) else v for k, v in row.items()})
+    return text.getvalue()
+
+
+def arrow(rows):
+    return pa.Table.from_pydict({name: [row.get(name) for row in rows] for name in names(rows)})
+
+
+def packed(write):
+    sink = io.BytesIO()
+    write(sink)
+    return sink.getvalue()
+
+
+def arrow_stream(rows, sink):
+    with pa.ipc.new_stream(sink, arrow(rows).schema) as writer:
+        writer.write_table(arrow(rows), max_chunksize=2)
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+FILES = {
+    "a.jsonl": lambda r: jsonl(r).encode(),
+    "a.json": lambda r: json.dumps(r, indent=2).encode("utf-16"),
+    "wrapped.json": lambda r: json.dumps({"version": 1, "data": r}, indent=1).encode(),
+    "a.txt": lambda r: jsonl(r).encode(),
+    "a.jsonl.gz": lambda r: gzip.compress(jsonl(r).encode("utf-8-sig")),
+    "a.jsonl.zst": lambda r: zstd(jsonl(r[:1]).encode()) + zstd(jsonl(r[1:]).encode()),
+    "a.json.bz2": lambda r: bz2.compress(json.dumps(r).encode()),
+    "a.csv.xz": lambda r: lzma.compress(table(r).encode()),
+    "a.csv": lambda r: table(r).encode(),
+    "A.TSV": lambda r: table(r, "\t").encode(),
+    "excel.csv": lambda r: table(r, ";").replace("\n", "\r\n").encode("utf-8-sig"),
+    "unicode.tsv": lambda r: table(r, "\t", quoting=csv.QUOTE_ALL).encode("utf-16"),
+    "titled.csv": lambda r: (
+        "Chats,,\nexported, by me; today\n,,\n\n" + table(r) + ",,\n\n"
+    ).encode(),
+    "sep.csv": lambda r: ("sep=|\n" + table(r, "|")).encode(),
+    "a.parquet": lambda r: packed(
+        lambda sink: parquet.write_table(arrow(r), sink, row_group_size=2)
+    ),
+    "a.parquet.gz": lambda r: gzip.compress(FILES["a.parquet"](r)),
+    "no-suffix": lambda r: FILES["a.parquet"](r),
+    "a.arrow": lambda r: packed(lambda sink: arrow_stream(r, sink)),
+    "a.feather": lambda r: packed(lambda sink: feather.write_feather(arrow(r), sink)),
+}
+
+
+@pytest.fixture(scope="module")
+def qwen():
+    return tokenizer_for("qwen2_5")
+
+
+@pytest.mark.parametrize("shape", FORMATS)
+@pytest.mark.parametrize("name", FILES)
+def test_every_file_and_shape_gives_the_same_ids_and_labels(tmp_path, qwen, name, shape):
+    path = write_file(tmp_path, name, FILES[name](rows_in(shape)))
+    for options in ({}, {"assistant_only_loss": True}):
+        clean = examples(run(rows_in("messages"), qwen, **options))
+        assert examples(run(path, qwen, **options)) == clean
+
+
+def test_what_datasets_and_pandas_write_is_read(tmp_path, qwen):
+    rows = rows_in("messages")
+    data = datasets.Dataset.from_list(rows)
+    datasets.DatasetDict(train=data, test=data.select([0])).save_to_disk(tmp_path / "splits")
+    data.save_to_disk(tmp_path / "one", num_shards=2)
+    data.to_parquet(tmp_path / "hub" / "data" / "train-00000-of-00001.parquet")
+    data.to_csv(tmp_path / "numpy.csv")
+    pd.DataFrame(rows).to_csv(tmp_path / "pandas.csv")
+    write_file(tmp_path, "hub/README.md", "About")
+    for name in ("splits", "one", "hub", "pandas.csv", "hub/**/*.parquet"):
+        assert examples(run(tmp_path / name, qwen)) == examples(run(rows, qwen)), name
+    assert len(read_rows(tmp_path / "splits", split="test")) == 1
+    with pytest.raises(InputError, match=r"numpy.csv, line 2: 'messages' is a string but not JSON"):
+        run(tmp_path / "numpy.csv", qwen)
+
+
+def test_numbers_keep_their_digits(tmp_path, qwen):
+    digits = ["4", "1.50", "-0.0", "1e3", "12345678901234567890"]
+    path = write_file(
+        tmp_path, "a.jsonl", "".join(f'{{"prompt": 7, "completion": {d}}}\n' for d in digits)
+    )
+    assert examples(run(path, qwen)) == examples(
+        run([{"prompt": "7", "completion": d} for d in digits], qwen)
+    )
+    parquet.write_table(pa.table({"text": [2.5, 4.0]}), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=r"a.parquet, row 2: 'text' is the number 4.0.*as text"):
+        run(tmp_path / "a.parquet", qwen)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.json", "a.txt"])
+@pytest.mark.parametrize(
+    ("page", "word"), [("cp1252", "café €"), ("gbk", "你好"), ("shift_jis", "表")]
+)
+def test_a_code_page_is_asked_for_and_never_guessed(tmp_path, name, page, word):
+    rows = [{"text": "plain"}, {"text": word}]
+    text = {
+        "a.csv": table(rows),
+        "a.jsonl": "\n" + jsonl(rows),
+        "a.json": "[\n" + ",\n".join(jsonl(rows).splitlines()) + "]",
+        "a.txt": f"plain\n\n{word}",
+    }[name]
+    path = write_file(tmp_path, name, text.encode(page))
+    with pytest.raises(InputError, match=r"line 3: this is not UTF-8.*dataset_encoding"):
+        read_rows(path)
+    assert read_rows(path, how=ReadOptions(encoding=page)).rows == rows
+
+
+@pytest.mark.parametrize(
+    ("by", "texts", "places"),
+    [
+        ("line", ["a", " b", "c"], [2, 3, 6]),
+        ("paragraph", ["a\n b", "c"], [2, 6]),
+        ("document", ["a\n b\n \n\nc\n"], [2]),
+    ],
+)
+def test_plain_text(tmp_path, by, texts, places):
+    path = write_file(tmp_path, "a.txt", "\r\na\r\n b\r\n \r\n\r\nc\r\n".encode("utf-16"))
+    rows = read_rows(path, how=ReadOptions(sample_by=by))
+    assert ([row["text"] for row in rows.rows], rows.locations) == (texts, places)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.csv",
+            'prompt,completion\n"a\nb",c\nd,e,f\n',
+            "line 4: the row has 3 fields, but the header has 2",
+        ),
+        ("a.csv", "text\nred\nred, and blue\n", "line 3: .*holds a comma"),
+        ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: the quotes do not pair up"),
+        ("a.tsv", 'text\n"Yes" she said\n', "line 2: the quotes do not pair up"),
+        ("a.csv", "text,text\na,b\n", "line 1: two columns are called 'text'"),
+        ("a.csv", "prompt,completion\na,b\nTotal\n", r"line 3: no columns.*'completion' \(null\)"),
+        ("a.csv", "text\n", "has no rows"),
+        ("a.csv", "", "has no rows"),
+        ("a.jsonl", '{"Text": "a", "TEXT": "b"}', "line 1: 'Text' and 'TEXT' both mean 'text'"),
+        ("a.jsonl", '{"src": ["a", "b"], "tgt": ["c"]}', "line 1: 'src' has 2 turns and 'tgt' 1"),
+        ("a.jsonl", '{"src": "a", "tgt": "c", "label": [1, 1]}', "'label' has 2 values for 1"),
+        (
+            "a.jsonl",
+            jsonl([{"messages": [user("a"), reply("b", weight=0.5)]}]),
+            "0.5. Make it 1 or 0",
+        ),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "damaged or cut short"),
+        ("a.jsonl.zst", zstd(b'{"text": "a"}\n' * 99)[:-4], "damaged or cut short"),
+        ("a.parquet", FILES["a.parquet"]([{"text": "a"}])[:-9], "damaged or cut short"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+    ids=lambda value: ascii(value[-20:]),
+)
+def test_bad_files_name_the_line_and_the_cause(tmp_path, qwen, name, content, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        run(write_file(tmp_path, name, content), qwen)
+
+
+def test_bad_rows_are_skipped_counted_and_named(tmp_path, qwen):
+    good = [json.dumps({"text": f"row {i}"}) for i in range(3)]
+    bad = [
+        '{"text": "cut',
+        "[]1",
+        '{"text": true}',
+        '{"messages": []}',
+        "[" * 5000,
+        '{"q": 1}',
+        '{"text": "' + "a" * 9000 + '"}',
+    ]
+    path = write_file(tmp_path, "a.jsonl", "\n".join([bad[0], good[0], *bad[1:], *good[1:]]))
+    rows = Split(path).read(ReadOptions(max_row_size=8000))
+    encoded = encode(rows, qwen, EncodeOptions(skip_bad_rows=True))
+    assert examples(encoded) == examples(run(list(map(json.loads, good)), qwen))
+    assert (encoded.locations.tolist(), encoded.tally.skipped) == ([2, 9, 10], 7)
+    assert encoded.notices[0].startswith(f"skipped {path}, line 1, column 10: not valid JSON")
+    assert encoded.notices[-1] == "skipped 2 more bad rows."
+    with pytest.raises(InputError, match=r"all 2 rows are bad.*row 0"):
+        run([{"q": 1}] * 2, qwen, skip_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("a.jsonl", '{"text": "'),
+        ("a.json", '[{"text": "'),
+        ("a.txt", ""),
+        ("a.csv", "text\n"),
+        ("b.csv", 'text\n"'),
+    ],
+)
+def test_a_row_past_the_limit_is_refused_without_being_read_to_its_end(tmp_path, name, start):
+    filler = b"a\n" if name == "b.csv" else b"aa"
+    # The file is cut short, which only a reader that went on to its end would meet.
+    content = gzip.compress(start.encode() + filler * 2_000_000, 1)[:-9]
+    with pytest.raises(
+        InputError, match=r"line \d: the row has more than 100,000 char.*max_row_size"
+    ):
+        read_rows(
+            write_file(tmp_path, f"{name}.gz", content), how=ReadOptions(max_row_size=100_000)
+        )
+
+
+def test_the_limits_hold_for_rows_in_memory_and_in_columns(tmp_path):
+    parquet.write_table(pa.table({"text": ["a", "a" * 999]}), tmp_path / "a.parquet")
+    for source, place in (
+        ([{"text": "a"}, {"text": "a" * 999}], "row 1"),
+        (tmp_path / "a.parquet", "row 2"),
+    ):
+        with pytest.raises(InputError, match=f"{place}: the row has more than 100 characters"):
+            read_rows(source, how=ReadOptions(max_row_size=100))
+    endless = {"text": "a"}
+    endless["self"] = endless
+    with pytest.raises(InputError, match="nested more than 64 deep"):
+        read_rows([endless])
+
+
+def test_a_long_array_is_read_in_pieces_as_the_json_module_reads_it(tmp_path):
+    rng = random.Random(0)
+    rows = [
+        {"text": 'é\\"\n' * rng.choice([1, 50, 30_000]), "n": rng.randrange(10**9)}
+        for _ in range(60)
+    ]
+    for indent in (None, 1):
+        text = json.dumps(rows, indent=indent)
+        assert read_rows(write_file(tmp_path, "a.json", text)).rows == rows
+        broken = text[:-9] + "?" + text[-9:].replace("\n", "")
+        with pytest.raises(json.JSONDecodeError) as theirs:
+            json.loads(broken)
+        with pytest.raises(
+            InputError, match=f"line {theirs.value.lineno}, column {theirs.value.colno}:"
+        ):
+            read_rows(write_file(tmp_path, "a.json", broken))
+
+
+def test_any_table_that_the_csv_module_writes_is_read_back(tmp_path):
+    rng = random.Random(0)
+    words = ["a", " ", ",", ";", "\t", '"', "\n", "|", "prompt", "text", "é", "1.50"]
+    for _ in range(300):
+        header = rng.sample(["prompt", "completion", "id", "notes"], rng.randrange(2, 5))
+        header = header if {"prompt", "completion"} & set(header) else [*header, "text"]
+        rows = [
+            {name: "x" + "".join(rng.choices(words, k=rng.randrange(6))) for name in header}
+            for _ in range(rng.randrange(1, 6))
+        ]
+        text = table(
+            rows, rng.choice(",;\t|"), quoting=rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+        )
+        assert read_rows(write_file(tmp_path, "a.csv", text)).rows == rows, text
+
+
+def test_a_folder_reads_one_kind_and_names_the_rest(tmp_path):
+    rows = [{"text": "a"}]
+    for name in ("train.jsonl", "train.jsonl.gz", "train.csv", "test.csv", "LICENSE.txt"):
+        write_file(tmp_path, name, FILES.get("a" + name[name.index(".") :])(rows))
+    found = read_rows(tmp_path)
+    assert found.rows == rows and "of another kind" in found.notices[0]
+    assert read_rows(tmp_path, split="test").rows == rows
+    assert read_rows(tmp_path / "t*.csv").location(1) == f"{tmp_path}/train.csv, line 2"
+
+
+def test_a_pipe_is_read_once(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    writer = threading.Thread(
+        target=write_file, args=(tmp_path, "pipe", jsonl([{"text": "a"}] * 2))
+    )
+    writer.start()
+    assert read_rows(tmp_path / "pipe").rows == [{"text": "a"}] * 2
+    writer.join()
+
+
+def test_a_folder_names_the_files_that_it_leaves_out_of_training(tmp_path):
+    for folder in ("more", "test", ".git"):
+        (tmp_path / folder).mkdir()
+    for name in ("emma.txt", "emma-test.txt", "more/persuasion.md", ".git/a.txt"):
+        write_file(tmp_path, name, name)
+    found = read_rows(tmp_path)
+    assert found.rows == [{"text": "emma.txt"}]
+    other, deeper = found.notices
+    assert other.startswith("1 file(s) are named for another split") and "emma-test" in other
+    assert deeper.startswith("1 file(s) are in other subfolders") and "persuasion" in deeper
+
+
+@pytest.mark.parametrize(
+    ("split", "message"),
+    [
+        (Split("a.jsonl", "train[:1]"), "is a slice"),
+        (Split(".", "train[:10%]"), "is a slice"),
+        (Split("json", "train[:1]", data_files="a.jsonl"), "is a slice"),
+        (Split("json", data_files=3), "Give a path or a list"),
+        (Split("json", data_files={"train": []}), "Give a path or a list"),
+        (Split("a.jsonl", data_files="b.jsonl"), "Drop data_files"),
+    ],
+)
+def test_a_part_of_local_data_that_cannot_be_picked_is_refused(
+    tmp_path, monkeypatch, split, message
+):
+    write_file(tmp_path, "a.jsonl", jsonl([{"text": "a"}] * 2))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        split.read()
+
+
+@pytest.mark.parametrize("page", ["utf-16", "utf-32", "idna"])
+def test_an_encoding_that_cannot_read_the_file_is_named(tmp_path, page):
+    with pytest.raises(InputError, match=f"cannot be read as {page}"):
+        read_rows(write_file(tmp_path, "a.csv", "text\nabcdef\n"), how=ReadOptions(page))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('```json\n{"text": "a"}\n```', "Markdown fence"),
+        ('// mine\n{"text": "a"}', "comments are not allowed"),
+        ('{"text": "a", }', "a comma comes before the closing }"),
+        ('[{"text": "a"},\n]', "a comma comes before the closing ]"),
+        ("{'text': 'a'}", "double quotes"),
+    ],
+)
+def test_slips_in_json_are_named(tmp_path, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read_rows(write_file(tmp_path, "a.json", content))

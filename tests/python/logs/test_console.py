@@ -1,0 +1,78 @@
+"""Warnings stand out and are repeated, and no state of the terminal stops a command."""
+
+import io
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from burnish import console
+
+ROWS = [{"text": f"caf\u00e9 \u4e16 {n % 7}"} for n in range(8)]  # one is a duplicate
+
+
+@pytest.fixture
+def line(tiny_model, tmp_path):
+    (data := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    words = ["--model_name_or_path", tiny_model(), "--dataset_name", data, "--max_steps", 3]
+    return list(map(str, [*words, "--logging_steps", 1, "--output_dir", tmp_path / "out"]))
+
+
+def test_a_run_ends_by_repeating_its_warnings(burnish, line):
+    during, repeated = burnish("sft", *line)[1].split("warnings, repeated from above:\n")
+    warnings = [text[9:] for text in during.splitlines() if text.startswith("warning: ")]
+    assert any("repeats an earlier row" in warning for warning in warnings)
+    assert repeated.splitlines() == [f"  - {warning}" for warning in warnings]
+    assert "saved: " in during
+
+
+def test_only_warnings_are_highlighted_on_a_terminal(monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    console.note("plain")
+    console.warn("look\x1b[2J")
+    console.clear_warnings()
+    assert terminal.getvalue() == "note: plain\n\x1b[1;33mwarning: look\\x1b[2J\x1b[0m\n"
+
+
+@pytest.mark.parametrize("kind", [os.pipe, pty.openpty])
+def test_a_run_outlives_the_reader_of_its_output(line, tmp_path, kind):
+    reader, writer = kind()
+    command = [sys.executable, "-m", "burnish", "sft", *line, "--json"]
+    child = subprocess.Popen(command, stdout=writer, stderr=writer)
+    os.close(writer)
+    os.read(reader, 1)
+    os.close(reader)
+    assert child.wait() == 0
+    assert (tmp_path / "out/model.safetensors").exists()
+
+
+def test_a_closed_pipe_does_not_change_the_status_of_an_early_exit():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "burnish", "--version"]
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    assert subprocess.run(command, stdout=writer, env=buffered, check=False).returncode == 0
+    os.close(writer)
+
+
+def test_a_result_that_cannot_be_written_is_a_failure(burnish, monkeypatch):
+    from burnish.cli.main import main
+
+    with open("/dev/full", "w") as full:  # noqa: PTH123
+        monkeypatch.setattr(sys, "stdout", full)
+        assert main(["models", "--json"]) == 1
+        with open(os.devnull, "w") as sink:  # noqa: PTH123
+            os.dup2(sink.fileno(), full.fileno())
+
+
+def test_inspect_writes_to_an_ascii_terminal(line, monkeypatch):
+    from burnish.cli.main import main
+
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw := io.BytesIO(), "ascii"))
+    assert main(["inspect", *line]) == 0
+    assert b"c[[af\\xe9 \\u4e16" in raw.getvalue()

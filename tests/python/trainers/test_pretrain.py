@@ -1,0 +1,246 @@
+"""Pre-training and new tokens, against transformers."""
+
+import json
+import random
+import shutil
+
+import oracle
+import pytest
+import tiny
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from burnish import (
+    AutoModelForCausalLM,
+    LoraConfig,
+    PretrainConfig,
+    PretrainTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
+from burnish.errors import InputError
+
+_rng = random.Random(0)
+TEXTS = [
+    " ".join(_rng.choices(["red", "sky", "at", "night", "sailor"], k=_rng.randrange(1, 40)))
+    for _ in range(60)
+]
+ROWS = [{"text": text} for text in TEXTS]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_initial_weights_have_the_distributions_of_transformers(family):
+    sizes = (
+        {"n_embd": 120, "n_inner": 300, "n_layer": 3}
+        if family == "gpt2"
+        else {"hidden_size": 120, "intermediate_size": 300}
+    )
+    fields = tiny.MODELS[family] | sizes | {"initializer_range": 0.05, "pad_token_id": 3}
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**fields)
+    )
+    ours = AutoModelForCausalLM.from_config(fields, seed=1).state_dict()
+    for name, wanted in theirs.named_parameters():
+        # The error of a mean, and about that of a deviation.
+        error = 6 * wanted.std().item() / wanted.numel() ** 0.5
+        assert ours[name].mean().item() == pytest.approx(wanted.mean().item(), abs=error), name
+        assert ours[name].std().item() == pytest.approx(wanted.std().item(), abs=error), name
+        assert wanted.ndim == 1 or torch.equal(ours[name].any(1), wanted.any(1)), name
+
+
+def slices(tokenizer, length, masked):
+    """Each row's documents, made without Burnish."""
+    stream = [
+        (n, token) for n, text in enumerate(TEXTS) for token in [*tokenizer.encode(text), tiny.EOS]
+    ]
+    for start in range(0, len(stream), length):
+        row = {}
+        for n, token in stream[start : start + length]:
+            row.setdefault(n * masked, []).append(token)
+        yield [(ids, ids) for ids in row.values() if len(ids) > 1]
+
+
+@pytest.mark.parametrize(
+    ("family", "strategy"), [("llama", "fill"), ("gpt2", "fill"), ("qwen3", "wrapped")]
+)
+def test_a_new_model_follows_the_loss_and_gradient_norm_of_transformers(tmp_path, family, strategy):
+    args = PretrainConfig(
+        tmp_path / "out",
+        max_length=64,
+        packing_strategy=strategy,
+        per_device_train_batch_size=3,
+        max_steps=20,
+        learning_rate=3e-3,
+        lr_scheduler_type="constant",
+        bf16=False,
+        logging_steps=1,
+        train_sampling_strategy="sequential",
+    )
+    trainer = PretrainTrainer(
+        tiny.MODELS[family], args, train_dataset=ROWS, processing_class=tiny.tokenizer()
+    )
+    trainer.save_model(tmp_path / "start")
+    trainer.train()
+
+    model = oracle.reference(tmp_path / "start")
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, weight_decay=0)
+    rows = list(slices(tiny.tokenizer(), 64, strategy == "fill"))
+    assert trainer._train_data.sequence_lengths() == [
+        sum(len(ids) for ids, _ in row) for row in rows
+    ]
+    for step, line in enumerate(trainer.state.log_history[:20]):
+        _, loss, grads = oracle.reference_step(
+            model, [d for row in rows[3 * step : 3 * step + 3] for d in row]
+        )
+        for name, parameter in model.named_parameters():
+            parameter.grad = grads[name]
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+        optimizer.step()
+        assert (line["loss"], line["grad_norm"]) == pytest.approx((loss, norm), rel=1e-3), step
+    assert loss < 0.6 * trainer.state.log_history[0]["loss"]
+
+
+@pytest.fixture
+def here(tmp_path, tiny_model, monkeypatch):
+    shutil.copytree(tiny_model(), tmp_path / "model")
+    shutil.copytree(tiny_model(), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    (tmp_path / "small.json").write_text(
+        json.dumps(tiny.LLAMA | {"vocab_size": 100, "eos_token_id": 2})
+    )
+    (tmp_path / "a.txt").write_text("\n".join(TEXTS))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+RUN = [
+    "pretrain",
+    "--dataset_name=a.txt",
+    "--max_length=64",
+    "--max_steps=4",
+    "--save_steps=2",
+    "--output_dir=out",
+]
+
+
+@pytest.mark.parametrize(
+    ("words", "is_new"),
+    [
+        ("model", False),
+        ("model --from_scratch", True),
+        ("bare", True),
+        ("bare/config.json --config_overrides num_hidden_layers=1,hidden_act=gelu", True),
+        ("small.json --tokenizer_name_or_path model", True),
+    ],
+)
+def test_the_command_starts_from_a_config_or_from_weights_and_resumes(here, burnish, words, is_new):
+    words = [*RUN, "--model_name_or_path", *words.split()]
+    _, err = burnish(*words)
+    assert ("drawn afresh" in err) == is_new
+    model = oracle.reference("out")
+    assert (model.model.norm.weight.std() < 0.01) == is_new
+    assert model.config.vocab_size >= 259 and model.generation_config.eos_token_id == [tiny.EOS]
+    assert model.config.num_hidden_layers == (1 if "--config_overrides" in words else 2)
+    burnish(*words, "--output_dir=again", "--resume_from_checkpoint=out/checkpoint-2")
+    oracle.assert_same_bits(*(load_file(f"{out}/model.safetensors") for out in ("out", "again")))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("small.json", "tokenizer_name_or_path"),
+        ("bare --from_scratch false", "model.safetensors"),
+        ("bare --use_peft", "frozen at random"),
+        ("bare --config_overrides num_hiden_layers=1", "nearest is 'num_hidden_layers'"),
+        ("model --config_overrides hidden_size=6", "Set from_scratch"),
+    ],
+)
+def test_a_start_that_cannot_work_is_refused(here, burnish, words, message):
+    assert message in burnish(*RUN, "--model_name_or_path", *words.split(), status=2)[1]
+
+
+def test_new_indexers_are_not_left_to_pick_at_random(here, burnish, tiny_model):
+    words = [*RUN, "--model_name_or_path", tiny_model("deepseek_v32"), "--from_scratch"]
+    assert "Set max_length to 9" in burnish(*words, status=2)[1]
+    burnish(*words, "--max_length=9")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_config_with_no_vocab_size_takes_the_tokenizers(here, burnish, family):
+    config = {key: value for key, value in tiny.MODELS[family].items() if key != "vocab_size"}
+    (here / "small.json").write_text(json.dumps(config))
+    words = ["--model_name_or_path=small.json", "--tokenizer_name_or_path=model"]
+    burnish(*RUN, *words)
+    assert oracle.reference("out").config.vocab_size == len(tiny.tokenizer())
+    burnish("inspect", "--method=pretrain", "--dataset_name=a.txt", *words)
+
+
+def test_another_tokenizer_on_trained_weights_gets_a_note(here, burnish):
+    words = [*RUN, "--model_name_or_path=model", "--overwrite_output_dir"]
+    assert "renumbers" not in burnish(*words, "--tokenizer_name_or_path=bare")[1]
+    stored = json.loads((here / "bare/tokenizer.json").read_text())
+    ids = stored["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    (here / "bare/tokenizer.json").write_text(json.dumps(stored))
+    assert "renumbers 2 of" in burnish(*words, "--tokenizer_name_or_path=bare")[1]
+    (here / "model/tokenizer.json").write_text("damaged")
+    assert "renumbers" not in burnish(*words, "--tokenizer_name_or_path=bare")[1]
+
+
+def test_a_run_says_once_that_each_line_is_a_document(here, burnish):
+    def times_said(*words):
+        words = [*RUN, "--model_name_or_path=model", "--overwrite_output_dir", *words]
+        return burnish(*words)[1].partition("saved: ")[0].count("is a document of its own")
+
+    shutil.copy("a.txt", "b.txt")
+    (here / "rows.txt").write_text("\n".join(map(json.dumps, ROWS)))
+    assert times_said("--eval_dataset_name=b.txt", "--eval_strategy=epoch") == 1
+    assert times_said() == 1  # from the cache
+    assert times_said("--text_sample_by=line") == times_said("--dataset_name=rows.txt") == 0
+
+
+def test_paddleformers_pretraining_rows_are_plain_text(here):
+    def fingerprint(rows):
+        return PretrainTrainer(
+            "model", PretrainConfig("out"), train_dataset=rows
+        )._train_data.fingerprint
+
+    as_messages = [{"messages": [{"role": "assistant", "content": text}]} for text in TEXTS]
+    assert (
+        fingerprint(ROWS) == fingerprint(as_messages) == fingerprint([{"text": [t]} for t in TEXTS])
+    )
+
+
+WORDS = [f"<w{n}>" for n in range(12)]
+
+
+@pytest.mark.parametrize("name", ["llama", "llama-tied", "gpt2"])
+@pytest.mark.parametrize("by_option", [True, False])
+def test_new_tokens_grow_the_embeddings_and_are_learnt(tiny_model, tmp_path, name, by_option):
+    tokenizer, options = None, {"new_tokens": WORDS[:6], "new_special_tokens": WORDS[6:]}
+    if not by_option:
+        tokenizer, options = tiny.tokenizer(), {}
+        tokenizer.add_tokens(WORDS)
+    args = SFTConfig(tmp_path, max_steps=30, learning_rate=1e-2, bf16=False, **options)
+    trainer = SFTTrainer(
+        tiny_model(name), args, train_dataset=[{"text": "a<w11><w0>"}], processing_class=tokenizer
+    )
+    ids = torch.arange(40, 64)[None]
+    old, new = oracle.reference(tiny_model(name))(ids).logits, trainer.model(ids).logits
+    torch.testing.assert_close(new[..., : tiny.VOCAB_SIZE], old, rtol=1e-4, atol=1e-4)
+    assert new.shape[-1] == 271 and new.softmax(-1)[..., tiny.VOCAB_SIZE :].sum(-1).max() < 4 / 267
+    trainer.train()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    said = oracle.reference(tmp_path).generate(
+        **tokenizer("a", return_tensors="pt"), max_new_tokens=2
+    )
+    assert tokenizer.convert_ids_to_tokens(said[0]) == ["a", "<w11>", "<w0>"]
+
+
+@pytest.mark.parametrize("words", [WORDS, WORDS[:1]], ids=["new rows", "a spare row"])
+def test_new_tokens_are_refused_where_they_would_stay_frozen(tiny_model, tmp_path, words):
+    args = SFTConfig(tmp_path / "first", max_steps=1)
+    SFTTrainer(tiny_model(), args, train_dataset=ROWS, peft_config=LoraConfig()).train()
+    with pytest.raises(InputError, match="adapter has no rows for"):
+        SFTTrainer(tmp_path / "first", SFTConfig(tmp_path, new_tokens=words), train_dataset=ROWS)
