@@ -1,4 +1,4 @@
-"""Sets the estimates of `burnish plan` beside figures that other trainers have published."""
+"""Sets the estimates of `burnish plan` beside metrics that other trainers have published."""
 
 import json
 import subprocess
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from shapes import SHAPES
+from harness.model_shapes import SHAPES
 
 LLAMA = {"model_type": "llama", "vocab_size": 128_256, "num_key_value_heads": 8}
 CONFIGS = {
@@ -36,7 +36,7 @@ DEEPSEEK = (
     "--gpu h800 --num_gpus 2048 --max_length 4096 --fp8 e4m3 --pipeline_parallel_size 16 "
     "--expert_parallel_size 64 --mtp_loss_scaling_factor 0.1"
 )
-# A source, the model, the options, a rank's rows in an update, and the tokens a second of a GPU.
+# A source, the model, the options, a rank's rows in a step, and the tokens a second of a GPU.
 PUBLISHED = [
     ("torchtitan, eager", "llama3.1-8b", f"{TITAN} --num_gpus 8", 2, 5762),
     ("torchtitan, compiled", "llama3.1-8b", f"{TITAN} --num_gpus 8", 2, 6667),

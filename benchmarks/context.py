@@ -1,6 +1,6 @@
 """Finds the longest row that each tool can train on, in full, within one cap on resident memory.
 
-Each trial is a new process that takes an update on a short row, so that the optimizer's state
+Each trial is a new process that takes a step on a short row, so that the optimizer's state
 exists, and then one on the long row. Two short trials give a line that predicts the longest row.
 That is then run, and so on until one fits and is within 3% of the next prediction. The peers have
 their leanest usual settings: bf16 weights and moments, checkpointing and SDPA, with glibc returning
@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 
-from contenders import peak_resident_bytes
+from harness.sft_worker import peak_resident_bytes
 
 TOOLS = ("transformers", "trl", "burnish")
 GRAIN = 128

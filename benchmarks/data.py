@@ -1,4 +1,4 @@
-"""Measures the way from a file to the first step: packing, preparation at scale, a warm start."""
+"""Measures the time from a file to the first step: packing, preparation at scale, a warm start."""
 
 import argparse
 import itertools
@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import Row, add_inputs, encode, own_megabytes, read_rows
+from harness.common import Row, add_inputs, encode, own_megabytes, read_rows
 
 LENGTH = 2048
-# One short update, so that the time is that of starting and not of training.
+# One short step, so that the time is that of starting and not of training.
 START = {"max_steps": 1, "per_device_train_batch_size": 1, "logging_steps": 1, "use_cpu": True}
 START["max_length"] = 1024  # TRL's default
 
@@ -96,7 +96,7 @@ def scale(model: str, rows: list[Row], sizes: Sequence[int]) -> None:
 
 
 def first_step(tool: str, model: str, folder: str) -> None:
-    """Prints the time at the end of the first update, and ends the process."""
+    """Prints the time at the end of the first step, and ends the process."""
     path, options = f"{folder}/rows.jsonl", START | {"output_dir": f"{folder}/{tool}"}
     if tool == "burnish":
         from burnish import SFTConfig, SFTTrainer

@@ -9,9 +9,9 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from common import add_inputs, peer_dtype, read_rows
+from harness.common import add_inputs, peer_dtype, read_rows
+from harness.rounds import Turns, describe_machine, show, take_turns
 from methods import choose_rows
-from methods_turns import Turns, describe_machine, show, take_turns
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "base": {},

@@ -1,7 +1,7 @@
 """Times a transformers model on the CPU, with and without `burnish.apply_kernels`.
 
 The model has SmolLM2-135M's shape and random weights, and both sides checkpoint every layer. A step
-is forward and backward. Every run is a fresh process, the sides take turns, and medians are given.
+is forward and backward. Every run is a fresh process, the sides alternate, and medians are given.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from contenders import KEPT_HEAP, peak_resident_bytes
+from harness.sft_worker import KEPT_HEAP, peak_resident_bytes
 
 SHAPE = {
     "vocab_size": 49152,
@@ -72,9 +72,9 @@ def measure(side: str, precision: str, goal: str, rows: int, tokens: int) -> dic
         step()
         for _ in range(6):
             system, started = os.times().system, time.monotonic()
-            figures = step()
+            metrics = step()
             if os.times().system - system < 0.03 * (time.monotonic() - started):
-                return figures
+                return metrics
         raise SystemExit("Every step lost over 3% to the operating system. Try a quieter machine.")
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
@@ -104,10 +104,10 @@ def compare(precision: str, goal: str, args: argparse.Namespace) -> list[Any]:
     repeats = args.repeats if goal == "speed" else 1
     turns = [[run_once(side, precision, goal, args) for side in SIDES] for _ in range(repeats)]
     if any(abs(ours["loss"] - theirs["loss"]) > 0.01 for ours, theirs in turns):
-        raise SystemExit("The two sides' losses differ, so their figures cannot be compared.")
-    figures = [[run[goal] for run in runs] for runs in zip(*turns, strict=True)]
-    ours, theirs = map(statistics.median, figures)
-    ranges = [f" ({min(each):.0f}-{max(each):.0f})" * (repeats > 1) for each in figures]
+        raise SystemExit("The two sides' losses differ, so their metrics cannot be compared.")
+    metrics = [[run[goal] for run in runs] for runs in zip(*turns, strict=True)]
+    ours, theirs = map(statistics.median, metrics)
+    ranges = [f" ({min(each):.0f}-{max(each):.0f})" * (repeats > 1) for each in metrics]
     unit = "tokens/s" if goal == "speed" else "activation MB"
     return [
         precision,

@@ -1,7 +1,7 @@
 """Times full fine-tuning of models with 64 experts, top 8, and about 400M parameters, beside TRL.
 
 Weights are random. The runs are those of sft.py, and TRL has its best dense settings with each
-type of weights and each of transformers' ways to run experts. Its batched_mm copies an expert's
+weight dtype and each `experts_implementation`. Its batched_mm copies an expert's
 weights for every token, which would take over 10 GB a layer here.
 """
 
@@ -10,8 +10,8 @@ import statistics
 import tempfile
 from typing import Any
 
-from common import add_inputs, read_rows
-from contenders import EXPERTS
+from harness.common import add_inputs, read_rows
+from harness.sft_worker import EXPERTS
 from sft import KNOWN_BEST, Workload, choose_rows, run_once
 
 WEIGHTS = ("bf16-weights", "fp32")
@@ -77,9 +77,9 @@ def write_model(shape: str, tokenizer_name: str, folder: str) -> None:
     print(f"{shape}: {model.num_parameters() / 1e6:.0f}M parameters")
 
 
-def compare(work: Workload, weights: list[str], ways: list[str], repeats: int) -> None:
+def compare(work: Workload, weights: list[str], implementations: list[str], repeats: int) -> None:
     dense = KNOWN_BEST["full"].replace("bf16-weights+", "")
-    settings = [f"{dense}+{kind}+{way}" for kind in weights for way in ways]
+    settings = [f"{dense}+{dtype}+{name}" for dtype in weights for name in implementations]
     first = {setting: run_once(work, "trl", setting) for setting in settings}
     best = max(first, key=lambda setting: first[setting]["tokens_per_second"])
     theirs, ours = [first[best]], [run_once(work, "burnish")]
@@ -100,7 +100,7 @@ def main() -> None:
     add_inputs(parser)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
-    parser.add_argument("--ways", nargs="+", choices=EXPERTS, default=list(EXPERTS))
+    parser.add_argument("--implementations", nargs="+", choices=EXPERTS, default=list(EXPERTS))
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
@@ -108,7 +108,12 @@ def main() -> None:
     for shape in args.shapes:
         with tempfile.TemporaryDirectory() as folder:
             write_model(shape, args.model, folder)
-            compare(Workload(folder, None, rows, lengths), args.weights, args.ways, args.repeats)
+            compare(
+                Workload(folder, None, rows, lengths),
+                args.weights,
+                args.implementations,
+                args.repeats,
+            )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fine-tunes a real model, exports it in each quantisation, and scores it on held-out rows.
+"""Fine-tunes a real model, exports it in each quantization, and scores it on held-out rows.
 
 transformers scores every export in fp32: through compressed-tensors, or its own reader of GGUF.
 """
@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import Row, add_inputs, encode, read_rows
+from harness.common import Row, add_inputs, encode, read_rows
 
 import burnish  # isort: skip
 import torch

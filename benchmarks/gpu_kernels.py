@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from gpu_common import (
+from gpu.common import (
     LARGE_CHUNKS,
     Record,
     Results,
@@ -24,8 +24,8 @@ from gpu_common import (
     release_memory,
     versions,
 )
-from gpu_turns import contest
-from gpu_workloads import WORKLOADS
+from gpu.workers import compare
+from gpu.workloads import WORKLOADS
 from torch import Tensor
 
 # With the name that the self-check has for each one's kernel.
@@ -56,31 +56,31 @@ class Case:
 def make_case(device: str, op: str, size: str) -> Case:
     work = WORKLOADS[size.lower()]
     config, ops = (work if device == "cuda" else work.tiny()).config, torch.ops.burnish
-    width, vocabulary = config["hidden_size"], config["vocab_size"]
+    hidden_size, vocab_size = config["hidden_size"], config["vocab_size"]
     batch, length = (8, 2048) if device == "cuda" else (2, 8)
     tokens = batch * length
     torch.manual_seed(0)
-    draw = partial(torch.randn, device=device, dtype=torch.bfloat16)
+    randn = partial(torch.randn, device=device, dtype=torch.bfloat16)
 
     if op == "add + RMSNorm":
         return Case(
-            [draw(tokens, width), draw(tokens, width), draw(width)],
-            lambda x, delta, w: (total := x + delta, F.rms_norm(total, (width,), w, EPS)),
+            [randn(tokens, hidden_size), randn(tokens, hidden_size), randn(hidden_size)],
+            lambda x, delta, w: (total := x + delta, F.rms_norm(total, (hidden_size,), w, EPS)),
             lambda x, delta, w: ops.add_norm(x, delta, w, None, EPS),
             lambda liger, x, delta, w: liger.liger_fused_add_rms_norm(delta, x, w, EPS)[::-1],
         )
     if op == "LayerNorm":
         return Case(
-            [draw(tokens, width), draw(width), draw(width)],
-            lambda x, w, b: F.layer_norm(x, (width,), w, b, EPS),
+            [randn(tokens, hidden_size), randn(hidden_size), randn(hidden_size)],
+            lambda x, w, b: F.layer_norm(x, (hidden_size,), w, b, EPS),
             lambda x, w, b: ops.norm(x, w, b, EPS, True),
             lambda liger, x, w, b: liger.liger_layer_norm(x, w, b, EPS),
         )
     if op == "RoPE":
         heads = config["num_attention_heads"], config["num_key_value_heads"]
-        half = width // heads[0] // 2
-        turn = 6.28 * torch.rand(1, length, half, device=device)
-        angles = torch.cat([turn.cos(), turn.sin()], -1)
+        half = hidden_size // heads[0] // 2
+        theta = 6.28 * torch.rand(1, length, half, device=device)
+        angles = torch.cat([theta.cos(), theta.sin()], -1)
         cos, sin = (part.repeat(1, 1, 2).bfloat16() for part in angles.chunk(2, -1))
 
         def rotate(x: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ def make_case(device: str, op: str, size: str) -> Case:
             return [x.transpose(1, 2) for x in pair]
 
         return Case(
-            [draw(batch, length, count, 2 * half) for count in heads],
+            [randn(batch, length, count, 2 * half) for count in heads],
             lambda q, k: (rotate(q), rotate(k)),
             lambda q, k: (ops.rope(q, angles), ops.rope(k, angles)),
             by_liger,
@@ -100,21 +100,21 @@ def make_case(device: str, op: str, size: str) -> Case:
     if op in ("SwiGLU", "GeGLU"):
         function = F.silu if op == "SwiGLU" else partial(F.gelu, approximate="tanh")
         return Case(
-            [draw(tokens, config["intermediate_size"]) for _ in range(2)],
+            [randn(tokens, config["intermediate_size"]) for _ in range(2)],
             lambda x, value: function(x) * value,
             lambda x, value: ops.activation(x, value, "silu" if op == "SwiGLU" else "gelu_tanh"),
             lambda liger, x, value: getattr(liger, f"liger_{op.lower()}")(x, value),
         )
-    targets = torch.randint(vocabulary, (tokens // 2,), device=device)
+    targets = torch.randint(vocab_size, (tokens // 2,), device=device)
     if op == "cross-entropy":
         return Case(
-            [draw(len(targets), vocabulary)],
+            [randn(len(targets), vocab_size)],
             lambda logits: F.cross_entropy(logits.float(), targets),
             lambda logits: ops.cross_entropy(logits, targets),
             lambda liger, logits: liger.liger_cross_entropy(logits, targets),
         )
     return Case(
-        [draw(len(targets), width), draw(vocabulary, width) * width**-0.5],
+        [randn(len(targets), hidden_size), randn(vocab_size, hidden_size) * hidden_size**-0.5],
         lambda x, w: F.cross_entropy(F.linear(x, w).float(), targets),
         lambda x, w: ops.linear_cross_entropy(x, w, None, targets),
         lambda liger, x, w, **more: liger.liger_fused_linear_cross_entropy(x, w, targets, **more),
@@ -132,13 +132,13 @@ def run_once(
     leaves = [x.clone().requires_grad_() for x in inputs]  # Liger overwrites what it is given.
     upstream = [x.clone() for x in upstream]
 
-    def both_ways() -> list[Tensor]:
+    def forward_backward() -> list[Tensor]:
         outputs = listed(function(*leaves))
         given = [x.to(y.dtype) for x, y in zip(upstream, outputs, strict=True)]
         return [*outputs, *torch.autograd.grad(outputs, leaves, given)]
 
     if not inputs[0].is_cuda:
-        began, results = perf_counter(), both_ways()
+        began, results = perf_counter(), forward_backward()
         return perf_counter() - began, 0, results
     cuda: Any = torch.cuda
     start, end = (cuda.Event(enable_timing=True) for _ in range(2))
@@ -147,7 +147,7 @@ def run_once(
     held = cuda.memory_allocated()
     cuda._sleep(5_000_000)  # The host gets 2 ms ahead, so that launching is not timed.
     start.record()
-    results = both_ways()
+    results = forward_backward()
     end.record()
     cuda.synchronize()
     return start.elapsed_time(end) / 1e3, cuda.max_memory_allocated() - held, results
@@ -217,7 +217,7 @@ def main() -> None:
     for op in OPS:
         names = contenders(args.device, op)
         turns += [(op, f"{op}, {size}", name) for size in SIZES for name in names + names[::-1]]
-    contest(args, turns, warm_up, measure, render, patience=30)
+    compare(args, turns, warm_up, measure, render, timeout=30)
 
 
 if __name__ == "__main__":

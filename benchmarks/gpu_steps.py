@@ -17,10 +17,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import gpu_tables
-from gpu_common import Record, Results, argument_parser, error_text, versions, write_json
-from gpu_meter import Finished, Meter
-from gpu_workloads import FIRST, WORKLOADS, Workload
+from gpu import tables
+from gpu.common import Record, Results, argument_parser, error_text, versions, write_json
+from gpu.meter import Finished, Meter
+from gpu.workloads import FIRST, WORKLOADS, Workload
 
 PROCESSES = get_context("forkserver")
 
@@ -32,9 +32,12 @@ def serve(
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     if contender.startswith("burnish"):
-        module, settings = "gpu_burnish", json.loads(contender.removeprefix("burnish") or "{}")
+        module, settings = (
+            "gpu.burnish_runner",
+            json.loads(contender.removeprefix("burnish") or "{}"),
+        )
     else:
-        module, settings = "gpu_peers", set(contender.split("+")[1:])
+        module, settings = "gpu.peer_runner", set(contender.split("+")[1:])
     runner = import_module(module)
     go.recv()
     meter = Meter(args.device, args.steps, not args.no_profile, folder / "record.json")
@@ -47,7 +50,7 @@ def serve(
         traceback.print_exc()
         meter.note(error=error_text(error))
     sys.stdout.flush()
-    os._exit(0)  # Freeing a large model piece by piece takes seconds.
+    os._exit(0)  # Freeing a large model tensor by tensor takes seconds.
 
 
 class Run:
@@ -154,10 +157,10 @@ def main() -> None:
     PROCESSES.set_forkserver_preload(["torch", *["peft", "transformers.trainer"] * bool(peers_too)])
 
     def publish() -> str:
-        table = "\n".join([title, *gpu_tables.table(results, works)])
+        table = "\n".join([title, *tables.table(results, works)])
         if args.out:
             about = {"title": title, "workloads": {name: asdict(w) for name, w in works.items()}}
-            texts = {"table": table, "profiles": f"\n#### {title}\n{gpu_tables.profiles(results)}"}
+            texts = {"table": table, "profiles": f"\n#### {title}\n{tables.profiles(results)}"}
             write_json(args.out, about | texts | {"results": results})
         return table
 
@@ -183,9 +186,9 @@ def main() -> None:
             run.close()
     print(publish())
     cells = [(name, cell) for row in results.values() for name, cell in row.items()]
-    if any("error" in cell for name, cell in cells if gpu_tables.is_ours(name)):
+    if any("error" in cell for name, cell in cells if tables.is_ours(name)):
         sys.exit("A run of Burnish failed.")
-    if any(gpu_tables.wrong_losses(works[name], row) for name, row in results.items()):
+    if any(tables.wrong_losses(works[name], row) for name, row in results.items()):
         sys.exit("Burnish's loss is unlike the peers', so its speed does not count.")
     if not any(cell.get("seconds") for _, cell in cells):
         sys.exit("Nothing was measured.")

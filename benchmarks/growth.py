@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import add_inputs, own_megabytes
-from contenders import peak_resident_bytes
-from shapes import SHAPES, write_random
+from harness.common import add_inputs, own_megabytes
+from harness.model_shapes import SHAPES, write_random
+from harness.sft_worker import peak_resident_bytes
 
 SHAPE = "small"
 BASE = {"rows": 20_000, "steps": 20, "length": 128, "batch": 4}
@@ -33,20 +33,20 @@ JOBS = {
 
 def flops_a_step(job: dict[str, int]) -> int:
     shape, length = SHAPES[SHAPE], job["length"]
-    width, depth = shape["hidden_size"], shape["num_hidden_layers"]
+    hidden_size, num_layers = shape["hidden_size"], shape["num_hidden_layers"]
     shared = shape["num_key_value_heads"] / shape["num_attention_heads"]
-    layer = (2 + 2 * shared) * width + 3 * shape["intermediate_size"]
-    weights = width * (depth * layer + shape["vocab_size"])
-    return int(job["batch"] * length * 6 * (weights + depth * width * (length + 1)))
+    layer = (2 + 2 * shared) * hidden_size + 3 * shape["intermediate_size"]
+    weights = hidden_size * (num_layers * layer + shape["vocab_size"])
+    return int(job["batch"] * length * 6 * (weights + num_layers * hidden_size * (length + 1)))
 
 
 def write_rows(path: Path, count: int, length: int) -> None:
     import numpy as np
 
-    draws = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     with path.open("w") as file:
         for _ in range(count):
-            ids = draws.integers(SHAPES[SHAPE]["vocab_size"], size=length).tolist()
+            ids = rng.integers(SHAPES[SHAPE]["vocab_size"], size=length).tolist()
             file.write(json.dumps({"input_ids": ids}) + "\n")
 
 
@@ -61,17 +61,17 @@ def train(model: str, data: str, job: dict[str, int]) -> dict[str, Any]:
             ends.append(time.monotonic())
             held.append(own_megabytes(os.getpid()))
 
-    duties = {"save_strategy": "no"}
+    periodic = {"save_strategy": "no"}
     if every := job.get("every"):
-        duties = {"save_steps": every, "save_total_limit": 2}
-        duties |= {"eval_strategy": "steps", "eval_steps": every, "test_split_size": 8}
+        periodic = {"save_steps": every, "save_total_limit": 2}
+        periodic |= {"eval_strategy": "steps", "eval_steps": every, "test_split_size": 8}
     args = SFTConfig(
         str(Path(data).with_name("out")),
         use_cpu=True,
         max_length=None,
         max_steps=job["steps"],
         per_device_train_batch_size=job["batch"],
-        **duties,
+        **periodic,
     )
     before, start = own_megabytes(os.getpid()), time.monotonic()
     SFTTrainer(model, args, train_dataset=data, callbacks=[Watch()]).train()
@@ -97,8 +97,8 @@ def run(model: Path, job: dict[str, int]) -> dict[str, float]:
         )
     if child.returncode != 0:
         raise SystemExit(f"{job} failed:\n{child.stderr[-2000:]}")
-    figures: dict[str, float] = json.loads(child.stdout.splitlines()[-1])
-    return figures | {"gflops": flops_a_step(job) / figures["step_seconds"] / 1e9}
+    metrics: dict[str, float] = json.loads(child.stdout.splitlines()[-1])
+    return metrics | {"gflops": flops_a_step(job) / metrics["step_seconds"] / 1e9}
 
 
 def main() -> None:

@@ -32,13 +32,13 @@ namespace {
 using Work = std::function<void()>;
 
 constexpr int64_t kTokens = 1024;
-constexpr int64_t kWidth = 576;
+constexpr int64_t kHiddenSize = 576;
 constexpr int64_t kMlp = 1536;
 constexpr int64_t kHeads = 9;
 constexpr int64_t kKvHeads = 3;
 constexpr int64_t kHeadDim = 64;
 constexpr int64_t kQkv = (kHeads + 2 * kKvHeads) * kHeadDim;
-constexpr int64_t kVocabulary = 49152;
+constexpr int64_t kVocabSize = 49152;
 
 double seconds_of(const Work& work) {
   const auto start = std::chrono::steady_clock::now();
@@ -52,7 +52,7 @@ double median(std::vector<double> values) {
 }
 
 /// A forward and a backward pass.
-Work both_ways(const Tensor& input, const std::function<Tensor(const Tensor&)>& op) {
+Work forward_backward(const Tensor& input, const std::function<Tensor(const Tensor&)>& op) {
   return [=, upstream = op(input).detach()] {
     ops::backward({op(input.detach().requires_grad_())}, {upstream});
   };
@@ -107,40 +107,43 @@ struct Bench {
   }
 
   void norms() const {
-    const Tensor stream = random({kTokens, kWidth});
+    const Tensor stream = random({kTokens, kHiddenSize});
     const auto vector = [] {
-      return ops::Weight{ops::zeros({kWidth}, at::kFloat), ops::zeros({kWidth}, at::kFloat)};
+      return ops::Weight{ops::zeros({kHiddenSize}, at::kFloat),
+                         ops::zeros({kHiddenSize}, at::kFloat)};
     };
-    const Tensor weight = random({kWidth}).requires_grad_();
-    for (const bool centred : {false, true}) {
-      const ops::NormWeights weights{vector(), centred ? vector() : ops::Weight{}, centred, 1e-5};
-      compare(centred ? "add + LayerNorm" : "add + RMSNorm",
-              both_ways(stream,
-                        [&](const Tensor& x) { return ops::add_norm(stream, x, weights, type).y; }),
-              both_ways(stream, [&](const Tensor& x) {
-                return centred ? at::layer_norm(stream + x, {kWidth}, weight, weight)
-                               : at::rms_norm(stream + x, {kWidth}, weight);
-              }));
+    const Tensor weight = random({kHiddenSize}).requires_grad_();
+    for (const bool centered : {false, true}) {
+      const ops::NormWeights weights{vector(), centered ? vector() : ops::Weight{}, centered, 1e-5};
+      compare(
+          centered ? "add + LayerNorm" : "add + RMSNorm",
+          forward_backward(
+              stream, [&](const Tensor& x) { return ops::add_norm(stream, x, weights, type).y; }),
+          forward_backward(stream, [&](const Tensor& x) {
+            return centered ? at::layer_norm(stream + x, {kHiddenSize}, weight, weight)
+                            : at::rms_norm(stream + x, {kHiddenSize}, weight);
+          }));
     }
   }
 
   void pointwise() const {
     const Tensor gate_and_value = random({kTokens, 2 * kMlp});
     const Tensor value = random({kTokens, kMlp}).requires_grad_();
-    compare(
-        "SwiGLU",
-        both_ways(gate_and_value,
-                  [](const Tensor& x) { return ops::activation(x, ops::Activation::kSilu, true); }),
-        both_ways(value, [&](const Tensor& x) { return at::silu(x) * value; }));
+    compare("SwiGLU",
+            forward_backward(
+                gate_and_value,
+                [](const Tensor& x) { return ops::activation(x, ops::Activation::kSilu, true); }),
+            forward_backward(value, [&](const Tensor& x) { return at::silu(x) * value; }));
     const Tensor angles = random({kTokens, kHeadDim}).to(at::kFloat);
     const Tensor turn = angles.to(type).unsqueeze(1);
-    compare("RoPE",
-            both_ways(random({kTokens, kQkv}),
-                      [&](const Tensor& x) { return ops::rope(x, angles, kHeads + kKvHeads); }),
-            both_ways(random({kTokens, kHeads + kKvHeads, kHeadDim}), [&](const Tensor& x) {
-              const Tensors halves = x.chunk(2, -1);
-              return x * turn + at::cat({-halves[1], halves[0]}, -1) * turn;
-            }));
+    compare(
+        "RoPE",
+        forward_backward(random({kTokens, kQkv}),
+                         [&](const Tensor& x) { return ops::rope(x, angles, kHeads + kKvHeads); }),
+        forward_backward(random({kTokens, kHeads + kKvHeads, kHeadDim}), [&](const Tensor& x) {
+          const Tensors halves = x.chunk(2, -1);
+          return x * turn + at::cat({-halves[1], halves[0]}, -1) * turn;
+        }));
   }
 
   void attention(int64_t rows, int64_t length) const {
@@ -157,24 +160,24 @@ struct Bench {
       return at::scaled_dot_product_attention(parts[0], parts[1], parts[2], {}, 0, true, {}, true);
     };
     compare(formatted("attention, {} x {} tokens", rows, length),
-            both_ways(qkv, [&](const Tensor& x) { return ops::attention(x, options); }),
-            both_ways(qkv, flash),
+            forward_backward(qkv, [&](const Tensor& x) { return ops::attention(x, options); }),
+            forward_backward(qkv, flash),
             static_cast<double>(7 * rows * length * length * kHeads * kHeadDim));
   }
 
   void head() const {
     constexpr int64_t kRows = 512;
-    const Tensor hidden = random({kRows, kWidth}).requires_grad_();
-    const ops::Weight weight{random({kVocabulary, kWidth}),
-                             ops::zeros({kVocabulary, kWidth}, at::kFloat)};
+    const Tensor hidden = random({kRows, kHiddenSize}).requires_grad_();
+    const ops::Weight weight{random({kVocabSize, kHiddenSize}),
+                             ops::zeros({kVocabSize, kHiddenSize}, at::kFloat)};
     const Tensor leaf = weight.value.detach().requires_grad_();
-    const Tensor targets = ops::empty({kRows}, at::kLong).random_(kVocabulary);
+    const Tensor targets = ops::empty({kRows}, at::kLong).random_(kVocabSize);
     const Tensor weights = ops::empty({kRows}, at::kFloat).fill_(1);
     compare(
         "linear + cross-entropy, 512 rows",
         [&] { ops::linear_cross_entropy(hidden, {weight}, targets, weights); },
         [&] { at::cross_entropy_loss(hidden.mm(leaf.t()).to(at::kFloat), targets).backward(); },
-        6.0 * kRows * kWidth * kVocabulary);
+        6.0 * kRows * kHiddenSize * kVocabSize);
   }
 
   void optimizer() const {
@@ -212,7 +215,7 @@ void run(const std::vector<std::string>& arguments) {
                     arguments.size() > 1 ? arguments[1] : ""};
   const auto* chosen = ops::cpu_kernels();
   require(chosen != nullptr,
-          "BURNISH_KERNELS asks for the plain twins, so there is nothing to time.");
+          "BURNISH_KERNELS selects the reference implementations, so there is nothing to time.");
   const ops::KernelReport report = ops::kernel_report(at::kCPU, bench.type);
   require(report.fallbacks.empty(), "These have no working kernel, so nothing is timed: {}.",
           joined(report.fallbacks));
@@ -223,9 +226,9 @@ void run(const std::vector<std::string>& arguments) {
                    kernels::cpu::matmul_peak(*chosen, type) / 1e9)
       << "| Op, forward and backward unless named  | Burnish ms |  ATen ms | Ratio | GFLOP/s |\n"
       << "|---|--:|--:|--:|--:|\n";
-  bench.gemms(kQkv, kWidth);
-  bench.gemms(2 * kMlp, kWidth);
-  bench.gemms(kWidth, kMlp);
+  bench.gemms(kQkv, kHiddenSize);
+  bench.gemms(2 * kMlp, kHiddenSize);
+  bench.gemms(kHiddenSize, kMlp);
   bench.norms();
   bench.pointwise();
   bench.attention(5, 200);

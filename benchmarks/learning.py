@@ -1,6 +1,6 @@
-"""Trains real weights with DPO, KTO, GRPO and GKD, and draws a held-out figure along each run.
+"""Trains real weights with DPO, KTO, GRPO and GKD, and plots a held-out metric along each run.
 
-The figures come from the saved checkpoints, by plain formulas and not by the trainers' metrics.
+Each is computed from the saved checkpoints, independently of what the trainers log.
 Intervals are 95% bootstrap intervals over held-out conversations or prompts.
 """
 
@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import fmean, quantiles
 from typing import Any
 
-from common import Row, add_inputs, encode, read_rows
+from harness.common import Row, add_inputs, encode, read_rows
 
 import burnish  # isort: skip
 import torch
@@ -28,7 +28,7 @@ NEW_TOKENS = 16
 TITLES = {
     "dpo": "DPO: reward margin",
     "kto": "KTO: reward margin",
-    "grpo": "GRPO: share of right answers",
+    "grpo": "GRPO: accuracy",
     "gkd": "GKD: divergence from the teacher",
 }
 
@@ -184,7 +184,7 @@ def distillation(_: str, args: argparse.Namespace) -> tuple[list[int], list[Scor
 def estimate(scores: Sequence[Score], value: Callable[[Score], float]) -> list[float]:
     """The mean over desirable rows less that over any others, and its interval's two ends."""
 
-    def figure(sample: Sequence[Score]) -> float:
+    def statistic(sample: Sequence[Score]) -> float:
         good, bad = ([value(s) for s in sample if s.desirable == side] for side in (True, False))
         return fmean(good or [0.0]) - fmean(bad or [0.0])
 
@@ -193,11 +193,13 @@ def estimate(scores: Sequence[Score], value: Callable[[Score], float]) -> list[f
         groups[score.group].append(score)
     draw = random.Random(0)
     resampled = [
-        figure([s for group in draw.choices(list(groups.values()), k=len(groups)) for s in group])
+        statistic(
+            [s for group in draw.choices(list(groups.values()), k=len(groups)) for s in group]
+        )
         for _ in range(2000)
     ]
     low, *_, high = quantiles(resampled, n=40)
-    return [figure(scores), low, high]
+    return [statistic(scores), low, high]
 
 
 def summarize(steps: list[int], scores: list[Score]) -> Row:
@@ -229,7 +231,7 @@ def draw(results: dict[str, Row], path: Path) -> None:
             middle, low, high = zip(*results[method]["curve"], strict=True)
             axes.fill_between(steps, low, high, alpha=0.2, linewidth=0)
             axes.plot(steps, middle, marker="o")
-            axes.set(xticks=steps, xlabel="updates")
+            axes.set(xticks=steps, xlabel="steps")
             axes.grid(alpha=0.3)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "curves"}):
         figure.savefig(path, metadata={"Date": None})

@@ -1,7 +1,7 @@
 """Times merges beside mergekit's, on a base and two models tuned from it.
 
 Every run is a new process, and the clock starts after its imports. It stops when the result is on
-the disk. The inputs are in the page cache. The tools take turns, and medians are reported.
+the disk. The inputs are in the page cache. The tools alternate, and medians are reported.
 """
 
 import argparse
@@ -16,8 +16,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from contenders import KEPT_HEAP, peak_resident_bytes
-from shapes import SHAPES, write_random
+from harness.model_shapes import SHAPES, write_random
+from harness.sft_worker import KEPT_HEAP, peak_resident_bytes
 
 METHODS = (
     *("linear", "slerp", "task_arithmetic", "ties", "dare_linear", "dare_ties"),

@@ -1,7 +1,7 @@
 """Times DPO, KTO, GRPO and GKD on the CPU, in full training, beside TRL at its best.
 
 The models have random weights, so they almost never write a stop token: both sides generate the
-same number of tokens, and TRL has no finished rows to pad. The sides take turns, an update each.
+same number of tokens, and TRL has no finished rows to pad. The sides alternate, one step each.
 """
 
 import argparse
@@ -10,11 +10,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from common import BATCH, Row, add_inputs, peer_dtype, read_rows
-from methods_contenders import TRL_CHANGES
-from methods_turns import Round, describe_machine, show, take_turns
+from harness.common import BATCH, Row, add_inputs, peer_dtype, read_rows
+from harness.method_worker import TRL_CHANGES
+from harness.rounds import Round, describe_machine, show, take_turns
 
-# GKD's default tosses a coin for each update, so its two kinds of update are timed apart.
+# GKD's default tosses a coin for each step, so its two kinds of step are timed apart.
 WORKLOADS = ("dpo", "kto", "grpo", "gkd-on-policy", "gkd-off-policy")
 GENERATING = ("grpo", "gkd-on-policy")
 # The fastest settings measured on a CPU with bf16 instructions. --trl tries others.
@@ -43,15 +43,17 @@ def save_random(name: str, folder: Path, seed: int, **changes: int) -> str:
 def choose_rows(tokenizer: Any, rows: list[Row], count: int, length: int | None) -> list[Row]:
     """The rows nearest `length` tokens (by default their median), longest first.
 
-    TRL then pads as little as on a whole data set that is grouped by length, and its heap grows
+    TRL then pads as little as on a whole dataset that is grouped by length, and its heap grows
     to its full size in the warm-up.
     """
     if len(rows) < count:
         raise SystemExit(f"The data has {len(rows)} rows, and {count} are needed. Lower --repeats.")
 
     def longest(row: Row) -> int:
-        answers = [row[key] for key in ("chosen", "rejected", "completion") if key in row] or [[]]
-        chats = [row["prompt"] + answer for answer in answers]
+        completions = [row[key] for key in ("chosen", "rejected", "completion") if key in row] or [
+            []
+        ]
+        chats = [row["prompt"] + completion for completion in completions]
         return max(map(len, tokenizer.apply_chat_template(chats)["input_ids"]))
 
     pool = [(longest(row), row) for row in rows[: max(count, 500)]]
@@ -61,28 +63,28 @@ def choose_rows(tokenizer: Any, rows: list[Row], count: int, length: int | None)
 
 
 def describe_work(workload: str, tokenizer: Any, args: argparse.Namespace) -> dict[str, Any]:
-    method, updates = workload.partition("-")[0], 1 + args.repeats
+    method, num_steps = workload.partition("-")[0], 1 + args.repeats
     if method in ("dpo", "kto"):
         rows = read_rows(args.pairs if method == "dpo" else args.votes)
-        rows = choose_rows(tokenizer, rows, updates * BATCH, args.length)
+        rows = choose_rows(tokenizer, rows, num_steps * BATCH, args.length)
         options: dict[str, Any] = {"max_length": 1024}  # TRL's default
     elif workload == "gkd-off-policy":
-        rows = choose_rows(tokenizer, read_rows(args.data), updates * BATCH, None)
+        rows = choose_rows(tokenizer, read_rows(args.data), num_steps * BATCH, None)
         rows = [{"messages": row["prompt"] + row["completion"]} for row in rows]
         options = {"lmbda": 0.0, "max_length": 1024}
     else:
         rows = [{"prompt": row["prompt"]} for row in read_rows(args.data)]
-        rows = choose_rows(tokenizer, rows, updates * (1 if method == "grpo" else BATCH), None)
+        rows = choose_rows(tokenizer, rows, num_steps * (1 if method == "grpo" else BATCH), None)
         options = {"num_generations": BATCH, "max_completion_length": args.new_tokens}
         if method == "gkd":
-            unused = {"role": "assistant", "content": "The student's own answer replaces this."}
+            unused = {"role": "assistant", "content": "The student's own completion replaces this."}
             rows = [{"messages": [*row["prompt"], unused]} for row in rows]
             options = {"lmbda": 1.0, "max_new_tokens": args.new_tokens}
     return {"method": method, "rows": rows, "options": options}
 
 
 def whole_steps(rounds: list[Round]) -> list[Round]:
-    """Gives each update its own tokens, and its share of a reference pass that was made ahead."""
+    """Gives each step its own tokens, and its share of a reference pass that was made ahead."""
     totals = [0.0, *(turn["tokens"] for turn in rounds)]
     steps = []
     for turn, before in zip(rounds, totals, strict=False):
@@ -102,16 +104,15 @@ def compare(workload: str, work: dict[str, Any], folder: Path, args: argparse.Na
         }
     for number, job in enumerate(jobs.values()):
         job |= work | {"output_dir": str(folder / f"{workload}-{number}")}
-    script = Path(__file__).with_name("methods_contenders.py")
-    rounds = take_turns([script], jobs, args.repeats)
+    rounds = take_turns(["-m", "harness.method_worker"], jobs, args.repeats)
     steps = {name: whole_steps(each) for name, each in rounds.items()}
     tokens = [sum(turn["tokens"] for turn in each[1:]) for each in steps.values()]
     counts = " and ".join(f"{count / args.repeats:.0f}" for count in tokens)
-    show(f"{workload}: {counts} tokens to an update", steps)
+    show(f"{workload}: {counts} tokens per step", steps)
     if max(tokens) > 1.02 * min(tokens):
         raise SystemExit("The sides took different numbers of tokens, so the ratio is not sound.")
     if not all(turn["grad_norm"] > 0 for each in rounds.values() for turn in each):
-        raise SystemExit("An update had no gradient, so it may have skipped work.")
+        raise SystemExit("A step had no gradient, so it may have skipped work.")
 
 
 def parse_options() -> argparse.Namespace:

@@ -19,9 +19,9 @@ import time
 from pathlib import Path
 
 import yaml
-from common import BATCH, add_inputs, read_rows
-from contenders import KEPT_HEAP, peak_resident_bytes
-from sft import Figures, Workload, choose_rows, run_once
+from harness.common import BATCH, add_inputs, read_rows
+from harness.sft_worker import KEPT_HEAP, peak_resident_bytes
+from sft import Metrics, Workload, choose_rows, run_once
 
 STEP = re.compile(r"- loss: ([\d.]+),.* global_step: ")
 FIXED = {
@@ -52,7 +52,7 @@ FIXED = {
 
 
 def write_job(work: Workload, args: argparse.Namespace, folder: Path) -> int:
-    """Returns the number of updates, of which the first is not timed."""
+    """Returns the number of steps, of which the first is not timed."""
     from burnish.hub import ModelSource
 
     source = ModelSource.find(work.model, weights=True)
@@ -73,7 +73,7 @@ def write_job(work: Workload, args: argparse.Namespace, folder: Path) -> int:
     return steps
 
 
-def run_paddle(work: Workload, args: argparse.Namespace) -> Figures:
+def run_paddle(work: Workload, args: argparse.Namespace) -> Metrics:
     # Without the second, its MKL leaves AVX2 unused on AMD's cores.
     threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "MKL_DEBUG_CPU_TYPE": "5"}
     ends, losses, said = [], [], []

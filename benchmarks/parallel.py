@@ -1,6 +1,6 @@
 """Measures training on several CPU ranks of one core each: scaling, overlap and ZeRO's memory.
 
-Each run is a new job under torchrun, whose first update is not timed. `overlap` slows the loopback
+Each run is a new job under torchrun, whose first step is not timed. `overlap` slows the loopback
 of a network namespace of its own, and so needs root and iproute2.
 """
 
@@ -16,14 +16,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import Row, add_inputs, encode, peer_dtype, read_rows
-from contenders import KEPT_HEAP
+from harness.common import Row, add_inputs, encode, peer_dtype, read_rows
+from harness.sft_worker import KEPT_HEAP
 
 Job = dict[str, Any]
-Figures = dict[str, float]
+Metrics = dict[str, float]
 
 TRL = {"bf16": False, "gradient_checkpointing": False, "ddp_backend": "gloo"}
-TRL_WAYS = {
+TRL_SETTINGS = {
     "DDP": TRL | {"ddp_find_unused_parameters": False},
     "FSDP": TRL | {"fsdp": True, "fsdp_config": {"reshard_after_forward": False}},
 }
@@ -42,13 +42,13 @@ def run_rank(job: Job) -> None:
     import datasets
     import transformers
 
-    steps: list[Figures] = []
+    steps: list[Metrics] = []
 
     class Clock(transformers.TrainerCallback):  # type: ignore[misc]
         def on_train_begin(self, *_: Any, **__: Any) -> None:
             self.held = status_bytes("VmRSS") - before
 
-        def on_log(self, *_: Any, logs: Figures, **__: Any) -> None:
+        def on_log(self, *_: Any, logs: Metrics, **__: Any) -> None:
             if "loss" not in logs:
                 return
             memory = {"held": self.held, "peak": status_bytes("VmHWM") - before}
@@ -72,7 +72,7 @@ def run_rank(job: Job) -> None:
         )
 
 
-def run(job: Job, ranks: int, prefix: Sequence[str] = (), **options: Any) -> Figures:
+def run(job: Job, ranks: int, prefix: Sequence[str] = (), **options: Any) -> Metrics:
     with tempfile.TemporaryDirectory() as folder:
         job = {"tool": "burnish", **job, "folder": folder, "options": job["options"] | options}
         Path(folder, "job").write_text(json.dumps(job), encoding="utf-8")
@@ -87,23 +87,23 @@ def run(job: Job, ranks: int, prefix: Sequence[str] = (), **options: Any) -> Fig
             raise ChildProcessError(f"{job['tool']} {options} failed:\n{child.stderr[-3000:]}")
         each = [json.loads(Path(folder, f"{r}.json").read_text("utf-8")) for r in range(ranks)]
     first, last = each[0][0], each[0][-1]
-    figures = {
+    metrics = {
         "speed": (last["num_tokens"] - first["num_tokens"]) / (last["at"] - first["at"]),
         "step": (last["at"] - first["at"]) / job["steps"],
         "waited": statistics.fmean(s.get("communication_wait_seconds", 0) for s in each[0][1:]),
         **{name: max(steps[-1][name] for steps in each) / 1e6 for name in ("held", "peak")},
     }
-    shown = ", ".join(f"{name} {value:.2f}" for name, value in figures.items())
+    shown = ", ".join(f"{name} {value:.2f}" for name, value in metrics.items())
     print(f"{job['tool']} on {ranks}, {options}: {shown}", file=sys.stderr, flush=True)
-    return figures
+    return metrics
 
 
-def medians(turns: list[dict[str, Figures]], figure: str) -> dict[str, float]:
+def medians(turns: list[dict[str, Metrics]], metric: str) -> dict[str, float]:
     found = {}
     for name in turns[0]:
-        each = [turn[name][figure] for turn in turns]
+        each = [turn[name][metric] for turn in turns]
         found[name] = statistics.median(each)
-        print(f"{name}: {figure} {found[name]:.2f} ({min(each):.2f}-{max(each):.2f})")
+        print(f"{name}: {metric} {found[name]:.2f} ({min(each):.2f}-{max(each):.2f})")
     return found
 
 
@@ -114,7 +114,7 @@ def scaling(job: Job, args: argparse.Namespace) -> None:
     }
     turns = [
         {"one rank": run(job, 1), "two ranks": run(job, 2)}
-        | {f"TRL, {way}": run(peer, 2, **TRL_WAYS[way]) for way in args.trl}
+        | {f"TRL, {setting}": run(peer, 2, **TRL_SETTINGS[setting]) for setting in args.trl}
         for _ in range(args.repeats)
     ]
     one, two, *theirs = medians(turns, "speed").values()
@@ -131,7 +131,10 @@ def overlap(job: Job, args: argparse.Namespace) -> None:
         limit = ["tbf", "rate", args.link, "burst", "1mb", "latency", "100ms"]
         subprocess.run([*inside, "tc", "qdisc", "add", "dev", "lo", "root", *limit], check=True)
         turns = [
-            {way: run(job, 2, inside, overlap_comm=way == "on") for way in ("off", "on")}
+            {
+                setting: run(job, 2, inside, overlap_comm=setting == "on")
+                for setting in ("off", "on")
+            }
             for _ in range(args.repeats)
         ]
     finally:
@@ -153,7 +156,7 @@ def memory(job: Job, args: argparse.Namespace) -> None:
 
 
 def rows_of_like_length(model: str, rows: list[Row], count: int) -> list[Row]:
-    """Those nearest the median, so that TRL pads little and every update has the same work."""
+    """Those nearest the median, so that TRL pads little and every step has the same work."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -169,7 +172,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8, help="rows on each rank")
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--trl", nargs="*", choices=TRL_WAYS, default=["DDP"])
+    parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=["DDP"])
     parser.add_argument("--stages", nargs="+", type=int, default=[1, 2, 3], help="for memory")
     parser.add_argument("--link", default="2gbit", help="the rate of both directions together")
     parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)

@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from common import add_inputs, read_rows
+from harness.common import add_inputs, read_rows
 
 SIZES = (
     *("hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -117,7 +117,7 @@ for name, config in json.loads(sys.argv[2]).items():
 
 
 def write_data(rows: list[dict[str, Any]], folder: Path) -> None:
-    """A file for each method. The worse answer to a question is the next question's."""
+    """A file for each method. The rejected completion of a question is the next question's."""
     pairs = pairwise(rows)
     said = [row["prompt"][0]["content"] + row["completion"][0]["content"] for row in rows]
     files = {

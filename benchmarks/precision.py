@@ -1,4 +1,4 @@
-"""Times bf16 against fp32 in Burnish itself, with the two runs taking turns step by step.
+"""Times bf16 against fp32 in Burnish itself, with the two runs alternating step by step.
 
 On a CPU without bf16 instructions, bf16 should cost nothing. BURNISH_KERNELS=avx2 shows that on any
 x86 machine.
@@ -10,7 +10,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from threading import Semaphore
 
-from common import add_inputs, read_rows
+from harness.common import add_inputs, read_rows
 
 from burnish import SFTConfig, SFTTrainer
 
@@ -44,9 +44,9 @@ def main() -> None:
         return [line["tokens_per_second"] for line in trainer.state.log_history[1:]]
 
     with ThreadPoolExecutor(2) as pool:
-        narrow, wide = pool.map(speeds, [True, False])
-    ratio = statistics.median(a / b for a, b in zip(narrow, wide, strict=True))
-    print(f"bf16 {statistics.median(narrow):.0f} tokens/s, fp32 {statistics.median(wide):.0f}")
+        bf16, fp32 = pool.map(speeds, [True, False])
+    ratio = statistics.median(a / b for a, b in zip(bf16, fp32, strict=True))
+    print(f"bf16 {statistics.median(bf16):.0f} tokens/s, fp32 {statistics.median(fp32):.0f}")
     print(f"Median ratio over the same rows: {ratio:.2f}")
 
 

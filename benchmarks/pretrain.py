@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import add_inputs, peer_dtype, read_rows
-from contenders import KEPT_HEAP
+from harness.common import add_inputs, peer_dtype, read_rows
+from harness.sft_worker import KEPT_HEAP
 
 Job = dict[str, Any]
 

@@ -1,7 +1,7 @@
-"""Measures the speed and memory of LoRA on quantised bases, beside LoRA on bf16.
+"""Measures the speed and memory of LoRA on quantized bases, beside LoRA on bf16.
 
 Every run is a new process that trains rank 16 on all linear modules, with one row of random tokens
-to an update. The first update is off the clock. The runs take turns, and medians are reported.
+per step. The first step is untimed. The runs alternate, and medians are reported.
 """
 
 import argparse
@@ -17,8 +17,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from contenders import KEPT_HEAP, peak_resident_bytes
-from shapes import SHAPES, write_random
+from harness.model_shapes import SHAPES, write_random
+from harness.sft_worker import KEPT_HEAP, peak_resident_bytes
 
 NF4 = {"load_in_4bit": True, "use_bnb_nested_quant": True}
 BASES: dict[str, dict[str, Any]] = {
@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="qwen2.5-0.5b")
     parser.add_argument("--bases", nargs="+", choices=[*BASES, PEER], default=[*BASES, PEER])
     parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--steps", type=int, default=3, help="timed updates in each run")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps in each run")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -10,9 +10,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from common import BATCH, Row, add_inputs, encode, read_rows
+from harness.common import BATCH, Row, add_inputs, encode, read_rows
 
-Outcome = dict[str, Any]
+Result = dict[str, Any]
 
 
 def held_out_loss(model: str, rows: list[Row]) -> float:
@@ -55,26 +55,26 @@ def train(tool: str, model: str, rows: list[Row], steps: int, folder: str) -> li
     return [line["loss"] for line in trainer.state.log_history if "loss" in line]
 
 
-def measure(tool: str, args: argparse.Namespace, rows: list[Row]) -> Outcome:
-    """Runs one tool, unless --keep holds its outcome for the same task."""
+def measure(tool: str, args: argparse.Namespace, rows: list[Row]) -> Result:
+    """Runs one tool, unless --keep holds its result for the same task."""
     train_rows, held_out = rows[: -args.held_out], rows[-args.held_out :]
     task = {"model": args.model, "steps": args.steps, "rows": len(rows), "held_out": held_out}
     kept = args.keep / f"{tool}.json" if args.keep and tool == "trl" else None
     if kept and kept.exists():
-        outcome: Outcome = json.loads(kept.read_text(encoding="utf-8"))
-        if outcome["task"] != task:
+        result: Result = json.loads(kept.read_text(encoding="utf-8"))
+        if result["task"] != task:
             raise SystemExit(f"{kept} is for other options or rows. Choose another --keep folder.")
-        return outcome
+        return result
     if kept:
         kept.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         losses = train(tool, args.model, train_rows, args.steps, folder)
-        outcome = {"task": task, "losses": losses, "after": held_out_loss(folder, held_out)}
+        result = {"task": task, "losses": losses, "after": held_out_loss(folder, held_out)}
     if tool == "trl":
-        outcome["before"] = held_out_loss(args.model, held_out)
+        result["before"] = held_out_loss(args.model, held_out)
     if kept:
-        kept.write_text(json.dumps(outcome), encoding="utf-8")
-    return outcome
+        kept.write_text(json.dumps(result), encoding="utf-8")
+    return result
 
 
 def main() -> None:
@@ -82,7 +82,7 @@ def main() -> None:
     add_inputs(parser)
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--held-out", type=int, default=64, help="how many of the last rows")
-    parser.add_argument("--keep", type=Path, help="a folder that keeps TRL's outcome for next time")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps TRL's result for next time")
     parser.add_argument("--trl-only", action="store_true", help="run only TRL, to fill --keep")
     args = parser.parse_args()
     rows = read_rows(args.data)

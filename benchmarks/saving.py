@@ -1,6 +1,6 @@
 """Times how long a checkpoint holds training up, written in the background and not.
 
-Each run takes some updates of the same rows, and saves after the third. "Stall" is the time that
+Each run takes some steps of the same rows, and saves after the third. "Stall" is the time that
 the loop stands still for it. "Cost" is all that the run took beyond one that saved nothing, and
 so also counts the cores that the writer takes from training.
 """
@@ -12,12 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import BATCH, add_inputs, read_rows
+from harness.common import BATCH, add_inputs, read_rows
 
 import burnish  # isort: skip
 from burnish._native import engine
 
-WAYS = {
+MODES = {
     "no checkpoint": {"save_strategy": "no"},
     "synchronous": {"async_save": False},
     "background": {"async_save": True},
@@ -56,23 +56,23 @@ def main() -> None:
             folder, max_steps=99, save_steps=SAVED_STEP, checkpoint_quantization=args.quantization
         )
         trainer = burnish.SFTTrainer(args.model, config, train_dataset=read_rows(args.data)[:BATCH])
-        runs: dict[str, list[tuple[float, float]]] = {way: [] for way in WAYS}
+        runs: dict[str, list[tuple[float, float]]] = {mode: [] for mode in MODES}
         for _ in range(args.repeats):
-            for way, changes in WAYS.items():
+            for mode, changes in MODES.items():
                 with tempfile.TemporaryDirectory(dir=folder) as output:
                     options = config.for_engine() | changes | {"output_dir": output}
-                    runs[way].append(run(trainer.model.native, trainer._train_data, options))
+                    runs[mode].append(run(trainer.model.native, trainer._train_data, options))
                 print(
-                    f"{way}: stall {runs[way][-1][0]:.3f} s, two steps {runs[way][-1][1]:.2f} s",
+                    f"{mode}: stall {runs[mode][-1][0]:.3f} s, two steps {runs[mode][-1][1]:.2f} s",
                     flush=True,
                 )
     medians = {
-        way: [*map(statistics.median, zip(*each, strict=True))] for way, each in runs.items()
+        mode: [*map(statistics.median, zip(*each, strict=True))] for mode, each in runs.items()
     }
     whole, plain = medians["synchronous"][0], medians.pop("no checkpoint")[1]
     print(f"A step takes {plain / 2:.2f} s")
-    for way, (stall, seconds) in medians.items():
-        print(f"{way}: stall {stall:.3f} s ({stall / whole:.1%}), cost {seconds - plain:.2f} s")
+    for mode, (stall, seconds) in medians.items():
+        print(f"{mode}: stall {stall:.3f} s ({stall / whole:.1%}), cost {seconds - plain:.2f} s")
 
 
 if __name__ == "__main__":

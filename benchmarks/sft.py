@@ -1,7 +1,7 @@
 """Times supervised fine-tuning on the CPU: Burnish, TRL at its defaults, and TRL at its best.
 
 Every run is a fresh process that warms up and then trains for one epoch over the same rows: eight
-to an update, or one if they are packed. Only real tokens count. Contenders take turns, and medians
+per step, or one if they are packed. Only real tokens count. Runs alternate, and medians
 are reported.
 """
 
@@ -19,13 +19,22 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from common import BATCH, Row, add_inputs, encode, linear_layers, peer_dtype, read_rows
-from contenders import KEPT_HEAP, TRL_CHANGES
-from shapes import SHAPES, write_random
+from harness.common import (
+    BATCH,
+    Row,
+    add_inputs,
+    encode,
+    linear_layers,
+    peer_dtype,
+    read_rows,
+    worker_environment,
+)
+from harness.model_shapes import SHAPES, write_random
+from harness.sft_worker import KEPT_HEAP, TRL_CHANGES
 
-Figures = dict[str, float]
+Metrics = dict[str, float]
 
-# transformers' group_by_length sorts this many batches at a time on a data set of real size.
+# transformers' group_by_length sorts this many batches at a time on a dataset of real size.
 GROUPED_BATCHES = 50
 PACKED_TOKENS = 2048
 
@@ -61,7 +70,7 @@ def choose_rows(model: str, rows: list[Row], count: int) -> tuple[list[Row], lis
     """Whole batches of like length, spread evenly from the longest rows to the shortest.
 
     On a few dozen rows group_by_length groups nothing, which would understate TRL. In this order
-    the rows are padded as little as it pads them on a whole data set. Shuffled, they are an
+    the rows are padded as little as it pads them on a whole dataset. Shuffled, they are an
     ordinary sample.
     """
     from transformers import AutoTokenizer
@@ -94,7 +103,7 @@ def pack_rows(model: str, rows: list[Row], count: int) -> tuple[list[Row], list[
 
 
 def needed_flops(work: Workload) -> int:
-    """The products that an epoch cannot do without.
+    """The model FLOPs of an epoch, as MFU counts them.
 
     Attention is causal, and frozen weights get no gradient. The head sees only targets, and so do
     the last layer's output projection and MLP.
@@ -114,8 +123,8 @@ def needed_flops(work: Workload) -> int:
 
     layers = linear_layers(model.base_model)
     heads = config.num_attention_heads
-    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    per_pair = 2 * width * 6 * config.num_hidden_layers  # two products forward, four backward
+    attention_dim = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    per_pair = 2 * attention_dim * 6 * config.num_hidden_layers  # two GEMMs forward, four backward
     last = getattr(model.base_model, "layers", [None])[-1]
     late = [getattr(getattr(last, "self_attn", None), "o_proj", None), getattr(last, "mlp", None)]
     spared = sum(per_token(layer) for part in late if part for layer in linear_layers(part))
@@ -132,7 +141,7 @@ def known_best(mode: str) -> str:
     return known if peer_dtype() == "bfloat16" else known.replace("bf16-weights", "fp32")
 
 
-def run_once(work: Workload, tool: str, setting: str = "defaults") -> Figures:
+def run_once(work: Workload, tool: str, setting: str = "defaults") -> Metrics:
     changes = [] if setting == "defaults" else setting.split("+")
     rows = list(work.grouped_rows)
     if "grouped" not in changes:
@@ -148,26 +157,25 @@ def run_once(work: Workload, tool: str, setting: str = "defaults") -> Figures:
             "rows": rows,
             "batch": work.batch,
             "steps": steps,
-            # One update pays for allocation. A compiler must have met every batch's shape.
+            # One step pays for allocation. A compiler must have met every batch's shape.
             "warmup": steps if "compile" in changes else 1,
             "output_dir": str(Path(folder, "out")),
         }
         job.write_text(json.dumps(description), encoding="utf-8")
-        script = Path(__file__).with_name("contenders.py")
         started = time.monotonic()
         child = subprocess.run(
-            [sys.executable, script, job, result],
+            [sys.executable, "-m", "harness.sft_worker", job, result],
             capture_output=True,
             text=True,
             check=False,
-            env=os.environ | (KEPT_HEAP if "kept-heap" in changes else {}),
+            env=worker_environment() | (KEPT_HEAP if "kept-heap" in changes else {}),
         )
         if child.returncode != 0:
             raise ChildProcessError(f"{tool} ({setting}) failed:\n{child.stderr[-2000:]}")
         run = json.loads(result.read_text(encoding="utf-8"))
     if run["tokens"] != work.tokens:
         raise SystemExit(f"{tool} ({setting}) took {run['tokens']} tokens, not {work.tokens}.")
-    figures = {
+    metrics = {
         "tokens_per_second": work.tokens / run["seconds"],
         "peak_memory_bytes": run["peak_memory_bytes"],
         "first_step_seconds": run["first_step_at"] - started,
@@ -176,13 +184,13 @@ def run_once(work: Workload, tool: str, setting: str = "defaults") -> Figures:
     }
     print(
         f"{'lora' if work.lora else 'full'}, {tool}, {setting}: "
-        f"{figures['tokens_per_second']:.0f} tokens/s, {run['peak_memory_bytes'] / 1e6:.0f} MB, "
-        f"first step after {figures['first_step_seconds']:.1f} s, "
+        f"{metrics['tokens_per_second']:.0f} tokens/s, {run['peak_memory_bytes'] / 1e6:.0f} MB, "
+        f"first step after {metrics['first_step_seconds']:.1f} s, "
         f"loss {run['first_loss']:.3f} to {run['last_loss']:.3f}",
         file=sys.stderr,
         flush=True,
     )
-    return figures
+    return metrics
 
 
 def search(work: Workload) -> str:
@@ -191,21 +199,21 @@ def search(work: Workload) -> str:
     speed = run_once(work, "trl")["tokens_per_second"]
     for change, options in TRL_CHANGES.items():
         # A change takes the place of earlier ones that it wholly overrides.
-        trial = [c for c in best if not set() < set(TRL_CHANGES[c]) <= set(options)] + [change]
+        candidate = [c for c in best if not set() < set(TRL_CHANGES[c]) <= set(options)] + [change]
         try:
-            figure = run_once(work, "trl", "+".join(trial))["tokens_per_second"]
+            measured = run_once(work, "trl", "+".join(candidate))["tokens_per_second"]
         except ChildProcessError as error:
             print(error, file=sys.stderr)
             continue
-        if figure > speed:
-            best, speed = trial, figure
+        if measured > speed:
+            best, speed = candidate, measured
     return "+".join(best) or "defaults"
 
 
 def compare(
     work: Workload, contenders: dict[str, tuple[str, str]], repeats: int, peak_flops: float
 ) -> dict[str, Any]:
-    runs: dict[str, list[Figures]] = {name: [] for name in contenders}
+    runs: dict[str, list[Metrics]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, (tool, setting) in contenders.items():
             runs[name].append(run_once(work, tool, setting))
@@ -213,9 +221,9 @@ def compare(
     report: dict[str, Any] = {}
     for name, each in runs.items():
         medians = {key: statistics.median(run[key] for run in each) for key in each[0]}
-        share = medians["tokens_per_second"] * flops_per_token / peak_flops
+        mfu = medians["tokens_per_second"] * flops_per_token / peak_flops
         setting = contenders[name][1]
-        report[name] = {**medians, "share_of_peak": share, "setting": setting, "runs": each}
+        report[name] = {**medians, "mfu": mfu, "setting": setting, "runs": each}
     for theirs in report.values():
         theirs["burnish_ratio"] = {
             key: report["Burnish"][key] / theirs[key]
@@ -233,18 +241,18 @@ def show(report: dict[str, Any]) -> None:
         + ", ".join(f"{name} {number}" for name, number in report["versions"].items())
     )
     line = "{:14} {:>8} {:>11} {:>8} {:>10} {:>7} {:>13} {:>14}".format
-    columns = ("tokens/s", "range", "peak MB", "first step", "of peak")
+    columns = ("tokens/s", "range", "peak MB", "first step", "MFU")
     for mode, contenders in report["modes"].items():
         print("\n" + line(mode, *columns, "Burnish speed", "Burnish memory"))
-        for name, figures in contenders.items():
-            speeds = [run["tokens_per_second"] for run in figures["runs"]]
+        for name, metrics in contenders.items():
+            speeds = [run["tokens_per_second"] for run in metrics["runs"]]
             cells = [
-                f"{figures['tokens_per_second']:.0f}",
+                f"{metrics['tokens_per_second']:.0f}",
                 f"{min(speeds):.0f}-{max(speeds):.0f}",
-                f"{figures['peak_memory_bytes'] / 1e6:.0f}",
-                f"{figures['first_step_seconds']:.1f} s",
-                f"{figures['share_of_peak']:.0%}",
-                *(f"{ratio:.2f}x" for ratio in figures["burnish_ratio"].values()),
+                f"{metrics['peak_memory_bytes'] / 1e6:.0f}",
+                f"{metrics['first_step_seconds']:.1f} s",
+                f"{metrics['mfu']:.0%}",
+                *(f"{ratio:.2f}x" for ratio in metrics["burnish_ratio"].values()),
             ]
             print(line(name, *cells))
         if "TRL, best" in contenders:
@@ -256,7 +264,7 @@ def parse_options() -> argparse.Namespace:
     add_inputs(parser)
     parser.add_argument("--shape", choices=SHAPES, help="random weights, with --model's tokenizer")
     parser.add_argument("--packed", action="store_true", help=f"rows of {PACKED_TOKENS} tokens")
-    parser.add_argument("--rows", type=int, help="two updates' worth, unless given")
+    parser.add_argument("--rows", type=int, help="two steps' worth, unless given")
     parser.add_argument("--avx2", action="store_true", help="hold both sides to AVX2")
     parser.add_argument(
         "--against", nargs="*", choices=["defaults", "best"], default=["defaults", "best"]
@@ -265,7 +273,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--modes", nargs="+", choices=["full", "lora"], default=["full", "lora"])
     parser.add_argument("--all-linear", action="store_true", help="LoRA on every linear layer")
     parser.add_argument("--lean", action="store_true", help="Burnish with memory_mode lean")
-    parser.add_argument("--json", action="store_true", help="print every figure as JSON")
+    parser.add_argument("--json", action="store_true", help="print every metric as JSON")
     best = parser.add_mutually_exclusive_group()
     best.add_argument("--search", action="store_true", help="find TRL's best setting first")
     best.add_argument("--trl-best", help=f"some of {', '.join(TRL_CHANGES)}, joined by +")
@@ -293,12 +301,12 @@ def measure(args: argparse.Namespace, model: str) -> dict[str, Any]:
 
     machine = engine.machine()
     if machine["kernels"] == "plain":
-        raise SystemExit("Burnish is on its plain ATen twins, whose speed is not the product's.")
+        raise SystemExit("Burnish is using its reference implementations, not its kernels.")
     rows = read_rows(args.data)
     if len(rows) < args.rows:
         raise SystemExit(f"The data has only {len(rows)} rows. Lower --rows.")
     chosen, lengths = (pack_rows if args.packed else choose_rows)(model, rows, args.rows)
-    # A busy moment would lower the peak and so flatter every share.
+    # A busy moment would lower the peak and so inflate every MFU.
     peak = max(engine.matmul_peak("bfloat16") for _ in range(3))
     lora: dict[str, Any] = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
     if args.all_linear:

@@ -87,7 +87,7 @@ class Check:
         """Runs the jobs side by side, and reports each as it ends. Says whether all succeeded."""
         start, limit = time.monotonic(), min(limit, self.left())
         running: dict[subprocess.Popen[bytes], tuple[Job, Path]] = {}
-        outcomes = []
+        passed = []
 
         def finish(process: subprocess.Popen[bytes]) -> None:
             job, log = running.pop(process)
@@ -100,7 +100,7 @@ class Check:
                 text += f"\nEnded by signal {-status}." if status else "\nStopped, out of time."
             elif status == 0 and not re.search(job.must_say, text):
                 status, text = 1, text + "\nIt checked nothing."
-            outcomes.append(status == 0)
+            passed.append(status == 0)
             self.note(job, f"{'ok' if status == 0 else 'FAILED'}, {seconds:.0f} s", text)
 
         try:
@@ -123,7 +123,7 @@ class Check:
         finally:
             for process in list(running):
                 finish(process)
-        return all(outcomes)
+        return all(passed)
 
     def note(self, job: Job, outcome: str, text: str = "") -> None:
         with self.log.open("a", encoding="utf-8") as log:
@@ -157,7 +157,7 @@ class Check:
         return self.site.build(step, architecture, with_tests, self.args.jobs)
 
     def tests(self) -> list[Job]:
-        """A fault on a GPU spoils its whole process, so each file of tests has its own."""
+        """A device-side error poisons its whole process, so each file of tests has its own."""
         parts, device = self.args.parts, self.args.device
         home = "" if self.args.installed else str(self.site.root)
         self_check = [sys.executable, "-c", SELF_CHECK, device, home]
@@ -213,13 +213,13 @@ class Check:
                 self.tables.append(found.pop("table"))
                 with (self.out / "profiles.txt").open("a", encoding="utf-8") as file:
                     file.write(found.pop("profiles", ""))
-                with (self.out / "figures.jsonl").open("a", encoding="utf-8") as file:
+                with (self.out / "results.jsonl").open("a", encoding="utf-8") as file:
                     print(json.dumps({"part": name, "machine": self.lines[0], **found}), file=file)
 
     def everything(self) -> None:
         import torch
 
-        machine, architecture = "A rehearsal on the CPU, whose figures mean nothing", None
+        machine, architecture = "A rehearsal on the CPU, whose metrics mean nothing", None
         if self.args.device == "cuda":
             gpu = torch.cuda.get_device_properties(0)
             machine = f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB"

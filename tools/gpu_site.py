@@ -43,7 +43,7 @@ def has_header(name: str) -> bool:
 
 
 class Site:
-    """A folder on Python's path. `tests` is where burnish_tests and the pretend GPU lie."""
+    """A folder on Python's path. `tests` is where burnish_tests and the emulated GPU are."""
 
     def __init__(self, folder: Path, installed: bool) -> None:
         self.folder = self.tests = folder

@@ -61,10 +61,10 @@ def from_git(folder: Path, _: str) -> None:
 
 
 def main() -> None:
-    ways = {"wheel": from_wheel, "git": from_git}
-    for name in sys.argv[2:] or ways:
+    installers = {"wheel": from_wheel, "git": from_git}
+    for name in sys.argv[2:] or installers:
         with tempfile.TemporaryDirectory() as folder:
-            ways[name](Path(folder), sys.argv[1])
+            installers[name](Path(folder), sys.argv[1])
         print(f"{name}: passed", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Tells the build back end which torch a wheel needs: the minor version that it is built with."""
+"""Tells the build backend which torch a wheel needs: the minor version that it is built with."""
 
 from collections.abc import Mapping
 from importlib.metadata import version

@@ -32,8 +32,8 @@ void learn_to_count(const std::string& output_dir) {
   const train::TrainResult result = train::Trainer(*model, objective, nullptr, options).train();
   std::cout << "Trained on " << result.tokens << " tokens. After 20 21 come:";
 
-  const auto answers = generate::generate(model->decoder(), {{20, 21}}, {.max_new_tokens = 5});
-  for (const int32_t token : answers[0]) std::cout << ' ' << token;
+  const auto completions = generate::generate(model->decoder(), {{20, 21}}, {.max_new_tokens = 5});
+  for (const int32_t token : completions[0]) std::cout << ' ' << token;
   std::cout << '\n';
 }
 

@@ -1,6 +1,6 @@
 """GKD brings distilgpt2 closer to GPT-2 on the openings of stories, which are generated here.
 
-About half of the updates train on the student's own samples, and the others on the teacher's.
+About half of the steps train on the student's own samples, and the others on the teacher's.
 """
 
 import itertools

@@ -34,7 +34,7 @@ def main() -> None:
             overwrite_output_dir=True,
             reward_weights=[1.0, 0.2],
             num_generations=8,
-            per_device_train_batch_size=32,  # completions, so four prompts to an update
+            per_device_train_batch_size=32,  # completions, so four prompts per step
             max_completion_length=16,
             learning_rate=2e-5,
             max_steps=16,

@@ -1,4 +1,4 @@
-"""SmolVLM learns to read codes from small, tilted, scratched pictures, which are generated here."""
+"""SmolVLM learns to read codes from small, tilted, scratched images, which are generated here."""
 
 import json
 import random
@@ -16,7 +16,7 @@ TILE = {"longest_edge": 256}
 SMALL = {"do_image_splitting": False, "size": TILE, "max_image_size": TILE, "image_seq_len": 16}
 
 
-def picture(code: str, rng: random.Random) -> Image.Image:
+def draw_code(code: str, rng: random.Random) -> Image.Image:
     size = rng.randint(170, 260), rng.randint(80, 140)
     paper, ink = (tuple(rng.randint(low, low + 80) for _ in "rgb") for low in (175, 0))
     image = Image.new("RGB", size, paper)
@@ -31,7 +31,7 @@ def write_rows(name: str, count: int, rng: random.Random) -> list[dict[str, Any]
     rows = []
     for number in range(count):
         code = "".join(rng.choices("ACEFHKMNPRTXY234679", k=5))
-        picture(code, rng).save(DATA / f"{name}-{number}.png")
+        draw_code(code, rng).save(DATA / f"{name}-{number}.png")
         rows.append(
             {
                 "images": [f"{name}-{number}.png"],
@@ -57,7 +57,7 @@ def show_accuracy(name: str, processor: Any, rows: list[dict[str, Any]]) -> None
         (row["completion"][0]["content"], said) for row, said in zip(rows, answers, strict=True)
     ]
     right = sum(code in said.upper().replace(" ", "") for code, said in pairs)
-    print(f"\n{name} reads {right} of {len(rows)} held-out pictures:")
+    print(f"\n{name} reads {right} of {len(rows)} held-out images:")
     for code, said in pairs[:3]:
         print(f"  {code}: {said.strip()!r}")
 

@@ -1,12 +1,12 @@
-"""Turns the figures of gpu_steps.py into its table and its profiles."""
+"""Turns the metrics of gpu_steps.py into its table and its profiles."""
 
 from statistics import median
 
-from gpu_common import Record, Results, aligned, gap
-from gpu_workloads import Workload
+from gpu.common import Record, Results, aligned, gap
+from gpu.workloads import Workload
 
-# Wide, as Burnish draws other weights. Its fall has no ceiling: bf16 rounds most of a peer's away.
-FIRST_LOSS_GAP, LEAST_FALL = 0.05, 0.25  # as shares of the peers'
+# Loose, as the random weights differ. The drop has no upper bound: peers' bf16 rounds most away.
+FIRST_LOSS_GAP, LEAST_FALL = 0.05, 0.25  # as fractions of the peers'
 PROFILE_LINES = {"device": 30, "host": 8}
 
 
@@ -31,7 +31,7 @@ def wrong_losses(work: Workload, cells: dict[str, Record]) -> list[str]:
     ]
 
 
-def figures_of(work: Workload, record: Record) -> list[str]:
+def metrics_of(work: Workload, record: Record) -> list[str]:
     if not (seconds := record.get("seconds")):
         return [gap(record), *[""] * 6]
     plan, losses = record.get("plan"), record["losses"]
@@ -69,7 +69,7 @@ def table(results: Results, works: dict[str, Workload]) -> list[str]:
     notes = []
     for name, cells in results.items():
         for contender, record in cells.items():
-            rows.append([f"{name}, {contender}", *figures_of(works[name], record)])
+            rows.append([f"{name}, {contender}", *metrics_of(works[name], record)])
             if "error" in record:
                 notes.append(f"{name}, {contender}: {record['error'][:200]}")
         if text := verdict(works[name], cells):

@@ -1,16 +1,16 @@
-"""One side of methods.py: a trainer whose every update is a round."""
+"""One side of methods.py: a trainer whose every step is a round."""
 
 import time
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from common import BATCH
-from contenders import TRL_CHANGES as SFT_CHANGES
-from contenders import Job
-from methods_turns import Turns
+from harness.common import BATCH
+from harness.rounds import Turns
+from harness.sft_worker import TRL_CHANGES as SFT_CHANGES
+from harness.sft_worker import Job
 
-# TRL always has its faster type of weights, no checkpointing and a kept heap. A setting is "base",
+# TRL always has its faster weight dtype, no checkpointing and a kept heap. A setting is "base",
 # or some of these further changes joined by "+".
 TRL_BASE = {"gradient_checkpointing": False, "bf16": False}
 TRL_CHANGES: dict[str, dict[str, Any]] = {
@@ -116,8 +116,8 @@ def run_burnish(turns: Turns) -> None:
                 # train() begins with the reference's pass over all rows, which ends in this file.
                 cache = Path(turns.job["output_dir"], "reference.cache")
                 ahead["reference_seconds"] = cache.stat().st_mtime - started
-            figures = {name: line[name] for name in ("loss", "grad_norm")}
-            turns.end(tokens=line["num_tokens"], **figures, **ahead)
+            metrics = {name: line[name] for name in ("loss", "grad_norm")}
+            turns.end(tokens=line["num_tokens"], **metrics, **ahead)
 
     trainer = make_trainer(burnish, turns.job, turns.job["rows"], {})
     trainer.state.log_history = TimedHistory()

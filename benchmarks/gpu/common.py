@@ -65,7 +65,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def gap(record: Record) -> str:
-    """What stands in a table for a record with no figures."""
+    """What stands in a table for a record with no metrics."""
     return "failed" if "error" in record else "no time"
 
 

@@ -43,14 +43,16 @@ def write_random(shape: str, folder: Path, change_seed: int = 0) -> Path:
         model = AutoModelForCausalLM.from_config(config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
-    draws, changes = (torch.Generator().manual_seed(seed) for seed in (0, change_seed))
+    weights_rng, delta_rng = (torch.Generator().manual_seed(seed) for seed in (0, change_seed))
 
     def shards() -> Iterator[dict[str, torch.Tensor]]:
         shard: dict[str, torch.Tensor] = {}
         for name, parameter in model.named_parameters():
-            values = torch.randn(parameter.shape, generator=draws).mul_(0.02).add_("norm" in name)
+            values = (
+                torch.randn(parameter.shape, generator=weights_rng).mul_(0.02).add_("norm" in name)
+            )
             if change_seed:
-                values.add_(torch.randn(parameter.shape, generator=changes), alpha=0.002)
+                values.add_(torch.randn(parameter.shape, generator=delta_rng), alpha=0.002)
             shard[name] = values.bfloat16()
             if sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
                 yield shard
@@ -59,10 +61,10 @@ def write_random(shape: str, folder: Path, change_seed: int = 0) -> Path:
 
     if (needed := 2 * model.num_parameters()) > shutil.disk_usage(folder).free:
         raise SystemExit(f"{folder} needs {needed / 1e9:.0f} GB of free disk.")
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards()):
         save_file(shard, folder / f"model-{number}.safetensors", {"format": "pt"})
-        places |= dict.fromkeys(shard, f"model-{number}.safetensors")
-    index = {"metadata": {}, "weight_map": places}
+        weight_map |= dict.fromkeys(shard, f"model-{number}.safetensors")
+    index = {"metadata": {}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder

@@ -1,4 +1,4 @@
-"""Contenders in processes of their own, which take turns at the CPU one round at a time.
+"""Runs each contender in its own process, and alternates between them one round at a time.
 
 A contender pays for its start and its first allocations once, in a round that is not counted. The
 machine's drift then falls on all of them alike, and each one's peak memory is its own.
@@ -16,7 +16,8 @@ from contextlib import ExitStack, closing
 from importlib.metadata import version
 from pathlib import Path
 
-from contenders import KEPT_HEAP, Job, peak_resident_bytes
+from harness.common import worker_environment
+from harness.sft_worker import KEPT_HEAP, Job, peak_resident_bytes
 
 Round = dict[str, float]
 
@@ -39,21 +40,21 @@ class Turns:
     def elapsed(self) -> float:
         return time.monotonic() - self._started
 
-    def end(self, **figures: float) -> None:
-        """Reports the round, and waits off the clock for the next turn. Exits if there is none."""
+    def end(self, **metrics: float) -> None:
+        """Reports the round, and waits, untimed, for the next. Exits if there is none."""
         measured = {
             "seconds": self.elapsed(),
             "system_seconds": os.times().system - self._system,
             "peak_memory_bytes": peak_resident_bytes(),
         }
-        print(json.dumps(measured | figures), file=self._reports, flush=True)
+        print(json.dumps(measured | metrics), file=self._reports, flush=True)
         if not sys.stdin.readline():
             os._exit(0)
         self.restart()
 
 
 def rounds_of(command: list[str | Path], name: str, job: Job) -> Generator[Round, None, None]:
-    environment = os.environ | ({} if job["tool"] == "burnish" else PEER_ENVIRONMENT)
+    environment = worker_environment() | ({} if job["tool"] == "burnish" else PEER_ENVIRONMENT)
     pipe = subprocess.PIPE
     with (
         tempfile.TemporaryFile("w+") as log,
@@ -88,8 +89,8 @@ def take_turns(
         for turn in range(1 + repeats):
             for name, contender in running.items():
                 rounds[name].append(next(contender))
-                figures = ", ".join(f"{key} {x:.4g}" for key, x in rounds[name][-1].items())
-                print(f"{name}, round {turn}: {figures}", file=sys.stderr, flush=True)
+                metrics = ", ".join(f"{key} {x:.4g}" for key, x in rounds[name][-1].items())
+                print(f"{name}, round {turn}: {metrics}", file=sys.stderr, flush=True)
     return rounds
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import peft
 import torch
 import transformers
-from gpu_common import LARGE_CHUNKS, compiled, release_memory
-from gpu_meter import Meter
-from gpu_workloads import GROUP, LEARNING_RATE, LORA, Workload, rewards_of
+
+from gpu.common import LARGE_CHUNKS, compiled, release_memory
+from gpu.meter import Meter
+from gpu.workloads import GROUP, LEARNING_RATE, LORA, Workload, rewards_of
 
 
 def make_model(work: Workload, device: str) -> Any:

@@ -6,11 +6,11 @@ import time
 from typing import Any
 
 import torch
-from gpu_meter import Meter
-from gpu_workloads import GROUP, LEARNING_RATE, LORA, Workload, rewards_of
 
 from burnish._native import engine
 from burnish.devices import pick_device
+from gpu.meter import Meter
+from gpu.workloads import GROUP, LEARNING_RATE, LORA, Workload, rewards_of
 
 NF4 = {"code": "nf4", "block": 64, "double_quant": True}
 

@@ -1,7 +1,7 @@
-"""One timed training run, in a process of its own: `python contenders.py JOB.json RESULT.json`.
+"""One timed SFT run: `python -m harness.sft_worker JOB.json RESULT.json`.
 
-Rows are served in the order given, so any `steps` updates in a row are one whole epoch. The run
-takes `warmup` updates off the clock and then that epoch on it.
+Rows are served in the order given, so any `steps` consecutive steps are one epoch. The run
+takes `warmup` untimed steps, and then times that epoch.
 """
 
 import json
@@ -11,11 +11,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import linear_layers
+from harness.common import linear_layers
 
 Job = dict[str, Any]
 
-# What a user can change to make TRL faster while an update stays eight rows. A setting is some of
+# What a user can change to make TRL faster while a step stays eight rows. A setting is some of
 # these names joined by "+". `grouped` changes only the order of the rows, which the caller chooses.
 TRL_CHANGES: dict[str, dict[str, Any]] = {
     "no-checkpointing": {"gradient_checkpointing": False},
@@ -31,7 +31,7 @@ TRL_CHANGES: dict[str, dict[str, Any]] = {
     "compile": {"torch_compile": True},
 }
 BURNISH_CHANGES: dict[str, dict[str, Any]] = {"lean": {"memory_mode": "lean"}}
-# transformers' ways to run experts. One of these may come last in a setting.
+# transformers' `experts_implementation`s. One of these may come last in a setting.
 EXPERTS = ("grouped_mm", "eager")
 
 # `kept-heap` stops glibc from handing freed tensors back to the system, to be faulted in again.
@@ -81,7 +81,7 @@ def run_trl(job: Job) -> tuple[list[float], list[dict[str, float]]]:
         callbacks=[Clock()],
     )
 
-    # accelerate leaves autocast off without a word on some devices, so look at a real product.
+    # accelerate leaves autocast off without a word on some devices, so look at a real GEMM.
     seen: set[torch.dtype] = set()
     if "compile" not in job["changes"]:
         first = linear_layers(trainer.model)[0]

@@ -1,4 +1,4 @@
-"""Measures what narrow types and quantised checkpoints do to held-out loss, with real weights.
+"""Measures how low-precision training and quantized checkpoints affect held-out loss.
 
 Every run takes the same batches. transformers scores the saved models in fp32.
 """
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common import Row, add_inputs, encode, read_rows
+from harness.common import Row, add_inputs, encode, read_rows
 from quality import held_out_loss
 
 import burnish  # isort: skip
@@ -99,7 +99,7 @@ def accumulation(name: str, rows: list[Row]) -> Iterator[str]:
     model = burnish.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16").native
     tokenizer = burnish.AutoTokenizer.from_pretrained(name)
     encoded = (encode(tokenizer, row) for row in rows[:256])
-    pieces = torch.tensor(
+    micro_batches = torch.tensor(
         [ids[prompt - 16 : prompt + 16] for ids, prompt in encoded], dtype=torch.int32
     )
 
@@ -109,22 +109,22 @@ def accumulation(name: str, rows: list[Row]) -> Iterator[str]:
         _, found = engine.gradients(model, data, json.dumps({"micro_batch_tokens": 32, **options}))
         return torch.cat([value.flatten() for value in found.values() if value.ndim == 2])
 
-    exact = torch.zeros_like(gradient(pieces[:1]))
+    exact = torch.zeros_like(gradient(micro_batches[:1]))
     nearest = exact.bfloat16()
-    for piece in pieces.split(1):
-        own = gradient(piece)
-        exact.add_(own, alpha=1 / len(pieces))
-        nearest.copy_(own.div_(len(pieces)).add_(nearest))
+    for micro_batch in micro_batches.split(1):
+        own = gradient(micro_batch)
+        exact.add_(own, alpha=1 / len(micro_batches))
+        nearest.copy_(own.div_(len(micro_batches)).add_(nearest))
     exact = exact.double()
-    for way, found in (
-        ("stochastic", gradient(pieces, grad_accum_dtype="bf16")),
+    for rounding, found in (
+        ("stochastic", gradient(micro_batches, grad_accum_dtype="bf16")),
         ("nearest", nearest),
     ):
         error = found.double() - exact
         bias = error @ exact / (exact @ exact)
         noise = (error * exact).norm() / (exact @ exact)
         size = error.norm() / exact.norm()
-        yield f"{way} rounding: error {size:.3%}, bias {bias:+.4%} (standard error {noise:.4%})"
+        yield f"{rounding}: error {size:.3%}, bias {bias:+.4%} (standard error {noise:.4%})"
 
 
 def main() -> None:

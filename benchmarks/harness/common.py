@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,12 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="JSONL whose `prompt` and `completion` are messages (default: the hub's openai/gsm8k)",
     )
+
+
+def worker_environment() -> dict[str, str]:
+    """This process's environment, in which `python -m harness.NAME` runs from any folder."""
+    paths = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def read_rows(path: Path | None) -> list[Row]:
@@ -45,7 +52,7 @@ def read_rows(path: Path | None) -> list[Row]:
 
 
 def peer_dtype() -> str:
-    """Without bf16 instructions, ATen's bf16 products are over ten times slower than its fp32."""
+    """Without bf16 instructions, ATen's bf16 GEMMs are over ten times slower than its fp32."""
     from burnish._native import engine
 
     return "bfloat16" if engine.machine()["native_bf16"] else "float32"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
-from shapes import SHAPES
+from harness.model_shapes import SHAPES
 
 LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "target_modules": "all-linear"}
 LEARNING_RATE = 1e-5
@@ -74,8 +74,8 @@ class Workload:
 
     def ids(self, steps: int = 1) -> torch.Tensor:
         """[examples of so many steps, tokens]. In DPO, two completions follow each prompt."""
-        width = self.length + 2 * self.completion * (self.kind == "dpo")
-        shape, seeded = (steps * self.examples, width), torch.Generator().manual_seed(0)
+        length = self.length + 2 * self.completion * (self.kind == "dpo")
+        shape, seeded = (steps * self.examples, length), torch.Generator().manual_seed(0)
         return torch.randint(1, self.config["vocab_size"], shape, generator=seeded)
 
     def takes(self, peer: str) -> bool:

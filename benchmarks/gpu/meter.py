@@ -1,4 +1,4 @@
-"""Times a run's steps, profiles one more, and keeps the figures in a file as they come."""
+"""Times a run's steps, profiles one more, and keeps the metrics in a file as they come."""
 
 import math
 import time
@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gpu_common import Record, write_json
 from torch.profiler import ProfilerActivity, profile
+
+from gpu.common import Record, write_json
 
 WARM_STEPS = 2
 

@@ -1,4 +1,4 @@
-"""Workers for gpu_kernels.py, which compile side by side and then take turns at the GPU."""
+"""Workers for gpu_kernels.py, which compile side by side and then alternate on the GPU."""
 
 import argparse
 import gc
@@ -11,7 +11,7 @@ from functools import partial
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 
-from gpu_common import Record, Results, error_text, release_memory, write_json
+from gpu.common import Record, Results, error_text, release_memory, write_json
 
 
 def serve(pipe: Connection) -> None:
@@ -24,7 +24,9 @@ def serve(pipe: Connection) -> None:
             record = {"error": error_text(error)}
         try:
             release_memory()
-        except RuntimeError as error:  # After a fault, CUDA refuses all work in this process.
+        except (
+            RuntimeError
+        ) as error:  # After a device-side error, CUDA refuses all work in this process.
             record = {"error": record.get("error", str(error)), "dead": True}
         if not gc.get_freeze_count():  # Later collections need not walk what warming up loaded.
             gc.freeze()
@@ -40,10 +42,10 @@ class Worker:
         self.process.start()
         theirs.close()
 
-    def answer(self, deadline: float) -> Record:
+    def receive(self, deadline: float) -> Record:
         try:
             if not self.pipe.poll(max(deadline - time.monotonic(), 0)):
-                return {"error": "it gave no answer in time", "dead": True}
+                return {"error": "it timed out", "dead": True}
             return dict(self.pipe.recv())
         except (EOFError, OSError):
             return {"error": "its process crashed", "dead": True}
@@ -53,17 +55,17 @@ class Worker:
         self.process.join()
 
 
-def contest(
+def compare(
     args: argparse.Namespace,
     turns: Sequence[tuple[str, str, str]],
     warm_up: Callable[[str, str], None],
     measure: Callable[[str, str, str, Results], Record],
     render: Callable[[Results], list[str]],
-    patience: float,
+    timeout: float,
 ) -> None:
     """Gives the GPU to each (worker, row, contender) in order, once all workers have warmed up.
 
-    A turn that lasts over `patience` seconds has failed. Burnish's failure sets the exit status;
+    A turn that lasts over `timeout` seconds has failed. Burnish's failure sets the exit status;
     a peer's, or a lack of time, is only reported.
     """
     start = time.monotonic()
@@ -74,8 +76,8 @@ def contest(
         results[row][contender] = {}
     problems: dict[str, list[str]] = defaultdict(list)
 
-    def answer(name: str, until: float) -> Record:
-        record = workers[name].answer(until)
+    def receive(name: str, until: float) -> Record:
+        record = workers[name].receive(until)
         if record.pop("dead", False):
             workers.pop(name).stop()
         return record
@@ -92,13 +94,13 @@ def contest(
         for name in dict.fromkeys(name for name, _, _ in turns):
             workers[name].pipe.send(partial(warm_up, args.device, name))
         for name in list(workers):
-            answer(name, start + 0.6 * args.seconds)
+            receive(name, start + 0.6 * args.seconds)
         for name, row, contender in turns:
             earlier = results[row][contender]
             if "error" in earlier or time.monotonic() > deadline:
                 continue
             workers[name].pipe.send(partial(measure, args.device, row, contender, results))
-            record = answer(name, min(deadline, time.monotonic() + patience))
+            record = receive(name, min(deadline, time.monotonic() + timeout))
             print(f"{time.monotonic() - start:.0f} s, {row}, {contender}: {record}", flush=True)
             if "error" not in record:
                 record["seconds"] += earlier.get("seconds", [])

@@ -1,0 +1,1 @@
+"""What the CPU benchmarks share: inputs, model shapes and worker processes."""
