@@ -33,7 +33,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def sighted_model(tmp_path_factory):
-    """The same for a name in `sighted.MODELS`."""
+    """The same for a name in `vision_models.MODELS`."""
     import vision_models
 
     return cache(lambda name: vision_models.save(name, tmp_path_factory.mktemp(name)))

@@ -2,6 +2,7 @@ import json
 import os
 
 import pytest
+from require_hub import pytest_runtest_makereport  # noqa: F401
 
 # These tests are of the CPU path, which `device="auto"` would leave on a machine with a GPU.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -23,7 +24,7 @@ def burnish(capsys):
 
 @pytest.fixture(scope="module")
 def ranks():
-    """`ranks(4)(function, ...)` runs a function of `spread` on four ranks."""
+    """`ranks(4)(function, ...)` runs a function of `layouts` on four ranks."""
     from cluster import Cluster
 
     clusters = {}
@@ -49,7 +50,7 @@ def folder_of(tiny_model):
 
 @pytest.fixture(scope="session")
 def alone(tmp_path_factory):
-    """`spread.train` in this process, once for each set of arguments."""
+    """`layouts.train` in this process, once for each set of arguments."""
     from layouts import train
 
     found = {}
