@@ -1,9 +1,8 @@
-"""`burnish report`: has the runs' models answer any prompts, for the engine's page."""
+"""`burnish report`: writes an HTML page about runs, with their completions of any prompts."""
 
 from pathlib import Path
 from typing import Any
 
-from burnish._native import engine
 from burnish.config.diagnostics import ReportCommand
 from burnish.console import emit_notices, note, printable
 from burnish.data.formats.messages import Chat
@@ -11,12 +10,13 @@ from burnish.data.tokenize.batch_tokenizer import BatchTokenizer
 from burnish.data.tokenize.chat_template import ChatRenderer
 from burnish.devices import pick_device
 from burnish.hub import ModelSource
+from burnish.logging.report.page import write_report
 from burnish.models.auto import AutoModelForCausalLM
 from burnish.tokenizer.auto import load_tokenizer
 
 
-def answers_of(folder: Path, args: ReportCommand) -> list[str | None]:
-    """Greedy, and through the chat template if there is one."""
+def _generate(folder: Path, args: ReportCommand) -> list[str | None]:
+    """Decodes greedily, with the chat template if there is one. None if there is no model."""
     prompts = args.prompt or []
     if not prompts or not any(folder.glob("*model*.safetensors")):
         return [None] * len(prompts)
@@ -24,17 +24,17 @@ def answers_of(folder: Path, args: ReportCommand) -> list[str | None]:
     tokenizer = load_tokenizer(source)
     model = AutoModelForCausalLM(source, "auto", pick_device(args.device))
     renderer = ChatRenderer(tokenizer, BatchTokenizer(tokenizer, False, False).special, note)
-    answers: list[str | None] = []
+    completions: list[str | None] = []
     for prompt in prompts:
         if tokenizer.chat_template:
             chat = [{"role": "user", "content": prompt}]
             prompt = renderer.render(Chat([], {"tools": None}), chat, add_generation_prompt=True)
         ids = tokenizer(prompt, add_special_tokens=not tokenizer.chat_template, return_tensors="pt")
-        whole = model.generate(**ids, max_new_tokens=args.max_new_tokens, do_sample=False)[0]
-        answers.append(
-            tokenizer.decode(whole[ids["input_ids"].shape[1] :], skip_special_tokens=True)
+        output = model.generate(**ids, max_new_tokens=args.max_new_tokens, do_sample=False)[0]
+        completions.append(
+            tokenizer.decode(output[ids["input_ids"].shape[1] :], skip_special_tokens=True)
         )
-    return answers
+    return completions
 
 
 def run(args: ReportCommand) -> dict[str, Any]:
@@ -44,8 +44,8 @@ def run(args: ReportCommand) -> dict[str, Any]:
     page = Path(args.output).expanduser() if args.output else page
     if args.output and (args.output.endswith("/") or page.is_dir()):
         page /= "report.html"
-    each = zip(*(answers_of(folder, args) for folder in folders), strict=True)
-    answers = [(text, list(own)) for text, own in zip(args.prompt or [], each, strict=True)]
-    note(*engine.write_report(folders, answers, page))
+    per_prompt = zip(*(_generate(folder, args) for folder in folders), strict=True)
+    generations = list(zip(args.prompt or [], per_prompt, strict=True))
+    note(*write_report(folders, generations, page))
     print(printable(f"wrote {page}"))
     return {"output": str(page)}
