@@ -3,14 +3,14 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from burnish._native import engine
 from burnish.config.training import TrainingConfig
 from burnish.console import warn
 from burnish.errors import InputError, RunError
@@ -24,54 +24,69 @@ class Tracker(Protocol):
     def end(self, succeeded: bool) -> None: ...
 
 
-def _grouped(line: Line) -> dict[str, float]:
-    """Under transformers' tags, such as train/loss and eval/loss."""
+def _with_tags(line: Line) -> dict[str, float]:
+    """Renames metrics to transformers' tags, such as train/loss and eval/loss."""
     return {
         f"eval/{name[5:]}" if name.startswith("eval_") else f"train/{name}": value
         for name, value in line.items()
     }
 
 
-def _numbers(line: Line) -> dict[str, float]:
-    """A script's own `log` may also give text, or a table for Weights & Biases."""
-    numbers: dict[str, float] = {}
+def _scalars(line: Line) -> dict[str, float]:
+    """Drops the text and wandb tables that a script may pass to `trainer.log`."""
+    scalars: dict[str, float] = {}
     for name, value in line.items():
-        with suppress(TypeError, ValueError, RuntimeError):  # torch's error for several values
-            numbers |= {} if isinstance(value, str) else {name: float(value)}
-    return numbers
+        with suppress(TypeError, ValueError, RuntimeError):  # RuntimeError: a tensor
+            scalars |= {} if isinstance(value, str) else {name: float(value)}
+    return scalars
 
 
 def _run_id(args: TrainingConfig, tracker: str, resumed: bool) -> tuple[Path, str | None]:
-    """Where the tracker's id for this run is kept, and the id if the run goes on."""
+    """The file that holds the tracker's run id, and that id if the run is resumed."""
     path = Path(args.folder, f"{tracker}_run_id.txt")
     return path, path.read_text().strip() if resumed and path.exists() else None
 
 
 class TensorBoard:
+    """Uses tensorboard's RecordWriter, since its EventFileWriter imports TensorFlow if it can."""
+
     def __init__(self, args: TrainingConfig, step: int) -> None:
-        named = args.logging_dir or os.environ.get("TENSORBOARD_LOGGING_DIR")
-        folder = Path(named).expanduser() if named else Path(args.folder, "runs")
-        self.file = engine.EventFile(str(folder), step + 1 if step else 0)
+        self.event_pb2 = import_module("tensorboard.compat.proto.event_pb2")
+        record_writer = import_module("tensorboard.summary.writer.record_writer")
+        log_dir = args.logging_dir or os.environ.get("TENSORBOARD_LOGGING_DIR")
+        folder = Path(log_dir).expanduser() if log_dir else Path(args.folder, "runs")
+        folder.mkdir(parents=True, exist_ok=True)
+        # TensorBoard reads the files in name order, so the name has sub-second precision.
+        path = folder / f"events.out.tfevents.{time.time():.6f}.burnish"
+        self.writer = record_writer.RecordWriter(path.open("wb"))
+        self._write(file_version="brain.Event:2")
+        # START makes readers discard what earlier files logged at this step or later.
+        self._write(step=step + 1 if step else 0, session_log={"status": "START"})
+
+    def _write(self, **fields: Any) -> None:
+        self.writer.write(self.event_pb2.Event(wall_time=time.time(), **fields).SerializeToString())
+        self.writer.flush()
 
     def log(self, step: int, line: Line) -> None:
-        self.file.write(step, list(_grouped(_numbers(line)).items()))
+        values = [{"tag": k, "simple_value": v} for k, v in _with_tags(_scalars(line)).items()]
+        self._write(step=step, summary={"value": values})
 
     def end(self, succeeded: bool) -> None:
-        del self.file
+        self.writer.close()
 
 
 class WeightsAndBiases:
     def __init__(self, args: TrainingConfig, step: int) -> None:
         wandb = import_module("wandb")
-        self.is_own = wandb.run is None  # A run that the script began is used, and left open.
-        if self.is_own:
-            path, known = _run_id(args, "wandb", step > 0)
-            again = {"id": known, "resume": "allow"} if known else {}
+        self.owns_run = wandb.run is None  # A run that the script started is reused and left open.
+        if self.owns_run:
+            path, run_id = _run_id(args, "wandb", step > 0)
+            resume = {"id": run_id, "resume": "allow"} if run_id else {}
             project = os.environ.get("WANDB_PROJECT", args.project)
-            # wandb uploads the command line, with any token on it. It gets the options instead.
+            # wandb would upload the command line, which may hold a token.
             command_line, sys.argv = sys.argv, sys.argv[:1]
             try:
-                wandb.init(project=project, name=args.run_name, **again)
+                wandb.init(project=project, name=args.run_name, **resume)
             finally:
                 sys.argv = command_line
             path.write_text(wandb.run.id)
@@ -81,50 +96,51 @@ class WeightsAndBiases:
         self.run.define_metric("*", step_metric="train/global_step")
 
     def log(self, step: int, line: Line) -> None:
-        self.run.log(_grouped(line) | {"train/global_step": step})
+        self.run.log(_with_tags(line) | {"train/global_step": step})
 
     def end(self, succeeded: bool) -> None:
-        if self.is_own:
+        if self.owns_run:
             self.run.finish(exit_code=int(not succeeded))
 
 
 class MLflow:
     def __init__(self, args: TrainingConfig, step: int) -> None:
         self.mlflow = mlflow = import_module("mlflow")
-        self.is_own, known = mlflow.active_run() is None, None
-        if self.is_own:
-            path, known = _run_id(args, "mlflow", step > 0)
+        self.owns_run, run_id = mlflow.active_run() is None, None
+        if self.owns_run:
+            path, run_id = _run_id(args, "mlflow", step > 0)
             if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
                 mlflow.set_experiment(name)
-            path.write_text(mlflow.start_run(known, run_name=args.run_name).info.run_id)
-        logged = mlflow.get_run(mlflow.active_run().info.run_id).data.params  # None may change.
+            path.write_text(mlflow.start_run(run_id, run_name=args.run_name).info.run_id)
+        # MLflow does not allow a logged parameter to change.
+        logged = mlflow.get_run(mlflow.active_run().info.run_id).data.params
         mlflow.log_params(
             {k: str(v)[:500] for k, v in redact_options(args.to_dict()).items() if k not in logged}
         )
 
     def log(self, step: int, line: Line) -> None:
         self.mlflow.log_metrics(
-            {re.sub(r"[^\w./ -]", "_", k): v for k, v in _numbers(line).items()}, step=step
+            {re.sub(r"[^\w./ -]", "_", k): v for k, v in _scalars(line).items()}, step=step
         )
 
     def end(self, succeeded: bool) -> None:
-        if self.is_own:
+        if self.owns_run:
             self.mlflow.end_run("FINISHED" if succeeded else "FAILED")
 
 
-TRACKERS: dict[str, Callable[[TrainingConfig, int], Tracker]] = {
+_TRACKERS: dict[str, Callable[[TrainingConfig, int], Tracker]] = {
     "tensorboard": TensorBoard,
     "wandb": WeightsAndBiases,
     "mlflow": MLflow,
 }
 
 
-def chosen_trackers(args: TrainingConfig) -> list[str]:
-    installed = [name for name in TRACKERS if name == "tensorboard" or find_spec(name)]
+def select_trackers(args: TrainingConfig) -> list[str]:
+    installed = [name for name in _TRACKERS if find_spec(name)]
     for name in args.trackers:
-        if name not in (*TRACKERS, "all"):
+        if name not in (*_TRACKERS, "all"):
             raise InputError(
-                f"report_to names an unknown tracker. Use {', '.join(TRACKERS)}, all or none."
+                f"report_to names an unknown tracker. Use {', '.join(_TRACKERS)}, all or none."
             )
         if name not in (*installed, "all"):
             raise InputError(
@@ -137,30 +153,30 @@ class TrackerGroup:
     """A tracker that cannot start stops the run. One that fails later is only dropped."""
 
     def __init__(self, args: TrainingConfig, active: bool = True) -> None:
-        self.args, self.names = args, chosen_trackers(args) * active
+        self.args, self.names = args, select_trackers(args) * active
         self.open: dict[str, Tracker] = {}
 
     def begin(self, step: int) -> None:
         for name in self.names:
             try:
-                self.open[name] = TRACKERS[name](self.args, step)
-            except Exception as error:  # Each library has errors of its own.
+                self.open[name] = _TRACKERS[name](self.args, step)
+            except Exception as error:  # Each library has its own exception types.
                 raise RunError(  # The cause may quote the server's URL, with its password.
-                    f"{name} could not start: {error} Set it up, or take it out of report_to."
+                    f"{name} could not start: {error} Configure it, or remove it from report_to."
                 ) from None
 
     def log(self, line: Line) -> None:
-        figures = {name: value for name, value in line.items() if name != "step"}
-        self._each(lambda tracker: tracker.log(int(line["step"]), figures))
+        metrics = {name: value for name, value in line.items() if name != "step"}
+        self._each(lambda tracker: tracker.log(int(line["step"]), metrics))
 
     def end(self, succeeded: bool) -> None:
         self._each(lambda tracker: tracker.end(succeeded))
         self.open = {}
 
-    def _each(self, act: Callable[[Tracker], None]) -> None:
+    def _each(self, action: Callable[[Tracker], None]) -> None:
         for name, tracker in list(self.open.items()):
             try:
-                act(tracker)
+                action(tracker)
             except Exception as error:
-                warn(f"{name} failed, and gets no more metrics: {error} All are in metrics.jsonl.")
+                warn(f"{name} failed and is now disabled: {error} metrics.jsonl has all metrics.")
                 del self.open[name]

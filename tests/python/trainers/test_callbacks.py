@@ -1,6 +1,8 @@
-"""Callbacks beside transformers' Trainer, and trackers read back by their own libraries."""
+"""Callbacks compared with transformers' Trainer, and trackers read back by their libraries."""
 
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from burnish.errors import InputError, RunError
 from burnish.trainers.callbacks import EVENTS
 
 ROWS = [{"text": f"{n} and {n}"} for n in range(6)]
-OTHER = [{"text": "Zebra? Quiz!"}]  # It gets less likely as training goes on.
+OTHER = [{"text": "Zebra? Quiz!"}]  # Its loss rises during training.
 OPTIONS = {
     "per_device_train_batch_size": 2, "learning_rate": 1e-2, "bf16": False, "use_cpu": True,
     "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2, "max_steps": 6, "save_steps": 2,
@@ -57,7 +59,7 @@ class Recorder(transformers.TrainerCallback):
 
 
 @pytest.mark.parametrize("each", ["steps", "epoch"])
-def test_events_come_in_the_order_of_transformers(make, tiny_model, tmp_path, each):
+def test_event_order_matches_transformers(make, tiny_model, tmp_path, each):
     import datasets
     import trl
 
@@ -74,8 +76,8 @@ def test_events_come_in_the_order_of_transformers(make, tiny_model, tmp_path, ea
     assert ours.seen == theirs.seen
 
 
-def test_a_callback_steers_the_run(make, tmp_path):
-    class Steer(burnish.TrainerCallback):
+def test_a_callback_controls_evaluation_saving_and_stopping(make, tmp_path):
+    class Controller(burnish.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             control.should_evaluate = state.global_step == 1
             control.should_save = state.global_step == 3
@@ -84,12 +86,12 @@ def test_a_callback_steers_the_run(make, tmp_path):
             control.should_training_stop = state.global_step == 4
 
     trainer = make()
-    trainer.add_callback(Steer)
+    trainer.add_callback(Controller)
     assert trainer.train().global_step == 4
     assert [line["step"] for line in lines(tmp_path / "out") if "eval_loss" in line] == [1]
     assert [path.name for path in (tmp_path / "out").glob("checkpoint-*")] == ["checkpoint-3"]
     assert (tmp_path / "out" / "model.safetensors").exists()
-    assert isinstance(trainer.pop_callback(Steer), Steer)
+    assert isinstance(trainer.pop_callback(Controller), Controller)
 
 
 def test_early_stopping_by_transformers_callback_and_by_option_agree(make, tmp_path):
@@ -108,7 +110,7 @@ def callback(**events):
     return type("Mine", (transformers.TrainerCallback,), events)()
 
 
-def test_an_event_inside_a_step_is_refused(make):
+def test_an_event_inside_a_step_is_rejected(make):
     def idle(*_, **__): ...
 
     with pytest.raises(InputError, match=r"Mine has on_pre_optimizer_step.*on_step_begin"):
@@ -119,7 +121,7 @@ def test_an_event_inside_a_step_is_refused(make):
     assert make(callback(on_substep_end=idle, on_log=idle)).train().global_step == 6
 
 
-def test_step_begin_sees_the_weights_before_the_step_and_may_ask_for_a_save(make, tmp_path):
+def test_on_step_begin_sees_the_old_weights_and_can_request_a_save(make, tmp_path):
     seen = {}
 
     def begin(self, args, state, control, model, **_):
@@ -142,7 +144,7 @@ def test_step_begin_sees_the_weights_before_the_step_and_may_ask_for_a_save(make
         ("on_evaluate", lambda a, s, k: k["metrics"].update(eval_loss=0.0), "eval_loss"),
     ],
 )
-def test_a_change_that_the_run_would_not_see_is_refused(make, event, change, name):
+def test_a_callback_cannot_mutate_args_state_or_the_best_metric(make, event, change, name):
     mine = callback(**{event: lambda self, args, state, control, **k: change(args, state, k)})
     with pytest.raises(InputError, match=f"changed {name}"):
         make(mine, load_best_model_at_end=True).train()
@@ -177,6 +179,18 @@ def test_tensorboard_reads_every_line_and_no_step_twice_after_a_resume(make, tmp
         )
 
 
+def test_tensorboard_does_not_import_an_installed_tensorflow(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('tensorflow was imported')")
+    script = (
+        "from burnish import SFTConfig; from burnish.logging.trackers import TensorBoard;"
+        "TensorBoard(SFTConfig('out'), 0).log(1, {'loss': 2.0})"
+    )
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, check=True)
+    (events,) = (tmp_path / "out/runs").iterdir()
+    assert b"train/loss" in events.read_bytes()
+
+
 def test_mlflow_gets_one_run_across_a_resume(make, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
@@ -198,7 +212,7 @@ def test_mlflow_gets_one_run_across_a_resume(make, tmp_path, monkeypatch):
     assert [(point.step, point.value) for point in history] == logged(tmp_path / "out", "loss")
 
 
-def test_wandb_gets_the_metrics_in_a_run_that_the_script_began(make, tmp_path, monkeypatch):
+def test_wandb_starts_a_run_or_reuses_the_scripts(make, tmp_path, monkeypatch):
     for name, value in {
         "MODE": "offline",
         "DIR": tmp_path,
@@ -224,7 +238,7 @@ def test_wandb_gets_the_metrics_in_a_run_that_the_script_began(make, tmp_path, m
         wandb.teardown()
 
 
-def test_a_tracker_that_is_missing_is_refused_and_one_that_fails_is_dropped(
+def test_a_missing_tracker_is_rejected_and_a_failing_one_is_dropped(
     make, tmp_path, monkeypatch, capsys
 ):
     from burnish.logging import trackers

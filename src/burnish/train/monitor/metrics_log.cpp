@@ -34,7 +34,8 @@ void MetricsLog::write(const Metrics& line) {
     object[key] = is_integer_metric(key) ? Json(static_cast<int64_t>(value)) : Json(value);
   }
   if (!(file_ << object.dump() << '\n').flush()) {
-    throw RunError(formatted("{} could not be written. Check the disk's space.", path_.string()));
+    throw RunError(
+        formatted("{} could not be written. Check the free disk space.", path_.string()));
   }
 }
 

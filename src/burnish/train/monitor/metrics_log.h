@@ -9,13 +9,13 @@ namespace burnish::train {
 
 using objectives::Metrics;
 
-/// Whether a metric of this name is a whole number.
+/// Whether the metric is a count, which is logged as an integer.
 bool is_integer_metric(const std::string& key);
 
-/// metrics.jsonl: one JSON object a line, flushed at once.
+/// Writes metrics.jsonl: one JSON object per line, flushed after each.
 class MetricsLog {
  public:
-  /// A run that resumes after `resumed_step` keeps the lines up to it. With 0, none is kept.
+  /// Keeps the existing lines up to and including `resumed_step`. 0 starts an empty file.
   MetricsLog(const store::Path& folder, int64_t resumed_step);
   void write(const Metrics& line);
 
