@@ -1,4 +1,4 @@
-"""Messages for people. They go to standard error, and users' text in them stays text."""
+"""Messages for the user. They go to stderr, with control characters and credentials removed."""
 
 import errno
 import io
@@ -11,20 +11,20 @@ from typing import Any, TextIO, cast
 
 from burnish.redaction import redact_urls
 
-CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _quiet = False
-_warnings: dict[str, None] = {}  # not yet repeated, in order
-_collecting = False
+_warnings: dict[str, None] = {}  # an ordered set of those not yet repeated
+_in_command = False
 
 
 class Note(str):
-    """A notice that asks nothing of the user. Any other is shown as a warning."""
+    """An informational notice. `emit_notices` shows any other string as a warning."""
 
     __slots__ = ()
 
 
-class _Stream:
-    """A text stream that escapes what it cannot encode, and outlives its reader."""
+class _SafeStream:
+    """A text stream that escapes what it cannot encode, and survives a broken pipe."""
 
     def __init__(self, stream: TextIO, holds_results: bool) -> None:
         self._stream, self._holds_results = stream, holds_results
@@ -34,40 +34,38 @@ class _Stream:
 
     def write(self, text: str) -> int:
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
-        self._attempt(
-            self._stream.write, text.encode(encoding, "backslashreplace").decode(encoding)
-        )
+        self._call(self._stream.write, text.encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def flush(self) -> None:
-        self._attempt(self._stream.flush)
+        self._call(self._stream.flush)
 
-    def _attempt(self, call: Callable[..., Any], *arguments: Any) -> None:
+    def _call(self, call: Callable[..., Any], *arguments: Any) -> None:
         try:
             call(*arguments)
         except OSError as error:
-            # A closed pipe or a terminal that hung up wants no more. A full disk loses a result.
+            # A broken pipe or a hang-up is harmless. A result lost to a full disk is not.
             if self._holds_results and error.errno not in (errno.EPIPE, errno.EIO):
                 raise
             with open(os.devnull, "wb") as sink:  # noqa: PTH123
                 os.dup2(sink.fileno(), self._stream.fileno())
 
 
-def _tolerant(stream: TextIO | None, holds_results: bool) -> TextIO:
+def _safe(stream: TextIO | None, holds_results: bool) -> TextIO:
     """`stream` is None if the process was started with it closed."""
-    if isinstance(stream, _Stream):
+    if isinstance(stream, _SafeStream):
         return stream
-    return cast("TextIO", _Stream(stream or io.StringIO(), holds_results))
+    return cast("TextIO", _SafeStream(stream or io.StringIO(), holds_results))
 
 
 def stderr() -> TextIO:
-    return _tolerant(sys.stderr, holds_results=False)
+    return _safe(sys.stderr, holds_results=False)
 
 
 @contextmanager
 def safe_streams() -> Iterator[None]:
-    """For a command, so that what libraries and reward functions print cannot stop it either."""
-    with redirect_stdout(_tolerant(sys.stdout, True)) as out, redirect_stderr(stderr()):
+    """Wraps stdout and stderr, so that prints from libraries and rewards cannot fail either."""
+    with redirect_stdout(_safe(sys.stdout, True)) as out, redirect_stderr(stderr()):
         try:
             yield
         finally:  # Python's own flush at exit would turn a closed pipe into status 120.
@@ -75,12 +73,12 @@ def safe_streams() -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """`text` with the characters that a terminal would act on spelt out."""
-    return CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Escapes the control characters that a terminal would interpret."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def set_quiet(quiet: bool) -> None:
-    """For ranks after the first, which would only repeat it."""
+    """For all ranks but rank 0, which would only duplicate its output."""
     global _quiet
     _quiet = quiet
 
@@ -94,7 +92,7 @@ def info(text: str, always: bool = False, highlight: bool = False) -> None:
 
 
 def note(*notices: str) -> None:
-    """Information that asks nothing of the user."""
+    """Information that needs no action."""
     for notice in notices:
         info(f"note: {notice}")
 
@@ -113,26 +111,29 @@ def emit_notices(*notices: str) -> None:
 
 
 def clear_warnings() -> None:
-    """A script's new trainer does not repeat what was said of an earlier one."""
-    if not _collecting:
+    """Forgets an earlier trainer's warnings. A CLI command keeps all of its own."""
+    if not _in_command:
         _warnings.clear()
+
+
+def repeat_warnings() -> None:
+    """Lists the warnings again, since progress output has scrolled them away."""
+    if _warnings:
+        lines = "".join(f"\n  - {warning}" for warning in _warnings)
+        info(f"warnings, repeated from above:{lines}", highlight=True)
+    _warnings.clear()
 
 
 @contextmanager
 def warning_summary() -> Iterator[None]:
-    """Ends by listing the warnings again, since progress has scrolled them away. It may nest."""
-    global _collecting
-    if _collecting:
-        yield
-        return
-    _collecting = True
+    """Wraps a CLI command. If it succeeds, any warnings not yet repeated are listed again."""
+    global _in_command
+    _in_command = True
     try:
         yield
-        if _warnings:
-            lines = "".join(f"\n  - {warning}" for warning in _warnings)
-            info(f"warnings, repeated from above:{lines}", highlight=True)
+        repeat_warnings()
     finally:
-        _collecting = False
+        _in_command = False
         _warnings.clear()
 
 

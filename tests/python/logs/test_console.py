@@ -6,6 +6,7 @@ import os
 import pty
 import subprocess
 import sys
+from statistics import fmean
 
 import pytest
 
@@ -17,16 +18,44 @@ ROWS = [{"text": f"caf\u00e9 \u4e16 {n % 7}"} for n in range(8)]  # one is a dup
 @pytest.fixture
 def line(tiny_model, tmp_path):
     (data := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
-    words = ["--model_name_or_path", tiny_model(), "--dataset_name", data, "--max_steps", 3]
-    return list(map(str, [*words, "--logging_steps", 1, "--output_dir", tmp_path / "out"]))
+    argv = ["--model_name_or_path", tiny_model(), "--dataset_name", data, "--max_steps", 3]
+    return list(map(str, [*argv, "--logging_steps", 1, "--output_dir", tmp_path / "out"]))
 
 
-def test_a_run_ends_by_repeating_its_warnings(burnish, line):
+def logged_losses(folder):
+    return [
+        json.loads(text)["loss"] for text in (folder / "metrics.jsonl").read_text().splitlines()
+    ]
+
+
+def test_a_run_ends_with_its_warnings_and_then_its_final_loss(burnish, line, tmp_path):
     during, repeated = burnish("sft", *line)[1].split("warnings, repeated from above:\n")
     warnings = [text[9:] for text in during.splitlines() if text.startswith("warning: ")]
     assert any("repeats an earlier row" in warning for warning in warnings)
-    assert repeated.splitlines() == [f"  - {warning}" for warning in warnings]
+    *listed, last = repeated.splitlines()
+    assert listed == [f"  - {warning}" for warning in warnings]
     assert "saved: " in during
+    losses = logged_losses(tmp_path / "out")
+    assert last == f"done: 3 steps, final loss {losses[-1]:.4g}, mean loss {fmean(losses):.4g}"
+
+
+def test_the_final_loss_is_the_last_logged_or_else_the_last_steps(burnish, line, tmp_path):
+    def last_line(logging_steps):
+        out = tmp_path / str(logging_steps)
+        argv = [
+            *line,
+            "--learning_rate=0.01",
+            "--logging_steps",
+            logging_steps,
+            "--output_dir",
+            out,
+        ]
+        return burnish("sft", *argv)[1].splitlines()[-1], logged_losses(out)
+
+    each_step = last_line(1)[1]
+    assert f"final loss {each_step[-1]:.4g}," in last_line(2)[0]
+    text, (logged,) = last_line(3)
+    assert f"final loss {logged:.4g}," in text and logged != pytest.approx(each_step[-1], abs=0.01)
 
 
 def test_only_warnings_are_highlighted_on_a_terminal(monkeypatch):
@@ -40,7 +69,7 @@ def test_only_warnings_are_highlighted_on_a_terminal(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [os.pipe, pty.openpty])
-def test_a_run_outlives_the_reader_of_its_output(line, tmp_path, kind):
+def test_a_run_survives_a_broken_output_pipe(line, tmp_path, kind):
     reader, writer = kind()
     command = [sys.executable, "-m", "burnish", "sft", *line, "--json"]
     child = subprocess.Popen(command, stdout=writer, stderr=writer)
