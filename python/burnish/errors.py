@@ -4,7 +4,7 @@ from burnish.redaction import redact_urls
 
 
 class BurnishError(Exception):
-    """Base of Burnish's own errors."""
+    """The base class of Burnish's errors."""
 
     def __init__(self, *args: object) -> None:
         # A message may quote a path that is a URL, or another library's error.
@@ -12,8 +12,8 @@ class BurnishError(Exception):
 
 
 class InputError(BurnishError, ValueError):
-    """A file, row or option is wrong. The message names the place and the mend."""
+    """A file, row or option is invalid. The message gives the location and the fix."""
 
 
 class RunError(BurnishError, RuntimeError):
-    """A run that had started could not go on."""
+    """A run failed after it had started."""

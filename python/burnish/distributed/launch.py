@@ -1,4 +1,4 @@
-"""`--num_processes`: starts a command's ranks on this machine, and ends them together."""
+"""`--num_processes`: launches a command's ranks on this machine, and stops them together."""
 
 import ctypes
 import os
@@ -14,8 +14,8 @@ from tempfile import TemporaryDirectory
 from burnish.console import info
 from burnish.distributed.signals import stop_signals
 
-STORE_FILE_ENV = "BURNISH_STORE_FILE"  # The ranks meet in a file, so no store listens on a port.
-GRACE_SECONDS = 5  # for the other ranks to end by themselves once one has failed
+STORE_FILE_ENV = "BURNISH_STORE_FILE"  # a FileStore's path, so rendezvous opens no port
+_GRACE_SECONDS = 5  # for the other ranks to exit by themselves after one has failed
 _PR_SET_PDEATHSIG = 1
 
 
@@ -31,26 +31,26 @@ def _rank_environment(rank: int, count: int, folder: str) -> dict[str, str]:
 
 
 def exit_with_launcher() -> None:
-    """For a rank to call, so that it does not outlive a launcher that is killed."""
+    """A rank calls this so that it does not outlive a killed launcher."""
     if STORE_FILE_ENV in os.environ and sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _first_failure(children: Sequence[subprocess.Popen[bytes]]) -> int:
-    """Waits for all ranks or for one to fail, and gives the exit status."""
+def _wait(children: Sequence[subprocess.Popen[bytes]]) -> int:
+    """Waits until all ranks exit or one fails, and returns the exit status."""
     while True:
         codes = [child.poll() for child in children]
         for rank, code in enumerate(codes):
             if code and code < 0:
-                cause = " That may be for want of memory." * (-code == signal.SIGKILL)
+                cause = " It may have run out of memory." * (-code == signal.SIGKILL)
                 info(
                     f"error: Rank {rank} (process {children[rank].pid}) has died: "
-                    f"{signal.strsignal(-code)}.{cause} To go on from the last checkpoint, run "
+                    f"{signal.strsignal(-code)}.{cause} To resume from the last checkpoint, run "
                     "again with `--resume_from_checkpoint true`."
                 )
                 return 1
         if failed := [code for code in codes if code]:
-            deadline = time.monotonic() + GRACE_SECONDS
+            deadline = time.monotonic() + _GRACE_SECONDS
             while time.monotonic() < deadline and any(c.poll() is None for c in children):
                 time.sleep(0.05)
             return failed[0]
@@ -62,15 +62,15 @@ def _first_failure(children: Sequence[subprocess.Popen[bytes]]) -> int:
 def launch(command: Sequence[str], count: int) -> int:
     children: list[subprocess.Popen[bytes]] = []
 
-    def pass_on(number: int, _: object) -> None:
+    def forward_signal(number: int, _: object) -> None:
         for child in children:
             child.send_signal(number)
 
-    before = {number: signal.signal(number, pass_on) for number in stop_signals()}
+    before = {number: signal.signal(number, forward_signal) for number in stop_signals()}
     with TemporaryDirectory(prefix="burnish-") as folder:
         try:
             for rank in range(count):
-                # In a session of its own, so that one Ctrl-C reaches it once.
+                # A new session, so that Ctrl-C reaches it only through forward_signal.
                 child = subprocess.Popen(
                     command,
                     env=_rank_environment(rank, count, folder),
@@ -78,7 +78,7 @@ def launch(command: Sequence[str], count: int) -> int:
                     start_new_session=True,
                 )
                 children.append(child)
-            return _first_failure(children)
+            return _wait(children)
         finally:
             for child in children:
                 child.kill()

@@ -9,14 +9,14 @@ from burnish.console import note
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Without SIGHUP where that is ignored, as under nohup."""
-    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up]
+    """Excludes SIGHUP if it is ignored, as under nohup."""
+    handles_sighup = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * handles_sighup]
 
 
 @contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """Yields a list that gains each signal. A second Ctrl-C or SIGTERM acts as it did before."""
+    """Yields the list of signals received. A second Ctrl-C or SIGTERM gets the old handler."""
     received: list[int] = []
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = stop_signals() if in_main_thread else []
@@ -26,8 +26,8 @@ def stop_requests() -> Iterator[list[int]]:
         received.append(number)
         # A closing terminal sends SIGHUP more than once, and a logout sends SIGTERM with it.
         if number != signal.SIGHUP:
-            for insistent in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(insistent, previous[insistent])
+            for restored in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(restored, previous[restored])
         if len(received) > 1:
             return
         with suppress(OSError, RuntimeError):  # The stream may be closed, or in use.

@@ -1,4 +1,4 @@
-"""`--profile`: a few updates under torch's profiler, in whose trace the engine names its work."""
+"""`--profile`: traces a few steps with torch.profiler. The engine labels its phases and ops."""
 
 import os
 from pathlib import Path
@@ -10,34 +10,34 @@ from burnish.config.training import TrainingConfig
 from burnish.console import info, note
 from burnish.distributed.process_group import job
 
-TRACED_UPDATES = 3
+_TRACED_STEPS = 3
 
 
-class Profile:
+class Profiler:
     def __init__(self, args: TrainingConfig, device: str) -> None:
-        self.is_wanted, self.device = args.profile, torch.device(device).type
+        self.enabled, self.device = args.profile, torch.device(device).type
         rank = f"-rank{job.place.rank}" * (job.place.world_size > 1)
         self.path = Path(args.folder, f"burnish_trace{rank}.json")
         self.profiler: Any = None
-        self.updates = 0  # since the trace began, or was to
+        self.steps = 0  # since the trace began; negative during warm-up
 
-    def begin(self, updates_left: int) -> None:
-        """The first update, which warms everything up, is left out if there are others."""
-        self.updates = -min(updates_left - 1, 1) - 1
+    def begin(self, steps_left: int) -> None:
+        """Skips the first step as warm-up, unless it is the only one."""
+        self.steps = -min(steps_left - 1, 1) - 1
         self.step()
 
     def step(self) -> None:
-        self.updates += 1
-        if self.is_wanted and self.updates == 0:
-            if self.device == "cpu":  # Or the profiler complains of the GPU that it cannot find.
+        self.steps += 1
+        if self.enabled and self.steps == 0:
+            if self.device == "cpu":  # Silences Kineto's warning that it found no GPU.
                 os.environ.setdefault("KINETO_LOG_LEVEL", "5")
             kinds = {"CPU", self.device.upper()}
-            offered = torch.profiler.supported_activities()  # type: ignore[no-untyped-call]
+            supported = torch.profiler.supported_activities()  # type: ignore[no-untyped-call]
             self.profiler = torch.profiler.profile(
-                activities=[a for a in offered if a.name in kinds], acc_events=True
+                activities=[a for a in supported if a.name in kinds], acc_events=True
             )
             self.profiler.start()
-        elif self.updates == TRACED_UPDATES:
+        elif self.steps == _TRACED_STEPS:
             self.end()
 
     def end(self) -> None:

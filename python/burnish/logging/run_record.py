@@ -1,4 +1,4 @@
-"""Writes burnish_run.json: how a run was made. The engine's report reads it."""
+"""Writes burnish_run.json, the record of a run's options, data, versions and machine."""
 
 import json
 import platform
@@ -15,9 +15,9 @@ from burnish.redaction import redact_options
 FILE, FORMAT_VERSION = "burnish_run.json", 1
 
 
-def data_facts(dataset: Any) -> dict[str, Any]:
-    """Counts alone: a run's folder may be shared where its data may not."""
-    counts, survey = dataset.summary, dataset.statistics
+def _data_stats(dataset: Any) -> dict[str, Any]:
+    """Only counts, since a run's folder may be shared with people who may not see its data."""
+    counts, stats = dataset.summary, dataset.statistics
     names = ("dropped_rows", "truncated_rows", "tokens", "supervised_tokens")
     packed = (
         {"packed_rows": counts["rows"]}
@@ -28,15 +28,15 @@ def data_facts(dataset: Any) -> dict[str, Any]:
         "rows": counts["examples"],
         **packed,
         **{name: counts[name] for name in names},
-        "duplicate_rows": survey["duplicates"]["count"],
-        "median_length": survey["median"],
-        "p99_length": survey["p99"],
-        "longest": max(survey["lengths"]),
-        "histogram": histogram(survey["lengths"]),
+        "duplicate_rows": stats["duplicates"]["count"],
+        "median_length": stats["median"],
+        "p99_length": stats["p99"],
+        "longest": max(stats["lengths"]),
+        "histogram": histogram(stats["lengths"]),
     }
 
 
-def method_of(trainer: Any) -> str:
+def method_name(trainer: Any) -> str:
     return str(trainer.CONFIG.__name__).removesuffix("Config").lower()
 
 
@@ -45,7 +45,7 @@ def write(trainer: Any, source: ModelSource, adapter: str | None, dataset: Any, 
     packages = ("burnish", "torch", "transformers", "tokenizers")
     record = {
         "format_version": FORMAT_VERSION,
-        "method": method_of(trainer),
+        "method": method_name(trainer),
         "model": {
             "name": str(source.adapter or source.name),
             "config": json.loads(model.config_json),
@@ -54,7 +54,7 @@ def write(trainer: Any, source: ModelSource, adapter: str | None, dataset: Any, 
         "options": redact_options(args.to_dict()),
         "changed_options": args.changed(""),
         "plan": plan,
-        "data": data_facts(dataset),
+        "data": _data_stats(dataset),
         "versions": {name: version(name) for name in packages}
         | {"python": platform.python_version()},
         "machine": {

@@ -1,4 +1,4 @@
-"""Locks an output folder, and refuses work that would replace an input or someone else's file."""
+"""Locks an output folder, and protects the inputs and users' own files inside it."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from burnish.distributed.process_group import job
 from burnish.errors import InputError
 from burnish.logging import run_record
 from burnish.output import inputs
-from burnish.output import resume as resuming
+from burnish.output.resume import RestartDetector, own_checkpoints, resumes_in_place
 from burnish.tokenizer.auto import CHAT_TEMPLATE_FILE
 
 # How each file that a run keeps beside its model starts, if Burnish wrote it. A kill may have cut
@@ -25,35 +25,31 @@ _LOG_STARTS = {
     "wandb_run_id.txt": None,
     "mlflow_run_id.txt": None,
 }
-_METHOD_LOGS = {
-    **dict.fromkeys(("dpo", "kto"), ("reference.cache",)),
-    **dict.fromkeys(("grpo", "gkd"), ("completions.jsonl",)),
-}
 
 
 @contextmanager
-def _on_first_rank(purpose: str) -> Iterator[None]:
-    """All ranks enter it, and all raise the first rank's InputError."""
+def _broadcast_error(purpose: str) -> Iterator[None]:
+    """A collective: all ranks raise rank 0's InputError, if it has one."""
     message = None
     try:
         yield
     except InputError as error:
         message = str(error)
-    if message := job.exchange(purpose, message)[0]:
+    if message := job.all_gather(purpose, message)[0]:
         raise InputError(message)
 
 
 @contextmanager
 def lock_output_dir(folder: str) -> Iterator[None]:
-    """Every rank must enter it. The first holds the lock for all."""
+    """A collective: rank 0 holds the lock for all ranks."""
     with ExitStack() as stack:
-        with _on_first_rank("locking output_dir"):
+        with _broadcast_error("locking output_dir"):
             if job.is_main_process:
                 stack.callback(engine.FolderLock(folder).release)
         yield
 
 
-def _refuse_foreign(paths: Sequence[Path], option: str) -> None:
+def _reject_foreign(paths: Sequence[Path], option: str) -> None:
     if paths:
         raise InputError(
             f"{', '.join(map(str, paths))} would be replaced or removed, and Burnish did not write "
@@ -65,7 +61,7 @@ def _refuse_foreign(paths: Sequence[Path], option: str) -> None:
 def _replaced_by_model(
     folder: Path, files: Mapping[str, bytes], model: Any
 ) -> tuple[list[str], list[str]]:
-    """A config and weights of the model's own kind, and the other files."""
+    """The files that a save replaces: a model or adapter of the same kind, and all others."""
     is_adapter = model.native.has_adapter
     keeps_base = is_adapter and model.source.folder.resolve() == folder.resolve()
     same_kind, others = engine.replaced_files(folder, files, is_adapter, keeps_base)
@@ -81,19 +77,23 @@ def _replaced_by_model(
 
 
 def check_save(
-    model: Any, folder: Path, files: Mapping[str, bytes], overwrite: bool, read: Iterable[Path]
+    model: Any,
+    folder: Path,
+    files: Mapping[str, bytes],
+    overwrite: bool,
+    extra_inputs: Iterable[Path],
 ) -> None:
-    """For `save_pretrained`. `files` go beside the weights, and `read` are further inputs."""
+    """For `save_pretrained`. `files` go beside the weights. `extra_inputs` are protected too."""
     is_own = folder in model.saved_folders
     same_kind, others = _replaced_by_model(folder, files, model)
     own_inputs = inputs.model_files(model.source, model.saved_folders)
     inputs.check_not_overwritten(
-        [*own_inputs, *read], (folder / name for name in same_kind + others)
+        [*own_inputs, *extra_inputs], (folder / name for name in same_kind + others)
     )
     engine.check_output_dir(str(folder), overwrite or is_own, False)
     if not overwrite:
         foreign = [folder / name for name in others if not (is_own and name in files)]
-        _refuse_foreign(foreign, "overwrite (in a trainer's args, overwrite_output_dir)")
+        _reject_foreign(foreign, "overwrite (in a trainer's args, overwrite_output_dir)")
 
 
 def _is_own_log(path: Path) -> bool:
@@ -105,8 +105,8 @@ def _is_own_log(path: Path) -> bool:
     return False
 
 
-def _are_same_config(first: Path, second: Path) -> bool:
-    """But for the type of the weights."""
+def _same_config(first: Path, second: Path) -> bool:
+    """Ignores the dtype."""
 
     def read(path: Path) -> Any:
         return json.loads(
@@ -120,43 +120,44 @@ def _are_same_config(first: Path, second: Path) -> bool:
 
 
 class OutputDir:
-    """A trainer's output_dir, and the inputs that its runs must leave as they are."""
+    """A trainer's output_dir, and the inputs that its runs must not overwrite."""
 
-    def __init__(self, args: Any, train_dataset: Any, eval_dataset: Any) -> None:
-        """Every rank must make one. It takes no lock, as a trainer may only evaluate."""
-        self.args = args
-        self.start = resuming.RestartDetector(args)
-        self.other_inputs = inputs.dataset_files(train_dataset, True) + inputs.dataset_files(
-            eval_dataset, False
-        )
+    def __init__(
+        self, args: Any, train_dataset: Any, eval_dataset: Any, log_files: Sequence[str]
+    ) -> None:
+        """A collective. It takes no lock yet, since the trainer may be used only to evaluate."""
+        self.args, self._method_logs = args, log_files
+        self.restart = RestartDetector(args)
+        self.other_inputs = inputs.dataset_files(train_dataset, training=True)
+        self.other_inputs += inputs.dataset_files(eval_dataset, training=False)
 
     def inputs(self) -> list[Path]:
-        """All but the model's own files."""
+        """All inputs except the model's own files."""
         return inputs.option_files(self.args) + self.other_inputs
 
     def input_checkpoints(self, model: Any) -> list[int]:
-        """The steps of the checkpoints here that hold an input, or that one is reached through."""
+        """The steps of the checkpoints here that contain an input, or a link to one."""
         if not (checkpoints := engine.checkpoints_in(self.args.folder)):
             return []
         files = self.inputs() + inputs.model_files(model.source, model.saved_folders)
         folders = {parent for file in files for parent in file.absolute().parents}
-        places = {folder.resolve() for folder in folders}
-        places |= {parent for file in files for parent in file.resolve().parents}
-        return [step for step, path in checkpoints.items() if path.resolve() in places]
+        resolved = {folder.resolve() for folder in folders}
+        resolved |= {parent for file in files for parent in file.resolve().parents}
+        return [step for step, path in checkpoints.items() if path.resolve() in resolved]
 
     @contextmanager
     def claim(self, model: Any, files: Mapping[str, bytes], resume: Any) -> Iterator[None]:
-        """Holds the folder for a run, which saves `files` beside the model. For every rank."""
+        """A collective: locks and checks the folder for a run that saves `files` beside a model."""
         with lock_output_dir(self.args.folder):
-            with _on_first_rank("checking the files in output_dir"):
+            with _broadcast_error("checking the files in output_dir"):
                 if job.is_main_process:
-                    self._make_room(model, files, resume)
-            self.start.record(self.args.folder)
+                    self._prepare(model, files, resume)
+            self.restart.record(self.args.folder)
             yield
 
-    def _make_room(self, model: Any, files: Mapping[str, bytes], resume: Any) -> None:
+    def _prepare(self, model: Any, files: Mapping[str, bytes], resume: Any) -> None:
         args, folder = self.args, Path(self.args.folder)
-        in_place = resuming.resumes_in_place(args, resume)
+        in_place = resumes_in_place(args, resume)
         if args.overwrite_output_dir and not in_place and (steps := self.input_checkpoints(model)):
             raise InputError(
                 f"{engine.checkpoints_in(args.folder)[steps[0]]} holds an input, and would be "
@@ -166,25 +167,26 @@ class OutputDir:
         traces = list(folder.glob("burnish_trace*.json")) if args.profile else []
         same_kind, others = _replaced_by_model(folder, files, model)
         if replaced := [*logs, *traces, *(folder / name for name in same_kind + others)]:
-            read = self.inputs() + inputs.model_files(model.source, model.saved_folders)
-            inputs.check_not_overwritten(read, replaced)
+            protected = self.inputs() + inputs.model_files(model.source, model.saved_folders)
+            inputs.check_not_overwritten(protected, replaced)
         foreign_logs = [path for path in logs if not _is_own_log(path)]
         if args.overwrite_output_dir:
-            # Some logs are written in place, which would go through a link to another file.
+            # Some logs are written in place, which would follow a link to another file.
             for path in foreign_logs + [trace for trace in traces if trace.is_symlink()]:
                 path.unlink()
             return
-        earlier = resuming.own_checkpoints(args) if in_place else []
+        earlier = own_checkpoints(args) if in_place else []
         config = "adapter_config.json" if model.native.has_adapter else "config.json"
-        # A run that has finished before wrote the same files here as in its checkpoints.
-        alike = [own for own in earlier if _are_same_config(own / config, folder / config)]
-        foreign = [folder / name for name in others if not any((c / name).exists() for c in alike)]
-        foreign += [folder / name for name in same_kind if not alike]
+        # A run that finished earlier wrote the same files here as in its checkpoints.
+        matching = [own for own in earlier if _same_config(own / config, folder / config)]
+        foreign = [
+            folder / name for name in others if not any((c / name).exists() for c in matching)
+        ]
+        foreign += [folder / name for name in same_kind if not matching]
         foreign += [trace for trace in traces if not (folder / run_record.FILE).exists()]
-        _refuse_foreign(foreign_logs + foreign, "overwrite_output_dir")
+        _reject_foreign(foreign_logs + foreign, "overwrite_output_dir")
 
     def _log_names(self) -> list[str]:
         trackers = set(self.args.trackers)
         ids = [f"{name}_run_id.txt" for name in ("wandb", "mlflow") if trackers & {name, "all"}]
-        of_method = _METHOD_LOGS.get(getattr(self.args, "NAME", ""), ())
-        return ["metrics.jsonl", run_record.FILE, *ids, *of_method]
+        return ["metrics.jsonl", run_record.FILE, *ids, *self._method_logs]

@@ -1,4 +1,4 @@
-"""The files that a run, a save or an export reads, which it must never replace or delete."""
+"""The files that a run, a save or an export reads, which it must never overwrite or delete."""
 
 import os
 import sys
@@ -19,9 +19,9 @@ _command_files: list[Path] = []
 
 
 @contextmanager
-def track_command_files(words: Sequence[str]) -> Iterator[None]:
-    """Inside, each file that `words` name is an input. No option holds the config file's name."""
-    names = [*words, *(word.partition("=")[2] for word in words)]
+def track_command_files(argv: Sequence[str]) -> Iterator[None]:
+    """Treats every file on the command line as an input: no option keeps --config's path."""
+    names = [*argv, *(arg.partition("=")[2] for arg in argv)]
     _command_files[:] = [path for name in names if (path := _existing(name)) and path.is_file()]
     try:
         yield
@@ -31,13 +31,13 @@ def track_command_files(words: Sequence[str]) -> Iterator[None]:
 
 def _existing(name: Any) -> Path | None:
     if isinstance(name, str | os.PathLike) and name != "":
-        with suppress(OSError, RuntimeError, ValueError):  # An option's text need not be a path.
+        with suppress(OSError, RuntimeError, ValueError):  # An option's value need not be a path.
             return path if (path := Path(name).expanduser()).exists() else None
     return None
 
 
-def files_at(*names: Any) -> list[Path]:
-    """Each that names a file, and the model or tokenizer in each that names a folder."""
+def _files_at(*names: Any) -> list[Path]:
+    """Each name that is a file, and the model and tokenizer files in each that is a folder."""
     files: list[Path] = []
     for path in filter(None, map(_existing, names)):
         found = (file for pattern in _MODEL_FILES for file in path.glob(pattern))
@@ -47,16 +47,16 @@ def files_at(*names: Any) -> list[Path]:
     return files
 
 
-def model_files(source: Any, written: Iterable[Path] = ()) -> list[Path]:
-    """Of a Source. A model may write again where it has `written`."""
+def model_files(source: Any, saved_folders: Iterable[Path] = ()) -> list[Path]:
+    """A ModelSource's files, except in `saved_folders`, where the model may save again."""
     if source.scratch_config:  # Only its config and tokenizer are read.
-        return [path for path in files_at(source.name) if ".safetensors" not in path.suffixes]
+        return [path for path in _files_at(source.name) if ".safetensors" not in path.suffixes]
     folders = filter(None, (source.folder, source.adapter))
-    return files_at(*(folder for folder in folders if folder.resolve() not in written))
+    return _files_at(*(folder for folder in folders if folder.resolve() not in saved_folders))
 
 
 def option_files(args: Any) -> list[Path]:
-    return _command_files + files_at(*(getattr(args, name, None) for name in _FILE_OPTIONS))
+    return _command_files + _files_at(*(getattr(args, name, None) for name in _FILE_OPTIONS))
 
 
 def dataset_files(source: Any, training: bool) -> list[Path]:
@@ -94,8 +94,8 @@ def reward_files(functions: Iterable[Any]) -> list[Path]:
     files: list[Path] = []
     for function in functions:
         module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
-        files += files_at(getattr(module, "__file__", None))
-        files += files_at(getattr(getattr(function, "source", None), "folder", None))
+        files += _files_at(getattr(module, "__file__", None))
+        files += _files_at(getattr(getattr(function, "source", None), "folder", None))
     return files
 
 
@@ -107,7 +107,7 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 def check_not_overwritten(inputs: Iterable[Path], replaced: Iterable[Path]) -> None:
-    """Refuses to replace a file that is an input under any name, links included."""
+    """Raises if a file to be replaced is an input, also through a symbolic or hard link."""
     by_identity = {_identity(path): path for path in replaced if path.exists()}
     for source in inputs if by_identity else ():
         if path := by_identity.get(_identity(source)):

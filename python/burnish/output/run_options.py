@@ -1,4 +1,4 @@
-"""The options with which a model's run read its data, so that it is scored in the same way."""
+"""The data options that a model was trained with, so that `burnish eval` can reuse them."""
 
 import json
 from pathlib import Path
@@ -11,27 +11,27 @@ from burnish.hub import ModelSource, read_json
 from burnish.logging import run_record
 
 EXPORT_FILE, FORMAT_VERSION = "burnish_eval.json", 1
-SPLIT_SEED_OPTIONS = ("seed", "data_seed")  # pick the rows that test_split_size holds out
+SPLIT_SEED_OPTIONS = ("seed", "data_seed")  # select the rows that test_split_size holds out
 
-_MASKS = ("assistant_only_loss", "completion_only_loss", "split_turns")
-# These follow the run only where it was given them, as a default may have changed since.
-_READING = (
+_MASK_OPTIONS = ("assistant_only_loss", "completion_only_loss", "split_turns")
+# These are reused only if the run set them explicitly, since defaults may change.
+_READ_OPTIONS = (
     *("dataset_columns", "ignore_columns", "dataset_text_field", "text_sample_by"),
     *("allow_dropped_content", "special_tokens_in_text", "video_fps", *SPLIT_SEED_OPTIONS),
 )
-_LENGTHS = ("max_length", "truncation_mode", "packing", "packing_length", "packing_strategy")
+_LENGTH_OPTIONS = ("max_length", "truncation_mode", "packing", "packing_length", "packing_strategy")
 
 
 def record_path(folder: Path) -> Path:
-    """Where the record of the run that wrote a model or a checkpoint would be."""
-    is_inside = (
+    """The expected path of the run record, for a model's or a checkpoint's folder."""
+    is_checkpoint = (
         folder.name.startswith(CHECKPOINT_PREFIX) and not (folder / run_record.FILE).exists()
     )
-    return (folder.parent if is_inside else folder) / run_record.FILE
+    return (folder.parent if is_checkpoint else folder) / run_record.FILE
 
 
 def saved_data_options(source: ModelSource) -> dict[str, Any]:
-    """Those that differ from the defaults of `burnish eval`."""
+    """The saved options that differ from the defaults of `burnish eval`."""
     folder = source.adapter or source.folder
     is_export = (folder / EXPORT_FILE).exists()
     path = folder / EXPORT_FILE if is_export else record_path(folder)
@@ -40,38 +40,40 @@ def saved_data_options(source: ModelSource) -> dict[str, Any]:
     if not isinstance(options, dict) or not isinstance(changed, list):
         raise InputError(f"{path} does not hold a run's options. Restore or remove it.")
     if is_export:
-        return _selected(options, list(options), "sft")
-    return _selected(options, changed, stored.get("method"))
+        return _eval_options(options, list(options), "sft")
+    return _eval_options(options, changed, stored.get("method"))
 
 
-def _selected(options: dict[str, Any], changed: list[str], method: Any) -> dict[str, Any]:
+def _eval_options(options: dict[str, Any], changed: list[str], method: Any) -> dict[str, Any]:
     if options.get("eval_packing") is not None:
         options["packing"], changed = options["eval_packing"], [*changed, "packing"]
-    # In other methods, the lengths are those of blocks, pairs or completions.
-    given = _READING + _LENGTHS * (method == "sft")
+    # In other methods, the length options refer to blocks, pairs or completions.
+    explicit = _READ_OPTIONS + _LENGTH_OPTIONS * (method == "sft")
     return {
         name: options[name]
-        for name in (*_MASKS, *(name for name in given if name in changed))
+        for name in (*_MASK_OPTIONS, *(name for name in explicit if name in changed))
         if name in options and options[name] != getattr(SFTConfig, name)
     }
 
 
 def eval_options_for_export(source: ModelSource) -> dict[str, bytes]:
-    """An export is shared more widely than a run's record, so it takes only these options."""
+    """An export is shared more widely than a run's record, so it gets only these options."""
     try:
-        return _file_of(saved_data_options(source))
+        return _as_files(saved_data_options(source))
     except InputError as error:
         warn(f"`burnish eval` will read data for the export with its defaults: {error}")
         return {}
 
 
 def eval_options_for_trainer(trainer: Any) -> dict[str, bytes]:
-    """The same for a model that a trainer saves away from its run's record."""
+    """The same file, for a model that a trainer saves outside its run's folder."""
     args = trainer.args
-    return _file_of(_selected(args.to_dict(), args.changed(""), run_record.method_of(trainer)))
+    return _as_files(
+        _eval_options(args.to_dict(), args.changed(""), run_record.method_name(trainer))
+    )
 
 
-def _file_of(options: dict[str, Any]) -> dict[str, bytes]:
+def _as_files(options: dict[str, Any]) -> dict[str, bytes]:
     if not options:
         return {}
     text = json.dumps({"format_version": FORMAT_VERSION, "options": options}, indent=2)

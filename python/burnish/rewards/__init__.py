@@ -10,7 +10,7 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 class OpenReasoning(str):
-    """A completion that starts inside its reasoning, as its prompt ends with <think>."""
+    """A completion that starts inside its reasoning, because its prompt ends with <think>."""
 
 
 def _text(completion: Any) -> str:
@@ -19,11 +19,11 @@ def _text(completion: Any) -> str:
 
 
 def _grade(text: str, solution: Any) -> float | None:
-    if isinstance(solution, Mapping) and "content" in solution:  # A message holds it.
+    if isinstance(solution, Mapping) and "content" in solution:  # a chat message
         solution = solution["content"] if solution.get("role") == "assistant" else None
-    if isinstance(solution, list | tuple):  # Any of several forms of the answer will do.
+    if isinstance(solution, list | tuple):  # Any of several answers is accepted.
         return max((r for s in solution if (r := _grade(text, s)) is not None), default=None)
-    if isinstance(solution, float):  # 1e-05 is no LaTeX.
+    if isinstance(solution, float):  # 1e-05 is not valid LaTeX.
         solution = format(Decimal(str(solution)), "f")
     return None if solution is None else grade(str(solution), text)
 
@@ -31,8 +31,8 @@ def _grade(text: str, solution: Any) -> float | None:
 def accuracy_reward(
     completions: Sequence[Any], solution: Sequence[Any], **_: Any
 ) -> list[float | None]:
-    """1 for the answer in the column `solution`, 0 for another, None if that column has none."""
-    return [_grade(_text(c), wanted) for c, wanted in zip(completions, solution, strict=True)]
+    """1 if the answer matches the column `solution`, else 0. None if that holds no answer."""
+    return [_grade(_text(c), expected) for c, expected in zip(completions, solution, strict=True)]
 
 
 def reasoning_accuracy_reward(
@@ -41,11 +41,11 @@ def reasoning_accuracy_reward(
     reasoning_delimiters: Sequence[str] | None = None,
     **_: Any,
 ) -> list[float | None]:
-    """`accuracy_reward` of what follows the reasoning, and 0 if the reasoning never ends."""
+    """`accuracy_reward` on the text after the reasoning, or 0 if the reasoning never ends."""
 
-    def after_reasoning(text: str, wanted: Any) -> float | None:
+    def after_reasoning(text: str, expected: Any) -> float | None:
         end = next((end for end in reasoning_delimiters or [END_THINK] if end in text), None)
-        return 0.0 if end is None else _grade(text.rpartition(end)[2], wanted)
+        return 0.0 if end is None else _grade(text.rpartition(end)[2], expected)
 
     return [after_reasoning(_text(c), s) for c, s in zip(completions, solution, strict=True)]
 
@@ -62,10 +62,10 @@ def think_format_reward(completions: Sequence[Any], **_: Any) -> list[float]:
 def get_soft_overlong_punishment(
     max_completion_len: int, soft_punish_cache: int
 ) -> Callable[..., list[float]]:
-    """A reward that falls from 0 to -1 over the last `soft_punish_cache` tokens of the limit."""
+    """DAPO's length penalty: from 0 to -1 over the limit's last `soft_punish_cache` tokens."""
 
     def soft_overlong_punishment_reward(completion_ids: Sequence[Any], **_: Any) -> list[float]:
-        rooms = (max_completion_len - soft_punish_cache - len(ids) for ids in completion_ids)
-        return [max(-1.0, min(0.0, room / max(soft_punish_cache, 1))) for room in rooms]
+        margins = (max_completion_len - soft_punish_cache - len(ids) for ids in completion_ids)
+        return [max(-1.0, min(0.0, margin / max(soft_punish_cache, 1))) for margin in margins]
 
     return soft_overlong_punishment_reward

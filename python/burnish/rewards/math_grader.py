@@ -1,8 +1,8 @@
-"""Compares mathematical answers with math-verify, in a process of its own.
+"""Compares mathematical answers with math-verify, in a subprocess.
 
-SymPy can take for ever over an answer such as 9^{9^{9^9}}, in C, where no signal handler runs.
-math-verify's own limits are alarms, which need the main thread and go off early on a busy machine.
-So the kernel ends the process once an answer has had its CPU time, and the next starts another.
+SymPy can hang on an answer such as 9^{9^{9^9}}, inside C code where no signal handler runs.
+math-verify's own timeouts use SIGALRM, which needs the main thread and fires early on a busy
+machine. Here a CPU timer kills the subprocess instead, and the next answer starts a new one.
 """
 
 import atexit
@@ -20,18 +20,18 @@ from typing import Any
 
 from burnish.errors import RunError
 
-CPU_SECONDS = 5.0  # for one answer
+CPU_SECONDS = 5.0  # per answer
 
 _DELIMITED = re.compile(r"\\boxed|\\fbox|\\[(\[]|(?<!\\)\$[^$]*[^$\\]\$")
 _FINAL_LINE = re.compile(r"####[ \t]*([^\n#]+?)\s*\Z")  # as in GSM8K
 _STATED = re.compile(r"(?:answer is:?|answer:|<answer>)\s*([^\n<]*)", re.IGNORECASE)
 _FUNCTION = re.compile(r"(?<![\\a-z])(sqrt|sin|cos|tan|log|ln|exp|pi)(?![a-z])")
-# These change the value that they stand beside, so they stay in its formula: "not 12" is not 12.
+# These words change an adjacent value, so they stay in its formula: "not 12" is not 12.
 _OPERATORS = (
     "and|or|not|than|least|most|minus|negative|mod|half|twice|squared|cubed"
     "|hundred|thousand|million|billion|trillion"
 )
-# A command, with any text that it sets; or else a word of prose, which is captured.
+# Matches a LaTeX command with its text argument, or captures a word of prose.
 _WORD = re.compile(
     r"\\(?:text\w*|math\w*|mbox|operatorname|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+"
     rf"|(?<![^\s(*])(?<!\+ )(?!(?i:{_OPERATORS})\b)"
@@ -44,7 +44,7 @@ def _has_words(text: str) -> bool:
 
 
 def _formulas(text: str, punctuation: str = ",:;!") -> list[str]:
-    """The stretches of undelimited mathematics between the words of `text`."""
+    """The spans of undelimited math between the words of `text`."""
     text = _FUNCTION.sub(r"\\\1", re.sub(r"sqrt\(([^()]*)\)", r"sqrt{\1}", text))
     marked = _WORD.sub(lambda word: "\n" if word[1] else word[0], text)
     parts = [
@@ -81,7 +81,7 @@ class _MathVerify:
         return self.formula(found[-1]) if found else []
 
     def answer(self, text: str) -> Any:
-        """LaTeX as in TRL, or else the one formula that is marked as the answer or stands alone."""
+        """Extracts LaTeX as TRL does, or else the only formula that is marked or stands alone."""
         options = {"extraction_config": [self.stated_latex], "extraction_mode": "first_match"}
         final = _FINAL_LINE.search(text)
         if (not final or "\\boxed" in text) and (latex := self.parse(text, **options)):
@@ -93,15 +93,15 @@ class _MathVerify:
         return self.formula(found[0]) if len(found) == 1 else []
 
     def grade(self, solution: str, completion: str) -> float | None:
-        if not (wanted := self.solution(solution)):
+        if not (expected := self.solution(solution)):
             return None
-        return float(self.library.verify(wanted, self.answer(completion), timeout_seconds=None))
+        return float(self.library.verify(expected, self.answer(completion), timeout_seconds=None))
 
 
 def serve() -> None:
-    """Answers each line of standard input, until it is closed."""
+    """The subprocess: grades one request per line of stdin, until that is closed."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)  # A run that is told to stop finishes its step.
+        signal.signal(number, signal.SIG_IGN)  # An interrupted run still finishes its step.
     replies, sys.stdout = sys.stdout, sys.stderr
     logging.disable()
     grader = _MathVerify()
@@ -129,8 +129,8 @@ class _Client:
         return process.returncode
 
     def grade(self, solution: str, completion: str) -> float | None:
-        # It gets this process's import path, so that it imports nothing from the working folder.
-        program = "import sys; sys.path[:] = sys.argv[1:]; from burnish.rewards.math_grader import serve; serve()"
+        # It inherits this process's sys.path, so that it imports nothing from the working folder.
+        program = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
         with self.lock:
             process = self.process = self.process or subprocess.Popen(
                 [sys.executable, "-c", program, *map(str, sys.path)],
@@ -148,14 +148,14 @@ class _Client:
                 reply = process.stdout.readline()
             except BrokenPipeError:
                 pass
-            finally:  # After an interruption, the reply would be taken for the next answer's.
+            finally:  # After an interrupt, a late reply would be matched to the next request.
                 status = None if reply else self.stop()
         if reply:
             reward: float | None = json.loads(reply)
             return reward
         if status == -signal.SIGPROF:
             return 0.0
-        raise RunError("math-verify's process has ended. Check that `import math_verify` works.")
+        raise RunError("the math-verify subprocess died. Check that `import math_verify` works.")
 
 
 @cache

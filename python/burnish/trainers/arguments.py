@@ -1,4 +1,4 @@
-"""Checks the arguments that every trainer takes."""
+"""Validates the constructor arguments that all trainers share."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +10,7 @@ from burnish.errors import InputError
 from burnish.hub import ModelSource
 from burnish.models.auto import AutoModelForCausalLM
 
-ARGUMENTS = (
+_SHARED = (
     "train_dataset",
     "eval_dataset",
     "processing_class",
@@ -19,26 +19,27 @@ ARGUMENTS = (
     "quantization_config",
 )
 # Arguments of TRL's trainers that would put Python inside the training loop.
-UNSUPPORTED = (
+_UNSUPPORTED = (
     *("data_collator", "compute_loss_func", "compute_metrics", "optimizers"),
     *("optimizer_cls_and_kwargs", "preprocess_logits_for_metrics"),
     *("formatting_func", "tools", "rollout_func", "environment_factory"),
 )
 
 
-def refuse_unsupported(given: Mapping[str, Any], *own: str) -> None:
-    if "tokenizer" in given:
+def reject_unsupported(kwargs: Mapping[str, Any], *supported: str) -> None:
+    """`supported` names the trainer's own arguments, to suggest one after a typo."""
+    if "tokenizer" in kwargs:
         raise InputError("the argument tokenizer is called processing_class, as in TRL.")
-    if stray := [name for name in given if name not in UNSUPPORTED]:
-        raise unknown_option_error(stray, [*ARGUMENTS, *own, *UNSUPPORTED])
-    for name, value in given.items():
+    if unknown := [name for name in kwargs if name not in _UNSUPPORTED]:
+        raise unknown_option_error(unknown, [*_SHARED, *supported, *_UNSUPPORTED])
+    for name, value in kwargs.items():
         if value is not None and value not in ([], (None, None)):
-            raise InputError(f"{name} is not supported by this trainer. Leave it out.")
+            raise InputError(f"{name} is not supported by this trainer. Remove it.")
 
 
 def has_eval_data(args: TrainingConfig, eval_dataset: Any) -> bool:
     if eval_dataset is not None and args.test_split_size is not None:
-        raise InputError("there is both an eval_dataset and a test_split_size. Keep one.")
+        raise InputError("both eval_dataset and test_split_size are set. Keep one.")
     has_data = eval_dataset is not None or args.test_split_size is not None
     if not has_data and (args.eval_strategy != "no" or args.eval_on_start):
         raise InputError(
@@ -51,8 +52,8 @@ def set_pad_token(tokenizer: Any, token: str) -> None:
     """An ordinary token would become special, and the saved tokenizer would split text at it."""
     if token not in tokenizer.get_added_vocab():
         raise InputError(
-            "pad_token is not one of the tokenizer's added tokens. Name one that is, or leave it "
-            "out: batches are never padded."
+            "pad_token is not one of the tokenizer's added tokens. Choose one that is, or remove "
+            "the option: batches are never padded."
         )
     tokenizer.pad_token = token
 

@@ -1,11 +1,11 @@
-"""Decodes completions for the rewards."""
+"""Decodes completions into the text that reward functions see."""
 
 import re
 from typing import Any
 
 from burnish.rewards import THINK, OpenReasoning
 
-# Special tokens that give a completion its structure, as against those that frame a turn.
+# Special tokens that structure a completion's content, unlike those that delimit a turn.
 _STRUCTURE = re.compile(r"think|thought|reason|answer|solution|tool_call|channel|_of_box", re.I)
 
 
@@ -15,16 +15,16 @@ def _special_tokens(tokenizer: Any) -> dict[int, str]:
 
 
 def control_tokens(tokenizer: Any) -> dict[int, str]:
-    """The special tokens that are no part of what a completion says."""
+    """The special tokens to strip from a completion, such as EOS and turn delimiters."""
     special = _special_tokens(tokenizer)
-    spelt = set(special.values()) - {tokenizer.bos_token, tokenizer.eos_token}
-    closing = {token for token in spelt if token.startswith("</") and f"<{token[2:]}" in spelt}
-    tags = closing | {f"<{token[2:]}" for token in closing} | set(filter(_STRUCTURE.search, spelt))
+    texts = set(special.values()) - {tokenizer.bos_token, tokenizer.eos_token}
+    closing = {token for token in texts if token.startswith("</") and f"<{token[2:]}" in texts}
+    tags = closing | {f"<{token[2:]}" for token in closing} | set(filter(_STRUCTURE.search, texts))
     return {index: token for index, token in special.items() if token not in tags}
 
 
 class CompletionDecoder:
-    """`skip_special_tokens` would also take out </think>, in a tokenizer that marks it special."""
+    """Unlike `skip_special_tokens`, it keeps tags such as </think> that are special tokens."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self.control = tokenizer, control_tokens(tokenizer)

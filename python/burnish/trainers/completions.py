@@ -1,4 +1,4 @@
-"""Receives the engine's completions, has them scored, and keeps some in completions.jsonl."""
+"""Receives the engine's completions, scores them, and logs some to completions.jsonl."""
 
 import json
 from collections import defaultdict
@@ -18,11 +18,11 @@ from burnish.trainers.reward_functions import RewardFunctions
 
 Columns = dict[str, list[Any]]
 
-KEPT = 32  # Samples written for each logged step and each evaluation.
+_MAX_LOGGED = 32  # completions per logged step or evaluation
 
 
 class CompletionLogger:
-    """The engine's `on_samples`. Each dict here has one entry for training and one for not."""
+    """The engine's `on_samples` hook. `rows`, `latest` and `metrics` are keyed by `training`."""
 
     def __init__(
         self,
@@ -35,18 +35,18 @@ class CompletionLogger:
         self.decode = CompletionDecoder(tokenizer)
         if rewards:
             rewards.check_length(args.for_method()["max_completion_length"] or 512)
-        self.has_scored: dict[str, bool] = {}  # whether each reward has given a number in this run
+        self.has_scored: dict[str, bool] = {}  # whether each reward has ever returned a number
         self.rows: dict[bool, Rows] = {}
         self.latest: dict[bool, list[dict[str, Any]]] = {}
         self.metrics: dict[bool, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self.path: Path | None = None
-        self.begun = False
+        self.truncated = False
 
     def __call__(
         self, examples: list[int], completions: list[list[int]], step: int, training: bool
     ) -> list[list[float]]:
-        if self.path:  # Outside a run, the engine does not know how far training got.
-            self.begin(step)
+        if self.path:  # Outside train(), the engine's step is not the trainer's.
+            self.truncate_once(step)
             self.state.global_step = step
         rows = self.rows[training]
         texts = [
@@ -68,19 +68,19 @@ class CompletionLogger:
                 "rewards": {name: values[i] for name, values in scores.items()},
                 "extra": {name: values[i] for name, values in extra.items() if i < len(values)},
             }
-            for i in kept[:KEPT]
+            for i in kept[:_MAX_LOGGED]
         ]
         return [[float("nan") if x is None else x for x in values] for values in scores.values()]
 
     def _score(
         self, examples: list[int], texts: list[str], ids: list[list[int]], training: bool
     ) -> tuple[Columns, Columns]:
-        """The rewards, and what they gave to `log_extra`. Each rank scores some whole groups."""
+        """Returns the rewards and their `log_extra` columns. Groups are sharded over the ranks."""
         if not self.rewards:
             return {}, {}
         starts = [i for i, row in enumerate(examples) if i == 0 or examples[i - 1] != row]
-        rank, size = job.place[:2]
-        own = slice(*([*starts, None][len(starts) * r // size] for r in (rank, rank + 1)))
+        rank, world_size = job.place[:2]
+        shard = slice(*([*starts, None][len(starts) * r // world_size] for r in (rank, rank + 1)))
         extra, metrics = defaultdict[str, list[Any]](list), defaultdict[str, list[float]](list)
         hooks = {
             "trainer_state": self.state,
@@ -88,44 +88,49 @@ class CompletionLogger:
             "log_metric": lambda name, x: metrics[str(name)].append(float(x)),
         }
         scores = {}
-        if examples[own]:
-            scores = self.rewards(self.rows[training], examples[own], texts[own], ids[own], hooks)
+        if examples[shard]:
+            scores = self.rewards(
+                self.rows[training], examples[shard], texts[shard], ids[shard], hooks
+            )
         rewards, extras = defaultdict[str, list[Any]](list), defaultdict[str, list[Any]](list)
-        for first, *theirs in job.exchange("sharing rewards", (own.start, scores, extra, metrics)):
-            for whole, part in zip((rewards, extras, self.metrics[training]), theirs, strict=True):
+        gathered = job.all_gather("gathering rewards", (shard.start, scores, extra, metrics))
+        for start, *parts in gathered:
+            for merged, part in zip((rewards, extras, self.metrics[training]), parts, strict=True):
                 for name, values in part.items():
-                    gap = first - len(whole[name]) if whole is extras else 0
-                    whole[name] += [None] * gap + values
+                    # An earlier rank may not have logged this column.
+                    gap = start - len(merged[name]) if merged is extras else 0
+                    merged[name] += [None] * gap + values
         return rewards, extras
 
-    def take_metrics(self, training: bool) -> dict[str, float]:
-        """The means of what rewards gave to `log_metric` since the last call."""
+    def pop_metrics(self, training: bool) -> dict[str, float]:
+        """The means of the values passed to `log_metric` since the last call."""
         return {name: fmean(values) for name, values in self.metrics.pop(training, {}).items()}
 
     @contextmanager
     def recording(self, path: Path) -> Iterator[None]:
-        self.path, self.begun, self.latest, self.has_scored = path, False, {}, {}
+        self.path, self.truncated, self.latest, self.has_scored = path, False, {}, {}
         try:
             yield
             if silent := [name for name, has_scored in self.has_scored.items() if not has_scored]:
-                warn(f"{', '.join(silent)} gave None for every completion, and so taught nothing.")
+                warn(f"{', '.join(silent)} returned None for every completion, so had no effect.")
         finally:
-            self.write(training=True)  # Those since the last logged step.
+            self.flush(training=True)  # The last step may not have been logged.
             self.path = None
 
-    def begin(self, done: int) -> None:
-        """Cuts the file back to the updates that a run starts with, as metrics.jsonl is."""
-        if self.path and job.is_main_process and not self.begun and self.path.exists():
+    def truncate_once(self, last_step: int) -> None:
+        """Drops the lines after the step that the run resumes from, as for metrics.jsonl."""
+        if self.path and job.is_main_process and not self.truncated and self.path.exists():
             kept = []
-            for line in self.path.read_bytes().splitlines(keepends=True) if done else []:
-                with suppress(ValueError, LookupError, TypeError):  # A kill may cut a line short.
-                    kept += [line] * (json.loads(line)["step"] <= done and line.endswith(b"\n"))
+            for line in self.path.read_bytes().splitlines(keepends=True) if last_step else []:
+                with suppress(ValueError, LookupError, TypeError):  # A killed run's partial line
+                    if json.loads(line)["step"] <= last_step and line.endswith(b"\n"):
+                        kept.append(line)
             self.path.write_bytes(b"".join(kept))
-        self.begun = True
+        self.truncated = True
 
-    def write(self, training: bool) -> dict[str, float]:
-        """Adds the newest samples to the file, each with the metrics that it returns."""
-        metrics = self.take_metrics(training)
+    def flush(self, training: bool) -> dict[str, float]:
+        """Appends the latest completions to the file. Returns the rewards' own metrics."""
+        metrics = self.pop_metrics(training)
         samples = [sample | {"metrics": metrics} for sample in self.latest.pop(training, [])]
         if not (self.path and samples and job.is_main_process):
             return metrics

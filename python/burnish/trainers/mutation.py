@@ -1,78 +1,97 @@
-"""Refuses a change that a script makes once the trainer has read the value."""
+"""Detects changes that a script or callback makes to a value that the trainer has already read."""
 
-from collections.abc import Mapping
-from copy import copy
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from burnish.config.training import TrainingConfig
 from burnish.errors import InputError
-from burnish.trainers import overrides
+from burnish.trainers.overrides import check_assignments, check_overrides
 
-# Read each time that they are used.
-_LIVE = ("log_completions", "num_completions_to_print")
+# Options that are read from trainer.args on every use.
+_MUTABLE_OPTIONS = ("log_completions", "num_completions_to_print")
 
 
-def _spelt(options: Mapping[str, Any]) -> dict[str, str]:
-    """As text, so that a list which is changed in place differs too."""
-    return {name: repr(value) for name, value in options.items() if name not in _LIVE}
+class _Snapshot:
+    """Compares by repr, which also catches a list that is changed in place."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._reprs = {name: repr(value) for name, value in values.items()}
+
+    def first_change(self, values: Mapping[str, Any], ignore: Collection[str] = ()) -> str | None:
+        changed = (name for name, value in values.items() if repr(value) != self._reprs.get(name))
+        return next((name for name in changed if name not in ignore), None)
 
 
 def _tokenizer_state(tokenizer: Any) -> dict[str, Any]:
-    """What the examples' tokens depend on, and a caller who has the object could change."""
+    """The mutable settings that token ids depend on."""
     return {
-        "chat_template": copy(tokenizer.chat_template),
+        "chat_template": tokenizer.chat_template,
         "eos_token": tokenizer.eos_token,
         "vocabulary": hash(frozenset(tokenizer.get_vocab().items())),
     }
 
 
-class Snapshot:
-    """What a trainer was made with."""
+class MutationGuard:
+    """Remembers what a trainer was constructed with."""
 
     def __init__(self, **arguments: Any) -> None:
-        self.arguments = arguments  # A subclass may keep these as attributes.
-        self._options: dict[str, str] = {}
-        self._tokenizer: dict[str, Any] | None = None
+        self.arguments = arguments  # A user's subclass may store these as attributes.
+        self._at_init = self._at_run_start = _Snapshot({})
+        self._tokenizer: _Snapshot | None = None
 
-    def keep_options(self, options: Mapping[str, Any]) -> None:
-        self._options = _spelt(options)
+    def freeze_options(self, args: TrainingConfig) -> None:
+        self._at_init = _Snapshot(args.frozen_options())
 
-    def keep_tokenizer(self, tokenizer: Any) -> None:
-        """Comes before a caller first gets the object."""
-        self._tokenizer = self._tokenizer or _tokenizer_state(tokenizer)
+    def freeze_tokenizer(self, tokenizer: Any) -> None:
+        """Call it before the user first has access to the tokenizer."""
+        self._tokenizer = self._tokenizer or _Snapshot(_tokenizer_state(tokenizer))
 
     def check(self, trainer: Any) -> None:
-        for name, value in _spelt(trainer.args.frozen_options()).items():
-            if value != self._options.get(name):
-                raise InputError(f"{name} changed after the trainer was made. Make a new trainer.")
-        overrides.refuse_assignments(trainer, self.arguments)
-        overrides.refuse_overrides(trainer, self.arguments)
+        """Before train() or evaluate(). The training loop's options may still change until then."""
+        if name := self._at_init.first_change(trainer.args.frozen_options(), _MUTABLE_OPTIONS):
+            raise InputError(f"{name} changed after the trainer was created. Create a new trainer.")
+        check_assignments(trainer, self.arguments)
+        check_overrides(trainer, self.arguments)
 
     def check_tokenizer(self, lazy: Any) -> None:
-        """The model would be saved with a tokenizer that did not make its training tokens."""
-        if self._tokenizer is None:
-            return
-        for name, value in _tokenizer_state(lazy.loaded).items():
-            if value != self._tokenizer[name]:
-                raise InputError(
-                    f"processing_class's {name} changed after the data was tokenised. Change the "
-                    "tokenizer first, and make the trainer with it."
-                )
+        """The model must be saved with the tokenizer that produced its training tokens."""
+        if self._tokenizer and (
+            name := self._tokenizer.first_change(_tokenizer_state(lazy.loaded))
+        ):
+            raise InputError(
+                f"processing_class's {name} changed after the data was tokenized. Change the "
+                "tokenizer first, and then create the trainer with it."
+            )
 
+    def begin_run(self, args: TrainingConfig) -> None:
+        self._at_run_start = _Snapshot(args.to_dict())
 
-class RunWatch:
-    """A callback that holds the trainer can reach its options and attributes during a run."""
-
-    def __init__(self, trainer: Any, snapshot: Snapshot) -> None:
-        self._trainer, self._snapshot = trainer, snapshot
-        self._options = _spelt(trainer.args.to_dict())
-        self.error: str | None = None
-
-    def sees_change(self) -> bool:
-        now = _spelt(self._trainer.args.to_dict())
-        if changed := [name for name, value in now.items() if value != self._options.get(name)]:
-            self.error = f"trainer.args.{changed[0]} changed, but is fixed for the run."
+    def find_mutation(self, trainer: Any) -> str | None:
+        """During a run. It returns the error, so that the run can save a checkpoint first."""
         try:
-            overrides.refuse_assignments(self._trainer, self._snapshot.arguments)
+            check_assignments(trainer, self.arguments)
         except InputError as error:
-            self.error = str(error)
-        return self.error is not None
+            return str(error)
+        name = self._at_run_start.first_change(trainer.args.to_dict(), _MUTABLE_OPTIONS)
+        return name and f"trainer.args.{name} changed, but is fixed for the run."
+
+
+@contextmanager
+def read_only(args: TrainingConfig, state: Any, caller: str) -> Iterator[None]:
+    """Around a callback: transformers' loop would read these values back, and the engine cannot."""
+
+    def values() -> dict[str, Any]:
+        options = {f"args.{name}": value for name, value in args.to_dict().items()}
+        return options | {
+            "state.global_step": state.global_step,
+            "state.max_steps": state.max_steps,
+        }
+
+    before = _Snapshot(values())
+    yield
+    if name := before.first_change(values()):
+        raise InputError(
+            f"{caller} changed {name}, which is fixed for the run. Set it in the config, or use "
+            "`control` to log, evaluate, save or stop."
+        )

@@ -1,6 +1,6 @@
-"""Refuses overrides and assignments that transformers' Trainer would act on and Burnish cannot.
+"""Rejects overrides and assignments that transformers' Trainer would honor and Burnish cannot.
 
-The training loop is the engine's, so it never calls a Python method such as `compute_loss`.
+The training loop runs in C++, so it never calls a Python method such as `compute_loss`.
 """
 
 from collections.abc import Collection, Mapping
@@ -11,10 +11,10 @@ from typing import Any
 from burnish.config.training import TrainingConfig
 from burnish.errors import InputError
 
-OWN_LOOP = "use transformers' Trainer with burnish.kernels.apply_kernels"
+_USE_DROP_IN = "use transformers' Trainer with burnish.kernels.apply_kernels"
 # fmt: off
-_GROUPS = {
-    f"Choose a built-in loss with loss_type, or {OWN_LOOP}": """compute_loss _compute_loss
+_NAMES_BY_ADVICE = {
+    f"Choose a built-in loss with loss_type, or {_USE_DROP_IN}": """compute_loss _compute_loss
         compute_loss_func compute_loss_context_manager training_step label_smoother dpo_loss
         kto_loss concatenated_forward get_batch_loss_metrics generalized_jsd_loss
         get_high_entropy_mask get_off_policy_mask get_gamma_weights _compute_kl_logps
@@ -22,28 +22,30 @@ _GROUPS = {
     "Set optim, lr_scheduler_type, weight_decay or loraplus_lr_ratio": """create_optimizer
         create_scheduler create_optimizer_and_scheduler get_optimizer_cls_and_kwargs
         get_decay_parameter_names optimizer optimizers lr_scheduler optimizer_cls_and_kwargs""",
-    "Give examples as input_ids with labels, or set assistant_only_loss or completion_only_loss":
+    "Pass examples as input_ids with labels, or set assistant_only_loss or completion_only_loss":
         """data_collator _prepare_dataset _prepare_inputs tokenize_row _tokenize_prompts""",
-    "Order the data set yourself, and set train_sampling_strategy to sequential":
+    "Order the dataset yourself, and set train_sampling_strategy to sequential":
         "get_train_dataloader _get_train_sampler get_batch_samples",
-    "Compute metrics in a callback's on_evaluate, which gets the model": """compute_metrics
+    "Compute metrics in a callback's on_evaluate, which receives the model": """compute_metrics
         preprocess_logits_for_metrics prediction_step evaluation_loop evaluate _evaluate
         get_eval_dataloader _get_eval_sampler""",
-    "Use a callback's on_save, which comes once a checkpoint is written":
+    "Use a callback's on_save, which runs after a checkpoint is written":
         "save_model _save _save_checkpoint",
-    "Pass the reference to the trainer as ref_model":
+    "Pass the reference model to the trainer as ref_model":
         "compute_ref_log_probs _precompute_ref_logps",
     "Set the sampling options or generation_kwargs, and pass rewards as reward_funcs": """_generate
         _generate_single_turn _generate_and_score_completions _calculate_rewards _maybe_generate
         generate_on_policy_outputs _tool_call_loop _get_tool_suffix_ids _get_image_inputs
         generation_config rollout_func tools environment_factory""",
-    "Pass it when the trainer is made": """model train_dataset eval_dataset formatting_func
+    "Pass it to the constructor": """model train_dataset eval_dataset formatting_func
         peft_config ref_model teacher_model reward_funcs reward_processing_classes""",
     "Use add_callback": "callbacks callback_handler",
 }
 # fmt: on
-ALTERNATIVES = {name: advice for advice, names in _GROUPS.items() for name in names.split()}
-# Burnish calls these too, or transformers' own loop does not depend on what they do.
+ALTERNATIVES = {
+    name: advice for advice, names in _NAMES_BY_ADVICE.items() for name in names.split()
+}
+# Safe to override: Burnish calls them too, or transformers' loop does not depend on them.
 HARMLESS = frozenset(
     (
         *("train", "log", "add_callback", "pop_callback", "remove_callback", "predict"),
@@ -54,73 +56,73 @@ HARMLESS = frozenset(
 _MODEL_PARTS = ("forward", "loss_function", "lm_head", "model", "get_output_embeddings")
 
 
-def _is_users(value: Any) -> bool:
+def _is_user_defined(value: Any) -> bool:
     return not str(getattr(value, "__module__", "")).startswith("burnish.")
 
 
-def _replaced_methods(trainer: Any) -> set[str]:
-    """Of subclasses and mixins, and those that were patched onto a class or the object."""
-    spaces = [vars(trainer), *map(vars, type(trainer).__mro__[:-1])]
+def _overridden_methods(trainer: Any) -> set[str]:
+    """Those of subclasses and mixins, and those monkey-patched onto a class or the instance."""
+    namespaces = [vars(trainer), *map(vars, type(trainer).__mro__[:-1])]
     return {
         name
-        for space in spaces
-        for name, value in space.items()
+        for namespace in namespaces
+        for name, value in namespace.items()
         if isinstance(value, FunctionType | MethodType | staticmethod | classmethod | partial)
         and not name.startswith("__")
-        and _is_users(value)
+        and _is_user_defined(value)
     }
 
 
 def _never_called(args: TrainingConfig) -> set[str]:
-    """By transformers' loop too, under these options."""
+    """The methods that transformers' loop would not call either, under these options."""
     evaluates = args.eval_strategy != "no" or args.eval_on_start
     called = {"evaluate": evaluates, "save_model": args.save_strategy != "no"}
     return {name for name, is_called in called.items() if not is_called}
 
 
-def _is_method_of_transformers(name: str) -> bool:
+def _is_transformers_method(name: str) -> bool:
     from transformers import Trainer
 
     return callable(getattr(Trainer, name, None))
 
 
-def refuse_overrides(trainer: Any, own: Collection[str] = ()) -> None:
-    """`own` names the attributes that the trainer set itself."""
+def check_overrides(trainer: Any, exempt: Collection[str] = ()) -> None:
+    """`exempt` names attributes that may hold a user's function."""
     for name in sorted(
-        _replaced_methods(trainer) - {*HARMLESS, *own, *_never_called(trainer.args)}
+        _overridden_methods(trainer) - {*HARMLESS, *exempt, *_never_called(trainer.args)}
     ):
-        if name in ALTERNATIVES or _is_method_of_transformers(name):
-            advice = ALTERNATIVES.get(name, f"Use a callback, or {OWN_LOOP}")
+        if name in ALTERNATIVES or _is_transformers_method(name):
+            advice = ALTERNATIVES.get(name, f"Use a callback, or {_USE_DROP_IN}")
             raise InputError(
-                f"{type(trainer).__name__} replaces {name}, which Burnish's training loop would "
+                f"{type(trainer).__name__} overrides {name}, which Burnish's training loop would "
                 f"never call. {advice}."
             )
 
 
-def refuse_assignments(trainer: Any, own: Mapping[str, Any]) -> None:
+def check_assignments(trainer: Any, arguments: Mapping[str, Any]) -> None:
     """TRL's trainers keep their arguments and options as attributes, and read them as they run.
 
-    `own` has the values that the trainer was made with.
+    `arguments` holds the values that were passed to the constructor.
     """
     args, unused = trainer.args, _never_called(trainer.args)
     options = args.to_dict().keys() - TrainingConfig.option_types().keys()
     for name, value in vars(trainer).items():
-        if value is own.get(name) or name in unused:
+        if value is arguments.get(name) or name in unused:
             continue
         if name in options and value != getattr(args, name):
-            advice = "Set it in the config that the trainer is made with"
+            advice = "Set it in the config that is passed to the constructor"
         elif (
-            (inert := args.COMPAT_OPTIONS.get(name))
-            and inert.is_rejected
-            and inert.is_active(value)
+            (compat := args.COMPAT_OPTIONS.get(name))
+            and compat.is_rejected
+            and compat.is_active(value)
         ):
-            advice = f"As an option it is refused too: {inert.reason}"
+            advice = f"As an option it is not supported either: {compat.reason}"
         elif not (advice := ALTERNATIVES.get(name, "")):
             continue
         raise InputError(f"trainer.{name} was assigned, which would have no effect. {advice}.")
     for name in _MODEL_PARTS:
-        if (part := getattr(trainer.model, name, None)) is not None and _is_users(part):
+        if (part := getattr(trainer.model, name, None)) is not None and _is_user_defined(part):
             raise InputError(
                 f"the model's {name} was replaced, but its layers run in the engine. To train "
-                f"changed modules, {OWN_LOOP}."
+                f"custom modules, {_USE_DROP_IN}."
             )

@@ -1,4 +1,4 @@
-"""Pre-training, from a config or from weights."""
+"""Pretraining from scratch, or continued pretraining from existing weights."""
 
 import json
 from collections.abc import Mapping
@@ -19,8 +19,8 @@ from burnish.trainers.sft import SFTTrainer
 _WEIGHTS = ("*.safetensors*", "*model*.bin*", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.pdparams")
 
 
-def _with_a_size(text: str) -> str:
-    """A config that can be checked before the tokenizer, and so vocab_size, is known."""
+def _with_placeholder_vocab(text: str) -> str:
+    """Lets a config be validated before the tokenizer supplies its vocab_size."""
     config = json.loads(text)
     return json.dumps(config | {"vocab_size": 1}) if config.get("vocab_size") is None else text
 
@@ -28,7 +28,7 @@ def _with_a_size(text: str) -> str:
 def find_pretrain_source(
     model: Any, args: PretrainConfig, revision: str | None, weights: bool = True
 ) -> ModelSource:
-    """The model's files, with the config to draw weights for if it starts from scratch."""
+    """Finds the model's files. To start from scratch, the result has a `scratch_config`."""
     config = None
     if isinstance(model, Mapping) or hasattr(model, "to_diff_dict"):
         source = ModelSource.of_config(model, args.seed)
@@ -36,81 +36,86 @@ def find_pretrain_source(
     elif not isinstance(model, str | Path):
         if args.from_scratch or args.config_overrides:
             raise InputError(
-                "the model has weights already. To start from scratch, give its config."
+                "the model already has weights. To start from scratch, pass its config instead."
             )
         return find_source(model, "model")
     elif (path := Path(model).expanduser()).is_file() and path.suffix == ".json":
         config, source = read_json(path), ModelSource(str(path), None, path.parent.absolute(), None)
     else:
         source = ModelSource.find(model, revision)
-        is_bare = path.is_dir() and not any(any(path.glob(pattern)) for pattern in _WEIGHTS)
-        if args.from_scratch or (args.from_scratch is None and is_bare):
+        has_no_weights = path.is_dir() and not any(any(path.glob(pattern)) for pattern in _WEIGHTS)
+        if args.from_scratch or (args.from_scratch is None and has_no_weights):
             config = source.config
     if config is None:
         if args.config_overrides:
             raise InputError(
-                "config_overrides is for a new model. Set from_scratch, or leave it out."
+                "config_overrides applies only to a new model. Set from_scratch, or remove it."
             )
         return ModelSource.find(model, revision, weights)
     if args.from_scratch is False:
-        raise InputError(f"from_scratch is false, but {source.name} has no weights. Name a model.")
+        raise InputError(
+            f"from_scratch is false, but {source.name} has no weights. Remove the option."
+        )
     if not config:
         raise InputError(f"{source.folder} has no config.json. Write one, or copy a model's.")
     config |= args.config_overrides or {}
     text = json.dumps(config, default=str)
-    fields = engine.model_info(_with_a_size(text))["fields"]  # A bad config is refused here.
+    # This also validates the config.
+    fields = engine.model_info(_with_placeholder_vocab(text))["fields"]
     known = {*fields, *source.config, "initializer_range"}
-    if stray := sorted((args.config_overrides or {}).keys() - known):
-        raise unknown_option_error(stray, known)
+    if unknown := sorted((args.config_overrides or {}).keys() - known):
+        raise unknown_option_error(unknown, known)
     return replace(source, adapter=None, scratch_config=text, seed=args.seed)
 
 
 class PretrainTrainer(SFTTrainer):
-    """As SFTTrainer. `model` may also be a config: a file, a dict, or one of transformers'."""
+    """Like SFTTrainer, but `model` may also be a config: a file, a dict or a PretrainedConfig."""
 
     CONFIG = PretrainConfig
     args: PretrainConfig
 
-    def _find(self, model: Any, revision: str | None) -> ModelSource:
+    def _find_source(self, model: Any, revision: str | None) -> ModelSource:
         source = find_pretrain_source(model, self.args, revision)
-        self._is_sized = source.config.get("vocab_size") is not None
+        self._has_vocab_size = source.config.get("vocab_size") is not None
         if source.scratch_config and not isinstance(model, AutoModelForCausalLM):
-            return replace(source, scratch_config=_with_a_size(source.scratch_config))
+            return replace(source, scratch_config=_with_placeholder_vocab(source.scratch_config))
         return source
 
-    def _load(self, model: Any, peft_config: Any, stop_ids: Any) -> None:
+    def _load_model(self, model: Any, peft_config: Any, stop_ids: Any) -> None:
         if self._source.scratch_config and not isinstance(model, AutoModelForCausalLM):
             if peft_config is not None:
-                raise InputError("LoRA would leave new weights frozen at random. Train in full.")
-            self._source = replace(
-                self._source, scratch_config=json.dumps(self._fitted(self._source.config))
-            )
-            limits = engine.model_info(str(self._source.scratch_config))
-            longest = self._train.dataset.summary["longest"]
-            if (most := limits["most_unpicked"]) and longest > most:
                 raise InputError(
-                    f"a document has {longest:,} tokens, but indexers do not train, so past "
-                    f"{most:,} a new model would pick its keys at random. Set max_length to "
-                    f"{most}, or raise index_topk with config_overrides."
+                    "LoRA would leave randomly initialized weights frozen. Train all of them."
                 )
-            if limits["has_router_bias"] and self.args.router_bias_update_rate is None:
+            self._source = replace(
+                self._source, scratch_config=json.dumps(self._match_tokenizer(self._source.config))
+            )
+            model_info = engine.model_info(str(self._source.scratch_config))
+            longest = self._train.dataset.summary["longest"]
+            if (top_k := model_info["most_unpicked"]) and longest > top_k:
+                raise InputError(
+                    f"a document has {longest:,} tokens, but the sparse attention indexer is not "
+                    f"trained, so beyond {top_k:,} a new model would select keys at random. Set "
+                    f"max_length to {top_k}, or raise index_topk with config_overrides."
+                )
+            if model_info["has_router_bias"] and self.args.router_bias_update_rate is None:
                 self.args.router_bias_update_rate = 0.001
-            info(f"weights: drawn afresh, with the seed {self.args.seed}")
-        super()._load(model, peft_config, stop_ids)
+            info(f"weights: randomly initialized, with seed {self.args.seed}")
+        super()._load_model(model, peft_config, stop_ids)
 
-    def _fitted(self, config: dict[str, Any]) -> dict[str, Any]:
-        """A new model's config, with the tokenizer's size and special tokens."""
+    def _match_tokenizer(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Gives a new model's config the tokenizer's size and special token ids."""
         size, tokenizer = engine.model_info(json.dumps(config))["vocab_size"], self._tokenizer
-        if not self._is_sized:
+        if not self._has_vocab_size:
             config["vocab_size"] = tokenizer.size
-        elif self._most_id < tokenizer.size > size and (
-            self._most_id >= size or self._vocabulary_for(size) > size
+        elif self._max_token_id < tokenizer.size > size and (
+            self._max_token_id >= size or self._required_vocab_size(size) > size
         ):
             note(f"vocab_size was raised from {size:,} to the tokenizer's {tokenizer.size:,}.")
             config["vocab_size"] = tokenizer.size
-        if self._brings_tokenizer or self.args.tokenizer_name_or_path:
+        if self._replaces_tokenizer:
             ids = {role: tokenizer.id_of(role) for role in ("bos", "eos", "pad")}
-            # A padding row is never trained, so it must not be one that the text uses.
+            # The embedding at padding_idx gets no gradient, so it must not be BOS or EOS.
             ids["pad"] = None if ids["pad"] in (ids["bos"], ids["eos"]) else ids["pad"]
             config |= {f"{role}_token_id": found for role, found in ids.items()}
         return config

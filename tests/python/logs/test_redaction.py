@@ -1,4 +1,4 @@
-"""A marker is planted where a secret may be, and must be in no output and no written file."""
+"""A marker is planted wherever a secret may be, and must appear in no output or file."""
 
 import json
 import os
@@ -21,7 +21,7 @@ SFT = "sft --model_name_or_path model --dataset_name rows.jsonl"
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, tiny_model, monkeypatch):
+def workdir(tmp_path, tiny_model, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("model").symlink_to(tiny_model())
     Path("rows.jsonl").write_text('{"text": "the tide is high"}\n' * 8)
@@ -69,14 +69,14 @@ def here(tmp_path, tiny_model, monkeypatch):
     ],
     ids=lambda value: value.removeprefix(SFT)[:30],
 )
-def test_a_refusal_names_the_place_and_not_the_value(burnish, line, text, named):
+def test_an_error_gives_the_location_and_not_the_value(burnish, line, text, named):
     Path("f").write_text(text.replace("@", SECRET))
     out, err = burnish(*line.replace("@", SECRET).replace("%", "@").split(), status=2)
     assert named in err
     assert SECRET.lower() not in (out + err).lower()
 
 
-def test_nor_does_a_traceback():
+def test_a_traceback_has_no_secret():
     Path("f").write_text(f"hub_token: {SECRET}: a")
     for attempt in (lambda: read_config("f"), lambda: SFTConfig(seed=SECRET)):
         with pytest.raises(InputError) as caught:
@@ -84,7 +84,7 @@ def test_nor_does_a_traceback():
         assert SECRET not in "".join(traceback.format_exception(caught.value))
 
 
-def test_nor_does_a_configs_repr():
+def test_a_configs_repr_has_no_secret():
     loading = {"token": SECRET, "anything": SECRET, "revision": "main"}
     for deepspeed in ({"a": {"b": [SECRET]}}, f"{{a: {SECRET}\n}}"):
         args = GKDConfig(
@@ -113,7 +113,7 @@ def test_urls_lose_their_credentials_and_nothing_else():
 
 def test_a_run_writes_and_uploads_no_secret(tmp_path):
     deepspeed = {"_comment": SECRET, "nebula": {"access_key": SECRET, "odd": SECRET}}
-    words = [
+    argv = [
         *("--model_name_or_path", "model", "--output_dir", "out", "--hub_token", SECRET),
         *("--dataset_name", "rows.jsonl", "--hub_model_id", SECRET),
         *("--deepspeed", json.dumps(deepspeed), "--model_init_kwargs", f"token={SECRET}"),
@@ -134,7 +134,7 @@ def test_a_run_writes_and_uploads_no_secret(tmp_path):
         "import sys; from burnish.cli.main import main; sys.exit(main() or main(['report', 'out']))"
     )
     done = subprocess.run(
-        [sys.executable, "-c", script, "sft", *words], env=env, capture_output=True, text=True
+        [sys.executable, "-c", script, "sft", *argv], env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     assert SECRET not in done.stdout + done.stderr

@@ -1,4 +1,4 @@
-"""The Python API, checked by what transformers and PEFT make of its results."""
+"""The Python API, checked against transformers and PEFT."""
 
 import json
 import shutil
@@ -45,7 +45,7 @@ def assert_same_logits(ours, theirs):
     torch.testing.assert_close(ours(IDS).logits, theirs(IDS).logits, rtol=1e-4, atol=1e-4)
 
 
-def test_the_example_of_the_manual(tiny_model, tmp_path, monkeypatch):
+def test_documented_example_runs(tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name = str(tiny_model("qwen2"))
     SFTTrainer(model=name, args=SFTConfig(output_dir="out"), train_dataset=CHATS).train()
@@ -76,7 +76,7 @@ def test_train_evaluate_and_save(make_trainer, tmp_path):
     assert (tmp_path / "out/metrics.jsonl").exists()
 
 
-def test_save_model_keeps_to_the_shard_size(make_trainer, tmp_path):
+def test_save_model_respects_max_shard_size(make_trainer, tmp_path):
     trainer = make_trainer(max_shard_size="40KB")
     trainer.save_model(copy := tmp_path / "copy")
     assert len(list(copy.glob("model-*.safetensors"))) > 1
@@ -94,7 +94,7 @@ def test_another_model_is_not_overwritten(make_trainer, tmp_path):
 
 
 @pytest.mark.parametrize("bf16", [False, True])
-def test_a_model_object_trains_as_its_folder_does(make_trainer, tiny_model, tmp_path, bf16):
+def test_a_loaded_model_trains_like_its_folder(make_trainer, tiny_model, tmp_path, bf16):
     model = AutoModelForCausalLM.from_pretrained(tiny_model())
     make_trainer(model, bf16=bf16).train()
     make_trainer(bf16=bf16, output_dir=tmp_path / "named").train()
@@ -110,7 +110,7 @@ def test_a_model_object_trains_as_its_folder_does(make_trainer, tiny_model, tmp_
         ({"model_init_kwargs": {"torch_dtype": torch.bfloat16}}, torch.float32),
     ],
 )
-def test_dtype_is_that_of_the_saved_model(make_trainer, tmp_path, options, expected):
+def test_dtype_option_sets_the_saved_dtype(make_trainer, tmp_path, options, expected):
     tiny.build("llama").bfloat16().save_pretrained(tmp_path / "half")
     tiny.tokenizer().save_pretrained(tmp_path / "half")
     make_trainer(tmp_path / "half", **options).train()
@@ -119,7 +119,9 @@ def test_dtype_is_that_of_the_saved_model(make_trainer, tmp_path, options, expec
 
 
 @pytest.mark.parametrize("kind", [peft.LoraConfig, LoraConfig, dict])
-def test_adapters_load_in_peft_from_anywhere(make_trainer, tiny_model, tmp_path, monkeypatch, kind):
+def test_adapters_load_in_peft_from_any_working_directory(
+    make_trainer, tiny_model, tmp_path, monkeypatch, kind
+):
     monkeypatch.chdir(tiny_model().parent)
     trainer = make_trainer(tiny_model().name, kind(**LORA))
     trainer.train()
@@ -143,11 +145,11 @@ def test_training_from_an_adapter_continues_it(make_trainer, tiny_model, tmp_pat
         load_file(tmp_path / f / "adapter_model.safetensors") for f in ("first", "out")
     )
     assert first.keys() == second.keys()
-    # Two steps of Adam move a weight by about the sum of their rates at most.
+    # Two steps of Adam move a weight by at most about the sum of their learning rates.
     assert all(0 < (first[key] - second[key]).abs().max() < 0.02 for key in first)
 
 
-def test_lora_refuses_a_stop_token_that_was_never_trained(make_trainer, tiny_model, tmp_path):
+def test_lora_rejects_an_untrained_stop_token(make_trainer, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model(), tmp_path / "base")
     weights = load_file(folder / "model.safetensors")
     weights["lm_head.weight"][tiny.EOS + 1 :] = weights["lm_head.weight"][tiny.EOS]
@@ -171,7 +173,7 @@ def test_the_trained_template_and_stop_token_are_saved(make_trainer, tmp_path, f
     assert stops == [tiny.PAD, tiny.EOS]
 
 
-def test_an_overwritten_result_leaves_no_trace_unless_it_is_the_new_base(make_trainer, tmp_path):
+def test_overwriting_removes_the_old_model_unless_it_is_the_new_base(make_trainer, tmp_path):
     out = tmp_path / "out"
 
     def results(model=None, peft_config=None):
@@ -185,7 +187,7 @@ def test_an_overwritten_result_leaves_no_trace_unless_it_is_the_new_base(make_tr
     assert results(model=out, peft_config=LORA) == [True, True, True]
 
 
-def test_a_users_own_config_is_not_replaced_unasked(make_trainer, tmp_path):
+def test_a_users_config_is_not_overwritten_by_default(make_trainer, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/config.json").write_text("{}")
     with pytest.raises(InputError, match=r"config\.json"):
@@ -193,7 +195,7 @@ def test_a_users_own_config_is_not_replaced_unasked(make_trainer, tmp_path):
     assert (tmp_path / "out/config.json").read_text() == "{}"
 
 
-def test_an_earlier_tokenizers_files_do_not_override_the_new_ones(make_trainer, tmp_path):
+def test_stale_tokenizer_files_do_not_override_new_ones(make_trainer, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/special_tokens_map.json").write_text('{"eos_token": "a"}')
     make_trainer(overwrite_output_dir=True).train()
@@ -208,7 +210,7 @@ def test_an_adapter_never_replaces_the_checkpoint_that_is_its_base(make_trainer,
     assert (base / "model.safetensors").exists()
 
 
-def test_an_adapter_on_a_model_just_trained_names_that_model(make_trainer, tmp_path):
+def test_an_adapter_on_a_just_trained_model_records_it_as_base(make_trainer, tmp_path):
     first = make_trainer()
     first.train()
     second = make_trainer(first.model, LORA, output_dir=tmp_path / "adapter")
@@ -217,7 +219,7 @@ def test_an_adapter_on_a_model_just_trained_names_that_model(make_trainer, tmp_p
     assert_same_logits(second.model, loaded)
 
 
-def test_several_evaluation_sets_each_get_a_loss(make_trainer):
+def test_several_eval_sets_each_get_a_loss(make_trainer):
     trainer = make_trainer()
     both = trainer.evaluate({"validation": CHATS[:2], "test": CHATS[2:]})
     assert both["eval_validation_loss"] == trainer.evaluate(CHATS[:2])["eval_loss"]
@@ -225,7 +227,7 @@ def test_several_evaluation_sets_each_get_a_loss(make_trainer):
     assert both["eval_loss"] == pytest.approx(trainer.evaluate(CHATS)["eval_loss"], rel=1e-6)
 
 
-def test_rows_can_be_cut_to_the_positions_that_the_model_has(make_trainer, tiny_model, capsys):
+def test_examples_can_be_truncated_to_the_context_length(make_trainer, tiny_model, capsys):
     rows = [{"prompt": "a" * n, "completion": "b" * 100} for n in (10, 200, 300)]
     make_trainer(tiny_model("gpt2"), rows=rows, max_length=tiny.POSITIONS).train()
     err = capsys.readouterr().err
@@ -266,7 +268,7 @@ def test_shuffling_reorders_whole_examples(make_trainer, tmp_path):
         ({"train_dataset": None}, "train_dataset"),
     ],
 )
-def test_bad_arguments_are_refused(tiny_model, tmp_path, monkeypatch, given, message):
+def test_bad_arguments_are_rejected(tiny_model, tmp_path, monkeypatch, given, message):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=message):
         SFTTrainer(**{"model": tiny_model(), "train_dataset": CHATS, "data_collator": None} | given)
@@ -296,7 +298,7 @@ def test_logits_skip_padding(tiny_model):
         ({"do_sample": True, "repetition_penalty": 1.5}, {"do_sample": False}),
     ],
 )
-def test_generate_follows_transformers(tiny_model, tmp_path, stored, given):
+def test_generate_matches_transformers(tiny_model, tmp_path, stored, given):
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tiny.EOS} | stored))
     ours, theirs = (
@@ -306,7 +308,7 @@ def test_generate_follows_transformers(tiny_model, tmp_path, stored, given):
     assert ours.tolist() == theirs.tolist()
 
 
-def test_stop_strings_follow_transformers(tiny_model):
+def test_stop_strings_match_transformers(tiny_model):
     """With a real tokenizer, so that a string may begin and end inside a token."""
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     folder = tiny_model(vocab_size=len(tokenizer))
@@ -318,12 +320,12 @@ def test_stop_strings_follow_transformers(tiny_model):
     across = tokenizer.decode(IDS[0, -1:]) + first[:1]
     for stops in ([first[9:17], second[20:23]], across, tokenizer.decode(IDS[0, -2:]) + "\0"):
         given = options | {"stop_strings": stops, "tokenizer": tokenizer}
-        wanted = theirs.generate(IDS, **given)
-        assert torch.equal(ours.generate(IDS, **given), wanted)
-        assert torch.equal(wanted, whole) == ("\0" in stops)
+        expected = theirs.generate(IDS, **given)
+        assert torch.equal(ours.generate(IDS, **given), expected)
+        assert torch.equal(expected, whole) == ("\0" in stops)
 
 
-def test_generate_refuses_or_reports_what_it_cannot_do(tiny_model, capsys):
+def test_generate_rejects_or_warns_of_unsupported_options(tiny_model, capsys):
     model = AutoModelForCausalLM.from_pretrained(tiny_model())
     for given, message in [({"num_beams": 2}, "refused"), ({"top_q": 1}, "nearest is 'top_")]:
         with pytest.raises(InputError, match=message):

@@ -1,4 +1,4 @@
-"""A model is scored and changed only as it was trained: on its base, with its masks and config."""
+"""A saved model is evaluated as it was trained: same base model, loss masks and config."""
 
 import copy
 import io
@@ -45,16 +45,16 @@ def test_an_adapter_on_another_base_stops_every_command(burnish, tiny_model, tmp
     change_weights(base)
     data = ["--dataset_name", write(tmp_path / "rows.jsonl", CHATS)]
     text = ["--prompt", "a", "--max_new_tokens", 1]
-    for words in (
+    for argv in (
         ["eval", *data],
         ["generate", *text],
         ["chat", *text],
         ["export", "--output_dir", tmp_path / "export"],
         ["sft", *data, "--max_steps", 1, "--output_dir", tmp_path / "further"],
     ):
-        _, err = burnish(*words, "--model_name_or_path", adapter, status=2)
+        _, err = burnish(*argv, "--model_name_or_path", adapter, status=2)
         assert "other weights" in err and "allow_other_base" in err
-        burnish(*words, "--model_name_or_path", adapter, "--allow_other_base")
+        burnish(*argv, "--model_name_or_path", adapter, "--allow_other_base")
     with pytest.raises(InputError, match="allow_other_base"):
         AutoModelForCausalLM.from_pretrained(adapter)
     assert AutoModelForCausalLM.from_pretrained(adapter, allow_other_base=True).native.has_adapter
@@ -81,10 +81,10 @@ def test_the_base_is_checked_with_and_without_its_mtp_layers(tiny_model, tmp_pat
             AutoModelForCausalLM.from_pretrained(tmp_path / "a", mtp=mtp)
 
 
-def test_eval_reads_rows_as_the_run_did(burnish, tiny_model, tmp_path):
-    rows = write(tmp_path / "rows.jsonl", [{"talk": row["messages"]} for row in CHATS])
+def test_eval_reuses_the_runs_data_options(burnish, tiny_model, tmp_path):
+    rows = write(tmp_path / "rows.jsonl", [{"dialog": row["messages"]} for row in CHATS])
     out, flags = tmp_path / "out", ["--max_steps", 1, "--save_steps", 1, "--bf16", "false"]
-    flags += ["--assistant_only_loss", "--dataset_columns", '{"messages": "talk"}']
+    flags += ["--assistant_only_loss", "--dataset_columns", '{"messages": "dialog"}']
     flags += ["--max_length", 48, "--eval_dataset_name", rows, "--eval_strategy", "epoch"]
     burnish(
         "sft",
@@ -97,7 +97,7 @@ def test_eval_reads_rows_as_the_run_did(burnish, tiny_model, tmp_path):
         *flags,
     )
     lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    (wanted,) = (line["eval_loss"] for line in lines if "eval_loss" in line)
+    (expected,) = (line["eval_loss"] for line in lines if "eval_loss" in line)
 
     def evaluate(folder, data, *more):
         return burnish(
@@ -106,7 +106,7 @@ def test_eval_reads_rows_as_the_run_did(burnish, tiny_model, tmp_path):
 
     for folder in (out, out / "checkpoint-1"):
         masked, err = evaluate(folder, rows)
-        assert masked["loss"] == pytest.approx(wanted, rel=1e-5)
+        assert masked["loss"] == pytest.approx(expected, rel=1e-5)
         assert "--assistant_only_loss true" in err and "--max_length 48" in err
     whole, err = evaluate(out, rows, "--assistant_only_loss", "false")
     assert whole["supervised_tokens"] > masked["supervised_tokens"]
@@ -138,7 +138,7 @@ def loss_of(burnish, folder, data, *more):
     ]["loss"]
 
 
-def test_eval_of_a_run_its_checkpoint_and_its_export_repeats_the_runs_own(
+def test_eval_of_a_run_checkpoint_and_export_matches_the_runs_eval_loss(
     burnish, tiny_model, tmp_path
 ):
     rows = [row | {"context": "left out", "label": False} for row in CHATS]
@@ -147,26 +147,26 @@ def test_eval_of_a_run_its_checkpoint_and_its_export_repeats_the_runs_own(
     flags += ["--ignore_columns", "context", "label", "--test_split_size", 3, "--output_dir", out]
     burnish("sft", "--model_name_or_path", tiny_model(), "--dataset_name", data, *flags)
     lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    (wanted,) = (line["eval_loss"] for line in lines if "eval_loss" in line)
+    (expected,) = (line["eval_loss"] for line in lines if "eval_loss" in line)
     export = ["export", "--check_tokens", 0, "--overwrite_output_dir", "--model_name_or_path"]
     burnish(*export, out, "--output_dir", served)
     burnish(*export, served, "--output_dir", tmp_path / "again")
     for folder in (out, out / "checkpoint-1", served, tmp_path / "again"):
         got = loss_of(burnish, folder, data, "--test_split_size", 3)
-        assert got == pytest.approx(wanted, rel=1e-5)
+        assert got == pytest.approx(expected, rel=1e-5)
     assert loss_of(burnish, out, data, "--test_split_size", 3, "--seed", 42) != got
     burnish(*export, tiny_model(), "--output_dir", served)
     assert not (served / "burnish_eval.json").exists()
 
 
-def test_eval_of_a_trainers_copy_masks_as_the_run_did(burnish, tiny_model, tmp_path):
+def test_eval_of_a_saved_copy_uses_the_runs_loss_mask(burnish, tiny_model, tmp_path):
     args = SFTConfig(tmp_path / "out", max_steps=1, assistant_only_loss=True, bf16=False)
     trainer = SFTTrainer(tiny_model(), args, train_dataset=CHATS)
     trainer.train()
     trainer.save_model(tmp_path / "copy")
     data = write(tmp_path / "rows.jsonl", CHATS)
-    wanted = trainer.evaluate(CHATS)["eval_loss"]
-    assert loss_of(burnish, tmp_path / "copy", data) == pytest.approx(wanted, rel=1e-5)
+    expected = trainer.evaluate(CHATS)["eval_loss"]
+    assert loss_of(burnish, tmp_path / "copy", data) == pytest.approx(expected, rel=1e-5)
 
 
 def test_an_unfinished_run_is_not_taken_for_a_model(burnish, tmp_path):
@@ -192,17 +192,19 @@ def test_an_exports_options_in_version_1_are_read(burnish, tiny_model, tmp_path)
     [({"lora_dropout": 0}, {"qat": "int4"}), (None, {"qat": "int8", "qat_activations": True})],
     ids=["int4", "w8a8"],
 )
-def test_eval_after_qat_scores_the_rounded_model(burnish, tiny_model, tmp_path, lora, options):
+def test_eval_after_qat_scores_the_fake_quantized_model(
+    burnish, tiny_model, tmp_path, lora, options
+):
     base, out = tiny_model("llama", hidden_size=96, intermediate_size=160), tmp_path / "out"
     trainer = layouts.make("SFT", base, out, lora, rows=CHATS, max_steps=1, **options)
     trainer.train()
-    wanted = trainer.evaluate(CHATS)["eval_loss"]
+    expected = trainer.evaluate(CHATS)["eval_loss"]
     burnish("export", "--model_name_or_path", out, "--output_dir", tmp_path / "served")
     trainer.model.native.set_fake_quant(8 * (lora is None), 0, False)
-    gap = abs(trainer.evaluate(CHATS)["eval_loss"] - wanted)
+    gap = abs(trainer.evaluate(CHATS)["eval_loss"] - expected)
     data = write(tmp_path / "rows.jsonl", CHATS)
     for folder in (out, tmp_path / "served"):
-        assert abs(loss_of(burnish, folder, data) - wanted) < gap / 4
+        assert abs(loss_of(burnish, folder, data) - expected) < gap / 4
 
 
 def test_an_adapter_records_a_copy_of_a_base_whose_folder_is_gone(tiny_model, tmp_path):
@@ -220,7 +222,7 @@ def test_an_adapter_records_a_copy_of_a_base_whose_folder_is_gone(tiny_model, tm
     assert again.native.logits(ids).equal(model.native.logits(ids))
 
 
-def test_a_change_to_the_config_is_saved_or_refused(tiny_model, tmp_path):
+def test_a_change_to_the_config_is_saved_or_rejected(tiny_model, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny_model())
     config = model.config
     config.use_cache, config.pretraining_tp, config.output_router_logits = False, 1, False
@@ -241,7 +243,7 @@ def test_a_change_to_the_config_is_saved_or_refused(tiny_model, tmp_path):
 
 @pytest.mark.parametrize("kind", ["TIFF", "GIF"])
 def test_an_image_with_several_pages_is_a_bad_row(kind):
-    first, second = (Image.new("RGB", (4, 4), colour) for colour in ("red", "blue"))
+    first, second = (Image.new("RGB", (4, 4), color) for color in ("red", "blue"))
     first.save(content := io.BytesIO(), kind, save_all=True, append_images=[second])
     with pytest.raises(RowError, match="several frames or pages"):
         image_io.decode(

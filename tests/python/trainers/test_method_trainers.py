@@ -33,7 +33,7 @@ ROWS = {
 }
 SHARED = {"max_steps": 4, "per_device_train_batch_size": 4, "learning_rate": 1e-2, "bf16": False}
 SHARED |= {"logging_steps": 1, "output_dir": "out"}
-OWN = {
+PER_METHOD = {
     "grpo": {"num_generations": 2, "max_completion_length": 6, "beta": 0.05},
     "gkd": {"max_new_tokens": 6, "teacher_model_name_or_path": "other"},
 }
@@ -41,9 +41,9 @@ REWARDS = """
 import os
 
 def spread(completion_ids, trainer_state, **_):
-    if trainer_state.global_step == 2 and (fault := os.environ.get("FAULT")):
+    if trainer_state.global_step == 2 and (mode := os.environ.get("FAILURE_MODE")):
         good = [0.0] * len(completion_ids)
-        return {"count": good[1:], "text": ["1", *good[1:]], "one": 1.0, "inf": [1e999] * 4}[fault]
+        return {"count": good[1:], "text": ["1", *good[1:]], "one": 1.0, "inf": [1e999] * 4}[mode]
     return [sum(ids) / 1000 for ids in completion_ids]
 """
 
@@ -59,16 +59,18 @@ def lines(name):
 def command(method, rows=None, **options):
     write(ROWS[method] if rows is None else rows)
     given = {"model_name_or_path": "model", "dataset_name": "rows.jsonl"}
-    given |= {"reward_funcs": "front_rewards.spread"} if method == "grpo" else {}
-    given |= SHARED | OWN.get(method, {}) | options
+    given |= {"reward_funcs": "my_rewards.spread"} if method == "grpo" else {}
+    given |= SHARED | PER_METHOD.get(method, {}) | options
     return [method, *(f"--{name}={value}" for name, value in given.items() if value is not None)]
 
 
-def trainer(method, model="model", second=None, options=(), **more):
-    args = getattr(api, f"{method.upper()}Config")(**SHARED | OWN.get(method, {}) | dict(options))
-    second = second or {"grpo": "front_rewards.spread"}.get(method)
+def trainer(method, model="model", other_model=None, options=(), **more):
+    args = getattr(api, f"{method.upper()}Config")(
+        **SHARED | PER_METHOD.get(method, {}) | dict(options)
+    )
+    other_model = other_model or {"grpo": "my_rewards.spread"}.get(method)
     more = {"train_dataset": ROWS[method], **more}
-    return getattr(api, f"{method.upper()}Trainer")(model, second, args, **more)
+    return getattr(api, f"{method.upper()}Trainer")(model, other_model, args, **more)
 
 
 def same_weights(a, b):
@@ -77,11 +79,11 @@ def same_weights(a, b):
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, tiny_model, monkeypatch):
+def workdir(tmp_path, tiny_model, monkeypatch):
     """A working folder with `model`, `other` and a module of rewards."""
     shutil.copytree(tiny_model(), tmp_path / "model")
     shutil.copytree(tiny_model("qwen2", vocab_size=272), tmp_path / "other")
-    (tmp_path / "front_rewards.py").write_text(REWARDS)
+    (tmp_path / "my_rewards.py").write_text(REWARDS)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
@@ -95,10 +97,10 @@ def no_weights(monkeypatch):
 @pytest.mark.parametrize("method", ROWS)
 def test_a_command_trains_evaluates_and_resumes_exactly(burnish, method, lora):
     options = {"use_peft": lora, "save_steps": 2, "eval_dataset_name": "rows.jsonl"}
-    words = command(method, **options, eval_strategy="steps", eval_steps=2)
-    result, said = burnish(*words, "--json")
+    argv = command(method, **options, eval_strategy="steps", eval_steps=2)
+    result, err = burnish(*argv, "--json")
     assert result["global_step"] == 4
-    assert "train: 8 rows, 0 dropped, 0 truncated" in said
+    assert "train: 8 rows, 0 dropped, 0 truncated" in err
     log = lines("out/metrics.jsonl")
     assert [line["step"] for line in log if "eval_loss" in line] == [2, 4]
     assert {"dpo": "rewards/margins", "grpo": "rewards/spread/mean"}.get(method, "loss") in log[0]
@@ -108,31 +110,31 @@ def test_a_command_trains_evaluates_and_resumes_exactly(burnish, method, lora):
     assert not torch.allclose(kind.from_pretrained("out")(ids).logits, start, atol=1e-3)
 
     shutil.copytree("out", "whole")
-    burnish(*words, "--resume_from_checkpoint", "out/checkpoint-2")
+    burnish(*argv, "--resume_from_checkpoint", "out/checkpoint-2")
     assert same_weights("out", "whole")
-    if method in OWN:
+    if method in PER_METHOD:
         assert lines("out/completions.jsonl") == lines("whole/completions.jsonl") != []
 
 
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("method", ROWS)
-def test_model_objects_train_as_their_folders_do(method, bf16, capsys):
-    second = None if method == "grpo" else "other" if method == "gkd" else "model"
-    trainer(method, "model", second, {"bf16": bf16, "output_dir": "named"}).train()
+def test_loaded_models_train_like_their_folders(method, bf16, capsys):
+    other_model = None if method == "grpo" else "other" if method == "gkd" else "model"
+    trainer(method, "model", other_model, {"bf16": bf16, "output_dir": "named"}).train()
     load = api.AutoModelForCausalLM.from_pretrained
-    made = trainer(method, load("model"), second and load(second), {"bf16": bf16})
-    made.train()
-    assert capsys.readouterr().err.count("now computes in bfloat16") == bool(second and bf16)
+    instance = trainer(method, load("model"), other_model and load(other_model), {"bf16": bf16})
+    instance.train()
+    assert capsys.readouterr().err.count("now computes in bfloat16") == bool(other_model and bf16)
     assert same_weights("out", "named")
-    assert math.isfinite(made.evaluate(ROWS[method][:4], "new")["new_loss"])
-    assert made.state.global_step == 4
-    model = weakref.ref(made.model)
-    del made
+    assert math.isfinite(instance.evaluate(ROWS[method][:4], "new")["new_loss"])
+    assert instance.state.global_step == 4
+    model = weakref.ref(instance.model)
+    del instance
     gc.collect()
     assert model() is None
 
 
-def test_the_reference_is_the_start_with_its_adapter_or_else_ref_model(burnish):
+def test_the_reference_model_is_the_initial_policy_or_ref_model(burnish):
     burnish(*command("dpo", use_peft=True, output_dir="adapter"))
     first = {}
     for reference in (None, "model"):
@@ -145,7 +147,7 @@ def test_the_reference_is_the_start_with_its_adapter_or_else_ref_model(burnish):
 
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("method", ["dpo", "kto"])
-def test_new_rows_are_evaluated_against_the_first_weights(method, bf16):
+def test_a_new_eval_dataset_uses_the_initial_weights_as_reference(method, bf16):
     held_out = [row | {"prompt": "So " + row["prompt"]} for row in ROWS[method]]
     runs = [
         trainer(method, options={"output_dir": name, "bf16": bf16}, eval_dataset=rows)
@@ -153,23 +155,23 @@ def test_new_rows_are_evaluated_against_the_first_weights(method, bf16):
     ]
     for run in runs:
         run.train()
-    wanted = runs[0].evaluate()
-    assert wanted["eval_rewards/margins"] > 0.01
-    assert runs[1].evaluate(held_out) == pytest.approx(wanted, abs=1e-5)
+    expected = runs[0].evaluate()
+    assert expected["eval_rewards/margins"] > 0.01
+    assert runs[1].evaluate(held_out) == pytest.approx(expected, abs=1e-5)
 
 
 LONG = "long " * 60
 DROPPED = {
-    "identical answers": ("dpo", {"rejected": "4"}, {}, "identical"),
-    "identical once cut": (
+    "identical completions": ("dpo", {"rejected": "4"}, {}, "identical"),
+    "identical after truncation": (
         "dpo",
         {"rejected": "4" * 40, "chosen": "4" * 41},
         {"max_length": 20},
         "identical once cut",
     ),
     "a pair's long prompt": ("dpo", {"prompt": LONG}, {"max_length": 20}, "no room"),
-    "a labelled long prompt": ("kto", {"prompt": LONG}, {"max_length": 20}, "no room"),
-    "a long prompt and answer": (
+    "a labeled long prompt": ("kto", {"prompt": LONG}, {"max_length": 20}, "no room"),
+    "a long prompt and completion": (
         "gkd",
         {"messages": turn("user", LONG) + turn("assistant", LONG)},
         {"max_length": 40},
@@ -179,37 +181,37 @@ DROPPED = {
 
 
 @pytest.mark.parametrize("case", DROPPED)
-def test_a_row_that_teaches_nothing_is_dropped_and_named(burnish, case):
+def test_an_untrainable_row_is_dropped_and_reported(burnish, case):
     method, change, options, reason = DROPPED[case]
     rows = list(ROWS[method])
     rows[2] = rows[2] | change
-    said = burnish(*command(method, rows, max_steps=1, **options))[1]
-    assert "8 rows, 1 dropped" in said
-    assert reason in said.partition("dropped: rows.jsonl, line 3: ")[2].splitlines()[0]
+    err = burnish(*command(method, rows, max_steps=1, **options))[1]
+    assert "8 rows, 1 dropped" in err
+    assert reason in err.partition("dropped: rows.jsonl, line 3: ")[2].splitlines()[0]
 
 
 @pytest.mark.parametrize("method", ["dpo", "gkd"])
-def test_rows_fit_the_second_models_positions(tiny_model, capsys, method):
+def test_examples_must_fit_the_reference_or_teacher_context(tiny_model, capsys, method):
     rows = [{"prompt": "a" * 250, "chosen": "b" * 9, "rejected": "c", "completion": "b" * 9}]
-    given = {"second": tiny_model("gpt2"), "train_dataset": rows}
+    given = {"other_model": tiny_model("gpt2"), "train_dataset": rows}
     with pytest.raises(InputError, match="row 0 has 260 tokens, but the model's context is 256"):
         trainer(method, **given)
     trainer(method, options={"max_length": 256}, **given).train()
-    said = capsys.readouterr().err
-    assert f"1 rows, 0 dropped, {int(method == 'dpo')} truncated" in said
-    assert ("so that the answer fits in 256 tokens" in said) == (method == "gkd")
+    err = capsys.readouterr().err
+    assert f"1 rows, 0 dropped, {int(method == 'dpo')} truncated" in err
+    assert ("so that the answer fits in 256 tokens" in err) == (method == "gkd")
 
 
 def test_kto_reports_identical_pairs_and_unbalanced_labels(burnish):
     same = [*ROWS["dpo"], {"prompt": "a", "chosen": "b", "rejected": "b"}]
-    said = burnish(*command("kto", same, max_steps=1, overwrite_output_dir=True))[1]
-    assert "(first: rows.jsonl, line 9): dropped, as the two answers are identical" in said
-    assert "train: 16 rows" in said
-    assert "unbalanced" not in said
+    err = burnish(*command("kto", same, max_steps=1, overwrite_output_dir=True))[1]
+    assert "(first: rows.jsonl, line 9): dropped, as the two answers are identical" in err
+    assert "train: 16 rows" in err
+    assert "unbalanced" not in err
     rows = [row | {"label": i < 2} for i, row in enumerate(ROWS["kto"])]
-    words = command("kto", rows, max_steps=1, overwrite_output_dir=True)
-    assert "desirable_weight between 3 and 4" in burnish(*words)[1]
-    assert "unbalanced" not in burnish(*words, "--desirable_weight", 3.5)[1]
+    argv = command("kto", rows, max_steps=1, overwrite_output_dir=True)
+    assert "desirable_weight between 3 and 4" in burnish(*argv)[1]
+    assert "unbalanced" not in burnish(*argv, "--desirable_weight", 3.5)[1]
 
 
 @pytest.mark.parametrize(
@@ -221,12 +223,12 @@ def test_kto_reports_identical_pairs_and_unbalanced_labels(burnish):
         ("dpo", None, {"ref_model_name_or_path": "foreign"}, "has another tokenizer"),
         ("kto", [ROWS["kto"][0], ROWS["kto"][1] | {"label": "false"}], {}, "line 2: 'label' is"),
         ("grpo", None, {"num_generations": 3}, "num_generations"),
-        ("grpo", None, {"reward_funcs": "front_rewards.sprad"}, "front_rewards.sprad cannot be"),
+        ("grpo", None, {"reward_funcs": "my_rewards.sprad"}, "my_rewards.sprad cannot be"),
         ("grpo", None, {"reward_funcs": "acuracy_reward"}, "one of accuracy_reward"),
-        ("grpo", None, {"reward_funcs": "other"}, "other is no reward model"),
+        ("grpo", None, {"reward_funcs": "other"}, "other is not a reward model"),
         ("grpo", [{"prompt": "a"}], {"reward_funcs": "accuracy_reward"}, "argument: 'solution'"),
         ("grpo", None, {"generation_kwargs": '{"num_beams": 2}'}, "num_beams is refused"),
-        ("grpo", None, {"generation_kwargs": '{"eos_token_id": 999}'}, "999 is no token"),
+        ("grpo", None, {"generation_kwargs": '{"eos_token_id": 999}'}, "999 is out of range"),
         ("gkd", None, {"teacher_model_name_or_path": "foreign"}, "foreign has another tokenizer"),
         ("gkd", None, {"teacher_model_name_or_path": None}, "needs --teacher_model_name"),
         ("gkd", None, {"lmbda": 2}, "lmbda"),
@@ -246,36 +248,36 @@ def test_bad_input_is_found_before_any_weight_is_read(
 
 def test_a_failed_reward_is_named_and_leaves_a_checkpoint_that_resumes(burnish, monkeypatch):
     burnish(*command("grpo", output_dir="whole"))
-    faults = {
+    messages = {
         "raise": "raised KeyError('raise') at ",
         "count": "returned 3 values, for the 4 completions",
         "text": "returned '1'",
         "one": "returned 1.0 instead of a list",
         "inf": "returned inf",
     }
-    for fault, message in faults.items():
-        monkeypatch.setenv("FAULT", fault)
-        said = burnish(*command("grpo", output_dir=fault), status=1)[1]
-        error = said.splitlines()[-1]
+    for mode, message in messages.items():
+        monkeypatch.setenv("FAILURE_MODE", mode)
+        err = burnish(*command("grpo", output_dir=mode), status=1)[1]
+        error = err.splitlines()[-1]
         assert error.startswith(f"error: the reward function spread {message}")
         assert "rows.jsonl, line " in error
-        assert ("Make it return a list" in error) == (fault != "raise")
-        assert Path(fault, "checkpoint-2").is_dir()
-    monkeypatch.delenv("FAULT")
+        assert ("Make it return a list" in error) == (mode != "raise")
+        assert Path(mode, "checkpoint-2").is_dir()
+    monkeypatch.delenv("FAILURE_MODE")
     burnish(*command("grpo", output_dir="raise", resume_from_checkpoint=True))
     assert same_weights("raise", "whole")
     assert lines("raise/completions.jsonl") == lines("whole/completions.jsonl")
 
 
-def test_samples_are_bounded_and_replaced_with_their_run(burnish):
-    words = command("grpo", per_device_train_batch_size=40, num_generations=8, max_steps=3)
-    said = burnish(*words, "--logging_steps=2", "--log_completions", "--num_completions_to_print=1")
+def test_logged_completions_are_capped_and_overwritten_by_a_new_run(burnish):
+    argv = command("grpo", per_device_train_batch_size=40, num_generations=8, max_steps=3)
+    err = burnish(*argv, "--logging_steps=2", "--log_completions", "--num_completions_to_print=1")
     samples = lines("out/completions.jsonl")
     assert [sample["step"] for sample in samples] == [2] * 32 + [3] * 32
-    assert said[1].count("{'spread': ") == 2
+    assert err[1].count("{'spread': ") == 2
     for sample in samples:
         assert sample["prompt"] == ROWS["grpo"][int(sample["row"].split()[-1]) - 1]["prompt"]
-    burnish(*words, "--max_steps=1", "--overwrite_output_dir", "--log_unique_prompts")
+    burnish(*argv, "--max_steps=1", "--overwrite_output_dir", "--log_unique_prompts")
     assert [sample["step"] for sample in lines("out/completions.jsonl")] == [1] * 5
 
 
@@ -287,16 +289,16 @@ def test_stop_strings_end_completions():
         return [len(message["content"]) for (message,) in completions]
 
     options = {"generation_kwargs": {"stop_strings": stops}, "max_completion_length": 60}
-    trainer("grpo", second=keep, options=options).train()
+    trainer("grpo", other_model=keep, options=options).train()
     assert sum(text[-1:] in stops for text in seen) > len(seen) / 2
     assert not any(stop in text[:-1] for text in seen for stop in stops)
 
 
-def test_bad_arguments_are_refused():
+def test_bad_arguments_are_rejected():
     model = api.AutoModelForCausalLM.from_pretrained("model")
     for message, make in {
         "ref_model is the model": lambda: trainer("dpo", model, model),
-        "teacher_model must be a hub name": lambda: trainer("gkd", second=tiny.build("llama")),
+        "teacher_model must be a hub name": lambda: trainer("gkd", other_model=tiny.build("llama")),
         "args must be a burnish.KTOConfig": lambda: api.KTOTrainer(model, args=api.DPOConfig()),
         "tools is not supported": lambda: trainer("grpo", tools=[len]),
         "needs reward_funcs": lambda: api.GRPOTrainer(model, train_dataset=ROWS["grpo"]),
@@ -316,11 +318,11 @@ def test_bad_arguments_are_refused():
         ("grpo", "chat_template_kwargs", {"enable_thinking": False}),
     ],
 )
-def test_an_option_that_changes_too_late_is_refused(method, name, value):
-    made = trainer(method, eval_dataset=ROWS[method])
-    setattr(made.args, name, value)
-    for call in (made.train, made.evaluate):
-        with pytest.raises(InputError, match=f"^{name} changed after the trainer was made"):
+def test_changing_an_option_after_construction_is_rejected(method, name, value):
+    instance = trainer(method, eval_dataset=ROWS[method])
+    setattr(instance.args, name, value)
+    for call in (instance.train, instance.evaluate):
+        with pytest.raises(InputError, match=f"^{name} changed after the trainer was created"):
             call()
 
 
@@ -331,5 +333,5 @@ def test_a_signal_is_acknowledged_once(capsys):
         return list(map(sum, completion_ids))
 
     with pytest.raises(RunError, match="stopped at step 2"):
-        trainer("grpo", second=interrupts).train()
+        trainer("grpo", other_model=interrupts).train()
     assert capsys.readouterr().err.count("will stop after the current work") == 1

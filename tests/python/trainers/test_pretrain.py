@@ -1,4 +1,4 @@
-"""Pre-training and new tokens, against transformers."""
+"""Pretraining and new tokens, against transformers."""
 
 import json
 import random
@@ -42,16 +42,16 @@ def test_initial_weights_have_the_distributions_of_transformers(family):
         transformers.AutoConfig.for_model(**fields)
     )
     ours = AutoModelForCausalLM.from_config(fields, seed=1).state_dict()
-    for name, wanted in theirs.named_parameters():
-        # The error of a mean, and about that of a deviation.
-        error = 6 * wanted.std().item() / wanted.numel() ** 0.5
-        assert ours[name].mean().item() == pytest.approx(wanted.mean().item(), abs=error), name
-        assert ours[name].std().item() == pytest.approx(wanted.std().item(), abs=error), name
-        assert wanted.ndim == 1 or torch.equal(ours[name].any(1), wanted.any(1)), name
+    for name, expected in theirs.named_parameters():
+        # Six standard errors of the mean, which also bounds that of the deviation.
+        error = 6 * expected.std().item() / expected.numel() ** 0.5
+        assert ours[name].mean().item() == pytest.approx(expected.mean().item(), abs=error), name
+        assert ours[name].std().item() == pytest.approx(expected.std().item(), abs=error), name
+        assert expected.ndim == 1 or torch.equal(ours[name].any(1), expected.any(1)), name
 
 
 def slices(tokenizer, length, masked):
-    """Each row's documents, made without Burnish."""
+    """Each packed sequence's documents, computed without Burnish."""
     stream = [
         (n, token) for n, text in enumerate(TEXTS) for token in [*tokenizer.encode(text), tiny.EOS]
     ]
@@ -65,7 +65,7 @@ def slices(tokenizer, length, masked):
 @pytest.mark.parametrize(
     ("family", "strategy"), [("llama", "fill"), ("gpt2", "fill"), ("qwen3", "wrapped")]
 )
-def test_a_new_model_follows_the_loss_and_gradient_norm_of_transformers(tmp_path, family, strategy):
+def test_pretraining_matches_the_loss_and_gradient_norm_of_transformers(tmp_path, family, strategy):
     args = PretrainConfig(
         tmp_path / "out",
         max_length=64,
@@ -103,7 +103,7 @@ def test_a_new_model_follows_the_loss_and_gradient_norm_of_transformers(tmp_path
 
 
 @pytest.fixture
-def here(tmp_path, tiny_model, monkeypatch):
+def workdir(tmp_path, tiny_model, monkeypatch):
     shutil.copytree(tiny_model(), tmp_path / "model")
     shutil.copytree(tiny_model(), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     (tmp_path / "small.json").write_text(
@@ -134,10 +134,12 @@ RUN = [
         ("small.json --tokenizer_name_or_path model", True),
     ],
 )
-def test_the_command_starts_from_a_config_or_from_weights_and_resumes(here, burnish, words, is_new):
+def test_the_command_starts_from_a_config_or_from_weights_and_resumes(
+    workdir, burnish, words, is_new
+):
     words = [*RUN, "--model_name_or_path", *words.split()]
     _, err = burnish(*words)
-    assert ("drawn afresh" in err) == is_new
+    assert ("randomly initialized" in err) == is_new
     model = oracle.reference("out")
     assert (model.model.norm.weight.std() < 0.01) == is_new
     assert model.config.vocab_size >= 259 and model.generation_config.eos_token_id == [tiny.EOS]
@@ -151,56 +153,56 @@ def test_the_command_starts_from_a_config_or_from_weights_and_resumes(here, burn
     [
         ("small.json", "tokenizer_name_or_path"),
         ("bare --from_scratch false", "model.safetensors"),
-        ("bare --use_peft", "frozen at random"),
+        ("bare --use_peft", "randomly initialized weights frozen"),
         ("bare --config_overrides num_hiden_layers=1", "nearest is 'num_hidden_layers'"),
         ("model --config_overrides hidden_size=6", "Set from_scratch"),
     ],
 )
-def test_a_start_that_cannot_work_is_refused(here, burnish, words, message):
+def test_an_invalid_starting_point_is_rejected(workdir, burnish, words, message):
     assert message in burnish(*RUN, "--model_name_or_path", *words.split(), status=2)[1]
 
 
-def test_new_indexers_are_not_left_to_pick_at_random(here, burnish, tiny_model):
+def test_an_untrained_sparse_attention_indexer_limits_max_length(workdir, burnish, tiny_model):
     words = [*RUN, "--model_name_or_path", tiny_model("deepseek_v32"), "--from_scratch"]
     assert "Set max_length to 9" in burnish(*words, status=2)[1]
     burnish(*words, "--max_length=9")
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_config_with_no_vocab_size_takes_the_tokenizers(here, burnish, family):
+def test_a_config_with_no_vocab_size_takes_the_tokenizers(workdir, burnish, family):
     config = {key: value for key, value in tiny.MODELS[family].items() if key != "vocab_size"}
-    (here / "small.json").write_text(json.dumps(config))
+    (workdir / "small.json").write_text(json.dumps(config))
     words = ["--model_name_or_path=small.json", "--tokenizer_name_or_path=model"]
     burnish(*RUN, *words)
     assert oracle.reference("out").config.vocab_size == len(tiny.tokenizer())
     burnish("inspect", "--method=pretrain", "--dataset_name=a.txt", *words)
 
 
-def test_another_tokenizer_on_trained_weights_gets_a_note(here, burnish):
+def test_another_tokenizer_on_trained_weights_gets_a_note(workdir, burnish):
     words = [*RUN, "--model_name_or_path=model", "--overwrite_output_dir"]
     assert "renumbers" not in burnish(*words, "--tokenizer_name_or_path=bare")[1]
-    stored = json.loads((here / "bare/tokenizer.json").read_text())
+    stored = json.loads((workdir / "bare/tokenizer.json").read_text())
     ids = stored["model"]["vocab"]
     ids["a"], ids["b"] = ids["b"], ids["a"]
-    (here / "bare/tokenizer.json").write_text(json.dumps(stored))
+    (workdir / "bare/tokenizer.json").write_text(json.dumps(stored))
     assert "renumbers 2 of" in burnish(*words, "--tokenizer_name_or_path=bare")[1]
-    (here / "model/tokenizer.json").write_text("damaged")
+    (workdir / "model/tokenizer.json").write_text("damaged")
     assert "renumbers" not in burnish(*words, "--tokenizer_name_or_path=bare")[1]
 
 
-def test_a_run_says_once_that_each_line_is_a_document(here, burnish):
-    def times_said(*words):
+def test_one_document_per_line_is_reported_once(workdir, burnish):
+    def count_notices(*words):
         words = [*RUN, "--model_name_or_path=model", "--overwrite_output_dir", *words]
         return burnish(*words)[1].partition("saved: ")[0].count("is a document of its own")
 
     shutil.copy("a.txt", "b.txt")
-    (here / "rows.txt").write_text("\n".join(map(json.dumps, ROWS)))
-    assert times_said("--eval_dataset_name=b.txt", "--eval_strategy=epoch") == 1
-    assert times_said() == 1  # from the cache
-    assert times_said("--text_sample_by=line") == times_said("--dataset_name=rows.txt") == 0
+    (workdir / "rows.txt").write_text("\n".join(map(json.dumps, ROWS)))
+    assert count_notices("--eval_dataset_name=b.txt", "--eval_strategy=epoch") == 1
+    assert count_notices() == 1  # from the cache
+    assert count_notices("--text_sample_by=line") == count_notices("--dataset_name=rows.txt") == 0
 
 
-def test_paddleformers_pretraining_rows_are_plain_text(here):
+def test_paddleformers_pretraining_rows_are_plain_text(workdir):
     def fingerprint(rows):
         return PretrainTrainer(
             "model", PretrainConfig("out"), train_dataset=rows
@@ -217,7 +219,7 @@ WORDS = [f"<w{n}>" for n in range(12)]
 
 @pytest.mark.parametrize("name", ["llama", "llama-tied", "gpt2"])
 @pytest.mark.parametrize("by_option", [True, False])
-def test_new_tokens_grow_the_embeddings_and_are_learnt(tiny_model, tmp_path, name, by_option):
+def test_new_tokens_resize_the_embeddings_and_are_learned(tiny_model, tmp_path, name, by_option):
     tokenizer, options = None, {"new_tokens": WORDS[:6], "new_special_tokens": WORDS[6:]}
     if not by_option:
         tokenizer, options = tiny.tokenizer(), {}
@@ -232,14 +234,16 @@ def test_new_tokens_grow_the_embeddings_and_are_learnt(tiny_model, tmp_path, nam
     assert new.shape[-1] == 271 and new.softmax(-1)[..., tiny.VOCAB_SIZE :].sum(-1).max() < 4 / 267
     trainer.train()
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    said = oracle.reference(tmp_path).generate(
+    output = oracle.reference(tmp_path).generate(
         **tokenizer("a", return_tensors="pt"), max_new_tokens=2
     )
-    assert tokenizer.convert_ids_to_tokens(said[0]) == ["a", "<w11>", "<w0>"]
+    assert tokenizer.convert_ids_to_tokens(output[0]) == ["a", "<w11>", "<w0>"]
 
 
-@pytest.mark.parametrize("words", [WORDS, WORDS[:1]], ids=["new rows", "a spare row"])
-def test_new_tokens_are_refused_where_they_would_stay_frozen(tiny_model, tmp_path, words):
+@pytest.mark.parametrize(
+    "words", [WORDS, WORDS[:1]], ids=["resized embeddings", "an unused embedding"]
+)
+def test_new_tokens_are_rejected_where_they_would_stay_frozen(tiny_model, tmp_path, words):
     args = SFTConfig(tmp_path / "first", max_steps=1)
     SFTTrainer(tiny_model(), args, train_dataset=ROWS, peft_config=LoraConfig()).train()
     with pytest.raises(InputError, match="adapter has no rows for"):

@@ -1,4 +1,4 @@
-"""Which runs may go on from a checkpoint: its base, its data, and a launcher's restarts."""
+"""Resuming from a checkpoint: changed base models, changed data, and launcher restarts."""
 
 import json
 import os
@@ -27,7 +27,7 @@ SKIP = {"resume_from_checkpoint": True, "ignore_data_skip": True}
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch, tiny_model):
+def workdir(tmp_path, monkeypatch, tiny_model):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny_model("llama", **BASE, tie_word_embeddings=True), "base")
     shutil.copy(FIXTURE / "rows.jsonl", tmp_path)
@@ -39,7 +39,7 @@ def losses(folder="out"):
 
 
 def train(method="SFT", out="out", **options):
-    """The steps that it took, and the weights."""
+    """Returns the logged steps and the final weights."""
     trainer = layouts.make(method, "base", out, **{"lr_scheduler_type": "constant"} | options)
     trainer.train()
     steps = [line["step"] for line in trainer.state.log_history if "loss" in line]
@@ -55,7 +55,7 @@ class Signals(TrainerCallback):
             signal.raise_signal(number)
 
 
-def test_a_folder_of_the_first_release_resumes_with_no_new_option(burnish):
+def test_a_first_release_run_resumes_with_no_new_option(burnish):
     shutil.copytree(FIXTURE / "out", "out")
     assert "step 2/" not in burnish(*SFT, RESUME, "--save_total_limit=1")[1]
     burnish(*SFT, "--output_dir=whole")
@@ -64,7 +64,7 @@ def test_a_folder_of_the_first_release_resumes_with_no_new_option(burnish):
     assert not Path("out/checkpoint-2/model.safetensors").exists()
 
 
-def test_the_limit_removes_all_of_a_first_release_checkpoint(burnish):
+def test_save_total_limit_fully_removes_a_first_release_checkpoint(burnish):
     """It has a chat_template.jinja, which this base's checkpoints now lack."""
     shutil.copytree(FIXTURE / "out", "out")
     template = Path("base/chat_template.jinja")
@@ -74,19 +74,19 @@ def test_the_limit_removes_all_of_a_first_release_checkpoint(burnish):
     assert [path.name for path in Path("out").glob("*checkpoint-*")] == ["checkpoint-4"]
 
 
-def test_other_tokens_are_refused_with_the_options_to_go_on(burnish):
+def test_resuming_on_changed_tokens_is_rejected_with_the_fixes(burnish):
     shutil.copytree(FIXTURE / "out", "out")
-    words = [*SFT, RESUME, "--assistant_only_loss"]
-    said = burnish(*words, status=2)[1]
+    argv = [*SFT, RESUME, "--assistant_only_loss"]
+    err = burnish(*argv, status=2)[1]
     for option in ("--ignore_data_skip", "--max_length 1024", "--special_tokens_in_text allow"):
-        assert option in said
-    assert "warning: Resuming under" in burnish(*words, "--ignore_data_skip")[1]
-    burnish(*words, "--max_steps=5")
+        assert option in err
+    assert "warning: Resuming under" in burnish(*argv, "--ignore_data_skip")[1]
+    burnish(*argv, "--max_steps=5")
     assert len(losses()) == 5
 
 
 @pytest.mark.parametrize("method", ["SFT", "DPO", "KTO", "GRPO"])
-def test_another_limit_that_leaves_the_same_tokens_refuses_nothing(method):
+def test_a_new_max_length_that_changes_no_token_resumes(method):
     limits = [{}, {}] if method == "GRPO" else [{"max_length": n} for n in (1024, None)]
     train(method, max_steps=1, **limits[0])
     assert train(method, max_steps=2, resume_from_checkpoint=True, **limits[1])[0] == [2]
@@ -94,7 +94,7 @@ def test_another_limit_that_leaves_the_same_tokens_refuses_nothing(method):
 
 @pytest.mark.parametrize("method", ["SFT", "Pretrain", "DPO", "KTO", "GRPO", "GKD"])
 def test_ignore_data_skip_keeps_the_weights_the_optimizer_and_the_step(method):
-    """Only rows that are yet to come change, so the run is one that had them all along."""
+    """Only unseen rows change, so the result must match a run that had them from the start."""
     options = {"train_sampling_strategy": "sequential", "per_device_train_batch_size": 3}
     options |= {
         "Pretrain": {"packing": False},
@@ -115,26 +115,26 @@ def test_ignore_data_skip_keeps_the_weights_the_optimizer_and_the_step(method):
 
 
 @pytest.mark.parametrize("reuse", [{"num_iterations": 4}, {"steps_per_generation": 4}], ids=str)
-def test_grpo_generates_anew_for_other_data_and_only_then(reuse):
+def test_grpo_regenerates_rollouts_only_when_the_data_changes(reuse):
     def reward(prompts, completion_ids, **_):
-        asked.extend(prompts)
+        requested.extend(prompts)
         return [ids[0] % 3 for ids in completion_ids]
 
-    asked, new = [], [{"prompt": f"new {n}"} for n in range(8)]
+    requested, new = [], [{"prompt": f"new {n}"} for n in range(8)]
     options = {"trainer": {"reward_funcs": reward}, "per_device_train_batch_size": 6, **reuse}
     train("GRPO", max_steps=1, **options)
-    asked.clear()
-    assert train("GRPO", max_steps=2, **SKIP, **options)[0] == [2] and not asked
+    requested.clear()
+    assert train("GRPO", max_steps=2, **SKIP, **options)[0] == [2] and not requested
     assert train("GRPO", max_steps=3, rows=new, **SKIP, **options)[0] == [3]
-    assert asked and all(prompt.startswith("new") for prompt in asked)
+    assert requested and all(prompt.startswith("new") for prompt in requested)
     stored = json.loads(Path("out/checkpoint-3/rollouts.json").read_text())
     assert stored["first_update"] == 0 and all(own["old"] for own in stored["completions"])
-    asked.clear()
+    requested.clear()
     assert train("GRPO", max_steps=4, rows=new, resume_from_checkpoint=True, **options)[0] == [4]
-    assert not asked
+    assert not requested
 
 
-def test_other_data_with_no_step_left_is_refused():
+def test_changed_data_with_no_steps_left_is_rejected():
     train(max_steps=2)
     with pytest.raises(InputError, match=r"nothing would be trained.*max_steps"):
         train(rows=layouts.rows_for("SFT", 5), max_steps=-1, num_train_epochs=1, **SKIP)
@@ -165,17 +165,17 @@ def test_a_resume_checks_the_bases_config_and_weights(lora):
         train(lora=lora, **SKIP)
 
 
-def test_what_the_user_should_check_comes_as_a_warning(burnish):
+def test_skipped_checkpoints_and_changed_options_are_warnings(burnish):
     burnish(*SFT, "--save_steps=2")
     Path("out/checkpoint-4/optimizer.safetensors").write_bytes(b"")
-    said = burnish(*SFT, RESUME, "--learning_rate=1e-2")[1]
+    err = burnish(*SFT, RESUME, "--learning_rate=1e-2")[1]
     for text in ("warning: Passing over", "warning: Resuming with a change", "note: Resuming from"):
-        assert text in said
+        assert text in err
 
 
 @pytest.fixture
 def start(monkeypatch):
-    """Trains as a new process of a job would, and gives the first step that it takes."""
+    """Trains as a new process of a job would, and returns its first step."""
 
     def start(pid, variables, parent=1, **options):
         with monkeypatch.context() as patch:
@@ -198,7 +198,7 @@ def test_slurm_resumes_only_the_run_that_it_requeued(start):
     assert [start(pid, job(7)) for pid in (10, 11)] == [1, 1]
     with pytest.raises(InputError, match="overwrite_output_dir"):
         start(12, job(7), overwrite_output_dir=False)
-    layouts.make("SFT", "base", "out", learning_rate=1.0)  # A trainer that never trains is no run.
+    layouts.make("SFT", "base", "out", learning_rate=1.0)  # A trainer that never trains is ignored.
     assert start(11, job(7, 1), run_name="later", overwrite_output_dir=False) == 3
     assert start(13, job(7, 1)) == 1
     with pytest.raises(InputError, match=r"another learning_rate.*resume_from_checkpoint"):
@@ -206,20 +206,20 @@ def test_slurm_resumes_only_the_run_that_it_requeued(start):
     assert start(15, job(8, 3)) == 1
 
 
-def test_torchrun_resumes_only_the_run_that_it_started_again(start):
+def test_torchrun_resumes_only_the_run_that_it_restarted(start):
     def job(restarts=0, name="a"):
         given = {"RUN_ID": name, "MAX_RESTARTS": 3, "RESTART_COUNT": restarts}
         return {f"TORCHELASTIC_{key}": value for key, value in given.items()}
 
     assert start(10, job()) == 1
-    assert start(11, job()) == 2  # A machine has come or gone.
+    assert start(11, job()) == 2  # A node has joined or left.
     assert start(12, job(1)) == 3
     assert start(12, job(1)) == 1  # The script's second trainer.
     assert start(13, job(), parent=2) == 1
     assert start(14, job(1, "b"), parent=3) == 1
 
 
-def test_a_restart_takes_no_checkpoint_that_was_there_before_the_job(start, monkeypatch):
+def test_a_restart_ignores_checkpoints_from_before_the_job(start, monkeypatch):
     train(max_steps=9)
     with monkeypatch.context() as patch, pytest.raises(KeyError):
         patch.setattr("burnish.logging.run_record.write", lambda *_: {}["dies"])
@@ -245,11 +245,11 @@ TASKS = {
 
 
 @pytest.mark.parametrize("launcher", TASKS)
-def test_tasks_meet_or_refuse_to_train(burnish, monkeypatch, launcher):
+def test_launcher_tasks_need_a_rendezvous_address(burnish, monkeypatch, launcher):
     for name, value in TASKS[launcher].items():
         monkeypatch.setenv(name, value)
-    for words in ([], ["--num_processes=2"]):
-        assert "started 8 tasks, but MASTER_ADDR" in burnish(*SFT, *words, status=2)[1]
+    for argv in ([], ["--num_processes=2"]):
+        assert "started 8 tasks, but MASTER_ADDR" in burnish(*SFT, *argv, status=2)[1]
     with pytest.raises(InputError, match="WORLD_SIZE=1"):
         train()
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
@@ -257,14 +257,14 @@ def test_tasks_meet_or_refuse_to_train(burnish, monkeypatch, launcher):
 
 
 @pytest.mark.parametrize("name", ["WORLD_SIZE", "SLURM_PTY_PORT"])
-def test_a_task_that_is_meant_to_be_alone_trains(monkeypatch, name):
+def test_an_explicitly_single_process_task_trains(monkeypatch, name):
     for key, value in (SRUN | {name: "1"}).items():
         monkeypatch.setenv(key, value)
     assert train(max_steps=1)[0] == [1]
 
 
 @contextmanager
-def on_hang_up(handler):
+def sighup_handler(handler):
     before = signal.signal(signal.SIGHUP, handler)
     try:
         yield
@@ -275,12 +275,12 @@ def on_hang_up(handler):
 
 def test_the_signals_of_a_closing_terminal_save_a_checkpoint():
     signals = Signals(signal.SIGHUP, signal.SIGTERM, signal.SIGHUP)
-    dies = on_hang_up(lambda *_: pytest.fail("the process would have died"))
+    dies = sighup_handler(lambda *_: pytest.fail("the process would have died"))
     with dies, pytest.raises(RunError, match="stopped at step 1"):
         train(trainer={"callbacks": [signals]}, save_strategy="no")
     assert train(resume_from_checkpoint=True)[0] == [2, 3]
 
 
-def test_a_hang_up_under_nohup_stops_nothing():
-    with on_hang_up(signal.SIG_IGN):
+def test_sighup_is_ignored_under_nohup():
+    with sighup_handler(signal.SIG_IGN):
         assert train(trainer={"callbacks": [Signals(signal.SIGHUP)]})[0] == [1, 2, 3]

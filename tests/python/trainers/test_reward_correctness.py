@@ -1,4 +1,4 @@
-"""The built-in rewards against right answers and TRL's, and the text that rewards are given."""
+"""The built-in rewards against known answers and TRL's, and the text that rewards receive."""
 
 import json
 import random
@@ -14,7 +14,7 @@ from burnish import GRPOConfig, GRPOTrainer, rewards
 from burnish.errors import InputError, RunError
 from burnish.rewards import math_grader
 from burnish.trainers.completion_text import CompletionDecoder
-from burnish.trainers.reward_functions import RewardModel
+from burnish.trainers.reward_model import RewardModel
 
 OPTIONS = {"max_steps": 1, "per_device_train_batch_size": 4, "num_generations": 2, "bf16": False}
 OPTIONS |= {"max_completion_length": 5}
@@ -73,7 +73,7 @@ def varied(completion_ids, **_):
     ],
     ids=lambda value: str(value)[:16],
 )
-def test_right_answers_earn_one_and_wrong_ones_nothing(solution, right, wrong):
+def test_correct_answers_score_one_and_wrong_ones_zero(solution, right, wrong):
     assert rewards.accuracy_reward([right, as_chat(wrong)], [solution] * 2) == [1, 0]
     thoughts = [f"<think>\\boxed{{11}}</think>{right}", f"<think>{right}"]
     assert rewards.reasoning_accuracy_reward(thoughts, [solution] * 2) == [1, 0]
@@ -90,14 +90,14 @@ def test_boxed_answers_to_delimited_solutions_score_as_in_trl():
     forms = [r"\frac{1}{2}", "0.5", "x+1", "1+x", r"\sqrt{8}", r"2\sqrt{2}", "[1,2)", "3"]
     texts = [f"We get 9, so $\\boxed{{{rng.choice(forms)}}}$." for _ in range(40)]
     solutions = [rng.choice(["$%s$", r"Thus \boxed{%s}"]) % rng.choice(forms) for _ in texts]
-    wanted = [_grade(solution, text)[0] for solution, text in zip(solutions, texts, strict=True)]
+    expected = [_grade(solution, text)[0] for solution, text in zip(solutions, texts, strict=True)]
     with ThreadPoolExecutor(4) as pool:
         found = pool.map(lambda t, s: rewards.accuracy_reward([t], [s])[0], texts, solutions)
-        assert list(found) == wanted
-    assert set(wanted) == {0, 1}
+        assert list(found) == expected
+    assert set(expected) == {0, 1}
 
 
-def test_an_answer_that_never_evaluates_scores_nothing(monkeypatch):
+def test_an_answer_that_times_out_scores_zero(monkeypatch):
     with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
         patch.setattr(math_grader, "CPU_SECONDS", 0.3)
         assert pool.submit(math_grader.grade, "3", r"\boxed{9^{9^{9^{9}}}}").result() == 0
@@ -108,7 +108,7 @@ def test_special_tokens_that_structure_a_completion_are_kept():
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<think>", "</think>", "<x>", "</x>"]})
     decode = CompletionDecoder(tokenizer)
-    for prompt, completion, wanted in [
+    for prompt, completion, expected in [
         ("assistant\n", "<think>a .</think><x>b</x>", 1),
         ("assistant\n", "a</think>b", 0),
         ("assistant\n<think>\n", "a</think>b", 1),
@@ -118,7 +118,7 @@ def test_special_tokens_that_structure_a_completion_are_kept():
     ]:
         text = decode(tokenizer.encode(f"{completion}<|im_end|>"), tokenizer.encode(prompt))
         assert text == completion
-        assert rewards.think_format_reward([text, as_chat(text)]) == [wanted] * 2
+        assert rewards.think_format_reward([text, as_chat(text)]) == [expected] * 2
 
 
 def test_each_prompt_decides_whether_the_tag_is_open(tiny_model, tmp_path, monkeypatch):
@@ -148,13 +148,13 @@ def test_each_prompt_decides_whether_the_tag_is_open(tiny_model, tmp_path, monke
     ("reward", "message"),
     [("accuracy_reward", "no number or formula"), ("get_soft_overlong_punishment", "always be 0")],
 )
-def test_a_reward_that_could_never_differ_is_refused(tiny_model, tmp_path, reward, message):
+def test_a_reward_that_would_be_constant_is_rejected(tiny_model, tmp_path, reward, message):
     rows = [{"prompt": "a", "solution": "Paris"}] * 2
     with pytest.raises(InputError, match=message):
         GRPOTrainer(tiny_model(), reward, GRPOConfig(tmp_path, **OPTIONS), rows)
 
 
-def test_missing_scores_are_warned_of(tiny_model, tmp_path, capsys):
+def test_missing_scores_give_warnings(tiny_model, tmp_path, capsys):
     def broken(prompts, **_):
         return [float("nan")] * len(prompts)
 
@@ -162,12 +162,16 @@ def test_missing_scores_are_warned_of(tiny_model, tmp_path, capsys):
     functions = [broken, "accuracy_reward", varied]
     GRPOTrainer(tiny_model(), functions, GRPOConfig(tmp_path, **OPTIONS), rows).train()
     warnings = "".join(x for x in capsys.readouterr().err.splitlines() if x.startswith("warning"))
-    for words in ("broken returned NaN", "row 1: accuracy_reward can read no", "broken gave None"):
-        assert words in warnings
+    for text in (
+        "broken returned NaN",
+        "row 1: accuracy_reward cannot parse",
+        "broken returned None",
+    ):
+        assert text in warnings
 
 
 @pytest.fixture
-def judge(tmp_path):
+def reward_model(tmp_path):
     def save(template=tiny.CHATML, score=None, **fields):
         config = transformers.AutoConfig.for_model(**tiny.LLAMA | fields, num_labels=1)
         model = transformers.AutoModelForSequenceClassification.from_config(config)
@@ -183,8 +187,8 @@ def judge(tmp_path):
     return save
 
 
-def test_what_a_reward_model_reads(judge):
-    model = RewardModel(judge())
+def test_reward_model_input_is_formatted_and_escaped(reward_model):
+    model = RewardModel(reward_model())
 
     def read(prompt, completion):
         return model.tokenizer.decode(model._ids(prompt, completion))
@@ -203,21 +207,23 @@ def test_what_a_reward_model_reads(judge):
 @pytest.mark.parametrize(
     ("fields", "error", "message"),
     [
-        ({"template": "{{ messages[0].content }}"}, InputError, "leaves out the completion"),
+        ({"template": "{{ messages[0].content }}"}, InputError, "omits the completion"),
         ({"template": "{{ 'a' * 10 ** 12 }}"}, InputError, "judge: the chat template takes more"),
-        ({"max_position_embeddings": 16}, RunError, "reads 16 tokens at most"),
-        ({"score": 3e38}, RunError, "judge gave"),
+        ({"max_position_embeddings": 16}, RunError, "accepts 16 tokens at most"),
+        ({"score": 3e38}, RunError, "judge returned"),
     ],
 )
-def test_a_reward_model_never_scores_blindly(tiny_model, judge, tmp_path, fields, error, message):
+def test_a_reward_model_fails_rather_than_give_meaningless_scores(
+    tiny_model, reward_model, tmp_path, fields, error, message
+):
     rows = [{"prompt": as_chat(text, "user")} for text in "ab"]
     with pytest.raises(error, match=message):
         GRPOTrainer(
-            tiny_model(), judge(**fields), GRPOConfig(tmp_path / "o", **OPTIONS), rows
+            tiny_model(), reward_model(**fields), GRPOConfig(tmp_path / "o", **OPTIONS), rows
         ).train()
 
 
-def test_a_solution_may_be_a_reply():
+def test_a_solution_may_be_a_chat():
     chat = [{"role": "user", "content": "24"}, {"role": "assistant", "content": "48+24\n#### 72"}]
     answers = [r"\boxed{72}", r"\boxed{24}"]
     assert rewards.accuracy_reward(answers, [chat] * 2) == [1, 0]

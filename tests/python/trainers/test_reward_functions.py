@@ -1,4 +1,4 @@
-"""GRPO's rewards: what they are given, reward models, and the built-in ones."""
+"""GRPO's reward functions: their arguments, reward models, and the built-in ones."""
 
 import asyncio
 import json
@@ -28,7 +28,7 @@ def samples(folder):
 
 
 @pytest.mark.parametrize("chat", [False, True])
-def test_functions_get_what_trl_gives_them(tiny_model, tmp_path, chat):
+def test_reward_functions_get_the_same_arguments_as_in_trl(tiny_model, tmp_path, chat):
     from datasets import Dataset
     from trl import GRPOConfig as TheirConfig
     from trl import GRPOTrainer as TheirTrainer
@@ -55,10 +55,10 @@ def test_functions_get_what_trl_gives_them(tiny_model, tmp_path, chat):
 
 
 def test_every_kind_of_function_is_scored_and_logged(tiny_model, tmp_path):
-    both_began = asyncio.Barrier(2)
+    barrier = asyncio.Barrier(2)
 
     async def waits(prompts, value, **_):
-        await asyncio.wait_for(both_began.wait(), 30)
+        await asyncio.wait_for(barrier.wait(), 30)
         return np.full(len(prompts), value)
 
     def logs(prompts, rare, log_extra, log_metric, **_):
@@ -77,15 +77,15 @@ def test_every_kind_of_function_is_scored_and_logged(tiny_model, tmp_path):
     trainer = GRPOTrainer(tiny_model(), functions, GRPOConfig(tmp_path, **OPTIONS), rows)
     trainer.train()
     for sample in samples(tmp_path):
-        wanted = {"waits": 1, "waits_2": 2, "think_format_reward": 0, "<lambda>": 0.5}
+        expected = {"waits": 1, "waits_2": 2, "think_format_reward": 0, "<lambda>": 0.5}
         assert abs(sample["rewards"].pop("alternating")) == 1
-        assert sample["rewards"] == wanted | {"logs": 3 if sample["prompt"] == "b" else None}
+        assert sample["rewards"] == expected | {"logs": 3 if sample["prompt"] == "b" else None}
         assert sample["extra"] == {"upper": sample["prompt"].upper()}
         assert sample["metrics"] == {"mine": 7}
     line = trainer.state.log_history[0]
     assert (line["reward"], line["rewards/logs/mean"], line["mine"]) == (5, 3, 7)
-    figures = trainer.evaluate([{"prompt": "c", "rare": 9}])
-    assert (figures["eval_rewards/logs/mean"], figures["eval_mine"]) == (9, 7)
+    metrics = trainer.evaluate([{"prompt": "c", "rare": 9}])
+    assert (metrics["eval_rewards/logs/mean"], metrics["eval_mine"]) == (9, 7)
 
 
 @pytest.mark.parametrize("flag", ["--reward_model_name_or_path", "--reward_funcs"])
@@ -96,45 +96,49 @@ def test_a_reward_model_scores_as_in_transformers(tiny_model, tmp_path, flag):
         **tiny.QWEN2, num_labels=1, pad_token_id=tiny.PAD, initializer_range=0.2
     )
     torch.manual_seed(0)
-    judge = transformers.AutoModelForSequenceClassification.from_config(config).eval()
-    for part in (judge, tokenizer):
+    reward_model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    for part in (reward_model, tokenizer):
         part.save_pretrained(tmp_path / "judge")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "judge")
     chat = flag == "--reward_funcs"
     rows = [{"prompt": as_chat(text, "user") if chat else text} for text in ("a", "b and c")]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     options = OPTIONS | {"dataset_name": tmp_path / "rows.json", "output_dir": tmp_path / "out"}
-    words = [f"--{name}={value}" for name, value in options.items()]
+    argv = [f"--{name}={value}" for name, value in options.items()]
     model = f"--model_name_or_path={tiny_model()}"
-    assert main(["grpo", model, f"{flag}={tmp_path / 'judge'}", *words]) == 0
+    assert main(["grpo", model, f"{flag}={tmp_path / 'judge'}", *argv]) == 0
     found = samples(tmp_path / "out")
     assert len(found) == 8
     for sample in found:
         text = sample["prompt"] + (as_chat(sample["completion"]) if chat else sample["completion"])
         text = tokenizer.apply_chat_template(text, tokenize=False) if chat else text
-        wanted = judge(**tokenizer(text, return_tensors="pt", add_special_tokens=False)).logits
-        assert sample["rewards"]["judge"] == pytest.approx(wanted.item(), abs=1e-4)
+        expected = reward_model(
+            **tokenizer(text, return_tensors="pt", add_special_tokens=False)
+        ).logits
+        assert sample["rewards"]["judge"] == pytest.approx(expected.item(), abs=1e-4)
 
 
-def test_a_row_too_long_for_a_reward_model_is_named(tiny_model, tmp_path):
+def test_a_row_too_long_for_a_reward_model_is_reported(tiny_model, tmp_path):
     sizes = {"vocab_size": 267, "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 32}
     config = transformers.GPT2Config(**sizes, num_labels=1, pad_token_id=tiny.PAD)
     for part in (transformers.GPT2ForSequenceClassification(config), tiny.tokenizer()):
         part.save_pretrained(tmp_path / "judge")
     args = GRPOConfig(tmp_path / "out", **OPTIONS, shuffle_dataset=False)
     rows = [{"prompt": "a"}, {"prompt": "a" * 40}]
-    with pytest.raises(RunError, match=r"^train_dataset, row 1: the reward model judge reads 32 "):
+    with pytest.raises(
+        RunError, match=r"^train_dataset, row 1: the reward model judge accepts 32 "
+    ):
         GRPOTrainer(tiny_model(), tmp_path / "judge", args, rows).train()
 
 
 def test_format_and_length_rewards_match_trl():
     import trl.rewards
 
-    rng, pieces = random.Random(0), ["<think>", "</think>", "a", "\n", " "]
-    texts = [as_chat("".join(rng.choices(pieces, k=rng.randint(0, 5)))) for _ in range(500)]
-    wanted = trl.rewards.think_format_reward(texts)
-    assert rewards.think_format_reward(texts) == wanted
-    assert 0 < sum(wanted) < len(texts)
+    rng, parts = random.Random(0), ["<think>", "</think>", "a", "\n", " "]
+    texts = [as_chat("".join(rng.choices(parts, k=rng.randint(0, 5)))) for _ in range(500)]
+    expected = trl.rewards.think_format_reward(texts)
+    assert rewards.think_format_reward(texts) == expected
+    assert 0 < sum(expected) < len(texts)
     ids = [[0] * length for length in range(14)]
     ours, theirs = (m.get_soft_overlong_punishment(10, 4) for m in (rewards, trl.rewards))
     assert ours(ids) == theirs(ids)

@@ -1,4 +1,4 @@
-"""What a script or a command asks for is done, or refused by name."""
+"""Overrides, assignments and options either take effect or raise an error that names them."""
 
 import inspect
 import json
@@ -53,14 +53,14 @@ def methods_of(kind):
     return {name for name, _ in inspect.getmembers(kind, inspect.isfunction) if name[:2] != "__"}
 
 
-def test_no_method_of_transformers_trainer_is_overridden_in_vain(make):
+def test_overriding_a_transformers_trainer_method_is_rejected(make):
     for name in sorted(methods_of(transformers.Trainer) - overrides.HARMLESS):
-        with pytest.raises(InputError, match=f"Mine replaces {name}, which"):
+        with pytest.raises(InputError, match=f"Mine overrides {name}, which"):
             make(subclass(name), eval_strategy="epoch", test_split_size=2)
 
 
 @pytest.mark.parametrize("method", ["SFT", "DPO", "KTO", "GRPO"])
-def test_each_of_trls_own_methods_is_known(method):
+def test_every_trl_trainer_method_has_a_listed_alternative(method):
     import trl
 
     own = methods_of(getattr(trl, f"{method}Trainer")) - methods_of(transformers.Trainer)
@@ -96,7 +96,7 @@ def test_a_subclass_may_add_methods_and_override_log(make):
         ("_maybe_log_save_evaluate", lambda *_: 0),
     ],
 )
-def test_an_assigned_attribute_is_refused_before_training(make, tmp_path, name, value):
+def test_an_assigned_attribute_is_rejected_before_training(make, tmp_path, name, value):
     trainer = make()
     setattr(trainer, name, value)
     with pytest.raises(InputError, match=name):
@@ -104,7 +104,7 @@ def test_an_assigned_attribute_is_refused_before_training(make, tmp_path, name, 
     assert not (tmp_path / "out/model.safetensors").exists()
 
 
-def test_a_subclass_may_keep_its_arguments(tiny_model, tmp_path):
+def test_a_subclass_may_store_its_arguments(tiny_model, tmp_path):
     class Mine(GRPOTrainer):
         def __init__(self, model, **given):
             vars(self).update(given)
@@ -139,7 +139,7 @@ def test_a_change_to_the_trainer_during_a_run_stops_it(make, tmp_path, change, m
     assert not (tmp_path / "out/model.safetensors").exists()
 
 
-def test_text_in_a_scripts_log_costs_no_tracker(make, tmp_path, capsys):
+def test_logging_text_does_not_disable_a_tracker(make, tmp_path, capsys):
     class Mine(SFTTrainer):
         def log(self, logs, start_time=None):
             super().log(logs | {"sample": "text", "table": [1, 2]})
@@ -157,7 +157,9 @@ def test_pad_token_is_saved(make, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").pad_token == "<|im_start|>"
 
 
-def test_another_model_a_patched_one_and_a_methods_option_are_refused(make, tiny_model, tmp_path):
+def test_a_replaced_model_a_patched_forward_and_an_assigned_option_are_rejected(
+    make, tiny_model, tmp_path
+):
     trainer = make()
     trainer.model.forward = lambda *_: None
     with pytest.raises(InputError, match="the model's forward was replaced"):
@@ -179,16 +181,16 @@ def test_another_model_a_patched_one_and_a_methods_option_are_refused(make, tiny
         ("vocabulary", lambda t: t.add_tokens(["pirate"])),
     ],
 )
-def test_a_tokenizer_that_changed_after_tokenising_is_refused(make, name, change):
+def test_a_tokenizer_that_changed_after_tokenizing_is_rejected(make, name, change):
     trainer = make()
     trainer.processing_class.padding_side = "left"
-    trainer._snapshot.check_tokenizer(trainer._tokenizer)
+    trainer._guard.check_tokenizer(trainer._tokenizer)
     change(trainer.processing_class)
     with pytest.raises(InputError, match=f"processing_class's {name} changed"):
         trainer.train()
 
 
-def test_a_second_peft_config_on_one_model_object_is_refused(make, tiny_model, tmp_path):
+def test_a_second_peft_config_on_one_model_object_is_rejected(make, tiny_model, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny_model())
     make(model=model, peft_config=LoraConfig(**LORA)).train()
     with pytest.raises(InputError, match="adapter from an earlier trainer"):
@@ -214,14 +216,12 @@ def adapter(tiny_model, tmp_path):
         ({"modules_to_save": ["norm"]}, "differ in .*norm"),
     ],
 )
-def test_other_settings_than_the_adapters_own_are_refused(make, adapter, changes, message):
+def test_a_peft_config_that_differs_from_the_adapters_is_rejected(make, adapter, changes, message):
     with pytest.raises(InputError, match=message):
         make(model=adapter, peft_config=peft.LoraConfig(**LORA | changes))
 
 
-def test_a_command_holds_only_the_options_given_against_the_adapter(
-    burnish, adapter, data, tmp_path
-):
+def test_the_cli_compares_only_explicit_options_with_the_adapter(burnish, adapter, data, tmp_path):
     line = ["sft", "--model_name_or_path", adapter, "--dataset_name", data, "--max_steps", 1]
     line += ["--output_dir", tmp_path / "out", "--use_peft"]
     assert "r is 16, but" in burnish(*line, "--lora_r", 16, status=2)[1]
@@ -243,7 +243,7 @@ def test_a_command_holds_only_the_options_given_against_the_adapter(
         ("sft --eval_datasets a --eval_dataset_name b", "both eval_dataset_name and eval_datasets"),
     ],
 )
-def test_an_option_that_cannot_take_effect_is_refused(line, message):
+def test_an_option_that_cannot_take_effect_is_rejected(line, message):
     with pytest.raises(InputError, match=message):
         parse([*line.split(), "--model_name_or_path", "m", "--dataset_name", "d"])
 

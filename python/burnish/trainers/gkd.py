@@ -1,0 +1,59 @@
+"""Generalized knowledge distillation (Agarwal et al., 2023, arXiv:2306.13649)."""
+
+from typing import Any
+
+from burnish.config.inference import LoadOptions
+from burnish.config.methods import GKDConfig
+from burnish.console import emit_notices, note, warn
+from burnish.errors import InputError
+from burnish.trainers.arguments import reject_unsupported
+from burnish.trainers.on_policy import OnPolicyTrainer
+
+
+class GKDTrainer(OnPolicyTrainer):
+    """Takes the arguments of TRL's GKDTrainer. The teacher may also be named in `args`."""
+
+    CONFIG = GKDConfig
+    args: GKDConfig
+
+    def __init__(
+        self,
+        model: Any,
+        teacher_model: Any = None,
+        args: GKDConfig | None = None,
+        *,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        peft_config: Any = None,
+        callbacks: Any = None,
+        quantization_config: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        reject_unsupported(kwargs, "teacher_model")
+        super().__init__(
+            model,
+            args,
+            processing_class,
+            train_dataset,
+            eval_dataset,
+            callbacks,
+            quantization_config,
+        )
+        self._guard.arguments["teacher_model"] = teacher_model
+        self._parallel_dims.check_generation("GKD")
+        named = self.args.teacher_model_name_or_path
+        if (teacher := teacher_model or named) is None:
+            raise InputError("GKDTrainer needs a teacher_model, or teacher_model_name_or_path.")
+        if named and str(teacher) != named:
+            warn("no effect from teacher_model_name_or_path: teacher_model is given.")
+        load_options = LoadOptions(**self.args.teacher_model_init_kwargs or {})
+        emit_notices(*load_options.notices())
+        if unused := load_options.changed("dtype", "device"):
+            note(f"no effect from the teacher's {', '.join(unused)}: it uses the student's.")
+        source = self._find_frozen_model(teacher, "teacher_model", model, load_options.revision)
+        source = source.with_options(load_options)
+        self._read_data(train_dataset, eval_dataset)
+        self._load_model(model, peft_config, self._train.stop_token_ids)
+        loaded = self._model_loader(teacher, source)()
+        self._build_on_policy_method(None, frozen=loaded, teacher=loaded)
