@@ -274,12 +274,6 @@ class TokenWriter:
 def mix(sources: Sequence[tuple[int, str]], mixing_json: str) -> list[tuple[int, int]]:
     """An epoch's (source, row), from each source's size and portion. See `Dataset.mixed`."""
 
-class EventFile:
-    def __init__(self, folder: str, first_step: int) -> None:
-        """A new TensorBoard file, which replaces what others hold from `first_step` on."""
-
-    def write(self, step: int, scalars: Sequence[tuple[str, float]]) -> None: ...
-
 class Dataset:
     def __init__(
         self,
@@ -663,6 +657,8 @@ def forecast(
     `passing_bytes` are held by this process, but would not be by a run's.
     """
 
-def write_report(
-    folders: list[Path], answers: list[tuple[str, list[str | None]]], page: Path
-) -> list[str]: ...
+def format_bytes(count: float) -> str: ...
+def format_count(count: float) -> str: ...
+def format_duration(seconds: float) -> str: ...
+
+PHASES: list[str]  # of a step, in order. Each is logged as NAME_seconds.

@@ -6,7 +6,6 @@
 #include "burnish/data/token_file.h"
 #include "burnish/hardware/topology.h"
 #include "burnish/plan/parameter_counts.h"
-#include "burnish/report/page.h"
 #include "burnish/train/deepspeed.h"
 #include "burnish/weights/recipe.h"
 #include "fuzz.h"
@@ -159,10 +158,6 @@ void read_settings(const store::Path& folder) {
   }
 }
 
-void write_report(const store::Path& folder) {
-  (void)report::write_page({folder}, {}, folder / "report.html");
-}
-
 }  // namespace
 
 std::vector<FuzzTarget> fuzz_targets() {
@@ -184,7 +179,6 @@ std::vector<FuzzTarget> fuzz_targets() {
        {"train/options.cpp", "train/deepspeed.cpp", "optim/schedule.cpp", "objectives",
         "weights/recipe.cpp", "doctor/topology.cpp"},
        read_settings},
-      {"run_records", folders({"run-v1"}), {"report"}, write_report},
   };
 }
 

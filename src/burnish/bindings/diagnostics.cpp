@@ -1,11 +1,12 @@
-// doctor, plan and report.
+// doctor and plan, and what the HTML report shares with them.
 
 #include <nlohmann/json.hpp>
 
 #include "burnish/bindings/bindings.h"
+#include "burnish/core/format.h"
 #include "burnish/core/machine.h"
 #include "burnish/doctor/checkup.h"
-#include "burnish/report/page.h"
+#include "burnish/ops/runtime/profiling.h"
 #include "burnish/train/forecast.h"
 
 namespace burnish::bindings {
@@ -99,7 +100,10 @@ void bind_advice(py::module_& module) {
   module.def("forecast", forecast, "models"_a, "dataset"_a, "prompts"_a, "layout"_a,
              "options_json"_a, "method"_a, "method_options_json"_a, "dtype"_a, "device"_a,
              "cluster_json"_a, "assumed_tokens"_a, "passing_bytes"_a);
-  module.def("write_report", report::write_page, "folders"_a, "answers"_a, "page"_a, WithoutGil());
+  module.def("format_bytes", format_bytes, "count"_a);
+  module.def("format_count", format_count, "count"_a);
+  module.def("format_duration", format_duration, "seconds"_a);
+  module.attr("PHASES") = ops::kPhaseNames;
 }
 
 }  // namespace burnish::bindings

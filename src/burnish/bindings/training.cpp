@@ -7,7 +7,6 @@
 #include "burnish/objectives/sft.h"
 #include "burnish/store/folder_lock.h"
 #include "burnish/train/deepspeed.h"
-#include "burnish/train/event_file.h"
 #include "burnish/train/monitor/metrics_log.h"
 
 namespace burnish::bindings {
@@ -230,9 +229,6 @@ py::dict BoundTrainer::train(const py::object& on_step, const py::object& on_log
 }
 
 void bind_training(py::module_& module) {
-  py::class_<train::EventFile>(module, "EventFile")
-      .def(py::init<const store::Path&, int64_t>(), "folder"_a, "first_step"_a)
-      .def("write", &train::EventFile::write, "step"_a, "scalars"_a);
   py::class_<BoundTrainer> trainer(module, "Trainer");
   trainer
       .def(py::init(&make_trainer), "model"_a, "train"_a, "evaluation"_a, "options_json"_a,
