@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from burnish.models.processor import AutoProcessor
     from burnish.tokenizer.auto import AutoTokenizer
     from burnish.trainers.callbacks import TrainerCallback
-    from burnish.trainers.on_policy import GKDTrainer, GRPOTrainer
-    from burnish.trainers.preference import DPOTrainer, KTOTrainer
+    from burnish.trainers.dpo import DPOTrainer
+    from burnish.trainers.gkd import GKDTrainer
+    from burnish.trainers.grpo import GRPOTrainer
+    from burnish.trainers.kto import KTOTrainer
     from burnish.trainers.pretrain import PretrainTrainer
     from burnish.trainers.sft import SFTTrainer
     from burnish.weights.export import export
@@ -56,13 +58,13 @@ _HOMES = {
     "AutoProcessor": "models.processor",
     "AutoTokenizer": "tokenizer.auto",
     "DPOConfig": "config.methods",
-    "DPOTrainer": "trainers.preference",
+    "DPOTrainer": "trainers.dpo",
     "GKDConfig": "config.methods",
-    "GKDTrainer": "trainers.on_policy",
+    "GKDTrainer": "trainers.gkd",
     "GRPOConfig": "config.methods",
-    "GRPOTrainer": "trainers.on_policy",
+    "GRPOTrainer": "trainers.grpo",
     "KTOConfig": "config.methods",
-    "KTOTrainer": "trainers.preference",
+    "KTOTrainer": "trainers.kto",
     "LoKrConfig": "models.peft_config",
     "LoraConfig": "models.peft_config",
     "Mixture": "data.mixture",

@@ -12,10 +12,12 @@ from burnish.distributed.process_group import job
 from burnish.errors import InputError
 from burnish.output.folder import lock_output_dir
 from burnish.trainers.base import Trainer
-from burnish.trainers.on_policy import GKDTrainer, GRPOTrainer
-from burnish.trainers.preference import DPOTrainer, KTOTrainer
+from burnish.trainers.dpo import DPOTrainer
+from burnish.trainers.gkd import GKDTrainer
+from burnish.trainers.grpo import GRPOTrainer
+from burnish.trainers.kto import KTOTrainer
 from burnish.trainers.pretrain import PretrainTrainer
-from burnish.trainers.reward_functions import RewardModel
+from burnish.trainers.reward_model import RewardModel
 from burnish.trainers.sft import SFTTrainer
 from burnish.weights import export, merge
 

@@ -98,7 +98,8 @@ def test_offline_pretraining_data(config, burnish):
         eval_dataset_path=None,
     )
     _, err = burnish("train", file, "continue_training=false")
-    assert "x: 108 rows, 75.0% of the tokens" in err and "eval y: 4 rows" in err and "afresh" in err
+    assert "x: 108 rows, 75.0% of the tokens" in err and "eval y: 4 rows" in err
+    assert "randomly initialized" in err
 
 
 @pytest.mark.parametrize(

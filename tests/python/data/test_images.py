@@ -376,7 +376,7 @@ def test_a_model_or_a_method_that_cannot_see_says_so(tiny_model, sighted_model, 
     rows = [row(noise_image(24, 24))]
     with pytest.raises(InputError, match="use a vision-language model"):
         SFTTrainer(str(tiny_model()), SFTConfig(tmp_path), train_dataset=rows)
-    with pytest.raises(InputError, match="Leave out the freeze options"):
+    with pytest.raises(InputError, match="Remove the freeze_"):
         SFTTrainer(
             str(tiny_model()), SFTConfig(tmp_path, freeze_projector=True), train_dataset=rows
         )

@@ -16,7 +16,7 @@ from burnish import AutoProcessor, AutoTokenizer, GKDConfig, GKDTrainer, SFTConf
 from burnish.errors import InputError
 from burnish.tokenizer.auto import tokenizer_files
 from burnish.tokenizer.backend import TEKKEN_REGEX
-from burnish.trainers.reward_functions import RewardModel
+from burnish.trainers.reward_model import RewardModel
 
 TEXTS = kinds.random_texts(60)
 TEXT = "Steps:\n\n1. Board the ferry at 1234"
