@@ -1,1 +1,1 @@
-"""Every option, declared once for Python, flags and config files. Nothing here loads torch."""
+"""Every option, declared once for Python, flags, config files and the docs. Torch is not loaded."""

@@ -1,51 +1,112 @@
-"""The options of reading, caching and mixing data."""
+"""The options of reading, mixing, tokenizing and packing data."""
 
-# ruff: noqa: RUF009 (`option` makes a dataclass field)
-
-from dataclasses import dataclass
 from typing import Any, Literal
 
-from burnish.config.base import Options, option
+from burnish.config.base import Options
+from burnish.config.declaration import alias, config_class, option
+from burnish.errors import InputError
 
 MixStrategy = Literal[
     "concat", "fractions", "sample", "first_exhausted", "all_exhausted",
     "random", "interleave_under", "interleave_over",
 ]  # fmt: skip
+PackingStrategy = Literal["bfd", "bfd_split", "wrapped", "fill", "bfd-requeue"]
 
 
-@dataclass(init=False)
+@config_class(group="Vision")
 class ImageOptions(Options):
+    """Loading and preprocessing images."""
+
     processor_kwargs: dict[str, Any] | None = option(
-        None, 'settings of the image processor, such as {"max_pixels": 200704}'
+        None, "Image processor settings, such as max_pixels=200704"
     )
-    max_image_pixels: int = option(64_000_000, "an image with more is refused unread")
-    allow_image_urls: bool = option(False, "fetch images that are given as URLs")
-    video_fps: float = option(2.0, "frames a second that videos were sampled at")
+    max_image_pixels: int = option(64_000_000, "Reject larger images before decoding them")
+    allow_image_urls: bool = option(False, "Download images that are given as URLs")
+    video_fps: float = option(2.0, "Frame rate at which videos were sampled")
 
 
-@dataclass(init=False)
+@config_class(group="Data loading")
 class DataOptions(ImageOptions):
-    dataset_columns: dict[str, str] | None = option(
-        None, 'which column is which, such as {"prompt": "question"}'
-    )
-    ignore_columns: list[str] | None = option(None, "columns that are not read, such as context")
+    """Reading, caching and mixing rows."""
+
+    dataset_columns: dict[str, str] | None = option(None, "Column mapping, such as prompt=question")
+    ignore_columns: list[str] | None = option(None, "Columns to skip, such as context")
     allow_dropped_content: bool = option(
-        False, "train on a chat as its template renders it, though that leaves parts out"
+        False, "Accept chats whose template omits some of their content"
     )
-    dataset_encoding: str | None = option(None, "the code page of files that are not Unicode")
+    dataset_encoding: str | None = option(None, "Encoding of non-Unicode files, such as cp1252")
     text_sample_by: Literal["line", "paragraph", "document"] = option(
-        "line", "what makes a row of a text file"
+        "line", "How text files split into rows"
     )
-    skip_bad_rows: bool = option(False, "count and name bad rows, and go on without them")
-    max_row_size: int = option(32_000_000, "a row with more characters is a bad row")
-    dataset_num_proc: int | None = option(None, "processes that tokenise; by default each core")
-    dataset_cache: bool = option(True, "keep tokens for the next run")
-    dataset_cache_dir: str | None = option(None, "where; BURNISH_CACHE or ~/.cache/burnish")
+    skip_bad_rows: bool = option(False, "Report and skip invalid rows instead of stopping")
+    max_row_size: int = option(32_000_000, "Rows with more characters are invalid")
+    dataset_num_proc: int | None = option(
+        None, "Tokenization processes; by default one per core, up to 16"
+    )
+    dataset_cache: bool = option(True, "Cache tokenized data for later runs")
+    dataset_cache_dir: str | None = option(
+        None, "Token cache folder; by default BURNISH_CACHE or ~/.cache/burnish"
+    )
     test_split_size: float | None = option(
-        None, "hold out this share, or this many, of the training rows"
+        None, "Fraction or number of training rows to hold out for evaluation"
     )
-    mix_strategy: MixStrategy | None = option(None, "how several sources become one")
-    mix_unit: Literal["rows", "tokens"] = option("rows", "what the sources' weights are shares of")
+    mix_strategy: MixStrategy | None = option(None, "How several datasets are mixed")
+    mix_unit: Literal["rows", "tokens"] = option("rows", "What the mixing weights count")
     num_samples_each_epoch: int | None = option(
-        None, "rows that sample draws; by default as many as there are"
+        None, "Rows that the sample strategy draws; by default the total"
     )
+
+
+@config_class(group="Tokenization and packing")
+class TemplateOptions(Options):
+    """The chat template and special tokens."""
+
+    chat_template_path: str | None = option(
+        None, "Jinja chat template, or a tokenizer to take it from"
+    )
+    eos_token: str | None = option(None, "Token that ends a document or a turn")
+    special_tokens_in_text: Literal["auto", "warn", "error", "escape", "allow"] = option(
+        "auto", "Handling of special tokens that appear literally in the data"
+    )
+
+
+@config_class(group="Tokenization and packing")
+class ExampleOptions(TemplateOptions, DataOptions):
+    """How rows become supervised examples."""
+
+    max_length: int | None = option(None, "Maximum tokens per example; by default unlimited")
+    max_seq_length: int | None = alias("max_length")
+    truncation_mode: Literal["keep_start", "keep_end", "drop"] = option(
+        "keep_start", "Handling of examples over max_length"
+    )
+    dataset_text_field: str = option("text", "Column that holds plain text")
+    completion_only_loss: bool | None = option(
+        None, "Mask prompts from the loss; by default on for prompt-completion rows"
+    )
+    assistant_only_loss: bool = option(False, "Compute the loss on assistant turns only")
+    split_turns: bool = option(False, "Make one example for each assistant turn")
+    packing: bool = option(False, "Pack several examples into each sequence")
+    packing_length: int = option(1024, "Tokens per packed sequence, unless max_length is set")
+    packing_strategy: PackingStrategy = option(
+        "bfd", "Best-fit decreasing, or concatenation with (fill) or without document masking"
+    )
+
+    def finalize(self) -> None:
+        super().finalize()
+        best_fit = self.packing_strategy == "bfd"
+        if self.packing and best_fit and self.max_length and self.truncation_mode == "keep_end":
+            raise InputError(
+                "truncation_mode is keep_end, but packing keeps the start of a long example. Set "
+                "it to drop, or remove max_length to keep the whole example."
+            )
+
+    def ignored_options(self) -> dict[str, str]:
+        splits = self.packing and self.packing_strategy != "bfd"
+        packs = self.packing or getattr(self, "eval_packing", None)
+        return (
+            super().ignored_options()
+            | self.unused_if(splits, "long examples are split", "truncation_mode")
+            | self.unused_if(not self.max_length, "there is no max_length", "truncation_mode")
+            | self.unused_if(self.max_length, "max_length takes its place", "packing_length")
+            | self.unused_if(not packs, "packing is off", "packing_strategy", "packing_length")
+        )

@@ -1,26 +1,26 @@
-"""The options of doctor, plan and report."""
-
-# ruff: noqa: RUF009 (`option` makes a dataclass field)
+"""The options of `burnish doctor`, `report` and `plan`."""
 
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from burnish.config import commands
-from burnish.config.base import Options, option
+from burnish.config.base import CommandOptions
+from burnish.config.declaration import config_class, option
+from burnish.config.device import DeviceOptions
 from burnish.errors import InputError
 
 
-@dataclass(init=False)
-class DoctorCommand(Options):
-    """Check this machine, and say what slows it."""
+@config_class(group="Doctor")
+class DoctorCommand(DeviceOptions, CommandOptions):
+    """Check this machine for problems that slow training."""
 
-    topology: str | None = option(None, "judge this saved `nvidia-smi topo -m` instead")
-    load_seconds: float = option(20, "how long idle GPUs are loaded for; 0 only reads them")
-    num_processes: int | None = option(None, "ranks to time collectives over; by default each GPU")
-    output_dir: str = option(".", "the folder whose disk is looked at")
-    device: str = option("auto", "auto, cpu, cuda or another torch device")
-    device_plugin: str | None = option(None, "a vendor's module to import first, for its device")
+    EXAMPLES: ClassVar[tuple[str, ...]] = ("", "--topology topo.txt")
+
+    topology: str | None = option(None, "Check this saved output of `nvidia-smi topo -m` instead")
+    load_seconds: float = option(20, "Duration of the GPU stress test; 0 only queries the GPUs")
+    num_processes: int | None = option(
+        None, "Ranks for the collectives benchmark; by default one per GPU"
+    )
+    output_dir: str = option(".", "Folder whose disk is checked")
 
     def finalize(self) -> None:
         if not 0 <= self.load_seconds <= 3600:
@@ -28,34 +28,51 @@ class DoctorCommand(Options):
         if self.num_processes is not None and self.num_processes < 1:
             raise InputError(f"num_processes must be 1 or more, but is {self.num_processes}.")
 
-    def idle(self) -> dict[str, str]:
-        others = ("load_seconds", "num_processes", "output_dir", "device")
-        return self.unless(self.topology is None, "the topology is another machine's", *others)
+    def ignored_options(self) -> dict[str, str]:
+        local = ("load_seconds", "num_processes", "output_dir", "device")
+        reason = "the topology is another machine's"
+        return self.unused_if(self.topology is not None, reason, *local)
 
 
-@dataclass(init=False)
-class ReportCommand(Options):
-    """Write one HTML page about some runs."""
+@config_class(group="Report")
+class ReportCommand(CommandOptions):
+    """Write an HTML report on one or more runs."""
 
-    runs: list[str] | None = option(None, "the runs' output folders")
-    output: str | None = option(None, "the page; report.html in an only run's folder, or else here")
-    prompt: list[str] | None = option(None, "texts for each final model to answer")
-    max_new_tokens: int = option(128, "most tokens in such an answer")
-    device: str = option("auto", "where the models answer")
+    POSITIONAL: ClassVar[dict[str, str]] = {"runs": "RUN_DIR..."}
+    EXAMPLES: ClassVar[tuple[str, ...]] = ("out", "out/a out/b --prompt 'Who are you?'")
 
-    def idle(self) -> dict[str, str]:
-        return self.unless(self.prompt, "there is no prompt", "max_new_tokens", "device")
+    runs: list[str] | None = option(None, "Output folders of the runs")
+    output: str | None = option(
+        None, "HTML file; by default report.html, in a single run's folder or else here"
+    )
+    prompt: list[str] | None = option(None, "Prompts for each final model to complete")
+    max_new_tokens: int = option(128, "Maximum tokens per completion")
+    device: str = option("auto", "Device for generation")
+
+    def ignored_options(self) -> dict[str, str]:
+        return self.unused_if(not self.prompt, "there is no prompt", "max_new_tokens", "device")
 
 
-@dataclass(init=False)
-class ClusterOptions(Options):
-    """What `burnish plan` adds to a method's options."""
+@config_class(group="Cluster")
+class ClusterOptions(CommandOptions):
+    """What `burnish plan` adds to a training command's options."""
 
-    gpu: dict[str, Any] | str | None = option(None, "a card such as h100, or its figures as JSON")
-    num_gpus: int | None = option(None, "how many of them; by default num_processes")
-    gpus_per_node: int = option(8, "cards in each machine")
-    gpu_link: str | None = option(None, "within a machine: nvlink, pcie, or its GB/s each way")
-    network_gbit: float = option(400, "between machines, for each card")
+    REQUIRED: ClassVar[tuple[str, ...]] = ("model_name_or_path",)
+    COMMON: ClassVar[str] = """model_name_or_path dataset_name gpu num_gpus gpus_per_node use_peft
+        load_in_4bit per_device_train_batch_size zero_stage tensor_parallel_size
+        pipeline_parallel_size"""
+    EXAMPLES: ClassVar[tuple[str, ...]] = (
+        "--config run.yaml",
+        "--config run.yaml --gpu h100 --num_gpus 16",
+    )
+
+    gpu: dict[str, Any] | str | None = option(
+        None, "GPU to plan for, such as h100, or its specifications as JSON"
+    )
+    num_gpus: int | None = option(None, "Number of GPUs; by default num_processes")
+    gpus_per_node: int = option(8, "GPUs in each node")
+    gpu_link: str | None = option(None, "Intra-node link: nvlink, pcie, or GB/s per direction")
+    network_gbit: float = option(400, "Inter-node bandwidth per GPU, in Gbit/s")
 
     @property
     def world_size(self) -> int:
@@ -63,7 +80,9 @@ class ClusterOptions(Options):
 
     def for_hardware(self) -> dict[str, Any]:
         if self.num_gpus is not None and self.gpu is None:
-            raise InputError("num_gpus needs a gpu, such as h100. For this machine, num_processes.")
+            raise InputError(
+                "num_gpus needs a gpu, such as h100. To plan for this machine, use num_processes."
+            )
         if not 1 <= self.world_size <= 2**20:
             raise InputError(f"there must be from 1 to {2**20:,} ranks, not {self.world_size}.")
         link: Any = self.gpu_link
@@ -72,23 +91,10 @@ class ClusterOptions(Options):
         names = ("gpu", "gpus_per_node", "network_gbit")
         return {name: getattr(self, name) for name in names} | {"gpu_link": link}
 
-    def idle(self) -> dict[str, str]:
-        idle = super().idle() | self.unless(self.gpu, "no gpu is named", "gpus_per", "network_g")
-        idle |= self.unless(not self.gpu, "a gpu is named", "device", "use_cpu")
-        return idle | self.unless(self.world_size > 1, "there is one rank", "gpu_link")
-
-
-def _planned(command: type[Options]) -> type[Options]:
-    return dataclass(init=False)(
-        type(command.__name__, (ClusterOptions, command), {"__doc__": command.__doc__})
-    )
-
-
-PLANS = {
-    "sft": _planned(commands.SFTCommand),
-    "pretrain": _planned(commands.PretrainCommand),
-    "dpo": _planned(commands.DPOCommand),
-    "kto": _planned(commands.KTOCommand),
-    "grpo": _planned(commands.GRPOCommand),
-    "gkd": _planned(commands.GKDCommand),
-}
+    def ignored_options(self) -> dict[str, str]:
+        return (
+            super().ignored_options()
+            | self.unused_if(not self.gpu, "no gpu is named", "gpus_per_node", "network_gbit")
+            | self.unused_if(self.gpu, "a gpu is named", "device", "use_cpu")
+            | self.unused_if(self.world_size <= 1, "there is one rank", "gpu_link")
+        )

@@ -1,59 +1,54 @@
 """The options of loading a model and of generating from it."""
 
-# ruff: noqa: RUF009 (`option` makes a dataclass field)
-
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from burnish.config import unsupported
-from burnish.config.base import CompatOption, Options, option
+from burnish.config.base import CompatOption, Options
+from burnish.config.declaration import alias, config_class, option
+from burnish.config.device import DeviceOptions
 from burnish.config.quantization import QuantizationOptions, format_from_bnb_config, merge_formats
-from burnish.config.training import DType
-
-ComputeType = DType
+from burnish.config.values import DType
 
 
-@dataclass(init=False)
-class LoadOptions(QuantizationOptions):
-    """The keywords of `from_pretrained`, which `model_init_kwargs` also takes."""
+@config_class(group="Model")
+class LoadOptions(DeviceOptions, QuantizationOptions):
+    """The arguments of `from_pretrained`, which `model_init_kwargs` also takes."""
 
     COMPAT_OPTIONS: ClassVar[dict[str, CompatOption]] = unsupported.LOADING
-    ALIASES: ClassVar[dict[str, str]] = {"torch_dtype": "dtype", "device_map": "device"}
 
-    dtype: DType | None = option(None, "type to compute in; by default the source's")
-    device: str = option("auto", "auto, cpu, cuda or another torch device")
-    device_plugin: str | None = option(None, "a vendor's module to import first, for its device")
-    revision: str | None = option(None, "a branch, tag or commit on the hub")
-    mtp: bool = option(False, "read the layers of multi-token prediction too")
+    dtype: DType | None = option(None, "Compute dtype; by default the checkpoint's")
+    torch_dtype: DType | None = alias("dtype")
+    device_map: str | None = alias("device")
+    revision: str | None = option(None, "Branch, tag or commit on the Hub")
+    mtp: bool = option(False, "Also load the multi-token prediction (MTP) layers")
     quantization_config: Any = option(None, "transformers' BitsAndBytesConfig, or a dict")
 
     def quantization_format(self) -> str | None:
-        return merge_formats(
-            super().quantization_format(), format_from_bnb_config(self.quantization_config)
-        )
+        own = super().quantization_format()
+        return merge_formats(own, format_from_bnb_config(self.quantization_config))
 
 
-@dataclass(init=False)
+@config_class(group="Sampling")
 class SamplingOptions(Options):
-    """What is not given comes from the model's generation_config.json."""
+    """An option that is not set comes from the model's generation_config.json."""
 
-    max_new_tokens: int | None = option(None, "most tokens to generate")
-    do_sample: bool | None = option(None, "sample, or else take the likeliest token")
-    temperature: float | None = option(None, "0 is greedy")
-    top_k: int | None = option(None, "sample among this many tokens; 0 is off")
-    top_p: float | None = option(None, "sample among tokens that hold this share")
-    min_p: float | None = option(None, "skip tokens below this share of the best")
-    repetition_penalty: float | None = option(None, "above 1 discourages tokens already seen")
-    stop_strings: list[str] | None = option(None, "texts that end a completion, and stay in it")
+    max_new_tokens: int | None = option(None, "Maximum tokens to generate")
+    do_sample: bool | None = option(None, "Sample instead of decoding greedily")
+    temperature: float | None = option(None, "Sampling temperature; 0 is greedy")
+    top_k: int | None = option(None, "Top-k sampling; 0 disables")
+    top_p: float | None = option(None, "Nucleus sampling threshold")
+    min_p: float | None = option(None, "Min-p sampling threshold")
+    repetition_penalty: float | None = option(None, "Above 1 penalizes repeated tokens")
+    stop_strings: list[str] | None = option(None, "Strings that end a completion and stay in it")
 
 
-@dataclass(init=False)
+@config_class(group="Sampling")
 class GenerateOptions(SamplingOptions):
-    """The keywords of `generate`."""
+    """The arguments of `generate`."""
 
     COMPAT_OPTIONS: ClassVar[dict[str, CompatOption]] = unsupported.GENERATION
 
-    max_length: int | None = option(None, "most tokens, the prompt included")
-    num_return_sequences: int | None = option(None, "samples for each prompt")
-    eos_token_id: Any = option(None, "the id or ids that end a row")
-    pad_token_id: int | None = option(None, "fills rows that end early")
+    max_length: int | None = option(None, "Maximum tokens, including the prompt")
+    num_return_sequences: int | None = option(None, "Completions per prompt")
+    eos_token_id: Any = option(None, "Token id or ids that end a completion")
+    pad_token_id: int | None = option(None, "Pads completions that end early")

@@ -1,115 +1,125 @@
-"""The options that spread a run over processes."""
+"""The options of data, tensor, pipeline, context and expert parallelism, and of ZeRO."""
 
-# ruff: noqa: RUF009 (`option` makes a dataclass field)
-
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from burnish.config import launcher_env
-from burnish.config.base import Options, option
+from burnish.config.base import Options
+from burnish.config.declaration import config_class, option, parallel_option
 from burnish.errors import InputError
 
-# FSDP's strategies: the ZeRO stage, and whether the shards stay within a machine.
-FSDP = {
-    "no_shard": (0, False),
-    "shard_grad_op": (2, False),
-    "full_shard": (3, False),
-    "hybrid_shard_zero2": (2, True),
-    "hybrid_shard": (3, True),
+
+class Sharding(NamedTuple):
+    zero_stage: int
+    within_node: bool
+
+
+FSDP_STRATEGIES = {
+    "no_shard": Sharding(0, within_node=False),
+    "shard_grad_op": Sharding(2, within_node=False),
+    "full_shard": Sharding(3, within_node=False),
+    "hybrid_shard_zero2": Sharding(2, within_node=True),
+    "hybrid_shard": Sharding(3, within_node=True),
 }
-_PASSED_ON = """tensor_parallel_size pipeline_parallel_size context_parallel_size
-    expert_parallel_size virtual_pipeline_size zero_shard_size communication_data_type
-    ddp_bucket_cap_mb overlap_comm"""
 
 
-@dataclass(init=False)
+@config_class(group="Parallelism")
 class ParallelOptions(Options):
-    num_processes: int = option(1, "ranks that a command starts on this machine")
-    zero_stage: int | None = option(None, "shards: 1 the optimizer, 2 gradients too, 3 weights too")
-    zero_shard_size: int | None = option(None, "ranks to shard over, if not all replicas")
-    tensor_parallel_size: int = option(1, "ranks that share each matrix")
-    pipeline_parallel_size: int = option(1, "ranks that share the layers")
-    virtual_pipeline_size: int = option(1, "chunks of layers that each of those interleaves")
-    context_parallel_size: int = option(1, "ranks that share each row's tokens")
-    expert_parallel_size: int = option(1, "ranks that share a model's experts")
-    communication_data_type: Literal["fp32", "bf16", "fp16"] | None = option(
-        None, "type that gradients travel in, if not their own"
+    """How a run is distributed over ranks."""
+
+    num_processes: int = option(1, "Ranks to launch on this node")
+    zero_stage: int | None = parallel_option(
+        None,
+        "ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also weights; by default 1, or "
+        "0 with Muon",
     )
-    ddp_bucket_cap_mb: float | None = option(
-        None, "size of a transfer; by default suits the device"
+    zero_shard_size: int | None = parallel_option(
+        None, "Ranks to shard over (hybrid sharding); by default all replicas"
     )
-    overlap_comm: bool = option(True, "transfer weights and gradients while computing")
-    ddp_backend: str | None = option(None, "torch.distributed's back end, if not the device's own")
-    ddp_timeout: float = option(1800, "seconds for which all ranks may wait for each other")
-    rank_timeout: float = option(15, "seconds of silence after which a rank counts as dead")
-    fsdp: Any = option(None, "transformers' FSDP strategy, read as a ZeRO stage")
-    accelerate_config: str | None = option(None, "accelerate's YAML file, or a name such as zero2")
+    tensor_parallel_size: int = parallel_option(1, "Tensor-parallel ranks")
+    pipeline_parallel_size: int = parallel_option(1, "Pipeline stages")
+    virtual_pipeline_size: int = parallel_option(1, "Model chunks per stage (interleaved 1F1B)")
+    context_parallel_size: int = parallel_option(1, "Context-parallel ranks")
+    expert_parallel_size: int = parallel_option(1, "Expert-parallel ranks")
+    communication_data_type: Literal["fp32", "bf16", "fp16"] | None = parallel_option(
+        None, "Gradient reduction dtype; by default the gradients' own"
+    )
+    ddp_bucket_cap_mb: float | None = parallel_option(
+        None, "Communication bucket size in MB; by default chosen for the device"
+    )
+    overlap_comm: bool = parallel_option(True, "Overlap communication with computation")
+    ddp_backend: str | None = option(None, "torch.distributed backend; by default the device's")
+    ddp_timeout: float = option(1800, "Seconds that all ranks may wait for each other")
+    rank_timeout: float = option(15, "Seconds without a heartbeat before a rank counts as dead")
+    fsdp: Any = option(None, "transformers' FSDP strategy, mapped to a ZeRO stage")
+    accelerate_config: str | None = option(None, "accelerate config file, or a name such as zero2")
 
     @property
     def world_size(self) -> int:
         return launcher_env.rank_info().world_size
 
-    def _fsdp(self) -> tuple[int, bool] | None:
+    def _fsdp_sharding(self) -> Sharding | None:
         given = self.fsdp if isinstance(self.fsdp, list) else str(self.fsdp or "").split()
         words = [str(getattr(word, "value", word)).lower() for word in given]
-        if set(words) - {*FSDP, "true", "false", "auto_wrap"}:
+        if set(words) - {*FSDP_STRATEGIES, "true", "false", "auto_wrap"}:
             raise InputError(
-                f"fsdp takes only auto_wrap and one of {', '.join(FSDP)}. For offload, use "
-                "offload_optimizer."
+                f"fsdp takes only auto_wrap and one of {', '.join(FSDP_STRATEGIES)}. For offload, "
+                "use offload_optimizer."
             )
         if not set(words) - {"false"}:
             return None
-        return next((FSDP[word] for word in words if word in FSDP), FSDP["full_shard"])
+        return FSDP_STRATEGIES[next((w for w in words if w in FSDP_STRATEGIES), "full_shard")]
+
+    def _check_launch(self) -> None:
+        for name, minimum in (("num_processes", 1), ("ddp_timeout", 1), ("rank_timeout", 3)):
+            if not getattr(self, name) >= minimum:
+                raise InputError(f"{name} must be {minimum} or more, but is {getattr(self, name)}.")
+        _, world_size, _, local_world_size = launcher_env.rank_info()
+        matches_launcher = self.num_processes in (1, world_size, local_world_size)
+        if launcher_env.is_launched() and not matches_launcher:
+            raise InputError(
+                f"num_processes is {self.num_processes}, but the launcher started {world_size} "
+                "ranks, which changes the global batch size. Make them agree, or remove it."
+            )
+        if getattr(self, "save_on_each_node", False) and world_size > local_world_size:
+            raise InputError(
+                "save_on_each_node is not supported: all nodes write shards of one checkpoint. "
+                "Remove it, and use an output_dir on a shared file system."
+            )
 
     def for_layout(self, local_ranks: int) -> dict[str, Any]:
-        for name, least in (("num_processes", 1), ("ddp_timeout", 1), ("rank_timeout", 3)):
-            if not getattr(self, name) >= least:
-                raise InputError(f"{name} must be {least} or more, but is {getattr(self, name)}.")
-        size = launcher_env.rank_info().world_size
-        if launcher_env.is_launched() and self.num_processes not in (
-            1,
-            size,
-            launcher_env.rank_info().local_world_size,
-        ):
-            raise InputError(
-                f"num_processes is {self.num_processes}, but the launcher has started {size} "
-                "ranks, which makes another batch size. Make them agree, or leave it out."
-            )
-        if (
-            getattr(self, "save_on_each_node", False)
-            and size > launcher_env.rank_info().local_world_size
-        ):
-            raise InputError(
-                "save_on_each_node is refused: all machines write parts of one checkpoint. Leave "
-                "it out, and give an output_dir that they all share."
-            )
-        options = {name: getattr(self, name) for name in _PASSED_ON.split()}
+        """The input of `comm::ParallelDims::read`."""
+        self._check_launch()
+        options = self.values_for("parallel")
         stage = self.zero_stage
-        if fsdp := self._fsdp():
-            if stage not in (None, fsdp[0]):
-                raise InputError(f"fsdp means zero_stage {fsdp[0]}, but that is {stage}. Keep one.")
-            stage = fsdp[0]
-            if fsdp[1] and self.zero_shard_size is None:
+        if fsdp := self._fsdp_sharding():
+            if stage not in (None, fsdp.zero_stage):
+                raise InputError(
+                    f"fsdp means zero_stage {fsdp.zero_stage}, but zero_stage is {stage}. Keep one."
+                )
+            stage = fsdp.zero_stage
+            if fsdp.within_node and self.zero_shard_size is None:
                 options["zero_shard_size"] = max(
                     local_ranks // max(self.tensor_parallel_size, 1), 1
                 )
-        if stage is None:  # Stage 1 sends no more than stage 0, and spares memory and time.
+        if stage is None:  # ZeRO-1 communicates no more than DDP, and saves memory and time.
             stage = 0 if getattr(self, "optim", None) == "muon" else 1
         return options | {"zero_stage": stage, "local_ranks": local_ranks}
 
     def check_device(self, device: str) -> None:
         if getattr(self, "full_determinism", False) and device != "cpu":
             raise InputError(
-                "full_determinism is refused: only CPU runs repeat bit for bit. Set use_cpu, or "
-                "leave it out: seed still fixes the order of the data, dropout and new weights."
+                "full_determinism is not supported on this device: only CPU runs are bitwise "
+                "reproducible. Set use_cpu, or remove it: seed still fixes data order, dropout and "
+                "initialization."
             )
 
-    def idle(self) -> dict[str, str]:
-        idle, size = super().idle(), self.world_size
-        idle |= self.unless(
-            self.pipeline_parallel_size > 1, "pipeline_parallel_size is 1", "virtual_pipeline"
+    def ignored_options(self) -> dict[str, str]:
+        distributed = ("zero_", "communication_", "ddp_", "overlap_comm", "rank_timeout", "fsdp")
+        unused = self.unused_if(self.world_size <= 1, "training runs in one process", *distributed)
+        no_pipeline = self.pipeline_parallel_size <= 1
+        return (
+            super().ignored_options()
+            | self.unused_if(no_pipeline, "pipeline_parallel_size is 1", "virtual_pipeline")
+            | self.unused_if(self.zero_stage == 0, "zero_stage is 0", "zero_shard")
+            | {name: reason for name, reason in unused.items() if getattr(self, name)}
         )
-        idle |= self.unless(self.zero_stage != 0, "zero_stage is 0", "zero_shard")
-        alone = ("zero_", "communication_", "ddp_", "overlap_comm", "rank_timeout", "fsdp")
-        asked = self.unless(size > 1, "training runs in one process", *alone)
-        return idle | {name: why for name, why in asked.items() if getattr(self, name)}

@@ -1,4 +1,4 @@
-"""Reads YAML. Its cost is bounded, and its errors never quote the text, which may hold secrets."""
+"""Reads YAML in bounded time and memory. Errors never quote the text, which may hold secrets."""
 
 from pathlib import Path
 from typing import Any
@@ -7,20 +7,20 @@ from burnish.config.base import LocatedValues, is_comment
 from burnish.errors import InputError
 from burnish.redaction import safe_key_name, strip_quoted_input
 
-MAX_CONFIG_SIZE = 1_000_000  # characters of a config, also with its aliases written out
+MAX_CONFIG_SIZE = 1_000_000  # characters of a config, also with its aliases expanded
 MAX_DEPTH = 64
 
 
 class InvalidYaml(InputError):
-    """The text is not YAML, as against being too large or giving a key twice."""
+    """A syntax error, as opposed to a size limit or a duplicate key."""
 
 
-def _check_expansion(tree: Any, place: str) -> None:
-    """An alias is one node with several parents, so each node is measured once."""
+def _check_expansion(tree: Any, source: str) -> None:
+    """Rejects a "billion laughs" document. Aliased nodes are shared, so each is measured once."""
     measured: dict[Any, tuple[int, int]] = {}
 
     def measure(node: Any, depth: int) -> tuple[int, int]:
-        """The node's size when it is written out, and its height."""
+        """The node's size with aliases expanded, and its height."""
         if node.id == "scalar":
             return len(node.value) + 1, 0
         if node not in measured and depth <= MAX_DEPTH:
@@ -30,25 +30,25 @@ def _check_expansion(tree: Any, place: str) -> None:
         size, height = measured.get(node, (0, 0))
         if size > MAX_CONFIG_SIZE or depth + height > MAX_DEPTH:
             raise InputError(
-                f"{place}, line {node.start_mark.line + 1}: with its aliases written out, this "
-                f"has more than {MAX_CONFIG_SIZE:,} characters or {MAX_DEPTH} levels. Nest less, and "
-                "look for an alias of itself."
+                f"{source}, line {node.start_mark.line + 1}: with its aliases expanded, this "
+                f"has more than {MAX_CONFIG_SIZE:,} characters or {MAX_DEPTH} levels. Reduce the "
+                "nesting, and check for an alias that refers to itself."
             )
         return size, height
 
     measure(tree, 0)
 
 
-def _refuse_repeats(tree: Any, path: str) -> None:
+def _reject_duplicate_keys(tree: Any, path: str) -> None:
     """YAML keeps the last of two equal keys, so a missing dash would drop a list's entry."""
-    waiting, seen = [(tree, False)], set()
-    while waiting:
-        node, is_entry = waiting.pop()
+    stack, seen = [(tree, False)], set()
+    while stack:
+        node, is_entry = stack.pop()
         if node.id == "scalar" or node in seen:
             continue
         seen.add(node)
         if node.id == "sequence":
-            waiting += [(entry, True) for entry in node.value]
+            stack += [(entry, True) for entry in node.value]
             continue
         names = set()
         for key, value in node.value:
@@ -61,23 +61,23 @@ def _refuse_repeats(tree: Any, path: str) -> None:
                     f"Keep one{', or start a new entry with a dash' * is_entry}."
                 )
             names.add(key.value)
-            waiting.append((value, False))
+            stack.append((value, False))
 
 
-def parse_yaml(text: str | bytes, place: str) -> tuple[Any, dict[str, int]]:
+def parse_yaml(text: str | bytes, source: str) -> tuple[Any, dict[str, int]]:
     """The value, and the line of each key at its top level."""
     import yaml
 
     if len(text) > MAX_CONFIG_SIZE:
         raise InputError(
-            f"{place} has more than {MAX_CONFIG_SIZE:,} bytes. Check that it is a config."
+            f"{source} has more than {MAX_CONFIG_SIZE:,} bytes. Check that it is a config."
         )
     try:
         loader = yaml.SafeLoader(text)
         if (tree := loader.get_single_node()) is None:
             return None, {}
-        _check_expansion(tree, place)
-        _refuse_repeats(tree, place)
+        _check_expansion(tree, source)
+        _reject_duplicate_keys(tree, source)
         keys = [key for key, _ in tree.value] if isinstance(tree, yaml.MappingNode) else []
         lines = {key.value: key.start_mark.line + 1 for key in keys if key.id == "scalar"}
         return loader.construct_document(tree), lines
@@ -94,7 +94,7 @@ def parse_yaml(text: str | bytes, place: str) -> tuple[Any, dict[str, int]]:
     except (ValueError, LookupError, AttributeError):  # from a constructor, as for month 13
         cause = "a date, a number or a tagged value is malformed"
     raise InvalidYaml(
-        f"{place} cannot be read as YAML: {cause}. Check the indentation, and quote odd values."
+        f"{source} cannot be read as YAML: {cause}. Check the indentation and the quoting."
     )
 
 
@@ -108,13 +108,13 @@ def read_yaml(path: str) -> tuple[Any, dict[str, int]]:
 
 
 def read_config(path: str) -> LocatedValues:
-    """Each option's value, and its place in the file."""
+    """Each option's value, and its location in the file."""
     values, lines = read_yaml(path)
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold lines of the form `option: value`.")
-    places = {name: f"{path}, line {line}: " for name, line in lines.items()}
+    locations = {name: f"{path}, line {line}: " for name, line in lines.items()}
     return {
-        str(name).replace("-", "_"): (value, places.get(str(name), f"{path}: "))
+        str(name).replace("-", "_"): (value, locations.get(str(name), f"{path}: "))
         for name, value in values.items()
         if not is_comment(name)
     }

@@ -6,10 +6,14 @@
 #include <sstream>
 
 #include "burnish/core/error.h"
-#include "burnish/core/fields.h"
 
 namespace burnish::train {
 namespace {
+
+std::vector<std::function<void(const Fields&, TrainOptions&)>>& local_option_readers() {
+  static std::vector<std::function<void(const Fields&, TrainOptions&)>> readers;
+  return readers;
+}
 
 template <class T>
 void update_non_negative(const Fields& fields, const std::string& key, T& value) {
@@ -17,19 +21,20 @@ void update_non_negative(const Fields& fields, const std::string& key, T& value)
   if (value < 0) fields.fail(key, "must not be negative");
 }
 
-StepInterval read_cadence(const Fields& fields, const std::string& name, StepInterval cadence) {
+StepInterval read_interval(const Fields& fields, const std::string& name, StepInterval interval) {
   const std::string steps = name + "_steps";
   const std::string key = name + "_strategy";
-  cadence.strategy = static_cast<StepInterval::Strategy>(
-      name == "save" ? fields.choice(key, {"no", "steps", "epoch", "best"}, cadence.strategy)
-                     : fields.choice(key, {"no", "steps", "epoch"}, cadence.strategy));
-  fields.update(steps, cadence.steps);
+  interval.strategy = static_cast<StepInterval::Strategy>(
+      name == "save" ? fields.choice(key, {"no", "steps", "epoch", "best"}, interval.strategy)
+                     : fields.choice(key, {"no", "steps", "epoch"}, interval.strategy));
+  fields.update(steps, interval.steps);
   const bool valid =
-      cadence.steps > 0 && (cadence.steps < 1 || cadence.steps == std::floor(cadence.steps));
-  if (cadence.strategy == StepInterval::kSteps && !valid) {
-    fields.fail(steps, "must be a whole number of steps, or a share of all steps between 0 and 1");
+      interval.steps > 0 && (interval.steps < 1 || interval.steps == std::floor(interval.steps));
+  if (interval.strategy == StepInterval::kSteps && !valid) {
+    fields.fail(steps,
+                "must be a positive integer, or a fraction of the total steps between 0 and 1");
   }
-  return cadence;
+  return interval;
 }
 
 void read_data_order(const Fields& fields, TrainOptions& options) {
@@ -37,7 +42,8 @@ void read_data_order(const Fields& fields, TrainOptions& options) {
   sampler.batch_size = fields.size("per_device_train_batch_size", sampler.batch_size);
   sampler.batches_per_step = fields.size("gradient_accumulation_steps", sampler.batches_per_step);
   if (fields.has("batch_ranks")) options.batch_ranks = fields.size("batch_ranks");
-  sampler.shuffle = fields.choice("train_sampling_strategy", {"random", "sequential"}) == 0;
+  sampler.shuffle = fields.choice("train_sampling_strategy", {"random", "sequential"},
+                                  sampler.shuffle ? 0 : 1) == 0;
   fields.update("dataloader_drop_last", sampler.drop_last);
   const auto seed = fields.get("seed", static_cast<int64_t>(options.seed));
   options.seed = seed;
@@ -49,7 +55,7 @@ void read_data_order(const Fields& fields, TrainOptions& options) {
   }
 }
 
-void read_optimisation(const Fields& fields, TrainOptions& options) {
+void read_optimization(const Fields& fields, TrainOptions& options) {
   update_non_negative(fields, "learning_rate", options.schedule.learning_rate);
   update_non_negative(fields, "warmup_steps", options.schedule.warmup_steps);
   fields.update("lr_scheduler_type", options.schedule.type);
@@ -62,25 +68,26 @@ void read_optimisation(const Fields& fields, TrainOptions& options) {
   if (adamw.eps < 1e-30) fields.fail("adam_epsilon", "is too small for fp32. Use at least 1e-30");
   update_non_negative(fields, "weight_decay", adamw.weight_decay);
   update_non_negative(fields, "max_grad_norm", adamw.max_grad_norm);
-  adamw.loraplus_lr_ratio = fields.positive("loraplus_lr_ratio", 1);
-  const double embedding_rate = fields.non_negative("loraplus_lr_embedding", 1e-6);
+  adamw.loraplus_lr_ratio = fields.positive("loraplus_lr_ratio", adamw.loraplus_lr_ratio);
+  const double embedding_lr = fields.non_negative("loraplus_lr_embedding", 1e-6);
   if (adamw.loraplus_lr_ratio != 1 && options.schedule.learning_rate > 0)
-    adamw.loraplus_embedding_lr_ratio = embedding_rate / options.schedule.learning_rate;
+    adamw.loraplus_embedding_lr_ratio = embedding_lr / options.schedule.learning_rate;
 
   if (fields.has("router_aux_loss_coef"))
     options.router_balancing.aux_loss_coef = fields.non_negative("router_aux_loss_coef", 0);
   update_non_negative(fields, "router_bias_update_rate", options.router_balancing.bias_update_rate);
 
   update_non_negative(fields, "mtp_loss_scaling_factor", options.mtp_loss_weight);
-  options.loss.label_smoothing = fields.probability("label_smoothing_factor", 0);
-  options.loss.scale_by_probability = fields.choice("loss_type", {"nll", "dft"}) == 1;
+  options.loss.label_smoothing =
+      fields.probability("label_smoothing_factor", options.loss.label_smoothing);
+  options.loss.scale_by_probability =
+      fields.choice("loss_type", {"nll", "dft"}, options.loss.scale_by_probability ? 1 : 0) == 1;
   if (options.loss.scale_by_probability && options.loss.label_smoothing > 0) {
-    fields.fail("label_smoothing_factor",
-                "cannot be used with the dft loss. Leave out one of them");
+    fields.fail("label_smoothing_factor", "cannot be used with the dft loss. Remove one of them");
   }
 }
 
-/// From transformers' form of optim_args: "name=value,name=value".
+/// Parses transformers' format for optim_args: "name=value,name=value".
 optim::MuonOptions read_muon(std::string text) {
   std::erase(text, ' ');
   Json given = Json::object();
@@ -105,69 +112,74 @@ optim::MuonOptions read_muon(std::string text) {
 
 void read_memory(const Fields& fields, TrainOptions& options) {
   using optim::OptimizerOptions;
-  options.memory_mode =
-      static_cast<MemoryMode>(fields.choice("memory_mode", {"auto", "fast", "lean"}));
+  options.memory_mode = static_cast<MemoryMode>(fields.choice(
+      "memory_mode", {"auto", "fast", "lean"}, static_cast<size_t>(options.memory_mode)));
   const bool lean = options.memory_mode == MemoryMode::kLean;
   if (options.memory_mode != MemoryMode::kAuto) options.gradient_checkpointing = lean;
   fields.update("gradient_checkpointing", options.gradient_checkpointing);
   update_non_negative(fields, "micro_batch_tokens", options.micro_batch_tokens);
 
   OptimizerOptions& optimizer = options.optimizer;
-  const bool narrow = fields.choice("grad_accum_dtype", {"fp32", "bf16"}, lean ? 1 : 0) == 1;
-  optimizer.grad_dtype = narrow ? at::kBFloat16 : at::kFloat;
+  const bool default_bf16 = lean || optimizer.grad_dtype == at::kBFloat16;
+  const bool bf16 = fields.choice("grad_accum_dtype", {"fp32", "bf16"}, default_bf16 ? 1 : 0) == 1;
+  optimizer.grad_dtype = bf16 ? at::kBFloat16 : at::kFloat;
   optimizer.kind = static_cast<OptimizerOptions::Kind>(
       fields.choice("optim", {"adamw_torch", "adamw_8bit", "muon"},
-                    lean ? OptimizerOptions::kAdamW8Bit : OptimizerOptions::kAdamW));
+                    lean ? OptimizerOptions::kAdamW8Bit : optimizer.kind));
   const auto arguments = fields.get<std::string>("optim_args", "");
   if (!arguments.empty() && optimizer.kind != OptimizerOptions::kMuon)
-    fields.fail("optim_args", "is for Muon only. Leave it out, or set optim to muon");
+    fields.fail("optim_args", "is for Muon only. Remove it, or set optim to muon");
   optimizer.muon = read_muon(arguments);
-  optimizer.offload = {static_cast<optim::Offload::Target>(
-                           fields.choice("offload_optimizer", {"none", "cpu", "disk"})),
-                       fields.get("offload_folder", options.output_dir.string())};
+  optim::Offload& offload = optimizer.offload;
+  offload.target = static_cast<optim::Offload::Target>(
+      fields.choice("offload_optimizer", {"none", "cpu", "disk"}, offload.target));
+  offload.folder = fields.get("offload_folder", options.output_dir.string());
+  options.max_memory_bytes = fields.bytes("max_memory");
 }
 
 void read_precision(const Fields& fields, TrainOptions& options) {
-  options.fp8 = {static_cast<ops::Fp8::Format>(fields.choice("fp8", ops::Fp8::kNames)),
-                 fields.choice("fp8_recipe", {"tensorwise", "blockwise"}) == 1};
+  ops::Fp8& fp8 = options.fp8;
+  fp8.format = static_cast<ops::Fp8::Format>(fields.choice("fp8", ops::Fp8::kNames, fp8.format));
+  fp8.blockwise =
+      fields.choice("fp8_recipe", {"tensorwise", "blockwise"}, fp8.blockwise ? 1 : 0) == 1;
   optim::LossScaleOptions& scale = options.loss_scale;
-  const double power = fields.non_negative("initial_scale_power", 16);
+  const double power = fields.non_negative("initial_scale_power", std::log2(scale.initial));
   if (power > 64) fields.fail("initial_scale_power", "must be at most 64");
   scale.initial = std::exp2(power);
   scale.min_scale = fields.positive("min_loss_scale", scale.min_scale);
   scale.growth_interval = fields.size("loss_scale_window", scale.growth_interval);
-  // A fixed scale still gives way, for an update that would overflow.
+  // A static scale is still lowered to retry a step that overflows, and then grows back.
   if (const double fixed = fields.non_negative("loss_scale", 0); fixed > 0)
     scale = {fixed, scale.min_scale, fixed, 1};
 }
 
-void read_saving(const Fields& fields, TrainOptions& options) {
-  options.save_interval = read_cadence(fields, "save", options.save_interval);
+void read_checkpointing(const Fields& fields, TrainOptions& options) {
+  options.save_interval = read_interval(fields, "save", options.save_interval);
   update_non_negative(fields, "save_minutes", options.save_minutes);
   update_non_negative(fields, "save_total_limit", options.save_total_limit);
   fields.update("save_only_model", options.save_only_model);
   fields.update("async_save", options.async_save);
   fields.update("processor_kwargs", options.processor_kwargs);
-  fields.update("cache_vision_outputs", options.cache_vision_outputs);
   options.save_dtype = std::array{at::kFloat, at::kBFloat16, at::kHalf}.at(
       fields.choice("save_dtype", {"float32", "bfloat16", "float16"}));
   options.checkpoint_quantization = static_cast<CheckpointQuantization>(
-      fields.choice("checkpoint_quantization", kCheckpointQuantizations));
+      fields.choice("checkpoint_quantization", kCheckpointQuantizations,
+                    static_cast<size_t>(options.checkpoint_quantization)));
   options.max_shard_bytes = fields.bytes("max_shard_size").value_or(options.max_shard_bytes);
 
   fields.update("load_best_model_at_end", options.load_best_model_at_end);
-  const auto named = fields.find<std::string>("metric_for_best_model");
-  std::string metric = named.value_or("loss");
+  const auto given_metric = fields.find<std::string>("metric_for_best_model");
+  std::string metric = given_metric.value_or("loss");
   if (!metric.starts_with("eval_")) metric.insert(0, "eval_");
   const bool greater = fields.get("greater_is_better", !metric.ends_with("loss"));
   update_non_negative(fields, "early_stopping_patience", options.early_stopping_patience);
   update_non_negative(fields, "early_stopping_threshold", options.early_stopping_threshold);
-  if (!named && !options.load_best_model_at_end &&
+  if (!given_metric && !options.load_best_model_at_end &&
       options.save_interval.strategy != StepInterval::kBest && options.early_stopping_patience == 0)
     return;
   require(options.eval_interval.strategy != StepInterval::kNever,
-          "The best checkpoint is chosen by evaluating, but eval_strategy is no. Set it, or leave "
-          "out load_best_model_at_end, metric_for_best_model, early_stopping_patience and the "
+          "The best checkpoint is chosen by evaluation, but eval_strategy is no. Set it, or remove "
+          "load_best_model_at_end, metric_for_best_model, early_stopping_patience and "
           "save_strategy best.");
   options.best_metric = {metric, greater};
 }
@@ -190,8 +202,15 @@ bool TrainOptions::resumes_in_place() const {
                                  store::Path(*resume_from_checkpoint) / "..", output_dir, ignored);
 }
 
+void register_option_reader(std::function<void(const Fields&, TrainOptions&)> reader) {
+  local_option_readers().push_back(std::move(reader));
+}
+
 TrainOptions TrainOptions::from_json(const std::string& text) {
-  const Fields fields = Fields::parse(text, "Options");
+  return read(Fields::parse(text, "Options"));
+}
+
+TrainOptions TrainOptions::read(const Fields& fields) {
   TrainOptions options;
   options.output_dir = fields.get<std::string>("output_dir", "");
   fields.update("overwrite_output_dir", options.overwrite_output_dir);
@@ -199,18 +218,18 @@ TrainOptions TrainOptions::from_json(const std::string& text) {
   fields.update("ignore_data_skip", options.ignore_data_skip);
   fields.update("input_checkpoints", options.input_checkpoints);
   read_data_order(fields, options);
-  read_optimisation(fields, options);
+  read_optimization(fields, options);
 
-  options.logging_interval = read_cadence(fields, "logging", options.logging_interval);
-  options.eval_interval =
-      read_cadence(fields, "eval", {StepInterval::kNever, options.logging_interval.steps});
+  options.logging_interval = read_interval(fields, "logging", options.logging_interval);
+  options.eval_interval = read_interval(
+      fields, "eval", {options.eval_interval.strategy, options.logging_interval.steps});
   fields.update("logging_first_step", options.logging_first_step);
   fields.update("eval_on_start", options.eval_on_start);
   update_non_negative(fields, "eval_delay", options.eval_delay);
-  read_saving(fields, options);
+  read_checkpointing(fields, options);
   read_memory(fields, options);
-  options.max_memory_bytes = fields.bytes("max_memory");
   read_precision(fields, options);
+  for (const auto& reader : local_option_readers()) reader(fields, options);
   fields.reject_unknown();
   return options;
 }

@@ -1,4 +1,4 @@
-"""The GPU check's own machinery, on the CPU."""
+"""The scripts behind `make gpu-check`, run on the CPU."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[3]
 
 
-def test_a_run_that_fails_loses_no_other(tmp_path):
+def test_a_failing_run_does_not_lose_the_other_results(tmp_path):
     options = ["--device=cpu", "--workloads=7b-qlora", "--steps=2", f"--out={tmp_path / 'out'}"]
     variants = ['{"no_such_option": 1}', '{"micro_batch_tokens": 16}']
     done = subprocess.run(
@@ -22,11 +22,11 @@ def test_a_run_that_fails_loses_no_other(tmp_path):
     )
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "A run of Burnish failed.")
     found = json.loads((tmp_path / "out").read_text())
-    usual, failed, varied = found["results"]["7b-qlora"].values()
+    baseline, failed, variant = found["results"]["7b-qlora"].values()
     assert "no_such_option" in failed["error"] and failed["error"][:100] in found["table"]
-    assert varied["plan"]["micro_batch_tokens"] == 16 != usual["plan"]["micro_batch_tokens"]
-    assert varied["losses"] == pytest.approx(usual["losses"], rel=1e-3)
-    for record in (usual, varied):
+    assert variant["plan"]["micro_batch_tokens"] == 16 != baseline["plan"]["micro_batch_tokens"]
+    assert variant["losses"] == pytest.approx(baseline["losses"], rel=1e-3)
+    for record in (baseline, variant):
         assert len(record["seconds"]) == 2
         assert record["profile"]["host"]
 
@@ -47,4 +47,4 @@ def test_a_stale_or_broken_engine_in_the_kit_is_not_used(monkeypatch, tmp_path, 
         archive.add(engine.parent, ".")
     site = gpu_site.Site(tmp_path / "gpu", installed=False)
     assert reason in site.use_kit()
-    assert (site.package / "cli.py").exists() and not (site.package / "_engine.so").exists()
+    assert (site.package / "cli/main.py").exists() and not (site.package / "_engine.so").exists()

@@ -1,4 +1,4 @@
-"""What is installed: the CMake package, and the tie to one version of torch."""
+"""What is installed: the CMake package, and the pin to one version of torch."""
 
 import os
 import re
@@ -46,13 +46,13 @@ def test_the_package_requires_the_torch_that_it_was_built_with():
     assert f"torch=={major}.{minor}.*" in requires("burnish")
 
 
-def test_another_minor_version_of_torch_is_one_line_with_the_mend():
+def test_another_minor_version_of_torch_is_one_line_with_the_fix():
     require_same_torch("2.11", "2.11.3+cu130")
     with pytest.raises(ImportError, match=r"^[^\n]*pip install 'torch==2\.11\.\*'[^\n]*$"):
         require_same_torch("2.11", "2.12.0")
 
 
-def test_a_cuda_build_beside_a_cpu_torch_is_one_line_with_the_mend():
+def test_a_cuda_build_beside_a_cpu_torch_is_one_line_with_the_fix():
     require_cuda_torch(True, "13.0")
     require_cuda_torch(False, None)
     with pytest.raises(ImportError, match=r"^[^\n]*rebuild Burnish[^\n]*$"):
@@ -66,8 +66,8 @@ def test_threads_follow_the_affinity_and_sleep_at_barriers():
         "from burnish import SFTTrainer; from burnish._native import engine;"
         "print(engine.machine()['threads'], os.environ.get('GOMP_SPINCOUNT'))"
     )
-    plain = {name: value for name, value in os.environ.items() if "OMP_" not in name}
-    env = plain | {"OMP_DISPLAY_ENV": "verbose"}
+    clean = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    env = clean | {"OMP_DISPLAY_ENV": "verbose"}
     child = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert child.stdout.split() == ["1", "None"], child.stderr
     assert f"GOMP_SPINCOUNT = '{SPINS}'" in child.stderr

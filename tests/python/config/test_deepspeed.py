@@ -1,5 +1,6 @@
 """DeepSpeed configs, against DeepSpeed's own schedules and batch arithmetic."""
 
+import copy
 import json
 import random
 
@@ -13,7 +14,7 @@ from burnish.config.compat.deepspeed import apply_deepspeed
 from burnish.errors import InputError
 
 # The shape of the config that transformers' documentation gives.
-AUTOMATIC = {
+ALL_AUTO = {
     "fp16": {"enabled": "auto", "loss_scale": 0, "loss_scale_window": 500, "hysteresis": 2},
     "bf16": {"enabled": "auto"},
     "optimizer": {
@@ -46,7 +47,7 @@ EXPLICIT = {
     "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "nvme", "nvme_path": "fast"}},
     "amp": {"enabled": False, "opt_level": "O1"},
 }
-MEANS = {
+EXPLICIT_AS_OPTIONS = {
     "per_device_train_batch_size": 2,
     "gradient_accumulation_steps": 3,
     "max_grad_norm": 0.3,
@@ -70,12 +71,12 @@ def read(config, **given):
     return args, "\n".join(notices)
 
 
-def test_auto_leaves_each_option_and_what_has_no_effect_is_named():
-    args, notices = read(AUTOMATIC, **MEANS)
-    assert args == SFTConfig(**MEANS)
+def test_auto_leaves_each_option_and_ignored_keys_are_named():
+    args, notices = read(ALL_AUTO, **EXPLICIT_AS_OPTIONS)
+    assert args == SFTConfig(**EXPLICIT_AS_OPTIONS)
     for key in ("zero_optimization.stage", "overlap_comm", "sub_group_size", "steps_per_print"):
         assert key in notices
-    args, notices = read(AUTOMATIC, fp16=True)
+    args, notices = read(ALL_AUTO, fp16=True)
     assert (args.compute_dtype, args.loss_scale_window) == ("float16", 500)
     assert "fp16.hysteresis" in notices
 
@@ -92,9 +93,11 @@ def test_precision(config, dtype):
     assert read(config)[0].compute_dtype == dtype
 
 
-@pytest.mark.parametrize("name", MEANS)
+@pytest.mark.parametrize("name", EXPLICIT_AS_OPTIONS)
 def test_a_conflict_names_the_key_and_the_option(name):
-    assert read(EXPLICIT, **{name: MEANS[name]})[0] == SFTConfig(**MEANS)
+    assert read(EXPLICIT, **{name: EXPLICIT_AS_OPTIONS[name]})[0] == SFTConfig(
+        **EXPLICIT_AS_OPTIONS
+    )
     other = {
         "bf16": False,
         "grad_accum_dtype": "fp32",
@@ -135,7 +138,7 @@ def test_a_conflict_names_the_key_and_the_option(name):
     ],
     ids=str,
 )
-def test_what_would_train_differently_is_refused(config, message):
+def test_what_would_train_differently_is_rejected(config, message):
     with pytest.raises(InputError, match=message):
         read(config)
 
@@ -175,18 +178,64 @@ def test_schedules_are_deepspeeds(kind, seed):
     else:
         params |= {"warmup_max_lr": 0.02, "warmup_min_lr": rng.random() / 1000}
     total = {} if kind == "WarmupLR" else {"total_num_steps": 30 if seed < 2 else 24}
-    written = params | (dict.fromkeys(total, "auto") if seed < 2 else total)
+    in_config = params | (dict.fromkeys(total, "auto") if seed < 2 else total)
     optimizer = {"type": "AdamW", "params": {"lr": 0.01}}
-    args, _ = read({"scheduler": {"type": kind, "params": written}, "optimizer": optimizer})
+    args, _ = read({"scheduler": {"type": kind, "params": in_config}, "optimizer": optimizer})
 
     theirs = torch.optim.SGD([torch.zeros(1)], 0.01)
-    schedule, wanted = getattr(lr_schedules, kind)(theirs, **params, **total), []
+    schedule, expected = getattr(lr_schedules, kind)(theirs, **params, **total), []
     for _ in range(30):
-        wanted.append(theirs.param_groups[0]["lr"])
+        expected.append(theirs.param_groups[0]["lr"])
         schedule.step()
     assert engine.learning_rates(json.dumps(args.for_engine()), 30) == pytest.approx(
-        wanted, rel=1e-9
+        expected, rel=1e-9
     )
+
+
+SECRET = "s3cr3t"
+SCHEDULER = {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 2, "total_num_steps": 9}}
+JUNK = [None, True, False, 0, -1, 3, 2.5, 2**31, 2**70, 10**400, float("inf"), float("nan")]
+JUNK += ["auto", "", SECRET, [], [0.9], [0.9, SECRET], {}, {"enabled": False}, {"key": SECRET}]
+
+
+def mutate(config, rng):
+    """Replaces, removes, renames or moves one key, at any depth."""
+    blocks = [config]
+    for block in blocks:
+        blocks += [value for value in block.values() if isinstance(value, dict) and value]
+    block = rng.choice(blocks)
+    key = rng.choice(list(block))
+    value = block.pop(key)
+    action = rng.randrange(6)
+    if action == 0:
+        block[key + "s"] = value
+    elif action == 1:
+        rng.choice(blocks)[key] = copy.deepcopy(value)
+    elif action > 2:
+        block[key] = copy.deepcopy(rng.choice(JUNK))
+
+
+@pytest.mark.parametrize("world_size", [1, 4])
+def test_a_mutated_config_is_translated_or_rejected_cleanly(monkeypatch, world_size):
+    monkeypatch.setenv("WORLD_SIZE", str(world_size))
+    monkeypatch.setenv("RANK", "0")
+    rng, rejected, trials = random.Random(world_size), 0, 300
+    explicit = EXPLICIT | {"train_batch_size": 24, "scheduler": SCHEDULER}
+    for _ in range(trials):
+        config = copy.deepcopy(rng.choice([ALL_AUTO, explicit]))
+        for _ in range(rng.randint(1, 3)):
+            mutate(config, rng)
+        try:
+            args, message = read(json.dumps(config))
+        except InputError as error:
+            rejected, message = rejected + 1, str(error)
+            assert message.startswith("the deepspeed option")
+        else:
+            assert args == read(config)[0]
+            if isinstance(total := config.get("train_batch_size"), int):
+                assert args.per_rank_batch_size * world_size == total
+        assert SECRET not in message
+    assert min(rejected, trials - rejected) > trials // 10  # Both outcomes are exercised.
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -198,7 +247,13 @@ def test_a_file_trains_as_its_flags_do(tiny_model, tmp_path, monkeypatch, capsys
     assert main([*sft, "--output_dir=file", "--deepspeed=ds.json"]) == 0
     assert "no effect from communication_data_type" in capsys.readouterr().err
     assert (
-        main([*sft, "--output_dir=flags", *(f"--{name}={value}" for name, value in MEANS.items())])
+        main(
+            [
+                *sft,
+                "--output_dir=flags",
+                *(f"--{name}={value}" for name, value in EXPLICIT_AS_OPTIONS.items()),
+            ]
+        )
         == 0
     )
     assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1

@@ -1,23 +1,18 @@
-"""Options against the installed TRL, and as flags, YAML and keywords."""
+"""Options match the installed TRL, and mean the same as flags, YAML keys and keywords."""
 
 import dataclasses
 import json
 import random
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import burnish
 from burnish import SFTConfig
-from burnish.cli.main import COMMANDS, parse
-from burnish.config.commands import SFTCommand
-from burnish.config.inference import GenerateOptions, LoadOptions
+from burnish.cli.commands import COMMANDS
+from burnish.cli.parser import parse
+from burnish.config.sft import SFTCommand
 from burnish.errors import InputError
 
-DOCS = Path(__file__).parents[3] / "docs"
 METHODS = ["dpo", "kto", "grpo", "gkd"]
 REQUIRED = ["sft", "--model_name_or_path", "model", "--dataset_name", "rows.jsonl"]
 
@@ -36,8 +31,8 @@ def defaults_of(*classes):
         field.name: field.default_factory()
         if field.default is dataclasses.MISSING
         else field.default
-        for kind in classes
-        for field in dataclasses.fields(kind)
+        for config in classes
+        for field in dataclasses.fields(config)
     }
 
 
@@ -48,9 +43,9 @@ def test_every_option_of_trl_is_known_with_its_default(method):
     from trl.experimental import gkd
     from trl.scripts.grpo import GRPOScriptArguments
 
-    name, command = f"{method.upper()}Config", COMMANDS[method][0]
+    name, command = f"{method.upper()}Config", COMMANDS[method].options
     config = getattr(gkd if method == "gkd" else trl, name)
-    settled_later = {"output_dir": "trainer_output", "bf16": True}
+    resolved_later = {"output_dir": "trainer_output", "bf16": True}
     # Left unset, these follow what an adapter was trained on.
     command_only = dict.fromkeys(("datasets", "load_in_4bit", "load_in_8bit"))
     script = (trl.ModelConfig, trl.ScriptArguments, trl.DatasetMixtureConfig)
@@ -58,8 +53,8 @@ def test_every_option_of_trl_is_known_with_its_default(method):
     for ours, theirs in [(getattr(burnish, name), [config]), (command, [config, *script])]:
         defaults = defaults_of(*theirs)
         assert ours(**defaults).notices() == []
-        expected = defaults | settled_later | (command_only if ours is command else {})
-        if "max_length" in expected:  # TRL's default would cut examples.
+        expected = defaults | resolved_later | (command_only if ours is command else {})
+        if "max_length" in expected:  # TRL's default would truncate examples.
             expected["max_length"] = None
         assert {name: getattr(ours(), name) for name in defaults} == expected
 
@@ -109,11 +104,11 @@ def test_flags_mean_what_they_do_in_trl(line):
         ("--output-dir=my-run", "output_dir", "my-run"),
     ],
 )
-def test_spellings(line, name, value):
+def test_flag_spellings_and_aliases(line, name, value):
     assert getattr(flags(*line.split()), name) == value
 
 
-def test_older_values_reach_the_engine_under_their_current_names():
+def test_legacy_values_reach_the_engine_under_their_current_names():
     args = SFTConfig(loss_type="chunked_nll", train_sampling_strategy="group_by_length")
     options = args.for_engine()
     assert (options["loss_type"], options["train_sampling_strategy"]) == ("nll", "random")
@@ -126,9 +121,9 @@ def test_older_values_reach_the_engine_under_their_current_names():
         ({"lerning_rate": 1}, "nearest is 'learning_rate'"),
         ({"learning_rate": "fast"}, "learning_rate must be a finite number"),
         ({"learning_rate": float("nan")}, "learning_rate must be a finite number"),
-        ({"max_steps": 1.5}, "max_steps must be a whole number"),
-        ({"max_steps": True}, "max_steps must be a whole number"),
-        ({"seed": 10**400}, "seed must be a whole number"),
+        ({"max_steps": 1.5}, "max_steps must be an integer"),
+        ({"max_steps": True}, "max_steps must be an integer"),
+        ({"seed": 10**400}, "seed must be an integer"),
         ({"packing": "perhaps"}, "packing must be true or false"),
         ({"torch_compile": 3}, "torch_compile must be true or false"),
         ({"eval_strategy": "best"}, "one of no, steps, epoch"),
@@ -136,13 +131,13 @@ def test_older_values_reach_the_engine_under_their_current_names():
         ({"grad_accum_dtype": "fp16"}, "one of fp32, bf16"),
         ({"warmup_ratio": 1}, "below 1"),
         ({"warmup_ratio": 0.1, "warmup_steps": 5}, "disagree"),
-        ({"push_to_hub": True}, "push_to_hub is refused.*hf upload"),
+        ({"push_to_hub": True}, "push_to_hub is not supported.*hf upload"),
         ({"optim": "adafactor"}, "one of adamw_torch_fused"),
-        ({"report_to": 3}, "report_to must be a list of names"),
+        ({"report_to": 3}, "report_to must be a list of strings"),
         ({"parallelism_config": {"tp_size": 2}}, "the parallel sizes"),
     ],
 )
-def test_bad_options_are_refused(given, message):
+def test_bad_options_are_rejected(given, message):
     with pytest.raises(InputError, match=message):
         SFTConfig(**given)
 
@@ -156,17 +151,17 @@ def test_assignment_is_checked_like_construction():
 
 
 @pytest.mark.parametrize("method", ["sft", *METHODS])
-def test_no_inert_option_is_silently_ignored(method):
-    kind = COMMANDS[method][0]
-    assert not kind.COMPAT_OPTIONS.keys() & kind().to_dict().keys()
-    for name, row in kind.COMPAT_OPTIONS.items():
+def test_no_compat_option_is_silently_ignored(method):
+    config = COMMANDS[method].options
+    assert not config.COMPAT_OPTIONS.keys() & config().to_dict().keys()
+    for name, row in config.COMPAT_OPTIONS.items():
         default = row.neutral_values[0]
         value = {bool: not default, int: 77, float: 0.77}.get(type(default), "secret")
         if row.is_rejected:
-            with pytest.raises(InputError, match=f"{name} is refused"):
-                kind(**{name: value})
+            with pytest.raises(InputError, match=f"{name} is not supported"):
+                config(**{name: value})
         else:
-            assert kind(**{name: value}).notices() == [f"no effect from {name}: {row.reason}."]
+            assert config(**{name: value}).notices() == [f"no effect from {name}: {row.reason}."]
 
 
 @pytest.mark.parametrize(
@@ -265,7 +260,7 @@ def test_flags_win_over_yaml(tmp_path):
         ("", "option: value"),
     ],
 )
-def test_bad_yaml_names_its_place(tmp_path, text, message):
+def test_bad_yaml_names_its_location(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         from_yaml(tmp_path, text)
 
@@ -273,62 +268,16 @@ def test_bad_yaml_names_its_place(tmp_path, text, message):
 @pytest.mark.parametrize("seed", range(10))
 def test_keywords_flags_and_yaml_agree(tmp_path, seed):
     rng = random.Random(seed)
-    draws = {
+    generators = {
         int: lambda: rng.randint(-5, 10**9),
         float: lambda: rng.random() * 10 ** rng.randint(-9, 3),
         bool: lambda: rng.random() < 0.5,
         str: lambda: rng.choice(["no", "1", "a b", "é", "null", "a-b=c"]),
     }
-    fields = [field for field in dataclasses.fields(SFTCommand) if field.type in draws]
+    fields = [field for field in dataclasses.fields(SFTCommand) if field.type in generators]
     given = {"use_peft": True, "qat": "int8"}
-    given |= {field.name: draws[field.type]() for field in rng.sample(fields, 15)}
+    given |= {field.name: generators[field.type]() for field in rng.sample(fields, 15)}
     expected = SFTCommand(model_name_or_path="model", dataset_name="rows.jsonl", **given)
     assert given.items() <= expected.to_dict().items()
     assert flags(*(f"--{name}={value}" for name, value in given.items())) == expected
     assert from_yaml(tmp_path, json.dumps(given)) == expected
-
-
-def test_help_loads_nothing_heavy():
-    script = (
-        "import contextlib, sys, burnish, burnish.cli.main\n"
-        "burnish.SFTConfig(), burnish.GRPOConfig(), burnish.LoraConfig()\n"
-        f"for words in [[], *([name] for name in {list(COMMANDS)})]:\n"
-        "    with contextlib.suppress(SystemExit): burnish.cli.main.main([*words, '--help'])\n"
-        "assert not {'torch', 'transformers', 'numpy', 'rich', 'yaml'} & set(sys.modules)"
-    )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "--learning_rate" in done.stdout
-
-
-def table_rows(heading):
-    section = (DOCS / "options.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    return [line.split(" | ") for line in section.splitlines() if line.startswith("| `")]
-
-
-def names_under(heading):
-    return {name for row in table_rows(heading) for name in re.findall(r"`(\w+)`", row[0])}
-
-
-def test_the_manual_lists_every_option_as_it_is():
-    def listed(heading):
-        return {row[0].strip("| `"): row[1] for row in table_rows(heading)}
-
-    def defaults(command):
-        return {
-            field.name: ""
-            if field.default is None
-            else f"`{json.dumps(field.default)}`".replace('"', "")
-            for field in dataclasses.fields(COMMANDS[command][0])
-        }
-
-    assert listed("Training") == defaults("sft")
-    assert listed("Generation") == defaults("chat")
-    for method in METHODS:
-        own = listed(method.upper()).items()
-        assert defaults(method).items() - defaults("sft").items() <= own <= defaults(method).items()
-    kinds = [LoadOptions, GenerateOptions, *(COMMANDS[name][0] for name in ["sft", *METHODS])]
-    rows = [row for kind in (*kinds, SFTConfig) for row in kind.COMPAT_OPTIONS.items()]
-    assert names_under("No effect") == {name for name, row in rows if not row.is_rejected}
-    assert names_under("Refused") == {name for name, row in rows if row.is_rejected}
-    assert names_under("Other spellings") == set(SFTCommand.ALIASES | LoadOptions.ALIASES)

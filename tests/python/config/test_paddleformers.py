@@ -9,7 +9,7 @@ import yaml
 from megatron_files import write_megatron
 from safetensors.torch import load_file
 
-from burnish.cli.main import parse
+from burnish.cli.parser import parse
 from burnish.errors import InputError
 
 GUIDE = {
@@ -72,7 +72,7 @@ def test_each_guide_config_trains_as_the_matching_command(
     oracle.assert_same_bits(load_file(f"out/{name}"), load_file(f"same/{name}"))
 
 
-def test_sources_are_mixed_and_a_second_run_goes_on(config, burnish):
+def test_sources_are_mixed_and_a_second_run_resumes(config, burnish):
     file = config(
         train_dataset_path="a.jsonl, b.jsonl",
         train_dataset_prob="0.5,0.5",
@@ -128,7 +128,7 @@ def test_keys_and_defaults(config, changes, name, value):
     assert getattr(parse(["train", config(**changes)])[1], name) == value
 
 
-def test_changes_win_and_stay_as_typed(config):
+def test_overrides_win_and_stay_as_typed(config):
     _, options, as_json = parse(
         ["train", config(), "output_dir=2026-01-01", "max_seq_len=64", "--json", "bf16=false"]
     )
@@ -148,12 +148,12 @@ def test_changes_win_and_stay_as_typed(config):
         ({"max_seq_len": "long"}, r"run.yaml, line 7: max_length must be"),
         ({"train_dataset_prob": "0.5,0.5"}, "1 sources and 2 weights"),
         ({"train_dataset_path": None, "train_dataset_prob": None}, "needs train_dataset_path"),
-        ({"num_nextn_predict_layers": 2}, "num_nextn_predict_layers is refused"),
+        ({"num_nextn_predict_layers": 2}, "num_nextn_predict_layers must be 0"),
         ({"use_global_causal_attn": True}, "needs the stage PT"),
         ({"download_hub": "aistudio"}, "name the folder"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(config, changes, message):
+def test_unsupported_settings_are_rejected(config, changes, message):
     with pytest.raises(InputError, match=message):
         parse(["train", config(**changes)])
 
@@ -166,9 +166,9 @@ def test_burnishs_own_sources_keep_their_mixing_and_evaluation(config):
 
 
 @pytest.mark.parametrize(
-    ("missing", "idle"),
+    ("missing", "ignored"),
     [("evaluation_strategy", "eval_dataset_path"), ("eval_dataset_path", "evaluation_strategy")],
 )
-def test_half_a_request_to_evaluate_is_named(config, burnish, missing, idle):
+def test_an_incomplete_evaluation_request_gets_a_notice(config, burnish, missing, ignored):
     _, err = burnish("train", config(do_eval=None, **{missing: None}))
-    assert f"no effect from {idle}:" in err
+    assert f"no effect from {ignored}:" in err

@@ -1,4 +1,4 @@
-"""Other tools' configs: their cost is bounded, harmless keys pass, and the rest is not ignored."""
+"""Other tools' configs: parsing is bounded, neutral keys pass, and no other key is dropped."""
 
 import json
 import random
@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from burnish import AutoModelForCausalLM, SFTConfig
-from burnish.cli.main import parse
+from burnish.cli.parser import parse
 from burnish.config.compat.accelerate import apply_accelerate
 from burnish.config.compat.deepspeed import apply_deepspeed
 from burnish.config.yaml_reader import MAX_CONFIG_SIZE, parse_yaml
@@ -24,24 +24,24 @@ CHAIN = "[&a0 [x], " + ", ".join(f"&a{n + 1} [*a{n}]" for n in range(99)) + "]"
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def workdir(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def written(text):
+def write_config(text):
     Path("f").write_text(text)
     return "f"
 
 
 def with_deepspeed(config, **given):
-    args = SFTConfig(deepspeed=written(config) if isinstance(config, str) else config, **given)
+    args = SFTConfig(deepspeed=write_config(config) if isinstance(config, str) else config, **given)
     apply_deepspeed(args)
     return args
 
 
 @pytest.mark.parametrize("value", [LISTS, MERGES, CHAIN, "&a [*a, *a]"], ids=lambda v: v[:12])
-def test_every_reader_refuses_aliases_that_explode(burnish, value):
-    file = written(f"datasets: {value}")
+def test_every_reader_rejects_exponential_aliases(burnish, value):
+    file = write_config(f"datasets: {value}")
     for words in (
         [*SFT, "--config", file],
         [*SFT, "--accelerate_config", file],
@@ -49,11 +49,11 @@ def test_every_reader_refuses_aliases_that_explode(burnish, value):
         ["merge", file, "out"],
     ):
         assert "f, line 1: with its aliases" in burnish(*words, status=2)[1]
-    assert "its aliases" in burnish("train", written(PADDLE), f"datasets={value}", status=2)[1]
+    assert "its aliases" in burnish("train", write_config(PADDLE), f"datasets={value}", status=2)[1]
 
 
-def test_a_config_past_the_size_limit_is_refused_unparsed():
-    for read in (lambda text: parse([*SFT, "--config", written(text)]), with_deepspeed):
+def test_a_config_past_the_size_limit_is_rejected_unparsed():
+    for read in (lambda text: parse([*SFT, "--config", write_config(text)]), with_deepspeed):
         with pytest.raises(InputError, match="more than 1,000,000 bytes"):
             read("[" * (MAX_CONFIG_SIZE + 1))
 
@@ -65,33 +65,35 @@ def test_ordinary_aliases_read_as_in_pyyaml():
         text = yaml.safe_dump(values)
         assert parse_yaml(text, "")[0] == yaml.safe_load(text)
     assert "*id" in text
-    file = written("x-base: &base {seed: 3, max_steps: 4}\n<<: *base\nmax_steps: 5")
+    file = write_config("x-base: &base {seed: 3, max_steps: 4}\n<<: *base\nmax_steps: 5")
     options = parse([*SFT, "--config", file])[1]
     assert (options.seed, options.max_steps) == (3, 5)
 
 
 def test_all_unknown_keys_are_named_at_once():
-    file = written("paking: true\nseed: 1\nlerning_rate: 1")
+    file = write_config("paking: true\nseed: 1\nlerning_rate: 1")
     for attempt, message in [
         (lambda: parse([*SFT, "--config", file, "--sed", "1"]), "line 1.*\n.*line 3.*\n.*'sed'"),
         (lambda: SFTConfig(paking=1, sed=2), "'paking'.*'packing'.*\n.*'sed'.*'seed'"),
-        (lambda: parse(["train", written(PADDLE + "foo: 1"), "bar=2"]), "'foo'.*\n.*'bar'"),
+        (lambda: parse(["train", write_config(PADDLE + "foo: 1"), "bar=2"]), "'foo'.*\n.*'bar'"),
         (lambda: with_deepspeed({"a": 1, "bf16": {"b": 2}, "c": {}}), "`bf16.b`, `a`, `c`"),
     ]:
         with pytest.raises(InputError, match=message):
             attempt()
 
 
-def test_harmless_keys_pass():
+def test_neutral_keys_pass():
     trl = {"_comment": "a", "save_safetensors": True, "use_liger": True, "neftune_noise_alpha": 0}
     trl |= {"dataset_kwargs": {"add_special_tokens": False}}
     trl |= {"accelerator_config": {"split_batches": False, "even_batches": True}}
     assert SFTConfig(**trl) == SFTConfig()
-    assert parse([*SFT, "--config", written(json.dumps(trl))])[1] == parse(SFT)[1]
+    assert parse([*SFT, "--config", write_config(json.dumps(trl))])[1] == parse(SFT)[1]
     paddle = "_comment: a\n_comment: b\ntemplate: qwen3\nbatch_p2p_comm: true\nbenchmark: true\n"
     paddle += "max_estimate_samples: 5\nsave_safetensors: false\nmoe_token_dispatcher_type: deepep"
-    assert parse(["train", written(PADDLE + paddle)]) == parse(["train", written(PADDLE)])
-    args = SFTConfig(accelerate_config=written("distributed_type: NO\n_comment: a\ngpu_ids: all"))
+    assert parse(["train", write_config(PADDLE + paddle)]) == parse(["train", write_config(PADDLE)])
+    args = SFTConfig(
+        accelerate_config=write_config("distributed_type: NO\n_comment: a\ngpu_ids: all")
+    )
     assert apply_accelerate(args) == []
     config = {"_comment": "a", "bf16": {"//": "b", "loss_scale": 0}, "log_level": "info"}
     config |= {"hybrid_engine": {"enabled": True}, "data_types": {"param_dtype": "bf16"}}
@@ -122,7 +124,7 @@ def test_deepspeeds_file_is_read_as_deepspeed_reads_it():
     )
 
 
-def test_keys_that_change_the_result_are_honoured():
+def test_keys_that_change_the_result_are_honored():
     autocast = {
         "torch_autocast": {"enabled": True, "dtype": "bfloat16"},
         "bf16": {"enabled": False},
@@ -130,7 +132,7 @@ def test_keys_that_change_the_result_are_honoured():
     args = with_deepspeed(autocast | {"dataloader_drop_last": True})
     assert (args.compute_dtype, args.dataloader_drop_last) == ("bfloat16", True)
     text = "compute_type: nf4\nlora: true\nbatch_size: 3\nmoe_router_bias_update_rate: 0.5"
-    args = parse(["train", written(PADDLE + text)])[1]
+    args = parse(["train", write_config(PADDLE + text)])[1]
     assert (args.bf16, args.load_in_4bit, args.per_device_train_batch_size) == (True, True, 3)
     assert args.router_bias_update_rate == 0.5
 
@@ -151,20 +153,22 @@ def test_keys_that_change_the_result_are_honoured():
         ("neftune_noise_alpha: 5", "lora_dropout"),
     ],
 )
-def test_or_else_refused_with_an_alternative(text, alternative):
+def test_unsupported_keys_are_rejected_with_an_alternative(text, alternative):
     with pytest.raises(InputError, match=alternative):
-        parse(["train", written(PADDLE + text)])
+        parse(["train", write_config(PADDLE + text)])
 
 
 @pytest.mark.parametrize("switch", ["lora: false", "fine_tuning: full"])
 def test_lora_settings_pass_where_lora_is_turned_off(switch):
-    args = parse(["train", written(f"{PADDLE}lora_rank: 4\nrslora: true\n{switch}")])[1]
+    args = parse(["train", write_config(f"{PADDLE}lora_rank: 4\nrslora: true\n{switch}")])[1]
     assert args.peft_config() is None
 
 
 def test_lora_path_brings_its_own_settings_but_no_other_base():
     Path("adapter_config.json").write_text('{"base_model_name_or_path": "Qwen/Qwen3-0.6B"}')
-    file = written(PADDLE + "lora: true\nlora_path: .\nlora_rank: 4\nlora_alpha: 2\nrslora: true")
+    file = write_config(
+        PADDLE + "lora: true\nlora_path: .\nlora_rank: 4\nlora_alpha: 2\nrslora: true"
+    )
     args = parse(["train", file])[1]
     assert (args.model_name_or_path, args.peft_config()) == (".", None)
     with pytest.raises(InputError, match="its own base, Qwen/Qwen3-0"):
@@ -181,23 +185,25 @@ def test_lora_path_brings_its_own_settings_but_no_other_base():
         ("do_eval: false\nsplit: 9,1", 0.1, "no"),
     ],
 )
-def test_megatron_data_is_held_out_only_if_evaluated_or_asked(text, held_out, strategy):
+def test_megatron_data_is_held_out_only_if_evaluated_or_split(text, held_out, strategy):
     text += "\nmodel_name_or_path: m\nstage: PT\ndataset_type: pretrain\ninput_dir: x"
-    args = parse(["train", written(text)])[1]
+    args = parse(["train", write_config(text)])[1]
     assert (args.test_split_size, args.eval_strategy) == (held_out, strategy)
 
 
-def test_a_flag_wins_over_the_files_other_way_to_name_data():
-    args = parse([*SFT, "--config", written("datasets: [a, b]")])[1]
+def test_a_data_flag_supersedes_the_files_other_data_keys():
+    args = parse([*SFT, "--config", write_config("datasets: [a, b]")])[1]
     assert (args.dataset_name, args.datasets) == ("rows.jsonl", None)
-    file = written("dataset_name: a\ndataset_config: b")
+    file = write_config("dataset_name: a\ndataset_config: b")
     args = parse([*SFT[:3], "--config", file, "--datasets", "c", "d"])[1]
     assert (args.dataset_name, args.datasets) == (None, ["c", "d"])
 
 
-def test_requests_about_ranks_and_devices_are_not_ignored(monkeypatch):
+def test_rank_and_device_settings_are_not_ignored(monkeypatch):
     with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES"):
-        apply_accelerate(SFTConfig(accelerate_config=written("distributed_type: NO\ngpu_ids: 2,3")))
+        apply_accelerate(
+            SFTConfig(accelerate_config=write_config("distributed_type: NO\ngpu_ids: 2,3"))
+        )
     with pytest.raises(InputError, match=r"`zenflow`.*offload_optimizer"):
         with_deepspeed({"zero_optimization": {"zenflow": {"topk_ratio": 0.1}}})
     (args := SFTConfig(full_determinism=True)).check_device("cpu")
