@@ -356,8 +356,8 @@ def gradients(model: Model, data: Dataset, options_json: str) -> tuple[float, di
 def learning_rates(options_json: str, total_steps: int) -> list[float]:
     """Each update's rate under Trainer's options."""
 
-def read_deepspeed(config_json: str, place: str, given_json: str) -> tuple[str, list[str]]:
-    """The options that a DeepSpeed config sets, as JSON, and notes. A conflict is refused."""
+def option_defaults(reader: str, options_json: str) -> dict[str, Any]:
+    """Each option that "train", "parallel" or a method reads, with its C++ default or None."""
 
 class PromptDataset:
     def __init__(

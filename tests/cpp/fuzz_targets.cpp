@@ -7,7 +7,6 @@
 #include "burnish/hardware/topology.h"
 #include "burnish/plan/parameter_counts.h"
 #include "burnish/report/page.h"
-#include "burnish/train/deepspeed.h"
 #include "burnish/weights/recipe.h"
 #include "fuzz.h"
 
@@ -145,8 +144,6 @@ void read_settings(const store::Path& folder) {
       (void)train::TrainOptions::from_json(text);
     } else if (name == "data") {
       (void)data::DatasetOptions::from_json(text);
-    } else if (name == "deepspeed") {
-      (void)train::read_deepspeed(Fields::parse(text, name), Fields::parse("{}", "Options"));
     } else if (name == "merge") {
       (void)weights::Recipe(Fields::parse(text, name));
     } else if (name == "topology") {
@@ -181,8 +178,8 @@ std::vector<FuzzTarget> fuzz_targets() {
       {"model_configs", lines("models.jsonl"), {"models", "models/families"}, read_model_config},
       {"settings",
        lines("settings.jsonl"),
-       {"train/options.cpp", "train/deepspeed.cpp", "optim/schedule.cpp", "objectives",
-        "weights/recipe.cpp", "doctor/topology.cpp"},
+       {"train/options.cpp", "optim/schedule.cpp", "objectives", "weights/recipe.cpp",
+        "doctor/topology.cpp"},
        read_settings},
       {"run_records", folders({"run-v1"}), {"report"}, write_report},
   };

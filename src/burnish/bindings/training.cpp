@@ -4,9 +4,9 @@
 
 #include "burnish/models/io/model_folder.h"
 #include "burnish/models/io/weight_bindings.h"
+#include "burnish/objectives/method.h"
 #include "burnish/objectives/sft.h"
 #include "burnish/store/folder_lock.h"
-#include "burnish/train/deepspeed.h"
 #include "burnish/train/event_file.h"
 #include "burnish/train/monitor/metrics_log.h"
 
@@ -53,12 +53,20 @@ std::vector<double> learning_rates(const std::string& options, int64_t total_ste
   return rates;
 }
 
-std::pair<std::string, std::vector<std::string>> read_deepspeed(const std::string& config,
-                                                                const std::string& place,
-                                                                const std::string& given) {
-  auto [options, notices] =
-      train::read_deepspeed(Fields::parse(config, place), Fields::parse(given, "Options"));
-  return {options, notices};
+py::dict option_defaults(const std::string& reader, const std::string& options_json) {
+  const Fields fields = Fields::parse(options_json, "Options");
+  py::dict result;
+  if (reader == "train") {
+    const auto bytes = static_cast<double>(train::TrainOptions::read(fields).max_shard_bytes);
+    result["max_shard_size"] = formatted("{}GB", bytes / 1e9);
+  } else if (reader == "parallel") {
+    static_cast<void>(comm::ParallelDims::read(fields, 1));
+  } else {
+    objectives::Method::check_fields(reader, fields);
+  }
+  for (const std::string& key : fields.accessed_keys()) result.attr("setdefault")(key);
+  for (const auto& [key, value] : fields.defaults()) result[key.c_str()] = value;
+  return result;
 }
 
 std::unique_ptr<BoundTrainer> make_trainer(Model& model, const Dataset& data,
@@ -257,7 +265,7 @@ void bind_training(py::module_& module) {
   module.def("checkpoints_in", train::checkpoints_in, "folder"_a);
   module.def("evaluate", evaluate, "model"_a, "data"_a, "micro_batch_tokens"_a = 0);
   module.def("gradients", gradients, "model"_a, "data"_a, "options_json"_a);
-  module.def("read_deepspeed", read_deepspeed, "config_json"_a, "place"_a, "given_json"_a);
+  module.def("option_defaults", option_defaults, "reader"_a, "options_json"_a);
   module.def("learning_rates", learning_rates, "options_json"_a, "total_steps"_a);
 }
 

@@ -201,6 +201,7 @@ double Fields::probability(const std::string& key, double fallback) const {
 
 size_t Fields::choice(const std::string& key, std::span<const std::string_view> choices,
                       size_t fallback) const {
+  if (fallback < choices.size()) defaults_.try_emplace(key, std::string(choices[fallback]));
   const auto text = find<std::string>(key);
   if (!text) return fallback;
   const auto found = std::ranges::find(choices, *text);

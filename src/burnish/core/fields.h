@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <initializer_list>
+#include <map>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
@@ -10,6 +11,8 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
+#include <variant>
 #include <vector>
 
 namespace burnish {
@@ -49,6 +52,7 @@ class Fields {
 
   template <class T>
   [[nodiscard]] T get(const std::string& key, T fallback) const {
+    if constexpr (std::is_convertible_v<T, Default>) defaults_.try_emplace(key, fallback);
     return find<T>(key).value_or(std::move(fallback));
   }
 
@@ -90,6 +94,9 @@ class Fields {
   /// The keys that calls have asked for, given or not.
   [[nodiscard]] const std::set<std::string>& accessed_keys() const { return accessed_; }
   [[nodiscard]] bool was_accessed(const std::string& key) const { return accessed_.contains(key); }
+  using Default = std::variant<bool, int64_t, double, std::string, std::vector<std::string>>;
+  /// The fallback that each key was read with. Tests compare them with Python's declared defaults.
+  [[nodiscard]] const std::map<std::string, Default>& defaults() const { return defaults_; }
   [[noreturn]] void fail(const std::string& key, std::string_view problem) const;
 
  private:
@@ -98,6 +105,7 @@ class Fields {
   std::shared_ptr<const Json> object_;
   std::string source_;
   mutable std::set<std::string> accessed_;
+  mutable std::map<std::string, Default> defaults_;
 };
 
 }  // namespace burnish

@@ -42,6 +42,10 @@ void Method::check(const std::string& name, const std::string& options) {
   recipe_for(name, Fields::parse(options, "Options"));
 }
 
+void Method::check_fields(const std::string& name, const Fields& options) {
+  recipe_for(name, options);
+}
+
 plan::Workload Method::workload(const std::string& name, const std::string& options,
                                 const nn::DecoderSpec& model, const data::PromptDataset& data) {
   const Spec recipe = recipe_for(name, Fields::parse(options, "Options"));

@@ -36,6 +36,7 @@ class Method {
          MethodResources parts);
   /// Refuses what the constructor would refuse of these two.
   static void check(const std::string& name, const std::string& options);
+  static void check_fields(const std::string& name, const Fields& options);
 
   /// What such a method would ask of the machine. The model and the data must outlive the result.
   static plan::Workload workload(const std::string& name, const std::string& options,
