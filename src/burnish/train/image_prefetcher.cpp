@@ -1,6 +1,11 @@
 #include "burnish/train/image_prefetcher.h"
 
 namespace burnish::train {
+namespace {
+
+const LocalOption<bool> kCacheVisionOutputs("cache_vision_outputs", true);
+
+}  // namespace
 
 ImagePrefetcher::ImagePrefetcher(const nn::Decoder& model, const TrainOptions& options,
                                  bool come_again) {
@@ -10,7 +15,7 @@ ImagePrefetcher::ImagePrefetcher(const nn::Decoder& model, const TrainOptions& o
   const nn::VisionModel* vision = model.vision();
   std::optional<nn::VisionTowerCache> cache;
   if (vision != nullptr && vision->tower_parameters().frozen && come_again &&
-      options.cache_vision_outputs) {
+      kCacheVisionOutputs(options)) {
     const store::Path folder = options.output_dir / ".vision-outputs";
     const comm::Group& world = model.mesh().world;
     std::error_code error;
