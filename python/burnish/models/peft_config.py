@@ -2,50 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
 
+from burnish.config.peft import LORA_DEFAULTS
 from burnish.errors import InputError
 from burnish.hub import ModelSource, read_json
 from burnish.redaction import describe_type
 
-DEFAULTS = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "target_modules": None}
 # PEFT's variants that compute as the plain adapter does, and train in another way.
 _TRAINING_VARIANTS = ("velora_config", "monteclora_config", "rank_dropout", "module_dropout")
-
-
-class _PeftConfig(SimpleNamespace):
-    _GIVEN: ClassVar[dict[str, Any]]
-
-    def __init__(self, **fields: Any) -> None:
-        super().__init__(**self._GIVEN | fields)
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-
-class LoraConfig(_PeftConfig):
-    """Takes the keywords of PEFT's LoraConfig, with its defaults, and needs no PEFT."""
-
-    _GIVEN: ClassVar[dict[str, Any]] = DEFAULTS
-
-
-class LoKrConfig(_PeftConfig):
-    """Takes the keywords of PEFT's LoKrConfig."""
-
-    _GIVEN: ClassVar[dict[str, Any]] = {"peft_type": "LOKR"}
-
-
-class VeraConfig(_PeftConfig):
-    """Takes the keywords of PEFT's VeraConfig."""
-
-    _GIVEN: ClassVar[dict[str, Any]] = {"peft_type": "VERA"}
-
-
-class PrefixTuningConfig(_PeftConfig):
-    """Takes the keywords of PEFT's PrefixTuningConfig."""
-
-    _GIVEN: ClassVar[dict[str, Any]] = {"peft_type": "PREFIX_TUNING"}
 
 
 def check_trainable(source: ModelSource) -> None:
@@ -76,7 +41,7 @@ def adapter_json(config: Any, base: ModelSource) -> str:
             "model with save_pretrained first."
         )
     origin = {"base_model_name_or_path": base.name, "revision": base.revision}
-    defaults = DEFAULTS if fields.get("peft_type", "LORA") == "LORA" else {}
+    defaults = LORA_DEFAULTS if fields.get("peft_type", "LORA") == "LORA" else {}
     fields = {"peft_type": "LORA", **defaults, **fields, **origin}
     fields["task_type"] = fields.get("task_type") or "CAUSAL_LM"
     try:
