@@ -1,10 +1,10 @@
-"""Starts torch with OpenMP threads that soon sleep while they wait."""
+"""Imports torch with a short OpenMP spin-wait."""
 
 import os
 import sys
 
-# GNU OpenMP's own 300,000 last for milliseconds, which a thread on a shared or throttled core takes
-# from the one that it is waiting for. These outlast the gap between two kernels.
+# GNU OpenMP's default of 300,000 spins lasts milliseconds. On a shared or throttled core, that time
+# is taken from the thread being waited for. This count still covers the gap between two kernels.
 SPINS = 5000
 
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from burnish.config.commands import InspectCommand
-from burnish.config.training import PretrainConfig
+from burnish.config.pretrain import PretrainConfig
 from burnish.console import Note, emit_notices, printable
 from burnish.data import MissingSplit
 from burnish.data.context_length import ContextLength
@@ -123,7 +123,7 @@ def _held_out(preparer: SftDataBuilder, args: InspectCommand) -> EvalSets:
     return {}
 
 
-def inspect(args: InspectCommand) -> dict[str, Any]:
+def run(args: InspectCommand) -> dict[str, Any]:
     emit_notices(*args.notices())
     args.require_single_eval_source()
     name = str(args.model_name_or_path)

@@ -230,7 +230,7 @@ class AutoModelForCausalLM:
         folder = Path(save_directory).expanduser().resolve()
         shard_bytes = engine.parse_size("max_shard_size", str(max_shard_size))
         beside = self.prepare_save(files or {})
-        dtype = LoadOptions(dtype=dtype).dtype
+        dtype = LoadOptions(dtype=dtype).dtype  # type: ignore[arg-type]
         output_folder.check_save(self, folder, beside, overwrite, inputs)
         self.saver.save(self.native, self.source, SaveTarget(folder, beside, shard_bytes), dtype)
         self.saved_folders.add(folder)

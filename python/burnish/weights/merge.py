@@ -74,7 +74,7 @@ def merge(recipe: str | Path | Mapping[str, Any], output_dir: str | Path, **opti
     """`burnish merge`, with the YAML file's name or its contents."""
     if isinstance(recipe, Mapping):
         return run(MergeCommand(output_dir=output_dir, **options), recipe)
-    return run(MergeCommand(recipe=recipe, output_dir=output_dir, **options))
+    return run(MergeCommand(recipe=str(recipe), output_dir=output_dir, **options))
 
 
 def run(args: MergeCommand, recipe: Mapping[str, Any] | None = None) -> dict[str, Any]:

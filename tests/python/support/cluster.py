@@ -6,7 +6,8 @@ import tempfile
 import traceback
 
 SECONDS = 120
-PRELOADED = """burnish.cli.commands pytest transformers.models.auto.tokenization_auto
+PRELOADED = """burnish.cli.train burnish.trainers.sft burnish.trainers.dpo burnish.trainers.grpo
+    pytest transformers.models.auto.tokenization_auto
     transformers.tokenization_utils_tokenizers"""
 
 

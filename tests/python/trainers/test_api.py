@@ -325,7 +325,7 @@ def test_stop_strings_follow_transformers(tiny_model):
 
 def test_generate_refuses_or_reports_what_it_cannot_do(tiny_model, capsys):
     model = AutoModelForCausalLM.from_pretrained(tiny_model())
-    for given, message in [({"num_beams": 2}, "refused"), ({"top_q": 1}, "nearest is 'top_")]:
+    for given, message in [({"num_beams": 2}, "not supported"), ({"top_q": 1}, "nearest is 'top_")]:
         with pytest.raises(InputError, match=message):
             model.generate(IDS, **given)
     model.generate(IDS, temperature=0.5)

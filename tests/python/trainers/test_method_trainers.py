@@ -225,7 +225,7 @@ def test_kto_reports_identical_pairs_and_unbalanced_labels(burnish):
         ("grpo", None, {"reward_funcs": "acuracy_reward"}, "one of accuracy_reward"),
         ("grpo", None, {"reward_funcs": "other"}, "other is no reward model"),
         ("grpo", [{"prompt": "a"}], {"reward_funcs": "accuracy_reward"}, "argument: 'solution'"),
-        ("grpo", None, {"generation_kwargs": '{"num_beams": 2}'}, "num_beams is refused"),
+        ("grpo", None, {"generation_kwargs": '{"num_beams": 2}'}, "num_beams is not supported"),
         ("grpo", None, {"generation_kwargs": '{"eos_token_id": 999}'}, "999 is no token"),
         ("gkd", None, {"teacher_model_name_or_path": "foreign"}, "foreign has another tokenizer"),
         ("gkd", None, {"teacher_model_name_or_path": None}, "needs --teacher_model_name"),
