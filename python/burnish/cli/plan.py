@@ -9,8 +9,9 @@ from burnish._native import engine
 from burnish.config.compat.accelerate import apply_accelerate
 from burnish.config.compat.deepspeed import apply_deepspeed
 from burnish.config.inference import LoadOptions
+from burnish.config.pretrain import PretrainConfig
 from burnish.config.quantization import merge_formats
-from burnish.config.training import PretrainConfig, SFTConfig
+from burnish.config.sft import SFTConfig
 from burnish.console import emit_notices, note, printable
 from burnish.data.cache.lazy_tokenizer import LazyTokenizer
 from burnish.data.context_length import ContextLength

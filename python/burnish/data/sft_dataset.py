@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from burnish._native import engine
-from burnish.config.training import ExampleOptions, PretrainConfig, TrainingConfig
+from burnish.config.data import ExampleOptions
+from burnish.config.pretrain import PretrainConfig
+from burnish.config.training import TrainingConfig
 from burnish.console import emit_notices, info, note
 from burnish.data import EncodeOptions
 from burnish.data.cache.folder import Cache

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from burnish.config.training import CHECKPOINT_PREFIX, SFTConfig
+from burnish.config.sft import SFTConfig
+from burnish.config.training import CHECKPOINT_PREFIX
 from burnish.console import warn
 from burnish.errors import InputError
 from burnish.hub import ModelSource, read_json

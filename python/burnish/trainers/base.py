@@ -13,8 +13,9 @@ from burnish.config import launcher_env
 from burnish.config.compat.accelerate import apply_accelerate
 from burnish.config.compat.deepspeed import apply_deepspeed
 from burnish.config.inference import LoadOptions
+from burnish.config.pretrain import PretrainConfig
 from burnish.config.quantization import format_from_bnb_config, merge_formats
-from burnish.config.training import PretrainConfig, TrainingConfig
+from burnish.config.training import TrainingConfig
 from burnish.console import clear_warnings, emit_notices, info, note, warn, warning_summary
 from burnish.data.settings import lazy_tokenizer, open_cache
 from burnish.devices import print_device_summary

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from burnish._native import engine
+from burnish.config.gkd import GKDConfig
+from burnish.config.grpo import GRPOConfig
 from burnish.config.inference import LoadOptions
-from burnish.config.methods import GKDConfig, GRPOConfig
 from burnish.console import emit_notices, note, warn
 from burnish.data.prompt_dataset import PromptData
 from burnish.data.tokenize import prompts

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from burnish._native import engine
-from burnish.config.methods import DPOConfig, KTOConfig, MethodConfig, ReferenceModelConfig
+from burnish.config.dpo import DPOConfig
+from burnish.config.kto import KTOConfig
+from burnish.config.methods import MethodConfig, ReferenceModelConfig
 from burnish.console import note, warn
 from burnish.data import Rows
 from burnish.data.context_length import ContextLength

@@ -8,7 +8,7 @@ from typing import Any
 
 from burnish._native import engine
 from burnish.config.base import unknown_option_error
-from burnish.config.training import PretrainConfig
+from burnish.config.pretrain import PretrainConfig
 from burnish.console import info, note
 from burnish.errors import InputError
 from burnish.hub import ModelSource, read_json

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from burnish._native import engine
-from burnish.config.training import SFTConfig
+from burnish.config.sft import SFTConfig
 from burnish.console import note
 from burnish.data.context_length import ContextLength
 from burnish.data.sft_dataset import SftDataBuilder, finalize_eval_sets

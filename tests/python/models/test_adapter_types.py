@@ -30,7 +30,7 @@ from safetensors.torch import load_file, save_file
 
 import burnish
 from burnish._native import engine
-from burnish.config.commands import SFTCommand
+from burnish.config.sft import SFTCommand
 from burnish.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")

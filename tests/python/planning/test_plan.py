@@ -12,7 +12,7 @@ import zoo
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from burnish._native import engine
-from burnish.cli.main import parse
+from burnish.cli.parser import parse
 
 LLAMA_8B = {"model_type": "llama", "vocab_size": 128_256, "intermediate_size": 14_336}
 LLAMA_8B |= {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}

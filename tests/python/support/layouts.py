@@ -10,7 +10,7 @@ import pytest
 
 import burnish
 from burnish._native import engine
-from burnish.config.training import SFTConfig
+from burnish.config.sft import SFTConfig
 from burnish.distributed.process_group import job
 
 GLOBAL_BATCH_SIZE = 12

@@ -21,7 +21,7 @@ from burnish import (
     SFTTrainer,
     TrainerCallback,
 )
-from burnish.cli.main import parse
+from burnish.cli.parser import parse
 from burnish.errors import InputError, RunError
 from burnish.trainers import overrides
 
