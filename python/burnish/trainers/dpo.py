@@ -1,6 +1,6 @@
 """Direct preference optimization (Rafailov et al., 2023, arXiv:2305.18290)."""
 
-from burnish.config.methods import DPOConfig
+from burnish.config.dpo import DPOConfig
 from burnish.trainers.preference import PreferenceTrainer
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from burnish.config.gkd import GKDConfig
 from burnish.config.inference import LoadOptions
-from burnish.config.methods import GKDConfig
 from burnish.console import emit_notices, note, warn
 from burnish.errors import InputError
 from burnish.trainers.arguments import reject_unsupported

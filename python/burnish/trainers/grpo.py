@@ -3,7 +3,7 @@
 from typing import Any
 
 from burnish._native import engine
-from burnish.config.methods import GRPOConfig
+from burnish.config.grpo import GRPOConfig
 from burnish.console import warn
 from burnish.data.tokenize.prompts import EncodedPrompts
 from burnish.errors import InputError

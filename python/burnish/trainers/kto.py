@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from burnish.config.methods import KTOConfig
+from burnish.config.kto import KTOConfig
 from burnish.data.settings import check_max_length
 from burnish.data.tokenize.prompts import EncodedPrompts
 from burnish.trainers.preference import PreferenceTrainer
