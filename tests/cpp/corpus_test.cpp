@@ -19,7 +19,7 @@ store::MappedArray<int64_t> squares(int64_t count) {
   return array;
 }
 
-TEST(MappedArray, KeepsItsItemsWhenItMovesToAFileAndGivesItsPagesBack) {
+TEST(MappedArray, KeepsItemsAfterSpillingToFileAndReleasingPages) {
   auto array = squares(300'000);
   array.buffer().release();
   array.grow_to(300'001);
@@ -29,7 +29,7 @@ TEST(MappedArray, KeepsItsItemsWhenItMovesToAFileAndGivesItsPagesBack) {
   EXPECT_EQ(array.at(300'000), 0);
 }
 
-TEST(SectionReader, ReadsBackWhatWasWrittenAndRefusesEveryShorterFile) {
+TEST(SectionReader, RoundTripsAndRejectsEveryTruncation) {
   const testing::ScratchFolder folder;
   const auto path = folder.path / "a";
   store::SectionWriter writer(path);
@@ -44,7 +44,7 @@ TEST(SectionReader, ReadsBackWhatWasWrittenAndRefusesEveryShorterFile) {
   }
 }
 
-TEST(Packing, TightensWithoutMoreBinsOrALostItem) {
+TEST(Packing, RefinementAddsNoBinAndLosesNoItem) {
   for (uint64_t seed = 0; seed < 8; ++seed) {
     std::vector<int64_t> lengths(3000);
     for (size_t i = 0; i < lengths.size(); ++i)
@@ -64,12 +64,12 @@ TEST(Packing, TightensWithoutMoreBinsOrALostItem) {
   }
 }
 
-TEST(Mixing, InterleavesByWeightAtEveryPointUntilAllAreUsedUp) {
+TEST(Mixing, InterleavesByWeightUntilAllAreExhausted) {
   const std::vector<MixSource> sources{{.size = 30, .subset = {.weight = 3}},
                                        {.size = 50, .subset = {.weight = 1}}};
   std::array<int64_t, 2> counts{};
-  for (const ExampleRef pick : mix(sources, {.strategy = MixStrategy::kAllExhausted})) {
-    ++counts.at(pick.source());
+  for (const ExampleRef ref : mix(sources, {.strategy = MixStrategy::kAllExhausted})) {
+    ++counts.at(ref.source());
     EXPECT_LE(std::abs(counts[0] - 3 * counts[1]), 4);
   }
   EXPECT_EQ(counts[1], 50);

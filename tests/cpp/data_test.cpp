@@ -34,7 +34,7 @@ std::vector<int64_t> sums_of(const auto& groups, const std::vector<int64_t>& len
   return sums;
 }
 
-TEST(Packing, FillsBinsWithinCapacityAndLeavesNoTwoThatCouldBeOne) {
+TEST(Packing, RespectsCapacityAndLeavesNoMergeableBins) {
   for (uint64_t seed = 0; seed < 200; ++seed) {
     const auto lengths = random_lengths(seed, 100);
     auto sums = sums_of(pack(lengths, 100, false), lengths);
@@ -44,7 +44,7 @@ TEST(Packing, FillsBinsWithinCapacityAndLeavesNoTwoThatCouldBeOne) {
   }
 }
 
-TEST(MicroBatches, KeepToTheBudgetUnlessOneDocumentExceedsIt) {
+TEST(MicroBatches, StayWithinBudgetUnlessOneDocumentExceedsIt) {
   for (uint64_t seed = 0; seed < 200; ++seed) {
     const auto lengths = random_lengths(seed, 150);
     const Groups groups = split_evenly(lengths, 100);
@@ -55,7 +55,7 @@ TEST(MicroBatches, KeepToTheBudgetUnlessOneDocumentExceedsIt) {
   EXPECT_EQ(sums_of(split_evenly(lengths, 100), lengths), (std::vector<int64_t>{60, 60}));
 }
 
-TEST(Batches, HaveNoTargetAcrossDocumentsAndMaskEachFromTheOthers) {
+TEST(Batches, HaveNoCrossDocumentTargetsOrAttention) {
   Examples examples;
   examples.add(std::vector{5, 6, 7}, 2);
   examples.add(std::vector{8, 9});
@@ -68,7 +68,7 @@ TEST(Batches, HaveNoTargetAcrossDocumentsAndMaskEachFromTheOthers) {
   EXPECT_EQ(batch.within_window(2).end, (std::vector{2, 3, 3, 5, 5}));
 }
 
-TEST(Datasets, RefuseIdsAndLengthsThatTheModelCannotRead) {
+TEST(Datasets, RejectIdsAndLengthsBeyondModelLimits) {
   Examples examples;
   examples.add(std::vector{1, 2, 9});
   const Dataset data(examples);
@@ -77,16 +77,16 @@ TEST(Datasets, RefuseIdsAndLengthsThatTheModelCannotRead) {
   EXPECT_THROW(data.check_model_limits(10, 2), InputError);
 }
 
-TEST(Samplers, ServeEachRowOnceAnEpochFromAnyStartingPoint) {
+TEST(Samplers, YieldEachIndexOncePerEpochFromAnyStep) {
   const SamplerOptions options{.batch_size = 2, .batches_per_step = 2, .seed = 3};
   Sampler sampler(11, options);
   ASSERT_EQ(sampler.steps_per_epoch(), 3);
   std::vector<std::vector<int64_t>> epochs(2);
-  for (int64_t update = 0; update < 6; ++update) {
-    const auto rows = sampler.indices(update);
+  for (int64_t step = 0; step < 6; ++step) {
+    const auto indices = sampler.indices(step);
     Sampler fresh(11, options);
-    EXPECT_TRUE(std::ranges::equal(rows, fresh.indices(update)));
-    std::ranges::copy(rows, std::back_inserter(epochs[update / 3]));
+    EXPECT_TRUE(std::ranges::equal(indices, fresh.indices(step)));
+    std::ranges::copy(indices, std::back_inserter(epochs[step / 3]));
   }
   std::vector<int64_t> all(11);
   std::iota(all.begin(), all.end(), 0);

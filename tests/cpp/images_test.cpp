@@ -11,52 +11,51 @@
 namespace burnish {
 namespace {
 
-TEST(PixelPrefetcher, MakesEachPictureOnceAndKeepsAFailureForItsTaker) {
+TEST(PixelPrefetcher, LoadsEachImageOnceAndRethrowsOnTake) {
   constexpr int64_t kCount = 40;
   constexpr int64_t kBroken = 7;
-  std::atomic<int64_t> made = 0;
-  const auto gallery = std::make_shared<data::ImageStore>();
-  // So large that only a few may be made ahead.
+  std::atomic<int64_t> loads = 0;
+  const auto image_store = std::make_shared<data::ImageStore>();
+  // Large enough that only a few fit in the lookahead.
   for (int64_t i = 0; i < kCount; ++i) {
-    gallery->add(0, {.height = 2048, .width = 2048, .key = static_cast<uint64_t>(i)},
-                 std::to_string(i));
+    image_store->add(0, {.height = 2048, .width = 2048, .key = static_cast<uint64_t>(i)},
+                     std::to_string(i));
   }
-  gallery->set_loader([&](std::string_view origin) {
-    ++made;
+  image_store->set_loader([&](std::string_view origin) {
+    ++loads;
     require(origin != std::to_string(kBroken), "broken");
     return ops::empty({1}, at::kFloat).fill_(std::stod(std::string(origin)));
   });
   {
-    data::PixelPrefetcher queue(3);
+    data::PixelPrefetcher prefetcher(3);
     for (int round = 0; round < 2; ++round) {
-      for (const data::Image& picture : gallery->images_of(0)) queue.prefetch(picture);
+      for (const data::Image& image : image_store->images_of(0)) prefetcher.prefetch(image);
     }
-    for (const data::Image& picture : gallery->images_of(0)) {
-      EXPECT_LE(made, picture.index + 3);
-      if (picture.index == kBroken) {
-        EXPECT_THROW(static_cast<void>(queue.take(picture)), InputError);
+    for (const data::Image& image : image_store->images_of(0)) {
+      EXPECT_LE(loads, image.index + 3);
+      if (image.index == kBroken) {
+        EXPECT_THROW(static_cast<void>(prefetcher.take(image)), InputError);
       } else {
-        EXPECT_EQ(queue.take(picture).item<int64_t>(), picture.index);
+        EXPECT_EQ(prefetcher.take(image).item<int64_t>(), image.index);
       }
     }
   }
-  EXPECT_EQ(made, kCount);
+  EXPECT_EQ(loads, kCount);
 }
 
-TEST(PatchLayout, PatchesSeeEachOtherJustWithinTheirWindowAndFrame) {
+TEST(PatchLayout, PatchesAttendOnlyWithinTheirWindowAndFrame) {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
-  const auto up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
-  for (int trial = 0; trial < 50; ++trial) {
+  const auto up_to = [&](int64_t max) { return 1 + static_cast<int64_t>(random() % max); };
+  for (int repeat = 0; repeat < 50; ++repeat) {
     const nn::VisionSpec spec{.spatial_merge_size = up_to(3),
                               .layers = {{.attention = {.window = {up_to(3)}}}}};
     nn::PatchLayout layout(spec);
     std::vector<int64_t> frame_of;
-    for (int64_t picture = 0; picture < 2; ++picture) {
+    for (int64_t image = 0; image < 2; ++image) {
       const nn::PatchGrid grid{up_to(2), spec.spatial_merge_size * up_to(4),
                                spec.spatial_merge_size * up_to(4)};
       layout.add(grid);
-      for (int64_t i = 0; i < grid.patches(); ++i)
-        frame_of.push_back(2 * picture + i / grid.area());
+      for (int64_t i = 0; i < grid.patches(); ++i) frame_of.push_back(2 * image + i / grid.area());
     }
     std::vector<int64_t> all(frame_of.size());
     std::iota(all.begin(), all.end(), 0);

@@ -14,8 +14,8 @@ using data::Dataset;
 using data::PromptDataset;
 using py::literals::operator""_a;
 using Files = std::vector<std::pair<std::string, int64_t>>;
-using MaybeGallery = std::shared_ptr<data::ImageStore>;
-using Name = std::function<std::string(int64_t)>;
+using OptionalImageStore = std::shared_ptr<data::ImageStore>;
+using Locator = std::function<std::string(int64_t)>;
 
 template <class T>
 std::vector<T> to_vector(const py::handle& object) {
@@ -27,40 +27,43 @@ std::vector<T> to_vector(const py::handle& object) {
   return {tensor.const_data_ptr<T>(), tensor.const_data_ptr<T>() + tensor.numel()};
 }
 
-MaybeGallery or_empty(const MaybeGallery& gallery) {
-  return gallery ? gallery : std::make_shared<data::ImageStore>();
+OptionalImageStore or_empty(const OptionalImageStore& image_store) {
+  return image_store ? image_store : std::make_shared<data::ImageStore>();
 }
 
 data::Examples to_examples(const py::object& tokens, const py::object& labels,
-                           const py::object& offsets, const py::object& places,
-                           const MaybeGallery& gallery, const std::string& place_prefix = "") {
-  return {to_vector<int32_t>(tokens),  to_vector<int32_t>(labels),
-          to_vector<int64_t>(offsets), place_prefix,
-          to_vector<int64_t>(places),  or_empty(gallery)};
+                           const py::object& offsets, const py::object& locations,
+                           const OptionalImageStore& image_store,
+                           const std::string& location_prefix = "") {
+  return {to_vector<int32_t>(tokens),    to_vector<int32_t>(labels),
+          to_vector<int64_t>(offsets),   location_prefix,
+          to_vector<int64_t>(locations), or_empty(image_store)};
 }
 
 Dataset make_dataset(const py::object& tokens, const py::object& labels, const py::object& offsets,
-                     const py::object& places, const std::string& place_prefix,
-                     const std::string& options, const MaybeGallery& gallery) {
-  return Dataset(to_examples(tokens, labels, offsets, places, gallery, place_prefix),
+                     const py::object& locations, const std::string& location_prefix,
+                     const std::string& options, const OptionalImageStore& image_store) {
+  return Dataset(to_examples(tokens, labels, offsets, locations, image_store, location_prefix),
                  data::DatasetOptions::from_json(options));
 }
 
-PromptDataset make_prompts(const py::object& tokens, const py::object& offsets, int64_t answers,
-                           const std::vector<bool>& desirable, const py::object& places,
-                           const std::string& place_prefix, int64_t max_length, const Files& files,
-                           const MaybeGallery& gallery) {
-  return PromptDataset({to_vector<int32_t>(tokens), to_vector<int64_t>(offsets), answers, desirable,
-                        place_prefix, to_vector<int64_t>(places), files, or_empty(gallery)},
-                       max_length);
+PromptDataset make_prompts(const py::object& tokens, const py::object& offsets,
+                           int64_t num_completions, const std::vector<bool>& desirable,
+                           const py::object& locations, const std::string& location_prefix,
+                           int64_t max_length, const Files& files,
+                           const OptionalImageStore& image_store) {
+  return PromptDataset(
+      {to_vector<int32_t>(tokens), to_vector<int64_t>(offsets), num_completions, desirable,
+       location_prefix, to_vector<int64_t>(locations), files, or_empty(image_store)},
+      max_length);
 }
 
-data::Subset portion_of(const std::string& text) {
+data::Subset parse_subset(const std::string& text) {
   return data::Subset::from_fields(Fields::parse(text, "A source"));
 }
 
 /// `shuffle` must outlive the result.
-data::MixOptions mixing_of(const std::string& text, const py::object& shuffle) {
+data::MixOptions parse_mix_options(const std::string& text, const py::object& shuffle) {
   auto options = data::MixOptions::from_fields(Fields::parse(text, "Options"));
   if (shuffle.is_none()) return options;
   options.shuffle = [&shuffle](std::span<int64_t> items) {
@@ -75,73 +78,75 @@ Dataset mixed_dataset(const std::vector<std::pair<std::shared_ptr<Corpus>, std::
                       const std::optional<store::Path>& cache, const py::object& shuffle) {
   std::vector<data::Source> sources;
   sources.reserve(given.size());
-  for (const auto& [corpus, portion] : given) sources.push_back({corpus, portion_of(portion)});
-  const data::MixOptions how = mixing_of(mixing, shuffle);
+  for (const auto& [corpus, subset] : given) sources.push_back({corpus, parse_subset(subset)});
+  const data::MixOptions mix_options = parse_mix_options(mixing, shuffle);
   const py::gil_scoped_release release;
-  return {sources, how, data::DatasetOptions::from_json(options), cache.value_or("")};
+  return {sources, mix_options, data::DatasetOptions::from_json(options), cache.value_or("")};
 }
 
 std::vector<std::pair<size_t, int64_t>> mix(
     const std::vector<std::pair<int64_t, std::string>>& given, const std::string& mixing) {
   std::vector<data::MixSource> sources;
   sources.reserve(given.size());
-  for (const auto& [size, portion] : given) sources.push_back({size, portion_of(portion)});
-  std::vector<std::pair<size_t, int64_t>> picks;
-  for (const data::ExampleRef pick : data::mix(sources, mixing_of(mixing, py::none())))
-    picks.emplace_back(pick.source(), pick.example());
-  return picks;
+  for (const auto& [size, subset] : given) sources.push_back({size, parse_subset(subset)});
+  std::vector<std::pair<size_t, int64_t>> refs;
+  for (const data::ExampleRef ref : data::mix(sources, parse_mix_options(mixing, py::none())))
+    refs.emplace_back(ref.source(), ref.example());
+  return refs;
 }
 
 /// A path need not be valid UTF-8.
-py::object text_of(const std::string& bytes) {
+py::object decode_lossy(const std::string& bytes) {
   return py::bytes(bytes).attr("decode")("utf-8", "replace");
 }
 
-py::dict dict_of(const data::Occurrences& finding, const Name& name, const Name& name_other) {
-  py::dict dict("count"_a = finding.count);
-  if (finding.count > 0) dict["first"] = text_of(name(finding.first));
-  if (finding.duplicate_of != -1) dict["same_as"] = text_of(name_other(finding.duplicate_of));
+py::dict dict_of(const data::Occurrences& occurrences, const Locator& locate,
+                 const Locator& locate_other) {
+  py::dict dict("count"_a = occurrences.count);
+  if (occurrences.count > 0) dict["first"] = decode_lossy(locate(occurrences.first));
+  if (occurrences.duplicate_of != -1)
+    dict["same_as"] = decode_lossy(locate_other(occurrences.duplicate_of));
   return dict;
 }
 
-py::dict dict_of(const data::DatasetSummary& summary, int64_t rows) {
+py::dict dict_of(const data::DatasetSummary& summary, int64_t sequences) {
   py::list dropped;
-  for (const std::string& place : summary.first_dropped) dropped.append(text_of(place));
-  return py::dict("examples"_a = summary.examples, "rows"_a = rows,
+  for (const std::string& location : summary.first_dropped) dropped.append(decode_lossy(location));
+  return py::dict("examples"_a = summary.examples, "rows"_a = sequences,
                   "dropped_rows"_a = summary.dropped, "truncated_rows"_a = summary.truncated,
                   "tokens"_a = summary.tokens, "supervised_tokens"_a = summary.targets,
                   "longest"_a = summary.longest, "dropped"_a = dropped);
 }
 
-py::dict dict_of(const data::DatasetStatistics& survey, const Name& name) {
-  return py::dict("lengths"_a = survey.lengths(), "median"_a = survey.quantile(0.5),
-                  "p99"_a = survey.quantile(0.99),
-                  "duplicates"_a = dict_of(survey.duplicates(), name, name));
+py::dict dict_of(const data::DatasetStatistics& statistics, const Locator& locate) {
+  return py::dict("lengths"_a = statistics.lengths(), "median"_a = statistics.quantile(0.5),
+                  "p99"_a = statistics.quantile(0.99),
+                  "duplicates"_a = dict_of(statistics.duplicates(), locate, locate));
 }
 
-py::dict overlap(const data::DatasetStatistics& survey, const Name& name,
-                 const data::DatasetStatistics& other, const Name& name_other) {
-  return py::dict("rows"_a = dict_of(survey.shared_examples(other), name, name_other),
-                  "prompts"_a = dict_of(survey.shared_prompts(other), name, name_other));
+py::dict overlap(const data::DatasetStatistics& statistics, const Locator& locate,
+                 const data::DatasetStatistics& other, const Locator& locate_other) {
+  return py::dict("rows"_a = dict_of(statistics.shared_examples(other), locate, locate_other),
+                  "prompts"_a = dict_of(statistics.shared_prompts(other), locate, locate_other));
 }
 
-Name names_of(const Dataset& data) {
-  return [&data](int64_t row) { return data.location_of(row); };
+Locator locator_of(const Dataset& data) {
+  return [&data](int64_t id) { return data.location_of(id); };
 }
 
-Name names_of(const PromptDataset& data) {
-  return [&data](int64_t place) { return data.format_location(place); };
+Locator locator_of(const PromptDataset& data) {
+  return [&data](int64_t location) { return data.format_location(location); };
 }
 
-py::dict survey_of(const Dataset& data) {
-  const data::PackedIndex& layout = data.packed_index();
-  const Name name = names_of(data);
-  py::dict dict = dict_of(layout.statistics, name);
-  dict["truncated"] = dict_of(layout.truncated, name, name);
-  dict["unstopped"] = dict_of(layout.missing_stop, name, name);
-  dict["most_id"] = layout.max_id;
+py::dict dataset_statistics(const Dataset& data) {
+  const data::PackedIndex& packed = data.packed_index();
+  const Locator locate = locator_of(data);
+  py::dict dict = dict_of(packed.statistics, locate);
+  dict["truncated"] = dict_of(packed.truncated, locate, locate);
+  dict["missing_stop"] = dict_of(packed.missing_stop, locate, locate);
+  dict["most_id"] = packed.max_id;
   py::list sources;
-  for (const auto& [examples, tokens, targets] : layout.sources)
+  for (const auto& [examples, tokens, targets] : packed.sources)
     sources.append(
         py::dict("rows"_a = examples, "tokens"_a = tokens, "supervised_tokens"_a = targets));
   dict["sources"] = sources;
@@ -152,36 +157,36 @@ py::list first_documents(const Dataset& data, int64_t count) {
   py::list all;
   for (int64_t index = 0; index < std::min(count, data.documents().size()); ++index) {
     const auto [tokens, labels] = data.read(index);
-    all.append(py::dict("place"_a = text_of(data.location(index)), "input_ids"_a = tokens,
+    all.append(py::dict("place"_a = decode_lossy(data.location(index)), "input_ids"_a = tokens,
                         "labels"_a = labels));
-    py::list pictures;
-    for (const data::Image& picture : data.images(index)) {
-      pictures.append(py::dict("first_token"_a = picture.first, "tokens"_a = picture.length,
-                               "frames"_a = picture.frames, "width"_a = picture.width,
-                               "height"_a = picture.height));
+    py::list images;
+    for (const data::Image& image : data.images(index)) {
+      images.append(py::dict("first_token"_a = image.first, "tokens"_a = image.length,
+                             "frames"_a = image.frames, "width"_a = image.width,
+                             "height"_a = image.height));
     }
-    if (!pictures.empty()) all[index]["pictures"] = pictures;
+    if (!images.empty()) all[index]["pictures"] = images;
   }
   return all;
 }
 
-/// And their tokens.
-std::pair<int64_t, int64_t> count_pictures(const Dataset& data) {
+/// Returns the number of images and the number of their tokens.
+std::pair<int64_t, int64_t> count_images(const Dataset& data) {
   std::pair<int64_t, int64_t> counts;
   data.for_each_with_images([&](int64_t document) {
-    for (const data::Image& picture : data.images(document)) {
+    for (const data::Image& image : data.images(document)) {
       ++counts.first;
-      counts.second += picture.length;
+      counts.second += image.length;
     }
   });
   return counts;
 }
 
-std::vector<int64_t> row_lengths(const Dataset& data) {
+std::vector<int64_t> sequence_lengths(const Dataset& data) {
   std::vector<int64_t> lengths;
-  for (const auto row : data.sequences()) {
+  for (const auto sequence : data.sequences()) {
     lengths.push_back(0);
-    for (const int64_t document : row) lengths.back() += data.documents().at(document).length;
+    for (const int64_t document : sequence) lengths.back() += data.documents().at(document).length;
   }
   return lengths;
 }
@@ -197,28 +202,29 @@ void bind_data(py::module_& module) {
       .def_property_readonly("image_store", &Corpus::image_store)
       .def_property_readonly("metadata_json", &Corpus::metadata);
   py::class_<data::TokenWriter>(module, "TokenWriter")
-      .def(py::init<const store::Path&, bool>(), "path"_a, "narrow"_a)
+      .def(py::init<const store::Path&, bool>(), "path"_a, "use_uint16"_a)
       .def(
           "append",
           [](data::TokenWriter& writer, const py::object& tokens, const py::object& labels,
-             const py::object& offsets, const py::object& places, const MaybeGallery& gallery) {
-            writer.append(to_examples(tokens, labels, offsets, places, gallery));
+             const py::object& offsets, const py::object& locations,
+             const OptionalImageStore& image_store) {
+            writer.append(to_examples(tokens, labels, offsets, locations, image_store));
           },
-          "tokens"_a, "labels"_a, "offsets"_a, "places"_a, "image_store"_a = py::none())
+          "tokens"_a, "labels"_a, "offsets"_a, "locations"_a, "image_store"_a = py::none())
       .def(
           "commit",
           [](data::TokenWriter& writer, const std::string& prefix, const Files& files,
-             const std::string& about) { writer.commit({prefix, files}, about); },
-          "place_prefix"_a, "files"_a, "metadata_json"_a, WithoutGil());
+             const std::string& metadata) { writer.commit({prefix, files}, metadata); },
+          "location_prefix"_a, "files"_a, "metadata_json"_a, WithoutGil());
   py::class_<Dataset>(module, "Dataset")
-      .def(py::init(&make_dataset), "tokens"_a, "labels"_a, "offsets"_a, "places"_a,
-           "place_prefix"_a, "options_json"_a = "{}", "image_store"_a = py::none())
+      .def(py::init(&make_dataset), "tokens"_a, "labels"_a, "offsets"_a, "locations"_a,
+           "location_prefix"_a, "options_json"_a = "{}", "image_store"_a = py::none())
       .def_static("mixed", mixed_dataset, "sources"_a, "mixing_json"_a, "options_json"_a,
                   "cache"_a = py::none(), "shuffle"_a = py::none())
       .def_property_readonly(
           "summary",
           [](const Dataset& data) { return dict_of(data.summary(), data.sequences().size()); })
-      .def_property_readonly("statistics", survey_of)
+      .def_property_readonly("statistics", dataset_statistics)
       .def_property_readonly(
           "fingerprint",
           [](const Dataset& data) { return formatted("{:016x}", data.fingerprint()); })
@@ -230,28 +236,29 @@ void bind_data(py::module_& module) {
           [](const Dataset& data, int64_t document) { return data.read(document).tokens; },
           "document"_a)
       .def("location_of_longest",
-           [](const Dataset& data) { return text_of(data.location_of_longest()); })
-      .def("count_images", count_pictures)
-      .def("sequence_lengths", row_lengths)
+           [](const Dataset& data) { return decode_lossy(data.location_of_longest()); })
+      .def("count_images", count_images)
+      .def("sequence_lengths", sequence_lengths)
       .def(
           "overlap",
           [](const Dataset& data, const Dataset& other) {
-            return overlap(data.packed_index().statistics, names_of(data),
-                           other.packed_index().statistics, names_of(other));
+            return overlap(data.packed_index().statistics, locator_of(data),
+                           other.packed_index().statistics, locator_of(other));
           },
           "other"_a);
   py::class_<PromptDataset>(module, "PromptDataset")
-      .def(py::init(&make_prompts), "tokens"_a, "offsets"_a, "answers"_a, "desirable"_a, "places"_a,
-           "place_prefix"_a, "max_length"_a = 0, "files"_a = Files{}, "image_store"_a = py::none())
+      .def(py::init(&make_prompts), "tokens"_a, "offsets"_a, "num_completions"_a, "desirable"_a,
+           "locations"_a, "location_prefix"_a, "max_length"_a = 0, "files"_a = Files{},
+           "image_store"_a = py::none())
       .def_property_readonly(
           "summary", [](const PromptDataset& data) { return dict_of(data.summary(), data.size()); })
       .def_property_readonly(
           "statistics",
-          [](const PromptDataset& data) { return dict_of(data.statistics(), names_of(data)); })
+          [](const PromptDataset& data) { return dict_of(data.statistics(), locator_of(data)); })
       .def("location_of_longest",
-           [](const PromptDataset& data) { return text_of(data.location_of_longest()); })
+           [](const PromptDataset& data) { return decode_lossy(data.location_of_longest()); })
       .def(
-          "only",
+          "select",
           [](const PromptDataset& data, const std::vector<int64_t>& kept) {
             return data.select(kept);
           },
@@ -259,7 +266,8 @@ void bind_data(py::module_& module) {
       .def(
           "overlap",
           [](const PromptDataset& data, const PromptDataset& other) {
-            return overlap(data.statistics(), names_of(data), other.statistics(), names_of(other));
+            return overlap(data.statistics(), locator_of(data), other.statistics(),
+                           locator_of(other));
           },
           "other"_a);
   module.def(

@@ -7,12 +7,12 @@ using data::ImageInfo;
 using data::ImageStore;
 using py::literals::operator""_a;
 
-/// `read` gives a tensor, or else the words for why it cannot. No Python error may leave a thread
-/// that does not hold the GIL.
-void set_reader(ImageStore& gallery, std::function<py::object(const py::bytes&)> read) {
-  gallery.set_loader([read = std::move(read)](std::string_view origin) {
+/// `load` returns a tensor, or an error message as a str. It must not raise, since a Python
+/// exception cannot leave a thread that does not hold the GIL.
+void set_loader(ImageStore& image_store, std::function<py::object(const py::bytes&)> load) {
+  image_store.set_loader([load = std::move(load)](std::string_view origin) {
     const py::gil_scoped_acquire acquire;
-    const py::object result = read(py::bytes(origin));
+    const py::object result = load(py::bytes(origin));
     if (py::isinstance<py::str>(result)) throw RunError(result.cast<std::string>());
     return from_python(result).to(at::kFloat, false, true).tensor_data();
   });
@@ -27,15 +27,15 @@ void bind_images(py::module_& module) {
   py::class_<ImageStore, std::shared_ptr<ImageStore>>(module, "ImageStore")
       .def(py::init())
       .def("__len__", &ImageStore::size)
-      .def("add", &ImageStore::add, "example"_a, "facts"_a, "origin"_a)
-      .def("set_loader", set_reader, "read"_a)
+      .def("add", &ImageStore::add, "example"_a, "info"_a, "origin"_a)
+      .def("set_loader", set_loader, "load"_a)
       .def(
           "origin_header",
-          [](const ImageStore& gallery, int64_t number) {
-            const std::string_view origin = gallery.origin(number);
+          [](const ImageStore& image_store, int64_t index) {
+            const std::string_view origin = image_store.origin(index);
             return py::bytes(origin.substr(0, origin.find('\n')));
           },
-          "number"_a);
+          "index"_a);
 }
 
 }  // namespace burnish::bindings

@@ -9,53 +9,56 @@
 
 namespace burnish::data {
 
-/// For each key, the rows of the queries that see it: [first, end).
+/// The attention mask in FlashMask's column form (Wang et al., arXiv:2410.01359): key k is visible
+/// to the queries in [first[k], end[k]).
 struct Intervals {
   std::vector<int32_t> first;
   std::vector<int32_t> end;
 };
 
-/// What a loss is taken on: hidden state `state` should predict token `id`.
+/// The supervised positions, as parallel arrays: the hidden state at `hidden_indices[i]` should
+/// predict token `ids[i]`.
 struct Targets {
   std::vector<int64_t> hidden_indices;
   std::vector<int64_t> ids;
   std::vector<int64_t> documents;
-  std::vector<int64_t> mtp_depths;  // if set: the tokens that lie between the two
+  std::vector<int64_t> mtp_depths;  // MTP depth, with 0 for the next token; empty without MTP
 };
 
 using TokenSpan = std::span<const int32_t>;
 
-/// A prompt, and answers that each follow it alone.
+/// A prompt and its completions. Each completion attends to the prompt and to itself only.
 struct CompletionGroup {
   TokenSpan prompt;
   std::vector<TokenSpan> completions;
-  int64_t index = 0;             // with an answer's number, it keys dropout
-  int64_t first_completion = 0;  // the number of the first of these
+  int64_t index = 0;             // in its dataset; part of the dropout key
+  int64_t first_completion = 0;  // the number of completions[0], also part of that key
   Images images;                 // in the prompt
 
   [[nodiscard]] int64_t targets() const;
-  /// With the prompt counted once for each answer.
+  /// Counts the prompt once per completion.
   [[nodiscard]] int64_t tokens() const {
     return targets() + std::ssize(prompt) * std::ssize(completions);
   }
-  /// Of the prompt's pictures and tokens, after what `hash` has.
+  /// Extends `hash` with the prompt's images and tokens.
   [[nodiscard]] Hash hash_prompt(Hash hash = {}) const;
-  /// The prompt and its longest answer.
+  /// The length of the prompt plus the longest completion.
   [[nodiscard]] int64_t longest() const;
 };
 
-/// The one batch format: tokens end to end with no padding, and a mask of column intervals.
+/// The only batch format: concatenated tokens without padding, and an interval attention mask.
 struct Batch {
-  // For each token.
+  // [tokens]
   std::vector<int64_t> tokens;
   std::vector<int64_t> positions;
   std::vector<int64_t> lengths;       // of its document; some RoPE scalings depend on it
-  std::vector<int32_t> dropout_keys;  // keys its dropout; empty where dropout is off
-  std::vector<float>
-      multiplicity;  // the rows that it is part of: more in a shared prompt, 0 in filler
-  std::vector<int64_t> rope_shifts;  // if set: how far pictures in a cache have put its RoPE back
+  std::vector<int32_t> dropout_keys;  // seeds the token's dropout mask; empty without dropout
+  /// The number of examples that contain the token: above 1 in a shared prompt, 0 in padding.
+  std::vector<float> multiplicity;
+  /// If set, how far cached images have moved the token's RoPE position back (M-RoPE).
+  std::vector<int64_t> rope_shifts;
 
-  // For each key. Keys are the tokens themselves, or else the slots of a cache.
+  // [keys]: the tokens themselves, or the slots of a KV cache.
   Intervals visible;
   std::vector<int64_t> key_positions;
 
@@ -64,32 +67,33 @@ struct Batch {
 
   [[nodiscard]] int64_t size() const { return std::ssize(tokens); }
 
-  /// Adds a document that sees only itself, in causal order.
+  /// Appends a document that attends causally to itself only.
   void append(std::span<const int32_t> document);
 
-  /// Adds the next tokens of a document of which `cached` are in a cache. The document's keys, old
-  /// and new, take the slots from `first_slot` on, which lie after all earlier documents' keys.
+  /// Appends the next tokens of a document whose first `cached` tokens are in the KV cache. Its
+  /// keys, cached and new, occupy the slots from `first_slot` on, after all earlier documents'
+  /// keys.
   void append(std::span<const int32_t> next, int64_t cached, int64_t first_slot);
 
-  /// Adds one copy of the prompt, which all the answers see, and a target for each of their tokens.
-  /// With a `noise_seed`, each token gets a dropout key.
-  void append(const CompletionGroup& exchange, std::optional<uint64_t> noise_seed);
+  /// Appends the prompt once (prefix sharing), then each completion, with a target for every
+  /// completion token. With a `dropout_seed`, each token gets a dropout key.
+  void append(const CompletionGroup& group, std::optional<uint64_t> dropout_seed);
 
-  /// Adds the pictures of the document that starts at a token.
-  void add_images(std::span<const Image> own, int64_t start);
+  /// Adds the images of the document that starts at token `start`.
+  void add_images(std::span<const Image> added, int64_t start);
 
-  /// Has some queries see `count` keys of a cache, which lie after all earlier ones.
+  /// Makes `count` KV cache slots visible to a range of queries. They must follow all earlier keys.
   void add_cached_keys(int64_t first_slot, int64_t count, int64_t first_position,
                        int64_t first_query, int64_t queries);
 
-  /// For each token, the one so far on in its document, or past its end the token itself.
+  /// For each token, the token `depth` positions later in its document, or itself if there is none.
   [[nodiscard]] std::vector<int64_t> mtp_input_tokens(int64_t depth) const;
-  /// Adds each target again for each depth up to `deepest`, where its document reaches so far back.
-  void add_mtp_targets(int64_t deepest);
+  /// Repeats each target at every MTP depth up to `max_depth` that stays inside its document.
+  void add_mtp_targets(int64_t max_depth);
 
-  /// The intervals, narrowed so that a query sees only the last `window` positions, or if
-  /// `chunked`, those in its own stretch of that length. The window must cover any exchange with
-  /// several answers.
+  /// The mask for sliding-window attention over the last `window` positions or, if `chunked`, for
+  /// attention within chunks of that length. The window must cover every group that has several
+  /// completions.
   [[nodiscard]] Intervals within_window(int64_t window, bool chunked = false) const;
 };
 

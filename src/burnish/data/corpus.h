@@ -12,15 +12,15 @@
 
 namespace burnish::data {
 
-/// The label of a token that is not trained.
+/// The label of a token without loss, as in PyTorch's `ignore_index`.
 constexpr int32_t kIgnoreIndex = -100;
 
-/// Tokenised examples, end to end. Labels are not shifted: a label stands at its own token.
+/// Concatenated tokenized examples. Labels are unshifted: labels[i] belongs to tokens[i].
 struct Examples {
   std::vector<int32_t> tokens;
   std::vector<int32_t> labels;
   std::vector<int64_t> offsets{0};
-  /// Messages name an example by this prefix and its place, such as "train.jsonl, line 7".
+  /// Errors identify an example by this prefix and its location, such as "train.jsonl, line 7".
   std::string location_prefix = "row ";
   std::vector<int64_t> locations;
   std::shared_ptr<ImageStore> image_store = std::make_shared<ImageStore>();
@@ -30,16 +30,15 @@ struct Examples {
   [[nodiscard]] int64_t size() const { return std::ssize(locations); }
 };
 
-/// Turns a place into words. Where several files were read as one, places run on through them.
+/// Formats a location for messages. Across a multi-file source, locations are numbered
+/// continuously.
 struct LocationFormatter {
   std::string prefix = "row ";
-  std::vector<std::pair<std::string, int64_t>>
-      files;  // each one's prefix, and the places before it
+  std::vector<std::pair<std::string, int64_t>> files;  // each file's prefix and location offset
 
-  [[nodiscard]] std::string operator()(int64_t place) const;
+  [[nodiscard]] std::string operator()(int64_t location) const;
 };
 
-/// Tokens with their labels.
 struct LabeledTokens {
   std::vector<int32_t> tokens;
   std::vector<int32_t> labels;
@@ -53,17 +52,17 @@ struct LabeledTokens {
 enum class IdType : uint8_t { kUint8, kInt8, kUint16, kInt16, kInt32, kInt64 };
 int64_t bytes_of(IdType type);
 
-/// All of a corpus but its ids.
+/// Everything in a corpus except its token ids.
 struct CorpusIndex {
-  /// A label that is neither its token nor kIgnored.
+  /// A label that is neither its own token nor kIgnoreIndex.
   struct LabelOverride {
     int64_t position = 0;
     int64_t label = 0;
   };
 
-  store::MappedArray<int64_t> offsets;    // of each example, and of the end
+  store::MappedArray<int64_t> offsets;    // [examples + 1]
   store::MappedArray<int64_t> locations;  // if empty, examples are numbered from 0
-  store::MappedArray<uint8_t> ignored;    // a bit for each token; those past its end are trained
+  store::MappedArray<uint8_t> ignored;    // a bitmap over tokens; those past its end are trained
   store::MappedArray<LabelOverride> label_overrides;
   std::shared_ptr<ImageStore> image_store = std::make_shared<ImageStore>();
 
@@ -71,13 +70,13 @@ struct CorpusIndex {
   void append(const Examples& examples);
 };
 
-/// One source's examples, in memory or in mapped files.
+/// The examples of one source, in memory or in memory-mapped files.
 class Corpus {
  public:
   explicit Corpus(const Examples& examples);
-  /// `about` is any JSON that was stored with it.
-  Corpus(store::MappedBuffer ids, IdType type, CorpusIndex index, LocationFormatter naming,
-         std::string about = "{}");
+  /// `metadata` is arbitrary JSON that was stored with the corpus.
+  Corpus(store::MappedBuffer ids, IdType type, CorpusIndex index, LocationFormatter formatter,
+         std::string metadata = "{}");
 
   [[nodiscard]] int64_t size() const { return index_.offsets.size() - 1; }
   [[nodiscard]] int64_t tokens() const { return std::ssize(ids_) / bytes_of(type_); }
@@ -86,7 +85,7 @@ class Corpus {
     return start(example + 1) - start(example);
   }
   [[nodiscard]] std::string location(int64_t example) const;
-  /// Whether an example after the first has the place of the one before it.
+  /// Whether `example` (at least 1) comes from the same row as the one before it.
   [[nodiscard]] bool continues_row(int64_t example) const {
     return !index_.locations.empty() &&
            index_.locations.at(example) == index_.locations.at(example - 1);
@@ -96,7 +95,7 @@ class Corpus {
     return index_.image_store;
   }
 
-  /// Adds `count` tokens to `into`. An id that 32 bits cannot hold comes as -1.
+  /// Appends `count` tokens and labels to `into`. An id outside int32 is read as -1.
   void read(int64_t start, int64_t count, LabeledTokens& into) const;
 
  private:
@@ -105,7 +104,7 @@ class Corpus {
   CorpusIndex index_;
   LocationFormatter formatter_;
   std::string metadata_ = "{}";
-  mutable std::atomic<int64_t> resident_bytes_ = 0;  // bytes that reading has mapped in, about
+  mutable std::atomic<int64_t> resident_bytes_ = 0;  // an estimate of what reads have paged in
 };
 
 }  // namespace burnish::data

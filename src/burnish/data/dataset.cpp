@@ -10,10 +10,10 @@
 namespace burnish::data {
 namespace {
 
-std::optional<PackedIndex> saved_layout(const store::Path& cache, const Corpora& corpora) {
+std::optional<PackedIndex> load_cached_index(const store::Path& cache, const Corpora& corpora) {
   try {
-    PackedIndex layout = PackedIndex::load(cache);
-    return layout.is_in_bounds(corpora) ? std::optional(std::move(layout)) : std::nullopt;
+    PackedIndex index = PackedIndex::load(cache);
+    return index.is_in_bounds(corpora) ? std::optional(std::move(index)) : std::nullopt;
   } catch (const InputError&) {
     return std::nullopt;
   }
@@ -33,17 +33,18 @@ Dataset::Dataset(std::span<const Source> sources, const MixOptions& mixing,
                      [corpus](int64_t example) { return corpus->length(example); },
                      [corpus](int64_t example) { return corpus->continues_row(example); }});
   }
-  std::optional<PackedIndex> layout = cache.empty() ? std::nullopt : saved_layout(cache, corpora_);
-  if (!layout) {
-    layout = PackedIndex::make(corpora_, mix(parts, mixing), options);
-    if (!cache.empty()) layout->save(cache);
+  std::optional<PackedIndex> index =
+      cache.empty() ? std::nullopt : load_cached_index(cache, corpora_);
+  if (!index) {
+    index = PackedIndex::make(corpora_, mix(parts, mixing), options);
+    if (!cache.empty()) index->save(cache);
   }
-  index_ = std::make_shared<PackedIndex>(*std::move(layout));
+  index_ = std::make_shared<PackedIndex>(*std::move(index));
 }
 
-std::string Dataset::location_of(int64_t found_row) const {
-  const ExampleRef pick{static_cast<uint64_t>(found_row)};
-  return corpora_.at(pick.source())->location(pick.example());
+std::string Dataset::location_of(int64_t example_id) const {
+  const ExampleRef ref{static_cast<uint64_t>(example_id)};
+  return corpora_.at(ref.source())->location(ref.example());
 }
 
 std::string Dataset::location(int64_t document) const {
@@ -60,15 +61,15 @@ void Dataset::check_model_limits(int64_t vocab_size, std::optional<int64_t> max_
   const auto outside = [&](int64_t id) { return id < 0 || id >= vocab_size; };
   const auto too_long = [&](int64_t length) { return max_positions && length > *max_positions; };
   if (!outside(index_->min_id) && !outside(index_->max_id) && !too_long(summary().longest)) return;
-  LabeledTokens passage;
+  LabeledTokens labeled;
   for (int64_t index = 0; index < documents().size(); ++index) {
-    index_->read(corpora_, documents()[index], passage);
+    index_->read(corpora_, documents()[index], labeled);
     if (too_long(documents()[index].length)) {
       reject_length(location(index), documents()[index].length, *max_positions);
     }
-    for (size_t i = 0; i < passage.tokens.size(); ++i) {
-      const int32_t token = passage.tokens[i];
-      const int32_t label = passage.labels[i];
+    for (size_t i = 0; i < labeled.tokens.size(); ++i) {
+      const int32_t token = labeled.tokens[i];
+      const int32_t label = labeled.labels[i];
       if (!outside(token) && (label == kIgnoreIndex || !outside(label))) continue;
       reject_token_id(location(index), outside(token) ? token : label, vocab_size);
     }
@@ -76,35 +77,36 @@ void Dataset::check_model_limits(int64_t vocab_size, std::optional<int64_t> max_
 }
 
 LabeledTokens Dataset::read(int64_t document) const {
-  LabeledTokens passage;
-  index_->read(corpora_, documents().at(document), passage);
-  passage.labels.at(0) = kIgnoreIndex;
-  return passage;
+  LabeledTokens labeled;
+  index_->read(corpora_, documents().at(document), labeled);
+  labeled.labels.at(0) = kIgnoreIndex;
+  return labeled;
 }
 
 void Dataset::for_each_with_images(const std::function<void(int64_t)>& visit) const {
   if (std::ranges::all_of(corpora_,
-                          [](const auto& own) { return own->image_store()->size() == 0; }))
+                          [](const auto& corpus) { return corpus->image_store()->size() == 0; }))
     return;
   for (int64_t document = 0; document < documents().size(); ++document) {
     if (!images(document).empty()) visit(document);
   }
 }
 
-Batch Dataset::batch(std::span<const int64_t> documents, std::optional<uint64_t> noise_seed) const {
+Batch Dataset::batch(std::span<const int64_t> documents,
+                     std::optional<uint64_t> dropout_seed) const {
   Batch batch;
   for (const int64_t index : documents) {
     const auto [tokens, labels] = read(index);
-    const int64_t first_state = batch.size();
+    const int64_t first_token = batch.size();
     batch.append(tokens);
-    batch.add_images(images(index), first_state);
+    batch.add_images(images(index), first_token);
     for (int64_t position = 0; position < std::ssize(tokens); ++position) {
-      if (noise_seed) {
-        const uint32_t key = Hash().add(*noise_seed).add(index).add(position).value32();
+      if (dropout_seed) {
+        const uint32_t key = Hash().add(*dropout_seed).add(index).add(position).value32();
         batch.dropout_keys.push_back(static_cast<int32_t>(key));
       }
       if (labels[position] == kIgnoreIndex) continue;
-      batch.targets.hidden_indices.push_back(first_state + position - 1);
+      batch.targets.hidden_indices.push_back(first_token + position - 1);
       batch.targets.ids.push_back(labels[position]);
       batch.targets.documents.push_back(index);
     }

@@ -17,13 +17,13 @@ struct Source {
   Subset subset;
 };
 
-/// Examples that are mixed, cut to length and grouped into rows. A row is what a batch size counts:
-/// one document, or with packing several.
+/// Mixed, truncated examples, grouped into sequences. The batch size counts sequences: one document
+/// each, or several with packing.
 class Dataset {
  public:
   explicit Dataset(const Examples& examples, const DatasetOptions& options = {});
-  /// With a `cache` file, the layout is read from there if it is whole, and otherwise made and
-  /// written. Its name must change with any of the other arguments.
+  /// With a `cache` path, the packed index is loaded from there if it is valid, and is otherwise
+  /// built and saved. The path must change whenever another argument does.
   Dataset(std::span<const Source> sources, const MixOptions& mixing, const DatasetOptions& options,
           const store::Path& cache = {});
 
@@ -33,24 +33,25 @@ class Dataset {
   [[nodiscard]] const PackedIndex& packed_index() const { return *index_; }
   [[nodiscard]] std::string location(int64_t document) const;
   [[nodiscard]] std::string location_of_longest() const;
-  /// Names a row of the layout's findings.
-  [[nodiscard]] std::string location_of(int64_t found_row) const;
-  /// Changes with any token, label, cut or grouping.
+  /// The location of an example id in the index's statistics.
+  [[nodiscard]] std::string location_of(int64_t example_id) const;
+  /// Changes with any token, label, truncation or packing.
   [[nodiscard]] uint64_t fingerprint() const { return index_->fingerprint; }
 
-  /// Refuses ids outside a model's vocabulary, and documents past its last position.
+  /// Rejects ids outside the model's vocabulary, and documents longer than its maximum position.
   void check_model_limits(int64_t vocab_size, std::optional<int64_t> max_positions) const;
 
-  /// A document as it is trained: its first label is kIgnored.
+  /// Reads a document for training, with its first label set to kIgnoreIndex.
   [[nodiscard]] LabeledTokens read(int64_t document) const;
   [[nodiscard]] Images images(int64_t document) const {
     return index_->images(corpora_, documents().at(document));
   }
-  /// Calls `visit` with each document that has pictures.
+  /// Calls `visit` with each document that has images.
   void for_each_with_images(const std::function<void(int64_t document)>& visit) const;
-  /// With a `noise_seed`, each token gets a dropout key from it, its document and its position.
+  /// With a `dropout_seed`, each token's dropout key hashes the seed, its document and its
+  /// position.
   [[nodiscard]] Batch batch(std::span<const int64_t> documents,
-                            std::optional<uint64_t> noise_seed = {}) const;
+                            std::optional<uint64_t> dropout_seed = {}) const;
 
  private:
   Corpora corpora_;

@@ -16,69 +16,69 @@ void Image::add_dropout_keys(int64_t from, int64_t count, std::vector<int32_t>& 
     keys.push_back(static_cast<int32_t>(Hash().add(*dropout_key).add(i).value32()));
 }
 
-void hash_images(Hash& hash, std::span<const Image> pictures) {
-  for (const Image& picture : pictures) {
-    hash.add(picture.key).add(picture.first).add(picture.frames).add(picture.height);
-    hash.add(picture.width).add(std::bit_cast<uint64_t>(picture.seconds));
+void hash_images(Hash& hash, std::span<const Image> images) {
+  for (const Image& image : images) {
+    hash.add(image.key).add(image.first).add(image.frames).add(image.height);
+    hash.add(image.width).add(std::bit_cast<uint64_t>(image.seconds));
   }
 }
 
-int64_t truncate_at_image_boundary(std::span<const Image> pictures, int64_t limit) {
+int64_t truncate_at_image_boundary(std::span<const Image> images, int64_t limit) {
   const auto cut =
-      std::ranges::find_if(pictures, [&](const Image& picture) { return picture.end() > limit; });
-  return cut != pictures.end() ? std::min(limit, cut->first) : limit;
+      std::ranges::find_if(images, [&](const Image& image) { return image.end() > limit; });
+  return cut != images.end() ? std::min(limit, cut->first) : limit;
 }
 
 ImageStore::ImageStore(const store::SectionReader& file, const std::string& name)
     : records_(file.array<Record>("pictures")), origins_(file.array<char>("picture_origins")) {
   const auto is_size = [](int64_t size) { return size > 0 && std::in_range<int32_t>(size); };
-  Record before;
+  Record previous;
   for (const Record& record : records_) {
-    const ImageInfo& facts = record.info;
-    require((facts.first == 0 || is_size(facts.first)) &&
-                std::ranges::all_of(
-                    std::array{facts.length, facts.frames, facts.height, facts.width}, is_size),
-            "{} is damaged: a picture has an impossible size. Remove it.", name);
-    require(record.example >= before.example && record.origin_end >= before.origin_end &&
+    const ImageInfo& info = record.info;
+    require((info.first == 0 || is_size(info.first)) &&
+                std::ranges::all_of(std::array{info.length, info.frames, info.height, info.width},
+                                    is_size),
+            "{} is corrupt: an image has an invalid size. Delete the file.", name);
+    require(record.example >= previous.example && record.origin_end >= previous.origin_end &&
                 record.origin_end <= origins_.size(),
-            "{} is damaged: its pictures are out of order. Remove it.", name);
-    before = record;
+            "{} is corrupt: its images are out of order. Delete the file.", name);
+    previous = record;
   }
 }
 
-Images ImageStore::from_pixels(std::vector<ImageInfo> facts, Tensors pixels) {
-  expect(facts.size() == pixels.size(), "Gallery: {} pictures and {} tensors", facts.size(),
+Images ImageStore::from_pixels(std::vector<ImageInfo> info, Tensors pixels) {
+  expect(info.size() == pixels.size(), "ImageStore: got {} images but {} tensors", info.size(),
          pixels.size());
-  const auto gallery = std::make_shared<ImageStore>();
-  for (size_t i = 0; i < facts.size(); ++i) {
+  const auto image_store = std::make_shared<ImageStore>();
+  for (size_t i = 0; i < info.size(); ++i) {
     pixels[i] = pixels[i].detach().to(at::kCPU, at::kFloat).contiguous();
-    facts[i].key = Hash()
-                       .add(facts[i].height)
-                       .add(facts[i].width)
-                       .add_bytes(pixels[i].const_data_ptr(), pixels[i].nbytes())
-                       .value();
-    gallery->add(0, facts[i], std::to_string(i));
+    info[i].key = Hash()
+                      .add(info[i].height)
+                      .add(info[i].width)
+                      .add_bytes(pixels[i].const_data_ptr(), pixels[i].nbytes())
+                      .value();
+    image_store->add(0, info[i], std::to_string(i));
   }
-  gallery->set_loader([all = std::move(pixels)](std::string_view origin) {
+  image_store->set_loader([all = std::move(pixels)](std::string_view origin) {
     return all.at(std::stoul(std::string(origin)));
   });
-  return gallery->images_of(0);
+  return image_store->images_of(0);
 }
 
-void ImageStore::add(int64_t example, const ImageInfo& facts, std::string_view origin) {
+void ImageStore::add(int64_t example, const ImageInfo& info, std::string_view origin) {
   expect(records_.empty() || records_.end()[-1].example <= example,
-         "Gallery: example {} comes out of order", example);
+         "ImageStore: example {} was added out of order", example);
   origins_.grow_to(origins_.size() + std::ssize(origin));
   std::ranges::copy(origin, origins_.end() - origin.size());
-  records_.push_back({example, origins_.size(), facts});
+  records_.push_back({example, origins_.size(), info});
   if (records_.size() % 64 == 0) origins_.buffer().release();
 }
 
 void ImageStore::save(store::SectionWriter& file) const {
-  constexpr size_t kPiece = size_t{16} << 20;
+  constexpr size_t kChunkBytes = size_t{16} << 20;
   file.add("pictures", records_);
   for (auto rest = std::as_bytes(std::span(origins_)); !rest.empty();) {
-    const size_t count = std::min(rest.size(), kPiece);
+    const size_t count = std::min(rest.size(), kChunkBytes);
     file.append("picture_origins", rest.first(count));
     origins_.buffer().release();
     rest = rest.subspan(count);
@@ -92,17 +92,17 @@ Images ImageStore::images_of(int64_t example) const {
   return found;
 }
 
-std::string_view ImageStore::origin(int64_t number) const {
-  const int64_t end = records_.at(number).origin_end;
-  return {origins_.begin() + (number > 0 ? records_[number - 1].origin_end : 0),
+std::string_view ImageStore::origin(int64_t index) const {
+  const int64_t end = records_.at(index).origin_end;
+  return {origins_.begin() + (index > 0 ? records_[index - 1].origin_end : 0),
           origins_.begin() + end};
 }
 
-Tensor ImageStore::pixels(int64_t number) const {
-  expect(static_cast<bool>(loader_), "Gallery: it has no reader for its pictures");
-  const Tensor made = loader_(origin(number));
+Tensor ImageStore::pixels(int64_t index) const {
+  expect(static_cast<bool>(loader_), "ImageStore: no loader is set");
+  const Tensor loaded = loader_(origin(index));
   origins_.buffer().release();
-  return made;
+  return loaded;
 }
 
 }  // namespace burnish::data

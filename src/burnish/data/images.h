@@ -11,19 +11,19 @@
 #include "burnish/ops/runtime/tensor.h"
 #include "burnish/store/section_file.h"
 
-/// Images and clips among a document's tokens. Their pixels are made only when a pass needs them.
+/// Images and videos in a document. Their pixels are loaded only when a forward pass needs them.
 namespace burnish::data {
 
-/// An image or a clip, as the model's processor gives it.
+/// An image or a video, after the model's processor.
 struct ImageInfo {
-  // The tokens that stand for it, with any that the processor puts around its tiles or frames.
+  // Its placeholder tokens, including any that the processor puts around tiles or frames.
   int64_t first = 0;
   int64_t length = 0;
-  int64_t frames = 1;  // or tiles, each of this size in pixels
+  int64_t frames = 1;  // or tiles, each of height x width pixels
   int64_t height = 0;
   int64_t width = 0;
-  double seconds = 0;  // from one of a clip's frames to the next; 0 in an image
-  uint64_t key = 0;    // equal only where the pixels are
+  double seconds = 0;  // between video frames; 0 for an image
+  uint64_t key = 0;    // a content hash
 
   [[nodiscard]] int64_t end() const { return first + length; }
 };
@@ -33,44 +33,44 @@ class ImageStore;
 struct Image : ImageInfo {
   std::shared_ptr<const ImageStore> image_store;
   int64_t index = 0;
-  std::optional<int32_t> dropout_key;  // set within a pass whose dropout is on
+  std::optional<int32_t> dropout_key;  // set during a forward pass with dropout
 
-  /// Host floats, in the processor's layout.
+  /// An fp32 CPU tensor in the processor's layout.
   [[nodiscard]] Tensor pixels() const;
-  /// Appends the dropout keys of some of its patches or tokens, if it has any.
+  /// Appends dropout keys for a range of its patches or tokens. Does nothing without dropout.
   void add_dropout_keys(int64_t from, int64_t count, std::vector<int32_t>& keys) const;
 };
 
-/// In the order of their tokens.
+/// In token order.
 using Images = std::vector<Image>;
 
-/// Adds nothing for none, so that text alone hashes as its tokens do.
-void hash_images(Hash& hash, std::span<const Image> pictures);
+/// Leaves `hash` unchanged without images, so a text-only example hashes as its tokens do.
+void hash_images(Hash& hash, std::span<const Image> images);
 
-/// The most tokens up to `limit` that cut through no picture.
-int64_t truncate_at_image_boundary(std::span<const Image> pictures, int64_t limit);
+/// The largest length up to `limit` that does not end inside an image.
+int64_t truncate_at_image_boundary(std::span<const Image> images, int64_t limit);
 
-/// The pictures of some numbered examples.
+/// The images of a set of examples. It stores each image's origin, and loads pixels on demand.
 class ImageStore : public std::enable_shared_from_this<ImageStore> {
  public:
-  /// Makes a picture's pixels from its origin. Several threads may call it at once.
+  /// Loads an image's pixels from its origin. Must be thread-safe.
   using Loader = std::function<Tensor(std::string_view origin)>;
 
   ImageStore() = default;
-  /// From what `save` wrote. `name` is the file's.
+  /// Opens what `save` wrote. `name` identifies the file in errors.
   ImageStore(const store::SectionReader& file, const std::string& name);
-  /// Pictures whose pixels are at hand. They get their keys here.
-  static Images from_pixels(std::vector<ImageInfo> facts, Tensors pixels);
+  /// Wraps pixels that are already in memory, and computes their keys.
+  static Images from_pixels(std::vector<ImageInfo> info, Tensors pixels);
 
-  /// Examples come in rising order. `origin` is whatever the reader needs.
-  void add(int64_t example, const ImageInfo& facts, std::string_view origin);
-  void set_loader(Loader reader) { loader_ = std::move(reader); }
+  /// Examples must be added in ascending order. `origin` is opaque, and is passed to the loader.
+  void add(int64_t example, const ImageInfo& info, std::string_view origin);
+  void set_loader(Loader loader) { loader_ = std::move(loader); }
   void save(store::SectionWriter& file) const;
 
   [[nodiscard]] int64_t size() const { return records_.size(); }
   [[nodiscard]] Images images_of(int64_t example) const;
-  [[nodiscard]] std::string_view origin(int64_t number) const;
-  [[nodiscard]] Tensor pixels(int64_t number) const;
+  [[nodiscard]] std::string_view origin(int64_t index) const;
+  [[nodiscard]] Tensor pixels(int64_t index) const;
 
  private:
   struct Record {

@@ -10,7 +10,7 @@
 
 namespace burnish::data {
 
-/// One example of one source.
+/// A source index and an example index, packed into 64 bits.
 struct ExampleRef {
   uint64_t bits = 0;
 
@@ -24,13 +24,13 @@ struct ExampleRef {
   }
 };
 
-/// Which of a source's examples are used, and how much they weigh.
+/// The examples of a source that are used, and the source's mixing weight.
 struct Subset {
   double weight = 1;
   int64_t first = 0;
   std::optional<int64_t> count;  // by default the rest
-  /// With a seed, `first` and `count` are places in a random order of the source. Two portions with
-  /// one seed thus split it.
+  /// With a seed, `first` and `count` index a random permutation of the source. Disjoint ranges
+  /// with the same seed therefore give a train/test split.
   std::optional<uint64_t> seed;
 
   static Subset from_fields(const Fields& fields);
@@ -40,32 +40,32 @@ struct MixSource {
   int64_t size = 0;
   Subset subset;
   std::function<int64_t(int64_t example)> length;  // needed only to weigh by tokens
-  /// Whether an example comes from the same row as the one before it, as a split chat's do. A seed
-  /// keeps those in one portion, or held-out replies would be trained on as context.
+  /// Whether an example comes from the same row as the one before it, as those of a split chat do.
+  /// A seeded subset keeps them together, or held-out replies would leak into training as context.
   std::function<bool(int64_t example)> continues_row;
 };
 
 enum class MixStrategy : uint8_t {
-  kConcatenate,     // every example once; weights play no part
-  kFractions,       // each source's first examples, as many as the weights allow with no repeat
-  kSample,          // each example comes from a source that is drawn by weight
-  kFirstExhausted,  // in turn by weight, until one source has been used up
-  kAllExhausted,    // the same until all have, and the others begin again
+  kConcatenate,     // every example once; weights are ignored
+  kFractions,       // a prefix of each source, as long as the weights allow without repeats
+  kSample,          // each example's source is sampled by weight
+  kFirstExhausted,  // weighted interleaving, until one source is exhausted
+  kAllExhausted,    // the same until all are; exhausted sources restart
 };
 
 struct MixOptions {
   MixStrategy strategy = MixStrategy::kConcatenate;
-  bool by_tokens = false;  // weights are shares of tokens, and not of examples
-  int64_t samples = 0;     // for kSample; 0 is as many as the sources have
+  bool by_tokens = false;  // weights are proportions of tokens, not of examples
+  int64_t samples = 0;     // for kSample; 0 means the sources' total size
   uint64_t seed = 0;
-  /// If given, it reorders each source before mixing, and then a mixture of several.
+  /// If set, shuffles each source before mixing, and then the mixture if it has several sources.
   std::function<void(std::span<int64_t>)> shuffle;
 
-  /// From mix_strategy, mix_unit, num_samples_each_epoch and seed.
+  /// Reads mix_strategy, mix_unit, num_samples_each_epoch and seed.
   static MixOptions from_fields(const Fields& fields);
 };
 
-/// An epoch's examples. They depend on the arguments alone, so resuming needs no state.
+/// One epoch's examples, in order. A pure function of its arguments, so resuming needs no state.
 store::MappedArray<ExampleRef> mix(std::span<const MixSource> sources, const MixOptions& options);
 
 }  // namespace burnish::data

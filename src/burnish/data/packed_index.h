@@ -13,43 +13,42 @@ namespace burnish::data {
 
 enum class Packing : uint8_t {
   kNone,
-  kBestFit,       // an example that is longer than a row gets one to itself
-  kBestFitSplit,  // it is split into several documents
-  kWrapped,       // examples are joined and sliced, and attention crosses between them
-  kFill,          // the same slices, but each example's part in one is a document of its own
+  kBestFit,       // best-fit decreasing; an overlong example gets its own sequence
+  kBestFitSplit,  // an overlong example is split into several documents
+  kWrapped,       // concatenate and slice; attention crosses example boundaries
+  kFill,          // the same slices, but attention stays within each example
 };
 
 struct DatasetOptions {
-  int64_t max_length = 0;      // 0 is no limit
-  int64_t packing_length = 0;  // 0 takes max_length
+  int64_t max_length = 0;      // 0 means no limit
+  int64_t packing_length = 0;  // 0 means max_length
   bool keep_end = false;
   Packing packing = Packing::kNone;
-  bool drop_long = false;  // in place of cutting
-  bool tighten = false;    // see `pack`
-  /// Examples that train none of these are counted.
+  bool drop_long = false;  // instead of truncating
+  /// The index counts the examples in which none of these tokens is trained.
   std::vector<int64_t> stop_ids;
 
-  /// The tokens in a full packed row.
+  /// The number of tokens in a full packed sequence.
   [[nodiscard]] int64_t capacity() const {
     return packing_length > 0 ? packing_length : max_length;
   }
 
-  /// From TRL's max_length, truncation_mode, packing and packing_strategy, with packing_length,
-  /// tighten and stop_token_ids.
+  /// Reads TRL's max_length, truncation_mode, packing and packing_strategy, plus packing_length and
+  /// stop_token_ids.
   static DatasetOptions from_json(const std::string& text);
   static DatasetOptions from_fields(const Fields& fields);
 };
 
-/// Tokens that attend to each other: an example, or a part of one. A wrapped one runs on into the
-/// examples that follow.
+/// A span of tokens that attend to each other: an example or a part of one. With wrapped packing it
+/// continues into the following examples.
 struct Document {
-  int64_t start = 0;  // in its example's corpus
+  int64_t start = 0;  // token offset in its example's corpus
   int64_t length = 0;
   int64_t targets = 0;
-  int64_t example = 0;  // among the picks
+  int64_t example = 0;  // index into PackedIndex::examples
 };
 
-/// What one source adds to a data set.
+/// One source's contribution to a dataset.
 struct SourceCounts {
   int64_t examples = 0;  // with repeats
   int64_t tokens = 0;
@@ -58,8 +57,8 @@ struct SourceCounts {
 
 using Corpora = std::vector<std::shared_ptr<const Corpus>>;
 
-/// Where each row's tokens lie, and all else that takes a pass over them to know. Saved, it lets a
-/// run start without that pass.
+/// Maps each sequence to token ranges in the corpora, and holds the statistics that need a full
+/// pass over them. A run that loads a saved index skips that pass.
 struct PackedIndex {
   store::MappedArray<ExampleRef> examples;
   store::MappedArray<Document> documents;
@@ -67,23 +66,23 @@ struct PackedIndex {
 
   DatasetSummary summary;
   std::vector<SourceCounts> sources;
-  DatasetStatistics statistics;  // its rows are the picks' bits
-  Occurrences truncated;         // as are these
+  DatasetStatistics statistics;  // example ids here and below are ExampleRef::bits
+  Occurrences truncated;
   Occurrences missing_stop;
   int64_t longest_sequence = 0;
   int64_t min_id = 0;  // of all tokens and labels
   int64_t max_id = 0;
   uint64_t fingerprint = 0;
 
-  static PackedIndex make(const Corpora& corpora, store::MappedArray<ExampleRef> picks,
+  static PackedIndex make(const Corpora& corpora, store::MappedArray<ExampleRef> examples,
                           const DatasetOptions& options);
   /// Throws InputError for a file that cannot be used.
   static PackedIndex load(const store::Path& path);
   void save(const store::Path& path) const;
-  /// Whether each of a loaded layout's indices leads somewhere.
+  /// Bounds-checks every index of a loaded file.
   [[nodiscard]] bool is_in_bounds(const Corpora& corpora) const;
 
-  /// Replaces what `into` holds.
+  /// Overwrites `into`.
   void read(const Corpora& corpora, const Document& document, LabeledTokens& into) const;
   [[nodiscard]] Images images(const Corpora& corpora, const Document& document) const;
 };

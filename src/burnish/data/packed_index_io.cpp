@@ -1,4 +1,4 @@
-// The part of Layout that stores it.
+// Saves, loads and validates a PackedIndex. The section names and keys are a stored format.
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -8,24 +8,24 @@
 namespace burnish::data {
 namespace {
 
-constexpr const char* kLayoutKind = "rows";
-constexpr int64_t kLayoutVersion = 1;
+constexpr const char* kIndexKind = "rows";
+constexpr int64_t kIndexVersion = 1;
 
-/// Calls `visit` with the name of each number that is saved, and the number.
-template <class AnyLayout, class Visit>
-void for_each_number(AnyLayout& layout, Visit visit) {
-  visit("examples", layout.summary.examples);
-  visit("dropped", layout.summary.dropped);
-  visit("truncated", layout.summary.truncated);
-  visit("tokens", layout.summary.tokens);
-  visit("targets", layout.summary.targets);
-  visit("longest", layout.summary.longest);
-  visit("first_truncated", layout.truncated.first);
-  visit("unstopped", layout.missing_stop.count);
-  visit("first_unstopped", layout.missing_stop.first);
-  visit("longest_row", layout.longest_sequence);
-  visit("least_id", layout.min_id);
-  visit("most_id", layout.max_id);
+/// Calls `visit(key, value)` for each stored scalar.
+template <class Index, class Visit>
+void for_each_number(Index& packed, Visit visit) {
+  visit("examples", packed.summary.examples);
+  visit("dropped", packed.summary.dropped);
+  visit("truncated", packed.summary.truncated);
+  visit("tokens", packed.summary.tokens);
+  visit("targets", packed.summary.targets);
+  visit("longest", packed.summary.longest);
+  visit("first_truncated", packed.truncated.first);
+  visit("unstopped", packed.missing_stop.count);
+  visit("first_unstopped", packed.missing_stop.first);
+  visit("longest_row", packed.longest_sequence);
+  visit("least_id", packed.min_id);
+  visit("most_id", packed.max_id);
 }
 
 }  // namespace
@@ -39,14 +39,14 @@ void PackedIndex::save(const store::Path& path) const {
   file.append("sources", std::as_bytes(std::span(sources)));
   file.append("fingerprint", std::as_bytes(std::span(&fingerprint, 1)));
   statistics.save(file);
-  Json about{{"first_dropped", summary.first_dropped}};
-  for_each_number(*this, [&](const char* name, int64_t number) { about[name] = number; });
-  file.commit(kLayoutKind, kLayoutVersion, about);
+  Json metadata{{"first_dropped", summary.first_dropped}};
+  for_each_number(*this, [&](const char* name, int64_t number) { metadata[name] = number; });
+  file.commit(kIndexKind, kIndexVersion, metadata);
 }
 
 bool PackedIndex::is_in_bounds(const Corpora& corpora) const {
-  const auto is_pick = [&](ExampleRef pick) {
-    return pick.source() < corpora.size() && pick.example() < corpora[pick.source()]->size();
+  const auto is_example = [&](ExampleRef ref) {
+    return ref.source() < corpora.size() && ref.example() < corpora[ref.source()]->size();
   };
   const auto is_document = [&](const Document& document) {
     return document.example >= 0 && document.example < examples.size() && document.start >= 0 &&
@@ -55,32 +55,33 @@ bool PackedIndex::is_in_bounds(const Corpora& corpora) const {
   };
   const auto is_item = [&](int64_t item) { return item >= 0 && item < documents.size(); };
   const auto& [items, ends] = sequences;
-  const bool holds = sources.size() == corpora.size() && std::ranges::all_of(examples, is_pick) &&
+  const bool valid = sources.size() == corpora.size() &&
+                     std::ranges::all_of(examples, is_example) &&
                      std::ranges::all_of(documents, is_document) &&
                      std::ranges::all_of(items, is_item) && !ends.empty() && ends[0] > 0 &&
                      std::ranges::is_sorted(ends) && ends.end()[-1] == items.size();
   for (const store::MappedBuffer* read :
        {&examples.buffer(), &documents.buffer(), &items.buffer(), &ends.buffer()})
     read->release();
-  return holds;
+  return valid;
 }
 
 PackedIndex PackedIndex::load(const store::Path& path) {
-  const store::SectionReader file(path, kLayoutKind, kLayoutVersion);
+  const store::SectionReader file(path, kIndexKind, kIndexVersion);
   const auto counts = file.array<SourceCounts>("sources");
-  PackedIndex layout{
+  PackedIndex packed{
       .examples = file.array<ExampleRef>("picks"),
       .documents = file.array<Document>("documents"),
       .sequences = Bins{file.array<int64_t>("row_documents"), file.array<int64_t>("row_ends")},
       .sources = {counts.begin(), counts.end()},
       .statistics = DatasetStatistics::load(file)};
-  for (const uint64_t saved : file.array<uint64_t>("fingerprint")) layout.fingerprint = saved;
-  for_each_number(layout, [&](const char* name, int64_t& number) {
+  for (const uint64_t saved : file.array<uint64_t>("fingerprint")) packed.fingerprint = saved;
+  for_each_number(packed, [&](const char* name, int64_t& number) {
     number = file.metadata().get<int64_t>(name);
   });
-  file.metadata().update("first_dropped", layout.summary.first_dropped);
-  layout.truncated.count = layout.summary.truncated;
-  return layout;
+  file.metadata().update("first_dropped", packed.summary.first_dropped);
+  packed.truncated.count = packed.summary.truncated;
+  return packed;
 }
 
 }  // namespace burnish::data

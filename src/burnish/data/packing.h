@@ -11,11 +11,11 @@ namespace burnish::data {
 /// Lists of indices.
 using Groups = std::vector<std::vector<int64_t>>;
 
-/// The same, end to end, for as many as a data set has.
+/// Lists of indices in CSR form, which scales to a whole dataset.
 class Bins {
  public:
   store::MappedArray<int64_t> items;
-  store::MappedArray<int64_t> ends;  // of each bin's items
+  store::MappedArray<int64_t> ends;  // each bin's end offset in `items`
 
   class Iterator {
    public:
@@ -38,19 +38,20 @@ class Bins {
   [[nodiscard]] Iterator begin() const { return {this, 0}; }
   [[nodiscard]] Iterator end() const { return {this, size()}; }
 
-  /// Ends the bin that the last items went to, if there are any.
+  /// Closes the current bin, unless it is empty.
   void close_bin();
 };
 
-/// Best fit, longest first: each item goes to the bin with the least room that holds it, and among
-/// those to the one that came to that room first. No length may exceed the capacity.
-/// With `tighten`, if that leaves bins under 99% full, each bin is instead filled as
-/// exactly as the items that are left allow, where that takes no more bins.
-Bins pack(std::span<const int64_t> lengths, int64_t capacity, bool tighten);
+/// Sequence packing by best-fit decreasing (BFD): each item goes to the fullest bin that can hold
+/// it, and ties go to the bin that reached that fill first. No length may exceed the capacity.
+///
+/// With `refine`, if several bins end up under 99% full, a subset-sum search fills each bin as
+/// exactly as the remaining items allow. Its result is used if it needs no more bins.
+Bins pack(std::span<const int64_t> lengths, int64_t capacity, bool refine);
 
-/// Deals items into as few groups as keep within `budget`, of about equal sums, with each group in
-/// the items' own order. An item above the budget stands alone. There are at least
-/// `least` groups, if there are so many items.
-Groups split_evenly(std::span<const int64_t> lengths, int64_t budget, int64_t least = 0);
+/// Partitions items into as few groups as stay within `budget`, with balanced sums (the LPT
+/// heuristic). Each group keeps the items' order, and an item above the budget is alone in its
+/// group. There are at least `min_groups` groups, given enough items.
+Groups split_evenly(std::span<const int64_t> lengths, int64_t budget, int64_t min_groups = 0);
 
 }  // namespace burnish::data

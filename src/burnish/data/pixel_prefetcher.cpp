@@ -7,9 +7,9 @@
 namespace burnish::data {
 namespace {
 
-constexpr int64_t kPixelsAhead = int64_t{4} << 20;  // for each thread; 12 or 24 bytes each
-/// One that so many later ones have overtaken is no longer wanted.
-constexpr int64_t kMostPassedOver = 8;
+constexpr int64_t kPixelsAhead = int64_t{4} << 20;  // per thread; 12 or 24 bytes per pixel
+/// An entry is evicted once more than this many later entries have been taken.
+constexpr int64_t kMaxTimesSkipped = 8;
 
 }  // namespace
 
@@ -22,38 +22,38 @@ PixelPrefetcher::~PixelPrefetcher() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void PixelPrefetcher::prefetch(const Image& picture) {
+void PixelPrefetcher::prefetch(const Image& image) {
   const std::scoped_lock lock(mutex_);
   if (std::ranges::any_of(entries_,
-                          [&](const Entry& entry) { return entry.image.key == picture.key; }))
+                          [&](const Entry& entry) { return entry.image.key == image.key; }))
     return;
-  entries_.push_back({picture});
+  entries_.push_back({image});
   if (std::ssize(threads_) < max_threads_) threads_.emplace_back(&PixelPrefetcher::work, this);
   changed_.notify_one();
 }
 
-Tensor PixelPrefetcher::take(const Image& picture) {
+Tensor PixelPrefetcher::take(const Image& image) {
   std::future<Tensor> pixels;
   {
     const std::scoped_lock lock(mutex_);
-    const auto found = std::ranges::find(entries_, picture.key,
-                                         [](const Entry& entry) { return entry.image.key; });
+    const auto found =
+        std::ranges::find(entries_, image.key, [](const Entry& entry) { return entry.image.key; });
     if (found != entries_.end()) {
       pixels = std::move(found->pixels);
       for (auto earlier = entries_.begin(); earlier != found; ++earlier) ++earlier->times_skipped;
       entries_.erase(found);
-      entries_.remove_if([](const Entry& entry) { return entry.times_skipped > kMostPassedOver; });
+      entries_.remove_if([](const Entry& entry) { return entry.times_skipped > kMaxTimesSkipped; });
     }
   }
   changed_.notify_all();
-  return pixels.valid() ? pixels.get() : picture.pixels();
+  return pixels.valid() ? pixels.get() : image.pixels();
 }
 
 PixelPrefetcher::Entry* PixelPrefetcher::next_to_load() {
-  int64_t held = 0;
+  int64_t buffered = 0;
   for (Entry& entry : entries_) {
-    if (!entry.pixels.valid()) return held < kPixelsAhead * max_threads_ ? &entry : nullptr;
-    held += entry.image.frames * entry.image.height * entry.image.width;
+    if (!entry.pixels.valid()) return buffered < kPixelsAhead * max_threads_ ? &entry : nullptr;
+    buffered += entry.image.frames * entry.image.height * entry.image.width;
   }
   return nullptr;
 }
@@ -63,8 +63,7 @@ void PixelPrefetcher::work() {
   for (std::unique_lock lock(mutex_);; lock.lock()) {
     changed_.wait(lock, [&] { return closing_ || next_to_load() != nullptr; });
     if (closing_) return;
-    std::packaged_task<Tensor()> task(
-        [picture = next_to_load()->image] { return picture.pixels(); });
+    std::packaged_task<Tensor()> task([image = next_to_load()->image] { return image.pixels(); });
     next_to_load()->pixels = task.get_future();
     lock.unlock();
     task();

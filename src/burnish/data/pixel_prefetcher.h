@@ -10,20 +10,20 @@
 
 namespace burnish::data {
 
-/// Has threads make pictures' pixels ahead of the passes that need them.
+/// Loads images' pixels on background threads, ahead of the forward passes that need them.
 class PixelPrefetcher {
  public:
-  /// Each thread works only so far ahead. They start with the first picture.
+  /// The lookahead per thread is bounded. Threads start on the first prefetch.
   explicit PixelPrefetcher(int64_t threads) : max_threads_(threads) {}
-  /// Waits for what is being made.
+  /// Waits for loads in flight.
   ~PixelPrefetcher();
   PixelPrefetcher(const PixelPrefetcher&) = delete;
   PixelPrefetcher& operator=(const PixelPrefetcher&) = delete;
 
-  /// Pictures should come in the order in which they will be taken.
-  void prefetch(const Image& picture);
-  /// Makes them here if no thread has started to. A failure to make them is thrown only now.
-  [[nodiscard]] Tensor take(const Image& picture);
+  /// Images should be queued in the order in which they will be taken.
+  void prefetch(const Image& image);
+  /// Loads on the calling thread if no worker has started. Rethrows a worker's error.
+  [[nodiscard]] Tensor take(const Image& image);
 
  private:
   struct Entry {
@@ -33,7 +33,7 @@ class PixelPrefetcher {
   };
 
   void work();
-  /// The next to make, if there is room for it.
+  /// The next entry to load, or nullptr if there is none or the lookahead is full.
   [[nodiscard]] Entry* next_to_load();
 
   int64_t max_threads_;

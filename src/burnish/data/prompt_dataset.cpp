@@ -17,20 +17,21 @@ PromptDataset::PromptDataset(PromptExamples examples, int64_t max_length)
              offsets.front() == 0 && offsets.back() == std::ssize(examples_.tokens) &&
              std::ranges::is_sorted(offsets) &&
              (!has_labels() || std::ssize(examples_.desirable) == count),
-         "Prompts: {} offsets and {} labels do not lay out {} examples with {} answers each",
+         "PromptDataset: {} offsets and {} labels are inconsistent with {} examples of {} "
+         "completions each",
          offsets.size(), examples_.desirable.size(), count, num_completions());
   require_max_length(max_length);
-  require(count > 0, "The data set has no rows. Check its path and split.");
+  require(count > 0, "The dataset has no rows. Check its path and split.");
 
   for (int64_t example = 0; example < count; ++example) {
-    if (const std::string fault = drop_reason(example); !fault.empty()) {
-      summary_.drop([&] { return formatted("{}: {}", location_of(example), fault); });
+    if (const std::string reason = drop_reason(example); !reason.empty()) {
+      summary_.drop([&] { return formatted("{}: {}", location_of(example), reason); });
     } else {
       kept_.push_back(example);
     }
   }
   if (kept_.empty()) {
-    reject("None of the {} rows can be used. {}.", count, summary_.first_dropped.front());
+    reject("None of the {} examples can be used. {}.", count, summary_.first_dropped.front());
   }
   summarize();
 }
@@ -38,15 +39,15 @@ PromptDataset::PromptDataset(PromptExamples examples, int64_t max_length)
 void PromptDataset::summarize() {
   summary_.truncated = summary_.tokens = summary_.targets = summary_.longest = 0;
   for (const int64_t example : kept_) {
-    const CompletionGroup row = completion_group_of(example, 0);
+    const CompletionGroup group = completion_group_of(example, 0);
     bool truncated = false;
-    for (int64_t answer = 0; answer < num_completions(); ++answer) {
-      truncated |= row.completions[answer].size() < segment(example, 1 + answer).size();
+    for (int64_t completion = 0; completion < num_completions(); ++completion) {
+      truncated |= group.completions[completion].size() < segment(example, 1 + completion).size();
     }
     summary_.truncated += truncated ? 1 : 0;
-    summary_.tokens += num_completions() > 0 ? row.tokens() : std::ssize(row.prompt);
-    summary_.targets += row.targets();
-    summary_.longest = std::max(summary_.longest, row.longest());
+    summary_.tokens += num_completions() > 0 ? group.tokens() : std::ssize(group.prompt);
+    summary_.targets += group.targets();
+    summary_.longest = std::max(summary_.longest, group.longest());
   }
 }
 
@@ -57,52 +58,53 @@ std::string PromptDataset::location_of_longest() const {
 
 std::string PromptDataset::drop_reason(int64_t example) const {
   const int64_t prompt = std::ssize(segment(example, 0));
-  if (prompt == 0) return "the prompt is empty. Give it one";
+  if (prompt == 0) return "the prompt is empty. Fill it in";
   if (max_length_ > 0 && prompt >= max_length_) {
     return formatted(
-        "the prompt has {} tokens, which leaves no room for an answer within {}. Shorten it, or "
+        "the prompt has {} tokens, which leaves no room for a completion within {}. Shorten it, or "
         "raise max_length",
         prompt, max_length_);
   }
-  const CompletionGroup row = completion_group_of(example, 0);
-  if (std::ranges::any_of(row.completions, &TokenSpan::empty))
-    return "an answer is empty. Fill it in";
-  if (num_completions() != 2 || !std::ranges::equal(row.completions[0], row.completions[1]))
+  const CompletionGroup group = completion_group_of(example, 0);
+  if (std::ranges::any_of(group.completions, &TokenSpan::empty))
+    return "a completion is empty. Fill it in";
+  if (num_completions() != 2 || !std::ranges::equal(group.completions[0], group.completions[1]))
     return {};
   if (std::ranges::equal(segment(example, 1), segment(example, 2))) {
-    return "the chosen and rejected answers are identical. Mend or remove the row";
+    return "the chosen and rejected completions are identical. Fix or remove the row";
   }
   return formatted(
-      "the chosen and rejected answers are identical once cut to {} tokens. Raise max_length",
+      "the chosen and rejected completions are identical after truncation to {} tokens. Raise "
+      "max_length",
       max_length_);
 }
 
-TokenSpan PromptDataset::segment(int64_t example, int64_t index) const {
-  const int64_t* offset = &examples_.offsets.at(example * (1 + num_completions()) + index);
+TokenSpan PromptDataset::segment(int64_t example, int64_t part) const {
+  const int64_t* offset = &examples_.offsets.at(example * (1 + num_completions()) + part);
   return std::span(examples_.tokens).subspan(offset[0], offset[1] - offset[0]);
 }
 
-TokenSpan PromptDataset::truncate(TokenSpan prompt, TokenSpan answer) const {
-  if (max_length_ == 0) return answer;
-  return answer.first(std::min(std::ssize(answer), max_length_ - std::ssize(prompt)));
+TokenSpan PromptDataset::truncate(TokenSpan prompt, TokenSpan completion) const {
+  if (max_length_ == 0) return completion;
+  return completion.first(std::min(std::ssize(completion), max_length_ - std::ssize(prompt)));
 }
 
-CompletionGroup PromptDataset::completion_group_of(int64_t example, int64_t row) const {
-  CompletionGroup exchange{.prompt = segment(example, 0),
-                           .index = row,
-                           .images = examples_.image_store->images_of(example)};
-  for (int64_t answer = 0; answer < num_completions(); ++answer) {
-    exchange.completions.push_back(truncate(exchange.prompt, segment(example, 1 + answer)));
+CompletionGroup PromptDataset::completion_group_of(int64_t example, int64_t index) const {
+  CompletionGroup group{.prompt = segment(example, 0),
+                        .index = index,
+                        .images = examples_.image_store->images_of(example)};
+  for (int64_t completion = 0; completion < num_completions(); ++completion) {
+    group.completions.push_back(truncate(group.prompt, segment(example, 1 + completion)));
   }
-  return exchange;
+  return group;
 }
 
-CompletionGroup PromptDataset::mismatched(int64_t row, int64_t other) const {
-  return {prompt(row),
-          {truncate(prompt(row), segment(example(other), 1))},
-          row,
+CompletionGroup PromptDataset::mismatched(int64_t index, int64_t other) const {
+  return {prompt(index),
+          {truncate(prompt(index), segment(example(other), 1))},
+          index,
           num_completions(),
-          images(row)};
+          images(index)};
 }
 
 std::string PromptDataset::location_of(int64_t example) const {
@@ -114,7 +116,7 @@ PromptDataset PromptDataset::select(std::span<const int64_t> examples) const {
   PromptDataset part = *this;
   std::erase_if(part.kept_, [&](int64_t example) { return !wanted.contains(example); });
   if (part.kept_.empty()) {
-    reject("None of the {} rows from {} on can be used. Mend or remove their source.",
+    reject("None of the {} examples from {} on can be used. Fix or remove their source.",
            wanted.size(), wanted.empty() ? "there" : location_of(*wanted.begin()));
   }
   part.summary_.examples -= size() - part.size();
@@ -123,43 +125,43 @@ PromptDataset PromptDataset::select(std::span<const int64_t> examples) const {
 }
 
 DatasetStatistics PromptDataset::statistics() const {
-  DatasetStatistics survey;
+  DatasetStatistics result;
   for (int64_t example = 0; example < std::ssize(examples_.locations); ++example) {
     const TokenSpan prompt = segment(example, 0);
     const TokenSpan last = segment(example, num_completions());
     size_t longest = 0;
     for (int64_t i = 1; i <= num_completions(); ++i)
       longest = std::max(longest, segment(example, i).size());
-    survey.add(examples_.locations[example], {prompt.data(), last.data() + last.size()},
+    result.add(examples_.locations[example], {prompt.data(), last.data() + last.size()},
                std::ssize(prompt), static_cast<int64_t>(prompt.size() + longest),
                examples_.image_store->images_of(example));
   }
-  survey.finish();
-  return survey;
+  result.finish();
+  return result;
 }
 
 uint64_t PromptDataset::fingerprint() const {
   Hash hash;
-  for (int64_t row = 0; row < size(); ++row) {
-    const CompletionGroup all = completion_group(row);
-    hash = all.hash_prompt(hash);
-    for (const TokenSpan answer : all.completions) hash.add_all(answer);
-    if (has_labels()) hash.add(desirable(row) ? 1 : 0);
+  for (int64_t index = 0; index < size(); ++index) {
+    const CompletionGroup group = completion_group(index);
+    hash = group.hash_prompt(hash);
+    for (const TokenSpan completion : group.completions) hash.add_all(completion);
+    if (has_labels()) hash.add(desirable(index) ? 1 : 0);
   }
   return hash.value();
 }
 
 void PromptDataset::check_model_limits(int64_t vocab_size,
                                        std::optional<int64_t> max_positions) const {
-  for (int64_t row = 0; row < size(); ++row) {
-    const int64_t length = completion_group(row).longest();
+  for (int64_t index = 0; index < size(); ++index) {
+    const int64_t length = completion_group(index).longest();
     if (max_positions && length > *max_positions) {
-      reject_length(location(row), length, *max_positions);
+      reject_length(location(index), length, *max_positions);
     }
-    for (int64_t index = 0; index <= num_completions(); ++index) {
-      const auto [least, most] = std::ranges::minmax(segment(example(row), index));
-      if (least >= 0 && most < vocab_size) continue;
-      reject_token_id(location(row), least < 0 ? least : most, vocab_size);
+    for (int64_t part = 0; part <= num_completions(); ++part) {
+      const auto [min_id, max_id] = std::ranges::minmax(segment(example(index), part));
+      if (min_id >= 0 && max_id < vocab_size) continue;
+      reject_token_id(location(index), min_id < 0 ? min_id : max_id, vocab_size);
     }
   }
 }

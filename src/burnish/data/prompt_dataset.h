@@ -10,20 +10,23 @@
 
 namespace burnish::data {
 
-/// Tokenised examples, each a prompt followed by the same number of answers.
+/// Tokenized examples, each a prompt followed by `num_completions` completions.
 struct PromptExamples {
   std::vector<int32_t> tokens;
-  std::vector<int64_t> offsets{0};  // of each prompt and answer in turn
+  std::vector<int64_t> offsets{0};  // of each prompt and each of its completions, in order
   int64_t num_completions = 0;
-  std::vector<bool> desirable;  // one for each example, or empty
+  std::vector<bool> desirable;  // KTO's labels: one per example, or empty
   std::string location_prefix = "row ";
   std::vector<int64_t> locations;
-  std::vector<std::pair<std::string, int64_t>> files;                        // as in a Naming
+  /// As in LocationFormatter.
+  std::vector<std::pair<std::string, int64_t>> files;
   std::shared_ptr<ImageStore> image_store = std::make_shared<ImageStore>();  // of the prompts
 };
 
-/// The rows of the methods that score answers to prompts. Examples that could teach nothing are
-/// dropped, and answers are cut so that none passes `max_length` with its prompt.
+/// The dataset of DPO, KTO, GRPO and GKD. Examples with no training signal are dropped, and
+/// completions are truncated so that prompt plus completion fits in `max_length`.
+///
+/// An `index` counts the kept examples. An `example` is a position in the original PromptExamples.
 class PromptDataset {
  public:
   explicit PromptDataset(PromptExamples examples, int64_t max_length = 0);
@@ -35,35 +38,36 @@ class PromptDataset {
   [[nodiscard]] uint64_t fingerprint() const;
   void check_model_limits(int64_t vocab_size, std::optional<int64_t> max_positions) const;
 
-  /// Which of the examples a row is.
-  [[nodiscard]] int64_t example(int64_t row) const { return kept_.at(row); }
-  [[nodiscard]] std::string location(int64_t row) const { return location_of(example(row)); }
+  [[nodiscard]] int64_t example(int64_t index) const { return kept_.at(index); }
+  [[nodiscard]] std::string location(int64_t index) const { return location_of(example(index)); }
   [[nodiscard]] std::string location_of_longest() const;
-  [[nodiscard]] bool desirable(int64_t row) const { return examples_.desirable.at(example(row)); }
-  [[nodiscard]] TokenSpan prompt(int64_t row) const { return segment(example(row), 0); }
-  [[nodiscard]] Images images(int64_t row) const {
-    return examples_.image_store->images_of(example(row));
+  [[nodiscard]] bool desirable(int64_t index) const {
+    return examples_.desirable.at(example(index));
   }
-  [[nodiscard]] CompletionGroup completion_group(int64_t row) const {
-    return completion_group_of(example(row), row);
+  [[nodiscard]] TokenSpan prompt(int64_t index) const { return segment(example(index), 0); }
+  [[nodiscard]] Images images(int64_t index) const {
+    return examples_.image_store->images_of(example(index));
   }
-  /// A row's prompt with another row's first answer.
-  [[nodiscard]] CompletionGroup mismatched(int64_t row, int64_t other) const;
+  [[nodiscard]] CompletionGroup completion_group(int64_t index) const {
+    return completion_group_of(example(index), index);
+  }
+  /// One example's prompt with another's first completion, for KTO's KL estimate.
+  [[nodiscard]] CompletionGroup mismatched(int64_t index, int64_t other) const;
 
-  /// The rows that are among these examples, which keep their numbers.
+  /// The kept examples that are among `examples`. They keep their example numbers.
   [[nodiscard]] PromptDataset select(std::span<const int64_t> examples) const;
-  /// Its rows are places.
+  /// The example ids in the result are locations.
   [[nodiscard]] DatasetStatistics statistics() const;
-  [[nodiscard]] std::string format_location(int64_t place) const {
-    return LocationFormatter{examples_.location_prefix, examples_.files}(place);
+  [[nodiscard]] std::string format_location(int64_t location) const {
+    return LocationFormatter{examples_.location_prefix, examples_.files}(location);
   }
 
  private:
-  /// Counts the kept rows' tokens.
+  /// Recomputes the token counts over the kept examples.
   void summarize();
-  [[nodiscard]] TokenSpan segment(int64_t example, int64_t index) const;
-  [[nodiscard]] TokenSpan truncate(TokenSpan prompt, TokenSpan answer) const;
-  [[nodiscard]] CompletionGroup completion_group_of(int64_t example, int64_t row) const;
+  [[nodiscard]] TokenSpan segment(int64_t example, int64_t part) const;
+  [[nodiscard]] TokenSpan truncate(TokenSpan prompt, TokenSpan completion) const;
+  [[nodiscard]] CompletionGroup completion_group_of(int64_t example, int64_t index) const;
   [[nodiscard]] std::string location_of(int64_t example) const;
   [[nodiscard]] std::string drop_reason(int64_t example) const;
 

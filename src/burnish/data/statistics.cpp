@@ -7,27 +7,27 @@
 
 namespace burnish::data {
 
-using Counted = std::array<int64_t, 2>;  // a length, and the rows that have it
+using LengthCount = std::array<int64_t, 2>;  // a length, and the number of examples that have it
 
 void DatasetSummary::drop(const std::function<std::string()>& describe) {
-  constexpr size_t kNamed = 5;
+  constexpr size_t kMaxDescribed = 5;
   ++dropped;
-  if (first_dropped.size() < kNamed) first_dropped.push_back(describe());
+  if (first_dropped.size() < kMaxDescribed) first_dropped.push_back(describe());
 }
 
-void Occurrences::add(int64_t found_row, int64_t other_row) {
-  if (count++ > 0 && first <= found_row) return;
-  first = found_row;
-  duplicate_of = other_row;
+void Occurrences::add(int64_t example, int64_t original) {
+  if (count++ > 0 && first <= example) return;
+  first = example;
+  duplicate_of = original;
 }
 
-void DatasetStatistics::add(int64_t row, std::span<const int32_t> tokens, int64_t prompt,
-                            int64_t length, std::span<const Image> pictures) {
+void DatasetStatistics::add(int64_t example, std::span<const int32_t> tokens, int64_t prompt,
+                            int64_t length, std::span<const Image> images) {
   ++lengths_[length];
-  Hash seen;
-  hash_images(seen, pictures);
-  examples_.push_back({Hash(seen).add_all(tokens).value(), row});
-  if (prompt > 0) prompts_.push_back({seen.add_all(tokens.first(prompt)).value(), row});
+  Hash hash;
+  hash_images(hash, images);
+  examples_.push_back({Hash(hash).add_all(tokens).value(), example});
+  if (prompt > 0) prompts_.push_back({hash.add_all(tokens.first(prompt)).value(), example});
 }
 
 void DatasetStatistics::finish() {
@@ -42,45 +42,46 @@ void DatasetStatistics::finish() {
   prompts_.buffer().release();
 }
 
-int64_t DatasetStatistics::quantile(double share) const {
-  int64_t so_far = 0;
+int64_t DatasetStatistics::quantile(double fraction) const {
+  int64_t cumulative = 0;
   for (const auto& [length, count] : lengths_) {
-    so_far += count;
-    if (static_cast<double>(so_far) >= share * static_cast<double>(examples_.size())) return length;
+    cumulative += count;
+    if (static_cast<double>(cumulative) >= fraction * static_cast<double>(examples_.size()))
+      return length;
   }
   return 0;
 }
 
-Occurrences DatasetStatistics::intersect(const store::MappedArray<HashEntry>& marks,
-                                         const store::MappedArray<HashEntry>& among) {
-  Occurrences finding;
-  for (int64_t i = 0; i < marks.size(); ++i) {
-    if (i > 0 && marks[i] == marks[i - 1]) continue;
-    const HashEntry* same = std::ranges::lower_bound(among, marks[i].hash, {}, &HashEntry::hash);
-    if (same != among.end() && same->hash == marks[i].hash)
-      finding.add(marks[i].example, same->example);
+Occurrences DatasetStatistics::intersect(const store::MappedArray<HashEntry>& entries,
+                                         const store::MappedArray<HashEntry>& others) {
+  Occurrences result;
+  for (int64_t i = 0; i < entries.size(); ++i) {
+    if (i > 0 && entries[i] == entries[i - 1]) continue;
+    const HashEntry* same = std::ranges::lower_bound(others, entries[i].hash, {}, &HashEntry::hash);
+    if (same != others.end() && same->hash == entries[i].hash)
+      result.add(entries[i].example, same->example);
   }
-  among.buffer().release();
-  return finding;
+  others.buffer().release();
+  return result;
 }
 
 void DatasetStatistics::save(store::SectionWriter& file) const {
-  store::MappedArray<Counted> counted;
-  for (const auto& [length, count] : lengths_) counted.push_back({length, count});
-  file.add("lengths", counted);
+  store::MappedArray<LengthCount> counts;
+  for (const auto& [length, count] : lengths_) counts.push_back({length, count});
+  file.add("lengths", counts);
   file.add("row_hashes", examples_);
   file.add("prompt_hashes", prompts_);
   file.append("duplicates", std::as_bytes(std::span(&duplicates_, 1)));
 }
 
 DatasetStatistics DatasetStatistics::load(const store::SectionReader& file) {
-  DatasetStatistics survey;
-  for (const auto& [length, count] : file.array<Counted>("lengths"))
-    survey.lengths_[length] = count;
-  survey.examples_ = file.array<HashEntry>("row_hashes");
-  survey.prompts_ = file.array<HashEntry>("prompt_hashes");
-  for (const Occurrences& saved : file.array<Occurrences>("duplicates")) survey.duplicates_ = saved;
-  return survey;
+  DatasetStatistics result;
+  for (const auto& [length, count] : file.array<LengthCount>("lengths"))
+    result.lengths_[length] = count;
+  result.examples_ = file.array<HashEntry>("row_hashes");
+  result.prompts_ = file.array<HashEntry>("prompt_hashes");
+  for (const Occurrences& saved : file.array<Occurrences>("duplicates")) result.duplicates_ = saved;
+  return result;
 }
 
 }  // namespace burnish::data

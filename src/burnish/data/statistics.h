@@ -10,7 +10,7 @@
 #include "burnish/data/images.h"
 #include "burnish/store/section_file.h"
 
-/// What a data set is like, for people to read before they train on it.
+/// Dataset statistics that are shown before training.
 namespace burnish::data {
 
 struct DatasetSummary {
@@ -22,40 +22,41 @@ struct DatasetSummary {
   int64_t longest = 0;
   std::vector<std::string> first_dropped;
 
-  /// Counts an example, and names it if it is among the first.
+  /// Counts a dropped example, and records the descriptions of the first few.
   void drop(const std::function<std::string()>& describe);
 };
 
-/// How often something was found, and the first row that it is about.
+/// How many examples have some property, and the first of them.
 struct Occurrences {
   int64_t count = 0;
   int64_t first = -1;
-  int64_t duplicate_of = -1;  // the row that it repeats, if any
+  int64_t duplicate_of = -1;  // the example that `first` duplicates, if any
 
-  void add(int64_t found_row, int64_t other_row = -1);
+  void add(int64_t example, int64_t original = -1);
 };
 
-/// Lengths and hashes of rows. A row is any number that its data set can name.
+/// Lengths and hashes of examples. An example id is any number that its dataset can map to a
+/// location.
 class DatasetStatistics {
  public:
-  /// Only `prompt` tokens come before the first trained one. A row that comes again is no duplicate
-  /// of itself.
-  void add(int64_t row, std::span<const int32_t> tokens, int64_t prompt, int64_t length,
-           std::span<const Image> pictures = {});
-  /// Comes after the last `add`.
+  /// `prompt` is the number of tokens before the first target. An id that is added twice, as by
+  /// oversampling, does not count as a duplicate.
+  void add(int64_t example, std::span<const int32_t> tokens, int64_t prompt, int64_t length,
+           std::span<const Image> images = {});
+  /// Call this after the last `add`.
   void finish();
 
-  /// How many rows have each length.
+  /// The number of examples of each length.
   [[nodiscard]] const std::map<int64_t, int64_t>& lengths() const { return lengths_; }
-  /// The length that this share of the rows do not exceed.
-  [[nodiscard]] int64_t quantile(double share) const;
-  /// Rows that repeat an earlier one's tokens.
+  /// The length that this fraction of the examples do not exceed.
+  [[nodiscard]] int64_t quantile(double fraction) const;
+  /// Examples with the same tokens as an earlier one.
   [[nodiscard]] const Occurrences& duplicates() const { return duplicates_; }
-  /// Rows whose tokens `other` has too.
+  /// Examples that `other` also has.
   [[nodiscard]] Occurrences shared_examples(const DatasetStatistics& other) const {
     return intersect(examples_, other.examples_);
   }
-  /// Rows whose prompt `other` has too.
+  /// Examples whose prompt `other` also has.
   [[nodiscard]] Occurrences shared_prompts(const DatasetStatistics& other) const {
     return intersect(prompts_, other.prompts_);
   }
@@ -69,8 +70,8 @@ class DatasetStatistics {
     int64_t example = 0;
     auto operator<=>(const HashEntry&) const = default;
   };
-  static Occurrences intersect(const store::MappedArray<HashEntry>& marks,
-                               const store::MappedArray<HashEntry>& among);
+  static Occurrences intersect(const store::MappedArray<HashEntry>& entries,
+                               const store::MappedArray<HashEntry>& others);
 
   std::map<int64_t, int64_t> lengths_;
   store::MappedArray<HashEntry> examples_;

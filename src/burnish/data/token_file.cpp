@@ -11,31 +11,33 @@ namespace {
 constexpr const char* kKind = "tokens";
 constexpr int64_t kFormatVersion = 1;
 
-/// Reads the values of a Megatron index, which are not aligned.
+/// Reads a Megatron .idx file, whose fields are unaligned.
 class MegatronIndex {
  public:
   explicit MegatronIndex(const store::Path& path) : file_(path), name_(path.string()) {
     constexpr std::string_view kMagic("MMIDIDX\0\0", 9);
     const auto bytes = file_.bytes();
     require(bytes.size() >= kHeader && std::memcmp(bytes.data(), kMagic.data(), kMagic.size()) == 0,
-            "{} is not a Megatron index. Make it with preprocess_data.py, in the mmap format.",
+            "{} is not a Megatron index. Create it with preprocess_data.py, in the mmap format.",
             name_);
-    require(value<uint64_t>(9) == 1,
-            "{} is of version {}, and only 1 is read. Make it again with preprocess_data.py.",
-            name_, value<uint64_t>(9));
+    require(
+        value<uint64_t>(9) == 1,
+        "{} has version {}, but only version 1 is supported. Recreate it with preprocess_data.py.",
+        name_, value<uint64_t>(9));
     const std::map<int, IdType> types{
         {1, IdType::kUint8}, {2, IdType::kInt8},   {3, IdType::kInt16}, {4, IdType::kInt32},
         {5, IdType::kInt64}, {8, IdType::kUint16}, {9, IdType::kInt32}, {10, IdType::kInt64}};
     require(types.contains(value<uint8_t>(17)),
-            "{} has values of type {}, which are no token ids. Make it again with an integer type.",
+            "{} has the dtype code {}, but token ids must be integers. Recreate it with an integer "
+            "dtype.",
             name_, value<uint8_t>(17));
     type = types.at(value<uint8_t>(17));
     sequences = value<int64_t>(18);
     bounds = value<int64_t>(26);
-    const int64_t room = std::ssize(bytes) - kHeader;
-    check(sequences >= 0 && sequences <= room / 12 && bounds >= 1 &&
-              bounds <= (room - sequences * 12) / 8,
-          "it is shorter than its counts say");
+    const int64_t available = std::ssize(bytes) - kHeader;
+    check(sequences >= 0 && sequences <= available / 12 && bounds >= 1 &&
+              bounds <= (available - sequences * 12) / 8,
+          "it is shorter than its header says");
   }
 
   [[nodiscard]] int64_t length(int64_t sequence) const {
@@ -47,8 +49,8 @@ class MegatronIndex {
   [[nodiscard]] int64_t first_sequence(int64_t document) const {
     return value<int64_t>(kHeader + sequences * 12 + document * 8);
   }
-  void check(bool holds, std::string_view fault) const {
-    require(holds, "{} is damaged: {}. Copy or make it again.", name_, fault);
+  void check(bool condition, std::string_view reason) const {
+    require(condition, "{} is corrupt: {}. Copy or create it again.", name_, reason);
   }
 
   IdType type = IdType::kInt32;
@@ -74,9 +76,9 @@ class MegatronIndex {
 void TokenWriter::append(const Examples& examples) {
   for (int64_t example = 0; examples.image_store->size() > 0 && example < examples.size();
        ++example) {
-    for (const Image& picture : examples.image_store->images_of(example)) {
-      index_.image_store->add(index_.locations.size() + example, picture,
-                              examples.image_store->origin(picture.index));
+    for (const Image& image : examples.image_store->images_of(example)) {
+      index_.image_store->add(index_.locations.size() + example, image,
+                              examples.image_store->origin(image.index));
     }
   }
   index_.append(examples);
@@ -89,31 +91,31 @@ void TokenWriter::append(const Examples& examples) {
   file_.append("ids", std::as_bytes(std::span(ids)));
 }
 
-void TokenWriter::commit(const LocationFormatter& naming, const std::string& about) {
+void TokenWriter::commit(const LocationFormatter& formatter, const std::string& metadata) {
   file_.add("offsets", index_.offsets);
   file_.add("places", index_.locations);
   file_.add("ignored", index_.ignored);
   file_.add("odd_labels", index_.label_overrides);
   if (index_.image_store->size() > 0) index_.image_store->save(file_);
   Json prefixes = Json::array();
-  Json befores = Json::array();
-  for (const auto& [prefix, before] : naming.files) {
+  Json offsets = Json::array();
+  for (const auto& [prefix, offset] : formatter.files) {
     prefixes.push_back(prefix);
-    befores.push_back(before);
+    offsets.push_back(offset);
   }
   file_.commit(kKind, kFormatVersion,
                {{"id_type", use_uint16_ ? "uint16" : "int32"},
-                {"place_prefix", naming.prefix},
+                {"place_prefix", formatter.prefix},
                 {"file_prefixes", prefixes},
-                {"places_before", befores},
-                {"source", parse_json(about, "TokenWriter")}});
+                {"places_before", offsets},
+                {"source", parse_json(metadata, "TokenWriter")}});
 }
 
 std::shared_ptr<Corpus> open_tokens(const store::Path& path) {
   const store::SectionReader file(path, kKind, kFormatVersion);
-  const Fields& about = file.metadata();
+  const Fields& metadata = file.metadata();
   const IdType type =
-      about.choice("id_type", {"int32", "uint16"}) == 0 ? IdType::kInt32 : IdType::kUint16;
+      metadata.choice("id_type", {"int32", "uint16"}) == 0 ? IdType::kInt32 : IdType::kUint16;
   CorpusIndex index;
   index.offsets = file.array<int64_t>("offsets");
   index.locations = file.array<int64_t>("places");
@@ -121,50 +123,54 @@ std::shared_ptr<Corpus> open_tokens(const store::Path& path) {
   index.label_overrides = file.array<CorpusIndex::LabelOverride>("odd_labels");
   index.image_store = std::make_shared<ImageStore>(file, path.string());
 
-  LocationFormatter naming{about.get<std::string>("place_prefix")};
-  const auto prefixes = about.get<std::vector<std::string>>("file_prefixes");
-  const auto befores = about.get<std::vector<int64_t>>("places_before");
-  require(prefixes.size() == befores.size() && index.offsets.size() == index.locations.size() + 1,
-          "{} is damaged: its lists differ in length. Remove it.", path.string());
+  LocationFormatter formatter{metadata.get<std::string>("place_prefix")};
+  const auto prefixes = metadata.get<std::vector<std::string>>("file_prefixes");
+  const auto offsets = metadata.get<std::vector<int64_t>>("places_before");
+  require(prefixes.size() == offsets.size() && index.offsets.size() == index.locations.size() + 1,
+          "{} is corrupt: its arrays differ in length. Delete the file.", path.string());
   store::MappedBuffer ids = file.bytes("ids", bytes_of(type));
   require(index.offsets[0] == 0 && std::ranges::is_sorted(index.offsets) &&
               index.offsets.end()[-1] == std::ssize(ids) / bytes_of(type) &&
-              std::ranges::is_sorted(befores) && (befores.empty() || befores[0] >= 0),
-          "{} is damaged: its rows do not lie end to end. Remove it.", path.string());
+              std::ranges::is_sorted(offsets) && (offsets.empty() || offsets[0] >= 0),
+          "{} is corrupt: its examples are not contiguous. Delete the file.", path.string());
   index.offsets.buffer().release();
-  for (size_t i = 0; i < prefixes.size(); ++i) naming.files.emplace_back(prefixes[i], befores[i]);
-  return std::make_shared<Corpus>(std::move(ids), type, std::move(index), std::move(naming),
-                                  about.object("source").json().dump());
+  for (size_t i = 0; i < prefixes.size(); ++i)
+    formatter.files.emplace_back(prefixes[i], offsets[i]);
+  return std::make_shared<Corpus>(std::move(ids), type, std::move(index), std::move(formatter),
+                                  metadata.object("source").json().dump());
 }
 
 std::shared_ptr<Corpus> open_megatron(const store::Path& prefix) {
-  const MegatronIndex given(prefix.string() + ".idx");
+  const MegatronIndex megatron(prefix.string() + ".idx");
   const std::string name = prefix.string() + ".bin";
   const auto ids = std::make_shared<const store::MappedFile>(name);
-  require(!std::filesystem::exists(prefix.string() + ".lsm"),
-          "{}.lsm holds a loss mask, which is not read. Give the rows as input_ids and labels.",
-          prefix.string());
-  const int64_t width = bytes_of(given.type);
+  require(
+      !std::filesystem::exists(prefix.string() + ".lsm"),
+      "{}.lsm holds a loss mask, which is not supported. Give the rows as input_ids and labels.",
+      prefix.string());
+  const int64_t id_bytes = bytes_of(megatron.type);
 
   CorpusIndex index;
   int64_t sequence = 0;
   int64_t tokens = 0;
-  given.check(given.first_sequence(0) == 0, "its first document is not at the start");
-  // Sequences that follow the last document's end are one more document.
-  for (int64_t bound = 1; bound < given.bounds || sequence < given.sequences; ++bound) {
-    const int64_t end = bound < given.bounds ? given.first_sequence(bound) : given.sequences;
-    given.check(end >= sequence && end <= given.sequences, "its documents are out of order");
+  megatron.check(megatron.first_sequence(0) == 0, "its first document is not at the start");
+  // Sequences after the last document boundary form one more document.
+  for (int64_t bound = 1; bound < megatron.bounds || sequence < megatron.sequences; ++bound) {
+    const int64_t end =
+        bound < megatron.bounds ? megatron.first_sequence(bound) : megatron.sequences;
+    megatron.check(end >= sequence && end <= megatron.sequences, "its documents are out of order");
     for (; sequence < end; ++sequence) {
-      given.check(given.length(sequence) >= 0 && given.first_byte(sequence) == tokens * width,
-                  "its sequences do not lie end to end");
-      tokens += given.length(sequence);
+      megatron.check(
+          megatron.length(sequence) >= 0 && megatron.first_byte(sequence) == tokens * id_bytes,
+          "its sequences are not contiguous");
+      tokens += megatron.length(sequence);
     }
     index.offsets.push_back(tokens);
   }
-  require(tokens * width == std::ssize(ids->bytes()),
-          "{} has {} bytes, but its index describes {}. Copy or make the two files again.", name,
-          ids->bytes().size(), tokens * width);
-  return std::make_shared<Corpus>(store::MappedBuffer(ids, ids->bytes()), given.type,
+  require(tokens * id_bytes == std::ssize(ids->bytes()),
+          "{} has {} bytes, but its index describes {}. Copy or create both files again.", name,
+          ids->bytes().size(), tokens * id_bytes);
+  return std::make_shared<Corpus>(store::MappedBuffer(ids, ids->bytes()), megatron.type,
                                   std::move(index), LocationFormatter{name + ", document "});
 }
 

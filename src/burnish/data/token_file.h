@@ -6,18 +6,18 @@
 #include "burnish/data/corpus.h"
 #include "burnish/store/section_file.h"
 
-/// Files of tokens: Burnish's own, and Megatron's. docs/token-store.md gives the formats.
+/// Token files, in Burnish's format and in Megatron's indexed format.
 namespace burnish::data {
 
-/// Writes a corpus a few examples at a time.
+/// Writes a corpus incrementally.
 class TokenWriter {
  public:
-  /// `narrow` ids take 16 bits, and must be below 65,536.
-  TokenWriter(const store::Path& path, bool narrow) : file_(path), use_uint16_(narrow) {}
+  /// With `use_uint16`, all ids must be below 65,536.
+  TokenWriter(const store::Path& path, bool use_uint16) : file_(path), use_uint16_(use_uint16) {}
 
   void append(const Examples& examples);
-  /// `about` is any JSON object. The file appears only now.
-  void commit(const LocationFormatter& naming, const std::string& about);
+  /// `metadata` is any JSON object. The file appears atomically, and only now.
+  void commit(const LocationFormatter& formatter, const std::string& metadata);
 
  private:
   store::SectionWriter file_;
