@@ -1,4 +1,4 @@
-"""Every kind of data file gives the same rows, and a bad one names its place."""
+"""Every file type gives the same rows, and errors give the location."""
 
 import bz2
 import csv
@@ -31,7 +31,7 @@ def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def table(rows, delimiter=",", **options):
+def to_csv(rows, delimiter=",", **options):
     text = io.StringIO()
     writer = csv.DictWriter(text, names(rows), delimiter=delimiter, lineterminator="\n", **options)
     writer.writeheader()
@@ -44,7 +44,7 @@ def arrow(rows):
     return pa.Table.from_pydict({name: [row.get(name) for row in rows] for name in names(rows)})
 
 
-def packed(write):
+def to_bytes(write):
     sink = io.BytesIO()
     write(sink)
     return sink.getvalue()
@@ -67,22 +67,22 @@ FILES = {
     "a.jsonl.gz": lambda r: gzip.compress(jsonl(r).encode("utf-8-sig")),
     "a.jsonl.zst": lambda r: zstd(jsonl(r[:1]).encode()) + zstd(jsonl(r[1:]).encode()),
     "a.json.bz2": lambda r: bz2.compress(json.dumps(r).encode()),
-    "a.csv.xz": lambda r: lzma.compress(table(r).encode()),
-    "a.csv": lambda r: table(r).encode(),
-    "A.TSV": lambda r: table(r, "\t").encode(),
-    "excel.csv": lambda r: table(r, ";").replace("\n", "\r\n").encode("utf-8-sig"),
-    "unicode.tsv": lambda r: table(r, "\t", quoting=csv.QUOTE_ALL).encode("utf-16"),
+    "a.csv.xz": lambda r: lzma.compress(to_csv(r).encode()),
+    "a.csv": lambda r: to_csv(r).encode(),
+    "A.TSV": lambda r: to_csv(r, "\t").encode(),
+    "excel.csv": lambda r: to_csv(r, ";").replace("\n", "\r\n").encode("utf-8-sig"),
+    "unicode.tsv": lambda r: to_csv(r, "\t", quoting=csv.QUOTE_ALL).encode("utf-16"),
     "titled.csv": lambda r: (
-        "Chats,,\nexported, by me; today\n,,\n\n" + table(r) + ",,\n\n"
+        "Chats,,\nexported, by me; today\n,,\n\n" + to_csv(r) + ",,\n\n"
     ).encode(),
-    "sep.csv": lambda r: ("sep=|\n" + table(r, "|")).encode(),
-    "a.parquet": lambda r: packed(
+    "sep.csv": lambda r: ("sep=|\n" + to_csv(r, "|")).encode(),
+    "a.parquet": lambda r: to_bytes(
         lambda sink: parquet.write_table(arrow(r), sink, row_group_size=2)
     ),
     "a.parquet.gz": lambda r: gzip.compress(FILES["a.parquet"](r)),
     "no-suffix": lambda r: FILES["a.parquet"](r),
-    "a.arrow": lambda r: packed(lambda sink: arrow_stream(r, sink)),
-    "a.feather": lambda r: packed(lambda sink: feather.write_feather(arrow(r), sink)),
+    "a.arrow": lambda r: to_bytes(lambda sink: arrow_stream(r, sink)),
+    "a.feather": lambda r: to_bytes(lambda sink: feather.write_feather(arrow(r), sink)),
 }
 
 
@@ -91,10 +91,10 @@ def qwen():
     return tokenizer_for("qwen2_5")
 
 
-@pytest.mark.parametrize("shape", FORMATS)
+@pytest.mark.parametrize("row_format", FORMATS)
 @pytest.mark.parametrize("name", FILES)
-def test_every_file_and_shape_gives_the_same_ids_and_labels(tmp_path, qwen, name, shape):
-    path = write_file(tmp_path, name, FILES[name](rows_in(shape)))
+def test_every_file_and_format_gives_the_same_ids_and_labels(tmp_path, qwen, name, row_format):
+    path = write_file(tmp_path, name, FILES[name](rows_in(row_format)))
     for options in ({}, {"assistant_only_loss": True}):
         clean = examples(run(rows_in("messages"), qwen, **options))
         assert examples(run(path, qwen, **options)) == clean
@@ -136,7 +136,7 @@ def test_numbers_keep_their_digits(tmp_path, qwen):
 def test_a_code_page_is_asked_for_and_never_guessed(tmp_path, name, page, word):
     rows = [{"text": "plain"}, {"text": word}]
     text = {
-        "a.csv": table(rows),
+        "a.csv": to_csv(rows),
         "a.jsonl": "\n" + jsonl(rows),
         "a.json": "[\n" + ",\n".join(jsonl(rows).splitlines()) + "]",
         "a.txt": f"plain\n\n{word}",
@@ -144,21 +144,21 @@ def test_a_code_page_is_asked_for_and_never_guessed(tmp_path, name, page, word):
     path = write_file(tmp_path, name, text.encode(page))
     with pytest.raises(InputError, match=r"line 3: this is not UTF-8.*dataset_encoding"):
         read_rows(path)
-    assert read_rows(path, how=ReadOptions(encoding=page)).rows == rows
+    assert read_rows(path, options=ReadOptions(encoding=page)).rows == rows
 
 
 @pytest.mark.parametrize(
-    ("by", "texts", "places"),
+    ("by", "texts", "locations"),
     [
         ("line", ["a", " b", "c"], [2, 3, 6]),
         ("paragraph", ["a\n b", "c"], [2, 6]),
         ("document", ["a\n b\n \n\nc\n"], [2]),
     ],
 )
-def test_plain_text(tmp_path, by, texts, places):
+def test_plain_text(tmp_path, by, texts, locations):
     path = write_file(tmp_path, "a.txt", "\r\na\r\n b\r\n \r\n\r\nc\r\n".encode("utf-16"))
-    rows = read_rows(path, how=ReadOptions(sample_by=by))
-    assert ([row["text"] for row in rows.rows], rows.locations) == (texts, places)
+    rows = read_rows(path, options=ReadOptions(sample_by=by))
+    assert ([row["text"] for row in rows.rows], rows.locations) == (texts, locations)
 
 
 @pytest.mark.parametrize(
@@ -184,9 +184,9 @@ def test_plain_text(tmp_path, by, texts, places):
             jsonl([{"messages": [user("a"), reply("b", weight=0.5)]}]),
             "0.5. Make it 1 or 0",
         ),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "damaged or cut short"),
-        ("a.jsonl.zst", zstd(b'{"text": "a"}\n' * 99)[:-4], "damaged or cut short"),
-        ("a.parquet", FILES["a.parquet"]([{"text": "a"}])[:-9], "damaged or cut short"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "corrupt or truncated"),
+        ("a.jsonl.zst", zstd(b'{"text": "a"}\n' * 99)[:-4], "corrupt or truncated"),
+        ("a.parquet", FILES["a.parquet"]([{"text": "a"}])[:-9], "corrupt or truncated"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
     ids=lambda value: ascii(value[-20:]),
@@ -211,7 +211,7 @@ def test_bad_rows_are_skipped_counted_and_named(tmp_path, qwen):
     rows = Split(path).read(ReadOptions(max_row_size=8000))
     encoded = encode(rows, qwen, EncodeOptions(skip_bad_rows=True))
     assert examples(encoded) == examples(run(list(map(json.loads, good)), qwen))
-    assert (encoded.locations.tolist(), encoded.tally.skipped) == ([2, 9, 10], 7)
+    assert (encoded.locations.tolist(), encoded.report.skipped) == ([2, 9, 10], 7)
     assert encoded.notices[0].startswith(f"skipped {path}, line 1, column 10: not valid JSON")
     assert encoded.notices[-1] == "skipped 2 more bad rows."
     with pytest.raises(InputError, match=r"all 2 rows are bad.*row 0"):
@@ -228,33 +228,33 @@ def test_bad_rows_are_skipped_counted_and_named(tmp_path, qwen):
         ("b.csv", 'text\n"'),
     ],
 )
-def test_a_row_past_the_limit_is_refused_without_being_read_to_its_end(tmp_path, name, start):
+def test_a_row_past_the_limit_is_rejected_without_being_read_to_its_end(tmp_path, name, start):
     filler = b"a\n" if name == "b.csv" else b"aa"
-    # The file is cut short, which only a reader that went on to its end would meet.
+    # The file is truncated, which only a reader that continued to its end would notice.
     content = gzip.compress(start.encode() + filler * 2_000_000, 1)[:-9]
     with pytest.raises(
         InputError, match=r"line \d: the row has more than 100,000 char.*max_row_size"
     ):
         read_rows(
-            write_file(tmp_path, f"{name}.gz", content), how=ReadOptions(max_row_size=100_000)
+            write_file(tmp_path, f"{name}.gz", content), options=ReadOptions(max_row_size=100_000)
         )
 
 
 def test_the_limits_hold_for_rows_in_memory_and_in_columns(tmp_path):
     parquet.write_table(pa.table({"text": ["a", "a" * 999]}), tmp_path / "a.parquet")
-    for source, place in (
+    for source, location in (
         ([{"text": "a"}, {"text": "a" * 999}], "row 1"),
         (tmp_path / "a.parquet", "row 2"),
     ):
-        with pytest.raises(InputError, match=f"{place}: the row has more than 100 characters"):
-            read_rows(source, how=ReadOptions(max_row_size=100))
+        with pytest.raises(InputError, match=f"{location}: the row has more than 100 characters"):
+            read_rows(source, options=ReadOptions(max_row_size=100))
     endless = {"text": "a"}
     endless["self"] = endless
     with pytest.raises(InputError, match="nested more than 64 deep"):
         read_rows([endless])
 
 
-def test_a_long_array_is_read_in_pieces_as_the_json_module_reads_it(tmp_path):
+def test_a_long_array_is_read_in_blocks_as_the_json_module_reads_it(tmp_path):
     rng = random.Random(0)
     rows = [
         {"text": 'é\\"\n' * rng.choice([1, 50, 30_000]), "n": rng.randrange(10**9)}
@@ -272,7 +272,7 @@ def test_a_long_array_is_read_in_pieces_as_the_json_module_reads_it(tmp_path):
             read_rows(write_file(tmp_path, "a.json", broken))
 
 
-def test_any_table_that_the_csv_module_writes_is_read_back(tmp_path):
+def test_any_csv_that_the_csv_module_writes_is_read_back(tmp_path):
     rng = random.Random(0)
     words = ["a", " ", ",", ";", "\t", '"', "\n", "|", "prompt", "text", "é", "1.50"]
     for _ in range(300):
@@ -282,18 +282,18 @@ def test_any_table_that_the_csv_module_writes_is_read_back(tmp_path):
             {name: "x" + "".join(rng.choices(words, k=rng.randrange(6))) for name in header}
             for _ in range(rng.randrange(1, 6))
         ]
-        text = table(
+        text = to_csv(
             rows, rng.choice(",;\t|"), quoting=rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
         )
         assert read_rows(write_file(tmp_path, "a.csv", text)).rows == rows, text
 
 
-def test_a_folder_reads_one_kind_and_names_the_rest(tmp_path):
+def test_a_folder_reads_one_file_type_and_names_the_rest(tmp_path):
     rows = [{"text": "a"}]
     for name in ("train.jsonl", "train.jsonl.gz", "train.csv", "test.csv", "LICENSE.txt"):
         write_file(tmp_path, name, FILES.get("a" + name[name.index(".") :])(rows))
     found = read_rows(tmp_path)
-    assert found.rows == rows and "of another kind" in found.notices[0]
+    assert found.rows == rows and "of another file type" in found.notices[0]
     assert read_rows(tmp_path, split="test").rows == rows
     assert read_rows(tmp_path / "t*.csv").location(1) == f"{tmp_path}/train.csv, line 2"
 
@@ -331,7 +331,7 @@ def test_a_folder_names_the_files_that_it_leaves_out_of_training(tmp_path):
         (Split("a.jsonl", data_files="b.jsonl"), "Drop data_files"),
     ],
 )
-def test_a_part_of_local_data_that_cannot_be_picked_is_refused(
+def test_a_part_of_local_data_that_cannot_be_picked_is_rejected(
     tmp_path, monkeypatch, split, message
 ):
     write_file(tmp_path, "a.jsonl", jsonl([{"text": "a"}] * 2))
@@ -343,7 +343,7 @@ def test_a_part_of_local_data_that_cannot_be_picked_is_refused(
 @pytest.mark.parametrize("page", ["utf-16", "utf-32", "idna"])
 def test_an_encoding_that_cannot_read_the_file_is_named(tmp_path, page):
     with pytest.raises(InputError, match=f"cannot be read as {page}"):
-        read_rows(write_file(tmp_path, "a.csv", "text\nabcdef\n"), how=ReadOptions(page))
+        read_rows(write_file(tmp_path, "a.csv", "text\nabcdef\n"), options=ReadOptions(page))
 
 
 @pytest.mark.parametrize(
@@ -356,6 +356,60 @@ def test_an_encoding_that_cannot_read_the_file_is_named(tmp_path, page):
         ("{'text': 'a'}", "double quotes"),
     ],
 )
-def test_slips_in_json_are_named(tmp_path, content, cause):
+def test_common_mistakes_in_json_are_named(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
         read_rows(write_file(tmp_path, "a.json", content))
+
+
+CALM = jsonl([{"text": f"calm {n}"} for n in range(500)]).encode()
+COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstd}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.jsonl.GZIP"])
+@pytest.mark.parametrize("codec", [*COMPRESSORS, "none"])
+def test_compression_is_detected_from_the_content(tmp_path, name, codec):
+    rows = read_rows(write_file(tmp_path, name, COMPRESSORS.get(codec, bytes)(CALM))).rows
+    assert rows == list(map(json.loads, CALM.splitlines()))
+
+
+def test_zstd_may_start_with_a_skippable_frame(tmp_path):
+    """pzstd writes one before each frame, with that frame's size."""
+    frame = zstd(CALM)
+    skippable = b"\x50\x2a\x4d\x18\x04\0\0\0" + len(frame).to_bytes(4, "little")
+    assert len(read_rows(write_file(tmp_path, "a.jsonl.zst", (skippable + frame) * 2))) == 1000
+
+
+@pytest.mark.parametrize("codec", COMPRESSORS)
+def test_a_corrupt_or_truncated_archive_is_an_input_error(tmp_path, codec):
+    whole = COMPRESSORS[codec](CALM)
+    for end in range(12, len(whole), 37):
+        with pytest.raises(InputError, match=f"a.jsonl.{codec} is corrupt or truncated"):
+            read_rows(write_file(tmp_path, f"a.jsonl.{codec}", whole[:end]))
+    with pytest.raises(InputError, match=f"a.jsonl.{codec} is corrupt or truncated"):
+        read_rows(write_file(tmp_path, f"a.jsonl.{codec}", whole[:10] + b"\xff" * len(whole)))
+
+
+@pytest.mark.parametrize(
+    ("codec", "invalid"), [("utf-8", b"\xe9"), ("utf-16-le", b"\0\xd8"), ("utf-16-be", b"\xd8\0")]
+)
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])
+def test_undecodable_bytes_fail_only_their_own_row(tmp_path, name, codec, invalid):
+    rows = [{"text": "café"}, {"text": "a@b"}, {"text": "你好 🌊"}]
+    text = {"a.jsonl": "\n" + jsonl(rows), "a.csv": to_csv(rows), "a.txt": "\ncafé\na@b\n你好 🌊"}
+    content = ("\ufeff" + text[name]).encode(codec).replace("@".encode(codec), invalid)
+    found = Split(write_file(tmp_path, name, content)).read()
+    assert (found.rows[::2], found.locations) == (rows[::2], [2, 3, 4])
+    assert f"this is not {codec[:6].upper()} text" in str(found.rows[1])
+
+
+@pytest.mark.parametrize("line", [2, 1500, 3001])
+def test_undecodable_bytes_in_a_long_array_are_located(tmp_path, line):
+    lines = [b"[", *[json.dumps({"text": "é" * 40}, ensure_ascii=False).encode() + b","] * 3000]
+    lines[line - 1] = '{"text": "é"},'.encode("cp1252")
+    with pytest.raises(InputError, match=f"a.json, line {line}: this is not UTF-8"):
+        read_rows(write_file(tmp_path, "a.json", b"\n".join([*lines, b"{}]"])))
+
+
+def test_utf16_that_ends_inside_a_character_is_rejected(tmp_path):
+    with pytest.raises(InputError, match=r"a\.txt is corrupt or truncated"):
+        read_rows(write_file(tmp_path, "a.txt", "one\ntwo".encode("utf-16")[:-1]))

@@ -1,4 +1,4 @@
-"""Files, folders and objects give the same rows, and bad ones are named."""
+"""Files, folders and objects give the same rows, and errors name the bad ones."""
 
 import json
 import os
@@ -26,7 +26,7 @@ def write(folder, files):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
 @pytest.mark.parametrize(
-    ("content", "places"),
+    ("content", "locations"),
     [
         (JSONL, [1, 2, 3]),
         (JSONL.rstrip(), [1, 2, 3]),
@@ -39,10 +39,10 @@ def write(folder, files):
         ("\n".join(json.dumps(row, indent=1) for row in ROWS), [1, 4, 7]),
     ],
 )
-def test_ways_of_saving_give_the_same_rows(tmp_path, name, content, places):
+def test_encodings_and_layouts_give_the_same_rows(tmp_path, name, content, locations):
     write(tmp_path, {name: content})
     rows = read_rows(tmp_path / name, split="test")
-    assert (rows.rows, rows.locations) == (ROWS, places)
+    assert (rows.rows, rows.locations) == (ROWS, locations)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_bad_files_are_named(tmp_path, content, message):
         read_rows(tmp_path / "a.jsonl")
 
 
-def test_damaged_arrays_are_read_as_the_json_module_reads_them(tmp_path):
+def test_corrupt_arrays_are_read_as_the_json_module_reads_them(tmp_path):
     rng, whole, path = random.Random(0), json.dumps(ROWS, indent=1), tmp_path / "a.json"
     for _ in range(300):
         at = rng.randrange(1, len(whole))

@@ -1,1 +1,1 @@
-"""Reads rows from files, the hub and memory."""
+"""Finds data files and parses them into rows."""

@@ -1,49 +1,58 @@
-"""Reads Parquet and Arrow files, and the objects of `datasets`."""
+"""Reads Parquet and Arrow files, and `datasets` objects."""
 
 import hashlib
+import io
 import json
+import shutil
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from burnish.data.errors import RowError, too_large
 from burnish.data.readers.files import DataFile, Record
-from burnish.errors import InputError
 
 PARQUET = b"PAR1"
 ARROW_FILE = b"ARROW1"
 ARROW_STREAM = b"\xff\xff\xff\xff"
-_BATCH = 256
+_BATCH_ROWS = 256
 _BATCH_BYTES = 64 << 20
 
 
-def _plain(value: Any, kind: Any) -> Any:
-    """Drops the nulls that Arrow adds to give all rows the same keys. JSON columns have none."""
+def _drop_padding_nulls(value: Any, dtype: Any) -> Any:
+    """Drops the nulls that Arrow adds to give all rows one schema, and parses JSON columns."""
     if value is None:
         return None
-    if getattr(kind, "extension_name", None) == "arrow.json":
+    if getattr(dtype, "extension_name", None) == "arrow.json":
         return json.loads(value)
     if isinstance(value, dict):
-        return {k: _plain(v, kind.field(k).type) for k, v in value.items() if v is not None}
-    if hasattr(kind, "item_type"):  # a map
-        return {key: _plain(item, kind.item_type) for key, item in value}
+        return {
+            k: _drop_padding_nulls(v, dtype.field(k).type)
+            for k, v in value.items()
+            if v is not None
+        }
+    if hasattr(dtype, "item_type"):  # a map
+        return {key: _drop_padding_nulls(item, dtype.item_type) for key, item in value}
     if isinstance(value, list) and value and not isinstance(value[0], int | float):
-        return [_plain(item, getattr(kind, "value_type", None)) for item in value]
+        return [_drop_padding_nulls(item, getattr(dtype, "value_type", None)) for item in value]
     return value
 
 
 def _batches(file: DataFile) -> Iterator[Any]:
     import pyarrow as pa
 
-    start = file.start()
-    with file.binary() as stream:
+    start = file.first_bytes
+    with file.binary() as stream, ExitStack() as stack:
         if start.startswith(ARROW_STREAM):
             yield from pa.ipc.open_stream(stream)
             return
-        # The other layouts are read from their end.
-        source = (
-            stream if hasattr(stream, "raw") and stream.seekable() else pa.py_buffer(stream.read())
-        )
+        source = stream
+        if not isinstance(getattr(stream, "raw", None), io.FileIO):
+            # The other layouts need random access, which a decompressor cannot give.
+            source = stack.enter_context(TemporaryFile())
+            shutil.copyfileobj(stream, source)
+            source.flush()
         if start.startswith(ARROW_FILE):
             reader = pa.ipc.open_file(source)
             yield from map(reader.get_batch, range(reader.num_record_batches))
@@ -53,8 +62,8 @@ def _batches(file: DataFile) -> Iterator[Any]:
             table = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
             groups = map(table.metadata.row_group, range(table.num_row_groups))
             row_bytes = max((g.total_byte_size // max(g.num_rows, 1) for g in groups), default=0)
-            at_once = min(_BATCH, 1 + _BATCH_BYTES // max(row_bytes, 1))
-            yield from table.iter_batches(at_once, use_threads=False)
+            batch_rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES // max(row_bytes, 1))
+            yield from table.iter_batches(batch_rows, use_threads=False)
 
 
 def read_arrow(file: DataFile) -> Iterator[Record]:
@@ -63,29 +72,30 @@ def read_arrow(file: DataFile) -> Iterator[Record]:
 
     number = 0
     try:
-        for whole in _batches(file):
-            whole.validate(full=True)
-            kinds = dict(zip(whole.schema.names, whole.schema.types, strict=True))
-            at_once = _BATCH if whole.nbytes < 4 * file.limit else 1
-            for first in range(0, len(whole), at_once):
-                batch = whole.slice(first, at_once)
-                if at_once == 1 and batch.nbytes > 4 * file.limit:
+        for stored in _batches(file):
+            stored.validate(full=True)
+            dtypes = dict(zip(stored.schema.names, stored.schema.types, strict=True))
+            batch_rows = _BATCH_ROWS if stored.nbytes < 4 * file.limit else 1
+            for first in range(0, len(stored), batch_rows):
+                batch = stored.slice(first, batch_rows)
+                if batch_rows == 1 and batch.nbytes > 4 * file.limit:
                     yield (number := number + 1), too_large(file.limit)
                     continue
                 for row in batch.to_pylist():
                     try:
-                        row = {name: _plain(value, kinds[name]) for name, value in row.items()}
+                        row = {
+                            name: _drop_padding_nulls(value, dtypes[name])
+                            for name, value in row.items()
+                        }
                     except (ValueError, RecursionError) as error:
-                        row = RowError(f"a JSON column is not JSON ({error}). Mend the row.")
+                        row = RowError(f"a JSON column is not JSON ({error}). Fix the row.")
                     yield (number := number + 1), row
     except (pa.ArrowException, UnicodeError) as error:
-        raise InputError(
-            f"{file.name} is damaged or cut short ({str(error).strip()}). Copy or write it again."
-        ) from None
+        raise file.corrupt(error) from None
 
 
 def saved_files(folder: Path) -> list[Path] | None:
-    """The files of a data set that `save_to_disk` wrote, in its order."""
+    """The files of a dataset that `save_to_disk` wrote, in order."""
     try:
         entries = json.loads((folder / "state.json").read_bytes())["_data_files"]
         return [folder / Path(entry["filename"]).name for entry in entries]
@@ -94,7 +104,7 @@ def saved_files(folder: Path) -> list[Path] | None:
 
 
 def drop_null_fields(value: Any, feature: Any) -> Any:
-    """As `_plain`, by a feature of `datasets`."""
+    """Like `_drop_padding_nulls`, but guided by a `datasets` feature."""
     if isinstance(value, dict) and isinstance(feature, dict):
         return {k: drop_null_fields(v, feature.get(k)) for k, v in value.items() if v is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
@@ -104,17 +114,17 @@ def drop_null_fields(value: Any, feature: Any) -> Any:
 
 
 def arrays_to_lists(row: Any) -> Any:
-    """pandas gives a list of texts or objects as an array."""
+    """pandas returns lists of strings or objects as NumPy arrays."""
     if not isinstance(row, dict):
         return row
-    kinds = {
+    dtypes = {
         key: getattr(getattr(value, "dtype", None), "kind", None) for key, value in row.items()
     }
-    return row | {key: row[key].tolist() for key, kind in kinds.items() if kind in ("O", "U")}
+    return row | {key: row[key].tolist() for key, dtype in dtypes.items() if dtype in ("O", "U")}
 
 
 def disable_image_decoding(data: Any) -> Any:
-    """A data set of `datasets` that gives its images as it stores them. All else stays as it is."""
+    """Makes a `datasets` object yield images as stored. Anything else is returned unchanged."""
     if not type(data).__module__.startswith("datasets.") or not getattr(data, "features", None):
         return data
     from datasets import Image
@@ -133,7 +143,7 @@ def disable_image_decoding(data: Any) -> Any:
 
 
 def dataset_digest(data: Any) -> str | None:
-    """Of the values in a `datasets.Dataset`. Its own fingerprint can outlive a change to them."""
+    """Hashes the content of a `datasets.Dataset`, whose own fingerprint can be stale."""
     if type(data).__name__ != "Dataset" or not type(data).__module__.startswith("datasets."):
         return None
     if data.format["type"] is not None:

@@ -1,4 +1,7 @@
-"""Parses CSV and TSV as spreadsheets save them."""
+"""Reads CSV and TSV with the `csv` module, as spreadsheets save them.
+
+The header and the delimiter are the ones that yield the most known column names.
+"""
 
 import csv
 import io
@@ -6,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from burnish.data.errors import RowError, short_repr, too_large
@@ -14,13 +17,13 @@ from burnish.data.readers.files import DataFile, Record
 from burnish.data.values import CsvRow
 from burnish.errors import InputError
 
-_SEARCHED = 50  # rows, for the header
-_MOST_CAPTIONS = 2  # rows above the header that are as wide as it, such as "Exported,today"
-_NAMES = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
+_HEADER_SEARCH_ROWS = 50
+_MAX_CAPTION_ROWS = 2  # full-width rows above the header, such as "Exported,today"
+_DELIMITER_NAMES = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
 
 
 class _Header(NamedTuple):
-    known: int  # of its names
+    known: int  # the number of known column names
     width: int
     delimiter: str
     row: int
@@ -28,19 +31,23 @@ class _Header(NamedTuple):
 
 
 def _width(cells: list[str]) -> int:
-    return max((i + 1 for i, cell in enumerate(cells) if cell.strip()), default=0)
+    """The number of cells without the trailing blank ones."""
+    width = len(cells)
+    while width and not cells[width - 1].strip():
+        width -= 1
+    return width
 
 
-def _find_header(head: str, delimiter: str, wanted: Collection[str]) -> _Header:
+def _find_header(head: str, delimiter: str, known_columns: Collection[str]) -> _Header:
     """The first row with the most known names, or else the first of the usual width."""
     rows: list[list[str]] = []
     with suppress(csv.Error):
-        rows += islice(csv.reader(io.StringIO(head), delimiter=delimiter), _SEARCHED)
+        rows += islice(csv.reader(io.StringIO(head), delimiter=delimiter), _HEADER_SEARCH_ROWS)
     widths = Counter(width for row in rows if (width := _width(row)))
     usual = max(widths, key=lambda width: (widths[width], width), default=0)
     found = []
     for number, row in enumerate(rows):
-        known = sum(cell.strip().strip('"').lower() in wanted for cell in row)
+        known = sum(cell.strip().strip('"').lower() in known_columns for cell in row)
         if _width(row):
             found.append(_Header(known, _width(row), delimiter, number, row))
         if known and _width(row) >= usual:
@@ -52,40 +59,49 @@ def _find_header(head: str, delimiter: str, wanted: Collection[str]) -> _Header:
     )
 
 
-def _likeliest(headers: list[_Header]) -> _Header:
-    """Names that stand below a header of several columns are its data, cut another way."""
-    first = min((h.row for h in headers if h.known and h.width > 1), default=_SEARCHED)
+def _best_header(headers: list[_Header]) -> _Header:
+    """Known names below a multi-column header are just its data, split on another delimiter."""
+    first = min((h.row for h in headers if h.known and h.width > 1), default=_HEADER_SEARCH_ROWS)
     return max(headers, key=lambda h: (h.known * (h.row <= first), h.width))
 
 
+def _repeats_header(cells: list[str], names: list[str]) -> bool:
+    """As in concatenated files. With a single column, it may be data."""
+    return len(cells) > 1 and cells[0].strip() == names[0] and [c.strip() for c in cells] == names
+
+
 def read_csv(
-    file: DataFile, tabs: bool, wanted: Collection[str], notices: list[str]
+    file: DataFile, prefer_tabs: bool, known_columns: Collection[str], notices: list[str]
 ) -> Iterator[Record]:
-    """`wanted` holds, in lower case, the names that tell a header from a title."""
-    csv.field_size_limit(2**31 - 1)  # The limit is on rows, below.
-    head = file.head()
-    delimiters = ["\t", ",", ";", "|"] if tabs else [",", ";", "\t", "|"]
-    if stated := re.match(r'"?sep=(.)"?\n', head):
-        delimiters = [stated[1]]
-    header = _likeliest([_find_header(head, delimiter, wanted) for delimiter in delimiters])
+    """`known_columns` holds the lowercase names that distinguish a header from a title."""
+    csv.field_size_limit(2**31 - 1)  # The size limit is enforced per row, below.
+    head = file.head
+    delimiters = ["\t", ",", ";", "|"] if prefer_tabs else [",", ";", "\t", "|"]
+    if sep_line := re.match(r'"?sep=(.)"?\n', head):
+        delimiters = [sep_line[1]]
+    header = _best_header(
+        [_find_header(head, delimiter, known_columns) for delimiter in delimiters]
+    )
     names = [name.strip().strip('"') for name in header.names[: header.width]]
     spaced = header.width > 1 and all(
         name.startswith(" ") for name in header.names[1 : header.width]
     )
-    between = _NAMES.get(header.delimiter, repr(header.delimiter))
-    faults: list[tuple[int, RowError]] = []
+    delimiter_name = _DELIMITER_NAMES.get(header.delimiter, repr(header.delimiter))
+    bad_lines: list[tuple[int, RowError]] = []
     size = 0  # of the row so far
 
     def lines() -> Iterator[str]:
         nonlocal size
         for number, line in file.lines():
-            if isinstance(line, str) and (size := size + len(line)) > file.limit + 1:
-                raise csv.Error("field limit")
-            if isinstance(line, RowError):
-                if '"' in head:  # It may be inside a field, whose end would be lost with it.
-                    raise InputError(line.at(f"{file.name}, line {number}"))
-                faults.append((number, line))
-            yield "?\n" if isinstance(line, RowError) else line
+            if isinstance(line, str):
+                if (size := size + len(line)) > file.limit + 1:
+                    raise csv.Error("field limit")
+                yield line
+            elif '"' in head:  # It may be in a quoted field, whose end would be lost.
+                raise InputError(line.at(f"{file.name}, line {number}"))
+            else:
+                bad_lines.append((number, line))
+                yield "\n"  # An empty row keeps the reader's line count.
 
     reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
     above = wide_above = 0
@@ -93,34 +109,34 @@ def read_csv(
         line, size = reader.line_num + 1, 0
         try:
             cells = next(reader, None)
-        except csv.Error as error:
+        except csv.Error as cause:
             if number < header.row:
                 continue
-            fault = faults[0][1] if faults else RowError(
-                f"the quotes do not pair up ({error}). Put a field that holds a quote in quotes, "
+            error = bad_lines[0][1] if bad_lines else RowError(
+                f"the quotes do not pair up ({cause}). Put a field that holds a quote in quotes, "
                 'and write each quote in it as "".'
             )  # fmt: skip
-            fault = too_large(file.limit) if "field limit" in str(error) else fault
-            # Where the next row starts is not known, so this one cannot be skipped.
-            raise InputError(fault.at(f"{file.name}, line {line}")) from None
+            error = too_large(file.limit) if "field limit" in str(cause) else error
+            # The start of the next row is unknown, so this one cannot be skipped.
+            raise InputError(error.at(f"{file.name}, line {line}")) from None
         if cells is None:
             return
         width = _width(cells)
-        if faults:
+        if bad_lines:
             if number <= header.row or reader.line_num > line:
-                raise InputError(faults[0][1].at(f"{file.name}, line {faults[0][0]}"))
-            yield faults.pop()
+                raise InputError(bad_lines[0][1].at(f"{file.name}, line {bad_lines[0][0]}"))
+            yield bad_lines.pop()
         elif number < header.row:
-            is_read = bool(width) and not (stated and number == 0)
-            above += is_read
-            wide_above += is_read and width >= len(names)
+            is_content = bool(width) and not (sep_line and number == 0)
+            above += is_content
+            wide_above += is_content and width >= len(names)
         elif number == header.row:
-            if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+            if duplicates := [name for name, count in Counter(names).items() if name and count > 1]:
                 raise InputError(
-                    f"{file.name}, line {line}: two columns are called {short_repr(twice[0])}. "
-                    "Rename one."
+                    f"{file.name}, line {line}: two columns are called "
+                    f"{short_repr(duplicates[0])}. Rename one."
                 )
-            if wide_above > _MOST_CAPTIONS:
+            if wide_above > _MAX_CAPTION_ROWS:
                 raise InputError(
                     f"{file.name}, line {line} looks like the header, but {wide_above} rows above "
                     "it look like data, and would be lost. Make the header the first line, and "
@@ -131,13 +147,12 @@ def read_csv(
                     f"{file.name}: the header is on line {line}, and what is above it was not read."
                 )
         elif width > len(names) or (width and len(cells) < len(names) and reader.line_num > line):
-            words = (
+            message = (
                 f"the row has {len(cells)} fields, but the header has {len(names)}. Put a field "
-                f"that holds a {between} or a line break in quotes."
+                f"that holds a {delimiter_name} or a line break in quotes."
             )
-            yield line, RowError(words)
-        elif width and (
-            width < len(names) or [c.strip() for c in cells[:width]] != names or width == 1
-        ):
-            values = [*cells, *[None] * (len(names) - len(cells))]
-            yield line, CsvRow(pair for pair in zip(names, values, strict=False) if pair[0])
+            yield line, RowError(message)
+        elif width and not _repeats_header(cells[:width], names):
+            row = CsvRow(zip_longest(names, cells[: len(names)]))
+            row.pop("", None)  # unnamed columns, such as pandas' index
+            yield line, row
