@@ -6,7 +6,8 @@ import pickle
 import pytest
 
 from burnish.data import read_rows
-from burnish.data.readers.files import DataFile, read_plain_text
+from burnish.data.readers.files import DataFile
+from burnish.data.readers.text_reader import read_plain_text
 from burnish.data.values import MAX_LITERAL, FloatLiteral, parse_structured
 from burnish.errors import InputError
 
@@ -36,7 +37,7 @@ def folder_of(root, names):
         "emma.txt the-test-of-time.txt",
     ],
 )
-def test_a_folder_that_would_lose_rows_like_those_read_is_refused(tmp_path, names):
+def test_a_folder_that_would_lose_rows_like_those_read_is_rejected(tmp_path, names):
     with pytest.raises(InputError, match=f"{names.split()[-1]} has rows like those of"):
         read_rows(folder_of(tmp_path, names))
     assert len(read_rows(tmp_path / "**" / "*.*")) == 2
@@ -68,13 +69,13 @@ def test_a_run_in_its_datas_folder_resumes(burnish, tiny_model, tmp_path, inside
     assert "not read" not in burnish(*words, "--max_steps", 2, "--resume_from_checkpoint=true")[1]
 
 
-def test_data_above_a_cell_that_looks_like_a_header_is_not_passed_over(tmp_path):
+def test_data_above_a_cell_that_looks_like_a_header_is_not_skipped(tmp_path):
     (tmp_path / "a.csv").write_text("word\nferry\ntide\nharbour\ntext\ncalm\n")
     with pytest.raises(InputError, match="line 5 looks like the header, but 4 rows above"):
         read_rows(tmp_path / "a.csv")
 
 
-def test_an_object_with_two_lists_of_rows_is_refused(tmp_path):
+def test_an_object_with_two_lists_of_rows_is_rejected(tmp_path):
     path, rows = tmp_path / "a.json", [{"text": "calm"}]
     path.write_text(json.dumps({"data": rows, "examples": rows}))
     with pytest.raises(InputError, match="both 'data' and 'examples'"):
@@ -83,7 +84,7 @@ def test_an_object_with_two_lists_of_rows_is_refused(tmp_path):
     assert read_rows(path).rows == rows
 
 
-def test_a_document_past_the_limit_is_refused_before_its_end():
+def test_a_document_past_the_limit_is_rejected_before_its_end():
     class Endless(DataFile):
         def lines(self):
             for number in range(1, 100):
@@ -114,3 +115,10 @@ def test_a_python_literal_has_a_limit_and_json_has_not():
 
 def test_a_number_keeps_its_digits_on_the_way_to_a_worker():
     assert pickle.loads(pickle.dumps(FloatLiteral("1.50"))).text == "1.50"
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "completions.jsonl"])
+def test_a_users_file_with_a_logs_name_is_data_even_in_a_run_folder(tmp_path, name):
+    (tmp_path / "burnish_run.json").write_text('{"format_version": 1}')
+    (folder_of(tmp_path, "a.jsonl") / name).write_text(CONTENT["jsonl"])
+    assert len(read_rows(tmp_path)) == 2

@@ -1,4 +1,4 @@
-"""Finds the files that a path, a folder or a pattern stands for."""
+"""Resolves a path, folder or glob pattern to the data files of a split."""
 
 import glob
 import os
@@ -13,30 +13,26 @@ from typing import NamedTuple
 from burnish.data.readers.arrow_reader import saved_files
 from burnish.data.readers.files import COMPRESSION_SUFFIXES
 from burnish.errors import InputError
+from burnish.run_files import RUN_RECORD, is_run_file
 
-# Where a folder has several kinds for one split, the first of these is read.
+# If a folder has several file types for one split, the first in this order is read.
 FILE_TYPES = {
     ".jsonl": "json", ".json": "json", ".ndjson": "json",
-    ".parquet": "columns", ".pq": "columns", ".arrow": "columns", ".feather": "columns",
-    ".csv": "table", ".tsv": "table", ".tab": "table",
+    ".parquet": "arrow", ".pq": "arrow", ".arrow": "arrow", ".feather": "arrow",
+    ".csv": "csv", ".tsv": "csv", ".tab": "csv",
     ".idx": "megatron",
     ".txt": "text", ".text": "text", ".md": "text",
 }  # fmt: skip
-_SPLIT_WORDS = {
+_SPLIT_KEYWORDS = {
     "train": {"train", "training"},
     "validation": {"validation", "valid", "val", "dev"},
     "test": {"test", "testing", "eval", "evaluation"},
 }
 _NOT_DATA = re.compile(r"\.|dataset_info|(readme|licen[cs]e|notice|changelog)\b.*\.(txt|md)$", re.I)
-_RUN_FILES = re.compile(
-    r"(burnish_.*|(adapter|generation|tokenizer|(video_)?(pre)?processor)_config|config|tokenizer"
-    r"|vocab|added_tokens|special_tokens_map|chat_template|rollouts|.*\.safetensors\.index)\.json"
-    r"|(metrics|completions)\.jsonl|(merges|template_date|no_gradient_yet|\w+_run_id)\.txt"
-)
-_HAS_DATA_ENDING = re.compile(
+_HAS_DATA_SUFFIX = re.compile(
     f"({'|'.join(map(re.escape, (*FILE_TYPES, *COMPRESSION_SUFFIXES)))})$", re.I
 )
-_MOST_ENTRIES = 100_000  # that are looked at in subfolders, which may hold millions of images
+_MAX_SCANNED = 100_000  # entries in subfolders, which may hold millions of images
 
 
 class UnreadFiles(NamedTuple):
@@ -44,7 +40,7 @@ class UnreadFiles(NamedTuple):
 
     why: str
     paths: list[Path]
-    doubtful: list[Path]  # those whose names do not set them apart from the ones that are read
+    doubtful: list[Path]  # those whose names do not explain why they are left out
 
 
 class MissingSplit(InputError):
@@ -69,12 +65,12 @@ def megatron_prefix(path: Path) -> Path | None:
 def find_files(
     name: str, split: str, config: str | None, unread: list[UnreadFiles]
 ) -> list[Path] | None:
-    """None for a name that may be the hub's. Files that are named count as any split."""
+    """Returns None for what may be a Hub name. Explicitly named files count as any split."""
     try:
         path = Path(name).expanduser()
         if name and path.is_dir():
-            _refuse_a_slice(name, split)
-            return _in_folder(path / config if config else path, split, unread)
+            _reject_slice(name, split)
+            return _find_in_folder(path / config if config else path, split, unread)
         if name and (prefix := megatron_prefix(path)):
             files = [Path(f"{prefix}.idx")]
         elif name and path.exists():
@@ -89,7 +85,7 @@ def find_files(
             raise
         raise InputError(f"{name} cannot be read: {error}. Check the path.") from None
     if files:
-        _refuse_a_slice(name, split)
+        _reject_slice(name, split)
     if files and config:
         raise InputError(f"{name} is one file and has no configurations. Drop dataset_config.")
     is_file = (
@@ -101,55 +97,46 @@ def find_files(
     return files or None
 
 
-def _refuse_a_slice(name: str, split: str) -> None:
+def _reject_slice(name: str, split: str) -> None:
     if "[" in split:
         raise InputError(
-            f"the split {split!r} is a slice, which only a hub data set can give, and {name} is "
+            f"the split {split!r} is a slice, which needs a Hub dataset, and {name} is "
             "local. Hold rows out with test_split_size, or train on fewer with max_steps."
         )
 
 
-def _below(folder: Path) -> Iterator[str]:
-    """Everything in it that is not hidden, the nearest first."""
-    waiting = deque([folder])
-    while waiting:
-        with suppress(OSError), os.scandir(parent := waiting.popleft()) as entries:
+def _walk(folder: Path) -> Iterator[str]:
+    """All non-hidden paths below `folder`, breadth first."""
+    queue = deque([folder])
+    while queue:
+        with suppress(OSError), os.scandir(parent := queue.popleft()) as entries:
             for entry in entries:
                 if not entry.name.startswith("."):
                     yield entry.path
                     if entry.is_dir(follow_symlinks=parent == folder):
-                        waiting.append(Path(entry))
+                        queue.append(Path(entry))
 
 
 def _is_data(path: Path) -> bool:
-    is_named_so = suffix_of(path) in FILE_TYPES and not _NOT_DATA.match(path.name)
-    return is_named_so and path.is_file() and not _is_written_by_a_run(path)
+    """A run's output_dir may be the data folder, or be inside it."""
+    has_data_name = suffix_of(path) in FILE_TYPES and not _NOT_DATA.match(path.name)
+    return has_data_name and path.is_file() and not is_run_file(path)
 
 
-def _is_written_by_a_run(path: Path) -> bool:
-    """A run's output_dir may be the data's folder, or lie in it."""
-    if not _RUN_FILES.fullmatch(path.name):
-        return False
-    if not any((folder / "burnish_run.json").exists() for folder in path.absolute().parents[:2]):
-        return False
-    with path.open("rb") as file:  # Users' data may have this name too.
-        return path.name != "completions.jsonl" or file.read(9) == b'{"step": '
+def _is_in_model_folder(path: Path) -> bool:
+    """Whether the file is in a model or run folder, as merges.txt and completions.jsonl are."""
+    markers = ("config.json", "tokenizer_config.json", RUN_RECORD)
+    return any((path.parent / name).exists() for name in markers)
 
 
-def _is_output(path: Path) -> bool:
-    """Whether it lies among a model's or a run's files, as merges.txt and completions.jsonl do."""
-    marks = ("config.json", "tokenizer_config.json", "burnish_run.json")
-    return any((path.parent / name).exists() for name in marks)
-
-
-def _in_folder(folder: Path, split: str, unread: list[UnreadFiles]) -> list[Path]:
+def _find_in_folder(folder: Path, split: str, unread: list[UnreadFiles]) -> list[Path]:
     def words(path: Path) -> set[str]:
         stem = strip_compression_suffix(path.relative_to(folder)).with_suffix("")
         return set(re.findall(r"[a-z]+", str(stem).lower()))
 
     def named_for(path: Path, split: str) -> bool:
-        if split in _SPLIT_WORDS:
-            return bool(words(path) & _SPLIT_WORDS[split])
+        if split in _SPLIT_KEYWORDS:
+            return bool(words(path) & _SPLIT_KEYWORDS[split])
         pattern = rf"(^|[-_. ]){re.escape(split)}($|[-_. ])"
         return (
             bool(re.search(pattern, strip_compression_suffix(path).stem))
@@ -164,61 +151,62 @@ def _in_folder(folder: Path, split: str, unread: list[UnreadFiles]) -> list[Path
     if (saved := saved_files(folder)) is not None:
         if split != "train" and folder.name != split and not named_for(folder / folder.name, split):
             raise MissingSplit(
-                f"{folder} is one data set, with no split {split!r}. Name that split train."
+                f"{folder} is a single dataset, with no split {split!r}. Name that split train."
             )
         return saved
 
-    subfolders = {"data", split, *(word for group in _SPLIT_WORDS.values() for word in group)}
+    subfolders = {"data", split, *(word for group in _SPLIT_KEYWORDS.values() for word in group)}
     candidates = {*folder.glob("*"), *(p for sub in subfolders for p in (folder / sub).glob("*"))}
     files = sorted(
         path
         for path in candidates
         if _is_data(path)
         if path == strip_compression_suffix(path)
-        or strip_compression_suffix(path) not in candidates  # not a packed copy
+        or strip_compression_suffix(path) not in candidates  # not a compressed copy
     )
     if not files:
         raise InputError(
             f"{folder} has no data file, such as .jsonl, .csv, .parquet or .txt. Name a folder "
             f"that has, a file, or a pattern such as {folder}/**/*.jsonl."
         )
-    unnamed = [path for path in files if not any(named_for(path, s) for s in _SPLIT_WORDS)]
+    unnamed = [path for path in files if not any(named_for(path, s) for s in _SPLIT_KEYWORDS)]
     named = [path for path in files if named_for(path, split)]
-    if not (offered := named or (unnamed if split == "train" else [])):
+    if not (eligible := named or (unnamed if split == "train" else [])):
         raise MissingSplit(f"{folder} has no file for the split {split!r}. Add {split}.jsonl.")
-    kinds = {FILE_TYPES[suffix_of(path)] for path in offered}
-    kind = next(kind for kind in FILE_TYPES.values() if kind in kinds)
-    chosen = [path for path in offered if FILE_TYPES[suffix_of(path)] == kind]
-    for path in chosen if split in _SPLIT_WORDS else []:
-        if sum(named_for(path, s) for s in _SPLIT_WORDS) > 1:
+    file_types = {FILE_TYPES[suffix_of(path)] for path in eligible}
+    file_type = next(file_type for file_type in FILE_TYPES.values() if file_type in file_types)
+    chosen = [path for path in eligible if FILE_TYPES[suffix_of(path)] == file_type]
+    for path in chosen if split in _SPLIT_KEYWORDS else []:
+        if sum(named_for(path, s) for s in _SPLIT_KEYWORDS) > 1:
             raise InputError(f"{path} is named for two splits. Rename it, or name the file itself.")
-    other_kinds = sorted({*offered} - {*chosen})
-    stems = {
-        strip_compression_suffix(path).stem for path in chosen
-    }  # A file of the same name is a copy.
-    no_copies = [path for path in other_kinds if strip_compression_suffix(path).stem not in stems]
-    unread.append(UnreadFiles("are of another kind", other_kinds, no_copies))
+    other_types = sorted({*eligible} - {*chosen})
+    # A file with the same stem is assumed to be a copy.
+    stems = {strip_compression_suffix(path).stem for path in chosen}
+    distinct = [path for path in other_types if strip_compression_suffix(path).stem not in stems]
+    unread.append(UnreadFiles("are of another file type", other_types, distinct))
     if split != "train":
         return chosen
     if named:
         unread.append(UnreadFiles("are named for no split", unnamed, []))
     else:
-        # As in a folder of books, one of which has "test" in its title.
+        # For example, a folder of books in which one has "test" in its title.
         known = {word for path in chosen for word in words(path)} | subfolders
         held_out = sorted({*files} - {*unnamed})
         titled = [p for p in held_out if p.parent == folder and not words(p) <= known]
         unread.append(
-            UnreadFiles("are named for another split", held_out, titled * (kind == "text"))
+            UnreadFiles("are named for another split", held_out, titled * (file_type == "text"))
         )
-    below = filter(_HAS_DATA_ENDING.search, islice(_below(folder), _MOST_ENTRIES))
+    nested = filter(_HAS_DATA_SUFFIX.search, islice(_walk(folder), _MAX_SCANNED))
     deeper = [
         path
-        for path in sorted({*map(Path, below)} - candidates)
-        if _is_data(path) and not any(named_for(path, s) for s in _SPLIT_WORDS if s != split)
+        for path in sorted({*map(Path, nested)} - candidates)
+        if _is_data(path) and not any(named_for(path, s) for s in _SPLIT_KEYWORDS if s != split)
     ]
-    # Beside files that are named for the split, another subfolder is another configuration.
+    # Next to files that are named for the split, other subfolders are other configurations.
     parts = [p for p in deeper if not named or p.relative_to(folder).parts[0] in subfolders]
     unread.append(
-        UnreadFiles("are in other subfolders", deeper, [p for p in parts if not _is_output(p)])
+        UnreadFiles(
+            "are in other subfolders", deeper, [p for p in parts if not _is_in_model_folder(p)]
+        )
     )
     return chosen
