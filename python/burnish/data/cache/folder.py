@@ -1,4 +1,4 @@
-"""The folder where tokens are kept, and keys that change with all that the tokens depend on."""
+"""The cache folder, and keys that cover everything that the tokens depend on."""
 
 import hashlib
 import os
@@ -10,13 +10,18 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryFile
 from typing import Any
 
+import burnish
 from burnish.console import note
 
 DAY = 86_400
-KEPT_DAYS = 30
-_ENDINGS = (".tokens", ".rows", ".tokenizer", ".digest")
-_REMEMBERED_FROM = 8 << 20  # Smaller files are simply read again.
-_SETTLED = 3  # seconds, after which a write could no longer leave a file's times as they were
+RETENTION_DAYS = 30
+_SUFFIXES = (".tokens", ".rows", ".tokenizer", ".digest")
+_MEMOIZE_FROM_BYTES = 8 << 20  # Smaller files are simply hashed again.
+_SETTLE_SECONDS = 3  # After this long, any further write must change a file's timestamps.
+_LIBRARIES = (
+    *("burnish", "transformers", "tokenizers", "jinja2", "sentencepiece"),
+    *("pyarrow", "numpy", "pillow"),
+)
 
 
 def cache_key(*parts: Any) -> str:
@@ -24,31 +29,31 @@ def cache_key(*parts: Any) -> str:
 
 
 def file_stamp(path: Path) -> tuple[int, ...]:
-    """It changes with any write. Unlike the time of modification, ctime cannot be set back."""
+    """Changes with any write. It includes ctime, which unlike mtime cannot be set back."""
     found = path.stat()
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
+def source_digest(package: Path) -> str:
+    """Hashes every module under `package`, with its path."""
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        source = path.read_bytes()
+        digest.update(f"{path.relative_to(package)!a} {len(source)} ".encode() + source)
+    return digest.hexdigest()
+
+
 @cache
 def code_fingerprint() -> str:
-    """Stands for the code that turns rows into tokens: this package's own, and its libraries'."""
-    package = Path(__file__).parents[2]
-    sources = [*sorted(package.glob("data/**/*.py")), *sorted(package.glob("tokenizer/*.py"))]
-    sources += [package / "models/processor.py"]
+    """Identifies the code that turns rows into tokens: Burnish's own, and its libraries'.
+
+    The whole package is hashed, so that no list of modules can go stale when one is moved or added.
+    """
     versions = []
-    for name in (
-        "burnish",
-        "transformers",
-        "tokenizers",
-        "jinja2",
-        "sentencepiece",
-        "pyarrow",
-        "numpy",
-        "pillow",
-    ):
+    for name in _LIBRARIES:
         with suppress(PackageNotFoundError):
             versions.append((name, version(name)))
-    return cache_key(versions, [path.read_bytes() for path in sources if path.exists()])
+    return cache_key(versions, source_digest(Path(burnish.__file__).parent))
 
 
 class Cache:
@@ -56,10 +61,10 @@ class Cache:
         self.folder = folder
 
     @classmethod
-    def open(cls, named: str | None) -> "Cache | None":
-        """None, with a note, if the folder cannot be written."""
+    def open(cls, configured: str | None) -> "Cache | None":
+        """Returns None, with a note, if the folder is not writable."""
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        folder = Path(named or os.environ.get("BURNISH_CACHE") or f"{home}/burnish")
+        folder = Path(configured or os.environ.get("BURNISH_CACHE") or f"{home}/burnish")
         try:
             folder = folder.expanduser()
             folder.mkdir(parents=True, exist_ok=True)
@@ -72,15 +77,15 @@ class Cache:
             return None
         return cls(folder)
 
-    def path(self, ending: str, *parts: Any) -> Path:
+    def path(self, suffix: str, *parts: Any) -> Path:
         """The file for this key, which may not exist. It is marked as used."""
-        path = self.folder / f"{cache_key(code_fingerprint(), *parts)}{ending}"
+        path = self.folder / f"{cache_key(code_fingerprint(), *parts)}{suffix}"
         with suppress(OSError):
             os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
         return path
 
     def write(self, path: Path, content: bytes) -> None:
-        """For small files that are only a help, so a failure is none."""
+        """Writes a small file atomically. Failures are ignored, as the file is optional."""
         with (
             suppress(OSError),
             NamedTemporaryFile(
@@ -92,15 +97,17 @@ class Cache:
             Path(file.name).replace(path)
 
     def digest(self, path: Path) -> str:
-        """Of a file's bytes. That of a large one is remembered until anything touches it."""
+        """The SHA-256 of a file. For a large one it is memoized until the file changes."""
         before = file_stamp(path)
         memo = (
-            self.path(".digest", path.resolve(), before) if before[2] >= _REMEMBERED_FROM else None
+            self.path(".digest", path.resolve(), before)
+            if before[2] >= _MEMOIZE_FROM_BYTES
+            else None
         )
         with suppress(OSError, ValueError):
             if memo and len(known := memo.read_text()) == 64:
                 return known
-        settled = time.time() - max(before[3:]) / 1e9 > _SETTLED
+        settled = time.time() - max(before[3:]) / 1e9 > _SETTLE_SECONDS
         digest = hashlib.sha256()
         with path.open("rb") as file:
             while block := file.read(1 << 20):
@@ -110,13 +117,13 @@ class Cache:
         return digest.hexdigest()
 
     def prune(self) -> None:
-        """Removes its own files that have long been unused, and those that killed runs left."""
+        """Removes cache files that have long been unused, and partial ones from killed runs."""
         for path in self.folder.iterdir():
             key, _, rest = path.name.lstrip(".").partition(".")
-            if len(key) != 40 or not f".{rest}".startswith(_ENDINGS):
+            if len(key) != 40 or not f".{rest}".startswith(_SUFFIXES):
                 continue
             with suppress(OSError):
                 found = path.stat()
                 idle = time.time() - max(found.st_atime, found.st_mtime)
-                if idle > DAY * (1 if path.suffix == ".partial" else KEPT_DAYS):
+                if idle > DAY * (1 if path.suffix == ".partial" else RETENTION_DAYS):
                     path.unlink()
