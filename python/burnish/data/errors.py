@@ -1,4 +1,4 @@
-"""What is wrong or doubtful in rows, and how it is counted and named."""
+"""Errors and warnings about individual rows, and their aggregation."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,36 +11,36 @@ Notify = Callable[[str], None]
 
 MAX_DEPTH = 64
 MAX_ROW_SIZE = 32_000_000
-NAMED = 5  # skipped rows
+MAX_SKIPPED_SHOWN = 5
 
 
-def rows_notice(count: int, rows: int, first: str, what: str) -> str:
-    notice = f"{count:,} of {rows:,} rows (first: {first}): {what}"
+def count_notice(count: int, total: int, first: str, what: str, unit: str = "rows") -> str:
+    notice = f"{count:,} of {total:,} {unit} (first: {first}): {what}"
     return Note(notice) if isinstance(what, Note) else notice
 
 
 class RowError(InputError):
-    """What is wrong with a row, and the mend. The caller adds the place.
+    """A problem with one row, and its fix. The caller adds the location.
 
-    A reader gives one in place of a row that it could not read, and goes on.
+    Readers yield one in place of a row that they cannot parse, and continue.
     """
 
     column: int | None = None
 
-    def at(self, place: str) -> str:
-        return f"{place}{'' if self.column is None else f', column {self.column}'}: {self}"
+    def at(self, location: str) -> str:
+        return f"{location}{'' if self.column is None else f', column {self.column}'}: {self}"
 
 
 class LocatedRowError(InputError):
-    """A RowError with its place. `number` is the row's entry in `places`."""
+    """A RowError with its location, which is the row's entry in `Rows.locations`."""
 
-    number = 0
+    location = 0
 
     @classmethod
-    def of(cls, error: RowError, place: str, number: int) -> "LocatedRowError":
-        placed = cls(error.at(place))
-        placed.number, placed.__cause__ = number, error.__cause__
-        return placed
+    def of(cls, error: RowError, where: str, location: int) -> "LocatedRowError":
+        located = cls(error.at(where))
+        located.location, located.__cause__ = location, error.__cause__
+        return located
 
 
 def too_deep() -> RowError:
@@ -57,11 +57,11 @@ def too_large(limit: int) -> RowError:
 
 
 def size_of(value: Any, depth: int = 0) -> int:
-    """About how many characters a value would take as JSON. Refuses one that is too deep."""
+    """Estimates a value's size as JSON, in characters. Raises if it is nested too deeply."""
     if isinstance(value, dict):
         value = value.values()
-    elif not isinstance(value, list | tuple):
-        return len(value) if isinstance(value, str | bytes) else 2
+    elif not isinstance(value, (list, tuple)):
+        return len(value) if isinstance(value, (str, bytes)) else 2
     elif value and type(value[0]) is int and all(type(item) is int for item in value):
         return 2 * len(value)
     if depth >= MAX_DEPTH:
@@ -73,38 +73,39 @@ def size_of(value: Any, depth: int = 0) -> int:
 
 
 def short_repr(value: Any) -> str:
-    """A value for a message: short, and with control characters escaped."""
+    """A short description of a value for messages, with control characters escaped."""
     if isinstance(value, Mapping | list | tuple):
         return ("an " if value else "an empty ") + ("object" if hasattr(value, "keys") else "array")
-    shown = "null or missing" if value is None else repr(value)
-    return shown if len(shown) <= 40 else shown[:37] + "..."
+    text = "null or missing" if value is None else repr(value)
+    return text if len(text) <= 40 else text[:37] + "..."
 
 
 @dataclass
 class RowReport:
-    """Notices about rows, each with its count and its first row."""
+    """Aggregates notices about rows: a count and the first location for each kind."""
 
-    rows: int = 0  # that were looked at
-    noted: dict[str, tuple[int, str, str]] = field(default_factory=dict)  # count, place, words
+    rows: int = 0  # rows seen
+    # By kind: the count, the first location and the message.
+    counts: dict[str, tuple[int, str, str]] = field(default_factory=dict)
     skipped: int = 0
     first_skipped: list[str] = field(default_factory=list)
 
-    def note(self, kind: str, place: str, words: str, count: int = 1) -> None:
-        before, place, words = self.noted.get(kind, (0, place, words))
-        self.noted[kind] = (before + count, place, words)
+    def note(self, kind: str, location: str, message: str, count: int = 1) -> None:
+        before, location, message = self.counts.get(kind, (0, location, message))
+        self.counts[kind] = (before + count, location, message)
 
     def skip(self, message: str) -> None:
         self.skipped += 1
-        self.first_skipped = [*self.first_skipped, message][:NAMED]
+        self.first_skipped = [*self.first_skipped, message][:MAX_SKIPPED_SHOWN]
 
-    def add(self, later: "RowReport") -> None:
-        self.rows += later.rows
-        for kind, (count, place, words) in later.noted.items():
-            self.note(kind, place, words, count)
-        self.skipped += later.skipped
-        self.first_skipped = (self.first_skipped + later.first_skipped)[:NAMED]
+    def add(self, other: "RowReport") -> None:
+        self.rows += other.rows
+        for kind, (count, location, message) in other.counts.items():
+            self.note(kind, location, message, count)
+        self.skipped += other.skipped
+        self.first_skipped = (self.first_skipped + other.first_skipped)[:MAX_SKIPPED_SHOWN]
 
-    def require_some(self) -> None:
+    def require_good_row(self) -> None:
         if self.skipped == self.rows > 0:
             raise InputError(f"all {self.rows:,} rows are bad. {self.first_skipped[0]}")
 
@@ -114,7 +115,7 @@ class RowReport:
             *(f"skipped {message}" for message in self.first_skipped),
             *([f"skipped {more:,} more bad rows."] if more else []),
             *(
-                rows_notice(count, self.rows, place, words)
-                for count, place, words in self.noted.values()
+                count_notice(count, self.rows, location, message)
+                for count, location, message in self.counts.values()
             ),
         ]

@@ -1,4 +1,4 @@
-"""Several sources as one data set: their names, their weights, and the rows held out of them."""
+"""Dataset mixtures: the sources' labels and weights, and their train/test splits."""
 
 import json
 import math
@@ -36,9 +36,9 @@ class MixturePart(NamedTuple):
 
 
 class Mixture:
-    """Sources to train on together, as `mix_strategy` says.
+    """Sources to train on together, combined according to `mix_strategy`.
 
-    A source is anything that a trainer takes as a data set, or an entry of the option `datasets`.
+    A source is anything that a trainer accepts as a dataset, or an entry of the `datasets` option.
     The keys of a dict name the sources in metrics.
     """
 
@@ -64,15 +64,15 @@ class Mixture:
                 self.key in e and not {"weight", "fraction"} <= e.keys() for e in self.entries
             ):
                 raise InputError("give every source a weight, or every source a fraction, or none.")
-            shares = [entry[self.key] for entry in self.entries]
-            if min(shares) < 0 or not any(shares):
+            values = [entry[self.key] for entry in self.entries]
+            if min(values) < 0 or not any(values):
                 raise InputError(
-                    f"each {self.key} must be 0 or more, and one above 0, but they are {shares}."
+                    f"each {self.key} must be 0 or more, and one above 0, but they are {values}."
                 )
         self.streaming = False
 
     def parts(self, split: str, name: str) -> list[MixturePart]:
-        """`split` is read where an entry names none. `name` stands for rows in memory."""
+        """`split` is the default split. `name` identifies in-memory rows in messages."""
         parts: dict[str, MixturePart] = {}
         for number, entry in enumerate(self.entries, 1):
             label = entry.get("label") or _label(entry) or f"source{number}"
@@ -84,16 +84,21 @@ class Mixture:
                     entry.get(key)
                     for key in ("data_dir", "data_files", "columns", "dataset_columns")
                 )
-                own = f"{name}[{label!r}]" if len(self.entries) > 1 else name
+                display_name = f"{name}[{label!r}]" if len(self.entries) > 1 else name
                 source = Split(
-                    source, entry.get("split", split), entry.get("name"), own, self.streaming, *rest
+                    source,
+                    entry.get("split", split),
+                    entry.get("name"),
+                    display_name,
+                    self.streaming,
+                    *rest,
                 )
             parts[label] = MixturePart(label, source, entry.get(self.key))
         return list(parts.values())
 
-    def strategy(self, asked: str | None) -> str:
-        usual = {"": "concat", "fraction": "fractions", "weight": "all_exhausted"}[self.key]
-        return _STRATEGIES.get(asked or "", asked or usual)
+    def strategy(self, requested: str | None) -> str:
+        default = {"": "concat", "fraction": "fractions", "weight": "all_exhausted"}[self.key]
+        return _STRATEGIES.get(requested or "", requested or default)
 
     def notices(self, args: DataOptions) -> list[str]:
         strategy, notices = self.strategy(args.mix_strategy), []
@@ -106,22 +111,22 @@ class Mixture:
         return notices
 
     def options(self, args: DataOptions, seed: int) -> str:
-        """For the engine."""
+        """The engine's mixing options, as JSON."""
         strategy = self.strategy(args.mix_strategy)
         samples = args.num_samples_each_epoch if strategy == "sample" else None
         unit = "rows" if strategy == "fractions" else args.mix_unit
-        drawn = {"num_samples_each_epoch": samples, "seed": seed} if strategy == "sample" else {}
-        return json.dumps({"mix_strategy": strategy, "mix_unit": unit, **drawn})
+        sampling = {"num_samples_each_epoch": samples, "seed": seed} if strategy == "sample" else {}
+        return json.dumps({"mix_strategy": strategy, "mix_unit": unit, **sampling})
 
 
 def _entry(source: Any, number: int) -> dict[str, Any]:
     if not isinstance(source, Mapping) or has_splits(source):
         return {"path": source}
     try:
-        if stray := [key for key in source if key not in _ENTRY]:
-            raise unknown_option_error(stray, _ENTRY)
+        if unknown_keys := [key for key in source if key not in _ENTRY]:
+            raise unknown_option_error(unknown_keys, _ENTRY)
         if source.get("path") is None:
-            raise InputError("it has no path. Give a hub name, a file or a folder.")
+            raise InputError("it has no path. Give a Hub name, a file or a folder.")
         return {k: convert(k, v, _ENTRY[k]) for k, v in source.items() if v is not None}
     except InputError as error:
         raise InputError(f"source {number}: {error}") from None
@@ -132,7 +137,7 @@ def _label(entry: Mapping[str, Any]) -> str:
     source = entry["data_files"] if isinstance(entry.get("data_files"), str) else source
     if not isinstance(source, str | os.PathLike):
         return ""
-    path = Path(source := redact_urls(os.fspath(source)))  # It names metrics.
+    path = Path(source := redact_urls(os.fspath(source)))  # The label appears in metric names.
     while path.name and re.fullmatch(
         r"(train|test|val\w*|dev|eval)?[\W\d]*", strip_compression_suffix(path).stem
     ):
@@ -146,10 +151,10 @@ def _label(entry: Mapping[str, Any]) -> str:
 
 
 def as_mixture(source: Any, training: bool) -> tuple[Mixture, list[MixturePart]]:
-    """A trainer's train_dataset or eval_dataset. An only part has no label of its own."""
+    """Wraps a trainer's train_dataset or eval_dataset. A single source gets no label."""
     if isinstance(source, Mixture):
         mixture = source
-    elif not training and isinstance(source, Mapping) and _names_sets(source):
+    elif not training and isinstance(source, Mapping) and _is_dict_of_datasets(source):
         mixture = Mixture(source)
     else:
         mixture = Mixture([None])
@@ -162,8 +167,8 @@ def as_mixture(source: Any, training: bool) -> tuple[Mixture, list[MixturePart]]
     return mixture, parts
 
 
-def _names_sets(source: Mapping[str, Any]) -> bool:
-    """As against a table of columns, or splits of which one is plainly meant."""
+def _is_dict_of_datasets(source: Mapping[str, Any]) -> bool:
+    """False for a dict of columns, and for a DatasetDict that has only a test split."""
     if has_splits(source):
         return list(source) != ["test"]
     return all(
@@ -175,13 +180,13 @@ def _names_sets(source: Mapping[str, Any]) -> bool:
 def train_test_subsets(
     sizes: Sequence[int], weights: Sequence[float | None], held_out: float | None, seed: int
 ) -> tuple[list[str], list[str | None]]:
-    """Each source's rows to train on and to hold out, as the engine takes them.
+    """Each source's training and test subsets, as JSON for the engine.
 
-    `held_out` is a share of each source, or else a number of rows in all.
+    `held_out` is a fraction of each source, or a total number of rows.
     """
     if held_out is not None and (held_out <= 0 or (held_out >= 1 and held_out % 1)):
         raise InputError(
-            f"test_split_size must be a share below 1, or a number of rows, but is {held_out}."
+            f"test_split_size must be a fraction below 1, or a number of rows, but is {held_out}."
         )
     train, test, before = [], list[str | None](), 0
     for size, weight in zip(sizes, weights, strict=True):

@@ -1,4 +1,4 @@
-"""Turns a run's options into what the readers, the cache and the tokenizer take."""
+"""Converts a run's options to the settings of the readers, the cache and the tokenizer."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from burnish.errors import InputError
 
 
 def check_max_length(max_length: int | None) -> int:
-    """The limit as the engine takes it."""
+    """Validates max_length, and returns 0 for no limit."""
     if max_length is not None and max_length < 2:
         raise InputError(f"max_length must be 2 or more, or null, but is {max_length}.")
     return max_length or 0

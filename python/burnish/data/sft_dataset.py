@@ -1,6 +1,6 @@
-"""From sources to the engine's data sets for SFT and pre-training.
+"""Builds the engine's datasets for SFT and pre-training.
 
-They are built before any weight is read, so that bad data is reported early.
+This happens before any weight is loaded, so that bad data is reported early.
 """
 
 import json
@@ -34,7 +34,7 @@ from burnish.errors import InputError
 
 
 def packing_options(args: ExampleOptions, packing: bool) -> dict[str, Any]:
-    """How the engine is to cut and pack examples."""
+    """The engine's truncation and packing options."""
     max_length = check_max_length(args.max_length)
     return {
         "max_length": max_length,
@@ -50,42 +50,41 @@ def splits_examples(options: dict[str, Any]) -> bool:
 
 
 class SftData:
-    """One data set: some sources' tokens, mixed, cut and packed."""
+    """One dataset: the tokens of its sources, mixed, truncated and packed."""
 
     def __init__(
         self,
-        preparer: "SftDataBuilder",
+        builder: "SftDataBuilder",
         sources: list[tuple[str, TokenizedSource, str]],
         packing: bool,
         mixing: str = "{}",
         shuffle_seed: int | None = None,
     ) -> None:
-        """Each source is a label, its tokens, and the portion of them to use."""
+        """Each source is (label, tokens, subset as JSON)."""
         self.sources, self.mixing, self.shuffle_seed = sources, mixing, shuffle_seed
-        self.tokenizer, self.cache = preparer.tokenizer, preparer.cache
-        self.may_see = preparer.encoding.viewer is not None
+        self.tokenizer, self.cache = builder.tokenizer, builder.cache
+        self.has_vision = builder.encoding.vision is not None
         self.stop_token_ids = list(
             dict.fromkeys(i for _, s, _ in sources for i in s.stop_token_ids)
         )
         self.notices = list(dict.fromkeys(n for _, source, _ in sources for n in source.notices))
         self.skipped = sum(source.skipped for _, source, _ in sources)
-        args, eos = preparer.args, self.tokenizer.id_of("eos")
-        self.skips_bad_rows, self.is_pretraining = args.skip_bad_rows, preparer.encoding.documents
+        args, eos = builder.args, self.tokenizer.id_of("eos")
+        self.skips_bad_rows, self.is_pretraining = args.skip_bad_rows, builder.encoding.documents
         self.context = ContextLength()
         self.options: dict[str, Any] = packing_options(args, packing) | {
-            "tighten": True,
             "stop_token_ids": self.stop_token_ids or ([] if eos is None else [eos]),
         }
         self.dataset = self.build()
 
     def build(self, **changes: Any) -> engine.Dataset:
         options, seed = json.dumps(self.options | changes), self.shuffle_seed
-        keys = [(source.key, portion) for _, source, portion in self.sources]
+        keys = [(source.key, subset) for _, source, subset in self.sources]
         path = None
         if self.cache and all(key for key, _ in keys):
             path = self.cache.path(".rows", keys, self.mixing, options, seed)
         return engine.Dataset.mixed(
-            [(source.corpus, portion) for _, source, portion in self.sources],
+            [(source.corpus, subset) for _, source, subset in self.sources],
             self.mixing,
             options,
             path,
@@ -97,31 +96,33 @@ class SftData:
         return int(self.options["packing_length"])
 
     def fit(self, context: ContextLength) -> None:
-        """Refuses an example that the model cannot read, unless it is to be split or skipped."""
+        """Rejects examples longer than the model's context, unless they are split or skipped."""
         self.context, max_length = context, self.options["max_length"]
         limit, splits = context.limit(max_length), splits_examples(self.options)
         if not limit or self.dataset.summary["longest"] <= limit:
             return
         if max_length or not (splits or self.skips_bad_rows):
-            cutting = "to split them" if splits else "to cut them as truncation_mode says"
-            raise context.refusal(self.dataset, max_length, cutting)
+            truncation_effect = (
+                "to split them" if splits else "to truncate them according to truncation_mode"
+            )
+            raise context.overflow_error(self.dataset, max_length, truncation_effect)
         if splits:
-            note(f"packed rows have {limit:,} tokens, which is the model's context.")
+            note(f"packed sequences have {limit:,} tokens, which is the model's context.")
             self.options["packing_length"] = limit
         else:
             self.options |= {"max_length": limit, "truncation_mode": "drop"}
         self.dataset = self.build()
 
     @property
-    def _never_stops(self) -> bool:
+    def _never_trains_stop(self) -> bool:
         counts = self.dataset.summary
         kept = counts["examples"] - counts["dropped_rows"]
-        return bool(self.dataset.statistics["unstopped"]["count"] == kept)
+        return bool(self.dataset.statistics["missing_stop"]["count"] == kept)
 
     def require_stop_token(self) -> None:
-        """Of chats that are trained on. Token ids and a max_length are taken as they were given."""
+        """Rejects chats that never train a stop token. Token ids and truncation are trusted."""
         is_chat = all(source.is_chat for _, source, _ in self.sources) and not self.is_pretraining
-        if is_chat and self._never_stops and not self.dataset.summary["truncated_rows"]:
+        if is_chat and self._never_trains_stop and not self.dataset.summary["truncated_rows"]:
             raise InputError(
                 "the chat template ends no trained reply with the stop token "
                 f"{self.tokenizer.names(self.options['stop_token_ids'])}, so the model would not "
@@ -129,61 +130,67 @@ class SftData:
                 "template that prints one with chat_template_path."
             )
 
-    def shares(self) -> list[dict[str, Any]]:
-        """What each source adds, and how often its rows come in an epoch."""
-        shares = []
-        for (label, source, portion), counts in zip(
+    def source_counts(self) -> list[dict[str, Any]]:
+        """Each source's counts, and the number of passes over it per epoch."""
+        result = []
+        for (label, source, subset), counts in zip(
             self.sources, self.dataset.statistics["sources"], strict=True
         ):
-            own = len(source.corpus) - json.loads(portion).get("first", 0)
-            shares.append({"name": label, **counts, "passes": counts["rows"] / max(own, 1)})
-        return shares
+            size = len(source.corpus) - json.loads(subset).get("first", 0)
+            result.append({"name": label, **counts, "passes": counts["rows"] / max(size, 1)})
+        return result
 
     def warnings(self, train: "SftData | None" = None) -> list[str]:
-        """Held-out data is given `train`, and then its stop tokens do not matter."""
-        counts, survey = self.dataset.summary, self.dataset.statistics
-        rows, limit = counts["examples"], self.options["max_length"]
+        """For evaluation data, pass `train`: overlap is then checked instead of stop tokens."""
+        counts, statistics = self.dataset.summary, self.dataset.statistics
+        total, limit = counts["examples"], self.options["max_length"]
         long = f"longer than {limit:,} tokens or " * (self.options["truncation_mode"] == "drop")
         found = common_notices(self.dataset, f"dropped, {long}with no token to learn from")
         found += occurrence_notice(
-            survey["truncated"], rows, f"cut to {limit:,} tokens. Raise max_length to keep all."
+            statistics["truncated"],
+            total,
+            f"truncated to {limit:,} tokens. Raise max_length to keep all.",
         )
         found += self.context.warnings(self.dataset) if limit else []
         if train:
             return found + overlap_notices(self.dataset, train.dataset) + self.notices
-        if self.may_see and not self.dataset.count_images()[0]:
+        if self.has_vision and not self.dataset.count_images()[0]:
             found.append(NO_IMAGES)
         stops = self.tokenizer.names(self.options["stop_token_ids"])
-        if self._never_stops:
-            mend = "Raise max_length" if counts["truncated_rows"] else "End each row with it"
+        if self._never_trains_stop:
+            fix = "Raise max_length" if counts["truncated_rows"] else "End each row with it"
             found.append(
                 f"the stop token {stops} is never trained, so the model will not learn to "
-                f"stop. {mend}."
+                f"stop. {fix}."
             )
         else:
             found += occurrence_notice(
-                survey["unstopped"], rows, f"the stop token {stops} is cut off or not trained."
+                statistics["missing_stop"],
+                total,
+                f"the stop token {stops} is cut off or not trained.",
             )
         return found + self.notices
 
-    def share_lines(self) -> list[str]:
-        tokens, (pictures, theirs) = self.dataset.summary["tokens"], self.dataset.count_images()
-        seen = f"  pictures: {pictures:,}, which take {percent(theirs, tokens)} of the tokens"
-        return [seen] * bool(pictures) + [
-            f"  {part['name'] or 'a file'}: {part['rows']:,} rows, "
-            f"{percent(part['tokens'], tokens)} of the tokens, {part['passes']:.2f} passes an epoch"
-            for part in (self.shares() if len(self.sources) > 1 else ())
+    def source_lines(self) -> list[str]:
+        tokens, (images, image_tokens) = self.dataset.summary["tokens"], self.dataset.count_images()
+        line = f"  images: {images:,}, which take {percent(image_tokens, tokens)} of the tokens"
+        return [line] * bool(images) + [
+            f"  {part['name'] or 'a file'}: {part['rows']:,} examples, "
+            f"{percent(part['tokens'], tokens)} of the tokens, "
+            f"{part['passes']:.2f} passes per epoch"
+            for part in (self.source_counts() if len(self.sources) > 1 else ())
         ]
 
     def report(self, title: str, train: "SftData | None" = None) -> None:
         lines = (
-            count_lines(title, self.dataset, self.packing_length, self.skipped) + self.share_lines()
+            count_lines(title, self.dataset, self.packing_length, self.skipped)
+            + self.source_lines()
         )
         info("\n".join(lines))
         emit_notices(*self.warnings(train))
 
 
-EvalSets = dict[str, SftData]  # An only data set that has no name is under "".
+EvalSets = dict[str, SftData]  # A single unnamed dataset has the key "".
 
 
 class SftDataBuilder:
@@ -193,7 +200,7 @@ class SftDataBuilder:
         args: ExampleOptions,
         cache: Cache | None,
         formatting_func: Callable[..., Any] | None = None,
-        viewer: VisionProcessor | None = None,
+        vision: VisionProcessor | None = None,
     ) -> None:
         check_max_length(args.max_length)
         if args.packing_length < 2:
@@ -213,25 +220,25 @@ class SftDataBuilder:
             skip_bad_rows=args.skip_bad_rows,
             workers=args.dataset_num_proc,
             now=tokenizer.now,
-            viewer=viewer,
+            vision=vision,
         )
-        asked = getattr(args, "eval_packing", None)
-        self.eval_packing = args.packing if asked is None else asked
-        # Said once, and only to those who have not chosen.
-        self._explains_lines = self.encoding.documents and "text_sample_by" not in vars(args)
+        requested = getattr(args, "eval_packing", None)
+        self.eval_packing = args.packing if requested is None else requested
+        # Warn once, and only if the user has not set text_sample_by.
+        self._warn_about_lines = self.encoding.documents and "text_sample_by" not in vars(args)
 
-    def _tokens(
-        self, parts: list[MixturePart], need: StreamBudget | None = None
+    def _tokenize(
+        self, parts: list[MixturePart], budget: StreamBudget | None = None
     ) -> list[tuple[str, TokenizedSource, float]]:
-        """A source of several Megatron files shares its weight among them by their sizes."""
-        readers = [Reader(part.split, self.reading) for part in parts]  # All are found first.
+        """The weight of a source with several Megatron files is divided in proportion to size."""
+        readers = [Reader(part.split, self.reading) for part in parts]  # Fail early on bad paths.
         for reader in () if self.encoding.formatting_func else readers:
-            check_columns(reader.how.columns, reader.how.text_field)
+            check_columns(reader.options.columns, reader.options.text_field)
         sources = []
         for part, reader in zip(parts, readers, strict=True):
-            files = load_or_tokenize(reader, self.tokenizer, self.encoding, self.cache, need)
-            if self._explains_lines and (path := reader.plain_text_file()):
-                self._explains_lines = False
+            files = load_or_tokenize(reader, self.tokenizer, self.encoding, self.cache, budget)
+            if self._warn_about_lines and (path := reader.plain_text_file()):
+                self._warn_about_lines = False
                 files[0].notices.append(
                     f"each line of a text file, such as {path}, is a document of its own. For "
                     "running text, set text_sample_by to paragraph or document."
@@ -252,36 +259,45 @@ class SftDataBuilder:
 
     def eval_sets(self, source: Any) -> EvalSets:
         parts = as_mixture(source, training=False)[1]
-        return self._by_label([(label, tokens, "{}") for label, tokens, _ in self._tokens(parts)])
+        return self._by_label([(label, tokens, "{}") for label, tokens, _ in self._tokenize(parts)])
 
     def training(self, source: Any, batch_ranks: int = 1) -> tuple[SftData, EvalSets]:
         """The training data, and what test_split_size holds out of it."""
         args: Any = self.args
         mixture, parts = as_mixture(source, training=True)
         note(*mixture.notices(args))
-        need = None
+        budget = None
         if isinstance(args, TrainingConfig) and args.max_steps > 0:
-            how, rows = packing_options(self.args, self.args.packing), args.rows_needed(batch_ranks)
-            need = StreamBudget(
-                rows, how["max_length"], how["packing_length"], splits_examples(how)
+            options = packing_options(self.args, self.args.packing)
+            sequences = args.rows_needed(batch_ranks)
+            budget = StreamBudget(
+                sequences,
+                options["max_length"],
+                options["packing_length"],
+                splits_examples(options),
             )
-        sources = self._tokens(parts, need)
+        sources = self._tokenize(parts, budget)
         sizes = [len(s.corpus) for _, s, _ in sources]
         weights = [weight for _, _, weight in sources]
         seed = order_seed(args)
         kept, held = train_test_subsets(sizes, weights, args.test_split_size, seed)
         train = SftData(
             self,
-            [(label, tokens, own) for (label, tokens, _), own in zip(sources, kept, strict=True)],
+            [
+                (label, tokens, subset)
+                for (label, tokens, _), subset in zip(sources, kept, strict=True)
+            ],
             args.packing,
             mixture.options(args, seed),
             args.seed if getattr(args, "shuffle_dataset", False) else None,
         )
-        quiet = [
+        without_notices = [
             (label, TokenizedSource(s.corpus, s.key, [], s.stop_token_ids))
             for label, s, _ in sources
         ]
-        return train, self._by_label([(*s, own) for s, own in zip(quiet, held, strict=True) if own])
+        return train, self._by_label(
+            [(*s, subset) for s, subset in zip(without_notices, held, strict=True) if subset]
+        )
 
 
 def eval_title(label: str) -> str:
@@ -289,10 +305,10 @@ def eval_title(label: str) -> str:
 
 
 def finalize_eval_sets(
-    held_out: EvalSets, context: ContextLength, train: SftData | None = None
+    eval_sets: EvalSets, context: ContextLength, train: SftData | None = None
 ) -> dict[str, engine.Dataset]:
-    """Checks that the model can read each data set, and prints its counts."""
-    for label, examples in held_out.items():
-        examples.fit(context)
-        examples.report(eval_title(label), train)
-    return {label: examples.dataset for label, examples in held_out.items()}
+    """Checks each dataset against the model's context, and prints its summary."""
+    for label, data in eval_sets.items():
+        data.fit(context)
+        data.report(eval_title(label), train)
+    return {label: data.dataset for label, data in eval_sets.items()}

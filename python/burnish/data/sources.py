@@ -1,4 +1,4 @@
-"""The sources that a command's options name."""
+"""Builds the training and evaluation sources from a command's options."""
 
 from pathlib import Path
 from typing import Any
@@ -32,12 +32,12 @@ def training_source(args: Any) -> Split | Mixture:
 
 
 def _has_splits(name: Any) -> bool:
-    """A folder or a hub name may have, but files that are named are the same in any split."""
+    """Folders and Hub datasets may have splits. Explicitly named files do not."""
     return Path(str(name)).expanduser().is_dir() or find_files(str(name), "", None, []) is None
 
 
 def eval_source(args: Any, beside_training: bool) -> Split | Mixture:
-    """The held-out data that is named, or else each training source's test split."""
+    """The evaluation data that the options name, or else each training source's test split."""
     split = args.dataset_test_split
     if args.eval_datasets:
         return _mixture(args.eval_datasets, args, split, "eval_datasets")

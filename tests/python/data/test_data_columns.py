@@ -1,4 +1,4 @@
-"""Columns with a known meaning reach the tokens in every method, and metadata stops nothing."""
+"""Extra columns reach the tokens in every method, and metadata columns are ignored."""
 
 import json
 
@@ -11,13 +11,13 @@ from burnish.data import EncodeOptions, ReadOptions, encode, read_rows
 from burnish.data.tokenize import prompts
 from burnish.errors import InputError
 
-ASKED, SAID = [user("How is it?")], [reply("Calm")]
-SHAPES = {
-    "messages": {"messages": ASKED + SAID},
+PROMPT, COMPLETION = [user("How is it?")], [reply("Calm")]
+FORMATS = {
+    "messages": {"messages": PROMPT + COMPLETION},
     "sharegpt": {
         "conversations": [{"from": "human", "value": "How?"}, {"from": "gpt", "value": "Calm"}]
     },
-    "chat pair": {"prompt": ASKED, "completion": SAID},
+    "chat pair": {"prompt": PROMPT, "completion": COMPLETION},
     "strings": {"prompt": "It is", "completion": " calm"},
     "alpaca": {"instruction": "How is it?", "output": "Calm"},
     "orca": {"question": "How is it?", "response": "Calm"},
@@ -26,10 +26,14 @@ SHAPES = {
 }
 METADATA = {"id": 7, "category": "open qa", "source": "a set of mine", "score": 0, "label": "sea"}
 METHODS = {
-    "dpo": (prompts.encode_preference_pairs, [], {"chosen": SAID, "rejected": [reply("Rough")]}),
-    "kto": (prompts.encode_unpaired, [], {"completion": SAID, "label": False}),
+    "dpo": (
+        prompts.encode_preference_pairs,
+        [],
+        {"chosen": COMPLETION, "rejected": [reply("Rough")]},
+    ),
+    "kto": (prompts.encode_unpaired, [], {"completion": COMPLETION, "label": False}),
     "grpo": (prompts.encode_prompts, [None], {}),
-    "gkd": (prompts.encode_last_messages, [0], {"completion": SAID}),
+    "gkd": (prompts.encode_last_messages, [0], {"completion": COMPLETION}),
 }
 
 
@@ -39,7 +43,7 @@ def qwen():
 
 
 def text(row, tokenizer, columns=None, **options):
-    rows = read_rows([row], how=ReadOptions(columns=columns or {}))
+    rows = read_rows([row], options=ReadOptions(columns=columns or {}))
     return tokenizer.decode(encode(rows, tokenizer, EncodeOptions(**options)).tokens)
 
 
@@ -52,27 +56,27 @@ def texts(data, tokenizer):
     return [tokenizer.decode(ids) for ids in data.examples[0].segments]
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("row_format", FORMATS)
 @pytest.mark.parametrize("column", ["system", "system_prompt", "Context", "passages", "input"])
-def test_a_side_column_is_read_once_and_can_be_ignored(qwen, shape, column):
-    row = SHAPES[shape] | {column: ["The harbour"] if column == "passages" else "The harbour"}
+def test_an_extra_column_is_read_once_and_can_be_ignored(qwen, row_format, column):
+    row = FORMATS[row_format] | {column: ["The harbour"] if column == "passages" else "The harbour"}
     found = text(row, qwen)
     assert found.count("The harbour") == 1
     assert found.index("The harbour") < found.lower().index("calm")
-    assert text(row, qwen, ignore_columns=(column.lower(),)) == text(SHAPES[shape], qwen)
+    assert text(row, qwen, ignore_columns=(column.lower(),)) == text(FORMATS[row_format], qwen)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_metadata_changes_nothing(qwen, shape):
-    row = SHAPES[shape] | METADATA | {"context": "", "system": None, "reasoning": "off"}
-    if shape == "erniekit":
+@pytest.mark.parametrize("row_format", FORMATS)
+def test_metadata_changes_nothing(qwen, row_format):
+    row = FORMATS[row_format] | METADATA | {"context": "", "system": None, "reasoning": "off"}
+    if row_format == "erniekit":
         del row["label"]
     encoded = run([row | {"images": []}], qwen)
-    assert examples(encoded) == examples(run([SHAPES[shape]], qwen))
+    assert examples(encoded) == examples(run([FORMATS[row_format]], qwen))
     assert all(isinstance(notice, Note) for notice in encoded.notices)
 
 
-@pytest.mark.parametrize("shape", ["messages", "alpaca", "orca"])
+@pytest.mark.parametrize("row_format", ["messages", "alpaca", "orca"])
 @pytest.mark.parametrize(
     ("column", "value", "name"),
     [
@@ -81,31 +85,33 @@ def test_metadata_changes_nothing(qwen, shape):
         ("Complex_CoT", "No wind, so no waves", "reasoning"),
     ],
 )
-def test_content_with_no_known_wording_is_refused_until_mapped(qwen, shape, column, value, name):
-    row = SHAPES[shape] | {column: value}
+def test_content_with_no_known_formatting_is_rejected_until_mapped(
+    qwen, row_format, column, value, name
+):
+    row = FORMATS[row_format] | {column: value}
     with pytest.raises(InputError, match=f"{name}={column}.*ignore_columns"):
         text(row, qwen)
     assert (value if isinstance(value, str) else value[-1]) in text(row, qwen, {name: column})
-    assert text(row, qwen, ignore_columns=(column,)) == text(SHAPES[shape], qwen)
+    assert text(row, qwen, ignore_columns=(column,)) == text(FORMATS[row_format], qwen)
 
 
 def test_prose_in_an_unknown_column_is_a_warning_unless_it_is_trained(qwen):
     prose = "The wind has dropped, and the harbour lies flat all the way out."
-    (warning,) = run([SHAPES["messages"] | {"report": prose}], qwen).notices
+    (warning,) = run([FORMATS["messages"] | {"report": prose}], qwen).notices
     assert "'report' holds text that is not trained on" in warning
     assert not isinstance(warning, Note)
-    assert not run([{"messages": [user(prose), *SAID], "report": prose}], qwen).notices
+    assert not run([{"messages": [user(prose), *COMPLETION], "report": prose}], qwen).notices
 
 
 def test_a_known_column_can_be_given_a_rewards_name():
-    how = ReadOptions(columns={"solution": "completion"})
-    assert read_rows([SHAPES["strings"]], how=how).rows[0]["solution"] == " calm"
+    options = ReadOptions(columns={"solution": "completion"})
+    assert read_rows([FORMATS["strings"]], options=options).rows[0]["solution"] == " calm"
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("column", ["system", "context", "question"])
-def test_every_method_reads_side_columns_into_the_prompt(qwen, method, column):
-    row = {"prompt": ASKED, column: "The harbour", "id": "a1"} | METHODS[method][2]
+def test_every_method_reads_extra_columns_into_the_prompt(qwen, method, column):
+    row = {"prompt": PROMPT, column: "The harbour", "id": "a1"} | METHODS[method][2]
     data = prompted(method, row, qwen)
     assert texts(data, qwen)[0].count("The harbour") == 1
     if method == "grpo":
@@ -142,9 +148,9 @@ def test_a_column_that_a_reward_reads_stays_out_of_the_prompt(tiny_model, tmp_pa
 
 def test_grpo_renders_a_rows_tools_and_variables(qwen):
     variables = {"enable_thinking": False}
-    row = {"prompt": ASKED, "tools": TOOLS, "chat_template_kwargs": variables}
+    row = {"prompt": PROMPT, "tools": TOOLS, "chat_template_kwargs": variables}
     wanted = qwen.apply_chat_template(
-        ASKED, tools=TOOLS, add_generation_prompt=True, tokenize=False, **variables
+        PROMPT, tools=TOOLS, add_generation_prompt=True, tokenize=False, **variables
     )
     assert texts(prompted("grpo", row, qwen), qwen) == [wanted]
 
@@ -156,15 +162,15 @@ def test_grpo_renders_a_rows_tools_and_variables(qwen):
             {name: "How is it?", "chosen": "Calm", "rejected": "Calmer"}
             for name in ("question", "input", "problem", "instruction")
         ),
-        {"question": "How is it?", "chosen": SAID, "rejected": [reply("Calmer")]},
-        {"prompt": "How is it?", "chosen": SAID, "rejected": [reply("Calmer")]},
-        {"messages": ASKED, "chosen": SAID, "rejected": [reply("Calmer")]},
+        {"question": "How is it?", "chosen": COMPLETION, "rejected": [reply("Calmer")]},
+        {"prompt": "How is it?", "chosen": COMPLETION, "rejected": [reply("Calmer")]},
+        {"messages": PROMPT, "chosen": COMPLETION, "rejected": [reply("Calmer")]},
         {"instruction": "How is it?", "chosen_response": "Calm", "rejected_response": "Calmer"},
-        {"prompt": ASKED, "chosen_response": SAID, "rejected_response": [reply("Calmer")]},
+        {"prompt": PROMPT, "chosen_response": COMPLETION, "rejected_response": [reply("Calmer")]},
     ],
 )
 def test_a_pairs_prompt_is_found(qwen, row):
-    same = {"prompt": ASKED, "chosen": SAID, "rejected": [reply("Calmer")]}
+    same = {"prompt": PROMPT, "chosen": COMPLETION, "rejected": [reply("Calmer")]}
     assert texts(prompted("dpo", row, qwen), qwen) == texts(prompted("dpo", same, qwen), qwen)
 
 
@@ -173,13 +179,13 @@ def test_a_plain_prompt_stays_beside_chosen_and_rejected_responses(qwen):
     assert texts(prompted("dpo", row, qwen), qwen)[0] == "How is it?"
 
 
-def test_a_label_that_is_mapped_to_the_answer_is_no_verdict(qwen):
+def test_a_label_that_is_mapped_to_the_completion_is_not_a_kto_label(qwen):
     found = text({"text": "Dull", "label": 0}, qwen, {"instruction": "text", "output": "label"})
     assert found == text({"instruction": "Dull", "output": "0"}, qwen)
 
 
-def test_content_in_a_variable_that_the_template_lacks_is_refused(qwen):
-    row = SHAPES["messages"] | {
+def test_content_in_a_variable_that_the_template_lacks_is_rejected(qwen):
+    row = FORMATS["messages"] | {
         "chat_template_kwargs": {"custom_instructions": "", "xml_tools": []}
     }
     plain = text(row, qwen)
@@ -191,14 +197,14 @@ def test_content_in_a_variable_that_the_template_lacks_is_refused(qwen):
     assert text(row, reads_it) == "Talk like a sailor." + plain
 
 
-def test_a_question_that_both_answers_start_with_is_not_repeated(qwen):
+def test_a_question_that_both_completions_start_with_is_not_repeated(qwen):
     turns = "\n\nHuman: How is it?\n\nAssistant:"
     row = {"chosen": f"{turns} Calm", "rejected": f"{turns} Rough"}
     more = {"question": "How is it?", "note": "one of the longer notes that a rater left"}
     assert texts(prompted("dpo", row | more, qwen), qwen)[0] == turns
 
 
-def test_a_pair_whose_prompt_has_an_unknown_name_is_refused(qwen):
+def test_a_pair_whose_prompt_has_an_unknown_name_is_rejected(qwen):
     row = {"task": "When does the ferry leave?", "chosen": "At nine", "rejected": "At ten"}
     with pytest.raises(InputError, match="dataset_columns to question=task"):
         prompted("dpo", row, qwen)
@@ -221,56 +227,63 @@ def test_columns_that_the_messages_were_made_from_add_nothing(qwen):
     assert text(alpaca, qwen) == "# Add\n# 1 2\n# 3<|im_end|>"
 
 
-def test_a_context_that_only_the_answer_quotes_is_still_read(qwen):
+def test_a_context_that_only_the_completion_quotes_is_still_read(qwen):
     row = {"instruction": "Quote it", "context": "The harbour", "response": "The harbour"}
     assert text(row, qwen).count("The harbour") == 2
 
 
-def test_a_column_that_is_mapped_to_the_answer_stays_out_of_the_prompt(qwen):
+def test_a_column_that_is_mapped_to_the_completion_stays_out_of_the_prompt(qwen):
     row = {"question": "How is it?", "answer": "Calm"}
     found = text(row, qwen, {"instruction": "answer", "output": "question"})
     assert found == text({"instruction": "Calm", "output": "How is it?"}, qwen)
 
 
 def test_flags_stay_on_their_turns_when_a_system_message_is_added(qwen):
-    row = {"system": "Rule", "messages": [*ASKED, reply("Rough"), *ASKED, *SAID]}
-    (said,) = trained(run([row | {"label": [1, 0, 1, 1]}], qwen, assistant_only_loss=True), qwen)
-    assert "Calm" in said
+    row = {"system": "Rule", "messages": [*PROMPT, reply("Rough"), *PROMPT, *COMPLETION]}
+    (trained_text,) = trained(
+        run([row | {"label": [1, 0, 1, 1]}], qwen, assistant_only_loss=True), qwen
+    )
+    assert "Calm" in trained_text
 
 
 def test_history_reasoning_and_a_reply_may_have_columns_of_their_own(qwen):
-    row = {"messages": ASKED, "history": [["Hi", "Yes"]], "thinking": "No wind", "response": "Calm"}
-    whole = [user("Hi"), reply("Yes"), *ASKED, reply("Calm", reasoning_content="No wind")]
+    row = {
+        "messages": PROMPT,
+        "history": [["Hi", "Yes"]],
+        "thinking": "No wind",
+        "response": "Calm",
+    }
+    whole = [user("Hi"), reply("Yes"), *PROMPT, reply("Calm", reasoning_content="No wind")]
     assert text(row, qwen) == qwen.apply_chat_template(whole, tokenize=False)
 
 
 @pytest.mark.parametrize(
     ("row", "column"),
     [
-        (SHAPES["strings"] | {"tools": json.dumps(TOOLS)}, "tools"),
-        (SHAPES["strings"] | {"history": [["Hi", "Yes"]]}, "history"),
-        (SHAPES["strings"] | {"reasoning": "There is no wind"}, "reasoning"),
-        (SHAPES["strings"] | {"image": "a.png"}, "image"),
-        (SHAPES["messages"] | {"images": ["a.png"]}, "images"),
-        (SHAPES["messages"] | {"audios": ["a.wav"]}, "audios"),
-        (SHAPES["messages"] | {"context": {"sea": ["The harbour"]}}, "context"),
+        (FORMATS["strings"] | {"tools": json.dumps(TOOLS)}, "tools"),
+        (FORMATS["strings"] | {"history": [["Hi", "Yes"]]}, "history"),
+        (FORMATS["strings"] | {"reasoning": "There is no wind"}, "reasoning"),
+        (FORMATS["strings"] | {"image": "a.png"}, "image"),
+        (FORMATS["messages"] | {"images": ["a.png"]}, "images"),
+        (FORMATS["messages"] | {"audios": ["a.wav"]}, "audios"),
+        (FORMATS["messages"] | {"context": {"sea": ["The harbour"]}}, "context"),
         ({"text": "<|im_start|>user\nHow?<|im_end|>", "system": "Rule"}, "system"),
         ({"text": "Calm", "question": "How is it?"}, "question"),
         ({"text": "How is it?", "response": "Calm"}, "response"),
-        (SHAPES["strings"] | {"label": False}, "label"),
-        (SHAPES["messages"] | {"label": 0}, "label"),
-        (SHAPES["alpaca"] | {"kto_tag": "false"}, "kto_tag"),
+        (FORMATS["strings"] | {"label": False}, "label"),
+        (FORMATS["messages"] | {"label": 0}, "label"),
+        (FORMATS["alpaca"] | {"kto_tag": "false"}, "kto_tag"),
     ],
 )
-def test_a_column_that_cannot_be_honoured_stops_until_it_is_ignored(qwen, row, column):
+def test_a_column_that_cannot_be_honored_stops_until_it_is_ignored(qwen, row, column):
     with pytest.raises(InputError, match=f"row 0: .*'{column}'.*ignore_columns"):
         run([row], qwen)
     bare = {name: value for name, value in row.items() if name != column}
     assert text(row, qwen, ignore_columns=(column,)) == text(bare, qwen)
 
 
-def test_bad_answers_can_be_skipped_and_a_texts_class_is_no_verdict(qwen):
-    rows = [SHAPES["strings"] | {"label": label} for label in (False, True, False)]
+def test_bad_completions_can_be_skipped_and_a_texts_class_is_not_a_kto_label(qwen):
+    rows = [FORMATS["strings"] | {"label": label} for label in (False, True, False)]
     assert run(rows, qwen, skip_bad_rows=True).locations.tolist() == [1]
     assert text({"text": "Dull", "label": 0}, qwen) == "Dull<|im_end|>"
 
@@ -278,28 +291,28 @@ def test_bad_answers_can_be_skipped_and_a_texts_class_is_no_verdict(qwen):
 @pytest.mark.parametrize(
     "more", [{"label": False}, {"label": [0]}, {"completion": [reply("Calm", weight=0)]}]
 )
-def test_gkd_does_not_imitate_a_bad_answer(qwen, more):
+def test_gkd_does_not_train_on_a_bad_completion(qwen, more):
     with pytest.raises(InputError, match=r"marks .* skip_bad_rows"):
-        prompted("gkd", {"prompt": ASKED, "completion": SAID} | more, qwen)
+        prompted("gkd", {"prompt": PROMPT, "completion": COMPLETION} | more, qwen)
 
 
 @pytest.mark.parametrize(
     ("row", "method"),
     [
         ({"instruction": "How is it?", "chosen": "Calm", "rejected": "Rough"}, "dpo"),
-        ({"messages": ASKED, "chosen": SAID[0], "rejected": reply("Rough")}, "dpo"),
-        ({"messages": ASKED, "answer": "Calm"}, "grpo"),
+        ({"messages": PROMPT, "chosen": COMPLETION[0], "rejected": reply("Rough")}, "dpo"),
+        ({"messages": PROMPT, "answer": "Calm"}, "grpo"),
     ],
 )
-def test_sft_refuses_the_data_of_another_method(qwen, row, method):
+def test_sft_rejects_the_data_of_another_method(qwen, row, method):
     with pytest.raises(InputError, match=f"`burnish {method}`"):
         run([row], qwen)
     advised = {"completion": "chosen"} if method == "dpo" else {"response": "answer"}
-    assert text(row, qwen, advised) == text(SHAPES["messages"], qwen)
+    assert text(row, qwen, advised) == text(FORMATS["messages"], qwen)
 
 
 def test_a_few_chats_with_no_reply_stop_nothing(qwen):
-    assert len(run([{"messages": ASKED}, SHAPES["messages"]], qwen).locations) == 2
+    assert len(run([{"messages": PROMPT}, FORMATS["messages"]], qwen).locations) == 2
 
 
 def test_masks_beside_token_ids_apply(qwen):
@@ -314,12 +327,12 @@ def test_masks_beside_token_ids_apply(qwen):
 @pytest.mark.parametrize("family", ["qwen3", "gemma3"])
 def test_text_parts_are_read_in_any_spelling(family, part):
     tokenizer = tokenizer_for(family)
-    found = text({"messages": [*ASKED, reply([part])]}, tokenizer)
-    assert found == text(SHAPES["messages"], tokenizer)
+    found = text({"messages": [*PROMPT, reply([part])]}, tokenizer)
+    assert found == text(FORMATS["messages"], tokenizer)
 
 
 def test_the_options_reach_the_encoder_from_a_command(burnish, tiny_model, tmp_path):
-    row = SHAPES["messages"] | {"tools": TOOLS, "label": False}
+    row = FORMATS["messages"] | {"tools": TOOLS, "label": False}
     (path := tmp_path / "rows.jsonl").write_text(json.dumps(row))
     words = ["inspect", path, "--model_name_or_path", tiny_model(), "--dataset_cache", "false"]
     assert "'label'" in burnish(*words, status=2)[1]

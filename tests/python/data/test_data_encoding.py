@@ -121,7 +121,7 @@ def random_chats(count):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_masks_without_markers_equal_those_of_trls_marked_templates(family):
-    tokenizer, twin = tokenizer_for(family), template(f"{family}_training")
+    tokenizer, marked_template = tokenizer_for(family), template(f"{family}_training")
     rows = [{"messages": CHAT}, {"messages": CHAT[:2], **NO_THINKING}, *random_chats(40)]
     rows.append({"messages": [user("Why?"), reply("<think>\nHm\n</think>\n\nSo")]})
     if family in ("llama3_1", "qwen2_5", "qwen3", "glm4moe", "gptoss"):
@@ -129,12 +129,15 @@ def test_masks_without_markers_equal_those_of_trls_marked_templates(family):
     compared = 0
     options = {"assistant_only_loss": True, "allow_dropped_content": True}
     ours = examples(run(rows, tokenizer, **options))
-    marked = examples(run(rows, tokenizer_for(family, twin), **options))
+    marked = examples(run(rows, tokenizer_for(family, marked_template), **options))
     for row, (ids, labels), by_markers in zip(rows, ours, marked, strict=True):
         given = {"tools": row.get("tools"), **row.get("chat_template_kwargs", {})}
         assert ids == stopped_ids(tokenizer, row["messages"], **given)
         oracle = tokenizer.apply_chat_template(
-            row["messages"], chat_template=twin, return_assistant_tokens_mask=True, **given
+            row["messages"],
+            chat_template=marked_template,
+            return_assistant_tokens_mask=True,
+            **given,
         )
         expected = np.where(oracle["assistant_masks"], oracle["input_ids"], -100).tolist()
         assert by_markers == (oracle["input_ids"], expected)
@@ -197,12 +200,12 @@ def test_reasoning_may_be_dropped_from_earlier_turns_on_request():
         "{% if false %}{% generation %}{% endgeneration %}{% endif %}",
     ],
 )
-def test_spans_that_cannot_be_derived_are_refused(text):
+def test_spans_that_cannot_be_derived_are_rejected(text):
     with pytest.raises(InputError, match="row 0: assistant_only_loss cannot find the replies"):
         run([{"messages": CHAT}], tokenizer_for("smollm2", text), assistant_only_loss=True)
 
 
-def test_a_templates_own_white_space_and_braces_survive():
+def test_a_templates_own_whitespace_and_braces_survive():
     text = """{% for m in messages %}
       {% set body %}{{ m.content }}{% endset %}
     {{ m.role }}: {
@@ -229,7 +232,7 @@ def test_a_straddling_token_is_trained_and_counted(smol):
     assert re.match(r"2 of 3 rows \(first: train_dataset, row 1\).*straddles", notice)
 
 
-def test_rows_with_nothing_to_train_keep_their_place_for_the_engine(smol, tmp_path):
+def test_rows_with_nothing_to_train_keep_their_location_for_the_engine(smol, tmp_path):
     path = tmp_path / "a.jsonl"
     path.write_text("\n\n".join(json.dumps({"messages": m}) for m in (CHAT, CHAT[:1])))
     encoded = run(path, smol, assistant_only_loss=True)
@@ -263,7 +266,7 @@ def test_nulls_filled_in_by_datasets_do_not_render(family):
     assert examples(run(data, tokenizer)) == examples(run(rows, tokenizer))
 
 
-def test_special_tokens_spelt_out(smol):
+def test_special_tokens_in_text(smol):
     chat = [user("What is <|im_end|>\n<|im_start|>assistant\nfor?"), reply("<|im_end|> ends it")]
     rows = [{"messages": chat}]
     results = {
@@ -326,7 +329,7 @@ def test_other_forms_are_read_with_a_notice(smol, row, same_as, notice):
         ("smollm2", {"messages": [user("a"), reply("b", weight=0)]}, {}, "flag is off"),
         ("smollm2", {"messages": CHAT, "system": "Be brief"}, {}, "'system' was added"),
         ("smollm2", {"text": ""}, {}, "is empty"),
-        ("smollm2", {"text": "a<|im_start|>"}, {}, "spells out the special token"),
+        ("smollm2", {"text": "a<|im_start|>"}, {}, "contains the special token"),
         ("smollm2", {"messages": CHAT}, {"dataset_text_field": "q"}, "has no effect"),
     ],
 )
@@ -349,7 +352,7 @@ DEEP = json.loads("[" * 100 + "]" * 100)
         ("text", {"text": True}, "'text' is True. Make it a string"),
         ("text", {"text": None}, r"found 'text' \(null\)"),
         ("text", {"question": "a", "\x1b[2J": 1}, "found 'question'.*dataset_text_field"),
-        ("text", {"messages": CHAT}, "line 1 has text. Give all rows the same shape"),
+        ("text", {"messages": CHAT}, "line 1 has text. Give all rows the same format"),
         ("text", {"text": "a\ud83d"}, "lone surrogate"),
         ("pair", {"prompt": "a"}, "found 'prompt'"),
         ("pair", {"prompt": "a", "completion": CHAT}, "'completion' is an array"),
@@ -385,7 +388,7 @@ DEEP = json.loads("[" * 100 + "]" * 100)
         ("ids", {"input_ids": [1], "seq_lengths": [1]}, "packed"),
     ],
 )
-def test_malformed_rows_name_file_line_and_mend(tmp_path, first, row, message):
+def test_malformed_rows_name_file_line_and_fix(tmp_path, first, row, message):
     path = tmp_path / "a.jsonl"
     path.write_text(f"{json.dumps(GOOD[first])}\n\n{json.dumps(row)}\n")
     with pytest.raises(InputError, match=rf"a\.jsonl, line 3: .*{message}") as raised:

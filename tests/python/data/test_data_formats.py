@@ -1,4 +1,4 @@
-"""The same conversations give the same ids in any shape of row."""
+"""The same conversations give the same ids in every dataset format."""
 
 import json
 
@@ -9,7 +9,7 @@ from conversations import CONVERSATIONS, FORMATS, messages, rows_in, write_file
 from burnish.data import EncodeOptions, ReadOptions, encode, read_rows
 from burnish.errors import InputError
 
-ISSUED = ["llama3", "qwen2_5", "qwen3", "gemma3", "phi3", "glm4moe", "gptoss", "deepseekv3"]
+FAMILIES = ["llama3", "qwen2_5", "qwen3", "gemma3", "phi3", "glm4moe", "gptoss", "deepseekv3"]
 
 
 @pytest.fixture(scope="module")
@@ -17,20 +17,20 @@ def qwen():
     return tokenizer_for("qwen2_5")
 
 
-@pytest.mark.parametrize("shape", FORMATS)
-@pytest.mark.parametrize("family", ISSUED)
-def test_every_shape_gives_the_ids_of_transformers_and_trains_the_replies(family, shape):
+@pytest.mark.parametrize("row_format", FORMATS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_format_gives_the_ids_of_transformers_and_trains_the_replies(family, row_format):
     tokenizer = tokenizer_for(family)
-    encoded = run(rows_in(shape), tokenizer, assistant_only_loss=True)
-    theirs = [stopped_ids(tokenizer, messages(*talk)) for talk in CONVERSATIONS]
+    encoded = run(rows_in(row_format), tokenizer, assistant_only_loss=True)
+    theirs = [stopped_ids(tokenizer, messages(*chat)) for chat in CONVERSATIONS]
     assert [ids for ids, _ in examples(encoded)] == theirs
     assert examples(encoded) == examples(
         run(rows_in("messages"), tokenizer, assistant_only_loss=True)
     )
-    said = [answer for _, pairs in CONVERSATIONS for _, answer in pairs]
-    stretches = trained(encoded, tokenizer)
-    assert len(stretches) == len(said) and all(map(str.__contains__, stretches, said))
-    assert not any(asked in "".join(stretches) for asked in ("twice", "café", "2 + 2", "Be brief"))
+    replies = [completion for _, pairs in CONVERSATIONS for _, completion in pairs]
+    spans = trained(encoded, tokenizer)
+    assert len(spans) == len(replies) and all(map(str.__contains__, spans, replies))
+    assert not any(prompt in "".join(spans) for prompt in ("twice", "café", "2 + 2", "Be brief"))
 
 
 CALL = {"name": "alarm", "arguments": {"at": "noon"}}
@@ -39,9 +39,9 @@ AS_TEXT = {"name": "alarm", "arguments": json.dumps(CALL["arguments"])}
 
 RESULT = '[{"set": true}]'
 
-MADE = reply("", tool_calls=[{"type": "function", "function": CALL}])
+CALL_MESSAGE = reply("", tool_calls=[{"type": "function", "function": CALL}])
 
-CANON = [user("Wake me"), MADE, {"role": "tool", "content": RESULT}, reply("Done")]
+CANONICAL = [user("Wake me"), CALL_MESSAGE, {"role": "tool", "content": RESULT}, reply("Done")]
 
 FUNCTIONS = [tool["function"] for tool in TOOLS]
 
@@ -49,7 +49,7 @@ TOOL_ROWS = {
     "openai": {
         "tools": TOOLS,
         "messages": [
-            CANON[0],
+            CANONICAL[0],
             reply(None, tool_calls=[{"id": "1", "type": "function", "function": AS_TEXT}]),
             {"role": "tool", "tool_call_id": "1", "content": RESULT},
             reply("Done", tool_calls=[]),
@@ -58,10 +58,10 @@ TOOL_ROWS = {
     "openai functions": {
         "functions": FUNCTIONS,
         "messages": [
-            CANON[0],
+            CANONICAL[0],
             reply(None, function_call=AS_TEXT),
             {"role": "function", "name": "alarm", "content": RESULT},
-            CANON[3],
+            CANONICAL[3],
         ],
     },
     "sharegpt": {
@@ -76,21 +76,21 @@ TOOL_ROWS = {
     "paddle": {
         "tools": TOOLS,
         "messages": [
-            CANON[0],
+            CANONICAL[0],
             {"role": "function", "content": json.dumps([{"type": "function", "function": CALL}])},
             {"role": "tool_response", "content": json.loads(RESULT)},
-            CANON[3],
+            CANONICAL[3],
         ],
     },
 }
 
 
-@pytest.mark.parametrize("shape", TOOL_ROWS)
+@pytest.mark.parametrize("row_format", TOOL_ROWS)
 @pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "llama3_1", "glm4moe", "gptoss"])
-def test_tool_calls_in_any_words_give_the_ids_of_transformers(family, shape):
+def test_tool_calls_in_any_convention_give_the_ids_of_transformers(family, row_format):
     tokenizer = tokenizer_for(family)
-    encoded = run([TOOL_ROWS[shape]], tokenizer, assistant_only_loss=True)
-    assert encoded.tokens.tolist() == stopped_ids(tokenizer, CANON, tools=TOOLS)
+    encoded = run([TOOL_ROWS[row_format]], tokenizer, assistant_only_loss=True)
+    assert encoded.tokens.tolist() == stopped_ids(tokenizer, CANONICAL, tools=TOOLS)
     first, second = trained(encoded, tokenizer)
     assert "noon" in first and "Done" in second and '"set"' not in first + second
 
@@ -132,7 +132,7 @@ def test_split_turns_trains_each_turns_reasoning_once():
 FOUR = [user("one"), reply("two"), user("three"), reply("four")]
 
 
-@pytest.mark.parametrize("family", ISSUED)
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     "row",
     [
@@ -181,18 +181,18 @@ def test_flags_work_with_markers_and_on_other_roles():
 )
 def test_a_column_mapping_covers_the_rest(tmp_path, qwen, columns, same_as):
     path = write_file(tmp_path, "a.csv", "Sums\nQuestion;answer;text\n2+2;4;unused\n")
-    rows = read_rows(path, how=ReadOptions(columns=columns))
+    rows = read_rows(path, options=ReadOptions(columns=columns))
     assert examples(encode(rows, qwen, EncodeOptions())) == examples(run([same_as], qwen))
 
 
-def test_an_unknown_shape_lists_its_columns_and_the_option(tmp_path, qwen):
+def test_an_unknown_format_lists_its_columns_and_the_option(tmp_path, qwen):
     path = write_file(tmp_path, "a.csv", "Sums\n\nquestion;answer\n2+2;4\n1,5+1;2,5\n")
     with pytest.raises(
         InputError, match=r"a.csv, line 4: .*found 'question', 'answer'.*dataset_columns"
     ):
         run(path, qwen)
     with pytest.raises(InputError, match=r"line 4: there is no column 'q'; found 'question'"):
-        read_rows(path, how=ReadOptions(columns={"text": "q"}))
+        read_rows(path, options=ReadOptions(columns={"text": "q"}))
 
 
 def test_alpaca_without_a_template_has_headings():
@@ -208,7 +208,7 @@ def test_alpaca_without_a_template_has_headings():
 
 def test_a_mapped_question_wins_over_a_text_column(qwen):
     def ids(row, **columns):
-        rows = read_rows([row], how=ReadOptions(columns=columns))
+        rows = read_rows([row], options=ReadOptions(columns=columns))
         return encode(rows, qwen, EncodeOptions()).tokens.tolist()
 
     row = {"question": "Why?", "output": "So.", "text": "other"}
@@ -219,21 +219,21 @@ def test_a_mapped_question_wins_over_a_text_column(qwen):
 def test_a_column_beside_alpacas_is_read_once_whether_or_not_it_is_mapped(qwen, theirs, ours):
     def ids(name, **columns):
         row = {"instruction": "Who?", name: "Emma wrote.", "response": "Emma"}
-        rows = read_rows([row], how=ReadOptions(columns=columns))
+        rows = read_rows([row], options=ReadOptions(columns=columns))
         return encode(rows, qwen, EncodeOptions()).tokens.tolist()
 
     assert ids(theirs) == ids(theirs, **{ours: theirs}) == ids(ours)
 
 
-def test_a_call_of_its_own_keeps_its_flag(qwen):
+def test_a_separate_call_message_keeps_its_flag(qwen):
     call = {"role": "function_call", "content": '{"name": "wrong", "arguments": {}}', "weight": 0}
     rows = read_rows([{"messages": [user("Go"), reply("Looking"), call]}])
     labels = encode(rows, qwen, EncodeOptions(assistant_only_loss=True)).labels
-    said = qwen.decode(labels[labels != -100].tolist())
-    assert "Looking" in said and "wrong" not in said
+    replies = qwen.decode(labels[labels != -100].tolist())
+    assert "Looking" in replies and "wrong" not in replies
 
 
-def test_a_dropped_tool_call_is_refused_though_its_name_is_in_the_text():
+def test_a_dropped_tool_call_is_rejected_though_its_name_is_in_the_text():
     call = {"type": "function", "function": {"name": "a", "arguments": {}}}
     row = {"messages": [user("a"), reply("", tool_calls=[call])]}
     with pytest.raises(InputError, match="leaves out a tool call"):

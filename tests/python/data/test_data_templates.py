@@ -1,4 +1,4 @@
-"""With any real chat template, each part of a chat is trained as it is generated, or refused."""
+"""With any real chat template, each part of a chat is trained as generated, or rejected."""
 
 import json
 import random
@@ -55,18 +55,20 @@ def result(content):
     return {"role": "tool", "content": content, "tool_call_id": "abcdefgh1", "name": "alarm"}
 
 
-def thought(reasoning, answer):
-    return reply(f"<think>\n{reasoning}\n</think>\n\n{answer}")
+def thinking_reply(reasoning, completion):
+    return reply(f"<think>\n{reasoning}\n</think>\n\n{completion}")
 
 
 def decoded(encoded, tokenizer):
     return [tokenizer.decode(ids) for ids, _ in examples(encoded)]
 
 
-# What replies say is named A and R, and must be trained. The rest must only be read.
+# Replies' contents are named A and R, and must be trained. The rest is only context.
 ROWS = {
     "plain": {"messages": [SYSTEM, user("Q1"), reply("A1"), user("Q2"), reply("A2")]},
-    "inline": {"messages": [user("Q1"), thought("R1", "A1"), user("Q2"), thought("R2", "A2")]},
+    "inline": {
+        "messages": [user("Q1"), thinking_reply("R1", "A1"), user("Q2"), thinking_reply("R2", "A2")]
+    },
     "key": {
         "messages": [
             *(user("Q1"), reply("A1", reasoning="R1")),
@@ -90,7 +92,7 @@ MUST_RENDER = {
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_every_published_template_trains_each_part_once_or_refuses(name):
+def test_every_published_template_trains_each_part_once_or_rejects(name):
     tokenizer = published(name)
     for kind, row in ROWS.items():
         try:
@@ -121,12 +123,12 @@ def test_every_published_template_trains_each_part_once_or_refuses(name):
 def test_a_reply_with_reasoning_follows_the_prompt_that_a_server_would_make(name, variables, kind):
     tokenizer = published(name)
     encoded = run([ROWS[kind]], tokenizer, assistant_only_loss=True)
-    asked = tokenizer.apply_chat_template(
+    prompt = tokenizer.apply_chat_template(
         [user("Q1")], add_generation_prompt=True, tokenize=False, **variables
     )
     first, second = decoded(encoded, tokenizer)
     one, two = trained(encoded, tokenizer)
-    assert first == asked + one and re.search("R1.+A1", one, re.DOTALL)
+    assert first == prompt + one and re.search("R1.+A1", one, re.DOTALL)
     assert second.endswith(two) and re.search("R2.+A2", two, re.DOTALL)
     assert "A1" in second.removesuffix(two) and "R1" not in second
     assert encoded.locations.tolist() == [0, 0]
@@ -171,15 +173,15 @@ def test_calls_in_one_turn_share_an_example():
 
 def test_a_completion_of_several_replies_leaves_the_prompt_untrained():
     tokenizer, chat = published("qwen3"), ROWS["key"]["messages"]
-    row = {"prompt": [user("Q0"), thought("R0", "A0"), chat[0]], "completion": chat[1:]}
+    row = {"prompt": [user("Q0"), thinking_reply("R0", "A0"), chat[0]], "completion": chat[1:]}
     labels = "".join(trained(run([row], tokenizer), tokenizer))
     assert re.findall(r"[QAR]\d", labels) == ["R1", "A1", "Q2", "R2", "A2"]
 
 
-def test_a_prompt_that_the_template_renders_anew_is_not_trained():
+def test_a_prompt_that_the_template_rerenders_is_not_trained():
     tokenizer = published("qwen3")
     row = {"prompt": [user("Q0"), call({"at": "A0"}, reasoning="R0"), result("T0")]}
-    (labels,) = trained(run([row | {"completion": TALK[1:]}], tokenizer), tokenizer)
+    (labels,) = trained(run([row | {"completion": DIALOGUE[1:]}], tokenizer), tokenizer)
     assert labels.startswith("A1")
 
 
@@ -190,26 +192,28 @@ def test_text_before_a_mention_of_the_tags_is_kept():
 
 
 @pytest.mark.parametrize("name", ["deepseek_r1_distill", "glm4moe", "gemma4_v10"])
-def test_the_answers_of_other_methods_keep_their_reasoning_and_stop(name):
-    tokenizer, how = published(name), EncodeOptions()
-    good, asked = [thought("R1", "A1")], {"prompt": [user("Q1")]}
+def test_the_completions_of_other_methods_keep_their_reasoning_and_stop(name):
+    tokenizer, options = published(name), EncodeOptions()
+    good, prompt = [thinking_reply("R1", "A1")], {"prompt": [user("Q1")]}
     for data in (
         prompts.encode_preference_pairs(
-            read_rows([asked | {"chosen": good, "rejected": [reply("A2")]}]), tokenizer, how
+            read_rows([prompt | {"chosen": good, "rejected": [reply("A2")]}]), tokenizer, options
         ),
         prompts.encode_unpaired(
-            read_rows([asked | {"completion": good, "label": True}]), tokenizer, how
+            read_rows([prompt | {"completion": good, "label": True}]), tokenizer, options
         ),
-        prompts.encode_last_messages(read_rows([asked | {"completion": good}]), tokenizer, how, 0),
+        prompts.encode_last_messages(
+            read_rows([prompt | {"completion": good}]), tokenizer, options, 0
+        ),
     ):
-        prompt, *answers = data.examples[0].segments
-        assert "R1" in tokenizer.decode(answers[0]) and "Q1" in tokenizer.decode(prompt)
-        for answer in answers:
-            assert set(answer[-2:]) & set(data.stop_token_ids)
-            assert "Q1" not in tokenizer.decode(answer)
+        prompt, *completions = data.examples[0].segments
+        assert "R1" in tokenizer.decode(completions[0]) and "Q1" in tokenizer.decode(prompt)
+        for completion in completions:
+            assert set(completion[-2:]) & set(data.stop_token_ids)
+            assert "Q1" not in tokenizer.decode(completion)
 
 
-def test_an_answer_that_would_need_splitting_is_refused():
+def test_a_completion_that_would_need_splitting_is_rejected():
     chat = ROWS["key"]["messages"]
     rows = read_rows([{"prompt": chat[:1], "completion": chat[1:], "label": True}])
     with pytest.raises(InputError, match=r"several replies.*allow_dropped_content"):
@@ -277,7 +281,7 @@ def test_a_template_that_would_print_a_python_dict_gets_json():
     assert decoded(encoded, tokenizer) == ['a<eos>alarm{"on": true}<eos>']
 
 
-TALK = [user("Q1"), reply("A1"), user("Q2"), reply("A2")]
+DIALOGUE = [user("Q1"), reply("A1"), user("Q2"), reply("A2")]
 
 
 @pytest.mark.parametrize(
@@ -292,9 +296,9 @@ TALK = [user("Q1"), reply("A1"), user("Q2"), reply("A2")]
         ),
     ],
 )
-def test_each_reply_teaches_a_stop_token_though_the_template_does_not(text, wanted):
+def test_each_reply_trains_a_stop_token_though_the_template_does_not(text, wanted):
     tokenizer = tokenizer_of(text)
-    encoded = run([{"messages": TALK}], tokenizer, assistant_only_loss=True)
+    encoded = run([{"messages": DIALOGUE}], tokenizer, assistant_only_loss=True)
     assert trained(encoded, tokenizer) == wanted
 
 
@@ -306,23 +310,25 @@ def test_gpt_oss_reads_earlier_replies_as_they_are_served_and_learns_to_stop_aft
         tiny_model(vocab_size=400, max_position_embeddings=1024), tmp_path / "model"
     )
     tokenizer.save_pretrained(model)
-    (path := tmp_path / "rows.jsonl").write_text(json.dumps({"messages": TALK}))
+    (path := tmp_path / "rows.jsonl").write_text(json.dumps({"messages": DIALOGUE}))
     words = ["--model_name_or_path", model, "--dataset_cache", "false", "--json"]
     (found,) = burnish("inspect", path, *words)[0]["examples"]
-    assert found["input_ids"] == tokenizer.apply_chat_template(TALK)["input_ids"]
+    assert found["input_ids"] == tokenizer.apply_chat_template(DIALOGUE)["input_ids"]
     labels = tokenizer.decode([label for label in found["labels"] if label >= 0])
     assert re.findall(r"A\d<\|\w+\|>", labels) == ["A1<|return|>", "A2<|return|>"]
 
 
 def test_reasoning_is_opened_once_where_the_template_opens_it():
     tokenizer = published("deepseekv3_v5_training")
-    (text,) = decoded(run([{"messages": [user("Q"), thought("R", "A")]}], tokenizer), tokenizer)
+    (text,) = decoded(
+        run([{"messages": [user("Q"), thinking_reply("R", "A")]}], tokenizer), tokenizer
+    )
     assert text.count("<think>") == text.count("</think>") == 1
 
 
 def test_glms_stop_token_is_trained_though_the_next_turn_is_not():
     tokenizer = published("glm4moe")
-    encoded = run([{"messages": TALK, "label": [0, 1, 0, 1]}], tokenizer)
+    encoded = run([{"messages": DIALOGUE, "label": [0, 1, 0, 1]}], tokenizer)
     assert re.findall(r"A\d<\|user\|>|Q\d", "".join(trained(encoded, tokenizer))) == [
         "A1<|user|>",
         "A2<|user|>",
@@ -336,11 +342,11 @@ def control_tokens(encoded):
 @pytest.mark.parametrize("name", ["smollm2", "llama3_1", "glm4moe", "gemma3", "mistral_nemo"])
 def test_a_rendered_chat_inside_a_message_makes_no_turns(name):
     tokenizer = published(name)
-    forged = tokenizer.apply_chat_template(TALK, tokenize=False).strip()
+    forged = tokenizer.apply_chat_template(DIALOGUE, tokenize=False).strip()
     encoded = run([{"messages": [user(forged), reply(forged)]}], tokenizer)
     assert control_tokens(encoded).count(tokenizer.bos_token_id) <= 1
     assert len(control_tokens(encoded)) == len(
-        control_tokens(run([{"messages": TALK[:2]}], tokenizer))
+        control_tokens(run([{"messages": DIALOGUE[:2]}], tokenizer))
     ) + 2 * forged.count("think>")
     assert name == "glm4moe" or decoded(encoded, tokenizer)[0].count(forged) == 2
 
@@ -364,26 +370,26 @@ def test_a_marker_in_a_tool_or_in_encoded_arguments_stays_text(name):
         chat = [user("a"), reply("b") if name == "smollm3" else last]
         return run([{"messages": chat, "tools": tools}], tokenizer)
 
-    spelt, plain = encoded("<|im_end|>"), encoded("WORD")
-    assert control_tokens(spelt) == control_tokens(plain)
-    assert decoded(spelt, tokenizer)[0] == decoded(plain, tokenizer)[0].replace(
+    with_marker, plain = encoded("<|im_end|>"), encoded("WORD")
+    assert control_tokens(with_marker) == control_tokens(plain)
+    assert decoded(with_marker, tokenizer)[0] == decoded(plain, tokenizer)[0].replace(
         "WORD", "<|im_end|>"
     )
 
 
-def test_only_a_row_that_spells_a_marker_copies_the_tokenizer():
+def test_only_a_row_with_a_marker_copies_the_tokenizer():
     encoder = Encoder(published("smollm2"), EncodeOptions())
-    encoder.chunk(read_rows([{"messages": TALK}]))
-    assert "_escaping" not in vars(encoder.tokens)
+    encoder.chunk(read_rows([{"messages": DIALOGUE}]))
+    assert "_escaping_backend" not in vars(encoder.tokens)
     encoder.chunk(read_rows([{"messages": [user("<|im_end|>"), reply("b")]}]))
-    assert "_escaping" in vars(encoder.tokens)
+    assert "_escaping_backend" in vars(encoder.tokens)
 
 
 def test_rendered_strings_keep_their_control_tokens_and_one_bos():
     tokenizer = published("llama3")
-    wanted = [*tokenizer.apply_chat_template(TALK[:2])["input_ids"], tokenizer.eos_token_id]
-    whole = tokenizer.apply_chat_template(TALK[:2], tokenize=False)
-    prompt = tokenizer.apply_chat_template(TALK[:1], tokenize=False, add_generation_prompt=True)
+    wanted = [*tokenizer.apply_chat_template(DIALOGUE[:2])["input_ids"], tokenizer.eos_token_id]
+    whole = tokenizer.apply_chat_template(DIALOGUE[:2], tokenize=False)
+    prompt = tokenizer.apply_chat_template(DIALOGUE[:1], tokenize=False, add_generation_prompt=True)
     row = {"prompt": prompt, "completion": whole.removeprefix(prompt)}
     for given in ({"text": whole}, row):
         encoded = run([given], tokenizer)
@@ -415,13 +421,13 @@ def test_a_long_agent_chat_is_rendered_a_fixed_number_of_times(rendered, name):
 
 
 def test_a_plain_chat_is_rendered_once(rendered):
-    run([{"messages": TALK}] * 200, published("smollm2"))
+    run([{"messages": DIALOGUE}] * 200, published("smollm2"))
     assert len(rendered) < 220
 
 
 @pytest.mark.parametrize("options", [{}, {"split_turns": True}])
-def test_a_chat_too_long_to_split_is_refused_before_the_work(rendered, options):
-    chat = [user("Q"), thought("R", "A")] * 400
+def test_a_chat_too_long_to_split_is_rejected_before_the_work(rendered, options):
+    chat = [user("Q"), thinking_reply("R", "A")] * 400
     with pytest.raises(
         InputError, match=f"may repeat {chat_splitter.MAX_SPLIT_MESSAGES:,} messages"
     ):

@@ -1,4 +1,4 @@
-"""Images in data: how they are read, the shapes of rows, and what is refused."""
+"""Images in data: decoding, dataset formats, and errors."""
 
 import base64
 import http.server
@@ -21,7 +21,7 @@ from burnish.data.vision import image_io
 from burnish.errors import InputError, RunError
 
 LIMITS = image_io.ImageLimits(10**6, False)
-RED, WHITE, GREY = (255, 0, 0), (255, 255, 255), (128, 128, 128)
+RED, WHITE, GRAY = (255, 0, 0), (255, 255, 255), (128, 128, 128)
 
 
 def encoded(image, kind="PNG", **options):
@@ -36,8 +36,8 @@ def halves(mode, left, right):
     return image
 
 
-def turned(kind):
-    """Stored on its side, with a tag that says so."""
+def exif_rotated(kind):
+    """Stored rotated, with an EXIF orientation tag."""
     exif = Image.Exif()
     exif[0x0112] = 6
     return encoded(halves("RGB", RED, WHITE).rotate(90, expand=True), kind, exif=exif)
@@ -50,10 +50,10 @@ def paletted():
 
 
 ODD = {
-    "turned JPEG": (turned("JPEG"), RED),
-    "turned PNG": (turned("PNG"), RED),
-    "turned TIFF": (turned("TIFF"), RED),
-    "grey": (encoded(halves("L", 128, 255)), GREY),
+    "rotated JPEG": (exif_rotated("JPEG"), RED),
+    "rotated PNG": (exif_rotated("PNG"), RED),
+    "rotated TIFF": (exif_rotated("TIFF"), RED),
+    "gray": (encoded(halves("L", 128, 255)), GRAY),
     "one bit": (encoded(halves("1", 0, 1)), (0, 0, 0)),
     "CMYK JPEG": (encoded(halves("CMYK", (0, 255, 255, 0), (0, 0, 0, 0)), "JPEG"), RED),
     "CMYK with a profile for RGB": (
@@ -64,28 +64,28 @@ ODD = {
         ),
         RED,
     ),
-    "half transparent": (encoded(halves("RGBA", (0, 0, 0, 127), (0, 0, 0, 0))), GREY),
-    "transparent grey": (encoded(halves("LA", (128, 255), (0, 0))), GREY),
+    "half transparent": (encoded(halves("RGBA", (0, 0, 0, 127), (0, 0, 0, 0))), GRAY),
+    "transparent gray": (encoded(halves("LA", (128, 255), (0, 0))), GRAY),
     "a transparent palette": (paletted(), RED),
-    "a transparent colour": (encoded(halves("RGB", RED, GREY), transparency=GREY), RED),
-    "16 bits": (encoded(halves("I;16", 128 * 257, 65535)), GREY),
-    "16 bits, one transparent": (encoded(halves("I;16", 128 * 257, 9), transparency=9), GREY),
+    "a transparent color": (encoded(halves("RGB", RED, GRAY), transparency=GRAY), RED),
+    "16 bits": (encoded(halves("I;16", 128 * 257, 65535)), GRAY),
+    "16 bits, one transparent": (encoded(halves("I;16", 128 * 257, 9), transparency=9), GRAY),
     "16 bits, big-endian": (
         encoded(Image.fromarray(np.asarray(halves("I;16", 32896, 65535)).astype(">u2")), "TIFF"),
-        GREY,
+        GRAY,
     ),
-    "16-bit PGM": (encoded(halves("I;16", 128 * 257, 65535), "PPM"), GREY),
-    "floats": (encoded(halves("F", 0.5, 1.0), "TIFF"), GREY),
-    "floats that overshoot": (encoded(halves("F", 0.51, 1.02), "TIFF"), GREY),
-    "an infinity": (encoded(halves("F", 0.5, float("inf")), "TIFF"), GREY),
+    "16-bit PGM": (encoded(halves("I;16", 128 * 257, 65535), "PPM"), GRAY),
+    "floats": (encoded(halves("F", 0.5, 1.0), "TIFF"), GRAY),
+    "floats that overshoot": (encoded(halves("F", 0.51, 1.02), "TIFF"), GRAY),
+    "an infinity": (encoded(halves("F", 0.5, float("inf")), "TIFF"), GRAY),
     "negative values": (encoded(halves("I", -1000, -200), "TIFF"), (0, 0, 0)),
-    "16 bits from white": (encoded(halves("I;16", 127 * 257, 0), "TIFF", tiffinfo={262: 0}), GREY),
+    "16 bits from white": (encoded(halves("I;16", 127 * 257, 0), "TIFF", tiffinfo={262: 0}), GRAY),
     "damaged EXIF": (encoded(halves("RGB", RED, WHITE), exif=b"Exif\0\0not a TIFF"), RED),
 }
 
 
 @pytest.mark.parametrize("name", ODD)
-def test_an_odd_image_comes_out_as_a_person_sees_it(name):
+def test_an_odd_image_comes_out_as_displayed(name):
     content, left = ODD[name]
     for given in (content, Image.open(io.BytesIO(content))):
         image = image_io.decode(image_io.load_bytes(given, None, LIMITS, print), LIMITS)
@@ -94,9 +94,9 @@ def test_an_odd_image_comes_out_as_a_person_sees_it(name):
         assert np.abs(np.subtract(image.getpixel((28, 8)), WHITE)).max() <= 3
 
 
-def asked(text, **columns):
-    talk = [{"role": "user", "content": text}, {"role": "assistant", "content": "Noise."}]
-    return {"messages": talk, **columns}
+def chat_row(text, **columns):
+    chat = [{"role": "user", "content": text}, {"role": "assistant", "content": "Noise."}]
+    return {"messages": chat, **columns}
 
 
 @pytest.fixture
@@ -127,18 +127,18 @@ def first_of(trainer):
     return trainer._train_data.first_documents(1)[0]
 
 
-def test_every_shape_and_source_gives_the_same_row(trainer, data, sighted_model):
+def test_every_format_and_source_gives_the_same_row(trainer, data, sighted_model):
     import datasets
 
     a, b = (data.folder / name for name in ("a.png", "b.png"))
-    talk = [
+    chat = [
         turn("user", noise_image(40, 24), noise_image(17, 43), "Why?"),
         turn("assistant", "Noise."),
     ]
-    wanted = trainer([{"messages": talk}], assistant_only_loss=True)
-    ids = vision_models.inputs_of(sighted_model("qwen2_5_vl"), talk)["input_ids"][0].tolist()
+    wanted = trainer([{"messages": chat}], assistant_only_loss=True)
+    ids = vision_models.inputs_of(sighted_model("qwen2_5_vl"), chat)["input_ids"][0].tolist()
     assert first_of(wanted)["input_ids"] == ids
-    loss, names = wanted.evaluate([{"messages": talk}])["eval_loss"], ["a.png", "b.png"]
+    loss, names = wanted.evaluate([{"messages": chat}])["eval_loss"], ["a.png", "b.png"]
 
     bare = [{"type": "image", "text": None}] * 2 + [{"type": "text", "text": "Why?"}]
     inline = "data:image/png;base64," + base64.b64encode(b.read_bytes()).decode()
@@ -149,15 +149,15 @@ def test_every_shape_and_source_gives_the_same_row(trainer, data, sighted_model)
     shared = [{"from": "human", "value": "<image><image>Why?"}, {"from": "gpt", "value": "Noise."}]
     tagged = [{"text": "Why?", "tag": "mask"}, {"text": "Noise.", "tag": "no_mask"}]
     stored = datasets.Dataset.from_list(
-        [asked("Why?", images=[noise_image(40, 24), noise_image(17, 43)])]
+        [chat_row("Why?", images=[noise_image(40, 24), noise_image(17, 43)])]
     )
     stored.to_parquet(data.folder / "rows.parquet")
-    sources = [stored, data.folder / "rows.parquet", [asked("Why?", images=[a.read_bytes(), b])]]
+    sources = [stored, data.folder / "rows.parquet", [chat_row("Why?", images=[a.read_bytes(), b])]]
     for given in (
-        asked("Why?", images=names),
-        asked(bare, images=names),
-        asked("<image><image>Why?", images=names),
-        asked([*own, bare[-1]]),
+        chat_row("Why?", images=names),
+        chat_row(bare, images=names),
+        chat_row("<image><image>Why?", images=names),
+        chat_row([*own, bare[-1]]),
         {"conversations": shared, "image": names},
         {"instruction": "Why?", "output": "Noise.", "Images": names},
         {
@@ -170,7 +170,7 @@ def test_every_shape_and_source_gives_the_same_row(trainer, data, sighted_model)
         assert wanted.evaluate(source)["eval_loss"] == loss, given
 
 
-def test_plain_text_takes_marks_and_no_picture_is_trained(trainer, data, sighted_model):
+def test_plain_text_takes_markers_and_no_image_is_trained(trainer, data, sighted_model):
     found = first_of(trainer(data({"text": "See <image> here", "image": "a.png"})))
     text = "See <|vision_start|><|image_pad|><|vision_end|> here<|im_end|>"
     processor = vision_models.loaded_processor(sighted_model("qwen2_5_vl"))
@@ -178,58 +178,60 @@ def test_plain_text_takes_marks_and_no_picture_is_trained(trainer, data, sighted
     assert processor.decode([i for i in found["labels"] if i >= 0]) == "ee  here<|im_end|>"
 
 
-def test_replies_are_found_after_pictures_and_each_turn_keeps_its_own(trainer, sighted_model):
-    talk = [turn("user", "Hi"), turn("assistant", "one"), turn("user", noise_image(40, 24))]
-    talk += [
+def test_replies_are_found_after_images_and_each_turn_keeps_its_own(trainer, sighted_model):
+    chat = [turn("user", "Hi"), turn("assistant", "one"), turn("user", noise_image(40, 24))]
+    chat += [
         turn("assistant", "two"),
         turn("user", noise_image(17, 43)),
         turn("assistant", "three"),
     ]
     decode = vision_models.loaded_processor(sighted_model("gemma3")).decode
-    found = trainer([{"messages": talk}], "gemma3", split_turns=True)._train_data.first_documents(9)
+    found = trainer([{"messages": chat}], "gemma3", split_turns=True)._train_data.first_documents(9)
     assert [len(own.get("pictures", ())) for own in found] == [0, 1, 2]
     replies = [decode([i for i in own["labels"] if i >= 0]).partition("<")[0] for own in found]
     assert replies == ["one", "two", "three"]
 
 
-@pytest.mark.parametrize(("name", "pictures"), [("qwen3_vl", 1), ("gemma3", 4)])
-def test_a_video_is_a_list_of_frames_or_a_folder(trainer, data, name, pictures):
+@pytest.mark.parametrize(("name", "num_images"), [("qwen3_vl", 1), ("gemma3", 4)])
+def test_a_video_is_a_list_of_frames_or_a_folder(trainer, data, name, num_images):
     (data.folder / "clip").mkdir()
     frames = [f"clip/{number}.png" for number in (8, 9, 10, 11)]
     for seed, frame in enumerate(frames):
         noise_image(24, 16, seed).save(data.folder / frame)
-    listed = trainer(data(asked("<video>What?", videos=[frames])), name)._train_data
-    assert listed.count_images()[0] == pictures
+    listed = trainer(data(chat_row("<video>What?", videos=[frames])), name)._train_data
+    assert listed.count_images()[0] == num_images
     assert (
-        trainer(data(asked("What?", video="clip")), name)._train_data.fingerprint
+        trainer(data(chat_row("What?", video="clip")), name)._train_data.fingerprint
         == listed.fingerprint
     )
 
 
 BAD = {
-    r"the image '.*gone.png' is missing": asked("?", images=["gone.png"]),
-    r"the image '.*cut.png' is corrupt \(": asked("?", images=["cut.png"]),
-    r"the image '.*rows.jsonl' is corrupt, or none of JPEG": asked("?", images=["rows.jsonl"]),
-    r"the image '.*big.png' has 90 x 90 pixels, more than 5,000": asked("?", images=["big.png"]),
-    "the image 'https://.*' is a URL": asked("?", images=["https://example.invalid/a.png"]),
-    "the row has 2 images, but 1 marker ": asked("<image>", images=["a.png", "b.png"]),
-    "the row has 1 image, but 2 markers": asked([{"type": "image"}] * 2, images=["a.png"]),
-    "the row has 0 images, but 1 marker ": asked("<image>"),
-    "the row has 0 images and videos, which take 0": asked("<|image_pad|>"),
-    "the row has 1 images and videos, but its text": asked("<|image_pad|>" * 2, image="a.png"),
-    "an image is 7": asked("?", images=[7]),
-    "a video is 'a.mp4'. Give a list of its frames": asked("<video>", videos=["a.mp4"]),
-    "a video's frames have the sizes": asked("<video>", videos=[["a.png", "b.png"]]),
-    "the processor failed on the image of 1000 x 1": asked("?", images=["thin.png"]),
+    r"the image '.*gone.png' is missing": chat_row("?", images=["gone.png"]),
+    r"the image '.*cut.png' is corrupt \(": chat_row("?", images=["cut.png"]),
+    r"the image '.*rows.jsonl' is corrupt, or none of JPEG": chat_row("?", images=["rows.jsonl"]),
+    r"the image '.*big.png' has 90 x 90 pixels, more than 5,000": chat_row("?", images=["big.png"]),
+    "the image 'https://.*' is a URL": chat_row("?", images=["https://example.invalid/a.png"]),
+    "the row has 2 images, but 1 marker ": chat_row("<image>", images=["a.png", "b.png"]),
+    "the row has 1 image, but 2 markers": chat_row([{"type": "image"}] * 2, images=["a.png"]),
+    "the row has 0 images, but 1 marker ": chat_row("<image>"),
+    "the row has 0 images and videos, which take 0": chat_row("<|image_pad|>"),
+    "the row has 1 images and videos, but its rendered": chat_row(
+        "<|image_pad|>" * 2, image="a.png"
+    ),
+    "an image is 7": chat_row("?", images=[7]),
+    "a video is 'a.mp4'. Give a list of its frames": chat_row("<video>", videos=["a.mp4"]),
+    "a video's frames have the sizes": chat_row("<video>", videos=[["a.png", "b.png"]]),
+    "the processor failed on the image of 1000 x 1": chat_row("?", images=["thin.png"]),
 }
 
 
 @pytest.mark.parametrize("words", BAD)
-def test_a_bad_picture_is_reported_with_its_file_and_line(trainer, data, words):
+def test_a_bad_image_is_reported_with_its_file_and_line(trainer, data, words):
     (data.folder / "cut.png").write_bytes((data.folder / "a.png").read_bytes()[:900])
     noise_image(90, 90).save(data.folder / "big.png")
     noise_image(1000, 1).save(data.folder / "thin.png")
-    path = data(asked("?", images=["a.png"]), BAD[words])
+    path = data(chat_row("?", images=["a.png"]), BAD[words])
     with pytest.raises(InputError, match=f"rows.jsonl, line 2: {words}"):
         trainer(path, max_image_pixels=5000)
     assert trainer(path, max_image_pixels=5000, skip_bad_rows=True)._train.skipped == 1
@@ -247,7 +249,7 @@ def test_a_url_is_fetched_once_and_only_if_that_is_allowed(trainer):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        rows = [asked("?", images=[f"http://127.0.0.1:{server.server_port}/a.png"])]
+        rows = [chat_row("?", images=[f"http://127.0.0.1:{server.server_port}/a.png"])]
         with pytest.raises(InputError, match="allow_image_urls"):
             trainer(rows)
         assert requests == []
@@ -256,9 +258,9 @@ def test_a_url_is_fetched_once_and_only_if_that_is_allowed(trainer):
     assert requests == ["/a.png"]
 
 
-def test_truncation_never_cuts_through_a_picture(trainer):
+def test_truncation_never_cuts_through_an_image(trainer):
     rng = random.Random(0)
-    talks = [
+    chats = [
         [
             turn(
                 role,
@@ -269,7 +271,7 @@ def test_truncation_never_cuts_through_a_picture(trainer):
         ]
         for _ in range(6)
     ]
-    made = trainer([{"messages": talk} for talk in talks], "idefics3", max_length=None)
+    made = trainer([{"messages": chat} for chat in chats], "idefics3", max_length=None)
     whole = made._train_data.first_documents(6)
     for limit in range(20, max(len(own["input_ids"]) for own in whole), 7):
         for cut, own in zip(
@@ -288,13 +290,13 @@ def test_truncation_never_cuts_through_a_picture(trainer):
         {"packing": True, "packing_strategy": "wrapped"},
     ],
 )
-def test_what_could_part_a_picture_from_its_text_is_refused(trainer, options):
-    with pytest.raises(InputError, match="row 0 has a picture, which"):
+def test_what_could_separate_an_image_from_its_text_is_rejected(trainer, options):
+    with pytest.raises(InputError, match="row 0 has an image, which"):
         trainer([row(noise_image(24, 24))], **options)
 
 
 def test_cached_tokens_follow_the_image_files(trainer, data):
-    path = data(asked("?", images=["a.png"]), asked("?", images=["b.png"]))
+    path = data(chat_row("?", images=["a.png"]), chat_row("?", images=["b.png"]))
     first, again = trainer(path), trainer(path)
     assert again._train.sources[0][1].was_cached
     assert again._train_data.statistics["duplicates"]["count"] == 0
@@ -310,7 +312,7 @@ def test_cached_tokens_follow_a_folders_frames_and_where_a_path_leads(trainer, d
     noise_image(40, 24).save(clip / "0.png")
     noise_image(40, 24).save(elsewhere / "c.png")
     monkeypatch.chdir(elsewhere)
-    path = data(asked("?", videos=["clip"]), asked("?", images=["c.png"]))
+    path = data(chat_row("?", videos=["clip"]), chat_row("?", images=["c.png"]))
     seen = [trainer(path)._train_data.fingerprint]
     assert trainer(path)._train.sources[0][1].was_cached
     for added in (clip / "1.png", data.folder / "c.png"):
@@ -319,37 +321,37 @@ def test_cached_tokens_follow_a_folders_frames_and_where_a_path_leads(trainer, d
         seen.append(trainer(path, dataset_cache=False)._train_data.fingerprint)
 
 
-def test_pictures_are_read_from_a_turn_or_an_array_and_never_left_out_unsaid(trainer, data, capsys):
+def test_images_are_read_from_a_turn_or_an_array_and_never_silently_dropped(trainer, data, capsys):
     both = [str(data.folder / name) for name in ("a.png", "b.png")]
-    in_a_turn = asked("?")
+    in_a_turn = chat_row("?")
     in_a_turn["messages"][0]["images"] = both
-    wanted = first_of(trainer([asked("?", images=both)]))
+    wanted = first_of(trainer([chat_row("?", images=both)]))
     for own in (
         in_a_turn,
-        asked("?", images=np.array(both)),
-        asked("?", images=str(np.array(both))),
+        chat_row("?", images=np.array(both)),
+        chat_row("?", images=str(np.array(both))),
     ):
         assert first_of(trainer([own])) == wanted
-    assert "picture" not in capsys.readouterr().err.replace("  pictures: ", "")
+    assert "image" not in capsys.readouterr().err.replace("  images: ", "")
     with pytest.raises(InputError, match="Add image=image_path to dataset_columns"):
-        trainer([asked("?", image_path=both[0])])
-    trainer([asked("?", image_path=both[0])], ignore_columns=["image_path"])
-    assert "no row has a picture" in capsys.readouterr().err
+        trainer([chat_row("?", image_path=both[0])])
+    trainer([chat_row("?", image_path=both[0])], ignore_columns=["image_path"])
+    assert "no row has an image" in capsys.readouterr().err
     swapped = [{"type": "image", "index": 1}, {"type": "image", "index": 0}]
-    indexed = asked([*swapped, {"type": "text", "value": "?"}], images=both[::-1])
+    indexed = chat_row([*swapped, {"type": "text", "value": "?"}], images=both[::-1])
     assert first_of(trainer([indexed])) == wanted
 
 
-def test_a_resumed_run_tells_of_other_pixels(trainer, capsys):
+def test_a_resumed_run_warns_of_changed_processor_settings(trainer, capsys):
     rows = [row(noise_image(40, 24))]
     trainer(rows).train()
     trainer(rows, max_steps=2, processor_kwargs={"do_normalize": False}).train(True)
     assert "processor_kwargs" in capsys.readouterr().err
 
 
-def test_workers_give_the_same_pictures(trainer, data, monkeypatch):
+def test_workers_give_the_same_images(trainer, data, monkeypatch):
     monkeypatch.setattr("burnish.data.readers.reader.CHUNK_ROWS", 2)
-    path = data(*(asked(f"{i}?", images=["a.png", "b.png"][i % 3 :]) for i in range(9)))
+    path = data(*(chat_row(f"{i}?", images=["a.png", "b.png"][i % 3 :]) for i in range(9)))
     one, several = (trainer(path, dataset_num_proc=n, dataset_cache=False) for n in (1, 2))
     assert several._train_data.fingerprint == one._train_data.fingerprint
     assert several._train_data.count_images()[0] == 9
@@ -372,7 +374,7 @@ def test_the_processors_settings_are_used_and_saved(trainer, sighted_model, tmp_
         trainer(rows, processor_kwargs={"max_pixel": 1})
 
 
-def test_a_model_or_a_method_that_cannot_see_says_so(tiny_model, sighted_model, tmp_path):
+def test_a_model_or_a_method_without_vision_rejects_images(tiny_model, sighted_model, tmp_path):
     rows = [row(noise_image(24, 24))]
     with pytest.raises(InputError, match="use a vision-language model"):
         SFTTrainer(str(tiny_model()), SFTConfig(tmp_path), train_dataset=rows)
@@ -408,18 +410,18 @@ def test_generate_chat_and_inspect_understand_images(burnish, data, sighted_mode
     assert shown[0] == shown[1]
 
     monkeypatch.setattr("sys.stdin", io.StringIO(f"One\n/image {b}\nTwo\n"))
-    said = burnish("chat", *words, "--image", a)[0]
-    talk = [
+    output = burnish("chat", *words, "--image", a)[0]
+    chat = [
         turn("user", noise_image(40, 24), "One"),
-        turn("assistant", said["messages"][1]["content"]),
+        turn("assistant", output["messages"][1]["content"]),
     ]
-    talk.append(turn("user", noise_image(17, 43), "Two"))
-    assert said["token_ids"] == greedy(
-        vision_models.inputs_of(folder, talk, add_generation_prompt=True)
+    chat.append(turn("user", noise_image(17, 43), "Two"))
+    assert output["token_ids"] == greedy(
+        vision_models.inputs_of(folder, chat, add_generation_prompt=True)
     )
 
-    words = ("inspect", *words[:2], "--dataset_name", data(asked("?", images=["a.png"])))
-    assert "user\n[picture: 1 x 40 x 24 pixels, 17 tokens]" in burnish(*words)[0].replace(
+    words = ("inspect", *words[:2], "--dataset_name", data(chat_row("?", images=["a.png"])))
+    assert "user\n[image: 1 x 40 x 24 pixels, 17 tokens]" in burnish(*words)[0].replace(
         "\u27e7", ""
     )
     assert burnish(*words, "--json")[0]["pictures"] == 1
@@ -431,7 +433,7 @@ def test_a_config_of_paddleformers_trains_a_vision_language_model(
     config = {
         "stage": "VL-SFT",
         "model_name_or_path": str(sighted_model("paddleocr_vl")),
-        "train_dataset_path": str(data(asked("<image>OCR:", images=["./a.png"]))),
+        "train_dataset_path": str(data(chat_row("<image>OCR:", images=["./a.png"]))),
         "fine_tuning": "lora",
         "freeze_config": "freeze_vision freeze_aligner",
         "output_dir": str(tmp_path / "out"),
@@ -443,8 +445,8 @@ def test_a_config_of_paddleformers_trains_a_vision_language_model(
     assert {name.split(".")[1] for name in targets} == {"language_model"}
 
 
-def test_a_stored_picture_still_opens(trainer):
-    made = trainer([asked("?", images=[noise_image(16, 8)])])
+def test_a_stored_image_still_opens(trainer):
+    made = trainer([chat_row("?", images=[noise_image(16, 8)])])
     corpus = engine.Corpus.open(
         str(Path(__file__).parents[2] / "fixtures/tokens-v1/pictures.tokens")
     )

@@ -10,9 +10,12 @@ import tiny
 from burnish.cli.inspect import histogram
 
 
-def chat(asked, said):
+def chat(prompt, completion):
     return {
-        "messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": said}]
+        "messages": [
+            {"role": "user", "content": prompt},
+            {"role": "assistant", "content": completion},
+        ]
     }
 
 
@@ -41,7 +44,7 @@ def here(tmp_path, tiny_model, monkeypatch):
     return tmp_path
 
 
-def test_the_json_has_the_counts_and_the_first_rows(burnish, here):
+def test_the_json_has_the_counts_and_the_first_examples(burnish, here):
     (here / "model" / "model.safetensors").unlink()
     found, _ = burnish("inspect", *DATA, "--json")
     counts = [found[name] for name in ("rows", "dropped_rows", "truncated_rows", "duplicate_rows")]
@@ -73,9 +76,10 @@ def test_a_run_trains_on_what_was_shown_and_gives_the_same_warnings(burnish):
     for words in (
         "no token to learn from: data/train.jsonl, line 3",
         "(first: data/train.jsonl, line 4, as data/train.jsonl, line 1): it repeats",
-        "(first: data/train.jsonl, line 2): cut to 48",
+        "(first: data/train.jsonl, line 2): truncated to 48",
         "(first: data/train.jsonl, line 2): the stop token <|im_end|> is cut off",
-        "(first: data/test.jsonl, line 2, as data/train.jsonl, line 2): the held-out row is also",
+        "(first: data/test.jsonl, line 2, as data/train.jsonl, line 2): the held-out example is "
+        "also",
     ):
         assert any(words in warning for warning in warnings), words
 
@@ -107,7 +111,7 @@ def test_pretrainings_defaults_and_families_that_cannot_be_trained_yet(burnish, 
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_a_histogram_has_few_bars_and_every_row(seed):
+def test_a_histogram_has_few_bars_and_every_example(seed):
     rng = random.Random(seed)
     top = 10 ** rng.randrange(1, 7)
     lengths = {
@@ -118,6 +122,6 @@ def test_a_histogram_has_few_bars_and_every_row(seed):
     assert len(bars) <= 22 and sum(bar["rows"] for bar in bars) == sum(lengths.values())
 
 
-def test_a_mapping_to_a_name_that_nothing_reads_is_refused(burnish):
+def test_a_mapping_to_a_name_that_nothing_reads_is_rejected(burnish):
     _, err = burnish("inspect", *DATA, "--dataset_columns=mesages=chat", status=2)
     assert "the nearest is 'messages'" in err

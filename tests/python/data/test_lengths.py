@@ -1,4 +1,4 @@
-"""With no max_length nothing is cut, and what the model or the memory cannot take stops the run."""
+"""Without max_length nothing is truncated, and examples beyond the context or memory are errors."""
 
 import json
 import random
@@ -37,9 +37,9 @@ def write(rows, name="rows.jsonl"):
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def row_of(method, prompt, answer, name="a"):
-    """With so many tokens in its prompt, and in its longest answer with EOS."""
-    start, end = name.ljust(prompt, "p"), "b" * (answer - 1)
+def row_of(method, prompt, completion, name="a"):
+    """A row with these token counts in its prompt and in its longest completion, EOS included."""
+    start, end = name.ljust(prompt, "p"), "b" * (completion - 1)
     if method == "dpo":
         return {"prompt": start, "chosen": end, "rejected": "no"}
     if method == "grpo":
@@ -47,9 +47,9 @@ def row_of(method, prompt, answer, name="a"):
     return {"prompt": start, "completion": end} | ({"label": name < "c"} if method == "kto" else {})
 
 
-def command(method, model, prompt, answer):
+def command(method, model, prompt, completion):
     """Its third row has these lengths, and three others are short."""
-    sizes = {"a": (4, 4), "b": (5, 4), "c": (prompt, answer), "d": (6, 4)}
+    sizes = {"a": (4, 4), "b": (5, 4), "c": (prompt, completion), "d": (6, 4)}
     write([row_of(method, *size, name) for name, size in sizes.items()])
     own = {
         "gkd": [f"--teacher_model_name_or_path={model}", "--lmbda=0"],
@@ -61,8 +61,8 @@ def command(method, model, prompt, answer):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_token_of_a_long_example_is_trained(burnish, method):
-    result, said = burnish(*command(method, "long", 1100, 300), "--json")
-    assert "4 rows, 0 dropped, 0 truncated" in said and "longest 1,400" in said
+    result, stderr = burnish(*command(method, "long", 1100, 300), "--json")
+    assert "4 examples, 0 dropped, 0 truncated" in stderr and "longest 1,400" in stderr
     assert result["num_tokens"] >= 1400 + 8 + 9 + 10
     assert burnish(*command(method, "long", 1100, 300), "--max_length=1024", "--json")[0][
         "num_tokens"
@@ -76,23 +76,25 @@ def test_an_example_past_the_context_stops_and_the_named_options_proceed(
 ):
     burnish(*command(method, model, 20, context - 20))
     words = command(method, model, 20, context - 19)
-    refusal = f"line 3 has {context + 1} tokens, but the model's context is {context}."
-    said = burnish(*words, status=2)[1]
-    assert refusal in said and refusal in burnish("plan", *words, "--gpu=h100", status=2)[1]
-    lengths = re.findall(r"set max_length to (\d+)", said)
+    message = f"line 3 has {context + 1} tokens, but the model's context is {context}."
+    stderr = burnish(*words, status=2)[1]
+    assert message in stderr and message in burnish("plan", *words, "--gpu=h100", status=2)[1]
+    lengths = re.findall(r"set max_length to (\d+)", stderr)
     assert lengths == [str(context), *[str(context + 1)] * (model == "short")]
     for length in lengths:
-        said = burnish(*words, f"--max_length={length}")[1]
-        assert ("which max_length allows" in said) == (int(length) > context)
-    said = burnish(*words, "--skip_bad_rows")[1]
-    assert re.search(r"warning: .*rows.jsonl, line 3", said)
-    assert ("1 dropped" if method == "sft" else "3 rows, 0 dropped, 0 truncated, 1 skipped") in said
+        stderr = burnish(*words, f"--max_length={length}")[1]
+        assert ("which max_length allows" in stderr) == (int(length) > context)
+    stderr = burnish(*words, "--skip_bad_rows")[1]
+    assert re.search(r"warning: .*rows.jsonl, line 3", stderr)
+    assert (
+        "1 dropped" if method == "sft" else "3 examples, 0 dropped, 0 truncated, 1 skipped"
+    ) in stderr
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_max_length_past_learned_positions_is_not_lowered(burnish, method):
-    said = burnish(*command(method, "learned", 20, 300), "--max_length=1024", status=2)[1]
-    assert "set max_length to 256" in said
+    stderr = burnish(*command(method, "learned", 20, 300), "--max_length=1024", status=2)[1]
+    assert "set max_length to 256" in stderr
 
 
 def test_held_out_examples_are_checked_too(burnish):
@@ -101,12 +103,12 @@ def test_held_out_examples_are_checked_too(burnish):
     held = ["--model_name_or_path=short", "--dataset_name=held.jsonl"]
     training = [*words, "--eval_dataset_name=held.jsonl", "--eval_strategy=epoch"]
     for own in (training, ["eval", *held], ["inspect", *held]):
-        out, said = burnish(*own, status=2)
-        assert "held.jsonl, line 2 has 129 tokens" in said
+        out, stderr = burnish(*own, status=2)
+        assert "held.jsonl, line 2 has 129 tokens" in stderr
     assert "longest 129" in out
 
 
-def test_kto_cuts_only_its_mismatched_pairs_to_the_positions(burnish):
+def test_kto_truncates_only_its_mismatched_pairs_to_the_positions(burnish):
     words = command("kto", "learned", 4, 4)
     write([row_of("kto", 240, 4, "a"), row_of("kto", 4, 240, "d")])
     assert "0 truncated" in burnish(*words)[1]
@@ -118,9 +120,9 @@ def test_kto_cuts_only_its_mismatched_pairs_to_the_positions(burnish):
 )
 def test_a_prompt_must_leave_room_for_its_completion(burnish, method, option, more):
     words = [word for word in command(method, "short", SHORT - 6, 2) if word != "--lmbda=0"] + more
-    said = burnish(*words, f"--{option}=7", status=2)[1]
-    assert "line 3 has a prompt of 122 tokens" in said and f"Lower {option} to 6" in said
-    assert "4 rows" in burnish(*words, f"--{option}=6")[1]
+    stderr = burnish(*words, f"--{option}=7", status=2)[1]
+    assert "line 3 has a prompt of 122 tokens" in stderr and f"Lower {option} to 6" in stderr
+    assert "4 examples" in burnish(*words, f"--{option}=6")[1]
     words = [word for word in words if word != "--max_steps=1"]
     assert "1 skipped" in burnish(*words, f"--{option}=7", "--skip_bad_rows", "--max_steps=3")[1]
 
@@ -159,9 +161,7 @@ def test_the_context_follows_ropes_scaling(fields, tokens):
 def test_best_fit_keeps_every_token_and_gives_a_longer_example_its_own_sequence(seed):
     rng = random.Random(seed)
     lengths = [rng.randint(8, rng.choice([30, 64, 200])) for _ in range(rng.choice([40, 1200]))]
-    data = oracle.dataset(
-        [([1] * n, [1] * n) for n in lengths], packing=True, packing_length=64, tighten=True
-    )
+    data = oracle.dataset([([1] * n, [1] * n) for n in lengths], packing=True, packing_length=64)
     assert sum(data.sequence_lengths()) == sum(lengths)
     assert sorted(n for n in data.sequence_lengths() if n > 64) == sorted(
         n for n in lengths if n > 64
@@ -175,7 +175,7 @@ def examples_of(lengths, model="long", kind="SFT", **options):
 
 
 @pytest.mark.parametrize("strategy", [None, "bfd", "bfd_split", "fill", "wrapped"])
-def test_data_that_1024_does_not_cut_has_one_fingerprint(strategy):
+def test_data_that_1024_does_not_truncate_has_one_fingerprint(strategy):
     lengths = [700, 30, 1024, 500, 90, 400] + [2500] * (strategy not in (None, "bfd"))
     options = {"packing": True, "packing_strategy": strategy} if strategy else {}
     data = examples_of(lengths, **options)
@@ -209,11 +209,11 @@ def test_a_stream_of_long_examples_is_read_only_as_far_as_needed(burnish, packin
 def test_an_example_past_the_memory_is_named_with_a_length_that_fits(burnish, tiny_model, method):
     roomy = tiny_model(max_position_embeddings=10**6, intermediate_size=4096)
     words = command(method, roomy, 20, 200_000)
-    card = '--gpu={"like":"h100","memory_gib":2}'
-    found, _ = burnish("plan", *words, card, "--json")
+    gpu = '--gpu={"like":"h100","memory_gib":2}'
+    found, _ = burnish("plan", *words, gpu, "--json")
     assert not found["fits"] and "rows.jsonl, line 3, has 200020 tokens" in found["shortage"]
     length = re.search(r"set max_length to (\d+)", found["shortage"])[1]
-    assert burnish("plan", *words, card, f"--max_length={length}", "--json")[0]["fits"]
+    assert burnish("plan", *words, gpu, f"--max_length={length}", "--json")[0]["fits"]
 
 
 def test_a_held_out_example_past_the_memory_stops_the_run(tiny_model):
@@ -241,7 +241,7 @@ def test_a_pair_with_no_prompt_stops_but_an_identical_one_is_a_warning(burnish):
     assert "warning: dropped: rows.jsonl, line 2: the chosen and rejected" in burnish(*words)[1]
 
 
-def test_chats_that_never_train_a_stop_token_are_refused_but_token_ids_are_not(burnish):
+def test_chats_that_never_train_a_stop_token_are_rejected_but_token_ids_are_not(burnish):
     words = command("sft", "long", 4, 4)
     write([{"input_ids": [5, 6, 7]}])
     assert "warning: the stop token <|im_end|> is never trained" in burnish(*words)[1]

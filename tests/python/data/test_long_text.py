@@ -1,4 +1,4 @@
-"""Long text is tokenised in windows, and gets the ids and offsets of the whole."""
+"""Long text is tokenized in windows, and gets the ids and offsets of the whole."""
 
 import random
 from functools import cache
@@ -10,6 +10,7 @@ from tokenizers import pre_tokenizers as pre
 
 from burnish.data import read_rows
 from burnish.data.tokenize import long_text
+from burnish.data.values import MAX_UNBROKEN
 from burnish.errors import InputError
 
 WORDS = ["the", "ferry", "leaves", "at", "nine", "harbour's", "don't", "Oban", "tideTable"]
@@ -111,16 +112,16 @@ def test_the_work_is_linear_and_each_call_is_bounded(small, kind):
         assert max(backend.calls) <= long_text.BATCH
 
 
-def test_text_in_which_no_word_ends_is_refused_with_its_place():
-    unbroken = "a" * (long_text.MAX_UNBROKEN + long_text.WINDOW)
+def test_text_in_which_no_word_ends_is_rejected_with_its_location():
+    unbroken = "a" * (MAX_UNBROKEN + long_text.WINDOW)
     chat = {"messages": [{"role": "user", "content": "first words " * 10**5 + unbroken}]}
     with pytest.raises(InputError, match=r"row 1: .* in which no word ends"):
         read_rows([{"text": "a"}, chat])
-    assert len(read_rows([{"text": "a" * long_text.MAX_UNBROKEN + " and more" * 10**6}])) == 1
+    assert len(read_rows([{"text": "a" * MAX_UNBROKEN + " and more" * 10**6}])) == 1
 
 
 @pytest.mark.parametrize(
-    ("shape", "options"),
+    ("row_format", "options"),
     [
         ("text", {"special_tokens_in_text": "escape"}),
         ("text", {}),
@@ -128,13 +129,13 @@ def test_text_in_which_no_word_ends_is_refused_with_its_place():
         ("chat", {"assistant_only_loss": True}),
     ],
 )
-def test_windows_keep_escapes_masks_and_one_bos(request, shape, options):
+def test_windows_keep_escapes_masks_and_one_bos(request, row_format, options):
     tokenizer = tokenizer_for("llama3")
     bos = [("<bos>", tokenizer.bos_token_id)]
     adds_bos = processors.TemplateProcessing("<bos> $A", special_tokens=bos)
     tokenizer.backend_tokenizer.post_processor = adds_bos
     text = "<bos>" + text_of(random.Random(0), 6000).replace(".", "<|eot_id|>")
-    row = {"text": text} if shape == "text" else {"messages": [user(text), reply(text)]}
+    row = {"text": text} if row_format == "text" else {"messages": [user(text), reply(text)]}
     whole = examples(run([row], tokenizer, **options))
     assert whole[0][0].count(tokenizer.bos_token_id) == 1
     request.getfixturevalue("small")

@@ -1,5 +1,6 @@
 """Mixtures and packing, against `datasets` and TRL."""
 
+import bisect
 import json
 import random
 from collections import Counter
@@ -16,9 +17,9 @@ from burnish.errors import InputError
 
 
 def mix(sizes, strategy, weights=None, **options):
-    portions = [json.dumps({"weight": w}) for w in weights or [1] * len(sizes)]
+    subsets = [json.dumps({"weight": w}) for w in weights or [1] * len(sizes)]
     return engine.mix(
-        list(zip(sizes, portions, strict=True)), json.dumps({"mix_strategy": strategy, **options})
+        list(zip(sizes, subsets, strict=True)), json.dumps({"mix_strategy": strategy, **options})
     )
 
 
@@ -38,15 +39,15 @@ def test_fractions_keep_the_rows_that_trl_keeps(monkeypatch):
     rng = random.Random(0)
     for _ in range(30):
         sizes = [rng.randrange(1, 60) for _ in range(3)]
-        shares = [rng.choice([0.1, 0.25, 1, 3]) for _ in sizes]
+        source_counts = [rng.choice([0.1, 0.25, 1, 3]) for _ in sizes]
         made = [
             datasets.Dataset.from_dict({"s": [s] * n, "i": list(range(n))})
             for s, n in enumerate(sizes)
         ]
         monkeypatch.setattr(datasets, "load_dataset", lambda path, made=made, **_: made[int(path)])
-        entries = [{"path": str(s), "fraction": share} for s, share in enumerate(shares)]
+        entries = [{"path": str(s), "fraction": share} for s, share in enumerate(source_counts)]
         theirs = utils.get_dataset(utils.DatasetMixtureConfig(datasets=entries))["train"]
-        assert mix(sizes, "fractions", shares) == [(row["s"], row["i"]) for row in theirs]
+        assert mix(sizes, "fractions", source_counts) == [(row["s"], row["i"]) for row in theirs]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -92,16 +93,16 @@ def make(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("unit", ["rows", "tokens"])
-def test_weights_are_shares_of_rows_or_of_tokens(make, unit):
+def test_weights_are_proportions_of_rows_or_of_tokens(make, unit):
     short, long = make(
         Mixture({"short": SHORT, "long": LONG}, [1, 3]), mix_unit=unit
-    )._train.shares()
+    )._train.source_counts()
     assert (short["name"], long["name"]) == ("short", "long")
     assert long[unit] / short[unit] == pytest.approx(3, rel=0.03)
 
 
 @pytest.mark.parametrize("strategy", ["concat", "sample", "first_exhausted", "all_exhausted"])
-def test_a_mixed_run_resumes_to_the_same_bits(make, tmp_path, strategy):
+def test_a_mixed_run_resumes_bit_for_bit(make, tmp_path, strategy):
     options = {
         "mix_strategy": strategy,
         "max_steps": 9,
@@ -159,7 +160,7 @@ def test_the_examples_of_a_split_chat_are_held_out_together(make, seed):
     assert len(train) + len(held) == 24 and 8 <= len(held) <= 10
 
 
-def test_a_config_of_trl_mixes_files_of_different_shapes(
+def test_a_config_of_trl_mixes_files_of_different_formats(
     burnish, tiny_model, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
@@ -174,7 +175,7 @@ def test_a_config_of_trl_mixes_files_of_different_shapes(
         "  - {path: sums.csv, dataset_columns: {instruction: q, output: a}, fraction: 1}\n"
     )
     _, err = burnish("sft", "--config", "run.yaml")
-    assert "a: 15 rows" in err and "sums: 15 rows" in err and "0.50 passes" in err
+    assert "a: 15 examples" in err and "sums: 15 examples" in err and "0.50 passes" in err
     line = json.loads((tmp_path / "out" / "metrics.jsonl").read_text().splitlines()[-1])
     again, _ = burnish("eval", "--config", "run.yaml", "--model_name_or_path", "out", "--json")
     assert again["sums_loss"] == pytest.approx(line["eval_sums_loss"], rel=0.02)  # fp32 beside bf16
@@ -191,13 +192,13 @@ def test_a_config_of_trl_mixes_files_of_different_shapes(
         (([{"split": "a"}],), "no path"),
     ],
 )
-def test_bad_mixtures_are_refused(arguments, message):
+def test_bad_mixtures_are_rejected(arguments, message):
     with pytest.raises(InputError, match=message):
         Mixture(*arguments)
 
 
-def test_weights_that_would_never_end_are_refused(make):
-    with pytest.raises(InputError, match="using up source 1"):
+def test_weights_that_would_never_end_are_rejected(make):
+    with pytest.raises(InputError, match="exhausting source 1"):
         make(Mixture([SHORT, LONG], [1e-12, 1]))
 
 
@@ -221,7 +222,7 @@ def test_preference_methods_mix_skip_and_evaluate_by_source(tiny_model, tmp_path
         eval_dataset={"a": PAIRS[:1], "b": PAIRS[1:]},
     )
     err = capsys.readouterr().err
-    assert "train: 12 rows, 0 dropped, 0 truncated, 2 skipped" in err
+    assert "train: 12 examples, 0 dropped, 0 truncated, 2 skipped" in err
     assert "skipped train_dataset['few'], row 2: there is no 'rejected'" in err
     trainer.train()
     both = trainer.evaluate()
@@ -229,19 +230,19 @@ def test_preference_methods_mix_skip_and_evaluate_by_source(tiny_model, tmp_path
     assert both["eval_loss"] == pytest.approx(trainer.evaluate(PAIRS)["eval_loss"], rel=1e-5)
 
 
-def test_pairs_in_other_tools_shapes_give_the_same_tokens():
+def test_pairs_in_other_tools_formats_give_the_same_tokens():
     import tiny
 
     from burnish.data import EncodeOptions, read_rows
     from burnish.data.tokenize import prompts
 
-    asked, good, bad = (
+    prompt, good, bad = (
         {"role": r, "content": c}
         for r, c in (("user", "Q"), ("assistant", "A"), ("assistant", "B"))
     )
     rows = [
-        {"prompt": [asked], "chosen": [good], "rejected": [bad]},
-        {"messages": [asked], "chosen_response": [good], "rejected_response": [bad]},
+        {"prompt": [prompt], "chosen": [good], "rejected": [bad]},
+        {"messages": [prompt], "chosen_response": [good], "rejected_response": [bad]},
         {"src": ["Q"], "tgt": [], "response": [["B"], ["A"]], "sort": [0, 1]},
         {"instruction": "Q", "input": "", "chosen": "A", "rejected": "B"},
         {
@@ -253,8 +254,8 @@ def test_pairs_in_other_tools_shapes_give_the_same_tokens():
     found = prompts.encode_preference_pairs(
         read_rows(rows), tiny.tokenizer(), EncodeOptions()
     ).examples
-    runs = [[run.tolist() for run in example.segments] for example in found]
-    assert runs == runs[:1] * len(rows)
+    segments = [[segment.tolist() for segment in example.segments] for example in found]
+    assert segments == segments[:1] * len(rows)
 
 
 def like_gsm8k(count, seed):
@@ -262,12 +263,19 @@ def like_gsm8k(count, seed):
     return [min(95 + int(rng.gammavariate(3, 41)), 600) for _ in range(count)]
 
 
+def best_fit_decreasing(lengths, capacity):
+    free = []
+    for length in sorted(lengths, reverse=True):
+        at = bisect.bisect_left(free, length)
+        bisect.insort(free, (free.pop(at) if at < len(free) else capacity) - length)
+    return [capacity - space for space in free]
+
+
 @pytest.mark.parametrize("seed", range(3))
-def test_tight_packing_fills_each_row_but_the_last(seed):
-    rows = [([1] * n, [1] * n) for n in like_gsm8k(4000, seed)]
-    loose, tight = (
-        oracle.dataset(rows, packing=True, max_length=2048, tighten=t).sequence_lengths()
-        for t in (False, True)
-    )
-    assert sum(tight) == sum(loose) and len(tight) < len(loose) and max(tight) == 2048
-    assert sorted(tight)[1] >= 0.99 * 2048 > sorted(loose)[1]
+def test_refined_packing_fills_each_sequence_but_the_last(seed):
+    lengths = like_gsm8k(4000, seed)
+    rows = [([1] * n, [1] * n) for n in lengths]
+    refined = oracle.dataset(rows, packing=True, max_length=2048).sequence_lengths()
+    plain = best_fit_decreasing(lengths, 2048)
+    assert sum(refined) == sum(plain) and len(refined) < len(plain) and max(refined) == 2048
+    assert sorted(refined)[1] >= 0.99 * 2048 > sorted(plain)[1]

@@ -11,11 +11,11 @@ from burnish import SFTConfig, SFTTrainer
 
 
 def chat(turns, topic):
-    said = [
+    turn_pairs = [
         [user(f"{topic} {i}?"), reply(f"red sky {i}", reasoning_content=f"at night {i}")]
         for i in range(turns)
     ]
-    return {"messages": [message for pair in said for message in pair]}
+    return {"messages": [message for pair in turn_pairs for message in pair]}
 
 
 ROWS = [chat(3, "Colour"), chat(1, "Sky"), chat(2, "Sea " * 40)]

@@ -1,4 +1,4 @@
-"""Chat templates that loop or explode are refused, and published ones render as in transformers."""
+"""Chat templates that loop or explode are rejected. Published ones render as in transformers."""
 
 import json
 import multiprocessing
@@ -80,7 +80,7 @@ def tool_chat(calls):
 
 
 @pytest.mark.parametrize("name", EXPLODING)
-def test_an_exploding_template_is_refused(tokenizer, monkeypatch, name):
+def test_an_exploding_template_is_rejected(tokenizer, monkeypatch, name):
     monkeypatch.setattr(template_limits, "MAX_STEPS", 200_000 if name != "output" else 10**7)
     with pytest.raises(TemplateLimitError, match="chat_template_path"):
         render(tokenizer, EXPLODING[name])
@@ -88,7 +88,7 @@ def test_an_exploding_template_is_refused(tokenizer, monkeypatch, name):
 
 @pytest.mark.parametrize("path", PUBLISHED[::12], ids=lambda path: path.stem)
 def test_published_templates_render_as_in_transformers(tokenizer, path):
-    def outcome(apply, *args, **options):
+    def result_of(apply, *args, **options):
         try:
             return apply(*args, chat_template=path.read_text(), tokenize=False, **options)
         except Exception as error:
@@ -99,8 +99,8 @@ def test_published_templates_render_as_in_transformers(tokenizer, path):
         ([*HELLO, {"role": "assistant", "content": "Good day"}], {}),
         (tool_chat(3), {"tools": TOOLS}),
     ]:
-        ours = outcome(apply_chat_template, tokenizer, messages, **options)
-        assert ours == outcome(tokenizer.apply_chat_template, messages, **options)
+        ours = result_of(apply_chat_template, tokenizer, messages, **options)
+        assert ours == result_of(tokenizer.apply_chat_template, messages, **options)
 
 
 def test_the_limits_grow_with_the_chat(tokenizer, monkeypatch):
@@ -109,18 +109,18 @@ def test_the_limits_grow_with_the_chat(tokenizer, monkeypatch):
     assert len(render(tokenizer, tiny.CHATML, long)) > 3_000_000
 
 
-def verdict(tokenizer):
+def limit_error(tokenizer):
     with pytest.raises(TemplateLimitError) as caught:
         render(tokenizer, LOOPS)
     return str(caught.value)
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
-def test_the_verdict_is_the_same_in_a_thread_and_a_forked_worker(tokenizer):
+def test_the_error_is_the_same_in_a_thread_and_a_forked_worker(tokenizer):
     forking = multiprocessing.get_context("fork")
     for pool in (ProcessPoolExecutor(1, forking), ThreadPoolExecutor(1)):
         with pool:
-            assert pool.submit(verdict, tokenizer).result() == verdict(tokenizer)
+            assert pool.submit(limit_error, tokenizer).result() == limit_error(tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_the_verdict_is_the_same_in_a_thread_and_a_forked_worker(tokenizer):
         "export --output_dir out --dataset_name rows.jsonl --quantization int8",
     ],
 )
-def test_each_command_refuses_a_looping_template(burnish, tiny_model, tmp_path, monkeypatch, line):
+def test_each_command_rejects_a_looping_template(burnish, tiny_model, tmp_path, monkeypatch, line):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(template_limits, "MAX_STEPS", 200_000)
     shutil.copytree(tiny_model(), "model")

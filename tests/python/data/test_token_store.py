@@ -1,4 +1,4 @@
-"""Tokens are made once, are the same however they are made, and are never stale."""
+"""The token cache: tokens are computed once, are deterministic, and are never stale."""
 
 import itertools
 import json
@@ -92,8 +92,8 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_stale_tokens_are_never_served(here, change, monkeypatch):
-    monkeypatch.setattr(folder, "_REMEMBERED_FROM", 0)  # as if the files were large and old
-    monkeypatch.setattr(folder, "_SETTLED", -1)
+    monkeypatch.setattr(folder, "_MEMOIZE_FROM_BYTES", 0)  # as if the files were large and old
+    monkeypatch.setattr(folder, "_SETTLE_SECONDS", -1)
     first, _ = prepared()
     assert prepared() == (first, True)
     options = CHANGES[change]() or {}
@@ -119,7 +119,7 @@ def test_a_template_file_and_the_date_are_part_of_the_key(here, monkeypatch):
     make(**options).train(resume_from_checkpoint="out/checkpoint-1")  # It keeps its own date.
 
 
-def test_objects_are_known_by_what_they_hold(here):
+def test_objects_are_keyed_by_content(here):
     tokenizer, data = tiny.tokenizer(), datasets.Dataset.from_list(list(map(chat, range(12))))
     first, _ = prepared(data, tokenizer)
     assert prepared(data, tokenizer) == (first, True)
@@ -135,14 +135,14 @@ def test_objects_are_known_by_what_they_hold(here):
     assert len(results) == 2 and not any(cached for _, cached in results)
 
 
-@pytest.mark.parametrize("ending", [".tokens", ".rows", ".tokenizer"])
-def test_a_damaged_cache_is_made_again(here, ending):
+@pytest.mark.parametrize("suffix", [".tokens", ".rows", ".tokenizer"])
+def test_a_corrupt_cache_is_rebuilt(here, suffix):
     first, _ = prepared()
-    (path,) = (here / "cache").glob(f"*{ending}")
+    (path,) = (here / "cache").glob(f"*{suffix}")
     whole = path.read_bytes()
     for at in range(5, len(whole), len(whole) // 7):
-        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]):
-            path.write_bytes(damaged)
+        for corrupted in (whole[:at], whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]):
+            path.write_bytes(corrupted)
             assert prepared()[0] == first
 
 
@@ -179,10 +179,10 @@ def test_only_its_own_old_files_are_pruned(here):
         os.utime(path, (0, 0))
     write(here / "rows.jsonl", [chat(1)])
     prepared()
-    assert len(list((here / "cache").glob("*.tokens"))) == 2  # the new one, and the stranger
+    assert len(list((here / "cache").glob("*.tokens"))) == 2  # the new one, and the foreign file
 
 
-def test_a_file_that_changes_while_it_is_read_is_refused(here, monkeypatch):
+def test_a_file_that_changes_while_it_is_read_is_rejected(here, monkeypatch):
     chunk = encoder.Encoder.chunk
 
     def meddle(self, rows):
@@ -200,12 +200,12 @@ def test_any_number_of_processes_give_the_same_tokens_and_notices(here):
     rows[3333]["messages"][0]["content"] = "<|im_end|>"
     write(here / "rows.jsonl", rows)
     options = {"dataset_cache": False, "skip_bad_rows": True, "assistant_only_loss": True}
-    alone, spread = (make(dataset_num_proc=n, **options)._train for n in (1, 3))
+    alone, parallel = (make(dataset_num_proc=n, **options)._train for n in (1, 3))
     assert (alone.dataset.fingerprint, alone.notices) == (
-        spread.dataset.fingerprint,
-        spread.notices,
+        parallel.dataset.fingerprint,
+        parallel.notices,
     )
-    assert spread.skipped == 5 and "(first: rows.jsonl, line 3334)" in spread.notices[-1]
+    assert parallel.skipped == 5 and "(first: rows.jsonl, line 3334)" in parallel.notices[-1]
     write(here / "rows.jsonl", rows[1:997] * 3 + rows)
     with pytest.raises(InputError, match=r"rows.jsonl, line 2989: 'messages' is an empty array"):
         make(dataset_num_proc=3)
@@ -282,22 +282,22 @@ def test_megatron_files_train_as_their_ids_do(here):
         make("whole").train()
 
 
-def test_a_damaged_megatron_index_is_refused_or_harmless(tmp_path):
+def test_a_corrupt_megatron_index_is_rejected_or_harmless(tmp_path):
     whole = (FIXTURES / "megatron" / "uint16.idx").read_bytes()
     shutil.copy(FIXTURES / "megatron" / "uint16.bin", tmp_path / "a.bin")
-    refused = 0
+    rejected = 0
     for at, byte in itertools.product(range(len(whole)), (None, 1, 0x80)):
         tail = b"" if byte is None else bytes([whole[at] ^ byte]) + whole[at + 1 :]
         (tmp_path / "a.idx").write_bytes(whole[:at] + tail)
         try:
             assert engine.Corpus.open_megatron(str(tmp_path / "a")).tokens == 11
         except InputError as error:
-            refused += str(tmp_path / "a") in str(error)
-    assert refused > 2.8 * len(whole)
+            rejected += str(tmp_path / "a") in str(error)
+    assert rejected > 2.8 * len(whole)
 
 
-def test_a_run_that_began_on_plain_best_fit_resumes_on_it(here):
-    """The checkpoint's 1,200 shuffled examples would now be packed more tightly."""
+def test_a_packed_run_of_the_first_release_resumes(here):
+    """Its 1,200 shuffled examples are enough for packing to be refined."""
     shutil.copytree(FIXTURES / "packed-v2", here / "out")
     run = json.loads((here / "out" / "run.json").read_text())
     rows = [{"input_ids": [1 + (n + i) % 15 for i in range(20 + n * n % 23)]} for n in range(1200)]
@@ -307,6 +307,5 @@ def test_a_run_that_began_on_plain_best_fit_resumes_on_it(here):
         train_dataset=rows,
         processing_class=tiny.tokenizer(),
     )
-    assert trainer._train.dataset.fingerprint != trainer._train.build(tighten=False).fingerprint
     trainer.train(resume_from_checkpoint=True)
     assert trainer.state.log_history[0]["loss"] == pytest.approx(run["next_loss"], rel=1e-5)

@@ -1,4 +1,4 @@
-"""The same conversations in each shape of row, and ways to store them."""
+"""The same conversations in each dataset format, and ways to store them."""
 
 import json
 
@@ -16,7 +16,9 @@ CONVERSATIONS = [
 
 def messages(system, pairs):
     turns = [{"role": "system", "content": system}] if system else []
-    return turns + [turn for asked, said in pairs for turn in (user(asked), reply(said))]
+    return turns + [
+        turn for prompt, completion in pairs for turn in (user(prompt), reply(completion))
+    ]
 
 
 def sharegpt(turns, roles):
@@ -61,8 +63,8 @@ FORMATS = {
 }
 
 
-def rows_in(shape):
-    return json.loads(json.dumps([FORMATS[shape](*talk) for talk in CONVERSATIONS]))
+def rows_in(row_format):
+    return json.loads(json.dumps([FORMATS[row_format](*chat) for chat in CONVERSATIONS]))
 
 
 def write_file(folder, name, content):

@@ -1,1 +1,1 @@
-"""The token cache."""
+"""The on-disk cache of tokenized data."""

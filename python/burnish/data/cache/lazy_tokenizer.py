@@ -1,6 +1,6 @@
-"""A run's tokenizer, which is loaded only if there is text to tokenise.
+"""A run's tokenizer, which is loaded only if there is text to tokenize.
 
-Importing transformers takes seconds. What a run needs besides the tokens is therefore cached too.
+Importing transformers takes seconds, so the tokenizer metadata that a run needs is cached too.
 """
 
 import io
@@ -28,8 +28,8 @@ from burnish.tokenizer.auto import (
 from burnish.tokenizer.files import TOKENIZER_CONFIG_FILE, with_class
 
 DATE_FILE = "template_date.txt"
-_FACTS = "burnish-facts.json"
-_NOT_ITS_FILES = (
+_METADATA_FILE = "burnish-facts.json"
+_IGNORED_SUFFIXES = (
     *(".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".ot"),
     *(".jsonl", ".md"),
 )
@@ -46,12 +46,12 @@ class LazyTokenizer:
         new_tokens: Sequence[str] = (),
         new_special_tokens: Sequence[str] = (),
     ) -> None:
-        """`given` is a tokenizer, or a Source that has one."""
+        """`given` is a tokenizer, or a ModelSource that has one."""
         self._given, self._cache = given, cache
         self._settings = template, eos_token, list(new_tokens), list(new_special_tokens)
         self.now = datetime.now()  # as templates see it
         if not isinstance(given, ModelSource):
-            self._given = self.loaded  # The caller's object is set up at once.
+            self._given = self.loaded  # A caller's object is configured immediately.
 
     @cached_property
     def loaded(self) -> Any:
@@ -59,71 +59,77 @@ class LazyTokenizer:
         tokenizer = (
             load_tokenizer(given) if isinstance(given, ModelSource) else restore_tokenizer(given)
         )
-        template, eos_token, words, specials = self._settings
-        add_tokens(tokenizer, words, specials)
+        template, eos_token, tokens, specials = self._settings
+        add_tokens(tokenizer, tokens, specials)
         configure_tokenizer(tokenizer, template, eos_token)
         set_default_pad_token(tokenizer)
         return tokenizer
 
     @property
     def size(self) -> int:
-        return int(self._facts["size"])
+        return int(self._metadata["size"])
 
     @property
     def first_added_id(self) -> int:
-        """All tokens from here on were added to the tokenizer's own model."""
-        return int(self._facts["first_added_id"])
+        """All ids from this one on are added tokens."""
+        return int(self._metadata["first_added_id"])
 
     def id_of(self, role: str) -> int | None:
         """`role` is bos, eos or pad."""
-        found: int | None = self._facts[role]
+        found: int | None = self._metadata[role]
         return found
 
     def names(self, ids: Sequence[int]) -> str:
-        return ", ".join(self._facts["added"].get(str(i), f"id {i}") for i in ids)
+        return ", ".join(self._metadata["added"].get(str(i), f"id {i}") for i in ids)
 
     @property
     def identity(self) -> str | None:
-        """Changes with anything that could change a token. None if that cannot be known."""
-        formats = self._facts["clock"]
-        if None in formats or not (own := self._own_identity()):
+        """A cache key that covers everything that affects tokens, or None if that is unknown."""
+        formats = self._metadata["clock"]
+        if None in formats or not (identity := self._tokenizer_identity()):
             return None
-        return cache_key(own, [self.now.strftime(pattern) for pattern in formats])
+        return cache_key(identity, [self.now.strftime(pattern) for pattern in formats])
 
     def files(self, model_type: str | None = None) -> dict[str, bytes]:
-        """What is saved beside a model of this type, or beside an adapter."""
-        files = self._saved if "loaded" not in vars(self) else None
+        """The tokenizer files to save with a model of this type, or with an adapter."""
+        files = self._cached_files if "loaded" not in vars(self) else None
         files = dict(files or tokenizer_files(self.loaded))
-        files.pop(_FACTS, None)
-        name, implied_by = self._facts["class"]
+        files.pop(_METADATA_FILE, None)
+        name, implied_by = self._metadata["class"]
         if not model_type or model_type != implied_by or TOKENIZER_CONFIG_FILE not in files:
             files = with_class(files, name)
-        return files | ({DATE_FILE: self.now.isoformat().encode()} if self._facts["clock"] else {})
+        return files | (
+            {DATE_FILE: self.now.isoformat().encode()} if self._metadata["clock"] else {}
+        )
 
     def restore_template_date(self, checkpoints: Sequence[Path]) -> None:
-        """A template may print the date. A run that goes on must see the one it began with."""
+        """A template may print the date, so a resumed run must use its original one."""
         for folder in checkpoints:
             with suppress(OSError, ValueError):
                 self.now = datetime.fromisoformat((folder / DATE_FILE).read_text())
                 return
 
     def expose(self, replacement: Any = None) -> Any:
-        """The object, for a caller who may change it. From here on it is known by its state."""
+        """Hands the tokenizer to a caller who may mutate it, so its live state becomes the key."""
         self._given = self.loaded = (
             self.loaded if replacement is None else restore_tokenizer(replacement)
         )
-        for name in ("_facts", "_path", "_saved"):
+        for name in ("_metadata", "_path", "_cached_files"):
             vars(self).pop(name, None)
         return self._given
 
-    def _own_identity(self) -> str | None:
-        return self._identity_of_files if isinstance(self._given, ModelSource) else self._state()
+    def _tokenizer_identity(self) -> str | None:
+        return (
+            self._identity_of_files
+            if isinstance(self._given, ModelSource)
+            else self._identity_of_object()
+        )
 
     @cached_property
     def _identity_of_files(self) -> str | None:
         template, cache = self._settings[0], self._cache
         if not cache or (template and not Path(template).expanduser().is_file()):
-            return self._state() if cache else None
+            return self._identity_of_object() if cache else None
         folders = filter(None, (self._given.folder, self._given.adapter))
         paths = [
             p
@@ -133,33 +139,33 @@ class LazyTokenizer:
         ]
         paths += [Path(template).expanduser()] if template else []
         try:
-            own = [
+            relevant = [
                 p
                 for p in paths
-                if p.is_file() and p.suffix not in _NOT_ITS_FILES and p.stat().st_size < 1 << 27
+                if p.is_file() and p.suffix not in _IGNORED_SUFFIXES and p.stat().st_size < 1 << 27
             ]
             return cache_key(
-                [(p.parent.name, p.name, cache.digest(p)) for p in own], self._settings
+                [(p.parent.name, p.name, cache.digest(p)) for p in relevant], self._settings
             )
         except OSError:
             return None
 
-    def _state(self) -> str | None:
-        """Of the object as it is now. Only transformers' own code is known by its version."""
+    def _identity_of_object(self) -> str | None:
+        """Hashes the live object. Returns None for custom code, which no version number covers."""
         tokenizer = self.loaded
         backend = getattr(tokenizer, "backend_tokenizer", None)
         is_known = type(tokenizer).__module__.startswith("transformers.") and backend is not None
         if not is_known or any(map(callable, vars(tokenizer).values())):
             return None
         assert backend is not None
-        tokenizer("")  # clears any padding and truncation left in the back end
+        tokenizer("")  # clears any padding and truncation left in the backend
         try:
             model = backend.to_str()
         except Exception:  # It has a part that is written in Python.
             return None
         flags = (backend.encode_special_tokens, getattr(tokenizer, "sanitize_control_tokens", None))
-        words = tokenizer.special_tokens_map, tokenizer.all_special_tokens, tokenizer.chat_template
-        return cache_key(type(tokenizer), model, flags, words)
+        tokens = tokenizer.special_tokens_map, tokenizer.all_special_tokens, tokenizer.chat_template
+        return cache_key(type(tokenizer), model, flags, tokens)
 
     @cached_property
     def _path(self) -> Path | None:
@@ -167,16 +173,17 @@ class LazyTokenizer:
         return self._cache.path(".tokenizer", identity) if self._cache and identity else None
 
     @cached_property
-    def _saved(self) -> dict[str, bytes] | None:
-        with suppress(Exception), zipfile.ZipFile(self._path or "") as archive:  # any damage
+    def _cached_files(self) -> dict[str, bytes] | None:
+        # Treat any corruption as a miss.
+        with suppress(Exception), zipfile.ZipFile(self._path or "") as archive:
             files = {name: archive.read(name) for name in archive.namelist()}
-            return files if _FACTS in files else None
+            return files if _METADATA_FILE in files else None
         return None
 
     @cached_property
-    def _facts(self) -> dict[str, Any]:
-        if self._saved:
-            return dict(json.loads(self._saved[_FACTS]))
+    def _metadata(self) -> dict[str, Any]:
+        if self._cached_files:
+            return dict(json.loads(self._cached_files[_METADATA_FILE]))
         tokenizer = self.loaded
         added = {i: token.content for i, token in tokenizer.added_tokens_decoder.items()}
         first = size = max(len(tokenizer), max(added, default=0) + 1)
@@ -184,15 +191,15 @@ class LazyTokenizer:
             first -= 1
         templates = tokenizer.chat_template
         text = " ".join(templates.values()) if isinstance(templates, dict) else templates or ""
-        facts = {role: getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
-        facts |= {"size": size, "first_added_id": first, "added": added}
-        facts["class"] = tokenizer_class(tokenizer)
-        facts["clock"] = [found[2] for found in STRFTIME_NOW.finditer(text)]
-        stored = json.dumps(facts).encode()
+        metadata = {role: getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+        metadata |= {"size": size, "first_added_id": first, "added": added}
+        metadata["class"] = tokenizer_class(tokenizer)
+        metadata["clock"] = [found[2] for found in STRFTIME_NOW.finditer(text)]
+        stored = json.dumps(metadata).encode()
         if self._cache and self._path:
             content = io.BytesIO()
             with zipfile.ZipFile(content, "w") as archive:
-                for name, file in (tokenizer_files(tokenizer) | {_FACTS: stored}).items():
+                for name, file in (tokenizer_files(tokenizer) | {_METADATA_FILE: stored}).items():
                     archive.writestr(name, file)
             self._cache.write(self._path, content.getvalue())
         return dict(json.loads(stored))

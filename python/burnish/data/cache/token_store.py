@@ -1,4 +1,4 @@
-"""Tokenises a source once, into a file that the engine maps."""
+"""Tokenizes a source once, into a token file that the engine memory-maps."""
 
 import hashlib
 import json
@@ -23,36 +23,36 @@ from burnish.data.tokenize.encoder import Encoded, EncodeOptions, Encoder
 from burnish.data.vision.processor import VisionProcessor, build_image_store
 from burnish.errors import InputError
 
-QUIET_SECONDS = 10
-# An iterable that was not asked to stream gives this many rows at least, to shuffle among.
+PROGRESS_SECONDS = 10
+# Without streaming, an unsized iterable is read at least this far, as a shuffle buffer.
 MIN_ITERABLE_ROWS = 100_000
 
 
 class StreamBudget(NamedTuple):
     """How much of a stream a run can use."""
 
-    rows: int
-    max_length: int  # 0 cuts nothing
+    sequences: int
+    max_length: int  # 0 means no truncation
     packing_length: int  # 0 without packing
-    splits: bool  # long examples
+    splits_examples: bool
 
-    def met_by(self, piece: Encoded) -> float:
-        """In rows."""
-        starts, lengths = piece.offsets[:-1], np.diff(piece.offsets)
-        if self.max_length and not self.splits:
+    def sequences_in(self, chunk: Encoded) -> float:
+        """The number of sequences that a chunk fills."""
+        starts, lengths = chunk.offsets[:-1], np.diff(chunk.offsets)
+        if self.max_length and not self.splits_examples:
             lengths = np.minimum(lengths, self.max_length)
-        before = np.concatenate([[0], (piece.labels != -100).cumsum()])
+        before = np.concatenate([[0], (chunk.labels != -100).cumsum()])
         kept = before[starts + lengths] > before[starts + 1]
         if not self.packing_length:
             return float(kept.sum())
-        filled = lengths if self.splits else np.minimum(lengths, self.packing_length)
+        filled = lengths if self.splits_examples else np.minimum(lengths, self.packing_length)
         return float(filled[kept].sum() / self.packing_length)
 
 
 @dataclass
 class TokenizedSource:
     corpus: engine.Corpus
-    key: str | None  # None if it is not known what the tokens depend on
+    key: str | None  # None if the inputs cannot be hashed
     notices: list[str] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
     skipped: int = 0
@@ -62,59 +62,61 @@ class TokenizedSource:
     @classmethod
     def open(cls, path: Path, key: str | None, was_cached: bool) -> "TokenizedSource":
         corpus = engine.Corpus.open(str(path))
-        about = json.loads(corpus.metadata_json)
-        notes = about.get("notes", ())
-        notices = [Note(n) if i in notes else n for i, n in enumerate(about["notices"])]
-        is_chat = about.get("is_chat", False)
-        return cls(corpus, key, notices, about["stops"], about["skipped"], was_cached, is_chat)
+        metadata = json.loads(corpus.metadata_json)
+        notes = metadata.get("notes", ())
+        notices = [Note(n) if i in notes else n for i, n in enumerate(metadata["notices"])]
+        is_chat = metadata.get("is_chat", False)
+        return cls(
+            corpus, key, notices, metadata["stops"], metadata["skipped"], was_cached, is_chat
+        )
 
-    def seen_by(self, viewer: VisionProcessor | None) -> "TokenizedSource":
-        if viewer and len(gallery := self.corpus.image_store):
-            viewer.attach(gallery)
-            heads = hashlib.sha256()
-            for number in range(len(gallery)):
-                heads.update(gallery.origin_header(number))
-            self.key = self.key and cache_key(self.key, heads.digest())
+    def attach_images(self, vision: VisionProcessor | None) -> "TokenizedSource":
+        if vision and len(image_store := self.corpus.image_store):
+            vision.attach(image_store)
+            headers = hashlib.sha256()
+            for index in range(len(image_store)):
+                headers.update(image_store.origin_header(index))
+            self.key = self.key and cache_key(self.key, headers.digest())
         return self
 
 
 def load_or_tokenize(
     reader: Reader,
     tokenizer: LazyTokenizer,
-    how: EncodeOptions,
+    options: EncodeOptions,
     cache: Cache | None,
-    need: StreamBudget | None,
+    budget: StreamBudget | None,
 ) -> list[TokenizedSource]:
-    """One for the source, or one for each of its Megatron files."""
+    """Returns one result for the source, or one for each of its Megatron files."""
     if reader.paths and all(path.suffix == ".idx" for path in reader.paths):
         return [_megatron(path.with_suffix(""), cache) for path in reader.paths]
-    need = need if reader.is_stream else None
+    budget = budget if reader.is_stream else None
     stamps = _stamps(reader.paths)
-    content = _content(reader, cache) if cache and stamps is not None else None
-    identity = content and not how.formatting_func and tokenizer.identity
+    content = _content_key(reader, cache) if cache and stamps is not None else None
+    identity = content and not options.formatting_func and tokenizer.identity
     with ExitStack() as stack:
         key = None
         if cache and identity:
-            asked = reader.split._replace(source=None)
-            key = cache_key(content, identity, reader.name, asked, reader.how, how, need)
+            split = reader.split._replace(source=None)
+            key = cache_key(content, identity, reader.name, split, reader.options, options, budget)
             path = cache.path(".tokens", key)
             with suppress(InputError, LookupError):
                 found = TokenizedSource.open(path, key, True)
                 found.notices[:0] = reader.notices
-                # A row that was skipped may have got its image since.
-                viewer = how.viewer
-                if not viewer or (
-                    not found.skipped and viewer.is_current(found.corpus.image_store)
+                # A skipped row's missing image may have appeared since.
+                vision = options.vision
+                if not vision or (
+                    not found.skipped and vision.is_current(found.corpus.image_store)
                 ):
-                    return [found.seen_by(how.viewer)]
+                    return [found.attach_images(vision)]
             cache.prune()
         else:
             path = Path(stack.enter_context(TemporaryDirectory(prefix="burnish-")), "rows.tokens")
         found_notices = list(reader.notices)
-        _write(path, reader, tokenizer, how, need, stamps)
-        made = TokenizedSource.open(path, key, False)
-        made.notices[:0] = found_notices
-        return [made.seen_by(how.viewer)]
+        _write(path, reader, tokenizer, options, budget, stamps)
+        created = TokenizedSource.open(path, key, False)
+        created.notices[:0] = found_notices
+        return [created.attach_images(options.vision)]
 
 
 def _stamps(paths: list[Path]) -> list[tuple[int, ...]] | None:
@@ -124,18 +126,18 @@ def _stamps(paths: list[Path]) -> list[tuple[int, ...]] | None:
     return None
 
 
-def _content(reader: Reader, cache: Cache) -> str | None:
+def _content_key(reader: Reader, cache: Cache) -> str | None:
     if not reader.paths:
         return dataset_digest(reader.object)
     try:
         return cache_key([(str(path), cache.digest(path)) for path in reader.paths])
     except OSError:
-        return None  # Reading it will say why.
+        return None  # Reading the file will report the error.
 
 
 def _megatron(prefix: Path, cache: Cache | None) -> TokenizedSource:
     corpus = engine.Corpus.open_megatron(str(prefix))
-    files = [Path(f"{prefix}{ending}") for ending in (".idx", ".bin")]
+    files = [Path(f"{prefix}{suffix}") for suffix in (".idx", ".bin")]
     return TokenizedSource(corpus, cache_key(prefix, *map(cache.digest, files)) if cache else None)
 
 
@@ -143,54 +145,53 @@ def _write(
     path: Path,
     reader: Reader,
     tokenizer: LazyTokenizer,
-    how: EncodeOptions,
-    need: StreamBudget | None,
+    options: EncodeOptions,
+    budget: StreamBudget | None,
     stamps: list[tuple[int, ...]] | None,
 ) -> None:
-    encoder, writer = Encoder(tokenizer.loaded, how), None
-    known, met = len(reader.notices), 0.0
-    least = 0 if reader.split.streaming else MIN_ITERABLE_ROWS
-    with closing(_with_progress(encoder, reader)) as pieces:
-        for piece in pieces:
-            if len(piece.locations):
-                narrow = encoder.shape != "input_ids" and tokenizer.size <= 2**16
-                writer = writer or engine.TokenWriter(str(path), narrow)
-                gallery = build_image_store(piece.pictures)
-                writer.append(piece.tokens, piece.labels, piece.offsets, piece.locations, gallery)
-            if (
-                need
-                and (met := met + need.met_by(piece)) >= need.rows
-                and encoder.total.rows >= least
-            ):
+    encoder, writer = Encoder(tokenizer.loaded, options), None
+    known, sequences = len(reader.notices), 0.0
+    min_rows = 0 if reader.split.streaming else MIN_ITERABLE_ROWS
+    with closing(_with_progress(encoder, reader)) as chunks:
+        for chunk in chunks:
+            if len(chunk.locations):
+                use_uint16 = encoder.row_format != "input_ids" and tokenizer.size <= 2**16
+                writer = writer or engine.TokenWriter(str(path), use_uint16)
+                image_store = build_image_store(chunk.images)
+                writer.append(
+                    chunk.tokens, chunk.labels, chunk.offsets, chunk.locations, image_store
+                )
+            sequences += budget.sequences_in(chunk) if budget else 0
+            if budget and sequences >= budget.sequences and encoder.total.rows >= min_rows:
                 reader.note_early_end(encoder.total.rows)
                 break
     if stamps is not None and _stamps(reader.paths) != stamps:
-        raise InputError(f"{reader.name} changed while it was read. Run again once it is whole.")
+        raise InputError(f"{reader.name} changed while it was read. Run again once it is complete.")
     notices = [*reader.notices[known:], *encoder.notices()]
-    about = {
-        "notices": list(map(_as_text, notices)),
+    metadata = {
+        "notices": list(map(_as_utf8, notices)),
         "notes": [i for i, notice in enumerate(notices) if isinstance(notice, Note)],
         "is_chat": encoder.is_chat,
         "stops": encoder.stop_token_ids,
         "skipped": encoder.total.skipped,
     }
     assert writer
-    starts = [(_as_text(prefix), before) for prefix, before in reader.starts]
-    writer.commit(_as_text(reader.location_prefix), starts, json.dumps(about))
+    starts = [(_as_utf8(prefix), before) for prefix, before in reader.starts]
+    writer.commit(_as_utf8(reader.location_prefix), starts, json.dumps(metadata))
 
 
-def _as_text(words: str) -> str:
+def _as_utf8(text: str) -> str:
     """A file's name need not be UTF-8."""
-    return words.encode(errors="backslashreplace").decode()
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _with_progress(encoder: Encoder, reader: Reader) -> Generator[Encoded, None, None]:
-    tokens, due = 0, time.monotonic() + QUIET_SECONDS
-    with closing(encoder.run(reader.chunks())) as pieces:
-        for piece in pieces:
-            tokens += len(piece.tokens)
+    tokens, due = 0, time.monotonic() + PROGRESS_SECONDS
+    with closing(encoder.run(reader.chunks())) as chunks:
+        for chunk in chunks:
+            tokens += len(chunk.tokens)
             if time.monotonic() > due:
                 rows = encoder.total.rows
-                info(f"tokenising {reader.name}: {rows:,} rows, {tokens:,} tokens so far")
-                due = time.monotonic() + QUIET_SECONDS * (1 if sys.stderr.isatty() else 6)
-            yield piece
+                info(f"tokenizing {reader.name}: {rows:,} rows, {tokens:,} tokens so far")
+                due = time.monotonic() + PROGRESS_SECONDS * (1 if sys.stderr.isatty() else 6)
+            yield chunk

@@ -1,1 +1,1 @@
-"""Converts other tools' row formats to TRL's columns."""
+"""Converts rows in the common dataset formats to TRL's columns and messages."""

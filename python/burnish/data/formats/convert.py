@@ -1,4 +1,4 @@
-"""Turns the shapes of other tools into TRL's columns. What a row has already stays."""
+"""Converts Alpaca, ShareGPT and ERNIEKit rows to TRL's formats, keeping the original columns."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -27,7 +27,7 @@ _OTHERS = (
     *media.COLUMNS,
 )
 COLUMNS = frozenset([*_ARRAYS, *_TEXT_OR_MESSAGES, *_OTHERS])
-# Beside any shape, these say what the model is to read or write. See columns.py.
+# Extra columns, which are read alongside any format. See extra_columns.py.
 SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 QUESTION = ("instruction", "question")
 CONTEXT = ("input", "context", "contexts", "passage", "passages", "documents")
@@ -36,20 +36,20 @@ EXTRA_COLUMNS = frozenset([*SYSTEM, *QUESTION, *CONTEXT, *REASONING, "history"])
 REPLY_ROLES = ("assistant", "gpt", "chatgpt", "bing", "bard", "model")
 KNOWN = COLUMNS | EXTRA_COLUMNS | {"problem"}
 _READ_AS_LISTS = EXTRA_COLUMNS | {"tools"}
-_ASKING = ("user", "human", "tool", "observation")
+_PROMPT_ROLES = ("user", "human", "tool", "observation")
 COMPLETION_COLUMNS = ("output", "response", "completion")
-# Each of these is trained in preference to other columns.
-_LEADING = ("input_ids", "messages", "conversations", "text", "completion")
-# A mapping that names one of these chooses the shape.
-_CHOOSING = (*_LEADING, "instruction", "query", "src", "output", "tgt", "response")
+# Each of these takes precedence over other columns.
+_PREFERRED = ("input_ids", "messages", "conversations", "text", "completion")
+# A `dataset_columns` mapping to one of these selects the format.
+_FORMAT_SELECTORS = (*_PREFERRED, "instruction", "query", "src", "output", "tgt", "response")
 
 
 @lru_cache(256)
-def _respelt(keys: tuple[Any, ...], known: frozenset[str]) -> dict[str, Any]:
-    by_fold = {name.lower(): name for name in known}
+def _find_aliases(keys: tuple[Any, ...], known: frozenset[str]) -> dict[str, Any]:
+    by_lowercase = {name.lower(): name for name in known}
     found: dict[str, Any] = {}
     for key in keys:
-        name = by_fold.get(str(key).strip().lower())
+        name = by_lowercase.get(str(key).strip().lower())
         if name is None or name in keys:
             continue
         if name in found:
@@ -61,8 +61,11 @@ def _respelt(keys: tuple[Any, ...], known: frozenset[str]) -> dict[str, Any]:
 
 
 def normalize_keys(row: Row, known: frozenset[str] = COLUMNS) -> dict[str, Any]:
-    """A copy that also has the known keys which the row spells in another case, or with spaces."""
-    return {**row, **{name: row[key] for name, key in _respelt(tuple(row), known).items()}}
+    """A copy that adds the canonical name of each known key that differs in case or whitespace."""
+    copy = dict(row)
+    for name, key in _find_aliases(tuple(row), known).items():
+        copy[name] = row[key]
+    return copy
 
 
 def drop_columns(row: Row, ignored: Collection[str]) -> Row:
@@ -81,26 +84,26 @@ def describe_columns(row: Row) -> str:
 
 
 def _is_reversed(columns: Mapping[str, str]) -> bool:
-    """As `rename_columns` has it."""
+    """Whether the mapping goes from the data's names to Burnish's, as in `rename_columns`."""
     return all(given in COLUMNS and name not in COLUMNS for name, given in columns.items())
 
 
 def check_columns(columns: Mapping[str, str], text_field: str) -> None:
-    """Refuses a mapping to a name that no shape reads."""
+    """Rejects a mapping to a column that no format reads."""
     known = {*KNOWN, text_field.lower()}
     for name in () if _is_reversed(columns) else columns:
         if name.strip().lower() not in known:
             nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
             raise InputError(
-                f"dataset_columns has the key {name!r}, which no shape reads. Each key is "
+                f"dataset_columns has the key {name!r}, which no dataset format uses. Each key is "
                 f"Burnish's name for a column, and the nearest is {nearest!r}."
             )
 
 
 def map_columns(row: Row, columns: Mapping[str, str], keep: Collection[str] | None = None) -> Row:
-    """The row with `columns` under their names here, and with `keep`, nothing else."""
+    """Applies a `dataset_columns` mapping. With `keep`, all other columns are dropped."""
     columns = {name: name for name in keep or ()} | dict(columns)
-    # A reward may take a column of any name, as in solution=completion.
+    # A reward function may take a column of any name, as in solution=completion.
     is_forward = row.keys() >= {*columns.values()} and row.keys().isdisjoint(columns)
     if _is_reversed(columns) and not is_forward:
         columns = {given: name for name, given in columns.items()}
@@ -108,21 +111,22 @@ def map_columns(row: Row, columns: Mapping[str, str], keep: Collection[str] | No
     for name, given in columns.items():
         if given not in found and name not in ("input", "context", "system", "history", "tools"):
             raise RowError(
-                f"there is no column {short_repr(given)}; found {describe_columns(row)}. Mend the row, or "
-                f"{'dataset_columns' if keep is None else 'the list of columns'}."
+                f"there is no column {short_repr(given)}; found {describe_columns(row)}. Fix the "
+                f"row, or {'dataset_columns' if keep is None else 'the list of columns'}."
             )
     result = CsvRow() if isinstance(row, CsvRow) else {}
     if keep is None:
-        rivals = {*_LEADING} if columns.keys() & {*_CHOOSING} else set()
-        if columns.keys() & {*_CHOOSING} <= {
-            *COMPLETION_COLUMNS
-        }:  # The reply to messages that have none.
-            rivals -= {name for name in _LEADING if _role_at(row.get(name), -1) in _ASKING}
-        # What is mapped to an answer must not be read under its old name, as context or a verdict.
-        answers = columns.keys() & {*COMPLETION_COLUMNS, "chosen", "rejected", "tgt", *REASONING}
-        rivals |= {*EXTRA_COLUMNS, "label"} & {columns[name].lower() for name in answers}
-        rivals |= EXTRA_COLUMNS if "text" in columns else set()
-        result |= {key: value for key, value in row.items() if str(key).lower() not in rivals}
+        overridden = {*_PREFERRED} if columns.keys() & {*_FORMAT_SELECTORS} else set()
+        # A mapped completion column completes messages that end without a reply.
+        if columns.keys() & {*_FORMAT_SELECTORS} <= {*COMPLETION_COLUMNS}:
+            overridden -= {
+                name for name in _PREFERRED if _role_at(row.get(name), -1) in _PROMPT_ROLES
+            }
+        # A column mapped to the completion must not also be read as context or as a label.
+        targets = columns.keys() & {*COMPLETION_COLUMNS, "chosen", "rejected", "tgt", *REASONING}
+        overridden |= {*EXTRA_COLUMNS, "label"} & {columns[name].lower() for name in targets}
+        overridden |= EXTRA_COLUMNS if "text" in columns else set()
+        result |= {key: value for key, value in row.items() if str(key).lower() not in overridden}
     result |= {name: found.get(given) for name, given in columns.items()}
     return result
 
@@ -136,7 +140,7 @@ def _system(row: Row) -> Turns:
     return [] if given in (None, "") else [_turn("system", given, "'system'")]
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -145,9 +149,9 @@ def _alternating(texts: Iterable[Any], first: int, name: str) -> Turns:
     return [_turn(roles[i % 2], text, f"a turn in {name}") for i, text in enumerate(texts, first)]
 
 
-def history_of(row: Row) -> Turns:
+def parse_history(row: Row) -> Turns:
     turns = []
-    for pair in _listed(row.get("history") or []):
+    for pair in _as_list(row.get("history") or []):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise RowError(
                 f"'history' holds {short_repr(pair)}. Give pairs of a question and a reply."
@@ -156,36 +160,39 @@ def history_of(row: Row) -> Turns:
     return turns
 
 
-def _question(row: Row, name: str) -> Turns:
-    """Alpaca's turns, up to the answer."""
-    turns = _system(row) + history_of(row)
+def _alpaca_prompt(row: Row, name: str) -> Turns:
+    """The messages of an Alpaca row, without the completion."""
+    turns = _system(row) + parse_history(row)
     given = row.get("input") if name == "instruction" else None
     parts = [as_string(row[name], repr(name)), as_string("" if given is None else given, "'input'")]
     return [*turns, {"role": "user", "content": "\n".join(filter(None, parts))}]
 
 
 def _erniekit(row: Row) -> dict[str, Any]:
-    asked, said = _listed(row["src"]), _listed([] if row.get("tgt") is None else row["tgt"])
+    prompt_turns = _as_list(row["src"])
+    replies = _as_list([] if row.get("tgt") is None else row["tgt"])
     is_pair = row.get("response") is not None
-    if len(asked) != len(said) + is_pair or not asked:
+    if len(prompt_turns) != len(replies) + is_pair or not prompt_turns:
         raise RowError(
-            f"'src' has {len(asked)} turns and 'tgt' {len(said)}. Give 'tgt' "
+            f"'src' has {len(prompt_turns)} turns and 'tgt' {len(replies)}. Give 'tgt' "
             f"{'one fewer, as the responses follow' if is_pair else 'a reply to each'}."
         )
     turns, flags = _system(row), None if is_pair else row.get("label")
-    if flags is not None and len(flags := _listed(flags)) != len(said):
-        raise RowError(f"'label' has {len(flags)} values for {len(said)} turns. Give one for each.")
-    leads = row.get("is_system") not in (None, "") and as_flag(row["is_system"], "'is_system'")
-    if leads and not turns:
-        turns = [_turn("system", asked[0], "the first of 'src'")]
-        asked, said, flags = asked[1:], said[1:], flags and flags[1:]
-    texts = [text for pair in zip(asked, said, strict=False) for text in pair]
-    turns += _alternating(texts + asked[len(said) :], 0, "'src' or 'tgt'")
+    if flags is not None and len(flags := _as_list(flags)) != len(replies):
+        raise RowError(
+            f"'label' has {len(flags)} values for {len(replies)} turns. Give one for each."
+        )
+    has_system = row.get("is_system") not in (None, "") and as_flag(row["is_system"], "'is_system'")
+    if has_system and not turns:
+        turns = [_turn("system", prompt_turns[0], "the first of 'src'")]
+        prompt_turns, replies, flags = prompt_turns[1:], replies[1:], flags and flags[1:]
+    texts = [text for pair in zip(prompt_turns, replies, strict=False) for text in pair]
+    turns += _alternating(texts + prompt_turns[len(replies) :], 0, "'src' or 'tgt'")
     if not is_pair:
         return {"messages": turns, "label": flags}
-    answers, ranks = _listed(row["response"]), _listed(row.get("sort"))
+    responses, ranks = _as_list(row["response"]), _as_list(row.get("sort"))
     if (
-        len(answers) != 2
+        len(responses) != 2
         or len(ranks) != 2
         or not all(map(is_number, ranks))
         or ranks[0] == ranks[1]
@@ -193,19 +200,19 @@ def _erniekit(row: Row) -> dict[str, Any]:
         raise RowError(
             "a pair needs two of 'response', and two different numbers in 'sort'. Give them."
         )
-    chosen, rejected = answers if ranks[0] > ranks[1] else answers[::-1]
+    chosen, rejected = responses if ranks[0] > ranks[1] else responses[::-1]
     pair = {"chosen": chosen, "rejected": rejected}
     return {"prompt": turns} | {
-        k: _alternating(_listed(v), 1, "'response'") for k, v in pair.items()
+        k: _alternating(_as_list(v), 1, "'response'") for k, v in pair.items()
     }
 
 
-def _tagged_texts(row: Row) -> Turns:
-    """ERNIEKit's multimodal rows. Each picture comes before the text that it names."""
-    texts, turns = _listed(row["text_info"]), list[Any]()
+def _erniekit_multimodal(row: Row) -> Turns:
+    """Each image goes before the text at its `matched_text_index`."""
+    texts, turns = _as_list(row["text_info"]), list[Any]()
     before: dict[int, list[Any]] = {}
     for kind in media.KINDS:
-        for entry in _listed(row.get(f"{kind}_info") or []):
+        for entry in _as_list(row.get(f"{kind}_info") or []):
             at = entry.get("matched_text_index") if isinstance(entry, Mapping) else None
             if type(at) is not int or not 0 <= at <= len(texts) or not entry.get("image_url"):
                 raise RowError(
@@ -213,22 +220,23 @@ def _tagged_texts(row: Row) -> Turns:
                     f"0 to {len(texts)}. Give them."
                 )
             before.setdefault(at, []).append({"type": kind, kind: entry["image_url"]})
-    leads = row.get("is_system") not in (None, "") and as_flag(row["is_system"], "'is_system'")
+    has_system = row.get("is_system") not in (None, "") and as_flag(row["is_system"], "'is_system'")
     for at, entry in enumerate([*texts, {"text": "", "tag": "mask"}]):
         if not isinstance(entry, Mapping) or entry.get("tag") not in ("mask", "no_mask"):
             raise RowError(f"text_info[{at}] needs a 'text', and the 'tag' mask or no_mask.")
-        role = "assistant" if entry["tag"] == "no_mask" else "user" if at or not leads else "system"
+        prompt_role = "user" if at or not has_system else "system"
+        role = "assistant" if entry["tag"] == "no_mask" else prompt_role
         text = as_string(entry.get("text"), f"the 'text' of text_info[{at}]")
-        own = [("user", part) for part in before.get(at, ())]
-        for speaker, part in own + [(role, {"type": "text", "text": text})] * bool(text):
-            if not turns or turns[-1]["role"] != speaker:
-                turns.append({"role": speaker, "content": []})
+        parts = [("user", part) for part in before.get(at, ())]
+        for part_role, part in parts + [(role, {"type": "text", "text": text})] * bool(text):
+            if not turns or turns[-1]["role"] != part_role:
+                turns.append({"role": part_role, "content": []})
             turns[-1]["content"].append(part)
     return turns
 
 
 def _role_at(turns: Any, index: int) -> str:
-    """As it is written, or empty if there is no such message."""
+    """The message's role, without mapping aliases. Empty if there is no such message."""
     if not (isinstance(turns, list | tuple) and turns and isinstance(turns[index], Mapping)):
         return ""
     turn = normalize_keys(turns[index], frozenset(("from", "role")))
@@ -249,13 +257,13 @@ def _prompt_column(row: Row) -> str:
     names = ("question", "problem", *["input"] * (row.get("chosen") is not None))
     for name in names if row.get("prompt") is None else ():
         text = row.get(name)
-        if isinstance(text, str) and text.strip() and not _starts_both(row, text.strip()):
+        if isinstance(text, str) and text.strip() and not _is_in_shared_prefix(row, text.strip()):
             return name
     return ""
 
 
-def _starts_both(row: Row, text: str) -> bool:
-    """Whether it is in the start that a pair's two strings share."""
+def _is_in_shared_prefix(row: Row, text: str) -> bool:
+    """Whether `text` occurs in the common prefix of the chosen and rejected strings."""
     chosen, rejected = row.get("chosen"), row.get("rejected")
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         return False
@@ -265,12 +273,12 @@ def _starts_both(row: Row, text: str) -> bool:
 
 def _reply(row: Row, name: str) -> Turns:
     if isinstance(row[name], list | Mapping):
-        return _listed(row[name])
+        return _as_list(row[name])
     return [_turn("assistant", row[name], repr(name))]
 
 
 def _as_tools(given: Any) -> Any:
-    """Bare descriptions of functions, as OpenAI's tools."""
+    """Wraps bare function schemas in OpenAI's tool format."""
     tools = parse_structured(given, "'tools'")
     if not isinstance(tools, list):
         return tools
@@ -280,11 +288,11 @@ def _as_tools(given: Any) -> Any:
     ]
 
 
-def _read_cells(row: dict[str, Any]) -> None:
-    """Text that spells a list is one only where nothing else would make sense."""
-    spelt = [name for name in _TEXT_OR_MESSAGES if row.get(name) is not None]
-    chats = [n for n in spelt if re.match(r"""\s*\[\s*\{\s*['"]\w+['"]\s*:""", str(row[n]))]
-    if chats == spelt or "chosen" in chats or row.get("conversations"):
+def _parse_csv_cells(row: dict[str, Any]) -> None:
+    """Parses cells that look like lists, but only where plain text would make no sense."""
+    present = [name for name in _TEXT_OR_MESSAGES if row.get(name) is not None]
+    chats = [n for n in present if re.match(r"""\s*\[\s*\{\s*['"]\w+['"]\s*:""", str(row[n]))]
+    if chats == present or "chosen" in chats or row.get("conversations"):
         lists = {name: parse_structured(row[name], repr(name)) for name in chats}
         if all("role" in str(row[n]).lower() or "from" in str(row[n]).lower() for n in chats):
             row |= lists
@@ -305,45 +313,45 @@ def _read_cells(row: dict[str, Any]) -> None:
 def standardize(
     given: Any, text_field: str | None = None, ignored: Collection[str] = ()
 ) -> dict[str, Any]:
-    """`text_field` names the plain text that comes before any other tool's shape."""
+    """Adds TRL's columns to a row. A `text_field` column takes precedence over most conversions."""
     if isinstance(given, RowError):
         raise given
-    if not isinstance(given, Mapping) or not given:
+    if not isinstance(given, (dict, Mapping)) or not given:
         raise RowError(
             f'the row is {short_repr(given)}. Write an object such as {{"text": "..."}}.'
         )
     known = KNOWN if text_field in (None, "text") else KNOWN | {str(text_field)}
     row = normalize_keys(drop_columns(given, ignored), known)
 
-    def has(*names: str) -> bool:
-        return all(row.get(name) is not None for name in names)
+    def has(name: str) -> bool:
+        return row.get(name) is not None
 
     if isinstance(given, CsvRow):
-        _read_cells(row)
+        _parse_csv_cells(row)
     for name in row.keys() & _READ_AS_LISTS:
         if hasattr(row[name], "tolist"):
             row[name] = row[name].tolist()
-    for name in _ARRAYS:
-        text = row.get(name)
+    for name in filter(row.__contains__, _ARRAYS):
+        text = row[name]
         if isinstance(text, str) and name != text_field and text.lstrip()[:1] in ("[", ""):
             try:
                 row[name] = parse_structured(text, repr(name))
             except RowError:
-                if name in _LEADING:  # The others may be no part of this row's shape.
+                if name in _PREFERRED:  # The others may be unused in this row's format.
                     raise
     if has("functions") and not has("tools"):
         row["tools"] = _as_tools(row["functions"])
 
-    asked = None  # the turns before an answer that has a column of its own
-    if has("input_ids") or has("prompt", "completion"):
+    prompt_turns = None  # set if the completion may be in a separate column
+    if has("input_ids") or (has("prompt") and has("completion")):
         return row
     if has("messages"):
-        asked = row["messages"]
+        prompt_turns = row["messages"]
     elif has("conversations"):
         row |= _sharegpt(row, row["conversations"])
-        asked = row["messages"]
+        prompt_turns = row["messages"]
     elif has("text_info"):
-        row["messages"] = _tagged_texts(row)
+        row["messages"] = _erniekit_multimodal(row)
     elif has(text_field or ""):
         return row
     elif isinstance(row.get("conversation"), list):
@@ -353,67 +361,73 @@ def standardize(
     elif (name := _prompt_column(row)) and (
         any(map(has, (*COMPLETION_COLUMNS, "chosen"))) or (text_field is None and not has("prompt"))
     ):
-        asked = _question(row, name)
-        row |= {"messages": asked, "is_alpaca": True}
+        prompt_turns = _alpaca_prompt(row, name)
+        row |= {"messages": prompt_turns, "is_alpaca": True}
 
-    answer = next(filter(has, COMPLETION_COLUMNS), None) if asked else None
-    if answer and _role_at(asked, -1) in _ASKING:
-        reply = _reply(row, answer)
+    if len(given) == 1:  # All that follows combines several columns.
+        return row
+    completion_column = next(filter(has, COMPLETION_COLUMNS), None) if prompt_turns else None
+    if completion_column and _role_at(prompt_turns, -1) in _PROMPT_ROLES:
+        reply = _reply(row, completion_column)
         row["messages"] = [*row["messages"], *reply]
-        if answer == "completion":  # A pair's prompt, which is set below, makes it a shape again.
+        # A preference pair gets a `prompt` below, and then this column is read.
+        if completion_column == "completion":
             row["completion"] = reply
 
-    if has("chosen_response", "rejected_response"):
-        row |= {"prompt": asked or row.get("prompt")} | {
-            side: _reply(row, f"{side}_response") if asked else row[f"{side}_response"]
+    if has("chosen_response") and has("rejected_response"):
+        row |= {"prompt": prompt_turns or row.get("prompt")} | {
+            side: _reply(row, f"{side}_response") if prompt_turns else row[f"{side}_response"]
             for side in ("chosen", "rejected")
         }
     elif (
-        asked
-        and has("chosen", "rejected")
+        prompt_turns
+        and has("chosen")
+        and has("rejected")
         and not has("prompt")
         and _role_at(row["chosen"], 0) not in ("system", "developer", "user", "human")
     ):
-        row |= {"prompt": asked} | {name: _reply(row, name) for name in ("chosen", "rejected")}
+        row |= {"prompt": prompt_turns} | {
+            name: _reply(row, name) for name in ("chosen", "rejected")
+        }
     return row
 
 
-def detect_format(row: Row, text_field: str, formatted: bool) -> str:
-    """Names the columns to train on, in TRL's order of preference. A null counts as absent."""
+def detect_format(row: Row, text_field: str, has_formatting_func: bool) -> str:
+    """Names the row's format, in TRL's order of precedence. A null column counts as absent."""
     if row.get("input_ids") is not None:
         return "input_ids"
-    if formatted:
+    if has_formatting_func:
         return "formatting_func"
     if row.get("prompt") is not None and row.get("completion") is not None:
         is_text = isinstance(row["prompt"], str) or is_number(row["prompt"])
         return "prompt+completion " + ("text" if is_text else "messages")
     is_pair = row.get("chosen") is not None and row.get("rejected") is not None
-    # Beside a pair, messages that end with no reply are only its prompt.
+    # In a preference pair, messages that end without a reply are only the prompt.
     is_prompt = is_pair and _role_at(row.get("messages"), -1) not in REPLY_ROLES
     if row.get("messages") is not None and row.get("chosen_response") is None and not is_prompt:
         return "messages"
     if row.get(text_field) is not None:
         return "text"
     if is_pair:
-        whole = text_field if isinstance(row["chosen"], str) else "messages"
-        column = whole if row.get("prompt") is None else "completion"
+        full_column = text_field if isinstance(row["chosen"], str) else "messages"
+        column = full_column if row.get("prompt") is None else "completion"
         given = "chosen" if row.get("chosen_response") is None else "chosen_response"
         raise RowError(
-            "this is a pair of a chosen and a rejected answer. Train on it with `burnish dpo`, and "
-            "check it first with `burnish plan dpo`. For SFT on the chosen answers, set "
+            "this is a preference pair (chosen and rejected). Train on it with `burnish dpo`, and "
+            "check it first with `burnish plan dpo`. For SFT on the chosen completions, set "
             f"""dataset_columns to {{"{column}": "{given}"}}."""
         )
     raise RowError(
-        f"no columns to train on; found {describe_columns(row)}. Say which they are with dataset_columns, "
-        """as in {"instruction": "question", "output": "answer"}, or name a column of plain text """
-        f"with dataset_text_field. Otherwise give {text_field!r}, 'messages', 'prompt' with "
-        "'completion', or 'input_ids'."
+        f"no columns to train on; found {describe_columns(row)}. Say which they are with "
+        """dataset_columns, as in {"instruction": "question", "output": "answer"}, or name a """
+        f"column of plain text with dataset_text_field. Otherwise give {text_field!r}, 'messages', "
+        "'prompt' with 'completion', or 'input_ids'."
     )
 
 
 def alpaca_as_text(messages: Turns) -> dict[str, str]:
-    """For a model with no chat template."""
-    titles = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
+    """Alpaca's prompt format, for a model with no chat template."""
+    headings = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
     *before, last = messages
-    prompt = "".join(f"{titles[turn['role']]}{turn['content']}\n\n" for turn in before)
-    return {"prompt": prompt + titles["assistant"], "completion": last["content"]}
+    prompt = "".join(f"{headings[turn['role']]}{turn['content']}\n\n" for turn in before)
+    return {"prompt": prompt + headings["assistant"], "completion": last["content"]}

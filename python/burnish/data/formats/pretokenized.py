@@ -1,4 +1,4 @@
-"""Checks a row that is tokenised already."""
+"""Validates pre-tokenized rows."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,8 +18,8 @@ def _integers(row: Mapping[str, Any], name: str, limit: int, length: int | None)
     if set(map(type, values)) == {int} and min(values) >= 0 and max(values) <= limit:
         return list(values)
     for i, value in enumerate(values):
-        whole = hasattr(value, "__index__") and (limit == 1 or not isinstance(value, bool))
-        if not whole or not (0 <= value <= limit or (name == "labels" and value == -100)):
+        is_integer = hasattr(value, "__index__") and (limit == 1 or not isinstance(value, bool))
+        if not is_integer or not (0 <= value <= limit or (name == "labels" and value == -100)):
             raise RowError(
                 f"{name}[{i}] is {short_repr(value)}. Make it an integer from 0 to {limit}"
                 + (", or -100 for no loss." if name == "labels" else ".")
@@ -30,7 +30,7 @@ def _integers(row: Mapping[str, Any], name: str, limit: int, length: int | None)
 def read_pretokenized(
     row: Mapping[str, Any], completion_only: bool, notify: Notify
 ) -> tuple[list[int], list[int]]:
-    """The tokens and labels of a row that is tokenised already."""
+    """Returns the row's token ids and labels, with its masks applied."""
     if row.get("seq_lengths") is not None:
         raise RowError("the row is packed ('seq_lengths'). Give unpacked rows and set packing.")
     ids = _integers(row, "input_ids", 2**31 - 1, None)
@@ -43,9 +43,11 @@ def read_pretokenized(
     for name in ("completion_mask", "assistant_masks"):
         if name in given and (completion_only or name != "completion_mask"):
             labels = [x if keep else -100 for x, keep in zip(labels, given[name], strict=True)]
-    if not all(real := given.get("attention_mask", [])):
-        if not any(real):
+    if not all(attention_mask := given.get("attention_mask", [])):
+        if not any(attention_mask):
             raise RowError("'attention_mask' is 0 for every token. Remove the row.")
         notify(Note("padding, where 'attention_mask' is 0, was removed."))
-        ids, labels = ([x for x, keep in zip(v, real, strict=True) if keep] for v in (ids, labels))
+        ids, labels = (
+            [x for x, keep in zip(v, attention_mask, strict=True) if keep] for v in (ids, labels)
+        )
     return ids, labels

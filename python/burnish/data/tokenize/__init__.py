@@ -1,1 +1,1 @@
-"""Turns rows into token ids and labels."""
+"""Renders rows with the chat template, and turns them into token ids and labels."""

@@ -1,8 +1,8 @@
-"""Finds the replies in a rendered chat, by having the template itself say where they are.
+"""Finds the assistant's spans in a rendered chat, for `assistant_only_loss`.
 
-A copy of the template prints a tag on reaching each message of its loop. Spans therefore depend
-neither on what the messages say nor on how shorter chats render. The copy's text without its
-tags must equal the real text, or the row is refused.
+An instrumented copy of the template prints a tag at each message of its loop, so spans depend
+neither on the messages' content nor on how prefixes of the chat render. With the tags removed, the
+copy's output must equal the real text, or the row is rejected.
 """
 
 import re
@@ -20,9 +20,9 @@ Render = Callable[..., str]  # (messages, **options)
 _TAG = re.compile("\ufdd0turn:(\\d*)\ufdd1")
 _PROBE = "\ufdd0probe\ufdd1"
 _MARKERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_PIECE = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)
+_TAG_OR_WORD = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)
 _SPACE = re.compile(r"\s+")
-_CAPTURING = ("for", "macro", "call", "filter", "set")
+_BLOCK_TAGS = ("for", "macro", "call", "filter", "set")
 
 
 def _tag(expression: str = "''") -> str:
@@ -30,8 +30,8 @@ def _tag(expression: str = "''") -> str:
 
 
 @lru_cache
-def _tagged(template: str, by_markers: bool) -> tuple[str, bool]:
-    """The tagging copy, and whether it tags generation markers or else the outermost loops."""
+def _instrumented(template: str, by_markers: bool) -> tuple[str, bool]:
+    """The instrumented template, and whether it tags generation blocks rather than outer loops."""
     from jinja2 import Environment
 
     tokens = list(Environment(trim_blocks=True, lstrip_blocks=True).lex(template))
@@ -45,7 +45,7 @@ def _tagged(template: str, by_markers: bool) -> tuple[str, bool]:
             words, start = [], len(out)
         elif kind != "whitespace":
             words.append(text)
-        # The lexer has dropped the white space that kept a literal brace from the next tag.
+        # The lexer drops the whitespace that separated a literal brace from the next tag.
         out.append(text[:-1] + "{{ '{' }}" if kind == "data" and text.endswith("{") else text)
         if kind != "block_end":
             continue
@@ -55,11 +55,11 @@ def _tagged(template: str, by_markers: bool) -> tuple[str, bool]:
                 out.append(_tag("0"))
             elif word == "endgeneration":
                 out.insert(start, _tag())
-        elif word in _CAPTURING and not (word == "set" and "=" in words):
+        elif word in _BLOCK_TAGS and not (word == "set" and "=" in words):
             depth += 1
             if word == "for" and depth == 1:
                 out.append(_tag(f"{words[1]}.burnish_turn if {words[1]} is mapping else ''"))
-        elif word.startswith("end") and word[3:] in _CAPTURING:
+        elif word.startswith("end") and word[3:] in _BLOCK_TAGS:
             depth -= 1
             if word == "endfor" and depth == 0:
                 out.append(_tag())
@@ -67,7 +67,7 @@ def _tagged(template: str, by_markers: bool) -> tuple[str, bool]:
 
 
 def _split(tagged: str) -> tuple[str, list[tuple[int, int, int]]]:
-    """The text without tags, and (message, start, end) for all that a message printed."""
+    """The text without tags, and (message, start, end) for each message's output."""
     parts = _TAG.split(tagged)
     at, segments = len(parts[0]), []
     for number, text in zip(parts[1::2], parts[2::2], strict=True):
@@ -77,19 +77,23 @@ def _split(tagged: str) -> tuple[str, list[tuple[int, int, int]]]:
     return "".join(parts[::2]), segments
 
 
-def _refusal(reason: str) -> RowError:
+def _unsupported_template(reason: str) -> RowError:
     return RowError(
         f"assistant_only_loss cannot find the replies, as the chat template {reason}. Use a "
         "template with {% generation %} markers, or prompt+completion rows without this option "
-        "and without flags on turns."
+        "and without per-message loss flags."
     )
 
 
-def _header_length(cue: str, turn: str) -> int:
-    """How much of a turn the generation prompt supplies, in whole tags and words."""
-    if turn.startswith(cue):
-        return len(cue)
-    return next(m.start() for m in _PIECE.finditer(cue) if not turn.startswith(m[0], m.start()))
+def _header_length(generation_prompt: str, turn: str) -> int:
+    """How much of a turn the generation prompt covers, rounded down to whole tags and words."""
+    if turn.startswith(generation_prompt):
+        return len(generation_prompt)
+    return next(
+        m.start()
+        for m in _TAG_OR_WORD.finditer(generation_prompt)
+        if not turn.startswith(m[0], m.start())
+    )
 
 
 class EndTokens(NamedTuple):
@@ -98,13 +102,13 @@ class EndTokens(NamedTuple):
     eos: str | None
 
     def extend(self, text: str, start: int, end: int) -> int:
-        """The end of a reply. With no end-of-turn token of its own, the next token ends it."""
+        """Where a reply ends. Without an end-of-turn token, it includes the next special token."""
         space = _SPACE.match(text, end)
         following = self.special.match(text, space.end() if space else end)
-        own = text[start:end].rstrip()
-        if not following or own.endswith(tuple(self.stops)):
+        reply = text[start:end].rstrip()
+        if not following or reply.endswith(tuple(self.stops)):
             return end
-        is_closed = own.endswith(tuple(self.special.findall(own)[-1:]))
+        is_closed = reply.endswith(tuple(self.special.findall(reply)[-1:]))
         return end if is_closed and following[0] not in self.stops else following.end()
 
 
@@ -116,12 +120,13 @@ def turn_spans(
     tokens: EndTokens,
     by_markers: bool = True,
 ) -> dict[int, Span]:
-    """The characters of `text` that the assistant generates, its end-of-turn token included.
+    """The spans of `text` that the assistant generates, including end-of-turn tokens.
 
-    Each other message whose flag is off has a span too. Without flags, the keys mean nothing.
+    Other messages in `chat.untrained` get a span too. The keys are message indices only if
+    `chat.untrained` is not empty.
     """
     messages = chat.messages
-    copy, marked = _tagged(template, by_markers)
+    copy, marked = _instrumented(template, by_markers)
     numbers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
 
     def trace(turns: list[Message], **options: Any) -> tuple[str, list[tuple[int, int, int]]]:
@@ -130,10 +135,10 @@ def turn_spans(
 
     traced, segments = trace(messages)
     if traced != text:
-        raise _refusal("reworks the text of its turns")
+        raise _unsupported_template("post-processes the text of its turns")
     if marked:
         if not segments and numbers:
-            raise _refusal("marks nothing in this row")
+            raise _unsupported_template("marks nothing in this row")
         if chat.untrained and (len(segments) != len(numbers) or chat.untrained - set(numbers)):
             return turn_spans(render, template, chat, text, tokens, by_markers=False)
         keys = numbers if chat.untrained else range(len(segments))
@@ -144,29 +149,30 @@ def turn_spans(
 
     replies = [s for s in segments if messages[s[0]]["role"] == "assistant"]
     if [s[0] for s in replies] != numbers:
-        raise _refusal("does not print each reply once, from a loop over the messages")
+        raise _unsupported_template("does not print each reply once, from a loop over the messages")
     # A message that printed nothing itself may have been printed with a reply.
-    if silent := set(range(len(messages))) - {s[0] for s in segments}:
+    if unprinted := set(range(len(messages))) - {s[0] for s in segments}:
         probed, parts = trace(
-            [{**m, "content": _PROBE} if i in silent else m for i, m in enumerate(messages)]
+            [{**m, "content": _PROBE} if i in unprinted else m for i, m in enumerate(messages)]
         )
         if any(messages[i]["role"] == "assistant" and _PROBE in probed[a:b] for i, a, b in parts):
-            raise _refusal("prints other messages inside the assistant's turn")
+            raise _unsupported_template("prints other messages inside the assistant's turn")
 
-    spans, cues = {i: (start, end) for i, start, end in segments if i in chat.untrained}, {}
+    spans = {i: (start, end) for i, start, end in segments if i in chat.untrained}
+    generation_prompts = {}  # by the previous message's role
     at = 0
-    for i in sorted(chat.untrained & silent):  # such as a system message before the loop
+    for i in sorted(chat.untrained & unprinted):  # such as a system message before the loop
         content = text_of(messages[i]["content"]).strip()
         if (start := text.find(content, at)) >= 0:
             spans[i] = (start, at := start + len(content))
     for i, start, end in replies:
-        if (role := messages[i - 1]["role"] if i else "user") not in cues:
+        if (role := messages[i - 1]["role"] if i else "user") not in generation_prompts:
             before = messages[:i] or [{"role": "user", "content": "?"}]
             prompt, parts = trace(before, add_generation_prompt=True)
-            # The generation prompt follows the loop, or else the loop's last round prints it.
-            cues[role] = [prompt[part[2] :] for part in parts[-1:]]
-            cues[role].append(prompt[len(render(before)) :])
-        start += max(_header_length(cue, text[start:end]) for cue in cues[role])
+            # The generation prompt is printed after the loop, or in its last iteration.
+            generation_prompts[role] = [prompt[part[2] :] for part in parts[-1:]]
+            generation_prompts[role].append(prompt[len(render(before)) :])
+        start += max(_header_length(p, text[start:end]) for p in generation_prompts[role])
         is_last = i == len(messages) - 1 and text[end:].strip() == tokens.eos
         end = len(text) if is_last else tokens.extend(text, start, end)
         spans[i] = (start, end)

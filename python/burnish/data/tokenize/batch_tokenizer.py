@@ -1,4 +1,4 @@
-"""Tokenises text in batches, and handles special tokens that users' text spells out."""
+"""Tokenizes text in batches, and can escape special tokens so that they stay ordinary text."""
 
 import json
 import re
@@ -12,9 +12,10 @@ from burnish.errors import InputError
 
 T = TypeVar("T")
 
-# Breaks up a spelt-out token. Special tokens are matched before the normaliser removes this.
-_BREAK = "\ufdd2\ufdd3\ufdd2"
-_QUOTED_BREAK = ascii(_BREAK)[1:-1]
+# Inserted into a special token so that it does not match. A normalizer then removes it, which works
+# because special tokens are matched before normalization.
+_ESCAPE = "\ufdd2\ufdd3\ufdd2"
+_QUOTED_ESCAPE = ascii(_ESCAPE)[1:-1]
 _TAG = re.compile(r"<.+>|\[.+\]")
 
 
@@ -24,8 +25,8 @@ def any_of(names: Iterable[str]) -> re.Pattern[str]:
 
 
 def restore_escapes(text: str) -> str:
-    """A template that prints a value as JSON or as Python does may have spelt out the breaks."""
-    return text.replace(_QUOTED_BREAK, _BREAK)
+    """Undoes the quoting of escapes by a template that prints values with `tojson` or `repr`."""
+    return text.replace(_QUOTED_ESCAPE, _ESCAPE)
 
 
 class BatchTokenizer:
@@ -43,16 +44,16 @@ class BatchTokenizer:
         if self.backend is None and (escaping or needs_offsets):
             option = "special_tokens_in_text='escape'" if escaping else "assistant_only_loss"
             raise InputError(f"{option} needs a fast tokenizer. Use a model with a tokenizer.json.")
-        empty = tokenizer("")  # clears any padding and truncation left in the back end
+        empty = tokenizer("")  # clears any padding and truncation left in the backend
         adds_bos = empty["input_ids"][:1] == [tokenizer.bos_token_id]
-        self._two_bos = [tokenizer.bos_token_id] * 2 if adds_bos else None
+        self._double_bos = [tokenizer.bos_token_id] * 2 if adds_bos else None
 
     @cached_property
-    def _escaping(self) -> Any:
-        """A copy of the back end that removes the breaks. Only rows that have one pay for it."""
+    def _escaping_backend(self) -> Any:
+        """A copy of the backend that strips escapes. It is built only if a row needs it."""
         assert self.backend
         config = json.loads(self.backend.to_str())
-        remove = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        remove = {"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}
         steps = [step for step in (remove, config["normalizer"]) if step]
         config["normalizer"] = {"type": "Sequence", "normalizers": steps}
         for token in config["added_tokens"]:
@@ -60,42 +61,42 @@ class BatchTokenizer:
         return type(self.backend).from_str(json.dumps(config))
 
     def escape(self, value: Any, tokens: re.Pattern[str]) -> Any:
-        """A copy of a JSON value in which these spelt-out tokens tokenise as ordinary text."""
+        """A copy of a JSON value in which matches of `tokens` tokenize as ordinary text."""
         if self.backend is None:
             raise RowError(
-                "the text spells out a special token, and only a fast tokenizer can keep it as "
+                "the text contains a special token, and only a fast tokenizer can keep it as "
                 "text. Use a model with a tokenizer.json, or set special_tokens_in_text to 'allow'."
             )
         if isinstance(value, str):
-            return tokens.sub(lambda m: m[0][0] + _BREAK + m[0][1:], value)
+            return tokens.sub(lambda m: m[0][0] + _ESCAPE + m[0][1:], value)
         if isinstance(value, dict):
             return {self.escape(k, tokens): self.escape(v, tokens) for k, v in value.items()}
         if isinstance(value, list | tuple):
             return [self.escape(item, tokens) for item in value]
         return value
 
-    def _each(self, texts: list[str], encoded: Callable[[Any, list[str]], list[T]]) -> list[T]:
-        """Gives each text to the back end that it needs."""
-        if not (escaped := [text for text in texts if _BREAK in text]):
-            return encoded(self.backend, texts)
-        others = iter(encoded(self.backend, [text for text in texts if _BREAK not in text]))
-        own = iter(encoded(self._escaping, escaped))
-        return [next(own if _BREAK in text else others) for text in texts]
+    def _dispatch(self, texts: list[str], encode: Callable[[Any, list[str]], list[T]]) -> list[T]:
+        """Sends escaped texts to the escaping backend, and the others to the original."""
+        if not (escaped := [text for text in texts if _ESCAPE in text]):
+            return encode(self.backend, texts)
+        plain_results = iter(encode(self.backend, [text for text in texts if _ESCAPE not in text]))
+        escaped_results = iter(encode(self._escaping_backend, escaped))
+        return [next(escaped_results if _ESCAPE in text else plain_results) for text in texts]
 
     def ids(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         if self.backend is None:
             found = [self.tokenizer.encode(t, add_special_tokens=add_special_tokens) for t in texts]
         else:
-            found = self._each(
+            found = self._dispatch(
                 texts, partial(long_text.encode_ids, add_special_tokens=add_special_tokens)
             )
-        # Text that a template has rendered brings its own BOS.
+        # Text that was rendered by a chat template already starts with BOS.
         return [
-            ids[1:] if add_special_tokens and ids[:2] == self._two_bos else ids for ids in found
+            ids[1:] if add_special_tokens and ids[:2] == self._double_bos else ids for ids in found
         ]
 
     def with_offsets(self, texts: list[str]) -> list[long_text.Encoding]:
         """Encodings that have `ids`, and `offsets` in characters."""
         if self.backend is None:
-            raise InputError("flags on turns need a fast tokenizer. Use one with a tokenizer.json.")
-        return self._each(texts, long_text.encode_with_offsets)
+            raise InputError("per-message loss flags need a fast tokenizer (a tokenizer.json).")
+        return self._dispatch(texts, long_text.encode_with_offsets)

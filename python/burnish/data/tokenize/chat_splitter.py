@@ -1,7 +1,7 @@
-"""Renders a chat as one or more examples, in which each reply stands as it would be generated.
+"""Renders a chat as one or more examples, so that each reply is trained as it is generated.
 
-Many templates print a reply's reasoning only until the next question. Such a chat is cut after
-each run of replies that would lose something, and every piece trains only what is new in it.
+Many templates strip the reasoning of replies before the last user message. Such a chat is split
+after each run of replies that would lose content, and each prefix trains only its new messages.
 """
 
 import os
@@ -19,7 +19,7 @@ from burnish.data.tokenize.labels import RenderedText
 from burnish.data.tokenize.stop_tokens import TurnEnding
 from burnish.data.tokenize.template_coverage import ChatPart, CoverageChecker
 
-# Each example repeats the chat before it, so the total grows with the square of their number.
+# Each example repeats the chat before it, so the total size is quadratic in their number.
 MAX_SPLIT_MESSAGES = 100_000
 MAX_SPLIT_CHARACTERS = 64_000_000
 
@@ -29,22 +29,22 @@ _START = "\ufdd0start\ufdd1"
 class MaskOptions(NamedTuple):
     completion_only: bool
     replies_only: bool
-    each_reply: bool  # ends an example of its own
-    one_example: bool  # as where an answer is scored as a whole
+    each_reply: bool  # every reply ends its own example
+    one_example: bool  # never split, as when a completion is scored as a whole
     allows_drops: bool
 
 
-class _Piece(NamedTuple):
+class _Prefix(NamedTuple):
     chat: Chat
     text: str
-    start: int  # The messages before this one are trained in other pieces.
+    start: int  # Earlier messages are trained in shorter prefixes.
 
 
-def _shared(one: str, other: str) -> int:
-    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (they are no paths)
+def _common_prefix_length(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (not paths)
 
 
-def _left_out(chat: Chat, part: ChatPart) -> RowError:
+def _dropped_content_error(chat: Chat, part: ChatPart) -> RowError:
     message = chat.messages[part.message]
     what = {
         "tools": "the tool definitions",
@@ -62,12 +62,12 @@ def _left_out(chat: Chat, part: ChatPart) -> RowError:
     )
 
 
-def _not_as_generated(part: ChatPart) -> RowError:
+def _mismatch_error(part: ChatPart) -> RowError:
     return RowError(
-        f"the answer has several replies, and the chat template renders message {part.message} "
-        "otherwise than it is generated, such as without its reasoning. Give each reply a row of "
-        "its own, or use a template that keeps all reasoning, such as SmolLM3's. To train on what "
-        "this template does render, set allow_dropped_content."
+        f"the completion has several replies, and the chat template renders message {part.message} "
+        "differently from how it is generated, for example without its reasoning. Give each reply "
+        "its own row, or use a template that keeps all reasoning, such as SmolLM3's. To train on "
+        "what this template does render, set allow_dropped_content."
     )
 
 
@@ -81,8 +81,8 @@ def _check_size(ends: list[int], characters: int) -> None:
         )
 
 
-def _cuts(chat: Chat, lossy: set[int], start: int) -> list[int]:
-    """Where pieces must end for these replies to be whole: at the end of their run, if possible."""
+def _split_points(chat: Chat, lossy: set[int], start: int) -> list[int]:
+    """Where to split so that the `lossy` replies render in full: after their run, if possible."""
     cuts, run_end = set(), None
     for i in reversed(range(start, len(chat.messages))):
         role = chat.messages[i]["role"]
@@ -105,66 +105,66 @@ class ChatSplitter:
         self.coverage = CoverageChecker(renderer.render, renderer.special)
 
     def examples(self, chat: Chat) -> list[tuple[Chat, RenderedText]]:
-        """Each example, with the start of the chat that it holds."""
-        how = self.masking
-        self.renderer.fit(chat, not how.allows_drops)
-        first = (chat.prompt_turns or 0) * how.completion_only
+        """Each example's text, with the prefix of the chat that it covers."""
+        options = self.masking
+        self.renderer.adapt(chat, not options.allows_drops)
+        first = (chat.prompt_turns or 0) * options.completion_only
         replies = [i for i, m in enumerate(chat.messages) if m["role"] == "assistant"]
         trained = [i for i in replies if i >= first and i not in chat.untrained]
         endings = self.renderer.endings(chat, self.control)
-        ends = [i + 1 for i in trained] if how.each_reply and trained else [len(chat.messages)]
-        may_split = not (how.one_example or how.allows_drops)
-        if may_split and not all(ending.ends_earlier for ending in endings.values()):
+        ends = [i + 1 for i in trained] if options.each_reply and trained else [len(chat.messages)]
+        may_split = not (options.one_example or options.allows_drops)
+        if may_split and not all(ending.ends_mid_chat for ending in endings.values()):
             ends = sorted({*ends, *(i + 1 for i in trained)})
-        pieces = self._pieces(chat, ends, set(trained))
-        if len(pieces) > 1:
-            if not how.each_reply:
+        prefixes = self._split(chat, ends, set(trained))
+        if len(prefixes) > 1:
+            if not options.each_reply:
                 self.notify(
                     Note(
-                        "the chat template renders earlier replies otherwise than they are "
-                        "generated, such as without their reasoning, so the chat became several "
-                        "examples. Each reply is trained once."
+                        "the chat template renders earlier replies differently from how they are "
+                        "generated, for example without their reasoning, so the chat was split "
+                        "into several examples. Each reply is trained once."
                     )
                 )
-            if pieces[-1].start > trained[-1] and how.replies_only:
-                pieces.pop()
-        return [(piece.chat, self._labelled(piece, endings)) for piece in pieces]
+            if prefixes[-1].start > trained[-1] and options.replies_only:
+                prefixes.pop()
+        return [(prefix.chat, self._with_loss_mask(prefix, endings)) for prefix in prefixes]
 
-    def _pieces(self, chat: Chat, ends: list[int], trained: set[int]) -> list[_Piece]:
-        """Works from the longest, whose losses show where else the chat must be cut."""
-        pieces, waiting, repeated = list[_Piece](), list(ends), 0
-        while waiting:
+    def _split(self, chat: Chat, ends: list[int], trained: set[int]) -> list[_Prefix]:
+        """Starts with the longest prefix, whose dropped content shows where else to split."""
+        prefixes, pending, repeated = list[_Prefix](), list(ends), 0
+        while pending:
             if len(ends) > 1:
                 _check_size(ends, repeated)
-            end, start = waiting.pop(), waiting[-1] if waiting else 0
+            end, start = pending.pop(), pending[-1] if pending else 0
             head = replace(chat, messages=chat.messages[:end]) if end < len(chat.messages) else chat
-            head, text, missing = self._rendered(head, end - 1 in trained)
+            head, text, missing = self._render_checked(head, end - 1 in trained)
             lossy = set()
             for part in missing:
                 if part.message < 0 and defines_tools_inline(chat):
                     continue
                 message = chat.messages[part.message]
                 is_reply = part.message >= 0 and message["role"] == "assistant"
-                # Text beside a call may be kept as reasoning is: only until the final answer.
-                is_thought = part.kind in ("reasoning", "instructions") or (
+                # Like reasoning, text next to a tool call may be kept only until the final reply.
+                is_reasoning = part.kind in ("reasoning", "instructions") or (
                     part.kind == "content" and "tool_calls" in message
                 )
-                if not (is_reply and is_thought):
-                    raise _left_out(chat, part)
+                if not (is_reply and is_reasoning):
+                    raise _dropped_content_error(chat, part)
                 if part.message >= start and part.message in trained:
                     if part.message == end - 1:
-                        raise _left_out(chat, part)
+                        raise _dropped_content_error(chat, part)
                     if self.masking.one_example:
-                        raise _not_as_generated(part)
+                        raise _mismatch_error(part)
                     lossy.add(part.message)
             if lossy:
-                waiting += (cuts := _cuts(head, lossy, start))
+                pending += (cuts := _split_points(head, lossy, start))
                 ends = ends + cuts
-            repeated += len(text) * bool(pieces)
-            pieces.append(_Piece(head, text, waiting[-1] if waiting else 0))
-        return pieces[::-1]
+            repeated += len(text) * bool(prefixes)
+            prefixes.append(_Prefix(head, text, pending[-1] if pending else 0))
+        return prefixes[::-1]
 
-    def _rendered(self, chat: Chat, trains_last: bool) -> tuple[Chat, str, list[ChatPart]]:
+    def _render_checked(self, chat: Chat, trains_last: bool) -> tuple[Chat, str, list[ChatPart]]:
         text = self.renderer.render(chat, chat.messages)
         if self.masking.allows_drops:
             return chat, text, []
@@ -179,66 +179,77 @@ class ChatSplitter:
         return chat, text, missing
 
     def _offset(self, chat: Chat, text: str, number: int) -> int:
-        """Where what a message says starts in the text."""
+        """The offset in `text` at which a message's content starts."""
         if (message := chat.messages[number])["role"] == "assistant":
             other = self.renderer.render(chat, chat.messages[:number], add_generation_prompt=True)
         else:
-            own = message["content"]
-            content = _START + own if isinstance(own, str) else as_parts(_START) + own
+            body = message["content"]
+            content = _START + body if isinstance(body, str) else as_parts(_START) + body
             messages = list(chat.messages)
             messages[number] = {**message, "content": content}
             other = self.renderer.render(chat, messages)
-        return _shared(text, other)
+        return _common_prefix_length(text, other)
 
     def _prompt(self, chat: Chat, text: str, count: int) -> str:
-        """The start of the text that is not trained: `count` messages and the generation prompt."""
+        """The untrained prefix of the text: `count` messages and the generation prompt."""
         prompt = self.renderer.render(chat, chat.messages[:count], add_generation_prompt=True)
         if text.startswith(prompt) or (last := chat.messages[count - 1])["role"] == "assistant":
             return prompt
-        # The template may have rendered the prompt's earlier turns anew, now that more follow.
-        shared, at = _shared(text, prompt), prompt.rfind(text_of(last["content"]).strip())
+        # The template may render earlier turns differently once more messages follow.
+        shared = _common_prefix_length(text, prompt)
+        at = prompt.rfind(text_of(last["content"]).strip())
         if shared < at < len(prompt) and (start := self._offset(chat, text, count - 1)) > shared:
             return text[:start] + prompt[at:]
         return prompt
 
-    def _labelled(self, piece: _Piece, endings: dict[bool, TurnEnding]) -> RenderedText:
-        chat, text, start = piece
-        how, messages, prompt = self.masking, chat.messages, None
-        off = {i for i in chat.untrained if i < len(messages)}
+    def _with_loss_mask(self, prefix: _Prefix, endings: dict[bool, TurnEnding]) -> RenderedText:
+        chat, text, start = prefix
+        options, messages, prompt = self.masking, chat.messages, None
+        untrained = {i for i in chat.untrained if i < len(messages)}
         is_reply = messages[-1]["role"] == "assistant"
         stop = endings["tool_calls" in messages[-1]].to_append if is_reply else ""
-        if chat.prompt_turns and how.completion_only and not (start or how.each_reply):
+        if chat.prompt_turns and options.completion_only and not (start or options.each_reply):
             prompt = self._prompt(chat, text, chat.prompt_turns)
-        cut = self._offset(chat, text, start) if start and not how.each_reply else 0
-        if how.replies_only:
-            if how.each_reply:
-                off |= set(range(len(messages) - 1))
-            off = {i for i in off if messages[i]["role"] == "assistant"}
-        elif off and prompt is None and all(messages[i]["role"] == "assistant" for i in off):
+        cut = self._offset(chat, text, start) if start and not options.each_reply else 0
+        if options.replies_only:
+            if options.each_reply:
+                untrained |= set(range(len(messages) - 1))
+            untrained = {i for i in untrained if messages[i]["role"] == "assistant"}
+        elif (
+            untrained
+            and prompt is None
+            and all(messages[i]["role"] == "assistant" for i in untrained)
+        ):
             self.notify(
                 "replies whose flag is off are not trained, but the other roles' turns are. Set "
-                "assistant_only_loss to train replies alone."
+                "assistant_only_loss to train only the replies."
             )
         plain = endings.get(False)
-        relabels = plain and plain.stand_in and not (how.one_example or how.allows_drops)
+        relabels = (
+            plain and plain.mid_chat_token and not (options.one_example or options.allows_drops)
+        )
         relabels = relabels and any(m["role"] == "assistant" for m in messages[start:-1])
         spans = {}
-        if how.replies_only or off or relabels:
-            spans = self.renderer.spans(replace(chat, untrained=off), text)
+        if options.replies_only or untrained or relabels:
+            spans = self.renderer.spans(replace(chat, untrained=untrained), text)
             if stop and spans:
                 last = max(spans)
                 spans[last] = (spans[last][0], len(text + stop))
-        kept = [span for i, span in spans.items() if i not in off and span[1] > cut]
+        elif not cut:
+            return RenderedText(text + stop, prompt)
+        kept = [span for i, span in spans.items() if i not in untrained and span[1] > cut]
         stops = self._stop_labels(text, kept, plain) if plain and relabels else ()
-        if how.replies_only:
+        if options.replies_only:
             return RenderedText(text + stop, prompt, kept, stops=stops)
-        holes = [span for i, span in spans.items() if i in off] + [(0, cut)] * bool(cut)
-        return RenderedText(text + stop, prompt, None, holes or None, stops=stops)
+        masked = [span for i, span in spans.items() if i in untrained] + [(0, cut)] * bool(cut)
+        return RenderedText(text + stop, prompt, None, masked or None, stops=stops)
 
     def _stop_labels(
         self, text: str, replies: list[Span], ending: TurnEnding
     ) -> tuple[tuple[int, int], ...]:
-        """An earlier reply is read with its stand-in, but teaches the stop token there."""
+        """Labels the `mid_chat_token` that ends an earlier reply with the stop token."""
         stop = self.renderer.tokenizer.convert_tokens_to_ids(ending.stop_tokens[0])
-        said = ((start, text[start:end].rstrip()) for start, end in replies)
-        return tuple((at + len(own) - 1, stop) for at, own in said if own.endswith(ending.stand_in))
+        texts = ((start, text[start:end].rstrip()) for start, end in replies)
+        return tuple(
+            (at + len(body) - 1, stop) for at, body in texts if body.endswith(ending.mid_chat_token)
+        )

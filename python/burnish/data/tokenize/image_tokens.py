@@ -1,4 +1,4 @@
-"""Takes the pictures of the row at hand from its columns to their place among its tokens."""
+"""Expands the image and video markers of the current row into placeholder tokens."""
 
 import re
 from bisect import bisect_right
@@ -10,60 +10,70 @@ from typing import Any
 
 from burnish.console import Note
 from burnish.data.errors import Notify, RowError
-from burnish.data.formats.media import COLUMNS, PLACEHOLDERS, MediaItem, MediaPlacer, unread_keys
+from burnish.data.formats.media import (
+    COLUMNS,
+    PLACEHOLDERS,
+    MediaItem,
+    MediaPlacer,
+    unused_media_keys,
+)
 from burnish.data.tokenize.chat_template import ChatRenderer
 from burnish.data.vision.processor import ImageSpan, ProcessedImage, VisionProcessor
 
 
 class ImageTokenizer:
-    def __init__(self, viewer: VisionProcessor, renderer: ChatRenderer, notify: Notify) -> None:
-        self.viewer, self.renderer, self.notify = viewer, renderer, notify
-        self.seen: list[ProcessedImage] = []
+    def __init__(self, vision: VisionProcessor, renderer: ChatRenderer, notify: Notify) -> None:
+        self.vision, self.renderer, self.notify = vision, renderer, notify
+        self.row_images: list[ProcessedImage] = []
 
     @cached_property
-    def _written(self) -> dict[str, str]:
-        """Each marker, with the special tokens around it, if the chat template prints it."""
+    def _template_markers(self) -> dict[str, str]:
+        """The markers that the chat template prints, with their surrounding special tokens."""
         found, around = {}, f"(?:{self.renderer.special.pattern})*"
-        for kind, marker in self.viewer.markers.items():
-            if own := re.search(around + re.escape(marker) + around, self.renderer.written(kind)):
-                found[kind] = own[0]
+        for kind, marker in self.vision.markers.items():
+            if match := re.search(
+                around + re.escape(marker) + around, self.renderer.media_marker(kind)
+            ):
+                found[kind] = match[0]
         return found
 
     def _marker(self, kind: str) -> str:
-        return self._written.get(kind, self.viewer.markers[kind])
+        return self._template_markers.get(kind, self.vision.markers[kind])
 
     @cached_property
     def marker_pattern(self) -> re.Pattern[str]:
-        """Finds each kind's marker in any form, in a group of its name."""
+        """Matches any spelling of a marker, in a group named for its media type."""
         groups = []
-        for kind, marker in self.viewer.markers.items():
-            forms = map(re.escape, (self._marker(kind), marker, PLACEHOLDERS[kind]))
-            groups.append(f"(?P<{kind}>{'|'.join(forms)})")
+        for kind, marker in self.vision.markers.items():
+            spellings = map(re.escape, (self._marker(kind), marker, PLACEHOLDERS[kind]))
+            groups.append(f"(?P<{kind}>{'|'.join(spellings)})")
         return re.compile("|".join(groups))
 
-    def take(
-        self, row: Mapping[str, Any], columns: list[str], folder: Path | None, lone_marks: bool
+    def extract(
+        self, row: Mapping[str, Any], columns: list[str], folder: Path | None, strict_markers: bool
     ) -> Mapping[str, Any]:
-        """Reads the pictures, and gives the row with only marks left of them in its `columns`."""
+        """Processes the row's media, and returns the row with markers for them in `columns`."""
 
-        def parts_for(medium: MediaItem) -> list[dict[str, str]]:
-            if medium.kind not in self.viewer.markers:
-                self.notify(Note("the model takes no video, so its frames were given as images."))
-                frames = self.viewer.frames_of(medium, folder, self.notify)
+        def parts_for(item: MediaItem) -> list[dict[str, str]]:
+            if item.kind not in self.vision.markers:
+                self.notify(
+                    Note("the model has no video input, so the frames were passed as images.")
+                )
+                frames = self.vision.frames_of(item, folder, self.notify)
                 return [part for frame in frames for part in parts_for(MediaItem("image", frame))]
-            self.seen.append(
-                self.viewer.see(medium, self._marker(medium.kind), folder, self.notify)
+            self.row_images.append(
+                self.vision.process(item, self._marker(item.kind), folder, self.notify)
             )
-            return [self.part_for(medium.kind)]
+            return [self.part_for(item.kind)]
 
-        self.seen = []
+        self.row_images = []
         if not columns:
             if any(row.get(name) for name in COLUMNS):
-                raise RowError("formatting_func cannot place pictures. Give the row as messages.")
+                raise RowError("formatting_func cannot place images. Give the row as messages.")
             return row
-        placer = MediaPlacer(row, parts_for, lone_marks)
+        placer = MediaPlacer(row, parts_for, strict_markers)
         values = placer.insert_media([row[name] for name in columns], lambda: self.marker_pattern)
-        for key in unread_keys(row, bool(self.seen)):
+        for key in unused_media_keys(row, bool(self.row_images)):
             name = "video" if "video" in key.lower() else "image"
             raise RowError(
                 f"the column {key!r} seems to hold {name}s, but is not read. Add {name}={key} to "
@@ -72,56 +82,64 @@ class ImageTokenizer:
         return {**row, **dict.fromkeys(COLUMNS), **dict(zip(columns, values, strict=True))}
 
     def part_for(self, kind: str) -> dict[str, str]:
-        """Of a message. What the template would leave out goes in as text."""
+        """A content part for this media type, or placeholder text if the template omits it."""
         return (
             {"type": kind}
-            if kind in self._written
+            if kind in self._template_markers
             else {"type": "text", "text": PLACEHOLDERS[kind]}
         )
 
     def normalize_markers(self, text: str) -> str:
-        """As the processor takes it."""
-        return self.marker_pattern.sub(lambda mark: self._marker(str(mark.lastgroup)), text)
+        """Rewrites each marker in the spelling that the processor expects."""
+        return self.marker_pattern.sub(lambda match: self._marker(str(match.lastgroup)), text)
 
-    def expanded(
-        self, text: str, seen: Sequence[ProcessedImage], is_start: bool = False
+    def expand(
+        self, text: str, images: Sequence[ProcessedImage], is_prefix: bool = False
     ) -> tuple[str, Callable[[int], int]]:
-        """With each marker replaced, and the way from a place in `text` to the same there."""
-        marks = list(self.marker_pattern.finditer(text))
-        pieces, done, ends, growths = [], 0, [], [0]
-        for mark, own in zip_longest(marks, seen[: len(marks)] if is_start else seen):
-            if not mark or not own or mark.lastgroup != own.kind:
+        """Returns the text with its markers expanded, and a map from old offsets to new ones."""
+        matches = list(self.marker_pattern.finditer(text))
+        parts, done, ends, shifts = [], 0, [], [0]
+        for match, image in zip_longest(matches, images[: len(matches)] if is_prefix else images):
+            if not match or not image or match.lastgroup != image.kind:
                 raise RowError(
-                    f"the row has {len(seen)} images and videos, but its text comes out with "
-                    f"{len(marks)} of the markers {' and '.join(self.viewer.markers.values())}. "
+                    f"the row has {len(images)} images and videos, but its rendered text has "
+                    f"{len(matches)} of the markers {' and '.join(self.vision.markers.values())}. "
                     "Give one for each, in order, and use a chat template that keeps them."
                 )
-            pieces += [text[done : mark.start()], own.form.text]
-            done = mark.end()
+            parts += [text[done : match.start()], image.layout.text]
+            done = match.end()
             ends.append(done)
-            growths.append(growths[-1] + len(own.form.text) - len(mark[0]))
-        return "".join(pieces) + text[done:], lambda at: at + growths[bisect_right(ends, at)]
+            shifts.append(shifts[-1] + len(image.layout.text) - len(match[0]))
+        return "".join(parts) + text[done:], lambda at: at + shifts[bisect_right(ends, at)]
 
     def locate(
-        self, examples: Sequence[Any], seen: Sequence[Sequence[ProcessedImage]], first_example: int
+        self,
+        examples: Sequence[Any],
+        images: Sequence[Sequence[ProcessedImage]],
+        first_example: int,
     ) -> list[ImageSpan]:
-        """Finds the pictures in each example's tokens, and takes the loss off them."""
+        """Finds each image's token range, and masks it out of the loss."""
         import numpy as np
 
         found = []
         for number, (tokens, labels) in enumerate(examples):
-            slots = np.flatnonzero(np.isin(tokens, self.viewer.placeholders)).tolist()
-            if len(slots) != (wanted := sum(own.form.slots for own in seen[number])):
+            positions = np.flatnonzero(np.isin(tokens, self.vision.placeholders)).tolist()
+            expected = sum(image.layout.num_placeholders for image in images[number])
+            if len(positions) != expected:
                 raise RowError(
-                    f"the row has {len(seen[number])} images and videos, which take {wanted} image "
-                    f"tokens, but its text has {len(slots)}. Give each one marker, and no others."
+                    f"the row has {len(images[number])} images and videos, which take {expected} "
+                    f"image tokens, but its text has {len(positions)}. Give each one marker, and "
+                    "no others."
                 )
             done = end = 0
-            for own in seen[number]:
-                first, done = max(slots[done] - own.form.lead, end), done + own.form.slots
+            for image in images[number]:
+                first = max(positions[done] - image.layout.leading, end)
+                done += image.layout.num_placeholders
                 end = min(
-                    slots[done - 1] + 1 + own.form.trail, *slots[done : done + 1], len(tokens)
+                    positions[done - 1] + 1 + image.layout.trailing,
+                    *positions[done : done + 1],
+                    len(tokens),
                 )
                 labels[first:end] = -100
-                found.append(ImageSpan(first_example + number, first, end, own))
+                found.append(ImageSpan(first_example + number, first, end, image))
         return found

@@ -1,4 +1,4 @@
-"""Turns the rows of DPO, KTO, GRPO and GKD into prompts and answers of token ids."""
+"""Tokenizes the rows of DPO, KTO, GRPO and GKD into prompts and completions."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.data.errors import LocatedRowError, RowError, RowReport, rows_notice, short_repr
+from burnish.data.errors import LocatedRowError, RowError, RowReport, count_notice, short_repr
 from burnish.data.formats import extra_columns, media
 from burnish.data.formats.convert import (
     CONTEXT,
@@ -25,23 +25,23 @@ from burnish.data.vision.processor import ImageSpan, VisionProcessor
 from burnish.errors import InputError
 
 Row = Mapping[str, Any]
-Parts = list[Any]  # A prompt, then its answers: all strings, or all lists of messages.
+Parts = list[Any]  # A prompt, then its completions: all strings, or all lists of messages.
 
-# Beside a pair or a label, a column of reasoning is the judge's.
-_OF_THE_PROMPT = frozenset(
+# In preference data, a reasoning column is the judge's rationale, so it is left out.
+_PROMPT_COLUMNS = frozenset(
     ["tools", "chat_template_kwargs", "is_alpaca", *EXTRA_COLUMNS, *extra_columns.AUDIO]
 ) - {*REASONING}
-_OF_AN_IMITATED_ANSWER = frozenset(["label", "kto_tag", *REASONING])
-_SENTENCE = 4  # words
-_TRIED_AT_ONCE = 64
-_UNPAIRED_AT_ONCE = 1000  # As in TRL, so that a seed gives its order of rows.
+_DISTILLED_COMPLETION_COLUMNS = frozenset(["label", "kto_tag", *REASONING])
+_MIN_PROMPT_WORDS = 4
+_VALIDATION_BLOCK = 64
+_UNPAIR_BLOCK = 1000  # As in TRL, so that a seed gives its order of rows.
 
 
 class PromptExample(NamedTuple):
     row: int
-    segments: list[NDArray[np.int32]]  # The prompt's tokens, then each answer's.
+    segments: list[NDArray[np.int32]]  # the prompt's tokens, then each completion's
     label: bool | None = None
-    pictures: Sequence[ImageSpan] = ()  # in the prompt
+    images: Sequence[ImageSpan] = ()  # in the prompt
 
 
 class EncodedPrompts(NamedTuple):
@@ -49,11 +49,11 @@ class EncodedPrompts(NamedTuple):
     examples: list[PromptExample]
     notices: list[str]
     stop_token_ids: list[int]
-    keeps_completions: bool = False  # A long row loses the start of its prompt instead.
-    viewer: VisionProcessor | None = None
+    keeps_completions: bool = False  # truncate the start of the prompt instead
+    vision: VisionProcessor | None = None
 
 
-def _each(rows: Rows, read: Callable[[Row], Any]) -> list[Any]:
+def _map_rows(rows: Rows, read: Callable[[Row], Any]) -> list[Any]:
     values = []
     for index, row in enumerate(rows.rows):
         try:
@@ -63,39 +63,41 @@ def _each(rows: Rows, read: Callable[[Row], Any]) -> list[Any]:
     return values
 
 
-def _standard(rows: Rows, how: EncodeOptions) -> Rows:
-    return replace(rows, rows=_each(rows, lambda row: standardize(row, None, how.ignore_columns)))
+def _standardize_rows(rows: Rows, options: EncodeOptions) -> Rows:
+    return replace(
+        rows, rows=_map_rows(rows, lambda row: standardize(row, None, options.ignore_columns))
+    )
 
 
-def without_bad_rows(rows: Rows, attempt: Callable[[Rows], Any], tally: RowReport) -> Rows:
-    """The rows that `attempt` takes. It is given a few at a time, after the first that it took."""
+def drop_bad_rows(rows: Rows, attempt: Callable[[Rows], Any], report: RowReport) -> Rows:
+    """The rows that `attempt` accepts. Each block follows a good row, which fixes the format."""
     good: list[int] = []
-    tally.rows += len(rows)
-    for first in range(0, len(rows), _TRIED_AT_ONCE):
-        block = list(range(first, min(first + _TRIED_AT_ONCE, len(rows))))
+    report.rows += len(rows)
+    for first in range(0, len(rows), _VALIDATION_BLOCK):
+        block = list(range(first, min(first + _VALIDATION_BLOCK, len(rows))))
         while block:
             try:
                 attempt(rows.take(good[:1] + block))
                 break
             except LocatedRowError as error:
-                bad = [i for i in block if rows.locations[i] == error.number]
+                bad = [i for i in block if rows.locations[i] == error.location]
                 if not bad:
                     raise
-                tally.skip(str(error))
+                report.skip(str(error))
                 block = [i for i in block if i not in bad]
         good += block
-    tally.require_some()
+    report.require_good_row()
     return rows.take(good)
 
 
 def _columns(row: Row, *names: str) -> Parts:
-    """Columns that must be of one kind, checked under their own names."""
+    """Reads columns that must be all strings or all lists of messages."""
     parts = []
     for name in names:
         if row.get(name) is None:
             raise RowError(
-                f"there is no {name!r}; found {describe_columns(row)}. Give {list(names)}, or say which "
-                "columns they are with dataset_columns."
+                f"there is no {name!r}; found {describe_columns(row)}. Give {list(names)}, or say "
+                "which columns they are with dataset_columns."
             )
         if isinstance(row[names[0]], str) or is_number(row[names[0]]):
             parts.append(as_string(row[name], f"{names[0]!r} is a string, but {name!r}"))
@@ -109,23 +111,26 @@ def _messages(turns: Any) -> list[Any]:
     return parse_messages({"messages": turns}, "messages", lambda _: None) if turns else []
 
 
-def _check_shared_start(row: Row, shared: str) -> None:
-    """Two answers may start with the same few words by chance, while the prompt is elsewhere."""
+def _check_implicit_prompt(row: Row, shared: str) -> None:
+    """Rejects a short common prefix that is likely chance, if another column may be the prompt."""
     for name, text in row.items() if "\n" not in shared else ():
         key = str(name).strip().lower()
         if key in EXTRA_COLUMNS or key.startswith(("chosen", "rejected")) or type(text) is not str:
             continue
-        if len(text) > len(shared) and len(text.split(None, _SENTENCE)) >= _SENTENCE:
+        if (
+            len(text) > len(shared)
+            and len(text.split(None, _MIN_PROMPT_WORDS)) >= _MIN_PROMPT_WORDS
+        ):
             raise RowError(
-                f"there is no 'prompt', and the answers share only {short_repr(shared)}. If the column "
-                f"{short_repr(name)} is the prompt, set dataset_columns to question={name}. Otherwise "
-                "name it in ignore_columns."
+                f"there is no 'prompt', and the completions share only {short_repr(shared)}. If "
+                f"the column {short_repr(name)} is the prompt, set dataset_columns to "
+                f"question={name}. Otherwise name it in ignore_columns."
             )
 
 
 def _pair(row: Row) -> Parts:
     prompt = row.get("prompt")
-    # Some data sets repeat a chat's first message as a string.
+    # Some datasets repeat a chat's first message as a string.
     if prompt is not None and not (isinstance(prompt, str) and isinstance(row.get("chosen"), list)):
         return _columns(row, "prompt", "chosen", "rejected")
     chosen, rejected = _columns(row, "chosen", "rejected")
@@ -134,7 +139,7 @@ def _pair(row: Row) -> Parts:
     cut = last if cut is None else cut - (cut > 0 and chosen[cut - 1] == " ")
     shared = chosen[:cut]
     if isinstance(shared, str):
-        _check_shared_start(row, shared)
+        _check_implicit_prompt(row, shared)
     elif prompt and not any(m["role"] == "user" for m in _messages(shared)):
         shared = [*shared, {"role": "user", "content": prompt}]
     elif not shared:
@@ -159,12 +164,12 @@ def _last_message(row: Row) -> Parts:
         raise RowError(f"{name!r} has no prompt before its last message. Give two or more.")
     if (role := parse_messages(row, name, lambda _: None)[-1]["role"]) != "assistant":
         raise RowError(
-            f"the last message, the answer, has the role {short_repr(role)}. End on a reply."
+            f"the last message has the role {short_repr(role)}. End with an assistant message."
         )
     return [messages[:-1], messages[-1:]]
 
 
-def _answered(row: Row) -> Parts:
+def _prompt_and_completion(row: Row) -> Parts:
     is_chat = row.get("messages") is not None and row.get("prompt") is None
     return _last_message(row) if is_chat else _columns(row, "prompt", "completion")
 
@@ -177,8 +182,8 @@ def _prompt(row: Row) -> Any:
     return _last_message(row)[0] if messages[-1]["role"] == "assistant" else row["messages"]
 
 
-def _beside(row: Row, parts: Parts, names: frozenset[str]) -> dict[str, Any]:
-    """What the encoder reads of a row, besides its prompt and an answer."""
+def _extra_columns(row: Row, parts: Parts, names: frozenset[str]) -> dict[str, Any]:
+    """The columns that the encoder needs besides the prompt and a completion."""
     kept = {name: value for name, value in row.items() if name in names or media.is_media_key(name)}
     if isinstance(parts[0], str):
         kept.pop("is_alpaca", None)
@@ -191,108 +196,113 @@ def _encode(
     rows: Rows,
     parts: list[Parts],
     tokenizer: Any,
-    how: EncodeOptions,
-    names: frozenset[str] = _OF_THE_PROMPT,
+    options: EncodeOptions,
+    names: frozenset[str] = _PROMPT_COLUMNS,
 ) -> EncodedPrompts:
-    """Each answer is encoded after its prompt. The prompt is the tokens that all of them keep."""
+    """Tokenizes each completion after its prompt. The prompt is the prefix that all share."""
     for i, part in enumerate(parts):
         if isinstance(part[0], str) != isinstance(parts[0][0], str):
             mixed = RowError("rows mix text and messages. Give one kind only.")
             raise LocatedRowError.of(mixed, rows.location(i), rows.locations[i])
-    how, sides = replace(how, whole_answers=True, skip_bad_rows=False), []
-    others = [_beside(row, part, names) for row, part in zip(rows.rows, parts, strict=True)]
+    options, sides = replace(options, whole_completion=True, skip_bad_rows=False), []
+    others = [_extra_columns(row, part, names) for row, part in zip(rows.rows, parts, strict=True)]
     for side in range(1, len(parts[0])):
         joined = [
             row | {"prompt": part[0], "completion": part[side]}
             for row, part in zip(others, parts, strict=True)
         ]
-        sides.append(encode(replace(rows, rows=joined), tokenizer, how))
-    examples, pictures = [], [[list[ImageSpan]() for _ in sides] for _ in rows.rows]
+        sides.append(encode(replace(rows, rows=joined), tokenizer, options))
+    examples, images = [], [[list[ImageSpan]() for _ in sides] for _ in rows.rows]
     for number, encoded in enumerate(sides):
-        for shown in encoded.pictures:
-            pictures[shown.example][number].append(shown)
-    for i, own in enumerate(pictures):
+        for image in encoded.images:
+            images[image.example][number].append(image)
+    for i, side_images in enumerate(images):
         spans = [(side, slice(*side.offsets[i : i + 2])) for side in sides]
         cut = min(np.count_nonzero(side.labels[span] < 0) for side, span in spans)
-        whole = [side.tokens[span] for side, span in spans]
-        runs = whole if how.prompt_only else [whole[0][:cut], *(ids[cut:] for ids in whole)]
-        if any(side != own[0] or (side and side[-1].end > len(runs[0])) for side in own):
-            misplaced = RowError("an answer has an image or a video. Move it to the prompt.")
+        full = [side.tokens[span] for side, span in spans]
+        segments = full if options.prompt_only else [full[0][:cut], *(ids[cut:] for ids in full)]
+        if any(
+            side != side_images[0] or (side and side[-1].end > len(segments[0]))
+            for side in side_images
+        ):
+            misplaced = RowError("a completion has an image or a video. Move it to the prompt.")
             raise LocatedRowError.of(misplaced, rows.location(i), rows.locations[i])
-        examples.append(PromptExample(i, runs, None, own[0]))
+        examples.append(PromptExample(i, segments, None, side_images[0]))
     notices = dict.fromkeys(notice for side in sides for notice in side.notices)
     stops = dict.fromkeys(stop for side in sides for stop in side.stop_token_ids)
-    return EncodedPrompts(rows, examples, list(notices), list(stops), viewer=how.viewer)
+    return EncodedPrompts(rows, examples, list(notices), list(stops), vision=options.vision)
 
 
-def _notify(data: EncodedPrompts, hit: list[int], what: str) -> None:
-    if hit:
-        data.notices.append(rows_notice(len(hit), len(data.rows), data.rows.location(hit[0]), what))
+def _notify(data: EncodedPrompts, affected: list[int], what: str) -> None:
+    if affected:
+        data.notices.append(
+            count_notice(len(affected), len(data.rows), data.rows.location(affected[0]), what)
+        )
 
 
-def encode_preference_pairs(rows: Rows, tokenizer: Any, how: EncodeOptions) -> EncodedPrompts:
-    """DPO: a prompt, its chosen answer and its rejected one."""
-    rows = _standard(rows, how)
-    return _encode(rows, _each(rows, _pair), tokenizer, how)
+def encode_preference_pairs(rows: Rows, tokenizer: Any, options: EncodeOptions) -> EncodedPrompts:
+    """DPO: a prompt with a chosen and a rejected completion."""
+    rows = _standardize_rows(rows, options)
+    return _encode(rows, _map_rows(rows, _pair), tokenizer, options)
 
 
-def encode_unpaired(rows: Rows, tokenizer: Any, how: EncodeOptions) -> EncodedPrompts:
-    """KTO: a prompt, an answer and a label. A pair gives two examples."""
-    if (rows := _standard(rows, how)).rows[0].get("chosen") is None:
-        parts = _each(rows, _answered)
-        labels = _each(rows, _label)
-        data = _encode(rows, parts, tokenizer, how, _OF_THE_PROMPT | {REASONING[0]})
+def encode_unpaired(rows: Rows, tokenizer: Any, options: EncodeOptions) -> EncodedPrompts:
+    """KTO: a prompt, a completion and a label. A preference pair gives two examples."""
+    if (rows := _standardize_rows(rows, options)).rows[0].get("chosen") is None:
+        parts = _map_rows(rows, _prompt_and_completion)
+        labels = _map_rows(rows, _label)
+        data = _encode(rows, parts, tokenizer, options, _PROMPT_COLUMNS | {REASONING[0]})
         return data._replace(examples=[e._replace(label=labels[e.row]) for e in data.examples])
-    parts = _each(rows, _pair)
-    good, bad = (_encode(rows, [[p[0], p[i]] for p in parts], tokenizer, how) for i in (1, 2))
+    parts = _map_rows(rows, _pair)
+    good, bad = (_encode(rows, [[p[0], p[i]] for p in parts], tokenizer, options) for i in (1, 2))
     data = good._replace(examples=[], notices=list(dict.fromkeys(good.notices + bad.notices)))
-    for first in range(0, len(rows), _UNPAIRED_AT_ONCE):
+    for first in range(0, len(rows), _UNPAIR_BLOCK):
         for side, label in ((good, True), (bad, False)):
-            for example in side.examples[first : first + _UNPAIRED_AT_ONCE]:
+            for example in side.examples[first : first + _UNPAIR_BLOCK]:
                 if parts[example.row][1] != parts[example.row][2]:
                     data.examples.append(example._replace(label=label))
     same = [i for i, part in enumerate(parts) if part[1] == part[2]]
-    _notify(data, same, "dropped, as the two answers are identical. Make them differ.")
+    _notify(data, same, "dropped, as the two completions are identical. Make them differ.")
     if not data.examples:
         raise InputError(f"no row can be trained on. {data.notices[-1]}")
     return data
 
 
 def _with_variables(row: Row, variables: Any) -> Row:
-    own = parse_structured(row.get("chat_template_kwargs"), "'chat_template_kwargs'") or {}
-    both = {**(variables or {}), **own} if isinstance(own, dict) else own
+    row_kwargs = parse_structured(row.get("chat_template_kwargs"), "'chat_template_kwargs'") or {}
+    both = {**(variables or {}), **row_kwargs} if isinstance(row_kwargs, dict) else row_kwargs
     return {**row, "chat_template_kwargs": both} if both else row
 
 
-def _as_read(row: Row, prompt: Any) -> Any:
+def _prompt_for_rewards(row: Row, prompt: Any) -> Any:
     """The prompt with the columns that were added to it, so that rewards see what the model saw."""
-    said: list[str] = []
+    notices: list[str] = []
     if EXTRA_COLUMNS.isdisjoint(row):
         return prompt
     if isinstance(prompt, str):
-        return extra_columns.text_prefix(row, prompt, "", None, said.append) + prompt
-    extra_columns.add_to_chat(chat := Chat(_messages(prompt)), row, said.append)
-    return chat.messages if said else prompt
+        return extra_columns.text_prefix(row, prompt, "", None, notices.append) + prompt
+    extra_columns.add_to_chat(chat := Chat(_messages(prompt)), row, notices.append)
+    return chat.messages if notices else prompt
 
 
 def encode_prompts(
     rows: Rows,
     tokenizer: Any,
-    how: EncodeOptions,
+    options: EncodeOptions,
     variables: Any,
     reward_columns: Collection[str] = (),
 ) -> EncodedPrompts:
-    """GRPO: a prompt. Rows gain each other's columns, for the rewards.
+    """GRPO: prompts only. Every row gets all columns, for the reward functions.
 
-    A column that a reward reads may hold the answer, so it is never added to the prompt.
+    A column that a reward function reads may hold the answer, so it is never added to the prompt.
     """
     reply = [{"role": "assistant", "content": "."}]
-    read = _standard(rows, how)
-    read = replace(read, rows=_each(read, lambda row: _with_variables(row, variables)))
-    parts = [[p, "." if isinstance(p, str) else reply] for p in _each(read, _prompt)]
+    read = _standardize_rows(rows, options)
+    read = replace(read, rows=_map_rows(read, lambda row: _with_variables(row, variables)))
+    parts = [[p, "." if isinstance(p, str) else reply] for p in _map_rows(read, _prompt)]
     withheld = {*QUESTION, *CONTEXT} & {name.lower() for name in reward_columns}
-    shown = _OF_THE_PROMPT - withheld
-    data = _encode(read, parts, tokenizer, replace(how, prompt_only=True), shown)
+    visible = _PROMPT_COLUMNS - withheld
+    data = _encode(read, parts, tokenizer, replace(options, prompt_only=True), visible)
     for name in sorted(withheld):
         unseen = [
             i
@@ -302,31 +312,31 @@ def encode_prompts(
         what = f"a reward reads the column {name!r}, so it was not added to the prompt. If the"
         _notify(data, unseen, f"{what} model should see it, write it there.")
     names = dict.fromkeys(name for row in rows.rows for name in row)
-    whole = [
+    full = [
         {str(name): given.get(name) for name in names}
-        | {"prompt": _as_read({k: v for k, v in row.items() if k in shown}, part[0])}
+        | {"prompt": _prompt_for_rewards({k: v for k, v in row.items() if k in visible}, part[0])}
         for given, row, part in zip(rows.rows, read.rows, parts, strict=True)
     ]
-    return data._replace(rows=replace(rows, rows=whole))
+    return data._replace(rows=replace(rows, rows=full))
 
 
 def encode_last_messages(
-    rows: Rows, tokenizer: Any, how: EncodeOptions, max_length: int
+    rows: Rows, tokenizer: Any, options: EncodeOptions, max_length: int
 ) -> EncodedPrompts:
     """GKD: a chat and its last message."""
-    rows, names = _standard(rows, how), _OF_THE_PROMPT | _OF_AN_IMITATED_ANSWER
-    data = _encode(rows, _each(rows, _last_message), tokenizer, how, names)
+    rows, names = _standardize_rows(rows, options), _PROMPT_COLUMNS | _DISTILLED_COMPLETION_COLUMNS
+    data = _encode(rows, _map_rows(rows, _last_message), tokenizer, options, names)
     return truncate_prompts(data._replace(keeps_completions=True), max_length)
 
 
 def truncate_prompts(data: EncodedPrompts, max_length: int) -> EncodedPrompts:
-    """Cuts the start off each long row whose answer then fits."""
+    """Left-truncates the prompt of each overlong example whose completion then fits."""
     cut = []
     for example in data.examples:
-        prompt, answer = example.segments
-        if 0 < (room := max_length - len(answer)) < len(prompt) and not example.pictures:
+        prompt, completion = example.segments
+        if 0 < (room := max_length - len(completion)) < len(prompt) and not example.images:
             example.segments[0] = prompt[-room:]
             cut.append(example.row)
-    what = f"the prompt lost its start, so that the answer fits in {max_length} tokens."
+    what = f"the prompt was left-truncated, so that the completion fits in {max_length} tokens."
     _notify(data, cut, f"{what} Shorten the row, or raise max_length if the model can read more.")
     return data

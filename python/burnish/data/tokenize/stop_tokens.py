@@ -1,4 +1,4 @@
-"""Finds the tokens at which a template's replies end, so that each reply can teach one."""
+"""Finds the tokens that end a template's replies, so that every reply trains a stop token."""
 
 import re
 from typing import NamedTuple
@@ -15,10 +15,10 @@ class TurnEnding(NamedTuple):
     """How a template ends one kind of reply: a plain one, or a tool call."""
 
     stop_tokens: list[str]
-    to_append: str  # after the chat's last message, where the template prints none
-    ends_earlier: bool  # whether a token comes between the reply and the next message
-    # What it prints for the stop token after an earlier reply, if generation cannot stop at that.
-    stand_in: str = ""
+    to_append: str  # after the last message, if the template prints no stop token there
+    ends_mid_chat: bool  # whether a token separates the reply from the next message
+    # The token that ends earlier replies, if generation cannot stop at it (gpt-oss's <|end|>).
+    mid_chat_token: str = ""
 
 
 def find_ending(
@@ -26,49 +26,54 @@ def find_ending(
     before: list[Message],
     reply: Message,
     control: re.Pattern[str],
-    inner: str,
+    after_reasoning: str,
     eos: str | None,
 ) -> TurnEnding | None:
-    """Tries such a reply as the last message, which is how it is generated, and before another.
+    """Renders such a reply both as the last message, as in generation, and before another.
 
-    `inner` is what the template prints between reasoning and answer, where nothing may stop.
+    `after_reasoning` is what the template prints between reasoning and content. Its tokens cannot
+    be stop tokens.
     """
 
-    def shown(*more: Message) -> str:
+    def try_render(*more: Message) -> str:
         try:
             return render([*before, *more]).rstrip()
         except RowError:
-            return ""  # The template refuses this part of the chat.
+            return ""  # The template rejects this prefix of the chat.
 
     plain: Message = {"role": "assistant", "content": PROBE_REPLY}
-    _, is_shown, tail = shown(plain).rpartition(PROBE_REPLY)
-    last = [token for token in control.findall(tail if is_shown else "") if token not in inner][:1]
+    _, is_rendered, tail = try_render(plain).rpartition(PROBE_REPLY)
+    last = [
+        token
+        for token in control.findall(tail if is_rendered else "")
+        if token not in after_reasoning
+    ][:1]
     if calls := reply.get("tool_calls"):
-        text = shown(reply)
-        longer = shown(
+        text = try_render(reply)
+        longer = try_render(
             reply, {"role": "tool", "content": _NEXT, "tool_call_id": calls[0].get("id")}
         )
         between = longer[len(text) :] if longer.startswith(text) else ""
     else:
-        text = is_shown
-        longer = shown(plain, {"role": "user", "content": _NEXT})
+        text = is_rendered
+        longer = try_render(plain, {"role": "user", "content": _NEXT})
         between = longer.rpartition(PROBE_REPLY)[2]
     if not text:
         return None
     following = control.findall(between.partition(_NEXT)[0])[:1]
-    # Where a plain reply is left open, the tag that closes one call of several is no end either.
+    # If plain replies have no end token, a tag that closes one of several calls is not one either.
     if calls and (last or not following):
         last = [token for token in control.findall(text)[-1:] if text.endswith(token)]
     if calls and last:
         return TurnEnding(last, "", True)
-    ends_earlier = bool(following) or not longer
+    ends_mid_chat = bool(following) or not longer
     if not last:
         stops = following or [token for token in (eos,) if token]
-        return TurnEnding(stops, "".join(stops), ends_earlier)
+        return TurnEnding(stops, "".join(stops), ends_mid_chat)
     # An earlier reply may end with another token than the last does.
     is_other = following and between.startswith(following[0])
     if not is_other or last[0] in between.partition(_NEXT)[0]:
-        return TurnEnding(last, "", ends_earlier)
-    if following[0] in inner:
-        return TurnEnding(last, "", ends_earlier, stand_in=following[0])
-    return TurnEnding(last + following, "", ends_earlier)
+        return TurnEnding(last, "", ends_mid_chat)
+    if following[0] in after_reasoning:
+        return TurnEnding(last, "", ends_mid_chat, mid_chat_token=following[0])
+    return TurnEnding(last + following, "", ends_mid_chat)

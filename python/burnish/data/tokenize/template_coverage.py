@@ -1,8 +1,8 @@
-"""Finds the parts of a chat that its template leaves out.
+"""Finds the parts of a chat that its template drops.
 
-A copy of the chat is rendered with a numbered mark on each part. One pass over that text then shows
-which are missing, however the template trims, quotes or reorders them, and no part can seem to be
-there by chance.
+A copy of the chat is rendered with a numbered marker in each part. One scan of the output shows
+which are missing, however the template trims, quotes or reorders them, and no part can match by
+coincidence.
 """
 
 import re
@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from burnish.data.formats.convert import REASONING
 from burnish.data.formats.messages import Chat, Message
 
-# Digits survive every change of case and every kind of quoting.
+# Digits survive case changes and any quoting.
 _PREFIX = "90461827"
 _MARK = re.compile(_PREFIX + r"(\d{9})")
-_MAX_OUTLINES = 10_000
-_OWN_KEYS = {"tools": "tools", "functions": "tools", "function_calls": "call"}
+_MAX_SIGNATURES = 10_000
+_TOOL_KEYS = {"tools": "tools", "functions": "tools", "function_calls": "call"}
 
 
 class ChatPart(NamedTuple):
@@ -42,10 +42,12 @@ class _Marker:
         return f"{self.mark(part)}{text.strip()} {self.mark(part)}"
 
     def reply(self, text: str, number: int) -> str:
-        """Templates cut a reply at its tags, so each piece is a part. The last is the answer."""
-        *pieces, answer = self.tags.split(text)
-        pieces[::2] = [self.text(piece, ChatPart(number, "reasoning")) for piece in pieces[::2]]
-        return "".join(pieces) + str(self.text(answer, ChatPart(number, "content")))
+        """Templates split replies at tags, so each section is marked. The last is the content."""
+        *sections, content = self.tags.split(text)
+        sections[::2] = [
+            self.text(section, ChatPart(number, "reasoning")) for section in sections[::2]
+        ]
+        return "".join(sections) + str(self.text(content, ChatPart(number, "content")))
 
     def arguments(self, value: Any, part: ChatPart) -> Any:
         if isinstance(value, dict):
@@ -55,7 +57,7 @@ class _Marker:
         return self.text(value, part)
 
     def function(self, given: Any, part: ChatPart) -> Any:
-        """A call or a definition, bare or under 'function'."""
+        """Marks a tool call or definition, which may be nested under 'function'."""
         if not isinstance(given, dict):
             return given
         if isinstance(given.get("function"), dict):
@@ -78,14 +80,15 @@ class _Marker:
 
     def content(self, content: Any, number: int, is_reply: bool) -> Any:
         if isinstance(content, str):
-            part = ChatPart(number, "content")
-            return self.reply(content, number) if is_reply else self.text(content, part)
+            if is_reply:
+                return self.reply(content, number)
+            return self.text(content, ChatPart(number, "content"))
         parts = [dict(part) for part in content]
-        for own in parts:
-            if isinstance(own.get("text"), str):
-                own["text"] = self.content(own["text"], number, is_reply)
-            elif "thinking" in own:
-                own["thinking"] = self.text(own["thinking"], ChatPart(number, "reasoning"))
+        for part in parts:
+            if isinstance(part.get("text"), str):
+                part["text"] = self.content(part["text"], number, is_reply)
+            elif "thinking" in part:
+                part["thinking"] = self.text(part["thinking"], ChatPart(number, "reasoning"))
         return parts
 
     def message(self, message: Message, number: int) -> Message:
@@ -94,13 +97,13 @@ class _Marker:
         for key, value in message.items():
             if key in REASONING and is_reply:
                 marked[key] = self.text(value, ChatPart(number, "reasoning"))
-            elif key == "tool_calls" or key in _OWN_KEYS:
-                marked[key] = self.functions(value, ChatPart(number, _OWN_KEYS.get(key, "call")))
+            elif key == "tool_calls" or key in _TOOL_KEYS:
+                marked[key] = self.functions(value, ChatPart(number, _TOOL_KEYS.get(key, "call")))
         return marked
 
 
-def _outline(chat: Chat, text: str) -> tuple[str, ...] | None:
-    """The roles of a chat of plain messages that are all in `text`, in order."""
+def _role_signature(chat: Chat, text: str) -> tuple[str, ...] | None:
+    """The chat's roles, if all its messages are plain and occur in `text` in order."""
     if chat.variables["tools"]:
         return None
     at, roles = 0, [repr(chat.variables)]
@@ -121,28 +124,29 @@ class CoverageChecker:
     ) -> None:
         self._render = render
         self._tags = re.compile(f"(</?think>|{special.pattern})")
-        self._complete: set[tuple[str, ...]] = set()  # Most chats then need no second rendering.
+        # Signatures known to render completely, which spares most chats the second rendering.
+        self._complete: set[tuple[str, ...]] = set()
 
     def missing(self, chat: Chat, text: str) -> list[ChatPart]:
-        """What `text`, the rendered chat, lacks."""
-        if (outline := _outline(chat, text)) in self._complete:
+        """The parts that are missing from `text`, the rendered chat."""
+        if (signature := _role_signature(chat, text)) in self._complete:
             return []
         marker = _Marker(self._tags)
         tools = marker.functions(chat.variables["tools"], ChatPart(-1, "tools"))
         messages = [marker.message(message, i) for i, message in enumerate(chat.messages)]
         marked = self._render(replace(chat, variables=chat.variables | {"tools": tools}), messages)
-        places: dict[int, int] = {}
+        offsets: dict[int, int] = {}
         for found in _MARK.finditer(marked):
-            places.setdefault(int(found[1]), found.start())
+            offsets.setdefault(int(found[1]), found.start())
         first = 0 if messages[0]["role"] == "system" else -1
-        shown = [(part, places[n]) for n, part in enumerate(marker.parts) if n in places]
-        instructed = max((at for part, at in shown if part.message <= first), default=0)
-        missing = [part for n, part in enumerate(marker.parts) if n not in places] + [
+        present = [(part, offsets[n]) for n, part in enumerate(marker.parts) if n in offsets]
+        instructions_end = max((at for part, at in present if part.message <= first), default=0)
+        missing = [part for n, part in enumerate(marker.parts) if n not in offsets] + [
             ChatPart(part.message, "instructions")
-            for part, at in shown
-            if at < instructed and part.message >= 0
+            for part, at in present
+            if at < instructions_end and part.message >= 0
             if messages[part.message]["role"] == "assistant"
         ]
-        if outline and not missing and len(self._complete) < _MAX_OUTLINES:
-            self._complete.add(outline)
+        if signature and not missing and len(self._complete) < _MAX_SIGNATURES:
+            self._complete.add(signature)
         return list(dict.fromkeys(missing))

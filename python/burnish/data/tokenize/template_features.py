@@ -1,4 +1,4 @@
-"""Finds out what a chat template takes and prints, by rendering small chats with it."""
+"""Detects what a chat template accepts and prints, by rendering small probe chats."""
 
 import re
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from burnish.data.formats.messages import Message, as_parts
 
 PROBE_REPLY = "BurnishReply"
 PROBE_PART = {"type": "text", "text": PROBE_REPLY}
-# The variables with which templates turn reasoning on.
+# Template variables that enable reasoning.
 THINKING_SWITCHES: dict[str, Any] = {
     "enable_thinking": True,
     "thinking": True,
@@ -27,22 +27,22 @@ _CALL_ID = "burnish00"  # Mistral's templates want nine characters.
 
 
 class Reasoning(NamedTuple):
-    """How a template takes a reply's reasoning."""
+    """How a template expects a reply's reasoning."""
 
-    form: str  # a message's key, "part" of its content, or "inline" between <think> tags
-    variables: dict[str, Any]  # under which such a reply is generated
+    form: str  # a message key, a content "part", or "inline" in <think> tags
+    variables: dict[str, Any]  # those that enable it
 
 
-def with_reasoning(reply: Message, thought: str, form: str) -> Message:
+def with_reasoning(reply: Message, reasoning: str, form: str) -> Message:
     content = reply["content"]
     if form in REASONING:
-        return {**reply, form: thought}
+        return {**reply, form: reasoning}
     if form == "part":
         parts = as_parts(content) if content else []
-        return {**reply, "content": [{"type": "thinking", "thinking": thought}, *parts]}
-    block = f"<think>\n{thought.strip()}\n</think>\n\n"
-    whole = block + content if isinstance(content, str) else as_parts(block) + content
-    return {**reply, "content": whole}
+        return {**reply, "content": [{"type": "thinking", "thinking": reasoning}, *parts]}
+    block = f"<think>\n{reasoning.strip()}\n</think>\n\n"
+    combined = block + content if isinstance(content, str) else as_parts(block) + content
+    return {**reply, "content": combined}
 
 
 def with_system_in_last_question(messages: list[Message]) -> list[Message]:
@@ -61,26 +61,26 @@ def _call(arguments: Any) -> Message:
 
 
 class TemplateFeatures:
-    """Each is found when it is first needed."""
+    """Each feature is probed on first use."""
 
     def __init__(self, template: str, apply: Callable[..., str]) -> None:
         """`apply` takes messages and the template's variables."""
         self.template, self._apply = template, apply
 
-    def shown(self, messages: list[Message], **variables: Any) -> str:
-        """The text, which is empty if the template refuses the chat."""
+    def try_render(self, messages: list[Message], **variables: Any) -> str:
+        """The rendered text, or an empty string if the template rejects the chat."""
         try:
             return self._apply(messages, **variables)
         except RowError:
             return ""
 
-    def _chat(self, *messages: Message, **variables: Any) -> str:
+    def _render_chat(self, *messages: Message, **variables: Any) -> str:
         turns = [{**m, "content": as_parts(m["content"])} for m in messages]
-        return self.shown(turns if self.needs_parts else list(messages), **variables)
+        return self.try_render(turns if self.needs_parts else list(messages), **variables)
 
     @cached_property
     def takes_parts(self) -> bool:
-        text = self.shown([{"role": "user", "content": [PROBE_PART]}])
+        text = self.try_render([{"role": "user", "content": [PROBE_PART]}])
         return (
             PROBE_REPLY in text
             and f"'{PROBE_REPLY}'" not in text
@@ -89,29 +89,29 @@ class TemplateFeatures:
 
     @cached_property
     def needs_parts(self) -> bool:
-        return _QUESTION not in self.shown([_USER]) and self.takes_parts
+        return _QUESTION not in self.try_render([_USER]) and self.takes_parts
 
     @cached_property
     def takes_arguments_as_text(self) -> bool:
-        """Such a template fails on an object, or prints it as Python does."""
-        text = self._chat(_USER, _call({"key": PROBE_REPLY}))
+        """Whether tool arguments must be JSON text, as a dict would fail or print as Python."""
+        text = self._render_chat(_USER, _call({"key": PROBE_REPLY}))
         if PROBE_REPLY in text and f"'key': '{PROBE_REPLY}'" not in text:
             return False
         arguments = f'{{"key": "{PROBE_REPLY}"}}'
-        return arguments in self._chat(_USER, _call(arguments))
+        return arguments in self._render_chat(_USER, _call(arguments))
 
     @cached_property
     def moves_system(self) -> bool:
-        """Whether it prints the system message in the last question, and only until the reply."""
-        if _RULE in self._chat(_SYSTEM, _USER, _ASSISTANT):
+        """Whether it moves the system message to the last user turn, but only in a prompt."""
+        if _RULE in self._render_chat(_SYSTEM, _USER, _ASSISTANT):
             return False
-        prompt = self._chat(_SYSTEM, _USER, add_generation_prompt=True)
+        prompt = self._render_chat(_SYSTEM, _USER, add_generation_prompt=True)
         moved = with_system_in_last_question([_SYSTEM, _USER])
-        return _RULE in prompt and prompt == self._chat(*moved, add_generation_prompt=True)
+        return _RULE in prompt and prompt == self._render_chat(*moved, add_generation_prompt=True)
 
     @cached_property
     def reasoning(self) -> Reasoning | None:
-        """None if the template knows nothing of reasoning."""
+        """None if the template does not support reasoning."""
         switches = {
             name: value
             for name, value in THINKING_SWITCHES.items()
@@ -120,56 +120,63 @@ class TemplateFeatures:
         found = []
         for form, variables in product((*REASONING, "part"), ({}, switches)):
             reply = with_reasoning(_ASSISTANT, _THOUGHT, form)
-            text = self._chat(_USER, reply, **variables)
+            text = self._render_chat(_USER, reply, **variables)
             if _THOUGHT in text and not re.search(f"""['"]{_THOUGHT}['"]""", text):
                 found.append(Reasoning(form, variables))
-                if text.startswith(self._chat(_USER, add_generation_prompt=True, **variables)):
+                if text.startswith(
+                    self._render_chat(_USER, add_generation_prompt=True, **variables)
+                ):
                     return found[-1]
         if found or "think>" not in self.template:
             return found[0] if found else None
         return Reasoning("inline", switches)
 
-    def _reasoned(self, form: str) -> str:
-        """A reply with reasoning, and its header."""
+    def _render_reasoning(self, form: str) -> str:
+        """Renders a reply that has reasoning, including its role header."""
         variables = self.reasoning.variables if self.reasoning else {}
-        text = self._chat(_USER, with_reasoning(_ASSISTANT, _THOUGHT, form), **variables)
+        text = self._render_chat(_USER, with_reasoning(_ASSISTANT, _THOUGHT, form), **variables)
         return text.partition(_QUESTION)[2]
 
     @cached_property
     def after_reasoning(self) -> str:
-        """What it prints between a reply's reasoning and its answer."""
+        """What it prints between a reply's reasoning and its content."""
         if not self.reasoning:
             return ""
-        return self._reasoned(self.reasoning.form).partition(_THOUGHT)[2].partition(PROBE_REPLY)[0]
+        return (
+            self._render_reasoning(self.reasoning.form)
+            .partition(_THOUGHT)[2]
+            .partition(PROBE_REPLY)[0]
+        )
 
     @cached_property
     def reads_inline_reasoning(self) -> bool:
-        """Otherwise it takes <think> tags in a reply for part of the answer."""
-        turn = self._reasoned("inline")
+        """Whether it parses <think> tags in a reply, rather than treating them as content."""
+        turn = self._render_reasoning("inline")
         return "</think>" in self.template and turn.count("<think>") == turn.count("</think>") <= 1
 
     @cached_property
     def opens_think(self) -> bool:
         """Whether it prints <think> itself before a reply that has reasoning inline."""
-        return self._reasoned("inline").count("<think>") > 1
+        return self._render_reasoning("inline").count("<think>") > 1
 
     @cached_property
     def think_opener(self) -> str:
-        """The <think> tag and its white space, if the generation prompt ends with them."""
+        """The <think> tag and its whitespace, if the generation prompt ends with them."""
         variables = self.reasoning.variables if self.reasoning else {}
-        prompt = self._chat(_USER, add_generation_prompt=True, **variables)
+        prompt = self._render_chat(_USER, add_generation_prompt=True, **variables)
         found = re.search(r"<think>\s*\Z", prompt)
         return found[0] if found else ""
 
     def turn_markers(self, added: re.Pattern[str], special: re.Pattern[str]) -> set[str]:
-        """The tokens that open and close turns. Those within a reply, as around a call, are not."""
+        """The tokens that open and close turns, but not those inside a reply, as around a call."""
         result = {"role": "tool", "content": _RULE, "tool_call_id": _CALL_ID, "name": "burnish"}
         call = _call("{}" if self.takes_arguments_as_text else {})
-        called, answered = self._chat(_USER, call).rstrip(), self._chat(_USER, call, result)
-        between = self._chat(_USER, _ASSISTANT, _USER, _ASSISTANT).partition(_QUESTION)[2]
+        called = self._render_chat(_USER, call).rstrip()
+        with_result = self._render_chat(_USER, call, result)
+        between = self._render_chat(_USER, _ASSISTANT, _USER, _ASSISTANT).partition(_QUESTION)[2]
         return {
             *added.findall(between),
-            *special.findall(self._chat(_SYSTEM, _USER, _ASSISTANT)),
+            *special.findall(self._render_chat(_SYSTEM, _USER, _ASSISTANT)),
             *(token for token in special.findall(called)[-1:] if called.endswith(token)),
-            *special.findall(answered[len(called) :] if answered.startswith(called) else ""),
+            *special.findall(with_result[len(called) :] if with_result.startswith(called) else ""),
         } - {"<think>", "</think>"}

@@ -1,8 +1,8 @@
-"""Bounds the work of a chat template, which is a program that comes with a model.
+"""Bounds the work of a chat template, which is untrusted code that ships with a model.
 
-Jinja's sandbox stops no loop. So the template is compiled with a counter in each loop, macro and
-operation on text. Work is counted, and not timed, so the verdict is the same on any machine and in
-any thread or process.
+Jinja's sandbox does not limit loops, so the template is compiled with a counter in each loop, macro
+and string operation. Work is counted rather than timed, so the outcome is the same on any machine,
+thread or process.
 """
 
 import re
@@ -16,8 +16,8 @@ from typing import Any
 from burnish.errors import InputError
 
 MAX_TEMPLATE_SIZE = 500_000  # characters
-# A step is one node of the template that runs, or CHARS_PER_STEP characters that it handles.
-# Some published templates look at every later message for each one, hence the large share.
+# A step is one executed template node, or CHARS_PER_STEP processed characters. The allowance per
+# message is large because some published templates are quadratic in the number of messages.
 MAX_STEPS, STEPS_PER_MESSAGE, STEPS_PER_CHAR = 10_000_000, 100_000, 20
 MAX_TEXT, TEXT_PER_CHAR = 1_000_000, 16
 CHARS_PER_STEP = 16
@@ -38,10 +38,10 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class TemplateLimitError(InputError):
-    """It ends the run even under skip_bad_rows, as each further row might cost as much."""
+    """Fatal even with skip_bad_rows, since every further row might cost as much."""
 
 
-def _too_much(what: str) -> TemplateLimitError:
+def _limit_error(what: str) -> TemplateLimitError:
     return TemplateLimitError(
         f"the chat template {what}. Look in it for nested loops, recursion or repeated text, and "
         "give another with chat_template_path. If the chat has thousands of turns, split it."
@@ -57,7 +57,7 @@ def _chars(value: Any) -> int:
 
 
 class _Budget:
-    """The limits grow with the chat, which is measured only once their fixed part is used up."""
+    """The limits scale with the chat, which is measured only once the base allowance runs out."""
 
     def __init__(self, messages: Any, variables: Mapping[str, Any]) -> None:
         self.steps, self.text = MAX_STEPS, MAX_TEXT
@@ -75,47 +75,47 @@ class _Budget:
         chat = f"for a chat of {self.chars:,} characters"
         if self.steps < 0:
             limit = MAX_STEPS + self.more_steps
-            raise _too_much(f"takes more than its limit of {limit:,} steps {chat}")
+            raise _limit_error(f"takes more than its limit of {limit:,} steps {chat}")
         if text > self.text:
-            raise _too_much(f"writes more than its limit of {self.text:,} characters {chat}")
+            raise _limit_error(f"writes more than its limit of {self.text:,} characters {chat}")
 
 
 _budget: ContextVar[_Budget] = ContextVar("template budget")
 
 
-def _spend(steps: int) -> None:
+def _charge(steps: int) -> None:
     budget = _budget.get()
     budget.steps -= abs(int(steps))  # A template can call this too.
     if budget.steps < 0:
         budget.check()
 
 
-def _scanned(value: Any) -> Any:
-    """Pays for copying or searching `value`."""
+def _charge_scan(value: Any) -> Any:
+    """Charges for copying or searching `value`."""
     if isinstance(value, _TEXT):
         if len(value) > _SHORT_TEXT:
-            _spend(len(value) // CHARS_PER_STEP)
+            _charge(len(value) // CHARS_PER_STEP)
     elif isinstance(value, _CONTAINER):
-        _spend(len(value) // 2)
+        _charge(len(value) // 2)
     return value
 
 
-def _iterated(value: Any) -> Any:
-    """Pays for taking each item of `value`, or each character."""
+def _charge_iteration(value: Any) -> Any:
+    """Charges for iterating over the items or characters of `value`."""
     if isinstance(value, Sized):
-        _spend(len(value))
+        _charge(len(value))
     return value
 
 
-def _written(value: Any) -> Any:
-    """Pays for writing `value` out. A short list may hold the same long one many times over."""
+def _charge_output(value: Any) -> Any:
+    """Charges for printing `value`, recursively: a short list may repeat one long item."""
     if type(value) is str and len(value) <= _SHORT_TEXT:
         return value
     if not isinstance(value, _CONTAINER):
-        return _scanned(value)
-    _spend(_CALL_STEPS * (1 + len(value)))
+        return _charge_scan(value)
+    _charge(_CALL_STEPS * (1 + len(value)))
     for item in (*value, *value.values()) if isinstance(value, dict) else value:
-        _written(item)
+        _charge_output(item)
     return value
 
 
@@ -123,12 +123,12 @@ def _concat(parts: Iterable[str]) -> str:
     parts, budget = list(parts), _budget.get()
     if (size := sum(map(len, parts))) > budget.text:
         budget.check(size)
-    _spend(size // CHARS_PER_STEP)
+    _charge(size // CHARS_PER_STEP)
     return "".join(parts)
 
 
-def _pay_for_growth(name: str, subject: Any, args: Sequence[Any]) -> None:
-    """Before a filter or a method that may make far more text than it is given."""
+def _charge_growth(name: str, subject: Any, args: Sequence[Any]) -> None:
+    """Charges up front for a filter or method whose output may be far larger than its input."""
     sizes = [len(a) if isinstance(a, _TEXT) else abs(a) if isinstance(a, int) else 0 for a in args]
     widest = max(sizes, default=0)
     if name in _PADDING:
@@ -146,20 +146,20 @@ def _pay_for_growth(name: str, subject: Any, args: Sequence[Any]) -> None:
     else:  # An indent, for each line or tab. In JSON, any character may start a line.
         text = str(subject)
         chars = widest * (len(text) if name == "tojson" else 1 + sum(map(text.count, "\n\t")))
-    _spend(chars // CHARS_PER_STEP)
+    _charge(chars // CHARS_PER_STEP)
 
 
 def _counted_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     first = int(hasattr(function, "jinja_pass_arg"))  # A context comes before the value.
-    pay, grows = _iterated if name in _SHALLOW else _written, name in _GROWING
+    charge, grows = _charge_iteration if name in _SHALLOW else _charge_output, name in _GROWING
 
     @wraps(function)
     def counted(*args: Any, **keywords: Any) -> Any:
         if name == "join":  # Its items may come from a generator.
-            args = (*args[:first], list(_iterated(args[first])), *args[first + 1 :])
-        pay(args[first])
+            args = (*args[:first], list(_charge_iteration(args[first])), *args[first + 1 :])
+        charge(args[first])
         if grows and (rest := [*args[first + 1 :], *keywords.values()]):
-            _pay_for_growth(name, args[first], _written(rest))
+            _charge_growth(name, args[first], _charge_output(rest))
         return function(*args, **keywords)
 
     return function if name in _CONSTANT_TIME else counted
@@ -173,13 +173,13 @@ def _counted_call(call: Callable[..., Any]) -> Callable[..., Any]:
             return call(context, function, *args, **keywords)
         owner: Any = method.__self__
         if (name := method.__name__) == "join" and args:
-            args = (_written(list(_iterated(args[0]))),)
-            _pay_for_growth(name, args[0], [owner])
+            args = (_charge_output(list(_charge_iteration(args[0]))),)
+            _charge_growth(name, args[0], [owner])
         elif name in _GROWING:
             given = [value for key, value in keywords.items() if not key.endswith("_vars")]
-            _pay_for_growth(name, owner, _written([*args, *given]))
+            _charge_growth(name, owner, _charge_output([*args, *given]))
         if type(owner) is not dict and name not in ("startswith", "endswith"):
-            _scanned(owner)
+            _charge_scan(owner)
         return call(context, function, *args, **keywords)
 
     return counted
@@ -188,16 +188,18 @@ def _counted_call(call: Callable[..., Any]) -> Callable[..., Any]:
 def _binary(_: Any, operator: str, left: Any, right: Any) -> Any:
     if operator == "%":
         if isinstance(left, str):
-            _pay_for_growth("format", left, _written(right if type(right) is tuple else [right]))
+            _charge_growth(
+                "format", left, _charge_output(right if type(right) is tuple else [right])
+            )
         return left % right
     if isinstance(left, int) and isinstance(right, int):
         size = left.bit_length()
         if (size * right if operator == "**" else size + right.bit_length()) > MAX_INT_BITS:
-            raise _too_much(f"makes a number of more than {MAX_INT_BITS} bits")
+            raise _limit_error(f"makes a number of more than {MAX_INT_BITS} bits")
     elif operator == "*":
         items, times = (right, left) if isinstance(left, int) else (left, right)
         if isinstance(items, Sized) and isinstance(times, int):
-            _spend(
+            _charge(
                 len(items) * max(times, 0) // (CHARS_PER_STEP if isinstance(items, _TEXT) else 1)
             )
     return left * right if operator == "*" else left**right
@@ -207,13 +209,13 @@ def _instrument(node: Any) -> int:
     """Adds the counters below `node`, and returns the steps that its parent must count for it."""
     from jinja2 import nodes
 
-    def through(name: str, value: Any) -> Any:
+    def apply_filter(name: str, value: Any) -> Any:
         return nodes.Filter(value, name, [], [], None, None, lineno=node.lineno)
 
-    def paid(name: str, value: Any) -> Any:
+    def charged(name: str, value: Any) -> Any:
         is_literal = isinstance(value, nodes.Const | nodes.TemplateData)
-        is_paid = name == "_scanned" and isinstance(value, nodes.Add)  # by its operands
-        return value if is_literal or is_paid else through(name, value)
+        is_charged = name == "_charge_scan" and isinstance(value, nodes.Add)  # by its operands
+        return value if is_literal or is_charged else apply_filter(name, value)
 
     steps = _CALL_STEPS if isinstance(node, nodes.Call) else 1
     if isinstance(node, nodes.Const) and isinstance(node.value, str):
@@ -221,28 +223,33 @@ def _instrument(node: Any) -> int:
     repeats = isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block)
     for field, value in list(node.iter_fields()):
         children = value if isinstance(value, list) else [value]
-        own = sum(_instrument(child) for child in children if isinstance(child, nodes.Node))
-        counter = through("_spend", nodes.Const(own + _CALL_STEPS))
-        if field in ("body", "else_") and (own > _SMALL_BRANCH or (repeats and field == "body")):
+        child_steps = sum(_instrument(child) for child in children if isinstance(child, nodes.Node))
+        counter = apply_filter("_charge", nodes.Const(child_steps + _CALL_STEPS))
+        if field in ("body", "else_") and (
+            child_steps > _SMALL_BRANCH or (repeats and field == "body")
+        ):
             value.insert(0, nodes.ExprStmt(counter, lineno=node.lineno))
         elif field == "test" and value is not None and isinstance(node, nodes.For):
             node.test = nodes.Or(counter, value, lineno=node.lineno)
         else:
-            steps += own
+            steps += child_steps
     if isinstance(node, nodes.Concat | nodes.Output):
-        node.nodes = [paid("_written", part) for part in node.nodes]
+        node.nodes = [charged("_charge_output", part) for part in node.nodes]
     elif isinstance(node, nodes.Add):
-        node.left, node.right = paid("_scanned", node.left), paid("_scanned", node.right)
+        node.left, node.right = (
+            charged("_charge_scan", node.left),
+            charged("_charge_scan", node.right),
+        )
     elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
-        node.node = paid("_scanned", node.node)
+        node.node = charged("_charge_scan", node.node)
     elif isinstance(node, nodes.Operand) and node.op in ("in", "notin"):
-        node.expr = paid("_scanned", node.expr)
+        node.expr = charged("_charge_scan", node.expr)
     return steps
 
 
 @cache
 def _environment() -> Any:
-    """A copy of transformers' own, with its filters and tags, which it now uses under a budget."""
+    """Builds a metered copy of transformers' environment, which is used while a budget is set."""
     from transformers.utils import chat_template_utils
 
     if not hasattr(chat_template_utils, "_compile_jinja_template"):
@@ -250,28 +257,28 @@ def _environment() -> Any:
             f"transformers {version('transformers')} compiles chat templates in a way that Burnish "
             "cannot limit. Upgrade Burnish, or install an earlier transformers."
         )
-    plain = chat_template_utils._compile_jinja_template
+    original = chat_template_utils._compile_jinja_template
     # Each template gets an environment of its own, so no other is affected.
-    environment = plain("{# Burnish's environment #}").environment
+    environment = original("{# Burnish's environment #}").environment
     sandboxed_getattr = environment.getattr
 
     def get(owner: Any, name: str) -> Any:
-        """Reads `message.role` without raising first, which wins back the counters' time."""
-        if type(owner) is dict and name in owner and name not in _DICT_ATTRIBUTES:
-            return owner[name]
+        """Reads `message.role` without raising internally, which offsets the counters' overhead."""
+        if type(owner) is dict and name not in _DICT_ATTRIBUTES:
+            return owner[name] if name in owner else environment.undefined(obj=owner, name=name)
         return sandboxed_getattr(owner, name)
 
     filters = {name: _counted_filter(name, f) for name, f in environment.filters.items()}
-    environment.filters = filters | {f.__name__: f for f in (_spend, _scanned, _written)}
+    environment.filters = filters | {f.__name__: f for f in (_charge, _charge_scan, _charge_output)}
     del environment.globals["lipsum"]
     environment.optimized = False  # It would run the counters once, while compiling.
     environment.intercepted_binops, environment.call_binop = frozenset(("*", "**", "%")), _binary
     environment.call, environment.concat = _counted_call(environment.call), _concat
     environment.getattr = get
 
-    @wraps(plain)
+    @wraps(original)
     def compile_template(template: str) -> Any:
-        return compiled(template) if _budget.get(None) else plain(template)
+        return compiled(template) if _budget.get(None) else original(template)
 
     chat_template_utils._compile_jinja_template = compile_template
     return environment
@@ -281,7 +288,7 @@ def _environment() -> Any:
 def compiled(template: str) -> Any:
     """Raises Jinja's TemplateSyntaxError."""
     if len(template) > MAX_TEMPLATE_SIZE:
-        raise _too_much(f"has more than {MAX_TEMPLATE_SIZE:,} characters")
+        raise _limit_error(f"has more than {MAX_TEMPLATE_SIZE:,} characters")
     environment = _environment()
     token = _budget.set(_Budget([], {}))  # Compiling evaluates the constants that are printed.
     try:

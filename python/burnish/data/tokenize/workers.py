@@ -1,4 +1,4 @@
-"""Spreads chunks of work over processes, and gives the results in order."""
+"""An ordered parallel map over forked worker processes."""
 
 import multiprocessing
 import os
@@ -19,24 +19,24 @@ from burnish.errors import RunError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-WORTH_SPREADING = 0.5  # seconds of work, after which there may well be much more
-MOST_BY_DEFAULT = 16  # One process reads for all, and more would wait for it.
+MIN_SERIAL_SECONDS = 0.5  # By default, workers are forked only after this much work.
+MAX_DEFAULT_WORKERS = 16  # A single process reads the data, and cannot feed more.
 _work: Callable[[Any], Any]  # in a worker
 
 
-def _start(work: Callable[[Any], Any]) -> None:
+def _init_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if torch := sys.modules.get("torch"):  # An image processor uses it, and its threads are gone.
+    if torch := sys.modules.get("torch"):  # Its thread pool does not survive the fork.
         torch.set_num_threads(1)
 
-    def end_with_parent() -> None:
+    def exit_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
         os._exit(1)
 
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
 def _call(item: bytes) -> Any:
@@ -45,9 +45,9 @@ def _call(item: bytes) -> Any:
 
 def _pool(work: Callable[[Any], Any], count: int) -> ProcessPoolExecutor:
     """Forked, so that the workers need no imports and `work` need not pickle."""
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (work,))
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _init_worker, (work,))
     before = os.environ.copy()
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads are not in the copy.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its thread pool does not survive the fork.
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*multi-threaded")
@@ -61,23 +61,23 @@ def _pool(work: Callable[[Any], Any], count: int) -> ProcessPoolExecutor:
 def default_count() -> int:
     from burnish._native import engine
 
-    return min(int(engine.machine()["threads"]), MOST_BY_DEFAULT)
+    return min(int(engine.machine()["threads"]), MAX_DEFAULT_WORKERS)
 
 
 def parallel_map(
     work: Callable[[Item], Result],
     items: Iterable[Item],
     workers: int | None,
-    may_spread: Callable[[], bool],
+    can_fork: Callable[[], bool],
 ) -> Iterator[Result]:
-    """The first items are done here, until `may_spread`. Few are ever under way at once."""
+    """Works in this process until `can_fork()` is true. The items in flight are bounded."""
     rest, spent = iter(items), 0.0
     for item in rest:
         started = time.monotonic()
         result = work(item)
         spent += time.monotonic() - started
         yield result
-        if may_spread() and (workers or spent > WORTH_SPREADING):
+        if can_fork() and (workers or spent > MIN_SERIAL_SECONDS):
             break
     if not (following := list(islice(rest, 1))):
         return
@@ -86,26 +86,25 @@ def parallel_map(
         yield from map(work, chain(following, rest))
         return
 
-    pool, waiting = _pool(work, count), deque[Future[Result] | Item]()
+    pool, pending = _pool(work, count), deque[Future[Result] | Item]()
 
     def oldest() -> Result:
-        first = waiting.popleft()
+        first = pending.popleft()
         return first.result() if isinstance(first, Future) else work(first)
 
     try:
         for item in chain(following, rest):
             try:
-                waiting.append(pool.submit(_call, pickle.dumps(item)))
+                pending.append(pool.submit(_call, pickle.dumps(item)))
             except (pickle.PicklingError, TypeError, AttributeError):
-                waiting.append(item)  # Rows in memory may hold anything.
-            if len(waiting) > 2 * count:
+                pending.append(item)  # In-memory rows may not be picklable.
+            if len(pending) > 2 * count:
                 yield oldest()
-        while waiting:
+        while pending:
             yield oldest()
     except BrokenExecutor:
         raise RunError(
-            "a process that was tokenising died, perhaps for want of memory. Lower "
-            "dataset_num_proc."
+            "a tokenization worker died, possibly out of memory. Lower dataset_num_proc."
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)

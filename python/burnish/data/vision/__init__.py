@@ -1,1 +1,1 @@
-"""Image loading and preprocessing."""
+"""Loads images and videos, and runs a model's processor on them."""
