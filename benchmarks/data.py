@@ -33,7 +33,7 @@ def packed(lengths: Any) -> tuple[Any, float]:
         writer.append(tokens, tokens, offsets, np.arange(len(lengths)))
         writer.commit("row ", [], "{}")
         corpus = engine.Corpus.open(f"{folder}/a.tokens")
-    options = json.dumps({"max_length": LENGTH, "packing": True, "tighten": True})
+    options = json.dumps({"max_length": LENGTH, "packing": True})
     started = time.monotonic()
     dataset = engine.Dataset.mixed([(corpus, "{}")], "{}", options, None, None)
     return np.array(dataset.sequence_lengths()), time.monotonic() - started

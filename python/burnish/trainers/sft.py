@@ -1,6 +1,5 @@
 """Supervised fine-tuning."""
 
-import json
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -13,7 +12,6 @@ from burnish.data.sft_dataset import SftDataBuilder, finalize_eval_sets
 from burnish.distributed.process_group import job
 from burnish.errors import InputError
 from burnish.models.auto import AutoModelForCausalLM
-from burnish.output.resume import checkpoint_setting, checkpoints
 from burnish.trainers.arguments import refuse_unsupported
 from burnish.trainers.base import Trainer
 
@@ -93,17 +91,7 @@ class SFTTrainer(Trainer):
         return ids
 
     def _start(self, options: str, files: Mapping[str, bytes]) -> engine.Trainer:
-        data = self._train_data
-        if self._train.packing_length and (resume := json.loads(options)["resume_from_checkpoint"]):
-            found = checkpoints(self.args, resume)
-            saved = {
-                checkpoint_setting(path, "fixed", "the data's fingerprint") for path in found
-            } - {None}
-            if saved and data.fingerprint not in saved:
-                # A run that began on rows of plain best fit goes on with them.
-                plain = self._train.build(tighten=False)
-                data = plain if plain.fingerprint in saved else data
-        return engine.Trainer(self.model.native, data, self._eval_data, options, files)
+        return engine.Trainer(self.model.native, self._train_data, self._eval_data, options, files)
 
     def _evaluate(self, eval_dataset: Any) -> dict[str, float]:
         data, model = self._eval_data, self.model.native
