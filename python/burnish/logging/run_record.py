@@ -11,8 +11,9 @@ from burnish.devices import describe_kernels
 from burnish.distributed.process_group import job
 from burnish.hub import ModelSource
 from burnish.redaction import redact_options
+from burnish.run_files import RUN_RECORD
 
-FILE, FORMAT_VERSION = "burnish_run.json", 1
+FILE, FORMAT_VERSION = RUN_RECORD, 1
 
 
 def data_facts(dataset: Any) -> dict[str, Any]:

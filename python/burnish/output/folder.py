@@ -1,7 +1,6 @@
 """Locks an output folder, and refuses work that would replace an input or someone else's file."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,18 +12,9 @@ from burnish.errors import InputError
 from burnish.logging import run_record
 from burnish.output import inputs
 from burnish.output import resume as resuming
+from burnish.run_files import is_run_log
 from burnish.tokenizer.auto import CHAT_TEMPLATE_FILE
 
-# How each file that a run keeps beside its model starts, if Burnish wrote it. A kill may have cut
-# the first line short. None stands for a file that is Burnish's wherever a run's record is.
-_LOG_STARTS = {
-    "metrics.jsonl": rb'\{"step":\d+,(.*num_tokens":\d+,|.*\Z)',
-    "completions.jsonl": rb'\{"step": \d+, "split": "(train|eval)", "row": ',
-    "reference.cache": rb'(?s).{8}\{.*"log_probs"',
-    run_record.FILE: rb'\{\s*"format_version"',
-    "wandb_run_id.txt": None,
-    "mlflow_run_id.txt": None,
-}
 _METHOD_LOGS = {
     **dict.fromkeys(("dpo", "kto"), ("reference.cache",)),
     **dict.fromkeys(("grpo", "gkd"), ("completions.jsonl",)),
@@ -96,15 +86,6 @@ def check_save(
         _refuse_foreign(foreign, "overwrite (in a trainer's args, overwrite_output_dir)")
 
 
-def _is_own_log(path: Path) -> bool:
-    if (start := _LOG_STARTS[path.name]) is None:
-        return path.with_name(run_record.FILE).exists()
-    with suppress(OSError), path.open("rb") as file:
-        head = file.read(1 << 20)
-        return not head or bool(re.match(start, head))
-    return False
-
-
 def _are_same_config(first: Path, second: Path) -> bool:
     """But for the type of the weights."""
 
@@ -168,7 +149,7 @@ class OutputDir:
         if replaced := [*logs, *traces, *(folder / name for name in same_kind + others)]:
             read = self.inputs() + inputs.model_files(model.source, model.saved_folders)
             inputs.check_not_overwritten(read, replaced)
-        foreign_logs = [path for path in logs if not _is_own_log(path)]
+        foreign_logs = [path for path in logs if not is_run_log(path)]
         if args.overwrite_output_dir:
             # Some logs are written in place, which would go through a link to another file.
             for path in foreign_logs + [trace for trace in traces if trace.is_symlink()]:
