@@ -107,9 +107,9 @@ class ImageInfo:
 
 class ImageStore:
     def __len__(self) -> int: ...
-    def add(self, example: int, facts: ImageInfo, origin: bytes) -> None: ...
-    def set_loader(self, read: Callable[[bytes], Tensor | str]) -> None: ...
-    def origin_header(self, number: int) -> bytes: ...
+    def add(self, example: int, info: ImageInfo, origin: bytes) -> None: ...
+    def set_loader(self, load: Callable[[bytes], Tensor | str]) -> None: ...
+    def origin_header(self, index: int) -> bytes: ...
 
 Pictures = Sequence[tuple[ImageInfo, Tensor]] | None
 
@@ -254,21 +254,19 @@ class Corpus:
     def metadata_json(self) -> str: ...
 
 class TokenWriter:
-    def __init__(self, path: str, narrow: bool) -> None:
-        """`narrow` ids take 16 bits."""
-
+    def __init__(self, path: str, use_uint16: bool) -> None: ...
     def append(
         self,
         tokens: Numbers,
         labels: Numbers,
         offsets: Numbers,
-        places: Numbers,
+        locations: Numbers,
         image_store: ImageStore | None = None,
     ) -> None:
         """Takes examples as a Dataset does."""
 
     def commit(
-        self, place_prefix: str, files: Sequence[tuple[str, int]], metadata_json: str
+        self, location_prefix: str, files: Sequence[tuple[str, int]], metadata_json: str
     ) -> None: ...
 
 def mix(sources: Sequence[tuple[int, str]], mixing_json: str) -> list[tuple[int, int]]:
@@ -286,19 +284,18 @@ class Dataset:
         tokens: Numbers,
         labels: Numbers,
         offsets: Numbers,
-        places: Numbers,
-        place_prefix: str,
+        locations: Numbers,
+        location_prefix: str,
         options_json: str = "{}",
         image_store: ImageStore | None = None,
     ) -> None:
         """Cuts, drops and packs examples.
 
         Example i is tokens[offsets[i]:offsets[i + 1]]. `tokens` and `labels` are int32, and
-        labels are unshifted, -100 where not trained. `offsets` and `places` are int64. Messages
-        name example i as `place_prefix` followed by places[i], such as "train.jsonl, line 7".
+        labels are unshifted, -100 where not trained. `offsets` and `locations` are int64. Messages
+        name example i as `location_prefix` followed by locations[i], such as "a.jsonl, line 7".
         Options: max_length (0 is no limit), truncation_mode, packing, packing_strategy,
-        packing_length (0 takes max_length),
-        tighten (rows that best fit leaves loose) and stop_token_ids (for the survey).
+        packing_length (0 means max_length) and stop_token_ids (for the statistics).
         """
 
     @staticmethod
@@ -319,8 +316,8 @@ class Dataset:
     def statistics(self) -> dict[str, Any]:
         """`lengths` (how many rows have each), `median`, `p99`, `most_id`, `sources`, and findings.
 
-        Those are `duplicates`, `truncated` and `unstopped`: each a `count`, its `first` place, and
-        what that is the `same_as`.
+        Those are `duplicates`, `truncated` and `missing_stop`: each a `count`, its `first`
+        location, and what that is the `same_as`.
         """
 
     @property
@@ -364,15 +361,15 @@ class PromptDataset:
         self,
         tokens: Numbers,
         offsets: Numbers,
-        answers: int,
+        num_completions: int,
         desirable: Sequence[bool],
-        places: Numbers,
-        place_prefix: str,
+        locations: Numbers,
+        location_prefix: str,
         max_length: int = 0,
         files: Sequence[tuple[str, int]] = (),
         image_store: ImageStore | None = None,
     ) -> None:
-        """Examples that are each a prompt and then `answers` answers: runs of the int32 `tokens`.
+        """Each example is a prompt and `num_completions` completions, in the int32 `tokens`.
 
         DPO has two answers, KTO and GKD one, and GRPO none. `desirable` is KTO's labels, or empty.
         Answers are cut to fit `max_length`, and rows that could teach nothing are dropped.
@@ -386,7 +383,7 @@ class PromptDataset:
     def statistics(self) -> dict[str, Any]: ...
     def overlap(self, other: PromptDataset) -> dict[str, Any]: ...
     def location_of_longest(self) -> str: ...
-    def only(self, examples: Sequence[int]) -> PromptDataset:
+    def select(self, examples: Sequence[int]) -> PromptDataset:
         """The rows that are among these examples, which keep their numbers."""
 
 def check_method(name: str, options_json: str) -> None: ...

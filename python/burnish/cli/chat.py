@@ -84,7 +84,7 @@ class Speaker:
         text = self.pictures.normalize_markers(prompt)
         try:
             given = {"text": [text], "images": [self.images], "add_special_tokens": is_text}
-            return dict(self.pictures.viewer.processor(**given, return_tensors="pt"))
+            return dict(self.pictures.vision.processor(**given, return_tensors="pt"))
         except Exception as error:  # It may raise anything.
             raise InputError(f"the processor failed on this prompt: {error!r}") from error
 

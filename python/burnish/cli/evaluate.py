@@ -40,7 +40,7 @@ def read_held_out(source: ModelSource, args: commands.EvalCommand) -> Any:
     cache = open_cache(args)
     tokenizer = lazy_tokenizer(source, args, cache)
     tokenizer.restore_template_date([source.adapter or source.folder])
-    preparer = SftDataBuilder(tokenizer, args, cache, viewer=make_vision_processor(source, args))
+    preparer = SftDataBuilder(tokenizer, args, cache, vision=make_vision_processor(source, args))
     if args.test_split_size is None:
         return preparer.eval_sets(eval_source(args, beside_training=False))
     return preparer.training(training_source(args))[1]

@@ -89,13 +89,13 @@ def read_data(args: Any, source: ModelSource, context: ContextLength, batch_rank
     cache, viewer = open_cache(args), make_vision_processor(source, args)
     tokenizer = tokenizer_for(source, args)
     if isinstance(args, SFTConfig):
-        preparer = SftDataBuilder(tokenizer, args, cache, viewer=viewer)
+        preparer = SftDataBuilder(tokenizer, args, cache, vision=viewer)
         examples = preparer.training(training_source(args), batch_ranks)[0]
         examples.fit(context)
         examples.require_stop_token()
         examples.report("train")
         return examples.dataset
-    encode = partial(encode_rows, args=args, tokenizer=tokenizer, viewer=viewer)
+    encode = partial(encode_rows, args=args, tokenizer=tokenizer, vision=viewer)
     rows, _, skipped = read_training(training_source(args), args, encode, batch_ranks)
     prompted = PromptData(encode(rows), args, None, skipped)
     prompted.fit(context)

@@ -122,7 +122,7 @@ def test_training_lowers_the_loss_and_reports_once(burnish, here, words):
     assert result["global_step"] == 4
     for text in [
         "kernels:",
-        "train: 12 rows",
+        "train: 12 examples",
         "peak memory",
         "torch_compile",
         "step 3/4",

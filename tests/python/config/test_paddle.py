@@ -80,7 +80,7 @@ def test_sources_are_mixed_and_a_second_run_goes_on(config, burnish):
         eval_dataset_path="a.jsonl,b.jsonl",
     )
     _, err = burnish("train", file)
-    assert "b: 19 rows" in err and "eval_b_loss" in err
+    assert "b: 19 examples" in err and "eval_b_loss" in err
     _, err = burnish("train", file, "max_steps=6")
     assert "after step 4" in err
 
@@ -98,7 +98,8 @@ def test_offline_pretraining_data(config, burnish):
         eval_dataset_path=None,
     )
     _, err = burnish("train", file, "continue_training=false")
-    assert "x: 108 rows, 75.0% of the tokens" in err and "eval y: 4 rows" in err and "afresh" in err
+    assert "x: 108 examples, 75.0% of the tokens" in err and "eval y: 4 examples" in err
+    assert "afresh" in err
 
 
 @pytest.mark.parametrize(

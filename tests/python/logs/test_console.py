@@ -24,7 +24,7 @@ def line(tiny_model, tmp_path):
 def test_a_run_ends_by_repeating_its_warnings(burnish, line):
     during, repeated = burnish("sft", *line)[1].split("warnings, repeated from above:\n")
     warnings = [text[9:] for text in during.splitlines() if text.startswith("warning: ")]
-    assert any("repeats an earlier row" in warning for warning in warnings)
+    assert any("repeats an earlier example" in warning for warning in warnings)
     assert repeated.splitlines() == [f"  - {warning}" for warning in warnings]
     assert "saved: " in during
 

@@ -229,7 +229,7 @@ def test_rows_can_be_cut_to_the_positions_that_the_model_has(make_trainer, tiny_
     rows = [{"prompt": "a" * n, "completion": "b" * 100} for n in (10, 200, 300)]
     make_trainer(tiny_model("gpt2"), rows=rows, max_length=tiny.POSITIONS).train()
     err = capsys.readouterr().err
-    assert "3 rows, 1 dropped" in err and "learn from: train_dataset, row 2\n" in err
+    assert "3 examples, 1 dropped" in err and "learn from: train_dataset, row 2\n" in err
 
 
 def test_shuffling_reorders_whole_examples(make_trainer, tmp_path):

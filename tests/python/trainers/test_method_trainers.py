@@ -98,7 +98,7 @@ def test_a_command_trains_evaluates_and_resumes_exactly(burnish, method, lora):
     words = command(method, **options, eval_strategy="steps", eval_steps=2)
     result, said = burnish(*words, "--json")
     assert result["global_step"] == 4
-    assert "train: 8 rows, 0 dropped, 0 truncated" in said
+    assert "train: 8 examples, 0 dropped, 0 truncated" in said
     log = lines("out/metrics.jsonl")
     assert [line["step"] for line in log if "eval_loss" in line] == [2, 4]
     assert {"dpo": "rewards/margins", "grpo": "rewards/spread/mean"}.get(method, "loss") in log[0]
@@ -165,7 +165,7 @@ DROPPED = {
         "dpo",
         {"rejected": "4" * 40, "chosen": "4" * 41},
         {"max_length": 20},
-        "identical once cut",
+        "identical after truncation",
     ),
     "a pair's long prompt": ("dpo", {"prompt": LONG}, {"max_length": 20}, "no room"),
     "a labelled long prompt": ("kto", {"prompt": LONG}, {"max_length": 20}, "no room"),
@@ -184,7 +184,7 @@ def test_a_row_that_teaches_nothing_is_dropped_and_named(burnish, case):
     rows = list(ROWS[method])
     rows[2] = rows[2] | change
     said = burnish(*command(method, rows, max_steps=1, **options))[1]
-    assert "8 rows, 1 dropped" in said
+    assert "8 examples, 1 dropped" in said
     assert reason in said.partition("dropped: rows.jsonl, line 3: ")[2].splitlines()[0]
 
 
@@ -196,15 +196,15 @@ def test_rows_fit_the_second_models_positions(tiny_model, capsys, method):
         trainer(method, **given)
     trainer(method, options={"max_length": 256}, **given).train()
     said = capsys.readouterr().err
-    assert f"1 rows, 0 dropped, {int(method == 'dpo')} truncated" in said
-    assert ("so that the answer fits in 256 tokens" in said) == (method == "gkd")
+    assert f"1 examples, 0 dropped, {int(method == 'dpo')} truncated" in said
+    assert ("so that the completion fits in 256 tokens" in said) == (method == "gkd")
 
 
 def test_kto_reports_identical_pairs_and_unbalanced_labels(burnish):
     same = [*ROWS["dpo"], {"prompt": "a", "chosen": "b", "rejected": "b"}]
     said = burnish(*command("kto", same, max_steps=1, overwrite_output_dir=True))[1]
-    assert "(first: rows.jsonl, line 9): dropped, as the two answers are identical" in said
-    assert "train: 16 rows" in said
+    assert "(first: rows.jsonl, line 9): dropped, as the two completions are identical" in said
+    assert "train: 16 examples" in said
     assert "unbalanced" not in said
     rows = [row | {"label": i < 2} for i, row in enumerate(ROWS["kto"])]
     words = command("kto", rows, max_steps=1, overwrite_output_dir=True)
