@@ -8,7 +8,6 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from burnish.data.errors import RowError, too_deep, too_large
@@ -223,12 +222,3 @@ def starts_with_row(file: DataFile) -> bool:
         return False
     row = next(_read_lines(file))[1]
     return isinstance(row, dict) and has_known_column(row)
-
-
-def read_text(path: Path) -> str:
-    lines = []
-    for number, line in DataFile(path, str(path)).lines():
-        if isinstance(line, RowError):
-            raise InputError(f"{path}, line {number}: this is not UTF-8 text. Save it as UTF-8.")
-        lines.append(line)
-    return "".join(lines)
