@@ -40,7 +40,7 @@ def _load_eval_sets(source: ModelSource, args: EvalCommand) -> Any:
     cache = open_cache(args)
     tokenizer = lazy_tokenizer(source, args, cache)
     tokenizer.restore_template_date([source.adapter or source.folder])
-    builder = SftDataBuilder(tokenizer, args, cache, viewer=make_vision_processor(source, args))
+    builder = SftDataBuilder(tokenizer, args, cache, vision=make_vision_processor(source, args))
     if args.test_split_size is None:
         return builder.eval_sets(eval_source(args, beside_training=False))
     return builder.training(training_source(args))[1]

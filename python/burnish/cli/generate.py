@@ -82,7 +82,7 @@ class StreamingGenerator:
         text = self.image_tokenizer.normalize_markers(prompt)
         try:
             given = {"text": [text], "images": [self.images], "add_special_tokens": is_text}
-            return dict(self.image_tokenizer.viewer.processor(**given, return_tensors="pt"))
+            return dict(self.image_tokenizer.vision.processor(**given, return_tensors="pt"))
         except Exception as error:  # A processor may raise any type.
             raise InputError(f"the processor failed on this prompt: {error!r}") from error
 

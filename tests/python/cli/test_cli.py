@@ -138,7 +138,7 @@ def test_training_lowers_the_loss_and_reports_once(burnish, workdir, words):
     assert result["global_step"] == 4
     for text in [
         "kernels:",
-        "train: 12 rows",
+        "train: 12 examples",
         "peak memory",
         "torch_compile",
         "step 3/4",

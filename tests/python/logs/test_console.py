@@ -31,7 +31,7 @@ def logged_losses(folder):
 def test_a_run_ends_with_its_warnings_and_then_its_final_loss(burnish, line, tmp_path):
     during, repeated = burnish("sft", *line)[1].split("warnings, repeated from above:\n")
     warnings = [text[9:] for text in during.splitlines() if text.startswith("warning: ")]
-    assert any("repeats an earlier row" in warning for warning in warnings)
+    assert any("repeats an earlier example" in warning for warning in warnings)
     *listed, last = repeated.splitlines()
     assert listed == [f"  - {warning}" for warning in warnings]
     assert "saved: " in during

@@ -100,7 +100,7 @@ def test_a_command_trains_evaluates_and_resumes_exactly(burnish, method, lora):
     argv = command(method, **options, eval_strategy="steps", eval_steps=2)
     result, err = burnish(*argv, "--json")
     assert result["global_step"] == 4
-    assert "train: 8 rows, 0 dropped, 0 truncated" in err
+    assert "train: 8 examples, 0 dropped, 0 truncated" in err
     log = lines("out/metrics.jsonl")
     assert [line["step"] for line in log if "eval_loss" in line] == [2, 4]
     assert {"dpo": "rewards/margins", "grpo": "rewards/spread/mean"}.get(method, "loss") in log[0]
@@ -167,7 +167,7 @@ DROPPED = {
         "dpo",
         {"rejected": "4" * 40, "chosen": "4" * 41},
         {"max_length": 20},
-        "identical once cut",
+        "identical after truncation",
     ),
     "a pair's long prompt": ("dpo", {"prompt": LONG}, {"max_length": 20}, "no room"),
     "a labeled long prompt": ("kto", {"prompt": LONG}, {"max_length": 20}, "no room"),
@@ -186,7 +186,7 @@ def test_an_untrainable_row_is_dropped_and_reported(burnish, case):
     rows = list(ROWS[method])
     rows[2] = rows[2] | change
     err = burnish(*command(method, rows, max_steps=1, **options))[1]
-    assert "8 rows, 1 dropped" in err
+    assert "8 examples, 1 dropped" in err
     assert reason in err.partition("dropped: rows.jsonl, line 3: ")[2].splitlines()[0]
 
 
@@ -198,15 +198,15 @@ def test_examples_must_fit_the_reference_or_teacher_context(tiny_model, capsys, 
         trainer(method, **given)
     trainer(method, options={"max_length": 256}, **given).train()
     err = capsys.readouterr().err
-    assert f"1 rows, 0 dropped, {int(method == 'dpo')} truncated" in err
-    assert ("so that the answer fits in 256 tokens" in err) == (method == "gkd")
+    assert f"1 examples, 0 dropped, {int(method == 'dpo')} truncated" in err
+    assert ("so that the completion fits in 256 tokens" in err) == (method == "gkd")
 
 
 def test_kto_reports_identical_pairs_and_unbalanced_labels(burnish):
     same = [*ROWS["dpo"], {"prompt": "a", "chosen": "b", "rejected": "b"}]
     err = burnish(*command("kto", same, max_steps=1, overwrite_output_dir=True))[1]
-    assert "(first: rows.jsonl, line 9): dropped, as the two answers are identical" in err
-    assert "train: 16 rows" in err
+    assert "(first: rows.jsonl, line 9): dropped, as the two completions are identical" in err
+    assert "train: 16 examples" in err
     assert "unbalanced" not in err
     rows = [row | {"label": i < 2} for i, row in enumerate(ROWS["kto"])]
     argv = command("kto", rows, max_steps=1, overwrite_output_dir=True)
