@@ -12,12 +12,12 @@
 
 namespace burnish::testing {
 
-/// A reader of users' files, which must take or refuse whatever a folder holds.
+/// A reader of users' files. It must accept or cleanly reject whatever a folder holds.
 struct FuzzTarget {
   std::string name;
-  /// Folders that it takes.
+  /// The seed corpus: folders that it accepts.
   std::function<std::vector<store::Files>()> seeds;
-  /// Files or folders of src/, whose quoted words are tried as keys and values.
+  /// Files or folders under src/burnish, whose string literals form the dictionary.
   std::vector<std::string> sources;
   std::function<void(const store::Path& folder)> read;
 };
@@ -30,21 +30,21 @@ std::vector<FuzzTarget> fuzz_targets();
 
 store::Files files_in(const store::Path& folder);
 
-/// Makes the JSON inside each binary file a file of its own, so that it can be changed as JSON.
-store::Files unsealed(const store::Files& files);
-/// Puts it back, and mends the lengths and checksums that would keep a change from the parser.
-store::Files sealed(store::Files files);
+/// Extracts the JSON inside each binary file as a separate file, so that it is mutated as JSON.
+store::Files unpacked(const store::Files& files);
+/// The inverse. Fixes lengths and checksums, so that mutations reach the parser.
+store::Files repacked(store::Files files);
 
-/// Small random changes to files: to their values if they are JSON, and otherwise to their bytes.
+/// Makes small random mutations: to values in JSON files, and to bytes in others.
 class Mutator {
  public:
   Mutator(uint64_t seed, const std::vector<std::string>& sources);
 
   size_t below(size_t count) { return random_() % count; }
-  /// Keeps a folder's JSON fields, to graft into others.
+  /// Records a folder's JSON fields, to splice into other inputs.
   void learn(const store::Files& files);
-  void change(store::Files& files);
-  void change_bytes(std::string& bytes);
+  void mutate(store::Files& files);
+  void mutate_bytes(std::string& bytes);
 
  private:
   template <class Items>
@@ -53,7 +53,7 @@ class Mutator {
   }
   int64_t near(int64_t number);
   Json any_value(int depth = 0);
-  void change_json(Json& root);
+  void mutate_json(Json& root);
 
   std::mt19937_64 random_;
   std::vector<std::string> words_;

@@ -38,7 +38,7 @@ std::string with_index(const std::string& body, std::string text) {
          std::string(kSectionsEnd);
 }
 
-void seal_manifest(store::Files& files) {
+void update_manifest(store::Files& files) {
   Json state = Json::parse(files.at(kManifest), nullptr, false);
   if (!state.is_object()) return;
   for (const auto& [name, bytes] : files) {
@@ -59,7 +59,7 @@ store::Files files_in(const store::Path& folder) {
   return files;
 }
 
-store::Files unsealed(const store::Files& files) {
+store::Files unpacked(const store::Files& files) {
   store::Files parts = files;
   for (const auto& [name, bytes] : files) {
     const std::string inner = name + std::string(kInner);
@@ -76,7 +76,7 @@ store::Files unsealed(const store::Files& files) {
   return parts;
 }
 
-store::Files sealed(store::Files files) {
+store::Files repacked(store::Files files) {
   for (auto& [name, bytes] : files) {
     const auto inner = files.extract(name + std::string(kInner));
     if (inner.empty()) continue;
@@ -86,7 +86,7 @@ store::Files sealed(store::Files files) {
       bytes = with_index(bytes, inner.mapped());
     }
   }
-  if (files.contains(kManifest)) seal_manifest(files);
+  if (files.contains(kManifest)) update_manifest(files);
   return files;
 }
 

@@ -44,11 +44,11 @@ std::function<Seeds()> lines(const std::string& name) {
   };
 }
 
-void run_both_passes(const nn::Decoder& model) {
+void forward_backward(const nn::Decoder& model) {
   data::Examples examples;
   examples.add(std::vector<int32_t>{1, 2, 3, 4, 5, 6, 7, 8, 9});
-  const data::Dataset rows(examples);
-  objectives::Sft objective(model, rows);
+  const data::Dataset dataset(examples);
+  objectives::Sft objective(model, dataset);
   const std::vector<int64_t> first{0};
   (void)objective.forward_backward({.indices = first}, {.micro_batch_tokens = 64});
 }
@@ -59,11 +59,11 @@ void read_weights(const store::Path& folder) {
        store::open_weights(folder, is_adapter ? "adapter_model" : "model")) {
     if (tensor.is_floating_point()) tensor.read([](int64_t /*first*/, const Tensor& /*rows*/) {});
   }
-  if (!is_adapter) return run_both_passes(models::Model(folder).decoder());
+  if (!is_adapter) return forward_backward(models::Model(folder).decoder());
   const auto quantization = models::adapter_quantization(folder);
   const models::Model model(fixture("checkpoint-v1/base"),
                             {.quantization = quantization, .adapter = folder});
-  run_both_passes(model.decoder());
+  forward_backward(model.decoder());
 }
 
 void resume(const store::Path& folder) {
@@ -74,27 +74,27 @@ void resume(const store::Path& folder) {
     examples.add(row[0].get<std::vector<int32_t>>());
     std::ranges::copy(labels, examples.labels.end() - std::ssize(labels));
   }
-  const data::Dataset rows(examples);
+  const data::Dataset dataset(examples);
   models::Model model(fixture("checkpoint-v1/base"), {.exact = true});
-  objectives::Sft objective(model.decoder(), rows);
+  objectives::Sft objective(model.decoder(), dataset);
   auto options = train::TrainOptions::from_json(run["options"].dump());
   options.output_dir = folder / "out";
   options.resume_from_checkpoint = folder;
   try {
     train::Trainer(model, objective, nullptr, options).train();
   } catch (const RunError& error) {
-    // Weights that are not finite show only in the first update.
+    // Non-finite weights are only detected in the first step.
     if (std::string_view(error.what()).find("non-finite") == std::string_view::npos) throw;
   }
 }
 
-void read_rows(const data::Dataset& rows) {
-  rows.check_model_limits(int64_t{1} << 20, {});
-  for (const auto row : rows.sequences()) (void)rows.batch(row);
-  for (int64_t document = 0; document < rows.documents().size(); ++document) {
-    (void)rows.location(document);
-    for (const data::Image& picture : rows.images(document))
-      (void)picture.image_store->origin(picture.index);
+void read_dataset(const data::Dataset& dataset) {
+  dataset.check_model_limits(int64_t{1} << 20, {});
+  for (const auto row : dataset.sequences()) (void)dataset.batch(row);
+  for (int64_t document = 0; document < dataset.documents().size(); ++document) {
+    (void)dataset.location(document);
+    for (const data::Image& image : dataset.images(document))
+      (void)image.image_store->origin(image.index);
   }
 }
 
@@ -102,7 +102,7 @@ void read_tokens(const store::Path& folder) {
   const std::array sources{data::Source{fs::exists(folder / "a.idx")
                                             ? data::open_megatron(folder / "a")
                                             : data::open_tokens(folder / "a.tokens")}};
-  read_rows(data::Dataset(sources, {}, {.max_length = 64}, folder / "a.rows"));
+  read_dataset(data::Dataset(sources, {}, {.max_length = 64}, folder / "a.rows"));
 }
 
 Seeds token_seeds() {
@@ -116,15 +116,15 @@ Seeds token_seeds() {
   return seeds;
 }
 
-/// A model that is small enough is also built, and trained on a row.
+/// A model that is small enough is also built, and trained on one example.
 void read_model_config(const store::Path& folder) {
-  constexpr double kMostBuilt = 3e6;
+  constexpr double kMaxParameters = 3e6;
   const std::string config = text_of(folder / "config.json");
   const store::Path adapter = folder / "adapter_config.json";
   const auto count = [&](const models::LoadOptions& options) {
-    const auto outline = models::Model::meta(config, options);
-    if (fs::exists(adapter)) outline->add_meta_adapter(text_of(adapter));
-    return plan::ParameterCounts::of(outline->decoder()).parameters();
+    const auto meta = models::Model::meta(config, options);
+    if (fs::exists(adapter)) meta->add_meta_adapter(text_of(adapter));
+    return plan::ParameterCounts::of(meta->decoder()).parameters();
   };
   for (const models::LoadOptions& options :
        {models::LoadOptions{.quantization = ops::QuantFormat{}}, {.mtp = true}}) {
@@ -133,10 +133,10 @@ void read_model_config(const store::Path& folder) {
     } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): not every model allows these
     }
   }
-  if (count({}) > kMostBuilt) return;
+  if (count({}) > kMaxParameters) return;
   const auto model = models::Model::random(config, 0);
   if (fs::exists(adapter)) model->add_adapter(text_of(adapter), 0);
-  run_both_passes(model->decoder());
+  forward_backward(model->decoder());
 }
 
 void read_settings(const store::Path& folder) {
@@ -170,19 +170,19 @@ std::vector<FuzzTarget> fuzz_targets() {
       {"safetensors",
        folders({"checkpoint-v1/base", "checkpoint-v2/int4", "checkpoint-v2/none", "adapter-v1",
                 "rounding-v1"}),
-       {"store/safetensors.cpp", "models/adapter_files.cpp", "models/quantized.cpp"},
+       {"store/safetensors.cpp", "models/peft/adapter_files.cpp", "models/io/dequantize.cpp"},
        read_weights},
       {"checkpoints",
        folders({"checkpoint-v1/checkpoint-3", "checkpoint-v2/none", "checkpoint-v2/int8",
                 "checkpoint-v2/int4"}),
-       {"store/safetensors.cpp", "train/checkpoint.cpp"},
+       {"store/safetensors.cpp", "train/checkpoint"},
        resume},
-      {"tokens", token_seeds, {"data/token_file.cpp", "data/layout.cpp"}, read_tokens},
-      {"model_configs", lines("models.jsonl"), {"models", "models/families"}, read_model_config},
+      {"tokens", token_seeds, {"data"}, read_tokens},
+      {"model_configs", lines("models.jsonl"), {"models"}, read_model_config},
       {"settings",
        lines("settings.jsonl"),
        {"train/options.cpp", "train/deepspeed.cpp", "optim/schedule.cpp", "objectives",
-        "weights/recipe.cpp", "doctor/topology.cpp"},
+        "weights/recipe.cpp", "hardware/topology.cpp"},
        read_settings},
       {"run_records", folders({"run-v1"}), {"report"}, write_report},
   };

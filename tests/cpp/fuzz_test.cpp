@@ -1,6 +1,6 @@
-// Feeds each reader changed copies of good files. It may take them or refuse them, and nothing
-// else. A crash or a hang leaves its files in the folder that the test names. docs/development.md
-// says how to run for longer.
+// Feeds each reader mutated copies of valid files, which it must accept or reject with InputError.
+// A crash or a hang leaves the input in the folder that the test prints. docs/development.md says
+// how to run for longer.
 
 #include "fuzz.h"
 
@@ -18,18 +18,20 @@
 
 namespace {
 
-/// A mark for each hashed address that the engine has reached, and how many there are.
-std::array<bool, size_t{1} << 22> reached;
-int64_t places_reached = 0;
+/// A coverage map of the engine's basic blocks, by hashed address, and the number of blocks
+/// covered.
+std::array<bool, size_t{1} << 22> coverage;
+int64_t blocks_covered = 0;
 
 }  // namespace
 
 /// With BURNISH_SANITIZE, the compiler has each of the engine's basic blocks call this.
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" [[gnu::no_sanitize("address", "undefined")]] void __sanitizer_cov_trace_pc() {
-  bool* marks = reinterpret_cast<bool*>(&reached);  // std::array's operators would be calls
-  bool& mark = marks[reinterpret_cast<uintptr_t>(__builtin_return_address(0)) / 4 % sizeof reached];
-  if (!mark) ++places_reached;
+  bool* marks = reinterpret_cast<bool*>(&coverage);  // std::array's operators would be calls
+  bool& mark =
+      marks[reinterpret_cast<uintptr_t>(__builtin_return_address(0)) / 4 % sizeof coverage];
+  if (!mark) ++blocks_covered;
   mark = true;
 }
 
@@ -45,31 +47,31 @@ class Fuzzer {
       : target_(target), mutator_(seed, target.sources) {
     std::cout << "Fuzzing " << target.name << " in " << folder_.path.string() << '\n' << std::flush;
     for (const store::Files& files : target.seeds()) {
-      mutator_.learn(corpus_.emplace_back(unsealed(files)));
-      EXPECT_EQ(refusal(sealed(corpus_.back())), "") << "Seed " << corpus_.size();
+      mutator_.learn(corpus_.emplace_back(unpacked(files)));
+      EXPECT_EQ(rejection(repacked(corpus_.back())), "") << "Seed " << corpus_.size();
     }
   }
 
   void try_one() {
-    store::Files changed = corpus_[mutator_.below(corpus_.size())];
-    mutator_.change(changed);
-    store::Files files = sealed(changed);
+    store::Files mutated = corpus_[mutator_.below(corpus_.size())];
+    mutator_.mutate(mutated);
+    store::Files files = repacked(mutated);
     if (mutator_.below(10) == 0) {
       const auto file = static_cast<int64_t>(mutator_.below(files.size()));
-      mutator_.change_bytes(std::next(files.begin(), file)->second);
+      mutator_.mutate_bytes(std::next(files.begin(), file)->second);
     }
-    const int64_t before = places_reached;
-    const bool is_taken = refusal(files).empty();
-    ++(is_taken ? taken : refused);
-    if (is_taken && places_reached > before) corpus_.push_back(std::move(changed));
+    const int64_t before = blocks_covered;
+    const bool is_accepted = rejection(files).empty();
+    ++(is_accepted ? accepted : rejected);
+    if (is_accepted && blocks_covered > before) corpus_.push_back(std::move(mutated));
   }
 
-  int64_t taken = 0;
-  int64_t refused = 0;
+  int64_t accepted = 0;
+  int64_t rejected = 0;
 
  private:
-  /// Empty if the files are taken.
-  std::string refusal(const store::Files& files) {
+  /// The error message, or empty if the files are accepted.
+  std::string rejection(const store::Files& files) {
     const store::Path input = folder_.path / "input";
     std::filesystem::remove_all(input);
     std::filesystem::create_directory(input);
@@ -95,7 +97,7 @@ class Fuzzer {
     if (!reported_.insert(kind).second) return;
     const std::string kept = formatted("{}-{}", folder_.path.string(), reported_.size());
     std::filesystem::rename(input, kept);
-    ADD_FAILURE() << kept << " is not refused as bad input: " << message.substr(0, 300);
+    ADD_FAILURE() << kept << " is not rejected as bad input: " << message.substr(0, 300);
   }
 
   const FuzzTarget& target_;
@@ -107,16 +109,16 @@ class Fuzzer {
 
 class Fuzz : public ::testing::TestWithParam<FuzzTarget> {};
 
-TEST_P(Fuzz, TakesOrRefusesChangedFiles) {
+TEST_P(Fuzz, AcceptsOrRejectsMutatedFiles) {
   using Clock = std::chrono::steady_clock;
   const char* seconds = std::getenv("BURNISH_FUZZ_SECONDS");
   const auto end = Clock::now() + std::chrono::seconds(seconds != nullptr ? std::stoi(seconds) : 0);
   Fuzzer fuzzer(GetParam(), GTEST_FLAG_GET(random_seed));
   for (int64_t done = 0; done < kQuickCases || Clock::now() < end; ++done) fuzzer.try_one();
-  std::cout << fuzzer.taken << " taken, " << fuzzer.refused << " refused\n";
-  // Else the changes never get past the first check, or never matter.
-  EXPECT_GT(fuzzer.taken, 0);
-  EXPECT_GT(fuzzer.refused, 0);
+  std::cout << fuzzer.accepted << " accepted, " << fuzzer.rejected << " rejected\n";
+  // Otherwise the mutations never pass the first check, or never have an effect.
+  EXPECT_GT(fuzzer.accepted, 0);
+  EXPECT_GT(fuzzer.rejected, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Readers, Fuzz, ::testing::ValuesIn(fuzz_targets()),

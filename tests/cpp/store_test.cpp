@@ -18,48 +18,48 @@ TensorSource source(const std::string& name, const Tensor& tensor) {
           [tensor](int64_t first, int64_t count) { return tensor.narrow(0, first, count); }};
 }
 
-TEST(Safetensors, ReadBackPieceByPiece) {
+TEST(Safetensors, ReadBackInChunks) {
   const testing::ScratchFolder folder;
   const Tensor big = ops::empty({700, 1501}, at::kBFloat16).normal_().t();
   write_safetensors(folder.path / "w.safetensors", {source("a", big[0]), source("b", big)});
   const Tensor read = ops::zeros(big.sizes(), big.options());
-  int pieces = 0;
+  int chunks = 0;
   open_weights(folder.path, "w").at("b").read([&](int64_t first, const Tensor& rows) {
     read.narrow(0, first, rows.size(0)).copy_(rows);
-    ++pieces;
+    ++chunks;
   });
-  EXPECT_GT(pieces, 1);
+  EXPECT_GT(chunks, 1);
   EXPECT_TRUE(read.equal(big));
 }
 
-TEST(Safetensors, DamagedAnywhereAreRefusedOrReadWithinTheFile) {
+TEST(Safetensors, CorruptFilesAreRejectedOrReadWithinBounds) {
   const testing::ScratchFolder folder;
   const Path file = folder.path / "w.safetensors";
   write_safetensors(
       file, {source("a", ops::zeros({3, 5}, at::kFloat)), source("b", ops::zeros({9}, at::kHalf))});
-  const std::string whole = text_of(file);
-  for (size_t size = 0; size < whole.size(); ++size) {
-    std::ofstream(file, std::ios::binary) << whole.substr(0, size);
+  const std::string intact = text_of(file);
+  for (size_t size = 0; size < intact.size(); ++size) {
+    std::ofstream(file, std::ios::binary) << intact.substr(0, size);
     EXPECT_THROW(open_safetensors(file), InputError) << "cut to " << size;
   }
-  int refused = 0;
+  int rejected = 0;
   for (uint64_t seed = 0; seed < 1500; ++seed) {
-    std::string damaged = whole;
+    std::string corrupt = intact;
     const std::string_view letters = "0123456789-e.,[]{}\"\xff";
-    damaged[Hash().add(seed).value() % whole.size()] = letters[seed % letters.size()];
-    std::ofstream(file, std::ios::binary) << damaged;
+    corrupt[Hash().add(seed).value() % intact.size()] = letters[seed % letters.size()];
+    std::ofstream(file, std::ios::binary) << corrupt;
     StoredTensors tensors;
     try {
       tensors = open_safetensors(file);
     } catch (const InputError&) {
-      ++refused;
+      ++rejected;
     }
     for (const auto& entry : tensors) {
       if (!entry.second.is_floating_point()) continue;
       EXPECT_NO_THROW(entry.second.read([](int64_t, const Tensor&) {}));
     }
   }
-  EXPECT_GT(refused, 500);
+  EXPECT_GT(rejected, 500);
 }
 
 TEST(AtomicFiles, LeaveTheOldFileAndNoTraceUnlessCommitted) {

@@ -20,52 +20,55 @@ py::list families() {
   py::list all;
   for (const models::Family& family : models::families()) {
     all.append(py::dict("model_type"_a = family.model_type, "architecture"_a = family.architecture,
-                        "summary"_a = family.summary, "also_reads"_a = family.aliases));
+                        "summary"_a = family.summary, "aliases"_a = family.aliases));
   }
   return all;
 }
 
-using GivenMesh = std::shared_ptr<comm::Mesh>;
+using OptionalMesh = std::shared_ptr<comm::Mesh>;
 
-comm::MeshPtr or_solo(const GivenMesh& mesh) { return mesh ? mesh : comm::Mesh::single_process(); }
+comm::MeshPtr or_single_process(const OptionalMesh& mesh) {
+  return mesh ? mesh : comm::Mesh::single_process();
+}
 
-using Text = std::optional<std::string>;
+using OptionalString = std::optional<std::string>;
 
-std::optional<ops::QuantFormat> format_in(const Text& text) {
+std::optional<ops::QuantFormat> parse_quantization(const OptionalString& text) {
   if (!text) return {};
-  return models::parse_quant_format(Fields::parse(*text, "The quantisation"));
+  return models::parse_quant_format(Fields::parse(*text, "The quantization"));
 }
 
-Text text_or_none(const std::optional<ops::QuantFormat>& format) {
-  return format ? Text(models::to_json_string(*format)) : Text();
+OptionalString quantization_json(const std::optional<ops::QuantFormat>& format) {
+  return format ? OptionalString(models::to_json_string(*format)) : OptionalString();
 }
 
-std::unique_ptr<Model> load(const store::Path& folder, const std::string& type,
+std::unique_ptr<Model> load(const store::Path& folder, const std::string& dtype,
                             const std::string& device, bool exact, bool classifier,
-                            const GivenMesh& mesh, bool mtp, const Text& quantization,
-                            const std::optional<store::Path>& adapter, bool checks_base) {
+                            const OptionalMesh& mesh, bool mtp, const OptionalString& quantization,
+                            const std::optional<store::Path>& adapter, bool check_base) {
   const py::gil_scoped_release release;
   return std::make_unique<Model>(
-      folder, models::LoadOptions{models::dtype_from_name(type), at::Device(device), exact,
-                                  classifier, or_solo(mesh), mtp, format_in(quantization),
-                                  adapter.value_or(""), checks_base});
+      folder,
+      models::LoadOptions{models::dtype_from_name(dtype), at::Device(device), exact, classifier,
+                          or_single_process(mesh), mtp, parse_quantization(quantization),
+                          adapter.value_or(""), check_base});
 }
 
-std::unique_ptr<Model> random(const std::string& config, uint64_t seed, const std::string& type,
-                              const std::string& device, bool exact, const GivenMesh& mesh,
-                              bool mtp, const Text& quantization) {
+std::unique_ptr<Model> random(const std::string& config, uint64_t seed, const std::string& dtype,
+                              const std::string& device, bool exact, const OptionalMesh& mesh,
+                              bool mtp, const OptionalString& quantization) {
   return Model::random(config, seed,
-                       {models::dtype_from_name(type), at::Device(device), exact, false,
-                        or_solo(mesh), mtp, format_in(quantization)});
+                       {models::dtype_from_name(dtype), at::Device(device), exact, false,
+                        or_single_process(mesh), mtp, parse_quantization(quantization)});
 }
 
-py::object on_mesh(const py::object& self, const GivenMesh& mesh) {
+py::object on_mesh(const py::object& self, const OptionalMesh& mesh) {
   auto& model = self.cast<Model&>();
-  if (model.decoder().shared_mesh() == or_solo(mesh)) return self;
+  if (model.decoder().shared_mesh() == or_single_process(mesh)) return self;
   std::unique_ptr<Model> copy;
   {
     const py::gil_scoped_release release;
-    copy = model.on_mesh(or_solo(mesh));
+    copy = model.on_mesh(or_single_process(mesh));
   }
   return py::cast(std::move(copy));
 }
@@ -79,43 +82,45 @@ py::dict trainable_shapes(Model& model) {
   return shapes;
 }
 
-py::object vision_of(const nn::DecoderSpec& spec) {
+py::object vision_info(const nn::DecoderSpec& spec) {
   if (!spec.vision) return py::none();
   return py::dict("patch_size"_a = spec.vision->patch.patch_size,
                   "placeholders"_a = spec.vision->image_token_ids);
 }
 
-/// From a processor's tensors, each with its facts.
-using GivenPictures = std::optional<std::vector<std::pair<data::ImageInfo, py::object>>>;
+/// Each image's metadata, with its pixel values from the processor.
+using OptionalImages = std::optional<std::vector<std::pair<data::ImageInfo, py::object>>>;
 
-std::vector<data::Images> pictures_in(const Model& model, const std::vector<Tokens>& rows,
-                                      const GivenPictures& given) {
-  if (!given) return {};
-  std::vector<data::ImageInfo> facts;
+std::vector<data::Images> match_images(const Model& model, const std::vector<Tokens>& sequences,
+                                       const OptionalImages& inputs) {
+  if (!inputs) return {};
+  std::vector<data::ImageInfo> infos;
   Tensors pixels;
-  for (const auto& [own, tensor] : *given) {
-    facts.push_back(own);
+  for (const auto& [item, tensor] : *inputs) {
+    infos.push_back(item);
     pixels.push_back(from_python(tensor));
   }
-  return generate::match_images(model.decoder().spec(), rows, std::move(facts), std::move(pixels));
+  return generate::match_images(model.decoder().spec(), sequences, std::move(infos),
+                                std::move(pixels));
 }
 
-py::dict limits_of(const std::string& text) {
+py::dict model_info(const std::string& text) {
   const Fields config = models::language_config(Fields::parse(text, "The model's config"));
   const nn::DecoderSpec spec = models::spec_from_config(config);
   return py::dict("vocab_size"_a = spec.vocab_size, "max_positions"_a = spec.learned_positions,
                   "tied_head"_a = spec.tie_word_embeddings,
                   "has_router_bias"_a = spec.has_router_bias(),
-                  "most_unpicked"_a = spec.max_dense_length(), "vision"_a = vision_of(spec),
+                  "most_unpicked"_a = spec.max_dense_length(), "vision"_a = vision_info(spec),
                   "fields"_a = config.accessed_keys());
 }
 
-py::object logits(const Model& model, const std::vector<Tokens>& rows, const GivenPictures& given) {
-  const auto pictures = pictures_in(model, rows, given);
+py::object logits(const Model& model, const std::vector<Tokens>& sequences,
+                  const OptionalImages& inputs) {
+  const auto images = match_images(model, sequences, inputs);
   Tensor result;
   {
     const py::gil_scoped_release release;
-    result = generate::all_logits(model.decoder(), rows, pictures);
+    result = generate::all_logits(model.decoder(), sequences, images);
   }
   return to_python(result);
 }
@@ -124,29 +129,63 @@ py::dict state_dict(Model& model) {
   py::dict state;
   for (const models::WeightBinding& binding : models::bind_all(model.decoder().parameters())) {
     const Tensor values = binding.read().clone(at::MemoryFormat::Contiguous);
-    // Other stages of a pipeline read zeros.
+    // Pipeline stages that do not hold the weight read zeros.
     if (binding.quantized != nullptr) model.decoder().mesh().pipeline.all_reduce(values);
     state[binding.name.c_str()] = to_python(values.view(binding.file_shape()));
   }
   return state;
 }
 
+/// What `print(model)` needs. python/burnish/models/module_tree.py documents the keys.
+py::dict structure(Model& model) {
+  const nn::DecoderSpec& spec = model.decoder().spec();
+  py::list tensors;
+  for (const models::WeightBinding& binding : models::bind_all(model.decoder().parameters())) {
+    const bool transposed = binding.quantized != nullptr
+                                ? binding.quantized->transposed
+                                : binding.group->full_tensors()[binding.tensor_index].transposed;
+    tensors.append(py::make_tuple(binding.name, binding.file_shape(), transposed,
+                                  binding.quantized != nullptr));
+  }
+  py::list embeddings = py::cast(std::vector{spec.embedding, spec.position_embedding});
+  if (spec.vision && spec.vision->position_embedding)
+    embeddings.append(spec.vision->position_embedding->name);
+  py::list moe;
+  for (const nn::LayerSpec& layer : spec.layers) {
+    for (const auto* optional : {&layer.experts, &layer.image_experts}) {
+      if (!*optional) continue;
+      const nn::MoeSpec& experts = **optional;
+      moe.append(py::dict("name"_a = experts.name, "module"_a = experts.module,
+                          "router_name"_a = experts.router.linear.names[0],
+                          "router_module"_a = experts.router.module,
+                          "correction_bias"_a = experts.router.correction_bias,
+                          "num_experts"_a = experts.num_experts, "top_k"_a = experts.router.top_k,
+                          "intermediate_size"_a = experts.intermediate_size));
+    }
+  }
+  const nn::NormSpec::Kind norm = spec.final_norm.kind;
+  return py::dict(
+      "tensors"_a = tensors, "embeddings"_a = embeddings, "moe"_a = moe, "head"_a = spec.head,
+      "tied"_a = spec.tie_word_embeddings, "hidden_size"_a = spec.hidden_size,
+      "layer_norm"_a = norm == nn::NormSpec::kLayer || norm == nn::NormSpec::kLayerWithoutBias);
+}
+
 std::vector<Tokens> generate_tokens(const Model& model, const std::vector<Tokens>& prompts,
                                     const std::string& options_json,
-                                    const generate::OnToken& on_token, const GivenPictures& given,
+                                    const generate::OnToken& on_token, const OptionalImages& inputs,
                                     int64_t copies) {
   auto options = generate::GenerateOptions::from_json(options_json);
-  std::vector<Tokens> rows;
-  for (const Tokens& prompt : prompts) rows.insert(rows.end(), copies, prompt);
-  for (const data::Images& own : pictures_in(model, prompts, given))
-    options.images.insert(options.images.end(), copies, own);
+  std::vector<Tokens> sequences;
+  for (const Tokens& prompt : prompts) sequences.insert(sequences.end(), copies, prompt);
+  for (const data::Images& item : match_images(model, prompts, inputs))
+    options.images.insert(options.images.end(), copies, item);
   const py::gil_scoped_release release;
-  const auto interruptible = [&](int64_t row, int32_t token) {
+  const auto interruptible = [&](int64_t sequence, int32_t token) {
     const py::gil_scoped_acquire acquire;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    return !on_token || on_token(row, token);
+    return !on_token || on_token(sequence, token);
   };
-  return generate::generate(model.decoder(), rows, options, interruptible);
+  return generate::generate(model.decoder(), sequences, options, interruptible);
 }
 
 }  // namespace
@@ -160,11 +199,11 @@ void bind_model(py::module_& module) {
         return models::language_config(Fields::parse(text, "The model's config")).json().dump();
       },
       "config_json"_a);
-  module.def("model_info", limits_of, "config_json"_a);
+  module.def("model_info", model_info, "config_json"_a);
   module.def(
       "adapter_quantization",
       [](const store::Path& adapter) {
-        return text_or_none(models::adapter_quantization(adapter));
+        return quantization_json(models::adapter_quantization(adapter));
       },
       "adapter"_a);
   py::class_<Model>(module, "Model")
@@ -176,10 +215,11 @@ void bind_model(py::module_& module) {
                   "quantization"_a = py::none(), WithoutGil())
       .def_static(
           "meta",
-          [](const std::string& config, bool classifier, bool mtp, const Text& quantization) {
-            return Model::meta(
-                config,
-                {.classifier = classifier, .mtp = mtp, .quantization = format_in(quantization)});
+          [](const std::string& config, bool classifier, bool mtp,
+             const OptionalString& quantization) {
+            return Model::meta(config, {.classifier = classifier,
+                                        .mtp = mtp,
+                                        .quantization = parse_quantization(quantization)});
           },
           "config_json"_a, "classifier"_a = false, "mtp"_a = false, "quantization"_a = py::none())
       .def("add_meta_adapter", &Model::add_meta_adapter, "config_json"_a)
@@ -198,7 +238,7 @@ void bind_model(py::module_& module) {
       .def("num_parameters", &Model::num_parameters, "trainable_only"_a = false)
       .def(
           "set_dtype",
-          [](Model& m, const std::string& type) { m.set_dtype(models::dtype_from_name(type)); },
+          [](Model& m, const std::string& dtype) { m.set_dtype(models::dtype_from_name(dtype)); },
           "dtype"_a, WithoutGil())
       .def("with_vocab_size", &Model::with_vocab_size, "size"_a, "seed"_a, "exact"_a = true,
            WithoutGil())
@@ -209,7 +249,7 @@ void bind_model(py::module_& module) {
       .def("set_token_ids", &Model::set_token_ids, "key"_a, "ids"_a)
       .def_property_readonly(
           "quantization",
-          [](const Model& m) { return text_or_none(m.decoder().parameters().quant_format); })
+          [](const Model& m) { return quantization_json(m.decoder().parameters().quant_format); })
       .def(
           "set_fake_quant",
           [](Model& m, int64_t bits, int64_t group, bool activations) {
@@ -222,13 +262,14 @@ void bind_model(py::module_& module) {
             m.freeze({tower, projector, language});
           },
           "tower"_a, "projector"_a, "language"_a)
-      .def("logits", logits, "rows"_a, "pictures"_a = py::none())
+      .def("logits", logits, "rows"_a, "images"_a = py::none())
       .def(
           "scores",
-          [](const Model& m, const std::vector<Tokens>& rows) {
-            return generate::classifier_scores(m.decoder(), rows, m.pad_token_id());
+          [](const Model& m, const std::vector<Tokens>& sequences) {
+            return generate::classifier_scores(m.decoder(), sequences, m.pad_token_id());
           },
           "rows"_a, WithoutGil())
+      .def("structure", structure)
       .def("state_dict", state_dict)
       .def("is_token_trainable", &Model::is_token_trainable, "id"_a)
       .def(
@@ -237,14 +278,14 @@ void bind_model(py::module_& module) {
           "ids"_a, WithoutGil())
       .def(
           "save",
-          [](Model& m, const store::Path& folder, const std::string& type,
+          [](Model& m, const store::Path& folder, const std::string& dtype,
              const store::Files& files, int64_t shard_bytes) {
-            m.save(folder, models::dtype_from_name(type), files, shard_bytes);
+            m.save(folder, models::dtype_from_name(dtype), files, shard_bytes);
           },
           "folder"_a, "dtype"_a = "float32", "files"_a = store::Files{},
           "shard_bytes"_a = store::kShardBytes, WithoutGil())
       .def("generate", generate_tokens, "prompts"_a, "options_json"_a, "on_token"_a = py::none(),
-           "pictures"_a = py::none(), "copies"_a = 1);
+           "images"_a = py::none(), "copies"_a = 1);
 }
 
 }  // namespace burnish::bindings

@@ -12,7 +12,7 @@ namespace {
 
 using models::StoredModel;
 using py::literals::operator""_a;
-using TokenRows = std::vector<generate::Tokens>;
+using Sequences = std::vector<generate::Tokens>;
 
 weights::Progress interruptible(const weights::Progress& progress) {
   return [&progress](double done) {
@@ -22,8 +22,8 @@ weights::Progress interruptible(const weights::Progress& progress) {
   };
 }
 
-models::LoadOptions computing_in(const std::string& type, const std::string& device) {
-  return {models::dtype_from_name(type), at::Device(device)};
+models::LoadOptions load_options(const std::string& dtype, const std::string& device) {
+  return {models::dtype_from_name(dtype), at::Device(device)};
 }
 
 std::map<std::string, store::Shape> shapes_of(const StoredModel& model) {
@@ -37,12 +37,13 @@ StoredModel with_reader(const StoredModel& model,
                         const std::function<py::object(std::string, int64_t, int64_t)>& read) {
   store::StoredTensors all;
   for (const auto& [key, tensor] : model.weights()) {
-    const auto decode = [read, name = key, width = tensor.shape.back()](int64_t first,
-                                                                        int64_t count) {
+    const auto decode = [read, name = key, columns = tensor.shape.back()](int64_t first,
+                                                                          int64_t count) {
       const py::gil_scoped_acquire acquire;
-      const int64_t row = first / width;
-      const Tensor rows = from_python(read(name, row, (first + count + width - 1) / width - row));
-      return rows.flatten().narrow(0, first % width, count).clone();
+      const int64_t row = first / columns;
+      const Tensor rows =
+          from_python(read(name, row, (first + count + columns - 1) / columns - row));
+      return rows.flatten().narrow(0, first % columns, count).clone();
     };
     all[key] = {tensor.file, "F32", tensor.shape, 0, decode};
   }
@@ -52,8 +53,8 @@ StoredModel with_reader(const StoredModel& model,
 void bind_stored_model(py::module_& module) {
   py::class_<StoredModel>(module, "StoredModel")
       .def(py::init([](const store::Path& folder, const std::optional<store::Path>& adapter,
-                       bool checks_base, bool as_quantized) {
-             return StoredModel(folder, adapter.value_or(""), {checks_base, as_quantized});
+                       bool check_base, bool as_quantized) {
+             return StoredModel(folder, adapter.value_or(""), {check_base, as_quantized});
            }),
            "folder"_a, "adapter"_a = py::none(), "check_base"_a = true, "as_quantized"_a = true)
       .def_property_readonly("dtype",
@@ -93,19 +94,19 @@ void bind_stored_model(py::module_& module) {
 }
 
 void bind_gguf(py::module_& module) {
-  using models::GgufLayout;
-  using models::GgufTensor;
+  using weights::GgufLayout;
+  using weights::GgufTensor;
   py::class_<GgufTensor>(module, "GgufTensor")
       .def_readonly("name", &GgufTensor::name)
       .def_readonly("parts", &GgufTensor::parts)
       .def_readonly("permuted_heads", &GgufTensor::permuted_heads)
       .def_readonly("offset", &GgufTensor::offset)
-      .def_readonly("is_exact", &GgufTensor::keep_fp32)
+      .def_readonly("keep_fp32", &GgufTensor::keep_fp32)
       .def_readonly("is_lm_head", &GgufTensor::is_lm_head);
   py::class_<GgufLayout>(module, "GgufLayout")
       .def(py::init<const StoredModel&>(), "model"_a)
       .def_readonly("architecture", &GgufLayout::architecture)
-      .def_readonly("settings", &GgufLayout::metadata)
+      .def_readonly("metadata", &GgufLayout::metadata)
       .def_readonly("rope_freq_factors", &GgufLayout::rope_freq_factors)
       .def_readonly("tensors", &GgufLayout::tensors)
       .def_readonly("notices", &GgufLayout::notices);
@@ -114,25 +115,25 @@ void bind_gguf(py::module_& module) {
 void bind_drift(py::module_& module) {
   using weights::RoundingStats;
   py::class_<RoundingStats>(module, "RoundingStats")
-      .def_readonly("change", &RoundingStats::delta_sq)
-      .def_readonly("error", &RoundingStats::error_sq)
+      .def_readonly("delta_sq", &RoundingStats::delta_sq)
+      .def_readonly("error_sq", &RoundingStats::error_sq)
       .def_readonly("error_dot_delta", &RoundingStats::error_dot_delta);
   module.def(
       "compare_weights",
       [](const StoredModel& trained, const StoredModel& exported, const StoredModel* base) {
-        const auto [error, change] = weights::compare_weights(trained, exported, base);
-        return std::pair(error, change);
+        const auto [error, stats] = weights::compare_weights(trained, exported, base);
+        return std::pair(error, stats);
       },
       "trained"_a, "exported"_a, "base"_a, WithoutGil());
   module.def(
       "estimate_rounding",
-      [](const StoredModel& base, const StoredModel& trained, const std::string& type,
+      [](const StoredModel& base, const StoredModel& trained, const std::string& dtype,
          const models::Model* ranks_of) {
-        const RoundingStats own =
-            weights::estimate_rounding(base, trained, models::dtype_from_name(type));
-        if (ranks_of == nullptr) return own;
+        const RoundingStats local =
+            weights::estimate_rounding(base, trained, models::dtype_from_name(dtype));
+        if (ranks_of == nullptr) return local;
         const comm::Group& world = ranks_of->decoder().mesh().world;
-        return world.all_gather_object("measuring the rounding", std::vector{own}).at(0).at(0);
+        return world.all_gather_object("measuring the rounding", std::vector{local}).at(0).at(0);
       },
       "base"_a, "trained"_a, "dtype"_a, "ranks_of"_a = nullptr, WithoutGil());
   module.def(
@@ -140,10 +141,10 @@ void bind_drift(py::module_& module) {
       [](const models::Model& model) { return !model.decoder().mesh().is_single_process(); },
       "model"_a);
   py::class_<weights::LogitsProbe>(module, "LogitsProbe")
-      .def(py::init([](const StoredModel& trained, const TokenRows& rows, const std::string& type,
+      .def(py::init([](const StoredModel& trained, const Sequences& rows, const std::string& dtype,
                        const std::string& device, const StoredModel* base) {
              const py::gil_scoped_release release;
-             return weights::LogitsProbe(trained, rows, computing_in(type, device), base);
+             return weights::LogitsProbe(trained, rows, load_options(dtype, device), base);
            }),
            "trained"_a, "rows"_a, "dtype"_a, "device"_a, "base"_a)
       .def_property_readonly("base_kl_divergence", &weights::LogitsProbe::base_kl_divergence)
@@ -163,11 +164,10 @@ void bind_drift(py::module_& module) {
 }
 
 template <class Work>
-store::Path write_result(const Work& work, weights::OutputFolder& destination,
-                         const store::Files& files, int64_t shard_bytes,
-                         const weights::Progress& progress) {
+store::Path write_result(const Work& work, weights::OutputFolder& output, const store::Files& files,
+                         int64_t shard_bytes, const weights::Progress& progress) {
   const py::gil_scoped_release release;
-  return destination.write(work.contents(files, shard_bytes), interruptible(progress));
+  return output.write(work.contents(files, shard_bytes), interruptible(progress));
 }
 
 weights::Export plan_export(const StoredModel& model, const std::string& text) {
@@ -203,21 +203,21 @@ void bind_results(py::module_& module) {
       .def("commit", &OutputFolder::commit)
       .def("discard", &OutputFolder::discard);
   py::class_<Merge>(module, "Merge")
-      .def(py::init([](const std::string& recipe, const std::string& place, const Merge::Open& open,
-                       uint64_t seed) {
-             return std::make_unique<Merge>(Fields::parse(recipe, place), open, seed);
+      .def(py::init([](const std::string& recipe, const std::string& location,
+                       const Merge::Open& open, uint64_t seed) {
+             return std::make_unique<Merge>(Fields::parse(recipe, location), open, seed);
            }),
            "recipe_json"_a, "place"_a, "open"_a, "seed"_a)
-      .def_property_readonly("lead", &Merge::primary)
+      .def_property_readonly("primary", &Merge::primary)
       .def_property_readonly("notices", &Merge::notices)
       .def_property_readonly("warnings", &Merge::warnings)
       .def_property(
           "dtype", [](const Merge& m) { return models::dtype_name(m.dtype()); },
-          [](Merge& m, const std::string& type) { m.set_dtype(models::dtype_from_name(type)); })
+          [](Merge& m, const std::string& dtype) { m.set_dtype(models::dtype_from_name(dtype)); })
       .def(
           "estimate_rounding",
-          [](const Merge& m, const std::string& type) {
-            return m.estimate_rounding(models::dtype_from_name(type));
+          [](const Merge& m, const std::string& dtype) {
+            return m.estimate_rounding(models::dtype_from_name(dtype));
           },
           "dtype"_a, WithoutGil())
       .def("write", write_result<Merge>, "destination"_a, "files"_a, "shard_bytes"_a, "progress"_a);
@@ -227,10 +227,10 @@ void bind_results(py::module_& module) {
           "group_size", [](const Export& e) { return e.scheme() ? e.scheme()->group_size : 0; })
       .def(
           "calibrate",
-          [](Export& e, const TokenRows& rows, const std::string& type, const std::string& device,
+          [](Export& e, const Sequences& rows, const std::string& dtype, const std::string& device,
              const weights::Progress& progress) {
             const py::gil_scoped_release release;
-            e.calibrate(rows, computing_in(type, device), interruptible(progress));
+            e.calibrate(rows, load_options(dtype, device), interruptible(progress));
           },
           "rows"_a, "dtype"_a, "device"_a, "progress"_a)
       .def("write", write_result<Export>, "destination"_a, "files"_a, "shard_bytes"_a,

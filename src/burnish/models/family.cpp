@@ -4,83 +4,26 @@
 #include <nlohmann/json.hpp>
 
 #include "burnish/core/error.h"
-#include "burnish/models/families/shared.h"
 #include "burnish/models/io/dequantize.h"
 
 namespace burnish::models {
-
-// Each is defined in the file of its name, or of the family that it is a form of.
-Family cohere();
-Family deepseek_v3();
-Family deepseek_v32();
-Family deepseek_v4();
-Family ernie4_5();
-Family ernie4_5_moe();
-Family ernie4_5_vl_moe();
-Family gemma();
-Family gemma2();
-Family gemma3();
-Family glm4();
-Family glm4_moe();
-Family gpt2();
-Family gpt_oss();
-Family granite();
-Family idefics3();
-Family llama4_text();
-Family minimax();
-Family mistral();
-Family mixtral();
-Family olmo2();
-Family olmo3();
-Family paddleocr_vl();
-Family phi3();
-Family qwen2();
-Family qwen2_5_vl();
-Family qwen2_moe();
-Family qwen3();
-Family qwen3_5_moe_text();
-Family qwen3_5_text();
-Family qwen3_moe();
-Family qwen3_next();
-Family qwen3_vl();
-Family qwen3_vl_moe();
-Family seed_oss();
-Family smollm3();
-Family smolvlm();
-
-std::span<const Family> families() {
-  static const std::vector<Family> all{cohere(),           deepseek_v3(),  deepseek_v32(),
-                                       deepseek_v4(),      ernie4_5(),     ernie4_5_moe(),
-                                       ernie4_5_vl_moe(),  gemma(),        gemma2(),
-                                       gemma3(),           gemma3_text(),  glm4(),
-                                       glm4_moe(),         gpt2(),         gpt_oss(),
-                                       granite(),          idefics3(),     llama(),
-                                       llama4_text(),      minimax(),      mistral(),
-                                       mixtral(),          olmo2(),        olmo3(),
-                                       paddleocr_vl(),     phi3(),         qwen2(),
-                                       qwen2_5_vl(),       qwen2_moe(),    qwen3(),
-                                       qwen3_5_moe_text(), qwen3_5_text(), qwen3_moe(),
-                                       qwen3_next(),       qwen3_vl(),     qwen3_vl_moe(),
-                                       seed_oss(),         smollm3(),      smolvlm()};
-  return all;
-}
 
 Fields language_config(const Fields& config) {
   const auto type = config.get<std::string>("model_type");
   const auto all = families();
   const auto family = std::ranges::find_if(
-      all, [&](const Family& own) { return std::ranges::count(own.aliases, type) > 0; });
+      all, [&](const Family& other) { return std::ranges::count(other.aliases, type) > 0; });
   if (family == all.end()) return config;
-  Json own = config.has("text_config") ? config.object("text_config").json() : config.json();
+  Json text = config.has("text_config") ? config.object("text_config").json() : config.json();
   for (const char* key : {"architectures", "tie_word_embeddings", "dtype", "torch_dtype",
                           "quantization_config", "bos_token_id", "eos_token_id"}) {
-    if (config.has(key) && !own.contains(key)) own[key] = config.json()[key];
+    if (config.has(key) && !text.contains(key)) text[key] = config.json()[key];
   }
-  own["model_type"] = family->model_type;
+  text["model_type"] = family->model_type;
   const auto architectures = config.get<std::vector<std::string>>("architectures", {});
   if (!architectures.empty() && architectures[0].ends_with("ForConditionalGeneration"))
-    own["architectures"] = {family->architecture};
-  return {std::move(own), config.source()};
+    text["architectures"] = {family->architecture};
+  return {std::move(text), config.source()};
 }
 
 bool is_classifier(const Fields& config) {
@@ -149,25 +92,25 @@ std::string Family::internal_name(const std::string& stored) const {
   return name;
 }
 
-std::string Family::checkpoint_name(const std::string& own) const {
-  std::string name = own;
+std::string Family::checkpoint_name(const std::string& internal) const {
+  std::string name = internal;
   size_t longest = 0;
   for (const auto& [theirs, ours] : checkpoint_prefixes) {
-    if (ours.size() <= longest || !own.starts_with(ours)) continue;
+    if (ours.size() <= longest || !internal.starts_with(ours)) continue;
     longest = ours.size();
-    name = theirs + own.substr(longest);
+    name = theirs + internal.substr(longest);
   }
   return name;
 }
 
-std::string Family::wrapped_name(const std::string& own) const {
-  if (!wrapper_prefix || !own.starts_with(wrapper_prefix->second)) return own;
-  return wrapper_prefix->first + own.substr(wrapper_prefix->second.size());
+std::string Family::wrapped_name(const std::string& internal) const {
+  if (!wrapper_prefix || !internal.starts_with(wrapper_prefix->second)) return internal;
+  return wrapper_prefix->first + internal.substr(wrapper_prefix->second.size());
 }
 
-bool Family::is_preserved(const std::string& own) const {
+bool Family::is_preserved(const std::string& internal) const {
   return std::ranges::any_of(preserved_prefixes,
-                             [&](const auto& start) { return own.starts_with(start); });
+                             [&](const auto& start) { return internal.starts_with(start); });
 }
 
 }  // namespace burnish::models

@@ -10,62 +10,63 @@
 
 namespace burnish::models {
 
-/// All that is particular to one `model_type`.
+/// Everything specific to one Hugging Face `model_type`.
 struct Family {
   std::string model_type;
   std::string architecture;
   std::string summary;
   /// Reads config.json, with the defaults of transformers' config class.
   nn::DecoderSpec (*make_spec)(const Fields& config);
-  /// What PEFT adapts when no target is named.
+  /// PEFT's default target_modules.
   std::vector<std::string> lora_targets{"q_proj", "v_proj"};
-  /// Checkpoints of the model without its head leave this off each name.
+  /// Checkpoints of the base model, without an LM head, omit this prefix.
   std::string base_model_prefix = "model.";
-  /// The endings of stored tensors that are not weights.
+  /// Suffixes of checkpoint tensors that are buffers, which loading skips.
   std::vector<std::string> buffer_suffixes{".rotary_emb.inv_freq"};
-  /// The endings of the weights that start smaller, by the root of the number of residual sums.
+  /// Suffixes of the weights whose initial std is divided by sqrt(2 * num_layers), as in GPT-2.
   std::vector<std::string> depth_scaled_suffixes;
-  /// Other model types that are the same model, or that hold it as their `text_config`.
+  /// Other model types that are the same model, or that wrap it as their `text_config`.
   std::vector<std::string> aliases;
-  /// Parts of stored names, and what Burnish calls them, tried in order. ^ is a name's start.
+  /// Substring replacements from checkpoint names to internal ones, in order. ^ anchors the start.
   std::vector<std::pair<std::string, std::string>> renames;
-  /// The beginnings of stored tensors that belong to parts which are only carried into results,
-  /// such as a vision tower.
+  /// Prefixes of tensors that are never loaded, but are copied into every saved model. See
+  /// io/preserved.h.
   std::vector<std::string> preserved_prefixes;
-  /// Whether checkpoints have layers past the last, which predict further tokens.
+  /// Whether checkpoints have multi-token prediction (MTP) layers.
   bool has_mtp_layers = false;
-  /// One of those, if they have a form of their own. They are then what is `left_out`.
+  /// Set if MTP layers differ from decoder layers. `preserved_prefixes` must then match just them.
   nn::LayerSpec (*make_mtp_layer)(const Fields& config, const nn::DecoderSpec& model,
-                                  int64_t number) = nullptr;
-  /// Whether PEFT takes target_modules to cover experts and routers, by their checkpoint names.
+                                  int64_t index) = nullptr;
+  /// Whether PEFT matches target_modules against experts and routers, by their checkpoint names.
   bool lora_targets_experts = false;
-  /// Buffers that follow from the config, but that transformers looks for in a checkpoint.
+  /// Buffers that are computed from the config, but that transformers expects in a checkpoint.
   std::vector<store::TensorSource> (*derived_buffers)(const Fields& config) = nullptr;
   std::vector<std::string> legacy_architectures;
-  /// How names begin in checkpoints, and in transformers' modules, where the two differ. The
-  /// longest that fits counts. Either is read, and the first is written.
+  /// (checkpoint prefix, transformers module prefix), where the two differ. The longest match wins.
+  /// Loading accepts either, and saving writes the first.
   std::vector<std::pair<std::string, std::string>> checkpoint_prefixes;
-  /// How the language model's names begin in a model that holds it as its `text_config`, and alone.
+  /// The language model's prefix (inside its multimodal wrapper, on its own).
   std::optional<std::pair<std::string, std::string>> wrapper_prefix;
 
   [[nodiscard]] std::string internal_name(const std::string& stored) const;
-  [[nodiscard]] std::string checkpoint_name(const std::string& own) const;
-  [[nodiscard]] std::string wrapped_name(const std::string& own) const;
-  [[nodiscard]] bool is_preserved(const std::string& own) const;
+  [[nodiscard]] std::string checkpoint_name(const std::string& internal) const;
+  [[nodiscard]] std::string wrapped_name(const std::string& internal) const;
+  [[nodiscard]] bool is_preserved(const std::string& internal) const;
 };
 
+/// Defined in families/registry.cpp.
 std::span<const Family> families();
 
-/// The config under its family's own model type.
+/// Resolves an alias or a multimodal wrapper to the config of the family's own model type.
 Fields language_config(const Fields& config);
 
-/// Refuses an unknown model type, a model for another task, and fields that no family implements.
+/// Rejects an unknown model type, a model for another task, and unsupported fields.
 const Family& family_of(const Fields& config, bool classifier = false);
 
-/// Refuses the fields that no family implements.
+/// Rejects the fields that no family implements.
 void reject_unsupported_fields(const Fields& config);
 
-/// With a field of the language model changed, wherever the config keeps it.
+/// Sets a field of the language model, in `text_config` if there is one.
 Fields with_text_field(const Fields& config, const std::string& key, const Json& value);
 
 inline nn::DecoderSpec spec_from_config(const Fields& config) {

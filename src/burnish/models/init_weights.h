@@ -4,16 +4,17 @@
 #include "burnish/models/io/weight_bindings.h"
 #include "burnish/nn/decoder.h"
 
-/// Weights that come from a seed. Each depends on its name, and not on the device or the threads.
+/// Weight initialization. A tensor's values depend on the seed and its name, and not on the device
+/// or the thread count.
 namespace burnish::models {
 
-/// Normal with `spread` as the deviation, or else uniform within it.
-Tensor random_init(const WeightBinding& binding, uint64_t seed, bool gaussian, double spread);
+/// N(0, scale^2) if `gaussian`, else U(-scale, scale).
+Tensor random_init(const WeightBinding& binding, uint64_t seed, bool gaussian, double scale);
 
-/// The distributions of transformers: matrices normal, norms one, biases and a padding row zero.
-void init_weights(nn::Decoder& model, const Family& family, double spread, uint64_t seed);
+/// As in transformers: matrices N(0, scale^2), norm weights 1, biases and the padding row 0.
+void init_weights(nn::Decoder& model, const Family& family, double scale, uint64_t seed);
 
-/// Copies all weights into a model that differs only by its mesh, or by more rows in its tables.
+/// Copies all weights into a model that differs only in its mesh or by a larger vocab_size.
 void copy_weights(nn::Decoder& from, nn::Decoder& to, uint64_t seed);
 
 }  // namespace burnish::models

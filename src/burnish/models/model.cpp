@@ -25,16 +25,16 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void require_compute_type(at::ScalarType type) {
-  require(type == at::kFloat || type == at::kBFloat16 || type == at::kHalf,
-          "Burnish computes in float32, bfloat16 or float16, not {}.", dtype_name(type));
+void check_compute_dtype(at::ScalarType dtype) {
+  require(dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf,
+          "Burnish computes in float32, bfloat16 or float16, not {}.", dtype_name(dtype));
 }
 
 nn::DecoderSpec spec_from_config(const Family& family, const Fields& config, bool classifier,
-                                 bool predicts) {
-  nn::DecoderSpec spec = predicts ? spec_with_mtp(family, config) : family.make_spec(config);
+                                 bool mtp) {
+  nn::DecoderSpec spec = mtp ? spec_with_mtp(family, config) : family.make_spec(config);
   if (!classifier) return spec;
-  require(!spec.vision, "{} describes a classifier with a vision tower. Use one that reads text.",
+  require(!spec.vision, "{} describes a classifier with a vision tower. Use a text-only model.",
           config.source());
   const int64_t labels = config.has("id2label") ? std::ssize(config.object("id2label").keys())
                                                 : config.size("num_labels", 2);
@@ -57,27 +57,27 @@ bool may_hold_base(const store::Path& folder, const std::string& adapter_config)
   return !base || fs::equivalent(*base, folder, ignored);
 }
 
-/// An adapter fits its base with or without the MTP layers.
+/// Ignores MTP layers, so that an adapter matches its base model with or without them.
 uint64_t fingerprint_without_mtp(store::StoredTensors weights, const Family& family,
                                  const Fields& config) {
-  for (const std::string& start : preserved_prefixes(family, config, family.make_spec(config)))
-    std::erase_if(weights, [&](const auto& entry) { return entry.first.starts_with(start); });
+  for (const std::string& prefix : preserved_prefixes(family, config, family.make_spec(config)))
+    std::erase_if(weights, [&](const auto& entry) { return entry.first.starts_with(prefix); });
   return sample_fingerprint(weights);
 }
 
 }  // namespace
 
 at::ScalarType dtype_from_name(const std::string& name) {
-  for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
-    if (name == dtype_name(type)) return type;
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    if (name == dtype_name(dtype)) return dtype;
   }
   reject("'{}' is not a supported dtype. Use float32, bfloat16 or float16.", name);
 }
 
-std::string dtype_name(at::ScalarType type) {
-  if (type == at::kFloat) return "float32";
-  if (type == at::kBFloat16) return "bfloat16";
-  return type == at::kHalf ? "float16" : c10::toString(type);
+std::string dtype_name(at::ScalarType dtype) {
+  if (dtype == at::kFloat) return "float32";
+  if (dtype == at::kBFloat16) return "bfloat16";
+  return dtype == at::kHalf ? "float16" : c10::toString(dtype);
 }
 
 std::optional<ops::QuantFormat> adapter_quantization(const store::Path& adapter) {
@@ -101,17 +101,17 @@ Model::Model(const Fields& config, const LoadOptions& options)
 Fields Model::read_config(const store::Path& folder, const LoadOptions& options) {
   Fields config = Fields::read(folder / kModelConfig);
   if (options.adapter.empty()) return config;
-  const Fields own = language_config(config);
-  const Family& family = family_of(own, options.classifier);
-  const nn::DecoderSpec spec = family.make_spec(own);
+  const Fields text = language_config(config);
+  const Family& family = family_of(text, options.classifier);
+  const nn::DecoderSpec spec = family.make_spec(text);
   const int64_t size = adapter_vocab_size(options.adapter, family, spec);
   if (size == spec.vocab_size) return config;
-  return with_text_field(own, "vocab_size", size);
+  return with_text_field(text, "vocab_size", size);
 }
 
 Model::Model(const store::Path& folder, const LoadOptions& options)
     : Model(read_config(folder, options), options) {
-  require_compute_type(options.type);
+  check_compute_dtype(options.type);
   const store::StoredTensors stored = open_base(folder);
   if (!options.adapter.empty() && options.check_base) check_adapter_base(options.adapter, true);
   read_base(stored, folder, options);
@@ -124,6 +124,7 @@ std::unique_ptr<Model> Model::empty_copy(const Fields& config, comm::MeshPtr mes
                          .mesh = std::move(mesh),
                          .mtp = decoder_.spec().num_mtp_layers() > 0,
                          .quantization = decoder_.parameters().quant_format}));
+  model->init_summary_ = init_summary_;
   model->base_fingerprint_ = base_fingerprint_;
   model->stored_fingerprint_ = stored_fingerprint_;
   model->pretrained_vocab_size_ = pretrained_vocab_size_;
@@ -133,12 +134,13 @@ std::unique_ptr<Model> Model::empty_copy(const Fields& config, comm::MeshPtr mes
   model->token_ids_ = token_ids_;
   model->folder_ = folder_;
   model->set_frozen(frozen());
-  auto own = decoder_.parameters().quantized.begin();
+  auto source = decoder_.parameters().quantized.begin();
   for (nn::QuantizedWeight& matrix : model->decoder_.parameters().quantized) {
-    require(own->on_this_stage || !matrix.on_this_stage,
-            "A quantised model that is split by pipeline cannot change its layout. Load it again.");
-    if (matrix.on_this_stage) matrix.values = own->values;
-    ++own;
+    require(
+        source->on_this_stage || !matrix.on_this_stage,
+        "A quantized model under pipeline parallelism cannot change its layout. Load it again.");
+    if (matrix.on_this_stage) matrix.values = source->values;
+    ++source;
   }
   model->fingerprint_quantized_base();
   return model;
@@ -151,25 +153,26 @@ void Model::fingerprint_quantized_base() {
 
 store::StoredTensors Model::open_base(const store::Path& folder) {
   const nn::DecoderSpec& spec = decoder_.spec();
-  auto [stored, left_out, shared_weights] = open_pretrained(folder, *family_, config_, spec);
-  const store::StoredTensors as_stored = stored;
-  const auto carried = std::make_shared<Preserved>(Fields::read(folder / kModelConfig),
-                                                   PreservedTensors(left_out), shared_weights);
-  carried->tensors.dequantize(config_);
-  const Fields whole = language_config(carried->config);
-  const Fields own = whole.has("text_config") ? whole.object("text_config") : whole;
-  if (own.has("vocab_size") && own.size("vocab_size") != spec.vocab_size) {
-    resize_embeddings(stored, spec, own.size("vocab_size"));
-    carried->tensors.resize_vocab(spec.vocab_size);
+  auto [stored, preserved_tensors, shared_weights] =
+      open_pretrained(folder, *family_, config_, spec);
+  const store::StoredTensors unresized = stored;
+  const auto preserved = std::make_shared<Preserved>(
+      Fields::read(folder / kModelConfig), PreservedTensors(preserved_tensors), shared_weights);
+  preserved->tensors.dequantize(config_);
+  const Fields original = language_config(preserved->config);
+  const Fields text = original.has("text_config") ? original.object("text_config") : original;
+  if (text.has("vocab_size") && text.size("vocab_size") != spec.vocab_size) {
+    resize_embeddings(stored, spec, text.size("vocab_size"));
+    preserved->tensors.resize_vocab(spec.vocab_size);
   }
-  // Checked before any memory is taken, since a wrong config may ask for any amount.
+  // Checked before allocating, because a wrong config could ask for any amount of memory.
   check_match(bind_base(decoder_.parameters()), stored, folder);
-  preserved_ = carried;
+  preserved_ = preserved;
   folder_ = folder;
-  base_fingerprint_ = sample_fingerprint(as_stored);
+  base_fingerprint_ = sample_fingerprint(unresized);
   stored_fingerprint_ = spec.num_mtp_layers() == 0
                             ? base_fingerprint_
-                            : fingerprint_without_mtp(as_stored, *family_, config_);
+                            : fingerprint_without_mtp(unresized, *family_, config_);
   fingerprint_quantized_base();
   return std::move(stored);
 }
@@ -193,10 +196,12 @@ void Model::read_base(const store::StoredTensors& stored, const store::Path& sou
 
 std::unique_ptr<Model> Model::random(const std::string& config, uint64_t seed,
                                      const LoadOptions& options) {
-  require_compute_type(options.type);
+  check_compute_dtype(options.type);
   std::unique_ptr<Model> model(new Model(Fields::parse(config, "The model's config"), options));
   model->decoder_.allocate(options.type, options.device, options.exact);
   model->base_fingerprint_ = Hash().add(config).add(seed).value();
+  model->init_summary_ =
+      formatted("seed {}, padding_idx {}", seed, model->decoder_.spec().padding_idx);
   model->fingerprint_quantized_base();
   init_weights(model->decoder_, *model->family_, model->config_.positive("initializer_range", 0.02),
                seed);
@@ -208,7 +213,9 @@ std::unique_ptr<Model> Model::meta(const std::string& config, const LoadOptions&
 }
 
 std::unique_ptr<Model> Model::with_vocab_size(int64_t size, uint64_t seed, bool exact) {
-  require(!has_adapter(), "A model with an adapter cannot gain tokens. Add them to its base.");
+  require(
+      !has_adapter(),
+      "A model with an adapter cannot resize its embeddings. Add the tokens to its base model.");
   require(size >= decoder_.spec().vocab_size,
           "The vocabulary has {} tokens, and cannot shrink to {}. Keep the spare rows.",
           decoder_.spec().vocab_size, size);
@@ -221,6 +228,8 @@ std::unique_ptr<Model> Model::with_vocab_size(int64_t size, uint64_t seed, bool 
   }
   model->decoder_.allocate(decoder_.dtype(), decoder_.device(), exact);
   model->base_fingerprint_ = Hash().add(base_fingerprint_).add(size).add(seed).value();
+  if (!init_summary_.empty())
+    model->init_summary_ += formatted(", resized to {} with seed {}", size, seed);
   copy_weights(decoder_, model->decoder_, seed);
   return model;
 }
@@ -257,13 +266,13 @@ int64_t Model::num_parameters(bool trainable_only) {
   return count;
 }
 
-int64_t Model::preserved_bytes(at::ScalarType type) const {
+int64_t Model::preserved_bytes(at::ScalarType dtype) const {
   const PreservedTensors* tensors = has_adapter() ? preserved_adapter_.get()
                                     : preserved_  ? &preserved_->tensors
                                                   : nullptr;
   int64_t bytes = 0;
   if (tensors == nullptr) return bytes;
-  for (const store::TensorSource& source : tensors->sources(type)) bytes += source.bytes();
+  for (const store::TensorSource& source : tensors->sources(dtype)) bytes += source.bytes();
   return bytes;
 }
 
@@ -303,7 +312,7 @@ void Model::set_frozen(const FrozenParts& parts) {
 void Model::freeze(const FrozenParts& parts) {
   const bool any = parts.tower || parts.projector || parts.language;
   require(!any || decoder_.vision() != nullptr,
-          "The model reads only text, so {} cannot be frozen. Leave out the freeze options.",
+          "The model is text-only, so {} cannot be frozen. Leave out the freeze options.",
           parts.to_string());
   require(!(parts.tower && parts.projector && parts.language),
           "All three parts of the model are frozen. Leave out one of the freeze options.");
@@ -317,26 +326,26 @@ void Model::freeze(const FrozenParts& parts) {
           adapted.to_string());
 }
 
-void Model::set_dtype(at::ScalarType type) {
-  require_compute_type(type);
+void Model::set_dtype(at::ScalarType dtype) {
+  check_compute_dtype(dtype);
   for (nn::FlatBuffer* group : decoder_.parameters().all()) {
-    if (!decoder_.parameters().holds_vectors(group)) group->cast(type);
+    if (!decoder_.parameters().holds_vectors(group)) group->cast(dtype);
   }
   pool::trim();
 }
 
-store::FolderContents Model::contents(std::vector<store::TensorSource> weights, at::ScalarType type,
-                                      const store::Files& files, int64_t shard_bytes,
-                                      int64_t writers) const {
+store::FolderContents Model::contents(std::vector<store::TensorSource> weights,
+                                      at::ScalarType dtype, const store::Files& files,
+                                      int64_t shard_bytes, int64_t num_writers) const {
   store::FolderContents contents{
-      .files = files, .shard_bytes = shard_bytes, .num_writers = writers};
+      .files = files, .shard_bytes = shard_bytes, .num_writers = num_writers};
   if (decoder_.fake_quant().active() && !weights.empty())
     weights[0].metadata[kFakeQuantKey] = to_json_string(decoder_.fake_quant());
-  return has_adapter() ? adapter_contents(std::move(contents), std::move(weights), type)
-                       : model_contents(std::move(contents), std::move(weights), type);
+  return has_adapter() ? adapter_contents(std::move(contents), std::move(weights), dtype)
+                       : model_contents(std::move(contents), std::move(weights), dtype);
 }
 
-Json Model::saved_config(at::ScalarType type) const {
+Json Model::saved_config(at::ScalarType dtype) const {
   const nn::DecoderSpec& spec = decoder_.spec();
   Fields fields = config_;
   for (const auto& [key, ids] : token_ids_)
@@ -346,12 +355,12 @@ Json Model::saved_config(at::ScalarType type) const {
                                                : Json(ids));
   Json config = fields.json();
   config["architectures"] = {family_->architecture};
-  config["dtype"] = config["torch_dtype"] = dtype_name(type);
+  config["dtype"] = config["torch_dtype"] = dtype_name(dtype);
   for (const char* part : {"text_config", "vision_config"}) {
     if (!config_.has(part)) continue;
     for (const char* key : {"dtype", "torch_dtype", "auto_map"}) config[part].erase(key);
   }
-  // The weights are floats, and a model's own code is not carried over.
+  // Saved weights are not quantized, and remote code is not copied.
   for (const char* key : {"quantization_config", "expert_dtype", "auto_map", "num_mtp_layers"})
     config.erase(key);
   if (family_->has_mtp_layers || config.contains("num_nextn_predict_layers"))
@@ -369,12 +378,12 @@ Json Model::saved_config(at::ScalarType type) const {
 
 store::FolderContents Model::model_contents(store::FolderContents contents,
                                             std::vector<store::TensorSource> weights,
-                                            at::ScalarType type) const {
+                                            at::ScalarType dtype) const {
   if (family_->derived_buffers != nullptr)
     std::ranges::move(family_->derived_buffers(config_), std::back_inserter(weights));
   const bool wraps = has_multimodal_wrapper();
   for (store::TensorSource& weight : weights) {
-    // A merge may bring its own values for carried tensors, which have their final names.
+    // A merge may supply new values for preserved tensors, already under their checkpoint names.
     if (preserved_ && preserved_->tensors.all().contains(weight.name)) continue;
     weight.name =
         wraps ? family_->wrapped_name(weight.name) : family_->checkpoint_name(weight.name);
@@ -383,21 +392,21 @@ store::FolderContents Model::model_contents(store::FolderContents contents,
     const nn::FlatBuffer& matrices = decoder_.parameters().matrices;
     for (const auto& [copy, original] : preserved_->shared_weights) {
       const std::vector<WeightBinding> all = bind_copy(matrices, matrices.weights());
-      weights.emplace_back(std::ranges::find(all, original, &WeightBinding::name)->source(type))
+      weights.emplace_back(std::ranges::find(all, original, &WeightBinding::name)->source(dtype))
           .name = copy;
     }
-    preserved_->add_to(weights, type);
+    preserved_->add_to(weights, dtype);
   }
-  contents.files[kModelConfig] = saved_config(type).dump(2) + "\n";
+  contents.files[kModelConfig] = saved_config(dtype).dump(2) + "\n";
   contents.add_tensors("model", std::move(weights));
   return contents;
 }
 
-void Model::save(const store::Path& folder, at::ScalarType type, const store::Files& files,
+void Model::save(const store::Path& folder, at::ScalarType dtype, const store::Files& files,
                  int64_t shard_bytes) {
-  auto weights = sources_of(bind_trained(decoder_.parameters()), type);
-  sync_replicas(folder, contents(std::move(weights), type, files, shard_bytes),
-                has_adapter() && may_hold_base(folder, plan_->config_json), decoder_.mesh());
+  auto weights = sources_of(bind_trained(decoder_.parameters()), dtype);
+  save_atomically(folder, contents(std::move(weights), dtype, files, shard_bytes),
+                  has_adapter() && may_hold_base(folder, plan_->config_json), decoder_.mesh());
 }
 
 store::StoredTensors Model::open_trained(const store::Path& folder) const {

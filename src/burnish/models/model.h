@@ -19,33 +19,34 @@ struct Family;
 struct AdapterPlan;
 
 struct LoadOptions {
-  at::ScalarType type = at::kFloat;  // to compute in: fp32, bf16 or fp16
+  at::ScalarType type = at::kFloat;  // the compute dtype: fp32, bf16 or fp16
   at::Device device = at::kCPU;
-  bool exact = false;       // keep the bits that the type drops, as full training needs
+  bool exact = false;       // keep fp32 master weights, which full training needs
   bool classifier = false;  // a ...ForSequenceClassification model with one label
-  /// On several ranks, each reads only its own part, and all must make the same calls.
+  /// Each rank reads only its own shard. All ranks must make the same calls.
   comm::MeshPtr mesh = comm::Mesh::single_process();
-  bool mtp = false;  // with the layers of multi-token prediction
-  /// Linear modules and experts are quantised one by one as they are read, and cannot train.
+  bool mtp = false;  // also load the multi-token prediction (MTP) layers
+  /// Linear layers and experts are quantized one by one as they load, and are frozen (QLoRA).
   std::optional<ops::QuantFormat> quantization;
-  store::Path adapter;     // to load too. The vocabulary is then the one that it was trained with.
-  bool check_base = true;  // refuses an adapter that records another base
+  store::Path adapter;     // also loaded. The model takes the vocab_size that it was trained with.
+  bool check_base = true;  // reject an adapter that was trained on other weights
 };
 
-/// The parts of a vision-language model in which nothing trains.
+/// The frozen parts of a vision-language model.
 struct FrozenParts {
   bool tower = false;
   bool projector = false;
   bool language = false;
 
+  /// Checkpoints store this text, so its wording is fixed.
   [[nodiscard]] std::string to_string() const;
 };
 
-/// "float32", "bfloat16" or "float16", and back.
+/// To and from "float32", "bfloat16" or "float16".
 at::ScalarType dtype_from_name(const std::string& name);
-std::string dtype_name(at::ScalarType type);
+std::string dtype_name(at::ScalarType dtype);
 
-/// How the base was quantised when an adapter was trained, if it records that.
+/// How the base model was quantized while the adapter trained, if the adapter records it.
 std::optional<ops::QuantFormat> adapter_quantization(const store::Path& adapter);
 
 /// A decoder with its Hugging Face config and, optionally, a PEFT adapter.
@@ -53,17 +54,17 @@ class Model {
  public:
   explicit Model(const store::Path& folder, const LoadOptions& options = {});
 
-  /// A model as its family starts to train, from the text of a config.json.
+  /// A randomly initialized model, from the text of a config.json.
   static std::unique_ptr<Model> random(const std::string& config, uint64_t seed,
                                        const LoadOptions& options = {});
-  /// A model with no memory, which serves only to be planned for. It may be frozen, and given an
-  /// adapter by `outline_adapter`.
+  /// A model with shapes but no weights, like one on torch's meta device, for memory planning. It
+  /// supports `freeze` and `add_meta_adapter`.
   static std::unique_ptr<Model> meta(const std::string& config, const LoadOptions& options = {});
   void add_meta_adapter(const std::string& config);
-  /// Refuses a layout that the model, as it is quantised and adapted, cannot be cut for.
-  void check_parallel_dims(const comm::ParallelDims& layout) const;
-  /// Checks the config and the weight files' headers, without reading any weight. A classifier
-  /// passes.
+  /// Rejects a parallel layout that the model, with its quantization and adapter, does not support.
+  void check_parallel_dims(const comm::ParallelDims& dims) const;
+  /// Validates the config and the safetensors headers without reading any weight. Accepts
+  /// classifiers.
   static void check_folder(const store::Path& folder);
 
   [[nodiscard]] nn::Decoder& decoder() { return decoder_; }
@@ -72,98 +73,102 @@ class Model {
   [[nodiscard]] std::optional<int64_t> pad_token_id() const {
     return config_.find<int64_t>("pad_token_id");
   }
-  /// Changes the id of a special token in the config that is saved, and nothing that is computed.
+  /// Sets a field such as eos_token_id in the saved config. It does not affect computation.
   void set_token_ids(const std::string& key, std::vector<int64_t> ids);
-  /// What the user should know of how it was loaded.
+  /// Notes from loading, to show to the user.
   [[nodiscard]] const std::vector<std::string>& notices() const { return notices_; }
   [[nodiscard]] bool has_adapter() const { return lora_.has_value(); }
   [[nodiscard]] const std::optional<nn::LoraSpec>& lora() const { return lora_; }
-  /// The adapter's scale, and a hash of those targets that have another.
+  /// The adapter's scale, plus a hash of any per-module overrides. Checkpoints store it.
   [[nodiscard]] const std::string& lora_scales() const { return lora_scales_; }
-  /// Of the weights as they were loaded. It tells whether a checkpoint's adapter belongs here.
+  /// A hash of the weights as loaded, which ties a training checkpoint to its base model. For a
+  /// random model it hashes the seed and the config's raw text.
   [[nodiscard]] uint64_t base_fingerprint() const { return base_fingerprint_; }
-  /// After its weights were trained and saved there: an adapter that is added later records the
-  /// folder's fingerprint, and not that of the folder which the model was loaded from.
+  /// For a random model, what determines its initial weights apart from the architecture. Empty for
+  /// a loaded one. Checkpoints store it.
+  [[nodiscard]] const std::string& init_summary() const { return init_summary_; }
+  /// Call after saving trained weights to `folder`. An adapter that is added later then records
+  /// that folder as its base, and not the one that the model was loaded from.
   void set_base(const store::Path& folder);
   [[nodiscard]] int64_t num_parameters(bool trainable_only);
-  /// What a save adds for the parts that are only copied from the base, or from a loaded adapter.
-  [[nodiscard]] int64_t preserved_bytes(at::ScalarType type) const;
+  /// The bytes that preserved tensors add to a save.
+  [[nodiscard]] int64_t preserved_bytes(at::ScalarType dtype) const;
 
-  /// Comes before an adapter is added, which then leaves those parts out.
+  /// Call before adding an adapter, which then skips the frozen parts.
   void freeze(const FrozenParts& parts);
-  /// With an adapter, the parts that it leaves alone.
+  /// With an adapter, the parts that it does not touch.
   [[nodiscard]] FrozenParts frozen() const;
 
-  /// Changes the type that is computed with, and loses no bit.
-  void set_dtype(at::ScalarType type);
+  /// Changes the compute dtype. The master weights lose no precision.
+  void set_dtype(at::ScalarType dtype);
 
-  /// A copy with more tokens. Each new row of the embedding and the head starts at the mean of the
-  /// others, so that the model's predictions hardly move, with a trace of noise to tell them apart.
+  /// A copy with a larger vocabulary. New rows of the embedding and the LM head start at the mean
+  /// of the others, so predictions barely change, plus a little noise to break symmetry.
   [[nodiscard]] std::unique_ptr<Model> with_vocab_size(int64_t size, uint64_t seed,
                                                        bool exact = true);
 
-  /// This rank's part of a copy, adapter included.
+  /// This rank's shard of a copy on another mesh, adapter included.
   [[nodiscard]] std::unique_ptr<Model> on_mesh(comm::MeshPtr mesh);
 
-  /// Freezes the model and adds a fresh adapter, from the text of an adapter_config.json. The rows
-  /// of `new_tokens` train too, and so do any that the vocabulary has gained.
+  /// Freezes the model and adds a new adapter, from the text of an adapter_config.json. The
+  /// embedding rows of `new_tokens` also train, as do any that were added by resizing.
   void add_adapter(const std::string& config, uint64_t seed, std::vector<int64_t> new_tokens = {});
-  void load_adapter(const store::Path& folder, bool checks_base = true);
-  /// For quantisation-aware training. It comes after any adapter.
-  void set_fake_quant(const ops::FakeQuant& rounding);
+  void load_adapter(const store::Path& folder, bool check_base = true);
+  /// Turns on quantization-aware training (QAT). Call after adding any adapter.
+  void set_fake_quant(const ops::FakeQuant& fake_quant);
 
-  /// Writes the adapter if there is one, or else the model, with `files` beside it. It replaces any
-  /// earlier result in the folder.
-  void save(const store::Path& folder, at::ScalarType type = at::kFloat,
+  /// Writes the adapter if there is one, else the model, with `files` beside it. Replaces any
+  /// earlier save in the folder.
+  void save(const store::Path& folder, at::ScalarType dtype = at::kFloat,
             const store::Files& files = {}, int64_t shard_bytes = store::kShardBytes);
-  /// The files of such a folder, given the weights that train. Its config names `type`.
+  /// What `save` would write, given sources for the trainable weights.
   [[nodiscard]] store::FolderContents contents(std::vector<store::TensorSource> weights,
-                                               at::ScalarType type, const store::Files& files,
-                                               int64_t shard_bytes, int64_t writers = 1) const;
+                                               at::ScalarType dtype, const store::Files& files,
+                                               int64_t shard_bytes, int64_t num_writers = 1) const;
   /// Reads back what `save` wrote.
   void restore(const store::Path& folder);
   /// The tensors that `restore` reads.
   [[nodiscard]] store::StoredTensors open_trained(const store::Path& folder) const;
 
-  /// Those of `ids` whose frozen row of the head is all but equal to another token's. Training can
-  /// never prefer one of two such tokens.
+  /// Those of `ids` whose frozen LM head row is nearly identical to another token's. Training can
+  /// never make the model prefer one of two such tokens.
   [[nodiscard]] std::vector<int64_t> untrained_tokens(std::span<const int64_t> ids) const;
-  /// Whether training can change the token's row in both the embedding and the head.
+  /// Whether the token's row trains in both the embedding and the LM head.
   [[nodiscard]] bool is_token_trainable(int64_t id) const;
 
  private:
   friend class StoredModel;
 
-  /// With no memory.
+  /// A meta model: no weights are allocated.
   Model(const Fields& config, const LoadOptions& options);
   static Fields read_config(const store::Path& folder, const LoadOptions& options);
-  /// Likewise, and like this one in all else.
+  /// A meta model with this one's other state.
   [[nodiscard]] std::unique_ptr<Model> empty_copy(const Fields& config, comm::MeshPtr mesh) const;
-  /// Checks a folder's tensors against the config, and takes them for this model's.
+  /// Checks a folder's tensors against the config, and records it as the base model.
   [[nodiscard]] store::StoredTensors open_base(const store::Path& folder);
   void read_base(const store::StoredTensors& stored, const store::Path& source,
                  const LoadOptions& options);
-  /// Returns the tables that are to replace the base's.
-  store::StoredTensors read_adapter(const store::Path& folder, at::ScalarType type,
+  /// Returns any full embedding matrices in the adapter, which replace the base model's.
+  store::StoredTensors read_adapter(const store::Path& folder, at::ScalarType dtype,
                                     at::Device device,
                                     const std::function<Tensor(const std::string&)>& base);
-  void check_adapter_base(const store::Path& adapter, bool refuses);
+  void check_adapter_base(const store::Path& adapter, bool is_error);
   [[nodiscard]] bool has_multimodal_wrapper() const;
-  [[nodiscard]] Json saved_config(at::ScalarType type) const;
-  /// As `contents`, for a whole model and for an adapter.
+  [[nodiscard]] Json saved_config(at::ScalarType dtype) const;
+  /// The two cases of `contents`.
   [[nodiscard]] store::FolderContents model_contents(store::FolderContents contents,
                                                      std::vector<store::TensorSource> weights,
-                                                     at::ScalarType type) const;
+                                                     at::ScalarType dtype) const;
   [[nodiscard]] store::FolderContents adapter_contents(store::FolderContents contents,
                                                        std::vector<store::TensorSource> weights,
-                                                       at::ScalarType type) const;
+                                                       at::ScalarType dtype) const;
   [[nodiscard]] AdapterPlan plan_adapter(const Fields& config,
                                          const std::vector<int64_t>& new_tokens,
                                          const store::Path& saved = {});
   void install_adapter(const AdapterPlan& plan);
   void set_frozen(const FrozenParts& parts);
-  void allocate_adapter(at::ScalarType type, at::Device device);
-  /// Codes are frozen, so the decoder's fingerprint takes the base's in their place.
+  void allocate_adapter(at::ScalarType dtype, at::Device device);
+  /// The decoder's fingerprint skips quantized weights, so the base fingerprint stands in for them.
   void fingerprint_quantized_base();
 
   Fields config_;
@@ -172,16 +177,16 @@ class Model {
   std::optional<nn::LoraSpec> lora_;
   std::string lora_scales_;
   std::shared_ptr<const AdapterPlan> plan_;
-  std::vector<std::string> replaced_embeddings_;  // the adapter's names for those that it replaced
-  std::shared_ptr<const Preserved> preserved_;    // if it came from a folder
-  std::shared_ptr<const PreservedTensors>
-      preserved_adapter_;  // a loaded adapter's, for those parts
+  std::vector<std::string> replaced_embeddings_;               // by their names in the adapter
+  std::shared_ptr<const Preserved> preserved_;                 // null unless loaded from a folder
+  std::shared_ptr<const PreservedTensors> preserved_adapter_;  // adapter weights for those parts
   std::map<std::string, std::vector<int64_t>> token_ids_;
-  store::Path folder_;  // of the base
+  store::Path folder_;  // of the base model
   std::vector<std::string> notices_;
   uint64_t base_fingerprint_ = 0;
-  std::optional<uint64_t> stored_fingerprint_;  // of the folder's language model that it came from
-  int64_t pretrained_vocab_size_;               // before it grew
+  std::string init_summary_;
+  std::optional<uint64_t> stored_fingerprint_;  // what adapters record: excludes MTP layers
+  int64_t pretrained_vocab_size_;               // before any resizing
 };
 
 }  // namespace burnish::models

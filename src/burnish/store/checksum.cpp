@@ -13,7 +13,7 @@ namespace burnish::store {
 
 Checksum& Checksum::add(std::string_view more) {
   bytes += std::ssize(more);
-  // The fast way reads whole words, which must be aligned.
+  // crc32_fast reads whole words, which must be aligned.
   const size_t head = std::min(more.size(), -reinterpret_cast<uintptr_t>(more.data()) % 4);
   crc32 = crc32_1byte(more.data(), head, crc32);
   crc32 = crc32_fast(more.data() + head, more.size() - head, crc32);
@@ -23,9 +23,9 @@ Checksum& Checksum::add(std::string_view more) {
 Checksum Checksum::of_file(const Path& file) {
   Checksum sum;
   std::ifstream stream(file, std::ios::binary);
-  for (std::string piece(size_t{1} << 18, '\0'); stream;) {
-    stream.read(piece.data(), std::ssize(piece));
-    sum.add(std::string_view(piece).substr(0, stream.gcount()));
+  for (std::string chunk(size_t{1} << 18, '\0'); stream;) {
+    stream.read(chunk.data(), std::ssize(chunk));
+    sum.add(std::string_view(chunk).substr(0, stream.gcount()));
   }
   return sum;
 }

@@ -13,7 +13,7 @@ struct Checksum {
   uint32_t crc32 = 0;
 
   Checksum& add(std::string_view more);
-  /// Of as much of a file as can be read.
+  /// Covers as much of the file as can be read.
   static Checksum of_file(const Path& file);
   bool operator==(const Checksum&) const = default;
 };

@@ -29,14 +29,14 @@ void sync_parent(const Path& path) {
   close(folder);
 }
 
-/// Repeats `transfer(bytes done)`, a pread or pwrite, until all are done.
+/// Calls `transfer(bytes done)`, a pread or pwrite, until all bytes are transferred.
 void transfer_all(size_t bytes, const Path& folder,
                   const std::function<ssize_t(size_t)>& transfer) {
   for (size_t done = 0; done < bytes;) {
     const ssize_t moved = transfer(done);
     if (moved < 0 && errno == EINTR) continue;
     if (moved <= 0) {
-      throw RunError(formatted("A working file in {} failed: {}. Check the disk.", folder.string(),
+      throw RunError(formatted("A scratch file in {} failed: {}. Check the disk.", folder.string(),
                                last_error()));
     }
     done += moved;
@@ -134,7 +134,7 @@ ScratchFile::ScratchFile(const Path& folder, int64_t bytes) : folder_(folder) {
   const int error = descriptor_ < 0 ? errno : posix_fallocate(descriptor_, 0, bytes);
   if (error == 0) return;
   if (descriptor_ >= 0) close(descriptor_);
-  reject("{} cannot hold a working file of {}: {}. Free some space, or choose another folder.",
+  reject("{} cannot hold a scratch file of {}: {}. Free some space, or choose another folder.",
          folder.string(), format_bytes(static_cast<double>(bytes)),
          std::generic_category().message(error));
 }
@@ -157,10 +157,10 @@ void require_writable(const Path& folder) {
   require(!folder.empty(), "The output folder has no name. Set output_dir.");
   std::error_code ignored;
   Path nearest = fs::absolute(folder);
-  // Only trying tells: permission bits say nothing of read-only mounts, or of what root may do.
+  // Permission bits say nothing of read-only mounts or of root, so try to create a file.
   int descriptor = open_tmpfile(nearest);
   while (descriptor < 0 && errno == ENOENT && nearest.has_relative_path()) {
-    if (fs::is_symlink(nearest, ignored)) break;  // to nothing
+    if (fs::is_symlink(nearest, ignored)) break;  // a dangling link
     nearest = nearest.parent_path();
     descriptor = open_tmpfile(nearest);
   }

@@ -7,9 +7,9 @@
 namespace burnish::store {
 namespace {
 
-/// The bits of the least magnitude that is not finite, or 0 for a type that has none.
-uint64_t first_non_finite(at::ScalarType type) {
-  switch (type) {
+/// The bit pattern of the smallest non-finite magnitude, or 0 for a dtype that has none.
+uint64_t first_non_finite(at::ScalarType dtype) {
+  switch (dtype) {
     case at::kDouble: return 0x7ff0'0000'0000'0000;
     case at::kFloat: return 0x7f80'0000;
     case at::kBFloat16: return 0x7f80;
@@ -36,24 +36,24 @@ bool all_finite(const Tensor& dense) {
     return (word & ~signs) + gaps;
   };
   const size_t tail = dense.nbytes() % kWord;
-  const size_t whole = dense.nbytes() - tail;
-  uint64_t carries = tail > 0 ? carries_at(whole, tail) : 0;
-  for (size_t offset = 0; offset < whole; offset += kWord) carries |= carries_at(offset, kWord);
+  const size_t aligned = dense.nbytes() - tail;
+  uint64_t carries = tail > 0 ? carries_at(aligned, tail) : 0;
+  for (size_t offset = 0; offset < aligned; offset += kWord) carries |= carries_at(offset, kWord);
   return (carries & signs) == 0;
 }
 
 }  // namespace
 
-Tensor checked_cast(const Tensor& rows, at::ScalarType type, const std::string& name) {
-  Tensor stored = rows.to(at::kCPU, type).contiguous();
+Tensor checked_cast(const Tensor& rows, at::ScalarType dtype, const std::string& name) {
+  Tensor stored = rows.to(at::kCPU, dtype).contiguous();
   if (all_finite(stored)) return stored;
   require(all_finite(rows.cpu().contiguous()),
           "{} has values that are not finite, so it was not saved. Check the weights that it comes "
           "from, and if it was trained, lower learning_rate.",
           name);
   reject("{} has values too large for {}, so it was not saved. Use {}.", name,
-         type == at::kHalf ? "float16" : c10::toString(type),
-         type == at::kHalf ? "bfloat16 or float32" : "float32");
+         dtype == at::kHalf ? "float16" : c10::toString(dtype),
+         dtype == at::kHalf ? "bfloat16 or float32" : "float32");
 }
 
 }  // namespace burnish::store

@@ -6,8 +6,8 @@
 
 namespace burnish::store {
 
-/// Rows of the tensor `name` as a file holds them: contiguous, on the host, and in `type`. Refuses
-/// NaN, infinity, and values that overflow `type`. The result may be `rows` itself.
-Tensor checked_cast(const Tensor& rows, at::ScalarType type, const std::string& name);
+/// Casts rows of the tensor `name` to a contiguous host tensor in `dtype`, for saving. Rejects NaN,
+/// infinity and overflow. The result may alias `rows`.
+Tensor checked_cast(const Tensor& rows, at::ScalarType dtype, const std::string& name);
 
 }  // namespace burnish::store

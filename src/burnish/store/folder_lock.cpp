@@ -32,7 +32,7 @@ bool is_file_at(int descriptor, const Path& path) {
          opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
 }
 
-void name_holder(int descriptor) {
+void write_owner(int descriptor) {
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
   const std::string holder = formatted("process {} on {}\n", getpid(), host.data());
@@ -45,7 +45,7 @@ void name_holder(int descriptor) {
 FolderLock::FolderLock(const Path& folder) {
   // A forked child shares the lock, and would keep it after its parent was killed.
   [[maybe_unused]] static const int registered =
-      pthread_atfork([] { locks_mutex.lock(); }, [] { locks_mutex.unlock(); }, forget_all);
+      pthread_atfork([] { locks_mutex.lock(); }, [] { locks_mutex.unlock(); }, drop_after_fork);
   require_writable(folder);
   folder_ = fs::absolute(folder);
   const std::scoped_lock guard(locks_mutex);
@@ -56,7 +56,7 @@ FolderLock::FolderLock(const Path& folder) {
   std::error_code ignored;
   for (Path path = folder_; !fs::exists(path, ignored) && path.has_relative_path();
        path = path.parent_path())
-    made_.push_back(path);
+    created_.push_back(path);
   for (int attempt = 1; !try_lock(folder); ++attempt) {
     require(attempt < kLockAttempts, "{} keeps vanishing. Choose another output_dir.",
             folder.string());
@@ -64,15 +64,16 @@ FolderLock::FolderLock(const Path& folder) {
   held_locks.push_back(this);
 }
 
-/// False if a holder that was leaving took the file or the folder away meanwhile.
-bool FolderLock::try_lock(const Path& shown) {
+/// Returns false if the previous holder removed the lock file or the folder meanwhile.
+bool FolderLock::try_lock(const Path& display_path) {
   const Path file = folder_ / kFile;
-  std::error_code unmade;
-  fs::create_directories(folder_, unmade);
-  if (unmade == std::errc::no_such_file_or_directory || unmade == std::errc::file_exists)
+  std::error_code create_error;
+  fs::create_directories(folder_, create_error);
+  if (create_error == std::errc::no_such_file_or_directory ||
+      create_error == std::errc::file_exists)
     return false;
-  require(!unmade, "The output folder {} cannot be made: {}. Choose another output_dir.",
-          shown.string(), unmade.message());
+  require(!create_error, "The output folder {} cannot be created: {}. Choose another output_dir.",
+          display_path.string(), create_error.message());
   // NFS locks only a file that is open for writing, and never a folder.
   const int descriptor = open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
   if (descriptor < 0) {
@@ -91,13 +92,13 @@ bool FolderLock::try_lock(const Path& shown) {
     reject(
         "{} is in use by another run, export or merge{}. Wait for it to end, or choose another "
         "output_dir.",
-        shown.string(), holder.empty() ? "" : formatted(" ({:.300})", holder));
+        display_path.string(), holder.empty() ? "" : formatted(" ({:.300})", holder));
   }
   if (!is_file_at(descriptor, file)) {
     close(descriptor);
     return false;
   }
-  name_holder(descriptor);
+  write_owner(descriptor);
   descriptor_ = descriptor;
   return true;
 }
@@ -106,13 +107,13 @@ void FolderLock::release() {
   const std::scoped_lock guard(locks_mutex);
   if (descriptor_ < 0) return;
   std::erase(held_locks, this);
-  // Removed while it is still locked, so that nobody ends up holding a file with no name.
+  // Unlinked while still locked, so that nobody can end up holding a lock on an unlinked file.
   if (is_file_at(descriptor_, folder_ / kFile)) unlink((folder_ / kFile).c_str());
   close(std::exchange(descriptor_, -1));
-  for (const Path& path : made_) rmdir(path.c_str());
+  for (const Path& path : created_) rmdir(path.c_str());
 }
 
-void FolderLock::forget_all() {
+void FolderLock::drop_after_fork() {
   for (FolderLock* lock : held_locks) close(std::exchange(lock->descriptor_, -1));
   held_locks.clear();
   locks_mutex.unlock();

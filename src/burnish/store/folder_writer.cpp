@@ -9,7 +9,7 @@ namespace burnish::store {
 
 void FolderContents::add_tensors(const std::string& stem, std::vector<TensorSource> tensors,
                                  bool may_shard) {
-  // Wider types first, so that every tensor is aligned for those who map the file.
+  // Larger dtypes first, so that every tensor is aligned for readers that mmap the file.
   std::ranges::stable_sort(tensors, std::greater{}, [](const TensorSource& tensor) {
     return c10::elementSize(tensor.dtype);
   });
@@ -43,8 +43,8 @@ void FolderContents::add_tensors(const std::string& stem, std::vector<TensorSour
 
 FolderWriter::FolderWriter(FolderContents contents) : contents_(std::move(contents)) {
   for (const auto& [name, tensors] : contents_.tensor_files) {
-    for (FileChunk& piece : safetensors_chunks(tensors))
-      slots_.push_back({std::move(piece), &name});
+    for (FileChunk& chunk : safetensors_chunks(tensors))
+      slots_.push_back({std::move(chunk), &name});
   }
   first_copied_ = slots_.size();
 }
@@ -76,16 +76,16 @@ std::map<std::string, Checksum> FolderWriter::write_tensor_files(const Path& fol
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return !copying_ || begun_ != first_copied_; });
     ++begun_;
-    Tensor piece = std::move(slot.copy);
+    Tensor chunk = std::move(slot.copy);
     lock.unlock();
-    if (!piece.defined()) piece = slot.chunk.make();
-    sums[*slot.file].add(as_bytes(piece));
-    files.try_emplace(*slot.file, folder / *slot.file).first->second.write(as_bytes(piece));
+    if (!chunk.defined()) chunk = slot.chunk.make();
+    sums[*slot.file].add(as_bytes(chunk));
+    files.try_emplace(*slot.file, folder / *slot.file).first->second.write(as_bytes(chunk));
     lock.lock();
     ++written_;
     changed_.notify_all();
   }
-  // Syncing is the slow part, and needs no tensor.
+  // fsync is the slow part, and no longer needs the tensors.
   for (auto& [name, file] : files) file.commit();
   return sums;
 }
@@ -100,7 +100,7 @@ void FolderWriter::release_sources(int64_t spare_bytes) {
     try {
       slot.copy = slot.chunk.make().clone();
     } catch (const std::exception&) {
-      spare_bytes = -1;  // The writer makes the piece itself, and reports any fault.
+      spare_bytes = -1;  // The writer retries this chunk, and reports the error.
     }
     lock.lock();
     if (spare_bytes < 0) ++first_copied_;

@@ -16,7 +16,7 @@
 namespace burnish::store {
 namespace {
 
-constexpr size_t kMostOnHeap = size_t{1} << 20;
+constexpr size_t kMaxHeapBytes = size_t{1} << 20;
 
 std::string reason(int error) { return std::generic_category().message(error); }
 
@@ -78,9 +78,9 @@ void MappedBuffer::release() const {
 }
 
 void MappedBuffer::reserve(size_t size) {
-  expect(!file_, "Buffer: a part of a file cannot grow");
+  expect(!file_, "MappedBuffer: a view of a file cannot grow");
   const size_t capacity = std::max(size, capacity_ + capacity_ / 2);
-  if (capacity <= kMostOnHeap) {
+  if (capacity <= kMaxHeapBytes) {
     auto* larger = static_cast<std::byte*>(std::realloc(data_, capacity));
     if (larger == nullptr) throw std::bad_alloc();
     std::memset(larger + capacity_, 0, capacity - capacity_);
@@ -92,7 +92,7 @@ void MappedBuffer::reserve(size_t size) {
   const Path folder = named != nullptr && *named != '\0' ? named : "/tmp";
   const bool is_new = descriptor_ < 0;
   const int descriptor = is_new ? open_tmpfile(folder) : descriptor_;
-  // Room is set aside first, since writing to a mapping on a full disk ends the process.
+  // Preallocate, because writing to a mapping on a full disk raises SIGBUS.
   int error = descriptor < 0 ? errno : posix_fallocate(descriptor, 0, capacity);
   void* mapped = MAP_FAILED;
   if (error == 0)
@@ -101,7 +101,7 @@ void MappedBuffer::reserve(size_t size) {
     error = error != 0 ? error : errno;
     if (is_new && descriptor >= 0) close(descriptor);
     throw RunError(
-        formatted("{} cannot hold a working file of {}: {}. Free some space, or set TMPDIR.",
+        formatted("{} cannot hold a scratch file of {}: {}. Free some space, or set TMPDIR.",
                   folder.string(), format_bytes(static_cast<double>(capacity)), reason(error)));
   }
   if (is_new) {

@@ -9,7 +9,7 @@
 #include "burnish/core/error.h"
 #include "burnish/store/files.h"
 
-/// Memory that the system pages in and out, so that data of any size costs the process none.
+/// Memory-mapped storage, so that a dataset of any size needs no resident memory.
 namespace burnish::store {
 
 /// A whole file, read-only. It stays readable if the file is renamed or removed.
@@ -22,9 +22,8 @@ class MappedFile {
   MappedFile& operator=(const MappedFile&) = delete;
 
   [[nodiscard]] std::span<const std::byte> bytes() const { return {data_, size_}; }
-  /// When it was last written, in nanoseconds.
   [[nodiscard]] int64_t mtime_ns() const { return mtime_ns_; }
-  /// Hands the pages that were read back to the system's cache.
+  /// Drops the resident pages. They stay in the page cache.
   void release() const;
 
  private:
@@ -33,11 +32,11 @@ class MappedFile {
   int64_t mtime_ns_ = 0;
 };
 
-/// Bytes that grow at their end. Past a megabyte they move to a nameless file in TMPDIR.
+/// A growable byte buffer. Past 1 MiB it moves from the heap to an unlinked file in TMPDIR.
 class MappedBuffer {
  public:
   MappedBuffer() = default;
-  /// Some of a file's bytes, which must not be changed.
+  /// A read-only view of part of a file.
   MappedBuffer(std::shared_ptr<const MappedFile> file, std::span<const std::byte> part);
   MappedBuffer(MappedBuffer&& other) noexcept { swap(other); }
   MappedBuffer& operator=(MappedBuffer&& other) noexcept {
@@ -53,7 +52,7 @@ class MappedBuffer {
     if (size > capacity_) reserve(size);
     size_ = std::max(size_, size);
   }
-  /// As for a MappedFile. Nothing is lost.
+  /// Drops the resident pages. The contents are kept.
   void release() const;
 
  private:
@@ -67,7 +66,7 @@ class MappedBuffer {
   std::shared_ptr<const MappedFile> file_;
 };
 
-/// A vector in a Buffer, for what grows with a data set.
+/// A vector backed by a MappedBuffer, for arrays that grow with the dataset.
 template <class T>
 class MappedArray {
   static_assert(std::is_trivially_copyable_v<T>);
@@ -88,7 +87,8 @@ class MappedArray {
   T& operator[](int64_t index) { return begin()[index]; }
   const T& operator[](int64_t index) const { return begin()[index]; }
   [[nodiscard]] const T& at(int64_t index) const {
-    expect(index >= 0 && index < size(), "Array: {} is outside its {} items", index, size());
+    expect(index >= 0 && index < size(), "MappedArray: index {} is out of range for size {}", index,
+           size());
     return begin()[index];
   }
 

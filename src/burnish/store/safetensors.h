@@ -8,8 +8,8 @@
 #include "burnish/ops/runtime/tensor.h"
 #include "burnish/store/files.h"
 
-/// Tensors pass to and from files a few rows at a time, so neither direction needs a second copy of
-/// a model, or even of its largest tensor.
+/// Streams safetensors files a few rows at a time, so neither loading nor saving needs a second
+/// copy of a model, or even of its largest tensor.
 namespace burnish::store {
 
 using Shape = std::vector<int64_t>;
@@ -21,17 +21,16 @@ struct StoredTensor {
   std::string dtype;  // as the header spells it, such as BF16
   Shape shape;
   int64_t offset = 0;  // bytes from the start of the file
-  /// If set, it gives `count` elements from `first` on, and `offset` counts elements. Both are
-  /// whole rows of the last dimension.
+  /// Set for a computed tensor: returns `count` elements from `first` on, and `offset` then counts
+  /// elements. Both arguments are multiples of the last dimension.
   std::function<Tensor(int64_t first, int64_t count)> decode;
 
-  /// Some successive elements, from `first` on, as a tensor of their own.
-  [[nodiscard]] StoredTensor slice(int64_t first, Shape part_shape) const;
-  /// Calls `take(first_row, rows)` for successive pieces. Floats, bytes and the widest integers can
-  /// be read.
-  void read(const std::function<void(int64_t, const Tensor&)>& take) const;
+  /// A view of consecutive elements, from `first` on.
+  [[nodiscard]] StoredTensor slice(int64_t first, Shape slice_shape) const;
+  /// Calls `consume(first_row, rows)` for each chunk. Supports floats, bytes, int32 and int64.
+  void read(const std::function<void(int64_t, const Tensor&)>& consume) const;
   [[nodiscard]] Tensor read_rows(int64_t first, int64_t count) const;
-  /// Of 16 bits or more.
+  /// False for FP8.
   [[nodiscard]] bool is_floating_point() const;
 };
 
@@ -40,34 +39,34 @@ using StoredTensors = std::map<std::string, StoredTensor>;
 /// Reads a file's header, and checks every size and offset in it against the file.
 StoredTensors open_safetensors(const Path& file);
 
-/// The texts that a file's header has beside its tensors.
+/// The strings in the header's `__metadata__`.
 Metadata read_metadata(const Path& file);
 
 /// Opens `stem`.safetensors in a folder, or the shards that `stem`.safetensors.index.json lists.
 StoredTensors open_weights(const Path& folder, const std::string& stem);
 
-/// Rows [first, first + count) of a tensor, in any type and on any device.
+/// Returns rows [first, first + count) of a tensor, in any dtype and on any device.
 using RowReader = std::function<Tensor(int64_t first, int64_t count)>;
 
-/// A tensor that is spread over ranks, and that one of them is to write.
+/// A sharded tensor that is gathered to the rank which writes it.
 struct GatheredTensor {
-  /// Every rank must call it, and the writer gets the tensor.
+  /// Collective: all ranks must call it. Only `writer` receives the tensor.
   std::function<Tensor(int64_t writer)> gather;
-  Tensor value;  // while the writer needs it
+  Tensor value;  // held until it is written
 };
 using GatheredTensors = std::vector<std::shared_ptr<GatheredTensor>>;
 
-/// Adds a parcel, and gives the reader of its rows.
-RowReader add_gathered(GatheredTensors& parcels, std::function<Tensor(int64_t writer)> gather);
+/// Registers a tensor to gather, and returns a reader of its rows.
+RowReader add_gathered(GatheredTensors& gathered, std::function<Tensor(int64_t writer)> gather);
 
 struct TensorSource {
   std::string name;
   at::ScalarType dtype;
   Shape shape;
   RowReader rows;
-  int64_t chunk_rows = 0;    // if set, rows are asked for just so many at a time
-  GatheredTensors gathered;  // that `rows` reads
-  Shape file_shape;          // that the file gives the same elements, if not `shape`
+  int64_t chunk_rows = 0;    // if set, the exact number of rows per read
+  GatheredTensors gathered;  // the tensors that `rows` reads from
+  Shape file_shape;          // the shape to record in the file, if not `shape`
   Metadata metadata;         // for the header of its file
 
   [[nodiscard]] int64_t bytes() const;
@@ -78,16 +77,16 @@ inline TensorSource source_of(const std::string& name, const Tensor& tensor) {
           [tensor](int64_t first, int64_t count) { return tensor.narrow(0, first, count); }};
 }
 
-/// A stretch of a file, which is made only when it is needed.
+/// A lazily produced part of a file.
 struct FileChunk {
   int64_t bytes = 0;
-  /// A contiguous host tensor. It may be the source's own memory.
+  /// Returns a contiguous host tensor, which may alias the source.
   std::function<Tensor()> make;
 };
 
-std::string_view as_bytes(const Tensor& piece);
+std::string_view as_bytes(const Tensor& chunk);
 
-/// A whole file, its header first. The tensors must outlive the pieces.
+/// A whole file, header first. `tensors` must outlive the chunks.
 std::vector<FileChunk> safetensors_chunks(const std::vector<TensorSource>& tensors);
 
 /// Writes atomically.

@@ -11,10 +11,9 @@ namespace {
 
 constexpr int64_t kAlignment = 64;
 constexpr std::array kMagic{'B', 'U', 'R', 'N', 'I', 'S', 'H', '\n'};
-constexpr size_t kPiece = size_t{32} << 20;
+constexpr size_t kChecksumChunk = size_t{32} << 20;
 
-/// The file's last bytes.
-struct Tail {
+struct Footer {
   uint32_t index_bytes = 0;
   uint32_t index_crc = 0;
   std::array<char, 8> magic = kMagic;
@@ -24,13 +23,13 @@ std::string_view as_text(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-Path own_partial(const Path& path) {
+Path unique_partial_path(const Path& path) {
   return partial_path(formatted("{}.{:08x}", path.string(), std::random_device()()));
 }
 
 }  // namespace
 
-SectionWriter::SectionWriter(const Path& path) : file_(path, own_partial(path)) {}
+SectionWriter::SectionWriter(const Path& path) : file_(path, unique_partial_path(path)) {}
 
 void SectionWriter::write(std::string_view bytes) {
   file_.write(bytes);
@@ -47,33 +46,34 @@ void SectionWriter::append(const std::string& name, std::span<const std::byte> b
   extents_[name][1] += std::ssize(bytes);
 }
 
-void SectionWriter::commit(const std::string& kind, int64_t version, const Json& about) {
-  // In the past, so that any later write moves it. Even, as some file systems keep no odd second.
-  const int64_t date = std::time(nullptr) / 2 * 2 - 2;
+void SectionWriter::commit(const std::string& kind, int64_t version, const Json& metadata) {
+  // Set in the past, so that any later write changes it, and even, for file systems with 2-second
+  // resolution.
+  const int64_t mtime = std::time(nullptr) / 2 * 2 - 2;
   const std::string index =
-      Json{{"kind", kind},       {"format_version", version}, {"crc32", written_.crc32},
-           {"written_at", date}, {"sections", extents_},      {"about", about}}
+      Json{{"kind", kind},        {"format_version", version}, {"crc32", written_.crc32},
+           {"written_at", mtime}, {"sections", extents_},      {"about", metadata}}
           .dump(-1, ' ', false, Json::error_handler_t::replace);
-  const Tail tail{static_cast<uint32_t>(index.size()), Checksum().add(index).crc32};
+  const Footer footer{static_cast<uint32_t>(index.size()), Checksum().add(index).crc32};
   file_.write(index);
-  file_.write(as_text(std::as_bytes(std::span(&tail, 1))));
-  file_.set_mtime(date);
+  file_.write(as_text(std::as_bytes(std::span(&footer, 1))));
+  file_.set_mtime(mtime);
   file_.commit();
 }
 
 SectionReader::SectionReader(const Path& path, const std::string& kind, int64_t version)
     : file_(std::make_shared<MappedFile>(path)) {
-  const auto check = [&](bool holds) {
-    require(holds, "{} is damaged, or is not a file of {}. Remove it.", path.string(), kind);
+  const auto check = [&](bool condition) {
+    require(condition, "{} is damaged, or is not a file of {}. Remove it.", path.string(), kind);
   };
   const std::span<const std::byte> all = file_->bytes();
-  Tail tail;
-  check(all.size() >= sizeof tail);
-  std::memcpy(&tail, all.last(sizeof tail).data(), sizeof tail);
-  check(tail.magic == kMagic && tail.index_bytes <= all.size() - sizeof tail);
-  body_ = all.first(all.size() - sizeof tail - tail.index_bytes);
-  const std::string_view text = as_text(all.subspan(body_.size(), tail.index_bytes));
-  check(Checksum().add(text).crc32 == tail.index_crc);
+  Footer footer;
+  check(all.size() >= sizeof footer);
+  std::memcpy(&footer, all.last(sizeof footer).data(), sizeof footer);
+  check(footer.magic == kMagic && footer.index_bytes <= all.size() - sizeof footer);
+  body_ = all.first(all.size() - sizeof footer - footer.index_bytes);
+  const std::string_view text = as_text(all.subspan(body_.size(), footer.index_bytes));
+  check(Checksum().add(text).crc32 == footer.index_crc);
 
   const Fields index = Fields::parse(text, path.string());
   check(index.get<std::string>("kind") == kind);
@@ -82,13 +82,13 @@ SectionReader::SectionReader(const Path& path, const std::string& kind, int64_t 
   extents_ = index.object("sections");
   metadata_ = index.object("about");
 
-  // A large file that nothing has written to since is spared the reading.
+  // Skip the checksum of a large file whose mtime shows that it is unmodified.
   const bool untouched = file_->mtime_ns() % 1'000'000'000 == 0 &&
                          file_->mtime_ns() / 1'000'000'000 == index.get<int64_t>("written_at");
-  if (untouched && body_.size() > kPiece) return;
+  if (untouched && body_.size() > kChecksumChunk) return;
   Checksum sum;
-  for (size_t at = 0; at < body_.size(); at += kPiece) {
-    sum.add(as_text(body_).substr(at, kPiece));
+  for (size_t at = 0; at < body_.size(); at += kChecksumChunk) {
+    sum.add(as_text(body_).substr(at, kChecksumChunk));
     file_->release();
   }
   check(sum.crc32 == index.get<int64_t>("crc32"));

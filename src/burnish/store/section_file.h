@@ -14,7 +14,7 @@ namespace burnish::store {
 
 class SectionWriter {
  public:
-  /// Any number of processes may write one path at once. The last to finish stays.
+  /// Several processes may write one path concurrently. The last to commit wins.
   explicit SectionWriter(const Path& path);
 
   /// Extends the last section, or begins one if the name is new.
@@ -25,24 +25,24 @@ class SectionWriter {
     array.buffer().release();
   }
   /// The file appears only now.
-  void commit(const std::string& kind, int64_t version, const Json& about);
+  void commit(const std::string& kind, int64_t version, const Json& metadata);
 
  private:
   void write(std::string_view bytes);
 
   AtomicFile file_;
   Checksum written_;
-  std::map<std::string, std::vector<int64_t>> extents_;  // each one's offset and bytes
+  std::map<std::string, std::vector<int64_t>> extents_;  // each section's offset and size
   std::string last_;
 };
 
 class SectionReader {
  public:
-  /// Throws InputError for a file that is missing, damaged, or of another kind or version.
+  /// Throws InputError for a file that is missing, corrupt, or of another kind or version.
   SectionReader(const Path& path, const std::string& kind, int64_t version);
 
   [[nodiscard]] const Fields& metadata() const { return *metadata_; }
-  /// It keeps the file mapped. A section that was never written is empty.
+  /// The array keeps the file mapped. A section that was never written is empty.
   template <class T>
   [[nodiscard]] MappedArray<T> array(const std::string& name) const {
     return MappedArray<T>(bytes(name, sizeof(T)));

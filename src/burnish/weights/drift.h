@@ -3,42 +3,40 @@
 #include "burnish/generate/generate.h"
 #include "burnish/weights/rounding_error.h"
 
-/// How far an export lies from the model that was trained.
+/// Measures how far an export is from the trained model, in weights and in outputs.
 namespace burnish::weights {
 
 struct WeightDrift {
-  double relative_error =
-      0;  // the length of the difference of all weights, over that of the weights
+  double relative_error = 0;  // |trained - exported| / |trained|, over all weights
   RoundingStats stats;
 };
 
-/// Reads a few rows at a time. `base` is what `trained` was made from, or null.
+/// Streams the weights. `base` is the model that `trained` was fine-tuned from, or null.
 WeightDrift compare_weights(const models::StoredModel& trained, const models::StoredModel& exported,
                             const models::StoredModel* base);
 
-/// Means over the tokens of some rows.
+/// Statistics over the tokens of some sequences.
 struct OutputDrift {
-  double kl_divergence = 0;   // Kullback-Leibler, in nats
-  double top1_agreement = 0;  // the share with the same likeliest token
+  double kl_divergence = 0;   // KL(trained || other), in nats
+  double top1_agreement = 0;  // the fraction of tokens with the same argmax
   double max_logit_difference = 0;
   double perplexity = 0;
-  /// With a base. A model's margin is sum_v (p_trained - p_base)[v] * log p_model[v]: how far it
-  /// prefers the tokens that training made likelier to those that it made less likely. This is the
-  /// share of the trained model's gain in margin that the other model misses, with its standard
-  /// error added in quadrature. Noise that is unrelated to the change averages out of it, until it
-  /// is so large that the gain cannot be told.
+  /// Needs a base. A model's margin is sum_v (p_trained - p_base)[v] * log p_model[v]: how much it
+  /// prefers the tokens that training made more likely. This is the fraction of the trained model's
+  /// margin gain that the other model loses, with its standard error added in quadrature. Noise
+  /// that is unrelated to training averages out, until it is large enough to swamp the gain.
   double change_lost = 0;
 };
 
-/// Keeps a model's predictions, so that only one model need be in memory at a time.
+/// Caches the trained model's logits, so that only one model is in memory at a time.
 class LogitsProbe {
  public:
-  /// An adapter is not folded in here, so that folding is put to the test too.
-  LogitsProbe(const models::StoredModel& trained, std::vector<generate::Tokens> rows,
+  /// Runs any adapter unmerged, so that the comparison checks merging too.
+  LogitsProbe(const models::StoredModel& trained, std::vector<generate::Tokens> sequences,
               const models::LoadOptions& load, const models::StoredModel* base);
 
   [[nodiscard]] double perplexity() const { return compare(logits_).perplexity; }
-  /// Of the base from the trained model, or 0 with no base.
+  /// KL(trained || base), or 0 with no base.
   [[nodiscard]] double base_kl_divergence() const {
     return base_logits_.empty() ? 0 : compare(base_logits_).kl_divergence;
   }

@@ -20,29 +20,30 @@ void Export::select_quantized_weights(const ExportOptions& options) {
   const nn::DecoderSpec& spec = model_.spec();
   const std::string& family = model_.family().model_type;
   require(!spec.layers[0].attention.qkv_proj.transposed,
-          "A {} model cannot be quantised for compressed-tensors, whose loaders know only linear "
+          "A {} model cannot be quantized for compressed-tensors, whose loaders know only linear "
           "modules. Leave out quantization.",
           family);
-  require(spec.experts() == nullptr,
-          "A {} model has experts, which Burnish cannot write for compressed-tensors. Leave out "
-          "quantization.",
-          family);
+  require(
+      spec.experts() == nullptr,
+      "A {} model has experts, and exporting MoE to compressed-tensors is not supported. Leave out "
+      "quantization.",
+      family);
   const std::vector<std::string> names = model_.linear_weights();
-  const auto misfit = [&](int64_t group) {
+  const auto find_indivisible = [&](int64_t group) {
     return std::ranges::find_if(names, [&](const std::string& name) {
       return model_.weights().at(name).shape[1] % group != 0;
     });
   };
   int64_t group = options.group_size;
   if (group == 0 && options.format == QuantScheme::kInt4) {
-    std::vector<int64_t> widths;
-    widths.reserve(names.size());
-    for (const std::string& name : names) widths.push_back(model_.weights().at(name).shape[1]);
-    group = ops::default_group_size(widths);
+    std::vector<int64_t> in_features;
+    in_features.reserve(names.size());
+    for (const std::string& name : names) in_features.push_back(model_.weights().at(name).shape[1]);
+    group = ops::default_group_size(in_features);
   }
   require(group == 0 || QuantScheme{*options.format}.is_packed(),
           "fp8 and w8a8 have one scale for each row. Leave out group_size.");
-  if (const auto name = group > 0 ? misfit(group) : names.end(); name != names.end()) {
+  if (const auto name = group > 0 ? find_indivisible(group) : names.end(); name != names.end()) {
     reject(
         "{} has {} columns, which do not divide into groups of {}. Choose a group_size that "
         "divides them, or int8.",
@@ -52,12 +53,13 @@ void Export::select_quantized_weights(const ExportOptions& options) {
   quantized_.insert(names.begin(), names.end());
 }
 
-void Export::calibrate(const std::vector<generate::Tokens>& rows, const models::LoadOptions& load,
-                       const Progress& progress) {
-  expect(scheme_ && scheme_->format != QuantScheme::kFp8, "calibrate: GPTQ needs integer codes");
-  require(!rows.empty(), "There is no row to calibrate on. Give some with dataset_name.");
+void Export::calibrate(const std::vector<generate::Tokens>& sequences,
+                       const models::LoadOptions& load, const Progress& progress) {
+  expect(scheme_ && scheme_->format != QuantScheme::kFp8,
+         "calibrate: GPTQ needs an integer format");
+  require(!sequences.empty(), "GPTQ has no calibration data. Name some with dataset_name.");
   calibrated_ = weights::calibrate(*model_.load(load, true), model_.weights(), quantized_, *scheme_,
-                                   rows, progress);
+                                   sequences, progress);
   pool::trim();
 }
 

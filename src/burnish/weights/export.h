@@ -6,20 +6,20 @@
 namespace burnish::weights {
 
 struct ExportOptions {
-  at::ScalarType dtype = at::kFloat;  // of what is not quantised
+  at::ScalarType dtype = at::kFloat;  // of the unquantized tensors
   std::optional<QuantScheme::Format> format;
-  int64_t group_size = 0;  // 0: whole rows for 8 bits, and for 4 the usual size that fits best
+  int64_t group_size = 0;  // 0: per-channel for 8 bits, and the default group size for int4
 };
 
-/// A model for serving, in Hugging Face's format, with its adapter folded in.
+/// Exports a model in Hugging Face's format for serving, with any adapter merged in.
 class Export {
  public:
-  /// Refuses what cannot be written, before any weight is read.
+  /// Rejects unsupported combinations before any weight is read.
   Export(models::StoredModel model, const ExportOptions& options);
 
   [[nodiscard]] const std::optional<QuantScheme>& scheme() const { return scheme_; }
-  /// Has GPTQ choose the codes, and not rounding to the nearest. It loads the whole model.
-  void calibrate(const std::vector<generate::Tokens>& rows, const models::LoadOptions& load,
+  /// Quantizes with GPTQ instead of round-to-nearest. Loads the whole model.
+  void calibrate(const std::vector<generate::Tokens>& sequences, const models::LoadOptions& load,
                  const Progress& progress);
   [[nodiscard]] store::FolderContents contents(const store::Files& files,
                                                int64_t shard_bytes) const;

@@ -7,23 +7,23 @@
 #include "burnish/core/error.h"
 #include "burnish/models/family.h"
 
-namespace burnish::models {
+namespace burnish::weights {
 namespace {
 
-/// What one of llama.cpp's architectures computes, whatever the file says.
+/// What one of llama.cpp's architectures hard-codes, whatever the file's metadata says.
 struct GgufArchitecture {
   std::string name;
   std::vector<std::string> families;
   ops::Activation activation = ops::Activation::kSilu;
-  bool pairs_neighbours = false;  // in the rotary embedding; it also takes a divisor for each rate
+  bool interleaved_rope = false;  // such architectures also accept rope_freqs
   bool any_bias = false;
   bool qkv_bias = false;
-  bool is_square = false;  // the heads together are as wide as the model
+  bool needs_default_head_dim = false;  // head_dim * num_heads == hidden_size
   bool needs_tied_head = false;
-  bool normalises_experts = true;
-  int64_t window_period = 0;       // all layers but each such one slide; 0 if none can
-  int64_t rescaled_at_layers = 0;  // at this depth, scores are scaled by width / heads
-  bool caps_scores = false;
+  bool norm_topk_prob = true;
+  int64_t window_period = 0;       // every nth layer is global, the rest slide; 0 for no window
+  int64_t rescaled_at_layers = 0;  // at this depth, the scale uses hidden_size / num_heads
+  bool softcaps_attention = false;
 };
 
 const GgufArchitecture& gguf_architecture(const std::string& family) {
@@ -31,14 +31,14 @@ const GgufArchitecture& gguf_architecture(const std::string& family) {
   static const std::vector<GgufArchitecture> all{
       {.name = "llama",
        .families = {"llama", "mistral", "mixtral"},
-       .pairs_neighbours = true,
+       .interleaved_rope = true,
        .any_bias = true},
-      {.name = "qwen2", .families = {"qwen2"}, .qkv_bias = true, .is_square = true},
+      {.name = "qwen2", .families = {"qwen2"}, .qkv_bias = true, .needs_default_head_dim = true},
       {.name = "qwen2moe",
        .families = {"qwen2_moe"},
        .qkv_bias = true,
-       .is_square = true,
-       .normalises_experts = false},
+       .needs_default_head_dim = true,
+       .norm_topk_prob = false},
       {.name = "qwen3", .families = {"qwen3"}},
       {.name = "qwen3moe", .families = {"qwen3_moe"}},
       {.name = "gemma", .families = {"gemma"}, .activation = kGelu, .needs_tied_head = true},
@@ -48,7 +48,7 @@ const GgufArchitecture& gguf_architecture(const std::string& family) {
        .needs_tied_head = true,
        .window_period = 2,
        .rescaled_at_layers = 46,
-       .caps_scores = true},
+       .softcaps_attention = true},
       {.name = "gemma3",
        .families = {"gemma3_text"},
        .activation = kGelu,
@@ -65,7 +65,7 @@ const GgufArchitecture& gguf_architecture(const std::string& family) {
 
 class GgufPlanner {
  public:
-  GgufPlanner(const StoredModel& model, GgufLayout& layout)
+  GgufPlanner(const models::StoredModel& model, GgufLayout& layout)
       : model_(model),
         spec_(model.spec()),
         target_(gguf_architecture(model.family().model_type)),
@@ -73,19 +73,19 @@ class GgufPlanner {
 
   void plan() {
     layout_.architecture = target_.name;
-    demand(spec_.tie_word_embeddings || !target_.needs_tied_head,
-           "a head that is not tied to the embedding");
+    require_supported(spec_.tie_word_embeddings || !target_.needs_tied_head,
+                      "a head that is not tied to the embedding");
     for (const nn::LayerSpec& layer : spec_.layers) check_layer(layer);
-    describe_sizes();
-    describe_rotary();
-    describe_reach();
-    describe_experts();
+    add_sizes();
+    add_rope();
+    add_sliding_window();
+    add_moe_metadata();
     list_tensors();
   }
 
  private:
-  void demand(bool holds, std::string_view what) const {
-    require(holds,
+  void require_supported(bool condition, std::string_view what) const {
+    require(condition,
             "{}: llama.cpp cannot run a {} model with {}, so it cannot be written as GGUF. Use the "
             "format hf.",
             model_.config().source(), model_.family().model_type, what);
@@ -96,25 +96,28 @@ class GgufPlanner {
     const int64_t scaled_by = spec_.num_hidden_layers() == target_.rescaled_at_layers
                                   ? spec_.hidden_size / attention.num_heads
                                   : attention.head_dim;
-    demand(std::abs(attention.scale * std::sqrt(scaled_by) - 1) < 1e-6,
-           "this query_pre_attn_scalar");
-    demand(!target_.is_square || attention.num_heads * attention.head_dim == spec_.hidden_size,
-           "this head_dim");
-    demand(
+    require_supported(std::abs(attention.scale * std::sqrt(scaled_by) - 1) < 1e-6,
+                      "this query_pre_attn_scalar");
+    require_supported(!target_.needs_default_head_dim ||
+                          attention.num_heads * attention.head_dim == spec_.hidden_size,
+                      "this head_dim");
+    require_supported(
         target_.any_bias || (attention.qkv_proj.bias == target_.qkv_bias && !attention.o_proj.bias),
         "these biases in attention");
-    demand(!target_.caps_scores || (attention.softcap > 0 && spec_.final_logit_softcapping > 0),
-           "no softcapping");
-    demand(layer.mlp.intermediate_size == 0 || layer.mlp.activation == target_.activation,
-           "this activation");
-    demand(layer.experts.has_value() == (spec_.experts() != nullptr),
-           "experts in only some layers");
+    require_supported(
+        !target_.softcaps_attention || (attention.softcap > 0 && spec_.final_logit_softcapping > 0),
+        "no softcapping");
+    require_supported(
+        layer.mlp.intermediate_size == 0 || layer.mlp.activation == target_.activation,
+        "this activation");
+    require_supported(layer.experts.has_value() == (spec_.experts() != nullptr),
+                      "experts in only some layers");
     if (!layer.experts) return;
-    demand(layer.experts->router.norm_topk_prob == target_.normalises_experts,
-           "this norm_topk_prob");
+    require_supported(layer.experts->router.norm_topk_prob == target_.norm_topk_prob,
+                      "this norm_topk_prob");
   }
 
-  void describe_sizes() {
+  void add_sizes() {
     const nn::LayerSpec& layer = spec_.layers[0];
     const nn::AttentionSpec& attention = layer.attention;
     layout_.metadata = {{"vocab_size", spec_.vocab_size},
@@ -135,7 +138,7 @@ class GgufPlanner {
       layout_.metadata["final_logit_softcapping"] = spec_.final_logit_softcapping;
   }
 
-  void describe_rotary() {
+  void add_rope() {
     const auto fields_of = [&](const nn::Rotary& rotary) {
       return Fields::parse(rotary.rope_parameters, model_.config().source());
     };
@@ -146,29 +149,29 @@ class GgufPlanner {
     layout_.metadata["rope.freq_base"] = theta;
     if (target_.window_period > 0) {
       const Fields local = fields_of(spec_.rotaries.back());
-      demand(local.get<std::string>("rope_type") == "default",
-             "scaled rotary embeddings in its sliding layers");
+      require_supported(local.get<std::string>("rope_type") == "default",
+                        "scaled rotary embeddings in its sliding layers");
       layout_.metadata["rope.freq_base_swa"] = local.get<double>("rope_theta");
     }
     if (kind == "default") return;
-    if (kind == "llama3" && target_.pairs_neighbours) {
-      const std::vector<double> rates = rotary.frequencies(1);
-      for (size_t pair = 0; pair < rates.size(); ++pair)
+    if (kind == "llama3" && target_.interleaved_rope) {
+      const std::vector<double> inv_freq = rotary.frequencies(1);
+      for (size_t pair = 0; pair < inv_freq.size(); ++pair)
         layout_.rope_freq_factors.push_back(
-            std::pow(theta, -static_cast<double>(pair) / static_cast<double>(rates.size())) /
-            rates[pair]);
+            std::pow(theta, -static_cast<double>(pair) / static_cast<double>(inv_freq.size())) /
+            inv_freq[pair]);
       return;
     }
-    demand((kind == "linear" || kind == "yarn") && rope.has("factor"),
-           formatted("the rope_type {}", kind));
+    require_supported((kind == "linear" || kind == "yarn") && rope.has("factor"),
+                      formatted("the rope_type {}", kind));
     const auto factor = rope.get<double>("factor");
     layout_.metadata["rope.scaling.type"] = kind;
     layout_.metadata["rope.scaling.factor"] = factor;
     if (kind == "linear") return;
-    demand(std::abs(rotary.attention_factor - 1 - 0.1 * std::log(factor)) < 1e-6 &&
-               rope.get("truncate", true) && rope.get("beta_fast", 32.0) == 32 &&
-               rope.get("beta_slow", 1.0) == 1,
-           "these settings of yarn");
+    require_supported(std::abs(rotary.attention_factor - 1 - 0.1 * std::log(factor)) < 1e-6 &&
+                          rope.get("truncate", true) && rope.get("beta_fast", 32.0) == 32 &&
+                          rope.get("beta_slow", 1.0) == 1,
+                      "these settings of yarn");
     const std::string key = "original_max_position_embeddings";
     layout_.metadata["rope.scaling.original_context_length"] =
         model_.config().size(key, rope.size(key, context()));
@@ -178,13 +181,13 @@ class GgufPlanner {
     return std::get<int64_t>(layout_.metadata.at("context_length"));
   }
 
-  void describe_reach() {
+  void add_sliding_window() {
     int64_t window = 0;
     for (const nn::LayerSpec& layer : spec_.layers)
       window = std::max(window, layer.attention.window.size);
     if (target_.window_period > 0) {
       for (int64_t i = 0; i < spec_.num_hidden_layers(); ++i)
-        demand(
+        require_supported(
             (spec_.layers[i].attention.window.size == 0) == ((i + 1) % target_.window_period == 0),
             "these layer_types");
       layout_.metadata["attention.sliding_window"] = window;
@@ -197,7 +200,7 @@ class GgufPlanner {
     }
   }
 
-  void describe_experts() {
+  void add_moe_metadata() {
     const nn::MoeSpec* experts = spec_.experts();
     if (experts == nullptr) return;
     layout_.metadata["expert_count"] = experts->num_experts;
@@ -209,16 +212,16 @@ class GgufPlanner {
 
   void list_tensors() {
     std::map<std::string, int64_t> heads;
-    std::set<std::string> exact;
+    std::set<std::string> fp32_modules;
     std::map<std::string, std::string> stack_of;
     for (int64_t i = 0; i < spec_.num_hidden_layers(); ++i) {
       const nn::LayerSpec& layer = spec_.layers[i];
-      if (target_.pairs_neighbours) {
+      if (target_.interleaved_rope) {
         heads[layer.attention.qkv_proj.names[0]] = layer.attention.num_heads;
         heads[layer.attention.qkv_proj.names[1]] = layer.attention.num_kv_heads;
       }
       if (!layer.experts) continue;
-      exact.insert({layer.experts->router.linear.names[0], layer.mlp.shared_expert_gate});
+      fp32_modules.insert({layer.experts->router.linear.names[0], layer.mlp.shared_expert_gate});
       for (size_t role = 0; const char* name : {"gate_proj", "up_proj", "down_proj"}) {
         GgufTensor& stack = layout_.tensors.emplace_back(
             formatted("model.layers.{}.mlp.experts.{}.weight", i, name));
@@ -230,21 +233,21 @@ class GgufPlanner {
         ++role;
       }
     }
-    const bool from_one = spec_.final_norm.kind == nn::NormSpec::kRmsZeroCentered;
-    for (const WeightBinding& tensor : model_.bindings()) {
+    const bool zero_centered = spec_.final_norm.kind == nn::NormSpec::kRmsZeroCentered;
+    for (const models::WeightBinding& tensor : model_.bindings()) {
       if (stack_of.contains(tensor.name)) continue;
       const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
       layout_.tensors.push_back(
           {.name = tensor.name,
            .parts = {tensor.name},
            .permuted_heads = heads[module],
-           .offset = from_one && module.ends_with("norm") ? 1.0 : 0.0,
-           .keep_fp32 = tensor.shape.size() == 1 || exact.contains(module),
+           .offset = zero_centered && module.ends_with("norm") ? 1.0 : 0.0,
+           .keep_fp32 = tensor.shape.size() == 1 || fp32_modules.contains(module),
            .is_lm_head = module == (spec_.tie_word_embeddings ? spec_.embedding : spec_.head)});
     }
   }
 
-  const StoredModel& model_;
+  const models::StoredModel& model_;
   const nn::DecoderSpec& spec_;
   const GgufArchitecture& target_;
   GgufLayout& layout_;
@@ -252,6 +255,6 @@ class GgufPlanner {
 
 }  // namespace
 
-GgufLayout::GgufLayout(const StoredModel& model) { GgufPlanner(model, *this).plan(); }
+GgufLayout::GgufLayout(const models::StoredModel& model) { GgufPlanner(model, *this).plan(); }
 
-}  // namespace burnish::models
+}  // namespace burnish::weights

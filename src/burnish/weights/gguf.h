@@ -5,28 +5,28 @@
 
 #include "burnish/models/io/stored_model.h"
 
-/// A model in llama.cpp's terms. Its architectures fix much that a config leaves open, so whatever
-/// would be computed in another way there is refused.
-namespace burnish::models {
+/// Maps a model to a llama.cpp architecture, for GGUF export. Those hard-code much that a config
+/// leaves open, so any model that llama.cpp would compute differently is rejected.
+namespace burnish::weights {
 
 struct GgufTensor {
-  std::string name;                // as in Hugging Face's models
+  std::string name;                // the Hugging Face name
   std::vector<std::string> parts;  // the tensor itself, or one for each expert
-  int64_t permuted_heads = 0;      // if not 0, each head's two halves of rows take turns
-  double offset = 0;               // to add
-  bool keep_fp32 = false;          // it stays in fp32
+  int64_t permuted_heads = 0;      // if not 0, interleave the two halves of each head's rows
+  double offset = 0;               // added to every value, for zero-centered norm weights
+  bool keep_fp32 = false;
   bool is_lm_head = false;
 };
 
 struct GgufLayout {
-  explicit GgufLayout(const StoredModel& model);
+  explicit GgufLayout(const models::StoredModel& model);
 
   std::string architecture;
-  /// The keys go after the architecture's name.
+  /// Keys are relative: the file prefixes them with the architecture's name.
   std::map<std::string, std::variant<int64_t, double, std::string>> metadata;
-  std::vector<double> rope_freq_factors;  // of each rate, if they have no formula there
+  std::vector<double> rope_freq_factors;  // a divisor for each frequency, for llama3 scaling
   std::vector<GgufTensor> tensors;
   std::vector<std::string> notices;
 };
 
-}  // namespace burnish::models
+}  // namespace burnish::weights

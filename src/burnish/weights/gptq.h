@@ -7,38 +7,40 @@
 #include "burnish/weights/output_folder.h"
 #include "burnish/weights/quantize.h"
 
-/// GPTQ (Frantar et al., 2023): columns are rounded in turn, and those still to come make up for
-/// each error, as far as the inputs' correlations allow.
+/// GPTQ (Frantar et al., 2023): quantizes one column at a time, and updates the remaining columns
+/// to compensate for the error, using the Hessian of the layer's inputs.
 namespace burnish::weights {
 
 struct GptqResult {
-  Tensor quantized;  // as Scheme::codes gives them
+  Tensor quantized;  // in the form that QuantScheme::quantize returns
   Tensor scales;
 };
 
-/// For the matrices that take one input.
+/// Quantizes the weights that share one input.
 class Gptq {
  public:
-  /// `moments` is the sum of x' x over the inputs.
-  explicit Gptq(const Tensor& moments);
+  /// `hessian` is X^T X over the calibration inputs, [in, in].
+  explicit Gptq(const Tensor& hessian);
 
-  /// Scales are fixed first, so columns can go in order of importance and still need no index.
+  /// Uses activation order with static groups: scales are fixed first, so no g_idx is needed.
   [[nodiscard]] GptqResult quantize(const Tensor& matrix, const QuantScheme& scheme) const;
 
  private:
   [[nodiscard]] Tensor search_scales(const Tensor& matrix, const QuantScheme& scheme) const;
 
-  Tensor hessian_diag_;  // of each column's input
+  Tensor hessian_diag_;
   Tensor act_order_;
-  Tensor
-      inverse_factor_;  // [in, in], upper: the share of a column's error that each later one takes
+  Tensor inverse_factor_;  // [in, in], upper triangular: how errors propagate to later columns
 };
 
-/// Quantises those of the matrices `names` that the rows pass through, layer by layer. Each layer
-/// sees the errors of those before it, as the model is left with the rounded weights. `exact` has
-/// the weights to round.
-std::map<std::string, PackedWeight> calibrate(
-    models::Model& model, const store::StoredTensors& exact, const std::set<std::string>& names,
-    const QuantScheme& scheme, const std::vector<generate::Tokens>& rows, const Progress& progress);
+/// Quantizes, layer by layer, those weights in `names` that the calibration sequences reach.
+/// `model` is left with the quantized values, so each layer sees the errors of earlier ones.
+/// `original` has the weights to quantize.
+std::map<std::string, PackedWeight> calibrate(models::Model& model,
+                                              const store::StoredTensors& original,
+                                              const std::set<std::string>& names,
+                                              const QuantScheme& scheme,
+                                              const std::vector<generate::Tokens>& sequences,
+                                              const Progress& progress);
 
 }  // namespace burnish::weights

@@ -13,7 +13,7 @@
 namespace burnish::weights {
 namespace {
 
-/// The place and length of the first whole number among a name's parts, which is its layer's.
+/// The position and length of the layer index in a tensor's name.
 std::optional<std::pair<size_t, size_t>> layer_number_in(const std::string& name) {
   for (size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1)) {
     const size_t end = name.find_first_not_of("0123456789", dot + 1);
@@ -23,15 +23,15 @@ std::optional<std::pair<size_t, size_t>> layer_number_in(const std::string& name
   return {};
 }
 
-void require_shares(const TensorMerge& blend, const MergeInput& part, const std::string& place) {
-  require(part.density > 0 && part.density <= 1,
-          "{}: density is {} for {}. It must be above 0 and at most 1.", place, part.density,
-          blend.name);
-  require(part.density == 1 ||
-              (part.epsilon >= 0 && part.epsilon < part.density && part.density + part.epsilon < 1),
+void check_density(const TensorMerge& merge, const MergeInput& input, const std::string& location) {
+  require(input.density > 0 && input.density <= 1,
+          "{}: density is {} for {}. It must be above 0 and at most 1.", location, input.density,
+          merge.name);
+  require(input.density == 1 || (input.epsilon >= 0 && input.epsilon < input.density &&
+                                 input.density + input.epsilon < 1),
           "{}: density is {} and epsilon {} for {}, but density ± epsilon must lie between 0 and "
           "1. Lower epsilon.",
-          place, part.density, part.epsilon, blend.name);
+          location, input.density, input.epsilon, merge.name);
 }
 
 }  // namespace
@@ -58,19 +58,19 @@ Merge::Merge(const Fields& recipe, const Open& open, uint64_t seed)
 }
 
 const models::StoredModel& Merge::preserved_source() const {
-  const models::StoredModel* most = &models_.at(primary_);
+  const models::StoredModel* largest = &models_.at(primary_);
   for (const auto& [name, model] : models_) {
-    if (model.preserved().size() > most->preserved().size()) most = &model;
+    if (model.preserved().size() > largest->preserved().size()) largest = &model;
   }
-  return *most;
+  return *largest;
 }
 
 void Merge::plan_preserved(uint64_t seed) {
   for (const auto& [name, tensor] : result_->preserved()) {
-    const auto differs = [&, &key = name, &own = tensor](const auto& entry) {
-      const store::StoredTensor* theirs = entry.second.preserved_for(*result_, key);
-      return theirs != nullptr && &entry.second != &preserved_source() &&
-             !models::same_values(*theirs, own);
+    const auto differs = [&, &key = name, &mine = tensor](const auto& entry) {
+      const store::StoredTensor* candidate = entry.second.preserved_for(*result_, key);
+      return candidate != nullptr && &entry.second != &preserved_source() &&
+             !models::same_values(*candidate, mine);
     };
     if (!tensor.is_floating_point() || std::ranges::none_of(models_, differs)) continue;
     preserved_merges_.push_back(plan_tensor({name, tensor.shape}, seed));
@@ -111,37 +111,38 @@ void Merge::open_models(const Open& open) {
 }
 
 void Merge::compare_configs(const std::string& name) {
-  const models::StoredModel& lead = models_.at(primary_);
+  const models::StoredModel& primary_model = models_.at(primary_);
   const models::StoredModel& other = models_.at(name);
   for (const std::string& notice : other.notices())
     notices_.push_back(formatted("{}: {}", name, notice));
   require(!other.spec().vision,
-          "{}: {} has a vision tower, and only models of text can be merged. To fold in an "
-          "adapter, use `burnish export`.",
+          "{}: {} has a vision tower, and only text-only models can be merged. To merge an "
+          "adapter into its base, use `burnish export`.",
           location_, name);
-  require(&lead.family() == &other.family(),
+  require(&primary_model.family() == &other.family(),
           "{}: {} is a {} model, and {} a {} model. Merge models of one family.", location_,
-          primary_, lead.family().model_type, name, other.family().model_type);
-  require(lead.spec().vocab_size == other.spec().vocab_size,
+          primary_, primary_model.family().model_type, name, other.family().model_type);
+  require(primary_model.spec().vocab_size == other.spec().vocab_size,
           "{}: {} has a vocabulary of {} tokens, and {} one of {}. Merge models with the same "
           "vocabulary.",
-          location_, primary_, lead.spec().vocab_size, name, other.spec().vocab_size);
+          location_, primary_, primary_model.spec().vocab_size, name, other.spec().vocab_size);
   const auto heads_of = [](const models::StoredModel& model) {
     const nn::AttentionSpec& attention = model.spec().layers[0].attention;
     return std::array{attention.num_heads, attention.head_dim};
   };
-  require(heads_of(lead) == heads_of(other),
+  require(heads_of(primary_model) == heads_of(other),
           "{}: the number and size of heads are {} in {}, and {} in {}. Merge models of one shape.",
-          location_, format_shape(heads_of(lead)), primary_, format_shape(heads_of(other)), name);
+          location_, format_shape(heads_of(primary_model)), primary_, format_shape(heads_of(other)),
+          name);
   std::vector<std::string> differing;
-  for (const std::string& key : lead.config().accessed_keys()) {
+  for (const std::string& key : primary_model.config().accessed_keys()) {
     const auto value = [&](const models::StoredModel& model) {
       return nlohmann::json(model.config().json().value(key, Json()));
     };
-    const bool is_settled = key == "num_hidden_layers" || key == "n_layer" ||
-                            key == "layer_types" || key == "tie_word_embeddings";
-    if (!is_settled && !value(lead).is_null() && !value(other).is_null() &&
-        value(lead) != value(other))
+    const bool is_reconciled = key == "num_hidden_layers" || key == "n_layer" ||
+                               key == "layer_types" || key == "tie_word_embeddings";
+    if (!is_reconciled && !value(primary_model).is_null() && !value(other).is_null() &&
+        value(primary_model) != value(other))
       differing.push_back(key);
   }
   if (!differing.empty())
@@ -150,54 +151,58 @@ void Merge::compare_configs(const std::string& name) {
 }
 
 Fields Merge::merged_config() const {
-  const models::StoredModel& lead = models_.at(primary_);
-  Json config = lead.config().json();
+  const models::StoredModel& primary_model = models_.at(primary_);
+  Json config = primary_model.config().json();
   const auto is_untied = [](const auto& entry) { return !entry.second.spec().tie_word_embeddings; };
-  if (lead.spec().tie_word_embeddings && std::ranges::any_of(models_, is_untied))
+  if (primary_model.spec().tie_word_embeddings && std::ranges::any_of(models_, is_untied))
     config["tie_word_embeddings"] = false;
-  std::vector<int64_t> picks;
+  std::vector<int64_t> source_layers;
   for (const Origin& origin : layers_) {
     const auto& sources = origin.slice->sources;
-    const auto own = std::ranges::find(sources, primary_, &Recipe::Source::model);
-    picks.push_back((own != sources.end() ? *own : sources[0]).layers->first + origin.layer);
+    const auto mine = std::ranges::find(sources, primary_, &Recipe::Source::model);
+    source_layers.push_back((mine != sources.end() ? *mine : sources[0]).layers->first +
+                            origin.layer);
   }
-  const int64_t trunk = lead.spec().num_hidden_layers();
-  if (std::ranges::equal(picks, std::views::iota(int64_t{0}, trunk)))
-    return {std::move(config), lead.config().source()};
-  // What the config says of each layer moves with it.
-  if (lead.config().was_accessed("layer_types") && !lead.config().has("layer_types")) {
-    for (const nn::LayerSpec& layer : lead.spec().layers) {
-      const nn::AttentionWindow& reach = layer.attention.window;
+  const int64_t num_layers = primary_model.spec().num_hidden_layers();
+  if (std::ranges::equal(source_layers, std::views::iota(int64_t{0}, num_layers)))
+    return {std::move(config), primary_model.config().source()};
+  // Per-layer config lists must follow the reordered layers.
+  if (primary_model.config().was_accessed("layer_types") &&
+      !primary_model.config().has("layer_types")) {
+    for (const nn::LayerSpec& layer : primary_model.spec().layers) {
+      const nn::AttentionWindow& window = layer.attention.window;
       config["layer_types"].push_back(layer.attention.is_recurrent() ? "linear_attention"
-                                      : reach.size == 0              ? "full_attention"
-                                      : reach.chunked                ? "chunked_attention"
+                                      : window.size == 0             ? "full_attention"
+                                      : window.chunked               ? "chunked_attention"
                                                                      : "sliding_attention");
     }
   }
   for (const char* key :
        {"layer_types", "mlp_layer_types", "no_rope_layers", "attn_type_list", "compress_ratios"}) {
-    if (!config.contains(key) || !config[key].is_array() || std::ssize(config[key]) < trunk)
+    if (!config.contains(key) || !config[key].is_array() || std::ssize(config[key]) < num_layers)
       continue;
     Json moved = Json::array();
-    for (const int64_t pick : picks) moved.push_back(config[key][pick % trunk]);
+    for (const int64_t layer_index : source_layers)
+      moved.push_back(config[key][layer_index % num_layers]);
     config[key] = std::move(moved);
   }
-  config[lead.config().was_accessed("n_layer") ? "n_layer" : "num_hidden_layers"] = picks.size();
+  config[primary_model.config().was_accessed("n_layer") ? "n_layer" : "num_hidden_layers"] =
+      source_layers.size();
   return {std::move(config), formatted("The config of the result of {}", location_)};
 }
 
 void Merge::check_same_layers(const nn::DecoderSpec& merged) const {
-  const auto ways = [](const nn::LayerSpec& layer) {
+  const auto signature = [](const nn::LayerSpec& layer) {
     const nn::AttentionSpec& attention = layer.attention;
     return std::tuple(attention.window.size > 0, attention.rotary, attention.is_recurrent(),
                       layer.experts.has_value());
   };
   for (size_t index = 0; index < layers_.size(); ++index) {
     const auto matches = [&](const Recipe::Source& source) {
-      return ways(models_.at(source.model)
-                      .spec()
-                      .layers[source.layers->first + layers_[index].layer]) ==
-             ways(merged.layers[index]);
+      return signature(models_.at(source.model)
+                           .spec()
+                           .layers[source.layers->first + layers_[index].layer]) ==
+             signature(merged.layers[index]);
     };
     const auto& sources = layers_[index].slice->sources;
     require(std::ranges::any_of(sources, matches),
@@ -231,7 +236,7 @@ Merge::Origin Merge::origin_of(const std::string& tensor) const {
   const nn::DecoderSpec& spec = result_->spec();
   const bool comes_first =
       tensor == spec.embedding + ".weight" || tensor == spec.position_embedding + ".weight";
-  // As in mergekit, even the head takes the first value of a list.
+  // As in mergekit, tensors outside the layers take the first value of a gradient list.
   return {comes_first ? &recipe_.slices.front() : &recipe_.slices.back(), -1, 0};
 }
 
@@ -284,11 +289,11 @@ TensorMerge Merge::plan_tensor(const models::WeightBinding& tensor, uint64_t see
     return setting(name, nullptr, fallback ? 1 : 0) != 0;
   };
   const MergeMethod method = recipe_.method;
-  TensorMerge blend{tensor.name, method};
+  TensorMerge merge{tensor.name, method};
   const bool has_base = method != MergeMethod::kLinear && method != MergeMethod::kPassthrough;
-  // Whole numbers, such as a router's table, cannot be mixed.
-  const bool is_table = tensor.traits.save_dtype == at::kLong;
-  if (is_table || (has_base && slice.sources.size() == 1)) {
+  // Integer tensors, such as a hash router's map, cannot be averaged.
+  const bool is_integer = tensor.traits.save_dtype == at::kLong;
+  if (is_integer || (has_base && slice.sources.size() == 1)) {
     const auto base = std::ranges::find(slice.sources, slice.base, &Recipe::Source::model);
     return {tensor.name,
             MergeMethod::kPassthrough,
@@ -298,48 +303,48 @@ TensorMerge Merge::plan_tensor(const models::WeightBinding& tensor, uint64_t see
   const bool is_della = method == MergeMethod::kDella || method == MergeMethod::kDellaLinear;
   double total = 0;
   for (const Recipe::Source& source : slice.sources) {
-    MergeInput part{find(source, origin, tensor)};
+    MergeInput input{find(source, origin, tensor)};
     if (has_base && source.model == slice.base) {
-      blend.base = std::move(part.matrix);
+      merge.base = std::move(input.matrix);
       continue;
     }
     if (method == MergeMethod::kPassthrough) {
-      part.weight = setting("scale", &source, 1);
+      input.weight = setting("scale", &source, 1);
     } else if (method == MergeMethod::kSlerp) {
-      part.weight = setting("t", nullptr, {});
+      input.weight = setting("t", nullptr, {});
     } else if (method != MergeMethod::kModelStock) {
-      part.weight = setting("weight", &source, {});
+      input.weight = setting("weight", &source, {});
     }
-    if (method > MergeMethod::kTaskArithmetic) part.density = setting("density", &source, 1);
-    if (is_della) part.epsilon = setting("epsilon", &source, 0.15);
-    require_shares(blend, part, source.location);
-    part.seed = Hash().add(seed).add(tensor.name).add(blend.inputs.size()).value();
-    total += part.weight;
-    blend.inputs.push_back(std::move(part));
+    if (method > MergeMethod::kTaskArithmetic) input.density = setting("density", &source, 1);
+    if (is_della) input.epsilon = setting("epsilon", &source, 0.15);
+    check_density(merge, input, source.location);
+    input.seed = Hash().add(seed).add(tensor.name).add(merge.inputs.size()).value();
+    total += input.weight;
+    merge.inputs.push_back(std::move(input));
   }
-  if (method == MergeMethod::kModelStock) blend.row_wise = flag("filter_wise", false);
+  if (method == MergeMethod::kModelStock) merge.row_wise = flag("filter_wise", false);
   if (method == MergeMethod::kLinear || method >= MergeMethod::kTaskArithmetic)
-    blend.normalize =
+    merge.normalize =
         flag("normalize", method == MergeMethod::kLinear || method == MergeMethod::kTies ||
                               method == MergeMethod::kDella);
-  if (method >= MergeMethod::kTaskArithmetic) blend.lambda = setting("lambda", nullptr, 1);
+  if (method >= MergeMethod::kTaskArithmetic) merge.lambda = setting("lambda", nullptr, 1);
   if (method > MergeMethod::kTaskArithmetic)
-    blend.rescale = flag("rescale", method != MergeMethod::kTies);
-  require(method != MergeMethod::kLinear || !blend.normalize || std::abs(total) > 1e-8,
-          "{}: the weights for {} add up to zero, so they cannot be normalised. Change them, or "
+    merge.rescale = flag("rescale", method != MergeMethod::kTies);
+  require(method != MergeMethod::kLinear || !merge.normalize || std::abs(total) > 1e-8,
+          "{}: the weights for {} add up to zero, so they cannot be normalized. Change them, or "
           "set normalize to false.",
           location_, tensor.name);
-  return blend;
+  return merge;
 }
 
-RoundingStats Merge::estimate_rounding(at::ScalarType type) const {
-  RoundingStats sums;
+RoundingStats Merge::estimate_rounding(at::ScalarType dtype) const {
+  RoundingStats stats;
   for (size_t index = 0; index < merges_.size(); ++index) {
     const models::WeightBinding& tensor = result_->bindings()[index];
     if (tensor.traits.save_dtype) continue;
     TensorMerge sample = merges_[index];
     if (sample.base) sample.base = sample_rows(*sample.base);
-    for (MergeInput& part : sample.inputs) part.matrix = sample_rows(part.matrix);
+    for (MergeInput& input : sample.inputs) input.matrix = sample_rows(input.matrix);
     const int64_t rows = sample.shape()[0];
     const Tensor merged = merged_source(std::move(sample), at::kFloat).rows(0, rows);
     const Origin origin = origin_of(tensor.name);
@@ -347,10 +352,10 @@ RoundingStats Merge::estimate_rounding(at::ScalarType type) const {
     const auto base = std::ranges::find(sources, origin.slice->base, &Recipe::Source::model);
     const store::StoredTensor before =
         find(base != sources.end() ? *base : sources[0], origin, tensor, false);
-    sums.add(sample_rows(before).read_rows(0, rows), merged, merged.to(type),
-             sample_weight(before));
+    stats.add(sample_rows(before).read_rows(0, rows), merged, merged.to(dtype),
+              sample_weight(before));
   }
-  return sums;
+  return stats;
 }
 
 store::FolderContents Merge::contents(const store::Files& files, int64_t shard_bytes) const {
@@ -361,9 +366,9 @@ store::FolderContents Merge::contents(const store::Files& files, int64_t shard_b
         merged_source(merges_[tensors.size()], tensor.traits.save_dtype.value_or(dtype_)));
     tensors.back().file_shape = tensor.file_shape();
   }
-  for (const TensorMerge& blend : preserved_merges_)
-    tensors.emplace_back(merged_source(blend, dtype_)).file_shape =
-        result_->preserved().at(blend.name).shape;
+  for (const TensorMerge& merge : preserved_merges_)
+    tensors.emplace_back(merged_source(merge, dtype_)).file_shape =
+        result_->preserved().at(merge.name).shape;
   return result_->contents(std::move(tensors), dtype_, files, shard_bytes);
 }
 

@@ -5,7 +5,8 @@
 
 namespace burnish::weights {
 
-/// A recipe, checked against its models and resolved for each tensor, before any weight is read.
+/// A merge recipe, validated against its models and resolved for each tensor before any weight is
+/// read.
 class Merge {
  public:
   using Open = std::function<models::StoredModel(const std::string& name)>;
@@ -15,17 +16,17 @@ class Merge {
   Merge& operator=(const Merge&) = delete;
   ~Merge() = default;
 
-  /// The model whose config the result has: the base, or else the first.
+  /// The model that supplies the config: the base model, or else the first.
   [[nodiscard]] const std::string& primary() const { return primary_; }
   [[nodiscard]] const std::vector<std::string>& notices() const { return notices_; }
-  /// What may make the result other than was meant.
+  /// Likely mistakes in the recipe.
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
-  /// The recipe's, or else the one that the models share, or else fp32.
+  /// The recipe's dtype, or else the one that all models share, or else fp32.
   [[nodiscard]] at::ScalarType dtype() const { return dtype_; }
-  void set_dtype(at::ScalarType type) { dtype_ = type; }
-  /// For rounding the result to `type`, from merging a sample of each tensor. The change is that
-  /// from the base, or else from the first model, without its adapter.
-  [[nodiscard]] RoundingStats estimate_rounding(at::ScalarType type) const;
+  void set_dtype(at::ScalarType dtype) { dtype_ = dtype; }
+  /// Estimates the effect of casting the result to `dtype`, by merging a sample of each tensor. The
+  /// delta is measured from the base model, or else from the first model without its adapter.
+  [[nodiscard]] RoundingStats estimate_rounding(at::ScalarType dtype) const;
   [[nodiscard]] store::FolderContents contents(const store::Files& files,
                                                int64_t shard_bytes) const;
 
@@ -33,14 +34,14 @@ class Merge {
   /// Where a tensor of the result comes from.
   struct Origin {
     const Recipe::Slice* slice = nullptr;
-    int64_t layer = -1;  // within the slice, if it is in one
+    int64_t layer = -1;  // within the slice; -1 outside the layers
     double depth = 0;
   };
 
   void open_models(const Open& open);
-  /// The model whose vision tower and MTP layers the result has: the lead, unless it lacks some.
+  /// The model that supplies the preserved tensors: the primary one, unless another has more.
   [[nodiscard]] const models::StoredModel& preserved_source() const;
-  /// Those tensors are copied where the models agree, and otherwise mixed as the head is.
+  /// Preserved tensors are copied if the models agree, and otherwise merged like the LM head.
   void plan_preserved(uint64_t seed);
   void compare_configs(const std::string& name);
   [[nodiscard]] Fields merged_config() const;
@@ -60,7 +61,7 @@ class Merge {
   std::vector<Origin> layers_;
   std::optional<models::StoredModel> result_;
   at::ScalarType dtype_ = at::kFloat;
-  std::vector<TensorMerge> merges_;  // one for each tensor of the result's layout
+  std::vector<TensorMerge> merges_;  // one for each of the result's bindings
   std::vector<TensorMerge> preserved_merges_;
   std::vector<std::string> notices_;
   std::vector<std::string> warnings_;

@@ -19,10 +19,10 @@ OutputFolder::OutputFolder(const store::Path& folder, std::span<const store::Pat
   if (!folder_.has_filename()) folder_ = folder_.parent_path();
   staging_ = store::partial_path(folder_ / "result");
   for (const store::Path& file : inputs) {
-    for (const store::Path& place : {fs::absolute(file), fs::weakly_canonical(file)}) {
-      const store::Path inner = (fs::weakly_canonical(place.parent_path()) / place.filename())
-                                    .lexically_relative(folder_);
-      require(*inner.begin() == ".." && !fs::equivalent(place.parent_path(), folder_),
+    for (const store::Path& path : {fs::absolute(file), fs::weakly_canonical(file)}) {
+      const store::Path inner =
+          (fs::weakly_canonical(path.parent_path()) / path.filename()).lexically_relative(folder_);
+      require(*inner.begin() == ".." && !fs::equivalent(path.parent_path(), folder_),
               "{} holds {}, which is an input. Choose another output folder.", folder.string(),
               inner.string());
     }
@@ -63,16 +63,16 @@ const store::Path& OutputFolder::write(const store::FolderContents& contents,
   int64_t done = 0;
   for (const auto& [name, tensors] : contents.tensor_files) {
     store::AtomicFile file(staging_ / name);
-    std::future<void> writing;  // One piece is written while the next is made.
-    for (const store::FileChunk& piece : store::safetensors_chunks(tensors)) {
+    std::future<void> writing;  // Overlaps writing one chunk with computing the next.
+    for (const store::FileChunk& chunk : store::safetensors_chunks(tensors)) {
       progress(std::min(static_cast<double>(done) / static_cast<double>(total), 1.0));
-      const Tensor made = piece.make();
+      const Tensor data = chunk.make();
       if (writing.valid()) writing.get();
-      writing = std::async(std::launch::async, [&file, made] {
-        file.write(store::as_bytes(made));
+      writing = std::async(std::launch::async, [&file, data] {
+        file.write(store::as_bytes(data));
         file.start_flush();
       });
-      done += piece.bytes;
+      done += chunk.bytes;
     }
     if (writing.valid()) writing.get();
     file.commit();

@@ -8,23 +8,23 @@
 
 namespace burnish::weights {
 
-/// Called now and then with the share of the work that is done. It may throw, to stop the work.
+/// Called periodically with the fraction done. It may throw to cancel.
 using Progress = std::function<void(double done)>;
 
-/// The folder that a merge or an export goes to. Files are written aside, and appear only once all
-/// are whole. If it is dropped before `commit`, nothing has changed.
+/// The output folder of a merge or an export. Files go to a staging folder, and appear only on
+/// `commit`. Destroying it before that leaves the folder unchanged.
 class OutputFolder {
  public:
-  /// Locks the folder until `commit` or `discard`. Refuses one that holds one of the files
-  /// `inputs`, an adapter or a checkpoint, and without `overwrite` any that is not empty.
+  /// Locks the folder until `commit` or `discard`. Rejects a folder that holds one of `inputs`, an
+  /// adapter or a checkpoint, and without `overwrite` any that is not empty.
   OutputFolder(const store::Path& folder, std::span<const store::Path> inputs, bool overwrite);
   ~OutputFolder() { discard(); }
   OutputFolder(const OutputFolder&) = delete;
   OutputFolder& operator=(const OutputFolder&) = delete;
 
-  /// Makes the empty folder to write in, given that the disk has room for `bytes`.
+  /// Creates the empty staging folder, and checks that the disk has `bytes` free.
   const store::Path& begin(int64_t bytes);
-  /// Begins, writes the contents there, and returns that folder.
+  /// Calls `begin`, writes the contents, and returns the staging folder.
   const store::Path& write(const store::FolderContents& contents, const Progress& progress);
   /// The folder's files that `commit` would change or remove.
   [[nodiscard]] std::vector<store::Path> replaced() const;

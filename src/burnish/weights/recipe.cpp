@@ -11,11 +11,11 @@
 namespace burnish::weights {
 namespace {
 
-const std::vector<std::string> kSettingNames{"weight",      "density",   "epsilon", "t",
-                                             "lambda",      "normalize", "rescale", "scale",
-                                             "filter_wise", "int8_mask"};
+const std::vector<std::string> kParameterNames{"weight",      "density",   "epsilon", "t",
+                                               "lambda",      "normalize", "rescale", "scale",
+                                               "filter_wise", "int8_mask"};
 
-/// YAML takes 1e-3 for text.
+/// YAML 1.1 parses 1e-3 as a string.
 std::optional<double> number_in(const Json& value) {
   if (value.is_boolean()) return value.get<bool>() ? 1 : 0;
   if (value.is_number()) return value.get<double>();
@@ -66,9 +66,8 @@ Recipe::Source read_source(const Fields& fields, bool has_range) {
   return source;
 }
 
-/// Adds the base where it is not listed, and refuses a number of models that the method cannot
-/// take.
-void complete(Recipe::Slice& slice, const Recipe& recipe, const Fields& fields) {
+/// Adds the base model if it is not listed, and checks the number of models for the method.
+void finalize_slice(Recipe::Slice& slice, const Recipe& recipe, const Fields& fields) {
   std::set<std::string> names;
   for (const Recipe::Source& source : slice.sources)
     require(names.insert(source.model).second, "{}: {} is listed twice. Keep one.", source.location,
@@ -83,17 +82,19 @@ void complete(Recipe::Slice& slice, const Recipe& recipe, const Fields& fields) 
     slice.sources.push_back({slice.base, first.layers, MergeParameters(Fields(Json::object(), "")),
                              fields.source() + ", base_model"});
   }
-  const auto demand = [&](bool holds, const char* wanted) {
-    require(holds, "{}: {} takes {}, but there are {} in all. Change the models or the method.",
-            fields.source(), recipe.method_name, wanted, names.size());
+  const auto require_count = [&](bool condition, const char* expected) {
+    require(condition, "{}: {} takes {}, but there are {} in all. Change the models or the method.",
+            fields.source(), recipe.method_name, expected, names.size());
   };
   // A slice with one model is a copy of it, whatever the method.
   if (names.size() == 1 && slice.sources[0].layers) return;
-  if (method == MergeMethod::kPassthrough) demand(names.size() == 1, "one model for each slice");
-  if (method == MergeMethod::kSlerp) demand(names.size() == 2, "the base and one other model");
+  if (method == MergeMethod::kPassthrough)
+    require_count(names.size() == 1, "one model for each slice");
+  if (method == MergeMethod::kSlerp)
+    require_count(names.size() == 2, "the base and one other model");
   if (method == MergeMethod::kModelStock)
-    demand(names.size() > 2, "the base and at least two other models");
-  if (needs_base) demand(names.size() > 1, "the base and at least one other model");
+    require_count(names.size() > 2, "the base and at least two other models");
+  if (needs_base) require_count(names.size() > 1, "the base and at least one other model");
 }
 
 }  // namespace
@@ -102,8 +103,8 @@ MergeParameters::MergeParameters(const Fields& owner) {
   const Fields fields = owner.object("parameters");
   location_ = owner.source();
   for (const std::string& name : fields.keys()) {
-    if (std::ranges::count(kSettingNames, name) == 0)
-      fields.fail(name, "is no parameter of a merge. Choose from: " + joined(kSettingNames));
+    if (std::ranges::count(kParameterNames, name) == 0)
+      fields.fail(name, "is not a merge parameter. Choose from: " + joined(kParameterNames));
     const Json& value = fields.json()[name];
     if (!value.is_array() || value.empty() || !value[0].is_object()) {
       rules_[name].push_back({"", numbers_in(fields, name)});
@@ -124,10 +125,10 @@ std::optional<double> MergeParameters::find(const std::string& name, const std::
   for (const Rule& rule : found->second) {
     if (tensor.find(rule.filter) == std::string::npos) continue;
     rule.used = true;
-    const double place = depth * static_cast<double>(rule.values.size() - 1);
-    const auto below = static_cast<size_t>(place);
+    const double position = depth * static_cast<double>(rule.values.size() - 1);
+    const auto below = static_cast<size_t>(position);
     return std::lerp(rule.values[below], rule.values[std::min(below + 1, rule.values.size() - 1)],
-                     place - static_cast<double>(below));
+                     position - static_cast<double>(below));
   }
   return {};
 }
@@ -168,7 +169,7 @@ Recipe::Recipe(const Fields& fields)
     for (const Fields& source : entries_of(entry, sliced ? "sources" : "models"))
       slice.sources.push_back(read_source(source, sliced));
     entry.reject_unknown();
-    complete(slice, *this, entry);
+    finalize_slice(slice, *this, entry);
     slices.push_back(std::move(slice));
   }
 }

@@ -8,11 +8,11 @@
 #include "burnish/core/fields.h"
 #include "burnish/weights/tensor_merge.h"
 
-/// A merge as mergekit's YAML describes it.
+/// Parses merge recipes in mergekit's format.
 namespace burnish::weights {
 
-/// One `parameters` block. A value is a number, a list that runs over a slice's layers, or rules
-/// that choose either by the tensor's name.
+/// One `parameters` block. A value is a number, a list that is interpolated over a slice's layers,
+/// or rules that choose either by the tensor's name.
 class MergeParameters {
  public:
   explicit MergeParameters(const Fields& owner);
@@ -42,7 +42,7 @@ struct Recipe {
     std::string location;
   };
   struct Slice {
-    std::vector<Source> sources;  // the base among them
+    std::vector<Source> sources;  // includes the base model
     std::string base;             // empty if there is none
     MergeParameters parameters;
   };

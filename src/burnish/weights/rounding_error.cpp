@@ -31,10 +31,10 @@ void RoundingStats::add(const Tensor& base, const Tensor& changed, const Tensor&
 }
 
 store::StoredTensor sample_rows(const store::StoredTensor& tensor) {
-  // The first and last rows of an embedding are special or spare tokens.
+  // Sample the middle: an embedding's first and last rows are special or unused tokens.
   const int64_t rows = sampled_rows(tensor.shape);
-  const int64_t width = tensor.shape.back();
-  return tensor.slice((row_count(tensor.shape) - rows) / 2 * width, {rows, width});
+  const int64_t columns = tensor.shape.back();
+  return tensor.slice((row_count(tensor.shape) - rows) / 2 * columns, {rows, columns});
 }
 
 double sample_weight(const store::StoredTensor& tensor) {
@@ -43,8 +43,8 @@ double sample_weight(const store::StoredTensor& tensor) {
 }
 
 RoundingStats estimate_rounding(const models::StoredModel& base, const models::StoredModel& trained,
-                                at::ScalarType type) {
-  RoundingStats sums;
+                                at::ScalarType dtype) {
+  RoundingStats stats;
   for (const models::WeightBinding& tensor : trained.bindings()) {
     if (tensor.traits.save_dtype) continue;
     const auto read = [&](const models::StoredModel& model) {
@@ -52,10 +52,10 @@ RoundingStats estimate_rounding(const models::StoredModel& base, const models::S
       return sample.read_rows(0, sample.shape[0]).to(at::kFloat);
     };
     const Tensor changed = read(trained);
-    sums.add(read(base), changed, changed.to(type),
-             sample_weight(trained.weights().at(tensor.name)));
+    stats.add(read(base), changed, changed.to(dtype),
+              sample_weight(trained.weights().at(tensor.name)));
   }
-  return sums;
+  return stats;
 }
 
 models::StoredModel overlay_weights(const models::StoredModel& model,
@@ -72,12 +72,12 @@ store::StoredTensors weights_in_memory(models::Model& model) {
   store::StoredTensors weights;
   for (const models::WeightBinding& tensor : models::bind_base(model.decoder().parameters())) {
     const auto decode = [tensor](int64_t first, int64_t count) {
-      const int64_t width = c10::multiply_integers(tensor.shape) / tensor.shape[0];
-      const int64_t row = first / width;
-      const int64_t rows = ((first + count + width - 1) / width) - row;
+      const int64_t columns = c10::multiply_integers(tensor.shape) / tensor.shape[0];
+      const int64_t row = first / columns;
+      const int64_t rows = ((first + count + columns - 1) / columns) - row;
       const Tensor values = tensor.memory.value.defined() ? tensor.memory.narrow(row, rows).read()
                                                           : tensor.read().narrow(0, row, rows);
-      return values.flatten().narrow(0, first % width, count).cpu().clone();
+      return values.flatten().narrow(0, first % columns, count).cpu().clone();
     };
     weights[tensor.name] = {{}, "F32", tensor.file_shape(), 0, decode};
   }

@@ -4,8 +4,8 @@
 
 #include "burnish/store/safetensors.h"
 
-/// Makes one tensor from those of several models, in fp32. No tensor is ever whole in memory: a
-/// method that needs figures of the whole reads it more than once.
+/// Merges one tensor across several models, in fp32. No tensor is ever fully in memory: a method
+/// that needs whole-tensor statistics reads it more than once.
 namespace burnish::weights {
 
 enum class MergeMethod : uint8_t {
@@ -13,7 +13,7 @@ enum class MergeMethod : uint8_t {
   kSlerp,
   kModelStock,
   kPassthrough,
-  // These work on each model's difference from the base.
+  // These operate on task vectors: each model's delta from the base.
   kTaskArithmetic,
   kTies,
   kDareLinear,
@@ -27,7 +27,7 @@ struct MergeInput {
   double weight = 1;
   double density = 1;
   double epsilon = 0;
-  uint64_t seed = 0;  // of its random draws
+  uint64_t seed = 0;  // for the random masks of DARE and DELLA
 };
 
 struct TensorMerge {
@@ -37,35 +37,35 @@ struct TensorMerge {
   std::vector<MergeInput> inputs;
   bool normalize = false;
   bool rescale = false;
-  bool row_wise = false;  // Model Stock takes an angle for each row
+  bool row_wise = false;  // Model Stock computes an angle for each row
   double lambda = 1;
 
   [[nodiscard]] const store::Shape& shape() const { return inputs.at(0).matrix.shape; }
 };
 
-/// Rows of a matrix that fit a core's cache.
+/// A block of matrix rows that fits in a core's cache.
 struct RowBlock {
   int64_t index = 0;
   int64_t first = 0;
   int64_t count = 0;
 
-  /// The caller may change them.
+  /// Returns an fp32 copy that the caller may modify.
   [[nodiscard]] Tensor read(const store::StoredTensor& matrix) const;
 };
 
 int64_t block_rows(const store::Shape& shape);
 int64_t block_count(const store::Shape& shape);
-/// In parallel. Blocks do not depend on the number of threads.
+/// Runs in parallel. The blocks do not depend on the thread count.
 void for_each_block(const store::Shape& shape, const std::function<void(const RowBlock&)>& body);
 
-/// The sum of the products of two dense fp32 blocks. Unlike ATen's, it has one order on any number
-/// of threads.
+/// The dot product of two dense fp32 blocks. Unlike ATen's, its summation order does not depend on
+/// the thread count.
 double deterministic_dot(const Tensor& a, const Tensor& b);
 
-/// Gives a block of the result.
+/// Computes one block of the result.
 using BlockMerger = std::function<Tensor(const RowBlock&)>;
 
-/// Nothing is read until rows are asked for.
-store::TensorSource merged_source(TensorMerge blend, at::ScalarType type);
+/// Lazy: nothing is read until rows are requested.
+store::TensorSource merged_source(TensorMerge merge, at::ScalarType dtype);
 
 }  // namespace burnish::weights

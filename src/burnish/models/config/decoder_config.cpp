@@ -20,9 +20,9 @@ Activation read_activation(const Fields& config, const std::string& key, Activat
 }
 
 int64_t bounded_size(const Fields& config, const std::string& key, std::optional<int64_t> fallback,
-                     int64_t most) {
+                     int64_t max_size) {
   const int64_t size = config.size(key, fallback);
-  if (size > most) config.fail(key, formatted("must be at most {}", most));
+  if (size > max_size) config.fail(key, formatted("must be at most {}", max_size));
   return size;
 }
 
@@ -41,24 +41,24 @@ LayerPredicate all_but_every(int64_t period) {
 }
 
 std::vector<size_t> read_layer_types(const Fields& config, const std::string& key,
-                                     const std::vector<std::string>& kinds) {
+                                     const std::vector<std::string>& types) {
   const auto names = config.find<std::vector<std::string>>(key);
   if (!names) return {};
   if (std::ssize(*names) != read_num_layers(config)) config.fail(key, "must name each layer once");
   std::vector<size_t> found;
   for (const std::string& name : *names) {
-    found.push_back(std::ranges::find(kinds, name) - kinds.begin());
-    if (found.back() == kinds.size()) config.fail(key, "may hold only " + joined(kinds, " and "));
+    found.push_back(std::ranges::find(types, name) - types.begin());
+    if (found.back() == types.size()) config.fail(key, "may hold only " + joined(types, " and "));
   }
   return found;
 }
 
 std::vector<bool> layers_of_type(const Fields& config, const std::string& other,
                                  const LayerPredicate& by_default) {
-  const auto kinds = read_layer_types(config, "layer_types", {"full_attention", other});
+  const auto types = read_layer_types(config, "layer_types", {"full_attention", other});
   std::vector<bool> found(read_num_layers(config));
   for (int64_t index = 0; index < std::ssize(found); ++index)
-    found[index] = kinds.empty() ? by_default(index) : kinds[index] == 1;
+    found[index] = types.empty() ? by_default(index) : types[index] == 1;
   return found;
 }
 
@@ -108,13 +108,13 @@ std::vector<int64_t> qwen_sliding_windows(const Fields& config) {
                                   [=](int64_t index) { return window > 0 && index >= first; });
 }
 
-std::string layer_name(int64_t index, std::string_view module, std::string_view list) {
-  return formatted("{}.{}.{}", list, index, module);
+std::string layer_name(int64_t index, std::string_view module, std::string_view layers_prefix) {
+  return formatted("{}.{}.{}", layers_prefix, index, module);
 }
 
-nn::MlpSpec LayerScope::mlp(const std::string& module, int64_t width, Activation activation,
-                            bool bias) const {
-  return {.intermediate_size = width,
+nn::MlpSpec LayerScope::mlp(const std::string& module, int64_t intermediate_size,
+                            Activation activation, bool bias) const {
+  return {.intermediate_size = intermediate_size,
           .activation = activation,
           .gated = true,
           .up_proj = {{name(module + ".gate_proj"), name(module + ".up_proj")}, bias},
@@ -122,58 +122,60 @@ nn::MlpSpec LayerScope::mlp(const std::string& module, int64_t width, Activation
 }
 
 void for_each_layer(nn::DecoderSpec& spec,
-                    const std::function<void(nn::LayerSpec&, const LayerScope&)>& change) {
+                    const std::function<void(nn::LayerSpec&, const LayerScope&)>& edit) {
   for (int64_t index = 0; index < std::ssize(spec.layers); ++index)
-    change(spec.layers[index], {index, spec.final_norm});
+    edit(spec.layers[index], {index, spec.final_norm});
 }
 
-nn::DecoderSpec standard_decoder(const Fields& config, const DecoderDefaults& choices) {
-  const int64_t width = config.size("hidden_size");
-  const int64_t heads = config.size("num_attention_heads");
+nn::DecoderSpec standard_decoder(const Fields& config, const DecoderDefaults& defaults) {
+  const int64_t hidden_size = config.size("hidden_size");
+  const int64_t num_heads = config.size("num_attention_heads");
   const bool has_kv_default = !config.contains("num_key_value_heads");
-  const int64_t kv_heads = config.size(
-      "num_key_value_heads", has_kv_default ? choices.num_kv_heads.value_or(heads) : heads);
+  const int64_t num_kv_heads =
+      config.size("num_key_value_heads",
+                  has_kv_default ? defaults.num_kv_heads.value_or(num_heads) : num_heads);
   const int64_t head_dim =
-      config.size(choices.head_dim_key, choices.head_dim.value_or(width / heads));
-  if (heads % kv_heads != 0) config.fail("num_key_value_heads", "must divide num_attention_heads");
+      config.size(defaults.head_dim_key, defaults.head_dim.value_or(hidden_size / num_heads));
+  if (num_heads % num_kv_heads != 0)
+    config.fail("num_key_value_heads", "must divide num_attention_heads");
 
   nn::DecoderSpec spec{
       .vocab_size = config.size("vocab_size"),
-      .hidden_size = width,
+      .hidden_size = hidden_size,
       .embedding = "model.embed_tokens",
-      .rotaries = choices.rotaries.empty() ? read_rotaries(config, head_dim, choices.rope)
-                                           : choices.rotaries,
+      .rotaries = defaults.rotaries.empty() ? read_rotaries(config, head_dim, defaults.rope)
+                                            : defaults.rotaries,
       .layers = std::vector<nn::LayerSpec>(read_num_layers(config)),
-      .final_norm =
-          nn::NormSpec{"model.norm", config.positive(choices.eps_key, choices.eps), choices.norm},
-      .tie_word_embeddings = config.get("tie_word_embeddings", choices.tie_word_embeddings),
+      .final_norm = nn::NormSpec{"model.norm", config.positive(defaults.eps_key, defaults.eps),
+                                 defaults.norm},
+      .tie_word_embeddings = config.get("tie_word_embeddings", defaults.tie_word_embeddings),
   };
   const auto given_pad = config.find<int64_t>("pad_token_id");
-  if (const auto pad = config.contains("pad_token_id") ? given_pad : choices.pad_token_id)
+  if (const auto pad = config.contains("pad_token_id") ? given_pad : defaults.pad_token_id)
     spec.padding_idx = *pad < 0 ? *pad + spec.vocab_size : *pad;
   for_each_layer(spec, [&](nn::LayerSpec& layer, const LayerScope& at) {
-    const int64_t window = choices.windows.empty() ? 0 : choices.windows.at(at.index);
+    const int64_t window = defaults.windows.empty() ? 0 : defaults.windows.at(at.index);
     layer.attention_branch.pre_norm = at.norm("input_layernorm");
     layer.attention = {
-        .num_heads = heads,
-        .num_kv_heads = kv_heads,
+        .num_heads = num_heads,
+        .num_kv_heads = num_kv_heads,
         .head_dim = head_dim,
         .v_head_dim = head_dim,
         .scale = 1 / std::sqrt(head_dim),
         .window = {window},
-        .dropout = config.probability("attention_dropout", choices.dropout),
+        .dropout = config.probability("attention_dropout", defaults.dropout),
         .qkv_proj = nn::LinearSpec{{at.name("self_attn.q_proj"), at.name("self_attn.k_proj"),
                                     at.name("self_attn.v_proj")},
-                                   choices.qkv_bias},
-        .o_proj = nn::LinearSpec{{at.name("self_attn.o_proj")}, choices.out_bias},
+                                   defaults.qkv_bias},
+        .o_proj = nn::LinearSpec{{at.name("self_attn.o_proj")}, defaults.out_bias},
         .rotary = window > 0 ? spec.rotaries.size() - 1 : 0,
-        .rope_interleaved = choices.rope.interleaved};
-    if (choices.qk_norm)
+        .rope_interleaved = defaults.rope.interleaved};
+    if (defaults.qk_norm)
       layer.attention.qk_norm = {at.norm("self_attn.q_norm"), at.norm("self_attn.k_norm")};
     layer.mlp_branch.pre_norm = at.norm("post_attention_layernorm");
-    layer.mlp = at.mlp("mlp", config.size("intermediate_size", choices.intermediate_size),
-                       read_activation(config, choices.activation_key, choices.activation),
-                       choices.mlp_bias);
+    layer.mlp = at.mlp("mlp", config.size("intermediate_size", defaults.intermediate_size),
+                       read_activation(config, defaults.activation_key, defaults.activation),
+                       defaults.mlp_bias);
   });
   return spec;
 }

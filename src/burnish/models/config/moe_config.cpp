@@ -21,19 +21,20 @@ int64_t size_of(const Fields& config, const MoeKeys::Size& size) {
 
 nn::MoeSpec& add_moe(nn::LayerSpec& layer, const LayerScope& at, const Fields& config,
                      const MoeKeys& keys) {
-  // So that a damaged config cannot exhaust memory.
-  constexpr int64_t kMostInAll = int64_t{1} << 18;
-  const int64_t count = size_of(config, keys.num_experts);
+  // So that a corrupt config cannot exhaust memory.
+  constexpr int64_t kMaxTotalExperts = int64_t{1} << 18;
+  const int64_t num_experts = size_of(config, keys.num_experts);
   const int64_t top_k = size_of(config, keys.top_k);
-  if (count * read_num_layers(config) > kMostInAll)
+  if (num_experts * read_num_layers(config) > kMaxTotalExperts)
     config.fail(key_of(config, keys.num_experts),
-                formatted("must leave at most {} experts in all layers", kMostInAll));
-  if (top_k > count)
-    config.fail(key_of(config, keys.top_k), formatted("must be at most the {} experts", count));
+                formatted("must leave at most {} experts in all layers", kMaxTotalExperts));
+  if (top_k > num_experts)
+    config.fail(key_of(config, keys.top_k),
+                formatted("must be at most the {} experts", num_experts));
   if (layer.mlp.activation != ops::Activation::kSilu)
     config.fail("hidden_act", "is not supported in experts. Use silu");
   layer.mlp = {};
-  layer.experts = {.num_experts = count,
+  layer.experts = {.num_experts = num_experts,
                    .intermediate_size = size_of(config, keys.intermediate_size),
                    .router = nn::RouterSpec{.linear = {{at.name(keys.block + "." + keys.router)}},
                                             .module = at.name(keys.module + "." + keys.router),
@@ -45,7 +46,7 @@ nn::MoeSpec& add_moe(nn::LayerSpec& layer, const LayerScope& at, const Fields& c
 
 void add_grouped_moe(nn::DecoderSpec& spec, const Fields& config,
                      const GroupedMoeDefaults& defaults) {
-  // A model's own code may read these, though transformers does not.
+  // transformers ignores these fields, but a model's remote code may read them.
   static_cast<void>(config.choice("scoring_func", {"sigmoid"}));
   static_cast<void>(config.choice("topk_method", {"noaux_tc"}));
   if (config.size("moe_layer_freq", 1) != 1)
@@ -62,10 +63,10 @@ void add_grouped_moe(nn::DecoderSpec& spec, const Fields& config,
     router.n_group = config.size("n_group", defaults.num_groups);
     router.topk_group = config.size("topk_group", defaults.topk_groups);
     router.correction_bias = at.name("mlp.gate.e_score_correction_bias");
-    const int64_t each = experts.num_experts / router.n_group;
-    if (experts.num_experts % router.n_group != 0 || each < 2)
+    const int64_t group_size = experts.num_experts / router.n_group;
+    if (experts.num_experts % router.n_group != 0 || group_size < 2)
       config.fail("n_group", "must divide the experts into groups of two or more");
-    if (router.topk_group > router.n_group || router.topk_group * each < router.top_k)
+    if (router.topk_group > router.n_group || router.topk_group * group_size < router.top_k)
       config.fail("topk_group", "must be at most n_group, and cover num_experts_per_tok experts");
     layer.mlp = at.mlp("mlp.shared_experts",
                        experts.intermediate_size * config.size("n_shared_experts", 1));

@@ -2,13 +2,13 @@
 
 #include "burnish/models/config/decoder_config.h"
 
-/// Readers for the config of experts.
+/// Config readers for mixture-of-experts (MoE) layers.
 namespace burnish::models {
 
-/// A family's keys, each with its default.
+/// A family's config keys and module names for MoE, with their defaults.
 struct MoeKeys {
   struct Size {
-    std::vector<const char*> keys;  // transformers takes any of them
+    std::vector<const char*> keys;  // aliases: transformers accepts any of them
     std::optional<int64_t> fallback;
   };
   Size num_experts;
@@ -19,19 +19,19 @@ struct MoeKeys {
   std::string router = "gate";
 };
 
-/// Replaces a layer's MLP by experts, with a softmax router whose weights are not normalised.
+/// Replaces a layer's MLP with routed experts. The router is top-k softmax, not renormalized.
 nn::MoeSpec& add_moe(nn::LayerSpec& layer, const LayerScope& at, const Fields& config,
                      const MoeKeys& keys);
 
-/// The same with a sigmoid router that has a bias and chooses among groups, beside shared experts.
-/// It is for the layers from first_k_dense_replace on.
+/// DeepSeek-V3's MoE, from layer first_k_dense_replace on: a sigmoid router with group-limited
+/// top-k and a bias for auxiliary-loss-free balancing, plus shared experts.
 struct GroupedMoeDefaults {
   MoeKeys keys;
   int64_t first_k_dense = 0;
   double routed_scale = 1;
   int64_t num_groups = 1;
   int64_t topk_groups = 1;
-  LayerPredicate is_dense;  // if another field decides
+  LayerPredicate is_dense;  // overrides first_k_dense if set
 };
 void add_grouped_moe(nn::DecoderSpec& spec, const Fields& config,
                      const GroupedMoeDefaults& defaults);

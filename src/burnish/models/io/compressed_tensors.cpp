@@ -10,33 +10,34 @@
 namespace burnish::models {
 namespace {
 
-/// The bits of a code, which all groups of layers must agree on.
-int64_t code_bits(const Fields& settings) {
-  const Fields groups = settings.object("config_groups");
+/// The bit width, which all config groups must share.
+int64_t num_bits(const Fields& quant_config) {
+  const Fields groups = quant_config.object("config_groups");
   int64_t bits = 0;
   for (const std::string& name : groups.keys()) {
     const Fields weights = groups.object(name).object("weights");
-    const int64_t own = weights.size("num_bits", 8);
+    const int64_t group_bits = weights.size("num_bits", 8);
     const bool is_float = weights.choice("type", {"int", "float"}) == 1;
-    if ((own != 8 && (own != 4 || is_float)) || (bits != 0 && own != bits))
+    if ((group_bits != 8 && (group_bits != 4 || is_float)) || (bits != 0 && group_bits != bits))
       weights.fail("num_bits",
                    "must be 8, or 4 for integers, and the same in all groups. Use the model's "
                    "float weights");
     if (!weights.get("symmetric", true))
       weights.fail("symmetric", "must be true. Use the model's float weights");
     static_cast<void>(weights.choice("strategy", {"channel", "group"}));
-    bits = own;
+    bits = group_bits;
   }
-  if (bits == 0) settings.fail("config_groups", "is empty. Fetch the model again");
+  if (bits == 0) quant_config.fail("config_groups", "is empty. Download the model again");
   return bits;
 }
 
-/// Words hold their codes from the low bits up, each raised by half its range.
+/// Each int32 packs its values from the low bits up, offset by half their range.
 Tensor unpack_words(const Tensor& words, int64_t bits, int64_t columns) {
-  Tensor codes = words.view(at::kByte);
+  Tensor quantized = words.view(at::kByte);
   if (bits == 4)
-    codes = at::stack({codes.bitwise_and(15), codes.bitwise_right_shift(4)}, -1).flatten(1);
-  return codes.narrow(1, 0, columns).to(at::kFloat).sub_(1 << (bits - 1));
+    quantized =
+        at::stack({quantized.bitwise_and(15), quantized.bitwise_right_shift(4)}, -1).flatten(1);
+  return quantized.narrow(1, 0, columns).to(at::kFloat).sub_(1 << (bits - 1));
 }
 
 store::Shape packed_shape(const store::StoredTensors& stored, const std::string& name,
@@ -59,12 +60,12 @@ store::Shape packed_shape(const store::StoredTensors& stored, const std::string&
 
 }  // namespace
 
-void check_compression_config(const Fields& settings) {
-  static_cast<void>(settings.choice(
+void check_compression_config(const Fields& quant_config) {
+  static_cast<void>(quant_config.choice(
       "format", {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized"}));
   for (const char* key : {"transform_config", "sparsity_config", "kv_cache_scheme"})
-    settings.reject_if_set(key);
-  code_bits(settings);
+    quant_config.reject_if_set(key);
+  num_bits(quant_config);
 }
 
 bool quantizes_activations(const Fields& config) {
@@ -75,32 +76,33 @@ bool quantizes_activations(const Fields& config) {
   });
 }
 
-void dequantize_compressed(store::StoredTensors& stored, const Fields& settings) {
+void dequantize_compressed(store::StoredTensors& stored, const Fields& quant_config) {
   constexpr std::string_view kScales = "_scale";
-  const int64_t bits = code_bits(settings);
+  const int64_t bits = num_bits(quant_config);
   for (const auto& [key, scales] : store::StoredTensors(stored)) {
     if (!key.ends_with(".weight_scale")) continue;
     const std::string name = key.substr(0, key.size() - kScales.size());
     const bool is_packed = stored.contains(name + "_packed");
     const auto found = stored.find(is_packed ? name + "_packed" : name);
     if (found == stored.end()) continue;
-    const store::StoredTensor codes = found->second;
-    if (!is_packed && codes.dtype != "I8" && codes.dtype != "F8_E4M3") continue;
-    const store::Shape shape = is_packed ? packed_shape(stored, name, bits) : codes.shape;
+    const store::StoredTensor quantized = found->second;
+    if (!is_packed && quantized.dtype != "I8" && quantized.dtype != "F8_E4M3") continue;
+    const store::Shape shape = is_packed ? packed_shape(stored, name, bits) : quantized.shape;
     require(
         shape.size() == 2 && scales.is_floating_point() && scales.shape.size() == 2 &&
             scales.shape[0] == shape[0] && scales.shape[1] > 0 && shape[1] % scales.shape[1] == 0,
-        "{}: the scales of {} are {} {}, which does not fit its shape {}. Fetch the model again.",
+        "{}: the scales of {} are {} {}, which does not fit its shape {}. Download the model "
+        "again.",
         scales.file.string(), name, scales.dtype, format_shape(scales.shape), format_shape(shape));
-    const auto decode = [codes, factors = scales, is_packed, bits, width = shape[1]](
+    const auto decode = [quantized, factors = scales, is_packed, bits, columns = shape[1]](
                             int64_t first, int64_t count) {
-      const Tensor rows = codes.read_rows(first / width, count / width);
-      return (is_packed ? unpack_words(rows, bits, width) : rows.to(at::kFloat))
+      const Tensor rows = quantized.read_rows(first / columns, count / columns);
+      return (is_packed ? unpack_words(rows, bits, columns) : rows.to(at::kFloat))
           .unflatten(1, {factors.shape[1], -1})
-          .mul_(factors.read_rows(first / width, count / width).unsqueeze(2));
+          .mul_(factors.read_rows(first / columns, count / columns).unsqueeze(2));
     };
-    for (const char* ending : {"_packed", "_shape", "_scale"}) stored.erase(name + ending);
-    stored[name] = {codes.file, "F32", shape, 0, decode};
+    for (const char* suffix : {"_packed", "_shape", "_scale"}) stored.erase(name + suffix);
+    stored[name] = {quantized.file, "F32", shape, 0, decode};
   }
 }
 

@@ -3,17 +3,16 @@
 #include "burnish/core/fields.h"
 #include "burnish/store/safetensors.h"
 
-/// Reads the layout of the compressed-tensors library: codes, with a scale for each group of a row.
+/// Reads the compressed-tensors format: quantized weights with per-channel or per-group scales.
 namespace burnish::models {
 
 constexpr const char* kCompressedTensors = "compressed-tensors";
 
-/// `settings` is a config's quantization_config.
-void check_compression_config(const Fields& settings);
-/// Replaces each weight's codes, scales and shape by a tensor that reads as floats.
-void dequantize_compressed(store::StoredTensors& stored, const Fields& settings);
+void check_compression_config(const Fields& quant_config);
+/// Replaces each weight's quantized values, scales and shape with one lazily dequantized tensor.
+void dequantize_compressed(store::StoredTensors& stored, const Fields& quant_config);
 
-/// Whether a model's config has servers round the inputs of its linear modules to int8, by token.
+/// Whether the config asks for dynamic per-token int8 activations (W8A8).
 bool quantizes_activations(const Fields& config);
 
 }  // namespace burnish::models

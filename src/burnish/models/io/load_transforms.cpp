@@ -7,92 +7,93 @@
 namespace burnish::models {
 namespace {
 
-constexpr std::array<std::string_view, 4> kCodeNames{"int8", "int4", "nf4", "fp4"};
+constexpr std::array<std::string_view, 4> kQuantTypeNames{"int8", "int4", "nf4", "fp4"};
 
 }  // namespace
 
 ops::QuantFormat parse_quant_format(const Fields& fields) {
-  const auto code = static_cast<ops::QuantType>(fields.choice("code", kCodeNames, 2));
+  const auto quant_type = static_cast<ops::QuantType>(fields.choice("code", kQuantTypeNames, 2));
   const ops::QuantFormat format{
-      code, fields.get<int64_t>("block", code == ops::QuantType::kInt8 ? 0 : 64),
+      quant_type, fields.get<int64_t>("block", quant_type == ops::QuantType::kInt8 ? 0 : 64),
       fields.get("double_quant", false)};
   if (format.block_size < 0 || format.block_size % 32 != 0)
-    fields.fail("block", "must be a multiple of 32, or 0 for whole rows");
+    fields.fail("block", "must be a multiple of 32, or 0 for one scale per row");
   fields.reject_unknown();
   return format;
 }
 
 std::string to_json_string(const ops::QuantFormat& format) {
-  return Json{{"code", kCodeNames.at(static_cast<size_t>(format.quant_type))},
+  return Json{{"code", kQuantTypeNames.at(static_cast<size_t>(format.quant_type))},
               {"block", format.block_size},
               {"double_quant", format.double_quant}}
       .dump();
 }
 
 ops::FakeQuant parse_fake_quant(const Fields& fields) {
-  const ops::FakeQuant rounding{fields.get<int64_t>("bits"), fields.get<int64_t>("group"),
-                                fields.get<bool>("activations")};
-  if (rounding.bits != 0 && rounding.bits != 4 && rounding.bits != 8)
+  const ops::FakeQuant fake_quant{fields.get<int64_t>("bits"), fields.get<int64_t>("group"),
+                                  fields.get<bool>("activations")};
+  if (fake_quant.bits != 0 && fake_quant.bits != 4 && fake_quant.bits != 8)
     fields.fail("bits", "must be 0, 4 or 8");
-  if (rounding.group_size < 0) fields.fail("group", "must be 0 or more");
+  if (fake_quant.group_size < 0) fields.fail("group", "must be 0 or more");
   fields.reject_unknown();
-  return rounding;
+  return fake_quant;
 }
 
-std::string to_json_string(const ops::FakeQuant& rounding) {
-  return Json{{"bits", rounding.bits},
-              {"group", rounding.group_size},
-              {"activations", rounding.activations}}
+std::string to_json_string(const ops::FakeQuant& fake_quant) {
+  return Json{{"bits", fake_quant.bits},
+              {"group", fake_quant.group_size},
+              {"activations", fake_quant.activations}}
       .dump();
 }
 
-void quantize_dequantize(store::StoredTensors& stored, const std::vector<WeightBinding>& layout,
+void quantize_dequantize(store::StoredTensors& stored, const std::vector<WeightBinding>& bindings,
                          const ops::QuantFormat& format) {
-  // A matrix's scales share their factors, so it is coded whole, and kept for its next rows.
+  // Double quantization spans a whole matrix, so each is quantized at once and cached for later
+  // reads.
   struct Latest {
     nn::QuantizedWeight matrix;
     WeightBinding binding;
   };
   const auto latest = std::make_shared<Latest>();
-  for (const WeightBinding& tensor : layout) {
+  for (const WeightBinding& tensor : bindings) {
     if (tensor.quantized == nullptr) continue;
-    store::StoredTensor& own = stored.at(tensor.name);
-    const auto decode = [=, exact = own.slice(0, tensor.shape),
+    store::StoredTensor& entry = stored.at(tensor.name);
+    const auto decode = [=, original = entry.slice(0, tensor.shape),
                          transposed = tensor.quantized->transposed](int64_t first, int64_t count) {
       if (latest->binding.name != tensor.name) {
         latest->binding = {};
         latest->matrix = {.transposed = transposed};
         latest->matrix.values.emplace(tensor.shape[transposed ? 1 : 0],
                                       tensor.shape[transposed ? 0 : 1], format, at::kCPU);
-        const WeightBinding fresh{.name = tensor.name,
-                                  .shape = tensor.shape,
-                                  .traits = tensor.traits,
-                                  .quantized = &latest->matrix};
-        fresh.fill(std::bind_front(&store::StoredTensor::read_rows, exact));
-        latest->binding = fresh;
+        const WeightBinding binding{.name = tensor.name,
+                                    .shape = tensor.shape,
+                                    .traits = tensor.traits,
+                                    .quantized = &latest->matrix};
+        binding.fill(std::bind_front(&store::StoredTensor::read_rows, original));
+        latest->binding = binding;
       }
       return latest->binding.source(at::kFloat)
           .rows(first / tensor.shape[1], count / tensor.shape[1])
           .contiguous();
     };
-    own = {own.file, "F32", own.shape, 0, decode};
+    entry = {entry.file, "F32", entry.shape, 0, decode};
   }
 }
 
-store::StoredTensor resize_rows(const store::StoredTensor& table, int64_t count) {
-  const auto decode = [table, stored_rows = table.shape[0], width = table.shape[1]](
+store::StoredTensor resize_rows(const store::StoredTensor& matrix, int64_t count) {
+  const auto decode = [matrix, stored_rows = matrix.shape[0], columns = matrix.shape[1]](
                           int64_t first, int64_t elements) {
     const comm::Range old =
-        comm::Range{0, stored_rows}.intersect({first / width, elements / width});
-    const Tensor rows = old.size > 0 ? table.read_rows(old.first, old.size).to(at::kFloat)
-                                     : ops::empty({0, width}, at::kFloat);
-    if (old.size == elements / width) return Tensor(rows);
-    const Tensor sum = ops::zeros({1, width}, at::kFloat);
-    table.read(
-        [&](int64_t /*first*/, const Tensor& piece) { sum.add_(piece.sum(0, true, at::kFloat)); });
-    return at::cat({rows, (sum / stored_rows).expand({elements / width - rows.size(0), -1})});
+        comm::Range{0, stored_rows}.intersect({first / columns, elements / columns});
+    const Tensor rows = old.size > 0 ? matrix.read_rows(old.first, old.size).to(at::kFloat)
+                                     : ops::empty({0, columns}, at::kFloat);
+    if (old.size == elements / columns) return Tensor(rows);
+    const Tensor sum = ops::zeros({1, columns}, at::kFloat);
+    matrix.read(
+        [&](int64_t /*first*/, const Tensor& chunk) { sum.add_(chunk.sum(0, true, at::kFloat)); });
+    return at::cat({rows, (sum / stored_rows).expand({elements / columns - rows.size(0), -1})});
   };
-  return {table.file, "F32", {count, table.shape[1]}, 0, decode};
+  return {matrix.file, "F32", {count, matrix.shape[1]}, 0, decode};
 }
 
 void resize_embeddings(store::StoredTensors& stored, const nn::DecoderSpec& model,

@@ -5,27 +5,27 @@
 #include "burnish/nn/spec.h"
 #include "burnish/ops/quant/fake_quant.h"
 
-/// What is done to a base as it is read: quantising, and a change of vocabulary.
+/// Transforms applied to base weights as they are read: quantization and vocabulary resizing.
 namespace burnish::models {
 
-/// From and to an object with `code`, `block` and `double_quant`.
+/// To and from JSON with `code`, `block` and `double_quant`.
 ops::QuantFormat parse_quant_format(const Fields& fields);
 std::string to_json_string(const ops::QuantFormat& format);
 
-/// In the metadata of trained weights: how quantisation-aware training rounded them, if it did.
+/// The safetensors metadata key for the settings of quantization-aware training (QAT).
 constexpr const char* kFakeQuantKey = "burnish_rounding_v1";
 
-/// From and to an object with `bits`, `group` and `activations`.
+/// To and from JSON with `bits`, `group` and `activations`.
 ops::FakeQuant parse_fake_quant(const Fields& fields);
-std::string to_json_string(const ops::FakeQuant& rounding);
+std::string to_json_string(const ops::FakeQuant& fake_quant);
 
-/// Has those of the stored tensors that `layout` holds as codes give the values of their codes.
-void quantize_dequantize(store::StoredTensors& stored, const std::vector<WeightBinding>& layout,
+/// Makes each tensor that `bindings` marks as quantized read as dequantize(quantize(weight)).
+void quantize_dequantize(store::StoredTensors& stored, const std::vector<WeightBinding>& bindings,
                          const ops::QuantFormat& format);
 
-/// A matrix with rows cut off its end, or added there. New ones are the others' mean.
-store::StoredTensor resize_rows(const store::StoredTensor& table, int64_t count);
-/// Gives the stored embedding and head the model's number of rows.
+/// Truncates or extends a matrix to `count` rows. New rows are the mean of the existing ones.
+store::StoredTensor resize_rows(const store::StoredTensor& matrix, int64_t count);
+/// Resizes the stored embedding and LM head to the model's vocab_size.
 void resize_embeddings(store::StoredTensors& stored, const nn::DecoderSpec& model,
                        int64_t stored_rows);
 

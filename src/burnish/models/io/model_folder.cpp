@@ -26,10 +26,11 @@ std::set<std::string> model_files_in(const store::Path& folder) {
   return names;
 }
 
-std::set<std::string> leftovers(const store::Path& folder, const std::set<std::string>& fresh) {
+std::set<std::string> stale_files(const store::Path& folder,
+                                  const std::set<std::string>& new_files) {
   std::set<std::string> names = model_files_in(folder);
-  names.insert("burnish_eval.json");  // of an earlier export
-  if (fresh.contains("tokenizer_config.json")) {
+  names.insert("burnish_eval.json");  // from an earlier export
+  if (new_files.contains("tokenizer_config.json")) {
     // transformers lets these override the tokenizer's config, and other tools read the rest.
     names.insert({"chat_template.jinja", "chat_template.json", "special_tokens_map.json",
                   "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"});
@@ -40,7 +41,7 @@ std::set<std::string> leftovers(const store::Path& folder, const std::set<std::s
         names.insert(entry.path().lexically_relative(folder).string());
     }
   }
-  std::erase_if(names, [&](const std::string& name) { return fresh.contains(name); });
+  std::erase_if(names, [&](const std::string& name) { return new_files.contains(name); });
   return names;
 }
 
@@ -56,22 +57,23 @@ bool has_bytes(const store::Path& file, const std::string& bytes) {
 ReplacedFiles replaced_files(const store::Path& folder, const store::Files& files, bool is_adapter,
                              bool keeps_base) {
   ReplacedFiles replaced;
-  std::set<std::string> fresh;
+  std::set<std::string> new_files;
   for (const std::string& name : model_files_in(folder)) {
     if (name.starts_with("adapter_") != is_adapter) continue;
     replaced.same_kind.push_back(name);
-    fresh.insert(name);
+    new_files.insert(name);
   }
-  const auto is_there = [&](const std::string& name) {
+  const auto exists_in_folder = [&](const std::string& name) {
     std::error_code ignored;
     return fs::exists(fs::symlink_status(folder / name, ignored));
   };
   for (const auto& [name, bytes] : files) {
-    if (fresh.insert(name).second && is_there(name) && !has_bytes(folder / name, bytes))
+    if (new_files.insert(name).second && exists_in_folder(name) && !has_bytes(folder / name, bytes))
       replaced.others.push_back(name);
   }
   if (!keeps_base)
-    std::ranges::copy_if(leftovers(folder, fresh), std::back_inserter(replaced.others), is_there);
+    std::ranges::copy_if(stale_files(folder, new_files), std::back_inserter(replaced.others),
+                         exists_in_folder);
   return replaced;
 }
 
@@ -80,42 +82,43 @@ store::Path find_model_file(const store::Path& folder) {
   return fs::exists(folder / "pytorch_model.bin") ? folder / "pytorch_model.bin" : store::Path();
 }
 
-void move_into_place(const store::Path& aside, const store::Path& folder, bool keeps_base) {
-  std::set<std::string> fresh;
-  for (const auto& entry : fs::recursive_directory_iterator(aside)) {
-    if (entry.is_regular_file()) fresh.insert(entry.path().lexically_relative(aside).string());
+void move_into_place(const store::Path& staging, const store::Path& folder, bool keeps_base) {
+  std::set<std::string> new_files;
+  for (const auto& entry : fs::recursive_directory_iterator(staging)) {
+    if (entry.is_regular_file())
+      new_files.insert(entry.path().lexically_relative(staging).string());
   }
-  // Shards come in one by one, and no index may list old and new ones together.
+  // Shards are moved one by one, and the index must never list a mix of old and new ones.
   const std::string index = "model.safetensors.index.json";
-  if (fresh.contains(index)) fs::remove(folder / index);
+  if (new_files.contains(index)) fs::remove(folder / index);
   for (const bool weights : {false, true}) {
-    for (const std::string& name : fresh) {
+    for (const std::string& name : new_files) {
       if (name != index && name.ends_with(".safetensors") == weights)
-        store::move_file(aside / name, folder / name);
+        store::move_file(staging / name, folder / name);
     }
   }
-  if (fresh.contains(index)) store::move_file(aside / index, folder / index);
+  if (new_files.contains(index)) store::move_file(staging / index, folder / index);
   if (!keeps_base) {
-    for (const std::string& name : leftovers(folder, fresh)) fs::remove(folder / name);
+    for (const std::string& name : stale_files(folder, new_files)) fs::remove(folder / name);
   }
-  fs::remove_all(aside);
+  fs::remove_all(staging);
 }
 
-void sync_replicas(const store::Path& folder, store::FolderContents contents, bool keeps_base,
-                   const comm::Mesh& mesh) {
+void save_atomically(const store::Path& folder, store::FolderContents contents, bool keeps_base,
+                     const comm::Mesh& mesh) {
   std::optional<store::FolderLock> lock;
   mesh.world.run_on_rank_zero("saving the model", [&] { lock.emplace(folder); });
-  const store::Path aside = store::partial_path(folder / "result");
+  const store::Path staging = store::partial_path(folder / "result");
   store::DistributedWriter writer(std::move(contents), mesh, mesh.results);
   try {
-    writer.write_now(aside);
+    writer.write_now(staging);
   } catch (...) {
     std::error_code ignored;
-    if (mesh.is_rank_zero()) fs::remove_all(aside, ignored);
+    if (mesh.is_rank_zero()) fs::remove_all(staging, ignored);
     throw;
   }
   mesh.world.run_on_rank_zero("putting the model in place",
-                              [&] { move_into_place(aside, folder, keeps_base); });
+                              [&] { move_into_place(staging, folder, keeps_base); });
 }
 
 }  // namespace burnish::models

@@ -19,7 +19,7 @@
 namespace burnish::models {
 namespace {
 
-/// A safetensors file that can still be read after its name has gone to another file.
+/// Holds a safetensors file open, so that it stays readable after it is replaced or deleted.
 class OpenWeightFile {
  public:
   explicit OpenWeightFile(store::Path path)
@@ -62,9 +62,9 @@ class OpenWeightFile {
   }
 
   [[nodiscard]] uint64_t header_hash() const {
-    constexpr uint64_t kLongestHeader = 100'000'000;
+    constexpr uint64_t kMaxHeaderBytes = 100'000'000;
     uint64_t length = 0;
-    if (!read_bytes(0, &length, sizeof length) || length > kLongestHeader) return 0;
+    if (!read_bytes(0, &length, sizeof length) || length > kMaxHeaderBytes) return 0;
     std::string text(length, '\0');
     if (!read_bytes(sizeof length, text.data(), length)) return 0;
     return Hash().add_bytes(text.data(), text.size()).value();
@@ -76,12 +76,13 @@ class OpenWeightFile {
   uint64_t header_ = 0;
 };
 
-at::ScalarType stored_type(const std::string& name, const store::StoredTensor& tensor) {
+at::ScalarType stored_dtype(const std::string& name, const store::StoredTensor& tensor) {
   try {
     return tensor.read_rows(0, 0).scalar_type();
   } catch (const std::invalid_argument&) {
-    reject("{}: {} is {} {}, which Burnish cannot copy into a result. Remove it from the file.",
-           tensor.file.string(), name, tensor.dtype, format_shape(tensor.shape));
+    reject(
+        "{}: {} is {} {}, which Burnish cannot copy into a saved model. Remove it from the file.",
+        tensor.file.string(), name, tensor.dtype, format_shape(tensor.shape));
   }
 }
 
@@ -99,11 +100,11 @@ std::string with_mtp_layer_shifted(const std::string& name, int64_t shift) {
 PreservedTensors::PreservedTensors(const store::StoredTensors& stored) {
   std::map<store::Path, std::shared_ptr<const OpenWeightFile>> files;
   for (const auto& [name, tensor] : stored) {
-    const at::ScalarType type = stored_dtypes_[name] = stored_type(name, tensor);
+    const at::ScalarType dtype = stored_dtypes_[name] = stored_dtype(name, tensor);
     auto& file = files[tensor.file];
     if (!file) file = std::make_shared<const OpenWeightFile>(tensor.file);
-    const auto read = [file, type, start = tensor.offset](int64_t first, int64_t count) {
-      Tensor values = ops::empty({count}, type);
+    const auto read = [file, dtype, start = tensor.offset](int64_t first, int64_t count) {
+      Tensor values = ops::empty({count}, dtype);
       file->read(start + first * values.element_size(), values);
       return values;
     };
@@ -127,7 +128,7 @@ void PreservedTensors::replace(const std::string& name, store::StoredTensor valu
 
 void PreservedTensors::resize_vocab(int64_t size) {
   for (auto& [name, tensor] : tensors_) {
-    const auto is_named = [&own = name](const char* end) { return own.ends_with(end); };
+    const auto is_named = [&key = name](const char* suffix) { return key.ends_with(suffix); };
     if (std::ranges::any_of(kMtpSharedWeights, is_named) && tensor.shape.size() == 2 &&
         tensor.is_floating_point() && tensor.shape[0] != size)
       tensor = resize_rows(tensor, size);
@@ -144,12 +145,13 @@ void PreservedTensors::shift_mtp_layers(int64_t shift) {
   shift_keys(stored_dtypes_);
 }
 
-std::vector<store::TensorSource> PreservedTensors::sources(at::ScalarType result_type) const {
+std::vector<store::TensorSource> PreservedTensors::sources(at::ScalarType save_dtype) const {
   std::vector<store::TensorSource> sources;
   for (const auto& [name, tensor] : tensors_) {
-    const auto own = stored_dtypes_.find(name);
-    sources.push_back({name, own != stored_dtypes_.end() ? own->second : result_type, tensor.shape,
-                       std::bind_front(&store::StoredTensor::read_rows, tensor)});
+    const auto stored_entry = stored_dtypes_.find(name);
+    sources.push_back({name,
+                       stored_entry != stored_dtypes_.end() ? stored_entry->second : save_dtype,
+                       tensor.shape, std::bind_front(&store::StoredTensor::read_rows, tensor)});
   }
   return sources;
 }
@@ -160,26 +162,26 @@ bool Preserved::has_multimodal_wrapper(const Family& family) const {
 }
 
 Json Preserved::wrap_config(Json language, const nn::DecoderSpec& spec) const {
-  Json whole = config.json();
-  for (const char* key : {"dtype", "torch_dtype"}) whole[key] = language[key];
+  Json wrapper = config.json();
+  for (const char* key : {"dtype", "torch_dtype"}) wrapper[key] = language[key];
   for (const char* key : {"vocab_size", "bos_token_id", "eos_token_id", "pad_token_id"}) {
-    const Json before = whole["text_config"].value(key, whole.value(key, Json()));
-    if (whole.contains(key) && language.value(key, Json()) != before) whole[key] = language[key];
+    const Json before = wrapper["text_config"].value(key, wrapper.value(key, Json()));
+    if (wrapper.contains(key) && language.value(key, Json()) != before)
+      wrapper[key] = language[key];
   }
   if (config.get("tie_word_embeddings", false) != spec.tie_word_embeddings)
-    whole["tie_word_embeddings"] = spec.tie_word_embeddings;
-  for (const char* key : {"quantization_config", "auto_map"}) whole.erase(key);
-  if (!whole["text_config"].contains("architectures")) language.erase("architectures");
-  whole["text_config"] = std::move(language);
-  return whole;
+    wrapper["tie_word_embeddings"] = spec.tie_word_embeddings;
+  for (const char* key : {"quantization_config", "auto_map"}) wrapper.erase(key);
+  if (!wrapper["text_config"].contains("architectures")) language.erase("architectures");
+  wrapper["text_config"] = std::move(language);
+  return wrapper;
 }
 
-void Preserved::add_to(std::vector<store::TensorSource>& weights,
-                       at::ScalarType result_type) const {
-  std::set<std::string> given;
-  for (const store::TensorSource& weight : weights) given.insert(weight.name);
-  for (store::TensorSource& source : tensors.sources(result_type)) {
-    if (!given.contains(source.name)) weights.push_back(std::move(source));
+void Preserved::add_to(std::vector<store::TensorSource>& weights, at::ScalarType save_dtype) const {
+  std::set<std::string> present;
+  for (const store::TensorSource& weight : weights) present.insert(weight.name);
+  for (store::TensorSource& source : tensors.sources(save_dtype)) {
+    if (!present.contains(source.name)) weights.push_back(std::move(source));
   }
 }
 

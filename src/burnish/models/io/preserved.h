@@ -2,48 +2,48 @@
 
 #include "burnish/models/family.h"
 
-/// The parts of a checkpoint that Burnish does not compute with, such as the vision tower of a
-/// model that it reads as text, or MTP layers that do not train. They stay on the disk, and are
-/// copied into every result.
+/// Preserved tensors are the parts of a checkpoint that are never loaded, such as the vision tower
+/// of a model that runs as text-only, or MTP layers that do not train. They stay on disk, and are
+/// copied into every saved model.
 namespace burnish::models {
 
-/// MTP layers are numbered after the others, so they move when a merge changes the number of those.
+/// MTP layers are numbered after the decoder's, so a merge that changes its depth renumbers them.
 std::string with_mtp_layer_shifted(const std::string& name, int64_t shift);
 
 class PreservedTensors {
  public:
   PreservedTensors() = default;
-  /// Keeps the files open, since a run may replace or delete the folder that it started from.
+  /// Keeps the files open, because a run may overwrite or delete the folder that it loaded.
   explicit PreservedTensors(const store::StoredTensors& stored);
 
   [[nodiscard]] const store::StoredTensors& all() const { return tensors_; }
-  /// A result has no `quantization_config`, so quantised tensors are widened as the others are.
+  /// A saved model has no `quantization_config`, so these are dequantized like all other weights.
   void dequantize(const Fields& config);
-  /// The tensor is then written in the result's type, and not in its own.
+  /// The replacement is saved in the model's dtype, and not in the original tensor's.
   void replace(const std::string& name, store::StoredTensor values);
-  /// Has the MTP layers' copies of the embedding and the head follow the model's vocabulary.
+  /// Resizes the MTP layers' copies of the embedding and the LM head.
   void resize_vocab(int64_t size);
   void shift_mtp_layers(int64_t shift);
-  [[nodiscard]] std::vector<store::TensorSource> sources(at::ScalarType result_type) const;
+  [[nodiscard]] std::vector<store::TensorSource> sources(at::ScalarType save_dtype) const;
 
  private:
   store::StoredTensors tensors_;
   std::map<std::string, at::ScalarType> stored_dtypes_;
 };
 
-/// All that a result takes over from the checkpoint that it began as.
+/// Everything that a saved model inherits from the checkpoint that it was loaded from.
 struct Preserved {
-  Fields config;  // as the checkpoint has it
+  Fields config;  // the original config.json
   PreservedTensors tensors;
-  /// Where MTP layers train: their copies of the embedding and the head, each with its original.
+  /// If MTP layers train: maps their copies of the embedding and the LM head to the originals.
   std::map<std::string, std::string> shared_weights;
 
-  /// Whether the language model is the `text_config` of a larger one.
+  /// Whether the language model is the `text_config` of a multimodal model.
   [[nodiscard]] bool has_multimodal_wrapper(const Family& family) const;
-  /// The checkpoint's config, around that of the language model as it is now.
+  /// The original config, with `language` as its `text_config`.
   [[nodiscard]] Json wrap_config(Json language, const nn::DecoderSpec& spec) const;
-  /// Adds the carried tensors to `weights`, but for those that it has already.
-  void add_to(std::vector<store::TensorSource>& weights, at::ScalarType result_type) const;
+  /// Appends the preserved tensors that `weights` does not have yet.
+  void add_to(std::vector<store::TensorSource>& weights, at::ScalarType save_dtype) const;
 };
 
 }  // namespace burnish::models

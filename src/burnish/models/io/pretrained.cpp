@@ -15,30 +15,35 @@ namespace {
 namespace fs = std::filesystem;
 
 /// transformers may save a layer's experts as two tensors, [experts, out, in].
-void take_experts_apart(store::StoredTensors& weights, const nn::MoeSpec& experts, int64_t width) {
+void unstack_experts(store::StoredTensors& weights, const nn::MoeSpec& experts,
+                     int64_t hidden_size) {
   for (size_t which = 0; which < nn::kStackNames.size() && !experts.stacked; ++which) {
     const auto found = weights.find(experts.name + nn::kStackNames.at(which));
-    const store::Shape each = which == 0 ? store::Shape{experts.intermediate_size, width}
-                                         : store::Shape{width, experts.intermediate_size};
+    const store::Shape expert_shape = which == 0
+                                          ? store::Shape{experts.intermediate_size, hidden_size}
+                                          : store::Shape{hidden_size, experts.intermediate_size};
     const int64_t matrices = which == 0 ? 2 : 1;
     if (found == weights.end() || !found->second.is_floating_point() ||
-        found->second.shape != store::Shape{experts.num_experts, matrices * each[0], each[1]})
+        found->second.shape !=
+            store::Shape{experts.num_experts, matrices * expert_shape[0], expert_shape[1]})
       continue;
     for (int64_t i = 0; i < experts.num_experts * matrices; ++i) {
       const std::string name = formatted("{}.{}.{}.weight", experts.name, i / matrices,
                                          experts.matrices.at(2 * which + i % matrices));
-      weights.emplace(name, found->second.slice(i * each[0] * each[1], each));
+      weights.emplace(name,
+                      found->second.slice(i * expert_shape[0] * expert_shape[1], expert_shape));
     }
     weights.erase(found);
   }
 }
 
-/// Likewise it may save stacks with each matrix turned.
-void turn_stacks(store::StoredTensors& weights, const nn::MoeSpec& experts, int64_t width) {
+/// transformers may also save stacked experts with each matrix transposed.
+void transpose_stacked_experts(store::StoredTensors& weights, const nn::MoeSpec& experts,
+                               int64_t hidden_size) {
   for (size_t which = 0; which < nn::kStackNames.size() && experts.stacked; ++which) {
     const auto found = weights.find(experts.name + nn::kStackNames.at(which));
-    const int64_t in = which == 0 ? width : experts.intermediate_size;
-    const int64_t out = which == 0 ? 2 * experts.intermediate_size : width;
+    const int64_t in = which == 0 ? hidden_size : experts.intermediate_size;
+    const int64_t out = which == 0 ? 2 * experts.intermediate_size : hidden_size;
     if (found == weights.end() || in == out || experts.adapters_transposed ||
         !found->second.is_floating_point() ||
         found->second.shape != store::Shape{experts.num_experts, out, in})
@@ -55,13 +60,13 @@ void turn_stacks(store::StoredTensors& weights, const nn::MoeSpec& experts, int6
   }
 }
 
-/// A router's table is held in floats, which are exact for experts' numbers.
-void read_table(store::StoredTensors& weights, const nn::MoeSpec& experts) {
+/// A hash router's token-to-expert map is held in fp32, which is exact for expert ids.
+void read_hash_routing(store::StoredTensors& weights, const nn::MoeSpec& experts) {
   const auto found = weights.find(experts.router.hash_table);
   if (found == weights.end()) return;
   const store::StoredTensor stored = found->second;
   require((stored.dtype == "I64" || stored.dtype == "I32") && stored.shape.size() == 2,
-          "{}: {} is {} {}, and not a table of whole numbers. Fetch the model again.",
+          "{}: {} is {} {}, but must be a matrix of integers. Download the model again.",
           stored.file.string(), found->first, stored.dtype, format_shape(stored.shape));
   found->second = {
       stored.file, "F32", stored.shape, 0,
@@ -88,40 +93,41 @@ bool same_values(const store::StoredTensor& a, const store::StoredTensor& b) {
 
 std::vector<std::string> preserved_prefixes(const Family& family, const Fields& config,
                                             const nn::DecoderSpec& spec) {
-  std::vector<std::string> starts = family.preserved_prefixes;
+  std::vector<std::string> prefixes = family.preserved_prefixes;
   if (family.make_mtp_layer != nullptr)
-    return spec.num_mtp_layers() > 0 ? std::vector<std::string>() : starts;
+    return spec.num_mtp_layers() > 0 ? std::vector<std::string>() : prefixes;
   for (int64_t i = spec.num_mtp_layers(); i < read_num_mtp_layers(family, config); ++i)
-    starts.push_back(layer_name(spec.num_hidden_layers() + i, ""));
-  return starts;
+    prefixes.push_back(layer_name(spec.num_hidden_layers() + i, ""));
+  return prefixes;
 }
 
 PretrainedWeights open_pretrained(const store::Path& folder, const Family& family,
                                   const Fields& config, const nn::DecoderSpec& spec) {
-  const bool safe = fs::exists(folder / "model.safetensors") ||
-                    fs::exists(folder / "model.safetensors.index.json");
+  const bool has_safetensors = fs::exists(folder / "model.safetensors") ||
+                               fs::exists(folder / "model.safetensors.index.json");
   require(
-      safe || !(fs::exists(folder / "pytorch_model.bin") ||
-                fs::exists(folder / "pytorch_model.bin.index.json")),
+      has_safetensors || !(fs::exists(folder / "pytorch_model.bin") ||
+                           fs::exists(folder / "pytorch_model.bin.index.json")),
       "{} holds only pickled weights, which can run code when read. Convert them to safetensors.",
       folder.string());
   const std::string head = spec.head + ".weight";
-  const std::vector<std::string> unread = preserved_prefixes(family, config, spec);
-  PretrainedWeights published;
-  store::StoredTensors& weights = published.weights;
+  const std::vector<std::string> preserved = preserved_prefixes(family, config, spec);
+  PretrainedWeights pretrained;
+  store::StoredTensors& weights = pretrained.weights;
   for (auto& [key, tensor] : store::open_weights(folder, "model")) {
     std::string name = family.internal_name(key);
     if (std::ranges::any_of(family.buffer_suffixes,
                             [&](const auto& end) { return name.ends_with(end); }))
       continue;
-    if (std::ranges::any_of(unread, [&](const auto& start) { return name.starts_with(start); })) {
-      published.preserved[family.checkpoint_name(name)] = std::move(tensor);
+    if (std::ranges::any_of(preserved,
+                            [&](const auto& prefix) { return name.starts_with(prefix); })) {
+      pretrained.preserved[family.checkpoint_name(name)] = std::move(tensor);
       continue;
     }
     name.insert(0, "^");
-    for (const auto& [theirs, ours] : family.renames) {
-      if (const size_t at = name.find(theirs); at != std::string::npos)
-        name.replace(at, theirs.size(), ours);
+    for (const auto& [from, to] : family.renames) {
+      if (const size_t at = name.find(from); at != std::string::npos)
+        name.replace(at, from.size(), to);
     }
     if (name.starts_with('^')) name.erase(0, 1);
     weights[name.starts_with(head) || name.starts_with(family.base_model_prefix)
@@ -131,15 +137,15 @@ PretrainedWeights open_pretrained(const store::Path& folder, const Family& famil
   dequantize_checkpoint(weights, config);
   for (const nn::LayerSpec& layer : spec.layers) {
     if (!layer.experts) continue;
-    take_experts_apart(weights, *layer.experts, spec.hidden_size);
-    turn_stacks(weights, *layer.experts, spec.hidden_size);
-    read_table(weights, *layer.experts);
+    unstack_experts(weights, *layer.experts, spec.hidden_size);
+    transpose_stacked_experts(weights, *layer.experts, spec.hidden_size);
+    read_hash_routing(weights, *layer.experts);
   }
-  // Predictors share the model's own embedding and head.
+  // MTP layers share the model's embedding and LM head.
   for (int64_t index = spec.num_hidden_layers(); index < std::ssize(spec.layers); ++index) {
     for (const char* copy : kMtpSharedWeights) {
       if (weights.erase(layer_name(index, copy)) == 0) continue;
-      published.shared_weights[layer_name(index, copy)] =
+      pretrained.shared_weights[layer_name(index, copy)] =
           copy == kMtpSharedWeights[0] || spec.tie_word_embeddings ? spec.embedding + ".weight"
                                                                    : head;
     }
@@ -151,7 +157,7 @@ PretrainedWeights open_pretrained(const store::Path& folder, const Family& famil
             (folder / kModelConfig).string(), head);
     weights.erase(head);
   }
-  return published;
+  return pretrained;
 }
 
 }  // namespace burnish::models

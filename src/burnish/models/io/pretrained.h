@@ -2,26 +2,25 @@
 
 #include "burnish/models/family.h"
 
-/// The forms in which a family's weights are published.
+/// Opens a Hugging Face checkpoint, and normalizes its tensor names and layouts.
 namespace burnish::models {
 
 struct PretrainedWeights {
-  /// Under the names and shapes that Burnish writes, without buffers or a second copy of a tied
-  /// head.
+  /// Under internal names and shapes, without buffers or the duplicate of a tied LM head.
   store::StoredTensors weights;
-  store::StoredTensors preserved;  // as they are stored, under the names to write them by
-  /// The copies of the embedding and the head in MTP layers that are read, each with its original.
+  store::StoredTensors preserved;  // unchanged, under their checkpoint names
+  /// For loaded MTP layers: maps their copies of the embedding and the LM head to the originals.
   std::map<std::string, std::string> shared_weights;
 };
 
 PretrainedWeights open_pretrained(const store::Path& folder, const Family& family,
                                   const Fields& config, const nn::DecoderSpec& spec);
 
-/// How the names of the tensors that `spec` has no place for begin.
+/// Prefixes of the checkpoint tensors that `spec` does not load.
 std::vector<std::string> preserved_prefixes(const Family& family, const Fields& config,
                                             const nn::DecoderSpec& spec);
 
-/// Whether both hold the same floats, in whatever type.
+/// Whether both hold the same floating-point values, in any dtype.
 bool same_values(const store::StoredTensor& a, const store::StoredTensor& b);
 
 }  // namespace burnish::models

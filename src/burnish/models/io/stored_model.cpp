@@ -15,56 +15,58 @@
 namespace burnish::models {
 namespace {
 
-/// `owner` keeps the adapter alive. A transposed matrix is folded whole.
-store::StoredTensor folded(const store::StoredTensor& base, const nn::MergeFn& add, bool transposed,
-                           const std::shared_ptr<Model>& owner) {
-  const int64_t width = base.shape.back();
-  const auto decode = [=,
-                       matrix = base.slice(0, {c10::multiply_integers(base.shape) / width, width}),
-                       kept = owner](int64_t first, int64_t count) {
-    const comm::Range read =
-        transposed ? comm::Range{0, matrix.shape[0]} : comm::Range{first / width, count / width};
-    const Tensor rows = matrix.read_rows(read.first, read.size).to(at::kFloat);
-    add(read.first, transposed ? rows.t() : rows);
-    return rows.narrow(0, first / width - read.first, count / width);
-  };
+/// Lazily merges an adapter into `base`. `owner` keeps the adapter alive. A transposed matrix is
+/// merged whole.
+store::StoredTensor merged(const store::StoredTensor& base, const nn::MergeFn& merge_fn,
+                           bool transposed, const std::shared_ptr<Model>& owner) {
+  const int64_t columns = base.shape.back();
+  const auto decode =
+      [=, matrix = base.slice(0, {c10::multiply_integers(base.shape) / columns, columns}),
+       kept = owner](int64_t first, int64_t count) {
+        const comm::Range read = transposed ? comm::Range{0, matrix.shape[0]}
+                                            : comm::Range{first / columns, count / columns};
+        const Tensor rows = matrix.read_rows(read.first, read.size).to(at::kFloat);
+        merge_fn(read.first, transposed ? rows.t() : rows);
+        return rows.narrow(0, first / columns - read.first, count / columns);
+      };
   return {base.file, "F32", base.shape, 0, decode};
 }
 
-/// Folds what PEFT trained in carried parts. Factors that stayed at zero change no bit.
-void fold_carried(PreservedTensors& base, const PreservedTensors& adapter, const AdapterPlan& plan,
-                  const Family& family, const store::Path& folder) {
+/// Merges the part of an adapter that targets preserved tensors. Where lora_B is all zero, the
+/// weight stays bit-identical.
+void merge_preserved(PreservedTensors& base, const PreservedTensors& adapter,
+                     const AdapterPlan& plan, const Family& family, const store::Path& folder) {
   const auto matrix = [](const store::StoredTensor& tensor) {
     return tensor.read_rows(0, tensor.shape[0]).to(at::kFloat).reshape({tensor.shape[0], -1});
   };
   for (const auto& [key, tensor] : adapter.all()) {
     const auto [module, rest] = split_at_module(key.substr(nn::peft_name("").size()));
-    const auto require_foldable = [&, &name = module](bool holds) {
-      require(holds, "{} changes {} in a way that Burnish cannot fold into this base. {}",
+    const auto check_mergeable = [&, &name = module](bool condition) {
+      require(condition, "{} changes {} in a way that Burnish cannot merge into this base. {}",
               folder.string(), name, kMergeWithPeft);
     };
     if (rest == ".lora_A.weight") continue;
-    require_foldable(tensor.is_floating_point());
-    const bool is_factor = rest == ".lora_B.weight";
-    if (is_factor && !matrix(tensor).any().item<bool>()) continue;
+    check_mergeable(tensor.is_floating_point());
+    const bool is_lora_b = rest == ".lora_B.weight";
+    if (is_lora_b && !matrix(tensor).any().item<bool>()) continue;
     const bool is_copy = rest.find('.', 1) == std::string::npos || rest.starts_with(".base_layer.");
     const std::string name =
         family.checkpoint_name(module + rest.substr(std::min(rest.rfind('.'), rest.size())));
-    require_foldable((is_factor || is_copy) && base.all().contains(name));
+    check_mergeable((is_lora_b || is_copy) && base.all().contains(name));
     const store::StoredTensor weight = base.all().at(name);
     if (is_copy) {
-      require_foldable(tensor.shape == weight.shape);
+      check_mergeable(tensor.shape == weight.shape);
       if (!same_values(tensor, weight)) base.replace(name, tensor);
       continue;
     }
-    const auto down = adapter.all().find(nn::lora_weight_name(module, 'A'));
-    require_foldable(down != adapter.all().end() && down->second.is_floating_point() &&
-                     plan.preserved_scales.contains(module));
-    // A convolution's kernel counts as part of its inputs.
-    const Tensor a = matrix(down->second);
+    const auto lora_a = adapter.all().find(nn::lora_weight_name(module, 'A'));
+    check_mergeable(lora_a != adapter.all().end() && lora_a->second.is_floating_point() &&
+                    plan.preserved_scales.contains(module));
+    // A convolution's kernel dimensions are flattened into in_features.
+    const Tensor a = matrix(lora_a->second);
     const Tensor b = matrix(tensor) * plan.preserved_scales.at(module);
-    require_foldable(b.size(0) == weight.shape[0] && b.size(1) == a.size(0) &&
-                     b.size(0) * a.size(1) == c10::multiply_integers(weight.shape));
+    check_mergeable(b.size(0) == weight.shape[0] && b.size(1) == a.size(0) &&
+                    b.size(0) * a.size(1) == c10::multiply_integers(weight.shape));
     const auto decode = [=](int64_t first, int64_t count) {
       const int64_t row = first / a.size(1);
       const int64_t rows = (first + count + a.size(1) - 1) / a.size(1) - row;
@@ -85,7 +87,7 @@ std::set<store::Path> files_of(const store::StoredTensors& tensors) {
   return files;
 }
 
-ops::FakeQuant rounding_in(const std::set<store::Path>& files) {
+ops::FakeQuant read_fake_quant(const std::set<store::Path>& files) {
   for (const store::Path& file : files) {
     const store::Metadata metadata = store::read_metadata(file);
     if (const auto found = metadata.find(kFakeQuantKey); found != metadata.end())
@@ -97,11 +99,11 @@ ops::FakeQuant rounding_in(const std::set<store::Path>& files) {
 
 }  // namespace
 
-StoredModel::StoredModel(const Fields& config, const StoredModel& carrier) {
-  const auto carried = std::make_shared<Preserved>(*carrier.model_->preserved_);
-  init_meta_model(config, carried);
-  carried->tensors.shift_mtp_layers(spec().num_hidden_layers() -
-                                    carrier.spec().num_hidden_layers());
+StoredModel::StoredModel(const Fields& config, const StoredModel& source) {
+  const auto preserved_parts = std::make_shared<Preserved>(*source.model_->preserved_);
+  init_meta_model(config, preserved_parts);
+  preserved_parts->tensors.shift_mtp_layers(spec().num_hidden_layers() -
+                                            source.spec().num_hidden_layers());
 }
 
 const store::StoredTensors& StoredModel::preserved() const {
@@ -115,9 +117,10 @@ const store::StoredTensor* StoredModel::preserved_for(const StoredModel& result,
   return found == preserved().end() ? nullptr : &found->second;
 }
 
-void StoredModel::init_meta_model(const Fields& config, std::shared_ptr<const Preserved> carried) {
+void StoredModel::init_meta_model(const Fields& config,
+                                  std::shared_ptr<const Preserved> preserved_parts) {
   model_.reset(new Model(config, {}));
-  model_->preserved_ = std::move(carried);
+  model_->preserved_ = std::move(preserved_parts);
   bindings_ = bind_base(model_->decoder_.parameters());
 }
 
@@ -136,12 +139,12 @@ StoredModel::StoredModel(const store::Path& folder, const store::Path& adapter,
   weights_ = base_;
   if (has_adapter()) {
     merge_adapter(trained, options);
-    std::set<store::Path> own = files_of(trained->open_trained(adapter));
-    fake_quant_ = rounding_in(own);
-    files.merge(own);
+    std::set<store::Path> adapter_files = files_of(trained->open_trained(adapter));
+    fake_quant_ = read_fake_quant(adapter_files);
+    files.merge(adapter_files);
     files.insert(adapter / kAdapterConfig);
   } else {
-    fake_quant_ = rounding_in(files);
+    fake_quant_ = read_fake_quant(files);
     fake_quant_.activations = fake_quant_.activations || quantizes_activations(config());
   }
   files.insert(folder / kModelConfig);
@@ -157,21 +160,24 @@ void StoredModel::merge_adapter(const std::shared_ptr<Model>& trained,
     const store::StoredTensor& tensor = base_.at(name);
     return tensor.read_rows(0, tensor.shape[0]).to(at::kFloat);
   };
-  for (const auto& [name, table] : trained->read_adapter(adapter_, at::kFloat, at::kCPU, read))
-    base_[replaced_embedding(name, decoder.spec())] = table;
+  for (const auto& [name, embedding] : trained->read_adapter(adapter_, at::kFloat, at::kCPU, read))
+    base_[replaced_embedding(name, decoder.spec())] = embedding;
   require(trained->plan_->num_virtual_tokens == 0,
-          "{} holds a prefix, which cannot be folded into weights. Serve it as an adapter, with "
+          "{} is a prefix-tuning adapter, which cannot be merged into weights. Serve it as an "
+          "adapter, with "
           "PEFT or Burnish.",
           adapter_.string());
   notices_ = trained->notices();
-  const auto carried = std::make_shared<Preserved>(*trained->preserved_);
-  fold_carried(carried->tensors, *trained->preserved_adapter_, *trained->plan_, family(), adapter_);
-  model_->preserved_ = carried;
+  const auto preserved_parts = std::make_shared<Preserved>(*trained->preserved_);
+  merge_preserved(preserved_parts->tensors, *trained->preserved_adapter_, *trained->plan_, family(),
+                  adapter_);
+  model_->preserved_ = preserved_parts;
   if (decoder.spec().tie_word_embeddings && !decoder.has_tied_embeddings()) {
-    init_meta_model(with_text_field(config(), "tie_word_embeddings", false), carried);
+    init_meta_model(with_text_field(config(), "tie_word_embeddings", false), preserved_parts);
     base_[spec().head + ".weight"] = base_.at(spec().embedding + ".weight");
     notices_.emplace_back(
-        "The adapter changes the embedding and the head apart, so they are no longer tied.");
+        "The adapter changes the embedding and the LM head separately, so they are no longer "
+        "tied.");
   }
   weights_ = base_;
   const store::StoredTensors stored = trained->open_trained(adapter_);
@@ -183,11 +189,11 @@ void StoredModel::merge_adapter(const std::shared_ptr<Model>& trained,
       if (tensor.transposed) transposed.insert(tensor.name);
     }
   }
-  for (const auto& [name, add] : decoder.merge_fns()) {
+  for (const auto& [name, merge_fn] : decoder.merge_fns()) {
     require(weights_.contains(name),
-            "{} has a lora_bias, but the base has no {} to fold it into. Serve it as an adapter.",
+            "{} has a lora_bias, but the base has no {} to merge it into. Serve it as an adapter.",
             adapter_.string(), name);
-    weights_[name] = folded(weights_[name], add, transposed.contains(name), trained);
+    weights_[name] = merged(weights_[name], merge_fn, transposed.contains(name), trained);
   }
 }
 
@@ -196,10 +202,12 @@ at::ScalarType StoredModel::dominant_dtype(const store::StoredTensors& tensors) 
   for (const auto& [name, tensor] : tensors) {
     if (!tensor.decode) elements[tensor.dtype] += c10::multiply_integers(tensor.shape);
   }
-  const auto most =
+  const auto largest =
       std::ranges::max_element(elements, {}, [](const auto& entry) { return entry.second; });
-  if (most == elements.end()) return at::kFloat;
-  return most->first == "BF16" ? at::kBFloat16 : most->first == "F16" ? at::kHalf : at::kFloat;
+  if (largest == elements.end()) return at::kFloat;
+  return largest->first == "BF16"  ? at::kBFloat16
+         : largest->first == "F16" ? at::kHalf
+                                   : at::kFloat;
 }
 
 std::vector<std::string> StoredModel::linear_weights() const {
@@ -234,28 +242,28 @@ StoredModel StoredModel::with_weights(store::StoredTensors weights) const {
   return other;
 }
 
-std::unique_ptr<Model> StoredModel::load(LoadOptions options, bool folded) const {
+std::unique_ptr<Model> StoredModel::load(LoadOptions options, bool merge) const {
   std::unique_ptr<Model> model;
-  if (has_adapter() && !folded) {
+  if (has_adapter() && !merge) {
     options.adapter = adapter_;
     options.quantization = adapter_quantization_;
-    options.check_base = false;  // That was settled when the folders were opened.
+    options.check_base = false;  // Already checked when the folders were opened.
     model = std::make_unique<Model>(folder_, options);
   } else {
     model.reset(new Model(config(), {}));
     model->read_base(weights_, folder_, options);
     if (quantizes_activations(config())) model->set_fake_quant({.activations = true});
   }
-  if (fake_quant_.active() && !folded) model->set_fake_quant(fake_quant_);
+  if (fake_quant_.active() && !merge) model->set_fake_quant(fake_quant_);
   return model;
 }
 
 store::FolderContents StoredModel::contents(std::vector<store::TensorSource> weights,
-                                            at::ScalarType type, const store::Files& files,
+                                            at::ScalarType dtype, const store::Files& files,
                                             int64_t shard_bytes) const {
   store::FolderContents contents = model_->model_contents(
-      {.files = files, .shard_bytes = shard_bytes}, std::move(weights), type);
-  // Some servers take the end tokens from config.json alone.
+      {.files = files, .shard_bytes = shard_bytes}, std::move(weights), dtype);
+  // Some inference servers read the EOS ids from config.json only.
   if (const auto generation = files.find("generation_config.json"); generation != files.end()) {
     const Json settings = parse_json(generation->second, generation->first);
     Json config = Json::parse(contents.files.at(kModelConfig));

@@ -8,40 +8,41 @@
 namespace burnish::models {
 namespace {
 
-/// So many rows are read at once: whole blocks of a quantised checkpoint, and about 2 MB.
-int64_t rows_at_once(const store::Shape& shape) {
+/// Rows per read: about 2 MB, and a multiple of any quantized checkpoint's block size.
+int64_t chunk_rows(const store::Shape& shape) {
   constexpr int64_t kBlock = 256;
-  const int64_t width = c10::multiply_integers(shape) / shape[0];
-  return std::max<int64_t>((int64_t{1} << 19) / width / kBlock, 1) * kBlock;
+  const int64_t columns = c10::multiply_integers(shape) / shape[0];
+  return std::max<int64_t>((int64_t{1} << 19) / columns / kBlock, 1) * kBlock;
 }
 
-Tensor gather_on(const nn::FlatBuffer& group, int64_t whole, const nn::Placement::Read& read,
+Tensor gather_on(const nn::FlatBuffer& group, int64_t tensor_index, const nn::Placement::Read& read,
                  int64_t rank) {
-  const Tensor all = group.placement().gather(whole, read, rank);
-  return all.defined() && group.full_tensors()[whole].transposed ? all.t() : all;
+  const Tensor all = group.placement().gather(tensor_index, read, rank);
+  return all.defined() && group.full_tensors()[tensor_index].transposed ? all.t() : all;
 }
 
-Tensor gather_on_all(const nn::FlatBuffer& group, int64_t whole, const nn::Placement::Read& read) {
+Tensor gather_on_all(const nn::FlatBuffer& group, int64_t tensor_index,
+                     const nn::Placement::Read& read) {
   const comm::Group& world = group.mesh().world;
-  const comm::ParallelDims& layout = group.mesh().dims;
-  if (layout.zero_stage > 0 || layout.tp > 1 || layout.pp > 1 || layout.ep > 1)
+  const comm::ParallelDims& dims = group.mesh().dims;
+  if (dims.zero_stage > 0 || dims.tp > 1 || dims.pp > 1 || dims.ep > 1)
     world.barrier("reading the model's weights");
-  Tensor own;
+  Tensor local;
   for (int64_t rank = 0; rank < world.size(); ++rank) {
-    const Tensor all = gather_on(group, whole, read, rank);
-    if (rank == world.rank()) own = all;
+    const Tensor all = gather_on(group, tensor_index, read, rank);
+    if (rank == world.rank()) local = all;
   }
-  return own.to(group.weights().value.device());
+  return local.to(group.weights().value.device());
 }
 
 nn::Placement::Read reader_of(const WeightBinding& binding) {
-  return [group = binding.group, flat = binding.flat](const nn::Shard& share) {
-    return group->zero().weights_of(share, flat).read();
+  return [group = binding.group, flat = binding.flat](const nn::Shard& shard) {
+    return group->zero().weights_of(shard, flat).read();
   };
 }
 
-/// As in bitsandbytes, each matrix is coded in one piece.
-void fill_coded(const WeightBinding& binding, const store::RowReader& rows) {
+/// As in bitsandbytes, each matrix is quantized in one call.
+void fill_quantized(const WeightBinding& binding, const store::RowReader& rows) {
   nn::QuantizedWeight& matrix = *binding.quantized;
   const int64_t step = binding.shape[0] / binding.traits.stacked;
   for (int64_t first = 0; matrix.values && first < binding.shape[0]; first += step) {
@@ -55,8 +56,8 @@ void fill_coded(const WeightBinding& binding, const store::RowReader& rows) {
   }
 }
 
-/// Zeros, on a pipeline stage that lacks the matrix.
-Tensor coded_rows(const WeightBinding& binding, int64_t first, int64_t count) {
+/// Returns zeros on a pipeline stage that does not hold the matrix.
+Tensor dequantized_rows(const WeightBinding& binding, int64_t first, int64_t count) {
   const auto& values = binding.quantized->values;
   if (!values) return ops::zeros({count, binding.shape[1]}, at::kFloat);
   if (!binding.quantized->transposed)
@@ -66,8 +67,8 @@ Tensor coded_rows(const WeightBinding& binding, int64_t first, int64_t count) {
       .narrow(0, first, count);
 }
 
-std::vector<WeightBinding> with_coded(std::vector<WeightBinding> bindings,
-                                      nn::Parameters& parameters) {
+std::vector<WeightBinding> with_quantized(std::vector<WeightBinding> bindings,
+                                          nn::Parameters& parameters) {
   for (nn::QuantizedWeight& matrix : parameters.quantized) {
     int64_t first = 0;
     for (const nn::ParamSlice& part : matrix.parts) {
@@ -85,31 +86,31 @@ std::vector<WeightBinding> with_coded(std::vector<WeightBinding> bindings,
 }  // namespace
 
 void WeightBinding::fill(const store::RowReader& rows) const {
-  if (quantized != nullptr) return fill_coded(*this, rows);
-  const auto each_run = [&](const comm::Range& wanted, const auto& take) {
-    const int64_t step = rows_at_once(shape);
+  if (quantized != nullptr) return fill_quantized(*this, rows);
+  const auto for_each_chunk = [&](const comm::Range& wanted, const auto& consume) {
+    const int64_t step = chunk_rows(shape);
     for (int64_t first = wanted.first / step * step; first < wanted.end(); first += step) {
-      const comm::Range run = wanted.intersect({first, step});
-      take(run.first, rows(run.first, run.size));
+      const comm::Range chunk = wanted.intersect({first, step});
+      consume(chunk.first, rows(chunk.first, chunk.size));
     }
   };
   if (memory.value.defined()) {
-    return each_run({0, shape[0]}, [&](int64_t first, const Tensor& run) {
-      memory.narrow(first, run.size(0)).write(run);
+    return for_each_chunk({0, shape[0]}, [&](int64_t first, const Tensor& chunk) {
+      memory.narrow(first, chunk.size(0)).write(chunk);
     });
   }
-  Tensor turned;
-  for (const nn::ShardSlice& piece : group->placement().slices_of(tensor_index)) {
-    const auto take = [&](int64_t first, const Tensor& run) {
-      const auto [values, skipped] = piece.region.slice_of(run, first);
-      group->zero().weights_of(piece.shard.narrow(skipped, values.numel()), flat).write(values);
+  Tensor transposed;
+  for (const nn::ShardSlice& slice : group->placement().slices_of(tensor_index)) {
+    const auto consume = [&](int64_t first, const Tensor& chunk) {
+      const auto [values, skipped] = slice.region.slice_of(chunk, first);
+      group->zero().weights_of(slice.shard.narrow(skipped, values.numel()), flat).write(values);
     };
     if (!group->full_tensors()[tensor_index].transposed) {
-      each_run(piece.region.rows(), take);
+      for_each_chunk(slice.region.rows(), consume);
       continue;
     }
-    if (!turned.defined()) turned = rows(0, shape[0]).t().contiguous();
-    take(0, turned);
+    if (!transposed.defined()) transposed = rows(0, shape[0]).t().contiguous();
+    consume(0, transposed);
   }
 }
 
@@ -118,21 +119,21 @@ void WeightBinding::fill(const Tensor& values) const {
 }
 
 Tensor WeightBinding::read() const {
-  if (quantized != nullptr) return coded_rows(*this, 0, shape[0]);
+  if (quantized != nullptr) return dequantized_rows(*this, 0, shape[0]);
   return memory.value.defined() ? memory.read()
                                 : gather_on_all(*group, tensor_index, reader_of(*this));
 }
 
-store::TensorSource WeightBinding::source(at::ScalarType type) const {
-  store::TensorSource source{name, traits.save_dtype.value_or(type), shape,
+store::TensorSource WeightBinding::source(at::ScalarType dtype) const {
+  store::TensorSource source{name, traits.save_dtype.value_or(dtype), shape,
                              [memory = memory](int64_t first, int64_t count) {
                                return memory.narrow(first, count).read();
                              }};
   source.file_shape = traits.file_shape;
-  if (quantized != nullptr) source.rows = std::bind_front(coded_rows, *this);
+  if (quantized != nullptr) source.rows = std::bind_front(dequantized_rows, *this);
   if (memory.value.defined() || quantized != nullptr) return source;
-  source.rows = store::add_gathered(source.gathered, [own = *this](int64_t writer) {
-    return gather_on(*own.group, own.tensor_index, reader_of(own), writer);
+  source.rows = store::add_gathered(source.gathered, [self = *this](int64_t writer) {
+    return gather_on(*self.group, self.tensor_index, reader_of(self), writer);
   });
   return source;
 }
@@ -165,11 +166,11 @@ std::vector<WeightBinding> bind_weights(const std::vector<nn::FlatBuffer*>& grou
 }
 
 std::vector<WeightBinding> bind_base(nn::Parameters& parameters) {
-  return with_coded(bind_weights(parameters.base()), parameters);
+  return with_quantized(bind_weights(parameters.base()), parameters);
 }
 
 std::vector<WeightBinding> bind_all(nn::Parameters& parameters) {
-  std::vector<WeightBinding> all = with_coded(bind_weights(parameters.all()), parameters);
+  std::vector<WeightBinding> all = with_quantized(bind_weights(parameters.all()), parameters);
   std::erase_if(all, [](const WeightBinding& binding) { return binding.traits.is_unused; });
   return all;
 }
@@ -177,7 +178,7 @@ std::vector<WeightBinding> bind_all(nn::Parameters& parameters) {
 std::vector<WeightBinding> bind_trained(nn::Parameters& parameters) {
   if (!parameters.has_adapters()) {
     require(parameters.quantized.empty() || parameters.mesh().pipeline.is_single_rank(),
-            "A quantised model that is split by pipeline cannot be saved. Use the folder that it "
+            "A quantized model cannot be saved under pipeline parallelism. Use the folder that it "
             "came from.");
     return bind_base(parameters);
   }
@@ -188,40 +189,40 @@ std::vector<WeightBinding> bind_trained(nn::Parameters& parameters) {
 
 std::map<std::string, Tensor> gather_gradients(const nn::FlatBuffer& group) {
   std::map<std::string, Tensor> all;
-  const auto read = [&](const nn::Shard& share) { return group.zero().grads_of(share); };
+  const auto read = [&](const nn::Shard& shard) { return group.zero().grads_of(shard); };
   for (const WeightBinding& binding : bind_copy(group, {group.grads(), {}})) {
     if (binding.traits.is_frozen) continue;
-    const Tensor whole = group.mesh().is_single_process()
-                             ? binding.memory.value
-                             : gather_on_all(group, binding.tensor_index, read);
-    all[binding.name] = whole.clone(at::MemoryFormat::Contiguous).view(binding.file_shape());
+    const Tensor gradient = group.mesh().is_single_process()
+                                ? binding.memory.value
+                                : gather_on_all(group, binding.tensor_index, read);
+    all[binding.name] = gradient.clone(at::MemoryFormat::Contiguous).view(binding.file_shape());
   }
   return all;
 }
 
 void check_match(const std::vector<WeightBinding>& bindings, const store::StoredTensors& stored,
                  const store::Path& source) {
-  constexpr std::string_view kMend = "Check that the config and the weights belong together.";
+  constexpr std::string_view kFix = "Check that the config and the weights belong together.";
   std::set<std::string_view> wanted;
   for (const WeightBinding& binding : bindings) wanted.insert(binding.name);
   std::string extra;
   for (const auto& [name, tensor] : stored) {
     if (extra.empty() && !wanted.contains(name)) {
-      extra = formatted("has the tensor {}, which the config has no place for", name);
+      extra = formatted("has the tensor {}, which the config does not define", name);
     }
   }
   for (const WeightBinding& binding : bindings) {
     const auto found = stored.find(binding.name);
     require(found != stored.end(), "{} lacks the tensor {}{}{}. {}", source.string(), binding.name,
-            extra.empty() ? "" : ", and ", extra, kMend);
+            extra.empty() ? "" : ", and ", extra, kFix);
     const store::StoredTensor& tensor = found->second;
     require(tensor.shape == binding.file_shape(),
             "{}: {} has the shape {}, but the config calls for {}. {}", tensor.file.string(),
-            binding.name, format_shape(tensor.shape), format_shape(binding.file_shape()), kMend);
+            binding.name, format_shape(tensor.shape), format_shape(binding.file_shape()), kFix);
     require(tensor.is_floating_point(), "{}: {} is stored as {}. Use weights in F32, BF16 or F16.",
             tensor.file.string(), binding.name, tensor.dtype);
   }
-  require(extra.empty(), "{} {}. {}", source.string(), extra, kMend);
+  require(extra.empty(), "{} {}. {}", source.string(), extra, kFix);
 }
 
 void read_tensors(const std::vector<WeightBinding>& bindings, const store::StoredTensors& stored,
@@ -235,10 +236,10 @@ void read_tensors(const std::vector<WeightBinding>& bindings, const store::Store
 }
 
 std::vector<store::TensorSource> sources_of(const std::vector<WeightBinding>& bindings,
-                                            at::ScalarType type) {
+                                            at::ScalarType dtype) {
   std::vector<store::TensorSource> sources;
   sources.reserve(bindings.size());
-  for (const WeightBinding& binding : bindings) sources.push_back(binding.source(type));
+  for (const WeightBinding& binding : bindings) sources.push_back(binding.source(dtype));
   return sources;
 }
 

@@ -7,66 +7,67 @@
 #include "burnish/nn/params/parameters.h"
 #include "burnish/store/safetensors.h"
 
-/// Moves flat buffers to and from named tensors in safetensors files.
+/// Copies weights between the flat parameter buffers and named tensors in safetensors files.
 namespace burnish::models {
 
-/// One stored tensor and the memory that it belongs in.
+/// Ties one checkpoint tensor to its place in memory.
 struct WeightBinding {
   std::string name;
   store::Shape shape;
-  /// Undefined before the model is allocated, and on a mesh of several ranks.
+  /// Undefined before the model is allocated, and with more than one rank.
   ops::MasterWeight memory;
-  // The tensor's place in its group, whose buffer or a copy of it is `flat`.
+  // The tensor's flat buffer and its index there. `flat` is that buffer's weights, or a copy.
   const nn::FlatBuffer* group = nullptr;
   int64_t tensor_index = 0;
   ops::MasterWeight flat;
   nn::ParamTraits traits;
-  // In place of the group: a quantised matrix, and the tensor's first row in it.
+  // Set instead of `group` for a quantized weight, with the tensor's first row in it.
   nn::QuantizedWeight* quantized = nullptr;
   int64_t quantized_row = 0;
 
   [[nodiscard]] const store::Shape& file_shape() const {
     return traits.file_shape.empty() ? shape : traits.file_shape;
   }
-  /// Whether this rank keeps any of it.
+  /// Whether this rank holds any of it.
   [[nodiscard]] bool is_local() const {
     return quantized != nullptr ? quantized->on_this_stage
                                 : !group->placement().slices_of(tensor_index).empty();
   }
-  /// Writes what this rank keeps, and asks for no other rows. `publish` must follow.
+  /// Writes this rank's shard, reading only the rows that it needs. `sync_replicas` must follow.
   void fill(const store::RowReader& rows) const;
   void fill(const Tensor& values) const;
-  /// All of it in fp32, which may be the memory itself. Every rank must ask.
+  /// The full tensor in fp32, which may alias the model's memory. Collective: all ranks must call
+  /// it.
   [[nodiscard]] Tensor read() const;
-  /// It reads the memory whenever it is written, or on a mesh whenever its parcel is gathered.
-  [[nodiscard]] store::TensorSource source(at::ScalarType type) const;
+  /// A lazy source: it reads the live weights when it is written, or gathered from the ranks.
+  [[nodiscard]] store::TensorSource source(at::ScalarType dtype) const;
 };
 
-/// Has the replicas of what was filled catch up.
+/// All-gathers the filled shards to the ranks that replicate them.
 void sync_replicas(const std::vector<WeightBinding>& bindings);
 
 std::vector<WeightBinding> bind_weights(const std::vector<nn::FlatBuffer*>& groups);
-/// These take in quantised matrices too.
+/// These include quantized weights.
 std::vector<WeightBinding> bind_base(nn::Parameters& parameters);
 std::vector<WeightBinding> bind_all(nn::Parameters& parameters);
-/// What a model's or an adapter's files hold.
+/// The tensors that a save writes: the adapter's if there is one, else the model's.
 std::vector<WeightBinding> bind_trained(nn::Parameters& parameters);
-/// For a copy of a group's weights.
+/// Binds a copy of a buffer's weights.
 std::vector<WeightBinding> bind_copy(const nn::FlatBuffer& group, const ops::MasterWeight& copy);
-/// Each tensor's gradient, as checkpoints hold the tensor. Every rank must ask.
+/// Each tensor's gradient, in its checkpoint shape. Collective: all ranks must call it.
 std::map<std::string, Tensor> gather_gradients(const nn::FlatBuffer& group);
 
-/// Refuses a tensor that is missing, is left over, or has the wrong shape or type.
+/// Rejects missing and unexpected tensors, and wrong shapes or dtypes.
 void check_match(const std::vector<WeightBinding>& bindings, const store::StoredTensors& stored,
                  const store::Path& source);
-/// Checks the match, and then reads.
+/// Calls `check_match`, then loads.
 void read_tensors(const std::vector<WeightBinding>& bindings, const store::StoredTensors& stored,
                   const store::Path& source);
-/// The sources read the memory whenever they are written.
+/// Lazy: each source reads the live weights when it is written.
 std::vector<store::TensorSource> sources_of(const std::vector<WeightBinding>& bindings,
-                                            at::ScalarType type);
+                                            at::ScalarType dtype);
 
-/// Tells models apart by the first and last row of each tensor, without reading the rest.
+/// A cheap hash that tells models apart, from the first and last row of each tensor.
 uint64_t sample_fingerprint(const store::StoredTensors& stored);
 
 }  // namespace burnish::models

@@ -15,27 +15,28 @@ namespace {
 
 using nn::LoraSpec;
 
-/// These record where an adapter came from, or matter only beside a feature that is refused.
-constexpr std::array kHarmlessFields{"base_model_name_or_path",
-                                     "revision",
-                                     "inference_mode",
-                                     "peft_version",
-                                     "auto_mapping",
-                                     "fan_in_fan_out",
-                                     "megatron_core",
-                                     "qalora_group_size",
-                                     "runtime_config",
-                                     "rank_dropout_scale",
-                                     "use_effective_conv2d",
-                                     "encoder_hidden_size"};
-/// These shaped a saved adapter's start or its training, or act on layers that transformers lacks.
-constexpr std::array kSpentFields{"eva_config",        "corda_config",    "astra_config",
-                                  "lora_ga_config",    "loftq_config",    "velora_config",
-                                  "monteclora_config", "megatron_config", "use_qalora",
-                                  "merge_weights",     "rank_dropout",    "module_dropout"};
+/// Provenance, and settings that matter only with a feature that is rejected.
+constexpr std::array kIgnoredFields{"base_model_name_or_path",
+                                    "revision",
+                                    "inference_mode",
+                                    "peft_version",
+                                    "auto_mapping",
+                                    "fan_in_fan_out",
+                                    "megatron_core",
+                                    "qalora_group_size",
+                                    "runtime_config",
+                                    "rank_dropout_scale",
+                                    "use_effective_conv2d",
+                                    "encoder_hidden_size"};
+/// These affect only a saved adapter's initialization or training, or layers that transformers
+/// lacks.
+constexpr std::array kTrainingOnlyFields{"eva_config",        "corda_config",    "astra_config",
+                                         "lora_ga_config",    "loftq_config",    "velora_config",
+                                         "monteclora_config", "megatron_config", "use_qalora",
+                                         "merge_weights",     "rank_dropout",    "module_dropout"};
 
 bool is_among(const std::string& key, std::span<const char* const> keys) {
-  return std::ranges::any_of(keys, [&](const char* own) { return key == own; });
+  return std::ranges::any_of(keys, [&](const char* item) { return key == item; });
 }
 
 class AdapterPlanner {
@@ -55,7 +56,7 @@ class AdapterPlanner {
     saved_["peft_type"] = config_.get<std::string>("peft_type", "LORA");
     static_cast<void>(config_.choice("task_type", {"CAUSAL_LM"}));
     (this->*kReaders.at(config_.choice("peft_type", {"LORA", "LOKR", "VERA", "PREFIX_TUNING"})))();
-    read_the_rest();
+    check_other_fields();
     saved_["task_type"] = "CAUSAL_LM";
     saved_["inference_mode"] = true;
     saved_.erase("runtime_config");
@@ -64,13 +65,13 @@ class AdapterPlanner {
   }
 
  private:
-  /// PEFT switches a variant on with true, a list or an object. A number or a text is a setting of
-  /// such a variant, or another tool's record.
-  void read_the_rest() {
+  /// PEFT enables a variant with true, a list or an object, so those are rejected. A number or a
+  /// string is a setting of such a variant, or another tool's metadata.
+  void check_other_fields() {
     const bool is_saved = base_.names.is_saved();
     for (const std::string& key : config_.keys()) {
-      if (config_.was_accessed(key) || is_among(key, kHarmlessFields)) continue;
-      if (is_saved && is_among(key, kSpentFields)) {
+      if (config_.was_accessed(key) || is_among(key, kIgnoredFields)) continue;
+      if (is_saved && is_among(key, kTrainingOnlyFields)) {
         saved_.erase(key);
       } else if (is_saved && (config_.json()[key].is_number() || config_.is_string(key))) {
         plan_.unknown_fields.push_back(key);
@@ -85,49 +86,50 @@ class AdapterPlanner {
     spec.dropout = config_.probability("lora_dropout", 0);
     spec.kind = config_.get("use_dora", false) ? LoraSpec::kDora : LoraSpec::kLora;
     spec.lora_bias = config_.get("lora_bias", false);
-    rank_stabilised_ = config_.get("use_rslora", false);
-    read_start();
+    use_rslora_ = config_.get("use_rslora", false);
+    read_init();
     if (spec.kind == LoraSpec::kDora && (spec.lora_bias || spec.subtracts_init))
       config_.fail("use_dora",
                    "cannot be used with lora_bias, PiSSA or OLoRA. Leave out one of them");
     read_targets(config_.size("r", 8), config_.positive("lora_alpha", 8));
     saved_["fan_in_fan_out"] = model_.layers.front().attention.qkv_proj.transposed;
     if (spec.subtracts_init && !base_.names.preserved().empty())
-      config_.fail("init_lora_weights", formatted("has changed {}, which Burnish only copies",
+      config_.fail("init_lora_weights", formatted("has changed {}, which Burnish does not load",
                                                   *base_.names.preserved().begin()));
     if (spec.subtracts_init) double_ranks();
   }
 
-  void read_start() {
+  void read_init() {
     const std::string key = "init_lora_weights";
     if (!config_.is_string(key)) {
       plan_.nonidentity_init = !config_.get(key, true);
       return;
     }
-    constexpr std::string_view kQuick = "pissa_niter_";
+    constexpr std::string_view kFastSvd = "pissa_niter_";
     auto text = config_.get<std::string>(key);
     std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
     if (base_.names.is_saved()) {
       if (is_among(text, std::array{"eva", "orthogonal", "nora", "mica"})) {
-        saved_[key] = true;  // These leave the base as it is.
+        saved_[key] = true;  // These leave the base weights unchanged.
         return;
       }
-      if (text.starts_with(kQuick) ||
+      if (text.starts_with(kFastSvd) ||
           is_among(text, std::array{"lora_ga", "corda", "astra", "loftq"}))
         config_.fail(key,
-                     "changed the base in a way that cannot be found again. Have PEFT save the "
-                     "adapter with path_initial_model_for_weight_conversion, or set this to true "
-                     "if base_model_name_or_path names the changed base");
+                     "modified the base weights in a way that cannot be reproduced. Have PEFT save "
+                     "the adapter with path_initial_model_for_weight_conversion, or set this to "
+                     "true if base_model_name_or_path names the modified base");
     }
-    if (!text.starts_with(kQuick)) {
+    if (!text.starts_with(kFastSvd)) {
       plan_.gaussian = text == "gaussian";
       plan_.qr_init = text == "olora";
       if (!plan_.gaussian && !plan_.qr_init)
         static_cast<void>(config_.choice(key, {"gaussian", "olora", "pissa", "pissa_niter_N"}));
     } else if (const char* end = text.data() + text.size();
-               std::from_chars(text.data() + kQuick.size(), end, plan_.svd_iterations).ptr != end ||
+               std::from_chars(text.data() + kFastSvd.size(), end, plan_.svd_iterations).ptr !=
+                   end ||
                plan_.svd_iterations < 0 || plan_.svd_iterations > 1000) {
-      config_.fail(key, "must end in a number of rounds up to 1000, as pissa_niter_4 does");
+      config_.fail(key, "must end in a number of iterations up to 1000, as pissa_niter_4 does");
     }
     plan_.spec.subtracts_init = !plan_.gaussian;
   }
@@ -144,9 +146,9 @@ class AdapterPlanner {
       plan_.nonidentity_init = !config_.get("init_weights", true);
     }
     if (model_.layers.front().attention.qkv_proj.transposed)
-      config_.fail(
-          "peft_type",
-          "cannot be LOKR for this family, whose layers PEFT does not adapt that way. Use LORA");
+      config_.fail("peft_type",
+                   "cannot be LOKR for this family, because PEFT's LoKr does not support Conv1D "
+                   "layers. Use LORA");
     read_targets(config_.size("r", 8), config_.positive("alpha", 8));
   }
 
@@ -167,11 +169,11 @@ class AdapterPlanner {
       config_.fail("peft_type", "cannot be PREFIX_TUNING for a vision-language model. Use LORA");
     const nn::AttentionSpec& first = model_.layers[0].attention;
     for (const nn::LayerSpec& layer : model_.layers) {
-      const nn::AttentionSpec& own = layer.attention;
-      if (own.is_recurrent() || own.mla || own.compressed || own.window.chunked || layer.mtp)
-        config_.fail(
-            "peft_type",
-            "cannot be PREFIX_TUNING, which needs ordinary attention in every layer. Use LORA");
+      const nn::AttentionSpec& item = layer.attention;
+      if (item.is_recurrent() || item.mla || item.compressed || item.window.chunked || layer.mtp)
+        config_.fail("peft_type",
+                     "cannot be PREFIX_TUNING, which needs standard softmax attention in every "
+                     "layer. Use LORA");
     }
     plan_.num_virtual_tokens = config_.size("num_virtual_tokens");
     if (plan_.num_virtual_tokens >= model_.learned_positions.value_or(int64_t{1} << 16))
@@ -185,13 +187,13 @@ class AdapterPlanner {
         config_.fail(key, formatted("must be {} for this model. Leave it out", size));
       saved_[key] = size;
     }
-    // PEFT saves only what the projection gave.
+    // PEFT saves only the projection's output.
     static_cast<void>(config_.get("prefix_projection", false));
     saved_["prefix_projection"] = false;
     plan_.alternate_init =
         config_.has("init_weights") && config_.choice("init_weights", {"zero"}) == 0;
     require(base_.new_tokens.empty(),
-            "{}: the model has new tokens, whose rows a prefix leaves frozen. Use LoRA.",
+            "{}: the model has new tokens, whose embeddings prefix tuning cannot train. Use LoRA.",
             config_.source());
   }
 
@@ -202,35 +204,35 @@ class AdapterPlanner {
            {"target_parameters", "trainable_token_indices", "ensure_weight_tying"})
         config_.reject_if_set(key);
     }
-    const auto sized = [&, usual = plan_.spec](double own_rank, double own_alpha) {
-      LoraSpec spec = usual;
-      spec.rank = std::llround(own_rank);
-      spec.scale = own_alpha / divisor(own_rank);
+    const auto sized = [&, defaults = plan_.spec](double target_rank, double target_alpha) {
+      LoraSpec spec = defaults;
+      spec.rank = std::llround(target_rank);
+      spec.scale = target_alpha / divisor(target_rank);
       return spec;
     };
     plan_.spec = sized(static_cast<double>(rank), alpha);
-    const auto picked = match_targets(config_, family_, model_, targets_, base_.names, is_lora);
+    const auto matched = match_targets(config_, family_, model_, targets_, base_.names, is_lora);
     const TargetPatterns ranks(config_, "rank_pattern");
     const TargetPatterns alphas(config_, "alpha_pattern");
-    const auto spec_for = [&](const std::string& name, const MatchedTarget& how) {
+    const auto spec_for = [&](const std::string& name, const MatchedTarget& match) {
       std::vector<std::string> names = base_.names.aliases_of(name);
-      for (std::string& own : names) own += how.as_parameter ? ".weight" : "";
-      const auto times = static_cast<double>(how.matrices);
-      return sized(ranks.value_for(names, static_cast<double>(rank) * times, true),
-                   alphas.value_for(names, alpha * times, false));
+      for (std::string& item : names) item += match.as_parameter ? ".weight" : "";
+      const auto num_matrices = static_cast<double>(match.matrices);
+      return sized(ranks.value_for(names, static_cast<double>(rank) * num_matrices, true),
+                   alphas.value_for(names, alpha * num_matrices, false));
     };
     const auto spec_of = [&](const std::string& name) -> std::optional<LoraSpec> {
-      if (!picked.contains(name)) return {};
-      return spec_for(name, picked.at(name));
+      if (!matched.contains(name)) return {};
+      return spec_for(name, matched.at(name));
     };
     for (const std::string& module : base_.names.preserved()) {
       if (is_lora && plan_.spec.is_vanilla_lora())
         plan_.preserved_scales[module] = spec_for(module, {}).scale;
     }
     if (has_per_expert_adapters(base_.names, model_) &&
-        (rank_stabilised_ || !config_.object("alpha_pattern").keys().empty()))
-      config_.fail(rank_stabilised_ ? "use_rslora" : "alpha_pattern",
-                   "cannot be used on an adapter that has factors for each expert");
+        (use_rslora_ || !config_.object("alpha_pattern").keys().empty()))
+      config_.fail(use_rslora_ ? "use_rslora" : "alpha_pattern",
+                   "cannot be used on an adapter with separate LoRA weights for each expert");
     for (const nn::LoraTarget& target : targets_) {
       const auto spec = spec_of(target.name);
       if (!spec) continue;
@@ -242,17 +244,17 @@ class AdapterPlanner {
     plan_.embeddings.head.lora = spec_of(model_.head);
     require(plan_.spec.is_vanilla_lora() ||
                 !(plan_.embeddings.embedding.lora || plan_.embeddings.head.lora),
-            "{}: use_dora, lora_bias, PiSSA and OLoRA cannot be used on the embedding or the head. "
-            "Name "
-            "those in modules_to_save, and not in target_modules.",
+            "{}: use_dora, lora_bias, PiSSA and OLoRA cannot be used on the embedding or the LM "
+            "head. Name those in modules_to_save, and not in target_modules.",
             config_.source());
     plan_modules_to_save(plan_, config_, model_, base_);
     plan_trainable_tokens(plan_, config_, model_, base_.new_tokens, saved_);
     if (!config_.has("target_modules")) saved_["target_modules"] = family_.lora_targets;
-    // A config that reaches carried parts came from PEFT, on the checkpoint's own class.
+    // A config that targets preserved modules came from PEFT, so it already has the checkpoint's
+    // names.
     if (base_.names.preserved().empty() &&
         (model_.vision || family_.wrapper_prefix || (is_lora && model_.experts() != nullptr)))
-      spell_out(is_lora);
+      expand_targets(is_lora);
   }
 
   void check_target(const nn::LoraTarget& target, const LoraSpec& spec) const {
@@ -264,23 +266,21 @@ class AdapterPlanner {
                             : target.needs_low_rank && !spec.is_low_rank())
       config_.fail(
           "target_modules",
-          formatted("takes in {}, which only plain LoRA can adapt. Leave it out", target.name));
+          formatted("includes {}, which only plain LoRA can adapt. Leave it out", target.name));
     if (spec.subtracts_init && spec.rank > std::min(target.in_features, target.out_features))
-      config_.fail("r", formatted("is more than the {} directions that {} has. Lower it",
+      config_.fail("r", formatted("exceeds {}, the maximum rank of {}. Lower it",
                                   std::min(target.in_features, target.out_features), target.name));
   }
 
-  [[nodiscard]] double divisor(double rank) const {
-    return rank_stabilised_ ? std::sqrt(rank) : rank;
-  }
+  [[nodiscard]] double divisor(double rank) const { return use_rslora_ ? std::sqrt(rank) : rank; }
 
-  [[nodiscard]] std::string in_class(const std::string& module) const {
+  [[nodiscard]] std::string transformers_name(const std::string& module) const {
     return base_.has_multimodal_wrapper ? family_.wrapped_name(module) : module;
   }
 
-  /// PEFT widens patterns and short names in its own way where they may reach experts, and knows
-  /// nothing of frozen or carried parts, so each target is spelt out.
-  void spell_out(bool is_lora) {
+  /// Lists each target by its full name. PEFT expands patterns and short names differently where
+  /// they match experts, and knows nothing of frozen or preserved parts.
+  void expand_targets(bool is_lora) {
     saved_["target_modules"] = Json::array();
     if (is_lora) saved_["target_parameters"] = Json::array();
     if (plan_.spec.kind != LoraSpec::kVera)
@@ -288,7 +288,7 @@ class AdapterPlanner {
     for (const char* key : {"exclude_modules", "layers_to_transform", "layers_pattern"})
       saved_.erase(key);
     const auto add = [&](const std::string& module, bool is_parameter, const LoraSpec& spec) {
-      const std::string name = in_class(module);
+      const std::string name = transformers_name(module);
       saved_[is_parameter ? "target_parameters" : "target_modules"].push_back(name);
       if (spec.rank == plan_.spec.rank && spec.scale == plan_.spec.scale) return;
       saved_["rank_pattern"][name] = spec.rank;
@@ -303,7 +303,7 @@ class AdapterPlanner {
     if (!model_.vision && !family_.wrapper_prefix) return;
     if (config_.has("modules_to_save")) saved_["modules_to_save"] = Json::array();
     for (const std::string& module : plan_.modules_to_save)
-      saved_["modules_to_save"].push_back(in_class(module));
+      saved_["modules_to_save"].push_back(transformers_name(module));
     if (const Json tokens = saved_.value("trainable_token_indices", Json()); tokens.is_object()) {
       Json& by_module = saved_["trainable_token_indices"] = Json::object();
       for (const auto& [module, ids] : tokens.items())
@@ -311,7 +311,7 @@ class AdapterPlanner {
     }
   }
 
-  /// PiSSA is saved as a LoRA of twice the rank, which fits the base as it is.
+  /// PiSSA is saved as a LoRA of twice the rank, which applies to the unmodified base model.
   void double_ranks() {
     saved_["init_lora_weights"] = true;
     saved_["r"] = 2 * plan_.spec.rank;
@@ -331,7 +331,7 @@ class AdapterPlanner {
   const AdapterBase& base_;
   Json saved_;
   AdapterPlan plan_;
-  bool rank_stabilised_ = false;
+  bool use_rslora_ = false;
 };
 
 }  // namespace
@@ -339,11 +339,11 @@ class AdapterPlanner {
 std::string AdapterPlan::tensor_parallel_blocker() const {
   if (spec.kind != LoraSpec::kLora) return std::array{"", "DoRA", "LoKr", "VeRA"}.at(spec.kind);
   if (spec.lora_bias) return "lora_bias";
-  const auto is_partial = [](const nn::EmbeddingAdapterSpec& table) {
-    return table.any() && !table.train_full;
+  const auto is_partial = [](const nn::EmbeddingAdapterSpec& adapter) {
+    return adapter.any() && !adapter.train_full;
   };
   return is_partial(embeddings.embedding) || is_partial(embeddings.head)
-             ? "An adapter of the embedding or the head"
+             ? "An adapter on the embedding or the LM head"
              : "";
 }
 

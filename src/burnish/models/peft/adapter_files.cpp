@@ -15,17 +15,17 @@ namespace {
 
 constexpr const char* kAdapterStem = "adapter_model";
 
-std::vector<std::string> whole_table_names(const nn::DecoderSpec& model) {
+std::vector<std::string> full_embedding_names(const nn::DecoderSpec& model) {
   std::vector<std::string> names;
   for (const std::string& module : {model.embedding, model.head}) {
-    for (const char* ending : {".weight", ".base_layer.weight", ".token_adapter.base_layer.weight",
+    for (const char* suffix : {".weight", ".base_layer.weight", ".token_adapter.base_layer.weight",
                                ".original_module.weight"})
-      names.push_back(nn::peft_name(module) + ending);
+      names.push_back(nn::peft_name(module) + suffix);
   }
   return names;
 }
 
-store::StoredTensors open_under_own_names(const store::Path& folder, const Family& family) {
+store::StoredTensors open_with_internal_names(const store::Path& folder, const Family& family) {
   store::StoredTensors tensors;
   for (auto& [key, tensor] : store::open_weights(folder, kAdapterStem)) {
     const std::string name =
@@ -36,23 +36,23 @@ store::StoredTensors open_under_own_names(const store::Path& folder, const Famil
   return tensors;
 }
 
-/// Beside a module of modules_to_save, PEFT may save both the trained copy again and the frozen
-/// original, neither of which it computes with.
+/// For a module in modules_to_save, PEFT may also save a duplicate of the trained copy and the
+/// frozen original. It uses neither.
 void drop_unused_copies(store::StoredTensors& stored) {
   std::erase_if(stored, [&](const auto& entry) {
     return std::ranges::any_of(
         std::array<std::string_view, 2>{".modules_to_save.", ".original_module."},
-        [&](std::string_view mark) {
+        [&](std::string_view marker) {
           std::string name = entry.first;
-          const size_t at = name.find(mark);
-          return at != std::string::npos && stored.contains(name.replace(at, mark.size(), "."));
+          const size_t at = name.find(marker);
+          return at != std::string::npos && stored.contains(name.replace(at, marker.size(), "."));
         });
   });
 }
 
-/// A file repeats a tied adapter for the head. These are the head's names, with the embedding's.
-std::map<std::string, std::string> repeats_for_head(const AdapterPlan& plan,
-                                                    const nn::DecoderSpec& model) {
+/// The file duplicates a tied adapter for the LM head. Maps the head's names to the embedding's.
+std::map<std::string, std::string> tied_head_duplicates(const AdapterPlan& plan,
+                                                        const nn::DecoderSpec& model) {
   const nn::EmbeddingAdapterSpec& spec = plan.embeddings.embedding;
   if (plan.embeddings.tied && spec.train_full)
     return {{nn::peft_name(model.head) + ".weight", nn::peft_name(model.embedding) + ".weight"}};
@@ -61,8 +61,8 @@ std::map<std::string, std::string> repeats_for_head(const AdapterPlan& plan,
           {nn::lora_weight_name(model.head, 'B'), nn::lora_embedding_name(model.embedding, 'A')}};
 }
 
-/// PEFT gives indexers adapters too, which get no gradient and so stay at zero.
-void drop_idle_adapters(store::StoredTensors& stored, const nn::DecoderSpec& spec) {
+/// PEFT also adapts sparse-attention indexers. They get no gradient, so their lora_B stays zero.
+void drop_indexer_adapters(store::StoredTensors& stored, const nn::DecoderSpec& spec) {
   for (const std::string& module : spec.indexer_modules()) {
     const auto found = stored.find(nn::lora_weight_name(module, 'B'));
     if (found == stored.end() || !found->second.is_floating_point() || found->second.shape.empty())
@@ -70,16 +70,16 @@ void drop_idle_adapters(store::StoredTensors& stored, const nn::DecoderSpec& spe
     require(!found->second.read_rows(0, found->second.shape[0]).any().item<bool>(),
             "{} changes the indexer {}, which Burnish cannot adapt. Merge the adapter with PEFT.",
             found->second.file.string(), module);
-    for (const char half : {'A', 'B'}) stored.erase(nn::lora_weight_name(module, half));
+    for (const char factor : {'A', 'B'}) stored.erase(nn::lora_weight_name(module, factor));
   }
 }
 
-/// From the factors of twice the rank that PiSSA is saved as.
-void split_off_starts(store::StoredTensors& stored, const AdapterPlan& plan) {
+/// Splits PiSSA's saved rank-2r factors into the trained half and the initial half.
+void split_init_factors(store::StoredTensors& stored, const AdapterPlan& plan) {
   for (const auto& [module, spec] : plan.specs) {
-    for (const char half : {'A', 'B'}) {
-      const int64_t dim = half == 'A' ? 0 : 1;
-      const auto found = stored.find(nn::lora_weight_name(module, half));
+    for (const char factor : {'A', 'B'}) {
+      const int64_t dim = factor == 'A' ? 0 : 1;
+      const auto found = stored.find(nn::lora_weight_name(module, factor));
       if (found == stored.end() || found->second.shape.size() != 2 ||
           found->second.shape[dim] != 2 * spec.rank)
         continue;
@@ -96,40 +96,40 @@ void split_off_starts(store::StoredTensors& stored, const AdapterPlan& plan) {
                                    }};
       };
       found->second = part(0);
-      stored[nn::lora_init_name(module, half)] = part(1);
+      stored[nn::lora_init_name(module, factor)] = part(1);
     }
   }
 }
 
-store::TensorSource side_by_side(store::TensorSource own, const store::TensorSource& other,
-                                 int64_t dim) {
-  const int64_t rows = own.shape[0];
-  own.rows = [=, first_part = own.rows](int64_t first, int64_t count) {
+store::TensorSource concatenate(store::TensorSource source, const store::TensorSource& other,
+                                int64_t dim) {
+  const int64_t rows = source.shape[0];
+  source.rows = [=, first_part = source.rows](int64_t first, int64_t count) {
     return at::cat({first_part(0, rows), other.rows(0, rows)}, dim).narrow(0, first, count);
   };
-  own.shape[dim] *= 2;
-  own.gathered.insert(own.gathered.end(), other.gathered.begin(), other.gathered.end());
-  return own;
+  source.shape[dim] *= 2;
+  source.gathered.insert(source.gathered.end(), other.gathered.begin(), other.gathered.end());
+  return source;
 }
 
 }  // namespace
 
 AdapterFile open_adapter(const store::Path& folder, const Family& family, const AdapterPlan& plan,
                          const nn::DecoderSpec& model) {
-  AdapterFile file{open_under_own_names(folder, family)};
-  drop_idle_adapters(file.trained, model);
-  std::erase_if(file.trained, [](const auto& entry) {  // These two variants' state for training.
+  AdapterFile file{open_with_internal_names(folder, family)};
+  drop_indexer_adapters(file.trained, model);
+  std::erase_if(file.trained, [](const auto& entry) {  // Training state of two variants.
     const std::string rest = split_at_module(entry.first).second;
     return rest.starts_with(".lora_velora_") || rest.starts_with(".lora_monteclora_");
   });
   stack_expert_adapters(file.trained, plan, model);
-  if (plan.spec.subtracts_init) split_off_starts(file.trained, plan);
+  if (plan.spec.subtracts_init) split_init_factors(file.trained, plan);
   for (const std::string& module : {model.embedding, model.head})
     file.embeddings.insert(file.trained.extract(nn::peft_name(module) + ".original_module.weight"));
   drop_unused_copies(file.trained);
-  for (const auto& [name, original] : repeats_for_head(plan, model)) file.trained.erase(name);
+  for (const auto& [name, original] : tied_head_duplicates(plan, model)) file.trained.erase(name);
   if (plan.embeddings.tied) file.trained.erase(nn::trainable_tokens_name(model.head));
-  for (const std::string& name : whole_table_names(model)) {
+  for (const std::string& name : full_embedding_names(model)) {
     const bool trains =
         (plan.embeddings.embedding.train_full &&
          name == nn::peft_name(model.embedding) + ".weight") ||
@@ -164,8 +164,8 @@ std::string replaced_embedding(const std::string& name, const nn::DecoderSpec& m
 int64_t adapter_vocab_size(const store::Path& folder, const Family& family,
                            const nn::DecoderSpec& model) {
   const Fields config = Fields::read(folder / kAdapterConfig);
-  const store::StoredTensors stored = open_under_own_names(folder, family);
-  for (const std::string& name : whole_table_names(model)) {
+  const store::StoredTensors stored = open_with_internal_names(folder, family);
+  for (const std::string& name : full_embedding_names(model)) {
     const auto found = stored.find(name);
     if (found == stored.end() || found->second.shape.size() != 2 ||
         !found->second.is_floating_point())
@@ -173,7 +173,7 @@ int64_t adapter_vocab_size(const store::Path& folder, const Family& family,
     const store::Shape& shape = found->second.shape;
     if (shape[0] > 0 && shape[1] == model.hidden_size) return shape[0];
   }
-  // An id past a gap is refused with the rest of the config.
+  // An id that leaves a gap is rejected later, with the rest of the config.
   std::set<int64_t> tokens;
   for (const auto& listed : trainable_token_indices(config, model))
     tokens.insert(listed.begin(), listed.end());
@@ -192,24 +192,25 @@ std::vector<store::TensorSource> adapter_sources(std::vector<store::TensorSource
   };
   for (const std::string& module :
        plan.spec.subtracts_init ? plan.modules : std::vector<std::string>()) {
-    for (const char half : {'A', 'B'}) {
-      const auto own = find(nn::lora_weight_name(module, half));
-      const auto start = find(nn::lora_init_name(module, half));
-      *own = side_by_side(*own, *start, half == 'A' ? 0 : 1);
-      sources.erase(start);
+    for (const char factor : {'A', 'B'}) {
+      const auto source = find(nn::lora_weight_name(module, factor));
+      const auto init = find(nn::lora_init_name(module, factor));
+      *source = concatenate(*source, *init, factor == 'A' ? 0 : 1);
+      sources.erase(init);
     }
   }
-  for (const auto& [name, original] : repeats_for_head(plan, model)) {
-    store::TensorSource repeat =
+  for (const auto& [name, original] : tied_head_duplicates(plan, model)) {
+    store::TensorSource duplicate =
         std::ranges::find(tensors, original, &WeightBinding::name)->source(find(original)->dtype);
-    repeat.name = name;
+    duplicate.name = name;
     if (plan.embeddings.embedding.lora) {
-      repeat.rows = [all = repeat.rows, rows = repeat.shape[0]](int64_t first, int64_t count) {
+      duplicate.rows = [all = duplicate.rows, rows = duplicate.shape[0]](int64_t first,
+                                                                         int64_t count) {
         return all(0, rows).t().narrow(0, first, count);
       };
-      std::ranges::reverse(repeat.shape);
+      std::ranges::reverse(duplicate.shape);
     }
-    sources.push_back(std::move(repeat));
+    sources.push_back(std::move(duplicate));
   }
   return sources;
 }

@@ -7,11 +7,11 @@ namespace burnish::models {
 
 constexpr std::array<const char*, 2> kVeraNames{"base_model.vera_A", "base_model.vera_B"};
 
-/// Gives a tensor of the base in fp32, as checkpoints hold it.
+/// Reads a base model tensor in fp32, in its checkpoint layout.
 using BaseReader = std::function<Tensor(const std::string& name)>;
 
-/// Gives some of an adapter's tensors the values that PEFT starts them with. Those that start at
-/// zero are left as they are. Every rank must call it, and `publish` must follow.
+/// Initializes adapter tensors as PEFT does. Those that start at zero are left untouched.
+/// Collective: all ranks must call it, and `sync_replicas` must follow.
 void init_adapter(const AdapterPlan& plan, const nn::DecoderSpec& model,
                   const std::vector<WeightBinding>& tensors, const BaseReader& base, uint64_t seed);
 

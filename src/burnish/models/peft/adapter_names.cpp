@@ -14,9 +14,9 @@ std::string with_module_renamed(const std::string& tensor,
 
 std::pair<std::string, std::string> split_at_module(const std::string& tensor) {
   size_t end = std::min(tensor.rfind('.'), tensor.size());
-  for (const char* mark : {".lora_", ".lokr_", ".vera_", ".base_layer.", ".token_adapter.",
-                           ".original_module.", ".modules_to_save."})
-    end = std::min(end, tensor.find(mark));
+  for (const char* marker : {".lora_", ".lokr_", ".vera_", ".base_layer.", ".token_adapter.",
+                             ".original_module.", ".modules_to_save."})
+    end = std::min(end, tensor.find(marker));
   return {tensor.substr(0, end), tensor.substr(end)};
 }
 
@@ -26,12 +26,12 @@ AdapterNames::AdapterNames(const Family& family, const store::StoredTensors& fil
   for (const auto& [key, tensor] : file) {
     if (!key.starts_with(prefix)) continue;
     const std::string name = key.substr(prefix.size());
-    const std::string own = family.internal_name(name);
-    const auto [module, rest] = split_at_module(own);
-    tensors_.insert(own);
+    const std::string internal = family.internal_name(name);
+    const auto [module, rest] = split_at_module(internal);
+    tensors_.insert(internal);
     in_file_[module] = split_at_module(name).first;
-    is_renamed_ = is_renamed_ || own != name;
-    if (family.is_preserved(own)) preserved_.insert(module);
+    is_renamed_ = is_renamed_ || internal != name;
+    if (family.is_preserved(internal)) preserved_.insert(module);
     if (rest.starts_with(".lora_") || rest.starts_with(".lokr_") || rest.starts_with(".vera_"))
       adapted_.insert(module);
   }

@@ -4,29 +4,29 @@
 
 #include "burnish/models/family.h"
 
-/// An adapter names modules as the transformers class that it was made on does: the language model
-/// alone, the multimodal model around it, or a class of transformers 4.
+/// An adapter's module names depend on the transformers class that it was trained on: the language
+/// model alone, its multimodal wrapper, or a class from transformers 4.
 namespace burnish::models {
 
-/// An adapter's tensor name with its module renamed. Tensors that belong to no module keep theirs.
+/// Renames the module in an adapter tensor's name. Tensors outside any module are unchanged.
 std::string with_module_renamed(const std::string& tensor,
                                 const std::function<std::string(const std::string&)>& rename);
 
-/// The names by which an adapter's config may refer to the engine's modules.
+/// The names by which an adapter's config may refer to each module.
 class AdapterNames {
  public:
-  /// For a new adapter, whose config may use those of any class.
+  /// For a new adapter, whose config may use any class's names.
   explicit AdapterNames(const Family& family) : family_(&family) {}
-  /// For a saved one, whose config uses those of its tensors.
+  /// For a saved adapter, whose config uses the same names as its tensors.
   AdapterNames(const Family& family, const store::StoredTensors& file);
 
   [[nodiscard]] std::vector<std::string> aliases_of(const std::string& module) const;
   [[nodiscard]] bool is_saved() const { return is_saved_; }
-  /// Whether the saved adapter has a copy of this tensor of the base.
+  /// Whether the saved adapter has a copy of this base tensor.
   [[nodiscard]] bool has(const std::string& tensor) const { return tensors_.contains(tensor); }
-  /// Whether it has factors for the module.
+  /// Whether the saved adapter has low-rank weights for the module.
   [[nodiscard]] bool adapts(const std::string& module) const { return adapted_.contains(module); }
-  /// Its modules in parts that Burnish only carries.
+  /// The saved adapter's modules in preserved parts, which are not loaded.
   [[nodiscard]] const std::set<std::string>& preserved() const { return preserved_; }
 
  private:
@@ -41,7 +41,7 @@ class AdapterNames {
   std::set<std::string> preserved_;
 };
 
-/// Splits a tensor's name, without PEFT's prefix, where its module's name ends.
+/// Splits a tensor name, without PEFT's prefix, into the module name and the rest.
 std::pair<std::string, std::string> split_at_module(const std::string& tensor);
 
 }  // namespace burnish::models

@@ -8,21 +8,21 @@
 namespace burnish::models {
 
 struct MatchedTarget {
-  int64_t matrices = 1;       // that it was picked as
-  bool as_parameter = false;  // a linear module, whose weight target_parameters names
+  int64_t matrices = 1;       // how many fused matrices share the adapter
+  bool as_parameter = false;  // a linear layer that was matched through target_parameters
 };
 
-/// The targets and tables that a config picks. Only LoRA reaches tables, experts and routers.
+/// The modules that a config targets. Only LoRA can target embeddings, experts and routers.
 std::map<std::string, MatchedTarget> match_targets(const Fields& config, const Family& family,
                                                    const nn::DecoderSpec& model,
                                                    const std::vector<nn::LoraTarget>& targets,
                                                    const AdapterNames& names, bool is_lora);
 
-/// A setting's value for each target: that of the first pattern which its name ends with, if any.
+/// rank_pattern or alpha_pattern: the first pattern that matches the end of a name gives its value.
 class TargetPatterns {
  public:
   TargetPatterns(const Fields& config, const std::string& key);
-  [[nodiscard]] double value_for(const std::vector<std::string>& names, double usual,
+  [[nodiscard]] double value_for(const std::vector<std::string>& names, double fallback,
                                  bool is_size) const;
 
  private:
@@ -30,14 +30,14 @@ class TargetPatterns {
   std::vector<std::pair<std::string, std::regex>> patterns_;
 };
 
-/// Adds what trains whole to a plan that has its targets: modules_to_save, and biases.
+/// Adds the tensors that train in full: modules_to_save and biases. Call once targets are set.
 void plan_modules_to_save(AdapterPlan& plan, const Fields& config, const nn::DecoderSpec& model,
                           const AdapterBase& base);
-/// Then the rows of tokens, and the tie between the tables. New tokens are added to `saved`.
+/// Adds trainable tokens and resolves weight tying. Call last. Records `new_tokens` in `saved`.
 void plan_trainable_tokens(AdapterPlan& plan, const Fields& config, const nn::DecoderSpec& model,
                            const std::vector<int64_t>& new_tokens, Json& saved);
 
-/// trainable_token_indices: those of the embedding, and of the head.
+/// The token ids for the embedding, then for the LM head.
 std::array<std::vector<int64_t>, 2> trainable_token_indices(const Fields& config,
                                                             const nn::DecoderSpec& model);
 

@@ -1,9 +1,12 @@
+// Command R: GQA with interleaved RoPE, attention and MLP in parallel, LayerNorm without bias, and
+// scaled logits.
+
 #include "burnish/models/config/decoder_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_cohere(const Fields& config) {
+nn::DecoderSpec cohere_spec(const Fields& config) {
   const bool bias = config.get("attention_bias", false);
   nn::DecoderSpec spec = standard_decoder(config, {.qkv_bias = bias,
                                                    .out_bias = bias,
@@ -25,6 +28,6 @@ nn::DecoderSpec describe_cohere(const Fields& config) {
 
 }  // namespace
 
-Family cohere() { return {"cohere", "CohereForCausalLM", "Command R, Aya", describe_cohere}; }
+Family cohere() { return {"cohere", "CohereForCausalLM", "Command R, Aya", cohere_spec}; }
 
 }  // namespace burnish::models

@@ -1,3 +1,6 @@
+// DeepSeek-V3: multi-head latent attention (MLA), fine-grained MoE with shared experts and
+// auxiliary-loss-free balancing, and multi-token prediction (MTP).
+
 #include <cmath>
 
 #include "burnish/models/families/shared.h"
@@ -5,12 +8,12 @@
 namespace burnish::models {
 namespace {
 
-/// YaRN also sharpens the part of a score that does not rotate.
-double score_gain(const nn::Rotary& rotary) {
+/// Under YaRN, mscale squared multiplies the whole attention score, including its NoPE part.
+double yarn_softmax_scale(const nn::Rotary& rotary) {
   const Fields rope = Fields::parse(rotary.rope_parameters, "The RoPE settings");
-  const double gain =
+  const double mscale =
       1 + 0.1 * rope.get("mscale_all_dim", 0.0) * std::log(std::max(rope.get("factor", 1.0), 1.0));
-  return gain * gain;
+  return mscale * mscale;
 }
 
 }  // namespace
@@ -41,7 +44,7 @@ nn::DecoderSpec deepseek_v3_decoder(const Fields& config, const LayerPredicate& 
     attention.num_kv_heads = attention.num_heads;
     attention.head_dim += config.size("qk_nope_head_dim", 128);
     attention.v_head_dim = config.size("v_head_dim", 128);
-    attention.scale = score_gain(spec.rotaries[0]) / std::sqrt(attention.head_dim);
+    attention.scale = yarn_softmax_scale(spec.rotaries[0]) / std::sqrt(attention.head_dim);
   });
   add_grouped_moe(spec, config,
                   {.keys = {{{"n_routed_experts", "num_local_experts"}, 256},

@@ -1,14 +1,18 @@
+// DeepSeek-V3.2: V3 with DeepSeek Sparse Attention (DSA), in which an indexer selects the top-k
+// keys that each MLA query attends to.
+
 #include "burnish/models/families/shared.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_deepseek_v32(const Fields& config) {
+nn::DecoderSpec deepseek_v32_spec(const Fields& config) {
   static_cast<void>(
       read_layer_types(config, "layer_types", {"indexed_attention", "deepseek_sparse_attention"}));
-  const auto kinds = read_layer_types(config, "mlp_layer_types", {"dense", "sparse"});
+  const auto mlp_types = read_layer_types(config, "mlp_layer_types", {"dense", "sparse"});
   nn::DecoderSpec spec = deepseek_v3_decoder(
-      config, kinds.empty() ? LayerPredicate() : [&](int64_t index) { return kinds[index] == 0; });
+      config,
+      mlp_types.empty() ? LayerPredicate() : [&](int64_t index) { return mlp_types[index] == 0; });
   const nn::AttentionSpec& first = spec.layers[0].attention;
   if (first.mla->q_lora_rank == 0) config.fail("q_lora_rank", "is needed by the indexer. Set it");
   if (!first.rope_interleaved)
@@ -30,8 +34,7 @@ nn::DecoderSpec describe_deepseek_v32(const Fields& config) {
 nn::IndexerSpec deepseek_v32_indexer(const Fields& config, int64_t top_k, int64_t rotary_dim) {
   config.reject_if_set("attention_dropout");
   const int64_t size = config.size("index_head_dim", 128);
-  if (size < rotary_dim)
-    config.fail("index_head_dim", "must cover the part of a head that rotates");
+  if (size < rotary_dim) config.fail("index_head_dim", "must be at least qk_rope_head_dim");
   return {.num_heads = config.size("index_n_heads", 64),
           .top_k = config.size("index_topk", top_k),
           .keys = {.rope = {size}}};
@@ -41,7 +44,7 @@ Family deepseek_v32() {
   return {.model_type = "deepseek_v32",
           .architecture = "DeepseekV32ForCausalLM",
           .summary = "DeepSeek-V3.2",
-          .make_spec = describe_deepseek_v32,
+          .make_spec = deepseek_v32_spec,
           .lora_targets = {"kv_b_proj", "o_proj"},
           .has_mtp_layers = true,
           .lora_targets_experts = true};

@@ -1,9 +1,11 @@
+// ERNIE 4.5, dense: GQA with interleaved RoPE, and SwiGLU.
+
 #include "burnish/models/config/decoder_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_ernie4_5(const Fields& config) {
+nn::DecoderSpec ernie4_5_spec(const Fields& config) {
   config.reject_if_set("attention_dropout");
   const bool bias = config.get("use_bias", false);
   return standard_decoder(config, {.qkv_bias = bias,
@@ -19,8 +21,6 @@ nn::DecoderSpec describe_ernie4_5(const Fields& config) {
 
 }  // namespace
 
-Family ernie4_5() {
-  return {"ernie4_5", "Ernie4_5ForCausalLM", "ERNIE 4.5, dense", describe_ernie4_5};
-}
+Family ernie4_5() { return {"ernie4_5", "Ernie4_5ForCausalLM", "ERNIE 4.5, dense", ernie4_5_spec}; }
 
 }  // namespace burnish::models

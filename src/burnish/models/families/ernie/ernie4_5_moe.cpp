@@ -1,9 +1,12 @@
+// ERNIE 4.5 MoE: GQA, and softmax-routed experts with a correction bias and shared experts. Its MTP
+// layers are preserved, but not loaded.
+
 #include "burnish/models/config/moe_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_ernie4_5_moe(const Fields& config) {
+nn::DecoderSpec ernie4_5_moe_spec(const Fields& config) {
   for (const char* key : {"attention_dropout", "use_bias"}) config.reject_if_set(key);
   nn::DecoderSpec spec = standard_decoder(config, {.num_kv_heads = 4,
                                                    .eps = 1e-5,
@@ -36,8 +39,8 @@ nn::DecoderSpec describe_ernie4_5_moe(const Fields& config) {
 Family ernie4_5_moe() {
   return {.model_type = "ernie4_5_moe",
           .architecture = "Ernie4_5_MoeForCausalLM",
-          .summary = "ERNIE 4.5, with experts",
-          .make_spec = describe_ernie4_5_moe,
+          .summary = "ERNIE 4.5, MoE",
+          .make_spec = ernie4_5_moe_spec,
           .renames = {{".gate.moe_statics.", ".moe_statics."}},
           .preserved_prefixes = {"model.mtp_"},
           .lora_targets_experts = true};

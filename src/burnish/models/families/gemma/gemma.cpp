@@ -1,3 +1,5 @@
+// Gemma: MHA or MQA, GeGLU, zero-centered RMSNorm, and tied embeddings scaled by sqrt(hidden_size).
+
 #include <cmath>
 
 #include "burnish/models/config/decoder_config.h"
@@ -5,7 +7,7 @@
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_gemma(const Fields& config) {
+nn::DecoderSpec gemma_spec(const Fields& config) {
   const bool bias = config.get("attention_bias", false);
   nn::DecoderSpec spec = standard_decoder(config, {.qkv_bias = bias,
                                                    .out_bias = bias,
@@ -17,7 +19,7 @@ nn::DecoderSpec describe_gemma(const Fields& config) {
                                                    .pad_token_id = 0,
                                                    .rope = {8192}});
   spec.embedding_scale = std::sqrt(spec.hidden_size);
-  // The published configs say gelu, but the models were trained with its tanh form.
+  // The published configs say gelu, but the models were trained with the tanh approximation.
   for (nn::LayerSpec& layer : spec.layers) {
     if (layer.mlp.activation == ops::Activation::kGelu)
       layer.mlp.activation = ops::Activation::kGeluTanh;
@@ -27,6 +29,6 @@ nn::DecoderSpec describe_gemma(const Fields& config) {
 
 }  // namespace
 
-Family gemma() { return {"gemma", "GemmaForCausalLM", "Gemma, CodeGemma", describe_gemma}; }
+Family gemma() { return {"gemma", "GemmaForCausalLM", "Gemma, CodeGemma", gemma_spec}; }
 
 }  // namespace burnish::models

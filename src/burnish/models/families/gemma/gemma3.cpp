@@ -1,3 +1,6 @@
+// Gemma 3 with vision: a SigLIP encoder, average pooling, and the gemma3_text decoder. An image's
+// tokens attend to each other bidirectionally.
+
 #include <cmath>
 
 #include "burnish/models/families/shared.h"
@@ -5,12 +8,12 @@
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_gemma3(const Fields& config) {
-  // The published configs leave out whatever has its default.
+nn::DecoderSpec gemma3_spec(const Fields& config) {
+  // The published configs omit every field that has its default value.
   nn::DecoderSpec spec = gemma3_text().make_spec(text_config(config, R"({
       "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216,
       "num_hidden_layers": 26, "num_attention_heads": 8})"));
-  spec.final_logit_softcapping = 0;  // transformers applies none in this class
+  spec.final_logit_softcapping = 0;  // transformers' multimodal class does not apply it
 
   nn::VisionSpec vision =
       siglip_tower(config.object("vision_config"), "model.vision_tower",
@@ -19,13 +22,15 @@ nn::DecoderSpec describe_gemma3(const Fields& config) {
   const int64_t side = std::llround(std::sqrt(tokens));
   const int64_t patches = vision.position_embedding.value().grid_size;
   if (side * side != tokens || patches % side != 0)
-    config.fail("mm_tokens_per_image", "must be a square whose side divides the tower's");
+    config.fail("mm_tokens_per_image",
+                "must be a square number whose root divides the vision tower's patches per side");
   vision.spatial_merge_size = patches / side;
   vision.average_pool = vision.bidirectional_images = true;
-  const std::string stem = "model.multi_modal_projector.";
-  nn::ProjectorStep out = linear_step(stem + "mm_input_projection_weight", spec.hidden_size, false);
+  const std::string prefix = "model.multi_modal_projector.";
+  nn::ProjectorStep out =
+      linear_step(prefix + "mm_input_projection_weight", spec.hidden_size, false);
   out.linear.transposed = out.linear.is_raw_parameter = true;
-  vision.outputs = {{.steps = {norm_step(stem + "mm_soft_emb_norm", vision.final_norm.value().eps,
+  vision.outputs = {{.steps = {norm_step(prefix + "mm_soft_emb_norm", vision.final_norm.value().eps,
                                          nn::NormSpec::kRmsZeroCentered),
                                out}}};
   vision.image_token_ids = {
@@ -40,7 +45,7 @@ Family gemma3() {
   return {.model_type = "gemma3",
           .architecture = "Gemma3ForConditionalGeneration",
           .summary = "Gemma 3, with vision",
-          .make_spec = describe_gemma3,
+          .make_spec = gemma3_spec,
           .buffer_suffixes = {".rotary_emb.inv_freq", ".position_ids"},
           .preserved_prefixes = {"model.vision_tower.head."},
           .checkpoint_prefixes = {{"language_model.model.", "model.language_model."},

@@ -1,9 +1,12 @@
+// Gemma 3, text only: Gemma 2 with QK norm instead of the attention soft cap, and five
+// sliding-window layers for each global one, with their own RoPE theta.
+
 #include "burnish/models/families/shared.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_gemma3_text(const Fields& config) {
+nn::DecoderSpec gemma3_text_spec(const Fields& config) {
   config.reject_if_set("attn_logit_softcapping");
   return gemma2_decoder(
       config,
@@ -14,7 +17,7 @@ nn::DecoderSpec describe_gemma3_text(const Fields& config) {
 }  // namespace
 
 Family gemma3_text() {
-  return {"gemma3_text", "Gemma3ForCausalLM", "Gemma 3, text only", describe_gemma3_text};
+  return {"gemma3_text", "Gemma3ForCausalLM", "Gemma 3, text only", gemma3_text_spec};
 }
 
 }  // namespace burnish::models

@@ -1,9 +1,11 @@
+// GLM-4: GQA with partial interleaved RoPE, pre- and post-norms, and a fused gate_up_proj.
+
 #include "burnish/models/config/decoder_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_glm4(const Fields& config) {
+nn::DecoderSpec glm4_spec(const Fields& config) {
   nn::DecoderSpec spec = standard_decoder(
       config, {.qkv_bias = config.get("attention_bias", true),
                .head_dim = 128,
@@ -22,6 +24,6 @@ nn::DecoderSpec describe_glm4(const Fields& config) {
 
 }  // namespace
 
-Family glm4() { return {"glm4", "Glm4ForCausalLM", "GLM-4-0414, GLM-Z1", describe_glm4}; }
+Family glm4() { return {"glm4", "Glm4ForCausalLM", "GLM-4-0414, GLM-Z1", glm4_spec}; }
 
 }  // namespace burnish::models

@@ -1,9 +1,11 @@
+// GLM-4.5: GQA with partial RoPE and optional QK norm, DeepSeek-V3's MoE, and MTP.
+
 #include "burnish/models/config/moe_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_glm4_moe(const Fields& config) {
+nn::DecoderSpec glm4_moe_spec(const Fields& config) {
   nn::DecoderSpec spec = standard_decoder(
       config, {.qkv_bias = config.get("attention_bias", false),
                .qk_norm = config.get("use_qk_norm", false),
@@ -24,7 +26,7 @@ Family glm4_moe() {
   return {.model_type = "glm4_moe",
           .architecture = "Glm4MoeForCausalLM",
           .summary = "GLM-4.5 to 4.7",
-          .make_spec = describe_glm4_moe,
+          .make_spec = glm4_moe_spec,
           .has_mtp_layers = true,
           .lora_targets_experts = true};
 }

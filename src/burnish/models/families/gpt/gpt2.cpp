@@ -1,3 +1,6 @@
+// GPT-2: MHA, learned position embeddings, LayerNorm and a GELU MLP. Its Conv1D layers store their
+// weights as [in, out].
+
 #include <cmath>
 
 #include "burnish/core/error.h"
@@ -6,20 +9,20 @@
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_gpt2(const Fields& config) {
-  // transformers takes the common name of a size in place of this family's own.
-  const auto key = [&](const char* common, const char* own) {
-    return config.has(common) ? common : own;
+nn::DecoderSpec gpt2_spec(const Fields& config) {
+  // transformers also accepts the standard names of these sizes.
+  const auto key = [&](const char* common, const char* gpt2_name) {
+    return config.has(common) ? common : gpt2_name;
   };
-  const int64_t width = config.size(key("hidden_size", "n_embd"), 768);
-  const int64_t heads = config.size(key("num_attention_heads", "n_head"), 12);
-  if (width % heads != 0) config.fail("n_head", "must divide n_embd");
-  const int64_t head_dim = width / heads;
+  const int64_t hidden_size = config.size(key("hidden_size", "n_embd"), 768);
+  const int64_t num_heads = config.size(key("num_attention_heads", "n_head"), 12);
+  if (hidden_size % num_heads != 0) config.fail("n_head", "must divide n_embd");
+  const int64_t head_dim = hidden_size / num_heads;
   const double eps = config.positive("layer_norm_epsilon", 1e-5);
 
   nn::DecoderSpec spec{
       .vocab_size = config.size("vocab_size", 50257),
-      .hidden_size = width,
+      .hidden_size = hidden_size,
       .embedding = "transformer.wte",
       .embedding_dropout = config.probability("embd_pdrop", 0.1),
       .position_embedding = "transformer.wpe",
@@ -41,8 +44,8 @@ nn::DecoderSpec describe_gpt2(const Fields& config) {
     spec.layers.push_back({
         .attention_branch =
             nn::ResidualBranchSpec{nn::NormSpec{name("ln_1"), eps, nn::NormSpec::kLayer}},
-        .attention = nn::AttentionSpec{.num_heads = heads,
-                                       .num_kv_heads = heads,
+        .attention = nn::AttentionSpec{.num_heads = num_heads,
+                                       .num_kv_heads = num_heads,
                                        .head_dim = head_dim,
                                        .v_head_dim = head_dim,
                                        .scale = scale,
@@ -50,7 +53,7 @@ nn::DecoderSpec describe_gpt2(const Fields& config) {
                                        .qkv_proj = conv("attn.c_attn"),
                                        .o_proj = conv("attn.c_proj")},
         .mlp_branch = nn::ResidualBranchSpec{nn::NormSpec{name("ln_2"), eps, nn::NormSpec::kLayer}},
-        .mlp = nn::MlpSpec{.intermediate_size = config.size("n_inner", 4 * width),
+        .mlp = nn::MlpSpec{.intermediate_size = config.size("n_inner", 4 * hidden_size),
                            .activation = read_activation(config, "activation_function",
                                                          kernels::Activation::kGeluTanh),
                            .up_proj = conv("mlp.c_fc"),
@@ -67,7 +70,7 @@ Family gpt2() {
   return {.model_type = "gpt2",
           .architecture = "GPT2LMHeadModel",
           .summary = "GPT-2 and DistilGPT2",
-          .make_spec = describe_gpt2,
+          .make_spec = gpt2_spec,
           .lora_targets = {"c_attn"},
           .base_model_prefix = "transformer.",
           .buffer_suffixes = {".attn.bias", ".attn.masked_bias"},

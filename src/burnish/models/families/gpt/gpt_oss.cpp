@@ -1,9 +1,12 @@
+// gpt-oss: GQA with attention sinks and YaRN, alternating sliding-window and global layers, and MoE
+// with clamped SwiGLU.
+
 #include "burnish/models/config/moe_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_gpt_oss(const Fields& config) {
+nn::DecoderSpec gpt_oss_spec(const Fields& config) {
   constexpr const char* kYarn =
       R"({"rope_type": "yarn", "factor": 32.0, "truncate": false, "original_max_position_embeddings": 4096})";
   const bool bias = config.get("attention_bias", true);
@@ -33,6 +36,6 @@ nn::DecoderSpec describe_gpt_oss(const Fields& config) {
 
 }  // namespace
 
-Family gpt_oss() { return {"gpt_oss", "GptOssForCausalLM", "gpt-oss", describe_gpt_oss}; }
+Family gpt_oss() { return {"gpt_oss", "GptOssForCausalLM", "gpt-oss", gpt_oss_spec}; }
 
 }  // namespace burnish::models

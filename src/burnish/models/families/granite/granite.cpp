@@ -1,9 +1,11 @@
+// Granite 3: Llama with multipliers on the embedding, attention scores, residuals and logits.
+
 #include "burnish/models/config/decoder_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_granite(const Fields& config) {
+nn::DecoderSpec granite_spec(const Fields& config) {
   const bool bias = config.get("attention_bias", false);
   nn::DecoderSpec spec = standard_decoder(config, {.qkv_bias = bias,
                                                    .out_bias = bias,
@@ -21,6 +23,6 @@ nn::DecoderSpec describe_granite(const Fields& config) {
 
 }  // namespace
 
-Family granite() { return {"granite", "GraniteForCausalLM", "Granite 3, dense", describe_granite}; }
+Family granite() { return {"granite", "GraniteForCausalLM", "Granite 3, dense", granite_spec}; }
 
 }  // namespace burnish::models

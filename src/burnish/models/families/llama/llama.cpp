@@ -1,9 +1,11 @@
+// Llama: GQA, RoPE, RMSNorm and SwiGLU. This is the architecture that `standard_decoder` builds.
+
 #include "burnish/models/config/decoder_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_llama(const Fields& config) {
+nn::DecoderSpec llama_spec(const Fields& config) {
   const bool bias = config.get("attention_bias", false);
   return standard_decoder(config, {.qkv_bias = bias,
                                    .out_bias = bias,
@@ -14,7 +16,7 @@ nn::DecoderSpec describe_llama(const Fields& config) {
 }  // namespace
 
 Family llama() {
-  return {"llama", "LlamaForCausalLM", "Llama 2 and 3, SmolLM2, TinyLlama", describe_llama};
+  return {"llama", "LlamaForCausalLM", "Llama 2 and 3, SmolLM2, TinyLlama", llama_spec};
 }
 
 }  // namespace burnish::models

@@ -1,9 +1,11 @@
+// Mistral: Llama with optional sliding-window attention.
+
 #include "burnish/models/config/decoder_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_mistral(const Fields& config) {
+nn::DecoderSpec mistral_spec(const Fields& config) {
   const int64_t window = read_sliding_window(config, 4096);
   return standard_decoder(config, {.num_kv_heads = 8,
                                    .rope = {131072},
@@ -14,7 +16,7 @@ nn::DecoderSpec describe_mistral(const Fields& config) {
 }  // namespace
 
 Family mistral() {
-  return {"mistral", "MistralForCausalLM", "Mistral, Mistral NeMo, Ministral", describe_mistral};
+  return {"mistral", "MistralForCausalLM", "Mistral, Mistral NeMo, Ministral", mistral_spec};
 }
 
 }  // namespace burnish::models

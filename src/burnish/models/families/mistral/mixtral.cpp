@@ -1,9 +1,11 @@
+// Mixtral: Mistral with top-k softmax MoE in every layer.
+
 #include "burnish/models/families/shared.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_mixtral(const Fields& config) { return mixtral_decoder(config); }
+nn::DecoderSpec mixtral_spec(const Fields& config) { return mixtral_decoder(config); }
 
 }  // namespace
 
@@ -30,7 +32,7 @@ Family mixtral() {
   return {.model_type = "mixtral",
           .architecture = "MixtralForCausalLM",
           .summary = "Mixtral",
-          .make_spec = describe_mixtral,
+          .make_spec = mixtral_spec,
           .renames = {{".mlp.", ".block_sparse_moe."}},
           .lora_targets_experts = true};
 }

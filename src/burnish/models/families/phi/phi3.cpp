@@ -1,9 +1,11 @@
+// Phi-3: fused qkv_proj and gate_up_proj, optional partial RoPE and sliding window, and LongRoPE.
+
 #include "burnish/models/config/decoder_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_phi3(const Fields& config) {
+nn::DecoderSpec phi3_spec(const Fields& config) {
   nn::DecoderSpec spec = standard_decoder(
       config, {.eps = 1e-5,
                .pad_token_id = 32000,
@@ -26,7 +28,7 @@ Family phi3() {
   return {.model_type = "phi3",
           .architecture = "Phi3ForCausalLM",
           .summary = "Phi-3, Phi-3.5, Phi-4",
-          .make_spec = describe_phi3,
+          .make_spec = phi3_spec,
           .lora_targets = {"qkv_proj"}};
 }
 

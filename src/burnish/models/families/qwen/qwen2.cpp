@@ -1,9 +1,11 @@
+// Qwen2: Llama with QKV biases and an optional sliding window.
+
 #include "burnish/models/config/decoder_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_qwen2(const Fields& config) {
+nn::DecoderSpec qwen2_spec(const Fields& config) {
   return standard_decoder(config, {.qkv_bias = true,
                                    .num_kv_heads = 32,
                                    .rope = {32768},
@@ -12,6 +14,6 @@ nn::DecoderSpec describe_qwen2(const Fields& config) {
 
 }  // namespace
 
-Family qwen2() { return {"qwen2", "Qwen2ForCausalLM", "Qwen2 and Qwen2.5", describe_qwen2}; }
+Family qwen2() { return {"qwen2", "Qwen2ForCausalLM", "Qwen2 and Qwen2.5", qwen2_spec}; }
 
 }  // namespace burnish::models

@@ -1,9 +1,11 @@
+// Qwen3: GQA with QK norm, and SwiGLU.
+
 #include "burnish/models/config/decoder_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_qwen3(const Fields& config) {
+nn::DecoderSpec qwen3_spec(const Fields& config) {
   const bool bias = config.get("attention_bias", false);
   return standard_decoder(config, {.qkv_bias = bias,
                                    .out_bias = bias,
@@ -16,6 +18,6 @@ nn::DecoderSpec describe_qwen3(const Fields& config) {
 
 }  // namespace
 
-Family qwen3() { return {"qwen3", "Qwen3ForCausalLM", "Qwen3, dense", describe_qwen3}; }
+Family qwen3() { return {"qwen3", "Qwen3ForCausalLM", "Qwen3, dense", qwen3_spec}; }
 
 }  // namespace burnish::models

@@ -1,9 +1,11 @@
+// Qwen3.5 MoE, text only: qwen3_5_text with routed experts and a gated shared expert.
+
 #include "burnish/models/families/shared.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_qwen3_5_moe_text(const Fields& config) {
+nn::DecoderSpec qwen3_5_moe_text_spec(const Fields& config) {
   nn::DecoderSpec spec = qwen3_next_decoder(config, 2, false);
   add_qwen2_moe(
       spec, config,
@@ -17,8 +19,8 @@ nn::DecoderSpec describe_qwen3_5_moe_text(const Fields& config) {
 Family qwen3_5_moe_text() {
   return {.model_type = "qwen3_5_moe_text",
           .architecture = "Qwen3_5MoeForCausalLM",
-          .summary = "Qwen3.5, with experts, text only",
-          .make_spec = describe_qwen3_5_moe_text,
+          .summary = "Qwen3.5, MoE, text only",
+          .make_spec = qwen3_5_moe_text_spec,
           .aliases = {"qwen3_5_moe"},
           .preserved_prefixes = {"mtp.", "model.visual."},
           .wrapper_prefix = std::pair("model.language_model.", "model.")};

@@ -1,9 +1,11 @@
+// Qwen3 MoE: Qwen3 with softmax-routed experts and no shared expert.
+
 #include "burnish/models/families/shared.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_qwen3_moe(const Fields& config) {
+nn::DecoderSpec qwen3_moe_spec(const Fields& config) {
   const bool bias = config.get("attention_bias", false);
   nn::DecoderSpec spec =
       standard_decoder(config, {.qkv_bias = bias,
@@ -26,8 +28,8 @@ nn::DecoderSpec describe_qwen3_moe(const Fields& config) {
 Family qwen3_moe() {
   return {.model_type = "qwen3_moe",
           .architecture = "Qwen3MoeForCausalLM",
-          .summary = "Qwen3 and Qwen3-Coder, with experts",
-          .make_spec = describe_qwen3_moe,
+          .summary = "Qwen3 and Qwen3-Coder, MoE",
+          .make_spec = qwen3_moe_spec,
           .lora_targets_experts = true};
 }
 

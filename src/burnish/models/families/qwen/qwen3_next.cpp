@@ -1,3 +1,6 @@
+// Qwen3-Next: three Gated DeltaNet (linear attention) layers for each gated GQA layer,
+// zero-centered RMSNorm, and MoE with a shared expert.
+
 #include <cmath>
 
 #include "burnish/models/families/shared.h"
@@ -5,7 +8,7 @@
 namespace burnish::models {
 namespace {
 
-nn::AttentionSpec delta_rule(const Fields& config, const LayerScope& at, bool by_key_head) {
+nn::AttentionSpec gated_delta_net(const Fields& config, const LayerScope& at, bool by_key_head) {
   const auto name = [&](const std::string& module) { return at.name("linear_attn." + module); };
   const auto size = [&](const char* key, int64_t fallback) {
     return bounded_size(config, key, fallback, 4096);
@@ -30,7 +33,7 @@ nn::AttentionSpec delta_rule(const Fields& config, const LayerScope& at, bool by
   return spec;
 }
 
-nn::DecoderSpec describe_qwen3_next(const Fields& config) {
+nn::DecoderSpec qwen3_next_spec(const Fields& config) {
   nn::DecoderSpec spec = qwen3_next_decoder(config, 2, true);
   add_qwen2_moe(
       spec, config,
@@ -41,7 +44,7 @@ nn::DecoderSpec describe_qwen3_next(const Fields& config) {
 
 }  // namespace
 
-nn::DecoderSpec qwen3_next_decoder(const Fields& config, int64_t kv_heads, bool by_key_head) {
+nn::DecoderSpec qwen3_next_decoder(const Fields& config, int64_t num_kv_heads, bool by_key_head) {
   static_cast<void>(config.choice("hidden_act", {"silu", "swish"}));
   if (!config.get("attn_output_gate", true))
     config.fail("attn_output_gate", "is not supported. Use a model that has the gate");
@@ -52,14 +55,14 @@ nn::DecoderSpec qwen3_next_decoder(const Fields& config, int64_t kv_heads, bool 
                                 .qk_norm = true,
                                 .norm = nn::NormSpec::kRmsZeroCentered,
                                 .head_dim = 256,
-                                .num_kv_heads = kv_heads,
+                                .num_kv_heads = num_kv_heads,
                                 .intermediate_size = by_key_head ? 5632 : 12288,
                                 .rope = {.max_positions = 32768, .partial_rotary_factor = 0.25}});
   const std::vector<bool> linear = layers_of_type(
       config, "linear_attention", all_but_every(config.size("full_attention_interval", 4)));
   for_each_layer(spec, [&](nn::LayerSpec& layer, const LayerScope& at) {
     layer.attention.output_gate = true;
-    if (linear[at.index]) layer.attention = delta_rule(config, at, by_key_head);
+    if (linear[at.index]) layer.attention = gated_delta_net(config, at, by_key_head);
   });
   return spec;
 }
@@ -68,7 +71,7 @@ Family qwen3_next() {
   return {.model_type = "qwen3_next",
           .architecture = "Qwen3NextForCausalLM",
           .summary = "Qwen3-Next",
-          .make_spec = describe_qwen3_next,
+          .make_spec = qwen3_next_spec,
           .preserved_prefixes = {"mtp."},
           .lora_targets_experts = true};
 }

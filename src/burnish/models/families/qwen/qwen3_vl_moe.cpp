@@ -1,9 +1,11 @@
+// Qwen3-VL MoE: qwen3_vl with Qwen3 MoE's experts, which its checkpoints store stacked.
+
 #include "burnish/models/families/shared.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_qwen3_vl_moe(const Fields& config) {
+nn::DecoderSpec qwen3_vl_moe_spec(const Fields& config) {
   const Fields text = text_config(config);
   nn::DecoderSpec spec = qwen3_vl_decoder(text, {.num_kv_heads = 16, .intermediate_size = 5632});
   add_qwen2_moe(spec, text,
@@ -17,8 +19,8 @@ nn::DecoderSpec describe_qwen3_vl_moe(const Fields& config) {
     if (layer.experts->intermediate_size == spec.hidden_size ||
         2 * layer.experts->intermediate_size == spec.hidden_size) {
       text.fail("moe_intermediate_size",
-                "makes the experts' matrices square, so that no file tells which way they are "
-                "turned. Use a size other than hidden_size or half of it");
+                "makes the expert weights square, so their shape cannot show whether they are "
+                "transposed. Use a size other than hidden_size or half of it");
     }
   }
   return qwen3_vl_with_vision(std::move(spec), config);
@@ -27,8 +29,7 @@ nn::DecoderSpec describe_qwen3_vl_moe(const Fields& config) {
 }  // namespace
 
 Family qwen3_vl_moe() {
-  return {"qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", "Qwen3-VL, with experts",
-          describe_qwen3_vl_moe};
+  return {"qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", "Qwen3-VL, MoE", qwen3_vl_moe_spec};
 }
 
 }  // namespace burnish::models

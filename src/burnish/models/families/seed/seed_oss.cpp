@@ -1,9 +1,11 @@
+// Seed-OSS: Llama with QKV biases, and attention and residual dropout.
+
 #include "burnish/models/config/decoder_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_seed_oss(const Fields& config) {
+nn::DecoderSpec seed_oss_spec(const Fields& config) {
   nn::DecoderSpec spec =
       standard_decoder(config, {.qkv_bias = config.get("attention_bias", true),
                                 .out_bias = config.get("attention_out_bias", false),
@@ -20,6 +22,6 @@ nn::DecoderSpec describe_seed_oss(const Fields& config) {
 
 }  // namespace
 
-Family seed_oss() { return {"seed_oss", "SeedOssForCausalLM", "Seed-OSS", describe_seed_oss}; }
+Family seed_oss() { return {"seed_oss", "SeedOssForCausalLM", "Seed-OSS", seed_oss_spec}; }
 
 }  // namespace burnish::models

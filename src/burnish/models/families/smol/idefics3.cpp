@@ -1,9 +1,11 @@
+// Idefics3: a SigLIP encoder, a pixel-shuffle connector and a Llama decoder.
+
 #include "burnish/models/families/shared.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_idefics3(const Fields& config) {
+nn::DecoderSpec idefics3_spec(const Fields& config) {
   if (!config.has("text_config")) config.fail("text_config", "is missing. Add it");
   const Fields text = text_config(config, R"({
       "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
@@ -26,12 +28,7 @@ nn::DecoderSpec describe_idefics3(const Fields& config) {
 }  // namespace
 
 Family idefics3() {
-  return {"idefics3", "Idefics3ForConditionalGeneration", "SmolVLM and Idefics3",
-          describe_idefics3};
-}
-
-Family smolvlm() {
-  return {"smolvlm", "SmolVLMForConditionalGeneration", "SmolVLM2", describe_idefics3};
+  return {"idefics3", "Idefics3ForConditionalGeneration", "SmolVLM and Idefics3", idefics3_spec};
 }
 
 }  // namespace burnish::models

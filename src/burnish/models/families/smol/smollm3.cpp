@@ -1,13 +1,15 @@
+// SmolLM3: Llama with GQA, and no RoPE (NoPE) in every fourth layer.
+
 #include "burnish/models/config/decoder_config.h"
 
 namespace burnish::models {
 namespace {
 
-nn::DecoderSpec describe_smollm3(const Fields& config) {
+nn::DecoderSpec smollm3_spec(const Fields& config) {
   const bool bias = config.get("attention_bias", false);
-  const std::vector<bool> rotates = rope_layers(config);
+  const std::vector<bool> uses_rope = rope_layers(config);
   const int64_t window = read_sliding_window(config, 0);
-  const bool on = window > 0 && config.get("use_sliding_window", false);
+  const bool has_window = window > 0 && config.get("use_sliding_window", false);
   nn::DecoderSpec spec = standard_decoder(
       config, {.qkv_bias = bias,
                .out_bias = bias,
@@ -16,16 +18,17 @@ nn::DecoderSpec describe_smollm3(const Fields& config) {
                .tie_word_embeddings = true,
                .pad_token_id = 128004,
                .rope = {32768, 2e6},
-               .windows = windows_from_layer_types(
-                   config, window, [&](int64_t index) { return on && !rotates[index]; })});
+               .windows = windows_from_layer_types(config, window, [&](int64_t index) {
+                 return has_window && !uses_rope[index];
+               })});
   for_each_layer(spec, [&](nn::LayerSpec& layer, const LayerScope& at) {
-    if (!rotates[at.index]) layer.attention.rotary.reset();
+    if (!uses_rope[at.index]) layer.attention.rotary.reset();
   });
   return spec;
 }
 
 }  // namespace
 
-Family smollm3() { return {"smollm3", "SmolLM3ForCausalLM", "SmolLM3", describe_smollm3}; }
+Family smollm3() { return {"smollm3", "SmolLM3ForCausalLM", "SmolLM3", smollm3_spec}; }
 
 }  // namespace burnish::models
