@@ -1,4 +1,4 @@
-"""The engine's model behind the methods that scripts written for transformers call."""
+"""AutoModelForCausalLM: the engine's model behind transformers' interface."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +16,7 @@ from burnish.errors import InputError
 from burnish.hub import ModelSource
 from burnish.models import generation
 from burnish.models.config import ModelConfig
+from burnish.models.module_tree import module_tree
 from burnish.models.processor import copy_processor_files
 from burnish.models.saving import ModelSaver, SaveTarget
 from burnish.output import folder as output_folder
@@ -46,12 +47,12 @@ class AutoModelForCausalLM:
         quantization = source.quantization
         if quantization is None and source.adapter:
             quantization = engine.adapter_quantization(source.adapter)
-        how = (str(dtype), device, exact and not quantization)
+        load_args = (str(dtype), device, exact and not quantization)
         if source.scratch_config:
             self.native = engine.Model.random(
                 source.scratch_config,
                 source.seed % 2**64,
-                *how[:2],
+                *load_args[:2],
                 not quantization,
                 mesh,
                 mtp,
@@ -60,7 +61,7 @@ class AutoModelForCausalLM:
         else:
             self.native = engine.Model(
                 str(source.folder),
-                *how,
+                *load_args,
                 False,
                 mesh,
                 mtp,
@@ -68,28 +69,31 @@ class AutoModelForCausalLM:
                 source.adapter,
                 not source.allow_other_base,
             )
-        # Read now, since a run may replace the folder.
+        # Read now, because a run may overwrite the folder.
         self._processor_files = {} if source.scratch_config else copy_processor_files(source)
         self._config = ModelConfig(self.native.config_json)
         note(*self.native.notices)
         self.saver = ModelSaver(source, self.native, exact, mtp, self._config.apply)
-        self.saved_folders: set[Path] = set()  # Folders that this model may write to again.
-        self._copies: list[Path] = []  # One stands in for the source, should that be deleted.
-        self._said: set[str] = set()
+        self.saved_folders: set[Path] = set()  # Folders that this model may overwrite.
+        self._saved_copies: list[Path] = []  # Fallbacks, in case the source folder is deleted.
+        self._shown_notices: set[str] = set()
+
+    def __repr__(self) -> str:
+        return module_tree(self.native)
 
     @classmethod
-    def from_pretrained(cls, name: str | Path, **given: Any) -> "AutoModelForCausalLM":
+    def from_pretrained(cls, name: str | Path, **kwargs: Any) -> "AutoModelForCausalLM":
         """Loads a hub model, a model folder, or an adapter folder together with its base."""
-        options = LoadOptions(**given)
+        options = LoadOptions(**kwargs)
         emit_notices(*options.notices())
         device = pick_device(options.device, plugin=options.device_plugin)
         source = ModelSource.find(name, options.revision, weights=True).with_options(options)
         return cls(source, options.dtype, device, mtp=options.mtp)
 
     @classmethod
-    def from_config(cls, config: Any, seed: int = 42, **given: Any) -> "AutoModelForCausalLM":
-        """A model with its family's initial weights, from a dict or a config of transformers."""
-        options = LoadOptions(**given)
+    def from_config(cls, config: Any, seed: int = 42, **kwargs: Any) -> "AutoModelForCausalLM":
+        """A randomly initialized model, from a dict or a transformers config."""
+        options = LoadOptions(**kwargs)
         emit_notices(*options.notices())
         device = pick_device(options.device, plugin=options.device_plugin)
         source = ModelSource.of_config(config, seed).quantized(options.quantization_format())
@@ -98,9 +102,9 @@ class AutoModelForCausalLM:
     def resize_token_embeddings(
         self, new_num_tokens: int, *, seed: int = 42, exact: bool = True
     ) -> None:
-        """Adds rows to the embedding and the head, near the mean of the others.
+        """Adds rows to the embedding and the LM head, initialized near the mean of the others.
 
-        Without `exact`, weights keep only the bits that are computed with.
+        Without `exact`, no fp32 master weights are kept.
         """
         if new_num_tokens != self.native.vocab_size:
             self.native = self.saver.before_modifying(self.native, exact)
@@ -117,18 +121,18 @@ class AutoModelForCausalLM:
 
     @property
     def source(self) -> ModelSource:
-        if self._copies and not self.native.has_adapter and not self._source.config:
-            kept = [folder for folder in self._copies if (folder / "config.json").exists()]
+        if self._saved_copies and not self.native.has_adapter and not self._source.config:
+            kept = [folder for folder in self._saved_copies if (folder / "config.json").exists()]
             if kept:
                 self.source = ModelSource.find(kept[-1])
         return self._source
 
     @source.setter
     def source(self, source: ModelSource) -> None:
-        """The folder that now holds these weights, and is the base of any adapter added later."""
+        """Records the folder that now holds these weights, as the base of any later adapter."""
         self.native.set_base(source.folder)
         self.saver.set_result(source)
-        self._source, self._copies = source, []
+        self._source, self._saved_copies = source, []
 
     @property
     def device(self) -> torch.device:
@@ -147,29 +151,31 @@ class AutoModelForCausalLM:
         return self.native.state_dict()
 
     def eval(self) -> "AutoModelForCausalLM":
-        """Dropout acts only inside a trainer, so there is no mode to change."""
+        """A no-op: dropout is active only inside a trainer."""
         return self
 
-    def _take_pictures(self, given: dict[str, Any]) -> list[Any] | None:
-        """Takes what a processor gave out of a call's arguments."""
+    def _pop_images(self, kwargs: dict[str, Any]) -> list[Any] | None:
+        """Removes the processor's image inputs from `kwargs`, and converts them for the engine."""
         if not hasattr(self.config, "vision_config"):
-            if given.get("pixel_values") is not None:
-                raise InputError("the model reads only text. Leave out pixel_values.")
+            if kwargs.get("pixel_values") is not None:
+                raise InputError("the model is text-only. Leave out pixel_values.")
             return None
         patch = engine.model_info(self.native.config_json)["vision"]["patch_size"]
         found = split_pixels(
-            {name: given.pop(name, None) for name in PROCESSOR_INPUTS}, patch, by_tile=True
+            {name: kwargs.pop(name, None) for name in PROCESSOR_INPUTS}, patch, by_tile=True
         )
-        return [(engine.ImageInfo(0, 0, *own[1:], 0), own.values) for own in found]
+        return [(engine.ImageInfo(0, 0, *item[1:], 0), item.values) for item in found]
 
-    def __call__(self, input_ids: Any, attention_mask: Any = None, **given: Any) -> SimpleNamespace:
-        """Gives `.logits`: fp32 [rows, tokens, vocabulary], zero at padding, with no gradient."""
+    def __call__(
+        self, input_ids: Any, attention_mask: Any = None, **kwargs: Any
+    ) -> SimpleNamespace:
+        """Returns `.logits`: fp32 [batch, sequence, vocab], zero at padding, with no gradient."""
         self._config.apply(self.native)
-        _, mask, rows = generation.unpad(input_ids, attention_mask)
-        pictures = self._take_pictures(given)
-        if given:
-            raise TypeError(f"the model takes no argument {min(given)!r}")
-        flat = self.native.logits(rows, pictures)
+        _, mask, sequences = generation.unpad(input_ids, attention_mask)
+        images = self._pop_images(kwargs)
+        if kwargs:
+            raise TypeError(f"the model takes no argument {min(kwargs)!r}")
+        flat = self.native.logits(sequences, images)
         logits = flat.new_zeros(*mask.shape, flat.shape[-1])
         logits[mask.to(flat.device)] = flat
         return SimpleNamespace(logits=logits)
@@ -182,39 +188,39 @@ class AutoModelForCausalLM:
         attention_mask: Any = None,
         streamer: Any = None,
         tokenizer: Any = None,
-        **given: Any,
+        **kwargs: Any,
     ) -> torch.Tensor:
-        """Returns each row of `input_ids` followed by its new tokens.
+        """Returns each sequence of `input_ids` followed by its new tokens.
 
-        `tokenizer` reads `stop_strings`, and is by default the one in the model's folder.
+        `tokenizer` is used for `stop_strings`, and defaults to the one in the model's folder.
         """
         self._config.apply(self.native)
-        input_ids = given.pop("inputs", input_ids)
-        pictures = self._take_pictures(given)
+        input_ids = kwargs.pop("inputs", input_ids)
+        images = self._pop_images(kwargs)
         if generation_config is not None:
             fields = generation_config.to_dict().items()
-            given = {
+            kwargs = {
                 name: value
                 for name, value in fields
                 if value is not None and not name.startswith(("_", "transformers_"))
-            } | given
-        options, notices = generation.resolve_options(self.generation_config.to_dict(), given)
-        note(*(notice for notice in notices if notice not in self._said))
-        self._said.update(notices)
+            } | kwargs
+        options, notices = generation.resolve_options(self.generation_config.to_dict(), kwargs)
+        note(*(notice for notice in notices if notice not in self._shown_notices))
+        self._shown_notices.update(notices)
         if options.stop_strings and tokenizer is None:
             tokenizer = load_tokenizer(self.source)
         stop = generation.stop_criterion(options.stop_strings, tokenizer)
         return generation.generate(
-            self.native, input_ids, attention_mask, options, streamer, stop, pictures
+            self.native, input_ids, attention_mask, options, streamer, stop, images
         )
 
     def prepare_save(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
-        """Applies changes to `config`, and returns `files` with the model's own small files."""
+        """Applies changes to `config`, and adds the generation and processor configs to `files`."""
         self._config.apply(self.native)
-        # A processor's files are one set, so the base's are not mixed with another's.
+        # A processor's files belong together, so the base model's are not mixed with another's.
         has_processor = any(name.endswith("processor_config.json") for name in files)
-        own = generation.generation_config_file(self.generation_config.to_dict())
-        return {**({} if has_processor else self._processor_files), **own, **files}
+        generation_file = generation.generation_config_file(self.generation_config.to_dict())
+        return {**({} if has_processor else self._processor_files), **generation_file, **files}
 
     def save_pretrained(
         self,
@@ -226,16 +232,18 @@ class AutoModelForCausalLM:
         max_shard_size: str | int = "5GB",
         inputs: Sequence[Path] = (),
     ) -> None:
-        """Writes the adapter if there is one, or else the model. Other models are kept safe."""
+        """Saves the adapter if there is one, else the model. Replacing one needs `overwrite`."""
         folder = Path(save_directory).expanduser().resolve()
         shard_bytes = engine.parse_size("max_shard_size", str(max_shard_size))
-        beside = self.prepare_save(files or {})
+        extra_files = self.prepare_save(files or {})
         dtype = LoadOptions(dtype=dtype).dtype
-        output_folder.check_save(self, folder, beside, overwrite, inputs)
-        self.saver.save(self.native, self.source, SaveTarget(folder, beside, shard_bytes), dtype)
+        output_folder.check_save(self, folder, extra_files, overwrite, inputs)
+        self.saver.save(
+            self.native, self.source, SaveTarget(folder, extra_files, shard_bytes), dtype
+        )
         self.saved_folders.add(folder)
         if not self.native.has_adapter and not self._source.scratch_config:
-            self._copies.append(folder)
+            self._saved_copies.append(folder)
 
 
 AutoModelForImageTextToText = AutoModelForCausalLM
