@@ -1,4 +1,4 @@
-"""Finds the files behind a model's name: a folder, a hub model, or an adapter and its base."""
+"""Resolves a model name to files: a local folder, a Hub repository, or an adapter and its base."""
 
 import json
 import shlex
@@ -13,14 +13,14 @@ from burnish.console import note
 from burnish.errors import InputError
 
 SMALL_FILES = ["*.json", "*.jinja", "*.ttf", "merges.txt", "vocab.txt", "tokenizer.model"]
-# The client's `*` matches across folders. Only named chat templates are wanted from those.
-_NOT_FETCHED = ["*/*.json", "*/*.ttf", "*/*.safetensors", "consolidated*"]
+# `*` also matches across subfolders, from which only named chat templates are needed.
+_IGNORE_PATTERNS = ["*/*.json", "*/*.ttf", "*/*.safetensors", "consolidated*"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, which is empty if there is no such file."""
+    """The object in a JSON file, or {} if the file does not exist."""
     try:
         value = json.loads(path.read_bytes()) if path.exists() else {}
     except (OSError, ValueError, RecursionError) as error:
@@ -31,28 +31,28 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
-    """What transformers would use without the hub. It fetches fewer files than a snapshot has."""
+    """The offline fallback. Accepts a partial snapshot, such as the one transformers leaves."""
     from huggingface_hub import snapshot_download
 
-    def holding(files: list[str]) -> Path:
-        """Raises if the hub is known to have one of the files, and the cache lacks it."""
+    def snapshot_with(files: list[str]) -> Path:
+        """Raises if the cache lacks one of these files that the Hub is known to have."""
         return Path(
             snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=True)
         )
 
     with suppress(OSError, ValueError):
-        folder = holding([])
-        # Half a tokenizer, from an interrupted download, would load and give other tokens.
+        folder = snapshot_with([])
+        # A partly downloaded tokenizer would load without error, and produce the wrong ids.
         if any((folder / file).exists() for file in _TOKENIZER_FILES):
-            holding(_TOKENIZER_FILES)
-        wanted = (".safetensors", *PICKLES) if weights else ("config.json",)
-        if any(path.name.endswith(wanted) for path in folder.iterdir()):
+            snapshot_with(_TOKENIZER_FILES)
+        suffixes = (".safetensors", *PICKLES) if weights else ("config.json",)
+        if any(path.name.endswith(suffixes) for path in folder.iterdir()):
             return folder
     return None
 
 
 def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path:
-    """The folder `name`, or else the hub's copy: its small files, and its safetensors if asked."""
+    """The local folder `name`, or else a Hub snapshot: its small files, and optionally weights."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path.absolute()
@@ -63,7 +63,7 @@ def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
-    class LateBar(tqdm):
+    class DelayedBar(tqdm):
         """Appears only when a download takes a while."""
 
         __init__ = partialmethod(tqdm.__init__, delay=2)
@@ -73,10 +73,10 @@ def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path
             name,
             revision=revision,
             allow_patterns=SMALL_FILES + ["*.safetensors"] * weights,
-            ignore_patterns=_NOT_FETCHED,
-            tqdm_class=LateBar,
+            ignore_patterns=_IGNORE_PATTERNS,
+            tqdm_class=DelayedBar,
         )
-    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+    except Exception as error:  # huggingface_hub lets its HTTP library's errors through.
         if cached := _cached(name, revision, weights):
             return cached
         cause = f"{type(error).__name__}: {str(error).strip()}"
@@ -92,12 +92,12 @@ def fetch(name: str, revision: str | None = None, weights: bool = False) -> Path
     return Path(folder)
 
 
-def _refuse_other_results(folder: Path) -> None:
-    """For a folder with no model's files, says what to do with what it holds instead."""
-    if served := next(folder.glob("*.gguf"), None):
+def _reject_non_model_folder(folder: Path) -> None:
+    """Gives a specific error for a folder that holds a GGUF export or an unfinished run."""
+    if gguf_file := next(folder.glob("*.gguf"), None):
         raise InputError(
             f"{folder} holds GGUF, which Burnish writes but does not read. Run it with "
-            f"llama.cpp, as in `llama-cli -m {shlex.quote(str(served))}`, or name the model "
+            f"llama.cpp, as in `llama-cli -m {shlex.quote(str(gguf_file))}`, or name the model "
             "that it was exported from."
         )
     from burnish._native import engine
@@ -111,20 +111,20 @@ def _refuse_other_results(folder: Path) -> None:
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model's files. `name` and `revision` are those of the base, where there is an adapter."""
+    """Where a model's files are. With an adapter, `name` and `revision` refer to its base model."""
 
     name: str
     revision: str | None
     folder: Path
     adapter: Path | None
-    scratch_config: str | None = None  # the text of a config whose weights are drawn, and not read
-    seed: int = 0  # of those
-    quantization: str | None = None  # the engine's format; empty for floats, None for as trained
-    allow_other_base: bool = False  # than the one that the adapter records
+    scratch_config: str | None = None  # config.json's text, for a randomly initialized model
+    seed: int = 0  # for that initialization
+    quantization: str | None = None  # JSON; "" for none; None for what the adapter was trained with
+    allow_other_base: bool = False  # skip the check of the adapter's base fingerprint
 
     @classmethod
     def of_config(cls, config: Any, seed: int) -> "ModelSource":
-        """From a dict, or a config of transformers."""
+        """From a dict or a transformers config."""
         fields = dict(config) if isinstance(config, Mapping) else config.to_dict()
         return cls(
             "the config", None, Path("(no folder)"), None, json.dumps(fields, default=str), seed
@@ -138,7 +138,7 @@ class ModelSource:
         folder = fetch(name, revision)
         readable = ("config.json", "adapter_config.json", "tokenizer.json")
         if not any((folder / file).exists() for file in readable):
-            _refuse_other_results(folder)
+            _reject_non_model_folder(folder)
         if weights and revision and Path(name).expanduser().is_dir():
             note(f"no effect from the revision: {name} is a folder.")
         if config := read_json(folder / "adapter_config.json"):
@@ -149,8 +149,8 @@ class ModelSource:
                     raise InputError("it is missing.")
                 folder = fetch(name, revision)
             except InputError as error:
-                place = adapter / "adapter_config.json"
-                raise InputError(f"{place}: mend base_model_name_or_path: {error}") from error
+                config_path = adapter / "adapter_config.json"
+                raise InputError(f"{config_path}: fix base_model_name_or_path: {error}") from error
         source = cls(
             str(folder) if Path(name).expanduser().is_dir() else name, revision, folder, adapter
         )
@@ -161,8 +161,8 @@ class ModelSource:
     def _fetch_and_check_weights(self) -> None:
         from burnish._native import engine
 
-        # The engine is about to refuse an unknown family, so spare the download.
-        known = [name for f in engine.families() for name in (f["model_type"], *f["also_reads"])]
+        # Skip the download for an unsupported family, which the check below rejects.
+        known = [name for f in engine.families() for name in (f["model_type"], *f["aliases"])]
         if self.config.get("model_type") in known:
             fetch(self.name, self.revision, weights=True)
         for folder in filter(None, (self.folder, self.adapter)):
@@ -178,12 +178,12 @@ class ModelSource:
         return self if quantization is None else replace(self, quantization=quantization)
 
     def with_options(self, options: Any) -> "ModelSource":
-        """With the quantisation and `allow_other_base` of a set of options."""
+        """Applies the options' quantization and `allow_other_base`."""
         allowed = self.allow_other_base or options.allow_other_base
         return replace(self.quantized(options.quantization_format()), allow_other_base=allowed)
 
     def folder_with(self, *names: str) -> Path | None:
-        """The folder that has one of these files. An adapter's own files come first."""
+        """The folder that has one of these files. The adapter's takes precedence."""
         folders = filter(None, (self.adapter, self.folder))
         return next((f for f in folders if any((f / name).exists() for name in names)), None)
 

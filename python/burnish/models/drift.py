@@ -1,4 +1,4 @@
-"""Compares a saved model, as it reads back from its files, with the model that was trained."""
+"""Measures drift: how a saved model, read back from disk, differs from the trained one."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from burnish.models.precision import RoundingLoss
 
 Sequences = list[list[int]]
 
-# Model-written. They stand in where no data is named.
+# Model-written. Used when no dataset is given.
 PROBE_TEXTS = (
     "The ferry left the harbour at seven, and by eight the coast was a grey line behind it. Most "
     "of the passengers had gone below for coffee, but a few stayed on deck to watch the gulls.",
@@ -28,12 +28,12 @@ PROBE_TEXTS = (
     "Le marché ouvre à huit heures. Der Markt öffnet um acht Uhr. 市场八点开门。",
 )
 MAX_KL_DIVERGENCE = 0.1
-# A change of less than this is hidden by the arithmetic of fp32, or is not in these texts.
+# Below this, the effect of training is lost in fp32 rounding, or does not show on these texts.
 MIN_KL_DIVERGENCE = 1e-8
 
 
 def compute_dtype(model: engine.StoredModel, device: str) -> str | None:
-    """The widest type in which the model fits the device with room to work, if there is one."""
+    """The most precise dtype in which the model fits on the device with headroom, if any."""
     count = sum(map(math.prod, model.shapes.values()))
     if device.startswith("cuda"):
         memory = torch.cuda.mem_get_info(device)[0]
@@ -45,51 +45,51 @@ def compute_dtype(model: engine.StoredModel, device: str) -> str | None:
     return next(fitting, None)
 
 
-def first_tokens(rows: Sequences, count: int) -> Sequences:
+def first_tokens(sequences: Sequences, count: int) -> Sequences:
     kept = []
-    for row in rows:
-        if len(row := row[:count]) > 1:
-            kept.append(row)
-            count -= len(row)
+    for sequence in sequences:
+        if len(sequence := sequence[:count]) > 1:
+            kept.append(sequence)
+            count -= len(sequence)
     return kept
 
 
 def default_sequences(source: ModelSource, texts: Sequences | None) -> Sequences:
-    """For comparing models where no data is named. `texts` are TEXTS, if they can be tokenised."""
-    limits = engine.model_info(json.dumps(source.config))
-    size = limits["vocab_size"]
+    """Sequences to compare models on. `texts` is PROBE_TEXTS tokenized, or None for random ids."""
+    model_info = engine.model_info(json.dumps(source.config))
+    size = model_info["vocab_size"]
     if texts is None:
-        rows = [random.Random(0).choices(range(size), k=64)]
+        sequences = [random.Random(0).choices(range(size), k=64)]
     else:
-        rows = [[i for i in row if i < size] for row in texts]
-    return [row[: limits["max_positions"]] for row in rows if len(row) > 1]
+        sequences = [[i for i in sequence if i < size] for sequence in texts]
+    return [sequence[: model_info["max_positions"]] for sequence in sequences if len(sequence) > 1]
 
 
 @dataclass
 class DriftCheck:
-    """Runs the trained model and its base once, and compares any number of saved ones with them."""
+    """Runs the trained model and its base once, then compares saved models against them."""
 
     trained: engine.StoredModel
     base: engine.StoredModel | None
-    rows: Sequences
+    sequences: Sequences
     device: str
-    runs_base: bool = True  # false if the two differ in more than the trained change
+    compare_base_logits: bool = True  # False if training is not the only difference.
 
     @cached_property
     def _probe(self) -> engine.LogitsProbe | None:
-        if not self.rows:
+        if not self.sequences:
             return None
         if (dtype := compute_dtype(self.trained, self.device)) is None:
             note("the model is too large to run here, so only its weights are compared.")
             return None
-        # Loading in bf16 would itself round the change away.
-        base = self.base if self.runs_base and dtype == "float32" else None
-        return engine.LogitsProbe(self.trained, self.rows, dtype, self.device, base)
+        # In bf16, loading would itself round away the fine-tuning delta.
+        base = self.base if self.compare_base_logits and dtype == "float32" else None
+        return engine.LogitsProbe(self.trained, self.sequences, dtype, self.device, base)
 
     def measure(self, saved: engine.StoredModel) -> tuple[dict[str, float], RoundingLoss | None]:
-        """The figures to report, and the loss to choose a type by."""
-        error, sums = engine.compare_weights(self.trained, saved, self.base)
-        drift, loss = {"weight_error": error}, RoundingLoss.of_weights(sums)
+        """Returns the drift metrics, and the rounding loss that decides the dtype."""
+        error, stats = engine.compare_weights(self.trained, saved, self.base)
+        drift, loss = {"weight_error": error}, RoundingLoss.of_weights(stats)
         if loss:
             drift["change_lost"] = loss.lost
         if (probe := self._probe) is None:
@@ -99,7 +99,7 @@ class DriftCheck:
         if loss and change > MIN_KL_DIVERGENCE:
             drift |= {"change_lost": lost, "base_kl_divergence": change}
             loss = loss._replace(in_outputs=lost, error=(outputs["kl_divergence"] / change) ** 0.5)
-        tokens = sum(len(row) - 1 for row in self.rows)
+        tokens = sum(len(sequence) - 1 for sequence in self.sequences)
         return drift | outputs | {"trained_perplexity": probe.perplexity, "tokens": tokens}, loss
 
 
@@ -107,7 +107,7 @@ def report(drift: dict[str, float]) -> None:
     info(f"drift: the weights differ by {drift['weight_error']:.3%}")
     if "tokens" in drift:
         info(
-            "  on {tokens:,} tokens: KL divergence {kl_divergence:.3g}, same likeliest token "
+            "  on {tokens:,} tokens: KL divergence {kl_divergence:.3g}, top-1 agreement "
             "{top1_agreement:.1%}, perplexity {trained_perplexity:.4g} -> {perplexity:.4g}, "
             "largest logit difference {max_logit_difference:.3g}".format(**drift)
         )
@@ -115,5 +115,6 @@ def report(drift: dict[str, float]) -> None:
         info(f"  the base model's KL divergence is {drift['base_kl_divergence']:.3g}")
     if drift.get("kl_divergence", 0) > MAX_KL_DIVERGENCE:
         warn(
-            "the export predicts noticeably unlike the trained model. Use 8 bits, or a wider type."
+            "the export's predictions differ noticeably from the trained model's. Use 8 bits, or a "
+            "higher-precision dtype."
         )

@@ -25,55 +25,55 @@ def id_list(ids: Any) -> list[int]:
         raise InputError("eos_token_id must be an id or a list of ids.") from error
 
 
-def stop_tokens(*given: Any) -> list[int]:
+def stop_tokens(*groups: Any) -> list[int]:
     """Each id once, in order."""
-    return list(dict.fromkeys(token for ids in given for token in id_list(ids)))
+    return list(dict.fromkeys(token for ids in groups for token in id_list(ids)))
 
 
 def stop_criterion(strings: list[str] | None, tokenizer: Any) -> StopCriterion | None:
-    """Tells whether a row's last token completes one of `strings`, perhaps running past its end."""
+    """A check for whether the last token completes one of `strings`, even partway through it."""
     if not strings:
         return None
     if not all(strings):
-        raise InputError("stop_strings holds an empty text, which matches anywhere. Remove it.")
-    # A token is a byte or more, and a decoder may drop the space that opens the first.
+        raise InputError("stop_strings holds an empty string, which matches anywhere. Remove it.")
+    # Each token is at least one byte, and decoding may drop the first token's leading space.
     window = max(len(string.encode()) for string in strings) + 1
 
-    def last_places(tokens: list[int]) -> list[int]:
+    def last_matches(tokens: list[int]) -> list[int]:
         text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         return [text.rfind(string) for string in strings]
 
-    def test(tokens: list[int]) -> bool:
-        places = last_places(tokens[-window:])
-        return max(places) >= 0 and places != last_places(tokens[-window:-1])
+    def should_stop(tokens: list[int]) -> bool:
+        matches = last_matches(tokens[-window:])
+        return max(matches) >= 0 and matches != last_matches(tokens[-window:-1])
 
-    return test
+    return should_stop
 
 
 def unpad(
     input_ids: Any, attention_mask: Any
 ) -> tuple[torch.Tensor, torch.Tensor, list[list[int]]]:
-    """The ids, the mask as booleans, and each row's real tokens. Ids never mark padding."""
+    """The ids, the boolean mask, and each unpadded sequence. Only the mask marks padding."""
     ids = torch.as_tensor([] if input_ids is None else input_ids)
     mask = torch.ones_like(ids) if attention_mask is None else torch.as_tensor(attention_mask)
     if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or mask.shape != ids.shape:
         raise InputError(
-            "input_ids must be whole numbers of shape [rows, tokens], and attention_mask of the "
+            "input_ids must be integers of shape [batch, sequence], and attention_mask of the "
             f"same shape, but the shapes are {list(ids.shape)} and {list(mask.shape)}."
         )
     mask = mask.to(ids.device, torch.bool)
     return ids, mask, [row[keep].tolist() for row, keep in zip(ids, mask, strict=True)]
 
 
-def _refuse_unsupported(stored: Mapping[str, Any], samples: bool) -> None:
-    """For the settings of generation_config.json under which other tokens would be picked."""
+def _reject_unsupported(stored: Mapping[str, Any], samples: bool) -> None:
+    """Rejects unsupported settings in generation_config.json that would change the output."""
     neutral = {
-        name: row.neutral_values[0]
-        for name, row in unsupported.GENERATION.items()
-        if row.is_rejected
+        name: option.neutral_values[0]
+        for name, option in unsupported.GENERATION.items()
+        if option.is_rejected
         and name not in unsupported.OUTPUTS
         and (samples or name not in unsupported.SAMPLERS)
-        if row.is_active(stored.get(name))
+        if option.is_active(stored.get(name))
     }
     if neutral:
         flags = " ".join(f"--{name} {json.dumps(value)}" for name, value in neutral.items())
@@ -84,18 +84,18 @@ def _refuse_unsupported(stored: Mapping[str, Any], samples: bool) -> None:
 
 
 def resolve_options(
-    stored: Mapping[str, Any], given: Mapping[str, Any]
+    stored: Mapping[str, Any], kwargs: Mapping[str, Any]
 ) -> tuple[GenerateOptions, list[str]]:
-    """A call's options over the model's stored ones, and the notices that they call for."""
-    options = GenerateOptions(**given)
+    """Overlays a call's options on the model's generation config. Also returns any notices."""
+    options = GenerateOptions(**kwargs)
     notices = options.notices()
-    stored = {name: value for name, value in stored.items() if name not in given}
+    stored = {name: value for name, value in stored.items() if name not in kwargs}
     for name in stored.keys() & options.to_dict().keys():
         setattr(options, name, stored[name])
-    _refuse_unsupported(stored, samples=bool(options.do_sample) and options.temperature != 0)
-    if given.get("max_length") is not None and given.get("max_new_tokens") is None:
+    _reject_unsupported(stored, samples=bool(options.do_sample) and options.temperature != 0)
+    if kwargs.get("max_length") is not None and kwargs.get("max_new_tokens") is None:
         options.max_new_tokens = None
-    unused = [name for name in SAMPLING if given.get(name) and not options.do_sample]
+    unused = [name for name in SAMPLING if kwargs.get(name) and not options.do_sample]
     if unused and options.temperature != 0:
         notices.append(f"no effect from {', '.join(unused)}: do_sample is off.")
     return options, notices
@@ -108,7 +108,7 @@ def generate(
     options: GenerateOptions,
     streamer: Any,
     stop: StopCriterion | None,
-    pictures: Any = None,
+    images: Any = None,
 ) -> torch.Tensor:
     ids, _, prompts = unpad(input_ids, attention_mask)
     copies = options.num_return_sequences or 1
@@ -130,26 +130,27 @@ def generate(
     if options.repetition_penalty is not None:
         request["repetition_penalty"] = options.repetition_penalty
 
-    # Entering Python for each token also lets Ctrl-C through.
-    def on_token(row: int, token: int) -> bool:
+    # Calling into Python for each token also lets Ctrl-C interrupt generation.
+    def on_token(index: int, token: int) -> bool:
         if streamer:
             streamer.put(torch.tensor([token]))
-        prompts[row].append(token)  # The engine has its own copy.
-        return not (stop and stop(prompts[row]))
+        prompts[index].append(token)  # The engine has its own copy.
+        return not (stop and stop(prompts[index]))
 
     if streamer:
         if len(prompts) > 1:
             raise InputError("a streamer takes one prompt at a time.")
         streamer.put(ids.cpu())
-    rows = model.generate(distinct, json.dumps(request), on_token, pictures, copies)
+    completions = model.generate(distinct, json.dumps(request), on_token, images, copies)
     if streamer:
         streamer.end()
     pad = [*stops, 0][0] if options.pad_token_id is None else options.pad_token_id
-    width = max(map(len, rows))
-    return torch.cat([ids, ids.new_tensor([row + [pad] * (width - len(row)) for row in rows])], 1)
+    longest = max(map(len, completions))
+    padded = [tokens + [pad] * (longest - len(tokens)) for tokens in completions]
+    return torch.cat([ids, ids.new_tensor(padded)], 1)
 
 
 def generation_config_file(fields: Mapping[str, Any]) -> dict[str, bytes]:
-    # That key invites a loader to prefer config.json.
+    # That key makes transformers prefer config.json.
     kept = {name: value for name, value in fields.items() if name != "_from_model_config"}
     return {"generation_config.json": json.dumps(kept, indent=2).encode() + b"\n"}

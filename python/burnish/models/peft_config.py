@@ -1,4 +1,4 @@
-"""An adapter's settings, on their way to the engine, which checks every field."""
+"""PEFT's config classes, and their conversion to JSON for the engine, which validates them."""
 
 import json
 from collections.abc import Mapping
@@ -10,55 +10,55 @@ from burnish.hub import ModelSource, read_json
 from burnish.redaction import describe_type
 
 DEFAULTS = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0, "target_modules": None}
-# PEFT's variants that compute as the plain adapter does, and train in another way.
+# PEFT variants that have the same forward pass as the vanilla adapter, but train differently.
 _TRAINING_VARIANTS = ("velora_config", "monteclora_config", "rank_dropout", "module_dropout")
 
 
 class _PeftConfig(SimpleNamespace):
-    _GIVEN: ClassVar[dict[str, Any]]
+    _DEFAULTS: ClassVar[dict[str, Any]]
 
     def __init__(self, **fields: Any) -> None:
-        super().__init__(**self._GIVEN | fields)
+        super().__init__(**self._DEFAULTS | fields)
 
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))
 
 
 class LoraConfig(_PeftConfig):
-    """Takes the keywords of PEFT's LoraConfig, with its defaults, and needs no PEFT."""
+    """Takes the arguments of PEFT's LoraConfig, with the same defaults. PEFT is not required."""
 
-    _GIVEN: ClassVar[dict[str, Any]] = DEFAULTS
+    _DEFAULTS: ClassVar[dict[str, Any]] = DEFAULTS
 
 
 class LoKrConfig(_PeftConfig):
-    """Takes the keywords of PEFT's LoKrConfig."""
+    """Takes the arguments of PEFT's LoKrConfig."""
 
-    _GIVEN: ClassVar[dict[str, Any]] = {"peft_type": "LOKR"}
+    _DEFAULTS: ClassVar[dict[str, Any]] = {"peft_type": "LOKR"}
 
 
 class VeraConfig(_PeftConfig):
-    """Takes the keywords of PEFT's VeraConfig."""
+    """Takes the arguments of PEFT's VeraConfig."""
 
-    _GIVEN: ClassVar[dict[str, Any]] = {"peft_type": "VERA"}
+    _DEFAULTS: ClassVar[dict[str, Any]] = {"peft_type": "VERA"}
 
 
 class PrefixTuningConfig(_PeftConfig):
-    """Takes the keywords of PEFT's PrefixTuningConfig."""
+    """Takes the arguments of PEFT's PrefixTuningConfig."""
 
-    _GIVEN: ClassVar[dict[str, Any]] = {"peft_type": "PREFIX_TUNING"}
+    _DEFAULTS: ClassVar[dict[str, Any]] = {"peft_type": "PREFIX_TUNING"}
 
 
 def check_trainable(source: ModelSource) -> None:
     if source.adapter is None:
         return
-    place = source.adapter / "adapter_config.json"
-    fields = read_json(place)
+    path = source.adapter / "adapter_config.json"
+    fields = read_json(path)
     fixes = [f"remove {name}" for name in _TRAINING_VARIANTS if fields.get(name)]
     if str(fields.get("init_lora_weights")).lower() == "mica":
         fixes.append("change init_lora_weights from mica to true")
     if fixes:
         raise InputError(
-            f"{place} asks for a way of training that Burnish does not implement. To train it "
+            f"{path} uses a training variant that is not supported. To train it "
             f"further as a plain adapter, {' and '.join(fixes)}."
         )
 

@@ -1,4 +1,4 @@
-"""How much of a trained change a type keeps, and so what to save and serve it in."""
+"""Measures how much of a fine-tuning delta a dtype loses, to choose one to save and serve in."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,24 +11,25 @@ from burnish.hub import ModelSource, read_json
 from burnish.output.run_options import record_path
 
 MAX_CHANGE_LOST = 0.1
-# Where Burnish picks the type, noise counts against it too, since a wider file is never wrong.
+# With dtype "auto", rounding noise counts too, because saving in fp32 is always safe.
 MAX_RELATIVE_ERROR = 0.15
 
 
 class RoundingLoss(NamedTuple):
-    """The shares of a change that are gone, each up to 1."""
+    """How much of the fine-tuning delta is lost to rounding."""
 
-    in_weights: float  # tends to overstate, since the smallest changes go first and matter least
-    error: float  # the size of the whole rounding error, noise included, over that of the change
-    in_outputs: float | None = None  # where the models were run
+    in_weights: float  # the fraction lost; an overestimate, as the smallest deltas matter least
+    error: float  # the size of the rounding error, noise included, relative to the delta
+    in_outputs: float | None = None  # the fraction lost, measured on logits if the models were run
 
     @classmethod
-    def of_weights(cls, sums: engine.RoundingStats) -> "RoundingLoss | None":
+    def of_weights(cls, stats: engine.RoundingStats) -> "RoundingLoss | None":
         """None if nothing changed."""
-        if sums.change == 0:
+        if stats.delta_sq == 0:
             return None
         return cls(
-            min(abs(sums.error_dot_delta) / sums.change, 1), (sums.error / sums.change) ** 0.5
+            min(abs(stats.error_dot_delta) / stats.delta_sq, 1),
+            (stats.error_sq / stats.delta_sq) ** 0.5,
         )
 
     @property
@@ -37,7 +38,7 @@ class RoundingLoss(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        """The weights speak for what the text does not reach: the task itself, or a tower."""
+        """Checks the weights too, since the probe texts may miss the task or a vision tower."""
         return self.lost <= MAX_CHANGE_LOST and self.in_weights <= MAX_CHANGE_LOST
 
     @property
@@ -51,7 +52,7 @@ class RoundingLoss(NamedTuple):
 def sampled_loss(
     base: engine.StoredModel, trained: engine.StoredModel, dtype: str
 ) -> RoundingLoss | None:
-    """A loss that a sample of the weights shows to be too large, so that no model need be run."""
+    """The loss if a sample of the weights already shows it to be too large, else None."""
     loss = RoundingLoss.of_weights(engine.estimate_rounding(base, trained, dtype))
     return None if loss is None or loss.is_small else loss
 
@@ -76,7 +77,7 @@ def report_loss(kind: str, loss: RoundingLoss, fix: str = "") -> None:
 
 
 def serving_advice(dtype: str, estimate: Callable[[str], engine.RoundingStats] | None) -> str:
-    """For weights stored in `dtype`. `estimate` tells what a narrower type would do to them."""
+    """Advice for weights stored in `dtype`. `estimate` gives the effect of a lower precision."""
     if dtype != "float32":
         return f"in {dtype}, which transformers and vLLM read from config.json."
     advice = (
@@ -88,15 +89,15 @@ def serving_advice(dtype: str, estimate: Callable[[str], engine.RoundingStats] |
     if bf16.is_small:
         return f"in float32, or in bfloat16, which loses {bf16}."
     fp16 = RoundingLoss.of_weights(estimate("float16"))
-    # Weights beyond the range of float16 give no number.
+    # The result is NaN if any weight overflows float16.
     other = f", and float16 {fp16.lost:.1%}" if fp16 and fp16.lost < 1 else ""
     return f"{advice}: bfloat16 loses {bf16}{other}."
 
 
 def last_stage_loss(source: ModelSource, model: engine.StoredModel) -> RoundingLoss | None:
-    """For an adapter that was trained further: too large a loss of what its last run added.
+    """For an adapter that was trained further: the loss of its last run's delta, if too large.
 
-    DPO after SFT may be faint beside the whole change, which is all that the base shows.
+    The delta from DPO after SFT may be tiny compared with the total delta from the base model.
     """
     with suppress(ValueError, LookupError, TypeError, OSError):
         start = Path(read_json(record_path(source.adapter or source.folder))["model"]["name"])
@@ -108,13 +109,13 @@ def last_stage_loss(source: ModelSource, model: engine.StoredModel) -> RoundingL
 
 
 def recorded_base(folder: Path, model: engine.StoredModel) -> engine.StoredModel | None:
-    """What the run that wrote `folder` started from, if its weights are on this machine."""
+    """The base model of the run that wrote `folder`, if its weights are on this machine."""
     from huggingface_hub import try_to_load_from_cache
 
-    # The base only adds a figure to the report, so no flaw in it or in the record is an error.
+    # The base only adds a metric to the report, so a problem with it or the record is not an error.
     with suppress(ValueError, LookupError, TypeError, AttributeError, OSError):
-        facts = read_json(record_path(folder))
-        name, revision = facts["model"]["name"], facts["options"].get("model_revision")
+        record = read_json(record_path(folder))
+        name, revision = record["model"]["name"], record["options"].get("model_revision")
         if Path(name).is_absolute():
             return model.with_weights_of(engine.StoredModel(Path(name)))
         if isinstance(config := try_to_load_from_cache(name, "config.json", None, revision), str):

@@ -22,7 +22,7 @@ from burnish.tokenizer.files import (
 
 _CONFIGS = ("processor_config.json", "preprocessor_config.json")
 _PARTS = {"image_processor": _CONFIGS[1], "video_processor": "video_preprocessor_config.json"}
-_OWN_FILES = (_CONFIGS[0], *_PARTS.values(), "*.ttf")
+_PROCESSOR_FILES = (_CONFIGS[0], *_PARTS.values(), "*.ttf")
 _SIZE_ALIASES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _OPTIONS = ("processor_kwargs", "max_image_pixels", "allow_image_urls", "video_fps", "cache_vision")
 
@@ -41,7 +41,7 @@ def load_processor(source: ModelSource, options: Mapping[str, Any]) -> Any:
 
 
 def _read(source: ModelSource, options: Mapping[str, Any]) -> Any:
-    """The processor as transformers makes it."""
+    """Loads the processor with transformers, without restoring its tokenizer."""
     if (folder := source.folder_with(*_CONFIGS)) is None:
         raise InputError(f"{source.folder} has no {_CONFIGS[0]}. Copy the processor's files there.")
     versioned_tokenizer_files(folder)
@@ -54,24 +54,32 @@ def _read(source: ModelSource, options: Mapping[str, Any]) -> Any:
         processor = transformers.AutoProcessor.from_pretrained(
             folder, trust_remote_code=False, **options
         )
-        own = processor.image_processor
+        images = processor.image_processor
     except Exception as error:  # It may raise anything.
-        mend = " Run `pip install 'burnish[vision]'`." * isinstance(error, ImportError | ValueError)
-        raise InputError(f"the processor in {folder} cannot be loaded: {error}{mend}") from error
-    known = {*dir(processor), *dir(own), *own.valid_kwargs.__annotations__, "backend", "use_fast"}
-    if stray := options.keys() - known - {*dir(processor.tokenizer)}:
+        hint = " Run `pip install 'burnish[vision]'`." * isinstance(error, ImportError | ValueError)
+        raise InputError(f"the processor in {folder} cannot be loaded: {error}{hint}") from error
+    known = {
+        *dir(processor),
+        *dir(images),
+        *images.valid_kwargs.__annotations__,
+        "backend",
+        "use_fast",
+    }
+    if unknown := options.keys() - known - {*dir(processor.tokenizer)}:
         raise InputError(
-            f"the processor has no setting {min(stray)!r}. It has {', '.join(own.to_dict())}."
+            f"the processor has no setting {min(unknown)!r}. It has {', '.join(images.to_dict())}."
         )
     return processor
 
 
 def copy_processor_files(source: ModelSource) -> dict[str, bytes]:
-    """The processor's files as they are, without the tokenizer's."""
+    """The processor's files, without the tokenizer's."""
     folder = source.folder_with(*_CONFIGS)
-    files = {p.name: p.read_bytes() for name in _OWN_FILES if folder for p in folder.glob(name)}
+    files = {
+        p.name: p.read_bytes() for name in _PROCESSOR_FILES if folder for p in folder.glob(name)
+    }
     for name in [name for name in files if name.endswith(".json")]:
-        # A model's own code is not carried over.
+        # Remote code is not copied.
         update_json(
             files, name, {k: v for k, v in parse_json(files, name).items() if k != "auto_map"}
         )
@@ -79,49 +87,49 @@ def copy_processor_files(source: ModelSource) -> dict[str, bytes]:
 
 
 def _with_changes(stored: dict[str, Any], changed: dict[str, Any]) -> dict[str, Any]:
-    # On loading, the older keys override `size`.
+    # On loading, the legacy keys override `size`.
     size = changed.get("size") or {}
-    older = {old: size[new] for old, new in _SIZE_ALIASES.items() if old in stored and new in size}
-    return stored | changed | older
+    legacy = {old: size[new] for old, new in _SIZE_ALIASES.items() if old in stored and new in size}
+    return stored | changed | legacy
 
 
 def processor_files(processor: Any, source: ModelSource) -> Files:
-    """The source's files with this processor's settings, in the layout that they came in."""
+    """The source's files, updated with this processor's settings, in their original layout."""
     try:
-        plain = _read(source, {})
+        default = _read(source, {})
     except InputError:
-        plain = None
-    if type(plain) is not type(processor):
+        default = None
+    if type(default) is not type(processor):
         saved = pretrained_files(processor)
-        return {name: saved[name] for name in saved if any(map(Path(name).match, _OWN_FILES))}
+        return {name: saved[name] for name in saved if any(map(Path(name).match, _PROCESSOR_FILES))}
     files = copy_processor_files(source)
-    before, after = (json.loads(own.to_json_string()) for own in (plain, processor))
-    whole, changed = parse_json(files, _CONFIGS[0]), changed_keys(before, after)
+    before, after = (json.loads(p.to_json_string()) for p in (default, processor))
+    config, changed = parse_json(files, _CONFIGS[0]), changed_keys(before, after)
     for part, name in _PARTS.items():
-        own = changed_keys(before.get(part) or {}, after.get(part) or {})
-        if isinstance(whole.get(part), dict):
-            whole[part] = _with_changes(whole[part], own)
+        part_config = changed_keys(before.get(part) or {}, after.get(part) or {})
+        if isinstance(config.get(part), dict):
+            config[part] = _with_changes(config[part], part_config)
         elif name in files:
-            update_json(files, name, _with_changes(parse_json(files, name), own))
+            update_json(files, name, _with_changes(parse_json(files, name), part_config))
         elif after.get(part) and changed.keys() & _PARTS.keys():
-            update_json(files, name, after[part])  # It would otherwise take the images' settings.
-    update_json(files, _CONFIGS[0], whole | {k: v for k, v in changed.items() if k not in _PARTS})
+            update_json(files, name, after[part])  # Else it inherits the image settings.
+    update_json(files, _CONFIGS[0], config | {k: v for k, v in changed.items() if k not in _PARTS})
     return files
 
 
-def is_processor(given: Any) -> bool:
-    return hasattr(given, "image_processor") and hasattr(given, "tokenizer")
+def is_processor(candidate: Any) -> bool:
+    return hasattr(candidate, "image_processor") and hasattr(candidate, "tokenizer")
 
 
-def tokenizer_of(given: Any) -> Any:
-    """A processor's tokenizer, with its chat template. Anything else is handed back."""
-    if is_processor(given) and given.chat_template:
-        given.tokenizer.chat_template = given.chat_template
-    return given.tokenizer if is_processor(given) else given
+def tokenizer_of(candidate: Any) -> Any:
+    """A processor's tokenizer, with its chat template. Anything else is returned as is."""
+    if is_processor(candidate) and candidate.chat_template:
+        candidate.tokenizer.chat_template = candidate.chat_template
+    return candidate.tokenizer if is_processor(candidate) else candidate
 
 
 def vision_info(source: ModelSource) -> dict[str, Any] | None:
-    """None for a model of text, or of a family that is not known."""
+    """None for a text-only model, or an unsupported family."""
     from burnish._native import engine
 
     with suppress(InputError):
@@ -132,23 +140,25 @@ def vision_info(source: ModelSource) -> dict[str, Any] | None:
 
 
 def make_vision_processor(
-    source: ModelSource, args: Any, given: Any = None
+    source: ModelSource, args: Any, candidate: Any = None
 ) -> VisionProcessor | None:
-    """`given` may be the caller's processor."""
+    """`candidate` is the caller's processing_class, which may be a processor."""
     if (vision := vision_info(source)) is None:
-        if idle := args.changed(*_OPTIONS):
-            note(f"no effect from {', '.join(idle)}: the model reads only text.")
+        if ignored := args.changed(*_OPTIONS):
+            note(f"no effect from {', '.join(ignored)}: the model is text-only.")
         return None
     if args.max_image_pixels < 1 or not args.video_fps > 0:
         raise InputError("max_image_pixels and video_fps must be more than 0.")
-    if is_processor(given) and args.processor_kwargs:
+    if is_processor(candidate) and args.processor_kwargs:
         raise InputError(
             "there is both a processor and processor_kwargs. Set the processor itself."
         )
-    if not is_processor(given) and not args.processor_kwargs:
+    if not is_processor(candidate) and not args.processor_kwargs:
         return VisionProcessor(
             lambda: load_processor(source, {}), lambda: copy_processor_files(source), vision, args
         )
-    processor = given if is_processor(given) else load_processor(source, args.processor_kwargs)
+    processor = (
+        candidate if is_processor(candidate) else load_processor(source, args.processor_kwargs)
+    )
     files = processor_files(processor, source)
     return VisionProcessor(lambda: processor, lambda: files, vision, args)

@@ -1,4 +1,4 @@
-"""Saves a loaded model in a type that keeps what it has learnt."""
+"""Saves a loaded model in a dtype that preserves what training changed."""
 
 import tempfile
 from collections.abc import Callable, Mapping
@@ -40,36 +40,36 @@ def rounding_loss(
     from tokenizers import Tokenizer  # transformers would take seconds to import.
 
     texts = None
-    # The run may have had another tokenizer because this one is missing or damaged.
+    # This tokenizer may be missing or corrupt, in which case the run used another.
     with suppress(Exception):  # The tokenizers library raises bare Exceptions.
         tokenizer = Tokenizer.from_file(
             str((source.folder_with(TOKENIZER_FILE) or source.folder) / TOKENIZER_FILE)
         )
         tokenizer.no_padding()
         texts = [tokenizer.encode(text).ids for text in drift.PROBE_TEXTS]
-    rows = drift.default_sequences(source, texts)
-    return drift.DriftCheck(trained, base, rows, device).measure(saved)[1]
+    sequences = drift.default_sequences(source, texts)
+    return drift.DriftCheck(trained, base, sequences, device).measure(saved)[1]
 
 
 def adapter_loss(
-    native: engine.Model, source: ModelSource, output: SaveTarget
+    native: engine.Model, source: ModelSource, target: SaveTarget
 ) -> RoundingLoss | None:
-    """Of the adapter in `output`, beside an exact copy."""
+    """Compares the adapter saved in `target` with an fp32 copy."""
     with tempfile.TemporaryDirectory() as exact:
-        output._replace(folder=Path(exact)).write(native, "float32")
-        if not is_reporting(native):
+        target._replace(folder=Path(exact)).write(native, "float32")
+        if not should_report(native):
             return None
         trained = engine.StoredModel(source.folder, Path(exact), check_base=False)
-        saved = engine.StoredModel(source.folder, output.folder, check_base=False)
+        saved = engine.StoredModel(source.folder, target.folder, check_base=False)
         return rounding_loss(source, trained.without_adapter(), trained, saved, native.device)
 
 
-def is_reporting(native: engine.Model) -> bool:
+def should_report(native: engine.Model) -> bool:
     return job.is_main_process or not engine.is_distributed(native)
 
 
 class ModelSaver:
-    """Knows the files that a model was read from, against which its change is measured."""
+    """Tracks the files that a model was loaded from, to measure its delta against them."""
 
     def __init__(
         self,
@@ -83,20 +83,20 @@ class ModelSaver:
         self._files = {} if source.scratch_config else weight_files(source.folder)
         self._result: tuple[ModelSource, dict[str, int]] | None = None  # of the last run
         self._is_trained, self._loaded_dtype = False, native.dtype
-        self._dtype = native.dtype  # to try first: one that holds every bit, or a trainer's option
+        self._dtype = native.dtype  # tried first: a lossless one, or the trainer's option
         is_exact = (
             exact or source.scratch_config or native.quantization or native.dtype == "float32"
         )
         self._may_be_rounded = not is_exact
 
     def _open_base(self) -> engine.StoredModel | None:
-        """None for new weights, and once the files have been replaced."""
+        """None for a randomly initialized model, or if the files have been overwritten."""
         folder = self._source.folder
-        is_there = self._files and weight_files(folder) == self._files
-        return engine.StoredModel(folder) if is_there else None
+        is_unchanged = self._files and weight_files(folder) == self._files
+        return engine.StoredModel(folder) if is_unchanged else None
 
-    def _unrounded(self, native: engine.Model, device: str) -> engine.Model:
-        """Reads the model again if loading it in 16 bits dropped part of the stored weights."""
+    def _reload_if_rounded(self, native: engine.Model, device: str) -> engine.Model:
+        """Reloads the model with master weights if loading it in 16 bits lost precision."""
         base = self._open_base() if self._may_be_rounded and not native.has_adapter else None
         if base is None or base.dtype == self._loaded_dtype:
             return native
@@ -106,17 +106,17 @@ class ModelSaver:
         return native
 
     def before_modifying(self, native: engine.Model, exact: bool = True) -> engine.Model:
-        """The model to train or resize, so that an earlier fine-tune is not rounded away."""
-        native = self._unrounded(native, native.device) if exact else native
+        """Call before training or resizing, so that an earlier fine-tune is not rounded away."""
+        native = self._reload_if_rounded(native, native.device) if exact else native
         self._may_be_rounded = False
         return native
 
     def set_result(self, source: ModelSource) -> None:
-        """The folder that holds the trained weights, from which any later run starts."""
+        """Records the folder with the trained weights, from which any later run starts."""
         self._result = source, weight_files(source.folder)
 
     def before_training(self, native: engine.Model, dtype: str | None) -> None:
-        # A faint second run, such as DPO after SFT, would be hidden by the first run's change.
+        # Measure from the last run's result, whose larger delta would hide that of DPO after SFT.
         if self._result and not native.has_adapter:
             self._source, self._files = self._result
         self._is_trained, self._dtype = True, dtype or "auto"
@@ -124,8 +124,8 @@ class ModelSaver:
             note("no effect from dtype: an adapter is saved in float32.")
 
     def dtype(self, native: engine.Model, auto: bool = False) -> str:
-        """The type to try first."""
-        if native.has_adapter:  # PiSSA's or DoRA's change is small beside the adapter's tensors.
+        """The dtype to try first."""
+        if native.has_adapter:  # With PiSSA or DoRA, the delta is small relative to the tensors.
             return "float32"
         if not auto and self._dtype != "auto":
             return self._dtype
@@ -135,60 +135,60 @@ class ModelSaver:
         )
 
     def save(
-        self, native: engine.Model, source: ModelSource, output: SaveTarget, dtype: str | None
+        self, native: engine.Model, source: ModelSource, target: SaveTarget, dtype: str | None
     ) -> None:
-        """A `dtype` other than `auto` is used whatever it loses. `source` is an adapter's base."""
-        native = self._unrounded(native, "cpu")
+        """An explicit `dtype` is used even if it is lossy. `source` is an adapter's base model."""
+        native = self._reload_if_rounded(native, "cpu")
         if dtype is None or dtype == "auto":
             first = self.dtype(native, dtype == "auto")
-            output.write(native, first)
+            target.write(native, first)
             if self._is_trained:
-                self.finish(native, output, first, dtype == "auto")
+                self.finish(native, target, first, dtype == "auto")
             return
-        output.write(native, dtype)
+        target.write(native, dtype)
         if dtype != "float32" and not source.scratch_config:
-            self._report_loss(native, source, output, dtype)
+            self._report_loss(native, source, target, dtype)
         if self._is_trained:
-            self._advise(native, output.folder, dtype)
+            self._print_serving_advice(native, target.folder, dtype)
 
     def finish(
-        self, native: engine.Model, output: SaveTarget, dtype: str, auto: bool = False
+        self, native: engine.Model, target: SaveTarget, dtype: str, auto: bool = False
     ) -> None:
-        """Widens a trained model that has been written in `dtype`, if that lost too much."""
+        """Saves again in fp32 if the trained model, already written in `dtype`, lost too much."""
         if dtype != "float32" and not self._source.scratch_config:
             base = self._open_base()
             loss = None
             if base and not engine.is_distributed(native):
                 loss = precision.sampled_loss(base, base.with_weights_of(native), dtype)
             if base and not loss:
-                loss = self._loss(native, base, output.folder, dtype)
+                loss = self._loss(native, base, target.folder, dtype)
             is_auto = auto or self._dtype == "auto"
             if base is None or (loss and not (loss.is_negligible if is_auto else loss.is_small)):
-                output.write(native, "float32")
+                target.write(native, "float32")
                 precision.note_fp32_fallback(
                     dtype, loss, f"`burnish export --dtype {dtype}` rounds them."
                 )
                 dtype = "float32"
             elif loss:
                 precision.report_loss(dtype, loss)
-        self._advise(native, output.folder, dtype)
+        self._print_serving_advice(native, target.folder, dtype)
 
     def _loss(
         self, native: engine.Model, base: engine.StoredModel, folder: Path, dtype: str
     ) -> RoundingLoss | None:
         trained = base.with_weights_of(native)
-        if engine.is_distributed(native):  # One rank may lack the room to run the whole model.
+        if engine.is_distributed(native):  # The whole model may not fit on one rank.
             return RoundingLoss.of_weights(engine.estimate_rounding(base, trained, dtype, native))
         saved = base.with_weights_of(engine.StoredModel(folder))
         return rounding_loss(self._source, base, trained, saved, native.device)
 
     def _report_loss(
-        self, native: engine.Model, source: ModelSource, output: SaveTarget, dtype: str
+        self, native: engine.Model, source: ModelSource, target: SaveTarget, dtype: str
     ) -> None:
         if native.has_adapter:
             try:
-                loss = adapter_loss(native, source, output)
-            except InputError:  # A prefix has no folded weights to compare.
+                loss = adapter_loss(native, source, target)
+            except InputError:  # Prefix tuning has no merged weights to compare.
                 return
         else:
             base = self._open_base()
@@ -197,14 +197,14 @@ class ModelSaver:
                     return
                 base = precision.recorded_base(self._source.folder, base)
             if base is None:
-                note(f"what {dtype} loses of a fine-tune cannot be measured without its base.")
+                note(f"the rounding loss in {dtype} cannot be measured without the base model.")
                 return
-            loss = self._loss(native, base, output.folder, dtype)
+            loss = self._loss(native, base, target.folder, dtype)
         if loss:
             precision.report_loss(dtype, loss, "Leave out dtype to keep it.")
 
-    def _advise(self, native: engine.Model, folder: Path, dtype: str) -> None:
-        if not is_reporting(native):
+    def _print_serving_advice(self, native: engine.Model, folder: Path, dtype: str) -> None:
+        if not should_report(native):
             return
         if native.has_adapter:
             info(
@@ -213,7 +213,7 @@ class ModelSaver:
             return
         saved, base = engine.StoredModel(folder), self._open_base()
         if saved.rounding[0]:
-            info("serve: through `burnish export`, which quantises the model as it was trained.")
+            info("serve: through `burnish export`, which quantizes the model as it was trained.")
             return
         estimate = (
             partial(engine.estimate_rounding, base, base.with_weights_of(saved)) if base else None

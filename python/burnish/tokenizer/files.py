@@ -1,4 +1,4 @@
-"""A tokenizer's files: as they came, with only the edits that changes to the tokenizer call for.
+"""Reads a tokenizer's files, and writes them back with only the edits that are needed.
 
 transformers 5's own `save_pretrained` writes classes and keys that transformers 4 cannot load.
 """
@@ -22,7 +22,7 @@ PROCESSOR_TEMPLATE = "chat_template.json"
 NAMED_TEMPLATES = "additional_chat_templates"
 VOCAB_FILES = (TOKENIZER_FILE, "tokenizer.model", "vocab.json", "vocab.txt")
 STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
-GENERIC_CLASS = "PreTrainedTokenizerFast"  # the name that transformers 4 and 5 both know
+GENERIC_CLASS = "PreTrainedTokenizerFast"  # known to both transformers 4 and 5
 
 _SPECIAL_MAP, _ADDED = "special_tokens_map.json", "added_tokens.json"
 _FILES = (
@@ -40,7 +40,7 @@ _MODEL_FLAGS = ("dropout", "unk_token", "fuse_unk", "byte_fallback", "ignore_mer
 
 
 def parse_json(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
-    """The object in one of the files, which is empty if there is no such file."""
+    """The object in one of the files, or {} if there is no such file."""
     try:
         return dict(json.loads(files.get(name, b"{}")))
     except (ValueError, TypeError, RecursionError) as error:
@@ -56,20 +56,20 @@ def update_json(files: Files, name: str, content: Mapping[str, Any]) -> None:
 
 
 def versioned_tokenizer_files(folder: Path) -> list[str]:
-    """The versioned tokenizer files. transformers would follow their names anywhere."""
-    given = read_json(folder / TOKENIZER_CONFIG_FILE).get("fast_tokenizer_files") or []
-    names = list(map(str, given if isinstance(given, list | dict) else [given]))
+    """Lists fast_tokenizer_files. Rejects paths outside the folder, which transformers follows."""
+    listed = read_json(folder / TOKENIZER_CONFIG_FILE).get("fast_tokenizer_files") or []
+    names = list(map(str, listed if isinstance(listed, list | dict) else [listed]))
     for name in names:
         if Path(name).name != name:
             raise InputError(
-                f"{folder / TOKENIZER_CONFIG_FILE}: fast_tokenizer_files names {name!r}, which is not in this "
-                "folder. Copy the file here, and give only its name."
+                f"{folder / TOKENIZER_CONFIG_FILE}: fast_tokenizer_files names {name!r}, which is "
+                "not in this folder. Copy the file here, and give only its name."
             )
     return names
 
 
 def read_tokenizer_files(folder: Path) -> Files:
-    """The tokenizer's files in a folder, without references to files that are not carried over."""
+    """Reads the tokenizer's files, and drops references to files that are not copied."""
     paths = {str(p.relative_to(folder)): p for name in _FILES for p in sorted(folder.glob(name))}
     config = read_json(folder / TOKENIZER_CONFIG_FILE)
     if versions := versioned_tokenizer_files(folder):
@@ -81,11 +81,11 @@ def read_tokenizer_files(folder: Path) -> Files:
         files = {name: path.read_bytes() for name, path in paths.items()}
     except OSError as error:
         raise InputError(f"the tokenizer in {folder} cannot be read: {error}") from error
-    own_code = str(config.pop("auto_map", ""))
-    if f".{config.get('tokenizer_class')}" in own_code:
+    auto_map = str(config.pop("auto_map", ""))
+    if f".{config.get('tokenizer_class')}" in auto_map:
         config["tokenizer_class"] = GENERIC_CLASS
     update_json(files, TOKENIZER_CONFIG_FILE, config)
-    # Training reads the Jinja file first, and a processor reads it last.
+    # Training prefers the Jinja file, but a processor prefers the JSON one, so they must agree.
     legacy = str(parse_json(files, PROCESSOR_TEMPLATE).get("chat_template"))
     if CHAT_TEMPLATE_FILE in files and legacy != files[CHAT_TEMPLATE_FILE].decode(errors="replace"):
         files.pop(PROCESSOR_TEMPLATE, None)
@@ -93,7 +93,7 @@ def read_tokenizer_files(folder: Path) -> Files:
 
 
 def named_templates(templates: Any) -> dict[str, str]:
-    """Chat templates in any of transformers' forms."""
+    """Converts any of transformers' chat template formats to a dict by name."""
     if isinstance(templates, list):
         templates = {str(t.get("name")): t.get("template") for t in templates if type(t) is dict}
     named = templates if isinstance(templates, dict) else {"default": templates}
@@ -109,17 +109,19 @@ def chat_templates(files: Mapping[str, bytes], has_vision: bool) -> dict[str, st
         for name, content in files.items()
         if name.endswith(".jinja")
     }
-    # A processor's template is the one that knows images.
-    own = has_vision and CHAT_TEMPLATE_FILE not in files and parse_json(files, PROCESSOR_TEMPLATE)
+    # Only the processor's template handles images.
+    processor_config = (
+        has_vision and CHAT_TEMPLATE_FILE not in files and parse_json(files, PROCESSOR_TEMPLATE)
+    )
     return (
-        named_templates(own and own.get("chat_template"))
+        named_templates(processor_config and processor_config.get("chat_template"))
         or found
         or named_templates(parse_json(files, TOKENIZER_CONFIG_FILE).get("chat_template"))
     )
 
 
 def with_templates(files: Mapping[str, bytes], templates: Mapping[str, str]) -> Files:
-    """With these templates in place of any others, which some loaders would prefer."""
+    """Replaces all chat templates, including those in files that some loaders would prefer."""
     kept = {n: c for n, c in files.items() if n != PROCESSOR_TEMPLATE and not n.endswith(".jinja")}
     config = parse_json(kept, TOKENIZER_CONFIG_FILE)
     config.pop("chat_template", None)
@@ -134,7 +136,7 @@ def with_templates(files: Mapping[str, bytes], templates: Mapping[str, str]) -> 
 
 
 def with_class(files: Mapping[str, bytes], name: str) -> Files:
-    """For a folder whose config.json, if it has one, would not lead to the tokenizer's class."""
+    """Sets tokenizer_class if it is unset, for a folder whose config.json does not imply it."""
     files, config = dict(files), parse_json(files, TOKENIZER_CONFIG_FILE)
     update_json(
         files,
@@ -145,20 +147,20 @@ def with_class(files: Mapping[str, bytes], name: str) -> Files:
 
 
 def pipeline_stages(backend: Any) -> dict[str, Any]:
-    """As in tokenizer.json. A stage that is written in Python is given as NotImplemented."""
+    """The stages as in tokenizer.json. One written in Python is given as NotImplemented."""
 
-    def described(stage: Any) -> Any:
+    def serialized(stage: Any) -> Any:
         try:
             return None if stage is None else json.loads(stage.__getstate__())
         except Exception:  # The tokenizers library raises bare Exceptions.
             return NotImplemented
 
-    return {name: described(getattr(backend, name)) for name in STAGES}
+    return {name: serialized(getattr(backend, name)) for name in STAGES}
 
 
 @dataclass
 class TokenizerState:
-    """All that a tokenizer's files say of it, but for its model's vocabulary."""
+    """Everything that a tokenizer's files record, except the vocabulary itself."""
 
     model: tuple[Any, ...] = ()
     stages: dict[str, Any] = field(default_factory=dict)
@@ -188,7 +190,7 @@ def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[st
 
 
 def special_affixes(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The ids that a tokenizer puts before a text and after it, such as BOS."""
+    """The special token ids that the tokenizer adds before and after a text, such as BOS."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
     ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
     start = added.index(0) if 0 in added else len(ids)
@@ -196,7 +198,7 @@ def special_affixes(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 
 def _with_special(stored: dict[str, Any], special: Mapping[str, Any]) -> dict[str, Any]:
-    """In transformers 4's keys, which 5 reads too, unless the file already has 5's."""
+    """Uses transformers 4's keys, which 5 also reads, unless the file already has 5's."""
     stored, extra = stored | dict(special), stored.get("extra_special_tokens") or {}
     if isinstance(extra, list):
         if "additional_special_tokens" in special:
@@ -207,13 +209,13 @@ def _with_special(stored: dict[str, Any], special: Mapping[str, Any]) -> dict[st
     return stored
 
 
-def _whole_backend(tokenizer: Any) -> bytes:
-    tokenizer("")  # clears any padding and truncation left in the back end
+def _serialize_backend(tokenizer: Any) -> bytes:
+    tokenizer("")  # clears any padding and truncation left in the backend
     return str(tokenizer.backend_tokenizer.to_str(pretty=True)).encode()
 
 
 def updated_files(stored: Mapping[str, bytes], before: TokenizerState, tokenizer: Any) -> Files:
-    """`stored` are the files of the tokenizer as it was `before`, or none."""
+    """Updates `stored`, the files that match the state `before`. It may be empty."""
     after = TokenizerState.of(tokenizer)
     if NotImplemented in after.stages.values():
         raise InputError("the tokenizer has a stage written in Python, which cannot be saved.")
@@ -224,7 +226,7 @@ def updated_files(stored: Mapping[str, bytes], before: TokenizerState, tokenizer
         before.settings, after.settings
     )
     if TOKENIZER_FILE not in files:
-        files[TOKENIZER_FILE] = _whole_backend(tokenizer)
+        files[TOKENIZER_FILE] = _serialize_backend(tokenizer)
     elif stages or after.added != before.added:
         added = [{"id": i, **token} for i, token in after.added.items()]
         update_json(

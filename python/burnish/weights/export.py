@@ -1,4 +1,4 @@
-"""Writes a model for serving, reads it back, and reports how far it drifts."""
+"""Exports a model for serving, reads it back, and reports its drift."""
 
 import json
 import math
@@ -22,17 +22,20 @@ from burnish.models.drift import Sequences
 from burnish.models.generation import generation_config_file, stop_tokens
 from burnish.models.processor import copy_processor_files
 from burnish.output.run_options import eval_options_for_export
-from burnish.tokenizer.auto import VOCAB_FILES, configure_tokenizer, load_tokenizer, tokenizer_files
-from burnish.weights.common import model_card, open_stored, result_folder, yaml_block
+from burnish.tokenizer.auto import load_tokenizer, tokenizer_files
+from burnish.tokenizer.customize import configure_tokenizer
+from burnish.tokenizer.files import VOCAB_FILES
+from burnish.weights.folders import open_stored, result_folder
+from burnish.weights.model_card import model_card, yaml_block
 
 
 class Writer(Protocol):
-    """Refuses what it cannot write when it is made."""
+    """The constructor rejects a model that the format cannot represent."""
 
     settings: dict[str, Any]
 
-    def write(self, destination: engine.OutputFolder) -> tuple[Path, engine.StoredModel]:
-        """The folder that it wrote in, and the model as read back from there."""
+    def write(self, output: engine.OutputFolder) -> tuple[Path, engine.StoredModel]:
+        """Returns the staging folder, and the model as read back from it."""
 
 
 class SafetensorsWriter:
@@ -41,20 +44,20 @@ class SafetensorsWriter:
     ) -> None:
         self.files = files
         self.shard_bytes = engine.parse_size("max_shard_size", args.max_shard_size)
-        code = "int4" if args.quantization == "gptq" else args.quantization
-        options = {"dtype": dtype, "code": code, "group_size": args.group_size}
+        quantization = "int4" if args.quantization == "gptq" else args.quantization
+        options = {"dtype": dtype, "code": quantization, "group_size": args.group_size}
         self.plan = engine.Export(model, json.dumps(options))
         self.settings: dict[str, Any] = {"quantization": args.quantization, "dtype": dtype}
         if self.plan.group_size:
             self.settings["group_size"] = self.plan.group_size
 
-    def write(self, destination: engine.OutputFolder) -> tuple[Path, engine.StoredModel]:
+    def write(self, output: engine.OutputFolder) -> tuple[Path, engine.StoredModel]:
         with progress_bar("writing") as progress:
-            folder = self.plan.write(destination, self.files, self.shard_bytes, progress)
+            folder = self.plan.write(output, self.files, self.shard_bytes, progress)
         return folder, engine.StoredModel(folder)
 
 
-def served_tokenizer(source: ModelSource, args: ExportCommand) -> tuple[Any, dict[str, bytes]]:
+def export_tokenizer(source: ModelSource, args: ExportCommand) -> tuple[Any, dict[str, bytes]]:
     """The tokenizer, if there is one, and its files."""
     changed = args.chat_template_path or args.eos_token
     if source.folder_with(*VOCAB_FILES) is None and not changed and args.format == "hf":
@@ -65,61 +68,67 @@ def served_tokenizer(source: ModelSource, args: ExportCommand) -> tuple[Any, dic
     return tokenizer, tokenizer_files(tokenizer) | copy_processor_files(source)
 
 
-def sample_rows(
+def sample_sequences(
     source: ModelSource, args: ExportCommand, tokenizer: Any
 ) -> tuple[Sequences, Sequences]:
-    """The rows to calibrate on, and others to compare the models on."""
-    limits = engine.model_info(json.dumps(source.config))
-    wanted = args.num_calibration_samples * (args.quantization == "gptq")
+    """Returns sequences for GPTQ calibration, and others for the drift check."""
+    model_info = engine.model_info(json.dumps(source.config))
+    num_calibration = args.num_calibration_samples * (args.quantization == "gptq")
     calibration: Sequences = []
-    held: Sequences = []
+    eval_sequences: Sequences = []
 
     def first(examples: Any, count: int) -> Sequences:
-        return [row["input_ids"] for row in examples.dataset.first_documents(count)]
+        return [sequence["input_ids"] for sequence in examples.dataset.first_documents(count)]
 
-    names_held_out = args.eval_dataset_name or args.eval_datasets
-    if args.dataset_name or args.datasets or names_held_out:
+    has_eval_data = args.eval_dataset_name or args.eval_datasets
+    if args.dataset_name or args.datasets or has_eval_data:
         cache = open_cache(args)
-        preparer = SftDataBuilder(lazy_tokenizer(source, args, cache), args, cache)
-        held_out = preparer.eval_sets(eval_source(args, False)) if names_held_out else {}
+        builder = SftDataBuilder(lazy_tokenizer(source, args, cache), args, cache)
+        eval_sets = builder.eval_sets(eval_source(args, False)) if has_eval_data else {}
         if args.dataset_name or args.datasets:
-            train, split = preparer.training(training_source(args))
-            held_out = held_out or split
-            # A file may be sorted, so its first rows alone may be unlike the rest.
+            train, split = builder.training(training_source(args))
+            eval_sets = eval_sets or split
+            # Sample at random, because a file may be sorted.
             count = train.dataset.document_count
-            picks = min(16 * args.num_calibration_samples, count)
-            drawn = random.Random(args.seed).sample(range(count), picks)
-            rows = list(map(train.dataset.tokens_of, drawn))
-            calibration, held = rows[:wanted], rows[wanted:]
-        if held_out:
-            held = [row for data in held_out.values() for row in first(data, args.check_tokens)]
-    held = held or drift.default_sequences(
+            num_samples = min(16 * args.num_calibration_samples, count)
+            indices = random.Random(args.seed).sample(range(count), num_samples)
+            sequences = list(map(train.dataset.tokens_of, indices))
+            calibration, eval_sequences = sequences[:num_calibration], sequences[num_calibration:]
+        if eval_sets:
+            eval_sequences = [
+                sequence
+                for data in eval_sets.values()
+                for sequence in first(data, args.check_tokens)
+            ]
+    eval_sequences = eval_sequences or drift.default_sequences(
         source, tokenizer and tokenizer(list(drift.PROBE_TEXTS))["input_ids"]
     )
-    longest = limits["max_positions"]
-    held = drift.first_tokens([row[:longest] for row in held], args.check_tokens)
-    return [row[:longest] for row in calibration], held
+    longest = model_info["max_positions"]
+    eval_sequences = drift.first_tokens(
+        [sequence[:longest] for sequence in eval_sequences], args.check_tokens
+    )
+    return [sequence[:longest] for sequence in calibration], eval_sequences
 
 
 def trained_quantization(model: engine.StoredModel) -> tuple[str, int] | None:
-    """The `quantization` and `group_size` that quantisation-aware training prepared it for."""
+    """The `quantization` and `group_size` that QAT prepared the model for."""
     bits, group, activations = model.rounding
     return ("w8a8" if activations else f"int{bits}", group) if bits else None
 
 
-def follow_qat(model: engine.StoredModel, args: ExportCommand) -> None:
-    """Makes the quantisation that the model was trained with the default."""
+def apply_qat_defaults(model: engine.StoredModel, args: ExportCommand) -> None:
+    """Defaults the export's quantization to the one that the model was trained with."""
     if (trained := trained_quantization(model)) is None:
         return
-    code, group = trained
+    quantization, group = trained
     if args.format == "hf" and args.quantization is None and not args.keeps_floats:
-        args.quantization = code
-    if args.quantization == code:
+        args.quantization = quantization
+    if args.quantization == quantization:
         args.group_size = args.group_size or group or None
     if (args.quantization, args.group_size or 0) != trained:
         warn(
-            f"the model was trained for quantization {code}{f', group_size {group}' * bool(group)}"
-            ". Only that export computes what was trained."
+            f"the model was trained for quantization {quantization}"
+            f"{f', group_size {group}' * bool(group)}. Only that export computes what was trained."
         )
 
 
@@ -127,11 +136,11 @@ def make_check(
     source: ModelSource,
     model: engine.StoredModel,
     args: ExportCommand,
-    rows: Sequences,
+    sequences: Sequences,
     device: str,
 ) -> drift.DriftCheck:
     is_qat = trained_quantization(model) is not None
-    if is_qat and args.quantization:  # Rounding that the model was trained with is no loss.
+    if is_qat and args.quantization:  # After QAT, quantizing is not a loss.
         base = None
     else:
         base = (
@@ -139,7 +148,7 @@ def make_check(
             if source.adapter
             else precision.recorded_base(source.folder, model)
         )
-    return drift.DriftCheck(model, base, rows, device, not (is_qat or args.original_base))
+    return drift.DriftCheck(model, base, sequences, device, not (is_qat or args.original_base))
 
 
 def serving_advice(settings: dict[str, Any], check: drift.DriftCheck) -> str:
@@ -164,17 +173,17 @@ def run(args: ExportCommand) -> dict[str, Any]:
     source = ModelSource.find(str(args.model_name_or_path), args.model_revision, weights=True)
     model = open_stored(source, args)
     note(*model.notices)
-    follow_qat(model, args)
-    with result_folder(args, model.files, args.format == "gguf") as destination:
-        tokenizer, files = served_tokenizer(source, args)
+    apply_qat_defaults(model, args)
+    with result_folder(args, model.files, args.format == "gguf") as output:
+        tokenizer, files = export_tokenizer(source, args)
         generation = source.generation_config
         stops = stop_tokens(
             generation.get("eos_token_id"), getattr(tokenizer, "eos_token_id", None)
         )
-        if beyond := [i for i in stops if i >= model.vocab_size]:
+        if out_of_range := [i for i in stops if i >= model.vocab_size]:
             warn(
-                f"the model has no row for the stop token {beyond[0]}, so it can never write it. "
-                "If it should, name another with eos_token."
+                f"the model has no embedding for the stop token {out_of_range[0]}, so it cannot "
+                "generate it. If it should, name another with eos_token."
             )
         if args.format != "gguf":
             files |= generation_config_file(generation | ({"eos_token_id": stops} if stops else {}))
@@ -185,69 +194,73 @@ def run(args: ExportCommand) -> dict[str, Any]:
                 return SafetensorsWriter(model, args, files, dtype)
             from burnish.weights.gguf_writer import GgufWriter
 
-            kind = args.quantization or dtype
+            ggml_type = args.quantization or dtype
             return GgufWriter(
-                model, printable(Path(str(args.output_dir)).resolve().name), kind, tokenizer, stops
+                model,
+                printable(Path(str(args.output_dir)).resolve().name),
+                ggml_type,
+                tokenizer,
+                stops,
             )
 
         def write_and_measure(
             writer: Writer,
         ) -> tuple[Path, dict[str, float], precision.RoundingLoss | None]:
-            folder, written = writer.write(destination)
+            folder, written = writer.write(output)
             return folder, *check.measure(written)
 
         writer = writer_for(model.dtype if args.dtype == "auto" else args.dtype)
-        calibration, held = sample_rows(source, args, tokenizer)
+        calibration, eval_sequences = sample_sequences(source, args, tokenizer)
         if isinstance(writer, SafetensorsWriter) and args.quantization == "gptq":
             if (dtype := drift.compute_dtype(model, device)) is None:
                 raise InputError(f"gptq runs the model, which does not fit on {device}. Use int4.")
             tokens = writer.settings["calibration_tokens"] = sum(map(len, calibration))
-            info(f"calibrating on {len(calibration):,} rows, {tokens:,} tokens")
+            info(f"calibrating on {len(calibration):,} sequences, {tokens:,} tokens")
             with progress_bar("calibrating") as progress:
                 writer.plan.calibrate(calibration, dtype, device, progress)
-        check = make_check(source, model, args, held, device)
-        may_widen = args.dtype == "auto" and not args.quantization and model.dtype != "float32"
+        check = make_check(source, model, args, eval_sequences, device)
+        may_upcast = args.dtype == "auto" and not args.quantization and model.dtype != "float32"
         loss = None
-        if may_widen and check.base:
+        if may_upcast and check.base:
             loss = precision.sampled_loss(check.base, model, model.dtype)
             loss = loss or precision.last_stage_loss(source, model)
         if loss is None:
-            folder, figures, loss = write_and_measure(writer)
-        if may_widen and loss and not loss.is_negligible:
+            folder, metrics, loss = write_and_measure(writer)
+        if may_upcast and loss and not loss.is_negligible:
             precision.note_fp32_fallback(
                 model.dtype, loss, f"`--dtype {model.dtype}` rounds them anyway."
             )
             writer = writer_for("float32")
-            folder, figures, loss = write_and_measure(writer)
-        if broken := [name for name, value in figures.items() if not math.isfinite(value)]:
+            folder, metrics, loss = write_and_measure(writer)
+        if non_finite := [name for name, value in metrics.items() if not math.isfinite(value)]:
             raise RunError(
-                f"the export fails its check: {broken[0]} is not finite. Nothing is saved."
+                f"the export fails its check: {non_finite[0]} is not finite. Nothing is saved."
             )
         result = {"format": args.format, **writer.settings, "stop_token_ids": stops}
         advice = serving_advice(result, check)
-        (folder / "README.md").write_bytes(card(source, result, figures, advice))
+        (folder / "README.md").write_bytes(export_card(source, result, metrics, advice))
         total = sum(path.stat().st_size for path in folder.rglob("*"))
-    drift.report(figures)
-    if loss and figures["weight_error"] > 0:
+    drift.report(metrics)
+    if loss and metrics["weight_error"] > 0:
         fix = "Leave out quantization and dtype to keep it."
         precision.report_loss(result["quantization"] or result["dtype"], loss, fix)
     info(f"saved: {args.output_dir}, {format_bytes(total)}")
     info(f"serve: {advice}")
-    return {"output_dir": args.output_dir, **result, "bytes": total, "drift": figures}
+    return {"output_dir": args.output_dir, **result, "bytes": total, "drift": metrics}
 
 
-def card(
-    source: ModelSource, settings: dict[str, Any], figures: dict[str, float], advice: str
+def export_card(
+    source: ModelSource, settings: dict[str, Any], metrics: dict[str, float], advice: str
 ) -> bytes:
     is_folder = Path(source.name).is_absolute()
     origin = {"base_model": Path(source.name).name if is_folder else source.name}
     return model_card(
-        "An exported model",
+        "Exported model",
         [source],
         ["gguf"] * (settings["format"] == "gguf"),
-        f"Burnish wrote it{', with an adapter folded in,' * bool(source.adapter)} as follows.",
+        f"Exported with Burnish{', with an adapter merged in' * bool(source.adapter)}:",
         yaml_block(origin | settings),
-        "Read back from its files, it differs from the trained model by this much.",
-        yaml_block({name: float(f"{value:.4g}") for name, value in figures.items()}),
+        "Drift from the trained model, measured on the saved files:",
+        yaml_block({name: float(f"{value:.4g}") for name, value in metrics.items()}),
         f"Serve it {advice}",
     )

@@ -1,4 +1,4 @@
-"""Describes a tokenizer as llama.cpp needs it, which knows the ways to split text by name."""
+"""Converts a tokenizer to GGUF's vocabulary. llama.cpp hard-codes its pre-tokenizers by name."""
 
 import json
 import re
@@ -24,7 +24,7 @@ from burnish.tokenizer.backend import (
 from burnish.tokenizer.files import named_templates, special_affixes
 
 SPACE = "\u2581"
-# By the steps that split text, and whether a piece that is a token is taken whole.
+# Keyed by the pre-tokenizer's steps, and BPE's ignore_merges.
 PRE_TOKENIZERS = {
     (("words",), False): "gpt-2",
     (("digits", "words"), False): "smollm",
@@ -37,19 +37,19 @@ PRE_TOKENIZERS = {
 }
 _PREPEND = {"type": "Prepend", "prepend": SPACE}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
-_PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+_NO_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 _SAMPLE = "It's 1234 miles,  or so:\n\n    McCoy said \u201cau caf\u00e9\u201d."
-_MOST_STOPS = 3
+_MAX_STOP_TOKENS = 3
 
 
-def unfit(what: str) -> InputError:
-    return InputError(f"llama.cpp would tokenise text wrongly: {what}. Use the format hf.")
+def unsupported(what: str) -> InputError:
+    return InputError(f"llama.cpp would tokenize text wrongly: {what}. Use the format hf.")
 
 
-def steps_of(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
+def flatten_steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
     if stage and stage["type"] == "Sequence":
         inner = stage.get("pretokenizers") or stage.get("normalizers") or []
-        return [step for part in inner for step in steps_of(part)]
+        return [step for part in inner for step in flatten_steps(part)]
     return [stage] if stage else []
 
 
@@ -63,8 +63,8 @@ def step_name(step: dict[str, Any]) -> str:
     return str(step["type"])
 
 
-def sample_of(tokenizer: Any, words: list[str]) -> str:
-    """A text that holds these added tokens, as a chat if there is a template."""
+def sample_text(tokenizer: Any, words: list[str]) -> str:
+    """A test text that contains these added tokens, rendered as a chat if there is a template."""
     text = _SAMPLE + "".join(f" a {word} b{word}c" for word in words)
     if not tokenizer.chat_template:
         return text
@@ -83,135 +83,137 @@ def sample_of(tokenizer: Any, words: list[str]) -> str:
 class GgufVocab:
     """Has one entry for each row of the model's embedding."""
 
-    def __init__(self, tokenizer: Any, rows: int, stops: list[int]) -> None:
+    def __init__(self, tokenizer: Any, vocab_size: int, stops: list[int]) -> None:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         parsed = json.loads(backend.to_str()) if backend else {"model": {}}
         model = parsed["model"]
         if model.get("type") != "BPE":
-            raise unfit("the tokenizer is not one of byte pairs")
+            raise unsupported("the tokenizer is not BPE")
         for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
             if model[key]:
-                raise unfit(f"it lacks the tokenizer's {key}")
+                raise unsupported(f"it lacks the tokenizer's {key}")
         self.tokenizer, self.merges = tokenizer, model["merges"]
-        self.split = None if model["byte_fallback"] else self.split_name(parsed)
-        harmless = [{"type": "NFC"}] if self.split else [_PREPEND, _REPLACE]
-        if odd := [s["type"] for s in steps_of(parsed["normalizer"]) if s not in harmless]:
-            raise unfit(f"it lacks the tokenizer's normaliser {odd[0]}")
+        self.pre_tokenizer = None if model["byte_fallback"] else self.pre_tokenizer_name(parsed)
+        supported = [{"type": "NFC"}] if self.pre_tokenizer else [_PREPEND, _REPLACE]
+        if extra := [s["type"] for s in flatten_steps(parsed["normalizer"]) if s not in supported]:
+            raise unsupported(f"it lacks the tokenizer's normalizer {extra[0]}")
         entries = {i: self.entry(token) for token, i in model["vocab"].items()}
-        # Gemma lists runs of spaces as added tokens, but its merges are what make them of text.
+        # Gemma lists runs of spaces as added tokens, but in text it is its merges that form them.
         added = [
             token
             for token in parsed["added_tokens"]
             if token["content"].strip(SPACE) or token["normalized"] or token["id"] not in entries
         ]
         for token in added:
-            is_spaced = token["normalized"] and not self.split
+            is_spaced = token["normalized"] and not self.pre_tokenizer
             entries[token["id"]] = (
                 token["content"].replace(SPACE, " ") if is_spaced else token["content"],
                 TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED,
             )
-        if tokenizer.unk_token_id in entries and not self.split:
+        if tokenizer.unk_token_id in entries and not self.pre_tokenizer:
             entries[tokenizer.unk_token_id] = (tokenizer.unk_token, TokenType.UNKNOWN)
-        self.entries = [entries.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(rows)]
+        self.entries = [entries.get(i, (f"[PAD{i}]", TokenType.UNUSED)) for i in range(vocab_size)]
 
-        words = [entries[t["id"]][0] for t in added if not t["special"] and t["id"] < rows]
-        sample = sample_of(tokenizer, words)
+        words = [entries[t["id"]][0] for t in added if not t["special"] and t["id"] < vocab_size]
+        sample = sample_text(tokenizer, words)
         ids = tokenizer.encode(sample, add_special_tokens=False, verbose=False)
-        if beyond := [entries[i][0] for i in ids if i >= rows]:
+        if out_of_range := [entries[i][0] for i in ids if i >= vocab_size]:
             raise InputError(
-                f"the model has no row for {beyond[0]!r}, which its prompts need. Name a template "
-                "that uses the model's own tokens with chat_template_path."
+                f"the model has no embedding for {out_of_range[0]!r}, which its prompts need. "
+                "Name a template that uses the model's own tokens with chat_template_path."
             )
-        if unused := [entries[i][0] for i in entries if i >= rows]:
+        if unused := [entries[i][0] for i in entries if i >= vocab_size]:
             note(
-                f"the file lacks {len(unused)} tokens that the model has no rows for, such as "
-                f"{unused[0]!r}."
+                f"the file lacks {len(unused)} tokens that the model has no embeddings for, such "
+                f"as {unused[0]!r}."
             )
-        served = {t["id"]: entries[t["id"]][0] for t in added}
-        self.adds_space = self.space_prefix(parsed, served, sample, ids)
-        self.first, self.adds_eos = self.framing(ids)
+        simulated = {t["id"]: entries[t["id"]][0] for t in added}
+        self.adds_space = self.space_prefix(parsed, simulated, sample, ids)
+        self.bos_id, self.adds_eos = self.bos_and_eos(ids)
         self.stops = self.stop_ids(stops, ids)
 
     def space_prefix(
-        self, parsed: dict[str, Any], added: dict[int, str], sample: str, wanted: list[int]
+        self, parsed: dict[str, Any], added: dict[int, str], sample: str, expected: list[int]
     ) -> bool:
-        """The `add_space_prefix` with which llama.cpp gives the sample the ids of training.
+        """The `add_space_prefix` under which llama.cpp tokenizes the sample as training did.
 
-        llama.cpp cuts added tokens out of the raw text, whatever their flags. It then puts a space
-        before every piece or before none, where a tokenizer may put one before the first alone.
+        llama.cpp splits added tokens out of the raw text, whatever their flags. It then adds a
+        space before every fragment or none, whereas a tokenizer may add one to the first only.
         """
         backend = self.tokenizer.backend_tokenizer
-        tokens = [{"id": i, "content": t, "special": False, **_PLAIN} for i, t in added.items()]
+        tokens = [{"id": i, "content": t, "special": False, **_NO_FLAGS} for i, t in added.items()]
         copy = parsed | {"added_tokens": tokens, "padding": None, "truncation": None}
-        copy["pre_tokenizer"] = parsed["pre_tokenizer"] if self.split else None
-        usual = not self.split and self.tokenizer.tokenize("a")[0].startswith(SPACE)
+        copy["pre_tokenizer"] = parsed["pre_tokenizer"] if self.pre_tokenizer else None
+        adds_by_default = not self.pre_tokenizer and self.tokenizer.tokenize("a")[0].startswith(
+            SPACE
+        )
         found = {}
-        for adds in (True, False) if usual else (False,):
-            steps = [] if self.split else [_PREPEND] * adds + [_REPLACE]
+        for adds in (True, False) if adds_by_default else (False,):
+            steps = [] if self.pre_tokenizer else [_PREPEND] * adds + [_REPLACE]
             copy["normalizer"] = {"type": "Sequence", "normalizers": steps}
-            served = type(backend).from_str(json.dumps(copy))
-            if (ids := served.encode(sample, add_special_tokens=False).ids) == wanted:
+            simulated = type(backend).from_str(json.dumps(copy))
+            if (ids := simulated.encode(sample, add_special_tokens=False).ids) == expected:
                 return adds
-            found[[a == b for a, b in zip_longest(ids, wanted)].index(False)] = ids
+            found[[a == b for a, b in zip_longest(ids, expected)].index(False)] = ids
         at = max(found)
         near = slice(max(at - 1, 0), at + 2)
-        ours, theirs = (list(map(backend.id_to_token, i[near])) for i in (wanted, found[at]))
-        raise unfit(f"it would find the tokens {theirs} where training had {ours}")
+        ours, theirs = (list(map(backend.id_to_token, i[near])) for i in (expected, found[at]))
+        raise unsupported(f"it would find the tokens {theirs} where training had {ours}")
 
-    def framing(self, sample: list[int]) -> tuple[int | None, bool]:
-        """The token that llama.cpp should put before each prompt, and whether it appends EOS.
+    def bos_and_eos(self, sample: list[int]) -> tuple[int | None, bool]:
+        """The token that llama.cpp should prepend to each prompt, and whether it appends EOS.
 
-        A chat is trained as its template renders it. llama.cpp frames chats too, and takes care
-        only not to repeat a BOS that the template has written.
+        A chat is trained exactly as its template renders it. llama.cpp adds these tokens to chats
+        too, and only avoids repeating a BOS that the template wrote.
         """
         before, after = special_affixes(self.tokenizer)
         if self.tokenizer.chat_template:
             after = []
             if before and before != sample[:1]:
-                note("the chat template writes no BOS, so the file has llama.cpp add none.")
+                note("the chat template writes no BOS, so the file tells llama.cpp to add none.")
                 before = []
         if len(before) > 1 or after not in ([], [self.tokenizer.eos_token_id]):
-            raise unfit("the tokenizer frames a text with more than a BOS and an EOS")
+            raise unsupported("the tokenizer adds more special tokens than a BOS and an EOS")
         return next(iter(before), None), bool(after)
 
     def stop_ids(self, stops: list[int], sample: list[int]) -> list[int]:
-        """EOS, and then first those with which the template ends a turn."""
+        """EOS first, then the tokens that the template uses to end a turn, then the rest."""
         ends = [self.tokenizer.eos_token_id, *sorted(stops, key=lambda i: i not in sample)]
         ends = [i for i in dict.fromkeys(ends) if i is not None and i < len(self.entries)]
-        if others := [self.entries[i][0] for i in ends[_MOST_STOPS:]]:
+        if others := [self.entries[i][0] for i in ends[_MAX_STOP_TOKENS:]]:
             warn(f"GGUF holds three stop tokens. Give the server the others: {others}.")
-        return ends[:_MOST_STOPS]
+        return ends[:_MAX_STOP_TOKENS]
 
     @staticmethod
-    def split_name(parsed: dict[str, Any]) -> str:
-        steps = tuple(map(step_name, steps_of(parsed["pre_tokenizer"])))
+    def pre_tokenizer_name(parsed: dict[str, Any]) -> str:
+        steps = tuple(map(step_name, flatten_steps(parsed["pre_tokenizer"])))
         if name := PRE_TOKENIZERS.get((steps, bool(parsed["model"].get("ignore_merges")))):
             return name
-        raise unfit(f"the tokenizer splits it unlike any of {', '.join(PRE_TOKENIZERS.values())}")
+        raise unsupported(f"the pre-tokenizer is none of {', '.join(PRE_TOKENIZERS.values())}")
 
     def entry(self, token: str) -> tuple[str, TokenType]:
-        is_byte = not self.split and re.fullmatch("<0x[0-9A-F]{2}>", token)
+        is_byte = not self.pre_tokenizer and re.fullmatch("<0x[0-9A-F]{2}>", token)
         return token, TokenType.BYTE if is_byte else TokenType.NORMAL
 
     def add_to(self, writer: gguf.GGUFWriter) -> None:
         tokenizer = self.tokenizer
-        writer.add_tokenizer_model("gpt2" if self.split else "llama")
-        writer.add_tokenizer_pre(self.split or "default")
+        writer.add_tokenizer_model("gpt2" if self.pre_tokenizer else "llama")
+        writer.add_tokenizer_pre(self.pre_tokenizer or "default")
         writer.add_token_list([token for token, _ in self.entries])
         writer.add_token_types([kind for _, kind in self.entries])
-        if self.split:
-            # llama.cpp needs a merge. No text has this pair, since bytes stand as other letters.
+        if self.pre_tokenizer:
+            # llama.cpp needs at least one merge. Byte-level BPE never produces this pair.
             writer.add_token_merges([" ".join(pair) for pair in self.merges] or ["\x01 \x01"])
         else:
-            # It joins the pair whose result scores highest.
+            # Its SentencePiece tokenizer merges the pair whose result scores highest.
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self.merges)))}
             writer.add_token_scores(
                 [-float(ranks.get(t, len(self.merges))) for t, _ in self.entries]
             )
             writer.add_add_space_prefix(self.adds_space)
-        writer.add_add_bos_token(self.first is not None)
+        writer.add_add_bos_token(self.bos_id is not None)
         writer.add_add_eos_token(self.adds_eos)
-        bos = tokenizer.bos_token_id if self.first is None else self.first
+        bos = tokenizer.bos_token_id if self.bos_id is None else self.bos_id
         special = [
             (writer.add_bos_token_id, bos),
             (writer.add_unk_token_id, tokenizer.unk_token_id),
@@ -225,7 +227,7 @@ class GgufVocab:
         for add, token in special:
             if token is not None and token < len(self.entries):
                 add(token)
-        # Where a file names no BOS, llama.cpp would give the template some token as `bos_token`.
+        # If the file has no BOS, llama.cpp passes the template an arbitrary `bos_token`.
         unset = "{%- set bos_token = '' %}" * (tokenizer.bos_token is None)
         if templates := named_templates(tokenizer.chat_template):
             writer.add_chat_template(

@@ -1,4 +1,4 @@
-"""Checks that a merge's models mean the same by each token, and picks the result's tokenizer."""
+"""Checks that a merge's models agree on the vocabulary, and picks the output's tokenizer."""
 
 import json
 from collections import Counter
@@ -12,12 +12,12 @@ from burnish.hub import ModelSource
 from burnish.models.generation import generation_config_file, id_list
 from burnish.tokenizer.auto import load_tokenizer
 from burnish.tokenizer.files import chat_templates, with_templates
-from burnish.weights.common import copy_tokenizer_files
+from burnish.weights.folders import copy_tokenizer_files
 
 KEYS = ("tokenizer_source", "tokenizer", "chat_template")
 
 
-class Tokens:
+class ModelTokenizer:
     """A model's tokenizer, read without transformers where its files allow."""
 
     def __init__(self, name: str, source: ModelSource) -> None:
@@ -47,51 +47,55 @@ class Tokens:
     def stops(self) -> list[int]:
         return id_list(self.source.generation_config.get("eos_token_id"))
 
-    def has_same_file(self, other: "Tokens") -> bool:
+    def has_same_file(self, other: "ModelTokenizer") -> bool:
         return self.files.get("tokenizer.json", 0) == other.files.get("tokenizer.json")
 
 
-def compare(own: Tokens, other: Tokens, chosen: bool, place: str) -> None:
-    """Added tokens may be missing on one side, and may differ if the tokenizer was `chosen`."""
-    if own is other or own.has_same_file(other):
+def check_compatible(
+    selected: ModelTokenizer, other: ModelTokenizer, is_explicit: bool, location: str
+) -> None:
+    """Added tokens may be missing on one side. They may conflict only if `is_explicit`."""
+    if selected is other or selected.has_same_file(other):
         return
-    (ours, our_added), (theirs, their_added) = own.by_id, other.by_id
+    (ours, our_added), (theirs, their_added) = selected.by_id, other.by_id
     differing = [i for i in sorted(ours.keys() | theirs.keys()) if ours.get(i) != theirs.get(i)]
     for i in differing:
         are_added = (i not in ours or i in our_added) and (i not in theirs or i in their_added)
-        if not are_added or (i in ours and i in theirs and not chosen):
-            mend = "name the one to keep with tokenizer_source, or " * are_added
+        if not are_added or (i in ours and i in theirs and not is_explicit):
+            hint = "name the one to keep with tokenizer_source, or " * are_added
             raise InputError(
-                f"{place}: the vocabularies differ: token {i} is {ours.get(i)!r} in {own.name} and "
-                f"{theirs.get(i)!r} in {other.name}. To mend it, {mend}merge models with one "
-                "vocabulary."
+                f"{location}: the vocabularies differ: token {i} is {ours.get(i)!r} in "
+                f"{selected.name} and {theirs.get(i)!r} in {other.name}. To fix it, {hint}merge "
+                "models with one vocabulary."
             )
     if lost := [theirs[i] for i in differing if i in theirs]:
-        lack = f"{len(lost)} added tokens of {other.name}, such as {lost[0]!r}"
-        if not chosen:
+        missing = f"{len(lost)} added tokens of {other.name}, such as {lost[0]!r}"
+        if not is_explicit:
             raise InputError(
-                f"{place}: no model has all the added tokens: {own.name} lacks {lack}. Name the "
-                "one to keep with tokenizer_source."
+                f"{location}: no model has all the added tokens: {selected.name} lacks "
+                f"{missing}. Name the one to keep with tokenizer_source."
             )
-        warn(f"the result lacks {lack}.")
+        warn(f"the result lacks {missing}.")
 
 
-def asked_source(recipe: Mapping[str, Any], place: str) -> Any:
+def requested_source(recipe: Mapping[str, Any], location: str) -> Any:
     settings = recipe.get("tokenizer")
     if settings is None:
         return recipe.get("tokenizer_source")
     if recipe.get("tokenizer_source") is not None or not isinstance(settings, dict):
-        raise InputError(f"{place}: give tokenizer_source, or `tokenizer` with `source` under it.")
+        raise InputError(
+            f"{location}: give tokenizer_source, or `tokenizer` with `source` under it."
+        )
     for key, value in settings.items():
         if key != "source" and value:
             raise InputError(
-                f"{place}: tokenizer.{key} is refused: a merge keeps the models' vocabulary. "
-                "Leave it out."
+                f"{location}: tokenizer.{key} is not supported: a merge keeps the models' "
+                "vocabulary. Leave it out."
             )
     return settings.get("source", "union")
 
 
-def require_jinja(template: str, place: str) -> None:
+def check_template(template: str, location: str) -> None:
     from jinja2 import TemplateSyntaxError
 
     from burnish.data.tokenize.template_limits import compiled
@@ -100,58 +104,64 @@ def require_jinja(template: str, place: str) -> None:
         compiled(template)
     except TemplateSyntaxError as error:
         raise InputError(
-            f"{place}: chat_template is not valid Jinja, at its line {error.lineno}: {error}"
+            f"{location}: chat_template is not valid Jinja, at its line {error.lineno}: {error}"
         ) from error
 
 
-def chosen_template(asked: Any, own: Tokens, models: list[Tokens], place: str) -> str:
+def chosen_template(
+    requested: Any, selected: ModelTokenizer, models: list[ModelTokenizer], location: str
+) -> str:
     counts = Counter(model.template for model in models if model.template)
-    if asked == "auto":
+    if requested == "auto":
         return counts.most_common(1)[0][0] if counts else ""
-    if asked is not None and not (isinstance(asked, str) and "{" in asked):
+    if requested is not None and not (isinstance(requested, str) and "{" in requested):
         raise InputError(
-            f"{place}: chat_template must be auto or a template's Jinja text, but is "
-            f"{asked!r:.80}. To take a model's own, name it with tokenizer_source."
+            f"{location}: chat_template must be auto or a template's Jinja text, but is "
+            f"{requested!r:.80}. To take a model's own, name it with tokenizer_source."
         )
-    if asked is not None:
-        require_jinja(asked, place)
-    if asked is None and counts.keys() - {own.template}:
+    if requested is not None:
+        check_template(requested, location)
+    if requested is None and counts.keys() - {selected.template}:
         warn(
-            f"the models' chat templates differ, and the result has that of {own.name}"
-            f"{', which has none' * (not own.template)}. Choose with tokenizer_source or "
+            f"the models' chat templates differ, and the result has that of {selected.name}"
+            f"{', which has none' * (not selected.template)}. Choose with tokenizer_source or "
             "chat_template."
         )
-    return asked or ""
+    return requested or ""
 
 
 def merged_tokenizer(
-    recipe: Mapping[str, Any], sources: Mapping[str, ModelSource], lead: str, place: str
+    recipe: Mapping[str, Any], sources: Mapping[str, ModelSource], primary: str, location: str
 ) -> dict[str, bytes]:
     """The result's tokenizer files and generation config."""
-    models = {name: Tokens(name, source) for name, source in sources.items()}
-    holders = [model for model in models.values() if model.files]
-    asked = asked_source(recipe, place)
-    if asked not in (None, "base", "union", *models):
+    models = {name: ModelTokenizer(name, source) for name, source in sources.items()}
+    with_tokenizer = [model for model in models.values() if model.files]
+    requested = requested_source(recipe, location)
+    if requested not in (None, "base", "union", *models):
         raise InputError(
-            f"{place}: the tokenizer's source must be base, union or one of the merged models, but "
-            f"is {asked!r:.80}."
+            f"{location}: the tokenizer's source must be base, union or one of the merged models, "
+            f"but is {requested!r:.80}."
         )
-    own = models.get(asked, models[lead])
-    is_chosen = asked not in (None, "union")
-    if holders and not (own.files and (is_chosen or all(map(own.has_same_file, holders)))):
-        own = max(holders, key=lambda model: (len(model.by_id[0]), model is own))
+    selected = models.get(requested, models[primary])
+    is_explicit = requested not in (None, "union")
+    if with_tokenizer and not (
+        selected.files and (is_explicit or all(map(selected.has_same_file, with_tokenizer)))
+    ):
+        selected = max(with_tokenizer, key=lambda model: (len(model.by_id[0]), model is selected))
     for other in models.values():
         if other.files:
-            compare(own, other, is_chosen, place)
+            check_compatible(selected, other, is_explicit, location)
         else:
             warn(f"{other.name} has no tokenizer, so its vocabulary is checked by its size alone.")
-    files, generation = dict(own.files), own.source.generation_config
+    files, generation = dict(selected.files), selected.source.generation_config
     # A base model may have no template, and the result needs that of its fine-tunes.
-    wanted = recipe.get("chat_template") or (None if own.template or is_chosen else "auto")
-    if (template := chosen_template(wanted, own, holders, place)) and template != own.template:
-        files = with_templates(files, own.templates | {"default": template})
-        # A template ends its turns with a stop token of the model that it comes from.
-        theirs = next((model.stops for model in holders if model.template == template), [])
-        if more := [i for i in theirs if i not in own.stops]:
-            generation |= {"eos_token_id": own.stops + more}
+    wanted = recipe.get("chat_template") or (None if selected.template or is_explicit else "auto")
+    if (
+        template := chosen_template(wanted, selected, with_tokenizer, location)
+    ) and template != selected.template:
+        files = with_templates(files, selected.templates | {"default": template})
+        # A template ends each turn with a stop token of the model that it came from.
+        theirs = next((model.stops for model in with_tokenizer if model.template == template), [])
+        if more := [i for i in theirs if i not in selected.stops]:
+            generation |= {"eos_token_id": selected.stops + more}
     return files | generation_config_file(generation)

@@ -1,4 +1,4 @@
-"""Each kind of adapter computes what PEFT's does, and each tool reads the other's files."""
+"""Each adapter type computes what PEFT's does, and each library reads the other's files."""
 
 import functools
 import json
@@ -64,7 +64,7 @@ def test_peft_loads_a_trained_adapter(tiny_model, tmp_path, name, settings, recw
 
 
 @pytest.mark.parametrize("kind", adapters.MERGEABLE)
-def test_a_new_adapter_changes_nothing_and_learns(tiny_model, kind):
+def test_a_new_adapter_is_the_identity_and_gets_gradients(tiny_model, kind):
     name, settings = KINDS[kind]
     model = adapters.new_adapter(tiny_model(name), settings)
     adapters.assert_same_logits(model.logits(IDS), oracle.load(tiny_model(name)).logits(IDS))
@@ -85,7 +85,7 @@ def test_pissa_starts_from_pefts_factors(tiny_model, start):
         other = name.replace("lora_A", "lora_B")
         for key, dim in ((name, 1), (other, 0)):
             assert oracle.distance(ours[key].norm(dim=dim), factors[key].norm(dim=dim)) < 1e-3
-        if start == "pissa":  # The directions of nearly equal values converge slowly.
+        if start == "pissa":  # Singular vectors with nearly equal values converge slowly.
             assert oracle.distance(ours[other] @ ours[name], factors[other] @ factors[name]) < 1e-3
 
 
@@ -105,20 +105,20 @@ def test_a_stopped_run_resumes_to_the_same_bits(tiny_model, tmp_path, name, sett
 
 
 def bf16_errors(base, folder, settings, seed):
-    """How far our gradients in bf16, and autocast's, are from those in fp32."""
+    """The error of our bf16 gradients, and of autocast's, relative to fp32."""
     folder /= str(seed)
     adapters.trained(base, folder, settings, seed=seed)
     model, data = engine.Model(str(base), adapter=folder), oracle.dataset(ROWS)
     exact = oracle.gradients(model, data)[1]
     model.set_dtype("bfloat16")
-    narrow = oracle.gradients(model, data, grad_accum_dtype="bf16")[1]
+    in_bf16 = oracle.gradients(model, data, grad_accum_dtype="bf16")[1]
     theirs = adapters.load_in_peft(base, folder)
     with torch.autocast("cpu"):
         autocast = adapters.step(theirs)[2]
-    *flat, wanted = (
-        torch.cat([grads[key].flatten() for key in exact]) for grads in (narrow, autocast, exact)
+    *flat, expected = (
+        torch.cat([grads[key].flatten() for key in exact]) for grads in (in_bf16, autocast, exact)
     )
-    return [oracle.distance(found, wanted) for found in flat]
+    return [oracle.distance(found, expected) for found in flat]
 
 
 @each_kind
@@ -126,29 +126,32 @@ def test_bf16_and_recomputing_give_the_same_gradients(tiny_model, tmp_path, name
     adapters.trained(tiny_model(name), tmp_path, settings)
     model, data = engine.Model(str(tiny_model(name)), adapter=tmp_path), oracle.dataset(ROWS)
     exact = oracle.gradients(model, data)[1]
-    lean = {"gradient_checkpointing": True, "micro_batch_tokens": 64}
-    oracle.assert_close(oracle.gradients(model, data, **lean)[1], exact)
+    recomputed = {"gradient_checkpointing": True, "micro_batch_tokens": 64}
+    oracle.assert_close(oracle.gradients(model, data, **recomputed)[1], exact)
     if "moe" in name:  # In bf16, some tokens go to other experts.
         return
     errors = functools.cache(functools.partial(bf16_errors, tiny_model(name), tmp_path, settings))
-    # As for LoRA: 192 roundings, whose errors add in quadrature. Large logits make it more, and
-    # then autocast's is the bound. Either error varies by a tenth from one adapter to the next.
+    # As for LoRA: 192 roundings, whose errors add in quadrature. Large logits increase that, and
+    # autocast's error is then the bound. Either error varies by 10% from one adapter to the next.
     excess = (ours - autocasts for ours, autocasts in map(errors, range(8)))
     assert errors(0)[0] < 2**-8 * 192**0.5 or sum(excess) < 0
 
 
-@pytest.mark.parametrize("kind", ["dora", "lokr", "vera", "tables", "tokens", "prefix-window"])
-def test_generation_is_that_of_the_whole_forward_pass(tiny_model, tmp_path, kind):
+@pytest.mark.parametrize("kind", ["dora", "lokr", "vera", "embeddings", "tokens", "prefix-window"])
+def test_generation_matches_a_full_forward_pass(tiny_model, tmp_path, kind):
     name, settings = KINDS[kind]
     model = adapters.trained(tiny_model(name), tmp_path, settings)
     prompts = [IDS[0], IDS[3], IDS[0]]
-    answers = oracle.generate(model, prompts, max_new_tokens=9)
-    for prompt, answer in zip(prompts, answers, strict=True):
-        assert model.logits([prompt + answer])[len(prompt) - 1 : -1].argmax(1).tolist() == answer
+    completions = oracle.generate(model, prompts, max_new_tokens=9)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        assert (
+            model.logits([prompt + completion])[len(prompt) - 1 : -1].argmax(1).tolist()
+            == completion
+        )
 
 
-def test_doras_gain_acts_on_the_input_after_dropout(tiny_model, tmp_path):
-    """Once nearly all is dropped, PEFT's DoRA is the base again, whatever its lengths."""
+def test_doras_magnitude_applies_after_dropout(tiny_model, tmp_path):
+    """With nearly everything dropped, PEFT's DoRA equals the base, whatever its magnitudes."""
     adapters.from_peft(tiny_model(), tmp_path, {**DORA, "lora_dropout": 1 - 1e-7})
     data = oracle.dataset([ROWS[0]])
     loss = oracle.gradients(engine.Model(str(tiny_model()), adapter=tmp_path), data)[0]
@@ -186,9 +189,9 @@ def test_lora_plus_takes_the_steps_of_pefts_optimizer(tiny_model, tmp_path):
     "settings", [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}], ids=str
 )
 def test_new_tokens_train_and_are_served(tiny_model, tmp_path, name, settings):
-    words = [f"<new{n}>" for n in range(11)]  # The first eight take spare rows.
-    rows = [{"text": f"{word} is {word}"} for word in words]
-    options = {"new_special_tokens": words, "special_tokens_in_text": "allow", "max_steps": 30}
+    tokens = [f"<new{n}>" for n in range(11)]  # The first eight take spare rows.
+    rows = [{"text": f"{word} is {word}"} for word in tokens]
+    options = {"new_special_tokens": tokens, "special_tokens_in_text": "allow", "max_steps": 30}
     options["learning_rate"] = 0.03
     trainer = layouts.make("SFT", tiny_model(name), tmp_path, settings, rows, **options)
     trainer.train()
@@ -205,7 +208,7 @@ def test_new_tokens_train_and_are_served(tiny_model, tmp_path, name, settings):
 
 
 @pytest.mark.parametrize(("name", "size"), [("llama", 270), ("qwen3", 270), ("llama", 260)])
-def test_tables_that_peft_resized_are_kept(tiny_model, tmp_path, name, size):
+def test_embeddings_that_peft_resized_are_kept(tiny_model, tmp_path, name, size):
     base = oracle.reference(tiny_model(name))
     base.resize_token_embeddings(size, mean_resizing=False)
     theirs = adapters.perturb(peft.get_peft_model(base, adapters.config_of(TOKENS)))
@@ -213,29 +216,29 @@ def test_tables_that_peft_resized_are_kept(tiny_model, tmp_path, name, size):
     model = engine.Model(str(tiny_model(name)), adapter=tmp_path / "theirs")
     adapters.assert_matches(model, theirs)
     model.save(str(tmp_path / "ours"))
-    ours, wanted = stored(tmp_path / "ours"), stored(tmp_path / "theirs")
+    ours, expected = stored(tmp_path / "ours"), stored(tmp_path / "theirs")
     if base.config.tie_word_embeddings:  # PEFT repeats the embedding's rows for the head.
-        del wanted["base_model.model.lm_head.token_adapter.trainable_tokens_delta"]
-    oracle.assert_same_bits(ours, wanted)
+        del expected["base_model.model.lm_head.token_adapter.trainable_tokens_delta"]
+    oracle.assert_same_bits(ours, expected)
 
 
-def test_an_untrained_end_token_can_have_its_row_trained(tmp_path):
+def test_an_untrained_eos_can_be_made_trainable(tmp_path):
     source = tiny.build("llama")
     source.lm_head.weight.data[-5:] = source.lm_head.weight.data[tiny.EOS].clone()
     source.save_pretrained(tmp_path / "base")
     tiny.tokenizer().save_pretrained(tmp_path / "base")
-    with pytest.raises(InputError, match=r"--adapter_config '(.*)'") as refusal:
+    with pytest.raises(InputError, match=r"--adapter_config '(.*)'") as rejection:
         layouts.make("SFT", tmp_path / "base", tmp_path / "out", {})
-    offer = json.loads(str(refusal.value).split("'")[1])
-    layouts.make("SFT", tmp_path / "base", tmp_path / "out", offer).train()
+    suggestion = json.loads(str(rejection.value).split("'")[1])
+    layouts.make("SFT", tmp_path / "base", tmp_path / "out", suggestion).train()
     rows = stored(tmp_path / "out")["base_model.model.lm_head.token_adapter.trainable_tokens_delta"]
     assert not torch.equal(rows[0], source.lm_head.weight[tiny.EOS])
 
 
 @pytest.mark.parametrize("method", ["DPO", "GKD", "GRPO"])
-@pytest.mark.parametrize("kind", ["tables", "tokens", "prefix"])
-def test_other_methods_train_it(tiny_model, tmp_path, method, kind):
-    """A slope along the gradient that matches its length shows that the gradient is right."""
+@pytest.mark.parametrize("kind", ["embeddings", "tokens", "prefix"])
+def test_other_methods_train_the_adapter(tiny_model, tmp_path, method, kind):
+    """Checks the gradient by finite differences: the derivative along it must equal its norm."""
     name, settings = KINDS[kind]
     adapters.trained(tiny_model(name), tmp_path / "start", settings)
     given = {"GKD": {"trainer": {"teacher_model": tiny_model("qwen2")}, "lmbda": 0}}.get(method, {})
@@ -246,39 +249,42 @@ def test_other_methods_train_it(tiny_model, tmp_path, method, kind):
         assert all(not torch.equal(before[key], after[key]) for key in before)
         return
     grads = trainer._method.gradients("{}")[1]
-    length = sum(grad.square().sum() for grad in grads.values()).sqrt().item()
+    norm = sum(grad.square().sum() for grad in grads.values()).sqrt().item()
 
     def loss_at(step):
-        moved = {key: value + step / length * grads[key] for key, value in start.items()}
-        save_file(moved, tmp_path / "start/adapter_model.safetensors")
+        shifted = {key: value + step / norm * grads[key] for key, value in start.items()}
+        save_file(shifted, tmp_path / "start/adapter_model.safetensors")
         more = {"ref_model": tmp_path / "reference"} if method == "DPO" else {}
         own = given | {"trainer": given.get("trainer", {}) | more}
-        there = layouts.make(method, tmp_path / "start", tmp_path / "out", **own)
-        return there._method.gradients("{}")[0]["loss"]
+        perturbed = layouts.make(method, tmp_path / "start", tmp_path / "out", **own)
+        return perturbed._method.gradients("{}")[0]["loss"]
 
     shutil.copytree(tmp_path / "start", tmp_path / "reference")
     start = {key: value.clone() for key, value in stored(tmp_path / "start").items()}
-    assert (loss_at(0.003) - loss_at(-0.003)) / 0.006 == pytest.approx(length, rel=0.02)
+    assert (loss_at(0.003) - loss_at(-0.003)) / 0.006 == pytest.approx(norm, rel=0.02)
 
 
 @pytest.mark.parametrize(
-    ("words", "kind"),
+    ("mesh", "kind"),
     [
-        *(("d2 z3", kind) for kind in ("dora", "pissa", "vera", "prefix", "tables-tied", "tokens")),
-        *(("p2", kind) for kind in ("dora", "vera", "tables-tied", "whole-head", "tokens")),
-        *(("t2", kind) for kind in ("pissa", "whole", "whole-blocks")),
+        *(
+            ("d2 z3", kind)
+            for kind in ("dora", "pissa", "vera", "prefix", "embeddings-tied", "tokens")
+        ),
+        *(("p2", kind) for kind in ("dora", "vera", "embeddings-tied", "saved-head", "tokens")),
+        *(("t2", kind) for kind in ("pissa", "saved", "saved-blocks")),
         ("c2", "lokr"),
         ("d2 z1", "biases"),
     ],
 )
-def test_several_ranks_train_and_save_as_one_does(ranks, alone, tiny_model, tmp_path, words, kind):
+def test_several_ranks_train_and_save_as_one_does(ranks, alone, tiny_model, tmp_path, mesh, kind):
     name, settings = KINDS[kind]
-    size, layout = layouts.layout(words)
+    size, layout = layouts.layout(mesh)
     given = {"trainer": {"peft_config": settings}, **layouts.STABLE_ADAM}
     ours = ranks(size)(layouts.train, "SFT", str(tiny_model(name)), tmp_path, **given | layout)[0]
-    wanted = alone("SFT", str(tiny_model(name)), **given)
+    expected = alone("SFT", str(tiny_model(name)), **given)
     if kind != "pissa":  # Its factors' signs are arbitrary.
-        layouts.assert_same(ours, wanted)
+        layouts.assert_same(ours, expected)
     loaded = engine.Model(str(tiny_model(name)), adapter=tmp_path)
     one = layouts.make("SFT", tiny_model(name), tmp_path / "one", **given)
     one.train()
@@ -291,29 +297,29 @@ def test_several_ranks_train_and_save_as_one_does(ranks, alone, tiny_model, tmp_
     [
         ("llama", {**DORA, **EMBEDDINGS}, "modules_to_save"),
         ("llama", {**DORA, "lora_bias": True}, "use_dora"),
-        ("llama", {**PISSA, "r": 21}, "20 directions"),
+        ("llama", {**PISSA, "r": 21}, "exceeds 20"),
         ("llama", {**LORA, "init_lora_weights": "eva"}, "init_lora_weights"),
-        ("llama", {**LORA, "init_lora_weights": "pissa_niter_x"}, "rounds"),
+        ("llama", {**LORA, "init_lora_weights": "pissa_niter_x"}, "iterations"),
         ("llama", {**LORA, "modules_to_save": ["classifier"]}, "classifier"),
         ("llama", {**LORA, **ALL, "layers_to_transform": 0}, "layers_to_transform"),
         ("llama", {**LORA, "layers_to_transform": [7]}, "no layer"),
         ("llama", {**LORA, "trainable_token_indices": [267]}, "267"),
-        ("llama", {**LORA, "trainable_token_indices": [3, 3]}, "different ids"),
+        ("llama", {**LORA, "trainable_token_indices": [3, 3]}, "distinct ids"),
         ("llama", {**EMBEDDINGS, **TOKENS}, "only one of"),
         ("llama", {**LORA, "layer_replication": [[0, 1]]}, "layer_replication"),
         ("llama", {**LOKR, "rank_dropout": 0.1}, "rank_dropout"),
         ("llama", {**LOKR, "target_modules": ["lm_head"]}, "lm_head"),
-        ("llama", {**VERA, "init_weights": False}, "damaged"),
+        ("llama", {**VERA, "init_weights": False}, "before any training"),
         ("llama", {**PREFIX, "prefix_projection": True}, "prefix_projection"),
         ("llama", {**PREFIX, "token_dim": 60}, "must be 20"),
         ("llama", {**PREFIX, "modules_to_save": ["norm"]}, "modules_to_save"),
-        ("minimax", PREFIX, "ordinary attention"),
+        ("minimax", PREFIX, "standard softmax attention"),
         ("qwen3_moe", {**DORA, **ALL}, "plain LoRA"),
         ("qwen3_moe", {**LORA, "modules_to_save": ["mlp"]}, "experts"),
         ("deepseek_v3", {**DORA, "target_modules": ["kv_b_proj"]}, "plain LoRA"),
     ],
 )
-def test_what_is_not_honoured_is_refused(tiny_model, name, settings, named):
+def test_unsupported_settings_are_rejected(tiny_model, name, settings, named):
     model = oracle.load(tiny_model(name))
     with pytest.raises(InputError, match=named):
         model.add_adapter(json.dumps(settings), 0)
@@ -321,20 +327,20 @@ def test_what_is_not_honoured_is_refused(tiny_model, name, settings, named):
 
 
 @pytest.mark.parametrize(
-    "words",
+    "args",
     [
         ["--adapter_config", json.dumps(LOKR)],
         ["--use_peft", "--use_dora", "--loraplus_lr_ratio", 4],
         ["--use_peft", "--lora_init", "pissa", "--lora_r", 2],
         ["--use_peft", "--lora_trainable_token_indices", 3, 4],
     ],
-    ids=lambda words: words[1][:20],
+    ids=lambda args: args[1][:20],
 )
-def test_the_command_trains_it(burnish, tiny_model, tmp_path, words):
+def test_the_cli_trains_the_adapter(burnish, tiny_model, tmp_path, args):
     (tmp_path / "rows.jsonl").write_text('{"text": "one and one make two"}\n')
     data, out = ["--dataset_name", tmp_path / "rows.jsonl"], tmp_path / "out"
     model = ["--model_name_or_path", tiny_model()]
-    _, err = burnish("sft", *model, *data, "--output_dir", out, "--learning_rate", 0.01, *words)
+    _, err = burnish("sft", *model, *data, "--output_dir", out, "--learning_rate", 0.01, *args)
     assert "no effect" not in err
     before, after = (
         burnish("eval", "--model_name_or_path", folder, *data, "--json")[0]["loss"]
@@ -343,12 +349,12 @@ def test_the_command_trains_it(burnish, tiny_model, tmp_path, words):
     assert after < before
 
 
-def test_a_flag_that_adapter_config_overrules_brings_a_note():
+def test_a_flag_that_adapter_config_overrides_gives_a_note():
     options = SFTCommand(adapter_config={"r": 4, "lora_alpha": 8}, lora_r=32, lora_alpha=8)
     (notice,) = options.notices()
     assert "lora_r" in notice and "lora_alpha" not in notice and "adapter_config sets it" in notice
 
 
-def test_the_plain_ops_sum_an_adapted_heads_gradient_in_bf16(tiny_model, tmp_path):
+def test_the_reference_ops_accumulate_an_adapted_heads_gradient_in_bf16(tiny_model, tmp_path):
     with oracle.kernels("plain"):
         assert bf16_errors(tiny_model(), tmp_path, adapters.EMBEDDINGS, 0)[0] < 2**-8 * 192**0.5

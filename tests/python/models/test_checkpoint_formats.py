@@ -1,4 +1,4 @@
-"""Checkpoints load in the forms that they are published in."""
+"""Checkpoints load in the formats that they are published in."""
 
 import json
 import shutil
@@ -41,7 +41,7 @@ def test_fused_experts_load_as_those_stored_one_by_one(tiny_model, tmp_path, nam
 
 
 def in_fp8(weights):
-    """The stored tensors, and the values that they stand for."""
+    """The quantized tensors, and their dequantized values."""
     stored, values, generator = dict(weights), dict(weights), torch.Generator().manual_seed(0)
     for name, weight in weights.items():
         if "_proj" not in name or weight.ndim == 1:
@@ -57,12 +57,12 @@ def in_fp8(weights):
 
 
 @pytest.mark.parametrize("form", [weights_in, fused])
-def test_block_scaled_fp8_is_widened_and_saved_as_floats(tiny_model, tmp_path, form):
+def test_block_scaled_fp8_is_dequantized_and_saved_as_floats(tiny_model, tmp_path, form):
     source = tiny_model("deepseek_v3")
     stored, values = in_fp8(form(source))
     model = oracle.load(rewritten(source, tmp_path / "fp8", stored, quantization_config=FP8))
-    plain = oracle.load(rewritten(source, tmp_path / "plain", values))
-    oracle.assert_same_bits(model.state_dict(), plain.state_dict())
+    unquantized = oracle.load(rewritten(source, tmp_path / "plain", values))
+    oracle.assert_same_bits(model.state_dict(), unquantized.state_dict())
     model.save(str(tmp_path / "saved"), "bfloat16")
     assert not hasattr(oracle.reference(tmp_path / "saved").config, "quantization_config")
     bias = "model.layers.1.mlp.gate.e_score_correction_bias"
@@ -79,7 +79,7 @@ def test_block_scaled_fp8_is_widened_and_saved_as_floats(tiny_model, tmp_path, f
         (None, "", "F8_E4M3"),
     ],
 )
-def test_fp8_without_its_scales_is_refused(tiny_model, tmp_path, settings, removed, named):
+def test_fp8_without_its_scales_is_rejected(tiny_model, tmp_path, settings, removed, named):
     stored, _ = in_fp8(weights_in(tiny_model("deepseek_v3")))
     stored.pop(removed, None)
     folder = tmp_path / "model"
@@ -89,7 +89,7 @@ def test_fp8_without_its_scales_is_refused(tiny_model, tmp_path, settings, remov
         )
 
 
-def test_mxfp4_is_widened_as_transformers_does(tiny_model, tmp_path):
+def test_mxfp4_is_dequantized_as_in_transformers(tiny_model, tmp_path):
     source = tiny_model("gpt_oss", hidden_size=64, intermediate_size=96)
     stored, values = weights_in(source), weights_in(source)
     generator = torch.Generator().manual_seed(0)
@@ -119,7 +119,7 @@ def test_mxfp4_is_widened_as_transformers_does(tiny_model, tmp_path):
         ("glm4_moe", None, "", "", "model.layers.2."),
     ],
 )
-def test_other_parts_are_carried(tiny_model, tmp_path, name, outer, old, new, extra):
+def test_unloaded_tensors_are_preserved(tiny_model, tmp_path, name, outer, old, new, extra):
     source, inner = tiny_model(name), oracle.load(tiny_model(name))
     weights = {key.replace(old, new, 1): value for key, value in inner.state_dict().items()}
     folder = rewritten(source, tmp_path / "model", weights | {f"{extra}x.weight": torch.ones(3)})
@@ -135,29 +135,29 @@ def test_other_parts_are_carried(tiny_model, tmp_path, name, outer, old, new, ex
     oracle.assert_same_bits(weights_in(tmp_path / "saved"), weights_in(folder))
 
 
-def test_v4_is_read_under_its_own_names_with_fp4_experts(tiny_model, tmp_path):
+def test_v4_loads_from_deepseeks_names_with_fp4_experts(tiny_model, tmp_path):
     source = tiny_model(
         "deepseek_v4", hidden_size=64, moe_intermediate_size=32, intermediate_size=32
     )
     values, stored = weights_in(source), {"mtp.0.e_proj.weight": torch.ones(3)}
     generator = torch.Generator().manual_seed(0)
     for name, weight in dict(values).items():
-        own = name.removeprefix("model.").replace("embed_tokens", "embed")
-        own = own.replace("hc_head.hc_", "hc_head_").replace("attn.norm", "attn.kv_norm")
-        stored[own] = weight.int() if name.endswith("tid2eid") else weight
+        key = name.removeprefix("model.").replace("embed_tokens", "embed")
+        key = key.replace("hc_head.hc_", "hc_head_").replace("attn.norm", "attn.kv_norm")
+        stored[key] = weight.int() if name.endswith("tid2eid") else weight
         if not name.endswith(("w1.weight", "w2.weight", "w3.weight")):
             continue
         rows, columns = weight.shape
         is_fp4 = "shared" not in name
-        codes = torch.randint(-128, 128, (rows, columns // 2), generator=generator).to(torch.int8)
-        stored[own] = codes if is_fp4 else weight.to(torch.float8_e4m3fn)
+        packed = torch.randint(-128, 128, (rows, columns // 2), generator=generator).to(torch.int8)
+        stored[key] = packed if is_fp4 else weight.to(torch.float8_e4m3fn)
         shape = (rows, columns // 32) if is_fp4 else (rows // BLOCK[0], columns // BLOCK[1])
         scales = torch.randint(120, 126, shape, generator=generator, dtype=torch.uint8)
-        scales = stored[own.replace(".weight", ".scale")] = scales.view(torch.float8_e8m0fnu)
-        values[name] = Fp8Dequantize(None)._dequantize_one(stored[own], scales, torch.float32)
+        scales = stored[key.replace(".weight", ".scale")] = scales.view(torch.float8_e8m0fnu)
+        values[name] = Fp8Dequantize(None)._dequantize_one(stored[key], scales, torch.float32)
     model = oracle.load(rewritten(source, tmp_path / "own", stored, quantization_config=FP8))
-    plain = oracle.load(rewritten(source, tmp_path / "plain", values))
-    oracle.assert_same_bits(model.state_dict(), plain.state_dict())
+    unquantized = oracle.load(rewritten(source, tmp_path / "plain", values))
+    oracle.assert_same_bits(model.state_dict(), unquantized.state_dict())
     model.save(str(tmp_path / "saved"), "bfloat16")
     saved = weights_in(tmp_path / "saved")
     assert saved["model.layers.0.mlp.gate.tid2eid"].dtype == torch.int64
@@ -167,14 +167,14 @@ def test_v4_is_read_under_its_own_names_with_fp4_experts(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     "damage", [lambda t: t + 1, lambda t: t - 1, torch.Tensor.float, lambda t: t[1:]]
 )
-def test_a_damaged_routing_table_is_refused(tiny_model, tmp_path, damage):
+def test_a_corrupt_routing_table_is_rejected(tiny_model, tmp_path, damage):
     weights, name = weights_in(tiny_model("deepseek_v4")), "model.layers.0.ffn.gate.tid2eid"
     weights[name] = damage(weights[name])
     with pytest.raises(InputError, match="tid2eid"):
         oracle.load(rewritten(tiny_model("deepseek_v4"), tmp_path / "model", weights))
 
 
-def test_kimi_is_read_as_the_model_that_it_is(tiny_model, tmp_path):
+def test_kimi_k2_loads_as_deepseek_v3(tiny_model, tmp_path):
     source = tiny_model("deepseek_v3")
     remote = {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "theirs.Config"}}
     model = oracle.load(rewritten(source, tmp_path / "model", weights_in(source), **remote))

@@ -63,7 +63,7 @@ def test_the_files_that_transformers_fetches_are_enough_offline(snapshot):
 
 
 @pytest.mark.parametrize("lost", ["tokenizer_config.json", "chat_template.jinja"])
-def test_half_a_tokenizer_is_not_used(snapshot, lost):
+def test_a_partly_downloaded_tokenizer_is_not_used(snapshot, lost):
     (snapshot / lost).unlink()
     with pytest.raises(InputError, match=lost):
         burnish.AutoTokenizer.from_pretrained(NAME)

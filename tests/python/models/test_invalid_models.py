@@ -1,4 +1,4 @@
-"""A model folder that is damaged or not understood is refused, with the place named."""
+"""A corrupt or unsupported model folder is rejected, with an error that names the cause."""
 
 import json
 import random
@@ -29,7 +29,7 @@ def sharded(tmp_path):
     return tmp_path / "model"
 
 
-def assert_refused(folder, named):
+def assert_rejected(folder, named):
     for read in (engine.check_model_folder, engine.Model):
         with pytest.raises(InputError, match=named):
             read(str(folder))
@@ -49,9 +49,9 @@ def with_entry(content, **changes):
 
 DAMAGE = {
     "empty": lambda content: b"",
-    "cut-in-length": lambda content: content[:5],
-    "cut-in-header": lambda content: content[:100],
-    "cut-in-data": lambda content: content[:-1],
+    "truncated-in-length": lambda content: content[:5],
+    "truncated-in-header": lambda content: content[:100],
+    "truncated-in-data": lambda content: content[:-1],
     "lfs-pointer": lambda content: b"version 1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n",
     "huge-header": lambda content: b"\xff" * 8 + content[8:],
     "header-not-json": lambda content: with_header(b"{oops"),
@@ -65,19 +65,19 @@ DAMAGE = {
     "shape-negative": lambda content: with_entry(content, shape=[-1, -60]),
     "shape-overflows": lambda content: with_entry(content, shape=[2**62 + 60]),
     "shape-as-text": lambda content: with_entry(content, shape="60"),
-    "unknown-type": lambda content: with_entry(content, dtype="F33"),
-    "integer-type": lambda content: with_entry(content, dtype="I32"),
+    "unknown-dtype": lambda content: with_entry(content, dtype="F33"),
+    "integer-dtype": lambda content: with_entry(content, dtype="I32"),
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_weight_file(folder, damage):
+def test_a_corrupt_weight_file(folder, damage):
     (folder / WEIGHTS).write_bytes(DAMAGE[damage]((folder / WEIGHTS).read_bytes()))
-    assert_refused(folder, f"{WEIGHTS}|{NORM}")
+    assert_rejected(folder, f"{WEIGHTS}|{NORM}")
 
 
 def test_random_damage_to_a_header_gives_only_input_errors(folder):
-    content, rng, refused = (folder / WEIGHTS).read_bytes(), random.Random(0), 0
+    content, rng, rejected = (folder / WEIGHTS).read_bytes(), random.Random(0), 0
     (size,) = struct.unpack_from("<Q", content)
     for _ in range(200):
         damaged = bytearray(content)
@@ -86,20 +86,20 @@ def test_random_damage_to_a_header_gives_only_input_errors(folder):
         try:
             engine.Model(str(folder))
         except InputError:
-            refused += 1
-    assert refused > 150
+            rejected += 1
+    assert rejected > 150
 
 
 @pytest.mark.parametrize("file", [WEIGHTS, "config.json"])
 def test_a_missing_file(folder, file):
     (folder / file).unlink()
-    assert_refused(folder, file)
+    assert_rejected(folder, file)
 
 
 def test_pickled_weights_are_not_read(folder):
     torch.save(load_file(folder / WEIGHTS), folder / "pytorch_model.bin")
     (folder / WEIGHTS).unlink()
-    assert_refused(folder, "safetensors")
+    assert_rejected(folder, "safetensors")
 
 
 @pytest.mark.parametrize(
@@ -117,35 +117,35 @@ def test_pickled_weights_are_not_read(folder):
 def test_tensors_that_do_not_fit_the_config(tiny_model, folder, name, tensor):
     weights = {**load_file(tiny_model() / WEIGHTS), name: tensor}
     save_file({key: value for key, value in weights.items() if value is not None}, folder / WEIGHTS)
-    assert_refused(folder, name)
+    assert_rejected(folder, name)
 
 
-@pytest.mark.parametrize("cut", [False, True], ids=["missing", "cut-off"])
+@pytest.mark.parametrize("cut", [False, True], ids=["missing", "truncated"])
 def test_a_bad_shard(sharded, cut):
     shard = sorted(sharded.glob("*.safetensors"))[1]
     content = shard.read_bytes()
     shard.unlink()
     if cut:
         shard.write_bytes(content[:-4])
-    assert_refused(sharded, shard.name)
+    assert_rejected(sharded, shard.name)
 
 
 @pytest.mark.parametrize("absolute", [False, True])
 def test_an_index_may_not_name_a_file_outside_the_folder(sharded, absolute):
-    places = json.loads((sharded / INDEX).read_text())["weight_map"]
-    shard = places[NORM]
+    weight_map = json.loads((sharded / INDEX).read_text())["weight_map"]
+    shard = weight_map[NORM]
     moved = (sharded / shard).rename(sharded.parent / shard)
     outside = str(moved) if absolute else f"../{shard}"
-    places = {name: outside if file == shard else file for name, file in places.items()}
-    oracle.edit_json(sharded / INDEX, weight_map=places)
-    assert_refused(sharded, INDEX)
+    weight_map = {name: outside if file == shard else file for name, file in weight_map.items()}
+    oracle.edit_json(sharded / INDEX, weight_map=weight_map)
+    assert_rejected(sharded, INDEX)
 
 
 @pytest.mark.parametrize("text", ["", '{"a": 1,', "[]", "{}", '{"weight_map": {"a": 1}}'])
 @pytest.mark.parametrize("file", [INDEX, "config.json"])
 def test_malformed_json(sharded, file, text):
     (sharded / file).write_text(text)
-    assert_refused(sharded, file)
+    assert_rejected(sharded, file)
 
 
 @pytest.mark.parametrize(
@@ -173,10 +173,10 @@ def test_malformed_json(sharded, file, text):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_config_that_cannot_be_followed(folder, changes, named):
+def test_an_invalid_or_unsupported_config(folder, changes, named):
     oracle.edit_json(folder / "config.json", **changes)
-    assert_refused(folder, named)
+    assert_rejected(folder, named)
 
 
-def test_cross_attention_is_refused(tiny_model):
-    assert_refused(tiny_model("gpt2", add_cross_attention=True), "add_cross_attention")
+def test_cross_attention_is_rejected(tiny_model):
+    assert_rejected(tiny_model("gpt2", add_cross_attention=True), "add_cross_attention")

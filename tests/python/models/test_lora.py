@@ -1,4 +1,4 @@
-"""Adapters compute what PEFT's compute, and each tool reads the other's files."""
+"""LoRA computes what PEFT's does, and each library reads the other's files."""
 
 import json
 
@@ -80,19 +80,19 @@ def test_peft_loads_a_trained_adapter(tiny_model, tmp_path, name, settings):
 def test_bf16_adapter_gradients_are_fp32_gradients_rounded(tiny_model, tmp_path, name):
     gradients = oracle.reference_step(peft_adapter(tiny_model(name), tmp_path, **ALL), ROWS)[2]
     model = with_adapter(tiny_model(name), tmp_path, "bfloat16")
-    # Adapters double the 96 roundings of the plain model, and errors add in quadrature.
+    # LoRA doubles the base model's 96 roundings, and errors add in quadrature.
     oracle.assert_close(
         oracle.gradients(model, oracle.dataset(ROWS))[1], gradients, 2**-8 * 192**0.5
     )
 
 
-def test_a_new_adapter_starts_as_pefts_does(tiny_model):
+def test_a_new_adapter_is_initialized_as_in_peft(tiny_model):
     model = oracle.load(tiny_model(), lora={"r": 32, **ALL})
     assert oracle.distance(model.logits(IDS), oracle.load(tiny_model()).logits(IDS)) < 1e-6
     matrices = [value for name, value in model.state_dict().items() if "lora_A" in name]
     assert len({a[0, 0].item() for a in matrices}) == len(matrices) == 14
     for a in matrices:
-        # Uniform within 1/sqrt(inputs). Over 1,920 draws the deviation is itself off by about 1%.
+        # Uniform within 1/sqrt(in_features). The std of 1,920 samples is itself off by about 1%.
         bound = a.shape[1] ** -0.5
         assert a.abs().max() <= bound
         assert a.std().item() == pytest.approx(bound / 3**0.5, rel=0.05)
@@ -103,10 +103,10 @@ def test_dropout_is_unbiased_and_only_for_training(tiny_model, tmp_path):
     data = oracle.dataset(ROWS)
     exact = oracle.gradients(oracle.load(tiny_model(), lora={}), data)[1]
     model = oracle.load(tiny_model(), lora={"lora_dropout": 0.5})
-    draws = [oracle.gradients(model, data, seed=seed)[1] for seed in range(64)]
+    samples = [oracle.gradients(model, data, seed=seed)[1] for seed in range(64)]
     for name in (name for name in exact if "lora_B" in name):
-        one = oracle.distance(draws[0][name], exact[name])
-        mean = oracle.distance(sum(draw[name] for draw in draws) / 64, exact[name])
+        one = oracle.distance(samples[0][name], exact[name])
+        mean = oracle.distance(sum(sample[name] for sample in samples) / 64, exact[name])
         assert one > 0.1
         assert mean < 2 * one / 64**0.5
 
@@ -115,17 +115,17 @@ def test_dropout_is_unbiased_and_only_for_training(tiny_model, tmp_path):
     assert oracle.distance(logits, oracle.reference_forward(theirs, IDS[0])) < 1e-5
 
 
-@pytest.mark.parametrize("fault", ["renamed", "missing", "extra", "reshaped"])
-def test_an_unmatched_tensor_is_fatal(tiny_model, tmp_path, fault):
+@pytest.mark.parametrize("mismatch", ["renamed", "missing", "extra", "reshaped"])
+def test_an_unmatched_tensor_is_fatal(tiny_model, tmp_path, mismatch):
     peft_adapter(tiny_model(), tmp_path)
     path = tmp_path / "adapter_model.safetensors"
     tensors = {name: value.clone() for name, value in load_file(path).items()}
     name = "base_model.model.model.layers.1.self_attn.v_proj.lora_B.weight"
-    if fault in ("renamed", "extra"):
+    if mismatch in ("renamed", "extra"):
         tensors[name.replace("self_attn", "attention")] = tensors[name].clone()
-    if fault in ("renamed", "missing"):
+    if mismatch in ("renamed", "missing"):
         del tensors[name]
-    if fault == "reshaped":
+    if mismatch == "reshaped":
         tensors[name] = torch.empty(0)
     save_file(tensors, path)
     with pytest.raises(InputError, match=r"layers\.1\.\w+\.v_proj\.lora_B"):
@@ -145,7 +145,7 @@ def test_an_unmatched_tensor_is_fatal(tiny_model, tmp_path, fault):
     ],
     ids=str,
 )
-def test_a_bad_config_is_refused_and_changes_nothing(tiny_model, settings, named):
+def test_a_bad_config_is_rejected_and_changes_nothing(tiny_model, settings, named):
     model = oracle.load(tiny_model())
     with pytest.raises(InputError, match=named):
         model.add_adapter(json.dumps({"peft_type": "LORA", "r": 3, **settings}), 0)
@@ -153,7 +153,7 @@ def test_a_bad_config_is_refused_and_changes_nothing(tiny_model, settings, named
     assert model.num_parameters(trainable_only=True) == model.num_parameters()
 
 
-def test_an_end_token_that_was_never_trained_is_found(tiny_model, tmp_path):
+def test_an_untrained_eos_is_detected(tiny_model, tmp_path):
     source = tiny.build("llama")
     source.lm_head.weight.data[-5:] = source.lm_head.weight.data[tiny.EOS].clone()
     source.save_pretrained(tmp_path)

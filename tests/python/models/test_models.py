@@ -39,7 +39,7 @@ def assert_matches(folder, like=None):
     oracle.assert_close(ours, gradients)
 
 
-def test_the_table_covers_every_family():
+def test_every_family_has_a_tiny_model():
     tested = {name.split("-")[0] for name in (*tiny.FAMILIES, *tiny.ZOO, *vision_models.MODELS)}
     assert {family["model_type"] for family in engine.families()} == tested
 
@@ -73,7 +73,7 @@ def test_every_instruction_set_matches_transformers(tiny_model, name, kernels):
     ],
     ids=str,
 )
-def test_config_fields_are_honoured(tiny_model, name, changes):
+def test_config_fields_are_honored(tiny_model, name, changes):
     assert_matches(tiny_model(name, **changes))
 
 
@@ -86,7 +86,7 @@ def test_config_fields_are_honoured(tiny_model, name, changes):
         ("llama", "hidden_act", "relu"),
     ],
 )
-def test_rare_config_fields_are_honoured_or_refused(tiny_model, name, field, value):
+def test_rare_config_fields_are_honored_or_rejected(tiny_model, name, field, value):
     folder = tiny_model(name, **{field: value})
     try:
         oracle.load(folder)
@@ -103,15 +103,15 @@ def test_bf16_gradients_are_fp32_gradients_rounded(tiny_model, name, kernels):
     with oracle.kernels(kernels):
         model = oracle.load(tiny_model(name), "bfloat16")
         our_loss, ours = oracle.gradients(model, oracle.dataset(ROWS))
-    # A layer rounds about 16 operands on the way forward and as many on the way back. Independent
-    # errors add in quadrature, and the ends count as a third layer.
+    # A layer rounds about 16 operands in the forward pass and as many in the backward pass. Their
+    # errors add in quadrature, and the embedding and the LM head count as a third layer.
     oracle.assert_close(ours, gradients, BF16_ROUNDING * (3 * 32) ** 0.5)
     assert our_loss == pytest.approx(loss, rel=BF16_ROUNDING)
     assert all(gradient.dtype == torch.float32 for gradient in ours.values())
 
 
 def test_bf16_keeps_far_positions_apart(tiny_model):
-    """Angles held in bf16 would be off by whole turns this far out."""
+    """RoPE angles computed in bf16 would be off by full rotations at these positions."""
     folder = tiny_model("qwen2-window", max_window_layers=0, num_hidden_layers=1)
     ids = oracle.random_rows([16_002])[0][0]
     logits = oracle.load(folder, "bfloat16").logits([ids])
@@ -167,7 +167,7 @@ def test_the_original_gpt2_layout_loads(tiny_model, tmp_path):
     assert_matches(folder, like=tiny_model("gpt2"))
 
 
-def test_changing_the_compute_type_loses_no_bit(tiny_model):
+def test_changing_the_compute_dtype_is_lossless(tiny_model):
     model = oracle.load(tiny_model())
     before = model.state_dict()
     for dtype in ("bfloat16", "float32"):

@@ -1,4 +1,4 @@
-"""What PEFT saves and loads, Burnish loads, and the reverse on a checkpoint's own class."""
+"""Burnish loads what PEFT saves, and PEFT loads what Burnish saves on the checkpoint's class."""
 
 import functools
 import random
@@ -51,15 +51,15 @@ def in_peft(model, folder):
         return peft.PeftModel.from_pretrained(model, folder).eval()
 
 
-def check_both_ways(base, folder, fresh, row=ROW):
-    """Loaded, saved again and folded, it computes what PEFT does with the original."""
-    wanted = logits_of(peft.PeftModel.from_pretrained(fresh(), folder), row)
+def check_round_trip(base, folder, load_base, row=ROW):
+    """After loading, saving again or merging, the logits are those that PEFT gives."""
+    expected = logits_of(peft.PeftModel.from_pretrained(load_base(), folder), row)
     model = engine.Model(str(base), adapter=folder)
-    adapters.assert_same_logits(model.logits([row]), wanted)
+    adapters.assert_same_logits(model.logits([row]), expected)
     model.save(str(folder / "again"))
-    adapters.assert_same_logits(logits_of(in_peft(fresh(), folder / "again"), row), wanted)
-    burnish.export(folder, folder.with_name("folded"), check_tokens=0)
-    adapters.assert_same_logits(oracle.load(folder.with_name("folded")).logits([row]), wanted)
+    adapters.assert_same_logits(logits_of(in_peft(load_base(), folder / "again"), row), expected)
+    burnish.export(folder, folder.with_name("merged"), check_tokens=0)
+    adapters.assert_same_logits(oracle.load(folder.with_name("merged")).logits([row]), expected)
 
 
 SAVED = {
@@ -89,9 +89,9 @@ SAVED = {
 @pytest.mark.parametrize("case", SAVED)
 def test_a_saved_config_is_read_as_peft_reads_it(tiny_model, tmp_path, case):
     base, settings = tiny_model("llama-biases"), SAVED[case]
-    fresh = functools.partial(oracle.reference, base)
-    make(fresh(), tmp_path / "a", settings if "peft_type" in settings else LORA | settings)
-    check_both_ways(base, tmp_path / "a", fresh)
+    load_base = functools.partial(oracle.reference, base)
+    make(load_base(), tmp_path / "a", settings if "peft_type" in settings else LORA | settings)
+    check_round_trip(base, tmp_path / "a", load_base)
 
 
 @pytest.mark.parametrize("case", ["eva", "qalora", "other families' names", "lookbehind"])
@@ -104,12 +104,12 @@ def test_an_adapter_trains_further_under_its_own_config(tiny_model, tmp_path, ca
 
 
 def test_an_adapter_with_new_tokens_trains_further_under_another_spelling(tiny_model, tmp_path):
-    words = {"new_tokens": [f"<{n}>" for n in range(40)], "max_steps": 1}
-    layouts.make("SFT", tiny_model(), tmp_path / "a", SOME, **words).train()
+    extra = {"new_tokens": [f"<{n}>" for n in range(40)], "max_steps": 1}
+    layouts.make("SFT", tiny_model(), tmp_path / "a", SOME, **extra).train()
     oracle.edit_json(tmp_path / "a/adapter_config.json", lora_dtype="fp32")
     same = {"target_modules": r".*\.(q|v|up|down)_proj"}
     assert (
-        layouts.make("SFT", tmp_path / "a", tmp_path / "b", same, **words).train().global_step == 1
+        layouts.make("SFT", tmp_path / "a", tmp_path / "b", same, **extra).train().global_step == 1
     )
     with pytest.raises(InputError, match="other modules"):
         layouts.make("SFT", tmp_path / "a", tmp_path / "c", ALL)
@@ -128,8 +128,8 @@ def test_frozen_parts_count_when_an_adapters_targets_are_compared(tmp_path):
 
 
 def embedding_cases():
-    """Each way to train the embedding and the head, with or without a larger vocabulary."""
-    ways = [
+    """Each way to train the embedding and the LM head, with or without a larger vocabulary."""
+    variants = [
         {"modules_to_save": ["embed_tokens", "lm_head"]},
         {"modules_to_save": ["embed_tokens"]},
         {"modules_to_save": ["lm_head"]},
@@ -139,24 +139,24 @@ def embedding_cases():
         {"trainable_token_indices": {"model.embed_tokens": [ROW[1]], "lm_head": [5]}},
         {},
     ]
-    draws = random.Random(0)
-    for way in ways:
+    rng = random.Random(0)
+    for variant in variants:
         for name, tie in (("llama", {}), ("qwen3", {}), ("qwen3", TIE)):
-            # PEFT refuses to tie tables that train in different ways.
-            if not tie or (len(way) < 2 and "model." not in str(way)):
-                yield name, way | tie, draws.random() < 0.75
+            # PEFT cannot tie an embedding and an LM head that use different methods.
+            if not tie or (len(variant) < 2 and "model." not in str(variant)):
+                yield name, variant | tie, rng.random() < 0.75
 
 
 @pytest.mark.parametrize(("name", "settings", "grows"), list(embedding_cases()), ids=str)
 def test_saved_embeddings_load(tiny_model, tmp_path, name, settings, grows):
-    def fresh():
+    def load_base():
         model = oracle.reference(tiny_model(name))
         if grows:
             model.resize_token_embeddings(GROWN, mean_resizing=False)
         return model
 
-    make(fresh(), tmp_path / "a", LORA | settings, save_embedding_layers=True)
-    check_both_ways(tiny_model(name), tmp_path / "a", fresh, [*ROW, *[GROWN - 1] * grows])
+    make(load_base(), tmp_path / "a", LORA | settings, save_embedding_layers=True)
+    check_round_trip(tiny_model(name), tmp_path / "a", load_base, [*ROW, *[GROWN - 1] * grows])
 
 
 @pytest.mark.parametrize("more", [{}, {"grad_accum_dtype": "bf16"}, {"optim": "muon"}], ids=str)
@@ -171,9 +171,11 @@ def test_the_rest_of_a_fused_matrix_stays_frozen(tiny_model, tmp_path, more):
     adapters.assert_same_logits(model.logits([ROW]), logits_of(theirs, ROW))
 
 
-@pytest.mark.parametrize("words", ["d2 z3", "t2"])
-def test_it_stays_frozen_on_several_ranks(ranks, alone, tiny_model, tmp_path, words):
-    size, layout = layouts.layout(words)
+@pytest.mark.parametrize("mesh", ["d2 z3", "t2"])
+def test_the_rest_of_a_fused_matrix_stays_frozen_on_several_ranks(
+    ranks, alone, tiny_model, tmp_path, mesh
+):
+    size, layout = layouts.layout(mesh)
     given = {
         "trainer": {"peft_config": {**LORA, "modules_to_save": ["k_proj"]}},
         **layouts.STABLE_ADAM,
@@ -189,7 +191,7 @@ def test_it_stays_frozen_on_several_ranks(ranks, alone, tiny_model, tmp_path, wo
         ("qwen3_moe", ["gate_proj", "up_proj", "down_proj"]),
     ],
 )
-def test_factors_for_each_expert_load(tiny_model, tmp_path, name, targets):
+def test_per_expert_lora_weights_load(tiny_model, tmp_path, name, targets):
     """As PEFT wrote them on transformers 4, where each expert was a module."""
     torch.manual_seed(0)
     weights, factors = multimodal_checkpoints.load_tensors(tiny_model(name)), {}
@@ -222,7 +224,7 @@ def test_factors_for_each_expert_load(tiny_model, tmp_path, name, targets):
     ],
     ids=str,
 )
-def test_what_the_engine_lacks_is_refused_with_the_way_on(tiny_model, tmp_path, fields, named):
+def test_unsupported_variants_are_rejected_with_a_workaround(tiny_model, tmp_path, fields, named):
     adapters.trained(tiny_model(), tmp_path, LORA)
     oracle.edit_json(tmp_path / "adapter_config.json", **fields)
     with pytest.raises(InputError, match=f"{named}.*merge_and_unload"):
@@ -231,15 +233,15 @@ def test_what_the_engine_lacks_is_refused_with_the_way_on(tiny_model, tmp_path, 
 
 def test_other_tools_fields_pass_and_a_training_variant_stops_training(tiny_model, tmp_path):
     folder = tmp_path / "a"
-    wanted = adapters.trained(tiny_model(), folder, LORA).logits([ROW])
+    expected = adapters.trained(tiny_model(), folder, LORA).logits([ROW])
     fields = {"lorap_lr_ratio": 16.0, "lora_dtype": "fp32", "later": None, "merge_weights": True}
     oracle.edit_json(folder / "adapter_config.json", **fields, init_lora_weights="mica")
-    assert engine.Model(str(tiny_model()), adapter=folder).logits([ROW]).equal(wanted)
+    assert engine.Model(str(tiny_model()), adapter=folder).logits([ROW]).equal(expected)
     with pytest.raises(InputError, match="from mica to true"):
         layouts.make("SFT", folder, tmp_path / "out")
 
 
-OWN_CLASS = [
+MULTIMODAL_CASES = [
     ("qwen3_5", {**LORA, **ALL, "rank_pattern": {r"model\.layers\.1\.mlp\.up_proj": 2}}),
     ("qwen3_5", {**DORA, "target_modules": r"model\.language_model\..*\.down_proj"}),
     ("qwen3_5", {**LORA, "modules_to_save": ["norm", "embed_tokens"], **TIE}),
@@ -251,7 +253,7 @@ OWN_CLASS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "settings"), OWN_CLASS, ids=str)
+@pytest.mark.parametrize(("name", "settings"), MULTIMODAL_CASES, ids=str)
 def test_a_new_adapter_fits_the_checkpoints_own_class(base_of, tmp_path, name, settings):
     logits = adapters.trained(base_of(name), tmp_path, settings).logits([ROW])
     theirs = in_peft(multimodal_checkpoints.reference(base_of(name)), tmp_path)
@@ -260,7 +262,7 @@ def test_a_new_adapter_fits_the_checkpoints_own_class(base_of, tmp_path, name, s
     adapters.assert_same_logits(again.logits([ROW]), logits)
 
 
-def test_peft_stops_on_the_language_models_class_and_does_not_load_nothing(base_of, tmp_path):
+def test_peft_fails_loudly_on_the_text_only_class(base_of, tmp_path):
     adapters.trained(base_of("qwen3_5"), tmp_path, LORA)
     with pytest.raises(ValueError, match="Target modules"):
         in_peft(multimodal_checkpoints.language_model(base_of("qwen3_5")), tmp_path)
@@ -270,12 +272,12 @@ def test_peft_stops_on_the_language_models_class_and_does_not_load_nothing(base_
 def test_an_adapter_of_the_language_models_class_loads(base_of, tmp_path, name):
     model = multimodal_checkpoints.language_model(base_of(name))
     settings = {**LORA, "target_modules": r"model\.layers\.1\..*q_proj"}
-    wanted = logits_of(make(model, tmp_path / "a", settings), ROW)
+    expected = logits_of(make(model, tmp_path / "a", settings), ROW)
     ours = engine.Model(str(base_of(name)), adapter=tmp_path / "a")
-    adapters.assert_same_logits(ours.logits([ROW]), wanted)
+    adapters.assert_same_logits(ours.logits([ROW]), expected)
     ours.save(str(tmp_path / "b"))
     theirs = in_peft(multimodal_checkpoints.reference(base_of(name)), tmp_path / "b")
-    adapters.assert_same_logits(logits_of(theirs, ROW), wanted)
+    adapters.assert_same_logits(logits_of(theirs, ROW), expected)
 
 
 @pytest.mark.parametrize(
@@ -287,16 +289,16 @@ def test_an_adapter_of_the_language_models_class_loads(base_of, tmp_path, name):
     ],
     ids=str,
 )
-def test_what_peft_trained_in_the_tower_is_kept_and_folded(base_of, tmp_path, name, settings):
-    fresh = functools.partial(multimodal_checkpoints.reference, base_of(name))
-    theirs = make(fresh(), tmp_path / "a", LORA | settings)
-    check_both_ways(base_of(name), tmp_path / "a", fresh)
+def test_a_vision_tower_adapter_is_preserved_and_merged(base_of, tmp_path, name, settings):
+    load_base = functools.partial(multimodal_checkpoints.reference, base_of(name))
+    theirs = make(load_base(), tmp_path / "a", LORA | settings)
+    check_round_trip(base_of(name), tmp_path / "a", load_base)
     oracle.assert_same_bits(*(load_file(tmp_path / f / FILE) for f in ("a/again", "a")))
-    folded = multimodal_checkpoints.reference(tmp_path / "folded").state_dict()
-    oracle.assert_close(folded, theirs.merge_and_unload().state_dict(), 1e-6)
+    merged_weights = multimodal_checkpoints.reference(tmp_path / "merged").state_dict()
+    oracle.assert_close(merged_weights, theirs.merge_and_unload().state_dict(), 1e-6)
 
 
-def test_a_tower_adapter_that_cannot_be_folded_stops_the_export(base_of, tmp_path):
+def test_a_tower_adapter_that_cannot_be_merged_stops_the_export(base_of, tmp_path):
     make(multimodal_checkpoints.reference(base_of("qwen3_5")), tmp_path / "a", DORA | ALL)
     assert engine.Model(str(base_of("qwen3_5")), adapter=tmp_path / "a").has_adapter
     with pytest.raises(InputError, match=r"model\.visual.*merge_and_unload"):
@@ -304,17 +306,19 @@ def test_a_tower_adapter_that_cannot_be_folded_stops_the_export(base_of, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("name", "former"), [("qwen2_5_vl", "model."), ("gemma3", "language_model.model.")]
+    ("name", "legacy"), [("qwen2_5_vl", "model."), ("gemma3", "language_model.model.")]
 )
-def test_a_vision_models_former_module_names_load(tmp_path, name, former):
+def test_a_vision_models_legacy_module_names_load(tmp_path, name, legacy):
     base = vision_models.save(name, tmp_path / "base")
     settings = {**LORA, "target_modules": r"model\.language_model\..*[qv]_proj"}
-    wanted = logits_of(make(multimodal_checkpoints.reference(base), tmp_path / "a", settings), ROW)
+    expected = logits_of(
+        make(multimodal_checkpoints.reference(base), tmp_path / "a", settings), ROW
+    )
     tensors = load_file(tmp_path / "a" / FILE)
-    renamed = {k.replace("model.language_model.", former): v.clone() for k, v in tensors.items()}
+    renamed = {k.replace("model.language_model.", legacy): v.clone() for k, v in tensors.items()}
     save_file(renamed, tmp_path / "a" / FILE)
     oracle.edit_json(
-        tmp_path / "a/adapter_config.json", target_modules=f"{former}layers.*[qv]_proj"
+        tmp_path / "a/adapter_config.json", target_modules=f"{legacy}layers.*[qv]_proj"
     )
     model = engine.Model(str(base), adapter=tmp_path / "a")
-    adapters.assert_same_logits(model.logits([ROW]), wanted)
+    adapters.assert_same_logits(model.logits([ROW]), expected)

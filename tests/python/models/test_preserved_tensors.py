@@ -1,4 +1,4 @@
-"""Vision towers and MTP layers that do not train reach every result, bit for bit."""
+"""Vision towers and MTP layers that are not loaded are copied into every save, bit for bit."""
 
 import functools
 import json
@@ -44,9 +44,9 @@ def config_of(folder):
 
 
 def layer_of(folder, index):
-    start = f"model.layers.{index}."
+    prefix = f"model.layers.{index}."
     return {
-        k.removeprefix(start): v for k, v in load_tensors(folder).items() if k.startswith(start)
+        k.removeprefix(prefix): v for k, v in load_tensors(folder).items() if k.startswith(prefix)
     }
 
 
@@ -57,7 +57,7 @@ def assert_identical(ours, theirs):
     oracle.assert_same_bits(ours, theirs)
 
 
-def assert_whole(folder, base):
+def assert_complete(folder, base):
     assert load_tensors(folder).keys() == load_tensors(base).keys()
     assert_identical(preserved_tensors(folder), preserved_tensors(base))
     for key in ("model_type", "architectures", "vision_config"):
@@ -74,7 +74,7 @@ def test_a_run_and_its_checkpoints_keep_the_whole_model(base_of, tmp_path, name)
     trainer = layouts.make("SFT", base_of(name), tmp_path, max_steps=2, save_steps=1)
     trainer.train()
     for folder in (tmp_path, tmp_path / "checkpoint-1"):
-        assert_whole(folder, base_of(name))
+        assert_complete(folder, base_of(name))
     # The language model's own class still reads it.
     theirs = multimodal_checkpoints.logits_of(
         multimodal_checkpoints.language_model(tmp_path), IDS[3]
@@ -82,22 +82,22 @@ def test_a_run_and_its_checkpoints_keep_the_whole_model(base_of, tmp_path, name)
     assert_same_logits(trainer.model.native.logits([IDS[3]]), theirs)
 
 
-def test_several_ranks_keep_it(ranks, base_of, tmp_path):
+def test_a_distributed_run_keeps_the_whole_model(ranks, base_of, tmp_path):
     size, layout = layouts.layout("d2 z3")
     base = base_of("qwen3_5")
     ranks(size)(layouts.train, "SFT", str(base), tmp_path, max_steps=2, save_steps=1, **layout)
     for folder in (tmp_path, tmp_path / "checkpoint-1"):
-        assert_whole(folder, base)
+        assert_complete(folder, base)
 
 
 @each_model
-def test_an_export_keeps_it(base_of, tmp_path, name):
+def test_an_export_keeps_the_whole_model(base_of, tmp_path, name):
     layouts.make("SFT", base_of(name), tmp_path / "lora", {"lora_dropout": 0}, max_steps=1).train()
     burnish.export(tmp_path / "lora", tmp_path / "out", check_tokens=0)
-    assert_whole(tmp_path / "out", base_of(name))
+    assert_complete(tmp_path / "out", base_of(name))
 
 
-def test_a_quantised_export_leaves_it_in_floats_and_gguf_is_refused(base_of, tmp_path):
+def test_a_quantized_export_skips_the_tower_and_gguf_is_rejected(base_of, tmp_path):
     base = base_of("qwen3_5")
     burnish.export(base, tmp_path / "int8", quantization="int8", check_tokens=0)
     assert_identical(preserved_tensors(tmp_path / "int8"), preserved_tensors(base))
@@ -113,10 +113,10 @@ def linear(*models):
     return {"merge_method": "linear", "models": parts}
 
 
-def test_a_merge_copies_what_the_models_share_and_mixes_the_rest(base_of, tmp_path):
+def test_a_merge_copies_identical_tensors_and_merges_the_rest(base_of, tmp_path):
     base, other = base_of("qwen3_5"), shutil.copytree(base_of("qwen3_5"), tmp_path / "other")
     burnish.merge(linear(base, other), tmp_path / "same")
-    assert_whole(tmp_path / "same", base)
+    assert_complete(tmp_path / "same", base)
     before = preserved_tensors(base)
     moved = {name: before[name] + 1 for name in before if ".blocks.0.attn.qkv." in name}
     multimodal_checkpoints.edit_weights(other, moved)
@@ -140,7 +140,7 @@ def test_changes_to_the_language_model_reach_the_outer_config(base_of, tmp_path,
     model = burnish.AutoModelForCausalLM.from_pretrained(base_of(name))
     model.resize_token_embeddings(tiny.VOCAB_SIZE + 3)
     model.save_pretrained(tmp_path / "grown")
-    assert_whole(tmp_path / "grown", base_of(name))
+    assert_complete(tmp_path / "grown", base_of(name))
     untying = {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
     trainer = layouts.make("SFT", base_of(name), tmp_path / "lora", untying, max_steps=1)
     trainer.train()
@@ -160,7 +160,7 @@ def test_the_base_may_be_replaced_or_deleted_while_the_model_is_loaded(base_of, 
         other.save_pretrained(folder, dtype="bfloat16", overwrite=True)
     shutil.rmtree(folder)
     model.save_pretrained(tmp_path / "out")
-    assert_whole(tmp_path / "out", base_of("qwen3_5"))
+    assert_complete(tmp_path / "out", base_of("qwen3_5"))
 
 
 def test_a_base_that_was_rewritten_in_place_is_not_copied_from(base_of, tmp_path):
@@ -175,7 +175,7 @@ def test_a_base_that_was_rewritten_in_place_is_not_copied_from(base_of, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("name", "start", "fields"),
+    ("name", "prefix", "fields"),
     [
         ("deepseek_v3", "model.layers.2.", {"num_nextn_predict_layers": 1}),
         ("deepseek_v32", "model.layers.3.", {"num_mtp_layers": 2}),
@@ -184,8 +184,8 @@ def test_a_base_that_was_rewritten_in_place_is_not_copied_from(base_of, tmp_path
         ("qwen3_next", "mtp.", {}),
     ],
 )
-def test_each_familys_mtp_layers_are_kept(tiny_model, tmp_path, name, start, fields):
-    extra = {f"{start}a.weight": torch.randn(3, 5).half(), f"{start}ids": torch.arange(4)}
+def test_each_familys_mtp_layers_are_kept(tiny_model, tmp_path, name, prefix, fields):
+    extra = {f"{prefix}a.weight": torch.randn(3, 5).half(), f"{prefix}ids": torch.arange(4)}
     weights = load_tensors(tiny_model(name)) | extra
     counts = ("num_nextn_predict_layers", "num_mtp_layers")
     base = rewritten(tiny_model(name), tmp_path / "base", weights, counts)
@@ -197,7 +197,7 @@ def test_each_familys_mtp_layers_are_kept(tiny_model, tmp_path, name, start, fie
     assert {key: own for key, own in config_of(tmp_path / "out").items() if key in counts} == fields
 
 
-def test_quantised_mtp_layers_are_widened_with_the_rest(with_mtp, tmp_path):
+def test_quantized_mtp_layers_are_dequantized_with_the_rest(with_mtp, tmp_path):
     stored, values = in_fp8(load_tensors(with_mtp))
     base = rewritten(with_mtp, tmp_path / "fp8", stored, quantization_config=FP8)
     oracle.load(base).save(str(tmp_path / "saved"))

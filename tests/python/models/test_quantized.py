@@ -1,4 +1,4 @@
-"""Quantised bases hold bitsandbytes' values, and train as PEFT does on those values."""
+"""Quantized base models match bitsandbytes' values, and train as PEFT does on those values."""
 
 import json
 import shutil
@@ -31,13 +31,13 @@ FORMATS = {
 }
 
 
-def coded(base, form, dtype="float32", **loading):
-    return engine.Model(str(base), dtype, quantization=json.dumps(form), **loading)
+def load_quantized(base, quant_format, dtype="float32", **loading):
+    return engine.Model(str(base), dtype, quantization=json.dumps(quant_format), **loading)
 
 
-def expanded(base, form, folder):
-    """The base's values once quantised, as a model of floats."""
-    adapters.new_adapter(base, LORA | ALL, quantization=json.dumps(form)).save(
+def dequantized(base, quant_format, folder):
+    """Writes the base model's values after quantization, as an unquantized model."""
+    adapters.new_adapter(base, LORA | ALL, quantization=json.dumps(quant_format)).save(
         str(folder / "empty")
     )
     burnish.export(folder / "empty", folder / "values", check_tokens=0)
@@ -46,27 +46,27 @@ def expanded(base, form, folder):
 
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("code", ["nf4", "fp4"])
-def test_four_bits_hold_the_values_of_bitsandbytes(tiny_model, tmp_path, code, nested):
+def test_4bit_values_match_bitsandbytes(tiny_model, tmp_path, code, nested):
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     base = tiny_model("llama", **EVEN)
-    ours = expanded(base, {"code": code, "double_quant": nested}, tmp_path)
+    ours = dequantized(base, {"code": code, "double_quant": nested}, tmp_path)
     ours = load_file(ours / "model.safetensors")
     for name, weight in load_file(base / "model.safetensors").items():
-        wanted = weight
+        expected = weight
         if "proj" in name:
-            wanted = dequantize_4bit(*quantize_4bit(weight, None, None, 64, nested, code))
-        assert oracle.distance(ours[name], wanted) < 1e-6, name
+            expected = dequantize_4bit(*quantize_4bit(weight, None, None, 64, nested, code))
+        assert oracle.distance(ours[name], expected) < 1e-6, name
 
 
 @pytest.mark.parametrize(("code", "block", "top"), [("int8", 0, 127), ("int4", 32, 7)])
-def test_whole_numbers_are_the_nearest_on_each_blocks_grid(tiny_model, tmp_path, code, block, top):
-    ours = expanded(tiny_model(), {"code": code, "block": block}, tmp_path)
+def test_integer_formats_round_to_nearest_in_each_block(tiny_model, tmp_path, code, block, top):
+    ours = dequantized(tiny_model(), {"code": code, "block": block}, tmp_path)
     name = "model.layers.1.mlp.down_proj.weight"
     blocks = load_file(tiny_model() / "model.safetensors")[name].split(block or 77, 1)
     steps = [part.abs().amax(1, True) / top for part in blocks]
-    wanted = torch.cat([(b / s).round() * s for b, s in zip(blocks, steps, strict=True)], 1)
-    assert torch.equal(load_file(ours / "model.safetensors")[name], wanted)
+    expected = torch.cat([(b / s).round() * s for b, s in zip(blocks, steps, strict=True)], 1)
+    assert torch.equal(load_file(ours / "model.safetensors")[name], expected)
 
 
 def test_qlora_gives_the_gradients_of_peft_on_bitsandbytes(tiny_model, tmp_path):
@@ -82,26 +82,31 @@ def test_qlora_gives_the_gradients_of_peft_on_bitsandbytes(tiny_model, tmp_path)
 
 
 @pytest.mark.parametrize("kernels", dict.fromkeys([*engine.available_kernels(), "plain"]))
-@pytest.mark.parametrize("form", FORMATS)
-def test_each_kernel_trains_as_peft_does_on_the_values(tiny_model, tmp_path, form, kernels):
+@pytest.mark.parametrize("quant_format", FORMATS)
+def test_each_kernel_trains_as_peft_does_on_the_values(tiny_model, tmp_path, quant_format, kernels):
     base = tiny_model("llama-biases")
-    values = expanded(base, FORMATS[form], tmp_path)
+    values = dequantized(base, FORMATS[quant_format], tmp_path)
     theirs = adapters.from_peft(values, tmp_path / "adapter", LORA | ALL)
     data = oracle.dataset(ROWS)
     with oracle.kernels(kernels):
-        model = coded(base, FORMATS[form], adapter=tmp_path / "adapter")
+        model = load_quantized(base, FORMATS[quant_format], adapter=tmp_path / "adapter")
         adapters.assert_matches(model, theirs)
-        (answer,) = oracle.generate(model, [IDS[0]], max_new_tokens=5)
-        assert model.logits([IDS[0] + answer])[len(IDS[0]) - 1 : -1].argmax(1).tolist() == answer
-        narrow = [
+        (completion,) = oracle.generate(model, [IDS[0]], max_new_tokens=5)
+        assert (
+            model.logits([IDS[0] + completion])[len(IDS[0]) - 1 : -1].argmax(1).tolist()
+            == completion
+        )
+        in_bf16 = [
             oracle.gradients(side, data)[1]
             for side in (
-                coded(base, FORMATS[form], "bfloat16", adapter=tmp_path / "adapter"),
+                load_quantized(
+                    base, FORMATS[quant_format], "bfloat16", adapter=tmp_path / "adapter"
+                ),
                 engine.Model(str(values), "bfloat16", adapter=tmp_path / "adapter"),
             )
         ]
     # As for LoRA: 192 roundings, whose errors add in quadrature.
-    oracle.assert_close(*narrow, 2**-8 * 192**0.5)
+    oracle.assert_close(*in_bf16, 2**-8 * 192**0.5)
 
 
 @pytest.mark.parametrize(
@@ -113,17 +118,19 @@ def test_each_kernel_trains_as_peft_does_on_the_values(tiny_model, tmp_path, for
     ],
     ids=lambda value: value if isinstance(value, str) else value["peft_type"],
 )
-def test_every_family_trains_on_a_quantised_base(tiny_model, tmp_path, name, settings):
-    form, data = FORMATS["nf4-double"], oracle.dataset(ROWS)
-    values = expanded(tiny_model(name), form, tmp_path)
+def test_every_family_trains_on_a_quantized_base(tiny_model, tmp_path, name, settings):
+    quant_format, data = FORMATS["nf4-double"], oracle.dataset(ROWS)
+    values = dequantized(tiny_model(name), quant_format, tmp_path)
     adapters.trained(values, tmp_path / "adapter", settings)
     dense = engine.Model(str(values), adapter=tmp_path / "adapter")
-    model = coded(tiny_model(name), form, adapter=tmp_path / "adapter", check_base=False)
+    model = load_quantized(
+        tiny_model(name), quant_format, adapter=tmp_path / "adapter", check_base=False
+    )
     oracle.assert_close(oracle.gradients(model, data)[1], oracle.gradients(dense, data)[1], 1e-3)
     assert oracle.distance(*(oracle.load(f).logits(IDS) for f in (values, tiny_model(name)))) > 0.01
 
 
-def test_an_adapter_remembers_its_bases_quantisation(tiny_model, tmp_path):
+def test_an_adapter_remembers_its_bases_quantization(tiny_model, tmp_path):
     options = {"load_in_4bit": True, "use_bnb_nested_quant": True, "learning_rate": 0.05}
     trainer = layouts.make("SFT", tiny_model(), tmp_path / "adapter", {}, **options)
     trainer.train()
@@ -132,9 +139,9 @@ def test_an_adapter_remembers_its_bases_quantisation(tiny_model, tmp_path):
     adapters.assert_same_logits(load(tmp_path / "adapter").native.logits(IDS), trained)
     on_floats = load(tmp_path / "adapter", load_in_4bit=False).native.logits(IDS)
     assert oracle.distance(on_floats, trained) > 0.01
-    for original, wanted in ((False, trained), (True, on_floats)):
+    for original, expected in ((False, trained), (True, on_floats)):
         burnish.export(tmp_path / "adapter", tmp_path / str(original), original_base=original)
-        adapters.assert_same_logits(oracle.load(tmp_path / str(original)).logits(IDS), wanted)
+        adapters.assert_same_logits(oracle.load(tmp_path / str(original)).logits(IDS), expected)
 
 
 def test_a_run_resumes_only_on_the_base_that_it_had(tiny_model, tmp_path):
@@ -151,16 +158,16 @@ def test_a_run_resumes_only_on_the_base_that_it_had(tiny_model, tmp_path):
         run("other", load_in_4bit=True).train(resume_from_checkpoint=checkpoint)
 
 
-@pytest.mark.parametrize(("method", "words"), [("SFT", "d2 z3"), ("SFT", "p2"), ("DPO", "c2")])
-def test_several_ranks_train_as_one_does(ranks, alone, tiny_model, tmp_path, method, words):
-    size, layout = layouts.layout(words)
+@pytest.mark.parametrize(("method", "mesh"), [("SFT", "d2 z3"), ("SFT", "p2"), ("DPO", "c2")])
+def test_several_ranks_train_as_one_does(ranks, alone, tiny_model, tmp_path, method, mesh):
+    size, layout = layouts.layout(mesh)
     given = {"lora": {}, "load_in_4bit": True}
     ours = ranks(size)(layouts.train, method, str(tiny_model()), tmp_path, **given | layout)[0]
     layouts.assert_same(ours, alone(method, str(tiny_model()), **given))
 
 
-def rounding_in(model, bits, group, activations):
-    """Each layer rounds as compressed-tensors does, and gradients go straight through."""
+def with_fake_quant(model, bits, group, activations):
+    """Fake-quantizes each layer with compressed-tensors, using a straight-through estimator."""
     from compressed_tensors.quantization import QuantizationArgs, fake_quantize
     from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 
@@ -186,25 +193,25 @@ def rounding_in(model, bits, group, activations):
 
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("rounding", [(8, 0, False), (4, 32, False), (8, 0, True)], ids=str)
-def test_qat_rounds_as_compressed_tensors_does(tiny_model, tmp_path, rounding, lora):
+def test_qat_fake_quantizes_as_compressed_tensors_does(tiny_model, tmp_path, rounding, lora):
     base = tiny_model("qwen2", **EVEN)
     theirs = adapters.from_peft(base, tmp_path, LORA) if lora else oracle.reference(base)
     model = engine.Model(str(base), adapter=tmp_path) if lora else oracle.load(base)
     data = oracle.dataset(ROWS)
-    plain = oracle.gradients(model, data)[1]
+    unquantized = oracle.gradients(model, data)[1]
     model.set_fake_quant(*rounding)
-    ours, wanted = (
+    ours, expected = (
         oracle.gradients(model, data)[1],
-        adapters.step(rounding_in(theirs, *rounding))[2],
+        adapters.step(with_fake_quant(theirs, *rounding))[2],
     )
     if not rounding[2]:
-        oracle.assert_close(ours, wanted)
+        oracle.assert_close(ours, expected)
         return
     # An input midway between two levels may go either way, and later roundings then differ too.
-    ours, plain, wanted = (
-        torch.cat([g[k].flatten() for k in wanted]) for g in (ours, plain, wanted)
+    ours, unquantized, expected = (
+        torch.cat([g[k].flatten() for k in expected]) for g in (ours, unquantized, expected)
     )
-    assert oracle.distance(ours, wanted) < oracle.distance(plain, wanted) / 2
+    assert oracle.distance(ours, expected) < oracle.distance(unquantized, expected) / 2
 
 
 @pytest.mark.parametrize("lora", [None, {"lora_dropout": 0}], ids=["full", "lora"])
@@ -229,22 +236,24 @@ def test_the_export_after_qat_computes_what_was_trained(tiny_model, tmp_path, ca
         ("llama", None, {"load_in_4bit": True}, "adapter"),
         ("llama", {}, {"load_in_4bit": True, "load_in_8bit": True}, "Keep one"),
         ("llama", {}, {"load_in_4bit": True, "quant_block_size": 48}, "multiple of 32"),
-        ("llama", {"modules_to_save": ["mlp"]}, {"load_in_4bit": True}, "quantised"),
-        ("llama", {}, {"qat": "int8"}, "no dropout"),
-        ("llama", {"lora_dropout": 0}, {"qat": "int8", "load_in_8bit": True}, "quantised"),
+        ("llama", {"modules_to_save": ["mlp"]}, {"load_in_4bit": True}, "quantized"),
+        ("llama", {}, {"qat": "int8"}, "without dropout"),
+        ("llama", {"lora_dropout": 0}, {"qat": "int8", "load_in_8bit": True}, "quantized"),
         ("qwen3_moe", None, {"qat": "int8"}, "Leave out qat"),
     ],
 )
-def test_what_cannot_train_quantised_is_refused(tiny_model, tmp_path, name, lora, options, named):
+def test_unsupported_quantized_training_is_rejected(
+    tiny_model, tmp_path, name, lora, options, named
+):
     with pytest.raises(InputError, match=named):
         layouts.make("SFT", tiny_model(name), tmp_path, lora, **options).train()
 
 
 def test_an_adapter_in_version_1_still_knows_its_base(tmp_path):
     adapter, base = FIXTURES / "adapter-v1", FIXTURES / "checkpoint-v1/base"
-    values = expanded(base, FORMATS["nf4-double"], tmp_path)
+    values = dequantized(base, FORMATS["nf4-double"], tmp_path)
     ids = list(range(16))
-    wanted = oracle.reference_forward(adapters.load_in_peft(values, adapter), ids)
+    expected = oracle.reference_forward(adapters.load_in_peft(values, adapter), ids)
 
     def export(onto):
         folder = shutil.copytree(adapter, tmp_path / onto.name / "adapter")
@@ -254,11 +263,11 @@ def test_an_adapter_in_version_1_still_knows_its_base(tmp_path):
         burnish.export(folder, folder.with_name("out"), check_tokens=0)
         return oracle.load(folder.with_name("out"))
 
-    adapters.assert_same_logits(export(base).logits([ids]), wanted)
+    adapters.assert_same_logits(export(base).logits([ids]), expected)
     with pytest.raises(InputError, match="allow_other_base"):
         export(values)
 
 
-def test_rounding_in_version_1_is_still_read():
+def test_qat_metadata_in_version_1_is_still_read():
     model = engine.StoredModel(FIXTURES / "checkpoint-v1/base", FIXTURES / "rounding-v1")
     assert model.rounding == (8, 0, True)

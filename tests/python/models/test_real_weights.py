@@ -31,17 +31,17 @@ def test_published_weights_match_transformers(name, monkeypatch):
     else:
         inputs = tokenizer(QUESTION + " The capital", return_tensors="pt")
     prompt = inputs["input_ids"][0].tolist()
-    answer = theirs.generate(**inputs, max_new_tokens=20, do_sample=False)[
+    completion = theirs.generate(**inputs, max_new_tokens=20, do_sample=False)[
         0, len(prompt) :
     ].tolist()
-    assert len(answer) > 10
+    assert len(completion) > 10
 
     ours, stops = oracle.load(folder), [tokenizer.eos_token_id]
     (found,) = oracle.generate(ours, [prompt], max_new_tokens=20, stop_token_ids=stops)
-    assert tokenizer.decode(found) == tokenizer.decode(answer)
+    assert tokenizer.decode(found) == tokenizer.decode(completion)
 
-    # The question is scored too, since the model is too sure of its own answer to learn from it.
-    rows = [(prompt + answer,) * 2]
+    # The prompt is scored too, because the loss on the model's own greedy completion is tiny.
+    rows = [(prompt + completion,) * 2]
     data, loss = oracle.dataset(rows), oracle.reference_step(theirs, rows)[1]
     assert engine.evaluate(ours, data)["loss"] == pytest.approx(loss, rel=1e-4)
 

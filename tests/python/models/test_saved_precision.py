@@ -1,4 +1,4 @@
-"""Every way of saving keeps a fine-tune by default, judged by transformers' logits."""
+"""By default, no save rounds away a fine-tune, as judged by transformers' logits."""
 
 import json
 import shutil
@@ -16,10 +16,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import burnish
+from burnish.models.drift import PROBE_TEXTS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 EVEN = {"hidden_size": 96, "intermediate_size": 160}
-FAINT, STRONG = 3e-6, 1e-2  # learning rates: far below and far above the spacing of bf16
+TINY_LR, LARGE_LR = 3e-6, 1e-2  # for steps far below and far above the spacing of bf16
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +32,9 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def faint_run(base, tmp_path_factory):
+def tiny_lr_run(base, tmp_path_factory):
     out = tmp_path_factory.mktemp("faint")
-    layouts.make("SFT", base, out, learning_rate=FAINT).train()
+    layouts.make("SFT", base, out, learning_rate=TINY_LR).train()
     return out
 
 
@@ -50,18 +51,18 @@ def adapter(base, folder, size, seed=0):
 
 @torch.no_grad()
 def logits(model, rows=IDS):
-    """A folder is loaded in the type that its config names, as a server's `auto` does."""
+    """A folder is loaded in the dtype that its config names, like a server's `auto`."""
     if not isinstance(model, torch.nn.Module):
         model = AutoModelForCausalLM.from_pretrained(model, dtype="auto").float()
     return torch.cat([oracle.reference_forward(model, ids) for ids in rows])
 
 
-def missed(base, trained, saved):
-    before, wanted, got = map(logits, (base, trained, saved))
-    return ((got - wanted).norm() / (wanted - before).norm()).item()
+def relative_error(base, trained, saved):
+    before, expected, got = map(logits, (base, trained, saved))
+    return ((got - expected).norm() / (expected - before).norm()).item()
 
 
-def saved_type(folder):
+def saved_dtype(folder):
     name = json.loads((folder / "config.json").read_text())["dtype"]
     assert {t.dtype for t in load_file(folder / "model.safetensors").values()} == {
         getattr(torch, name)
@@ -75,8 +76,8 @@ def test_a_default_export_or_merge_keeps_a_change_of_any_size(base, tmp_path, ca
     recipe = {"merge_method": "passthrough", "models": [{"model": str(tmp_path / "adapter")}]}
     for write, model in ((burnish.export, tmp_path / "adapter"), (burnish.merge, recipe)):
         result = write(model, out := tmp_path / write.__name__)
-        assert missed(base, trained, out) < 0.2
-        assert result["dtype"] == saved_type(out)
+        assert relative_error(base, trained, out) < 0.2
+        assert result["dtype"] == saved_dtype(out)
         err = capsys.readouterr().err
         assert f"serve: in {result['dtype']}" in err
         assert "warning" not in err
@@ -87,7 +88,7 @@ def test_a_default_export_or_merge_keeps_a_change_of_any_size(base, tmp_path, ca
             assert result["dtype"] == "bfloat16"
 
 
-def test_a_default_gguf_keeps_a_faint_change(base, tmp_path):
+def test_a_default_gguf_keeps_a_small_change(base, tmp_path):
     adapter(base, tmp_path / "adapter", 1e-5)
     result = burnish.export(tmp_path / "adapter", tmp_path / "out", format="gguf")
     tensors = gguf.GGUFReader(tmp_path / "out/model.gguf").tensors
@@ -96,14 +97,14 @@ def test_a_default_gguf_keeps_a_faint_change(base, tmp_path):
     assert result["drift"]["change_lost"] < 0.01
 
 
-def test_an_export_that_is_not_run_keeps_a_faint_change(base, tmp_path):
+def test_an_export_without_a_logits_check_keeps_a_small_change(base, tmp_path):
     adapter(base, tmp_path / "adapter", 1e-5)
     assert (
         burnish.export(tmp_path / "adapter", tmp_path / "out", check_tokens=0)["dtype"] == "float32"
     )
 
 
-def test_a_qlora_adapter_is_not_drowned_by_rounding_its_base(base, tmp_path):
+def test_a_qlora_export_merges_into_the_dequantized_base(base, tmp_path):
     trainer = layouts.make("SFT", base, tmp_path / "run", {}, learning_rate=1e-4, load_in_4bit=True)
     trainer.train()
     burnish.export(tmp_path / "run", tmp_path / "out")
@@ -114,20 +115,20 @@ def test_a_qlora_adapter_is_not_drowned_by_rounding_its_base(base, tmp_path):
 def test_the_reported_loss_is_that_of_the_margin(base, tmp_path, capsys, size):
     trained = adapter(base, tmp_path / "adapter", size)
     drift = burnish.export(tmp_path / "adapter", tmp_path / "out", dtype="bfloat16")["drift"]
-    assert saved_type(tmp_path / "out") == "bfloat16"
-    texts = tiny.tokenizer()(list(burnish.weights.drift.TEXTS))["input_ids"]
-    before, wanted, got = (
+    assert saved_dtype(tmp_path / "out") == "bfloat16"
+    texts = tiny.tokenizer()(list(PROBE_TEXTS))["input_ids"]
+    before, expected, got = (
         logits(model, [ids[:-1] for ids in texts]).double().log_softmax(1)
         for model in (base, trained, tmp_path / "out")
     )
-    shift = wanted.exp() - before.exp()
-    kept = (shift * (got - before)).sum() / (shift * (wanted - before)).sum()
+    shift = expected.exp() - before.exp()
+    kept = (shift * (got - before)).sum() / (shift * (expected - before)).sum()
     assert drift["change_lost"] == pytest.approx(abs(1 - kept.item()), abs=0.01)
     assert ("warning: rounding to bfloat16 loses" in capsys.readouterr().err) == (kept < 0.9)
 
 
 def test_noise_larger_than_the_change_in_the_weights_is_no_loss(base, tmp_path, capsys):
-    """Training puts its change where the outputs feel it, and rounding does not."""
+    """Training changes the directions that affect the outputs, and rounding noise mostly not."""
     layouts.make("SFT", base, tmp_path / "run", learning_rate=1e-4).train()
     (tmp_path / "held.jsonl").write_text("\n".join(map(json.dumps, layouts.rows_for("SFT"))))
     options = {"quantization": "q8_0", "eval_dataset_name": str(tmp_path / "held.jsonl")}
@@ -139,24 +140,24 @@ def test_noise_larger_than_the_change_in_the_weights_is_no_loss(base, tmp_path, 
     assert "warning" not in capsys.readouterr().err
 
 
-def test_a_full_fine_tune_is_measured_against_its_recorded_base(faint_run, tmp_path, capsys):
-    for name, model in (("final", faint_run), ("checkpoint", faint_run / "checkpoint-3")):
+def test_a_full_fine_tune_is_measured_against_its_recorded_base(tiny_lr_run, tmp_path, capsys):
+    for name, model in (("final", tiny_lr_run), ("checkpoint", tiny_lr_run / "checkpoint-3")):
         assert (
             burnish.export(model, tmp_path / name, dtype="bfloat16")["drift"]["change_lost"] > 0.5
         )
         assert "warning: rounding to bfloat16 loses" in capsys.readouterr().err
-    moved = shutil.copytree(faint_run, tmp_path / "moved")
+    moved = shutil.copytree(tiny_lr_run, tmp_path / "moved")
     oracle.edit_json(moved / "burnish_run.json", model={"name": str(tmp_path / "gone")})
     assert "change_lost" not in burnish.export(moved, tmp_path / "out", dtype="bfloat16")["drift"]
 
 
-def test_a_merge_with_a_float32_fine_tune_is_float32(base, faint_run, tmp_path, capsys):
-    models = [{"model": str(faint_run), "parameters": {"weight": 1}}]
+def test_a_merge_with_a_float32_fine_tune_is_float32(base, tiny_lr_run, tmp_path, capsys):
+    models = [{"model": str(tiny_lr_run), "parameters": {"weight": 1}}]
     recipe = {"merge_method": "task_arithmetic", "base_model": str(base), "models": models}
     burnish.merge(recipe, tmp_path / "default")
-    assert missed(base, faint_run, tmp_path / "default") < 0.01
+    assert relative_error(base, tiny_lr_run, tmp_path / "default") < 0.01
     result = burnish.merge(recipe | {"dtype": "bfloat16"}, tmp_path / "named")
-    assert saved_type(tmp_path / "named") == "bfloat16"
+    assert saved_dtype(tmp_path / "named") == "bfloat16"
     assert result["drift"]["change_lost"] > 0.5
     assert "warning: rounding to bfloat16 loses" in capsys.readouterr().err
 
@@ -166,68 +167,72 @@ def test_a_merge_with_a_float32_fine_tune_is_float32(base, faint_run, tmp_path, 
     [{}, {"dtype": "auto"}, {"dtype": "bfloat16"}, {"model_init_kwargs": {"dtype": "bfloat16"}}],
     ids=str,
 )
-def test_a_run_keeps_a_faint_change(base, faint_run, tmp_path, capsys, options):
-    trainer = layouts.make("SFT", base, tmp_path / "out", learning_rate=FAINT, **options)
+def test_a_run_keeps_a_small_change(base, tiny_lr_run, tmp_path, capsys, options):
+    trainer = layouts.make("SFT", base, tmp_path / "out", learning_rate=TINY_LR, **options)
     trainer.train()
     assert "vLLM needs `--dtype float32`" in capsys.readouterr().err
     trainer.save_model(tmp_path / "copy")
     trainer.model.save_pretrained(tmp_path / "model")
     for name in ("out", "out/checkpoint-3", "copy", "model"):
-        assert missed(base, faint_run, tmp_path / name) == 0
+        assert relative_error(base, tiny_lr_run, tmp_path / name) == 0
 
 
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
-def test_a_run_saves_in_the_type_that_keeps_its_change(base, tmp_path, capsys, dtype):
-    options = {"learning_rate": STRONG, "dtype": dtype, "new_tokens": [f"<{n}>" for n in range(9)]}
+def test_a_run_saves_in_the_dtype_that_keeps_its_change(base, tmp_path, capsys, dtype):
+    options = {
+        "learning_rate": LARGE_LR,
+        "dtype": dtype,
+        "new_tokens": [f"<{n}>" for n in range(9)],
+    }
     layouts.make("SFT", base, tmp_path, **options).train()
-    assert saved_type(tmp_path) == "bfloat16"
+    assert saved_dtype(tmp_path) == "bfloat16"
     assert "rounding to bfloat16 loses" in capsys.readouterr().err
 
 
-def test_a_faint_second_run_on_one_object_is_not_hidden_by_the_first(base, tmp_path, capsys):
+def test_a_small_second_run_on_one_object_is_not_hidden_by_the_first(base, tmp_path, capsys):
     model = burnish.AutoModelForCausalLM.from_pretrained(base)
-    layouts.make("SFT", model, tmp_path / "first", learning_rate=STRONG).train()
+    layouts.make("SFT", model, tmp_path / "first", learning_rate=LARGE_LR).train()
     capsys.readouterr()
-    layouts.make("SFT", model, tmp_path / "second", learning_rate=FAINT, dtype="bfloat16").train()
-    assert saved_type(tmp_path / "second") == "float32"
+    layouts.make("SFT", model, tmp_path / "second", learning_rate=TINY_LR, dtype="bfloat16").train()
+    assert saved_dtype(tmp_path / "second") == "float32"
     assert "vLLM needs `--dtype float32`" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("rate", "dtype"), [(FAINT, "float32"), (STRONG, "bfloat16")])
+@pytest.mark.parametrize(("rate", "dtype"), [(TINY_LR, "float32"), (LARGE_LR, "bfloat16")])
 def test_an_export_keeps_what_an_adapters_last_run_added(base, tmp_path, rate, dtype):
     adapter(base, tmp_path / "first", 2e-2)
     layouts.make("SFT", tmp_path / "first", tmp_path / "second", learning_rate=rate).train()
     assert burnish.export(tmp_path / "second", tmp_path / "out")["dtype"] == dtype
 
 
-def test_a_damaged_tokenizer_in_the_base_does_not_stop_the_measure(base, tmp_path):
+def test_a_corrupt_base_tokenizer_does_not_stop_the_measurement(base, tmp_path):
     damaged = shutil.copytree(base, tmp_path / "base")
     (damaged / "tokenizer.json").write_text("{")
-    options = {"learning_rate": STRONG, "dtype": "bfloat16", "tokenizer_name_or_path": str(base)}
+    options = {"learning_rate": LARGE_LR, "dtype": "bfloat16", "tokenizer_name_or_path": str(base)}
     layouts.make("SFT", damaged, tmp_path / "out", **options).train()
-    assert saved_type(tmp_path / "out") == "bfloat16"
+    assert saved_dtype(tmp_path / "out") == "bfloat16"
 
 
-def test_an_export_that_evidently_needs_float32_is_written_once(base, tmp_path, monkeypatch):
+def test_an_export_that_clearly_needs_float32_is_written_once(base, tmp_path, monkeypatch):
     from burnish.weights.export import SafetensorsWriter
 
     adapter(base, tmp_path / "adapter", 1e-5)
-    types, write = [], SafetensorsWriter.write
+    dtypes, write = [], SafetensorsWriter.write
 
     def counted(self, destination):
-        types.append(self.settings["dtype"])
+        dtypes.append(self.settings["dtype"])
         return write(self, destination)
 
     monkeypatch.setattr(SafetensorsWriter, "write", counted)
     burnish.export(tmp_path / "adapter", tmp_path / "out")
-    assert types == ["float32"]
+    assert dtypes == ["float32"]
 
 
 @pytest.mark.parametrize("name", ["gpt2", *tiny.ZOO])
 def test_every_family_is_measured(tmp_path, capsys, name):
     tiny.build(name).bfloat16().save_pretrained(base := tmp_path / "base")
     tiny.tokenizer().save_pretrained(base)
-    options = {"learning_rate": FAINT, "max_steps": 1, "save_strategy": "no", "dtype": "bfloat16"}
+    options = {"learning_rate": TINY_LR, "max_steps": 1, "save_strategy": "no", "dtype": "bfloat16"}
     layouts.make("SFT", base, tmp_path / "out", rows=layouts.rows_for("SFT", 2), **options).train()
     assert "bfloat16 would lose" in capsys.readouterr().err
     models = [{"model": str(folder)} for folder in (base, tmp_path / "out")]
@@ -236,41 +241,41 @@ def test_every_family_is_measured(tmp_path, capsys, name):
     assert result["drift"]["change_lost"] > 0.5
 
 
-@pytest.mark.parametrize(("rate", "dtype"), [(FAINT, "float32"), (STRONG, "bfloat16")])
-def test_ranks_agree_on_the_type(ranks, base, tmp_path, rate, dtype):
+@pytest.mark.parametrize(("rate", "dtype"), [(TINY_LR, "float32"), (LARGE_LR, "bfloat16")])
+def test_ranks_agree_on_the_dtype(ranks, base, tmp_path, rate, dtype):
     size, layout = layouts.layout("d2 z3")
     options = {"learning_rate": rate, "dtype": "bfloat16", **layout}
     ranks(size)(layouts.train, "SFT", str(base), tmp_path, **options)
-    assert saved_type(tmp_path) == dtype
+    assert saved_dtype(tmp_path) == dtype
 
 
-def test_a_type_given_to_save_pretrained_is_used_and_measured(base, tmp_path, capsys):
-    trainer = layouts.make("SFT", base, tmp_path / "out", learning_rate=FAINT)
+def test_a_dtype_given_to_save_pretrained_is_used_and_measured(base, tmp_path, capsys):
+    trainer = layouts.make("SFT", base, tmp_path / "out", learning_rate=TINY_LR)
     trainer.train()
     loaded = burnish.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     for name, model in (("trained", trainer.model), ("loaded", loaded)):
         model.save_pretrained(tmp_path / name, dtype="bfloat16")
-        assert saved_type(tmp_path / name) == "bfloat16"
+        assert saved_dtype(tmp_path / name) == "bfloat16"
         assert "warning: rounding to bfloat16 loses" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("use", ["saved", "resized", "trained"])
-def test_loading_in_bf16_does_not_erase_a_fine_tune(faint_run, tmp_path, use):
-    model = burnish.AutoModelForCausalLM.from_pretrained(faint_run, dtype="bfloat16")
+def test_loading_in_bf16_does_not_erase_a_fine_tune(tiny_lr_run, tmp_path, use):
+    model = burnish.AutoModelForCausalLM.from_pretrained(tiny_lr_run, dtype="bfloat16")
     if use == "resized":
         model.resize_token_embeddings(tiny.VOCAB_SIZE + 1)
     if use == "trained":
         layouts.make("SFT", model, tmp_path / "run", learning_rate=0, bf16=True).train()
     model.save_pretrained(tmp_path / "out")
     saved = load_file(tmp_path / "out/model.safetensors")
-    for name, weight in load_file(faint_run / "model.safetensors").items():
+    for name, weight in load_file(tiny_lr_run / "model.safetensors").items():
         assert torch.equal(saved[name][: len(weight)], weight)
     assert model.dtype == torch.bfloat16
 
 
 def test_an_untouched_bf16_model_is_saved_in_bf16(base, tmp_path):
     burnish.AutoModelForCausalLM.from_pretrained(base).save_pretrained(tmp_path)
-    assert saved_type(tmp_path) == "bfloat16"
+    assert saved_dtype(tmp_path) == "bfloat16"
 
 
 @pytest.mark.parametrize(
@@ -283,16 +288,16 @@ def test_an_adapter_that_holds_part_of_its_base_is_not_rounded(base, tmp_path, c
         "SFT", base, tmp_path / "out", lora, learning_rate=1e-5, dtype="bfloat16"
     )
     trainer.train()
-    wanted, before = trainer.model.native.logits(IDS), logits(base)
+    expected, before = trainer.model.native.logits(IDS), logits(base)
     got = logits(adapters.load_in_peft(base, tmp_path / "out"))
-    assert (got - wanted).norm() < 0.01 * (wanted - before).norm()
+    assert (got - expected).norm() < 0.01 * (expected - before).norm()
     trainer.model.save_pretrained(tmp_path / "named", dtype="bfloat16")
     stored = load_file(tmp_path / "named/adapter_model.safetensors")
     assert {tensor.dtype for tensor in stored.values()} == {torch.bfloat16}
     assert "rounding to bfloat16 loses" in capsys.readouterr().err
 
 
-def test_a_rounded_checkpoint_brings_a_warning(base, tmp_path, capsys):
+def test_a_rounded_checkpoint_gives_a_warning(base, tmp_path, capsys):
     layouts.make("SFT", base, tmp_path / "run", checkpoint_quantization="int8").train()
     burnish.export(tmp_path / "run/checkpoint-3", tmp_path / "out", check_tokens=0)
     assert "saved with checkpoint_quantization" in capsys.readouterr().err

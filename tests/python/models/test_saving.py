@@ -1,4 +1,4 @@
-"""How checkpoints are written: in the background, in shards, quantised, and for the best model."""
+"""How checkpoints are written: in the background, in shards, quantized, and for the best model."""
 
 import json
 import math
@@ -22,7 +22,7 @@ from burnish.errors import InputError, RunError
 ROWS = oracle.random_rows([9, 14, 3, 22, 35, 12, 20, 6, 17, 28])
 OPTIONS = {"per_device_train_batch_size": 2, "learning_rate": 1e-2, "max_steps": 12}
 RESUME = {"resume_from_checkpoint": "true"}
-# Tensors of several pieces, with a last block of odd size.
+# Tensors that span several chunks, with a last block of odd size.
 WIDE = {"hidden_size": 384, "intermediate_size": 1500, "num_hidden_layers": 1}
 
 
@@ -72,7 +72,7 @@ def test_a_background_save_writes_the_bytes_of_its_own_step(run, tiny_model, tmp
 
 @pytest.mark.parametrize("background", [False, True])
 def test_a_failed_write_stops_the_run_and_loses_nothing(run, tmp_path, background):
-    whole = run("whole")
+    uninterrupted = run("whole")
     run(stop_at=2)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
@@ -83,11 +83,11 @@ def test_a_failed_write_stops_the_run_and_loses_nothing(run, tmp_path, backgroun
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert steps_in(tmp_path / "out") == [2]
     assert not list((tmp_path / "out").glob(".*"))
-    oracle.assert_same_bits(run(**RESUME)["weights"], whole["weights"])
+    oracle.assert_same_bits(run(**RESUME)["weights"], uninterrupted["weights"])
 
 
 def test_a_last_checkpoint_that_fails_is_reported_and_the_model_still_saved(run, tmp_path):
-    whole = run("whole")
+    uninterrupted = run("whole")
     size = (tmp_path / "whole/model.safetensors").stat().st_size
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
@@ -96,7 +96,7 @@ def test_a_last_checkpoint_that_fails_is_reported_and_the_model_still_saved(run,
             run()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    oracle.assert_same_bits(load_file(tmp_path / "out/model.safetensors"), whole["weights"])
+    oracle.assert_same_bits(load_file(tmp_path / "out/model.safetensors"), uninterrupted["weights"])
 
 
 def test_checksums_are_zlibs_and_cover_all_that_is_resumed(run, tmp_path):
@@ -120,7 +120,7 @@ def test_shards_load_in_transformers_and_replace_each_other_cleanly(run, tmp_pat
         run(max_shard_size="large")
 
 
-def test_time_brings_checkpoints_too(tiny_model, tmp_path):
+def test_save_minutes_triggers_checkpoints(tiny_model, tmp_path):
     options = OPTIONS | {"output_dir": str(tmp_path), "save_strategy": "no", "save_minutes": 0.002}
     trainer = engine.Trainer(
         oracle.load(tiny_model()), oracle.dataset(ROWS), None, json.dumps(options)
@@ -129,7 +129,7 @@ def test_time_brings_checkpoints_too(tiny_model, tmp_path):
     assert {3, 7} <= set(steps_in(tmp_path))  # A busy machine may add others.
 
 
-def test_a_run_clears_away_a_killed_runs_unfinished_save(run, tmp_path):
+def test_a_run_removes_a_killed_runs_partial_save(run, tmp_path):
     (tmp_path / "out/.checkpoint-77.partial").mkdir(parents=True)
     (tmp_path / "out/.notes.partial").touch()
     run()
@@ -140,7 +140,7 @@ BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": Tru
 
 
 def overfit(run, folder="out", **options):
-    """Only half of the held-out row is trained on, so its loss falls and then rises."""
+    """Only half of the eval example is trained on, so its loss falls and then rises."""
     held_out = oracle.dataset([(ids, ids) for ids in [ROWS[4][0][:12] + [1, 2, 3, 4] * 3]])
     return run(folder, **BEST | {"evaluation": held_out} | options)
 
@@ -163,15 +163,15 @@ def test_the_final_model_is_the_best_evaluated_one(run, tmp_path, lora, greater)
 
 
 def test_the_best_is_remembered_across_resumes_and_folders(run, tmp_path):
-    whole = overfit(run, "whole", save_strategy="best")
-    assert whole["best_global_step"] < 18
+    uninterrupted = overfit(run, "whole", save_strategy="best")
+    assert uninterrupted["best_global_step"] < 18
     overfit(run, "first", stop_at=18)
     (tmp_path / "first").rename(tmp_path / "moved")
     overfit(run, stop_at=19, resume_from_checkpoint=str(tmp_path / "moved/checkpoint-18"))
-    oracle.assert_same_bits(overfit(run, **RESUME)["weights"], whole["weights"])
+    oracle.assert_same_bits(overfit(run, **RESUME)["weights"], uninterrupted["weights"])
 
 
-def test_a_damaged_best_checkpoint_is_reported_and_the_last_weights_kept(run, tmp_path):
+def test_a_corrupt_best_checkpoint_is_reported_and_the_last_weights_kept(run, tmp_path):
     (Path(overfit(run, stop_at=19)["best_model_checkpoint"]) / "model.safetensors").unlink()
     with pytest.raises(RunError, match="last weights were saved as the final model"):
         overfit(run, **RESUME)
@@ -179,7 +179,7 @@ def test_a_damaged_best_checkpoint_is_reported_and_the_last_weights_kept(run, tm
 
 
 @pytest.mark.parametrize("change", ["lost", "replaced", "rows"])
-def test_a_best_that_no_longer_stands_is_dropped_aloud(run, tmp_path, change):
+def test_a_stale_best_checkpoint_is_dropped_with_a_notice(run, tmp_path, change):
     best = Path(overfit(run, stop_at=19)["best_model_checkpoint"])
     rows = {"evaluation": oracle.dataset(oracle.random_rows(seed=5))} if change == "rows" else {}
     if change != "rows":
@@ -193,7 +193,7 @@ def test_a_best_that_no_longer_stands_is_dropped_aloud(run, tmp_path, change):
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_the_best_model_is_exact_however_checkpoints_are_quantised(run, kind):
+def test_the_best_model_is_exact_however_checkpoints_are_quantized(run, kind):
     exact = overfit(run, "exact")
     oracle.assert_same_bits(overfit(run, checkpoint_quantization=kind)["weights"], exact["weights"])
     best = exact["best_global_step"]
@@ -213,7 +213,7 @@ def test_a_best_model_needs_an_evaluation_and_one_of_its_metrics(run, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "most_bytes"), [("int8", 5.1), ("int4", 2.8)])
-def test_a_quantised_checkpoint_is_small_and_loads_in_transformers(
+def test_a_quantized_checkpoint_is_small_and_loads_in_transformers(
     run, tiny_model, tmp_path, kind, most_bytes
 ):
     weights = run(model=tiny_model(**WIDE), stop_at=3, checkpoint_quantization=kind)["weights"]
@@ -235,16 +235,16 @@ def test_a_quantised_checkpoint_is_small_and_loads_in_transformers(
     ],
     ids=str,
 )
-def test_a_quantised_checkpoint_goes_on_nearly_as_the_run_did(
+def test_resuming_a_quantized_checkpoint_stays_close_to_the_run(
     run, tiny_model, tmp_path, name, options, kind, tolerance
 ):
-    """The tolerances are the errors of the bins. In fp32, so that bf16 adds none of its own."""
-    if "optim" in options:  # These round within each step, which parts any two runs by 0.03.
+    """The tolerances are the quantization errors. Runs in fp32, so that bf16 adds none."""
+    if "optim" in options:  # These round in every step, so any two runs differ by 0.03.
         tolerance = math.hypot(tolerance, 0.03)
     same = {"model": tiny_model(name), "dtype": "float32", **options}
     same |= {"learning_rate": 2e-3, "lr_scheduler_type": "constant"}
     start = run(stop_at=8, checkpoint_quantization=kind, **same)["weights"]
-    whole = run("whole", **same)["weights"]
+    uninterrupted = run("whole", **same)["weights"]
     same["resume_from_checkpoint"] = str(tmp_path / "out/checkpoint-8")
     loaded = run("loaded", **same | {"learning_rate": 0})["weights"]
     oracle.assert_close(loaded, start, 2**-14 if kind == "int8" else 2**-10)
@@ -252,7 +252,7 @@ def test_a_quantised_checkpoint_goes_on_nearly_as_the_run_did(
     assert any(kind in notice for notice in resumed["notices"])
     ours, theirs = (
         torch.cat([(end[key] - begin[key]).flatten() for key in start])
-        for begin, end in [(loaded, resumed["weights"]), (start, whole)]
+        for begin, end in [(loaded, resumed["weights"]), (start, uninterrupted)]
     )
     assert oracle.distance(ours, theirs) < tolerance
 
@@ -267,8 +267,8 @@ def test_int4_keeps_the_model_and_the_progress_below_the_spacing_of_bf16(run, tm
     loaded = run(learning_rate=0, stop_at=4, **RESUME, **same)["weights"][name]
     assert torch.equal((stored - exact).abs(), (exact.bfloat16() - exact).abs())
 
-    def share_kept(weight):
+    def fraction_kept(weight):
         return ((weight.float() - base) * (exact - base)).sum() / (exact - base).square().sum()
 
-    assert share_kept(loaded) == pytest.approx(1, abs=0.02)
-    assert share_kept(stored) < 0.5
+    assert fraction_kept(loaded) == pytest.approx(1, abs=0.02)
+    assert fraction_kept(stored) < 0.5

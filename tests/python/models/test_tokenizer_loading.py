@@ -1,4 +1,4 @@
-"""Every path tokenises as the published tokenizer.json does, whatever transformers rebuilds."""
+"""Every code path tokenizes as the published tokenizer.json does, whatever transformers does."""
 
 import copy
 import json
@@ -40,10 +40,10 @@ def trained_ids(trainer):
 @pytest.mark.parametrize("kind", kinds.KINDS)
 def test_ids_and_text_are_those_of_the_published_file(tmp_path, kind, options):
     folder = kinds.write(tmp_path, kind)
-    tokenizer, wanted = AutoTokenizer.from_pretrained(folder, **options), published_ids(folder)
-    assert tokenizer(TEXTS)["input_ids"] == wanted
+    tokenizer, expected = AutoTokenizer.from_pretrained(folder, **options), published_ids(folder)
+    assert tokenizer(TEXTS)["input_ids"] == expected
     published = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    assert tokenizer.batch_decode(wanted) == published.decode_batch(wanted, False)
+    assert tokenizer.batch_decode(expected) == published.decode_batch(expected, False)
 
 
 def test_smollm2_keeps_its_digit_splitting():
@@ -61,7 +61,7 @@ def test_added_tokens_that_only_the_file_lists_are_kept(tmp_path):
 
 
 @pytest.mark.parametrize("config_fixes_it", [False, True])
-def test_a_normalised_eos_is_still_a_token_after_a_word(tmp_path, config_fixes_it):
+def test_a_normalized_eos_is_still_a_token_after_a_word(tmp_path, config_fixes_it):
     backend = kinds.sentencepiece("legacy")
     folder = kinds.write(tmp_path, "llama2", backend)
     backend.add_special_tokens([AddedToken("</s>", normalized=True)])
@@ -123,7 +123,7 @@ def test_the_callers_own_changes_are_kept(tiny_model, tmp_path, capsys):
     assert "warning: the tokenizer's pre_tokenizer was changed" in capsys.readouterr().err
 
 
-def test_another_models_tokenizer_object_is_refused(tiny_model, tmp_path):
+def test_another_models_tokenizer_object_is_rejected(tiny_model, tmp_path):
     base = kinds.model_with(tiny_model, tmp_path / "base", "smollm")
     with pytest.raises(InputError, match=r"processing_class lacks or renumbers.*pretrain"):
         trainer_of(base, tmp_path / "out", tiny.tokenizer())
@@ -150,7 +150,7 @@ def test_a_processor_reads_the_published_ids():
 
 
 def test_a_run_that_began_on_a_rebuilt_tokenizer_resumes_with_it(tiny_model, tmp_path):
-    """Checkpoints once held what transformers saves of its rebuilt tokenizer."""
+    """Older checkpoints hold the files that transformers saves for its rebuilt tokenizer."""
     base, out = kinds.model_with(tiny_model, tmp_path / "base", "smollm"), tmp_path / "out"
     rebuilt = transformers.AutoTokenizer.from_pretrained(base)
     rebuilt.save_pretrained(tmp_path / "rebuilt")
@@ -169,7 +169,7 @@ def test_a_run_that_began_on_a_rebuilt_tokenizer_resumes_with_it(tiny_model, tmp
 @pytest.mark.parametrize(
     ("kind", "word"), [("smollm", "café"), ("smollm", "é"), ("mistral", "a\u2581b")]
 )
-def test_a_token_that_would_not_decode_to_itself_is_refused(
+def test_a_token_that_would_not_decode_to_itself_is_rejected(
     tiny_model, tmp_path, kind, word, option
 ):
     base = kinds.model_with(tiny_model, tmp_path / "base", kind)

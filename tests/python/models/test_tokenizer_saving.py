@@ -1,4 +1,4 @@
-"""A tokenizer's files are saved as they came, or with the smallest edit."""
+"""A tokenizer's files are saved unchanged, or with the smallest possible edit."""
 
 import json
 import shutil
@@ -76,7 +76,7 @@ def test_runs_checkpoints_exports_and_merges_keep_the_files(tiny_model, tmp_path
 
 
 @pytest.mark.parametrize("kind", ["smollm", "llama3", "llama2"])
-def test_a_change_edits_only_what_holds_it(tiny_model, tmp_path, kind):
+def test_a_change_edits_only_the_affected_files(tiny_model, tmp_path, kind):
     base = kinds.model_with(tiny_model, tmp_path / "base", kind)
     (tmp_path / "other.jinja").write_text(OTHER)
 
@@ -128,7 +128,7 @@ def test_an_adapter_names_the_class_that_its_bases_config_implied(tiny_model, tm
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "lora").eos_token_id == tiny.PAD
 
 
-def test_no_saved_file_refers_to_code_or_files_that_stay_behind(tmp_path):
+def test_no_saved_file_refers_to_code_or_files_that_are_not_copied(tmp_path):
     code = {"AutoTokenizer": ["tokenization_own.OwnTokenizer", None]}
     config = {"auto_map": code, "tokenizer_class": "OwnTokenizer"}
     base = kinds.write(tmp_path / "base", "llama3", **config)
@@ -158,8 +158,8 @@ def test_a_merge_takes_the_template_of_the_fine_tunes_where_the_base_has_none(ti
 
 
 @pytest.fixture
-def older_vlm(sighted_model, tmp_path):
-    """With its processor in the files of transformers 4."""
+def legacy_vlm(sighted_model, tmp_path):
+    """A vision-language model whose processor files are in transformers 4's layout."""
     base = shutil.copytree(sighted_model("qwen2_5_vl"), tmp_path / "base")
     whole, template = read(base / "processor_config.json"), base / "chat_template.jinja"
     limits = {"min_pixels": 64, "max_pixels": 2000, "processor_class": whole["processor_class"]}
@@ -170,13 +170,13 @@ def older_vlm(sighted_model, tmp_path):
     return base
 
 
-def test_a_processors_files_keep_their_layout(older_vlm, tmp_path):
-    name, source = "preprocessor_config.json", ModelSource.find(older_vlm)
-    processor = transformers.AutoProcessor.from_pretrained(older_vlm)
-    assert processor_files(processor, source) == {name: (older_vlm / name).read_bytes()}
+def test_a_processors_files_keep_their_layout(legacy_vlm, tmp_path):
+    name, source = "preprocessor_config.json", ModelSource.find(legacy_vlm)
+    processor = transformers.AutoProcessor.from_pretrained(legacy_vlm)
+    assert processor_files(processor, source) == {name: (legacy_vlm / name).read_bytes()}
     processor.image_processor.size = {"shortest_edge": 64, "longest_edge": 256}
-    train(older_vlm, tmp_path / "out", processor)
-    assert changed_keys(tmp_path / "out", older_vlm, name) == {"size", "max_pixels"}
+    train(legacy_vlm, tmp_path / "out", processor)
+    assert changed_keys(tmp_path / "out", legacy_vlm, name) == {"size", "max_pixels"}
     assert not (tmp_path / "out/processor_config.json").exists()
     loaded = AutoProcessor.from_pretrained(tmp_path / "out")
     assert loaded.image_processor.size["longest_edge"] == 256
@@ -184,8 +184,8 @@ def test_a_processors_files_keep_their_layout(older_vlm, tmp_path):
     assert loaded.chat_template == processor.chat_template
 
 
-def test_an_export_with_another_template_keeps_its_processor_and_serves_it(older_vlm, tmp_path):
+def test_an_export_with_another_template_keeps_its_processor_and_serves_it(legacy_vlm, tmp_path):
     (tmp_path / "other.jinja").write_text(OTHER)
     options = {"chat_template_path": tmp_path / "other.jinja", "check_tokens": 0}
-    burnish.export(older_vlm, tmp_path / "out", **options)
+    burnish.export(legacy_vlm, tmp_path / "out", **options)
     assert transformers.AutoProcessor.from_pretrained(tmp_path / "out").chat_template == OTHER

@@ -27,14 +27,14 @@ from zoo import ZOO
 import burnish
 from burnish.hub import ModelSource
 from burnish.models.processor import processor_files
-from burnish.tokenizer.auto import add_tokens, configure_tokenizer
+from burnish.tokenizer.customize import add_tokens, configure_tokenizer
 
 FACTORS = {"short_factor": [1, 1.1, 1.2, 1.3, 1.4], "long_factor": [1.5, 2, 3, 5, 8]}
 PHI3 = {**tiny.DECODER, "model_type": "phi3", "pad_token_id": None}
 PHI3 |= {"original_max_position_embeddings": 32}
 
 
-def in_older(calls):
+def in_transformers4(calls):
     if not (folder := os.environ.get("BURNISH_TEST_TRANSFORMERS4")):
         pytest.skip("BURNISH_TEST_TRANSFORMERS4 is not set")
     done = subprocess.run(
@@ -63,11 +63,11 @@ def test_longrope_has_only_the_keys_that_phi3_allows(tmp_path, is_older):
     assert torch.equal(oracle.reference_forward(new, ids), oracle.reference_forward(old, ids))
 
 
-def in_older_layout(fields):
+def in_v4_layout(fields):
     fields = dict(fields)
     if "text_config" in fields:
         tied = {key: fields[key] for key in fields.keys() & {"tie_word_embeddings"}}
-        fields["text_config"] = in_older_layout(fields["text_config"]) | tied
+        fields["text_config"] = in_v4_layout(fields["text_config"]) | tied
     if not (rope := fields.pop("rope_parameters", None)):
         return fields
     if "full_attention" in rope:
@@ -82,7 +82,7 @@ def in_older_layout(fields):
 def test_every_family_computes_the_same_after_saving(tmp_path):
     configs = {name: tiny.config_fields(name) for name in (*tiny.MODELS, *ZOO)}
     configs |= {f"vlm-{name}": vision_models.config_of(name) for name in vision_models.MODELS}
-    configs = {name: in_older_layout(fields) for name, fields in configs.items()}
+    configs = {name: in_v4_layout(fields) for name, fields in configs.items()}
     configs["llama4_text"]["rope_scaling"] = configs["llama-llama3"]["rope_scaling"]
     configs["phi3-su"] = PHI3 | {"rope_scaling": {"type": "su", **FACTORS}}
     configs["olmo2-linear"] = configs["olmo2"] | {"rope_scaling": {"type": "linear", "factor": 2.0}}
@@ -91,14 +91,18 @@ def test_every_family_computes_the_same_after_saving(tmp_path):
         "rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 3]}
     }
     configs["vlm-qwen2_5_vl-flat"] = flat
-    made = in_older([("publish", tmp_path / name, fields) for name, fields in configs.items()])
+    made = in_transformers4(
+        [("publish", tmp_path / name, fields) for name, fields in configs.items()]
+    )
     assert {n: e for n, e in zip(configs, made, strict=True) if isinstance(e, str)} == {}
     names = [name for name, is_known in zip(configs, made, strict=True) if is_known]
     for name in names:
         model = burnish.AutoModelForCausalLM.from_pretrained(tmp_path / name)
         model.save_pretrained(tmp_path / f"{name}.out")
         transformers.AutoConfig.from_pretrained(tmp_path / f"{name}.out")
-    found = in_older([("logits", tmp_path / f"{n}{end}") for n in names for end in ("", ".out")])
+    found = in_transformers4(
+        [("logits", tmp_path / f"{n}{end}") for n in names for end in ("", ".out")]
+    )
     for name, before, after in zip(names, found[::2], found[1::2], strict=True):
         assert isinstance(before, list) and isinstance(after, list), (name, before, after)
         # MiniMax's decay rates are computed again on saving, which may move their last bit.
@@ -106,7 +110,7 @@ def test_every_family_computes_the_same_after_saving(tmp_path):
 
 
 def test_tokenizers_load_and_give_the_ids_of_training(tmp_path):
-    texts, calls, wanted = [*kinds.random_texts(30), "a libtorch <tool>"], [], []
+    texts, calls, expected = [*kinds.random_texts(30), "a libtorch <tool>"], [], []
     (tmp_path / "other.jinja").write_text(OTHER)
     for kind in ("smollm", "llama3", "llama2", "mistral", "deepseek", "qwen"):
         for case in ("unchanged", "changed", "object", "no files"):
@@ -123,13 +127,13 @@ def test_tokenizers_load_and_give_the_ids_of_training(tmp_path):
                 shutil.rmtree(base)
             calls.append(("tokens", saved(tokenizer, tmp_path / f"{kind} {case}.out"), texts))
             ids = tokenizer(texts)["input_ids"]
-            wanted.append([ids, tokenizer.eos_token_id, tokenizer.chat_template])
-    found = zip(calls, in_older(calls), wanted, strict=True)
+            expected.append([ids, tokenizer.eos_token_id, tokenizer.chat_template])
+    found = zip(calls, in_transformers4(calls), expected, strict=True)
     assert {call[1].name: str(a)[:200] for call, a, b in found if a != b} == {}
 
 
 def test_a_processor_with_other_settings_loads(tmp_path):
-    in_older([])
+    in_transformers4([])
     source = ModelSource.find("HuggingFaceTB/SmolVLM-256M-Instruct")
     processor = transformers.AutoProcessor.from_pretrained(source.folder, do_image_splitting=False)
     saved(processor.tokenizer, tmp_path)
@@ -137,4 +141,4 @@ def test_a_processor_with_other_settings_loads(tmp_path):
         (tmp_path / name).write_bytes(content)
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a\n\n1"}]}]
     made = processor(text=processor.apply_chat_template(chat), images=[Image.new("RGB", (64, 64))])
-    assert in_older([("image_tokens", tmp_path)]) == [list(map(int, made.input_ids[0]))]
+    assert in_transformers4([("image_tokens", tmp_path)]) == [list(map(int, made.input_ids[0]))]

@@ -1,4 +1,4 @@
-"""A config for each kind of adapter, and PEFT's side of the comparisons."""
+"""A config for each adapter type, and PEFT's side of the comparisons."""
 
 import json
 import re
@@ -43,13 +43,13 @@ KINDS = {
     "prefix-gpt2": ("gpt2", PREFIX),
     "prefix-window": ("gemma2", PREFIX),
     "biases": ("qwen2", {**LORA, "bias": "lora_only", "lora_bias": True}),
-    "tables": ("llama", EMBEDDINGS),
-    "tables-apart": ("gemma", EMBEDDINGS),
-    "tables-tied": ("qwen3", {**LORA, "target_modules": ["q_proj", "embed_tokens"], **TIE}),
-    "whole": ("llama", MODULES_TO_SAVE),
-    "whole-head": ("qwen3", {**LORA, "modules_to_save": ["lm_head"]}),
-    "whole-tied": ("gemma", {**LORA, "modules_to_save": ["embed_tokens"], **TIE}),
-    "whole-blocks": ("llama-biases", {**LORA, "modules_to_save": ["mlp", "o_proj"]}),
+    "embeddings": ("llama", EMBEDDINGS),
+    "embeddings-untied": ("gemma", EMBEDDINGS),
+    "embeddings-tied": ("qwen3", {**LORA, "target_modules": ["q_proj", "embed_tokens"], **TIE}),
+    "saved": ("llama", MODULES_TO_SAVE),
+    "saved-head": ("qwen3", {**LORA, "modules_to_save": ["lm_head"]}),
+    "saved-tied": ("gemma", {**LORA, "modules_to_save": ["embed_tokens"], **TIE}),
+    "saved-blocks": ("llama-biases", {**LORA, "modules_to_save": ["mlp", "o_proj"]}),
     "tokens": ("gemma", TOKENS),
     "tokens-each": (
         "llama",
@@ -64,11 +64,11 @@ def config_of(settings):
     return peft.get_peft_config({"task_type": "CAUSAL_LM", **json.loads(json.dumps(settings))})
 
 
-def perturb(model, spread=0.1):
-    """Zeros and other first values hide mistakes."""
+def perturb(model, std=0.1):
+    """Adds noise, because zeros and other initial values hide mistakes."""
     for parameter in model.parameters():
         if parameter.requires_grad:
-            parameter.data += spread * torch.randn_like(parameter)
+            parameter.data += std * torch.randn_like(parameter)
     return model.eval()
 
 
@@ -86,7 +86,7 @@ def load_in_peft(base, folder):
     loaded = peft.get_peft_model(model, config)
     stored = peft.load_peft_weights(str(folder))
     unexpected = peft.set_peft_model_state_dict(loaded, stored).unexpected_keys
-    assert set(unexpected) <= {"prompt_embeddings"}  # It loads a prefix apart from the rest.
+    assert set(unexpected) <= {"prompt_embeddings"}  # PEFT loads a prefix separately.
     return loaded.eval()
 
 
@@ -103,16 +103,16 @@ def trained(base, folder, settings, **loading):
 
 
 def checkpoint_name(name):
-    """What files call a parameter of PEFT's."""
+    """The name of a PEFT parameter in a saved adapter."""
     if name.startswith("prompt_encoder"):
         return "prompt_embeddings"
     return re.sub(r"\.modules_to_save|\.default$|(?<=magnitude_vector)\.weight", "", name)
 
 
 def shares_factors(model):
-    """PEFT's tied head has parameters of its own, in the memory of the embedding's factors."""
-    places = [p.data_ptr() for p in model.parameters() if p.requires_grad]
-    return len(set(places)) < len(places)
+    """Whether the LM head's LoRA weights alias the embedding's, as PEFT's tied ones do."""
+    pointers = [p.data_ptr() for p in model.parameters() if p.requires_grad]
+    return len(set(pointers)) < len(pointers)
 
 
 def step(model):

@@ -21,7 +21,7 @@ def _links():
 
 
 def fetch(name, *more):
-    """File by file: where the hub gives no listing, a snapshot is whatever happens to be cached."""
+    """Downloads file by file: without a Hub listing, a snapshot has only what is cached."""
     try:
         paths = [hf_hub_download(name, file) for file in FILES + more]
     except (LocalEntryNotFoundError, HfHubHTTPError):

@@ -1,4 +1,4 @@
-"""Tiny checkpoints of which Burnish reads only the language model."""
+"""Tiny multimodal checkpoints, of which Burnish loads only the language model."""
 
 import copy
 
@@ -52,7 +52,7 @@ def edit_weights(folder, changes):
 
 
 def reference(folder):
-    """In the checkpoint's own class, which must have used every tensor and lacked none."""
+    """Loads with the checkpoint's own class, and asserts no missing or unexpected tensors."""
     model, problems = AutoModelForImageTextToText.from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )

@@ -1,6 +1,6 @@
 """Tiny random transformers models, and a byte-level tokenizer that needs no download.
 
-Sizes are odd on purpose: no width fills a vector register, and the vocabulary has spare rows.
+Sizes are odd on purpose: none is a multiple of a SIMD register, and the vocabulary has spare rows.
 """
 
 import copy
@@ -16,7 +16,7 @@ CHATML = (
 PAD, TURN_START, EOS = 256, 257, 258
 VOCAB_SIZE = 267
 POSITIONS = 256
-CONTEXT = 8192  # of the models with RoPE
+CONTEXT = 8192  # max_position_embeddings of the models with RoPE
 
 TOKENS = {"vocab_size": VOCAB_SIZE, "bos_token_id": None, "eos_token_id": EOS}
 DECODER = {
@@ -32,7 +32,7 @@ DECODER = {
 LLAMA = {"model_type": "llama", **DECODER}
 QWEN2 = {"model_type": "qwen2", **DECODER}
 
-# Scalings that depend on a row's length switch over here, between the tests' short and long rows.
+# Length-dependent RoPE scalings switch here, between the tests' short and long sequences.
 SHORT_CONTEXT = 32
 
 
@@ -122,7 +122,7 @@ def randomize(model, config):
     biases = [(key, b) for key, b in model.named_buffers() if key.endswith("correction_bias")]
     for key, parameter in [*model.named_parameters(), *biases]:
         noise = torch.randn(parameter.shape, generator=generator)
-        if key.endswith("A_log"):  # Some heads remember for long.
+        if key.endswith("A_log"):  # So that some heads decay slowly.
             parameter.data = 1.5 * noise - 2
         elif parameter.ndim > 1 and not key.endswith(("norm.weight", "conv1d.weight")):
             parameter.data = noise / config.hidden_size**0.5
@@ -130,12 +130,12 @@ def randomize(model, config):
             parameter.data = 0.2 * noise + (0.0 if key.endswith("bias") else 1.0)
     for key, table in model.named_buffers():
         if key.endswith("tid2eid"):
-            draws = torch.rand(len(table), config.n_routed_experts, generator=generator)
-            table.copy_(draws.topk(table.shape[1]).indices)
+            scores = torch.rand(len(table), config.n_routed_experts, generator=generator)
+            table.copy_(scores.topk(table.shape[1]).indices)
 
 
 def build(name, **changes):
-    """The table's model `name`, with `changes` made to its config.
+    """The tiny model `name`, with `changes` made to its config.
 
     transformers starts norms at one, biases at zero and attention nearly uniform, which would hide
     a dropped bias or a wrong position. Here every tensor is random and large enough to matter.

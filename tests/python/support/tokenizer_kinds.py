@@ -32,7 +32,7 @@ SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "
 
 
 def byte_level(*steps, ignore_merges=False):
-    """Its merges cross the steps' cuts, so that a missing step changes the ids."""
+    """Its merges cross the pre-tokenizers' splits, so that a missing step changes the ids."""
     backend = Tokenizer(models.BPE(ignore_merges=ignore_merges))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -57,7 +57,7 @@ def by_regex():
 
 
 def sentencepiece(prefix):
-    """`prefix` is Metaspace's scheme, or `legacy` for Llama 2's normaliser."""
+    """`prefix` is Metaspace's scheme, or `legacy` for Llama 2's normalizer."""
     backend = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
     backend.pre_tokenizer = pre_tokenizers.Metaspace()
     bytes_ = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -87,7 +87,7 @@ def stripping():
     return backend
 
 
-# The class that each names, and its back end.
+# The tokenizer_class of each, and a function that builds its backend.
 KINDS = {
     "smollm": ("GPT2Tokenizer", by_digits),
     "llama3": ("PreTrainedTokenizerFast", by_regex),

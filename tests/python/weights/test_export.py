@@ -1,4 +1,4 @@
-"""Exports compute what was trained, load in transformers, and tell how far they drift."""
+"""Exports compute what was trained, load in transformers, and report their drift."""
 
 import json
 import random
@@ -31,7 +31,7 @@ def logits_of(model, rows=IDS):
 
 
 def served(folder):
-    """Through compressed-tensors, where the folder is quantised."""
+    """Through compressed-tensors, where the folder is quantized."""
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
@@ -44,7 +44,7 @@ def text_file(path, seed, rows=40):
 
 
 @pytest.mark.parametrize("kind", adapters.MERGEABLE)
-def test_a_folded_adapter_computes_what_peft_does(tiny_model, tmp_path, kind):
+def test_a_merged_adapter_computes_what_peft_does(tiny_model, tmp_path, kind):
     name, settings = KINDS[kind]
     theirs = adapters.from_peft(tiny_model(name), tmp_path / "adapter", settings)
     drift = burnish.export(tmp_path / "adapter", tmp_path / "out")["drift"]
@@ -54,7 +54,7 @@ def test_a_folded_adapter_computes_what_peft_does(tiny_model, tmp_path, kind):
 
 
 @pytest.mark.parametrize("name", tiny.ZOO)
-def test_lora_folds_into_every_family(tiny_model, tmp_path, name):
+def test_lora_merges_into_every_family(tiny_model, tmp_path, name):
     model = adapters.trained(tiny_model(name), tmp_path / "adapter", LORA | ALL)
     burnish.export(tmp_path / "adapter", tmp_path / "out", check_tokens=0)
     adapters.assert_same_logits(oracle.load(tmp_path / "out").logits(IDS), model.logits(IDS))
@@ -65,7 +65,7 @@ def test_lora_folds_into_every_family(tiny_model, tmp_path, name):
     ("quantization", "error"),
     [("int8", 0.01), ("w8a8", 0.01), ("fp8", 0.04), ("int4", 0.12), ("gptq", 0.3)],
 )
-def test_transformers_loads_a_quantised_export(tiny_model, tmp_path, name, quantization, error):
+def test_transformers_loads_a_quantized_export(tiny_model, tmp_path, name, quantization, error):
     base = tiny_model(name, **EVEN, head_dim=16)
     data = {"dataset_name": text_file(tmp_path / "a.jsonl", 0)} if quantization == "gptq" else {}
     result = burnish.export(base, tmp_path / "out", quantization=quantization, **data)
@@ -89,13 +89,13 @@ def test_the_reported_drift_is_that_of_the_served_model(tiny_model, tmp_path, qu
         logits_of(served(folder), [ids[:-1] for ids in rows]).log_softmax(1)
         for folder in (base, tmp_path / "out")
     )
-    wanted = torch.tensor([token for ids in rows for token in ids[1:]])
-    assert drift["tokens"] == len(wanted)
+    expected = torch.tensor([token for ids in rows for token in ids[1:]])
+    assert drift["tokens"] == len(expected)
     divergence = (before.exp() * (before - after)).sum(1).mean().item()
     # An activation near the middle between two levels may go to either.
     assert drift["kl_divergence"] == pytest.approx(divergence, rel=0.05)
-    for key, chances in (("trained_perplexity", before), ("perplexity", after)):
-        perplexity = torch.nn.functional.nll_loss(chances, wanted).exp().item()
+    for key, log_probs in (("trained_perplexity", before), ("perplexity", after)):
+        perplexity = torch.nn.functional.nll_loss(log_probs, expected).exp().item()
         assert drift[key] == pytest.approx(perplexity, rel=1e-3)
     card = (tmp_path / "out/README.md").read_text()
     shown = yaml.safe_load(card.split("```yaml")[2].split("```")[0])
@@ -138,7 +138,7 @@ def test_a_change_that_rounding_erases_is_reported(tmp_path, capsys, options, is
         assert (weight - 1 - 1e-4).abs().max() < 2**-23
 
 
-def test_an_adapter_from_zero_3_folds_whole(ranks, tiny_model, tmp_path):
+def test_an_adapter_trained_with_zero_3_merges_correctly(ranks, tiny_model, tmp_path):
     size, layout = layouts.layout("d2 z3")
     given = {"lora": {"use_rslora": True}, "learning_rate": 0.05, **layout}
     ranks(size)(layouts.train, "SFT", str(tiny_model()), tmp_path / "adapter", **given)
@@ -149,8 +149,8 @@ def test_an_adapter_from_zero_3_folds_whole(ranks, tiny_model, tmp_path):
     assert oracle.distance(ours, logits_of(oracle.reference(tiny_model()))) > 0.1
 
 
-def test_what_serving_needs_goes_with_the_weights(tmp_path):
-    """The base has another end token and no template, a large RoPE base, and spare rows."""
+def test_an_export_includes_the_files_for_serving(tmp_path):
+    """The base has a different EOS, no template, a large rope_theta, and unused embedding rows."""
     rope = {"rope_type": "default", "rope_theta": 500_000.0}
     base = tiny.save("llama", tmp_path / "base", rope_parameters=rope, eos_token_id=tiny.PAD)
     tokenizer = tiny.tokenizer()
@@ -170,7 +170,7 @@ def test_what_serving_needs_goes_with_the_weights(tmp_path):
     assert len(model.lm_head.weight) == tiny.VOCAB_SIZE > len(tokenizer)
 
 
-def refused(model, folder, match, **options):
+def assert_rejected(model, folder, match, **options):
     before = sorted(folder.parent.rglob("*"))
     with pytest.raises(InputError, match=match):
         burnish.export(model, folder, **options)
@@ -186,31 +186,31 @@ def refused(model, folder, match, **options):
     ],
     ids=["renamed", "empty", "nan"],
 )
-def test_a_damaged_adapter_is_refused(tiny_model, tmp_path, damage, named):
+def test_a_corrupt_adapter_is_rejected(tiny_model, tmp_path, damage, named):
     adapters.from_peft(tiny_model(), tmp_path / "adapter", LORA)
     tensors = load_file(path := tmp_path / "adapter/adapter_model.safetensors")
     name = f"base_model.model.{QUERY}.lora_A.weight"
     other, tensor = damage(name, tensors.pop(name))
     save_file({**{key: value.clone() for key, value in tensors.items()}, other: tensor}, path)
-    refused(tmp_path / "adapter", tmp_path / "out", named)
+    assert_rejected(tmp_path / "adapter", tmp_path / "out", named)
 
 
-def test_an_adapter_for_another_base_is_refused(tiny_model, tmp_path):
+def test_an_adapter_for_another_base_is_rejected(tiny_model, tmp_path):
     base = shutil.copytree(tiny_model(), tmp_path / "base")
     adapters.trained(base, tmp_path / "adapter", LORA)
     oracle.train(oracle.load(base), oracle.dataset(adapters.ROWS), tmp_path / "tuned", max_steps=1)
     config = tmp_path / "adapter/adapter_config.json"
     oracle.edit_json(config, base_model_name_or_path=str(tmp_path / "tuned"))
-    refused(tmp_path / "adapter", tmp_path / "out", "trained on other weights")
+    assert_rejected(tmp_path / "adapter", tmp_path / "out", "trained on other weights")
     burnish.export(tmp_path / "adapter", tmp_path / "allowed", allow_other_base=True)
     oracle.edit_json(config, base_model_name_or_path=str(tiny_model("llama", **EVEN)))
-    refused(tmp_path / "adapter", tmp_path / "out", "shape", allow_other_base=True)
+    assert_rejected(tmp_path / "adapter", tmp_path / "out", "shape", allow_other_base=True)
 
 
 @pytest.mark.parametrize(
     ("name", "options", "named"),
     [
-        ("gpt2", {"quantization": "int8"}, "gpt2 model cannot be quantised"),
+        ("gpt2", {"quantization": "int8"}, "gpt2 model cannot be quantized"),
         ("qwen3_moe", {"quantization": "fp8"}, "has experts"),
         ("gpt2", {"format": "gguf"}, "cannot be written as GGUF"),
         ("deepseek_v3", {"quantization": "q8_0"}, "cannot be written as GGUF"),
@@ -223,21 +223,21 @@ def test_an_adapter_for_another_base_is_refused(tiny_model, tmp_path):
         ("llama", {"quantization": "q5_k"}, "Choose from"),
     ],
 )
-def test_what_a_format_cannot_hold_is_refused_at_once(tiny_model, tmp_path, name, options, named):
-    refused(tiny_model(name), tmp_path / "out", named, **options)
+def test_unsupported_formats_are_rejected_up_front(tiny_model, tmp_path, name, options, named):
+    assert_rejected(tiny_model(name), tmp_path / "out", named, **options)
 
 
-def test_a_prefix_is_not_folded(tiny_model, tmp_path):
+def test_a_prefix_is_not_merged(tiny_model, tmp_path):
     adapters.from_peft(tiny_model(), tmp_path / "adapter", adapters.PREFIX)
-    refused(tmp_path / "adapter", tmp_path / "out", "Serve it as an adapter")
+    assert_rejected(tmp_path / "adapter", tmp_path / "out", "Serve it as an adapter")
 
 
 def test_an_export_is_never_written_over_an_input(tiny_model, tmp_path):
     base = shutil.copytree(tiny_model(), tmp_path / "base")
     adapters.trained(base, tmp_path / "adapter", LORA)
     for folder in (base, tmp_path / "adapter", tmp_path):
-        refused(tmp_path / "adapter", folder, "is an input", overwrite_output_dir=True)
-    refused(tiny_model(), base, "not empty")
+        assert_rejected(tmp_path / "adapter", folder, "is an input", overwrite_output_dir=True)
+    assert_rejected(tiny_model(), base, "not empty")
 
 
 @pytest.mark.parametrize(
@@ -251,17 +251,19 @@ def test_an_export_is_never_written_over_an_input(tiny_model, tmp_path):
 )
 def test_only_a_result_of_its_own_kind_is_replaced(tiny_model, tmp_path, name, quantization, named):
     (tmp_path / name).touch()
-    refused(tiny_model(), tmp_path, named, quantization=quantization, overwrite_output_dir=True)
+    assert_rejected(
+        tiny_model(), tmp_path, named, quantization=quantization, overwrite_output_dir=True
+    )
 
 
-def test_a_stop_token_with_no_row_brings_a_warning(tiny_model, tmp_path, capsys):
+def test_an_out_of_range_stop_token_gives_a_warning(tiny_model, tmp_path, capsys):
     base = shutil.copytree(tiny_model(), tmp_path / "base")
     (base / "generation_config.json").write_text('{"eos_token_id": 279}')
     burnish.export(base, tmp_path / "out", check_tokens=0)
-    assert "no row for the stop token 279" in capsys.readouterr().err
+    assert "no embedding for the stop token 279" in capsys.readouterr().err
 
 
-def test_an_earlier_result_is_replaced_whole_or_kept(tiny_model, tmp_path, monkeypatch):
+def test_an_earlier_export_is_replaced_atomically(tiny_model, tmp_path, monkeypatch):
     base, out = tiny_model("llama", **EVEN), tmp_path / "out"
     burnish.export(base, out, max_shard_size="100KB")
     earlier = {path: path.read_bytes() for path in out.iterdir()}

@@ -1,4 +1,4 @@
-"""llama.cpp tokenises and computes from a GGUF export as transformers does from its source."""
+"""llama.cpp tokenizes and computes from a GGUF export as transformers does from its source."""
 
 import json
 import os
@@ -79,29 +79,29 @@ def test_llama_cpp_gives_the_logits_of_transformers(tiny_model, tmp_path, name):
     assert result["drift"]["max_logit_difference"] < 1e-4
     tokens, logits = last_logits(tmp_path, TEXT)
     assert tokens == tiny.tokenizer().encode(TEXT)
-    wanted = oracle.reference_forward(oracle.reference(base), tokens)[-1]
+    expected = oracle.reference_forward(oracle.reference(base), tokens)[-1]
     # llama.cpp looks GELU up in a table of fp16 numbers.
-    assert oracle.distance(logits, wanted) < (2**-9 if "gemma" in name else 1e-4)
+    assert oracle.distance(logits, expected) < (2**-9 if "gemma" in name else 1e-4)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize(
     ("kind", "error"), [("f16", 2**-12), ("bf16", 2**-9), ("q8_0", 2**-7), ("q4_0", 2**-3)]
 )
-def test_llama_cpp_runs_each_type(tiny_model, tmp_path, name, kind, error):
+def test_llama_cpp_runs_each_ggml_type(tiny_model, tmp_path, name, kind, error):
     base = tiny_model(name, **SIZES | MODELS[name])
     result = burnish.export(base, tmp_path, quantization=kind)
     assert error / 4 < result["drift"]["weight_error"] < error
     types = {t.name: t.tensor_type.name for t in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
     assert (types["blk.1.attn_q.weight"], types["output_norm.weight"]) == (kind.upper(), "F32")
     tokens, logits = last_logits(tmp_path, TEXT)
-    wanted = oracle.reference_forward(oracle.reference(base), tokens)[-1]
+    expected = oracle.reference_forward(oracle.reference(base), tokens)[-1]
     # About 16 weights and inputs are rounded on the way, and their errors add in quadrature.
-    assert oracle.distance(logits, wanted) < 4 * error
+    assert oracle.distance(logits, expected) < 4 * error
 
 
-def learnt_tokenizer(split):
-    """Learns its merges from a few texts. `split` is a key of SPLITS, or None for SentencePiece."""
+def train_tokenizer(split):
+    """Trains BPE on a few texts. `split` is a key of PRE_TOKENIZERS, or None for SentencePiece."""
     specials = ["<unk>", "<s>", "</s>"]
     if split is None:
         backend = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
@@ -141,8 +141,8 @@ def with_tokenizer(tiny_model, folder, tokenizer):
 @pytest.mark.parametrize(
     "split", [*PRE_TOKENIZERS, None], ids=lambda key: PRE_TOKENIZERS.get(key, "sentencepiece")
 )
-def test_llama_cpp_tokenises_as_the_tokenizer_does(tiny_model, tmp_path, split):
-    base = with_tokenizer(tiny_model, tmp_path / "base", learnt_tokenizer(split))
+def test_llama_cpp_tokenizes_as_the_tokenizer_does(tiny_model, tmp_path, split):
+    base = with_tokenizer(tiny_model, tmp_path / "base", train_tokenizer(split))
     burnish.export(base, tmp_path / "out", format="gguf", check_tokens=0)
     rng, corpus = random.Random(0), " ".join(PROBE_TEXTS) + " It's 1234567 o'clock\r\n\n\t HeLLo 🙂"
     starts = [rng.randrange(len(corpus)) for _ in range(300)]
@@ -151,15 +151,15 @@ def test_llama_cpp_tokenises_as_the_tokenizer_does(tiny_model, tmp_path, split):
     assert ids == AutoTokenizer.from_pretrained(base).encode(text)
 
 
-def test_a_tokenizer_that_llama_cpp_lacks_is_refused(tiny_model, tmp_path):
-    tokenizer = learnt_tokenizer(((r"\w{1,3}", "bytes"), False))
+def test_a_tokenizer_that_llama_cpp_lacks_is_rejected(tiny_model, tmp_path):
+    tokenizer = train_tokenizer(((r"\w{1,3}", "bytes"), False))
     base = with_tokenizer(tiny_model, tmp_path / "base", tokenizer)
-    with pytest.raises(InputError, match="would tokenise text wrongly"):
+    with pytest.raises(InputError, match="would tokenize text wrongly"):
         burnish.export(base, tmp_path / "out", format="gguf")
     assert not (tmp_path / "out").exists()
 
 
-def test_the_file_has_the_template_the_stop_tokens_and_every_row(tiny_model, tmp_path):
+def test_the_file_has_the_template_the_stop_tokens_and_the_full_vocab(tiny_model, tmp_path):
     base = shutil.copytree(tiny_model(), tmp_path / "base")
     oracle.edit_json(base / "generation_config.json", eos_token_id=[tiny.PAD])
     burnish.export(base, tmp_path / "out", quantization="q4_0")
@@ -171,8 +171,8 @@ def test_the_file_has_the_template_the_stop_tokens_and_every_row(tiny_model, tmp
 
 
 def test_llama_cpp_gives_the_greedy_tokens_of_a_real_fine_tune(tmp_path):
-    def chat(question, *answer):
-        roles = zip(("user", "assistant"), (question, *answer), strict=False)
+    def chat(question, *completion):
+        roles = zip(("user", "assistant"), (question, *completion), strict=False)
         return [{"role": role, "content": content} for role, content in roles]
 
     sums = [(a, 3 * a + 1) for a in range(2, 10)]
@@ -184,7 +184,7 @@ def test_llama_cpp_gives_the_greedy_tokens_of_a_real_fine_tune(tmp_path):
     trainer = burnish.SFTTrainer(fetch(CHAT_MODEL), args, train_dataset=rows, peft_config=lora)
     trainer.train()
     burnish.export(tmp_path / "adapter", tmp_path / "out", quantization="f16", check_tokens=64)
-    tokenizer, answers = trainer.processing_class, []
+    tokenizer, completions = trainer.processing_class, []
     for question in ("Add 12 and 5.", "Why is the sky blue?", "Write a line about the sea."):
         text = tokenizer.apply_chat_template(
             chat(question), add_generation_prompt=True, tokenize=False
@@ -203,9 +203,9 @@ def test_llama_cpp_gives_the_greedy_tokens_of_a_real_fine_tune(tmp_path):
             "1",
         ]
         # It drops one newline from the end of a file.
-        answers.append(llama_cpp("completion", tmp_path / "out", text + "\n", *greedy))
-        assert answers[-1].removesuffix("\n\n").removesuffix(
+        completions.append(llama_cpp("completion", tmp_path / "out", text + "\n", *greedy))
+        assert completions[-1].removesuffix("\n\n").removesuffix(
             " [end of text]\n"
         ) == tokenizer.decode(tokens)
-    assert answers[0].startswith("Arr!")
-    assert "[end of text]" in answers[0]
+    assert completions[0].startswith("Arr!")
+    assert "[end of text]" in completions[0]

@@ -1,4 +1,4 @@
-"""llama.cpp's server turns a chat into the ids that training made of it, or the export stops."""
+"""llama.cpp's server tokenizes a chat exactly as training did, or else the export fails."""
 
 import http.client
 import json
@@ -35,7 +35,7 @@ def chats(count):
 
 @contextmanager
 def served(folder):
-    """Gives a function that posts to llama-server, which listens on a socket file."""
+    """Yields a function that posts to llama-server, which listens on a Unix socket."""
     if (program := shutil.which("llama-server", path=SEARCHED)) is None:
         pytest.skip("llama.cpp is not installed: see `make llama.cpp`")
 
@@ -76,7 +76,7 @@ def with_word(backend, **flags):
     return backend
 
 
-FITTING = {
+SUPPORTED = {
     "digits": ("smollm", None, {}),
     "the template writes BOS": ("llama3", None, {"chat_template": WITH_BOS}),
     "the template writes no BOS": ("llama3", None, {}),
@@ -87,7 +87,7 @@ FITTING = {
     "a space only at the start": ("mistral", None, {"chat_template": WITH_BOS}),
     "an added word": ("mistral", lambda: with_word(kinds.sentencepiece("first")), {}),
 }
-UNFIT = {
+UNSUPPORTED = {
     "a space at the start and not after markers": ("mistral", None, {"chat_template": ZEPHYR}),
     "a marker strips spaces": ("qwen", None, {}),
     "an added word takes a space": ("llama2", lambda: with_word(kinds.sentencepiece("legacy")), {}),
@@ -103,28 +103,28 @@ def exported(tiny_model, folder, case):
     return burnish.AutoTokenizer.from_pretrained(base), folder / "phi3-student"
 
 
-@pytest.mark.parametrize("name", FITTING)
-def test_the_server_tokenises_chats_as_training_does(tiny_model, tmp_path, name):
-    tokenizer, folder = exported(tiny_model, tmp_path, FITTING[name])
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_the_server_tokenizes_chats_as_training_does(tiny_model, tmp_path, name):
+    tokenizer, folder = exported(tiny_model, tmp_path, SUPPORTED[name])
     with served(folder) as post:
         for chat in chats(40):
-            wanted = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+            expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
             prompt = post("/apply-template", messages=chat)["prompt"]
-            assert post("/tokenize", content=prompt, add_special=True)["tokens"] == wanted
+            assert post("/tokenize", content=prompt, add_special=True)["tokens"] == expected
         reply = post("/v1/chat/completions", messages=chat, max_tokens=1, logit_bias=[[4, 100]])
-        assert reply["usage"]["prompt_tokens"] == len(wanted)
+        assert reply["usage"]["prompt_tokens"] == len(expected)
 
 
-@pytest.mark.parametrize("name", UNFIT)
-def test_a_chat_that_llama_cpp_would_tokenise_otherwise_is_refused(tiny_model, tmp_path, name):
+@pytest.mark.parametrize("name", UNSUPPORTED)
+def test_a_chat_that_llama_cpp_would_tokenize_otherwise_is_rejected(tiny_model, tmp_path, name):
     with pytest.raises(InputError, match=r"it would find the tokens .* where training had"):
-        exported(tiny_model, tmp_path, UNFIT[name])
+        exported(tiny_model, tmp_path, UNSUPPORTED[name])
 
 
-def test_a_template_needs_a_row_for_each_of_its_tokens(tiny_model, tmp_path):
+def test_a_templates_tokens_must_be_within_vocab_size(tiny_model, tmp_path):
     backend = kinds.by_digits()
     backend.add_special_tokens([f"<t{i}>" for i in range(400)])
-    with pytest.raises(InputError, match="no row for '<t399>'"):
+    with pytest.raises(InputError, match="no embedding for '<t399>'"):
         exported(tiny_model, tmp_path, ("smollm", lambda: backend, {"chat_template": "<t399>"}))
 
 

@@ -1,4 +1,4 @@
-"""Merges give what mergekit gives, and refuse models that do not belong together."""
+"""Merges match mergekit's, and incompatible models are rejected."""
 
 import json
 import random
@@ -34,8 +34,8 @@ def rewritten(base, folder, change):
 
 
 @pytest.fixture(scope="module")
-def kin(tiny_model, tmp_path_factory):
-    """A base and three models tuned from it, whose changes have a part in common."""
+def finetunes(tiny_model, tmp_path_factory):
+    """A base model and three fine-tunes of it, whose deltas are correlated."""
     found = {}
 
     def of(name="llama", **sizes):
@@ -59,7 +59,7 @@ def mergekit(recipe, folder):
     from mergekit.config import MergeConfiguration
     from mergekit.merge import MergeOptions, run_merge
 
-    # With the seed 0 it would draw the numbers that the models were made from.
+    # The seed 0 would repeat the random numbers that the models were made from.
     options = MergeOptions(random_seed=77, quiet=True, write_model_card=False)
     run_merge(MergeConfiguration.model_validate(recipe), str(folder), options)
     return weights(folder)
@@ -101,33 +101,33 @@ EXACT = {
 
 
 @pytest.mark.parametrize("case", EXACT)
-def test_a_deterministic_merge_is_mergekits(kin, tmp_path, case):
+def test_a_deterministic_merge_is_mergekits(finetunes, tmp_path, case):
     method, settings = EXACT[case]
-    recipe = recipe_of(method, kin(**LAYERS), **settings)
+    recipe = recipe_of(method, finetunes(**LAYERS), **settings)
     oracle.assert_close(merged(recipe, tmp_path / "a"), mergekit(recipe, tmp_path / "b"), 2e-6)
     oracle.reference(tmp_path / "a")
 
 
 @pytest.mark.parametrize("case", ["linear", "slerp", "ties", "model_stock-rows"])
-def test_tensors_of_many_blocks_merge_as_mergekits(kin, tmp_path, case):
+def test_tensors_of_many_blocks_merge_as_mergekits(finetunes, tmp_path, case):
     method, settings = EXACT[case]
-    recipe = recipe_of(method, kin(**WIDE), **settings)
+    recipe = recipe_of(method, finetunes(**WIDE), **settings)
     ours = merged(recipe, tmp_path / "a", max_shard_size="2MB")
     assert (tmp_path / "a/model.safetensors.index.json").exists()
     oracle.assert_close(ours, mergekit(recipe, tmp_path / "b"), 2e-6)
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "gemma2", "gpt2"])
-def test_other_families_merge_as_mergekits(kin, tmp_path, name):
-    recipe = recipe_of("linear", kin(name), [{"weight": [1, 0.2]}, {"weight": 0.5}])
+def test_other_families_merge_as_mergekits(finetunes, tmp_path, name):
+    recipe = recipe_of("linear", finetunes(name), [{"weight": [1, 0.2]}, {"weight": 0.5}])
     merged(recipe, tmp_path / "a"), mergekit(recipe, tmp_path / "b")
     ours, theirs = (oracle.reference(tmp_path / side).state_dict() for side in "ab")
     oracle.assert_close(ours, theirs, 2e-6)
 
 
 @pytest.mark.parametrize("name", tiny.ZOO)
-def test_every_family_merges(kin, tmp_path, name):
-    models = kin(name)
+def test_every_family_merges(finetunes, tmp_path, name):
+    models = finetunes(name)
     merged(recipe_of("linear", models, [{"weight": 3}, {"weight": 1}]), tmp_path)
     a, b, ours = (dict(oracle.reference(f).named_parameters()) for f in (*models[1:3], tmp_path))
     oracle.assert_close(ours, {key: (3 * a[key] + b[key]) / 4 for key in a}, 2e-6)
@@ -137,8 +137,8 @@ def source(model, first, end, **parameters):
     return {"model": model, "layer_range": [first, end], "parameters": parameters}
 
 
-def test_slices_stack_and_mix_as_mergekits(kin, tmp_path):
-    base, a, b, _ = kin(**LAYERS)
+def test_slices_stack_and_mix_as_mergekits(finetunes, tmp_path):
+    base, a, b, _ = finetunes(**LAYERS)
     halved = [{"filter": "down_proj", "value": 0.5}, {"value": 1}]
     stacked = [{"sources": [source(a, 0, 3)]}, {"sources": [source(b, 1, 4, scale=halved)]}]
     mixed = [
@@ -155,8 +155,8 @@ def test_slices_stack_and_mix_as_mergekits(kin, tmp_path):
         assert oracle.reference(ours).config.num_hidden_layers == layers
 
 
-def test_a_layers_kind_of_attention_moves_with_it(kin, tmp_path):
-    model = kin("qwen2-window")[1]
+def test_a_layers_kind_of_attention_moves_with_it(finetunes, tmp_path):
+    model = finetunes("qwen2-window")[1]
     slices = [{"sources": [source(model, *span)]} for span in ((0, 2), (0, 3))]
     merged({"merge_method": "passthrough", "slices": slices}, tmp_path)
     kinds = oracle.reference(model).config.layer_types
@@ -164,7 +164,7 @@ def test_a_layers_kind_of_attention_moves_with_it(kin, tmp_path):
 
 
 def statistics(change, own):
-    """The share that is kept of each quarter of the changes by size, and what is left."""
+    """The fraction kept in each quartile of delta magnitude, then two ratios of what remains."""
     quarter = own.abs().argsort(1).argsort(1) * 4 // own.shape[1]
     kept = [(change[quarter == n] != 0).float().mean().item() for n in range(4)]
     return [
@@ -177,8 +177,8 @@ def statistics(change, own):
 @pytest.mark.parametrize(
     ("models", "settings"), [(1, {}), (3, {}), (2, {"rescale": False})], ids=str
 )
-def test_a_random_merge_has_mergekits_statistics(kin, tmp_path, method, models, settings):
-    base, tuned, *_ = all_models = kin(**WIDE)
+def test_a_random_merge_has_mergekits_statistics(finetunes, tmp_path, method, models, settings):
+    base, tuned, *_ = all_models = finetunes(**WIDE)
     settings = settings | {"density": 0.4} | ({"epsilon": 0.3} if "della" in method else {})
     recipe = recipe_of(method, all_models[: 1 + models], **settings)
     start, own = (load_file(f"{folder}/model.safetensors")[UP] for folder in (base, tuned))
@@ -186,15 +186,15 @@ def test_a_random_merge_has_mergekits_statistics(kin, tmp_path, method, models, 
         statistics(merge(recipe, tmp_path / merge.__name__)[UP] - start, own - start)
         for merge in (merged, mergekit)
     )
-    # A quarter has 96,000 draws, so two shares differ by 0.0023 at one standard deviation.
+    # A quartile has 96,000 samples, so the std of the difference of two fractions is 0.0023.
     assert ours[:4] == pytest.approx(theirs[:4], abs=0.01)
     assert ours[4:] == pytest.approx(theirs[4:], rel=0.02)
 
 
 @pytest.mark.parametrize("method", ["dare_linear", "della", "ties", "slerp"])
-def test_only_the_seed_changes_the_bits(kin, tmp_path, method):
+def test_only_the_seed_changes_the_bits(finetunes, tmp_path, method):
     settings = {"own": [{}], "t": 0.5} if method == "slerp" else {"density": 0.5}
-    recipe, threads = recipe_of(method, kin(**WIDE), **settings), torch.get_num_threads()
+    recipe, threads = recipe_of(method, finetunes(**WIDE), **settings), torch.get_num_threads()
     first = merged(recipe, tmp_path / "a", seed=1)
     torch.set_num_threads(threads + 2)
     try:
@@ -205,20 +205,22 @@ def test_only_the_seed_changes_the_bits(kin, tmp_path, method):
     assert is_same == (method in ("ties", "slerp"))
 
 
-def test_draws_are_independent_between_models_tensors_and_rows(kin, tmp_path):
-    base, tuned, *_ = kin(**WIDE)
+def test_random_masks_are_independent_between_models_tensors_and_rows(finetunes, tmp_path):
+    base, tuned, *_ = finetunes(**WIDE)
     start = load_file(f"{base}/model.safetensors")
-    twin = shutil.copytree(tuned, tmp_path / "twin")
-    recipe = recipe_of("dare_linear", [base, tuned, str(twin)], density=0.5)
+    copy = shutil.copytree(tuned, tmp_path / "copy")
+    recipe = recipe_of("dare_linear", [base, tuned, str(copy)], density=0.5)
     result = merged(recipe, tmp_path / "out")
     up, gate = (result[name] == start[name] for name in (UP, UP.replace("up", "gate")))
-    shares = [up, up & gate, up[1:] & up[:-1], up[:, 1:] & up[:, :-1]]
-    wanted = [1 / 4, 1 / 16, 1 / 16, 1 / 16]
-    assert [share.float().mean().item() for share in shares] == pytest.approx(wanted, abs=0.004)
+    masks = [up, up & gate, up[1:] & up[:-1], up[:, 1:] & up[:, :-1]]
+    expected = [1 / 4, 1 / 16, 1 / 16, 1 / 16]
+    assert [mask.float().mean().item() for mask in masks] == pytest.approx(expected, abs=0.004)
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_ties_keeps_exactly_the_largest_changes_among_equal_ones(kin, tiny_model, tmp_path, seed):
+def test_ties_keeps_exactly_the_largest_changes_among_equal_ones(
+    finetunes, tiny_model, tmp_path, seed
+):
     torch.manual_seed(seed)
     shapes, density = tiny_model("llama", **WIDE), random.Random(seed).random()
     base = rewritten(shapes, tmp_path / "base", lambda _, t: torch.zeros_like(t))
@@ -230,10 +232,10 @@ def test_ties_keeps_exactly_the_largest_changes_among_equal_ones(kin, tiny_model
         assert change[kept].abs().min() >= change[~kept].abs().max()
 
 
-def test_narrow_models_are_mixed_in_fp32_and_rounded_once(kin, tmp_path):
+def test_bf16_models_are_merged_in_fp32_and_rounded_once(finetunes, tmp_path):
     models = [
         rewritten(Path(model), tmp_path / str(n), lambda _, tensor: tensor.bfloat16())
-        for n, model in enumerate(kin(**LAYERS))
+        for n, model in enumerate(finetunes(**LAYERS))
     ]
     recipe = recipe_of("task_arithmetic", models)
     exact = mergekit(recipe | {"dtype": "float32"}, tmp_path / "exact")
@@ -244,13 +246,15 @@ def test_narrow_models_are_mixed_in_fp32_and_rounded_once(kin, tmp_path):
         assert ((ours[name] - tensor).abs() <= tensor.abs() * 2**-8 + 1e-7).all()
 
 
-def test_an_adapter_is_folded_in_first(kin, tmp_path):
-    base, tuned, *_ = kin()
-    folded = adapters.from_peft(base, tmp_path / "lora", adapters.DORA).merge_and_unload()
+def test_an_adapter_is_merged_into_its_base_first(finetunes, tmp_path):
+    base, tuned, *_ = finetunes()
+    with_adapter = adapters.from_peft(base, tmp_path / "lora", adapters.DORA).merge_and_unload()
     recipe = recipe_of("linear", [base, f"{base}+{tmp_path / 'lora'}", tuned], [{}, {}], weight=1)
     other = load_file(f"{tuned}/model.safetensors")
-    wanted = {name: (tensor + other[name]) / 2 for name, tensor in folded.state_dict().items()}
-    oracle.assert_close(merged(recipe, tmp_path / "out"), wanted, 2e-6)
+    expected = {
+        name: (tensor + other[name]) / 2 for name, tensor in with_adapter.state_dict().items()
+    }
+    oracle.assert_close(merged(recipe, tmp_path / "out"), expected, 2e-6)
 
 
 def test_a_tied_model_merges_with_an_untied_one(tiny_model, tmp_path):
@@ -260,9 +264,9 @@ def test_a_tied_model_merges_with_an_untied_one(tiny_model, tmp_path):
     assert oracle.distance(ours, (a + b) / 2) < 1e-6
 
 
-def test_the_command_writes_a_model_that_is_ready_to_serve(burnish, kin, tmp_path):
+def test_the_command_writes_a_model_that_is_ready_to_serve(burnish, finetunes, tmp_path):
     rules = [{"filter": "attn```x", "value": 0.1}, {"value": "3e-1"}]
-    recipe = recipe_of("slerp", kin(), [{}], t=rules) | {"dtype": "float16"}
+    recipe = recipe_of("slerp", finetunes(), [{}], t=rules) | {"dtype": "float16"}
     (tmp_path / "merge.yml").write_text(yaml.safe_dump(recipe))
     _, err = burnish("merge", "--cuda", tmp_path / "merge.yml", tmp_path / "out", "--lazy-unpickle")
     assert "no effect from t with the filter 'attn```x'" in err
@@ -273,7 +277,7 @@ def test_the_command_writes_a_model_that_is_ready_to_serve(burnish, kin, tmp_pat
     assert yaml.safe_load(card.split("````yaml")[1].split("````")[0]) == recipe
 
 
-def refused(recipe, folder, match, **options):
+def assert_rejected(recipe, folder, match, **options):
     before = sorted(folder.parent.rglob("*"))
     with pytest.raises(InputError, match=match):
         burnish.merge(recipe, folder, **options)
@@ -291,23 +295,25 @@ def refused(recipe, folder, match, **options):
         ("qwen2", {}, "one family"),
     ],
 )
-def test_mismatched_models_are_refused_at_once(kin, tiny_model, tmp_path, name, changes, named):
-    models = [*kin()[:2], str(tiny_model(name, **changes))]
-    refused(recipe_of("linear", models), tmp_path / "out", named)
+def test_mismatched_models_are_rejected_up_front(
+    finetunes, tiny_model, tmp_path, name, changes, named
+):
+    models = [*finetunes()[:2], str(tiny_model(name, **changes))]
+    assert_rejected(recipe_of("linear", models), tmp_path / "out", named)
 
 
-def test_vocabularies_of_one_size_must_agree(kin, tmp_path):
-    base, a, b, _ = kin()
+def test_vocabularies_of_one_size_must_agree(finetunes, tmp_path):
+    base, a, b, _ = finetunes()
     other = shutil.copytree(b, tmp_path / "other")
     tokens = json.loads((other / "tokenizer.json").read_text())
     vocabulary = tokens["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (other / "tokenizer.json").write_text(json.dumps(tokens))
-    refused(recipe_of("ties", [base, a, str(other)]), tmp_path / "out", "token 64 is 'a'")
+    assert_rejected(recipe_of("ties", [base, a, str(other)]), tmp_path / "out", "token 64 is 'a'")
 
 
-def test_the_tokenizer_with_added_tokens_can_be_chosen(kin, tmp_path, capsys):
-    base, a, b, _ = kin()
+def test_the_tokenizer_with_added_tokens_can_be_chosen(finetunes, tmp_path, capsys):
+    base, a, b, _ = finetunes()
     other, tokenizer = shutil.copytree(b, tmp_path / "other"), tiny.tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<tool>"]})
     tokenizer.save_pretrained(other)
@@ -338,46 +344,48 @@ def test_the_tokenizer_with_added_tokens_can_be_chosen(kin, tmp_path, capsys):
         ("linear", {}, {"chat_template": "{% if"}, "not valid Jinja"),
     ],
 )
-def test_a_wrong_recipe_is_refused(kin, tmp_path, method, settings, changes, named):
-    refused(recipe_of(method, kin(), **settings) | changes, tmp_path / "out", named)
+def test_a_wrong_recipe_is_rejected(finetunes, tmp_path, method, settings, changes, named):
+    assert_rejected(recipe_of(method, finetunes(), **settings) | changes, tmp_path / "out", named)
 
 
 @pytest.mark.parametrize("method", ["linear", "ties", "della"])
 @pytest.mark.parametrize(("value", "named"), [(torch.nan, "not finite"), (1e9, "too large")])
-def test_a_failed_merge_leaves_the_earlier_result(kin, tiny_model, tmp_path, method, value, named):
-    base, a, *_ = kin()
+def test_a_failed_merge_leaves_the_earlier_result(
+    finetunes, tiny_model, tmp_path, method, value, named
+):
+    base, a, *_ = finetunes()
     bad = rewritten(tiny_model(), tmp_path / "bad", lambda n, t: t.fill_(value) if n == UP else t)
-    earlier = merged(recipe_of("linear", kin()), tmp_path / "out")
+    earlier = merged(recipe_of("linear", finetunes()), tmp_path / "out")
     recipe = recipe_of(method, [base, a, bad], density=0.5) | {"dtype": "float16"}
-    refused(recipe, tmp_path / "out", f"{UP} .*{named}", overwrite_output_dir=True)
+    assert_rejected(recipe, tmp_path / "out", f"{UP} .*{named}", overwrite_output_dir=True)
     oracle.assert_same_bits(weights(tmp_path / "out"), earlier)
 
 
-def test_a_merge_is_never_written_over_an_input(kin, tmp_path):
-    base, a, *_ = kin()
+def test_a_merge_is_never_written_over_an_input(finetunes, tmp_path):
+    base, a, *_ = finetunes()
     own = shutil.copytree(a, tmp_path / "own")
     (tmp_path / "link").symlink_to(own)
     recipe = recipe_of("task_arithmetic", [base, str(own)])
     for folder in (own, tmp_path / "link", tmp_path):
-        refused(recipe, folder, "is an input", overwrite_output_dir=True)
-    refused(recipe_of("task_arithmetic", [base, a]), own, "not empty")
+        assert_rejected(recipe, folder, "is an input", overwrite_output_dir=True)
+    assert_rejected(recipe_of("task_arithmetic", [base, a]), own, "not empty")
 
 
-def test_a_missing_dash_drops_no_model(kin, tmp_path):
-    _, a, b, _ = kin()
+def test_a_missing_dash_drops_no_model(finetunes, tmp_path):
+    _, a, b, _ = finetunes()
     (tmp_path / "m.yml").write_text(f"merge_method: linear\nmodels:\n- model: {a}\n  model: {b}\n")
-    refused(tmp_path / "m.yml", tmp_path / "out", "line 4: model is given twice.*dash")
+    assert_rejected(tmp_path / "m.yml", tmp_path / "out", "line 4: model is given twice.*dash")
 
 
-def test_the_base_is_known_by_any_spelling(kin, tmp_path):
-    base, a, *_ = kin()
+def test_the_base_is_known_by_any_spelling(finetunes, tmp_path):
+    base, a, *_ = finetunes()
     for name, listed in (("same", base), ("other", f"{base}/./")):
         recipe = recipe_of("task_arithmetic", [base, listed, a], normalize=True)
         burnish.merge(recipe, tmp_path / name)
     oracle.assert_same_bits(weights(tmp_path / "other"), weights(tmp_path / "same"))
 
 
-def test_a_qlora_adapters_change_is_not_its_bases_rounding(tiny_model, tmp_path):
+def test_a_qlora_task_vector_excludes_quantization_error(tiny_model, tmp_path):
     base = tiny_model()
     adapters.trained(base, tmp_path / "adapter", adapters.LORA, quantization='{"code": "nf4"}')
     burnish.merge(recipe_of("ties", [str(base), str(tmp_path / "adapter")]), tmp_path / "out")
@@ -387,8 +395,8 @@ def test_a_qlora_adapters_change_is_not_its_bases_rounding(tiny_model, tmp_path)
 
 
 @pytest.mark.parametrize("by_name", [False, True])
-def test_a_template_brings_its_stop_token(kin, tmp_path, by_name):
-    base, chat = (shutil.copytree(m, tmp_path / n) for m, n in zip(kin(), "ab", strict=False))
+def test_a_template_brings_its_stop_token(finetunes, tmp_path, by_name):
+    base, chat = (shutil.copytree(m, tmp_path / n) for m, n in zip(finetunes(), "ab", strict=False))
     (base / "chat_template.jinja").unlink()
     (base / "generation_config.json").write_text('{"eos_token_id": 256}')
     if by_name:
