@@ -12,7 +12,7 @@ Numbers: TypeAlias = Tensor | NDArray[Any]
 # Bad input raises burnish.errors.InputError, and a failure while running burnish.errors.RunError.
 
 def families() -> list[dict[str, Any]]:
-    """For each supported family: `model_type`, `architecture`, `summary`, `also_reads`."""
+    """For each supported family: `model_type`, `architecture`, `summary`, `aliases`."""
 
 def machine() -> dict[str, Any]:
     """`kernels` (the instruction set in use), `native_bf16`, `threads`, `memory_bytes`."""
@@ -156,6 +156,7 @@ class Model:
         quantization: str | None = None,
     ) -> Model: ...
     def add_meta_adapter(self, config_json: str) -> None: ...
+    def structure(self) -> dict[str, Any]: ...
     def trainable_shapes(self) -> dict[str, tuple[int, ...]]: ...
     def on_mesh(self, mesh: Mesh | None) -> Model:
         """Itself if it is on that mesh already, and else this rank's part of a copy."""
@@ -201,7 +202,7 @@ class Model:
         """Changes a field such as pad_token_id in the config that is saved."""
 
     def freeze(self, tower: bool, projector: bool, language: bool) -> None: ...
-    def logits(self, rows: Sequence[Sequence[int]], pictures: Pictures = None) -> Tensor:
+    def logits(self, rows: Sequence[Sequence[int]], images: Pictures = None) -> Tensor:
         """fp32 [tokens of all rows, vocabulary]."""
 
     def scores(self, rows: Sequence[Sequence[int]]) -> list[float]:
@@ -228,7 +229,7 @@ class Model:
         prompts: Sequence[Sequence[int]],
         options_json: str,
         on_token: Callable[[int, int], bool] | None = None,
-        pictures: Pictures = None,
+        images: Pictures = None,
         copies: int = 1,
     ) -> list[list[int]]:
         """Returns each prompt's new tokens, the stop token included.
@@ -523,7 +524,7 @@ class GgufTensor:
     parts: list[str]
     permuted_heads: int
     offset: float
-    is_exact: bool
+    keep_fp32: bool
     is_lm_head: bool
 
 class GgufLayout:
@@ -531,7 +532,7 @@ class GgufLayout:
 
     def __init__(self, model: StoredModel) -> None: ...
     architecture: str
-    settings: dict[str, int | float | str]
+    metadata: dict[str, int | float | str]
     rope_freq_factors: list[float]
     tensors: list[GgufTensor]
     notices: list[str]
@@ -564,7 +565,7 @@ class Merge(_Result):
         self, recipe_json: str, place: str, open: Callable[[str], StoredModel], seed: int
     ) -> None: ...
     @property
-    def lead(self) -> str:
+    def primary(self) -> str:
         """The model whose config the result has."""
 
     dtype: str
@@ -594,8 +595,8 @@ class Export(_Result):
 class RoundingStats:
     """Squared lengths of a change and of its rounding error, and their inner product."""
 
-    change: float
-    error: float
+    delta_sq: float
+    error_sq: float
     error_dot_delta: float
 
 def compare_weights(

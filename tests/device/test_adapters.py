@@ -25,7 +25,7 @@ def assert_as_on_the_cpu(device, load):
 
 
 @pytest.mark.parametrize(
-    "kind", ["dora", "pissa", "lokr-both", "vera", "prefix", "tables-tied", "whole", "tokens"]
+    "kind", ["dora", "pissa", "lokr-both", "vera", "prefix", "embeddings-tied", "saved", "tokens"]
 )
 def test_each_kind_of_adapter(device, tiny_model, tmp_path, kind):
     name, settings = KINDS[kind]

@@ -13,7 +13,7 @@ from burnish.errors import InputError
 from burnish.logging import run_record
 from burnish.output import inputs
 from burnish.output import resume as resuming
-from burnish.tokenizer.auto import CHAT_TEMPLATE_FILE
+from burnish.tokenizer.files import CHAT_TEMPLATE_FILE
 
 # How each file that a run keeps beside its model starts, if Burnish wrote it. A kill may have cut
 # the first line short. None stands for a file that is Burnish's wherever a run's record is.

@@ -35,7 +35,8 @@ from burnish.models.saving import SaveTarget
 from burnish.output import resume as resuming
 from burnish.output import run_options
 from burnish.output.folder import OutputDir
-from burnish.tokenizer.auto import check_replacement_tokenizer, find_tokenizer
+from burnish.tokenizer.auto import find_tokenizer
+from burnish.tokenizer.vocab_checks import check_replacement_tokenizer
 from burnish.trainers import overrides
 from burnish.trainers.arguments import find_source, has_eval_data, set_pad_token
 from burnish.trainers.callbacks import CallbackHandler, TrainerState

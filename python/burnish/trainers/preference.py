@@ -19,7 +19,7 @@ from burnish.errors import InputError
 from burnish.hub import ModelSource
 from burnish.models.auto import AutoModelForCausalLM
 from burnish.output import inputs
-from burnish.tokenizer.auto import check_same_vocab
+from burnish.tokenizer.vocab_checks import check_same_vocab
 from burnish.trainers.arguments import find_source, refuse_unsupported
 from burnish.trainers.base import Trainer
 

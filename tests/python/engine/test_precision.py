@@ -246,7 +246,7 @@ def test_offloading_changes_no_bit_and_leaves_no_file(run, tmp_path, optim):
     offloaded = run(offload_optimizer="disk", offload_folder=str(tmp_path / "scratch"), **same)
     oracle.assert_same_bits(offloaded["moves"], run(**same)["moves"])
     assert list((tmp_path / "scratch").iterdir()) == []
-    with pytest.raises(InputError, match="cannot hold a working file"):
+    with pytest.raises(InputError, match="cannot hold a scratch file"):
         run(offload_optimizer="disk", offload_folder=str(tmp_path / "config.json/x"), **same)
 
 

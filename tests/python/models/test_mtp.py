@@ -141,7 +141,7 @@ def test_predictors_learn_from_scratch(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("mixtral", {}, "no multi-token prediction for mixtral"),
+        ("mixtral", {}, "not supported for mixtral"),
         ("glm4_moe", {"num_nextn_predict_layers": 0}, "num_nextn_predict_layers is 0"),
         ("glm4_moe", {}, "lacks the tensor model.layers.2."),
     ],

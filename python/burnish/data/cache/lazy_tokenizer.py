@@ -17,14 +17,12 @@ from burnish.data.cache.folder import Cache, cache_key
 from burnish.data.tokenize.chat_template import STRFTIME_NOW
 from burnish.hub import ModelSource
 from burnish.tokenizer.auto import (
-    add_tokens,
-    configure_tokenizer,
     load_tokenizer,
     restore_tokenizer,
-    set_default_pad_token,
     tokenizer_class,
     tokenizer_files,
 )
+from burnish.tokenizer.customize import add_tokens, configure_tokenizer, set_default_pad_token
 from burnish.tokenizer.files import TOKENIZER_CONFIG_FILE, with_class
 
 DATE_FILE = "template_date.txt"
