@@ -15,6 +15,7 @@ constexpr const char* kData = "the data's fingerprint";
 constexpr const char* kBatch = "the number of rows in an update";
 constexpr const char* kEpochSteps = "the number of updates in an epoch";
 constexpr const char* kDataSeed = "the data's seed";
+constexpr const char* kRandomInit = "the random initialization";
 constexpr const char* kBaseWeights = "the base model's fingerprint";
 constexpr const char* kBaseConfig = "the base model's config";
 
@@ -99,8 +100,10 @@ Settings data_settings(uint64_t fingerprint, const data::SamplerOptions& order,
 Settings base_settings(const models::Model& model) {
   Settings settings{{kBaseWeights, formatted("{:016x}", model.base_fingerprint())},
                     {kBaseConfig, computing_fields(Json::parse(model.config_json())).dump()}};
-  if (const auto& format = model.decoder().parameters().quant_format)
-    settings[kBaseWeights] += " as " + models::to_json_string(*format);
+  const auto& format = model.decoder().parameters().quant_format;
+  const std::string quantization = format ? " as " + models::to_json_string(*format) : "";
+  settings[kBaseWeights] += quantization;
+  if (!model.init_summary().empty()) settings[kRandomInit] = model.init_summary() + quantization;
   return settings;
 }
 
@@ -109,10 +112,14 @@ ResumePoint check_checkpoint(const store::Path& folder, const RunSignature& iden
                              const Notify& warn) {
   const Fields state = read_state(folder);
   Settings changes = changes_from(state.object("fixed"), identity.strict);
+  // A random model's fingerprint hashes its config's raw text, transformers_version included.
+  // If both sides record kRandomInit, that and kBaseConfig cover all that affects the weights.
+  if (identity.strict.contains(kRandomInit) && state.object("fixed").has(kRandomInit))
+    changes.erase(kBaseWeights);
   const bool has_other_tokens = changes.contains(kData);
   const bool has_other_weights = changes.contains(kBaseWeights);
   const std::string data = take(changes, {kData, kBatch, kDataSeed, kEpochSteps});
-  const std::string base = take(changes, {kBaseWeights, kBaseConfig});
+  const std::string base = take(changes, {kBaseWeights, kRandomInit, kBaseConfig});
   const auto refusal = [&](const std::string& change, std::string_view fix) {
     reject("{} cannot be resumed, because {}. {}", folder.string(), change, fix);
   };
