@@ -1,4 +1,4 @@
-"""An adapter's settings, on their way to the engine, which checks every field."""
+"""PEFT's config classes, and their conversion to JSON for the engine, which validates them."""
 
 import json
 from collections.abc import Mapping
@@ -9,21 +9,21 @@ from burnish.errors import InputError
 from burnish.hub import ModelSource, read_json
 from burnish.redaction import describe_type
 
-# PEFT's variants that compute as the plain adapter does, and train in another way.
+# PEFT variants that have the same forward pass as the vanilla adapter, but train differently.
 _TRAINING_VARIANTS = ("velora_config", "monteclora_config", "rank_dropout", "module_dropout")
 
 
 def check_trainable(source: ModelSource) -> None:
     if source.adapter is None:
         return
-    place = source.adapter / "adapter_config.json"
-    fields = read_json(place)
+    path = source.adapter / "adapter_config.json"
+    fields = read_json(path)
     fixes = [f"remove {name}" for name in _TRAINING_VARIANTS if fields.get(name)]
     if str(fields.get("init_lora_weights")).lower() == "mica":
         fixes.append("change init_lora_weights from mica to true")
     if fixes:
         raise InputError(
-            f"{place} asks for a way of training that Burnish does not implement. To train it "
+            f"{path} uses a training variant that is not supported. To train it "
             f"further as a plain adapter, {' and '.join(fixes)}."
         )
 
