@@ -53,7 +53,7 @@ TEST(Doctor, ReadsAContainerOnTwoSocketsAndFindsWhatSlowsIt) {
                                       "memory_in_use", "little_disk", "kernel_failed"}));
 }
 
-TEST(Doctor, KeepsTheWorstReadingUnderLoad) {
+TEST(Doctor, KeepsTheWorstSampleUnderLoad) {
   doctor::GpuSample all{
       .watts = 20, .celsius = 35, .clock_mhz = 210, .utilization = 0, .pcie_generation = 1};
   all.keep_worst(
@@ -72,12 +72,12 @@ TEST(Doctor, KeepsTheWorstReadingUnderLoad) {
   EXPECT_TRUE(all.is_loaded() && all.is_thermal_throttled());
 }
 
-TEST(Doctor, FindsACardOrALinkThatIsSlowerThanItsLike) {
-  const std::vector<doctor::GpuInfo> cards{{.index = 0, .name = "A", .matmul_flops = 600e12},
-                                           {.index = 1, .name = "A", .matmul_flops = 450e12},
-                                           {.index = 2, .name = "B", .matmul_flops = 100e12}};
+TEST(Doctor, FindsASlowGpuAndSlowCollectives) {
+  const std::vector<doctor::GpuInfo> gpus{{.index = 0, .name = "A", .matmul_flops = 600e12},
+                                          {.index = 1, .name = "A", .matmul_flops = 450e12},
+                                          {.index = 2, .name = "B", .matmul_flops = 100e12}};
   doctor::Findings findings;
-  diagnose(cards, findings);
+  diagnose(gpus, findings);
   diagnose(doctor::CollectiveBandwidth{.all_reduce = 300e9}, 450e9, findings);
   diagnose(doctor::CollectiveBandwidth{.all_reduce = 10e9}, 450e9, findings);
   ASSERT_EQ(codes_of(findings), (std::vector<std::string>{"slow_card", "slow_collectives"}));
@@ -85,16 +85,16 @@ TEST(Doctor, FindsACardOrALinkThatIsSlowerThanItsLike) {
   EXPECT_NE(findings[0].cost.find("25%"), std::string::npos);
 }
 
-TEST(Topology, ThatIsDamagedIsReadOrRefused) {
+TEST(Topology, CorruptTextIsParsedOrRejected) {
   const std::string whole =
       "\t\x1b[4mGPU0\tGPU1\tNIC0\tCPU Affinity\x1b[0m\nGPU0\t X \tNV4\tPHB\t0-7\nGPU1\tNV4\t X "
       "\tSYS\t8-15\n"
       "NIC0\tPHB\tSYS\t X \n\n  NIC0: mlx5_0\n";
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   int read = 0;
-  for (int trial = 0; trial < 3000; ++trial) {
+  for (int attempt = 0; attempt < 3000; ++attempt) {
     std::string text = whole;
-    for (int change = 0; change < trial % 4; ++change)
+    for (int change = 0; change < attempt % 4; ++change)
       text.replace(random() % text.size(), random() % 6,
                    whole.substr(random() % whole.size(), random() % 6));
     try {
@@ -110,34 +110,34 @@ TEST(Topology, ThatIsDamagedIsReadOrRefused) {
   EXPECT_GT(read, 750);
 }
 
-TEST(StepMonitor, WarnsOnceOfACardThatStaysSlowed) {
+TEST(StepMonitor, WarnsOnceAboutAThrottledGpu) {
   const std::vector<bool> is_hot{false, true, false, true, true, true, true};
-  size_t looks = 0;
-  std::vector<std::pair<size_t, std::string>> said;
-  train::StepMonitor vigil(
+  size_t samples = 0;
+  std::vector<std::pair<size_t, std::string>> warnings;
+  train::StepMonitor monitor(
       *comm::Mesh::single_process(),
-      [&](const std::string& text) { said.emplace_back(looks, text); },
+      [&](const std::string& text) { warnings.emplace_back(samples, text); },
       [&] {
         return doctor::GpuInfo{
             .index = 3,
             .sample = {
                 .celsius = 91,
-                .throttle_reasons = is_hot.at(looks++) ? doctor::nvml::kHardwareThermal : 0}};
+                .throttle_reasons = is_hot.at(samples++) ? doctor::nvml::kHardwareThermal : 0}};
       });
-  for (int update = 0; update < 40; ++update) vigil.after_step(5, {}, {});
-  ASSERT_EQ(said.size(), 1);
-  EXPECT_EQ(said[0].first, 5);
-  EXPECT_NE(said[0].second.find("GPU3"), std::string::npos);
-  EXPECT_NE(said[0].second.find("throttled for heat, at 91 °C"), std::string::npos);
+  for (int step = 0; step < 40; ++step) monitor.after_step(5, {}, {});
+  ASSERT_EQ(warnings.size(), 1);
+  EXPECT_EQ(warnings[0].first, 5);
+  EXPECT_NE(warnings[0].second.find("GPU3"), std::string::npos);
+  EXPECT_NE(warnings[0].second.find("throttled for heat, at 91 °C"), std::string::npos);
 }
 
-TEST(StepMonitor, WarnsOnceOfARankThatLagsButNotOfOneWithMoreToDo) {
-  const auto warnings = [](const std::function<std::vector<train::RankTiming>(int)>& paces,
+TEST(StepMonitor, WarnsOnceAboutASlowRankButNotOneWithMoreWork) {
+  const auto warnings = [](const std::function<std::vector<train::RankTiming>(int)>& timings,
                            int64_t stages = 1) {
-    train::StragglerDetector laggards;
+    train::StragglerDetector stragglers;
     std::vector<std::string> all;
-    for (int update = 0; update < 50; ++update)
-      std::ranges::copy(laggards.add(paces(update), stages), std::back_inserter(all));
+    for (int step = 0; step < 50; ++step)
+      std::ranges::copy(stragglers.add(timings(step), stages), std::back_inserter(all));
     return all;
   };
   const train::RankTiming quick{.seconds = 2, .communication = 1, .work = 10};
@@ -149,9 +149,8 @@ TEST(StepMonitor, WarnsOnceOfARankThatLagsButNotOfOneWithMoreToDo) {
   EXPECT_TRUE(warnings([&](int) {
                 return std::vector{train::RankTiming{.seconds = 2, .work = 20}, quick};
               }).empty());
-  EXPECT_TRUE(warnings([&](int update) {
-                return std::vector{quick, update % 5 > 0 ? slow : quick};
-              }).empty());
+  EXPECT_TRUE(
+      warnings([&](int step) { return std::vector{quick, step % 5 > 0 ? slow : quick}; }).empty());
   EXPECT_TRUE(warnings([&](int) { return std::vector{quick, quick, slow, slow}; }, 2).empty());
 }
 

@@ -1,5 +1,5 @@
-// A pretend NVML. FAKE_NVML names its cards, such as "healthy hot", or a fault of the driver's. It
-// keeps to the documented contracts, and building it checks Burnish's declarations against nvml.h.
+// A fake NVML. FAKE_NVML lists its GPUs, such as "healthy hot", or names a driver error. It follows
+// the documented contracts, and building it checks Burnish's declarations against nvml.h.
 
 #include <nvml.h>
 
@@ -29,12 +29,12 @@ namespace {
 namespace ours = burnish::doctor::nvml;
 
 template <class A, class B>
-constexpr bool is_passed_alike() {
+constexpr bool has_same_abi() {
   if constexpr (std::is_same_v<A, ours::Handle>) {
     return std::is_same_v<B, nvmlDevice_t>;
   } else if constexpr (std::is_pointer_v<A>) {
     return std::is_pointer_v<B> &&
-           is_passed_alike<std::remove_pointer_t<A>, std::remove_pointer_t<B>>();
+           has_same_abi<std::remove_pointer_t<A>, std::remove_pointer_t<B>>();
   } else {
     return sizeof(A) == sizeof(B) && std::is_class_v<A> == std::is_class_v<B> &&
            !std::is_pointer_v<B>;
@@ -44,7 +44,7 @@ constexpr bool is_passed_alike() {
 template <class... A, class... B>
 constexpr bool matches(ours::Call<A...> call, nvmlReturn_t (* /*real*/)(B...),
                        std::string_view name) {
-  return call.name == name && (is_passed_alike<A, B>() && ...);
+  return call.name == name && (has_same_abi<A, B>() && ...);
 }
 
 #define CHECK_CALL(call, real) static_assert(matches(ours::call, real, #real))
@@ -111,58 +111,57 @@ static_assert(ours::kSoftwareThermal == nvmlClocksEventReasonSwThermalSlowdown);
 static_assert(ours::kHardwareThermal == nvmlClocksThrottleReasonHwThermalSlowdown);
 static_assert(ours::kPowerBrake == nvmlClocksThrottleReasonHwPowerBrakeSlowdown);
 
-std::vector<nvmlDevice_st> cards;
-int starts = 0;
+std::vector<nvmlDevice_st> gpus;
+int init_count = 0;
 
-nvmlDevice_st card_of(const std::string& kind, unsigned index) {
-  nvmlDevice_st card{kind, index};
+nvmlDevice_st make_gpu(const std::string& kind, unsigned index) {
+  nvmlDevice_st gpu{kind, index};
   if (kind == "hot") {
-    card.degrees = 89;
-    card.megahertz = 1860;
-    card.reasons = nvmlClocksEventReasonSwThermalSlowdown;
+    gpu.degrees = 89;
+    gpu.megahertz = 1860;
+    gpu.reasons = nvmlClocksEventReasonSwThermalSlowdown;
   } else if (kind == "limited") {
-    card.milliwatts = card.limit = 250'000;
-    card.megahertz = 2170;
+    gpu.milliwatts = gpu.limit = 250'000;
+    gpu.megahertz = 2170;
   } else if (kind == "braked") {
-    card.megahertz = 620;
-    card.reasons =
-        nvmlClocksThrottleReasonHwSlowdown | nvmlClocksThrottleReasonHwPowerBrakeSlowdown;
+    gpu.megahertz = 620;
+    gpu.reasons = nvmlClocksThrottleReasonHwSlowdown | nvmlClocksThrottleReasonHwPowerBrakeSlowdown;
   } else if (kind == "starved") {
-    card.milliwatts = 150'000;
-    card.megahertz = 1240;
+    gpu.milliwatts = 150'000;
+    gpu.megahertz = 1240;
   } else if (kind == "idle") {
-    card = {kind, index, 20'000, 450'000, 35, 210, 1, 16, 0, 0, nvmlClocksEventReasonGpuIdle};
+    gpu = {kind, index, 20'000, 450'000, 35, 210, 1, 16, 0, 0, nvmlClocksEventReasonGpuIdle};
   }
-  if (kind == "warm" || kind == "older") card.degrees = 85;
-  if (kind == "once-braked") card.braked = 2'500'000'000;
-  if (kind == "narrow") card.width = 4;
-  if (kind == "bridged") card.links = 4;
-  if (kind == "switched") card.links = 18;
-  if (kind == "frayed") card.links = 16;
-  return card;
+  if (kind == "warm" || kind == "older") gpu.degrees = 85;
+  if (kind == "once-braked") gpu.braked = 2'500'000'000;
+  if (kind == "narrow") gpu.width = 4;
+  if (kind == "bridged") gpu.links = 4;
+  if (kind == "switched") gpu.links = 18;
+  if (kind == "nvlink-down") gpu.links = 16;
+  return gpu;
 }
 
-/// The checks that every call on a device documents, and then its result.
+/// Makes the checks that every device call documents, and then writes the result.
 template <class T, class Read>
-nvmlReturn_t give(nvmlDevice_t card, T* out, const Read& read) {
-  if (starts == 0) return NVML_ERROR_UNINITIALIZED;
-  if (card == nullptr || out == nullptr) return NVML_ERROR_INVALID_ARGUMENT;
-  if (card->kind == "lost") return NVML_ERROR_GPU_IS_LOST;
-  if (card->kind == "mute") return NVML_ERROR_NOT_SUPPORTED;
+nvmlReturn_t reply(nvmlDevice_t gpu, T* out, const Read& read) {
+  if (init_count == 0) return NVML_ERROR_UNINITIALIZED;
+  if (gpu == nullptr || out == nullptr) return NVML_ERROR_INVALID_ARGUMENT;
+  if (gpu->kind == "lost") return NVML_ERROR_GPU_IS_LOST;
+  if (gpu->kind == "unsupported") return NVML_ERROR_NOT_SUPPORTED;
   *out = read();
   return NVML_SUCCESS;
 }
 
-nvmlReturn_t give_text(const char* text, char* out, unsigned length) {
-  if (starts == 0) return NVML_ERROR_UNINITIALIZED;
+nvmlReturn_t reply_text(const char* text, char* out, unsigned length) {
+  if (init_count == 0) return NVML_ERROR_UNINITIALIZED;
   return std::snprintf(out, length, "%s", text) < static_cast<int>(length)
              ? NVML_SUCCESS
              : NVML_ERROR_INSUFFICIENT_SIZE;
 }
 
 nvmlPciInfo_t pci_of(unsigned index) { return {.bus = 0x3a + index}; }
-bool is_older(nvmlDevice_t card) { return card != nullptr && card->kind == "older"; }
-unsigned node_of(nvmlDevice_t card) { return card->index / 2; }
+bool is_older(nvmlDevice_t gpu) { return gpu != nullptr && gpu->kind == "older"; }
+unsigned node_of(nvmlDevice_t gpu) { return gpu->index / 2; }
 
 }  // namespace
 
@@ -171,14 +170,14 @@ nvmlReturn_t nvmlInit_v2() {
   const std::string kinds = given != nullptr ? given : "";
   if (kinds == "unloaded") return NVML_ERROR_DRIVER_NOT_LOADED;
   if (kinds == "mismatched") return NVML_ERROR_LIB_RM_VERSION_MISMATCH;
-  if (starts++ > 0) return NVML_SUCCESS;
+  if (init_count++ > 0) return NVML_SUCCESS;
   std::istringstream words(kinds);
-  for (std::string kind; words >> kind;) cards.push_back(card_of(kind, cards.size()));
+  for (std::string kind; words >> kind;) gpus.push_back(make_gpu(kind, gpus.size()));
   return NVML_SUCCESS;
 }
 nvmlReturn_t nvmlShutdown() {
-  if (starts == 0) std::abort();
-  if (--starts == 0) cards.clear();
+  if (init_count == 0) std::abort();
+  if (--init_count == 0) gpus.clear();
   return NVML_SUCCESS;
 }
 const char* nvmlErrorString(nvmlReturn_t result) {
@@ -187,129 +186,132 @@ const char* nvmlErrorString(nvmlReturn_t result) {
                                                 : "Driver/library version mismatch";
 }
 nvmlReturn_t nvmlSystemGetDriverVersion(char* version, unsigned length) {
-  return give_text("580.65.06", version, length);
+  return reply_text("580.65.06", version, length);
 }
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned* deviceCount) {
-  *deviceCount = cards.size();
-  return starts > 0 ? NVML_SUCCESS : NVML_ERROR_UNINITIALIZED;
+  *deviceCount = gpus.size();
+  return init_count > 0 ? NVML_SUCCESS : NVML_ERROR_UNINITIALIZED;
 }
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t* device) {
-  if (index >= cards.size()) return NVML_ERROR_INVALID_ARGUMENT;
-  *device = &cards[index];
+  if (index >= gpus.size()) return NVML_ERROR_INVALID_ARGUMENT;
+  *device = &gpus[index];
   return NVML_SUCCESS;
 }
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t /*device*/, char* name, unsigned length) {
-  return give_text("Pretend 4090", name, length);
+  return reply_text("Fake 4090", name, length);
 }
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t* pci) {
-  return give(device, pci, [&] { return pci_of(device->index); });
+  return reply(device, pci, [&] { return pci_of(device->index); });
 }
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t* memory) {
-  return give(device, memory, [] { return nvmlMemory_t{24ULL << 30, 23ULL << 30, 1ULL << 30}; });
+  return reply(device, memory, [] { return nvmlMemory_t{24ULL << 30, 23ULL << 30, 1ULL << 30}; });
 }
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t* utilization) {
-  return give(device, utilization, [&] { return nvmlUtilization_t{device->busy, 3}; });
+  return reply(device, utilization, [&] { return nvmlUtilization_t{device->busy, 3}; });
 }
 nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t device, unsigned* power) {
-  return give(device, power, [&] { return device->milliwatts; });
+  return reply(device, power, [&] { return device->milliwatts; });
 }
 nvmlReturn_t nvmlDeviceGetEnforcedPowerLimit(nvmlDevice_t device, unsigned* limit) {
-  return give(device, limit, [&] { return device->limit; });
+  return reply(device, limit, [&] { return device->limit; });
 }
 nvmlReturn_t nvmlDeviceGetPowerManagementDefaultLimit(nvmlDevice_t device, unsigned* defaultLimit) {
-  return give(device, defaultLimit, [] { return 450'000U; });
+  return reply(device, defaultLimit, [] { return 450'000U; });
 }
 nvmlReturn_t nvmlDeviceGetTemperatureV(nvmlDevice_t device, nvmlTemperature_t* temperature) {
   if (is_older(device)) return NVML_ERROR_FUNCTION_NOT_FOUND;
   if (temperature->version != nvmlTemperature_v1) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
-  return give(device, &temperature->temperature, [&] { return static_cast<int>(device->degrees); });
+  return reply(device, &temperature->temperature,
+               [&] { return static_cast<int>(device->degrees); });
 }
 nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensorType,
                                       unsigned* temp) {
   if (sensorType != NVML_TEMPERATURE_GPU) return NVML_ERROR_INVALID_ARGUMENT;
-  return give(device, temp, [&] { return device->degrees; });
+  return reply(device, temp, [&] { return device->degrees; });
 }
 nvmlReturn_t nvmlDeviceGetTemperatureThreshold(nvmlDevice_t device,
                                                nvmlTemperatureThresholds_t thresholdType,
                                                unsigned* temp) {
   if (is_older(device)) return NVML_ERROR_NOT_SUPPORTED;
-  return give(device, temp,
-              [&] { return thresholdType == NVML_TEMPERATURE_THRESHOLD_GPU_MAX ? 89U : 95U; });
+  return reply(device, temp,
+               [&] { return thresholdType == NVML_TEMPERATURE_THRESHOLD_GPU_MAX ? 89U : 95U; });
 }
 nvmlReturn_t nvmlDeviceGetCurrentClocksEventReasons(nvmlDevice_t device,
                                                     unsigned long long* clocksEventReasons) {
   if (is_older(device)) return NVML_ERROR_FUNCTION_NOT_FOUND;
-  return give(device, clocksEventReasons, [&] { return device->reasons; });
+  return reply(device, clocksEventReasons, [&] { return device->reasons; });
 }
 nvmlReturn_t nvmlDeviceGetCurrentClocksThrottleReasons(nvmlDevice_t device,
                                                        unsigned long long* clocksThrottleReasons) {
-  return give(device, clocksThrottleReasons, [&] { return device->reasons; });
+  return reply(device, clocksThrottleReasons, [&] { return device->reasons; });
 }
 nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t device, nvmlClockType_t type, unsigned* clock) {
-  return give(device, clock, [&] { return type == NVML_CLOCK_SM ? device->megahertz : 1U; });
+  return reply(device, clock, [&] { return type == NVML_CLOCK_SM ? device->megahertz : 1U; });
 }
 nvmlReturn_t nvmlDeviceGetMaxClockInfo(nvmlDevice_t device, nvmlClockType_t type, unsigned* clock) {
-  return give(device, clock, [&] { return type == NVML_CLOCK_SM ? 3100U : 1U; });
+  return reply(device, clock, [&] { return type == NVML_CLOCK_SM ? 3100U : 1U; });
 }
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int valuesCount,
                                       nvmlFieldValue_t* values) {
-  // Each field has a status of its own, and a value that means nothing without it.
-  for (nvmlFieldValue_t* own = values; own < values + valuesCount; ++own) {
-    own->value.ullVal = 7;
-    const bool is_known = own->fieldId == NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN &&
-                          !is_older(device);
-    own->nvmlReturn = is_known ? give(device, &own->value.ullVal, [&] { return device->braked; })
-                               : NVML_ERROR_NOT_SUPPORTED;
+  // Each field has its own status, without which its value is meaningless.
+  for (nvmlFieldValue_t* field = values; field < values + valuesCount; ++field) {
+    field->value.ullVal = 7;
+    const bool is_known =
+        field->fieldId == NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN &&
+        !is_older(device);
+    field->nvmlReturn = is_known
+                            ? reply(device, &field->value.ullVal, [&] { return device->braked; })
+                            : NVML_ERROR_NOT_SUPPORTED;
   }
   return NVML_SUCCESS;
 }
 nvmlReturn_t nvmlDeviceGetCurrPcieLinkGeneration(nvmlDevice_t device, unsigned* currLinkGen) {
-  return give(device, currLinkGen,
-              [&] { return device->kind == "old-slot" ? 2U : device->generation; });
+  return reply(device, currLinkGen,
+               [&] { return device->kind == "old-slot" ? 2U : device->generation; });
 }
 nvmlReturn_t nvmlDeviceGetMaxPcieLinkGeneration(nvmlDevice_t device, unsigned* maxLinkGen) {
-  return give(device, maxLinkGen, [&] { return device->kind == "old-slot" ? 2U : 4U; });
+  return reply(device, maxLinkGen, [&] { return device->kind == "old-slot" ? 2U : 4U; });
 }
 nvmlReturn_t nvmlDeviceGetGpuMaxPcieLinkGeneration(nvmlDevice_t device,
                                                    unsigned* maxLinkGenDevice) {
-  return give(device, maxLinkGenDevice, [] { return 4U; });
+  return reply(device, maxLinkGenDevice, [] { return 4U; });
 }
 nvmlReturn_t nvmlDeviceGetCurrPcieLinkWidth(nvmlDevice_t device, unsigned* currLinkWidth) {
-  return give(device, currLinkWidth, [&] { return device->width; });
+  return reply(device, currLinkWidth, [&] { return device->width; });
 }
 nvmlReturn_t nvmlDeviceGetMaxPcieLinkWidth(nvmlDevice_t device, unsigned* maxLinkWidth) {
-  return give(device, maxLinkWidth, [] { return 16U; });
+  return reply(device, maxLinkWidth, [] { return 16U; });
 }
 nvmlReturn_t nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t device1, nvmlDevice_t device2,
                                                  nvmlGpuTopologyLevel_t* pathInfo) {
-  return give(device1, pathInfo, [&] {
+  return reply(device1, pathInfo, [&] {
     return node_of(device1) == node_of(device2) ? NVML_TOPOLOGY_HOSTBRIDGE : NVML_TOPOLOGY_SYSTEM;
   });
 }
 nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, unsigned link,
                                       nvmlEnableState_t* isActive) {
   if (link >= 18) return NVML_ERROR_INVALID_ARGUMENT;
-  return give(device, isActive,
-              [&] { return link < device->links ? NVML_FEATURE_ENABLED : NVML_FEATURE_DISABLED; });
+  return reply(device, isActive,
+               [&] { return link < device->links ? NVML_FEATURE_ENABLED : NVML_FEATURE_DISABLED; });
 }
 nvmlReturn_t nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t device, unsigned /*link*/,
                                                  nvmlIntNvLinkDeviceType_t* pNvLinkDeviceType) {
-  return give(device, pNvLinkDeviceType, [&] {
+  return reply(device, pNvLinkDeviceType, [&] {
     return device->kind == "bridged" ? NVML_NVLINK_DEVICE_TYPE_GPU : NVML_NVLINK_DEVICE_TYPE_SWITCH;
   });
 }
 nvmlReturn_t nvmlDeviceGetNvLinkRemotePciInfo_v2(nvmlDevice_t device, unsigned /*link*/,
                                                  nvmlPciInfo_t* pci) {
-  return give(device, pci, [&] { return pci_of(device->index ^ 1); });
+  return reply(device, pci, [&] { return pci_of(device->index ^ 1); });
 }
 nvmlReturn_t nvmlDeviceGetCpuAffinity(nvmlDevice_t device, unsigned cpuSetSize,
                                       unsigned long* cpuSet) {
   std::fill_n(cpuSet, cpuSetSize, 0);
-  return give(device, cpuSet, [&] { return cpuSet[1] = 0xffffUL << 16 * node_of(device); });
+  return reply(device, cpuSet, [&] { return cpuSet[1] = 0xffffUL << 16 * node_of(device); });
 }
 nvmlReturn_t nvmlDeviceGetMemoryAffinity(nvmlDevice_t device, unsigned nodeSetSize,
                                          unsigned long* nodeSet, nvmlAffinityScope_t /*scope*/) {
   std::fill_n(nodeSet, nodeSetSize, 0);
-  return give(device, nodeSet, [&] { return 1UL << node_of(device); });
+  return reply(device, nodeSet, [&] { return 1UL << node_of(device); });
 }
 // NOLINTEND(readability-identifier-naming)

@@ -16,7 +16,7 @@ from burnish.devices import pick_device
 from burnish.distributed.process_group import job
 from burnish.errors import InputError, RunError
 
-MOST_TOPOLOGY_BYTES = 2**22
+MAX_TOPOLOGY_BYTES = 2**22
 
 
 def accelerators(args: DoctorCommand) -> list[str]:
@@ -27,7 +27,7 @@ def accelerators(args: DoctorCommand) -> list[str]:
 
 
 def ranks_for(args: DoctorCommand) -> int:
-    """The ranks that are still to be started, or 0."""
+    """The number of ranks to launch, or 0 to run in this process."""
     if args.topology is not None or launcher_env.is_launched():
         return 0
     count = args.num_processes or (len(accelerators(args)) if args.load_seconds else 1)
@@ -38,12 +38,12 @@ def read_topology(name: str) -> engine.Checkup:
     if not (path := Path(name).expanduser()).exists() or path.is_dir():
         raise InputError(f"{name}: there is no such file. Save one with `nvidia-smi topo -m`.")
     with DataFile(path, name).text() if path.is_file() else path.open(errors="replace") as stream:
-        text = stream.read(MOST_TOPOLOGY_BYTES)
+        text = stream.read(MAX_TOPOLOGY_BYTES)
     return engine.Checkup.of_topology(text.encode(errors="replace"), printable(name))
 
 
 def check_machine(args: DoctorCommand) -> engine.Checkup | None:
-    """The first rank looks at its machine while the others rest, and then all talk."""
+    """The first rank checks its machine while the others wait. Then all time the collectives."""
     device = job.join(ParallelOptions(), args.device, False, args.device_plugin)
     checkup = None
     with job.main_process_first():
@@ -62,7 +62,7 @@ def check_machine(args: DoctorCommand) -> engine.Checkup | None:
     try:
         measured = job.collectives(device)
     except RunError:
-        if checkup:  # It may well say why.
+        if checkup:  # Its findings may explain the failure.
             info(checkup.result()[1])
         raise
     if measured and checkup:

@@ -1,4 +1,4 @@
-"""`burnish plan`: reads a run's configs and data, but no weight, for the engine's forecast."""
+"""`burnish plan`: reads a run's configs and data, but no weights, for the engine's forecast."""
 
 import json
 from dataclasses import replace
@@ -56,7 +56,7 @@ def outline_policy(source: ModelSource, args: Any, loading: LoadOptions) -> engi
     elif config := args.peft_config():
         model.add_meta_adapter(adapter_json(config, source))
     elif model.quantization:
-        raise InputError("a quantised base is frozen, so it needs an adapter. Set use_peft.")
+        raise InputError("a quantized base is frozen, so it needs an adapter. Set use_peft.")
     return model
 
 
@@ -64,13 +64,13 @@ def outline_others(args: Any) -> dict[str, engine.Model]:
     models = {}
     if name := getattr(args, "ref_model_name_or_path", None):
         models["reference"] = outline(find(name))
-    rewarders = [getattr(args, "reward_model_name_or_path", None)]
-    rewarders += filter(is_reward_model, getattr(args, "reward_funcs", None) or ())
-    for name in filter(None, rewarders):
-        if "rewarder" in models:
+    reward_models = [getattr(args, "reward_model_name_or_path", None)]
+    reward_models += filter(is_reward_model, getattr(args, "reward_funcs", None) or ())
+    for name in filter(None, reward_models):
+        if "reward_model" in models:
             note(f"the plan counts one reward model, and leaves out {name}.")
         else:
-            models["rewarder"] = outline(find(name), classifier=True)
+            models["reward_model"] = outline(find(name), classifier=True)
     if hasattr(args, "teacher_model_name_or_path"):
         if not args.teacher_model_name_or_path:
             raise InputError("`burnish plan gkd` needs --teacher_model_name_or_path.")
@@ -85,7 +85,7 @@ def tokenizer_for(source: ModelSource, args: Any) -> LazyTokenizer:
 
 
 def read_data(args: Any, source: ModelSource, context: ContextLength, batch_ranks: int) -> Any:
-    """The engine's data set, as a run would make it."""
+    """The engine's dataset, as a run would build it."""
     cache, viewer = open_cache(args), make_vision_processor(source, args)
     tokenizer = tokenizer_for(source, args)
     if isinstance(args, SFTConfig):
@@ -103,7 +103,7 @@ def read_data(args: Any, source: ModelSource, context: ContextLength, batch_rank
 
 
 def assumed_length(args: Any) -> int:
-    """Of every row, or of every GRPO prompt, where there is no data set."""
+    """The tokens assumed in each example, or in each GRPO prompt, if there is no dataset."""
     if not hasattr(args, "max_length"):
         return ASSUMED_PROMPT
     packed = getattr(args, "packing", False) and args.packing_length
@@ -111,7 +111,7 @@ def assumed_length(args: Any) -> int:
 
 
 def find_policy(args: Any, revision: str | None) -> ModelSource:
-    """With the vocabulary that the run would give it."""
+    """The model to train, with the vocabulary size that the run would give it."""
     if isinstance(args, PretrainConfig):
         source = find_pretrain_source(args.model_name_or_path, args, revision, weights=False)
     else:
@@ -133,7 +133,7 @@ def run(args: Any) -> Any:
     note(*notices)
     emit_notices(*args.notices(), *loading.notices())
     if args.changed("qat"):
-        note("the plan leaves out the time and memory of qat's rounding.")
+        note("the plan leaves out the time and memory of QAT's fake quantization.")
     local_ranks = max(min(count, args.gpus_per_node), 1) if args.gpu else count
     layout = engine.ParallelDims(json.dumps(args.for_layout(local_ranks)), count)
     device = None if args.gpu else pick_device(args.device, args.use_cpu, args.device_plugin)
@@ -143,25 +143,25 @@ def run(args: Any) -> Any:
         args.for_engine() | {"save_dtype": source.dtype if dtype == "auto" else dtype}
     )
     models = {"model": outline_policy(source, args, loading), **outline_others(args)}
-    is_plain = isinstance(args, SFTConfig)
-    method = {} if is_plain else args.for_method()
-    if not is_plain and args.NAME == "grpo":
+    is_sft = isinstance(args, SFTConfig)
+    method = {} if is_sft else args.for_method()
+    if not is_sft and args.NAME == "grpo":
         names = [*(args.reward_funcs or []), *["model"] * bool(args.reward_model_name_or_path)]
         method |= {"batch_ranks": layout.data, "reward_names": names or ["reward"]}
     data, length = None, assumed_length(args)
-    # The run will find the tokens in the cache, and so not load what makes them.
-    is_cached = is_plain and args.dataset_cache and not vision_info(source)
+    # The run will find its tokens in the cache, so the tokenizer's memory does not count.
+    is_cached = is_sft and args.dataset_cache and not vision_info(source)
     before = engine.resident_bytes()
     if args.dataset_name or args.datasets:
         context = ContextLength.of_models(*map(models.get, ("model", "reference", "teacher")))
         data = read_data(args, source, context, layout.data)
     result, text = engine.forecast(
         models,
-        data if is_plain else None,
-        None if is_plain else data,
+        data if is_sft else None,
+        None if is_sft else data,
         layout,
         options,
-        "sft" if is_plain else args.NAME,
+        "sft" if is_sft else args.NAME,
         json.dumps(method),
         args.compute_dtype,
         device,

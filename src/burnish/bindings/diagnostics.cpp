@@ -14,9 +14,9 @@ namespace {
 using doctor::Checkup;
 using py::literals::operator""_a;
 
-/// JSON for programs, and text for people.
+/// The result as JSON and as text.
 template <class Result>
-py::tuple both_forms(const Result& result) {
+py::tuple json_and_text(const Result& result) {
   return py::make_tuple(result.json().dump(-1, ' ', true, Json::error_handler_t::replace),
                         py::bytes(result.text()).attr("decode")("utf-8", "replace"));
 }
@@ -45,7 +45,7 @@ py::tuple forecast(const std::map<std::string, const models::Model*>& models,
                    const data::Dataset* dataset, const data::PromptDataset* prompts,
                    const comm::ParallelDims& layout, const std::string& options,
                    const std::string& method, const std::string& method_options,
-                   const std::string& type, const std::optional<std::string>& device,
+                   const std::string& dtype, const std::optional<std::string>& device,
                    const std::string& cluster, int64_t assumed_tokens, int64_t passing_bytes) {
   const auto named = [&](const char* role) {
     return models.contains(role) ? models.at(role) : nullptr;
@@ -56,9 +56,9 @@ py::tuple forecast(const std::map<std::string, const models::Model*>& models,
     const Fields given = Fields::parse(cluster, "Options");
     train::ForecastRequest run{named("model"),
                                named("teacher"),
-                               named("rewarder"),
+                               named("reward_model"),
                                named("reference"),
-                               models::dtype_from_name(type),
+                               models::dtype_from_name(dtype),
                                train::TrainOptions::from_json(options),
                                layout,
                                method,
@@ -67,7 +67,7 @@ py::tuple forecast(const std::map<std::string, const models::Model*>& models,
                                prompts,
                                assumed_tokens};
     if (device && at::Device(*device).is_cpu()) {
-      // By now this process holds what a run's would, but for the model.
+      // By now this process holds what a run's would, except for the model.
       static_cast<void>(ops::kernel_report(at::kCPU, run.dtype));
       run.program_bytes = static_cast<double>(resident_bytes() - passing_bytes);
     }
@@ -76,7 +76,7 @@ py::tuple forecast(const std::map<std::string, const models::Model*>& models,
                           : plan::Hardware::from_options(given, run.dtype);
     result = train::Forecast::of(run);
   }
-  return both_forms(result);
+  return json_and_text(result);
 }
 
 }  // namespace
@@ -93,7 +93,7 @@ void bind_advice(py::module_& module) {
                   "torch"_a, "wants_gpus"_a)
       .def_static("of_topology", Checkup::of_topology, "text"_a, "place"_a)
       .def("add", &Checkup::add, "collectives"_a, "on_these_gpus"_a)
-      .def("result", both_forms<Checkup>);
+      .def("result", json_and_text<Checkup>);
   module.def("write_files", store::write_files, "folder"_a, "files"_a);
   module.def("resident_bytes", resident_bytes);
   module.def("forecast", forecast, "models"_a, "dataset"_a, "prompts"_a, "layout"_a,

@@ -13,7 +13,7 @@
 namespace burnish::doctor {
 namespace {
 
-CpuBackend measure_engine() {
+CpuBackend measure_cpu_backend() {
   limit_threads();
   const kernels::cpu::Kernels& best = *kernels::cpu::available().front();
   const kernels::cpu::Kernels* chosen = ops::cpu_kernels();
@@ -23,13 +23,13 @@ CpuBackend measure_engine() {
           measure_throughput(at::kCPU, at::kBFloat16, 1)};
 }
 
-/// One of torch's devices, with its card if NVML knows it.
+/// A torch device, with its GpuInfo if NVML knows it.
 struct Tested {
   at::Device device;
-  GpuInfo* card = nullptr;
+  GpuInfo* gpu = nullptr;
 };
 
-/// Runs `work`, and makes a finding of its failure.
+/// Runs `work`, and turns its failure into a finding.
 void attempt(const Tested& tested, Findings& findings, const std::function<void()>& work) {
   try {
     work();
@@ -42,25 +42,25 @@ void attempt(const Tested& tested, Findings& findings, const std::function<void(
   }
 }
 
-void read_under_load(const Nvml& source, const std::vector<Tested>& all,
-                     const CheckupOptions& options, Findings& findings) {
+void sample_under_load(const Nvml& source, const std::vector<Tested>& all,
+                       const CheckupOptions& options, Findings& findings) {
   using Clock = std::chrono::steady_clock;
-  std::atomic<bool> goes_on = true;
+  std::atomic<bool> should_continue = true;
   std::vector<std::future<void>> loads;
   loads.reserve(all.size());
   for (const Tested& tested : all) {
     loads.push_back(std::async(std::launch::async, [&] {
-      keep_busy(tested.device, at::kBFloat16, [&] { return goes_on.load(); });
+      keep_busy(tested.device, at::kBFloat16, [&] { return should_continue.load(); });
     }));
   }
   const auto until = Clock::now() + std::chrono::duration<double>(options.load_seconds);
   while (!all.empty() && Clock::now() < until && !(options.should_stop && options.should_stop())) {
     std::this_thread::sleep_for(std::chrono::milliseconds(250));
     for (const Tested& tested : all) {
-      if (tested.card != nullptr) tested.card->sample.keep_worst(source.sample(tested.card->index));
+      if (tested.gpu != nullptr) tested.gpu->sample.keep_worst(source.sample(tested.gpu->index));
     }
   }
-  goes_on = false;
+  should_continue = false;
   for (size_t i = 0; i < all.size(); ++i) attempt(all[i], findings, [&] { loads[i].get(); });
 }
 
@@ -69,9 +69,9 @@ void test_devices(const Nvml& source, const CheckupOptions& options, Checkup& ch
   for (const at::Device device : options.devices) {
     Tested tested{device};
     const size_t before = checkup.findings.size();
-    if (const auto index = source.index_of(device)) tested.card = &checkup.gpus.at(*index);
-    // Another's job is load enough, and is not to be disturbed.
-    if (tested.card != nullptr && tested.card->sample.is_loaded()) continue;
+    if (const auto index = source.index_of(device)) tested.gpu = &checkup.gpus.at(*index);
+    // A GPU that runs another job is already under load, and must not be disturbed.
+    if (tested.gpu != nullptr && tested.gpu->sample.is_loaded()) continue;
     attempt(tested, checkup.findings, [&] {
       const auto& kernels = checkup.device_kernels[device.str()] =
           ops::kernel_report(device, at::kBFloat16);
@@ -81,37 +81,37 @@ void test_devices(const Nvml& source, const CheckupOptions& options, Checkup& ch
       idle.push_back(tested);
   }
   if (options.load_seconds == 0) return;
-  read_under_load(source, idle, options, checkup.findings);
+  sample_under_load(source, idle, options, checkup.findings);
   for (const Tested& tested : idle) {
-    if (tested.card == nullptr) continue;
+    if (tested.gpu == nullptr) continue;
     attempt(tested, checkup.findings, [&] {
-      const Throughput rates = measure_throughput(tested.device, at::kBFloat16, 0.5);
-      tested.card->matmul_flops = rates.matmul_flops;
-      tested.card->memory_bandwidth = rates.memory_bandwidth;
+      const Throughput throughput = measure_throughput(tested.device, at::kBFloat16, 0.5);
+      tested.gpu->matmul_flops = throughput.matmul_flops;
+      tested.gpu->memory_bandwidth = throughput.memory_bandwidth;
     });
   }
 }
 
-void judge_software(const Nvml& source, const CheckupOptions& options, Findings& findings) {
+void diagnose_software(const Nvml& source, const CheckupOptions& options, Findings& findings) {
   if (source.is_broken()) {
     findings.push_back({Finding::kProblem, "driver_broken", "driver", source.unavailable_reason(),
-                        "No GPU can be used, so runs fall back on the CPU.",
+                        "No GPU can be used, so runs fall back to the CPU.",
                         "After an update of the driver, restart the machine. In a container, check "
                         "that it was started with --gpus."});
   }
   if (source.count() > 0 && options.devices.empty() && options.wants_gpus) {
     findings.push_back({Finding::kProblem, "torch_sees_no_gpu", "torch",
                         "it can use none of the GPUs",
-                        "Runs fall back on the CPU, which is hundreds of times slower.",
+                        "Runs fall back to the CPU, which is hundreds of times slower.",
                         "Check CUDA_VISIBLE_DEVICES. Install a torch for the CUDA version that "
                         "nvidia-smi shows, or an earlier one, and then install Burnish again."});
   }
   if (!options.devices.empty() && options.devices[0].is_cuda() &&
       kernels::cuda::table() == nullptr) {
-    findings.push_back({Finding::kWarning, "no_cuda_kernels", "Burnish",
-                        "it was built without nvcc",
-                        "Plain twins stand in for the fused kernels, with more time and memory.",
-                        "Put nvcc on the PATH, and install Burnish again."});
+    findings.push_back(
+        {Finding::kWarning, "no_cuda_kernels", "Burnish", "it was built without nvcc",
+         "Reference implementations replace the fused kernels, and take more time and memory.",
+         "Put nvcc on the PATH, and install Burnish again."});
   }
 }
 
@@ -124,18 +124,18 @@ void put_worst_first(Findings& findings) {
 Checkup Checkup::of_this_machine(const CheckupOptions& options) {
   const Nvml source;
   const HostInfo host = HostInfo::read(options.folder);
-  const CpuBackend engine = measure_engine();
-  Checkup checkup{.host = host, .cpu_backend = engine, .no_gpus = source.unavailable_reason()};
+  const CpuBackend backend = measure_cpu_backend();
+  Checkup checkup{.host = host, .cpu_backend = backend, .no_gpus = source.unavailable_reason()};
   if (source.count() > 0) checkup.driver = source.driver();
   for (int index = 0; index < source.count(); ++index) checkup.gpus.push_back(source.info(index));
   checkup.topology = source.topology();
   Findings& findings = checkup.findings;
   test_devices(source, options, checkup);
-  judge_software(source, options, findings);
-  for (const GpuInfo& card : checkup.gpus) diagnose(card, findings);
+  diagnose_software(source, options, findings);
+  for (const GpuInfo& gpu : checkup.gpus) diagnose(gpu, findings);
   diagnose(checkup.gpus, findings);
   diagnose(checkup.topology, findings);
-  diagnose(host, engine, std::max(checkup.gpus.size(), options.devices.size()), findings);
+  diagnose(host, backend, std::max(checkup.gpus.size(), options.devices.size()), findings);
   put_worst_first(findings);
   return checkup;
 }

@@ -6,16 +6,16 @@
 namespace burnish::doctor {
 
 struct CheckupOptions {
-  std::filesystem::path folder = ".";  // whose disk is looked at
+  std::filesystem::path folder = ".";  // its disk is checked
   std::vector<at::Device> devices;     // the accelerators that torch can use
   double load_seconds = 20;
-  bool wants_gpus = true;             // or the devices were left out on purpose
+  bool wants_gpus = true;             // false if the user chose the CPU
   std::function<bool()> should_stop;  // optional
 };
 
-/// All that is known of a machine, and what to make of it.
+/// A machine's description, and the findings about it.
 struct Checkup {
-  std::optional<HostInfo> host;  // with the next, unset for another machine's topology
+  std::optional<HostInfo> host;  // this and the next are unset for a saved topology
   std::optional<CpuBackend> cpu_backend;
   std::string torch;  // its build
   std::string driver;
@@ -26,10 +26,10 @@ struct Checkup {
   std::optional<CollectiveBandwidth> collectives;
   Findings findings;
 
-  /// Loads every idle GPU at once, so that the supply and the cooling meet what a run would ask.
+  /// Loads all idle GPUs at once, so that the power supply and cooling are stressed as in a run.
   static Checkup of_this_machine(const CheckupOptions& options);
   static Checkup of_topology(std::string_view text, const std::string& place);
-  /// `on_these_gpus` if the ranks ran on this machine's cards, and on no others.
+  /// `on_these_gpus` says that the ranks ran only on this machine's GPUs.
   void add(const CollectiveBandwidth& measured, bool on_these_gpus);
 
   [[nodiscard]] Json json() const;

@@ -1,4 +1,4 @@
-// A checkup for programs, and for people.
+// Formats a checkup as JSON and as text.
 
 #include <nlohmann/json.hpp>
 
@@ -23,51 +23,53 @@ Json json_of(const ops::KernelReport& report) {
           {"failed", report.failed}};
 }
 
-Json json_of(const GpuInfo& card) {
-  const GpuSample& now = card.sample;
-  return {{"index", card.index},
-          {"name", card.name},
-          {"bus", card.pci_bus_id},
-          {"memory_bytes", or_null(card.memory_bytes)},
-          {"used_memory_bytes", or_null(card.used_bytes)},
+Json json_of(const GpuInfo& gpu) {
+  const GpuSample& now = gpu.sample;
+  return {{"index", gpu.index},
+          {"name", gpu.name},
+          {"bus", gpu.pci_bus_id},
+          {"memory_bytes", or_null(gpu.memory_bytes)},
+          {"used_memory_bytes", or_null(gpu.used_bytes)},
           {"under_load", now.is_loaded()},
           {"watts", or_null(now.watts)},
-          {"watt_limit", or_null(card.power_limit)},
-          {"default_watt_limit", or_null(card.default_power_limit)},
+          {"watt_limit", or_null(gpu.power_limit)},
+          {"default_watt_limit", or_null(gpu.default_power_limit)},
           {"degrees", or_null(now.celsius)},
-          {"slowdown_degrees", or_null(card.slowdown_celsius)},
+          {"slowdown_degrees", or_null(gpu.slowdown_celsius)},
           {"megahertz", or_null(now.clock_mhz)},
-          {"max_megahertz", or_null(card.max_clock_mhz)},
+          {"max_megahertz", or_null(gpu.max_clock_mhz)},
           {"pcie_generation", or_null(now.pcie_generation)},
-          {"max_pcie_generation", or_null(card.max_pcie_generation)},
+          {"max_pcie_generation", or_null(gpu.max_pcie_generation)},
           {"pcie_width", or_null(now.pcie_width)},
-          {"max_pcie_width", or_null(card.max_pcie_width)},
-          {"matmul_flops", or_null(card.matmul_flops)},
-          {"memory_bytes_per_second", or_null(card.memory_bandwidth)}};
+          {"max_pcie_width", or_null(gpu.max_pcie_width)},
+          {"matmul_flops", or_null(gpu.matmul_flops)},
+          {"memory_bytes_per_second", or_null(gpu.memory_bandwidth)}};
 }
 
-void add_host(const HostInfo& host, const CpuBackend& engine, Json& all) {
+void add_host(const HostInfo& host, const CpuBackend& backend, Json& all) {
   all["cpu"] = {{"name", host.cpu},
                 {"instruction_sets", host.instruction_sets},
                 {"cores", host.cores},
                 {"logical_cpus", host.logical_cpus},
                 {"quota", or_null(host.quota.cpus)},
-                {"threads", engine.threads},
+                {"threads", backend.threads},
                 {"numa_nodes", host.numa_nodes},
-                {"peak_flops", engine.peak_flops},
-                {"matmul_flops", engine.throughput.matmul_flops}};
+                {"peak_flops", backend.peak_flops},
+                {"matmul_flops", backend.throughput.matmul_flops}};
   all["memory"] = {{"bytes", host.memory_bytes},
                    {"available_bytes", host.available_bytes},
                    {"swapped_bytes", host.swapped_bytes},
                    {"quota_bytes", or_null(host.quota.memory_bytes)},
-                   {"bytes_per_second", engine.throughput.memory_bandwidth}};
+                   {"bytes_per_second", backend.throughput.memory_bandwidth}};
   all["disk"] = {{"folder", host.folder.string()}, {"free_bytes", or_null(host.free_disk_bytes)}};
-  all["kernels"]["cpu"] = json_of(engine.kernels);
+  all["kernels"]["cpu"] = json_of(backend.kernels);
 }
 
 std::string text_of(const ops::KernelReport& report) {
-  std::string text = formatted("{}; {} passed their check", report.kernels, report.fused.size());
-  if (!report.fallbacks.empty()) text += "; plain twins for " + joined(report.fallbacks);
+  std::string text =
+      formatted("{}; {} passed their self-check", report.kernels, report.fused.size());
+  if (!report.fallbacks.empty())
+    text += "; reference implementations for " + joined(report.fallbacks);
   return text;
 }
 
@@ -76,39 +78,39 @@ std::string shown(const std::optional<T>& value) {
   return value ? formatted("{:.0f}", static_cast<double>(*value)) : "?";
 }
 
-std::string text_of(const GpuInfo& card) {
-  const std::string name = formatted("GPU{}", card.index);
-  if (!card.error.empty()) return labeled_line(name, card.error);
-  const GpuSample& now = card.sample;
+std::string text_of(const GpuInfo& gpu) {
+  const std::string name = formatted("GPU{}", gpu.index);
+  if (!gpu.error.empty()) return labeled_line(name, gpu.error);
+  const GpuSample& now = gpu.sample;
   std::string text = labeled_line(
-      name, formatted("{}, {}, at {}", card.name,
-                      card.memory_bytes ? format_bytes(*card.memory_bytes) : "shared memory",
-                      card.pci_bus_id));
+      name, formatted("{}, {}, at {}", gpu.name,
+                      gpu.memory_bytes ? format_bytes(*gpu.memory_bytes) : "shared memory",
+                      gpu.pci_bus_id));
   text += labeled_line(
       "", formatted("{}: {} of {} W, {} °C, {} of {} MHz, PCIe {} x{} of {} x{}",
                     now.is_loaded() ? "under load" : "not under load", shown(now.watts),
-                    shown(card.power_limit), shown(now.celsius), shown(now.clock_mhz),
-                    shown(card.max_clock_mhz), shown(now.pcie_generation), shown(now.pcie_width),
-                    shown(card.max_pcie_generation), shown(card.max_pcie_width)));
-  if (!card.matmul_flops || !card.memory_bandwidth) return text;
+                    shown(gpu.power_limit), shown(now.celsius), shown(now.clock_mhz),
+                    shown(gpu.max_clock_mhz), shown(now.pcie_generation), shown(now.pcie_width),
+                    shown(gpu.max_pcie_generation), shown(gpu.max_pcie_width)));
+  if (!gpu.matmul_flops || !gpu.memory_bandwidth) return text;
   return text + labeled_line("", formatted("measured: {} in bf16, and {}/s from memory",
-                                           format_flops(*card.matmul_flops),
-                                           format_bytes(*card.memory_bandwidth)));
+                                           format_flops(*gpu.matmul_flops),
+                                           format_bytes(*gpu.memory_bandwidth)));
 }
 
-std::string text_of(const HostInfo& host, const CpuBackend& engine) {
+std::string text_of(const HostInfo& host, const CpuBackend& backend) {
   std::string text = labeled_line(
       "CPU", formatted("{}; {} cores, {} logical; {} NUMA node{}",
                        host.cpu.empty() ? "unnamed" : host.cpu, host.cores, host.logical_cpus,
                        std::max(host.numa_nodes, 1), host.numa_nodes > 1 ? "s" : ""));
   if (!host.instruction_sets.empty()) text += labeled_line("", joined(host.instruction_sets));
   text += labeled_line(
-      "", formatted("{} threads{}", engine.threads,
+      "", formatted("{} threads{}", backend.threads,
                     host.quota.cpus ? formatted(", under a quota of {:g} CPUs", *host.quota.cpus)
                                     : ", with no quota"));
-  text += labeled_line(
-      "", formatted("measured: a peak of {}, and {} in bf16 matrix products",
-                    format_flops(engine.peak_flops), format_flops(engine.throughput.matmul_flops)));
+  text += labeled_line("", formatted("measured: a peak of {}, and {} in bf16 GEMMs",
+                                     format_flops(backend.peak_flops),
+                                     format_flops(backend.throughput.matmul_flops)));
   const bool is_limited = host.quota.memory_bytes.value_or(INT64_MAX) < host.memory_bytes;
   text += labeled_line("memory",
                        formatted("{}, {} free{}; measured: {}/s", format_bytes(host.memory_bytes),
@@ -116,7 +118,7 @@ std::string text_of(const HostInfo& host, const CpuBackend& engine) {
                                  is_limited ? ", under a quota of " +
                                                   format_bytes(host.quota.memory_bytes.value_or(0))
                                             : "",
-                                 format_bytes(engine.throughput.memory_bandwidth)));
+                                 format_bytes(backend.throughput.memory_bandwidth)));
   if (host.free_disk_bytes) {
     text += labeled_line("disk", formatted("{} free at {}", format_bytes(*host.free_disk_bytes),
                                            host.folder.string()));
@@ -134,7 +136,7 @@ Json Checkup::json() const {
     all["torch"] = torch;
     all["driver"] = driver.empty() ? Json() : Json(driver);
     all["gpus"] = Json::array();
-    for (const GpuInfo& card : gpus) all["gpus"].push_back(json_of(card));
+    for (const GpuInfo& gpu : gpus) all["gpus"].push_back(json_of(gpu));
   }
   for (const char* list : {"devices", "links", "findings"}) all[list] = Json::array();
   for (const auto& [name, alias, cpus, numa] : topology.devices) {
@@ -150,13 +152,13 @@ Json Checkup::json() const {
                           {"all_to_all_bytes_per_second", collectives->all_to_all},
                           {"latency_seconds", collectives->latency}};
   }
-  for (const auto& [level, code, subject, what, cost, mend] : findings) {
+  for (const auto& [level, code, subject, what, cost, fix] : findings) {
     all["findings"].push_back({{"level", kLevels.at(level)},
                                {"code", code},
                                {"subject", subject},
                                {"what", what},
                                {"cost", cost},
-                               {"mend", mend}});
+                               {"mend", fix}});
   }
   return all;
 }
@@ -170,7 +172,7 @@ std::string Checkup::text() const {
       text += labeled_line("", formatted("{}: {}", device, text_of(report)));
     text += gpus.empty() ? labeled_line("GPUs", "none found: " + no_gpus)
                          : labeled_line("driver", driver);
-    for (const GpuInfo& card : gpus) text += text_of(card);
+    for (const GpuInfo& gpu : gpus) text += text_of(gpu);
   }
   if (!topology.devices.empty()) text += "links\n" + topology.table();
   if (collectives) {
@@ -181,12 +183,12 @@ std::string Checkup::text() const {
                   format_bytes(collectives->all_gather), format_bytes(collectives->all_to_all),
                   format_duration(collectives->latency)));
   }
-  if (findings.empty()) return text + "\nNothing is amiss.\n";
-  for (const auto& [level, code, subject, what, cost, mend] : findings) {
+  if (findings.empty()) return text + "\nNo problems found.\n";
+  for (const auto& [level, code, subject, what, cost, fix] : findings) {
     text += '\n';
     text += labeled_line(kLevels.at(level), formatted("{}: {}.", subject, what));
     text += labeled_line("  cost", cost);
-    text += labeled_line("  mend", mend);
+    text += labeled_line("  fix", fix);
   }
   return text;
 }

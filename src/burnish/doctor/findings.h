@@ -7,13 +7,13 @@
 #include "burnish/hardware/probe.h"
 #include "burnish/ops/runtime/dispatch.h"
 
-/// Judges what was read and measured.
+/// Turns readings and measurements into findings.
 namespace burnish::doctor {
 
 struct Finding {
   enum Level : uint8_t { kProblem, kWarning, kNote };
   Level level = kNote;
-  std::string code;  // for programs
+  std::string code;  // stable, for programs
   std::string subject;
   std::string what;
   std::string cost;
@@ -21,25 +21,25 @@ struct Finding {
 };
 using Findings = std::vector<Finding>;
 
-/// What the engine makes of the CPU.
+/// The engine's threads, kernels and throughput on this CPU.
 struct CpuBackend {
   int threads = 0;
   std::string best_kernels;
   ops::KernelReport kernels;
-  double peak_flops = 0;  // operations a second, on values in registers
+  double peak_flops = 0;  // on values in registers
   Throughput throughput;
 };
 
-void diagnose(const HostInfo& host, const CpuBackend& engine, size_t gpus, Findings& findings);
+void diagnose(const HostInfo& host, const CpuBackend& backend, size_t gpus, Findings& findings);
 void diagnose(const std::string& device, const ops::KernelReport& kernels, Findings& findings);
-void diagnose(const GpuInfo& card, Findings& findings);
-/// Compares cards of one model with each other.
-void diagnose(std::span<const GpuInfo> cards, Findings& findings);
+void diagnose(const GpuInfo& gpu, Findings& findings);
+/// Compares GPUs of the same model with each other.
+void diagnose(std::span<const GpuInfo> gpus, Findings& findings);
 void diagnose(const Topology& topology, Findings& findings);
-/// `expected` is in bytes a second, or 0.
+/// `expected` is in bytes per second, or 0 if unknown.
 void diagnose(const CollectiveBandwidth& collectives, double expected, Findings& findings);
 
 /// Why the card is being slowed and what to do, or nothing if it is not.
-std::optional<Finding> throttling_of(const GpuInfo& card);
+std::optional<Finding> throttling_of(const GpuInfo& gpu);
 
 }  // namespace burnish::doctor

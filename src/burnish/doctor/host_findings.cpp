@@ -7,10 +7,10 @@
 namespace burnish::doctor {
 namespace {
 
-void judge_cpu(const HostInfo& host, const CpuBackend& engine, Findings& findings) {
-  if (const auto& cpus = host.quota.cpus; cpus && engine.threads > std::ceil(*cpus)) {
+void diagnose_cpu(const HostInfo& host, const CpuBackend& backend, Findings& findings) {
+  if (const auto& cpus = host.quota.cpus; cpus && backend.threads > std::ceil(*cpus)) {
     findings.push_back({Finding::kProblem, "too_many_threads", "CPU",
-                        formatted("{} threads share a quota of {:g} CPUs", engine.threads, *cpus),
+                        formatted("{} threads share a quota of {:g} CPUs", backend.threads, *cpus),
                         "Threads wait for each other while they are paused, which can make a step "
                         "many times slower.",
                         "Unset OMP_NUM_THREADS, or raise the container's CPU limit."});
@@ -21,25 +21,25 @@ void judge_cpu(const HostInfo& host, const CpuBackend& engine, Findings& finding
          formatted("Work on the CPU gets {:.0f}% of the machine.", 100 * *cpus / host.cores),
          "Raise the container's CPU limit, as with docker's --cpus."});
   }
-  if (engine.kernels.kernels != engine.best_kernels) {
+  if (backend.kernels.kernels != backend.best_kernels) {
     findings.push_back({Finding::kWarning, "slower_kernels", "CPU",
                         formatted("the {} kernels are in use, though it can run {}",
-                                  engine.kernels.kernels, engine.best_kernels),
+                                  backend.kernels.kernels, backend.best_kernels),
                         "Steps may take twice as long, or more.", "Unset BURNISH_KERNELS."});
   }
-  if (engine.throughput.matmul_flops < 0.4 * engine.peak_flops) {
+  if (backend.throughput.matmul_flops < 0.4 * backend.peak_flops) {
     findings.push_back({Finding::kWarning, "slow_matmul", "CPU",
-                        formatted("matrix products reach {:.0f}% of its peak",
-                                  100 * engine.throughput.matmul_flops / engine.peak_flops),
-                        "About three quarters is usual, and most of a step is such products.",
+                        formatted("GEMMs reach {:.0f}% of its peak",
+                                  100 * backend.throughput.matmul_flops / backend.peak_flops),
+                        "About three quarters is usual, and most of a step is GEMMs.",
                         "Stop other programs, and check that all memory channels are filled."});
   }
 }
 
-void judge_cpu_training(const HostInfo& host, Findings& findings) {
+void diagnose_cpu_training(const HostInfo& host, Findings& findings) {
   if (host.has("avx2") && !host.has("avx512_bf16")) {
     findings.push_back({Finding::kNote, "no_bf16", "CPU", "it has no bf16 instructions",
-                        "bf16 saves memory but no time. With them, products run twice as fast.",
+                        "bf16 saves memory but no time. With them, GEMMs run twice as fast.",
                         "For speed, use a CPU with AVX-512 BF16 (Zen 4, Sapphire Rapids or later), "
                         "or a GPU."});
   }
@@ -53,12 +53,12 @@ void judge_cpu_training(const HostInfo& host, Findings& findings) {
   }
   if (host.huge_pages == "never") {
     findings.push_back({Finding::kNote, "no_huge_pages", "memory", "transparent huge pages are off",
-                        "Steps spend more time on page faults and on looking pages up.",
+                        "Steps spend more time on page faults and TLB misses.",
                         "As root, write madvise to /sys/kernel/mm/transparent_hugepage/enabled."});
   }
 }
 
-void judge_space(const HostInfo& host, size_t gpus, Findings& findings) {
+void diagnose_space(const HostInfo& host, size_t gpus, Findings& findings) {
   if (host.available_bytes > 0 && host.available_bytes < host.memory_bytes / 4) {
     findings.push_back({Finding::kWarning, "memory_in_use", "memory",
                         formatted("only {} of {} is free", format_bytes(host.available_bytes),
@@ -83,19 +83,20 @@ void judge_space(const HostInfo& host, size_t gpus, Findings& findings) {
 
 }  // namespace
 
-void diagnose(const HostInfo& host, const CpuBackend& engine, size_t gpus, Findings& findings) {
-  judge_cpu(host, engine, findings);
-  if (gpus == 0) judge_cpu_training(host, findings);
-  judge_space(host, gpus, findings);
-  diagnose("CPU", engine.kernels, findings);
+void diagnose(const HostInfo& host, const CpuBackend& backend, size_t gpus, Findings& findings) {
+  diagnose_cpu(host, backend, findings);
+  if (gpus == 0) diagnose_cpu_training(host, findings);
+  diagnose_space(host, gpus, findings);
+  diagnose("CPU", backend.kernels, findings);
 }
 
 void diagnose(const std::string& device, const ops::KernelReport& kernels, Findings& findings) {
   for (const auto& [op, why] : kernels.failed) {
-    findings.push_back({Finding::kProblem, "kernel_failed", device,
-                        formatted("the {} kernel failed its check: {}", op, why),
-                        "Its plain twin runs instead, which is right but several times slower.",
-                        "Build Burnish again against this torch. If it still fails, report it."});
+    findings.push_back(
+        {Finding::kProblem, "kernel_failed", device,
+         formatted("the {} kernel failed its check: {}", op, why),
+         "Its reference implementation runs instead, which is correct but several times slower.",
+         "Build Burnish again against this torch. If it still fails, report it."});
   }
 }
 

@@ -18,31 +18,33 @@ std::string some_pairs(const std::vector<Link>& links) {
   return joined(names);
 }
 
-/// Behind a switch, which twelve links or more suggest, all GPUs have as many.
-void judge_switch(const Topology& topology, const std::vector<Link>& bonded, Findings& findings) {
+/// Twelve or more links suggest an NVSwitch, behind which all GPUs should have the same number.
+void diagnose_nvswitch(const Topology& topology, const std::vector<Link>& bonded,
+                       Findings& findings) {
   std::map<std::string, int> best;
-  int most = 0;
+  int max_links = 0;
   for (const Link& link : bonded) {
     for (const std::string& end : {link.a, link.b})
       best[end] = std::max(best[end], nvlinks_in(link.kind));
-    most = std::max(most, nvlinks_in(link.kind));
+    max_links = std::max(max_links, nvlinks_in(link.kind));
   }
-  // Bridges join only some cards to each other.
-  if (most < 12 || best.size() < 3 || bonded.size() < best.size() * (best.size() - 1) / 2) return;
+  // NVLink bridges connect only some pairs of GPUs.
+  if (max_links < 12 || best.size() < 3 || bonded.size() < best.size() * (best.size() - 1) / 2)
+    return;
   std::vector<std::string> weak;
   for (const size_t gpu : topology.gpus()) {
     const std::string& name = topology.devices[gpu].name;
-    if (best[name] < most) weak.push_back(formatted("{} has {}", name, best[name]));
+    if (best[name] < max_links) weak.push_back(formatted("{} has {}", name, best[name]));
   }
   if (weak.empty()) return;
   findings.push_back(
       {Finding::kWarning, "nvlink_down", "links",
-       formatted("other GPUs have {} NVLinks, but {}", most, joined(weak)),
-       "A collective runs at the pace of its slowest pair.",
-       "Look for inactive links with `nvidia-smi nvlink -s`, and have them seen to."});
+       formatted("other GPUs have {} NVLinks, but {}", max_links, joined(weak)),
+       "A collective runs at the speed of its slowest pair.",
+       "Look for inactive links with `nvidia-smi nvlink -s`, and have them repaired."});
 }
 
-void judge_pairs(const Topology& topology, Findings& findings) {
+void diagnose_gpu_links(const Topology& topology, Findings& findings) {
   std::vector<Link> bonded;
   std::vector<Link> over_pcie;
   for (const Link& link : topology.links()) {
@@ -54,10 +56,11 @@ void judge_pairs(const Topology& topology, Findings& findings) {
         {Finding::kNote, bonded.empty() ? "no_nvlink" : "partial_nvlink", "links",
          bonded.empty() ? "the GPUs have no NVLink"
                         : "NVLink does not join " + some_pairs(over_pcie),
-         "Data parallel tolerates PCIe. ZeRO 2 and 3 and tensor parallel talk in every layer, and "
+         "Data parallelism tolerates PCIe. ZeRO 2 and 3 and tensor parallelism communicate in "
+         "every layer, and "
          "can spend more time waiting than working.",
          bonded.empty()
-             ? "Keep to zero_stage 0 or 1 with large updates, or to a pipeline. `burnish "
+             ? "Keep to zero_stage 0 or 1 with large batches, or to pipeline parallelism. `burnish "
                "plan` compares them."
              : "Keep tensor_parallel_size and zero_shard_size within the joined GPUs, "
                "and list those side by side in CUDA_VISIBLE_DEVICES."});
@@ -70,10 +73,10 @@ void judge_pairs(const Topology& topology, Findings& findings) {
                         "It gives about half of PCIe's bandwidth, and all such pairs share it.",
                         "For a job on some of the GPUs, choose those of one NUMA node."});
   }
-  judge_switch(topology, bonded, findings);
+  diagnose_nvswitch(topology, bonded, findings);
 }
 
-void judge_network(const Topology& topology, Findings& findings) {
+void diagnose_nics(const Topology& topology, Findings& findings) {
   std::vector<std::string> remote;
   for (const size_t gpu : topology.gpus()) {
     std::optional<int> nearest;
@@ -86,17 +89,17 @@ void judge_network(const Topology& topology, Findings& findings) {
   }
   if (remote.empty()) return;
   findings.push_back({Finding::kNote, "far_network", "links",
-                      "no network card shares a PCIe switch with " + joined(remote),
+                      "no NIC shares a PCIe switch with " + joined(remote),
                       "Their traffic to other machines goes through the CPU, and is slower.",
-                      "Across machines, use data parallel or a pipeline, and keep the other axes "
+                      "Across machines, use data or pipeline parallelism, and keep the other axes "
                       "within each."});
 }
 
 }  // namespace
 
 void diagnose(const Topology& topology, Findings& findings) {
-  judge_pairs(topology, findings);
-  judge_network(topology, findings);
+  diagnose_gpu_links(topology, findings);
+  diagnose_nics(topology, findings);
 }
 
 void diagnose(const CollectiveBandwidth& collectives, double expected, Findings& findings) {
@@ -105,7 +108,7 @@ void diagnose(const CollectiveBandwidth& collectives, double expected, Findings&
       {Finding::kWarning, "slow_collectives", "links",
        formatted("an all-reduce moves {}/s, on links that can carry {}/s",
                  format_bytes(collectives.all_reduce), format_bytes(expected)),
-       formatted("Summing a billion fp32 gradients takes {}.",
+       formatted("An all-reduce of a billion fp32 gradients takes {}.",
                  format_duration(8e9 / collectives.all_reduce)),
        "Unset NCCL_P2P_DISABLE, and see with NCCL_DEBUG=INFO which path it takes. PCIe's ACS or an "
        "IOMMU can force traffic through the CPU."});

@@ -14,11 +14,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array<std::string_view, 12> kSetsOfNote{
+constexpr std::array<std::string_view, 12> kRelevantFlags{
     "avx2",     "fma",      "avx512f", "avx512_bf16", "avx512_fp16", "amx_tile",
     "amx_bf16", "avx_vnni", "asimd",   "sve",         "sve2",        "bf16"};
 
-/// Passes on each line of the form "key: value".
+/// Calls `take` for each line of the form "key: value".
 void read_pairs(const fs::path& file,
                 const std::function<void(const std::string&, const std::string&)>& take) {
   std::ifstream stream(file);
@@ -41,7 +41,7 @@ void read_cpus(const fs::path& root, HostInfo& host) {
     if ((key != "flags" && key != "Features") || !host.instruction_sets.empty()) return;
     std::istringstream flags(value);
     for (std::string flag; flags >> flag;) {
-      if (std::ranges::count(kSetsOfNote, flag) > 0) host.instruction_sets.push_back(flag);
+      if (std::ranges::count(kRelevantFlags, flag) > 0) host.instruction_sets.push_back(flag);
     }
   });
   if (host.logical_cpus == 0)
@@ -61,7 +61,7 @@ void read_memory(const fs::path& root, HostInfo& host) {
     if (key == "SwapTotal") host.swapped_bytes += bytes;
     if (key == "SwapFree") host.swapped_bytes -= bytes;
   });
-  // The choice in force is in brackets.
+  // The active setting is in brackets.
   std::ifstream choices(root / "sys/kernel/mm/transparent_hugepage/enabled");
   for (std::string word; choices >> word;) {
     if (word.starts_with('[')) host.huge_pages = word.substr(1, word.size() - 2);

@@ -9,7 +9,7 @@
 
 namespace burnish::doctor {
 
-/// What Linux tells of the machine. What it does not tell is left at zero, or empty.
+/// What Linux reports about the machine. Unreported fields stay zero or empty.
 struct HostInfo {
   std::string cpu;
   std::vector<std::string> instruction_sets;  // those that matter to training

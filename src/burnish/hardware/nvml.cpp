@@ -24,7 +24,7 @@ std::string bus_in(const nvml::PciInfo& pci) {
   return formatted("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device);
 }
 
-/// From CUDA's driver, which torch has already started.
+/// Asks the CUDA driver, which torch has already initialized.
 std::string cuda_bus(int ordinal) {
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   int device = 0;
@@ -55,8 +55,8 @@ std::string ranges_in(const Bits& bits) {
 }
 
 template <class T, class Pick>
-void keep(std::optional<T>& own, const std::optional<T>& other, const Pick& pick) {
-  if (other) own = own ? pick(*own, *other) : *other;
+void keep(std::optional<T>& kept, const std::optional<T>& other, const Pick& pick) {
+  if (other) kept = kept ? pick(*kept, *other) : *other;
 }
 
 }  // namespace
@@ -105,35 +105,35 @@ class Nvml::Library {
     return call_in(library_, call.name, args...);
   }
   template <class... Args>
-  [[nodiscard]] bool works(nvml::Call<Args...> call, std::type_identity_t<Args>... args) const {
+  [[nodiscard]] bool succeeds(nvml::Call<Args...> call, std::type_identity_t<Args>... args) const {
     return status(call, args...) == nvml::kSuccess;
   }
-  /// For a call that ends with the place for its result.
+  /// For a call whose last argument receives the result.
   template <class T, class... Args, class... Given>
-  [[nodiscard]] std::optional<T> ask(nvml::Call<Args...> call, Given... given) const {
+  [[nodiscard]] std::optional<T> query(nvml::Call<Args...> call, Given... given) const {
     T value{};
-    return works(call, given..., &value) ? std::optional(value) : std::nullopt;
+    return succeeds(call, given..., &value) ? std::optional(value) : std::nullopt;
   }
   template <class... Args, class... Given>
   [[nodiscard]] std::optional<int> number(nvml::Call<Args...> call, Given... given) const {
-    const auto value = ask<unsigned>(call, given...);
+    const auto value = query<unsigned>(call, given...);
     return value > 0U ? std::optional(static_cast<int>(value.value_or(0))) : std::nullopt;
   }
   template <class... Args, class... Given>
   [[nodiscard]] std::string text(nvml::Call<Args...> call, Given... given) const {
     std::array<char, nvml::kTextSize + 1> buffer{};
-    return works(call, given..., buffer.data(), nvml::kTextSize) ? buffer.data() : "";
+    return succeeds(call, given..., buffer.data(), nvml::kTextSize) ? buffer.data() : "";
   }
-  [[nodiscard]] std::optional<double> watts(nvml::Number call, nvml::Handle card) const {
-    const auto milliwatts = number(call, card);
+  [[nodiscard]] std::optional<double> watts(nvml::Number call, nvml::Handle gpu) const {
+    const auto milliwatts = number(call, gpu);
     return milliwatts ? std::optional(*milliwatts / 1000.0) : std::nullopt;
   }
-  /// Null for a card that does not answer, which every call then refuses.
+  /// Null for a GPU that does not respond. Every call rejects a null handle.
   [[nodiscard]] nvml::Handle handle(int index) const {
-    return ask<nvml::Handle>(nvml::kByIndex, index).value_or(nullptr);
+    return query<nvml::Handle>(nvml::kByIndex, index).value_or(nullptr);
   }
   [[nodiscard]] std::string bus(int index) const {
-    const auto pci = ask<nvml::PciInfo>(nvml::kPci, handle(index));
+    const auto pci = query<nvml::PciInfo>(nvml::kPci, handle(index));
     return pci ? bus_in(*pci) : "";
   }
   [[nodiscard]] std::string explain(nvml::Status status) const {
@@ -142,15 +142,15 @@ class Nvml::Library {
                              : formatted("error {}", status);
   }
 
-  /// The active NVLinks of a card, by the bus at their far end, or by "switch".
+  /// A GPU's active NVLinks, counted by the remote PCI bus id, or by "switch".
   [[nodiscard]] std::map<std::string, int> links(int index) const {
     std::map<std::string, int> ends;
-    const nvml::Handle card = handle(index);
+    const nvml::Handle gpu = handle(index);
     for (unsigned link = 0; link < nvml::kMaxLinks; ++link) {
-      if (ask<int>(nvml::kLinkState, card, link) != 1) continue;
-      if (ask<int>(nvml::kLinkEnd, card, link) == nvml::kSwitch) {
+      if (query<int>(nvml::kLinkState, gpu, link) != 1) continue;
+      if (query<int>(nvml::kLinkEnd, gpu, link) == nvml::kSwitch) {
         ++ends["switch"];
-      } else if (const auto pci = ask<nvml::PciInfo>(nvml::kLinkPci, card, link)) {
+      } else if (const auto pci = query<nvml::PciInfo>(nvml::kLinkPci, gpu, link)) {
         ++ends[bus_in(*pci)];
       }
     }
@@ -168,74 +168,80 @@ Nvml::Nvml(std::filesystem::path root)
   if (started == nvml::kSuccess) count_ = library_->number(nvml::kCount).value_or(0);
   if (count_ > 0) return;
   is_broken_ = started && started != nvml::kSuccess && started != nvml::kDriverNotLoaded;
-  unavailable_reason_ = !started                    ? "NVIDIA's driver is not installed"
-                        : started == nvml::kSuccess ? "NVIDIA's driver sees no GPU"
-                                                    : "NVML says: " + library_->explain(*started);
+  unavailable_reason_ = !started ? "NVIDIA's driver is not installed"
+                        : started == nvml::kSuccess
+                            ? "NVIDIA's driver sees no GPU"
+                            : "NVML reports: " + library_->explain(*started);
 }
 
 std::string Nvml::driver() const { return library_->text(nvml::kDriverVersion); }
 
 GpuInfo Nvml::info(int index) const {
-  const Library& from = *library_;
-  GpuInfo card{.index = index};
-  nvml::Handle own = nullptr;
+  const Library& library = *library_;
+  GpuInfo gpu{.index = index};
+  nvml::Handle handle = nullptr;
   nvml::Memory memory{};
-  nvml::Status status = from.status(nvml::kByIndex, index, &own).value_or(nvml::kSuccess);
-  if (status == nvml::kSuccess && from.status(nvml::kMemory, own, &memory) == nvml::kGpuIsLost)
+  nvml::Status status = library.status(nvml::kByIndex, index, &handle).value_or(nvml::kSuccess);
+  if (status == nvml::kSuccess &&
+      library.status(nvml::kMemory, handle, &memory) == nvml::kGpuIsLost)
     status = nvml::kGpuIsLost;
   if (status != nvml::kSuccess) {
-    card.error = from.explain(status);
-    return card;
+    gpu.error = library.explain(status);
+    return gpu;
   }
-  card.name = from.text(nvml::kName, own);
-  card.pci_bus_id = from.bus(index);
+  gpu.name = library.text(nvml::kName, handle);
+  gpu.pci_bus_id = library.bus(index);
   if (memory.total > 0) {
-    card.memory_bytes = static_cast<int64_t>(memory.total);
-    card.used_bytes = static_cast<int64_t>(memory.used);
+    gpu.memory_bytes = static_cast<int64_t>(memory.total);
+    gpu.used_bytes = static_cast<int64_t>(memory.used);
   }
-  card.power_limit = from.watts(nvml::kPowerLimit, own);
-  card.default_power_limit = from.watts(nvml::kDefaultPowerLimit, own);
+  gpu.power_limit = library.watts(nvml::kPowerLimit, handle);
+  gpu.default_power_limit = library.watts(nvml::kDefaultPowerLimit, handle);
   nvml::FieldValue brake{.field = nvml::kPowerBrakeField};
-  if (from.works(nvml::kFields, own, 1, &brake) && brake.status == nvml::kSuccess)
-    card.power_brake_seconds = static_cast<double>(brake.value) / 1e9;
+  if (library.succeeds(nvml::kFields, handle, 1, &brake) && brake.status == nvml::kSuccess)
+    gpu.power_brake_seconds = static_cast<double>(brake.value) / 1e9;
   // The driver lowers the clocks at the first of these, and the hardware halves them at the second.
   for (const int threshold : {nvml::kOperatingThreshold, nvml::kSlowdownThreshold})
-    keep(card.slowdown_celsius, from.number(nvml::kThreshold, own, threshold), std::ranges::min);
-  card.max_clock_mhz = from.number(nvml::kMaxClock, own, nvml::kSmClock);
-  card.max_pcie_generation = card.slot_pcie_generation = from.number(nvml::kSlotGeneration, own);
-  keep(card.max_pcie_generation, from.number(nvml::kGpuGeneration, own), std::ranges::max);
-  // NVML's widest may be no more than the slot's. Linux knows the card's own, or says 255.
-  card.max_pcie_width = from.number(nvml::kMaxWidth, own);
+    keep(gpu.slowdown_celsius, library.number(nvml::kThreshold, handle, threshold),
+         std::ranges::min);
+  gpu.max_clock_mhz = library.number(nvml::kMaxClock, handle, nvml::kSmClock);
+  gpu.max_pcie_generation = gpu.slot_pcie_generation =
+      library.number(nvml::kSlotGeneration, handle);
+  keep(gpu.max_pcie_generation, library.number(nvml::kGpuGeneration, handle), std::ranges::max);
+  // NVML's maximum may be the slot's. sysfs has the GPU's own, or 255 if unknown.
+  gpu.max_pcie_width = library.number(nvml::kMaxWidth, handle);
   int lanes = 0;
-  std::ifstream(root_ / "sys/bus/pci/devices" / card.pci_bus_id / "max_link_width") >> lanes;
-  if (lanes > 0 && lanes <= 16) keep(card.max_pcie_width, std::optional(lanes), std::ranges::max);
-  card.sample = sample(index);
-  return card;
+  std::ifstream(root_ / "sys/bus/pci/devices" / gpu.pci_bus_id / "max_link_width") >> lanes;
+  if (lanes > 0 && lanes <= 16) keep(gpu.max_pcie_width, std::optional(lanes), std::ranges::max);
+  gpu.sample = sample(index);
+  return gpu;
 }
 
 GpuSample Nvml::sample(int index) const {
-  const Library& from = *library_;
-  const nvml::Handle own = from.handle(index);
-  GpuSample now{.watts = from.watts(nvml::kPower, own),
-                .clock_mhz = from.number(nvml::kClock, own, nvml::kSmClock),
-                .pcie_generation = from.number(nvml::kGeneration, own),
-                .pcie_width = from.number(nvml::kWidth, own)};
-  const auto temperature = from.ask<nvml::Temperature>(nvml::kTemperature, own);
-  now.celsius = temperature ? temperature->degrees : from.number(nvml::kOldTemperature, own, 0);
-  if (const auto use = from.ask<nvml::Utilization>(nvml::kUtilization, own))
+  const Library& library = *library_;
+  const nvml::Handle handle = library.handle(index);
+  GpuSample now{.watts = library.watts(nvml::kPower, handle),
+                .clock_mhz = library.number(nvml::kClock, handle, nvml::kSmClock),
+                .pcie_generation = library.number(nvml::kGeneration, handle),
+                .pcie_width = library.number(nvml::kWidth, handle)};
+  const auto temperature = library.query<nvml::Temperature>(nvml::kTemperature, handle);
+  now.celsius =
+      temperature ? temperature->degrees : library.number(nvml::kOldTemperature, handle, 0);
+  if (const auto use = library.query<nvml::Utilization>(nvml::kUtilization, handle))
     now.utilization = static_cast<int>(use->gpu);
-  const auto reasons = from.ask<uint64_t>(nvml::kReasons, own);
+  const auto reasons = library.query<uint64_t>(nvml::kReasons, handle);
   now.throttle_reasons =
-      reasons ? *reasons : from.ask<uint64_t>(nvml::kOldReasons, own).value_or(0);
+      reasons ? *reasons : library.query<uint64_t>(nvml::kOldReasons, handle).value_or(0);
   return now;
 }
 
 std::string Nvml::link_between(int a, int b) const {
-  auto near = library_->links(a);
-  auto far = library_->links(b);
-  const int count = near[library_->bus(b)] + std::min(near["switch"], far["switch"]);
+  auto links_a = library_->links(a);
+  auto links_b = library_->links(b);
+  const int count = links_a[library_->bus(b)] + std::min(links_a["switch"], links_b["switch"]);
   if (count > 0) return formatted("NV{}", count);
-  const auto level = library_->ask<int>(nvml::kAncestor, library_->handle(a), library_->handle(b));
+  const auto level =
+      library_->query<int>(nvml::kAncestor, library_->handle(a), library_->handle(b));
   // NVML counts these in tens.
   constexpr std::array kPaths{"PIX", "PIX", "PXB", "PHB", "NODE", "SYS"};
   return level ? kPaths.at(std::clamp(*level / 10, 0, 5)) : "N/A";
@@ -246,10 +252,10 @@ Topology Nvml::topology() const {
   for (int index = 0; index < count_; ++index) {
     Bits cpus{};
     Bits nodes{};
-    const nvml::Handle own = library_->handle(index);
-    const bool has_cpus = library_->works(nvml::kCpus, own, cpus.size(), cpus.data());
+    const nvml::Handle handle = library_->handle(index);
+    const bool has_cpus = library_->succeeds(nvml::kCpus, handle, cpus.size(), cpus.data());
     const bool has_nodes =
-        library_->works(nvml::kNodes, own, nodes.size(), nodes.data(), nvml::kNodeScope);
+        library_->succeeds(nvml::kNodes, handle, nodes.size(), nodes.data(), nvml::kNodeScope);
     all.devices.push_back({formatted("GPU{}", index), "", has_cpus ? ranges_in(cpus) : "",
                            has_nodes ? ranges_in(nodes) : ""});
     std::vector<std::string>& row = all.paths.emplace_back();
@@ -266,8 +272,8 @@ std::optional<int> Nvml::index_of(at::Device device) const {
   if (!device.is_cuda() || count_ == 0) return {};
   const std::string bus = cuda_bus(std::max<int>(device.index(), 0));
   for (int index = 0; !bus.empty() && index < count_; ++index) {
-    const std::string own = library_->bus(index);
-    if (!own.empty() && bus.ends_with(own)) return index;
+    const std::string candidate = library_->bus(index);
+    if (!candidate.empty() && bus.ends_with(candidate)) return index;
   }
   return {};
 }

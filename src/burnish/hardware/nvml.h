@@ -10,26 +10,25 @@
 
 #include "burnish/hardware/topology.h"
 
-/// NVIDIA's GPUs, as NVML sees them. Nothing here changes a setting. What a card does not tell is
-/// left unset.
+/// Read-only access to NVIDIA GPUs through NVML. Whatever a GPU does not report is left unset.
 namespace burnish::doctor {
 
-/// What changes from moment to moment.
+/// A GPU's momentary state.
 struct GpuSample {
   std::optional<double> watts;
   std::optional<int> celsius;
   std::optional<int> clock_mhz;
   std::optional<int> utilization;
-  std::optional<int> pcie_generation;  // of PCIe, which an idle card lowers to save power
+  std::optional<int> pcie_generation;  // an idle GPU lowers it to save power
   std::optional<int> pcie_width;
-  uint64_t throttle_reasons = 0;  // nvml_calls.h
+  uint64_t throttle_reasons = 0;  // the bits in nvml_api.h
 
   [[nodiscard]] bool is_loaded() const { return utilization >= 80; }
   [[nodiscard]] bool is_thermal_throttled() const;
   [[nodiscard]] bool is_power_braked() const;
-  /// By the hardware, whether or not it gives the cause.
+  /// For heat or power, whether or not the hardware gives the cause.
   [[nodiscard]] bool is_throttled() const;
-  /// Keeps the worse of each figure, but prefers readings under load.
+  /// Keeps the worse of each value, but prefers samples taken under load.
   void keep_worst(const GpuSample& later);
 };
 
@@ -37,7 +36,7 @@ struct GpuInfo {
   int index = 0;  // as nvidia-smi counts
   std::string name;
   std::string pci_bus_id;  // such as 0000:3b:00.0
-  std::string error;       // why it does not answer
+  std::string error;       // why it does not respond
   std::optional<int64_t> memory_bytes;
   std::optional<int64_t> used_bytes;
   std::optional<double> power_limit;
@@ -45,17 +44,17 @@ struct GpuInfo {
   std::optional<double> power_brake_seconds;  // since the driver was loaded
   std::optional<int> slowdown_celsius;
   std::optional<int> max_clock_mhz;
-  std::optional<int> slot_pcie_generation;  // the most that card and slot share
+  std::optional<int> slot_pcie_generation;  // the highest that both GPU and slot support
   std::optional<int> max_pcie_generation;
   std::optional<int> max_pcie_width;
   GpuSample sample;
-  std::optional<double> matmul_flops;  // measured, in operations a second
+  std::optional<double> matmul_flops;  // measured
   std::optional<double> memory_bandwidth;
 };
 
 class Nvml {
  public:
-  /// With no library, no driver or no card, there are none, and `absence` says why.
+  /// Without the library, a driver or a GPU, `count` is 0 and `unavailable_reason` says why.
   explicit Nvml(std::filesystem::path root = "/");
 
   [[nodiscard]] int count() const { return count_; }
@@ -66,7 +65,7 @@ class Nvml {
   [[nodiscard]] GpuInfo info(int index) const;
   [[nodiscard]] GpuSample sample(int index) const;
   [[nodiscard]] Topology topology() const;
-  /// The card behind one of torch's devices, which may be numbered in another order.
+  /// NVML's index for a torch device, which may be numbered differently.
   [[nodiscard]] std::optional<int> index_of(at::Device device) const;
 
  private:

@@ -22,7 +22,7 @@ constexpr int kSwitch = 2;
 constexpr unsigned kNodeScope = 0;
 constexpr unsigned kPowerBrakeField = 271;  // in nanoseconds
 
-// Why the clocks are held down.
+// Throttle reasons.
 constexpr uint64_t kSetClocks = 0x2;
 constexpr uint64_t kHardwareSlowdown = 0x8;
 constexpr uint64_t kSoftwareThermal = 0x20;

@@ -14,8 +14,8 @@
 namespace burnish::doctor {
 namespace {
 
-/// Some work that can be repeated, and how much it is.
-struct Trial {
+/// Repeatable work, and its FLOPs, bytes or launches.
+struct Benchmark {
   std::function<void()> run;
   double amount = 0;
   std::vector<double> seconds;
@@ -26,7 +26,7 @@ struct Trial {
     timer.stop();
     seconds.push_back(timer.seconds());
   }
-  /// By the median, and without the first run, which faults its memory in.
+  /// From the median, without the first run, which page-faults its memory in.
   [[nodiscard]] double rate() {
     std::sort(seconds.begin() + 1, seconds.end());
     return amount / seconds[(seconds.size() + 1) / 2];
@@ -39,13 +39,13 @@ Tensor varied(int64_t rows, int64_t columns, const at::TensorOptions& options) {
   std::vector<float> pattern(4099);
   for (size_t i = 0; i < pattern.size(); ++i)
     pattern[i] = static_cast<float>(i * 2654435761U % 2001) / 10000 - 0.1F;
-  const Tensor piece = ops::to_tensor(pattern, options.device());
-  const int64_t whole = values.numel() / piece.numel();
-  values.zero_().narrow(0, 0, whole * piece.numel()).view({whole, piece.numel()}).copy_(piece);
+  const Tensor tile = ops::to_tensor(pattern, options.device());
+  const int64_t repeats = values.numel() / tile.numel();
+  values.zero_().narrow(0, 0, repeats * tile.numel()).view({repeats, tile.numel()}).copy_(tile);
   return values.view({rows, columns});
 }
 
-Trial linear_trial(const at::TensorOptions& options) {
+Benchmark linear_benchmark(const at::TensorOptions& options) {
   const bool is_large = ops::is_gpu(options.device()) && !options.device().is_privateuseone();
   const int64_t tokens = is_large ? 8192 : 512 * std::clamp(kernels::cpu::thread_count() / 4, 1, 4);
   const int64_t in = is_large ? 4096 : 1024;
@@ -59,7 +59,7 @@ Trial linear_trial(const at::TensorOptions& options) {
           6 * static_cast<double>(tokens * in * out)};
 }
 
-Trial attention_trial(const at::TensorOptions& options) {
+Benchmark attention_benchmark(const at::TensorOptions& options) {
   const bool is_large = options.device().is_cuda();
   const int64_t tokens = is_large ? 8192 : 1024;
   const int64_t heads = is_large ? 32 : std::max(8, 2 * kernels::cpu::thread_count());
@@ -67,26 +67,28 @@ Trial attention_trial(const at::TensorOptions& options) {
   std::vector<int32_t> first(tokens);
   std::iota(first.begin(), first.end(), 0);
   const std::vector<int32_t> end(tokens, static_cast<int32_t>(tokens));
-  const ops::AttentionOptions how{heads, heads / 2, size, 0.125,
-                                  ops::ColumnMask::create(options.device(), first, end, {tokens})};
-  return {[how, qkv = varied(tokens, 2 * heads * size, options),
-           slope = varied(tokens, heads * size, options)] {
+  const ops::AttentionOptions attention{
+      heads, heads / 2, size, 0.125,
+      ops::ColumnMask::create(options.device(), first, end, {tokens})};
+  return {[attention, qkv = varied(tokens, 2 * heads * size, options),
+           grad_out = varied(tokens, heads * size, options)] {
             const c10::AutoGradMode with_grad(true);
             Tensor grad;
-            ops::backward({ops::attention(ops::capture_gradient(qkv, grad), how)}, {slope});
+            ops::backward({ops::attention(ops::capture_gradient(qkv, grad), attention)},
+                          {grad_out});
           },
           7 * static_cast<double>(tokens * tokens * heads * size)};
 }
 
-Trial memory_trial(const at::TensorOptions& options) {
-  // Past any cache.
+Benchmark memory_benchmark(const at::TensorOptions& options) {
+  // Larger than any cache.
   const int64_t count = int64_t{options.device().is_cuda() ? 128 : 32} << 20;
-  const auto wide = options.dtype(at::kFloat);
-  return {[a = ops::zeros({count}, wide), b = ops::zeros({count}, wide)] { a.add_(b); },
+  const auto fp32 = options.dtype(at::kFloat);
+  return {[a = ops::zeros({count}, fp32), b = ops::zeros({count}, fp32)] { a.add_(b); },
           12 * static_cast<double>(count)};
 }
 
-Trial call_trial(const at::TensorOptions& options) {
+Benchmark launch_benchmark(const at::TensorOptions& options) {
   constexpr int kCalls = 200;
   return {[a = ops::zeros({16, 64}, options), w = ops::zeros({64, 64}, options)] {
             for (int call = 0; call < kCalls; ++call) static_cast<void>(ops::linear(a, {{w}}));
@@ -94,48 +96,50 @@ Trial call_trial(const at::TensorOptions& options) {
           kCalls};
 }
 
-Throughput run_trials(at::Device device, at::ScalarType type, double seconds) {
-  const auto options = at::TensorOptions(device).dtype(type);
-  std::array trials{linear_trial(options), attention_trial(options), memory_trial(options),
-                    call_trial(options)};
+Throughput run_benchmarks(at::Device device, at::ScalarType dtype, double seconds) {
+  const auto options = at::TensorOptions(device).dtype(dtype);
+  std::array benchmarks{linear_benchmark(options), attention_benchmark(options),
+                        memory_benchmark(options), launch_benchmark(options)};
   const auto until = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
-  // They take turns, so that a disturbance falls on all alike.
-  while (trials.back().seconds.size() < 2 || std::chrono::steady_clock::now() < until) {
-    trials[0].time(device);
-    for (Trial& trial : trials) trial.time(device);
+  // The benchmarks alternate, so that a disturbance affects all alike.
+  while (benchmarks.back().seconds.size() < 2 || std::chrono::steady_clock::now() < until) {
+    benchmarks[0].time(device);
+    for (Benchmark& benchmark : benchmarks) benchmark.time(device);
   }
-  return {trials[0].rate(), trials[1].rate(), trials[2].rate(), 1 / trials[3].rate()};
+  return {benchmarks[0].rate(), benchmarks[1].rate(), benchmarks[2].rate(),
+          1 / benchmarks[3].rate()};
 }
 
 }  // namespace
 
-Throughput measure_throughput(at::Device device, at::ScalarType type, double seconds) {
+Throughput measure_throughput(at::Device device, at::ScalarType dtype, double seconds) {
   limit_threads();
   const c10::DeviceGuard guard(device);
-  const Throughput rates = run_trials(device, type, seconds);
+  const Throughput throughput = run_benchmarks(device, dtype, seconds);
   pool::trim();
-  return rates;
+  return throughput;
 }
 
-void keep_busy(at::Device device, at::ScalarType type, const std::function<bool()>& goes_on) {
+void keep_busy(at::Device device, at::ScalarType dtype,
+               const std::function<bool()>& should_continue) {
   const c10::DeviceGuard guard(device);
-  Trial trial = linear_trial(at::TensorOptions(device).dtype(type));
-  while (goes_on()) trial.time(device);
+  Benchmark benchmark = linear_benchmark(at::TensorOptions(device).dtype(dtype));
+  while (should_continue()) benchmark.time(device);
 }
 
 CollectiveBandwidth measure_collectives(const comm::Group& ranks, at::Device device) {
   constexpr int kRounds = 6;
   const int64_t size = ranks.size();
   const int64_t each = (int64_t{device.is_cuda() ? 64 : 8} << 20) / size;
-  const auto wide = at::TensorOptions(device).dtype(at::kFloat);
-  const Tensor all = ops::zeros({each * size}, wide);
-  const Tensor other = ops::zeros({each * size}, wide);
+  const auto fp32 = at::TensorOptions(device).dtype(at::kFloat);
+  const Tensor all = ops::zeros({each * size}, fp32);
+  const Tensor other = ops::zeros({each * size}, fp32);
   const std::vector<int64_t> counts(size, each);
   const auto rate = [&](double amount, std::function<void()> run) {
-    Trial trial{std::move(run), amount};
+    Benchmark benchmark{std::move(run), amount};
     ranks.barrier("timing a collective");
-    for (int round = 0; round < kRounds; ++round) trial.time(device);
-    return trial.rate();
+    for (int round = 0; round < kRounds; ++round) benchmark.time(device);
+    return benchmark.rate();
   };
   const auto leaving = static_cast<double>(4 * each * (size - 1));
   return {size, rate(2 * leaving, [&] { ranks.all_reduce(all); }),

@@ -4,23 +4,24 @@
 
 #include "burnish/comm/group.h"
 
-/// Short measurements of what the hardware gives the engine's own ops.
+/// Microbenchmarks of the engine's own ops on this hardware.
 namespace burnish::doctor {
 
 struct Throughput {
-  double matmul_flops = 0;      // operations a second, in a large linear layer's three products
-  double attention_flops = 0;   // likewise, counting only visible pairs
-  double memory_bandwidth = 0;  // bytes a second, read or written
-  double launch_seconds = 0;    // the seconds that starting a kernel takes the host
+  double matmul_flops = 0;      // per second, over a large linear layer's three GEMMs
+  double attention_flops = 0;   // per second, counting only unmasked pairs
+  double memory_bandwidth = 0;  // bytes per second, read or written
+  double launch_seconds = 0;    // host time per kernel launch
 };
 
 /// Takes about `seconds`.
-Throughput measure_throughput(at::Device device, at::ScalarType type, double seconds = 3);
+Throughput measure_throughput(at::Device device, at::ScalarType dtype, double seconds = 3);
 
-/// Multiplies matrices for as long as `goes_on` says.
-void keep_busy(at::Device device, at::ScalarType type, const std::function<bool()>& goes_on);
+/// Runs GEMMs for as long as `should_continue` returns true.
+void keep_busy(at::Device device, at::ScalarType dtype,
+               const std::function<bool()>& should_continue);
 
-/// Bandwidths are nccl-tests' bus bandwidths: the bytes a second that leave each rank.
+/// Bus bandwidths, as in nccl-tests: the bytes per second that leave each rank.
 struct CollectiveBandwidth {
   int64_t ranks = 0;
   double all_reduce = 0;
@@ -29,7 +30,7 @@ struct CollectiveBandwidth {
   double latency = 0;  // the seconds of a tiny all-reduce
 };
 
-/// Every rank must call it.
+/// Collective over `ranks`.
 CollectiveBandwidth measure_collectives(const comm::Group& ranks, at::Device device);
 
 }  // namespace burnish::doctor

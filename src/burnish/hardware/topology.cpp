@@ -13,13 +13,13 @@ namespace {
 
 using Words = std::vector<std::string>;
 
-// From near to far. Old drivers say SOC for SYS, and PSB for a switch on the card itself.
+// From near to far. Old drivers say SOC for SYS, and PSB for a switch on the GPU's own board.
 constexpr std::array<std::string_view, 8> kPciePaths{"PSB",  "PIX", "PXB", "PHB",
                                                      "NODE", "SOC", "SYS", "N/A"};
 constexpr const char* kSaveAgain = "Save it again with `nvidia-smi topo -m > topology.txt`.";
 
-/// The length of a colour code at the text's start. A pasted one may have lost its escape.
-size_t colour_code(std::string_view text) {
+/// The length of an ANSI color code at the start of `text`. A pasted one may have lost its escape.
+size_t color_code_length(std::string_view text) {
   size_t start = 0;
   for (const std::string_view escape :
        {"\x1b", "^[", "\\x1b", "\\033", "\\e", "\uFFFD", "\u241B"}) {
@@ -33,7 +33,7 @@ size_t colour_code(std::string_view text) {
 Words words_in(std::string_view line) {
   std::string plain;
   while (!line.empty()) {
-    size_t blank = colour_code(line);
+    size_t blank = color_code_length(line);
     for (const std::string_view space : {"\u00A0", "\uFEFF"})
       blank = line.starts_with(space) ? space.size() : blank;
     plain += blank > 0 ? ' ' : line.front();
@@ -66,28 +66,29 @@ bool is_header(const Words& words) {
 void read_row(const Words& words, const std::string& at, Topology& topology) {
   const size_t index = topology.paths.size();
   const size_t count = topology.devices.size();
-  Topology::Device& own = topology.devices[index];
-  require(words[0] == own.name, "{}: the row of {} should come here. {}", at, own.name, kSaveAgain);
+  Topology::Device& current = topology.devices[index];
+  require(words[0] == current.name, "{}: the row of {} should come here. {}", at, current.name,
+          kSaveAgain);
   const auto end = std::find_if_not(words.begin() + 1, words.end(), is_path);
   require(static_cast<size_t>(end - words.begin()) > count,
-          "{}: the row of {} has {} links, but the table has {} columns. {}", at, own.name,
+          "{}: the row of {} has {} links, but the table has {} columns. {}", at, current.name,
           end - words.begin() - 1, count, kSaveAgain);
   const Words& row = topology.paths.emplace_back(&words[1], &words[count] + 1);
   for (size_t other = 0; other < count; ++other) {
     const std::string& name = topology.devices[other].name;
-    require((row[other] == "X") == (other == index), "{}: {} to {} is {}. {}", at, own.name, name,
-            row[other], kSaveAgain);
+    require((row[other] == "X") == (other == index), "{}: {} to {} is {}. {}", at, current.name,
+            name, row[other], kSaveAgain);
     if (other >= index) continue;
     require(row[other] == topology.paths[other][index],
-            "{}: {} to {} is {}, but the way back is {}. {}", at, own.name, name, row[other],
+            "{}: {} to {} is {}, but the way back is {}. {}", at, current.name, name, row[other],
             topology.paths[other][index], kSaveAgain);
   }
   const auto after = [&](size_t column) {
     const size_t i = 1 + count + column;
     return i < words.size() && words[i] != "N/A" ? words[i] : "";
   };
-  own.cpus = after(0);
-  own.numa = after(1);
+  current.cpus = after(0);
+  current.numa = after(1);
 }
 
 }  // namespace
@@ -151,16 +152,16 @@ std::vector<size_t> Topology::gpus() const {
 double Topology::min_bandwidth() const {
   constexpr double kNvlink = 25e9;
   constexpr double kPcie = 25e9;  // generation 4, with 16 lanes
-  double least = 0;
+  double slowest = 0;
   for (const size_t a : gpus()) {
     for (const size_t b : gpus()) {
       const int count = nvlinks_in(paths[a][b]);
       const bool through_cpu = distance_of(paths[a][b]) >= distance_of("PHB");
-      const double own = count > 0 ? count * kNvlink : through_cpu ? kPcie / 2 : kPcie;
-      if (a != b && (least == 0 || own < least)) least = own;
+      const double current = count > 0 ? count * kNvlink : through_cpu ? kPcie / 2 : kPcie;
+      if (a != b && (slowest == 0 || current < slowest)) slowest = current;
     }
   }
-  return least;
+  return slowest;
 }
 
 std::string Topology::table() const {

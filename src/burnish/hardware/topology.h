@@ -6,12 +6,12 @@
 
 namespace burnish::doctor {
 
-/// How a machine's GPUs and network cards are joined, in the terms of `nvidia-smi topo -m`.
+/// How a machine's GPUs and NICs are connected, in the terms of `nvidia-smi topo -m`.
 struct Topology {
   struct Device {
     std::string name;   // such as GPU0 or NIC0
-    std::string alias;  // a network card's own name
-    std::string cpus;   // that are nearest, such as "0-15,32-47"; empty if not known
+    std::string alias;  // a NIC's device name
+    std::string cpus;   // CPU affinity, such as "0-15,32-47"; empty if unknown
     std::string numa;
 
     [[nodiscard]] bool is_gpu() const { return name.starts_with("GPU"); }
@@ -23,15 +23,15 @@ struct Topology {
   };
 
   std::vector<Device> devices;
-  std::vector<std::vector<std::string>> paths;  // between each two, such as NV12, PIX or SYS
+  std::vector<std::vector<std::string>> paths;  // for each pair, such as NV12, PIX or SYS
 
-  /// Reads that command's output. `place` names its source in a refusal.
+  /// Parses that command's output. `place` names its source in errors.
   static Topology parse(std::string_view text, const std::string& place);
 
   /// Each pair that has a GPU in it, once.
   [[nodiscard]] std::vector<Link> links() const;
   [[nodiscard]] std::vector<size_t> gpus() const;
-  /// The bytes a second, each way, that the slowest pair of GPUs can expect. 0 with no pair.
+  /// The slowest GPU pair's expected bytes per second, each way. 0 if there is no pair.
   [[nodiscard]] double min_bandwidth() const;
   [[nodiscard]] std::string table() const;
 };

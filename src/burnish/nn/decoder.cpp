@@ -17,19 +17,21 @@
 namespace burnish::nn {
 namespace {
 
-/// Those of `rows` that this context rank has, as places in its hidden states of all depths.
-std::vector<int64_t> own_rows(const data::Batch& batch, const std::vector<int64_t>& rows,
-                              const ContextSplit& split, bool predicts) {
-  std::vector<int64_t> own;
+/// Those of `rows` that this context-parallel rank holds, as indices into its hidden states of all
+/// MTP depths.
+std::vector<int64_t> local_target_rows(const data::Batch& batch, const std::vector<int64_t>& rows,
+                                       const ContextSplit& split, bool run_mtp) {
+  std::vector<int64_t> local;
   for (size_t i = 0; i < rows.size(); ++i) {
-    const int64_t depth = predicts ? batch.targets.mtp_depths.at(i) : 0;
+    const int64_t depth = run_mtp ? batch.targets.mtp_depths.at(i) : 0;
     if (split.owns(rows[i]))
-      own.push_back(depth * split.local_index(batch.size()) + split.local_index(rows[i]));
+      local.push_back(depth * split.local_index(batch.size()) + split.local_index(rows[i]));
   }
-  return own;
+  return local;
 }
 
-std::shared_ptr<const ForwardContext> reading_only(ForwardContext ctx, const Tensor& rows) {
+std::shared_ptr<const ForwardContext> skipping_other_tokens(ForwardContext ctx,
+                                                            const Tensor& rows) {
   ctx.skip_mask =
       ctx.repeats.new_ones({ctx.repeats.size(0), 1}, at::kBool).index_fill_(0, rows, false);
   return std::make_shared<const ForwardContext>(std::move(ctx));
@@ -38,16 +40,16 @@ std::shared_ptr<const ForwardContext> reading_only(ForwardContext ctx, const Ten
 }  // namespace
 
 int64_t default_micro_batch_tokens(at::Device device) {
-  // A GPU must have enough work in each kernel to hide the launch of the next.
+  // A GPU needs enough work in each kernel to hide the next launch.
   return ops::is_gpu(device) ? 16384 : 1024;
 }
 
 int64_t default_micro_batch_tokens(const DecoderSpec& model, at::Device device) {
-  constexpr int64_t kMostTimes = 4;
+  constexpr int64_t kMaxFactor = 4;
   const MoeSpec* experts = model.experts();
   const bool sparse = experts != nullptr && device.is_cpu();
   return default_micro_batch_tokens(device) *
-         (sparse ? std::min(experts->num_experts / experts->router.top_k, kMostTimes) : 1);
+         (sparse ? std::min(experts->num_experts / experts->router.top_k, kMaxFactor) : 1);
 }
 
 Decoder::Decoder(DecoderSpec spec, comm::MeshPtr mesh, std::optional<ops::QuantFormat> format)
@@ -56,7 +58,7 @@ Decoder::Decoder(DecoderSpec spec, comm::MeshPtr mesh, std::optional<ops::QuantF
       chunks_(partition_layers(spec_, mesh_->dims)),
       parameters_(mesh_) {
   FlatBuffer& matrices = parameters_.matrices;
-  const StageOwnership at_end = ownership_of(std::ssize(chunks_) - 1);
+  const StageOwnership last_stage = ownership_of(std::ssize(chunks_) - 1);
   parameters_.quant_format = format;
   matrices.set_ownership(embedding_ownership(spec_.tie_word_embeddings));
   head_ = embedding_ = matrices.add_embedding(spec_.embedding + ".weight", spec_.vocab_size,
@@ -66,7 +68,7 @@ Decoder::Decoder(DecoderSpec spec, comm::MeshPtr mesh, std::optional<ops::QuantF
                                                  *spec_.learned_positions, spec_.hidden_size);
   }
   parameters_.end_unit();
-  parameters_.set_ownership(at_end);
+  parameters_.set_ownership(last_stage);
   final_norm_.emplace(parameters_,
                       ResidualBranchSpec{.pre_norm = spec_.final_norm,
                                          .hyper_connection = spec_.final_hyper_connection},
@@ -75,8 +77,8 @@ Decoder::Decoder(DecoderSpec spec, comm::MeshPtr mesh, std::optional<ops::QuantF
     parameters_.set_ownership(ownership_of(chunk));
     for (int64_t index = chunks_[chunk].first; index < chunks_[chunk].end(); ++index) {
       layers_.emplace_back(parameters_, spec_.layers[index], spec_.hidden_size, index);
-      if (const auto& predictor = spec_.layers[index].mtp)
-        mtp_layers_.emplace_back(parameters_, *predictor, spec_.hidden_size);
+      if (const auto& mtp = spec_.layers[index].mtp)
+        mtp_layers_.emplace_back(parameters_, *mtp, spec_.hidden_size);
       parameters_.end_unit();
     }
   }
@@ -98,13 +100,13 @@ StageOwnership Decoder::embedding_ownership(bool tied) const {
   return first == StageOwnership::kOwned ? StageOwnership::kTied : StageOwnership::kTiedCopy;
 }
 
-void Decoder::allocate(at::ScalarType type, at::Device device, bool exact) {
-  parameters_.allocate(parameters_.base(), type, device, exact);
+void Decoder::allocate(at::ScalarType dtype, at::Device device, bool exact) {
+  parameters_.allocate(parameters_.base(), dtype, device, exact);
   parameters_.allocate_quantized(device);
 }
 
 int64_t Decoder::mlp_tile_tokens() const {
-  // Each tile would be a collective, and ranks have different numbers of them.
+  // Under expert parallelism each tile would be a collective, and ranks have different tile counts.
   return mesh_->experts.is_single_rank() ? 2 * micro_batch_tokens() : INT64_MAX;
 }
 
@@ -120,9 +122,9 @@ Tensor Decoder::embed_tokens(const std::vector<int64_t>& tokens, const ForwardCo
     x = ops::embedding(ids, *embedding_, spec_.padding_idx);
     if (embedding_adapter_) x = embedding_adapter_->adapt_embeddings(x, tokens, spec_.padding_idx);
   } else {
-    const comm::Range own = ctx.tensor_group.shard_range(spec_.vocab_size);
-    const Tensor rows = ids.clamp(own.first, own.end() - 1);
-    x = ops::embedding(rows - own.first, *embedding_, spec_.padding_idx - own.first);
+    const comm::Range local = ctx.tensor_group.shard_range(spec_.vocab_size);
+    const Tensor rows = ids.clamp(local.first, local.end() - 1);
+    x = ops::embedding(rows - local.first, *embedding_, spec_.padding_idx - local.first);
     x = reduce_scatter_tokens(x.masked_fill(rows.ne(ids).unsqueeze(1), 0), ctx.tensor_group);
   }
   return spec_.embedding_scale != 1 ? x * spec_.embedding_scale : x;
@@ -151,7 +153,8 @@ Residual Decoder::run_layer(int64_t index, const Residual& in,
   const Recompute& recompute = options.recompute;
   const TransformerLayer& layer = layers_[index];
   if (index + 1 == num_layers_to_run(options)) {
-    // The last layer's backward pass follows at once, so recomputing helps only by tiles.
+    // The last layer's backward follows at once, so recomputing it saves memory only through
+    // tiling.
     const int64_t rows =
         kept_rows.defined() ? kept_rows.numel() : in.stream.size(0) * ctx->tensor_group.size();
     const bool tiled = recompute.any() && rows > mlp_tile_tokens();
@@ -169,8 +172,8 @@ Residual Decoder::hook_unit_backward(const Residual& out, int64_t unit, int64_t 
   if (mesh_->dims.replicas() == 1) return out;
   return Residual::from_list(
       ops::record(out.to_list(), out.to_list(), false, [=, this](const Tensors& grads) {
-        // The next unit's values are asked for first, as they are needed sooner than any sum. The
-        // embeddings' gradient needs none.
+        // Prefetch weights before starting the gradient reduction, since they are needed sooner.
+        // The embedding's backward needs no weights.
         if (unit > 0) parameters_.for_each_zero(&ZeroSharding::prefetch, unit);
         if (unit > lowest) parameters_.for_each_zero(&ZeroSharding::prefetch, unit - 1);
         finish_unit_backward(last_micro_batch);
@@ -191,80 +194,84 @@ void Decoder::finish_unit_backward(bool last_micro_batch) const {
 Tensor Decoder::forward(const data::Batch& batch, const std::vector<int64_t>& rows,
                         const ForwardOptions& options) const {
   require(!mesh_->dims.is_model_parallel(),
-          "A model that is split by tensor, pipeline or context can only train and evaluate. Load "
-          "the saved model to use it.");
+          "Under tensor, pipeline or context parallelism, a model can only train and evaluate. "
+          "Load the saved model to run inference.");
   return forward(0, {}, batch, rows, options);
 }
 
 Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& batch,
                         const std::vector<int64_t>& rows, const ForwardOptions& options) const {
-  expect(vision_ || batch.images.empty(), "Decoder: it has no tower for the batch's pictures");
+  expect(vision_ || batch.images.empty(),
+         "Decoder: the batch has images, but the model has no vision tower");
   const ContextSplit split(batch.size(), *mesh_);
   if (split.padded_size() > batch.size())
     return forward(chunk, stream, padded_to(batch, split.padded_size()), rows, options);
-  // Recomputed layers need the pass after this call has returned.
+  // Checkpointed layers need the context after this call returns.
   const auto ctx = std::make_shared<const ForwardContext>(make_context(batch, options));
   const bool is_last = chunk + 1 == std::ssize(chunks_);
   const int64_t lowest = chunks_.at(chunk).first + 1;  // the first layer's unit
   const int64_t highest = is_last ? num_layers_to_run(options) : chunks_[chunk].end();
-  const int64_t trunk = spec_.num_hidden_layers();
+  const int64_t num_hidden_layers = spec_.num_hidden_layers();
   if (parameters_.has_adapters()) parameters_.adapters.zero().unshard(0);
   Residual state{stream, {}};
-  VisionEmbeddings sight;
+  VisionEmbeddings images;
   if (chunk == 0) {
     parameters_.for_each_zero(&ZeroSharding::prefetch, 0);
     parameters_.for_each_zero(&ZeroSharding::prefetch, 1);
-    if (vision_) sight = vision_->encode(batch, options.recompute.vision_layers);
+    if (vision_) images = vision_->encode(batch, options.recompute.vision_layers);
     parameters_.for_each_zero(&ZeroSharding::unshard, 0);
-    state = hook_unit_backward({sight.scatter_into(embed(batch, *ctx)), {}}, 0, lowest,
+    state = hook_unit_backward({images.scatter_into(embed(batch, *ctx)), {}}, 0, lowest,
                                options.last_micro_batch);
     if (!keeps_embedding_unsharded()) parameters_.for_each_zero(&ZeroSharding::reshard, 0);
   }
-  Tensor ahead;
+  Tensor mtp_embeddings;
   if (!mtp_layers_.empty()) {
     const Tensors parts = state.stream.split_with_sizes(
         {spec_.residual_size(), std::ssize(mtp_layers_) * spec_.hidden_size}, 1);
     state.stream = parts[0].contiguous();
-    ahead = parts[1];
+    mtp_embeddings = parts[1];
   }
   const Tensor wanted =
-      is_last ? ops::to_tensor(own_rows(batch, rows, split, options.run_mtp), device()) : Tensor();
-  // The load on experts is that of all tokens, so all are routed, though only some need go on.
+      is_last ? ops::to_tensor(local_target_rows(batch, rows, split, options.run_mtp), device())
+              : Tensor();
+  // The expert load covers all tokens, so all are routed, even those whose outputs are unused.
   const bool routes_all = options.expert_load != nullptr && layers_[highest - 1].experts();
-  const bool picks_early = is_last && wanted.numel() > 0 && ctx->tensor_group.is_single_rank() &&
-                           !routes_all && highest == trunk;
-  Tensors hidden;  // of the trunk, and then of each predictor
-  const auto leave = [&] {
-    const ResidualBranch& exit =
+  const bool selects_early = is_last && wanted.numel() > 0 && ctx->tensor_group.is_single_rank() &&
+                             !routes_all && highest == num_hidden_layers;
+  Tensors hidden;  // of the main model, then of each MTP layer
+  const auto apply_final_norm = [&] {
+    const ResidualBranch& norm =
         hidden.empty() ? *final_norm_ : mtp_layers_[hidden.size() - 1].final_norm();
-    return hidden.emplace_back(exit.pre_block(state, dtype()).hidden);
+    return hidden.emplace_back(norm.pre_block(state, dtype()).hidden);
   };
   for (int64_t unit = lowest; unit <= highest; ++unit) {
     parameters_.for_each_zero(&ZeroSharding::prefetch, unit);
     if (unit < highest || is_last)
       parameters_.for_each_zero(&ZeroSharding::prefetch, unit < highest ? unit + 1 : head_unit_);
     parameters_.for_each_zero(&ZeroSharding::unshard, unit);
-    if (const int64_t which = unit - trunk - 1; which >= 0)
-      state = mtp_layers_[which].project_input(
-          state, leave(), ahead.narrow(1, which * spec_.hidden_size, spec_.hidden_size), *ctx);
-    const bool skips = routes_all && unit == highest && is_last && highest == trunk &&
+    if (const int64_t depth = unit - num_hidden_layers - 1; depth >= 0)
+      state = mtp_layers_[depth].project_input(
+          state, apply_final_norm(),
+          mtp_embeddings.narrow(1, depth * spec_.hidden_size, spec_.hidden_size), *ctx);
+    const bool skips = routes_all && unit == highest && is_last && highest == num_hidden_layers &&
                        mesh_->tensor.is_single_rank();
-    state = run_layer(unit - 1, state, skips ? reading_only(*ctx, wanted) : ctx, options,
-                      picks_early ? wanted : Tensor());
-    state = hook_unit_backward(sight.add_deepstack(state, unit), unit, lowest,
+    state = run_layer(unit - 1, state, skips ? skipping_other_tokens(*ctx, wanted) : ctx, options,
+                      selects_early ? wanted : Tensor());
+    state = hook_unit_backward(images.add_deepstack(state, unit), unit, lowest,
                                options.last_micro_batch);
     parameters_.for_each_zero(&ZeroSharding::reshard, unit);
   }
-  if (!is_last) return ahead.defined() ? at::cat({state.sum(), ahead}, 1) : state.sum();
-  leave();
+  if (!is_last)
+    return mtp_embeddings.defined() ? at::cat({state.sum(), mtp_embeddings}, 1) : state.sum();
+  apply_final_norm();
   for (Tensor& each : hidden)
     each = all_gather_tokens(spec_.logit_scale != 1 ? each * spec_.logit_scale : each,
                              ctx->tensor_group);
   const Tensor all = hidden.size() > 1 ? at::cat(hidden) : hidden[0];
-  return head_input(picks_early ? all : all.index_select(0, wanted), wanted, *ctx);
+  return head_input(selects_early ? all : all.index_select(0, wanted), wanted, *ctx);
 }
 
-void Decoder::run_layerwise(std::span<const data::Batch> batches, const LinearInputHook& watch,
+void Decoder::run_layerwise(std::span<const data::Batch> batches, const LinearInputHook& hook,
                             const std::function<void(int64_t)>& revise) const {
   const ops::NoGrad no_grad;
   std::vector<std::pair<ForwardContext, Tensor>> streams;
@@ -273,11 +280,12 @@ void Decoder::run_layerwise(std::span<const data::Batch> batches, const LinearIn
     streams.emplace_back(ctx, embed(batch, ctx));
   }
   for (int64_t index = 0; index < spec_.num_hidden_layers(); ++index) {
-    const auto run = [&](ForwardContext ctx, const Tensor& stream, const LinearInputHook* watcher) {
-      ctx.input_hook = watcher;
+    const auto run = [&](ForwardContext ctx, const Tensor& stream,
+                         const LinearInputHook* active_hook) {
+      ctx.input_hook = active_hook;
       return layers_[index].forward({stream.clone(), {}}, ctx, {}, RecomputePolicy::kNone).sum();
     };
-    for (const auto& [ctx, stream] : streams) run(ctx, stream, &watch);
+    for (const auto& [ctx, stream] : streams) run(ctx, stream, &hook);
     revise(index);
     for (auto& [ctx, stream] : streams) stream = run(ctx, stream, nullptr);
   }
@@ -325,7 +333,7 @@ uint64_t Decoder::fingerprint() const {
 }
 
 KvCache Decoder::make_kv_cache(int64_t slots, int64_t rows) const {
-  // Zeroed, because a hidden slot is still multiplied by a weight of zero.
+  // Zeroed, because a masked slot is still multiplied by an attention weight of zero.
   const auto zeros = [&](int64_t count, int64_t width, at::ScalarType dtype) {
     return width > 0 ? ops::zeros({count, width}, at::TensorOptions(device()).dtype(dtype))
                      : Tensor();

@@ -14,13 +14,13 @@
 
 namespace burnish::nn {
 
-/// What a training pass works out again for the gradient, so as not to keep it.
+/// Activation checkpointing: how many layers, counted from the first, recompute in backward.
 struct Recompute {
-  int64_t mlps = 0;           // so many of the first layers keep nothing of their MLP
-  int64_t layers = 0;         // and so many keep only their input
-  int64_t vision_layers = 0;  // as do so many of a vision tower's
+  int64_t mlps = 0;           // these recompute their MLP
+  int64_t layers = 0;         // these save only their input
+  int64_t vision_layers = 0;  // likewise, in the vision tower
 
-  /// In the language model.
+  /// Whether the language model recomputes anything.
   [[nodiscard]] bool any() const { return mlps > 0 || layers > 0; }
   static Recompute all(const DecoderSpec& model) {
     return {std::ssize(model.layers), std::ssize(model.layers),
@@ -30,62 +30,63 @@ struct Recompute {
 
 struct ForwardOptions {
   Recompute recompute;
-  ops::Fp8 fp8;  // for the layers' matrices, and not the head
+  ops::Fp8 fp8;  // for the layers' GEMMs, not the LM head's
   ExpertLoad* expert_load = nullptr;
   const KvCache* cache = nullptr;
   std::span<const int64_t> cache_slots;  // one for each token
   std::span<const int64_t> state_rows;   // one for each document
-  bool decoding = false;                 // each row has one new token
-  bool last_micro_batch =
-      false;             // of an update, so that gradients are summed over ranks as they come
-  bool run_mtp = false;  // the predictors run too, and the rows are the batch's targets
+  bool decoding = false;                 // each sequence has one new token
+  bool last_micro_batch = false;         // of the step: gradients are reduced during backward
+  bool run_mtp = false;  // the MTP layers run too, and `rows` are the batch's targets
 };
 
-/// Past about this many tokens a pass gains little more speed, while activations go on growing.
+/// Beyond about this size, a micro-batch gains little speed while its activations keep growing.
 int64_t default_micro_batch_tokens(at::Device device);
-/// More, where each weight meets only some of the tokens.
+/// Larger for MoE on a CPU, where each expert sees only some of the tokens.
 int64_t default_micro_batch_tokens(const DecoderSpec& model, at::Device device);
 
-/// A decoder-only language model up to its last hidden states. Logits are left to the caller, so
-/// that they need never exist whole.
+/// A decoder-only language model up to its final hidden states. The caller applies the LM head, so
+/// that the full logits are never materialized.
 class Decoder {
  public:
   /// Declares the parameters. They have no memory until `allocate`.
   explicit Decoder(DecoderSpec spec, comm::MeshPtr mesh = comm::Mesh::single_process(),
                    std::optional<ops::QuantFormat> format = {});
-  void allocate(at::ScalarType type, at::Device device, bool exact);
+  void allocate(at::ScalarType dtype, at::Device device, bool exact);
 
-  /// [rows, the whole head's width]: the final hidden states of the batch's tokens `rows`.
+  /// The final hidden states of the tokens at `rows`, with as many columns as `head_with_adapter`.
   [[nodiscard]] Tensor forward(const data::Batch& batch, const std::vector<int64_t>& rows,
                                const ForwardOptions& options = {}) const;
-  /// The same for one chunk of a pipeline, from the `stream` that the chunk before it gave. The
-  /// last gives hidden states, for those of `rows` that this context rank has.
+  /// Runs one pipeline chunk on the previous chunk's output `stream`. The last chunk returns the
+  /// hidden states of those `rows` that this context-parallel rank holds.
   [[nodiscard]] Tensor forward(int64_t chunk, const Tensor& stream, const data::Batch& batch,
                                const std::vector<int64_t>& rows,
                                const ForwardOptions& options) const;
-  /// In one process: takes all batches through one layer after another. Each layer first runs under
-  /// `watch`, then `revise` may change its weights, and then it runs for the next layer's input.
-  void run_layerwise(std::span<const data::Batch> batches, const LinearInputHook& watch,
+  /// Runs all batches through one layer at a time, in a single process, as GPTQ needs. Each layer
+  /// first runs with `hook`, then `revise` may change its weights, and then it reruns to produce
+  /// the next layer's input.
+  void run_layerwise(std::span<const data::Batch> batches, const LinearInputHook& hook,
                      const std::function<void(int64_t layer)>& revise) const;
-  /// Room for the stream between two chunks, or its gradient.
+  /// A buffer for the activation between two pipeline chunks, or for its gradient.
   [[nodiscard]] Tensor empty_stage_activation(const data::Batch& batch) const;
-  /// Sends a gradient back from what `forward` gave. On a mesh, ops::backward is not enough.
+  /// The backward pass from an output of `forward`. Unlike ops::backward, it finishes the last ZeRO
+  /// unit.
   void backward(const Tensor& output, const Tensor& grad, const ForwardOptions& options) const;
-  /// Runs `work`, during which `head` may be read, and with `trains` added to.
+  /// Runs `work` with the LM head unsharded, and if it `trains`, with its gradient allocated.
   void with_head(bool trains, const ForwardOptions& options,
                  const std::function<void()>& work) const;
-  /// fp32 [rows, vocabulary], or only the first `classes` of it. Records no gradient.
+  /// fp32 [rows, vocab_size], or only the first `classes` columns. Records no gradient.
   [[nodiscard]] Tensor logits(const Tensor& hidden, int64_t classes = 0) const;
   [[nodiscard]] KvCache make_kv_cache(int64_t slots, int64_t rows) const;
   [[nodiscard]] int64_t micro_batch_tokens() const {
     return default_micro_batch_tokens(spec_, device());
   }
-  /// Moves the routers' biases by `step`, towards an even load.
+  /// Moves the routers' correction biases by `step`, toward an even load.
   void update_router_bias(const ExpertLoad& load, const Tensor& step) const;
 
   [[nodiscard]] const DecoderSpec& spec() const { return spec_; }
   [[nodiscard]] const ops::Weight& head() const { return *head_; }
-  /// With what an adapter adds to it.
+  /// The LM head, with any columns that an adapter appends.
   [[nodiscard]] ops::LmHead head_with_adapter(double scale = 1) const;
   [[nodiscard]] at::ScalarType dtype() const {
     return parameters_.matrices.weights().value.scalar_type();
@@ -95,27 +96,29 @@ class Decoder {
   [[nodiscard]] const Parameters& parameters() const { return parameters_; }
   [[nodiscard]] const comm::Mesh& mesh() const { return *mesh_; }
   [[nodiscard]] const comm::MeshPtr& shared_mesh() const { return mesh_; }
-  /// Whether a forward pass is a collective among the replicas.
+  /// Whether the data-parallel replicas must run each forward pass together, as under ZeRO 3 or
+  /// expert parallelism.
   [[nodiscard]] bool forward_is_collective() const;
-  /// Null if it reads only text.
+  /// Null for a text-only model.
   [[nodiscard]] const VisionModel* vision() const { return vision_ ? &*vision_ : nullptr; }
-  /// The language model's, and those of all parts that are not frozen.
+  /// The language model's adaptable blocks, and those of every part that is not frozen.
   [[nodiscard]] std::vector<Adaptable*> adaptables();
   [[nodiscard]] std::vector<Adaptable*> unfrozen_adaptables();
   void add_embedding_adapters(const EmbeddingAdapterSpecs& specs);
   void add_prefix(int64_t length);
-  /// Whether the head, with any adapter, is still the embedding.
+  /// Whether the LM head is still tied to the embedding, adapters included.
   [[nodiscard]] bool has_tied_embeddings() const {
     return spec_.tie_word_embeddings && head_adapter_ == embedding_adapter_;
   }
-  /// As Adaptable::folds, for all blocks and tables.
+  /// As Adaptable::merge_fns, for all blocks, the embedding and the LM head.
   [[nodiscard]] MergeFns merge_fns();
-  /// Has every pass round the layers' linear modules. A group of 0 is the usual one for the bits.
-  void set_fake_quant(ops::FakeQuant rounding);
+  /// QAT: fake-quantizes the layers' linear modules in every forward pass. A group size of 0
+  /// selects the default for the bit width.
+  void set_fake_quant(ops::FakeQuant fake_quant);
   [[nodiscard]] const ops::FakeQuant& fake_quant() const { return fake_quant_; }
-  /// A hash of the settings, and of every weight as it is computed with. It reads them all.
+  /// A hash of the settings and of every weight in the compute dtype. It reads all weights.
   [[nodiscard]] uint64_t fingerprint() const;
-  /// Has the fingerprint cover text that says what is done with the weights, such as a config.
+  /// Adds text that determines how the weights are used, such as the config, to the fingerprint.
   void add_to_fingerprint(std::string_view text) { settings_.add(text); }
 
  private:
@@ -124,10 +127,10 @@ class Decoder {
   [[nodiscard]] StageOwnership embedding_ownership(bool tied) const;
   [[nodiscard]] ForwardContext::MixerContext make_prefixed_mixer_context(
       const data::Batch& batch, ForwardOptions options) const;
-  /// From the hidden states of the pass's tokens `rows`.
+  /// The LM head's input, from the hidden states of the tokens at `rows`.
   [[nodiscard]] Tensor head_input(const Tensor& hidden, const Tensor& rows,
                                   const ForwardContext& ctx) const;
-  /// Whether the embedding stays at hand, for the head, through the whole pass.
+  /// Whether a tied embedding stays unsharded through the forward pass, for the LM head.
   [[nodiscard]] bool keeps_embedding_unsharded() const {
     return spec_.tie_word_embeddings && chunks_.size() == 1;
   }
@@ -142,13 +145,13 @@ class Decoder {
   }
   [[nodiscard]] Tensor embed_tokens(const std::vector<int64_t>& tokens,
                                     const ForwardContext& ctx) const;
-  /// The stream, and beside it the embeddings that predictors take. These travel with it, so that
-  /// only the first chunk needs the table.
+  /// The residual stream, followed by the MTP layers' input embeddings. Those travel with it
+  /// through the pipeline, so that only the first chunk needs the embedding matrix.
   [[nodiscard]] Tensor embed(const data::Batch& batch, const ForwardContext& ctx) const;
   [[nodiscard]] Residual run_layer(int64_t index, const Residual& in,
                                    const std::shared_ptr<const ForwardContext>& ctx,
                                    const ForwardOptions& options, const Tensor& kept_rows) const;
-  /// Marks the output of a unit, so that the backward pass turns to that unit on reaching it.
+  /// Hooks a ZeRO unit's output, so that backward unshards the unit on reaching it.
   [[nodiscard]] Residual hook_unit_backward(const Residual& out, int64_t unit, int64_t lowest,
                                             bool last_micro_batch) const;
   void finish_unit_backward(bool last_micro_batch) const;
@@ -157,7 +160,7 @@ class Decoder {
   DecoderSpec spec_;
   comm::MeshPtr mesh_;
   std::vector<comm::Range> chunks_;
-  Parameters parameters_;  // Its units are the embeddings, each layer, and an untied head.
+  Parameters parameters_;  // ZeRO units: the embeddings, each layer, and an untied LM head
   const ops::Weight* embedding_ = nullptr;
   const ops::Weight* position_embedding_ = nullptr;
   std::vector<TransformerLayer> layers_;

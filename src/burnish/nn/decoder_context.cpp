@@ -1,4 +1,4 @@
-// What the decoder works out once for all layers of a pass.
+// Builds the ForwardContext: what the decoder computes once for all layers of a forward pass.
 
 #include <algorithm>
 #include <numeric>
@@ -27,24 +27,26 @@ ForwardContext Decoder::make_context(const data::Batch& batch,
     ctx.dropout_keys = ops::to_tensor(split.local(batch.dropout_keys), device());
   if (ctx.expert_load != nullptr)
     ctx.repeats = ops::to_tensor(split.local(batch.multiplicity), device());
-  const auto has_table = [](const LayerSpec& layer) {
+  const auto uses_hash_routing = [](const LayerSpec& layer) {
     return layer.experts && !layer.experts->router.hash_table.empty();
   };
-  if (std::ranges::any_of(spec_.layers, has_table))
+  if (std::ranges::any_of(spec_.layers, uses_hash_routing))
     ctx.input_ids = ops::to_tensor(split.local(batch.tokens), device());
   ctx.image_mask = image_token_mask(batch);
   return ctx;
 }
 
 Tensor Decoder::image_token_mask(const data::Batch& batch) const {
-  const auto has_own = [](const LayerSpec& layer) { return layer.image_experts.has_value(); };
-  if (std::ranges::none_of(spec_.layers, has_own)) return {};
+  const auto has_image_experts = [](const LayerSpec& layer) {
+    return layer.image_experts.has_value();
+  };
+  if (std::ranges::none_of(spec_.layers, has_image_experts)) return {};
   std::vector<uint8_t> flags;
   for (const int64_t token : ContextSplit(batch.size(), *mesh_).local(batch.tokens)) {
     flags.push_back(std::ranges::count(spec_.vision->image_token_ids, token) +
                     std::ranges::count(spec_.vision->boundary_token_ids, token));
   }
-  // Other ranks may have tokens for this one's experts.
+  // Under expert parallelism, other ranks may send image tokens here.
   if (mesh_->experts.is_single_rank() && std::ranges::max(flags) == 0) return {};
   return ops::to_tensor(flags, device()).ne(0);
 }
@@ -69,15 +71,16 @@ Tensors Decoder::rope_cos_sin(const data::Batch& batch) const {
 
 ForwardContext::MixerContext Decoder::make_prefixed_mixer_context(const data::Batch& batch,
                                                                   ForwardOptions options) const {
-  options.decoding = false;  // That kernel takes a row's keys to lie together.
-  data::Batch seen = with_prefix(batch, spec_.prefix_length);
-  ForwardContext::MixerContext mixing = make_mixer_context(seen, options);
-  mixing.prefix = *prefix_;
-  mixing.prefix_copies =
-      (std::ssize(seen.key_positions) - std::ssize(batch.key_positions)) / spec_.prefix_length;
-  std::ranges::copy(batch.dropout_keys, std::back_inserter(seen.dropout_keys));
-  if (!seen.dropout_keys.empty()) mixing.dropout_keys = ops::to_tensor(seen.dropout_keys, device());
-  return mixing;
+  options.decoding = false;  // The decode kernel needs a sequence's keys to be contiguous.
+  data::Batch prefixed = with_prefix(batch, spec_.prefix_length);
+  ForwardContext::MixerContext mixer_ctx = make_mixer_context(prefixed, options);
+  mixer_ctx.prefix = *prefix_;
+  mixer_ctx.prefix_copies =
+      (std::ssize(prefixed.key_positions) - std::ssize(batch.key_positions)) / spec_.prefix_length;
+  std::ranges::copy(batch.dropout_keys, std::back_inserter(prefixed.dropout_keys));
+  if (!prefixed.dropout_keys.empty())
+    mixer_ctx.dropout_keys = ops::to_tensor(prefixed.dropout_keys, device());
+  return mixer_ctx;
 }
 
 ForwardContext::MixerContext Decoder::make_mixer_context(const data::Batch& batch,
@@ -87,40 +90,41 @@ ForwardContext::MixerContext Decoder::make_mixer_context(const data::Batch& batc
   const auto upload = [&](std::span<const int64_t> values) {
     return ops::to_tensor(std::vector(values.begin(), values.end()), device());
   };
-  ForwardContext::MixerContext mixing{.cos_sin = rope_cos_sin(batch),
-                                      .cache = options.cache,
-                                      .decoding = options.decoding,
-                                      .kv_exchange = split.key_exchange()};
+  ForwardContext::MixerContext mixer_ctx{.cos_sin = rope_cos_sin(batch),
+                                         .cache = options.cache,
+                                         .decoding = options.decoding,
+                                         .kv_exchange = split.key_exchange()};
   bool recurs = false;
   for (const LayerSpec& layer : spec_.layers) {
     const AttentionSpec& attention = layer.attention;
-    if (attention.temperature && !mixing.positions.defined())
-      mixing.positions = upload(split.local(batch.positions));
+    if (attention.temperature && !mixer_ctx.positions.defined())
+      mixer_ctx.positions = upload(split.local(batch.positions));
     recurs = recurs || attention.is_recurrent();
-    if (attention.is_sparse() && mixing.slot_mapping.max_length() == 0)
-      mixing.slot_mapping = SlotMapping(spec_, batch, options.cache_slots, split, device());
-    if (attention.is_recurrent() || attention.compressed || mixing.masks.contains(attention.window))
+    if (attention.is_sparse() && mixer_ctx.slot_mapping.max_length() == 0)
+      mixer_ctx.slot_mapping = SlotMapping(spec_, batch, options.cache_slots, split, device());
+    if (attention.is_recurrent() || attention.compressed ||
+        mixer_ctx.masks.contains(attention.window))
       continue;
     const auto [window, chunked] = attention.window;
     data::Intervals visible = window > 0 ? batch.within_window(window, chunked) : batch.visible;
     if (vision_ && spec_.vision->bidirectional_images)
       make_images_bidirectional(*spec_.vision, batch, options.cache_slots, visible);
     visible = split.local_queries(std::move(visible));
-    mixing.masks[attention.window] = ops::ColumnMask::create(
+    mixer_ctx.masks[attention.window] = ops::ColumnMask::create(
         device(), visible.first, visible.end,
         {tokens, chunked ? 0 : window, options.cache != nullptr, options.decoding});
   }
-  if (recurs) mixing.documents = ops::Documents::from_positions(batch.positions, device());
-  if (options.cache != nullptr) mixing.cache_slots = upload(options.cache_slots);
-  if (options.cache != nullptr && recurs) mixing.state_rows = upload(options.state_rows);
-  if (!mixing.kv_exchange.all_gather) return mixing;
+  if (recurs) mixer_ctx.documents = ops::Documents::from_positions(batch.positions, device());
+  if (options.cache != nullptr) mixer_ctx.cache_slots = upload(options.cache_slots);
+  if (options.cache != nullptr && recurs) mixer_ctx.state_rows = upload(options.state_rows);
+  if (!mixer_ctx.kv_exchange.all_gather) return mixer_ctx;
   std::vector<int64_t> all(batch.size());
   std::iota(all.begin(), all.end(), 0);
-  if (recurs) mixing.local_tokens = upload(split.local(all));
+  if (recurs) mixer_ctx.local_tokens = upload(split.local(all));
   std::vector<int32_t> keys = batch.dropout_keys;
   std::ranges::copy(split.local(batch.dropout_keys), std::back_inserter(keys));
-  if (!keys.empty()) mixing.dropout_keys = ops::to_tensor(keys, device());
-  return mixing;
+  if (!keys.empty()) mixer_ctx.dropout_keys = ops::to_tensor(keys, device());
+  return mixer_ctx;
 }
 
 }  // namespace burnish::nn

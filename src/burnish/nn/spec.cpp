@@ -16,11 +16,11 @@ int64_t AttentionSpec::cache_width() const {
 }
 
 int64_t AttentionSpec::state_size() const {
-  const int64_t recent = gated_delta_net
-                             ? (gated_delta_net->conv_kernel_size - 1) *
-                                   (2 * num_kv_heads * head_dim + num_heads * v_head_dim)
-                             : 0;
-  return is_recurrent() ? num_heads * head_dim * v_head_dim + recent : 0;
+  const int64_t conv_state = gated_delta_net
+                                 ? (gated_delta_net->conv_kernel_size - 1) *
+                                       (2 * num_kv_heads * head_dim + num_heads * v_head_dim)
+                                 : 0;
+  return is_recurrent() ? num_heads * head_dim * v_head_dim + conv_state : 0;
 }
 
 const MoeSpec* DecoderSpec::experts() const {

@@ -13,7 +13,7 @@
 #include "burnish/ops/pointwise/rope.h"
 
 /// A model as data. A family fills these in from its config, and the shared blocks do the rest.
-/// Names are Hugging Face's module names, without ".weight" or ".bias".
+/// Strings are Hugging Face's module names, without ".weight" or ".bias".
 namespace burnish::nn {
 
 struct NormSpec {
@@ -29,21 +29,20 @@ struct NormSpec {
 };
 
 struct LinearSpec {
-  /// One name, or one for each of the projections that are computed together. Neighbours with the
-  /// same name are one module.
+  /// One name, or one for each of the fused projections. Adjacent equal names are one module.
   std::vector<std::string> names;
   bool bias = false;
-  bool transposed = false;         // checkpoints hold [in, out]
-  bool skip_quantization = false;  // in a quantised model
-  // Neither of these is a linear module to an adapter.
-  std::vector<int64_t> conv_kernel;  // if set, it is a convolution with this shape for each output
-  bool is_raw_parameter = false;     // the name is the tensor's own
+  bool transposed = false;  // checkpoints hold [in, out]
+  bool skip_quantization = false;
+  // Adapters do not treat either of these as a linear module.
+  std::vector<int64_t> conv_kernel;  // if set: a convolution, with this shape per output channel
+  bool is_raw_parameter = false;     // the name is the tensor's, with no ".weight"
 };
 
-/// How far back a query sees.
+/// How far back a query attends.
 struct AttentionWindow {
   int64_t size = 0;      // 0: all earlier positions
-  bool chunked = false;  // the window does not slide, but starts at a multiple of its length
+  bool chunked = false;  // the window starts at a multiple of its size, and does not slide
 
   auto operator<=>(const AttentionWindow&) const = default;
 };
@@ -51,24 +50,24 @@ struct AttentionWindow {
 struct QkNormSpec {
   enum Scope : uint8_t {
     kSharedByHeads,
-    kPerHead,      // has a weight of its own
-    kAcrossHeads,  // are normalised together
+    kPerHead,      // each head has its own weight
+    kAcrossHeads,  // one norm over all heads' features
   };
   NormSpec query;
   NormSpec key;
   Scope scope = kSharedByHeads;
 };
 
-/// Queries grow by 1 + gain * log(1 + floor((position + 1) / period)).
+/// Scales queries by 1 + attn_scale * log(1 + floor((position + 1) / floor_scale)).
 struct AttentionTemperature {
   int64_t floor_scale = 0;
   double attn_scale = 0;
 };
 
-/// Keys and values come from one narrow vector. The end of each key, which alone turns, is shared
-/// by all heads.
+/// Multi-head latent attention (MLA). Keys and values are up-projected from one low-rank latent.
+/// The last qk_rope_head_dim features of each key carry RoPE, and all heads share them.
 struct MlaSpec {
-  int64_t q_lora_rank = 0;  // 0: queries come straight from the input
+  int64_t q_lora_rank = 0;  // 0: q_b_proj takes the layer's input directly
   int64_t kv_lora_rank = 0;
   int64_t qk_rope_head_dim = 0;
   LinearSpec q_a_proj;
@@ -79,32 +78,32 @@ struct MlaSpec {
   LinearSpec kv_b_proj;
 };
 
-/// The gated delta rule, after a short convolution. `qkv` gives q, k, v, the output's gate, the
-/// rate and the decay's step: as six projections, or `by_key_head` as two, of the first four and
-/// the last two, each grouped by key head.
+/// Gated DeltaNet, after a short causal convolution. `qkv_proj` gives q, k, v, the output gate z,
+/// beta and dt as six projections. With `grouped_by_key_head` they are two, qkvz and ba, each
+/// grouped by key head.
 struct GatedDeltaNetSpec {
   bool grouped_by_key_head = false;
   int64_t conv_kernel_size = 0;
   std::string conv1d;
-  std::string a_log;  // these two are tensors' names
+  std::string a_log;  // this and dt_bias are tensor names
   std::string dt_bias;
   NormSpec norm;
 };
 
-/// Linear attention whose heads fade at fixed rates. `qkv` gives each head's q, k and v, and then
-/// the output's gate.
+/// Lightning attention: linear attention with a fixed decay per head. `qkv_proj` gives each head's
+/// q, k and v, and then the output gate.
 struct LightningAttentionSpec {
   std::vector<float> log_decays;
   NormSpec norm;
 };
 
-/// Makes one entry of each `rate` tokens: a mean of their values, weighted by a softmax of their
-/// gates, and then normalised and turned. With a rate of 1 there is no gate and no bias.
+/// Pools each `compress_rate` tokens into one entry: the mean of their values, weighted by a
+/// softmax of their gates, followed by a norm and RoPE. With a rate of 1 there is no gate or bias.
 struct CompressorSpec {
   int64_t compress_rate = 1;
-  bool overlaps = false;      // an entry also takes in the block before, by other projections
-  LinearSpec projection;      // the values before the gates
-  std::string position_bias;  // a tensor's name: added to the gates, by their place in the block
+  bool overlaps = false;      // an entry also pools the previous block, through other projections
+  LinearSpec projection;      // values, then gates
+  std::string position_bias;  // a tensor name; added to the gates by position in the block
   NormSpec norm;
   ops::RopeLayout rope;  // its head_dim is an entry's size
 
@@ -114,17 +113,18 @@ struct CompressorSpec {
   }
 };
 
-/// Picks the entries that each query attends to. It gets no gradient.
+/// Selects the top-k entries that each query attends to. It gets no gradient.
 struct IndexerSpec {
   int64_t num_heads = 0;
   int64_t top_k = 0;
-  LinearSpec q_b_proj;      // from attention's narrow query
-  LinearSpec weights_proj;  // of its heads
+  LinearSpec q_b_proj;      // from attention's low-rank query
+  LinearSpec weights_proj;  // weights its heads' scores
   CompressorSpec keys;
 };
 
-/// One vector a token is the key and the value for all heads, within the window. Beyond it a query
-/// sees compressed entries. The result is turned back, and narrowed in `kv_heads` groups of heads.
+/// Within the sliding window, one vector per token is the key and the value of all heads. Beyond
+/// it, a query attends to compressed entries. The output is rotated back by RoPE, and projected to
+/// low rank in `num_kv_heads` groups of heads.
 struct CompressedAttentionSpec {
   int64_t q_lora_rank = 0;
   int64_t o_lora_rank = 0;
@@ -134,14 +134,14 @@ struct CompressedAttentionSpec {
   LinearSpec q_b_proj;
   LinearSpec kv_proj;
   NormSpec kv_norm;
-  std::string o_a_proj;  // a module's name
+  std::string o_a_proj;  // a module name
   std::optional<CompressorSpec> compressor;
 };
 
-/// What mixes tokens: softmax attention, unless it has one of the last four parts.
+/// The layer's token mixer.
 struct AttentionSpec {
   int64_t num_heads = 0;
-  int64_t num_kv_heads = 0;  // in a recurrent layer, those of queries and keys
+  int64_t num_kv_heads = 0;  // in linear attention, the heads of both queries and keys
   int64_t head_dim = 0;
   int64_t v_head_dim = 0;
   double scale = 1;
@@ -150,12 +150,12 @@ struct AttentionSpec {
   double softcap = 0;
   LinearSpec qkv_proj;
   LinearSpec o_proj;
-  std::optional<size_t> rotary;   // one of the decoder's
-  bool rope_interleaved = false;  // it pairs neighbours, as against the two halves
+  std::optional<size_t> rotary;   // an index into DecoderSpec::rotaries
+  bool rope_interleaved = false;  // RoPE pairs adjacent features, not the two halves
   std::optional<QkNormSpec> qk_norm;
   std::optional<AttentionTemperature> temperature;
-  std::string sinks;                   // a tensor's name, if there are any
-  bool output_gate = false;            // each head's query is followed by a gate for its output
+  std::string sinks;                   // the attention sinks' tensor name, if any
+  bool output_gate = false;            // each head's query is followed by its output gate
   std::optional<IndexerSpec> indexer;  // for latent or compressed attention
   std::optional<MlaSpec> mla;
   std::optional<CompressedAttentionSpec> compressed;
@@ -175,31 +175,31 @@ struct AttentionSpec {
 };
 
 struct MlpSpec {
-  int64_t intermediate_size = 0;  // 0: there is none
+  int64_t intermediate_size = 0;  // 0: no MLP
   ops::Activation activation = ops::Activation::kSilu;
   bool gated = false;
-  LinearSpec up_proj;  // the gate before the value
+  LinearSpec up_proj;  // with a gate: gate_proj, then up_proj
   LinearSpec down_proj;
-  std::string shared_expert_gate;  // if set, the output is scaled by the sigmoid of this projection
-  std::optional<ops::GateOptions> gate;  // in place of the activation
+  std::string shared_expert_gate;        // if set, the sigmoid of this projection scales the output
+  std::optional<ops::GateOptions> gate;  // replaces `activation`
 };
 
 struct RouterSpec {
   enum ScoringFunc : uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
   LinearSpec linear;
-  std::string module;  // its name in transformers, which adapters go by
+  std::string module;  // its name in transformers, which adapters target
   int64_t top_k = 0;
   ScoringFunc scoring_func = kSoftmax;
-  bool norm_topk_prob = false;  // the chosen scores, by their sum or `least_sum`
+  bool norm_topk_prob = false;  // divides the top-k scores by max(their sum, norm_eps)
   double norm_eps = 1e-20;
   double routed_scaling_factor = 1;
-  // Experts are chosen from the groups whose two best scores are highest.
+  // Group-limited routing: experts come from the `topk_group` groups with the highest sum of their
+  // two best scores.
   int64_t n_group = 1;
   int64_t topk_group = 1;
-  std::string
-      correction_bias;  // a tensor that sways the choice but not the weights, if there is one
-  std::vector<int64_t> correction_bias_shape;  // a second row is for the experts of pictures
-  std::string hash_table;  // a tensor that makes the choice by the token's id, if there is one
+  std::string correction_bias;  // if set, a tensor that biases the selection but not the weights
+  std::vector<int64_t> correction_bias_shape;  // a second row is for the image experts
+  std::string hash_table;  // if set, a tensor that maps each token id to its experts
   int64_t hash_table_rows = 0;
 };
 
@@ -209,46 +209,47 @@ struct MoeSpec {
   RouterSpec router;
   std::string name;    // in checkpoints
   std::string module;  // in transformers
-  /// An expert's gate, value and output matrices are "name.N.matrix.weight".
+  /// An expert's gate, up and down projections are "name.N.matrix.weight".
   std::array<std::string, 3> matrices{"gate_proj", "up_proj", "down_proj"};
   int64_t first_expert_id = 0;  // the first expert's N
-  /// Instead, checkpoints hold all as "name.gate_up_proj" and "name.down_proj", [count, in, out].
+  /// If set, checkpoints instead fuse all experts into "name.gate_up_proj" and "name.down_proj", as
+  /// [num_experts, in, out].
   bool stacked = false;
-  bool adapters_transposed = false;  // PEFT takes those for [count, out, in]
-  bool interleaved = false;          // gates and values take turns
+  bool adapters_transposed = false;  // PEFT treats those as [num_experts, out, in]
+  bool interleaved = false;          // gate and up columns alternate
   bool bias = false;
   ops::GateOptions gate;
-  bool scales_input = false;  // and not the output
+  bool scales_input = false;  // the routing weight scales the expert's input, not its output
 };
 
-/// A block's own weights for reading several residual streams, for writing to them, and for mixing
-/// them by a matrix that is made doubly stochastic.
+/// Manifold-constrained hyper-connections (mHC): a block's weights for reading several residual
+/// streams, writing to them, and mixing them with a doubly stochastic matrix.
 struct HyperConnectionSpec {
-  std::string name;  // its tensors' names go on with "fn", "base" and "scale"
+  std::string name;  // the prefix of its tensors "fn", "base" and "scale"
   int64_t num_streams = 0;
-  int64_t sinkhorn_iters = 0;  // of Sinkhorn's iteration; 0 if it only reads
+  int64_t sinkhorn_iters = 0;  // 0 if it only reads
   double eps = 0;
   double norm_eps = 0;
 };
 
-/// How a block meets the residual stream.
+/// How a block connects to the residual stream.
 struct ResidualBranchSpec {
   std::optional<NormSpec> pre_norm;
   std::optional<NormSpec> post_norm;
   double scale = 1;
   std::optional<double>
-      normed_residual_scale;  // the stream is replaced by the normalised one, times this
+      normed_residual_scale;  // if set, the residual is the normalized stream times this
   std::optional<HyperConnectionSpec> hyper_connection;
 };
 
-/// Makes a layer predict one token further ahead than the one before it. Its input is a projection
-/// of that one's hidden state and of the next token's embedding.
+/// Multi-token prediction (MTP): the layer predicts one token further ahead than the one before it.
+/// Its input is a projection of that layer's hidden state and the next token's embedding.
 struct MtpSpec {
   NormSpec enorm;
   NormSpec hnorm;
   LinearSpec eh_proj;
   NormSpec final_norm;
-  // With hyper-connections it takes each stream, and `join` the embedding alone.
+  // With hyper-connections, `h_proj` projects each stream, and `eh_proj` only the embedding.
   LinearSpec h_proj;
   std::optional<HyperConnectionSpec> final_hyper_connection;
 };
@@ -257,12 +258,12 @@ struct LayerSpec {
   ResidualBranchSpec attention_branch;
   AttentionSpec attention;
   ResidualBranchSpec mlp_branch;
-  MlpSpec mlp;  // beside experts, the shared one
+  MlpSpec mlp;  // in an MoE layer, the shared expert
   std::optional<MoeSpec> experts;
-  std::optional<MoeSpec> image_experts;  // if set, the others take only text
+  std::optional<MoeSpec> image_experts;  // if set, `experts` takes only text tokens
   double residual_dropout = 0;
   bool parallel_residual = false;  // the MLP takes the same input as attention
-  std::optional<MtpSpec> mtp;      // such layers come last
+  std::optional<MtpSpec> mtp;      // MTP layers come last
 };
 
 struct VisionSpec;
@@ -271,33 +272,33 @@ struct DecoderSpec {
   int64_t vocab_size = 0;
   int64_t hidden_size = 0;
   std::string embedding;
-  int64_t padding_idx = -1;  // of the embedding; as in transformers, lookups do not train it
+  int64_t padding_idx = -1;  // as in transformers, lookups give this row no gradient
   double embedding_scale = 1;
   double embedding_dropout = 0;
   std::vector<Rotary> rotaries;
   std::string position_embedding;
   std::optional<int64_t> learned_positions;
-  int64_t prefix_length = 0;  // positions that an adapter takes before each document
+  int64_t prefix_length = 0;  // prefix tuning's virtual tokens
   std::vector<LayerSpec> layers;
   NormSpec final_norm;
   std::optional<HyperConnectionSpec> final_hyper_connection;
   std::string head = "lm_head";
   bool tie_word_embeddings = false;
   double logit_scale = 1;
-  double final_logit_softcapping = 0;  // if not 0, logits are taken to cap * tanh(logit / cap)
-  bool is_classifier = false;          // the head gives one score, and not logits
-  double router_aux_loss_coef = 0;     // of the routers' auxiliary loss, unless a run gives another
-  std::shared_ptr<const VisionSpec> vision;  // null if it reads only text
+  double final_logit_softcapping = 0;        // if not 0, logits become cap * tanh(logit / cap)
+  bool is_classifier = false;                // the head gives one score, not logits
+  double router_aux_loss_coef = 0;           // the default, which a run's options may override
+  std::shared_ptr<const VisionSpec> vision;  // null for a text-only model
 
-  /// Those of the first layer that has any, or null. All layers have as many, and choose as many.
+  /// The first MoE layer's spec, or null. All layers have the same num_experts and top_k.
   [[nodiscard]] const MoeSpec* experts() const;
   [[nodiscard]] std::vector<std::string> indexer_modules() const;
-  /// One that can be moved towards an even load.
+  /// Whether a router has a correction bias that load balancing can update.
   [[nodiscard]] bool has_router_bias() const;
-  /// The longest document in which no indexer has a choice to make, if there are any.
+  /// With sparse attention: the longest document in which every key is still selected.
   [[nodiscard]] std::optional<int64_t> max_dense_length() const;
   [[nodiscard]] int64_t num_mtp_layers() const;
-  /// The layers that predict the next token.
+  /// Without the MTP layers.
   [[nodiscard]] int64_t num_hidden_layers() const { return std::ssize(layers) - num_mtp_layers(); }
   [[nodiscard]] int64_t residual_size() const {
     return hidden_size * (final_hyper_connection ? final_hyper_connection->num_streams : 1);

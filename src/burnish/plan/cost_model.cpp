@@ -8,63 +8,65 @@
 namespace burnish::plan {
 namespace {
 
-/// How often bytes cross the memory bus, beyond what the measured rate of products includes.
+/// How often bytes cross the memory bus, beyond what the measured GEMM rate already includes.
 struct Traffic {
-  double weights;   // in each product
-  double operands;  // likewise
-  double forward;   // saved activations, in that pass
+  double weights;   // per GEMM
+  double operands;  // per GEMM
+  double forward;   // per byte of saved activations
   double backward;
-  double logits;    // in bytes for each
-  double adapters;  // an adapter's inputs and outputs, in a forward pass
-  double codes;     // in bytes for each weight that is expanded
-  double edge;      // the keys that a query meets for nothing, at a tile's edge
+  double logits;      // bytes per logit
+  double adapters;    // an adapter's inputs and outputs, in a forward pass
+  double dequantize;  // bytes per dequantized weight
+  double edge;        // masked keys that a query still visits, at a tile's edge
 };
-// Those of the CPU are fitted to the calibration runs of benchmarks/planning.py. Its kernels pack
-// the weights, and its exponentials take longer than their bytes do.
+// The CPU's are fitted to the calibration runs of benchmarks/planning.py. Its GEMM packs the
+// weights, and its exponentials take longer than their memory traffic.
 constexpr Traffic kOnCpu{2, 1, 3, 3.5, 24, 4, 4, 32};
 constexpr Traffic kOnGpu{1, 0, 2, 3, 20, 2, 4, 64};
 
-/// A twin writes each score out, and reads it again, several times in fp32.
-constexpr double kTwinScoreBytes = 40;
-/// On a GPU, plain ops scale and cast both operands of an FP8 product, and copy its result. These
-/// are the means over a layer's three products: bytes for each activation and weight, and launches.
+/// The reference attention writes and rereads each score several times, in fp32.
+constexpr double kFallbackScoreBytes = 40;
+/// On a GPU, unfused ops scale and cast both operands of an FP8 GEMM, and copy its result. These
+/// are means over a linear layer's three GEMMs: bytes per activation, bytes per weight, and
+/// launches.
 constexpr double kFp8ActivationBytes = 10;
 constexpr double kFp8WeightBytes = 9;
-constexpr double kFp8Calls = 24;
-/// With few rows, a CPU's products are this much slower than with many.
-constexpr double kFewRows = 1.35;
+constexpr double kFp8Launches = 24;
+/// A CPU's GEMM is this much slower with the few rows of a decode step.
+constexpr double kDecodeSlowdown = 1.35;
 
 const Traffic& traffic_on(const Hardware& hardware) {
   return hardware.device.is_cpu() ? kOnCpu : kOnGpu;
 }
 
-/// Linear maps, as one rank meets them.
-struct Maps {
-  double used = 0;  // the weights that each token meets
-  double read = 0;  // and that any does
-  double edges = 0;
+/// A set of linear layers on one rank.
+struct Gemms {
+  double used = 0;  // weights that each token is multiplied by
+  double read = 0;  // weights that are read at all
+  double io_features = 0;
   double count = 0;
-  bool takes_fp8 = true;
+  bool uses_fp8 = true;
 };
 
-ForwardBackward products(const CostModel& on, const Maps& maps, double tokens, bool trains,
-                         bool is_coded) {
-  const Traffic& traffic = traffic_on(on.hardware);
-  const double element = on.job.element_bytes();
-  const bool in_fp8 = on.job.fp8 && maps.takes_fp8;
-  const double gain = in_fp8 ? on.hardware.fp8_speedup : 1;
-  OpCost one{2 * tokens * maps.used / gain, 0,
-             maps.read * (traffic.weights * element + (is_coded ? traffic.codes : 0)) +
-                 tokens * maps.edges * traffic.operands * element,
-             maps.count};
-  if (in_fp8 && !on.hardware.device.is_cpu()) {
-    one += {.bytes = tokens * maps.edges * kFp8ActivationBytes + maps.read * kFp8WeightBytes,
-            .launches = maps.count * kFp8Calls};
+ForwardBackward gemm_cost(const CostModel& costs, const Gemms& gemms, double tokens, bool trains,
+                          bool is_quantized) {
+  const Traffic& traffic = traffic_on(costs.hardware);
+  const double element = costs.job.element_bytes();
+  const bool in_fp8 = costs.job.fp8 && gemms.uses_fp8;
+  const double speedup = in_fp8 ? costs.hardware.fp8_speedup : 1;
+  OpCost one{2 * tokens * gemms.used / speedup, 0,
+             gemms.read * (traffic.weights * element + (is_quantized ? traffic.dequantize : 0)) +
+                 tokens * gemms.io_features * traffic.operands * element,
+             gemms.count};
+  if (in_fp8 && !costs.hardware.device.is_cpu()) {
+    one +=
+        {.bytes = tokens * gemms.io_features * kFp8ActivationBytes + gemms.read * kFp8WeightBytes,
+         .launches = gemms.count * kFp8Launches};
   }
   if (!trains) return {one, one};
-  // A weight's gradient is read and written. Narrow ones go through an fp32 piece.
-  const double sums = on.job.optimizer.grad_dtype == at::kFloat ? 8 : 12;
-  return {one, 2 * one + OpCost{.bytes = maps.read * (sums - traffic.weights * element)}};
+  // A weight's gradient is read and written. A bf16 gradient also goes through an fp32 chunk.
+  const double sums = costs.job.optimizer.grad_dtype == at::kFloat ? 8 : 12;
+  return {one, 2 * one + OpCost{.bytes = gemms.read * (sums - traffic.weights * element)}};
 }
 
 /// The keys that a query sees on average, in a causal document.
@@ -89,62 +91,66 @@ double mixing_of(const nn::AttentionSpec& spec, double keys) {
   return 2 * keys * static_cast<double>(spec.num_heads * (spec.head_dim + spec.v_head_dim));
 }
 
-Maps experts_of(const nn::LayerSpec& layer, const MatrixCounts& weights, int64_t width,
-                const comm::ParallelDims& layout, double tokens) {
+Gemms expert_gemms(const nn::LayerSpec& layer, const MatrixCounts& weights, int64_t hidden_size,
+                   const comm::ParallelDims& layout, double tokens) {
   if (!layer.experts) return {};
   const nn::MoeSpec& spec = *layer.experts;
   const auto top_k = static_cast<double>(spec.router.top_k);
   const double touched = 1 - std::pow(1 - top_k / spec.num_experts, tokens * layout.ep);
   const double ranks = static_cast<double>(layout.tp * layout.ep);
-  return {3 * top_k * spec.intermediate_size * width / layout.tp,
+  return {3 * top_k * spec.intermediate_size * hidden_size / layout.tp,
           touched * (weights.experts + weights.quantized_experts) / ranks,
-          top_k * (4.0 * width + 4.0 * spec.intermediate_size) / layout.tp, 4};
+          top_k * (4.0 * hidden_size + 4.0 * spec.intermediate_size) / layout.tp, 4};
 }
 
-struct Halves {
-  ForwardBackward mixing;
-  ForwardBackward feeding;
+struct LayerCost {
+  ForwardBackward mixer_cost;
+  ForwardBackward mlp_cost;
 };
 
-Halves halves_of(const CostModel& on, const nn::LayerSpec& layer, const MatrixCounts& weights,
-                 int64_t width, const SavedBytes& saved, double tokens, double keys, bool trains) {
-  const Traffic& traffic = traffic_on(on.hardware);
-  const auto tensor = static_cast<double>(on.layout.tp);
-  const bool is_coded = weights.quantized > 0;
-  const double dense = weights.dense_per_rank(on.layout) + weights.quantized;
-  const double mlp = (layer.mlp.gated ? 3.0 : 2.0) * layer.mlp.intermediate_size * width / tensor;
-  const double share = mlp / dense;
-  const Maps experts = experts_of(layer, weights, width, on.layout, tokens);
-  const double edges = weights.io_features / tensor;
-  Halves halves{products(on, {dense - mlp, dense - mlp, edges * (1 - share), weights.count}, tokens,
-                         trains, is_coded),
-                products(on,
-                         {mlp + experts.used, mlp + experts.read, edges * share + experts.edges,
-                          experts.count},
-                         tokens, trains, is_coded)};
-  const auto add_pointwise = [&](ForwardBackward& half, double bytes, double calls) {
-    half.forward += {.bytes = tokens * bytes * traffic.forward, .launches = calls};
-    half.backward += {.bytes = tokens * bytes * traffic.backward, .launches = 2 * calls};
+LayerCost layer_cost(const CostModel& costs, const nn::LayerSpec& layer,
+                     const MatrixCounts& weights, int64_t hidden_size, const SavedBytes& saved,
+                     double tokens, double keys, bool trains) {
+  const Traffic& traffic = traffic_on(costs.hardware);
+  const auto tensor = static_cast<double>(costs.layout.tp);
+  const bool is_quantized = weights.quantized > 0;
+  const double dense = weights.dense_per_rank(costs.layout) + weights.quantized;
+  const double mlp =
+      (layer.mlp.gated ? 3.0 : 2.0) * layer.mlp.intermediate_size * hidden_size / tensor;
+  const double fraction = mlp / dense;
+  const Gemms experts = expert_gemms(layer, weights, hidden_size, costs.layout, tokens);
+  const double io_features = weights.io_features / tensor;
+  LayerCost cost{
+      gemm_cost(costs, {dense - mlp, dense - mlp, io_features * (1 - fraction), weights.count},
+                tokens, trains, is_quantized),
+      gemm_cost(costs,
+                {mlp + experts.used, mlp + experts.read,
+                 io_features * fraction + experts.io_features, experts.count},
+                tokens, trains, is_quantized)};
+  const auto add_pointwise = [&](ForwardBackward& half, double bytes, double launches) {
+    half.forward += {.bytes = tokens * bytes * traffic.forward, .launches = launches};
+    half.backward += {.bytes = tokens * bytes * traffic.backward, .launches = 2 * launches};
   };
-  add_pointwise(halves.mixing, saved.rest, 6);
-  add_pointwise(halves.feeding, saved.mlp, layer.experts ? 16 : 2);
+  add_pointwise(cost.mixer_cost, saved.rest, 6);
+  add_pointwise(cost.mlp_cost, saved.mlp, layer.experts ? 16 : 2);
   const nn::AttentionSpec& mixer = layer.attention;
-  OpCost attending{.attention_flops = tokens * mixing_of(mixer, keys + traffic.edge) / tensor};
-  if (on.job.fallbacks.applies_to(mixer, on.job.device) && !mixer.is_recurrent())
-    attending.bytes =
-        kTwinScoreBytes * tokens * (keys + ops::kTileQueries / 2.0) * mixer.num_heads / tensor;
-  halves.mixing.forward += attending;
-  halves.mixing.backward += 2.5 * attending;
-  return halves;
+  OpCost attention{.attention_flops = tokens * mixing_of(mixer, keys + traffic.edge) / tensor};
+  if (costs.job.fallbacks.applies_to(mixer, costs.job.device) && !mixer.is_recurrent())
+    attention.bytes =
+        kFallbackScoreBytes * tokens * (keys + ops::kTileQueries / 2.0) * mixer.num_heads / tensor;
+  cost.mixer_cost.forward += attention;
+  cost.mixer_cost.backward += 2.5 * attention;
+  return cost;
 }
 
-/// Of all the model's adapters.
-ForwardBackward adapting(const CostModel& on, double tokens) {
-  const ParameterCounts& model = on.model;
-  const double element = on.job.element_bytes();
-  const OpCost one{2 * tokens * model.adapter_macs, 0,
-                   tokens * model.adapters.io_features * element * traffic_on(on.hardware).adapters,
-                   model.adapters.count};
+/// The cost of all of the model's adapters.
+ForwardBackward adapter_cost(const CostModel& costs, double tokens) {
+  const ParameterCounts& model = costs.model;
+  const double element = costs.job.element_bytes();
+  const OpCost one{
+      2 * tokens * model.adapter_macs, 0,
+      tokens * model.adapters.io_features * element * traffic_on(costs.hardware).adapters,
+      model.adapters.count};
   return {one, 2 * one};
 }
 
@@ -166,27 +172,27 @@ double OpCost::seconds(const Hardware& hardware) const {
                                   : std::max(work, launches * rates.launch_seconds);
 }
 
-ForwardBackward CostModel::layer(int64_t index, const RankBatch& portion, const SavedBytes& saved,
-                                 const nn::Recompute& recompute, OpCost& again) const {
+ForwardBackward CostModel::layer(int64_t index, const RankBatch& batch, const SavedBytes& saved,
+                                 const nn::Recompute& recompute, OpCost& recompute_cost) const {
   const nn::LayerSpec& spec = model.spec.layers[index];
-  const auto halves = [&](double tokens) {
-    return halves_of(*this, spec, model.layers[index], model.spec.hidden_size, saved, tokens,
-                     keys_seen(spec.attention, portion.length), model.trains_language());
+  const auto cost = [&](double tokens) {
+    return layer_cost(*this, spec, model.layers[index], model.spec.hidden_size, saved, tokens,
+                      keys_seen(spec.attention, batch.length), model.trains_language());
   };
-  auto [mixing, feeding] = halves(portion.tokens);
+  auto [mixer_cost, mlp_cost] = cost(batch.tokens);
   const bool is_last = index + 1 == std::ssize(model.layers);
-  if (is_last && layout.tp == 1) feeding = halves(portion.targets).feeding;
+  if (is_last && layout.tp == 1) mlp_cost = cost(batch.targets).mlp_cost;
   if (model.has_adapters()) {
-    const ForwardBackward all = adapting(*this, portion.tokens);
-    const double share = 1.0 / std::ssize(model.layers);
-    mixing.forward += share * all.forward;
-    mixing.backward += share * all.backward;
+    const ForwardBackward all = adapter_cost(*this, batch.tokens);
+    const double fraction = 1.0 / std::ssize(model.layers);
+    mixer_cost.forward += fraction * all.forward;
+    mixer_cost.backward += fraction * all.backward;
   }
-  // An MLP's last product is not needed for its gradient.
+  // Recomputation skips an MLP's last GEMM.
   if (!is_last && index < recompute.mlps)
-    again += (spec.mlp.gated ? 2.0 / 3 : 0.5) * feeding.forward;
-  if (!is_last && index < recompute.layers) again += mixing.forward;
-  return {mixing.forward + feeding.forward, mixing.backward + feeding.backward};
+    recompute_cost += (spec.mlp.gated ? 2.0 / 3 : 0.5) * mlp_cost.forward;
+  if (!is_last && index < recompute.layers) recompute_cost += mixer_cost.forward;
+  return {mixer_cost.forward + mlp_cost.forward, mixer_cost.backward + mlp_cost.backward};
 }
 
 ForwardBackward CostModel::head(double targets) const {
@@ -194,17 +200,17 @@ ForwardBackward CostModel::head(double targets) const {
   const double weights = classes * model.spec.hidden_size;
   const double chunks = std::max(std::ceil(4 * targets * classes / job.logit_chunk_bytes()), 1.0);
   const ForwardBackward one =
-      products(*this, {weights, weights, 1.0 * model.spec.hidden_size, 2, /*takes_fp8=*/false},
-               targets / chunks, model.trains_language(), false);
+      gemm_cost(*this, {weights, weights, 1.0 * model.spec.hidden_size, 2, /*uses_fp8=*/false},
+                targets / chunks, model.trains_language(), false);
   const OpCost scoring{.bytes = targets * classes * traffic_on(hardware).logits / 2};
   return {chunks * one.forward + scoring, chunks * one.backward + scoring};
 }
 
 ForwardBackward CostModel::vision(double patches, double pairs, int64_t recomputed,
-                                  OpCost& again) const {
+                                  OpCost& recompute_cost) const {
   const nn::VisionSpec& spec = *model.spec.vision;
-  const comm::ParallelDims uncut;
-  const CostModel whole{job, hardware, model, uncut};
+  const comm::ParallelDims single_rank;
+  const CostModel whole{job, hardware, model, single_rank};
   const double layers = static_cast<double>(spec.layers.size());
   const MatrixCounts each{.replicated = model.tower.total() / layers,
                           .io_features = model.tower.io_features / layers,
@@ -212,31 +218,31 @@ ForwardBackward CostModel::vision(double patches, double pairs, int64_t recomput
   const double joined = static_cast<double>(spec.spatial_merge_size * spec.spatial_merge_size);
   const double size = model.projector.total();
   ForwardBackward all =
-      products(whole, {size, size, model.projector.io_features, model.projector.count},
-               patches / joined, model.projector_has_grad && !model.has_adapters(), false);
+      gemm_cost(whole, {size, size, model.projector.io_features, model.projector.count},
+                patches / joined, model.projector_has_grad && !model.has_adapters(), false);
   for (int64_t index = 0; index < std::ssize(spec.layers); ++index) {
     const nn::LayerSpec& layer = spec.layers[index];
     const auto window = static_cast<double>(layer.attention.window.size);
     const double keys = std::min(pairs / patches, window > 0 ? window * window * joined : INFINITY);
-    const auto [mixing, feeding] =
-        halves_of(whole, layer, each, spec.hidden_size,
-                  SavedBytes::of(layer, spec.hidden_size, job.element_bytes(), uncut, true),
-                  patches, keys, !model.has_adapters());
-    all.forward += mixing.forward + feeding.forward;
+    const auto [mixer_cost, mlp_cost] =
+        layer_cost(whole, layer, each, spec.hidden_size,
+                   SavedBytes::of(layer, spec.hidden_size, job.element_bytes(), single_rank, true),
+                   patches, keys, !model.has_adapters());
+    all.forward += mixer_cost.forward + mlp_cost.forward;
     if (!model.tower_has_grad) continue;
-    all.backward += mixing.backward + feeding.backward;
-    if (index < recomputed) again += mixing.forward + 0.5 * feeding.forward;
+    all.backward += mixer_cost.backward + mlp_cost.backward;
+    if (index < recomputed) recompute_cost += mixer_cost.forward + 0.5 * mlp_cost.forward;
   }
   return all;
 }
 
-OpCost CostModel::prefill(const RankBatch& portion) const {
-  OpCost all = head(portion.targets).forward;
+OpCost CostModel::prefill(const RankBatch& batch) const {
+  OpCost all = head(batch.targets).forward;
   OpCost unused;
   for (int64_t index = 0; index < model.spec.num_hidden_layers(); ++index) {
     const SavedBytes saved = SavedBytes::of(model.spec.layers[index], model.spec.hidden_size,
                                             job.element_bytes(), layout, true);
-    all += layer(index, portion, saved, {}, unused).forward;
+    all += layer(index, batch, saved, {}, unused).forward;
   }
   return all;
 }
@@ -244,20 +250,20 @@ OpCost CostModel::prefill(const RankBatch& portion) const {
 OpCost CostModel::decode_step(double rows, double cached) const {
   const double element = job.element_bytes();
   const double head = 1.0 * model.spec.vocab_size * model.spec.hidden_size;
-  // Sampling sorts or sums each row's logits.
+  // Sampling sorts or sums each sequence's logits.
   OpCost all{2 * rows * head, 0, head * element + 40 * rows * model.spec.vocab_size, 20};
   for (int64_t index = 0; index < model.spec.num_hidden_layers(); ++index) {
     const nn::LayerSpec& layer = model.spec.layers[index];
     const MatrixCounts& weights = model.layers[index];
-    const Maps experts = experts_of(layer, weights, model.spec.hidden_size, layout, rows);
+    const Gemms experts = expert_gemms(layer, weights, model.spec.hidden_size, layout, rows);
     const double dense = weights.tensor_sharded + weights.replicated + weights.quantized;
     all += {2 * rows * (dense + experts.used), rows * mixing_of(layer.attention, cached / rows),
             (dense + experts.read + cached * layer.attention.cache_width()) * element +
                 8 * rows * layer.attention.state_size(),
             weights.count + experts.count + 8};
   }
-  if (hardware.device.is_cpu()) all.matmul_flops *= kFewRows;
-  return all + adapting(*this, rows).forward;
+  if (hardware.device.is_cpu()) all.matmul_flops *= kDecodeSlowdown;
+  return all + adapter_cost(*this, rows).forward;
 }
 
 }  // namespace burnish::plan

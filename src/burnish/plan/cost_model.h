@@ -3,11 +3,11 @@
 #include "burnish/plan/hardware.h"
 #include "burnish/plan/job.h"
 
-/// The arithmetic and the memory traffic of a model's parts.
+/// The FLOPs and memory traffic of a model's parts.
 namespace burnish::plan {
 
 struct OpCost {
-  double matmul_flops = 0;  // operations
+  double matmul_flops = 0;
   double attention_flops = 0;
   double bytes = 0;
   double launches = 0;
@@ -21,11 +21,11 @@ struct OpCost {
   [[nodiscard]] double seconds(const Hardware& hardware) const;
 };
 
-/// What one rank has of a micro-batch.
+/// One rank's part of a micro-batch.
 struct RankBatch {
   double tokens = 0;
   double targets = 0;
-  double length = 0;  // of a document that gives a token as many keys as these have
+  double length = 0;  // the document length that gives the same mean number of keys
 };
 
 struct ForwardBackward {
@@ -33,23 +33,23 @@ struct ForwardBackward {
   OpCost backward;
 };
 
-/// Some layers of one model, on one rank.
+/// The cost of one model's layers on one rank.
 struct CostModel {
   const Job& job;
   const Hardware& hardware;
   const ParameterCounts& model;
   const comm::ParallelDims& layout;
 
-  /// `again` gets what recomputing adds.
-  [[nodiscard]] ForwardBackward layer(int64_t index, const RankBatch& portion,
+  /// Adds the cost of recomputation to `recompute_cost`.
+  [[nodiscard]] ForwardBackward layer(int64_t index, const RankBatch& batch,
                                       const SavedBytes& saved, const nn::Recompute& recompute,
-                                      OpCost& again) const;
+                                      OpCost& recompute_cost) const;
   [[nodiscard]] ForwardBackward head(double targets) const;
   [[nodiscard]] ForwardBackward vision(double patches, double pairs, int64_t recomputed,
-                                       OpCost& again) const;
-  /// A forward pass of the whole model, head included.
-  [[nodiscard]] OpCost prefill(const RankBatch& portion) const;
-  /// One new token for each of `rows`, which together see `cached` others.
+                                       OpCost& recompute_cost) const;
+  /// A forward pass of the whole model, LM head included.
+  [[nodiscard]] OpCost prefill(const RankBatch& batch) const;
+  /// One decode step for `rows` sequences, which have `cached` tokens in all.
   [[nodiscard]] OpCost decode_step(double rows, double cached) const;
 };
 

@@ -10,8 +10,8 @@
 
 namespace burnish::plan {
 
-Fallbacks Fallbacks::on(at::Device device, at::ScalarType type, const nn::DecoderSpec& model) {
-  const auto twin = [&](ops::Op op) { return !ops::has_fused_kernel(op, device, type); };
+Fallbacks Fallbacks::on(at::Device device, at::ScalarType dtype, const nn::DecoderSpec& model) {
+  const auto twin = [&](ops::Op op) { return !ops::has_fused_kernel(op, device, dtype); };
   // An op that few models use is checked only once it is asked about.
   const auto has = [&](bool (nn::AttentionSpec::*test)() const) {
     return std::ranges::any_of(model.layers, test, &nn::LayerSpec::attention);
@@ -46,9 +46,9 @@ ShardedJob::ShardedJob(const Job& job, const comm::ParallelDims& layout)
     stage.largest_unit = std::max(stage.largest_unit, part.dense_per_rank(layout));
     stage.largest_experts = std::max(stage.largest_experts, part.experts_per_rank(layout));
   };
-  const auto hold_table = [&](Stage& stage, const MatrixCounts& table) {
-    hold(stage, table);
-    stage.embeddings += table.dense_per_rank(layout);
+  const auto hold_embedding = [&](Stage& stage, const MatrixCounts& embedding) {
+    hold(stage, embedding);
+    stage.embeddings += embedding.dense_per_rank(layout);
   };
   const std::vector<comm::Range> chunks = nn::partition_layers(model.spec, layout);
   for (size_t chunk = 0; chunk < chunks.size(); ++chunk) {
@@ -62,13 +62,13 @@ ShardedJob::ShardedJob(const Job& job, const comm::ParallelDims& layout)
     }
   }
   stages_.front().is_first = stages_.back().is_last = true;
-  hold_table(stages_.front(), model.embedding);
-  hold_table(stages_.back(),
-             model.spec.tie_word_embeddings && layout.pp > 1 ? model.embedding : model.head);
+  hold_embedding(stages_.front(), model.embedding);
+  hold_embedding(stages_.back(),
+                 model.spec.tie_word_embeddings && layout.pp > 1 ? model.embedding : model.head);
   for (const nn::LayerSpec& layer : model.spec.layers) {
     saved_.push_back(SavedBytes::of(layer, model.spec.hidden_size, job.element_bytes(), layout,
                                     model.mlp_has_grad));
-    // About half are the MLP's.
+    // About half of what adapters save is in the MLP.
     const double kept = model.adapter_saved * job.element_bytes() / std::ssize(model.layers) / 2;
     saved_.back() = {saved_.back().mlp + kept, saved_.back().rest + kept};
   }
@@ -83,50 +83,50 @@ double ShardedJob::optimized_elements(const Stage& stage) const {
          stage.experts / static_cast<double>(layout_.expert_zero_shards());
 }
 
-/// Follows parallel::deal, but from the update's sums alone.
-MicroBatchShape ShardedJob::split(const Work& update, double budget) const {
+/// Approximates the load balancer of a real run, from the step's totals alone.
+MicroBatchShape ShardedJob::split(const Work& step_work, double budget) const {
   const auto ranks = static_cast<double>(layout_.dp());
-  const double all = update.tokens + tokens_per_patch_ * update.patches;
-  const double each = all / update.documents;
-  const double longest = std::max(update.longest * all / update.tokens, each);
-  const bool are_alike = longest < 1.02 * each;
-  const double documents = std::ceil(update.documents / ranks);
-  const double size = are_alike ? documents * each : std::max(all / ranks, longest);
-  const double capacity = are_alike ? std::max(std::floor(budget / each), 1.0) * each : budget;
+  const double all = step_work.tokens + tokens_per_patch_ * step_work.patches;
+  const double each = all / step_work.documents;
+  const double longest = std::max(step_work.longest * all / step_work.tokens, each);
+  const bool same_length = longest < 1.02 * each;
+  const double documents = std::ceil(step_work.documents / ranks);
+  const double size = same_length ? documents * each : std::max(all / ranks, longest);
+  const double capacity = same_length ? std::max(std::floor(budget / each), 1.0) * each : budget;
   double count = std::min(std::ceil(size / capacity - 1e-9), documents);
   if (layout_.pp > 1) {
     const auto stages = static_cast<double>(layout_.pp);
     count = std::max(count, std::min(documents, parallel::kMicroBatchesPerStage * stages));
   }
   const double uneven = count > 1 ? std::min(size / count + 0.15 * each, budget) : size;
-  const double most = are_alike ? std::ceil(documents / count) * each : std::max(uneven, longest);
-  return {count, size * ranks / all, most / all * update.tokens, most / all * update.targets,
-          most / all * update.patches};
+  const double most = same_length ? std::ceil(documents / count) * each : std::max(uneven, longest);
+  return {count, size * ranks / all, most / all * step_work.tokens, most / all * step_work.targets,
+          most / all * step_work.patches};
 }
 
 const MicroBatchShape& ShardedJob::micro_batches(int64_t budget) const {
   const auto [entry, is_new] = micro_batches_.try_emplace(budget, MicroBatchShape{.imbalance = 0});
   MicroBatchShape& all = entry->second;
   if (!is_new) return all;
-  const WorkloadStats& load = job_.stats;
+  const WorkloadStats& stats = job_.stats;
   const auto take_largest = [&](const MicroBatchShape& one) {
     for (double MicroBatchShape::* member :
          {&MicroBatchShape::tokens, &MicroBatchShape::targets, &MicroBatchShape::patches})
       all.*member = std::max(all.*member, one.*member);
   };
-  const auto updates = static_cast<double>(load.sampled.size());
-  for (const Work& update : load.sampled) {
-    const MicroBatchShape one = split(update, static_cast<double>(budget));
-    all.count += one.count / updates;
-    all.imbalance += one.imbalance / updates;
+  const auto steps = static_cast<double>(stats.sampled.size());
+  for (const Work& step_work : stats.sampled) {
+    const MicroBatchShape one = split(step_work, static_cast<double>(budget));
+    all.count += one.count / steps;
+    all.imbalance += one.imbalance / steps;
     take_largest(one);
   }
-  if (load.steps == std::ssize(load.sampled)) return all;
-  const Work& most = load.heaviest;
+  if (stats.steps == std::ssize(stats.sampled)) return all;
+  const Work& most = stats.heaviest;
   take_largest(split(most, static_cast<double>(budget)));
-  // Among many updates of mixed rows, one will just fill a micro-batch.
+  // Among many steps with mixed lengths, some micro-batch will be completely full.
   const double fitting = budget * layout_.dp() / (most.tokens + tokens_per_patch_ * most.patches);
-  const bool are_mixed = std::ranges::any_of(load.sampled, [&](const Work& one) {
+  const bool are_mixed = std::ranges::any_of(stats.sampled, [&](const Work& one) {
     return one.longest * one.documents > 1.02 * one.tokens;
   });
   if (fitting < 1 && are_mixed && layout_.pp == 1) {

@@ -19,23 +19,23 @@ struct Fallbacks {
 
   [[nodiscard]] bool applies_to(const nn::AttentionSpec& mixer, at::Device device) const;
   /// For a device that is here.
-  static Fallbacks on(at::Device device, at::ScalarType type, const nn::DecoderSpec& model);
+  static Fallbacks on(at::Device device, at::ScalarType dtype, const nn::DecoderSpec& model);
 };
 
-/// All that a run's cost depends on, but for its layout and the hardware's speed.
+/// Everything that a run's cost depends on, except its parallel layout and the hardware's speed.
 struct Job {
   ParameterCounts model;
   WorkloadStats stats;
-  at::Device device = at::kCPU;  // which need not be here
+  at::Device device = at::kCPU;  // need not exist on this machine
   at::ScalarType dtype = at::kFloat;
   Fallbacks fallbacks;
   optim::OptimizerOptions optimizer;
   bool fp8 = false;
-  // Those that are not yet loaded.
+  // Other models, if they are not loaded yet.
   std::optional<ParameterCounts> teacher;
   std::optional<ParameterCounts> reward_model;
   std::optional<ParameterCounts> reference;
-  double program_bytes = 0;  // all else that a rank holds
+  double program_bytes = 0;  // everything else that a rank holds
   std::optional<double> limit_bytes;
 
   [[nodiscard]] double element_bytes() const {
@@ -50,17 +50,17 @@ struct Job {
   }
 };
 
-/// How updates are carried out. It changes no result.
+/// The micro-batch size and recomputation of a run. They change the result only by rounding.
 struct MemoryPolicy {
   int64_t micro_batch_tokens = 0;
   nn::Recompute recompute;
 };
 
-/// The micro-batches of the rank that has most.
+/// The micro-batches of the busiest rank.
 struct MicroBatchShape {
-  double count = 0;      // in the mean update
-  double imbalance = 1;  // its work over the mean rank's
-  // In the largest.
+  double count = 0;      // per step, on average
+  double imbalance = 1;  // its work, relative to the mean rank's
+  // Of the largest micro-batch.
   double tokens = 0;
   double targets = 0;
   double patches = 0;
@@ -76,7 +76,7 @@ struct SavedBytes {
                        const comm::ParallelDims& layout, bool trains);
 };
 
-/// A job under one layout.
+/// A job under one parallel layout.
 class ShardedJob {
  public:
   /// The job must outlive it.
@@ -88,7 +88,7 @@ class ShardedJob {
     bool is_first = false;
     bool is_last = false;
     double dense = 0;
-    double embeddings = 0;  // of those
+    double embeddings = 0;  // the part of `dense` that is embeddings or the LM head
     double experts = 0;
     double quantized = 0;
     double adapters = 0;
@@ -102,11 +102,11 @@ class ShardedJob {
   [[nodiscard]] const std::vector<Stage>& stages() const { return stages_; }
   [[nodiscard]] const SavedBytes& saved(int64_t layer) const { return saved_[layer]; }
   [[nodiscard]] const MicroBatchShape& micro_batches(int64_t budget) const;
-  /// The elements of a stage that one of its ranks updates.
+  /// The elements of a stage that one rank's optimizer updates.
   [[nodiscard]] double optimized_elements(const Stage& stage) const;
 
  private:
-  [[nodiscard]] MicroBatchShape split(const Work& update, double budget) const;
+  [[nodiscard]] MicroBatchShape split(const Work& step_work, double budget) const;
 
   const Job& job_;
   comm::ParallelDims layout_;

@@ -7,19 +7,19 @@
 
 namespace burnish::plan {
 
-/// A rank's bytes at its peak.
+/// A rank's peak memory, in bytes. The names in kParts are keys of `burnish plan --json`.
 struct Memory {
   double program = 0;
   double weights = 0;
   double other_models = 0;
   double gradients = 0;
-  double optimizer = 0;  // with the bits that narrow weights drop
-  double gathered = 0;   // the whole units that ZeRO is at work on
+  double optimizer = 0;  // including the master weights' extra bits
+  double gathered = 0;   // ZeRO's unsharded units
   double activations = 0;
   double logits = 0;
-  double transient = 0;  // what generation, evaluation or the optimizer's step needs beyond those
-  double slack = 0;      // freed pages that a process on the CPU keeps
-  double offloaded = 0;  // to the host or a disk, and not in the total
+  double transient = 0;  // what generation, evaluation or the optimizer step needs beyond those
+  double slack = 0;      // freed pages that a CPU process keeps
+  double offloaded = 0;  // on the host or disk; not in the total
 
   static constexpr std::array<std::pair<std::string_view, double Memory::*>, 10> kParts{
       {{"program", &Memory::program},
@@ -34,32 +34,34 @@ struct Memory {
        {"slack", &Memory::slack}}};
 
   [[nodiscard]] double total() const;
-  /// What stays from one update to the next.
+  /// What stays allocated between steps.
   [[nodiscard]] double persistent() const {
     return program + weights + other_models + gradients + optimizer;
   }
 };
 
-Memory memory_of(const ShardedJob& run, const MemoryPolicy& way, const ShardedJob::Stage& stage);
-/// On the stage that needs most.
-Memory memory_of(const ShardedJob& run, const MemoryPolicy& way);
+Memory memory_of(const ShardedJob& run, const MemoryPolicy& policy, const ShardedJob::Stage& stage);
+/// For the pipeline stage that needs the most.
+Memory memory_of(const ShardedJob& run, const MemoryPolicy& policy);
 
-/// What the options leave open.
+/// The parts of a MemoryPolicy that the user has fixed.
 struct MemoryOverrides {
   int64_t micro_batch_tokens = 0;  // 0 to choose
-  std::optional<bool> recompute;   // all or nothing; unset to choose
+  std::optional<bool> recompute;   // gradient_checkpointing; unset to choose
 };
 
-/// The ways that a wish allows, from the fastest to the leanest.
-std::vector<MemoryPolicy> candidate_policies(const ShardedJob& run, const MemoryOverrides& wish);
-/// The first way under which the stage leaves a tenth of the job's limit free, or else the last.
-int64_t first_to_fit(const ShardedJob& run, std::span<const MemoryPolicy> ways,
+/// The policies that `overrides` allows, from the fastest to the leanest.
+std::vector<MemoryPolicy> candidate_policies(const ShardedJob& run,
+                                             const MemoryOverrides& overrides);
+/// The index of the first policy that leaves the stage a tenth of its memory free, or else the
+/// last.
+int64_t first_to_fit(const ShardedJob& run, std::span<const MemoryPolicy> policies,
                      const ShardedJob::Stage& stage);
-/// The way that a run takes.
-MemoryPolicy choose_policy(const ShardedJob& run, const MemoryOverrides& wish);
+/// The policy that a run would use.
+MemoryPolicy choose_policy(const ShardedJob& run, const MemoryOverrides& overrides);
 
-/// For a job that does not fit: its need, and changes that would each lower it further.
-std::string explain_out_of_memory(const ShardedJob& run, const MemoryOverrides& wish,
+/// For a job that does not fit: what it needs, and cumulative changes that would lower that.
+std::string explain_out_of_memory(const ShardedJob& run, const MemoryOverrides& overrides,
                                   const Memory& need);
 
 }  // namespace burnish::plan

@@ -5,9 +5,9 @@
 namespace burnish::plan {
 namespace {
 
-using Outline = nn::FlatBuffer::ParamShape;
+using Shape = nn::FlatBuffer::ParamShape;
 
-void count_in(MatrixCounts& part, const Outline& matrix) {
+void count_in(MatrixCounts& part, const Shape& matrix) {
   const auto size = static_cast<double>(matrix.rows * matrix.columns);
   if (matrix.sharding == nn::Sharding::kExpertParallel) {
     part.experts += size;
@@ -19,32 +19,32 @@ void count_in(MatrixCounts& part, const Outline& matrix) {
   part.largest = std::max(part.largest, size);
 }
 
-MatrixCounts all_of(const nn::FlatBuffer& group) {
+MatrixCounts all_of(const nn::FlatBuffer& buffer) {
   MatrixCounts part;
-  for (const Outline& matrix : group.shapes()) count_in(part, matrix);
+  for (const Shape& matrix : buffer.shapes()) count_in(part, matrix);
   return part;
 }
 
-double bytes_of_a_code(const ops::QuantFormat& format) {
+double bytes_per_quantized_element(const ops::QuantFormat& format) {
   const double scale =
       format.block_size == 0 ? 0 : (format.double_quant ? 1.0 : 4.0) / format.block_size;
   return (format.quant_type == ops::QuantType::kInt8 ? 1 : 0.5) + scale;
 }
 
-void count_adapters(const nn::FlatBuffer& group, ParameterCounts& model) {
-  // Anything wider is a copy of one of the base's matrices, and stands in for it.
-  constexpr int64_t kMostRank = 512;
-  model.adapters = all_of(group);
+void count_adapters(const nn::FlatBuffer& buffer, ParameterCounts& model) {
+  // Anything larger is a trainable copy of a base matrix, and replaces it.
+  constexpr int64_t kMaxRank = 512;
+  model.adapters = all_of(buffer);
   model.adapters.io_features = model.adapters.count = 0;
   const nn::MoeSpec* experts = model.spec.experts();
-  for (const Outline& matrix : group.shapes()) {
+  for (const Shape& matrix : buffer.shapes()) {
     const int64_t rank = std::min(matrix.rows, matrix.columns);
-    const bool of_experts = matrix.stacked > 1 && experts != nullptr;
-    if (!of_experts && rank > kMostRank) continue;
-    const double met = of_experts ? 1.0 * experts->router.top_k / matrix.stacked : 1;
-    model.adapter_macs += met * static_cast<double>(matrix.rows * matrix.columns);
-    model.adapters.io_features += of_experts ? 1.0 * experts->router.top_k * model.spec.hidden_size
-                                             : static_cast<double>(matrix.rows + matrix.columns);
+    const bool is_expert = matrix.stacked > 1 && experts != nullptr;
+    if (!is_expert && rank > kMaxRank) continue;
+    const double fraction_used = is_expert ? 1.0 * experts->router.top_k / matrix.stacked : 1;
+    model.adapter_macs += fraction_used * static_cast<double>(matrix.rows * matrix.columns);
+    model.adapters.io_features += is_expert ? 1.0 * experts->router.top_k * model.spec.hidden_size
+                                            : static_cast<double>(matrix.rows + matrix.columns);
     model.adapters.count += 1;
   }
 }
@@ -53,15 +53,15 @@ void count_adapters(const nn::FlatBuffer& group, ParameterCounts& model) {
 
 ParameterCounts ParameterCounts::of(const nn::Decoder& model) {
   const nn::Parameters& parameters = model.parameters();
-  ParameterCounts own{.spec = model.spec(), .language_has_grad = !parameters.frozen};
-  own.layers.resize(own.spec.layers.size());
+  ParameterCounts counts{.spec = model.spec(), .language_has_grad = !parameters.frozen};
+  counts.layers.resize(counts.spec.layers.size());
   const auto part = [&](int64_t unit) -> MatrixCounts& {
-    return unit == 0                       ? own.embedding
-           : unit > std::ssize(own.layers) ? own.head
-                                           : own.layers[unit - 1];
+    return unit == 0                          ? counts.embedding
+           : unit > std::ssize(counts.layers) ? counts.head
+                                              : counts.layers[unit - 1];
   };
-  for (const nn::FlatBuffer* group : parameters.per_layer_buffers()) {
-    for (const Outline& matrix : group->shapes()) count_in(part(matrix.unit), matrix);
+  for (const nn::FlatBuffer* buffer : parameters.per_layer_buffers()) {
+    for (const Shape& matrix : buffer->shapes()) count_in(part(matrix.unit), matrix);
   }
   for (const nn::QuantizedWeight& matrix : parameters.quantized) {
     int64_t rows = 0;
@@ -74,32 +74,32 @@ ParameterCounts ParameterCounts::of(const nn::Decoder& model) {
     layer.count += 1;
   }
   if (parameters.quant_format)
-    own.quantized_element_bytes = bytes_of_a_code(*parameters.quant_format);
-  const auto elements = [](const nn::FlatBuffer& group) {
+    counts.quantized_element_bytes = bytes_per_quantized_element(*parameters.quant_format);
+  const auto elements = [](const nn::FlatBuffer& buffer) {
     double sum = 0;
-    for (const Outline& vector : group.shapes()) sum += static_cast<double>(vector.rows);
+    for (const Shape& vector : buffer.shapes()) sum += static_cast<double>(vector.rows);
     return sum;
   };
-  own.vectors = elements(parameters.vectors);
-  own.adapter_vectors = elements(parameters.adapter_vectors);
-  count_adapters(parameters.adapters, own);
-  // The base's weights get no gradient, and so take two products where an adapter's take three.
-  own.adapter_macs += 2.0 * parameters.adapter_extras.repeated / 3;
-  own.adapter_saved = static_cast<double>(parameters.adapter_extras.kept);
-  const std::vector<std::string>& outs = own.spec.layers[0].mlp.down_proj.names;
+  counts.vectors = elements(parameters.vectors);
+  counts.adapter_vectors = elements(parameters.adapter_vectors);
+  count_adapters(parameters.adapters, counts);
+  // Base weights get no gradient, so they take two GEMMs where an adapter's take three.
+  counts.adapter_macs += 2.0 * parameters.adapter_extras.repeated / 3;
+  counts.adapter_saved = static_cast<double>(parameters.adapter_extras.kept);
+  const std::vector<std::string>& outs = counts.spec.layers[0].mlp.down_proj.names;
   const auto adapts_mlp = [&](const nn::NamedTensor& tensor) {
     return !outs.empty() && tensor.name == nn::lora_weight_name(outs[0], 'A');
   };
-  own.mlp_has_grad =
-      own.trains_language() || std::ranges::any_of(parameters.adapters.full_tensors(), adapts_mlp);
+  counts.mlp_has_grad = counts.trains_language() ||
+                        std::ranges::any_of(parameters.adapters.full_tensors(), adapts_mlp);
   if (const nn::VisionModel* vision = model.vision()) {
-    own.tower = all_of(vision->tower_parameters().matrices);
-    own.projector = all_of(vision->projector_parameters().matrices);
-    own.tower_has_grad = !vision->tower_parameters().frozen;
-    own.projector_has_grad = !vision->projector_parameters().frozen;
-    for (const auto& side : parameters.submodels) own.vectors += elements(side->vectors);
+    counts.tower = all_of(vision->tower_parameters().matrices);
+    counts.projector = all_of(vision->projector_parameters().matrices);
+    counts.tower_has_grad = !vision->tower_parameters().frozen;
+    counts.projector_has_grad = !vision->projector_parameters().frozen;
+    for (const auto& submodel : parameters.submodels) counts.vectors += elements(submodel->vectors);
   }
-  return own;
+  return counts;
 }
 
 double ParameterCounts::language() const {

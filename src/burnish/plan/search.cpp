@@ -18,9 +18,9 @@ std::vector<int64_t> divisors(int64_t number, int64_t most) {
   return all;
 }
 
-/// Replaces each layout by one for each of its choices.
+/// Replaces each layout with one for each choice of `member`.
 template <class Choices>
-void branch(std::vector<ParallelDims>& layouts, int64_t ParallelDims::* member,
+void expand(std::vector<ParallelDims>& layouts, int64_t ParallelDims::* member,
             const Choices& choices) {
   std::vector<ParallelDims> all;
   for (ParallelDims layout : layouts) {
@@ -35,81 +35,85 @@ void branch(std::vector<ParallelDims>& layouts, int64_t ParallelDims::* member,
 std::vector<ParallelDims> all_layouts(const Job& job, const Hardware& hardware,
                                       const ParallelDims& given, int64_t rows) {
   using Sizes = std::vector<int64_t>;
-  constexpr int64_t kLeastContext = 2048;  // tokens, for each rank of that axis
+  constexpr int64_t kMinContext = 2048;  // tokens per context-parallel rank
   const nn::DecoderSpec& spec = job.model.spec;
   std::vector<ParallelDims> all{{.world_size = given.world_size,
                                  .local_world_size = given.local_world_size,
                                  .reduce_dtype = given.reduce_dtype,
                                  .bucket_bytes = given.bucket_bytes,
                                  .overlap_comm = given.overlap_comm}};
-  // The tensor axis talks most, and so never leaves a node.
-  branch(all, &ParallelDims::tp, [&](const ParallelDims& own) {
-    return divisors(own.world_size, hardware.ranks_per_node);
+  // Tensor parallelism communicates the most, so it stays within a node.
+  expand(all, &ParallelDims::tp, [&](const ParallelDims& candidate) {
+    return divisors(candidate.world_size, hardware.ranks_per_node);
   });
-  branch(all, &ParallelDims::pp,
-         [&](const ParallelDims& own) { return divisors(own.dp(), spec.num_hidden_layers()); });
-  branch(all, &ParallelDims::cp, [&](const ParallelDims& own) {
-    return divisors(own.dp(),
-                    std::max<int64_t>(job.stats.workload.longest_document / kLeastContext, 1));
+  expand(all, &ParallelDims::pp, [&](const ParallelDims& candidate) {
+    return divisors(candidate.dp(), spec.num_hidden_layers());
   });
-  std::erase_if(all, [&](const ParallelDims& own) { return rows % own.dp() != 0; });
-  branch(all, &ParallelDims::virtual_stages, [&](const ParallelDims& own) {
+  expand(all, &ParallelDims::cp, [&](const ParallelDims& candidate) {
+    return divisors(candidate.dp(),
+                    std::max<int64_t>(job.stats.workload.longest_document / kMinContext, 1));
+  });
+  std::erase_if(all, [&](const ParallelDims& candidate) { return rows % candidate.dp() != 0; });
+  expand(all, &ParallelDims::virtual_stages, [&](const ParallelDims& candidate) {
     // Interleaving would pad the micro-batches to a multiple of the stages.
-    return own.pp > 1 && rows / own.dp() >= own.pp ? Sizes{1, 2, 4} : Sizes{1};
+    return candidate.pp > 1 && rows / candidate.dp() >= candidate.pp ? Sizes{1, 2, 4} : Sizes{1};
   });
-  branch(all, &ParallelDims::ep, [&](const ParallelDims& own) {
+  expand(all, &ParallelDims::ep, [&](const ParallelDims& candidate) {
     const nn::MoeSpec* experts = spec.experts();
-    return divisors(own.replicas(), experts != nullptr ? experts->num_experts / own.tp + 1 : 1);
+    return divisors(candidate.replicas(),
+                    experts != nullptr ? experts->num_experts / candidate.tp + 1 : 1);
   });
-  branch(all, &ParallelDims::zero_stage, [&](const ParallelDims& own) {
-    return own.replicas() > 1 ? Sizes{1, 0, 2, 3} : Sizes{0};
+  expand(all, &ParallelDims::zero_stage, [&](const ParallelDims& candidate) {
+    return candidate.replicas() > 1 ? Sizes{1, 0, 2, 3} : Sizes{0};
   });
-  branch(all, &ParallelDims::zero_shards, [&](const ParallelDims& own) {
-    if (own.zero_stage == 0) return Sizes{1};
-    const int64_t near = hardware.ranks_per_node / own.tp;
-    const bool can_stay = near > 1 && near < own.replicas() && own.replicas() % near == 0;
-    return can_stay ? Sizes{own.replicas(), near} : Sizes{own.replicas()};
+  expand(all, &ParallelDims::zero_shards, [&](const ParallelDims& candidate) {
+    if (candidate.zero_stage == 0) return Sizes{1};
+    const int64_t per_node = hardware.ranks_per_node / candidate.tp;
+    const bool fits_in_node =
+        per_node > 1 && per_node < candidate.replicas() && candidate.replicas() % per_node == 0;
+    return fits_in_node ? Sizes{candidate.replicas(), per_node} : Sizes{candidate.replicas()};
   });
   return all;
 }
 
-/// The seconds, and a little more for each thing that a user must set and that can go wrong.
-double burden(const Estimate& estimate) {
-  const ParallelDims& own = estimate.layout;
-  const bool is_usual = own.zero_stage == (own.replicas() > 1 ? 1 : 0);
-  const std::array extras{own.tp > 1,
-                          own.pp > 1,
-                          own.cp > 1,
-                          own.virtual_stages > 1,
-                          own.ep > 1,
+/// The step time, with a small penalty for each option that the user must set.
+double penalized_seconds(const Estimate& estimate) {
+  const ParallelDims& candidate = estimate.layout;
+  const bool is_usual = candidate.zero_stage == (candidate.replicas() > 1 ? 1 : 0);
+  const std::array extras{candidate.tp > 1,
+                          candidate.pp > 1,
+                          candidate.cp > 1,
+                          candidate.virtual_stages > 1,
+                          candidate.ep > 1,
                           !is_usual,
-                          own.zero_stage > 0 && own.zero_shards < own.replicas(),
+                          candidate.zero_stage > 0 && candidate.zero_shards < candidate.replicas(),
                           estimate.overrides.micro_batch_tokens > 0,
                           estimate.overrides.recompute.has_value()};
   return estimate.timing.total() * (1 + 0.015 * std::ranges::count(extras, true));
 }
 
-/// Where each micro-batch moves the weights, fewer and larger ones can repay recomputing.
-std::vector<MemoryOverrides> wishes_for(const Job& job, const ParallelDims& layout,
-                                        const MemoryPolicy& chosen) {
+/// Under ZeRO 2 and 3 each micro-batch has its own collectives, so fewer, larger ones can be worth
+/// recomputing for.
+std::vector<MemoryOverrides> overrides_to_try(const Job& job, const ParallelDims& layout,
+                                              const MemoryPolicy& chosen) {
   const int64_t usual = job.default_micro_batch_tokens() * layout.cp;
-  std::vector<MemoryOverrides> wishes;
-  if (chosen.micro_batch_tokens < usual) wishes.push_back({usual});
-  if (layout.zero_stage >= 2) wishes.push_back({2 * usual});
-  return wishes;
+  std::vector<MemoryOverrides> candidates;
+  if (chosen.micro_batch_tokens < usual) candidates.push_back({usual});
+  if (layout.zero_stage >= 2) candidates.push_back({2 * usual});
+  return candidates;
 }
 
 }  // namespace
 
-Estimate Estimate::of(const ShardedJob& run, const MemoryOverrides& wish,
+Estimate Estimate::of(const ShardedJob& run, const MemoryOverrides& overrides,
                       const Hardware& hardware) {
-  const MemoryPolicy way = choose_policy(run, wish);
-  const Memory memory = memory_of(run, way);
+  const MemoryPolicy policy = choose_policy(run, overrides);
+  const Memory memory = memory_of(run, policy);
   return {run.layout(),
-          wish,
-          way,
+          overrides,
+          policy,
           memory,
-          timing_of(run, way, hardware),
+          timing_of(run, policy, hardware),
           memory.total() <= run.job().limit_bytes.value_or(INFINITY)};
 }
 
@@ -117,9 +121,9 @@ std::vector<Estimate> search(const Job& job, const Hardware& hardware, const Par
                              int64_t rows, const std::function<void(const ParallelDims&)>& accepts,
                              size_t most) {
   const double limit = job.limit_bytes.value_or(INFINITY);
-  // One that leaves less than a tenth free would start, but is not advised over any other.
-  const auto rank = [&](const Estimate& own) {
-    return std::pair(own.memory.total() > 0.9 * limit, burden(own));
+  // A layout with under a tenth of its memory free would start, but ranks last.
+  const auto rank = [&](const Estimate& candidate) {
+    return std::pair(candidate.memory.total() > 0.9 * limit, penalized_seconds(candidate));
   };
   std::vector<Estimate> found;
   for (const ParallelDims& layout : all_layouts(job, hardware, given, rows)) {
@@ -129,13 +133,13 @@ std::vector<Estimate> search(const Job& job, const Hardware& hardware, const Par
       const ShardedJob run(job, layout);
       if (memory_of(run, candidate_policies(run, {}).back()).total() > limit) continue;
       Estimate best = Estimate::of(run, {}, hardware);
-      for (const MemoryOverrides& wish : wishes_for(job, layout, best.policy)) {
-        const Estimate other = Estimate::of(run, wish, hardware);
+      for (const MemoryOverrides& overrides : overrides_to_try(job, layout, best.policy)) {
+        const Estimate other = Estimate::of(run, overrides, hardware);
         if (other.fits && rank(other) < rank(best)) best = other;
       }
       found.push_back(best);
     } catch (const InputError&) {
-      continue;  // The model or the method cannot be cut so.
+      continue;  // The model or method does not support this layout.
     }
   }
   std::ranges::stable_sort(found, {}, rank);

@@ -15,11 +15,13 @@ struct Estimate {
   Timing timing;
   bool fits = false;
 
-  static Estimate of(const ShardedJob& run, const MemoryOverrides& wish, const Hardware& hardware);
+  static Estimate of(const ShardedJob& run, const MemoryOverrides& overrides,
+                     const Hardware& hardware);
 };
 
-/// The fastest that fit, best first, among all layouts of `given`'s ranks for which `accepts` does
-/// not throw InputError. Each shares the same `rows` of an update evenly, and so trains alike.
+/// Searches all parallel layouts of `given`'s ranks for which `accepts` does not throw InputError.
+/// Returns the fastest that fit, best first. Each divides a step's `rows` evenly, so all train
+/// alike.
 std::vector<Estimate> search(const Job& job, const Hardware& hardware,
                              const comm::ParallelDims& given, int64_t rows,
                              const std::function<void(const comm::ParallelDims&)>& accepts,

@@ -9,193 +9,198 @@
 namespace burnish::plan {
 namespace {
 
-constexpr double kDiskBytesASecond = 2e9;
-/// Transfers that overlap still take this share of their time from the work beside them.
+constexpr double kDiskBandwidth = 2e9;
+/// Overlapped communication still takes this fraction of its time from compute.
 constexpr double kInterference = 0.15;
 
-/// Ranks on a CPU that meet in every layer each wait for the other's slow moments. This share of
-/// their work is fitted to the calibration runs of benchmarks/planning.py.
+/// CPU ranks that synchronize in every layer wait for each other's jitter. This fraction of their
+/// compute is fitted to the calibration runs of benchmarks/planning.py.
 constexpr double kJitter = 0.1;
 
-/// Times the work of one stage.
-class Clock {
+/// Estimates the time of one pipeline stage.
+class StageTimer {
  public:
-  Clock(const ShardedJob& run, const MemoryPolicy& way, const Hardware& hardware)
+  StageTimer(const ShardedJob& run, const MemoryPolicy& policy, const Hardware& hardware)
       : run_(run),
         job_(run.job()),
-        demand_(job_.stats.workload),
+        workload_(job_.stats.workload),
         layout_(run.layout()),
-        way_(way),
+        policy_(policy),
         hardware_(hardware),
-        own_{job_, hardware, job_.model, layout_},
-        update_(job_.stats.mean()),
-        count_(run.micro_batches(way.micro_batch_tokens).count),
-        share_(run.micro_batches(way.micro_batch_tokens).imbalance / layout_.dp() / count_),
-        portion_{update_.tokens * share_ / layout_.cp, update_.targets * share_ / layout_.cp,
-                 2 * update_.pairs / update_.tokens} {}
+        costs_{job_, hardware, job_.model, layout_},
+        step_(job_.stats.mean()),
+        count_(run.micro_batches(policy.micro_batch_tokens).count),
+        fraction_(run.micro_batches(policy.micro_batch_tokens).imbalance / layout_.dp() / count_),
+        batch_{step_.tokens * fraction_ / layout_.cp, step_.targets * fraction_ / layout_.cp,
+               2 * step_.pairs / step_.tokens} {}
 
-  /// The passes of an update, with what they wait for.
+  /// A step's forward and backward passes, with the communication that they wait for.
   [[nodiscard]] Timing passes(const ShardedJob::Stage& stage) const {
     ForwardBackward all;
-    OpCost again;
-    double talk = 0;  // in a forward pass
-    double talk_again = 0;
+    OpCost recompute_cost;
+    double comm_seconds = 0;  // in a forward pass
+    double recompute_comm_seconds = 0;
     for (const int64_t index : stage.layers) {
-      if (job_.model.spec.layers[index].mtp && !demand_.run_mtp) continue;
+      if (job_.model.spec.layers[index].mtp && !workload_.run_mtp) continue;
       const ForwardBackward layer =
-          own_.layer(index, portion_, run_.saved(index), way_.recompute, again);
+          costs_.layer(index, batch_, run_.saved(index), policy_.recompute, recompute_cost);
       all.forward += layer.forward;
       all.backward += layer.backward;
-      const auto [mixing, feeding] = talk_in(job_.model.spec.layers[index]);
-      talk += mixing + feeding;
-      talk_again += (index < way_.recompute.layers ? mixing : 0) +
-                    (index < way_.recompute.mlps ? feeding / 2 : 0);
+      const auto [mixer_seconds, mlp_seconds] = layer_communication(job_.model.spec.layers[index]);
+      comm_seconds += mixer_seconds + mlp_seconds;
+      recompute_comm_seconds += (index < policy_.recompute.layers ? mixer_seconds : 0) +
+                                (index < policy_.recompute.mlps ? mlp_seconds / 2 : 0);
     }
-    if (stage.is_first && update_.patches > 0) {
-      const ForwardBackward sight =
-          own_.vision(update_.patches * share_, update_.patch_pairs * share_,
-                      way_.recompute.vision_layers, again);
-      all.forward += sight.forward;
-      all.backward += sight.backward;
+    if (stage.is_first && step_.patches > 0) {
+      const ForwardBackward vision =
+          costs_.vision(step_.patches * fraction_, step_.patch_pairs * fraction_,
+                        policy_.recompute.vision_layers, recompute_cost);
+      all.forward += vision.forward;
+      all.backward += vision.backward;
     }
-    const ForwardBackward head = stage.is_last ? head_effort() : ForwardBackward{};
-    const auto seconds = [&](const OpCost& effort) { return count_ * effort.seconds(hardware_); };
+    const ForwardBackward head = stage.is_last ? head_cost() : ForwardBackward{};
+    const auto seconds = [&](const OpCost& cost) { return count_ * cost.seconds(hardware_); };
     const double jitter =
-        job_.device.is_cpu() && talk > 0
+        job_.device.is_cpu() && comm_seconds > 0
             ? kJitter * seconds(all.forward + all.backward + head.forward + head.backward)
             : 0;
-    const double stream = 4 * portion_.tokens / layout_.tp * job_.model.spec.residual_size();
+    const double stream = 4 * batch_.tokens / layout_.tp * job_.model.spec.residual_size();
     if (layout_.pp > 1)
-      talk +=
+      comm_seconds +=
           layout_.virtual_stages * hardware_.send_seconds(stream, layout_.world_size / layout_.pp);
-    const double reading = seconds(all.forward + head.forward) + count_ * talk;
-    return {.scoring = demand_.no_grad_passes * reading + seconds(others_reading()),
+    const double forward_only = seconds(all.forward + head.forward) + count_ * comm_seconds;
+    return {.scoring = workload_.no_grad_passes * forward_only + seconds(other_models_cost()),
             .forward = seconds(all.forward),
-            .head = seconds(head.forward + head.backward + (rescores() ? head.forward : OpCost{})),
+            .head = seconds(head.forward + head.backward +
+                            (recomputes_logits() ? head.forward : OpCost{})),
             .backward = seconds(all.backward),
-            .recompute = seconds(again),
-            .communication = count_ * (2 * talk + talk_again) + jitter,
-            .precompute = demand_.precompute_passes * job_.stats.distinct_steps * reading};
+            .recompute = seconds(recompute_cost),
+            .communication = count_ * (2 * comm_seconds + recompute_comm_seconds) + jitter,
+            .precompute = workload_.precompute_passes * job_.stats.distinct_steps * forward_only};
   }
 
-  /// What ZeRO and the sum of the gradients add to such passes.
-  [[nodiscard]] double sharing(const ShardedJob::Stage& stage, const Timing& passes) const {
+  /// The time that ZeRO and gradient reduction add to those passes.
+  [[nodiscard]] double data_parallel(const ShardedJob::Stage& stage, const Timing& passes) const {
     const ParameterCounts& model = job_.model;
     const bool trains = model.trains_language();
     const int64_t zero = layout_.zero_stage;
-    const double wire =
+    const double reduce_bytes =
         layout_.reduce_dtype ? c10::elementSize(*layout_.reduce_dtype) : job_.gradient_bytes();
-    double each_pass = 0;
+    double per_micro_batch = 0;
     double at_end = 0;
-    const auto share = [&](double size, int64_t most_zero, bool learns, bool of_experts) {
-      const int64_t stride = layout_.tp * (of_experts ? layout_.ep : 1);
-      const int64_t shards = of_experts ? layout_.expert_zero_shards() : layout_.zero_shards;
-      const int64_t repeats = layout_.replicas() / (of_experts ? layout_.ep : 1) / shards;
-      const int64_t own = std::min(zero, most_zero);
+    const auto add_buffer = [&](double size, int64_t max_stage, bool has_grad, bool is_expert) {
+      const int64_t stride = layout_.tp * (is_expert ? layout_.ep : 1);
+      const int64_t shards = is_expert ? layout_.expert_zero_shards() : layout_.zero_shards;
+      const int64_t repeats = layout_.replicas() / (is_expert ? layout_.ep : 1) / shards;
+      const int64_t local = std::min(zero, max_stage);
       const double values = hardware_.ring_seconds(size * job_.element_bytes(), shards, stride);
-      if (own == 3) each_pass += (2 + demand_.no_grad_passes) * values;
-      if (!learns) return;
-      (own >= 2 ? each_pass : at_end) += hardware_.ring_seconds(size * wire, shards, stride);
-      at_end += (own < 3 ? values : 0) +
-                2 * hardware_.ring_seconds(size * wire / shards, repeats, stride * shards);
+      if (local == 3) per_micro_batch += (2 + workload_.no_grad_passes) * values;
+      if (!has_grad) return;
+      (local >= 2 ? per_micro_batch : at_end) +=
+          hardware_.ring_seconds(size * reduce_bytes, shards, stride);
+      at_end += (local < 3 ? values : 0) +
+                2 * hardware_.ring_seconds(size * reduce_bytes / shards, repeats, stride * shards);
     };
-    share(stage.dense, 3, trains, false);
-    share(stage.experts, 3, trains, true);
+    add_buffer(stage.dense, 3, trains, false);
+    add_buffer(stage.experts, 3, trains, true);
     const double layered = at_end;
-    share(stage.adapters + (stage.is_first ? model.trainable_vision() : 0), 1, true, false);
-    const double all = count_ * each_pass + at_end;
+    add_buffer(stage.adapters + (stage.is_first ? model.trainable_vision() : 0), 1, true, false);
+    const double all = count_ * per_micro_batch + at_end;
     // A CPU's cores do the copying themselves.
     if (job_.device.is_cpu() || !layout_.overlap_comm) return all;
     const double work = passes.forward + passes.backward + passes.recompute;
     const auto exposed = [](double transfer, double beside, double tail) {
       return std::max(transfer - beside, transfer * (tail + (1 - tail) * kInterference));
     };
-    // The first unit's gradient comes last, and nothing is left to hide it.
+    // The first unit's gradient comes last, with no compute left to overlap it.
     const double tail = std::min(stage.largest_unit / (stage.dense + stage.experts), 1.0);
-    return exposed(count_ * each_pass, work, tail / 2) + exposed(layered, work / count_, tail) +
-           (at_end - layered);
+    return exposed(count_ * per_micro_batch, work, tail / 2) +
+           exposed(layered, work / count_, tail) + (at_end - layered);
   }
 
   [[nodiscard]] double optimizer(const ShardedJob::Stage& stage) const {
     using optim::OptimizerOptions;
     const OptimizerOptions& options = job_.optimizer;
-    const double own = run_.optimized_elements(stage);
-    const bool is_coded = options.kind == OptimizerOptions::kAdamW8Bit;
-    // The gradients are read twice and zeroed. Narrow state goes through fp32 pieces.
-    const double pieces = (is_coded ? 48 : 0) + (options.grad_dtype != at::kFloat ? 12 : 0);
-    OpCost effort{.bytes = own * (3 * job_.gradient_bytes() + 8 + 16 + pieces), .launches = 20};
+    const double local = run_.optimized_elements(stage);
+    const bool is_8bit = options.kind == OptimizerOptions::kAdamW8Bit;
+    // Gradients are read twice and zeroed. Low-precision state goes through fp32 chunks.
+    const double chunk_traffic = (is_8bit ? 48 : 0) + (options.grad_dtype != at::kFloat ? 12 : 0);
+    OpCost cost{.bytes = local * (3 * job_.gradient_bytes() + 8 + 16 + chunk_traffic),
+                .launches = 20};
     if (options.kind == OptimizerOptions::kMuon && job_.model.trains_language())
-      effort.matmul_flops =
-          5.0 * options.muon.ns_steps * job_.model.spec.hidden_size * (own - stage.embeddings);
-    const double away = options.offload.target == optim::Offload::kDisk ? kDiskBytesASecond
-                                                                        : hardware_.host_bandwidth;
-    const double moved = options.offload.is_off_device(job_.device) ? own * (is_coded ? 4 : 16) : 0;
-    return effort.seconds(hardware_) + moved / away;
+      cost.matmul_flops =
+          5.0 * options.muon.ns_steps * job_.model.spec.hidden_size * (local - stage.embeddings);
+    const double offload_bandwidth =
+        options.offload.target == optim::Offload::kDisk ? kDiskBandwidth : hardware_.host_bandwidth;
+    const double moved =
+        options.offload.is_off_device(job_.device) ? local * (is_8bit ? 4 : 16) : 0;
+    return cost.seconds(hardware_) + moved / offload_bandwidth;
   }
 
   [[nodiscard]] double generation() const {
-    if (demand_.generations == 0) return 0;
+    if (workload_.generations == 0) return 0;
     const double prompts = 1.0 * job_.stats.rows_per_step / layout_.dp();
-    const double prompt = update_.prompt_tokens / job_.stats.rows_per_step;
-    const double all = prompts * demand_.completions;
+    const double prompt = step_.prompt_tokens / job_.stats.rows_per_step;
+    const double all = prompts * workload_.completions;
     const double waves = std::ceil(all / generate::default_max_batch_size(job_.device));
-    const auto tokens = static_cast<double>(demand_.completion_tokens);
+    const auto tokens = static_cast<double>(workload_.completion_tokens);
     const double rows = all / waves;
-    const OpCost effort =
-        own_.prefill({prompts * prompt, prompts, prompt}) +
-        waves * (tokens - 1) * own_.decode_step(rows, rows * (prompt + tokens / 2));
-    return demand_.generations * effort.seconds(hardware_);
+    const OpCost cost =
+        costs_.prefill({prompts * prompt, prompts, prompt}) +
+        waves * (tokens - 1) * costs_.decode_step(rows, rows * (prompt + tokens / 2));
+    return workload_.generations * cost.seconds(hardware_);
   }
 
  private:
-  [[nodiscard]] ForwardBackward head_effort() const {
-    const int64_t depths = demand_.run_mtp ? 1 + job_.model.spec.num_mtp_layers() : 1;
-    return own_.head(portion_.targets * depths);
+  [[nodiscard]] ForwardBackward head_cost() const {
+    const int64_t depths = workload_.run_mtp ? 1 + job_.model.spec.num_mtp_layers() : 1;
+    return costs_.head(batch_.targets * depths);
   }
 
-  /// Whether the logits are too many to keep until their weights are known.
-  [[nodiscard]] bool rescores() const {
-    return demand_.needs_all_logprobs &&
-           portion_.targets * job_.model.spec.vocab_size * job_.element_bytes() >
+  /// Whether the logits are too large to keep until dLoss/dlogp is known, and so are computed
+  /// twice.
+  [[nodiscard]] bool recomputes_logits() const {
+    return workload_.needs_all_logprobs &&
+           batch_.targets * job_.model.spec.vocab_size * job_.element_bytes() >
                2 * job_.logit_chunk_bytes();
   }
 
-  [[nodiscard]] OpCost others_reading() const {
+  [[nodiscard]] OpCost other_models_cost() const {
     OpCost all;
     for (const auto* other : {&job_.teacher, &job_.reward_model}) {
-      if (*other) all += CostModel{job_, hardware_, **other, layout_}.prefill(portion_);
+      if (*other) all += CostModel{job_, hardware_, **other, layout_}.prefill(batch_);
     }
     return all;
   }
 
-  /// The seconds that a layer's two halves wait for other ranks in one pass.
-  [[nodiscard]] std::pair<double, double> talk_in(const nn::LayerSpec& layer) const {
-    const double stream = portion_.tokens * job_.model.spec.hidden_size * job_.element_bytes();
-    const double cut = 2 * hardware_.ring_seconds(stream, layout_.tp, 1);
+  /// The seconds of communication in one forward pass of a layer: for its mixer, and for its MLP.
+  [[nodiscard]] std::pair<double, double> layer_communication(const nn::LayerSpec& layer) const {
+    const double stream = batch_.tokens * job_.model.spec.hidden_size * job_.element_bytes();
+    const double tensor_parallel = 2 * hardware_.ring_seconds(stream, layout_.tp, 1);
     const nn::AttentionSpec& attention = layer.attention;
-    const double keys = portion_.tokens * layout_.cp * job_.element_bytes() *
-                        attention.num_kv_heads * (attention.head_dim + attention.v_head_dim) /
-                        layout_.tp;
-    // The backward pass gathers the keys again, and scatters their gradients.
-    const double mixing = cut + 1.5 * hardware_.ring_seconds(keys, layout_.cp, layout_.tp);
-    if (!layer.experts || layout_.ep == 1) return {mixing, cut};
+    const double keys = batch_.tokens * layout_.cp * job_.element_bytes() * attention.num_kv_heads *
+                        (attention.head_dim + attention.v_head_dim) / layout_.tp;
+    // Backward all-gathers the keys again, and reduce-scatters their gradients.
+    const double mixer_seconds =
+        tensor_parallel + 1.5 * hardware_.ring_seconds(keys, layout_.cp, layout_.tp);
+    if (!layer.experts || layout_.ep == 1) return {mixer_seconds, tensor_parallel};
     const auto ranks = static_cast<double>(layout_.ep);
     const double copies = ranks * (1 - std::pow(1 - 1 / ranks, layer.experts->router.top_k));
-    return {mixing,
-            cut + 2 * hardware_.all_to_all_seconds(copies * stream, layout_.ep, layout_.tp)};
+    return {mixer_seconds, tensor_parallel + 2 * hardware_.all_to_all_seconds(
+                                                     copies * stream, layout_.ep, layout_.tp)};
   }
 
   const ShardedJob& run_;
   const Job& job_;
-  const Workload& demand_;
+  const Workload& workload_;
   const comm::ParallelDims& layout_;
-  const MemoryPolicy& way_;
+  const MemoryPolicy& policy_;
   const Hardware& hardware_;
-  CostModel own_;
-  Work update_;
-  double count_;  // of micro-batches
-  double share_;  // of the update, in each
-  RankBatch portion_;
+  CostModel costs_;
+  Work step_;
+  double count_;     // of micro-batches
+  double fraction_;  // of the step, in each micro-batch
+  RankBatch batch_;
 };
 
 }  // namespace
@@ -206,26 +211,26 @@ double Timing::total() const {
   return sum;
 }
 
-Timing timing_of(const ShardedJob& run, const MemoryPolicy& way, const Hardware& hardware) {
-  const Clock clock(run, way, hardware);
+Timing timing_of(const ShardedJob& run, const MemoryPolicy& policy, const Hardware& hardware) {
+  const StageTimer timer(run, policy, hardware);
   Timing busiest;
   double all_stages = 0;
-  double sharing = 0;
+  double data_parallel = 0;
   double optimizer = 0;
   for (const ShardedJob::Stage& stage : run.stages()) {
-    const Timing own = clock.passes(stage);
-    all_stages += own.total();
-    if (own.total() > busiest.total()) busiest = own;
-    sharing = std::max(sharing, clock.sharing(stage, own));
-    optimizer = std::max(optimizer, clock.optimizer(stage));
+    const Timing local = timer.passes(stage);
+    all_stages += local.total();
+    if (local.total() > busiest.total()) busiest = local;
+    data_parallel = std::max(data_parallel, timer.data_parallel(stage, local));
+    optimizer = std::max(optimizer, timer.optimizer(stage));
   }
-  // One micro-batch must go through all the other stages too.
+  // The pipeline bubble: one micro-batch must also pass through all other stages.
   busiest.pipeline_bubble = (all_stages - busiest.total()) /
-                            run.micro_batches(way.micro_batch_tokens).count /
+                            run.micro_batches(policy.micro_batch_tokens).count /
                             run.layout().virtual_stages;
-  busiest.communication += sharing;
+  busiest.communication += data_parallel;
   busiest.optimizer = optimizer;
-  busiest.generation = clock.generation();
+  busiest.generation = timer.generation();
   return busiest;
 }
 

@@ -8,18 +8,19 @@
 
 namespace burnish::plan {
 
-/// The seconds of the mean update, on the rank that is busiest.
+/// The mean step's seconds on the busiest rank. The names in kParts are keys of `burnish plan
+/// --json`.
 struct Timing {
   double generation = 0;
-  double scoring = 0;  // passes that make no gradient
+  double scoring = 0;  // forward passes without gradients
   double forward = 0;
   double head = 0;
   double backward = 0;
   double recompute = 0;
   double optimizer = 0;
-  double communication = 0;  // that nothing hides
+  double communication = 0;  // not overlapped with compute
   double pipeline_bubble = 0;
-  double precompute = 0;  // the first update, once, and not in the total
+  double precompute = 0;  // once, before the first step; not in the total
 
   static constexpr std::array<std::pair<std::string_view, double Timing::*>, 9> kParts{
       {{"generation", &Timing::generation},
@@ -35,6 +36,6 @@ struct Timing {
   [[nodiscard]] double total() const;
 };
 
-Timing timing_of(const ShardedJob& run, const MemoryPolicy& way, const Hardware& hardware);
+Timing timing_of(const ShardedJob& run, const MemoryPolicy& policy, const Hardware& hardware);
 
 }  // namespace burnish::plan

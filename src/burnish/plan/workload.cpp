@@ -12,14 +12,14 @@ constexpr std::array kSummed{&Work::documents,     &Work::tokens,  &Work::target
 
 }  // namespace
 
-void Work::add_document(int64_t prompt, const std::vector<int64_t>& answers) {
+void Work::add_document(int64_t prompt, const std::vector<int64_t>& completion_lengths) {
   const auto start = static_cast<double>(prompt);
   double length = start;
   pairs += start * start / 2;
-  for (const int64_t answer : answers) {
-    const auto own = static_cast<double>(answer);
-    length += own;
-    pairs += own * (start + own / 2);
+  for (const int64_t completion : completion_lengths) {
+    const auto size = static_cast<double>(completion);
+    length += size;
+    pairs += size * (start + size / 2);
   }
   documents += 1;
   tokens += length;
@@ -32,49 +32,49 @@ Work& Work::operator+=(const Work& other) {
   return *this;
 }
 
-Work Work::scaled(double share) const {
-  Work scaled = share > 0 ? *this : Work{};
-  for (const auto member : kSummed) scaled.*member *= share;
+Work Work::scaled(double factor) const {
+  Work scaled = factor > 0 ? *this : Work{};
+  for (const auto member : kSummed) scaled.*member *= factor;
   return scaled;
 }
 
-WorkloadStats WorkloadStats::of(Workload demand, data::Sampler sampler, int64_t steps) {
-  constexpr int64_t kMostRows = 32768;
+WorkloadStats WorkloadStats::of(Workload workload, data::Sampler sampler, int64_t steps) {
+  constexpr int64_t kMaxSampledRows = 32768;
   constexpr size_t kKept = 64;
-  WorkloadStats load{std::move(demand), steps};
-  load.distinct_steps = static_cast<double>(std::min(steps, sampler.steps_per_epoch()));
+  WorkloadStats stats{std::move(workload), steps};
+  stats.distinct_steps = static_cast<double>(std::min(steps, sampler.steps_per_epoch()));
   int64_t step = 0;
-  for (int64_t seen = 0; step < steps && seen < kMostRows; ++step) {
-    Work update;
+  for (int64_t seen = 0; step < steps && seen < kMaxSampledRows; ++step) {
+    Work step_work;
     const auto rows = sampler.indices(step);
-    for (const int64_t row : rows) update += load.workload.work_of(row);
+    for (const int64_t row : rows) step_work += stats.workload.work_of(row);
     for (const auto member : {&Work::documents, &Work::tokens, &Work::targets, &Work::pairs})
-      update.*member *= load.workload.trained_fraction;
+      step_work.*member *= stats.workload.trained_fraction;
     seen += std::ssize(rows);
-    load.rows_per_step = std::max(load.rows_per_step, std::ssize(rows));
-    if (load.sampled.size() < kKept) load.sampled.push_back(update);
-    if (update.tokens + update.patches > load.heaviest.tokens + load.heaviest.patches) {
-      update.longest = std::max(update.longest, load.heaviest.longest);
-      load.heaviest = update;
+    stats.rows_per_step = std::max(stats.rows_per_step, std::ssize(rows));
+    if (stats.sampled.size() < kKept) stats.sampled.push_back(step_work);
+    if (step_work.tokens + step_work.patches > stats.heaviest.tokens + stats.heaviest.patches) {
+      step_work.longest = std::max(step_work.longest, stats.heaviest.longest);
+      stats.heaviest = step_work;
     }
-    load.heaviest.longest = std::max(load.heaviest.longest, update.longest);
+    stats.heaviest.longest = std::max(stats.heaviest.longest, step_work.longest);
   }
-  if (step == steps) return load;
-  Work& most = load.heaviest;
-  // One that was not looked at may have the longest document besides.
-  const auto longest = static_cast<double>(load.workload.longest_document);
-  const double bound = load.workload.longest_row > 0
-                           ? 1.0 * load.workload.longest_row * load.rows_per_step
+  if (step == steps) return stats;
+  Work& most = stats.heaviest;
+  // A step that was not sampled may also hold the longest document.
+  const auto longest = static_cast<double>(stats.workload.longest_document);
+  const double bound = stats.workload.longest_row > 0
+                           ? 1.0 * stats.workload.longest_row * stats.rows_per_step
                            : INFINITY;
-  const double share = std::clamp(bound / most.tokens, 1.0, 1 + longest / most.tokens);
-  for (double* sum : {&most.tokens, &most.targets, &most.patches}) *sum *= share;
+  const double factor = std::clamp(bound / most.tokens, 1.0, 1 + longest / most.tokens);
+  for (double* sum : {&most.tokens, &most.targets, &most.patches}) *sum *= factor;
   most.longest = std::max(most.longest, longest);
-  return load;
+  return stats;
 }
 
 Work WorkloadStats::mean() const {
   Work sum;
-  for (const Work& update : sampled) sum += update;
+  for (const Work& step_work : sampled) sum += step_work;
   return sum.scaled(1 / static_cast<double>(sampled.size()));
 }
 

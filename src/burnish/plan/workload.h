@@ -6,66 +6,67 @@
 
 #include "burnish/data/sampler.h"
 
-/// The work that a method makes of its data.
+/// The work that a training method derives from its data.
 namespace burnish::plan {
 
-/// Of one row, or of one update.
+/// The work in one sequence of the dataset, or in one optimizer step.
 struct Work {
-  double documents = 0;  // none of which can be split between micro-batches
+  double documents = 0;  // indivisible between micro-batches
   double tokens = 0;
   double targets = 0;
-  double pairs = 0;  // of a query and a key that it sees, were there no window
+  double pairs = 0;  // visible query-key pairs, ignoring any window
   double longest = 0;
-  double prompt_tokens = 0;  // the tokens that are read before any is written
+  double prompt_tokens = 0;  // prefill tokens
   double patches = 0;
   double patch_pairs = 0;
 
-  /// Adds a document whose answers each see only the prompt.
-  void add_document(int64_t prompt, const std::vector<int64_t>& answers = {});
+  /// Adds a document whose completions each see only the prompt.
+  void add_document(int64_t prompt, const std::vector<int64_t>& completion_lengths = {});
   Work& operator+=(const Work& other);
-  /// With its sums scaled. Nothing at all has no longest document.
-  [[nodiscard]] Work scaled(double share) const;
+  /// With its sums scaled. A factor of 0 also clears `longest`.
+  [[nodiscard]] Work scaled(double factor) const;
 };
 
-/// A data set's longest example, for a message about memory.
+/// A dataset's longest example, for an out-of-memory message.
 struct LongestExample {
   int64_t tokens = 0;
-  std::function<std::string()> place;  // unset if there is no such example to name
+  std::function<std::string()> place;  // unset if there is no example to name
 };
 
+/// What a method tells the planner about its dataset and its passes over it.
 struct Workload {
   int64_t rows = 0;
   std::function<Work(int64_t row)> work_of;
-  /// The order of rows, given the one that was asked for. Optional.
+  /// Optional: adjusts the sampler options that the run asked for.
   std::function<data::SamplerOptions(const data::SamplerOptions&)> order;
   int64_t longest_document = 0;
-  int64_t longest_row = 0;  // if it is known
+  int64_t longest_row = 0;  // 0 if unknown
   int64_t max_patches = 0;  // in one document
   LongestExample longest_example;
   LongestExample longest_eval_example;
 
-  double no_grad_passes = 0;        // further forward passes over an update's rows
-  double precompute_passes = 0;     // over each row, once, before the first update
-  bool needs_all_logprobs = false;  // the loss's slopes are known only once all targets are scored
-  bool copies_weights = false;      // of all that trains, as the reference
-  bool run_mtp = false;             // further tokens too
-  double trained_fraction = 1;      // of a row's work, in each of its updates
-  double generations = 0;           // for each update
-  int64_t completions = 0;          // of each row, in a generation
-  int64_t completion_tokens = 0;    // at most
+  double no_grad_passes = 0;        // extra forward passes over a step's sequences
+  double precompute_passes = 0;     // passes over each sequence before the first step
+  bool needs_all_logprobs = false;  // dLoss/dlogp is known only once all targets are scored
+  bool copies_weights = false;      // the reference model is a copy of the trainable weights
+  bool run_mtp = false;
+  double trained_fraction = 1;    // the part of a sequence's work that each of its steps trains on
+  double generations = 0;         // per step
+  int64_t completions = 0;        // per prompt
+  int64_t completion_tokens = 0;  // at most
 };
 
-/// A run's updates, as far as they are looked at.
+/// Statistics of a run's steps, from a sample of the first ones.
 struct WorkloadStats {
   Workload workload;
   int64_t steps = 0;
   int64_t rows_per_step = 0;
-  double distinct_steps = 0;  // those that bring rows not seen before
-  std::vector<Work> sampled;  // updates
-  Work heaviest;              // in tokens and patches, or a little more if some were not looked at
+  double distinct_steps = 0;  // steps with sequences not seen before
+  std::vector<Work> sampled;  // the first steps
+  Work heaviest;              // by tokens and patches; padded if not all steps were sampled
 
-  /// The sampler must follow the demand's order.
-  static WorkloadStats of(Workload demand, data::Sampler sampler, int64_t steps);
+  /// The sampler must follow `workload.order`.
+  static WorkloadStats of(Workload workload, data::Sampler sampler, int64_t steps);
   [[nodiscard]] Work mean() const;
 };
 

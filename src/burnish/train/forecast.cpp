@@ -49,9 +49,9 @@ plan::Workload demand_in(const ForecastRequest& run, const data::Dataset* datase
   const nn::DecoderSpec& spec = run.model->decoder().spec();
   if (prompts != nullptr)
     return objectives::Method::workload(run.method, run.method_options, spec, *prompts);
-  plan::Workload demand = objectives::workload_of(spec, *dataset);
-  demand.run_mtp = run.options.mtp_loss_weight > 0;
-  return demand;
+  plan::Workload workload = objectives::workload_of(spec, *dataset);
+  workload.run_mtp = run.options.mtp_loss_weight > 0;
+  return workload;
 }
 
 plan::WorkloadStats load_of(const ForecastRequest& run, Forecast& forecast) {
@@ -63,32 +63,32 @@ plan::WorkloadStats load_of(const ForecastRequest& run, Forecast& forecast) {
   std::optional<StandIn> stand_in;
   const bool has_data = run.dataset != nullptr || run.prompts != nullptr;
   if (!has_data) stand_in.emplace(run, forecast.assumptions);
-  plan::Workload demand = has_data
-                              ? demand_in(run, run.dataset, run.prompts)
-                              : demand_in(run, stand_in->dataset ? &*stand_in->dataset : nullptr,
-                                          stand_in->prompts ? &*stand_in->prompts : nullptr);
-  if (demand.order) order = demand.order(order);
+  plan::Workload workload = has_data
+                                ? demand_in(run, run.dataset, run.prompts)
+                                : demand_in(run, stand_in->dataset ? &*stand_in->dataset : nullptr,
+                                            stand_in->prompts ? &*stand_in->prompts : nullptr);
+  if (workload.order) order = workload.order(order);
   if (!has_data) {
-    demand.rows = order.batch_size * order.batches_per_step;
-    demand.longest_example = {};
-    demand.work_of = [work = demand.work_of(0)](int64_t) { return work; };
+    workload.rows = order.batch_size * order.batches_per_step;
+    workload.longest_example = {};
+    workload.work_of = [work = workload.work_of(0)](int64_t) { return work; };
   }
-  require(demand.rows >= order.batch_size || !order.drop_last,
+  require(workload.rows >= order.batch_size || !order.drop_last,
           "An update takes {} rows, but there are only {}. Add some, or lower "
           "per_device_train_batch_size.",
-          order.batch_size, demand.rows);
-  const data::Sampler sampler(demand.rows, order);
+          order.batch_size, workload.rows);
+  const data::Sampler sampler(workload.rows, order);
   if (has_data || options.max_steps > 0) forecast.steps = count_steps(options, sampler);
-  if (demand.generations > 0) {
+  if (workload.generations > 0) {
     forecast.assumptions.push_back(formatted(
-        "Every completion is taken to reach its limit of {} tokens{}.", demand.completion_tokens,
+        "Every completion is taken to reach its limit of {} tokens{}.", workload.completion_tokens,
         run.method == "grpo" ? ", and reward functions to take no time" : ""));
   }
-  plan::WorkloadStats load = plan::WorkloadStats::of(std::move(demand), sampler,
-                                                     has_data ? forecast.steps.value_or(1) : 1);
-  if (!has_data) load.distinct_steps = static_cast<double>(forecast.steps.value_or(0));
-  load.workload.work_of = nullptr;
-  return load;
+  plan::WorkloadStats stats = plan::WorkloadStats::of(std::move(workload), sampler,
+                                                      has_data ? forecast.steps.value_or(1) : 1);
+  if (!has_data) stats.distinct_steps = static_cast<double>(forecast.steps.value_or(0));
+  stats.workload.work_of = nullptr;
+  return stats;
 }
 
 plan::Job job_of(const ForecastRequest& run, Forecast& forecast) {
@@ -99,7 +99,7 @@ plan::Job job_of(const ForecastRequest& run, Forecast& forecast) {
   const nn::Decoder& model = run.model->decoder();
   const plan::Hardware& hardware = run.hardware;
   // A GPU has no fused attention in fp32, and none of its own for the rarer mixers.
-  const plan::Fallbacks twins =
+  const plan::Fallbacks fallbacks =
       hardware.is_measured ? plan::Fallbacks::on(hardware.device, run.dtype, model.spec())
                            : plan::Fallbacks{false, run.dtype == at::kFloat, true, true, false};
   if (hardware.memory_bytes > 0) forecast.limit_bytes = hardware.memory_bytes;
@@ -109,7 +109,7 @@ plan::Job job_of(const ForecastRequest& run, Forecast& forecast) {
           load_of(run, forecast),
           hardware.device,
           run.dtype,
-          twins,
+          fallbacks,
           run.options.optimizer,
           run.options.fp8.active(),
           inventory(run.teacher),
@@ -144,10 +144,10 @@ Forecast Forecast::of(const ForecastRequest& run) {
   forecast.checkpoint_bytes = train::checkpoint_bytes(options, saved, forecast.trainable);
 
   const plan::ShardedJob given(job, run.layout);
-  const plan::MemoryOverrides wish{options.micro_batch_tokens, options.gradient_checkpointing};
-  forecast.given = plan::Estimate::of(given, wish, run.hardware);
+  const plan::MemoryOverrides overrides{options.micro_batch_tokens, options.gradient_checkpointing};
+  forecast.given = plan::Estimate::of(given, overrides, run.hardware);
   if (!forecast.given.fits)
-    forecast.out_of_memory = plan::explain_out_of_memory(given, wish, forecast.given.memory);
+    forecast.out_of_memory = plan::explain_out_of_memory(given, overrides, forecast.given.memory);
   const auto look = [&] {
     forecast.best =
         plan::search(job, run.hardware, run.layout, forecast.rows_per_step, accepts, kAlternatives);

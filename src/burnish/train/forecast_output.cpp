@@ -1,4 +1,4 @@
-// A forecast for programs, and for people.
+// Formats a forecast as JSON and as text.
 
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -12,69 +12,72 @@ namespace {
 
 using plan::Estimate;
 
-std::optional<double> whole_time(const Forecast& all, const Estimate& one) {
+std::optional<double> total_seconds(const Forecast& all, const Estimate& one) {
   if (!all.steps) return {};
   return one.timing.precompute + static_cast<double>(*all.steps) * one.timing.total();
 }
 
 Json json_of(const Forecast& all, const Estimate& one) {
   const double speed = all.tokens_per_step / one.timing.total();
-  const auto whole = whole_time(all, one);
-  Json own{{"layout", one.layout.describe()},
-           {"fits", one.fits},
-           {"peak_memory_bytes", std::llround(one.memory.total())},
-           {"seconds_per_step", one.timing.total()},
-           {"total_seconds", whole ? Json(*whole) : Json()},
-           {"tokens_per_second", speed},
-           {"tokens_per_second_per_rank", speed / static_cast<double>(one.layout.world_size)},
-           {"micro_batch_tokens", one.policy.micro_batch_tokens},
-           {"recomputed_mlps", one.policy.recompute.mlps},
-           {"recomputed_layers", one.policy.recompute.layers},
-           {"offloaded_bytes", std::llround(one.memory.offloaded)}};
+  const auto whole = total_seconds(all, one);
+  Json result{{"layout", one.layout.describe()},
+              {"fits", one.fits},
+              {"peak_memory_bytes", std::llround(one.memory.total())},
+              {"seconds_per_step", one.timing.total()},
+              {"total_seconds", whole ? Json(*whole) : Json()},
+              {"tokens_per_second", speed},
+              {"tokens_per_second_per_rank", speed / static_cast<double>(one.layout.world_size)},
+              {"micro_batch_tokens", one.policy.micro_batch_tokens},
+              {"recomputed_mlps", one.policy.recompute.mlps},
+              {"recomputed_layers", one.policy.recompute.layers},
+              {"offloaded_bytes", std::llround(one.memory.offloaded)}};
   for (const auto& [name, part] : plan::Memory::kParts)
-    own["memory_bytes"][std::string(name)] = std::llround(one.memory.*part);
+    result["memory_bytes"][std::string(name)] = std::llround(one.memory.*part);
   for (const auto& [name, part] : plan::Timing::kParts)
-    own["seconds"][std::string(name)] = one.timing.*part;
-  return own;
+    result["seconds"][std::string(name)] = one.timing.*part;
+  return result;
 }
 
 std::string recomputing(const nn::Recompute& recompute) {
   if (recompute.layers > 0) return formatted("{} layers recomputed", recompute.layers);
   if (recompute.mlps > 0) return formatted("{} MLPs recomputed", recompute.mlps);
   return recompute.vision_layers > 0
-             ? formatted("{} of the tower's layers recomputed", recompute.vision_layers)
+             ? formatted("{} vision layers recomputed", recompute.vision_layers)
              : "nothing recomputed";
 }
 
-template <class Whole>
-std::string parts_of(const Whole& whole, std::string (*show)(double)) {
+template <class Breakdown>
+std::string parts_of(const Breakdown& whole, std::string (*show)(double)) {
   std::string text;
-  for (const auto& [name, part] : Whole::kParts) {
-    const double share = whole.*part / whole.total();
-    if (share < 0.0005) continue;
+  for (const auto& [name, part] : Breakdown::kParts) {
+    const double fraction = whole.*part / whole.total();
+    if (fraction < 0.0005) continue;
     std::string label(name);
     std::ranges::replace(label, '_', ' ');
-    text +=
-        labeled_line("", formatted("{:<14}{:>9}{:>5.0f}%", label, show(whole.*part), 100 * share));
+    text += labeled_line(
+        "", formatted("{:<14}{:>9}{:>5.0f}%", label, show(whole.*part), 100 * fraction));
   }
   return text;
 }
 
 std::string machine_of(const plan::Hardware& hardware, int64_t ranks) {
-  const doctor::Throughput& rates = hardware.throughput;
-  std::string text = formatted(
-      "{} rank{} on {}, {} {} and {}/s{}", ranks, ranks > 1 ? "s" : "", hardware.name,
-      hardware.is_measured ? "measured at" : "taken to reach", format_flops(rates.matmul_flops),
-      format_bytes(rates.memory_bandwidth), ranks > 1 ? " each" : "");
+  const doctor::Throughput& throughput = hardware.throughput;
+  std::string text =
+      formatted("{} rank{} on {}, {} {} and {}/s{}", ranks, ranks > 1 ? "s" : "", hardware.name,
+                hardware.is_measured ? "measured at" : "assumed to reach",
+                format_flops(throughput.matmul_flops), format_bytes(throughput.memory_bandwidth),
+                ranks > 1 ? " each" : "");
   if (ranks > 1) text += formatted("; links of {}/s", format_bytes(hardware.intra_node.bandwidth));
   if (ranks <= hardware.ranks_per_node) return text;
   return text + formatted(" in nodes of {}, and {}/s between them", hardware.ranks_per_node,
                           format_bytes(hardware.inter_node.bandwidth));
 }
 
-std::string advice_of(const Forecast& all) {
+std::string recommendation_of(const Forecast& all) {
   if (all.best.empty())
-    return labeled_line("best", "No layout of these ranks fits. Use more, or larger ones.");
+    return labeled_line(
+        "best",
+        "No parallel layout fits on these ranks. Use more ranks, or ones with more memory.");
   const Estimate& best = all.best[0];
   if (all.given.fits && best.timing.total() > 0.97 * all.given.timing.total() &&
       all.given.layout.world_size == 1)
@@ -88,7 +91,7 @@ std::string advice_of(const Forecast& all) {
   if (all.best_is_lean)
     text += labeled_line(
         "", "These need 8-bit AdamW and bf16 gradients, which change the result a little.");
-  // On one line, to be copied.
+  // On one line, so that it can be copied.
   return text +
          formatted("{:<12}{}\n", "flags", joined(all.flags_for(best, all.best_is_lean), " "));
 }
@@ -119,9 +122,9 @@ Json Forecast::json() const {
               {"best", nullptr},
               {"alternatives", Json::array()}});
   for (const Estimate& one : best) {
-    Json own = json_of(*this, one);
-    own["flags"] = flags_for(one, best_is_lean);
-    (&one == best.data() ? all["best"] : all["alternatives"].emplace_back()) = own;
+    Json result = json_of(*this, one);
+    result["flags"] = flags_for(one, best_is_lean);
+    (&one == best.data() ? all["best"] : all["alternatives"].emplace_back()) = result;
   }
   return all;
 }
@@ -131,9 +134,9 @@ std::string Forecast::text() const {
   text += labeled_line("model", formatted("{} parameters, of which {} train",
                                           format_count(parameters), format_count(trainable)));
   text += labeled_line(
-      "update", formatted("{} rows, with {} tokens; {}; {} tokens at once, {}", rows_per_step,
-                          format_count(tokens_per_step), given.layout.describe(),
-                          given.policy.micro_batch_tokens, recomputing(given.policy.recompute)));
+      "batch", formatted("{} sequences, with {} tokens; {}; micro-batches of {} tokens, {}",
+                         rows_per_step, format_count(tokens_per_step), given.layout.describe(),
+                         given.policy.micro_batch_tokens, recomputing(given.policy.recompute)));
   text += labeled_line(
       "memory", formatted("about {} at a rank's peak{}{}", format_bytes(given.memory.total()),
                           limit_bytes ? ", of " + format_bytes(*limit_bytes) : "",
@@ -146,19 +149,19 @@ std::string Forecast::text() const {
       "step", formatted("about {}, or {} tokens a second", format_duration(given.timing.total()),
                         format_count(tokens_per_step / given.timing.total())));
   text += parts_of(given.timing, format_duration);
-  const auto whole = whole_time(*this, given);
+  const auto whole = total_seconds(*this, given);
   const double before = given.timing.precompute;
-  text += labeled_line(
-      "total",
-      !whole ? "unknown, without a data set or max_steps"
-             : formatted(
-                   "about {} for {} steps{}, without evaluation and saving",
-                   format_duration(*whole), steps.value_or(0),
-                   before > 0 ? ", with " + format_duration(before) + " for the reference" : ""));
+  text += labeled_line("total",
+                       !whole ? "unknown, without a dataset or max_steps"
+                              : formatted("about {} for {} steps{}, without evaluation and saving",
+                                          format_duration(*whole), steps.value_or(0),
+                                          before > 0 ? ", with " + format_duration(before) +
+                                                           " for the reference model"
+                                                     : ""));
   text +=
       labeled_line("disk", formatted("{} a checkpoint, and {} for the final model",
                                      format_bytes(checkpoint_bytes), format_bytes(model_bytes)));
-  text += advice_of(*this);
+  text += recommendation_of(*this);
   std::vector<std::string> notes{
       hardware.is_measured ? "These are estimates."
                            : "These are estimates from data sheets, and were not measured."};

@@ -7,11 +7,11 @@
 namespace burnish::train {
 namespace {
 
-/// The bits that narrow weights drop count as the optimizer's, but may have been read already.
-double dropped_bits_held(const nn::Decoder& model) {
+/// The master weights' extra bits count as optimizer state, but may already be loaded.
+double master_bits_bytes(const nn::Decoder& model) {
   double bytes = 0;
-  for (const nn::FlatBuffer* group : model.parameters().all()) {
-    if (const Tensor& rest = group->weights().remainder; rest.defined())
+  for (const nn::FlatBuffer* buffer : model.parameters().all()) {
+    if (const Tensor& rest = buffer->weights().remainder; rest.defined())
       bytes += static_cast<double>(rest.nbytes());
   }
   return bytes;
@@ -28,22 +28,22 @@ MemoryPlan plan_memory(const nn::Decoder& model, const MemoryRequest& request) {
                 .fallbacks = plan::Fallbacks::on(model.device(), model.dtype(), model.spec()),
                 .optimizer = request.optimizer,
                 .limit_bytes = request.limit_bytes};
-  job.stats.workload.copies_weights = false;  // Any copy is among what is held.
+  job.stats.workload.copies_weights = false;  // Any copy is already in used_bytes.
   const plan::ShardedJob run(job, mesh.dims);
   const plan::ShardedJob::Stage& stage = run.stages().at(mesh.pipeline.rank());
-  const std::vector<plan::MemoryPolicy> ways = plan::candidate_policies(run, request.overrides);
-  job.program_bytes = static_cast<double>(request.used_bytes) - dropped_bits_held(model) -
-                      plan::memory_of(run, ways[0], stage).weights;
-  // All ranks go the way of the one that has least room.
-  const plan::MemoryPolicy way =
-      ways.at(mesh.world.host_max("planning memory", plan::first_to_fit(run, ways, stage)));
-  const plan::Memory need = plan::memory_of(run, way, stage);
+  const std::vector<plan::MemoryPolicy> policies = plan::candidate_policies(run, request.overrides);
+  job.program_bytes = static_cast<double>(request.used_bytes) - master_bits_bytes(model) -
+                      plan::memory_of(run, policies[0], stage).weights;
+  // All ranks use the same micro-batch size and recomputation: those of the rank with least room.
+  const plan::MemoryPolicy policy =
+      policies.at(mesh.world.host_max("planning memory", plan::first_to_fit(run, policies, stage)));
+  const plan::Memory need = plan::memory_of(run, policy, stage);
   mesh.world.run_on_all_ranks("checking memory", [&] {
     if (need.total() > job.limit_bytes.value_or(INFINITY))
       throw InputError(plan::explain_out_of_memory(run, request.overrides, need));
     return std::string();
   });
-  return {{way.micro_batch_tokens, way.recompute}, std::llround(need.total()), need};
+  return {{policy.micro_batch_tokens, policy.recompute}, std::llround(need.total()), need};
 }
 
 }  // namespace burnish::train

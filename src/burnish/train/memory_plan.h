@@ -12,7 +12,7 @@ struct MemoryRequest {
   plan::WorkloadStats stats;
   plan::MemoryOverrides overrides;
   optim::OptimizerOptions optimizer;
-  int64_t used_bytes = 0;  // in use already, the weights among them
+  int64_t used_bytes = 0;  // already in use, including the weights
   std::optional<int64_t> limit_bytes;
 };
 
@@ -22,8 +22,8 @@ struct MemoryPlan {
   plan::Memory parts;
 };
 
-/// The fastest way to train that fits the limit. If none does, refuses with the size needed, and
-/// with the options that would lower it.
+/// Picks the fastest policy that fits the limit on every rank. Collective. If none fits, throws
+/// InputError with the memory needed and the options that would lower it.
 MemoryPlan plan_memory(const nn::Decoder& model, const MemoryRequest& request);
 
 }  // namespace burnish::train

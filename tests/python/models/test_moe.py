@@ -1,4 +1,4 @@
-"""Balancing and LoRA on experts, beside transformers and PEFT."""
+"""MoE load balancing and LoRA on experts, against transformers and PEFT."""
 
 import json
 
@@ -28,7 +28,7 @@ def padded(rows):
 
 
 @pytest.mark.parametrize("name", WITH_AUX_LOSS)
-def test_the_auxiliary_loss_is_that_of_the_whole_update_as_one_batch(tiny_model, name):
+def test_the_auxiliary_loss_is_that_of_the_whole_step_as_one_batch(tiny_model, name):
     folder = tiny_model(name, router_aux_loss_coef=2.0)
     theirs = oracle.reference(folder)
     output = theirs(**padded(ROWS), output_router_logits=True)
@@ -41,7 +41,7 @@ def test_the_auxiliary_loss_is_that_of_the_whole_update_as_one_batch(tiny_model,
         oracle.assert_close(ours, wanted)
 
 
-def choices_of(model):
+def expert_counts(model):
     """How often transformers' last layer picks each expert."""
     chosen = []
     hook = model.model.layers[-1].mlp.gate.register_forward_hook(
@@ -56,7 +56,7 @@ def choices_of(model):
 @pytest.mark.parametrize("rate", [0, 0.01])
 def test_the_load_is_logged_and_the_bias_moves_against_it(tiny_model, tmp_path, rate):
     folder = tiny_model("deepseek_v3")
-    counts, model = choices_of(oracle.reference(folder)), oracle.load(folder)
+    counts, model = expert_counts(oracle.reference(folder)), oracle.load(folder)
     before = model.state_dict()[BIAS]
     options = {"max_steps": 1, "router_bias_update_rate": rate, "weight_decay": 0.1}
     line = oracle.train(model, oracle.dataset(ROWS), tmp_path, micro_batch_tokens=90, **options)
@@ -83,23 +83,23 @@ def test_the_load_is_logged_and_the_bias_moves_against_it(tiny_model, tmp_path, 
 def test_a_run_resumes_to_the_same_bits(tiny_model, tmp_path, name, options):
     data = oracle.dataset(ROWS)
     options |= {"max_steps": 4, "save_steps": 2, "learning_rate": 3e-3}
-    whole, resumed = (oracle.load(tiny_model(name), "bfloat16") for _ in range(2))
-    log = oracle.train(whole, data, tmp_path / "a", **options)["log"]
+    uninterrupted, resumed = (oracle.load(tiny_model(name), "bfloat16") for _ in range(2))
+    log = oracle.train(uninterrupted, data, tmp_path / "a", **options)["log"]
     assert log[-1]["loss"] < log[0]["loss"] - 0.1
     start = str(tmp_path / "a" / "checkpoint-2")
     oracle.train(resumed, data, tmp_path / "b", resume_from_checkpoint=start, **options)
-    oracle.assert_same_bits(resumed.state_dict(), whole.state_dict())
+    oracle.assert_same_bits(resumed.state_dict(), uninterrupted.state_dict())
     oracle.reference(start)
 
 
-def test_stacked_experts_resume_from_a_quantised_checkpoint(tiny_model, tmp_path):
+def test_stacked_experts_resume_from_a_quantized_checkpoint(tiny_model, tmp_path):
     data, options = oracle.dataset(ROWS), {"max_steps": 3, "save_steps": 2, "learning_rate": 1e-3}
     options["checkpoint_quantization"] = "int8"
-    whole, resumed = (oracle.load(tiny_model("gpt_oss")) for _ in range(2))
-    oracle.train(whole, data, tmp_path / "a", **options)
+    uninterrupted, resumed = (oracle.load(tiny_model("gpt_oss")) for _ in range(2))
+    oracle.train(uninterrupted, data, tmp_path / "a", **options)
     start = str(tmp_path / "a" / "checkpoint-2")
     oracle.train(resumed, data, tmp_path / "b", resume_from_checkpoint=start, **options)
-    oracle.assert_close(resumed.state_dict(), whole.state_dict(), 1e-3)
+    oracle.assert_close(resumed.state_dict(), uninterrupted.state_dict(), 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_stacked_experts_resume_from_a_quantised_checkpoint(tiny_model, tmp_path
         ("deepseek_v3", {}, "router_bias_update_rate"),
     ],
 )
-def test_balancing_that_cannot_work_is_refused(tiny_model, tmp_path, name, lora, option):
+def test_unsupported_load_balancing_is_rejected(tiny_model, tmp_path, name, lora, option):
     model = oracle.load(tiny_model(name), lora=lora)
     with pytest.raises(InputError, match=option):
         oracle.train(model, oracle.dataset(ROWS), tmp_path, **{option: 0.1})
@@ -148,8 +148,8 @@ def test_adapters_go_to_and_from_peft(tiny_model, tmp_path, name, settings):
     our_loss, ours = oracle.gradients(model, data, router_aux_loss_coef=0)
     assert our_loss == pytest.approx(loss, rel=1e-5)
     oracle.assert_close(ours, gradients)
-    answer = oracle.generate(model, IDS[:1], max_new_tokens=5)[0]
-    assert model.logits([IDS[0] + answer])[4:-1].argmax(1).tolist() == answer
+    completion = oracle.generate(model, IDS[:1], max_new_tokens=5)[0]
+    assert model.logits([IDS[0] + completion])[4:-1].argmax(1).tolist() == completion
 
     fresh = oracle.load(base, lora=settings)
     assert fresh.num_parameters(True) == theirs.get_nb_trainable_parameters()[0]
@@ -168,6 +168,6 @@ def test_adapters_go_to_and_from_peft(tiny_model, tmp_path, name, settings):
         ({"target_parameters": ["q_proj.weight"]}, "target_parameters.*gate_up_proj"),
     ],
 )
-def test_adapters_that_peft_could_not_load_are_refused(tiny_model, settings, named):
+def test_adapters_that_peft_could_not_load_are_rejected(tiny_model, settings, named):
     with pytest.raises(InputError, match=named):
         oracle.load(tiny_model("mixtral")).add_adapter(json.dumps(settings), 0)

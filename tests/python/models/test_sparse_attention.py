@@ -1,4 +1,4 @@
-"""Attention that picks its keys, in the cases that the zoo's one test does not reach."""
+"""Sparse attention, in the cases that test_zoo.py does not reach."""
 
 import layouts
 import oracle
@@ -15,12 +15,12 @@ SPARSE = ["deepseek_v32", "deepseek_v4"]
 
 @pytest.mark.parametrize("top_k", [2, 110, 500])
 @pytest.mark.parametrize("name", SPARSE)
-def test_any_number_of_choices_matches_transformers(tiny_model, name, top_k):
+def test_any_top_k_matches_transformers(tiny_model, name, top_k):
     assert_matches(tiny_model(name, index_topk=top_k))
 
 
 @pytest.mark.parametrize("name", SPARSE)
-def test_answers_that_share_a_prompt_are_scored_as_if_alone(tiny_model, tmp_path, name):
+def test_completions_that_share_a_prompt_are_scored_as_if_alone(tiny_model, tmp_path, name):
     folder, rows = tiny_model(name), layouts.rows_for("DPO", 4)
     trainer = layouts.make("DPO", str(folder), tmp_path, rows=rows, max_steps=1)
     trainer.train()
@@ -29,23 +29,23 @@ def test_answers_that_share_a_prompt_are_scored_as_if_alone(tiny_model, tmp_path
         total = 0
         for row in rows:
             prompt = tokenizer(row["prompt"])["input_ids"]
-            answer = [*tokenizer(row[side])["input_ids"], tokenizer.eos_token_id]
-            logits = oracle.reference_forward(theirs, prompt + answer)[len(prompt) - 1 : -1]
-            total += logits.log_softmax(1)[range(len(answer)), answer].sum().item()
+            completion = [*tokenizer(row[side])["input_ids"], tokenizer.eos_token_id]
+            logits = oracle.reference_forward(theirs, prompt + completion)[len(prompt) - 1 : -1]
+            total += logits.log_softmax(1)[range(len(completion)), completion].sum().item()
         assert trainer.state.log_history[0][f"logps/{side}"] == pytest.approx(total / 4, rel=1e-5)
 
 
 @pytest.mark.parametrize("optim", ["adamw_torch", "adamw_8bit", "muon"])
 @pytest.mark.parametrize("name", SPARSE)
-def test_what_only_chooses_is_left_as_it_was(tiny_model, tmp_path, name, optim):
+def test_indexers_and_routing_tables_do_not_train(tiny_model, tmp_path, name, optim):
     model = oracle.load(tiny_model(name))
     before = {key: value.clone() for key, value in model.state_dict().items()}
     options = {"max_steps": 2, "weight_decay": 0.5, "learning_rate": 0.01, "optim": optim}
     oracle.train(model, oracle.dataset(ROWS), tmp_path, **options)
     for key, value in oracle.load(tmp_path).state_dict().items():
-        is_fixed = ".indexer." in key or key.endswith(("tid2eid", "correction_bias"))
-        if is_fixed or ".experts." not in key:
-            assert torch.equal(value, before[key]) == is_fixed, key
+        is_frozen = ".indexer." in key or key.endswith(("tid2eid", "correction_bias"))
+        if is_frozen or ".experts." not in key:
+            assert torch.equal(value, before[key]) == is_frozen, key
 
 
 def test_new_tokens_get_experts_and_old_ones_keep_theirs(tiny_model):
@@ -57,8 +57,8 @@ def test_new_tokens_get_experts_and_old_ones_keep_theirs(tiny_model):
     assert all(len(set(row)) == 3 for row in table[-3:].tolist())
 
 
-def test_lora_dropout_is_the_same_whether_or_not_latent_keys_are_picked(tiny_model, tmp_path):
-    """The longest row's last token alone has too many keys, and it predicts nothing."""
+def test_lora_dropout_is_the_same_in_dense_and_sparse_mla(tiny_model, tmp_path):
+    """Only the longest example's last token has more than top_k keys, and it has no target."""
     found = []
     for top_k in (132, 133):
         lora = {"target_modules": ["kv_b_proj"], "lora_dropout": 0.3}
@@ -73,7 +73,7 @@ def test_lora_dropout_is_the_same_whether_or_not_latent_keys_are_picked(tiny_mod
 @pytest.mark.parametrize(
     ("name", "targets"), [("deepseek_v32", ["wk", "o_proj"]), ("deepseek_v4", ["q_b_proj"])]
 )
-def test_pefts_adapters_on_indexers_load_while_they_are_idle(tiny_model, tmp_path, name, targets):
+def test_pefts_adapters_on_indexers_load_only_if_they_are_zero(tiny_model, tmp_path, name, targets):
     theirs = peft_adapter(tiny_model(name), tmp_path / "busy", target_modules=targets)
     with pytest.raises(InputError, match="changes the indexer"):
         with_adapter(tiny_model(name), tmp_path / "busy")

@@ -23,8 +23,8 @@ PARTS = {
 
 
 def trainer_for(folder, out, rows, peft_config=None, method="SFT", **options):
-    usual = {"bf16": False, "learning_rate": 1e-2, "max_steps": 2, "logging_steps": 1}
-    args = getattr(burnish, f"{method}Config")(out, **usual | options)
+    defaults = {"bf16": False, "learning_rate": 1e-2, "max_steps": 2, "logging_steps": 1}
+    args = getattr(burnish, f"{method}Config")(out, **defaults | options)
     kind = getattr(burnish, f"{method}Trainer")
     return kind(str(folder), args=args, train_dataset=rows, peft_config=peft_config)
 
@@ -43,24 +43,26 @@ def test_logits_and_gradients_match_transformers_packed_or_not(sighted_model, tm
     loss, grads = vision_models.reference_step(theirs, folder, rows)
     packed = trainer_for(folder, tmp_path, rows, packing=True, max_length=2048)
     assert packed._train_data.summary["rows"] == 1
-    for own, options in (
+    for each, options in (
         (trainer, {"micro_batch_tokens": 1}),
         (packed, {"micro_batch_tokens": 9999}),
         (packed, {"gradient_checkpointing": True}),
     ):
-        our_loss, our_grads = engine_step(own, **options)
+        our_loss, our_grads = engine_step(each, **options)
         assert our_loss == pytest.approx(loss, rel=1e-5)
         assert_same_gradients(vision_models.as_modules(our_grads), grads)
 
 
 @EACH_FAMILY
-def test_a_trained_model_loads_in_transformers_and_writes_the_same(sighted_model, tmp_path, name):
+def test_a_trained_model_loads_in_transformers_and_generates_the_same(
+    sighted_model, tmp_path, name
+):
     folder, rows = sighted_model(name), rows_for(name)
     trainer = trainer_for(folder, tmp_path, rows)
     trainer.train()
     theirs = vision_models.reference(tmp_path)
     assert_same_logits(trainer.model, theirs, tmp_path, rows[:1])
-    # Rows whose tokens are the same must not share a prompt that has other pixels.
+    # Prompts with the same tokens but different pixels must not share a prefill.
     chats = [[turn("user", noise_image(40, 24, seed), "Say")] for seed in (1, 2)]
     chats += [given["prompt"] for given in rows[:3]]
     batch = vision_models.loaded_processor(tmp_path).apply_chat_template(
@@ -73,14 +75,14 @@ def test_a_trained_model_loads_in_transformers_and_writes_the_same(sighted_model
     )
     greedy = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": []}
     ours = burnish.AutoModelForImageTextToText.from_pretrained(tmp_path).generate(**batch, **greedy)
-    for written, chat in zip(ours[:, -6:], chats, strict=True):
+    for generated, chat in zip(ours[:, -6:], chats, strict=True):
         inputs = vision_models.inputs_of(tmp_path, chat, add_generation_prompt=True)
         wanted = theirs.generate(**inputs, **greedy | {"eos_token_id": vision_models.VOCAB_SIZE})
-        assert written.tolist() == wanted[0, -6:].tolist()
+        assert generated.tolist() == wanted[0, -6:].tolist()
 
 
 @EACH_FAMILY
-def test_lora_matches_peft_and_folds_in(sighted_model, tmp_path, name):
+def test_lora_matches_peft_and_merges(sighted_model, tmp_path, name):
     from peft import PeftModel
 
     folder, rows = sighted_model(name), rows_for(name)
@@ -113,7 +115,7 @@ def test_a_frozen_part_stays_as_it_is_and_the_rest_gets_its_gradient(
     frozen = {name for name in grads if any(word in name for word in PARTS[option])}
     assert_same_gradients(engine_step(trainer)[1], {n: grads[n] for n in grads.keys() - frozen})
     trainer.train()
-    before, after = (load_file(own / "model.safetensors") for own in (folder, tmp_path))
+    before, after = (load_file(each / "model.safetensors") for each in (folder, tmp_path))
     assert {name for name in before if torch.equal(before[name], after[name])} == frozen
 
     config = burnish.LoraConfig(r=2, target_modules="all-linear")
@@ -122,7 +124,7 @@ def test_a_frozen_part_stays_as_it_is_and_the_rest_gets_its_gradient(
         assert any(word in name for name in adapted for word in words) == (part != option)
 
 
-def test_a_projector_trains_whole_beside_an_adapter(sighted_model, tmp_path):
+def test_a_projector_in_modules_to_save_trains_beside_an_adapter(sighted_model, tmp_path):
     from peft import PeftModel
 
     folder, rows = sighted_model("idefics3"), rows_for("idefics3")
@@ -137,7 +139,7 @@ def test_a_projector_trains_whole_beside_an_adapter(sighted_model, tmp_path):
 
 
 @pytest.mark.parametrize("freeze_projector", [False, True])
-def test_a_frozen_tower_sees_each_picture_once(
+def test_a_frozen_tower_encodes_each_image_once(
     sighted_model, tmp_path, monkeypatch, freeze_projector
 ):
     read, origins = VisionProcessor._pixels, []
@@ -166,12 +168,12 @@ def test_a_frozen_tower_sees_each_picture_once(
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "gemma3"])
-def test_dpo_matches_the_loss_written_out(sighted_model, tmp_path, name):
-    """Two rows differ in their pixels alone, which the reference's cache must tell apart."""
+def test_dpo_matches_a_reference_loss(sighted_model, tmp_path, name):
+    """Two rows differ only in their pixels, which the reference cache must tell apart."""
     folder = sighted_model(name)
     prompts = [[turn("user", noise_image(40, 24, seed), "Which?")] for seed in (0, 1)]
-    answers = {"chosen": [turn("assistant", "this one")], "rejected": [turn("assistant", "no")]}
-    rows = [{"prompt": prompt, **answers} for prompt in [*prompts, [turn("user", "Words")]]]
+    completions = {"chosen": [turn("assistant", "this one")], "rejected": [turn("assistant", "no")]}
+    rows = [{"prompt": prompt, **completions} for prompt in [*prompts, [turn("user", "Words")]]]
     trainer = trainer_for(folder, tmp_path, rows, method="DPO", learning_rate=1e-3)
     trainer.train()
     policy, start = vision_models.reference(tmp_path), vision_models.reference(folder)
@@ -179,7 +181,7 @@ def test_dpo_matches_the_loss_written_out(sighted_model, tmp_path, name):
     def margin(model, prompt):
         good, bad = (
             vision_models.completion_log_probs(model, folder, prompt, a).sum()
-            for a in answers.values()
+            for a in completions.values()
         )
         return good - bad
 
@@ -244,7 +246,7 @@ def test_the_older_layout_of_a_config_and_weights_that_are_not_used(sighted_mode
     oracle.assert_same_bits(load_file(tmp_path / "saved/model.safetensors"), weights)
 
 
-def test_a_quantised_export_keeps_the_tower_in_floats(sighted_model, tmp_path):
+def test_a_quantized_export_leaves_the_tower_unquantized(sighted_model, tmp_path):
     pytest.importorskip("compressed_tensors")
     from transformers import AutoModelForImageTextToText
 
@@ -257,7 +259,7 @@ def test_a_quantised_export_keeps_the_tower_in_floats(sighted_model, tmp_path):
     assert oracle.distance(theirs(**inputs).logits, wanted(**inputs).logits) < 0.2
 
 
-def test_pixels_that_do_not_fit_the_prompt_are_refused(sighted_model):
+def test_pixels_that_do_not_fit_the_prompt_are_rejected(sighted_model):
     folder = sighted_model("qwen3_vl")
     model = burnish.AutoModelForCausalLM.from_pretrained(folder)
     small, large = (
@@ -265,7 +267,7 @@ def test_pixels_that_do_not_fit_the_prompt_are_refused(sighted_model):
     )
     for inputs, words in (
         ({"input_ids": small["input_ids"]}, "more image tokens than there are pixels"),
-        ({**large, "input_ids": [[1, 2]], "attention_mask": None}, "more pictures than"),
+        ({**large, "input_ids": [[1, 2]], "attention_mask": None}, "more images than"),
         ({**large, **{key: small[key] for key in ("input_ids", "attention_mask")}}, "pixels make"),
         ({**small, "pixel_values": small["pixel_values"][:, :48]}, "patches of 96 values"),
     ):

@@ -1,4 +1,4 @@
-"""Every further family computes what transformers computes, and reads and writes its files."""
+"""Every family in the zoo computes what transformers computes, and reads and writes its files."""
 
 import functools
 import json
@@ -20,7 +20,7 @@ from burnish.errors import InputError
 ROWS = oracle.random_rows()
 IDS = [ids for ids, _ in ROWS]
 ROOT = Path(__file__).parents[3]
-# One for each kernel that the first families do not use.
+# One for each kernel that tiny.FAMILIES do not use.
 UNUSUAL = [
     "deepseek_v3",
     "deepseek_v32",
@@ -56,18 +56,18 @@ def assert_matches(folder, like=None, **options):
 
 def assert_decodes_as_it_trains(model):
     prompts = [IDS[3][:20], IDS[3][:20], IDS[2][:1], IDS[0], IDS[1][:11]]
-    for prompt, answer in zip(
+    for prompt, completion in zip(
         prompts, oracle.generate(model, prompts, max_new_tokens=12, max_rows=3), strict=True
     ):
-        logits = model.logits([prompt + answer])[len(prompt) - 1 : -1]
-        picked = logits.gather(1, torch.tensor(answer)[:, None])[:, 0]
-        assert len(answer) == 12
+        logits = model.logits([prompt + completion])[len(prompt) - 1 : -1]
+        picked = logits.gather(1, torch.tensor(completion)[:, None])[:, 0]
+        assert len(completion) == 12
         assert (logits.amax(1) - picked).max() <= 1e-4 * logits.abs().max()
 
 
 @pytest.mark.parametrize("name", ZOO)
 def test_a_family_matches_transformers(tiny_model, tmp_path, name):
-    """transformers takes the rows one at a time, and the engine packs them into one pass."""
+    """transformers runs the examples one at a time, and the engine packs them together."""
     model = assert_matches(tiny_model(name))
     assert_matches(tiny_model(name), micro_batch_tokens=1, gradient_checkpointing=True)
     assert_decodes_as_it_trains(model)
@@ -103,11 +103,14 @@ def test_bf16_is_as_near_to_fp32_as_that_of_transformers(tiny_model, name):
 
 
 @pytest.mark.parametrize("name", ["qwen3_next", "minimax", "deepseek_v32", "deepseek_v4"])
-def test_what_is_kept_of_a_row_outlasts_a_new_layout_of_the_cache(tiny_model, name):
+def test_recurrent_and_sparse_state_survives_kv_cache_compaction(tiny_model, name):
     model, prompts = oracle.load(tiny_model(name)), [IDS[0], IDS[0], IDS[5]]
     together = oracle.generate(model, prompts, max_new_tokens=70)
-    for prompt, answer in zip(prompts, together, strict=True):
-        assert model.logits([prompt + answer])[len(prompt) - 1 : -1].argmax(1).tolist() == answer
+    for prompt, completion in zip(prompts, together, strict=True):
+        assert (
+            model.logits([prompt + completion])[len(prompt) - 1 : -1].argmax(1).tolist()
+            == completion
+        )
 
 
 @pytest.mark.parametrize("name", [name for name in ZOO if "-" not in name])
@@ -145,7 +148,7 @@ def test_what_a_config_leaves_out_has_the_default_of_transformers(tmp_path, name
             assert fresh[key].std().item() == pytest.approx(wanted.std().item(), rel=0.2), key
 
 
-def test_settings_for_each_kind_of_layer_are_read_and_written_in_both_layouts(tiny_model, tmp_path):
+def test_rope_per_layer_type_is_read_and_written_in_both_config_layouts(tiny_model, tmp_path):
     oracle.load(tiny_model("gemma3_text")).save(str(tmp_path))
     oracle.edit_json(tmp_path / "config.json", ["rope_parameters"])
     assert_matches(tmp_path, like=tiny_model("gemma3_text"))
@@ -182,16 +185,14 @@ def test_settings_for_each_kind_of_layer_are_read_and_written_in_both_layouts(ti
         ("qwen3_5_text", "attn_output_gate", False),
     ],
 )
-def test_a_field_that_is_not_implemented_is_refused_by_name(
-    tiny_model, tmp_path, name, field, value
-):
+def test_an_unsupported_field_is_rejected_by_name(tiny_model, tmp_path, name, field, value):
     folder = shutil.copytree(tiny_model(name), tmp_path / "model")
     oracle.edit_json(folder / "config.json", **{field: value})
     with pytest.raises(InputError, match=field):
         oracle.load(folder)
 
 
-def test_sizes_that_multiply_past_any_count_are_refused(tiny_model, tmp_path):
+def test_sizes_that_would_overflow_are_rejected(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model("mixtral"), tmp_path / "model")
     sizes = {"hidden_size": 2**31 - 1, "intermediate_size": 2**31 - 1, "head_dim": 8}
     oracle.edit_json(folder / "config.json", **sizes)

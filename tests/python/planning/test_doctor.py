@@ -1,4 +1,4 @@
-"""`burnish doctor`: this machine, pretend cards, and saved topologies, which are model-written."""
+"""`burnish doctor`: this machine, fake NVML GPUs, and saved topologies, which are model-written."""
 
 import itertools
 import json
@@ -11,19 +11,19 @@ import psutil
 import pytest
 
 FAKE = Path(__file__).parents[3] / "build/dev/fake_nvml"
-# One process looks at each machine in turn, since the library is found when a process starts.
-LOOK = """
+# Runs in a subprocess, since the library search path is read when a process starts.
+CHECKUP_SCRIPT = """
 import json, os, sys
 from burnish._native import engine
-for cards in sys.argv[1:]:
-    os.environ["FAKE_NVML"] = cards
+for gpus in sys.argv[1:]:
+    os.environ["FAKE_NVML"] = gpus
     result, text = engine.Checkup.of_this_machine(".", [], 0, "torch", True).result()
     print(json.dumps(json.loads(result) | {"text": text}))
 """
-CARDS = {
+EXPECTED_FINDINGS = {
     "healthy": [],
     "idle": [],  # It has lowered its clocks and its link to save power.
-    "mute": [],
+    "unsupported": [],
     "hot": ["thermal_throttling"],
     "warm": ["warm"],
     "older": ["hot"],  # It has no threshold of its own, and only the older calls.
@@ -35,31 +35,41 @@ CARDS = {
     "old-slot": ["old_link"],
     "lost": ["gpu_lost"],
 }
-MACHINES = [" ".join(CARDS), "bridged " * 4, "switched " * 3 + "frayed", "mismatched", "unloaded"]
+MACHINES = [
+    " ".join(EXPECTED_FINDINGS),
+    "bridged " * 4,
+    "switched " * 3 + "nvlink-down",
+    "mismatched",
+    "unloaded",
+]
 
 
 @pytest.fixture(scope="module")
 def machines():
     if not FAKE.exists():
-        pytest.skip("needs the pretend NVML of `make test`")
+        pytest.skip("needs the fake NVML of `make test`")
     env = os.environ | {"LD_LIBRARY_PATH": str(FAKE)}
-    lines = subprocess.check_output([sys.executable, "-c", LOOK, *MACHINES], env=env, text=True)
+    lines = subprocess.check_output(
+        [sys.executable, "-c", CHECKUP_SCRIPT, *MACHINES], env=env, text=True
+    )
     return [json.loads(line) for line in lines.splitlines()]
 
 
 def findings(result, subject):
-    return {own["code"]: own for own in result["findings"] if own["subject"] == subject}
+    return {
+        finding["code"]: finding for finding in result["findings"] if finding["subject"] == subject
+    }
 
 
-@pytest.mark.parametrize("kind", CARDS)
-def test_each_card_gets_its_own_findings_and_no_others(machines, kind):
-    found = findings(machines[0], f"GPU{list(CARDS).index(kind)}")
-    assert list(found) == CARDS[kind]
-    assert all(own["cost"] and own["mend"] for own in found.values())
+@pytest.mark.parametrize("kind", EXPECTED_FINDINGS)
+def test_each_gpu_gets_exactly_its_findings(machines, kind):
+    found = findings(machines[0], f"GPU{list(EXPECTED_FINDINGS).index(kind)}")
+    assert list(found) == EXPECTED_FINDINGS[kind]
+    assert all(finding["cost"] and finding["mend"] for finding in found.values())
 
 
-def test_findings_give_the_cards_figures_and_the_mend(machines):
-    said = {own["code"]: " ".join(own.values()) for own in machines[0]["findings"]}
+def test_findings_give_the_measurements_and_the_fix(machines):
+    messages = {finding["code"]: " ".join(finding.values()) for finding in machines[0]["findings"]}
     for code, words in {
         "thermal_throttling": ["89 °C", "1860 of 3100 MHz", "40%", "70 to 75 °C"],
         "warm": ["85 °C", "from 89 °C"],
@@ -70,16 +80,16 @@ def test_findings_give_the_cards_figures_and_the_mend(machines):
         "narrow_link": ["4 x4", "4 x16", "7.87 GB/s", "31.5 GB/s", "4 times"],
         "torch_sees_no_gpu": ["CUDA_VISIBLE_DEVICES"],
     }.items():
-        assert [word for word in words if word not in said[code]] == []
-    healthy, _, mute = machines[0]["gpus"][:3]
+        assert [word for word in words if word not in messages[code]] == []
+    healthy, _, unsupported = machines[0]["gpus"][:3]
     assert (healthy["watts"], healthy["watt_limit"], healthy["degrees"]) == (440, 450, 72)
     assert (healthy["bus"], healthy["memory_bytes"]) == ("0000:3a:00.0", 24 << 30)
-    assert mute["watts"] is mute["degrees"] is mute["pcie_width"] is None
+    assert unsupported["watts"] is unsupported["degrees"] is unsupported["pcie_width"] is None
     assert "under load: 440 of 450 W, 72 °C" in machines[0]["text"]
     assert machines[0]["findings"][0]["level"] == "problem"
 
 
-def test_the_links_between_cards_come_from_nvml(machines):
+def test_the_links_between_gpus_come_from_nvml(machines):
     bridged, switched = machines[1:3]
     assert [link["kind"] for link in bridged["links"]] == ["NV4", *["SYS"] * 4, "NV4"]
     assert bridged["devices"][2] == {
@@ -102,7 +112,7 @@ def test_the_links_between_cards_come_from_nvml(machines):
     )
 
 
-def test_a_broken_driver_is_told_from_an_absent_one(machines):
+def test_a_broken_driver_is_distinguished_from_a_missing_one(machines):
     broken, absent = machines[3:]
     assert "version mismatch" in findings(broken, "driver")["driver_broken"]["what"]
     assert not findings(absent, "driver")
@@ -144,7 +154,7 @@ def kind_between(a, b, gpus):
     return "PXB" if len(near) == 1 else "SYS"
 
 
-def topology(gpus, nics, tabs, colour, legend):
+def topology(gpus, nics, tabs, color, legend):
     names = [f"GPU{i}" for i in range(gpus)] + [f"NIC{i}" for i in range(nics)]
     rows = [["", *names, "CPU Affinity", "NUMA Affinity", "GPU NUMA ID"]]
     for a in names:
@@ -153,8 +163,8 @@ def topology(gpus, nics, tabs, colour, legend):
             for b in names
         ]
         rows.append([a, *cells, *["0-23,48-71", "0", "", "N/A"] * ("GPU" in a)])
-    if colour:
-        rows[0][1], rows[0][-1] = f"{colour}[4mGPU0", f"GPU NUMA ID{colour}[0m"
+    if color:
+        rows[0][1], rows[0][-1] = f"{color}[4mGPU0", f"GPU NUMA ID{color}[0m"
     text = "\n".join("\t".join(row) for row in rows) + "\n"
     if legend:
         text = (
@@ -186,7 +196,7 @@ def test_a_saved_topology_is_read_however_it_was_saved(burnish, tmp_path, gpus):
         assert result["findings"] == []
 
 
-def test_an_older_table_with_named_network_cards_is_judged(burnish, tmp_path):
+def test_an_older_table_with_named_nics_is_diagnosed(burnish, tmp_path):
     text = (
         "\tGPU0\tGPU1\tmlx5_0\tCPU Affinity\nGPU0\t X \tSOC\tPIX\t0-7\nGPU1\tSOC\t X \tSOC\t8-15\n"
     )
@@ -205,6 +215,6 @@ def test_an_older_table_with_named_network_cards_is_judged(burnish, tmp_path):
         ("GPU0 GPU1\nGPU0 X NV2\nGPU1 PHB X\n", "line 3: GPU1 to GPU0 is PHB, but the way back"),
     ],
 )
-def test_a_damaged_topology_is_refused_with_its_line(burnish, tmp_path, text, message):
+def test_a_corrupt_topology_is_rejected_with_its_line(burnish, tmp_path, text, message):
     (tmp_path / "t").write_text(text)
     assert message in burnish("doctor", "--topology", tmp_path / "t", status=2)[1]

@@ -29,11 +29,11 @@ ROWS = {
 
 @pytest.fixture
 def plan(burnish, tmp_path):
-    def of(config, *words, method="sft", status=0):
+    def of(config, *args, method="sft", status=0):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        words = [str(part) for word in words for part in str(word).split()]
+        args = [str(part) for word in args for part in str(word).split()]
         found = burnish(
-            "plan", method, "--model_name_or_path", tmp_path, *words, "--json", status=status
+            "plan", method, "--model_name_or_path", tmp_path, *args, "--json", status=status
         )
         return found[1 if status else 0]
 
@@ -52,7 +52,7 @@ def test_every_family_is_counted_as_it_is_built_and_can_be_planned(plan):
 
 
 @pytest.mark.parametrize("config", [LLAMA_8B, DEEPSEEK], ids=["llama", "deepseek"])
-def test_a_large_model_has_transformers_size_and_zeros_bytes(plan, config):
+def test_a_large_model_has_the_size_of_transformers_and_the_bytes_of_the_zero_paper(plan, config):
     with torch.device("meta"):
         count = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).num_parameters()
     # ZeRO's paper, with fp32 gradients and a master weight that shares the bf16 one's bits.
@@ -76,27 +76,27 @@ def test_a_large_model_has_transformers_size_and_zeros_bytes(plan, config):
         ("grpo", "--reward_funcs spread.even_ids --max_completion_length 5"),
     ],
 )
-def test_a_plan_needs_no_weights_and_foretells_the_run(
+def test_a_plan_needs_no_weights_and_predicts_the_run(
     burnish, tiny_model, tmp_path, method, options
 ):
-    draws = random.Random(0)
-    rows = [ROWS[method](f"{i} " + "ab" * draws.randint(2, 12), i) for i in range(24)]
+    rng = random.Random(0)
+    rows = [ROWS[method](f"{i} " + "ab" * rng.randint(2, 12), i) for i in range(24)]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     model = tiny_model("llama", hidden_size=384, intermediate_size=1024)
     bare = shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
-    words = ["--dataset_name", tmp_path / "rows.jsonl", "--output_dir", tmp_path / "out", "--json"]
-    words += [
+    args = ["--dataset_name", tmp_path / "rows.jsonl", "--output_dir", tmp_path / "out", "--json"]
+    args += [
         *options.split(),
         "--logging_steps",
         1,
         "--num_train_epochs",
         0.5 if method == "grpo" else 1,
     ]
-    found = burnish("plan", method, "--model_name_or_path", bare, *words, "--gpu", "h100")[0]
+    found = burnish("plan", method, "--model_name_or_path", bare, *args, "--gpu", "h100")[0]
     assert not (tmp_path / "out").exists()
-    run, said = burnish(method, "--model_name_or_path", model, *words)
+    run, output = burnish(method, "--model_name_or_path", model, *args)
     assert found["steps"] == run["global_step"]
-    assert f"training {found['trained_parameters']:,} of {found['parameters']:,}" in said
+    assert f"training {found['trained_parameters']:,} of {found['parameters']:,}" in output
     if method == "sft":
         assert found["tokens_per_step"] * found["steps"] == pytest.approx(run["num_tokens"])
     final = (tmp_path / "out").glob("*.safetensors")
@@ -107,14 +107,14 @@ def test_a_plan_needs_no_weights_and_foretells_the_run(
     )
 
 
-def test_this_machine_is_measured_and_the_run_takes_the_way_that_was_planned(
+def test_this_machine_is_measured_and_the_run_uses_the_planned_memory_policy(
     burnish, tiny_model, tmp_path
 ):
     (tmp_path / "rows.jsonl").write_text((json.dumps({"text": "ab " * 80}) + "\n") * 8)
-    words = ["sft", "--model_name_or_path", tiny_model("llama"), "--output_dir", tmp_path / "out"]
-    words += ["--dataset_name", tmp_path / "rows.jsonl", "--max_steps", 1, "--json"]
-    found, text = burnish("plan", *words)
-    burnish(*words)
+    args = ["sft", "--model_name_or_path", tiny_model("llama"), "--output_dir", tmp_path / "out"]
+    args += ["--dataset_name", tmp_path / "rows.jsonl", "--max_steps", 1, "--json"]
+    found, text = burnish("plan", *args)
+    burnish(*args)
     made = json.loads((tmp_path / "out/burnish_run.json").read_text())["plan"]
     assert found["hardware"]["measured"]
     assert found["micro_batch_tokens"] == made["micro_batch_tokens"]
@@ -123,19 +123,17 @@ def test_this_machine_is_measured_and_the_run_takes_the_way_that_was_planned(
     assert "These are estimates" in text
 
 
-def test_the_best_flags_give_what_they_promise_and_keep_the_updates_rows(plan):
-    draws = random.Random(1)
+def test_the_best_flags_reproduce_their_estimate_and_keep_the_global_batch_size(plan):
+    rng = random.Random(1)
     for _ in range(8):
-        given = [f"--gpu {draws.choice(['h100', 'a100-40gb', 'rtx4090'])} --max_steps 9"]
+        given = [f"--gpu {rng.choice(['h100', 'a100-40gb', 'rtx4090'])} --max_steps 9"]
         given += [
             "--num_gpus",
-            draws.choice([8, 16, 24, 64]),
+            rng.choice([8, 16, 24, 64]),
             "--max_length",
-            draws.choice([512, 8192]),
+            rng.choice([512, 8192]),
         ]
-        given += [
-            draws.choice(["", "--use_peft", "--tensor_parallel_size 4", "--memory_mode lean"])
-        ]
+        given += [rng.choice(["", "--use_peft", "--tensor_parallel_size 4", "--memory_mode lean"])]
         first = plan(LLAMA_8B, *given)
         again = plan(LLAMA_8B, *given, *first["best"]["flags"])
         assert again["fits"]
@@ -153,16 +151,20 @@ def test_flags_keep_the_optimizer_and_a_deepspeed_config_is_read_for_the_planned
     assert (found["rows_per_step"], found["layout"]) == (128, "data 8, ZeRO 3 over 8")
 
 
-def test_axes_that_talk_in_every_layer_suffer_most_from_a_slow_link(plan):
-    def slowing(layout):
-        words = f"--gpu h200 --num_gpus 8 --max_length 4096 {layout} --gpu_link"
-        slow, fast = (plan(LLAMA_8B, words, link)["seconds_per_step"] for link in (8, "nvlink"))
+def test_per_layer_collectives_suffer_most_from_a_slow_link(plan):
+    def slowdown(layout):
+        args = f"--gpu h200 --num_gpus 8 --max_length 4096 {layout} --gpu_link"
+        slow, fast = (plan(LLAMA_8B, args, link)["seconds_per_step"] for link in (8, "nvlink"))
         return slow / fast
 
     rows = "--per_device_train_batch_size 64"
-    plain = slowing(f"{rows} --zero_stage 1")
+    zero_1 = slowdown(f"{rows} --zero_stage 1")
     assert (
-        1 < plain < 1.25 < slowing(f"{rows} --zero_stage 3") < slowing("--tensor_parallel_size 8")
+        1
+        < zero_1
+        < 1.25
+        < slowdown(f"{rows} --zero_stage 3")
+        < slowdown("--tensor_parallel_size 8")
     )
     best = plan(LLAMA_8B, "--gpu h100 --num_gpus 64 --network_gbit 1 --zero_stage 3")
     assert best["best"]["seconds_per_step"] < best["seconds_per_step"] / 2
@@ -179,13 +181,13 @@ def test_thousands_of_gpus_get_a_layout_that_fits(plan):
     assert plan(DEEPSEEK, "--gpu h100")["best"] is None
 
 
-def test_narrow_state_is_offered_only_where_nothing_else_fits(plan):
+def test_low_precision_state_is_offered_only_where_nothing_else_fits(plan):
     assert "adamw_8bit" in plan(LLAMA_8B, "--gpu h100")["best"]["flags"]
     assert "adamw_8bit" not in plan(LLAMA_8B, "--gpu h100 --num_gpus 4")["best"]["flags"]
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("args", "message"),
     [
         ("--gpu h1000", "h100-pcie"),
         ('--gpu {"tflops":100}', "memory_gib"),
@@ -193,12 +195,12 @@ def test_narrow_state_is_offered_only_where_nothing_else_fits(plan):
         ('--gpu {"like":"h100","memory_gib":1}', "CUDA itself"),
         ("--num_gpus 4", "needs a gpu"),
         ("--gpu h100 --num_gpus 0", "from 1 to"),
-        ("--gpu rtx4090 --num_gpus 2 --gpu_link nvlink", "the card lacks"),
+        ("--gpu rtx4090 --num_gpus 2 --gpu_link nvlink", "the GPU lacks"),
         ("--gpu h100 --num_gpus 2 --gpu_link fast", "nvlink"),
         ("--gpu h100 --num_gpus 3 --tensor_parallel_size 3", "do not divide"),
         ("--gpu h100 --max_length 1", "max_length must be 2 or more"),
         ("--gpu h100 --load_in_4bit", "needs an adapter"),
     ],
 )
-def test_a_bad_description_is_refused(plan, words, message):
-    assert message in plan(LLAMA_8B, words, status=2)
+def test_a_bad_description_is_rejected(plan, args, message):
+    assert message in plan(LLAMA_8B, args, status=2)

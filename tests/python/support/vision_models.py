@@ -234,19 +234,19 @@ def turn(role, *parts):
     return {"role": role, "content": [{"type": kinds[type(p)], kinds[type(p)]: p} for p in parts]}
 
 
-def row(*asked, answer="a grey blur"):
-    return {"prompt": [turn("user", *asked)], "completion": [turn("assistant", answer)]}
+def row(*parts, completion="a grey blur"):
+    return {"prompt": [turn("user", *parts)], "completion": [turn("assistant", completion)]}
 
 
 def rows_for(name):
-    """Two images of different sizes, text alone, one image, and a clip if the family has them."""
-    clip = [noise_image(24, 16, seed) for seed in range(4)]
+    """Two images of different sizes, text alone, one image, and a video if the family has them."""
+    frames = [noise_image(24, 16, seed) for seed in range(4)]
     beside = [noise_image(9, 9)] * (name != "smolvlm")  # Its processor cannot take both at once.
     return [
         row(noise_image(40, 24), "and", noise_image(17, 43), "differ how?"),
-        row("Just words.", answer="indeed"),
-        row("Look:", noise_image(30, 30), answer="noise"),
-        *([row(clip, "What moves?", *beside)] if MODELS[name].get("videos") else []),
+        row("Just words.", completion="indeed"),
+        row("Look:", noise_image(30, 30), completion="noise"),
+        *([row(frames, "What moves?", *beside)] if MODELS[name].get("videos") else []),
     ]
 
 
@@ -268,8 +268,8 @@ def inputs_of(folder, messages, **options):
     return processor(text=[text], add_special_tokens=False, return_tensors="pt", **given)
 
 
-def completion_log_probs(model, folder, prompt, answer):
-    inputs = inputs_of(folder, prompt + answer)
+def completion_log_probs(model, folder, prompt, completion):
+    inputs = inputs_of(folder, prompt + completion)
     start = inputs_of(folder, prompt, add_generation_prompt=True)["input_ids"].shape[1]
     logits = model(**inputs).logits[0, start - 1 : -1]
     return logits.log_softmax(-1).gather(1, inputs["input_ids"][0, start:, None])[:, 0]
@@ -305,10 +305,13 @@ def as_modules(grads):
         elif rest.startswith("gate.") and f"{layer}.mlp.gate.weight_1" in grads:
             found[f"{layer}.mlp.{'vision' if rest[-1] == '1' else 'text'}_moe.gate.weight"] = grad.T
             kind, first = ("vision", 4) if rest[-1] == "1" else ("text", 0)
-            for stack, own in (("gate_up", ("gate", "up")), ("down", ("down",))):
+            for stack, matrices in (("gate_up", ("gate", "up")), ("down", ("down",))):
                 each = [
                     torch.cat(
-                        [grads[f"{layer}.mlp.experts.{first + i}.{m}_proj.weight"] for m in own]
+                        [
+                            grads[f"{layer}.mlp.experts.{first + i}.{m}_proj.weight"]
+                            for m in matrices
+                        ]
                     )
                     for i in range(4)
                 ]

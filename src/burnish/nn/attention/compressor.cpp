@@ -10,10 +10,11 @@
 namespace burnish::nn {
 namespace {
 
-/// `members` is [blocks, tokens]: one block's slots, or with an overlap two blocks'.
+/// Softmax-gated pooling. `members` is [blocks, tokens]: the slots of one block, or of two if
+/// blocks overlap.
 Tensor pooled(const Tensor& projected, const Tensor& members, const Tensor& bias, bool overlaps) {
   const Tensor rows = projected.index_select(0, members.clamp_min(0).flatten()).to(at::kFloat);
-  // [blocks, earlier or own, place in the block, elements]
+  // [blocks, previous or current, position in the block, features]
   Tensors parts = rows.view({members.size(0), overlaps ? 2 : 1, bias.size(0), -1}).chunk(2, 3);
   parts[1] = parts[1] + bias;
   const int64_t size = bias.size(1) / 2;
@@ -22,18 +23,18 @@ Tensor pooled(const Tensor& projected, const Tensor& members, const Tensor& bias
                ? at::cat({part.select(1, 0).slice(2, 0, size), part.select(1, 1).slice(2, size)}, 1)
                : part.squeeze(1);
   }
-  const Tensor shares = parts[1].masked_fill(members.lt(0).unsqueeze(2), -INFINITY).softmax(1);
-  return (parts[0] * shares).sum(1).to(projected.dtype());
+  const Tensor gates = parts[1].masked_fill(members.lt(0).unsqueeze(2), -INFINITY).softmax(1);
+  return (parts[0] * gates).sum(1).to(projected.dtype());
 }
 
 }  // namespace
 
-Compressor::Compressor(Parameters& parameters, const CompressorSpec& spec, int64_t width,
+Compressor::Compressor(Parameters& parameters, const CompressorSpec& spec, int64_t hidden_size,
                        int64_t layer, int64_t column)
     : spec_(spec),
       layer_(layer),
       column_(column),
-      projection_(parameters, spec.projection, width,
+      projection_(parameters, spec.projection, hidden_size,
                   std::vector<int64_t>(spec.compress_rate > 1 ? 2 : 1, spec.projected_width() / 2)),
       norm_(parameters, spec.norm, {spec.rope.head_dim}) {
   if (spec.compress_rate == 1) return;
@@ -45,13 +46,14 @@ Compressor::Compressor(Parameters& parameters, const CompressorSpec& spec, int64
         {.file_shape = {spec.compress_rate, gates}, .save_dtype = at::kFloat}}});
 }
 
-Tensor Compressor::compress(const Tensor& x, const Tensor& angles,
+Tensor Compressor::compress(const Tensor& x, const Tensor& cos_sin,
                             const ForwardContext& ctx) const {
-  const auto finished = [&](const Tensor& rows, const Tensor& turns) {
-    return ops::rope(norm_.forward(rows), turns, 1, spec_.rope);
+  const auto norm_and_rotate = [&](const Tensor& rows, const Tensor& positions_cos_sin) {
+    return ops::rope(norm_.forward(rows), positions_cos_sin, 1, spec_.rope);
   };
   if (spec_.compress_rate == 1)
-    return keys_by_slot(finished(projection_.forward(x, ctx), angles), ctx, layer_, column_);
+    return keys_by_slot(norm_and_rotate(projection_.forward(x, ctx), cos_sin), ctx, layer_,
+                        column_);
   const int64_t size = spec_.rope.head_dim;
   const Tensor projected = keys_by_slot(projection_.forward(x, ctx), ctx, layer_, column_ + size);
   const KvCache* cache = ctx.mixer->cache;
@@ -65,7 +67,7 @@ Tensor Compressor::compress(const Tensor& x, const Tensor& angles,
   };
   const Tensor means = ops::recompute(
       {projected, ops::leaf(*position_bias_).view({spec_.compress_rate, -1})}, pool)[0];
-  return all.index_copy_(0, blocks.ends, finished(means, blocks.cos_sin));
+  return all.index_copy_(0, blocks.ends, norm_and_rotate(means, blocks.cos_sin));
 }
 
 }  // namespace burnish::nn

@@ -5,14 +5,16 @@
 
 namespace burnish::nn {
 
+/// Pools each block of `compress_rate` tokens into one KV entry. See CompressorSpec.
 class Compressor {
  public:
-  /// It has the layer's cache from `column` on, and keeps the entries first.
-  Compressor(Parameters& parameters, const CompressorSpec& spec, int64_t width, int64_t layer,
+  /// Uses the layer's KV cache from `column` on: the entries, then the pending projections.
+  Compressor(Parameters& parameters, const CompressorSpec& spec, int64_t hidden_size, int64_t layer,
              int64_t column);
 
-  /// [slots, size]: each entry is at the slot of its block's last token. `angles` are the tokens'.
-  [[nodiscard]] Tensor compress(const Tensor& x, const Tensor& angles,
+  /// [slots, head_dim]: each entry is at the slot of its block's last token. `cos_sin` is per
+  /// token.
+  [[nodiscard]] Tensor compress(const Tensor& x, const Tensor& cos_sin,
                                 const ForwardContext& ctx) const;
   [[nodiscard]] const CompressorSpec& spec() const { return spec_; }
   [[nodiscard]] Linear& linear() { return projection_; }

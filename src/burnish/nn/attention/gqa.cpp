@@ -1,4 +1,5 @@
-// Softmax attention with grouped queries.
+// Grouped-query attention (GQA; Ainslie et al., 2023), which includes multi-head and multi-query
+// attention. Sliding windows, QK norm, sinks and an output gate are optional.
 
 #include <ATen/ops/cat.h>
 
@@ -14,11 +15,12 @@ std::vector<int64_t> qkv_widths(const AttentionSpec& spec, bool with_gates) {
           spec.num_kv_heads * spec.v_head_dim};
 }
 
-class Attention final : public Mixer {
+class GroupedQueryAttention final : public Mixer {
  public:
-  Attention(Parameters& parameters, const AttentionSpec& spec, int64_t width, int64_t layer)
+  GroupedQueryAttention(Parameters& parameters, const AttentionSpec& spec, int64_t hidden_size,
+                        int64_t layer)
       : Mixer(parameters, spec, layer),
-        qkv_(parameters, spec.qkv_proj, width, qkv_widths(spec, spec.output_gate),
+        qkv_(parameters, spec.qkv_proj, hidden_size, qkv_widths(spec, spec.output_gate),
              Sharding::kColumnParallel) {
     if (spec.sinks.empty()) return;
     sinks_ = parameters.vectors.add({{spec.sinks, spec.num_heads, {}, {ParamTraits::kRandom}}}, 0,
@@ -27,8 +29,8 @@ class Attention final : public Mixer {
 
   void declare_last(Parameters& parameters) override {
     if (!spec_.qk_norm) return;
-    const auto declare = [&](const NormSpec& norm, int64_t own_heads) {
-      const int64_t heads = own_heads * parameters.mesh().tensor.size();
+    const auto declare = [&](const NormSpec& norm, int64_t local_heads) {
+      const int64_t heads = local_heads * parameters.mesh().tensor.size();
       if (spec_.qk_norm->scope == QkNormSpec::kSharedByHeads)
         return Norm(parameters, norm, {spec_.head_dim});
       const bool together = spec_.qk_norm->scope == QkNormSpec::kAcrossHeads;
@@ -43,17 +45,17 @@ class Attention final : public Mixer {
 
   [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& ctx) const override {
     const Tensor projected = qkv_.forward(x, ctx);
-    if (!spec_.output_gate) return attend(prepared(projected, ctx), ctx);
+    if (!spec_.output_gate) return attend(apply_norm_and_rope(projected, ctx), ctx);
     const Tensors parts = projected.split_with_sizes(qkv_widths(spec_, true), 1);
     const Tensors halves = parts[0].unflatten(1, {spec_.num_heads, 2, spec_.head_dim}).unbind(2);
     const Tensor qkv = at::cat({halves[0].flatten(1), parts[1], parts[2]}, 1);
-    return attend(prepared(qkv, ctx), ctx) * halves[1].sigmoid().flatten(1);
+    return attend(apply_norm_and_rope(qkv, ctx), ctx) * halves[1].sigmoid().flatten(1);
   }
 
   [[nodiscard]] std::vector<Adaptable*> adaptables() override { return {&qkv_}; }
 
  private:
-  [[nodiscard]] Tensor normalised(const Tensor& qkv, const ForwardContext& ctx) const {
+  [[nodiscard]] Tensor apply_qk_norm(const Tensor& qkv, const ForwardContext& ctx) const {
     const QkNormSpec::Scope scope = spec_.qk_norm->scope;
     if (scope == QkNormSpec::kSharedByHeads ||
         (scope == QkNormSpec::kAcrossHeads && ctx.tensor_group.is_single_rank())) {
@@ -64,8 +66,8 @@ class Attention final : public Mixer {
     return at::cat({norms_[0].forward(parts[0]), norms_[1].forward(parts[1]), parts[2]}, 1);
   }
 
-  [[nodiscard]] Tensor prepared(Tensor qkv, const ForwardContext& ctx) const {
-    if (spec_.qk_norm) qkv = normalised(qkv, ctx);
+  [[nodiscard]] Tensor apply_norm_and_rope(Tensor qkv, const ForwardContext& ctx) const {
+    if (spec_.qk_norm) qkv = apply_qk_norm(qkv, ctx);
     if (spec_.rotary) {
       qkv =
           ops::rope(qkv, ctx.mixer->cos_sin.at(*spec_.rotary), spec_.num_heads + spec_.num_kv_heads,
@@ -83,12 +85,13 @@ class Attention final : public Mixer {
   [[nodiscard]] Tensor attend(const Tensor& qkv, const ForwardContext& ctx) const {
     ops::AttentionOptions options = attention_options(ctx, qkv.size(0));
     if (sinks_ != nullptr) options.sinks = *sinks_;
-    const ForwardContext::MixerContext& mixing = *ctx.mixer;
+    const ForwardContext::MixerContext& mixer_ctx = *ctx.mixer;
     const int64_t queries = spec_.num_heads * spec_.head_dim;
-    const bool has_prefix = mixing.prefix.value.defined();
-    const ops::KvAllGather keys =
-        has_prefix ? prefix_exchange(mixing, layer_, qkv.size(1) - queries) : mixing.kv_exchange;
-    if (mixing.cache == nullptr) return ops::attention(qkv, options, keys);
+    const bool has_prefix = mixer_ctx.prefix.value.defined();
+    const ops::KvAllGather keys = has_prefix
+                                      ? prefix_exchange(mixer_ctx, layer_, qkv.size(1) - queries)
+                                      : mixer_ctx.kv_exchange;
+    if (mixer_ctx.cache == nullptr) return ops::attention(qkv, options, keys);
     const Tensor slots = append_to_cache(qkv.slice(1, queries), ctx);
     return ops::cached_attention(qkv.slice(1, 0, queries),
                                  has_prefix ? keys.all_gather(slots) : slots, options);
@@ -101,9 +104,9 @@ class Attention final : public Mixer {
 
 }  // namespace
 
-std::unique_ptr<Mixer> make_gqa(Parameters& parameters, const AttentionSpec& spec, int64_t width,
-                                int64_t layer) {
-  return std::make_unique<Attention>(parameters, spec, width, layer);
+std::unique_ptr<Mixer> make_gqa(Parameters& parameters, const AttentionSpec& spec,
+                                int64_t hidden_size, int64_t layer) {
+  return std::make_unique<GroupedQueryAttention>(parameters, spec, hidden_size, layer);
 }
 
 }  // namespace burnish::nn

@@ -8,58 +8,60 @@
 
 namespace burnish::nn {
 
-Indexer::Indexer(Parameters& parameters, const IndexerSpec& spec, int64_t width, int64_t query_rank,
-                 int64_t layer, int64_t column)
+Indexer::Indexer(Parameters& parameters, const IndexerSpec& spec, int64_t hidden_size,
+                 int64_t q_lora_rank, int64_t layer, int64_t column)
     : num_heads_(spec.num_heads),
       top_k_(spec.top_k),
-      query_(parameters, spec.q_b_proj, query_rank, {spec.num_heads * spec.keys.rope.head_dim}),
-      weights_(parameters, spec.weights_proj, width, {spec.num_heads}),
-      keys_(parameters, spec.keys, width, layer, column) {}
+      query_(parameters, spec.q_b_proj, q_lora_rank, {spec.num_heads * spec.keys.rope.head_dim}),
+      weights_(parameters, spec.weights_proj, hidden_size, {spec.num_heads}),
+      keys_(parameters, spec.keys, hidden_size, layer, column) {}
 
-Indexer Indexer::make(Parameters& parameters, const IndexerSpec& spec, int64_t width,
-                      int64_t query_rank, int64_t layer, int64_t column) {
-  for (FlatBuffer* group : parameters.all()) group->set_frozen(true);
-  Indexer indexer(parameters, spec, width, query_rank, layer, column);
-  for (FlatBuffer* group : parameters.all()) group->set_frozen(false);
+Indexer Indexer::make(Parameters& parameters, const IndexerSpec& spec, int64_t hidden_size,
+                      int64_t q_lora_rank, int64_t layer, int64_t column) {
+  for (FlatBuffer* buffer : parameters.all()) buffer->set_frozen(true);
+  Indexer indexer(parameters, spec, hidden_size, q_lora_rank, layer, column);
+  for (FlatBuffer* buffer : parameters.all()) buffer->set_frozen(false);
   return indexer;
 }
 
-Tensor Indexer::select(const Tensor& x, const Tensor& narrow, const Tensor& angles,
+Tensor Indexer::select(const Tensor& x, const Tensor& q_latent, const Tensor& cos_sin,
                        ForwardContext ctx) const {
-  const SlotMapping& lineage = ctx.mixer->slot_mapping;
+  const SlotMapping& mapping = ctx.mixer->slot_mapping;
   const int64_t rate = keys_.spec().compress_rate;
   const ops::NoGrad no_grad;
   ctx.fp8 = {};
-  // Later tokens may need what is cached now.
+  // In generation, keys are always cached, since later tokens may select them.
   const bool makes_keys = is_selective(ctx) || ctx.mixer->cache != nullptr;
-  const Tensor keys = makes_keys ? keys_.compress(x, angles, ctx) : Tensor();
-  if (!is_selective(ctx)) return lineage.block_ends(rate);
+  const Tensor keys = makes_keys ? keys_.compress(x, cos_sin, ctx) : Tensor();
+  if (!is_selective(ctx)) return mapping.block_ends(rate);
 
   const int64_t most_scores = int64_t{1} << (x.is_cpu() ? 22 : 27);
-  const Tensor chosen = ops::empty({x.size(0), top_k_}, x.options().dtype(at::kInt)).fill_(-1);
-  const Tensor q = ops::rope(query_.forward(narrow, ctx), angles, num_heads_, keys_.spec().rope);
+  const Tensor selected = ops::empty({x.size(0), top_k_}, x.options().dtype(at::kInt)).fill_(-1);
+  const Tensor q = ops::rope(query_.forward(q_latent, ctx), cos_sin, num_heads_, keys_.spec().rope);
   const Tensor weights = weights_.forward(x, ctx);
-  for (const comm::Range& run : lineage.runs()) {
-    const int64_t most = (lineage.position(run.end() - 1) + 1) / rate;
-    if (most == 0) continue;
-    const Tensor ends = lineage.end_positions(rate, most);
-    const Tensor own =
-        most > top_k_ ? keys.index_select(0, lineage.slots(ends, {run.end() - 1, 1})[0]) : Tensor();
-    const int64_t step = std::max<int64_t>(most_scores / (num_heads_ * most), 4);
+  for (const comm::Range& run : mapping.runs()) {
+    const int64_t max_entries = (mapping.position(run.end() - 1) + 1) / rate;
+    if (max_entries == 0) continue;
+    const Tensor ends = mapping.end_positions(rate, max_entries);
+    const Tensor run_keys = max_entries > top_k_
+                                ? keys.index_select(0, mapping.slots(ends, {run.end() - 1, 1})[0])
+                                : Tensor();
+    const int64_t step = std::max<int64_t>(most_scores / (num_heads_ * max_entries), 4);
     for (int64_t first = run.first; first < run.end(); first += step) {
       const comm::Range tile = run.intersect({first, step});
       const auto part = [&](const Tensor& all) { return all.narrow(0, tile.first, tile.size); };
-      const int64_t count = (lineage.position(tile.end() - 1) + 1) / rate;
-      Tensor slots = lineage.slots(ends.narrow(0, 0, count), tile);
+      const int64_t count = (mapping.position(tile.end() - 1) + 1) / rate;
+      Tensor slots = mapping.slots(ends.narrow(0, 0, count), tile);
       if (count > top_k_) {
-        const Tensor scores = ops::index_scores(part(q), part(weights), own.narrow(0, 0, count))
-                                  .masked_fill_(slots.lt(0), -INFINITY);
+        const Tensor scores =
+            ops::index_scores(part(q), part(weights), run_keys.narrow(0, 0, count))
+                .masked_fill_(slots.lt(0), -INFINITY);
         slots = slots.gather(1, std::get<1>(scores.topk(top_k_, 1, true, false)));
       }
-      part(chosen).narrow(1, 0, slots.size(1)).copy_(slots);
+      part(selected).narrow(1, 0, slots.size(1)).copy_(slots);
     }
   }
-  return chosen;
+  return selected;
 }
 
 }  // namespace burnish::nn

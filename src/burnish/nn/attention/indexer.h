@@ -4,23 +4,24 @@
 
 namespace burnish::nn {
 
-/// Scores all entries before a query with a few cheap heads, so that attention need read only some.
+/// The indexer of DeepSeek Sparse Attention. It scores every earlier entry with a few cheap heads,
+/// so that attention reads only each query's top k.
 class Indexer {
  public:
-  /// It has the layer's cache from `column` on.
-  static Indexer make(Parameters& parameters, const IndexerSpec& spec, int64_t width,
-                      int64_t query_rank, int64_t layer, int64_t column);
+  /// Uses the layer's KV cache from `column` on.
+  static Indexer make(Parameters& parameters, const IndexerSpec& spec, int64_t hidden_size,
+                      int64_t q_lora_rank, int64_t layer, int64_t column);
 
-  /// Whether any query of the pass has more entries than it may read.
+  /// Whether any query of the batch sees more than top_k entries.
   [[nodiscard]] bool is_selective(const ForwardContext& ctx) const {
     return ctx.mixer->slot_mapping.max_length() / keys_.spec().compress_rate > top_k_;
   }
-  /// The slots of each query's best entries, as Lineage gives slots.
-  [[nodiscard]] Tensor select(const Tensor& x, const Tensor& narrow, const Tensor& angles,
+  /// int32 [queries, top_k or fewer]: the slots of each query's best entries, or -1.
+  [[nodiscard]] Tensor select(const Tensor& x, const Tensor& q_latent, const Tensor& cos_sin,
                               ForwardContext ctx) const;
 
  private:
-  Indexer(Parameters& parameters, const IndexerSpec& spec, int64_t width, int64_t query_rank,
+  Indexer(Parameters& parameters, const IndexerSpec& spec, int64_t hidden_size, int64_t q_lora_rank,
           int64_t layer, int64_t column);
 
   int64_t num_heads_;

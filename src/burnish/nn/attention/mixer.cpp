@@ -5,31 +5,31 @@
 
 namespace burnish::nn {
 
-uint32_t dropout_site(int64_t layer, std::string_view place) {
-  return Hash().add(layer).add(place).value32();
+uint32_t dropout_site(int64_t layer, std::string_view name) {
+  return Hash().add(layer).add(name).value32();
 }
 
-Tensor all_gather_context(const Tensor& own, const ForwardContext& ctx) {
+Tensor all_gather_context(const Tensor& local, const ForwardContext& ctx) {
   const ops::KvAllGather& exchange = ctx.mixer->kv_exchange;
-  if (!exchange.all_gather) return own;
-  return ops::record({own}, {exchange.all_gather(own)}, false, [exchange](const Tensors& grads) {
-    return Tensors{exchange.reduce_scatter(grads[0])};
-  })[0];
+  if (!exchange.all_gather) return local;
+  return ops::record(
+      {local}, {exchange.all_gather(local)}, false,
+      [exchange](const Tensors& grads) { return Tensors{exchange.reduce_scatter(grads[0])}; })[0];
 }
 
-Tensor keys_by_slot(const Tensor& own, const ForwardContext& ctx, int64_t layer, int64_t column) {
-  const ForwardContext::MixerContext& mixing = *ctx.mixer;
-  if (mixing.cache == nullptr) return all_gather_context(own, ctx);
-  return mixing.cache->layers.at(layer)
-      .narrow(1, column, own.size(1))
-      .index_copy_(0, mixing.cache_slots, own);
+Tensor keys_by_slot(const Tensor& local, const ForwardContext& ctx, int64_t layer, int64_t column) {
+  const ForwardContext::MixerContext& mixer_ctx = *ctx.mixer;
+  if (mixer_ctx.cache == nullptr) return all_gather_context(local, ctx);
+  return mixer_ctx.cache->layers.at(layer)
+      .narrow(1, column, local.size(1))
+      .index_copy_(0, mixer_ctx.cache_slots, local);
 }
 
-std::unique_ptr<Mixer> Mixer::make(Parameters& parameters, const AttentionSpec& spec, int64_t width,
-                                   int64_t layer) {
-  if (spec.is_recurrent()) return make_linear_attention(parameters, spec, width, layer);
-  if (spec.compressed) return make_compressed_attention(parameters, spec, width, layer);
-  return (spec.mla ? make_mla : make_gqa)(parameters, spec, width, layer);
+std::unique_ptr<Mixer> Mixer::make(Parameters& parameters, const AttentionSpec& spec,
+                                   int64_t hidden_size, int64_t layer) {
+  if (spec.is_recurrent()) return make_linear_attention(parameters, spec, hidden_size, layer);
+  if (spec.compressed) return make_compressed_attention(parameters, spec, hidden_size, layer);
+  return (spec.mla ? make_mla : make_gqa)(parameters, spec, hidden_size, layer);
 }
 
 Mixer::Mixer(const Parameters& parameters, AttentionSpec spec, int64_t layer)
@@ -56,11 +56,11 @@ ops::AttentionOptions Mixer::attention_options(const ForwardContext& ctx, int64_
 }
 
 Tensor Mixer::append_to_cache(const Tensor& rows, const ForwardContext& ctx) const {
-  const ForwardContext::MixerContext& mixing = *ctx.mixer;
-  const int64_t learnt =
-      mixing.prefix_copies > 0 ? mixing.prefix_copies * mixing.prefix.value.size(0) : 0;
+  const ForwardContext::MixerContext& mixer_ctx = *ctx.mixer;
+  const int64_t prefix_keys =
+      mixer_ctx.prefix_copies > 0 ? mixer_ctx.prefix_copies * mixer_ctx.prefix.value.size(0) : 0;
   return keys_by_slot(rows, ctx, layer_, 0)
-      .narrow(0, 0, mixing.masks.at(spec_.window).first.numel() - learnt);
+      .narrow(0, 0, mixer_ctx.masks.at(spec_.window).first.numel() - prefix_keys);
 }
 
 }  // namespace burnish::nn

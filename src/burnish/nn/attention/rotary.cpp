@@ -8,34 +8,34 @@ namespace burnish::nn {
 
 std::vector<float> Rotary::cos_sin(std::span<const int64_t> positions,
                                    std::span<const int64_t> lengths) const {
-  // A position's turn is the last one's times a fixed step, which is far cheaper than a sine. It is
-  // worked out afresh now and then, so that rounding cannot build up.
-  constexpr int64_t kFreshEvery = 256;
-  std::vector<float> angles;
-  std::vector<double> rates;
+  // Each rotation is the previous position's times a fixed step, which is far cheaper than a sine.
+  // It is recomputed exactly at intervals, so that rounding error cannot accumulate.
+  constexpr int64_t kExactEvery = 256;
+  std::vector<float> result;
+  std::vector<double> inv_freq;
   std::vector<std::complex<double>> steps;
-  std::vector<std::complex<double>> turns;
+  std::vector<std::complex<double>> rotations;
   for (size_t token = 0; token < positions.size(); ++token) {
     const bool new_length = token == 0 || lengths[token] != lengths[token - 1];
     if (new_length) {
-      rates = frequencies(lengths[token]);
+      inv_freq = frequencies(lengths[token]);
       steps.clear();
-      for (const double rate : rates) steps.push_back(std::polar(1.0, rate));
-      turns.resize(rates.size());
-      angles.reserve(positions.size() * 2 * rates.size());
+      for (const double frequency : inv_freq) steps.push_back(std::polar(1.0, frequency));
+      rotations.resize(inv_freq.size());
+      result.reserve(positions.size() * 2 * inv_freq.size());
     }
     const int64_t position = positions[token];
-    const bool fresh =
-        new_length || position != positions[token - 1] + 1 || position % kFreshEvery == 0;
-    for (size_t pair = 0; pair < rates.size(); ++pair) {
-      turns[pair] = fresh
-                        ? std::polar(attention_factor, rates[pair] * static_cast<double>(position))
-                        : turns[pair] * steps[pair];
+    const bool exact =
+        new_length || position != positions[token - 1] + 1 || position % kExactEvery == 0;
+    for (size_t pair = 0; pair < inv_freq.size(); ++pair) {
+      rotations[pair] =
+          exact ? std::polar(attention_factor, inv_freq[pair] * static_cast<double>(position))
+                : rotations[pair] * steps[pair];
     }
-    for (const auto& turn : turns) angles.push_back(static_cast<float>(turn.real()));
-    for (const auto& turn : turns) angles.push_back(static_cast<float>(turn.imag()));
+    for (const auto& rotation : rotations) result.push_back(static_cast<float>(rotation.real()));
+    for (const auto& rotation : rotations) result.push_back(static_cast<float>(rotation.imag()));
   }
-  return angles;
+  return result;
 }
 
 std::vector<float> Rotary::cos_sin_at(std::span<const Point> points,

@@ -9,21 +9,21 @@
 namespace burnish::nn {
 namespace {
 
-struct Line {
+struct KeyRuns {
   int64_t shared = 0;  // the slot of position 0
   int64_t split = 0;   // the first position that is not in that run
-  int64_t own = 0;     // from there on, a slot less its position
+  int64_t own = 0;     // from there on, slot minus position
 
-  bool operator==(const Line&) const = default;
+  bool operator==(const KeyRuns&) const = default;
   [[nodiscard]] int64_t slot(int64_t position) const {
     return position < 0 ? -1 : position + (position < split ? shared : own);
   }
 };
 
-std::vector<Line> lines_of(const data::Batch& batch, std::span<const int64_t> slots) {
+std::vector<KeyRuns> key_runs_of(const data::Batch& batch, std::span<const int64_t> slots) {
   const auto& [first, end] = batch.visible;
   const std::vector<int64_t>& positions = batch.key_positions;
-  std::vector<Line> lines(batch.size());
+  std::vector<KeyRuns> key_runs(batch.size());
   for (int64_t key = 0; key < std::ssize(positions); ++key) {
     if (positions[key] != 0 || first[key] >= end[key]) continue;
     int64_t split = 1;
@@ -31,12 +31,13 @@ std::vector<Line> lines_of(const data::Batch& batch, std::span<const int64_t> sl
            end[key + split] == end[key])
       ++split;
     for (int64_t query = first[key]; query < end[key]; ++query)
-      lines[query] = {key, split, (slots.empty() ? query : slots[query]) - batch.positions[query]};
+      key_runs[query] = {key, split,
+                         (slots.empty() ? query : slots[query]) - batch.positions[query]};
   }
-  return lines;
+  return key_runs;
 }
 
-SlotMapping::Blocks blocks_of(const data::Batch& batch, const std::vector<Line>& lines,
+SlotMapping::Blocks blocks_of(const data::Batch& batch, const std::vector<KeyRuns>& key_runs,
                               int64_t length, const Rotary& rotary, at::Device device) {
   std::vector<int64_t> members;
   std::vector<int64_t> starts;
@@ -45,7 +46,7 @@ SlotMapping::Blocks blocks_of(const data::Batch& batch, const std::vector<Line>&
     const int64_t end = batch.positions[token] + 1;
     if (end % length != 0) continue;
     for (int64_t position = end - 2 * length; position < end; ++position)
-      members.push_back(lines[token].slot(position));
+      members.push_back(key_runs[token].slot(position));
     starts.push_back(end - length);
     lengths.push_back(batch.lengths[token]);
   }
@@ -61,14 +62,14 @@ SlotMapping::SlotMapping(const DecoderSpec& model, const data::Batch& batch,
                          std::span<const int64_t> slots, const ContextSplit& split,
                          at::Device device)
     : max_length_(std::ranges::max(batch.positions) + 1), positions_(split.local(batch.positions)) {
-  const std::vector<Line> all = lines_of(batch, slots);
-  const std::vector<Line> own = split.local(all);
+  const std::vector<KeyRuns> all = key_runs_of(batch, slots);
+  const std::vector<KeyRuns> own = split.local(all);
   std::vector<int32_t> table;
   for (int64_t query = 0; query < std::ssize(own); ++query) {
-    const Line& line = own[query];
-    if (query == 0 || line != own[query - 1]) runs_.push_back({query, 0});
+    const KeyRuns& runs = own[query];
+    if (query == 0 || runs != own[query - 1]) runs_.push_back({query, 0});
     ++runs_.back().size;
-    for (const int64_t value : {positions_[query], line.shared, line.split, line.own})
+    for (const int64_t value : {positions_[query], runs.shared, runs.split, runs.own})
       table.push_back(static_cast<int32_t>(value));
   }
   query_runs_ = ops::to_tensor(table, device).view({-1, 4});
@@ -82,9 +83,9 @@ SlotMapping::SlotMapping(const DecoderSpec& model, const data::Batch& batch,
 }
 
 Tensor SlotMapping::slots(const Tensor& positions, const comm::Range& queries) const {
-  const Tensors line = query_runs_.narrow(0, queries.first, queries.size).split(1, 1);
-  return (positions + line[1].where(positions.lt(line[2]), line[3]))
-      .masked_fill_(positions.lt(0).logical_or(positions.gt(line[0])), -1);
+  const Tensors runs = query_runs_.narrow(0, queries.first, queries.size).split(1, 1);
+  return (positions + runs[1].where(positions.lt(runs[2]), runs[3]))
+      .masked_fill_(positions.lt(0).logical_or(positions.gt(runs[0])), -1);
 }
 
 Tensor SlotMapping::window(int64_t length) const {

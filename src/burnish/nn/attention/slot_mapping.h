@@ -8,31 +8,32 @@
 
 namespace burnish::nn {
 
-/// Where each query finds the tokens before it, by their positions. A token's slot is its place in
-/// the batch, or else in the cache. A query's lie in at most two runs: a prompt that it may share,
-/// and its own.
+/// Maps the positions that a query sees to slots, for sparse attention. A token's slot is its index
+/// in the batch, or in generation in the KV cache. A query's keys lie in at most two contiguous
+/// runs: a prompt that it may share, and its own tokens.
 class SlotMapping {
  public:
-  /// The whole blocks of some length that the batch's tokens complete.
+  /// The complete blocks of one length that end in this batch.
   struct Blocks {
     Tensor ends;     // [blocks]: the last token's slot
-    Tensor members;  // [blocks, 2 * length]: the slots of the block before, or -1, and its own
-    Tensor cos_sin;  // of its first position
+    Tensor members;  // [blocks, 2 * length]: the previous block's slots or -1, then its own
+    Tensor cos_sin;  // RoPE at each block's first position
   };
 
   SlotMapping() = default;
-  /// `slots` are the tokens', and empty if there is no cache.
+  /// `slots` has each token's KV cache slot, and is empty if there is no cache.
   SlotMapping(const DecoderSpec& model, const data::Batch& batch, std::span<const int64_t> slots,
               const ContextSplit& split, at::Device device);
 
-  /// The most positions that any context rank's query sees.
+  /// The longest context of any query, over all context-parallel ranks.
   [[nodiscard]] int64_t max_length() const { return max_length_; }
-  /// This rank's queries, in runs that find each position in the same slot.
+  /// This rank's queries, grouped into runs that share one mapping.
   [[nodiscard]] const std::vector<comm::Range>& runs() const { return runs_; }
   [[nodiscard]] int64_t position(int64_t query) const { return positions_[query]; }
   [[nodiscard]] const Blocks& blocks(int64_t length) const { return blocks_.at(length); }
 
-  // These three give int32 slots, a row for each query, with -1 for a position that it cannot see.
+  // These three return int32 [queries, positions] slots, with -1 where a query cannot see a
+  // position.
   [[nodiscard]] Tensor slots(const Tensor& positions, const comm::Range& queries) const;
   [[nodiscard]] Tensor window(int64_t length) const;
   [[nodiscard]] Tensor block_ends(int64_t length) const;
@@ -44,7 +45,7 @@ class SlotMapping {
   int64_t max_length_ = 0;
   std::vector<comm::Range> runs_;
   std::vector<int64_t> positions_;
-  Tensor query_runs_;  // int32 [queries, 4]: a position, and then a Line
+  Tensor query_runs_;  // int32 [queries, 4]: the position, then the fields of KeyRuns
   std::map<int64_t, Blocks> blocks_;
 };
 

@@ -2,48 +2,48 @@
 
 namespace burnish::nn {
 
-FeedForward::FeedForward(Parameters& parameters, const LayerSpec& spec, int64_t width,
+FeedForward::FeedForward(Parameters& parameters, const LayerSpec& spec, int64_t hidden_size,
                          int64_t layer)
     : spec_(spec.mlp) {
   if (spec_.intermediate_size > 0) {
-    up_proj_.emplace(parameters, spec_.up_proj, width,
+    up_proj_.emplace(parameters, spec_.up_proj, hidden_size,
                      std::vector<int64_t>(spec_.gated ? 2 : 1, spec_.intermediate_size),
                      Sharding::kColumnParallel);
-    down_proj_.emplace(parameters, spec_.down_proj, spec_.intermediate_size, std::vector{width},
-                       Sharding::kRowParallel);
+    down_proj_.emplace(parameters, spec_.down_proj, spec_.intermediate_size,
+                       std::vector{hidden_size}, Sharding::kRowParallel);
   }
   if (!spec_.shared_expert_gate.empty()) {
     shared_expert_gate_.emplace(
         parameters, LinearSpec{.names = {spec_.shared_expert_gate}, .skip_quantization = true},
-        width, std::vector<int64_t>{1});
+        hidden_size, std::vector<int64_t>{1});
   }
   if (!spec.experts) return;
-  experts_.emplace(parameters, *spec.experts, width, layer);
+  experts_.emplace(parameters, *spec.experts, hidden_size, layer);
   if (spec.image_experts)
-    image_experts_.emplace(parameters, *spec.image_experts, width, layer, &*experts_);
+    image_experts_.emplace(parameters, *spec.image_experts, hidden_size, layer, &*experts_);
 }
 
-Tensor FeedForward::mlp(const Tensor& x, const ForwardContext& ctx, bool value_wanted) const {
+Tensor FeedForward::mlp(const Tensor& x, const ForwardContext& ctx, bool needs_output) const {
   if (!up_proj_) return {};
-  const Tensor wide = up_proj_->forward(x, ctx);
-  Tensor inner = spec_.gate ? ops::clamped_swiglu(wide, *spec_.gate)
-                            : ops::activation(wide, spec_.activation, spec_.gated);
+  const Tensor gate_up = up_proj_->forward(x, ctx);
+  Tensor activated = spec_.gate ? ops::clamped_swiglu(gate_up, *spec_.gate)
+                                : ops::activation(gate_up, spec_.activation, spec_.gated);
   if (shared_expert_gate_) {
-    ForwardContext exact = ctx;
-    exact.fp8 = {};
-    inner = inner * shared_expert_gate_->forward(x, exact).sigmoid();
+    ForwardContext no_fp8 = ctx;
+    no_fp8.fp8 = {};
+    activated = activated * shared_expert_gate_->forward(x, no_fp8).sigmoid();
   }
-  return down_proj_->forward(inner, ctx, value_wanted);
+  return down_proj_->forward(activated, ctx, needs_output);
 }
 
-Tensor FeedForward::forward(const Tensor& x, const ForwardContext& ctx, bool value_wanted) const {
-  if (!experts_) return mlp(x, ctx, value_wanted);
-  const auto usual = [&] {
-    return experts_->forward(x, ctx, [&] { return mlp(x, ctx, value_wanted); }, value_wanted);
+Tensor FeedForward::forward(const Tensor& x, const ForwardContext& ctx, bool needs_output) const {
+  if (!experts_) return mlp(x, ctx, needs_output);
+  const auto text_experts = [&] {
+    return experts_->forward(x, ctx, [&] { return mlp(x, ctx, needs_output); }, needs_output);
   };
   return image_experts_ && ctx.image_mask.defined()
-             ? image_experts_->forward(x, ctx, usual, value_wanted)
-             : usual();
+             ? image_experts_->forward(x, ctx, text_experts, needs_output)
+             : text_experts();
 }
 
 std::vector<Adaptable*> FeedForward::adaptables() {

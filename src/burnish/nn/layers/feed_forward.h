@@ -4,19 +4,19 @@
 
 namespace burnish::nn {
 
-/// The part of a layer that takes each token by itself: an MLP, experts, or both.
+/// The token-wise half of a layer: an MLP, MoE experts, or experts with a shared MLP.
 class FeedForward {
  public:
-  FeedForward(Parameters& parameters, const LayerSpec& spec, int64_t width, int64_t layer);
+  FeedForward(Parameters& parameters, const LayerSpec& spec, int64_t hidden_size, int64_t layer);
 
-  /// Unless `value_wanted`, the result serves only to send a gradient back.
-  [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& ctx, bool value_wanted) const;
+  /// Without `needs_output` the last GEMM is skipped, and the result serves only for backward.
+  [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& ctx, bool needs_output) const;
 
   [[nodiscard]] std::vector<Adaptable*> adaptables();
   [[nodiscard]] const std::optional<Experts>& experts() const { return experts_; }
 
  private:
-  [[nodiscard]] Tensor mlp(const Tensor& x, const ForwardContext& ctx, bool value_wanted) const;
+  [[nodiscard]] Tensor mlp(const Tensor& x, const ForwardContext& ctx, bool needs_output) const;
 
   MlpSpec spec_;
   std::optional<Linear> up_proj_;

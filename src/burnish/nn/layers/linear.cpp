@@ -31,13 +31,14 @@ std::vector<ParamSlice> with_suffix(std::vector<ParamSlice> parts, const char* s
 
 }  // namespace
 
-Linear::Linear(Parameters& parameters, const LinearSpec& spec, int64_t in,
-               const std::vector<int64_t>& widths, Sharding cut)
-    : modules_(modules_of(spec, widths)),
-      in_features_(in),
-      sharding_(parameters.is_submodel() ? Sharding::kReplicated : cut),
-      first_input_(
-          sharding_ == Sharding::kRowParallel ? parameters.mesh().tensor.shard_range(in).first : 0),
+Linear::Linear(Parameters& parameters, const LinearSpec& spec, int64_t in_features,
+               const std::vector<int64_t>& out_features, Sharding sharding)
+    : modules_(modules_of(spec, out_features)),
+      in_features_(in_features),
+      sharding_(parameters.is_submodel() ? Sharding::kReplicated : sharding),
+      first_input_(sharding_ == Sharding::kRowParallel
+                       ? parameters.mesh().tensor.shard_range(in_features).first
+                       : 0),
       is_module_(spec.conv_kernel.empty() && !spec.is_raw_parameter),
       ownership_(parameters.matrices.ownership()) {
   std::vector<ParamSlice> parts = with_suffix(modules_, spec.is_raw_parameter ? "" : ".weight");
@@ -47,14 +48,14 @@ Linear::Linear(Parameters& parameters, const LinearSpec& spec, int64_t in,
   }
   if (parameters.quant_format && !spec.skip_quantization &&
       !parameters.matrices.declares_frozen()) {
-    quantized_ = parameters.add_quantized(parts, in, spec.transposed);
+    quantized_ = parameters.add_quantized(parts, in_features, spec.transposed);
   } else {
-    weight_ = parameters.matrices.add(parts, in, spec.transposed, sharding_);
+    weight_ = parameters.matrices.add(parts, in_features, spec.transposed, sharding_);
   }
   if (!spec.bias) return;
   bias_ = parameters.vectors.add(with_suffix(modules_, ".bias"), 0, false,
                                  sharding_if(Sharding::kColumnParallel, sharding_));
-  // One rank's share of the sum has the bias.
+  // In a row-parallel layer, only the first rank adds the bias to its partial sum.
   if (first_input_ > 0) bias_ = nullptr;
 }
 
@@ -68,28 +69,28 @@ ops::LinearWeights Linear::weights(const ForwardContext& ctx) const {
   return weights;
 }
 
-Tensor Linear::forward(const Tensor& x, const ForwardContext& ctx, bool value_wanted) const {
+Tensor Linear::forward(const Tensor& x, const ForwardContext& ctx, bool needs_output) const {
   if (ctx.input_hook != nullptr) (*ctx.input_hook)(*this, x);
   const ops::LinearWeights all = weights(ctx);
-  // A config's targets are all of one kind.
+  // All adapters of a PEFT config are of one kind.
   if (adapters_.empty() || adapters_[0]->spec().is_low_rank())
-    return ops::linear(x, all, value_wanted);
-  std::vector<int64_t> widths;
+    return ops::linear(x, all, needs_output);
+  std::vector<int64_t> widths;  // alternately without and with an adapter
   int64_t done = 0;
   for (const auto& adapter : adapters_) {
-    const comm::Range own = adapter->target().outputs;
-    widths.insert(widths.end(), {own.first - std::exchange(done, own.end()), own.size});
+    const comm::Range local = adapter->target().outputs;
+    widths.insert(widths.end(), {local.first - std::exchange(done, local.end()), local.size});
   }
   widths.push_back(all.out_features() - done);
   const Tensor y = ops::linear(x, all);
-  const auto finished = [&](const Adapter& adapter, const Tensor& part) {
-    const comm::Range own = adapter.target().outputs;
-    return adapter.postprocess(part, x, all.slice_outputs(own.first, own.size), ctx);
+  const auto postprocessed = [&](const Adapter& adapter, const Tensor& part) {
+    const comm::Range local = adapter.target().outputs;
+    return adapter.postprocess(part, x, all.slice_outputs(local.first, local.size), ctx);
   };
-  if (widths[1] == y.size(1)) return finished(*adapters_[0], y);
+  if (widths[1] == y.size(1)) return postprocessed(*adapters_[0], y);
   Tensors parts = y.split_with_sizes(widths, 1);
   for (size_t i = 0; i < adapters_.size(); ++i)
-    parts[2 * i + 1] = finished(*adapters_[i], parts[2 * i + 1]);
+    parts[2 * i + 1] = postprocessed(*adapters_[i], parts[2 * i + 1]);
   return at::cat(parts, 1);
 }
 
@@ -104,16 +105,16 @@ MergeFns Linear::merge_fns() const {
 }
 
 Linear::Factors Linear::factors(const Tensor& x, const ForwardContext& ctx) const {
-  const auto wide = [](const ops::Weight& weight) {
+  const auto upcast = [](const ops::Weight& weight) {
     return ops::leaf({weight.value.to(at::kFloat, false, true), weight.grad, weight.rounding});
   };
   const ops::LinearWeights all = weights(ctx);
   Factors both{x,
-               wide(all.quantized ? ops::Weight{all.dense_weight(x.scalar_type())} : all.weight)};
+               upcast(all.quantized ? ops::Weight{all.dense_weight(x.scalar_type())} : all.weight)};
   for (const ops::LoraWeights& adapter : all.adapters) {
     both = {
         at::cat({both.input, ops::linear(ops::dropout(x, adapter.dropout), {adapter.lora_a})}, 1),
-        at::cat({both.matrix, wide(adapter.lora_b) * adapter.scale}, 1)};
+        at::cat({both.matrix, upcast(adapter.lora_b) * adapter.scale}, 1)};
   }
   return both;
 }
@@ -129,14 +130,14 @@ std::vector<LoraTarget> Linear::lora_targets() const {
 }
 
 void Linear::add_adapters(Parameters& parameters, const LoraSpecs& specs) {
-  const comm::Group by_rows =
+  const comm::Group row_group =
       sharding_ == Sharding::kColumnParallel ? parameters.mesh().tensor : comm::Group();
   for (FlatBuffer* group : {&parameters.adapters, &parameters.adapter_vectors})
     group->set_ownership(ownership_);
   comm::Range outputs;
   for (const ParamSlice& part : modules_) {
     outputs = {outputs.end(), 0};
-    for (const comm::Range& rows : part.local_rows(by_rows)) outputs.size += rows.size;
+    for (const comm::Range& rows : part.local_rows(row_group)) outputs.size += rows.size;
     const std::string& module = owner_.empty() ? part.name : owner_;
     const auto found = specs.find(owner_.empty() ? module : module + ".weight");
     if (found == specs.end()) continue;

@@ -11,21 +11,21 @@ namespace burnish::nn {
 /// One or more projections of the same input, held as one matrix and computed in one GEMM.
 class Linear : public Adaptable {
  public:
-  /// `widths` are the projections' output sizes. Under a single name they are one module.
-  /// Cut by rows, a tensor rank gives some of the outputs. Cut by columns, it takes some of the
-  /// inputs, and gives a share of each output.
-  Linear(Parameters& parameters, const LinearSpec& spec, int64_t in,
-         const std::vector<int64_t>& widths, Sharding cut = Sharding::kReplicated);
+  /// `out_features` has each projection's output size. Projections with the same name are one
+  /// module. Column-parallel, a tensor rank computes a slice of the outputs. Row-parallel, it takes
+  /// a slice of the inputs, and computes a partial sum of every output.
+  Linear(Parameters& parameters, const LinearSpec& spec, int64_t in_features,
+         const std::vector<int64_t>& out_features, Sharding sharding = Sharding::kReplicated);
 
-  /// Unless `value_wanted`, the result serves only to send a gradient back.
+  /// Without `needs_output` the GEMM is skipped, and the result serves only for backward.
   [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& ctx,
-                               bool value_wanted = true) const;
+                               bool needs_output = true) const;
 
   [[nodiscard]] Tensor forward_in_fp32(const Tensor& x, const ForwardContext& ctx) const;
-  /// The matrix with its adapters added in. Records no gradient.
-  [[nodiscard]] Tensor merged(at::ScalarType type) const { return weights({}).merged(type); }
-  /// For one module with no bias, `forward` is input * matrix', and both record gradients. An
-  /// adapter adds columns to each. The matrix is fp32.
+  /// The weight with its adapters merged in. Records no gradient.
+  [[nodiscard]] Tensor merged(at::ScalarType dtype) const { return weights({}).merged(dtype); }
+  /// For a single module without bias, `forward` equals input * matrix'. Both are differentiable,
+  /// and an adapter appends columns to each. The matrix is fp32.
   struct Factors {
     Tensor input;
     Tensor matrix;
@@ -36,9 +36,10 @@ class Linear : public Adaptable {
   void add_adapters(Parameters& parameters, const LoraSpecs& specs) override;
   [[nodiscard]] MergeFns merge_fns() const override;
   [[nodiscard]] const std::vector<ParamSlice>& modules() const { return modules_; }
-  /// Has adapters take it for the bare weight of a module that is not a linear one.
+  /// Exposes the weight to adapters as a raw parameter of `module`, which is not an nn.Linear in
+  /// transformers.
   void adapt_as_weight_of(const std::string& module) { owner_ = module; }
-  /// Allows only adapters that `merged` and `factors` can take in.
+  /// Allows only adapters that `merged` and `factors` can represent.
   void require_low_rank_adapters() { needs_low_rank_ = true; }
 
  private:
@@ -51,7 +52,7 @@ class Linear : public Adaptable {
   int64_t first_input_;
   bool is_module_;
   bool needs_low_rank_ = false;
-  const ops::Weight* weight_ = nullptr;  // one of these two
+  const ops::Weight* weight_ = nullptr;  // exactly one of these two is set
   const QuantizedWeight* quantized_ = nullptr;
   StageOwnership ownership_;
   const ops::Weight* bias_ = nullptr;

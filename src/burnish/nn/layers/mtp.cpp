@@ -4,27 +4,29 @@
 
 namespace burnish::nn {
 
-MtpLayer::MtpLayer(Parameters& parameters, const MtpSpec& spec, int64_t width)
-    : embedding_norm_(parameters, spec.enorm, {width}),
-      hidden_norm_(parameters, spec.hnorm, {width}),
-      eh_proj_(parameters, spec.eh_proj, spec.final_hyper_connection ? width : 2 * width, {width}),
+MtpLayer::MtpLayer(Parameters& parameters, const MtpSpec& spec, int64_t hidden_size)
+    : embedding_norm_(parameters, spec.enorm, {hidden_size}),
+      hidden_norm_(parameters, spec.hnorm, {hidden_size}),
+      eh_proj_(parameters, spec.eh_proj,
+               spec.final_hyper_connection ? hidden_size : 2 * hidden_size, {hidden_size}),
       final_norm_(parameters,
                   {.pre_norm = spec.final_norm, .hyper_connection = spec.final_hyper_connection},
-                  width) {
+                  hidden_size) {
   if (spec.final_hyper_connection)
-    h_proj_.emplace(parameters, spec.h_proj, width, std::vector{width});
+    h_proj_.emplace(parameters, spec.h_proj, hidden_size, std::vector{hidden_size});
 }
 
-Residual MtpLayer::project_input(const Residual& before, const Tensor& hidden,
+Residual MtpLayer::project_input(const Residual& previous, const Tensor& hidden,
                                  const Tensor& embedded, const ForwardContext& ctx) const {
   const Tensor next = embedding_norm_.forward(embedded).to(ctx.dtype);
   if (!h_proj_)
     return {eh_proj_.forward(at::cat({next, hidden_norm_.forward(hidden)}, 1), ctx).to(at::kFloat),
             {}};
-  const Tensor streams = hidden_norm_.forward(before.stream).to(ctx.dtype).view({-1, next.size(1)});
-  const Tensor each =
+  const Tensor streams =
+      hidden_norm_.forward(previous.stream).to(ctx.dtype).view({-1, next.size(1)});
+  const Tensor projected =
       h_proj_->forward(streams, ctx).to(at::kFloat).unflatten(0, {next.size(0), -1});
-  return {(each + eh_proj_.forward(next, ctx).unsqueeze(1)).flatten(1), {}};
+  return {(projected + eh_proj_.forward(next, ctx).unsqueeze(1)).flatten(1), {}};
 }
 
 }  // namespace burnish::nn

@@ -5,13 +5,14 @@
 
 namespace burnish::nn {
 
-/// The way into a layer that predicts further ahead, and out of it.
+/// What multi-token prediction (MTP, as in DeepSeek-V3) adds around a transformer layer: the
+/// projection of the previous hidden state and the next token's embedding, and a final norm.
 class MtpLayer {
  public:
-  MtpLayer(Parameters& parameters, const MtpSpec& spec, int64_t width);
+  MtpLayer(Parameters& parameters, const MtpSpec& spec, int64_t hidden_size);
 
-  /// `hidden` is what `before` gave on its way out.
-  [[nodiscard]] Residual project_input(const Residual& before, const Tensor& hidden,
+  /// `hidden` is `previous` after its final norm. `embedded` is [tokens, hidden_size], in fp32.
+  [[nodiscard]] Residual project_input(const Residual& previous, const Tensor& hidden,
                                        const Tensor& embedded, const ForwardContext& ctx) const;
   [[nodiscard]] const ResidualBranch& final_norm() const { return final_norm_; }
 

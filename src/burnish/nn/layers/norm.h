@@ -8,13 +8,13 @@ namespace burnish::nn {
 
 class Norm {
  public:
-  /// Its weight has the product of `shape` elements. Cut by rows, a tensor rank has some of them.
+  /// The weight has the product of `shape` elements. Column-parallel, a tensor rank has a slice.
   Norm(Parameters& parameters, const NormSpec& spec, const std::vector<int64_t>& shape,
-       Sharding cut = Sharding::kReplicated);
+       Sharding sharding = Sharding::kReplicated);
 
-  /// A norm with no weight gets one that is all `gain`.
+  /// A norm without a weight gets a constant one, equal to `gain`.
   [[nodiscard]] ops::NormWeights weights(at::Device device, double gain = 1) const;
-  /// Normalises each run of x's rows that is as long as the shape's last size, in x's type.
+  /// RMSNorm or LayerNorm over each group of `shape.back()` features. Returns x's dtype.
   [[nodiscard]] Tensor forward(const Tensor& x, double gain = 1) const;
 
  private:
@@ -22,8 +22,8 @@ class Norm {
 
   NormSpec spec_;
   int64_t group_size_;
-  bool is_grouped_;           // the weight covers several
-  comm::Group reduce_group_;  // the ranks that one run is spread over
+  bool is_grouped_;           // the weight spans several groups
+  comm::Group reduce_group_;  // the tensor ranks that one group is split across
   const ops::Weight* weight_ = nullptr;
   const ops::Weight* bias_ = nullptr;
 };

@@ -6,14 +6,14 @@
 
 namespace burnish::nn {
 
-/// The residual stream, in fp32, and a block's output that is yet to be added to it. The next norm
-/// does the addition, in the same pass over memory.
+/// The fp32 residual stream, and a block's output that is still to be added to it. The next norm
+/// fuses that addition.
 struct Residual {
   Tensor stream;
   Tensor delta;  // may be undefined
 
   [[nodiscard]] Tensor sum() const;
-  /// Those that are defined, and back.
+  /// To and from the list of its defined tensors, for autograd.
   [[nodiscard]] Tensors to_list() const {
     return delta.defined() ? Tensors{stream, delta} : Tensors{stream};
   }
@@ -22,28 +22,29 @@ struct Residual {
   }
 };
 
-/// A block's way out of the residual stream, and back in.
+/// Connects a block to the residual stream: pre-norm, post-norm, scaling, or hyper-connections.
 class ResidualBranch {
  public:
   struct Input {
     Tensor stream;
-    Tensor hidden;  // the block's
-    // With hyper-connections, for each token: how to write to the streams, and to mix them.
+    Tensor hidden;  // the block's input
+    // Per token, with hyper-connections: the weights that write the output to each stream, and the
+    // matrix that mixes the streams.
     Tensor write_weights;
     Tensor stream_mixing;
   };
 
-  ResidualBranch(Parameters& parameters, const ResidualBranchSpec& spec, int64_t width);
+  ResidualBranch(Parameters& parameters, const ResidualBranchSpec& spec, int64_t hidden_size);
 
-  [[nodiscard]] Input pre_block(const Residual& in, at::ScalarType type) const;
-  /// What the block's output adds to the stream.
+  [[nodiscard]] Input pre_block(const Residual& in, at::ScalarType dtype) const;
+  /// The block's output as it is added to the stream.
   [[nodiscard]] Tensor post_block(const Tensor& out) const;
-  [[nodiscard]] static Residual add_to_stream(const Input& entered, const Tensor& delta);
+  [[nodiscard]] static Residual add_to_stream(const Input& input, const Tensor& delta);
   /// Whether the backward pass needs the block's output.
   [[nodiscard]] bool saves_block_output() const { return post_norm_ || hyper_connection_; }
 
  private:
-  [[nodiscard]] Input read_hyper_streams(const Tensor& streams, at::ScalarType type) const;
+  [[nodiscard]] Input read_hyper_streams(const Tensor& streams, at::ScalarType dtype) const;
 
   std::optional<Norm> pre_norm_;
   std::optional<Norm> post_norm_;

@@ -9,22 +9,23 @@
 
 namespace burnish::nn {
 
-/// What a layer's forward pass leaves for the backward pass.
+/// What a layer recomputes in the backward pass (activation checkpointing).
 enum class RecomputePolicy : uint8_t {
   kNone,
-  kMlp,     // whose wide activations are made again, a tile of tokens at a time
-  kReplay,  // likewise, and the layer's result is not needed: it ran once before
+  kMlp,     // the MLP's activations, one tile of tokens at a time
+  kReplay,  // the same, within a checkpointed layer's rerun, whose output is not needed
 };
 
-/// A transformer layer: tokens are mixed, and then each is fed forward.
+/// A token mixer followed by a feed-forward block, each in a residual branch.
 class TransformerLayer {
  public:
-  TransformerLayer(Parameters& parameters, const LayerSpec& spec, int64_t width, int64_t index);
+  TransformerLayer(Parameters& parameters, const LayerSpec& spec, int64_t hidden_size,
+                   int64_t index);
 
-  /// With `kept_rows`, the work after the mixing is done for those tokens alone.
+  /// With `kept_rows`, everything after the mixer runs only on those tokens.
   [[nodiscard]] Residual forward(const Residual& in, const ForwardContext& ctx,
-                                 const Tensor& kept_rows, RecomputePolicy saving) const;
-  /// Keeps only its input, and runs again for the gradient.
+                                 const Tensor& kept_rows, RecomputePolicy policy) const;
+  /// Saves only its input, and reruns the layer in the backward pass.
   [[nodiscard]] Residual forward_checkpointed(const Residual& in,
                                               std::shared_ptr<const ForwardContext> ctx) const;
 
@@ -33,7 +34,7 @@ class TransformerLayer {
 
  private:
   [[nodiscard]] Tensor run_feed_forward(const Tensor& x, const ForwardContext& ctx,
-                                        RecomputePolicy saving) const;
+                                        RecomputePolicy policy) const;
 
   int64_t index_;
   double residual_dropout_;

@@ -4,25 +4,26 @@
 
 namespace burnish::nn {
 
-ExpertLoad::ExpertLoad(const DecoderSpec& model, at::Device device, double pull)
-    : aux_loss_coef_(pull),
+ExpertLoad::ExpertLoad(const DecoderSpec& model, at::Device device, double aux_loss_coef)
+    : aux_loss_coef_(aux_loss_coef),
       top_k_(model.experts()->router.top_k),
       sums_(ops::zeros({2 + std::ssize(model.layers), model.experts()->num_experts},
                        at::TensorOptions(device).dtype(at::kFloat))) {}
 
-Tensor ExpertLoad::record(int64_t layer, const Tensor& logits, const Tensor& chosen,
+Tensor ExpertLoad::record(int64_t layer, const Tensor& logits, const Tensor& expert_ids,
                           const Tensor& weights, const Tensor& repeats, bool chosen_by_logits) {
   const auto count = [&](int64_t row, const Tensor& experts) {
-    // Summed apart first, since adding ones to a large fp32 sum would leave it as it is.
+    // Summed separately first, since adding 1 to a large fp32 sum would be lost to rounding.
     sums_[row].add_(
         sums_.new_zeros({sums_.size(1)})
             .scatter_add_(0, experts.flatten(), repeats.unsqueeze(1).expand_as(experts).flatten()));
   };
-  if (counting) count(2 + layer, chosen);
+  if (counting) count(2 + layer, expert_ids);
   if (!has_aux_loss() || !logits.defined()) return weights;
   const Tensor mass = (logits.softmax(1) * repeats.unsqueeze(1)).sum(0);
   if (counting) {
-    count(0, chosen_by_logits ? chosen : std::get<1>(logits.detach().topk(top_k_, 1, true, false)));
+    count(0, chosen_by_logits ? expert_ids
+                              : std::get<1>(logits.detach().topk(top_k_, 1, true, false)));
     sums_[1].add_(mass.detach());
   }
   return ops::record({weights, mass}, {weights}, false, [this](const Tensors& grads) {

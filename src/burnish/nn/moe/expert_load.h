@@ -5,26 +5,27 @@
 
 namespace burnish::nn {
 
-/// How one update's tokens fall on the experts, and the auxiliary loss that evens them out.
+/// Counts how an optimizer step's tokens are routed, and computes the load-balancing auxiliary loss
+/// (Switch Transformer; Fedus et al., 2021).
 ///
-/// Over all tokens and layers, let f be how often an expert is among a token's most probable, and p
-/// its mean probability. The loss is experts * sum(f p), as in transformers. Its slope needs the
-/// whole update's f, so all tokens are counted before any backward pass.
+/// Over all tokens and layers, let f be how often an expert is in a token's top k, and p its mean
+/// probability. The loss is num_experts * sum(f p), as in transformers. Its gradient needs the
+/// whole step's f, so all tokens are counted before any backward pass.
 class ExpertLoad {
  public:
-  /// `pull` multiplies the loss's gradient. It may be 0.
-  ExpertLoad(const DecoderSpec& model, at::Device device, double pull);
+  /// `aux_loss_coef` scales the loss's gradient. It may be 0.
+  ExpertLoad(const DecoderSpec& model, at::Device device, double aux_loss_coef);
 
   [[nodiscard]] bool has_aux_loss() const { return aux_loss_coef_ != 0; }
-  /// While it is set, `note` counts. Passes that come again must not.
+  /// `record` counts only while this is set, so that a rerun of a forward pass is not counted.
   bool counting = false;
 
-  /// Takes one layer's choices for some tokens, each of which stands for `repeats`. Returns
-  /// `weights`, by way of a node that sends the loss's gradient to the logits. A layer that
-  /// gives none has no part in the loss.
-  [[nodiscard]] Tensor record(int64_t layer, const Tensor& logits, const Tensor& chosen,
+  /// Records one layer's routing. Each token counts `repeats` times. Returns `weights` through an
+  /// autograd node that sends the auxiliary loss's gradient to `logits`. A layer that passes no
+  /// logits is left out of the loss.
+  [[nodiscard]] Tensor record(int64_t layer, const Tensor& logits, const Tensor& expert_ids,
                               const Tensor& weights, const Tensor& repeats, bool chosen_by_logits);
-  /// Adds up the ranks' counts. Every rank must call it, once all are made.
+  /// Sums the counts over all ranks. Collective, once every token is counted.
   void all_reduce(const comm::Group& world) const;
 
   /// fp32 [layers, experts]: how often each was chosen.
@@ -32,12 +33,12 @@ class ExpertLoad {
   [[nodiscard]] Tensor aux_loss() const { return (loss_gradient() * sums_[1]).sum(); }
 
  private:
-  /// The loss's, in each expert's summed probability.
+  /// The loss's gradient with respect to each expert's summed probability.
   [[nodiscard]] Tensor loss_gradient() const;
 
   double aux_loss_coef_;
   int64_t top_k_;
-  Tensor sums_;  // of the times among the most probable, of the probabilities, and then `counts`
+  Tensor sums_;  // [2 + layers, experts]: top-k counts, summed probabilities, then `counts`
 };
 
 }  // namespace burnish::nn

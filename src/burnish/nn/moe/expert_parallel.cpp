@@ -24,21 +24,22 @@ struct Transfer {
   }
 };
 
-/// Starts an all-to-all, and returns what waits for it. It is two nodes, and the gradient sets out
-/// at the later one and is waited for at the earlier.
+/// Starts an all-to-all, and returns a function that waits for it. It records two autograd nodes:
+/// backward starts the gradient's all-to-all at the later one, and waits at the earlier.
 std::function<Tensor()> send(const comm::Group& group, const Tensor& out, const Counts& out_counts,
                              const Counts& in_counts) {
-  const Transfer there = Transfer::start(group, out, out_counts, in_counts);
-  const auto back = std::make_shared<Transfer>();
-  const Tensor underway = ops::record({out}, {there.in}, false, [back](const Tensors& /*grads*/) {
-    back->done();
-    return Tensors{back->in};
-  })[0];
+  const Transfer forward = Transfer::start(group, out, out_counts, in_counts);
+  const auto backward = std::make_shared<Transfer>();
+  const Tensor in_flight =
+      ops::record({out}, {forward.in}, false, [backward](const Tensors& /*grads*/) {
+        backward->done();
+        return Tensors{backward->in};
+      })[0];
   return [=] {
-    there.done();
-    return ops::record({underway}, {there.in}, false,
-                       [group, back, in_counts, out_counts](const Tensors& grads) {
-                         *back = Transfer::start(group, grads[0], in_counts, out_counts);
+    forward.done();
+    return ops::record({in_flight}, {forward.in}, false,
+                       [group, backward, in_counts, out_counts](const Tensors& grads) {
+                         *backward = Transfer::start(group, grads[0], in_counts, out_counts);
                          return grads;
                        })[0];
   };
@@ -53,12 +54,12 @@ TokenDispatcher::TokenDispatcher(const Tensor& x, const Routing& routing, int64_
   const int64_t top_k = host.size(1);
   std::vector<int64_t> sent;
   for (int64_t peer = 0; peer < group_.size(); ++peer) {
-    const comm::Range theirs = local_experts(experts, group_, ctx.tensor_group, peer);
+    const comm::Range peer_experts = local_experts(experts, group_, ctx.tensor_group, peer);
     const int64_t before = std::ssize(sent);
     for (int64_t token = 0; token < tokens_; ++token) {
-      const std::span chosen(host.const_data_ptr<int64_t>() + token * top_k, top_k);
-      if (std::ranges::any_of(chosen,
-                              [&](int64_t id) { return id >= theirs.first && id < theirs.end(); }))
+      const std::span ids(host.const_data_ptr<int64_t>() + token * top_k, top_k);
+      if (std::ranges::any_of(
+              ids, [&](int64_t id) { return id >= peer_experts.first && id < peer_experts.end(); }))
         sent.push_back(token);
     }
     sent_counts_.push_back(std::ssize(sent) - before);

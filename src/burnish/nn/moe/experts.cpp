@@ -6,15 +6,15 @@
 
 namespace burnish::nn {
 
-Experts::Experts(Parameters& parameters, const MoeSpec& spec, int64_t width, int64_t layer,
+Experts::Experts(Parameters& parameters, const MoeSpec& spec, int64_t hidden_size, int64_t layer,
                  const Experts* for_text)
     : spec_(spec),
       for_images_(for_text != nullptr),
       ownership_(parameters.experts.ownership()),
-      router_(parameters, spec.router, width, spec.num_experts, layer,
+      router_(parameters, spec.router, hidden_size, spec.num_experts, layer,
               for_images_ ? &for_text->router_ : nullptr),
-      stacks_{declare(parameters, 0, width, 2 * spec.intermediate_size),
-              declare(parameters, 1, spec.intermediate_size, width)} {}
+      stacks_{declare(parameters, 0, hidden_size, 2 * spec.intermediate_size),
+              declare(parameters, 1, spec.intermediate_size, hidden_size)} {}
 
 std::span<const std::string> Experts::matrices_of(size_t which) const {
   return which == 0 ? std::span(spec_.matrices).first(2) : std::span(spec_.matrices).last(1);
@@ -65,37 +65,38 @@ void Experts::add_adapters(Parameters& parameters, const LoraSpecs& specs) {
     const std::string module =
         spec_.module + (which == 0 && specs.contains(names[1].name) ? ".base_layer" : "");
     const int64_t ranks = spec_.num_experts * stack.lora.rank;
-    const bool turned = spec_.adapters_transposed;
+    const bool transposed = spec_.adapters_transposed;
     stack.lora_a = parameters.adapters.add(
         {{lora_weight_name(module, 'A'), ranks, {}, {.stacked = spec_.num_experts}}},
-        turned ? stack.out_features : stack.in_features);
+        transposed ? stack.out_features : stack.in_features);
     stack.lora_b =
         parameters.adapters.add({{lora_weight_name(module, 'B'),
-                                  turned ? stack.in_features : stack.out_features,
+                                  transposed ? stack.in_features : stack.out_features,
                                   {},
                                   {.stacked = spec_.num_experts, .lr_group = ParamTraits::kLoraB}}},
                                 ranks);
   }
 }
 
-ops::StackedLinear Experts::local_weights(const Stack& stack, const comm::Range& own) const {
+ops::StackedLinear Experts::local_weights(const Stack& stack, const comm::Range& local) const {
   ops::StackedLinear part{
       .weight = stack.weight != nullptr ? *stack.weight : ops::Weight{},
       .scale = stack.lora.scale,
       .quantized = stack.quantized != nullptr ? stack.quantized->values : std::nullopt};
   if (stack.lora_a == nullptr) return part;
-  const auto wide = [](const ops::Weight& half) {
+  const auto upcast = [](const ops::Weight& factor) {
     return c10::GradMode::is_enabled()
-               ? ops::leaf({half.value.to(at::kFloat), half.grad, half.rounding})
-               : half.value;
+               ? ops::leaf({factor.value.to(at::kFloat), factor.grad, factor.rounding})
+               : factor.value;
   };
   // A is [experts, rank, columns], and B is [rows, rank, experts].
-  const Tensor a =
-      wide(*stack.lora_a).unflatten(0, {spec_.num_experts, -1}).narrow(0, own.first, own.size);
-  const Tensor b = wide(*stack.lora_b)
+  const Tensor a = upcast(*stack.lora_a)
+                       .unflatten(0, {spec_.num_experts, -1})
+                       .narrow(0, local.first, local.size);
+  const Tensor b = upcast(*stack.lora_b)
                        .unflatten(1, {-1, spec_.num_experts})
                        .permute({2, 0, 1})
-                       .narrow(0, own.first, own.size);
+                       .narrow(0, local.first, local.size);
   part.lora_a = spec_.adapters_transposed ? b.mT() : a;
   part.lora_b = spec_.adapters_transposed ? a.mT() : b;
   return part;
@@ -113,11 +114,11 @@ MergeFns Experts::merge_fns() const {
                                                                                const Tensor& rows) {
         const comm::Range wanted{first, rows.size(0)};
         for (int64_t expert = first / in; expert * in < wanted.end(); ++expert) {
-          const comm::Range own = wanted.intersect({expert * in, in});
-          rows.narrow(0, own.first - first, own.size)
+          const comm::Range local = wanted.intersect({expert * in, in});
+          rows.narrow(0, local.first - first, local.size)
               .add_(part.lora_a[expert]
                         .t()
-                        .narrow(0, own.first % in, own.size)
+                        .narrow(0, local.first % in, local.size)
                         .mm(part.lora_b[expert].t()),
                     part.scale);
         }
@@ -141,59 +142,59 @@ MergeFns Experts::merge_fns() const {
 }
 
 Tensor Experts::apply(const Tensor& x, const Routing& routing, const ForwardContext& ctx,
-                      bool value_wanted) const {
-  const comm::Range own = local_experts(spec_.num_experts, ctx.expert_group, ctx.tensor_group);
-  ops::ExpertWeights weights{own.first,
-                             own.size,
-                             local_weights(stacks_[0], own),
-                             local_weights(stacks_[1], own),
+                      bool needs_output) const {
+  const comm::Range local = local_experts(spec_.num_experts, ctx.expert_group, ctx.tensor_group);
+  ops::ExpertWeights weights{local.first,
+                             local.size,
+                             local_weights(stacks_[0], local),
+                             local_weights(stacks_[1], local),
                              spec_.gate,
                              spec_.stacked,
                              spec_.interleaved,
                              ctx.fp8};
   if (const Stack& first = stacks_[0]; first.bias != nullptr) {
-    const auto cut = [&](const Tensor& all) {
+    const auto local_slice = [&](const Tensor& all) {
       return all.defined()
-                 ? all.narrow(0, own.first * first.out_features, own.size * first.out_features)
+                 ? all.narrow(0, local.first * first.out_features, local.size * first.out_features)
                  : all;
     };
-    weights.gate_up.bias = {cut(first.bias->value), cut(first.bias->grad)};
+    weights.gate_up.bias = {local_slice(first.bias->value), local_slice(first.bias->grad)};
   }
   if (!spec_.scales_input)
-    return ops::experts(x, routing.expert_ids, routing.weights, weights, value_wanted);
+    return ops::experts(x, routing.expert_ids, routing.weights, weights, needs_output);
   const Tensor inputs = (x.unsqueeze(1) * routing.weights.unsqueeze(2)).to(x.dtype()).flatten(0, 1);
   const Tensor chosen = routing.expert_ids.reshape({inputs.size(0), 1});
   const Tensor each =
-      ops::experts(inputs, chosen, routing.weights.new_ones(chosen.sizes()), weights, value_wanted);
+      ops::experts(inputs, chosen, routing.weights.new_ones(chosen.sizes()), weights, needs_output);
   return spec_.router.top_k == 1 ? each : each.unflatten(0, routing.expert_ids.sizes()).sum(1);
 }
 
 Routing Experts::route(const Tensor& x, const ForwardContext& ctx) const {
   if (!ctx.image_mask.defined()) return router_.route(x, ctx);
   const Tensor others = ctx.image_mask.ne(for_images_);
-  ForwardContext own = ctx;
-  if (own.repeats.defined()) own.repeats = own.repeats.masked_fill(others, 0);
-  const auto [chosen, weights] = router_.route(x, own);
+  ForwardContext local = ctx;
+  if (local.repeats.defined()) local.repeats = local.repeats.masked_fill(others, 0);
+  const auto [chosen, weights] = router_.route(x, local);
   return {chosen.masked_fill(others.unsqueeze(1), -1), weights};
 }
 
 Tensor Experts::forward(const Tensor& x, const ForwardContext& ctx,
-                        const std::function<Tensor()>& shared, bool value_wanted) const {
+                        const std::function<Tensor()>& shared, bool needs_output) const {
   const Routing routing = route(x, ctx);
   std::optional<TokenDispatcher> dispatch;
   if (!ctx.expert_group.is_single_rank()) dispatch.emplace(x, routing, spec_.num_experts, ctx);
   Tensor others = shared();
   if (stacks_[1].bias != nullptr && ctx.tensor_group.rank() == 0) {
-    const Tensor shares = routing.weights.new_zeros({x.size(0), spec_.num_experts})
-                              .scatter(1, routing.expert_ids, routing.weights);
+    const Tensor dense_weights = routing.weights.new_zeros({x.size(0), spec_.num_experts})
+                                     .scatter(1, routing.expert_ids, routing.weights);
     const Tensor bias =
-        shares.mm(ops::leaf(*stacks_[1].bias).view({spec_.num_experts, -1})).to(x.dtype());
+        dense_weights.mm(ops::leaf(*stacks_[1].bias).view({spec_.num_experts, -1})).to(x.dtype());
     others = others.defined() ? others + bias : bias;
   }
   auto [rows, routes] = dispatch ? dispatch->wait_dispatch() : std::pair(x, routing);
   if (!dispatch && ctx.skip_mask.defined())
     routes.expert_ids = routes.expert_ids.masked_fill(ctx.skip_mask, -1);
-  Tensor out = apply(rows, routes, ctx, value_wanted);
+  Tensor out = apply(rows, routes, ctx, needs_output);
   if (dispatch) out = dispatch->combine(out);
   return others.defined() ? out + others : out;
 }

@@ -5,16 +5,17 @@
 
 namespace burnish::nn {
 
-/// A router and its experts. A tensor rank has some of them, and gives their share of the sum.
+/// A mixture of experts (MoE) with its router. A tensor rank holds some of the experts, and returns
+/// a partial sum.
 class Experts : public Adaptable {
  public:
-  /// Those of pictures are given the layer's experts `for_text`.
-  Experts(Parameters& parameters, const MoeSpec& spec, int64_t width, int64_t layer,
+  /// The experts for image tokens are given the same layer's experts `for_text`.
+  Experts(Parameters& parameters, const MoeSpec& spec, int64_t hidden_size, int64_t layer,
           const Experts* for_text = nullptr);
 
-  /// Adds what `shared` gives, if that is defined. It runs while tokens travel to other ranks.
+  /// Adds the output of `shared`, if it is defined. That call overlaps the dispatch all-to-all.
   [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& ctx,
-                               const std::function<Tensor()>& shared, bool value_wanted) const;
+                               const std::function<Tensor()>& shared, bool needs_output) const;
 
   [[nodiscard]] std::vector<LoraTarget> lora_targets() const override;
   void add_adapters(Parameters& parameters, const LoraSpecs& specs) override;
@@ -23,27 +24,28 @@ class Experts : public Adaptable {
   [[nodiscard]] const Router& router() const { return router_; }
 
  private:
-  /// One linear layer of all experts. Only the weight is cut over ranks.
+  /// One projection of all experts, stacked. Only the weight is sharded.
   struct Stack {
     int64_t in_features = 0;
     int64_t out_features = 0;
-    const ops::Weight* weight = nullptr;  // one of these two
+    const ops::Weight* weight = nullptr;  // exactly one of these two is set
     const QuantizedWeight* quantized = nullptr;
     const ops::Weight* bias = nullptr;
-    const ops::Weight* lora_a = nullptr;  // PEFT's A and B
+    const ops::Weight* lora_a = nullptr;
     const ops::Weight* lora_b = nullptr;
     LoraSpec lora;
   };
 
   [[nodiscard]] Stack declare(Parameters& parameters, size_t which, int64_t in, int64_t out) const;
-  /// Those that a stack holds of each expert.
+  /// The names of the per-expert matrices in stack `which`.
   [[nodiscard]] std::span<const std::string> matrices_of(size_t which) const;
   [[nodiscard]] std::string name_of(int64_t expert, const std::string& matrix) const;
-  /// Tokens of the other kind go to no expert.
+  /// Tokens of the other modality are routed to no expert.
   [[nodiscard]] Routing route(const Tensor& x, const ForwardContext& ctx) const;
-  [[nodiscard]] ops::StackedLinear local_weights(const Stack& stack, const comm::Range& own) const;
+  [[nodiscard]] ops::StackedLinear local_weights(const Stack& stack,
+                                                 const comm::Range& local) const;
   [[nodiscard]] Tensor apply(const Tensor& x, const Routing& routing, const ForwardContext& ctx,
-                             bool value_wanted) const;
+                             bool needs_output) const;
 
   MoeSpec spec_;
   bool for_images_;
@@ -52,7 +54,7 @@ class Experts : public Adaptable {
   std::array<Stack, 2> stacks_;
 };
 
-/// The names of the two stacks, in transformers and in checkpoints that hold them whole.
+/// The names of the two stacks, in transformers and in checkpoints with fused experts.
 constexpr std::array<const char*, 2> kStackNames{".gate_up_proj", ".down_proj"};
 
 }  // namespace burnish::nn

@@ -7,27 +7,29 @@
 namespace burnish::nn {
 namespace {
 
-Tensor best(const Tensor& scores, int64_t count) {
+Tensor top_k_indices(const Tensor& scores, int64_t count) {
   return std::get<1>(scores.topk(count, -1, true, false));
 }
 
 Tensor scores_of(const Tensor& logits, RouterSpec::ScoringFunc kind) {
-  // Below this, the root's slope would be infinite.
-  constexpr double kLeast = 1e-30;
-  if (kind == RouterSpec::kSqrtSoftplus) return at::softplus(logits).clamp_min(kLeast).sqrt();
+  // The square root's gradient is infinite at zero.
+  constexpr double kMin = 1e-30;
+  if (kind == RouterSpec::kSqrtSoftplus) return at::softplus(logits).clamp_min(kMin).sqrt();
   return kind == RouterSpec::kSigmoid ? logits.sigmoid() : logits.softmax(1);
 }
 
-LinearSpec in_floats(LinearSpec spec) {
+LinearSpec unquantized(LinearSpec spec) {
   spec.skip_quantization = true;
   return spec;
 }
 
 }  // namespace
 
-Router::Router(Parameters& parameters, const RouterSpec& spec, int64_t width, int64_t experts,
+Router::Router(Parameters& parameters, const RouterSpec& spec, int64_t hidden_size, int64_t experts,
                int64_t layer, const Router* first)
-    : spec_(spec), layer_(layer), linear_(parameters, in_floats(spec.linear), width, {experts}) {
+    : spec_(spec),
+      layer_(layer),
+      linear_(parameters, unquantized(spec.linear), hidden_size, {experts}) {
   linear_.adapt_as_weight_of(spec.module);
   if (first != nullptr) {
     bias_ = first->bias_;
@@ -51,32 +53,32 @@ Router::Router(Parameters& parameters, const RouterSpec& spec, int64_t width, in
 }
 
 Tensor Router::select_experts(const Tensor& scores) const {
-  const Tensor swayed =
+  const Tensor biased =
       bias_ != nullptr ? scores + bias_->value.narrow(0, bias_offset_, scores.size(1)) : scores;
-  if (spec_.topk_group == spec_.n_group) return best(swayed, spec_.top_k);
-  const Tensor grouped = swayed.unflatten(1, {spec_.n_group, -1});
-  const Tensor merits = std::get<0>(grouped.topk(2, -1)).sum(2);
-  const Tensor bars =
-      merits.new_full(merits.sizes(), -INFINITY).scatter_(1, best(merits, spec_.topk_group), 0);
-  return best((grouped + bars.unsqueeze(2)).flatten(1), spec_.top_k);
+  if (spec_.topk_group == spec_.n_group) return top_k_indices(biased, spec_.top_k);
+  const Tensor grouped = biased.unflatten(1, {spec_.n_group, -1});
+  const Tensor group_scores = std::get<0>(grouped.topk(2, -1)).sum(2);
+  const Tensor group_mask = group_scores.new_full(group_scores.sizes(), -INFINITY)
+                                .scatter_(1, top_k_indices(group_scores, spec_.topk_group), 0);
+  return top_k_indices((grouped + group_mask.unsqueeze(2)).flatten(1), spec_.top_k);
 }
 
 Routing Router::route(const Tensor& x, const ForwardContext& ctx) const {
   const Tensor logits = linear_.forward_in_fp32(x, ctx);
   const Tensor scores = scores_of(logits, spec_.scoring_func);
-  // Scores that have saturated would tie where their logits do not.
+  // Saturated scores would tie where their logits do not.
   const bool by_logits = bias_ == nullptr && spec_.topk_group == spec_.n_group;
-  const Tensor chosen =
+  const Tensor expert_ids =
       hash_table_ != nullptr
           ? hash_table_->value.view({-1, spec_.top_k}).index_select(0, ctx.input_ids).to(at::kLong)
           : select_experts((by_logits ? logits : scores).detach());
-  Tensor weights = scores.gather(1, chosen);
+  Tensor weights = scores.gather(1, expert_ids);
   if (spec_.norm_topk_prob) weights = weights / weights.sum(1, true).clamp_min(spec_.norm_eps);
   if (spec_.routed_scaling_factor != 1) weights = weights * spec_.routed_scaling_factor;
   // All tensor ranks route the same tokens.
-  if (ctx.expert_load == nullptr || ctx.tensor_group.rank() > 0) return {chosen, weights};
-  return {chosen, ctx.expert_load->record(layer_, hash_table_ != nullptr ? Tensor() : logits,
-                                          chosen, weights, ctx.repeats, by_logits)};
+  if (ctx.expert_load == nullptr || ctx.tensor_group.rank() > 0) return {expert_ids, weights};
+  return {expert_ids, ctx.expert_load->record(layer_, hash_table_ != nullptr ? Tensor() : logits,
+                                              expert_ids, weights, ctx.repeats, by_logits)};
 }
 
 void Router::update_bias(const Tensor& counts, const Tensor& step) const {

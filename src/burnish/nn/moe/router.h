@@ -10,15 +10,17 @@ struct Routing {
   Tensor weights;     // fp32
 };
 
-/// Chooses each token's experts. It works in fp32, since rounding would change the choice.
+/// Selects each token's top-k experts. It computes in fp32, since rounding would change the
+/// selection.
 class Router {
  public:
-  /// With a `first` router in the layer, it takes the second row of that one's bias.
-  Router(Parameters& parameters, const RouterSpec& spec, int64_t width, int64_t experts,
+  /// If the layer has a `first` router, this one uses the second row of its correction bias.
+  Router(Parameters& parameters, const RouterSpec& spec, int64_t hidden_size, int64_t experts,
          int64_t layer, const Router* first);
 
   [[nodiscard]] Routing route(const Tensor& x, const ForwardContext& ctx) const;
-  /// Moves each expert's bias by `step`, towards an even share of the `counts`.
+  /// Auxiliary-loss-free load balancing (Wang et al., 2024): moves each expert's correction bias by
+  /// `step`, toward equal `counts`.
   void update_bias(const Tensor& counts, const Tensor& step) const;
   [[nodiscard]] Linear& linear() { return linear_; }
 

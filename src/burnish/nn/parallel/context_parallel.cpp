@@ -8,27 +8,27 @@
 namespace burnish::nn {
 namespace {
 
-Tensor gathered(const Tensor& own, const comm::Group& group) {
-  Tensor all = ops::empty({own.size(0) * group.size(), own.size(1)}, own.options());
-  group.local_shard(all).copy_(own.tensor_data());
+Tensor gathered(const Tensor& local, const comm::Group& group) {
+  Tensor all = ops::empty({local.size(0) * group.size(), local.size(1)}, local.options());
+  group.local_shard(all).copy_(local.tensor_data());
   group.all_gather(all);
   return all;
 }
 
 Tensor scattered(const Tensor& all, const comm::Group& group) {
-  Tensor own = ops::empty({all.size(0) / group.size(), all.size(1)}, all.options());
-  group.reduce_scatter(own, all.tensor_data());
-  return own;
+  Tensor local = ops::empty({all.size(0) / group.size(), all.size(1)}, all.options());
+  group.reduce_scatter(local, all.tensor_data());
+  return local;
 }
 
-/// Copies runs between the ranks' order and the tokens' own.
-Tensor reordered(const Tensor& rows, int64_t ranks, bool into_own_order) {
+/// Permutes chunks between the ranks' zigzag order and token order.
+Tensor reordered(const Tensor& rows, int64_t ranks, bool to_token_order) {
   Tensor out = ops::empty(rows.sizes(), rows.options());
   const Tensors from = rows.chunk(2 * ranks);
   const Tensors to = out.chunk(2 * ranks);
   for (int64_t held = 0; held < 2 * ranks; ++held) {
-    const int64_t run = held % 2 == 0 ? held / 2 : 2 * ranks - 1 - held / 2;
-    to[into_own_order ? run : held].copy_(from[into_own_order ? held : run]);
+    const int64_t chunk_index = held % 2 == 0 ? held / 2 : 2 * ranks - 1 - held / 2;
+    to[to_token_order ? chunk_index : held].copy_(from[to_token_order ? held : chunk_index]);
   }
   return out;
 }
@@ -36,18 +36,18 @@ Tensor reordered(const Tensor& rows, int64_t ranks, bool into_own_order) {
 }  // namespace
 
 ContextSplit::ContextSplit(int64_t tokens, const comm::Mesh& mesh) : context_(mesh.context) {
-  const int64_t grain =
+  const int64_t multiple =
       context_.size() * std::lcm(context_.is_single_rank() ? 1 : 2, mesh.tensor.size());
-  padded_ = (tokens + grain - 1) / grain * grain;
+  padded_ = (tokens + multiple - 1) / multiple * multiple;
 }
 
 int64_t ContextSplit::local_index(int64_t token) const {
   if (context_.is_single_rank()) return token;
-  const int64_t run = padded_ / (2 * context_.size());
-  const auto of_run = [&](int64_t index) {
-    return std::clamp<int64_t>(token - index * run, 0, run);
+  const int64_t chunk_size = padded_ / (2 * context_.size());
+  const auto in_chunk = [&](int64_t index) {
+    return std::clamp<int64_t>(token - index * chunk_size, 0, chunk_size);
   };
-  return of_run(context_.rank()) + of_run(2 * context_.size() - 1 - context_.rank());
+  return in_chunk(context_.rank()) + in_chunk(2 * context_.size() - 1 - context_.rank());
 }
 
 data::Intervals ContextSplit::local_queries(data::Intervals visible) const {
@@ -60,8 +60,8 @@ data::Intervals ContextSplit::local_queries(data::Intervals visible) const {
 
 ops::KvAllGather ContextSplit::key_exchange() const {
   if (context_.is_single_rank()) return {};
-  return {[group = context_](const Tensor& own) {
-            return reordered(gathered(own, group), group.size(), true);
+  return {[group = context_](const Tensor& local) {
+            return reordered(gathered(local, group), group.size(), true);
           },
           [group = context_](const Tensor& all) {
             return scattered(reordered(all, group.size(), false), group);
@@ -69,18 +69,18 @@ ops::KvAllGather ContextSplit::key_exchange() const {
 }
 
 data::Batch padded_to(data::Batch batch, int64_t size) {
-  constexpr std::array<int32_t, 1> kFiller{};
+  constexpr std::array<int32_t, 1> kPadding{};
   while (batch.size() < size) {
-    batch.append(kFiller);
+    batch.append(kPadding);
     batch.multiplicity.back() = 0;
   }
   if (!batch.dropout_keys.empty()) batch.dropout_keys.resize(batch.tokens.size());
   return batch;
 }
 
-Tensor all_gather_tokens(const Tensor& own, const comm::Group& tensor) {
-  if (tensor.is_single_rank()) return own;
-  return ops::record({own}, {gathered(own, tensor)}, false, [tensor](const Tensors& grads) {
+Tensor all_gather_tokens(const Tensor& local, const comm::Group& tensor) {
+  if (tensor.is_single_rank()) return local;
+  return ops::record({local}, {gathered(local, tensor)}, false, [tensor](const Tensors& grads) {
     return Tensors{scattered(grads[0], tensor)};
   })[0];
 }
@@ -92,13 +92,13 @@ Tensor reduce_scatter_tokens(const Tensor& all, const comm::Group& tensor) {
   })[0];
 }
 
-Tensor all_reduce_with_grad(const Tensor& own, const comm::Group& group) {
+Tensor all_reduce_with_grad(const Tensor& local, const comm::Group& group) {
   const auto summed = [group](const Tensor& values) {
     Tensor sum = values.tensor_data().clone(at::MemoryFormat::Contiguous);
     group.all_reduce(sum);
     return sum;
   };
-  return ops::record({own}, {summed(own)}, false,
+  return ops::record({local}, {summed(local)}, false,
                      [summed](const Tensors& grads) { return Tensors{summed(grads[0])}; })[0];
 }
 

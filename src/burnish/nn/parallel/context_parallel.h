@@ -7,18 +7,19 @@
 #include "burnish/data/batch.h"
 #include "burnish/ops/attention/attention.h"
 
-/// How a micro-batch's tokens are spread over the context and tensor axes.
+/// Context parallelism: each rank holds some of a micro-batch's tokens, and all-gathers the keys
+/// and values.
 namespace burnish::nn {
 
-/// The tokens are cut into two runs for each context rank, which takes one from the start and the
-/// matching one from the end, so that each has as much causal attention to do.
+/// The zigzag split. Tokens are cut into two chunks per rank, and each rank takes one from the
+/// start and its mirror from the end, which balances the work of causal attention.
 class ContextSplit {
  public:
   ContextSplit(int64_t tokens, const comm::Mesh& mesh);
 
-  /// With the tokens that make the runs equal, and even over the tensor axis too.
+  /// The token count, padded so that the chunks are equal and also divide over the tensor axis.
   [[nodiscard]] int64_t padded_size() const { return padded_; }
-  /// How many of this rank's tokens come before a token.
+  /// The number of this rank's tokens that precede `token`.
   [[nodiscard]] int64_t local_index(int64_t token) const;
   [[nodiscard]] bool owns(int64_t token) const {
     return local_index(token + 1) > local_index(token);
@@ -33,9 +34,9 @@ class ContextSplit {
     }
     return kept;
   }
-  /// For all keys, this rank's queries that see them.
+  /// Converts each key's interval of queries to this rank's local indices.
   [[nodiscard]] data::Intervals local_queries(data::Intervals visible) const;
-  /// Empty if this rank has all tokens.
+  /// Empty without context parallelism.
   [[nodiscard]] ops::KvAllGather key_exchange() const;
 
  private:
@@ -43,7 +44,7 @@ class ContextSplit {
   int64_t padded_;
 };
 
-/// Ends a batch with documents of one token, which nothing else sees.
+/// Pads a batch with one-token documents, which no other token attends to.
 data::Batch padded_to(data::Batch batch, int64_t size);
 
 /// Sequence parallelism. Between blocks each tensor rank has an equal run of the tokens. A block

@@ -6,28 +6,28 @@
 #include "burnish/comm/parallel_dims.h"
 #include "burnish/nn/spec.h"
 
-/// How a model fits a layout.
+/// Checks a model against the parallel dimensions, and partitions its layers for pipeline
+/// parallelism.
 namespace burnish::nn {
 
-/// Multiply-adds of a forward pass, by which work is shared out.
+/// Multiply-accumulates of a forward pass, for load balancing.
 struct ForwardMacs {
   double per_token = 0;
   double per_pair = 0;  // of a query and a key
   double per_target = 0;
 
   static ForwardMacs of(const DecoderSpec& model);
-  static ForwardMacs of(std::span<const LayerSpec> layers, int64_t width);
+  static ForwardMacs of(std::span<const LayerSpec> layers, int64_t hidden_size);
   [[nodiscard]] double document(int64_t tokens, int64_t targets) const;
 };
 
-/// Refuses a layout that the model cannot be cut for, and names one that it can.
-void require_layout(const DecoderSpec& model, const comm::ParallelDims& layout);
-/// For the model that trains, as against a teacher, it also refuses an axis with nothing to do.
-void require_trained_layout(const DecoderSpec& model, const comm::ParallelDims& layout);
+/// Rejects a layout that the model cannot be sharded over, and suggests one that works.
+void require_layout(const DecoderSpec& model, const comm::ParallelDims& dims);
+/// For the trained model, as opposed to a teacher, also rejects an axis that would be idle.
+void require_trained_layout(const DecoderSpec& model, const comm::ParallelDims& dims);
 
-/// The layers of each chunk of a pipeline, in the order of a pass. Chunk c is on stage
-/// c % layout.pipeline. The last has fewer, to make up for the head.
-std::vector<comm::Range> partition_layers(const DecoderSpec& model,
-                                          const comm::ParallelDims& layout);
+/// The layers of each pipeline chunk, in forward order. Chunk c runs on stage c % stages. The last
+/// chunk has fewer layers, to make up for the LM head.
+std::vector<comm::Range> partition_layers(const DecoderSpec& model, const comm::ParallelDims& dims);
 
 }  // namespace burnish::nn

@@ -8,12 +8,12 @@
 namespace burnish::nn {
 namespace {
 
-constexpr int64_t kConversionPiece = int64_t{1} << 20;
+constexpr int64_t kCastChunk = int64_t{1} << 20;
 
 int64_t aligned(int64_t size) { return (size + kAlignment - 1) / kAlignment * kAlignment; }
 
-/// Sums tensors over a group in one message.
-void sum_together(const Tensors& tensors, const std::function<void(const Tensor&)>& sum) {
+/// All-reduces several tensors in one message.
+void all_reduce_coalesced(const Tensors& tensors, const std::function<void(const Tensor&)>& sum) {
   if (tensors.empty()) return;
   const Tensor all = at::cat(tensors).to(at::kFloat);
   sum(all);
@@ -38,13 +38,13 @@ std::vector<comm::Range> ParamSlice::local_rows(const comm::Group& tensor) const
 }
 
 void require_sane_size(const std::vector<ParamSlice>& parts, int64_t columns, int64_t before) {
-  // Far more than any machine holds, and few enough that no count of their bytes overflows.
-  constexpr double kMost = 1e15;
+  // Far more than any machine holds, yet small enough that byte counts cannot overflow.
+  constexpr double kMaxElements = 1e15;
   const int64_t width = std::max<int64_t>(columns, 1);
   auto count = static_cast<double>(before);
   for (const ParamSlice& part : parts) {
     count += static_cast<double>(part.rows) * static_cast<double>(width);
-    require(count <= kMost,
+    require(count <= kMaxElements,
             "With {}, of {} by {}, there would be more than 10^15 weights. Correct the sizes in "
             "the model's config, or the adapter's rank.",
             part.name, part.rows, width);
@@ -58,70 +58,72 @@ comm::Range local_experts(int64_t total, const comm::Group& experts, const comm:
                                 experts.size() * tensor.size());
 }
 
-FlatBuffer::FlatBuffer(comm::MeshPtr mesh, int64_t most_zero_stage, bool of_experts)
+FlatBuffer::FlatBuffer(comm::MeshPtr mesh, int64_t max_zero_stage, bool is_expert)
     : mesh_(std::move(mesh)),
-      zero_(std::make_unique<ZeroSharding>(
-          mesh_, most_zero_stage, of_experts ? mesh_->expert_replicas : mesh_->replicas)) {}
+      zero_(std::make_unique<ZeroSharding>(mesh_, max_zero_stage,
+                                           is_expert ? mesh_->expert_replicas : mesh_->replicas)) {}
 
 const ops::Weight* FlatBuffer::add(const std::vector<ParamSlice>& parts, int64_t columns,
-                                   bool transposed, Sharding cut) {
+                                   bool transposed, Sharding sharding) {
   const auto shape_of = [&](int64_t rows, int64_t width) {
     return columns > 0 ? std::vector{rows, width} : std::vector{rows};
   };
   require_sane_size(parts, columns, full_size_);
-  const comm::Group uncut;
-  const comm::Group& by_rows = cut == Sharding::kColumnParallel ? mesh_->tensor : uncut;
-  const comm::Group& by_columns = cut == Sharding::kRowParallel ? mesh_->tensor : uncut;
-  const int64_t whole_width = std::max<int64_t>(columns, 1);
-  const comm::Range width = by_columns.shard_range(whole_width);
-  const bool held = ownership_ != StageOwnership::kOtherStage;
+  const comm::Group single_rank;
+  const comm::Group& row_group =
+      sharding == Sharding::kColumnParallel ? mesh_->tensor : single_rank;
+  const comm::Group& column_group =
+      sharding == Sharding::kRowParallel ? mesh_->tensor : single_rank;
+  const int64_t full_columns = std::max<int64_t>(columns, 1);
+  const comm::Range width = column_group.shard_range(full_columns);
+  const bool on_this_stage = ownership_ != StageOwnership::kOtherStage;
   int64_t all_rows = 0;
   for (const ParamSlice& part : parts) all_rows += part.rows;
-  const comm::Range dealt = local_experts(all_rows, mesh_->experts, mesh_->tensor);
-  int64_t whole_rows = 0;
+  const comm::Range assigned = local_experts(all_rows, mesh_->experts, mesh_->tensor);
+  int64_t full_rows = 0;
   int64_t rows = 0;
-  int64_t most_rows = cut == Sharding::kExpertParallel ? dealt.size : 0;
+  int64_t max_rows = sharding == Sharding::kExpertParallel ? assigned.size : 0;
   Declaration& declared =
-      declarations_.emplace_back(parts, columns, transposed, cut, ownership_, zero_->units());
+      declarations_.emplace_back(parts, columns, transposed, sharding, ownership_, zero_->units());
   for (ParamSlice& part : declared.parts) {
     ParamTraits& traits = part.traits;
     traits.is_frozen = traits.is_frozen || frozen_;
     full_tensors_.push_back({.name = part.name,
-                             .offset = full_size_ + whole_rows * whole_width,
-                             .shape = shape_of(part.rows, whole_width),
+                             .offset = full_size_ + full_rows * full_columns,
+                             .shape = shape_of(part.rows, full_columns),
                              .transposed = transposed,
                              .traits = traits});
-    std::vector<comm::Range> ranges = part.local_rows(by_rows);
-    if (cut == Sharding::kExpertParallel) {
-      ranges = {ranges[0].intersect({dealt.first - whole_rows, dealt.size})};
+    std::vector<comm::Range> ranges = part.local_rows(row_group);
+    if (sharding == Sharding::kExpertParallel) {
+      ranges = {ranges[0].intersect({assigned.first - full_rows, assigned.size})};
       if (ranges[0].size == 0) ranges.clear();
     } else {
       for (const int64_t block : part.blocks.empty() ? std::vector{part.rows} : part.blocks)
-        most_rows += (block + by_rows.size() - 1) / by_rows.size();
+        max_rows += (block + row_group.size() - 1) / row_group.size();
     }
-    whole_rows += part.rows;
-    for (const comm::Range& own : held ? ranges : std::vector<comm::Range>()) {
+    full_rows += part.rows;
+    for (const comm::Range& local : on_this_stage ? ranges : std::vector<comm::Range>()) {
       local_tensors_.push_back({part.name, size_ + rows * width.size,
-                                shape_of(own.size, width.size), transposed, false,
-                                std::ssize(full_tensors_) - 1, own.first, width.first,
-                                cut == Sharding::kReplicated, ownership_, traits});
-      rows += own.size;
+                                shape_of(local.size, width.size), transposed, false,
+                                std::ssize(full_tensors_) - 1, local.first, width.first,
+                                sharding == Sharding::kReplicated, ownership_, traits});
+      rows += local.size;
     }
   }
-  full_size_ += aligned(whole_rows * whole_width);
+  full_size_ += aligned(full_rows * full_columns);
   static const ops::Weight kAbsent;
-  if (!held) return &kAbsent;
+  if (!on_this_stage) return &kAbsent;
   declared.local =
       &parameters_.emplace_back(NamedTensor{.offset = size_, .shape = shape_of(rows, width.size)},
                                 ops::Weight{}, zero_->units());
-  // Room for the largest cut, so that the tensor ranks' buffers are laid out alike.
-  size_ += aligned(most_rows * ((whole_width + by_columns.size() - 1) / by_columns.size()));
+  // Reserve the largest slice, so that all tensor ranks have the same buffer layout.
+  size_ += aligned(max_rows * ((full_columns + column_group.size() - 1) / column_group.size()));
   return &parameters_.back().weight;
 }
 
 const ops::Weight* FlatBuffer::add_embedding(const std::string& name, int64_t rows, int64_t columns,
-                                             Sharding cut) {
-  const ops::Weight* weight = add({{name, rows}}, columns, false, cut);
+                                             Sharding sharding) {
+  const ops::Weight* weight = add({{name, rows}}, columns, false, sharding);
   full_tensors_.back().is_embedding = true;
   if (ownership_ != StageOwnership::kOtherStage) local_tensors_.back().is_embedding = true;
   return weight;
@@ -156,9 +158,9 @@ std::vector<std::vector<std::string>> FlatBuffer::parameter_names() const {
 
 std::vector<FlatBuffer::ParamShape> FlatBuffer::shapes() const {
   std::vector<ParamShape> all;
-  for (const Declaration& own : declarations_) {
-    all.push_back({own.unit, 0, own.columns, own.parts[0].traits.stacked, own.sharding});
-    for (const ParamSlice& part : own.parts) all.back().rows += part.rows;
+  for (const Declaration& local : declarations_) {
+    all.push_back({local.unit, 0, local.columns, local.parts[0].traits.stacked, local.sharding});
+    for (const ParamSlice& part : local.parts) all.back().rows += part.rows;
   }
   return all;
 }
@@ -168,11 +170,11 @@ int64_t FlatBuffer::end_unit() {
   return zero_->units() - 1;
 }
 
-void FlatBuffer::allocate(at::ScalarType type, at::Device device, bool exact) {
+void FlatBuffer::allocate(at::ScalarType dtype, at::Device device, bool exact) {
   if (zero_->units() == 0) end_unit();
   zero_->choose_bucket_size(device);
   placement_ = Placement(mesh_, full_tensors_, local_tensors_, zero_->shards());
-  weights_ = zeros(at::TensorOptions(device).dtype(type), exact);
+  weights_ = zeros(at::TensorOptions(device).dtype(dtype), exact);
   rebind_views();
 }
 
@@ -184,22 +186,22 @@ ops::MasterWeight FlatBuffer::zeros(const at::TensorOptions& options, bool exact
 
 void FlatBuffer::add_master_bits(ops::MasterWeight& weights) const {
   if (zero_->values_size() == zero_->local_size()) return weights.make_exact();
-  const at::ScalarType type = weights.value.scalar_type();
-  if (weights.remainder.defined() || type == at::kFloat) return;
+  const at::ScalarType dtype = weights.value.scalar_type();
+  if (weights.remainder.defined() || dtype == at::kFloat) return;
   weights.remainder =
       ops::zeros({zero_->local_size()},
-                 weights.value.options().dtype(type == at::kHalf ? at::kFloat : at::kShort));
-  for (const Shard& share : zero_->shards()) {
-    const ops::MasterWeight own = zero_->weights_of(share, weights);
-    if (type == at::kHalf) own.remainder.copy_(own.value);
+                 weights.value.options().dtype(dtype == at::kHalf ? at::kFloat : at::kShort));
+  for (const Shard& shard : zero_->shards()) {
+    const ops::MasterWeight local = zero_->weights_of(shard, weights);
+    if (dtype == at::kHalf) local.remainder.copy_(local.value);
   }
 }
 
-void FlatBuffer::cast(at::ScalarType type) {
-  if (full_size_ == 0 || weights_.value.scalar_type() == type) return;
-  const ops::MasterWeight converted = zeros(weights_.value.options().dtype(type), true);
-  for (const Shard& share : zero_->shards(kConversionPiece))
-    zero_->weights_of(share, converted).write(zero_->weights_of(share, weights_).read());
+void FlatBuffer::cast(at::ScalarType dtype) {
+  if (full_size_ == 0 || weights_.value.scalar_type() == dtype) return;
+  const ops::MasterWeight converted = zeros(weights_.value.options().dtype(dtype), true);
+  for (const Shard& shard : zero_->shards(kCastChunk))
+    zero_->weights_of(shard, converted).write(zero_->weights_of(shard, weights_).read());
   weights_ = converted;
   rebind_views();
   zero_->all_gather_weights(weights_.value);
@@ -215,23 +217,23 @@ ops::MasterWeight FlatBuffer::copy_weights(bool exact) const {
 }
 
 void FlatBuffer::swap_values(Tensor& other) {
-  require(
-      other.sizes() == weights_.value.sizes() && other.dtype() == weights_.value.dtype(),
-      "The model's type or adapter has changed since the trainer was made. Make a new trainer.");
+  require(other.sizes() == weights_.value.sizes() && other.dtype() == weights_.value.dtype(),
+          "The model's dtype or adapter has changed since the trainer was created. Create a new "
+          "trainer.");
   mesh_->comm_stream().synchronize();
   std::swap(weights_.value, other);
   rebind_views();
 }
 
-void FlatBuffer::set_gradients(std::optional<at::ScalarType> type) {
-  if (type) add_master_bits(weights_);
+void FlatBuffer::set_gradients(std::optional<at::ScalarType> dtype) {
+  if (dtype) add_master_bits(weights_);
   grads_ =
-      type ? ops::zeros({zero_->grads_size()}, weights_.value.options().dtype(type)) : Tensor();
+      dtype ? ops::zeros({zero_->grads_size()}, weights_.value.options().dtype(dtype)) : Tensor();
   rebind_views();
 }
 
 void FlatBuffer::reseed(uint64_t key) {
-  // Errors of rounding cancel over the ranks only if their draws differ.
+  // Rounding errors cancel across ranks only if each rank draws different noise.
   rounding_ = ops::StochasticRounding(
       mesh_->is_single_process() ? key : Hash().add(key).add(mesh_->world.rank()).value());
 }
@@ -252,14 +254,14 @@ void FlatBuffer::rebind_views() {
 
 Tensors FlatBuffer::gradients_where(const std::function<bool(const NamedTensor&)>& test) const {
   std::vector<Shard> runs;
-  for (const auto& [tensor, share, region] : placement_.slices()) {
+  for (const auto& [tensor, shard, region] : placement_.slices()) {
     if (!test(local_tensors_[tensor])) continue;
-    const bool joins = !runs.empty() && runs.back().first + runs.back().size == share.first &&
-                       runs.back().local_offset + runs.back().size == share.local_offset;
+    const bool joins = !runs.empty() && runs.back().first + runs.back().size == shard.first &&
+                       runs.back().local_offset + runs.back().size == shard.local_offset;
     if (joins) {
-      runs.back().size += share.size;
+      runs.back().size += shard.size;
     } else {
-      runs.push_back(share);
+      runs.push_back(shard);
     }
   }
   Tensors found;
@@ -269,21 +271,21 @@ Tensors FlatBuffer::gradients_where(const std::function<bool(const NamedTensor&)
 
 void FlatBuffer::all_reduce_replicated_gradients() const {
   if (!mesh_->tensor.is_single_rank()) {
-    sum_together(gradients_where(&NamedTensor::is_replicated),
-                 [&](const Tensor& all) { mesh_->tensor.all_reduce(all); });
+    all_reduce_coalesced(gradients_where(&NamedTensor::is_replicated),
+                         [&](const Tensor& all) { mesh_->tensor.all_reduce(all); });
   }
   const comm::Group& pipeline = mesh_->pipeline;
   const auto is_tied = [](const NamedTensor& tensor) {
     return tensor.ownership > StageOwnership::kOwned;
   };
-  for (const Tensor& own : pipeline.is_single_rank() ? Tensors() : gradients_where(is_tied)) {
+  for (const Tensor& local : pipeline.is_single_rank() ? Tensors() : gradients_where(is_tied)) {
     const int64_t other = pipeline.size() - 1 - pipeline.rank();
-    const Tensor theirs = ops::empty(own.sizes(), own.options());
-    // In opposite orders at the two ends, which NCCL needs.
-    if (pipeline.rank() == 0) pipeline.send(own, other)();
-    pipeline.recv(theirs, other)();
-    if (pipeline.rank() != 0) pipeline.send(own, other)();
-    own.add_(theirs);
+    const Tensor received = ops::empty(local.sizes(), local.options());
+    // NCCL needs the two ends to send and receive in opposite orders.
+    if (pipeline.rank() == 0) pipeline.send(local, other)();
+    pipeline.recv(received, other)();
+    if (pipeline.rank() != 0) pipeline.send(local, other)();
+    local.add_(received);
   }
 }
 
@@ -303,38 +305,38 @@ Tensors FlatBuffer::gradients_for_norm() const {
 }
 
 void FlatBuffer::hash_values(Hash& hash) const {
-  constexpr int64_t kPiece = int64_t{1} << 24;
+  constexpr int64_t kHashChunk = int64_t{1} << 24;
   if (full_size_ == 0) return;
   const auto add = [&](const Tensor& host) {
     hash.add_bytes(host.const_data_ptr(), host.nbytes());
   };
   if (mesh_->is_single_process()) {
-    for (const Tensor& piece : weights_.value.split(kPiece)) add(piece.cpu());
+    for (const Tensor& chunk : weights_.value.split(kHashChunk)) add(chunk.cpu());
     return;
   }
   mesh_->world.barrier("reading the model's weights");
-  // The first rank lays out one process's buffer, a piece at a time. Only its hash is right.
-  const Tensor piece = ops::zeros({mesh_->is_rank_zero() ? std::min(kPiece, full_size_) : 0},
+  // The first rank rebuilds a single process's buffer, one chunk at a time. Only its hash is valid.
+  const Tensor chunk = ops::zeros({mesh_->is_rank_zero() ? std::min(kHashChunk, full_size_) : 0},
                                   weights_.value.scalar_type());
   int64_t start = 0;
-  const auto values_of = [&](const Shard& share) {
-    return zero_->weights_of(share, weights_).value;
+  const auto values_of = [&](const Shard& shard) {
+    return zero_->weights_of(shard, weights_).value;
   };
   for (int64_t index = 0; index < std::ssize(full_tensors_); ++index) {
-    const Tensor whole = placement_.gather(index, values_of, 0);
-    if (!whole.defined()) continue;
-    const comm::Range all{full_tensors_[index].offset, whole.numel()};
-    for (;; start += kPiece) {
-      if (const comm::Range part = all.intersect({start, kPiece}); part.size > 0) {
-        piece.narrow(0, part.first - start, part.size)
-            .copy_(whole.flatten().narrow(0, part.first - all.first, part.size));
+    const Tensor full = placement_.gather(index, values_of, 0);
+    if (!full.defined()) continue;
+    const comm::Range all{full_tensors_[index].offset, full.numel()};
+    for (;; start += kHashChunk) {
+      if (const comm::Range part = all.intersect({start, kHashChunk}); part.size > 0) {
+        chunk.narrow(0, part.first - start, part.size)
+            .copy_(full.flatten().narrow(0, part.first - all.first, part.size));
       }
-      if (all.end() <= start + kPiece) break;
-      add(piece);
-      piece.zero_();
+      if (all.end() <= start + kHashChunk) break;
+      add(chunk);
+      chunk.zero_();
     }
   }
-  if (mesh_->is_rank_zero()) add(piece.narrow(0, 0, full_size_ - start));
+  if (mesh_->is_rank_zero()) add(chunk.narrow(0, 0, full_size_ - start));
 }
 
 }  // namespace burnish::nn

@@ -7,68 +7,72 @@
 
 namespace burnish::nn {
 
-Parameters& Parameters::add_submodel(StageOwnership holding) {
-  Parameters& side = *submodels.emplace_back(std::make_unique<Parameters>(shared_mesh_, true));
-  side.set_ownership(holding);
-  return side;
+Parameters& Parameters::add_submodel(StageOwnership ownership) {
+  Parameters& submodel = *submodels.emplace_back(std::make_unique<Parameters>(shared_mesh_, true));
+  submodel.set_ownership(ownership);
+  return submodel;
 }
 
 const comm::Mesh& Parameters::mesh() const {
-  static const comm::MeshPtr kAlone = comm::Mesh::single_process();
-  return is_submodel_ ? *kAlone : *shared_mesh_;
+  static const comm::MeshPtr kSingleRank = comm::Mesh::single_process();
+  return is_submodel_ ? *kSingleRank : *shared_mesh_;
 }
 
-bool Parameters::holds_vectors(const FlatBuffer* group) const {
-  return group == &vectors || group == &adapter_vectors ||
-         std::ranges::any_of(submodels, [&](const auto& side) { return group == &side->vectors; });
+bool Parameters::holds_vectors(const FlatBuffer* buffer) const {
+  return buffer == &vectors || buffer == &adapter_vectors ||
+         std::ranges::any_of(submodels,
+                             [&](const auto& submodel) { return buffer == &submodel->vectors; });
 }
 
 std::vector<FlatBuffer*> Parameters::all() {
-  std::vector groups{&matrices, &vectors, &adapters, &experts, &adapter_vectors};
-  for (const auto& side : submodels) groups.insert(groups.end(), {&side->matrices, &side->vectors});
-  return groups;
+  std::vector buffers{&matrices, &vectors, &adapters, &experts, &adapter_vectors};
+  for (const auto& submodel : submodels)
+    buffers.insert(buffers.end(), {&submodel->matrices, &submodel->vectors});
+  return buffers;
 }
 
 std::vector<const FlatBuffer*> Parameters::all() const {
-  std::vector groups{&matrices, &vectors, &adapters, &experts, &adapter_vectors};
-  for (const auto& side : submodels) groups.insert(groups.end(), {&side->matrices, &side->vectors});
-  return groups;
+  std::vector buffers{&matrices, &vectors, &adapters, &experts, &adapter_vectors};
+  for (const auto& submodel : submodels)
+    buffers.insert(buffers.end(), {&submodel->matrices, &submodel->vectors});
+  return buffers;
 }
 
 std::vector<FlatBuffer*> Parameters::base_buffers(bool with_frozen) {
-  std::vector<FlatBuffer*> groups;
-  for (FlatBuffer* group : {&matrices, &vectors, &experts}) {
-    const bool is_used = group != &experts || has_experts();
-    if (is_used && (with_frozen || !frozen)) groups.push_back(group);
+  std::vector<FlatBuffer*> buffers;
+  for (FlatBuffer* buffer : {&matrices, &vectors, &experts}) {
+    const bool is_used = buffer != &experts || has_experts();
+    if (is_used && (with_frozen || !frozen)) buffers.push_back(buffer);
   }
-  for (const auto& side : submodels) {
-    for (FlatBuffer* group : {&side->matrices, &side->vectors}) {
-      if (group->full_size() > 0 && (with_frozen || !side->frozen)) groups.push_back(group);
+  for (const auto& submodel : submodels) {
+    for (FlatBuffer* buffer : {&submodel->matrices, &submodel->vectors}) {
+      if (buffer->full_size() > 0 && (with_frozen || !submodel->frozen)) buffers.push_back(buffer);
     }
   }
-  return groups;
+  return buffers;
 }
 
 void require_quantized_layout(const comm::ParallelDims& layout) {
   if (layout.tp == 1 && layout.ep == 1) return;
-  comm::ParallelDims whole = layout;
-  whole.tp = whole.ep = 1;
-  layout.reject_layout("A quantised base needs each matrix whole on one rank", whole);
+  comm::ParallelDims unsharded = layout;
+  unsharded.tp = unsharded.ep = 1;
+  layout.reject_layout("A quantized base model does not support tensor or expert parallelism",
+                       unsharded);
 }
 
 const QuantizedWeight* Parameters::add_quantized(std::vector<ParamSlice> parts, int64_t columns,
-                                                 bool transposed, bool of_experts) {
+                                                 bool transposed, bool is_expert) {
   require_quantized_layout(mesh().dims);
   require_sane_size(parts, columns);
   return &quantized.emplace_back(std::move(parts), columns, transposed,
                                  matrices.ownership() != StageOwnership::kOtherStage,
-                                 matrices.zero().units(), of_experts);
+                                 matrices.zero().units(), is_expert);
 }
 
-void Parameters::allocate(const std::vector<FlatBuffer*>& groups, at::ScalarType type,
+void Parameters::allocate(const std::vector<FlatBuffer*>& buffers, at::ScalarType dtype,
                           at::Device device, bool exact) const {
-  for (FlatBuffer* group : groups)
-    group->allocate(holds_vectors(group) ? at::kFloat : type, device, exact);
+  for (FlatBuffer* buffer : buffers)
+    buffer->allocate(holds_vectors(buffer) ? at::kFloat : dtype, device, exact);
 }
 
 void Parameters::allocate_quantized(at::Device device) {
@@ -85,13 +89,13 @@ void Parameters::finish_gradients() const {
   if (!mesh().is_single_process()) {
     (has_adapters() ? adapters : vectors).zero().reduce_gradient(0, true);
     if (has_vectors) adapter_vectors.zero().reduce_gradient(0, true);
-    for (const auto& side : submodels) {
-      for (const FlatBuffer* group : {&side->matrices, &side->vectors})
-        group->zero().reduce_gradient(0, true);
+    for (const auto& submodel : submodels) {
+      for (const FlatBuffer* buffer : {&submodel->matrices, &submodel->vectors})
+        buffer->zero().reduce_gradient(0, true);
     }
     mesh().comm_stream().synchronize();
-    for (const FlatBuffer* group : all()) {
-      if (group->grads().defined()) group->all_reduce_replicated_gradients();
+    for (const FlatBuffer* buffer : all()) {
+      if (buffer->grads().defined()) buffer->all_reduce_replicated_gradients();
     }
   }
   if (has_vectors) adapter_vectors.zero_unused_gradients();
@@ -100,19 +104,19 @@ void Parameters::finish_gradients() const {
 
 void Parameters::require_trainable() const {
   require(has_adapters() || !quant_format,
-          "A quantised model is frozen, so it needs an adapter to train. Set use_peft, or load it "
-          "in floats.");
+          "A quantized model is frozen, so it needs an adapter to train. Set use_peft, or load it "
+          "unquantized.");
 }
 
-GradientScope::GradientScope(Parameters& parameters, at::ScalarType type)
+GradientScope::GradientScope(Parameters& parameters, at::ScalarType dtype)
     : buffers_(parameters.trainable()) {
   parameters.require_trainable();
-  for (FlatBuffer* group : buffers_)
-    group->set_gradients(parameters.holds_vectors(group) ? at::kFloat : type);
+  for (FlatBuffer* buffer : buffers_)
+    buffer->set_gradients(parameters.holds_vectors(buffer) ? at::kFloat : dtype);
 }
 
 GradientScope::~GradientScope() {
-  for (FlatBuffer* group : buffers_) group->set_gradients(std::nullopt);
+  for (FlatBuffer* buffer : buffers_) buffer->set_gradients(std::nullopt);
   pool::trim();
 }
 

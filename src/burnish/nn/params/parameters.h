@@ -12,101 +12,106 @@
 
 namespace burnish::nn {
 
-/// Some rows of a parameter that checkpoints hold under a name of their own.
+/// Rows of a fused parameter that checkpoints store under their own name.
 struct ParamSlice {
   std::string name;
   int64_t rows = 0;
-  std::vector<int64_t> blocks;  // if the rows are several projections, each is cut on its own
+  std::vector<int64_t> blocks;  // for fused projections: the sizes that are each sharded separately
   ParamTraits traits;
 
-  /// The rows that a rank of the tensor axis has.
+  /// The rows that this tensor-parallel rank holds.
   [[nodiscard]] std::vector<comm::Range> local_rows(const comm::Group& tensor) const;
 };
 
-/// Refuses parts that would make absurdly many weights, with the number `before` them.
+/// Rejects slices that would bring the model to an absurd size, given the elements `before` them.
 void require_sane_size(const std::vector<ParamSlice>& parts, int64_t columns, int64_t before = 0);
 
-/// Before the name of a base's tensor, it names an idle copy.
+/// Marks the copy of a base tensor that exists only because it is fused with a trainable one.
 constexpr const char* kUnusedPrefix = "idle.";
 
-/// How a parameter is cut along the tensor axis. One that is not is the same on all its ranks, each
-/// of which finds a part of its gradient. Experts are dealt out whole, over the expert axis too.
+/// How a parameter is sharded under tensor parallelism, in Megatron-LM's terms. Weights are [out,
+/// in], so column-parallel splits their rows (the outputs) and row-parallel their columns (the
+/// inputs). A replicated parameter gets a partial gradient on each rank. Experts are assigned
+/// whole, over the expert-parallel axis too.
 enum class Sharding : uint8_t { kReplicated, kColumnParallel, kRowParallel, kExpertParallel };
 
-inline Sharding sharding_if(Sharding wanted, Sharding cut) {
-  return cut == wanted ? cut : Sharding::kReplicated;
+inline Sharding sharding_if(Sharding wanted, Sharding sharding) {
+  return sharding == wanted ? sharding : Sharding::kReplicated;
 }
 
-/// This rank's stretch of experts, or of their rows. With `peer`, that of another on the expert
-/// axis.
+/// This rank's range of `total` experts, or of their rows. With `peer`, that expert-parallel rank's
+/// range.
 comm::Range local_experts(int64_t total, const comm::Group& experts, const comm::Group& tensor,
                           std::optional<int64_t> peer = {});
 
-/// Parameters of one kind, end to end in one buffer, with their gradients in another. On a mesh,
-/// the buffers hold only this rank's stage, its cut of each tensor, and what ZeRO leaves it.
+/// Parameters of one kind, contiguous in one buffer, with their gradients in another. On a mesh,
+/// the buffers hold only this rank's pipeline stage, tensor-parallel slice and ZeRO shard.
 class FlatBuffer {
  public:
   FlatBuffer() : FlatBuffer(comm::Mesh::single_process(), 0) {}
-  FlatBuffer(comm::MeshPtr mesh, int64_t most_zero_stage, bool of_experts = false);
+  FlatBuffer(comm::MeshPtr mesh, int64_t max_zero_stage, bool is_expert = false);
 
-  /// Says whether this pipeline stage has the parameters that are declared from here on.
-  void set_ownership(StageOwnership holding) { ownership_ = holding; }
-  /// Likewise, whether they are fixed.
-  void set_frozen(bool fixed) { frozen_ = fixed; }
+  /// Sets whether this pipeline stage owns the parameters that are declared next.
+  void set_ownership(StageOwnership ownership) { ownership_ = ownership; }
+  /// Sets whether they are frozen.
+  void set_frozen(bool frozen) { frozen_ = frozen; }
   [[nodiscard]] StageOwnership ownership() const { return ownership_; }
   [[nodiscard]] bool declares_frozen() const { return frozen_; }
-  /// Declares a parameter made of `parts`: a matrix, or with no `columns` a vector. The result is
-  /// kept pointing at the buffers.
+  /// Declares a parameter made of `parts`: a matrix, or a vector if `columns` is 0. The returned
+  /// Weight always views the current buffers.
   const ops::Weight* add(const std::vector<ParamSlice>& parts, int64_t columns = 0,
-                         bool transposed = false, Sharding cut = Sharding::kReplicated);
+                         bool transposed = false, Sharding sharding = Sharding::kReplicated);
   const ops::Weight* add_embedding(const std::string& name, int64_t rows, int64_t columns,
-                                   Sharding cut = Sharding::kReplicated);
-  /// Declares a copy of each of `from`'s parameters that has a tensor among the keys of `names`.
-  /// Blocks then compute with the copy. Its tensors get those names, and any others are idle.
+                                   Sharding sharding = Sharding::kReplicated);
+  /// For PEFT's modules_to_save: copies each parameter of `from` that has a tensor among the keys
+  /// of `names`, and redirects blocks to the copy. Those tensors get the mapped names. Any that are
+  /// fused with them are marked unused.
   void add_trainable_copies(FlatBuffer& from, const std::map<std::string, std::string>& names);
-  /// The names of the tensors that are held together with each.
+  /// For each trainable parameter, the names of the tensors that are fused in it.
   [[nodiscard]] std::vector<std::vector<std::string>> parameter_names() const;
-  /// A parameter as one process would hold it.
+  /// A parameter's unsharded shape.
   struct ParamShape {
     int64_t unit, rows, columns, stacked;
     Sharding sharding;
   };
   [[nodiscard]] std::vector<ParamShape> shapes() const;
-  /// Ends a unit of ZeRO, and returns its number.
+  /// Ends a ZeRO unit, and returns its index.
   int64_t end_unit();
 
-  /// Makes zeroed memory for all that was declared. With `exact`, narrow weights keep all bits.
-  void allocate(at::ScalarType type, at::Device device, bool exact);
-  /// Changes the type that is computed with, and loses no bit.
-  void cast(at::ScalarType type);
-  /// Exchanges the values that are computed with for a copy that was taken of them.
+  /// Allocates zeroed memory for all declared parameters. With `exact`, low-precision weights also
+  /// keep the bits of an fp32 master weight.
+  void allocate(at::ScalarType dtype, at::Device device, bool exact);
+  /// Changes the compute dtype without losing any bits.
+  void cast(at::ScalarType dtype);
+  /// Swaps the compute weights with a copy from `copy_weights`.
   void swap_values(Tensor& other);
-  /// Makes zeroed gradients of a type, or frees them. Ops add to a gradient only while it exists.
-  void set_gradients(std::optional<at::ScalarType> type);
-  /// Keys the rounding of bf16 gradients from here on.
+  /// Allocates zeroed gradients, or frees them. Ops accumulate only into gradients that exist.
+  void set_gradients(std::optional<at::ScalarType> dtype);
+  /// Seeds the stochastic rounding of bf16 gradients.
   void reseed(uint64_t key);
-  /// Completes the sums of an update's gradients over the tensor and pipeline axes.
+  /// Sums the gradients of replicated parameters over the tensor axis, and of tied embeddings
+  /// between the first and last pipeline stages.
   void all_reduce_replicated_gradients() const;
   void zero_unused_gradients() const;
 
-  /// A copy of the weights. Unless `exact`, it has only the values that are computed with.
+  /// A copy of the weights. Without `exact`, it has only the compute dtype's bits.
   [[nodiscard]] ops::MasterWeight copy_weights(bool exact) const;
 
   [[nodiscard]] int64_t size() const { return size_; }
   [[nodiscard]] const ops::MasterWeight& weights() const { return weights_; }
   [[nodiscard]] const Tensor& grads() const { return grads_; }
-  /// The blocks of tensors that this rank computes with.
+  /// This rank's tensor-parallel slices.
   [[nodiscard]] const std::vector<NamedTensor>& local_tensors() const { return local_tensors_; }
-  /// All tensors, as one process would lay them out.
+  /// All tensors, unsharded, as a single process would lay them out.
   [[nodiscard]] const std::vector<NamedTensor>& full_tensors() const { return full_tensors_; }
   [[nodiscard]] int64_t full_size() const { return full_size_; }
   [[nodiscard]] const comm::Mesh& mesh() const { return *mesh_; }
   [[nodiscard]] ZeroSharding& zero() const { return *zero_; }
   [[nodiscard]] const Placement& placement() const { return placement_; }
 
-  /// What this rank must square for each gradient to count once in the norm.
+  /// This rank's gradients, chosen so that each element counts once in the global norm.
   [[nodiscard]] Tensors gradients_for_norm() const;
-  /// Adds the values that are computed with to a hash, to the same effect on any mesh.
+  /// Hashes the compute weights. The first rank's result is the same on any mesh.
   void hash_values(Hash& hash) const;
 
  private:
@@ -114,7 +119,7 @@ class FlatBuffer {
     NamedTensor place;
     ops::Weight weight;
     int64_t unit = 0;
-    ops::Weight* bound_to = &weight;  // null once a copy stands in for it
+    ops::Weight* bound_to = &weight;  // null once a trainable copy replaces it
   };
   struct Declaration {
     std::vector<ParamSlice> parts;
@@ -147,68 +152,69 @@ class FlatBuffer {
   ops::StochasticRounding rounding_;
 };
 
-/// A frozen matrix that is held as codes. Each replica has all of it.
+/// A frozen, quantized matrix. ZeRO does not shard it.
 struct QuantizedWeight {
   std::vector<ParamSlice> parts;
   int64_t columns = 0;
-  bool transposed = false;    // checkpoints hold its transpose
-  bool on_this_stage = true;  // by this pipeline stage
+  bool transposed = false;  // checkpoints hold its transpose
+  bool on_this_stage = true;
   int64_t unit = 0;
   bool is_expert = false;
   std::optional<ops::QuantizedMatrix> values;
 };
 
-/// Refuses a layout that would cut such matrices.
-void require_quantized_layout(const comm::ParallelDims& layout);
+/// Rejects a layout that would shard quantized matrices.
+void require_quantized_layout(const comm::ParallelDims& dims);
 
 /// All of a model's parameters. Blocks point into it, so it is neither copied nor moved.
 struct Parameters {
-  FlatBuffer matrices;  // in the compute type
-  FlatBuffer vectors;   // norms and biases: always fp32, never decayed, and too few to shard
-  FlatBuffer adapters;  // in the compute type. If there are any, nothing else trains.
-  FlatBuffer experts;   // matrices too, which fewer ranks may repeat
+  FlatBuffer matrices;  // in the compute dtype
+  FlatBuffer vectors;   // norms and biases: always fp32, no weight decay, too small to shard
+  FlatBuffer adapters;  // in the compute dtype. If there are any, nothing else trains.
+  FlatBuffer experts;   // apart, since expert parallelism leaves them fewer replicas
   FlatBuffer adapter_vectors;
-  /// If set, linear modules and experts are held in `coded`, and not in the groups.
+  /// If set, linear modules and experts are held in `quantized`, and not in the flat buffers.
   std::optional<ops::QuantFormat> quant_format;
   std::deque<QuantizedWeight> quantized;
-  /// Parts beside the language model, such as a vision tower. They use only `matrices` and
-  /// `vectors`, are never cut or quantised, and shard no more than their optimizer's state.
+  /// Models beside the language model, such as a vision tower. They use only `matrices` and
+  /// `vectors`, are never tensor-parallel or quantized, and use at most ZeRO stage 1.
   std::vector<std::unique_ptr<Parameters>> submodels;
-  /// What adapters that are more than two factors add, for each token.
+  /// The per-token cost of adapters other than plain LoRA, for the planner.
   struct {
-    int64_t kept = 0;      // elements, for the backward pass
-    int64_t repeated = 0;  // weights of the base that it meets twice
+    int64_t kept = 0;      // elements saved for the backward pass
+    int64_t repeated = 0;  // base weights that are multiplied twice
   } adapter_extras;
-  bool frozen = false;  // Nothing in it trains, be it by an adapter. It says nothing of its sides.
+  bool frozen =
+      false;  // Nothing trains, not even through an adapter. Submodels have their own flag.
 
   Parameters() = default;
-  explicit Parameters(const comm::MeshPtr& mesh, bool is_side = false)
-      : matrices(mesh, is_side ? 1 : 3),
+  explicit Parameters(const comm::MeshPtr& mesh, bool is_submodel = false)
+      : matrices(mesh, is_submodel ? 1 : 3),
         vectors(mesh, 0),
         adapters(mesh, 1),
         experts(mesh, 3, true),
         adapter_vectors(mesh, 0),
         shared_mesh_(mesh),
-        is_submodel_(is_side) {}
+        is_submodel_(is_submodel) {}
   Parameters(const Parameters&) = delete;
   Parameters& operator=(const Parameters&) = delete;
   ~Parameters() = default;
 
-  Parameters& add_submodel(StageOwnership holding);
+  Parameters& add_submodel(StageOwnership ownership);
   [[nodiscard]] bool is_submodel() const { return is_submodel_; }
-  /// That blocks are cut over.
+  /// The mesh that blocks are sharded over. A submodel's has one rank.
   [[nodiscard]] const comm::Mesh& mesh() const;
   [[nodiscard]] bool has_adapters() const { return adapters.full_size() > 0; }
-  [[nodiscard]] bool holds_vectors(const FlatBuffer* group) const;
+  [[nodiscard]] bool holds_vectors(const FlatBuffer* buffer) const;
   [[nodiscard]] bool has_experts() const { return experts.full_size() > 0; }
   [[nodiscard]] std::vector<FlatBuffer*> all();
   [[nodiscard]] std::vector<const FlatBuffer*> all() const;
   [[nodiscard]] std::vector<FlatBuffer*> base() { return base_buffers(true); }
-  /// The groups that have a unit for each layer.
+  /// The buffers that have one ZeRO unit per layer.
   [[nodiscard]] std::vector<const FlatBuffer*> per_layer_buffers() const {
     return has_experts() ? std::vector{&matrices, &experts} : std::vector{&matrices};
   }
-  /// Calls one of Shards' methods for each of those.
+  /// Calls a method of ZeroSharding on each of those buffers.
   template <class Method, class... Args>
   void for_each_zero(Method method, const Args&... args) const {
     (matrices.zero().*method)(args...);
@@ -224,18 +230,19 @@ struct Parameters {
                                            : std::vector{&adapters};
   }
   const QuantizedWeight* add_quantized(std::vector<ParamSlice> parts, int64_t columns,
-                                       bool transposed, bool of_experts = false);
-  /// Makes zeroed memory for some groups, in `type` unless they hold vectors.
-  void allocate(const std::vector<FlatBuffer*>& groups, at::ScalarType type, at::Device device,
+                                       bool transposed, bool is_expert = false);
+  /// Allocates zeroed memory for `buffers`, in `dtype` unless they hold vectors.
+  void allocate(const std::vector<FlatBuffer*>& buffers, at::ScalarType dtype, at::Device device,
                 bool exact) const;
   void allocate_quantized(at::Device device);
-  void set_ownership(StageOwnership holding) {
-    for (FlatBuffer* group : {&matrices, &vectors, &experts}) group->set_ownership(holding);
+  void set_ownership(StageOwnership ownership) {
+    for (FlatBuffer* buffer : {&matrices, &vectors, &experts}) buffer->set_ownership(ownership);
   }
   void reseed(uint64_t key) {
-    for (FlatBuffer* group : trainable()) group->reseed(key);
+    for (FlatBuffer* buffer : trainable()) buffer->reseed(key);
   }
-  /// Comes after an update's last backward pass. Each rank's shares then hold the whole gradient.
+  /// Call after a step's last backward pass. Each rank's shards then hold the fully reduced
+  /// gradient.
   void finish_gradients() const;
   void require_trainable() const;
 
@@ -246,10 +253,10 @@ struct Parameters {
   bool is_submodel_ = false;
 };
 
-/// Holds gradients for all that trains, while it lives. Those of vectors are always fp32.
+/// Owns the gradient buffers of all trainable parameters. Those of vectors are always fp32.
 class GradientScope {
  public:
-  explicit GradientScope(Parameters& parameters, at::ScalarType type = at::kFloat);
+  explicit GradientScope(Parameters& parameters, at::ScalarType dtype = at::kFloat);
   ~GradientScope();
   GradientScope(const GradientScope&) = delete;
   GradientScope& operator=(const GradientScope&) = delete;

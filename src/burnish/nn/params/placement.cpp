@@ -31,49 +31,52 @@ std::pair<Tensor, int64_t> Region::slice_of(const Tensor& rows, int64_t first_ro
   return {block.narrow(0, found.first - start, found.size), found.first - first};
 }
 
-Placement::Placement(comm::MeshPtr mesh, std::vector<NamedTensor> wholes,
-                     const std::vector<NamedTensor>& blocks, const std::vector<Shard>& shares)
-    : mesh_(std::move(mesh)), full_tensors_(std::move(wholes)), holders_(full_tensors_.size()) {
-  std::vector<Region> own;
-  for (int64_t index = 0; index < std::ssize(blocks); ++index) {
-    const NamedTensor& block = blocks[index];
+Placement::Placement(comm::MeshPtr mesh, std::vector<NamedTensor> full_tensors,
+                     const std::vector<NamedTensor>& local_tensors,
+                     const std::vector<Shard>& shards)
+    : mesh_(std::move(mesh)),
+      full_tensors_(std::move(full_tensors)),
+      holders_(full_tensors_.size()) {
+  std::vector<Region> local;
+  for (int64_t index = 0; index < std::ssize(local_tensors); ++index) {
+    const NamedTensor& block = local_tensors[index];
     const comm::Range all{block.offset, c10::multiply_integers(block.shape)};
-    auto share = std::ranges::partition_point(
-        shares, [&](const Shard& earlier) { return earlier.first + earlier.size <= all.first; });
-    for (; share != shares.end() && share->first < all.end(); ++share) {
-      const comm::Range part = all.intersect({share->first, share->size});
+    auto shard = std::ranges::partition_point(
+        shards, [&](const Shard& earlier) { return earlier.first + earlier.size <= all.first; });
+    for (; shard != shards.end() && shard->first < all.end(); ++shard) {
+      const comm::Range part = all.intersect({shard->first, shard->size});
       if (part.size == 0) continue;
-      own.push_back({block.full_index, block.row, block.column, all.size / block.shape[0],
-                     part.first - all.first, part.size});
-      slices_.push_back({index, share->narrow(part.first - share->first, part.size), own.back()});
+      local.push_back({block.full_index, block.row, block.column, all.size / block.shape[0],
+                       part.first - all.first, part.size});
+      slices_.push_back({index, shard->narrow(part.first - shard->first, part.size), local.back()});
     }
   }
   std::map<Region, Holders> found;
-  const auto each = mesh_->world.all_gather_object("loading a model", own);
-  for (int64_t rank = 0; rank < std::ssize(each); ++rank) {
-    for (const Region& region : each[rank]) found[region].ranks.push_back(rank);
+  const auto by_rank = mesh_->world.all_gather_object("loading a model", local);
+  for (int64_t rank = 0; rank < std::ssize(by_rank); ++rank) {
+    for (const Region& region : by_rank[rank]) found[region].ranks.push_back(rank);
   }
-  for (const ShardSlice& piece : slices_) found[piece.region].shard = piece.shard;
+  for (const ShardSlice& slice : slices_) found[slice.region].shard = slice.shard;
   for (auto& [region, holders] : found) {
     holders.region = region;
     holders_.at(region.full_index).push_back(std::move(holders));
   }
 }
 
-std::vector<ShardSlice> Placement::slices_of(int64_t whole) const {
+std::vector<ShardSlice> Placement::slices_of(int64_t full_index) const {
   const auto found = std::ranges::equal_range(
-      slices_, whole, {}, [](const ShardSlice& p) { return p.region.full_index; });
+      slices_, full_index, {}, [](const ShardSlice& p) { return p.region.full_index; });
   return {found.begin(), found.end()};
 }
 
-Tensor Placement::gather(int64_t whole, const Read& read, int64_t to) const {
+Tensor Placement::gather(int64_t full_index, const Read& read, int64_t to) const {
   const comm::Group& world = mesh_->world;
   const bool receives = world.rank() == to;
-  Tensor all = receives ? ops::empty(full_tensors_.at(whole).shape, at::kFloat) : Tensor();
-  for (const auto& [region, ranks, share] : holders_.at(whole)) {
+  Tensor all = receives ? ops::empty(full_tensors_.at(full_index).shape, at::kFloat) : Tensor();
+  for (const auto& [region, ranks, shard] : holders_.at(full_index)) {
     const int64_t from = std::ranges::binary_search(ranks, to) ? to : ranks[to % ranks.size()];
     Tensor values;
-    if (from == world.rank()) values = read(share).to(at::kCPU, at::kFloat).contiguous();
+    if (from == world.rank()) values = read(shard).to(at::kCPU, at::kFloat).contiguous();
     if (from == world.rank() && !receives) world.send(values, to)();
     if (!receives) continue;
     if (from != to) {

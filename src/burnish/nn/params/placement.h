@@ -9,34 +9,34 @@
 
 namespace burnish::nn {
 
-/// Whether a pipeline stage has a parameter. The first and last stages both have a tied table.
+/// Whether a pipeline stage holds a parameter. Both the first and the last hold a tied embedding.
 enum class StageOwnership : uint8_t { kOtherStage, kOwned, kTied, kTiedCopy };
 
-/// What sets a tensor apart from most.
+/// How a tensor is initialized, trained and saved.
 struct ParamTraits {
-  /// Usually a matrix starts at random, a vector named "weight" at one, and any other at zero.
-  /// kInTurn counts from 0 to `choices` - 1, over and over.
+  /// By default a matrix is random, a vector named "weight" is one, and any other vector zero.
+  /// kRoundRobin cycles through 0 to `choices` - 1.
   enum Init : uint8_t { kDefault, kZero, kOne, kRandom, kLogUniform, kRoundRobin };
   Init init = kDefault;
-  std::vector<int64_t> file_shape;           // that checkpoints give the same elements, if another
+  std::vector<int64_t> file_shape;           // the shape in checkpoints, if it differs
   int64_t stacked = 1;                       // the number of matrices that it holds
-  bool is_frozen = false;                    // it gets no gradient, and does not decay
-  std::optional<at::ScalarType> save_dtype;  // whatever type the rest is saved in
+  bool is_frozen = false;                    // no gradient and no weight decay
+  std::optional<at::ScalarType> save_dtype;  // overrides the checkpoint's dtype
   int64_t choices = 0;
-  /// Under LoRA+, some of an adapter's matrices have a learning rate of their own.
+  /// LoRA+ (Hayou et al., 2024) gives some adapter matrices their own learning rate.
   enum LrGroup : uint8_t { kBaseLr, kLoraB, kEmbedding };
   LrGroup lr_group = kBaseLr;
-  bool is_unused = false;  // fixed, in no file, and what is added to its gradient is dropped
+  bool is_unused = false;  // frozen and never saved; its gradient is discarded
 };
 
-/// A tensor of a Hugging Face checkpoint, or a block of one, and its place in a flat buffer.
+/// A tensor of a Hugging Face checkpoint, or a tensor-parallel slice of one, in a flat buffer.
 struct NamedTensor {
   std::string name;
   int64_t offset = 0;
-  std::vector<int64_t> shape;  // as it is computed with
+  std::vector<int64_t> shape;  // in the compute layout
   bool transposed = false;     // checkpoints hold its transpose
-  bool is_embedding = false;   // an embedding or a head, with a row for each token or position
-  // For a block: which whole tensor it is of, and where it starts in that.
+  bool is_embedding = false;   // or the LM head: one row per token or position
+  // For a slice: the index of its full tensor, and where it starts in that tensor.
   int64_t full_index = 0;
   int64_t row = 0;
   int64_t column = 0;
@@ -44,13 +44,13 @@ struct NamedTensor {
   StageOwnership ownership = StageOwnership::kOwned;
   ParamTraits traits;
 
-  /// Its part of a buffer that is laid out like the flat one, shaped as checkpoints hold it.
+  /// Its view in any buffer with the flat layout, shaped as in checkpoints.
   [[nodiscard]] Tensor view_in(const Tensor& flat) const;
   [[nodiscard]] ops::MasterWeight view_in(const ops::MasterWeight& flat) const;
   [[nodiscard]] std::vector<int64_t> stored_shape() const;
 };
 
-/// Some successive elements of a block of a whole tensor. A vector counts as one column.
+/// A contiguous range of elements in a slice of a full tensor. A vector counts as one column.
 struct Region {
   int64_t full_index = 0;
   int64_t row = 0;
@@ -60,36 +60,36 @@ struct Region {
   int64_t size = 0;
 
   auto operator<=>(const Region&) const = default;
-  /// The whole tensor's rows that it touches.
+  /// The rows of the full tensor that it touches.
   [[nodiscard]] comm::Range rows() const;
-  /// What some rows of the whole have of it, flat, and how far into the region that starts.
+  /// Its elements among some rows of the full tensor, flattened, and their offset in the region.
   [[nodiscard]] std::pair<Tensor, int64_t> slice_of(const Tensor& rows, int64_t first_row) const;
 };
 
-/// Where a block meets a share.
+/// The intersection of a local tensor and a ZeRO shard.
 struct ShardSlice {
-  int64_t tensor = 0;  // among the group's blocks
+  int64_t tensor = 0;  // an index into the buffer's local tensors
   Shard shard;
   Region region;
 };
 
-/// Which ranks have which part of each whole tensor.
+/// Which ranks hold each part of each full tensor.
 class Placement {
  public:
   Placement() = default;
-  /// Every rank must make it.
-  Placement(comm::MeshPtr mesh, std::vector<NamedTensor> wholes,
-            const std::vector<NamedTensor>& blocks, const std::vector<Shard>& shares);
+  /// Collective over all ranks.
+  Placement(comm::MeshPtr mesh, std::vector<NamedTensor> full_tensors,
+            const std::vector<NamedTensor>& local_tensors, const std::vector<Shard>& shards);
 
   /// This rank's, in order.
   [[nodiscard]] const std::vector<ShardSlice>& slices() const { return slices_; }
-  [[nodiscard]] std::vector<ShardSlice> slices_of(int64_t whole) const;
+  [[nodiscard]] std::vector<ShardSlice> slices_of(int64_t full_index) const;
 
-  /// The values of some buffer at a share.
+  /// Reads a shard from some buffer.
   using Read = std::function<Tensor(const Shard&)>;
-  /// Every rank must call it. Rank `to` gets the tensor, in fp32 on the host, shaped as it is
-  /// computed with.
-  [[nodiscard]] Tensor gather(int64_t whole, const Read& read, int64_t to) const;
+  /// Collective over all ranks. Rank `to` gets the full tensor, in fp32 on the host, in the compute
+  /// layout.
+  [[nodiscard]] Tensor gather(int64_t full_index, const Read& read, int64_t to) const;
 
  private:
   struct Holders {
@@ -101,7 +101,7 @@ class Placement {
   comm::MeshPtr mesh_;
   std::vector<NamedTensor> full_tensors_;
   std::vector<ShardSlice> slices_;
-  std::vector<std::vector<Holders>> holders_;  // by whole
+  std::vector<std::vector<Holders>> holders_;  // indexed by full tensor
 };
 
 }  // namespace burnish::nn

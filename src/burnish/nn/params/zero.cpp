@@ -23,39 +23,39 @@ Tensor ZeroSharding::Transient::release() {
   return std::exchange(memory_, {});
 }
 
-ZeroSharding::ZeroSharding(comm::MeshPtr mesh, int64_t most_stage,
+ZeroSharding::ZeroSharding(comm::MeshPtr mesh, int64_t max_stage,
                            comm::Mesh::ReplicaGroups replicas)
     : mesh_(std::move(mesh)),
       replicas_(std::move(replicas)),
-      stage_(replicas_.shard.is_single_rank() ? 0 : std::min(mesh_->dims.zero_stage, most_stage)),
+      stage_(replicas_.shard.is_single_rank() ? 0 : std::min(mesh_->dims.zero_stage, max_stage)),
       shard_group_(stage_ > 0 ? replicas_.shard : comm::Group()) {}
 
 int64_t ZeroSharding::end_unit(int64_t size) {
-  const int64_t grain = shard_group_.size() * kAlignment;
-  units_.push_back({{size_, (size - size_ + grain - 1) / grain * grain}});
+  const int64_t alignment = shard_group_.size() * kAlignment;
+  units_.push_back({{size_, (size - size_ + alignment - 1) / alignment * alignment}});
   return size_ = units_.back().range.end();
 }
 
 void ZeroSharding::choose_bucket_size(at::Device device) {
-  // A CPU sums a bucket while it is in the cache. NCCL needs large messages to fill a link.
-  const int64_t usual = device.is_cpu() ? int64_t{8} << 20 : int64_t{256} << 20;
-  const int64_t bytes = mesh_->dims.bucket_bytes > 0 ? mesh_->dims.bucket_bytes : usual;
-  const int64_t grain = shard_group_.size() * kAlignment;
-  bucket_size_ = std::max<int64_t>(bytes / 4 / grain, 1) * grain;
+  // A CPU reduces a bucket while it is in cache. NCCL needs large messages to saturate a link.
+  const int64_t default_bytes = device.is_cpu() ? int64_t{8} << 20 : int64_t{256} << 20;
+  const int64_t bytes = mesh_->dims.bucket_bytes > 0 ? mesh_->dims.bucket_bytes : default_bytes;
+  const int64_t alignment = shard_group_.size() * kAlignment;
+  bucket_size_ = std::max<int64_t>(bytes / 4 / alignment, 1) * alignment;
 }
 
 void ZeroSharding::attach(const ops::Weight& buffers) {
-  const auto renew = [](Transient& kept, const Unit& unit, const Tensor& like) {
+  const auto rebind = [](Transient& kept, const Unit& unit, const Tensor& like) {
     if (!like.defined()) kept = {};
     if (like.defined() && (!kept.view().defined() || kept.view().dtype() != like.dtype()))
       kept = {unit.range.size, like.options()};
   };
   for (Unit& unit : units_) {
-    // A gather that is still under way holds its own memory.
+    // An all-gather in flight keeps its own reference to the memory.
     unit.values.release();
     unit.grads.release();
-    if (stage_ == 3) renew(unit.values, unit, buffers.value);
-    if (stage_ >= 2) renew(unit.grads, unit, buffers.grad);
+    if (stage_ == 3) rebind(unit.values, unit, buffers.value);
+    if (stage_ >= 2) rebind(unit.grads, unit, buffers.grad);
   }
   buffers_ = buffers;
 }
@@ -73,17 +73,17 @@ std::vector<comm::Range> ZeroSharding::buckets_of(const Unit& unit) const {
 
 Shard ZeroSharding::shard_of(const Unit& unit, const comm::Range& bucket) const {
   const int64_t first = unit.range.first + bucket.first;
-  const comm::Range own = shard_group_.shard_range(bucket.size);
-  return {first + own.first, first / shard_group_.size(), own.size};
+  const comm::Range local = shard_group_.shard_range(bucket.size);
+  return {first + local.first, first / shard_group_.size(), local.size};
 }
 
-std::vector<Shard> ZeroSharding::shards(int64_t most, comm::Range own) const {
+std::vector<Shard> ZeroSharding::shards(int64_t max_size, comm::Range local) const {
   std::vector<Shard> all;
-  const auto add = [&](const Shard& share) {
-    const comm::Range part = own.intersect({share.local_offset, share.size});
+  const auto add = [&](const Shard& shard) {
+    const comm::Range part = local.intersect({shard.local_offset, shard.size});
     for (int64_t done = 0; done < part.size; done += all.back().size)
-      all.push_back(
-          share.narrow(part.first - share.local_offset + done, std::min(most, part.size - done)));
+      all.push_back(shard.narrow(part.first - shard.local_offset + done,
+                                 std::min(max_size, part.size - done)));
   };
   if (stage_ == 0) {
     add({0, 0, size_});
@@ -95,23 +95,23 @@ std::vector<Shard> ZeroSharding::shards(int64_t most, comm::Range own) const {
   return all;
 }
 
-ops::MasterWeight ZeroSharding::weights_of(const Shard& share, const ops::MasterWeight& all) const {
+ops::MasterWeight ZeroSharding::weights_of(const Shard& shard, const ops::MasterWeight& all) const {
   return {
-      all.value.narrow(0, stage_ == 3 ? share.local_offset : share.first, share.size),
-      all.remainder.defined() ? all.remainder.narrow(0, share.local_offset, share.size) : Tensor()};
+      all.value.narrow(0, stage_ == 3 ? shard.local_offset : shard.first, shard.size),
+      all.remainder.defined() ? all.remainder.narrow(0, shard.local_offset, shard.size) : Tensor()};
 }
 
-Tensor ZeroSharding::grads_of(const Shard& share) const {
-  return buffers_.grad.narrow(0, stage_ >= 2 ? share.local_offset : share.first, share.size);
+Tensor ZeroSharding::grads_of(const Shard& shard) const {
+  return buffers_.grad.narrow(0, stage_ >= 2 ? shard.local_offset : shard.first, shard.size);
 }
 
 ops::Weight ZeroSharding::buffers_of(int64_t unit) const {
-  const Unit& own = units_.at(unit);
+  const Unit& local = units_.at(unit);
   const auto in = [&](const Tensor& flat) {
-    return flat.defined() ? flat.narrow(0, own.range.first, own.range.size) : flat;
+    return flat.defined() ? flat.narrow(0, local.range.first, local.range.size) : flat;
   };
-  return {stage_ == 3 ? own.values.view() : in(buffers_.value),
-          stage_ >= 2 ? own.grads.view() : in(buffers_.grad)};
+  return {stage_ == 3 ? local.values.view() : in(buffers_.value),
+          stage_ >= 2 ? local.grads.view() : in(buffers_.grad)};
 }
 
 comm::CommStream::Event ZeroSharding::enqueue(std::function<void()> task) {
@@ -128,7 +128,7 @@ void ZeroSharding::prefetch(int64_t index) {
     const Tensor all = unit.values.memory().narrow(0, bucket.first, bucket.size);
     shard_group_.local_shard(all).copy_(
         weights_of(shard_of(unit, bucket), {buffers_.value, {}}).value);
-    unit.ready = enqueue([over = shard_group_, all] { over.all_gather(all); });
+    unit.ready = enqueue([shard_group = shard_group_, all] { shard_group.all_gather(all); });
   }
 }
 
@@ -160,31 +160,31 @@ void ZeroSharding::reduce_gradient(int64_t index, bool last_micro_batch) {
     return;
   if (stage_ < 2 && !last_micro_batch) return;
   Unit& unit = units_.at(index);
-  // With one unit on its way and one being filled, memory stays bounded on a slow link.
+  // At most one unit is in flight while the next is filled, which bounds memory on a slow link.
   if (stage_ >= 2) mesh_->comm_stream().wait(reducing_);
-  const Tensor whole = stage_ >= 2 ? unit.grads.release() : buffers_of(index).grad;
-  if (!whole.defined()) return;
-  // A group that is not sharded itself is summed over the ranks that shard the others too.
+  const Tensor unsharded = stage_ >= 2 ? unit.grads.release() : buffers_of(index).grad;
+  if (!unsharded.defined()) return;
+  // An unsharded buffer is also all-reduced over the ranks that shard the other buffers.
   std::vector<comm::Group> others{replicas_.replicate};
   if (stage_ == 0) others.push_back(replicas_.shard);
   if (!last_micro_batch) others.clear();
   for (const comm::Range& bucket : buckets_of(unit)) {
-    reducing_ =
-        enqueue([all = whole.narrow(0, bucket.first, bucket.size),
-                 kept = grads_of(shard_of(unit, bucket)), seed = buffers_.rounding->next_seed(),
-                 over = shard_group_, others, wire = mesh_->dims.reduce_dtype, stage = stage_] {
-          const Tensor own = over.local_shard(all);
-          over.reduce_scatter(own, all, wire);
-          if (stage == 1) {
-            all.slice(0, 0, over.rank() * own.numel()).zero_();
-            all.slice(0, (over.rank() + 1) * own.numel()).zero_();
-          } else if (stage > 1 && kept.scalar_type() == at::kBFloat16) {
-            ops::stochastic_add(kept, own.to(at::kFloat), seed);
-          } else if (stage > 1) {
-            kept.add_(own);
-          }
-          for (const comm::Group& group : others) group.all_reduce(kept, wire);
-        });
+    reducing_ = enqueue([all = unsharded.narrow(0, bucket.first, bucket.size),
+                         kept = grads_of(shard_of(unit, bucket)),
+                         seed = buffers_.rounding->next_seed(), shard_group = shard_group_, others,
+                         wire = mesh_->dims.reduce_dtype, stage = stage_] {
+      const Tensor local = shard_group.local_shard(all);
+      shard_group.reduce_scatter(local, all, wire);
+      if (stage == 1) {
+        all.slice(0, 0, shard_group.rank() * local.numel()).zero_();
+        all.slice(0, (shard_group.rank() + 1) * local.numel()).zero_();
+      } else if (stage > 1 && kept.scalar_type() == at::kBFloat16) {
+        ops::stochastic_add(kept, local.to(at::kFloat), seed);
+      } else if (stage > 1) {
+        kept.add_(local);
+      }
+      for (const comm::Group& group : others) group.all_reduce(kept, wire);
+    });
   }
 }
 
@@ -194,7 +194,7 @@ void ZeroSharding::all_gather_weights(const Tensor& values) {
     if (stage_ == 0 || stage_ == 3) continue;
     for (const comm::Range& bucket : buckets_of(unit)) {
       const Tensor all = values.narrow(0, unit.range.first + bucket.first, bucket.size);
-      unit.ready = enqueue([over = shard_group_, all] { over.all_gather(all); });
+      unit.ready = enqueue([shard_group = shard_group_, all] { shard_group.all_gather(all); });
     }
   }
 }

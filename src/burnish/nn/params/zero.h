@@ -9,14 +9,14 @@
 
 namespace burnish::nn {
 
-/// Each parameter and share starts on a cache line in every buffer, and on a block of an 8-bit
-/// moment.
+/// Parameters and shards start on a cache line in every buffer, and on a block of the 8-bit
+/// optimizer state.
 constexpr int64_t kAlignment = kernels::kMomentBlock;
 
-/// A stretch of a flat layout that this rank updates.
+/// A range of a flat buffer that this rank's optimizer updates.
 struct Shard {
-  int64_t first = 0;         // in the layout
-  int64_t local_offset = 0;  // among this rank's shares, end to end
+  int64_t first = 0;         // in the unsharded buffer
+  int64_t local_offset = 0;  // in this rank's concatenated shards
   int64_t size = 0;
 
   [[nodiscard]] Shard narrow(int64_t skipped, int64_t count) const {
@@ -24,21 +24,22 @@ struct Shard {
   }
 };
 
-/// Data parallel and ZeRO for one flat layout. It is a row of units, such as layers, each made of
-/// buckets, and a rank has an equal share of each bucket. From stage 1 on, a rank keeps only its
-/// shares of the state; from 2 on, of the gradients too; and at 3, of the values as well. The whole
-/// of a unit then exists only while it is worked on.
+/// Data parallelism and ZeRO (Rajbhandari et al., 2020) for one flat buffer. The buffer is a
+/// sequence of units, such as layers, as in FSDP. Each unit is split into buckets, and each rank
+/// owns an equal shard of every bucket. Stage 1 shards the optimizer state, stage 2 the gradients
+/// too, and stage 3 the weights as well. A sharded unit is whole only while it is in use.
 ///
-/// Transfers run in the mesh's lane. The replicas must all make the same calls in the same order.
+/// Collectives run on the mesh's CommStream. All replicas must make the same calls in the same
+/// order.
 class ZeroSharding {
  public:
-  ZeroSharding(comm::MeshPtr mesh, int64_t most_stage, comm::Mesh::ReplicaGroups replicas);
+  ZeroSharding(comm::MeshPtr mesh, int64_t max_stage, comm::Mesh::ReplicaGroups replicas);
 
-  /// Ends a unit at `size`, and returns where the next starts.
+  /// Ends a unit at `size`, and returns the next unit's offset.
   int64_t end_unit(int64_t size);
-  /// Comes once all units are declared.
+  /// Call once all units are declared.
   void choose_bucket_size(at::Device device);
-  /// Takes the group's buffers, of `values_size` and `grads_size`. Nothing may be under way.
+  /// Binds the flat buffers, of `values_size` and `grads_size`. No collective may be in flight.
   void attach(const ops::Weight& buffers);
 
   [[nodiscard]] int64_t units() const { return std::ssize(units_); }
@@ -46,37 +47,41 @@ class ZeroSharding {
   [[nodiscard]] int64_t local_size() const { return size_ / shard_group_.size(); }
   [[nodiscard]] int64_t values_size() const { return stage_ == 3 ? local_size() : size_; }
   [[nodiscard]] int64_t grads_size() const { return stage_ >= 2 ? local_size() : size_; }
-  /// Whether no earlier rank has the same shares.
+  /// Whether this is the lowest rank that holds these shards.
   [[nodiscard]] bool is_primary_replica() const;
-  /// In order, and cut so that none is longer than `most`. `own` picks some of them.
-  [[nodiscard]] std::vector<Shard> shards(int64_t most = INT64_MAX,
-                                          comm::Range own = {0, INT64_MAX}) const;
-  /// A share of the group's weights, or of a copy of them.
-  [[nodiscard]] ops::MasterWeight weights_of(const Shard& share,
+  /// This rank's shards in order, split to at most `max_size` elements. `local` selects a range of
+  /// them.
+  [[nodiscard]] std::vector<Shard> shards(int64_t max_size = INT64_MAX,
+                                          comm::Range local = {0, INT64_MAX}) const;
+  /// A shard of the buffer's weights, or of a copy of them.
+  [[nodiscard]] ops::MasterWeight weights_of(const Shard& shard,
                                              const ops::MasterWeight& all) const;
-  [[nodiscard]] Tensor grads_of(const Shard& share) const;
-  /// A unit's whole values and gradients. Views of them last, though their memory comes and goes.
+  [[nodiscard]] Tensor grads_of(const Shard& shard) const;
+  /// A unit's unsharded weights and gradients. Views stay valid while their storage is freed and
+  /// reallocated.
   [[nodiscard]] ops::Weight buffers_of(int64_t unit) const;
 
-  /// Starts to gather a unit's values.
+  /// Starts the all-gather of a unit's weights.
   void prefetch(int64_t unit);
-  /// Returns once they can be computed with.
+  /// Waits until the unit's weights are whole.
   void unshard(int64_t unit);
   void reshard(int64_t unit);
-  /// While it is set, no unit is dropped.
+  /// While set, `reshard` does nothing.
   void keep_unsharded(bool keep);
-  /// Whether each use of a unit is a collective.
+  /// Whether `unshard` is a collective.
   [[nodiscard]] bool gathers_on_use() const { return stage_ == 3 && !keeps_unsharded_; }
 
-  /// Comes before anything is added to a unit's gradient.
+  /// Call before accumulating into a unit's gradient.
   void allocate_gradient(int64_t unit);
-  /// Comes when a pass has no more to add, and starts the sum over replicas if it is due.
+  /// Call when a micro-batch has finished a unit's gradient. Starts the reduce-scatter or
+  /// all-reduce, if one is due.
   void reduce_gradient(int64_t unit, bool last_micro_batch);
-  /// Comes after this rank's shares of `values` have changed: the group's own, or a copy's.
+  /// Call after this rank's shards of `values` have changed. `values` is the buffer's weights or a
+  /// copy.
   void all_gather_weights(const Tensor& values);
 
  private:
-  /// A tensor that can be viewed while it has no memory.
+  /// A tensor whose views survive while it has no storage.
   class Transient {
    public:
     Transient() = default;
@@ -99,7 +104,7 @@ class ZeroSharding {
     comm::CommStream::Event ready = 0;
   };
 
-  /// A unit's buckets, from its own start.
+  /// A unit's buckets, relative to its start.
   [[nodiscard]] std::vector<comm::Range> buckets_of(const Unit& unit) const;
   [[nodiscard]] Shard shard_of(const Unit& unit, const comm::Range& bucket) const;
   comm::CommStream::Event enqueue(std::function<void()> task);
@@ -107,7 +112,7 @@ class ZeroSharding {
   comm::MeshPtr mesh_;
   comm::Mesh::ReplicaGroups replicas_;
   int64_t stage_;
-  comm::Group shard_group_;  // the ranks that a bucket is shared among
+  comm::Group shard_group_;  // the ranks that each bucket is sharded over
   std::vector<Unit> units_;
   int64_t size_ = 0;
   int64_t bucket_size_ = 0;

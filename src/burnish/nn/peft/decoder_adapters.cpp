@@ -1,4 +1,4 @@
-// What changes a decoder beyond its layers' linear modules.
+// The Decoder's methods for PEFT and QAT.
 
 #include "burnish/core/error.h"
 #include "burnish/nn/decoder.h"
@@ -21,8 +21,8 @@ std::vector<Adaptable*> Decoder::unfrozen_adaptables() {
 
 void Decoder::add_embedding_adapters(const EmbeddingAdapterSpecs& specs) {
   const auto make = [&](const std::string& module, const EmbeddingAdapterSpec& spec,
-                        StageOwnership holding) {
-    parameters_.adapters.set_ownership(holding);
+                        StageOwnership ownership) {
+    parameters_.adapters.set_ownership(ownership);
     return spec.any() ? std::make_shared<const EmbeddingAdapter>(
                             parameters_, module, std::array{spec_.vocab_size, spec_.hidden_size},
                             spec, module == spec_.head)
@@ -71,30 +71,32 @@ MergeFns Decoder::merge_fns() {
   return all;
 }
 
-void Decoder::set_fake_quant(ops::FakeQuant rounding) {
-  if (rounding.active()) {
-    require(spec_.experts() == nullptr && !spec_.layers[0].attention.qkv_proj.transposed &&
-                !spec_.layers[0].attention.mla,
-            "This model cannot be exported in whole numbers, so it cannot be trained for that. "
-            "Leave out qat.");
+void Decoder::set_fake_quant(ops::FakeQuant fake_quant) {
+  if (fake_quant.active()) {
+    require(
+        spec_.experts() == nullptr && !spec_.layers[0].attention.qkv_proj.transposed &&
+            !spec_.layers[0].attention.mla,
+        "This architecture has no int4 or int8 export, so QAT is not supported. Leave out qat.");
     require(!parameters_.quant_format,
-            "The base is quantised already. Leave out qat, or load it in floats.");
+            "QAT needs floating-point weights, but the base model is already quantized. Leave out "
+            "qat, or load the model unquantized.");
     require(mesh_->tensor.is_single_rank(),
-            "qat needs each matrix whole on one rank. Leave out tensor_parallel_size.");
-    std::vector<int64_t> widths;
+            "QAT does not support tensor parallelism. Leave out tensor_parallel_size.");
+    std::vector<int64_t> in_features;
     for (const Adaptable* block : adaptables()) {
-      for (const LoraTarget& target : block->lora_targets()) widths.push_back(target.in_features);
+      for (const LoraTarget& target : block->lora_targets())
+        in_features.push_back(target.in_features);
     }
-    if (rounding.bits == 4 && rounding.group_size == 0)
-      rounding.group_size = ops::default_group_size(widths);
-    for (const int64_t width : widths) {
-      require(rounding.group_size == 0 || width % rounding.group_size == 0,
+    if (fake_quant.bits == 4 && fake_quant.group_size == 0)
+      fake_quant.group_size = ops::default_group_size(in_features);
+    for (const int64_t columns : in_features) {
+      require(fake_quant.group_size == 0 || columns % fake_quant.group_size == 0,
               "A matrix has {} columns, which do not divide into groups of {}. Choose a "
               "qat_group_size that divides them, or int8.",
-              width, rounding.group_size);
+              columns, fake_quant.group_size);
     }
   }
-  fake_quant_ = rounding;
+  fake_quant_ = fake_quant;
 }
 
 }  // namespace burnish::nn

@@ -13,8 +13,8 @@ std::string trainable_tokens_name(const std::string& module) {
   return peft_name(module) + ".token_adapter.trainable_tokens_delta";
 }
 
-std::string lora_embedding_name(const std::string& module, char half) {
-  return formatted("{}.lora_embedding_{}", peft_name(module), half);
+std::string lora_embedding_name(const std::string& module, char factor) {
+  return formatted("{}.lora_embedding_{}", peft_name(module), factor);
 }
 
 EmbeddingAdapter::EmbeddingAdapter(Parameters& parameters, const std::string& module,
@@ -23,62 +23,63 @@ EmbeddingAdapter::EmbeddingAdapter(Parameters& parameters, const std::string& mo
     : spec_(std::move(spec)),
       vocab_size_(shape[0]),
       dropout_site_(Hash().add(peft_name(module)).value32()) {
-  FlatBuffer& group = parameters.adapters;
-  const int64_t width = shape[1];
+  FlatBuffer& buffer = parameters.adapters;
+  const int64_t hidden_size = shape[1];
   if (spec_.train_full) {
-    rows_ = group.add_embedding(peft_name(module) + ".weight", vocab_size_, width,
-                                Sharding::kColumnParallel);
+    rows_ = buffer.add_embedding(peft_name(module) + ".weight", vocab_size_, hidden_size,
+                                 Sharding::kColumnParallel);
   } else if (!spec_.lora) {
-    rows_ = group.add_embedding(trainable_tokens_name(module), std::ssize(spec_.trainable_tokens),
-                                width);
+    rows_ = buffer.add_embedding(trainable_tokens_name(module), std::ssize(spec_.trainable_tokens),
+                                 hidden_size);
     for (const int64_t token : spec_.trainable_tokens)
       token_rows_.emplace(token, token_rows_.size());
   } else if (is_head) {
-    hidden_factor_ = group.add({{lora_weight_name(module, 'A'), width}}, spec_.lora->rank, true);
-    rows_ = group.add(
+    hidden_factor_ =
+        buffer.add({{lora_weight_name(module, 'A'), hidden_size}}, spec_.lora->rank, true);
+    rows_ = buffer.add(
         {{lora_weight_name(module, 'B'), vocab_size_, {}, {.lr_group = ParamTraits::kLoraB}}},
         spec_.lora->rank);
   } else {
     const ParamTraits traits{.lr_group = ParamTraits::kEmbedding};
-    rows_ = group.add({{lora_embedding_name(module, 'A'), vocab_size_, {}, traits}},
-                      spec_.lora->rank, true);
+    rows_ = buffer.add({{lora_embedding_name(module, 'A'), vocab_size_, {}, traits}},
+                       spec_.lora->rank, true);
     hidden_factor_ =
-        group.add({{lora_embedding_name(module, 'B'), width, {}, traits}}, spec_.lora->rank);
+        buffer.add({{lora_embedding_name(module, 'B'), hidden_size, {}, traits}}, spec_.lora->rank);
   }
 }
 
 Tensor EmbeddingAdapter::adapt_embeddings(const Tensor& rows, const std::vector<int64_t>& tokens,
-                                          int64_t padding_row) const {
+                                          int64_t padding_idx) const {
   if (spec_.train_full) return rows;
   if (spec_.lora) {
-    const Tensor narrow =
-        ops::embedding(ops::to_tensor(tokens, rows.device()), *rows_, padding_row);
-    return rows.add(ops::linear_in_fp32(narrow, {*hidden_factor_}), spec_.lora->scale);
+    const Tensor low_rank =
+        ops::embedding(ops::to_tensor(tokens, rows.device()), *rows_, padding_idx);
+    return rows.add(ops::linear_in_fp32(low_rank, {*hidden_factor_}), spec_.lora->scale);
   }
-  const auto place_of = [&](int64_t token) {
+  const auto row_of = [&](int64_t token) {
     return token_rows_.contains(token) ? token_rows_.at(token) : -1;
   };
   std::vector<int64_t> found(tokens.size());
-  std::ranges::transform(tokens, found.begin(), place_of);
-  const Tensor places = ops::to_tensor(found, rows.device());
-  return ops::embedding(places.clamp_min(0), *rows_, place_of(padding_row))
-      .where(places.ge(0).unsqueeze(1), rows);
+  std::ranges::transform(tokens, found.begin(), row_of);
+  const Tensor indices = ops::to_tensor(found, rows.device());
+  return ops::embedding(indices.clamp_min(0), *rows_, row_of(padding_idx))
+      .where(indices.ge(0).unsqueeze(1), rows);
 }
 
-Tensor EmbeddingAdapter::extend_hidden(const Tensor& hidden, const ops::Weight& table,
-                                       const Tensor& noise_keys) const {
+Tensor EmbeddingAdapter::extend_hidden(const Tensor& hidden, const ops::Weight& embedding,
+                                       const Tensor& dropout_keys) const {
   if (spec_.train_full) return hidden;
   if (spec_.lora) {
     const ops::Weight down{hidden_factor_->value.t(),
                            hidden_factor_->requires_grad() ? hidden_factor_->grad.t() : Tensor(),
                            hidden_factor_->rounding};
-    const Tensor x = ops::dropout(hidden, {spec_.lora->dropout, noise_keys, dropout_site_});
+    const Tensor x = ops::dropout(hidden, {spec_.lora->dropout, dropout_keys, dropout_site_});
     return at::cat({hidden, ops::linear(x, {down}) * spec_.lora->scale}, 1);
   }
-  const Tensor before =
-      table.value.index_select(0, ops::to_tensor(spec_.trainable_tokens, hidden.device()));
+  const Tensor base_rows =
+      embedding.value.index_select(0, ops::to_tensor(spec_.trainable_tokens, hidden.device()));
   return at::cat(
-      {hidden, ops::linear(hidden, {{rows_->value - before, rows_->grad, rows_->rounding}})}, 1);
+      {hidden, ops::linear(hidden, {{rows_->value - base_rows, rows_->grad, rows_->rounding}})}, 1);
 }
 
 ops::Weight EmbeddingAdapter::extra_columns() const {
@@ -93,9 +94,9 @@ void EmbeddingAdapter::merge_into(int64_t first, const Tensor& rows) const {
   if (spec_.lora)
     rows.add_(rows_->value.narrow(0, first, rows.size(0)).mm(hidden_factor_->value.t()),
               spec_.lora->scale);
-  for (auto own = token_rows_.lower_bound(first);
-       own != token_rows_.lower_bound(first + rows.size(0)); ++own)
-    rows[own->first - first].copy_(rows_->value[own->second]);
+  for (auto entry = token_rows_.lower_bound(first);
+       entry != token_rows_.lower_bound(first + rows.size(0)); ++entry)
+    rows[entry->first - first].copy_(rows_->value[entry->second]);
 }
 
 }  // namespace burnish::nn

@@ -35,10 +35,10 @@ data::Batch with_prefix(data::Batch batch, int64_t length) {
   return batch;
 }
 
-ops::KvAllGather prefix_exchange(const ForwardContext::MixerContext& mixing, int64_t layer,
+ops::KvAllGather prefix_exchange(const ForwardContext::MixerContext& mixer_ctx, int64_t layer,
                                  int64_t width) {
-  const ops::Weight all = mixing.prefix;
-  const int64_t copies = mixing.prefix_copies;
+  const ops::Weight all = mixer_ctx.prefix;
+  const int64_t copies = mixer_ctx.prefix_copies;
   const int64_t length = all.value.size(0);
   const auto gather = [=](const Tensor& own) {
     return at::cat({all.value.narrow(1, layer * width, width).repeat({copies, 1}), own});

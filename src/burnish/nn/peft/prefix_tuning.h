@@ -3,18 +3,19 @@
 #include "burnish/data/batch.h"
 #include "burnish/nn/forward_context.h"
 
-/// Prefix tuning (Li and Liang, 2021): each layer has learnt keys and values that come before every
-/// document. A document gets a copy of its own, so windows treat them like any other keys.
+/// Prefix tuning (Li and Liang, 2021): each layer has learned keys and values that precede every
+/// document. Each document gets its own copy, so a sliding window treats them like any other keys.
 namespace burnish::nn {
 
 constexpr const char* kPrefixName = "prompt_embeddings";
 
-/// The batch as attention sees it: tokens lie `length` positions later, and the copies' keys come
-/// first. With dropout, `noise_keys` are those of all keys.
+/// The batch as attention sees it: positions are shifted by `length`, and the prefix copies' keys
+/// come first. With dropout, the result's dropout keys are those of the prefix copies and the
+/// tokens.
 data::Batch with_prefix(data::Batch batch, int64_t length);
 
-/// Puts a layer's part of the pass's prefix before its keys and values, which are `width` wide.
-ops::KvAllGather prefix_exchange(const ForwardContext::MixerContext& mixing, int64_t layer,
+/// Prepends a layer's prefix to its keys and values, which have `width` columns together.
+ops::KvAllGather prefix_exchange(const ForwardContext::MixerContext& mixer_ctx, int64_t layer,
                                  int64_t width);
 
 }  // namespace burnish::nn

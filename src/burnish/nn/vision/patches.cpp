@@ -10,7 +10,7 @@
 namespace burnish::nn {
 namespace {
 
-/// Has the patches that were added since the last call see each other, and no others.
+/// Makes the patches added since the last call attend to each other only.
 void close_interval(data::Intervals& intervals, int64_t size) {
   intervals.first.resize(size, static_cast<int32_t>(intervals.end.size()));
   intervals.end.resize(size, static_cast<int32_t>(size));
@@ -30,8 +30,8 @@ Tensor patchify(const VisionSpec& spec, const PatchGrid& grid, const Tensor& pix
                         : pixels.dim() > 1 && pixels.size(0) == grid.patches() &&
                               pixels.numel() == grid.patches() * patch.size();
   require(fits && pixels.is_floating_point(),
-          "The processor gave {} pixels of the shape {}, but the model reads floats, in {} patches "
-          "of {} values. Use the model's own processor.",
+          "The processor returned {} pixel values of shape {}, but the model expects floats, in {} "
+          "patches of {} values. Use the model's own processor.",
           c10::toString(pixels.scalar_type()), format_shape(pixels.sizes()), grid.patches(),
           patch.size());
   Tensor ordered = pixels;
@@ -78,32 +78,33 @@ void PatchLayout::add_block(const PatchGrid& grid, int64_t frame_start, int64_t 
 }
 
 PatchLayout::Samples PatchLayout::interpolate(int64_t size) const {
-  const auto [name, side, how] = spec_.position_embedding.value();
-  Samples lines;
-  if (how == PositionEmbeddingSpec::kNearest) {
-    // By the same fp32 steps as transformers, whose rounding moves some patches by a line.
+  const auto [name, side, interpolation] = spec_.position_embedding.value();
+  Samples samples;
+  if (interpolation == PositionEmbeddingSpec::kNearest) {
+    // Repeats transformers' fp32 arithmetic, whose rounding shifts some patches by one index.
     const double step = 1 / static_cast<double>(side);
     const Tensor found =
         at::bucketize(at::arange(size, at::kFloat) * (1 / static_cast<float>(size)),
                       at::arange(step, 1.0, step, at::kFloat), false, true);
     for (const int64_t index : std::span(found.const_data_ptr<int64_t>(), size))
-      lines.push_back({{std::min(index, side - 1)}});
-    return lines;
+      samples.push_back({{std::min(index, side - 1)}});
+    return samples;
   }
   for (int64_t i = 0; i < size; ++i) {
-    const auto own = static_cast<double>(i);
+    const auto position = static_cast<double>(i);
     const double at =
-        how == PositionEmbeddingSpec::kBilinear
-            ? (own + 0.5) * static_cast<double>(side) / static_cast<double>(size) - 0.5
-            : own * static_cast<double>(side - 1) / std::max(static_cast<double>(size) - 1, 1.0);
+        interpolation == PositionEmbeddingSpec::kBilinear
+            ? (position + 0.5) * static_cast<double>(side) / static_cast<double>(size) - 0.5
+            : position * static_cast<double>(side - 1) /
+                  std::max(static_cast<double>(size) - 1, 1.0);
     const auto below = static_cast<int64_t>(std::floor(at));
-    const auto share = static_cast<float>(at - std::floor(at));
-    lines.push_back(how == PositionEmbeddingSpec::kNone
-                        ? std::vector<Sample>{{i}}
-                        : std::vector<Sample>{{std::max<int64_t>(below, 0), 1 - share},
-                                              {std::min(below + 1, side - 1), share}});
+    const auto fraction = static_cast<float>(at - std::floor(at));
+    samples.push_back(interpolation == PositionEmbeddingSpec::kNone
+                          ? std::vector<Sample>{{i}}
+                          : std::vector<Sample>{{std::max<int64_t>(below, 0), 1 - fraction},
+                                                {std::min(below + 1, side - 1), fraction}});
   }
-  return lines;
+  return samples;
 }
 
 void PatchLayout::add_positions(const PatchGrid& grid, int64_t first) {

@@ -3,14 +3,15 @@
 #include "burnish/nn/vision/image_tokens.h"
 #include "burnish/ops/runtime/tensor.h"
 
-/// The tower's input, worked out on the host.
+/// The vision tower's input, prepared on the host.
 namespace burnish::nn {
 
-/// [patches, patch size] from a processor's pixels. Patches go frame by frame and block by block.
+/// [patches, patch features] from a processor's pixel values. Patches are ordered by frame, then by
+/// merge block.
 Tensor patchify(const VisionSpec& spec, const PatchGrid& grid, const Tensor& pixels);
 
-/// Frames of any sizes, end to end with no padding. Where layers have windows, each window's
-/// patches are moved together, so that an interval of queries describes who sees a key.
+/// Packs frames of any size without padding. With window attention, each window's patches are made
+/// contiguous, so that the queries that see a key form an interval.
 class PatchLayout {
  public:
   explicit PatchLayout(const VisionSpec& spec) : spec_(spec) {}
@@ -19,17 +20,17 @@ class PatchLayout {
 
   [[nodiscard]] int64_t size() const { return std::ssize(points); }
 
-  // For each patch, in the order that is computed in.
-  std::vector<int64_t> sources;       // its place in the order that it came in
+  // For each patch, in packed order.
+  std::vector<int64_t> sources;       // its index in the input order
   std::vector<Rotary::Point> points;  // its row and column
   data::Intervals frames;
   data::Intervals windows;
-  /// The rows of the position table that it is a weighted sum of, the same number for each.
+  /// The position embedding rows that it interpolates, the same number for every patch.
   std::vector<int64_t> position_rows;
   std::vector<float> position_weights;
 
  private:
-  /// Along one axis: for each patch, one or two of the table's lines with their weights.
+  /// Along one axis: each patch's one or two position indices, with their weights.
   struct Sample {
     int64_t index = 0;
     float weight = 1;

@@ -7,10 +7,10 @@
 namespace burnish::nn {
 
 Projector::Projector(Parameters& parameters, const VisionSpec& spec) : spec_(spec) {
-  for (const VisionOutput& tap : spec.outputs) {
+  for (const VisionOutput& output : spec.outputs) {
     std::vector<Step>& steps = outputs_.emplace_back();
     int64_t width = spec.hidden_size;
-    for (const ProjectorStep& given : tap.steps) {
+    for (const ProjectorStep& given : output.steps) {
       Step& step = steps.emplace_back(given.kind);
       if (given.kind == ProjectorStep::kNorm) {
         step.norm.emplace(parameters, given.norm, std::vector{width});
@@ -26,11 +26,11 @@ Projector::Projector(Parameters& parameters, const VisionSpec& spec) : spec_(spe
   }
 }
 
-Tensor Projector::merge_frames(const Tensor& x, std::span<const data::Image> pictures) const {
+Tensor Projector::merge_frames(const Tensor& x, std::span<const data::Image> images) const {
   std::vector<int64_t> rows;
   int64_t first = 0;
-  for (const data::Image& picture : pictures) {
-    const PatchGrid grid = PatchGrid::of(spec_, picture);
+  for (const data::Image& image : images) {
+    const PatchGrid grid = PatchGrid::of(spec_, image);
     const int64_t area = grid.area() / (spec_.spatial_merge_size * spec_.spatial_merge_size);
     for (int64_t token = 0; token < grid.tokens(spec_); ++token) {
       const int64_t earlier = first + token / area * area + token;
@@ -41,15 +41,14 @@ Tensor Projector::merge_frames(const Tensor& x, std::span<const data::Image> pic
   return x.index_select(0, ops::to_tensor(rows, x.device())).view({-1, 2 * x.size(1)});
 }
 
-ForwardContext Projector::with_dropout_keys(ForwardContext ctx,
-                                            std::span<const data::Image> pictures, bool joined,
-                                            at::Device device) const {
+ForwardContext Projector::with_dropout_keys(ForwardContext ctx, std::span<const data::Image> images,
+                                            bool merged, at::Device device) const {
   std::vector<int32_t> keys;
-  for (const data::Image& picture : pictures) {
-    const PatchGrid grid = PatchGrid::of(spec_, picture);
-    picture.add_dropout_keys(
+  for (const data::Image& image : images) {
+    const PatchGrid grid = PatchGrid::of(spec_, image);
+    image.add_dropout_keys(
         0,
-        joined ? grid.tokens(spec_)
+        merged ? grid.tokens(spec_)
                : grid.patches() / (spec_.spatial_merge_size * spec_.spatial_merge_size),
         keys);
   }
@@ -57,24 +56,24 @@ ForwardContext Projector::with_dropout_keys(ForwardContext ctx,
   return ctx;
 }
 
-Tensor Projector::forward(const Tensor& states, std::span<const data::Image> pictures,
+Tensor Projector::forward(const Tensor& states, std::span<const data::Image> images,
                           const ForwardContext& ctx) const {
   Tensors results = outputs_.size() > 1 ? states.chunk(std::ssize(outputs_), 1) : Tensors{states};
-  for (size_t tap = 0; tap < outputs_.size(); ++tap) {
-    Tensor& x = results[tap] = results[tap].contiguous();
-    ForwardContext own = with_dropout_keys(ctx, pictures, false, x.device());
-    for (const Step& step : outputs_[tap]) {
+  for (size_t output = 0; output < outputs_.size(); ++output) {
+    Tensor& x = results[output] = results[output].contiguous();
+    ForwardContext step_ctx = with_dropout_keys(ctx, images, false, x.device());
+    for (const Step& step : outputs_[output]) {
       if (step.norm) {
         x = step.norm->forward(x);
       } else if (step.linear) {
-        x = step.linear->forward(x, own);
+        x = step.linear->forward(x, step_ctx);
       } else if (step.kind == ProjectorStep::kGelu) {
         x = ops::activation(x, ops::Activation::kGelu, false);
       } else if (step.kind == ProjectorStep::kMergePatches) {
         x = x.reshape({-1, x.size(1) * spec_.spatial_merge_size * spec_.spatial_merge_size});
       } else {
-        x = merge_frames(x, pictures);
-        own = with_dropout_keys(ctx, pictures, true, x.device());
+        x = merge_frames(x, images);
+        step_ctx = with_dropout_keys(ctx, images, true, x.device());
       }
     }
   }

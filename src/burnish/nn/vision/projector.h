@@ -6,15 +6,14 @@
 
 namespace burnish::nn {
 
-/// Turns a tower's states into the language model's tokens.
+/// Projects the vision tower's hidden states to the language model's token embeddings.
 class Projector {
  public:
   /// The spec must outlive it.
   Projector(Parameters& parameters, const VisionSpec& spec);
 
-  /// From what the tower gave for the pictures: a row for each of their tokens, with each tap's
-  /// result side by side.
-  [[nodiscard]] Tensor forward(const Tensor& states, std::span<const data::Image> pictures,
+  /// Returns one row per image token, with the results of all of the spec's outputs concatenated.
+  [[nodiscard]] Tensor forward(const Tensor& states, std::span<const data::Image> images,
                                const ForwardContext& ctx) const;
 
   [[nodiscard]] std::vector<Adaptable*> adaptables();
@@ -26,10 +25,10 @@ class Projector {
     std::optional<Linear> linear;
   };
 
-  [[nodiscard]] Tensor merge_frames(const Tensor& x, std::span<const data::Image> pictures) const;
-  /// With a dropout key for each block, before or after frames are `joined`.
+  [[nodiscard]] Tensor merge_frames(const Tensor& x, std::span<const data::Image> images) const;
+  /// Adds a dropout key for each merge block, before or after frames are `merged`.
   [[nodiscard]] ForwardContext with_dropout_keys(ForwardContext ctx,
-                                                 std::span<const data::Image> pictures, bool joined,
+                                                 std::span<const data::Image> images, bool merged,
                                                  at::Device device) const;
 
   const VisionSpec& spec_;

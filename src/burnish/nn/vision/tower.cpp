@@ -8,10 +8,10 @@
 namespace burnish::nn {
 namespace {
 
-/// Keeps the tower's dropout apart from that of the language model's layers.
+/// Gives the tower's dropout other sites than the language model's layers.
 constexpr int64_t kFirstTowerLayer = int64_t{1} << 20;
 
-Tensor joined_rows(const Tensors& parts, int64_t dim = 0) {
+Tensor concatenated(const Tensors& parts, int64_t dim = 0) {
   return parts.size() > 1 ? at::cat(parts, dim) : parts[0];
 }
 
@@ -37,7 +37,7 @@ int64_t VisionTower::patches_per_chunk(at::Device device) {
   return ops::is_gpu(device) ? 65536 : 1024;
 }
 
-Tensor VisionTower::forward(std::span<const data::Image> pictures,
+Tensor VisionTower::forward(std::span<const data::Image> images,
                             const std::function<Tensor(const data::Image&)>& pixels,
                             const ForwardContext& ctx, int64_t recomputed) const {
   Tensors outputs;
@@ -45,43 +45,43 @@ Tensor VisionTower::forward(std::span<const data::Image> pictures,
   std::optional<PatchLayout> layout(spec_);
   std::vector<int32_t> keys;
   const auto finish = [&] {
-    ForwardContext own = ctx;
-    if (!keys.empty()) own.dropout_keys = ops::to_tensor(std::exchange(keys, {}), device());
+    ForwardContext chunk_ctx = ctx;
+    if (!keys.empty()) chunk_ctx.dropout_keys = ops::to_tensor(std::exchange(keys, {}), device());
     outputs.push_back(
-        forward_chunk(std::exchange(patches, {}), *layout, std::move(own), recomputed));
+        forward_chunk(std::exchange(patches, {}), *layout, std::move(chunk_ctx), recomputed));
     layout.emplace(spec_);
   };
-  for (const data::Image& picture : pictures) {
-    const PatchGrid grid = PatchGrid::of(spec_, picture);
-    const Tensor all = patchify(spec_, grid, pixels(picture));
+  for (const data::Image& image : images) {
+    const PatchGrid grid = PatchGrid::of(spec_, image);
+    const Tensor all = patchify(spec_, grid, pixels(image));
     for (int64_t frame = 0, count = 0; frame < grid.frames; frame += count) {
       count = std::clamp<int64_t>((patches_per_chunk(device()) - layout->size()) / grid.area(), 1,
                                   grid.frames - frame);
       layout->add({count, grid.rows, grid.columns});
-      picture.add_dropout_keys(frame * grid.area(), count * grid.area(), keys);
+      image.add_dropout_keys(frame * grid.area(), count * grid.area(), keys);
       patches.push_back(all.narrow(0, frame * grid.area(), count * grid.area()));
       if (layout->size() >= patches_per_chunk(device())) finish();
     }
   }
   if (!patches.empty()) finish();
-  return joined_rows(outputs);
+  return concatenated(outputs);
 }
 
 ForwardContext::MixerContext VisionTower::make_mixer_context(const PatchLayout& layout) const {
-  ForwardContext::MixerContext mixing;
+  ForwardContext::MixerContext mixer_ctx;
   if (spec_.rotary) {
     const std::vector<int64_t> lengths(layout.size());
-    mixing.cos_sin = {ops::to_tensor(spec_.rotary->cos_sin_at(layout.points, lengths), device())
-                          .view({layout.size(), -1})};
+    mixer_ctx.cos_sin = {ops::to_tensor(spec_.rotary->cos_sin_at(layout.points, lengths), device())
+                             .view({layout.size(), -1})};
   }
   for (const LayerSpec& layer : spec_.layers) {
-    const AttentionWindow reach = layer.attention.window;
-    if (mixing.masks.contains(reach)) continue;
-    const data::Intervals& visible = reach.size > 0 ? layout.windows : layout.frames;
-    mixing.masks[reach] =
+    const AttentionWindow window = layer.attention.window;
+    if (mixer_ctx.masks.contains(window)) continue;
+    const data::Intervals& visible = window.size > 0 ? layout.windows : layout.frames;
+    mixer_ctx.masks[window] =
         ops::ColumnMask::create(device(), visible.first, visible.end, {layout.size()});
   }
-  return mixing;
+  return mixer_ctx;
 }
 
 Tensor VisionTower::embed(const Tensor& patches, const PatchLayout& layout,
@@ -101,23 +101,24 @@ Tensor VisionTower::forward_chunk(const Tensors& patches, const PatchLayout& lay
                                   ForwardContext ctx, int64_t recomputed) const {
   ctx.mixer = std::make_shared<const ForwardContext::MixerContext>(make_mixer_context(layout));
   const auto shared = std::make_shared<const ForwardContext>(std::move(ctx));
-  const Tensor host = joined_rows(patches).to(shared->dtype).contiguous();
+  const Tensor host = concatenated(patches).to(shared->dtype).contiguous();
   Tensor input =
       ops::upload(host.const_data_ptr(), host.numel(), shared->dtype, device()).view(host.sizes());
   const Tensor sources = spec_.window() > 0 ? ops::to_tensor(layout.sources, device()) : Tensor();
   if (sources.defined()) input = input.index_select(0, sources);
 
   Residual state{embed(input, layout, *shared), {}};
-  Tensors taps(spec_.outputs.size());
+  Tensors features(spec_.outputs.size());
   for (int64_t index = 0; index < std::ssize(layers_); ++index) {
     state = index < recomputed ? layers_[index].forward_checkpointed(state, shared)
                                : layers_[index].forward(state, *shared, {}, RecomputePolicy::kNone);
-    for (size_t tap = 1; tap < taps.size(); ++tap) {
-      if (spec_.outputs[tap].layers == index + 1) taps[tap] = state.sum().to(shared->dtype);
+    for (size_t output = 1; output < features.size(); ++output) {
+      if (spec_.outputs[output].layers == index + 1)
+        features[output] = state.sum().to(shared->dtype);
     }
   }
-  taps[0] = final_norm_.value().pre_block(state, shared->dtype).hidden;
-  Tensor out = joined_rows(taps, 1);
+  features[0] = final_norm_.value().pre_block(state, shared->dtype).hidden;
+  Tensor out = concatenated(features, 1);
   if (sources.defined()) out = out.index_select(0, sources.argsort());
   return spec_.average_pool
              ? out.unflatten(0, {-1, spec_.spatial_merge_size * spec_.spatial_merge_size}).mean(1)

@@ -5,22 +5,22 @@
 
 namespace burnish::nn {
 
-/// A vision transformer, on the same layers as the language model.
+/// A vision transformer (ViT), built from the same layers as the language model.
 class VisionTower {
  public:
   /// The spec must outlive it.
   VisionTower(Parameters& parameters, const VisionSpec& spec);
 
-  /// Each tap's states side by side, with a row for each patch of the pictures, or if it pools for
-  /// each block. `pixels` is asked for each picture in turn. So many `recomputed` layers keep only
-  /// their input.
-  [[nodiscard]] Tensor forward(std::span<const data::Image> pictures,
+  /// The hidden states of all of the spec's outputs, concatenated: one row per patch, or with
+  /// `average_pool` per merge block. `pixels` is called for each image in order. The first
+  /// `recomputed` layers are checkpointed.
+  [[nodiscard]] Tensor forward(std::span<const data::Image> images,
                                const std::function<Tensor(const data::Image&)>& pixels,
                                const ForwardContext& ctx, int64_t recomputed) const;
 
   [[nodiscard]] std::vector<Adaptable*> adaptables();
 
-  /// The patches that it works on at once, unless one frame has more.
+  /// The patches that it encodes at once, unless a single frame has more.
   static int64_t patches_per_chunk(at::Device device);
 
  private:

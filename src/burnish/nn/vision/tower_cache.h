@@ -5,18 +5,18 @@
 
 namespace burnish::nn {
 
-/// A frozen tower's outputs, a file for each picture. Ranks share the folder, since each meets
-/// other rows in each epoch. It is only a help, so a write that fails is no failure.
+/// Caches a frozen vision tower's outputs on disk, one file per image. Ranks share the folder,
+/// since each sees different examples in each epoch. A failed write only stops further writes.
 class VisionTowerCache {
  public:
-  /// The folder must hold nothing from other weights. This rank writes at most `room` bytes.
-  VisionTowerCache(store::Path folder, int64_t room)
-      : folder_(std::move(folder)), bytes_left_(room) {}
+  /// The folder must hold no outputs of other weights. This rank writes at most `max_bytes`.
+  VisionTowerCache(store::Path folder, int64_t max_bytes)
+      : folder_(std::move(folder)), bytes_left_(max_bytes) {}
 
   [[nodiscard]] bool contains(uint64_t key);
-  /// Undefined unless it has rows of this shape and type.
+  /// Returns an undefined tensor unless an entry of this shape and dtype exists.
   [[nodiscard]] Tensor find(uint64_t key, at::IntArrayRef shape, const at::TensorOptions& options);
-  /// They are written by the next look, so that the host need not wait for a GPU now.
+  /// The file is written at the next lookup, so that the host need not wait for the GPU now.
   void insert(uint64_t key, const Tensor& rows);
 
  private:

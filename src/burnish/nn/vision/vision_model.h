@@ -7,30 +7,31 @@
 
 namespace burnish::nn {
 
-/// What a batch's pictures give this rank's rows of the residual stream.
+/// The image features for this rank's rows of the residual stream.
 struct VisionEmbeddings {
-  Tensor rows;       // undefined if it has no picture's token
-  Tensors features;  // for each tap
+  Tensor rows;       // undefined if this rank has no image token
+  Tensors features;  // one for each of the spec's outputs
   bool requires_grad = false;
 
-  /// The tokens' embeddings, with the pictures' in place.
+  /// The token embeddings, with those of image tokens replaced.
   [[nodiscard]] Tensor scatter_into(const Tensor& embeddings) const;
-  /// The stream after so many layers, with what a deeper tap adds there.
+  /// DeepStack: adds the features that belong after the first `layers` decoder layers, if any.
   [[nodiscard]] Residual add_deepstack(const Residual& state, int64_t layers) const;
 };
 
-/// A tower and its projector. Each rank has all of both, and encodes the pictures whose tokens it
-/// has. No rank waits for another here, so one may have none.
+/// A vision tower and its projector, replicated on every rank. A rank encodes the images whose
+/// tokens it holds. There are no collectives here, so a rank may have no images.
 class VisionModel {
  public:
-  VisionModel(Parameters& model, std::shared_ptr<const VisionSpec> spec, int64_t width,
+  VisionModel(Parameters& model, std::shared_ptr<const VisionSpec> spec, int64_t hidden_size,
               StageOwnership holding);
 
   [[nodiscard]] VisionEmbeddings encode(const data::Batch& batch, int64_t recomputed) const;
-  /// Within a Session, starts on the pixels that `see` is going to need.
+  /// Within a PrefetchScope, starts preprocessing the images that `encode` will need.
   void prefetch(const data::Batch& batch) const;
 
-  /// While it lives, pixels are made ahead. With a cache, a frozen tower sees each picture once.
+  /// While it lives, images are preprocessed in the background. With a cache, a frozen tower
+  /// encodes each image once.
   class PrefetchScope {
    public:
     explicit PrefetchScope(const VisionModel* vision, std::optional<VisionTowerCache> cache = {});
@@ -39,16 +40,16 @@ class VisionModel {
     PrefetchScope& operator=(const PrefetchScope&) = delete;
 
    private:
-    const VisionModel* vision_;  // null if there is none, or it is in a session already
+    const VisionModel* vision_;  // null without a vision model, or inside another scope
   };
 
   [[nodiscard]] Parameters& tower_parameters() const { return tower_parameters_; }
   [[nodiscard]] Parameters& projector_parameters() const { return projector_parameters_; }
-  /// Of the parts that are not frozen.
+  /// Only those of the parts that are not frozen.
   [[nodiscard]] std::vector<Adaptable*> adaptables();
 
  private:
-  /// The different pictures that this rank needs, and which of their tokens go to which rows.
+  /// The distinct images that this rank needs, and which of their tokens go to which rows.
   struct LocalImages {
     data::Images images;
     std::vector<int64_t> tokens;
@@ -56,10 +57,9 @@ class VisionModel {
   };
 
   [[nodiscard]] LocalImages local_images(const data::Batch& batch) const;
-  /// As far as nothing trains: the tower's outputs, or the projector's.
-  [[nodiscard]] Tensor frozen_outputs(const data::Images& pictures,
-                                      const ForwardContext& ctx) const;
-  [[nodiscard]] Tensor run_tower(const data::Images& pictures, const ForwardContext& ctx,
+  /// The output of the frozen part: the tower's, or the projector's if that is frozen too.
+  [[nodiscard]] Tensor frozen_outputs(const data::Images& images, const ForwardContext& ctx) const;
+  [[nodiscard]] Tensor run_tower(const data::Images& images, const ForwardContext& ctx,
                                  int64_t recomputed) const;
   [[nodiscard]] bool trains() const {
     return !tower_parameters_.frozen || !projector_parameters_.frozen;
