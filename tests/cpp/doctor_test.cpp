@@ -40,7 +40,7 @@ TEST(Doctor, ReadsAContainerOnTwoSocketsAndFindsWhatSlowsIt) {
     std::filesystem::create_directories((root.path / name).parent_path());
     std::ofstream(root.path / name) << text;
   }
-  doctor::HostInfo host = doctor::HostInfo::read(root.path / "not/yet", root.path);
+  hardware::HostInfo host = hardware::HostInfo::read(root.path / "not/yet", root.path);
   EXPECT_EQ(host.cpu, "Made-up 9000");
   EXPECT_EQ(std::tuple(host.cores, host.logical_cpus, host.swapped_bytes), std::tuple(8, 16, 4096));
   EXPECT_GT(host.free_disk_bytes.value_or(0), 0);
@@ -54,7 +54,7 @@ TEST(Doctor, ReadsAContainerOnTwoSocketsAndFindsWhatSlowsIt) {
 }
 
 TEST(Doctor, KeepsTheWorstSampleUnderLoad) {
-  doctor::GpuSample all{
+  hardware::GpuSample all{
       .watts = 20, .celsius = 35, .clock_mhz = 210, .utilization = 0, .pcie_generation = 1};
   all.keep_worst(
       {.watts = 440, .celsius = 70, .clock_mhz = 2700, .utilization = 100, .pcie_generation = 4});
@@ -62,7 +62,7 @@ TEST(Doctor, KeepsTheWorstSampleUnderLoad) {
                   .celsius = 88,
                   .clock_mhz = 2000,
                   .utilization = 99,
-                  .throttle_reasons = doctor::nvml::kSoftwareThermal});
+                  .throttle_reasons = hardware::nvml::kSoftwareThermal});
   all.keep_worst(
       {.watts = 30, .celsius = 60, .clock_mhz = 210, .utilization = 0, .pcie_generation = 1});
   EXPECT_EQ(all.watts, 440);
@@ -73,13 +73,13 @@ TEST(Doctor, KeepsTheWorstSampleUnderLoad) {
 }
 
 TEST(Doctor, FindsASlowGpuAndSlowCollectives) {
-  const std::vector<doctor::GpuInfo> gpus{{.index = 0, .name = "A", .matmul_flops = 600e12},
-                                          {.index = 1, .name = "A", .matmul_flops = 450e12},
-                                          {.index = 2, .name = "B", .matmul_flops = 100e12}};
+  const std::vector<hardware::GpuInfo> gpus{{.index = 0, .name = "A", .matmul_flops = 600e12},
+                                            {.index = 1, .name = "A", .matmul_flops = 450e12},
+                                            {.index = 2, .name = "B", .matmul_flops = 100e12}};
   doctor::Findings findings;
   diagnose(gpus, findings);
-  diagnose(doctor::CollectiveBandwidth{.all_reduce = 300e9}, 450e9, findings);
-  diagnose(doctor::CollectiveBandwidth{.all_reduce = 10e9}, 450e9, findings);
+  diagnose(hardware::CollectiveBandwidth{.all_reduce = 300e9}, 450e9, findings);
+  diagnose(hardware::CollectiveBandwidth{.all_reduce = 10e9}, 450e9, findings);
   ASSERT_EQ(codes_of(findings), (std::vector<std::string>{"slow_card", "slow_collectives"}));
   EXPECT_EQ(findings[0].subject, "GPU1");
   EXPECT_NE(findings[0].cost.find("25%"), std::string::npos);
@@ -98,7 +98,7 @@ TEST(Topology, CorruptTextIsParsedOrRejected) {
       text.replace(random() % text.size(), random() % 6,
                    whole.substr(random() % whole.size(), random() % 6));
     try {
-      const auto topology = doctor::Topology::parse(text, "text");
+      const auto topology = hardware::Topology::parse(text, "text");
       doctor::Findings findings;
       diagnose(topology, findings);
       EXPECT_EQ(std::ranges::count(topology.table(), '\n'), std::ssize(topology.paths) + 1);
@@ -118,11 +118,11 @@ TEST(StepMonitor, WarnsOnceAboutAThrottledGpu) {
       *comm::Mesh::single_process(),
       [&](const std::string& text) { warnings.emplace_back(samples, text); },
       [&] {
-        return doctor::GpuInfo{
+        return hardware::GpuInfo{
             .index = 3,
             .sample = {
                 .celsius = 91,
-                .throttle_reasons = is_hot.at(samples++) ? doctor::nvml::kHardwareThermal : 0}};
+                .throttle_reasons = is_hot.at(samples++) ? hardware::nvml::kHardwareThermal : 0}};
       });
   for (int step = 0; step < 40; ++step) monitor.after_step(5, {}, {});
   ASSERT_EQ(warnings.size(), 1);

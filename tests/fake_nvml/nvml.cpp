@@ -26,7 +26,7 @@ struct nvmlDevice_st {
 
 namespace {
 
-namespace ours = burnish::doctor::nvml;
+namespace ours = burnish::hardware::nvml;
 
 template <class A, class B>
 constexpr bool has_same_abi() {

@@ -82,10 +82,10 @@ py::tuple forecast(const std::map<std::string, const models::Model*>& models,
 }  // namespace
 
 void bind_advice(py::module_& module) {
-  py::class_<doctor::CollectiveBandwidth>(module, "Collectives")
+  py::class_<hardware::CollectiveBandwidth>(module, "Collectives")
       .def(py::init([](const comm::Group& ranks, const std::string& device) {
              const py::gil_scoped_release release;
-             return doctor::measure_collectives(ranks, at::Device(device));
+             return hardware::measure_collectives(ranks, at::Device(device));
            }),
            "ranks"_a, "device"_a);
   py::class_<Checkup>(module, "Checkup")

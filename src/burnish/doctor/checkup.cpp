@@ -20,13 +20,13 @@ CpuBackend measure_cpu_backend() {
   return {kernels::cpu::thread_count(), best.table.name,
           ops::kernel_report(at::kCPU, at::kBFloat16),
           kernels::cpu::matmul_peak(chosen != nullptr ? *chosen : best, kernels::Dtype::kBf16),
-          measure_throughput(at::kCPU, at::kBFloat16, 1)};
+          hardware::measure_throughput(at::kCPU, at::kBFloat16, 1)};
 }
 
 /// A torch device, with its GpuInfo if NVML knows it.
 struct Tested {
   at::Device device;
-  GpuInfo* gpu = nullptr;
+  hardware::GpuInfo* gpu = nullptr;
 };
 
 /// Runs `work`, and turns its failure into a finding.
@@ -42,7 +42,7 @@ void attempt(const Tested& tested, Findings& findings, const std::function<void(
   }
 }
 
-void sample_under_load(const Nvml& source, const std::vector<Tested>& all,
+void sample_under_load(const hardware::Nvml& source, const std::vector<Tested>& all,
                        const CheckupOptions& options, Findings& findings) {
   using Clock = std::chrono::steady_clock;
   std::atomic<bool> should_continue = true;
@@ -50,7 +50,7 @@ void sample_under_load(const Nvml& source, const std::vector<Tested>& all,
   loads.reserve(all.size());
   for (const Tested& tested : all) {
     loads.push_back(std::async(std::launch::async, [&] {
-      keep_busy(tested.device, at::kBFloat16, [&] { return should_continue.load(); });
+      hardware::keep_busy(tested.device, at::kBFloat16, [&] { return should_continue.load(); });
     }));
   }
   const auto until = Clock::now() + std::chrono::duration<double>(options.load_seconds);
@@ -64,7 +64,7 @@ void sample_under_load(const Nvml& source, const std::vector<Tested>& all,
   for (size_t i = 0; i < all.size(); ++i) attempt(all[i], findings, [&] { loads[i].get(); });
 }
 
-void test_devices(const Nvml& source, const CheckupOptions& options, Checkup& checkup) {
+void test_devices(const hardware::Nvml& source, const CheckupOptions& options, Checkup& checkup) {
   std::vector<Tested> idle;
   for (const at::Device device : options.devices) {
     Tested tested{device};
@@ -85,14 +85,16 @@ void test_devices(const Nvml& source, const CheckupOptions& options, Checkup& ch
   for (const Tested& tested : idle) {
     if (tested.gpu == nullptr) continue;
     attempt(tested, checkup.findings, [&] {
-      const Throughput throughput = measure_throughput(tested.device, at::kBFloat16, 0.5);
+      const hardware::Throughput throughput =
+          hardware::measure_throughput(tested.device, at::kBFloat16, 0.5);
       tested.gpu->matmul_flops = throughput.matmul_flops;
       tested.gpu->memory_bandwidth = throughput.memory_bandwidth;
     });
   }
 }
 
-void diagnose_software(const Nvml& source, const CheckupOptions& options, Findings& findings) {
+void diagnose_software(const hardware::Nvml& source, const CheckupOptions& options,
+                       Findings& findings) {
   if (source.is_broken()) {
     findings.push_back({Finding::kProblem, "driver_broken", "driver", source.unavailable_reason(),
                         "No GPU can be used, so runs fall back to the CPU.",
@@ -122,8 +124,8 @@ void put_worst_first(Findings& findings) {
 }  // namespace
 
 Checkup Checkup::of_this_machine(const CheckupOptions& options) {
-  const Nvml source;
-  const HostInfo host = HostInfo::read(options.folder);
+  const hardware::Nvml source;
+  const hardware::HostInfo host = hardware::HostInfo::read(options.folder);
   const CpuBackend backend = measure_cpu_backend();
   Checkup checkup{.host = host, .cpu_backend = backend, .no_gpus = source.unavailable_reason()};
   if (source.count() > 0) checkup.driver = source.driver();
@@ -132,7 +134,7 @@ Checkup Checkup::of_this_machine(const CheckupOptions& options) {
   Findings& findings = checkup.findings;
   test_devices(source, options, checkup);
   diagnose_software(source, options, findings);
-  for (const GpuInfo& gpu : checkup.gpus) diagnose(gpu, findings);
+  for (const hardware::GpuInfo& gpu : checkup.gpus) diagnose(gpu, findings);
   diagnose(checkup.gpus, findings);
   diagnose(checkup.topology, findings);
   diagnose(host, backend, std::max(checkup.gpus.size(), options.devices.size()), findings);
@@ -141,13 +143,13 @@ Checkup Checkup::of_this_machine(const CheckupOptions& options) {
 }
 
 Checkup Checkup::of_topology(std::string_view text, const std::string& place) {
-  Checkup checkup{.topology = Topology::parse(text, place)};
+  Checkup checkup{.topology = hardware::Topology::parse(text, place)};
   diagnose(checkup.topology, checkup.findings);
   put_worst_first(checkup.findings);
   return checkup;
 }
 
-void Checkup::add(const CollectiveBandwidth& measured, bool on_these_gpus) {
+void Checkup::add(const hardware::CollectiveBandwidth& measured, bool on_these_gpus) {
   collectives = measured;
   diagnose(measured, on_these_gpus ? topology.min_bandwidth() : 0, findings);
   put_worst_first(findings);

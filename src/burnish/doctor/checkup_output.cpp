@@ -23,8 +23,8 @@ Json json_of(const ops::KernelReport& report) {
           {"failed", report.failed}};
 }
 
-Json json_of(const GpuInfo& gpu) {
-  const GpuSample& now = gpu.sample;
+Json json_of(const hardware::GpuInfo& gpu) {
+  const hardware::GpuSample& now = gpu.sample;
   return {{"index", gpu.index},
           {"name", gpu.name},
           {"bus", gpu.pci_bus_id},
@@ -46,7 +46,7 @@ Json json_of(const GpuInfo& gpu) {
           {"memory_bytes_per_second", or_null(gpu.memory_bandwidth)}};
 }
 
-void add_host(const HostInfo& host, const CpuBackend& backend, Json& all) {
+void add_host(const hardware::HostInfo& host, const CpuBackend& backend, Json& all) {
   all["cpu"] = {{"name", host.cpu},
                 {"instruction_sets", host.instruction_sets},
                 {"cores", host.cores},
@@ -78,10 +78,10 @@ std::string shown(const std::optional<T>& value) {
   return value ? formatted("{:.0f}", static_cast<double>(*value)) : "?";
 }
 
-std::string text_of(const GpuInfo& gpu) {
-  const std::string name = formatted("GPU{}", gpu.index);
+std::string text_of(const hardware::GpuInfo& gpu) {
+  const std::string name = gpu.label();
   if (!gpu.error.empty()) return labeled_line(name, gpu.error);
-  const GpuSample& now = gpu.sample;
+  const hardware::GpuSample& now = gpu.sample;
   std::string text = labeled_line(
       name, formatted("{}, {}, at {}", gpu.name,
                       gpu.memory_bytes ? format_bytes(*gpu.memory_bytes) : "shared memory",
@@ -98,7 +98,7 @@ std::string text_of(const GpuInfo& gpu) {
                                            format_bytes(*gpu.memory_bandwidth)));
 }
 
-std::string text_of(const HostInfo& host, const CpuBackend& backend) {
+std::string text_of(const hardware::HostInfo& host, const CpuBackend& backend) {
   std::string text = labeled_line(
       "CPU", formatted("{}; {} cores, {} logical; {} NUMA node{}",
                        host.cpu.empty() ? "unnamed" : host.cpu, host.cores, host.logical_cpus,
@@ -136,7 +136,7 @@ Json Checkup::json() const {
     all["torch"] = torch;
     all["driver"] = driver.empty() ? Json() : Json(driver);
     all["gpus"] = Json::array();
-    for (const GpuInfo& gpu : gpus) all["gpus"].push_back(json_of(gpu));
+    for (const hardware::GpuInfo& gpu : gpus) all["gpus"].push_back(json_of(gpu));
   }
   for (const char* list : {"devices", "links", "findings"}) all[list] = Json::array();
   for (const auto& [name, alias, cpus, numa] : topology.devices) {
@@ -172,7 +172,7 @@ std::string Checkup::text() const {
       text += labeled_line("", formatted("{}: {}", device, text_of(report)));
     text += gpus.empty() ? labeled_line("GPUs", "none found: " + no_gpus)
                          : labeled_line("driver", driver);
-    for (const GpuInfo& gpu : gpus) text += text_of(gpu);
+    for (const hardware::GpuInfo& gpu : gpus) text += text_of(gpu);
   }
   if (!topology.devices.empty()) text += "links\n" + topology.table();
   if (collectives) {

@@ -27,19 +27,18 @@ struct CpuBackend {
   std::string best_kernels;
   ops::KernelReport kernels;
   double peak_flops = 0;  // on values in registers
-  Throughput throughput;
+  hardware::Throughput throughput;
 };
 
-void diagnose(const HostInfo& host, const CpuBackend& backend, size_t gpus, Findings& findings);
+void diagnose(const hardware::HostInfo& host, const CpuBackend& backend, size_t gpus,
+              Findings& findings);
 void diagnose(const std::string& device, const ops::KernelReport& kernels, Findings& findings);
-void diagnose(const GpuInfo& gpu, Findings& findings);
+void diagnose(const hardware::GpuInfo& gpu, Findings& findings);
 /// Compares GPUs of the same model with each other.
-void diagnose(std::span<const GpuInfo> gpus, Findings& findings);
-void diagnose(const Topology& topology, Findings& findings);
+void diagnose(std::span<const hardware::GpuInfo> gpus, Findings& findings);
+void diagnose(const hardware::Topology& topology, Findings& findings);
 /// `expected` is in bytes per second, or 0 if unknown.
-void diagnose(const CollectiveBandwidth& collectives, double expected, Findings& findings);
-
-/// Why the card is being slowed and what to do, or nothing if it is not.
-std::optional<Finding> throttling_of(const GpuInfo& gpu);
+void diagnose(const hardware::CollectiveBandwidth& collectives, double expected,
+              Findings& findings);
 
 }  // namespace burnish::doctor

@@ -5,35 +5,16 @@
 #include "burnish/core/format.h"
 #include "burnish/doctor/findings.h"
 #include "burnish/hardware/nvml_api.h"
+#include "burnish/hardware/throttling.h"
 
 namespace burnish::doctor {
 namespace {
 
 constexpr int kHealthyCelsius = 75;
 constexpr int kDefaultSlowdownCelsius = 84;
-constexpr const char* kCabling =
-    "Check the cables. A 6-pin PCIe cable gives 75 W, an 8-pin 150 W, and a 12-pin 500 to 600 W. "
-    "Run one cable from the supply to each socket, never a split one, and use a supply that holds "
-    "its voltage at peak load.";
-constexpr const char* kCooling =
-    "Clean the fans and fins, leave a gap beside the GPU, and bring in cooler air. 70 to 75 °C "
-    "under load is healthy.";
 
-std::string subject_of(const GpuInfo& gpu) { return formatted("GPU{}", gpu.index); }
-
-/// The cost that the GPU's clock implies, or else `otherwise`.
-std::string clock_cost(const GpuInfo& gpu, const std::string& otherwise) {
-  const int now = gpu.sample.clock_mhz.value_or(0);
-  const int possible = gpu.max_clock_mhz.value_or(0);
-  if (!gpu.sample.is_loaded() || now == 0 || now >= possible) return otherwise;
-  return formatted(
-      "It runs at {} of {} MHz, which costs up to {:.0f}% of its speed, and the other ranks wait "
-      "for it.",
-      now, possible, 100 - 100.0 * now / possible);
-}
-
-void diagnose_power(const GpuInfo& gpu, Findings& findings) {
-  const GpuSample& now = gpu.sample;
+void diagnose_power(const hardware::GpuInfo& gpu, Findings& findings) {
+  const hardware::GpuSample& now = gpu.sample;
   const double limit = gpu.power_limit.value_or(0);
   const double default_limit = gpu.default_power_limit.value_or(0);
   const bool is_slow = now.clock_mhz.value_or(INT32_MAX) < 0.8 * gpu.max_clock_mhz.value_or(0);
@@ -42,44 +23,46 @@ void diagnose_power(const GpuInfo& gpu, Findings& findings) {
     const std::string guess = formatted("Expect it to be about {:.0f}% slower under load.",
                                         100 - 100 * std::cbrt(limit / default_limit));
     findings.push_back(
-        {Finding::kWarning, "power_limit_lowered", subject_of(gpu),
+        {Finding::kWarning, "power_limit_lowered", gpu.label(),
          formatted("its power limit is {:.0f} W, down from {:.0f} W", limit, default_limit),
-         clock_cost(gpu, guess),
+         hardware::clock_cost(gpu, guess),
          formatted("If that is not intended, run `sudo nvidia-smi -i {} -pl {:.0f}`. {}", gpu.index,
-                   default_limit, kCabling)});
-  } else if (now.is_loaded() && is_slow && (now.throttle_reasons & nvml::kSetClocks) != 0) {
+                   default_limit, hardware::kCablingFix)});
+  } else if (now.is_loaded() && is_slow &&
+             (now.throttle_reasons & hardware::nvml::kSetClocks) != 0) {
     findings.push_back(
-        {Finding::kWarning, "clocks_set", subject_of(gpu), "its clocks are set low",
-         clock_cost(gpu, ""),
+        {Finding::kWarning, "clocks_set", gpu.label(), "its clocks are set low",
+         hardware::clock_cost(gpu, ""),
          formatted("Run `sudo nvidia-smi -i {} -rac`, and again with -rgc.", gpu.index)});
   } else if (now.is_loaded() && is_slow && !now.is_throttled() &&
              now.watts.value_or(limit) < 0.6 * limit) {
     findings.push_back(
-        {Finding::kWarning, "power_short", subject_of(gpu),
+        {Finding::kWarning, "power_short", gpu.label(),
          formatted("under load it draws {:.0f} of its {:.0f} W", now.watts.value_or(0), limit),
-         clock_cost(gpu, ""), kCabling});
+         hardware::clock_cost(gpu, ""), hardware::kCablingFix});
   }
   if (const double seconds = gpu.power_brake_seconds.value_or(0);
       seconds > 0 && !now.is_power_braked()) {
     findings.push_back(
-        {Finding::kWarning, "power_brake_earlier", subject_of(gpu),
+        {Finding::kWarning, "power_brake_earlier", gpu.label(),
          formatted("the power brake has been engaged for {} since the driver started",
                    format_duration(seconds)),
-         "Each time, its clocks fall by half or more.", kCabling});
+         "Each time, its clocks fall by half or more.", hardware::kCablingFix});
   }
 }
 
-void diagnose_temperature(const GpuInfo& gpu, Findings& findings) {
+void diagnose_temperature(const hardware::GpuInfo& gpu, Findings& findings) {
   const int celsius = gpu.sample.celsius.value_or(0);
   const int limit = gpu.slowdown_celsius.value_or(kDefaultSlowdownCelsius);
   const bool is_near = celsius >= limit - 3;
   if (gpu.sample.is_thermal_throttled() || (!is_near && celsius <= kHealthyCelsius)) return;
   findings.push_back(
-      {is_near ? Finding::kWarning : Finding::kNote, is_near ? "hot" : "warm", subject_of(gpu),
+      {is_near ? Finding::kWarning : Finding::kNote, is_near ? "hot" : "warm", gpu.label(),
        gpu.slowdown_celsius
            ? formatted("it is at {} °C, and slows down from {} °C", celsius, limit)
            : formatted("it is at {} °C, and such GPUs slow down from 84 to 90 °C", celsius),
-       "A long run gets hotter than this test, and then loses speed and wears the GPU.", kCooling});
+       "A long run gets hotter than this test, and then loses speed and wears the GPU.",
+       hardware::kCoolingFix});
 }
 
 /// In bytes per second, each way.
@@ -87,8 +70,8 @@ double pcie_bandwidth(int generation, int width) {
   return 0.246e9 * std::exp2(generation - 1) * width;
 }
 
-void diagnose_pcie(const GpuInfo& gpu, Findings& findings) {
-  const GpuSample& now = gpu.sample;
+void diagnose_pcie(const hardware::GpuInfo& gpu, Findings& findings) {
+  const hardware::GpuSample& now = gpu.sample;
   const int max_generation = gpu.max_pcie_generation.value_or(0);
   const int max_width = gpu.max_pcie_width.value_or(0);
   // Only a busy GPU shows the generation that it can sustain.
@@ -101,7 +84,7 @@ void diagnose_pcie(const GpuInfo& gpu, Findings& findings) {
   const double possible = pcie_bandwidth(max_generation, max_width);
   findings.push_back(
       {is_narrow || actual < possible / 3 ? Finding::kWarning : Finding::kNote,
-       is_narrow ? "narrow_link" : "old_link", subject_of(gpu),
+       is_narrow ? "narrow_link" : "old_link", gpu.label(),
        formatted("its PCIe link is generation {} x{}, but the GPU supports generation {} x{}",
                  generation, width, max_generation, max_width),
        formatted(
@@ -116,51 +99,31 @@ void diagnose_pcie(const GpuInfo& gpu, Findings& findings) {
 
 }  // namespace
 
-std::optional<Finding> throttling_of(const GpuInfo& gpu) {
-  const GpuSample& now = gpu.sample;
-  if (!now.is_throttled()) return {};
-  Finding finding{
-      Finding::kProblem,
-      "hardware_slowdown",
-      subject_of(gpu),
-      "its hardware is holding the clocks down, for heat or for power",
-      clock_cost(gpu, "Its clocks fall by up to half, and the other ranks wait for it."),
-      formatted("{} {}", kCabling, kCooling)};
-  if (now.is_power_braked()) {
-    finding.code = "power_brake";
-    finding.what = "the power supply is braking it";
-    if (!now.is_thermal_throttled()) finding.fix = kCabling;
-  } else if (now.is_thermal_throttled()) {
-    finding.code = "thermal_throttling";
-    finding.what = "it is throttled for heat";
-    if (now.celsius) finding.what += formatted(", at {} °C", *now.celsius);
-    finding.fix = kCooling;
-  }
-  return finding;
-}
-
-void diagnose(const GpuInfo& gpu, Findings& findings) {
+void diagnose(const hardware::GpuInfo& gpu, Findings& findings) {
   if (!gpu.error.empty()) {
     findings.push_back(
-        {Finding::kProblem, "gpu_lost", subject_of(gpu), "it does not respond: " + gpu.error,
+        {Finding::kProblem, "gpu_lost", gpu.label(), "it does not respond: " + gpu.error,
          "No run can use it.",
-         formatted("Look for Xid in `dmesg`, and restart the machine. {}", kCabling)});
+         formatted("Look for Xid in `dmesg`, and restart the machine. {}", hardware::kCablingFix)});
     return;
   }
-  if (auto slowdown = throttling_of(gpu)) findings.push_back(*std::move(slowdown));
+  if (const auto throttling = hardware::throttling_of(gpu)) {
+    findings.push_back({Finding::kProblem, throttling->code, throttling->subject, throttling->what,
+                        throttling->cost, throttling->fix});
+  }
   diagnose_power(gpu, findings);
   diagnose_temperature(gpu, findings);
   diagnose_pcie(gpu, findings);
 }
 
-void diagnose(std::span<const GpuInfo> gpus, Findings& findings) {
-  for (const GpuInfo& gpu : gpus) {
+void diagnose(std::span<const hardware::GpuInfo> gpus, Findings& findings) {
+  for (const hardware::GpuInfo& gpu : gpus) {
     double best = 0;
-    for (const GpuInfo& other : gpus) {
+    for (const hardware::GpuInfo& other : gpus) {
       if (other.name == gpu.name) best = std::max(best, other.matmul_flops.value_or(0));
     }
     if (!gpu.matmul_flops || *gpu.matmul_flops >= 0.9 * best) continue;
-    findings.push_back({Finding::kWarning, "slow_card", subject_of(gpu),
+    findings.push_back({Finding::kWarning, "slow_card", gpu.label(),
                         formatted("its GEMMs reach {}, where GPUs of the same model reach {}",
                                   format_flops(*gpu.matmul_flops), format_flops(best)),
                         formatted("All ranks wait for this straggler, and lose {:.0f}%.",

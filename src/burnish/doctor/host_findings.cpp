@@ -7,7 +7,7 @@
 namespace burnish::doctor {
 namespace {
 
-void diagnose_cpu(const HostInfo& host, const CpuBackend& backend, Findings& findings) {
+void diagnose_cpu(const hardware::HostInfo& host, const CpuBackend& backend, Findings& findings) {
   if (const auto& cpus = host.quota.cpus; cpus && backend.threads > std::ceil(*cpus)) {
     findings.push_back({Finding::kProblem, "too_many_threads", "CPU",
                         formatted("{} threads share a quota of {:g} CPUs", backend.threads, *cpus),
@@ -36,7 +36,7 @@ void diagnose_cpu(const HostInfo& host, const CpuBackend& backend, Findings& fin
   }
 }
 
-void diagnose_cpu_training(const HostInfo& host, Findings& findings) {
+void diagnose_cpu_training(const hardware::HostInfo& host, Findings& findings) {
   if (host.has("avx2") && !host.has("avx512_bf16")) {
     findings.push_back({Finding::kNote, "no_bf16", "CPU", "it has no bf16 instructions",
                         "bf16 saves memory but no time. With them, GEMMs run twice as fast.",
@@ -58,7 +58,7 @@ void diagnose_cpu_training(const HostInfo& host, Findings& findings) {
   }
 }
 
-void diagnose_space(const HostInfo& host, size_t gpus, Findings& findings) {
+void diagnose_space(const hardware::HostInfo& host, size_t gpus, Findings& findings) {
   if (host.available_bytes > 0 && host.available_bytes < host.memory_bytes / 4) {
     findings.push_back({Finding::kWarning, "memory_in_use", "memory",
                         formatted("only {} of {} is free", format_bytes(host.available_bytes),
@@ -83,7 +83,8 @@ void diagnose_space(const HostInfo& host, size_t gpus, Findings& findings) {
 
 }  // namespace
 
-void diagnose(const HostInfo& host, const CpuBackend& backend, size_t gpus, Findings& findings) {
+void diagnose(const hardware::HostInfo& host, const CpuBackend& backend, size_t gpus,
+              Findings& findings) {
   diagnose_cpu(host, backend, findings);
   if (gpus == 0) diagnose_cpu_training(host, findings);
   diagnose_space(host, gpus, findings);

@@ -7,7 +7,7 @@
 namespace burnish::doctor {
 namespace {
 
-using Link = Topology::Link;
+using Link = hardware::Topology::Link;
 
 std::string some_pairs(const std::vector<Link>& links) {
   constexpr size_t kNamed = 4;
@@ -19,14 +19,14 @@ std::string some_pairs(const std::vector<Link>& links) {
 }
 
 /// Twelve or more links suggest an NVSwitch, behind which all GPUs should have the same number.
-void diagnose_nvswitch(const Topology& topology, const std::vector<Link>& bonded,
+void diagnose_nvswitch(const hardware::Topology& topology, const std::vector<Link>& bonded,
                        Findings& findings) {
   std::map<std::string, int> best;
   int max_links = 0;
   for (const Link& link : bonded) {
     for (const std::string& end : {link.a, link.b})
-      best[end] = std::max(best[end], nvlinks_in(link.kind));
-    max_links = std::max(max_links, nvlinks_in(link.kind));
+      best[end] = std::max(best[end], hardware::nvlinks_in(link.kind));
+    max_links = std::max(max_links, hardware::nvlinks_in(link.kind));
   }
   // NVLink bridges connect only some pairs of GPUs.
   if (max_links < 12 || best.size() < 3 || bonded.size() < best.size() * (best.size() - 1) / 2)
@@ -44,12 +44,12 @@ void diagnose_nvswitch(const Topology& topology, const std::vector<Link>& bonded
        "Look for inactive links with `nvidia-smi nvlink -s`, and have them repaired."});
 }
 
-void diagnose_gpu_links(const Topology& topology, Findings& findings) {
+void diagnose_gpu_links(const hardware::Topology& topology, Findings& findings) {
   std::vector<Link> bonded;
   std::vector<Link> over_pcie;
   for (const Link& link : topology.links()) {
     if (link.a.starts_with("GPU") && link.b.starts_with("GPU"))
-      (nvlinks_in(link.kind) > 0 ? bonded : over_pcie).push_back(link);
+      (hardware::nvlinks_in(link.kind) > 0 ? bonded : over_pcie).push_back(link);
   }
   if (!over_pcie.empty()) {
     findings.push_back(
@@ -76,16 +76,16 @@ void diagnose_gpu_links(const Topology& topology, Findings& findings) {
   diagnose_nvswitch(topology, bonded, findings);
 }
 
-void diagnose_nics(const Topology& topology, Findings& findings) {
+void diagnose_nics(const hardware::Topology& topology, Findings& findings) {
   std::vector<std::string> remote;
   for (const size_t gpu : topology.gpus()) {
     std::optional<int> nearest;
     for (size_t other = 0; other < topology.devices.size(); ++other) {
-      const int distance = distance_of(topology.paths[gpu][other]);
+      const int distance = hardware::distance_of(topology.paths[gpu][other]);
       if (!topology.devices[other].is_gpu())
         nearest = std::min(distance, nearest.value_or(distance));
     }
-    if (nearest > distance_of("PXB")) remote.push_back(topology.devices[gpu].name);
+    if (nearest > hardware::distance_of("PXB")) remote.push_back(topology.devices[gpu].name);
   }
   if (remote.empty()) return;
   findings.push_back({Finding::kNote, "far_network", "links",
@@ -97,12 +97,13 @@ void diagnose_nics(const Topology& topology, Findings& findings) {
 
 }  // namespace
 
-void diagnose(const Topology& topology, Findings& findings) {
+void diagnose(const hardware::Topology& topology, Findings& findings) {
   diagnose_gpu_links(topology, findings);
   diagnose_nics(topology, findings);
 }
 
-void diagnose(const CollectiveBandwidth& collectives, double expected, Findings& findings) {
+void diagnose(const hardware::CollectiveBandwidth& collectives, double expected,
+              Findings& findings) {
   if (collectives.all_reduce >= 0.25 * expected) return;
   findings.push_back(
       {Finding::kWarning, "slow_collectives", "links",

@@ -9,7 +9,7 @@
 #include <sstream>
 #include <thread>
 
-namespace burnish::doctor {
+namespace burnish::hardware {
 namespace {
 
 namespace fs = std::filesystem;
@@ -90,4 +90,4 @@ bool HostInfo::has(std::string_view instruction_set) const {
   return std::ranges::count(instruction_sets, instruction_set) > 0;
 }
 
-}  // namespace burnish::doctor
+}  // namespace burnish::hardware

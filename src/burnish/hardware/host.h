@@ -7,7 +7,7 @@
 
 #include "burnish/core/machine.h"
 
-namespace burnish::doctor {
+namespace burnish::hardware {
 
 /// What Linux reports about the machine. Unreported fields stay zero or empty.
 struct HostInfo {
@@ -31,4 +31,4 @@ struct HostInfo {
   [[nodiscard]] bool has(std::string_view instruction_set) const;
 };
 
-}  // namespace burnish::doctor
+}  // namespace burnish::hardware

@@ -10,7 +10,7 @@
 #include "burnish/core/error.h"
 #include "burnish/hardware/nvml_api.h"
 
-namespace burnish::doctor {
+namespace burnish::hardware {
 namespace {
 
 template <class... Args>
@@ -278,4 +278,4 @@ std::optional<int> Nvml::index_of(at::Device device) const {
   return {};
 }
 
-}  // namespace burnish::doctor
+}  // namespace burnish::hardware

@@ -11,7 +11,7 @@
 #include "burnish/hardware/topology.h"
 
 /// Read-only access to NVIDIA GPUs through NVML. Whatever a GPU does not report is left unset.
-namespace burnish::doctor {
+namespace burnish::hardware {
 
 /// A GPU's momentary state.
 struct GpuSample {
@@ -50,6 +50,9 @@ struct GpuInfo {
   GpuSample sample;
   std::optional<double> matmul_flops;  // measured
   std::optional<double> memory_bandwidth;
+
+  /// Such as "GPU0".
+  [[nodiscard]] std::string label() const { return "GPU" + std::to_string(index); }
 };
 
 class Nvml {
@@ -80,4 +83,4 @@ class Nvml {
   bool is_broken_ = false;
 };
 
-}  // namespace burnish::doctor
+}  // namespace burnish::hardware

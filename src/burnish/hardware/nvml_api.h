@@ -5,7 +5,7 @@
 
 /// The part of NVML's C interface that is used, so that a build needs no NVIDIA header. The tests
 /// check each name, signature, layout and number against nvml.h.
-namespace burnish::doctor::nvml {
+namespace burnish::hardware::nvml {
 
 using Handle = struct Device*;
 using Status = int;
@@ -94,4 +94,4 @@ constexpr Call<Handle, unsigned, PciInfo*> kLinkPci{"nvmlDeviceGetNvLinkRemotePc
 constexpr Call<Handle, unsigned, uint64_t*> kCpus{"nvmlDeviceGetCpuAffinity"};
 constexpr Call<Handle, unsigned, uint64_t*, unsigned> kNodes{"nvmlDeviceGetMemoryAffinity"};
 
-}  // namespace burnish::doctor::nvml
+}  // namespace burnish::hardware::nvml

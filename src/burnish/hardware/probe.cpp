@@ -11,7 +11,7 @@
 #include "burnish/ops/linear/linear.h"
 #include "burnish/ops/runtime/autograd.h"
 
-namespace burnish::doctor {
+namespace burnish::hardware {
 namespace {
 
 /// Repeatable work, and its FLOPs, bytes or launches.
@@ -148,4 +148,4 @@ CollectiveBandwidth measure_collectives(const comm::Group& ranks, at::Device dev
           1 / rate(1, [&] { ranks.all_reduce(all.narrow(0, 0, 1)); })};
 }
 
-}  // namespace burnish::doctor
+}  // namespace burnish::hardware

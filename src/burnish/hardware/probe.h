@@ -5,7 +5,7 @@
 #include "burnish/comm/group.h"
 
 /// Microbenchmarks of the engine's own ops on this hardware.
-namespace burnish::doctor {
+namespace burnish::hardware {
 
 struct Throughput {
   double matmul_flops = 0;      // per second, over a large linear layer's three GEMMs
@@ -33,4 +33,4 @@ struct CollectiveBandwidth {
 /// Collective over `ranks`.
 CollectiveBandwidth measure_collectives(const comm::Group& ranks, at::Device device);
 
-}  // namespace burnish::doctor
+}  // namespace burnish::hardware

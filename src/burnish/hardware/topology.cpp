@@ -8,7 +8,7 @@
 
 #include "burnish/core/error.h"
 
-namespace burnish::doctor {
+namespace burnish::hardware {
 namespace {
 
 using Words = std::vector<std::string>;
@@ -186,4 +186,4 @@ std::string Topology::table() const {
   return text;
 }
 
-}  // namespace burnish::doctor
+}  // namespace burnish::hardware

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-namespace burnish::doctor {
+namespace burnish::hardware {
 
 /// How a machine's GPUs and NICs are connected, in the terms of `nvidia-smi topo -m`.
 struct Topology {
@@ -41,4 +41,4 @@ int nvlinks_in(const std::string& path);
 /// Orders paths from the fastest to the slowest.
 int distance_of(const std::string& path);
 
-}  // namespace burnish::doctor
+}  // namespace burnish::hardware

@@ -164,7 +164,7 @@ OpCost& OpCost::operator+=(const OpCost& other) {
 }
 
 double OpCost::seconds(const Hardware& hardware) const {
-  const doctor::Throughput& rates = hardware.throughput;
+  const hardware::Throughput& rates = hardware.throughput;
   const double work = matmul_flops / rates.matmul_flops + attention_flops / rates.attention_flops +
                       bytes / rates.memory_bandwidth;
   // A GPU works while the host starts the next kernels.

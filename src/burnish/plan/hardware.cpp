@@ -125,17 +125,17 @@ Hardware Hardware::measure(at::Device device, at::ScalarType dtype, int64_t loca
   Hardware hardware{.name = "this machine's " + device.str(),
                     .is_measured = true,
                     .device = device,
-                    .throughput = doctor::measure_throughput(device, dtype),
+                    .throughput = hardware::measure_throughput(device, dtype),
                     .fp8_speedup = ops::has_fp8_gemm(device, dtype, {ops::Fp8::kE4m3}) ? 1.6 : 1,
                     .memory_bytes = static_cast<double>(memory.limit_bytes.value_or(0)),
                     .ranks_per_node = local_ranks,
                     .host_bandwidth = kLinkEfficiency * 31.5e9};
-  const double slowest = device.is_cuda() ? doctor::Nvml().topology().min_bandwidth() : 0;
+  const double slowest = device.is_cuda() ? hardware::Nvml().topology().min_bandwidth() : 0;
   read_links(options, slowest > 25e9 ? kLinkEfficiency * slowest : 0, kThroughHost * 31.5e9,
              hardware);
   if (!device.is_cpu()) return hardware;
   const auto ranks = static_cast<double>(local_ranks);
-  doctor::Throughput& throughput = hardware.throughput;
+  hardware::Throughput& throughput = hardware.throughput;
   // Over the loopback interface, the kernel copies each byte several times.
   if (!options.has("gpu_link"))
     hardware.intra_node = {throughput.memory_bandwidth / ranks / 12, 1e-4};

@@ -17,8 +17,8 @@ struct Hardware {
   std::string name;
   bool is_measured = false;
   at::Device device = at::kCPU;
-  doctor::Throughput throughput;  // of one rank
-  double fp8_speedup = 1;         // for GEMMs
+  hardware::Throughput throughput;  // of one rank
+  double fp8_speedup = 1;           // for GEMMs
   double memory_bytes = 0;
   int64_t ranks_per_node = 1;
   Link intra_node;

@@ -61,7 +61,7 @@ std::string parts_of(const Breakdown& whole, std::string (*show)(double)) {
 }
 
 std::string machine_of(const plan::Hardware& hardware, int64_t ranks) {
-  const doctor::Throughput& throughput = hardware.throughput;
+  const hardware::Throughput& throughput = hardware.throughput;
   std::string text =
       formatted("{} rank{} on {}, {} {} and {}/s{}", ranks, ranks > 1 ? "s" : "", hardware.name,
                 hardware.is_measured ? "measured at" : "assumed to reach",
