@@ -150,7 +150,7 @@ void read_settings(const store::Path& folder) {
     } else if (name == "merge") {
       (void)weights::Recipe(Fields::parse(text, name));
     } else if (name == "topology") {
-      const auto topology = doctor::Topology::parse(text, name);
+      const auto topology = hardware::Topology::parse(text, name);
       (void)topology.table();
       (void)topology.min_bandwidth();
     } else {
@@ -182,7 +182,7 @@ std::vector<FuzzTarget> fuzz_targets() {
       {"settings",
        lines("settings.jsonl"),
        {"train/options.cpp", "train/deepspeed.cpp", "optim/schedule.cpp", "objectives",
-        "weights/recipe.cpp", "doctor/topology.cpp"},
+        "weights/recipe.cpp", "hardware/topology.cpp"},
        read_settings},
       {"run_records", folders({"run-v1"}), {"report"}, write_report},
   };

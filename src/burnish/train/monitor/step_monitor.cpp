@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "burnish/core/error.h"
-#include "burnish/doctor/findings.h"
+#include "burnish/hardware/throttling.h"
 
 namespace burnish::train {
 namespace {
@@ -64,7 +64,7 @@ std::vector<std::string> StragglerDetector::add(std::span<const RankTiming> pace
 
 StepMonitor::ReadGpuInfo StepMonitor::reader_for(at::Device device) {
   if (!device.is_cuda()) return {};
-  const doctor::Nvml cards;
+  const hardware::Nvml cards;
   const std::optional<int> index = cards.index_of(device);
   if (!index) return {};
   return [cards, card = cards.info(*index)]() mutable {
@@ -84,7 +84,7 @@ std::string StepMonitor::check_throttling(double seconds) {
   seconds_since_check_ += seconds;
   if (!read_gpu_info_ || seconds_since_check_ < period_) return "";
   seconds_since_check_ = 0;
-  const std::optional<doctor::Finding> slowdown = doctor::throttling_of(read_gpu_info_());
+  const auto slowdown = hardware::throttling_of(read_gpu_info_());
   throttled_checks_ = slowdown ? throttled_checks_ + 1 : 0;
   // A change of its power state can slow a card for a moment.
   if (!slowdown || throttled_checks_ < 2) return "";

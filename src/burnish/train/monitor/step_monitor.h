@@ -41,7 +41,7 @@ class StragglerDetector {
 /// Times each update on all ranks, and warns once of a rank that lags or whose card is slowed.
 class StepMonitor {
  public:
-  using ReadGpuInfo = std::function<doctor::GpuInfo()>;
+  using ReadGpuInfo = std::function<hardware::GpuInfo()>;
   /// Empty unless NVML knows the device.
   static ReadGpuInfo reader_for(at::Device device);
 
