@@ -8,6 +8,7 @@
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
 #include "burnish/nn/parallel/context_parallel.h"
+#include "burnish/nn/parallel/tensor_parallel.h"
 #include "burnish/ops/linear/linear.h"
 #include "burnish/ops/loss/cross_entropy.h"
 #include "burnish/ops/runtime/autograd.h"

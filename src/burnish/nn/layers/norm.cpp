@@ -1,6 +1,6 @@
 #include "burnish/nn/layers/norm.h"
 
-#include "burnish/nn/parallel/context_parallel.h"
+#include "burnish/nn/parallel/tensor_parallel.h"
 #include "burnish/ops/runtime/autograd.h"
 
 namespace burnish::nn {

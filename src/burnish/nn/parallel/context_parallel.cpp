@@ -3,23 +3,10 @@
 #include <array>
 #include <numeric>
 
-#include "burnish/ops/runtime/autograd.h"
+#include "burnish/nn/parallel/tensor_parallel.h"
 
 namespace burnish::nn {
 namespace {
-
-Tensor gathered(const Tensor& local, const comm::Group& group) {
-  Tensor all = ops::empty({local.size(0) * group.size(), local.size(1)}, local.options());
-  group.local_shard(all).copy_(local.tensor_data());
-  group.all_gather(all);
-  return all;
-}
-
-Tensor scattered(const Tensor& all, const comm::Group& group) {
-  Tensor local = ops::empty({all.size(0) / group.size(), all.size(1)}, all.options());
-  group.reduce_scatter(local, all.tensor_data());
-  return local;
-}
 
 /// Permutes chunks between the ranks' zigzag order and token order.
 Tensor reordered(const Tensor& rows, int64_t ranks, bool to_token_order) {
@@ -61,10 +48,10 @@ data::Intervals ContextSplit::local_queries(data::Intervals visible) const {
 ops::KvAllGather ContextSplit::key_exchange() const {
   if (context_.is_single_rank()) return {};
   return {[group = context_](const Tensor& local) {
-            return reordered(gathered(local, group), group.size(), true);
+            return reordered(all_gather_rows(local, group), group.size(), true);
           },
           [group = context_](const Tensor& all) {
-            return scattered(reordered(all, group.size(), false), group);
+            return reduce_scatter_rows(reordered(all, group.size(), false), group);
           }};
 }
 
@@ -76,30 +63,6 @@ data::Batch padded_to(data::Batch batch, int64_t size) {
   }
   if (!batch.dropout_keys.empty()) batch.dropout_keys.resize(batch.tokens.size());
   return batch;
-}
-
-Tensor all_gather_tokens(const Tensor& local, const comm::Group& tensor) {
-  if (tensor.is_single_rank()) return local;
-  return ops::record({local}, {gathered(local, tensor)}, false, [tensor](const Tensors& grads) {
-    return Tensors{scattered(grads[0], tensor)};
-  })[0];
-}
-
-Tensor reduce_scatter_tokens(const Tensor& all, const comm::Group& tensor) {
-  if (tensor.is_single_rank()) return all;
-  return ops::record({all}, {scattered(all, tensor)}, false, [tensor](const Tensors& grads) {
-    return Tensors{gathered(grads[0], tensor)};
-  })[0];
-}
-
-Tensor all_reduce_with_grad(const Tensor& local, const comm::Group& group) {
-  const auto summed = [group](const Tensor& values) {
-    Tensor sum = values.tensor_data().clone(at::MemoryFormat::Contiguous);
-    group.all_reduce(sum);
-    return sum;
-  };
-  return ops::record({local}, {summed(local)}, false,
-                     [summed](const Tensors& grads) { return Tensors{summed(grads[0])}; })[0];
 }
 
 }  // namespace burnish::nn

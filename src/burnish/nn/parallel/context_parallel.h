@@ -47,12 +47,4 @@ class ContextSplit {
 /// Pads a batch with one-token documents, which no other token attends to.
 data::Batch padded_to(data::Batch batch, int64_t size);
 
-/// Sequence parallelism. Between blocks each tensor rank has an equal run of the tokens. A block
-/// takes them all, and gives each rank's share of a sum.
-Tensor all_gather_tokens(const Tensor& own, const comm::Group& tensor);
-Tensor reduce_scatter_tokens(const Tensor& all, const comm::Group& tensor);
-
-/// The sum of the ranks' values, each of which goes on to use it in a way of its own.
-Tensor all_reduce_with_grad(const Tensor& own, const comm::Group& group);
-
 }  // namespace burnish::nn

@@ -1,9 +1,10 @@
+#include "burnish/nn/params/flat_buffer.h"
+
 #include <ATen/ops/cat.h>
 
 #include <algorithm>
 
 #include "burnish/core/error.h"
-#include "burnish/nn/params/parameters.h"
 
 namespace burnish::nn {
 namespace {

@@ -52,12 +52,12 @@ std::vector<FlatBuffer*> Parameters::base_buffers(bool with_frozen) {
   return buffers;
 }
 
-void require_quantized_layout(const comm::ParallelDims& layout) {
-  if (layout.tp == 1 && layout.ep == 1) return;
-  comm::ParallelDims unsharded = layout;
+void require_quantized_layout(const comm::ParallelDims& dims) {
+  if (dims.tp == 1 && dims.ep == 1) return;
+  comm::ParallelDims unsharded = dims;
   unsharded.tp = unsharded.ep = 1;
-  layout.reject_layout("A quantized base model does not support tensor or expert parallelism",
-                       unsharded);
+  dims.reject_layout("A quantized base model does not support tensor or expert parallelism",
+                     unsharded);
 }
 
 const QuantizedWeight* Parameters::add_quantized(std::vector<ParamSlice> parts, int64_t columns,

@@ -115,9 +115,9 @@ ops::Weight ZeroSharding::buffers_of(int64_t unit) const {
 }
 
 comm::CommStream::Event ZeroSharding::enqueue(std::function<void()> task) {
-  const comm::CommStream::Event ticket = mesh_->comm_stream().enqueue(std::move(task));
-  if (!mesh_->dims.overlap_comm) mesh_->comm_stream().wait(ticket);
-  return ticket;
+  const comm::CommStream::Event event = mesh_->comm_stream().enqueue(std::move(task));
+  if (!mesh_->dims.overlap_comm) mesh_->comm_stream().wait(event);
+  return event;
 }
 
 void ZeroSharding::prefetch(int64_t index) {
