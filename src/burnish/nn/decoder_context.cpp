@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "burnish/nn/attention/mixer_kind.h"
 #include "burnish/nn/decoder.h"
 #include "burnish/nn/parallel/context_parallel.h"
 #include "burnish/nn/peft/prefix_tuning.h"
@@ -94,17 +95,16 @@ ForwardContext::MixerContext Decoder::make_mixer_context(const data::Batch& batc
                                          .cache = options.cache,
                                          .decoding = options.decoding,
                                          .kv_exchange = split.key_exchange()};
-  bool recurs = false;
+  bool is_recurrent = false;
   for (const LayerSpec& layer : spec_.layers) {
     const AttentionSpec& attention = layer.attention;
     if (attention.temperature && !mixer_ctx.positions.defined())
       mixer_ctx.positions = upload(split.local(batch.positions));
-    recurs = recurs || attention.is_recurrent();
-    if (attention.is_sparse() && mixer_ctx.slot_mapping.max_length() == 0)
+    const MixerKind::Inputs inputs = attention.kind().inputs(attention);
+    is_recurrent = is_recurrent || inputs.documents;
+    if (inputs.slot_mapping && mixer_ctx.slot_mapping.max_length() == 0)
       mixer_ctx.slot_mapping = SlotMapping(spec_, batch, options.cache_slots, split, device());
-    if (attention.is_recurrent() || attention.compressed ||
-        mixer_ctx.masks.contains(attention.window))
-      continue;
+    if (!inputs.mask || mixer_ctx.masks.contains(attention.window)) continue;
     const auto [window, chunked] = attention.window;
     data::Intervals visible = window > 0 ? batch.within_window(window, chunked) : batch.visible;
     if (vision_ && spec_.vision->bidirectional_images)
@@ -114,13 +114,13 @@ ForwardContext::MixerContext Decoder::make_mixer_context(const data::Batch& batc
         device(), visible.first, visible.end,
         {tokens, chunked ? 0 : window, options.cache != nullptr, options.decoding});
   }
-  if (recurs) mixer_ctx.documents = ops::Documents::from_positions(batch.positions, device());
+  if (is_recurrent) mixer_ctx.documents = ops::Documents::from_positions(batch.positions, device());
   if (options.cache != nullptr) mixer_ctx.cache_slots = upload(options.cache_slots);
-  if (options.cache != nullptr && recurs) mixer_ctx.state_rows = upload(options.state_rows);
+  if (options.cache != nullptr && is_recurrent) mixer_ctx.state_rows = upload(options.state_rows);
   if (!mixer_ctx.kv_exchange.all_gather) return mixer_ctx;
   std::vector<int64_t> all(batch.size());
   std::iota(all.begin(), all.end(), 0);
-  if (recurs) mixer_ctx.local_tokens = upload(split.local(all));
+  if (is_recurrent) mixer_ctx.local_tokens = upload(split.local(all));
   std::vector<int32_t> keys = batch.dropout_keys;
   std::ranges::copy(split.local(batch.dropout_keys), std::back_inserter(keys));
   if (!keys.empty()) mixer_ctx.dropout_keys = ops::to_tensor(keys, device());

@@ -2,26 +2,31 @@
 
 #include <algorithm>
 
+#include "burnish/nn/attention/mixer_kind.h"
+
 namespace burnish::nn {
 
-int64_t AttentionSpec::cache_width() const {
-  const int64_t index = indexer ? indexer->keys.cache_width() : 0;
-  if (mla) return mla->qk_rope_head_dim + mla->kv_lora_rank + index;
-  if (compressed) {  // in whole keys
-    const int64_t rest =
-        index + (compressed->compressor ? compressed->compressor->cache_width() : 0);
-    return (1 + (rest + head_dim - 1) / head_dim) * head_dim;
-  }
-  return is_recurrent() ? 0 : num_kv_heads * (head_dim + v_head_dim);
+const MixerKind& AttentionSpec::kind() const {
+  if (gated_delta_net) return gated_delta_net_kind();
+  if (lightning) return lightning_attention_kind();
+  if (compressed) return compressed_attention_kind();
+  if (mla) return mla_kind();
+  return gqa_kind();
 }
 
-int64_t AttentionSpec::state_size() const {
-  const int64_t conv_state = gated_delta_net
-                                 ? (gated_delta_net->conv_kernel_size - 1) *
-                                       (2 * num_kv_heads * head_dim + num_heads * v_head_dim)
-                                 : 0;
-  return is_recurrent() ? num_heads * head_dim * v_head_dim + conv_state : 0;
+int64_t AttentionSpec::output_size() const { return kind().output_size(*this); }
+
+int64_t AttentionSpec::cache_width() const { return kind().cache_width(*this); }
+
+int64_t AttentionSpec::state_size() const { return kind().state_size(*this); }
+
+std::string_view AttentionSpec::layer_type() const { return kind().layer_type(*this); }
+
+bool AttentionSpec::can_share_prefix(int64_t length) const {
+  return kind().can_share_prefix(*this, length);
 }
+
+bool AttentionSpec::supports_prefix_tuning() const { return kind().supports_prefix_tuning(*this); }
 
 const MoeSpec* DecoderSpec::experts() const {
   for (const LayerSpec& layer : layers) {

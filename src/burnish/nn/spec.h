@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "burnish/nn/attention/rotary.h"
@@ -45,6 +46,12 @@ struct AttentionWindow {
   bool chunked = false;  // the window starts at a multiple of its size, and does not slide
 
   auto operator<=>(const AttentionWindow&) const = default;
+  /// Whether it hides no key in a document of `length` tokens.
+  [[nodiscard]] bool covers(int64_t length) const { return size == 0 || size >= length; }
+  /// transformers' name for attention with this window.
+  [[nodiscard]] std::string_view layer_type() const {
+    return size == 0 ? "full_attention" : chunked ? "chunked_attention" : "sliding_attention";
+  }
 };
 
 struct QkNormSpec {
@@ -138,6 +145,8 @@ struct CompressedAttentionSpec {
   std::optional<CompressorSpec> compressor;
 };
 
+class MixerKind;
+
 /// The layer's token mixer.
 struct AttentionSpec {
   int64_t num_heads = 0;
@@ -154,24 +163,25 @@ struct AttentionSpec {
   bool rope_interleaved = false;  // RoPE pairs adjacent features, not the two halves
   std::optional<QkNormSpec> qk_norm;
   std::optional<AttentionTemperature> temperature;
-  std::string sinks;                   // the attention sinks' tensor name, if any
-  bool output_gate = false;            // each head's query is followed by its output gate
-  std::optional<IndexerSpec> indexer;  // for latent or compressed attention
+  std::string sinks;         // the attention sinks' tensor name, if any
+  bool output_gate = false;  // each head's query is followed by its output gate
+
+  // Kinds of mixer. At most one is set, and with none it is GQA. Only nn and the model families may
+  // read these or the indexer. Other code asks `kind()`.
   std::optional<MlaSpec> mla;
   std::optional<CompressedAttentionSpec> compressed;
   std::optional<GatedDeltaNetSpec> gated_delta_net;
   std::optional<LightningAttentionSpec> lightning;
+  std::optional<IndexerSpec> indexer;  // makes MLA or compressed attention sparse
 
-  [[nodiscard]] bool is_recurrent() const { return gated_delta_net || lightning; }
-  /// Whether queries may see keys that no interval describes.
-  [[nodiscard]] bool is_sparse() const { return indexer || compressed; }
-  /// Of what goes to `out`.
-  [[nodiscard]] int64_t output_size() const {
-    return compressed ? num_kv_heads * compressed->o_lora_rank : num_heads * v_head_dim;
-  }
-  /// In generation: the elements that are kept of each token, and the fp32 ones of each row.
+  [[nodiscard]] const MixerKind& kind() const;
+  // Shorthands for the methods of `kind()`.
+  [[nodiscard]] int64_t output_size() const;
   [[nodiscard]] int64_t cache_width() const;
   [[nodiscard]] int64_t state_size() const;
+  [[nodiscard]] std::string_view layer_type() const;
+  [[nodiscard]] bool can_share_prefix(int64_t length) const;
+  [[nodiscard]] bool supports_prefix_tuning() const;
 };
 
 struct MlpSpec {
@@ -182,6 +192,11 @@ struct MlpSpec {
   LinearSpec down_proj;
   std::string shared_expert_gate;        // if set, the sigmoid of this projection scales the output
   std::optional<ops::GateOptions> gate;  // replaces `activation`
+
+  /// Forward multiply-accumulates per token.
+  [[nodiscard]] double macs(int64_t hidden_size) const {
+    return (gated ? 3.0 : 2.0) * intermediate_size * hidden_size;
+  }
 };
 
 struct RouterSpec {
@@ -220,6 +235,11 @@ struct MoeSpec {
   bool bias = false;
   ops::GateOptions gate;
   bool scales_input = false;  // the routing weight scales the expert's input, not its output
+
+  /// Forward multiply-accumulates per token, in its top-k experts.
+  [[nodiscard]] double macs(int64_t hidden_size) const {
+    return 3.0 * router.top_k * intermediate_size * hidden_size;
+  }
 };
 
 /// Manifold-constrained hyper-connections (mHC): a block's weights for reading several residual
@@ -292,6 +312,7 @@ struct DecoderSpec {
 
   /// The first MoE layer's spec, or null. All layers have the same num_experts and top_k.
   [[nodiscard]] const MoeSpec* experts() const;
+  /// Linear modules that never get a gradient, and so take no adapter.
   [[nodiscard]] std::vector<std::string> indexer_modules() const;
   /// Whether a router has a correction bias that load balancing can update.
   [[nodiscard]] bool has_router_bias() const;

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "burnish/ops/attention/attention.h"
-
 namespace burnish::plan {
 namespace {
 
@@ -69,28 +67,6 @@ ForwardBackward gemm_cost(const CostModel& costs, const Gemms& gemms, double tok
   return {one, 2 * one + OpCost{.bytes = gemms.read * (sums - traffic.weights * element)}};
 }
 
-/// The keys that a query sees on average, in a causal document.
-double keys_seen(const nn::AttentionSpec& spec, double length) {
-  const auto within = [&](double most) {
-    return most > 0 && most < length ? most - most * most / (2 * length) : length / 2;
-  };
-  const auto window = static_cast<double>(spec.window.size);
-  const double picks = spec.indexer ? static_cast<double>(spec.indexer->top_k) : 0;
-  if (!spec.compressed)
-    return spec.window.chunked ? std::min(window, length) / 2
-                               : within(spec.indexer ? picks : window);
-  const auto& compressor = spec.compressed->compressor;
-  return within(window) +
-         (compressor ? within(picks * compressor->compress_rate) / compressor->compress_rate : 0);
-}
-
-/// The operations of a forward pass, for each token.
-double mixing_of(const nn::AttentionSpec& spec, double keys) {
-  // A scan reads and writes its state several times for each token.
-  if (spec.is_recurrent()) return 10.0 * spec.num_heads * spec.head_dim * spec.v_head_dim;
-  return 2 * keys * static_cast<double>(spec.num_heads * (spec.head_dim + spec.v_head_dim));
-}
-
 Gemms expert_gemms(const nn::LayerSpec& layer, const MatrixCounts& weights, int64_t hidden_size,
                    const comm::ParallelDims& layout, double tokens) {
   if (!layer.experts) return {};
@@ -98,7 +74,7 @@ Gemms expert_gemms(const nn::LayerSpec& layer, const MatrixCounts& weights, int6
   const auto top_k = static_cast<double>(spec.router.top_k);
   const double touched = 1 - std::pow(1 - top_k / spec.num_experts, tokens * layout.ep);
   const double ranks = static_cast<double>(layout.tp * layout.ep);
-  return {3 * top_k * spec.intermediate_size * hidden_size / layout.tp,
+  return {spec.macs(hidden_size) / layout.tp,
           touched * (weights.experts + weights.quantized_experts) / ranks,
           top_k * (4.0 * hidden_size + 4.0 * spec.intermediate_size) / layout.tp, 4};
 }
@@ -109,14 +85,13 @@ struct LayerCost {
 };
 
 LayerCost layer_cost(const CostModel& costs, const nn::LayerSpec& layer,
-                     const MatrixCounts& weights, int64_t hidden_size, const SavedBytes& saved,
+                     const MatrixCounts& weights, int64_t hidden_size, const nn::SavedBytes& saved,
                      double tokens, double keys, bool trains) {
   const Traffic& traffic = traffic_on(costs.hardware);
   const auto tensor = static_cast<double>(costs.layout.tp);
   const bool is_quantized = weights.quantized > 0;
   const double dense = weights.dense_per_rank(costs.layout) + weights.quantized;
-  const double mlp =
-      (layer.mlp.gated ? 3.0 : 2.0) * layer.mlp.intermediate_size * hidden_size / tensor;
+  const double mlp = layer.mlp.macs(hidden_size) / tensor;
   const double fraction = mlp / dense;
   const Gemms experts = expert_gemms(layer, weights, hidden_size, costs.layout, tokens);
   const double io_features = weights.io_features / tensor;
@@ -134,10 +109,11 @@ LayerCost layer_cost(const CostModel& costs, const nn::LayerSpec& layer,
   add_pointwise(cost.mixer_cost, saved.rest, 6);
   add_pointwise(cost.mlp_cost, saved.mlp, layer.experts ? 16 : 2);
   const nn::AttentionSpec& mixer = layer.attention;
-  OpCost attention{.attention_flops = tokens * mixing_of(mixer, keys + traffic.edge) / tensor};
-  if (costs.job.fallbacks.applies_to(mixer, costs.job.device) && !mixer.is_recurrent())
+  OpCost attention{.attention_flops =
+                       tokens * mixer.kind().flops(mixer, keys + traffic.edge) / tensor};
+  if (!costs.job.is_fused(mixer))
     attention.bytes =
-        kFallbackScoreBytes * tokens * (keys + ops::kTileQueries / 2.0) * mixer.num_heads / tensor;
+        kFallbackScoreBytes * tokens * mixer.kind().fallback_scores(mixer, keys) / tensor;
   cost.mixer_cost.forward += attention;
   cost.mixer_cost.backward += 2.5 * attention;
   return cost;
@@ -172,12 +148,13 @@ double OpCost::seconds(const Hardware& hardware) const {
                                   : std::max(work, launches * rates.launch_seconds);
 }
 
-ForwardBackward CostModel::layer(int64_t index, const RankBatch& batch, const SavedBytes& saved,
+ForwardBackward CostModel::layer(int64_t index, const RankBatch& batch, const nn::SavedBytes& saved,
                                  const nn::Recompute& recompute, OpCost& recompute_cost) const {
   const nn::LayerSpec& spec = model.spec.layers[index];
   const auto cost = [&](double tokens) {
     return layer_cost(*this, spec, model.layers[index], model.spec.hidden_size, saved, tokens,
-                      keys_seen(spec.attention, batch.length), model.trains_language());
+                      spec.attention.kind().mean_keys(spec.attention, batch.length),
+                      model.trains_language());
   };
   auto [mixer_cost, mlp_cost] = cost(batch.tokens);
   const bool is_last = index + 1 == std::ssize(model.layers);
@@ -226,7 +203,8 @@ ForwardBackward CostModel::vision(double patches, double pairs, int64_t recomput
     const double keys = std::min(pairs / patches, window > 0 ? window * window * joined : INFINITY);
     const auto [mixer_cost, mlp_cost] =
         layer_cost(whole, layer, each, spec.hidden_size,
-                   SavedBytes::of(layer, spec.hidden_size, job.element_bytes(), single_rank, true),
+                   nn::TransformerLayer::saved_bytes(layer, spec.hidden_size, job.element_bytes(),
+                                                     single_rank, true),
                    patches, keys, !model.has_adapters());
     all.forward += mixer_cost.forward + mlp_cost.forward;
     if (!model.tower_has_grad) continue;
@@ -240,8 +218,8 @@ OpCost CostModel::prefill(const RankBatch& batch) const {
   OpCost all = head(batch.targets).forward;
   OpCost unused;
   for (int64_t index = 0; index < model.spec.num_hidden_layers(); ++index) {
-    const SavedBytes saved = SavedBytes::of(model.spec.layers[index], model.spec.hidden_size,
-                                            job.element_bytes(), layout, true);
+    const nn::SavedBytes saved = nn::TransformerLayer::saved_bytes(
+        model.spec.layers[index], model.spec.hidden_size, job.element_bytes(), layout, true);
     all += layer(index, batch, saved, {}, unused).forward;
   }
   return all;
@@ -257,7 +235,8 @@ OpCost CostModel::decode_step(double rows, double cached) const {
     const MatrixCounts& weights = model.layers[index];
     const Gemms experts = expert_gemms(layer, weights, model.spec.hidden_size, layout, rows);
     const double dense = weights.tensor_sharded + weights.replicated + weights.quantized;
-    all += {2 * rows * (dense + experts.used), rows * mixing_of(layer.attention, cached / rows),
+    all += {2 * rows * (dense + experts.used),
+            rows * layer.attention.kind().flops(layer.attention, cached / rows),
             (dense + experts.read + cached * layer.attention.cache_width()) * element +
                 8 * rows * layer.attention.state_size(),
             weights.count + experts.count + 8};

@@ -42,7 +42,7 @@ struct CostModel {
 
   /// Adds the cost of recomputation to `recompute_cost`.
   [[nodiscard]] ForwardBackward layer(int64_t index, const RankBatch& batch,
-                                      const SavedBytes& saved, const nn::Recompute& recompute,
+                                      const nn::SavedBytes& saved, const nn::Recompute& recompute,
                                       OpCost& recompute_cost) const;
   [[nodiscard]] ForwardBackward head(double targets) const;
   [[nodiscard]] ForwardBackward vision(double patches, double pairs, int64_t recomputed,

@@ -3,34 +3,26 @@
 #include <algorithm>
 #include <cmath>
 
-#include "burnish/ops/attention/attention.h"
 #include "burnish/ops/loss/logit_chunks.h"
 #include "burnish/ops/runtime/dispatch.h"
 #include "burnish/parallel/load_balancing.h"
 
 namespace burnish::plan {
 
-Fallbacks Fallbacks::on(at::Device device, at::ScalarType dtype, const nn::DecoderSpec& model) {
-  const auto twin = [&](ops::Op op) { return !ops::has_fused_kernel(op, device, dtype); };
-  // An op that few models use is checked only once it is asked about.
-  const auto has = [&](bool (nn::AttentionSpec::*test)() const) {
-    return std::ranges::any_of(model.layers, test, &nn::LayerSpec::attention);
-  };
-  return {twin(ops::Op::kActivation), twin(ops::Op::kAttention),
-          has(&nn::AttentionSpec::is_sparse) && twin(ops::Op::kSparseAttention),
-          has(&nn::AttentionSpec::is_recurrent) && twin(ops::Op::kScan),
-          twin(ops::Op::kCrossEntropy)};
+nn::HasKernel kernels_on(at::Device device, at::ScalarType dtype) {
+  return [=](ops::Op op) { return ops::has_fused_kernel(op, device, dtype); };
 }
 
-bool Fallbacks::applies_to(const nn::AttentionSpec& mixer, at::Device device) const {
-  if (mixer.is_recurrent()) return scan;
-  if (mixer.is_sparse()) return sparse_attention;
-  return attention || (!device.is_cpu() &&
-                       !ops::flash_supports(mixer.head_dim, mixer.softcap, mixer.dropout > 0));
+nn::HasKernel typical_gpu_kernels(at::ScalarType dtype) {
+  return [=](ops::Op op) {
+    // Flash attention has no fp32.
+    return op == ops::Op::kActivation || op == ops::Op::kCrossEntropy ||
+           (op == ops::Op::kAttention && dtype != at::kFloat);
+  };
 }
 
 double Job::logit_chunk_bytes() const {
-  return static_cast<double>(ops::logit_chunk_bytes(device, !fallbacks.cross_entropy));
+  return static_cast<double>(ops::logit_chunk_bytes(device, has_kernel(ops::Op::kCrossEntropy)));
 }
 
 ShardedJob::ShardedJob(const Job& job, const comm::ParallelDims& layout)
@@ -66,8 +58,8 @@ ShardedJob::ShardedJob(const Job& job, const comm::ParallelDims& layout)
   hold_embedding(stages_.back(),
                  model.spec.tie_word_embeddings && layout.pp > 1 ? model.embedding : model.head);
   for (const nn::LayerSpec& layer : model.spec.layers) {
-    saved_.push_back(SavedBytes::of(layer, model.spec.hidden_size, job.element_bytes(), layout,
-                                    model.mlp_has_grad));
+    saved_.push_back(nn::TransformerLayer::saved_bytes(
+        layer, model.spec.hidden_size, job.element_bytes(), layout, model.mlp_has_grad));
     // About half of what adapters save is in the MLP.
     const double kept = model.adapter_saved * job.element_bytes() / std::ssize(model.layers) / 2;
     saved_.back() = {saved_.back().mlp + kept, saved_.back().rest + kept};

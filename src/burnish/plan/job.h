@@ -3,24 +3,17 @@
 #include <map>
 #include <optional>
 
+#include "burnish/nn/attention/mixer_kind.h"
 #include "burnish/optim/optimizer.h"
 #include "burnish/plan/parameter_counts.h"
 #include "burnish/plan/workload.h"
 
 namespace burnish::plan {
 
-/// The ops whose plain twins run, and take more memory than a kernel would.
-struct Fallbacks {
-  bool activation = false;
-  bool attention = false;
-  bool sparse_attention = false;
-  bool scan = false;
-  bool cross_entropy = false;
-
-  [[nodiscard]] bool applies_to(const nn::AttentionSpec& mixer, at::Device device) const;
-  /// For a device that is here.
-  static Fallbacks on(at::Device device, at::ScalarType dtype, const nn::DecoderSpec& model);
-};
+/// For a device on this machine.
+nn::HasKernel kernels_on(at::Device device, at::ScalarType dtype);
+/// For a GPU that is only described.
+nn::HasKernel typical_gpu_kernels(at::ScalarType dtype);
 
 /// Everything that a run's cost depends on, except its parallel layout and the hardware's speed.
 struct Job {
@@ -28,7 +21,7 @@ struct Job {
   WorkloadStats stats;
   at::Device device = at::kCPU;  // need not exist on this machine
   at::ScalarType dtype = at::kFloat;
-  Fallbacks fallbacks;
+  nn::HasKernel has_kernel;  // an op without a kernel takes more memory and time
   optim::OptimizerOptions optimizer;
   bool fp8 = false;
   // Other models, if they are not loaded yet.
@@ -43,6 +36,9 @@ struct Job {
   }
   [[nodiscard]] double gradient_bytes() const {
     return static_cast<double>(c10::elementSize(optimizer.grad_dtype));
+  }
+  [[nodiscard]] bool is_fused(const nn::AttentionSpec& mixer) const {
+    return mixer.kind().is_fused(mixer, device, has_kernel);
   }
   [[nodiscard]] double logit_chunk_bytes() const;
   [[nodiscard]] int64_t default_micro_batch_tokens() const {
@@ -64,16 +60,6 @@ struct MicroBatchShape {
   double tokens = 0;
   double targets = 0;
   double patches = 0;
-};
-
-/// A token's bytes in a layer's saved activations, on one rank.
-struct SavedBytes {
-  double mlp = 0;
-  double rest = 0;
-
-  /// Unless the MLP `trains`, its products do not keep their inputs.
-  static SavedBytes of(const nn::LayerSpec& layer, int64_t width, double element_bytes,
-                       const comm::ParallelDims& layout, bool trains);
 };
 
 /// A job under one parallel layout.
@@ -100,7 +86,7 @@ class ShardedJob {
   [[nodiscard]] const Job& job() const { return job_; }
   [[nodiscard]] const comm::ParallelDims& layout() const { return layout_; }
   [[nodiscard]] const std::vector<Stage>& stages() const { return stages_; }
-  [[nodiscard]] const SavedBytes& saved(int64_t layer) const { return saved_[layer]; }
+  [[nodiscard]] const nn::SavedBytes& saved(int64_t layer) const { return saved_[layer]; }
   [[nodiscard]] const MicroBatchShape& micro_batches(int64_t budget) const;
   /// The elements of a stage that one rank's optimizer updates.
   [[nodiscard]] double optimized_elements(const Stage& stage) const;
@@ -111,7 +97,7 @@ class ShardedJob {
   const Job& job_;
   comm::ParallelDims layout_;
   std::vector<Stage> stages_;
-  std::vector<SavedBytes> saved_;
+  std::vector<nn::SavedBytes> saved_;
   double tokens_per_patch_;
   mutable std::map<int64_t, MicroBatchShape> micro_batches_;
 };

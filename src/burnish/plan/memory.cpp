@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "burnish/generate/generate.h"
-#include "burnish/ops/attention/attention.h"
 #include "burnish/ops/runtime/gradient.h"
 
 namespace burnish::plan {
@@ -93,11 +92,8 @@ double fallback_bytes(const Job& job) {
   double peak = 0;
   for (const nn::LayerSpec& layer : job.model.spec.layers) {
     const nn::AttentionSpec& mixer = layer.attention;
-    int64_t elements = job.fallbacks.activation ? layer.mlp.intermediate_size : 0;
-    const int64_t each_head =
-        local.is_recurrent() ? 3 * (local.head_dim + local.v_head_dim) : ops::kTileQueries;
-    if (job.fallbacks.applies_to(local, job.device))
-      elements = std::max(elements, local.num_heads * each_head);
+    int64_t elements = job.has_kernel(ops::Op::kActivation) ? 0 : layer.mlp.intermediate_size;
+    if (!job.is_fused(mixer)) elements = std::max(elements, mixer.kind().fallback_elements(mixer));
     peak = std::max(peak, kTemporaries * 4 * static_cast<double>(elements));
   }
   return peak;
@@ -107,7 +103,7 @@ double logit_bytes(const ShardedJob& run, double targets) {
   const Job& job = run.job();
   const double chunk = job.logit_chunk_bytes();
   const double logits = targets * job.model.spec.vocab_size / run.layout().tp;
-  const double factor = job.fallbacks.cross_entropy ? kTemporaries : 1;
+  const double factor = job.has_kernel(ops::Op::kCrossEntropy) ? 1 : kTemporaries;
   // Targets are split evenly among the chunks, but their number varies.
   if (job.teacher) return std::min(chunk, 8 * logits) * factor;
   const double one_chunk = std::min(chunk, 4 * logits) * factor;
@@ -145,7 +141,8 @@ double vision_bytes(const Job& job, double patches, int64_t recomputed) {
   const nn::VisionSpec& spec = *job.model.spec.vision;
   const double element = job.element_bytes();
   const auto per_chunk = static_cast<double>(nn::VisionTower::patches_per_chunk(job.device));
-  const auto [mlp, rest] = SavedBytes::of(spec.layers[0], spec.hidden_size, element, {}, true);
+  const auto [mlp, rest] =
+      nn::TransformerLayer::saved_bytes(spec.layers[0], spec.hidden_size, element, {}, true);
   // The projector saves a few results, each about as large as its input.
   const double projector = 4 * patches * std::ssize(spec.outputs) * spec.hidden_size * element;
   if (!job.model.tower_has_grad) return projector + std::min(patches, 4 * per_chunk) * (mlp + rest);

@@ -98,10 +98,6 @@ plan::Job job_of(const ForecastRequest& run, Forecast& forecast) {
   };
   const nn::Decoder& model = run.model->decoder();
   const plan::Hardware& hardware = run.hardware;
-  // A GPU has no fused attention in fp32, and none of its own for the rarer mixers.
-  const plan::Fallbacks fallbacks =
-      hardware.is_measured ? plan::Fallbacks::on(hardware.device, run.dtype, model.spec())
-                           : plan::Fallbacks{false, run.dtype == at::kFloat, true, true, false};
   if (hardware.memory_bytes > 0) forecast.limit_bytes = hardware.memory_bytes;
   if (const auto most = run.options.max_memory_bytes)
     forecast.limit_bytes = std::min<double>(*most, forecast.limit_bytes.value_or(INFINITY));
@@ -109,7 +105,8 @@ plan::Job job_of(const ForecastRequest& run, Forecast& forecast) {
           load_of(run, forecast),
           hardware.device,
           run.dtype,
-          fallbacks,
+          hardware.is_measured ? plan::kernels_on(hardware.device, run.dtype)
+                               : plan::typical_gpu_kernels(run.dtype),
           run.options.optimizer,
           run.options.fp8.active(),
           inventory(run.teacher),

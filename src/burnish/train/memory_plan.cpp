@@ -25,7 +25,7 @@ MemoryPlan plan_memory(const nn::Decoder& model, const MemoryRequest& request) {
                 .stats = request.stats,
                 .device = model.device(),
                 .dtype = model.dtype(),
-                .fallbacks = plan::Fallbacks::on(model.device(), model.dtype(), model.spec()),
+                .has_kernel = plan::kernels_on(model.device(), model.dtype()),
                 .optimizer = request.optimizer,
                 .limit_bytes = request.limit_bytes};
   job.stats.workload.copies_weights = false;  // Any copy is already in used_bytes.

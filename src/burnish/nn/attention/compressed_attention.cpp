@@ -6,6 +6,7 @@
 
 #include "burnish/nn/attention/indexer.h"
 #include "burnish/nn/attention/mixer.h"
+#include "burnish/nn/attention/mixer_kind.h"
 #include "burnish/ops/attention/sparse_attention.h"
 
 namespace burnish::nn {
@@ -104,11 +105,77 @@ class CompressedAttention final : public Mixer {
   std::optional<Indexer> indexer_;
 };
 
+class CompressedAttentionKind final : public SoftmaxMixerKind {
+ public:
+  [[nodiscard]] std::unique_ptr<Mixer> make(Parameters& parameters, const AttentionSpec& spec,
+                                            int64_t hidden_size, int64_t layer) const override {
+    return std::make_unique<CompressedAttention>(parameters, spec, hidden_size, layer);
+  }
+  [[nodiscard]] Inputs inputs(const AttentionSpec& /*spec*/) const override {
+    return {.slot_mapping = true};
+  }
+  [[nodiscard]] int64_t output_size(const AttentionSpec& spec) const override {
+    return spec.num_kv_heads * spec.compressed->o_lora_rank;
+  }
+  [[nodiscard]] std::string_view layer_type(const AttentionSpec& spec) const override {
+    if (!spec.compressed->compressor) return spec.window.layer_type();
+    return spec.indexer ? "compressed_sparse_attention" : "heavily_compressed_attention";
+  }
+  [[nodiscard]] bool can_share_prefix(const AttentionSpec& /*spec*/,
+                                      int64_t /*length*/) const override {
+    return true;  // Its window is by position, through the SlotMapping.
+  }
+  [[nodiscard]] bool supports_prefix_tuning(const AttentionSpec& /*spec*/) const override {
+    return false;
+  }
+  [[nodiscard]] int64_t cache_width(const AttentionSpec& spec) const override {
+    const int64_t extra =
+        compressor_width(spec) + (spec.indexer ? spec.indexer->keys.cache_width() : 0);
+    // Rounded up to whole keys, since sparse attention views the cache as [-1, head_dim].
+    return (1 + (extra + spec.head_dim - 1) / spec.head_dim) * spec.head_dim;
+  }
+  [[nodiscard]] double saved_bytes(const AttentionSpec& spec, double element_bytes,
+                                   const comm::ParallelDims& dims) const override {
+    const double queries =
+        2.0 * spec.compressed->q_lora_rank + 4.0 * spec.num_heads * spec.head_dim / dims.tp;
+    // Every context-parallel rank has all keys.
+    const double keys = (3.0 * spec.head_dim + compressor_width(spec)) * dims.cp;
+    const double slots =
+        4.0 * spec.window.size + (spec.indexer ? Indexer::saved_bytes(*spec.indexer) : 0);
+    return (queries + keys) * element_bytes + slots;
+  }
+  [[nodiscard]] double workspace_bytes(const AttentionSpec& spec, double length,
+                                       at::Device device) const override {
+    return spec.indexer ? Indexer::workspace_bytes(*spec.indexer, length, device) : 0;
+  }
+  [[nodiscard]] double mean_keys(const AttentionSpec& spec, double length) const override {
+    const double in_window = mean_causal_keys(length, spec.window.size);
+    if (!spec.compressed->compressor) return in_window;
+    const auto rate = static_cast<double>(spec.compressed->compressor->compress_rate);
+    return in_window +
+           mean_causal_keys(length, spec.indexer ? spec.indexer->top_k * rate : 0) / rate;
+  }
+  [[nodiscard]] double macs_per_pair(const AttentionSpec& spec) const override {
+    // The window's cost is linear in the length. Only the compressed entries are quadratic.
+    const auto& compressor = spec.compressed->compressor;
+    return compressor ? macs_per_key(spec) / compressor->compress_rate : 0;
+  }
+  [[nodiscard]] bool is_fused(const AttentionSpec& /*spec*/, at::Device /*device*/,
+                              const HasKernel& has_kernel) const override {
+    return has_kernel(ops::Op::kSparseAttention);
+  }
+
+ private:
+  static int64_t compressor_width(const AttentionSpec& spec) {
+    return spec.compressed->compressor ? spec.compressed->compressor->cache_width() : 0;
+  }
+};
+
 }  // namespace
 
-std::unique_ptr<Mixer> make_compressed_attention(Parameters& parameters, const AttentionSpec& spec,
-                                                 int64_t hidden_size, int64_t layer) {
-  return std::make_unique<CompressedAttention>(parameters, spec, hidden_size, layer);
+const MixerKind& compressed_attention_kind() {
+  static const CompressedAttentionKind kKind;
+  return kKind;
 }
 
 }  // namespace burnish::nn

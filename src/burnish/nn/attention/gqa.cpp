@@ -4,6 +4,7 @@
 #include <ATen/ops/cat.h>
 
 #include "burnish/nn/attention/mixer.h"
+#include "burnish/nn/attention/mixer_kind.h"
 #include "burnish/nn/peft/prefix_tuning.h"
 #include "burnish/ops/pointwise/rope.h"
 
@@ -102,11 +103,59 @@ class GroupedQueryAttention final : public Mixer {
   const ops::Weight* sinks_ = nullptr;
 };
 
+class GqaKind final : public SoftmaxMixerKind {
+ public:
+  [[nodiscard]] std::unique_ptr<Mixer> make(Parameters& parameters, const AttentionSpec& spec,
+                                            int64_t hidden_size, int64_t layer) const override {
+    return std::make_unique<GroupedQueryAttention>(parameters, spec, hidden_size, layer);
+  }
+  [[nodiscard]] Inputs inputs(const AttentionSpec& /*spec*/) const override {
+    return {.mask = true};
+  }
+  [[nodiscard]] int64_t output_size(const AttentionSpec& spec) const override {
+    return spec.num_heads * spec.v_head_dim;
+  }
+  [[nodiscard]] std::string_view layer_type(const AttentionSpec& spec) const override {
+    return spec.window.layer_type();
+  }
+  [[nodiscard]] bool can_share_prefix(const AttentionSpec& spec, int64_t length) const override {
+    return spec.window.covers(length);
+  }
+  [[nodiscard]] bool supports_prefix_tuning(const AttentionSpec& spec) const override {
+    return !spec.window.chunked;
+  }
+  [[nodiscard]] int64_t cache_width(const AttentionSpec& spec) const override {
+    return spec.num_kv_heads * (spec.head_dim + spec.v_head_dim);
+  }
+  [[nodiscard]] double saved_bytes(const AttentionSpec& spec, double element_bytes,
+                                   const comm::ParallelDims& dims) const override {
+    const double queries = 1.0 * spec.num_heads * spec.head_dim / dims.tp;
+    const double qkv = queries + 1.0 * cache_width(spec) / dims.tp;
+    // QK norm saves its input too, and the output gate both of its factors.
+    return (qkv * (spec.qk_norm ? 2 : 1) + (spec.output_gate ? 2 * queries : 0)) * element_bytes;
+  }
+  [[nodiscard]] double workspace_bytes(const AttentionSpec& /*spec*/, double /*length*/,
+                                       at::Device /*device*/) const override {
+    return 0;
+  }
+  [[nodiscard]] double mean_keys(const AttentionSpec& spec, double length) const override {
+    const auto window = static_cast<double>(spec.window.size);
+    return spec.window.chunked ? std::min(window, length) / 2 : mean_causal_keys(length, window);
+  }
+  [[nodiscard]] double macs_per_pair(const AttentionSpec& spec) const override {
+    return macs_per_key(spec);
+  }
+  [[nodiscard]] bool is_fused(const AttentionSpec& spec, at::Device device,
+                              const HasKernel& has_kernel) const override {
+    return has_dense_kernel(spec, device, has_kernel);
+  }
+};
+
 }  // namespace
 
-std::unique_ptr<Mixer> make_gqa(Parameters& parameters, const AttentionSpec& spec,
-                                int64_t hidden_size, int64_t layer) {
-  return std::make_unique<GroupedQueryAttention>(parameters, spec, hidden_size, layer);
+const MixerKind& gqa_kind() {
+  static const GqaKind kKind;
+  return kKind;
 }
 
 }  // namespace burnish::nn

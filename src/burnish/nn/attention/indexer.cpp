@@ -7,6 +7,15 @@
 #include "burnish/ops/runtime/autograd.h"
 
 namespace burnish::nn {
+namespace {
+
+/// Queries are scored in tiles, which bounds the [queries, heads, entries] scores.
+int64_t indexer_tile_queries(int64_t num_heads, int64_t entries, at::Device device) {
+  const int64_t max_scores = int64_t{1} << (device.is_cpu() ? 22 : 27);
+  return std::max<int64_t>(max_scores / (num_heads * entries), 4);
+}
+
+}  // namespace
 
 Indexer::Indexer(Parameters& parameters, const IndexerSpec& spec, int64_t hidden_size,
                  int64_t q_lora_rank, int64_t layer, int64_t column)
@@ -24,6 +33,15 @@ Indexer Indexer::make(Parameters& parameters, const IndexerSpec& spec, int64_t h
   return indexer;
 }
 
+double Indexer::workspace_bytes(const IndexerSpec& spec, double length, at::Device device) {
+  const int64_t entries = static_cast<int64_t>(length) / spec.keys.compress_rate;
+  if (entries <= spec.top_k) return 0;
+  const double queries =
+      std::min<double>(length, indexer_tile_queries(spec.num_heads, entries, device));
+  // fp32 scores for each head, their weighted sum, and the int32 slots.
+  return 4 * queries * entries * (spec.num_heads + 2);
+}
+
 Tensor Indexer::select(const Tensor& x, const Tensor& q_latent, const Tensor& cos_sin,
                        ForwardContext ctx) const {
   const SlotMapping& mapping = ctx.mixer->slot_mapping;
@@ -35,7 +53,6 @@ Tensor Indexer::select(const Tensor& x, const Tensor& q_latent, const Tensor& co
   const Tensor keys = makes_keys ? keys_.compress(x, cos_sin, ctx) : Tensor();
   if (!is_selective(ctx)) return mapping.block_ends(rate);
 
-  const int64_t most_scores = int64_t{1} << (x.is_cpu() ? 22 : 27);
   const Tensor selected = ops::empty({x.size(0), top_k_}, x.options().dtype(at::kInt)).fill_(-1);
   const Tensor q = ops::rope(query_.forward(q_latent, ctx), cos_sin, num_heads_, keys_.spec().rope);
   const Tensor weights = weights_.forward(x, ctx);
@@ -46,7 +63,7 @@ Tensor Indexer::select(const Tensor& x, const Tensor& q_latent, const Tensor& co
     const Tensor run_keys = max_entries > top_k_
                                 ? keys.index_select(0, mapping.slots(ends, {run.end() - 1, 1})[0])
                                 : Tensor();
-    const int64_t step = std::max<int64_t>(most_scores / (num_heads_ * max_entries), 4);
+    const int64_t step = indexer_tile_queries(num_heads_, max_entries, x.device());
     for (int64_t first = run.first; first < run.end(); first += step) {
       const comm::Range tile = run.intersect({first, step});
       const auto part = [&](const Tensor& all) { return all.narrow(0, tile.first, tile.size); };

@@ -12,6 +12,11 @@ class Indexer {
   static Indexer make(Parameters& parameters, const IndexerSpec& spec, int64_t hidden_size,
                       int64_t q_lora_rank, int64_t layer, int64_t column);
 
+  /// Per token: the int32 slots that attention saves for backward.
+  static double saved_bytes(const IndexerSpec& spec) { return 4.0 * spec.top_k; }
+  /// The temporaries of `select`, in a document of `length` tokens.
+  static double workspace_bytes(const IndexerSpec& spec, double length, at::Device device);
+
   /// Whether any query of the batch sees more than top_k entries.
   [[nodiscard]] bool is_selective(const ForwardContext& ctx) const {
     return ctx.mixer->slot_mapping.max_length() / keys_.spec().compress_rate > top_k_;

@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "burnish/nn/attention/mixer.h"
+#include "burnish/nn/attention/mixer_kind.h"
 #include "burnish/ops/attention/causal_conv1d.h"
 #include "burnish/ops/attention/scan.h"
 #include "burnish/ops/runtime/autograd.h"
@@ -30,6 +31,11 @@ ops::RecurrentCache recurrent_state(const ForwardContext& ctx, int64_t layer, in
 }
 
 Tensor by_head(const Tensor& x, int64_t heads) { return x.unflatten(1, {heads, -1}); }
+
+/// One [head_dim, v_head_dim] matrix per head.
+int64_t matrix_state_size(const AttentionSpec& spec) {
+  return spec.num_heads * spec.head_dim * spec.v_head_dim;
+}
 
 /// The sizes of q, k, v, the output gate z, beta and dt.
 std::vector<int64_t> delta_widths(const AttentionSpec& spec) {
@@ -72,7 +78,7 @@ class GatedDeltaNet final : public Mixer {
   [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& ctx) const override {
     const auto [mixed, gate, beta_dt] = split_projection(in_proj_.forward(x, ctx));
     const ops::Documents& documents = ctx.mixer->documents;
-    const int64_t state = spec_.num_heads * spec_.head_dim * spec_.v_head_dim;
+    const int64_t state = matrix_state_size(spec_);
     const Tensor taps =
         ops::leaf(*conv_weight_).view({-1, spec_.gated_delta_net->conv_kernel_size}).t();
     const Tensor convolved =
@@ -157,13 +163,100 @@ class LightningAttention final : public Mixer {
   Norm norm_;
 };
 
+/// What all mixers that run ops::scan have in common.
+class ScanKind : public MixerKind {
+ public:
+  [[nodiscard]] Inputs inputs(const AttentionSpec& /*spec*/) const override {
+    return {.documents = true};
+  }
+  [[nodiscard]] int64_t output_size(const AttentionSpec& spec) const override {
+    return spec.num_heads * spec.v_head_dim;
+  }
+  [[nodiscard]] std::string_view layer_type(const AttentionSpec& /*spec*/) const override {
+    return "linear_attention";
+  }
+  [[nodiscard]] bool can_share_prefix(const AttentionSpec& /*spec*/,
+                                      int64_t /*length*/) const override {
+    return false;  // Each completion's scan must start from the prompt's state.
+  }
+  [[nodiscard]] bool supports_prefix_tuning(const AttentionSpec& /*spec*/) const override {
+    return false;
+  }
+  [[nodiscard]] int64_t cache_width(const AttentionSpec& /*spec*/) const override { return 0; }
+  [[nodiscard]] double workspace_bytes(const AttentionSpec& /*spec*/, double /*length*/,
+                                       at::Device /*device*/) const override {
+    return 0;
+  }
+  [[nodiscard]] double mean_keys(const AttentionSpec& /*spec*/, double /*length*/) const override {
+    return 0;
+  }
+  [[nodiscard]] double flops(const AttentionSpec& spec, double /*keys*/) const override {
+    // The scan reads and writes its state several times per token.
+    return 10.0 * matrix_state_size(spec);
+  }
+  [[nodiscard]] double macs_per_pair(const AttentionSpec& /*spec*/) const override { return 0; }
+  [[nodiscard]] bool is_fused(const AttentionSpec& /*spec*/, at::Device /*device*/,
+                              const HasKernel& has_kernel) const override {
+    return has_kernel(ops::Op::kScan);
+  }
+  [[nodiscard]] int64_t fallback_elements(const AttentionSpec& spec) const override {
+    return spec.num_heads * 3 * (spec.head_dim + spec.v_head_dim);
+  }
+  [[nodiscard]] double fallback_scores(const AttentionSpec& /*spec*/,
+                                       double /*keys*/) const override {
+    return 0;
+  }
+};
+
+class GatedDeltaNetKind final : public ScanKind {
+ public:
+  [[nodiscard]] std::unique_ptr<Mixer> make(Parameters& parameters, const AttentionSpec& spec,
+                                            int64_t hidden_size, int64_t layer) const override {
+    return std::make_unique<GatedDeltaNet>(parameters, spec, hidden_size, layer);
+  }
+  [[nodiscard]] int64_t state_size(const AttentionSpec& spec) const override {
+    // The convolution remembers its last inputs.
+    const int64_t channels =
+        2 * spec.num_kv_heads * spec.head_dim + spec.num_heads * spec.v_head_dim;
+    return matrix_state_size(spec) + (spec.gated_delta_net->conv_kernel_size - 1) * channels;
+  }
+  [[nodiscard]] double saved_bytes(const AttentionSpec& spec, double element_bytes,
+                                   const comm::ParallelDims& dims) const override {
+    const double keys = 1.0 * spec.num_kv_heads * spec.head_dim / dims.tp;
+    const double values = 1.0 * spec.num_heads * spec.v_head_dim / dims.tp;
+    // The convolution and the scan see all context-parallel ranks' tokens.
+    const double scanned = (8 * keys + 3 * values) * element_bytes + 4 * values;
+    return scanned * dims.cp + (2 * keys + 4 * values) * element_bytes;
+  }
+};
+
+class LightningAttentionKind final : public ScanKind {
+ public:
+  [[nodiscard]] std::unique_ptr<Mixer> make(Parameters& parameters, const AttentionSpec& spec,
+                                            int64_t hidden_size, int64_t layer) const override {
+    return std::make_unique<LightningAttention>(parameters, spec, hidden_size, layer);
+  }
+  [[nodiscard]] int64_t state_size(const AttentionSpec& spec) const override {
+    return matrix_state_size(spec);
+  }
+  [[nodiscard]] double saved_bytes(const AttentionSpec& spec, double element_bytes,
+                                   const comm::ParallelDims& dims) const override {
+    const double features = 1.0 * spec.num_heads * spec.head_dim / dims.tp;
+    // The scan sees all context-parallel ranks' tokens.
+    return features * ((3 * element_bytes + 4) * dims.cp + 7 * element_bytes);
+  }
+};
+
 }  // namespace
 
-std::unique_ptr<Mixer> make_linear_attention(Parameters& parameters, const AttentionSpec& spec,
-                                             int64_t hidden_size, int64_t layer) {
-  if (spec.gated_delta_net)
-    return std::make_unique<GatedDeltaNet>(parameters, spec, hidden_size, layer);
-  return std::make_unique<LightningAttention>(parameters, spec, hidden_size, layer);
+const MixerKind& gated_delta_net_kind() {
+  static const GatedDeltaNetKind kKind;
+  return kKind;
+}
+
+const MixerKind& lightning_attention_kind() {
+  static const LightningAttentionKind kKind;
+  return kKind;
 }
 
 }  // namespace burnish::nn

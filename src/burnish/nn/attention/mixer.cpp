@@ -25,13 +25,6 @@ Tensor keys_by_slot(const Tensor& local, const ForwardContext& ctx, int64_t laye
       .index_copy_(0, mixer_ctx.cache_slots, local);
 }
 
-std::unique_ptr<Mixer> Mixer::make(Parameters& parameters, const AttentionSpec& spec,
-                                   int64_t hidden_size, int64_t layer) {
-  if (spec.is_recurrent()) return make_linear_attention(parameters, spec, hidden_size, layer);
-  if (spec.compressed) return make_compressed_attention(parameters, spec, hidden_size, layer);
-  return (spec.mla ? make_mla : make_gqa)(parameters, spec, hidden_size, layer);
-}
-
 Mixer::Mixer(const Parameters& parameters, AttentionSpec spec, int64_t layer)
     : spec_(std::move(spec)), layer_(layer) {
   for (int64_t* heads : {&spec_.num_heads, &spec_.num_kv_heads})

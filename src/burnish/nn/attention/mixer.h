@@ -8,11 +8,9 @@
 namespace burnish::nn {
 
 /// The half of a layer that mixes tokens, up to its output projection: attention or a recurrence.
+/// Its MixerKind constructs it, and states its costs.
 class Mixer {
  public:
-  /// Of the kind that the spec calls for.
-  static std::unique_ptr<Mixer> make(Parameters& parameters, const AttentionSpec& spec,
-                                     int64_t hidden_size, int64_t layer);
   Mixer(const Mixer&) = delete;
   Mixer& operator=(const Mixer&) = delete;
   virtual ~Mixer() = default;
@@ -44,15 +42,5 @@ Tensor all_gather_context(const Tensor& local, const ForwardContext& ctx);
 /// Key rows, indexed by slot. In training, this is `all_gather_context`. In generation, it writes
 /// `local` to the layer's KV cache from `column` on, and returns those columns.
 Tensor keys_by_slot(const Tensor& local, const ForwardContext& ctx, int64_t layer, int64_t column);
-
-// Each is defined in the file of its kind.
-std::unique_ptr<Mixer> make_gqa(Parameters& parameters, const AttentionSpec& spec,
-                                int64_t hidden_size, int64_t layer);
-std::unique_ptr<Mixer> make_mla(Parameters& parameters, const AttentionSpec& spec,
-                                int64_t hidden_size, int64_t layer);
-std::unique_ptr<Mixer> make_compressed_attention(Parameters& parameters, const AttentionSpec& spec,
-                                                 int64_t hidden_size, int64_t layer);
-std::unique_ptr<Mixer> make_linear_attention(Parameters& parameters, const AttentionSpec& spec,
-                                             int64_t hidden_size, int64_t layer);
 
 }  // namespace burnish::nn

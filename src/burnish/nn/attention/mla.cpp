@@ -8,6 +8,7 @@
 
 #include "burnish/nn/attention/indexer.h"
 #include "burnish/nn/attention/mixer.h"
+#include "burnish/nn/attention/mixer_kind.h"
 #include "burnish/ops/attention/sparse_attention.h"
 
 namespace burnish::nn {
@@ -133,11 +134,63 @@ class MultiHeadLatentAttention final : public Mixer {
   std::optional<Indexer> indexer_;
 };
 
+class MlaKind final : public SoftmaxMixerKind {
+ public:
+  [[nodiscard]] std::unique_ptr<Mixer> make(Parameters& parameters, const AttentionSpec& spec,
+                                            int64_t hidden_size, int64_t layer) const override {
+    return std::make_unique<MultiHeadLatentAttention>(parameters, spec, hidden_size, layer);
+  }
+  [[nodiscard]] Inputs inputs(const AttentionSpec& spec) const override {
+    return {.mask = true, .slot_mapping = spec.indexer.has_value()};
+  }
+  [[nodiscard]] int64_t output_size(const AttentionSpec& spec) const override {
+    return spec.num_heads * spec.v_head_dim;
+  }
+  [[nodiscard]] std::string_view layer_type(const AttentionSpec& spec) const override {
+    return spec.window.layer_type();
+  }
+  [[nodiscard]] bool can_share_prefix(const AttentionSpec& spec, int64_t length) const override {
+    return spec.window.covers(length);
+  }
+  [[nodiscard]] bool supports_prefix_tuning(const AttentionSpec& /*spec*/) const override {
+    return false;
+  }
+  [[nodiscard]] int64_t cache_width(const AttentionSpec& spec) const override {
+    return spec.mla->qk_rope_head_dim + spec.mla->kv_lora_rank +
+           (spec.indexer ? spec.indexer->keys.cache_width() : 0);
+  }
+  [[nodiscard]] double saved_bytes(const AttentionSpec& spec, double element_bytes,
+                                   const comm::ParallelDims& dims) const override {
+    const MlaSpec& mla = *spec.mla;
+    // With an indexer, attention runs in the absorbed form, where each head has the latent's size.
+    const double per_head =
+        2.0 * spec.head_dim + (spec.indexer ? 4.0 * mla.kv_lora_rank : 1.0 * spec.v_head_dim);
+    const double elements =
+        2.0 * (mla.q_lora_rank + mla.kv_lora_rank) + per_head * spec.num_heads / dims.tp;
+    return elements * element_bytes + (spec.indexer ? Indexer::saved_bytes(*spec.indexer) : 0);
+  }
+  [[nodiscard]] double workspace_bytes(const AttentionSpec& spec, double length,
+                                       at::Device device) const override {
+    return spec.indexer ? Indexer::workspace_bytes(*spec.indexer, length, device) : 0;
+  }
+  [[nodiscard]] double mean_keys(const AttentionSpec& spec, double length) const override {
+    return mean_causal_keys(length, spec.indexer ? spec.indexer->top_k : spec.window.size);
+  }
+  [[nodiscard]] double macs_per_pair(const AttentionSpec& spec) const override {
+    return macs_per_key(spec);
+  }
+  [[nodiscard]] bool is_fused(const AttentionSpec& spec, at::Device device,
+                              const HasKernel& has_kernel) const override {
+    return spec.indexer ? has_kernel(ops::Op::kSparseAttention)
+                        : has_dense_kernel(spec, device, has_kernel);
+  }
+};
+
 }  // namespace
 
-std::unique_ptr<Mixer> make_mla(Parameters& parameters, const AttentionSpec& spec,
-                                int64_t hidden_size, int64_t layer) {
-  return std::make_unique<MultiHeadLatentAttention>(parameters, spec, hidden_size, layer);
+const MixerKind& mla_kind() {
+  static const MlaKind kKind;
+  return kKind;
 }
 
 }  // namespace burnish::nn

@@ -23,6 +23,15 @@ FeedForward::FeedForward(Parameters& parameters, const LayerSpec& spec, int64_t 
     image_experts_.emplace(parameters, *spec.image_experts, hidden_size, layer, &*experts_);
 }
 
+double FeedForward::saved_bytes(const LayerSpec& spec, int64_t hidden_size, double element_bytes,
+                                const comm::ParallelDims& dims, bool trains) {
+  const MlpSpec& mlp = spec.mlp;
+  const int tensors =
+      (mlp.gated ? 2 : 1) + (trains ? 1 : 0) + (mlp.shared_expert_gate.empty() ? 0 : 1);
+  return element_bytes * mlp.intermediate_size / dims.tp * tensors +
+         (spec.experts ? Experts::saved_bytes(*spec.experts, hidden_size, element_bytes, dims) : 0);
+}
+
 Tensor FeedForward::mlp(const Tensor& x, const ForwardContext& ctx, bool needs_output) const {
   if (!up_proj_) return {};
   const Tensor gate_up = up_proj_->forward(x, ctx);

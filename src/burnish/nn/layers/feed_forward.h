@@ -9,6 +9,11 @@ class FeedForward {
  public:
   FeedForward(Parameters& parameters, const LayerSpec& spec, int64_t hidden_size, int64_t layer);
 
+  /// Bytes per token that one rank saves for backward. Unless it `trains`, its GEMMs do not save
+  /// their inputs.
+  static double saved_bytes(const LayerSpec& spec, int64_t hidden_size, double element_bytes,
+                            const comm::ParallelDims& dims, bool trains);
+
   /// Without `needs_output` the last GEMM is skipped, and the result serves only for backward.
   [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& ctx, bool needs_output) const;
 

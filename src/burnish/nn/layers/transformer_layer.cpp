@@ -1,5 +1,6 @@
 #include "burnish/nn/layers/transformer_layer.h"
 
+#include "burnish/nn/attention/mixer_kind.h"
 #include "burnish/nn/parallel/tensor_parallel.h"
 #include "burnish/ops/runtime/autograd.h"
 
@@ -11,12 +12,30 @@ TransformerLayer::TransformerLayer(Parameters& parameters, const LayerSpec& spec
       residual_dropout_(spec.residual_dropout),
       parallel_residual_(spec.parallel_residual),
       mixer_branch_(parameters, spec.attention_branch, hidden_size),
-      mixer_(Mixer::make(parameters, spec.attention, hidden_size, index)),
+      mixer_(spec.attention.kind().make(parameters, spec.attention, hidden_size, index)),
       o_proj_(parameters, spec.attention.o_proj, spec.attention.output_size(), {hidden_size},
               Sharding::kRowParallel),
       feed_forward_branch_(parameters, spec.mlp_branch, hidden_size),
       feed_forward_(parameters, spec, hidden_size, index) {
   mixer_->declare_last(parameters);
+}
+
+SavedBytes TransformerLayer::saved_bytes(const LayerSpec& spec, int64_t hidden_size,
+                                         double element_bytes, const comm::ParallelDims& dims,
+                                         bool mlp_trains) {
+  const ResidualBranchSpec& branch = spec.mlp_branch;
+  const double streams = 1 + (branch.hyper_connection ? branch.hyper_connection->num_streams : 0);
+  const bool saves_output = branch.post_norm || branch.hyper_connection;
+  // Two branches, with fp32 streams. Sequence parallelism splits their tokens over the tensor
+  // ranks.
+  const double branches =
+      2 * (4 * streams + (saves_output ? element_bytes : 0)) * hidden_size / dims.tp;
+  const AttentionSpec& mixer = spec.attention;
+  const double gemm_inputs =
+      ((mlp_trains ? 2.0 : 1.0) * hidden_size + 1.0 * mixer.output_size() / dims.tp) *
+      element_bytes;
+  return {FeedForward::saved_bytes(spec, hidden_size, element_bytes, dims, mlp_trains),
+          branches + gemm_inputs + mixer.kind().saved_bytes(mixer, element_bytes, dims)};
 }
 
 Tensor TransformerLayer::run_feed_forward(const Tensor& x, const ForwardContext& ctx,

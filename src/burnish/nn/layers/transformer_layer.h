@@ -16,11 +16,21 @@ enum class RecomputePolicy : uint8_t {
   kReplay,  // the same, within a checkpointed layer's rerun, whose output is not needed
 };
 
+/// The bytes per token that a layer saves for backward, on one rank.
+struct SavedBytes {
+  double mlp = 0;  // freed by RecomputePolicy::kMlp
+  double rest = 0;
+};
+
 /// A token mixer followed by a feed-forward block, each in a residual branch.
 class TransformerLayer {
  public:
   TransformerLayer(Parameters& parameters, const LayerSpec& spec, int64_t hidden_size,
                    int64_t index);
+
+  /// Unless `mlp_trains`, the MLP's GEMMs do not save their inputs.
+  static SavedBytes saved_bytes(const LayerSpec& spec, int64_t hidden_size, double element_bytes,
+                                const comm::ParallelDims& dims, bool mlp_trains);
 
   /// With `kept_rows`, everything after the mixer runs only on those tokens.
   [[nodiscard]] Residual forward(const Residual& in, const ForwardContext& ctx,

@@ -16,6 +16,15 @@ Experts::Experts(Parameters& parameters, const MoeSpec& spec, int64_t hidden_siz
       stacks_{declare(parameters, 0, hidden_size, 2 * spec.intermediate_size),
               declare(parameters, 1, spec.intermediate_size, hidden_size)} {}
 
+double Experts::saved_bytes(const MoeSpec& spec, int64_t hidden_size, double element_bytes,
+                            const comm::ParallelDims& dims) {
+  const double gate_up = 2.0 * spec.router.top_k * spec.intermediate_size;
+  // A token is dispatched once to each rank that holds any of its experts.
+  const double inputs = 1.0 * std::min(spec.router.top_k, dims.ep) * hidden_size;
+  const double router = 4 * (hidden_size + 2.0 * spec.num_experts);  // in fp32
+  return element_bytes * (gate_up + inputs) / dims.tp + router;
+}
+
 std::span<const std::string> Experts::matrices_of(size_t which) const {
   return which == 0 ? std::span(spec_.matrices).first(2) : std::span(spec_.matrices).last(1);
 }

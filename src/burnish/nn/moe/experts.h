@@ -13,6 +13,10 @@ class Experts : public Adaptable {
   Experts(Parameters& parameters, const MoeSpec& spec, int64_t hidden_size, int64_t layer,
           const Experts* for_text = nullptr);
 
+  /// Bytes per token that one rank saves for backward.
+  static double saved_bytes(const MoeSpec& spec, int64_t hidden_size, double element_bytes,
+                            const comm::ParallelDims& dims);
+
   /// Adds the output of `shared`, if it is defined. That call overlaps the dispatch all-to-all.
   [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& ctx,
                                const std::function<Tensor()>& shared, bool needs_output) const;

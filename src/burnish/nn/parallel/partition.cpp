@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "burnish/core/error.h"
+#include "burnish/nn/attention/mixer_kind.h"
 #include "burnish/nn/vision/vision_spec.h"
 
 namespace burnish::nn {
@@ -19,21 +20,13 @@ ForwardMacs ForwardMacs::of(std::span<const LayerSpec> layers, int64_t hidden_si
   ForwardMacs costs;
   for (const LayerSpec& layer : layers) {
     const AttentionSpec& attention = layer.attention;
-    const auto real = [](int64_t size) { return static_cast<double>(size); };
-    const double sizes = real(attention.head_dim + attention.v_head_dim);
     // MLA is counted in its expanded form, which is close enough for load balancing.
-    double inner = real(attention.num_heads + attention.num_kv_heads) * sizes +
-                   (layer.mlp.gated ? 3 : 2) * real(layer.mlp.intermediate_size);
-    if (layer.experts)
-      inner += 3 * real(layer.experts->router.top_k * layer.experts->intermediate_size);
-    costs.per_token += inner * real(hidden_size) + 3 * real(attention.state_size());
-    // A window's cost does not grow with the document, and that of entries only by their number.
-    const auto* compressor = attention.compressed && attention.compressed->compressor
-                                 ? &*attention.compressed->compressor
-                                 : nullptr;
-    if (attention.is_recurrent() || (attention.compressed && compressor == nullptr)) continue;
-    costs.per_pair +=
-        real(attention.num_heads) * sizes / (compressor != nullptr ? compressor->compress_rate : 1);
+    const double projections = 1.0 * (attention.num_heads + attention.num_kv_heads) *
+                               (attention.head_dim + attention.v_head_dim) * hidden_size;
+    const double feed_forward =
+        layer.mlp.macs(hidden_size) + (layer.experts ? layer.experts->macs(hidden_size) : 0);
+    costs.per_token += projections + feed_forward + 3.0 * attention.state_size();
+    costs.per_pair += attention.kind().macs_per_pair(attention);
   }
   return costs;
 }
