@@ -78,9 +78,7 @@ Tensor no_scores(CompletionGroups exchanges, const nn::Decoder& model) {
 bool can_share_prompt(const nn::DecoderSpec& model, const data::CompletionGroup& exchange) {
   const int64_t longest = model.prefix_length + exchange.longest();
   const auto bites = [&](const nn::LayerSpec& layer) {
-    const int64_t window = layer.attention.window.size;
-    return layer.attention.is_recurrent() ||
-           (window > 0 && window < longest && !layer.attention.compressed);
+    return !layer.attention.can_share_prefix(longest);
   };
   const auto varies = [&](const nn::Rotary& rotary) {
     return std::ranges::any_of(exchange.completions, [&](data::TokenSpan answer) {

@@ -167,11 +167,7 @@ Fields Merge::merged_config() const {
   // What the config says of each layer moves with it.
   if (lead.config().was_accessed("layer_types") && !lead.config().has("layer_types")) {
     for (const nn::LayerSpec& layer : lead.spec().layers) {
-      const nn::AttentionWindow& reach = layer.attention.window;
-      config["layer_types"].push_back(layer.attention.is_recurrent() ? "linear_attention"
-                                      : reach.size == 0              ? "full_attention"
-                                      : reach.chunked                ? "chunked_attention"
-                                                                     : "sliding_attention");
+      config["layer_types"].push_back(layer.attention.layer_type());
     }
   }
   for (const char* key :
@@ -189,7 +185,7 @@ Fields Merge::merged_config() const {
 void Merge::check_same_layers(const nn::DecoderSpec& merged) const {
   const auto ways = [](const nn::LayerSpec& layer) {
     const nn::AttentionSpec& attention = layer.attention;
-    return std::tuple(attention.window.size > 0, attention.rotary, attention.is_recurrent(),
+    return std::tuple(attention.window.size > 0, attention.rotary, attention.layer_type(),
                       layer.experts.has_value());
   };
   for (size_t index = 0; index < layers_.size(); ++index) {

@@ -167,8 +167,7 @@ class AdapterPlanner {
       config_.fail("peft_type", "cannot be PREFIX_TUNING for a vision-language model. Use LORA");
     const nn::AttentionSpec& first = model_.layers[0].attention;
     for (const nn::LayerSpec& layer : model_.layers) {
-      const nn::AttentionSpec& own = layer.attention;
-      if (own.is_recurrent() || own.mla || own.compressed || own.window.chunked || layer.mtp)
+      if (!layer.attention.supports_prefix_tuning() || layer.mtp)
         config_.fail(
             "peft_type",
             "cannot be PREFIX_TUNING, which needs ordinary attention in every layer. Use LORA");
