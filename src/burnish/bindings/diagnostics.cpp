@@ -1,12 +1,16 @@
-// doctor, plan and report.
+// Bindings for `burnish doctor`, `burnish plan` and `burnish report`.
 
 #include <nlohmann/json.hpp>
 
 #include "burnish/bindings/bindings.h"
 #include "burnish/core/machine.h"
 #include "burnish/doctor/checkup.h"
+#include "burnish/objectives/method.h"
+#include "burnish/objectives/workload.h"
+#include "burnish/plan/forecast.h"
 #include "burnish/report/page.h"
-#include "burnish/train/forecast.h"
+#include "burnish/train/checkpoint/tensors.h"
+#include "burnish/train/trainer.h"
 
 namespace burnish::bindings {
 namespace {
@@ -41,6 +45,30 @@ Checkup check_machine(const std::filesystem::path& folder, const std::vector<std
   return checkup;
 }
 
+/// The model must outlive the result.
+plan::RunSettings run_settings(const train::TrainOptions& options, const nn::DecoderSpec& model,
+                               const std::string& method, const std::string& method_options) {
+  const auto workload_of = [=, &model](const data::Dataset* dataset,
+                                       const data::PromptDataset* prompts) {
+    if (prompts != nullptr)
+      return objectives::Method::workload(method, method_options, model, *prompts);
+    plan::Workload workload = objectives::workload_of(model, *dataset);
+    workload.run_mtp = options.mtp_loss_weight > 0;
+    return workload;
+  };
+  return {.sampler = options.sampler,
+          .has_max_steps = options.max_steps > 0,
+          .optimizer = options.optimizer,
+          .overrides = {options.micro_batch_tokens, options.gradient_checkpointing},
+          .is_lean = options.memory_mode == train::MemoryMode::kLean,
+          .fp8 = options.fp8.active(),
+          .max_memory_bytes = options.max_memory_bytes,
+          .save_dtype = options.save_dtype,
+          .workload_of = workload_of,
+          .count_steps = std::bind_front(train::count_steps, options),
+          .checkpoint_bytes = std::bind_front(train::checkpoint_bytes, options)};
+}
+
 py::tuple forecast(const std::map<std::string, const models::Model*>& models,
                    const data::Dataset* dataset, const data::PromptDataset* prompts,
                    const comm::ParallelDims& layout, const std::string& options,
@@ -50,22 +78,23 @@ py::tuple forecast(const std::map<std::string, const models::Model*>& models,
   const auto named = [&](const char* role) {
     return models.contains(role) ? models.at(role) : nullptr;
   };
-  train::Forecast result;
+  plan::Forecast result;
   {
     const py::gil_scoped_release release;
     const Fields given = Fields::parse(cluster, "Options");
-    train::ForecastRequest run{named("model"),
-                               named("teacher"),
-                               named("reward_model"),
-                               named("reference"),
-                               models::dtype_from_name(dtype),
-                               train::TrainOptions::from_json(options),
-                               layout,
-                               method,
-                               method_options,
-                               dataset,
-                               prompts,
-                               assumed_tokens};
+    plan::ForecastRequest run{
+        named("model"),
+        named("teacher"),
+        named("reward_model"),
+        named("reference"),
+        models::dtype_from_name(dtype),
+        run_settings(train::TrainOptions::from_json(options), models.at("model")->decoder().spec(),
+                     method, method_options),
+        layout,
+        method,
+        dataset,
+        prompts,
+        assumed_tokens};
     if (device && at::Device(*device).is_cpu()) {
       // By now this process holds what a run's would, except for the model.
       static_cast<void>(ops::kernel_report(at::kCPU, run.dtype));
@@ -74,7 +103,7 @@ py::tuple forecast(const std::map<std::string, const models::Model*>& models,
     run.hardware = device ? plan::Hardware::measure(at::Device(*device), run.dtype,
                                                     layout.local_world_size, given)
                           : plan::Hardware::from_options(given, run.dtype);
-    result = train::Forecast::of(run);
+    result = plan::Forecast::of(run);
   }
   return json_and_text(result);
 }

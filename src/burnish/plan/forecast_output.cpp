@@ -5,12 +5,10 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/format.h"
-#include "burnish/train/forecast.h"
+#include "burnish/plan/forecast.h"
 
-namespace burnish::train {
+namespace burnish::plan {
 namespace {
-
-using plan::Estimate;
 
 std::optional<double> total_seconds(const Forecast& all, const Estimate& one) {
   if (!all.steps) return {};
@@ -31,9 +29,9 @@ Json json_of(const Forecast& all, const Estimate& one) {
               {"recomputed_mlps", one.policy.recompute.mlps},
               {"recomputed_layers", one.policy.recompute.layers},
               {"offloaded_bytes", std::llround(one.memory.offloaded)}};
-  for (const auto& [name, part] : plan::Memory::kParts)
+  for (const auto& [name, part] : Memory::kParts)
     result["memory_bytes"][std::string(name)] = std::llround(one.memory.*part);
-  for (const auto& [name, part] : plan::Timing::kParts)
+  for (const auto& [name, part] : Timing::kParts)
     result["seconds"][std::string(name)] = one.timing.*part;
   return result;
 }
@@ -60,7 +58,7 @@ std::string parts_of(const Breakdown& whole, std::string (*show)(double)) {
   return text;
 }
 
-std::string machine_of(const plan::Hardware& hardware, int64_t ranks) {
+std::string machine_of(const Hardware& hardware, int64_t ranks) {
   const hardware::Throughput& throughput = hardware.throughput;
   std::string text =
       formatted("{} rank{} on {}, {} {} and {}/s{}", ranks, ranks > 1 ? "s" : "", hardware.name,
@@ -169,4 +167,4 @@ std::string Forecast::text() const {
   return text + labeled_line("note", joined(notes, " "));
 }
 
-}  // namespace burnish::train
+}  // namespace burnish::plan
