@@ -40,6 +40,10 @@ struct Job {
   [[nodiscard]] bool is_fused(const nn::AttentionSpec& mixer) const {
     return mixer.kind().is_fused(mixer, device, has_kernel);
   }
+  /// With MTP, the LM head scores each target once per depth.
+  [[nodiscard]] int64_t num_target_depths() const {
+    return stats.workload.run_mtp ? 1 + model.spec.num_mtp_layers() : 1;
+  }
   [[nodiscard]] double logit_chunk_bytes() const;
   [[nodiscard]] int64_t default_micro_batch_tokens() const {
     return nn::default_micro_batch_tokens(model.spec, device);

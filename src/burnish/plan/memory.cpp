@@ -113,6 +113,11 @@ double logit_bytes(const ShardedJob& run, double targets) {
          std::min(chunk / 2, 4 * logits) * factor;
 }
 
+/// In backward, a layer holds all of its activations and the gradients of some.
+double with_gradients(const nn::SavedBytes& saved) {
+  return saved.rest * 7 / 4 + saved.mlp * 5 / 3;
+}
+
 /// For the language model's layers: the bytes saved for backward, and the peak including
 /// temporaries.
 std::pair<double, double> layer_bytes(const ShardedJob& run, const Stage& stage,
@@ -121,18 +126,30 @@ std::pair<double, double> layer_bytes(const ShardedJob& run, const Stage& stage,
   const comm::ParallelDims& layout = run.layout();
   const double tile = layout.ep == 1 ? 2.0 * run.job().default_micro_batch_tokens() : tokens;
   const bool tiled = recompute.any() && tokens > tile;
+  const Job& job = run.job();
+  const double length = std::min<double>(tokens * layout.cp, job.stats.workload.longest_document);
+  const auto moe_layers = std::ranges::count_if(
+      spec.layers, [](const nn::LayerSpec& layer) { return layer.experts.has_value(); });
   double kept = 0;
   double peak = 0;
   for (const int64_t index : stage.layers) {
+    const nn::LayerSpec& layer = spec.layers[index];
     const auto [mlp, rest] = run.saved(index);
     const bool last = index + 1 == std::ssize(spec.layers);
-    const bool whole = !last && index < recompute.layers;
-    const bool keeps_mlp = last ? !tiled : !whole && index >= recompute.mlps;
-    // In backward, a layer holds all of its activations and the gradients of some.
-    peak = std::max(
-        peak, kept + tokens * rest * 7 / 4 + (keeps_mlp || !tiled ? tokens : tile) * mlp * 5 / 3);
-    kept +=
-        tokens * (whole ? 4.0 * spec.residual_size() / layout.tp : rest + (keeps_mlp ? mlp : 0));
+    const bool checkpointed = !last && index < recompute.layers;
+    const bool keeps_mlp = last ? !tiled : !checkpointed && index >= recompute.mlps;
+    // LoRA on experts works on two copies of its factors: one in fp32, and one regrouped by expert.
+    const double factors = layer.experts ? job.model.expert_adapters / moe_layers : 0;
+    const double factor_copies = factors * (4 + job.element_bytes() / (layout.tp * layout.ep));
+    if (layer.mtp) kept += tokens * nn::MtpLayer::saved_bytes(spec, job.element_bytes(), layout);
+    const double in_forward =
+        tokens * rest + layer.attention.kind().workspace_bytes(layer.attention, length, job.device);
+    const double in_backward =
+        with_gradients({(keeps_mlp || !tiled ? tokens : tile) * mlp, tokens * rest}) +
+        factor_copies + 4 * factors;
+    peak = std::max(peak, kept + std::max(in_forward, in_backward));
+    kept += checkpointed ? tokens * 4 * spec.residual_size() / layout.tp
+                         : tokens * rest + (keeps_mlp ? tokens * mlp + factor_copies : 0);
   }
   return {kept, peak};
 }
@@ -149,8 +166,10 @@ double vision_bytes(const Job& job, double patches, int64_t recomputed) {
   const double kept = 4.0 * recomputed * spec.hidden_size +
                       (std::ssize(spec.layers) - recomputed) * (mlp + rest) +
                       spec.patch.size() * (4 + element);
-  // One layer is at work, with the gradients of some of its activations.
-  return projector + patches * kept + std::min(patches, 16 * per_chunk) * (mlp + rest);
+  // One layer is in backward. Its activations are in `kept` unless every layer is recomputed.
+  const double working =
+      with_gradients({mlp, rest}) - (recomputed < std::ssize(spec.layers) ? mlp + rest : 0);
+  return projector + patches * kept + std::min(patches, 16 * per_chunk) * working;
 }
 
 void add_activations(const ShardedJob& run, const MemoryPolicy& policy, const Stage& stage,
@@ -171,8 +190,9 @@ void add_activations(const ShardedJob& run, const MemoryPolicy& policy, const St
         std::max(batch.patches, static_cast<double>(job.stats.workload.max_patches));
     memory.activations += (1 + ahead) * vision_bytes(job, patches, policy.recompute.vision_layers);
   }
-  if (stage.is_last)
-    memory.logits = std::max(kept + logit_bytes(run, batch.targets / layout.cp) - peak, 0.0);
+  if (!stage.is_last) return;
+  const double targets = batch.targets / layout.cp * job.num_target_depths();
+  memory.logits = std::max(kept + logit_bytes(run, targets) - peak, 0.0);
 }
 
 /// For an evaluation example that is longer than any training micro-batch. Without gradients, only

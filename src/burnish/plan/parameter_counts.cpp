@@ -46,6 +46,7 @@ void count_adapters(const nn::FlatBuffer& buffer, ParameterCounts& model) {
     model.adapters.io_features += is_expert ? 1.0 * experts->router.top_k * model.spec.hidden_size
                                             : static_cast<double>(matrix.rows + matrix.columns);
     model.adapters.count += 1;
+    if (is_expert) model.expert_adapters += static_cast<double>(matrix.rows * matrix.columns);
   }
 }
 

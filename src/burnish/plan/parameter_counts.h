@@ -40,8 +40,9 @@ struct ParameterCounts {
   MatrixCounts adapters;  // if there are any, nothing else trains
   double vectors = 0;
   double adapter_vectors = 0;
-  double adapter_macs = 0;   // adapter multiply-accumulates per token
-  double adapter_saved = 0;  // elements that adapters save per token
+  double adapter_macs = 0;     // adapter multiply-accumulates per token
+  double adapter_saved = 0;    // elements that adapters save per token
+  double expert_adapters = 0;  // the elements of `adapters` that are on stacked experts
   double quantized_element_bytes = 0;
   // Whether a gradient reaches the part's weights or its adapters.
   bool language_has_grad = true;

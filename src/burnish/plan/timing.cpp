@@ -153,8 +153,7 @@ class StageTimer {
 
  private:
   [[nodiscard]] ForwardBackward head_cost() const {
-    const int64_t depths = workload_.run_mtp ? 1 + job_.model.spec.num_mtp_layers() : 1;
-    return costs_.head(batch_.targets * depths);
+    return costs_.head(batch_.targets * job_.num_target_depths());
   }
 
   /// Whether the logits are too large to keep until dLoss/dlogp is known, and so are computed

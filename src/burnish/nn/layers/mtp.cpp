@@ -16,6 +16,17 @@ MtpLayer::MtpLayer(Parameters& parameters, const MtpSpec& spec, int64_t hidden_s
     h_proj_.emplace(parameters, spec.h_proj, hidden_size, std::vector{hidden_size});
 }
 
+double MtpLayer::saved_bytes(const DecoderSpec& model, double element_bytes,
+                             const comm::ParallelDims& dims) {
+  // The fp32 embedding, both in the pipeline's activation and as its norm's input, and the inputs
+  // of the other norm and the projection.
+  const double inputs = (8 + 3 * element_bytes) * model.hidden_size;
+  // The stream that the previous depth's final norm saves, and its upcast or projected copy.
+  const double stream = (4 + element_bytes) * model.residual_size();
+  // One more row for the LM head, and its gradient.
+  return (inputs + stream) / dims.tp + 2 * element_bytes * model.hidden_size;
+}
+
 Residual MtpLayer::project_input(const Residual& previous, const Tensor& hidden,
                                  const Tensor& embedded, const ForwardContext& ctx) const {
   const Tensor next = embedding_norm_.forward(embedded).to(ctx.dtype);

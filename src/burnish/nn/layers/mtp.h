@@ -11,6 +11,11 @@ class MtpLayer {
  public:
   MtpLayer(Parameters& parameters, const MtpSpec& spec, int64_t hidden_size);
 
+  /// Bytes per token that one rank holds for it until backward, beyond its TransformerLayer's. They
+  /// are never recomputed.
+  static double saved_bytes(const DecoderSpec& model, double element_bytes,
+                            const comm::ParallelDims& dims);
+
   /// `hidden` is `previous` after its final norm. `embedded` is [tokens, hidden_size], in fp32.
   [[nodiscard]] Residual project_input(const Residual& previous, const Tensor& hidden,
                                        const Tensor& embedded, const ForwardContext& ctx) const;
