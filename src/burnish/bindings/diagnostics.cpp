@@ -74,7 +74,7 @@ py::tuple forecast(const std::map<std::string, const models::Model*>& models,
                    const comm::ParallelDims& layout, const std::string& options,
                    const std::string& method, const std::string& method_options,
                    const std::string& dtype, const std::optional<std::string>& device,
-                   const std::string& cluster, int64_t assumed_tokens, int64_t passing_bytes) {
+                   const std::string& cluster, int64_t assumed_tokens, int64_t transient_bytes) {
   const auto named = [&](const char* role) {
     return models.contains(role) ? models.at(role) : nullptr;
   };
@@ -98,7 +98,7 @@ py::tuple forecast(const std::map<std::string, const models::Model*>& models,
     if (device && at::Device(*device).is_cpu()) {
       // By now this process holds what a run's would, except for the model.
       static_cast<void>(ops::kernel_report(at::kCPU, run.dtype));
-      run.program_bytes = static_cast<double>(resident_bytes() - passing_bytes);
+      run.program_bytes = static_cast<double>(resident_bytes() - transient_bytes);
     }
     run.hardware = device ? plan::Hardware::measure(at::Device(*device), run.dtype,
                                                     layout.local_world_size, given)

@@ -187,7 +187,7 @@ ForwardBackward CostModel::vision(double patches, double pairs, int64_t recomput
                                   OpCost& recompute_cost) const {
   const nn::VisionSpec& spec = *model.spec.vision;
   const comm::ParallelDims single_rank;
-  const CostModel whole{job, hardware, model, single_rank};
+  const CostModel unsharded{job, hardware, model, single_rank};
   const double layers = static_cast<double>(spec.layers.size());
   const MatrixCounts each{.replicated = model.tower.total() / layers,
                           .io_features = model.tower.io_features / layers,
@@ -195,14 +195,14 @@ ForwardBackward CostModel::vision(double patches, double pairs, int64_t recomput
   const double joined = static_cast<double>(spec.spatial_merge_size * spec.spatial_merge_size);
   const double size = model.projector.total();
   ForwardBackward all =
-      gemm_cost(whole, {size, size, model.projector.io_features, model.projector.count},
+      gemm_cost(unsharded, {size, size, model.projector.io_features, model.projector.count},
                 patches / joined, model.projector_has_grad && !model.has_adapters(), false);
   for (int64_t index = 0; index < std::ssize(spec.layers); ++index) {
     const nn::LayerSpec& layer = spec.layers[index];
     const auto window = static_cast<double>(layer.attention.window.size);
     const double keys = std::min(pairs / patches, window > 0 ? window * window * joined : INFINITY);
     const auto [mixer_cost, mlp_cost] =
-        layer_cost(whole, layer, each, spec.hidden_size,
+        layer_cost(unsharded, layer, each, spec.hidden_size,
                    nn::TransformerLayer::saved_bytes(layer, spec.hidden_size, job.element_bytes(),
                                                      single_rank, true),
                    patches, keys, !model.has_adapters());

@@ -17,12 +17,12 @@ std::optional<double> total_seconds(const Forecast& all, const Estimate& one) {
 
 Json json_of(const Forecast& all, const Estimate& one) {
   const double speed = all.tokens_per_step / one.timing.total();
-  const auto whole = total_seconds(all, one);
+  const auto total = total_seconds(all, one);
   Json result{{"layout", one.layout.describe()},
               {"fits", one.fits},
               {"peak_memory_bytes", std::llround(one.memory.total())},
               {"seconds_per_step", one.timing.total()},
-              {"total_seconds", whole ? Json(*whole) : Json()},
+              {"total_seconds", total ? Json(*total) : Json()},
               {"tokens_per_second", speed},
               {"tokens_per_second_per_rank", speed / static_cast<double>(one.layout.world_size)},
               {"micro_batch_tokens", one.policy.micro_batch_tokens},
@@ -45,15 +45,15 @@ std::string recomputing(const nn::Recompute& recompute) {
 }
 
 template <class Breakdown>
-std::string parts_of(const Breakdown& whole, std::string (*show)(double)) {
+std::string parts_of(const Breakdown& breakdown, std::string (*show)(double)) {
   std::string text;
   for (const auto& [name, part] : Breakdown::kParts) {
-    const double fraction = whole.*part / whole.total();
+    const double fraction = breakdown.*part / breakdown.total();
     if (fraction < 0.0005) continue;
     std::string label(name);
     std::ranges::replace(label, '_', ' ');
     text += labeled_line(
-        "", formatted("{:<14}{:>9}{:>5.0f}%", label, show(whole.*part), 100 * fraction));
+        "", formatted("{:<14}{:>9}{:>5.0f}%", label, show(breakdown.*part), 100 * fraction));
   }
   return text;
 }
@@ -147,12 +147,12 @@ std::string Forecast::text() const {
       "step", formatted("about {}, or {} tokens a second", format_duration(given.timing.total()),
                         format_count(tokens_per_step / given.timing.total())));
   text += parts_of(given.timing, format_duration);
-  const auto whole = total_seconds(*this, given);
+  const auto total = total_seconds(*this, given);
   const double before = given.timing.precompute;
   text += labeled_line("total",
-                       !whole ? "unknown, without a dataset or max_steps"
+                       !total ? "unknown, without a dataset or max_steps"
                               : formatted("about {} for {} steps{}, without evaluation and saving",
-                                          format_duration(*whole), steps.value_or(0),
+                                          format_duration(*total), steps.value_or(0),
                                           before > 0 ? ", with " + format_duration(before) +
                                                            " for the reference model"
                                                      : ""));

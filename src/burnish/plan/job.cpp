@@ -91,9 +91,10 @@ MicroBatchShape ShardedJob::split(const Work& step_work, double budget) const {
     count = std::max(count, std::min(documents, parallel::kMicroBatchesPerStage * stages));
   }
   const double uneven = count > 1 ? std::min(size / count + 0.15 * each, budget) : size;
-  const double most = same_length ? std::ceil(documents / count) * each : std::max(uneven, longest);
-  return {count, size * ranks / all, most / all * step_work.tokens, most / all * step_work.targets,
-          most / all * step_work.patches};
+  const double largest =
+      same_length ? std::ceil(documents / count) * each : std::max(uneven, longest);
+  return {count, size * ranks / all, largest / all * step_work.tokens,
+          largest / all * step_work.targets, largest / all * step_work.patches};
 }
 
 const MicroBatchShape& ShardedJob::micro_batches(int64_t budget) const {
@@ -114,15 +115,16 @@ const MicroBatchShape& ShardedJob::micro_batches(int64_t budget) const {
     take_largest(one);
   }
   if (stats.steps == std::ssize(stats.sampled)) return all;
-  const Work& most = stats.heaviest;
-  take_largest(split(most, static_cast<double>(budget)));
+  const Work& heaviest = stats.heaviest;
+  take_largest(split(heaviest, static_cast<double>(budget)));
   // Among many steps with mixed lengths, some micro-batch will be completely full.
-  const double fitting = budget * layout_.dp() / (most.tokens + tokens_per_patch_ * most.patches);
+  const double fitting =
+      budget * layout_.dp() / (heaviest.tokens + tokens_per_patch_ * heaviest.patches);
   const bool are_mixed = std::ranges::any_of(stats.sampled, [&](const Work& one) {
     return one.longest * one.documents > 1.02 * one.tokens;
   });
   if (fitting < 1 && are_mixed && layout_.pp == 1) {
-    const Work full = most.scaled(fitting / layout_.dp());
+    const Work full = heaviest.scaled(fitting / layout_.dp());
     take_largest({.tokens = full.tokens, .targets = full.targets, .patches = full.patches});
   }
   return all;

@@ -51,11 +51,11 @@ double add_state(const ShardedJob& run, const Stage& stage, Memory& memory) {
   const bool trains = model.trains_language();
   const double local = run.optimized_elements(stage);
   const double unsharded = stage.adapters + (stage.is_first ? model.trainable_vision() : 0);
-  const double whole = unsharded + (trains ? stage.dense + stage.experts : 0);
+  const double trainable = unsharded + (trains ? stage.dense + stage.experts : 0);
   const double vectors = (model.has_adapters() ? model.adapter_vectors : model.vectors) / layout.pp;
-  const double held =
-      layout.zero_stage >= 2 ? local + unsharded - unsharded / layout.zero_shards : whole;
-  memory.gradients = held * job.gradient_bytes() + 4 * vectors;
+  const double gradient_elements =
+      layout.zero_stage >= 2 ? local + unsharded - unsharded / layout.zero_shards : trainable;
+  memory.gradients = gradient_elements * job.gradient_bytes() + 4 * vectors;
 
   // ZeRO holds the current unit and one in flight. Two embeddings are never adjacent.
   const double layer =
@@ -78,8 +78,8 @@ double add_state(const ShardedJob& run, const Stage& stage, Memory& memory) {
   (is_offloaded ? memory.offloaded : memory.optimizer) = state;
   memory.optimizer += local * ops::MasterWeight::remainder_bytes(job.dtype);
   if (job.stats.workload.copies_weights)
-    memory.other_models +=
-        whole * job.element_bytes() / (layout.zero_stage == 3 && trains ? layout.zero_shards : 1);
+    memory.other_models += trainable * job.element_bytes() /
+                           (layout.zero_stage == 3 && trains ? layout.zero_shards : 1);
 
   const bool in_chunks = is_offloaded || is_8bit || options.grad_dtype != at::kFloat;
   const auto chunk = static_cast<double>(ops::upcast_chunk_elements(job.device));

@@ -36,10 +36,11 @@ WorkloadStats truncated_to(WorkloadStats stats, int64_t length) {
       std::max(workload.longest_document - workload.completion_tokens, int64_t{1});
   workload.longest_document =
       given * length / workload.longest_example.tokens + workload.completion_tokens;
-  const auto truncate = [most = static_cast<double>(workload.longest_document)](Work& step_work) {
-    const double lost = std::max(step_work.longest - most, 0.0);
+  const auto truncate = [max_tokens =
+                             static_cast<double>(workload.longest_document)](Work& step_work) {
+    const double lost = std::max(step_work.longest - max_tokens, 0.0);
     const double tokens =
-        std::clamp(step_work.tokens - lost, 1.0, std::max(step_work.documents, 1.0) * most);
+        std::clamp(step_work.tokens - lost, 1.0, std::max(step_work.documents, 1.0) * max_tokens);
     step_work.targets *= tokens / step_work.tokens;
     step_work.tokens = tokens;
     step_work.longest -= lost;
@@ -52,22 +53,22 @@ WorkloadStats truncated_to(WorkloadStats stats, int64_t length) {
 /// Names the longest example, if the job would fit with shorter ones.
 std::string shorter_examples(Job job, const comm::ParallelDims& layout,
                              const MemoryOverrides& overrides) {
-  const WorkloadStats whole = job.stats;
+  const WorkloadStats original = job.stats;
   const LongestExample& longest = std::max(
-      whole.workload.longest_example, whole.workload.longest_eval_example,
+      original.workload.longest_example, original.workload.longest_eval_example,
       [](const LongestExample& a, const LongestExample& b) { return a.tokens < b.tokens; });
   if (!longest.place) return {};
   for (auto length = static_cast<int64_t>(std::bit_floor<uint64_t>(longest.tokens - 1));
        length >= kMinMicroBatchTokens; length /= 2) {
-    job.stats = truncated_to(whole, length);
+    job.stats = truncated_to(original, length);
     if (min_bytes(job, layout, overrides) > 0.9 * job.limit_bytes.value_or(INFINITY)) continue;
     return formatted(
         " The longest example, {}, has {} tokens, and the run would fit with none over {}. Shorten "
         "or remove the longer ones{}.",
         longest.place(), longest.tokens, length,
-        whole.workload.completions > 0
+        original.workload.completions > 0
             ? ""
-            : formatted(", or set max_length to {} to cut them", length));
+            : formatted(", or set max_length to {} to truncate them", length));
   }
   return {};
 }

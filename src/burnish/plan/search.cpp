@@ -10,9 +10,9 @@ namespace {
 
 using comm::ParallelDims;
 
-std::vector<int64_t> divisors(int64_t number, int64_t most) {
+std::vector<int64_t> divisors(int64_t number, int64_t limit) {
   std::vector<int64_t> all;
-  for (int64_t each = 1; each <= std::min(number, most); ++each) {
+  for (int64_t each = 1; each <= std::min(number, limit); ++each) {
     if (number % each == 0) all.push_back(each);
   }
   return all;
@@ -119,7 +119,7 @@ Estimate Estimate::of(const ShardedJob& run, const MemoryOverrides& overrides,
 
 std::vector<Estimate> search(const Job& job, const Hardware& hardware, const ParallelDims& given,
                              int64_t rows, const std::function<void(const ParallelDims&)>& accepts,
-                             size_t most) {
+                             size_t max_results) {
   const double limit = job.limit_bytes.value_or(INFINITY);
   // A layout with under a tenth of its memory free would start, but ranks last.
   const auto rank = [&](const Estimate& candidate) {
@@ -143,7 +143,7 @@ std::vector<Estimate> search(const Job& job, const Hardware& hardware, const Par
     }
   }
   std::ranges::stable_sort(found, {}, rank);
-  found.resize(std::min(found.size(), most));
+  found.resize(std::min(found.size(), max_results));
   return found;
 }
 

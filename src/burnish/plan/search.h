@@ -25,6 +25,6 @@ struct Estimate {
 std::vector<Estimate> search(const Job& job, const Hardware& hardware,
                              const comm::ParallelDims& given, int64_t rows,
                              const std::function<void(const comm::ParallelDims&)>& accepts,
-                             size_t most);
+                             size_t max_results);
 
 }  // namespace burnish::plan

@@ -60,15 +60,15 @@ WorkloadStats WorkloadStats::of(Workload workload, data::Sampler sampler, int64_
     stats.heaviest.longest = std::max(stats.heaviest.longest, step_work.longest);
   }
   if (step == steps) return stats;
-  Work& most = stats.heaviest;
+  Work& heaviest = stats.heaviest;
   // A step that was not sampled may also hold the longest document.
   const auto longest = static_cast<double>(stats.workload.longest_document);
   const double bound = stats.workload.longest_row > 0
                            ? 1.0 * stats.workload.longest_row * stats.rows_per_step
                            : INFINITY;
-  const double factor = std::clamp(bound / most.tokens, 1.0, 1 + longest / most.tokens);
-  for (double* sum : {&most.tokens, &most.targets, &most.patches}) *sum *= factor;
-  most.longest = std::max(most.longest, longest);
+  const double factor = std::clamp(bound / heaviest.tokens, 1.0, 1 + longest / heaviest.tokens);
+  for (double* sum : {&heaviest.tokens, &heaviest.targets, &heaviest.patches}) *sum *= factor;
+  heaviest.longest = std::max(heaviest.longest, longest);
   return stats;
 }
 

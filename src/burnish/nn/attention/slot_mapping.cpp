@@ -12,11 +12,11 @@ namespace {
 struct KeyRuns {
   int64_t shared = 0;  // the slot of position 0
   int64_t split = 0;   // the first position that is not in that run
-  int64_t own = 0;     // from there on, slot minus position
+  int64_t offset = 0;  // from there on, slot minus position
 
   bool operator==(const KeyRuns&) const = default;
   [[nodiscard]] int64_t slot(int64_t position) const {
-    return position < 0 ? -1 : position + (position < split ? shared : own);
+    return position < 0 ? -1 : position + (position < split ? shared : offset);
   }
 };
 
@@ -63,16 +63,16 @@ SlotMapping::SlotMapping(const DecoderSpec& model, const data::Batch& batch,
                          at::Device device)
     : max_length_(std::ranges::max(batch.positions) + 1), positions_(split.local(batch.positions)) {
   const std::vector<KeyRuns> all = key_runs_of(batch, slots);
-  const std::vector<KeyRuns> own = split.local(all);
-  std::vector<int32_t> table;
-  for (int64_t query = 0; query < std::ssize(own); ++query) {
-    const KeyRuns& runs = own[query];
-    if (query == 0 || runs != own[query - 1]) runs_.push_back({query, 0});
+  const std::vector<KeyRuns> local = split.local(all);
+  std::vector<int32_t> fields;
+  for (int64_t query = 0; query < std::ssize(local); ++query) {
+    const KeyRuns& runs = local[query];
+    if (query == 0 || runs != local[query - 1]) runs_.push_back({query, 0});
     ++runs_.back().size;
-    for (const int64_t value : {positions_[query], runs.shared, runs.split, runs.own})
-      table.push_back(static_cast<int32_t>(value));
+    for (const int64_t value : {positions_[query], runs.shared, runs.split, runs.offset})
+      fields.push_back(static_cast<int32_t>(value));
   }
-  query_runs_ = ops::to_tensor(table, device).view({-1, 4});
+  query_runs_ = ops::to_tensor(fields, device).view({-1, 4});
   for (const LayerSpec& layer : model.layers) {
     const AttentionSpec& attention = layer.attention;
     if (!attention.compressed || !attention.compressed->compressor) continue;

@@ -13,9 +13,11 @@ Tensor reordered(const Tensor& rows, int64_t ranks, bool to_token_order) {
   Tensor out = ops::empty(rows.sizes(), rows.options());
   const Tensors from = rows.chunk(2 * ranks);
   const Tensors to = out.chunk(2 * ranks);
-  for (int64_t held = 0; held < 2 * ranks; ++held) {
-    const int64_t chunk_index = held % 2 == 0 ? held / 2 : 2 * ranks - 1 - held / 2;
-    to[to_token_order ? chunk_index : held].copy_(from[to_token_order ? held : chunk_index]);
+  for (int64_t zigzag_index = 0; zigzag_index < 2 * ranks; ++zigzag_index) {
+    const int64_t chunk_index =
+        zigzag_index % 2 == 0 ? zigzag_index / 2 : 2 * ranks - 1 - zigzag_index / 2;
+    to[to_token_order ? chunk_index : zigzag_index].copy_(
+        from[to_token_order ? zigzag_index : chunk_index]);
   }
   return out;
 }

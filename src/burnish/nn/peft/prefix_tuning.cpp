@@ -40,8 +40,8 @@ ops::KvAllGather prefix_exchange(const ForwardContext::MixerContext& mixer_ctx, 
   const ops::Weight all = mixer_ctx.prefix;
   const int64_t copies = mixer_ctx.prefix_copies;
   const int64_t length = all.value.size(0);
-  const auto gather = [=](const Tensor& own) {
-    return at::cat({all.value.narrow(1, layer * width, width).repeat({copies, 1}), own});
+  const auto gather = [=](const Tensor& keys) {
+    return at::cat({all.value.narrow(1, layer * width, width).repeat({copies, 1}), keys});
   };
   const auto scatter = [=](const Tensor& grad) {
     const Tensor sum =

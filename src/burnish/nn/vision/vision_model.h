@@ -24,7 +24,7 @@ struct VisionEmbeddings {
 class VisionModel {
  public:
   VisionModel(Parameters& model, std::shared_ptr<const VisionSpec> spec, int64_t hidden_size,
-              StageOwnership holding);
+              StageOwnership ownership);
 
   [[nodiscard]] VisionEmbeddings encode(const data::Batch& batch, int64_t recomputed) const;
   /// Within a PrefetchScope, starts preprocessing the images that `encode` will need.
