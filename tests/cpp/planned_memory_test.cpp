@@ -32,6 +32,10 @@ struct BlockCase {
   std::string model_type;
   std::vector<const char*> fields;  // JSON objects, each applied over kBaseConfig
   bool lora = false;
+
+  friend std::ostream& operator<<(std::ostream& out, const BlockCase& block) {
+    return out << block.name;
+  }
 };
 
 // The vocabulary is small, so that the layers and not the logits decide the peak.
@@ -149,7 +153,7 @@ TEST_P(PlannedMemory, MatchesTheMeasuredPeakWithAndWithoutRecomputation) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Blocks, PlannedMemory, ::testing::ValuesIn(block_cases()),
-                         [](const auto& info) { return info.param.name; });
+                         ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace burnish

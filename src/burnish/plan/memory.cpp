@@ -144,9 +144,14 @@ std::pair<double, double> layer_bytes(const ShardedJob& run, const Stage& stage,
     if (layer.mtp) kept += tokens * nn::MtpLayer::saved_bytes(spec, job.element_bytes(), layout);
     const double in_forward =
         tokens * rest + layer.attention.kind().workspace_bytes(layer.attention, length, job.device);
-    const double in_backward =
-        with_gradients({(keeps_mlp || !tiled ? tokens : tile) * mlp, tokens * rest}) +
-        factor_copies + 4 * factors;
+    const double mlp_tokens = keeps_mlp || !tiled ? tokens : tile;
+    double in_backward = with_gradients({mlp_tokens * mlp, tokens * rest});
+    if (layer.experts) {
+      const double temporaries = nn::Experts::backward_bytes(*layer.experts, spec.hidden_size,
+                                                             job.element_bytes(), layout);
+      in_backward = std::max(in_backward, tokens * rest + mlp_tokens * (mlp + temporaries));
+      in_backward += factor_copies + 4 * factors;  // with their fp32 gradients
+    }
     peak = std::max(peak, kept + std::max(in_forward, in_backward));
     kept += checkpointed ? tokens * 4 * spec.residual_size() / layout.tp
                          : tokens * rest + (keeps_mlp ? tokens * mlp + factor_copies : 0);

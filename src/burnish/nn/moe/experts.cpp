@@ -25,6 +25,17 @@ double Experts::saved_bytes(const MoeSpec& spec, int64_t hidden_size, double ele
   return element_bytes * (gate_up + inputs) / dims.tp + router;
 }
 
+double Experts::backward_bytes(const MoeSpec& spec, int64_t hidden_size, double element_bytes,
+                               const comm::ParallelDims& dims) {
+  // The gradients of the output, of the input, and of the input's copy for each selected expert.
+  const double gradients = (2 + 1.0 * spec.router.top_k / dims.tp) * hidden_size;
+  // The expert that is running gathers its inputs and output gradients, recomputes its activation,
+  // and has the gradients of that and of gate_up.
+  const double one_expert = 2.0 * hidden_size + 4.0 * spec.intermediate_size;
+  // The gradients of the residual stream and of the router's input are fp32.
+  return element_bytes * (gradients + one_expert) + 8.0 * hidden_size;
+}
+
 std::span<const std::string> Experts::matrices_of(size_t which) const {
   return which == 0 ? std::span(spec_.matrices).first(2) : std::span(spec_.matrices).last(1);
 }

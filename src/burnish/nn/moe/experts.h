@@ -16,6 +16,9 @@ class Experts : public Adaptable {
   /// Bytes per token that one rank saves for backward.
   static double saved_bytes(const MoeSpec& spec, int64_t hidden_size, double element_bytes,
                             const comm::ParallelDims& dims);
+  /// Bytes per token of its backward pass's temporaries, if one expert gets every token.
+  static double backward_bytes(const MoeSpec& spec, int64_t hidden_size, double element_bytes,
+                               const comm::ParallelDims& dims);
 
   /// Adds the output of `shared`, if it is defined. That call overlaps the dispatch all-to-all.
   [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& ctx,
