@@ -1,5 +1,7 @@
 """Sparse attention, in the cases that test_zoo.py does not reach."""
 
+import shutil
+
 import layouts
 import oracle
 import pytest
@@ -46,6 +48,15 @@ def test_indexers_and_routing_tables_do_not_train(tiny_model, tmp_path, name, op
         is_frozen = ".indexer." in key or key.endswith(("tid2eid", "correction_bias"))
         if is_frozen or ".experts." not in key:
             assert torch.equal(value, before[key]) == is_frozen, key
+
+
+def test_a_restacked_layer_keeps_its_kind_of_compression(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("deepseek_v4", num_hash_layers=0), tmp_path / "model")
+    kinds = oracle.reference(model).config.layer_types
+    oracle.edit_json(model / "config.json", ["layer_types"], compress_ratios=[0, 4, 128])
+    slices = [{"sources": [{"model": str(model), "layer_range": s}]} for s in ([0, 2], [1, 3])]
+    burnish.merge({"merge_method": "passthrough", "slices": slices}, tmp_path / "out")
+    assert oracle.reference(tmp_path / "out").config.layer_types == kinds[:2] + kinds[1:]
 
 
 def test_new_tokens_get_experts_and_old_ones_keep_theirs(tiny_model):
