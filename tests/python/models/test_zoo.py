@@ -208,7 +208,8 @@ def test_the_page_lists_every_family_with_what_it_has():
     checkpoints = [name for row in rows for name in row[2].split(": ")[-1].split(", ")]
     assert len(set(checkpoints)) == len(checkpoints) >= 130
     for name, blocks, _ in rows:
-        fields = (vision_models if name in vision_models.MODELS else tiny).fields_of(name)
+        config_of = vision_models.config_of if name in vision_models.MODELS else tiny.config_fields
+        fields = config_of(name)
         tensors = " ".join(engine.Model.random(json.dumps(fields), 0).state_dict())
         if name in vision_models.MODELS:
             tensors = tensors.replace("self_attn.out_proj", "")  # a tower's

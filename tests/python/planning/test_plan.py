@@ -42,7 +42,8 @@ def plan(burnish, tmp_path):
 
 def test_every_family_is_counted_as_it_is_built_and_can_be_planned(plan):
     for name in [*tiny.FAMILIES, *zoo.ZOO, *vision_models.MODELS]:
-        fields = (vision_models if name in vision_models.MODELS else tiny).fields_of(name)
+        config_of = vision_models.config_of if name in vision_models.MODELS else tiny.config_fields
+        fields = config_of(name)
         found = plan(fields, "--gpu h100 --num_gpus 4 --max_length 64")
         held = sum(
             t.numel() for t in engine.Model.random(json.dumps(fields), 0).state_dict().values()
@@ -73,7 +74,7 @@ def test_a_large_model_has_the_size_of_transformers_and_the_bytes_of_the_zero_pa
         ("sft", "--new_tokens <a> <b> --dtype bfloat16"),
         ("dpo", "--optim muon"),
         ("kto", "--checkpoint_quantization int4"),
-        ("grpo", "--reward_funcs spread.even_ids --max_completion_length 5"),
+        ("grpo", "--reward_funcs layouts.even_ids --max_completion_length 5"),
     ],
 )
 def test_a_plan_needs_no_weights_and_predicts_the_run(
