@@ -146,7 +146,7 @@ void read_settings(const store::Path& folder) {
     } else if (name == "merge") {
       (void)weights::Recipe(Fields::parse(text, name));
     } else if (name == "topology") {
-      const auto topology = doctor::Topology::parse(text, name);
+      const auto topology = hardware::Topology::parse(text, name);
       (void)topology.table();
       (void)topology.min_bandwidth();
     } else {

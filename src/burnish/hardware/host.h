@@ -7,9 +7,9 @@
 
 #include "burnish/core/machine.h"
 
-namespace burnish::doctor {
+namespace burnish::hardware {
 
-/// What Linux tells of the machine. What it does not tell is left at zero, or empty.
+/// What Linux reports about the machine. Unreported fields stay zero or empty.
 struct HostInfo {
   std::string cpu;
   std::vector<std::string> instruction_sets;  // those that matter to training
@@ -31,4 +31,4 @@ struct HostInfo {
   [[nodiscard]] bool has(std::string_view instruction_set) const;
 };
 
-}  // namespace burnish::doctor
+}  // namespace burnish::hardware

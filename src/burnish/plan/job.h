@@ -3,39 +3,32 @@
 #include <map>
 #include <optional>
 
+#include "burnish/nn/attention/mixer_kind.h"
 #include "burnish/optim/optimizer.h"
 #include "burnish/plan/parameter_counts.h"
 #include "burnish/plan/workload.h"
 
 namespace burnish::plan {
 
-/// The ops whose plain twins run, and take more memory than a kernel would.
-struct Fallbacks {
-  bool activation = false;
-  bool attention = false;
-  bool sparse_attention = false;
-  bool scan = false;
-  bool cross_entropy = false;
+/// For a device on this machine.
+nn::HasKernel kernels_on(at::Device device, at::ScalarType dtype);
+/// For a GPU that is only described.
+nn::HasKernel typical_gpu_kernels(at::ScalarType dtype);
 
-  [[nodiscard]] bool applies_to(const nn::AttentionSpec& mixer, at::Device device) const;
-  /// For a device that is here.
-  static Fallbacks on(at::Device device, at::ScalarType type, const nn::DecoderSpec& model);
-};
-
-/// All that a run's cost depends on, but for its layout and the hardware's speed.
+/// Everything that a run's cost depends on, except its parallel layout and the hardware's speed.
 struct Job {
   ParameterCounts model;
   WorkloadStats stats;
-  at::Device device = at::kCPU;  // which need not be here
+  at::Device device = at::kCPU;  // need not exist on this machine
   at::ScalarType dtype = at::kFloat;
-  Fallbacks fallbacks;
+  nn::HasKernel has_kernel;  // an op without a kernel takes more memory and time
   optim::OptimizerOptions optimizer;
   bool fp8 = false;
-  // Those that are not yet loaded.
+  // Other models, if they are not loaded yet.
   std::optional<ParameterCounts> teacher;
   std::optional<ParameterCounts> reward_model;
   std::optional<ParameterCounts> reference;
-  double program_bytes = 0;  // all else that a rank holds
+  double program_bytes = 0;  // everything else that a rank holds
   std::optional<double> limit_bytes;
 
   [[nodiscard]] double element_bytes() const {
@@ -44,39 +37,36 @@ struct Job {
   [[nodiscard]] double gradient_bytes() const {
     return static_cast<double>(c10::elementSize(optimizer.grad_dtype));
   }
+  [[nodiscard]] bool is_fused(const nn::AttentionSpec& mixer) const {
+    return mixer.kind().is_fused(mixer, device, has_kernel);
+  }
+  /// With MTP, the LM head scores each target once per depth.
+  [[nodiscard]] int64_t num_target_depths() const {
+    return stats.workload.run_mtp ? 1 + model.spec.num_mtp_layers() : 1;
+  }
   [[nodiscard]] double logit_chunk_bytes() const;
   [[nodiscard]] int64_t default_micro_batch_tokens() const {
     return nn::default_micro_batch_tokens(model.spec, device);
   }
 };
 
-/// How updates are carried out. It changes no result.
+/// The micro-batch size and recomputation of a run. They change the result only by rounding.
 struct MemoryPolicy {
   int64_t micro_batch_tokens = 0;
   nn::Recompute recompute;
 };
 
-/// The micro-batches of the rank that has most.
+/// The micro-batches of the busiest rank.
 struct MicroBatchShape {
-  double count = 0;      // in the mean update
-  double imbalance = 1;  // its work over the mean rank's
-  // In the largest.
+  double count = 0;      // per step, on average
+  double imbalance = 1;  // its work, relative to the mean rank's
+  // Of the largest micro-batch.
   double tokens = 0;
   double targets = 0;
   double patches = 0;
 };
 
-/// A token's bytes in a layer's saved activations, on one rank.
-struct SavedBytes {
-  double mlp = 0;
-  double rest = 0;
-
-  /// Unless the MLP `trains`, its products do not keep their inputs.
-  static SavedBytes of(const nn::LayerSpec& layer, int64_t width, double element_bytes,
-                       const comm::ParallelDims& layout, bool trains);
-};
-
-/// A job under one layout.
+/// A job under one parallel layout.
 class ShardedJob {
  public:
   /// The job must outlive it.
@@ -88,7 +78,7 @@ class ShardedJob {
     bool is_first = false;
     bool is_last = false;
     double dense = 0;
-    double embeddings = 0;  // of those
+    double embeddings = 0;  // the part of `dense` that is embeddings or the LM head
     double experts = 0;
     double quantized = 0;
     double adapters = 0;
@@ -100,18 +90,18 @@ class ShardedJob {
   [[nodiscard]] const Job& job() const { return job_; }
   [[nodiscard]] const comm::ParallelDims& layout() const { return layout_; }
   [[nodiscard]] const std::vector<Stage>& stages() const { return stages_; }
-  [[nodiscard]] const SavedBytes& saved(int64_t layer) const { return saved_[layer]; }
+  [[nodiscard]] const nn::SavedBytes& saved(int64_t layer) const { return saved_[layer]; }
   [[nodiscard]] const MicroBatchShape& micro_batches(int64_t budget) const;
-  /// The elements of a stage that one of its ranks updates.
+  /// The elements of a stage that one rank's optimizer updates.
   [[nodiscard]] double optimized_elements(const Stage& stage) const;
 
  private:
-  [[nodiscard]] MicroBatchShape split(const Work& update, double budget) const;
+  [[nodiscard]] MicroBatchShape split(const Work& step_work, double budget) const;
 
   const Job& job_;
   comm::ParallelDims layout_;
   std::vector<Stage> stages_;
-  std::vector<SavedBytes> saved_;
+  std::vector<nn::SavedBytes> saved_;
   double tokens_per_patch_;
   mutable std::map<int64_t, MicroBatchShape> micro_batches_;
 };

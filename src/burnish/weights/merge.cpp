@@ -170,11 +170,7 @@ Fields Merge::merged_config() const {
   if (primary_model.config().was_accessed("layer_types") &&
       !primary_model.config().has("layer_types")) {
     for (const nn::LayerSpec& layer : primary_model.spec().layers) {
-      const nn::AttentionWindow& window = layer.attention.window;
-      config["layer_types"].push_back(layer.attention.is_recurrent() ? "linear_attention"
-                                      : window.size == 0             ? "full_attention"
-                                      : window.chunked               ? "chunked_attention"
-                                                                     : "sliding_attention");
+      config["layer_types"].push_back(layer.attention.layer_type());
     }
   }
   for (const char* key :
@@ -194,7 +190,7 @@ Fields Merge::merged_config() const {
 void Merge::check_same_layers(const nn::DecoderSpec& merged) const {
   const auto signature = [](const nn::LayerSpec& layer) {
     const nn::AttentionSpec& attention = layer.attention;
-    return std::tuple(attention.window.size > 0, attention.rotary, attention.is_recurrent(),
+    return std::tuple(attention.window.size > 0, attention.rotary, attention.layer_type(),
                       layer.experts.has_value());
   };
   for (size_t index = 0; index < layers_.size(); ++index) {

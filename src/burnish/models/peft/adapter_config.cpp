@@ -169,8 +169,7 @@ class AdapterPlanner {
       config_.fail("peft_type", "cannot be PREFIX_TUNING for a vision-language model. Use LORA");
     const nn::AttentionSpec& first = model_.layers[0].attention;
     for (const nn::LayerSpec& layer : model_.layers) {
-      const nn::AttentionSpec& item = layer.attention;
-      if (item.is_recurrent() || item.mla || item.compressed || item.window.chunked || layer.mtp)
+      if (!layer.attention.supports_prefix_tuning() || layer.mtp)
         config_.fail("peft_type",
                      "cannot be PREFIX_TUNING, which needs standard softmax attention in every "
                      "layer. Use LORA");
