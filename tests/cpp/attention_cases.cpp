@@ -24,7 +24,7 @@ Pattern packed(const std::vector<int64_t>& lengths, int64_t window = 0) {
   return {window > 0 ? batch.within_window(window) : batch.visible, window};
 }
 
-/// Any intervals at all, some of them empty, so that some queries see nothing.
+/// Arbitrary intervals, some of them empty, so that some queries are fully masked.
 Pattern scattered(int64_t queries, int64_t keys, uint64_t seed) {
   data::Intervals visible;
   for (int64_t key = 0; key < keys; ++key) {
@@ -36,7 +36,7 @@ Pattern scattered(int64_t queries, int64_t keys, uint64_t seed) {
   return {visible};
 }
 
-/// Three documents of `fresh` new tokens each, in a cache with gaps.
+/// Three documents of `fresh` new tokens each, in a KV cache with gaps.
 Pattern continued(int64_t fresh, int64_t window) {
   data::Batch batch;
   for (const auto& [cached, slot] : {std::pair{40, 3}, {0, 70}, {19, 100}}) {
@@ -45,7 +45,7 @@ Pattern continued(int64_t fresh, int64_t window) {
   return {window > 0 ? batch.within_window(window) : batch.visible, window};
 }
 
-using Shape = std::array<int64_t, 3>;  // heads, key heads, and the width of a head
+using Shape = std::array<int64_t, 3>;  // num_heads, num_kv_heads, head_dim
 
 ops::AttentionOptions options_for(const Pattern& pattern, Shape shape, int64_t queries, bool cached,
                                   at::Device device) {
@@ -70,7 +70,7 @@ OpCase training_case(const std::string& name, const Pattern& pattern, Shape shap
   return {"attention_" + name, run, 3, 2};
 }
 
-/// Both ways of attending, with sinks, and optionally with a cap and narrower values.
+/// Training and cached attention with sinks, and optionally a soft cap and a smaller v_head_dim.
 OpCase rare_case(const std::string& name, int64_t value_dim, double softcap) {
   const auto run = [=](const OpTestCase& trial) {
     ops::RandomInputs draws(trial);
@@ -106,7 +106,7 @@ OpCase cached_case(const std::string& name, const Pattern& pattern, int64_t quer
   return {"cached_attention_" + name, run, 2, 1};
 }
 
-/// Sizes are drawn from the seed. The first query chooses nothing, and others may repeat a row.
+/// Sizes are drawn from the seed. The first query selects no key, and others may repeat one.
 OpCase sparse_case(uint64_t seed) {
   return {formatted("sparse_attention_{}", seed),
           [seed](const OpTestCase& trial) {
@@ -135,16 +135,16 @@ OpCase sparse_case(uint64_t seed) {
 }  // namespace
 
 void add_attention_cases(std::vector<OpCase>& cases) {
-  // Two prompts, each with answers that all see it, around a plain document.
+  // Two prompts, each shared by its completions, around an ordinary document.
   Pattern shared = packed({70, 41, 88, 9, 5, 1, 30, 2});
   std::fill_n(shared.visible.end.begin(), 70, 199);
   std::fill_n(shared.visible.end.begin() + 208, 5, 246);
-  data::Batch group;  // four rows that share a long prompt, and one alone
+  data::Batch group;  // four sequences that share a long prompt, and one alone
   group.add_cached_keys(0, 2000, 0, 0, 4);
   for (int64_t row = 0; row < 5; ++row) group.add_cached_keys(2000 + 70 * row, 33, 2000, row, 1);
   Pattern both_ways = packed({50, 23});
   std::fill_n(both_ways.visible.first.begin(), 50, 0);
-  Pattern unseen = packed({20, 7, 30});  // the middle queries see nothing
+  Pattern unseen = packed({20, 7, 30});  // the middle queries are fully masked
   std::fill_n(unseen.visible.end.begin() + 20, 7, 0);
   cases.insert(cases.end(),
                {training_case("one_token", packed({1, 2}), {1, 1, 2}),

@@ -1,4 +1,4 @@
-// The GPU path: on the device that BURNISH_TEST_DEVICE names, or else on the pretend one.
+// The GPU path, on the device that BURNISH_TEST_DEVICE names, or else on the emulated GPU.
 
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CachingDeviceAllocator.h>
@@ -32,7 +32,7 @@ at::Device gpu() {
   if (!pretending())
     return ops::empty({0}, at::Device(std::getenv("BURNISH_TEST_DEVICE"))).device();
   emulated_install(true);
-  return {at::kPrivateUse1, 1};  // not the current one, which each launch must switch to
+  return {at::kPrivateUse1, 1};  // not the current device, so each launch must switch to it
 }
 
 class GpuOps : public ::testing::TestWithParam<OpCase> {};
@@ -134,7 +134,7 @@ TEST(Gpu, KernelsRefuseATensorOfTheHost) {
 
 class PretendDevice : public ::testing::Test {
   void SetUp() override {
-    if (!pretending()) GTEST_SKIP() << "needs the pretend device";
+    if (!pretending()) GTEST_SKIP() << "needs the emulated GPU";
   }
   void TearDown() override {
     if (pretending()) emulated_break("");
@@ -169,7 +169,7 @@ TEST_F(PretendDevice, HoldsNoMoreThanPlannedWithKernelsOrTwins) {
               240);
     const double share =
         static_cast<double>(ops::peak_memory_bytes(gpu())) / static_cast<double>(plan.peak_bytes);
-    EXPECT_LT(share, 1.1) << kernels;  // the plan leaves a tenth free
+    EXPECT_LT(share, 1.1) << kernels;  // the plan has 10% headroom
     EXPECT_GT(share, 0.75) << kernels;
   }
 }
@@ -183,7 +183,7 @@ TEST_F(PretendDevice, RunsOneFlashCallForDocumentsAndTwoForASharedPrompt) {
   std::map<std::string, int64_t> calls;
   for (const OpCase& op : op_cases()) {
     if (!wanted.contains(op.name)) continue;
-    op.run({at::kBFloat16, at::kBFloat16, false, gpu()});  // Its head size has a self-check.
+    op.run({at::kBFloat16, at::kBFloat16, false, gpu()});  // Runs the self-check for its head_dim.
     const int64_t before = emulated_count("flash");
     op.run({at::kBFloat16, at::kBFloat16, false, gpu()});
     calls[op.name] = emulated_count("flash") - before;
@@ -193,7 +193,7 @@ TEST_F(PretendDevice, RunsOneFlashCallForDocumentsAndTwoForASharedPrompt) {
 
 TEST_F(PretendDevice, GivesUpFlashAttentionOnlyForAHeadSizeThatFailsItsCheck) {
   const at::Device device = gpu();
-  emulated_break("wide heads");
+  emulated_break("large head_dim");
   const auto flash_calls = [&](int64_t head_dim) {
     ops::RandomInputs draws({at::kBFloat16, at::kBFloat16, false, device});
     const auto mask = ops::ColumnMask::create(device, {0, 1, 2}, {3, 3, 3}, {3});
@@ -203,7 +203,7 @@ TEST_F(PretendDevice, GivesUpFlashAttentionOnlyForAHeadSizeThatFailsItsCheck) {
   };
   ::testing::internal::CaptureStderr();
   for (const int64_t head_dim : {64, 192, 256}) flash_calls(head_dim);
-  EXPECT_NE(::testing::internal::GetCapturedStderr().find("with heads of 256"), std::string::npos);
+  EXPECT_NE(::testing::internal::GetCapturedStderr().find("with head_dim 256"), std::string::npos);
   EXPECT_EQ(flash_calls(64), 1);
   EXPECT_EQ(flash_calls(192), 0);
   EXPECT_EQ(flash_calls(256), 0);

@@ -19,7 +19,7 @@ void add_losses(Cases& cases) {
       {"capped", {.label_smoothing = 0.05, .z_loss = 0.02, .softcap = 9, .ignore_index = 2}}};
   for (const auto& kind : kinds) {
     const ops::CrossEntropyOptions options = kind.second;
-    // Rows that start anywhere, and rows that start on 16 bytes and end anywhere.
+    // Unaligned rows, and 16-byte aligned rows with a tail.
     for (const int64_t stride : {4501, 4504}) {
       cases.push_back(
           {formatted("cross_entropy_{}_{}", kind.first, stride), [=](const OpTestCase& trial) {
@@ -65,7 +65,7 @@ void add_losses(Cases& cases) {
 }
 
 void add_weighed_losses(Cases& cases) {
-  for (const int64_t chunk_bytes : {5000, 20000}) {  // the logits are made again, or kept
+  for (const int64_t chunk_bytes : {5000, 20000}) {  // the logits are recomputed, or kept
     cases.push_back({formatted("linear_cross_entropy_weighed_{}", chunk_bytes),
                      [=](const OpTestCase& trial) {
                        RandomInputs draws(trial);
@@ -96,10 +96,9 @@ void add_weighed_losses(Cases& cases) {
            for (const int64_t stride : {4501, 4504}) {
              const Tensor student = draws.normal_fp32({7, stride}, 8).narrow(1, 0, 4501);
              const Tensor teacher = draws.normal_fp32({7, stride}, 20).narrow(1, 0, 4501);
-             // Rows that overlap as well as rows that do not, where a mixture leaves almost no
-             // gradient.
+             // Make some rows overlap. For disjoint distributions, JSD has almost no gradient.
              teacher.slice(0, 0, 4).div_(20).add_(student.slice(0, 0, 4));
-             // The gradient is a small difference of large terms, which the oracle takes in fp64.
+             // The gradient is a small difference of large terms, so the reference runs in fp64.
              const auto [losses, grad] =
                  trial.reference
                      ? ops::divergence_reference(student.to(at::kDouble), teacher.to(at::kDouble),

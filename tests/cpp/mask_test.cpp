@@ -10,8 +10,8 @@
 namespace burnish {
 namespace {
 
-/// Whether the blocks, read as flash attention reads them, show each visible pair once and no
-/// other.
+/// Whether the blocks, under flash attention's semantics, cover each visible pair exactly once and
+/// no other.
 bool cover_exactly(const std::vector<ops::BlockList>& lists, const data::Intervals& visible,
                    int64_t queries) {
   const int64_t keys = std::ssize(visible.first);

@@ -42,7 +42,7 @@ void add_matmuls(Cases& cases) {
            RandomInputs draws(trial);
            Tensors results;
            for (int layout = 0; layout < 4; ++layout) {
-             // Views into wider tensors, whose margins must be neither read nor written.
+             // Views into larger tensors, whose margins must be neither read nor written.
              const Tensor a = layout / 2 == 1 ? draws.normal({k, m + 3}).narrow(1, 1, m).t()
                                               : draws.normal({m, k + 2 + layout}).narrow(1, 1, k);
              const Tensor b = layout % 2 == 1 ? draws.normal({n, k + 1}).narrow(1, 0, k).t()
@@ -90,7 +90,8 @@ void add_linears(Cases& cases) {
 }
 
 void add_norms(Cases& cases) {
-  // On a GPU: part of a warp to a row, several warps, more rows than blocks, and a loop along rows.
+  // On a GPU these cover: part of a warp per row, several warps per row, more rows than blocks, and
+  // a loop along the row.
   for (const auto& shape : std::vector<std::array<int64_t, 2>>{
            {150, 5}, {70, 577}, {77, 64}, {35, 584}, {1030, 131}, {3, 4104}}) {
     const int64_t rows = shape[0];

@@ -14,18 +14,18 @@ struct OpCase {
   std::string name;
   /// Returns the op's outputs, and then every gradient.
   std::function<Tensors(const OpTestCase&)> run;
-  /// How many times a value is rounded to the compute type on its longest way through the op.
+  /// How many times a value is rounded to the compute dtype on its longest path through the op.
   int roundings = 1;
-  /// And how many more times by a GPU vendor's kernels, whose results are added up afterwards.
+  /// The extra roundings of a GPU vendor's kernels, whose results are summed afterwards.
   int vendor_roundings = 0;
 };
 
-/// The one table of cases, for every set of kernels. Sizes are odd on purpose.
+/// The table of cases that every backend runs. Sizes are odd on purpose.
 std::vector<OpCase> op_cases();
 void add_attention_cases(std::vector<OpCase>& cases);
 void add_loss_cases(std::vector<OpCase>& cases);
 
-/// Fails the test unless a trial's results are within so many roundings of the twin's in fp32.
+/// Fails the test unless `actual` is within this many roundings of the fp32 reference.
 void expect_near_reference(const OpCase& op, const OpTestCase& trial, const Tensors& actual,
                            int roundings);
 

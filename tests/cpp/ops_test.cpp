@@ -51,7 +51,8 @@ TEST_P(Ops, KernelsMatchTheTwin) {
   }
 }
 
-/// Attention and the head fall back on forms that save memory, and not on their definitions.
+/// Attention and the LM head fall back to memory-efficient forms, which differ from their
+/// references.
 TEST_P(Ops, FallbacksMatchTheTwin) {
   ops::use_kernels("plain");
   const OpTestCase trial{at::kFloat, at::kFloat, false};

@@ -1,5 +1,5 @@
-// Sizes that are each allowed, and whose products would overflow. The sanitized build sees if one
-// does so before the refusal.
+// Sizes that are valid alone, but whose products would overflow. The sanitized build catches an
+// overflow that comes before the rejection.
 
 #include <gtest/gtest.h>
 

@@ -1,6 +1,6 @@
-// ATen's ops on the device. Memory, views and copies are its own, and flash attention, the FP8 GEMM
-// and the GEMM with an fp32 result follow what CUDA's accept and return. All else is done by the
-// CPU.
+// ATen's ops on the emulated GPU. It implements allocation, views and copies itself. Flash
+// attention, the FP8 GEMM and the GEMM with fp32 output follow CUDA's contracts. Everything else
+// falls back to the CPU.
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorIndexing.h>
@@ -29,7 +29,7 @@ using Type = std::optional<at::ScalarType>;
 
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
-/// Whether this thread is inside an op, whose own copies are no waits.
+/// Whether this thread is inside an op, whose internal copies do not count as host syncs.
 thread_local bool inside = false;
 
 Tensor empty(at::IntArrayRef sizes, Type type, std::optional<at::Layout> /*layout*/,
@@ -72,7 +72,7 @@ Tensor copy_from_and_resize(const Tensor& from, const Tensor& to) {
   return copy_from(from, to.resize_(from.sizes()), false);
 }
 
-/// An op's arguments by name, once they are known to lie on one device.
+/// An op's arguments by name, checked to be on one device.
 class Call {
  public:
   Call(const c10::OperatorHandle& op, const torch::jit::Stack& stack) : name_(op.schema().name()) {
@@ -141,7 +141,7 @@ void addmm_widening(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   call.finish(*stack, {out});
 }
 
-/// An operand of the FP8 GEMM as fp32 [rows, depth], times its scales.
+/// An operand of the FP8 GEMM, dequantized to fp32 [rows, k].
 Tensor scaled(const Tensor& codes, const Tensor& scales) {
   const int64_t rows = codes.size(0);
   const int64_t blocks = (codes.size(1) + 127) / 128;
@@ -209,7 +209,7 @@ std::vector<Sequence> sequences_of(const Call& call, const Tensor& key_counts) {
     s.k = by_head(host[1], s.keys, q.size(1));
     s.v = by_head(host[2], s.keys, q.size(1));
     s.scores = s.q.matmul(s.k.mT()).mul(call["scale"].toDouble());
-    // The last query is level with the last key.
+    // The causal mask is aligned bottom-right.
     const Tensor ahead = at::arange(keys).sub(at::arange(keys - queries, keys).unsqueeze(1));
     if (right >= 0) s.scores.masked_fill_(ahead.gt(right), -INFINITY);
     if (left >= 0) s.scores.masked_fill_(ahead.lt(-left), -INFINITY);
@@ -229,7 +229,7 @@ void flash_forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     out.index({s.queries}).copy_(s.scores.softmax(2).matmul(s.v).transpose(0, 1));
     log_sum_exp.t().index({s.queries}).copy_(s.scores.logsumexp(2).t());
   }
-  if (is_broken("attention") || (is_broken("wide heads") && q.size(2) > 128))
+  if (is_broken("attention") || (is_broken("large head_dim") && q.size(2) > 128))
     log_sum_exp.div_(std::log(2.0));
   call.finish(*stack, {out, log_sum_exp, at::zeros({2}), at::zeros({0}), at::zeros({0})});
 }

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-/// Runs CUDA's blocks, barriers and warp shuffles on one CPU thread.
+/// Emulates CUDA's blocks, barriers and warp shuffles on one CPU thread.
 namespace burnish::emulated {
 
 struct dim3 {  // NOLINT(readability-identifier-naming)
@@ -14,15 +14,16 @@ extern dim3 threadIdx;
 extern dim3 blockIdx;
 extern dim3 gridDim;
 
-/// Runs `kernel` once for each thread of each block. Returns false for a shape that a GPU refuses.
+/// Runs `kernel` once for each thread of each block. Returns false for an invalid launch
+/// configuration.
 bool run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel);
 
-/// These end the process unless every thread of the block, or of the warp, makes the call.
+/// These abort unless every thread of the block, or of the warp, makes the call.
 void barrier();
 float shuffle_xor(unsigned mask, float value, int gap);
 
-/// Each warp runs as far as it can before the next one starts. So where a barrier is missing, or
-/// blocks depend on each other, the results change with the order.
+/// Reverses the order of blocks, warps and lanes. Each warp runs as far as it can before the next
+/// one starts, so a missing barrier or a dependency between blocks changes the results.
 void run_backwards(bool backwards);
 
 }  // namespace burnish::emulated

@@ -1,8 +1,8 @@
 #pragma once
 
-// A torch device named "pretend" that needs no hardware, so that the GPU path runs in every test
-// run. Burnish's CUDA kernels run on it from their own source, and ATen's ops through the CPU. It
-// refuses an op that mixes devices, and counts each time that the host would have to wait.
+// A torch device named "emulated" that needs no hardware, so that every test run covers the GPU
+// path. It runs Burnish's CUDA kernels from their own source, and ATen's ops through the CPU. It
+// rejects ops that mix devices, and counts host syncs.
 
 #include <cstdint>
 
@@ -11,18 +11,23 @@
 /// With `as_gpu` false, it is a vendor's device with no kernels. Call it before anything else.
 BURNISH_EXPORT void emulated_install(bool as_gpu);
 
-/// Spoils a kernel: "norm" and "attention" give wrong values, as "wide heads" does for those of
-/// over 128, and "rope" cannot start. With "cumsum", a row's last sum is rounded up, as a parallel
-/// scan's may be. With "stream", no event is reached. An empty name mends all. The self-check then
-/// runs afresh.
+/// Injects a failure, and makes the self-checks run again:
+///   "norm", "attention"  wrong values
+///   "large head_dim"     wrong values from flash attention, for a head_dim above 128
+///   "rope"               a launch failure
+///   "fp8"                no FP8 GEMM
+///   "cumsum"             a row's last sum is rounded up, as a parallel scan's may be
+///   "stream"             no event ever completes
+///   ""                   none
 BURNISH_EXPORT void emulated_break(const char* name);
 
 BURNISH_EXPORT void emulated_run_backwards(bool backwards);
 
-/// How often something has happened:
-///   "waits"     reads from the device, and copies to it that block
-///   "drains"    waits for an event with no other event behind it, after which a GPU would idle
+/// Reads a counter:
+///   "waits"     host syncs: reads from the device, and blocking copies to it
+///   "drains"    waits for the most recent event, after which a GPU would idle
 ///   "flash"     calls of flash attention's forward pass
-///   "queries"   of whether an event has been reached
-///   "launch N"  kernels of Burnish's that were launched while device N was the current one
+///   "fp8"       calls of the FP8 GEMM
+///   "queries"   event queries
+///   "launch N"  launches of Burnish's kernels while device N was current
 BURNISH_EXPORT int64_t emulated_count(const char* name);

@@ -15,7 +15,7 @@
 namespace burnish::emulated {
 namespace {
 
-constexpr size_t kMargin = 256;  // and so the alignment, as CUDA's
+constexpr size_t kMargin = 256;  // also the alignment, as in CUDA
 constexpr char kPoison = -1;     // NaN in every floating type
 
 struct Arena {
@@ -24,12 +24,12 @@ struct Arena {
   char* base = static_cast<char*>(
       mmap(nullptr, kCapacity, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   size_t top = 0;
-  std::map<size_t, std::vector<char*>> free;  // by room, which is a power of two
+  std::map<size_t, std::vector<char*>> free;  // by size class, a power of two
   std::map<void*, size_t> sizes;
   int64_t held = 0;
   int64_t peak = 0;
 
-  Arena() { madvise(base, kCapacity, MADV_HUGEPAGE); }  // so that opening it is quick
+  Arena() { madvise(base, kCapacity, MADV_HUGEPAGE); }  // makes mprotect fast
 };
 
 /// Never destroyed, because tensors may outlive static destructors.

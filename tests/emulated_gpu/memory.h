@@ -3,11 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 
-/// The device's memory. The host faults if it touches it, new blocks hold NaN, and the process ends
-/// if a block's margins were written to.
+/// Device memory. Host access segfaults, new blocks are filled with NaN, and a write to a block's
+/// guard bytes aborts.
 namespace burnish::emulated {
 
-/// Opens the memory while it lives. One thread at a time does.
+/// Makes device memory accessible while it is alive, to one thread at a time.
 class OnDevice {
  public:
   OnDevice();

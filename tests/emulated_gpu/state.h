@@ -4,10 +4,10 @@
 
 #include <string>
 
-/// What the parts of the device share.
+/// State that the emulated GPU's parts share.
 namespace burnish::emulated {
 
-/// Adds one to a figure of `pretend_count`.
+/// Increments a counter of `emulated_count`.
 void count(const std::string& name);
 bool is_broken(const std::string& name);
 
@@ -15,12 +15,13 @@ c10::DeviceIndex current_device();
 c10::Allocator* device_allocator();
 bool is_pinned(const void* data);
 
-/// A CPU tensor over a tensor's memory, which for the device's must be open.
+/// A CPU view of a tensor's memory. Access to device memory needs an OnDevice.
 at::Tensor opened(const at::Tensor& tensor);
 
-/// Fills `to` with NaN now, and with `values` once the host has waited for it.
+/// Emulates an asynchronous copy: fills `to` with NaN now, and with `values` once the host has
+/// synchronized.
 void deliver_later(const at::Tensor& to, const at::Tensor& values);
-/// What a copy that is queued now would find in a host tensor, after the copies queued before it.
+/// A host tensor's contents once all pending asynchronous copies have landed.
 at::Tensor once_delivered(const at::Tensor& host);
 
 }  // namespace burnish::emulated

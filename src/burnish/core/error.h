@@ -9,13 +9,13 @@
 
 namespace burnish {
 
-/// A file, row or option is wrong. The message names the place and the mend.
+/// Invalid user input: a file, row or option. The message names the location and the fix.
 class InputError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// A run that had started could not go on.
+/// A failure after the run has started.
 class RunError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -23,7 +23,7 @@ class RunError : public std::runtime_error {
 
 std::string vformatted(fmt::string_view pattern, fmt::format_args args);
 
-/// fmt::format, with the formatting itself compiled once and not in every file.
+/// fmt::format, type-erased so that the formatting code is compiled only once.
 template <class... Args>
 std::string formatted(fmt::format_string<const Args&...> pattern, const Args&... args) {
   return vformatted(pattern.str, fmt::make_format_args(args...));
@@ -34,7 +34,7 @@ template <class... Args>
   throw InputError(formatted(message, args...));
 }
 
-/// Checks users' input.
+/// Throws InputError unless the condition holds. For validating user input.
 template <class... Args>
 void require(bool holds, fmt::format_string<const Args&...> message, const Args&... args) {
   if (!holds) reject(message, args...);
@@ -46,7 +46,8 @@ template <class... Args>
   throw std::invalid_argument(formatted(message, args...));
 }
 
-/// Checks a caller's side of a contract, such as an op's shapes.
+/// Throws std::invalid_argument unless the condition holds. For API preconditions, such as an op's
+/// shapes.
 template <class... Args>
 void expect(bool holds, fmt::format_string<const Args&...> message, const Args&... args) {
   if (!holds) throw_invalid_argument(message, args...);

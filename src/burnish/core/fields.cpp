@@ -46,15 +46,15 @@ bool convert(const Json& json, std::vector<T>& values) {
 
 std::string kind_of(bool /*unused*/) { return "true or false"; }
 std::string kind_of(double /*unused*/) { return "a number"; }
-std::string kind_of(int64_t /*unused*/) { return "a whole number"; }
+std::string kind_of(int64_t /*unused*/) { return "an integer"; }
 std::string kind_of(const std::string& /*unused*/) { return "text"; }
 template <class T>
 std::string kind_of(const std::vector<T>& /*unused*/) {
   return "a list, each item " + kind_of(T{});
 }
 
-/// " = VALUE", for a message. Text may be a secret unless its field was read as text, and an object
-/// may hold one anywhere.
+/// Formats " = VALUE" for an error message, or nothing if the value may hold a secret: any object,
+/// and any string unless `with_text`.
 std::string shown(const Json* value, bool with_text) {
   constexpr size_t kLongest = 80;
   const auto is_safe = [&](const Json& item) {
@@ -70,7 +70,7 @@ std::string shown(const Json* value, bool with_text) {
 }  // namespace
 
 Json parse_json(std::string_view text, const std::string& place) {
-  // Copying and printing a value recurse, so its depth is bounded here.
+  // Copying and printing JSON are recursive, so limit the depth to prevent a stack overflow.
   const auto bound_depth = [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
     require(depth <= kDeepestNesting, "{} nests deeper than {} levels, so it is probably damaged.",
             place, kDeepestNesting);
@@ -81,7 +81,7 @@ Json parse_json(std::string_view text, const std::string& place) {
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();
     const std::string_view cause = what.substr(what.find("] ") + 2);
-    reject("{} is not valid JSON ({}). Mend it, or fetch it again.", place,
+    reject("{} is not valid JSON ({}). Fix it, or download it again.", place,
            cause.substr(0, cause.find("; last read")));
   }
 }

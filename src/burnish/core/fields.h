@@ -14,14 +14,14 @@
 
 namespace burnish {
 
-/// Keeps the order of keys, so that a file written back reads as it came.
+/// Preserves key order, so that a file round-trips unchanged.
 using Json = nlohmann::ordered_json;
 
-/// Parses users' JSON. `place` names its source in the message.
+/// Parses user-supplied JSON. `source` names it in error messages.
 Json parse_json(std::string_view text, const std::string& place);
 
-/// Typed access to a JSON object that came from a user. A null value counts as a missing one, and
-/// every error names the source and the field.
+/// Typed access to a user-supplied JSON object. A null value counts as missing, and every error
+/// names the source and the field.
 class Fields {
  public:
   Fields(Json object, std::string place);
@@ -32,7 +32,7 @@ class Fields {
   [[nodiscard]] const std::string& source() const { return source_; }
   [[nodiscard]] std::vector<std::string> keys() const;
   [[nodiscard]] bool has(const std::string& key) const;
-  /// Whether the key is there at all, even as null.
+  /// Whether the key is present, even if its value is null.
   [[nodiscard]] bool contains(const std::string& key) const;
   [[nodiscard]] bool is_string(const std::string& key) const;
 
@@ -62,17 +62,17 @@ class Fields {
     if (auto given = find<T>(key)) value = std::move(given);
   }
 
-  /// A size: a whole number from 1 to 2^31 - 1.
+  /// An integer from 1 to 2^31 - 1.
   [[nodiscard]] int64_t size(const std::string& key, std::optional<int64_t> fallback = {}) const;
   [[nodiscard]] double positive(const std::string& key, std::optional<double> fallback = {}) const;
   [[nodiscard]] double non_negative(const std::string& key, double fallback) const;
-  /// From a number of bytes with one of transformers' units, such as "5GB".
+  /// Parses a size with one of transformers' units, such as "5GB".
   [[nodiscard]] std::optional<int64_t> bytes(const std::string& key) const;
   /// In [0, 1].
   [[nodiscard]] double fraction(const std::string& key, double fallback) const;
   /// In [0, 1).
   [[nodiscard]] double probability(const std::string& key, double fallback) const;
-  /// The place of the field's text in `choices`.
+  /// The index of the field's value in `choices`.
   [[nodiscard]] size_t choice(const std::string& key,
                               std::initializer_list<std::string_view> choices,
                               size_t fallback = 0) const {
@@ -83,11 +83,11 @@ class Fields {
   /// A nested object, which is empty if the field is missing.
   [[nodiscard]] Fields object(const std::string& key) const;
 
-  /// Refuses a feature that is not implemented, unless the field is false, zero or empty.
+  /// Rejects an unimplemented feature, unless the field is false, zero or empty.
   void reject_if_set(const std::string& key) const;
-  /// Refuses the first field that no call has asked for.
+  /// Rejects all fields that were never accessed.
   void reject_unknown() const;
-  /// The keys that calls have asked for, given or not.
+  /// The keys that were accessed, present or not.
   [[nodiscard]] const std::set<std::string>& accessed_keys() const { return accessed_; }
   [[nodiscard]] bool was_accessed(const std::string& key) const { return accessed_.contains(key); }
   [[noreturn]] void fail(const std::string& key, std::string_view problem) const;

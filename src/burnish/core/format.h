@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-/// Figures as people read them, to about three digits.
+/// Human-readable quantities, to about three significant digits.
 namespace burnish {
 
 /// Such as "1.25 GB". A kilobyte is 1,000 bytes.
@@ -15,7 +15,7 @@ std::string format_count(double count);
 /// Such as "35.2 ms" or "3.7 days".
 std::string format_duration(double seconds);
 
-/// A line with its label in a column to the left, broken between words where it is long.
+/// A label in a fixed left column, followed by word-wrapped text.
 std::string labeled_line(std::string_view label, std::string_view text);
 
 }  // namespace burnish

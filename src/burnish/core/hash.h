@@ -9,12 +9,12 @@
 
 namespace burnish {
 
-/// A hash of a sequence of values that is the same on every machine and in every release. It keys
-/// random numbers and fingerprints data, and is not proof against an adversary.
+/// A hash of a sequence of values, stable across machines and releases. It seeds random numbers and
+/// fingerprints data. It is not cryptographic.
 class Hash {
  public:
   Hash& add(uint64_t value) {
-    // The SplitMix64 finaliser.
+    // The SplitMix64 finalizer.
     uint64_t x = (state_ ^ value) + 0x9e3779b97f4a7c15ULL;
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
     x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
@@ -31,7 +31,7 @@ class Hash {
     return add_bytes(values.data(), values.size_bytes());
   }
 
-  /// In four interleaved streams, which is about as fast as memory.
+  /// Hashes four interleaved streams, which runs at about memory bandwidth.
   Hash& add_bytes(const void* data, size_t size) {
     std::array<Hash, 4> streams;
     for (size_t at = 0; at < size; at += sizeof streams) {

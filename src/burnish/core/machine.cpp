@@ -18,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The number that a file starts with. "max" and -1, which mean no limit, give nothing.
+/// Reads a file's leading integer. Returns nothing for "max" and -1, which mean no limit.
 std::optional<int64_t> read_limit(const fs::path& file) {
   int64_t value = 0;
   if (std::ifstream(file) >> value && value > 0) return value;
@@ -46,8 +46,8 @@ void read_group(const fs::path& folder, CgroupLimits& quota) {
   }
 }
 
-/// Where a v1 hierarchy may be mounted. The kernel's "cpu,cpuacct" need not be the folder's name:
-/// that may have the other order, or be one controller's alone.
+/// Candidate mount points of a cgroup v1 hierarchy. The folder for "cpu,cpuacct" may list the
+/// controllers in either order, or name only one.
 std::vector<std::string> mount_names(const std::string& controllers) {
   std::vector<std::string> names{controllers};
   std::istringstream list(controllers);

@@ -6,7 +6,7 @@
 
 namespace burnish {
 
-/// What the process's control groups allow, where they set a limit.
+/// The limits that the process's cgroups set, if any.
 struct CgroupLimits {
   std::optional<double> cpus;
   std::optional<int64_t> memory_bytes;
@@ -15,7 +15,7 @@ struct CgroupLimits {
 /// Reads the tightest limits of cgroup v1 and v2 from the `proc` and `sys` folders under `root`.
 CgroupLimits read_cgroup_limits(const std::filesystem::path& root = "/");
 
-/// Lowers a thread count to the quota. More threads would spend it spinning at barriers.
+/// Clamps a thread count to the CPU quota. Extra threads would waste it spinning at barriers.
 int clamp_threads(int threads, const CgroupLimits& quota);
 
 /// Lowers torch's thread count to the CPU affinity and quota, unless OMP_NUM_THREADS is set.

@@ -17,7 +17,8 @@ namespace burnish::pool {
 namespace {
 
 constexpr size_t kLine = 64;
-/// AddressSanitizer is told which bytes are in use, and needs a gap after them to see an overrun.
+/// Unused bytes are poisoned for AddressSanitizer, which needs a redzone after each block to detect
+/// overruns.
 #ifdef __SANITIZE_ADDRESS__
 constexpr size_t kGap = 256;
 void mark_used(void* block, size_t size, size_t used) {
@@ -29,7 +30,7 @@ constexpr size_t kGap = 0;
 void mark_used(void* /*block*/, size_t /*size*/, size_t /*used*/) {}
 #endif
 constexpr size_t kHugePage = size_t{2} << 20;
-/// Address space is reserved this much at a time. Only touched pages cost memory.
+/// Address space is reserved in segments of this size. Only touched pages use memory.
 constexpr size_t kSegment = size_t{1} << 30;
 
 size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
@@ -39,7 +40,8 @@ char* next_huge_page(char* address) {
   return address + (round_up(value, kHugePage) - value);
 }
 
-/// Best fit, with neighbours joined on release, so blocks of changing sizes share the same pages.
+/// A best-fit allocator that coalesces free blocks, so that blocks of varying sizes reuse the same
+/// pages.
 struct Pool {
   std::mutex mutex;
   std::map<char*, size_t> free;

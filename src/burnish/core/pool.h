@@ -3,18 +3,18 @@
 #include <cstddef>
 #include <cstdint>
 
-/// Host memory that is reused. malloc hands large blocks back to the system, so a training step
-/// would fault its activations in again page by page; the pool keeps them, on huge pages.
+/// A caching allocator for host memory. malloc returns large blocks to the OS, so every step would
+/// page-fault its activations in again. The pool keeps them, on huge pages.
 namespace burnish::pool {
 
 /// Returns memory aligned to a cache line. Throws std::bad_alloc.
 void* allocate(size_t bytes);
 void release(void* block);
 
-/// Hands the pages of free blocks back to the system.
+/// Returns the pages of free blocks to the OS.
 void trim();
 
-/// Bytes in use now, and the most that were since `reset_peak`.
+/// Current usage, and the peak since `reset_peak`.
 int64_t used_bytes();
 int64_t peak_bytes();
 void reset_peak();

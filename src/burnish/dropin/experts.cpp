@@ -24,7 +24,7 @@ ops::ExpertWeights stacks_of(const Tensor& x, const ops::Weight& in, const ops::
 std::tuple<Tensor, Tensor> experts_kernel(const Tensor& x, const Tensor& chosen,
                                           const Tensor& weights, const Tensor& in,
                                           const Tensor& out, double limit) {
-  // Zeroed, since a choice may name no expert.
+  // Zeroed, since an index may name no expert.
   const Tensor kept = ops::zeros({chosen.numel(), in.size(1)}, x.options());
   return {ops::experts_forward(x, chosen, weights, stacks_of(x, {in}, {out}, limit), kept), kept};
 }
@@ -61,8 +61,7 @@ Tensor experts(const Tensor& x, const Tensor& chosen, const Tensor& weights, con
           chosen.sym_sizes() == weights.sym_sizes() && chosen.sym_size(0) == x.sym_size(0) &&
           in.sym_size(0) == out.sym_size(0) && in.sym_size(1) == 2 * out.sym_size(2) &&
           in.sym_size(2) == x.sym_size(1) && out.sym_size(1) == x.sym_size(1),
-      "experts: x must be [tokens, width], chosen and weights [tokens, k], gate_up [experts, "
-      "2 * inner, width] and down [experts, width, inner]");
+      "experts: x must be [tokens, hidden_size], chosen and weights [tokens, k], gate_up [experts, 2 * intermediate_size, hidden_size] and down [experts, hidden_size, intermediate_size]");
   const AutocastOff autocast(x);
   const Tensor rows = x.to(autocast.dtype());
   const Tensor ids = chosen.to(at::kLong);

@@ -1,5 +1,5 @@
-// Cross-entropy, alone and fused with the head. Each has one private op, which given the tokens'
-// weights also returns the gradients.
+// Cross-entropy, alone and fused with the LM head. Each has one private op, which also returns the
+// gradients when it is given per-token weights.
 
 #include <cmath>
 
@@ -13,7 +13,7 @@ namespace burnish::dropin {
 namespace {
 
 using ops::TokenScore;
-using Wanted = std::array<bool, 3>;  // the gradients of the hidden states, the weight and the bias
+using Wanted = std::array<bool, 3>;  // whether hidden, weight and bias need gradients
 
 ops::CrossEntropyOptions options_of(int64_t ignore_index, double label_smoothing, double z_loss,
                                     double softcap) {
@@ -41,7 +41,7 @@ Tensor targets_for(const Tensor& input, const Tensor& targets, std::string_view 
   return targets.to(at::kLong).flatten().contiguous();
 }
 
-/// Takes the sum of the losses to the mean, if that is asked for.
+/// Divides the summed loss by the number of targets, if the reduction is "mean".
 Tensor from_sum(const Tensor& sum, const Tensor& ids, int64_t ignore_index,
                 std::string_view reduction) {
   return reduction == "mean" ? sum / ids.ne(ignore_index).sum().clamp_min(1) : sum;
@@ -85,7 +85,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, int64_t ignore
   return from_sum(losses.sum(), ids, ignore_index, reduction);
 }
 
-/// The rows that have a target, or an undefined tensor if all do. This reads the targets.
+/// The rows that have a target, or an undefined tensor if all do. This syncs with the device.
 Tensor scored_rows(const Tensor& targets, int64_t classes, int64_t ignore_index) {
   const Tensor host = targets.cpu();
   ops::check_targets(host, classes, ignore_index);
@@ -142,7 +142,7 @@ Tensor linear_cross_entropy(const Tensor& hidden, const Tensor& weight, const Op
   const Tensor ids = targets_for(hidden, targets, reduction);
   TORCH_CHECK_VALUE(weight.dim() == 2 && weight.sym_size(1) == hidden.sym_size(-1) &&
                         weight.device() == hidden.device(),
-                    "linear_cross_entropy: expected a weight [classes, ", hidden.sym_size(-1),
+                    "linear_cross_entropy: expected a weight [vocab_size, ", hidden.sym_size(-1),
                     "] on ", hidden.device(), ", but got ", weight.sym_sizes(), " on ",
                     weight.device());
   TORCH_CHECK_VALUE(!bias || (bias->dim() == 1 && bias->sym_size(0) == weight.sym_size(0) &&
@@ -159,7 +159,7 @@ Tensor linear_cross_entropy(const Tensor& hidden, const Tensor& weight, const Op
   };
 
   if (reduction == "none" || wanted == Wanted{}) {
-    // Each token's weight is known only in the backward pass, which makes the logits again.
+    // The per-token weights are known only in the backward pass, which recomputes the logits.
     const auto backward = [score](const Tensors& saved, const Tensors& grads) {
       const Tensors made = score(saved, grads[0]);
       return Tensors(made.begin() + 1, made.end());

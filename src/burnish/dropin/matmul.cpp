@@ -1,4 +1,4 @@
-// Linear layers and attention, whose kernels are for the CPU alone.
+// Linear layers and attention, whose kernels are CPU-only.
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/linear.h>
@@ -14,7 +14,7 @@ namespace {
 
 using ops::Op;
 
-/// a b + bias, multiplied in `type`. The result is in `type` too, or with `wide` in fp32.
+/// a b + bias, multiplied in `dtype`. The result is in `dtype` too, or with `fp32_out` in fp32.
 Tensor matmul_kernel(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
                      at::ScalarType type, bool wide) {
   Tensor out = ops::empty({a.size(0), b.size(1)}, wide ? at::kFloat : type);
@@ -29,7 +29,7 @@ Tensor matmul_shapes(const Tensor& a, const Tensor& b, const OptionalTensor& /*b
                             a.options().dtype(wide ? at::kFloat : type));
 }
 
-/// Returns a stand-in for the result, which takes no memory. Its gradient is the result's.
+/// Records the backward node, and returns a zero-stride proxy that receives the result's gradient.
 Tensor linear_graph(const Tensor& x, const Tensor& weight, const Tensor& bias,
                     at::ScalarType type) {
   const auto is_wide = [](const Tensor& tensor) { return tensor.scalar_type() == at::kFloat; };
@@ -52,7 +52,7 @@ Tensor linear_graph(const Tensor& x, const Tensor& weight, const Tensor& bias,
 
 Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
   const at::ScalarType type = AutocastOff(x).dtype();
-  // ATen also takes what is wrong, and says so in its usual words.
+  // Invalid arguments also go to ATen, which raises its usual errors.
   const bool fits = x.is_cpu() && weight.is_cpu() && x.dim() > 0 && weight.dim() == 2 &&
                     x.sym_size(-1) == weight.sym_size(1) && x.sym_numel() != 0 &&
                     AutocastOff(weight).dtype() == type &&
@@ -62,8 +62,8 @@ Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias)
 
   const AutocastOff no_autocast(x);
   const Tensor rows = as_rows(x);
-  // The inputs are saved before the product is made, as ATen does. Checkpointing stops recomputing
-  // at the last tensor saved, and so spares each layer its last GEMM.
+  // Save the inputs before the GEMM, as ATen does. Activation checkpointing stops recomputing at
+  // the last saved tensor, and so skips each layer's last GEMM.
   const Tensor stand_in = linear_graph(rows, weight, or_undefined(bias), type);
   const Tensors y =
       call("burnish::_matmul", {rows, weight.detach().t(), or_undefined(bias), type, false});
@@ -155,7 +155,7 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor
     return at::stack(outputs).view_as(q);
   }
 
-  // The rows go end to end, as packed documents.
+  // Flatten the batch into packed documents.
   const Tensor starts = at::arange(q.sym_size(0), intervals.options()).mul(q.sym_size(1));
   Tensors saved{as_rows(q.to(type), 2), as_rows(k.to(type), 2), as_rows(v.to(type), 2),
                 (within + starts.unsqueeze(1)).flatten(1).contiguous()};

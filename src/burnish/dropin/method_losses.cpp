@@ -20,16 +20,16 @@ Options read_all(std::string_view text) {
     fields.reject_unknown();
     return options;
   } catch (const InputError& error) {
-    throw_invalid_argument("{}", error.what());  // which torch passes on as a ValueError
+    throw_invalid_argument("{}", error.what());  // torch raises this as a ValueError
   }
 }
 
-/// `others` have one value for each token, and `per_answer` one for each answer.
+/// `others` have one value per token, and `per_completion` one per completion.
 ops::Completions answers_for(const Tensor& log_probs, const Tensor& lengths, const Tensors& others,
                              const Tensor& per_answer = {}) {
   ops::expect_shape("the loss's log_probs", log_probs, {-1});
   ops::expect_shape("the loss's lengths", lengths, {-1});
-  ops::expect_shape("the loss's value for each answer", per_answer, lengths.sizes());
+  ops::expect_shape("the loss's value for each completion", per_answer, lengths.sizes());
   for (const Tensor& other : others)
     ops::expect_shape("the loss's other log_probs", other, log_probs.sizes());
   const Tensor counts = lengths.to(at::kLong);
@@ -43,7 +43,7 @@ Tensor fixed(const OptionalTensor& log_probs) {
 Tensor dpo_loss(const Tensor& log_probs, const OptionalTensor& reference, const Tensor& lengths,
                 std::string_view options) {
   const ops::Completions answers = answers_for(log_probs, lengths, {or_undefined(reference)});
-  expect(lengths.numel() % 2 == 0, "dpo_loss: {} answers do not make pairs", lengths.numel());
+  expect(lengths.numel() % 2 == 0, "dpo_loss: {} completions do not make pairs", lengths.numel());
   return ops::dpo_loss(log_probs.to(at::kFloat), fixed(reference), answers,
                        read_all<ops::DpoOptions>(options))
       .loss;
@@ -95,7 +95,7 @@ Tensor linear_jsd(const Tensor& hidden, const Tensor& weight, const Tensor& teac
                   const Tensor& teacher_weight, double beta) {
   TORCH_CHECK_VALUE(hidden.dim() > 0 && teacher_hidden.dim() > 0 && weight.dim() == 2 &&
                         teacher_weight.dim() == 2,
-                    "linear_jsd: expected hidden states [..., width] and weights [classes, width]");
+                    "linear_jsd: expected hidden states [..., hidden_size] and weights [vocab_size, hidden_size]");
   const at::ScalarType teacher_type = AutocastOff(teacher_hidden).dtype();
   const AutocastOff no_autocast(hidden);
   const Tensors in{as_rows(hidden.to(no_autocast.dtype())), weight};

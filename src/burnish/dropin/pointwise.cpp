@@ -61,7 +61,7 @@ Four norm_grad_shapes(const Tensor& sum, const Tensor& /*statistics*/, const Ten
           shaped_like(weight, for_bias)};
 }
 
-/// x is fp32 or in `type`, and any `delta` is in `type`. The weights are fp32.
+/// x is fp32 or in `dtype`, and any `delta` is in `dtype`. The weights are fp32.
 ops::NormOutput norm_rows(const Tensor& x, const Tensor& delta, const ops::NormWeights& weights,
                           at::ScalarType type) {
   if (!has_kernel(Op::kNorm, x, type)) return ops::add_norm_reference(x, delta, weights, type);

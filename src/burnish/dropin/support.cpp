@@ -35,13 +35,13 @@ struct Fused : torch::autograd::Function<Fused> {
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
     const auto step =
         c10::static_intrusive_pointer_cast<Step>(context->saved_data["step"].toCapsule());
-    Tensors wanted(step->linked.size() + 1);  // the last is for the step
+    Tensors wanted(step->linked.size() + 1);  // the last is for the closure
     if (std::ranges::none_of(grads, &Tensor::defined)) return wanted;
     const Tensors saved = context->get_saved_variables();
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const Tensors all = step->backward(saved, grads);
     for (size_t i = 0; i < step->linked.size(); ++i) wanted[i] = all.at(step->linked[i]);
-    // Under create_graph, these would pass for constants, and a second derivative for zero.
+    // Under create_graph these would look constant, and a second derivative would silently be zero.
     TORCH_CHECK(!c10::GradMode::is_enabled(),
                 "Burnish's fused ops have no second derivative. Use the model without them.");
     return wanted;
@@ -119,7 +119,7 @@ Tensor with_precomputed_gradients(const Tensors& inputs, const Tensor& value, Te
     types.push_back(needs_grad(input) ? std::optional(input.scalar_type()) : std::nullopt);
   }
   const auto backward = [types](const Tensors& saved, const Tensors& upstream) {
-    // As a vector, the factor makes each product fp32, which is then rounded once.
+    // A 1-D factor promotes the product to fp32, which is then rounded once.
     const Tensor factor = (upstream[0] / kGradScale).reshape({1});
     Tensors all(saved.size());
     for (size_t i = 0; i < saved.size(); ++i) {

@@ -1,8 +1,8 @@
 #pragma once
 
-// Each op in torch.ops.burnish is a composite. It settles types and shapes, and then runs either
-// the plain twin or a private op around the kernel, whose name starts with "_". The private ops
-// have shape functions, so that torch.compile can trace both passes.
+// Each op in torch.ops.burnish is a composite. It resolves dtypes and shapes, and then runs either
+// the reference implementation or a private op around the kernel, whose name starts with "_". The
+// private ops have meta kernels, so that torch.compile can trace forward and backward.
 
 #include <ATen/core/ivalue.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -18,25 +18,25 @@ namespace burnish::dropin {
 
 using OptionalTensor = std::optional<Tensor>;
 
-/// The undefined tensor stands for None.
+/// Maps None to an undefined tensor.
 inline Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
 
-/// A schema's results cannot be None, so a tensor of no elements stands for one that is left out.
+/// A schema's results cannot be None, so an empty tensor replaces an omitted one.
 Tensor placeholder(const Tensor& like);
 Tensor or_placeholder(const Tensor& tensor, const Tensor& like);
-/// For shape functions: a contiguous tensor like `like`, or `nothing` unless `wanted`.
+/// For meta kernels: a contiguous tensor like `like`, or a placeholder unless `needed`.
 Tensor shaped_like(const Tensor& like, bool wanted = true, std::optional<at::ScalarType> type = {});
 
-/// [all the other dimensions, the last `dims` of them], with contiguous rows.
+/// Flattens to [the leading dimensions, the last `dims` of them], with contiguous rows.
 Tensor as_rows(const Tensor& tensor, int64_t dims = 1);
-/// The tensor itself if it has this type, or else a copy in pooled memory with the same order.
+/// The tensor itself if it has this dtype, or else a pooled copy with the same memory order.
 Tensor cast(const Tensor& tensor, at::ScalarType type);
 
-/// Switches autocast off while it lives, for ops that choose their own types.
+/// Disables autocast while it is alive, for ops that choose their own dtypes.
 class AutocastOff {
  public:
   explicit AutocastOff(const Tensor& input);
-  /// What autocast would have multiplied the input in.
+  /// The dtype that autocast would have cast the input to.
   [[nodiscard]] at::ScalarType dtype() const { return dtype_; }
 
  private:
@@ -47,21 +47,21 @@ class AutocastOff {
 /// Calls a private op through the dispatcher, and records no gradient.
 Tensors call(const char* name, std::vector<c10::IValue> arguments);
 
-/// Returns the inputs' gradients. Those of unused outputs come undefined.
+/// Returns the inputs' gradients. Those of unused outputs are undefined in `grads`.
 using Backward = std::function<Tensors(const Tensors& saved, const Tensors& grads)>;
 
-/// Joins outputs to the graph. Unlike `ops::record`, it leaves `saved` with autograd, where
-/// checkpointing can drop it and sharded weights can be gathered again. So `backward` must hold no
-/// tensor itself.
+/// Attaches outputs to the autograd graph. Unlike `ops::record`, it uses save_for_backward, so that
+/// activation checkpointing can drop `saved`, and FSDP can all-gather it again. `backward` must
+/// therefore capture no tensor.
 Tensors differentiable(const Tensors& inputs, Tensors outputs, Tensors saved, Backward backward);
 
 bool needs_grad(const Tensor& tensor);
 
-/// A gradient that is made before the loss's own factor is known is held this much larger, so that
-/// fp16 keeps its small terms. As a power of two, it changes nothing in the other types.
+/// A gradient that is computed before the upstream gradient is known is scaled by this, to avoid
+/// fp16 underflow. As a power of two, it changes nothing in other dtypes.
 constexpr double kGradScale = 1024;
 
-/// Joins one value to the graph, whose gradients, times kHeadroom, are known already.
+/// Attaches a scalar to the graph whose gradients, times kGradScale, are already computed.
 Tensor with_precomputed_gradients(const Tensors& inputs, const Tensor& value, Tensors grads);
 
 /// Makes a second derivative through a private op an error.

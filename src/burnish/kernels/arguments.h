@@ -2,12 +2,12 @@
 
 #include <cstdint>
 
-/// What the kernels take: pointers and sizes, already checked by the ops above them.
+/// Kernel arguments: raw pointers and sizes, already validated by the ops layer.
 namespace burnish::kernels {
 
 enum class Dtype : uint8_t { kF32, kBf16, kF16 };
 
-/// Rows of contiguous elements, `stride` elements apart. A null `data` means "not given".
+/// A row-major matrix whose rows are `stride` elements apart. A null `data` means absent.
 struct Matrix {
   void* data = nullptr;
   Dtype dtype = Dtype::kF32;
@@ -22,8 +22,8 @@ struct GemmArgs {
   int64_t n = 0;
   int64_t k = 0;
   Matrix a;
-  Matrix b;                                    // of a's type
-  const QuantizedView* quantized_b = nullptr;  // in place of b, and then a is not transposed
+  Matrix b;                                    // same dtype as a
+  const QuantizedView* quantized_b = nullptr;  // replaces b; a must not be transposed
   Matrix c;
   bool a_transposed = false;  // stored as [k, m]
   bool b_transposed = false;  // stored as [n, k]
@@ -32,7 +32,7 @@ struct GemmArgs {
   bool accumulate = false;
 };
 
-/// sums[width] += the sum of x's rows.
+/// sums[cols] += the sum of x's rows.
 struct ColumnSumArgs {
   int64_t rows = 0;
   int64_t width = 0;
@@ -40,25 +40,25 @@ struct ColumnSumArgs {
   float* sums = nullptr;
 };
 
-/// Each row holds `groups` runs of `width` elements, and each run is normalised alone.
+/// Each row holds `groups` groups of `cols` elements, which are normalized independently.
 struct NormShape {
   int64_t rows = 0;
   int64_t groups = 1;
   int64_t width = 0;
-  bool subtract_mean = false;  // LayerNorm, as against RMSNorm
+  bool subtract_mean = false;  // LayerNorm if set, else RMSNorm
   float eps = 0;
 };
 
-/// sum = stream + delta, if there is a delta; y = norm(sum) * weight + bias.
+/// Fused residual add and norm: sum = residual + delta (optional), y = norm(sum) * weight + bias.
 struct NormArgs {
   NormShape shape;
-  Matrix residual;  // fp32, or of y's type
-  Matrix delta;     // of y's type
+  Matrix residual;  // fp32, or y's dtype
+  Matrix delta;     // y's dtype
   const float* weight = nullptr;
   const float* bias = nullptr;
-  Matrix sum;  // of stream's type
+  Matrix sum;  // residual's dtype
   Matrix y;
-  float* statistics = nullptr;  // [rows, groups, 2]: mean, and 1 / deviation
+  float* statistics = nullptr;  // [rows, groups, 2]: mean and rstd
 };
 
 struct NormGradArgs {
@@ -67,15 +67,15 @@ struct NormGradArgs {
   const float* weight = nullptr;
   const float* statistics = nullptr;
   Matrix grad_y;
-  Matrix grad_sum;  // optional: what later users of the sum send back
+  Matrix grad_sum;  // optional: the incoming gradient of `sum`
   Matrix grad_residual;
   Matrix grad_delta;             // optional
-  float* grad_weight = nullptr;  // optional, added to
-  float* grad_bias = nullptr;    // optional, added to
+  float* grad_weight = nullptr;  // optional, accumulated into
+  float* grad_bias = nullptr;    // optional, accumulated into
 };
 
-/// Turns `span` elements, from `offset` on, in each of a row's first `rotated_heads`, and copies
-/// the rest. A pair is (i, i + span / 2), or if `interleaved`, two neighbours.
+/// RoPE on `rotary_dim` elements, from `offset` on, of each of a row's first `rotated_heads`. The
+/// rest is copied. Pairs are (i, i + rotary_dim / 2), or (2i, 2i + 1) if `interleaved`.
 struct RopeArgs {
   int64_t rows = 0;
   int64_t num_heads = 0;
@@ -86,12 +86,12 @@ struct RopeArgs {
   bool interleaved = false;
   Matrix x;
   Matrix y;
-  const float* cos_sin = nullptr;  // [rows, span]: cosines, then sines
+  const float* cos_sin = nullptr;  // [rows, rotary_dim]: cosines, then sines
   bool inverse = false;
 };
 
 enum class Activation : uint8_t { kSilu, kGeluTanh, kGelu, kRelu, kQuickGelu };
-/// The quick GELU is x * logistic(gain * x).
+/// QuickGELU is x * sigmoid(alpha * x).
 constexpr float kQuickGeluAlpha = 1.702F;
 
 /// out = f(x), times `value` if there is one. Given `grad_y`, `out` is x's gradient instead.
@@ -106,8 +106,9 @@ struct ActivationArgs {
   Matrix grad_value;
 };
 
-/// out = scale * g * sigmoid(sharpness * g) * (v + offset), where g and v are the halves of x's
-/// row, g at most `limit` and v within it. Given `grad_y`, `out` is x's gradient instead.
+/// Clamped SwiGLU: out = scale * g * sigmoid(alpha * g) * (v + offset), where a row of x is [g, v],
+/// g is clamped to at most `limit` and v to [-limit, limit]. Given `grad_y`, `out` is x's gradient
+/// instead.
 struct GateArgs {
   int64_t rows = 0;
   int64_t width = 0;
@@ -121,7 +122,7 @@ struct GateArgs {
   float* grad_scales = nullptr;
 };
 
-/// Each row of `out` is the sum of `count` rows of x. A source of -1 is none.
+/// Each row of `out` is the sum of `count` gathered rows of x. An index of -1 is skipped.
 struct SumRowsArgs {
   int64_t rows = 0;
   int64_t width = 0;
@@ -131,20 +132,20 @@ struct SumRowsArgs {
   Matrix out;
 };
 
-/// ops/convolution.h has the definition. Given `grad_y`, `out` is x's gradient instead.
+/// Defined in ops/attention/causal_conv1d.h. Given `grad_y`, `out` is x's gradient instead.
 struct CausalConv1dArgs {
   int64_t rows = 0;
   int64_t width = 0;
   int64_t kernel_size = 0;
   const int64_t* positions = nullptr;
   Matrix x;
-  const float* weight = nullptr;  // [taps, width]
+  const float* weight = nullptr;  // [kernel_size, cols]
   Matrix grad_y;
   Matrix out;
-  float* grad_weight = nullptr;  // added to
+  float* grad_weight = nullptr;  // accumulated into
 };
 
-/// ops/scan.h has the definition. All is fp32, and contiguous as [tokens, heads, ...].
+/// Defined in ops/attention/scan.h. All tensors are fp32 and contiguous as [tokens, heads, ...].
 struct ScanArgs {
   int64_t documents = 0;
   int64_t num_heads = 0;
@@ -158,14 +159,14 @@ struct ScanArgs {
   const float* v = nullptr;
   const float* log_decay = nullptr;
   const float* beta = nullptr;
-  Matrix states;  // optional: a document's last state goes to its row of these
+  Matrix states;  // optional: receives each document's final state
   const int64_t* state_rows = nullptr;
-  bool has_initial_state = false;  // and it starts from that row
+  bool has_initial_state = false;  // that row also holds the initial state
   float* out = nullptr;
-  float* errors = nullptr;  // each value, less what the state held for its key
+  float* errors = nullptr;  // the delta rule's v - S' k, saved for backward
 };
 
-/// The gradients start at zero. Those of q and k have a part for each of `heads`.
+/// The gradients must start at zero. grad_q and grad_k hold a partial sum for each of `num_heads`.
 struct ScanGradArgs {
   ScanArgs forward;
   const float* grad_out = nullptr;
@@ -176,15 +177,15 @@ struct ScanGradArgs {
   float* grad_rate = nullptr;
 };
 
-/// An element is dropped when a hash of `site`, its token's key and its column is below
-/// `threshold`.
+/// Counter-based dropout. An element is dropped when the hash of `site`, its token's key and its
+/// column is below `threshold`.
 struct DropoutSeeds {
   const uint32_t* token_keys = nullptr;  // null: no dropout
   uint32_t site = 0;
   uint32_t threshold = 0;
   float keep_scale = 1;
-  /// The number of the first column. In attention, where the queries' keys start in `token_keys`,
-  /// which begins with the keys' own.
+  /// The index of the first column. In attention, the offset of the queries in `token_keys`, which
+  /// starts with the keys' entries.
   uint32_t offset = 0;
 };
 
@@ -197,8 +198,7 @@ struct DropoutArgs {
   bool accumulate = false;
 };
 
-/// The columns of a cross-entropy's result. kLogSquares is the log of the summed squared
-/// probabilities.
+/// The per-token outputs of cross-entropy. kLogSquares is log(sum(p^2)).
 enum TokenScore : uint8_t {
   kLoss,
   kLogProb,
@@ -209,7 +209,7 @@ enum TokenScore : uint8_t {
   kTokenScores
 };
 
-/// A row whose target is `ignore_index` gives zeros, and one with any other stray target gives NaN.
+/// A row whose target is `ignore_index` gives zeros. Any other out-of-range target gives NaN.
 struct CrossEntropyArgs {
   int64_t rows = 0;
   int64_t vocab_size = 0;
@@ -218,14 +218,14 @@ struct CrossEntropyArgs {
   const float* weights = nullptr;
   float label_smoothing = 0;
   bool scale_by_probability = false;
-  float z_loss = 0;   // the factor of the squared log-sum-exp
-  float softcap = 0;  // if not 0, each logit is first taken to softcap * tanh(logit / softcap)
+  float z_loss = 0;   // the coefficient of logsumexp^2
+  float softcap = 0;  // if not 0, logits become softcap * tanh(logit / softcap)
   int64_t ignore_index = -100;
   float* scores = nullptr;  // [rows, kTokenScores]
-  Matrix grad;              // optional: of sum(weight * loss). Its rows may lie over the logits'.
+  Matrix grad;              // optional: of sum(weight * loss). May alias the logits.
 };
 
-/// ops/divergence.h has the definition. Both sets of logits are fp32, and may be overwritten.
+/// Defined in ops/loss/divergence.h. Both sets of logits are fp32, and may be overwritten.
 struct DivergenceArgs {
   int64_t rows = 0;
   int64_t vocab_size = 0;
@@ -234,10 +234,11 @@ struct DivergenceArgs {
   float beta = 0;
   float weight = 0;
   float* losses = nullptr;
-  Matrix grad;  // optional: of weight * sum(losses). Its rows may lie over the student's.
+  Matrix grad;  // optional: of weight * sum(losses). May alias the student's logits.
 };
 
-/// Key j is seen by the query rows [first[j], end[j]), and hidden from those on either side.
+/// Key j is visible to the queries [first[j], end[j]). With fewer KV heads than query heads, this
+/// is GQA.
 struct AttentionArgs {
   int64_t queries = 0;
   int64_t keys = 0;
@@ -246,8 +247,8 @@ struct AttentionArgs {
   int64_t head_dim = 0;
   int64_t value_dim = 0;
   float scale = 1;
-  float softcap = 0;             // if not 0, a score is taken to softcap * tanh(score / softcap)
-  const float* sinks = nullptr;  // optional: each head's score for a key that has no value
+  float softcap = 0;             // if not 0, scores become softcap * tanh(score / softcap)
+  const float* sinks = nullptr;  // optional: each head's attention sink logit
   Matrix q;
   Matrix k;
   Matrix v;
@@ -266,7 +267,8 @@ struct AttentionGradArgs {
   Matrix grad_v;
 };
 
-/// ops/sparse_attention.h has the definition. Given `grad_out`, `out` and `log_sum_exp` are inputs.
+/// Defined in ops/attention/sparse_attention.h. Given `grad_out`, `out` and `log_sum_exp` are
+/// inputs.
 struct SparseAttentionArgs {
   int64_t queries = 0;
   int64_t keys = 0;
@@ -276,7 +278,7 @@ struct SparseAttentionArgs {
   int64_t top_k = 0;
   float scale = 1;
   const float* sinks = nullptr;
-  const int32_t* indices = nullptr;  // [queries, choices]
+  const int32_t* indices = nullptr;  // [queries, top_k]
   Matrix q;
   Matrix kv;
   Matrix out;
@@ -287,30 +289,30 @@ struct SparseAttentionArgs {
 };
 
 struct AdamWStep {
-  float decay = 1;  // 1 - rate * weight_decay
+  float decay = 1;  // 1 - lr * weight_decay
   float beta1 = 0;
   float beta2 = 0;
   float one_minus_beta1 = 0;  // rounded from double: 1 - 0.999F is off in the fifth digit
   float one_minus_beta2 = 0;
-  float step_size = 0;               // rate / (1 - beta1^t)
+  float step_size = 0;               // lr / (1 - beta1^t)
   float bias_correction2_rsqrt = 1;  // 1 / sqrt(1 - beta2^t)
   float eps = 0;
 };
 
-/// One update of flat buffers, which also zeroes the gradient.
+/// One fused AdamW step on flat buffers, which also zeroes the gradient.
 struct AdamWArgs {
   int64_t count = 0;
   AdamWStep step;
-  const float* grad_scale = nullptr;  // one value, for clipping. If it is NaN, nothing is changed.
-  void* weight = nullptr;             // bf16 if there are low bits, else fp32
+  const float* grad_scale = nullptr;  // the clipping factor. NaN skips the step.
+  void* weight = nullptr;             // bf16 with `low_bits`, else fp32
   int16_t* low_bits = nullptr;
   float* grad = nullptr;
   float* exp_avg = nullptr;
   float* exp_avg_sq = nullptr;
-  void* half_copy = nullptr;  // optional: gets the new weight in fp16
+  void* half_copy = nullptr;  // optional: receives the new weight in fp16
 };
 
-/// sum += x, rounded at random. ops/rounding.h has the definition.
+/// sum += x with stochastic rounding. Defined in ops/optim/stochastic_rounding.h.
 struct StochasticAddArgs {
   int64_t count = 0;
   uint32_t seed = 0;
@@ -318,11 +320,10 @@ struct StochasticAddArgs {
   void* sum = nullptr;  // bf16
 };
 
-/// The values that share a scale in an 8-bit moment.
+/// The block size of an 8-bit moment: this many values share a scale.
 constexpr int64_t kMomentBlock = 32;
 
-/// Values and their codes, in whole blocks that start on 16 bytes. ops/moment_codes.h has the
-/// definition.
+/// Whole blocks, aligned to 16 bytes. Defined in ops/optim/quantized_moment.h.
 struct QuantizeMomentArgs {
   int64_t count = 0;
   bool second_moment = false;
@@ -336,10 +337,10 @@ struct QuantizeMomentArgs {
 struct Fp8Format {
   float max_value = 0;
   float min_normal = 0;
-  float epsilon = 0;  // of the values from 1 to 2
+  float epsilon = 0;  // the gap between 1 and the next value
 };
 
-/// y = x with the precision of FP8, under a scale for each block. ops/fp8.h has the definition.
+/// y = x rounded to FP8 precision, with a scale for each block. Defined in ops/quant/fp8.h.
 struct Fp8RoundArgs {
   int64_t rows = 0;
   int64_t width = 0;

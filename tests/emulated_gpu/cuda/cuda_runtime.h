@@ -21,7 +21,7 @@ using burnish::emulated::gridDim;
 using burnish::emulated::threadIdx;
 using std::isnan;
 
-/// The build traps an access that is not aligned, as a GPU does.
+/// The build traps misaligned accesses, as a GPU does.
 struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };

@@ -1,7 +1,7 @@
 #pragma once
 
-// This folder stands in for CUDA's headers, so that g++ builds the kernels' own source. It has only
-// the names that they use.
+// This folder replaces CUDA's headers, so that g++ can build the kernels' source. It declares only
+// what they use.
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 
 using cudaStream_t = void*;

@@ -6,7 +6,7 @@
 namespace burnish::kernels::cpu {
 namespace {
 
-/// The hull of the query rows that see any key of a tile.
+/// The smallest query range that covers all queries attending to a tile of keys.
 struct Tile {
   int64_t first;
   int64_t end;
@@ -20,7 +20,7 @@ AttentionPlan::AttentionPlan(const AttentionArgs& args)
     : segments_((args.keys + 1) * int64_t{sizeof(Segment)}),
       tiles_(args.keys * int64_t{sizeof(Tile)}) {
   const auto seen = [&](int64_t key) { return args.first[key] < args.end[key]; };
-  // The first query that sees any key from each one on.
+  // earliest[j] is the first query that attends to any key from j on.
   std::vector<int64_t> earliest(args.keys + 1, args.queries);
   for (int64_t key = args.keys - 1; key >= 0; --key) {
     earliest[key] = std::min(earliest[key + 1], seen(key) ? args.first[key] : args.queries);

@@ -7,8 +7,8 @@
 
 namespace burnish::kernels::cpu {
 
-/// Queries and keys that see nothing outside each other, such as one packed document. Tiles are
-/// laid from a segment's start, so its results do not depend on its neighbours.
+/// An independent block of the score matrix, such as one packed document. Tiles are aligned to the
+/// segment's start, so its results do not depend on its neighbors.
 struct Segment {
   int64_t query;
   int64_t query_end;
@@ -17,13 +17,13 @@ struct Segment {
   int64_t first_tile;
 };
 
-/// Adjacent keys of which a block of queries sees some.
+/// Consecutive keys that are at least partly visible to a block of queries.
 struct KeyRun {
   int64_t key;
   int64_t count;
 };
 
-/// Works out from the column intervals which parts of the score matrix need computing.
+/// Finds the tiles of the score matrix that are not fully masked.
 class AttentionPlan {
  public:
   static constexpr int64_t kKeyTile = 16;
@@ -34,12 +34,12 @@ class AttentionPlan {
   AttentionPlan(const AttentionPlan&) = delete;
   AttentionPlan& operator=(const AttentionPlan&) = delete;
 
-  /// The segments cover every query and key, and the largest comes first.
+  /// The segments cover every query and key, and are sorted largest first.
   [[nodiscard]] int64_t segment_count() const;
   [[nodiscard]] const Segment& segment(int64_t index) const;
 
-  /// The next run after `previous` that the queries [query, query_end) see. Start with
-  /// {segment.key, 0}; a count of 0 ends the walk.
+  /// The next run after `previous` that is visible to the queries [query, query_end). Start with
+  /// {segment.key, 0}; a count of 0 marks the end.
   [[nodiscard]] KeyRun next_run(const Segment& segment, int64_t query, int64_t query_end,
                                 KeyRun previous) const;
 

@@ -10,14 +10,14 @@ namespace burnish::kernels::cpu {
 struct Kernels {
   KernelTable table;
   bool native_bf16;
-  /// Multiplies in registers on the calling thread, and returns the number of operations done.
+  /// Runs register-only multiply-adds on the calling thread, and returns the FLOPs done.
   double (*peak_loop)(Dtype, int64_t rounds);
 };
 
 /// The builds that this CPU can run, fastest first.
 std::span<const Kernels* const> available();
 
-/// Operations a second that all threads reach together on operands held in registers.
+/// The measured peak FLOP/s of all threads together, which is the denominator of MFU.
 double matmul_peak(const Kernels& kernels, Dtype dtype);
 
 }  // namespace burnish::kernels::cpu

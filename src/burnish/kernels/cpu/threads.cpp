@@ -39,7 +39,7 @@ class FlushSubnormals {
 int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
 
 void disable_intra_op_threads() {
-  thread_count();  // at its first call on a thread, torch sets that thread's count
+  thread_count();  // torch resets a thread's count on its first call there
   omp_set_num_threads(1);
 }
 

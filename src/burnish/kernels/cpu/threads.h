@@ -8,16 +8,16 @@ namespace burnish::kernels::cpu {
 /// The size of torch's thread pool, which the kernels share with ATen. Within a task it is 1.
 int thread_count();
 
-/// Keeps the calling thread's ops off the pool, for work in the background.
+/// Makes the calling thread's ops single-threaded, for background work.
 void disable_intra_op_threads();
 
-/// The level 2 cache of one core.
+/// The L2 cache size of one core.
 int64_t l2_cache_bytes();
 
 void run_tasks(int64_t count, void (*run)(const void* context, int64_t task), const void* context);
 
-/// Runs `body(task)` for each of `count` tasks, which threads take in order as they come free.
-/// Subnormal numbers count as zero meanwhile, since some CPUs take a hundred times longer on them.
+/// Runs `body(task)` for each of `count` tasks, scheduled dynamically and in order. Subnormals are
+/// flushed to zero meanwhile, since some CPUs are a hundred times slower on them.
 template <class Body>
 void for_each_task(int64_t count, const Body& body) {
   run_tasks(
@@ -25,8 +25,8 @@ void for_each_task(int64_t count, const Body& body) {
       &body);
 }
 
-/// Runs `body(begin, end)` over [0, count) in pieces of `grain`. The pieces do not depend on the
-/// number of threads, so neither do sums that are taken piece by piece.
+/// Runs `body(begin, end)` over [0, count) in chunks of `grain`. The chunks do not depend on the
+/// thread count, so neither do per-chunk sums.
 template <class Body>
 void for_each_range(int64_t count, int64_t grain, const Body& body) {
   for_each_task((count + grain - 1) / grain, [&](int64_t task) {
@@ -35,7 +35,7 @@ void for_each_range(int64_t count, int64_t grain, const Body& body) {
   });
 }
 
-/// Working memory from the pool, aligned to a cache line and not initialised.
+/// Uninitialized memory from the pool, aligned to a cache line.
 class Scratch {
  public:
   explicit Scratch(int64_t bytes);
@@ -52,8 +52,8 @@ class Scratch {
   void* data_;
 };
 
-/// At least `bytes` that belong to the calling thread, and so tend to be in its cache. They last
-/// until its next call.
+/// A thread-local buffer of at least `bytes`, which tends to stay in cache. It is valid until the
+/// thread's next call.
 void* thread_scratch(int64_t bytes);
 
 }  // namespace burnish::kernels::cpu

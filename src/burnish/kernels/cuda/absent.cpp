@@ -1,4 +1,4 @@
-// Stands in for the rest of this folder in a build without CUDA.
+// Replaces the rest of this folder in a build without CUDA.
 
 #include "burnish/kernels/cuda/kernels.h"
 

@@ -3,7 +3,7 @@
 namespace burnish::kernels::cuda {
 namespace {
 
-/// Replaces x with f(x), and returns the slopes.
+/// Replaces x with f(x), and returns f'(x).
 template <int kCount>
 BURNISH_DEVICE Floats<kCount> evaluate(Activation function, Floats<kCount>& x) {
   Floats<kCount> slope;
@@ -15,7 +15,7 @@ BURNISH_DEVICE Floats<kCount> evaluate(Activation function, Floats<kCount>& x) {
       x[i] *= gate;
     }
   } else if (function == Activation::kGeluTanh) {
-    // (1 + tanh(u)) / 2 is logistic(2u).
+    // (1 + tanh(u)) / 2 is sigmoid(2u).
     constexpr float kLinear = 2 * 0.7978845608F;
     constexpr float kCubic = kLinear * 0.044715F;
     BURNISH_EACH (i, kCount) {

@@ -3,7 +3,8 @@
 namespace burnish::kernels::cuda {
 namespace {
 
-/// A thread takes one pack of [begin, end). ops/master_weight.h describes a split weight.
+/// Each thread takes one pack of [begin, end). The split layout is described in
+/// ops/optim/master_weight.h.
 template <int kCount, bool kSplit>
 BURNISH_KERNEL update(const AdamWArgs args, const int64_t begin, const int64_t end) {
   const int64_t first = begin + thread_in_grid() * kCount;

@@ -1,4 +1,4 @@
-// A block takes a row, and reads it twice: once for an online softmax, and once for the gradient.
+// One block per row, which is read twice: for an online softmax, and for the gradient.
 
 #include "burnish/kernels/cuda/softmax.cuh"
 
@@ -36,7 +36,7 @@ struct Slope {
   }
 };
 
-/// T is the logits' type, and G the gradient's.
+/// T is the logits' dtype, and G the gradient's.
 template <class T, class G, int kCount>
 BURNISH_KERNEL score_row(const CrossEntropyArgs args) {
   const int64_t row = blockIdx.x;
@@ -56,7 +56,7 @@ BURNISH_KERNEL score_row(const CrossEntropyArgs args) {
   const auto target = static_cast<int>(id);
   const auto raw = static_cast<float>(logits[target]);
   Softmax softmax;
-  bool beaten = false;  // a tie goes to the first of the largest
+  bool beaten = false;  // argmax breaks ties towards the first index
   for_each_part<kCount>(classes, [&](auto size, int column) {
     auto x = load<decltype(size)::kValue>(logits + column);
     BURNISH_EACH (i, decltype(size)::kValue)

@@ -9,11 +9,11 @@ BURNISH_DEVICE float scale_of(const QuantizedView& codes, int64_t row, int block
   const float* own = codes.groups + row * codes.group_stride;
   const int group = (static_cast<int>(own[kPhase]) + block) / int{kScaleGroup};
   const float level = codes.scale_codebook[static_cast<const uint8_t*>(codes.scales)[place]];
-  // A fused multiply-add would round otherwise than the twin.
+  // An FMA would round differently from the reference implementation.
   return __fmul_rn(level, own[kFactors + group]) + own[kOffset];
 }
 
-/// A pack's codes lie in one 64-bit word, so a warp's stores are adjacent.
+/// A pack is read as one 64-bit word, and a warp's stores are coalesced.
 template <class T, int kCount>
 BURNISH_KERNEL expand(const QuantizeArgs args, const Team team) {
   constexpr int kHalfRun = kPackedRun / 2;

@@ -1,8 +1,9 @@
 #pragma once
 
-// What all kernels are made of. A block has kBlock threads. A thread works on packs of adjacent
-// elements: kPack of them, moved 16 bytes at a time, or single ones where the data is not aligned.
-// The threads that share a row are its team. Arithmetic is fp32, and offsets of rows are 64-bit.
+// Device-side building blocks. A block has kBlock threads. Each thread works on packs of adjacent
+// elements: kPack of them with 16-byte vectorized access, or single ones where the data is not
+// aligned. The threads that cooperate on a row form a ThreadGroup. Arithmetic is fp32, and row
+// offsets are 64-bit.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -18,7 +19,7 @@
 /// May use up to 80 registers, where the compiler would rather spill than go past 64.
 #define BURNISH_LARGE_KERNEL __global__ void __launch_bounds__(kBlock, 3)
 #define BURNISH_DEVICE __device__ __forceinline__
-/// A loop over a pack, whose elements must stay in registers.
+/// An unrolled loop over a pack, so that its elements stay in registers.
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define BURNISH_EACH(i, count) _Pragma("unroll") for (int i = 0; (i) < (count); ++(i))
 
@@ -76,7 +77,7 @@ BURNISH_DEVICE Floats<kCount> load(const T* from) {
   return x;
 }
 
-/// Zeros in place of what is not given.
+/// Returns zeros for a null row.
 template <int kCount, class T>
 BURNISH_DEVICE Floats<kCount> load_optional(const T* row, int column) {
   return row != nullptr ? load<kCount>(row + column) : Floats<kCount>{};
@@ -89,7 +90,7 @@ BURNISH_DEVICE void store(T* to, const Floats<kCount>& x) {
   store_raw(to, raw);
 }
 
-/// Null for a matrix that is not given.
+/// Null for an absent matrix.
 template <class T>
 BURNISH_DEVICE T* row_of(const Matrix& matrix, int64_t row, int64_t column = 0) {
   T* data = static_cast<T*>(matrix.data);
@@ -102,7 +103,7 @@ BURNISH_DEVICE int64_t thread_in_grid() { return int64_t{blockIdx.x} * kBlock + 
 BURNISH_DEVICE float quick_exp(float x) { return exp2f(x * 1.44269504F); }
 BURNISH_DEVICE float logistic(float x) { return __fdividef(1, 1 + quick_exp(-x)); }
 
-/// The same noise as on the CPU. ops/noise.cpp has its twin.
+/// The same hash as on the CPU. Its reference implementation is in ops/pointwise/random_bits.cpp.
 BURNISH_DEVICE uint32_t mix(uint32_t x) {
   x = (x ^ (x >> 16)) * 0x7feb352dU;
   x = (x ^ (x >> 15)) * 0x846ca68bU;
@@ -123,14 +124,15 @@ struct Team {
   }
   [[nodiscard]] BURNISH_DEVICE int64_t index() const { return thread_in_grid() >> log_size; }
 
-  /// Calls `body(column)` for this thread's packs of a row. It gets the same ones each time.
+  /// Calls `body(column)` for this thread's packs of a row. The assignment is the same on every
+  /// call.
   template <int kCount, class Body>
   BURNISH_DEVICE void for_each_pack(int width, const Body& body) const {
     for (int column = member() * kCount; column < width; column += size() * kCount) body(column);
   }
 
-  /// Gives all members the same result, combined in a fixed order. Every thread of the block must
-  /// make the call, also those that have no row.
+  /// An all-reduce within the group, in a deterministic order. Every thread of the block must call
+  /// it, including those that have no row.
   template <class Combine>
   BURNISH_DEVICE float reduce(float value, const Combine& combine) const {
     for (int gap = (size() < kWarp ? size() : kWarp) / 2; gap > 0; gap /= 2) {

@@ -1,4 +1,4 @@
-// A block takes a row, and reads it three times: for the two softmaxes, the loss and the gradient.
+// One block per row, which is read three times: for the two softmaxes, the loss and the gradient.
 
 #include "burnish/kernels/cuda/softmax.cuh"
 
@@ -12,8 +12,8 @@ struct Comparison {
   float student_log_total = 0;
   float teacher_log_total = 0;
 
-  /// One class's probability under the student, its term of the loss, and the part of its gradient
-  /// that does not come from the softmax's normalising.
+  /// For one token of the vocabulary: the student's probability, its loss term, and its gradient
+  /// before the softmax's normalization term.
   struct Terms {
     float s;
     float loss;

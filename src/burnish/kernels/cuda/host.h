@@ -8,13 +8,13 @@
 #include "burnish/kernels/arguments.h"
 #include "burnish/kernels/quantized.h"
 
-/// What the host side of the kernels shares.
+/// Host-side declarations that the CUDA kernels share.
 namespace burnish::kernels::cuda {
 
 cudaStream_t current_stream();
 
-/// Device memory that is not initialised. It may be let go while kernels on the current stream
-/// still use it, since the allocator hands it out again only to later work on that stream.
+/// Uninitialized device memory. It may be freed while kernels on the current stream still use it,
+/// since the caching allocator reuses it only in stream order.
 std::shared_ptr<float> scratch(int64_t floats);
 
 void column_sum(const ColumnSumArgs& args);

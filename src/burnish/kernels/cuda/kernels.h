@@ -4,8 +4,8 @@
 
 namespace burnish::kernels::cuda {
 
-/// The CUDA kernels, or null in a build without them. They are queued on the current stream of the
-/// current device, and throw if a launch is refused.
+/// The CUDA kernels, or null in a build without them. They run on the current device's current
+/// stream, and throw if a launch fails.
 const KernelTable* table();
 
 }  // namespace burnish::kernels::cuda

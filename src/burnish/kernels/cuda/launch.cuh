@@ -1,6 +1,6 @@
 #pragma once
 
-// Picks a kernel's types and pack size on the host, and launches it.
+// Host-side dispatch on dtype and pack size, and kernel launch.
 
 #include <algorithm>
 #include <initializer_list>
@@ -15,7 +15,7 @@ namespace burnish::kernels::cuda {
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-/// The smallest team that gives each member one pack of a row, or else a whole block.
+/// The smallest group that gives each thread one pack of a row, up to a whole block.
 inline Team team_for(int64_t packs) {
   Team team{0};
   while ((1 << team.log_size) < std::min<int64_t>(packs, kBlock)) ++team.log_size;
@@ -26,7 +26,7 @@ inline int64_t blocks_for(int64_t rows, Team team) {
   return divide_up(rows, kBlock >> team.log_size);
 }
 
-/// Columns are counted in 32 bits, with room for a block's step past the last.
+/// Column indices are 32-bit, with headroom for one step past the end.
 inline int narrow_width(int64_t width) {
   if (width > std::numeric_limits<int>::max() / 2) {
     throw std::invalid_argument("CUDA kernels take rows of at most 2^30 elements");
@@ -34,10 +34,10 @@ inline int narrow_width(int64_t width) {
   return static_cast<int>(width);
 }
 
-/// A vector or flat buffer, for `aligned`.
+/// Wraps a flat buffer for `aligned`.
 inline Matrix flat(const void* data) { return {const_cast<void*>(data)}; }
 
-/// Whether all rows start on 16 bytes.
+/// Whether all rows are 16-byte aligned.
 inline bool aligned(std::initializer_list<Matrix> matrices) {
   return std::all_of(matrices.begin(), matrices.end(), [](const Matrix& matrix) {
     const int64_t row_bytes = matrix.stride * (matrix.dtype == Dtype::kF32 ? 4 : 2);
@@ -45,8 +45,8 @@ inline bool aligned(std::initializer_list<Matrix> matrices) {
   });
 }
 
-/// How a kernel is built: its element type, a second type that is either the same or narrower, and
-/// its pack size.
+/// A kernel's template arguments: an input dtype, a compute dtype of the same or lower precision,
+/// and a pack size.
 template <class First, class Second, int kSize>
 struct Variant {
   using Wide = First;
@@ -72,11 +72,11 @@ void with_variant(Dtype type, bool in_packs, const Body& body) {
   }
 }
 
-/// `wide` is fp32 or `type`.
+/// `input` is fp32 or `dtype`.
 template <class Body>
 void with_variant(Dtype wide, Dtype type, bool in_packs, const Body& body) {
   if (wide == type) return with_variant(type, in_packs, body);
-  if (wide != Dtype::kF32) throw std::invalid_argument("a kernel got two different 16-bit types");
+  if (wide != Dtype::kF32) throw std::invalid_argument("a kernel got both bf16 and fp16 tensors");
   if (type == Dtype::kBf16) return with_packs<float, __nv_bfloat16>(in_packs, body);
   with_packs<float, __half>(in_packs, body);
 }
@@ -94,7 +94,7 @@ void launch(const char* name, int64_t blocks, void (*kernel)(Parameters...),
     error = cudaLaunchKernelEx(&config, kernel, arguments...);
   }
   if (error == cudaSuccess) return;
-  cudaGetLastError();  // clears it, so that it is not laid on a later call
+  cudaGetLastError();  // clears the error, so that a later call does not report it
   throw std::runtime_error(std::string("The CUDA kernel ") + name +
                            " could not start: " + cudaGetErrorString(error));
 }

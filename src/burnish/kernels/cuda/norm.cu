@@ -1,15 +1,16 @@
-// A team takes one run. It reads the run again for each pass, which the caches serve, so any width
-// needs the same few registers.
+// Each thread group takes one norm group. It rereads it from cache for each pass, so register use
+// does not depend on the hidden size.
 
 #include "burnish/kernels/cuda/launch.cuh"
 
 namespace burnish::kernels::cuda {
 namespace {
 
-/// Enough to fill the largest GPU. It is fixed, so that sums are the same on every one.
+/// Enough to fill the largest GPU. It is fixed, so that the reduction order is the same on all of
+/// them.
 constexpr int64_t kGradBlocks = 1024;
 
-/// A team past the last run gets one of no width, and so still takes part in reductions.
+/// A thread group past the end gets an empty slice, and so still takes part in reductions.
 struct Run {
   int64_t row = 0;
   int64_t start = 0;
@@ -28,7 +29,7 @@ struct Run {
   }
 };
 
-/// S is the stream's type, and T the output's.
+/// S is the residual's dtype, and T the output's.
 template <class S, class T, int kCount>
 BURNISH_KERNEL normalise(const NormArgs args, const Team team) {
   const Run run(args.shape, team.index());
@@ -43,7 +44,7 @@ BURNISH_KERNEL normalise(const NormArgs args, const Team team) {
     Floats<kCount> x = load<kCount>(stream + column);
     if (delta != nullptr) {
       const Floats<kCount> change = load<kCount>(delta + column);
-      // Rounded now, as the later passes will read it.
+      // Round now, to match what the later passes read back.
       BURNISH_EACH (i, kCount) x[i] = static_cast<float>(static_cast<S>(x[i] + change[i]));
       store(sum + column, x);
     }
@@ -86,8 +87,8 @@ BURNISH_DEVICE void add_to(float* sums, int column, bool first, Floats<kCount> x
   store(sums + column, x);
 }
 
-/// Each team takes every so many runs, and sums the weight's and the bias's gradients over them in
-/// its own row of `weight_sums` and `bias_sums`, which stay in the cache.
+/// A grid-stride loop over the norm groups. Each thread group accumulates partial weight and bias
+/// gradients in its own row of `weight_sums` and `bias_sums`, which stay in cache.
 template <class S, class T, int kCount>
 BURNISH_LARGE_KERNEL normalise_grad(const NormGradArgs args, const Team team,
                                     const Matrix weight_sums, const Matrix bias_sums) {

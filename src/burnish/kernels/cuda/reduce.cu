@@ -1,19 +1,19 @@
-// Sums take two launches, the second over the first one's partial sums. With no atomics, the order
-// of addition is fixed.
+// Reductions take two launches, the second over the first one's partial sums. They use no atomics,
+// so they are deterministic.
 
 #include "burnish/kernels/cuda/launch.cuh"
 
 namespace burnish::kernels::cuda {
 namespace {
 
-/// A block of a column sum is this many packs wide.
+/// The packs across one block of a column sum.
 constexpr int kAcross = 8;
 constexpr int kDown = kBlock / kAcross;
 constexpr int64_t kMostSlabs = 64;
 constexpr int64_t kSquareBlocks = 1024;
 
-/// The rows are dealt into slabs. Row `slab` of args.sums gets that slab's sum, or with one slab
-/// has it added.
+/// The rows are split into slabs. Row `slab` of args.sums receives that slab's sum, or with a
+/// single slab accumulates it.
 template <class T, int kCount>
 BURNISH_KERNEL sum_columns(const ColumnSumArgs args, const int slabs) {
   const int slab = static_cast<int>(blockIdx.x) % slabs;

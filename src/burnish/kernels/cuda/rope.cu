@@ -3,7 +3,8 @@
 namespace burnish::kernels::cuda {
 namespace {
 
-/// A team takes a row, and a thread a pack from each half of one head.
+/// Full, non-interleaved RoPE. Each thread group takes a row, and each thread a pack from both
+/// halves of one head.
 template <class T, int kCount>
 BURNISH_KERNEL rotate(const RopeArgs args, const Team team) {
   const int64_t row = team.index();
@@ -33,8 +34,8 @@ BURNISH_KERNEL rotate(const RopeArgs args, const Team team) {
   });
 }
 
-/// For any layout. A thread takes one pack, which lies wholly inside or outside each half of the
-/// span.
+/// Partial or interleaved RoPE. Each thread takes one pack, which never straddles a boundary of the
+/// rotated halves.
 template <class T, int kCount>
 BURNISH_KERNEL rotate_part(const RopeArgs args, const Team team) {
   const int64_t row = team.index();

@@ -18,7 +18,7 @@ BURNISH_KERNEL add_and_round(const StochasticAddArgs args) {
   store_raw(place, sum);
 }
 
-/// A thread's pack of codes is one 64-bit word, and four threads share a scale.
+/// Each thread writes one 64-bit word, and four threads share a scale.
 BURNISH_KERNEL encode(const QuantizeMomentArgs args) {
   static_assert(kMomentBlock == int64_t{kPack} << 2);
   const Team team{2};

@@ -1,17 +1,17 @@
 #pragma once
 
-// What the kernels share in which a block takes one row of logits.
+// Helpers for kernels that use one block per row of logits.
 
 #include "burnish/kernels/cuda/launch.cuh"
 
 namespace burnish::kernels::cuda {
 
-/// Sums over the logits that a thread has seen, kept up as an online softmax.
+/// A thread's running statistics for an online softmax (Milakov and Gimelshein, 2018).
 struct Softmax {
   float top = -3e38F;  // finite, so that subtracting it from -inf gives no NaN
-  float total = 0;     // of exp(x - top)
-  float squares = 0;   // of exp(x - top)^2
-  float moment = 0;    // of exp(x - top) (x - top)
+  float total = 0;     // of exp(x - max_logit)
+  float squares = 0;   // of exp(x - max_logit)^2
+  float moment = 0;    // of exp(x - max_logit) (x - max_logit)
   float plain = 0;     // of x
 
   BURNISH_DEVICE void raise_to(float new_top) {
@@ -51,7 +51,8 @@ struct Size {
   static constexpr int kValue = kCount;
 };
 
-/// Calls `body(Size, column)` for this thread's packs of a row, and its share of what is left over.
+/// Calls `body(Size, column)` for this thread's packs of a row, and then for its element of the
+/// tail.
 template <int kCount, class Body>
 BURNISH_DEVICE void for_each_part(int width, const Body& body) {
   const int packed = width / kCount * kCount;
@@ -71,8 +72,8 @@ BURNISH_DEVICE void overwrite_stretches(G* row, int begin, int end, const Values
   }
 }
 
-/// Fills a row with `values(Size, column)`. It may lie over the row that they are read from, and be
-/// narrower: each stretch is read by all before any of it is written, from left to right.
+/// Fills a row with `values(Size, column)`. It may alias the row that they are read from, even in a
+/// smaller dtype: chunks go left to right, and all threads read a chunk before any writes it.
 template <int kCount, class G, class Values>
 BURNISH_DEVICE void overwrite_row(G* row, int width, const Values& values) {
   const int packed = width / kCount * kCount;

@@ -10,7 +10,7 @@ namespace {
 
 void check(const Qkv& x, const AttentionOptions& options) {
   expect(options.num_kv_heads > 0 && options.num_heads % options.num_kv_heads == 0,
-         "attention: {} query heads do not divide over {} key heads", options.num_heads,
+         "attention: {} query heads do not divide over {} KV heads", options.num_heads,
          options.num_kv_heads);
   expect_shape("attention: q", x.q, {-1, options.num_heads * options.head_dim});
   expect_shape("attention: k", x.k, {-1, options.num_kv_heads * options.head_dim});
@@ -21,8 +21,8 @@ void check(const Qkv& x, const AttentionOptions& options) {
   expect_shape("attention: mask.end", options.mask.end, {x.k.size(0)});
   if (!options.dropout.active()) return;
   const int64_t first = options.dropout.offset;
-  expect_shape("attention: dropout's keys", options.dropout.token_keys, {first + x.q.size(0)});
-  expect(x.k.size(0) == (first > 0 ? first : x.q.size(0)), "attention: a key has no dropout key");
+  expect_shape("attention: dropout.token_keys", options.dropout.token_keys, {first + x.q.size(0)});
+  expect(x.k.size(0) == (first > 0 ? first : x.q.size(0)), "attention: dropout.token_keys does not cover every key");
 }
 
 kernels::AttentionArgs arguments(const Qkv& x, const AttentionOptions& options,
@@ -72,17 +72,14 @@ const AttentionBackend& method_for(Op op, const Tensor& q, const AttentionOption
                                                                                 : kTiledAttention;
   }
   TORCH_WARN_ONCE(
-      "Flash attention takes heads of up to 256 that are a multiple of 8, with no attention "
-      "dropout or soft cap, and with masks of documents, windows and shared prompts. This model or "
-      "batch is "
-      "outside that, so a much slower tiled form runs instead.");
+      "Flash attention needs a head_dim of at most 256 that is a multiple of 8, no attention dropout or soft cap, and a mask of documents, sliding windows or shared prompts. This model or batch does not qualify, so the much slower tiled fallback runs instead.");
   return kTiledAttention;
 }
 
 void send_back(const AttentionBackend& method, const Qkv& x, const AttentionOptions& options,
                const AttentionOutput& attended, const Tensor& grad_out, const Qkv& grads) {
   method.backward(x, options, attended, with_dense_rows(grad_out), grads);
-  // The twin keeps no log-sum-exp, and leaves the sinks to autograd.
+  // The tiled fallback saves no log-sum-exp, and gets the sinks' gradient from autograd.
   if (attended.log_sum_exp.defined()) add_sink_gradient(options.sinks, attended, grad_out);
 }
 

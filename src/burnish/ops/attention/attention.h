@@ -14,47 +14,48 @@ struct AttentionOptions {
   double scale = 1;
   ColumnMask mask;
   Dropout dropout;
-  int64_t v_head_dim = 0;  // a value's size, if it is not head_dim
-  double softcap = 0;      // if not 0, a score is taken to softcap * tanh(score / softcap)
-  Weight sinks;            // optional, fp32 [heads]: the score of a key that has no value
+  int64_t v_head_dim = 0;  // if not 0, the value head size where it is below head_dim, as in MLA
+  double softcap = 0;      // if not 0, scores become softcap * tanh(score / softcap)
+  Weight sinks;            // optional, fp32 [num_heads]: attention sink logits
 
   [[nodiscard]] int64_t value_dim() const { return v_head_dim > 0 ? v_head_dim : head_dim; }
 };
 
-/// Whether flash attention takes such heads. Its dropout draws from a generator, so that its noise
-/// would depend on the layout.
+/// Whether flash attention supports these settings. Its dropout uses a stateful RNG, so its mask
+/// would depend on the batch layout.
 inline bool flash_supports(int64_t head_dim, double softcap, bool drops) {
   return head_dim % 8 == 0 && head_dim <= 256 && softcap == 0 && !drops;
 }
 
 /// Attention's inputs, or their gradients.
 struct Qkv {
-  Tensor q;  // [queries, heads * head_dim]
-  Tensor k;  // [keys, kv_heads * head_dim]
-  Tensor v;  // [keys, kv_heads * value_dim]
+  Tensor q;  // [queries, num_heads * head_dim]
+  Tensor k;  // [keys, num_kv_heads * head_dim]
+  Tensor v;  // [keys, num_kv_heads * value_dim]
 
-  /// Views of the columns of a tensor that holds the three side by side.
+  /// Views into a fused QKV tensor.
   static Qkv split(const Tensor& qkv, const AttentionOptions& options);
 };
 
-/// softmax(scale * q k') v over the visible keys; a query that sees none gives zeros. It builds
+/// softmax(scale * q k') v over the visible keys. A fully masked query gives zeros. It materializes
 /// the whole score matrix.
 Tensor attention_reference(const Qkv& x, const AttentionOptions& options);
 
-/// Self-attention on the columns of q, k and v side by side.
+/// Self-attention on a fused QKV tensor: MHA, or GQA with fewer KV heads.
 Tensor attention(const Tensor& qkv, const AttentionOptions& options);
 
-/// For a caller that has only some of the tokens. Both take keys and values side by side.
+/// The collectives of context parallelism. Both take keys and values concatenated by column.
 struct KvAllGather {
   std::function<Tensor(const Tensor& own)> all_gather;
   std::function<Tensor(const Tensor& all)> reduce_scatter;
-  bool has_trainable_weights = false;  // that adds to a weight's gradient
+  bool has_trainable_weights = false;  // reduce_scatter also accumulates a weight's gradient
 };
-/// Own queries attend to all keys. These are not saved, but gathered again for the gradient.
+/// Context-parallel attention: local queries attend to all-gathered keys and values, which are not
+/// saved, but gathered again in the backward pass.
 Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KvAllGather& exchange);
 
-/// Attention to stored rows that begin with the keys and end with the values, which may overlap.
-/// Records no gradient.
+/// Attention over a KV cache, for prefill and decode. A cache row starts with the keys and ends
+/// with the values, which may overlap, as in MLA. Records no gradient.
 Tensor cached_attention(const Tensor& q, const Tensor& kv, const AttentionOptions& options);
 
 struct AttentionOutput {
@@ -62,22 +63,23 @@ struct AttentionOutput {
   Tensor log_sum_exp;  // fp32 [heads, queries], if the backward pass needs it
 };
 
-/// A sink is a key whose value is zero, and so has that key's slope.
+/// A sink acts as a key whose value is zero, and gets that key's score gradient.
 void add_sink_gradient(const Weight& sinks, const AttentionOutput& attended,
                        const Tensor& grad_out);
 
-/// One way to compute attention, with no graph. Rows must be contiguous.
+/// One implementation of attention, without autograd. Rows must be contiguous.
 struct AttentionBackend {
   AttentionOutput (*forward)(const Qkv& x, const AttentionOptions& options);
   void (*backward)(const Qkv& x, const AttentionOptions& options, const AttentionOutput& attended,
                    const Tensor& grad_out, const Qkv& grads);
 };
 
-/// Burnish's own kernel.
+/// Burnish's CPU kernel.
 extern const AttentionBackend kCpuAttention;
-/// ATen's variable-length flash kernels, one call for each of the mask's `calls`.
+/// ATen's variable-length flash attention, called once for each of the mask's `flash_calls`.
 extern const AttentionBackend kFlashAttention;
-/// The plain twin a tile of queries at a time, so that memory is linear in tokens.
+/// The fallback: the reference implementation on one tile of queries at a time, so that memory is
+/// linear in tokens.
 extern const AttentionBackend kTiledAttention;
 constexpr int32_t kTileQueries = 256;  // at most
 

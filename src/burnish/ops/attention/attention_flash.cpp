@@ -1,6 +1,6 @@
-// Where a query takes part in several calls, their outputs are merged by log-sum-exp. Each call's
-// backward pass is then given the merged output and log-sum-exp, which makes it yield exactly its
-// share of the gradient. Sinks are merged in the same way.
+// When a query takes part in several flash calls, their outputs are merged by log-sum-exp. Each
+// call's backward pass then gets the merged output and log-sum-exp, which makes it return exactly
+// its part of the gradient. Sinks are merged in the same way.
 
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
@@ -14,7 +14,7 @@
 namespace burnish::ops {
 namespace {
 
-/// The log-sum-exp of no keys. It is finite, so that a difference of two is no NaN.
+/// The log-sum-exp of no keys. It is finite, so that a difference of two is not NaN.
 constexpr double kNoScore = -1e30;
 
 Tensor gathered(const Tensor& all, const Tensor& rows, int64_t dim = 0) {
@@ -31,7 +31,7 @@ Qkv by_head(const Qkv& x, const FlashCall& call, const AttentionOptions& options
           by_head(x.v, call.key_rows, options)};
 }
 
-/// How many keys a query sees on either side of its own.
+/// The sliding window: how many keys are visible on each side of a query.
 struct Window {
   std::optional<int64_t> left;
   std::optional<int64_t> right;
@@ -41,7 +41,7 @@ Window window_of(const FlashCall& call) {
   return call.window > 0 ? Window{call.window - 1, 0} : Window{};
 }
 
-/// A bound of 1 selects a kernel for decoding, which has no backward pass to match.
+/// A max_seqlen_q of 1 selects a decode kernel, which has no matching backward pass.
 int64_t query_bound(const FlashCall& call) {
   return std::max<int64_t>(call.max_seqlen_q, call.seqused_k.defined() ? 1 : 2);
 }
@@ -107,7 +107,7 @@ void flash_backward(const Qkv& x, const AttentionOptions& options, const Attenti
   // Read only under dropout.
   const Tensor generator_state = empty({2}, x.q.options().dtype(at::kUInt64));
   for (const FlashCall& call : calls) {
-    expect(!call.seqused_k.defined(), "attention: a cache's mask has no backward pass");
+    expect(!call.seqused_k.defined(), "attention: a KV cache mask does not support the backward pass");
     const Qkv part = by_head(x, call, options);
     const Window window = window_of(call);
     const auto [grad_q, grad_k, grad_v] = at::_flash_attention_backward(

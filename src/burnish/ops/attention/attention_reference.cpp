@@ -14,7 +14,7 @@ namespace {
 
 /// `x` holds only the tile's queries and keys.
 Tensor attend(const Qkv& x, const AttentionOptions& options, const MaskBlock& tile) {
-  // [kv_heads, rows, dim]. The queries of a group's heads lie one below the other.
+  // [num_kv_heads, rows, dim]. The query heads of a GQA group are stacked along the rows.
   const auto by_head = [&](const Tensor& rows, int64_t dim) {
     return rows.to(at::kFloat)
         .unflatten(1, {-1, dim})
@@ -56,7 +56,7 @@ Qkv part_of(const Qkv& x, const MaskBlock& tile) {
           x.v.slice(0, tile.key, tile.key_end)};
 }
 
-/// Runs of queries, each with the span of the keys that it sees. Those that see none are left out.
+/// Query tiles, each with the range of keys that it attends to. Fully masked tiles are skipped.
 std::vector<MaskBlock> tiles_of(int64_t queries, const AttentionOptions& options) {
   constexpr int64_t kMostScores = int64_t{1} << 25;
   const ColumnMask& mask = options.mask;
@@ -93,7 +93,7 @@ AttentionOutput tiled_forward(const Qkv& x, const AttentionOptions& options) {
   return {out, {}};
 }
 
-/// Each tile is computed again, and autograd finds its gradient.
+/// Recomputes each tile, and differentiates it with autograd.
 void tiled_backward(const Qkv& x, const AttentionOptions& options,
                     const AttentionOutput& /*attended*/, const Tensor& grad_out, const Qkv& grads) {
   const auto wide = x.q.options().dtype(at::kFloat);

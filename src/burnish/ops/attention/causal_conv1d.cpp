@@ -9,7 +9,7 @@
 namespace burnish::ops {
 namespace {
 
-/// For each of `tokens`, the row so far back in its document, or zeros.
+/// For each of `tokens`, the row `back` positions earlier in its document, or zeros.
 Tensor earlier(const Tensor& x, const Tensor& tokens, const Tensor& positions, int64_t back) {
   return x.index_select(0, (tokens - back).clamp_min_(0))
       .masked_fill(positions.index_select(0, tokens).lt(back).unsqueeze(1), 0);
@@ -44,11 +44,11 @@ void remember(const Tensor& x, int64_t taps, const Documents& documents,
 
 Tensor causal_conv1d(const Tensor& x, const Tensor& weight, const Documents& documents,
                      const RecurrentCache& memory) {
-  expect_shape("convolution: weight", weight, {-1, x.size(1)});
+  expect_shape("causal_conv1d: weight", weight, {-1, x.size(1)});
   if (memory.decoding) return resume(x, weight, memory);
   if (memory.states.defined()) remember(x, weight.size(0), documents, memory);
   const Tensor& positions = documents.positions;
-  expect_shape("convolution: positions", positions, {x.size(0)});
+  expect_shape("causal_conv1d: positions", positions, {x.size(0)});
   if (!has_fused_kernel(Op::kCausalConv1d, x)) {
     return recompute({x, weight}, [positions](const Tensors& in) {
       return Tensors{convolution_plain(in[0], in[1], positions)};

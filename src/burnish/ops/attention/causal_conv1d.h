@@ -4,8 +4,9 @@
 
 namespace burnish::ops {
 
-/// y[t] = the sum over b of weight[taps - 1 - b] * x[t - b], as far back as t's document goes.
-/// x is [tokens, width], and `weight` is fp32 [taps, width]. The memory holds taps - 1 rows of x.
+/// Depthwise causal convolution: y[t] = sum over b of weight[kernel_size - 1 - b] * x[t - b],
+/// within t's document. x is [tokens, channels], and `weight` is fp32 [kernel_size, channels]. The
+/// cache holds the last kernel_size - 1 rows of x.
 Tensor causal_conv1d(const Tensor& x, const Tensor& weight, const Documents& documents,
                      const RecurrentCache& memory = {});
 

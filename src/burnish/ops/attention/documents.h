@@ -6,9 +6,9 @@
 
 namespace burnish::ops {
 
-/// Where recurrent ops start afresh in a run of tokens.
+/// The document boundaries of a packed sequence, at which recurrent ops reset their state.
 struct Documents {
-  std::vector<int64_t> starts;  // and last, the number of tokens
+  std::vector<int64_t> starts;  // [documents + 1], like cu_seqlens
   Tensor positions;             // int64, on the device
 
   /// A document starts at each position 0.
@@ -16,11 +16,11 @@ struct Documents {
   [[nodiscard]] int64_t count() const { return std::ssize(starts) - 1; }
 };
 
-/// What a recurrent op keeps of each document during generation.
+/// A recurrent op's per-document state during generation.
 struct RecurrentCache {
   Tensor states;          // fp32 [rows, size], or undefined outside generation
-  Tensor rows;            // int64: each document's
-  bool decoding = false;  // each token is the next of a document of its own
+  Tensor rows;            // int64: each document's row of `states`
+  bool decoding = false;  // decode, not prefill: each token continues its own document
 };
 
 }  // namespace burnish::ops

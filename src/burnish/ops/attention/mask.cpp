@@ -7,11 +7,12 @@
 namespace burnish::ops {
 namespace {
 
-/// Each further call costs a merge of all its outputs.
+/// Each extra flash call costs a merge of all its outputs.
 constexpr size_t kMostLists = 4;
 
-/// The end of the longest run of keys from `key` on whose intervals draw one shape: `first` is
-/// level and then rises a row a key, and `end` is level, or under a window rises first.
+/// The end of the longest run of keys from `key` on that forms one causal or sliding-window block:
+/// `first` is constant and then grows by one per key, and `end` is constant, or with a window grows
+/// first.
 int32_t end_of_run(std::span<const int32_t> first, std::span<const int32_t> end, int32_t key,
                    int64_t window) {
   bool rising = false;
@@ -40,7 +41,7 @@ void add_block(std::vector<BlockList>& lists, bool causal, int64_t window, const
   lists.push_back({causal, window, {block}});
 }
 
-/// One side of a list's blocks.
+/// The query ranges or the key ranges of a list's blocks.
 struct Runs {
   std::vector<int32_t> places;  // where each starts in the whole tensor
   std::vector<int32_t> counts;
@@ -98,7 +99,7 @@ std::optional<std::vector<BlockList>> decompose_mask(std::span<const int32_t> fi
     key_end = end_of_run(first, end, key, window);
     const int32_t top = first[key];
     const int32_t bottom = end[key_end - 1];
-    // The triangle ends with the first query that sees the last key.
+    // The causal triangle ends at the first query that attends to the last key.
     const int32_t corner = first[key_end - 1] + 1;
     if (end[key] != bottom) {
       const int64_t reach = key + (corner - key_end) + window;

@@ -9,7 +9,7 @@
 
 namespace burnish::ops {
 
-/// A run of queries, and the run of keys that they see.
+/// A rectangle of the score matrix: a range of queries and a range of keys.
 struct MaskBlock {
   int32_t query;
   int32_t query_end;
@@ -17,27 +17,29 @@ struct MaskBlock {
   int32_t key_end;
 };
 
-/// Blocks of one kind, with queries and keys in rising order, as one variable-length call takes.
+/// The blocks of one variable-length flash call. They share a mask type, and their queries and keys
+/// ascend.
 struct BlockList {
-  bool causal = false;  // a block's last query is level with its last key; else all see all
-  int64_t window = 0;   // if not 0, a query sees at most this many keys
+  bool causal = false;  // aligned bottom-right; otherwise the block is unmasked
+  int64_t window = 0;   // if not 0, a query attends to at most this many keys
   std::vector<MaskBlock> blocks;
 };
 
-/// Covers each visible pair exactly once, or gives nothing if a few lists cannot. Packed documents
-/// and windows take one list, and shared prompts two. `window` is the one that the mask may have.
+/// Decomposes an interval mask into lists of blocks that cover each visible pair exactly once.
+/// Returns nothing if that takes too many lists. Packed documents and sliding windows take one, and
+/// shared prompts two. `window` is the mask's sliding window, or 0.
 std::optional<std::vector<BlockList>> decompose_mask(std::span<const int32_t> first,
                                                      std::span<const int32_t> end, int64_t window);
 
-/// A list of blocks as flash attention takes it, on the device.
+/// A BlockList as flash attention's arguments, on the device.
 struct FlashCall {
   bool causal = false;
   int64_t window = 0;
-  Tensor query_rows;    // int64: those to gather, or undefined if all take part
+  Tensor query_rows;    // int64: the rows to gather, or undefined for all
   Tensor key_rows;      // likewise
-  Tensor cu_seqlens_q;  // int32 [blocks + 1], among those that take part
+  Tensor cu_seqlens_q;  // int32 [blocks + 1], into the gathered rows
   Tensor cu_seqlens_k;
-  Tensor seqused_k;  // int32 [blocks], only where keys are read in place around gaps
+  Tensor seqused_k;  // int32 [blocks], only when a KV cache with gaps is read in place
   int64_t max_seqlen_q = 0;
   int64_t max_seqlen_k = 0;
 };
@@ -45,18 +47,19 @@ struct FlashCall {
 struct MaskLayout {
   int64_t queries = 0;
   int64_t window = 0;     // already applied to the intervals
-  bool cached = false;    // the keys are a cache's slots, and get no gradient
-  bool decoding = false;  // each row has one new token
+  bool cached = false;    // the keys are KV cache slots, and get no gradient
+  bool decoding = false;  // each sequence has one new token
 };
 
-/// FlashMask's column intervals: key j is hidden from the query rows before first[j] and from
-/// end[j] on. Causal order, packed documents, windows and shared prompts are all of this form.
+/// The column-wise interval mask of FlashMask (Wang et al., 2024): key j is visible to the queries
+/// [first[j], end[j]). It expresses causal masks, packed documents, sliding windows and shared
+/// prompts.
 struct ColumnMask {
   Tensor first;       // int32 [keys]
   Tensor end;         // int32 [keys]
-  Tensor host_first;  // copies that spare a read from the device; optional
+  Tensor host_first;  // optional host copies, which avoid a device sync
   Tensor host_end;
-  std::shared_ptr<const std::vector<FlashCall>> flash_calls;  // on a GPU, if the mask has that form
+  std::shared_ptr<const std::vector<FlashCall>> flash_calls;  // on a GPU, if the mask decomposes
   bool decoding = false;
 
   static ColumnMask create(at::Device device, const std::vector<int32_t>& first,

@@ -18,7 +18,7 @@ constexpr int64_t kChunk = 64;
 
 Tensors inputs_of(const ScanInputs& x) { return {x.q, x.k, x.v, x.log_decay, x.beta}; }
 
-/// In fp32, and all as [tokens, heads, size].
+/// Upcasts to fp32, and repeats q and k so that all are [tokens, heads, size].
 ScanInputs for_each_head(const ScanInputs& x) {
   const int64_t group = x.v.size(1) / x.k.size(1);
   return {x.q.to(at::kFloat).repeat_interleave(group, 1),
@@ -37,8 +37,8 @@ Tensor step_plain(const ScanInputs& x, bool corrects, const RecurrentCache& memo
   return (state * x.q.unsqueeze(3)).sum(2);
 }
 
-/// Within a chunk the steps are solved together, so that only the chunks' states follow in turn.
-/// Each document is filled up to whole chunks with tokens that change nothing.
+/// The chunkwise parallel form: the steps within a chunk are solved together, and only the states
+/// between chunks are sequential. Each document is padded to whole chunks with no-op tokens.
 Tensor chunks_plain(const ScanInputs& x, bool corrects, const Documents& documents,
                     const RecurrentCache& memory) {
   const int64_t tokens = x.v.size(0);
@@ -146,7 +146,7 @@ Tensor scan(const ScanInputs& x, bool corrects, const Documents& documents,
   expect_shape("scan: k", x.k, {tokens, -1, -1});
   expect_shape("scan: q", x.q, x.k.sizes());
   expect_shape("scan: log_decay", x.log_decay, {tokens, x.v.size(1)});
-  expect_shape("scan: rate", x.beta, x.log_decay.sizes());
+  expect_shape("scan: beta", x.beta, x.log_decay.sizes());
   expect_shape("scan: states", memory.states, {-1, x.v.size(1) * x.k.size(2) * x.v.size(2)});
   if (!has_fused_kernel(Op::kScan, x.v)) {
     return recompute(inputs_of(x), [=](const Tensors& in) {

@@ -4,7 +4,7 @@
 
 namespace burnish::ops {
 
-/// Successive heads share a query and a key.
+/// As in GQA, consecutive value heads share a query and key head.
 struct ScanInputs {
   Tensor q;          // [tokens, key_heads, key_dim]
   Tensor k;          // likewise
@@ -14,12 +14,13 @@ struct ScanInputs {
 };
 
 /// Linear attention. Each head has an fp32 state S[key_dim, value_dim], which is zero at the start
-/// of a document. For each token in turn,
+/// of a document. For each token in order,
 ///
-///   S = S * exp(log_decay);  S = S + rate * k (v - S' k)';  out = S' q.
+///   S = S * exp(log_decay);  S = S + beta * k (v - S' k)';  out = S' q.
 ///
-/// That is the gated delta rule. Unless it `corrects`, the term S' k is left out. The result is
-/// shaped like v, and the memory holds the states.
+/// That is Gated DeltaNet's delta rule (Yang et al., 2024). Without `delta_rule`, the term S' k is
+/// dropped, which gives Lightning Attention. The result is shaped like v, and the cache holds the
+/// states.
 Tensor scan(const ScanInputs& x, bool corrects, const Documents& documents,
             const RecurrentCache& memory = {});
 

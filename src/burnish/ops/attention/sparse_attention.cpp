@@ -19,7 +19,7 @@ Tensor sparse_plain(const Tensor& q, const Tensor& rows, const Tensor& chosen,
                           .to(at::kFloat)
                           .unflatten(0, chosen.sizes());
   const Tensor hidden = chosen.lt(0).unsqueeze(1);
-  // [queries, heads, choices]
+  // [queries, heads, top_k]
   Tensor scores = (q.to(at::kFloat).unflatten(1, {-1, rows.size(1)}).bmm(keys.mT()) * options.scale)
                       .masked_fill(hidden, std::numeric_limits<float>::lowest());
   if (options.sinks.value.defined())
@@ -32,7 +32,7 @@ Tensor sparse_in_tiles(const Tensor& q, const Tensor& rows, const Tensor& chosen
                        const SparseAttentionOptions& options) {
   constexpr int64_t kMostGathered = int64_t{1} << 25;
   const int64_t tile = 1 + kMostGathered / (chosen.size(1) * rows.size(1));
-  // A row's gradient is a long sum.
+  // Upcast, since a KV row's gradient is a long sum.
   const Tensor wide = rows.requires_grad() ? rows.to(at::kFloat) : rows;
   const Tensors queries = q.split(tile);
   const Tensors choices = chosen.split(tile);
@@ -53,13 +53,13 @@ Tensor sparse_attention(const Tensor& q, const Tensor& rows, const Tensor& chose
   const int64_t heads = q.size(1) / dim;
   expect_shape("sparse_attention: q", q, {chosen.size(0), heads * dim});
   expect_shape("sparse_attention: sinks", options.sinks.value, {heads});
-  expect_like("sparse_attention: rows", rows, q);
+  expect_like("sparse_attention: kv", rows, q);
   expect(options.value_dim > 0 && options.value_dim <= dim && chosen.size(1) > 0,
-         "sparse_attention: values of {} in rows of {}, with {} choices", options.value_dim, dim,
+         "sparse_attention: invalid value_dim {} for a head_dim of {} and a top_k of {}", options.value_dim, dim,
          chosen.size(1));
   if (!has_fused_kernel(Op::kSparseAttention, q)) return sparse_in_tiles(q, rows, chosen, options);
   expect(chosen.numel() == 0 || chosen.max().item<int64_t>() < rows.size(0),
-         "sparse_attention: a choice is past the {} rows", rows.size(0));
+         "sparse_attention: an index is out of range for {} keys", rows.size(0));
   const AttentionOutput attended{empty({q.size(0), heads * options.value_dim}, q.options()),
                                  empty({heads, q.size(0)}, at::kFloat)};
   const auto run = [=, queries = with_dense_rows(q.tensor_data()),

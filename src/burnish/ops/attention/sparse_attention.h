@@ -10,13 +10,15 @@ struct SparseAttentionOptions {
   Weight sinks;  // as in AttentionOptions
 };
 
-/// Each query attends to the `rows` that its row of `chosen` names, in int32, where -1 names none.
-/// A row is the key for all of q[queries, heads * dim]'s heads, and its start is the value. Time
-/// and memory follow the number of choices, and not that of rows.
+/// Top-k sparse attention, as in DeepSeek Sparse Attention. Each query attends to the rows of `kv`
+/// that its int32 `indices` name, where -1 is skipped. A row is the key for all heads of q[queries,
+/// heads * dim] (MQA), and its first value_dim elements are the value. Time and memory scale with
+/// top_k, not with the number of keys.
 Tensor sparse_attention(const Tensor& q, const Tensor& rows, const Tensor& chosen,
                         const SparseAttentionOptions& options);
 
-/// fp32 [queries, keys]: the sum over q's heads of weight * relu(q . key). Records no gradient.
+/// The indexer's fp32 scores [queries, keys]: the sum over q's heads of weight * relu(q . key).
+/// Records no gradient.
 Tensor index_scores(const Tensor& q, const Tensor& weights, const Tensor& keys);
 
 }  // namespace burnish::ops

@@ -9,7 +9,7 @@ namespace burnish::ops {
 namespace {
 
 void gemm_plain(const Tensor& out, const Tensor& a, const Tensor& b, const GemmOptions& options) {
-  // An accelerator is many times slower in fp32, so there bf16 is rounded as autocast would.
+  // An accelerator is many times slower in fp32, so there multiply in bf16, as autocast would.
   const at::ScalarType type =
       a.scalar_type() == at::kBFloat16 && !a.is_cpu() ? at::kBFloat16 : out.scalar_type();
   Tensor product = a.to(type).mm(b.to(type)).to(at::kFloat) * options.alpha;
@@ -17,16 +17,16 @@ void gemm_plain(const Tensor& out, const Tensor& a, const Tensor& b, const GemmO
   out.copy_(options.accumulate ? product + out : product);
 }
 
-/// The vendor's GEMM, through ATen. It adds into an fp32 result directly.
+/// The vendor's GEMM, through ATen. It accumulates directly into an fp32 output.
 void gemm_on_gpu(Tensor out, const Tensor& a, const Tensor& b, const GemmOptions& options) {
   const Tensor& bias = options.bias;
   const bool widens = out.scalar_type() != a.scalar_type();
-  // ATen's fused bias takes no notice of a guard against TF32, so fp32 goes the plain way.
+  // ATen's fused bias epilogue ignores NoTF32Guard, so fp32 adds the bias separately.
   if (bias.defined() && out.scalar_type() != at::kFloat && !options.accumulate) {
     at::addmm_out(out, bias.to(a.dtype()), a, b, 1, options.alpha);
     return;
   }
-  // With a factor of 0, what `out` held is not read.
+  // With beta = 0, `out` is not read.
   const int kept = options.accumulate ? 1 : 0;
   if (widens) {
     at::addmm_out(out, out, a, b, out.scalar_type(), kept, options.alpha);
@@ -49,7 +49,7 @@ void gemm_into(const Tensor& out, const Tensor& a, const Tensor& b, const GemmOp
     return gemm_plain(out, a, b, options);
   }
   if (!a.is_cpu()) return gemm_on_gpu(out, a, b, options);
-  if (a.scalar_type() == at::kHalf) {  // few CPUs multiply it, and fp32 holds its products exactly
+  if (a.scalar_type() == at::kHalf) {  // rare on CPUs, and its products are exact in fp32
     const Tensor wide = out.to(at::kFloat);
     gemm_into(wide, a.to(at::kFloat), b.to(at::kFloat), options);
     out.copy_(wide);

@@ -11,7 +11,7 @@ struct GemmOptions {
 };
 
 /// out[m, n] = alpha * a[m, k] b[k, n] + bias, added to `out` with `accumulate`. Records no
-/// gradient. a and b share a type and may be transposed views; `out` has their type or is fp32.
+/// gradient. a and b share a dtype and may be transposed views; `out` has their dtype or is fp32.
 void gemm_into(const Tensor& out, const Tensor& a, const Tensor& b,
                const GemmOptions& options = {});
 Tensor gemm(const Tensor& a, const Tensor& b, const GemmOptions& options = {});

@@ -89,7 +89,7 @@ void project_back(const Tensor& grad_x, const Tensor& grad_y, const LinearWeight
   grad_x.copy_(fp8_gemm({grad_y, kGradient}, {matrix.t(), kWeight}, weights.fp8));
 }
 
-/// `narrow` is the adapter's scaled inner value. `grad_x` is undefined if it is not wanted.
+/// `lora_hidden` is scale * dropout(x) A'. `grad_x` is undefined if it is not needed.
 void add_adapter_grads(const LoraWeights& adapter, const Tensor& x, const Tensor& narrow,
                        const Tensor& grad_y, const Tensor& grad_x) {
   const Tensor grad_change = columns_of(grad_y, adapter);
@@ -131,7 +131,7 @@ void linear_backward(const Tensor& grad_x, const Tensor& grad_y, const Tensor& x
 
 namespace {
 
-/// The rounded matrix is made again for the gradient, so that it is not kept.
+/// QAT. The fake-quantized weight is recomputed in the backward pass instead of being saved.
 Tensor rounded_linear(const Tensor& x, const LinearWeights& weights) {
   const auto matrix = [weights, type = x.scalar_type()] {
     const FakeQuant& rounding = weights.fake_quant;
@@ -154,7 +154,7 @@ Tensor rounded_linear(const Tensor& x, const LinearWeights& weights) {
 
 Tensor linear(const Tensor& x, const LinearWeights& weights, bool value_wanted) {
   if (weights.fake_quant.active()) return rounded_linear(x, weights);
-  // ATen's graph would keep each quantised matrix expanded.
+  // ATen's autograd would save every quantized weight dequantized.
   if (!has_fused_kernel(Op::kGemm, x) && !weights.fp8.active() && !weights.quantized)
     return linear_reference(x, weights);
   const Tensor input = x.tensor_data();

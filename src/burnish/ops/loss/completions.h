@@ -6,18 +6,18 @@
 
 namespace burnish::ops {
 
-/// Which answer each token belongs to, where the answers' tokens lie end to end.
+/// Maps the tokens of concatenated completions to their completions.
 struct Completions {
-  Tensor lengths;      // int64 [answers]
+  Tensor lengths;      // int64 [completions]
   Tensor segment_ids;  // int64 [tokens]
 
   static Completions from_lengths(const std::vector<int64_t>& lengths, at::Device device);
 
-  /// From one value a token to one an answer, and back.
+  /// Segment reductions from tokens to completions, and the broadcast back.
   [[nodiscard]] Tensor sum(const Tensor& per_token) const;
   [[nodiscard]] Tensor mean(const Tensor& per_token) const;
   [[nodiscard]] Tensor broadcast(const Tensor& per_answer) const;
-  /// Each token's place in its answer, from 0.
+  /// Each token's position in its completion, from 0.
   [[nodiscard]] Tensor positions() const;
 };
 

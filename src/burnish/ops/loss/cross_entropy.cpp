@@ -18,12 +18,12 @@ Tensor capped(const Tensor& logits, double limit) {
   return limit == 0 ? logits : (logits / limit).tanh() * limit;
 }
 
-/// [rows, 1]: the targets, with any that is no class replaced by one.
+/// [rows, 1]: the targets, clamped into the vocabulary.
 Tensor target_columns(const Tensor& targets, int64_t classes) {
   return targets.clamp(0, classes - 1).unsqueeze(1);
 }
 
-/// Fills the rows of ignored targets with zeros, and those of stray ones with NaN.
+/// Fills the rows of ignored targets with zeros, and those of out-of-range targets with NaN.
 Tensor fill_unscored(const Tensor& rows, const Tensor& targets, int64_t classes,
                      int64_t ignore_index) {
   const Tensor column = targets.unsqueeze(1);
@@ -31,7 +31,7 @@ Tensor fill_unscored(const Tensor& rows, const Tensor& targets, int64_t classes,
       .masked_fill(column.eq(ignore_index), 0);
 }
 
-/// The definition, from fp32 logits. Autograd can differentiate its loss.
+/// The per-token scores of fp32 logits. The loss column is differentiable.
 Tensor scores_plain(const Tensor& raw, const Tensor& targets, const CrossEntropyOptions& options) {
   const Tensor logits = capped(raw, options.softcap);
   const Tensor log_probs = logits.log_softmax(1);
@@ -62,7 +62,7 @@ Tensor softcap_gradient(const Tensor& capped, double limit) {
 CrossEntropyResult cross_entropy_reference(const Tensor& logits, const Tensor& targets,
                                            const Tensor& weights,
                                            const CrossEntropyOptions& options) {
-  // The gradient is written out, since this also runs where autograd is switched off.
+  // The gradient is computed by hand, since this also runs where autograd is off.
   const NoGrad no_grad;
   const int64_t classes = logits.size(1);
   const Tensor wide = logits.to(at::kFloat);
@@ -110,7 +110,7 @@ Tensor cross_entropy_into(const Tensor& grad, const Tensor& logits, const Tensor
   expect_shape("cross_entropy: logits", logits, {targets.numel(), -1});
   expect_shape("cross_entropy: weights", weights, {targets.numel()});
   expect_shape("cross_entropy: grad", grad, logits.sizes());
-  expect(grad.defined() == weights.defined(), "cross_entropy: a gradient needs weights");
+  expect(grad.defined() == weights.defined(), "cross_entropy: grad and weights must be given together");
   if (targets.is_cpu()) check_targets(targets, logits.size(1), options.ignore_index);
   if (!has_fused_kernel(Op::kCrossEntropy, grad.defined() ? grad : logits)) {
     const CrossEntropyResult result = cross_entropy_reference(logits, targets, weights, options);
@@ -196,7 +196,7 @@ CrossEntropyResult linear_cross_entropy_deferred(
     part(scores).copy_(
         cross_entropy_into(part(slopes), logits, part(targets), part(ones), options));
   }
-  // A row's weight can go on either side of each product.
+  // Per-row weights commute with both GEMMs, so apply them to the small operands.
   const Tensor weights = weigh(scores).unsqueeze(1) * head.scale;
   const Tensor grad = empty(hidden.sizes(), wide);
   head.backward_input(grad, slopes, 1);

@@ -12,24 +12,25 @@ using kernels::TokenScore;
 
 struct CrossEntropyOptions {
   double label_smoothing = 0;
-  bool scale_by_probability = false;  // each loss times its target's probability, held constant
-  double z_loss = 0;                  // the factor of the squared log-sum-exp
-  double softcap = 0;  // if not 0, each logit is first taken to softcap * tanh(logit / softcap)
+  bool scale_by_probability = false;  // DFT: scale each loss by its target's detached probability
+  double z_loss = 0;                  // the coefficient of logsumexp^2
+  double softcap = 0;  // if not 0, logits become softcap * tanh(logit / softcap)
   int64_t ignore_index = -100;  // a row with this target gives zeros
 };
 
-/// With the weights known beforehand, one pass gives the gradient too. It is returned, and not put
-/// in a graph, because no later factor could be applied to what was already added up.
+/// When the per-token weights are known up front, the forward pass also computes the gradient. It
+/// is returned directly, not through autograd, because the weight gradient is already accumulated
+/// and cannot be rescaled later.
 struct CrossEntropyResult {
   Tensor scores;  // fp32 [rows, kTokenScores], not weighted
   Tensor grad;    // of sum(weights * losses) with respect to the input; undefined without weights
 };
 
 /// Returns the scores, and given `weights`, fills `grad`. `targets` is int64 [rows], and `weights`
-/// is fp32 [rows]. A stray target is refused on the CPU, and elsewhere gives NaN.
+/// is fp32 [rows]. An out-of-range target throws on the CPU, and gives NaN elsewhere.
 Tensor cross_entropy_into(const Tensor& grad, const Tensor& logits, const Tensor& targets,
                           const Tensor& weights, const CrossEntropyOptions& options = {});
-/// The gradient is in `grad_type`, and takes the logits' memory unless it is wider.
+/// The gradient is in `grad_dtype`, and overwrites the logits if it fits.
 CrossEntropyResult cross_entropy_in_place(const Tensor& logits, const Tensor& targets,
                                           const Tensor& weights, at::ScalarType grad_type,
                                           const CrossEntropyOptions& options = {});
@@ -38,16 +39,17 @@ CrossEntropyResult cross_entropy_reference(const Tensor& logits, const Tensor& t
                                            const Tensor& weights,
                                            const CrossEntropyOptions& options = {});
 
-/// Throws if a host tensor of targets has one that is neither a class nor ignored.
+/// Throws if a host tensor of targets has one that is out of range and not ignored.
 void check_targets(const Tensor& targets, int64_t classes, int64_t ignore_index);
 
-/// Takes logits to limit * tanh(logits / limit), in place. A limit of 0 leaves them.
+/// logits = limit * tanh(logits / limit), in place. A limit of 0 does nothing.
 void softcap_logits(const Tensor& logits, double limit);
-/// The slope of that at each capped logit.
+/// The derivative of the soft cap, from the capped logits.
 Tensor softcap_gradient(const Tensor& capped, double limit);
 
-/// The cross-entropy of a head's logits, a chunk of rows at a time. Given weights, it adds the
-/// head's gradient at once. A `chunk_bytes` of 0 suits the device.
+/// Fused linear cross-entropy: the LM head and the loss, a chunk of rows at a time, so that the
+/// full logits are never materialized. Given weights, it also accumulates the head's gradient. A
+/// `chunk_bytes` of 0 picks the device's default.
 CrossEntropyResult linear_cross_entropy(const Tensor& hidden, const LmHead& head,
                                         const Tensor& targets, const Tensor& weights,
                                         const CrossEntropyOptions& options = {},
@@ -56,8 +58,8 @@ CrossEntropyResult linear_cross_entropy_reference(const Tensor& hidden, const Lm
                                                   const Tensor& targets, const Tensor& weights,
                                                   const CrossEntropyOptions& options = {});
 
-/// For weights that depend on the scores. Where the softmax of all rows takes no more than two
-/// chunks it is kept until they are known, and otherwise the logits are made a second time.
+/// The same, for weights that depend on the scores. If the logits' gradient for all rows fits in
+/// two chunks, it is kept until the weights are known. Otherwise the logits are recomputed.
 CrossEntropyResult linear_cross_entropy_deferred(
     const Tensor& hidden, const LmHead& head, const Tensor& targets,
     const std::function<Tensor(const Tensor& scores)>& weigh, int64_t chunk_bytes = 0,

@@ -17,7 +17,7 @@ DivergenceResult divergence_reference(const Tensor& student, const Tensor& teach
   const Tensor log_t = teacher.log_softmax(1);
   const Tensor s = log_s.exp();
   const auto finish = [&](const Tensor& terms, const Tensor& own) {
-    // `own` is S times the loss's slope in S, and the rest is the softmax's.
+    // `direct` is S * dLoss/dS. The other term comes from the softmax's normalization.
     return DivergenceResult{terms.sum(1),
                             weight != 0 ? (own - s * own.sum(1, true)) * weight : Tensor()};
   };
@@ -32,7 +32,7 @@ DivergenceResult divergence_in_place(const Tensor& student, const Tensor& teache
                                      double weight, at::ScalarType grad_type) {
   expect(beta >= 0 && beta <= 1, "divergence: beta is {}, but must be from 0 to 1", beta);
   expect(student.dim() == 2 && student.scalar_type() == at::kFloat,
-         "divergence: logits must be fp32 rows");
+         "divergence: logits must be a 2-D fp32 tensor");
   expect_shape("divergence: teacher", teacher, student.sizes());
   expect_like("divergence: teacher", teacher, student);
   const NoGrad no_grad;
@@ -56,7 +56,7 @@ DivergenceResult divergence_in_place(const Tensor& student, const Tensor& teache
 DivergenceResult linear_divergence(const LmHeadInput& student, const LmHeadInput& teacher,
                                    double beta, double weight, int64_t chunk_bytes) {
   const Tensor& hidden = student.hidden;
-  expect_shape("linear_divergence: the teacher's states", teacher.hidden, {hidden.size(0), -1});
+  expect_shape("linear_divergence: teacher.hidden", teacher.hidden, {hidden.size(0), -1});
   const NoGrad no_grad;
   const int64_t classes = std::min(student.head.value.size(0), teacher.head.value.size(0));
   const auto wide = hidden.options().dtype(at::kFloat);

@@ -4,19 +4,19 @@
 
 namespace burnish::ops {
 
-/// logits = scale * (hidden [weight, extra]' + bias). No method records a gradient. Each works on
-/// as many of the first classes as the logits have columns.
+/// The LM head: logits = scale * (hidden [weight, extra]' + bias). No method records an autograd
+/// graph. Each uses only the first logits.size(1) entries of the vocabulary.
 struct LmHead {
-  Weight weight;  // [classes, width]
-  Weight bias;    // fp32 [classes], optional
+  Weight weight;  // [vocab_size, hidden_size]
+  Weight bias;    // fp32 [vocab_size], optional
   double scale = 1;
-  Weight extra;  // an adapter's further columns, optional. Hidden states then have as many more.
+  Weight extra;  // optional: an adapter's extra columns, which the hidden states then have too
 
   [[nodiscard]] int64_t hidden_size() const {
     return weight.value.size(1) + (extra.value.defined() ? extra.value.size(1) : 0);
   }
   void logits_into(const Tensor& logits, const Tensor& hidden) const;
-  /// These two leave out the bias, and take `factor` in place of the scale.
+  /// These two skip the bias, and use `factor` instead of `scale`.
   void backward_input(const Tensor& grad_hidden, const Tensor& grad_logits, double factor) const;
   void backward_weight(const Tensor& grad_logits, const Tensor& hidden, double factor) const;
 };

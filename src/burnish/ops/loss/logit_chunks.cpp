@@ -9,8 +9,8 @@
 namespace burnish::ops {
 namespace {
 
-/// An odd number of cache lines, or a vocabulary such as 49,152 would put every row's share of a
-/// tile in the same cache set.
+/// Pad rows to an odd number of cache lines. Otherwise, with a vocabulary such as 49,152, all rows
+/// of a tile would map to the same cache set.
 int64_t stride_for(int64_t classes, int64_t element_size) {
   const int64_t line = 64 / element_size;
   return ((classes + line - 1) / line | 1) * line;
@@ -26,7 +26,7 @@ int64_t logit_chunk_bytes(at::Device device) {
 int64_t logit_chunk_bytes(at::Device device, bool is_fused) {
   // Each chunk reads and writes the head's whole fp32 gradient. On an H100 that takes as long as
   // the arithmetic of about 900 rows, and 2 GiB hold 3,500 rows of a 152,000-token vocabulary. The
-  // twin needs several times its chunk.
+  // reference implementation needs several times its chunk in temporaries.
   return is_gpu(device) && is_fused ? int64_t{2} << 30 : int64_t{96} << 20;
 }
 

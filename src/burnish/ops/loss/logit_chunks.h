@@ -2,21 +2,21 @@
 
 #include "burnish/ops/runtime/tensor.h"
 
-/// How the fused heads hold logits: in fp32, a chunk of rows at a time.
+/// The fused losses hold logits in fp32, one chunk of rows at a time.
 namespace burnish::ops {
 
-/// The most that a head's logits take at a time.
+/// The maximum size of a chunk of logits.
 int64_t logit_chunk_bytes(at::Device device);
-/// For a device that need not be here.
+/// The same for planning, where the device need not be present.
 int64_t logit_chunk_bytes(at::Device device, bool is_fused);
 
-/// Uninitialised rows, spaced to suit the caches.
+/// Uninitialized rows, padded to avoid cache conflicts.
 Tensor empty_logits(int64_t rows, int64_t classes, const at::TensorOptions& options);
 
-/// Room for a gradient in `type`: the logits' own memory, unless that type is wider.
+/// A buffer for the logits' gradient in `dtype`. It aliases the logits if it fits.
 Tensor gradient_buffer_for(const Tensor& logits, at::ScalarType type);
 
-/// One chunk's rows of any tensor. An undefined tensor stays so.
+/// A range of rows, which slices any tensor. An undefined tensor stays undefined.
 struct Chunk {
   int64_t first;
   int64_t count;
@@ -26,7 +26,7 @@ struct Chunk {
   }
 };
 
-/// As few chunks as keep their logits within `bytes`, of about equal size.
+/// The fewest chunks, of about equal size, whose logits each fit in `bytes`.
 std::vector<Chunk> split_into_chunks(int64_t rows, int64_t classes, int64_t bytes);
 
 }  // namespace burnish::ops

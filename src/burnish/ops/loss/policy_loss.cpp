@@ -13,7 +13,7 @@ Tensor pick(const Tensor& positive, const PolicyOptions::BySign& setting) {
   return positive.to(at::kFloat) * (setting.positive - setting.negative) + setting.negative;
 }
 
-/// w^k exp(lambda (1 - w)) for the product w of an answer's ratios.
+/// w^k exp(lambda (1 - w)), where w is a completion's sequence-level importance ratio.
 Tensor vespo_factor(const Tensor& log_ratio, const Tensor& advantages, const Completions& answers,
                     const PolicyOptions& options) {
   const Tensor log_w = answers.sum(log_ratio.detach().clamp(-20, 20)).clamp(std::log(1e-8), 20);
@@ -22,7 +22,7 @@ Tensor vespo_factor(const Tensor& log_ratio, const Tensor& advantages, const Com
   return (pick(positive, options.vespo_k) * log_w - lambda * log_w.expm1()).exp();
 }
 
-/// The tokens whose entropy is among the highest `share`, by a linearly interpolated quantile.
+/// A mask of the top `fraction` of tokens by entropy, using a linearly interpolated quantile.
 Tensor most_uncertain(const Tensor& entropy, double share) {
   const Tensor rising = std::get<0>(entropy.sort(0));
   const double place = (1 - share) * static_cast<double>(entropy.numel() - 1);
@@ -76,7 +76,7 @@ PolicyOptions PolicyOptions::read(const Fields& fields) {
 
 PolicyTerms policy_loss(const PolicyInputs& in, const Completions& answers,
                         const PolicyOptions& options) {
-  expect(in.ref_log_probs.defined() || options.beta == 0, "grpo_loss: beta needs a reference");
+  expect(in.ref_log_probs.defined() || options.beta == 0, "grpo_loss: a non-zero beta needs reference log-probabilities");
   expect(in.entropy.defined() || options.top_entropy_quantile == 1,
          "grpo_loss: top_entropy_quantile needs the whole distribution. Leave it out");
   const Tensor log_ratio =

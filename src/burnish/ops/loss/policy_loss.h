@@ -5,7 +5,8 @@
 #include "burnish/core/fields.h"
 #include "burnish/ops/loss/completions.h"
 
-/// GRPO's losses, from each token's log-probability, in plain ATen. Names and defaults are TRL's.
+/// GRPO's losses (Shao et al., 2024) and its variants, from per-token log-probabilities, in ATen.
+/// Names and defaults are TRL's.
 namespace burnish::ops {
 
 struct PolicyOptions {
@@ -38,21 +39,21 @@ struct PolicyOptions {
 /// All but `advantages` have one value for each token.
 struct PolicyInputs {
   Tensor log_probs;
-  Tensor old_log_probs;  // undefined if the policy itself wrote the answers
+  Tensor old_log_probs;  // undefined if the completions are on-policy
   Tensor ref_log_probs;  // needed if beta is not 0
   Tensor entropy;        // needed for an entropy quantile
   Tensor advantages;
-  std::optional<double> token_count;  // what dapo, cispo and vespo divide by, if not these tokens
+  std::optional<double> token_count;  // the denominator of dapo, cispo and vespo; by default, these tokens
 };
 
 struct PolicyTerms {
   Tensor loss;
-  Tensor ratio;  // of each token, or with `sequence_ratios` of each answer
-  Tensor kl;     // of each token, if beta is not 0
-  Tensor phi;    // vespo's factor for each answer
+  Tensor ratio;  // per token, or with `sequence_level_ratios` per completion
+  Tensor kl;     // per token, if beta is not 0
+  Tensor phi;    // vespo's per-completion factor
 };
 
-/// An answer of no tokens adds nothing, but counts in a mean over answers.
+/// An empty completion adds no loss, but counts in a mean over completions.
 PolicyTerms policy_loss(const PolicyInputs& in, const Completions& answers,
                         const PolicyOptions& options);
 

@@ -24,7 +24,7 @@ bool has_any(const DpoOptions& options, std::initializer_list<DpoOptions::Type> 
   return std::ranges::find_first_of(options.types, types) != options.types.end();
 }
 
-/// One value for each chosen answer, and one for each rejected.
+/// Splits per-completion values into chosen and rejected.
 struct Pair {
   Tensor chosen;
   Tensor rejected;
@@ -42,7 +42,7 @@ Tensor smoothed_loss(const Tensor& x, double smoothing) {
 
 Tensor sorted(const Tensor& x) { return std::get<0>(x.sort(0)); }
 
-/// The slope of the f-divergence at each log-ratio.
+/// f'(ratio) of the f-divergence, from log-ratios.
 Tensor scores_of(const Tensor& ratios, const DpoOptions& options) {
   const double power = options.alpha - 1;
   if (options.divergence == DpoOptions::kForwardKl) return -(-ratios).expm1();
@@ -53,12 +53,12 @@ Tensor scores_of(const Tensor& ratios, const DpoOptions& options) {
   return (ratios * power).clamp_max(80).expm1() / power;
 }
 
-/// What the loss types are made of. Each tensor has one value for each answer.
+/// The inputs that all loss types share, with one value per completion.
 struct Parts {
   Tensor policy;     // summed log-probabilities
   Tensor reference;  // likewise
   Tensor lengths;
-  Tensor nll;  // one value: the mean over all the chosen answers' tokens
+  Tensor nll;  // a scalar: the mean over all chosen tokens
 };
 
 /// One value for each pair.
@@ -109,7 +109,7 @@ Tensor loss_of(DpoOptions::Type type, const Parts& parts, const DpoOptions& opti
     case kSimpo:
       return smoothed_loss(Pair(averages).margin() * beta - options.simpo_gamma, smoothing);
     case kOrpo: {
-      // An answer that is certain would have infinite odds.
+      // Clamp, since a completion with probability 1 has infinite odds.
       const Tensor log_odds = averages - (-averages.clamp_max(-1e-7).expm1()).log();
       return parts.nll + logistic_loss(Pair(log_odds).margin()) * beta;
     }
@@ -164,7 +164,7 @@ DpoOptions DpoOptions::read(const Fields& fields) {
   fields.update("use_weighting", options.use_weighting);
   if (options.use_weighting && has_any(options, {kAot, kAotUnpaired})) {
     fields.fail("use_weighting",
-                "cannot go with aot or aot_unpaired, which part the pairs. Turn it off");
+                "is not supported with aot or aot_unpaired, which break up the pairs. Turn it off");
   }
   options.discopop_tau = fields.positive("discopop_tau", options.discopop_tau);
   fields.update("simpo_gamma", options.simpo_gamma);
@@ -185,13 +185,13 @@ PreferenceTerms dpo_loss(const Tensor& log_probs, const Tensor& reference,
                          const Completions& answers, const DpoOptions& options,
                          const Tensor& log_squares) {
   expect(reference.defined() || !options.needs_reference(),
-         "dpo_loss: this loss needs a reference");
+         "dpo_loss: this loss needs reference log-probabilities");
   expect(log_squares.defined() || !options.use_weighting,
          "dpo_loss: use_weighting needs the whole distribution. Turn it off");
   const Pair lengths(answers.lengths);
   const auto total = [&](const Tensor& tokens) {
     if (!options.ld_alpha) return answers.sum(tokens);
-    // Tokens past the shorter answer's length count for less.
+    // LD-DPO: down-weight the tokens past the shorter completion's length.
     const Tensor shorter = lengths.chosen.minimum(lengths.rejected).repeat_interleave(2);
     const Tensor shared = answers.positions().lt(answers.broadcast(shorter));
     return answers.sum(tokens.where(shared, tokens * *options.ld_alpha));

@@ -6,8 +6,8 @@
 #include "burnish/core/fields.h"
 #include "burnish/ops/loss/completions.h"
 
-/// DPO's and KTO's losses, from each token's log-probability. They are small, so they are plain
-/// ATen and autograd differentiates them. Names and defaults are TRL's.
+/// The losses of DPO (Rafailov et al., 2023) and KTO (Ethayarajh et al., 2024), from per-token
+/// log-probabilities. They are cheap, so they use ATen and autograd. Names and defaults are TRL's.
 namespace burnish::ops {
 
 struct DpoOptions {
@@ -54,18 +54,19 @@ struct DpoOptions {
 
 struct PreferenceTerms {
   Tensor loss;
-  Tensor log_probs;  // of each answer
-  Tensor rewards;    // of each answer
+  Tensor log_probs;  // per completion
+  Tensor rewards;    // per completion
 };
 
-/// Answer 2i is pair i's chosen, and 2i + 1 its rejected. `reference` may be undefined if it is not
-/// needed. `log_squares`, each token's log of the summed squared probabilities, is for weighting.
+/// Completion 2i is pair i's chosen, and 2i + 1 its rejected. `reference` holds the reference
+/// model's log-probabilities, if they are needed. `log_squares`, each token's log(sum(p^2)), is for
+/// `use_weighting`.
 PreferenceTerms dpo_loss(const Tensor& log_probs, const Tensor& reference,
                          const Completions& answers, const DpoOptions& options,
                          const Tensor& log_squares = {});
 
 struct KtoOptions {
-  bool uses_kl = true;  // as against apo_zero_unpaired
+  bool uses_kl = true;  // false for apo_zero_unpaired
   double beta = 0.1;
   double desirable_weight = 1;
   double undesirable_weight = 1;
@@ -73,7 +74,7 @@ struct KtoOptions {
   static KtoOptions read(const Fields& fields);
 };
 
-/// `desirable` is bool [answers], and `kl` one value.
+/// `desirable` is bool [completions], and `kl` is a scalar.
 PreferenceTerms kto_loss(const Tensor& log_probs, const Tensor& reference,
                          const Completions& answers, const Tensor& desirable, const Tensor& kl,
                          const KtoOptions& options);

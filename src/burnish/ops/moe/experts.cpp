@@ -1,6 +1,6 @@
-// Choices are sorted by expert. On a CPU a thread then takes one expert from start to end, so its
-// rows stay in that core's cache and no GEMM waits for another thread. The router's weight goes on
-// the narrow side of the second GEMM, so only the first GEMM's result is saved.
+// Dropless MoE. Routed tokens are sorted by expert. On a CPU, one thread then runs a whole expert,
+// so its rows stay in that core's cache and no GEMM waits for another thread. The routing weight is
+// applied before the down projection, so only the gate/up projection's output is saved.
 
 #include "burnish/ops/moe/experts.h"
 
@@ -17,12 +17,13 @@
 namespace burnish::ops {
 namespace {
 
-/// A slot is a choice of an expert that is here. An expert's slots are adjacent.
+/// The permutation that groups tokens by expert. A slot is one (token, local expert) assignment,
+/// and an expert's slots are contiguous.
 struct Slots {
   std::vector<int64_t> starts;  // [experts + 1]
-  Tensor choices;               // for each slot, its place among all choices
+  Tensor choices;               // for each slot, its index in the flattened [tokens, k]
   Tensor tokens;
-  Tensor of_choices;  // [tokens, k], or -1
+  Tensor of_choices;  // [tokens, k]: the slot, or -1 for a non-local expert
 
   Slots(const Tensor& chosen, const ExpertWeights& stack) : starts(stack.count + 1) {
     const Tensor host = chosen.cpu().contiguous();
@@ -50,19 +51,19 @@ struct Slots {
   [[nodiscard]] int64_t size_of(int64_t expert) const {
     return starts[expert + 1] - starts[expert];
   }
-  /// An undefined tensor stays so.
+  /// An expert's rows of a per-slot tensor. An undefined tensor stays undefined.
   [[nodiscard]] Tensor of(int64_t expert, const Tensor& all) const {
     return all.defined() ? all.narrow(0, starts[expert], size_of(expert)) : all;
   }
 
-  /// For the experts that have any slot, the busiest first.
+  /// Visits the experts that have tokens, the busiest first.
   void for_each_expert(const std::function<void(int64_t)>& body) const {
     std::vector<int64_t> order(starts.size() - 1);
     std::iota(order.begin(), order.end(), 0);
     std::erase_if(order, [&](int64_t expert) { return size_of(expert) == 0; });
     std::ranges::stable_sort(order, std::greater{},
                              [&](int64_t expert) { return size_of(expert); });
-    // Where one expert would keep the other threads waiting, all work on each together.
+    // If one expert would be a straggler, parallelize within each expert instead of across them.
     const bool apart = choices.is_cpu() && !order.empty() &&
                        2 * size_of(order[0]) * kernels::cpu::thread_count() <= starts.back();
     if (apart)
@@ -71,7 +72,7 @@ struct Slots {
   }
 };
 
-/// A stacked layer as its experts compute with it.
+/// One projection of all local experts, with its LoRA weights cast to the compute dtype.
 class Stack {
  public:
   Stack(const StackedLinear& layer, const ExpertWeights& all, at::ScalarType type)
@@ -97,7 +98,7 @@ class Stack {
     return weight_.requires_grad() || down_.value.defined();
   }
 
-  /// Comes before the backward pass, and returns the adapter's two gradients.
+  /// Call before the backward pass. Returns the gradients of LoRA's A and B.
   Tensors open_gradients() {
     if (weight_.rounding != nullptr && weight_.requires_grad())
       seed_ = weight_.rounding->next_seed();
@@ -114,7 +115,7 @@ class Stack {
 
   void backward(int64_t expert, const Tensor& grad_x, const Tensor& grad_y, const Tensor& x,
                 const Tensors& narrows) const {
-    // Each expert has its own draws, whichever thread comes to it when.
+    // Seed by expert, so that rounding does not depend on thread scheduling.
     StochasticRounding dither(Hash().add(seed_).add(expert).value());
     LinearWeights weights = of(expert);
     if (weight_.rounding != nullptr) weights.weight.rounding = &dither;
@@ -155,7 +156,7 @@ class Stack {
   uint32_t seed_ = 0;
 };
 
-/// Moves a row's elements between two runs and taking turns.
+/// Converts rows between the interleaved and the concatenated gate/up layouts.
 Tensor regrouped(const Tensor& x, bool into_halves) {
   return (into_halves ? x.unflatten(1, {-1, 2}) : x.unflatten(1, {2, -1}))
       .mT()
@@ -191,7 +192,7 @@ class Mixture {
     return value_wanted ? sum_rows(results, slots_.of_choices) : empty(x_.sizes(), x_.options());
   }
 
-  /// The gradients of x, the weights, and the adapters' four parts.
+  /// The gradients of x, the routing weights and the four LoRA matrices.
   Tensors backward(const Tensor& grad_y, bool x_wants_grad) {
     const Tensors in_grads = in_.open_gradients();
     const Tensors out_grads = out_.open_gradients();
@@ -234,7 +235,7 @@ class Mixture {
     return gate_forward(own.gated, slots_.of(expert, scales_), gate_);
   }
 
-  Tensor kept_;  // if defined, the caller's room for all that is saved
+  Tensor kept_;  // if defined, the caller's buffer for saved activations
   Tensor x_;
   Slots slots_;
   Tensor scales_;

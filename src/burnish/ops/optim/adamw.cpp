@@ -6,7 +6,7 @@
 namespace burnish::ops {
 namespace {
 
-/// The twins work piece by piece, so that their temporaries stay small.
+/// The reference implementations work in chunks, to bound their temporaries.
 constexpr int64_t kPiece = int64_t{1} << 24;
 
 }  // namespace
@@ -48,7 +48,7 @@ void adamw(const AdamWBuffers& buffers, const AdamWStep& step, const Tensor& gra
   expect_shape("adamw: grad_scale", grad_scale, {1});
   expect_like("adamw: grad_scale", grad_scale, buffers.grad);
   const at::ScalarType type = value.scalar_type();
-  expect(rest.defined() == (type != at::kFloat), "adamw: the weight must be exact");
+  expect(rest.defined() == (type != at::kFloat), "adamw: a bf16 or fp16 weight needs its fp32 master bits");
   if (!has_fused_kernel(Op::kAdamW, value)) return adamw_reference(buffers, step, grad_scale);
   const bool half = type == at::kHalf;
   KernelGuard(value)->adamw({.count = count,

@@ -4,25 +4,25 @@
 
 namespace burnish::ops {
 
-/// An fp32 weight. For bf16 compute it is held as the nearest bf16 value, which the model reads,
-/// and the 16 low bits, which as a signed number make up the difference:
+/// An fp32 master weight. For bf16 compute it is split into the nearest bf16 value, which the model
+/// reads, and a signed 16-bit remainder:
 ///
-///   fp32 bits = (bf16 bits << 16) + low bits
+///   fp32 bits = (bf16 bits << 16) + remainder
 ///
-/// That is exact, and takes 4 bytes where a separate master copy would take 6. fp16 has another
-/// exponent, and needs the whole copy.
+/// That is exact, and takes 4 bytes where a separate master copy would take 6. fp16 has a different
+/// exponent, so it needs a full fp32 copy.
 struct MasterWeight {
   Tensor value;
-  Tensor remainder;  // the low bits as int16, or the copy; undefined where only the value is kept
+  Tensor remainder;  // int16 low bits, or the fp32 copy; undefined without a master weight
 
-  /// Zeros, computed with in the type of `options`.
+  /// Zeros, with the compute dtype of `options`.
   static MasterWeight zeros(int64_t size, const at::TensorOptions& options, bool exact);
-  /// The bytes of `rest` for each element of that type.
+  /// The bytes of `remainder` for each element of that dtype.
   static int64_t remainder_bytes(at::ScalarType type);
 
-  /// From now on keeps every bit that is written.
+  /// Allocates the remainder, so that later writes keep all fp32 bits.
   void make_exact();
-  /// In fp32. This may be `value` or `rest` itself.
+  /// In fp32. This may alias `value` or `remainder`.
   [[nodiscard]] Tensor read() const;
   void write(const Tensor& weight) const;
   [[nodiscard]] MasterWeight narrow(int64_t first, int64_t count) const;

@@ -9,10 +9,10 @@ namespace {
 
 kernels::QuantizeMomentArgs code_arguments(const QuantizedMoment& moment, const Tensor& values,
                                            uint32_t seed) {
-  expect_shape("moment codes: values", values, {moment.scales.numel() * kMomentBlock});
-  expect_shape("moment codes: codes", moment.data, values.sizes());
+  expect_shape("quantized moment: values", values, {moment.scales.numel() * kMomentBlock});
+  expect_shape("quantized moment: data", moment.data, values.sizes());
   expect(values.storage_offset() % 4 == 0 && moment.data.storage_offset() % 16 == 0,
-         "moment codes: buffers must start on 16 bytes");
+         "quantized moment: buffers must be 16-byte aligned");
   return {values.numel(),      moment.second_moment,       seed,
           data<float>(values), data<uint8_t>(moment.data), data<float>(moment.scales)};
 }
@@ -26,7 +26,7 @@ void quantize_moment(const QuantizedMoment& into, const Tensor& values, uint32_t
   const Tensor size = values.abs().view({-1, kMomentBlock});
   const Tensor scales = size.amax(1, true);
   const Tensor root = (size / scales.masked_fill(scales.eq(0), 1)).sqrt_().view({-1});
-  // Never so near 0 or 1 that the rounding of a root could change an exact code.
+  // The noise stays clear of 0 and 1, so that sqrt's rounding error cannot move an exact value.
   const Tensor draw =
       (random_bits_like(values, seed).bitwise_right_shift_(22).to(at::kFloat) + 0.5) * 0x1p-10;
   const Tensor code = ((into.second_moment ? root.sqrt() * 255 : root * 127) + draw).floor_();

@@ -7,10 +7,10 @@ namespace burnish::ops {
 
 using kernels::kMomentBlock;
 
-/// An optimizer's moment in 8 bits. Each block of values has its largest magnitude as its scale:
+/// An 8-bit optimizer moment, quantized blockwise with each block's absmax as its scale:
 ///
-///   a mean            = scale * (code / 127)^2, with the sign of the code, an int8
-///   a mean of squares = scale * (code / 255)^4, and its code is 0 only if it is
+///   first moment  = scale * sign(q) * (q / 127)^2, for an int8 q
+///   second moment = scale * (q / 255)^4, where q is 0 only for an exact zero
 ///
 /// So the first reaches down to 1/16,000 of the scale, and the second's root to 1/65,000.
 struct QuantizedMoment {
@@ -19,8 +19,8 @@ struct QuantizedMoment {
   bool second_moment = false;
 };
 
-/// Rounds at random, since a step may change a moment by far less than one code. Values that were
-/// decoded get their codes back, whatever the seed.
+/// Uses stochastic rounding, since a step may change a moment by far less than one level.
+/// Dequantized values round-trip exactly, whatever the seed.
 void quantize_moment(const QuantizedMoment& into, const Tensor& values, uint32_t seed);
 Tensor dequantize_moment(const QuantizedMoment& moment);
 

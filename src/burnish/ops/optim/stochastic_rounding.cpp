@@ -7,9 +7,9 @@
 namespace burnish::ops {
 
 void stochastic_add(const Tensor& sum, const Tensor& x, uint32_t seed) {
-  expect_shape("add_rounded: x", x, sum.sizes());
+  expect_shape("stochastic_add: x", x, sum.sizes());
   expect(sum.scalar_type() == at::kBFloat16 && x.scalar_type() == at::kFloat,
-         "add_rounded: adds fp32 to bf16");
+         "stochastic_add: expected a bf16 sum and an fp32 x");
   const Tensor flat = x.contiguous().view({-1});
   if (has_fused_kernel(Op::kStochasticAdd, x)) {
     return KernelGuard(x)->stochastic_add(

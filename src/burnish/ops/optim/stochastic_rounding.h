@@ -5,7 +5,7 @@
 
 namespace burnish::ops {
 
-/// Hands out a seed for each rounding, the same ones whenever it starts from the same key.
+/// A deterministic stream of seeds for stochastic rounding, derived from a key.
 class StochasticRounding {
  public:
   explicit StochasticRounding(uint64_t key = 0) : key_(key) {}
@@ -16,9 +16,9 @@ class StochasticRounding {
   uint64_t counter_ = 0;
 };
 
-/// sum += x, for a contiguous bf16 `sum` and fp32 `x`. Each result goes to one of the two bf16
-/// values beside it, with chances that make it right on average. Rounding to the nearest would lose
-/// every addend below 1/512 of the sum.
+/// sum += x with stochastic rounding, for a contiguous bf16 `sum` and fp32 `x`. Each result rounds
+/// to one of its two bf16 neighbors, with probabilities that make it unbiased. Rounding to nearest
+/// would lose every addend below 1/512 of the sum.
 void stochastic_add(const Tensor& sum, const Tensor& x, uint32_t seed);
 
 }  // namespace burnish::ops

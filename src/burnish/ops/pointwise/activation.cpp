@@ -52,9 +52,9 @@ void activation_backward(const ActivationInputs& in, Activation function, const 
 
 Tensor activation(const Tensor& x, Activation function, bool gated) {
   expect_shape("activation: x", x, {-1, -1});
-  expect(!gated || x.size(1) % 2 == 0, "activation: rows of {} have no two halves", x.size(1));
+  expect(!gated || x.size(1) % 2 == 0, "activation: a gated activation needs an even number of columns, but got {}", x.size(1));
   if (!has_fused_kernel(Op::kActivation, x)) {
-    // Recomputed, so that the twin saves no more than the kernel, which the memory plan counts on.
+    // Recompute, so that the fallback saves no more than the kernel. The memory plan assumes that.
     return recompute({x}, [=](const Tensors& in) {
       return Tensors{activation_reference(halves_of(in[0], gated), function)};
     })[0];

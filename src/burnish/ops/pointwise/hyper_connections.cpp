@@ -12,7 +12,7 @@ Tensor apart(const Tensor& rows, int64_t count) {
   return rows.tensor_data().contiguous().unflatten(1, {count, -1});
 }
 
-/// A small product for each token.
+/// A small matmul for each token.
 Tensor by_token(const Tensor& a, const Tensor& b) {
   Tensor out = empty({a.size(0), a.size(1), b.size(2)}, a.options());
   return at::bmm_out(out, a, b);

@@ -2,10 +2,11 @@
 
 #include "burnish/ops/runtime/tensor.h"
 
-/// Hyper-connections: several residual streams side by side, fp32 [tokens, streams * width].
+/// Hyper-connections (Zhu et al., 2024): several residual streams, as fp32 [tokens, streams *
+/// hidden_size].
 ///
-/// The first two ops hand the streams on. Use only what they hand on, and only once: one gradient
-/// of that size then serves them all.
+/// The first two ops also return the streams. Use only the returned tensor, and only once, so that
+/// a single gradient buffer serves the whole chain.
 namespace burnish::ops {
 
 struct StreamsOutput {
@@ -13,13 +14,15 @@ struct StreamsOutput {
   Tensor values;
 };
 
-/// The streams over their root mean square, times an fp32 weight[outputs * streams * width]'.
+/// The RMS-normalized streams, times an fp32 weight[outputs, streams * hidden_size]' that is stored
+/// flat.
 StreamsOutput project_streams(const Tensor& streams, const Weight& weight, double eps);
 
-/// The sum of the streams, each times its column of `shares`.
+/// The sum of the streams, each times its column of `coefficients`.
 StreamsOutput read_streams(const Tensor& streams, const Tensor& shares);
 
-/// New stream i is the sum over j of mixing[token, i, j] * stream j, plus shares[token, i] * x.
+/// New stream i is the sum over j of mixing[token, i, j] * stream j, plus coefficients[token, i] *
+/// x.
 Tensor write_streams(const Tensor& streams, const Tensor& mixing, const Tensor& shares,
                      const Tensor& x);
 

@@ -9,7 +9,7 @@
 namespace burnish::ops {
 namespace {
 
-/// Normalises each run of the weight's width.
+/// Normalizes each group of weight.numel() columns.
 Tensor norm_plain(const Tensor& x, const NormWeights& weights, at::ScalarType type) {
   Tensor runs = x.to(at::kFloat).unflatten(1, {-1, weights.weight.value.numel()});
   if (weights.subtract_mean) runs = runs - runs.mean(-1, true);
@@ -47,7 +47,7 @@ bool trains(const NormWeights& weights) {
 
 kernels::NormShape shape_of(const Tensor& x, const NormWeights& weights) {
   const int64_t width = weights.weight.value.numel();
-  expect(width > 0 && x.size(1) % width == 0, "norm: rows of {} do not divide into runs of {}",
+  expect(width > 0 && x.size(1) % width == 0, "norm: {} columns do not divide into groups of {}",
          x.size(1), width);
   expect_shape("norm: bias", weights.bias.value, {width});
   return {x.size(0), x.size(1) / width, width, weights.subtract_mean,
@@ -106,12 +106,12 @@ Tensors add_norm_backward(const Tensor& sum, const Tensor& statistics, const Nor
 
 NormOutput add_norm(const Tensor& stream, const Tensor& delta, const NormWeights& weights,
                     at::ScalarType type) {
-  expect_shape("add_norm: stream", stream, {-1, weights.weight.value.numel()});
+  expect_shape("add_norm: residual", stream, {-1, weights.weight.value.numel()});
   expect_shape("add_norm: delta", delta, stream.sizes());
   expect(stream.scalar_type() == at::kFloat || stream.scalar_type() == type,
-         "add_norm: the stream must be fp32 or {}", c10::toString(type));
+         "add_norm: the residual must be fp32 or {}", c10::toString(type));
   if (!has_fused_kernel(Op::kNorm, stream.device(), type)) {
-    // Recomputed, so that the twin saves no more than the kernel, which the memory plan counts on.
+    // Recompute, so that the fallback saves no more than the kernel. The memory plan assumes that.
     const Tensor sum = delta.defined() ? stream + delta : stream;
     return {sum, recompute({sum}, [=](const Tensors& in) {
               return Tensors{norm_plain(in[0], weights, type)};

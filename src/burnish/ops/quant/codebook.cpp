@@ -13,7 +13,7 @@ namespace {
 
 using Levels = std::array<float, kernels::kCodebookSize>;
 
-/// Quantiles of the normal distribution, from the QLoRA paper.
+/// NF4: quantiles of the normal distribution, from QLoRA (Dettmers et al., 2023).
 constexpr Levels kNormalLevels{-1.0F,        -0.6961928F,  -0.52507305F,  -0.3949175F,
                                -0.28444138F, -0.18477343F, -0.091050036F, 0.0F,
                                0.0795803F,   0.1609302F,   0.2461123F,    0.33791524F,
@@ -29,8 +29,8 @@ Tensor tensor_of_levels(std::span<const float> values) {
   return tensor;
 }
 
-/// Point `i` of those that cut [0.1, 1] into equal parts, rounded as torch.linspace does it: once,
-/// and from the nearer end.
+/// Point `i` of linspace(0.1, 1, parts + 1), rounded as torch.linspace does: once, and from the
+/// nearer end.
 float cut_at(int i, int parts) {
   const double step = (1 - 0.1F) / static_cast<float>(parts);
   return static_cast<float>(i < (parts + 1) / 2 ? 0.1F + step * i : 1 - step * (parts - i));
@@ -45,7 +45,7 @@ Tensor codebook_of(QuantType code) {
 
 const Tensor& scale_codebook() {
   static const Tensor levels = [] {
-    // Each decade has twice the levels of the one below, in the middles of its equal parts.
+    // Each decade has twice the entries of the one below, at the midpoints of equal intervals.
     std::vector<float> all{0, 1};
     int parts = 1;
     for (const float decade : {1e-6F, 1e-5F, 1e-4F, 1e-3F, 1e-2F, 1e-1F, 1.0F}) {
@@ -66,8 +66,8 @@ Tensor nearest_index(const Tensor& values, const Tensor& levels) {
 }
 
 Tensor nearest_scale_index(const Tensor& values) {
-  // A look-up on a grid in place of a search. bitsandbytes has the same grid on the CPU, so even
-  // the few scales that it tips to the second nearest level agree.
+  // A grid lookup replaces the search. bitsandbytes uses the same grid on the CPU, so we also match
+  // it on the few scales that it rounds to the second-nearest entry.
   constexpr int64_t kSteps = 65535;
   static const Tensor bytes = [] {
     const Tensor points = empty({kSteps + 1}, at::kFloat).fill_(1).cumsum_(0) - 1;

@@ -16,7 +16,7 @@ Tensor fake_quantize_plain(const Tensor& x, int64_t bits, int64_t group) {
   const int64_t lacking = (group - x.size(1) % group) % group;
   const Tensor groups =
       (lacking > 0 ? at::constant_pad_nd(x, {0, lacking}) : x).unflatten(1, {-1, group});
-  // A GPU would multiply by the reciprocal of a plain number, which rounds otherwise.
+  // A GPU divides by a scalar by multiplying with its reciprocal, which rounds differently.
   const Tensor steps = empty({}, x.options()).fill_(static_cast<double>(half) - 0.5);
   const Tensor scales = groups.abs().amax(2, true) / steps;
   const at::ScalarType type = x.scalar_type();
@@ -37,9 +37,9 @@ int64_t default_group_size(std::span<const int64_t> widths) {
 }
 
 Tensor fake_quantize_weight(const Tensor& weight, int64_t bits, int64_t group) {
-  expect_shape("fake quantisation: input", weight, {-1, -1});
+  expect_shape("fake_quantize: input", weight, {-1, -1});
   expect((bits == 4 || bits == 8) && group >= 0,
-         "fake quantisation: cannot round to {} bits in groups of {}", bits, group);
+         "fake_quantize: expected 4 or 8 bits and a group size of 0 or more, but got {} and {}", bits, group);
   const NoGrad no_grad;
   if (weight.numel() == 0) return empty(weight.sizes(), weight.options());
   group = group > 0 ? std::min(group, weight.size(1)) : weight.size(1);

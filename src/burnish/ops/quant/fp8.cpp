@@ -15,7 +15,7 @@ constexpr int64_t kBlock = 128;
 
 Op op_of(const Fp8& recipe) { return recipe.blockwise ? Op::kFp8Blocks : Op::kFp8; }
 
-/// How one operand is rounded.
+/// One operand's FP8 format and scaling granularity.
 struct Scheme {
   kernels::Fp8Format format;
   at::ScalarType type;
@@ -43,7 +43,7 @@ Tensor power_of_two_below(const Tensor& x) {
   return x.view(at::kInt).bitwise_and(0x7f800000).view(at::kFloat);
 }
 
-/// With zeros added, up to whole multiples of these sizes.
+/// Zero-pads to multiples of these sizes.
 Tensor padded(const Tensor& x, int64_t rows, int64_t width) {
   const int64_t more_rows = (rows - x.size(0) % rows) % rows;
   const int64_t more_width = (width - x.size(1) % width) % width;
@@ -76,7 +76,7 @@ Tensor round_plain(const Tensor& x, const Scheme& scheme) {
 
 /// FP8 values and their scales, laid out as ATen's scaled GEMM takes its left operand.
 std::pair<Tensor, Tensor> quantize(const Fp8Operand& operand, const Fp8& recipe) {
-  // Rows of a weight's block scales must start on 16 bytes.
+  // The rows of a weight's block scales must be 16-byte aligned.
   const Tensor x = recipe.blockwise ? padded(operand.values, kBlock, 4 * kBlock)
                                     : padded(operand.values, 16, 16);
   const Scheme scheme = scheme_of({x, operand.role}, recipe);

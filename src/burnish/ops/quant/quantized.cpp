@@ -19,8 +19,8 @@ using kernels::kCodebookSize;
 using kernels::kPackedRun;
 using kernels::kScaleGroup;
 
-/// The most values that are held at once beside the codes: for a vendor's GEMM, and for ATen's ops
-/// on the CPU, which need several copies.
+/// The most values that are dequantized at once: for a vendor's GEMM, and for ATen's CPU ops, which
+/// make several temporaries.
 constexpr int64_t kValuesOnDevice = int64_t{1} << 26;
 constexpr int64_t kValuesOnHost = int64_t{1} << 20;
 /// Above this, the kernels' rounding could overflow.
@@ -35,12 +35,11 @@ struct CodeLayout {
         block(format.block_size > 0 ? std::min(format.block_size, width) : width),
         code_bytes(format.quant_type == QuantType::kInt8 ? width : width / 2) {
     require(format.block_size >= 0 && format.block_size % kPackedRun == 0,
-            "A block of quantised weights cannot have {} elements. Use a multiple of {}, or 0 for "
-            "whole rows.",
+            "The quantization block size cannot be {}. Use a multiple of {}, or 0 for whole rows.",
             format.block_size, kPackedRun);
-    expect(columns > 0, "a quantised matrix cannot have {} columns", columns);
+    expect(columns > 0, "a quantized matrix cannot have {} columns", columns);
     blocks = pieces_of(width, block);
-    // A row may start with the last scale of a group.
+    // A row may start at the last scale of a group.
     if (format.double_quant) fields = kernels::kFactors + 1 + pieces_of(blocks - 1, kScaleGroup);
   }
 
@@ -56,17 +55,18 @@ float top_level_of(QuantType code) {
   return code == QuantType::kInt4 ? 7 : 1;
 }
 
-/// x[rows, any] as [rows, pieces, size], with zeros at the end of each row.
+/// Reshapes x[rows, any] to [rows, blocks, size], zero-padding each row.
 Tensor in_pieces(const Tensor& x, int64_t size) {
   const int64_t pieces = pieces_of(x.size(1), size);
   return at::constant_pad_nd(x, {0, pieces * size - x.size(1)}).reshape({x.size(0), pieces, size});
 }
 
-/// Scales in 8 bits, and the fields of each row. Their mean is taken off first.
+/// Double quantization: returns the mean-centered scales in 8 bits, and each row's GroupField
+/// values.
 std::pair<Tensor, Tensor> narrow_scales(const Tensor& scales, int64_t fields) {
   const float* all = data<float>(scales);
   const int64_t count = scales.numel();
-  // In one order, unlike ATen's sum.
+  // A sequential sum is deterministic, unlike ATen's.
   const auto offset =
       static_cast<float>(std::accumulate(all, all + count, 0.0) / static_cast<double>(count));
   const Tensor centred = in_pieces((scales - offset).view({1, -1}), kScaleGroup)[0];
@@ -127,9 +127,9 @@ Tensor looked_up(const Tensor& table, const Tensor& places) {
   return table.index_select(0, places.to(at::kInt).flatten()).view(places.sizes());
 }
 
-/// The rows that a product or a conversion takes at once.
+/// The rows that are quantized or dequantized at once.
 int64_t rows_at_once(int64_t columns, at::Device device) {
-  // A vendor's GEMM is quickest on whole tiles.
+  // A vendor's GEMM is fastest on whole tiles.
   const int64_t rows = (device.is_cpu() ? kValuesOnHost : kValuesOnDevice) / columns;
   return std::max<int64_t>(rows > 256 ? rows / 256 * 256 : rows, 1);
 }
@@ -137,7 +137,7 @@ int64_t rows_at_once(int64_t columns, at::Device device) {
 void gemm_by_stretches(const Tensor& out, const Tensor& x, const QuantizedMatrix& w,
                        bool transposed, const GemmOptions& options) {
   const int64_t step = rows_at_once(w.size(1), w.device());
-  // Sums over several stretches stay in fp32 until the last.
+  // Sums over several chunks stay in fp32 until the last.
   const Tensor sums = transposed || w.size(0) <= step ? out : out.to(at::kFloat);
   for (int64_t first = 0; first == 0 || first < w.size(0); first += step) {
     const int64_t count = std::min(step, w.size(0) - first);
@@ -180,7 +180,7 @@ QuantizedMatrix QuantizedMatrix::narrow(int64_t first, int64_t count) const {
 
 void QuantizedMatrix::expect_rows(int64_t first, int64_t count) const {
   expect(first >= 0 && count >= 0 && first + count <= size(0),
-         "a quantised matrix of {} rows has no {} rows from row {} on", size(0), count, first);
+         "a quantized matrix of {} rows has no {} rows from row {} on", size(0), count, first);
 }
 
 kernels::QuantizedView QuantizedMatrix::view_from(int64_t row) const {
@@ -199,8 +199,8 @@ kernels::QuantizedView QuantizedMatrix::view_from(int64_t row) const {
 }
 
 void QuantizedMatrix::quantize_rows(int64_t first_row, const Tensor& rows) {
-  expect_shape("quantise: rows", rows, {-1, columns_});
-  expect(rows.is_cpu() && rows.is_floating_point(), "quantise: expected floats on the CPU");
+  expect_shape("quantize: rows", rows, {-1, columns_});
+  expect(rows.is_cpu() && rows.is_floating_point(), "quantize: expected a floating-point CPU tensor");
   const int64_t count = rows.size(0);
   expect_rows(first_row, count);
   if (count == 0) return;
@@ -217,8 +217,7 @@ void QuantizedMatrix::quantize_rows(int64_t first_row, const Tensor& rows) {
   const Tensor sound = scales.amax(1).le(kLargestWeight / top_level_of(format_.quant_type));
   if (!sound.all().item<bool>()) {
     reject(
-        "Row {} has a weight that is not finite, or is above {:g}, so it cannot be quantised. The "
-        "weights are damaged: fetch or save them again.",
+        "Row {} has a weight that is not finite, or is above {:g}, so it cannot be quantized. The weights are damaged: fetch or save them again.",
         sound.to(at::kByte).argmin().item<int64_t>(), kLargestWeight);
   }
   if (format_.double_quant) {

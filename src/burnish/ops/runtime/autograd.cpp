@@ -35,7 +35,7 @@ struct Node : torch::autograd::Function<Node> {
     const Tensors all = std::exchange(step->backward, nullptr)(grads);
     Tensors wanted;
     for (const size_t input : step->linked) wanted.push_back(all.at(input));
-    wanted.resize(wanted.size() + 2);  // for the anchor and the step
+    wanted.resize(wanted.size() + 2);  // for the anchor and the closure
     return wanted;
   }
 };
@@ -53,10 +53,10 @@ class OnThisThread {
 
 bool needs_grad(const Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
 
-/// Runs `body` once more, sends `grads` back through it, and returns the inputs' gradients.
+/// Recomputes `body`, backpropagates `grads` through it, and returns the inputs' gradients.
 Tensors replay(Tensors inputs, const std::function<Tensors(const Tensors&)>& body,
                const std::vector<bool>& wanted, const Tensors& grads) {
-  // Each cut input ends in a node that catches its gradient, which a leaf would copy.
+  // Capture each input's gradient with a node, since a leaf's AccumulateGrad would copy it.
   Tensors caught(inputs.size());
   Tensors again;
   {
@@ -70,7 +70,7 @@ Tensors replay(Tensors inputs, const std::function<Tensors(const Tensors&)>& bod
   return caught;
 }
 
-/// Joins what `part(first, count)` gives for each tile of x's rows, which may all be undefined.
+/// Concatenates `part(first, count)` over the row tiles of x. The parts may all be undefined.
 Tensor by_tiles(const Tensor& x, int64_t tile_rows,
                 const std::function<Tensor(int64_t, int64_t)>& part) {
   const int64_t rows = x.size(0);
@@ -92,7 +92,7 @@ Tensors record(const Tensors& inputs, Tensors outputs, bool trains_weights, Back
   if (!trains_weights && std::ranges::none_of(inputs, needs_grad)) return outputs;
   const auto step = c10::make_intrusive<Step>();
   step->backward = std::move(backward);
-  // Aliases, so that the closure may hold the outputs without holding its own node.
+  // Use aliases, so that the closure can hold the outputs without a reference cycle.
   for (const Tensor& output : outputs) step->outputs.push_back(output.tensor_data());
   Tensors linked;
   for (size_t input = 0; input < inputs.size(); ++input) {
@@ -100,7 +100,7 @@ Tensors record(const Tensors& inputs, Tensors outputs, bool trains_weights, Back
     step->linked.push_back(input);
     linked.push_back(inputs[input]);
   }
-  // Weights are not autograd's leaves, so this empty one stands in for them.
+  // Weights are not autograd leaves, so this empty anchor makes the outputs require a gradient.
   linked.push_back(at::empty({0}).requires_grad_());
   return Node::apply(at::TensorList(linked), step);
 }
@@ -169,7 +169,7 @@ void backward(const Tensors& outputs, const Tensors& grads) {
     roots.push_back(outputs[i]);
     root_grads.push_back(grads[i]);
   }
-  // On this thread, whatever the device: a GPU's own thread would only add a hand-over.
+  // Run on the calling thread: autograd's per-device threads would only add a handoff.
   const OnThisThread here;
   if (!roots.empty()) torch::autograd::backward(roots, root_grads);
 }

@@ -24,7 +24,7 @@ std::optional<const kernels::KernelTable*>& gpu_of_type(at::DeviceType type) {
   return gpus.at(static_cast<size_t>(type));
 }
 
-/// Its name depends on torch's version.
+/// The flag's name depends on the torch version.
 template <class Flag = c10::EventFlag>
 constexpr Flag timing_flag() {
   if constexpr (requires { Flag::TIMING; }) {
@@ -34,9 +34,8 @@ constexpr Flag timing_flag() {
   }
 }
 
-/// Marks the end of the work now queued on the device's current stream.
+/// Records an event on the device's current stream.
 std::shared_ptr<c10::Event> mark(at::Device device) {
-  // This flag is the one that records times.
   auto event = std::make_shared<c10::Event>(device.type(), timing_flag());
   event->record(c10::impl::getDeviceGuardImpl(device.type())->getStream(device));
   return event;
@@ -44,7 +43,7 @@ std::shared_ptr<c10::Event> mark(at::Device device) {
 
 constexpr auto kAllPools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
 
-/// Zeros if the device's allocator keeps none.
+/// Zeros if the device's allocator keeps no statistics.
 c10::CachingDeviceAllocator::DeviceStats stats_of(at::Device device) {
   try {
     return c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
@@ -65,7 +64,7 @@ const kernels::KernelTable* gpu_kernels(at::Device device) {
   return gpu_of_type(device.type()).value_or(nullptr);
 }
 
-// torch's allocator keeps a pinned block from reuse until the copies queued on it are done.
+// torch's allocator does not reuse a pinned block until its queued copies are done.
 Tensor empty_pinned(at::IntArrayRef shape, at::ScalarType type, at::Device device) {
   at::globalContext().lazyInitDevice(device.type());
   const c10::DeviceGuard guard(device);

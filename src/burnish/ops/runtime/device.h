@@ -9,32 +9,33 @@
 #include "burnish/kernels/table.h"
 #include "burnish/ops/runtime/tensor.h"
 
-/// Moves values to and from a device without making the host wait for it.
+/// Asynchronous host-device transfers, timers and memory statistics.
 namespace burnish::ops {
 
-/// A GPU is a device with CUDA's ways: work is queued on streams, host memory can be pinned, and
-/// ATen has flash attention and GEMMs with fp32 results. All others but the CPU run the twins.
+/// Whether the device behaves like CUDA: it has streams and pinned memory, and ATen has flash
+/// attention and GEMMs with fp32 output for it. Other accelerators run the reference
+/// implementations.
 bool is_gpu(at::Device device);
-/// Has a plug-in's device treated as a GPU. `table` may be null, and must last.
+/// Registers a plugin's device type as a GPU. `table` may be null, and must outlive its use.
 void register_gpu(at::DeviceType type, const kernels::KernelTable* table);
-/// Null if there are no kernels of our own for the device.
+/// Null if Burnish has no kernels for the device.
 const kernels::KernelTable* gpu_kernels(at::Device device);
 
-/// Uninitialised host memory that a GPU can copy to and from while the host goes on.
+/// Uninitialized pinned host memory, for asynchronous copies.
 Tensor empty_pinned(at::IntArrayRef shape, at::ScalarType type, at::Device device);
 
-/// A copy of `count` host values. For a GPU it is queued, from pinned memory.
+/// Copies `count` host values to the device. For a GPU the copy is asynchronous.
 Tensor upload(const void* values, int64_t count, at::ScalarType type, at::Device device);
 template <class T>
 Tensor to_tensor(const std::vector<T>& values, at::Device device) {
   return upload(values.data(), std::ssize(values), c10::CppTypeToScalarType<T>::value, device);
 }
 
-/// A tensor on its way to the host. The tensor must not be changed afterwards.
+/// An asynchronous device-to-host copy. The source must not be modified afterwards.
 class AsyncHostCopy {
  public:
   explicit AsyncHostCopy(const Tensor& tensor);
-  /// Contiguous. On a GPU this waits only for the work that was queued before the download.
+  /// The contiguous host tensor. On a GPU this waits only for work queued before the copy.
   [[nodiscard]] Tensor get() const;
 
  private:
@@ -42,13 +43,13 @@ class AsyncHostCopy {
   std::shared_ptr<c10::Event> copied_;
 };
 
-/// Times the work that is queued between its making and `stop`.
+/// Times the device work that is queued between construction and `stop`.
 class DeviceTimer {
  public:
   explicit DeviceTimer(at::Device device);
   void stop();
   [[nodiscard]] bool is_on_device() const { return started_ != nullptr; }
-  /// Off a GPU this is the time until now, so read the work's results first.
+  /// Without a GPU this is the wall time until now, so wait for the results first.
   [[nodiscard]] double seconds() const;
 
  private:
@@ -61,12 +62,12 @@ class DeviceTimer {
 struct MemoryUsage {
   int64_t used_bytes = 0;
 
-  std::optional<int64_t> limit_bytes;  // what this process could hold; unset if it is not known
+  std::optional<int64_t> limit_bytes;  // the most that this process could use, if known
 };
 
-/// The process's own for the CPU, and zeros for a device that does not tell.
+/// For the CPU, the process's resident memory. Zeros for a device without statistics.
 MemoryUsage memory_usage(at::Device device);
-/// The same for one of a machine's ranks, which share the CPU's memory evenly.
+/// The same for one of a node's ranks, which split host memory evenly.
 MemoryUsage memory_usage_per_rank(at::Device device, int64_t local_ranks);
 int64_t peak_memory_bytes(at::Device device);
 

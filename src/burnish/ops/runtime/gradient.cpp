@@ -16,7 +16,8 @@ bool is_narrow(const Weight& weight) {
 }  // namespace
 
 int64_t upcast_chunk_elements(at::Device device) {
-  // On a CPU, pieces stay in the cache. Elsewhere they must outlast the launch of a kernel.
+  // On a CPU, a chunk stays in cache. Elsewhere it must be large enough to amortize a kernel
+  // launch.
   return device.is_cpu() ? int64_t{1} << 19 : int64_t{1} << 25;
 }
 
@@ -35,7 +36,7 @@ void add_product_to_grad(const Weight& weight, const Tensor& a, const Tensor& b,
   if (!weight.requires_grad()) return;
   const Tensor sum = weight.grad.narrow(0, 0, a.size(0));
   if (!is_narrow(weight)) return gemm_into(sum, a, b, {.alpha = alpha, .accumulate = true});
-  // Each piece reads all of b, which so many rows repay.
+  // Each chunk reads all of b, so it needs enough rows to amortize that.
   const int64_t elements = std::max(4 * upcast_chunk_elements(a.device()), 1024 * b.size(1));
   for (const Chunk& part : split_into_chunks(a.size(0), b.size(1), 4 * elements)) {
     const Tensor product = empty({part.count, b.size(1)}, a.options().dtype(at::kFloat));
@@ -50,7 +51,7 @@ void add_rows_to_grad(const Weight& weight, const Tensor& ids, const Tensor& row
     weight.grad.index_add_(0, ids, rows);
     return;
   }
-  // An id's rows are summed at its last place, which finds them without reading the ids.
+  // Sum each id's rows at its last occurrence. Unlike unique(), this needs no host sync.
   const Tensor last = zeros({weight.grad.size(0)}, ids.options())
                           .scatter_reduce_(0, ids, at::arange(ids.numel(), ids.options()), "amax")
                           .index_select(0, ids);

@@ -2,8 +2,8 @@
 
 #include "burnish/ops/runtime/tensor.h"
 
-/// Adds to a weight's gradient, and does nothing for a frozen one. What is added to a bf16 gradient
-/// is first summed in fp32, and then rounded at random.
+/// Gradient accumulation into a weight's buffer, which does nothing for a frozen weight. For a bf16
+/// gradient, the addend is summed in fp32 and then added with stochastic rounding.
 namespace burnish::ops {
 
 void add_to_grad(const Weight& weight, const Tensor& x);
@@ -12,7 +12,7 @@ void add_product_to_grad(const Weight& weight, const Tensor& a, const Tensor& b,
 /// grad[ids[i]] += rows[i], for fp32 rows. Ids may repeat.
 void add_rows_to_grad(const Weight& weight, const Tensor& ids, const Tensor& rows);
 
-/// How many fp32 values to work on at once, where a narrow buffer is widened piece by piece.
+/// The chunk size, in elements, for upcasting a low-precision buffer to fp32.
 int64_t upcast_chunk_elements(at::Device device);
 
 }  // namespace burnish::ops

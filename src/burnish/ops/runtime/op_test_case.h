@@ -5,11 +5,11 @@
 #include "burnish/ops/pointwise/dropout.h"
 #include "burnish/ops/runtime/tensor.h"
 
-/// Runs an op on seeded inputs, to compare a kernel with its twin.
+/// Seeded inputs for comparing a kernel with its reference implementation.
 namespace burnish::ops {
 
-/// Inputs are always drawn at `precision`, so that a twin working in fp32 gets the very values that
-/// a narrower kernel got.
+/// One run of an op. Inputs are rounded to `input_dtype`, so that an fp32 reference gets exactly
+/// the values that a low-precision kernel got.
 struct OpTestCase {
   at::ScalarType input_dtype;
   at::ScalarType dtype;
@@ -17,21 +17,21 @@ struct OpTestCase {
   at::Device device = at::kCPU;
 };
 
-/// A trial's inputs, the same on every device. It remembers those that get gradients.
+/// Random inputs that are the same on every device. It tracks those that get gradients.
 class RandomInputs {
  public:
   explicit RandomInputs(const OpTestCase& trial);
 
-  /// Normally distributed, in fp32 and in the trial's type.
+  /// Normally distributed, in fp32 and in the test case's dtype.
   Tensor normal_fp32(at::IntArrayRef shape, double spread = 1);
   Tensor normal(at::IntArrayRef shape, double spread = 1);
   Tensor ids(int64_t count, int64_t below);
   Tensor input(const Tensor& tensor);
-  /// Its gradient starts from something, to show that it is added to.
+  /// Its gradient starts non-zero, to check that ops accumulate into it.
   Weight weight(const Tensor& tensor);
   Dropout dropout(double probability, int64_t tokens);
 
-  /// Sends random gradients back, and returns the outputs and all gradients.
+  /// Backpropagates random gradients, and returns the outputs and all gradients.
   Tensors backward_and_collect(Tensors outputs);
 
  private:
@@ -41,10 +41,10 @@ class RandomInputs {
   Tensors weight_grads_;
 };
 
-/// The largest difference over the largest expected element. NaN or another shape gives infinity.
+/// max |actual - expected| / max |expected|. NaN or a shape mismatch gives infinity.
 double relative_error(const Tensor& actual, const Tensor& expected);
 
-/// The most that one rounding to `type` is off by, as a share of the value. For fp32 it is 0.
+/// The largest relative error of one rounding to `dtype`. For fp32 it is 0.
 double unit_roundoff(at::ScalarType type);
 
 }  // namespace burnish::ops

@@ -20,7 +20,7 @@ void* address_of(const Tensor& tensor) {
 kernels::Dtype kernel_type(at::ScalarType type) {
   if (type == at::kFloat) return kernels::Dtype::kF32;
   if (type == at::kBFloat16) return kernels::Dtype::kBf16;
-  expect(type == at::kHalf, "no kernel takes {}", c10::toString(type));
+  expect(type == at::kHalf, "no kernel supports {}", c10::toString(type));
   return kernels::Dtype::kF16;
 }
 

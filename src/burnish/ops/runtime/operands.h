@@ -5,11 +5,11 @@
 #include "burnish/kernels/arguments.h"
 #include "burnish/ops/runtime/tensor.h"
 
-/// Checks tensors, and passes them to kernels.
+/// Validates tensors and converts them to kernel arguments.
 namespace burnish::ops {
 
-/// While one lives, this thread's `matrix` and `data` refuse a tensor from another device, whose
-/// address would mean nothing to the kernel.
+/// While it is alive, this thread's `matrix` and `data` reject tensors on other devices, whose
+/// pointers the kernel could not dereference.
 class OperandDeviceGuard {
  public:
   explicit OperandDeviceGuard(at::Device device);
@@ -32,7 +32,7 @@ T* data(const Tensor& tensor) {
 
 /// Throws unless the tensor has this shape, where -1 matches any size. An undefined one passes.
 void expect_shape(std::string_view what, const Tensor& tensor, at::IntArrayRef shape);
-/// Throws unless a defined tensor has the type and device of `like`.
+/// Throws unless a defined tensor has the dtype and device of `like`.
 void expect_like(std::string_view what, const Tensor& tensor, const Tensor& like);
 
 }  // namespace burnish::ops

@@ -10,7 +10,7 @@
 namespace burnish::ops {
 namespace {
 
-/// Work whose times nobody takes, such as a long evaluation, stops being timed here.
+/// Bounds the timers that nobody collects, as in a long evaluation.
 constexpr size_t kMostTimers = size_t{1} << 16;
 
 thread_local PhaseTimes phase_times;

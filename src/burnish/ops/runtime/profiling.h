@@ -10,20 +10,20 @@ namespace at {
 struct RecordFunction;
 }
 
-/// Where an update's time goes.
+/// Profiler ranges, and the time of each phase of a step.
 namespace burnish::ops {
 
-/// A named stretch in the trace of torch's profiler. It costs next to nothing while that is off.
+/// A named range in torch.profiler's trace. It is nearly free while the profiler is off.
 class ProfilerRange {
  public:
-  /// A `number` that is not negative follows the name.
+  /// A non-negative `number` is appended to the name.
   explicit ProfilerRange(std::string_view name, int64_t number = -1);
 
  private:
   std::shared_ptr<at::RecordFunction> record_;
 };
 
-/// A sum of times that are over on the host. A GPU may not have come to them yet.
+/// A sum of timers that have ended on the host, but may still be pending on a GPU.
 class Durations {
  public:
   void add(DeviceTimer timer);
@@ -48,14 +48,14 @@ constexpr std::array kPhaseNames{"generation", "rewards",  "scoring",  "forward"
 
 struct PhaseTimes {
   std::array<Durations, kPhaseNames.size()> durations;
-  double forward_macs = 0;  // of the passes, in multiply-adds of their forward halves
+  double forward_macs = 0;  // the multiply-adds of all forward passes
 
-  /// The calling thread's, since it last took them.
+  /// Returns and resets the calling thread's totals.
   static PhaseTimes take();
   static void add_forward_macs(double work);
 };
 
-/// Counts its own lifetime, unless it is inside another.
+/// Adds its lifetime to a phase, unless it is nested in another PhaseTimer.
 class PhaseTimer {
  public:
   PhaseTimer(Phase phase, at::Device device);

@@ -91,8 +91,8 @@ Tensors try_divergence(RandomInputs& draws, int64_t width, at::ScalarType type) 
   return results;
 }
 
-/// Each run is {keys, the first query that sees its first key, the end of those that see any}. The
-/// keys are seen in causal order if `rising`, and a run with no queries is a gap.
+/// Each run is {key count, the first query of its first key, the end of its queries}. The keys are
+/// causal if `causal`, and a run with no queries is a gap.
 ColumnMask mask_of(std::initializer_list<std::array<int32_t, 3>> runs, bool rising,
                    const MaskLayout& layout, at::Device device) {
   std::vector<int32_t> first;
@@ -107,10 +107,10 @@ ColumnMask mask_of(std::initializer_list<std::array<int32_t, 3>> runs, bool risi
   return ColumnMask::create(device, first, end, layout);
 }
 
-/// Not the usual 1 / sqrt(dim), which a kernel might assume, and with scores of like spread.
+/// Not the usual 1 / sqrt(dim), which a kernel might hard-code, but of similar size.
 double scale_for(int64_t dim) { return 1.2 / std::sqrt(dim); }
 
-/// Packed documents, windows, and a prompt that two answers share.
+/// Packed documents, sliding windows, and a prompt that two completions share.
 Tensors try_attention(RandomInputs& draws, int64_t dim, at::Device device) {
   const double scale = scale_for(dim);
   Tensors outputs;
@@ -127,10 +127,10 @@ Tensors try_attention(RandomInputs& draws, int64_t dim, at::Device device) {
   return draws.backward_and_collect(outputs);
 }
 
-/// One new token a row, in a cache with gaps, and then with a shared prefix too.
+/// Decode in a KV cache with gaps, without and with a shared prefix.
 Tensors try_cached_attention(RandomInputs& draws, int64_t dim, at::Device device) {
   const MaskLayout layout{.queries = 3, .cached = true, .decoding = true};
-  // Over a long cache, flash attention splits the keys among blocks and merges their results.
+  // Over a long cache, flash attention takes its split-KV path.
   const double scale = scale_for(dim);
   const int32_t many = dim == 128 ? 17 : 600;
   Tensors outputs;
@@ -162,7 +162,7 @@ Tensors try_moment_codes(RandomInputs& draws, int64_t blocks) {
     const QuantizedMoment moment{empty(values.sizes(), values.options().dtype(at::kByte)),
                                  draws.normal_fp32({blocks}), squares};
     quantize_moment(moment, values, 5);
-    // The last bit of a root may tip a code. That is within the tolerance beside this offset.
+    // The last bit of a sqrt may move a level by one. The offset keeps that within the tolerance.
     const Tensor codes = moment.data.view(squares ? at::kByte : at::kChar).to(at::kFloat) + 0x1p13;
     const Tensor any = draws.ids(values.numel(), 256).to(at::kByte);
     results.insert(results.end(),
@@ -188,14 +188,14 @@ Tensors try_quantized(RandomInputs& draws, int64_t width, const OpTestCase& tria
   return results;
 }
 
-/// The twin works in the kernel's type too, and what rounding took off shows a fault best.
+/// The reference runs in the kernel's dtype too. The rounding residual is the most sensitive test.
 Tensors try_fake_quant(RandomInputs& draws, int64_t width, at::ScalarType type) {
   const Tensor x = draws.normal_fp32({kRows, width}).to(type);
   return {fake_quantize_rows(x) - x, fake_quantize_weight(x, 4, 32) - x,
           fake_quantize_weight(x.t(), 4, 8) - x.t()};
 }
 
-/// Rows and columns differ in size, so that a scale in the wrong place shows.
+/// Blocks differ in magnitude, to expose a misplaced scale.
 Tensors try_fp8(RandomInputs& draws, int64_t width, bool blockwise) {
   const auto uneven = [&](int64_t rows) {
     const Tensor x = draws.normal({rows, width});

@@ -46,7 +46,7 @@ constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 constexpr int64_t size_of(Dtype dtype) { return dtype == Dtype::kF32 ? 4 : 2; }
 
-/// Rows in a task of a row-wise kernel: enough work to hide the cost of taking it.
+/// The grain size of a row-wise kernel: enough work to amortize scheduling a task.
 constexpr int64_t rows_per_task(int64_t width) { return divide_up(32768, max(width, 1)); }
 
 template <class T>
@@ -54,7 +54,7 @@ BURNISH_INLINE T* row_of(const Matrix& matrix, int64_t row) {
   return static_cast<T*>(matrix.data) + row * matrix.stride;
 }
 
-/// The part of a matrix from an element on. One that is not given stays so.
+/// The submatrix that starts at (row, column). An absent matrix stays absent.
 BURNISH_INLINE Matrix from(Matrix matrix, int64_t row, int64_t column) {
   if (matrix.data == nullptr) return matrix;
   matrix.data =
@@ -62,8 +62,8 @@ BURNISH_INLINE Matrix from(Matrix matrix, int64_t row, int64_t column) {
   return matrix;
 }
 
-/// Asks for the place below an element of a matrix, if that is given. The core's own prefetcher
-/// falls behind on a kernel that walks several rows at once.
+/// Prefetches the same column of the next row, if the matrix is present. The hardware prefetcher
+/// falls behind when a kernel streams several rows at once.
 template <class T>
 BURNISH_INLINE void prefetch_below(const Matrix& matrix, const T* row, int64_t column) {
   if (row != nullptr) __builtin_prefetch(row + matrix.stride + column);
@@ -109,14 +109,14 @@ BURNISH_INLINE Floats magnitude(Floats x) {
   return bits_as<Floats>(bits_as<Words>(x) & 0x7fffffffU);
 }
 
-/// Takes magnitudes. They are compared by their bits, so NaN is the largest.
+/// The maximum of absolute values. They are compared by their bits, so NaN propagates.
 BURNISH_INLINE Floats larger_size(Floats a, Floats b) {
   const auto left = bits_as<Ints>(a);
   const auto right = bits_as<Ints>(b);
   return bits_as<Floats>(left > right ? left : right);
 }
 
-/// The largest of some magnitudes, in every lane.
+/// The maximum over all lanes of absolute values, broadcast to every lane.
 BURNISH_INLINE Floats largest_size(Floats sizes) {
   return join_lanes(sizes, [](Floats a, Floats b) { return larger_size(a, b); });
 }
@@ -129,14 +129,14 @@ BURNISH_INLINE Floats largest_size(const T* x, int64_t count) {
   return largest_size(sizes);
 }
 
-/// Ties go to even. Takes sizes up to 2^22.
+/// Rounds half to even. Valid for |x| up to 2^22.
 BURNISH_INLINE Floats nearest_whole(Floats x) { return x + 0x1.8p23F - 0x1.8p23F; }
 
-/// What a store as T would keep, for sizes up to 2^111. This is Veltkamp's splitting.
+/// Rounds to the precision of T by Veltkamp splitting. Valid for |x| up to 2^111.
 template <class T>
 BURNISH_INLINE Floats rounded_to(Floats x) {
   if constexpr (sizeof(T) == 4) return x;
-  pin(x);  // so that the product which made it is not fused into the sums
+  pin(x);  // blocks FMA contraction with the product that made x
   const Floats large = x * 0x1p16F + x;
   return large - (large - x);
 }
@@ -154,14 +154,14 @@ BURNISH_INLINE Floats sum_each(Floats (&sums)[kLanes]) {
   return sums[0];
 }
 
-/// Within 3 units in the last place. It is exactly 0 below -87, stays finite, and passes NaN on.
+/// Accurate to 3 ULP. It is exactly 0 below -87, stays finite, and propagates NaN.
 BURNISH_INLINE Floats exp(Floats x) {
   constexpr float kRounder = 12582912.0F + 127;  // 1.5 * 2^23, and the exponent's bias
   const Floats bounded = x > 88.0F ? splat(88.0F) : x;
   const Floats shifted = bounded * 1.44269504F + kRounder;
   const Floats power = shifted - kRounder;
   const Floats r = (bounded - power * 0.693359375F) + power * 2.12194440e-4F;
-  Floats series = r * 0.00831250802F + 0.0418902736F;  // fitted for the least relative error
+  Floats series = r * 0.00831250802F + 0.0418902736F;  // a minimax fit
   series = series * r + 0.166671151F;
   series = series * r + 0.499992307F;
   series = series * r + 1.0F;
@@ -176,7 +176,8 @@ BURNISH_INLINE Floats soft_capped(Floats x, float limit) {
   return (logistic(x * (2 / limit)) * 2.0F - 1.0F) * limit;
 }
 
-/// A 32-bit mixer, for one word or a vector of them. ops/noise.cpp has its twin.
+/// A 32-bit integer hash, for a scalar or a vector. Its reference implementation is in
+/// ops/pointwise/random_bits.cpp.
 template <class T>
 BURNISH_INLINE T mix(T x) {
   x = (x ^ (x >> 16)) * 0x7feb352dU;
@@ -184,10 +185,10 @@ BURNISH_INLINE T mix(T x) {
   return x ^ (x >> 16);
 }
 
-/// Random words, given a seed and the places that they are for.
+/// A counter-based RNG: random bits for a seed and element indices.
 BURNISH_INLINE Words noise_at(Words seed, Words places) { return mix(seed + places * 0x9e3779b9U); }
 
-/// Dropout's factor, given the mixed token key and site, and the column.
+/// The dropout multiplier, 0 or 1 / (1 - p), for a token's seed and a column.
 BURNISH_INLINE Floats keep_factor(const DropoutSeeds& noise, Words seed, Words column) {
   return noise_at(seed, column) >= noise.threshold ? splat(noise.keep_scale) : Floats{};
 }

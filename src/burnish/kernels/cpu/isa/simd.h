@@ -1,10 +1,10 @@
 #pragma once
 
-// The files of this folder are compiled once for each instruction set, into the namespace that
-// BURNISH_ISA names. They use no inline function from outside that namespace: the linker keeps one
-// copy of such a function, and it might be one that the CPU cannot run.
+// The files under isa/ are compiled once for each instruction set, into the namespace that
+// BURNISH_ISA names. They must use no inline function from outside that namespace: the linker keeps
+// one copy of it, possibly one that the CPU cannot run.
 //
-// This file alone knows the instruction sets. The rest is written on the compiler's vector types.
+// Only this file uses intrinsics. The rest is written on the compiler's vector types.
 
 #include <cstdint>
 
@@ -62,7 +62,7 @@ BURNISH_INLINE Ints lane_numbers() {
   return lanes;
 }
 
-// In loads and stores, `count` is how many elements exist. Lanes past it load as zero.
+// In loads and stores, `count` is the number of valid elements. Lanes past it load as zero.
 
 #ifdef __AVX512F__
 BURNISH_INLINE __mmask16 first_lanes(int64_t count) { return (1U << count) - 1; }
@@ -119,7 +119,7 @@ BURNISH_INLINE Words load_halves(const void* from, int64_t count = kLanes) {
 #endif
 }
 
-/// Takes lanes that are each below 2^16.
+/// Packs lanes to 16 bits. Each must be below 2^16.
 BURNISH_INLINE Halves narrow(Words words) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   const auto both = bits_as<__m256i>(words);
@@ -143,7 +143,7 @@ BURNISH_INLINE void store_halves(void* to, Halves halves, int64_t count = kLanes
 #endif
 }
 
-/// A whole vector of signed bytes.
+/// Loads and sign-extends kLanes bytes.
 BURNISH_INLINE Ints load_bytes(const void* from) {
 #if defined(__AVX512F__)
   return bits_as<Ints>(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
@@ -156,7 +156,7 @@ BURNISH_INLINE Ints load_bytes(const void* from) {
 #endif
 }
 
-/// The low byte of every lane.
+/// Stores the low byte of every lane.
 BURNISH_INLINE void store_bytes(void* to, Ints lanes) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   const auto halves = bits_as<__m128i>(narrow(bits_as<Words>(lanes & 0xff)));
@@ -167,7 +167,7 @@ BURNISH_INLINE void store_bytes(void* to, Ints lanes) {
   __builtin_memcpy(to, &bytes, sizeof bytes);
 }
 
-/// The entries of a table of 16 that the low four bits of each lane name.
+/// Looks up the low four bits of each lane in a table of 16.
 BURNISH_INLINE Floats look_up(const Floats (&table)[16 / kLanes], Ints places) {
 #if defined(__AVX512F__)
   return _mm512_permutexvar_ps(bits_as<__m512i>(places), table[0]);
@@ -242,7 +242,7 @@ BURNISH_INLINE Floats sqrt(Floats x) {
 #endif
 }
 
-/// The lanes that `order` names, where those of b follow those of a.
+/// A two-source shuffle. Indices from kLanes on select from b.
 BURNISH_INLINE Words pick(Words a, Words b, Ints order) {
 #if defined(__AVX512F__)
   return bits_as<Words>(
@@ -258,8 +258,8 @@ BURNISH_INLINE Words pick(Words a, Words b, Ints order) {
 #endif
 }
 
-/// Swaps each odd block of `width` lanes in a for the even block before it in b. Only the widest
-/// blocks cross between a vector's halves, which is slow on AVX2.
+/// Swaps the odd blocks of `block` lanes in a with the even blocks in b: one stage of a transpose.
+/// Only the largest blocks cross 128-bit halves, which is slow on AVX2.
 template <class Vector>
 BURNISH_INLINE void exchange(Vector& a, Vector& b, int width) {
   const Ints evens =
@@ -279,7 +279,7 @@ BURNISH_INLINE void transpose(Words (&rows)[kLanes]) {
   }
 }
 
-/// Joins all the lanes, and has the result in each.
+/// Reduces across lanes, and broadcasts the result.
 template <class Join>
 BURNISH_INLINE Floats join_lanes(Floats x, const Join& join) {
   BURNISH_UNROLLED_FOR (int round = 1; round <= kHalvings; ++round) {
@@ -293,7 +293,7 @@ BURNISH_INLINE float sum_lanes(Floats x) {
   return join_lanes(x, [](Floats a, Floats b) { return a + b; })[0];
 }
 
-/// Hides a value from the optimiser, which must then hold it in a register.
+/// An optimization barrier, which forces the value into a register.
 template <class Vector>
 BURNISH_INLINE void pin(Vector& x) {
 #if defined(__x86_64__)

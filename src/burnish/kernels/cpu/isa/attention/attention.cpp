@@ -3,7 +3,8 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-/// One key-value head of one segment, packed once for all the queries that a task takes.
+/// FlashAttention's forward pass (Dao et al., 2022) for one KV head of one segment. Keys and values
+/// are packed once for all of a task's queries.
 template <class T>
 class ForwardHead {
  public:
@@ -76,7 +77,7 @@ class ForwardHead {
     const float* scores = scores_ + lane;
     const Floats old_top = top_[lane / kLanes];
     Floats top = old_top;
-    Floats other = old_top;  // a second chain, to hide the latency of max
+    Floats other = old_top;  // a second dependency chain hides the latency of max
     for (int64_t i = 0; i < run.count; i += 2) {
       top = max(top, load(scores + i * kQueryBlock));
       other = max(other, load(scores + min(i + 1, run.count - 1) * kQueryBlock));
@@ -98,7 +99,7 @@ class ForwardHead {
     scale_sums(lane, shrink);
   }
 
-  /// A query that sees no key gives zeros.
+  /// A fully masked query gives zeros.
   void finish(const QueryBlock& block, int64_t lane) const {
     const Floats total = total_[lane / kLanes];
     scale_sums(lane, total == 0.0F ? Floats{} : 1.0F / total);
@@ -127,7 +128,7 @@ class ForwardHead {
 void attention(const AttentionArgs& args) {
   const AttentionPlan plan(args);
   const int64_t group = args.num_heads / args.num_kv_heads;
-  // With few segments, each one's query blocks are dealt out to several tasks.
+  // With few segments, split each one's query blocks over several tasks.
   const int64_t whole_tasks = plan.segment_count() * args.num_kv_heads;
   const int64_t hands = divide_up(8 * int64_t{thread_count()}, whole_tasks);
   with_type(args.q.dtype, [&]<class T>(T) {

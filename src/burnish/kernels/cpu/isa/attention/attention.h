@@ -1,8 +1,8 @@
 #pragma once
 
-// Attention works on one head of one segment, a block of queries at a time. Scores are held
-// transposed, a key to a row and a query to a lane. A key's interval is then two scalars to compare
-// with the lanes' numbers, and the softmax needs no sum across lanes.
+// The attention kernels process one head of one segment, a block of queries at a time. Scores are
+// stored transposed, as [key, query], with one query in each SIMD lane. Masking a key is then two
+// scalar comparisons with the lane indices, and the softmax needs no cross-lane reduction.
 
 #include "burnish/kernels/cpu/attention_plan.h"
 #include "burnish/kernels/cpu/isa/gemm/packed_units.h"
@@ -11,10 +11,11 @@ namespace burnish::kernels::cpu::BURNISH_ISA {
 
 constexpr int64_t kQueryBlock = 64;
 constexpr int64_t kRunKeys = AttentionPlan::kMaxRun;
-/// Stands for "no key yet". It is finite, so that subtracting it from -inf gives no NaN.
+/// The initial running maximum. It is finite, so that subtracting it from -inf gives no NaN.
 constexpr float kNoScore = -1e30F;
 
-/// Hands out parts of the thread's scratch. Run the same layout once without memory, to size it.
+/// A bump allocator over the thread's scratch memory. `lay_out` runs the layout twice, first to
+/// measure it.
 class Carver {
  public:
   template <class Layout>
@@ -55,7 +56,7 @@ struct QueryBlock {
 
 BURNISH_INLINE Matrix lanes_of(float* data) { return {data, Dtype::kF32, kQueryBlock}; }
 
-/// Caps the scores, and sets to -inf those that a run's intervals hide.
+/// Applies the soft cap, and sets masked scores to -inf.
 inline void hide_scores(const AttentionArgs& args, const QueryBlock& block, KeyRun run,
                         float* scores) {
   const auto query = static_cast<int32_t>(block.query);
@@ -75,7 +76,7 @@ inline void hide_scores(const AttentionArgs& args, const QueryBlock& block, KeyR
   }
 }
 
-/// Dropout's seeds for the vector of a block's queries from `lane` on.
+/// The dropout seeds of one vector of queries, starting at `lane`.
 BURNISH_INLINE Words query_seeds(const DropoutSeeds& noise, const QueryBlock& block, int64_t lane) {
   if (noise.token_keys == nullptr) return Words{};
   const Words keys =
@@ -83,7 +84,7 @@ BURNISH_INLINE Words query_seeds(const DropoutSeeds& noise, const QueryBlock& bl
   return mix(keys ^ (noise.site + static_cast<uint32_t>(block.head)));
 }
 
-/// Calls `value(i)` for each of `count` keys in order, and stores the results as a right operand.
+/// Stores `value(i)` for each of `count` keys, in order, as a packed right operand.
 template <class T, class Value>
 BURNISH_INLINE void store_by_key(int64_t count, Unit* to, const Value& value) {
   if constexpr (kInPairs<T>) {
@@ -99,7 +100,7 @@ BURNISH_INLINE void store_by_key(int64_t count, Unit* to, const Value& value) {
   }
 }
 
-/// Writes sums[head_dim, kQueryBlock] to rows of `to`, a query to a row.
+/// Transposes sums[head_dim, kQueryBlock] into `to`, one query per row.
 template <class T>
 void store_transposed(const float* sums, int64_t head_dim, int64_t count, const Matrix to) {
   for (int64_t lane = 0; lane < count; lane += kLanes) {

@@ -1,12 +1,12 @@
-// Attention for one new token a row. Each key meets only a few queries, so nothing is packed: the
-// cache is read once, where it lies.
+// Decode attention: one new token per sequence. Each key meets only a few queries, so nothing is
+// packed, and the KV cache is read once, in place.
 
 #include "burnish/kernels/cpu/isa/gemm/packed_units.h"
 
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-/// Adjacent keys that the same queries see.
+/// Consecutive keys that are visible to the same queries.
 struct Run {
   int32_t key;
   int32_t key_end;
@@ -14,7 +14,7 @@ struct Run {
   int32_t query_end;
 };
 
-/// Some heads of one query.
+/// Decode attention for a range of heads of one query.
 template <class T>
 class Decoding {
  public:
@@ -51,9 +51,9 @@ class Decoding {
   }
 
  private:
-  static constexpr int64_t kValuesAtOnce = 32;  // they stay in the first cache for all heads
+  static constexpr int64_t kValuesAtOnce = 32;  // stays in L1 across all heads
 
-  /// Calls `body(key, count, place)` for the visible keys, at most `most` at a time.
+  /// Calls `body(key, count, index)` for the visible keys, at most `limit` at a time.
   template <class Body>
   BURNISH_INLINE void for_each_stretch(int64_t most, const Body& body) const {
     int64_t place = 0;
@@ -71,7 +71,7 @@ class Decoding {
     return static_cast<int32_t>(head) / group_ * dim;
   }
 
-  /// Asks for these heads' part of some rows of the cache, which is rarely near the core.
+  /// Prefetches these heads' columns of some KV cache rows, which are rarely in the CPU's cache.
   void fetch(const Matrix& stored, int64_t dim, int64_t key, int64_t count) const {
     const int64_t end = column_of(head_end_ - 1, dim) + dim;
     for (const int64_t last = min(key + count, args_.keys); key < last; ++key) {
@@ -171,7 +171,8 @@ void attention_decode(const AttentionArgs& args) {
     if (!joins) runs[count++] = {key, key, args.first[key], args.end[key]};
     ++runs[count - 1].key_end;
   }
-  // Whole rows of the cache stream best, but few queries must be split to keep all threads busy.
+  // Reading whole KV cache rows streams best, but with few queries, split by head to keep all
+  // threads busy.
   const int64_t parts = args.queries >= 2 * int64_t{thread_count()} ? 1 : args.num_kv_heads;
   const int64_t heads = args.num_heads / parts;
   with_type(args.q.dtype, [&]<class T>(T) {

@@ -3,13 +3,12 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-/// One key-value head of one segment. The gradients of its keys and values are summed in fp32 over
-/// the query blocks that it is given.
+/// The backward pass for one KV head of one segment. dK and dV are accumulated in fp32 over the
+/// query blocks that it is given.
 template <class T>
 class BackwardHead {
  public:
-  /// `sums` is [key, head_dim + value_dim] for this segment, or null to use the thread's own
-  /// memory.
+  /// `sums` is [key, head_dim + value_dim] for this segment, or null to use thread scratch.
   BackwardHead(const AttentionGradArgs& args, const AttentionPlan& plan, const Segment& segment,
                int64_t kv_head, float* sums)
       : grads_(args), args_(args.forward), plan_(plan), segment_(segment) {
@@ -121,7 +120,7 @@ class BackwardHead {
     }
   }
 
-  /// Takes the gradient back through the softmax, for a vector of queries.
+  /// The softmax's backward pass, for one vector of queries.
   [[gnu::flatten]] void differentiate(const QueryBlock& block, KeyRun run, int64_t lane) const {
     const int64_t count = block.count - lane;
     const Floats log_total =
@@ -172,7 +171,7 @@ class BackwardHead {
   float mean_grad_[kQueryBlock] = {};
 };
 
-/// Adds up `parts` sums, `part_stride` apart, into the gradients of keys [key, key_end).
+/// Reduces `parts` partial sums, `part_stride` apart, into dK and dV of the keys [key, key_end).
 template <class T>
 void store_key_grads(const AttentionGradArgs& args, int64_t kv_head, int64_t key, int64_t key_end,
                      const float* sums, int64_t parts, int64_t part_stride) {
@@ -195,8 +194,8 @@ void attend_backward(const AttentionGradArgs& grads) {
   const AttentionArgs& args = grads.forward;
   const AttentionPlan plan(args);
   const int64_t group = args.num_heads / args.num_kv_heads;
-  // With few segments, each one's query blocks are dealt out to several tasks. These keep their
-  // sums apart until all are done, so that the order of addition is fixed.
+  // With few segments, split each one's query blocks over several tasks. Each keeps its own partial
+  // sums, so that the reduction order is deterministic.
   const int64_t whole_tasks = plan.segment_count() * args.num_kv_heads;
   const int64_t hands = min(divide_up(3 * int64_t{thread_count()}, whole_tasks), 8);
   const int64_t width = args.head_dim + args.value_dim;

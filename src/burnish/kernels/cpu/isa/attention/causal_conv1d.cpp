@@ -3,7 +3,8 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-/// A task takes so many columns of all rows, so no two add to the same weight's gradient.
+/// Each task takes this many channels of all rows, so no two accumulate into the same weight
+/// gradient.
 constexpr int64_t kColumns = 256;
 
 template <class T>

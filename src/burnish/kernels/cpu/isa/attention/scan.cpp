@@ -1,10 +1,10 @@
-// The columns of a head's state never mix, so the scan takes a slab of them, small enough for the
-// first cache, through a whole document.
+// The recurrent form of linear attention. The columns of a head's state are independent, so a slab
+// of them that fits L1 is carried through a whole document.
 //
-// The backward pass keeps no states. The state's gradient G needs none, and is swept from the end.
-// The state S is then swept again from the start. A log decay's gradient is <G, S>, which changes
-// from one token to the next by two dot products. G is kept at each chunk's start, to work that sum
-// out afresh before rounding builds up.
+// The backward pass saves no states. The state's gradient G does not depend on them, and is swept
+// from the end. The state S is then recomputed from the start. The gradient of a log decay is <G,
+// S>, which is updated from token to token by two dot products. G is checkpointed at the start of
+// each chunk, where that sum is recomputed before rounding errors build up.
 
 #include "burnish/kernels/cpu/isa/common.h"
 
@@ -19,7 +19,7 @@ struct Row {
   Floats low{};
   Floats high{};
 
-  /// GCC would copy the whole in small pieces, through the stack.
+  /// GCC would copy the struct in small parts, through the stack.
   BURNISH_INLINE void store_to(Row& other) const {
     other.low = low;
     other.high = high;
@@ -49,7 +49,7 @@ class Slab {
   [[gnu::flatten]] void forward() const {
     const int64_t dim = args_.key_dim;
     auto* state = static_cast<Row*>(thread_scratch(dim * int64_t{sizeof(Row)}));
-    Row held;  // for the token's key, before its decay
+    Row held;  // S' k for the current token, before the decay
     for (int64_t i = 0; i < dim; ++i) {
       state[i] = args_.has_initial_state ? read(kept_row(i)) : Row{};
       held = held + state[i] * keys_of(args_.k, first_)[i];
@@ -86,7 +86,7 @@ class Slab {
   [[gnu::flatten]] void sweep_gradient(const ScanGradArgs& grads, Row* sums, Row* marks) const {
     const int64_t dim = args_.key_dim;
     for (int64_t i = 0; i < dim; ++i) sums[i] = {};
-    // The later token's step back is taken in the same pass as this token's.
+    // The next token's backward step is fused into this token's loop.
     float decay = 0;
     Row back;
     const float* later = keys_of(args_.k, first_);

@@ -1,5 +1,5 @@
-// Each query has keys of its own, which all its heads share. So the heads fill the lanes, and a run
-// of keys is gathered once for all of them.
+// Each query has its own top-k keys, which all its heads share (MQA). So the heads fill the SIMD
+// lanes, and each run of keys is gathered once for all of them.
 
 #include <type_traits>
 
@@ -54,7 +54,7 @@ class ChosenKeys {
     }
   }
 
-  /// Adds to `grad_rows`, which is fp32.
+  /// Accumulates into `grad_kv`, which is fp32.
   void send_back(int64_t query, int64_t head, const Matrix& grad_rows) {
     start(query, head);
     const int64_t dim = args_.head_dim;
@@ -95,12 +95,12 @@ class ChosenKeys {
  private:
   using Operand = std::conditional_t<kInPairs<T>, Bf16, float>;
 
-  /// The query, or the result's gradient.
+  /// Buffers for either the query or the output's gradient.
   struct Side {
     Columns by_head;          // [dim, head]
     Columns by_dim;           // [head, dim]
-    float* scores = nullptr;  // [key, head]: its products with the keys
-    Rows weights;             // [key, head]: what it adds to the keys' gradient with
+    float* scores = nullptr;  // [key, head]: its dot products with the keys
+    Rows weights;             // [key, head]: its coefficients in the keys' gradient
   };
 
   static int64_t units(int64_t depth) { return divide_up(depth, kPerUnit<T>); }
@@ -115,7 +115,7 @@ class ChosenKeys {
     multiply({kInPairs<T>, rows, columns, units(depth), a, b, c, addend, nullptr, alpha});
   }
 
-  /// The block's part of the query's row, a head to a row.
+  /// This block's part of the query's row, as [head, dim].
   [[nodiscard]] Matrix heads_of(const Matrix& all, int64_t dim) const {
     return {from(all, query_row_, head_ * dim).data, all.dtype, dim};
   }
@@ -133,7 +133,7 @@ class ChosenKeys {
     __builtin_memset(sums_.data, 0, 4 * heads_ * sums_.stride);
   }
 
-  /// Fetches the next run of keys, if any are left.
+  /// Gathers the next run of keys. Returns false if none are left.
   [[gnu::flatten]] bool gather() {
     const int32_t* chosen = args_.indices + query_row_ * args_.top_k;
     const int64_t dim = args_.head_dim;
@@ -151,7 +151,7 @@ class ChosenKeys {
     product(count_, lanes_, dim, keys_, side.by_head, lanes_of(side.scores), {}, scale);
   }
 
-  /// Adds the keys' first `dim` elements to each head's sum.
+  /// Accumulates the keys' first `dim` elements, weighted, into each head's sum.
   void add_keys(Rows weights, int64_t dim) const {
     pack({stored(weights), true, heads_, count_}, weights_by_head_);
     if constexpr (kInPairs<T>) pack({stored(keys_), true, dim, count_}, keys_by_dim_);
@@ -214,13 +214,13 @@ class ChosenKeys {
   Rows weights_by_head_;  // [head, key]
   Matrix sums_;           // [head, dim]
   Matrix grad_keys_;      // [key, dim]
-  // Going back, these two hold the log-sum-exp, and the mean of the probabilities' gradient.
+  // In the backward pass, these two hold the log-sum-exp and sum(out * grad_out).
   float top_[kQueryBlock] = {};
   float total_[kQueryBlock] = {};
   float shrink_[kQueryBlock] = {};
 };
 
-/// Each hand sums the keys' gradients apart, so that the order of addition is fixed.
+/// Each task keeps its own partial KV gradient, so that the reduction order is deterministic.
 template <class T>
 void sparse_backward(const SparseAttentionArgs& args) {
   const int64_t hands = min(thread_count(), 16);

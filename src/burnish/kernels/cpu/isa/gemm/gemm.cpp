@@ -1,26 +1,28 @@
-// One operand is ready before the threads start, and streams past. Each thread packs the other, a
-// block at a time, into its own cache, and fetches its next block while it multiplies.
+// Cache-blocked GEMM. One operand is prepared before the threads start, and is streamed. Each
+// thread packs the other into its own L2 cache, a block at a time, and prefetches its next block
+// while it multiplies.
 //
-//   y = x w', dx = dy w:   x and dy stream as they are stored, and blocks of w are packed.
-//   dw += dy' x:           x is packed once and streams, and blocks of dy are transposed.
+//   y = x w', dx = dy w:   x and dy are streamed as stored, and blocks of w are packed.
+//   dw += dy' x:           x is packed once and streamed, and blocks of dy are transposed.
 //
-// A quantised w is decoded as it is packed, so its values never leave the cache.
+// A quantized w is dequantized as it is packed, so its float values never leave the cache.
 
 #include "burnish/kernels/cpu/isa/quant/quantize.h"
 
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-/// A whole number of both tiles and transposed squares.
+/// A multiple of both the register tile and the transpose block.
 constexpr int64_t kRowStrip = 48;
-/// Smaller products take less time than waking another thread.
+/// Less work than this is faster than waking another thread.
 constexpr int64_t kMultipliesPerThread = 1 << 18;
-/// Deep products take several passes, so that a block this wide still fits the cache. The other
-/// operand streams past once for each block.
+/// A large k is split into several passes, so that a block with this many columns still fits L2.
+/// The other operand is streamed once for each block.
 constexpr int64_t kNarrowestBlock = 192;
-/// Up to this many rows, multiplying the weights as they lie is quicker than packing them.
+/// Up to this many rows, reading the weights in place is faster than packing them.
 constexpr int64_t kFewRows = 18;
-/// Codes are then decoded anew for every few rows, and multiplied without bf16 instructions.
+/// Lower for quantized weights, which the skinny path dequantizes again for every few rows, and
+/// multiplies without bf16 instructions.
 constexpr int64_t kFewCodedRows = 12;
 
 struct Block {
@@ -32,8 +34,9 @@ struct Block {
   int64_t depth = 0;
 };
 
-/// Cuts c into strips across the packed operand and steps along the streaming one. A thread's share
-/// is a run of cells in that grid, so shares are even, and few strips are packed twice.
+/// Partitions c into a grid: strips across the packed operand, and steps along the streamed one.
+/// Each thread takes a contiguous range of cells, so the load is even and few strips are packed
+/// twice.
 class Blocking {
  public:
   explicit Blocking(const GemmArgs& args)
@@ -52,7 +55,7 @@ class Blocking {
 
   [[nodiscard]] int64_t cells() const { return cells_; }
 
-  /// The first pass over the largest block that starts at `cell`, which is moved past it.
+  /// The first pass over the largest block that starts at `cell`. Advances `cell` past it.
   Block take(int64_t& cell, int64_t end) const {
     if (cell >= end) return {};
     const int64_t first_step = cell % steps_;
@@ -105,7 +108,7 @@ CodedSource coded_part(const GemmArgs& args, const Block& block) {
           block.depth,      block.column, block.columns};
 }
 
-/// `streaming` holds the operand that is ready.
+/// `streaming` holds the operand that is already prepared.
 void multiply_block(const GemmArgs& args, const Product& streaming, const Block& block,
                     const Block& next) {
   const int64_t first_unit = units_in(block.first_depth, args.a.dtype);
@@ -120,8 +123,8 @@ void multiply_block(const GemmArgs& args, const Product& streaming, const Block&
     p.upcoming = LineWalk(coded ? coded_part(args, next).stored() : packed_part(args, next));
   }
 
-  // Sums of several passes stay in fp32 until the last. They come first in the scratch, whose size
-  // is greatest in the first pass, so it does not move in between.
+  // Partial sums over k stay in fp32 until the last pass. They come first in the scratch, which is
+  // largest in the first pass, so it is not reallocated in between.
   const bool needs_sums = args.c.dtype != Dtype::kF32 && block.depth < args.k;
   const int64_t sums_size = needs_sums ? block.rows * round_up(block.columns, kPanel) : 0;
   const int64_t packed_size = args.a_transposed ? block.rows * padded_stride(p.units)

@@ -3,11 +3,11 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-/// A small tile's step is too short to hide the loop, or the wait for the right operand.
+/// A small tile's step is too short to hide loop overhead or load latency, so it is unrolled.
 constexpr int kStepsAtOnce = kTileVectors == 2 ? 4 : 1;
 constexpr int kStepsPerLine = 4;
 
-/// Cache lines that a tile asks for between its steps. Asked for all at once, they stall the core.
+/// Cache lines that a tile prefetches between its steps. Issued all at once, they stall the core.
 class Wanted {
  public:
   BURNISH_INLINE void take(LineWalk& walk, int64_t most) {
@@ -108,7 +108,7 @@ void multiply_tile(const Product& p, int64_t row, int64_t column, const Wanted& 
   }
 }
 
-/// Picks the tile that fits what is left of the product.
+/// Dispatches to the largest register tile that fits the remainder.
 template <bool kPairs, int kRows = kTileRows, int kVectors = kTileVectors>
 BURNISH_INLINE void multiply_any_tile(const Product& p, int64_t row, int64_t column,
                                       const Wanted& wanted) {
@@ -124,15 +124,15 @@ BURNISH_INLINE void multiply_any_tile(const Product& p, int64_t row, int64_t col
   multiply_tile<kPairs, kRows, kVectors>(p, row, column, wanted);
 }
 
-/// The tile's sums take long enough for its part of c to arrive from memory.
+/// The tile's part of c, which has time to arrive from memory while the tile is computed.
 BURNISH_INLINE LineWalk result_of(const Product& p, int64_t row, int64_t column) {
   const int64_t bytes = size_of(p.c.dtype);
   return {from(p.c, row, column).data, min(kTileRows, p.rows - row),
           min(kPanel, p.columns - column) * bytes, p.c.stride * bytes};
 }
 
-/// The operand that streams past would keep the first tile of each sweep waiting. So the tiles of
-/// the sweep before ask for it.
+/// The streamed operand's rows for a sweep. The previous sweep prefetches them, or the first tile
+/// would stall.
 BURNISH_INLINE LineWalk streamed_by(const Product& p, int64_t sweep) {
   constexpr int64_t kBytes = sizeof(Unit);
   if (p.panel_by_panel)

@@ -1,9 +1,9 @@
 #pragma once
 
-// The inner matrix product that GEMM and attention share, and the packing of its operands.
+// The matmul microkernel that GEMM and attention share, and the packing of its operands.
 //
-// Operands are held in 32-bit units along the summed dimension, the depth. A unit is two adjacent
-// bf16 values where the CPU multiplies those, and otherwise one float.
+// Operands are packed in 32-bit units along the reduction dimension, the depth. A unit is a pair of
+// bf16 values on a CPU with bf16 dot products, and otherwise one float.
 
 #include "burnish/kernels/cpu/isa/common.h"
 
@@ -11,7 +11,7 @@ namespace burnish::kernels::cpu::BURNISH_ISA {
 
 using Unit [[gnu::may_alias, gnu::aligned(2)]] = uint32_t;
 
-/// The tile of sums that stays in registers. Its width is that of a panel.
+/// The register tile of accumulators. It spans the columns of one panel.
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
 constexpr int64_t kPanel = int64_t{kTileVectors} * kLanes;
@@ -25,10 +25,10 @@ constexpr int64_t units_in(int64_t depth, Dtype dtype) {
 /// fall in different cache sets.
 constexpr int64_t padded_stride(int64_t units) { return (divide_up(units, 16) | 1) * 16; }
 
-/// An operand as it is stored: `count` rows of the left operand, or columns of the right.
+/// An unpacked operand: `count` rows of the left operand, or columns of the right.
 struct Source {
   Matrix matrix;
-  bool depth_major = false;  // stored as [depth, count], as against [count, depth]
+  bool depth_major = false;  // stored as [depth, count] instead of [count, depth]
   int64_t count = 0;
   int64_t depth = 0;
 
@@ -61,8 +61,7 @@ BURNISH_INLINE Unit* address(const Columns& to, int64_t unit, int64_t column) {
 void pack(const Source& source, Rows to);
 void pack(const Source& source, Columns to);
 
-/// Goes through the cache lines of some rows, which a product asks for while it keeps the core
-/// busy.
+/// Iterates over the cache lines of some rows, which the microkernel prefetches while it computes.
 class LineWalk {
  public:
   LineWalk() = default;
@@ -83,7 +82,7 @@ class LineWalk {
     const char* first;
     int64_t lines;
   };
-  /// The next lines that lie side by side.
+  /// The next contiguous lines.
   BURNISH_INLINE Run take(int64_t most) {
     const Run run{row_ + taken_ * kCacheLine, min(most, row_lines_ - taken_)};
     taken_ += run.lines;
@@ -111,11 +110,11 @@ struct Product {
   Rows a;
   Columns b;
   Matrix c;
-  Matrix addend;  // optional, and may be c
+  Matrix addend;  // optional; may alias c
   const float* bias = nullptr;
   float alpha = 1;
-  bool panel_by_panel = false;  // a is the operand that fits the cache, as against b
-  bool cold = false;            // c, and the other operand, may be far from the core
+  bool panel_by_panel = false;  // loop order: a stays in cache, instead of b
+  bool cold = false;            // c and the streamed operand may be out of cache, so prefetch them
   LineWalk upcoming;
 };
 

@@ -3,7 +3,7 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-/// Loads the square of kLanes lines by kLanes units at (line, depth), a stored row to a vector.
+/// Loads the kLanes x kLanes block of units at (line, depth), one stored row per vector.
 template <class T, bool kDepthMajor>
 BURNISH_INLINE void load_square(const Source& s, int64_t line, int64_t depth,
                                 Words (&square)[kLanes]) {

@@ -9,7 +9,7 @@ constexpr bool kInPairs = kNativeBf16 && sizeof(T) == 2;
 template <class T>
 constexpr int64_t kPerUnit = kInPairs<T> ? 2 : 1;
 
-/// A vector of successive units, from `count` elements that lie along the depth.
+/// A vector of units, from `count` elements that are contiguous along the depth.
 template <class T>
 BURNISH_INLINE Words units_along(const T* from, int64_t count) {
   if constexpr (kInPairs<T>) {
@@ -24,7 +24,7 @@ BURNISH_INLINE Words units_along(const T* from, int64_t count) {
   }
 }
 
-/// One unit for each of `count` adjacent elements, where the depth runs down `rows` rows.
+/// One unit for each of `count` adjacent elements, where the depth is strided over `rows` rows.
 template <class T>
 BURNISH_INLINE Words units_across(const T* from, int64_t stride, int64_t rows, int64_t count) {
   if constexpr (kInPairs<T>) {

@@ -1,5 +1,5 @@
-// A few rows against stored rows of b, as in decoding. Each element of c is a dot product, and
-// reading b once is most of the cost.
+// Skinny GEMM: a few rows of a times a transposed b, as in decoding. Each element of c is a dot
+// product, and the cost is dominated by reading b once.
 
 #include "burnish/kernels/cpu/isa/gemm/packed_units.h"
 #include "burnish/kernels/cpu/isa/quant/quantize.h"
@@ -62,9 +62,9 @@ BURNISH_INLINE void dot_tile(const GemmArgs& args, int64_t row, int64_t column, 
     if constexpr (kPerVector == kStep) {
       add([&](const T* line) { return load_words(line + depth); });
     } else {
-      // The order of the terms is free, so the halves of each pair are widened where they lie.
+      // Summation order is free, so upcast the even and odd bf16 values in place.
       add([&](const T* line) { return load_words(line + depth) << 16; });
-      asm volatile("" ::: "memory");  // there are no registers to keep the pairs in
+      asm volatile("" ::: "memory");  // forces a reload: there are no spare registers
       add([&](const T* line) { return load_words(line + depth) & 0xffff0000; });
     }
   }
@@ -85,7 +85,7 @@ void dot_rows(const GemmArgs& args, int64_t begin, int64_t end) {
   }
 }
 
-/// a is fp32, padded with zeros to whole runs. `scales` is [blocks, kDotColumns].
+/// a is fp32, zero-padded to whole packed runs. `scales` is [blocks_per_row, kDotColumns].
 template <class Reader, int kRows>
 BURNISH_INLINE void coded_dot_tile(const GemmArgs& args, const float* scales, int64_t row,
                                    int64_t column, int64_t count) {
@@ -97,7 +97,7 @@ BURNISH_INLINE void coded_dot_tile(const GemmArgs& args, const float* scales, in
     b[j] = codes.data + (column + min(j, count - 1)) * codes.stride;
   const int64_t a_stride = args.a.stride;
   const int64_t block_bytes = codes.block_size / kPackedRun * Reader::kRunBytes;
-  // The rows of codes lie end to end, so one stream asks for those of a later tile.
+  // Quantized rows are contiguous, so one prefetch stream covers a later tile.
   const uint8_t* ahead = b[0] + 2 * int64_t{kDotColumns} * codes.stride;
   for (int64_t at = 0; at < codes.stride; scales += kDotColumns) {
     Reader readers[kDotColumns];

@@ -3,7 +3,7 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-/// Soft capping, if there is a limit.
+/// Logit soft capping. A limit of 0 turns it off.
 struct Cap {
   float limit;
 
@@ -24,7 +24,7 @@ void fill_row(const CrossEntropyArgs& args, int64_t row, float value) {
   for_each_vector(args.vocab_size, [&](int64_t i, int64_t n) { store(grad + i, splat(value), n); });
 }
 
-/// T is the logits' type, and G the gradient's.
+/// T is the logits' dtype, and G the gradient's.
 template <class T, class G>
 [[gnu::flatten]] void score_row(const CrossEntropyArgs& args, int64_t row) {
   const int64_t classes = args.vocab_size;
@@ -33,14 +33,14 @@ template <class T, class G>
   if (target < 0 || target >= classes) return fill_row<G>(args, row, __builtin_nanf(""));
   const T* x = row_of<T>(args.logits, row);
   const Cap cap{args.softcap};
-  // Split at the target, because a tie goes to the first of the largest.
+  // Split at the target, because argmax breaks ties towards the first index.
   const float before = largest(x, target);
   const float after = largest(x + target, classes - target);
   const bool correct = load(x + target, 1)[0] == after && before < after;
   const float top = cap(splat(before > after ? before : after))[0];
   const float chosen = cap(load(x + target, 1))[0];
 
-  // Runs are summed in fp32, and their sums in fp64, or a sharp peak would swallow the tail.
+  // Sum short runs in fp32 and their totals in fp64, or a sharp peak would swamp the tail.
   constexpr int64_t kRun = 64 * int64_t{kLanes};
   double total = 0;
   double squares = 0;

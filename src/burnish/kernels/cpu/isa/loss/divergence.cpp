@@ -3,7 +3,7 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-/// For positive normal numbers, within a few units in the last place.
+/// For positive normal numbers, accurate to a few ULP.
 BURNISH_INLINE Floats log(Floats x) {
   // x = 2^power * m with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1)).
   const Ints power = (bits_as<Ints>(x) - 0x3f3504f3) >> 23;
@@ -44,7 +44,7 @@ struct LogSoftmax {
   }
 };
 
-/// The first pass leaves in the teacher's row what the second needs of it.
+/// The loss pass overwrites the teacher's row with the terms that the gradient pass needs.
 template <class G>
 [[gnu::flatten]] void compare_row(const DivergenceArgs& args, int64_t row) {
   const int64_t classes = args.vocab_size;

@@ -17,7 +17,7 @@ BURNISH_INLINE Point evaluate(Floats x) {
     const Floats gate = logistic(x * kQuickGeluAlpha);
     return {x * gate, gate * (1.0F + x * kQuickGeluAlpha * (1.0F - gate))};
   } else if constexpr (kFunction == Activation::kGeluTanh) {
-    // (1 + tanh(u)) / 2 is logistic(2u).
+    // (1 + tanh(u)) / 2 is sigmoid(2u).
     constexpr float kLinear = 2 * 0.7978845608F;
     constexpr float kCubic = kLinear * 0.044715F;
     const Floats gate = logistic(x * (kLinear + kCubic * x * x));

@@ -19,7 +19,7 @@ template <bool kSplit>
     store(args.exp_avg_sq + i, variance, n);
     store(args.grad + i, Floats{}, n);
     if constexpr (kSplit) {
-      // ops/master_weight.h describes the two halves.
+      // The split layout is described in ops/optim/master_weight.h.
       Bf16* high = static_cast<Bf16*>(args.weight) + i;
       const Ints low = bits_as<Ints>(load_halves(args.low_bits + i, n) << 16) >> 16;
       const auto weight = bits_as<Floats>((load_halves(high, n) << 16) + bits_as<Words>(low));

@@ -1,4 +1,4 @@
-// What an expert layer does between its GEMMs.
+// The MoE kernels between the experts' GEMMs: clamped SwiGLU, and gathering and combining rows.
 
 #include "burnish/kernels/cpu/isa/common.h"
 

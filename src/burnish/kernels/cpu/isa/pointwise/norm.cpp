@@ -3,7 +3,7 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-/// One run of one row. S is the stream's type, and T the output's.
+/// Normalizes one group of one row. S is the residual's dtype, and T the output's.
 template <class S, class T>
 [[gnu::flatten]] void normalise(const NormArgs& args, int64_t row, int64_t group) {
   const int64_t width = args.shape.width;
@@ -47,7 +47,7 @@ template <class S, class T>
   });
 }
 
-/// `partial` holds this task's sums for the weight and then the bias.
+/// `partial` holds this task's partial weight gradient, followed by its bias gradient.
 template <class S, class T>
 [[gnu::flatten]] void normalise_grad(const NormGradArgs& args, int64_t row, int64_t group,
                                      float* partial) {

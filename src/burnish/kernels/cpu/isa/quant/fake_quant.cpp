@@ -3,7 +3,7 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-/// The columns in a task, where groups run down them.
+/// The columns in a task, when groups run down columns.
 constexpr int64_t kStrip = 256;
 
 template <class T>

@@ -3,14 +3,14 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 namespace {
 
-/// Values are decoded into a tile that stays in the first cache, and packed from there like any
-/// others. Its sides are whole transposed squares, and its width is whole panels.
+/// Weights are dequantized into a tile that stays in L1, and then packed like any other operand.
+/// The tile's sides are multiples of the transpose block, and its columns are whole panels.
 constexpr int64_t kDecodedRows = 16;
 constexpr int64_t kDecodedColumns = 256;
-/// A tile may start within a run.
+/// A tile may start in the middle of a packed run.
 constexpr int64_t kDecodedStride = padded_stride(kDecodedColumns + kPackedRun);
 
-/// Writes the columns [first, end) of some rows, where `first` starts a run.
+/// Dequantizes the columns [first, end) of some rows. `first` must start a packed run.
 template <class Reader, class Out>
 [[gnu::noinline]] void decode_rows(const QuantizedView codes, int64_t row, int64_t rows,
                                    int64_t first, int64_t end, const Matrix to) {
@@ -40,7 +40,7 @@ template <class Reader, class Out>
   }
 }
 
-/// The values get the precision of `dtype`, whatever `to` holds them in.
+/// The values are rounded to `dtype`, whatever the dtype of `to`.
 void decode_part(const QuantizedView& codes, Dtype dtype, int64_t row, int64_t rows, int64_t first,
                  int64_t end, const Matrix& to) {
   if (to.dtype == Dtype::kBf16) dtype = Dtype::kF32;  // the store rounds
@@ -50,7 +50,7 @@ void decode_part(const QuantizedView& codes, Dtype dtype, int64_t row, int64_t r
   });
 }
 
-/// `code_of(x)` gives the codes of a vector of values.
+/// `quantize(x)` maps a vector of values to their stored integers.
 template <int kBits, class T, class CodeOf>
 BURNISH_INLINE void encode_runs(const T* x, int64_t count, uint8_t* run, const CodeOf& code_of) {
   for (int64_t first = 0; first < count; first += kPackedRun, run += kPackedRun * kBits / 8) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Turns codes into values, in registers.
+// In-register dequantization.
 
 #include "burnish/kernels/cpu/isa/gemm/microkernel.h"
 
@@ -15,12 +15,12 @@ BURNISH_INLINE float scale_of(const QuantizedView& codes, int64_t row, int64_t b
   const auto group = static_cast<uint64_t>(static_cast<int64_t>(own[kPhase]) + block) / kScaleGroup;
   float part = codes.scale_codebook[static_cast<const uint8_t*>(codes.scales)[place]] *
                own[kFactors + group];
-  pin(part);  // or a fused multiply-add would round otherwise than the twin
+  pin(part);  // blocks FMA contraction, which would round differently from the reference
   return part + own[kOffset];
 }
 
-/// Reads one block's codes as values with the precision of T. For 4 bits, the levels are scaled and
-/// rounded once, and a value is then a look-up.
+/// Dequantizes one block to the precision of T. For 4 bits, the codebook is scaled and rounded
+/// once, and each value is then a table lookup.
 template <int kBits, class T>
 class BlockReader {
  public:
@@ -50,7 +50,7 @@ class BlockReader {
   Floats table_[kCodebookSize / kLanes];
 };
 
-/// Calls `body` with a reader for these codes and this precision.
+/// Calls `body` with the BlockReader for this format and dtype.
 template <class Body>
 BURNISH_INLINE void with_reader(const QuantizedView& codes, Dtype dtype, const Body& body) {
   with_type(dtype, [&]<class T>(T) {
@@ -62,7 +62,7 @@ BURNISH_INLINE void with_reader(const QuantizedView& codes, Dtype dtype, const B
   });
 }
 
-/// A part of a coded matrix, as the right operand of a product in `dtype`.
+/// A block of a quantized matrix, as the right operand of a matmul in `dtype`.
 struct CodedSource {
   const QuantizedView* codes = nullptr;
   Dtype dtype = Dtype::kF32;
@@ -72,7 +72,7 @@ struct CodedSource {
   int64_t column = 0;
   int64_t columns = 0;
 
-  /// Its codes, for a LineWalk.
+  /// Its raw storage, for prefetching.
   [[nodiscard]] Source stored() const {
     const int64_t per_word = codes->codebook == nullptr ? 4 : 8;
     return {from({codes->data, Dtype::kF32, codes->stride / 4}, row, column / per_word), false,

@@ -51,7 +51,7 @@ BURNISH_INLINE void decode_vector(const QuantizeMomentArgs& args, int64_t first)
         (kSquares ? square * square : square) * args.scales[first / kMomentBlock]);
 }
 
-/// For each column of some rows, the power of two that brings its block into the format's range.
+/// For each column of some rows, the power-of-two scale that brings its block into FP8 range.
 template <class T>
 void find_factors(const Fp8RoundArgs& args, int64_t begin, int64_t end, float* factors) {
   for_each_vector(args.width, [&](int64_t i, int64_t) { store(factors + i, splat(1e-30F)); });
@@ -83,7 +83,7 @@ void round_rows(const Fp8RoundArgs& args, int64_t begin, int64_t end, const floa
     for_each_vector(args.width, [&](int64_t i, int64_t n) {
       const Floats factor = load(factors + i);
       const Floats scaled = load(x + i, n) * factor;
-      // Beside this, fp32 has the spacing that the format has at the value.
+      // Adding and subtracting this rounds the value to FP8 precision.
       const Floats large =
           max(power_of_two_below(scaled), splat(format.min_normal)) * (format.epsilon * 0x1.8p23F);
       store(y + i, (scaled + large - large) / factor, n);
@@ -109,7 +109,7 @@ void stochastic_add(const StochasticAddArgs& args) {
 
 void quantize_moment(const QuantizeMomentArgs& given) {
   for_each_range(given.count, kGrain, [&](int64_t begin, int64_t end) {
-    const QuantizeMomentArgs args = given;  // which no store of a code can then alias
+    const QuantizeMomentArgs args = given;  // a copy, so that byte stores cannot alias it
     for (int64_t first = begin; first < end; first += kMomentBlock) {
       args.second_moment ? encode_block<true>(args, first) : encode_block<false>(args, first);
     }
