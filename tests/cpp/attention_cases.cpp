@@ -56,36 +56,36 @@ ops::AttentionOptions options_for(const Pattern& pattern, Shape shape, int64_t q
 
 OpCase training_case(const std::string& name, const Pattern& pattern, Shape shape,
                      double dropout = 0) {
-  const auto run = [=](const OpTestCase& trial) {
-    ops::RandomInputs draws(trial);
+  const auto run = [=](const OpTestCase& test_case) {
+    ops::RandomInputs inputs(test_case);
     const int64_t tokens = std::ssize(pattern.visible.first);
-    ops::AttentionOptions options = options_for(pattern, shape, tokens, false, trial.device);
-    options.dropout = draws.dropout(dropout, tokens);
-    const Tensor qkv = draws.input(draws.normal({tokens, (shape[0] + 2 * shape[1]) * shape[2]}));
-    return draws.backward_and_collect(
-        {trial.reference ? ops::attention_reference(ops::Qkv::split(qkv, options), options)
-                         : ops::attention(qkv, options)});
+    ops::AttentionOptions options = options_for(pattern, shape, tokens, false, test_case.device);
+    options.dropout = inputs.dropout(dropout, tokens);
+    const Tensor qkv = inputs.input(inputs.normal({tokens, (shape[0] + 2 * shape[1]) * shape[2]}));
+    return inputs.backward_and_collect(
+        {test_case.reference ? ops::attention_reference(ops::Qkv::split(qkv, options), options)
+                             : ops::attention(qkv, options)});
   };
   // Flash attention rounds a key's gradient for each query head, and again for each call.
   return {"attention_" + name, run, 3, 2};
 }
 
 /// Training and cached attention with sinks, and optionally a soft cap and a smaller v_head_dim.
-OpCase rare_case(const std::string& name, int64_t value_dim, double softcap) {
-  const auto run = [=](const OpTestCase& trial) {
-    ops::RandomInputs draws(trial);
+OpCase sinks_case(const std::string& name, int64_t value_dim, double softcap) {
+  const auto run = [=](const OpTestCase& test_case) {
+    ops::RandomInputs inputs(test_case);
     ops::AttentionOptions options =
-        options_for(packed({65, 1, 90}, 37), {4, 2, 24}, 156, false, trial.device);
+        options_for(packed({65, 1, 90}, 37), {4, 2, 24}, 156, false, test_case.device);
     options.v_head_dim = value_dim;
     options.softcap = softcap;
-    options.sinks = draws.weight(draws.normal_fp32({4}));
-    const Tensor qkv = draws.input(draws.normal({156, 144 + 2 * value_dim}));
-    Tensors results = draws.backward_and_collect(
-        {trial.reference ? ops::attention_reference(ops::Qkv::split(qkv, options), options)
-                         : ops::attention(qkv, options)});
-    options.mask = options_for(continued(1, 0), {4, 2, 24}, 3, true, trial.device).mask;
-    const Tensor kv = draws.normal({options.mask.first.numel(), 48 + 2 * value_dim});
-    results.push_back(ops::cached_attention(draws.normal({3, 96}), kv, options));
+    options.sinks = inputs.weight(inputs.normal_fp32({4}));
+    const Tensor qkv = inputs.input(inputs.normal({156, 144 + 2 * value_dim}));
+    Tensors results = inputs.backward_and_collect(
+        {test_case.reference ? ops::attention_reference(ops::Qkv::split(qkv, options), options)
+                             : ops::attention(qkv, options)});
+    options.mask = options_for(continued(1, 0), {4, 2, 24}, 3, true, test_case.device).mask;
+    const Tensor kv = inputs.normal({options.mask.first.numel(), 48 + 2 * value_dim});
+    results.push_back(ops::cached_attention(inputs.normal({3, 96}), kv, options));
     return results;
   };
   return {"attention_" + name, run, 3, 2};
@@ -93,13 +93,13 @@ OpCase rare_case(const std::string& name, int64_t value_dim, double softcap) {
 
 OpCase cached_case(const std::string& name, const Pattern& pattern, int64_t queries,
                    int64_t dim = 24) {
-  const auto run = [=](const OpTestCase& trial) {
-    ops::RandomInputs draws(trial);
-    const Tensor q = draws.normal({queries, 4 * dim});
-    const Tensor kv = draws.normal({std::ssize(pattern.visible.first), 4 * dim});
-    const auto options = options_for(pattern, {4, 2, dim}, queries, true, trial.device);
+  const auto run = [=](const OpTestCase& test_case) {
+    ops::RandomInputs inputs(test_case);
+    const Tensor q = inputs.normal({queries, 4 * dim});
+    const Tensor kv = inputs.normal({std::ssize(pattern.visible.first), 4 * dim});
+    const auto options = options_for(pattern, {4, 2, dim}, queries, true, test_case.device);
     return Tensors{
-        trial.reference
+        test_case.reference
             ? ops::attention_reference({q, kv.slice(1, 0, 2 * dim), kv.slice(1, 2 * dim)}, options)
             : ops::cached_attention(q, kv, options)};
   };
@@ -109,7 +109,7 @@ OpCase cached_case(const std::string& name, const Pattern& pattern, int64_t quer
 /// Sizes are drawn from the seed. The first query selects no key, and others may repeat one.
 OpCase sparse_case(uint64_t seed) {
   return {formatted("sparse_attention_{}", seed),
-          [seed](const OpTestCase& trial) {
+          [seed](const OpTestCase& test_case) {
             const auto size = [&](uint64_t axis, uint64_t most) {
               return static_cast<int64_t>(1 + Hash().add(seed).add(axis).value() % most);
             };
@@ -117,17 +117,17 @@ OpCase sparse_case(uint64_t seed) {
             const int64_t keys = 1 + size(1, 300);
             const int64_t heads = size(2, 90);
             const int64_t dim = 4 + size(3, 100);
-            ops::RandomInputs draws(trial);
-            const Tensor q = draws.input(draws.normal({queries, heads * dim}));
-            const Tensor rows = draws.input(draws.normal({keys, dim + 3})).narrow(1, 1, dim);
-            const Tensor chosen = (draws.ids(queries * (1 + size(4, 250)), keys + 9) - 9)
-                                      .clamp_min(-1)
-                                      .view({queries, -1});
-            chosen[0].fill_(-1);
+            ops::RandomInputs inputs(test_case);
+            const Tensor q = inputs.input(inputs.normal({queries, heads * dim}));
+            const Tensor kv = inputs.input(inputs.normal({keys, dim + 3})).narrow(1, 1, dim);
+            const Tensor indices = (inputs.ids(queries * (1 + size(4, 250)), keys + 9) - 9)
+                                       .clamp_min(-1)
+                                       .view({queries, -1});
+            indices[0].fill_(-1);
             const ops::Weight sinks =
-                seed % 2 == 0 ? draws.weight(draws.normal_fp32({heads})) : ops::Weight{};
-            return draws.backward_and_collect({ops::sparse_attention(
-                q, rows, chosen.to(at::kInt), {dim + 1 - size(5, 4), 1 / std::sqrt(dim), sinks})});
+                seed % 2 == 0 ? inputs.weight(inputs.normal_fp32({heads})) : ops::Weight{};
+            return inputs.backward_and_collect({ops::sparse_attention(
+                q, kv, indices.to(at::kInt), {dim + 1 - size(5, 4), 1 / std::sqrt(dim), sinks})});
           },
           3};
 }
@@ -142,28 +142,29 @@ void add_attention_cases(std::vector<OpCase>& cases) {
   data::Batch group;  // four sequences that share a long prompt, and one alone
   group.add_cached_keys(0, 2000, 0, 0, 4);
   for (int64_t row = 0; row < 5; ++row) group.add_cached_keys(2000 + 70 * row, 33, 2000, row, 1);
-  Pattern both_ways = packed({50, 23});
-  std::fill_n(both_ways.visible.first.begin(), 50, 0);
-  Pattern unseen = packed({20, 7, 30});  // the middle queries are fully masked
-  std::fill_n(unseen.visible.end.begin() + 20, 7, 0);
-  cases.insert(cases.end(),
-               {training_case("one_token", packed({1, 2}), {1, 1, 2}),
-                training_case("single_tokens", packed({1, 1, 1, 2}), {2, 1, 8}),
-                training_case("long", packed({333}), {3, 1, 64}),
-                training_case("packed", packed({65, 1, 130, 17, 64, 2, 97}), {6, 2, 24}),
-                training_case("odd_width", packed({70, 31}), {2, 2, 13}),
-                training_case("wide_heads", packed({129}), {2, 1, 144}),
-                training_case("window", packed({260, 45, 20}, 37), {4, 2, 16}),
-                training_case("dropout", packed({201, 90}), {4, 2, 16}, 0.2),
-                training_case("shared_prompt", shared, {2, 1, 32}),
-                training_case("both_ways", both_ways, {2, 1, 16}), rare_case("sinks", 24, 0),
-                rare_case("capped_narrow", 13, 1.5), training_case("unseen", unseen, {2, 1, 16}),
-                cached_case("decode", continued(1, 0), 3),
-                cached_case("decode_shared_128", {group.visible}, 5, 128),
-                cached_case("decode_shared_odd", {group.visible}, 5, 77),
-                cached_case("decode_window", continued(1, 8), 3),
-                cached_case("prefill", continued(12, 0), 36),
-                cached_case("prefill_window", continued(12, 8), 36)});
+  Pattern bidirectional = packed({50, 23});
+  std::fill_n(bidirectional.visible.first.begin(), 50, 0);
+  Pattern fully_masked = packed({20, 7, 30});  // the middle queries are fully masked
+  std::fill_n(fully_masked.visible.end.begin() + 20, 7, 0);
+  cases.insert(
+      cases.end(),
+      {training_case("one_token", packed({1, 2}), {1, 1, 2}),
+       training_case("single_tokens", packed({1, 1, 1, 2}), {2, 1, 8}),
+       training_case("long", packed({333}), {3, 1, 64}),
+       training_case("packed", packed({65, 1, 130, 17, 64, 2, 97}), {6, 2, 24}),
+       training_case("odd_width", packed({70, 31}), {2, 2, 13}),
+       training_case("wide_heads", packed({129}), {2, 1, 144}),
+       training_case("window", packed({260, 45, 20}, 37), {4, 2, 16}),
+       training_case("dropout", packed({201, 90}), {4, 2, 16}, 0.2),
+       training_case("shared_prompt", shared, {2, 1, 32}),
+       training_case("both_ways", bidirectional, {2, 1, 16}), sinks_case("sinks", 24, 0),
+       sinks_case("capped_narrow", 13, 1.5), training_case("unseen", fully_masked, {2, 1, 16}),
+       cached_case("decode", continued(1, 0), 3),
+       cached_case("decode_shared_128", {group.visible}, 5, 128),
+       cached_case("decode_shared_odd", {group.visible}, 5, 77),
+       cached_case("decode_window", continued(1, 8), 3),
+       cached_case("prefill", continued(12, 0), 36),
+       cached_case("prefill_window", continued(12, 8), 36)});
   for (const uint64_t seed : {2, 5, 13}) {
     cases.push_back(
         training_case(formatted("scattered{}", seed), scattered(150, 150, seed), {2, 1, 10}));

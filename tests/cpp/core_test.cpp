@@ -13,50 +13,50 @@
 namespace burnish {
 namespace {
 
-CgroupLimits quota_of(const store::Files& files) {
+CgroupLimits limits_of(const store::Files& files) {
   const testing::ScratchFolder root;
   store::write_files(root.path, files);
   return read_cgroup_limits(root.path);
 }
 
-TEST(CgroupLimits, TakesTheTightestLimitOnTheWayToTheGroup) {
-  const CgroupLimits quota = quota_of({{"proc/self/cgroup", "0::/pod/job\n"},
-                                       {"sys/fs/cgroup/pod/cpu.max", "200000 100000\n"},
-                                       {"sys/fs/cgroup/pod/memory.max", "max\n"},
-                                       {"sys/fs/cgroup/pod/job/cpu.max", "max 100000\n"},
-                                       {"sys/fs/cgroup/pod/job/memory.max", "4294967296\n"}});
-  EXPECT_EQ(clamp_threads(16, quota), 2);
-  EXPECT_EQ(quota.memory_bytes, int64_t{4} << 30);
+TEST(CgroupLimits, TakesTheTightestLimitOfAllAncestors) {
+  const CgroupLimits limits = limits_of({{"proc/self/cgroup", "0::/pod/job\n"},
+                                         {"sys/fs/cgroup/pod/cpu.max", "200000 100000\n"},
+                                         {"sys/fs/cgroup/pod/memory.max", "max\n"},
+                                         {"sys/fs/cgroup/pod/job/cpu.max", "max 100000\n"},
+                                         {"sys/fs/cgroup/pod/job/memory.max", "4294967296\n"}});
+  EXPECT_EQ(clamp_threads(16, limits), 2);
+  EXPECT_EQ(limits.memory_bytes, int64_t{4} << 30);
 }
 
-TEST(CgroupLimits, ReadsVersionOneWhereTheContainerSeesItsGroupAsTheRoot) {
-  const CgroupLimits quota =
-      quota_of({{"proc/self/cgroup", "4:memory:/docker/a\n2:cpu,cpuacct:/docker/a\n"},
-                {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n"},
-                {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n"},
-                {"sys/fs/cgroup/memory/memory.limit_in_bytes", "1000000\n"}});
-  EXPECT_EQ(clamp_threads(16, quota), 1);
-  EXPECT_EQ(quota.memory_bytes, 1'000'000);
+TEST(CgroupLimits, ReadsV1InsideAContainer) {
+  const CgroupLimits limits =
+      limits_of({{"proc/self/cgroup", "4:memory:/docker/a\n2:cpu,cpuacct:/docker/a\n"},
+                 {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n"},
+                 {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n"},
+                 {"sys/fs/cgroup/memory/memory.limit_in_bytes", "1000000\n"}});
+  EXPECT_EQ(clamp_threads(16, limits), 1);
+  EXPECT_EQ(limits.memory_bytes, 1'000'000);
 }
 
-TEST(CgroupLimits, FindsVersionOneUnderAnyMountName) {
+TEST(CgroupLimits, FindsV1UnderAnyMountName) {
   for (const std::string controllers : {"cpu,cpuacct", "cpuacct,cpu"}) {
     for (const std::string mount : {"cpu", "cpu,cpuacct", "cpuacct,cpu"}) {
       const std::string group = "sys/fs/cgroup/" + mount + "/job/";
-      const CgroupLimits quota = quota_of({{"proc/self/cgroup", "2:" + controllers + ":/job\n"},
-                                           {group + "cpu.cfs_quota_us", "300000\n"},
-                                           {group + "cpu.cfs_period_us", "100000\n"}});
-      EXPECT_EQ(clamp_threads(16, quota), 3) << controllers << " at " << mount;
+      const CgroupLimits limits = limits_of({{"proc/self/cgroup", "2:" + controllers + ":/job\n"},
+                                             {group + "cpu.cfs_quota_us", "300000\n"},
+                                             {group + "cpu.cfs_period_us", "100000\n"}});
+      EXPECT_EQ(clamp_threads(16, limits), 3) << controllers << " at " << mount;
     }
   }
 }
 
-TEST(CgroupLimits, LeavesAnUnlimitedMachineAlone) {
-  const CgroupLimits quota = quota_of({{"proc/self/cgroup", "1:cpu:/\n"},
-                                       {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n"},
-                                       {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"}});
-  EXPECT_EQ(clamp_threads(16, quota), 16);
-  EXPECT_FALSE(quota.memory_bytes);
+TEST(CgroupLimits, SetNoLimitWhenUnlimited) {
+  const CgroupLimits limits = limits_of({{"proc/self/cgroup", "1:cpu:/\n"},
+                                         {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n"},
+                                         {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"}});
+  EXPECT_EQ(clamp_threads(16, limits), 16);
+  EXPECT_FALSE(limits.memory_bytes);
 }
 
 TEST(Pool, NeverOverlapsBlocksAndKeepsThemThroughATrim) {

@@ -26,10 +26,10 @@
 namespace burnish::testing {
 namespace {
 
-bool pretending() { return std::getenv("BURNISH_TEST_DEVICE") == nullptr; }
+bool is_emulated() { return std::getenv("BURNISH_TEST_DEVICE") == nullptr; }
 
 at::Device gpu() {
-  if (!pretending())
+  if (!is_emulated())
     return ops::empty({0}, at::Device(std::getenv("BURNISH_TEST_DEVICE"))).device();
   emulated_install(true);
   return {at::kPrivateUse1, 1};  // not the current device, so each launch must switch to it
@@ -37,16 +37,16 @@ at::Device gpu() {
 
 class GpuOps : public ::testing::TestWithParam<OpCase> {};
 
-TEST_P(GpuOps, MatchTheTwinInAnyOrderOfThreads) {
+TEST_P(GpuOps, MatchTheReferenceInAnyThreadOrder) {
   const OpCase& op = GetParam();
-  for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
-    ASSERT_TRUE(ops::kernel_report(gpu(), type).failed.empty());
-    const OpTestCase trial{type, type, false, gpu()};
-    const Tensors actual = op.run(trial);
-    expect_near_reference(op, trial, actual, op.roundings + op.vendor_roundings);
-    if (!pretending() || type != at::kBFloat16) continue;
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    ASSERT_TRUE(ops::kernel_report(gpu(), dtype).failed.empty());
+    const OpTestCase test_case{dtype, dtype, false, gpu()};
+    const Tensors actual = op.run(test_case);
+    expect_near_reference(op, test_case, actual, op.roundings + op.vendor_roundings);
+    if (!is_emulated() || dtype != at::kBFloat16) continue;
     emulated_run_backwards(true);
-    const Tensors again = op.run(trial);
+    const Tensors again = op.run(test_case);
     emulated_run_backwards(false);
     for (size_t i = 0; i < actual.size(); ++i) {
       EXPECT_TRUE(again[i].cpu().equal(actual[i].cpu())) << "result " << i << " shows a race";
@@ -58,9 +58,9 @@ TEST_P(GpuOps, MatchTheTwinInAnyOrderOfThreads) {
 INSTANTIATE_TEST_SUITE_P(KernelTable, GpuOps, ::testing::ValuesIn(op_cases()),
                          [](const auto& instance) { return instance.param.name; });
 
-TEST(Gpu, RunsEveryKernelInTheNarrowTypes) {
-  for (const at::ScalarType type : {at::kBFloat16, at::kHalf}) {
-    const ops::KernelReport report = ops::kernel_report(gpu(), type);
+TEST(Gpu, RunsEveryKernelInBf16AndFp16) {
+  for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
+    const ops::KernelReport report = ops::kernel_report(gpu(), dtype);
     EXPECT_EQ(report.kernels, "cuda");
     EXPECT_EQ(report.fallbacks, std::vector<std::string>{});
   }
@@ -77,7 +77,7 @@ TEST(Gpu, FlashAttentionPassesItsCheckAtEveryHeadSize) {
 Tensor far_apart(const Tensor& x) {
   const std::array<int64_t, 2> strides{int64_t{1} << 31, 1};
   const int64_t count = (x.size(0) - 1) * strides[0] + x.size(1);
-  if (!pretending())
+  if (!is_emulated())
     return ops::empty({count}, x.options()).as_strided(x.sizes(), strides).copy_(x);
   const size_t bytes = count * x.element_size();
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
@@ -88,22 +88,22 @@ Tensor far_apart(const Tensor& x) {
       .copy_(x);
 }
 
-TEST(Gpu, KernelsReachRowsPastThirtyTwoBits) {
+TEST(Gpu, KernelsUse64BitRowOffsets) {
   const auto results = [](bool far) {
-    ops::RandomInputs draws({at::kBFloat16, at::kBFloat16, false, gpu()});
-    const Tensor dense = draws.normal({3, 64});
-    const Tensor x = draws.input(far ? far_apart(dense) : dense);
-    const Tensor sums = draws.normal_fp32({64});
+    ops::RandomInputs inputs({at::kBFloat16, at::kBFloat16, false, gpu()});
+    const Tensor dense = inputs.normal({3, 64});
+    const Tensor x = inputs.input(far ? far_apart(dense) : dense);
+    const Tensor sums = inputs.normal_fp32({64});
     ops::add_column_sums(sums, x.detach());
-    const ops::NormWeights weights{draws.weight(draws.normal_fp32({64})), {}, false, 1e-5};
+    const ops::NormWeights weights{inputs.weight(inputs.normal_fp32({64})), {}, false, 1e-5};
     const Tensor scored = x.detach();
-    Tensors all = draws.backward_and_collect({ops::add_norm(x, {}, weights, at::kBFloat16).y,
-                                              ops::rope(x, draws.normal_fp32({3, 16}), 3),
-                                              ops::activation(x, ops::Activation::kSilu, true),
-                                              ops::dropout(x, draws.dropout(0.5, 3)), sums});
-    all.push_back(
-        ops::cross_entropy_in_place(scored, draws.ids(3, 64), draws.normal_fp32({3}), at::kBFloat16)
-            .grad);
+    Tensors all = inputs.backward_and_collect({ops::add_norm(x, {}, weights, at::kBFloat16).y,
+                                               ops::rope(x, inputs.normal_fp32({3, 16}), 3),
+                                               ops::activation(x, ops::Activation::kSilu, true),
+                                               ops::dropout(x, inputs.dropout(0.5, 3)), sums});
+    all.push_back(ops::cross_entropy_in_place(scored, inputs.ids(3, 64), inputs.normal_fp32({3}),
+                                              at::kBFloat16)
+                      .grad);
     return all;
   };
   const Tensors near = results(false);
@@ -111,7 +111,7 @@ TEST(Gpu, KernelsReachRowsPastThirtyTwoBits) {
   for (size_t i = 0; i < near.size(); ++i) EXPECT_EQ(ops::relative_error(far[i], near[i]), 0) << i;
 }
 
-TEST(Gpu, CrossEntropyGivesNotANumberForABadLogitOrAStrayTarget) {
+TEST(Gpu, CrossEntropyGivesNanForABadLogitOrAnOutOfRangeTarget) {
   const Tensor logits = ops::zeros({4, 40}, at::kFloat);
   const Tensor targets = ops::zeros({4}, at::kLong);
   logits[0][7].fill_(-INFINITY);
@@ -127,27 +127,27 @@ TEST(Gpu, CrossEntropyGivesNotANumberForABadLogitOrAStrayTarget) {
   EXPECT_TRUE(grad.slice(0, 1).isnan().all().item<bool>());
 }
 
-TEST(Gpu, KernelsRefuseATensorOfTheHost) {
+TEST(Gpu, KernelsRejectAHostTensor) {
   const Tensor x = ops::zeros({2, 8}, at::kFloat);
   EXPECT_THROW(ops::rope(x.to(gpu()), x, 1), std::invalid_argument);
 }
 
-class PretendDevice : public ::testing::Test {
+class EmulatedGpu : public ::testing::Test {
   void SetUp() override {
-    if (!pretending()) GTEST_SKIP() << "needs the emulated GPU";
+    if (!is_emulated()) GTEST_SKIP() << "needs the emulated GPU";
   }
   void TearDown() override {
-    if (pretending()) emulated_break("");
+    if (is_emulated()) emulated_break("");
   }
 };
 
-TEST_F(PretendDevice, RefusesAnOpThatMixesDevices) {
+TEST_F(EmulatedGpu, RejectsAnOpThatMixesDevices) {
   const Tensor x = ops::zeros({2, 2}, at::kFloat);
   EXPECT_THROW(x.to(gpu()).mm(x), c10::Error);
   EXPECT_THROW(x.to(gpu()).index_select(0, x[0].to(at::kLong)), c10::Error);
 }
 
-TEST_F(PretendDevice, HoldsNoMoreThanPlannedWithKernelsOrTwins) {
+TEST_F(EmulatedGpu, StaysWithinPlannedMemoryWithKernelsOrFallbacks) {
   const auto model = models::Model::random(
       R"({"model_type": "llama", "hidden_size": 64, "intermediate_size": 320, "vocab_size": 128,
           "num_hidden_layers": 12, "num_attention_heads": 2})",
@@ -167,38 +167,38 @@ TEST_F(PretendDevice, HoldsNoMoreThanPlannedWithKernelsOrTwins) {
                   .get()
                   .tokens,
               240);
-    const double share =
+    const double ratio =
         static_cast<double>(ops::peak_memory_bytes(gpu())) / static_cast<double>(plan.peak_bytes);
-    EXPECT_LT(share, 1.1) << kernels;  // the plan has 10% headroom
-    EXPECT_GT(share, 0.75) << kernels;
+    EXPECT_LT(ratio, 1.1) << kernels;  // the plan has 10% headroom
+    EXPECT_GT(ratio, 0.75) << kernels;
   }
 }
 
-TEST_F(PretendDevice, RunsOneFlashCallForDocumentsAndTwoForASharedPrompt) {
+TEST_F(EmulatedGpu, RunsOneFlashCallForDocumentsAndTwoForASharedPrompt) {
   ASSERT_TRUE(ops::has_fused_kernel(ops::Op::kAttention, gpu(), at::kBFloat16));
-  const std::map<std::string, int64_t> wanted{
+  const std::map<std::string, int64_t> expected{
       {"attention_packed", 1},        {"attention_window", 1},
       {"attention_shared_prompt", 2}, {"attention_dropout", 0},
       {"cached_attention_decode", 1}, {"cached_attention_prefill_window", 1}};
   std::map<std::string, int64_t> calls;
   for (const OpCase& op : op_cases()) {
-    if (!wanted.contains(op.name)) continue;
+    if (!expected.contains(op.name)) continue;
     op.run({at::kBFloat16, at::kBFloat16, false, gpu()});  // Runs the self-check for its head_dim.
     const int64_t before = emulated_count("flash");
     op.run({at::kBFloat16, at::kBFloat16, false, gpu()});
     calls[op.name] = emulated_count("flash") - before;
   }
-  EXPECT_EQ(calls, wanted);
+  EXPECT_EQ(calls, expected);
 }
 
-TEST_F(PretendDevice, GivesUpFlashAttentionOnlyForAHeadSizeThatFailsItsCheck) {
+TEST_F(EmulatedGpu, FallsBackFromFlashAttentionOnlyForAFailingHeadDim) {
   const at::Device device = gpu();
   emulated_break("large head_dim");
   const auto flash_calls = [&](int64_t head_dim) {
-    ops::RandomInputs draws({at::kBFloat16, at::kBFloat16, false, device});
+    ops::RandomInputs inputs({at::kBFloat16, at::kBFloat16, false, device});
     const auto mask = ops::ColumnMask::create(device, {0, 1, 2}, {3, 3, 3}, {3});
     const int64_t before = emulated_count("flash");
-    ops::attention(draws.normal({3, 4 * head_dim}), {2, 1, head_dim, 0.1, mask});
+    ops::attention(inputs.normal({3, 4 * head_dim}), {2, 1, head_dim, 0.1, mask});
     return emulated_count("flash") - before;
   };
   ::testing::internal::CaptureStderr();
@@ -209,47 +209,47 @@ TEST_F(PretendDevice, GivesUpFlashAttentionOnlyForAHeadSizeThatFailsItsCheck) {
   EXPECT_EQ(flash_calls(256), 0);
 }
 
-TEST_F(PretendDevice, SamplesAKeptTokenHoweverItsRunningSumsAreRounded) {
+TEST_F(EmulatedGpu, SamplesAKeptTokenHoweverItsRunningSumsAreRounded) {
   const at::Device device = gpu();
   emulated_break("cumsum");
   const Tensor logits = ops::zeros({1, 40}, at::kFloat);
   logits[0].slice(0, 5, 8).fill_(9);
   const generate::SamplingParams sampling{.temperature = 1, .min_p = 0.5};
   for (const auto& [uniform, token] : {std::pair{0.0, 5}, {0.5, 6}, {1 - 1e-12, 7}}) {
-    const std::vector<generate::SampleInput> draws{{uniform, {}}};
-    EXPECT_EQ(generate::sample(logits.to(device), draws, sampling).at(0).token, token);
+    const std::vector<generate::SampleInput> inputs{{uniform, {}}};
+    EXPECT_EQ(generate::sample(logits.to(device), inputs, sampling).at(0).token, token);
   }
 }
 
-TEST_F(PretendDevice, TakesFp8ToItsUnitsOrElseToTheTwin) {
-  for (const bool has_units : {true, false}) {
+TEST_F(EmulatedGpu, RunsFp8OnTensorCoresOrEmulatesIt) {
+  for (const bool has_tensor_cores : {true, false}) {
     const at::Device device = gpu();
-    emulated_break(has_units ? "" : "fp8");
+    emulated_break(has_tensor_cores ? "" : "fp8");
     for (const bool blockwise : {false, true}) {
       const auto results = [&](at::Device where) {
-        ops::RandomInputs draws({at::kBFloat16, at::kBFloat16, false, where});
-        const Tensor x = draws.input(draws.normal({131, 70}));
-        const ops::LinearWeights weights{draws.weight(draws.normal({141, 70})),
-                                         draws.weight(draws.normal_fp32({141})),
+        ops::RandomInputs inputs({at::kBFloat16, at::kBFloat16, false, where});
+        const Tensor x = inputs.input(inputs.normal({131, 70}));
+        const ops::LinearWeights weights{inputs.weight(inputs.normal({141, 70})),
+                                         inputs.weight(inputs.normal_fp32({141})),
                                          {},
                                          {ops::Fp8::kHybrid, blockwise}};
-        return draws.backward_and_collect({ops::linear(x, weights)});
+        return inputs.backward_and_collect({ops::linear(x, weights)});
       };
       ::testing::internal::CaptureStderr();
       EXPECT_EQ(ops::has_fp8_gemm(device, at::kBFloat16, {ops::Fp8::kHybrid, blockwise}),
-                has_units);
-      EXPECT_EQ(::testing::internal::GetCapturedStderr().empty(), has_units);
+                has_tensor_cores);
+      EXPECT_EQ(::testing::internal::GetCapturedStderr().empty(), has_tensor_cores);
       const int64_t before = emulated_count("fp8");
       const Tensors found = results(device);
-      EXPECT_EQ(emulated_count("fp8") - before, has_units ? 3 : 0);
-      const Tensors wanted = results(at::kCPU);
+      EXPECT_EQ(emulated_count("fp8") - before, has_tensor_cores ? 3 : 0);
+      const Tensors expected = results(at::kCPU);
       for (size_t i = 0; i < found.size(); ++i)
-        EXPECT_LE(ops::relative_error(found[i], wanted[i]), 2 * 0x1p-8) << i;
+        EXPECT_LE(ops::relative_error(found[i], expected[i]), 2 * 0x1p-8) << i;
     }
   }
 }
 
-TEST_F(PretendDevice, HasTheTwinStandInForAKernelThatFailsItsCheck) {
+TEST_F(EmulatedGpu, FallsBackWhenAKernelFailsItsSelfCheck) {
   for (const auto& [name, example] : {std::pair{"norm", "rms_norm_64_wide"},
                                       {"rope", "rope_64"},
                                       {"attention", "attention_shared_prompt"}}) {
@@ -263,8 +263,8 @@ TEST_F(PretendDevice, HasTheTwinStandInForAKernelThatFailsItsCheck) {
     EXPECT_EQ(std::ranges::count(report.fused, "activation"), 1);
     const auto cases = op_cases();
     const OpCase& op = *std::ranges::find(cases, example, &OpCase::name);
-    const OpTestCase trial{at::kBFloat16, at::kBFloat16, false, device};
-    expect_near_reference(op, trial, op.run(trial), op.roundings);
+    const OpTestCase test_case{at::kBFloat16, at::kBFloat16, false, device};
+    expect_near_reference(op, test_case, op.run(test_case), op.roundings);
   }
 }
 

@@ -22,18 +22,18 @@ void add_losses(Cases& cases) {
     // Unaligned rows, and 16-byte aligned rows with a tail.
     for (const int64_t stride : {4501, 4504}) {
       cases.push_back(
-          {formatted("cross_entropy_{}_{}", kind.first, stride), [=](const OpTestCase& trial) {
-             RandomInputs draws(trial);
+          {formatted("cross_entropy_{}_{}", kind.first, stride), [=](const OpTestCase& test_case) {
+             RandomInputs inputs(test_case);
              Tensors results;
              for (const Tensor& whole :
-                  {draws.normal({13, stride}, 8), draws.normal_fp32({13, stride}, 8)}) {
+                  {inputs.normal({13, stride}, 8), inputs.normal_fp32({13, stride}, 8)}) {
                const Tensor logits = whole.narrow(1, 0, 4501);
-               const Tensor targets = draws.ids(13, 4501);
+               const Tensor targets = inputs.ids(13, 4501);
                targets.slice(0, 0, 5).copy_(logits.argmax(1).slice(0, 0, 5));
                targets[5].fill_(options.ignore_index);
                targets[6].fill_(4500);
                const auto [scores, grad] = ops::cross_entropy_in_place(
-                   logits, targets, draws.normal_fp32({13}), trial.dtype, options);
+                   logits, targets, inputs.normal_fp32({13}), test_case.dtype, options);
                std::ranges::copy(scores.unbind(1), std::back_inserter(results));
                results.push_back(grad);
              }
@@ -42,18 +42,18 @@ void add_losses(Cases& cases) {
     }
     cases.push_back(
         {"linear_cross_entropy_" + kind.first,
-         [=](const OpTestCase& trial) {
-           RandomInputs draws(trial);
-           const Tensor hidden = draws.normal({41, 30});
-           ops::LmHead head{draws.weight(draws.normal({203, 30}, 0.4))};
+         [=](const OpTestCase& test_case) {
+           RandomInputs inputs(test_case);
+           const Tensor hidden = inputs.normal({41, 30});
+           ops::LmHead head{inputs.weight(inputs.normal({203, 30}, 0.4))};
            if (options.softcap > 0)
-             head = {head.weight, draws.weight(draws.normal_fp32({203})), 1.5};
-           const Tensor targets = draws.ids(41, 203);
+             head = {head.weight, inputs.weight(inputs.normal_fp32({203})), 1.5};
+           const Tensor targets = inputs.ids(41, 203);
            targets[7].fill_(options.ignore_index);
            // Each token has its own weight, some of them zero or negative.
-           const Tensor weights = (draws.ids(41, 4) - 2).to(at::kFloat);
+           const Tensor weights = (inputs.ids(41, 4) - 2).to(at::kFloat);
            const auto [scores, grad] =
-               trial.reference
+               test_case.reference
                    ? ops::linear_cross_entropy_reference(hidden, head, targets, weights, options)
                    : ops::linear_cross_entropy(hidden, head, targets, weights, options, 12000);
            Tensors results{scores, grad, head.weight.grad};
@@ -64,25 +64,26 @@ void add_losses(Cases& cases) {
   }
 }
 
-void add_weighed_losses(Cases& cases) {
+void add_deferred_and_divergence_losses(Cases& cases) {
   for (const int64_t chunk_bytes : {5000, 20000}) {  // the logits are recomputed, or kept
     cases.push_back({formatted("linear_cross_entropy_weighed_{}", chunk_bytes),
-                     [=](const OpTestCase& trial) {
-                       RandomInputs draws(trial);
-                       const Tensor hidden = draws.normal({41, 30});
-                       const ops::LmHead head{.weight = draws.weight(draws.normal({203, 30}, 0.4)),
-                                              .scale = 1.5};
-                       const Tensor targets = draws.ids(41, 203);
-                       const auto weigh = [](const Tensor& scores) {
+                     [=](const OpTestCase& test_case) {
+                       RandomInputs inputs(test_case);
+                       const Tensor hidden = inputs.normal({41, 30});
+                       const ops::LmHead head{
+                           .weight = inputs.weight(inputs.normal({203, 30}, 0.4)), .scale = 1.5};
+                       const Tensor targets = inputs.ids(41, 203);
+                       const auto weights_from = [](const Tensor& scores) {
                          return scores.select(1, ops::TokenScore::kLogProb) / 10 + 1;
                        };
-                       const auto plain = [&](const Tensor& weights) {
+                       const auto reference = [&](const Tensor& weights) {
                          return ops::linear_cross_entropy_reference(hidden, head, targets, weights);
                        };
                        const auto [scores, grad] =
-                           trial.reference ? plain(weigh(plain({}).scores))
-                                           : ops::linear_cross_entropy_deferred(
-                                                 hidden, head, targets, weigh, chunk_bytes);
+                           test_case.reference
+                               ? reference(weights_from(reference({}).scores))
+                               : ops::linear_cross_entropy_deferred(hidden, head, targets,
+                                                                    weights_from, chunk_bytes);
                        return Tensors{scores, grad, head.weight.grad};
                      },
                      2});
@@ -90,28 +91,28 @@ void add_weighed_losses(Cases& cases) {
   for (const double beta : {0.0, 0.25, 1.0}) {
     cases.push_back(
         {formatted("divergence_{}", beta * 100),
-         [=](const OpTestCase& trial) {
-           RandomInputs draws(trial);
+         [=](const OpTestCase& test_case) {
+           RandomInputs inputs(test_case);
            Tensors results;
            for (const int64_t stride : {4501, 4504}) {
-             const Tensor student = draws.normal_fp32({7, stride}, 8).narrow(1, 0, 4501);
-             const Tensor teacher = draws.normal_fp32({7, stride}, 20).narrow(1, 0, 4501);
+             const Tensor student = inputs.normal_fp32({7, stride}, 8).narrow(1, 0, 4501);
+             const Tensor teacher = inputs.normal_fp32({7, stride}, 20).narrow(1, 0, 4501);
              // Make some rows overlap. For disjoint distributions, JSD has almost no gradient.
              teacher.slice(0, 0, 4).div_(20).add_(student.slice(0, 0, 4));
              // The gradient is a small difference of large terms, so the reference runs in fp64.
              const auto [losses, grad] =
-                 trial.reference
+                 test_case.reference
                      ? ops::divergence_reference(student.to(at::kDouble), teacher.to(at::kDouble),
                                                  beta, 0.3)
-                     : ops::divergence_in_place(student, teacher, beta, 0.3, trial.dtype);
-             results.insert(results.end(),
-                            {losses.to(at::kFloat), trial.reference ? grad.to(at::kFloat) : grad});
+                     : ops::divergence_in_place(student, teacher, beta, 0.3, test_case.dtype);
+             results.insert(results.end(), {losses.to(at::kFloat),
+                                            test_case.reference ? grad.to(at::kFloat) : grad});
            }
-           const ops::LmHeadInput student{draws.normal({41, 30}),
-                                          draws.weight(draws.normal({203, 30}, 0.4))};
-           const ops::LmHeadInput teacher{draws.normal({41, 16}), {draws.normal({200, 16})}};
+           const ops::LmHeadInput student{inputs.normal({41, 30}),
+                                          inputs.weight(inputs.normal({203, 30}, 0.4))};
+           const ops::LmHeadInput teacher{inputs.normal({41, 16}), {inputs.normal({200, 16})}};
            const auto [losses, grad] =
-               ops::linear_divergence(student, teacher, beta, 2, trial.reference ? 0 : 12000);
+               ops::linear_divergence(student, teacher, beta, 2, test_case.reference ? 0 : 12000);
            results.insert(results.end(), {losses, grad, student.head.grad});
            return results;
          },
@@ -123,7 +124,7 @@ void add_weighed_losses(Cases& cases) {
 
 void add_loss_cases(Cases& cases) {
   add_losses(cases);
-  add_weighed_losses(cases);
+  add_deferred_and_divergence_losses(cases);
 }
 
 }  // namespace burnish::testing

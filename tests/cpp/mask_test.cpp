@@ -37,45 +37,46 @@ bool cover_exactly(const std::vector<ops::BlockList>& lists, const data::Interva
 
 TEST(MaskBlocks, OfDocumentsCachesAndWindowsAreOneCall) {
   std::mt19937 random(1);
-  for (int trial = 0; trial < 2000; ++trial) {
+  for (int iteration = 0; iteration < 2000; ++iteration) {
     data::Batch batch;
     for (auto documents = 1 + random() % 5; documents > 0; --documents) {
-      const int64_t cached = trial % 2 == 0 ? 0 : random() % 9;
-      const int64_t slot = std::ssize(batch.key_positions) + (trial % 2 == 0 ? 0 : random() % 3);
+      const int64_t cached = iteration % 2 == 0 ? 0 : random() % 9;
+      const int64_t slot =
+          std::ssize(batch.key_positions) + (iteration % 2 == 0 ? 0 : random() % 3);
       batch.append(std::vector<int32_t>(1 + random() % 9), cached, slot);
     }
     const int64_t window = random() % 8;
     const data::Intervals visible = window > 0 ? batch.within_window(window) : batch.visible;
     const auto lists = ops::decompose_mask(visible.first, visible.end, window);
-    ASSERT_TRUE(lists && lists->size() == 1) << "trial " << trial;
-    ASSERT_TRUE(cover_exactly(*lists, visible, batch.size())) << "trial " << trial;
+    ASSERT_TRUE(lists && lists->size() == 1) << "trial " << iteration;
+    ASSERT_TRUE(cover_exactly(*lists, visible, batch.size())) << "trial " << iteration;
   }
 }
 
 TEST(MaskBlocks, OfSharedPromptsAreTwoCalls) {
   std::mt19937 random(2);
-  for (int trial = 0; trial < 1000; ++trial) {
+  for (int iteration = 0; iteration < 1000; ++iteration) {
     data::Batch batch;
     for (auto groups = 1 + random() % 3; groups > 0; --groups) {
       const int64_t start = batch.size();
       const int64_t prompt = 2 + random() % 6;
       batch.append(std::vector<int32_t>(prompt));
-      for (auto answers = 2 + random() % 3; answers > 0; --answers) {
+      for (auto completions = 2 + random() % 3; completions > 0; --completions) {
         batch.append(std::vector<int32_t>(1 + random() % 6));
       }
       std::fill_n(batch.visible.end.begin() + start, prompt, batch.size());
     }
     const auto lists = ops::decompose_mask(batch.visible.first, batch.visible.end, 0);
-    ASSERT_TRUE(lists && lists->size() == 2) << "trial " << trial;
-    ASSERT_TRUE(cover_exactly(*lists, batch.visible, batch.size())) << "trial " << trial;
+    ASSERT_TRUE(lists && lists->size() == 2) << "trial " << iteration;
+    ASSERT_TRUE(cover_exactly(*lists, batch.visible, batch.size())) << "trial " << iteration;
   }
 }
 
 TEST(MaskBlocks, OfAnyIntervalsAreExactOrNotGiven) {
   std::mt19937 random(3);
   int given = 0;
-  constexpr int kTrials = 20'000;
-  for (int trial = 0; trial < kTrials; ++trial) {
+  constexpr int kIterations = 20'000;
+  for (int iteration = 0; iteration < kIterations; ++iteration) {
     // Small steps, so that near misses of every shape come up.
     data::Intervals visible{{static_cast<int32_t>(random() % 3)},
                             {static_cast<int32_t>(random() % 6)}};
@@ -84,11 +85,11 @@ TEST(MaskBlocks, OfAnyIntervalsAreExactOrNotGiven) {
       visible.end.push_back(visible.end.back() + static_cast<int32_t>(random() % 7 / 3));
     }
     const auto lists = ops::decompose_mask(visible.first, visible.end, random() % 5);
-    ASSERT_TRUE(!lists || cover_exactly(*lists, visible, 20)) << "trial " << trial;
+    ASSERT_TRUE(!lists || cover_exactly(*lists, visible, 20)) << "trial " << iteration;
     given += lists ? 1 : 0;
   }
-  EXPECT_GT(given, kTrials / 4);
-  EXPECT_LT(given, kTrials);
+  EXPECT_GT(given, kIterations / 4);
+  EXPECT_LT(given, kIterations);
 }
 
 }  // namespace

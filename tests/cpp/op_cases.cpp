@@ -37,18 +37,18 @@ void add_matmuls(Cases& cases) {
   for (const auto& shape : shapes) {
     cases.push_back(
         {formatted("matmul_{}x{}x{}", shape[0], shape[1], shape[2]),
-         [shape](const OpTestCase& trial) {
+         [shape](const OpTestCase& test_case) {
            const auto [m, n, k] = shape;
-           RandomInputs draws(trial);
+           RandomInputs inputs(test_case);
            Tensors results;
            for (int layout = 0; layout < 4; ++layout) {
              // Views into larger tensors, whose margins must be neither read nor written.
-             const Tensor a = layout / 2 == 1 ? draws.normal({k, m + 3}).narrow(1, 1, m).t()
-                                              : draws.normal({m, k + 2 + layout}).narrow(1, 1, k);
-             const Tensor b = layout % 2 == 1 ? draws.normal({n, k + 1}).narrow(1, 0, k).t()
-                                              : draws.normal({k, n});
-             for (const Tensor& sum : {draws.normal({m, n + 5}), draws.normal_fp32({m, n + 5})}) {
-               ops::gemm_into(sum.narrow(1, 2, n), a, b, {draws.normal_fp32({n}), 0.5, true});
+             const Tensor a = layout / 2 == 1 ? inputs.normal({k, m + 3}).narrow(1, 1, m).t()
+                                              : inputs.normal({m, k + 2 + layout}).narrow(1, 1, k);
+             const Tensor b = layout % 2 == 1 ? inputs.normal({n, k + 1}).narrow(1, 0, k).t()
+                                              : inputs.normal({k, n});
+             for (const Tensor& sum : {inputs.normal({m, n + 5}), inputs.normal_fp32({m, n + 5})}) {
+               ops::gemm_into(sum.narrow(1, 2, n), a, b, {inputs.normal_fp32({n}), 0.5, true});
                results.push_back(sum);
              }
              results.push_back(ops::gemm(a, b));
@@ -62,29 +62,29 @@ void add_matmuls(Cases& cases) {
 void add_linears(Cases& cases) {
   for (const double dropout : {-1.0, 0.0, 0.3}) {
     cases.push_back({dropout < 0 ? "linear" : formatted("lora_dropout{}", dropout * 10),
-                     [=](const OpTestCase& trial) {
-                       RandomInputs draws(trial);
-                       const Tensor x = draws.input(draws.normal({45, 38}));
-                       ops::LinearWeights weights{draws.weight(draws.normal({75, 38})),
-                                                  draws.weight(draws.normal_fp32({75}))};
+                     [=](const OpTestCase& test_case) {
+                       RandomInputs inputs(test_case);
+                       const Tensor x = inputs.input(inputs.normal({45, 38}));
+                       ops::LinearWeights weights{inputs.weight(inputs.normal({75, 38})),
+                                                  inputs.weight(inputs.normal_fp32({75}))};
                        for (const int64_t offset : {0, 51}) {
                          if (dropout < 0) break;
-                         weights.adapters.push_back({offset, draws.weight(draws.normal({5, 38})),
-                                                     draws.weight(draws.normal({21, 5})), 0.5,
-                                                     draws.dropout(dropout, 45)});
+                         weights.adapters.push_back({offset, inputs.weight(inputs.normal({5, 38})),
+                                                     inputs.weight(inputs.normal({21, 5})), 0.5,
+                                                     inputs.dropout(dropout, 45)});
                        }
-                       return draws.backward_and_collect({ops::linear(x, weights)});
+                       return inputs.backward_and_collect({ops::linear(x, weights)});
                      },
                      dropout < 0 ? 1 : 4});
   }
-  for (const int64_t width : {101, 104}) {
-    cases.push_back({formatted("dropout_{}", width), [=](const OpTestCase& trial) {
-                       RandomInputs draws(trial);
-                       const Tensor x = draws.input(draws.normal({700, width}));
-                       const Tensor sum = draws.normal({700, width});
-                       ops::add_dropout(sum, x.detach(), draws.dropout(0.5, 700));
-                       return draws.backward_and_collect(
-                           {ops::dropout(x, draws.dropout(0.25, 700)), sum});
+  for (const int64_t cols : {101, 104}) {
+    cases.push_back({formatted("dropout_{}", cols), [=](const OpTestCase& test_case) {
+                       RandomInputs inputs(test_case);
+                       const Tensor x = inputs.input(inputs.normal({700, cols}));
+                       const Tensor sum = inputs.normal({700, cols});
+                       ops::add_dropout(sum, x.detach(), inputs.dropout(0.5, 700));
+                       return inputs.backward_and_collect(
+                           {ops::dropout(x, inputs.dropout(0.25, 700)), sum});
                      }});
   }
 }
@@ -95,49 +95,50 @@ void add_norms(Cases& cases) {
   for (const auto& shape : std::vector<std::array<int64_t, 2>>{
            {150, 5}, {70, 577}, {77, 64}, {35, 584}, {1030, 131}, {3, 4104}}) {
     const int64_t rows = shape[0];
-    const int64_t width = shape[1];
-    for (const bool centred : {false, true}) {
-      for (const std::string stream_kind : {"alone", "wide", "narrow"}) {
+    const int64_t cols = shape[1];
+    for (const bool subtract_mean : {false, true}) {
+      for (const std::string residual_kind : {"alone", "wide", "narrow"}) {
         cases.push_back(
-            {formatted("{}_{}_{}", centred ? "layer_norm" : "rms_norm", width, stream_kind),
-             [=](const OpTestCase& trial) {
-               RandomInputs draws(trial);
-               const Tensor stream =
-                   draws.input(stream_kind == "narrow" ? draws.normal({rows, width})
-                                                       : draws.normal_fp32({rows, width}) + 3);
+            {formatted("{}_{}_{}", subtract_mean ? "layer_norm" : "rms_norm", cols, residual_kind),
+             [=](const OpTestCase& test_case) {
+               RandomInputs inputs(test_case);
+               const Tensor residual =
+                   inputs.input(residual_kind == "narrow" ? inputs.normal({rows, cols})
+                                                          : inputs.normal_fp32({rows, cols}) + 3);
                const Tensor delta =
-                   stream_kind == "alone" ? Tensor() : draws.input(draws.normal({rows, width}));
+                   residual_kind == "alone" ? Tensor() : inputs.input(inputs.normal({rows, cols}));
                const ops::NormWeights weights{
-                   draws.weight(draws.normal_fp32({width})),
-                   centred ? draws.weight(draws.normal_fp32({width})) : Weight{}, centred, 1e-2};
-               const ops::NormOutput out = ops::add_norm(stream, delta, weights, trial.dtype);
-               return draws.backward_and_collect({out.sum, out.y});
+                   inputs.weight(inputs.normal_fp32({cols})),
+                   subtract_mean ? inputs.weight(inputs.normal_fp32({cols})) : Weight{},
+                   subtract_mean, 1e-2};
+               const ops::NormOutput out = ops::add_norm(residual, delta, weights, test_case.dtype);
+               return inputs.backward_and_collect({out.sum, out.y});
              },
-             stream_kind == "narrow" ? 3 : 1});
+             residual_kind == "narrow" ? 3 : 1});
       }
     }
   }
   for (const int64_t dim : {18, 32}) {
-    cases.push_back({formatted("head_norm_{}", dim), [=](const OpTestCase& trial) {
-                       RandomInputs draws(trial);
-                       const Tensor qkv = draws.input(draws.normal({37, 10 * dim}));
+    cases.push_back({formatted("head_norm_{}", dim), [=](const OpTestCase& test_case) {
+                       RandomInputs inputs(test_case);
+                       const Tensor qkv = inputs.input(inputs.normal({37, 10 * dim}));
                        const ops::NormWeights query{
-                           .weight = draws.weight(draws.normal_fp32({dim})), .eps = 1e-6};
-                       const ops::NormWeights key{.weight = draws.weight(draws.normal_fp32({dim})),
-                                                  .eps = 1e-6};
-                       return draws.backward_and_collect({ops::qk_norm(qkv, 6, query, key)});
+                           .weight = inputs.weight(inputs.normal_fp32({dim})), .eps = 1e-6};
+                       const ops::NormWeights key{
+                           .weight = inputs.weight(inputs.normal_fp32({dim})), .eps = 1e-6};
+                       return inputs.backward_and_collect({ops::qk_norm(qkv, 6, query, key)});
                      }});
   }
 }
 
 void add_pointwise(Cases& cases) {
   for (const int64_t dim : {6, 64, 82}) {
-    cases.push_back({formatted("rope_{}", dim), [=](const OpTestCase& trial) {
-                       RandomInputs draws(trial);
-                       const Tensor turn = draws.normal_fp32({150, dim / 2}, 3);
-                       return draws.backward_and_collect(
-                           {ops::rope(draws.input(draws.normal({150, 5 * dim})),
-                                      at::cat({turn.cos(), turn.sin()}, 1), 4)});
+    cases.push_back({formatted("rope_{}", dim), [=](const OpTestCase& test_case) {
+                       RandomInputs inputs(test_case);
+                       const Tensor angles = inputs.normal_fp32({150, dim / 2}, 3);
+                       return inputs.backward_and_collect(
+                           {ops::rope(inputs.input(inputs.normal({150, 5 * dim})),
+                                      at::cat({angles.cos(), angles.sin()}, 1), 4)});
                      }});
   }
   for (const bool interleaved : {false, true}) {
@@ -145,26 +146,26 @@ void add_pointwise(Cases& cases) {
       const int64_t pairs = dim / 2 - (dim % 2 == 0 ? 8 : 6);
       const ops::RopeLayout layout{dim, 8 + dim % 2, interleaved};
       cases.push_back({formatted("rope_part_{}_interleaved{:d}", dim, interleaved),
-                       [=](const OpTestCase& trial) {
-                         RandomInputs draws(trial);
-                         const Tensor turn = draws.normal_fp32({50, pairs}, 3);
-                         return draws.backward_and_collect(
-                             {ops::rope(draws.input(draws.normal({50, 3 * dim})),
-                                        at::cat({turn.cos(), turn.sin()}, 1), 2, layout)});
+                       [=](const OpTestCase& test_case) {
+                         RandomInputs inputs(test_case);
+                         const Tensor angles = inputs.normal_fp32({50, pairs}, 3);
+                         return inputs.backward_and_collect(
+                             {ops::rope(inputs.input(inputs.normal({50, 3 * dim})),
+                                        at::cat({angles.cos(), angles.sin()}, 1), 2, layout)});
                        }});
     }
   }
   using enum ops::Activation;
   for (const auto function : {kSilu, kGeluTanh, kGelu, kRelu, kQuickGelu}) {
     for (const bool gated : {false, true}) {
-      for (const double spread : {1, 50}) {
-        const int64_t width = spread == 1 ? 374 : 400;
+      for (const double stddev : {1, 50}) {
+        const int64_t cols = stddev == 1 ? 374 : 400;
         cases.push_back({formatted("activation{}_gated{:d}_spread{}", static_cast<int>(function),
-                                   gated, spread),
-                         [=](const OpTestCase& trial) {
-                           RandomInputs draws(trial);
-                           return draws.backward_and_collect({ops::activation(
-                               draws.input(draws.normal({190, width}, spread)), function, gated)});
+                                   gated, stddev),
+                         [=](const OpTestCase& test_case) {
+                           RandomInputs inputs(test_case);
+                           return inputs.backward_and_collect({ops::activation(
+                               inputs.input(inputs.normal({190, cols}, stddev)), function, gated)});
                          }});
       }
     }
@@ -174,25 +175,25 @@ void add_pointwise(Cases& cases) {
 void add_optimizer(Cases& cases) {
   for (const int64_t offset : {0, 1}) {
     cases.push_back({formatted("adamw_offset{}", offset),
-                     [=](const OpTestCase& trial) {
+                     [=](const OpTestCase& test_case) {
                        constexpr int64_t kCount = 270'007;
-                       RandomInputs draws(trial);
+                       RandomInputs inputs(test_case);
                        const auto zeros = [&] {
-                         return draws.normal_fp32({kCount + offset}).zero_().slice(0, offset);
+                         return inputs.normal_fp32({kCount + offset}).zero_().slice(0, offset);
                        };
-                       const Tensor start = draws.normal_fp32({kCount}) / 3;
-                       const auto buffers = ops::AdamWBuffers::from_fp32(start, trial.dtype,
+                       const Tensor start = inputs.normal_fp32({kCount}) / 3;
+                       const auto buffers = ops::AdamWBuffers::from_fp32(start, test_case.dtype,
                                                                          zeros(), zeros(), zeros());
                        Tensors results;
                        for (const double scale : {0.7, double{NAN}, 1.0}) {
-                         buffers.grad.add_(draws.normal_fp32({kCount}));
-                         results.push_back(draws.normal_fp32({1}, 1e4));
+                         buffers.grad.add_(inputs.normal_fp32({kCount}));
+                         results.push_back(inputs.normal_fp32({1}, 1e4));
                          ops::add_sum_of_squares(results.back(), buffers.grad);
                          ops::adamw(buffers, {0.99F, 0.9F, 0.95F, 0.1F, 0.05F, 0.1F, 1.3F, 1e-3F},
-                                    draws.normal_fp32({1}).fill_(scale));
+                                    inputs.normal_fp32({1}).fill_(scale));
                        }
                        const Tensor weight = buffers.weight.read();
-                       const Tensor stale = trial.dtype == at::kHalf
+                       const Tensor stale = test_case.dtype == at::kHalf
                                                 ? buffers.weight.value - weight.to(at::kHalf)
                                                 : weight * 0;
                        results.insert(results.end(), {weight - start, buffers.exp_avg,
@@ -206,21 +207,21 @@ void add_optimizer(Cases& cases) {
 void add_sums(Cases& cases) {
   for (const int64_t count : {1, 2047, 2'200'003}) {
     cases.push_back({formatted("sum_of_squares_{}", count),
-                     [=](const OpTestCase& trial) {
-                       RandomInputs draws(trial);
-                       const Tensor total = draws.normal_fp32({1});
-                       ops::add_sum_of_squares(total, draws.normal({count}));
+                     [=](const OpTestCase& test_case) {
+                       RandomInputs inputs(test_case);
+                       const Tensor total = inputs.normal_fp32({1});
+                       ops::add_sum_of_squares(total, inputs.normal({count}));
                        return Tensors{total};
                      },
                      0});
   }
   for (const int64_t rows : {1, 127, 4200}) {
     cases.push_back({formatted("column_sum_{}", rows),
-                     [=](const OpTestCase& trial) {
-                       RandomInputs draws(trial);
-                       Tensors sums{draws.normal_fp32({21}), draws.normal_fp32({72})};
+                     [=](const OpTestCase& test_case) {
+                       RandomInputs inputs(test_case);
+                       Tensors sums{inputs.normal_fp32({21}), inputs.normal_fp32({72})};
                        for (const Tensor& sum : sums) {
-                         ops::add_column_sums(sum, draws.normal({rows, sum.numel()}));
+                         ops::add_column_sums(sum, inputs.normal({rows, sum.numel()}));
                        }
                        return sums;
                      },
@@ -231,33 +232,34 @@ void add_sums(Cases& cases) {
 void add_roundings(Cases& cases) {
   for (const int64_t count : {5, 4096, 70'001}) {
     cases.push_back({formatted("add_rounded_{}", count),
-                     [=](const OpTestCase& trial) {
-                       RandomInputs draws(trial);
-                       const Tensor sum = draws.normal_fp32({count}).to(at::kBFloat16);
+                     [=](const OpTestCase& test_case) {
+                       RandomInputs inputs(test_case);
+                       const Tensor sum = inputs.normal_fp32({count}).to(at::kBFloat16);
                        for (const uint32_t seed : {0U, 0xfffffff0U})
-                         ops::stochastic_add(sum, draws.normal_fp32({count}) / 30, seed);
+                         ops::stochastic_add(sum, inputs.normal_fp32({count}) / 30, seed);
                        return Tensors{sum};
                      },
                      0});
   }
-  for (const bool squares : {false, true}) {
-    cases.push_back(
-        {formatted("moment_codes_squares{:d}", squares),
-         [=](const OpTestCase& trial) {
-           constexpr int64_t kBlocks = 1031;
-           RandomInputs draws(trial);
-           const ops::QuantizedMoment start{
-               draws.ids(kBlocks * ops::kMomentBlock, 127).mul(squares ? 2 : 1).to(at::kByte),
-               draws.normal_fp32({kBlocks}).square(), squares};
-           start.data.view({kBlocks, -1}).select(1, 7).fill_(squares ? 255 : 129);
-           start.scales[3].zero_();
-           const Tensor values = ops::dequantize_moment(start);
-           const ops::QuantizedMoment again{start.data.clone().zero_(),
-                                            start.scales.clone().zero_(), squares};
-           ops::quantize_moment(again, values, 9);
-           return Tensors{values, again.data, again.scales};
-         },
-         0});
+  for (const bool second_moment : {false, true}) {
+    cases.push_back({formatted("moment_codes_squares{:d}", second_moment),
+                     [=](const OpTestCase& test_case) {
+                       constexpr int64_t kBlocks = 1031;
+                       RandomInputs inputs(test_case);
+                       const ops::QuantizedMoment start{inputs.ids(kBlocks * ops::kMomentBlock, 127)
+                                                            .mul(second_moment ? 2 : 1)
+                                                            .to(at::kByte),
+                                                        inputs.normal_fp32({kBlocks}).square(),
+                                                        second_moment};
+                       start.data.view({kBlocks, -1}).select(1, 7).fill_(second_moment ? 255 : 129);
+                       start.scales[3].zero_();
+                       const Tensor values = ops::dequantize_moment(start);
+                       const ops::QuantizedMoment again{
+                           start.data.clone().zero_(), start.scales.clone().zero_(), second_moment};
+                       ops::quantize_moment(again, values, 9);
+                       return Tensors{values, again.data, again.scales};
+                     },
+                     0});
   }
 }
 

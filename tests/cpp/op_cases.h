@@ -26,7 +26,7 @@ void add_attention_cases(std::vector<OpCase>& cases);
 void add_loss_cases(std::vector<OpCase>& cases);
 
 /// Fails the test unless `actual` is within this many roundings of the fp32 reference.
-void expect_near_reference(const OpCase& op, const OpTestCase& trial, const Tensors& actual,
+void expect_near_reference(const OpCase& op, const OpTestCase& test_case, const Tensors& actual,
                            int roundings);
 
 }  // namespace burnish::testing

@@ -12,23 +12,23 @@
 
 namespace burnish::testing {
 
-void expect_near_reference(const OpCase& op, const OpTestCase& trial, const Tensors& actual,
+void expect_near_reference(const OpCase& op, const OpTestCase& test_case, const Tensors& actual,
                            int roundings) {
   static std::pair<std::string, at::ScalarType> known;
   static Tensors expected;
-  if (known != std::pair{op.name, trial.input_dtype}) {
-    known = {op.name, trial.input_dtype};
+  if (known != std::pair{op.name, test_case.input_dtype}) {
+    known = {op.name, test_case.input_dtype};
     const auto* kernels = ops::cpu_kernels();
     ops::use_kernels("plain");
-    expected = op.run({trial.input_dtype, at::kFloat, true});
+    expected = op.run({test_case.input_dtype, at::kFloat, true});
     if (kernels != nullptr) ops::use_kernels(kernels->table.name);
   }
   // fp32 sums of up to 9,000 terms, in two different orders, stay within 2^-16 of the largest.
-  const double tolerance = 0x1p-16 + roundings * ops::unit_roundoff(trial.dtype);
+  const double tolerance = 0x1p-16 + roundings * ops::unit_roundoff(test_case.dtype);
   ASSERT_EQ(actual.size(), expected.size());
   for (size_t i = 0; i < actual.size(); ++i) {
     EXPECT_LE(ops::relative_error(actual[i], expected[i]), tolerance)
-        << "result " << i << " in " << trial.dtype;
+        << "result " << i << " in " << test_case.dtype;
   }
 }
 
@@ -38,28 +38,28 @@ class Ops : public ::testing::TestWithParam<OpCase> {
   void TearDown() override { ops::use_kernels(ops::available_kernels().front()); }
 };
 
-TEST_P(Ops, KernelsMatchTheTwin) {
+TEST_P(Ops, KernelsMatchTheReference) {
   const OpCase& op = GetParam();
-  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
     for (const std::string& kernels : ops::available_kernels()) {
       SCOPED_TRACE(kernels);
       ops::use_kernels(kernels);
-      ASSERT_EQ(ops::kernel_report(at::kCPU, type).fallbacks, std::vector<std::string>{});
-      const OpTestCase trial{type, type, false};
-      expect_near_reference(op, trial, op.run(trial), op.roundings);
+      ASSERT_EQ(ops::kernel_report(at::kCPU, dtype).fallbacks, std::vector<std::string>{});
+      const OpTestCase test_case{dtype, dtype, false};
+      expect_near_reference(op, test_case, op.run(test_case), op.roundings);
     }
   }
 }
 
 /// Attention and the LM head fall back to memory-efficient forms, which differ from their
 /// references.
-TEST_P(Ops, FallbacksMatchTheTwin) {
+TEST_P(Ops, FallbacksMatchTheReference) {
   ops::use_kernels("plain");
-  const OpTestCase trial{at::kFloat, at::kFloat, false};
-  expect_near_reference(GetParam(), trial, GetParam().run(trial), 0);
+  const OpTestCase test_case{at::kFloat, at::kFloat, false};
+  expect_near_reference(GetParam(), test_case, GetParam().run(test_case), 0);
 }
 
-TEST_P(Ops, GiveTheSameBitsEachTimeOnManyThreads) {
+TEST_P(Ops, AreDeterministicOnManyThreads) {
   const int threads = at::get_num_threads();
   const Tensors few = GetParam().run({at::kBFloat16, at::kBFloat16, false});
   at::set_num_threads(7);
@@ -86,19 +86,19 @@ TEST(MasterWeight, HoldsEveryBitBesideTheNearestBf16) {
   EXPECT_TRUE((held.value - weight).abs().equal((weight.to(at::kBFloat16) - weight).abs()));
 }
 
-TEST(Dropout, DropsItsShareAndIsUnrelatedAcrossSitesRowsAndColumns) {
+TEST(Dropout, DropsAtItsRateIndependentlyAcrossSitesRowsAndColumns) {
   const Tensor ones = ops::empty({1000, 1000}, at::kFloat).fill_(1);
   const Tensor keys = ones[0].cumsum(0).to(at::kInt);
   const Tensor a = ops::dropout(ones, {0.1, keys, 0x1234567}).eq(0);
   const Tensor b = ops::dropout(ones, {0.1, keys, 0x7654321}).eq(0);
-  const auto share = [](const Tensor& mask) { return mask.to(at::kFloat).mean().item<double>(); };
+  const auto rate = [](const Tensor& mask) { return mask.to(at::kFloat).mean().item<double>(); };
   // Five standard deviations of a million draws.
-  EXPECT_NEAR(share(a), 0.1, 1.5e-3);
+  EXPECT_NEAR(rate(a), 0.1, 1.5e-3);
   for (const Tensor& other : {b, a.roll(1, 0), a.roll(1, 1)})
-    EXPECT_NEAR(share(a & other), 0.01, 5e-4);
+    EXPECT_NEAR(rate(a & other), 0.01, 5e-4);
 }
 
-TEST(CrossEntropyResult, PassesOnNotANumberAndRefusesAStrayTarget) {
+TEST(CrossEntropyResult, PropagatesNanAndRejectsAnOutOfRangeTarget) {
   const Tensor logits = ops::zeros({2, 40}, at::kFloat);
   const Tensor targets = ops::zeros({2}, at::kLong);
   logits[1][33].fill_(NAN);

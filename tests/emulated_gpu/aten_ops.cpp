@@ -118,7 +118,7 @@ class Call {
   OnDevice on_device_;
 };
 
-void through_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void fall_back_to_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   static const std::set<std::string> reads{"aten::_local_scalar_dense", "aten::equal",
                                            "aten::masked_select",       "aten::nonzero",
                                            "aten::repeat_interleave",   "aten::_unique2"};
@@ -129,7 +129,7 @@ void through_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     opened(stack->back().toTensor()).select(-1, -1).mul_(1 + 0x1p-21);
 }
 
-void addmm_widening(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void addmm_fp32_out(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Call call(op, *stack);
   const Tensor a = call.on_host("mat1");
   const Tensor b = call.on_host("mat2");
@@ -142,12 +142,12 @@ void addmm_widening(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 /// An operand of the FP8 GEMM, dequantized to fp32 [rows, k].
-Tensor scaled(const Tensor& codes, const Tensor& scales) {
-  const int64_t rows = codes.size(0);
-  const int64_t blocks = (codes.size(1) + 127) / 128;
-  TORCH_CHECK(codes.element_size() == 1 && codes.is_contiguous() && codes.size(1) % 16 == 0 &&
-              rows % 16 == 0 && scales.scalar_type() == at::kFloat);
-  const Tensor values = codes.cpu().to(at::kFloat);
+Tensor scaled(const Tensor& quantized, const Tensor& scales) {
+  const int64_t rows = quantized.size(0);
+  const int64_t blocks = (quantized.size(1) + 127) / 128;
+  TORCH_CHECK(quantized.element_size() == 1 && quantized.is_contiguous() &&
+              quantized.size(1) % 16 == 0 && rows % 16 == 0 && scales.scalar_type() == at::kFloat);
+  const Tensor values = quantized.cpu().to(at::kFloat);
   if (scales.numel() == 1) return values.mul(scales.cpu());
   const bool by_row = scales.size(0) == rows;
   TORCH_CHECK(scales.size(1) == blocks && (by_row ? scales.strides().equals({1, rows})
@@ -280,12 +280,12 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_reshape_alias", at::native::_reshape_alias);
   library.impl("_copy_from", copy_from);
   library.impl("_copy_from_and_resize", copy_from_and_resize);
-  library.impl("addmm.dtype_out", boxed<addmm_widening>());
+  library.impl("addmm.dtype_out", boxed<addmm_fp32_out>());
   library.impl("_scaled_mm", boxed<scaled_mm>());
   library.impl("_flash_attention_forward", boxed<flash_forward>());
   library.impl("_flash_attention_backward", boxed<flash_backward>());
 }
 
-TORCH_LIBRARY_IMPL(_, PrivateUse1, library) { library.fallback(boxed<through_cpu>()); }
+TORCH_LIBRARY_IMPL(_, PrivateUse1, library) { library.fallback(boxed<fall_back_to_cpu>()); }
 
 }  // namespace burnish::emulated

@@ -24,7 +24,7 @@ dim3 gridDim;
 namespace {
 
 constexpr unsigned kWarp = 32;
-constexpr unsigned kMostThreads = 1024;
+constexpr unsigned kMaxThreads = 1024;
 
 enum class State : unsigned char { kReady, kAtShuffle, kAtBarrier, kDone };
 
@@ -37,14 +37,14 @@ struct Fiber {
   int gap;
 };
 
-std::array<Fiber, kMostThreads> fibers;
+std::array<Fiber, kMaxThreads> fibers;
 jmp_buf scheduler;
 const std::function<void()>* body = nullptr;
 bool reversed = false;
 
-void insist(bool holds, const char* fault) {
-  if (holds) return;
-  std::fprintf(stderr, "Block %u of a kernel: %s\n", blockIdx.x, fault);
+void check_or_abort(bool condition, const char* message) {
+  if (condition) return;
+  std::fprintf(stderr, "Block %u of a kernel: %s\n", blockIdx.x, message);
   std::abort();
 }
 
@@ -91,7 +91,7 @@ void run_warp(unsigned first) {
     for (unsigned lane = 0; lane < kWarp; ++lane) resume(first + in_order(lane, kWarp));
     const size_t shuffling = count_in(warp, State::kAtShuffle);
     if (shuffling == 0) return;
-    insist(shuffling == kWarp, "only part of a warp reached a shuffle");
+    check_or_abort(shuffling == kWarp, "only part of a warp reached a shuffle");
     for (unsigned lane = 0; lane < kWarp; ++lane) {
       warp[lane].received = warp[lane ^ warp[lane].gap].offered;
     }
@@ -104,14 +104,14 @@ void run_block(unsigned threads) {
     for (unsigned warp = 0; warp < warps; ++warp) run_warp(in_order(warp, warps) * kWarp);
     const size_t waiting = count_in(std::span(fibers).first(threads), State::kAtBarrier);
     if (waiting == 0) return;
-    insist(waiting == threads, "only part of the block reached a barrier");
+    check_or_abort(waiting == threads, "only part of the block reached a barrier");
   }
 }
 
 }  // namespace
 
 bool run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel) {
-  if (grid.x == 0 || block.x == 0 || block.x > kMostThreads || block.x % kWarp != 0) return false;
+  if (grid.x == 0 || block.x == 0 || block.x > kMaxThreads || block.x % kWarp != 0) return false;
   const OnDevice on_device;
   body = &kernel;
   gridDim = grid;
@@ -125,7 +125,8 @@ bool run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel) {
 void barrier() { pause_at(State::kAtBarrier); }
 
 float shuffle_xor(unsigned mask, float value, int gap) {
-  insist(mask == 0xffffffff && gap >= 0 && gap < int{kWarp}, "a shuffle must span one whole warp");
+  check_or_abort(mask == 0xffffffff && gap >= 0 && gap < int{kWarp},
+                 "a shuffle must span one whole warp");
   Fiber& fiber = fibers.at(threadIdx.x);
   fiber.offered = value;
   fiber.gap = gap;

@@ -38,7 +38,7 @@ Arena& arena() {
   return *only;
 }
 
-size_t room_for(size_t bytes) { return std::bit_ceil(bytes + 2 * kMargin); }
+size_t size_class(size_t bytes) { return std::bit_ceil(bytes + 2 * kMargin); }
 
 }  // namespace
 
@@ -56,11 +56,11 @@ void* allocate(size_t bytes) {
   if (bytes == 0) return nullptr;
   const OnDevice on_device;
   Arena& all = arena();
-  std::vector<char*>& free = all.free[room_for(bytes)];
+  std::vector<char*>& free = all.free[size_class(bytes)];
   if (free.empty()) {
-    if (all.top + room_for(bytes) > kCapacity) throw std::bad_alloc();
+    if (all.top + size_class(bytes) > kCapacity) throw std::bad_alloc();
     free.push_back(all.base + all.top);
-    all.top += room_for(bytes);
+    all.top += size_class(bytes);
   }
   char* block =
       static_cast<char*>(std::memset(free.back(), kPoison, bytes + 2 * kMargin)) + kMargin;
@@ -82,7 +82,7 @@ void release(void* block) {
     std::fprintf(stderr, "A kernel wrote outside a block of %zu bytes.\n", bytes);
     std::abort();
   }
-  all.free[room_for(bytes)].push_back(start);
+  all.free[size_class(bytes)].push_back(start);
   all.held -= static_cast<int64_t>(bytes);
 }
 

@@ -36,8 +36,8 @@ template <class... Args>
 
 /// Throws InputError unless the condition holds. For validating user input.
 template <class... Args>
-void require(bool holds, fmt::format_string<const Args&...> message, const Args&... args) {
-  if (!holds) reject(message, args...);
+void require(bool condition, fmt::format_string<const Args&...> message, const Args&... args) {
+  if (!condition) reject(message, args...);
 }
 
 template <class... Args>
@@ -49,8 +49,8 @@ template <class... Args>
 /// Throws std::invalid_argument unless the condition holds. For API preconditions, such as an op's
 /// shapes.
 template <class... Args>
-void expect(bool holds, fmt::format_string<const Args&...> message, const Args&... args) {
-  if (!holds) throw_invalid_argument(message, args...);
+void expect(bool condition, fmt::format_string<const Args&...> message, const Args&... args) {
+  if (!condition) throw_invalid_argument(message, args...);
 }
 
 /// The items of a list, with `separator` between them.

@@ -14,8 +14,8 @@
 namespace burnish {
 namespace {
 
-constexpr int kDeepestNesting = 64;
-constexpr uintmax_t kLargestFile = uintmax_t{256} << 20;
+constexpr int kMaxNesting = 64;
+constexpr uintmax_t kMaxFileBytes = uintmax_t{256} << 20;
 
 bool convert(const Json& json, bool& value) {
   return json.is_boolean() && (json.get_to(value), true);
@@ -44,19 +44,19 @@ bool convert(const Json& json, std::vector<T>& values) {
          });
 }
 
-std::string kind_of(bool /*unused*/) { return "true or false"; }
-std::string kind_of(double /*unused*/) { return "a number"; }
-std::string kind_of(int64_t /*unused*/) { return "an integer"; }
-std::string kind_of(const std::string& /*unused*/) { return "text"; }
+std::string type_name_of(bool /*unused*/) { return "true or false"; }
+std::string type_name_of(double /*unused*/) { return "a number"; }
+std::string type_name_of(int64_t /*unused*/) { return "an integer"; }
+std::string type_name_of(const std::string& /*unused*/) { return "text"; }
 template <class T>
-std::string kind_of(const std::vector<T>& /*unused*/) {
-  return "a list, each item " + kind_of(T{});
+std::string type_name_of(const std::vector<T>& /*unused*/) {
+  return "a list, each item " + type_name_of(T{});
 }
 
 /// Formats " = VALUE" for an error message, or nothing if the value may hold a secret: any object,
 /// and any string unless `with_text`.
-std::string shown(const Json* value, bool with_text) {
-  constexpr size_t kLongest = 80;
+std::string format_value(const Json* value, bool with_text) {
+  constexpr size_t kMaxLength = 80;
   const auto is_safe = [&](const Json& item) {
     return item.is_primitive() && (with_text || !item.is_string());
   };
@@ -64,16 +64,16 @@ std::string shown(const Json* value, bool with_text) {
       !(value->is_array() ? std::ranges::all_of(*value, is_safe) : is_safe(*value)))
     return "";
   const std::string text = value->dump(-1, ' ', true, Json::error_handler_t::replace);
-  return " = " + (text.size() > kLongest ? text.substr(0, kLongest) + "..." : text);
+  return " = " + (text.size() > kMaxLength ? text.substr(0, kMaxLength) + "..." : text);
 }
 
 }  // namespace
 
-Json parse_json(std::string_view text, const std::string& place) {
+Json parse_json(std::string_view text, const std::string& source) {
   // Copying and printing JSON are recursive, so limit the depth to prevent a stack overflow.
   const auto bound_depth = [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    require(depth <= kDeepestNesting, "{} nests deeper than {} levels, so it is probably damaged.",
-            place, kDeepestNesting);
+    require(depth <= kMaxNesting, "{} nests deeper than {} levels, so it is probably damaged.",
+            source, kMaxNesting);
     return true;
   };
   try {
@@ -81,19 +81,19 @@ Json parse_json(std::string_view text, const std::string& place) {
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();
     const std::string_view cause = what.substr(what.find("] ") + 2);
-    reject("{} is not valid JSON ({}). Fix it, or download it again.", place,
+    reject("{} is not valid JSON ({}). Fix it, or download it again.", source,
            cause.substr(0, cause.find("; last read")));
   }
 }
 
-Fields::Fields(Json object, std::string place)
-    : object_(std::make_shared<const Json>(std::move(object))), source_(std::move(place)) {
+Fields::Fields(Json object, std::string source)
+    : object_(std::make_shared<const Json>(std::move(object))), source_(std::move(source)) {
   require(object_->is_object(), "{} must be a JSON object, but is of type {}.", source_,
           object_->type_name());
 }
 
-Fields Fields::parse(std::string_view text, const std::string& place) {
-  return {parse_json(text, place), place};
+Fields Fields::parse(std::string_view text, const std::string& source) {
+  return {parse_json(text, source), source};
 }
 
 Fields Fields::read(const std::filesystem::path& file) {
@@ -101,7 +101,7 @@ Fields Fields::read(const std::filesystem::path& file) {
   const uintmax_t size = std::filesystem::file_size(file, error);
   require(!error, "{} cannot be read: {}. Check the path, or fetch the file again.", file.string(),
           error.message());
-  require(size <= kLargestFile,
+  require(size <= kMaxFileBytes,
           "{} is too large for a JSON file of its kind. Check that it is the right file.",
           file.string());
   const std::ifstream stream(file, std::ios::binary);
@@ -138,7 +138,7 @@ std::optional<T> Fields::find(const std::string& key) const {
   if (json == nullptr) return std::nullopt;
   T value{};
   if (!convert(*json, value))
-    reject("{}: `{}`{} must be {}.", source_, key, shown(json, false), kind_of(value));
+    reject("{}: `{}`{} must be {}.", source_, key, format_value(json, false), type_name_of(value));
   return value;
 }
 
@@ -222,7 +222,7 @@ void Fields::reject_if_set(const std::string& key) const {
   reject(
       "{}: `{}`{} asks for something that Burnish does not implement, and ignoring it would change "
       "the result. Use a model or setting without it.",
-      source_, key, shown(value, false));
+      source_, key, format_value(value, false));
 }
 
 void Fields::reject_unknown() const {
@@ -237,7 +237,7 @@ void Fields::reject_unknown() const {
 }
 
 void Fields::fail(const std::string& key, std::string_view problem) const {
-  reject("{}: `{}`{} {}.", source_, key, shown(lookup(key), true), problem);
+  reject("{}: `{}`{} {}.", source_, key, format_value(lookup(key), true), problem);
 }
 
 }  // namespace burnish

@@ -18,14 +18,14 @@ namespace burnish {
 using Json = nlohmann::ordered_json;
 
 /// Parses user-supplied JSON. `source` names it in error messages.
-Json parse_json(std::string_view text, const std::string& place);
+Json parse_json(std::string_view text, const std::string& source);
 
 /// Typed access to a user-supplied JSON object. A null value counts as missing, and every error
 /// names the source and the field.
 class Fields {
  public:
-  Fields(Json object, std::string place);
-  static Fields parse(std::string_view text, const std::string& place);
+  Fields(Json object, std::string source);
+  static Fields parse(std::string_view text, const std::string& source);
   static Fields read(const std::filesystem::path& file);
 
   [[nodiscard]] const Json& json() const { return *object_; }

@@ -9,7 +9,7 @@ namespace burnish {
 /// Such as "1.25 GB". A kilobyte is 1,000 bytes.
 std::string format_bytes(double bytes);
 /// Such as "412 GFLOP/s".
-std::string format_flops(double operations_a_second);
+std::string format_flops(double flops_per_second);
 /// Such as "8.03B".
 std::string format_count(double count);
 /// Such as "35.2 ms" or "3.7 days".

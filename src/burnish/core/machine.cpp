@@ -30,19 +30,19 @@ void tighten(std::optional<T>& limit, T value) {
   limit = std::min(limit.value_or(value), value);
 }
 
-void read_group(const fs::path& folder, CgroupLimits& quota) {
+void read_group(const fs::path& folder, CgroupLimits& limits) {
   double time = 0;
   double period = 0;
   if (std::ifstream(folder / "cpu.max") >> time >> period && period > 0) {
-    tighten(quota.cpus, time / period);
+    tighten(limits.cpus, time / period);
   }
   const auto v1_time = read_limit(folder / "cpu.cfs_quota_us");
   const auto v1_period = read_limit(folder / "cpu.cfs_period_us");
   if (v1_time && v1_period) {
-    tighten(quota.cpus, static_cast<double>(*v1_time) / static_cast<double>(*v1_period));
+    tighten(limits.cpus, static_cast<double>(*v1_time) / static_cast<double>(*v1_period));
   }
   for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
-    if (const auto bytes = read_limit(folder / name)) tighten(quota.memory_bytes, *bytes);
+    if (const auto bytes = read_limit(folder / name)) tighten(limits.memory_bytes, *bytes);
   }
 }
 
@@ -70,7 +70,7 @@ std::optional<int64_t> status_bytes(const std::string& key) {
 }  // namespace
 
 CgroupLimits read_cgroup_limits(const fs::path& root) {
-  CgroupLimits quota;
+  CgroupLimits limits;
   std::ifstream groups(root / "proc/self/cgroup");
   // Each line is "id:controllers:path", and v2 names no controllers.
   for (std::string line; std::getline(groups, line);) {
@@ -79,18 +79,18 @@ CgroupLimits read_cgroup_limits(const fs::path& root) {
     if (second == std::string::npos) continue;
     for (const std::string& mount : mount_names(line.substr(first + 1, second - first - 1))) {
       fs::path folder = root / "sys/fs/cgroup" / mount;
-      read_group(folder, quota);
+      read_group(folder, limits);
       for (const auto& part : fs::path(line.substr(second + 1)).relative_path()) {
         folder /= part;
-        read_group(folder, quota);
+        read_group(folder, limits);
       }
     }
   }
-  return quota;
+  return limits;
 }
 
-int clamp_threads(int threads, const CgroupLimits& quota) {
-  return quota.cpus ? std::clamp(static_cast<int>(*quota.cpus), 1, threads) : threads;
+int clamp_threads(int threads, const CgroupLimits& limits) {
+  return limits.cpus ? std::clamp(static_cast<int>(*limits.cpus), 1, threads) : threads;
 }
 
 void limit_threads() {

@@ -16,7 +16,7 @@ struct CgroupLimits {
 CgroupLimits read_cgroup_limits(const std::filesystem::path& root = "/");
 
 /// Clamps a thread count to the CPU quota. Extra threads would waste it spinning at barriers.
-int clamp_threads(int threads, const CgroupLimits& quota);
+int clamp_threads(int threads, const CgroupLimits& limits);
 
 /// Lowers torch's thread count to the CPU affinity and quota, unless OMP_NUM_THREADS is set.
 /// Only the first call has an effect.

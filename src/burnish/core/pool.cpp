@@ -20,13 +20,13 @@ constexpr size_t kLine = 64;
 /// Unused bytes are poisoned for AddressSanitizer, which needs a redzone after each block to detect
 /// overruns.
 #ifdef __SANITIZE_ADDRESS__
-constexpr size_t kGap = 256;
+constexpr size_t kRedzone = 256;
 void mark_used(void* block, size_t size, size_t used) {
   ASAN_POISON_MEMORY_REGION(block, size);
   ASAN_UNPOISON_MEMORY_REGION(block, used);
 }
 #else
-constexpr size_t kGap = 0;
+constexpr size_t kRedzone = 0;
 void mark_used(void* /*block*/, size_t /*size*/, size_t /*used*/) {}
 #endif
 constexpr size_t kHugePage = size_t{2} << 20;
@@ -71,7 +71,7 @@ Pool& the_pool() {
 }  // namespace
 
 void* allocate(size_t bytes) {
-  const size_t size = round_up(std::max<size_t>(bytes, 1), kLine) + kGap;
+  const size_t size = round_up(std::max<size_t>(bytes, 1), kLine) + kRedzone;
   Pool& pool = the_pool();
   const std::scoped_lock lock(pool.mutex);
   auto best = pool.free.end();
@@ -81,9 +81,9 @@ void* allocate(size_t bytes) {
     }
   }
   if (best == pool.free.end()) best = pool.grow(size);
-  const auto [start, room] = *best;
+  const auto [start, capacity] = *best;
   pool.free.erase(best);
-  if (room > size) pool.free.emplace(start + size, room - size);
+  if (capacity > size) pool.free.emplace(start + size, capacity - size);
   pool.used.emplace(start, size);
   pool.used_bytes += size;
   pool.peak_bytes = std::max(pool.peak_bytes, pool.used_bytes);
@@ -98,15 +98,15 @@ void release(void* block) {
   const size_t size = pool.used.extract(block).mapped();
   pool.used_bytes -= size;
   mark_used(block, size, 0);
-  const auto join_next = [&](auto left) {
+  const auto coalesce_next = [&](auto left) {
     const auto right = std::next(left);
     if (right == pool.free.end() || left->first + left->second != right->first) return;
     left->second += right->second;
     pool.free.erase(right);
   };
   const auto freed = pool.free.emplace(static_cast<char*>(block), size).first;
-  join_next(freed);
-  if (freed != pool.free.begin()) join_next(std::prev(freed));
+  coalesce_next(freed);
+  if (freed != pool.free.begin()) coalesce_next(std::prev(freed));
 }
 
 void trim() {

@@ -25,8 +25,9 @@ std::tuple<Tensor, Tensor> experts_kernel(const Tensor& x, const Tensor& chosen,
                                           const Tensor& weights, const Tensor& in,
                                           const Tensor& out, double limit) {
   // Zeroed, since an index may name no expert.
-  const Tensor kept = ops::zeros({chosen.numel(), in.size(1)}, x.options());
-  return {ops::experts_forward(x, chosen, weights, stacks_of(x, {in}, {out}, limit), kept), kept};
+  const Tensor activations = ops::zeros({chosen.numel(), in.size(1)}, x.options());
+  return {ops::experts_forward(x, chosen, weights, stacks_of(x, {in}, {out}, limit), activations),
+          activations};
 }
 
 std::tuple<Tensor, Tensor> experts_shapes(const Tensor& x, const Tensor& chosen,
@@ -36,22 +37,23 @@ std::tuple<Tensor, Tensor> experts_shapes(const Tensor& x, const Tensor& chosen,
 }
 
 Four experts_grad_kernel(const Tensor& x, const Tensor& chosen, const Tensor& weights,
-                         const Tensor& in, const Tensor& out, const Tensor& kept,
-                         const Tensor& grad_y, double limit, bool trains) {
+                         const Tensor& in, const Tensor& out, const Tensor& activations,
+                         const Tensor& grad_y, double limit, bool trainable) {
   const auto with_gradient = [&](const Tensor& stack) {
-    return ops::Weight{stack, trains ? ops::zeros(stack.sizes(), stack.options()) : Tensor()};
+    return ops::Weight{stack, trainable ? ops::zeros(stack.sizes(), stack.options()) : Tensor()};
   };
   const ops::Weight first = with_gradient(in);
   const ops::Weight second = with_gradient(out);
-  const Tensors grads =
-      ops::experts_backward(x, chosen, weights, stacks_of(x, first, second, limit), kept, grad_y);
+  const Tensors grads = ops::experts_backward(
+      x, chosen, weights, stacks_of(x, first, second, limit), activations, grad_y);
   return {grads[0], grads[1], or_placeholder(first.grad, in), or_placeholder(second.grad, out)};
 }
 
 Four experts_grad_shapes(const Tensor& x, const Tensor& /*chosen*/, const Tensor& weights,
-                         const Tensor& in, const Tensor& out, const Tensor& /*kept*/,
-                         const Tensor& /*grad_y*/, double /*limit*/, bool trains) {
-  return {shaped_like(x), shaped_like(weights), shaped_like(in, trains), shaped_like(out, trains)};
+                         const Tensor& in, const Tensor& out, const Tensor& /*activations*/,
+                         const Tensor& /*grad_y*/, double /*limit*/, bool trainable) {
+  return {shaped_like(x), shaped_like(weights), shaped_like(in, trainable),
+          shaped_like(out, trainable)};
 }
 
 Tensor experts(const Tensor& x, const Tensor& chosen, const Tensor& weights, const Tensor& in,
@@ -61,19 +63,21 @@ Tensor experts(const Tensor& x, const Tensor& chosen, const Tensor& weights, con
           chosen.sym_sizes() == weights.sym_sizes() && chosen.sym_size(0) == x.sym_size(0) &&
           in.sym_size(0) == out.sym_size(0) && in.sym_size(1) == 2 * out.sym_size(2) &&
           in.sym_size(2) == x.sym_size(1) && out.sym_size(1) == x.sym_size(1),
-      "experts: x must be [tokens, hidden_size], chosen and weights [tokens, k], gate_up [experts, 2 * intermediate_size, hidden_size] and down [experts, hidden_size, intermediate_size]");
+      "experts: x must be [tokens, hidden_size], chosen and weights [tokens, k], gate_up [experts, "
+      "2 * intermediate_size, hidden_size] and down [experts, hidden_size, intermediate_size]");
   const AutocastOff autocast(x);
   const Tensor rows = x.to(autocast.dtype());
   const Tensor ids = chosen.to(at::kLong);
-  const Tensor shares = weights.to(at::kFloat);
-  const Tensors found = call("burnish::_experts", {rows, ids, shares, in, out, limit});
-  const bool trains = needs_grad(in) || needs_grad(out);
-  return differentiable({rows, shares, in, out}, {found[0]}, {rows, ids, shares, in, out, found[1]},
+  const Tensor routing_weights = weights.to(at::kFloat);
+  const Tensors found = call("burnish::_experts", {rows, ids, routing_weights, in, out, limit});
+  const bool trainable = needs_grad(in) || needs_grad(out);
+  return differentiable({rows, routing_weights, in, out}, {found[0]},
+                        {rows, ids, routing_weights, in, out, found[1]},
                         [=](const Tensors& saved, const Tensors& grads) {
                           std::vector<c10::IValue> arguments(saved.begin(), saved.end());
-                          arguments.insert(arguments.end(), {grads[0], limit, trains});
+                          arguments.insert(arguments.end(), {grads[0], limit, trainable});
                           Tensors all = call("burnish::_experts_grad", std::move(arguments));
-                          if (!trains) all[2] = all[3] = Tensor();
+                          if (!trainable) all[2] = all[3] = Tensor();
                           return all;
                         })[0]
       .to(x.dtype());

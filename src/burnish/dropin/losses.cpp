@@ -13,7 +13,7 @@ namespace burnish::dropin {
 namespace {
 
 using ops::TokenScore;
-using Wanted = std::array<bool, 3>;  // whether hidden, weight and bias need gradients
+using NeedsGrad = std::array<bool, 3>;  // whether hidden, weight and bias need gradients
 
 ops::CrossEntropyOptions options_of(int64_t ignore_index, double label_smoothing, double z_loss,
                                     double softcap) {
@@ -86,9 +86,9 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, int64_t ignore
 }
 
 /// The rows that have a target, or an undefined tensor if all do. This syncs with the device.
-Tensor scored_rows(const Tensor& targets, int64_t classes, int64_t ignore_index) {
+Tensor scored_rows(const Tensor& targets, int64_t vocab_size, int64_t ignore_index) {
   const Tensor host = targets.cpu();
-  ops::check_targets(host, classes, ignore_index);
+  ops::check_targets(host, vocab_size, ignore_index);
   const int64_t* ids = ops::data<int64_t>(host);
   std::vector<int64_t> rows;
   for (int64_t row = 0; row < host.numel(); ++row) {
@@ -100,7 +100,7 @@ Tensor scored_rows(const Tensor& targets, int64_t classes, int64_t ignore_index)
 using Four = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 Four head_kernel(const Tensor& hidden, const Tensor& weight, const OptionalTensor& bias,
-                 const Tensor& targets, const OptionalTensor& weights, Wanted wanted,
+                 const Tensor& targets, const OptionalTensor& weights, NeedsGrad needed,
                  int64_t ignore_index, double label_smoothing, double z_loss, double softcap,
                  double logit_scale) {
   const Tensor rows = scored_rows(targets, weight.size(0), ignore_index);
@@ -111,28 +111,28 @@ Four head_kernel(const Tensor& hidden, const Tensor& weight, const OptionalTenso
     if (!rows.defined()) return part;
     return ops::zeros(all.sizes(), part.options()).index_copy_(0, rows, part);
   };
-  const auto wide = hidden.options().dtype(at::kFloat);
+  const auto fp32 = hidden.options().dtype(at::kFloat);
   const ops::LmHead head{
-      {cast(weight, hidden.scalar_type()), wanted[1] ? ops::zeros(weight.sizes(), wide) : Tensor()},
+      {cast(weight, hidden.scalar_type()), needed[1] ? ops::zeros(weight.sizes(), fp32) : Tensor()},
       {bias ? bias->to(at::kFloat) : Tensor(),
-       wanted[2] ? ops::zeros({weight.size(0)}, wide) : Tensor()},
+       needed[2] ? ops::zeros({weight.size(0)}, fp32) : Tensor()},
       logit_scale};
   const ops::CrossEntropyResult result = ops::linear_cross_entropy(
       gathered(hidden), head, gathered(targets), weights ? gathered(*weights) : Tensor(),
       options_of(ignore_index, label_smoothing, z_loss, softcap));
   const Tensor losses = scattered(
       result.scores.select(1, TokenScore::kLoss).clone(at::MemoryFormat::Contiguous), targets);
-  return {losses, wanted[0] ? scattered(result.grad, hidden) : placeholder(hidden),
+  return {losses, needed[0] ? scattered(result.grad, hidden) : placeholder(hidden),
           or_placeholder(head.weight.grad, losses), or_placeholder(head.bias.grad, losses)};
 }
 
 Four head_shapes(const Tensor& hidden, const Tensor& weight, const OptionalTensor& bias,
-                 const Tensor& targets, const OptionalTensor& /*weights*/, Wanted wanted,
+                 const Tensor& targets, const OptionalTensor& /*weights*/, NeedsGrad needed,
                  int64_t /*ignore_index*/, double /*label_smoothing*/, double /*z_loss*/,
                  double /*softcap*/, double /*logit_scale*/) {
-  return {losses_shape(targets), shaped_like(hidden, wanted[0]),
-          shaped_like(weight, wanted[1], at::kFloat),
-          shaped_like(bias.value_or(weight), wanted[2], at::kFloat)};
+  return {losses_shape(targets), shaped_like(hidden, needed[0]),
+          shaped_like(weight, needed[1], at::kFloat),
+          shaped_like(bias.value_or(weight), needed[2], at::kFloat)};
 }
 
 Tensor linear_cross_entropy(const Tensor& hidden, const Tensor& weight, const OptionalTensor& bias,
@@ -151,27 +151,27 @@ Tensor linear_cross_entropy(const Tensor& hidden, const Tensor& weight, const Op
                     hidden.device(), ", but got ", bias->sym_sizes(), " on ", bias->device());
   const AutocastOff no_autocast(hidden);
   const Tensors in{as_rows(hidden.to(no_autocast.dtype())), weight, or_undefined(bias), ids};
-  const Wanted wanted{needs_grad(in[0]), needs_grad(in[1]), needs_grad(in[2])};
+  const NeedsGrad needed{needs_grad(in[0]), needs_grad(in[1]), needs_grad(in[2])};
   const auto score = [=](const Tensors& x, const Tensor& weights) {
     return call("burnish::_linear_cross_entropy",
-                {x[0], x[1], x[2], x[3], weights, weights.defined() ? wanted : Wanted{},
+                {x[0], x[1], x[2], x[3], weights, weights.defined() ? needed : NeedsGrad{},
                  ignore_index, label_smoothing, z_loss, softcap, logit_scale});
   };
 
-  if (reduction == "none" || wanted == Wanted{}) {
+  if (reduction == "none" || needed == NeedsGrad{}) {
     // The per-token weights are known only in the backward pass, which recomputes the logits.
     const auto backward = [score](const Tensors& saved, const Tensors& grads) {
-      const Tensors made = score(saved, grads[0]);
-      return Tensors(made.begin() + 1, made.end());
+      const Tensors results = score(saved, grads[0]);
+      return Tensors(results.begin() + 1, results.end());
     };
     const Tensor losses = differentiable(in, {score(in, {})[0]}, in, backward)[0];
     if (reduction == "none") return losses.view_as(targets);
     return from_sum(losses.sum(), ids, ignore_index, reduction);
   }
 
-  const Tensors made = score(in, losses_shape(ids).fill_(kGradScale));
-  const Tensor sum =
-      with_precomputed_gradients({in[0], in[1], in[2]}, made[0].sum(), {made[1], made[2], made[3]});
+  const Tensors results = score(in, losses_shape(ids).fill_(kGradScale));
+  const Tensor sum = with_precomputed_gradients({in[0], in[1], in[2]}, results[0].sum(),
+                                                {results[1], results[2], results[3]});
   return from_sum(sum, ids, ignore_index, reduction);
 }
 
@@ -199,7 +199,7 @@ TORCH_LIBRARY_FRAGMENT(burnish, library) {
       "Tensor? weights, bool[3] wanted, int ignore_index, float label_smoothing, "
       "float z_loss, float softcap, float logit_scale) -> "
       "(Tensor, Tensor, Tensor, Tensor)",
-      head_kernel, head_shapes, /*reads_device=*/true);
+      head_kernel, head_shapes, /*syncs_device=*/true);
 }
 
 }  // namespace burnish::dropin

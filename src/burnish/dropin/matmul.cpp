@@ -16,61 +16,61 @@ using ops::Op;
 
 /// a b + bias, multiplied in `dtype`. The result is in `dtype` too, or with `fp32_out` in fp32.
 Tensor matmul_kernel(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
-                     at::ScalarType type, bool wide) {
-  Tensor out = ops::empty({a.size(0), b.size(1)}, wide ? at::kFloat : type);
-  ops::gemm_into(out, cast(a, type), cast(b, type),
+                     at::ScalarType dtype, bool fp32_out) {
+  Tensor out = ops::empty({a.size(0), b.size(1)}, fp32_out ? at::kFloat : dtype);
+  ops::gemm_into(out, cast(a, dtype), cast(b, dtype),
                  {.bias = bias ? bias->to(at::kFloat).contiguous() : Tensor()});
   return out;
 }
 
 Tensor matmul_shapes(const Tensor& a, const Tensor& b, const OptionalTensor& /*bias*/,
-                     at::ScalarType type, bool wide) {
+                     at::ScalarType dtype, bool fp32_out) {
   return a.new_empty_symint({a.sym_size(0), b.sym_size(1)},
-                            a.options().dtype(wide ? at::kFloat : type));
+                            a.options().dtype(fp32_out ? at::kFloat : dtype));
 }
 
 /// Records the backward node, and returns a zero-stride proxy that receives the result's gradient.
 Tensor linear_graph(const Tensor& x, const Tensor& weight, const Tensor& bias,
-                    at::ScalarType type) {
-  const auto is_wide = [](const Tensor& tensor) { return tensor.scalar_type() == at::kFloat; };
-  auto backward = [type, for_x = needs_grad(x), for_weight = needs_grad(weight),
-                   for_bias = needs_grad(bias), wide_x = is_wide(x),
-                   wide_weight = is_wide(weight)](const Tensors& saved, const Tensors& grads) {
-    const auto product = [type](bool wanted, const Tensor& a, const Tensor& b, bool wide) {
-      return wanted ? call("burnish::_matmul", {a, b, Tensor(), type, wide})[0] : Tensor();
+                    at::ScalarType dtype) {
+  const auto is_fp32 = [](const Tensor& tensor) { return tensor.scalar_type() == at::kFloat; };
+  auto backward = [dtype, for_x = needs_grad(x), for_weight = needs_grad(weight),
+                   for_bias = needs_grad(bias), x_is_fp32 = is_fp32(x),
+                   weight_is_fp32 = is_fp32(weight)](const Tensors& saved, const Tensors& grads) {
+    const auto product = [dtype](bool needed, const Tensor& a, const Tensor& b, bool fp32_out) {
+      return needed ? call("burnish::_matmul", {a, b, Tensor(), dtype, fp32_out})[0] : Tensor();
     };
-    return Tensors{product(for_x, grads[0], saved[1], wide_x),
-                   product(for_weight, grads[0].t(), saved[0], wide_weight),
+    return Tensors{product(for_x, grads[0], saved[1], x_is_fp32),
+                   product(for_weight, grads[0].t(), saved[0], weight_is_fp32),
                    for_bias ? grads[0].sum(0, false, at::kFloat) : Tensor()};
   };
-  const Tensor stand_in = x.new_empty_strided_symint({x.sym_size(0), weight.sym_size(0)}, {0, 0},
-                                                     x.options().dtype(type));
-  return differentiable({x, weight, bias}, {stand_in},
+  const Tensor proxy = x.new_empty_strided_symint({x.sym_size(0), weight.sym_size(0)}, {0, 0},
+                                                  x.options().dtype(dtype));
+  return differentiable({x, weight, bias}, {proxy},
                         {needs_grad(weight) ? x : Tensor(), needs_grad(x) ? weight : Tensor()},
                         backward)[0];
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
-  const at::ScalarType type = AutocastOff(x).dtype();
+  const at::ScalarType dtype = AutocastOff(x).dtype();
   // Invalid arguments also go to ATen, which raises its usual errors.
   const bool fits = x.is_cpu() && weight.is_cpu() && x.dim() > 0 && weight.dim() == 2 &&
                     x.sym_size(-1) == weight.sym_size(1) && x.sym_numel() != 0 &&
-                    AutocastOff(weight).dtype() == type &&
+                    AutocastOff(weight).dtype() == dtype &&
                     (!bias || (bias->is_cpu() && bias->dim() == 1));
-  if (!fits || !ops::has_fused_kernel(Op::kGemm, x.device(), type))
+  if (!fits || !ops::has_fused_kernel(Op::kGemm, x.device(), dtype))
     return at::linear(x, weight, bias);
 
   const AutocastOff no_autocast(x);
   const Tensor rows = as_rows(x);
   // Save the inputs before the GEMM, as ATen does. Activation checkpointing stops recomputing at
   // the last saved tensor, and so skips each layer's last GEMM.
-  const Tensor stand_in = linear_graph(rows, weight, or_undefined(bias), type);
+  const Tensor proxy = linear_graph(rows, weight, or_undefined(bias), dtype);
   const Tensors y =
-      call("burnish::_matmul", {rows, weight.detach().t(), or_undefined(bias), type, false});
+      call("burnish::_matmul", {rows, weight.detach().t(), or_undefined(bias), dtype, false});
   std::vector<c10::SymInt> shape = x.sym_sizes().vec();
   shape.back() = weight.sym_size(0);
   const auto pass_on = [](const Tensors& /*saved*/, const Tensors& grads) { return grads; };
-  return differentiable({stand_in}, y, {}, pass_on)[0].view_symint(shape);
+  return differentiable({proxy}, y, {}, pass_on)[0].view_symint(shape);
 }
 
 /// `intervals` is int32 [2, keys], within the queries.
@@ -87,9 +87,9 @@ ops::Qkv dense(const Tensor& q, const Tensor& k, const Tensor& v) {
 std::tuple<Tensor, Tensor> attention_kernel(const Tensor& q, const Tensor& k, const Tensor& v,
                                             const Tensor& intervals, int64_t head_dim,
                                             double scale) {
-  const ops::AttentionOutput attended =
+  const ops::AttentionOutput output =
       ops::kCpuAttention.forward(dense(q, k, v), options_for(q, k, intervals, head_dim, scale));
-  return {attended.out, attended.log_sum_exp};
+  return {output.out, output.log_sum_exp};
 }
 
 std::tuple<Tensor, Tensor> attention_shapes(const Tensor& q, const Tensor& /*k*/,
@@ -141,14 +141,14 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor
                  double scale) {
   check_attention(q, k, v, intervals);
   const AutocastOff no_autocast(q);
-  const at::ScalarType type = no_autocast.dtype();
+  const at::ScalarType dtype = no_autocast.dtype();
   const int64_t head_dim = q.size(3);
   const Tensor within = intervals.clamp(0, q.sym_size(1)).expand_symint({2, q.sym_size(0), -1});
-  if (!q.is_cpu() || !ops::has_fused_kernel(Op::kAttention, q.device(), type)) {
+  if (!q.is_cpu() || !ops::has_fused_kernel(Op::kAttention, q.device(), dtype)) {
     Tensors outputs;
     for (int64_t row = 0; row < q.size(0); ++row) {
-      const ops::Qkv x{q[row].flatten(1).to(type), k[row].flatten(1).to(type),
-                       v[row].flatten(1).to(type)};
+      const ops::Qkv x{q[row].flatten(1).to(dtype), k[row].flatten(1).to(dtype),
+                       v[row].flatten(1).to(dtype)};
       outputs.push_back(ops::attention_reference(
           x, options_for(x.q, x.k, within.select(1, row), head_dim, scale)));
     }
@@ -157,17 +157,18 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor
 
   // Flatten the batch into packed documents.
   const Tensor starts = at::arange(q.sym_size(0), intervals.options()).mul(q.sym_size(1));
-  Tensors saved{as_rows(q.to(type), 2), as_rows(k.to(type), 2), as_rows(v.to(type), 2),
+  Tensors saved{as_rows(q.to(dtype), 2), as_rows(k.to(dtype), 2), as_rows(v.to(dtype), 2),
                 (within + starts.unsqueeze(1)).flatten(1).contiguous()};
-  const Tensors made =
+  const Tensors results =
       call("burnish::_attention", {saved[0], saved[1], saved[2], saved[3], head_dim, scale});
-  saved.insert(saved.end(), made.begin(), made.end());
+  saved.insert(saved.end(), results.begin(), results.end());
   const auto backward = [head_dim, scale](const Tensors& kept, const Tensors& grads) {
     std::vector<c10::IValue> arguments(kept.begin(), kept.end());
     arguments.insert(arguments.end(), {grads[0], head_dim, scale});
     return call("burnish::_attention_backward", std::move(arguments));
   };
-  return differentiable({saved[0], saved[1], saved[2]}, {made[0]}, saved, backward)[0].view_as(q);
+  return differentiable({saved[0], saved[1], saved[2]}, {results[0]}, saved, backward)[0].view_as(
+      q);
 }
 
 Tensor mask_intervals(const Tensor& mask) {

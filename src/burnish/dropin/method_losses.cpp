@@ -25,11 +25,11 @@ Options read_all(std::string_view text) {
 }
 
 /// `others` have one value per token, and `per_completion` one per completion.
-ops::Completions answers_for(const Tensor& log_probs, const Tensor& lengths, const Tensors& others,
-                             const Tensor& per_answer = {}) {
+ops::Completions completions_for(const Tensor& log_probs, const Tensor& lengths,
+                                 const Tensors& others, const Tensor& per_completion = {}) {
   ops::expect_shape("the loss's log_probs", log_probs, {-1});
   ops::expect_shape("the loss's lengths", lengths, {-1});
-  ops::expect_shape("the loss's value for each completion", per_answer, lengths.sizes());
+  ops::expect_shape("the loss's value for each completion", per_completion, lengths.sizes());
   for (const Tensor& other : others)
     ops::expect_shape("the loss's other log_probs", other, log_probs.sizes());
   const Tensor counts = lengths.to(at::kLong);
@@ -42,9 +42,10 @@ Tensor fixed(const OptionalTensor& log_probs) {
 
 Tensor dpo_loss(const Tensor& log_probs, const OptionalTensor& reference, const Tensor& lengths,
                 std::string_view options) {
-  const ops::Completions answers = answers_for(log_probs, lengths, {or_undefined(reference)});
+  const ops::Completions completions =
+      completions_for(log_probs, lengths, {or_undefined(reference)});
   expect(lengths.numel() % 2 == 0, "dpo_loss: {} completions do not make pairs", lengths.numel());
-  return ops::dpo_loss(log_probs.to(at::kFloat), fixed(reference), answers,
+  return ops::dpo_loss(log_probs.to(at::kFloat), fixed(reference), completions,
                        read_all<ops::DpoOptions>(options))
       .loss;
 }
@@ -52,7 +53,7 @@ Tensor dpo_loss(const Tensor& log_probs, const OptionalTensor& reference, const 
 Tensor kto_loss(const Tensor& log_probs, const Tensor& reference, const Tensor& lengths,
                 const Tensor& desirable, const Tensor& kl, std::string_view options) {
   return ops::kto_loss(log_probs.to(at::kFloat), fixed(reference),
-                       answers_for(log_probs, lengths, {reference}, desirable), desirable, kl,
+                       completions_for(log_probs, lengths, {reference}, desirable), desirable, kl,
                        read_all<ops::KtoOptions>(options))
       .loss;
 }
@@ -65,7 +66,8 @@ Tensor grpo_loss(const Tensor& log_probs, const OptionalTensor& old,
                              .ref_log_probs = fixed(reference),
                              .advantages = fixed(advantages)};
   return ops::policy_loss(
-             in, answers_for(log_probs, lengths, {in.old_log_probs, in.ref_log_probs}, advantages),
+             in,
+             completions_for(log_probs, lengths, {in.old_log_probs, in.ref_log_probs}, advantages),
              read_all<ops::PolicyOptions>(options))
       .loss;
 }
@@ -74,9 +76,9 @@ using Three = std::tuple<Tensor, Tensor, Tensor>;
 
 Three jsd_kernel(const Tensor& hidden, const Tensor& weight, const Tensor& teacher_hidden,
                  const Tensor& teacher_weight, double beta, bool for_hidden, bool for_weight) {
-  const auto wide = hidden.options().dtype(at::kFloat);
+  const auto fp32 = hidden.options().dtype(at::kFloat);
   const ops::Weight head{cast(weight, hidden.scalar_type()),
-                         for_weight ? ops::zeros(weight.sizes(), wide) : Tensor()};
+                         for_weight ? ops::zeros(weight.sizes(), fp32) : Tensor()};
   const ops::DivergenceResult result = ops::linear_divergence(
       {hidden, head}, {teacher_hidden, {cast(teacher_weight, teacher_hidden.scalar_type())}}, beta,
       for_hidden || for_weight ? kGradScale : 0);
@@ -95,14 +97,15 @@ Tensor linear_jsd(const Tensor& hidden, const Tensor& weight, const Tensor& teac
                   const Tensor& teacher_weight, double beta) {
   TORCH_CHECK_VALUE(hidden.dim() > 0 && teacher_hidden.dim() > 0 && weight.dim() == 2 &&
                         teacher_weight.dim() == 2,
-                    "linear_jsd: expected hidden states [..., hidden_size] and weights [vocab_size, hidden_size]");
-  const at::ScalarType teacher_type = AutocastOff(teacher_hidden).dtype();
+                    "linear_jsd: expected hidden states [..., hidden_size] and weights "
+                    "[vocab_size, hidden_size]");
+  const at::ScalarType teacher_dtype = AutocastOff(teacher_hidden).dtype();
   const AutocastOff no_autocast(hidden);
   const Tensors in{as_rows(hidden.to(no_autocast.dtype())), weight};
-  const Tensors made =
-      call("burnish::_linear_jsd", {in[0], in[1], as_rows(teacher_hidden.to(teacher_type)),
+  const Tensors results =
+      call("burnish::_linear_jsd", {in[0], in[1], as_rows(teacher_hidden.to(teacher_dtype)),
                                     teacher_weight, beta, needs_grad(in[0]), needs_grad(in[1])});
-  return with_precomputed_gradients(in, made[0], {made[1], made[2]});
+  return with_precomputed_gradients(in, results[0], {results[1], results[2]});
 }
 
 }  // namespace

@@ -15,12 +15,12 @@ using Two = std::tuple<Tensor, Tensor>;
 using Three = std::tuple<Tensor, Tensor, Tensor>;
 using Four = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-bool has_kernel(Op op, const Tensor& x, at::ScalarType type) {
-  return x.sym_numel() != 0 && ops::has_fused_kernel(op, x.device(), type);
+bool has_kernel(Op op, const Tensor& x, at::ScalarType dtype) {
+  return x.sym_numel() != 0 && ops::has_fused_kernel(op, x.device(), dtype);
 }
 
-void expect_beside(const char* what, const Tensor& tensor, const Tensor& x,
-                   c10::SymIntArrayRef shape) {
+void expect_shape_and_device(const char* what, const Tensor& tensor, const Tensor& x,
+                             c10::SymIntArrayRef shape) {
   TORCH_CHECK_VALUE(
       !tensor.defined() || (tensor.sym_sizes() == shape && tensor.device() == x.device()), what,
       ": expected shape ", shape, " on ", x.device(), ", but got ", tensor.sym_sizes(), " on ",
@@ -28,26 +28,27 @@ void expect_beside(const char* what, const Tensor& tensor, const Tensor& x,
 }
 
 Three norm_kernel(const Tensor& x, const OptionalTensor& delta, const Tensor& weight,
-                  const OptionalTensor& bias, double eps, bool centred, at::ScalarType type) {
+                  const OptionalTensor& bias, double eps, bool subtract_mean,
+                  at::ScalarType dtype) {
   const ops::NormForward pass = ops::add_norm_forward(
-      x, or_undefined(delta), {{weight}, {or_undefined(bias)}, centred, eps}, type);
+      x, or_undefined(delta), {{weight}, {or_undefined(bias)}, subtract_mean, eps}, dtype);
   return {delta ? pass.out.sum : placeholder(x), pass.out.y, pass.statistics};
 }
 
 Three norm_shapes(const Tensor& x, const OptionalTensor& delta, const Tensor& weight,
-                  const OptionalTensor& /*bias*/, double /*eps*/, bool /*centred*/,
-                  at::ScalarType type) {
-  return {shaped_like(x, delta.has_value()), shaped_like(x, true, type),
+                  const OptionalTensor& /*bias*/, double /*eps*/, bool /*subtract_mean*/,
+                  at::ScalarType dtype) {
+  return {shaped_like(x, delta.has_value()), shaped_like(x, true, dtype),
           weight.new_empty_symint({x.sym_size(0), 1, 2})};
 }
 
 Four norm_grad_kernel(const Tensor& sum, const Tensor& statistics, const Tensor& weight,
-                      const OptionalTensor& grad_sum, const Tensor& grad_y, bool centred,
+                      const OptionalTensor& grad_sum, const Tensor& grad_y, bool subtract_mean,
                       bool for_delta, bool for_weight, bool for_bias) {
-  const auto sums = [&](bool wanted) {
-    return wanted ? ops::zeros(weight.sizes(), weight.options()) : Tensor();
+  const auto sums = [&](bool needed) {
+    return needed ? ops::zeros(weight.sizes(), weight.options()) : Tensor();
   };
-  const ops::NormWeights weights{{weight, sums(for_weight)}, {{}, sums(for_bias)}, centred};
+  const ops::NormWeights weights{{weight, sums(for_weight)}, {{}, sums(for_bias)}, subtract_mean};
   const Tensors grads =
       ops::add_norm_backward(sum, statistics, weights, {or_undefined(grad_sum), grad_y}, for_delta);
   return {grads[0], or_placeholder(grads[1], grad_y), or_placeholder(weights.weight.grad, weight),
@@ -55,92 +56,96 @@ Four norm_grad_kernel(const Tensor& sum, const Tensor& statistics, const Tensor&
 }
 
 Four norm_grad_shapes(const Tensor& sum, const Tensor& /*statistics*/, const Tensor& weight,
-                      const OptionalTensor& /*grad_sum*/, const Tensor& grad_y, bool /*centred*/,
-                      bool for_delta, bool for_weight, bool for_bias) {
+                      const OptionalTensor& /*grad_sum*/, const Tensor& grad_y,
+                      bool /*subtract_mean*/, bool for_delta, bool for_weight, bool for_bias) {
   return {shaped_like(sum), shaped_like(grad_y, for_delta), shaped_like(weight, for_weight),
           shaped_like(weight, for_bias)};
 }
 
 /// x is fp32 or in `dtype`, and any `delta` is in `dtype`. The weights are fp32.
 ops::NormOutput norm_rows(const Tensor& x, const Tensor& delta, const ops::NormWeights& weights,
-                          at::ScalarType type) {
-  if (!has_kernel(Op::kNorm, x, type)) return ops::add_norm_reference(x, delta, weights, type);
+                          at::ScalarType dtype) {
+  if (!has_kernel(Op::kNorm, x, dtype)) return ops::add_norm_reference(x, delta, weights, dtype);
   const Tensor& weight = weights.weight.value;
   const Tensor& bias = weights.bias.value;
-  const Tensors made =
-      call("burnish::_norm", {x, delta, weight, bias, weights.eps, weights.subtract_mean, type});
+  const Tensors results =
+      call("burnish::_norm", {x, delta, weight, bias, weights.eps, weights.subtract_mean, dtype});
   const bool adds = delta.defined();
-  auto backward = [adds, type, centred = weights.subtract_mean, for_weight = needs_grad(weight),
+  auto backward = [adds, dtype, subtract_mean = weights.subtract_mean,
+                   for_weight = needs_grad(weight),
                    for_bias = needs_grad(bias)](const Tensors& saved, const Tensors& grads) {
-    const Tensor grad_y = grads[0].defined() ? grads[0] : shaped_like(saved[0], true, type).zero_();
-    const bool narrower = adds && type != saved[0].scalar_type();
+    const Tensor grad_y =
+        grads[0].defined() ? grads[0] : shaped_like(saved[0], true, dtype).zero_();
+    const bool downcasts = adds && dtype != saved[0].scalar_type();
     const Tensors in =
         call("burnish::_norm_backward", {saved[0], saved[1], saved[2], adds ? grads[1] : Tensor(),
-                                         grad_y, centred, narrower, for_weight, for_bias});
-    return Tensors{in[0], in[narrower ? 1 : 0], in[2], in[3]};
+                                         grad_y, subtract_mean, downcasts, for_weight, for_bias});
+    return Tensors{in[0], in[downcasts ? 1 : 0], in[2], in[3]};
   };
-  const Tensors out =
-      differentiable({x, delta, weight, bias}, adds ? Tensors{made[1], made[0]} : Tensors{made[1]},
-                     {adds ? made[0] : x, made[2], weight}, backward);
+  const Tensors out = differentiable({x, delta, weight, bias},
+                                     adds ? Tensors{results[1], results[0]} : Tensors{results[1]},
+                                     {adds ? results[0] : x, results[2], weight}, backward);
   return {adds ? out[1] : x, out[0]};
 }
 
 Two add_norm(const Tensor& x, const Tensor& delta, const Tensor& weight, const OptionalTensor& bias,
-             double eps, bool centred, double offset, std::optional<at::ScalarType> dtype) {
+             double eps, bool subtract_mean, double offset,
+             std::optional<at::ScalarType> out_dtype) {
   TORCH_CHECK_VALUE(x.dim() > 0 && x.is_floating_point(), "norm: x must hold rows of floats");
-  expect_beside("norm: weight", weight, x, {x.sym_size(-1)});
-  expect_beside("norm: bias", or_undefined(bias), x, {x.sym_size(-1)});
-  expect_beside("add_norm: delta", delta, x, x.sym_sizes());
+  expect_shape_and_device("norm: weight", weight, x, {x.sym_size(-1)});
+  expect_shape_and_device("norm: bias", or_undefined(bias), x, {x.sym_size(-1)});
+  expect_shape_and_device("add_norm: delta", delta, x, x.sym_sizes());
   const AutocastOff no_autocast(x);
-  const at::ScalarType type = dtype.value_or(x.scalar_type());
+  const at::ScalarType dtype = out_dtype.value_or(x.scalar_type());
   const Tensor factor = weight.to(at::kFloat).contiguous();
   const ops::NormWeights weights{{offset != 0 ? factor + offset : factor},
                                  {bias ? bias->to(at::kFloat).contiguous() : Tensor()},
-                                 centred,
+                                 subtract_mean,
                                  eps};
-  const bool stream_fits = x.scalar_type() == at::kFloat || x.scalar_type() == type;
-  if (stream_fits && delta.defined() && delta.scalar_type() == type) {
-    const ops::NormOutput out = norm_rows(as_rows(x), as_rows(delta), weights, type);
+  const bool residual_fits = x.scalar_type() == at::kFloat || x.scalar_type() == dtype;
+  if (residual_fits && delta.defined() && delta.scalar_type() == dtype) {
+    const ops::NormOutput out = norm_rows(as_rows(x), as_rows(delta), weights, dtype);
     return {out.sum.view_as(x), out.y.view_as(x)};
   }
   const Tensor sum = delta.defined() ? (x + delta).to(x.dtype()) : x;
-  const Tensor stream = as_rows(stream_fits ? sum : sum.to(at::kFloat));
-  return {sum, norm_rows(stream, {}, weights, type).y.view_as(x)};
+  const Tensor residual = as_rows(residual_fits ? sum : sum.to(at::kFloat));
+  return {sum, norm_rows(residual, {}, weights, dtype).y.view_as(x)};
 }
 
 Tensor norm(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, double eps,
-            bool centred, double offset, std::optional<at::ScalarType> dtype) {
-  return std::get<1>(add_norm(x, {}, weight, bias, eps, centred, offset, dtype));
+            bool subtract_mean, double offset, std::optional<at::ScalarType> out_dtype) {
+  return std::get<1>(add_norm(x, {}, weight, bias, eps, subtract_mean, offset, out_dtype));
 }
 
-Tensor rope_kernel(const Tensor& x, const Tensor& angles, bool inverse) {
-  return ops::rotate(x, angles, x.size(1) / angles.size(1), inverse);
+Tensor rope_kernel(const Tensor& x, const Tensor& cos_sin, bool inverse) {
+  return ops::rotate(x, cos_sin, x.size(1) / cos_sin.size(1), inverse);
 }
 
-Tensor rope_shapes(const Tensor& x, const Tensor& /*angles*/, bool /*inverse*/) {
+Tensor rope_shapes(const Tensor& x, const Tensor& /*cos_sin*/, bool /*inverse*/) {
   return shaped_like(x);
 }
 
-Tensor rope(const Tensor& x, const Tensor& angles) {
+Tensor rope(const Tensor& x, const Tensor& cos_sin) {
   TORCH_CHECK_VALUE(
-      x.dim() >= 3 && angles.dim() >= 2 && angles.sym_size(-1) == x.sym_size(-1) &&
-          x.sym_size(-1) % 2 == 0 && angles.device() == x.device(),
+      x.dim() >= 3 && cos_sin.dim() >= 2 && cos_sin.sym_size(-1) == x.sym_size(-1) &&
+          x.sym_size(-1) % 2 == 0 && cos_sin.device() == x.device(),
       "rope: expected x [..., tokens, heads, dim] and angles [..., tokens, dim] on one "
       "device, with an even dim, but got ",
-      x.sym_sizes(), " and ", angles.sym_sizes());
-  TORCH_CHECK_VALUE(!needs_grad(angles), "rope: angles get no gradient, so detach them");
+      x.sym_sizes(), " and ", cos_sin.sym_sizes());
+  TORCH_CHECK_VALUE(!needs_grad(cos_sin), "rope: angles get no gradient, so detach them");
   const AutocastOff no_autocast(x);
   std::vector<c10::SymInt> shape = x.sym_sizes().vec();
   shape.erase(shape.end() - 2);
-  const Tensor turns = as_rows(angles.to(at::kFloat).expand_symint(shape)).contiguous();
+  const Tensor token_cos_sin = as_rows(cos_sin.to(at::kFloat).expand_symint(shape)).contiguous();
   const Tensor rows = as_rows(x, 2);
   if (!has_kernel(Op::kRope, x, x.scalar_type())) {
-    return ops::rope_reference(rows, turns, x.size(-2)).view_as(x);
+    return ops::rope_reference(rows, token_cos_sin, x.size(-2)).view_as(x);
   }
   const auto backward = [](const Tensors& saved, const Tensors& grads) {
     return call("burnish::_rope", {grads[0], saved[0], true});
   };
-  return differentiable({rows}, call("burnish::_rope", {rows, turns, false}), {turns}, backward)[0]
+  return differentiable({rows}, call("burnish::_rope", {rows, token_cos_sin, false}),
+                        {token_cos_sin}, backward)[0]
       .view_as(x);
 }
 
@@ -182,13 +187,13 @@ Two activation_grad_shapes(const Tensor& x, const OptionalTensor& value, const T
 Tensor activation(const Tensor& x, const OptionalTensor& value, std::string_view function) {
   const ops::Activation chosen = function_named(function);
   TORCH_CHECK_VALUE(x.is_floating_point(), "activation: x must hold floats");
-  expect_beside("activation: value", or_undefined(value), x, x.sym_sizes());
+  expect_shape_and_device("activation: value", or_undefined(value), x, x.sym_sizes());
   const AutocastOff no_autocast(x);
-  const at::ScalarType type =
+  const at::ScalarType dtype =
       value ? c10::promoteTypes(x.scalar_type(), value->scalar_type()) : x.scalar_type();
-  const Tensor gate = as_rows(x.to(type));
-  const Tensor factor = value ? as_rows(value->to(type)) : Tensor();
-  if (!has_kernel(Op::kActivation, x, type)) {
+  const Tensor gate = as_rows(x.to(dtype));
+  const Tensor factor = value ? as_rows(value->to(dtype)) : Tensor();
+  if (!has_kernel(Op::kActivation, x, dtype)) {
     return ops::activation_reference({gate, factor}, chosen).view_as(x);
   }
   const std::string name(function);

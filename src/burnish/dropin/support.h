@@ -25,12 +25,13 @@ inline Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_o
 Tensor placeholder(const Tensor& like);
 Tensor or_placeholder(const Tensor& tensor, const Tensor& like);
 /// For meta kernels: a contiguous tensor like `like`, or a placeholder unless `needed`.
-Tensor shaped_like(const Tensor& like, bool wanted = true, std::optional<at::ScalarType> type = {});
+Tensor shaped_like(const Tensor& like, bool needed = true,
+                   std::optional<at::ScalarType> dtype = {});
 
 /// Flattens to [the leading dimensions, the last `dims` of them], with contiguous rows.
 Tensor as_rows(const Tensor& tensor, int64_t dims = 1);
 /// The tensor itself if it has this dtype, or else a pooled copy with the same memory order.
-Tensor cast(const Tensor& tensor, at::ScalarType type);
+Tensor cast(const Tensor& tensor, at::ScalarType dtype);
 
 /// Disables autocast while it is alive, for ops that choose their own dtypes.
 class AutocastOff {
@@ -69,10 +70,10 @@ void forbid_autograd(torch::Library& library, const char* name);
 
 template <class Kernel, class Shapes>
 void define_private(torch::Library& library, const char* schema, Kernel kernel, Shapes shapes,
-                    bool reads_device = false) {
+                    bool syncs_device = false) {
   const std::string name(schema, std::string_view(schema).find('('));
   std::vector tags{at::Tag::pt2_compliant_tag};
-  if (reads_device) tags.push_back(at::Tag::cudagraph_unsafe);
+  if (syncs_device) tags.push_back(at::Tag::cudagraph_unsafe);
   library.def(schema, std::as_const(tags));
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, kernel));
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Meta, shapes));

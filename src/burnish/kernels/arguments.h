@@ -35,7 +35,7 @@ struct GemmArgs {
 /// sums[cols] += the sum of x's rows.
 struct ColumnSumArgs {
   int64_t rows = 0;
-  int64_t width = 0;
+  int64_t cols = 0;
   Matrix x;
   float* sums = nullptr;
 };
@@ -44,7 +44,7 @@ struct ColumnSumArgs {
 struct NormShape {
   int64_t rows = 0;
   int64_t groups = 1;
-  int64_t width = 0;
+  int64_t cols = 0;
   bool subtract_mean = false;  // LayerNorm if set, else RMSNorm
   float eps = 0;
 };
@@ -98,7 +98,7 @@ constexpr float kQuickGeluAlpha = 1.702F;
 struct ActivationArgs {
   Activation function = Activation::kSilu;
   int64_t rows = 0;
-  int64_t width = 0;
+  int64_t cols = 0;
   Matrix x;
   Matrix value;
   Matrix grad_y;
@@ -111,7 +111,7 @@ struct ActivationArgs {
 /// instead.
 struct GateArgs {
   int64_t rows = 0;
-  int64_t width = 0;
+  int64_t cols = 0;
   float alpha = 1;
   float limit = 0;
   float offset = 0;
@@ -125,7 +125,7 @@ struct GateArgs {
 /// Each row of `out` is the sum of `count` gathered rows of x. An index of -1 is skipped.
 struct SumRowsArgs {
   int64_t rows = 0;
-  int64_t width = 0;
+  int64_t cols = 0;
   int64_t count = 0;
   const int64_t* sources = nullptr;  // [rows, count]
   Matrix x;
@@ -135,7 +135,7 @@ struct SumRowsArgs {
 /// Defined in ops/attention/causal_conv1d.h. Given `grad_y`, `out` is x's gradient instead.
 struct CausalConv1dArgs {
   int64_t rows = 0;
-  int64_t width = 0;
+  int64_t cols = 0;
   int64_t kernel_size = 0;
   const int64_t* positions = nullptr;
   Matrix x;
@@ -174,7 +174,7 @@ struct ScanGradArgs {
   float* grad_k = nullptr;
   float* grad_v = nullptr;
   float* grad_log_decay = nullptr;
-  float* grad_rate = nullptr;
+  float* grad_beta = nullptr;
 };
 
 /// Counter-based dropout. An element is dropped when the hash of `site`, its token's key and its
@@ -191,7 +191,7 @@ struct DropoutSeeds {
 
 struct DropoutArgs {
   int64_t rows = 0;
-  int64_t width = 0;
+  int64_t cols = 0;
   DropoutSeeds dropout;
   Matrix x;
   Matrix y;
@@ -343,9 +343,9 @@ struct Fp8Format {
 /// y = x rounded to FP8 precision, with a scale for each block. Defined in ops/quant/fp8.h.
 struct Fp8RoundArgs {
   int64_t rows = 0;
-  int64_t width = 0;
+  int64_t cols = 0;
   int64_t block_rows = 0;
-  int64_t block_width = 0;
+  int64_t block_cols = 0;
   Fp8Format format;
   Matrix x;
   Matrix y;

@@ -24,7 +24,7 @@ enum GroupField : uint8_t { kOffset, kPhase, kFactors };
 
 struct QuantizedView {
   int64_t columns = 0;
-  int64_t block_size = 0;      // a multiple of kPackedRun
+  int64_t block_size = 0;  // a multiple of kPackedRun
   int64_t blocks_per_row = 0;
   uint8_t* data = nullptr;
   int64_t stride = 0;
@@ -45,7 +45,7 @@ struct QuantizeArgs {
 
 struct FakeQuantArgs {
   int64_t rows = 0;
-  int64_t width = 0;
+  int64_t cols = 0;
   int64_t group_size = 0;
   bool along_columns = false;  // groups run down columns instead of along rows
   int bits = 8;

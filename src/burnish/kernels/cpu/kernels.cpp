@@ -42,11 +42,11 @@ std::span<const Kernels* const> available() {
 }
 
 double matmul_peak(const Kernels& kernels, Dtype dtype) {
-  constexpr int kTrials = 9;
+  constexpr int kRepeats = 9;
   constexpr int64_t kRounds = 10'000'000;
   std::vector<double> operations(thread_count());
   double best = 0;
-  for (int trial = 0; trial < kTrials; ++trial) {
+  for (int repeat = 0; repeat < kRepeats; ++repeat) {
     const auto start = std::chrono::steady_clock::now();
     for_each_task(thread_count(),
                   [&](int64_t task) { operations[task] = kernels.peak_loop(dtype, kRounds); });

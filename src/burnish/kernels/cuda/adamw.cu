@@ -6,7 +6,7 @@ namespace {
 /// Each thread takes one pack of [begin, end). The split layout is described in
 /// ops/optim/master_weight.h.
 template <int kCount, bool kSplit>
-BURNISH_KERNEL update(const AdamWArgs args, const int64_t begin, const int64_t end) {
+BURNISH_KERNEL adamw_step(const AdamWArgs args, const int64_t begin, const int64_t end) {
   const int64_t first = begin + thread_in_grid() * kCount;
   const float grad_scale = *args.grad_scale;
   if (first >= end || isnan(grad_scale)) return;
@@ -22,19 +22,19 @@ BURNISH_KERNEL update(const AdamWArgs args, const int64_t begin, const int64_t e
     weight = load<kCount>(static_cast<const float*>(args.weight) + first);
   }
   const Floats<kCount> grad = load<kCount>(args.grad + first);
-  Floats<kCount> mean = load<kCount>(args.exp_avg + first);
-  Floats<kCount> variance = load<kCount>(args.exp_avg_sq + first);
+  Floats<kCount> exp_avg = load<kCount>(args.exp_avg + first);
+  Floats<kCount> exp_avg_sq = load<kCount>(args.exp_avg_sq + first);
   const AdamWStep& step = args.step;
   BURNISH_EACH (i, kCount) {
     const float clipped = grad[i] * grad_scale;
-    mean[i] = mean[i] * step.beta1 + clipped * step.one_minus_beta1;
-    variance[i] = variance[i] * step.beta2 + clipped * clipped * step.one_minus_beta2;
-    weight[i] =
-        weight[i] * step.decay -
-        step.step_size * mean[i] / (sqrtf(variance[i]) * step.bias_correction2_rsqrt + step.eps);
+    exp_avg[i] = exp_avg[i] * step.beta1 + clipped * step.one_minus_beta1;
+    exp_avg_sq[i] = exp_avg_sq[i] * step.beta2 + clipped * clipped * step.one_minus_beta2;
+    weight[i] = weight[i] * step.decay -
+                step.step_size * exp_avg[i] /
+                    (sqrtf(exp_avg_sq[i]) * step.bias_correction2_rsqrt + step.eps);
   }
-  store(args.exp_avg + first, mean);
-  store(args.exp_avg_sq + first, variance);
+  store(args.exp_avg + first, exp_avg);
+  store(args.exp_avg_sq + first, exp_avg_sq);
   store(args.grad + first, Floats<kCount>{});
   if (args.half_copy != nullptr) store(static_cast<__half*>(args.half_copy) + first, weight);
   if constexpr (kSplit) {
@@ -53,20 +53,21 @@ BURNISH_KERNEL update(const AdamWArgs args, const int64_t begin, const int64_t e
 }
 
 template <int kCount>
-void update_range(const AdamWArgs& args, int64_t begin, int64_t end) {
-  auto* kernel = update<kCount, false>;
-  if (args.low_bits != nullptr) kernel = update<kCount, true>;
+void adamw_range(const AdamWArgs& args, int64_t begin, int64_t end) {
+  auto* kernel = adamw_step<kCount, false>;
+  if (args.low_bits != nullptr) kernel = adamw_step<kCount, true>;
   launch("adamw", divide_up(end - begin, int64_t{kBlock} * kCount), kernel, args, begin, end);
 }
 
 }  // namespace
 
 void adamw(const AdamWArgs& args) {
-  const bool in_packs = aligned({flat(args.weight), flat(args.low_bits), flat(args.grad),
-                                 flat(args.exp_avg), flat(args.exp_avg_sq), flat(args.half_copy)});
-  const int64_t packed = in_packs ? args.count / kPack * kPack : 0;
-  update_range<kPack>(args, 0, packed);
-  update_range<1>(args, packed, args.count);
+  const bool vectorized =
+      aligned({flat(args.weight), flat(args.low_bits), flat(args.grad), flat(args.exp_avg),
+               flat(args.exp_avg_sq), flat(args.half_copy)});
+  const int64_t packed = vectorized ? args.count / kPack * kPack : 0;
+  adamw_range<kPack>(args, 0, packed);
+  adamw_range<1>(args, packed, args.count);
 }
 
 }  // namespace burnish::kernels::cuda

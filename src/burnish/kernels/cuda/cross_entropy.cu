@@ -6,7 +6,7 @@ namespace burnish::kernels::cuda {
 namespace {
 
 BURNISH_DEVICE float capped(float x, float limit) {
-  return limit - 2 * limit * logistic(x * __fdividef(-2, limit));
+  return limit - 2 * limit * sigmoid(x * __fdividef(-2, limit));
 }
 
 template <int kCount>
@@ -16,10 +16,10 @@ BURNISH_DEVICE void cap(Floats<kCount>& x, float limit) {
 }
 
 /// The gradient of one row.
-struct Slope {
+struct RowGradient {
   int target;
   float limit;
-  float top;
+  float max_logit;
   float scale;
   float floor;
   float at_target;
@@ -29,7 +29,8 @@ struct Slope {
     cap(x, limit);
     const float flatness = limit == 0 ? 0 : __fdividef(1, limit * limit);
     BURNISH_EACH (i, kCount) {
-      const float grad = column + i == target ? at_target : quick_exp(x[i] - top) * scale - floor;
+      const float grad =
+          column + i == target ? at_target : fast_exp(x[i] - max_logit) * scale - floor;
       x[i] = limit == 0 ? grad : grad * (1 - x[i] * x[i] * flatness);
     }
     return x;
@@ -40,15 +41,15 @@ struct Slope {
 template <class T, class G, int kCount>
 BURNISH_KERNEL score_row(const CrossEntropyArgs args) {
   const int64_t row = blockIdx.x;
-  const auto classes = static_cast<int>(args.vocab_size);
+  const auto vocab_size = static_cast<int>(args.vocab_size);
   const T* logits = row_of<T>(args.logits, row);
   G* grad = row_of<G>(args.grad, row);
   float* scores = args.scores + row * kTokenScores;
   const int64_t id = args.targets[row];
-  if (id == args.ignore_index || id < 0 || id >= classes) {
+  if (id == args.ignore_index || id < 0 || id >= vocab_size) {
     const float filler = id == args.ignore_index ? 0 : NAN;
     if (threadIdx.x < kTokenScores) scores[threadIdx.x] = filler;
-    whole_block().for_each_pack<1>(grad != nullptr ? classes : 0,
+    whole_block().for_each_pack<1>(grad != nullptr ? vocab_size : 0,
                                    [&](int column) { grad[column] = static_cast<G>(filler); });
     return;
   }
@@ -57,54 +58,57 @@ BURNISH_KERNEL score_row(const CrossEntropyArgs args) {
   const auto raw = static_cast<float>(logits[target]);
   Softmax softmax;
   bool beaten = false;  // argmax breaks ties towards the first index
-  for_each_part<kCount>(classes, [&](auto size, int column) {
+  for_each_part<kCount>(vocab_size, [&](auto size, int column) {
     auto x = load<decltype(size)::kValue>(logits + column);
     BURNISH_EACH (i, decltype(size)::kValue)
       beaten |= column + i < target ? x[i] >= raw : x[i] > raw;
     cap(x, args.softcap);
     softmax.add(x);
   });
-  softmax.join_block();
-  const float correct = 1 - whole_block().largest(beaten ? 1 : 0);
+  softmax.reduce_block();
+  const float correct = 1 - whole_block().max_of(beaten ? 1 : 0);
 
   const float smoothing = args.label_smoothing;
   const float log_total = logf(softmax.total);
-  const float log_sum_exp = softmax.top + log_total;
-  const float chosen = args.softcap == 0 ? raw : capped(raw, args.softcap);
-  const float log_prob = (chosen - softmax.top) - log_total;
+  const float log_sum_exp = softmax.max_logit + log_total;
+  const float target_logit = args.softcap == 0 ? raw : capped(raw, args.softcap);
+  const float log_prob = (target_logit - softmax.max_logit) - log_total;
   const float factor = args.scale_by_probability ? expf(log_prob) : 1;
   if (threadIdx.x == 0) {
     float loss = (smoothing - 1) * log_prob + args.z_loss * log_sum_exp * log_sum_exp;
-    if (smoothing > 0) loss += smoothing * (log_sum_exp - softmax.plain / classes);
+    if (smoothing > 0) loss += smoothing * (log_sum_exp - softmax.logit_sum / vocab_size);
     scores[kLoss] = factor * loss;
     scores[kLogProb] = log_prob;
     scores[kEntropy] = log_total - softmax.moment / softmax.total;
     scores[kCorrect] = correct;
-    scores[kMeanLogit] = softmax.plain / classes;
+    scores[kMeanLogit] = softmax.logit_sum / vocab_size;
     scores[kLogSquares] = logf(softmax.squares) - 2 * log_total;
   }
   if (grad == nullptr) return;
 
   const float weight = args.weights[row] * factor;
-  const float pull = 2 * args.z_loss * log_sum_exp;
-  const float floor = weight * smoothing / classes;
-  const Slope slope{
-      target,      args.softcap,
-      softmax.top, weight * (1 + pull) / softmax.total,
-      floor,       weight * (expm1f(log_prob) + pull * expf(log_prob) + smoothing) - floor};
-  overwrite_row<kCount>(grad, classes, [&](auto size, int column) {
-    return slope.of(load<decltype(size)::kValue>(logits + column), column);
+  const float z_loss_grad = 2 * args.z_loss * log_sum_exp;
+  const float floor = weight * smoothing / vocab_size;
+  const RowGradient row_gradient{
+      target,
+      args.softcap,
+      softmax.max_logit,
+      weight * (1 + z_loss_grad) / softmax.total,
+      floor,
+      weight * (expm1f(log_prob) + z_loss_grad * expf(log_prob) + smoothing) - floor};
+  overwrite_row<kCount>(grad, vocab_size, [&](auto size, int column) {
+    return row_gradient.of(load<decltype(size)::kValue>(logits + column), column);
   });
 }
 
 }  // namespace
 
 void cross_entropy(const CrossEntropyArgs& args) {
-  narrow_width(args.vocab_size);
-  const Dtype grad_type = args.grad.data != nullptr ? args.grad.dtype : args.logits.dtype;
-  with_variant(args.logits.dtype, grad_type, aligned({args.logits, args.grad}), [&]<class V>(V) {
-    launch("cross_entropy", args.rows, score_row<typename V::Wide, typename V::Type, V::kCount>,
-           args);
+  checked_cols(args.vocab_size);
+  const Dtype grad_dtype = args.grad.data != nullptr ? args.grad.dtype : args.logits.dtype;
+  with_variant(args.logits.dtype, grad_dtype, aligned({args.logits, args.grad}), [&]<class V>(V) {
+    launch("cross_entropy", args.rows,
+           score_row<typename V::InputType, typename V::Type, V::kCount>, args);
   });
 }
 

@@ -100,8 +100,8 @@ BURNISH_DEVICE T* row_of(const Matrix& matrix, int64_t row, int64_t column = 0) 
 BURNISH_DEVICE int64_t thread_in_grid() { return int64_t{blockIdx.x} * kBlock + threadIdx.x; }
 
 /// Within 2^-22 plus the rounding of the product.
-BURNISH_DEVICE float quick_exp(float x) { return exp2f(x * 1.44269504F); }
-BURNISH_DEVICE float logistic(float x) { return __fdividef(1, 1 + quick_exp(-x)); }
+BURNISH_DEVICE float fast_exp(float x) { return exp2f(x * 1.44269504F); }
+BURNISH_DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp(-x)); }
 
 /// The same hash as on the CPU. Its reference implementation is in ops/pointwise/random_bits.cpp.
 BURNISH_DEVICE uint32_t mix(uint32_t x) {
@@ -110,16 +110,16 @@ BURNISH_DEVICE uint32_t mix(uint32_t x) {
   return x ^ (x >> 16);
 }
 
-BURNISH_DEVICE uint32_t noise_at(uint32_t seed, int64_t place) {
-  return mix(seed + static_cast<uint32_t>(place) * 0x9e3779b9U);
+BURNISH_DEVICE uint32_t random_bits(uint32_t seed, int64_t address) {
+  return mix(seed + static_cast<uint32_t>(address) * 0x9e3779b9U);
 }
 
 /// 2^log_size adjacent threads of a block.
-struct Team {
+struct ThreadGroup {
   int log_size;
 
   [[nodiscard]] BURNISH_DEVICE int size() const { return 1 << log_size; }
-  [[nodiscard]] BURNISH_DEVICE int member() const {
+  [[nodiscard]] BURNISH_DEVICE int rank() const {
     return static_cast<int>(threadIdx.x) & (size() - 1);
   }
   [[nodiscard]] BURNISH_DEVICE int64_t index() const { return thread_in_grid() >> log_size; }
@@ -127,8 +127,8 @@ struct Team {
   /// Calls `body(column)` for this thread's packs of a row. The assignment is the same on every
   /// call.
   template <int kCount, class Body>
-  BURNISH_DEVICE void for_each_pack(int width, const Body& body) const {
-    for (int column = member() * kCount; column < width; column += size() * kCount) body(column);
+  BURNISH_DEVICE void for_each_pack(int cols, const Body& body) const {
+    for (int column = rank() * kCount; column < cols; column += size() * kCount) body(column);
   }
 
   /// An all-reduce within the group, in a deterministic order. Every thread of the block must call
@@ -142,7 +142,7 @@ struct Team {
     __shared__ float of_warp[kBlock / kWarp];
     if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
     __syncthreads();
-    const float* own = of_warp + (threadIdx.x - member()) / kWarp;
+    const float* own = of_warp + (threadIdx.x - rank()) / kWarp;
     value = own[0];
     for (int warp = 1; warp < size() / kWarp; ++warp) value = combine(value, own[warp]);
     __syncthreads();  // before the next call writes
@@ -152,12 +152,12 @@ struct Team {
   [[nodiscard]] BURNISH_DEVICE float sum(float value) const {
     return reduce(value, [](float a, float b) { return a + b; });
   }
-  [[nodiscard]] BURNISH_DEVICE float largest(float value) const {
+  [[nodiscard]] BURNISH_DEVICE float max_of(float value) const {
     return reduce(value, [](float a, float b) { return fmaxf(a, b); });
   }
 };
 
-BURNISH_DEVICE Team whole_block() {
+BURNISH_DEVICE ThreadGroup whole_block() {
   static_assert(kBlock == 1 << 8);
   return {8};
 }

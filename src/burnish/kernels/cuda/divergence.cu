@@ -17,60 +17,60 @@ struct Comparison {
   struct Terms {
     float s;
     float loss;
-    float own;
+    float direct;
   };
 
   [[nodiscard]] BURNISH_DEVICE Terms of(float student_logit, float teacher_logit) const {
-    const float log_s = (student_logit - student.top) - student_log_total;
-    const float log_t = (teacher_logit - teacher.top) - teacher_log_total;
-    const float s = quick_exp(log_s);
-    const float t = quick_exp(log_t);
+    const float log_s = (student_logit - student.max_logit) - student_log_total;
+    const float log_t = (teacher_logit - teacher.max_logit) - teacher_log_total;
+    const float s = fast_exp(log_s);
+    const float t = fast_exp(log_t);
     if (beta == 0) return {s, t * (log_t - log_s), -t};
     if (beta == 1) return {s, s * (log_s - log_t), s * (log_s - log_t)};
     const float log_m = logf(fmaxf(beta * t + (1 - beta) * s, 1e-37F));
-    const float own = (1 - beta) * s * (log_s - log_m);
-    return {s, own + beta * t * (log_t - log_m), own};
+    const float direct = (1 - beta) * s * (log_s - log_m);
+    return {s, direct + beta * t * (log_t - log_m), direct};
   }
 };
 
 template <class G, int kCount>
 BURNISH_LARGE_KERNEL compare_row(const DivergenceArgs args) {
   const int64_t row = blockIdx.x;
-  const auto classes = static_cast<int>(args.vocab_size);
+  const auto vocab_size = static_cast<int>(args.vocab_size);
   const float* student = row_of<float>(args.student, row);
   const float* teacher = row_of<float>(args.teacher, row);
   Comparison pair{args.beta};
-  for_each_part<kCount>(classes, [&](auto size, int column) {
+  for_each_part<kCount>(vocab_size, [&](auto size, int column) {
     pair.student.add(load<decltype(size)::kValue>(student + column));
     pair.teacher.add(load<decltype(size)::kValue>(teacher + column));
   });
-  pair.student.join_block();
-  pair.teacher.join_block();
+  pair.student.reduce_block();
+  pair.teacher.reduce_block();
   pair.student_log_total = logf(pair.student.total);
   pair.teacher_log_total = logf(pair.teacher.total);
 
   float loss = 0;
-  float level = 0;
-  for_each_part<kCount>(classes, [&](auto size, int column) {
+  float direct_sum = 0;
+  for_each_part<kCount>(vocab_size, [&](auto size, int column) {
     const auto x = load<decltype(size)::kValue>(student + column);
     const auto y = load<decltype(size)::kValue>(teacher + column);
     BURNISH_EACH (i, decltype(size)::kValue) {
       const Comparison::Terms terms = pair.of(x[i], y[i]);
       loss += terms.loss;
-      level += terms.own;
+      direct_sum += terms.direct;
     }
   });
   loss = whole_block().sum(loss);
-  level = whole_block().sum(level);
+  direct_sum = whole_block().sum(direct_sum);
   if (threadIdx.x == 0) args.losses[row] = loss;
   if (args.grad.data == nullptr) return;
 
-  overwrite_row<kCount>(row_of<G>(args.grad, row), classes, [&](auto size, int column) {
+  overwrite_row<kCount>(row_of<G>(args.grad, row), vocab_size, [&](auto size, int column) {
     auto x = load<decltype(size)::kValue>(student + column);
     const auto y = load<decltype(size)::kValue>(teacher + column);
     BURNISH_EACH (i, decltype(size)::kValue) {
       const Comparison::Terms terms = pair.of(x[i], y[i]);
-      x[i] = (terms.own - terms.s * level) * args.weight;
+      x[i] = (terms.direct - terms.s * direct_sum) * args.weight;
     }
     return x;
   });
@@ -79,7 +79,7 @@ BURNISH_LARGE_KERNEL compare_row(const DivergenceArgs args) {
 }  // namespace
 
 void divergence(const DivergenceArgs& args) {
-  narrow_width(args.vocab_size);
+  checked_cols(args.vocab_size);
   with_variant(args.grad.dtype, aligned({args.student, args.teacher, args.grad}), [&]<class V>(V) {
     launch("divergence", args.rows, compare_row<typename V::Type, V::kCount>, args);
   });

@@ -4,17 +4,17 @@ namespace burnish::kernels::cuda {
 namespace {
 
 template <class T, int kCount>
-BURNISH_KERNEL drop(const DropoutArgs args, const Team team) {
-  const int64_t row = team.index();
+BURNISH_KERNEL drop(const DropoutArgs args, const ThreadGroup threads) {
+  const int64_t row = threads.index();
   if (row >= args.rows) return;
   const uint32_t seed = mix(args.dropout.token_keys[row] ^ args.dropout.site);
   T* y = row_of<T>(args.y, row);
-  team.for_each_pack<kCount>(static_cast<int>(args.width), [&](int column) {
+  threads.for_each_pack<kCount>(static_cast<int>(args.cols), [&](int column) {
     const Floats<kCount> x = load<kCount>(row_of<T>(args.x, row, column));
     Floats<kCount> out = load_optional<kCount>(args.accumulate ? y : nullptr, column);
     BURNISH_EACH (i, kCount) {
-      const uint32_t draw = noise_at(seed, args.dropout.offset + column + i);
-      out[i] += x[i] * (draw >= args.dropout.threshold ? args.dropout.keep_scale : 0);
+      const uint32_t bits = random_bits(seed, args.dropout.offset + column + i);
+      out[i] += x[i] * (bits >= args.dropout.threshold ? args.dropout.keep_scale : 0);
     }
     store(y + column, out);
   });
@@ -23,10 +23,11 @@ BURNISH_KERNEL drop(const DropoutArgs args, const Team team) {
 }  // namespace
 
 void dropout(const DropoutArgs& args) {
-  const int width = narrow_width(args.width);
-  with_variant(args.x.dtype, width % kPack == 0 && aligned({args.x, args.y}), [&]<class V>(V) {
-    const Team team = team_for(width / V::kCount);
-    launch("dropout", blocks_for(args.rows, team), drop<typename V::Type, V::kCount>, args, team);
+  const int cols = checked_cols(args.cols);
+  with_variant(args.x.dtype, cols % kPack == 0 && aligned({args.x, args.y}), [&]<class V>(V) {
+    const ThreadGroup threads = thread_group_for(cols / V::kCount);
+    launch("dropout", blocks_for(args.rows, threads), drop<typename V::Type, V::kCount>, args,
+           threads);
   });
 }
 

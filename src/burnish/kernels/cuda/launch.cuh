@@ -16,22 +16,22 @@ namespace burnish::kernels::cuda {
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /// The smallest group that gives each thread one pack of a row, up to a whole block.
-inline Team team_for(int64_t packs) {
-  Team team{0};
-  while ((1 << team.log_size) < std::min<int64_t>(packs, kBlock)) ++team.log_size;
-  return team;
+inline ThreadGroup thread_group_for(int64_t packs) {
+  ThreadGroup threads{0};
+  while ((1 << threads.log_size) < std::min<int64_t>(packs, kBlock)) ++threads.log_size;
+  return threads;
 }
 
-inline int64_t blocks_for(int64_t rows, Team team) {
-  return divide_up(rows, kBlock >> team.log_size);
+inline int64_t blocks_for(int64_t rows, ThreadGroup threads) {
+  return divide_up(rows, kBlock >> threads.log_size);
 }
 
 /// Column indices are 32-bit, with headroom for one step past the end.
-inline int narrow_width(int64_t width) {
-  if (width > std::numeric_limits<int>::max() / 2) {
+inline int checked_cols(int64_t cols) {
+  if (cols > std::numeric_limits<int>::max() / 2) {
     throw std::invalid_argument("CUDA kernels take rows of at most 2^30 elements");
   }
-  return static_cast<int>(width);
+  return static_cast<int>(cols);
 }
 
 /// Wraps a flat buffer for `aligned`.
@@ -49,36 +49,36 @@ inline bool aligned(std::initializer_list<Matrix> matrices) {
 /// and a pack size.
 template <class First, class Second, int kSize>
 struct Variant {
-  using Wide = First;
+  using InputType = First;
   using Type = Second;
   static constexpr int kCount = kSize;
 };
 
-template <class Wide, class Type, class Body>
-void with_packs(bool in_packs, const Body& body) {
-  if (in_packs) {
-    body(Variant<Wide, Type, kPack>{});
+template <class InputType, class Type, class Body>
+void with_packs(bool vectorized, const Body& body) {
+  if (vectorized) {
+    body(Variant<InputType, Type, kPack>{});
   } else {
-    body(Variant<Wide, Type, 1>{});
+    body(Variant<InputType, Type, 1>{});
   }
 }
 
 template <class Body>
-void with_variant(Dtype type, bool in_packs, const Body& body) {
-  switch (type) {
-    case Dtype::kF32: return with_packs<float, float>(in_packs, body);
-    case Dtype::kBf16: return with_packs<__nv_bfloat16, __nv_bfloat16>(in_packs, body);
-    case Dtype::kF16: return with_packs<__half, __half>(in_packs, body);
+void with_variant(Dtype dtype, bool vectorized, const Body& body) {
+  switch (dtype) {
+    case Dtype::kF32: return with_packs<float, float>(vectorized, body);
+    case Dtype::kBf16: return with_packs<__nv_bfloat16, __nv_bfloat16>(vectorized, body);
+    case Dtype::kF16: return with_packs<__half, __half>(vectorized, body);
   }
 }
 
 /// `input` is fp32 or `dtype`.
 template <class Body>
-void with_variant(Dtype wide, Dtype type, bool in_packs, const Body& body) {
-  if (wide == type) return with_variant(type, in_packs, body);
-  if (wide != Dtype::kF32) throw std::invalid_argument("a kernel got both bf16 and fp16 tensors");
-  if (type == Dtype::kBf16) return with_packs<float, __nv_bfloat16>(in_packs, body);
-  with_packs<float, __half>(in_packs, body);
+void with_variant(Dtype input, Dtype dtype, bool vectorized, const Body& body) {
+  if (input == dtype) return with_variant(dtype, vectorized, body);
+  if (input != Dtype::kF32) throw std::invalid_argument("a kernel got both bf16 and fp16 tensors");
+  if (dtype == Dtype::kBf16) return with_packs<float, __nv_bfloat16>(vectorized, body);
+  with_packs<float, __half>(vectorized, body);
 }
 
 template <class... Parameters, class... Arguments>

@@ -11,16 +11,16 @@ namespace {
 constexpr int64_t kGradBlocks = 1024;
 
 /// A thread group past the end gets an empty slice, and so still takes part in reductions.
-struct Run {
+struct NormSlice {
   int64_t row = 0;
   int64_t start = 0;
-  int width = 0;
+  int cols = 0;
 
-  BURNISH_DEVICE Run(const NormShape& shape, int64_t index) {
+  BURNISH_DEVICE NormSlice(const NormShape& shape, int64_t index) {
     if (index >= shape.rows * shape.groups) return;
     row = shape.groups == 1 ? index : index / shape.groups;
-    start = (index - row * shape.groups) * shape.width;
-    width = static_cast<int>(shape.width);
+    start = (index - row * shape.groups) * shape.cols;
+    cols = static_cast<int>(shape.cols);
   }
 
   template <class T>
@@ -31,17 +31,17 @@ struct Run {
 
 /// S is the residual's dtype, and T the output's.
 template <class S, class T, int kCount>
-BURNISH_KERNEL normalise(const NormArgs args, const Team team) {
-  const Run run(args.shape, team.index());
-  const auto size = static_cast<float>(args.shape.width);
-  const S* stream = run.in<S>(args.residual);
-  const T* delta = run.in<T>(args.delta);
-  S* sum = run.in<S>(args.sum);
+BURNISH_KERNEL normalize(const NormArgs args, const ThreadGroup threads) {
+  const NormSlice slice(args.shape, threads.index());
+  const auto size = static_cast<float>(args.shape.cols);
+  const S* residual = slice.in<S>(args.residual);
+  const T* delta = slice.in<T>(args.delta);
+  S* sum = slice.in<S>(args.sum);
 
   float total = 0;
   float squares = 0;
-  team.for_each_pack<kCount>(run.width, [&](int column) {
-    Floats<kCount> x = load<kCount>(stream + column);
+  threads.for_each_pack<kCount>(slice.cols, [&](int column) {
+    Floats<kCount> x = load<kCount>(residual + column);
     if (delta != nullptr) {
       const Floats<kCount> change = load<kCount>(delta + column);
       // Round now, to match what the later passes read back.
@@ -53,24 +53,24 @@ BURNISH_KERNEL normalise(const NormArgs args, const Team team) {
       squares += x[i] * x[i];
     }
   });
-  const S* source = delta != nullptr ? sum : stream;
+  const S* source = delta != nullptr ? sum : residual;
   float mean = 0;
   if (args.shape.subtract_mean) {
-    mean = team.sum(total) / size;
+    mean = threads.sum(total) / size;
     squares = 0;
-    team.for_each_pack<kCount>(run.width, [&](int column) {
+    threads.for_each_pack<kCount>(slice.cols, [&](int column) {
       const Floats<kCount> x = load<kCount>(source + column);
       BURNISH_EACH (i, kCount) squares += (x[i] - mean) * (x[i] - mean);
     });
   }
-  const float scale = rsqrtf(team.sum(squares) / size + args.shape.eps);
-  if (run.width > 0 && team.member() == 0) {
-    args.statistics[2 * team.index()] = mean;
-    args.statistics[2 * team.index() + 1] = scale;
+  const float scale = rsqrtf(threads.sum(squares) / size + args.shape.eps);
+  if (slice.cols > 0 && threads.rank() == 0) {
+    args.statistics[2 * threads.index()] = mean;
+    args.statistics[2 * threads.index() + 1] = scale;
   }
 
-  T* y = run.in<T>(args.y);
-  team.for_each_pack<kCount>(run.width, [&](int column) {
+  T* y = slice.in<T>(args.y);
+  threads.for_each_pack<kCount>(slice.cols, [&](int column) {
     Floats<kCount> x = load<kCount>(source + column);
     const Floats<kCount> weight = load<kCount>(args.weight + column);
     const Floats<kCount> bias = load_optional<kCount>(args.bias, column);
@@ -90,21 +90,21 @@ BURNISH_DEVICE void add_to(float* sums, int column, bool first, Floats<kCount> x
 /// A grid-stride loop over the norm groups. Each thread group accumulates partial weight and bias
 /// gradients in its own row of `weight_sums` and `bias_sums`, which stay in cache.
 template <class S, class T, int kCount>
-BURNISH_LARGE_KERNEL normalise_grad(const NormGradArgs args, const Team team,
+BURNISH_LARGE_KERNEL normalize_grad(const NormGradArgs args, const ThreadGroup threads,
                                     const Matrix weight_sums, const Matrix bias_sums) {
-  const auto size = static_cast<float>(args.shape.width);
-  const int64_t teams = int64_t{gridDim.x} * kBlock >> team.log_size;
-  for (int64_t round = 0; round < args.shape.rows * args.shape.groups; round += teams) {
-    const int64_t index = round + team.index();
-    const Run run(args.shape, index);
-    const S* sum = run.in<S>(args.sum);
-    const T* grad_y = run.in<T>(args.grad_y);
-    const float mean = run.width > 0 ? args.statistics[2 * index] : 0;
-    const float scale = run.width > 0 ? args.statistics[2 * index + 1] : 0;
+  const auto size = static_cast<float>(args.shape.cols);
+  const int64_t group_count = int64_t{gridDim.x} * kBlock >> threads.log_size;
+  for (int64_t round = 0; round < args.shape.rows * args.shape.groups; round += group_count) {
+    const int64_t index = round + threads.index();
+    const NormSlice slice(args.shape, index);
+    const S* sum = slice.in<S>(args.sum);
+    const T* grad_y = slice.in<T>(args.grad_y);
+    const float mean = slice.cols > 0 ? args.statistics[2 * index] : 0;
+    const float scale = slice.cols > 0 ? args.statistics[2 * index + 1] : 0;
 
     float along = 0;
     float total = 0;
-    team.for_each_pack<kCount>(run.width, [&](int column) {
+    threads.for_each_pack<kCount>(slice.cols, [&](int column) {
       Floats<kCount> x = load<kCount>(sum + column);
       const Floats<kCount> grad = load<kCount>(grad_y + column);
       const Floats<kCount> weight = load<kCount>(args.weight + column);
@@ -113,22 +113,22 @@ BURNISH_LARGE_KERNEL normalise_grad(const NormGradArgs args, const Team team,
         along += x[i] * weight[i];
         total += grad[i] * weight[i];
       }
-      add_to(row_of<float>(weight_sums, team.index()), column, round == 0, x);
-      add_to(row_of<float>(bias_sums, team.index()), column, round == 0, grad);
+      add_to(row_of<float>(weight_sums, threads.index()), column, round == 0, x);
+      add_to(row_of<float>(bias_sums, threads.index()), column, round == 0, grad);
     });
-    along = team.sum(along) / size;
-    total = args.shape.subtract_mean ? team.sum(total) / size : 0;
+    along = threads.sum(along) / size;
+    total = args.shape.subtract_mean ? threads.sum(total) / size : 0;
 
-    team.for_each_pack<kCount>(run.width, [&](int column) {
+    threads.for_each_pack<kCount>(slice.cols, [&](int column) {
       const Floats<kCount> x = load<kCount>(sum + column);
       const Floats<kCount> grad = load<kCount>(grad_y + column);
       const Floats<kCount> weight = load<kCount>(args.weight + column);
-      Floats<kCount> out = load_optional<kCount>(run.in<S>(args.grad_sum), column);
+      Floats<kCount> out = load_optional<kCount>(slice.in<S>(args.grad_sum), column);
       BURNISH_EACH (i, kCount) {
         out[i] += (grad[i] * weight[i] - total - (x[i] - mean) * scale * along) * scale;
       }
-      store(run.in<S>(args.grad_residual) + column, out);
-      if (args.grad_delta.data != nullptr) store(run.in<T>(args.grad_delta) + column, out);
+      store(slice.in<S>(args.grad_residual) + column, out);
+      if (args.grad_delta.data != nullptr) store(slice.in<T>(args.grad_delta) + column, out);
     });
   }
 }
@@ -136,38 +136,38 @@ BURNISH_LARGE_KERNEL normalise_grad(const NormGradArgs args, const Team team,
 }  // namespace
 
 void norm(const NormArgs& args) {
-  const int width = narrow_width(args.shape.width);
-  const bool in_packs = width % kPack == 0 && aligned({args.residual, args.delta, args.sum, args.y,
-                                                       flat(args.weight), flat(args.bias)});
-  with_variant(args.residual.dtype, args.y.dtype, in_packs, [&]<class V>(V) {
-    const Team team = team_for(width / V::kCount);
-    launch("norm", blocks_for(args.shape.rows * args.shape.groups, team),
-           normalise<typename V::Wide, typename V::Type, V::kCount>, args, team);
+  const int cols = checked_cols(args.shape.cols);
+  const bool vectorized = cols % kPack == 0 && aligned({args.residual, args.delta, args.sum, args.y,
+                                                        flat(args.weight), flat(args.bias)});
+  with_variant(args.residual.dtype, args.y.dtype, vectorized, [&]<class V>(V) {
+    const ThreadGroup threads = thread_group_for(cols / V::kCount);
+    launch("norm", blocks_for(args.shape.rows * args.shape.groups, threads),
+           normalize<typename V::InputType, typename V::Type, V::kCount>, args, threads);
   });
 }
 
 void norm_grad(const NormGradArgs& args) {
-  const int width = narrow_width(args.shape.width);
-  const int64_t runs = args.shape.rows * args.shape.groups;
-  const bool in_packs =
-      width % kPack == 0 && aligned({args.sum, args.grad_y, args.grad_sum, args.grad_residual,
-                                     args.grad_delta, flat(args.weight)});
-  const Team team = team_for(in_packs ? width / kPack : width);
-  const int64_t blocks = std::min(blocks_for(runs, team), kGradBlocks);
-  const int64_t busy_teams = std::min(runs, blocks * kBlock >> team.log_size);
+  const int cols = checked_cols(args.shape.cols);
+  const int64_t slices = args.shape.rows * args.shape.groups;
+  const bool vectorized =
+      cols % kPack == 0 && aligned({args.sum, args.grad_y, args.grad_sum, args.grad_residual,
+                                    args.grad_delta, flat(args.weight)});
+  const ThreadGroup threads = thread_group_for(vectorized ? cols / kPack : cols);
+  const int64_t blocks = std::min(blocks_for(slices, threads), kGradBlocks);
+  const int64_t busy_groups = std::min(slices, blocks * kBlock >> threads.log_size);
   const auto sums_for = [&](const float* grad) {
-    return grad != nullptr && runs > 0 ? scratch(busy_teams * width) : nullptr;
+    return grad != nullptr && slices > 0 ? scratch(busy_groups * cols) : nullptr;
   };
   const auto for_weight = sums_for(args.grad_weight);
   const auto for_bias = sums_for(args.grad_bias);
-  const Matrix weight_sums{for_weight.get(), Dtype::kF32, width};
-  const Matrix bias_sums{for_bias.get(), Dtype::kF32, width};
-  with_variant(args.sum.dtype, args.grad_y.dtype, in_packs, [&]<class V>(V) {
-    launch("norm_grad", blocks, normalise_grad<typename V::Wide, typename V::Type, V::kCount>, args,
-           team, weight_sums, bias_sums);
+  const Matrix weight_sums{for_weight.get(), Dtype::kF32, cols};
+  const Matrix bias_sums{for_bias.get(), Dtype::kF32, cols};
+  with_variant(args.sum.dtype, args.grad_y.dtype, vectorized, [&]<class V>(V) {
+    launch("norm_grad", blocks, normalize_grad<typename V::InputType, typename V::Type, V::kCount>,
+           args, threads, weight_sums, bias_sums);
   });
-  if (for_weight) column_sum({busy_teams, width, weight_sums, args.grad_weight});
-  if (for_bias) column_sum({busy_teams, width, bias_sums, args.grad_bias});
+  if (for_weight) column_sum({busy_groups, cols, weight_sums, args.grad_weight});
+  if (for_bias) column_sum({busy_groups, cols, bias_sums, args.grad_bias});
 }
 
 }  // namespace burnish::kernels::cuda

@@ -9,7 +9,7 @@ namespace {
 /// The packs across one block of a column sum.
 constexpr int kAcross = 8;
 constexpr int kDown = kBlock / kAcross;
-constexpr int64_t kMostSlabs = 64;
+constexpr int64_t kMaxSlabs = 64;
 constexpr int64_t kSquareBlocks = 1024;
 
 /// The rows are split into slabs. Row `slab` of args.sums receives that slab's sum, or with a
@@ -23,7 +23,7 @@ BURNISH_KERNEL sum_columns(const ColumnSumArgs args, const int slabs) {
   const int64_t own = first + int64_t{across} * kCount;
 
   Floats<kCount> sums{};
-  if (own < args.width) {
+  if (own < args.cols) {
     for (int64_t row = slab * kDown + down; row < args.rows; row += int64_t{slabs} * kDown) {
       const Floats<kCount> x = load<kCount>(row_of<T>(args.x, row, own));
       BURNISH_EACH (i, kCount) sums[i] += x[i];
@@ -34,16 +34,16 @@ BURNISH_KERNEL sum_columns(const ColumnSumArgs args, const int slabs) {
   __syncthreads();
 
   const int64_t column = first + threadIdx.x;
-  if (threadIdx.x >= kAcross * kCount || column >= args.width) return;
+  if (threadIdx.x >= kAcross * kCount || column >= args.cols) return;
   float total = 0;
   for (const auto& row : tile) total += row[threadIdx.x];
-  float* out = args.sums + slab * args.width + column;
+  float* out = args.sums + slab * args.cols + column;
   *out = slabs == 1 ? *out + total : total;
 }
 
 void sum_slabs(const ColumnSumArgs& args, int slabs) {
-  with_variant(args.x.dtype, args.width % kPack == 0 && aligned({args.x}), [&]<class V>(V) {
-    launch("column_sum", divide_up(args.width, kAcross * V::kCount) * slabs,
+  with_variant(args.x.dtype, args.cols % kPack == 0 && aligned({args.x}), [&]<class V>(V) {
+    launch("column_sum", divide_up(args.cols, kAcross * V::kCount) * slabs,
            sum_columns<typename V::Type, V::kCount>, args, slabs);
   });
 }
@@ -70,11 +70,11 @@ BURNISH_KERNEL sum_squares(const T* values, const int64_t count, float* block_su
 }  // namespace
 
 void column_sum(const ColumnSumArgs& args) {
-  const auto slabs = static_cast<int>(std::min(args.rows / (int64_t{2} * kDown), kMostSlabs));
+  const auto slabs = static_cast<int>(std::min(args.rows / (int64_t{2} * kDown), kMaxSlabs));
   if (slabs <= 1) return sum_slabs(args, 1);
-  const auto partial = scratch(slabs * args.width);
-  sum_slabs({args.rows, args.width, args.x, partial.get()}, slabs);
-  sum_slabs({slabs, args.width, {partial.get(), Dtype::kF32, args.width}, args.sums}, 1);
+  const auto partial = scratch(slabs * args.cols);
+  sum_slabs({args.rows, args.cols, args.x, partial.get()}, slabs);
+  sum_slabs({slabs, args.cols, {partial.get(), Dtype::kF32, args.cols}, args.sums}, 1);
 }
 
 void sum_of_squares(const SumOfSquaresArgs& args) {

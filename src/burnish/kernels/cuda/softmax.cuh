@@ -8,41 +8,41 @@ namespace burnish::kernels::cuda {
 
 /// A thread's running statistics for an online softmax (Milakov and Gimelshein, 2018).
 struct Softmax {
-  float top = -3e38F;  // finite, so that subtracting it from -inf gives no NaN
-  float total = 0;     // of exp(x - max_logit)
-  float squares = 0;   // of exp(x - max_logit)^2
-  float moment = 0;    // of exp(x - max_logit) (x - max_logit)
-  float plain = 0;     // of x
+  float max_logit = -3e38F;  // finite, so that subtracting it from -inf gives no NaN
+  float total = 0;           // of exp(x - max_logit)
+  float squares = 0;         // of exp(x - max_logit)^2
+  float moment = 0;          // of exp(x - max_logit) (x - max_logit)
+  float logit_sum = 0;       // of x
 
-  BURNISH_DEVICE void raise_to(float new_top) {
-    const float fall = fmaxf(top - new_top, -200);
-    const float shrink = quick_exp(fall);
-    moment = (moment + total * fall) * shrink;
-    total *= shrink;
-    squares *= shrink * shrink;
-    top = new_top;
+  BURNISH_DEVICE void raise_to(float new_max) {
+    const float fall = fmaxf(max_logit - new_max, -200);
+    const float rescale = fast_exp(fall);
+    moment = (moment + total * fall) * rescale;
+    total *= rescale;
+    squares *= rescale * rescale;
+    max_logit = new_max;
   }
 
   template <int kCount>
   BURNISH_DEVICE void add(const Floats<kCount>& x) {
-    float new_top = top;
-    BURNISH_EACH (i, kCount) new_top = fmaxf(new_top, x[i]);
-    raise_to(new_top);
+    float new_max = max_logit;
+    BURNISH_EACH (i, kCount) new_max = fmaxf(new_max, x[i]);
+    raise_to(new_max);
     BURNISH_EACH (i, kCount) {
-      const float mass = quick_exp(x[i] - top);
-      total += mass;
-      squares += mass * mass;
-      moment += mass * fmaxf(x[i] - top, -200);  // a logit of -inf adds nothing
-      plain += x[i];
+      const float exp_x = fast_exp(x[i] - max_logit);
+      total += exp_x;
+      squares += exp_x * exp_x;
+      moment += exp_x * fmaxf(x[i] - max_logit, -200);  // a logit of -inf adds nothing
+      logit_sum += x[i];
     }
   }
 
-  BURNISH_DEVICE void join_block() {
-    raise_to(whole_block().largest(top));
+  BURNISH_DEVICE void reduce_block() {
+    raise_to(whole_block().max_of(max_logit));
     total = whole_block().sum(total);
     squares = whole_block().sum(squares);
     moment = whole_block().sum(moment);
-    plain = whole_block().sum(plain);
+    logit_sum = whole_block().sum(logit_sum);
   }
 };
 
@@ -54,18 +54,18 @@ struct Size {
 /// Calls `body(Size, column)` for this thread's packs of a row, and then for its element of the
 /// tail.
 template <int kCount, class Body>
-BURNISH_DEVICE void for_each_part(int width, const Body& body) {
-  const int packed = width / kCount * kCount;
+BURNISH_DEVICE void for_each_part(int cols, const Body& body) {
+  const int packed = cols / kCount * kCount;
   whole_block().for_each_pack<kCount>(packed, [&](int column) { body(Size<kCount>{}, column); });
-  if (static_cast<int>(threadIdx.x) < width - packed) {
+  if (static_cast<int>(threadIdx.x) < cols - packed) {
     body(Size<1>{}, packed + static_cast<int>(threadIdx.x));
   }
 }
 
 template <int kCount, class G, class Values>
-BURNISH_DEVICE void overwrite_stretches(G* row, int begin, int end, const Values& values) {
-  for (int stretch = begin; stretch < end; stretch += kBlock * kCount) {
-    const int column = stretch + static_cast<int>(threadIdx.x) * kCount;
+BURNISH_DEVICE void overwrite_chunks(G* row, int begin, int end, const Values& values) {
+  for (int chunk = begin; chunk < end; chunk += kBlock * kCount) {
+    const int column = chunk + static_cast<int>(threadIdx.x) * kCount;
     const Floats<kCount> x = column < end ? values(Size<kCount>{}, column) : Floats<kCount>{};
     __syncthreads();
     if (column < end) store(row + column, x);
@@ -75,10 +75,10 @@ BURNISH_DEVICE void overwrite_stretches(G* row, int begin, int end, const Values
 /// Fills a row with `values(Size, column)`. It may alias the row that they are read from, even in a
 /// smaller dtype: chunks go left to right, and all threads read a chunk before any writes it.
 template <int kCount, class G, class Values>
-BURNISH_DEVICE void overwrite_row(G* row, int width, const Values& values) {
-  const int packed = width / kCount * kCount;
-  overwrite_stretches<kCount>(row, 0, packed, values);
-  overwrite_stretches<1>(row, packed, width, values);
+BURNISH_DEVICE void overwrite_row(G* row, int cols, const Values& values) {
+  const int packed = cols / kCount * kCount;
+  overwrite_chunks<kCount>(row, 0, packed, values);
+  overwrite_chunks<1>(row, packed, cols, values);
 }
 
 }  // namespace burnish::kernels::cuda

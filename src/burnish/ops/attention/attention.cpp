@@ -22,11 +22,12 @@ void check(const Qkv& x, const AttentionOptions& options) {
   if (!options.dropout.active()) return;
   const int64_t first = options.dropout.offset;
   expect_shape("attention: dropout.token_keys", options.dropout.token_keys, {first + x.q.size(0)});
-  expect(x.k.size(0) == (first > 0 ? first : x.q.size(0)), "attention: dropout.token_keys does not cover every key");
+  expect(x.k.size(0) == (first > 0 ? first : x.q.size(0)),
+         "attention: dropout.token_keys does not cover every key");
 }
 
 kernels::AttentionArgs arguments(const Qkv& x, const AttentionOptions& options,
-                                 const AttentionOutput& attended) {
+                                 const AttentionOutput& output) {
   return {.queries = x.q.size(0),
           .keys = x.k.size(0),
           .num_heads = options.num_heads,
@@ -42,28 +43,28 @@ kernels::AttentionArgs arguments(const Qkv& x, const AttentionOptions& options,
           .first = data<int32_t>(options.mask.first),
           .end = data<int32_t>(options.mask.end),
           .dropout = options.dropout.seeds(),
-          .out = matrix(attended.out),
-          .log_sum_exp = data<float>(attended.log_sum_exp)};
+          .out = matrix(output.out),
+          .log_sum_exp = data<float>(output.log_sum_exp)};
 }
 
 AttentionOutput cpu_forward(const Qkv& x, const AttentionOptions& options) {
-  AttentionOutput attended{
+  AttentionOutput output{
       empty({x.q.size(0), options.num_heads * options.value_dim()}, x.q.options()),
       empty({options.num_heads, x.q.size(0)}, at::kFloat)};
-  KernelGuard(x.q)->attention(arguments(x, options, attended));
-  return attended;
+  KernelGuard(x.q)->attention(arguments(x, options, output));
+  return output;
 }
 
-void cpu_backward(const Qkv& x, const AttentionOptions& options, const AttentionOutput& attended,
+void cpu_backward(const Qkv& x, const AttentionOptions& options, const AttentionOutput& output,
                   const Tensor& grad_out, const Qkv& grads) {
-  KernelGuard(x.q)->attention_grad({.forward = arguments(x, options, attended),
+  KernelGuard(x.q)->attention_grad({.forward = arguments(x, options, output),
                                     .grad_out = matrix(grad_out),
                                     .grad_q = matrix(grads.q),
                                     .grad_k = matrix(grads.k),
                                     .grad_v = matrix(grads.v)});
 }
 
-const AttentionBackend& method_for(Op op, const Tensor& q, const AttentionOptions& options) {
+const AttentionBackend& backend_for(Op op, const Tensor& q, const AttentionOptions& options) {
   if (!has_fused_kernel(op, q)) return kTiledAttention;
   if (q.is_cpu()) return kCpuAttention;
   if (options.mask.flash_calls && options.value_dim() == options.head_dim &&
@@ -72,30 +73,32 @@ const AttentionBackend& method_for(Op op, const Tensor& q, const AttentionOption
                                                                                 : kTiledAttention;
   }
   TORCH_WARN_ONCE(
-      "Flash attention needs a head_dim of at most 256 that is a multiple of 8, no attention dropout or soft cap, and a mask of documents, sliding windows or shared prompts. This model or batch does not qualify, so the much slower tiled fallback runs instead.");
+      "Flash attention needs a head_dim of at most 256 that is a multiple of 8, no attention "
+      "dropout or soft cap, and a mask of documents, sliding windows or shared prompts. This model "
+      "or batch does not qualify, so the much slower tiled fallback runs instead.");
   return kTiledAttention;
 }
 
-void send_back(const AttentionBackend& method, const Qkv& x, const AttentionOptions& options,
-               const AttentionOutput& attended, const Tensor& grad_out, const Qkv& grads) {
-  method.backward(x, options, attended, with_dense_rows(grad_out), grads);
+void attention_backward(const AttentionBackend& backend, const Qkv& x,
+                        const AttentionOptions& options, const AttentionOutput& output,
+                        const Tensor& grad_out, const Qkv& grads) {
+  backend.backward(x, options, output, with_dense_rows(grad_out), grads);
   // The tiled fallback saves no log-sum-exp, and gets the sinks' gradient from autograd.
-  if (attended.log_sum_exp.defined()) add_sink_gradient(options.sinks, attended, grad_out);
+  if (output.log_sum_exp.defined()) add_sink_gradient(options.sinks, output, grad_out);
 }
 
 }  // namespace
 
 const AttentionBackend kCpuAttention{cpu_forward, cpu_backward};
 
-void add_sink_gradient(const Weight& sinks, const AttentionOutput& attended,
-                       const Tensor& grad_out) {
+void add_sink_gradient(const Weight& sinks, const AttentionOutput& output, const Tensor& grad_out) {
   if (!sinks.requires_grad()) return;
-  const Tensor shares = (sinks.value.unsqueeze(1) - attended.log_sum_exp).exp_();
-  const Tensor means = attended.out.to(at::kFloat, false, true)
+  const Tensor sink_probs = (sinks.value.unsqueeze(1) - output.log_sum_exp).exp_();
+  const Tensor means = output.out.to(at::kFloat, false, true)
                            .mul_(grad_out)
-                           .unflatten(1, {shares.size(0), -1})
+                           .unflatten(1, {sink_probs.size(0), -1})
                            .sum(2);
-  sinks.grad.sub_(shares.mul_(means.t()).sum(1));
+  sinks.grad.sub_(sink_probs.mul_(means.t()).sum(1));
 }
 
 Qkv Qkv::split(const Tensor& qkv, const AttentionOptions& options) {
@@ -108,37 +111,36 @@ Tensor attention(const Tensor& qkv, const AttentionOptions& options) {
   const Tensor input = with_dense_rows(qkv.tensor_data());
   const Qkv x = Qkv::split(input, options);
   check(x, options);
-  const AttentionBackend& method = method_for(Op::kAttention, input, options);
-  const AttentionOutput attended = method.forward(x, options);
-  return record({qkv}, {attended.out}, options.sinks.requires_grad(),
-                [=, &method](const Tensors& grads) {
-                  const Tensor grad = empty(input.sizes(), input.options());
-                  send_back(method, x, options, attended, grads[0], Qkv::split(grad, options));
-                  return Tensors{grad};
-                })[0];
+  const AttentionBackend& backend = backend_for(Op::kAttention, input, options);
+  const AttentionOutput output = backend.forward(x, options);
+  return record(
+      {qkv}, {output.out}, options.sinks.requires_grad(), [=, &backend](const Tensors& grads) {
+        const Tensor grad = empty(input.sizes(), input.options());
+        attention_backward(backend, x, options, output, grads[0], Qkv::split(grad, options));
+        return Tensors{grad};
+      })[0];
 }
 
-Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KvAllGather& exchange) {
-  if (!exchange.all_gather) return attention(qkv, options);
+Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KvAllGather& kv_comm) {
+  if (!kv_comm.all_gather) return attention(qkv, options);
   const Tensor input = with_dense_rows(qkv.tensor_data());
   const int64_t queries = options.num_heads * options.head_dim;
   const int64_t keys = options.num_kv_heads * options.head_dim;
   const auto with_keys = [=](const Tensor& own, const Tensor& kv) {
     return Qkv{own.slice(1, 0, queries), kv.slice(1, 0, keys), kv.slice(1, keys)};
   };
-  const Qkv x = with_keys(input, exchange.all_gather(input.slice(1, queries)));
+  const Qkv x = with_keys(input, kv_comm.all_gather(input.slice(1, queries)));
   check(x, options);
-  const AttentionBackend& method = method_for(Op::kAttention, input, options);
-  const AttentionOutput attended = method.forward(x, options);
-  return record({qkv}, {attended.out},
-                options.sinks.requires_grad() || exchange.has_trainable_weights,
-                [=, &method](const Tensors& grads) {
-                  const Tensor kv = exchange.all_gather(input.slice(1, queries));
+  const AttentionBackend& backend = backend_for(Op::kAttention, input, options);
+  const AttentionOutput output = backend.forward(x, options);
+  return record({qkv}, {output.out}, options.sinks.requires_grad() || kv_comm.has_trainable_weights,
+                [=, &backend](const Tensors& grads) {
+                  const Tensor kv = kv_comm.all_gather(input.slice(1, queries));
                   const Tensor grad = empty(input.sizes(), input.options());
                   const Tensor grad_kv = zeros(kv.sizes(), kv.options());
-                  send_back(method, with_keys(input, kv), options, attended, grads[0],
-                            with_keys(grad, grad_kv));
-                  grad.slice(1, queries).copy_(exchange.reduce_scatter(grad_kv));
+                  attention_backward(backend, with_keys(input, kv), options, output, grads[0],
+                                     with_keys(grad, grad_kv));
+                  grad.slice(1, queries).copy_(kv_comm.reduce_scatter(grad_kv));
                   return Tensors{grad};
                 })[0];
 }
@@ -148,8 +150,8 @@ Tensor cached_attention(const Tensor& q, const Tensor& kv, const AttentionOption
   const Qkv x{q, kv.slice(1, 0, options.num_kv_heads * options.head_dim),
               kv.slice(1, -options.num_kv_heads * options.value_dim())};
   check(x, options);
-  const AttentionBackend& method = method_for(Op::kCachedAttention, q, options);
-  if (&method != &kCpuAttention || !options.mask.decoding) return method.forward(x, options).out;
+  const AttentionBackend& backend = backend_for(Op::kCachedAttention, q, options);
+  if (&backend != &kCpuAttention || !options.mask.decoding) return backend.forward(x, options).out;
   Tensor out = empty({q.size(0), options.num_heads * options.value_dim()}, q.options());
   KernelGuard(q)->attention_decode(arguments(x, options, {out, {}}));
   return out;

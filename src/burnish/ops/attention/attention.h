@@ -23,8 +23,8 @@ struct AttentionOptions {
 
 /// Whether flash attention supports these settings. Its dropout uses a stateful RNG, so its mask
 /// would depend on the batch layout.
-inline bool flash_supports(int64_t head_dim, double softcap, bool drops) {
-  return head_dim % 8 == 0 && head_dim <= 256 && softcap == 0 && !drops;
+inline bool flash_supports(int64_t head_dim, double softcap, bool has_dropout) {
+  return head_dim % 8 == 0 && head_dim <= 256 && softcap == 0 && !has_dropout;
 }
 
 /// Attention's inputs, or their gradients.
@@ -52,7 +52,7 @@ struct KvAllGather {
 };
 /// Context-parallel attention: local queries attend to all-gathered keys and values, which are not
 /// saved, but gathered again in the backward pass.
-Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KvAllGather& exchange);
+Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KvAllGather& kv_comm);
 
 /// Attention over a KV cache, for prefill and decode. A cache row starts with the keys and ends
 /// with the values, which may overlap, as in MLA. Records no gradient.
@@ -64,13 +64,12 @@ struct AttentionOutput {
 };
 
 /// A sink acts as a key whose value is zero, and gets that key's score gradient.
-void add_sink_gradient(const Weight& sinks, const AttentionOutput& attended,
-                       const Tensor& grad_out);
+void add_sink_gradient(const Weight& sinks, const AttentionOutput& output, const Tensor& grad_out);
 
 /// One implementation of attention, without autograd. Rows must be contiguous.
 struct AttentionBackend {
   AttentionOutput (*forward)(const Qkv& x, const AttentionOptions& options);
-  void (*backward)(const Qkv& x, const AttentionOptions& options, const AttentionOutput& attended,
+  void (*backward)(const Qkv& x, const AttentionOptions& options, const AttentionOutput& output,
                    const Tensor& grad_out, const Qkv& grads);
 };
 

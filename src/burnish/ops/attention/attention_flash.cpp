@@ -72,23 +72,23 @@ AttentionOutput flash_forward(const Qkv& x, const AttentionOptions& options) {
     const AttentionOutput only = run_flash(x, calls[0], options);
     return {only.out.flatten(1), only.log_sum_exp};
   }
-  const auto wide = x.q.options().dtype(at::kFloat);
-  Tensor out = zeros({x.q.size(0), options.num_heads, options.head_dim}, wide);
-  Tensor total = empty({options.num_heads, x.q.size(0)}, wide).fill_(kNoScore);
+  const auto fp32 = x.q.options().dtype(at::kFloat);
+  Tensor out = zeros({x.q.size(0), options.num_heads, options.head_dim}, fp32);
+  Tensor total = empty({options.num_heads, x.q.size(0)}, fp32).fill_(kNoScore);
   if (sinks.defined()) total.copy_(sinks.unsqueeze(1));
   for (const FlashCall& call : calls) {
     const Tensor& rows = call.query_rows;
     const AttentionOutput part = run_flash(x, call, options);
     const Tensor joined = gathered(total, rows, 1).logaddexp(part.log_sum_exp);
-    const Tensor share = (part.log_sum_exp - joined).exp_().t().unsqueeze(2);
-    const Tensor merged = gathered(out, rows).lerp_(part.out.to(at::kFloat), share);
+    const Tensor fraction = (part.log_sum_exp - joined).exp_().t().unsqueeze(2);
+    const Tensor merged = gathered(out, rows).lerp_(part.out.to(at::kFloat), fraction);
     total = rows.defined() ? total.index_copy_(1, rows, joined) : joined.contiguous();
     if (rows.defined()) out.index_copy_(0, rows, merged);
   }
   return {out.flatten(1).to(x.q.dtype()), total};
 }
 
-void flash_backward(const Qkv& x, const AttentionOptions& options, const AttentionOutput& attended,
+void flash_backward(const Qkv& x, const AttentionOptions& options, const AttentionOutput& output,
                     const Tensor& grad_out, const Qkv& grads) {
   const std::vector<FlashCall>& calls = *options.mask.flash_calls;
   const bool whole = takes_all(calls) && !calls[0].key_rows.defined();
@@ -107,13 +107,14 @@ void flash_backward(const Qkv& x, const AttentionOptions& options, const Attenti
   // Read only under dropout.
   const Tensor generator_state = empty({2}, x.q.options().dtype(at::kUInt64));
   for (const FlashCall& call : calls) {
-    expect(!call.seqused_k.defined(), "attention: a KV cache mask does not support the backward pass");
+    expect(!call.seqused_k.defined(),
+           "attention: a KV cache mask does not support the backward pass");
     const Qkv part = by_head(x, call, options);
     const Window window = window_of(call);
     const auto [grad_q, grad_k, grad_v] = at::_flash_attention_backward(
         by_head(grad_out, call.query_rows, options), part.q, part.k, part.v,
-        by_head(attended.out, call.query_rows, options),
-        gathered(attended.log_sum_exp, call.query_rows, 1), call.cu_seqlens_q, call.cu_seqlens_k,
+        by_head(output.out, call.query_rows, options),
+        gathered(output.log_sum_exp, call.query_rows, 1), call.cu_seqlens_q, call.cu_seqlens_k,
         query_bound(call), call.max_seqlen_k, /*dropout_p=*/0, call.causal, generator_state,
         generator_state, options.scale, window.left, window.right);
     put(grads.q, call.query_rows, grad_q);

@@ -15,43 +15,43 @@ Tensor earlier(const Tensor& x, const Tensor& tokens, const Tensor& positions, i
       .masked_fill(positions.index_select(0, tokens).lt(back).unsqueeze(1), 0);
 }
 
-Tensor convolution_plain(const Tensor& x, const Tensor& weight, const Tensor& positions) {
-  const Tensor wide = x.to(at::kFloat);
+Tensor causal_conv1d_reference(const Tensor& x, const Tensor& weight, const Tensor& positions) {
+  const Tensor fp32 = x.to(at::kFloat);
   const int64_t taps = weight.size(0);
-  Tensor y = wide * weight[taps - 1];
+  Tensor y = fp32 * weight[taps - 1];
   for (int64_t back = 1; back < taps; ++back)
-    y = y + wide.roll(back, 0).masked_fill(positions.lt(back).unsqueeze(1), 0) *
+    y = y + fp32.roll(back, 0).masked_fill(positions.lt(back).unsqueeze(1), 0) *
                 weight[taps - 1 - back];
   return y.to(x.dtype());
 }
 
-Tensor resume(const Tensor& x, const Tensor& weight, const RecurrentCache& memory) {
-  const Tensor window = at::cat({memory.states.index_select(0, memory.rows), x.to(at::kFloat)}, 1);
-  memory.states.index_copy_(0, memory.rows, window.slice(1, x.size(1)));
+Tensor decode_step(const Tensor& x, const Tensor& weight, const RecurrentCache& cache) {
+  const Tensor window = at::cat({cache.states.index_select(0, cache.rows), x.to(at::kFloat)}, 1);
+  cache.states.index_copy_(0, cache.rows, window.slice(1, x.size(1)));
   return (window.unflatten(1, weight.sizes()) * weight).sum(1).to(x.dtype());
 }
 
-void remember(const Tensor& x, int64_t taps, const Documents& documents,
-              const RecurrentCache& memory) {
+void fill_cache(const Tensor& x, int64_t taps, const Documents& documents,
+                const RecurrentCache& cache) {
   const Tensor lasts = to_tensor(documents.starts, x.device()).slice(0, 1) - 1;
   Tensors rows;
   for (int64_t back = taps - 2; back >= 0; --back)
     rows.push_back(earlier(x, lasts, documents.positions, back));
-  if (!rows.empty()) memory.states.index_copy_(0, memory.rows, at::cat(rows, 1).to(at::kFloat));
+  if (!rows.empty()) cache.states.index_copy_(0, cache.rows, at::cat(rows, 1).to(at::kFloat));
 }
 
 }  // namespace
 
 Tensor causal_conv1d(const Tensor& x, const Tensor& weight, const Documents& documents,
-                     const RecurrentCache& memory) {
+                     const RecurrentCache& cache) {
   expect_shape("causal_conv1d: weight", weight, {-1, x.size(1)});
-  if (memory.decoding) return resume(x, weight, memory);
-  if (memory.states.defined()) remember(x, weight.size(0), documents, memory);
+  if (cache.decoding) return decode_step(x, weight, cache);
+  if (cache.states.defined()) fill_cache(x, weight.size(0), documents, cache);
   const Tensor& positions = documents.positions;
   expect_shape("causal_conv1d: positions", positions, {x.size(0)});
   if (!has_fused_kernel(Op::kCausalConv1d, x)) {
     return recompute({x, weight}, [positions](const Tensors& in) {
-      return Tensors{convolution_plain(in[0], in[1], positions)};
+      return Tensors{causal_conv1d_reference(in[0], in[1], positions)};
     })[0];
   }
   const auto run = [positions, input = with_dense_rows(x.tensor_data()),

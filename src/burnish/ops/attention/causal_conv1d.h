@@ -8,6 +8,6 @@ namespace burnish::ops {
 /// within t's document. x is [tokens, channels], and `weight` is fp32 [kernel_size, channels]. The
 /// cache holds the last kernel_size - 1 rows of x.
 Tensor causal_conv1d(const Tensor& x, const Tensor& weight, const Documents& documents,
-                     const RecurrentCache& memory = {});
+                     const RecurrentCache& cache = {});
 
 }  // namespace burnish::ops

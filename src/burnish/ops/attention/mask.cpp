@@ -8,7 +8,7 @@ namespace burnish::ops {
 namespace {
 
 /// Each extra flash call costs a merge of all its outputs.
-constexpr size_t kMostLists = 4;
+constexpr size_t kMaxLists = 4;
 
 /// The end of the longest run of keys from `key` on that forms one causal or sliding-window block:
 /// `first` is constant and then grows by one per key, and `end` is constant, or with a window grows
@@ -43,12 +43,12 @@ void add_block(std::vector<BlockList>& lists, bool causal, int64_t window, const
 
 /// The query ranges or the key ranges of a list's blocks.
 struct Runs {
-  std::vector<int32_t> places;  // where each starts in the whole tensor
+  std::vector<int32_t> offsets;  // where each starts in the whole tensor
   std::vector<int32_t> counts;
   std::vector<int32_t> starts{0};  // where each starts once they are gathered
 
   void add(int32_t begin, int32_t end) {
-    places.push_back(begin);
+    offsets.push_back(begin);
     counts.push_back(end - begin);
     starts.push_back(starts.back() + end - begin);
   }
@@ -56,8 +56,8 @@ struct Runs {
   [[nodiscard]] Tensor rows_unless_all(int64_t all, at::Device device) const {
     if (starts.back() == all) return {};
     std::vector<int64_t> rows;
-    for (size_t run = 0; run < places.size(); ++run) {
-      for (int32_t i = 0; i < counts[run]; ++i) rows.push_back(places[run] + i);
+    for (size_t run = 0; run < offsets.size(); ++run) {
+      for (int32_t i = 0; i < counts[run]; ++i) rows.push_back(offsets[run] + i);
     }
     return to_tensor(rows, device);
   }
@@ -78,8 +78,8 @@ FlashCall call_for(const BlockList& list, const MaskLayout& layout, int64_t all_
                  .max_seqlen_k = std::ranges::max(keys.counts)};
   if (call.max_seqlen_k > list.window) call.window = list.window;
   if (layout.cached) {
-    keys.places.push_back(list.blocks.back().key_end);
-    call.cu_seqlens_k = to_tensor(keys.places, device);
+    keys.offsets.push_back(list.blocks.back().key_end);
+    call.cu_seqlens_k = to_tensor(keys.offsets, device);
     call.seqused_k = to_tensor(keys.counts, device);
   } else {
     call.key_rows = keys.rows_unless_all(all_keys, device);
@@ -111,7 +111,7 @@ std::optional<std::vector<BlockList>> decompose_mask(std::span<const int32_t> fi
       add_block(lists, true, key_end - key <= window ? window : 0, {top, corner, key, key_end});
       add_block(lists, false, 0, {corner, bottom, key, key_end});
     }
-    if (lists.size() > kMostLists) return std::nullopt;
+    if (lists.size() > kMaxLists) return std::nullopt;
   }
   return lists;
 }

@@ -26,29 +26,29 @@ ScanInputs for_each_head(const ScanInputs& x) {
           x.log_decay.unsqueeze(2), x.beta.unsqueeze(2)};
 }
 
-Tensor step_plain(const ScanInputs& x, bool corrects, const RecurrentCache& memory) {
+Tensor scan_step_reference(const ScanInputs& x, bool delta_rule, const RecurrentCache& cache) {
   const Tensor key = x.k.unsqueeze(3);
-  const Tensor state = memory.states.index_select(0, memory.rows)
+  const Tensor state = cache.states.index_select(0, cache.rows)
                            .view({x.v.size(0), x.v.size(1), x.k.size(2), -1})
                            .mul_(x.log_decay.exp().unsqueeze(3));
-  const Tensor error = corrects ? x.v - (state * key).sum(2) : x.v;
+  const Tensor error = delta_rule ? x.v - (state * key).sum(2) : x.v;
   state.addcmul_(key, (error * x.beta).unsqueeze(2));
-  memory.states.index_copy_(0, memory.rows, state.flatten(1));
+  cache.states.index_copy_(0, cache.rows, state.flatten(1));
   return (state * x.q.unsqueeze(3)).sum(2);
 }
 
 /// The chunkwise parallel form: the steps within a chunk are solved together, and only the states
 /// between chunks are sequential. Each document is padded to whole chunks with no-op tokens.
-Tensor chunks_plain(const ScanInputs& x, bool corrects, const Documents& documents,
-                    const RecurrentCache& memory) {
+Tensor scan_reference(const ScanInputs& x, bool delta_rule, const Documents& documents,
+                      const RecurrentCache& cache) {
   const int64_t tokens = x.v.size(0);
   std::vector<int64_t> sources;
-  std::vector<int64_t> places;
+  std::vector<int64_t> token_rows;
   std::vector<int64_t> chunk_ends;
   for (int64_t document = 0; document < documents.count(); ++document) {
     for (int64_t token = documents.starts[document]; token < documents.starts[document + 1];
          ++token) {
-      places.push_back(std::ssize(sources));
+      token_rows.push_back(std::ssize(sources));
       sources.push_back(token);
     }
     chunk_ends.push_back((std::ssize(sources) + kChunk - 1) / kChunk);
@@ -63,22 +63,23 @@ Tensor chunks_plain(const ScanInputs& x, bool corrects, const Documents& documen
   };
   const Tensor q = in_chunks(x.q);
   const Tensor k = in_chunks(x.k);
-  const Tensor rate = in_chunks(x.beta);
-  const Tensor faded = in_chunks(x.log_decay).cumsum(2);
-  const Tensor at_end = faded.narrow(2, kChunk - 1, 1);
+  const Tensor beta = in_chunks(x.beta);
+  const Tensor cumulative_decay = in_chunks(x.log_decay).cumsum(2);
+  const Tensor at_end = cumulative_decay.narrow(2, kChunk - 1, 1);
   const Tensor is_later = q.new_ones({kChunk, kChunk}).triu_(1).gt(0);
-  const Tensor between = (faded - faded.mT()).masked_fill(is_later, -INFINITY).exp();
-  const auto solved = [&, system = corrects ? (k * rate).matmul(k.mT()) * between
-                                            : Tensor()](const Tensor& right) {
-    return (corrects ? at::linalg_solve_triangular(system, right * rate, false, true, true)
-                     : right * rate)
+  const Tensor between =
+      (cumulative_decay - cumulative_decay.mT()).masked_fill(is_later, -INFINITY).exp();
+  const auto solved = [&, system = delta_rule ? (k * beta).matmul(k.mT()) * between
+                                              : Tensor()](const Tensor& right) {
+    return (delta_rule ? at::linalg_solve_triangular(system, right * beta, false, true, true)
+                       : right * beta)
         .unbind(0);
   };
   const Tensors written = solved(in_chunks(x.v));
-  const Tensors read = corrects ? solved(k * faded.exp()) : Tensors();
+  const Tensors read = delta_rule ? solved(k * cumulative_decay.exp()) : Tensors();
   const Tensors within = (q.matmul(k.mT()) * between).unbind(0);
-  const Tensors queries = (q * faded.exp()).unbind(0);
-  const Tensors keys = (k * (at_end - faded).exp()).mT().unbind(0);
+  const Tensors queries = (q * cumulative_decay.exp()).unbind(0);
+  const Tensors keys = (k * (at_end - cumulative_decay).exp()).mT().unbind(0);
   const Tensors kept = at_end.exp().unbind(0);
 
   Tensors outs;
@@ -86,51 +87,51 @@ Tensor chunks_plain(const ScanInputs& x, bool corrects, const Documents& documen
   for (const int64_t end : chunk_ends) {
     Tensor state = q.new_zeros({q.size(1), q.size(3), x.v.size(2)});
     for (int64_t i = std::ssize(outs); i < end; ++i) {
-      const Tensor updates = corrects ? written[i] - read[i].bmm(state) : written[i];
+      const Tensor updates = delta_rule ? written[i] - read[i].bmm(state) : written[i];
       outs.push_back(queries[i].bmm(state) + within[i].bmm(updates));
       state = state * kept[i] + keys[i].bmm(updates);
     }
-    if (memory.states.defined()) last_states.push_back(state.flatten());
+    if (cache.states.defined()) last_states.push_back(state.flatten());
   }
-  if (memory.states.defined()) memory.states.index_copy_(0, memory.rows, at::stack(last_states));
-  return at::cat(outs, 1).transpose(0, 1).index_select(0, to_tensor(places, x.v.device()));
+  if (cache.states.defined()) cache.states.index_copy_(0, cache.rows, at::stack(last_states));
+  return at::cat(outs, 1).transpose(0, 1).index_select(0, to_tensor(token_rows, x.v.device()));
 }
 
 /// The kernel's operands.
 struct Operands {
-  Tensors wide;
+  Tensors fp32;
   kernels::ScanArgs args;
 
-  Operands(const Tensors& inputs, bool corrects, const std::vector<int64_t>& starts,
+  Operands(const Tensors& inputs, bool delta_rule, const std::vector<int64_t>& starts,
            const Tensor& errors) {
     for (const Tensor& input : inputs) {
       const bool ready = input.scalar_type() == at::kFloat && input.is_contiguous();
-      wide.push_back(ready ? input : empty(input.sizes(), at::kFloat).copy_(input));
+      fp32.push_back(ready ? input : empty(input.sizes(), at::kFloat).copy_(input));
     }
     args = {.documents = std::ssize(starts) - 1,
-            .num_heads = wide[2].size(1),
-            .num_key_heads = wide[1].size(1),
-            .key_dim = wide[1].size(2),
-            .value_dim = wide[2].size(2),
-            .delta_rule = corrects,
+            .num_heads = fp32[2].size(1),
+            .num_key_heads = fp32[1].size(1),
+            .key_dim = fp32[1].size(2),
+            .value_dim = fp32[2].size(2),
+            .delta_rule = delta_rule,
             .starts = starts.data(),
-            .q = data<float>(wide[0]),
-            .k = data<float>(wide[1]),
-            .v = data<float>(wide[2]),
-            .log_decay = data<float>(wide[3]),
-            .beta = data<float>(wide[4]),
+            .q = data<float>(fp32[0]),
+            .k = data<float>(fp32[1]),
+            .v = data<float>(fp32[2]),
+            .log_decay = data<float>(fp32[3]),
+            .beta = data<float>(fp32[4]),
             .errors = data<float>(errors)};
   }
 };
 
-Tensors scan_back(const Tensors& inputs, const Operands& x, const Tensor& grad_out) {
-  const Tensor wide = empty(grad_out.sizes(), at::kFloat).copy_(grad_out);
-  const std::vector<int64_t> by_head{wide.size(0), x.args.num_key_heads,
+Tensors scan_backward(const Tensors& inputs, const Operands& x, const Tensor& grad_out) {
+  const Tensor fp32 = empty(grad_out.sizes(), at::kFloat).copy_(grad_out);
+  const std::vector<int64_t> by_head{fp32.size(0), x.args.num_key_heads,
                                      x.args.num_heads / x.args.num_key_heads, x.args.key_dim};
   Tensors grads{zeros(by_head, at::kFloat), zeros(by_head, at::kFloat),
-                empty(wide.sizes(), at::kFloat), zeros(inputs[3].sizes(), at::kFloat),
+                empty(fp32.sizes(), at::kFloat), zeros(inputs[3].sizes(), at::kFloat),
                 zeros(inputs[4].sizes(), at::kFloat)};
-  KernelGuard(wide)->scan_grad({x.args, data<float>(wide), data<float>(grads[0]),
+  KernelGuard(fp32)->scan_grad({x.args, data<float>(fp32), data<float>(grads[0]),
                                 data<float>(grads[1]), data<float>(grads[2]), data<float>(grads[3]),
                                 data<float>(grads[4])});
   for (size_t i = 0; i < 3; ++i)
@@ -140,25 +141,25 @@ Tensors scan_back(const Tensors& inputs, const Operands& x, const Tensor& grad_o
 
 }  // namespace
 
-Tensor scan(const ScanInputs& x, bool corrects, const Documents& documents,
-            const RecurrentCache& memory) {
+Tensor scan(const ScanInputs& x, bool delta_rule, const Documents& documents,
+            const RecurrentCache& cache) {
   const int64_t tokens = x.v.size(0);
   expect_shape("scan: k", x.k, {tokens, -1, -1});
   expect_shape("scan: q", x.q, x.k.sizes());
   expect_shape("scan: log_decay", x.log_decay, {tokens, x.v.size(1)});
   expect_shape("scan: beta", x.beta, x.log_decay.sizes());
-  expect_shape("scan: states", memory.states, {-1, x.v.size(1) * x.k.size(2) * x.v.size(2)});
+  expect_shape("scan: states", cache.states, {-1, x.v.size(1) * x.k.size(2) * x.v.size(2)});
   if (!has_fused_kernel(Op::kScan, x.v)) {
     return recompute(inputs_of(x), [=](const Tensors& in) {
-      const ScanInputs wide = for_each_head({in[0], in[1], in[2], in[3], in[4]});
-      const Tensor out = memory.decoding ? step_plain(wide, corrects, memory)
-                                         : chunks_plain(wide, corrects, documents, memory);
+      const ScanInputs fp32 = for_each_head({in[0], in[1], in[2], in[3], in[4]});
+      const Tensor out = cache.decoding ? scan_step_reference(fp32, delta_rule, cache)
+                                        : scan_reference(fp32, delta_rule, documents, cache);
       return Tensors{out.to(in[2].dtype())};
     })[0];
   }
 
   std::vector<int64_t> starts = documents.starts;
-  if (memory.decoding) {
+  if (cache.decoding) {
     starts.resize(tokens + 1);
     std::iota(starts.begin(), starts.end(), 0);
   }
@@ -166,14 +167,14 @@ Tensor scan(const ScanInputs& x, bool corrects, const Documents& documents,
   for (const Tensor& input : inputs_of(x)) inputs.push_back(input.tensor_data());
   const Tensor errors = c10::GradMode::is_enabled() ? empty(x.v.sizes(), at::kFloat) : Tensor();
   const Tensor out = empty(x.v.sizes(), at::kFloat);
-  Operands operands(inputs, corrects, starts, errors);
-  operands.args.states = matrix(memory.states);
-  operands.args.state_rows = data<int64_t>(memory.rows);
-  operands.args.has_initial_state = memory.decoding;
+  Operands operands(inputs, delta_rule, starts, errors);
+  operands.args.states = matrix(cache.states);
+  operands.args.state_rows = data<int64_t>(cache.rows);
+  operands.args.has_initial_state = cache.decoding;
   operands.args.out = data<float>(out);
   KernelGuard(out)->scan(operands.args);
   return record(inputs_of(x), {out.to(x.v.dtype())}, false, [=](const Tensors& grads) {
-    return scan_back(inputs, {inputs, corrects, starts, errors}, grads[0]);
+    return scan_backward(inputs, {inputs, delta_rule, starts, errors}, grads[0]);
   })[0];
 }
 

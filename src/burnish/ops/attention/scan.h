@@ -21,7 +21,7 @@ struct ScanInputs {
 /// That is Gated DeltaNet's delta rule (Yang et al., 2024). Without `delta_rule`, the term S' k is
 /// dropped, which gives Lightning Attention. The result is shaped like v, and the cache holds the
 /// states.
-Tensor scan(const ScanInputs& x, bool corrects, const Documents& documents,
-            const RecurrentCache& memory = {});
+Tensor scan(const ScanInputs& x, bool delta_rule, const Documents& documents,
+            const RecurrentCache& cache = {});
 
 }  // namespace burnish::ops

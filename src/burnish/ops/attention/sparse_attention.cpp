@@ -13,75 +13,76 @@
 namespace burnish::ops {
 namespace {
 
-Tensor sparse_plain(const Tensor& q, const Tensor& rows, const Tensor& chosen,
-                    const SparseAttentionOptions& options) {
-  const Tensor keys = rows.index_select(0, chosen.clamp_min(0).flatten())
+Tensor sparse_attention_reference(const Tensor& q, const Tensor& kv, const Tensor& indices,
+                                  const SparseAttentionOptions& options) {
+  const Tensor keys = kv.index_select(0, indices.clamp_min(0).flatten())
                           .to(at::kFloat)
-                          .unflatten(0, chosen.sizes());
-  const Tensor hidden = chosen.lt(0).unsqueeze(1);
+                          .unflatten(0, indices.sizes());
+  const Tensor masked = indices.lt(0).unsqueeze(1);
   // [queries, heads, top_k]
-  Tensor scores = (q.to(at::kFloat).unflatten(1, {-1, rows.size(1)}).bmm(keys.mT()) * options.scale)
-                      .masked_fill(hidden, std::numeric_limits<float>::lowest());
+  Tensor scores = (q.to(at::kFloat).unflatten(1, {-1, kv.size(1)}).bmm(keys.mT()) * options.scale)
+                      .masked_fill(masked, std::numeric_limits<float>::lowest());
   if (options.sinks.value.defined())
     scores = at::cat({scores, leaf(options.sinks).unsqueeze(1).expand({q.size(0), -1, 1})}, 2);
-  const Tensor weights = scores.softmax(2).narrow(2, 0, chosen.size(1)).masked_fill(hidden, 0);
+  const Tensor weights = scores.softmax(2).narrow(2, 0, indices.size(1)).masked_fill(masked, 0);
   return weights.bmm(keys.narrow(2, 0, options.value_dim)).flatten(1).to(q.dtype());
 }
 
-Tensor sparse_in_tiles(const Tensor& q, const Tensor& rows, const Tensor& chosen,
-                       const SparseAttentionOptions& options) {
-  constexpr int64_t kMostGathered = int64_t{1} << 25;
-  const int64_t tile = 1 + kMostGathered / (chosen.size(1) * rows.size(1));
+Tensor tiled_sparse_attention(const Tensor& q, const Tensor& kv, const Tensor& indices,
+                              const SparseAttentionOptions& options) {
+  constexpr int64_t kMaxGathered = int64_t{1} << 25;
+  const int64_t tile = 1 + kMaxGathered / (indices.size(1) * kv.size(1));
   // Upcast, since a KV row's gradient is a long sum.
-  const Tensor wide = rows.requires_grad() ? rows.to(at::kFloat) : rows;
+  const Tensor kv_fp32 = kv.requires_grad() ? kv.to(at::kFloat) : kv;
   const Tensors queries = q.split(tile);
-  const Tensors choices = chosen.split(tile);
+  const Tensors key_indices = indices.split(tile);
   Tensors tiles;
   for (size_t i = 0; i < queries.size(); ++i) {
-    tiles.push_back(recompute({queries[i], wide}, [own = choices[i], options](const Tensors& in) {
-      return Tensors{sparse_plain(in[0], in[1], own, options)};
-    })[0]);
+    tiles.push_back(
+        recompute({queries[i], kv_fp32}, [own = key_indices[i], options](const Tensors& in) {
+          return Tensors{sparse_attention_reference(in[0], in[1], own, options)};
+        })[0]);
   }
   return at::cat(tiles);
 }
 
 }  // namespace
 
-Tensor sparse_attention(const Tensor& q, const Tensor& rows, const Tensor& chosen,
+Tensor sparse_attention(const Tensor& q, const Tensor& kv, const Tensor& indices,
                         const SparseAttentionOptions& options) {
-  const int64_t dim = rows.size(1);
+  const int64_t dim = kv.size(1);
   const int64_t heads = q.size(1) / dim;
-  expect_shape("sparse_attention: q", q, {chosen.size(0), heads * dim});
+  expect_shape("sparse_attention: q", q, {indices.size(0), heads * dim});
   expect_shape("sparse_attention: sinks", options.sinks.value, {heads});
-  expect_like("sparse_attention: kv", rows, q);
-  expect(options.value_dim > 0 && options.value_dim <= dim && chosen.size(1) > 0,
-         "sparse_attention: invalid value_dim {} for a head_dim of {} and a top_k of {}", options.value_dim, dim,
-         chosen.size(1));
-  if (!has_fused_kernel(Op::kSparseAttention, q)) return sparse_in_tiles(q, rows, chosen, options);
-  expect(chosen.numel() == 0 || chosen.max().item<int64_t>() < rows.size(0),
-         "sparse_attention: an index is out of range for {} keys", rows.size(0));
-  const AttentionOutput attended{empty({q.size(0), heads * options.value_dim}, q.options()),
-                                 empty({heads, q.size(0)}, at::kFloat)};
+  expect_like("sparse_attention: kv", kv, q);
+  expect(options.value_dim > 0 && options.value_dim <= dim && indices.size(1) > 0,
+         "sparse_attention: invalid value_dim {} for a head_dim of {} and a top_k of {}",
+         options.value_dim, dim, indices.size(1));
+  if (!has_fused_kernel(Op::kSparseAttention, q))
+    return tiled_sparse_attention(q, kv, indices, options);
+  expect(indices.numel() == 0 || indices.max().item<int64_t>() < kv.size(0),
+         "sparse_attention: an index is out of range for {} keys", kv.size(0));
+  const AttentionOutput output{empty({q.size(0), heads * options.value_dim}, q.options()),
+                               empty({heads, q.size(0)}, at::kFloat)};
   const auto run = [=, queries = with_dense_rows(q.tensor_data()),
-                    keys = with_dense_rows(rows.tensor_data()),
-                    choices = chosen.contiguous()](const Tensor& grad_out) {
-    const auto room = [&](const Tensor& like) {
+                    keys = with_dense_rows(kv.tensor_data()),
+                    key_indices = indices.contiguous()](const Tensor& grad_out) {
+    const auto buffer_like = [&](const Tensor& like) {
       return grad_out.defined() ? empty(like.sizes(), like.options()) : Tensor();
     };
-    Tensors grads{room(queries), room(keys)};
+    Tensors grads{buffer_like(queries), buffer_like(keys)};
     KernelGuard(queries)->sparse_attention(
-        {queries.size(0), keys.size(0), heads, dim, options.value_dim, choices.size(1),
+        {queries.size(0), keys.size(0), heads, dim, options.value_dim, key_indices.size(1),
          static_cast<float>(options.scale), data<float>(options.sinks.value),
-         data<int32_t>(choices), matrix(queries), matrix(keys), matrix(attended.out),
-         data<float>(attended.log_sum_exp), matrix(grad_out), matrix(grads[0]), matrix(grads[1])});
+         data<int32_t>(key_indices), matrix(queries), matrix(keys), matrix(output.out),
+         data<float>(output.log_sum_exp), matrix(grad_out), matrix(grads[0]), matrix(grads[1])});
     return grads;
   };
   run({});
-  return record({q, rows}, {attended.out}, options.sinks.requires_grad(),
-                [=](const Tensors& grads) {
-                  add_sink_gradient(options.sinks, attended, grads[0]);
-                  return run(with_dense_rows(grads[0]));
-                })[0];
+  return record({q, kv}, {output.out}, options.sinks.requires_grad(), [=](const Tensors& grads) {
+    add_sink_gradient(options.sinks, output, grads[0]);
+    return run(with_dense_rows(grads[0]));
+  })[0];
 }
 
 Tensor index_scores(const Tensor& q, const Tensor& weights, const Tensor& keys) {

@@ -14,7 +14,7 @@ struct SparseAttentionOptions {
 /// that its int32 `indices` name, where -1 is skipped. A row is the key for all heads of q[queries,
 /// heads * dim] (MQA), and its first value_dim elements are the value. Time and memory scale with
 /// top_k, not with the number of keys.
-Tensor sparse_attention(const Tensor& q, const Tensor& rows, const Tensor& chosen,
+Tensor sparse_attention(const Tensor& q, const Tensor& kv, const Tensor& indices,
                         const SparseAttentionOptions& options);
 
 /// The indexer's fp32 scores [queries, keys]: the sum over q's heads of weight * relu(q . key).

@@ -8,11 +8,12 @@
 namespace burnish::ops {
 namespace {
 
-void gemm_plain(const Tensor& out, const Tensor& a, const Tensor& b, const GemmOptions& options) {
+void gemm_reference(const Tensor& out, const Tensor& a, const Tensor& b,
+                    const GemmOptions& options) {
   // An accelerator is many times slower in fp32, so there multiply in bf16, as autocast would.
-  const at::ScalarType type =
+  const at::ScalarType dtype =
       a.scalar_type() == at::kBFloat16 && !a.is_cpu() ? at::kBFloat16 : out.scalar_type();
-  Tensor product = a.to(type).mm(b.to(type)).to(at::kFloat) * options.alpha;
+  Tensor product = a.to(dtype).mm(b.to(dtype)).to(at::kFloat) * options.alpha;
   if (options.bias.defined()) product += options.bias;
   out.copy_(options.accumulate ? product + out : product);
 }
@@ -20,18 +21,18 @@ void gemm_plain(const Tensor& out, const Tensor& a, const Tensor& b, const GemmO
 /// The vendor's GEMM, through ATen. It accumulates directly into an fp32 output.
 void gemm_on_gpu(Tensor out, const Tensor& a, const Tensor& b, const GemmOptions& options) {
   const Tensor& bias = options.bias;
-  const bool widens = out.scalar_type() != a.scalar_type();
+  const bool upcasts = out.scalar_type() != a.scalar_type();
   // ATen's fused bias epilogue ignores NoTF32Guard, so fp32 adds the bias separately.
   if (bias.defined() && out.scalar_type() != at::kFloat && !options.accumulate) {
     at::addmm_out(out, bias.to(a.dtype()), a, b, 1, options.alpha);
     return;
   }
   // With beta = 0, `out` is not read.
-  const int kept = options.accumulate ? 1 : 0;
-  if (widens) {
-    at::addmm_out(out, out, a, b, out.scalar_type(), kept, options.alpha);
+  const int beta = options.accumulate ? 1 : 0;
+  if (upcasts) {
+    at::addmm_out(out, out, a, b, out.scalar_type(), beta, options.alpha);
   } else {
-    out.addmm_(a, b, kept, options.alpha);
+    out.addmm_(a, b, beta, options.alpha);
   }
   if (bias.defined()) out.add_(bias);
 }
@@ -46,13 +47,13 @@ void gemm_into(const Tensor& out, const Tensor& a, const Tensor& b, const GemmOp
   expect_like("gemm: b", b, a);
   const NoGrad no_grad;
   if (!has_fused_kernel(Op::kGemm, a) || a.numel() == 0 || b.numel() == 0) {
-    return gemm_plain(out, a, b, options);
+    return gemm_reference(out, a, b, options);
   }
   if (!a.is_cpu()) return gemm_on_gpu(out, a, b, options);
   if (a.scalar_type() == at::kHalf) {  // rare on CPUs, and its products are exact in fp32
-    const Tensor wide = out.to(at::kFloat);
-    gemm_into(wide, a.to(at::kFloat), b.to(at::kFloat), options);
-    out.copy_(wide);
+    const Tensor fp32 = out.to(at::kFloat);
+    gemm_into(fp32, a.to(at::kFloat), b.to(at::kFloat), options);
+    out.copy_(fp32);
     return;
   }
 

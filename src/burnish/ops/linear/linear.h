@@ -31,9 +31,9 @@ struct LinearWeights {
     return quantized ? quantized->size(quantized_transposed ? 1 : 0) : weight.value.size(0);
   }
   /// The base weight, dequantized to `dtype` if it is quantized.
-  [[nodiscard]] Tensor dense_weight(at::ScalarType type) const;
+  [[nodiscard]] Tensor dense_weight(at::ScalarType dtype) const;
   /// The same with the adapters merged in. Records no gradient.
-  [[nodiscard]] Tensor merged(at::ScalarType type) const;
+  [[nodiscard]] Tensor merged(at::ScalarType dtype) const;
   /// out = x weight' if `transposed`, and else x weight.
   void multiply_into(const Tensor& out, const Tensor& x, bool transposed,
                      const GemmOptions& options = {}) const;
@@ -43,7 +43,7 @@ struct LinearWeights {
 
 /// x[tokens, in] weight' + bias, plus the adapters. Without `need_output`, the result is used only
 /// for its backward pass, and its values are unspecified.
-Tensor linear(const Tensor& x, const LinearWeights& weights, bool value_wanted = true);
+Tensor linear(const Tensor& x, const LinearWeights& weights, bool need_output = true);
 Tensor linear_reference(const Tensor& x, const LinearWeights& weights);
 
 /// The same, upcast to fp32 and without FP8.
@@ -54,9 +54,9 @@ Tensor linear_in_fp32(const Tensor& x, LinearWeights weights);
 /// fills `grad_x` if it is defined. The weight may be a transposed view.
 Tensors linear_forward(const Tensor& y, const Tensor& x, const LinearWeights& weights);
 void linear_backward(const Tensor& grad_x, const Tensor& grad_y, const Tensor& x,
-                     const Tensors& narrows, const LinearWeights& weights);
+                     const Tensors& lora_hiddens, const LinearWeights& weights);
 
 /// An embedding lookup, in fp32. The row `padding_idx` gets no gradient.
-Tensor embedding(const Tensor& ids, const Weight& table, int64_t padding_row = -1);
+Tensor embedding(const Tensor& ids, const Weight& weight, int64_t padding_idx = -1);
 
 }  // namespace burnish::ops

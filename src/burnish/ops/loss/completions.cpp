@@ -5,11 +5,11 @@
 namespace burnish::ops {
 
 Completions Completions::from_lengths(const std::vector<int64_t>& lengths, at::Device device) {
-  std::vector<int64_t> owners;
-  for (int64_t answer = 0; answer < std::ssize(lengths); ++answer) {
-    owners.insert(owners.end(), lengths[answer], answer);
+  std::vector<int64_t> ids;
+  for (int64_t completion = 0; completion < std::ssize(lengths); ++completion) {
+    ids.insert(ids.end(), lengths[completion], completion);
   }
-  return {to_tensor(lengths, device), to_tensor(owners, device)};
+  return {to_tensor(lengths, device), to_tensor(ids, device)};
 }
 
 Tensor Completions::sum(const Tensor& per_token) const {

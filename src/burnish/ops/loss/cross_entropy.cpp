@@ -19,20 +19,21 @@ Tensor capped(const Tensor& logits, double limit) {
 }
 
 /// [rows, 1]: the targets, clamped into the vocabulary.
-Tensor target_columns(const Tensor& targets, int64_t classes) {
-  return targets.clamp(0, classes - 1).unsqueeze(1);
+Tensor target_columns(const Tensor& targets, int64_t vocab_size) {
+  return targets.clamp(0, vocab_size - 1).unsqueeze(1);
 }
 
 /// Fills the rows of ignored targets with zeros, and those of out-of-range targets with NaN.
-Tensor fill_unscored(const Tensor& rows, const Tensor& targets, int64_t classes,
+Tensor fill_unscored(const Tensor& rows, const Tensor& targets, int64_t vocab_size,
                      int64_t ignore_index) {
   const Tensor column = targets.unsqueeze(1);
-  return rows.masked_fill(column.ne(target_columns(targets, classes)), NAN)
+  return rows.masked_fill(column.ne(target_columns(targets, vocab_size)), NAN)
       .masked_fill(column.eq(ignore_index), 0);
 }
 
 /// The per-token scores of fp32 logits. The loss column is differentiable.
-Tensor scores_plain(const Tensor& raw, const Tensor& targets, const CrossEntropyOptions& options) {
+Tensor token_scores_reference(const Tensor& raw, const Tensor& targets,
+                              const CrossEntropyOptions& options) {
   const Tensor logits = capped(raw, options.softcap);
   const Tensor log_probs = logits.log_softmax(1);
   const Tensor log_prob = log_probs.gather(1, target_columns(targets, raw.size(1))).squeeze(1);
@@ -64,19 +65,19 @@ CrossEntropyResult cross_entropy_reference(const Tensor& logits, const Tensor& t
                                            const CrossEntropyOptions& options) {
   // The gradient is computed by hand, since this also runs where autograd is off.
   const NoGrad no_grad;
-  const int64_t classes = logits.size(1);
-  const Tensor wide = logits.to(at::kFloat);
-  const Tensor scores = scores_plain(wide, targets, options);
+  const int64_t vocab_size = logits.size(1);
+  const Tensor fp32 = logits.to(at::kFloat);
+  const Tensor scores = token_scores_reference(fp32, targets, options);
   if (!weights.defined()) return {scores, {}};
-  const Tensor x = capped(wide, options.softcap);
+  const Tensor x = capped(fp32, options.softcap);
   const Tensor grad = x.softmax(1);
   if (options.z_loss != 0) grad.mul_(x.logsumexp(1, true) * (2 * options.z_loss) + 1);
-  const Tensor column = target_columns(targets, classes);
+  const Tensor column = target_columns(targets, vocab_size);
   grad.scatter_(1, column, grad.gather(1, column) - (1 - options.label_smoothing));
-  grad.sub_(options.label_smoothing / static_cast<double>(classes)).mul_(weights.unsqueeze(1));
+  grad.sub_(options.label_smoothing / static_cast<double>(vocab_size)).mul_(weights.unsqueeze(1));
   if (options.scale_by_probability) grad.mul_(scores.narrow(1, TokenScore::kLogProb, 1).exp());
   if (options.softcap != 0) grad.mul_(softcap_gradient(x, options.softcap));
-  return {scores, fill_unscored(grad, targets, classes, options.ignore_index)};
+  return {scores, fill_unscored(grad, targets, vocab_size, options.ignore_index)};
 }
 
 CrossEntropyResult linear_cross_entropy_reference(const Tensor& hidden, const LmHead& head,
@@ -84,24 +85,24 @@ CrossEntropyResult linear_cross_entropy_reference(const Tensor& hidden, const Lm
                                                   const CrossEntropyOptions& options) {
   const c10::AutoGradMode grad_mode(weights.defined());
   const Tensor source = hidden.detach().requires_grad_(weights.defined());
-  const auto wide = [](const Weight& matrix) {
+  const auto fp32 = [](const Weight& matrix) {
     return leaf({matrix.value.to(at::kFloat), matrix.grad, matrix.rounding});
   };
-  const Tensor table = head.extra.value.defined()
-                           ? at::cat({wide(head.weight), wide(head.extra)}, 1)
-                           : wide(head.weight);
-  Tensor logits = source.to(at::kFloat).mm(table.t());
+  const Tensor head_weight = head.extra.value.defined()
+                                 ? at::cat({fp32(head.weight), fp32(head.extra)}, 1)
+                                 : fp32(head.weight);
+  Tensor logits = source.to(at::kFloat).mm(head_weight.t());
   if (head.bias.value.defined()) logits = logits + leaf(head.bias);
-  const Tensor scores = scores_plain(logits * head.scale, targets, options);
+  const Tensor scores = token_scores_reference(logits * head.scale, targets, options);
   backward({scores.select(1, TokenScore::kLoss)}, {weights});
   return {scores.detach(), source.grad()};
 }
 
-void check_targets(const Tensor& targets, int64_t classes, int64_t ignore_index) {
+void check_targets(const Tensor& targets, int64_t vocab_size, int64_t ignore_index) {
   for (const int64_t id : std::span(data<int64_t>(targets), targets.numel())) {
-    expect((id >= 0 && id < classes) || id == ignore_index,
+    expect((id >= 0 && id < vocab_size) || id == ignore_index,
            "cross_entropy: the target {} is neither one of the {} classes nor ignore_index, {}", id,
-           classes, ignore_index);
+           vocab_size, ignore_index);
   }
 }
 
@@ -110,7 +111,8 @@ Tensor cross_entropy_into(const Tensor& grad, const Tensor& logits, const Tensor
   expect_shape("cross_entropy: logits", logits, {targets.numel(), -1});
   expect_shape("cross_entropy: weights", weights, {targets.numel()});
   expect_shape("cross_entropy: grad", grad, logits.sizes());
-  expect(grad.defined() == weights.defined(), "cross_entropy: grad and weights must be given together");
+  expect(grad.defined() == weights.defined(),
+         "cross_entropy: grad and weights must be given together");
   if (targets.is_cpu()) check_targets(targets, logits.size(1), options.ignore_index);
   if (!has_fused_kernel(Op::kCrossEntropy, grad.defined() ? grad : logits)) {
     const CrossEntropyResult result = cross_entropy_reference(logits, targets, weights, options);
@@ -136,29 +138,29 @@ Tensor cross_entropy_into(const Tensor& grad, const Tensor& logits, const Tensor
 }
 
 CrossEntropyResult cross_entropy_in_place(const Tensor& logits, const Tensor& targets,
-                                          const Tensor& weights, at::ScalarType grad_type,
+                                          const Tensor& weights, at::ScalarType grad_dtype,
                                           const CrossEntropyOptions& options) {
   expect_shape("cross_entropy: logits", logits, {-1, -1});
-  const Tensor grad = weights.defined() ? gradient_buffer_for(logits, grad_type) : Tensor();
+  const Tensor grad = weights.defined() ? gradient_buffer_for(logits, grad_dtype) : Tensor();
   return {cross_entropy_into(grad, logits, targets, weights, options), grad};
 }
 
 CrossEntropyResult linear_cross_entropy(const Tensor& hidden, const LmHead& head,
                                         const Tensor& targets, const Tensor& weights,
                                         const CrossEntropyOptions& options, int64_t chunk_bytes) {
-  const Tensor& table = head.weight.value;
+  const Tensor& head_weight = head.weight.value;
   expect_shape("linear_cross_entropy: hidden", hidden, {targets.numel(), head.hidden_size()});
   const NoGrad no_grad;
   const int64_t rows = hidden.size(0);
-  const int64_t classes = table.size(0);
+  const int64_t vocab_size = head_weight.size(0);
   if (chunk_bytes == 0) chunk_bytes = logit_chunk_bytes(hidden.device());
-  const auto wide = hidden.options().dtype(at::kFloat);
-  const Tensor bias_sums = head.bias.requires_grad() ? zeros({classes}, wide) : Tensor();
-  CrossEntropyResult result{empty({rows, TokenScore::kTokenScores}, wide), {}};
+  const auto fp32 = hidden.options().dtype(at::kFloat);
+  const Tensor bias_sums = head.bias.requires_grad() ? zeros({vocab_size}, fp32) : Tensor();
+  CrossEntropyResult result{empty({rows, TokenScore::kTokenScores}, fp32), {}};
   if (weights.defined()) result.grad = empty(hidden.sizes(), hidden.options());
 
-  for (const Chunk& part : split_into_chunks(rows, classes, chunk_bytes)) {
-    const Tensor logits = empty_logits(part.count, classes, wide);
+  for (const Chunk& part : split_into_chunks(rows, vocab_size, chunk_bytes)) {
+    const Tensor logits = empty_logits(part.count, vocab_size, fp32);
     head.logits_into(logits, part(hidden));
     const CrossEntropyResult scored =
         cross_entropy_in_place(logits, part(targets), part(weights), hidden.scalar_type(), options);
@@ -174,33 +176,34 @@ CrossEntropyResult linear_cross_entropy(const Tensor& hidden, const LmHead& head
 
 CrossEntropyResult linear_cross_entropy_deferred(
     const Tensor& hidden, const LmHead& head, const Tensor& targets,
-    const std::function<Tensor(const Tensor& scores)>& weigh, int64_t chunk_bytes, double softcap) {
+    const std::function<Tensor(const Tensor& scores)>& weights_from, int64_t chunk_bytes,
+    double softcap) {
   const CrossEntropyOptions options{.softcap = softcap};
   const NoGrad no_grad;
-  const Tensor& table = head.weight.value;
+  const Tensor& head_weight = head.weight.value;
   const int64_t rows = hidden.size(0);
-  const int64_t classes = table.size(0);
+  const int64_t vocab_size = head_weight.size(0);
   if (chunk_bytes == 0) chunk_bytes = logit_chunk_bytes(hidden.device());
-  if (head.bias.value.defined() || rows * classes * hidden.element_size() > 2 * chunk_bytes) {
+  if (head.bias.value.defined() || rows * vocab_size * hidden.element_size() > 2 * chunk_bytes) {
     const Tensor scores =
         linear_cross_entropy(hidden, head, targets, {}, options, chunk_bytes).scores;
-    return linear_cross_entropy(hidden, head, targets, weigh(scores), options, chunk_bytes);
+    return linear_cross_entropy(hidden, head, targets, weights_from(scores), options, chunk_bytes);
   }
-  const auto wide = hidden.options().dtype(at::kFloat);
-  const Tensor slopes = empty_logits(rows, classes, hidden.options());
-  const Tensor scores = empty({rows, TokenScore::kTokenScores}, wide);
-  const Tensor ones = empty({rows}, wide).fill_(1);
-  for (const Chunk& part : split_into_chunks(rows, classes, chunk_bytes / 2)) {
-    const Tensor logits = empty_logits(part.count, classes, wide);
+  const auto fp32 = hidden.options().dtype(at::kFloat);
+  const Tensor grad_logits = empty_logits(rows, vocab_size, hidden.options());
+  const Tensor scores = empty({rows, TokenScore::kTokenScores}, fp32);
+  const Tensor ones = empty({rows}, fp32).fill_(1);
+  for (const Chunk& part : split_into_chunks(rows, vocab_size, chunk_bytes / 2)) {
+    const Tensor logits = empty_logits(part.count, vocab_size, fp32);
     head.logits_into(logits, part(hidden));
     part(scores).copy_(
-        cross_entropy_into(part(slopes), logits, part(targets), part(ones), options));
+        cross_entropy_into(part(grad_logits), logits, part(targets), part(ones), options));
   }
   // Per-row weights commute with both GEMMs, so apply them to the small operands.
-  const Tensor weights = weigh(scores).unsqueeze(1) * head.scale;
-  const Tensor grad = empty(hidden.sizes(), wide);
-  head.backward_input(grad, slopes, 1);
-  head.backward_weight(slopes, (hidden * weights).to(hidden.dtype()), 1);
+  const Tensor weights = weights_from(scores).unsqueeze(1) * head.scale;
+  const Tensor grad = empty(hidden.sizes(), fp32);
+  head.backward_input(grad, grad_logits, 1);
+  head.backward_weight(grad_logits, (hidden * weights).to(hidden.dtype()), 1);
   return {scores, grad.mul_(weights).to(hidden.dtype())};
 }
 

@@ -14,8 +14,8 @@ struct CrossEntropyOptions {
   double label_smoothing = 0;
   bool scale_by_probability = false;  // DFT: scale each loss by its target's detached probability
   double z_loss = 0;                  // the coefficient of logsumexp^2
-  double softcap = 0;  // if not 0, logits become softcap * tanh(logit / softcap)
-  int64_t ignore_index = -100;  // a row with this target gives zeros
+  double softcap = 0;                 // if not 0, logits become softcap * tanh(logit / softcap)
+  int64_t ignore_index = -100;        // a row with this target gives zeros
 };
 
 /// When the per-token weights are known up front, the forward pass also computes the gradient. It
@@ -32,7 +32,7 @@ Tensor cross_entropy_into(const Tensor& grad, const Tensor& logits, const Tensor
                           const Tensor& weights, const CrossEntropyOptions& options = {});
 /// The gradient is in `grad_dtype`, and overwrites the logits if it fits.
 CrossEntropyResult cross_entropy_in_place(const Tensor& logits, const Tensor& targets,
-                                          const Tensor& weights, at::ScalarType grad_type,
+                                          const Tensor& weights, at::ScalarType grad_dtype,
                                           const CrossEntropyOptions& options = {});
 /// The gradient is fp32.
 CrossEntropyResult cross_entropy_reference(const Tensor& logits, const Tensor& targets,
@@ -40,7 +40,7 @@ CrossEntropyResult cross_entropy_reference(const Tensor& logits, const Tensor& t
                                            const CrossEntropyOptions& options = {});
 
 /// Throws if a host tensor of targets has one that is out of range and not ignored.
-void check_targets(const Tensor& targets, int64_t classes, int64_t ignore_index);
+void check_targets(const Tensor& targets, int64_t vocab_size, int64_t ignore_index);
 
 /// logits = limit * tanh(logits / limit), in place. A limit of 0 does nothing.
 void softcap_logits(const Tensor& logits, double limit);
@@ -62,7 +62,7 @@ CrossEntropyResult linear_cross_entropy_reference(const Tensor& hidden, const Lm
 /// two chunks, it is kept until the weights are known. Otherwise the logits are recomputed.
 CrossEntropyResult linear_cross_entropy_deferred(
     const Tensor& hidden, const LmHead& head, const Tensor& targets,
-    const std::function<Tensor(const Tensor& scores)>& weigh, int64_t chunk_bytes = 0,
+    const std::function<Tensor(const Tensor& scores)>& weights_from, int64_t chunk_bytes = 0,
     double softcap = 0);
 
 }  // namespace burnish::ops

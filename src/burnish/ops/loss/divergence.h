@@ -14,7 +14,7 @@ struct DivergenceResult {
 
 /// Takes two sets of fp32 logits, and overwrites both.
 DivergenceResult divergence_in_place(const Tensor& student, const Tensor& teacher, double beta,
-                                     double weight, at::ScalarType grad_type);
+                                     double weight, at::ScalarType grad_dtype);
 /// The gradient is fp32.
 DivergenceResult divergence_reference(const Tensor& student, const Tensor& teacher, double beta,
                                       double weight);

@@ -9,9 +9,9 @@ namespace {
 /// Calls `body(matrix, its columns of x)`.
 template <class Body>
 void for_each_side(const LmHead& head, const Tensor& x, const Body& body) {
-  const int64_t width = head.weight.value.size(1);
-  body(head.weight, x.narrow(1, 0, width));
-  if (head.extra.value.defined()) body(head.extra, x.slice(1, width));
+  const int64_t hidden_size = head.weight.value.size(1);
+  body(head.weight, x.narrow(1, 0, hidden_size));
+  if (head.extra.value.defined()) body(head.extra, x.slice(1, hidden_size));
 }
 
 }  // namespace

@@ -11,9 +11,9 @@ namespace {
 
 /// Pad rows to an odd number of cache lines. Otherwise, with a vocabulary such as 49,152, all rows
 /// of a tile would map to the same cache set.
-int64_t stride_for(int64_t classes, int64_t element_size) {
+int64_t stride_for(int64_t vocab_size, int64_t element_size) {
   const int64_t line = 64 / element_size;
-  return ((classes + line - 1) / line | 1) * line;
+  return ((vocab_size + line - 1) / line | 1) * line;
 }
 
 }  // namespace
@@ -30,20 +30,20 @@ int64_t logit_chunk_bytes(at::Device device, bool is_fused) {
   return is_gpu(device) && is_fused ? int64_t{2} << 30 : int64_t{96} << 20;
 }
 
-Tensor empty_logits(int64_t rows, int64_t classes, const at::TensorOptions& options) {
+Tensor empty_logits(int64_t rows, int64_t vocab_size, const at::TensorOptions& options) {
   const auto element_size = static_cast<int64_t>(options.dtype().itemsize());
-  return empty({rows, stride_for(classes, element_size)}, options).narrow(1, 0, classes);
+  return empty({rows, stride_for(vocab_size, element_size)}, options).narrow(1, 0, vocab_size);
 }
 
-Tensor gradient_buffer_for(const Tensor& logits, at::ScalarType type) {
-  const bool fits = std::cmp_less_equal(c10::elementSize(type), logits.element_size());
-  return fits ? logits.view(type).narrow(1, 0, logits.size(1))
-              : empty(logits.sizes(), logits.options().dtype(type));
+Tensor gradient_buffer_for(const Tensor& logits, at::ScalarType dtype) {
+  const bool fits = std::cmp_less_equal(c10::elementSize(dtype), logits.element_size());
+  return fits ? logits.view(dtype).narrow(1, 0, logits.size(1))
+              : empty(logits.sizes(), logits.options().dtype(dtype));
 }
 
-std::vector<Chunk> split_into_chunks(int64_t rows, int64_t classes, int64_t bytes) {
-  const int64_t most_rows = std::max<int64_t>(bytes / (4 * stride_for(classes, 4)), 1);
-  const int64_t count = (rows + most_rows - 1) / most_rows;
+std::vector<Chunk> split_into_chunks(int64_t rows, int64_t vocab_size, int64_t bytes) {
+  const int64_t max_rows = std::max<int64_t>(bytes / (4 * stride_for(vocab_size, 4)), 1);
+  const int64_t count = (rows + max_rows - 1) / max_rows;
   std::vector<Chunk> chunks;
   for (int64_t chunk = 0; chunk < count; ++chunk) {
     const int64_t first = rows * chunk / count;

@@ -11,10 +11,10 @@ int64_t logit_chunk_bytes(at::Device device);
 int64_t logit_chunk_bytes(at::Device device, bool is_fused);
 
 /// Uninitialized rows, padded to avoid cache conflicts.
-Tensor empty_logits(int64_t rows, int64_t classes, const at::TensorOptions& options);
+Tensor empty_logits(int64_t rows, int64_t vocab_size, const at::TensorOptions& options);
 
 /// A buffer for the logits' gradient in `dtype`. It aliases the logits if it fits.
-Tensor gradient_buffer_for(const Tensor& logits, at::ScalarType type);
+Tensor gradient_buffer_for(const Tensor& logits, at::ScalarType dtype);
 
 /// A range of rows, which slices any tensor. An undefined tensor stays undefined.
 struct Chunk {
@@ -27,6 +27,6 @@ struct Chunk {
 };
 
 /// The fewest chunks, of about equal size, whose logits each fit in `bytes`.
-std::vector<Chunk> split_into_chunks(int64_t rows, int64_t classes, int64_t bytes);
+std::vector<Chunk> split_into_chunks(int64_t rows, int64_t vocab_size, int64_t bytes);
 
 }  // namespace burnish::ops

@@ -14,34 +14,34 @@ Tensor pick(const Tensor& positive, const PolicyOptions::BySign& setting) {
 }
 
 /// w^k exp(lambda (1 - w)), where w is a completion's sequence-level importance ratio.
-Tensor vespo_factor(const Tensor& log_ratio, const Tensor& advantages, const Completions& answers,
-                    const PolicyOptions& options) {
-  const Tensor log_w = answers.sum(log_ratio.detach().clamp(-20, 20)).clamp(std::log(1e-8), 20);
+Tensor vespo_factor(const Tensor& log_ratio, const Tensor& advantages,
+                    const Completions& completions, const PolicyOptions& options) {
+  const Tensor log_w = completions.sum(log_ratio.detach().clamp(-20, 20)).clamp(std::log(1e-8), 20);
   const Tensor positive = advantages.ge(0);
   const Tensor lambda = pick(positive, options.vespo_lambda).clamp_min(1e-4);
   return (pick(positive, options.vespo_k) * log_w - lambda * log_w.expm1()).exp();
 }
 
 /// A mask of the top `fraction` of tokens by entropy, using a linearly interpolated quantile.
-Tensor most_uncertain(const Tensor& entropy, double share) {
-  const Tensor rising = std::get<0>(entropy.sort(0));
-  const double place = (1 - share) * static_cast<double>(entropy.numel() - 1);
-  const Tensor below = rising[static_cast<int64_t>(place)];
-  const Tensor above = rising[static_cast<int64_t>(std::ceil(place))];
-  return entropy.ge(below.lerp(above, place - std::floor(place)));
+Tensor top_entropy_mask(const Tensor& entropy, double fraction) {
+  const Tensor ascending = std::get<0>(entropy.sort(0));
+  const double position = (1 - fraction) * static_cast<double>(entropy.numel() - 1);
+  const Tensor below = ascending[static_cast<int64_t>(position)];
+  const Tensor above = ascending[static_cast<int64_t>(std::ceil(position))];
+  return entropy.ge(below.lerp(above, position - std::floor(position)));
 }
 
-Tensor reduced(const Tensor& losses, const PolicyInputs& in, const Completions& answers,
+Tensor reduced(const Tensor& losses, const PolicyInputs& in, const Completions& completions,
                const PolicyOptions& options) {
   switch (options.type) {
     case kGrpo:
-    case kSapo: return answers.mean(losses).mean();
-    case kLuspo: return answers.sum(losses).mean();
-    case kDrGrpo: return answers.sum(losses).mean() / options.max_completion_length;
+    case kSapo: return completions.mean(losses).mean();
+    case kLuspo: return completions.sum(losses).mean();
+    case kDrGrpo: return completions.sum(losses).mean() / options.max_completion_length;
     default: break;
   }
   if (in.token_count && options.type != kBnpo) return losses.sum() / *in.token_count;
-  return losses.sum() / answers.lengths.sum().clamp_min(1);
+  return losses.sum() / completions.lengths.sum().clamp_min(1);
 }
 
 PolicyOptions::BySign read_by_sign(const Fields& fields, const std::string& name,
@@ -74,23 +74,26 @@ PolicyOptions PolicyOptions::read(const Fields& fields) {
   return options;
 }
 
-PolicyTerms policy_loss(const PolicyInputs& in, const Completions& answers,
+PolicyTerms policy_loss(const PolicyInputs& in, const Completions& completions,
                         const PolicyOptions& options) {
-  expect(in.ref_log_probs.defined() || options.beta == 0, "grpo_loss: a non-zero beta needs reference log-probabilities");
+  expect(in.ref_log_probs.defined() || options.beta == 0,
+         "grpo_loss: a non-zero beta needs reference log-probabilities");
   expect(in.entropy.defined() || options.top_entropy_quantile == 1,
          "grpo_loss: top_entropy_quantile needs the whole distribution. Leave it out");
   const Tensor log_ratio =
       in.log_probs - (in.old_log_probs.defined() ? in.old_log_probs : in.log_probs).detach();
   PolicyTerms terms{
-      .ratio = (options.sequence_level_ratios ? answers.mean(log_ratio) : log_ratio).exp()};
+      .ratio = (options.sequence_level_ratios ? completions.mean(log_ratio) : log_ratio).exp()};
   if (options.delta && options.clips()) terms.ratio = terms.ratio.clamp_max(*options.delta);
-  const Tensor ratio = options.sequence_level_ratios ? answers.broadcast(terms.ratio) : terms.ratio;
-  const Tensor advantage = answers.broadcast(in.advantages);
+  const Tensor ratio =
+      options.sequence_level_ratios ? completions.broadcast(terms.ratio) : terms.ratio;
+  const Tensor advantage = completions.broadcast(in.advantages);
 
   Tensor gains;
   if (options.clips()) {
     const Tensor uncapped =
-        (options.sequence_level_ratios ? answers.broadcast(answers.mean(log_ratio)) : log_ratio)
+        (options.sequence_level_ratios ? completions.broadcast(completions.mean(log_ratio))
+                                       : log_ratio)
             .exp();
     const Tensor clipped = uncapped.clamp(1 - options.epsilon_low, 1 + options.epsilon_high);
     gains = (ratio * advantage).minimum(clipped * advantage);
@@ -100,15 +103,15 @@ PolicyTerms policy_loss(const PolicyInputs& in, const Completions& answers,
     const Tensor temperature = pick(advantage.gt(0), options.sapo_temperature);
     gains = (temperature * (ratio - 1)).sigmoid() * 4 / temperature * advantage;
   } else {
-    terms.phi = vespo_factor(log_ratio, in.advantages, answers, options);
-    gains = answers.broadcast(terms.phi) * advantage * in.log_probs;
+    terms.phi = vespo_factor(log_ratio, in.advantages, completions, options);
+    gains = completions.broadcast(terms.phi) * advantage * in.log_probs;
   }
   if (options.off_policy_threshold) {
-    const Tensor near = answers.mean(-log_ratio.detach()).le(*options.off_policy_threshold);
-    gains = gains * answers.broadcast(in.advantages.ge(0).logical_or(near));
+    const Tensor near = completions.mean(-log_ratio.detach()).le(*options.off_policy_threshold);
+    gains = gains * completions.broadcast(in.advantages.ge(0).logical_or(near));
   }
   if (options.top_entropy_quantile < 1 && in.entropy.numel() > 0) {
-    gains = gains * most_uncertain(in.entropy, options.top_entropy_quantile);
+    gains = gains * top_entropy_mask(in.entropy, options.top_entropy_quantile);
   }
   if (options.beta != 0) {
     const Tensor gap = in.ref_log_probs - in.log_probs;
@@ -116,7 +119,7 @@ PolicyTerms policy_loss(const PolicyInputs& in, const Completions& answers,
     if (options.use_bias_correction_kl) terms.kl = terms.kl * log_ratio.exp();
     gains = gains - terms.kl * options.beta;
   }
-  terms.loss = reduced(-gains, in, answers, options);
+  terms.loss = reduced(-gains, in, completions, options);
   return terms;
 }
 

@@ -43,7 +43,8 @@ struct PolicyInputs {
   Tensor ref_log_probs;  // needed if beta is not 0
   Tensor entropy;        // needed for an entropy quantile
   Tensor advantages;
-  std::optional<double> token_count;  // the denominator of dapo, cispo and vespo; by default, these tokens
+  std::optional<double>
+      token_count;  // the denominator of dapo, cispo and vespo; by default, these tokens
 };
 
 struct PolicyTerms {
@@ -54,7 +55,7 @@ struct PolicyTerms {
 };
 
 /// An empty completion adds no loss, but counts in a mean over completions.
-PolicyTerms policy_loss(const PolicyInputs& in, const Completions& answers,
+PolicyTerms policy_loss(const PolicyInputs& in, const Completions& completions,
                         const PolicyOptions& options);
 
 }  // namespace burnish::ops

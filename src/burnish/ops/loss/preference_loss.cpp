@@ -29,8 +29,9 @@ struct Pair {
   Tensor chosen;
   Tensor rejected;
 
-  explicit Pair(const Tensor& answers)
-      : chosen(answers.view({-1, 2}).select(1, 0)), rejected(answers.view({-1, 2}).select(1, 1)) {}
+  explicit Pair(const Tensor& completions)
+      : chosen(completions.view({-1, 2}).select(1, 0)),
+        rejected(completions.view({-1, 2}).select(1, 1)) {}
   [[nodiscard]] Tensor margin() const { return chosen - rejected; }
 };
 
@@ -96,8 +97,8 @@ Tensor loss_of(DpoOptions::Type type, const Parts& parts, const DpoOptions& opti
     case kApoZero: return (rho.chosen * -beta).sigmoid() + (rho.rejected * beta).sigmoid();
     case kApoDown: return (rho.chosen * beta).sigmoid() + (rho.margin() * -beta).sigmoid();
     case kDiscopop: {
-      const Tensor share = (z / options.discopop_tau).sigmoid();
-      return logistic_loss(z) * (1 - share) + (-z).exp() * share;
+      const Tensor mixing = (z / options.discopop_tau).sigmoid();
+      return logistic_loss(z) * (1 - mixing) + (-z).exp() * mixing;
     }
     case kUdpo: {
       if (smoothing == 0) return logistic_loss(z);
@@ -182,30 +183,30 @@ bool DpoOptions::couples_pairs() const {
 }
 
 PreferenceTerms dpo_loss(const Tensor& log_probs, const Tensor& reference,
-                         const Completions& answers, const DpoOptions& options,
+                         const Completions& completions, const DpoOptions& options,
                          const Tensor& log_squares) {
   expect(reference.defined() || !options.needs_reference(),
          "dpo_loss: this loss needs reference log-probabilities");
   expect(log_squares.defined() || !options.use_weighting,
          "dpo_loss: use_weighting needs the whole distribution. Turn it off");
-  const Pair lengths(answers.lengths);
+  const Pair lengths(completions.lengths);
   const auto total = [&](const Tensor& tokens) {
-    if (!options.ld_alpha) return answers.sum(tokens);
+    if (!options.ld_alpha) return completions.sum(tokens);
     // LD-DPO: down-weight the tokens past the shorter completion's length.
     const Tensor shorter = lengths.chosen.minimum(lengths.rejected).repeat_interleave(2);
-    const Tensor shared = answers.positions().lt(answers.broadcast(shorter));
-    return answers.sum(tokens.where(shared, tokens * *options.ld_alpha));
+    const Tensor shared = completions.positions().lt(completions.broadcast(shorter));
+    return completions.sum(tokens.where(shared, tokens * *options.ld_alpha));
   };
-  Parts parts{.policy = total(log_probs), .lengths = answers.lengths.clamp_min(1)};
+  Parts parts{.policy = total(log_probs), .lengths = completions.lengths.clamp_min(1)};
   parts.reference = reference.defined() ? total(reference) : parts.policy.detach();
-  parts.nll = -Pair(answers.sum(log_probs)).chosen.sum() / lengths.chosen.sum().clamp_min(1);
+  parts.nll = -Pair(completions.sum(log_probs)).chosen.sum() / lengths.chosen.sum().clamp_min(1);
 
   Tensor losses = loss_of(options.types[0], parts, options) * options.weights[0];
   for (size_t i = 1; i < options.types.size(); ++i) {
     losses = losses + loss_of(options.types[i], parts, options) * options.weights[i];
   }
   if (options.use_weighting) {
-    const Pair likelihood(answers.mean(log_probs.detach() - log_squares).exp());
+    const Pair likelihood(completions.mean(log_probs.detach() - log_squares).exp());
     losses = losses * likelihood.chosen * likelihood.rejected;
   }
   const Tensor policy = parts.policy.detach();
@@ -222,10 +223,10 @@ KtoOptions KtoOptions::read(const Fields& fields) {
 }
 
 PreferenceTerms kto_loss(const Tensor& log_probs, const Tensor& reference,
-                         const Completions& answers, const Tensor& desirable, const Tensor& kl,
+                         const Completions& completions, const Tensor& desirable, const Tensor& kl,
                          const KtoOptions& options) {
-  const Tensor policy = answers.sum(log_probs);
-  const Tensor ratios = policy - answers.sum(reference);
+  const Tensor policy = completions.sum(log_probs);
+  const Tensor ratios = policy - completions.sum(reference);
   const Tensor gains = (options.uses_kl ? ratios - kl.detach() : ratios) * options.beta;
   const Tensor losses = ((-gains).sigmoid() * options.desirable_weight)
                             .where(desirable, gains.sigmoid() * options.undesirable_weight);

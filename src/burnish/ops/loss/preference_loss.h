@@ -62,7 +62,7 @@ struct PreferenceTerms {
 /// model's log-probabilities, if they are needed. `log_squares`, each token's log(sum(p^2)), is for
 /// `use_weighting`.
 PreferenceTerms dpo_loss(const Tensor& log_probs, const Tensor& reference,
-                         const Completions& answers, const DpoOptions& options,
+                         const Completions& completions, const DpoOptions& options,
                          const Tensor& log_squares = {});
 
 struct KtoOptions {
@@ -76,7 +76,7 @@ struct KtoOptions {
 
 /// `desirable` is bool [completions], and `kl` is a scalar.
 PreferenceTerms kto_loss(const Tensor& log_probs, const Tensor& reference,
-                         const Completions& answers, const Tensor& desirable, const Tensor& kl,
+                         const Completions& completions, const Tensor& desirable, const Tensor& kl,
                          const KtoOptions& options);
 
 }  // namespace burnish::ops

@@ -8,7 +8,7 @@
 namespace burnish::ops {
 namespace {
 
-Tensor gate_plain(const Tensor& x, const Tensor& scales, const GateOptions& gate) {
+Tensor gate_reference(const Tensor& x, const Tensor& scales, const GateOptions& gate) {
   const Tensors halves = x.to(at::kFloat).chunk(2, 1);
   const Tensor g = halves[0].clamp_max(gate.limit);
   const Tensor v = halves[1].clamp(-gate.limit, gate.limit) + gate.offset;
@@ -19,7 +19,7 @@ void run_gate(const Tensor& x, const Tensor& scales, const GateOptions& gate, co
               const Tensor& out, const Tensor& grad_scales) {
   expect_shape("gate: scales", scales, {x.size(0)});
   KernelGuard(x)->gate({.rows = x.size(0),
-                        .width = x.size(1) / 2,
+                        .cols = x.size(1) / 2,
                         .alpha = static_cast<float>(gate.alpha),
                         .limit = static_cast<float>(gate.limit),
                         .offset = static_cast<float>(gate.offset),
@@ -33,7 +33,7 @@ void run_gate(const Tensor& x, const Tensor& scales, const GateOptions& gate, co
 }  // namespace
 
 Tensor gate_forward(const Tensor& x, const Tensor& scales, const GateOptions& gate) {
-  if (!has_fused_kernel(Op::kExpertRows, x)) return gate_plain(x, scales, gate);
+  if (!has_fused_kernel(Op::kExpertRows, x)) return gate_reference(x, scales, gate);
   Tensor y = empty({x.size(0), x.size(1) / 2}, x.options());
   run_gate(x, scales, gate, {}, y, {});
   return y;
@@ -48,7 +48,7 @@ Tensor gate_backward(const Tensor& x, const Tensor& scales, const GateOptions& g
     return grad_x;
   }
   const c10::AutoGradMode with_grad(true);
-  backward({gate_plain(capture_gradient(x, grad_x), leaf({scales, grad_scales.zero_()}), gate)},
+  backward({gate_reference(capture_gradient(x, grad_x), leaf({scales, grad_scales.zero_()}), gate)},
            {grad_y});
   return grad_x;
 }

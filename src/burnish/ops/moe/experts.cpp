@@ -28,22 +28,22 @@ struct Slots {
   Slots(const Tensor& chosen, const ExpertWeights& stack) : starts(stack.count + 1) {
     const Tensor host = chosen.cpu().contiguous();
     const std::span ids(data<int64_t>(host), host.numel());
-    const auto is_here = [&](int64_t id) {
+    const auto is_local = [&](int64_t id) {
       return id >= stack.first && id < stack.first + stack.count;
     };
     for (const int64_t id : ids) {
-      if (is_here(id)) ++starts[id - stack.first + 1];
+      if (is_local(id)) ++starts[id - stack.first + 1];
     }
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     std::vector<int64_t> next = starts;
-    std::vector<int64_t> places(starts.back());
+    std::vector<int64_t> assignments(starts.back());
     std::vector<int64_t> slots(ids.size(), -1);
     for (int64_t choice = 0; choice < std::ssize(ids); ++choice) {
-      if (!is_here(ids[choice])) continue;
+      if (!is_local(ids[choice])) continue;
       slots[choice] = next[ids[choice] - stack.first]++;
-      places[slots[choice]] = choice;
+      assignments[slots[choice]] = choice;
     }
-    choices = to_tensor(places, chosen.device());
+    choices = to_tensor(assignments, chosen.device());
     tokens = choices.div(chosen.size(1), "floor");
     of_choices = to_tensor(slots, chosen.device()).view(chosen.sizes());
   }
@@ -64,9 +64,9 @@ struct Slots {
     std::ranges::stable_sort(order, std::greater{},
                              [&](int64_t expert) { return size_of(expert); });
     // If one expert would be a straggler, parallelize within each expert instead of across them.
-    const bool apart = choices.is_cpu() && !order.empty() &&
-                       2 * size_of(order[0]) * kernels::cpu::thread_count() <= starts.back();
-    if (apart)
+    const bool by_expert = choices.is_cpu() && !order.empty() &&
+                           2 * size_of(order[0]) * kernels::cpu::thread_count() <= starts.back();
+    if (by_expert)
       return kernels::cpu::for_each_task(std::ssize(order), [&](int64_t i) { body(order[i]); });
     for (const int64_t expert : order) body(expert);
   }
@@ -75,38 +75,38 @@ struct Slots {
 /// One projection of all local experts, with its LoRA weights cast to the compute dtype.
 class Stack {
  public:
-  Stack(const StackedLinear& layer, const ExpertWeights& all, at::ScalarType type)
+  Stack(const StackedLinear& layer, const ExpertWeights& all, at::ScalarType dtype)
       : weight_(layer.weight),
-        coded_(layer.quantized),
+        quantized_(layer.quantized),
         bias_(layer.bias),
         scale_(layer.scale),
         count_(all.count),
         transposed_(all.transposed),
         fp8_(all.fp8) {
     if (!layer.lora_a.defined()) return;
-    down_.value = layer.lora_a.tensor_data().to(type).contiguous();
-    up_.value = layer.lora_b.tensor_data().to(type).contiguous();
+    lora_a_.value = layer.lora_a.tensor_data().to(dtype).contiguous();
+    lora_b_.value = layer.lora_b.tensor_data().to(dtype).contiguous();
   }
 
   [[nodiscard]] int64_t outputs() const {
     const auto size = [&](int64_t dim) {
-      return coded_ ? coded_->size(dim) : weight_.value.size(dim);
+      return quantized_ ? quantized_->size(dim) : weight_.value.size(dim);
     };
     return transposed_ ? size(1) : size(0) / count_;
   }
   [[nodiscard]] bool needs_input() const {
-    return weight_.requires_grad() || down_.value.defined();
+    return weight_.requires_grad() || lora_a_.value.defined();
   }
 
   /// Call before the backward pass. Returns the gradients of LoRA's A and B.
   Tensors open_gradients() {
     if (weight_.rounding != nullptr && weight_.requires_grad())
       seed_ = weight_.rounding->next_seed();
-    for (Weight* half : {&down_, &up_}) {
+    for (Weight* half : {&lora_a_, &lora_b_}) {
       if (half->value.defined())
         half->grad = zeros(half->value.sizes(), half->value.options().dtype(at::kFloat));
     }
-    return {down_.grad, up_.grad};
+    return {lora_a_.grad, lora_b_.grad};
   }
 
   [[nodiscard]] Tensors forward(int64_t expert, const Tensor& y, const Tensor& x) const {
@@ -114,12 +114,12 @@ class Stack {
   }
 
   void backward(int64_t expert, const Tensor& grad_x, const Tensor& grad_y, const Tensor& x,
-                const Tensors& narrows) const {
+                const Tensors& lora_hiddens) const {
     // Seed by expert, so that rounding does not depend on thread scheduling.
-    StochasticRounding dither(Hash().add(seed_).add(expert).value());
+    StochasticRounding expert_rounding(Hash().add(seed_).add(expert).value());
     LinearWeights weights = of(expert);
-    if (weight_.rounding != nullptr) weights.weight.rounding = &dither;
-    linear_backward(grad_x, grad_y, x, narrows, weights);
+    if (weight_.rounding != nullptr) weights.weight.rounding = &expert_rounding;
+    linear_backward(grad_x, grad_y, x, lora_hiddens, weights);
   }
 
  private:
@@ -135,20 +135,20 @@ class Stack {
     const auto only = [](const Tensor& rows) { return rows.squeeze(0); };
     LinearWeights weights{
         part(weight_, matrix), part(bias_, [](const Tensor& rows) { return rows; }), {}, fp8_};
-    if (coded_)
+    if (quantized_)
       weights.quantized =
-          coded_->narrow(expert * (coded_->size(0) / count_), coded_->size(0) / count_);
+          quantized_->narrow(expert * (quantized_->size(0) / count_), quantized_->size(0) / count_);
     weights.quantized_transposed = transposed_;
-    if (down_.value.defined())
-      weights.adapters.push_back({0, part(down_, only), part(up_, only), scale_});
+    if (lora_a_.value.defined())
+      weights.adapters.push_back({0, part(lora_a_, only), part(lora_b_, only), scale_});
     return weights;
   }
 
   Weight weight_;
-  std::optional<QuantizedMatrix> coded_;
+  std::optional<QuantizedMatrix> quantized_;
   Weight bias_;
-  Weight down_;
-  Weight up_;
+  Weight lora_a_;
+  Weight lora_b_;
   double scale_;
   int64_t count_;
   bool transposed_;
@@ -164,68 +164,70 @@ Tensor regrouped(const Tensor& x, bool into_halves) {
       .flatten(1);
 }
 
-class Mixture {
+class GroupedExperts {
  public:
-  Mixture(const Tensor& x, const Tensor& chosen, const Tensor& weights, const ExpertWeights& stack,
-          Tensor kept = {})
-      : kept_(std::move(kept)),
+  GroupedExperts(const Tensor& x, const Tensor& chosen, const Tensor& weights,
+                 const ExpertWeights& stack, Tensor activations = {})
+      : activations_(std::move(activations)),
         x_(with_dense_rows(x.tensor_data())),
         slots_(chosen, stack),
         scales_(weights.tensor_data().flatten().index_select(0, slots_.choices)),
-        in_(stack.gate_up, stack, x.scalar_type()),
-        out_(stack.down, stack, x.scalar_type()),
+        gate_up_(stack.gate_up, stack, x.scalar_type()),
+        down_(stack.down, stack, x.scalar_type()),
         gate_(stack.gate),
         interleaved_(stack.interleaved),
         saved_(stack.count) {}
 
-  Tensor forward(bool value_wanted, bool saves) {
-    const Tensor results = value_wanted ? by_slot() : Tensor();
+  Tensor forward(bool need_output, bool saves) {
+    const Tensor results = need_output ? by_slot() : Tensor();
     slots_.for_each_expert([&](int64_t expert) {
-      Saved own{kept_.defined() ? slots_.of(expert, kept_)
-                                : empty({slots_.size_of(expert), in_.outputs()}, x_.options())};
-      own.in_narrows =
-          in_.forward(expert, own.gated, gather_rows(x_, slots_.of(expert, slots_.tokens)));
+      Saved own{activations_.defined()
+                    ? slots_.of(expert, activations_)
+                    : empty({slots_.size_of(expert), gate_up_.outputs()}, x_.options())};
+      own.gate_up_lora_hiddens =
+          gate_up_.forward(expert, own.gated, gather_rows(x_, slots_.of(expert, slots_.tokens)));
       if (interleaved_) own.gated = regrouped(own.gated, true);
-      own.out_narrows = out_.forward(expert, slots_.of(expert, results), inner(expert, own));
+      own.down_lora_hiddens = down_.forward(expert, slots_.of(expert, results), inner(expert, own));
       if (saves) saved_[expert] = std::move(own);
     });
-    return value_wanted ? sum_rows(results, slots_.of_choices) : empty(x_.sizes(), x_.options());
+    return need_output ? sum_rows(results, slots_.of_choices) : empty(x_.sizes(), x_.options());
   }
 
   /// The gradients of x, the routing weights and the four LoRA matrices.
   Tensors backward(const Tensor& grad_y, bool x_wants_grad) {
-    const Tensors in_grads = in_.open_gradients();
-    const Tensors out_grads = out_.open_gradients();
+    const Tensors gate_up_grads = gate_up_.open_gradients();
+    const Tensors down_grads = down_.open_gradients();
     const Tensor grad_rows = x_wants_grad ? by_slot() : Tensor();
     const Tensor grad_scales = empty(scales_.sizes(), scales_.options());
     slots_.for_each_expert([&](int64_t expert) {
-      const Saved own =
-          kept_.defined() ? Saved{slots_.of(expert, kept_)} : std::move(saved_[expert]);
+      const Saved own = activations_.defined() ? Saved{slots_.of(expert, activations_)}
+                                               : std::move(saved_[expert]);
       const Tensor tokens = slots_.of(expert, slots_.tokens);
-      const Tensor grad_inner = empty({tokens.numel(), in_.outputs() / 2}, x_.options());
-      out_.backward(expert, grad_inner, gather_rows(grad_y, tokens),
-                    out_.needs_input() ? inner(expert, own) : Tensor(), own.out_narrows);
+      const Tensor grad_inner = empty({tokens.numel(), gate_up_.outputs() / 2}, x_.options());
+      down_.backward(expert, grad_inner, gather_rows(grad_y, tokens),
+                     down_.needs_input() ? inner(expert, own) : Tensor(), own.down_lora_hiddens);
       Tensor grad = gate_backward(own.gated, slots_.of(expert, scales_), gate_, grad_inner,
                                   slots_.of(expert, grad_scales));
       if (interleaved_) grad = regrouped(grad, false);
-      in_.backward(expert, slots_.of(expert, grad_rows), grad,
-                   in_.needs_input() ? gather_rows(x_, tokens) : Tensor(), own.in_narrows);
+      gate_up_.backward(expert, slots_.of(expert, grad_rows), grad,
+                        gate_up_.needs_input() ? gather_rows(x_, tokens) : Tensor(),
+                        own.gate_up_lora_hiddens);
     });
     const Tensor grad_weights = zeros(slots_.of_choices.sizes(), scales_.options());
     grad_weights.flatten().index_copy_(0, slots_.choices, grad_scales);
     return {x_wants_grad ? sum_rows(grad_rows, slots_.of_choices) : Tensor(),
             grad_weights,
-            in_grads[0],
-            in_grads[1],
-            out_grads[0],
-            out_grads[1]};
+            gate_up_grads[0],
+            gate_up_grads[1],
+            down_grads[0],
+            down_grads[1]};
   }
 
  private:
   struct Saved {
     Tensor gated;
-    Tensors in_narrows;
-    Tensors out_narrows;
+    Tensors gate_up_lora_hiddens;
+    Tensors down_lora_hiddens;
   };
 
   [[nodiscard]] Tensor by_slot() const {
@@ -235,12 +237,12 @@ class Mixture {
     return gate_forward(own.gated, slots_.of(expert, scales_), gate_);
   }
 
-  Tensor kept_;  // if defined, the caller's buffer for saved activations
+  Tensor activations_;  // if defined, the caller's buffer for saved activations
   Tensor x_;
   Slots slots_;
   Tensor scales_;
-  Stack in_;
-  Stack out_;
+  Stack gate_up_;
+  Stack down_;
   GateOptions gate_;
   bool interleaved_;
   std::vector<Saved> saved_;
@@ -249,28 +251,29 @@ class Mixture {
 }  // namespace
 
 Tensor experts(const Tensor& x, const Tensor& chosen, const Tensor& weights,
-               const ExpertWeights& stack, bool value_wanted) {
+               const ExpertWeights& stack, bool need_output) {
   expect_shape("experts: chosen", chosen, {x.size(0), -1});
   expect_shape("experts: weights", weights, chosen.sizes());
-  const auto mixture = std::make_shared<Mixture>(x, chosen, weights, stack);
+  const auto grouped = std::make_shared<GroupedExperts>(x, chosen, weights, stack);
   return record({x, weights, stack.gate_up.lora_a, stack.gate_up.lora_b, stack.down.lora_a,
                  stack.down.lora_b},
-                {mixture->forward(value_wanted, c10::GradMode::is_enabled())},
+                {grouped->forward(need_output, c10::GradMode::is_enabled())},
                 stack.gate_up.weight.requires_grad(),
-                [mixture, wanted = x.requires_grad()](const Tensors& grads) {
-                  return mixture->backward(with_dense_rows(grads[0]), wanted);
+                [grouped, wanted = x.requires_grad()](const Tensors& grads) {
+                  return grouped->backward(with_dense_rows(grads[0]), wanted);
                 })[0];
 }
 
 Tensor experts_forward(const Tensor& x, const Tensor& chosen, const Tensor& weights,
-                       const ExpertWeights& stack, const Tensor& kept) {
-  return Mixture(x, chosen, weights, stack, kept).forward(true, false);
+                       const ExpertWeights& stack, const Tensor& activations) {
+  return GroupedExperts(x, chosen, weights, stack, activations).forward(true, false);
 }
 
 Tensors experts_backward(const Tensor& x, const Tensor& chosen, const Tensor& weights,
-                         const ExpertWeights& stack, const Tensor& kept, const Tensor& grad_y) {
-  const Tensors grads =
-      Mixture(x, chosen, weights, stack, kept).backward(with_dense_rows(grad_y), true);
+                         const ExpertWeights& stack, const Tensor& activations,
+                         const Tensor& grad_y) {
+  const Tensors grads = GroupedExperts(x, chosen, weights, stack, activations)
+                            .backward(with_dense_rows(grad_y), true);
   return {grads[0], grads[1]};
 }
 

@@ -33,14 +33,15 @@ struct ExpertWeights {
 /// and the routing `weights` are fp32 of that shape. Without `need_output`, the result is used only
 /// for its backward pass.
 Tensor experts(const Tensor& x, const Tensor& chosen, const Tensor& weights,
-               const ExpertWeights& stack, bool value_wanted = true);
+               const ExpertWeights& stack, bool need_output = true);
 
 /// The same without autograd, for experts that have no adapters and are not interleaved. The
 /// forward pass fills `activations` [tokens * k, 2 * intermediate_size]. The backward pass returns
 /// the gradients of x and the routing weights.
 Tensor experts_forward(const Tensor& x, const Tensor& chosen, const Tensor& weights,
-                       const ExpertWeights& stack, const Tensor& kept);
+                       const ExpertWeights& stack, const Tensor& activations);
 Tensors experts_backward(const Tensor& x, const Tensor& chosen, const Tensor& weights,
-                         const ExpertWeights& stack, const Tensor& kept, const Tensor& grad_y);
+                         const ExpertWeights& stack, const Tensor& activations,
+                         const Tensor& grad_y);
 
 }  // namespace burnish::ops

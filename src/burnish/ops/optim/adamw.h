@@ -15,8 +15,8 @@ struct AdamWBuffers {
   Tensor exp_avg_sq;
 
   /// Stores an fp32 weight as the master weight for computing in `dtype`.
-  static AdamWBuffers from_fp32(const Tensor& weight, at::ScalarType type, const Tensor& grad,
-                                const Tensor& mean, const Tensor& variance);
+  static AdamWBuffers from_fp32(const Tensor& weight, at::ScalarType dtype, const Tensor& grad,
+                                const Tensor& exp_avg, const Tensor& exp_avg_sq);
 };
 
 /// One AdamW step, which also zeroes the gradient. `grad_scale` is the clipping factor, as an fp32

@@ -8,9 +8,9 @@ MasterWeight MasterWeight::zeros(int64_t size, const at::TensorOptions& options,
   return weight;
 }
 
-int64_t MasterWeight::remainder_bytes(at::ScalarType type) {
-  if (type == at::kFloat) return 0;
-  return type == at::kHalf ? 4 : 2;
+int64_t MasterWeight::remainder_bytes(at::ScalarType dtype) {
+  if (dtype == at::kFloat) return 0;
+  return dtype == at::kHalf ? 4 : 2;
 }
 
 Tensor nearest_bf16(const Tensor& weights) {
@@ -29,9 +29,9 @@ void MasterWeight::make_exact() {
 
 Tensor MasterWeight::read() const {
   if (remainder.defined() && remainder.is_floating_point()) return remainder;
-  Tensor wide = value.to(at::kFloat);
-  if (remainder.defined()) wide.view(at::kInt).add_(remainder);
-  return wide;
+  Tensor fp32 = value.to(at::kFloat);
+  if (remainder.defined()) fp32.view(at::kInt).add_(remainder);
+  return fp32;
 }
 
 void MasterWeight::write(const Tensor& weight) const {
@@ -42,9 +42,9 @@ void MasterWeight::write(const Tensor& weight) const {
     value.copy_(weight);
     remainder.zero_();
   } else {
-    const Tensor wide = weight.to(value.device(), at::kFloat);
-    value.copy_(nearest_bf16(wide));
-    remainder.copy_(wide.view(at::kInt).bitwise_left_shift(16).bitwise_right_shift_(16));
+    const Tensor fp32 = weight.to(value.device(), at::kFloat);
+    value.copy_(nearest_bf16(fp32));
+    remainder.copy_(fp32.view(at::kInt).bitwise_left_shift(16).bitwise_right_shift_(16));
   }
 }
 

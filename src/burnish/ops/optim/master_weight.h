@@ -18,7 +18,7 @@ struct MasterWeight {
   /// Zeros, with the compute dtype of `options`.
   static MasterWeight zeros(int64_t size, const at::TensorOptions& options, bool exact);
   /// The bytes of `remainder` for each element of that dtype.
-  static int64_t remainder_bytes(at::ScalarType type);
+  static int64_t remainder_bytes(at::ScalarType dtype);
 
   /// Allocates the remainder, so that later writes keep all fp32 bits.
   void make_exact();

@@ -7,8 +7,8 @@
 namespace burnish::ops {
 namespace {
 
-kernels::QuantizeMomentArgs code_arguments(const QuantizedMoment& moment, const Tensor& values,
-                                           uint32_t seed) {
+kernels::QuantizeMomentArgs moment_arguments(const QuantizedMoment& moment, const Tensor& values,
+                                             uint32_t seed) {
   expect_shape("quantized moment: values", values, {moment.scales.numel() * kMomentBlock});
   expect_shape("quantized moment: data", moment.data, values.sizes());
   expect(values.storage_offset() % 4 == 0 && moment.data.storage_offset() % 16 == 0,
@@ -21,32 +21,32 @@ kernels::QuantizeMomentArgs code_arguments(const QuantizedMoment& moment, const 
 
 void quantize_moment(const QuantizedMoment& into, const Tensor& values, uint32_t seed) {
   if (has_fused_kernel(Op::kQuantizedMoment, values)) {
-    return KernelGuard(values)->quantize_moment(code_arguments(into, values, seed));
+    return KernelGuard(values)->quantize_moment(moment_arguments(into, values, seed));
   }
   const Tensor size = values.abs().view({-1, kMomentBlock});
   const Tensor scales = size.amax(1, true);
   const Tensor root = (size / scales.masked_fill(scales.eq(0), 1)).sqrt_().view({-1});
   // The noise stays clear of 0 and 1, so that sqrt's rounding error cannot move an exact value.
-  const Tensor draw =
+  const Tensor noise =
       (random_bits_like(values, seed).bitwise_right_shift_(22).to(at::kFloat) + 0.5) * 0x1p-10;
-  const Tensor code = ((into.second_moment ? root.sqrt() * 255 : root * 127) + draw).floor_();
+  const Tensor level = ((into.second_moment ? root.sqrt() * 255 : root * 127) + noise).floor_();
   into.scales.copy_(scales.view({-1}));
   if (into.second_moment) {
-    into.data.copy_(code.maximum(values.sign()));
+    into.data.copy_(level.maximum(values.sign()));
   } else {
-    into.data.view(at::kChar).copy_(code * values.sign());
+    into.data.view(at::kChar).copy_(level * values.sign());
   }
 }
 
 Tensor dequantize_moment(const QuantizedMoment& moment) {
   if (has_fused_kernel(Op::kQuantizedMoment, moment.scales)) {
     Tensor values = empty(moment.data.sizes(), moment.scales.options());
-    KernelGuard(values)->dequantize_moment(code_arguments(moment, values, 0));
+    KernelGuard(values)->dequantize_moment(moment_arguments(moment, values, 0));
     return values;
   }
-  const Tensor share = moment.second_moment ? moment.data.to(at::kFloat) / 255
-                                            : moment.data.view(at::kChar).to(at::kFloat) / 127;
-  const Tensor square = (share * share.abs()).view({-1, kMomentBlock});
+  const Tensor normalized = moment.second_moment ? moment.data.to(at::kFloat) / 255
+                                                 : moment.data.view(at::kChar).to(at::kFloat) / 127;
+  const Tensor square = (normalized * normalized.abs()).view({-1, kMomentBlock});
   return ((moment.second_moment ? square.square() : square) * moment.scales.unsqueeze(1))
       .view({-1});
 }

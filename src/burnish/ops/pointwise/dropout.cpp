@@ -30,8 +30,8 @@ kernels::DropoutSeeds Dropout::seeds() const {
 Tensor Dropout::keep_mask(const Tensor& columns, uint32_t site_offset) const {
   const Tensor keys = token_keys.to(at::kLong).bitwise_and(kWordMask);
   const Tensor seeds = mix_words(keys.bitwise_xor(int64_t{site + site_offset}));
-  const Tensor draws = random_bits(seeds.unsqueeze(1), columns);
-  return draws.ge(int64_t{threshold_of(probability)}).to(at::kFloat) * (1 / (1 - probability));
+  const Tensor bits = random_bits(seeds.unsqueeze(1), columns);
+  return bits.ge(int64_t{threshold_of(probability)}).to(at::kFloat) * (1 / (1 - probability));
 }
 
 Tensor dropout_reference(const Tensor& x, const Dropout& dropout) {

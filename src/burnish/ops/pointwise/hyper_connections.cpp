@@ -8,7 +8,7 @@
 namespace burnish::ops {
 namespace {
 
-Tensor apart(const Tensor& rows, int64_t count) {
+Tensor split_streams(const Tensor& rows, int64_t count) {
   return rows.tensor_data().contiguous().unflatten(1, {count, -1});
 }
 
@@ -18,7 +18,7 @@ Tensor by_token(const Tensor& a, const Tensor& b) {
   return at::bmm_out(out, a, b);
 }
 
-Tensor handed_back(const Tensor& grad, const Tensor& streams) {
+Tensor grad_or_zeros(const Tensor& grad, const Tensor& streams) {
   return grad.defined() ? grad.contiguous() : zeros(streams.sizes(), streams.options()).flatten(1);
 }
 
@@ -26,48 +26,49 @@ Tensor handed_back(const Tensor& grad, const Tensor& streams) {
 
 StreamsOutput project_streams(const Tensor& streams, const Weight& weight, double eps) {
   const Tensor x = streams.tensor_data();
-  const int64_t width = x.size(1);
-  const Tensor factors = x.norm(2, {1}, true).square_().div_(width).add_(eps).rsqrt_();
-  const Tensor values = gemm(x, weight.value.view({-1, width}).t()).mul_(factors);
+  const int64_t cols = x.size(1);
+  const Tensor factors = x.norm(2, {1}, true).square_().div_(cols).add_(eps).rsqrt_();
+  const Tensor values = gemm(x, weight.value.view({-1, cols}).t()).mul_(factors);
   const Tensors out =
       record({streams}, {x, values}, weight.requires_grad(), [=](const Tensors& grads) {
-        const Tensor grad = handed_back(grads[0], x);
+        const Tensor grad = grad_or_zeros(grads[0], x);
         const Tensor scaled = grads[1] * factors;
         if (weight.requires_grad())
-          gemm_into(weight.grad.view({-1, width}), scaled.t(), x, {.accumulate = true});
-        gemm_into(grad, scaled, weight.value.view({-1, width}), {.accumulate = true});
-        return Tensors{grad.addcmul_(x, (scaled * values).sum(1, true) * factors / -width)};
+          gemm_into(weight.grad.view({-1, cols}), scaled.t(), x, {.accumulate = true});
+        gemm_into(grad, scaled, weight.value.view({-1, cols}), {.accumulate = true});
+        return Tensors{grad.addcmul_(x, (scaled * values).sum(1, true) * factors / -cols)};
       });
   return {out[0], out[1]};
 }
 
-StreamsOutput read_streams(const Tensor& streams, const Tensor& shares) {
-  const Tensor x = apart(streams, shares.size(1));
-  const Tensor weights = shares.tensor_data().contiguous();
+StreamsOutput read_streams(const Tensor& streams, const Tensor& coefficients) {
+  const Tensor x = split_streams(streams, coefficients.size(1));
+  const Tensor weights = coefficients.tensor_data().contiguous();
   const Tensors out =
-      record({streams, shares}, {x.flatten(1), by_token(weights.unsqueeze(1), x).flatten(1)}, false,
-             [=](const Tensors& grads) {
-               const Tensor grad = handed_back(grads[0], x);
-               const Tensor from_sum = apart(grads[1], 1);
+      record({streams, coefficients}, {x.flatten(1), by_token(weights.unsqueeze(1), x).flatten(1)},
+             false, [=](const Tensors& grads) {
+               const Tensor grad = grad_or_zeros(grads[0], x);
+               const Tensor from_sum = split_streams(grads[1], 1);
                grad.view_as(x).addcmul_(weights.unsqueeze(2), from_sum);
                return Tensors{grad, by_token(from_sum, x.mT()).flatten(1)};
              });
   return {out[0], out[1]};
 }
 
-Tensor write_streams(const Tensor& streams, const Tensor& mixing, const Tensor& shares,
+Tensor write_streams(const Tensor& streams, const Tensor& mixing, const Tensor& coefficients,
                      const Tensor& x) {
-  const Tensor old = apart(streams, shares.size(1));
+  const Tensor old = split_streams(streams, coefficients.size(1));
   const Tensor matrices = mixing.tensor_data().contiguous();
-  const Tensor weights = apart(shares, shares.size(1));
-  const Tensor added = apart(x, 1);
+  const Tensor weights = split_streams(coefficients, coefficients.size(1));
+  const Tensor added = split_streams(x, 1);
   const Tensor out = by_token(matrices, old).addcmul_(weights, added.to(at::kFloat));
-  return record({streams, mixing, shares, x}, {out.flatten(1)}, false, [=](const Tensors& grads) {
-    const Tensor grad = apart(grads[0], old.size(1));
-    return Tensors{by_token(matrices.mT(), grad).flatten(1), by_token(grad, old.mT()),
-                   by_token(added.to(at::kFloat), grad.mT()).flatten(1),
-                   by_token(weights.mT(), grad).flatten(1).to(added.dtype())};
-  })[0];
+  return record({streams, mixing, coefficients, x}, {out.flatten(1)}, false,
+                [=](const Tensors& grads) {
+                  const Tensor grad = split_streams(grads[0], old.size(1));
+                  return Tensors{by_token(matrices.mT(), grad).flatten(1), by_token(grad, old.mT()),
+                                 by_token(added.to(at::kFloat), grad.mT()).flatten(1),
+                                 by_token(weights.mT(), grad).flatten(1).to(added.dtype())};
+                })[0];
 }
 
 }  // namespace burnish::ops

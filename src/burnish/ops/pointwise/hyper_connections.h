@@ -19,11 +19,11 @@ struct StreamsOutput {
 StreamsOutput project_streams(const Tensor& streams, const Weight& weight, double eps);
 
 /// The sum of the streams, each times its column of `coefficients`.
-StreamsOutput read_streams(const Tensor& streams, const Tensor& shares);
+StreamsOutput read_streams(const Tensor& streams, const Tensor& coefficients);
 
 /// New stream i is the sum over j of mixing[token, i, j] * stream j, plus coefficients[token, i] *
 /// x.
-Tensor write_streams(const Tensor& streams, const Tensor& mixing, const Tensor& shares,
+Tensor write_streams(const Tensor& streams, const Tensor& mixing, const Tensor& coefficients,
                      const Tensor& x);
 
 }  // namespace burnish::ops

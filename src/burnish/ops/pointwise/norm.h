@@ -19,10 +19,10 @@ struct NormOutput {
 /// Fused residual add and norm: sum = residual + delta, and y = norm(sum) * weight + bias, in
 /// `dtype`. `residual` is [tokens, hidden_size], in fp32 or `dtype`. `delta` is in `dtype`, and may
 /// be undefined.
-NormOutput add_norm(const Tensor& stream, const Tensor& delta, const NormWeights& weights,
-                    at::ScalarType type);
-NormOutput add_norm_reference(const Tensor& stream, const Tensor& delta, const NormWeights& weights,
-                              at::ScalarType type);
+NormOutput add_norm(const Tensor& residual, const Tensor& delta, const NormWeights& weights,
+                    at::ScalarType dtype);
+NormOutput add_norm_reference(const Tensor& residual, const Tensor& delta,
+                              const NormWeights& weights, at::ScalarType dtype);
 
 struct NormForward {
   NormOutput out;
@@ -30,8 +30,8 @@ struct NormForward {
 };
 
 /// The raw kernel, without autograd.
-NormForward add_norm_forward(const Tensor& stream, const Tensor& delta, const NormWeights& weights,
-                             at::ScalarType type);
+NormForward add_norm_forward(const Tensor& residual, const Tensor& delta,
+                             const NormWeights& weights, at::ScalarType dtype);
 /// Returns the residual's gradient, and with `for_delta` a copy in y's dtype. `grads.sum` may be
 /// undefined.
 Tensors add_norm_backward(const Tensor& sum, const Tensor& statistics, const NormWeights& weights,
@@ -39,8 +39,9 @@ Tensors add_norm_backward(const Tensor& sum, const Tensor& statistics, const Nor
 
 /// QK-norm: normalizes each query and key head of qkv[tokens, (num_heads + 2 num_kv_heads) *
 /// head_dim].
-Tensor qk_norm(const Tensor& qkv, int64_t heads, const NormWeights& query, const NormWeights& key);
-Tensor qk_norm_reference(const Tensor& qkv, int64_t heads, const NormWeights& query,
+Tensor qk_norm(const Tensor& qkv, int64_t num_heads, const NormWeights& query,
+               const NormWeights& key);
+Tensor qk_norm_reference(const Tensor& qkv, int64_t num_heads, const NormWeights& query,
                          const NormWeights& key);
 
 }  // namespace burnish::ops

@@ -12,8 +12,8 @@ Tensor mix_words(Tensor words) {
   return words.bitwise_xor(words.bitwise_right_shift(16));
 }
 
-Tensor random_bits(const Tensor& seeds, const Tensor& places) {
-  const Tensor steps = places.to(at::kLong) * static_cast<int32_t>(0x9e3779b9U);
+Tensor random_bits(const Tensor& seeds, const Tensor& indices) {
+  const Tensor steps = indices.to(at::kLong) * static_cast<int32_t>(0x9e3779b9U);
   return mix_words((seeds + steps).bitwise_and(kWordMask));
 }
 

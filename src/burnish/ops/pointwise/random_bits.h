@@ -9,7 +9,7 @@ constexpr int64_t kWordMask = 0xffffffff;
 
 Tensor mix_words(Tensor words);
 /// Random bits for seeds and element indices, which broadcast.
-Tensor random_bits(const Tensor& seeds, const Tensor& places);
+Tensor random_bits(const Tensor& seeds, const Tensor& indices);
 /// Random bits for each element of a flat tensor.
 Tensor random_bits_like(const Tensor& flat, uint32_t seed);
 

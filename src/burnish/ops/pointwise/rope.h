@@ -13,12 +13,12 @@ struct RopeLayout {
 
 /// RoPE (Su et al., 2021) on the first `rotated_heads` of x[tokens, heads * head_dim]. The other
 /// heads are copied. `cos_sin` is fp32 [tokens, rotary_dim]: the cosines, then the sines.
-Tensor rope(const Tensor& x, const Tensor& angles, int64_t rotated_heads, RopeLayout layout = {});
-Tensor rope_reference(const Tensor& x, const Tensor& angles, int64_t rotated_heads,
+Tensor rope(const Tensor& x, const Tensor& cos_sin, int64_t rotated_heads, RopeLayout layout = {});
+Tensor rope_reference(const Tensor& x, const Tensor& cos_sin, int64_t rotated_heads,
                       const RopeLayout& layout = {});
 
 /// The raw kernel, without autograd. The inverse rotation is the backward pass.
-Tensor rotate(const Tensor& x, const Tensor& angles, int64_t rotated_heads, bool inverse,
+Tensor rotate(const Tensor& x, const Tensor& cos_sin, int64_t rotated_heads, bool inverse,
               const RopeLayout& layout = {});
 
 }  // namespace burnish::ops

@@ -23,11 +23,11 @@ struct FakeQuant {
 };
 
 /// For 4 bits: the largest of 128, 64 and 32 that divides all of `in_features`, or else 32.
-int64_t default_group_size(std::span<const int64_t> widths);
+int64_t default_group_size(std::span<const int64_t> in_features);
 
 /// `weight` is [out, in], and may be a transposed view. `bits` is 8 or 4. `group_size` consecutive
 /// columns share a scale, or with 0 a whole row. A row's last group may be short.
-Tensor fake_quantize_weight(const Tensor& weight, int64_t bits, int64_t group);
+Tensor fake_quantize_weight(const Tensor& weight, int64_t bits, int64_t group_size);
 
 /// Per-token int8 fake quantization of x[tokens, features].
 Tensor fake_quantize_rows(const Tensor& x);

@@ -18,9 +18,9 @@ Op op_of(const Fp8& recipe) { return recipe.blockwise ? Op::kFp8Blocks : Op::kFp
 /// One operand's FP8 format and scaling granularity.
 struct Scheme {
   kernels::Fp8Format format;
-  at::ScalarType type;
+  at::ScalarType dtype;
   int64_t block_rows;
-  int64_t block_width;
+  int64_t block_cols;
 };
 
 Scheme scheme_of(const Fp8Operand& operand, const Fp8& recipe) {
@@ -30,11 +30,11 @@ Scheme scheme_of(const Fp8Operand& operand, const Fp8& recipe) {
                 kBlock};
   if (operand.role == Fp8Operand::kGradient && recipe.format == Fp8::kHybrid) {
     scheme.format = {57344, 0x1p-14F, 0x1p-2F};
-    scheme.type = at::kFloat8_e5m2;
+    scheme.dtype = at::kFloat8_e5m2;
   }
   if (!recipe.blockwise) {
     scheme.block_rows = operand.values.size(0);
-    scheme.block_width = operand.values.size(1);
+    scheme.block_cols = operand.values.size(1);
   }
   return scheme;
 }
@@ -44,24 +44,24 @@ Tensor power_of_two_below(const Tensor& x) {
 }
 
 /// Zero-pads to multiples of these sizes.
-Tensor padded(const Tensor& x, int64_t rows, int64_t width) {
+Tensor padded(const Tensor& x, int64_t rows, int64_t cols) {
   const int64_t more_rows = (rows - x.size(0) % rows) % rows;
-  const int64_t more_width = (width - x.size(1) % width) % width;
-  return more_rows + more_width > 0 ? at::constant_pad_nd(x, {0, more_width, 0, more_rows}) : x;
+  const int64_t more_cols = (cols - x.size(1) % cols) % cols;
+  return more_rows + more_cols > 0 ? at::constant_pad_nd(x, {0, more_cols, 0, more_rows}) : x;
 }
 
 /// [block rows, rows in a block, block columns, columns in a block]
 Tensor in_blocks(const Tensor& x, const Scheme& scheme) {
-  return x.unflatten(1, {-1, scheme.block_width}).unflatten(0, {-1, scheme.block_rows});
+  return x.unflatten(1, {-1, scheme.block_cols}).unflatten(0, {-1, scheme.block_rows});
 }
 
 Tensor factors_of(const Tensor& blocks, const Scheme& scheme) {
-  const Tensor most = blocks.abs().amax({1, 3}, true).to(at::kFloat).clamp_min(1e-30);
-  return power_of_two_below(most.new_full({1}, scheme.format.max_value) / most);
+  const Tensor absmax = blocks.abs().amax({1, 3}, true).to(at::kFloat).clamp_min(1e-30);
+  return power_of_two_below(absmax.new_full({1}, scheme.format.max_value) / absmax);
 }
 
-Tensor round_plain(const Tensor& x, const Scheme& scheme) {
-  const Tensor blocks = in_blocks(padded(x, scheme.block_rows, scheme.block_width), scheme);
+Tensor fp8_round_reference(const Tensor& x, const Scheme& scheme) {
+  const Tensor blocks = in_blocks(padded(x, scheme.block_rows, scheme.block_cols), scheme);
   const Tensor factors = factors_of(blocks, scheme);
   const Tensor scaled = blocks * factors;
   const Tensor spacing =
@@ -82,30 +82,30 @@ std::pair<Tensor, Tensor> quantize(const Fp8Operand& operand, const Fp8& recipe)
   const Scheme scheme = scheme_of({x, operand.role}, recipe);
   const Tensor blocks = in_blocks(x, scheme);
   const Tensor factors = factors_of(blocks, scheme);
-  const Tensor codes = empty(x.sizes(), x.options().dtype(scheme.type));
-  in_blocks(codes, scheme).copy_(blocks * factors.to(x.dtype()));
+  const Tensor quantized = empty(x.sizes(), x.options().dtype(scheme.dtype));
+  in_blocks(quantized, scheme).copy_(blocks * factors.to(x.dtype()));
   const Tensor scales = factors.reciprocal().reshape({blocks.size(0), blocks.size(2)});
-  if (!recipe.blockwise) return {codes, scales.view({1})};
-  return {codes, scheme.block_rows == 1 ? scales.t().contiguous().t() : scales.contiguous()};
+  if (!recipe.blockwise) return {quantized, scales.view({1})};
+  return {quantized, scheme.block_rows == 1 ? scales.t().contiguous().t() : scales.contiguous()};
 }
 
 Tensor scaled_gemm(const Fp8Operand& a, const Fp8Operand& b, const Fp8& recipe,
-                   at::ScalarType type) {
+                   at::ScalarType dtype) {
   const auto [left, left_scales] = quantize(a, recipe);
   const auto [right, right_scales] = quantize(b, recipe);
-  return at::_scaled_mm(left, right.t(), left_scales, right_scales.t(), {}, {}, type)
+  return at::_scaled_mm(left, right.t(), left_scales, right_scales.t(), {}, {}, dtype)
       .slice(0, 0, a.values.size(0))
       .slice(1, 0, b.values.size(0));
 }
 
-bool on_fp8_units(const Fp8Operand& a, const Fp8& recipe) {
+bool on_tensor_cores(const Fp8Operand& a, const Fp8& recipe) {
   return a.values.numel() > 0 && has_fp8_gemm(a.values.device(), a.values.scalar_type(), recipe);
 }
 
 }  // namespace
 
-bool has_fp8_gemm(at::Device device, at::ScalarType type, const Fp8& recipe) {
-  return !device.is_cpu() && has_fused_kernel(op_of(recipe), device, type);
+bool has_fp8_gemm(at::Device device, at::ScalarType dtype, const Fp8& recipe) {
+  return !device.is_cpu() && has_fused_kernel(op_of(recipe), device, dtype);
 }
 
 Tensor fp8_round(const Fp8Operand& operand, const Fp8& recipe) {
@@ -113,19 +113,19 @@ Tensor fp8_round(const Fp8Operand& operand, const Fp8& recipe) {
   const Tensor& x = operand.values;
   if (x.numel() == 0) return x;
   Scheme scheme = scheme_of(operand, recipe);
-  if (!x.is_cpu() || !has_fused_kernel(op_of(recipe), x)) return round_plain(x, scheme);
+  if (!x.is_cpu() || !has_fused_kernel(op_of(recipe), x)) return fp8_round_reference(x, scheme);
   const bool transposed = x.stride(1) != 1 && x.stride(0) == 1;
-  if (transposed) std::swap(scheme.block_rows, scheme.block_width);
+  if (transposed) std::swap(scheme.block_rows, scheme.block_cols);
   const Tensor stored = transposed ? x.t() : with_dense_rows(x);
   const Tensor y = empty(stored.sizes(), stored.options());
-  KernelGuard(x)->fp8_round({stored.size(0), stored.size(1), scheme.block_rows, scheme.block_width,
+  KernelGuard(x)->fp8_round({stored.size(0), stored.size(1), scheme.block_rows, scheme.block_cols,
                              scheme.format, matrix(stored), matrix(y)});
   return transposed ? y.t() : y;
 }
 
 Tensor fp8_gemm(const Fp8Operand& a, const Fp8Operand& b, const Fp8& recipe, const Tensor& bias) {
   const NoGrad no_grad;
-  if (!on_fp8_units(a, recipe))
+  if (!on_tensor_cores(a, recipe))
     return gemm(fp8_round(a, recipe), fp8_round(b, recipe).t(), {.bias = bias});
   const Tensor y = scaled_gemm(a, b, recipe, a.values.scalar_type()).contiguous();
   return bias.defined() ? y.add_(bias) : y;
@@ -135,7 +135,7 @@ void add_fp8_product_to_grad(const Weight& weight, const Fp8Operand& a, const Fp
                              const Fp8& recipe) {
   if (!weight.requires_grad()) return;
   const NoGrad no_grad;
-  if (on_fp8_units(a, recipe)) return add_to_grad(weight, scaled_gemm(a, b, recipe, at::kFloat));
+  if (on_tensor_cores(a, recipe)) return add_to_grad(weight, scaled_gemm(a, b, recipe, at::kFloat));
   add_product_to_grad(weight, fp8_round(a, recipe), fp8_round(b, recipe).t());
 }
 

@@ -40,6 +40,6 @@ void add_fp8_product_to_grad(const Weight& weight, const Fp8Operand& a, const Fp
                              const Fp8& recipe);
 
 /// Whether GEMMs run on a GPU's FP8 tensor cores, instead of being emulated.
-bool has_fp8_gemm(at::Device device, at::ScalarType type, const Fp8& recipe);
+bool has_fp8_gemm(at::Device device, at::ScalarType dtype, const Fp8& recipe);
 
 }  // namespace burnish::ops

@@ -36,7 +36,7 @@ class QuantizedMatrix {
   /// bitsandbytes.
   void quantize_rows(int64_t first_row, const Tensor& rows);
   /// The result is on the matrix's device.
-  [[nodiscard]] Tensor dequantize_rows(int64_t first, int64_t count, at::ScalarType type) const;
+  [[nodiscard]] Tensor dequantize_rows(int64_t first, int64_t count, at::ScalarType dtype) const;
 
   /// A view of some rows.
   [[nodiscard]] QuantizedMatrix narrow(int64_t first, int64_t count) const;

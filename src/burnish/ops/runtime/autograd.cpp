@@ -14,7 +14,7 @@ namespace {
 
 using torch::autograd::AutogradContext;
 
-struct Step : torch::CustomClassHolder {
+struct Closure : torch::CustomClassHolder {
   Tensors outputs;
   Backward backward;
   std::vector<size_t> linked;  // the inputs that need a gradient
@@ -22,21 +22,21 @@ struct Step : torch::CustomClassHolder {
 
 struct Node : torch::autograd::Function<Node> {
   static Tensors forward(AutogradContext* context, at::TensorList /*linked inputs, and an anchor*/,
-                         const c10::intrusive_ptr<Step>& step) {
+                         const c10::intrusive_ptr<Closure>& closure) {
     context->set_materialize_grads(false);
-    context->saved_data["step"] = c10::IValue::make_capsule(step);
-    return std::exchange(step->outputs, {});
+    context->saved_data["step"] = c10::IValue::make_capsule(closure);
+    return std::exchange(closure->outputs, {});
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
-    const auto step =
-        c10::static_intrusive_pointer_cast<Step>(context->saved_data["step"].toCapsule());
-    expect(static_cast<bool>(step->backward), "backward: a graph can be run only once");
-    const Tensors all = std::exchange(step->backward, nullptr)(grads);
-    Tensors wanted;
-    for (const size_t input : step->linked) wanted.push_back(all.at(input));
-    wanted.resize(wanted.size() + 2);  // for the anchor and the closure
-    return wanted;
+    const auto closure =
+        c10::static_intrusive_pointer_cast<Closure>(context->saved_data["step"].toCapsule());
+    expect(static_cast<bool>(closure->backward), "backward: a graph can be run only once");
+    const Tensors all = std::exchange(closure->backward, nullptr)(grads);
+    Tensors needed;
+    for (const size_t input : closure->linked) needed.push_back(all.at(input));
+    needed.resize(needed.size() + 2);  // for the anchor and the closure
+    return needed;
   }
 };
 
@@ -55,19 +55,19 @@ bool needs_grad(const Tensor& tensor) { return tensor.defined() && tensor.requir
 
 /// Recomputes `body`, backpropagates `grads` through it, and returns the inputs' gradients.
 Tensors replay(Tensors inputs, const std::function<Tensors(const Tensors&)>& body,
-               const std::vector<bool>& wanted, const Tensors& grads) {
+               const std::vector<bool>& needed, const Tensors& grads) {
   // Capture each input's gradient with a node, since a leaf's AccumulateGrad would copy it.
-  Tensors caught(inputs.size());
+  Tensors captured(inputs.size());
   Tensors again;
   {
     const c10::AutoGradMode with_grad(true);
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (wanted[i]) inputs[i] = capture_gradient(inputs[i], caught[i]);
+      if (needed[i]) inputs[i] = capture_gradient(inputs[i], captured[i]);
     }
     again = body(inputs);
   }
   backward(again, grads);
-  return caught;
+  return captured;
 }
 
 /// Concatenates `part(first, count)` over the row tiles of x. The parts may all be undefined.
@@ -87,27 +87,28 @@ Tensor by_tiles(const Tensor& x, int64_t tile_rows,
 
 }  // namespace
 
-Tensors record(const Tensors& inputs, Tensors outputs, bool trains_weights, Backward backward) {
+Tensors record(const Tensors& inputs, Tensors outputs, bool has_trainable_weights,
+               Backward backward) {
   if (!c10::GradMode::is_enabled()) return outputs;
-  if (!trains_weights && std::ranges::none_of(inputs, needs_grad)) return outputs;
-  const auto step = c10::make_intrusive<Step>();
-  step->backward = std::move(backward);
+  if (!has_trainable_weights && std::ranges::none_of(inputs, needs_grad)) return outputs;
+  const auto closure = c10::make_intrusive<Closure>();
+  closure->backward = std::move(backward);
   // Use aliases, so that the closure can hold the outputs without a reference cycle.
-  for (const Tensor& output : outputs) step->outputs.push_back(output.tensor_data());
+  for (const Tensor& output : outputs) closure->outputs.push_back(output.tensor_data());
   Tensors linked;
   for (size_t input = 0; input < inputs.size(); ++input) {
     if (!needs_grad(inputs[input])) continue;
-    step->linked.push_back(input);
+    closure->linked.push_back(input);
     linked.push_back(inputs[input]);
   }
   // Weights are not autograd leaves, so this empty anchor makes the outputs require a gradient.
   linked.push_back(at::empty({0}).requires_grad_());
-  return Node::apply(at::TensorList(linked), step);
+  return Node::apply(at::TensorList(linked), closure);
 }
 
-Tensor capture_gradient(const Tensor& x, Tensor& caught) {
-  return record({}, {x}, true, [&caught](const Tensors& grads) {
-    caught = grads[0];
+Tensor capture_gradient(const Tensor& x, Tensor& captured) {
+  return record({}, {x}, true, [&captured](const Tensors& grads) {
+    captured = grads[0];
     return Tensors{};
   })[0];
 }
@@ -126,39 +127,40 @@ Tensors recompute(const Tensors& inputs, std::function<Tensors(const Tensors&)> 
     const NoGrad no_grad;
     outputs = body(inputs);
   }
-  std::vector<bool> wanted;
-  std::ranges::transform(inputs, std::back_inserter(wanted), needs_grad);
+  std::vector<bool> needed;
+  std::ranges::transform(inputs, std::back_inserter(needed), needs_grad);
   return record(inputs, std::move(outputs), true,
-                [inputs, wanted, body = std::move(body)](const Tensors& grads) {
-                  return replay(inputs, body, wanted, grads);
+                [inputs, needed, body = std::move(body)](const Tensors& grads) {
+                  return replay(inputs, body, needed, grads);
                 });
 }
 
-Tensor recompute_in_tiles(const Tensor& x, int64_t tile_rows, TileFunction body,
-                          bool value_wanted) {
+Tensor recompute_in_tiles(const Tensor& x, int64_t tile_rows, TileFunction body, bool need_output) {
   const Tensor input = x.tensor_data();
   const auto forward = [&](int64_t first, int64_t count) {
     const NoGrad no_grad;
     return body(input.narrow(0, first, count), first, true);
   };
   const Tensor y =
-      value_wanted ? by_tiles(input, tile_rows, forward) : empty(x.sizes(), x.options());
-  auto backward = [=, body = std::move(body), wanted = needs_grad(x)](const Tensors& grads) {
+      need_output ? by_tiles(input, tile_rows, forward) : empty(x.sizes(), x.options());
+  auto backward = [=, body = std::move(body), needed = needs_grad(x)](const Tensors& grads) {
     return Tensors{by_tiles(input, tile_rows, [&](int64_t first, int64_t count) {
       const auto tile = [&](const Tensors& in) { return Tensors{body(in[0], first, false)}; };
-      return replay({input.narrow(0, first, count)}, tile, {wanted},
+      return replay({input.narrow(0, first, count)}, tile, {needed},
                     {grads[0].narrow(0, first, count)})[0];
     })};
   };
   return record({x}, {y}, true, std::move(backward))[0];
 }
 
-Tensor residual_add(const Tensor& stream, const Tensor& delta) {
-  const Tensor sum =
-      empty(stream.sizes(), stream.options()).copy_(delta.tensor_data()).add_(stream.tensor_data());
-  return record({stream, delta}, {sum}, false, [narrow = delta.options()](const Tensors& grads) {
-    return Tensors{grads[0], empty(grads[0].sizes(), narrow).copy_(grads[0])};
-  })[0];
+Tensor residual_add(const Tensor& residual, const Tensor& delta) {
+  const Tensor sum = empty(residual.sizes(), residual.options())
+                         .copy_(delta.tensor_data())
+                         .add_(residual.tensor_data());
+  return record({residual, delta}, {sum}, false,
+                [delta_options = delta.options()](const Tensors& grads) {
+                  return Tensors{grads[0], empty(grads[0].sizes(), delta_options).copy_(grads[0])};
+                })[0];
 }
 
 void backward(const Tensors& outputs, const Tensors& grads) {

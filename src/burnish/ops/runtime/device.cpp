@@ -35,7 +35,7 @@ constexpr Flag timing_flag() {
 }
 
 /// Records an event on the device's current stream.
-std::shared_ptr<c10::Event> mark(at::Device device) {
+std::shared_ptr<c10::Event> record_event(at::Device device) {
   auto event = std::make_shared<c10::Event>(device.type(), timing_flag());
   event->record(c10::impl::getDeviceGuardImpl(device.type())->getStream(device));
   return event;
@@ -65,26 +65,26 @@ const kernels::KernelTable* gpu_kernels(at::Device device) {
 }
 
 // torch's allocator does not reuse a pinned block until its queued copies are done.
-Tensor empty_pinned(at::IntArrayRef shape, at::ScalarType type, at::Device device) {
+Tensor empty_pinned(at::IntArrayRef shape, at::ScalarType dtype, at::Device device) {
   at::globalContext().lazyInitDevice(device.type());
   const c10::DeviceGuard guard(device);
   return at::detail::empty_generic(shape,
                                    at::globalContext().getPinnedMemoryAllocator(device.type()),
-                                   c10::DispatchKeySet(c10::DispatchKey::CPU), type, std::nullopt);
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt);
 }
 
-Tensor upload(const void* values, int64_t count, at::ScalarType type, at::Device device) {
+Tensor upload(const void* values, int64_t count, at::ScalarType dtype, at::Device device) {
   const bool queued = is_gpu(device) && count > 0;
-  const Tensor host = queued ? empty_pinned({count}, type, device) : empty({count}, type);
+  const Tensor host = queued ? empty_pinned({count}, dtype, device) : empty({count}, dtype);
   if (count > 0) std::memcpy(host.data_ptr(), values, host.nbytes());
-  return host.to(device, type, /*non_blocking=*/queued);
+  return host.to(device, dtype, /*non_blocking=*/queued);
 }
 
 AsyncHostCopy::AsyncHostCopy(const Tensor& tensor) : tensor_(tensor) {
   if (!is_gpu(tensor.device()) || tensor.numel() == 0) return;
   tensor_ = empty_pinned(tensor.sizes(), tensor.scalar_type(), tensor.device())
                 .copy_(tensor.contiguous(), /*non_blocking=*/true);
-  copied_ = mark(tensor.device());
+  copied_ = record_event(tensor.device());
 }
 
 Tensor AsyncHostCopy::get() const {
@@ -93,10 +93,10 @@ Tensor AsyncHostCopy::get() const {
 }
 
 DeviceTimer::DeviceTimer(at::Device device)
-    : device_(device), started_(is_gpu(device) ? mark(device) : nullptr) {}
+    : device_(device), started_(is_gpu(device) ? record_event(device) : nullptr) {}
 
 void DeviceTimer::stop() {
-  if (started_) stopped_ = mark(device_);
+  if (started_) stopped_ = record_event(device_);
 }
 
 double DeviceTimer::seconds() const {
@@ -110,20 +110,20 @@ double DeviceTimer::seconds() const {
 MemoryUsage memory_usage(at::Device device) {
   if (device.is_cpu()) return {resident_bytes(), memory_limit_bytes()};
   const auto stats = stats_of(device);
-  MemoryUsage use{stats.allocated_bytes.at(kAllPools).current};
+  MemoryUsage usage{stats.allocated_bytes.at(kAllPools).current};
   try {
     const size_t free = c10::getDeviceAllocator(device.type())->getMemoryInfo(device.index()).first;
-    use.limit_bytes = stats.reserved_bytes.at(kAllPools).current + static_cast<int64_t>(free);
-    return use;
+    usage.limit_bytes = stats.reserved_bytes.at(kAllPools).current + static_cast<int64_t>(free);
+    return usage;
   } catch (const c10::Error&) {
-    return use;  // with no known limit
+    return usage;  // with no known limit
   }
 }
 
 MemoryUsage memory_usage_per_rank(at::Device device, int64_t local_ranks) {
-  MemoryUsage use = memory_usage(device);
-  if (device.is_cpu() && use.limit_bytes) *use.limit_bytes /= local_ranks;
-  return use;
+  MemoryUsage usage = memory_usage(device);
+  if (device.is_cpu() && usage.limit_bytes) *usage.limit_bytes /= local_ranks;
+  return usage;
 }
 
 int64_t peak_memory_bytes(at::Device device) {

@@ -22,10 +22,10 @@ void register_gpu(at::DeviceType type, const kernels::KernelTable* table);
 const kernels::KernelTable* gpu_kernels(at::Device device);
 
 /// Uninitialized pinned host memory, for asynchronous copies.
-Tensor empty_pinned(at::IntArrayRef shape, at::ScalarType type, at::Device device);
+Tensor empty_pinned(at::IntArrayRef shape, at::ScalarType dtype, at::Device device);
 
 /// Copies `count` host values to the device. For a GPU the copy is asynchronous.
-Tensor upload(const void* values, int64_t count, at::ScalarType type, at::Device device);
+Tensor upload(const void* values, int64_t count, at::ScalarType dtype, at::Device device);
 template <class T>
 Tensor to_tensor(const std::vector<T>& values, at::Device device) {
   return upload(values.data(), std::ssize(values), c10::CppTypeToScalarType<T>::value, device);

@@ -69,33 +69,33 @@ const kernels::KernelTable* table_for(at::Device device) {
   return &(build != nullptr ? build : kernels::cpu::available().front())->table;
 }
 
-bool offered(Op op, at::Device device, at::ScalarType type) {
-  const bool narrow = type == at::kBFloat16 || type == at::kHalf;
-  if (cpu_kernels() == nullptr || (!narrow && type != at::kFloat)) return false;
+bool offered(Op op, at::Device device, at::ScalarType dtype) {
+  const bool narrow = dtype == at::kBFloat16 || dtype == at::kHalf;
+  if (cpu_kernels() == nullptr || (!narrow && dtype != at::kFloat)) return false;
   if (op == Op::kGemm && (device.is_cpu() || is_gpu(device))) return true;
   if (op >= Op::kExpertRows && !device.is_cpu()) return false;
-  if (is_gpu(device) && op >= Op::kFp8) return type == at::kBFloat16;
+  if (is_gpu(device) && op >= Op::kFp8) return dtype == at::kBFloat16;
   if (is_gpu(device) && (op == Op::kAttention || op == Op::kCachedAttention)) return narrow;
   const kernels::KernelTable* table = table_for(device);
-  return table != nullptr && (type != at::kHalf || table->supports_f16);
+  return table != nullptr && (dtype != at::kHalf || table->supports_f16);
 }
 
 /// Set on a thread that runs self-checks: whether its ops take their kernels.
 thread_local std::optional<bool> checking;
 
-Faults check_all(size_t first, size_t end, at::Device device, at::ScalarType type,
+Faults check_all(size_t first, size_t end, at::Device device, at::ScalarType dtype,
                  int64_t head_dim) {
   Faults faults;
   for (size_t index = first; index < end; ++index) {
     const auto op = static_cast<Op>(index);
-    if (!offered(op, device, type)) continue;
+    if (!offered(op, device, dtype)) continue;
     faults.at(index) =
-        self_check(op, device, type, head_dim, [](bool kernel) { checking = kernel; });
+        self_check(op, device, dtype, head_dim, [](bool kernel) { checking = kernel; });
   }
   return faults;
 }
 
-const std::string& fault_of(Op asked, at::Device device, at::ScalarType type,
+const std::string& fault_of(Op asked, at::Device device, at::ScalarType dtype,
                             int64_t head_dim = 0) {
   const auto index = static_cast<size_t>(asked);
   const bool alone = index >= kUsualOps || head_dim > 0;
@@ -105,7 +105,7 @@ const std::string& fault_of(Op asked, at::Device device, at::ScalarType type,
                          at::ScalarType, size_t, int64_t>;
   static std::mutex mutex;
   static std::map<Key, Faults> known;
-  const Key key{table_for(device), device.type(), device.index(), type, first, head_dim};
+  const Key key{table_for(device), device.type(), device.index(), dtype, first, head_dim};
   std::unique_lock lock(mutex);
   if (const auto found = known.find(key); found != known.end()) return found->second.at(index);
   // A thread of its own is free of the caller's autocast, tracing, hooks and gradient mode.
@@ -113,7 +113,7 @@ const std::string& fault_of(Op asked, at::Device device, at::ScalarType type,
       known
           .emplace(
               key,
-              std::async(std::launch::async, check_all, first, end, device, type, head_dim).get())
+              std::async(std::launch::async, check_all, first, end, device, dtype, head_dim).get())
           .first->second;
   lock.unlock();
   const std::string heads = head_dim > 0 ? formatted(" with heads of {}", head_dim) : "";
@@ -122,30 +122,30 @@ const std::string& fault_of(Op asked, at::Device device, at::ScalarType type,
     TORCH_WARN(
         formatted("Burnish's {} kernel failed its check on {} in {}{}, so its slower plain "
                   "twin runs instead. The check found: {}",
-                  kOpNames.at(op), device.str(), c10::toString(type), heads, faults.at(op)));
+                  kOpNames.at(op), device.str(), c10::toString(dtype), heads, faults.at(op)));
   }
   return faults.at(index);
 }
 
 }  // namespace
 
-bool has_fused_kernel(Op op, at::Device device, at::ScalarType type) {
-  if (!offered(op, device, type)) return false;
-  return checking ? *checking : fault_of(op, device, type).empty();
+bool has_fused_kernel(Op op, at::Device device, at::ScalarType dtype) {
+  if (!offered(op, device, dtype)) return false;
+  return checking ? *checking : fault_of(op, device, dtype).empty();
 }
 
-bool flash_head_dim_ok(Op op, at::Device device, at::ScalarType type, int64_t head_dim) {
-  return checking.has_value() || fault_of(op, device, type, head_dim).empty();
+bool flash_head_dim_ok(Op op, at::Device device, at::ScalarType dtype, int64_t head_dim) {
+  return checking.has_value() || fault_of(op, device, dtype, head_dim).empty();
 }
 
 KernelGuard::KernelGuard(const Tensor& tensor, const char* caller)
-    : span_(caller), operands_(tensor.device()), table_(table_for(tensor.device())) {
+    : range_(caller), operands_(tensor.device()), table_(table_for(tensor.device())) {
   if (table_ == nullptr)
     throw_invalid_argument("there are no kernels for {}", tensor.device().str());
   if (!tensor.is_cpu()) guard_.reset_device(tensor.device());
 }
 
-KernelReport kernel_report(at::Device device, at::ScalarType type) {
+KernelReport kernel_report(at::Device device, at::ScalarType dtype) {
   device = empty({0}, device).device();  // with its index
   const kernels::KernelTable* table = cpu_kernels() != nullptr ? table_for(device) : nullptr;
   KernelReport report{.kernels = table != nullptr ? table->name : "plain"};
@@ -153,12 +153,12 @@ KernelReport kernel_report(at::Device device, at::ScalarType type) {
     const auto op = static_cast<Op>(index);
     const char* name = kOpNames.at(index);
     // The residual stream and the gradients are fp32 whatever the model computes in.
-    for (const at::ScalarType used : {at::kFloat, type}) {
+    for (const at::ScalarType used : {at::kFloat, dtype}) {
       if (offered(op, device, used) && !has_fused_kernel(op, device, used)) {
         report.failed[name] = fault_of(op, device, used);
       }
     }
-    const bool runs = offered(op, device, type) && !report.failed.contains(name);
+    const bool runs = offered(op, device, dtype) && !report.failed.contains(name);
     (runs ? report.fused : report.fallbacks).emplace_back(name);
   }
   return report;

@@ -45,7 +45,7 @@ enum class Op : uint8_t {
 
 /// Whether the op has a kernel for this device and type that passed its self-check. The first call
 /// for a device and type runs the checks, and warns of any that fail.
-bool has_fused_kernel(Op op, at::Device device, at::ScalarType type);
+bool has_fused_kernel(Op op, at::Device device, at::ScalarType dtype);
 inline bool has_fused_kernel(Op op, const Tensor& like) {
   return has_fused_kernel(op, like.device(), like.scalar_type());
 }
@@ -58,7 +58,7 @@ class KernelGuard {
   const kernels::KernelTable* operator->() const { return table_; }
 
  private:
-  ProfilerRange span_;
+  ProfilerRange range_;
   c10::OptionalDeviceGuard guard_;
   OperandDeviceGuard operands_;
   const kernels::KernelTable* table_;
@@ -72,7 +72,7 @@ struct KernelReport {
   std::map<std::string, std::string> failed;  // those twins that stand in for a kernel, and why
 };
 
-KernelReport kernel_report(at::Device device, at::ScalarType type);
+KernelReport kernel_report(at::Device device, at::ScalarType dtype);
 
 /// The CPU kernels in use: the fastest, unless `use_kernels` or BURNISH_KERNELS names others.
 const kernels::cpu::Kernels* cpu_kernels();

@@ -9,7 +9,7 @@
 namespace burnish::ops {
 namespace {
 
-bool is_narrow(const Weight& weight) {
+bool needs_stochastic_rounding(const Weight& weight) {
   return weight.rounding != nullptr && weight.grad.scalar_type() == at::kBFloat16;
 }
 
@@ -23,7 +23,7 @@ int64_t upcast_chunk_elements(at::Device device) {
 
 void add_to_grad(const Weight& weight, const Tensor& x) {
   if (!weight.requires_grad()) return;
-  if (!is_narrow(weight)) {
+  if (!needs_stochastic_rounding(weight)) {
     weight.grad.add_(x);
   } else if (weight.grad.is_contiguous()) {
     stochastic_add(weight.grad, x.to(at::kFloat), weight.rounding->next_seed());
@@ -35,7 +35,8 @@ void add_to_grad(const Weight& weight, const Tensor& x) {
 void add_product_to_grad(const Weight& weight, const Tensor& a, const Tensor& b, double alpha) {
   if (!weight.requires_grad()) return;
   const Tensor sum = weight.grad.narrow(0, 0, a.size(0));
-  if (!is_narrow(weight)) return gemm_into(sum, a, b, {.alpha = alpha, .accumulate = true});
+  if (!needs_stochastic_rounding(weight))
+    return gemm_into(sum, a, b, {.alpha = alpha, .accumulate = true});
   // Each chunk reads all of b, so it needs enough rows to amortize that.
   const int64_t elements = std::max(4 * upcast_chunk_elements(a.device()), 1024 * b.size(1));
   for (const Chunk& part : split_into_chunks(a.size(0), b.size(1), 4 * elements)) {
@@ -47,7 +48,7 @@ void add_product_to_grad(const Weight& weight, const Tensor& a, const Tensor& b,
 
 void add_rows_to_grad(const Weight& weight, const Tensor& ids, const Tensor& rows) {
   if (!weight.requires_grad()) return;
-  if (!is_narrow(weight)) {
+  if (!needs_stochastic_rounding(weight)) {
     weight.grad.index_add_(0, ids, rows);
     return;
   }

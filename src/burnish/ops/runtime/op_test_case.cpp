@@ -8,16 +8,16 @@
 
 namespace burnish::ops {
 
-RandomInputs::RandomInputs(const OpTestCase& trial)
-    : test_case_(trial), generator_(at::detail::createCPUGenerator(7)) {}
+RandomInputs::RandomInputs(const OpTestCase& test_case)
+    : test_case_(test_case), generator_(at::detail::createCPUGenerator(7)) {}
 
-Tensor RandomInputs::normal_fp32(at::IntArrayRef shape, double spread) {
-  const Tensor drawn = empty(shape, at::kFloat).normal_(0, spread, generator_);
+Tensor RandomInputs::normal_fp32(at::IntArrayRef shape, double stddev) {
+  const Tensor drawn = empty(shape, at::kFloat).normal_(0, stddev, generator_);
   return drawn.to(test_case_.input_dtype).to(at::kFloat).to(test_case_.device);
 }
 
-Tensor RandomInputs::normal(at::IntArrayRef shape, double spread) {
-  return normal_fp32(shape, spread).to(test_case_.dtype);
+Tensor RandomInputs::normal(at::IntArrayRef shape, double stddev) {
+  return normal_fp32(shape, stddev).to(test_case_.dtype);
 }
 
 Tensor RandomInputs::ids(int64_t count, int64_t below) {
@@ -55,9 +55,9 @@ double relative_error(const Tensor& actual, const Tensor& expected) {
   return std::isnan(gap) ? INFINITY : gap / wanted.abs().max().item<double>();
 }
 
-double unit_roundoff(at::ScalarType type) {
-  if (type == at::kBFloat16) return 0x1p-8;
-  return type == at::kHalf ? 0x1p-11 : 0;
+double unit_roundoff(at::ScalarType dtype) {
+  if (dtype == at::kBFloat16) return 0x1p-8;
+  return dtype == at::kHalf ? 0x1p-11 : 0;
 }
 
 }  // namespace burnish::ops

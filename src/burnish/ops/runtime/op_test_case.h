@@ -20,11 +20,11 @@ struct OpTestCase {
 /// Random inputs that are the same on every device. It tracks those that get gradients.
 class RandomInputs {
  public:
-  explicit RandomInputs(const OpTestCase& trial);
+  explicit RandomInputs(const OpTestCase& test_case);
 
   /// Normally distributed, in fp32 and in the test case's dtype.
-  Tensor normal_fp32(at::IntArrayRef shape, double spread = 1);
-  Tensor normal(at::IntArrayRef shape, double spread = 1);
+  Tensor normal_fp32(at::IntArrayRef shape, double stddev = 1);
+  Tensor normal(at::IntArrayRef shape, double stddev = 1);
   Tensor ids(int64_t count, int64_t below);
   Tensor input(const Tensor& tensor);
   /// Its gradient starts non-zero, to check that ops accumulate into it.
@@ -45,6 +45,6 @@ class RandomInputs {
 double relative_error(const Tensor& actual, const Tensor& expected);
 
 /// The largest relative error of one rounding to `dtype`. For fp32 it is 0.
-double unit_roundoff(at::ScalarType type);
+double unit_roundoff(at::ScalarType dtype);
 
 }  // namespace burnish::ops

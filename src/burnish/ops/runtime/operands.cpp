@@ -17,10 +17,10 @@ void* address_of(const Tensor& tensor) {
   return tensor.data_ptr();
 }
 
-kernels::Dtype kernel_type(at::ScalarType type) {
-  if (type == at::kFloat) return kernels::Dtype::kF32;
-  if (type == at::kBFloat16) return kernels::Dtype::kBf16;
-  expect(type == at::kHalf, "no kernel supports {}", c10::toString(type));
+kernels::Dtype kernel_dtype(at::ScalarType dtype) {
+  if (dtype == at::kFloat) return kernels::Dtype::kF32;
+  if (dtype == at::kBFloat16) return kernels::Dtype::kBf16;
+  expect(dtype == at::kHalf, "no kernel supports {}", c10::toString(dtype));
   return kernels::Dtype::kF16;
 }
 
@@ -36,18 +36,18 @@ kernels::Matrix matrix(const Tensor& tensor) {
     throw_invalid_argument("a kernel needs contiguous rows, but got shape {} and strides {}",
                            format_shape(tensor.sizes()), format_shape(tensor.strides()));
   }
-  return {address_of(tensor), kernel_type(tensor.scalar_type()), tensor.stride(0)};
+  return {address_of(tensor), kernel_dtype(tensor.scalar_type()), tensor.stride(0)};
 }
 
 Tensor with_dense_rows(const Tensor& tensor) {
   return !tensor.defined() || tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
 }
 
-void* dense_data(const Tensor& tensor, at::ScalarType type) {
+void* dense_data(const Tensor& tensor, at::ScalarType dtype) {
   if (!tensor.defined()) return nullptr;
-  if (!tensor.is_contiguous() || tensor.scalar_type() != type) {
+  if (!tensor.is_contiguous() || tensor.scalar_type() != dtype) {
     throw_invalid_argument("a kernel needs a contiguous {} tensor, but got {} with strides {}",
-                           c10::toString(type), c10::toString(tensor.scalar_type()),
+                           c10::toString(dtype), c10::toString(tensor.scalar_type()),
                            format_shape(tensor.strides()));
   }
   return address_of(tensor);
@@ -55,7 +55,9 @@ void* dense_data(const Tensor& tensor, at::ScalarType type) {
 
 void expect_shape(std::string_view what, const Tensor& tensor, at::IntArrayRef shape) {
   if (!tensor.defined()) return;
-  const auto fits = [](int64_t size, int64_t wanted) { return wanted == -1 || size == wanted; };
+  const auto fits = [](int64_t size, int64_t expected) {
+    return expected == -1 || size == expected;
+  };
   if (std::ranges::equal(tensor.sizes(), shape, fits)) return;
   throw_invalid_argument("{}: expected shape {}, but got {}", what, format_shape(shape),
                          format_shape(tensor.sizes()));

@@ -24,7 +24,7 @@ kernels::Matrix matrix(const Tensor& tensor);
 Tensor with_dense_rows(const Tensor& tensor);
 
 /// The data of a contiguous tensor, or null for an undefined one.
-void* dense_data(const Tensor& tensor, at::ScalarType type);
+void* dense_data(const Tensor& tensor, at::ScalarType dtype);
 template <class T>
 T* data(const Tensor& tensor) {
   return static_cast<T*>(dense_data(tensor, c10::CppTypeToScalarType<T>::value));

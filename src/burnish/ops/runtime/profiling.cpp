@@ -11,7 +11,7 @@ namespace burnish::ops {
 namespace {
 
 /// Bounds the timers that nobody collects, as in a long evaluation.
-constexpr size_t kMostTimers = size_t{1} << 16;
+constexpr size_t kMaxTimers = size_t{1} << 16;
 
 thread_local PhaseTimes phase_times;
 thread_local bool is_in_phase = false;
@@ -28,7 +28,7 @@ ProfilerRange::ProfilerRange(std::string_view name, int64_t number) {
 void Durations::add(DeviceTimer timer) {
   if (!timer.is_on_device()) {
     on_host_ += timer.seconds();
-  } else if (std::uncaught_exceptions() == 0 && on_device_.size() < kMostTimers) {
+  } else if (std::uncaught_exceptions() == 0 && on_device_.size() < kMaxTimers) {
     timer.stop();
     on_device_.push_back(std::move(timer));
   }
@@ -42,10 +42,10 @@ double Durations::seconds() const {
 
 PhaseTimes PhaseTimes::take() { return std::exchange(phase_times, {}); }
 
-void PhaseTimes::add_forward_macs(double work) { phase_times.forward_macs += work; }
+void PhaseTimes::add_forward_macs(double macs) { phase_times.forward_macs += macs; }
 
 PhaseTimer::PhaseTimer(Phase phase, at::Device device)
-    : phase_(phase), span_(kPhaseNames.at(static_cast<size_t>(phase))) {
+    : phase_(phase), range_(kPhaseNames.at(static_cast<size_t>(phase))) {
   if (is_in_phase) return;
   timer_.emplace(device);
   is_in_phase = true;

@@ -52,7 +52,7 @@ struct PhaseTimes {
 
   /// Returns and resets the calling thread's totals.
   static PhaseTimes take();
-  static void add_forward_macs(double work);
+  static void add_forward_macs(double macs);
 };
 
 /// Adds its lifetime to a phase, unless it is nested in another PhaseTimer.
@@ -65,7 +65,7 @@ class PhaseTimer {
 
  private:
   Phase phase_;
-  ProfilerRange span_;
+  ProfilerRange range_;
   std::optional<DeviceTimer> timer_;
 };
 

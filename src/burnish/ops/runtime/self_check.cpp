@@ -30,62 +30,63 @@ namespace {
 
 constexpr int64_t kRows = 19;
 
-Tensors try_gemm(RandomInputs& draws, int64_t width) {
-  const Tensor x = draws.normal({kRows, width});
-  const Tensor weight = draws.normal({40, width});
-  const Tensor y = gemm(x, weight.t(), {.bias = draws.normal_fp32({40}), .alpha = 0.5});
-  const Tensor grad_y = draws.normal({kRows, 40});
-  const Tensor sum = draws.normal_fp32({40, width}, 5);
+Tensors try_gemm(RandomInputs& inputs, int64_t cols) {
+  const Tensor x = inputs.normal({kRows, cols});
+  const Tensor weight = inputs.normal({40, cols});
+  const Tensor y = gemm(x, weight.t(), {.bias = inputs.normal_fp32({40}), .alpha = 0.5});
+  const Tensor grad_y = inputs.normal({kRows, 40});
+  const Tensor sum = inputs.normal_fp32({40, cols}, 5);
   gemm_into(sum, grad_y.t(), x, {.accumulate = true});
-  const Tensor logits = draws.normal_fp32({kRows, 48});
+  const Tensor logits = inputs.normal_fp32({kRows, 48});
   gemm_into(logits.narrow(1, 0, 40), x, weight.t());
   return {y, sum, logits, gemm(grad_y, weight), gemm(x.narrow(0, 0, 1), weight.t())};
 }
 
-Tensors try_norm(RandomInputs& draws, int64_t width, at::ScalarType type) {
+Tensors try_norm(RandomInputs& inputs, int64_t cols, at::ScalarType dtype) {
   Tensors outputs;
-  for (const bool centred : {false, true}) {
-    for (const Tensor& stream : {draws.normal_fp32({kRows, width}), draws.normal({kRows, width})}) {
-      const NormWeights weights{draws.weight(draws.normal_fp32({width})),
-                                centred ? draws.weight(draws.normal_fp32({width})) : Weight{},
-                                centred, 1e-2};
-      const Tensor delta = draws.input(draws.normal({kRows, width}));
-      const NormOutput normed = add_norm(draws.input(stream), delta, weights, type);
+  for (const bool subtract_mean : {false, true}) {
+    for (const Tensor& stream : {inputs.normal_fp32({kRows, cols}), inputs.normal({kRows, cols})}) {
+      const NormWeights weights{
+          inputs.weight(inputs.normal_fp32({cols})),
+          subtract_mean ? inputs.weight(inputs.normal_fp32({cols})) : Weight{}, subtract_mean,
+          1e-2};
+      const Tensor delta = inputs.input(inputs.normal({kRows, cols}));
+      const NormOutput normed = add_norm(inputs.input(stream), delta, weights, dtype);
       outputs.insert(outputs.end(), {normed.sum, normed.y});
     }
   }
-  return draws.backward_and_collect(outputs);
+  return inputs.backward_and_collect(outputs);
 }
 
-Tensors try_activation(RandomInputs& draws, int64_t width) {
+Tensors try_activation(RandomInputs& inputs, int64_t cols) {
   using enum Activation;
   Tensors outputs;
   for (const Activation function : {kSilu, kGeluTanh, kGelu, kRelu, kQuickGelu}) {
-    const Tensor x = draws.input(draws.normal({3, 2 * width}));
+    const Tensor x = inputs.input(inputs.normal({3, 2 * cols}));
     outputs.push_back(activation(x, function, function != kRelu));
   }
-  return draws.backward_and_collect(outputs);
+  return inputs.backward_and_collect(outputs);
 }
 
-Tensors try_cross_entropy(RandomInputs& draws, int64_t width, at::ScalarType type) {
+Tensors try_cross_entropy(RandomInputs& inputs, int64_t cols, at::ScalarType dtype) {
   const CrossEntropyOptions all{.label_smoothing = 0.1, .z_loss = 0.01, .softcap = 4};
   Tensors results;
-  for (const Tensor& logits : {draws.normal_fp32({3, 8 * width}, 3), draws.normal({3, width}, 3)}) {
-    const Tensor targets = draws.ids(3, width);
+  for (const Tensor& logits : {inputs.normal_fp32({3, 8 * cols}, 3), inputs.normal({3, cols}, 3)}) {
+    const Tensor targets = inputs.ids(3, cols);
     const CrossEntropyResult scored =
-        cross_entropy_in_place(logits, targets, draws.normal_fp32({3}), type,
+        cross_entropy_in_place(logits, targets, inputs.normal_fp32({3}), dtype,
                                results.empty() ? CrossEntropyOptions{} : all);
     results.insert(results.end(), {scored.scores, scored.grad});
   }
   return results;
 }
 
-Tensors try_divergence(RandomInputs& draws, int64_t width, at::ScalarType type) {
+Tensors try_divergence(RandomInputs& inputs, int64_t cols, at::ScalarType dtype) {
   Tensors results;
   for (const double beta : {0.0, 0.3, 1.0}) {
-    const Tensor student = draws.normal_fp32({2, width}, 2);
+    const Tensor student = inputs.normal_fp32({2, cols}, 2);
     const DivergenceResult found =
-        divergence_in_place(student, draws.normal_fp32({2, width}, 2), beta, 4, type);
+        divergence_in_place(student, inputs.normal_fp32({2, cols}, 2), beta, 4, dtype);
     results.insert(results.end(), {found.losses, found.grad});
   }
   return results;
@@ -93,13 +94,13 @@ Tensors try_divergence(RandomInputs& draws, int64_t width, at::ScalarType type) 
 
 /// Each run is {key count, the first query of its first key, the end of its queries}. The keys are
 /// causal if `causal`, and a run with no queries is a gap.
-ColumnMask mask_of(std::initializer_list<std::array<int32_t, 3>> runs, bool rising,
+ColumnMask mask_of(std::initializer_list<std::array<int32_t, 3>> runs, bool causal,
                    const MaskLayout& layout, at::Device device) {
   std::vector<int32_t> first;
   std::vector<int32_t> end;
   for (const auto& [keys, query, query_end] : runs) {
     for (int32_t key = 0; key < keys; ++key) {
-      first.push_back(query + (rising ? key : 0));
+      first.push_back(query + (causal ? key : 0));
       const int64_t reach = layout.window > 0 ? first.back() + layout.window : query_end;
       end.push_back(static_cast<int32_t>(std::min<int64_t>(query_end, reach)));
     }
@@ -111,7 +112,7 @@ ColumnMask mask_of(std::initializer_list<std::array<int32_t, 3>> runs, bool risi
 double scale_for(int64_t dim) { return 1.2 / std::sqrt(dim); }
 
 /// Packed documents, sliding windows, and a prompt that two completions share.
-Tensors try_attention(RandomInputs& draws, int64_t dim, at::Device device) {
+Tensors try_attention(RandomInputs& inputs, int64_t dim, at::Device device) {
   const double scale = scale_for(dim);
   Tensors outputs;
   for (const ColumnMask& mask :
@@ -119,16 +120,16 @@ Tensors try_attention(RandomInputs& draws, int64_t dim, at::Device device) {
         mask_of({{33, 0, 33}, {7, 33, 40}}, true, {40, 9}, device),
         mask_of({{13, 0, 40}, {16, 13, 29}, {11, 29, 40}}, true, {40}, device)}) {
     outputs.push_back(
-        attention(draws.input(draws.normal({40, 8 * dim})), {4, 2, dim, scale, mask}));
+        attention(inputs.input(inputs.normal({40, 8 * dim})), {4, 2, dim, scale, mask}));
   }
   AttentionOptions rare{4, 2, dim, scale, mask_of({{21, 0, 21}}, true, {21}, device)};
-  rare.sinks = draws.weight(draws.normal_fp32({4}));
-  outputs.push_back(attention(draws.input(draws.normal({21, 8 * dim})), rare));
-  return draws.backward_and_collect(outputs);
+  rare.sinks = inputs.weight(inputs.normal_fp32({4}));
+  outputs.push_back(attention(inputs.input(inputs.normal({21, 8 * dim})), rare));
+  return inputs.backward_and_collect(outputs);
 }
 
 /// Decode in a KV cache with gaps, without and with a shared prefix.
-Tensors try_cached_attention(RandomInputs& draws, int64_t dim, at::Device device) {
+Tensors try_cached_attention(RandomInputs& inputs, int64_t dim, at::Device device) {
   const MaskLayout layout{.queries = 3, .cached = true, .decoding = true};
   // Over a long cache, flash attention takes its split-KV path.
   const double scale = scale_for(dim);
@@ -138,100 +139,101 @@ Tensors try_cached_attention(RandomInputs& draws, int64_t dim, at::Device device
        {mask_of({{9, 0, 1}, {4, 0, 0}, {20, 1, 2}, {2, 0, 0}, {5, 2, 3}}, false, layout, device),
         mask_of({{many, 0, 3}, {5, 0, 1}, {3, 0, 0}, {8, 1, 2}, {7, 2, 3}}, false, layout,
                 device)}) {
-    const Tensor q = draws.normal({3, 4 * dim});
-    outputs.push_back(
-        cached_attention(q, draws.normal({mask.first.numel(), 4 * dim}), {4, 2, dim, scale, mask}));
+    const Tensor q = inputs.normal({3, 4 * dim});
+    outputs.push_back(cached_attention(q, inputs.normal({mask.first.numel(), 4 * dim}),
+                                       {4, 2, dim, scale, mask}));
   }
   return outputs;
 }
 
-Tensors try_adamw(RandomInputs& draws, int64_t count, at::ScalarType type) {
-  const Tensor start = draws.normal_fp32({count}) / 3;
-  const Tensor grad = draws.normal_fp32({count});
-  const Tensor mean = draws.normal_fp32({count});
-  const AdamWBuffers buffers = AdamWBuffers::from_fp32(start, type, grad, mean, grad.square());
-  adamw(buffers, {0.99F, 0.9F, 0.95F, 0.1F, 0.05F, 0.1F, 1.3F, 1e-3F}, draws.normal_fp32({1}));
+Tensors try_adamw(RandomInputs& inputs, int64_t count, at::ScalarType dtype) {
+  const Tensor start = inputs.normal_fp32({count}) / 3;
+  const Tensor grad = inputs.normal_fp32({count});
+  const Tensor mean = inputs.normal_fp32({count});
+  const AdamWBuffers buffers = AdamWBuffers::from_fp32(start, dtype, grad, mean, grad.square());
+  adamw(buffers, {0.99F, 0.9F, 0.95F, 0.1F, 0.05F, 0.1F, 1.3F, 1e-3F}, inputs.normal_fp32({1}));
   return {buffers.weight.read() - start, buffers.weight.value, grad, mean, buffers.exp_avg_sq};
 }
 
-Tensors try_moment_codes(RandomInputs& draws, int64_t blocks) {
+Tensors try_moment_codes(RandomInputs& inputs, int64_t blocks) {
   Tensors results;
-  for (const bool squares : {false, true}) {
-    const Tensor drawn = draws.normal_fp32({blocks * kMomentBlock});
-    const Tensor values = squares ? drawn.square() : drawn;
+  for (const bool second_moment : {false, true}) {
+    const Tensor drawn = inputs.normal_fp32({blocks * kMomentBlock});
+    const Tensor values = second_moment ? drawn.square() : drawn;
     const QuantizedMoment moment{empty(values.sizes(), values.options().dtype(at::kByte)),
-                                 draws.normal_fp32({blocks}), squares};
+                                 inputs.normal_fp32({blocks}), second_moment};
     quantize_moment(moment, values, 5);
     // The last bit of a sqrt may move a level by one. The offset keeps that within the tolerance.
-    const Tensor codes = moment.data.view(squares ? at::kByte : at::kChar).to(at::kFloat) + 0x1p13;
-    const Tensor any = draws.ids(values.numel(), 256).to(at::kByte);
-    results.insert(results.end(),
-                   {codes, moment.scales, dequantize_moment({any, moment.scales, squares})});
+    const Tensor quantized =
+        moment.data.view(second_moment ? at::kByte : at::kChar).to(at::kFloat) + 0x1p13;
+    const Tensor any = inputs.ids(values.numel(), 256).to(at::kByte);
+    results.insert(results.end(), {quantized, moment.scales,
+                                   dequantize_moment({any, moment.scales, second_moment})});
   }
   return results;
 }
 
-Tensors try_quantized(RandomInputs& draws, int64_t width, const OpTestCase& trial) {
+Tensors try_quantized(RandomInputs& inputs, int64_t cols, const OpTestCase& test_case) {
   constexpr int64_t kOutputs = 40;
   Tensors results;
   for (const QuantFormat format :
        {QuantFormat{QuantType::kNf4, 32, true}, QuantFormat{QuantType::kInt4, 64},
         QuantFormat{QuantType::kInt8, 0}}) {
-    QuantizedMatrix w(kOutputs, width, format, trial.device);
-    w.quantize_rows(0, draws.normal({kOutputs, width}).cpu());
-    results.push_back(w.dequantize_rows(1, kOutputs - 1, trial.dtype));
+    QuantizedMatrix w(kOutputs, cols, format, test_case.device);
+    w.quantize_rows(0, inputs.normal({kOutputs, cols}).cpu());
+    results.push_back(w.dequantize_rows(1, kOutputs - 1, test_case.dtype));
     for (const auto& [rows, transposed] : {std::pair{kRows, true}, {7, true}, {kRows, false}}) {
-      results.push_back(draws.normal({rows, transposed ? kOutputs : width}));
-      gemm_into(results.back(), draws.normal({rows, transposed ? width : kOutputs}), w, transposed);
+      results.push_back(inputs.normal({rows, transposed ? kOutputs : cols}));
+      gemm_into(results.back(), inputs.normal({rows, transposed ? cols : kOutputs}), w, transposed);
     }
   }
   return results;
 }
 
 /// The reference runs in the kernel's dtype too. The rounding residual is the most sensitive test.
-Tensors try_fake_quant(RandomInputs& draws, int64_t width, at::ScalarType type) {
-  const Tensor x = draws.normal_fp32({kRows, width}).to(type);
+Tensors try_fake_quant(RandomInputs& inputs, int64_t cols, at::ScalarType dtype) {
+  const Tensor x = inputs.normal_fp32({kRows, cols}).to(dtype);
   return {fake_quantize_rows(x) - x, fake_quantize_weight(x, 4, 32) - x,
           fake_quantize_weight(x.t(), 4, 8) - x.t()};
 }
 
 /// Blocks differ in magnitude, to expose a misplaced scale.
-Tensors try_fp8(RandomInputs& draws, int64_t width, bool blockwise) {
+Tensors try_fp8(RandomInputs& inputs, int64_t cols, bool blockwise) {
   const auto uneven = [&](int64_t rows) {
-    const Tensor x = draws.normal({rows, width});
+    const Tensor x = inputs.normal({rows, cols});
     x.slice(0, 128).mul_(4);
     x.slice(1, 128, 256).mul_(2);
     return x;
   };
   Tensors outputs;
   for (const Fp8::Format format : {Fp8::kE4m3, Fp8::kHybrid}) {
-    const Tensor x = draws.input(uneven(150));
-    const Weight weight = draws.weight(uneven(200));
+    const Tensor x = inputs.input(uneven(150));
+    const Weight weight = inputs.weight(uneven(200));
     outputs.push_back(linear(x, {.weight = weight, .fp8 = {format, blockwise}}));
   }
-  return draws.backward_and_collect(outputs);
+  return inputs.backward_and_collect(outputs);
 }
 
-Tensors try_sparse_attention(RandomInputs& draws, int64_t width) {
+Tensors try_sparse_attention(RandomInputs& inputs, int64_t cols) {
   constexpr int64_t kKeys = 150;
-  const int64_t heads = width > 64 ? 67 : 3;
-  const int64_t dim = std::min<int64_t>(width, 80);
-  const Tensor q = draws.input(draws.normal({kRows, heads * dim}));
-  const Tensor rows = draws.input(draws.normal({kKeys, dim}));
-  const Tensor chosen = (draws.ids(kRows * 130, kKeys + 30) - 30).clamp_min(-1).to(at::kInt);
-  return draws.backward_and_collect(
-      {sparse_attention(q, rows, chosen.view({kRows, -1}),
-                        {dim - 4, 1 / std::sqrt(dim), draws.weight(draws.normal_fp32({heads}))})});
+  const int64_t heads = cols > 64 ? 67 : 3;
+  const int64_t dim = std::min<int64_t>(cols, 80);
+  const Tensor q = inputs.input(inputs.normal({kRows, heads * dim}));
+  const Tensor rows = inputs.input(inputs.normal({kKeys, dim}));
+  const Tensor chosen = (inputs.ids(kRows * 130, kKeys + 30) - 30).clamp_min(-1).to(at::kInt);
+  return inputs.backward_and_collect({sparse_attention(
+      q, rows, chosen.view({kRows, -1}),
+      {dim - 4, 1 / std::sqrt(dim), inputs.weight(inputs.normal_fp32({heads}))})});
 }
 
-Tensors try_expert_rows(RandomInputs& draws, int64_t width) {
+Tensors try_expert_rows(RandomInputs& inputs, int64_t cols) {
   const GateOptions gate{.alpha = 1.5, .limit = 1.25, .offset = 1};
-  const Tensor x = draws.normal({kRows, 2 * width});
-  const Tensor scales = draws.normal_fp32({kRows});
-  const Tensor grad_scales = draws.normal_fp32({kRows});
-  const Tensor grad_x = gate_backward(x, scales, gate, draws.normal({kRows, width}), grad_scales);
+  const Tensor x = inputs.normal({kRows, 2 * cols});
+  const Tensor scales = inputs.normal_fp32({kRows});
+  const Tensor grad_scales = inputs.normal_fp32({kRows});
+  const Tensor grad_x = gate_backward(x, scales, gate, inputs.normal({kRows, cols}), grad_scales);
   return {gate_forward(x, scales, gate), grad_x, grad_scales,
-          sum_rows(x, draws.ids(24, kRows + 1).view({8, 3}) - 1)};
+          sum_rows(x, inputs.ids(24, kRows + 1).view({8, 3}) - 1)};
 }
 
 Documents two_documents(at::Device device) {
@@ -242,92 +244,92 @@ Documents two_documents(at::Device device) {
   return Documents::from_positions(positions, device);
 }
 
-Tensors try_scan(RandomInputs& draws, int64_t dim, at::Device device) {
+Tensors try_scan(RandomInputs& inputs, int64_t dim, at::Device device) {
   constexpr int64_t kTokens = kRows + 2;
   const auto rows = [&](int64_t heads) {
-    return draws.input(draws.normal({kTokens, heads, dim}, 0.125));
+    return inputs.input(inputs.normal({kTokens, heads, dim}, 0.125));
   };
   Tensors outputs;
-  for (const bool corrects : {false, true}) {
+  for (const bool delta_rule : {false, true}) {
     const ScanInputs x{rows(1), rows(1), rows(2),
-                       draws.input(draws.normal_fp32({kTokens, 2}).abs().neg()),
-                       draws.input(draws.normal_fp32({kTokens, 2}).sigmoid())};
-    outputs.push_back(scan(x, corrects, two_documents(device)));
+                       inputs.input(inputs.normal_fp32({kTokens, 2}).abs().neg()),
+                       inputs.input(inputs.normal_fp32({kTokens, 2}).sigmoid())};
+    outputs.push_back(scan(x, delta_rule, two_documents(device)));
   }
-  return draws.backward_and_collect(outputs);
+  return inputs.backward_and_collect(outputs);
 }
 
-Tensors attempt(Op op, const OpTestCase& trial, int64_t width, int64_t head_dim) {
-  RandomInputs draws(trial);
+Tensors attempt(Op op, const OpTestCase& test_case, int64_t cols, int64_t head_dim) {
+  RandomInputs inputs(test_case);
   switch (op) {
-    case Op::kGemm: return try_gemm(draws, width);
+    case Op::kGemm: return try_gemm(inputs, cols);
     case Op::kColumnSum: {
-      const Tensor sums = draws.normal_fp32({width});
-      add_column_sums(sums, draws.normal({130, width}));
+      const Tensor sums = inputs.normal_fp32({cols});
+      add_column_sums(sums, inputs.normal({130, cols}));
       return {sums};
     }
-    case Op::kNorm: return try_norm(draws, width, trial.dtype);
+    case Op::kNorm: return try_norm(inputs, cols, test_case.dtype);
     case Op::kRope: {
-      const Tensor x = draws.input(draws.normal({kRows, 6 * width}));
-      return draws.backward_and_collect(
-          {rope(x, draws.normal_fp32({kRows, 2 * width}), 2),
-           rope(x, draws.normal_fp32({kRows, 8}), 2, {2 * width, 0, false}),
-           rope(x, draws.normal_fp32({kRows, 18}), 1, {2 * width, 8, true})});
+      const Tensor x = inputs.input(inputs.normal({kRows, 6 * cols}));
+      return inputs.backward_and_collect(
+          {rope(x, inputs.normal_fp32({kRows, 2 * cols}), 2),
+           rope(x, inputs.normal_fp32({kRows, 8}), 2, {2 * cols, 0, false}),
+           rope(x, inputs.normal_fp32({kRows, 18}), 1, {2 * cols, 8, true})});
     }
-    case Op::kActivation: return try_activation(draws, width);
+    case Op::kActivation: return try_activation(inputs, cols);
     case Op::kDropout: {
-      const Tensor x = draws.input(draws.normal({kRows, width}));
-      return draws.backward_and_collect({dropout(x, draws.dropout(0.25, kRows))});
+      const Tensor x = inputs.input(inputs.normal({kRows, cols}));
+      return inputs.backward_and_collect({dropout(x, inputs.dropout(0.25, kRows))});
     }
-    case Op::kCrossEntropy: return try_cross_entropy(draws, width, trial.dtype);
-    case Op::kDivergence: return try_divergence(draws, width, trial.dtype);
-    case Op::kAttention: return try_attention(draws, head_dim, trial.device);
-    case Op::kCachedAttention: return try_cached_attention(draws, head_dim, trial.device);
-    case Op::kAdamW: return try_adamw(draws, 9 * width, trial.dtype);
+    case Op::kCrossEntropy: return try_cross_entropy(inputs, cols, test_case.dtype);
+    case Op::kDivergence: return try_divergence(inputs, cols, test_case.dtype);
+    case Op::kAttention: return try_attention(inputs, head_dim, test_case.device);
+    case Op::kCachedAttention: return try_cached_attention(inputs, head_dim, test_case.device);
+    case Op::kAdamW: return try_adamw(inputs, 9 * cols, test_case.dtype);
     case Op::kSumOfSquares: {
-      const Tensor total = draws.normal_fp32({1});
-      add_sum_of_squares(total, draws.normal({9 * width}));
+      const Tensor total = inputs.normal_fp32({1});
+      add_sum_of_squares(total, inputs.normal({9 * cols}));
       return {total};
     }
     case Op::kStochasticAdd: {
-      const Tensor sum = draws.normal_fp32({9 * width}).to(at::kBFloat16);
-      stochastic_add(sum, draws.normal_fp32({9 * width}), 5);
+      const Tensor sum = inputs.normal_fp32({9 * cols}).to(at::kBFloat16);
+      stochastic_add(sum, inputs.normal_fp32({9 * cols}), 5);
       return {sum};
     }
-    case Op::kQuantizedMoment: return try_moment_codes(draws, width);
-    case Op::kQuantized: return try_quantized(draws, width, trial);
+    case Op::kQuantizedMoment: return try_moment_codes(inputs, cols);
+    case Op::kQuantized: return try_quantized(inputs, cols, test_case);
     case Op::kFp8:
-    case Op::kFp8Blocks: return try_fp8(draws, width, op == Op::kFp8Blocks);
-    case Op::kExpertRows: return try_expert_rows(draws, width);
+    case Op::kFp8Blocks: return try_fp8(inputs, cols, op == Op::kFp8Blocks);
+    case Op::kExpertRows: return try_expert_rows(inputs, cols);
     case Op::kCausalConv1d: {
-      const Tensor x = draws.input(draws.normal({kRows + 2, width}));
-      return draws.backward_and_collect({causal_conv1d(
-          x, draws.input(draws.normal_fp32({4, width})), two_documents(trial.device))});
+      const Tensor x = inputs.input(inputs.normal({kRows + 2, cols}));
+      return inputs.backward_and_collect({causal_conv1d(
+          x, inputs.input(inputs.normal_fp32({4, cols})), two_documents(test_case.device))});
     }
-    case Op::kScan: return try_scan(draws, std::min<int64_t>(width, 52), trial.device);
-    case Op::kSparseAttention: return try_sparse_attention(draws, width);
-    case Op::kFakeQuant: return try_fake_quant(draws, width, trial.input_dtype);
+    case Op::kScan: return try_scan(inputs, std::min<int64_t>(cols, 52), test_case.device);
+    case Op::kSparseAttention: return try_sparse_attention(inputs, cols);
+    case Op::kFakeQuant: return try_fake_quant(inputs, cols, test_case.input_dtype);
   }
   return {};
 }
 
 }  // namespace
 
-std::string self_check(Op op, at::Device device, at::ScalarType type, int64_t head_dim,
+std::string self_check(Op op, at::Device device, at::ScalarType dtype, int64_t head_dim,
                        void (*take_kernel)(bool)) {
   // Well above rounding, since a false alarm costs speed, and far below what a fault does.
-  const double tolerance = 0x1p-13 + 6 * unit_roundoff(type);
+  const double tolerance = 0x1p-13 + 6 * unit_roundoff(dtype);
 
   const at::NoTF32Guard exact_fp32;
   try {
     // One width for whole vectors over several warps, and one for the path that takes any.
     std::vector<std::pair<int64_t, int64_t>> sizes{{328, 64}, {13, 128}};
     if (head_dim > 0) sizes = {{0, head_dim}};
-    for (const auto& [width, dim] : sizes) {
+    for (const auto& [cols, dim] : sizes) {
       take_kernel(false);
-      const Tensors expected = attempt(op, {type, at::kFloat, true}, width, dim);
+      const Tensors expected = attempt(op, {dtype, at::kFloat, true}, cols, dim);
       take_kernel(true);
-      const Tensors actual = attempt(op, {type, type, false, device}, width, dim);
+      const Tensors actual = attempt(op, {dtype, dtype, false, device}, cols, dim);
       for (size_t i = 0; i < expected.size(); ++i) {
         const double error = relative_error(actual.at(i), expected[i]);
         if (error > tolerance)

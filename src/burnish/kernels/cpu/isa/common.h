@@ -8,7 +8,7 @@
 namespace burnish::kernels::cpu::BURNISH_ISA {
 
 void gemm(const GemmArgs& args);
-void gemm_few_rows(const GemmArgs& args);
+void skinny_gemm(const GemmArgs& args);
 void column_sum(const ColumnSumArgs& args);
 void norm(const NormArgs& args);
 void norm_grad(const NormGradArgs& args);
@@ -35,7 +35,7 @@ void sparse_attention(const SparseAttentionArgs& args);
 void quantize_weights(const QuantizeArgs& args);
 void dequantize_weights(const QuantizeArgs& args);
 void fake_quant(const FakeQuantArgs& args);
-double spin(Dtype dtype, int64_t rounds);
+double peak_loop(Dtype dtype, int64_t rounds);
 
 constexpr float kInfinity = __builtin_inff();
 constexpr int64_t kCacheLine = 64;
@@ -47,7 +47,7 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 constexpr int64_t size_of(Dtype dtype) { return dtype == Dtype::kF32 ? 4 : 2; }
 
 /// The grain size of a row-wise kernel: enough work to amortize scheduling a task.
-constexpr int64_t rows_per_task(int64_t width) { return divide_up(32768, max(width, 1)); }
+constexpr int64_t rows_per_task(int64_t cols) { return divide_up(32768, max(cols, 1)); }
 
 template <class T>
 BURNISH_INLINE T* row_of(const Matrix& matrix, int64_t row) {
@@ -65,13 +65,13 @@ BURNISH_INLINE Matrix from(Matrix matrix, int64_t row, int64_t column) {
 /// Prefetches the same column of the next row, if the matrix is present. The hardware prefetcher
 /// falls behind when a kernel streams several rows at once.
 template <class T>
-BURNISH_INLINE void prefetch_below(const Matrix& matrix, const T* row, int64_t column) {
+BURNISH_INLINE void prefetch_next_row(const Matrix& matrix, const T* row, int64_t column) {
   if (row != nullptr) __builtin_prefetch(row + matrix.stride + column);
 }
 
 /// Calls `body` with a value of the element type.
 template <class Body>
-BURNISH_INLINE void with_type(Dtype dtype, const Body& body) {
+BURNISH_INLINE void with_dtype(Dtype dtype, const Body& body) {
   if (dtype == Dtype::kF32) {
     body(float{});
   } else {
@@ -89,13 +89,13 @@ BURNISH_INLINE void for_each_vector(int64_t size, const Body& body) {
 
 /// Replaces the lanes from `count` on.
 BURNISH_INLINE Floats fill_tail(Floats x, int64_t count, float value) {
-  return count >= kLanes ? x : (lane_numbers() < static_cast<int32_t>(count) ? x : splat(value));
+  return count >= kLanes ? x : (lane_indices() < static_cast<int32_t>(count) ? x : splat(value));
 }
 
 BURNISH_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
 template <class T>
-float largest(const T* x, int64_t count) {
+float max_of(const T* x, int64_t count) {
   Floats best = splat(-kInfinity);
   for_each_vector(count, [&](int64_t i, int64_t n) {
     best = max(best, fill_tail(load(x + i, n), n, -kInfinity));
@@ -105,45 +105,45 @@ float largest(const T* x, int64_t count) {
   return result;
 }
 
-BURNISH_INLINE Floats magnitude(Floats x) {
+BURNISH_INLINE Floats abs_value(Floats x) {
   return bits_as<Floats>(bits_as<Words>(x) & 0x7fffffffU);
 }
 
 /// The maximum of absolute values. They are compared by their bits, so NaN propagates.
-BURNISH_INLINE Floats larger_size(Floats a, Floats b) {
+BURNISH_INLINE Floats max_abs(Floats a, Floats b) {
   const auto left = bits_as<Ints>(a);
   const auto right = bits_as<Ints>(b);
   return bits_as<Floats>(left > right ? left : right);
 }
 
 /// The maximum over all lanes of absolute values, broadcast to every lane.
-BURNISH_INLINE Floats largest_size(Floats sizes) {
-  return join_lanes(sizes, [](Floats a, Floats b) { return larger_size(a, b); });
+BURNISH_INLINE Floats absmax(Floats sizes) {
+  return reduce_lanes(sizes, [](Floats a, Floats b) { return max_abs(a, b); });
 }
 
 template <class T>
-BURNISH_INLINE Floats largest_size(const T* x, int64_t count) {
+BURNISH_INLINE Floats absmax(const T* x, int64_t count) {
   Floats sizes{};
-  for_each_vector(
-      count, [&](int64_t i, int64_t n) { sizes = larger_size(sizes, magnitude(load(x + i, n))); });
-  return largest_size(sizes);
+  for_each_vector(count,
+                  [&](int64_t i, int64_t n) { sizes = max_abs(sizes, abs_value(load(x + i, n))); });
+  return absmax(sizes);
 }
 
 /// Rounds half to even. Valid for |x| up to 2^22.
-BURNISH_INLINE Floats nearest_whole(Floats x) { return x + 0x1.8p23F - 0x1.8p23F; }
+BURNISH_INLINE Floats round_half_even(Floats x) { return x + 0x1.8p23F - 0x1.8p23F; }
 
 /// Rounds to the precision of T by Veltkamp splitting. Valid for |x| up to 2^111.
 template <class T>
 BURNISH_INLINE Floats rounded_to(Floats x) {
   if constexpr (sizeof(T) == 4) return x;
-  pin(x);  // blocks FMA contraction with the product that made x
+  keep_in_register(x);  // blocks FMA contraction with the product that made x
   const Floats large = x * 0x1p16F + x;
   return large - (large - x);
 }
 
 /// Lane i of the result is the sum of the lanes of sums[i].
 BURNISH_INLINE Floats sum_each(Floats (&sums)[kLanes]) {
-  BURNISH_UNROLLED_FOR (int round = 1; round <= kHalvings; ++round) {
+  BURNISH_UNROLLED_FOR (int round = 1; round <= kLog2Lanes; ++round) {
     const int half = kLanes >> round;
     BURNISH_UNROLLED_FOR (int i = 0; i < kLanes / 2; ++i) {
       if (i >= half) continue;
@@ -169,11 +169,11 @@ BURNISH_INLINE Floats exp(Floats x) {
   return x < -87.0F ? Floats{} : series * bits_as<Floats>(bits_as<Words>(shifted) << 23);
 }
 
-BURNISH_INLINE Floats logistic(Floats x) { return 1.0F / (1.0F + exp(-x)); }
+BURNISH_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
 
 /// limit * tanh(x / limit)
 BURNISH_INLINE Floats soft_capped(Floats x, float limit) {
-  return (logistic(x * (2 / limit)) * 2.0F - 1.0F) * limit;
+  return (sigmoid(x * (2 / limit)) * 2.0F - 1.0F) * limit;
 }
 
 /// A 32-bit integer hash, for a scalar or a vector. Its reference implementation is in
@@ -186,11 +186,14 @@ BURNISH_INLINE T mix(T x) {
 }
 
 /// A counter-based RNG: random bits for a seed and element indices.
-BURNISH_INLINE Words noise_at(Words seed, Words places) { return mix(seed + places * 0x9e3779b9U); }
+BURNISH_INLINE Words random_bits(Words seed, Words places) {
+  return mix(seed + places * 0x9e3779b9U);
+}
 
 /// The dropout multiplier, 0 or 1 / (1 - p), for a token's seed and a column.
-BURNISH_INLINE Floats keep_factor(const DropoutSeeds& noise, Words seed, Words column) {
-  return noise_at(seed, column) >= noise.threshold ? splat(noise.keep_scale) : Floats{};
+BURNISH_INLINE Floats keep_factor(const DropoutSeeds& dropout_seeds, Words seed, Words column) {
+  return random_bits(seed, column) >= dropout_seeds.threshold ? splat(dropout_seeds.keep_scale)
+                                                              : Floats{};
 }
 
 }  // namespace burnish::kernels::cpu::BURNISH_ISA

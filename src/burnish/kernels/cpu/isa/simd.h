@@ -31,7 +31,7 @@ constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
 #endif
 
-constexpr int kHalvings = __builtin_ctz(kLanes);
+constexpr int kLog2Lanes = __builtin_ctz(kLanes);
 
 #ifdef __AVX512BF16__
 constexpr bool kNativeBf16 = true;
@@ -56,7 +56,7 @@ BURNISH_INLINE To bits_as(From from) {
 
 BURNISH_INLINE Floats splat(float value) { return value - Floats{}; }
 
-BURNISH_INLINE Ints lane_numbers() {
+BURNISH_INLINE Ints lane_indices() {
   Ints lanes{};
   BURNISH_UNROLLED_FOR (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   return lanes;
@@ -120,7 +120,7 @@ BURNISH_INLINE Words load_halves(const void* from, int64_t count = kLanes) {
 }
 
 /// Packs lanes to 16 bits. Each must be below 2^16.
-BURNISH_INLINE Halves narrow(Words words) {
+BURNISH_INLINE Halves pack_halves(Words words) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   const auto both = bits_as<__m256i>(words);
   return bits_as<Halves>(
@@ -159,7 +159,7 @@ BURNISH_INLINE Ints load_bytes(const void* from) {
 /// Stores the low byte of every lane.
 BURNISH_INLINE void store_bytes(void* to, Ints lanes) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  const auto halves = bits_as<__m128i>(narrow(bits_as<Words>(lanes & 0xff)));
+  const auto halves = bits_as<__m128i>(pack_halves(bits_as<Words>(lanes & 0xff)));
   const auto bytes = bits_as<Bytes>(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
 #else
   const Bytes bytes = __builtin_convertvector(lanes, Bytes);
@@ -168,19 +168,19 @@ BURNISH_INLINE void store_bytes(void* to, Ints lanes) {
 }
 
 /// Looks up the low four bits of each lane in a table of 16.
-BURNISH_INLINE Floats look_up(const Floats (&table)[16 / kLanes], Ints places) {
+BURNISH_INLINE Floats lookup16(const Floats (&table)[16 / kLanes], Ints indices) {
 #if defined(__AVX512F__)
-  return _mm512_permutexvar_ps(bits_as<__m512i>(places), table[0]);
+  return _mm512_permutexvar_ps(bits_as<__m512i>(indices), table[0]);
 #elif defined(__AVX2__)
-  const auto order = bits_as<__m256i>(places);
+  const auto order = bits_as<__m256i>(indices);
   return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table[0], order),
                           _mm256_permutevar8x32_ps(table[1], order),
-                          bits_as<__m256>(bits_as<Words>(places) << 28));
+                          bits_as<__m256>(bits_as<Words>(indices) << 28));
 #else
   using Entry [[gnu::may_alias]] = float;
   const auto* entries = reinterpret_cast<const Entry*>(table);
-  places &= 15;
-  return Floats{entries[places[0]], entries[places[1]], entries[places[2]], entries[places[3]]};
+  indices &= 15;
+  return Floats{entries[indices[0]], entries[indices[1]], entries[indices[2]], entries[indices[3]]};
 #endif
 }
 
@@ -191,7 +191,8 @@ BURNISH_INLINE Halves to_bf16(Floats x) {
 #else
   const auto bits = bits_as<Words>(x);
   const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return narrow(x == x ? rounded : Words{} + 0x7fc0);  // NOLINT(misc-redundant-expression): NaN
+  return pack_halves(x == x ? rounded
+                            : Words{} + 0x7fc0);  // NOLINT(misc-redundant-expression): NaN
 #endif
 }
 
@@ -211,7 +212,7 @@ BURNISH_INLINE void store(Bf16* to, Floats x, int64_t count = kLanes) {
 /// Rounds to bf16 and interleaves: each lane holds its value of `low`, then its value of `high`.
 BURNISH_INLINE Words pair_up(Floats low, Floats high) {
 #ifdef __AVX512BF16__
-  const auto order = bits_as<__m512i>(lane_numbers() | ((lane_numbers() + kLanes) << 16));
+  const auto order = bits_as<__m512i>(lane_indices() | ((lane_indices() + kLanes) << 16));
   const auto halves = bits_as<__m512i>(_mm512_cvtne2ps_pbh(high, low));
   return bits_as<Words>(_mm512_permutexvar_epi16(order, halves));
 #else
@@ -243,7 +244,7 @@ BURNISH_INLINE Floats sqrt(Floats x) {
 }
 
 /// A two-source shuffle. Indices from kLanes on select from b.
-BURNISH_INLINE Words pick(Words a, Words b, Ints order) {
+BURNISH_INLINE Words shuffle(Words a, Words b, Ints order) {
 #if defined(__AVX512F__)
   return bits_as<Words>(
       _mm512_permutex2var_epi32(bits_as<__m512i>(a), bits_as<__m512i>(order), bits_as<__m512i>(b)));
@@ -261,41 +262,41 @@ BURNISH_INLINE Words pick(Words a, Words b, Ints order) {
 /// Swaps the odd blocks of `block` lanes in a with the even blocks in b: one stage of a transpose.
 /// Only the largest blocks cross 128-bit halves, which is slow on AVX2.
 template <class Vector>
-BURNISH_INLINE void exchange(Vector& a, Vector& b, int width) {
+BURNISH_INLINE void exchange(Vector& a, Vector& b, int block) {
   const Ints evens =
-      (lane_numbers() & width) != 0 ? lane_numbers() + (kLanes - width) : lane_numbers();
+      (lane_indices() & block) != 0 ? lane_indices() + (kLanes - block) : lane_indices();
   const auto first = bits_as<Words>(a);
   const auto second = bits_as<Words>(b);
-  a = bits_as<Vector>(pick(first, second, evens));
-  b = bits_as<Vector>(pick(first, second, evens + width));
+  a = bits_as<Vector>(shuffle(first, second, evens));
+  b = bits_as<Vector>(shuffle(first, second, evens + block));
 }
 
 BURNISH_INLINE void transpose(Words (&rows)[kLanes]) {
-  BURNISH_UNROLLED_FOR (int round = 1; round <= kHalvings; ++round) {
-    const int width = kLanes >> round;
+  BURNISH_UNROLLED_FOR (int round = 1; round <= kLog2Lanes; ++round) {
+    const int block = kLanes >> round;
     BURNISH_UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
-      if ((i & width) == 0) exchange(rows[i], rows[i + width], width);
+      if ((i & block) == 0) exchange(rows[i], rows[i + block], block);
     }
   }
 }
 
 /// Reduces across lanes, and broadcasts the result.
 template <class Join>
-BURNISH_INLINE Floats join_lanes(Floats x, const Join& join) {
-  BURNISH_UNROLLED_FOR (int round = 1; round <= kHalvings; ++round) {
+BURNISH_INLINE Floats reduce_lanes(Floats x, const Join& combine) {
+  BURNISH_UNROLLED_FOR (int round = 1; round <= kLog2Lanes; ++round) {
     const auto words = bits_as<Words>(x);
-    x = join(x, bits_as<Floats>(pick(words, words, lane_numbers() ^ (kLanes >> round))));
+    x = combine(x, bits_as<Floats>(shuffle(words, words, lane_indices() ^ (kLanes >> round))));
   }
   return x;
 }
 
 BURNISH_INLINE float sum_lanes(Floats x) {
-  return join_lanes(x, [](Floats a, Floats b) { return a + b; })[0];
+  return reduce_lanes(x, [](Floats a, Floats b) { return a + b; })[0];
 }
 
 /// An optimization barrier, which forces the value into a register.
 template <class Vector>
-BURNISH_INLINE void pin(Vector& x) {
+BURNISH_INLINE void keep_in_register(Vector& x) {
 #if defined(__x86_64__)
   asm volatile("" : "+v"(x));
 #elif defined(__aarch64__)

@@ -38,7 +38,7 @@ const Kernels kKernels{
               .quantize_weights = quantize_weights,
               .fake_quant = fake_quant},
     .native_bf16 = kNativeBf16,
-    .peak_loop = spin,
+    .peak_loop = peak_loop,
 };
 
 }  // namespace burnish::kernels::cpu::BURNISH_ISA

@@ -16,14 +16,14 @@ constexpr float kNoScore = -1e30F;
 
 /// A bump allocator over the thread's scratch memory. `lay_out` runs the layout twice, first to
 /// measure it.
-class Carver {
+class ScratchArena {
  public:
   template <class Layout>
   static void lay_out(const Layout& layout) {
-    Carver measure(nullptr);
+    ScratchArena measure(nullptr);
     layout(measure);
-    Carver carver(static_cast<char*>(thread_scratch(measure.used_)));
-    layout(carver);
+    ScratchArena arena(static_cast<char*>(thread_scratch(measure.used_)));
+    layout(arena);
   }
 
   float* floats(int64_t count) {
@@ -31,18 +31,18 @@ class Carver {
     used_ += round_up(4 * count, kCacheLine);
     return reinterpret_cast<float*>(start);
   }
-  Rows rows(int64_t count, int64_t units) {
+  PackedLhs rows(int64_t count, int64_t units) {
     const int64_t stride =
         round_up(units, kLanes) <= 64 ? round_up(units, kLanes) : padded_stride(units);
     return {reinterpret_cast<Unit*>(floats(count * stride)), stride};
   }
-  Columns columns(int64_t count, int64_t units) {
+  PackedRhs columns(int64_t count, int64_t units) {
     const int64_t stride = round_up(count, kLanes);
     return {reinterpret_cast<Unit*>(floats(units * stride)), stride, kPanel};
   }
 
  private:
-  explicit Carver(char* base) : base_(base) {}
+  explicit ScratchArena(char* base) : base_(base) {}
   char* base_;
   int64_t used_ = 0;
 };
@@ -57,7 +57,7 @@ struct QueryBlock {
 BURNISH_INLINE Matrix lanes_of(float* data) { return {data, Dtype::kF32, kQueryBlock}; }
 
 /// Applies the soft cap, and sets masked scores to -inf.
-inline void hide_scores(const AttentionArgs& args, const QueryBlock& block, KeyRun run,
+inline void mask_scores(const AttentionArgs& args, const QueryBlock& block, KeyRun run,
                         float* scores) {
   const auto query = static_cast<int32_t>(block.query);
   const auto count = static_cast<int32_t>(block.count);
@@ -69,7 +69,7 @@ inline void hide_scores(const AttentionArgs& args, const QueryBlock& block, KeyR
       store(row + lane, soft_capped(load(row + lane), args.softcap));
     if (first <= 0 && end >= count) continue;
     for (int32_t lane = 0; lane < count; lane += kLanes) {
-      const Ints lanes = lane_numbers() + lane;
+      const Ints lanes = lane_indices() + lane;
       const Floats late = lanes < end ? load(row + lane) : splat(-kInfinity);
       store(row + lane, lanes >= first ? late : splat(-kInfinity));
     }
@@ -77,11 +77,12 @@ inline void hide_scores(const AttentionArgs& args, const QueryBlock& block, KeyR
 }
 
 /// The dropout seeds of one vector of queries, starting at `lane`.
-BURNISH_INLINE Words query_seeds(const DropoutSeeds& noise, const QueryBlock& block, int64_t lane) {
-  if (noise.token_keys == nullptr) return Words{};
-  const Words keys =
-      load_words(noise.token_keys + noise.offset + block.query + lane, block.count - lane);
-  return mix(keys ^ (noise.site + static_cast<uint32_t>(block.head)));
+BURNISH_INLINE Words query_seeds(const DropoutSeeds& dropout_seeds, const QueryBlock& block,
+                                 int64_t lane) {
+  if (dropout_seeds.token_keys == nullptr) return Words{};
+  const Words keys = load_words(
+      dropout_seeds.token_keys + dropout_seeds.offset + block.query + lane, block.count - lane);
+  return mix(keys ^ (dropout_seeds.site + static_cast<uint32_t>(block.head)));
 }
 
 /// Stores `value(i)` for each of `count` keys, in order, as a packed right operand.

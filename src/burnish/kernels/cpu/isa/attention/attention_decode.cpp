@@ -16,18 +16,18 @@ struct Run {
 
 /// Decode attention for a range of heads of one query.
 template <class T>
-class Decoding {
+class DecodeHeads {
  public:
-  Decoding(const AttentionArgs& args, const Run* runs, int64_t run_count, int64_t query,
-           int64_t head, int64_t head_end)
+  DecodeHeads(const AttentionArgs& args, const Run* runs, int64_t run_count, int64_t query,
+              int64_t head, int64_t head_end)
       : args_(args),
         runs_(runs),
         run_count_(run_count),
         query_(query),
         head_(head),
         head_end_(head_end) {
-    for_each_stretch(args.keys, [&](int64_t, int64_t count, int64_t) { seen_ += count; });
-    stride_ = round_up(seen_ + 1, kLanes);
+    for_each_key_chunk(args.keys, [&](int64_t, int64_t count, int64_t) { visible_ += count; });
+    stride_ = round_up(visible_ + 1, kLanes);
     scores_ =
         static_cast<float*>(thread_scratch(4 * (head_end - head) * (stride_ + args.value_dim)));
     sums_ = scores_ + (head_end - head) * stride_;
@@ -35,15 +35,15 @@ class Decoding {
 
   [[gnu::flatten]] void attend() const {
     const int64_t dim = args_.value_dim;
-    for_each_stretch(kLanes, [&](int64_t key, int64_t count, int64_t place) {
-      fetch(args_.k, args_.head_dim, key + kLanes, kLanes);
-      fetch(args_.v, dim, key, count);
-      for (int64_t head = head_; head < head_end_; ++head) score(head, key, count, place);
+    for_each_key_chunk(kLanes, [&](int64_t key, int64_t count, int64_t index) {
+      prefetch(args_.k, args_.head_dim, key + kLanes, kLanes);
+      prefetch(args_.v, dim, key, count);
+      for (int64_t head = head_; head < head_end_; ++head) score(head, key, count, index);
     });
-    for (int64_t head = head_; head < head_end_; ++head) soften(head);
+    for (int64_t head = head_; head < head_end_; ++head) softmax_step(head);
     __builtin_memset(sums_, 0, 4 * (head_end_ - head_) * dim);
-    for_each_stretch(kValuesAtOnce, [&](int64_t key, int64_t count, int64_t place) {
-      for (int64_t head = head_; head < head_end_; ++head) add_values(head, key, count, place);
+    for_each_key_chunk(kValuesAtOnce, [&](int64_t key, int64_t count, int64_t index) {
+      for (int64_t head = head_; head < head_end_; ++head) add_values(head, key, count, index);
     });
     T* out = row_of<T>(args_.out, query_) + head_ * dim;
     for_each_vector((head_end_ - head_) * dim,
@@ -55,14 +55,14 @@ class Decoding {
 
   /// Calls `body(key, count, index)` for the visible keys, at most `limit` at a time.
   template <class Body>
-  BURNISH_INLINE void for_each_stretch(int64_t most, const Body& body) const {
-    int64_t place = 0;
+  BURNISH_INLINE void for_each_key_chunk(int64_t limit, const Body& body) const {
+    int64_t index = 0;
     for (const Run* run = runs_; run < runs_ + run_count_; ++run) {
       if (query_ < run->query || query_ >= run->query_end) continue;
-      for (int64_t key = run->key; key < run->key_end; key += most) {
-        body(key, min(most, run->key_end - key), place + key - run->key);
+      for (int64_t key = run->key; key < run->key_end; key += limit) {
+        body(key, min(limit, run->key_end - key), index + key - run->key);
       }
-      place += run->key_end - run->key;
+      index += run->key_end - run->key;
     }
   }
 
@@ -72,7 +72,7 @@ class Decoding {
   }
 
   /// Prefetches these heads' columns of some KV cache rows, which are rarely in the CPU's cache.
-  void fetch(const Matrix& stored, int64_t dim, int64_t key, int64_t count) const {
+  void prefetch(const Matrix& stored, int64_t dim, int64_t key, int64_t count) const {
     const int64_t end = column_of(head_end_ - 1, dim) + dim;
     for (const int64_t last = min(key + count, args_.keys); key < last; ++key) {
       for (int64_t column = column_of(head_, dim); column < end; column += kCacheLine / sizeof(T)) {
@@ -81,7 +81,7 @@ class Decoding {
     }
   }
 
-  void score(int64_t head, int64_t key, int64_t count, int64_t place) const {
+  void score(int64_t head, int64_t key, int64_t count, int64_t index) const {
     const int64_t dim = args_.head_dim;
     const int64_t stride = args_.k.stride;
     const T* q = row_of<T>(args_.q, query_) + head * dim;
@@ -96,24 +96,25 @@ class Decoding {
       }
     }
     const Floats scores = sum_each(sums) * args_.scale;
-    store(scores_of(head) + place, args_.softcap != 0 ? soft_capped(scores, args_.softcap) : scores,
+    store(scores_of(head) + index, args_.softcap != 0 ? soft_capped(scores, args_.softcap) : scores,
           count);
   }
 
-  void soften(int64_t head) const {
+  void softmax_step(int64_t head) const {
     float* scores = scores_of(head);
-    const int64_t count = args_.sinks != nullptr ? seen_ + 1 : seen_;
-    if (args_.sinks != nullptr) scores[seen_] = args_.sinks[head];
-    const float top = largest(scores, count);
+    const int64_t count = args_.sinks != nullptr ? visible_ + 1 : visible_;
+    if (args_.sinks != nullptr) scores[visible_] = args_.sinks[head];
+    const float max_logit = max_of(scores, count);
     Floats totals{};
     for_each_vector(count, [&](int64_t i, int64_t n) {
-      const Floats mass = fill_tail(exp(load(scores + i, n) - top), n, 0);
-      totals += mass;
-      store(scores + i, mass, n);
+      const Floats exp_x = fill_tail(exp(load(scores + i, n) - max_logit), n, 0);
+      totals += exp_x;
+      store(scores + i, exp_x, n);
     });
-    const float share = 1 / sum_lanes(totals);
-    for_each_vector(
-        seen_, [&](int64_t i, int64_t n) { store(scores + i, load(scores + i, n) * share, n); });
+    const float inverse_sum = 1 / sum_lanes(totals);
+    for_each_vector(visible_, [&](int64_t i, int64_t n) {
+      store(scores + i, load(scores + i, n) * inverse_sum, n);
+    });
   }
 
   template <int kVectors>
@@ -131,10 +132,10 @@ class Decoding {
       store(sums + j * kLanes, totals[j], lanes);
   }
 
-  void add_values(int64_t head, int64_t key, int64_t count, int64_t place) const {
+  void add_values(int64_t head, int64_t key, int64_t count, int64_t index) const {
     const int64_t dim = args_.value_dim;
     const T* v = row_of<T>(args_.v, key) + column_of(head, dim);
-    const float* weights = scores_of(head) + place;
+    const float* weights = scores_of(head) + index;
     float* sums = sums_ + (head - head_) * dim;
     int64_t d = 0;
     for (; d + 4 * int64_t{kLanes} <= dim; d += 4 * int64_t{kLanes}) {
@@ -151,7 +152,7 @@ class Decoding {
   int64_t head_;
   int64_t head_end_;
   int32_t group_ = static_cast<int32_t>(args_.num_heads / args_.num_kv_heads);
-  int64_t seen_ = 0;
+  int64_t visible_ = 0;
   int64_t stride_ = 0;
   float* scores_ = nullptr;  // [head, visible key]
   float* sums_ = nullptr;    // [head, value_dim]
@@ -175,10 +176,10 @@ void attention_decode(const AttentionArgs& args) {
   // threads busy.
   const int64_t parts = args.queries >= 2 * int64_t{thread_count()} ? 1 : args.num_kv_heads;
   const int64_t heads = args.num_heads / parts;
-  with_type(args.q.dtype, [&]<class T>(T) {
+  with_dtype(args.q.dtype, [&]<class T>(T) {
     for_each_task(args.queries * parts, [&](int64_t task) {
       const int64_t head = task % parts * heads;
-      Decoding<T>(args, runs, count, task / parts, head, head + heads).attend();
+      DecodeHeads<T>(args, runs, count, task / parts, head, head + heads).attend();
     });
   });
 }

@@ -15,21 +15,21 @@ class BackwardHead {
     const int64_t keys = segment.key_end - segment.key;
     const int64_t dim = args_.head_dim;
     const int64_t value_dim = args_.value_dim;
-    Carver::lay_out([&](Carver& carver) {
-      keys_ = carver.rows(keys, units(dim));
-      values_ = carver.rows(keys, units(value_dim));
-      keys_by_dim_ = carver.rows(dim, units(keys));
-      queries_by_dim_ = carver.columns(kQueryBlock, units(dim));
-      grad_out_by_dim_ = carver.columns(kQueryBlock, units(value_dim));
-      queries_ = carver.columns(dim, units(kQueryBlock));
-      grad_out_ = carver.columns(value_dim, units(kQueryBlock));
-      weights_ = carver.rows(kRunKeys, units(kQueryBlock));
-      grad_scores_ = carver.rows(kRunKeys, units(kQueryBlock));
-      grad_scores_by_key_ = carver.columns(kQueryBlock, units(kRunKeys));
-      scores_ = carver.floats(kRunKeys * kQueryBlock);
-      grad_weights_ = carver.floats(kRunKeys * kQueryBlock);
-      grad_q_ = carver.floats(dim * kQueryBlock);
-      grad_kv_ = {sums != nullptr ? sums : carver.floats(keys * (dim + value_dim)), Dtype::kF32,
+    ScratchArena::lay_out([&](ScratchArena& arena) {
+      keys_ = arena.rows(keys, units(dim));
+      values_ = arena.rows(keys, units(value_dim));
+      keys_by_dim_ = arena.rows(dim, units(keys));
+      queries_by_dim_ = arena.columns(kQueryBlock, units(dim));
+      grad_out_by_dim_ = arena.columns(kQueryBlock, units(value_dim));
+      queries_ = arena.columns(dim, units(kQueryBlock));
+      grad_out_ = arena.columns(value_dim, units(kQueryBlock));
+      weights_ = arena.rows(kRunKeys, units(kQueryBlock));
+      grad_scores_ = arena.rows(kRunKeys, units(kQueryBlock));
+      grad_scores_by_key_ = arena.columns(kQueryBlock, units(kRunKeys));
+      scores_ = arena.floats(kRunKeys * kQueryBlock);
+      grad_weights_ = arena.floats(kRunKeys * kQueryBlock);
+      grad_q_ = arena.floats(dim * kQueryBlock);
+      grad_kv_ = {sums != nullptr ? sums : arena.floats(keys * (dim + value_dim)), Dtype::kF32,
                   dim + value_dim};
     });
     const Matrix k = from(args_.k, segment.key, kv_head * dim);
@@ -49,7 +49,7 @@ class BackwardHead {
     while ((run = plan_.next_run(segment_, block.query, block.query + block.count, run)).count >
            0) {
       const int64_t key = run.key - segment_.key;
-      Product p{.pairs = kInPairs<T>, .rows = run.count, .columns = lanes};
+      Matmul p{.pairs = kInPairs<T>, .rows = run.count, .columns = lanes};
       p.units = units(args_.value_dim);
       p.a = {values_.data + key * values_.stride, values_.stride};
       p.b = grad_out_by_dim_;
@@ -62,8 +62,8 @@ class BackwardHead {
       p.alpha = args_.scale;
       multiply(p);
 
-      hide_scores(args_, block, run, scores_);
-      for (int64_t lane = 0; lane < lanes; lane += kLanes) differentiate(block, run, lane);
+      mask_scores(args_, block, run, scores_);
+      for (int64_t lane = 0; lane < lanes; lane += kLanes) softmax_backward(block, run, lane);
 
       const int64_t query_units = units(block.count);
       add_product(run.count, dim, query_units, grad_scores_, queries_, from(grad_kv_, key, 0));
@@ -80,7 +80,7 @@ class BackwardHead {
  private:
   static int64_t units(int64_t depth) { return divide_up(depth, kPerUnit<T>); }
 
-  static void add_product(int64_t rows, int64_t columns, int64_t depth, Rows a, Columns b,
+  static void add_product(int64_t rows, int64_t columns, int64_t depth, PackedLhs a, PackedRhs b,
                           Matrix c) {
     multiply({.pairs = kInPairs<T>,
               .rows = rows,
@@ -108,7 +108,7 @@ class BackwardHead {
       for_each_vector(value_dim, [&](int64_t d, int64_t n) {
         sum += load(row_of<T>(out, i) + d, n) * load(row_of<T>(grad_out, i) + d, n);
       });
-      mean_grad_[i] = sum_lanes(sum);
+      delta_[i] = sum_lanes(sum);
     }
   }
 
@@ -121,29 +121,30 @@ class BackwardHead {
   }
 
   /// The softmax's backward pass, for one vector of queries.
-  [[gnu::flatten]] void differentiate(const QueryBlock& block, KeyRun run, int64_t lane) const {
+  [[gnu::flatten]] void softmax_backward(const QueryBlock& block, KeyRun run, int64_t lane) const {
     const int64_t count = block.count - lane;
     const Floats log_total =
         load(args_.log_sum_exp + block.head * args_.queries + block.query + lane, count);
-    const Floats mean_grad = load(mean_grad_ + lane, count);
-    const DropoutSeeds noise = args_.dropout;
-    const Words seeds = query_seeds(noise, block, lane);
+    const Floats delta = load(delta_ + lane, count);
+    const DropoutSeeds dropout_seeds = args_.dropout;
+    const Words seeds = query_seeds(dropout_seeds, block, lane);
     const float scale = args_.scale;
-    const float bend = args_.softcap != 0 ? 1 / (args_.softcap * args_.softcap) : 0;
+    const float inverse_cap_squared = args_.softcap != 0 ? 1 / (args_.softcap * args_.softcap) : 0;
     const float* scores = scores_ + lane;
     const float* grad_weights = grad_weights_ + lane;
-    const Rows weights = weights_;
-    const Rows grad_scores = grad_scores_;
+    const PackedLhs weights = weights_;
+    const PackedLhs grad_scores = grad_scores_;
     store_by_key<T>(run.count, grad_scores_by_key_.data + lane, [&](int64_t i) {
       const Floats score = load(scores + i * kQueryBlock);
       const Floats probability = exp(score - log_total);
       Floats weight = probability;
-      if (noise.token_keys != nullptr) {
-        weight *= keep_factor(noise, seeds, Words{} + noise.token_keys[run.key + i]);
+      if (dropout_seeds.token_keys != nullptr) {
+        weight *=
+            keep_factor(dropout_seeds, seeds, Words{} + dropout_seeds.token_keys[run.key + i]);
       }
-      Floats grad =
-          (weight * load(grad_weights + i * kQueryBlock) - probability * mean_grad) * scale;
-      if (bend != 0) grad *= max(1.0F - score * score * bend, Floats{});
+      Floats grad = (weight * load(grad_weights + i * kQueryBlock) - probability * delta) * scale;
+      if (inverse_cap_squared != 0)
+        grad *= max(1.0F - score * score * inverse_cap_squared, Floats{});
       store_in_row(weights.data + i * weights.stride, lane, weight);
       store_in_row(grad_scores.data + i * grad_scores.stride, lane, grad);
       return grad;
@@ -154,21 +155,21 @@ class BackwardHead {
   const AttentionArgs& args_;
   const AttentionPlan& plan_;
   const Segment& segment_;
-  Rows keys_;                      // [key, head_dim]
-  Rows values_;                    // [key, value_dim]
-  Rows keys_by_dim_;               // [head_dim, key]
-  Columns queries_by_dim_;         // [head_dim, query]
-  Columns grad_out_by_dim_;        // [value_dim, query]
-  Columns queries_;                // [query, head_dim]
-  Columns grad_out_;               // [query, value_dim]
-  Rows weights_;                   // [key, query]
-  Rows grad_scores_;               // [key, query]
-  Columns grad_scores_by_key_;     // [key, query]
+  PackedLhs keys_;                 // [key, head_dim]
+  PackedLhs values_;               // [key, value_dim]
+  PackedLhs keys_by_dim_;          // [head_dim, key]
+  PackedRhs queries_by_dim_;       // [head_dim, query]
+  PackedRhs grad_out_by_dim_;      // [value_dim, query]
+  PackedRhs queries_;              // [query, head_dim]
+  PackedRhs grad_out_;             // [query, value_dim]
+  PackedLhs weights_;              // [key, query]
+  PackedLhs grad_scores_;          // [key, query]
+  PackedRhs grad_scores_by_key_;   // [key, query]
   float* scores_ = nullptr;        // [key, query]
   float* grad_weights_ = nullptr;  // [key, query]
   float* grad_q_ = nullptr;        // [head_dim, query]
   Matrix grad_kv_;                 // [key, head_dim + value_dim]
-  float mean_grad_[kQueryBlock] = {};
+  float delta_[kQueryBlock] = {};
 };
 
 /// Reduces `parts` partial sums, `part_stride` apart, into dK and dV of the keys [key, key_end).
@@ -197,34 +198,34 @@ void attend_backward(const AttentionGradArgs& grads) {
   // With few segments, split each one's query blocks over several tasks. Each keeps its own partial
   // sums, so that the reduction order is deterministic.
   const int64_t whole_tasks = plan.segment_count() * args.num_kv_heads;
-  const int64_t hands = min(divide_up(3 * int64_t{thread_count()}, whole_tasks), 8);
-  const int64_t width = args.head_dim + args.value_dim;
-  const int64_t part_stride = args.keys * width;
-  const Scratch parts(hands > 1 ? 4 * args.num_kv_heads * hands * part_stride : 0);
-  const auto part = [&](int64_t kv_head, int64_t hand, int64_t key) {
-    return parts.as<float>() + (kv_head * hands + hand) * part_stride + key * width;
+  const int64_t splits = min(divide_up(3 * int64_t{thread_count()}, whole_tasks), 8);
+  const int64_t cols = args.head_dim + args.value_dim;
+  const int64_t part_stride = args.keys * cols;
+  const Scratch parts(splits > 1 ? 4 * args.num_kv_heads * splits * part_stride : 0);
+  const auto part = [&](int64_t kv_head, int64_t split, int64_t key) {
+    return parts.as<float>() + (kv_head * splits + split) * part_stride + key * cols;
   };
 
-  for_each_task(whole_tasks * hands, [&](int64_t task) {
-    const Segment& segment = plan.segment(task / hands / args.num_kv_heads);
-    const int64_t kv_head = task / hands % args.num_kv_heads;
-    const int64_t hand = task % hands;
+  for_each_task(whole_tasks * splits, [&](int64_t task) {
+    const Segment& segment = plan.segment(task / splits / args.num_kv_heads);
+    const int64_t kv_head = task / splits % args.num_kv_heads;
+    const int64_t split = task % splits;
     BackwardHead<T> head(grads, plan, segment, kv_head,
-                         hands > 1 ? part(kv_head, hand, segment.key) : nullptr);
+                         splits > 1 ? part(kv_head, split, segment.key) : nullptr);
     const int64_t blocks = divide_up(segment.query_end - segment.query, kQueryBlock);
-    for (int64_t item = hand; item < blocks * group; item += hands) {
+    for (int64_t item = split; item < blocks * group; item += splits) {
       const int64_t query = segment.query + item / group * kQueryBlock;
       head.attend(
           {kv_head * group + item % group, query, min(kQueryBlock, segment.query_end - query)});
     }
-    if (hands == 1)
+    if (splits == 1)
       store_key_grads<T>(grads, kv_head, segment.key, segment.key_end, head.sums(), 1, 0);
   });
-  if (hands == 1) return;
-  for_each_range(args.keys, rows_per_task(args.num_kv_heads * width),
+  if (splits == 1) return;
+  for_each_range(args.keys, rows_per_task(args.num_kv_heads * cols),
                  [&](int64_t begin, int64_t end) {
                    for (int64_t kv_head = 0; kv_head < args.num_kv_heads; ++kv_head) {
-                     store_key_grads<T>(grads, kv_head, begin, end, part(kv_head, 0, begin), hands,
+                     store_key_grads<T>(grads, kv_head, begin, end, part(kv_head, 0, begin), splits,
                                         part_stride);
                    }
                  });
@@ -233,7 +234,7 @@ void attend_backward(const AttentionGradArgs& grads) {
 }  // namespace
 
 void attention_grad(const AttentionGradArgs& args) {
-  with_type(args.forward.q.dtype, [&]<class T>(T) { attend_backward<T>(args); });
+  with_dtype(args.forward.q.dtype, [&]<class T>(T) { attend_backward<T>(args); });
 }
 
 }  // namespace burnish::kernels::cpu::BURNISH_ISA

@@ -49,30 +49,31 @@ class Slab {
   [[gnu::flatten]] void forward() const {
     const int64_t dim = args_.key_dim;
     auto* state = static_cast<Row*>(thread_scratch(dim * int64_t{sizeof(Row)}));
-    Row held;  // S' k for the current token, before the decay
+    Row recalled;  // S' k for the current token, before the decay
     for (int64_t i = 0; i < dim; ++i) {
-      state[i] = args_.has_initial_state ? read(kept_row(i)) : Row{};
-      held = held + state[i] * keys_of(args_.k, first_)[i];
+      state[i] = args_.has_initial_state ? read(state_row(i)) : Row{};
+      recalled = recalled + state[i] * keys_of(args_.k, first_)[i];
     }
     for (int64_t token = first_; token < end_; ++token) {
       const float decay = decay_of(token);
-      const Row error = read(args_.v + values_at(token)) + held * (args_.delta_rule ? -decay : 0);
+      const Row error =
+          read(args_.v + values_at(token)) + recalled * (args_.delta_rule ? -decay : 0);
       const Row update = error * args_.beta[gate_at(token)];
       const float* q = keys_of(args_.q, token);
       const float* k = keys_of(args_.k, token);
       const float* next = keys_of(args_.k, min(token + 1, end_ - 1));
       Row out;
-      held = {};
+      recalled = {};
       for (int64_t i = 0; i < dim; ++i) {
         const Row row = state[i] * decay + update * k[i];
         row.store_to(state[i]);
         out = out + row * q[i];
-        held = held + row * next[i];
+        recalled = recalled + row * next[i];
       }
       write(args_.out + values_at(token), out);
       if (args_.errors != nullptr) write(args_.errors + values_at(token), error);
     }
-    for (int64_t i = 0; args_.states.data != nullptr && i < dim; ++i) write(kept_row(i), state[i]);
+    for (int64_t i = 0; args_.states.data != nullptr && i < dim; ++i) write(state_row(i), state[i]);
   }
 
   void backward(const ScanGradArgs& grads) const {
@@ -83,7 +84,8 @@ class Slab {
   }
 
  private:
-  [[gnu::flatten]] void sweep_gradient(const ScanGradArgs& grads, Row* sums, Row* marks) const {
+  [[gnu::flatten]] void sweep_gradient(const ScanGradArgs& grads, Row* sums,
+                                       Row* checkpoints) const {
     const int64_t dim = args_.key_dim;
     for (int64_t i = 0; i < dim; ++i) sums[i] = {};
     // The next token's backward step is fused into this token's loop.
@@ -91,9 +93,9 @@ class Slab {
     Row back;
     const float* later = keys_of(args_.k, first_);
     for (int64_t token = end_ - 1; token >= first_; --token) {
-      const float rate = args_.beta[gate_at(token)];
+      const float beta = args_.beta[gate_at(token)];
       const Row error = read(args_.errors + values_at(token));
-      const Row update = error * rate;
+      const Row update = error * beta;
       const Row grad_out = read(grads.grad_out + values_at(token));
       const float* q = keys_of(args_.q, token);
       const float* k = keys_of(args_.k, token);
@@ -111,33 +113,34 @@ class Slab {
         }
         add_sums(grad_k + first, for_key, count);
       });
-      write(grads.grad_v + values_at(token), grad_update * rate);
-      grads.grad_rate[gate_at(token)] += sum_lanes(grad_update.times(error));
+      write(grads.grad_v + values_at(token), grad_update * beta);
+      grads.grad_beta[gate_at(token)] += sum_lanes(grad_update.times(error));
       decay = decay_of(token);
-      back = grad_update * (args_.delta_rule ? -rate * decay : 0);
+      back = grad_update * (args_.delta_rule ? -beta * decay : 0);
       later = k;
       if ((token - first_) % kChunk != 0) continue;
-      Row* mark = marks + (token - first_) / kChunk * dim;
-      for (int64_t i = 0; i < dim; ++i) mark[i] = sums[i] * decay + back * k[i];
+      Row* checkpoint = checkpoints + (token - first_) / kChunk * dim;
+      for (int64_t i = 0; i < dim; ++i) checkpoint[i] = sums[i] * decay + back * k[i];
     }
   }
 
-  [[gnu::flatten]] void sweep_state(const ScanGradArgs& grads, Row* state, const Row* marks) const {
+  [[gnu::flatten]] void sweep_state(const ScanGradArgs& grads, Row* state,
+                                    const Row* checkpoints) const {
     const int64_t dim = args_.key_dim;
     for (int64_t i = 0; i < dim; ++i) state[i] = {};
-    Floats slope{};
+    Floats grad_decay{};
     for (int64_t token = first_; token < end_; ++token) {
       if ((token - first_) % kChunk == 0) {
-        const Row* mark = marks + (token - first_) / kChunk * dim;
-        slope = Floats{};
-        for (int64_t i = 0; i < dim; ++i) slope += mark[i].times(state[i]);
+        const Row* checkpoint = checkpoints + (token - first_) / kChunk * dim;
+        grad_decay = Floats{};
+        for (int64_t i = 0; i < dim; ++i) grad_decay += checkpoint[i].times(state[i]);
       }
-      grads.grad_log_decay[gate_at(token)] += sum_lanes(slope);
+      grads.grad_log_decay[gate_at(token)] += sum_lanes(grad_decay);
       const float decay = decay_of(token);
       const Row update = read(args_.errors + values_at(token)) * args_.beta[gate_at(token)];
       const Row grad_out = read(grads.grad_out + values_at(token));
       const Row grad_v = read(grads.grad_v + values_at(token));
-      const Row grad_held = grad_v * -decay;
+      const Row grad_recalled = grad_v * -decay;
       const float* q = keys_of(args_.q, token);
       const float* k = keys_of(args_.k, token);
       Row out;
@@ -149,7 +152,7 @@ class Slab {
         BURNISH_UNROLLED_FOR (int64_t lane = 0; lane < kLanes; ++lane) {
           if (lane >= count) continue;
           const int64_t i = first + lane;
-          for_key[lane] = state[i].times(grad_held);
+          for_key[lane] = state[i].times(grad_recalled);
           const Row row = state[i] * decay + update * k[i];
           row.store_to(state[i]);
           out = out + row * q[i];
@@ -158,7 +161,7 @@ class Slab {
         add_sums(grad_q + first, for_query, count);
         if (grad_k != nullptr) add_sums(grad_k + first, for_key, count);
       });
-      slope += grad_v.times(read(args_.v + values_at(token))) - grad_out.times(out);
+      grad_decay += grad_v.times(read(args_.v + values_at(token))) - grad_out.times(out);
     }
   }
 
@@ -184,7 +187,7 @@ class Slab {
   [[nodiscard]] float decay_of(int64_t token) const {
     return __builtin_expf(args_.log_decay[gate_at(token)]);
   }
-  [[nodiscard]] float* kept_row(int64_t i) const {
+  [[nodiscard]] float* state_row(int64_t i) const {
     return row_of<float>(args_.states, args_.state_rows[document_]) +
            (head_ * args_.key_dim + i) * args_.value_dim + column_;
   }

@@ -18,12 +18,12 @@ constexpr int64_t kRowStrip = 48;
 constexpr int64_t kMultipliesPerThread = 1 << 18;
 /// A large k is split into several passes, so that a block with this many columns still fits L2.
 /// The other operand is streamed once for each block.
-constexpr int64_t kNarrowestBlock = 192;
+constexpr int64_t kMinBlockColumns = 192;
 /// Up to this many rows, reading the weights in place is faster than packing them.
-constexpr int64_t kFewRows = 18;
+constexpr int64_t kSkinnyRows = 18;
 /// Lower for quantized weights, which the skinny path dequantizes again for every few rows, and
 /// multiplies without bf16 instructions.
-constexpr int64_t kFewCodedRows = 12;
+constexpr int64_t kSkinnyQuantizedRows = 12;
 
 struct Block {
   int64_t row = 0;
@@ -47,10 +47,10 @@ class Blocking {
         cells_(divide_up(args.a_transposed ? args.m : args.n, strip_) * steps_) {
     const int64_t block_units = l2_cache_bytes() * 3 / 8 / 4;
     const int64_t units = units_in(args.k, args.a.dtype);
-    const int64_t passes = divide_up(units, block_units / kNarrowestBlock);
+    const int64_t passes = divide_up(units, block_units / kMinBlockColumns);
     const int64_t pass_units = round_up(divide_up(units, passes), 16);
     depth_ = in_pairs(args.a.dtype) ? 2 * pass_units : pass_units;
-    strips_per_block_ = max(1, min(block_units / pass_units, 2 * kNarrowestBlock) / strip_);
+    strips_per_block_ = max(1, min(block_units / pass_units, 2 * kMinBlockColumns) / strip_);
   }
 
   [[nodiscard]] int64_t cells() const { return cells_; }
@@ -90,16 +90,16 @@ class Blocking {
   int64_t strips_per_block_ = 0;
 };
 
-Source left_of(const GemmArgs& args) { return {args.a, args.a_transposed, args.m, args.k}; }
-Source right_of(const GemmArgs& args) { return {args.b, !args.b_transposed, args.n, args.k}; }
+PackSource left_of(const GemmArgs& args) { return {args.a, args.a_transposed, args.m, args.k}; }
+PackSource right_of(const GemmArgs& args) { return {args.b, !args.b_transposed, args.n, args.k}; }
 
-Source packed_part(const GemmArgs& args, const Block& block) {
+PackSource packed_part(const GemmArgs& args, const Block& block) {
   return args.a_transposed
              ? left_of(args).part(block.row, block.rows, block.first_depth, block.depth)
              : right_of(args).part(block.column, block.columns, block.first_depth, block.depth);
 }
 
-CodedSource coded_part(const GemmArgs& args, const Block& block) {
+QuantizedSource quantized_part(const GemmArgs& args, const Block& block) {
   if (args.b_transposed) {
     return {args.quantized_b, args.a.dtype,      false,      block.column,
             block.columns,    block.first_depth, block.depth};
@@ -109,18 +109,19 @@ CodedSource coded_part(const GemmArgs& args, const Block& block) {
 }
 
 /// `streaming` holds the operand that is already prepared.
-void multiply_block(const GemmArgs& args, const Product& streaming, const Block& block,
+void multiply_block(const GemmArgs& args, const Matmul& streaming, const Block& block,
                     const Block& next) {
   const int64_t first_unit = units_in(block.first_depth, args.a.dtype);
   const bool first_pass = block.first_depth == 0;
   const bool last_pass = block.first_depth + block.depth == args.k;
-  Product p = streaming;
+  Matmul p = streaming;
   p.rows = block.rows;
   p.columns = block.columns;
   p.units = units_in(block.depth, args.a.dtype);
-  const bool coded = args.quantized_b != nullptr;
+  const bool is_quantized = args.quantized_b != nullptr;
   if (next.depth > 0) {
-    p.upcoming = LineWalk(coded ? coded_part(args, next).stored() : packed_part(args, next));
+    p.upcoming = PrefetchCursor(is_quantized ? quantized_part(args, next).stored()
+                                             : packed_part(args, next));
   }
 
   // Partial sums over k stay in fp32 until the last pass. They come first in the scratch, which is
@@ -136,7 +137,7 @@ void multiply_block(const GemmArgs& args, const Product& streaming, const Block&
     p.b.data += block.column / kPanel * p.b.panel_stride + first_unit * kPanel;
   } else {
     p.b = {scratch + sums_size, kPanel, kPanel * p.units};
-    coded ? pack(coded_part(args, block), p.b) : pack(packed_part(args, block), p.b);
+    is_quantized ? pack(quantized_part(args, block), p.b) : pack(packed_part(args, block), p.b);
     p.a.data += block.row * p.a.stride + first_unit;
   }
 
@@ -155,8 +156,9 @@ void multiply_block(const GemmArgs& args, const Product& streaming, const Block&
 }  // namespace
 
 void gemm(const GemmArgs& args) {
-  const int64_t few = args.quantized_b != nullptr ? kFewCodedRows : kFewRows;
-  if (args.m <= few && !args.a_transposed && args.b_transposed) return gemm_few_rows(args);
+  const int64_t max_skinny_rows = args.quantized_b != nullptr ? kSkinnyQuantizedRows : kSkinnyRows;
+  if (args.m <= max_skinny_rows && !args.a_transposed && args.b_transposed)
+    return skinny_gemm(args);
 
   const Dtype dtype = args.a.dtype;
   const int64_t units = units_in(args.k, dtype);
@@ -165,32 +167,32 @@ void gemm(const GemmArgs& args) {
   const Scratch shared(4 * (args.a_transposed ? round_up(args.n, kPanel) * units
                             : a_is_ready      ? 0
                                               : args.m * padded_stride(units)));
-  Product streaming{.pairs = in_pairs(dtype),
-                    .alpha = args.alpha,
-                    .panel_by_panel = args.a_transposed,
-                    .cold = true};
+  Matmul streaming{.pairs = in_pairs(dtype),
+                   .alpha = args.alpha,
+                   .panel_by_panel = args.a_transposed,
+                   .cold = true};
   if (args.a_transposed) {
-    const Columns b = streaming.b = {shared.as<Unit>(), kPanel, kPanel * units};
+    const PackedRhs b = streaming.b = {shared.as<Unit>(), kPanel, kPanel * units};
     for_each_range(args.k, round_up(rows_per_task(args.n), 32), [&](int64_t begin, int64_t end) {
       pack(right_of(args).part(0, args.n, begin, end - begin),
-           Columns{b.data + units_in(begin, dtype) * kPanel, b.stride, b.panel_stride});
+           PackedRhs{b.data + units_in(begin, dtype) * kPanel, b.stride, b.panel_stride});
     });
   } else if (a_is_ready) {
     streaming.a = {static_cast<Unit*>(args.a.data), args.a.stride * size_of(dtype) / 4};
   } else {
-    const Rows a = streaming.a = {shared.as<Unit>(), padded_stride(units)};
+    const PackedLhs a = streaming.a = {shared.as<Unit>(), padded_stride(units)};
     for_each_range(args.m, rows_per_task(args.k), [&](int64_t begin, int64_t end) {
       pack(left_of(args).part(begin, end - begin, 0, args.k),
-           Rows{a.data + begin * a.stride, a.stride});
+           PackedLhs{a.data + begin * a.stride, a.stride});
     });
   }
 
   const Blocking blocking(args);
-  const int64_t shares = min(min(thread_count(), blocking.cells()),
-                             divide_up(args.m * args.n * args.k, kMultipliesPerThread));
-  for_each_task(shares, [&](int64_t share) {
-    int64_t cell = blocking.cells() * share / shares;
-    const int64_t end = blocking.cells() * (share + 1) / shares;
+  const int64_t tasks = min(min(thread_count(), blocking.cells()),
+                            divide_up(args.m * args.n * args.k, kMultipliesPerThread));
+  for_each_task(tasks, [&](int64_t task) {
+    int64_t cell = blocking.cells() * task / tasks;
+    const int64_t end = blocking.cells() * (task + 1) / tasks;
     for (Block block = blocking.take(cell, end); block.depth > 0;) {
       const Block next = blocking.after(block, cell, end);
       multiply_block(args, streaming, block, next);

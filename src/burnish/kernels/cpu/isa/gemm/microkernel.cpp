@@ -8,12 +8,12 @@ constexpr int kStepsAtOnce = kTileVectors == 2 ? 4 : 1;
 constexpr int kStepsPerLine = 4;
 
 /// Cache lines that a tile prefetches between its steps. Issued all at once, they stall the core.
-class Wanted {
+class PrefetchQueue {
  public:
-  BURNISH_INLINE void take(LineWalk& walk, int64_t most) {
-    while (most > 0 && walk.any()) {
-      const LineWalk::Run run = walk.take(min(most, kAtOnce));
-      most -= run.lines;
+  BURNISH_INLINE void take(PrefetchCursor& walk, int64_t limit) {
+    while (limit > 0 && walk.any()) {
+      const PrefetchCursor::Run run = walk.take(min(limit, kAtOnce));
+      limit -= run.lines;
       if (count_ > kCapacity) {
         for (int64_t i = 0; i < run.lines; ++i)
           __builtin_prefetch(run.first + i * kCacheLine, 0, 2);
@@ -56,7 +56,7 @@ BURNISH_INLINE void store_to(Floats (&sums)[kRows][kVectors], const Matrix& matr
 }
 
 template <bool kPairs, int kRows, int kVectors>
-void multiply_tile(const Product& p, int64_t row, int64_t column, const Wanted& wanted) {
+void multiply_tile(const Matmul& p, int64_t row, int64_t column, const PrefetchQueue& prefetches) {
   const int64_t a_stride = p.a.stride;
   const int64_t b_stride = p.b.stride;
   const Unit* a = p.a.data + row * a_stride;
@@ -77,13 +77,13 @@ void multiply_tile(const Product& p, int64_t row, int64_t column, const Wanted& 
     b += b_stride;
   };
   int line = 0;
-  for (; line < wanted.count() && end - a >= kStepsPerLine; ++line) {
-    wanted.fetch(line);
+  for (; line < prefetches.count() && end - a >= kStepsPerLine; ++line) {
+    prefetches.fetch(line);
     BURNISH_UNROLLED_FOR (int i = 0; i < kStepsPerLine; ++i) step();
   }
 #pragma GCC unroll kStepsAtOnce
   while (a != end) step();
-  for (; line < wanted.count(); ++line) wanted.fetch(line);
+  for (; line < prefetches.count(); ++line) prefetches.fetch(line);
 
   const int64_t last = p.columns - column - int64_t{kVectors - 1} * kLanes;
   if (p.alpha != 1) {
@@ -110,22 +110,22 @@ void multiply_tile(const Product& p, int64_t row, int64_t column, const Wanted& 
 
 /// Dispatches to the largest register tile that fits the remainder.
 template <bool kPairs, int kRows = kTileRows, int kVectors = kTileVectors>
-BURNISH_INLINE void multiply_any_tile(const Product& p, int64_t row, int64_t column,
-                                      const Wanted& wanted) {
+BURNISH_INLINE void multiply_any_tile(const Matmul& p, int64_t row, int64_t column,
+                                      const PrefetchQueue& prefetches) {
   if constexpr (kRows > 1) {
     if (p.rows - row < kRows)
-      return multiply_any_tile<kPairs, kRows - 1, kVectors>(p, row, column, wanted);
+      return multiply_any_tile<kPairs, kRows - 1, kVectors>(p, row, column, prefetches);
   }
   if constexpr (kVectors > 1) {
     if (p.columns - column <= int64_t{kVectors - 1} * kLanes) {
-      return multiply_any_tile<kPairs, kRows, kVectors - 1>(p, row, column, wanted);
+      return multiply_any_tile<kPairs, kRows, kVectors - 1>(p, row, column, prefetches);
     }
   }
-  multiply_tile<kPairs, kRows, kVectors>(p, row, column, wanted);
+  multiply_tile<kPairs, kRows, kVectors>(p, row, column, prefetches);
 }
 
 /// The tile's part of c, which has time to arrive from memory while the tile is computed.
-BURNISH_INLINE LineWalk result_of(const Product& p, int64_t row, int64_t column) {
+BURNISH_INLINE PrefetchCursor result_of(const Matmul& p, int64_t row, int64_t column) {
   const int64_t bytes = size_of(p.c.dtype);
   return {from(p.c, row, column).data, min(kTileRows, p.rows - row),
           min(kPanel, p.columns - column) * bytes, p.c.stride * bytes};
@@ -133,7 +133,7 @@ BURNISH_INLINE LineWalk result_of(const Product& p, int64_t row, int64_t column)
 
 /// The streamed operand's rows for a sweep. The previous sweep prefetches them, or the first tile
 /// would stall.
-BURNISH_INLINE LineWalk streamed_by(const Product& p, int64_t sweep) {
+BURNISH_INLINE PrefetchCursor streamed_by(const Matmul& p, int64_t sweep) {
   constexpr int64_t kBytes = sizeof(Unit);
   if (p.panel_by_panel)
     return {address(p.b, 0, sweep * kPanel), p.units, kPanel * kBytes, p.b.stride * kBytes};
@@ -143,54 +143,55 @@ BURNISH_INLINE LineWalk streamed_by(const Product& p, int64_t sweep) {
 }
 
 template <bool kPairs>
-void multiply_tiles(const Product& p) {
+void multiply_tiles(const Matmul& p) {
   const int64_t down = divide_up(p.rows, kTileRows);
   const int64_t across = divide_up(p.columns, kPanel);
   if (down == 0 || across == 0) return;
   const int64_t sweeps = p.panel_by_panel ? across : down;
   const int64_t tiles = p.panel_by_panel ? down : across;
-  LineWalk upcoming = p.upcoming;
-  const int64_t upcoming_share = divide_up(upcoming.lines(), sweeps * tiles);
-  Wanted wanted;
+  PrefetchCursor upcoming = p.upcoming;
+  const int64_t upcoming_per_tile = divide_up(upcoming.lines(), sweeps * tiles);
+  PrefetchQueue prefetches;
   for (int64_t sweep = 0; sweep < sweeps; ++sweep) {
-    LineWalk streamed = p.cold && sweep + 1 < sweeps ? streamed_by(p, sweep + 1) : LineWalk();
-    const int64_t streamed_share = streamed.any() ? divide_up(streamed.lines(), tiles) : 0;
+    PrefetchCursor streamed =
+        p.cold && sweep + 1 < sweeps ? streamed_by(p, sweep + 1) : PrefetchCursor();
+    const int64_t streamed_per_tile = streamed.any() ? divide_up(streamed.lines(), tiles) : 0;
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const int64_t row = (p.panel_by_panel ? tile : sweep) * kTileRows;
       const int64_t column = (p.panel_by_panel ? sweep : tile) * kPanel;
-      wanted.clear();
+      prefetches.clear();
       if (p.cold) {
-        LineWalk result = result_of(p, row, column);
-        wanted.take(result, INT64_MAX);
-        wanted.take(streamed, streamed_share);
+        PrefetchCursor result = result_of(p, row, column);
+        prefetches.take(result, INT64_MAX);
+        prefetches.take(streamed, streamed_per_tile);
       }
-      wanted.take(upcoming, upcoming_share);
-      multiply_any_tile<kPairs>(p, row, column, wanted);
+      prefetches.take(upcoming, upcoming_per_tile);
+      multiply_any_tile<kPairs>(p, row, column, prefetches);
     }
   }
 }
 
 template <bool kPairs>
-double spin_registers(int64_t rounds) {
+double peak_loop_in_registers(int64_t rounds) {
   constexpr int kSums = kTileRows * kTileVectors;
   Floats sums[kSums] = {};
   Words a{};
   Words b{};
-  BURNISH_UNROLLED_FOR (Floats& sum : sums) pin(sum);
+  BURNISH_UNROLLED_FOR (Floats& sum : sums) keep_in_register(sum);
   for (int64_t round = 0; round < rounds; ++round) {
     BURNISH_UNROLLED_FOR (Floats& sum : sums) {
-      pin(a);
+      keep_in_register(a);
       sum = multiply_add<kPairs>(sum, a, b);
-      pin(b);
+      keep_in_register(b);
     }
   }
-  BURNISH_UNROLLED_FOR (Floats& sum : sums) pin(sum);
+  BURNISH_UNROLLED_FOR (Floats& sum : sums) keep_in_register(sum);
   return static_cast<double>(rounds) * kSums * kLanes * (kPairs ? 4 : 2);
 }
 
 }  // namespace
 
-void multiply(const Product& product) {
+void multiply(const Matmul& product) {
   if (product.pairs) {
     multiply_tiles<kNativeBf16>(product);
   } else {
@@ -198,8 +199,9 @@ void multiply(const Product& product) {
   }
 }
 
-double spin(Dtype dtype, int64_t rounds) {
-  return in_pairs(dtype) ? spin_registers<kNativeBf16>(rounds) : spin_registers<false>(rounds);
+double peak_loop(Dtype dtype, int64_t rounds) {
+  return in_pairs(dtype) ? peak_loop_in_registers<kNativeBf16>(rounds)
+                         : peak_loop_in_registers<false>(rounds);
 }
 
 }  // namespace burnish::kernels::cpu::BURNISH_ISA

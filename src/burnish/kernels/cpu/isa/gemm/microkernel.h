@@ -26,54 +26,55 @@ constexpr int64_t units_in(int64_t depth, Dtype dtype) {
 constexpr int64_t padded_stride(int64_t units) { return (divide_up(units, 16) | 1) * 16; }
 
 /// An unpacked operand: `count` rows of the left operand, or columns of the right.
-struct Source {
+struct PackSource {
   Matrix matrix;
   bool depth_major = false;  // stored as [depth, count] instead of [count, depth]
   int64_t count = 0;
   int64_t depth = 0;
 
-  [[nodiscard]] Source part(int64_t first, int64_t size, int64_t first_depth,
-                            int64_t part_depth) const {
+  [[nodiscard]] PackSource part(int64_t first, int64_t size, int64_t first_depth,
+                                int64_t part_depth) const {
     return {depth_major ? from(matrix, first_depth, first) : from(matrix, first, first_depth),
             depth_major, size, part_depth};
   }
 };
 
 /// The left operand: unit u of row i is at data[i * stride + u].
-struct Rows {
+struct PackedLhs {
   Unit* data = nullptr;
   int64_t stride = 0;
 };
 
 /// The right operand: unit u of column j is at
 /// data[j / kPanel * panel_stride + u * stride + j % kPanel].
-struct Columns {
+struct PackedRhs {
   Unit* data = nullptr;
   int64_t stride = kPanel;
   int64_t panel_stride = kPanel;
 };
 
-BURNISH_INLINE Unit* address(const Columns& to, int64_t unit, int64_t column) {
+BURNISH_INLINE Unit* address(const PackedRhs& to, int64_t unit, int64_t column) {
   return to.data + column / kPanel * to.panel_stride + unit * to.stride + column % kPanel;
 }
 
 /// Both write whole vectors, padded with zeros.
-void pack(const Source& source, Rows to);
-void pack(const Source& source, Columns to);
+void pack(const PackSource& source, PackedLhs to);
+void pack(const PackSource& source, PackedRhs to);
 
 /// Iterates over the cache lines of some rows, which the microkernel prefetches while it computes.
-class LineWalk {
+class PrefetchCursor {
  public:
-  LineWalk() = default;
-  LineWalk(const void* first, int64_t rows, int64_t row_bytes, int64_t stride_bytes)
+  PrefetchCursor() = default;
+  PrefetchCursor(const void* first, int64_t rows, int64_t row_bytes, int64_t stride_bytes)
       : row_(static_cast<const char*>(first)),
         rows_(row_bytes == stride_bytes ? min(rows, 1) : rows),
         row_lines_(divide_up(row_bytes == stride_bytes ? rows * row_bytes : row_bytes, kCacheLine)),
         stride_(stride_bytes) {}
-  explicit LineWalk(const Source& source)
-      : LineWalk(source.matrix.data, source.depth_major ? source.depth : source.count,
-                 (source.depth_major ? source.count : source.depth) * size_of(source.matrix.dtype),
-                 source.matrix.stride * size_of(source.matrix.dtype)) {}
+  explicit PrefetchCursor(const PackSource& source)
+      : PrefetchCursor(
+            source.matrix.data, source.depth_major ? source.depth : source.count,
+            (source.depth_major ? source.count : source.depth) * size_of(source.matrix.dtype),
+            source.matrix.stride * size_of(source.matrix.dtype)) {}
 
   [[nodiscard]] int64_t lines() const { return rows_ * row_lines_; }
   [[nodiscard]] bool any() const { return rows_ > 0; }
@@ -83,8 +84,8 @@ class LineWalk {
     int64_t lines;
   };
   /// The next contiguous lines.
-  BURNISH_INLINE Run take(int64_t most) {
-    const Run run{row_ + taken_ * kCacheLine, min(most, row_lines_ - taken_)};
+  BURNISH_INLINE Run take(int64_t limit) {
+    const Run run{row_ + taken_ * kCacheLine, min(limit, row_lines_ - taken_)};
     taken_ += run.lines;
     if (taken_ < row_lines_) return run;
     taken_ = 0;
@@ -102,22 +103,22 @@ class LineWalk {
 };
 
 /// c[rows, columns] = alpha * a b + bias + addend, on the calling thread.
-struct Product {
+struct Matmul {
   bool pairs = false;
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t units = 0;
-  Rows a;
-  Columns b;
+  PackedLhs a;
+  PackedRhs b;
   Matrix c;
   Matrix addend;  // optional; may alias c
   const float* bias = nullptr;
   float alpha = 1;
   bool panel_by_panel = false;  // loop order: a stays in cache, instead of b
   bool cold = false;            // c and the streamed operand may be out of cache, so prefetch them
-  LineWalk upcoming;
+  PrefetchCursor upcoming;
 };
 
-void multiply(const Product& product);
+void multiply(const Matmul& product);
 
 }  // namespace burnish::kernels::cpu::BURNISH_ISA

@@ -5,7 +5,7 @@ namespace {
 
 /// Loads the kLanes x kLanes block of units at (line, depth), one stored row per vector.
 template <class T, bool kDepthMajor>
-BURNISH_INLINE void load_square(const Source& s, int64_t line, int64_t depth,
+BURNISH_INLINE void load_square(const PackSource& s, int64_t line, int64_t depth,
                                 Words (&square)[kLanes]) {
   constexpr int64_t kStep = kPerUnit<T>;
   const int64_t stride = s.matrix.stride;
@@ -30,7 +30,7 @@ BURNISH_INLINE void load_square(const Source& s, int64_t line, int64_t depth,
 }
 
 template <class T>
-void pack_rows(const Source s, const Rows to) {
+void pack_rows(const PackSource s, const PackedLhs to) {
   constexpr int64_t kStep = kPerUnit<T>;
   if (!s.depth_major) {
     for (int64_t line = 0; line < s.count; ++line) {
@@ -55,7 +55,7 @@ void pack_rows(const Source s, const Rows to) {
 }
 
 template <class T>
-[[gnu::flatten]] void pack_columns(const Source s, const Columns to) {
+[[gnu::flatten]] void pack_columns(const PackSource s, const PackedRhs to) {
   constexpr int64_t kStep = kPerUnit<T>;
   if (s.depth_major) {
     for (int64_t depth = 0; depth < s.depth; depth += kStep) {
@@ -83,12 +83,12 @@ template <class T>
 
 }  // namespace
 
-void pack(const Source& source, Rows to) {
-  with_type(source.matrix.dtype, [&]<class T>(T) { pack_rows<T>(source, to); });
+void pack(const PackSource& source, PackedLhs to) {
+  with_dtype(source.matrix.dtype, [&]<class T>(T) { pack_rows<T>(source, to); });
 }
 
-void pack(const Source& source, Columns to) {
-  with_type(source.matrix.dtype, [&]<class T>(T) { pack_columns<T>(source, to); });
+void pack(const PackSource& source, PackedRhs to) {
+  with_dtype(source.matrix.dtype, [&]<class T>(T) { pack_columns<T>(source, to); });
 }
 
 }  // namespace burnish::kernels::cpu::BURNISH_ISA

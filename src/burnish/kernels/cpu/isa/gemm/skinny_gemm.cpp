@@ -87,23 +87,23 @@ void dot_rows(const GemmArgs& args, int64_t begin, int64_t end) {
 
 /// a is fp32, zero-padded to whole packed runs. `scales` is [blocks_per_row, kDotColumns].
 template <class Reader, int kRows>
-BURNISH_INLINE void coded_dot_tile(const GemmArgs& args, const float* scales, int64_t row,
-                                   int64_t column, int64_t count) {
-  const QuantizedView& codes = *args.quantized_b;
+BURNISH_INLINE void quantized_dot_tile(const GemmArgs& args, const float* scales, int64_t row,
+                                       int64_t column, int64_t count) {
+  const QuantizedView& quantized = *args.quantized_b;
   DotSums<kRows> sums;
   const float* a = row_of<float>(args.a, row);
   const uint8_t* b[kDotColumns];
   BURNISH_UNROLLED_FOR (int j = 0; j < kDotColumns; ++j)
-    b[j] = codes.data + (column + min(j, count - 1)) * codes.stride;
+    b[j] = quantized.data + (column + min(j, count - 1)) * quantized.stride;
   const int64_t a_stride = args.a.stride;
-  const int64_t block_bytes = codes.block_size / kPackedRun * Reader::kRunBytes;
+  const int64_t block_bytes = quantized.block_size / kPackedRun * Reader::kRunBytes;
   // Quantized rows are contiguous, so one prefetch stream covers a later tile.
-  const uint8_t* ahead = b[0] + 2 * int64_t{kDotColumns} * codes.stride;
-  for (int64_t at = 0; at < codes.stride; scales += kDotColumns) {
+  const uint8_t* ahead = b[0] + 2 * int64_t{kDotColumns} * quantized.stride;
+  for (int64_t at = 0; at < quantized.stride; scales += kDotColumns) {
     Reader readers[kDotColumns];
     BURNISH_UNROLLED_FOR (int j = 0; j < kDotColumns; ++j)
-      readers[j].start(codes.codebook, scales[j]);
-    const int64_t end = min(at + block_bytes, codes.stride);
+      readers[j].start(quantized.codebook, scales[j]);
+    const int64_t end = min(at + block_bytes, quantized.stride);
     for (; at < end; at += Reader::kRunBytes, a += kPackedRun) {
       BURNISH_UNROLLED_FOR (int64_t line = 0; line < kDotColumns * Reader::kRunBytes;
                             line += kCacheLine)
@@ -125,50 +125,52 @@ BURNISH_INLINE void coded_dot_tile(const GemmArgs& args, const float* scales, in
 }
 
 template <class Reader>
-void coded_dot_rows(const GemmArgs& args, int64_t begin, int64_t end) {
-  const QuantizedView codes = *args.quantized_b;
-  auto* scales = static_cast<float*>(thread_scratch(4 * codes.blocks_per_row * kDotColumns));
+void quantized_dot_rows(const GemmArgs& args, int64_t begin, int64_t end) {
+  const QuantizedView quantized = *args.quantized_b;
+  auto* scales = static_cast<float*>(thread_scratch(4 * quantized.blocks_per_row * kDotColumns));
   for (int64_t column = begin; column < end; column += kDotColumns) {
     const int64_t count = min(kDotColumns, end - column);
     for (int j = 0; j < kDotColumns; ++j) {
-      for (int64_t block = 0; block < codes.blocks_per_row; ++block) {
-        scales[block * kDotColumns + j] = scale_of(codes, column + min(j, count - 1), block);
+      for (int64_t block = 0; block < quantized.blocks_per_row; ++block) {
+        scales[block * kDotColumns + j] = scale_of(quantized, column + min(j, count - 1), block);
       }
     }
     int64_t row = 0;
     for (; row + kDotRows <= args.m; row += kDotRows)
-      coded_dot_tile<Reader, kDotRows>(args, scales, row, column, count);
-    for (; row + 2 <= args.m; row += 2) coded_dot_tile<Reader, 2>(args, scales, row, column, count);
-    if (row < args.m) coded_dot_tile<Reader, 1>(args, scales, row, column, count);
+      quantized_dot_tile<Reader, kDotRows>(args, scales, row, column, count);
+    for (; row + 2 <= args.m; row += 2)
+      quantized_dot_tile<Reader, 2>(args, scales, row, column, count);
+    if (row < args.m) quantized_dot_tile<Reader, 1>(args, scales, row, column, count);
   }
 }
 
-void coded_few_rows(GemmArgs args, int64_t grain) {
-  const int64_t width = round_up(args.k, kPackedRun);
-  const Scratch wide(4 * args.m * padded_stride(width));
+void quantized_skinny_gemm(GemmArgs args, int64_t grain) {
+  const int64_t cols = round_up(args.k, kPackedRun);
+  const Scratch upcast(4 * args.m * padded_stride(cols));
   const Matrix a = args.a;
-  args.a = {wide.as<float>(), Dtype::kF32, padded_stride(width)};
-  with_type(a.dtype, [&]<class T>(T) {
+  args.a = {upcast.as<float>(), Dtype::kF32, padded_stride(cols)};
+  with_dtype(a.dtype, [&]<class T>(T) {
     for (int64_t row = 0; row < args.m; ++row) {
-      for (int64_t i = 0; i < width; i += kLanes) {
+      for (int64_t i = 0; i < cols; i += kLanes) {
         store(row_of<float>(args.a, row) + i,
               i < args.k ? load(row_of<T>(a, row) + i, args.k - i) : Floats{});
       }
     }
   });
   with_reader(*args.quantized_b, a.dtype, [&]<class Reader>(const Reader&) {
-    for_each_range(args.n, grain,
-                   [&](int64_t begin, int64_t end) { coded_dot_rows<Reader>(args, begin, end); });
+    for_each_range(args.n, grain, [&](int64_t begin, int64_t end) {
+      quantized_dot_rows<Reader>(args, begin, end);
+    });
   });
 }
 
 }  // namespace
 
-void gemm_few_rows(const GemmArgs& args) {
+void skinny_gemm(const GemmArgs& args) {
   const int64_t grain = round_up(max(divide_up(args.n, thread_count()), 16384 / args.k), 16);
-  if (args.quantized_b != nullptr) return coded_few_rows(args, grain);
-  with_type(args.a.dtype, [&]<class T>(T) {
-    with_type(args.c.dtype, [&]<class Out>(Out) {
+  if (args.quantized_b != nullptr) return quantized_skinny_gemm(args, grain);
+  with_dtype(args.a.dtype, [&]<class T>(T) {
+    with_dtype(args.c.dtype, [&]<class Out>(Out) {
       for_each_range(args.n, grain,
                      [&](int64_t begin, int64_t end) { dot_rows<T, Out>(args, begin, end); });
     });

@@ -31,29 +31,30 @@ BURNISH_INLINE double sum_over(int64_t size, const Terms& terms) {
 
 struct LogSoftmax {
   const float* logits;
-  float top;
+  float max_logit;
   float log_total;
 
-  LogSoftmax(const float* row, int64_t classes) : logits(row), top(largest(row, classes)) {
-    log_total = static_cast<float>(__builtin_log(
-        sum_over(classes, [&](int64_t i, int64_t n) { return exp(load(row + i, n) - top); })));
+  LogSoftmax(const float* row, int64_t vocab_size)
+      : logits(row), max_logit(max_of(row, vocab_size)) {
+    log_total = static_cast<float>(__builtin_log(sum_over(
+        vocab_size, [&](int64_t i, int64_t n) { return exp(load(row + i, n) - max_logit); })));
   }
 
   [[nodiscard]] BURNISH_INLINE Floats at(int64_t i, int64_t n) const {
-    return (load(logits + i, n) - top) - log_total;
+    return (load(logits + i, n) - max_logit) - log_total;
   }
 };
 
 /// The loss pass overwrites the teacher's row with the terms that the gradient pass needs.
 template <class G>
 [[gnu::flatten]] void compare_row(const DivergenceArgs& args, int64_t row) {
-  const int64_t classes = args.vocab_size;
+  const int64_t vocab_size = args.vocab_size;
   const float beta = args.beta;
   float* kept = row_of<float>(args.teacher, row);
-  const LogSoftmax student(row_of<float>(args.student, row), classes);
-  const LogSoftmax teacher(kept, classes);
+  const LogSoftmax student(row_of<float>(args.student, row), vocab_size);
+  const LogSoftmax teacher(kept, vocab_size);
 
-  const double loss = sum_over(classes, [&](int64_t i, int64_t n) {
+  const double loss = sum_over(vocab_size, [&](int64_t i, int64_t n) {
     const Floats log_s = student.at(i, n);
     const Floats log_t = teacher.at(i, n);
     if (beta == 0) {
@@ -63,27 +64,27 @@ template <class G>
     const Floats s = exp(log_s);
     const Floats t = beta == 1 ? Floats{} : exp(log_t);
     const Floats log_m = beta == 1 ? log_t : log(max(beta * t + (1 - beta) * s, splat(1e-37F)));
-    const Floats own = s * (log_s - log_m) * (beta == 1 ? 1 : 1 - beta);
+    const Floats direct = s * (log_s - log_m) * (beta == 1 ? 1 : 1 - beta);
 
-    store(kept + i, own, n);
-    return own + beta * t * (log_t - log_m);
+    store(kept + i, direct, n);
+    return direct + beta * t * (log_t - log_m);
   });
   args.losses[row] = static_cast<float>(loss);
   if (args.grad.data == nullptr) return;
 
-  const auto level = static_cast<float>(
-      sum_over(classes, [&](int64_t i, int64_t n) { return load(kept + i, n); }));
+  const auto direct_sum = static_cast<float>(
+      sum_over(vocab_size, [&](int64_t i, int64_t n) { return load(kept + i, n); }));
   const float weight = args.weight;
   G* grad = row_of<G>(args.grad, row);
-  for_each_vector(classes, [&](int64_t i, int64_t n) {
-    store(grad + i, (load(kept + i, n) - exp(student.at(i, n)) * level) * weight, n);
+  for_each_vector(vocab_size, [&](int64_t i, int64_t n) {
+    store(grad + i, (load(kept + i, n) - exp(student.at(i, n)) * direct_sum) * weight, n);
   });
 }
 
 }  // namespace
 
 void divergence(const DivergenceArgs& args) {
-  with_type(args.grad.dtype, [&]<class G>(G) {
+  with_dtype(args.grad.dtype, [&]<class G>(G) {
     for_each_range(args.rows, rows_per_task(args.vocab_size), [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) compare_row<G>(args, row);
     });

@@ -5,17 +5,17 @@ namespace {
 
 /// Normalizes one group of one row. S is the residual's dtype, and T the output's.
 template <class S, class T>
-[[gnu::flatten]] void normalise(const NormArgs& args, int64_t row, int64_t group) {
-  const int64_t width = args.shape.width;
-  const int64_t start = group * width;
-  const auto size = static_cast<float>(width);
+[[gnu::flatten]] void normalize(const NormArgs& args, int64_t row, int64_t group) {
+  const int64_t cols = args.shape.cols;
+  const int64_t start = group * cols;
+  const auto size = static_cast<float>(cols);
   const S* x = row_of<S>(args.residual, row) + start;
   if (args.delta.data != nullptr) {
     const T* delta = row_of<T>(args.delta, row) + start;
     S* sum = row_of<S>(args.sum, row) + start;
-    for_each_vector(width, [&](int64_t i, int64_t n) {
-      prefetch_below(args.residual, x, i);
-      prefetch_below(args.delta, delta, i);
+    for_each_vector(cols, [&](int64_t i, int64_t n) {
+      prefetch_next_row(args.residual, x, i);
+      prefetch_next_row(args.delta, delta, i);
       store(sum + i, load(x + i, n) + load(delta + i, n), n);
     });
     x = sum;
@@ -23,13 +23,13 @@ template <class S, class T>
   float mean = 0;
   if (args.shape.subtract_mean) {
     Floats total{};
-    for_each_vector(width, [&](int64_t i, int64_t n) { total += load(x + i, n); });
+    for_each_vector(cols, [&](int64_t i, int64_t n) { total += load(x + i, n); });
     mean = sum_lanes(total) / size;
   }
   Floats squares{};
-  for_each_vector(width, [&](int64_t i, int64_t n) {
-    const Floats centred = fill_tail(load(x + i, n) - mean, n, 0);
-    squares += centred * centred;
+  for_each_vector(cols, [&](int64_t i, int64_t n) {
+    const Floats centered = fill_tail(load(x + i, n) - mean, n, 0);
+    squares += centered * centered;
   });
   const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / size + args.shape.eps);
   float* statistics = args.statistics + 2 * (row * args.shape.groups + group);
@@ -39,9 +39,9 @@ template <class S, class T>
   T* y = row_of<T>(args.y, row) + start;
   const float* weight = args.weight;
   const float* bias = args.bias;
-  for_each_vector(width, [&](int64_t i, int64_t n) {
-    prefetch_below(args.delta.data != nullptr ? args.sum : args.residual, x, i);
-    prefetch_below(args.y, y, i);
+  for_each_vector(cols, [&](int64_t i, int64_t n) {
+    prefetch_next_row(args.delta.data != nullptr ? args.sum : args.residual, x, i);
+    prefetch_next_row(args.y, y, i);
     const Floats scaled = (load(x + i, n) - mean) * scale * load(weight + i, n);
     store(y + i, bias != nullptr ? scaled + load(bias + i, n) : scaled, n);
   });
@@ -49,10 +49,10 @@ template <class S, class T>
 
 /// `partial` holds this task's partial weight gradient, followed by its bias gradient.
 template <class S, class T>
-[[gnu::flatten]] void normalise_grad(const NormGradArgs& args, int64_t row, int64_t group,
+[[gnu::flatten]] void normalize_grad(const NormGradArgs& args, int64_t row, int64_t group,
                                      float* partial) {
-  const int64_t width = args.shape.width;
-  const int64_t start = group * width;
+  const int64_t cols = args.shape.cols;
+  const int64_t start = group * cols;
   const S* x = row_of<S>(args.sum, row) + start;
   const T* grad_y = row_of<T>(args.grad_y, row) + start;
   const float* weight = args.weight;
@@ -64,52 +64,52 @@ template <class S, class T>
 
   Floats along{};
   Floats total{};
-  for_each_vector(width, [&](int64_t i, int64_t n) {
-    prefetch_below(args.sum, x, i);
-    prefetch_below(args.grad_y, grad_y, i);
+  for_each_vector(cols, [&](int64_t i, int64_t n) {
+    prefetch_next_row(args.sum, x, i);
+    prefetch_next_row(args.grad_y, grad_y, i);
     const Floats unit = (load(x + i, n) - mean) * scale;
     const Floats grad = load(grad_y + i, n);
     const Floats weighted = grad * load(weight + i, n);
     along += weighted * unit;
     total += weighted;
     if (for_weight) store(partial + i, load(partial + i, n) + grad * unit, n);
-    if (for_bias) store(partial + width + i, load(partial + width + i, n) + grad, n);
+    if (for_bias) store(partial + cols + i, load(partial + cols + i, n) + grad, n);
   });
-  const float mean_along = sum_lanes(along) / static_cast<float>(width);
+  const float mean_along = sum_lanes(along) / static_cast<float>(cols);
   const float mean_total =
-      args.shape.subtract_mean ? sum_lanes(total) / static_cast<float>(width) : 0;
+      args.shape.subtract_mean ? sum_lanes(total) / static_cast<float>(cols) : 0;
 
   const auto* grad_sum = static_cast<const S*>(from(args.grad_sum, row, start).data);
   auto* grad_delta = static_cast<T*>(from(args.grad_delta, row, start).data);
-  S* grad_stream = row_of<S>(args.grad_residual, row) + start;
-  for_each_vector(width, [&](int64_t i, int64_t n) {
-    prefetch_below(args.grad_sum, grad_sum, i);
-    prefetch_below(args.grad_residual, grad_stream, i);
-    prefetch_below(args.grad_delta, grad_delta, i);
+  S* grad_residual = row_of<S>(args.grad_residual, row) + start;
+  for_each_vector(cols, [&](int64_t i, int64_t n) {
+    prefetch_next_row(args.grad_sum, grad_sum, i);
+    prefetch_next_row(args.grad_residual, grad_residual, i);
+    prefetch_next_row(args.grad_delta, grad_delta, i);
     const Floats unit = (load(x + i, n) - mean) * scale;
     const Floats weighted = load(grad_y + i, n) * load(weight + i, n);
     Floats grad = (weighted - mean_total - unit * mean_along) * scale;
     if (grad_sum != nullptr) grad += load(grad_sum + i, n);
-    store(grad_stream + i, grad, n);
+    store(grad_residual + i, grad, n);
     if (grad_delta != nullptr) store(grad_delta + i, grad, n);
   });
 }
 
 template <class Body>
-void with_types(Dtype stream, Dtype output, const Body& body) {
-  if (stream == Dtype::kBf16) return body(Bf16{}, Bf16{});
-  with_type(output, [&]<class T>(T) { body(float{}, T{}); });
+void with_dtypes(Dtype residual, Dtype output, const Body& body) {
+  if (residual == Dtype::kBf16) return body(Bf16{}, Bf16{});
+  with_dtype(output, [&]<class T>(T) { body(float{}, T{}); });
 }
 
 }  // namespace
 
 void norm(const NormArgs& args) {
   const NormShape& shape = args.shape;
-  with_types(args.residual.dtype, args.y.dtype, [&]<class S, class T>(S, T) {
-    const int64_t grain = rows_per_task(shape.groups * shape.width);
+  with_dtypes(args.residual.dtype, args.y.dtype, [&]<class S, class T>(S, T) {
+    const int64_t grain = rows_per_task(shape.groups * shape.cols);
     for_each_range(shape.rows, grain, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
-        for (int64_t group = 0; group < shape.groups; ++group) normalise<S, T>(args, row, group);
+        for (int64_t group = 0; group < shape.groups; ++group) normalize<S, T>(args, row, group);
       }
     });
   });
@@ -117,25 +117,25 @@ void norm(const NormArgs& args) {
 
 void norm_grad(const NormGradArgs& args) {
   const NormShape& shape = args.shape;
-  const int64_t grain = max(32, rows_per_task(shape.groups * shape.width));
+  const int64_t grain = max(32, rows_per_task(shape.groups * shape.cols));
   const int64_t tasks = divide_up(shape.rows, grain);
-  const int64_t stride = round_up(2 * shape.width, 16);
+  const int64_t stride = round_up(2 * shape.cols, 16);
   const Scratch partials(4 * tasks * stride);
-  with_types(args.sum.dtype, args.grad_y.dtype, [&]<class S, class T>(S, T) {
+  with_dtypes(args.sum.dtype, args.grad_y.dtype, [&]<class S, class T>(S, T) {
     for_each_range(shape.rows, grain, [&](int64_t begin, int64_t end) {
       float* partial = partials.as<float>() + begin / grain * stride;
       __builtin_memset(partial, 0, 4 * stride);
       for (int64_t row = begin; row < end; ++row) {
         for (int64_t group = 0; group < shape.groups; ++group) {
-          normalise_grad<S, T>(args, row, group, partial);
+          normalize_grad<S, T>(args, row, group, partial);
         }
       }
     });
   });
   const Matrix sums{partials.as<float>(), Dtype::kF32, stride};
-  if (args.grad_weight != nullptr) column_sum({tasks, shape.width, sums, args.grad_weight});
+  if (args.grad_weight != nullptr) column_sum({tasks, shape.cols, sums, args.grad_weight});
   if (args.grad_bias != nullptr) {
-    column_sum({tasks, shape.width, from(sums, 0, shape.width), args.grad_bias});
+    column_sum({tasks, shape.cols, from(sums, 0, shape.cols), args.grad_bias});
   }
 }
 

@@ -4,8 +4,8 @@ namespace burnish::kernels::cpu::BURNISH_ISA {
 
 void column_sum(const ColumnSumArgs& args) {
   constexpr int64_t kColumns = 256;
-  with_type(args.x.dtype, [&]<class T>(T) {
-    for_each_range(args.width, kColumns, [&](int64_t begin, int64_t end) {
+  with_dtype(args.x.dtype, [&]<class T>(T) {
+    for_each_range(args.cols, kColumns, [&](int64_t begin, int64_t end) {
       Floats sums[kColumns / kLanes] = {};
       for (int64_t row = 0; row < args.rows; ++row) {
         const T* x = row_of<T>(args.x, row) + begin;
@@ -49,7 +49,7 @@ double sum_of_squares(const T* values, int64_t count) {
 }  // namespace
 
 void sum_of_squares(const SumOfSquaresArgs& args) {
-  with_type(args.values.dtype, [&]<class T>(T) {
+  with_dtype(args.values.dtype, [&]<class T>(T) {
     *args.total += static_cast<float>(sum_of_squares(row_of<T>(args.values, 0), args.count));
   });
 }

@@ -20,7 +20,7 @@ class Grid {
     Floats steps = rounded_to<T>(x / scale);
     steps = steps > half_ - 1 ? splat(half_ - 1) : steps;
     steps = steps < -half_ ? splat(-half_) : steps;
-    return nearest_whole(steps) * scale;
+    return round_half_even(steps) * scale;
   }
 
  private:
@@ -28,14 +28,14 @@ class Grid {
 };
 
 template <class T>
-void round_along(const FakeQuantArgs args, int64_t begin, int64_t end) {
+void quantize_along_rows(const FakeQuantArgs args, int64_t begin, int64_t end) {
   const Grid<T> grid(args.bits);
   for (int64_t row = begin; row < end; ++row) {
-    for (int64_t first = 0; first < args.width; first += args.group_size) {
+    for (int64_t first = 0; first < args.cols; first += args.group_size) {
       const T* x = row_of<T>(args.x, row) + first;
       T* y = row_of<T>(args.y, row) + first;
-      const int64_t count = min(args.group_size, args.width - first);
-      const Floats scale = grid.scale_for(largest_size(x, count));
+      const int64_t count = min(args.group_size, args.cols - first);
+      const Floats scale = grid.scale_for(absmax(x, count));
       for_each_vector(count, [&](int64_t i, int64_t n) {
         store(y + i, grid.nearest(load(x + i, n), scale), n);
       });
@@ -44,15 +44,15 @@ void round_along(const FakeQuantArgs args, int64_t begin, int64_t end) {
 }
 
 template <class T>
-void round_down(const FakeQuantArgs args, int64_t first_row, int64_t column) {
+void quantize_along_columns(const FakeQuantArgs args, int64_t first_row, int64_t column) {
   const Grid<T> grid(args.bits);
   const int64_t end = min(first_row + args.group_size, args.rows);
-  const int64_t count = min(kStrip, args.width - column);
+  const int64_t count = min(kStrip, args.cols - column);
   Floats scales[kStrip / kLanes] = {};
   for (int64_t row = first_row; row < end; ++row) {
     const T* x = row_of<T>(args.x, row) + column;
     for_each_vector(count, [&](int64_t i, int64_t n) {
-      scales[i / kLanes] = larger_size(scales[i / kLanes], magnitude(load(x + i, n)));
+      scales[i / kLanes] = max_abs(scales[i / kLanes], abs_value(load(x + i, n)));
     });
   }
   for (Floats& scale : scales) scale = grid.scale_for(scale);
@@ -68,14 +68,15 @@ void round_down(const FakeQuantArgs args, int64_t first_row, int64_t column) {
 }  // namespace
 
 void fake_quant(const FakeQuantArgs& args) {
-  with_type(args.x.dtype, [&]<class T>(T) {
+  with_dtype(args.x.dtype, [&]<class T>(T) {
     if (!args.along_columns) {
-      return for_each_range(args.rows, rows_per_task(args.width),
-                            [&](int64_t begin, int64_t end) { round_along<T>(args, begin, end); });
+      return for_each_range(args.rows, rows_per_task(args.cols), [&](int64_t begin, int64_t end) {
+        quantize_along_rows<T>(args, begin, end);
+      });
     }
-    const int64_t strips = divide_up(args.width, kStrip);
+    const int64_t strips = divide_up(args.cols, kStrip);
     for_each_task(divide_up(args.rows, args.group_size) * strips, [&](int64_t task) {
-      round_down<T>(args, task / strips * args.group_size, task % strips * kStrip);
+      quantize_along_columns<T>(args, task / strips * args.group_size, task % strips * kStrip);
     });
   });
 }

@@ -8,14 +8,15 @@ namespace burnish::kernels::cpu::BURNISH_ISA {
 
 constexpr int kRunVectors = kPackedRun / kLanes;
 
-BURNISH_INLINE float scale_of(const QuantizedView& codes, int64_t row, int64_t block) {
-  const int64_t place = row * codes.blocks_per_row + block;
-  if (codes.groups == nullptr) return static_cast<const float*>(codes.scales)[place];
-  const float* own = codes.groups + row * codes.group_stride;
+BURNISH_INLINE float scale_of(const QuantizedView& quantized, int64_t row, int64_t block) {
+  const int64_t index = row * quantized.blocks_per_row + block;
+  if (quantized.groups == nullptr) return static_cast<const float*>(quantized.scales)[index];
+  const float* own = quantized.groups + row * quantized.group_stride;
   const auto group = static_cast<uint64_t>(static_cast<int64_t>(own[kPhase]) + block) / kScaleGroup;
-  float part = codes.scale_codebook[static_cast<const uint8_t*>(codes.scales)[place]] *
+  float part = quantized.scale_codebook[static_cast<const uint8_t*>(quantized.scales)[index]] *
                own[kFactors + group];
-  pin(part);  // blocks FMA contraction, which would round differently from the reference
+  keep_in_register(
+      part);  // blocks FMA contraction, which would round differently from the reference
   return part + own[kOffset];
 }
 
@@ -26,12 +27,12 @@ class BlockReader {
  public:
   static constexpr int64_t kRunBytes = kPackedRun * kBits / 8;
 
-  BURNISH_INLINE void start(const float* levels, float scale) {
+  BURNISH_INLINE void start(const float* codebook, float scale) {
     if constexpr (kBits == 8) {
       table_[0] = splat(scale);
     } else {
       BURNISH_UNROLLED_FOR (int64_t part = 0; part < kCodebookSize / kLanes; ++part)
-        table_[part] = rounded_to<T>(load(levels + part * kLanes) * scale);
+        table_[part] = rounded_to<T>(load(codebook + part * kLanes) * scale);
     }
   }
 
@@ -42,7 +43,7 @@ class BlockReader {
       return rounded_to<T>(__builtin_convertvector(load_bytes(run + first), Floats) * table_[0]);
     } else {
       const Ints both = load_bytes(run + first % kRunBytes);
-      return look_up(table_, first < kRunBytes ? both : both >> 4);
+      return lookup16(table_, first < kRunBytes ? both : both >> 4);
     }
   }
 
@@ -52,9 +53,9 @@ class BlockReader {
 
 /// Calls `body` with the BlockReader for this format and dtype.
 template <class Body>
-BURNISH_INLINE void with_reader(const QuantizedView& codes, Dtype dtype, const Body& body) {
-  with_type(dtype, [&]<class T>(T) {
-    if (codes.codebook == nullptr) {
+BURNISH_INLINE void with_reader(const QuantizedView& quantized, Dtype dtype, const Body& body) {
+  with_dtype(dtype, [&]<class T>(T) {
+    if (quantized.codebook == nullptr) {
       body(BlockReader<8, T>{});
     } else {
       body(BlockReader<4, T>{});
@@ -63,8 +64,8 @@ BURNISH_INLINE void with_reader(const QuantizedView& codes, Dtype dtype, const B
 }
 
 /// A block of a quantized matrix, as the right operand of a matmul in `dtype`.
-struct CodedSource {
-  const QuantizedView* codes = nullptr;
+struct QuantizedSource {
+  const QuantizedView* quantized = nullptr;
   Dtype dtype = Dtype::kF32;
   bool depth_major = false;
   int64_t row = 0;
@@ -73,13 +74,13 @@ struct CodedSource {
   int64_t columns = 0;
 
   /// Its raw storage, for prefetching.
-  [[nodiscard]] Source stored() const {
-    const int64_t per_word = codes->codebook == nullptr ? 4 : 8;
-    return {from({codes->data, Dtype::kF32, codes->stride / 4}, row, column / per_word), false,
-            rows, divide_up(columns, per_word)};
+  [[nodiscard]] PackSource stored() const {
+    const int64_t per_word = quantized->codebook == nullptr ? 4 : 8;
+    return {from({quantized->data, Dtype::kF32, quantized->stride / 4}, row, column / per_word),
+            false, rows, divide_up(columns, per_word)};
   }
 };
 
-void pack(const CodedSource& source, Columns to);
+void pack(const QuantizedSource& source, PackedRhs to);
 
 }  // namespace burnish::kernels::cpu::BURNISH_ISA

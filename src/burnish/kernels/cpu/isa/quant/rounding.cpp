@@ -7,69 +7,70 @@ constexpr int64_t kGrain = 1 << 15;
 constexpr uint32_t kExponent = 0x7f800000;
 constexpr int kBlockVectors = kMomentBlock / kLanes;
 
-BURNISH_INLINE Words noise_from(uint32_t seed, int64_t first) {
-  return noise_at(Words{} + seed, bits_as<Words>(lane_numbers()) + static_cast<uint32_t>(first));
+BURNISH_INLINE Words random_bits_from(uint32_t seed, int64_t first) {
+  return random_bits(Words{} + seed, bits_as<Words>(lane_indices()) + static_cast<uint32_t>(first));
 }
 
 BURNISH_INLINE Floats power_of_two_below(Floats x) {
   return bits_as<Floats>(bits_as<Words>(x) & kExponent);
 }
 
-template <bool kSquares>
-BURNISH_INLINE void encode_block(const QuantizeMomentArgs& args, int64_t first) {
+template <bool kSecondMoment>
+BURNISH_INLINE void quantize_block(const QuantizeMomentArgs& args, int64_t first) {
   Floats x[kBlockVectors];
   Floats scale{};
   BURNISH_UNROLLED_FOR (int64_t v = 0; v < kBlockVectors; ++v) {
     x[v] = load(args.values + first + v * kLanes);
-    scale = max(scale, magnitude(x[v]));
+    scale = max(scale, abs_value(x[v]));
   }
-  scale = largest_size(scale);
+  scale = absmax(scale);
   args.scales[first / kMomentBlock] = scale[0];
   scale = scale > 0 ? scale : splat(1);
   BURNISH_UNROLLED_FOR (int64_t v = 0; v < kBlockVectors; ++v) {
-    const Floats root = sqrt(magnitude(x[v]) / scale);
-    const auto draw = bits_as<Ints>(noise_from(args.seed, first + v * kLanes) >> 22);
-    const Floats level = (kSquares ? sqrt(root) * 255 : root * 127) +
-                         (__builtin_convertvector(draw, Floats) + 0.5F) * 0x1p-10F;
-    Ints code = __builtin_convertvector(level, Ints);
-    if constexpr (kSquares) {
-      code = (x[v] > 0) & (code == 0) ? Ints{} + 1 : code;
+    const Floats root = sqrt(abs_value(x[v]) / scale);
+    const auto noise = bits_as<Ints>(random_bits_from(args.seed, first + v * kLanes) >> 22);
+    const Floats level = (kSecondMoment ? sqrt(root) * 255 : root * 127) +
+                         (__builtin_convertvector(noise, Floats) + 0.5F) * 0x1p-10F;
+    Ints stored = __builtin_convertvector(level, Ints);
+    if constexpr (kSecondMoment) {
+      stored = (x[v] > 0) & (stored == 0) ? Ints{} + 1 : stored;
     } else {
-      code = x[v] < 0 ? -code : code;
+      stored = x[v] < 0 ? -stored : stored;
     }
-    store_bytes(args.quantized + first + v * kLanes, code);
+    store_bytes(args.quantized + first + v * kLanes, stored);
   }
 }
 
-template <bool kSquares>
-BURNISH_INLINE void decode_vector(const QuantizeMomentArgs& args, int64_t first) {
-  const Ints code = load_bytes(args.quantized + first);
-  const Floats share = kSquares ? __builtin_convertvector(code & 0xff, Floats) / 255
-                                : __builtin_convertvector(code, Floats) / 127;
-  const Floats square = share * magnitude(share);
+template <bool kSecondMoment>
+BURNISH_INLINE void dequantize_vector(const QuantizeMomentArgs& args, int64_t first) {
+  const Ints stored = load_bytes(args.quantized + first);
+  const Floats normalized = kSecondMoment ? __builtin_convertvector(stored & 0xff, Floats) / 255
+                                          : __builtin_convertvector(stored, Floats) / 127;
+  const Floats square = normalized * abs_value(normalized);
   store(args.values + first,
-        (kSquares ? square * square : square) * args.scales[first / kMomentBlock]);
+        (kSecondMoment ? square * square : square) * args.scales[first / kMomentBlock]);
 }
 
 /// For each column of some rows, the power-of-two scale that brings its block into FP8 range.
 template <class T>
 void find_factors(const Fp8RoundArgs& args, int64_t begin, int64_t end, float* factors) {
-  for_each_vector(args.width, [&](int64_t i, int64_t) { store(factors + i, splat(1e-30F)); });
+  for_each_vector(args.cols, [&](int64_t i, int64_t) { store(factors + i, splat(1e-30F)); });
   for (int64_t row = begin; row < end; ++row) {
     const T* x = row_of<T>(args.x, row);
-    for_each_vector(args.width, [&](int64_t i, int64_t n) {
-      store(factors + i, max(magnitude(load(x + i, n)), load(factors + i)));
+    for_each_vector(args.cols, [&](int64_t i, int64_t n) {
+      store(factors + i, max(abs_value(load(x + i, n)), load(factors + i)));
     });
   }
-  for (int64_t first = 0; args.block_width > 1 && first < args.width; first += args.block_width) {
-    const int64_t count = min(args.block_width, args.width - first);
-    Floats most{};
-    for_each_vector(count,
-                    [&](int64_t i, int64_t n) { most = max(most, load(factors + first + i, n)); });
-    most = largest_size(most);
-    for_each_vector(count, [&](int64_t i, int64_t n) { store(factors + first + i, most, n); });
+  for (int64_t first = 0; args.block_cols > 1 && first < args.cols; first += args.block_cols) {
+    const int64_t count = min(args.block_cols, args.cols - first);
+    Floats block_max{};
+    for_each_vector(count, [&](int64_t i, int64_t n) {
+      block_max = max(block_max, load(factors + first + i, n));
+    });
+    block_max = absmax(block_max);
+    for_each_vector(count, [&](int64_t i, int64_t n) { store(factors + first + i, block_max, n); });
   }
-  for_each_vector(args.width, [&](int64_t i, int64_t) {
+  for_each_vector(args.cols, [&](int64_t i, int64_t) {
     store(factors + i, power_of_two_below(args.format.max_value / load(factors + i)));
   });
 }
@@ -80,7 +81,7 @@ void round_rows(const Fp8RoundArgs& args, int64_t begin, int64_t end, const floa
   for (int64_t row = begin; row < end; ++row) {
     const T* x = row_of<T>(args.x, row);
     T* y = row_of<T>(args.y, row);
-    for_each_vector(args.width, [&](int64_t i, int64_t n) {
+    for_each_vector(args.cols, [&](int64_t i, int64_t n) {
       const Floats factor = load(factors + i);
       const Floats scaled = load(x + i, n) * factor;
       // Adding and subtracting this rounds the value to FP8 precision.
@@ -100,9 +101,10 @@ void stochastic_add(const StochasticAddArgs& args) {
     const uint32_t seed = args.seed;
     for_each_vector(end - begin, [&](int64_t i, int64_t n) {
       const Floats exact = load(sum + i, n) + load(x + i, n);
-      const Words rounded = (bits_as<Words>(exact) + (noise_from(seed, begin + i) >> 16)) >> 16;
+      const Words rounded =
+          (bits_as<Words>(exact) + (random_bits_from(seed, begin + i) >> 16)) >> 16;
       const auto is_number = exact == exact;  // NOLINT(misc-redundant-expression)
-      store_halves(sum + i, narrow(is_number ? rounded : Words{} + 0x7fc0), n);
+      store_halves(sum + i, pack_halves(is_number ? rounded : Words{} + 0x7fc0), n);
     });
   });
 }
@@ -111,7 +113,7 @@ void quantize_moment(const QuantizeMomentArgs& given) {
   for_each_range(given.count, kGrain, [&](int64_t begin, int64_t end) {
     const QuantizeMomentArgs args = given;  // a copy, so that byte stores cannot alias it
     for (int64_t first = begin; first < end; first += kMomentBlock) {
-      args.second_moment ? encode_block<true>(args, first) : encode_block<false>(args, first);
+      args.second_moment ? quantize_block<true>(args, first) : quantize_block<false>(args, first);
     }
   });
 }
@@ -120,16 +122,17 @@ void dequantize_moment(const QuantizeMomentArgs& given) {
   for_each_range(given.count, kGrain, [&](int64_t begin, int64_t end) {
     const QuantizeMomentArgs args = given;
     for (int64_t first = begin; first < end; first += kLanes) {
-      args.second_moment ? decode_vector<true>(args, first) : decode_vector<false>(args, first);
+      args.second_moment ? dequantize_vector<true>(args, first)
+                         : dequantize_vector<false>(args, first);
     }
   });
 }
 
 void fp8_round(const Fp8RoundArgs& args) {
-  with_type(args.x.dtype, [&]<class T>(T) {
-    const int64_t grain = round_up(rows_per_task(args.width), args.block_rows);
+  with_dtype(args.x.dtype, [&]<class T>(T) {
+    const int64_t grain = round_up(rows_per_task(args.cols), args.block_rows);
     for_each_range(args.rows, grain, [&](int64_t begin, int64_t end) {
-      auto* factors = static_cast<float*>(thread_scratch(4 * round_up(args.width, kLanes)));
+      auto* factors = static_cast<float*>(thread_scratch(4 * round_up(args.cols, kLanes)));
       for (int64_t first = begin; first < end; first += args.block_rows) {
         find_factors<T>(args, first, min(first + args.block_rows, end), factors);
         round_rows<T>(args, first, min(first + args.block_rows, end), factors);
