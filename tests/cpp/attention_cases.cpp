@@ -146,25 +146,25 @@ void add_attention_cases(std::vector<OpCase>& cases) {
   std::fill_n(bidirectional.visible.first.begin(), 50, 0);
   Pattern fully_masked = packed({20, 7, 30});  // the middle queries are fully masked
   std::fill_n(fully_masked.visible.end.begin() + 20, 7, 0);
-  cases.insert(
-      cases.end(),
-      {training_case("one_token", packed({1, 2}), {1, 1, 2}),
-       training_case("single_tokens", packed({1, 1, 1, 2}), {2, 1, 8}),
-       training_case("long", packed({333}), {3, 1, 64}),
-       training_case("packed", packed({65, 1, 130, 17, 64, 2, 97}), {6, 2, 24}),
-       training_case("odd_width", packed({70, 31}), {2, 2, 13}),
-       training_case("wide_heads", packed({129}), {2, 1, 144}),
-       training_case("window", packed({260, 45, 20}, 37), {4, 2, 16}),
-       training_case("dropout", packed({201, 90}), {4, 2, 16}, 0.2),
-       training_case("shared_prompt", shared, {2, 1, 32}),
-       training_case("both_ways", bidirectional, {2, 1, 16}), sinks_case("sinks", 24, 0),
-       sinks_case("capped_narrow", 13, 1.5), training_case("unseen", fully_masked, {2, 1, 16}),
-       cached_case("decode", continued(1, 0), 3),
-       cached_case("decode_shared_128", {group.visible}, 5, 128),
-       cached_case("decode_shared_odd", {group.visible}, 5, 77),
-       cached_case("decode_window", continued(1, 8), 3),
-       cached_case("prefill", continued(12, 0), 36),
-       cached_case("prefill_window", continued(12, 8), 36)});
+  cases.insert(cases.end(),
+               {training_case("one_token", packed({1, 2}), {1, 1, 2}),
+                training_case("single_tokens", packed({1, 1, 1, 2}), {2, 1, 8}),
+                training_case("long", packed({333}), {3, 1, 64}),
+                training_case("packed", packed({65, 1, 130, 17, 64, 2, 97}), {6, 2, 24}),
+                training_case("odd_head_dim", packed({70, 31}), {2, 2, 13}),
+                training_case("large_head_dim", packed({129}), {2, 1, 144}),
+                training_case("window", packed({260, 45, 20}, 37), {4, 2, 16}),
+                training_case("dropout", packed({201, 90}), {4, 2, 16}, 0.2),
+                training_case("shared_prompt", shared, {2, 1, 32}),
+                training_case("bidirectional", bidirectional, {2, 1, 16}),
+                sinks_case("sinks", 24, 0), sinks_case("softcap_small_values", 13, 1.5),
+                training_case("fully_masked", fully_masked, {2, 1, 16}),
+                cached_case("decode", continued(1, 0), 3),
+                cached_case("decode_shared_128", {group.visible}, 5, 128),
+                cached_case("decode_shared_odd", {group.visible}, 5, 77),
+                cached_case("decode_window", continued(1, 8), 3),
+                cached_case("prefill", continued(12, 0), 36),
+                cached_case("prefill_window", continued(12, 8), 36)});
   for (const uint64_t seed : {2, 5, 13}) {
     cases.push_back(
         training_case(formatted("scattered{}", seed), scattered(150, 150, seed), {2, 1, 10}));

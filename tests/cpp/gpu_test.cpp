@@ -19,7 +19,6 @@
 #include "burnish/ops/pointwise/rope.h"
 #include "burnish/ops/runtime/device.h"
 #include "burnish/ops/runtime/dispatch.h"
-#include "burnish/ops/runtime/self_check.h"
 #include "emulated_gpu.h"
 #include "op_cases.h"
 
@@ -55,7 +54,7 @@ TEST_P(GpuOps, MatchTheReferenceInAnyThreadOrder) {
   EXPECT_EQ(emulated_count("launch 0"), 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(KernelTable, GpuOps, ::testing::ValuesIn(op_cases()),
+INSTANTIATE_TEST_SUITE_P(Table, GpuOps, ::testing::ValuesIn(op_cases()),
                          [](const auto& instance) { return instance.param.name; });
 
 TEST(Gpu, RunsEveryKernelInBf16AndFp16) {
@@ -132,7 +131,7 @@ TEST(Gpu, KernelsRejectAHostTensor) {
   EXPECT_THROW(ops::rope(x.to(gpu()), x, 1), std::invalid_argument);
 }
 
-class EmulatedGpu : public ::testing::Test {
+class EmulatedDevice : public ::testing::Test {
   void SetUp() override {
     if (!is_emulated()) GTEST_SKIP() << "needs the emulated GPU";
   }
@@ -141,13 +140,16 @@ class EmulatedGpu : public ::testing::Test {
   }
 };
 
-TEST_F(EmulatedGpu, RejectsAnOpThatMixesDevices) {
+// A real GPU may lack FP8.
+TEST_F(EmulatedDevice, EveryDeclaredKernelPassesItsSelfCheck) { expect_kernels_as_declared(gpu()); }
+
+TEST_F(EmulatedDevice, RejectsAnOpThatMixesDevices) {
   const Tensor x = ops::zeros({2, 2}, at::kFloat);
   EXPECT_THROW(x.to(gpu()).mm(x), c10::Error);
   EXPECT_THROW(x.to(gpu()).index_select(0, x[0].to(at::kLong)), c10::Error);
 }
 
-TEST_F(EmulatedGpu, StaysWithinPlannedMemoryWithKernelsOrFallbacks) {
+TEST_F(EmulatedDevice, StaysWithinPlannedMemoryWithKernelsOrFallbacks) {
   const auto model = models::Model::random(
       R"({"model_type": "llama", "hidden_size": 64, "intermediate_size": 320, "vocab_size": 128,
           "num_hidden_layers": 12, "num_attention_heads": 2})",
@@ -174,7 +176,7 @@ TEST_F(EmulatedGpu, StaysWithinPlannedMemoryWithKernelsOrFallbacks) {
   }
 }
 
-TEST_F(EmulatedGpu, RunsOneFlashCallForDocumentsAndTwoForASharedPrompt) {
+TEST_F(EmulatedDevice, RunsOneFlashCallForDocumentsAndTwoForASharedPrompt) {
   ASSERT_TRUE(ops::has_fused_kernel(ops::Op::kAttention, gpu(), at::kBFloat16));
   const std::map<std::string, int64_t> expected{
       {"attention_packed", 1},        {"attention_window", 1},
@@ -191,7 +193,7 @@ TEST_F(EmulatedGpu, RunsOneFlashCallForDocumentsAndTwoForASharedPrompt) {
   EXPECT_EQ(calls, expected);
 }
 
-TEST_F(EmulatedGpu, FallsBackFromFlashAttentionOnlyForAFailingHeadDim) {
+TEST_F(EmulatedDevice, FallsBackFromFlashAttentionOnlyForAFailingHeadDim) {
   const at::Device device = gpu();
   emulated_break("large head_dim");
   const auto flash_calls = [&](int64_t head_dim) {
@@ -209,7 +211,7 @@ TEST_F(EmulatedGpu, FallsBackFromFlashAttentionOnlyForAFailingHeadDim) {
   EXPECT_EQ(flash_calls(256), 0);
 }
 
-TEST_F(EmulatedGpu, SamplesAKeptTokenHoweverItsRunningSumsAreRounded) {
+TEST_F(EmulatedDevice, SamplesAKeptTokenHoweverItsRunningSumsAreRounded) {
   const at::Device device = gpu();
   emulated_break("cumsum");
   const Tensor logits = ops::zeros({1, 40}, at::kFloat);
@@ -221,7 +223,7 @@ TEST_F(EmulatedGpu, SamplesAKeptTokenHoweverItsRunningSumsAreRounded) {
   }
 }
 
-TEST_F(EmulatedGpu, RunsFp8OnTensorCoresOrEmulatesIt) {
+TEST_F(EmulatedDevice, RunsFp8OnTensorCoresOrEmulatesIt) {
   for (const bool has_tensor_cores : {true, false}) {
     const at::Device device = gpu();
     emulated_break(has_tensor_cores ? "" : "fp8");
@@ -249,8 +251,8 @@ TEST_F(EmulatedGpu, RunsFp8OnTensorCoresOrEmulatesIt) {
   }
 }
 
-TEST_F(EmulatedGpu, FallsBackWhenAKernelFailsItsSelfCheck) {
-  for (const auto& [name, example] : {std::pair{"norm", "rms_norm_64_wide"},
+TEST_F(EmulatedDevice, FallsBackWhenAKernelFailsItsSelfCheck) {
+  for (const auto& [name, example] : {std::pair{"norm", "rms_norm_64_fp32"},
                                       {"rope", "rope_64"},
                                       {"attention", "attention_shared_prompt"}}) {
     const at::Device device = gpu();

@@ -66,7 +66,7 @@ void add_losses(Cases& cases) {
 
 void add_deferred_and_divergence_losses(Cases& cases) {
   for (const int64_t chunk_bytes : {5000, 20000}) {  // the logits are recomputed, or kept
-    cases.push_back({formatted("linear_cross_entropy_weighed_{}", chunk_bytes),
+    cases.push_back({formatted("linear_cross_entropy_deferred_{}", chunk_bytes),
                      [=](const OpTestCase& test_case) {
                        RandomInputs inputs(test_case);
                        const Tensor hidden = inputs.normal({41, 30});

@@ -48,8 +48,8 @@ TEST(MaskBlocks, OfDocumentsCachesAndWindowsAreOneCall) {
     const int64_t window = random() % 8;
     const data::Intervals visible = window > 0 ? batch.within_window(window) : batch.visible;
     const auto lists = ops::decompose_mask(visible.first, visible.end, window);
-    ASSERT_TRUE(lists && lists->size() == 1) << "trial " << iteration;
-    ASSERT_TRUE(cover_exactly(*lists, visible, batch.size())) << "trial " << iteration;
+    ASSERT_TRUE(lists && lists->size() == 1) << "iteration " << iteration;
+    ASSERT_TRUE(cover_exactly(*lists, visible, batch.size())) << "iteration " << iteration;
   }
 }
 
@@ -67,8 +67,8 @@ TEST(MaskBlocks, OfSharedPromptsAreTwoCalls) {
       std::fill_n(batch.visible.end.begin() + start, prompt, batch.size());
     }
     const auto lists = ops::decompose_mask(batch.visible.first, batch.visible.end, 0);
-    ASSERT_TRUE(lists && lists->size() == 2) << "trial " << iteration;
-    ASSERT_TRUE(cover_exactly(*lists, batch.visible, batch.size())) << "trial " << iteration;
+    ASSERT_TRUE(lists && lists->size() == 2) << "iteration " << iteration;
+    ASSERT_TRUE(cover_exactly(*lists, batch.visible, batch.size())) << "iteration " << iteration;
   }
 }
 
@@ -85,7 +85,7 @@ TEST(MaskBlocks, OfAnyIntervalsAreExactOrNotGiven) {
       visible.end.push_back(visible.end.back() + static_cast<int32_t>(random() % 7 / 3));
     }
     const auto lists = ops::decompose_mask(visible.first, visible.end, random() % 5);
-    ASSERT_TRUE(!lists || cover_exactly(*lists, visible, 20)) << "trial " << iteration;
+    ASSERT_TRUE(!lists || cover_exactly(*lists, visible, 20)) << "iteration " << iteration;
     given += lists ? 1 : 0;
   }
   EXPECT_GT(given, kIterations / 4);

@@ -97,14 +97,14 @@ void add_norms(Cases& cases) {
     const int64_t rows = shape[0];
     const int64_t cols = shape[1];
     for (const bool subtract_mean : {false, true}) {
-      for (const std::string residual_kind : {"alone", "wide", "narrow"}) {
+      for (const std::string residual_kind : {"alone", "fp32", "compute_dtype"}) {
         cases.push_back(
             {formatted("{}_{}_{}", subtract_mean ? "layer_norm" : "rms_norm", cols, residual_kind),
              [=](const OpTestCase& test_case) {
                RandomInputs inputs(test_case);
-               const Tensor residual =
-                   inputs.input(residual_kind == "narrow" ? inputs.normal({rows, cols})
-                                                          : inputs.normal_fp32({rows, cols}) + 3);
+               const Tensor residual = inputs.input(residual_kind == "compute_dtype"
+                                                        ? inputs.normal({rows, cols})
+                                                        : inputs.normal_fp32({rows, cols}) + 3);
                const Tensor delta =
                    residual_kind == "alone" ? Tensor() : inputs.input(inputs.normal({rows, cols}));
                const ops::NormWeights weights{
@@ -114,12 +114,12 @@ void add_norms(Cases& cases) {
                const ops::NormOutput out = ops::add_norm(residual, delta, weights, test_case.dtype);
                return inputs.backward_and_collect({out.sum, out.y});
              },
-             residual_kind == "narrow" ? 3 : 1});
+             residual_kind == "compute_dtype" ? 3 : 1});
       }
     }
   }
   for (const int64_t dim : {18, 32}) {
-    cases.push_back({formatted("head_norm_{}", dim), [=](const OpTestCase& test_case) {
+    cases.push_back({formatted("qk_norm_{}", dim), [=](const OpTestCase& test_case) {
                        RandomInputs inputs(test_case);
                        const Tensor qkv = inputs.input(inputs.normal({37, 10 * dim}));
                        const ops::NormWeights query{
@@ -160,7 +160,7 @@ void add_pointwise(Cases& cases) {
     for (const bool gated : {false, true}) {
       for (const double stddev : {1, 50}) {
         const int64_t cols = stddev == 1 ? 374 : 400;
-        cases.push_back({formatted("activation{}_gated{:d}_spread{}", static_cast<int>(function),
+        cases.push_back({formatted("activation{}_gated{:d}_stddev{}", static_cast<int>(function),
                                    gated, stddev),
                          [=](const OpTestCase& test_case) {
                            RandomInputs inputs(test_case);
@@ -231,7 +231,7 @@ void add_sums(Cases& cases) {
 
 void add_roundings(Cases& cases) {
   for (const int64_t count : {5, 4096, 70'001}) {
-    cases.push_back({formatted("add_rounded_{}", count),
+    cases.push_back({formatted("stochastic_add_{}", count),
                      [=](const OpTestCase& test_case) {
                        RandomInputs inputs(test_case);
                        const Tensor sum = inputs.normal_fp32({count}).to(at::kBFloat16);
@@ -242,7 +242,7 @@ void add_roundings(Cases& cases) {
                      0});
   }
   for (const bool second_moment : {false, true}) {
-    cases.push_back({formatted("moment_codes_squares{:d}", second_moment),
+    cases.push_back({formatted("quantized_moment_second{:d}", second_moment),
                      [=](const OpTestCase& test_case) {
                        constexpr int64_t kBlocks = 1031;
                        RandomInputs inputs(test_case);

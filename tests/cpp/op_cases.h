@@ -29,4 +29,8 @@ void add_loss_cases(std::vector<OpCase>& cases);
 void expect_near_reference(const OpCase& op, const OpTestCase& test_case, const Tensors& actual,
                            int roundings);
 
+/// Fails the test unless each op has a working kernel for exactly the dtypes that its descriptor
+/// declares for this kind of device.
+void expect_kernels_as_declared(at::Device device);
+
 }  // namespace burnish::testing

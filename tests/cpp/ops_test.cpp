@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <set>
 
 #include "burnish/ops/attention/attention.h"
 #include "burnish/ops/linear/gemm.h"
@@ -32,7 +33,25 @@ void expect_near_reference(const OpCase& op, const OpTestCase& test_case, const 
   }
 }
 
+void expect_kernels_as_declared(at::Device device) {
+  for (const ops::OpDescriptor& op : ops::op_descriptors()) {
+    const ops::KernelSupport& support = device.is_cpu() ? op.cpu : op.gpu;
+    for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf, at::kDouble}) {
+      EXPECT_EQ(ops::has_fused_kernel(op.op, device, dtype), support.has(dtype))
+          << op.name << " in " << dtype;
+    }
+  }
+}
+
 namespace {
+
+TEST(Registry, EveryDeclaredCpuKernelPassesItsSelfCheck) { expect_kernels_as_declared(at::kCPU); }
+
+TEST(Registry, NamesAreUnique) {
+  std::set<std::string_view> names;
+  for (const ops::OpDescriptor& op : ops::op_descriptors())
+    EXPECT_TRUE(names.insert(op.name).second) << op.name;
+}
 
 class Ops : public ::testing::TestWithParam<OpCase> {
   void TearDown() override { ops::use_kernels(ops::available_kernels().front()); }
@@ -74,7 +93,7 @@ TEST_P(Ops, AreDeterministicOnManyThreads) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(KernelTable, Ops, ::testing::ValuesIn(op_cases()),
+INSTANTIATE_TEST_SUITE_P(Table, Ops, ::testing::ValuesIn(op_cases()),
                          [](const auto& instance) { return instance.param.name; });
 
 TEST(MasterWeight, HoldsEveryBitBesideTheNearestBf16) {

@@ -1,4 +1,4 @@
-"""These tests run on the device that BURNISH_TEST_DEVICE names, or else on the pretend GPU.
+"""These tests run on the device that BURNISH_TEST_DEVICE names, or else on the emulated GPU.
 
 A plug-in changes torch for the whole process, so they are run apart from tests/python.
 """
@@ -14,13 +14,13 @@ def device():
         return name
     import emulated_plugin  # noqa: F401
 
-    return "pretend:1"  # Not the current device, so that no op may rely on that.
+    return "emulated:1"  # Not the current device, so that no op may rely on that.
 
 
 @pytest.fixture
 def emulated(device):
-    if not device.startswith("pretend"):
-        pytest.skip("needs the pretend device")
+    if not device.startswith("emulated"):
+        pytest.skip("needs the emulated GPU")
     import emulated_plugin
 
     return emulated_plugin

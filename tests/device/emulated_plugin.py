@@ -1,6 +1,6 @@
 """Adds the device of tests/emulated_gpu to torch, as a vendor's package would.
 
-With PRETEND_VENDOR set it has no kernels, and otherwise it is a GPU.
+With EMULATED_VENDOR set it has no kernels, and otherwise it is a GPU.
 """
 
 import ctypes
@@ -15,9 +15,9 @@ import burnish._native  # noqa: F401 (the library must find the engine that is a
 build = Path(os.environ.get("BURNISH_TEST_BUILD") or Path(__file__).parents[2] / "build/dev")
 library = ctypes.CDLL(str(build / "libemulated_gpu.so"))
 library.emulated_count.restype = ctypes.c_int64
-library.emulated_install(ctypes.c_bool("PRETEND_VENDOR" not in os.environ))
+library.emulated_install(ctypes.c_bool("EMULATED_VENDOR" not in os.environ))
 torch._register_device_module(
-    "pretend",
+    "emulated",
     SimpleNamespace(
         is_available=lambda: True,
         is_initialized=lambda: True,
@@ -36,11 +36,11 @@ def count(name):
 
 def under_autocast(op):
     def run(*arguments, **options):
-        dtype = torch.get_autocast_dtype("pretend")
+        dtype = torch.get_autocast_dtype("emulated")
         cast = [
             x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments
         ]
-        with torch.autocast("pretend", enabled=False):
+        with torch.autocast("emulated", enabled=False):
             return op(*cast, **options)
 
     return run

@@ -165,7 +165,7 @@ def test_the_host_never_waits_inside_a_step(device, tiny_model, tmp_path, lora, 
     seen = {}
 
     def on_step(report):
-        if device.startswith("pretend"):
+        if device.startswith("emulated"):
             from emulated_plugin import count
 
             seen[report["step"]] = {name: count(name) for name in ("waits", "drains", "flash")}

@@ -30,16 +30,16 @@ def sft(tiny_model, tmp_path):
 
 def test_twins_train_on_a_device_with_no_kernels(emulated, sft, tmp_path):
     assert main([*sft, "--device", "cpu", "--output_dir", str(tmp_path / "cpu")]) == 0
-    words = [*sft, "--device_plugin", "pretend_plugin", "--output_dir", tmp_path / "vendor"]
+    words = [*sft, "--device_plugin", "emulated_plugin", "--output_dir", tmp_path / "vendor"]
     path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     run = subprocess.run(
         [sys.executable, "-m", "burnish", *words],
-        env=os.environ | {"PRETEND_VENDOR": "1", "PYTHONPATH": os.pathsep.join(path)},
+        env=os.environ | {"EMULATED_VENDOR": "1", "PYTHONPATH": os.pathsep.join(path)},
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0, run.stderr
-    assert "device: pretend:0" in run.stderr
+    assert "device: emulated:0" in run.stderr
     assert "kernels: slower plain ops for gemm" in run.stderr
     for ours, theirs in zip(losses(tmp_path / "vendor"), losses(tmp_path / "cpu"), strict=True):
         assert ours == pytest.approx(theirs, rel=2**-6)  # A few roundings to bf16.

@@ -224,7 +224,7 @@ using namespace burnish;
 void emulated_install(bool as_gpu) {
   static std::once_flag once;
   std::call_once(once, [] {
-    c10::register_privateuse1_backend("pretend");
+    c10::register_privateuse1_backend("emulated");
     c10::SetAllocator(emulated::kType, emulated::device_allocator());
     c10::impl::registerDeviceGuard(emulated::kType, new emulated::Guard);
     at::RegisterPrivateUse1HooksInterface(new emulated::Hooks);

@@ -208,9 +208,10 @@ TORCH_LIBRARY_FRAGMENT(burnish, library) {
   library.def("mask_intervals(Tensor mask) -> Tensor",
               torch::dispatch(c10::DispatchKey::CPU, mask_intervals));
 
-  define_private(library,
-                 "_matmul(Tensor a, Tensor b, Tensor? bias, ScalarType type, bool wide) -> Tensor",
-                 matmul_kernel, matmul_shapes);
+  define_private(
+      library,
+      "_matmul(Tensor a, Tensor b, Tensor? bias, ScalarType dtype, bool fp32_out) -> Tensor",
+      matmul_kernel, matmul_shapes);
   define_private(library,
                  "_attention(Tensor q, Tensor k, Tensor v, Tensor intervals, int head_dim, "
                  "float scale) -> (Tensor, Tensor)",

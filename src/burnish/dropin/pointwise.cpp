@@ -221,7 +221,7 @@ TORCH_LIBRARY_FRAGMENT(burnish, library) {
 
   define_private(library,
                  "_norm(Tensor x, Tensor? delta, Tensor weight, Tensor? bias, float eps, "
-                 "bool centred, ScalarType type) -> (Tensor, Tensor, Tensor)",
+                 "bool centred, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
                  norm_kernel, norm_shapes);
   define_private(library,
                  "_norm_backward(Tensor sum, Tensor statistics, Tensor weight, Tensor? grad_sum, "

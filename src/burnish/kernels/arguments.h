@@ -238,7 +238,7 @@ struct DivergenceArgs {
 };
 
 /// Key j is visible to the queries [first[j], end[j]). With fewer KV heads than query heads, this
-/// is GQA.
+/// is GQA. The decode kernel supports neither dropout nor `log_sum_exp`.
 struct AttentionArgs {
   int64_t queries = 0;
   int64_t keys = 0;

@@ -3,40 +3,53 @@
 #include "burnish/kernels/arguments.h"
 #include "burnish/kernels/quantized.h"
 
+// The list of kernels, as X(name, argument struct). It generates KernelTable's fields, and each
+// backend's declarations and table.
+#define BURNISH_CPU_AND_CUDA_KERNELS(X)    \
+  X(column_sum, ColumnSumArgs)             \
+  X(norm, NormArgs)                        \
+  X(norm_grad, NormGradArgs)               \
+  X(rope, RopeArgs)                        \
+  X(activation, ActivationArgs)            \
+  X(dropout, DropoutArgs)                  \
+  X(cross_entropy, CrossEntropyArgs)       \
+  X(divergence, DivergenceArgs)            \
+  X(adamw, AdamWArgs)                      \
+  X(sum_of_squares, SumOfSquaresArgs)      \
+  X(stochastic_add, StochasticAddArgs)     \
+  X(quantize_moment, QuantizeMomentArgs)   \
+  X(dequantize_moment, QuantizeMomentArgs) \
+  X(dequantize_weights, QuantizeArgs)
+
+// On a GPU, GEMM, FP8 and dense attention come from the vendor, and the rest fall back.
+#define BURNISH_CPU_ONLY_KERNELS(X)        \
+  X(gemm, GemmArgs)                        \
+  X(attention, AttentionArgs)              \
+  X(attention_grad, AttentionGradArgs)     \
+  X(attention_decode, AttentionArgs)       \
+  X(fp8_round, Fp8RoundArgs)               \
+  X(gate, GateArgs)                        \
+  X(sum_rows, SumRowsArgs)                 \
+  X(causal_conv1d, CausalConv1dArgs)       \
+  X(scan, ScanArgs)                        \
+  X(scan_grad, ScanGradArgs)               \
+  X(sparse_attention, SparseAttentionArgs) \
+  X(quantize_weights, QuantizeArgs)        \
+  X(fake_quant, FakeQuantArgs)
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names, not expressions
+#define BURNISH_DECLARE_KERNEL(name, Args) void name(const Args& args);
+#define BURNISH_KERNEL_FIELD(name, Args) void (*name)(const Args&) = nullptr;
+#define BURNISH_KERNEL_ENTRY(name, Args) .name = name,
+// NOLINTEND(bugprone-macro-parentheses)
+
 namespace burnish::kernels {
 
-/// One device's kernels. A GPU's table lacks GEMM, FP8 and attention, which come from its vendor,
-/// and all from `gate` on.
+/// One backend's kernels. Those that it lacks are null.
 struct KernelTable {
   const char* name = nullptr;
-  bool supports_f16 = false;
-  void (*gemm)(const GemmArgs&) = nullptr;
-  void (*column_sum)(const ColumnSumArgs&) = nullptr;
-  void (*norm)(const NormArgs&) = nullptr;
-  void (*norm_grad)(const NormGradArgs&) = nullptr;
-  void (*rope)(const RopeArgs&) = nullptr;
-  void (*activation)(const ActivationArgs&) = nullptr;
-  void (*dropout)(const DropoutArgs&) = nullptr;
-  void (*cross_entropy)(const CrossEntropyArgs&) = nullptr;
-  void (*divergence)(const DivergenceArgs&) = nullptr;
-  void (*attention)(const AttentionArgs&) = nullptr;
-  void (*attention_grad)(const AttentionGradArgs&) = nullptr;
-  void (*attention_decode)(const AttentionArgs&) = nullptr;  // no dropout or log-sum-exp
-  void (*adamw)(const AdamWArgs&) = nullptr;
-  void (*sum_of_squares)(const SumOfSquaresArgs&) = nullptr;
-  void (*stochastic_add)(const StochasticAddArgs&) = nullptr;
-  void (*quantize_moment)(const QuantizeMomentArgs&) = nullptr;
-  void (*dequantize_moment)(const QuantizeMomentArgs&) = nullptr;
-  void (*dequantize_weights)(const QuantizeArgs&) = nullptr;
-  void (*fp8_round)(const Fp8RoundArgs&) = nullptr;
-  void (*gate)(const GateArgs&) = nullptr;
-  void (*sum_rows)(const SumRowsArgs&) = nullptr;
-  void (*causal_conv1d)(const CausalConv1dArgs&) = nullptr;
-  void (*scan)(const ScanArgs&) = nullptr;
-  void (*scan_grad)(const ScanGradArgs&) = nullptr;
-  void (*sparse_attention)(const SparseAttentionArgs&) = nullptr;
-  void (*quantize_weights)(const QuantizeArgs&) = nullptr;
-  void (*fake_quant)(const FakeQuantArgs&) = nullptr;
+  BURNISH_CPU_AND_CUDA_KERNELS(BURNISH_KERNEL_FIELD)
+  BURNISH_CPU_ONLY_KERNELS(BURNISH_KERNEL_FIELD)
 };
 
 }  // namespace burnish::kernels

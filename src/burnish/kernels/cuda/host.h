@@ -5,8 +5,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "burnish/kernels/arguments.h"
-#include "burnish/kernels/quantized.h"
+#include "burnish/kernels/table.h"
 
 /// Host-side declarations that the CUDA kernels share.
 namespace burnish::kernels::cuda {
@@ -17,19 +16,6 @@ cudaStream_t current_stream();
 /// since the caching allocator reuses it only in stream order.
 std::shared_ptr<float> scratch(int64_t floats);
 
-void column_sum(const ColumnSumArgs& args);
-void norm(const NormArgs& args);
-void norm_grad(const NormGradArgs& args);
-void rope(const RopeArgs& args);
-void activation(const ActivationArgs& args);
-void dropout(const DropoutArgs& args);
-void cross_entropy(const CrossEntropyArgs& args);
-void divergence(const DivergenceArgs& args);
-void adamw(const AdamWArgs& args);
-void sum_of_squares(const SumOfSquaresArgs& args);
-void stochastic_add(const StochasticAddArgs& args);
-void quantize_moment(const QuantizeMomentArgs& args);
-void dequantize_moment(const QuantizeMomentArgs& args);
-void dequantize_weights(const QuantizeArgs& args);
+BURNISH_CPU_AND_CUDA_KERNELS(BURNISH_DECLARE_KERNEL)
 
 }  // namespace burnish::kernels::cuda

@@ -53,7 +53,7 @@ BURNISH_KERNEL rotate_part(const RopeArgs args, const ThreadGroup threads) {
       const bool is_second = args.interleaved ? within / kCount % 2 == 1 : within >= half;
       const Floats<kCount> cosine = load<kCount>(cos_sin + pair);
       const Floats<kCount> sine = load<kCount>(cos_sin + half + pair);
-      if (args.interleaved && kCount > 1) {  // Two packs share a pack of angles.
+      if (args.interleaved && kCount > 1) {  // Two packs share a pack of cos_sin.
         BURNISH_EACH (i, kCount / 2) {
           const float c = is_second ? cosine[kCount / 2 + i] : cosine[i];
           const float s = (is_second ? sine[kCount / 2 + i] : sine[i]) * sign;

@@ -5,21 +5,7 @@ namespace burnish::kernels::cuda {
 
 const KernelTable* table() {
   static constexpr KernelTable kTable{.name = "cuda",
-                                      .supports_f16 = true,
-                                      .column_sum = column_sum,
-                                      .norm = norm,
-                                      .norm_grad = norm_grad,
-                                      .rope = rope,
-                                      .activation = activation,
-                                      .dropout = dropout,
-                                      .cross_entropy = cross_entropy,
-                                      .divergence = divergence,
-                                      .adamw = adamw,
-                                      .sum_of_squares = sum_of_squares,
-                                      .stochastic_add = stochastic_add,
-                                      .quantize_moment = quantize_moment,
-                                      .dequantize_moment = dequantize_moment,
-                                      .dequantize_weights = dequantize_weights};
+                                      BURNISH_CPU_AND_CUDA_KERNELS(BURNISH_KERNEL_ENTRY)};
   return &kTable;
 }
 

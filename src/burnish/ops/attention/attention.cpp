@@ -3,7 +3,6 @@
 #include "burnish/core/error.h"
 #include "burnish/ops/runtime/autograd.h"
 #include "burnish/ops/runtime/dispatch.h"
-#include "burnish/ops/runtime/self_check.h"
 
 namespace burnish::ops {
 namespace {

@@ -37,6 +37,10 @@ void gemm_on_gpu(Tensor out, const Tensor& a, const Tensor& b, const GemmOptions
   if (bias.defined()) out.add_(bias);
 }
 
+void column_sum_reference(const Tensor& sums, const Tensor& x) {
+  sums.add_(x.sum(0, false, at::kFloat));
+}
+
 }  // namespace
 
 void gemm_into(const Tensor& out, const Tensor& a, const Tensor& b, const GemmOptions& options) {
@@ -85,7 +89,7 @@ void add_column_sums(const Tensor& sums, const Tensor& x) {
   if (has_fused_kernel(Op::kColumnSum, x)) {
     KernelGuard(x)->column_sum({x.size(0), x.size(1), matrix(x), data<float>(sums)});
   } else {
-    sums.add_(x.sum(0, false, at::kFloat));
+    column_sum_reference(sums, x);
   }
 }
 

@@ -20,8 +20,8 @@ Tensor Completions::mean(const Tensor& per_token) const {
   return sum(per_token) / lengths.clamp_min(1);
 }
 
-Tensor Completions::broadcast(const Tensor& per_answer) const {
-  return per_answer.index_select(0, segment_ids);
+Tensor Completions::broadcast(const Tensor& per_completion) const {
+  return per_completion.index_select(0, segment_ids);
 }
 
 Tensor Completions::positions() const {

@@ -16,7 +16,7 @@ struct Completions {
   /// Segment reductions from tokens to completions, and the broadcast back.
   [[nodiscard]] Tensor sum(const Tensor& per_token) const;
   [[nodiscard]] Tensor mean(const Tensor& per_token) const;
-  [[nodiscard]] Tensor broadcast(const Tensor& per_answer) const;
+  [[nodiscard]] Tensor broadcast(const Tensor& per_completion) const;
   /// Each token's position in its completion, from 0.
   [[nodiscard]] Tensor positions() const;
 };

@@ -30,6 +30,12 @@ void run_gate(const Tensor& x, const Tensor& scales, const GateOptions& gate, co
                         .grad_scales = data<float>(grad_scales)});
 }
 
+Tensor sum_rows_reference(const Tensor& x, const Tensor& sources) {
+  const Tensor rows =
+      at::cat({zeros({1, x.size(1)}, x.options()), x}).index_select(0, sources.flatten() + 1);
+  return rows.unflatten(0, sources.sizes()).sum(1, false, at::kFloat).to(x.dtype());
+}
+
 }  // namespace
 
 Tensor gate_forward(const Tensor& x, const Tensor& scales, const GateOptions& gate) {
@@ -63,9 +69,7 @@ Tensor clamped_swiglu(const Tensor& x, const GateOptions& gate) {
 
 Tensor sum_rows(const Tensor& x, const Tensor& sources) {
   if (!has_fused_kernel(Op::kExpertRows, x)) {
-    const Tensor rows =
-        at::cat({zeros({1, x.size(1)}, x.options()), x}).index_select(0, sources.flatten() + 1);
-    return rows.unflatten(0, sources.sizes()).sum(1, false, at::kFloat).to(x.dtype());
+    return sum_rows_reference(x, sources);
   }
   Tensor out = empty({sources.size(0), x.size(1)}, x.options());
   KernelGuard(x)->sum_rows(

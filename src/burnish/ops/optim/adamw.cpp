@@ -9,6 +9,11 @@ namespace {
 /// The reference implementations work in chunks, to bound their temporaries.
 constexpr int64_t kReferenceChunk = int64_t{1} << 24;
 
+void sum_of_squares_reference(const Tensor& total, const Tensor& values) {
+  for (const Tensor& chunk : values.split(kReferenceChunk))
+    total.add_(chunk.to(at::kFloat).square().sum());
+}
+
 }  // namespace
 
 AdamWBuffers AdamWBuffers::from_fp32(const Tensor& weight, at::ScalarType dtype, const Tensor& grad,
@@ -71,8 +76,7 @@ void add_sum_of_squares(const Tensor& total, const Tensor& values) {
     return KernelGuard(values)->sum_of_squares(
         {values.numel(), matrix(values.unsqueeze(0)), data<float>(total)});
   }
-  for (const Tensor& chunk : values.split(kReferenceChunk))
-    total.add_(chunk.to(at::kFloat).square().sum());
+  sum_of_squares_reference(total, values);
 }
 
 }  // namespace burnish::ops

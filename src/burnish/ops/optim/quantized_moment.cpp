@@ -17,12 +17,7 @@ kernels::QuantizeMomentArgs moment_arguments(const QuantizedMoment& moment, cons
           data<float>(values), data<uint8_t>(moment.data), data<float>(moment.scales)};
 }
 
-}  // namespace
-
-void quantize_moment(const QuantizedMoment& into, const Tensor& values, uint32_t seed) {
-  if (has_fused_kernel(Op::kQuantizedMoment, values)) {
-    return KernelGuard(values)->quantize_moment(moment_arguments(into, values, seed));
-  }
+void quantize_moment_reference(const QuantizedMoment& into, const Tensor& values, uint32_t seed) {
   const Tensor size = values.abs().view({-1, kMomentBlock});
   const Tensor scales = size.amax(1, true);
   const Tensor root = (size / scales.masked_fill(scales.eq(0), 1)).sqrt_().view({-1});
@@ -38,17 +33,30 @@ void quantize_moment(const QuantizedMoment& into, const Tensor& values, uint32_t
   }
 }
 
+Tensor dequantize_moment_reference(const QuantizedMoment& moment) {
+  const Tensor normalized = moment.second_moment ? moment.data.to(at::kFloat) / 255
+                                                 : moment.data.view(at::kChar).to(at::kFloat) / 127;
+  const Tensor square = (normalized * normalized.abs()).view({-1, kMomentBlock});
+  return ((moment.second_moment ? square.square() : square) * moment.scales.unsqueeze(1))
+      .view({-1});
+}
+
+}  // namespace
+
+void quantize_moment(const QuantizedMoment& into, const Tensor& values, uint32_t seed) {
+  if (has_fused_kernel(Op::kQuantizedMoment, values)) {
+    return KernelGuard(values)->quantize_moment(moment_arguments(into, values, seed));
+  }
+  quantize_moment_reference(into, values, seed);
+}
+
 Tensor dequantize_moment(const QuantizedMoment& moment) {
   if (has_fused_kernel(Op::kQuantizedMoment, moment.scales)) {
     Tensor values = empty(moment.data.sizes(), moment.scales.options());
     KernelGuard(values)->dequantize_moment(moment_arguments(moment, values, 0));
     return values;
   }
-  const Tensor normalized = moment.second_moment ? moment.data.to(at::kFloat) / 255
-                                                 : moment.data.view(at::kChar).to(at::kFloat) / 127;
-  const Tensor square = (normalized * normalized.abs()).view({-1, kMomentBlock});
-  return ((moment.second_moment ? square.square() : square) * moment.scales.unsqueeze(1))
-      .view({-1});
+  return dequantize_moment_reference(moment);
 }
 
 }  // namespace burnish::ops

@@ -5,6 +5,16 @@
 #include "burnish/ops/runtime/dispatch.h"
 
 namespace burnish::ops {
+namespace {
+
+void stochastic_add_reference(const Tensor& sum, const Tensor& flat, uint32_t seed) {
+  const Tensor exact = flat + sum.view({-1});
+  const Tensor noise = random_bits_like(flat, seed).bitwise_right_shift_(16).to(at::kInt);
+  const Tensor cut = (exact.view(at::kInt) + noise).bitwise_and_(-0x10000).view(at::kFloat);
+  sum.view({-1}).copy_(exact.where(exact.isnan(), cut));
+}
+
+}  // namespace
 
 void stochastic_add(const Tensor& sum, const Tensor& x, uint32_t seed) {
   expect_shape("stochastic_add: x", x, sum.sizes());
@@ -15,10 +25,7 @@ void stochastic_add(const Tensor& sum, const Tensor& x, uint32_t seed) {
     return KernelGuard(x)->stochastic_add(
         {x.numel(), seed, data<float>(flat), dense_data(sum, at::kBFloat16)});
   }
-  const Tensor exact = flat + sum.view({-1});
-  const Tensor noise = random_bits_like(flat, seed).bitwise_right_shift_(16).to(at::kInt);
-  const Tensor cut = (exact.view(at::kInt) + noise).bitwise_and_(-0x10000).view(at::kFloat);
-  sum.view({-1}).copy_(exact.where(exact.isnan(), cut));
+  stochastic_add_reference(sum, flat, seed);
 }
 
 }  // namespace burnish::ops

@@ -1,6 +1,5 @@
 #include "burnish/ops/runtime/dispatch.h"
 
-#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <future>
@@ -16,33 +15,8 @@ namespace {
 
 using kernels::cpu::Kernels;
 
-/// In the order of Op.
-constexpr std::array kOpNames{"gemm",
-                              "column_sum",
-                              "norm",
-                              "rope",
-                              "activation",
-                              "dropout",
-                              "cross_entropy",
-                              "divergence",
-                              "attention",
-                              "cached_attention",
-                              "adamw",
-                              "sum_of_squares",
-                              "add_rounded",
-                              "moment_codes",
-                              "quantized",
-                              "fp8",
-                              "fp8_blocks",
-                              "expert_rows",
-                              "convolution",
-                              "scan",
-                              "sparse_attention",
-                              "fake_quant"};
-constexpr auto kUsualOps = static_cast<size_t>(Op::kQuantized);
-
-/// For each op, why its kernel must not run, or nothing.
-using Faults = std::array<std::string, kOpNames.size()>;
+/// The ops that failed their self-checks, and how.
+using CheckFailures = std::map<Op, std::string>;
 
 const Kernels* kernels_named(std::string_view name) {
   if (name == "plain") return nullptr;
@@ -53,7 +27,7 @@ const Kernels* kernels_named(std::string_view name) {
          joined(available_kernels()));
 }
 
-std::atomic<const Kernels*>& chosen() {
+std::atomic<const Kernels*>& selected_kernels() {
   static std::atomic<const Kernels*> choice = [] {
     const char* name = std::getenv("BURNISH_KERNELS");
     return name != nullptr && *name != '\0' ? kernels_named(name)
@@ -64,78 +38,75 @@ std::atomic<const Kernels*>& chosen() {
 
 const kernels::KernelTable* table_for(at::Device device) {
   if (!device.is_cpu()) return gpu_kernels(device);
-  // A backward pass needs kernels even if the twins were chosen after its forward pass.
+  // A backward pass needs kernels even if they were turned off after its forward pass.
   const Kernels* build = cpu_kernels();
   return &(build != nullptr ? build : kernels::cpu::available().front())->table;
 }
 
-bool offered(Op op, at::Device device, at::ScalarType dtype) {
-  const bool narrow = dtype == at::kBFloat16 || dtype == at::kHalf;
-  if (cpu_kernels() == nullptr || (!narrow && dtype != at::kFloat)) return false;
-  if (op == Op::kGemm && (device.is_cpu() || is_gpu(device))) return true;
-  if (op >= Op::kExpertRows && !device.is_cpu()) return false;
-  if (is_gpu(device) && op >= Op::kFp8) return dtype == at::kBFloat16;
-  if (is_gpu(device) && (op == Op::kAttention || op == Op::kCachedAttention)) return narrow;
-  const kernels::KernelTable* table = table_for(device);
-  return table != nullptr && (dtype != at::kHalf || table->supports_f16);
+/// Whether a kernel exists and kernels are on, whatever its self-check finds.
+bool is_supported(const OpDescriptor& op, at::Device device, at::ScalarType dtype) {
+  if (cpu_kernels() == nullptr) return false;
+  if (device.is_cpu()) return op.cpu.has(dtype);
+  return is_gpu(device) && op.gpu.has(dtype) &&
+         (op.gpu.from_vendor || gpu_kernels(device) != nullptr);
 }
 
-/// Set on a thread that runs self-checks: whether its ops take their kernels.
-thread_local std::optional<bool> checking;
+/// Set on a thread that runs self-checks: whether its ops use their kernels.
+thread_local std::optional<bool> kernels_in_self_check;
 
-Faults check_all(size_t first, size_t end, at::Device device, at::ScalarType dtype,
-                 int64_t head_dim) {
-  Faults faults;
-  for (size_t index = first; index < end; ++index) {
-    const auto op = static_cast<Op>(index);
-    if (!offered(op, device, dtype)) continue;
-    faults.at(index) =
-        self_check(op, device, dtype, head_dim, [](bool kernel) { checking = kernel; });
+/// Checks the op `only`, or without it all that are checked at startup.
+CheckFailures run_self_checks(std::optional<Op> only, at::Device device, at::ScalarType dtype,
+                              int64_t head_dim) {
+  CheckFailures failures;
+  for (const OpDescriptor& op : op_descriptors()) {
+    const bool selected = only ? op.op == *only : op.checked == CheckTime::kStartup;
+    if (!selected || !is_supported(op, device, dtype)) continue;
+    std::string failure = run_self_check(op, device, dtype, head_dim,
+                                         [](bool enabled) { kernels_in_self_check = enabled; });
+    if (!failure.empty()) failures.emplace(op.op, std::move(failure));
   }
-  return faults;
+  return failures;
 }
 
-const std::string& fault_of(Op asked, at::Device device, at::ScalarType dtype,
-                            int64_t head_dim = 0) {
-  const auto index = static_cast<size_t>(asked);
-  const bool alone = index >= kUsualOps || head_dim > 0;
-  const size_t first = alone ? index : 0;
-  const size_t end = alone ? index + 1 : kUsualOps;
+/// The cached results of the batch of self-checks that covers `op`.
+const CheckFailures& check_failures(const OpDescriptor& op, at::Device device, at::ScalarType dtype,
+                                    int64_t head_dim = 0) {
+  const bool alone = op.checked == CheckTime::kFirstUse || head_dim > 0;
+  const auto only = alone ? std::optional(op.op) : std::nullopt;
   using Key = std::tuple<const kernels::KernelTable*, at::DeviceType, at::DeviceIndex,
-                         at::ScalarType, size_t, int64_t>;
+                         at::ScalarType, std::optional<Op>, int64_t>;
   static std::mutex mutex;
-  static std::map<Key, Faults> known;
-  const Key key{table_for(device), device.type(), device.index(), dtype, first, head_dim};
+  static std::map<Key, CheckFailures> cache;
+  const Key key{table_for(device), device.type(), device.index(), dtype, only, head_dim};
   std::unique_lock lock(mutex);
-  if (const auto found = known.find(key); found != known.end()) return found->second.at(index);
-  // A thread of its own is free of the caller's autocast, tracing, hooks and gradient mode.
-  const Faults& faults =
-      known
-          .emplace(
-              key,
-              std::async(std::launch::async, check_all, first, end, device, dtype, head_dim).get())
-          .first->second;
+  if (const auto found = cache.find(key); found != cache.end()) return found->second;
+  // A new thread has none of the caller's autocast, tracing, hooks or gradient mode.
+  auto checks = std::async(std::launch::async, run_self_checks, only, device, dtype, head_dim);
+  const CheckFailures& failures = cache.emplace(key, checks.get()).first->second;
   lock.unlock();
-  const std::string heads = head_dim > 0 ? formatted(" with heads of {}", head_dim) : "";
-  for (size_t op = 0; op < faults.size(); ++op) {
-    if (faults.at(op).empty()) continue;
+  const std::string heads = head_dim > 0 ? formatted(" with head_dim {}", head_dim) : "";
+  for (const auto& [failed, failure] : failures) {
+    const OpDescriptor& row = descriptor_of(failed);
     TORCH_WARN(
-        formatted("Burnish's {} kernel failed its check on {} in {}{}, so its slower plain "
-                  "twin runs instead. The check found: {}",
-                  kOpNames.at(op), device.str(), c10::toString(dtype), heads, faults.at(op)));
+        formatted("Burnish's {} kernel failed its check on {} in {}{}, and falls back to {}. The "
+                  "check found: {}",
+                  row.name, device.str(), c10::toString(dtype), heads, row.fallback, failure));
   }
-  return faults.at(index);
+  return failures;
 }
 
 }  // namespace
 
 bool has_fused_kernel(Op op, at::Device device, at::ScalarType dtype) {
-  if (!offered(op, device, dtype)) return false;
-  return checking ? *checking : fault_of(op, device, dtype).empty();
+  const OpDescriptor& row = descriptor_of(op);
+  if (!is_supported(row, device, dtype)) return false;
+  if (kernels_in_self_check) return *kernels_in_self_check;
+  return !check_failures(row, device, dtype).contains(op);
 }
 
 bool flash_head_dim_ok(Op op, at::Device device, at::ScalarType dtype, int64_t head_dim) {
-  return checking.has_value() || fault_of(op, device, dtype, head_dim).empty();
+  return kernels_in_self_check.has_value() ||
+         !check_failures(descriptor_of(op), device, dtype, head_dim).contains(op);
 }
 
 KernelGuard::KernelGuard(const Tensor& tensor, const char* caller)
@@ -146,27 +117,27 @@ KernelGuard::KernelGuard(const Tensor& tensor, const char* caller)
 }
 
 KernelReport kernel_report(at::Device device, at::ScalarType dtype) {
-  device = empty({0}, device).device();  // with its index
+  device = empty({0}, device).device();  // resolves the device index
   const kernels::KernelTable* table = cpu_kernels() != nullptr ? table_for(device) : nullptr;
   KernelReport report{.kernels = table != nullptr ? table->name : "plain"};
-  for (size_t index = 0; index < kUsualOps; ++index) {
-    const auto op = static_cast<Op>(index);
-    const char* name = kOpNames.at(index);
-    // The residual stream and the gradients are fp32 whatever the model computes in.
+  for (const OpDescriptor& op : op_descriptors()) {
+    if (op.checked != CheckTime::kStartup) continue;
+    const std::string name(op.name);
+    // The residual stream and the gradients are fp32, whatever the compute dtype.
     for (const at::ScalarType used : {at::kFloat, dtype}) {
-      if (offered(op, device, used) && !has_fused_kernel(op, device, used)) {
-        report.failed[name] = fault_of(op, device, used);
+      if (is_supported(op, device, used) && !has_fused_kernel(op.op, device, used)) {
+        report.failed[name] = check_failures(op, device, used).at(op.op);
       }
     }
-    const bool runs = offered(op, device, dtype) && !report.failed.contains(name);
-    (runs ? report.fused : report.fallbacks).emplace_back(name);
+    const bool runs = is_supported(op, device, dtype) && !report.failed.contains(name);
+    (runs ? report.fused : report.fallbacks).push_back(name);
   }
   return report;
 }
 
-const Kernels* cpu_kernels() { return chosen(); }
+const Kernels* cpu_kernels() { return selected_kernels(); }
 
-void use_kernels(std::string_view name) { chosen() = kernels_named(name); }
+void use_kernels(std::string_view name) { selected_kernels() = kernels_named(name); }
 
 std::vector<std::string> available_kernels() {
   std::vector<std::string> names;

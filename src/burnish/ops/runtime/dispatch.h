@@ -10,48 +10,24 @@
 #include "burnish/kernels/cpu/kernels.h"
 #include "burnish/ops/runtime/operands.h"
 #include "burnish/ops/runtime/profiling.h"
+#include "burnish/ops/runtime/registry.h"
 
-/// Chooses between an op's kernel and its plain twin.
+/// Dispatches each fused op to its kernel or to its fallback.
 namespace burnish::ops {
 
-/// What is checked, and falls back, as one: forward and backward together.
-enum class Op : uint8_t {
-  kGemm,
-  kColumnSum,
-  kNorm,
-  kRope,
-  kActivation,
-  kDropout,
-  kCrossEntropy,
-  kDivergence,
-  kAttention,
-  kCachedAttention,
-  kAdamW,
-  kSumOfSquares,
-  kStochasticAdd,
-  kQuantizedMoment,
-  // Few runs use those from here on, so each is checked only when it is asked for.
-  kQuantized,
-  // Many GPUs lack these.
-  kFp8,
-  kFp8Blocks,
-  // Only CPUs have these.
-  kExpertRows,
-  kCausalConv1d,
-  kScan,
-  kSparseAttention,
-  kFakeQuant,
-};
-
-/// Whether the op has a kernel for this device and type that passed its self-check. The first call
-/// for a device and type runs the checks, and warns of any that fail.
+/// Whether the op has a kernel for this device and dtype that passed its self-check. The first call
+/// runs the check, and warns if it fails.
 bool has_fused_kernel(Op op, at::Device device, at::ScalarType dtype);
 inline bool has_fused_kernel(Op op, const Tensor& like) {
   return has_fused_kernel(op, like.device(), like.scalar_type());
 }
 
-/// The kernels of a tensor's device, which is the current one while this lives:
-/// `KernelsOn(x)->norm(...)`.
+/// Flash attention has a kernel for each range of head sizes, and a GPU may lack some. Whether the
+/// one for `head_dim` passes its self-check. `op` must have a fused kernel.
+bool flash_head_dim_ok(Op op, at::Device device, at::ScalarType dtype, int64_t head_dim);
+
+/// Gives access to the kernels of a tensor's device, and makes that device current while it is
+/// alive: `KernelGuard(x)->norm(...)`.
 class KernelGuard {
  public:
   explicit KernelGuard(const Tensor& tensor, const char* caller = __builtin_FUNCTION());
@@ -64,19 +40,20 @@ class KernelGuard {
   const kernels::KernelTable* table_;
 };
 
-/// What a model that computes in some type runs on a device, by the ops' names.
+/// Which of the ops that are checked at startup run their kernels, for a device and compute dtype.
 struct KernelReport {
-  std::string kernels;  // the set's name, or "plain"
+  std::string kernels;  // the kernel table's name, or "plain"
   std::vector<std::string> fused;
   std::vector<std::string> fallbacks;
-  std::map<std::string, std::string> failed;  // those twins that stand in for a kernel, and why
+  std::map<std::string, std::string>
+      failed;  // the fallbacks whose kernel failed its self-check, and how
 };
 
 KernelReport kernel_report(at::Device device, at::ScalarType dtype);
 
 /// The CPU kernels in use: the fastest, unless `use_kernels` or BURNISH_KERNELS names others.
 const kernels::cpu::Kernels* cpu_kernels();
-/// Takes one of `available_kernels`, or "plain" for the twins on every device.
+/// Takes one of `available_kernels`, or "plain" for the fallbacks on every device.
 void use_kernels(std::string_view name);
 std::vector<std::string> available_kernels();
 

@@ -22,6 +22,8 @@ class RandomInputs {
  public:
   explicit RandomInputs(const OpTestCase& test_case);
 
+  [[nodiscard]] const OpTestCase& test_case() const { return test_case_; }
+
   /// Normally distributed, in fp32 and in the test case's dtype.
   Tensor normal_fp32(at::IntArrayRef shape, double stddev = 1);
   Tensor normal(at::IntArrayRef shape, double stddev = 1);

@@ -1,40 +1,15 @@
 #pragma once
 
-#include "burnish/kernels/arguments.h"
 #include "burnish/kernels/cpu/isa/simd.h"
 #include "burnish/kernels/cpu/threads.h"
-#include "burnish/kernels/quantized.h"
+#include "burnish/kernels/table.h"
 
 namespace burnish::kernels::cpu::BURNISH_ISA {
 
-void gemm(const GemmArgs& args);
+BURNISH_CPU_AND_CUDA_KERNELS(BURNISH_DECLARE_KERNEL)
+BURNISH_CPU_ONLY_KERNELS(BURNISH_DECLARE_KERNEL)
+
 void skinny_gemm(const GemmArgs& args);
-void column_sum(const ColumnSumArgs& args);
-void norm(const NormArgs& args);
-void norm_grad(const NormGradArgs& args);
-void rope(const RopeArgs& args);
-void activation(const ActivationArgs& args);
-void dropout(const DropoutArgs& args);
-void cross_entropy(const CrossEntropyArgs& args);
-void attention(const AttentionArgs& args);
-void attention_grad(const AttentionGradArgs& args);
-void attention_decode(const AttentionArgs& args);
-void divergence(const DivergenceArgs& args);
-void adamw(const AdamWArgs& args);
-void sum_of_squares(const SumOfSquaresArgs& args);
-void stochastic_add(const StochasticAddArgs& args);
-void quantize_moment(const QuantizeMomentArgs& args);
-void dequantize_moment(const QuantizeMomentArgs& args);
-void fp8_round(const Fp8RoundArgs& args);
-void gate(const GateArgs& args);
-void sum_rows(const SumRowsArgs& args);
-void causal_conv1d(const CausalConv1dArgs& args);
-void scan(const ScanArgs& args);
-void scan_grad(const ScanGradArgs& args);
-void sparse_attention(const SparseAttentionArgs& args);
-void quantize_weights(const QuantizeArgs& args);
-void dequantize_weights(const QuantizeArgs& args);
-void fake_quant(const FakeQuantArgs& args);
 double peak_loop(Dtype dtype, int64_t rounds);
 
 constexpr float kInfinity = __builtin_inff();
