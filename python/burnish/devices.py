@@ -69,12 +69,12 @@ def _find_device(name: str, use_cpu: bool, plugin: str | None) -> str:
 
 
 def collective_backend(device: str) -> str:
-    """What torch.distributed joins such devices with: gloo, nccl, or a plug-in's own."""
+    """The device's torch.distributed backend: gloo, nccl, or a plugin's own."""
     try:
         return torch.distributed.get_default_backend_for_device(torch.device(device))
     except ValueError as error:
         raise InputError(
-            f"torch has no collective back end for {device}. Use the vendor's device_plugin."
+            f"torch has no collective backend for {device}. Use the vendor's device_plugin."
         ) from error
 
 
@@ -95,7 +95,7 @@ def describe_kernels(device: str, dtype: str) -> str:
 
 
 def require_kernels(device: str, dtype: str) -> None:
-    """For benchmarks, whose figures would mislead if a twin stood in for a kernel."""
+    """For benchmarks, whose results would mislead if an op fell back."""
     if engine.kernel_report(device, dtype)["twins"]:
         raise RunError(f"not every kernel runs on {device}: {describe_kernels(device, dtype)}.")
 
@@ -105,6 +105,7 @@ def print_device_summary(model: engine.Model) -> None:
     info(f"device: {model.device}, {threads} thread{'s' * (threads != 1)}, {model.dtype}")
     info(f"kernels: {describe_kernels(model.device, model.dtype)}")
     if model.quantization:
-        held = json.loads(model.quantization)
-        blocks = f"blocks of {held['block']}" if held["block"] else "whole rows"
-        info(f"base: {held['code']} in {blocks}{', with 8-bit scales' * held['double_quant']}")
+        quantization = json.loads(model.quantization)
+        blocks = f"blocks of {quantization['block']}" if quantization["block"] else "whole rows"
+        scales = ", with 8-bit scales" if quantization["double_quant"] else ""
+        info(f"base: {quantization['code']} in {blocks}{scales}")

@@ -1,6 +1,6 @@
 """These tests run on the device that BURNISH_TEST_DEVICE names, or else on the emulated GPU.
 
-A plug-in changes torch for the whole process, so they are run apart from tests/python.
+A plugin changes torch for the whole process, so they are run apart from tests/python.
 """
 
 import os

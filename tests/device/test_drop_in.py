@@ -25,7 +25,7 @@ def test_gradients_are_as_close_to_fp32_as_the_unpatched_models(device, name, au
     model = tiny.build(name).train()
     plain, patched = (copy.deepcopy(model).to(device) for _ in range(2))
     for moved in (plain, patched):
-        moved.tie_weights()  # A move to a plug-in's device unties them.
+        moved.tie_weights()  # A move to a plugin's device unties them.
     burnish.apply_kernels(patched)
     loss, exact = step(model)
     _, theirs = step(plain, autocast)

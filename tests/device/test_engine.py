@@ -11,8 +11,8 @@ from burnish._native import engine
 from burnish.devices import require_kernels
 from burnish.errors import InputError, RunError
 
-# Heads of 16 and widths of whole packs, as real models have, for flash attention.
-ROUND = {"hidden_size": 96, "intermediate_size": 80}
+# A head_dim of 16 and sizes that are multiples of 8, as in real models, for flash attention.
+ALIGNED = {"hidden_size": 96, "intermediate_size": 80}
 LORA = {"target_modules": ["q_proj", "v_proj", "down_proj"], "lora_dropout": 0.1}
 STEPS = {"per_device_train_batch_size": 2, "learning_rate": 1e-3, "save_strategy": "no"}
 DROPOUT = {"attn_pdrop": 0.1, "embd_pdrop": 0.1, "resid_pdrop": 0.1}
@@ -52,7 +52,7 @@ def test_fp32_logits_and_gradients_match_transformers(device, tiny_model, name):
 )
 def test_other_blocks_compute_as_on_the_cpu(device, tiny_model, name):
     rows = oracle.random_rows()
-    ours, on_cpu = (oracle.load(tiny_model(name), device=place) for place in (device, "cpu"))
+    ours, on_cpu = (oracle.load(tiny_model(name), device=where) for where in (device, "cpu"))
     found, wanted = (oracle.gradients(m, oracle.dataset(rows))[1] for m in (ours, on_cpu))
     oracle.assert_close(on_host(found), wanted)
     found, wanted = (oracle.generate(m, [rows[0][0]], max_new_tokens=4) for m in (ours, on_cpu))
@@ -62,7 +62,7 @@ def test_other_blocks_compute_as_on_the_cpu(device, tiny_model, name):
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("name", ["llama", "qwen2-window"])
 def test_bf16_gradients_are_as_close_to_fp32_as_autocasts(device, tiny_model, name, recompute):
-    folder, rows = tiny_model(name, **ROUND), oracle.random_rows()
+    folder, rows = tiny_model(name, **ALIGNED), oracle.random_rows()
     _, _, exact = oracle.reference_step(oracle.reference(folder), rows)
     with torch.autocast("cpu", torch.bfloat16):
         _, _, theirs = oracle.reference_step(oracle.reference(folder), rows)
@@ -78,7 +78,7 @@ def test_bf16_gradients_are_as_close_to_fp32_as_autocasts(device, tiny_model, na
 def test_a_run_follows_the_cpus(device, tiny_model, tmp_path, name, changes, lora):
     data = oracle.dataset(oracle.random_rows())
     options = STEPS | {"max_steps": 5, "eval_strategy": "steps", "eval_steps": 3}
-    logs, moves = [], []
+    logs, deltas = [], []
     for where in ("cpu", device):
         model = oracle.load(tiny_model(name, **changes), lora=lora, device=where)
         before = on_host(model.state_dict())
@@ -86,27 +86,27 @@ def test_a_run_follows_the_cpus(device, tiny_model, tmp_path, name, changes, lor
         run = oracle.train(model, data, tmp_path / where, None, data, adam_epsilon=1e-4, **options)
         logs.append(run["log"])
         after = on_host(model.state_dict())
-        moves.append(torch.cat([(after[key] - before[key]).flatten() for key in before]))
+        deltas.append(torch.cat([(after[key] - before[key]).flatten() for key in before]))
     for theirs, ours in zip(*logs, strict=True):
         for key in theirs.keys() & {"step", "loss", "eval_loss", "grad_norm", "num_tokens"}:
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4), key
-    assert oracle.distance(moves[1], moves[0]) < 1e-3
+    assert oracle.distance(deltas[1], deltas[0]) < 1e-3
     assert logs[1][0]["peak_memory_bytes"] > 0
     assert logs[1][0]["tokens_per_second"] > 0
 
 
 def test_a_bf16_run_is_as_close_to_fp32_as_the_cpus(device, tiny_model, tmp_path):
-    data, moves = oracle.dataset(oracle.random_rows()), []
+    data, deltas = oracle.dataset(oracle.random_rows()), []
     for dtype, where in [("float32", "cpu"), ("bfloat16", "cpu"), ("bfloat16", device)]:
-        model = oracle.load(tiny_model("llama", **ROUND), dtype, device=where)
+        model = oracle.load(tiny_model("llama", **ALIGNED), dtype, device=where)
         before = on_host(model.state_dict())
         oracle.train(model, data, tmp_path / dtype / where, max_steps=6, adam_epsilon=1e-3, **STEPS)
         after = on_host(model.state_dict())
-        moves.append(torch.cat([(after[key] - before[key]).flatten() for key in before]))
-    assert oracle.distance(moves[2], moves[0]) < 1.5 * oracle.distance(moves[1], moves[0]) < 0.1
+        deltas.append(torch.cat([(after[key] - before[key]).flatten() for key in before]))
+    assert oracle.distance(deltas[2], deltas[0]) < 1.5 * oracle.distance(deltas[1], deltas[0]) < 0.1
 
 
-def test_sampling_makes_the_cpus_picks(device, tiny_model):
+def test_sampling_matches_the_cpu(device, tiny_model):
     prompts = [[5, 6, 7]] * 40
     for options in ({}, {"top_k": 9, "top_p": 0.7}, {"top_p": 0.5, "repetition_penalty": 1.5}):
         options |= {"temperature": 0.8, "min_p": 0.01, "max_new_tokens": 2}
@@ -129,7 +129,7 @@ def test_a_stopped_run_resumes_on_the_cpu(device, tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("kernels", [None, "plain"])
-def test_no_update_follows_a_non_finite_gradient(device, tiny_model, tmp_path, kernels):
+def test_no_optimizer_step_follows_a_non_finite_gradient(device, tiny_model, tmp_path, kernels):
     broken = tiny.build("gpt2", tie_word_embeddings=False)
     # Finite, so that it can be saved. Its sum in the first norm is not.
     broken.transformer.wte.weight.data[260] = 3e38
@@ -157,8 +157,8 @@ def test_no_update_follows_a_non_finite_gradient(device, tiny_model, tmp_path, k
     ],
     ids=["full", "lora", "lean", "muon"],
 )
-def test_the_host_never_waits_inside_a_step(device, tiny_model, tmp_path, lora, more):
-    model = oracle.load(tiny_model("llama", **ROUND), "bfloat16", lora, device)
+def test_a_step_has_no_host_sync(device, tiny_model, tmp_path, lora, more):
+    model = oracle.load(tiny_model("llama", **ALIGNED), "bfloat16", lora, device)
     options = STEPS | {"max_steps": 6, "logging_steps": 1, "micro_batch_tokens": 64}
     options |= {"output_dir": str(tmp_path), "gradient_checkpointing": True, **more}
     trainer = engine.Trainer(model, oracle.dataset(oracle.random_rows()), None, json.dumps(options))
@@ -192,17 +192,17 @@ def test_greedy_text_is_the_cpus(device, tiny_model, name):
     assert ours == theirs
 
 
-def test_bf16_decoding_picks_what_the_whole_row_would(device, tiny_model):
-    folder = tiny_model("qwen2-window", **ROUND)
+def test_bf16_decoding_agrees_with_a_full_forward_pass(device, tiny_model):
+    folder = tiny_model("qwen2-window", **ALIGNED)
     prompts = [ids for ids, _ in oracle.random_rows([3, 20, 9])]
-    answers = oracle.generate(oracle.load(folder, "bfloat16", device=device), prompts)
-    for prompt, answer in zip(prompts, answers, strict=True):
-        logits = oracle.load(folder).logits([prompt + answer])[len(prompt) - 1 : -1]
-        shortfall = logits.amax(1) - logits[range(len(answer)), answer]
+    completions = oracle.generate(oracle.load(folder, "bfloat16", device=device), prompts)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        logits = oracle.load(folder).logits([prompt + completion])[len(prompt) - 1 : -1]
+        shortfall = logits.amax(1) - logits[range(len(completion)), completion]
         assert shortfall.max() < 0.1  # Logits spread by about 1, and bf16 moves them by 0.02.
 
 
-def test_a_run_too_large_for_the_device_is_refused(device, emulated, tiny_model, tmp_path):
+def test_a_run_too_large_for_the_device_is_rejected(device, emulated, tiny_model, tmp_path):
     model = oracle.load(tiny_model(), device=device)
     data = oracle.dataset(oracle.random_rows([2_000_000]), max_length=0)
     with pytest.raises(InputError, match=r"but there is 4\.29 GB"):
@@ -220,7 +220,7 @@ def test_a_run_too_large_for_the_device_is_refused(device, emulated, tiny_model,
     ],
     ids=str,
 )
-def test_a_narrow_or_offloaded_run_follows_the_cpus_and_resumes(
+def test_a_low_precision_or_offloaded_run_follows_the_cpus_and_resumes(
     device, tiny_model, tmp_path, options
 ):
     options = (
@@ -228,24 +228,24 @@ def test_a_narrow_or_offloaded_run_follows_the_cpus_and_resumes(
         | {"max_steps": 5, "adam_epsilon": 1e-3, "save_strategy": "steps", "save_steps": 3}
         | options
     )
-    dtype, data, moves = options.pop("dtype", "float32"), oracle.dataset(oracle.random_rows()), []
+    dtype, data, deltas = options.pop("dtype", "float32"), oracle.dataset(oracle.random_rows()), []
     start = str(tmp_path / "1" / "checkpoint-3")
     for where, resume in [("cpu", None), (device, None), (device, start)]:
-        model = oracle.load(tiny_model("llama", **ROUND), dtype, device=where)
+        model = oracle.load(tiny_model("llama", **ALIGNED), dtype, device=where)
         before = on_host(model.state_dict())
         oracle.train(
-            model, data, tmp_path / str(len(moves)), resume_from_checkpoint=resume, **options
+            model, data, tmp_path / str(len(deltas)), resume_from_checkpoint=resume, **options
         )
         after = on_host(model.state_dict())
-        moves.append(torch.cat([(after[key] - before[key]).flatten() for key in before]))
-    # Muon iterates in bf16, and random rounding parts once two sums differ in their last bit.
-    assert oracle.distance(moves[1], moves[0]) < 0.04
-    assert oracle.distance(moves[2], moves[1]) < 0.02
+        deltas.append(torch.cat([(after[key] - before[key]).flatten() for key in before]))
+    # Muon iterates in bf16, and stochastic rounding diverges once two sums differ by one bit.
+    assert oracle.distance(deltas[1], deltas[0]) < 0.04
+    assert oracle.distance(deltas[2], deltas[1]) < 0.02
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
-def test_fp8_units_give_what_the_cpu_emulates(device, tiny_model, recipe):
-    folder, data = tiny_model("llama", **ROUND), oracle.dataset(oracle.random_rows())
+def test_fp8_gemms_match_the_cpus_emulation(device, tiny_model, recipe):
+    folder, data = tiny_model("llama", **ALIGNED), oracle.dataset(oracle.random_rows())
 
     def gradient(where, **options):
         found = oracle.gradients(oracle.load(folder, "bfloat16", device=where), data, **options)[1]

@@ -10,8 +10,8 @@ from burnish import kernels
 
 pytestmark = methods.QUIET
 
-# Heads of 16 and widths of whole packs, as real models have, for flash attention.
-ROUND = {"hidden_size": 96, "intermediate_size": 80}
+# A head_dim of 16 and sizes that are multiples of 8, as in real models, for flash attention.
+ALIGNED = {"hidden_size": 96, "intermediate_size": 80}
 SYNC = {"sync_ref_model": True, "ref_model_sync_steps": 2}
 RUNS = [
     ("dpo", False, {"loss_type": ["sigmoid", "aot", "sft", "orpo"], "ld_alpha": 0.5}),
@@ -43,7 +43,7 @@ def test_a_run_follows_the_cpus(device, tiny_model, tmp_path, name, lora, option
 @pytest.mark.parametrize("family", ["llama", "qwen2-window"])
 @pytest.mark.parametrize("name", ["dpo", "kto", "gkd"])
 def test_bf16_gradients_are_as_close_to_fp32_as_the_cpus(device, tiny_model, name, family):
-    pair = methods.models(tiny_model(family, **ROUND))
+    pair = methods.models(tiny_model(family, **ALIGNED))
     options = {"lmbda": 0} if name == "gkd" else {}
     exact, theirs, ours = (
         Ours(name, pair, dtype=dtype, device=where, **options).gradients()[1]
@@ -55,7 +55,7 @@ def test_bf16_gradients_are_as_close_to_fp32_as_the_cpus(device, tiny_model, nam
 
 @pytest.mark.parametrize("family", ["llama", "qwen2-window"])
 def test_in_bf16_a_group_is_sampled_from_the_policy_that_is_trained(device, tiny_model, family):
-    pair = methods.models(tiny_model(family, **ROUND), other=False)
+    pair = methods.models(tiny_model(family, **ALIGNED), other=False)
     metrics, _ = Ours("grpo", pair, dtype="bfloat16", device=device).gradients()
     # Log-probabilities spread by about 1, and bf16 moves them by 0.02.
     assert metrics["sampling/sampling_logp_difference/max"] < 0.1

@@ -28,12 +28,12 @@ def sft(tiny_model, tmp_path):
     ]
 
 
-def test_twins_train_on_a_device_with_no_kernels(emulated, sft, tmp_path):
+def test_fallbacks_train_on_a_device_with_no_kernels(emulated, sft, tmp_path):
     assert main([*sft, "--device", "cpu", "--output_dir", str(tmp_path / "cpu")]) == 0
-    words = [*sft, "--device_plugin", "emulated_plugin", "--output_dir", tmp_path / "vendor"]
+    args = [*sft, "--device_plugin", "emulated_plugin", "--output_dir", tmp_path / "vendor"]
     path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     run = subprocess.run(
-        [sys.executable, "-m", "burnish", *words],
+        [sys.executable, "-m", "burnish", *args],
         env=os.environ | {"EMULATED_VENDOR": "1", "PYTHONPATH": os.pathsep.join(path)},
         capture_output=True,
         text=True,
@@ -46,19 +46,19 @@ def test_twins_train_on_a_device_with_no_kernels(emulated, sft, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("args", "message"),
     [
         (["--device_plugin", "no_such_vendor"], "'no_such_vendor' could not be imported"),
         (["--device_plugin", "model/code.py"], "is not a module's name"),
         (["--device", "no_such"], "name the vendor's package with device_plugin"),
     ],
 )
-def test_a_missing_device_is_explained(sft, tmp_path, capsys, words, message):
-    assert main([*sft, *words, "--output_dir", str(tmp_path / "out")]) == 2
+def test_a_missing_device_is_explained(sft, tmp_path, capsys, args, message):
+    assert main([*sft, *args, "--output_dir", str(tmp_path / "out")]) == 2
     assert message in capsys.readouterr().err
 
 
-def test_a_fallback_is_named_and_benchmarks_refuse_it(device, emulated, capfd):
+def test_a_fallback_is_named_and_benchmarks_reject_it(device, emulated, capfd):
     emulated.library.emulated_break(b"rope")
     try:
         assert describe_kernels(device, "bfloat16").endswith("for rope (failed its check)")
@@ -69,7 +69,7 @@ def test_a_fallback_is_named_and_benchmarks_refuse_it(device, emulated, capfd):
         emulated.library.emulated_break(b"")
 
 
-def test_the_collective_back_end_follows_the_device():
+def test_the_collective_backend_follows_the_device():
     assert [collective_backend(name) for name in ("cpu", "cuda:1")] == ["gloo", "nccl"]
-    with pytest.raises(InputError, match="no collective back end for meta"):
+    with pytest.raises(InputError, match="no collective backend for meta"):
         collective_backend("meta")

@@ -1,4 +1,4 @@
-"""Towers on a GPU, against the CPU path. The pixels are noise, so no processor is needed."""
+"""Vision towers on a GPU, against the CPU path. The pixels are noise, so no processor is needed."""
 
 import json
 from types import SimpleNamespace
@@ -9,7 +9,7 @@ import torch
 
 from burnish._native import engine
 
-sighted = pytest.importorskip("sighted", reason="needs Pillow")
+vision_models = pytest.importorskip("vision_models", reason="needs Pillow")
 
 PLACEHOLDER = 280
 SIZES = {"gemma3": [(24, 24)] * 2, "idefics3": [(24, 24), (36, 36)]}
@@ -19,7 +19,7 @@ def model_of(name, dtype, device):
     ids = SimpleNamespace(
         convert_tokens_to_ids=lambda token: PLACEHOLDER + ("image" not in token.lower())
     )
-    config = sighted.fields_of(name, ids) | {"initializer_range": 0.2}
+    config = vision_models.fields_of(name, ids) | {"initializer_range": 0.2}
     config["text_config"]["layer_types"] = ["full_attention"] * 3
     return engine.Model.random(json.dumps(config), 0, dtype, device, True)
 
@@ -50,7 +50,7 @@ def flat_gradient(name, dtype, device):
 @pytest.mark.parametrize(
     "name", ["qwen2_5_vl", "qwen3_vl", "ernie4_5_vl_moe", "gemma3", "idefics3"]
 )
-def test_a_tower_computes_as_on_the_cpu(device, name):
+def test_a_vision_tower_computes_as_on_the_cpu(device, name):
     exact = flat_gradient(name, "float32", "cpu")
     assert oracle.distance(flat_gradient(name, "float32", device), exact) < 1e-4
     if "moe" not in name:  # Rounding would change the choice of experts.
@@ -60,7 +60,7 @@ def test_a_tower_computes_as_on_the_cpu(device, name):
         assert errors[0] < 2 * errors[1]
 
 
-def test_a_frozen_towers_outputs_come_back_from_the_disk(device, tmp_path):
+def test_a_frozen_vision_towers_outputs_are_cached_on_disk(device, tmp_path):
     losses = []
     for caches in (True, False):
         model = model_of("qwen3_vl", "float32", device)

@@ -1,4 +1,4 @@
-"""`apply_kernels`: puts Burnish's ops in a live transformers model."""
+"""`apply_kernels`: patches a loaded transformers model with Burnish's fused ops."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from burnish.kernels.patching import Patch, Plan, install
 
 
 @dataclass
-class Patched:
+class PatchReport:
     family: str
     parts: dict[str, int]  # for each switch, the modules that it patched
     left: dict[str, str]  # for each switch that could not patch everything, why
@@ -34,11 +34,11 @@ class Patched:
 
 
 def candidates(model: Any, modeling: Any, plan: Plan) -> Iterator[tuple[str, Any, Any, Patch]]:
-    """Each switch, module that it could patch, that module's stock class, and the patch."""
+    """Yields (switch, module, the module's stock class, patch) for all that can be patched."""
     family = plan.family
     prefix, causal_lm = family.parts_prefix or family.prefix, family.prefix + family.causal_lm
     names = (f"{prefix}RMSNorm", f"{prefix}MLP", f"{prefix}Attention", causal_lm)
-    norm, mlp, attends, whole = (getattr(modeling, name, ()) for name in names)
+    norm, mlp, attention_class, causal_lm_class = (getattr(modeling, name, ()) for name in names)
     experts = getattr(modeling, f"{prefix}Experts", ())
     for module in model.modules():
         if isinstance(module, norm):
@@ -54,15 +54,15 @@ def candidates(model: Any, modeling: Any, plan: Plan) -> Iterator[tuple[str, Any
                 yield part, module, mlp, layers.gated_mlp
             elif type(act).__name__ in layers.ACTIVATIONS:
                 yield part, act, type(act), layers.activation
-        elif isinstance(module, experts) and layers.has_plain_experts(module):
+        elif isinstance(module, experts) and layers.has_standard_experts(module):
             yield "experts", module, experts, layers.experts
-        elif isinstance(module, attends):
-            yield "attention", module, attends, attention.attention
-            if family.turns_halves and hasattr(modeling, "apply_rotary_pos_emb"):
-                yield "rope", module, attends, attention.attention
-        elif isinstance(module, whole):
-            yield "fused_linear_cross_entropy", module, whole, head.causal_lm
-            yield "cross_entropy", module, whole, head.causal_lm
+        elif isinstance(module, attention_class):
+            yield "attention", module, attention_class, attention.attention
+            if family.uses_rotate_half and hasattr(modeling, "apply_rotary_pos_emb"):
+                yield "rope", module, attention_class, attention.attention
+        elif isinstance(module, causal_lm_class):
+            yield "fused_linear_cross_entropy", module, causal_lm_class, head.causal_lm
+            yield "cross_entropy", module, causal_lm_class, head.causal_lm
 
 
 def apply_kernels(
@@ -78,7 +78,7 @@ def apply_kernels(
     attention: bool = True,
     linear: bool = True,
     experts: bool = True,
-) -> Patched:
+) -> PatchReport:
     """Patches `model` in place, and no other. Prints and returns what it did."""
     parts = frozenset(name for name, on in locals().items() if name != "model" and on)
     modules = model.modules() if isinstance(model, nn.Module) else ()
@@ -122,9 +122,9 @@ def apply_kernels(
         elif not install(module, stock, patch, plan):
             left[part] = f"something else has changed {type(module).__name__}'s forward"
             continue
-        elif is_loss and not head.ready_to_fuse(module.lm_head, plan):
+        elif is_loss and not head.prepare_fused_head(module.lm_head, plan):
             left[part] = "the head has an adapter, a hook or an unusual weight"
-        elif patch is layers.gated_mlp and not layers.ready_to_gate(
+        elif patch is layers.gated_mlp and not layers.prepare_fused_activation(
             getattr(module, plan.family.mlp_activation), plan
         ):
             left[part] = "the activation has a hook, or something else has changed its forward"
@@ -133,6 +133,6 @@ def apply_kernels(
         elif part == "attention" and module.config._attn_implementation != "sdpa":
             left[part] = f"the model uses {module.config._attn_implementation}, not sdpa"
         counts[part] += part not in left
-    report = Patched(name, dict(+counts), left, kernels)
+    report = PatchReport(name, dict(+counts), left, kernels)
     info(str(report))
     return report

@@ -1,4 +1,4 @@
-"""The patch for an attention module: its own forward, with our RoPE and our CPU attention."""
+"""The patch for an attention module: its own forward, with fused RoPE and CPU attention."""
 
 import inspect
 from functools import partial
@@ -12,22 +12,24 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterf
 
 from burnish.kernels.layers import has_cpu_kernel
 from burnish.kernels.modules import ops
-from burnish.kernels.patching import Forward, Plan, is_original, plain
+from burnish.kernels.patching import Forward, Plan, is_original, is_plain_tensor
 
-# Arguments of transformers' attention functions that change the result in ways that ours cannot.
-NOT_EXPRESSED = ("dropout", "softcap", "s_aux", "position_bias")
+# Arguments of transformers' attention functions that the fused op does not implement.
+UNSUPPORTED_ARGUMENTS = ("dropout", "softcap", "s_aux", "position_bias")
 
 
 def rotation_is_stock(scope: dict[str, Any]) -> bool:
     """Whether the modeling module with these globals still has its own rotation."""
-    home, theirs = scope["__name__"], scope.get("apply_rotary_pos_emb")
+    module_name, theirs = scope["__name__"], scope.get("apply_rotary_pos_emb")
     # The `kernels` package turns the function into a module.
-    wrapped = isinstance(theirs, nn.Module) and type(theirs).__module__ == home
-    return (wrapped or is_original(theirs, home)) and is_original(scope["rotate_half"], home)
+    wrapped = isinstance(theirs, nn.Module) and type(theirs).__module__ == module_name
+    return (wrapped or is_original(theirs, module_name)) and is_original(
+        scope["rotate_half"], module_name
+    )
 
 
-def in_equal_halves(cos: Tensor, sin: Tensor) -> bool:
-    """The layers share these tensors, so the answer is kept on `cos` and a device is read once."""
+def has_equal_halves(cos: Tensor, sin: Tensor) -> bool:
+    """The layers share these tensors, so the result is cached on `cos`, for one host sync."""
 
     def compare() -> Tensor:
         return torch.eq(*torch.stack((cos, sin)).chunk(2, -1)).all()
@@ -44,21 +46,21 @@ def in_equal_halves(cos: Tensor, sin: Tensor) -> bool:
 def rotate(stock: Forward, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
     """q, k: [batch, heads, tokens, dim]. cos, sin: [batch, tokens, up to dim]."""
     learned = cos.requires_grad or sin.requires_grad
-    if learned or not plain(q, k, cos, sin) or not in_equal_halves(cos, sin):
+    if learned or not is_plain_tensor(q, k, cos, sin) or not has_equal_halves(cos, sin):
         return stock(q, k, cos, sin)
-    width = cos.shape[-1]
-    angles = torch.cat((cos[..., : width // 2], sin[..., : width // 2]), -1).float()
+    rotary_dim = cos.shape[-1]
+    angles = torch.cat((cos[..., : rotary_dim // 2], sin[..., : rotary_dim // 2]), -1).float()
 
-    def turn(x: Tensor) -> Any:
-        if width < x.shape[-1]:
-            return torch.cat((turn(x[..., :width]), x[..., width:]), -1)
+    def rotate_one(x: Tensor) -> Any:
+        if rotary_dim < x.shape[-1]:
+            return torch.cat((rotate_one(x[..., :rotary_dim]), x[..., rotary_dim:]), -1)
         return ops.rope(x.transpose(1, 2), angles).transpose(1, 2)
 
-    return turn(q), turn(k)
+    return rotate_one(q), rotate_one(k)
 
 
 def intervals_of(mask: Tensor | None, causal: bool, queries: int, keys: int) -> Any:
-    """For each key, the queries that see it. None if the mask is not of that form."""
+    """Each key's interval of attending queries, or None if the mask is not of that form."""
     if mask is None:
         first = torch.arange(keys).clamp(max=queries) * causal
         return torch.stack((first, torch.full_like(first, queries))).int()[:, None]
@@ -73,11 +75,11 @@ def intervals_of(mask: Tensor | None, causal: bool, queries: int, keys: int) -> 
 def attend(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any
 ) -> Any:
-    """Takes the place of transformers' SDPA function, and calls that for what it cannot do."""
-    extras = [options.get(name) for name in NOT_EXPRESSED]
+    """Replaces transformers' SDPA function, and falls back to it for unsupported inputs."""
+    extras = [options.get(name) for name in UNSUPPORTED_ARGUMENTS]
     usual = v.shape[3] == q.shape[3] and not any(isinstance(x, Tensor) or x for x in extras)
-    # For one query, putting the cache in our layout would cost more than the attention.
-    if usual and q.shape[2] > 1 and has_cpu_kernel(q) and plain(k, v):
+    # When decoding, converting the KV cache's layout would cost more than the attention.
+    if usual and q.shape[2] > 1 and has_cpu_kernel(q) and is_plain_tensor(k, v):
         causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
         intervals = intervals_of(mask, causal, q.shape[2], k.shape[2])
         if intervals is not None:
@@ -86,7 +88,7 @@ def attend(
     return sdpa_attention_forward(module, q, k, v, mask, **options)
 
 
-class Implementations(AttentionInterface):  # type: ignore[misc]
+class AttentionFunctions(AttentionInterface):  # type: ignore[misc]
     """transformers' live table of attention functions, with `attend` for its stock SDPA."""
 
     def __getitem__(self, name: str) -> Any:
@@ -95,7 +97,7 @@ class Implementations(AttentionInterface):  # type: ignore[misc]
 
 
 def with_globals(function: Any, names: dict[str, Any]) -> Forward:
-    """A copy of `function`, decorators and all, that alone sees other values for some globals."""
+    """A copy of `function`, decorators and all, with some of its globals overridden."""
     scope, cells = function.__globals__, function.__closure__
     if inner := getattr(function, "__wrapped__", None):
         copy = CellType(with_globals(inner, names))
@@ -111,8 +113,8 @@ def with_globals(function: Any, names: dict[str, Any]) -> Forward:
 def attention(stock: Any, plan: Plan) -> Forward:
     names: dict[str, Any] = {}
     scope = inspect.unwrap(stock).__globals__
-    if "rope" in plan.parts and plan.family.turns_halves and rotation_is_stock(scope):
+    if "rope" in plan.parts and plan.family.uses_rotate_half and rotation_is_stock(scope):
         names["apply_rotary_pos_emb"] = partial(rotate, scope["apply_rotary_pos_emb"])
     if "attention" in plan.parts and scope["ALL_ATTENTION_FUNCTIONS"] is ALL_ATTENTION_FUNCTIONS:
-        names["ALL_ATTENTION_FUNCTIONS"] = Implementations()
+        names["ALL_ATTENTION_FUNCTIONS"] = AttentionFunctions()
     return with_globals(stock, names)

@@ -19,7 +19,7 @@ class Family(NamedTuple):
     logit_divisor: str | None = None  # likewise
     logit_factor: str | None = None  # likewise
     parts_prefix: str | None = None  # of its norm, MLP and attention, if not `prefix`
-    turns_halves: bool = True  # its RoPE pairs a head's two halves, through `rotate_half`
+    uses_rotate_half: bool = True  # False for interleaved RoPE
 
 
 GEMMA = Family("Gemma", norm_eps="eps", norm_offset=1.0)
@@ -28,18 +28,18 @@ MOE = "MoeCausalLMOutputWithPast"
 QWEN3_NEXT = GEMMA._replace(prefix="Qwen3Next", output=MOE)
 
 FAMILIES = {
-    "cohere": Family("Cohere", logit_factor="logit_scale", turns_halves=False),
-    "deepseek_v3": Family("DeepseekV3", output=MOE, turns_halves=False),
-    "deepseek_v32": Family("DeepseekV32", output=MOE, turns_halves=False),
-    "deepseek_v4": Family("DeepseekV4", output=MOE, mlp_inputs=(), turns_halves=False),
-    "ernie4_5": Family("Ernie4_5", turns_halves=False),
-    "ernie4_5_moe": Family("Ernie4_5_Moe", output=MOE, turns_halves=False),
+    "cohere": Family("Cohere", logit_factor="logit_scale", uses_rotate_half=False),
+    "deepseek_v3": Family("DeepseekV3", output=MOE, uses_rotate_half=False),
+    "deepseek_v32": Family("DeepseekV32", output=MOE, uses_rotate_half=False),
+    "deepseek_v4": Family("DeepseekV4", output=MOE, mlp_inputs=(), uses_rotate_half=False),
+    "ernie4_5": Family("Ernie4_5", uses_rotate_half=False),
+    "ernie4_5_moe": Family("Ernie4_5_Moe", output=MOE, uses_rotate_half=False),
     "exaone4": Family("Exaone4"),
     "gemma": GEMMA,
     "gemma2": GEMMA2,
     "gemma3_text": GEMMA2._replace(prefix="Gemma3", package="gemma3"),
     "glm4": Family(
-        "Glm4", mlp_inputs=("gate_up_proj",), mlp_activation="activation_fn", turns_halves=False
+        "Glm4", mlp_inputs=("gate_up_proj",), mlp_activation="activation_fn", uses_rotate_half=False
     ),
     "glm4_moe": Family("Glm4Moe", output=MOE),
     "gpt2": Family(
@@ -50,7 +50,7 @@ FAMILIES = {
         mlp_inputs=(),
         mlp_activation="act",
     ),
-    "gpt_oss": Family("GptOss", output=MOE, turns_halves=False),
+    "gpt_oss": Family("GptOss", output=MOE, uses_rotate_half=False),
     "granite": Family("Granite", logit_divisor="logits_scaling"),
     "llama": Family("Llama"),
     "llama4_text": Family(

@@ -9,7 +9,14 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from burnish.kernels import layers
 from burnish.kernels.modules import ops
-from burnish.kernels.patching import Forward, Plan, install, is_hooked, plain, runs
+from burnish.kernels.patching import (
+    Forward,
+    Plan,
+    install,
+    is_hooked,
+    is_plain_tensor,
+    uses_forward_of,
+)
 
 
 def token_loss(
@@ -33,22 +40,22 @@ def token_loss(
 
 
 def causal_lm_loss(logits: Tensor, labels: Tensor, vocab_size: int, **options: Any) -> Any:
-    if not plain(logits):
+    if not is_plain_tensor(logits):
         return ForCausalLMLoss(logits, labels, vocab_size, **options)
     return token_loss(ops.cross_entropy, (logits,), labels, **options)
 
 
-def ready_to_fuse(head: Any, plan: Plan) -> bool:
-    """Whether the head is only a product. Patches it too, as resizing makes a new one."""
+def prepare_fused_head(head: Any, plan: Plan) -> bool:
+    """Whether the head is a bare linear layer. Patches it too, since resizing replaces it."""
     linears = [head]
     if type(head).__name__ == "ModulesToSaveWrapper":
         linears = [head.original_module, *head.modules_to_save.values()]
     modules = (head, *linears)
-    sharded = any(module._forward_hooks for module in modules)  # if no hook is anyone else's
+    sharded = any(module._forward_hooks for module in modules)  # FSDP's or ZeRO's hooks
     return not any(is_hooked(module) for module in modules) and all(
         install(module, nn.Linear, layers.linear, plan)
-        and runs(module, type(module))
-        and (sharded or plain(module.weight))
+        and uses_forward_of(module, type(module))
+        and (sharded or is_plain_tensor(module.weight))
         for module in linears
     )
 
@@ -65,7 +72,7 @@ def causal_lm(stock: Forward, plan: Plan) -> Forward:
             and (self.config.return_dict if as_dict is None else as_dict)
             and (isinstance(kept, int) and kept == 0)
             and self.loss_function in (ForCausalLMLoss, causal_lm_loss)
-            and ready_to_fuse(self.lm_head, plan)
+            and prepare_fused_head(self.lm_head, plan)
         ):
             return stock(self, *args, **kwargs)
 
@@ -75,7 +82,7 @@ def causal_lm(stock: Forward, plan: Plan) -> Forward:
         op = partial(ops.linear_cross_entropy, softcap=cap or 0.0, logit_scale=factor / divisor)
         inputs = {k: v for k, v in kwargs.items() if k not in ("labels", "logits_to_keep")}
         fields = dict(getattr(self, family.body)(*args, **inputs | {"return_dict": True}))
-        # Through the head's own call, so that the hooks that fetch its weight run.
+        # Through the head's own call, so that FSDP's and ZeRO's all-gather hooks run.
         loss = self.lm_head(
             fields.pop("last_hidden_state"),
             fused_loss=lambda *product: token_loss(op, product, **kwargs),

@@ -1,6 +1,6 @@
-"""The losses of DPO, KTO, GRPO and GKD, from hidden states, with logits that never exist whole.
+"""The losses of DPO, KTO, GRPO and GKD, from hidden states, without materializing the logits.
 
-`hidden` is [rows, tokens, width] and `targets` is [rows, tokens], already shifted, with
+`hidden` is [batch, tokens, hidden_size] and `targets` is [batch, tokens], already shifted, with
 `ignore_index` at prompts and padding. Per-token log-probabilities have the shape of `targets`.
 """
 
@@ -33,20 +33,20 @@ class _PolicyLoss(nn.Module):
     def log_probs(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None = None
     ) -> Any:
-        """Each target's fp32 log-probability, or 0 if it is ignored. Use it for a reference."""
+        """Each target's fp32 log-probability, or 0 if ignored. Use it for the reference model."""
         options = {"logit_scale": 1 / self.temperature, "reduction": "none"}
         return -ops.linear_cross_entropy(
             hidden, weight, bias, targets, self.ignore_index, **options
         )
 
-    def _answers(
+    def _flatten_completions(
         self, targets: Tensor, *per_token: Tensor | None, order: Tensor | slice = slice(None)
     ) -> list[Tensor | None]:
-        """Each tensor's answers end to end, and then the answers' lengths."""
+        """Each tensor's completion tokens, concatenated, and then the completions' lengths."""
         shapes = [tuple(x.shape) for x in (targets, *per_token) if x is not None]
         if targets.ndim != 2 or len(set(shapes)) > 1:
             raise InputError(
-                f"The loss's targets and log-probabilities must all be [rows, tokens], "
+                f"The loss's targets and log-probabilities must all be [batch, tokens], "
                 f"but their shapes are {shapes}. Make them with the module's log_probs."
             )
         kept = targets[order] != self.ignore_index
@@ -54,7 +54,7 @@ class _PolicyLoss(nn.Module):
 
 
 class FusedLinearDPOLoss(_PolicyLoss):
-    """The first half of the rows are the chosen answers, and the second their rejected ones."""
+    """The first half of the batch is the chosen completions, and the second the rejected."""
 
     method = "dpo"
 
@@ -68,17 +68,19 @@ class FusedLinearDPOLoss(_PolicyLoss):
     ) -> Any:
         if len(targets) % 2:
             raise InputError(
-                f"FusedLinearDPOLoss: {len(targets)} rows do not make pairs. "
-                "Pass the chosen rows, then as many rejected ones."
+                f"FusedLinearDPOLoss: {len(targets)} sequences do not make pairs. "
+                "Pass the chosen sequences, then as many rejected ones."
             )
         pairs = torch.arange(len(targets), device=targets.device).view(2, -1).T.flatten()
         log_probs = self.log_probs(hidden, weight, targets, bias)
-        answers = self._answers(targets, log_probs, reference_log_probs, order=pairs)
-        return ops.dpo_loss(*answers, self.options)
+        completions = self._flatten_completions(
+            targets, log_probs, reference_log_probs, order=pairs
+        )
+        return ops.dpo_loss(*completions, self.options)
 
 
 class FusedLinearKTOLoss(_PolicyLoss):
-    """`desirable` is one boolean a row. `kl` is the mean log-ratio of mismatched rows."""
+    """`desirable` is bool [batch]. `kl` is the mean log-ratio of mismatched completions."""
 
     method = "kto"
 
@@ -93,13 +95,13 @@ class FusedLinearKTOLoss(_PolicyLoss):
         bias: Tensor | None = None,
     ) -> Any:
         log_probs = self.log_probs(hidden, weight, targets, bias)
-        answers = self._answers(targets, log_probs, reference_log_probs)
+        completions = self._flatten_completions(targets, log_probs, reference_log_probs)
         kl = torch.as_tensor(kl, dtype=torch.float32, device=hidden.device).detach().clamp(min=0)
-        return ops.kto_loss(*answers, desirable, kl, self.options)
+        return ops.kto_loss(*completions, desirable, kl, self.options)
 
 
 class FusedLinearGRPOLoss(_PolicyLoss):
-    """`advantages` is one number a row. Without `old_log_probs`, every ratio is 1."""
+    """`advantages` is [batch]. Without `old_log_probs`, every ratio is 1."""
 
     method = "grpo"
 
@@ -114,8 +116,10 @@ class FusedLinearGRPOLoss(_PolicyLoss):
         bias: Tensor | None = None,
     ) -> Any:
         log_probs = self.log_probs(hidden, weight, targets, bias)
-        answers = self._answers(targets, log_probs, old_log_probs, reference_log_probs)
-        return ops.grpo_loss(*answers, advantages, self.options)
+        completions = self._flatten_completions(
+            targets, log_probs, old_log_probs, reference_log_probs
+        )
+        return ops.grpo_loss(*completions, advantages, self.options)
 
 
 class FusedLinearJSD(nn.Module):

@@ -12,15 +12,17 @@ ops = torch.ops.burnish
 
 
 class _Norm(nn.Module):
-    def __init__(self, size: int, eps: float, centred: bool, offset: float, bias: bool) -> None:
+    def __init__(
+        self, size: int, eps: float, subtract_mean: bool, offset: float, bias: bool
+    ) -> None:
         super().__init__()
-        self.eps, self.centred, self.offset = eps, centred, offset
+        self.eps, self.subtract_mean, self.offset = eps, subtract_mean, offset
         self.weight = nn.Parameter(torch.full((size,), 1.0 - offset))
         self.bias = nn.Parameter(torch.zeros(size)) if bias else None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         """The norm of `x`. With a `residual`, the pair of `residual + x` and that sum's norm."""
-        rest = (self.weight, self.bias, self.eps, self.centred, self.offset)
+        rest = (self.weight, self.bias, self.eps, self.subtract_mean, self.offset)
         return ops.norm(x, *rest) if residual is None else ops.add_norm(residual, x, *rest)
 
 
@@ -28,16 +30,16 @@ class RMSNorm(_Norm):
     """Scales by `weight + offset`, which starts at one."""
 
     def __init__(self, size: int, eps: float = 1e-6, offset: float = 0.0) -> None:
-        super().__init__(size, eps, centred=False, offset=offset, bias=False)
+        super().__init__(size, eps, subtract_mean=False, offset=offset, bias=False)
 
 
 class LayerNorm(_Norm):
     def __init__(self, size: int, eps: float = 1e-5, bias: bool = True) -> None:
-        super().__init__(size, eps, centred=True, offset=0.0, bias=bias)
+        super().__init__(size, eps, subtract_mean=True, offset=0.0, bias=bias)
 
 
 class RoPE(nn.Module):
-    """Turns `x[..., tokens, heads, dim]` by `positions[..., tokens]`, pairing i with i + dim/2."""
+    """Rotates `x[..., tokens, heads, dim]` by `positions[..., tokens]`, as rotate_half does."""
 
     def __init__(self, theta: float = 10_000.0) -> None:
         super().__init__()
@@ -91,7 +93,7 @@ class CrossEntropy(_Loss):
 
 
 class FusedLinearCrossEntropy(_Loss):
-    """`CrossEntropy` of `linear(hidden, weight, bias)`, whose logits never exist whole."""
+    """`CrossEntropy` of `linear(hidden, weight, bias)`, without materializing the logits."""
 
     def forward(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None = None

@@ -1,4 +1,4 @@
-"""Gives one module another forward, by moving it to a subclass with its class's name.
+"""Patches one module's forward, by switching it to a subclass of the same name.
 
 Unlike a method set on the instance, a class carries over to copies, pickles and replicas.
 """
@@ -26,52 +26,54 @@ Forward = Callable[..., Any]
 Patch = Callable[[Forward, Plan], Forward]  # makes the new forward from the stock one
 
 LIBRARIES = ("transformers.", "kernels.", "torch.nn.")
-# Their hooks fetch a module's weights, and do not care what it returns.
-FETCHERS = ("torch.distributed.fsdp", "deepspeed", "accelerate")
+# Their hooks only all-gather or load a module's weights, and ignore its output.
+WEIGHT_LOADING_LIBRARIES = ("torch.distributed.fsdp", "deepspeed", "accelerate")
 OUTPUT_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def plain(*tensors: Tensor) -> bool:
-    """Whether the ops can read these. They cannot read a DTensor or a quantised weight."""
+def is_plain_tensor(*tensors: Tensor) -> bool:
+    """False for subclasses, such as a DTensor or a quantized weight, which the ops cannot read."""
     return all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
 
 
 def _slot(module: nn.Module) -> str:
-    """An accelerate hook takes `forward`, and calls the module's own by another name."""
+    """An accelerate hook replaces `forward`, and keeps the original as `_old_forward`."""
     return "_old_forward" if "_hf_hook" in vars(module) else "forward"
 
 
-def runs(module: nn.Module, cls: type[nn.Module]) -> bool:
-    """Whether the module's forward is that of `cls`, with nobody else's in its place."""
+def uses_forward_of(module: nn.Module, cls: type[nn.Module]) -> bool:
+    """Whether the module's forward is that of `cls`, and has not been monkey-patched."""
     if _slot(module) in vars(module):
         return getattr(vars(module)[_slot(module)], "__func__", None) is cls.forward
     return type(module).forward is cls.forward
 
 
 def is_hooked(module: nn.Module, kinds: tuple[str, ...] = OUTPUT_HOOKS) -> bool:
-    """Whether a hook, its own or one for all modules, could tell if its work were fused."""
+    """Whether a module or global hook would be bypassed if the module were fused."""
     tables = [getattr(module, kind) for kind in kinds]
     tables += [getattr(torch_module, "_global" + kind) for kind in kinds]
     hooks = [hook for table in tables for hook in table.values()]
     hooks += [module._hf_hook] if "_hf_hook" in vars(module) else []
-    return not all(getattr(hook, "__module__", "").startswith(FETCHERS) for hook in hooks)
+    return not all(
+        getattr(hook, "__module__", "").startswith(WEIGHT_LOADING_LIBRARIES) for hook in hooks
+    )
 
 
-def is_original(function: Any, home: str) -> bool:
-    """Whether the library module `home` wrote this. functools.wraps hides that from its names."""
-    if not (isinstance(function, FunctionType) and home.startswith(LIBRARIES)):
+def is_original(function: Any, module_name: str) -> bool:
+    """Whether this is defined in that library module. functools.wraps fakes `__module__`."""
+    if not (isinstance(function, FunctionType) and module_name.startswith(LIBRARIES)):
         return False
     if inner := getattr(function, "__wrapped__", None):
         decorator = function.__globals__.get("__name__", "")
-        return decorator.startswith(LIBRARIES) and is_original(inner, home)
-    return function.__code__.co_filename == sys.modules[home].__file__
+        return decorator.startswith(LIBRARIES) and is_original(inner, module_name)
+    return function.__code__.co_filename == sys.modules[module_name].__file__
 
 
 def install(module: Any, stock: type[nn.Module], patch: Patch, plan: Plan) -> bool:
-    """False, with nothing changed, if the patch would bypass someone else's."""
-    if hasattr(type(module), "_burnish_in_force"):
-        return bool(type(module)._burnish_in_force())
-    if not runs(module, stock) or is_parametrized(module):
+    """Returns False, and changes nothing, if that would bypass a third party's patch."""
+    if hasattr(type(module), "_burnish_is_active"):
+        return bool(type(module)._burnish_is_active())
+    if not uses_forward_of(module, stock) or is_parametrized(module):
         return False
     cls = _class_for(type(module), stock.__module__, patch, plan)
     if cls is type(module):
@@ -89,37 +91,43 @@ def _globals_read(forward: Forward) -> dict[str, Any]:
     return {name: inner.__globals__[name] for name in names if name in inner.__globals__}
 
 
-def _class_for(base: Any, home: str, patch: Patch, plan: Plan) -> Any:
-    """The patched class, or `base` itself if its forward is someone else's."""
-    if not is_original(base.forward, home):
+def _class_for(base: Any, module_name: str, patch: Patch, plan: Plan) -> Any:
+    """The patched class, or `base` itself if its forward has been monkey-patched."""
+    if not is_original(base.forward, module_name):
         return base
-    # The subclass keeps these objects alive, so their ids stay theirs.
+    # The subclass keeps these objects alive, so their ids are not reused.
     version = tuple(map(id, (base.forward, *_globals_read(base.forward).values())))
-    return _subclass(base, home, patch, plan, version)
+    return _subclass(base, module_name, patch, plan, version)
 
 
 @cache
-def _subclass(base: Any, home: str, patch: Patch, plan: Plan, _version: object) -> type[nn.Module]:
-    stock, library = base.forward, sys.modules[home]
+def _subclass(
+    base: Any, module_name: str, patch: Patch, plan: Plan, _version: object
+) -> type[nn.Module]:
+    stock, library = base.forward, sys.modules[module_name]
     fused, read = patch(stock, plan), tuple(_globals_read(stock).items())
 
-    def in_force() -> bool:
+    def is_active() -> bool:
         """False once someone has replaced the stock forward or what it calls."""
         return base.forward is stock and all(getattr(library, name) is was for name, was in read)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return (fused if in_force() else base.forward)(self, *args, **kwargs)
+        return (fused if is_active() else base.forward)(self, *args, **kwargs)
 
     # Trainer and generate read the signature. With functools.wraps, accelerate would unwrap it.
     vars(forward)["__signature__"] = inspect.signature(stock)
     members = {
         "forward": forward,
-        "_burnish_in_force": staticmethod(in_force),
+        "_burnish_is_active": staticmethod(is_active),
         "__module__": base.__module__,
-        "__reduce_ex__": lambda self, _: (_revive, (base, home, patch, plan), self.__getstate__()),
+        "__reduce_ex__": lambda self, _: (
+            _revive,
+            (base, module_name, patch, plan),
+            self.__getstate__(),
+        ),
     }
     return type(base.__name__, (base,), members)
 
 
-def _revive(base: Any, home: str, patch: Patch, plan: Plan) -> Any:
-    return object.__new__(_class_for(base, home, patch, plan))
+def _revive(base: Any, module_name: str, patch: Patch, plan: Plan) -> Any:
+    return object.__new__(_class_for(base, module_name, patch, plan))

@@ -12,7 +12,7 @@ from burnish._native import engine
 
 ROOT = Path(__file__).parents[3]
 # With blocks of 256 threads, this leaves room for three of them on each multiprocessor.
-MOST_REGISTERS = 80
+MAX_REGISTERS = 80
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
@@ -24,10 +24,9 @@ def test_the_kernels_are_linked_wherever_they_can_be():
 
 
 @pytest.mark.parametrize("name", sorted(p.name for p in ROOT.glob("src/burnish/kernels/cuda/*.cu")))
-def test_kernels_stay_in_registers_and_move_sixteen_bytes(name, tmp_path):
-    (tmp_path / "burnish").symlink_to(ROOT / "src")
+def test_kernels_do_not_spill_and_use_16_byte_accesses(name, tmp_path):
     source, ptx = ROOT / "src/burnish/kernels/cuda" / name, tmp_path / "kernels.ptx"
-    flags = ["-std=c++20", "-arch=compute_80", f"-I{tmp_path}"]
+    flags = ["-std=c++20", "-arch=compute_80", f"-I{ROOT / 'src'}"]
     subprocess.run(["nvcc", *flags, "-ptx", source, "-o", ptx], check=True)
     kernels = ptx.read_text().split(".entry ")[1:]
     for gpu in ("sm_80", "sm_90"):
@@ -35,18 +34,18 @@ def test_kernels_stay_in_registers_and_move_sixteen_bytes(name, tmp_path):
         report = subprocess.run(command, check=True, capture_output=True, text=True).stderr
         registers = [int(count) for count in re.findall(r"Used (\d+) registers", report)]
         assert len(registers) == len(kernels)
-        assert max(registers) <= MOST_REGISTERS
+        assert max(registers) <= MAX_REGISTERS
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}
 
-    in_packs, singly = (
+    vectorized, scalar = (
         [text for text in kernels if f"Li{count}E" in text.partition("(")[0]] for count in (8, 1)
     )
-    assert len(in_packs) == len(singly) > 0
-    for text in set(kernels) - {*in_packs, *singly}:  # These take aligned data alone.
+    assert len(vectorized) == len(scalar) > 0
+    for text in set(kernels) - {*vectorized, *scalar}:  # These accept only aligned data.
         assert re.search(r"(ld|st)\.global\S*\.v4\.[bfu]32", text)
-    for text in in_packs:
-        # A pack of weights' codes is only 8 bytes.
-        access = "st" if name == "codes.cu" else "ld"
+    for text in vectorized:
+        # A pack of quantized weights is only 8 bytes.
+        access = "st" if name == "dequantize.cu" else "ld"
         assert re.search(access + r"\.global\S*\.v4\.[bfu]32", text)
-        # Only the ends of odd rows are moved singly, and never in pairs.
+        # Row tails use scalar accesses, and nothing uses 2-element ones.
         assert not re.search(r"(ld|st)\.global\S*\.v2\.", text)

@@ -35,11 +35,11 @@ def test_the_loss_and_every_gradient_match(name):
 
 
 @pytest.mark.parametrize("name", FROM_ZOO)
-def test_families_with_parts_that_stay_as_they_are(name):
+def test_partly_patched_families(name):
     routes = {"output_router_logits": True} if "moe" in name or "seek" in name else {}
     theirs, ours = pair(name, **routes)
     for key, parameter in [*theirs.named_parameters(), *ours.named_parameters()]:
-        # The norm that follows all but undoes these gains, so their slopes are mostly rounding.
+        # The norm that follows all but undoes these gains, so their gradients are mostly noise.
         parameter.requires_grad &= not key.endswith("_hc.scale")
     output, ops = same_step(theirs, ours, batch("right"))
     assert output.logits is None
@@ -89,8 +89,8 @@ def test_several_tokens_can_follow_a_cache():
     theirs, ours = (model.eval() for model in pair("qwen2-window"))
     cache = transformers.DynamicCache(config=ours.config)
     with torch.no_grad(), OpsRun() as run:
-        pieces = [ours(piece, cache=cache).logits for piece in ids.split(9, 1)]
-        assert distance(torch.cat(pieces, 1), theirs(ids).logits) < 1e-5
+        chunks = [ours(chunk, cache=cache).logits for chunk in ids.split(9, 1)]
+        assert distance(torch.cat(chunks, 1), theirs(ids).logits) < 1e-5
     assert run.counts["attention"] == 3 * 3
 
 
@@ -118,7 +118,7 @@ def test_attention_dropout_goes_to_sdpa():
     assert not ops["attention"]
 
 
-def test_attention_can_look_both_ways():
+def test_bidirectional_attention():
     _, ops = same_step(*pair(), batch() | {"is_causal": False})
     assert ops["attention"] == 2
 
@@ -169,7 +169,7 @@ def test_logits_exist_in_evaluation_and_without_labels():
 
 
 @pytest.mark.parametrize("kind", ["AutoModel", "AutoModelForSequenceClassification"])
-def test_a_model_without_a_language_head(kind):
+def test_a_model_without_an_lm_head(kind):
     config = build("qwen3", pad_token_id=0).config
     theirs = getattr(transformers, kind).from_config(config)
     ours = copy.deepcopy(theirs)
@@ -191,7 +191,7 @@ def test_a_patched_model_compiles_to_one_graph_with_our_ops(name, mlp):
     graphs = []
 
     def backend(graph, examples):
-        graphs.append(graph.code)
+        graphs.append(graph.quant_type)
         return aot_eager(graph, examples)
 
     theirs, ours = pair(name, num_hidden_layers=1)

@@ -141,10 +141,10 @@ def test_each_token_takes_its_own_upstream_weight():
     assert max(map(distance, ours, theirs)) < 5e-6
 
 
-@pytest.mark.parametrize("wider", [0, 1])
-def test_jsd_leaves_out_rows_that_one_head_lacks(wider):
+@pytest.mark.parametrize("larger", [0, 1])
+def test_jsd_uses_the_smaller_vocabulary(larger):
     heads = [WEIGHT.clone(), TEACHER[1].clone()]
-    heads[wider] = F.pad(heads[wider], (0, 0, 0, 9), value=1.0)
+    heads[larger] = F.pad(heads[larger], (0, 0, 0, 9), value=1.0)
     weight, teacher = (head.requires_grad_() for head in heads)
     module = kernels.FusedLinearJSD(beta=0.25, ignore_index=IGNORE)
     loss = module(HIDDEN, weight, TEACHER[0], teacher, TARGETS)
@@ -176,13 +176,13 @@ def dpo_of(rows):
 @pytest.mark.parametrize(
     ("call", "named"),
     [
-        (lambda *_: dpo_of(5), "5 rows"),
+        (lambda *_: dpo_of(5), "5 sequences"),
         (fused("DPO"), "reference"),
         (fused("DPO", REFERENCE.sum(1)), "shapes"),
         (fused("DPO", REFERENCE, use_weighting=True), "use_weighting"),
         (lambda *_: fused("DPO", betta=1), "betta"),
-        (fused("KTO", REFERENCE, DESIRABLE[:2]), "each answer"),
-        (fused("GRPO", ADVANTAGES[:2]), "each answer"),
+        (fused("KTO", REFERENCE, DESIRABLE[:2]), "each completion"),
+        (fused("GRPO", ADVANTAGES[:2]), "each completion"),
         (fused("GRPO", ADVANTAGES, beta=0.1), "reference"),
         (fused("GRPO", ADVANTAGES, top_entropy_quantile=0.5), "top_entropy_quantile"),
         (lambda *_: fused("GRPO", temperature=0), "temperature"),
@@ -190,6 +190,6 @@ def dpo_of(rows):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_calls_are_refused(call, named):
+def test_bad_calls_are_rejected(call, named):
     with pytest.raises((ValueError, RuntimeError), match=named):
         call(HIDDEN, WEIGHT, BIAS)

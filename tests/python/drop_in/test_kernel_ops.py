@@ -12,7 +12,7 @@ from burnish.errors import InputError
 
 ops = torch.ops.burnish
 
-# One rounding to 16 bits is a quarter of that type's epsilon. In fp32, sums round many times.
+# One rounding to 16 bits is a quarter of that dtype's epsilon. In fp32, sums round many times.
 TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 2**-7, torch.float16: 2**-10}
 FUNCTIONS = {
     "silu": F.silu,
@@ -34,7 +34,7 @@ def layer(x, weight, bias):
     return F.layer_norm(x, [H], weight, bias, 1e-2)
 
 
-def turned(x, theta):
+def rotated(x, theta):
     """RoPE as a product of complex numbers."""
     half = x.shape[-1] // 2
     angles = POSITIONS[..., None, None] * theta ** -(torch.arange(half).double() / half)
@@ -91,7 +91,7 @@ CASES = {
         holding(kernels.LayerNorm(H, 1e-2, bias=False)),
         lambda w, x, residual: (x + residual, layer(x + residual, w, None)),
     ),
-    "RoPE": (QKV[:1], lambda x: kernels.RoPE(50.0)(x, POSITIONS), lambda x: turned(x, 50.0)),
+    "RoPE": (QKV[:1], lambda x: kernels.RoPE(50.0)(x, POSITIONS), lambda x: rotated(x, 50.0)),
     "SwiGLU": ([X, X], kernels.SwiGLU(), lambda x, value: F.silu(x) * value),
     "GeGLU": ([X, X], kernels.GeGLU(), lambda x, value: FUNCTIONS["gelu_tanh"](x) * value),
     "GeGLU, exact": ([X, X], kernels.GeGLU("none"), lambda x, value: F.gelu(x) * value),
@@ -149,7 +149,7 @@ def run(function, inputs):
 LAYOUTS = {
     "contiguous": lambda x: x,
     "every other": lambda x: torch.stack((x, x), -1)[..., 1],
-    "part of wider rows": lambda x: F.pad(x, (3, 2))[..., 3:-2],
+    "strided rows": lambda x: F.pad(x, (3, 2))[..., 3:-2],
     "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
 }
 
@@ -171,13 +171,13 @@ def test_values_and_gradients(case, dtype):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_under_autocast_only_products_are_narrowed(case):
+def test_autocast_lowers_only_matmuls(case):
     shapes, ours, reference = CASES[case]
     inputs = draw(shapes)
     results = run(torch.autocast("cpu", torch.bfloat16)(ours), inputs)
-    narrow = case.startswith(("linear", "attention"))
-    assert results[0].dtype == (torch.bfloat16 if narrow else torch.float32)
-    product = narrow or case.startswith(("Fused", "scaled"))
+    low_precision = case.startswith(("linear", "attention"))
+    assert results[0].dtype == (torch.bfloat16 if low_precision else torch.float32)
+    product = low_precision or case.startswith(("Fused", "scaled"))
     for result, truth in zip(results, run(reference, [x.double() for x in inputs]), strict=True):
         assert distance(result, truth) < TOLERANCE[torch.bfloat16 if product else torch.float32]
 
@@ -198,7 +198,7 @@ def arguments():
 
 
 @pytest.mark.parametrize("name", arguments())
-def test_torchs_own_check_of_schema_autograd_and_shapes(name):
+def test_opcheck(name):
     report = torch.library.opcheck(getattr(ops, name).default, arguments()[name])
     assert set(report.values()) == {"SUCCESS"}
 
@@ -222,7 +222,7 @@ def test_with_no_targets_the_loss_and_its_gradients_are_zero():
     assert not any(result.any() for result in results)
 
 
-def test_a_new_norm_only_normalises():
+def test_a_new_norm_only_normalizes():
     (x,) = draw([X])
     torch.testing.assert_close(kernels.RMSNorm(H, 1e-2, offset=1.0)(x), rms(x, torch.ones(H)))
     torch.testing.assert_close(kernels.LayerNorm(H, 1e-2)(x), layer(x, None, None))
@@ -247,6 +247,6 @@ def test_bad_input_raises(call):
         call(*draw([X]))
 
 
-def test_an_unknown_gelu_is_refused():
+def test_an_unknown_gelu_is_rejected():
     with pytest.raises(InputError, match="Use 'tanh' or 'none'"):
         kernels.GeGLU("sigmoid")

@@ -1,4 +1,4 @@
-"""What `apply_kernels` changes in a model, what it keeps, and how it meets others' changes."""
+"""What `apply_kernels` changes in a model, what it keeps, and how it treats other patches."""
 
 import copy
 import functools
@@ -54,7 +54,7 @@ def test_names_parameters_and_saved_files_do_not_change(tmp_path):
     assert facts("after") == before
 
 
-def test_a_second_call_changes_nothing_and_other_switches_are_refused():
+def test_a_second_call_changes_nothing_and_other_switches_are_rejected():
     model = build()
     first, patched = burnish.apply_kernels(model), classes(model)
     assert burnish.apply_kernels(model) == first
@@ -81,7 +81,7 @@ def test_a_copy_is_patched_and_uses_its_own_weights(duplicate):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
-def test_a_type_without_cpu_kernels_keeps_torchs_products(dtype):
+def test_a_dtype_without_cpu_kernels_keeps_torchs_matmuls(dtype):
     theirs, ours = (model.to(dtype) for model in pair())
     output, _, ops = step(ours, batch())
     assert ops["norm"] and not ops["attention"] and not ops["linear"]
@@ -89,7 +89,7 @@ def test_a_type_without_cpu_kernels_keeps_torchs_products(dtype):
     torch.testing.assert_close(output.loss, theirs(**batch()).loss, rtol=tolerance, atol=0)
 
 
-def test_on_another_device_attention_and_products_are_torchs():
+def test_on_another_device_attention_and_matmuls_are_torchs():
     _, ours = pair()
     ids = batch()["input_ids"].to("meta")
     output, gradients, ops = step(ours.to("meta"), {"input_ids": ids, "labels": ids})
@@ -126,7 +126,7 @@ def test_with_every_switch_off_nothing_changes():
     assert not step(model, batch())[2]
 
 
-def test_what_it_does_not_know_is_refused_unchanged():
+def test_an_unsupported_model_is_rejected_unchanged():
     model = build(model_type="helium", head_dim=10)
     before = classes(model)
     with pytest.raises(InputError, match=f"'helium'. It knows {', '.join(FAMILIES)}"):
@@ -139,7 +139,7 @@ def test_what_it_does_not_know_is_refused_unchanged():
         burnish.apply_kernels("gpt2")
 
 
-def test_float64_is_refused_unchanged():
+def test_float64_is_rejected_unchanged():
     model = build().double()
     with pytest.raises(InputError, match="float64"):
         burnish.apply_kernels(model)
@@ -262,7 +262,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("patch_first", [True, False])
 @pytest.mark.parametrize("name", CHANGES)
-def test_someone_elses_change_is_never_bypassed(name, patch_first, monkeypatch):
+def test_a_third_party_patch_is_never_bypassed(name, patch_first, monkeypatch):
     change, part = CHANGES[name]
     theirs, ours = pair() if patch_first else (build(), build())
     change(theirs, monkeypatch)

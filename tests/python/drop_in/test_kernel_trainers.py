@@ -54,7 +54,7 @@ def test_one_process(tiny_model, tmp_path, tool, case, patch):
     assert ("linear_cross_entropy" in ours["ops"]) == fused
 
 
-def test_trls_packed_rows_stay_apart(tiny_model, tmp_path):
+def test_trls_packed_documents_stay_apart(tiny_model, tmp_path):
     options = {"padding_free": True, "max_length": None}
     padded = history(trainer_for("trl", tiny_model(), tmp_path, None))
     assert_follows(padded, history(trainer_for("trl", tiny_model(), tmp_path, "before", **options)))
@@ -90,12 +90,12 @@ def two_ranks(tmp_path_factory):
         ]
     try:
         # A rank that has lost the other would wait for half an hour.
-        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+        while None in (exit_codes := [rank.poll() for rank in ranks]) and not any(exit_codes):
             time.sleep(0.1)
     finally:
         for rank in ranks:
             rank.kill()
-    assert codes == [0, 0], (folder / "log").read_text()[-5000:]
+    assert exit_codes == [0, 0], (folder / "log").read_text()[-5000:]
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in "01"]
 
 

@@ -93,7 +93,7 @@ def step(model, inputs, autocast=False):
 
 
 def distance(ours, theirs):
-    """The error as a share of the reference's size."""
+    """The error relative to the reference's magnitude."""
     assert ours.shape == theirs.shape
     return float((ours.double() - theirs.double()).norm() / theirs.double().norm().clamp(min=1e-30))
 

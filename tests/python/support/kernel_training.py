@@ -1,4 +1,4 @@
-"""Twenty updates by transformers' Trainer or TRL's SFTTrainer, with or without the patch.
+"""Twenty steps by transformers' Trainer or TRL's SFTTrainer, with or without the patch.
 
 As a script this is one of two ranks, which takes a folder and runs every case in `SHARDED`.
 """
@@ -68,7 +68,7 @@ def trainer_for(tool, source, folder, patch, lora=False, shard=None, extras=None
         **options,
     }
     if "deepspeed" in options:
-        # Left to choose its back end on a CPU, accelerate takes each rank for the only one.
+        # Left to choose its backend on a CPU, accelerate takes each rank for the only one.
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
         accelerate.PartialState(backend="gloo")
@@ -123,7 +123,7 @@ def sharding_of(trainer):
 
 
 def tensor_parallel_step(source):
-    """Outside a trainer, which refuses this on a CPU. Gives the ops run and the worst error."""
+    """Outside a trainer, which rejects this on a CPU. Gives the ops run and the worst error."""
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(source, distributed_config=transformers.DistributedConfig(tp_size=2)).train()
     _, theirs, _ = step(model, batch("right"))
