@@ -79,6 +79,7 @@ def collective_backend(device: str) -> str:
 
 
 def describe_kernels(device: str, dtype: str) -> str:
+    """Lists the ops that run their kernels, and those that fall back."""
     report = engine.kernel_report(device, dtype)
     parts = []
     if report["fused"]:
@@ -94,6 +95,14 @@ def describe_kernels(device: str, dtype: str) -> str:
     return "; ".join(parts)
 
 
+def summarize_kernels(device: str, dtype: str) -> str:
+    """Lists the ops only if one falls back, or if BURNISH_KERNELS asks for particular kernels."""
+    report = engine.kernel_report(device, dtype)
+    if report["twins"] or os.environ.get("BURNISH_KERNELS"):
+        return describe_kernels(device, dtype)
+    return f"{report['kernels']} kernels for all ops"
+
+
 def require_kernels(device: str, dtype: str) -> None:
     """For benchmarks, whose results would mislead if an op fell back."""
     if engine.kernel_report(device, dtype)["twins"]:
@@ -103,7 +112,7 @@ def require_kernels(device: str, dtype: str) -> None:
 def print_device_summary(model: engine.Model) -> None:
     threads = engine.machine()["threads"]
     info(f"device: {model.device}, {threads} thread{'s' * (threads != 1)}, {model.dtype}")
-    info(f"kernels: {describe_kernels(model.device, model.dtype)}")
+    info(f"kernels: {summarize_kernels(model.device, model.dtype)}")
     if model.quantization:
         quantization = json.loads(model.quantization)
         blocks = f"blocks of {quantization['block']}" if quantization["block"] else "whole rows"

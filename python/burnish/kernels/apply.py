@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from burnish.console import info
-from burnish.devices import describe_kernels
+from burnish.devices import summarize_kernels
 from burnish.errors import InputError
 from burnish.kernels import attention, head, layers
 from burnish.kernels.attention import rotation_is_stock
@@ -103,7 +103,7 @@ def apply_kernels(
             "apply_kernels: the model is in float64, and the kernels work in float32. "
             "Call model.float() first, or leave it unpatched."
         )
-    kernels = describe_kernels(str(weight.device), str(weight.dtype).removeprefix("torch."))
+    kernels = summarize_kernels(str(weight.device), str(weight.dtype).removeprefix("torch."))
     if changed := vars(core.base_model).setdefault("_burnish_parts", parts) ^ parts:
         raise InputError(
             "apply_kernels: the model is already patched, with another choice of "
