@@ -20,8 +20,8 @@ def machine() -> dict[str, Any]:
 def kernel_report(device: str, dtype: str) -> dict[str, Any]:
     """What a model of this type runs there, once the kernels have checked themselves.
 
-    `kernels` names the set, `fused` and `twins` list the ops that run each way, and `failed` gives
-    the reason for each twin that stands in for a kernel.
+    `kernels` names the set, `fused` and `fallbacks` list the ops, and `failed` gives the reason for
+    each fallback whose kernel failed its self-check.
     """
 
 def has_cuda_kernels() -> bool: ...

@@ -85,9 +85,10 @@ def describe_kernels(device: str, dtype: str) -> str:
     if report["fused"]:
         source = "ATen" if report["kernels"] == "plain" else report["kernels"]
         parts.append(f"{source} kernels for {', '.join(report['fused'])}")
-    if report["twins"]:
+    if report["fallbacks"]:
         names = [
-            name + " (failed its check)" * (name in report["failed"]) for name in report["twins"]
+            name + " (failed its check)" * (name in report["failed"])
+            for name in report["fallbacks"]
         ]
         parts.append(f"slower plain ops for {', '.join(names)}")
     if device.startswith("cuda") and not engine.has_cuda_kernels():
@@ -98,14 +99,14 @@ def describe_kernels(device: str, dtype: str) -> str:
 def summarize_kernels(device: str, dtype: str) -> str:
     """Lists the ops only if one falls back, or if BURNISH_KERNELS asks for particular kernels."""
     report = engine.kernel_report(device, dtype)
-    if report["twins"] or os.environ.get("BURNISH_KERNELS"):
+    if report["fallbacks"] or os.environ.get("BURNISH_KERNELS"):
         return describe_kernels(device, dtype)
     return f"{report['kernels']} kernels for all ops"
 
 
 def require_kernels(device: str, dtype: str) -> None:
     """For benchmarks, whose results would mislead if an op fell back."""
-    if engine.kernel_report(device, dtype)["twins"]:
+    if engine.kernel_report(device, dtype)["fallbacks"]:
         raise RunError(f"not every kernel runs on {device}: {describe_kernels(device, dtype)}.")
 
 

@@ -50,7 +50,7 @@ py::dict kernel_report(const std::string& device, const std::string& type) {
     report = ops::kernel_report(at::Device(device), models::dtype_from_name(type));
   }
   return py::dict("kernels"_a = report.kernels, "fused"_a = report.fused,
-                  "twins"_a = report.fallbacks, "failed"_a = report.failed);
+                  "fallbacks"_a = report.fallbacks, "failed"_a = report.failed);
 }
 
 double matmul_peak(const std::string& type) {
