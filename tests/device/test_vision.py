@@ -19,7 +19,7 @@ def model_of(name, dtype, device):
     ids = SimpleNamespace(
         convert_tokens_to_ids=lambda token: PLACEHOLDER + ("image" not in token.lower())
     )
-    config = vision_models.fields_of(name, ids) | {"initializer_range": 0.2}
+    config = vision_models.config_of(name, ids) | {"initializer_range": 0.2}
     config["text_config"]["layer_types"] = ["full_attention"] * 3
     return engine.Model.random(json.dumps(config), 0, dtype, device, True)
 
