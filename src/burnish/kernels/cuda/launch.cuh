@@ -1,6 +1,6 @@
 #pragma once
 
-// Picks a kernel's types and pack size on the host, and launches it.
+// Host-side dispatch on dtype and pack size, and kernel launch.
 
 #include <algorithm>
 #include <initializer_list>
@@ -15,29 +15,29 @@ namespace burnish::kernels::cuda {
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-/// The smallest team that gives each member one pack of a row, or else a whole block.
-inline Team team_for(int64_t packs) {
-  Team team{0};
-  while ((1 << team.log_size) < std::min<int64_t>(packs, kBlock)) ++team.log_size;
-  return team;
+/// The smallest group that gives each thread one pack of a row, up to a whole block.
+inline ThreadGroup thread_group_for(int64_t packs) {
+  ThreadGroup threads{0};
+  while ((1 << threads.log_size) < std::min<int64_t>(packs, kBlock)) ++threads.log_size;
+  return threads;
 }
 
-inline int64_t blocks_for(int64_t rows, Team team) {
-  return divide_up(rows, kBlock >> team.log_size);
+inline int64_t blocks_for(int64_t rows, ThreadGroup threads) {
+  return divide_up(rows, kBlock >> threads.log_size);
 }
 
-/// Columns are counted in 32 bits, with room for a block's step past the last.
-inline int narrow_width(int64_t width) {
-  if (width > std::numeric_limits<int>::max() / 2) {
+/// Column indices are 32-bit, with headroom for one step past the end.
+inline int checked_cols(int64_t cols) {
+  if (cols > std::numeric_limits<int>::max() / 2) {
     throw std::invalid_argument("CUDA kernels take rows of at most 2^30 elements");
   }
-  return static_cast<int>(width);
+  return static_cast<int>(cols);
 }
 
-/// A vector or flat buffer, for `aligned`.
+/// Wraps a flat buffer for `aligned`.
 inline Matrix flat(const void* data) { return {const_cast<void*>(data)}; }
 
-/// Whether all rows start on 16 bytes.
+/// Whether all rows are 16-byte aligned.
 inline bool aligned(std::initializer_list<Matrix> matrices) {
   return std::all_of(matrices.begin(), matrices.end(), [](const Matrix& matrix) {
     const int64_t row_bytes = matrix.stride * (matrix.dtype == Dtype::kF32 ? 4 : 2);
@@ -45,40 +45,40 @@ inline bool aligned(std::initializer_list<Matrix> matrices) {
   });
 }
 
-/// How a kernel is built: its element type, a second type that is either the same or narrower, and
-/// its pack size.
+/// A kernel's template arguments: an input dtype, a compute dtype of the same or lower precision,
+/// and a pack size.
 template <class First, class Second, int kSize>
 struct Variant {
-  using Wide = First;
+  using InputType = First;
   using Type = Second;
   static constexpr int kCount = kSize;
 };
 
-template <class Wide, class Type, class Body>
-void with_packs(bool in_packs, const Body& body) {
-  if (in_packs) {
-    body(Variant<Wide, Type, kPack>{});
+template <class InputType, class Type, class Body>
+void with_packs(bool vectorized, const Body& body) {
+  if (vectorized) {
+    body(Variant<InputType, Type, kPack>{});
   } else {
-    body(Variant<Wide, Type, 1>{});
+    body(Variant<InputType, Type, 1>{});
   }
 }
 
 template <class Body>
-void with_variant(Dtype type, bool in_packs, const Body& body) {
-  switch (type) {
-    case Dtype::kF32: return with_packs<float, float>(in_packs, body);
-    case Dtype::kBf16: return with_packs<__nv_bfloat16, __nv_bfloat16>(in_packs, body);
-    case Dtype::kF16: return with_packs<__half, __half>(in_packs, body);
+void with_variant(Dtype dtype, bool vectorized, const Body& body) {
+  switch (dtype) {
+    case Dtype::kF32: return with_packs<float, float>(vectorized, body);
+    case Dtype::kBf16: return with_packs<__nv_bfloat16, __nv_bfloat16>(vectorized, body);
+    case Dtype::kF16: return with_packs<__half, __half>(vectorized, body);
   }
 }
 
-/// `wide` is fp32 or `type`.
+/// `input` is fp32 or `dtype`.
 template <class Body>
-void with_variant(Dtype wide, Dtype type, bool in_packs, const Body& body) {
-  if (wide == type) return with_variant(type, in_packs, body);
-  if (wide != Dtype::kF32) throw std::invalid_argument("a kernel got two different 16-bit types");
-  if (type == Dtype::kBf16) return with_packs<float, __nv_bfloat16>(in_packs, body);
-  with_packs<float, __half>(in_packs, body);
+void with_variant(Dtype input, Dtype dtype, bool vectorized, const Body& body) {
+  if (input == dtype) return with_variant(dtype, vectorized, body);
+  if (input != Dtype::kF32) throw std::invalid_argument("a kernel got both bf16 and fp16 tensors");
+  if (dtype == Dtype::kBf16) return with_packs<float, __nv_bfloat16>(vectorized, body);
+  with_packs<float, __half>(vectorized, body);
 }
 
 template <class... Parameters, class... Arguments>
@@ -94,7 +94,7 @@ void launch(const char* name, int64_t blocks, void (*kernel)(Parameters...),
     error = cudaLaunchKernelEx(&config, kernel, arguments...);
   }
   if (error == cudaSuccess) return;
-  cudaGetLastError();  // clears it, so that it is not laid on a later call
+  cudaGetLastError();  // clears the error, so that a later call does not report it
   throw std::runtime_error(std::string("The CUDA kernel ") + name +
                            " could not start: " + cudaGetErrorString(error));
 }

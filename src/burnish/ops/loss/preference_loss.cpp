@@ -24,13 +24,14 @@ bool has_any(const DpoOptions& options, std::initializer_list<DpoOptions::Type> 
   return std::ranges::find_first_of(options.types, types) != options.types.end();
 }
 
-/// One value for each chosen answer, and one for each rejected.
+/// Splits per-completion values into chosen and rejected.
 struct Pair {
   Tensor chosen;
   Tensor rejected;
 
-  explicit Pair(const Tensor& answers)
-      : chosen(answers.view({-1, 2}).select(1, 0)), rejected(answers.view({-1, 2}).select(1, 1)) {}
+  explicit Pair(const Tensor& completions)
+      : chosen(completions.view({-1, 2}).select(1, 0)),
+        rejected(completions.view({-1, 2}).select(1, 1)) {}
   [[nodiscard]] Tensor margin() const { return chosen - rejected; }
 };
 
@@ -42,7 +43,7 @@ Tensor smoothed_loss(const Tensor& x, double smoothing) {
 
 Tensor sorted(const Tensor& x) { return std::get<0>(x.sort(0)); }
 
-/// The slope of the f-divergence at each log-ratio.
+/// f'(ratio) of the f-divergence, from log-ratios.
 Tensor scores_of(const Tensor& ratios, const DpoOptions& options) {
   const double power = options.alpha - 1;
   if (options.divergence == DpoOptions::kForwardKl) return -(-ratios).expm1();
@@ -53,12 +54,12 @@ Tensor scores_of(const Tensor& ratios, const DpoOptions& options) {
   return (ratios * power).clamp_max(80).expm1() / power;
 }
 
-/// What the loss types are made of. Each tensor has one value for each answer.
+/// The inputs that all loss types share, with one value per completion.
 struct Parts {
   Tensor policy;     // summed log-probabilities
   Tensor reference;  // likewise
   Tensor lengths;
-  Tensor nll;  // one value: the mean over all the chosen answers' tokens
+  Tensor nll;  // a scalar: the mean over all chosen tokens
 };
 
 /// One value for each pair.
@@ -96,8 +97,8 @@ Tensor loss_of(DpoOptions::Type type, const Parts& parts, const DpoOptions& opti
     case kApoZero: return (rho.chosen * -beta).sigmoid() + (rho.rejected * beta).sigmoid();
     case kApoDown: return (rho.chosen * beta).sigmoid() + (rho.margin() * -beta).sigmoid();
     case kDiscopop: {
-      const Tensor share = (z / options.discopop_tau).sigmoid();
-      return logistic_loss(z) * (1 - share) + (-z).exp() * share;
+      const Tensor mixing = (z / options.discopop_tau).sigmoid();
+      return logistic_loss(z) * (1 - mixing) + (-z).exp() * mixing;
     }
     case kUdpo: {
       if (smoothing == 0) return logistic_loss(z);
@@ -109,7 +110,7 @@ Tensor loss_of(DpoOptions::Type type, const Parts& parts, const DpoOptions& opti
     case kSimpo:
       return smoothed_loss(Pair(averages).margin() * beta - options.simpo_gamma, smoothing);
     case kOrpo: {
-      // An answer that is certain would have infinite odds.
+      // Clamp, since a completion with probability 1 has infinite odds.
       const Tensor log_odds = averages - (-averages.clamp_max(-1e-7).expm1()).log();
       return parts.nll + logistic_loss(Pair(log_odds).margin()) * beta;
     }
@@ -164,7 +165,7 @@ DpoOptions DpoOptions::read(const Fields& fields) {
   fields.update("use_weighting", options.use_weighting);
   if (options.use_weighting && has_any(options, {kAot, kAotUnpaired})) {
     fields.fail("use_weighting",
-                "cannot go with aot or aot_unpaired, which part the pairs. Turn it off");
+                "is not supported with aot or aot_unpaired, which break up the pairs. Turn it off");
   }
   options.discopop_tau = fields.positive("discopop_tau", options.discopop_tau);
   fields.update("simpo_gamma", options.simpo_gamma);
@@ -182,30 +183,30 @@ bool DpoOptions::couples_pairs() const {
 }
 
 PreferenceTerms dpo_loss(const Tensor& log_probs, const Tensor& reference,
-                         const Completions& answers, const DpoOptions& options,
+                         const Completions& completions, const DpoOptions& options,
                          const Tensor& log_squares) {
   expect(reference.defined() || !options.needs_reference(),
-         "dpo_loss: this loss needs a reference");
+         "dpo_loss: this loss needs reference log-probabilities");
   expect(log_squares.defined() || !options.use_weighting,
          "dpo_loss: use_weighting needs the whole distribution. Turn it off");
-  const Pair lengths(answers.lengths);
+  const Pair lengths(completions.lengths);
   const auto total = [&](const Tensor& tokens) {
-    if (!options.ld_alpha) return answers.sum(tokens);
-    // Tokens past the shorter answer's length count for less.
+    if (!options.ld_alpha) return completions.sum(tokens);
+    // LD-DPO: down-weight the tokens past the shorter completion's length.
     const Tensor shorter = lengths.chosen.minimum(lengths.rejected).repeat_interleave(2);
-    const Tensor shared = answers.positions().lt(answers.broadcast(shorter));
-    return answers.sum(tokens.where(shared, tokens * *options.ld_alpha));
+    const Tensor shared = completions.positions().lt(completions.broadcast(shorter));
+    return completions.sum(tokens.where(shared, tokens * *options.ld_alpha));
   };
-  Parts parts{.policy = total(log_probs), .lengths = answers.lengths.clamp_min(1)};
+  Parts parts{.policy = total(log_probs), .lengths = completions.lengths.clamp_min(1)};
   parts.reference = reference.defined() ? total(reference) : parts.policy.detach();
-  parts.nll = -Pair(answers.sum(log_probs)).chosen.sum() / lengths.chosen.sum().clamp_min(1);
+  parts.nll = -Pair(completions.sum(log_probs)).chosen.sum() / lengths.chosen.sum().clamp_min(1);
 
   Tensor losses = loss_of(options.types[0], parts, options) * options.weights[0];
   for (size_t i = 1; i < options.types.size(); ++i) {
     losses = losses + loss_of(options.types[i], parts, options) * options.weights[i];
   }
   if (options.use_weighting) {
-    const Pair likelihood(answers.mean(log_probs.detach() - log_squares).exp());
+    const Pair likelihood(completions.mean(log_probs.detach() - log_squares).exp());
     losses = losses * likelihood.chosen * likelihood.rejected;
   }
   const Tensor policy = parts.policy.detach();
@@ -222,10 +223,10 @@ KtoOptions KtoOptions::read(const Fields& fields) {
 }
 
 PreferenceTerms kto_loss(const Tensor& log_probs, const Tensor& reference,
-                         const Completions& answers, const Tensor& desirable, const Tensor& kl,
+                         const Completions& completions, const Tensor& desirable, const Tensor& kl,
                          const KtoOptions& options) {
-  const Tensor policy = answers.sum(log_probs);
-  const Tensor ratios = policy - answers.sum(reference);
+  const Tensor policy = completions.sum(log_probs);
+  const Tensor ratios = policy - completions.sum(reference);
   const Tensor gains = (options.uses_kl ? ratios - kl.detach() : ratios) * options.beta;
   const Tensor losses = ((-gains).sigmoid() * options.desirable_weight)
                             .where(desirable, gains.sigmoid() * options.undesirable_weight);

@@ -5,20 +5,27 @@
 #include "burnish/ops/runtime/dispatch.h"
 
 namespace burnish::ops {
+namespace {
+
+void stochastic_add_reference(const Tensor& sum, const Tensor& flat, uint32_t seed) {
+  const Tensor exact = flat + sum.view({-1});
+  const Tensor noise = random_bits_like(flat, seed).bitwise_right_shift_(16).to(at::kInt);
+  const Tensor cut = (exact.view(at::kInt) + noise).bitwise_and_(-0x10000).view(at::kFloat);
+  sum.view({-1}).copy_(exact.where(exact.isnan(), cut));
+}
+
+}  // namespace
 
 void stochastic_add(const Tensor& sum, const Tensor& x, uint32_t seed) {
-  expect_shape("add_rounded: x", x, sum.sizes());
+  expect_shape("stochastic_add: x", x, sum.sizes());
   expect(sum.scalar_type() == at::kBFloat16 && x.scalar_type() == at::kFloat,
-         "add_rounded: adds fp32 to bf16");
+         "stochastic_add: expected a bf16 sum and an fp32 x");
   const Tensor flat = x.contiguous().view({-1});
   if (has_fused_kernel(Op::kStochasticAdd, x)) {
     return KernelGuard(x)->stochastic_add(
         {x.numel(), seed, data<float>(flat), dense_data(sum, at::kBFloat16)});
   }
-  const Tensor exact = flat + sum.view({-1});
-  const Tensor noise = random_bits_like(flat, seed).bitwise_right_shift_(16).to(at::kInt);
-  const Tensor cut = (exact.view(at::kInt) + noise).bitwise_and_(-0x10000).view(at::kFloat);
-  sum.view({-1}).copy_(exact.where(exact.isnan(), cut));
+  stochastic_add_reference(sum, flat, seed);
 }
 
 }  // namespace burnish::ops
