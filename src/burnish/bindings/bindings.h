@@ -11,7 +11,7 @@ namespace burnish::bindings {
 
 namespace py = pybind11;
 
-/// Lets other Python threads run during a call. Autograd also needs it.
+/// Releases the GIL during a call, which autograd requires.
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // torch's own casters are slow to compile, so one file converts tensors for the rest.

@@ -13,40 +13,41 @@ namespace {
 using comm::Mesh;
 using comm::ParallelDims;
 using py::literals::operator""_a;
-using Sets = std::vector<std::vector<int64_t>>;
+using RankGroups = std::vector<std::vector<int64_t>>;
 
-ParallelDims read_layout(const std::string& options, int64_t ranks) {
+ParallelDims read_dims(const std::string& options, int64_t ranks) {
   return ParallelDims::read(Fields::parse(options, "Options"), ranks);
 }
 
-std::shared_ptr<Mesh> make_mesh(const ParallelDims& layout, const std::string& device,
-                                const std::function<std::optional<std::string>(Sets)>& connect) {
+std::shared_ptr<Mesh> make_mesh(
+    const ParallelDims& dims, const std::string& device,
+    const std::function<std::optional<std::string>(RankGroups)>& connect) {
   const py::gil_scoped_release release;
-  return std::make_shared<Mesh>(layout, at::Device(device), [&](const Sets& sets) {
-    const auto name = connect(sets);
+  return std::make_shared<Mesh>(dims, at::Device(device), [&](const RankGroups& groups) {
+    const auto name = connect(groups);
     return name ? comm::Transport::open(*name) : nullptr;
   });
 }
 
-void check_model(const ParallelDims& layout, const std::string& text) {
+void check_model(const ParallelDims& dims, const std::string& text) {
   const Fields config = Fields::parse(text, "The model's config");
-  nn::require_trained_layout(models::spec_from_config(models::language_config(config)), layout);
+  nn::require_trained_layout(models::spec_from_config(models::language_config(config)), dims);
 }
 
 }  // namespace
 
 void bind_mesh(py::module_& module) {
   py::class_<ParallelDims>(module, "ParallelDims")
-      .def(py::init(&read_layout), "options_json"_a, "ranks"_a)
+      .def(py::init(&read_dims), "options_json"_a, "ranks"_a)
       .def_property_readonly("data", &ParallelDims::dp)
       .def_property_readonly("is_model_parallel", &ParallelDims::is_model_parallel)
       .def("check_model", check_model, "config_json"_a)
       .def("check_generation", generate::require_supported_layout, "method"_a)
       .def(
           "check_optimizer",
-          [](const ParallelDims& layout, const std::string& options) {
+          [](const ParallelDims& dims, const std::string& options) {
             optim::require_supported_layout(train::TrainOptions::from_json(options).optimizer,
-                                            layout);
+                                            dims);
           },
           "train_options_json"_a)
       .def("__str__", &ParallelDims::describe);

@@ -21,46 +21,49 @@ class BoundMethod {
         load_reference_(std::move(load_reference)),
         on_samples_(std::move(on_samples)),
         should_stop_(std::move(should_stop)) {
-    const objectives::MethodResources parts = parts_of(own_reference, teacher, name == "grpo");
+    const objectives::MethodResources resources =
+        make_resources(own_reference, teacher, name == "grpo");
     {
       const py::gil_scoped_release release;
-      method_.emplace(name, options, model.decoder(), parts);
+      method_.emplace(name, options, model.decoder(), resources);
     }
-    // Data that does not suit is refused now.
+    // Reject unsuitable data now, rather than when training starts.
     static_cast<void>(method_->make_objective(train));
-    static_cast<void>(over(evaluation_));
+    static_cast<void>(make_eval_objective(evaluation_));
   }
 
   py::dict evaluate(const py::object& data, int64_t micro_batch_tokens) {
-    const auto objective = over(data.is_none() ? evaluation_ : EvalData<PromptDataset>(data));
+    const auto objective =
+        make_eval_objective(data.is_none() ? evaluation_ : EvalData<PromptDataset>(data));
     require(objective != nullptr, "There is no evaluation data. Give some.");
     return evaluation_of(model_, *objective, micro_batch_tokens);
   }
 
   py::tuple gradients(const std::string& options) {
-    const auto [outcome, grads] = gradients_of(model_, *method_->make_objective(train_),
-                                               train::TrainOptions::from_json(options));
-    return py::make_tuple(to_dict(outcome.metrics), grads);
+    const auto [result, grads] = gradients_of(model_, *method_->make_objective(train_),
+                                              train::TrainOptions::from_json(options));
+    return py::make_tuple(to_dict(result.metrics), grads);
   }
 
   std::unique_ptr<BoundTrainer> trainer(const std::string& options, const store::Files& files) {
     return std::make_unique<BoundTrainer>(model_, method_->make_objective(train_),
-                                          over(evaluation_),
+                                          make_eval_objective(evaluation_),
                                           train::TrainOptions::from_json(options), files);
   }
 
  private:
-  std::unique_ptr<objectives::Objective> over(const EvalData<PromptDataset>& data) {
-    return data.objective([&](const PromptDataset& rows) { return method_->make_objective(rows); });
+  std::unique_ptr<objectives::Objective> make_eval_objective(const EvalData<PromptDataset>& data) {
+    return data.objective(
+        [&](const PromptDataset& prompts) { return method_->make_objective(prompts); });
   }
 
-  objectives::MethodResources parts_of(bool own_reference, const Model* teacher,
-                                       bool takes_rewards) {
-    objectives::MethodResources parts{
+  objectives::MethodResources make_resources(bool own_reference, const Model* teacher,
+                                             bool takes_rewards) {
+    objectives::MethodResources resources{
         .reference = {.separate = own_reference},
         .teacher = teacher != nullptr ? &teacher->decoder() : nullptr};
     if (!load_reference_.is_none()) {
-      parts.reference.load = [this] {
+      resources.reference.load = [this] {
         const py::gil_scoped_acquire acquire;
         const std::shared_ptr<py::object> owner(new py::object(load_reference_()),
                                                 [](py::object* object) {
@@ -71,7 +74,7 @@ class BoundMethod {
       };
     }
     if (!on_samples_.is_none()) {
-      parts.on_samples = [this, takes_rewards](const objectives::Samples& samples) {
+      resources.on_samples = [this, takes_rewards](const objectives::Samples& samples) {
         const py::gil_scoped_acquire acquire;
         const py::object result = on_samples_(samples.examples, samples.completions,
                                               samples.global_step, samples.training);
@@ -79,12 +82,12 @@ class BoundMethod {
       };
     }
     if (!should_stop_.is_none()) {
-      parts.should_stop = [this](const generate::Tokens& tokens) {
+      resources.should_stop = [this](const generate::Tokens& tokens) {
         const py::gil_scoped_acquire acquire;
         return static_cast<bool>(py::bool_(should_stop_(tokens)));
       };
     }
-    return parts;
+    return resources;
   }
 
   Model& model_;

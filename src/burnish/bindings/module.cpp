@@ -41,25 +41,25 @@ py::dict machine() {
                   "memory_bytes"_a = memory_limit_bytes());
 }
 
-py::dict kernel_report(const std::string& device, const std::string& type) {
+py::dict kernel_report(const std::string& device, const std::string& dtype) {
   using py::literals::operator""_a;
   limit_threads();
   ops::KernelReport report;
   {
     const py::gil_scoped_release release;
-    report = ops::kernel_report(at::Device(device), models::dtype_from_name(type));
+    report = ops::kernel_report(at::Device(device), models::dtype_from_name(dtype));
   }
   return py::dict("kernels"_a = report.kernels, "fused"_a = report.fused,
                   "twins"_a = report.fallbacks, "failed"_a = report.failed);
 }
 
-double matmul_peak(const std::string& type) {
+double matmul_peak(const std::string& dtype) {
   limit_threads();
   const auto* chosen = ops::cpu_kernels();
   return kernels::cpu::matmul_peak(
       *(chosen != nullptr ? chosen : kernels::cpu::available().front()),
-      models::dtype_from_name(type) == at::kBFloat16 ? kernels::Dtype::kBf16
-                                                     : kernels::Dtype::kF32);
+      models::dtype_from_name(dtype) == at::kBFloat16 ? kernels::Dtype::kBf16
+                                                      : kernels::Dtype::kF32);
 }
 
 }  // namespace

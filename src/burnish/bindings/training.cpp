@@ -20,19 +20,19 @@ using data::Dataset;
 using models::Model;
 using objectives::Sft;
 
-int64_t budget_for(const Model& model, int64_t given) {
+int64_t micro_batch_tokens_for(const Model& model, int64_t given) {
   require(given >= 0, "micro_batch_tokens is {}, but must not be negative.", given);
   return given > 0 ? given : model.decoder().micro_batch_tokens();
 }
 
-std::unique_ptr<objectives::Objective> sft_over(const Model& model, const py::object& data,
-                                                const ops::CrossEntropyOptions& loss = {}) {
+std::unique_ptr<objectives::Objective> sft_eval_objective(
+    const Model& model, const py::object& data, const ops::CrossEntropyOptions& loss = {}) {
   return EvalData<Dataset>(data).objective(
       [&](const Dataset& rows) { return std::make_unique<Sft>(model.decoder(), rows, loss); });
 }
 
 py::dict evaluate(const Model& model, const py::object& data, int64_t micro_batch_tokens) {
-  const auto objective = sft_over(model, data);
+  const auto objective = sft_eval_objective(model, data);
   require(objective != nullptr, "There is no evaluation data. Give some.");
   return evaluation_of(model, *objective, micro_batch_tokens);
 }
@@ -40,8 +40,8 @@ py::dict evaluate(const Model& model, const py::object& data, int64_t micro_batc
 py::tuple gradients(Model& model, const Dataset& data, const std::string& options_json) {
   const auto options = train::TrainOptions::from_json(options_json);
   Sft objective(model.decoder(), data, options.loss, options.mtp_loss_weight);
-  const auto [outcome, grads] = gradients_of(model, objective, options);
-  return py::make_tuple(outcome.loss(), grads);
+  const auto [result, grads] = gradients_of(model, objective, options);
+  return py::make_tuple(result.loss(), grads);
 }
 
 std::vector<double> learning_rates(const std::string& options, int64_t total_steps) {
@@ -49,7 +49,7 @@ std::vector<double> learning_rates(const std::string& options, int64_t total_ste
       optim::make_lr_schedule(train::TrainOptions::from_json(options).schedule, total_steps);
   std::vector<double> rates;
   rates.reserve(total_steps);
-  for (int64_t update = 0; update < total_steps; ++update) rates.push_back(schedule(update));
+  for (int64_t step = 0; step < total_steps; ++step) rates.push_back(schedule(step));
   return rates;
 }
 
@@ -62,13 +62,13 @@ std::pair<std::string, std::vector<std::string>> read_deepspeed(const std::strin
 }
 
 std::unique_ptr<BoundTrainer> make_trainer(Model& model, const Dataset& data,
-                                           const py::object& held_out,
+                                           const py::object& eval_data,
                                            const std::string& options_json,
                                            const store::Files& files) {
   const auto options = train::TrainOptions::from_json(options_json);
   return std::make_unique<BoundTrainer>(
       model, std::make_unique<Sft>(model.decoder(), data, options.loss, options.mtp_loss_weight),
-      sft_over(model, held_out, options.loss), options, files);
+      sft_eval_objective(model, eval_data, options.loss), options, files);
 }
 
 void add_best(const std::optional<train::BestCheckpoint>& best, py::dict& dict) {
@@ -78,33 +78,36 @@ void add_best(const std::optional<train::BestCheckpoint>& best, py::dict& dict) 
   dict["best_model_checkpoint"] = py::str(py::cast(best->folder));
 }
 
-py::dict state_of(const train::Trainer& trainer, const train::TrainerState& progress) {
-  py::dict state("global_step"_a = progress.step, "epoch"_a = trainer.epochs_after(progress.step),
-                 "num_input_tokens_seen"_a = progress.tokens);
-  add_best(progress.best, state);
+py::dict state_of(const train::Trainer& trainer, const train::TrainerState& trainer_state) {
+  py::dict state("global_step"_a = trainer_state.step,
+                 "epoch"_a = trainer.epochs_after(trainer_state.step),
+                 "num_input_tokens_seen"_a = trainer_state.tokens);
+  add_best(trainer_state.best, state);
   return state;
 }
 
-void add_steering(const train::Trainer& trainer, train::Callbacks& callbacks,
-                  const py::object& on_start, const py::object& steer, const py::object& on_save) {
+void add_event_callbacks(const train::Trainer& trainer, train::Callbacks& callbacks,
+                         const py::object& on_start, const py::object& on_event,
+                         const py::object& on_save) {
   if (!on_start.is_none()) {
-    callbacks.on_start = [&](const train::TrainerState& progress) {
+    callbacks.on_start = [&](const train::TrainerState& trainer_state) {
       const py::gil_scoped_acquire acquire;
-      on_start(state_of(trainer, progress));
+      on_start(state_of(trainer, trainer_state));
     };
   }
-  if (!steer.is_none()) {
-    callbacks.on_event = [&](train::TrainerEvent moment, const train::TrainerState& progress,
-                             train::TrainerControl& d) {
+  if (!on_event.is_none()) {
+    callbacks.on_event = [&](train::TrainerEvent event, const train::TrainerState& trainer_state,
+                             train::TrainerControl& control) {
       const py::gil_scoped_acquire acquire;
-      const char* name = moment == train::TrainerEvent::kStepEnd         ? "updated"
-                         : moment == train::TrainerEvent::kStepBegin     ? "beginning"
-                         : moment == train::TrainerEvent::kStepFinalized ? "settled"
-                                                                         : "between";
-      std::tie(d.should_log, d.should_evaluate, d.should_save, d.should_training_stop) =
-          steer(name, state_of(trainer, progress),
-                py::make_tuple(d.should_log, d.should_evaluate, d.should_save,
-                               d.should_training_stop))
+      const char* name = event == train::TrainerEvent::kStepEnd         ? "updated"
+                         : event == train::TrainerEvent::kStepBegin     ? "beginning"
+                         : event == train::TrainerEvent::kStepFinalized ? "settled"
+                                                                        : "between";
+      std::tie(control.should_log, control.should_evaluate, control.should_save,
+               control.should_training_stop) =
+          on_event(name, state_of(trainer, trainer_state),
+                   py::make_tuple(control.should_log, control.should_evaluate, control.should_save,
+                                  control.should_training_stop))
               .cast<std::tuple<bool, bool, bool, bool>>();
     };
   }
@@ -129,17 +132,17 @@ py::dict to_dict(const objectives::Metrics& metrics) {
 
 py::dict evaluation_of(const Model& model, objectives::Objective& objective,
                        int64_t micro_batch_tokens) {
-  objectives::StepResult outcome;
+  objectives::StepResult result;
   {
     const py::gil_scoped_release release;
-    const objectives::ExecutionOptions execution{budget_for(model, micro_batch_tokens)};
-    const nn::VisionModel::PrefetchScope session(model.decoder().vision());
+    const objectives::ExecutionOptions execution{micro_batch_tokens_for(model, micro_batch_tokens)};
+    const nn::VisionModel::PrefetchScope prefetch(model.decoder().vision());
     objective.prepare({.execution = execution});
-    outcome = objective.evaluate(execution, 0);
+    result = objective.evaluate(execution, 0);
   }
-  outcome.metrics.emplace_back("supervised_tokens", outcome.targets);
-  outcome.metrics.emplace_back("num_tokens", outcome.tokens);
-  return to_dict(outcome.metrics);
+  result.metrics.emplace_back("supervised_tokens", result.targets);
+  result.metrics.emplace_back("num_tokens", result.tokens);
+  return to_dict(result.metrics);
 }
 
 std::pair<objectives::StepResult, py::dict> gradients_of(Model& model,
@@ -148,27 +151,27 @@ std::pair<objectives::StepResult, py::dict> gradients_of(Model& model,
   const nn::GradientScope scope(model.decoder().parameters(), options.optimizer.grad_dtype);
   std::vector<int64_t> rows(objective.size());
   std::iota(rows.begin(), rows.end(), 0);
-  objectives::StepResult outcome;
+  objectives::StepResult result;
   {
     const py::gil_scoped_release release;
-    const objectives::ExecutionOptions execution{budget_for(model, options.micro_batch_tokens),
-                                                 options.gradient_checkpointing == true
-                                                     ? nn::Recompute::all(model.decoder().spec())
-                                                     : nn::Recompute{},
-                                                 options.fp8};
+    const objectives::ExecutionOptions execution{
+        micro_batch_tokens_for(model, options.micro_batch_tokens),
+        options.gradient_checkpointing == true ? nn::Recompute::all(model.decoder().spec())
+                                               : nn::Recompute{},
+        options.fp8};
     model.decoder().parameters().reseed(options.seed);
     objective.prepare({1, [&](int64_t) { return std::span<const int64_t>(rows); }, execution});
-    outcome = train::MoeBalancer(model.decoder(), options.router_balancing)
-                  .forward_backward(objective, {0, rows, train::step_dropout_seed(options.seed, 0)},
-                                    execution)
-                  .get();
+    result = train::MoeBalancer(model.decoder(), options.router_balancing)
+                 .forward_backward(objective, {0, rows, train::step_dropout_seed(options.seed, 0)},
+                                   execution)
+                 .get();
   }
   py::dict grads;
-  for (const nn::FlatBuffer* group : model.decoder().parameters().trainable()) {
-    for (const auto& [name, grad] : models::gather_gradients(*group))
+  for (const nn::FlatBuffer* buffer : model.decoder().parameters().trainable()) {
+    for (const auto& [name, grad] : models::gather_gradients(*buffer))
       grads[name.c_str()] = to_python(grad);
   }
-  return {outcome, grads};
+  return {result, grads};
 }
 
 py::dict BoundTrainer::plan() const {
@@ -184,10 +187,10 @@ py::dict BoundTrainer::plan() const {
 
 py::dict BoundTrainer::train(const py::object& on_step, const py::object& on_log,
                              const py::object& on_notice, const py::object& wants_stop,
-                             const py::object& on_start, const py::object& steer,
+                             const py::object& on_start, const py::object& on_event,
                              const py::object& on_save, const py::object& on_warning) {
   train::Callbacks callbacks;
-  add_steering(trainer_, callbacks, on_start, steer, on_save);
+  add_event_callbacks(trainer_, callbacks, on_start, on_event, on_save);
   callbacks.on_step = [&](const train::StepReport& r) {
     const py::gil_scoped_acquire acquire;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();

@@ -11,38 +11,39 @@ namespace burnish::bindings {
 
 py::dict to_dict(const objectives::Metrics& metrics);
 
-/// Evaluation data, which Python gives as None, one data set, or a dict of them.
+/// Evaluation data, which Python passes as None, one dataset, or a dict of them.
 template <class Data>
 class EvalData {
  public:
   explicit EvalData(const py::object& given) {
     if (py::isinstance<py::dict>(given)) {
       for (const auto& [name, data] : given.cast<py::dict>())
-        parts_.emplace_back(py::str(name), py::reinterpret_borrow<py::object>(data));
+        sources_.emplace_back(py::str(name), py::reinterpret_borrow<py::object>(data));
     } else if (!given.is_none()) {
-      parts_.emplace_back("", given);
+      sources_.emplace_back("", given);
     }
   }
 
   /// It refers to the data, and is null if there is none.
   [[nodiscard]] std::unique_ptr<objectives::Objective> objective(
-      const std::function<std::unique_ptr<objectives::Objective>(const Data&)>& over) const {
+      const std::function<std::unique_ptr<objectives::Objective>(const Data&)>& make_objective)
+      const {
     using objectives::PerSourceEvaluation;
-    PerSourceEvaluation::Sources parts;
-    for (const auto& [name, data] : parts_)
-      parts.emplace_back(name, over(data.template cast<const Data&>()));
-    return PerSourceEvaluation::create(std::move(parts), std::is_same_v<Data, data::Dataset>
-                                                             ? PerSourceEvaluation::kByTargets
-                                                             : PerSourceEvaluation::kByExamples);
+    PerSourceEvaluation::Sources sources;
+    for (const auto& [name, data] : sources_)
+      sources.emplace_back(name, make_objective(data.template cast<const Data&>()));
+    return PerSourceEvaluation::create(std::move(sources), std::is_same_v<Data, data::Dataset>
+                                                               ? PerSourceEvaluation::kByTargets
+                                                               : PerSourceEvaluation::kByExamples);
   }
 
  private:
-  std::vector<std::pair<std::string, py::object>> parts_;
+  std::vector<std::pair<std::string, py::object>> sources_;
 };
 
 py::dict evaluation_of(const models::Model& model, objectives::Objective& objective,
                        int64_t micro_batch_tokens);
-/// One update over all rows, and its gradients by name.
+/// The result and the gradients, by tensor name, of one batch that holds all of the data.
 std::pair<objectives::StepResult, py::dict> gradients_of(models::Model& model,
                                                          objectives::Objective& objective,
                                                          const train::TrainOptions& options);
@@ -59,8 +60,9 @@ class BoundTrainer {
 
   [[nodiscard]] py::dict plan() const;
   py::dict train(const py::object& on_step, const py::object& on_log, const py::object& on_notice,
-                 const py::object& wants_stop, const py::object& on_start, const py::object& steer,
-                 const py::object& on_save, const py::object& on_warning);
+                 const py::object& wants_stop, const py::object& on_start,
+                 const py::object& on_event, const py::object& on_save,
+                 const py::object& on_warning);
 
  private:
   std::unique_ptr<objectives::Objective> objective_;

@@ -9,13 +9,14 @@
 namespace burnish::comm {
 namespace {
 
-Tensor as_type(const Tensor& values, at::ScalarType type) {
-  if (values.scalar_type() == type && values.is_contiguous()) return values;
-  return ops::empty(values.sizes(), values.options().dtype(type)).copy_(values);
+Tensor contiguous_as(const Tensor& values, at::ScalarType dtype) {
+  if (values.scalar_type() == dtype && values.is_contiguous()) return values;
+  return ops::empty(values.sizes(), values.options().dtype(dtype)).copy_(values);
 }
 
-/// A GPU's host can block behind a transfer before it has come to wait for it.
-Work watched(Work done, const char* what, const char* axis, at::Device device) {
+/// Tracks an asynchronous transfer from its start, since on a GPU the host can block behind it
+/// before it ever waits for it.
+Work tracked(Work done, const char* what, const char* axis, at::Device device) {
   auto queued = QueuedTransfer::begin(formatted("{} ({})", what, axis), device);
   if (!queued) return done;
   return [done = std::move(done), queued = std::move(queued)] {
@@ -24,17 +25,18 @@ Work watched(Work done, const char* what, const char* axis, at::Device device) {
   };
 }
 
-/// An exchange's first message. Most need no second.
-struct Envelope {
+/// The fixed-size first message of all_gather_object. A short payload fits in it, and needs no
+/// second round.
+struct Header {
   std::array<char, 56> purpose{};
   int64_t size = 0;
-  std::array<char, 192> start{};
+  std::array<char, 192> prefix{};
 };
 
 }  // namespace
 
-Group::Group(std::shared_ptr<Transport> link, const char* axis, WaitCause cause)
-    : transport_(std::move(link)),
+Group::Group(std::shared_ptr<Transport> transport, const char* axis, WaitCause cause)
+    : transport_(std::move(transport)),
       axis_(axis),
       cause_(cause),
       rank_(transport_->rank()),
@@ -49,9 +51,9 @@ Tensor Group::shard_of(const Tensor& all, int64_t rank) const {
 
 void Group::timed_wait(const std::string& what, at::Device device,
                        const std::function<void()>& work) const {
-  const std::string place = formatted("{} ({})", what, axis_);
-  const WaitScope waiting(place, cause_, device);
-  const auto queued = QueuedTransfer::begin(place, device);
+  const std::string label = formatted("{} ({})", what, axis_);
+  const WaitScope waiting(label, cause_, device);
+  const auto queued = QueuedTransfer::begin(label, device);
   try {
     work();
     if (queued) queued->mark_end();
@@ -80,15 +82,15 @@ void Group::pairwise_send_recv(const std::function<Tensor(int64_t)>& out,
   for (const Work& done : pending) done();
 }
 
-void Group::all_reduce(const Tensor& values, std::optional<at::ScalarType> wire) const {
+void Group::all_reduce(const Tensor& values, std::optional<at::ScalarType> comm_dtype) const {
   if (is_single_rank() || values.numel() == 0) return;
-  const Tensor sent = as_type(values, wire.value_or(values.scalar_type()));
+  const Tensor sent = contiguous_as(values, comm_dtype.value_or(values.scalar_type()));
   timed_wait("an all-reduce", values.device(), [&] { transport_->all_reduce(sent)(); });
   if (!sent.is_same(values)) values.copy_(sent);
 }
 
-// Gloo's own all-gather copies through a new buffer, and its reduce-scatter is a whole all-reduce.
-// Pairs of sends and receives move each byte once.
+// Gloo's all-gather copies through a temporary buffer, and its reduce-scatter is a full all-reduce.
+// On the CPU, pairwise sends and receives move each byte once instead.
 
 void Group::all_gather(const Tensor& all) const {
   if (is_single_rank() || all.numel() == 0) return;
@@ -99,45 +101,45 @@ void Group::all_gather(const Tensor& all) const {
   });
 }
 
-void Group::reduce_scatter(const Tensor& own, const Tensor& all,
-                           std::optional<at::ScalarType> wire) const {
-  const at::ScalarType type = wire.value_or(all.scalar_type());
+void Group::reduce_scatter(const Tensor& local, const Tensor& all,
+                           std::optional<at::ScalarType> comm_dtype) const {
+  const at::ScalarType dtype = comm_dtype.value_or(all.scalar_type());
   if (is_single_rank() || all.numel() == 0) {
-    if (!own.is_alias_of(all)) own.copy_(all);
+    if (!local.is_alias_of(all)) local.copy_(all);
     return;
   }
-  const Tensor sent = as_type(all, type);
+  const Tensor sent = contiguous_as(all, dtype);
   if (!all.is_cpu()) {
-    const Tensor sum = own.scalar_type() == type ? own : local_shard(sent);
+    const Tensor sum = local.scalar_type() == dtype ? local : local_shard(sent);
     timed_wait("a reduce-scatter", all.device(), [&] { transport_->reduce_scatter(sum, sent)(); });
-    if (!sum.is_same(own)) own.copy_(sum);
+    if (!sum.is_same(local)) local.copy_(sum);
     return;
   }
   Tensors received;
   timed_wait("a reduce-scatter", all.device(), [&] {
     pairwise_send_recv(
         [&](int64_t to) { return shard_of(sent, to); },
-        [&](int64_t) { return received.emplace_back(ops::empty(own.sizes(), type)); });
+        [&](int64_t) { return received.emplace_back(ops::empty(local.sizes(), dtype)); });
   });
-  // Two narrow values are added in fp32 anyway.
-  const bool in_place = own.scalar_type() == at::kFloat || size_ == 2;
-  const Tensor sum = in_place ? own : ops::empty(own.sizes(), at::kFloat);
+  // ATen adds two low-precision values in fp32 anyway.
+  const bool in_place = local.scalar_type() == at::kFloat || size_ == 2;
+  const Tensor sum = in_place ? local : ops::empty(local.sizes(), at::kFloat);
   if (!sum.is_alias_of(all)) sum.copy_(local_shard(all));
-  for (const Tensor& addend : received) sum.add_(as_type(addend, sum.scalar_type()));
-  if (!in_place) own.copy_(sum);
+  for (const Tensor& addend : received) sum.add_(contiguous_as(addend, sum.scalar_type()));
+  if (!in_place) local.copy_(sum);
 }
 
 Work Group::send(const Tensor& values, int64_t to) const {
   Work done;
   timed_wait("a send", values.device(), [&] { done = transport_->send(values, to); });
-  done = watched(std::move(done), "a send", axis_, values.device());
+  done = tracked(std::move(done), "a send", axis_, values.device());
   return [*this, done, device = values.device()] { timed_wait("a send", device, done); };
 }
 
 Work Group::recv(const Tensor& values, int64_t from) const {
   Work done;
   timed_wait("a receive", values.device(), [&] { done = transport_->recv(values, from); });
-  done = watched(std::move(done), "a receive", axis_, values.device());
+  done = tracked(std::move(done), "a receive", axis_, values.device());
   return [*this, done, device = values.device()] { timed_wait("a receive", device, done); };
 }
 
@@ -146,7 +148,7 @@ Work Group::all_to_all(const Tensor& in, const Tensor& out, const std::vector<in
   Work done;
   timed_wait("an all-to-all", in.device(),
              [&] { done = transport_->all_to_all(in, out, in_counts, out_counts); });
-  done = watched(std::move(done), "an all-to-all", axis_, in.device());
+  done = tracked(std::move(done), "an all-to-all", axis_, in.device());
   return [*this, done, device = in.device()] { timed_wait("an all-to-all", device, done); };
 }
 
@@ -165,31 +167,31 @@ std::vector<std::string> Group::all_gather_object(const std::string& purpose,
                                                   const std::string& bytes) const {
   if (is_single_rank()) return {bytes};
   const WaitScope waiting(purpose, cause_, at::kCPU);
-  Envelope own{.size = std::ssize(bytes)};
-  purpose.copy(own.purpose.data(), own.purpose.size() - 1);
-  bytes.copy(own.start.data(), own.start.size());
-  std::vector<Envelope> envelopes;
+  Header local{.size = std::ssize(bytes)};
+  purpose.copy(local.purpose.data(), local.purpose.size() - 1);
+  bytes.copy(local.prefix.data(), local.prefix.size());
+  std::vector<Header> headers;
   for (const std::string& raw :
-       all_gather_padded({reinterpret_cast<const char*>(&own), sizeof own}, sizeof own)) {
-    Envelope& next = envelopes.emplace_back();
+       all_gather_padded({reinterpret_cast<const char*>(&local), sizeof local}, sizeof local)) {
+    Header& next = headers.emplace_back();
     raw.copy(reinterpret_cast<char*>(&next), sizeof next);
     next.purpose.back() = 0;
   }
   int64_t longest = 0;
   for (int64_t rank = 0; rank < size_; ++rank) {
-    if (envelopes[rank].purpose != envelopes[0].purpose) {
+    if (headers[rank].purpose != headers[0].purpose) {
       throw RunError(formatted(
           "The ranks are out of step: among those of {}, rank 0 is {}, but rank {} is {}. Have "
           "every rank make the same calls to the trainer and its model.",
-          axis_, envelopes[0].purpose.data(), rank, envelopes[rank].purpose.data()));
+          axis_, headers[0].purpose.data(), rank, headers[rank].purpose.data()));
     }
-    longest = std::max(longest, envelopes[rank].size);
+    longest = std::max(longest, headers[rank].size);
   }
   std::vector<std::string> each(size_);
-  if (longest > std::ssize(own.start)) each = all_gather_padded(bytes, longest);
+  if (longest > std::ssize(local.prefix)) each = all_gather_padded(bytes, longest);
   for (int64_t rank = 0; rank < size_; ++rank) {
-    if (each[rank].empty()) each[rank].assign(envelopes[rank].start.data(), own.start.size());
-    each[rank].resize(envelopes[rank].size);
+    if (each[rank].empty()) each[rank].assign(headers[rank].prefix.data(), local.prefix.size());
+    each[rank].resize(headers[rank].size);
   }
   return each;
 }
@@ -197,8 +199,8 @@ std::vector<std::string> Group::all_gather_object(const std::string& purpose,
 std::vector<double> Group::host_sum(const std::string& purpose,
                                     const std::vector<double>& values) const {
   std::vector<double> sums(values.size());
-  for (const std::vector<double>& theirs : all_gather_object(purpose, values)) {
-    for (size_t i = 0; i < sums.size(); ++i) sums[i] += theirs.at(i);
+  for (const std::vector<double>& other : all_gather_object(purpose, values)) {
+    for (size_t i = 0; i < sums.size(); ++i) sums[i] += other.at(i);
   }
   return sums;
 }
@@ -213,22 +215,22 @@ std::vector<std::string> Group::run_on_all_ranks(const std::string& purpose,
   constexpr char kDone = 'd';
   constexpr char kBadInput = 'i';
   constexpr char kFailed = 'f';
-  std::string own;
+  std::string local;
   try {
-    own = work();
-    own += kDone;
+    local = work();
+    local += kDone;
   } catch (const InputError& error) {
-    own = std::string(error.what()) += kBadInput;
+    local = std::string(error.what()) += kBadInput;
   } catch (const std::exception& error) {
-    own = std::string(error.what()) += kFailed;
+    local = std::string(error.what()) += kFailed;
   }
-  std::vector<std::string> each = all_gather_object(purpose, own);
+  std::vector<std::string> each = all_gather_object(purpose, local);
   for (int64_t rank = 0; rank < size_; ++rank) {
-    const char fate = each[rank].back();
+    const char status = each[rank].back();
     each[rank].pop_back();
-    if (fate == kDone) continue;
+    if (status == kDone) continue;
     const std::string text = rank == 0 ? each[0] : formatted("On rank {}: {}", rank, each[rank]);
-    if (fate == kBadInput) throw InputError(text);
+    if (status == kBadInput) throw InputError(text);
     throw RunError(text);
   }
   return each;

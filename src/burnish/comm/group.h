@@ -9,11 +9,12 @@
 
 namespace burnish::comm {
 
-/// The `rank`th of `ranks` nearly equal stretches of `total` things.
+/// The half-open interval [first, first + size).
 struct Range {
   int64_t first = 0;
   int64_t size = 0;
 
+  /// Part `rank` of [0, total) split into `ranks` nearly equal parts.
   static Range partition(int64_t total, int64_t rank, int64_t ranks) {
     return {total * rank / ranks, total * (rank + 1) / ranks - total * rank / ranks};
   }
@@ -24,12 +25,12 @@ struct Range {
   }
 };
 
-/// Some ranks, which must all make the same calls in the same order. A call returns when it is
-/// done, and throws RunError if a rank is lost. In a group of one, each does next to nothing.
+/// A process group. Its ranks must all make the same calls in the same order. Calls block, and
+/// throw RunError if a rank is lost. In a group of one rank they are no-ops.
 class Group {
  public:
   Group() = default;
-  Group(std::shared_ptr<Transport> link, const char* axis,
+  Group(std::shared_ptr<Transport> transport, const char* axis,
         WaitCause cause = WaitCause::kCommunication);
 
   [[nodiscard]] int64_t rank() const { return rank_; }
@@ -38,35 +39,38 @@ class Group {
   [[nodiscard]] Range shard_range(int64_t total) const {
     return Range::partition(total, rank_, size_);
   }
-  /// This rank's rows, of a number that divides evenly. An undefined tensor stays so.
+  /// This rank's slice of dimension 0, which must divide evenly. An undefined tensor passes
+  /// through.
   [[nodiscard]] Tensor local_shard(const Tensor& all) const { return shard_of(all, rank_); }
 
-  /// Sums in place. The values travel as `wire`, or else as they are.
-  void all_reduce(const Tensor& values, std::optional<at::ScalarType> wire = {}) const;
-  /// Fills the other ranks' parts.
+  /// Sums in place. With `comm_dtype`, the values are cast to it for the transfer.
+  void all_reduce(const Tensor& values, std::optional<at::ScalarType> comm_dtype = {}) const;
+  /// In place: `local_shard(all)` is the input, and the other ranks' shards are filled in.
   void all_gather(const Tensor& all) const;
-  /// own = the sum of the ranks' `part_of(all)`, which `own` may be.
-  void reduce_scatter(const Tensor& own, const Tensor& all,
-                      std::optional<at::ScalarType> wire = {}) const;
+  /// local = this rank's shard of `all`, summed over the ranks. It may alias `local_shard(all)`.
+  void reduce_scatter(const Tensor& local, const Tensor& all,
+                      std::optional<at::ScalarType> comm_dtype = {}) const;
 
-  /// These return at once. Between two ranks, messages arrive in order.
+  /// Asynchronous. Messages between two ranks arrive in order.
   [[nodiscard]] Work send(const Tensor& values, int64_t to) const;
   [[nodiscard]] Work recv(const Tensor& values, int64_t from) const;
-  /// Sends each rank its count of `out`'s rows, and fills `in` with theirs.
+  /// Sends out_counts[r] rows of `out` to rank r, and receives in_counts[r] rows of `in` from it.
   [[nodiscard]] Work all_to_all(const Tensor& in, const Tensor& out,
                                 const std::vector<int64_t>& in_counts,
                                 const std::vector<int64_t>& out_counts) const;
 
-  // The rest is on the host. Ranks that give different `purpose`s are out of step, and are named.
+  // The remaining collectives carry host values. `purpose` labels the call: if ranks give different
+  // labels they have diverged, and the error names what each was doing.
 
   [[nodiscard]] std::vector<std::string> all_gather_object(const std::string& purpose,
                                                            const std::string& bytes) const;
   template <class T>
   [[nodiscard]] std::vector<std::vector<T>> all_gather_object(const std::string& purpose,
                                                               const std::vector<T>& values) const {
-    const std::string own(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T));
+    const std::string local(reinterpret_cast<const char*>(values.data()),
+                            values.size() * sizeof(T));
     std::vector<std::vector<T>> all;
-    for (const std::string& bytes : all_gather_object(purpose, own)) {
+    for (const std::string& bytes : all_gather_object(purpose, local)) {
       std::vector<T>& next = all.emplace_back(bytes.size() / sizeof(T));
       bytes.copy(reinterpret_cast<char*>(next.data()), next.size() * sizeof(T));
     }
@@ -82,15 +86,16 @@ class Group {
   void barrier(const std::string& purpose) const {
     static_cast<void>(all_gather_object(purpose, ""));
   }
-  /// Gives each rank's result. If any throws, all throw the first such error.
+  /// Runs `work` on every rank and gathers the results. If any rank throws, all throw the error of
+  /// the lowest such rank.
   std::vector<std::string> run_on_all_ranks(const std::string& purpose,
                                             const std::function<std::string()>& work) const;
-  /// The first rank works, and all wait for it and share its fate.
+  /// Runs `work` on rank 0 while the others wait. If it throws, all ranks throw.
   void run_on_rank_zero(const std::string& purpose, const std::function<void()>& work) const;
 
  private:
   [[nodiscard]] Tensor shard_of(const Tensor& all, int64_t rank) const;
-  /// Runs `work` as a wait, and explains its failure.
+  /// Runs `work`, counts its time as waiting, and turns a transport failure into a RunError.
   void timed_wait(const std::string& what, at::Device device,
                   const std::function<void()>& work) const;
   /// Sends `out(rank)` to each other rank, and fills `in(rank)` from it.

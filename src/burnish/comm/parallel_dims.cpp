@@ -8,77 +8,78 @@
 namespace burnish::comm {
 namespace {
 
-struct Size {
+struct SizeOption {
   const char* option;
   int64_t ParallelDims::* member;
 };
-constexpr std::array<Size, 5> kSizes{{{"tensor_parallel_size", &ParallelDims::tp},
-                                      {"pipeline_parallel_size", &ParallelDims::pp},
-                                      {"context_parallel_size", &ParallelDims::cp},
-                                      {"virtual_pipeline_size", &ParallelDims::virtual_stages},
-                                      {"expert_parallel_size", &ParallelDims::ep}}};
+constexpr std::array<SizeOption, 5> kSizeOptions{
+    {{"tensor_parallel_size", &ParallelDims::tp},
+     {"pipeline_parallel_size", &ParallelDims::pp},
+     {"context_parallel_size", &ParallelDims::cp},
+     {"virtual_pipeline_size", &ParallelDims::virtual_stages},
+     {"expert_parallel_size", &ParallelDims::ep}}};
 
-void require_fit(const ParallelDims& layout) {
-  ParallelDims fitted = layout;
-  fitted.tp = largest_divisor(layout.world_size, layout.tp);
-  fitted.pp = largest_divisor(layout.world_size / fitted.tp, layout.pp);
-  fitted.cp = largest_divisor(layout.world_size / fitted.tp / fitted.pp, layout.cp);
-  if (fitted.tp != layout.tp || fitted.pp != layout.pp || fitted.cp != layout.cp) {
-    const double needed = 1.0 * layout.tp * layout.pp * layout.cp;
-    layout.reject_layout(
+void require_divisible(const ParallelDims& dims) {
+  ParallelDims fitted = dims;
+  fitted.tp = largest_divisor(dims.world_size, dims.tp);
+  fitted.pp = largest_divisor(dims.world_size / fitted.tp, dims.pp);
+  fitted.cp = largest_divisor(dims.world_size / fitted.tp / fitted.pp, dims.cp);
+  if (fitted.tp != dims.tp || fitted.pp != dims.pp || fitted.cp != dims.cp) {
+    const double needed = 1.0 * dims.tp * dims.pp * dims.cp;
+    dims.reject_layout(
         formatted("The tensor, pipeline and context sizes multiply to {0}, so they need "
                   "num_processes {0} or a multiple, but the job has {1}",
-                  needed, layout.world_size),
+                  needed, dims.world_size),
         fitted);
   }
-  fitted.ep = largest_divisor(layout.replicas(), layout.ep);
-  if (fitted.ep != layout.ep) {
-    layout.reject_layout(
+  fitted.ep = largest_divisor(dims.replicas(), dims.ep);
+  if (fitted.ep != dims.ep) {
+    dims.reject_layout(
         formatted(
             "expert_parallel_size must divide the {} ranks that the tensor and pipeline axes leave",
-            layout.replicas()),
+            dims.replicas()),
         fitted);
   }
 }
 
 }  // namespace
 
-int64_t largest_divisor(int64_t number, int64_t most) {
-  int64_t divisor = std::max<int64_t>(std::min(number, most), 1);
+int64_t largest_divisor(int64_t number, int64_t limit) {
+  int64_t divisor = std::max<int64_t>(std::min(number, limit), 1);
   while (number % divisor != 0) --divisor;
   return divisor;
 }
 
 ParallelDims ParallelDims::read(const Fields& options, int64_t ranks) {
-  ParallelDims layout{ranks, options.size("local_ranks", 1)};
-  for (const auto& [option, member] : kSizes) layout.*member = options.size(option, 1);
-  if (layout.pp == 1) layout.virtual_stages = 1;
-  require_fit(layout);
+  ParallelDims dims{ranks, options.size("local_ranks", 1)};
+  for (const auto& [option, member] : kSizeOptions) dims.*member = options.size(option, 1);
+  if (dims.pp == 1) dims.virtual_stages = 1;
+  require_divisible(dims);
 
-  layout.zero_stage = options.get<int64_t>("zero_stage", 1);
-  if (layout.zero_stage < 0 || layout.zero_stage > 3)
+  dims.zero_stage = options.get<int64_t>("zero_stage", 1);
+  if (dims.zero_stage < 0 || dims.zero_stage > 3)
     options.fail("zero_stage", "must be 0, 1, 2 or 3");
-  const int64_t asked = options.size("zero_shard_size", layout.replicas());
-  // A job that has shrunk to fewer ranks than one set of shards goes on with those that it has.
-  layout.zero_shards = layout.zero_stage > 0 ? std::min(asked, layout.replicas()) : 1;
-  if (layout.replicas() % layout.zero_shards != 0) {
+  const int64_t requested = options.size("zero_shard_size", dims.replicas());
+  // A job that restarts on fewer ranks than zero_shard_size shards over those that it has.
+  dims.zero_shards = dims.zero_stage > 0 ? std::min(requested, dims.replicas()) : 1;
+  if (dims.replicas() % dims.zero_shards != 0) {
     options.fail("zero_shard_size",
                  formatted("must divide the {} ranks that hold the same weights. Use {}",
-                           layout.replicas(), largest_divisor(layout.replicas(), asked)));
+                           dims.replicas(), largest_divisor(dims.replicas(), requested)));
   }
-  if (layout.zero_shards == 1) layout.zero_stage = 0;
+  if (dims.zero_shards == 1) dims.zero_stage = 0;
 
   if (options.has("communication_data_type")) {
-    layout.reduce_dtype = std::array{at::kFloat, at::kBFloat16, at::kHalf}.at(
+    dims.reduce_dtype = std::array{at::kFloat, at::kBFloat16, at::kHalf}.at(
         options.choice("communication_data_type", {"fp32", "bf16", "fp16"}));
   }
   if (options.has("ddp_bucket_cap_mb")) {
     const double bytes = std::min(options.positive("ddp_bucket_cap_mb"), 1e6) * 0x1p20;
-    layout.bucket_bytes = std::max<int64_t>(static_cast<int64_t>(bytes), 1);
+    dims.bucket_bytes = std::max<int64_t>(static_cast<int64_t>(bytes), 1);
   }
-  options.update("overlap_comm", layout.overlap_comm);
+  options.update("overlap_comm", dims.overlap_comm);
   options.reject_unknown();
-  return layout;
+  return dims;
 }
 
 int64_t ParallelDims::expert_zero_shards() const { return zero_shards / std::gcd(zero_shards, ep); }
@@ -96,15 +97,15 @@ std::string ParallelDims::describe() const {
   return text;
 }
 
-void ParallelDims::reject_layout(const std::string& problem, ParallelDims instead) const {
-  if (instead.pp == 1) instead.virtual_stages = virtual_stages;
+void ParallelDims::reject_layout(const std::string& problem, ParallelDims suggestion) const {
+  if (suggestion.pp == 1) suggestion.virtual_stages = virtual_stages;
   std::vector<std::string> changes;
-  for (const auto& [option, member] : kSizes) {
-    if (instead.*member != this->*member)
-      changes.push_back(formatted("{} {}", option, instead.*member));
+  for (const auto& [option, member] : kSizeOptions) {
+    if (suggestion.*member != this->*member)
+      changes.push_back(formatted("{} {}", option, suggestion.*member));
   }
-  if (instead.zero_stage != zero_stage)
-    changes.push_back(formatted("zero_stage {}", instead.zero_stage));
+  if (suggestion.zero_stage != zero_stage)
+    changes.push_back(formatted("zero_stage {}", suggestion.zero_stage));
   burnish::reject("{}. This job would work with {}.", problem, joined(changes, " and "));
 }
 

@@ -14,16 +14,16 @@ struct QueuedTransfer::Queue {
 
   std::mutex mutex;
   std::deque<std::shared_ptr<QueuedTransfer>> transfers;
-  std::chrono::steady_clock::time_point since;  // the first became the oldest
+  std::chrono::steady_clock::time_point since;  // when the front became the oldest
   bool is_polled = false;
 
-  static bool has_passed(const c10::Event& event, at::Device device) {
+  static bool is_complete(const c10::Event& event, at::Device device) {
     try {
       // Without it, CUDA would give this thread a context on device 0.
       const c10::DeviceGuard guard(device);
       return event.query();
     } catch (const std::exception&) {
-      return true;  // The device has failed, and the training thread's next call says how.
+      return true;  // The device has failed, and the training thread's next call reports it.
     }
   }
 
@@ -39,7 +39,7 @@ struct QueuedTransfer::Queue {
       const at::Device device = transfers.front()->device_;
       const bool is_dropped = transfers.front().use_count() == 1;
       lock.unlock();
-      if (end ? has_passed(*end, device) : is_dropped) {
+      if (end ? is_complete(*end, device) : is_dropped) {
         lock.lock();
         transfers.pop_front();
         since = std::chrono::steady_clock::now();
@@ -52,8 +52,8 @@ struct QueuedTransfer::Queue {
 
 /// Never destroyed, because the polling thread may outlive static destructors.
 QueuedTransfer::Queue& QueuedTransfer::queue() {
-  static auto* one = new Queue;
-  return *one;
+  static auto* instance = new Queue;
+  return *instance;
 }
 
 std::shared_ptr<QueuedTransfer> QueuedTransfer::begin(std::string what, at::Device device) {

@@ -9,16 +9,16 @@
 
 namespace burnish::comm {
 
-/// A transfer that is queued on a GPU. If it never ends, the host blocks at some later read, launch
-/// or allocation, outside any `Waiting`. So a thread polls an event behind each transfer, and the
-/// rank counts as waiting for the oldest one that has not ended.
+/// A transfer that is queued on a GPU. If it hangs, the host blocks in some later read, launch or
+/// allocation, outside any WaitScope. So a thread polls a device event recorded after each
+/// transfer, and the rank counts as waiting for the oldest incomplete one.
 class QueuedTransfer {
  public:
-  /// Null if the device is no GPU. One that is dropped without `mark_end` is forgotten.
+  /// Null unless the device is a GPU. A transfer that is dropped without `mark_end` is ignored.
   static std::shared_ptr<QueuedTransfer> begin(std::string what, at::Device device);
   /// Call it once the device's current stream has been told to wait for the transfer.
   void mark_end();
-  /// For any thread to read. It makes no call to the device, which could block.
+  /// Thread-safe. It makes no device call, since one could block.
   static WaitScope::Status oldest();
 
   QueuedTransfer(std::string what, at::Device device) : what_(std::move(what)), device_(device) {}

@@ -13,33 +13,33 @@
 namespace burnish::comm {
 namespace {
 
-constexpr const char* kWhat = "a transfer of weights or gradients";
+constexpr const char* kWaitLabel = "a transfer of weights or gradients";
 
-class ThreadLane final : public CommStream {
+class ThreadCommStream final : public CommStream {
  public:
-  ThreadLane() = default;
-  ThreadLane(const ThreadLane&) = delete;
-  ThreadLane& operator=(const ThreadLane&) = delete;
-  ~ThreadLane() override {
+  ThreadCommStream() = default;
+  ThreadCommStream(const ThreadCommStream&) = delete;
+  ThreadCommStream& operator=(const ThreadCommStream&) = delete;
+  ~ThreadCommStream() override {
     const std::scoped_lock lock(state_->mutex);
     state_->closed = true;
     state_->changed.notify_all();
   }
 
   Event enqueue(std::function<void()> task) override {
-    // Detached, since after a failure it may be waiting for a rank that never comes.
-    if (last_event_ == 0) std::thread([state = state_] { state->serve(); }).detach();
+    // Detached, since after a failure it may block forever on a dead rank.
+    if (last_event_ == 0) std::thread([state = state_] { state->run_tasks(); }).detach();
     const std::scoped_lock lock(state_->mutex);
     state_->tasks.push_back(std::move(task));
     state_->changed.notify_all();
     return ++last_event_;
   }
 
-  void wait(Event ticket) override {
+  void wait(Event event) override {
     std::unique_lock lock(state_->mutex);
-    if (state_->done < ticket) {
-      const WaitScope waiting(kWhat, WaitCause::kCommunication, at::kCPU);
-      state_->changed.wait(lock, [&] { return state_->done >= ticket || state_->failure; });
+    if (state_->done < event) {
+      const WaitScope waiting(kWaitLabel, WaitCause::kCommunication, at::kCPU);
+      state_->changed.wait(lock, [&] { return state_->done >= event || state_->failure; });
     }
     if (state_->failure) std::rethrow_exception(state_->failure);
   }
@@ -53,7 +53,7 @@ class ThreadLane final : public CommStream {
     bool closed = false;
     std::exception_ptr failure;
 
-    void serve() {
+    void run_tasks() {
       mark_background_thread();
       std::unique_lock lock(mutex);
       while (!failure) {
@@ -79,9 +79,9 @@ class ThreadLane final : public CommStream {
   std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
-class StreamLane final : public CommStream {
+class DeviceCommStream final : public CommStream {
  public:
-  explicit StreamLane(at::Device device)
+  explicit DeviceCommStream(at::Device device)
       : guard_(device.type()), side_(guard_.getStreamFromGlobalPool(device, true)) {}
 
   Event enqueue(std::function<void()> task) override {
@@ -89,8 +89,8 @@ class StreamLane final : public CommStream {
     ready.record(guard_.getStream(side_.device()));
     ready.block(side_);
     {
-      // The task's own waits hold up only the side stream, and so are hidden inside this one.
-      const WaitScope queueing(kWhat, WaitCause::kCommunication, at::kCPU);
+      // The task's waits block only the side stream. This outer scope keeps them from being timed.
+      const WaitScope queueing(kWaitLabel, WaitCause::kCommunication, at::kCPU);
       const c10::StreamGuard on_side(side_);
       task();
     }
@@ -99,18 +99,18 @@ class StreamLane final : public CommStream {
     return last_event_;
   }
 
-  void wait(Event ticket) override {
-    if (queued_.empty() || queued_.front().ticket > ticket) return;
-    const WaitScope waiting(kWhat, WaitCause::kCommunication, side_.device());
-    for (; !queued_.empty() && queued_.front().ticket <= ticket; queued_.pop_front())
+  void wait(Event event) override {
+    if (queued_.empty() || queued_.front().event > event) return;
+    const WaitScope waiting(kWaitLabel, WaitCause::kCommunication, side_.device());
+    for (; !queued_.empty() && queued_.front().event <= event; queued_.pop_front())
       queued_.front().done.block(guard_.getStream(side_.device()));
   }
 
  private:
   struct Queued {
-    Event ticket;
+    Event event;
     c10::Event done;
-    std::function<void()> task;  // keeps its memory from reuse until the main stream has waited
+    std::function<void()> task;  // owns its tensors until the main stream has waited
   };
 
   c10::impl::VirtualGuardImpl guard_;
@@ -118,22 +118,22 @@ class StreamLane final : public CommStream {
   std::deque<Queued> queued_;
 };
 
-/// For a device whose streams are not known.
-class InlineLane final : public CommStream {
+/// Runs tasks synchronously, for a device without known streams.
+class InlineCommStream final : public CommStream {
  public:
   Event enqueue(std::function<void()> task) override {
     task();
     return ++last_event_;
   }
-  void wait(Event /*ticket*/) override {}
+  void wait(Event /*event*/) override {}
 };
 
 }  // namespace
 
 std::unique_ptr<CommStream> CommStream::create(at::Device device) {
-  if (device.is_cpu()) return std::make_unique<ThreadLane>();
-  if (ops::is_gpu(device)) return std::make_unique<StreamLane>(device);
-  return std::make_unique<InlineLane>();
+  if (device.is_cpu()) return std::make_unique<ThreadCommStream>();
+  if (ops::is_gpu(device)) return std::make_unique<DeviceCommStream>(device);
+  return std::make_unique<InlineCommStream>();
 }
 
 }  // namespace burnish::comm

@@ -7,18 +7,20 @@
 
 namespace burnish::comm {
 
-/// Runs tasks in order beside the computation: on a thread of its own, or for a GPU on a stream of
-/// its own. A task sees all work that came before it, and must own what it uses.
+/// Runs communication tasks in order, overlapped with compute: on a thread for the CPU, and on a
+/// side stream for a GPU. A task is ordered after all work queued before it, and must own its
+/// tensors.
 class CommStream {
  public:
-  using Event = int64_t;  // 0 stands for no task
+  /// A position in the stream, like a CUDA event recorded after a task. 0 precedes all tasks.
+  using Event = int64_t;
 
   static std::unique_ptr<CommStream> create(at::Device device);
   virtual ~CommStream() = default;
 
   virtual Event enqueue(std::function<void()> task) = 0;
-  /// For that task and all before it. Throws the failure of any.
-  virtual void wait(Event ticket) = 0;
+  /// Waits for all tasks up to `event`, and rethrows the failure of any task.
+  virtual void wait(Event event) = 0;
   void synchronize() { wait(last_event_); }
 
  protected:

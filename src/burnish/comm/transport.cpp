@@ -5,9 +5,9 @@
 namespace burnish::comm {
 namespace {
 
-class StoreBoard final : public KeyValueStore {
+class C10dStore final : public KeyValueStore {
  public:
-  explicit StoreBoard(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
+  explicit C10dStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
 
   void set(const std::string& key, const std::string& value) override { store_->set(key, value); }
   std::string set_if_absent(const std::string& key, const std::string& value) override {
@@ -21,45 +21,45 @@ class StoreBoard final : public KeyValueStore {
   c10::intrusive_ptr<c10d::Store> store_;
 };
 
-class ProcessGroupLink final : public Transport {
+class C10dTransport final : public Transport {
  public:
-  explicit ProcessGroupLink(const std::string& name) : group_(c10d::resolve_process_group(name)) {}
+  explicit C10dTransport(const std::string& name) : group_(c10d::resolve_process_group(name)) {}
 
   [[nodiscard]] int64_t rank() const override { return group_->getRank(); }
   [[nodiscard]] int64_t size() const override { return group_->getSize(); }
 
   Work send(const Tensor& values, int64_t to) override {
     Tensors list{values};
-    return completion(backend(values)->send(list, static_cast<int>(to), 0), values);
+    return as_work(backend(values)->send(list, static_cast<int>(to), 0), values);
   }
   Work recv(const Tensor& values, int64_t from) override {
     Tensors list{values};
-    return completion(backend(values)->recv(list, static_cast<int>(from), 0), values);
+    return as_work(backend(values)->recv(list, static_cast<int>(from), 0), values);
   }
   Work all_reduce(const Tensor& values) override {
     Tensors list{values};
-    return completion(backend(values)->allreduce(list), values);
+    return as_work(backend(values)->allreduce(list), values);
   }
-  Work all_gather(Tensor all, Tensor own) override {
-    return completion(backend(all)->_allgather_base(all, own), all);
+  Work all_gather(Tensor all, Tensor local) override {
+    return as_work(backend(all)->_allgather_base(all, local), all);
   }
-  Work reduce_scatter(Tensor own, Tensor all) override {
-    return completion(backend(all)->_reduce_scatter_base(own, all), all);
+  Work reduce_scatter(Tensor local, Tensor all) override {
+    return as_work(backend(all)->_reduce_scatter_base(local, all), all);
   }
   Work all_to_all(Tensor in, Tensor out, std::vector<int64_t> in_counts,
                   std::vector<int64_t> out_counts) override {
-    return completion(backend(in)->alltoall_base(in, out, in_counts, out_counts), out);
+    return as_work(backend(in)->alltoall_base(in, out, in_counts, out_counts), out);
   }
   std::unique_ptr<KeyValueStore> connect_store() override {
-    return std::make_unique<StoreBoard>(group_->getStore()->clone());
+    return std::make_unique<C10dStore>(group_->getStore()->clone());
   }
 
  private:
   c10::intrusive_ptr<c10d::Backend> backend(const Tensor& values) {
     return group_->getBackend(values.device().type());
   }
-  static Work completion(c10::intrusive_ptr<c10d::Work> work, Tensor in_use) {
-    return [work = std::move(work), in_use = std::move(in_use)] { work->wait(); };
+  static Work as_work(c10::intrusive_ptr<c10d::Work> work, Tensor keep_alive) {
+    return [work = std::move(work), keep_alive = std::move(keep_alive)] { work->wait(); };
   }
 
   c10::intrusive_ptr<c10d::ProcessGroup> group_;
@@ -68,7 +68,7 @@ class ProcessGroupLink final : public Transport {
 }  // namespace
 
 std::shared_ptr<Transport> Transport::open(const std::string& name) {
-  return std::make_shared<ProcessGroupLink>(name);
+  return std::make_shared<C10dTransport>(name);
 }
 
 }  // namespace burnish::comm

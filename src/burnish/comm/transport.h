@@ -7,26 +7,27 @@
 
 #include "burnish/ops/runtime/tensor.h"
 
-/// All that Burnish takes from c10d, whose headers are slow to compile.
+/// The interface to c10d, which keeps its slow headers out of the rest of the build.
 namespace burnish::comm {
 
-/// Returns once a transfer is done. On a GPU, it is the current stream that waits.
+/// A handle to an asynchronous transfer. Calling it waits, like c10d::Work::wait: on a GPU, only
+/// the current stream waits.
 using Work = std::function<void()>;
 
-/// The store that ranks met at, through a connection of its own.
+/// A separate connection to the rendezvous store.
 class KeyValueStore {
  public:
   virtual ~KeyValueStore() = default;
   virtual void set(const std::string& key, const std::string& value) = 0;
-  /// Sets a key that has no value yet, and returns the one that it then has.
+  /// Returns the key's value afterwards.
   virtual std::string set_if_absent(const std::string& key, const std::string& value) = 0;
   virtual std::optional<std::string> get(const std::string& key) = 0;
 };
 
-/// A process group. Tensors are contiguous, and their device picks the back end.
+/// A c10d process group. Tensors must be contiguous, and their device selects the backend.
 class Transport {
  public:
-  /// By the name that c10d has it registered under.
+  /// Looks the group up by its registered name.
   static std::shared_ptr<Transport> open(const std::string& name);
   virtual ~Transport() = default;
 
@@ -35,9 +36,9 @@ class Transport {
   virtual Work send(const Tensor& values, int64_t to) = 0;
   virtual Work recv(const Tensor& values, int64_t from) = 0;
   virtual Work all_reduce(const Tensor& values) = 0;
-  virtual Work all_gather(Tensor all, Tensor own) = 0;
-  virtual Work reduce_scatter(Tensor own, Tensor all) = 0;
-  /// The counts are of rows, for each rank.
+  virtual Work all_gather(Tensor all, Tensor local) = 0;
+  virtual Work reduce_scatter(Tensor local, Tensor all) = 0;
+  /// The counts are rows per rank. `in` receives, and `out` is sent.
   virtual Work all_to_all(Tensor in, Tensor out, std::vector<int64_t> in_counts,
                           std::vector<int64_t> out_counts) = 0;
   virtual std::unique_ptr<KeyValueStore> connect_store() = 0;

@@ -12,7 +12,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-struct Ledger {
+struct WaitRecord {
   std::mutex mutex;
   WaitTimes waits;
   std::string what;
@@ -23,19 +23,19 @@ struct Ledger {
   }
 };
 
-/// Never destroyed, because the watch may outlive static destructors.
-Ledger& ledger() {
-  static auto* one = new Ledger;
-  return *one;
+/// Never destroyed, because the watchdog may outlive static destructors.
+WaitRecord& wait_record() {
+  static auto* instance = new WaitRecord;
+  return *instance;
 }
 
-thread_local bool uncounted = false;
+thread_local bool is_untimed = false;
 
 }  // namespace
 
 WaitTimes WaitTimes::take() {
-  const std::scoped_lock lock(ledger().mutex);
-  return std::exchange(ledger().waits, {});
+  const std::scoped_lock lock(wait_record().mutex);
+  return std::exchange(wait_record().waits, {});
 }
 
 double WaitTimes::seconds(WaitCause cause) const {
@@ -43,31 +43,31 @@ double WaitTimes::seconds(WaitCause cause) const {
 }
 
 WaitScope::WaitScope(std::string what, WaitCause cause, at::Device device)
-    : cause_(cause), span_(what) {
-  if (std::exchange(uncounted, true)) return;
+    : cause_(cause), profiler_range_(what) {
+  if (std::exchange(is_untimed, true)) return;
   timer_.emplace(device);
-  const std::scoped_lock lock(ledger().mutex);
-  ledger().what = std::move(what);
-  ledger().since = Clock::now();
+  const std::scoped_lock lock(wait_record().mutex);
+  wait_record().what = std::move(what);
+  wait_record().since = Clock::now();
 }
 
 WaitScope::~WaitScope() {
   if (!timer_) return;
-  uncounted = false;
-  const std::scoped_lock lock(ledger().mutex);
-  ledger().what.clear();
-  ledger().waits.totals_[static_cast<size_t>(cause_)].add(*timer_);
+  is_untimed = false;
+  const std::scoped_lock lock(wait_record().mutex);
+  wait_record().what.clear();
+  wait_record().waits.totals_[static_cast<size_t>(cause_)].add(*timer_);
 }
 
 WaitScope::Status WaitScope::current() {
   Status on_device = QueuedTransfer::oldest();
-  const std::scoped_lock lock(ledger().mutex);
-  if (ledger().what.empty() || ledger().seconds() < on_device.seconds) return on_device;
-  return {ledger().what, ledger().seconds()};
+  const std::scoped_lock lock(wait_record().mutex);
+  if (wait_record().what.empty() || wait_record().seconds() < on_device.seconds) return on_device;
+  return {wait_record().what, wait_record().seconds()};
 }
 
 void mark_background_thread() {
-  uncounted = true;
+  is_untimed = true;
   kernels::cpu::disable_intra_op_threads();
 }
 

@@ -7,15 +7,15 @@
 
 #include "burnish/ops/runtime/profiling.h"
 
-/// The time that a rank stands still for others.
+/// Measures the time that a rank spends blocked on other ranks.
 namespace burnish::comm {
 
 enum class WaitCause : uint8_t { kCommunication, kPipeline };
 
-/// Waits that are over on the host. A GPU may not have come to them yet.
+/// Totals of the waits that have ended on the host. A GPU may not have reached them yet.
 class WaitTimes {
  public:
-  /// All since the last call.
+  /// Returns the totals since the last call, and resets them.
   static WaitTimes take();
   [[nodiscard]] double seconds(WaitCause cause) const;
 
@@ -24,7 +24,7 @@ class WaitTimes {
   std::array<ops::Durations, 2> totals_;
 };
 
-/// Counts its own lifetime, unless it is inside another or in the background.
+/// Times its own lifetime as a wait, unless it is nested in another or on a background thread.
 class WaitScope {
  public:
   WaitScope(std::string what, WaitCause cause, at::Device device);
@@ -33,19 +33,19 @@ class WaitScope {
   WaitScope& operator=(const WaitScope&) = delete;
 
   struct Status {
-    std::string what;  // empty if the rank is at work
+    std::string what;  // empty if the rank is not waiting
     double seconds = 0;
   };
-  /// For any thread to read.
+  /// What the rank is waiting for now. Thread-safe.
   static Status current();
 
  private:
   WaitCause cause_;
-  ops::ProfilerRange span_;
-  std::optional<ops::DeviceTimer> timer_;  // if it counts
+  ops::ProfilerRange profiler_range_;
+  std::optional<ops::DeviceTimer> timer_;  // unset if the scope is not timed
 };
 
-/// Says that the calling thread's waits hold up nothing, and keeps it off the thread pool.
+/// Excludes the calling thread's waits from the totals, and keeps it off the intra-op thread pool.
 void mark_background_thread();
 
 }  // namespace burnish::comm

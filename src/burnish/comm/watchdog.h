@@ -8,29 +8,30 @@ namespace burnish::comm {
 
 struct WatchdogOptions {
   std::string host;
-  double heartbeat_timeout_seconds = 15;   // after which a rank counts as dead
-  double deadlock_timeout_seconds = 1800;  // for which all ranks may wait at once
+  double heartbeat_timeout_seconds = 15;   // of silence, before a rank counts as dead
+  double deadlock_timeout_seconds = 1800;  // for which all ranks may be waiting at once
 };
 
-/// Tells a dead rank from a slow one. Each rank's thread writes a heartbeat to the store, and reads
-/// its neighbour's. A transfer cannot be called off, so when the job has failed and the process
-/// does not end by itself, the watch says why and ends it. There is one in a process.
+/// Distinguishes a dead rank from a slow one, which a timeout on collectives cannot. Each rank
+/// writes a heartbeat to the rendezvous store, and reads its neighbor's. A collective cannot be
+/// canceled, so if the job has failed and the process does not exit, the watchdog prints the cause
+/// and ends it. One per process.
 class Watchdog {
  public:
   static void start(Transport& world, const WatchdogOptions& options);
-  /// While one lives, this rank needs the others, though a GPU's waits for them cannot be seen.
+  /// Marks a span in which this rank depends on the others, even if no wait is visible on the host.
   struct ActiveScope {
     ActiveScope();
     ~ActiveScope();
     ActiveScope(const ActiveScope&) = delete;
     ActiveScope& operator=(const ActiveScope&) = delete;
   };
-  /// This rank is done, and its silence is no fault.
+  /// Announces a clean exit, so that this rank's silence is not taken for a failure.
   static void leave();
-  /// Tells the others that this rank has failed, and leaves. Returns what to show the user: the
-  /// job's first failure, or nothing if another rank on this host has shown it.
+  /// Publishes this rank's failure, and leaves. Returns the message to show: the job's first
+  /// failure, or nothing if another rank on this host has shown it.
   static std::string fail(const std::string& message, int exit_status);
-  /// Why a transfer failed, if that can be found out within seconds, and else `symptom`.
+  /// The root cause of a failed transfer if it is found within seconds, or else `symptom`.
   static std::string explain(const std::string& symptom);
 };
 

@@ -2,15 +2,15 @@
 
 #include "burnish/generate/generate.h"
 
-/// What a model makes of whole rows, with nothing generated.
+/// Forward passes over whole sequences, without generation.
 namespace burnish::generate {
 
-/// fp32 [tokens of all rows, vocabulary].
-Tensor all_logits(const nn::Decoder& model, const std::vector<Tokens>& rows,
-                  const std::vector<data::Images>& pictures = {});
+/// fp32 [tokens of all sequences, vocab_size].
+Tensor all_logits(const nn::Decoder& model, const std::vector<Tokens>& sequences,
+                  const std::vector<data::Images>& images = {});
 
-/// A classifier's score for each row, taken at its last token that is not `padding`.
-std::vector<float> classifier_scores(const nn::Decoder& model, const std::vector<Tokens>& rows,
-                                     std::optional<int64_t> padding);
+/// A sequence classifier's score for each sequence, read at its last token that is not padding.
+std::vector<float> classifier_scores(const nn::Decoder& model, const std::vector<Tokens>& sequences,
+                                     std::optional<int64_t> pad_token_id);
 
 }  // namespace burnish::generate

@@ -17,24 +17,24 @@ struct SamplingParams {
   double min_p = 0;
   double repetition_penalty = 1;
 
-  /// The fields of these names, with this one's values as the defaults.
+  /// A copy, with the values that `fields` sets.
   [[nodiscard]] SamplingParams updated(const Fields& fields) const;
 };
 
-/// What picking one token needs besides its logits.
+/// What sampling one token needs besides its logits.
 struct SampleInput {
   double uniform;                    // in [0, 1)
-  std::span<const int32_t> history;  // the tokens that the penalty is on
+  std::span<const int32_t> history;  // the tokens that the repetition penalty applies to
 };
 
 struct SampledToken {
   int32_t token;
-  float log_prob;  // after the penalty and the temperature, and before any token is ruled out
+  float log_prob;  // after the penalty and temperature, but before top-k, top-p and min-p
 };
 
-/// Picks one token for each row of fp32 logits, which are overwritten. Off the CPU the work is done
-/// on the device, and only the picks are read.
-std::vector<SampledToken> sample(const Tensor& logits, std::span<const SampleInput> draws,
+/// Samples one token for each row of fp32 logits [rows, vocab_size], which are overwritten. On an
+/// accelerator, only the results are copied to the host.
+std::vector<SampledToken> sample(const Tensor& logits, std::span<const SampleInput> inputs,
                                  const SamplingParams& sampling);
 
 }  // namespace burnish::generate

@@ -10,14 +10,15 @@ namespace {
 
 using Values = std::vector<double>;
 
-constexpr double kLeastDeviation = 1e-4;
+constexpr double kStdEpsilon = 1e-4;
 
-/// Of the values that are not NaN. The deviation is over n - 1, and so NaN for fewer than two.
-struct Spread {
+/// The mean and sample standard deviation of the values that are not NaN. The deviation is NaN for
+/// fewer than two.
+struct MeanStd {
   double mean = 0;
   double deviation = 0;
 
-  explicit Spread(std::span<const double> values) {
+  explicit MeanStd(std::span<const double> values) {
     double count = 0;
     for (const double value : values) {
       if (std::isnan(value)) continue;
@@ -31,8 +32,8 @@ struct Spread {
   }
 };
 
-Spread of_group(const Values& values, size_t member, size_t group) {
-  return Spread(std::span(values).subspan(member / group * group, group));
+MeanStd group_stats(const Values& values, size_t member, size_t group) {
+  return MeanStd(std::span(values).subspan(member / group * group, group));
 }
 
 /// NaN where no function gave a reward.
@@ -48,7 +49,7 @@ Values weighted_sum(const Rewards& rewards, const Values& weights) {
   return sums;
 }
 
-void check(const Rewards& rewards, int64_t completions, const RewardOptions& options) {
+void check_rewards(const Rewards& rewards, int64_t completions, const RewardOptions& options) {
   require(rewards.size() == options.names.size(),
           "There are {} reward functions, but {} gave rewards.", options.names.size(),
           rewards.size());
@@ -80,48 +81,48 @@ RewardOptions RewardOptions::read(const Fields& fields) {
 
 Advantages compute_advantages(const Rewards& rewards, int64_t completions, int64_t group,
                               const RewardOptions& options) {
-  check(rewards, completions, options);
+  check_rewards(rewards, completions, options);
   const Values totals = weighted_sum(rewards, options.weights);
   Values compared = totals;
   if (options.normalize_then_sum) {
-    Rewards normalised = rewards;
+    Rewards normalized = rewards;
     for (size_t function = 0; function < rewards.size(); ++function) {
       for (int64_t i = 0; i < completions; ++i) {
-        const Spread spread = of_group(rewards[function], i, group);
-        const double deviation = std::isnan(spread.deviation) ? 0 : spread.deviation;
-        normalised[function][i] =
-            (rewards[function][i] - spread.mean) / (deviation + kLeastDeviation);
+        const MeanStd stats = group_stats(rewards[function], i, group);
+        const double deviation = std::isnan(stats.deviation) ? 0 : stats.deviation;
+        normalized[function][i] = (rewards[function][i] - stats.mean) / (deviation + kStdEpsilon);
       }
     }
-    compared = weighted_sum(normalised, options.weights);
+    compared = weighted_sum(normalized, options.weights);
   }
 
   Advantages result;
-  const Spread whole(compared);
-  double level = 0;
+  const MeanStd batch_stats(compared);
+  double zero_std_count = 0;
   for (int64_t i = 0; i < completions; ++i) {
-    const Spread own = options.normalize_then_sum ? whole : of_group(compared, i, group);
+    const MeanStd baseline =
+        options.normalize_then_sum ? batch_stats : group_stats(compared, i, group);
     const double deviation =
-        options.scale == RewardOptions::kBatch ? whole.deviation : own.deviation;
-    double advantage = compared[i] - own.mean;
+        options.scale == RewardOptions::kBatch ? batch_stats.deviation : baseline.deviation;
+    double advantage = compared[i] - baseline.mean;
     if (options.normalize_then_sum || options.scale != RewardOptions::kNone) {
-      advantage /= deviation + kLeastDeviation;
+      advantage /= deviation + kStdEpsilon;
     }
     result.values.push_back(std::isnan(advantage) ? 0 : advantage);
-    level += deviation <= 1e-8 ? 1 : 0;
+    zero_std_count += deviation <= 1e-8 ? 1 : 0;
   }
 
   const auto count = static_cast<double>(completions);
   const auto missing = std::ranges::count_if(totals, [](double x) { return std::isnan(x); });
-  result.metrics = {{"reward", Spread(totals).mean},
-                    {"reward_std", Spread(totals).deviation},
-                    {"frac_reward_zero_std", level / count},
+  result.metrics = {{"reward", MeanStd(totals).mean},
+                    {"reward_std", MeanStd(totals).deviation},
+                    {"frac_reward_zero_std", zero_std_count / count},
                     {"rewards/missing", missing}};
   for (size_t function = 0; function < rewards.size(); ++function) {
-    const Spread spread(rewards[function]);
-    result.metrics.emplace_back(formatted("rewards/{}/mean", options.names[function]), spread.mean);
+    const MeanStd stats(rewards[function]);
+    result.metrics.emplace_back(formatted("rewards/{}/mean", options.names[function]), stats.mean);
     result.metrics.emplace_back(formatted("rewards/{}/std", options.names[function]),
-                                spread.deviation);
+                                stats.deviation);
   }
   return result;
 }

@@ -15,7 +15,7 @@ struct RewardOptions {
   std::vector<std::string> names;
   std::vector<double> weights;
   Scale scale = kGroup;
-  bool normalize_then_sum = false;  // each reward within its group, before they are summed
+  bool normalize_then_sum = false;  // normalize each reward within its group before summing
 
   static RewardOptions read(const Fields& fields);
 };
@@ -25,7 +25,7 @@ struct Advantages {
   Metrics metrics;
 };
 
-/// Each run of `group` completions has one prompt.
+/// Every `group` consecutive completions share a prompt.
 Advantages compute_advantages(const Rewards& rewards, int64_t completions, int64_t group,
                               const RewardOptions& options);
 

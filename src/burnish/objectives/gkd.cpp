@@ -1,5 +1,6 @@
-// Generalised knowledge distillation: the student's next-token distributions are drawn to the
-// teacher's, on the data's answers or on ones that either model writes.
+// Generalized knowledge distillation (GKD; Agarwal et al., 2024): minimizes the generalized
+// Jensen-Shannon divergence between the student's and the teacher's next-token distributions, on
+// the dataset's completions or on ones that either model samples.
 
 #include <algorithm>
 
@@ -15,24 +16,26 @@ namespace burnish::objectives {
 namespace {
 
 struct GkdOptions {
-  generate::GenerateOptions writing;
-  double on_policy_share = 0.5;
+  generate::GenerateOptions generation;
+  double on_policy_fraction = 0.5;
   double beta = 0.5;
-  bool teacher_writes = false;
+  bool seq_kd = false;
 };
 
-plan::Workload demand_under(const GkdOptions& options, const nn::DecoderSpec& model,
+plan::Workload workload_for(const GkdOptions& options, const nn::DecoderSpec& model,
                             const data::PromptDataset& data) {
-  const double share = options.teacher_writes ? 1 : options.on_policy_share;
+  const double sampled_fraction = options.seq_kd ? 1 : options.on_policy_fraction;
   const plan::Workload given = workload_of(model, data, false);
-  plan::Workload demand = workload_of(model, data, false, 1, options.writing.max_new_tokens);
-  // The mean of the two kinds of update, with the longer document of either.
-  demand.work_of = [share, as_given = given.work_of, as_written = demand.work_of](int64_t row) {
-    plan::Work work = as_written(row).scaled(share);
-    return work += as_given(row).scaled(1 - share);
+  plan::Workload workload = workload_of(model, data, false, 1, options.generation.max_new_tokens);
+  // The expectation over steps on sampled and on given completions, with the longer peak of the
+  // two.
+  workload.work_of = [sampled_fraction, as_given = given.work_of,
+                      as_sampled = workload.work_of](int64_t index) {
+    plan::Work work = as_sampled(index).scaled(sampled_fraction);
+    return work += as_given(index).scaled(1 - sampled_fraction);
   };
-  demand.generations = share;
-  return demand;
+  workload.generations = sampled_fraction;
+  return workload;
 }
 
 class Gkd final : public PromptObjective {
@@ -48,69 +51,70 @@ class Gkd final : public PromptObjective {
             teacher_->device().str(), model().device().str());
     require_generation_support("GKD");
     data.check_model_limits(teacher_->spec().vocab_size, teacher_->spec().learned_positions);
-    options_.writing.vocab_limit = std::min(model().spec().vocab_size, teacher_->spec().vocab_size);
+    options_.generation.vocab_limit =
+        std::min(model().spec().vocab_size, teacher_->spec().vocab_size);
   }
 
-  PendingResult forward_backward(const StepInput& update,
+  PendingResult forward_backward(const StepInput& input,
                                  const ExecutionOptions& execution) override {
     const double draw =
-        Hash().add(options_.writing.seed).add("on policy").add(update.step).uniform();
-    const nn::Decoder* writer = options_.teacher_writes ? teacher_ : nullptr;
-    if (draw < options_.on_policy_share) writer = &model();
-    auto exchanges = groups_at(update.indices);
-    std::vector<generate::Completion> written;
-    if (writer != nullptr)
-      written = sample_completions(*writer, update, true, 1, options_.writing).first;
-    for (size_t i = 0; i < written.size(); ++i) {
-      // The writer may have more positions than the other model.
-      int64_t length = std::ssize(written[i].tokens);
-      for (const nn::Decoder* reader : {&model(), teacher_}) {
-        const auto& positions = reader->spec().learned_positions;
-        if (positions) length = std::min(length, *positions + 1 - std::ssize(exchanges[i].prompt));
+        Hash().add(options_.generation.seed).add("on policy").add(input.step).uniform();
+    const nn::Decoder* sampler = options_.seq_kd ? teacher_ : nullptr;
+    if (draw < options_.on_policy_fraction) sampler = &model();
+    auto groups = groups_at(input.indices);
+    std::vector<generate::Completion> sampled;
+    if (sampler != nullptr)
+      sampled = sample_completions(*sampler, input, true, 1, options_.generation).first;
+    for (size_t i = 0; i < sampled.size(); ++i) {
+      // The sampling model may have more positions than the other.
+      int64_t length = std::ssize(sampled[i].tokens);
+      for (const nn::Decoder* scorer : {&model(), teacher_}) {
+        const auto& positions = scorer->spec().learned_positions;
+        if (positions) length = std::min(length, *positions + 1 - std::ssize(groups[i].prompt));
       }
-      exchanges[i].completions = {std::span(written[i].tokens).first(length)};
+      groups[i].completions = {std::span(sampled[i].tokens).first(length)};
     }
-    return run(exchanges, {execution, method_.dropout_seed(update)}, true);
+    return run(groups, {execution, method_.dropout_seed(input)}, true);
   }
 
-  StepResult evaluate(const ExecutionOptions& execution, int64_t /*updates*/) override {
-    constexpr int64_t kAtOnce = 256;
+  StepResult evaluate(const ExecutionOptions& execution, int64_t /*global_step*/) override {
+    constexpr int64_t kChunkSize = 256;
     StepResult all{.metrics = {{"loss", 0}}};
-    for (const auto& rows : index_chunks(this->size(), kAtOnce)) {
-      const StepResult turn = run(groups_at(rows), {execution}, false).get();
-      all.metrics[0].second += turn.loss() * static_cast<double>(turn.targets);
-      all.tokens += turn.tokens;
-      all.targets += turn.targets;
+    for (const auto& indices : index_chunks(this->size(), kChunkSize)) {
+      const StepResult chunk = run(groups_at(indices), {execution}, false).get();
+      all.metrics[0].second += chunk.loss() * static_cast<double>(chunk.targets);
+      all.tokens += chunk.tokens;
+      all.targets += chunk.targets;
     }
     all.metrics[0].second /= static_cast<double>(all.targets);
     return all;
   }
 
  private:
-  [[nodiscard]] PendingResult run(CompletionGroups exchanges, const ScoringOptions& options,
+  [[nodiscard]] PendingResult run(CompletionGroups groups, const ScoringOptions& options,
                                   bool training) const {
-    const StepResult counts = result_for(exchanges);
+    const StepResult counts = result_for(groups);
     const double weight = 1 / static_cast<double>(counts.targets);
     const Tensor total = ops::zeros({}, at::TensorOptions(model().device()).dtype(at::kFloat));
-    const auto head = [&](const MicroBatch& part, const Tensor& hidden) {
+    const auto head = [&](const MicroBatch& micro_batch, const Tensor& hidden) {
       const ops::NoGrad no_grad;
-      data::Batch batch = nn::padded_to(part.batch, 1);
+      data::Batch batch = nn::padded_to(micro_batch.batch, 1);
       batch.dropout_keys.clear();
-      const ops::LmHeadInput taught{teacher_->forward(batch, batch.targets.hidden_indices),
-                                    {teacher_->head().value},
-                                    teacher_->spec().final_logit_softcapping,
-                                    {teacher_->head_with_adapter().extra.value}};
+      const ops::LmHeadInput teacher_input{teacher_->forward(batch, batch.targets.hidden_indices),
+                                           {teacher_->head_with_adapter().weight.value},
+                                           teacher_->spec().final_logit_softcapping,
+                                           {teacher_->head_with_adapter().extra.value}};
       ops::DivergenceResult result;
       teacher_->with_head(false, {}, [&] {
         result = ops::linear_divergence(
-            {hidden, model().head(), model().spec().final_logit_softcapping,
+            {hidden, model().head_with_adapter().weight, model().spec().final_logit_softcapping,
              model().head_with_adapter().extra},
-            taught, options_.beta, training ? weight * options.execution.loss_scale : 0);
+            teacher_input, options_.beta, training ? weight * options.execution.loss_scale : 0);
       });
       total.add_(result.losses.sum());
       return result.grad;
     };
-    run_micro_batches(model(), make_micro_batches(model(), exchanges, options, false),
+    run_micro_batches(model(), make_micro_batches(model(), groups, options, false),
                       options.execution.forward_options(), training, head);
     return DeviceMetrics(model().mesh().sum_over_reporting_ranks(total) * weight).pending(counts);
   }
@@ -124,12 +128,12 @@ class Gkd final : public PromptObjective {
 Method::Spec gkd_spec(const Fields& fields) {
   GkdOptions options{read_generation_options(fields, 0.9), fields.fraction("lmbda", 0.5),
                      fields.fraction("beta", 0.5), fields.get("seq_kd", false)};
-  options.writing.max_new_tokens = fields.size("max_new_tokens", 128);
+  options.generation.max_new_tokens = fields.size("max_new_tokens", 128);
   return {[options](Method& method, const data::PromptDataset& data) {
             return std::make_unique<Gkd>(method, data, options);
           },
           [options](const nn::DecoderSpec& model, const data::PromptDataset& data) {
-            return demand_under(options, model, data);
+            return workload_for(options, model, data);
           }};
 }
 

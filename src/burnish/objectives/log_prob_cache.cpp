@@ -34,7 +34,7 @@ void LogProbCache::write(const store::Path& file) const {
   std::vector<double> index;
   std::vector<float> all;
   for (const auto& [key, values] : entries_) {
-    // No file holds such values. The step that needs them fails, and names its rows.
+    // Non-finite values are not stored. The step that needs them fails, and names its rows.
     if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) continue;
     index.insert(index.end(), {high(key), low(key), static_cast<double>(values.size())});
     all.insert(all.end(), values.begin(), values.end());
@@ -51,15 +51,15 @@ void LogProbCache::read(const store::Path& file) {
   Tensors parts;
   try {
     const store::StoredTensors stored = store::open_safetensors(file);
-    for (const auto& [name, type] :
+    for (const auto& [name, dtype] :
          {std::pair{"check", "F64"}, {"entries", "F64"}, {"log_probs", "F32"}}) {
       const auto found = stored.find(name);
-      if (found == stored.end() || found->second.dtype != type || found->second.shape.empty())
+      if (found == stored.end() || found->second.dtype != dtype || found->second.shape.empty())
         return;
       parts.push_back(found->second.read_rows(0, found->second.shape[0]));
     }
   } catch (const InputError&) {
-    return;  // all of it can be worked out again
+    return;  // everything in it can be recomputed
   }
   if (!parts[0].equal(check_of(parts[1], parts[2]))) return;
   std::span rest(parts[2].const_data_ptr<float>(), parts[2].numel());

@@ -9,7 +9,7 @@
 
 namespace burnish::objectives {
 
-/// Answers' log-probabilities, one for each token, under a hash of all that they depend on.
+/// Per-token log-probabilities of completions, keyed by a hash of everything that they depend on.
 class LogProbCache {
  public:
   [[nodiscard]] bool has(uint64_t key) const { return entries_.contains(key); }

@@ -9,35 +9,35 @@
 
 namespace burnish::objectives {
 
-/// Completions that a method has written. A prompt's are adjacent.
+/// Completions that a method has sampled. Those of one prompt are adjacent.
 struct Samples {
-  std::vector<int64_t> examples;  // of each completion's prompt
+  std::vector<int64_t> examples;  // the example that each completion's prompt comes from
   std::vector<generate::Tokens> completions;
   int64_t global_step = 0;
   bool training = true;
 };
 
-/// For each reward function, each completion's reward, or NaN for none.
+/// [reward functions][completions], with NaN for no reward.
 using Rewards = std::vector<std::vector<double>>;
 
 /// What a method needs besides the model and the data. All of it must outlive the method.
 struct MethodResources {
   ReferenceSource reference;
   const nn::Decoder* teacher = nullptr;
-  std::function<Rewards(const Samples&)> on_samples;         // GRPO needs it, and GKD tells it
+  std::function<Rewards(const Samples&)> on_samples;         // required by GRPO; GKD only reports
   std::function<bool(const generate::Tokens&)> should_stop;  // ends a completion early
 };
 
-/// A way to train on answers to prompts, with its options and its reference.
+/// A training method on prompts and completions, with its options and its reference model.
 class Method {
  public:
   /// `name` is dpo, kto, grpo or gkd, and `options` is JSON with TRL's names.
   Method(const std::string& name, const std::string& options, nn::Decoder& model,
-         MethodResources parts);
-  /// Refuses what the constructor would refuse of these two.
+         MethodResources resources);
+  /// Validates the name and options, as the constructor does.
   static void check(const std::string& name, const std::string& options);
 
-  /// What such a method would ask of the machine. The model and the data must outlive the result.
+  /// The method's workload, for planning. The model and the data must outlive the result.
   static plan::Workload workload(const std::string& name, const std::string& options,
                                  const nn::DecoderSpec& model, const data::PromptDataset& data);
   [[nodiscard]] plan::Workload workload(const data::PromptDataset& data) const;
@@ -51,15 +51,15 @@ class Method {
   [[nodiscard]] const MethodResources& resources() const { return resources_; }
   /// Null if the method needs none.
   [[nodiscard]] ReferenceModel* reference() const { return reference_.get(); }
-  /// The seed for a pass, unless dropout is disabled.
-  [[nodiscard]] std::optional<uint64_t> dropout_seed(const StepInput& update) const;
-  void add_to_signature(RunSignature& identity) const;
+  /// Unset if dropout is disabled.
+  [[nodiscard]] std::optional<uint64_t> dropout_seed(const StepInput& input) const;
+  void add_to_signature(RunSignature& signature) const;
 
-  /// What each method's own file gives, once it has read its options.
+  /// What each method's source file builds from its options.
   struct Spec {
     enum ReferenceUse : uint8_t { kNoReference, kFixedCompletions, kSampledCompletions };
     std::function<std::unique_ptr<Objective>(Method&, const data::PromptDataset&)> make;
-    /// Without the reference's part in it.
+    /// Excludes the reference model's passes.
     std::function<plan::Workload(const nn::DecoderSpec&, const data::PromptDataset&)> workload;
     ReferenceUse reference_use = kNoReference;
     ReferenceSync sync;
@@ -81,7 +81,7 @@ Method::Spec kto_spec(const Fields& options);
 Method::Spec grpo_spec(const Fields& options);
 Method::Spec gkd_spec(const Fields& options);
 
-/// What the methods' objectives share.
+/// The base of the DPO, KTO, GRPO and GKD objectives.
 class PromptObjective : public Objective {
  public:
   [[nodiscard]] int64_t size() const override { return data_.size(); }
@@ -89,29 +89,30 @@ class PromptObjective : public Objective {
   [[nodiscard]] plan::LongestExample longest_example() const override;
   [[nodiscard]] uint64_t fingerprint() const override { return data_.fingerprint(); }
   [[nodiscard]] int64_t max_patches() const override { return max_patches_; }
-  void add_to_signature(RunSignature& identity) const override {
-    method_.add_to_signature(identity);
+  void add_to_signature(RunSignature& signature) const override {
+    method_.add_to_signature(signature);
   }
-  void after_step(int64_t updates_done) override;
-  [[nodiscard]] bool changes_state_after(int64_t updates_done) const override;
+  void after_step(int64_t global_step) override;
+  [[nodiscard]] bool changes_state_after(int64_t global_step) const override;
   void save(store::FolderContents& checkpoint) const override;
   void restore(const store::Path& folder, bool has_same_data) override;
 
  protected:
-  /// Each of the data's rows must have so many answers.
-  PromptObjective(Method& method, const data::PromptDataset& data, int64_t answers);
+  /// Every example must have `completions_per_prompt` completions.
+  PromptObjective(Method& method, const data::PromptDataset& data, int64_t completions_per_prompt);
 
   [[nodiscard]] const nn::Decoder& model() const { return method_.model(); }
 
-  [[nodiscard]] std::vector<data::CompletionGroup> groups_at(std::span<const int64_t> rows) const;
-  /// The counts, with the exchanges' rows as the suspects.
-  [[nodiscard]] StepResult result_for(CompletionGroups exchanges) const;
-  /// Refuses a mesh, or rows, on which the method cannot generate.
+  [[nodiscard]] std::vector<data::CompletionGroup> groups_at(
+      std::span<const int64_t> indices) const;
+  /// The token counts, with all of the groups' rows as suspects.
+  [[nodiscard]] StepResult result_for(CompletionGroups groups) const;
+  /// Rejects a parallel layout or data that generation does not support.
   void require_generation_support(const char* name) const;
-  /// Has `writer` complete each row's prompt `times` times, and calls on_samples. The ranks share
-  /// the writing, and each gets all completions.
+  /// Samples `num_samples` completions of each prompt from `sampler`, and calls on_samples. The
+  /// ranks split the prompts, and each gets all completions.
   [[nodiscard]] std::pair<std::vector<generate::Completion>, Rewards> sample_completions(
-      const nn::Decoder& writer, const StepInput& update, bool training, int64_t times,
+      const nn::Decoder& sampler, const StepInput& input, bool training, int64_t num_samples,
       generate::GenerateOptions options) const;
 
   Method& method_;
@@ -119,7 +120,7 @@ class PromptObjective : public Objective {
   int64_t max_patches_ = 0;
 };
 
-/// The sampling options, stop tokens and seed of a method that writes.
+/// The sampling options, stop tokens and seed of an on-policy method.
 generate::GenerateOptions read_generation_options(const Fields& options, double temperature);
 
 }  // namespace burnish::objectives

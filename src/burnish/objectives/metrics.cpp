@@ -21,7 +21,7 @@ void MetricAccumulator::add(const Metrics& metrics, double weight) {
 Metrics MetricAccumulator::means() const {
   Metrics metrics;
   for (const Entry& entry : entries) metrics.emplace_back(entry.name, entry.sum / entry.weight);
-  // Batches may hold only one side, so a margin is taken between the two means.
+  // A KTO batch may hold only one side, so the margin is taken between the two means.
   const auto find = [&](const char* name) {
     return std::ranges::find(metrics, name, &Metrics::value_type::first);
   };
@@ -38,47 +38,46 @@ void DeviceMetrics::add(const std::string& name, const Tensor& value) {
   values_.push_back(value.detach().to(at::kFloat).reshape({}));
 }
 
-void DeviceMetrics::add_mean(const std::string& name, const Tensor& values, const Tensor& picked) {
-  add(name, values.masked_fill(picked.logical_not(), 0).sum() / picked.sum());
+void DeviceMetrics::add_mean(const std::string& name, const Tensor& values, const Tensor& mask) {
+  add(name, values.masked_fill(mask.logical_not(), 0).sum() / mask.sum());
 }
 
 PendingResult DeviceMetrics::pending(StepResult known) const {
   const auto read = [names = names_, values = ops::AsyncHostCopy(at::stack(values_)),
                      known = std::move(known)] {
     const Tensor host = values.get();
-    StepResult outcome = known;
+    StepResult result = known;
     for (size_t i = 0; i < names.size(); ++i) {
-      outcome.metrics.emplace(outcome.metrics.begin() + i, names[i],
-                              host.const_data_ptr<float>()[i]);
+      result.metrics.emplace(result.metrics.begin() + i, names[i], host.const_data_ptr<float>()[i]);
     }
-    std::erase_if(outcome.metrics, [](const auto& figure) {
-      return std::isnan(figure.second) && figure.first != "loss";
+    std::erase_if(result.metrics, [](const auto& metric) {
+      return std::isnan(metric.second) && metric.first != "loss";
     });
-    return outcome;
+    return result;
   };
   return {values_.front() * 0, read};
 }
 
-std::vector<std::vector<int64_t>> index_chunks(int64_t rows, int64_t at_once) {
-  std::vector<std::vector<int64_t>> turns((rows + at_once - 1) / at_once);
-  for (int64_t row = 0; row < rows; ++row) turns[row / at_once].push_back(row);
-  return turns;
+std::vector<std::vector<int64_t>> index_chunks(int64_t count, int64_t chunk_size) {
+  std::vector<std::vector<int64_t>> chunks((count + chunk_size - 1) / chunk_size);
+  for (int64_t index = 0; index < count; ++index) chunks[index / chunk_size].push_back(index);
+  return chunks;
 }
 
 StepResult evaluate_in_chunks(
-    int64_t rows, int64_t at_once,
+    int64_t count, int64_t chunk_size,
     const std::function<PendingResult(std::span<const int64_t>)>& evaluate,
-    const std::function<bool(const std::string& figure, int64_t row)>& covers) {
+    const std::function<bool(const std::string& metric, int64_t index)>& covers) {
   StepResult all;
   MetricAccumulator sums;
-  for (const auto& turn : index_chunks(rows, at_once)) {
-    const StepResult outcome = evaluate(turn).get();
-    for (const auto& figure : outcome.metrics) {
-      const auto counts = [&](int64_t row) { return !covers || covers(figure.first, row); };
-      sums.add({figure}, static_cast<double>(std::ranges::count_if(turn, counts)));
+  for (const auto& chunk : index_chunks(count, chunk_size)) {
+    const StepResult result = evaluate(chunk).get();
+    for (const auto& metric : result.metrics) {
+      const auto counts = [&](int64_t index) { return !covers || covers(metric.first, index); };
+      sums.add({metric}, static_cast<double>(std::ranges::count_if(chunk, counts)));
     }
-    all.tokens += outcome.tokens;
-    all.targets += outcome.targets;
+    all.tokens += result.tokens;
+    all.targets += result.targets;
   }
   all.metrics = sums.means();
   return all;

@@ -7,22 +7,23 @@
 
 namespace burnish::objectives {
 
-std::unique_ptr<Objective> PerSourceEvaluation::create(Sources parts, Weighting weighing) {
-  if (parts.empty()) return nullptr;
-  if (parts.size() == 1 && parts[0].first.empty()) return std::move(parts[0].second);
-  return std::make_unique<PerSourceEvaluation>(std::move(parts), weighing);
+std::unique_ptr<Objective> PerSourceEvaluation::create(Sources sources, Weighting weighting) {
+  if (sources.empty()) return nullptr;
+  if (sources.size() == 1 && sources[0].first.empty()) return std::move(sources[0].second);
+  return std::make_unique<PerSourceEvaluation>(std::move(sources), weighting);
 }
 
 int64_t PerSourceEvaluation::size() const {
   int64_t sum = 0;
-  for (const auto& [name, part] : sources_) sum += part->size();
+  for (const auto& [name, objective] : sources_) sum += objective->size();
   return sum;
 }
 
 plan::LongestExample PerSourceEvaluation::longest_example() const {
   plan::LongestExample longest;
-  for (const auto& [name, part] : sources_) {
-    if (const auto own = part->longest_example(); own.tokens > longest.tokens) longest = own;
+  for (const auto& [name, objective] : sources_) {
+    if (const auto candidate = objective->longest_example(); candidate.tokens > longest.tokens)
+      longest = candidate;
   }
   return longest;
 }
@@ -30,31 +31,31 @@ plan::LongestExample PerSourceEvaluation::longest_example() const {
 uint64_t PerSourceEvaluation::fingerprint() const {
   if (sources_.size() == 1) return sources_[0].second->fingerprint();
   Hash hash;
-  for (const auto& [name, part] : sources_) hash.add(name).add(part->fingerprint());
+  for (const auto& [name, objective] : sources_) hash.add(name).add(objective->fingerprint());
   return hash.value();
 }
 
-void PerSourceEvaluation::prepare(const RunPlan& agenda) {
-  for (const auto& [name, part] : sources_) part->prepare(agenda);
+void PerSourceEvaluation::prepare(const RunPlan& run_plan) {
+  for (const auto& [name, objective] : sources_) objective->prepare(run_plan);
 }
 
-PendingResult PerSourceEvaluation::forward_backward(const StepInput& /*update*/,
+PendingResult PerSourceEvaluation::forward_backward(const StepInput& /*input*/,
                                                     const ExecutionOptions& /*execution*/) {
-  throw_invalid_argument("BySource only evaluates. Mix the sources to train on them");
+  throw_invalid_argument("PerSourceEvaluation only evaluates. Mix the sources to train on them");
 }
 
-StepResult PerSourceEvaluation::evaluate(const ExecutionOptions& execution, int64_t updates) {
+StepResult PerSourceEvaluation::evaluate(const ExecutionOptions& execution, int64_t global_step) {
   StepResult all;
   MetricAccumulator sums;
   Metrics named;
-  for (const auto& [source, part] : sources_) {
-    const StepResult outcome = part->evaluate(execution, updates);
-    sums.add(outcome.metrics,
-             static_cast<double>(weighting_ == kByTargets ? outcome.targets : part->size()));
-    for (const auto& [name, value] : outcome.metrics)
+  for (const auto& [source, objective] : sources_) {
+    const StepResult result = objective->evaluate(execution, global_step);
+    sums.add(result.metrics,
+             static_cast<double>(weighting_ == kByTargets ? result.targets : objective->size()));
+    for (const auto& [name, value] : result.metrics)
       named.emplace_back(formatted("{}_{}", source, name), value);
-    all.tokens += outcome.tokens;
-    all.targets += outcome.targets;
+    all.tokens += result.tokens;
+    all.targets += result.targets;
   }
   all.metrics = sums.means();
   all.metrics.insert(all.metrics.end(), named.begin(), named.end());

@@ -1,4 +1,5 @@
-// DPO and KTO: the answers are given, so the reference scores them all before the run.
+// DPO (Rafailov et al., 2023) and KTO (Ethayarajh et al., 2024). The completions are fixed, so the
+// reference model's log-probabilities are precomputed before the run.
 
 #include <algorithm>
 
@@ -13,75 +14,74 @@ namespace {
 
 using ops::TokenScore;
 
-/// The rows that an evaluation takes as one update.
-constexpr int64_t kEvaluatedAtOnce = 64;
+/// The batch size of evaluation, in examples.
+constexpr int64_t kEvalBatchSize = 64;
 
 class Preference : public PromptObjective {
  public:
-  void prepare(const RunPlan& agenda) override {
+  void prepare(const RunPlan& run_plan) override {
     if (method_.reference() == nullptr) return;
-    const auto each = [&](const std::function<void(CompletionGroups)>& take) {
-      const auto take_rows = [&](std::span<const int64_t> rows) {
-        take(groups_at(rows));
-        take(further_exchanges(rows));
+    const auto for_each_batch = [&](const std::function<void(CompletionGroups)>& visit) {
+      const auto visit_batch = [&](std::span<const int64_t> indices) {
+        visit(groups_at(indices));
+        visit(extra_groups(indices));
       };
-      if (!agenda.indices_at)
-        std::ranges::for_each(index_chunks(size(), kEvaluatedAtOnce), take_rows);
-      for (int64_t update = 0; update < agenda.total_steps; ++update)
-        take_rows(agenda.indices_at(update));
+      if (!run_plan.indices_at)
+        std::ranges::for_each(index_chunks(size(), kEvalBatchSize), visit_batch);
+      for (int64_t step = 0; step < run_plan.total_steps; ++step)
+        visit_batch(run_plan.indices_at(step));
     };
-    method_.reference()->prepare(each, agenda);
+    method_.reference()->prepare(for_each_batch, run_plan);
   }
 
-  void prefetch_images(std::span<const int64_t> rows,
+  void prefetch_images(std::span<const int64_t> indices,
                        const ExecutionOptions& execution) const override {
-    for (const MicroBatch& part : make_micro_batches(model(), groups_at(rows), {execution}, true))
-      model().vision()->prefetch(part.batch);
+    for (const MicroBatch& micro_batch :
+         make_micro_batches(model(), groups_at(indices), {execution}, true))
+      model().vision()->prefetch(micro_batch.batch);
   }
 
-  PendingResult forward_backward(const StepInput& update,
+  PendingResult forward_backward(const StepInput& input,
                                  const ExecutionOptions& execution) override {
-    return run(update.indices, {execution, method_.dropout_seed(update)}, true);
+    return run(input.indices, {execution, method_.dropout_seed(input)}, true);
   }
 
-  StepResult evaluate(const ExecutionOptions& execution, int64_t /*updates*/) override {
-    const auto covers = [&](const std::string& figure, int64_t row) {
+  StepResult evaluate(const ExecutionOptions& execution, int64_t /*global_step*/) override {
+    const auto covers = [&](const std::string& metric, int64_t example) {
       return !data_.has_labels() ||
-             !figure.ends_with(data_.desirable(row) ? "/rejected" : "/chosen");
+             !metric.ends_with(data_.desirable(example) ? "/rejected" : "/chosen");
     };
     return evaluate_in_chunks(
-        size(), kEvaluatedAtOnce,
-        [&](std::span<const int64_t> rows) { return run(rows, {execution}, false); }, covers);
+        size(), kEvalBatchSize,
+        [&](std::span<const int64_t> indices) { return run(indices, {execution}, false); }, covers);
   }
 
  protected:
   using PromptObjective::PromptObjective;
 
-  /// What the reference must score besides the rows' own answers.
-  [[nodiscard]] virtual std::vector<data::CompletionGroup> further_exchanges(
-      std::span<const int64_t> /*rows*/) const {
+  /// What the reference model must score besides the examples' own completions.
+  [[nodiscard]] virtual std::vector<data::CompletionGroup> extra_groups(
+      std::span<const int64_t> /*indices*/) const {
     return {};
   }
-  virtual PendingResult run(std::span<const int64_t> rows, const ScoringOptions& options,
+  virtual PendingResult run(std::span<const int64_t> indices, const ScoringOptions& options,
                             bool training) = 0;
 
-  /// `chosen` is bool [answers].
-  static DeviceMetrics figures_of(const ops::PreferenceTerms& terms, const Tensor& scores,
-                                  const ops::Completions& answers, const Tensor& chosen) {
-    DeviceMetrics figures(terms.loss);
-    figures.add("entropy", scores.select(1, TokenScore::kEntropy).mean());
-    for (const auto& [side, picked] :
+  /// `chosen` is bool [completions].
+  static DeviceMetrics preference_metrics(const ops::PreferenceTerms& terms, const Tensor& scores,
+                                          const ops::Completions& segments, const Tensor& chosen) {
+    DeviceMetrics metrics(terms.loss);
+    metrics.add("entropy", scores.select(1, TokenScore::kEntropy).mean());
+    for (const auto& [side, mask] :
          {std::pair{"chosen", chosen}, {"rejected", chosen.logical_not()}}) {
-      figures.add_mean(formatted("rewards/{}", side), terms.rewards, picked);
-      figures.add_mean(formatted("logps/{}", side), terms.log_probs, picked);
-      figures.add_mean(formatted("logits/{}", side), scores.select(1, TokenScore::kMeanLogit),
-                       answers.broadcast(picked));
+      metrics.add_mean(formatted("rewards/{}", side), terms.rewards, mask);
+      metrics.add_mean(formatted("logps/{}", side), terms.log_probs, mask);
+      metrics.add_mean(formatted("logits/{}", side), scores.select(1, TokenScore::kMeanLogit),
+                       segments.broadcast(mask));
     }
-    const auto mean = [&](const Tensor& picked) {
-      return (terms.rewards * picked).sum() / picked.sum();
-    };
-    figures.add("rewards/margins", mean(chosen) - mean(chosen.logical_not()));
-    return figures;
+    const auto mean = [&](const Tensor& mask) { return (terms.rewards * mask).sum() / mask.sum(); };
+    metrics.add("rewards/margins", mean(chosen) - mean(chosen.logical_not()));
+    return metrics;
   }
 };
 
@@ -91,34 +91,34 @@ class Dpo final : public Preference {
       : Preference(method, data, 2), loss_(std::move(loss)) {}
 
  private:
-  PendingResult run(std::span<const int64_t> rows, const ScoringOptions& options,
+  PendingResult run(std::span<const int64_t> indices, const ScoringOptions& options,
                     bool training) override {
-    const auto exchanges = groups_at(rows);
-    const ops::Completions answers = completion_segments(exchanges, model().device());
+    const auto groups = groups_at(indices);
+    const ops::Completions segments = completion_segments(groups, model().device());
     ReferenceModel* reference = method_.reference();
-    const Tensor anchor =
-        reference != nullptr ? reference->log_probs(exchanges, options.execution) : Tensor();
+    const Tensor ref_log_probs =
+        reference != nullptr ? reference->log_probs(groups, options.execution) : Tensor();
     const auto terms_of = [&](const Tensor& log_probs, const Tensor& scores) {
-      return ops::dpo_loss(log_probs, anchor, answers, loss_,
+      return ops::dpo_loss(log_probs, ref_log_probs, segments, loss_,
                            scores.select(1, TokenScore::kLogSquares));
     };
     const auto loss = [&](const Tensor& log_probs, const Tensor& scores) {
       return terms_of(log_probs, scores).loss;
     };
-    const LossScope reach = loss_.couples_pairs() ? LossScope::kBatch : LossScope::kGroup;
-    const Tensor scores = training ? loss_forward_backward(model(), exchanges, options, loss, reach)
-                                   : score(model(), exchanges, options);
+    const LossScope scope = loss_.couples_pairs() ? LossScope::kBatch : LossScope::kGroup;
+    const Tensor scores = training ? loss_forward_backward(model(), groups, options, loss, scope)
+                                   : score(model(), groups, options);
 
     const ops::PreferenceTerms terms = terms_of(log_probs_in(scores), scores);
     const Tensor chosen =
-        answers.lengths.new_ones(answers.lengths.sizes()).cumsum(0).remainder(2).eq(1);
+        segments.lengths.new_ones(segments.lengths.sizes()).cumsum(0).remainder(2).eq(1);
     const Tensor pairs = terms.rewards.view({-1, 2});
-    DeviceMetrics figures = figures_of(terms, scores, answers, chosen);
-    figures.add("rewards/accuracies",
+    DeviceMetrics metrics = preference_metrics(terms, scores, segments, chosen);
+    metrics.add("rewards/accuracies",
                 pairs.select(1, 0).gt(pairs.select(1, 1)).to(at::kFloat).mean());
-    figures.add_mean("mean_token_accuracy", scores.select(1, TokenScore::kCorrect),
-                     answers.broadcast(chosen));
-    return figures.pending(result_for(exchanges));
+    metrics.add_mean("mean_token_accuracy", scores.select(1, TokenScore::kCorrect),
+                     segments.broadcast(chosen));
+    return metrics.pending(result_for(groups));
   }
 
   ops::DpoOptions loss_;
@@ -133,75 +133,79 @@ class Kto final : public Preference {
   }
 
  private:
-  /// The nearest earlier row with another prompt: of the update, or else of the data.
-  [[nodiscard]] int64_t partner_of(std::span<const int64_t> rows, int64_t index) const {
-    const auto differs = [&](int64_t row) {
-      return data_.completion_group(row).hash_prompt().value() !=
-             data_.completion_group(rows[index]).hash_prompt().value();
+  /// For KTO's KL estimate: the nearest earlier example with a different prompt, in the batch or
+  /// else in the dataset.
+  [[nodiscard]] int64_t partner_of(std::span<const int64_t> indices, int64_t index) const {
+    const auto differs = [&](int64_t example) {
+      return data_.completion_group(example).hash_prompt().value() !=
+             data_.completion_group(indices[index]).hash_prompt().value();
     };
-    const int64_t count = std::ssize(rows);
+    const int64_t count = std::ssize(indices);
     for (int64_t back = 1; back < count; ++back) {
-      if (const int64_t row = rows[(index + count - back) % count]; differs(row)) return row;
+      if (const int64_t example = indices[(index + count - back) % count]; differs(example))
+        return example;
     }
     for (int64_t back = 1; back < data_.size(); ++back) {
-      if (const int64_t row = (rows[index] + data_.size() - back) % data_.size(); differs(row))
-        return row;
+      if (const int64_t example = (indices[index] + data_.size() - back) % data_.size();
+          differs(example))
+        return example;
     }
     reject(
-        "KTO joins each prompt to another prompt's completion, but all rows have the prompt of {}. "
+        "KTO pairs each prompt to another prompt's completion, but all rows have the prompt of {}. "
         "Add other prompts, or set loss_type to apo_zero_unpaired.",
-        data_.location(rows[index]));
+        data_.location(indices[index]));
   }
 
-  [[nodiscard]] std::vector<data::CompletionGroup> further_exchanges(
-      std::span<const int64_t> rows) const override {
+  [[nodiscard]] std::vector<data::CompletionGroup> extra_groups(
+      std::span<const int64_t> indices) const override {
     std::vector<data::CompletionGroup> mismatched;
-    for (int64_t i = 0; loss_.uses_kl && i < std::ssize(rows); ++i) {
-      mismatched.push_back(data_.mismatched(rows[i], partner_of(rows, i)));
+    for (int64_t i = 0; loss_.uses_kl && i < std::ssize(indices); ++i) {
+      mismatched.push_back(data_.mismatched(indices[i], partner_of(indices, i)));
     }
     return mismatched;
   }
 
-  PendingResult run(std::span<const int64_t> rows, const ScoringOptions& options,
+  PendingResult run(std::span<const int64_t> indices, const ScoringOptions& options,
                     bool training) override {
     const at::Device device = model().device();
     ReferenceModel& reference = *method_.reference();
-    const auto mismatched = further_exchanges(rows);
-    const Tensor drift = log_probs_in(score(model(), mismatched, options)) -
-                         reference.log_probs(mismatched, options.execution);
-    const Tensor kl = (drift.sum() / std::ssize(rows)).clamp_min(0);
+    const auto mismatched = extra_groups(indices);
+    const Tensor log_ratios = log_probs_in(score(model(), mismatched, options)) -
+                              reference.log_probs(mismatched, options.execution);
+    const Tensor kl = (log_ratios.sum() / std::ssize(indices)).clamp_min(0);
 
-    const auto exchanges = groups_at(rows);
-    const ops::Completions answers = completion_segments(exchanges, device);
-    const Tensor anchor = reference.log_probs(exchanges, options.execution);
+    const auto groups = groups_at(indices);
+    const ops::Completions segments = completion_segments(groups, device);
+    const Tensor ref_log_probs = reference.log_probs(groups, options.execution);
     std::vector<int32_t> labels;
-    for (const int64_t row : rows) labels.push_back(data_.desirable(row) ? 1 : 0);
+    for (const int64_t example : indices) labels.push_back(data_.desirable(example) ? 1 : 0);
     const Tensor desirable = ops::to_tensor(labels, device).ne(0);
     const auto terms_of = [&](const Tensor& log_probs) {
-      return ops::kto_loss(log_probs, anchor, answers, desirable, kl, loss_);
+      return ops::kto_loss(log_probs, ref_log_probs, segments, desirable, kl, loss_);
     };
     const auto loss = [&](const Tensor& log_probs, const Tensor& /*scores*/) {
       return terms_of(log_probs).loss;
     };
     const Tensor scores =
-        training ? loss_forward_backward(model(), exchanges, options, loss, LossScope::kCompletion)
-                 : score(model(), exchanges, options);
+        training ? loss_forward_backward(model(), groups, options, loss, LossScope::kCompletion)
+                 : score(model(), groups, options);
 
-    DeviceMetrics figures = figures_of(terms_of(log_probs_in(scores)), scores, answers, desirable);
-    figures.add("kl", kl);
-    return figures.pending(result_for(exchanges));
+    DeviceMetrics metrics =
+        preference_metrics(terms_of(log_probs_in(scores)), scores, segments, desirable);
+    metrics.add("kl", kl);
+    return metrics.pending(result_for(groups));
   }
 
   ops::KtoOptions loss_;
 };
 
-/// `scorings` are the policy's own, without a gradient.
-auto demand_with(bool scorings) {
-  return [scorings](const nn::DecoderSpec& model, const data::PromptDataset& data) {
-    plan::Workload demand = workload_of(model, data, true);
-    demand.no_grad_passes = scorings ? 1 : 0;
-    demand.needs_all_logprobs = true;
-    return demand;
+/// With `has_kl_pass`, the policy makes one more forward pass, without gradients.
+auto preference_workload(bool has_kl_pass) {
+  return [has_kl_pass](const nn::DecoderSpec& model, const data::PromptDataset& data) {
+    plan::Workload workload = workload_of(model, data, true);
+    workload.no_grad_passes = has_kl_pass ? 1 : 0;
+    workload.needs_all_logprobs = true;
+    return workload;
   };
 }
 
@@ -212,7 +216,7 @@ Method::Spec dpo_spec(const Fields& options) {
   return {[loss](Method& method, const data::PromptDataset& data) {
             return std::make_unique<Dpo>(method, data, loss);
           },
-          demand_with(false),
+          preference_workload(false),
           loss.needs_reference() ? Method::Spec::kFixedCompletions : Method::Spec::kNoReference,
           ReferenceSync::read(options)};
 }
@@ -222,7 +226,8 @@ Method::Spec kto_spec(const Fields& options) {
   return {[loss](Method& method, const data::PromptDataset& data) {
             return std::make_unique<Kto>(method, data, loss);
           },
-          demand_with(loss.uses_kl), Method::Spec::kFixedCompletions, ReferenceSync::read(options)};
+          preference_workload(loss.uses_kl), Method::Spec::kFixedCompletions,
+          ReferenceSync::read(options)};
 }
 
 }  // namespace burnish::objectives

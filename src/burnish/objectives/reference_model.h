@@ -11,13 +11,12 @@
 namespace burnish::objectives {
 
 struct ReferenceSource {
-  /// Gives the reference when the policy no longer is it. Optional unless `separate`.
+  /// Loads the reference model, for when the policy's weights have changed. Required if `separate`.
   std::function<std::shared_ptr<const nn::Decoder>()> load;
-  bool separate = false;  // as against the policy as it is now
+  bool separate = false;  // a different model, rather than the initial policy
 };
 
-/// TRL's sync_ref_model: every `steps` updates, the reference moves this share of the way to the
-/// policy.
+/// TRL's sync_ref_model: every `steps` steps, reference = lerp(reference, policy, mixup_alpha).
 struct ReferenceSync {
   int64_t steps = 0;  // 0 is never
   double mixup_alpha = 0.6;
@@ -25,41 +24,41 @@ struct ReferenceSync {
   static ReferenceSync read(const Fields& fields);
 };
 
-/// The model that a policy is held near. For answers that are known beforehand it is a cache of
-/// log-probabilities, and takes no memory of a model. Otherwise it is a copy of the weights that
-/// train, which change places with the policy's for a pass.
+/// The reference model of DPO, KTO and GRPO. For fixed completions it is only a cache of
+/// log-probabilities. For sampled completions, or when synced, it is a copy of the trainable
+/// weights that is swapped with the policy's for a forward pass.
 class ReferenceModel {
  public:
-  /// `for_any_answer` is for a method that writes its own.
   ReferenceModel(nn::Decoder& policy, ReferenceSource source, ReferenceSync sync,
-                 bool for_any_answer);
+                 bool for_sampled_completions);
 
-  /// Caches the exchanges that `each` passes on, as far as they are not cached yet.
-  void prepare(const std::function<void(const std::function<void(CompletionGroups)>&)>& each,
-               const RunPlan& agenda);
-  [[nodiscard]] bool syncs_after(int64_t updates_done) const {
-    return sync_.steps > 0 && updates_done % sync_.steps == 0;
+  /// Precomputes the log-probabilities of all groups that `for_each_batch` visits, unless cached.
+  void prepare(
+      const std::function<void(const std::function<void(CompletionGroups)>&)>& for_each_batch,
+      const RunPlan& run_plan);
+  [[nodiscard]] bool syncs_after(int64_t global_step) const {
+    return sync_.steps > 0 && global_step % sync_.steps == 0;
   }
-  /// Comes after each update.
-  void sync_with_policy(int64_t updates_done);
+  /// Called after each step.
+  void sync_with_policy(int64_t global_step);
   /// fp32 [tokens] on the policy's device.
-  [[nodiscard]] Tensor log_probs(CompletionGroups exchanges, const ExecutionOptions& execution,
+  [[nodiscard]] Tensor log_probs(CompletionGroups groups, const ExecutionOptions& execution,
                                  double temperature = 1);
 
-  void add_to_signature(RunSignature& identity) const;
+  void add_to_signature(RunSignature& signature) const;
   void save(store::FolderContents& checkpoint) const;
   void restore(const store::Path& folder);
 
  private:
   [[nodiscard]] bool cached() const { return !for_sampled_completions_ && sync_.steps == 0; }
-  [[nodiscard]] uint64_t key_of(const data::CompletionGroup& exchange, data::TokenSpan answer,
+  [[nodiscard]] uint64_t key_of(const data::CompletionGroup& group, data::TokenSpan completion,
                                 const ExecutionOptions& execution) const;
   [[nodiscard]] std::shared_ptr<const nn::Decoder> open();
-  [[nodiscard]] Tensor with_copy(CompletionGroups exchanges, const ScoringOptions& options);
+  [[nodiscard]] Tensor score_with_copy(CompletionGroups groups, const ScoringOptions& options);
 
   [[nodiscard]] std::vector<models::WeightBinding> bind_copy() const;
-  /// Scores and caches answers.
-  void fill(CompletionGroups lacking, const RunPlan& agenda);
+  /// Scores completions and adds them to the cache.
+  void precompute(CompletionGroups missing, const RunPlan& run_plan);
 
   nn::Decoder& policy_;
   ReferenceSource source_;
@@ -67,7 +66,7 @@ class ReferenceModel {
   bool for_sampled_completions_;
   std::shared_ptr<const nn::Decoder> separate_;  // while it is loaded
   uint64_t fingerprint_;
-  std::vector<ops::MasterWeight> copy_;  // one for each group that trains, or none
+  std::vector<ops::MasterWeight> copy_;  // one per trainable flat buffer, or empty
 
   LogProbCache cache_;
 };

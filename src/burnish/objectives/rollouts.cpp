@@ -20,20 +20,20 @@ std::vector<T> list_in(const Fields& fields, const std::string& key) {
   return {stored.begin(), stored.end()};
 }
 
-/// JSON has no NaN. An update that met one was never applied, and is made afresh on resuming.
+/// JSON has no NaN. A step that met one was never applied, and is recomputed on resuming.
 std::vector<float> finite(const std::vector<float>& values) {
   const bool all = std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
   return all ? values : std::vector<float>{};
 }
 
 void add_lengths(Metrics& metrics, const std::vector<double>& lengths, const char* name) {
-  const auto [least, most] =
+  const auto [shortest, longest] =
       lengths.empty() ? std::ranges::minmax({0.0}) : std::ranges::minmax(lengths);
   const double count = std::max(static_cast<double>(lengths.size()), 1.0);
   metrics.emplace_back(formatted("completions/mean_{}", name),
                        std::reduce(lengths.begin(), lengths.end()) / count);
-  metrics.emplace_back(formatted("completions/min_{}", name), least);
-  metrics.emplace_back(formatted("completions/max_{}", name), most);
+  metrics.emplace_back(formatted("completions/min_{}", name), shortest);
+  metrics.emplace_back(formatted("completions/max_{}", name), longest);
 }
 
 }  // namespace

@@ -8,21 +8,21 @@
 
 namespace burnish::objectives {
 
-/// One completion, with all that later updates need of it.
+/// A sampled completion, with everything that later steps need to train on it.
 struct Rollout {
   int64_t prompt_index = 0;
   generate::Completion completion;
   double advantage = 0;
-  std::vector<float> old_log_probs;  // the writing policy's log-probabilities, once they are known
-  std::vector<float> ref_log_probs;  // likewise
+  std::vector<float> old_log_probs;  // under the policy that sampled it; empty until known
+  std::vector<float> ref_log_probs;  // under the reference model; likewise
 };
 
-/// The completions of one generation.
+/// One generation batch.
 struct Rollouts {
-  int64_t first_step = -1;  // that trains on them
+  int64_t first_step = -1;  // the first step that trains on it
   std::vector<Rollout> all;
 
-  /// TRL's completions/... figures.
+  /// TRL's completions/* metrics.
   [[nodiscard]] Metrics length_metrics() const;
   void add_to(store::Files& files) const;
   static Rollouts read(const store::Path& folder);

@@ -11,188 +11,187 @@
 namespace burnish::objectives {
 namespace {
 
-/// Successive answers that go into one micro-batch, as one copy of the prompt or several.
-struct Piece {
+/// Consecutive completions that go into one micro-batch, with one copy of the prompt or several.
+struct GroupChunk {
   std::vector<data::CompletionGroup> copies;
-  int64_t first_place = 0;
+  int64_t first_target = 0;
 };
 
-void cut_into_pieces(const data::CompletionGroup& exchange, bool shared, int64_t budget,
-                     int64_t& place, std::vector<Piece>& pieces, std::vector<int64_t>& sizes) {
-  const int64_t prompt = std::ssize(exchange.prompt);
-  // Another copy of a long prompt would cost more than it spares.
+void split_group(const data::CompletionGroup& group, bool shared, int64_t budget, int64_t& target,
+                 std::vector<GroupChunk>& chunks, std::vector<int64_t>& sizes) {
+  const int64_t prompt = std::ssize(group.prompt);
+  // Repeating a long prompt would cost more than the split saves.
   budget = std::max(budget, 2 * prompt);
-  // Pieces of one size need less memory than full ones and a remainder.
+  // Equal chunks have a lower peak than full ones plus a remainder.
   const int64_t count =
-      std::max<int64_t>((exchange.targets() + budget - prompt - 1) / (budget - prompt), 1);
+      std::max<int64_t>((group.targets() + budget - prompt - 1) / (budget - prompt), 1);
   const int64_t even =
-      count > 1 ? prompt + (exchange.targets() - std::ssize(exchange.completions)) / count : budget;
+      count > 1 ? prompt + (group.targets() - std::ssize(group.completions)) / count : budget;
   bool open = false;
-  for (int64_t index = 0; index < std::ssize(exchange.completions); ++index) {
-    const data::TokenSpan answer = exchange.completions[index];
-    if (answer.empty()) continue;
-    const int64_t length = std::ssize(answer) - 1;
+  for (int64_t index = 0; index < std::ssize(group.completions); ++index) {
+    const data::TokenSpan completion = group.completions[index];
+    if (completion.empty()) continue;
+    const int64_t length = std::ssize(completion) - 1;
     open = open && sizes.back() < even && sizes.back() + length + (shared ? 0 : prompt) <= budget;
     if (!open) {
-      pieces.push_back({.first_place = place});
+      chunks.push_back({.first_target = target});
       sizes.push_back(0);
     }
     if (!open || !shared) {
-      pieces.back().copies.push_back({exchange.prompt,
-                                      {},
-                                      exchange.index,
-                                      exchange.first_completion + index,
-                                      exchange.images});
+      chunks.back().copies.push_back(
+          {group.prompt, {}, group.index, group.first_completion + index, group.images});
       sizes.back() += prompt;
     }
-    pieces.back().copies.back().completions.push_back(answer);
+    chunks.back().copies.back().completions.push_back(completion);
     sizes.back() += length;
-    place += std::ssize(answer);
+    target += std::ssize(completion);
     open = true;
   }
 }
 
-Tensor blank_scores(CompletionGroups exchanges, at::Device device) {
-  // What stands for scores that are yet to come must only be a possible one.
-  return ops::empty({token_counts(exchanges).targets, ops::TokenScore::kTokenScores},
+Tensor placeholder_scores(CompletionGroups groups, at::Device device) {
+  // A placeholder for scores that are not computed yet only has to be a valid value.
+  return ops::empty({token_counts(groups).targets, ops::TokenScore::kTokenScores},
                     at::TensorOptions(device).dtype(at::kFloat))
       .fill_(-1);
 }
 
-/// Each token's weight in a sum of cross-entropies that has the loss's gradient.
+/// dLoss/dlogp, negated: the per-token weights with which cross-entropy has the loss's gradient.
 Tensor weights_for(const LossFn& loss, const Tensor& scores, double scale) {
-  const Tensor slope = ops::zeros({scores.size(0)}, scores.options());
+  const Tensor grad = ops::zeros({scores.size(0)}, scores.options());
   const c10::AutoGradMode with_grad(true);
-  const Tensor value = loss(ops::leaf({log_probs_in(scores).clone(), slope}), scores);
+  const Tensor value = loss(ops::leaf({log_probs_in(scores).clone(), grad}), scores);
   ops::backward({value}, {value.new_ones({})});
-  return slope.mul_(-scale);
+  return grad.mul_(-scale);
 }
 
-/// Each rank's scores, and zeros elsewhere, from which `Mesh::total` makes all.
-Tensor no_scores(CompletionGroups exchanges, const nn::Decoder& model) {
-  return blank_scores(exchanges, model.device()).zero_();
+/// Zeros, for each rank to fill in its own scores before they are summed over the ranks.
+Tensor zero_scores(CompletionGroups groups, const nn::Decoder& model) {
+  return placeholder_scores(groups, model.device()).zero_();
 }
 
 }  // namespace
 
-bool can_share_prompt(const nn::DecoderSpec& model, const data::CompletionGroup& exchange) {
-  const int64_t longest = model.prefix_length + exchange.longest();
-  const auto bites = [&](const nn::LayerSpec& layer) {
+bool can_share_prompt(const nn::DecoderSpec& model, const data::CompletionGroup& group) {
+  const int64_t longest = model.prefix_length + group.longest();
+  const auto blocks_sharing = [&](const nn::LayerSpec& layer) {
     const int64_t window = layer.attention.window.size;
     return layer.attention.is_recurrent() ||
            (window > 0 && window < longest && !layer.attention.compressed);
   };
   const auto varies = [&](const nn::Rotary& rotary) {
-    return std::ranges::any_of(exchange.completions, [&](data::TokenSpan answer) {
-      return rotary.frequencies(model.prefix_length + std::ssize(exchange.prompt) +
-                                std::ssize(answer)) != rotary.frequencies(longest);
+    return std::ranges::any_of(group.completions, [&](data::TokenSpan completion) {
+      return rotary.frequencies(model.prefix_length + std::ssize(group.prompt) +
+                                std::ssize(completion)) != rotary.frequencies(longest);
     });
   };
-  return std::ranges::none_of(model.layers, bites) && std::ranges::none_of(model.rotaries, varies);
+  return std::ranges::none_of(model.layers, blocks_sharing) &&
+         std::ranges::none_of(model.rotaries, varies);
 }
 
-std::vector<MicroBatch> make_micro_batches(const nn::Decoder& model, CompletionGroups exchanges,
-                                           const ScoringOptions& options, bool whole) {
+std::vector<MicroBatch> make_micro_batches(const nn::Decoder& model, CompletionGroups groups,
+                                           const ScoringOptions& options, bool keep_groups_whole) {
   const int64_t budget = options.execution.micro_batch_tokens;
-  std::vector<Piece> pieces;
+  std::vector<GroupChunk> chunks;
   std::vector<int64_t> sizes;
-  int64_t place = 0;
-  for (const data::CompletionGroup& exchange : exchanges) {
-    cut_into_pieces(exchange, can_share_prompt(model.spec(), exchange),
-                    whole ? exchange.tokens() : budget, place, pieces, sizes);
+  int64_t target = 0;
+  for (const data::CompletionGroup& group : groups) {
+    split_group(group, can_share_prompt(model.spec(), group),
+                keep_groups_whole ? group.tokens() : budget, target, chunks, sizes);
   }
   std::vector<parallel::WorkItem> items;
-  items.reserve(pieces.size());
-  for (size_t i = 0; i < pieces.size(); ++i)
-    items.push_back({sizes[i], token_counts(pieces[i].copies).targets, pieces[i].copies[0].images});
+  items.reserve(chunks.size());
+  for (size_t i = 0; i < chunks.size(); ++i)
+    items.push_back({sizes[i], token_counts(chunks[i].copies).targets, chunks[i].copies[0].images});
   std::vector<MicroBatch> all;
   for (const auto& members : parallel::assign_micro_batches(model, items, budget)) {
     MicroBatch& next = all.emplace_back();
     for (const int64_t member : members) {
-      for (const data::CompletionGroup& copy : pieces[member].copies)
+      for (const data::CompletionGroup& copy : chunks[member].copies)
         next.batch.append(copy, options.dropout_seed);
-      for (place = pieces[member].first_place;
+      for (target = chunks[member].first_target;
            next.target_indices.size() < next.batch.targets.ids.size();) {
-        next.target_indices.push_back(place++);
+        next.target_indices.push_back(target++);
       }
     }
   }
   return all;
 }
 
-void run_micro_batches(const nn::Decoder& model, const std::vector<MicroBatch>& parts,
-                       const nn::ForwardOptions& options, bool trains,
+void run_micro_batches(const nn::Decoder& model, const std::vector<MicroBatch>& micro_batches,
+                       const nn::ForwardOptions& options, bool training,
                        const std::function<Tensor(const MicroBatch&, const Tensor& hidden)>& head) {
-  parallel::run_schedule(model,
-                         {std::ssize(parts), [&](int64_t index) { return parts[index].batch; },
-                          [&](int64_t index, const data::Batch& /*batch*/, const Tensor& hidden) {
-                            return head(parts[index], hidden);
-                          },
-                          options, trains});
+  parallel::run_schedule(
+      model, {std::ssize(micro_batches), [&](int64_t index) { return micro_batches[index].batch; },
+              [&](int64_t index, const data::Batch& /*batch*/, const Tensor& hidden) {
+                return head(micro_batches[index], hidden);
+              },
+              options, training});
 }
 
-ops::Completions completion_segments(CompletionGroups exchanges, at::Device device) {
+ops::Completions completion_segments(CompletionGroups groups, at::Device device) {
   std::vector<int64_t> lengths;
-  for (const data::CompletionGroup& exchange : exchanges) {
-    for (const data::TokenSpan answer : exchange.completions) lengths.push_back(std::ssize(answer));
+  for (const data::CompletionGroup& group : groups) {
+    for (const data::TokenSpan completion : group.completions)
+      lengths.push_back(std::ssize(completion));
   }
   return ops::Completions::from_lengths(lengths, device);
 }
 
-StepResult token_counts(CompletionGroups exchanges) {
+StepResult token_counts(CompletionGroups groups) {
   StepResult counts;
-  for (const data::CompletionGroup& exchange : exchanges) {
-    counts.tokens += exchange.tokens();
-    counts.targets += exchange.targets();
+  for (const data::CompletionGroup& group : groups) {
+    counts.tokens += group.tokens();
+    counts.targets += group.targets();
   }
   return counts;
 }
 
-Tensor score(const nn::Decoder& model, CompletionGroups exchanges, const ScoringOptions& options) {
-  const Tensor scores = no_scores(exchanges, model);
-  const auto head = [&](const MicroBatch& part, const Tensor& hidden) {
-    scores.index_copy_(
-        0, ops::to_tensor(part.target_indices, model.device()),
-        parallel::vocab_parallel_cross_entropy(model, part.batch, hidden, {1 / options.temperature})
-            .scores);
+Tensor score(const nn::Decoder& model, CompletionGroups groups, const ScoringOptions& options) {
+  const Tensor scores = zero_scores(groups, model);
+  const auto head = [&](const MicroBatch& micro_batch, const Tensor& hidden) {
+    scores.index_copy_(0, ops::to_tensor(micro_batch.target_indices, model.device()),
+                       parallel::vocab_parallel_cross_entropy(model, micro_batch.batch, hidden,
+                                                              {1 / options.temperature})
+                           .scores);
     return Tensor();
   };
-  run_micro_batches(model, make_micro_batches(model, exchanges, options, false),
+  run_micro_batches(model, make_micro_batches(model, groups, options, false),
                     {.fp8 = options.execution.fp8}, false, head);
   return model.mesh().sum_over_reporting_ranks(scores);
 }
 
-Tensor loss_forward_backward(const nn::Decoder& model, CompletionGroups exchanges,
-                             const ScoringOptions& options, const LossFn& loss, LossScope reach) {
-  const auto all = make_micro_batches(model, exchanges, options, reach == LossScope::kGroup);
+Tensor loss_forward_backward(const nn::Decoder& model, CompletionGroups groups,
+                             const ScoringOptions& options, const LossFn& loss, LossScope scope) {
+  const auto all = make_micro_batches(model, groups, options, scope == LossScope::kGroup);
   const bool scores_first =
-      reach == LossScope::kBatch && (all.size() > 1 || !model.mesh().is_single_process());
+      scope == LossScope::kBatch && (all.size() > 1 || !model.mesh().is_single_process());
   const Tensor scores =
-      scores_first ? score(model, exchanges, options) : blank_scores(exchanges, model.device());
-  const Tensor own = model.mesh().is_single_process() ? scores : no_scores(exchanges, model);
+      scores_first ? score(model, groups, options) : placeholder_scores(groups, model.device());
+  const Tensor local = model.mesh().is_single_process() ? scores : zero_scores(groups, model);
   const double scale = options.execution.loss_scale;
-  const Tensor known =
-      scores_first || reach == LossScope::kNone ? weights_for(loss, scores, scale) : Tensor();
-  const auto head = [&](const MicroBatch& part, const Tensor& hidden) {
-    const Tensor places = ops::to_tensor(part.target_indices, model.device());
-    parallel::HeadOptions how{1 / options.temperature};
-    if (known.defined()) {
-      how.weights = known.index_select(0, places);
+  const Tensor known_weights =
+      scores_first || scope == LossScope::kNone ? weights_for(loss, scores, scale) : Tensor();
+  const auto head = [&](const MicroBatch& micro_batch, const Tensor& hidden) {
+    const Tensor targets = ops::to_tensor(micro_batch.target_indices, model.device());
+    parallel::HeadOptions head_options{1 / options.temperature};
+    if (known_weights.defined()) {
+      head_options.weights = known_weights.index_select(0, targets);
     } else {
-      // The loss is always taken over the whole update. Scores beyond the reach change no slope
-      // here.
-      how.weights_fn = [&](const Tensor& found) {
-        return weights_for(loss, scores.index_copy(0, places, found), scale)
-            .index_select(0, places);
+      // The loss always takes the whole batch. Scores outside `scope` are placeholders here, and do
+      // not affect these tokens' gradients.
+      head_options.weights_fn = [&](const Tensor& batch_scores) {
+        return weights_for(loss, scores.index_copy(0, targets, batch_scores), scale)
+            .index_select(0, targets);
       };
     }
     const ops::CrossEntropyResult result =
-        parallel::vocab_parallel_cross_entropy(model, part.batch, hidden, how);
-    own.index_copy_(0, places, result.scores);
+        parallel::vocab_parallel_cross_entropy(model, micro_batch.batch, hidden, head_options);
+    local.index_copy_(0, targets, result.scores);
     return result.grad;
   };
   run_micro_batches(model, all, options.execution.forward_options(), true, head);
-  return model.mesh().sum_over_reporting_ranks(own);
+  return model.mesh().sum_over_reporting_ranks(local);
 }
 
 }  // namespace burnish::objectives

@@ -10,8 +10,8 @@
 #include "burnish/ops/loss/completions.h"
 #include "burnish/ops/loss/cross_entropy.h"
 
-/// Passes over answers to prompts. Whatever the micro-batches and ranks, results come with one row
-/// for each token of the answers, in the order of the exchanges.
+/// Forward and backward passes over prompts with completions. However the work is split over
+/// micro-batches and ranks, results have one row per completion token, in the order of the groups.
 namespace burnish::objectives {
 
 using CompletionGroups = std::span<const data::CompletionGroup>;
@@ -24,43 +24,43 @@ struct ScoringOptions {
 
 struct MicroBatch {
   data::Batch batch;
-  std::vector<int64_t> target_indices;  // of its targets, among all the answers' tokens
+  std::vector<int64_t> target_indices;  // of its targets among all completion tokens
 };
 
-/// Whether one copy of the prompt gives each answer what a copy of its own would. A window's mask
-/// would have to hide a key from the ends of several answers, a recurrent state would have to fork,
-/// and a RoPE scaling may depend on the length.
-bool can_share_prompt(const nn::DecoderSpec& model, const data::CompletionGroup& exchange);
+/// Whether the completions can attend to one shared copy of the prompt. They cannot if a sliding
+/// window would hide part of it, if a recurrent state would have to fork, or if RoPE scaling
+/// depends on the sequence length.
+bool can_share_prompt(const nn::DecoderSpec& model, const data::CompletionGroup& group);
 
-/// This rank's. Answers share their prompt where the model's windows and positions allow. With
-/// `whole`, an exchange's answers stay in one micro-batch.
-std::vector<MicroBatch> make_micro_batches(const nn::Decoder& model, CompletionGroups exchanges,
-                                           const ScoringOptions& options, bool whole);
-/// Takes micro-batches through the model. `head` is as in parallel::Passes.
-void run_micro_batches(const nn::Decoder& model, const std::vector<MicroBatch>& parts,
-                       const nn::ForwardOptions& options, bool trains,
+/// This rank's micro-batches. Completions share their prompt where `can_share_prompt` allows.
+std::vector<MicroBatch> make_micro_batches(const nn::Decoder& model, CompletionGroups groups,
+                                           const ScoringOptions& options, bool keep_groups_whole);
+/// `head` is as in parallel::MicroBatches.
+void run_micro_batches(const nn::Decoder& model, const std::vector<MicroBatch>& micro_batches,
+                       const nn::ForwardOptions& options, bool training,
                        const std::function<Tensor(const MicroBatch&, const Tensor& hidden)>& head);
 
-ops::Completions completion_segments(CompletionGroups exchanges, at::Device device);
-/// The counts of tokens, with a prompt counted once for each answer.
-StepResult token_counts(CompletionGroups exchanges);
+ops::Completions completion_segments(CompletionGroups groups, at::Device device);
+/// Token counts, with a prompt counted once per completion.
+StepResult token_counts(CompletionGroups groups);
 
 /// fp32 [tokens, kTokenScores]. Records no gradient.
-Tensor score(const nn::Decoder& model, CompletionGroups exchanges, const ScoringOptions& options);
+Tensor score(const nn::Decoder& model, CompletionGroups groups, const ScoringOptions& options);
 
 inline Tensor log_probs_in(const Tensor& scores) {
   return scores.select(1, ops::TokenScore::kLogProb);
 }
 
-/// The scores that a loss's slope in one token depends on.
+/// Which scores the loss's gradient for one token depends on: none, those of its completion, those
+/// of its prompt's completions, or the whole batch's.
 enum class LossScope : uint8_t { kNone, kCompletion, kGroup, kBatch };
 
-/// The loss of a whole update. Autograd differentiates it in `log_probs`.
+/// The loss of a whole batch. Autograd differentiates it with respect to `log_probs`.
 using LossFn = std::function<Tensor(const Tensor& log_probs, const Tensor& scores)>;
 
-/// Adds a loss's gradient to the model's, and returns the scores. Only a loss that reaches all
-/// costs a second forward pass.
-Tensor loss_forward_backward(const nn::Decoder& model, CompletionGroups exchanges,
-                             const ScoringOptions& options, const LossFn& loss, LossScope reach);
+/// Adds the loss's gradient to the model's, and returns the scores. dLoss/dlogp becomes the
+/// per-token weight in fused linear cross-entropy. Only kBatch costs a second forward pass.
+Tensor loss_forward_backward(const nn::Decoder& model, CompletionGroups groups,
+                             const ScoringOptions& options, const LossFn& loss, LossScope scope);
 
 }  // namespace burnish::objectives

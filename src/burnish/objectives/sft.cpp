@@ -18,12 +18,12 @@ namespace burnish::objectives {
 
 using ops::TokenScore;
 
-/// The scores of some documents' targets, as far as this rank reports them.
+/// The per-target scores of some documents, as far as this rank reports them.
 struct Sft::Scored {
   int64_t tokens = 0;
   std::vector<int64_t> documents;  // of each target
-  std::vector<int64_t> depths;     // likewise, if there are predictors
-  Tensor fault;                    // NaN if a loss is not finite, and else 0
+  std::vector<int64_t> depths;     // each target's MTP depth, if MTP layers ran
+  Tensor non_finite;               // NaN if any loss is not finite, else 0
   ops::AsyncHostCopy scores;
 };
 
@@ -34,38 +34,42 @@ class Sft::Accumulator {
     const Tensor host = scored.scores.get();
     const float* score = host.const_data_ptr<float>();
     for (size_t i = 0; i < scored.documents.size(); ++i, score += TokenScore::kTokenScores) {
-      if (!std::isfinite(score[TokenScore::kLoss])) broken_.insert(scored.documents[i]);
+      if (!std::isfinite(score[TokenScore::kLoss]))
+        non_finite_documents_.insert(scored.documents[i]);
       if (!scored.depths.empty() && scored.depths[i] > 0) {
-        sums_[kAhead] += score[TokenScore::kLoss];
+        sums_[kMtpLoss] += score[TokenScore::kLoss];
         continue;
       }
-      for (size_t which = 0; which < kAhead; ++which) sums_.at(which) += score[which];
+      for (size_t which = 0; which < kMtpLoss; ++which) sums_.at(which) += score[which];
       ++targets_;
     }
     tokens_ += scored.tokens;
   }
 
-  /// Adds the other ranks' tallies.
-  void join(const comm::Group& world) {
+  /// Sums over all ranks.
+  void all_reduce(const comm::Group& world) {
     if (world.is_single_rank()) return;
-    std::vector<double> own(sums_.begin(), sums_.end());
-    own.insert(own.end(), {static_cast<double>(tokens_), static_cast<double>(targets_)});
-    const std::vector<double> all = world.host_sum("summing losses", own);
+    std::vector<double> local(sums_.begin(), sums_.end());
+    local.insert(local.end(), {static_cast<double>(tokens_), static_cast<double>(targets_)});
+    const std::vector<double> all = world.host_sum("summing losses", local);
     std::copy_n(all.begin(), sums_.size(), sums_.begin());
     tokens_ = std::llround(all[sums_.size()]);
     targets_ = std::llround(all.back());
-    if (std::isfinite(sums_[TokenScore::kLoss] + sums_[kAhead])) return;
-    for (const auto& theirs :
-         world.all_gather_object("naming rows", std::vector(broken_.begin(), broken_.end())))
-      broken_.insert(theirs.begin(), theirs.end());
+    if (std::isfinite(sums_[TokenScore::kLoss] + sums_[kMtpLoss])) return;
+    for (const auto& other : world.all_gather_object(
+             "naming rows",
+             std::vector(non_finite_documents_.begin(), non_finite_documents_.end())))
+      non_finite_documents_.insert(other.begin(), other.end());
   }
 
-  [[nodiscard]] const std::set<int64_t>& broken() const { return broken_; }
+  [[nodiscard]] const std::set<int64_t>& non_finite_documents() const {
+    return non_finite_documents_;
+  }
 
-  /// The predictors' loss, summed over them.
-  [[nodiscard]] double ahead() const { return sums_[kAhead] / static_cast<double>(targets_); }
+  /// The MTP loss, summed over the MTP layers.
+  [[nodiscard]] double mtp_loss() const { return sums_[kMtpLoss] / static_cast<double>(targets_); }
 
-  [[nodiscard]] StepResult outcome() const {
+  [[nodiscard]] StepResult result() const {
     const auto mean = [&](TokenScore score) {
       return sums_.at(score) / static_cast<double>(targets_);
     };
@@ -77,19 +81,19 @@ class Sft::Accumulator {
   }
 
  private:
-  static constexpr size_t kAhead = TokenScore::kTokenScores;
-  std::array<double, kAhead + 1> sums_{};
+  static constexpr size_t kMtpLoss = TokenScore::kTokenScores;
+  std::array<double, kMtpLoss + 1> sums_{};
   int64_t tokens_ = 0;
   int64_t targets_ = 0;
-  std::set<int64_t> broken_;
+  std::set<int64_t> non_finite_documents_;
 };
 
 Sft::Sft(const nn::Decoder& model, const data::Dataset& data, const ops::CrossEntropyOptions& loss,
-         double ahead_weight)
-    : model_(model), data_(data), loss_(loss), mtp_loss_weight_(ahead_weight) {
-  require(ahead_weight == 0 || model.spec().num_mtp_layers() > 0,
-          "mtp_loss_scaling_factor is set, but the model was loaded without layers that predict "
-          "further tokens. Load it with mtp=True, or give the trainer its name.");
+         double mtp_loss_weight)
+    : model_(model), data_(data), loss_(loss), mtp_loss_weight_(mtp_loss_weight) {
+  require(mtp_loss_weight == 0 || model.spec().num_mtp_layers() > 0,
+          "mtp_loss_scaling_factor is set, but the model was loaded without its multi-token "
+          "prediction (MTP) layers. Load it with mtp=True, or give the trainer its name.");
   require(!model.spec().is_classifier,
           "A reward model cannot be fine-tuned. Use a language model.");
   data.check_model_limits(model.spec().vocab_size, model.spec().learned_positions);
@@ -101,17 +105,17 @@ Sft::Sft(const nn::Decoder& model, const data::Dataset& data, const ops::CrossEn
 }
 
 plan::Workload Sft::workload() const {
-  plan::Workload demand = workload_of(model_.spec(), data_);
-  demand.run_mtp = mtp_loss_weight_ > 0;
-  return demand;
+  plan::Workload workload = workload_of(model_.spec(), data_);
+  workload.run_mtp = mtp_loss_weight_ > 0;
+  return workload;
 }
 
 plan::LongestExample Sft::longest_example() const { return longest_of(data_); }
 
-std::vector<int64_t> Sft::documents_of(std::span<const int64_t> rows) const {
+std::vector<int64_t> Sft::documents_of(std::span<const int64_t> indices) const {
   std::vector<int64_t> documents;
-  for (const int64_t row : rows)
-    std::ranges::copy(data_.sequences().at(row), std::back_inserter(documents));
+  for (const int64_t index : indices)
+    std::ranges::copy(data_.sequences().at(index), std::back_inserter(documents));
   return documents;
 }
 
@@ -119,8 +123,8 @@ data::Groups Sft::assign_micro_batches(std::span<const int64_t> documents,
                                        const ExecutionOptions& execution) const {
   std::vector<parallel::WorkItem> items;
   for (const int64_t document : documents) {
-    const data::Document& own = data_.documents()[document];
-    items.push_back({own.length, own.targets, data_.images(document)});
+    const data::Document& local = data_.documents()[document];
+    items.push_back({local.length, local.targets, data_.images(document)});
   }
   data::Groups groups = parallel::assign_micro_batches(model_, items, execution.micro_batch_tokens);
   for (auto& members : groups) {
@@ -129,99 +133,101 @@ data::Groups Sft::assign_micro_batches(std::span<const int64_t> documents,
   return groups;
 }
 
-void Sft::prefetch_images(std::span<const int64_t> rows, const ExecutionOptions& execution) const {
-  for (const auto& documents : assign_micro_batches(documents_of(rows), execution))
+void Sft::prefetch_images(std::span<const int64_t> indices,
+                          const ExecutionOptions& execution) const {
+  for (const auto& documents : assign_micro_batches(documents_of(indices), execution))
     model_.vision()->prefetch(data_.batch(documents));
 }
 
-Sft::Scored Sft::run(std::span<const int64_t> documents, std::optional<uint64_t> noise_seed,
+Sft::Scored Sft::run(std::span<const int64_t> documents, std::optional<uint64_t> dropout_seed,
                      const ExecutionOptions& execution) const {
   const data::Groups groups = assign_micro_batches(documents, execution);
   int64_t targets = 0;
   for (const int64_t document : documents) targets += data_.documents()[document].targets;
-  const auto wide = at::TensorOptions(model_.device()).dtype(at::kFloat);
+  const auto fp32 = at::TensorOptions(model_.device()).dtype(at::kFloat);
   int64_t tokens = 0;
-  std::vector<int64_t> owners;
+  std::vector<int64_t> target_documents;
   std::vector<int64_t> depths;
   nn::ForwardOptions forward = execution.forward_options();
-  forward.run_mtp = noise_seed && mtp_loss_weight_ > 0;
-  const int64_t predictors = model_.spec().num_mtp_layers();
+  forward.run_mtp = dropout_seed && mtp_loss_weight_ > 0;
+  const int64_t num_mtp_layers = model_.spec().num_mtp_layers();
   const auto batch_at = [&](int64_t index) {
-    data::Batch batch = data_.batch(groups[index], noise_seed);
-    if (forward.run_mtp) batch.add_mtp_targets(predictors);
+    data::Batch batch = data_.batch(groups[index], dropout_seed);
+    if (forward.run_mtp) batch.add_mtp_targets(num_mtp_layers);
     return batch;
   };
-  Tensors scores{ops::empty({0, TokenScore::kTokenScores}, wide)};
+  Tensors scores{ops::empty({0, TokenScore::kTokenScores}, fp32)};
   const auto head = [&](int64_t index, const data::Batch& batch, const Tensor& hidden) {
     parallel::HeadOptions options{.loss = loss_};
-    if (noise_seed) {
-      options.weights = ops::empty({std::ssize(batch.targets.ids)}, wide)
+    if (dropout_seed) {
+      options.weights = ops::empty({std::ssize(batch.targets.ids)}, fp32)
                             .fill_(execution.loss_scale / static_cast<double>(targets));
     }
     if (forward.run_mtp) {
       options.weights.slice(0, std::ranges::count(batch.targets.mtp_depths, 0))
-          .mul_(mtp_loss_weight_ / static_cast<double>(predictors));
+          .mul_(mtp_loss_weight_ / static_cast<double>(num_mtp_layers));
     }
     const ops::CrossEntropyResult result =
         parallel::vocab_parallel_cross_entropy(model_, batch, hidden, options);
     if (!model_.mesh().is_reporting_rank() || groups[index].empty()) return result.grad;
     tokens += batch.size();
-    std::ranges::copy(batch.targets.documents, std::back_inserter(owners));
+    std::ranges::copy(batch.targets.documents, std::back_inserter(target_documents));
     std::ranges::copy(batch.targets.mtp_depths, std::back_inserter(depths));
     scores.push_back(result.scores);
     return result.grad;
   };
   parallel::run_schedule(model_,
-                         {std::ssize(groups), batch_at, head, forward, noise_seed.has_value()});
+                         {std::ssize(groups), batch_at, head, forward, dropout_seed.has_value()});
   const Tensor all = at::cat(scores);
-  return {tokens, std::move(owners), std::move(depths),
+  return {tokens, std::move(target_documents), std::move(depths),
           all.select(1, TokenScore::kLoss).mul(0).sum(), ops::AsyncHostCopy(all)};
 }
 
-void Sft::add_to_signature(RunSignature& identity) const {
-  identity.strict["the objective"] = "sft";
-  identity.advisory["label_smoothing_factor"] = formatted("{}", loss_.label_smoothing);
-  identity.advisory["loss_type"] = loss_.scale_by_probability ? "dft" : "nll";
+void Sft::add_to_signature(RunSignature& signature) const {
+  signature.strict["the objective"] = "sft";
+  signature.advisory["label_smoothing_factor"] = formatted("{}", loss_.label_smoothing);
+  signature.advisory["loss_type"] = loss_.scale_by_probability ? "dft" : "nll";
   if (mtp_loss_weight_ > 0)
-    identity.advisory["mtp_loss_scaling_factor"] = formatted("{}", mtp_loss_weight_);
+    signature.advisory["mtp_loss_scaling_factor"] = formatted("{}", mtp_loss_weight_);
 }
 
-PendingResult Sft::forward_backward(const StepInput& update, const ExecutionOptions& execution) {
-  const std::vector<int64_t> documents = documents_of(update.indices);
-  const Scored scored = run(documents, update.dropout_seed, execution);
-  return {scored.fault, [this, documents, scored] {
-            Accumulator tally;
-            tally.add(scored);
-            tally.join(model_.mesh().world);
-            StepResult outcome = tally.outcome();
+PendingResult Sft::forward_backward(const StepInput& input, const ExecutionOptions& execution) {
+  const std::vector<int64_t> documents = documents_of(input.indices);
+  const Scored scored = run(documents, input.dropout_seed, execution);
+  return {scored.non_finite, [this, documents, scored] {
+            Accumulator totals;
+            totals.add(scored);
+            totals.all_reduce(model_.mesh().world);
+            StepResult result = totals.result();
             if (mtp_loss_weight_ > 0) {
-              const double ahead =
-                  tally.ahead() / static_cast<double>(model_.spec().num_mtp_layers());
-              outcome.metrics.front().second += mtp_loss_weight_ * ahead;
-              outcome.metrics.emplace_back("mtp_loss", ahead);
+              const double mtp_loss =
+                  totals.mtp_loss() / static_cast<double>(model_.spec().num_mtp_layers());
+              result.metrics.front().second += mtp_loss_weight_ * mtp_loss;
+              result.metrics.emplace_back("mtp_loss", mtp_loss);
             }
             for (const int64_t document : documents) {
-              if (tally.broken().empty() || tally.broken().contains(document)) {
-                outcome.suspect_rows.push_back(data_.location(document));
+              if (totals.non_finite_documents().empty() ||
+                  totals.non_finite_documents().contains(document)) {
+                result.suspect_rows.push_back(data_.location(document));
               }
             }
-            return outcome;
+            return result;
           }};
 }
 
-StepResult Sft::evaluate(const ExecutionOptions& execution, int64_t /*updates*/) {
-  // A fixed number of documents at a time, so that memory does not grow with the data set.
-  const int64_t at_once = 256 * model_.mesh().data.size();
-  Accumulator tally;
-  std::optional<Scored> previous;  // read only once the device has its next work
-  for (const auto& documents : index_chunks(std::ssize(data_.documents()), at_once)) {
+StepResult Sft::evaluate(const ExecutionOptions& execution, int64_t /*global_step*/) {
+  // In chunks, so that memory does not grow with the dataset.
+  const int64_t chunk_size = 256 * model_.mesh().data.size();
+  Accumulator totals;
+  std::optional<Scored> previous;  // read only after the next chunk is queued on the device
+  for (const auto& documents : index_chunks(std::ssize(data_.documents()), chunk_size)) {
     Scored next = run(documents, std::nullopt, execution);
-    if (previous) tally.add(*previous);
+    if (previous) totals.add(*previous);
     previous = std::move(next);
   }
-  if (previous) tally.add(*previous);
-  tally.join(model_.mesh().world);
-  return tally.outcome();
+  if (previous) totals.add(*previous);
+  totals.all_reduce(model_.mesh().world);
+  return totals.result();
 }
 
 }  // namespace burnish::objectives

@@ -8,36 +8,37 @@
 
 namespace burnish::objectives {
 
-/// Supervised fine-tuning: the targets' summed loss, over the number of targets in the whole
-/// update. The mean such loss of the model's predictors is added, times `ahead_weight`. The model
-/// and the data must outlive it.
+/// Supervised fine-tuning: cross-entropy, averaged over all targets of the batch, however it is
+/// split into micro-batches. The mean multi-token prediction (MTP) loss is added, times
+/// `mtp_loss_weight`. The model and the data must outlive it.
 class Sft final : public Objective {
  public:
   Sft(const nn::Decoder& model, const data::Dataset& data,
-      const ops::CrossEntropyOptions& loss = {}, double ahead_weight = 0);
+      const ops::CrossEntropyOptions& loss = {}, double mtp_loss_weight = 0);
 
   [[nodiscard]] int64_t size() const override { return std::ssize(data_.sequences()); }
   [[nodiscard]] plan::Workload workload() const override;
   [[nodiscard]] plan::LongestExample longest_example() const override;
   [[nodiscard]] int64_t max_patches() const override { return max_patches_; }
   [[nodiscard]] uint64_t fingerprint() const override { return data_.fingerprint(); }
-  void add_to_signature(RunSignature& identity) const override;
-  void prefetch_images(std::span<const int64_t> rows,
+  void add_to_signature(RunSignature& signature) const override;
+  void prefetch_images(std::span<const int64_t> indices,
                        const ExecutionOptions& execution) const override;
-  [[nodiscard]] PendingResult forward_backward(const StepInput& update,
+  [[nodiscard]] PendingResult forward_backward(const StepInput& input,
                                                const ExecutionOptions& execution) override;
-  [[nodiscard]] StepResult evaluate(const ExecutionOptions& execution, int64_t updates) override;
+  [[nodiscard]] StepResult evaluate(const ExecutionOptions& execution,
+                                    int64_t global_step) override;
 
  private:
   struct Scored;
   class Accumulator;
 
-  [[nodiscard]] std::vector<int64_t> documents_of(std::span<const int64_t> rows) const;
+  [[nodiscard]] std::vector<int64_t> documents_of(std::span<const int64_t> indices) const;
   /// The documents of each of this rank's micro-batches.
   [[nodiscard]] data::Groups assign_micro_batches(std::span<const int64_t> documents,
                                                   const ExecutionOptions& execution) const;
-  /// Trains if there is a `noise_seed`.
-  [[nodiscard]] Scored run(std::span<const int64_t> documents, std::optional<uint64_t> noise_seed,
+  /// Runs the backward pass too if there is a `dropout_seed`.
+  [[nodiscard]] Scored run(std::span<const int64_t> documents, std::optional<uint64_t> dropout_seed,
                            const ExecutionOptions& execution) const;
 
   const nn::Decoder& model_;

@@ -5,7 +5,7 @@
 #include "burnish/nn/spec.h"
 #include "burnish/plan/workload.h"
 
-/// The work in a data set's rows. The data must outlive the result.
+/// Describes a dataset's work for the planner. The data must outlive the result.
 namespace burnish::objectives {
 
 template <class Data>
@@ -15,9 +15,10 @@ plan::LongestExample longest_of(const Data& data) {
 
 plan::Workload workload_of(const nn::DecoderSpec& model, const data::Dataset& data);
 
-/// Of prompts with their answers, or with so many `completions` in their place. With `whole`, a
-/// row's answers stay in one micro-batch.
+/// For prompts with their own completions, or if `completions` is positive, with that many sampled
+/// ones. With `keep_groups_whole`, a prompt's completions stay in one micro-batch.
 plan::Workload workload_of(const nn::DecoderSpec& model, const data::PromptDataset& data,
-                           bool whole, int64_t completions = 0, int64_t completion_tokens = 0);
+                           bool keep_groups_whole, int64_t completions = 0,
+                           int64_t completion_tokens = 0);
 
 }  // namespace burnish::objectives

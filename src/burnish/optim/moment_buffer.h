@@ -7,7 +7,7 @@
 
 namespace burnish::optim {
 
-/// Where an optimizer's state is kept between updates.
+/// Where the optimizer state lives between steps.
 struct Offload {
   enum Target : uint8_t { kNone, kHost, kDisk };
   Target target = kNone;
@@ -18,14 +18,14 @@ struct Offload {
   }
 };
 
-/// A flat buffer for a device, which starts as zeros and may be kept off it.
+/// A zero-initialized flat buffer for a device, which may be offloaded to the host or to disk.
 class OffloadBuffer {
  public:
   OffloadBuffer(int64_t size, const at::TensorOptions& options, const Offload& offload);
 
-  /// A range, on the device or `as_kept`. It is the buffer's own memory where it can be.
-  [[nodiscard]] Tensor read(int64_t first, int64_t count, bool as_kept = false) const;
-  /// Where a range that is about to be put back may be made.
+  /// A range, on the device unless `skip_upload`. Where possible it is a view rather than a copy.
+  [[nodiscard]] Tensor read(int64_t first, int64_t count, bool skip_upload = false) const;
+  /// Device memory in which to build a range before `write`: a view where possible.
   [[nodiscard]] Tensor staging(int64_t first, int64_t count) const;
   void write(int64_t first, const Tensor& values) const;
 
@@ -35,18 +35,18 @@ class OffloadBuffer {
   std::shared_ptr<store::ScratchFile> file_;
 };
 
-/// A running mean for each weight of a flat range. It is worked on in fp32, however it is held.
-/// Copies share the memory.
+/// One of the optimizer's moments, for a flat range of parameters. It is read and written in fp32,
+/// and stored in fp32 or block-quantized to 8 bits. Copies share the memory.
 class MomentBuffer {
  public:
-  enum Format : uint8_t { kFp32, kQuantized, kQuantizedSquares };  // ops/moment_codes.h
+  enum Format : uint8_t { kFp32, kQuantized, kQuantizedSquares };  // ops/optim/quantized_moment.h
 
-  MomentBuffer(int64_t size, Format form, at::Device device, const Offload& offload);
-  static int64_t bytes(int64_t size, Format form);
+  MomentBuffer(int64_t size, Format format, at::Device device, const Offload& offload);
+  static int64_t bytes(int64_t size, Format format);
 
-  /// Any range. As for a shelf, a change to the result may or may not change the moment.
-  [[nodiscard]] Tensor read(int64_t first, int64_t count, bool as_kept = false) const;
-  /// Codes are written in whole blocks, and `seed` keys their rounding.
+  /// Any range. The result may be a view or a copy, so changes to it must be passed to `write`.
+  [[nodiscard]] Tensor read(int64_t first, int64_t count, bool skip_upload = false) const;
+  /// A quantized moment is written in whole blocks, with stochastic rounding keyed by `seed`.
   void write(int64_t first, const Tensor& values, uint32_t seed = 0) const;
 
  private:

@@ -8,7 +8,7 @@
 namespace burnish::optim {
 namespace {
 
-/// Newton-Schulz iteration in bf16, with the quintic of Jordan and others (2024).
+/// Newton-Schulz iteration in bf16, with the quintic coefficients of Jordan et al. (2024).
 Tensor orthogonalize(const Tensor& matrix, int64_t steps) {
   const bool tall = matrix.size(0) > matrix.size(1);
   Tensor x = (matrix / matrix.square().sum().sqrt_().clamp_min_(1e-7)).to(at::kBFloat16);

@@ -4,8 +4,8 @@
 
 namespace burnish::optim {
 
-/// As torch.optim.Muon's, but that steps are by default as large as AdamW's, so that one learning
-/// rate suits both the matrices and the rest.
+/// As torch.optim.Muon's options, except that the update's RMS matches AdamW's by default, so that
+/// one learning rate suits both the Muon and the AdamW parameters.
 struct MuonOptions {
   double momentum = 0.95;
   bool nesterov = true;
@@ -13,8 +13,8 @@ struct MuonOptions {
   bool match_adamw = true;
 };
 
-/// Moves `momentum` in place, and returns what a learning rate of 1 takes from the matrix: its
-/// momentum with all singular values brought near 1. All are fp32 [outputs, inputs].
+/// Updates `momentum` in place, and returns it orthogonalized and scaled: what a learning rate of 1
+/// subtracts from the weight. All are fp32 [out_features, in_features].
 Tensor muon_step(const Tensor& momentum, const Tensor& grad, const MuonOptions& options);
 
 }  // namespace burnish::optim

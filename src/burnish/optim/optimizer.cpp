@@ -12,29 +12,29 @@
 namespace burnish::optim {
 namespace {
 
-bool takes_muon(const nn::NamedTensor& tensor, const OptimizerOptions& options) {
+bool uses_muon(const nn::NamedTensor& tensor, const OptimizerOptions& options) {
   return options.kind == OptimizerOptions::kMuon && tensor.shape.size() == 2 &&
          !tensor.is_embedding && tensor.traits.lr_group != nn::ParamTraits::kEmbedding &&
          tensor.traits.stacked == 1 && !tensor.traits.is_frozen;
 }
 
-MomentBuffer::Format mean_form(bool is_coded) {
-  return is_coded ? MomentBuffer::kQuantized : MomentBuffer::kFp32;
+MomentBuffer::Format exp_avg_format(bool is_quantized) {
+  return is_quantized ? MomentBuffer::kQuantized : MomentBuffer::kFp32;
 }
 
-/// Writes a moment from start to end, in whole blocks however its tensors and pieces fall.
-class Filler {
+/// Writes a moment sequentially, in whole quantization blocks however the input is chunked.
+class MomentWriter {
  public:
-  explicit Filler(const MomentBuffer& moment) : moment_(moment) {}
+  explicit MomentWriter(const MomentBuffer& moment) : moment_(moment) {}
 
   /// Leaves zeros in any gap before `offset`.
   void add(int64_t offset, const Tensor& values) {
-    const int64_t gap = offset - written_ - left_over_.numel();
-    const Tensor all = at::cat({left_over_, ops::zeros({gap}, at::kFloat), values.flatten()});
-    const int64_t whole = all.numel() / ops::kMomentBlock * ops::kMomentBlock;
-    if (whole > 0) moment_.write(written_, all.slice(0, 0, whole));
-    written_ += whole;
-    left_over_ = all.slice(0, whole).clone();
+    const int64_t gap = offset - written_ - pending_.numel();
+    const Tensor all = at::cat({pending_, ops::zeros({gap}, at::kFloat), values.flatten()});
+    const int64_t aligned = all.numel() / ops::kMomentBlock * ops::kMomentBlock;
+    if (aligned > 0) moment_.write(written_, all.slice(0, 0, aligned));
+    written_ += aligned;
+    pending_ = all.slice(0, aligned).clone();
   }
 
   void finish(int64_t size) { add(size, ops::empty({0}, at::kFloat)); }
@@ -42,48 +42,48 @@ class Filler {
  private:
   const MomentBuffer& moment_;
   int64_t written_ = 0;
-  Tensor left_over_ = ops::empty({0}, at::kFloat);
+  Tensor pending_ = ops::empty({0}, at::kFloat);
 };
 
 }  // namespace
 
-void require_supported_layout(const OptimizerOptions& options, const comm::ParallelDims& layout) {
-  if (options.kind != OptimizerOptions::kMuon || (layout.tp == 1 && layout.zero_stage == 0)) return;
-  comm::ParallelDims whole = layout;
-  whole.tp = 1;
-  whole.zero_stage = 0;
-  layout.reject_layout("Muon needs each matrix whole on one rank", whole);
+void require_supported_layout(const OptimizerOptions& options, const comm::ParallelDims& dims) {
+  if (options.kind != OptimizerOptions::kMuon || (dims.tp == 1 && dims.zero_stage == 0)) return;
+  comm::ParallelDims suggestion = dims;
+  suggestion.tp = 1;
+  suggestion.zero_stage = 0;
+  dims.reject_layout("Muon needs each matrix unsharded on one rank", suggestion);
 }
 
-std::vector<nn::ShardSlice> Optimizer::ParamRange::pieces() const {
-  std::vector<nn::ShardSlice> own;
-  std::ranges::copy_if(group->placement().slices(), std::back_inserter(own),
-                       [&](const nn::ShardSlice& piece) { return contains(piece.shard); });
-  return own;
+std::vector<nn::ShardSlice> Optimizer::ParamRange::slices() const {
+  std::vector<nn::ShardSlice> local;
+  std::ranges::copy_if(buffer->placement().slices(), std::back_inserter(local),
+                       [&](const nn::ShardSlice& slice) { return contains(slice.shard); });
+  return local;
 }
 
 std::vector<Optimizer::ParamRange> Optimizer::param_ranges(nn::Parameters& parameters,
                                                            const OptimizerOptions& options) {
   require_supported_layout(options, parameters.mesh().dims);
   std::vector<ParamRange> all;
-  for (nn::FlatBuffer* group : parameters.trainable()) {
-    const bool matrices = !parameters.holds_vectors(group);
-    for (const nn::ShardSlice& piece : group->placement().slices()) {
-      const bool is_muon = takes_muon(group->local_tensors()[piece.tensor], options);
-      const bool decays = matrices && !group->local_tensors()[piece.tensor].traits.is_frozen;
-      const bool same_group = !all.empty() && all.back().group == group;
-      const double pace =
-          group == &parameters.adapter_vectors
+  for (nn::FlatBuffer* buffer : parameters.trainable()) {
+    const bool matrices = !parameters.holds_vectors(buffer);
+    for (const nn::ShardSlice& slice : buffer->placement().slices()) {
+      const bool is_muon = uses_muon(buffer->local_tensors()[slice.tensor], options);
+      const bool decays = matrices && !buffer->local_tensors()[slice.tensor].traits.is_frozen;
+      const bool same_buffer = !all.empty() && all.back().buffer == buffer;
+      const double lr_scale =
+          buffer == &parameters.adapter_vectors
               ? options.loraplus_lr_ratio
               : std::array{1.0, options.loraplus_lr_ratio, options.loraplus_embedding_lr_ratio}.at(
-                    group->local_tensors()[piece.tensor].traits.lr_group);
-      if (same_group && all.back().is_muon == is_muon && all.back().decays == decays &&
-          all.back().lr_scale == pace)
+                    buffer->local_tensors()[slice.tensor].traits.lr_group);
+      if (same_buffer && all.back().is_muon == is_muon && all.back().decays == decays &&
+          all.back().lr_scale == lr_scale)
         continue;
-      const int64_t first = same_group ? piece.shard.local_offset : 0;
-      if (same_group) all.back().size = first - all.back().first;
-      all.push_back({group, first, group->zero().local_size() - first, decays, is_muon,
-                     matrices && options.kind == OptimizerOptions::kAdamW8Bit, pace});
+      const int64_t first = same_buffer ? slice.shard.local_offset : 0;
+      if (same_buffer) all.back().size = first - all.back().first;
+      all.push_back({buffer, first, buffer->zero().local_size() - first, decays, is_muon,
+                     matrices && options.kind == OptimizerOptions::kAdamW8Bit, lr_scale});
     }
   }
   return all;
@@ -92,184 +92,187 @@ std::vector<Optimizer::ParamRange> Optimizer::param_ranges(nn::Parameters& param
 Optimizer::Optimizer(nn::Parameters& parameters, const OptimizerOptions& options)
     : options_(options),
       gradients_(parameters, options.grad_dtype),
-      groups_(parameters.trainable()) {
-  const at::Device device = groups_.front()->grads().device();
-  for (const ParamRange& stretch : param_ranges(parameters, options)) {
-    Segment segment{stretch,
-                    {stretch.size, mean_form(stretch.is_quantized), device, options.offload}};
-    if (!stretch.is_muon) {
+      buffers_(parameters.trainable()) {
+  const at::Device device = buffers_.front()->grads().device();
+  for (const ParamRange& range : param_ranges(parameters, options)) {
+    Segment segment{range,
+                    {range.size, exp_avg_format(range.is_quantized), device, options.offload}};
+    if (!range.is_muon) {
       segment.exp_avg_sq.emplace(
-          stretch.size,
-          stretch.is_quantized ? MomentBuffer::kQuantizedSquares : MomentBuffer::kFp32, device,
-          options.offload);
+          range.size, range.is_quantized ? MomentBuffer::kQuantizedSquares : MomentBuffer::kFp32,
+          device, options.offload);
     }
     segments_.push_back(std::move(segment));
   }
   non_finite_ = ops::zeros({1}, at::TensorOptions(device).dtype(at::kFloat));
 }
 
-Tensor Optimizer::step(int64_t number, double rate, const Tensor& fault, double loss_scale) {
+Tensor Optimizer::step(int64_t step_number, double lr, const Tensor& non_finite,
+                       double loss_scale) {
   Tensor norm = ops::zeros({1}, non_finite_.options());
-  for (const nn::FlatBuffer* group : groups_) {
-    for (const Tensor& grads : group->gradients_for_norm()) ops::add_sum_of_squares(norm, grads);
+  for (const nn::FlatBuffer* buffer : buffers_) {
+    for (const Tensor& grads : buffer->gradients_for_norm()) ops::add_sum_of_squares(norm, grads);
   }
-  const comm::Group& world = groups_.front()->mesh().world;
-  Tensor any_fault = fault.defined() ? fault.reshape({1}) : ops::zeros({1}, norm.options());
+  const comm::Group& world = buffers_.front()->mesh().world;
+  Tensor any_non_finite =
+      non_finite.defined() ? non_finite.reshape({1}) : ops::zeros({1}, norm.options());
   if (!world.is_single_rank()) {
-    const Tensor both = at::cat({norm, any_fault});
+    const Tensor both = at::cat({norm, any_non_finite});
     world.all_reduce(both);
     norm = both.narrow(0, 0, 1);
-    any_fault = both.narrow(0, 1, 1);
+    any_non_finite = both.narrow(0, 1, 1);
   }
   norm.sqrt_().div_(loss_scale);
-  // Zero times what is not finite is NaN.
-  non_finite_.add_((norm + any_fault).mul(0));
+  // x * 0 is NaN if x is not finite, and 0 otherwise.
+  non_finite_.add_((norm + any_non_finite).mul(0));
   const double limit = options_.max_grad_norm;
   const Tensor grad_scale =
       (limit > 0 ? (limit / (norm + 1e-6)).clamp_max_(1).add_(non_finite_) : non_finite_ + 1)
           .div_(loss_scale);
   for (const Segment& segment : segments_) {
     if (segment.is_muon) {
-      muon(segment, rate * segment.lr_scale, grad_scale);
+      muon(segment, lr * segment.lr_scale, grad_scale);
     } else {
-      adamw(segment, number, rate * segment.lr_scale, grad_scale);
+      adamw(segment, step_number, lr * segment.lr_scale, grad_scale);
     }
   }
-  for (const nn::FlatBuffer* group : groups_)
-    group->zero().all_gather_weights(group->weights().value);
+  for (const nn::FlatBuffer* buffer : buffers_)
+    buffer->zero().all_gather_weights(buffer->weights().value);
   return norm;
 }
 
-void Optimizer::adamw(const Segment& segment, int64_t number, double rate,
+void Optimizer::adamw(const Segment& segment, int64_t step_number, double lr,
                       const Tensor& grad_scale) const {
-  const auto narrow = [](double value) { return static_cast<float>(value); };
+  const auto to_float = [](double value) { return static_cast<float>(value); };
   const ops::AdamWStep step{
-      .decay = narrow(segment.decays ? 1 - rate * options_.weight_decay : 1),
-      .beta1 = narrow(options_.beta1),
-      .beta2 = narrow(options_.beta2),
-      .one_minus_beta1 = narrow(1 - options_.beta1),
-      .one_minus_beta2 = narrow(1 - options_.beta2),
-      .step_size = narrow(rate / (1 - std::pow(options_.beta1, number))),
-      .bias_correction2_rsqrt = narrow(1 / std::sqrt(1 - std::pow(options_.beta2, number))),
-      .eps = narrow(options_.eps)};
-  const Tensor& grads = segment.group->grads();
-  const bool narrow_grad = grads.scalar_type() != at::kFloat;
+      .decay = to_float(segment.decays ? 1 - lr * options_.weight_decay : 1),
+      .beta1 = to_float(options_.beta1),
+      .beta2 = to_float(options_.beta2),
+      .one_minus_beta1 = to_float(1 - options_.beta1),
+      .one_minus_beta2 = to_float(1 - options_.beta2),
+      .step_size = to_float(lr / (1 - std::pow(options_.beta1, step_number))),
+      .bias_correction2_rsqrt = to_float(1 / std::sqrt(1 - std::pow(options_.beta2, step_number))),
+      .eps = to_float(options_.eps)};
+  const Tensor& grads = segment.buffer->grads();
+  const bool upcasts_grad = grads.scalar_type() != at::kFloat;
   const bool in_place =
-      !narrow_grad && !segment.is_quantized && !options_.offload.is_off_device(grads.device());
-  const nn::ZeroSharding& shards = segment.group->zero();
-  const int64_t piece = in_place ? segment.size : ops::upcast_chunk_elements(grads.device());
-  ops::StochasticRounding dither(Hash().add(number).add(segment.first).value());
-  for (const nn::Shard& share : shards.shards(piece, {segment.first, segment.size})) {
-    const int64_t first = share.local_offset - segment.first;
-    const int64_t count = share.size;
-    const Tensor grad = shards.grads_of(share);
+      !upcasts_grad && !segment.is_quantized && !options_.offload.is_off_device(grads.device());
+  const nn::ZeroSharding& zero = segment.buffer->zero();
+  const int64_t chunk_size = in_place ? segment.size : ops::upcast_chunk_elements(grads.device());
+  ops::StochasticRounding rounding(Hash().add(step_number).add(segment.first).value());
+  for (const nn::Shard& shard : zero.shards(chunk_size, {segment.first, segment.size})) {
+    const int64_t first = shard.local_offset - segment.first;
+    const int64_t count = shard.size;
+    const Tensor grad = zero.grads_of(shard);
     const ops::AdamWBuffers buffers{
-        shards.weights_of(share, segment.group->weights()),
-        narrow_grad ? ops::empty({count}, non_finite_.options()).copy_(grad) : grad,
+        zero.weights_of(shard, segment.buffer->weights()),
+        upcasts_grad ? ops::empty({count}, non_finite_.options()).copy_(grad) : grad,
         segment.exp_avg.read(first, count), segment.exp_avg_sq->read(first, count)};
     ops::adamw(buffers, step, grad_scale);
-    segment.exp_avg.write(first, buffers.exp_avg, dither.next_seed());
-    segment.exp_avg_sq->write(first, buffers.exp_avg_sq, dither.next_seed());
-    if (narrow_grad) grad.zero_();
+    segment.exp_avg.write(first, buffers.exp_avg, rounding.next_seed());
+    segment.exp_avg_sq->write(first, buffers.exp_avg_sq, rounding.next_seed());
+    if (upcasts_grad) grad.zero_();
   }
 }
 
-void Optimizer::muon(const Segment& segment, double rate, const Tensor& grad_scale) const {
+void Optimizer::muon(const Segment& segment, double lr, const Tensor& grad_scale) const {
   const Tensor skip = grad_scale.isnan();
-  const nn::ZeroSharding& shards = segment.group->zero();
-  for (const nn::ShardSlice& piece : segment.pieces()) {
-    const nn::NamedTensor& tensor = segment.group->local_tensors()[piece.tensor];
-    const int64_t first = piece.shard.local_offset - segment.first;
-    const Tensor grad = shards.grads_of(piece.shard);
-    const ops::MasterWeight weight = shards.weights_of(piece.shard, segment.group->weights());
-    const Tensor kept = segment.exp_avg.read(first, piece.shard.size);
-    const Tensor momentum = kept.clone();
+  const nn::ZeroSharding& zero = segment.buffer->zero();
+  for (const nn::ShardSlice& slice : segment.slices()) {
+    const nn::NamedTensor& tensor = segment.buffer->local_tensors()[slice.tensor];
+    const int64_t first = slice.shard.local_offset - segment.first;
+    const Tensor grad = zero.grads_of(slice.shard);
+    const ops::MasterWeight weight = zero.weights_of(slice.shard, segment.buffer->weights());
+    const Tensor stored = segment.exp_avg.read(first, slice.shard.size);
+    const Tensor momentum = stored.clone();
     const Tensor change =
         muon_step(momentum.view(tensor.shape),
                   (grad.to(at::kFloat) * grad_scale).view(tensor.shape), options_.muon);
     const Tensor before = weight.read();
-    weight.write(before.where(
-        skip, (before * (1 - rate * options_.weight_decay)).sub_(change.flatten(), rate)));
-    segment.exp_avg.write(first, kept.where(skip, momentum));
+    weight.write(
+        before.where(skip, (before * (1 - lr * options_.weight_decay)).sub_(change.flatten(), lr)));
+    segment.exp_avg.write(first, stored.where(skip, momentum));
     grad.zero_();
   }
 }
 
 void Optimizer::discard_step() {
   non_finite_.zero_();
-  for (const nn::FlatBuffer* group : groups_) group->grads().zero_();
+  for (const nn::FlatBuffer* buffer : buffers_) buffer->grads().zero_();
 }
 
-TensorState Optimizer::state_of(const nn::FlatBuffer& group, int64_t whole) const {
-  const nn::NamedTensor& tensor = group.full_tensors()[whole];
+TensorState Optimizer::state_of(const nn::FlatBuffer& buffer, int64_t full_index) const {
+  const nn::NamedTensor& tensor = buffer.full_tensors()[full_index];
   TensorState state{tensor.name, tensor.stored_shape()};
-  const auto rows_of = [&](bool variance) -> store::RowReader {
-    const nn::Placement::Read read = [this, &group, variance](const nn::Shard& share) {
-      const Segment& segment = *std::ranges::find_if(segments_, [&](const Segment& own) {
-        return own.group == &group && own.contains(share);
+  const auto rows_of = [&](bool second_moment) -> store::RowReader {
+    const nn::Placement::Read read = [this, &buffer, second_moment](const nn::Shard& shard) {
+      const Segment& segment = *std::ranges::find_if(segments_, [&](const Segment& local) {
+        return local.buffer == &buffer && local.contains(shard);
       });
-      return (variance ? *segment.exp_avg_sq : segment.exp_avg)
-          .read(share.local_offset - segment.first, share.size, true);
+      return (second_moment ? *segment.exp_avg_sq : segment.exp_avg)
+          .read(shard.local_offset - segment.first, shard.size, true);
     };
-    if (!group.mesh().is_single_process()) {
-      return store::add_gathered(state.gathered, [&group, &tensor, whole, read](int64_t writer) {
-        const Tensor all = group.placement().gather(whole, read, writer);
-        return all.defined() && tensor.transposed ? all.t() : all;
-      });
+    if (!buffer.mesh().is_single_process()) {
+      return store::add_gathered(
+          state.gathered, [&buffer, &tensor, full_index, read](int64_t writer) {
+            const Tensor all = buffer.placement().gather(full_index, read, writer);
+            return all.defined() && tensor.transposed ? all.t() : all;
+          });
     }
     return [&tensor, read](int64_t first_row, int64_t rows) {
       const nn::Shard all{tensor.offset, tensor.offset, c10::multiply_integers(tensor.shape)};
       if (tensor.transposed) return read(all).view(tensor.shape).t().narrow(0, first_row, rows);
-      const int64_t width = all.size / tensor.shape[0];
+      const int64_t columns = all.size / tensor.shape[0];
       std::vector<int64_t> shape = tensor.shape;
       shape[0] = rows;
-      return read(all.narrow(first_row * width, rows * width)).view(shape);
+      return read(all.narrow(first_row * columns, rows * columns)).view(shape);
     };
   };
   state.exp_avg = rows_of(false);
-  if (!takes_muon(tensor, options_)) state.exp_avg_sq = rows_of(true);
+  if (!uses_muon(tensor, options_)) state.exp_avg_sq = rows_of(true);
   return state;
 }
 
 std::vector<TensorState> Optimizer::state() const {
   std::vector<TensorState> all;
-  for (const nn::FlatBuffer* group : groups_) {
-    for (int64_t whole = 0; whole < std::ssize(group->full_tensors()); ++whole)
-      all.push_back(state_of(*group, whole));
+  for (const nn::FlatBuffer* buffer : buffers_) {
+    for (int64_t full_index = 0; full_index < std::ssize(buffer->full_tensors()); ++full_index)
+      all.push_back(state_of(*buffer, full_index));
   }
   return all;
 }
 
 void Optimizer::restore(const std::function<void(const TensorState&, const RowSink&)>& read) {
   for (const Segment& segment : segments_) {
-    Filler mean(segment.exp_avg);
-    std::optional<Filler> variance(segment.exp_avg_sq);
-    for (const nn::ShardSlice& piece : segment.pieces()) {
-      TensorState state = state_of(*segment.group, piece.region.full_index);
-      const bool transposed = segment.group->local_tensors()[piece.tensor].transposed;
-      state.local_rows = transposed ? comm::Range{0, state.shape[0]} : piece.region.rows();
+    MomentWriter first_moment(segment.exp_avg);
+    std::optional<MomentWriter> second_moment(segment.exp_avg_sq);
+    for (const nn::ShardSlice& slice : segment.slices()) {
+      TensorState state = state_of(*segment.buffer, slice.region.full_index);
+      const bool transposed = segment.buffer->local_tensors()[slice.tensor].transposed;
+      state.local_rows = transposed ? comm::Range{0, state.shape[0]} : slice.region.rows();
       int64_t row = state.local_rows.first;
       const RowSink add = [&](const MomentRows& rows) {
-        const auto [values, skipped] = piece.region.slice_of(rows.exp_avg, row);
-        const int64_t offset = piece.shard.local_offset - segment.first + skipped;
-        mean.add(offset, values);
-        if (variance) variance->add(offset, piece.region.slice_of(rows.exp_avg_sq, row).first);
+        const auto [values, skipped] = slice.region.slice_of(rows.exp_avg, row);
+        const int64_t offset = slice.shard.local_offset - segment.first + skipped;
+        first_moment.add(offset, values);
+        if (second_moment)
+          second_moment->add(offset, slice.region.slice_of(rows.exp_avg_sq, row).first);
         row += rows.exp_avg.size(0);
       };
       if (!transposed) {
         read(state, add);
         continue;
       }
-      Tensors means;
-      Tensors variances;
+      Tensors first_moments;
+      Tensors second_moments;
       read(state, [&](const MomentRows& rows) {
-        means.push_back(rows.exp_avg);
-        variances.push_back(rows.exp_avg_sq);
+        first_moments.push_back(rows.exp_avg);
+        second_moments.push_back(rows.exp_avg_sq);
       });
-      add({at::cat(means).t(), variance ? at::cat(variances).t() : Tensor()});
+      add({at::cat(first_moments).t(), second_moment ? at::cat(second_moments).t() : Tensor()});
     }
-    mean.finish(segment.size);
-    if (variance) variance->finish(segment.size);
+    first_moment.finish(segment.size);
+    if (second_moment) second_moment->finish(segment.size);
   }
 }
 

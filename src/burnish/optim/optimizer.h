@@ -12,7 +12,7 @@
 namespace burnish::optim {
 
 struct OptimizerOptions {
-  /// Muon takes the layers' matrices, and leaves the rest to AdamW.
+  /// Muon updates the layers' matrices, and AdamW the other parameters.
   enum Kind : uint8_t { kAdamW, kAdamW8Bit, kMuon };
   Kind kind = kAdamW;
   double beta1 = 0.9;
@@ -23,66 +23,67 @@ struct OptimizerOptions {
   MuonOptions muon;
   at::ScalarType grad_dtype = at::kFloat;  // of matrices: fp32 or bf16
   Offload offload;
-  // LoRA+: the learning rates of an adapter's second factors and vectors, and of its embeddings,
-  // over the usual one.
+  // LoRA+ (Hayou et al., 2024): multipliers of the learning rate for an adapter's B matrices and
+  // vectors, and for its embedding adapters.
   double loraplus_lr_ratio = 1;
   double loraplus_embedding_lr_ratio = 1;
 };
 
-/// Refuses a layout that the optimizer cannot work under.
-void require_supported_layout(const OptimizerOptions& options, const comm::ParallelDims& layout);
+/// Rejects a parallel layout that the optimizer does not support.
+void require_supported_layout(const OptimizerOptions& options, const comm::ParallelDims& dims);
 
-/// fp32 rows of one tensor's moments. Under Muon there is no variance.
+/// fp32 rows of one tensor's moments. Under Muon, `exp_avg_sq` is undefined.
 struct MomentRows {
   Tensor exp_avg;
   Tensor exp_avg_sq;
 };
 
-/// One tensor's state, as checkpoints hold it.
+/// One full tensor's optimizer state, as checkpoints store it.
 struct TensorState {
   std::string name;
   std::vector<int64_t> shape;
   /// Each reads rows [first, first + count) from the live state.
   store::RowReader exp_avg;
   store::RowReader exp_avg_sq;      // may be empty
-  store::GatheredTensors gathered;  // on a mesh, what those two read instead
+  store::GatheredTensors gathered;  // with several ranks, what the readers read from
   comm::Range local_rows;           // the rows that `restore` asks for
 };
 
-/// Clips by the global norm, and updates this rank's shares of all that trains. The gradients exist
-/// while it does.
+/// AdamW or Muon with global-norm clipping, over this rank's ZeRO shards of the trainable
+/// parameters. The gradient buffers exist for as long as it does.
 class Optimizer {
  public:
   Optimizer(nn::Parameters& parameters, const OptimizerOptions& options);
 
-  /// Applies the update of this number, counted from 1, and zeroes the gradients, which are
-  /// `loss_scale` times too large. Returns their true norm before clipping, as fp32 [1] on the
-  /// device, which is not read here. Once a norm or a `fault` is not finite, neither that update
-  /// nor any later one changes anything.
-  Tensor step(int64_t number, double rate, const Tensor& fault = {}, double loss_scale = 1);
-  /// Forgets a fault, and the gradients.
+  /// Applies step `step_number`, counted from 1, and zeroes the gradients, which arrive multiplied
+  /// by `loss_scale`. Returns their unscaled norm before clipping, as fp32 [1] on the device,
+  /// without a host sync. Once the norm or `non_finite` is not finite, this step and all later ones
+  /// are skipped until `discard_step`.
+  Tensor step(int64_t step_number, double lr, const Tensor& non_finite = {}, double loss_scale = 1);
+  /// Zeroes the gradients, and clears the effect of a non-finite step.
   void discard_step();
 
   [[nodiscard]] std::vector<TensorState> state() const;
-  /// `read` passes a tensor's wanted rows to `take`, in order. In one process, those are all.
+  /// `read` passes a tensor's `local_rows` to `sink`, in order.
   using RowSink = std::function<void(const MomentRows&)>;
-  void restore(const std::function<void(const TensorState&, const RowSink& take)>& read);
+  void restore(const std::function<void(const TensorState&, const RowSink& sink)>& read);
 
  private:
-  /// Adjacent shares of a group that are updated by one rule. It counts as a share's `own` does.
+  /// Adjacent local shards of a flat buffer that share hyperparameters, like a PyTorch param group.
+  /// `first` is in the units of Shard::local_offset.
   struct ParamRange {
-    nn::FlatBuffer* group;
+    nn::FlatBuffer* buffer;
     int64_t first;
     int64_t size;
     bool decays;
     bool is_muon;
     bool is_quantized;
-    double lr_scale;  // its learning rate over the usual one
+    double lr_scale;  // multiplies the learning rate
 
-    [[nodiscard]] bool contains(const nn::Shard& share) const {
-      return share.local_offset >= first && share.local_offset < first + size;
+    [[nodiscard]] bool contains(const nn::Shard& shard) const {
+      return shard.local_offset >= first && shard.local_offset < first + size;
     }
-    [[nodiscard]] std::vector<nn::ShardSlice> pieces() const;
+    [[nodiscard]] std::vector<nn::ShardSlice> slices() const;
   };
   struct Segment : ParamRange {
     MomentBuffer exp_avg;
@@ -91,15 +92,16 @@ class Optimizer {
 
   static std::vector<ParamRange> param_ranges(nn::Parameters& parameters,
                                               const OptimizerOptions& options);
-  [[nodiscard]] TensorState state_of(const nn::FlatBuffer& group, int64_t whole) const;
-  void adamw(const Segment& segment, int64_t number, double rate, const Tensor& grad_scale) const;
-  void muon(const Segment& segment, double rate, const Tensor& grad_scale) const;
+  [[nodiscard]] TensorState state_of(const nn::FlatBuffer& buffer, int64_t full_index) const;
+  void adamw(const Segment& segment, int64_t step_number, double lr,
+             const Tensor& grad_scale) const;
+  void muon(const Segment& segment, double lr, const Tensor& grad_scale) const;
 
   OptimizerOptions options_;
   nn::GradientScope gradients_;
-  std::vector<nn::FlatBuffer*> groups_;
+  std::vector<nn::FlatBuffer*> buffers_;
   std::vector<Segment> segments_;
-  Tensor non_finite_;  // fp32 [1]: 0, or NaN from the first fault on
+  Tensor non_finite_;  // fp32 [1]: 0, or NaN since the first non-finite step
 };
 
 }  // namespace burnish::optim

@@ -12,13 +12,13 @@ struct PipelineAction {
   PipelineTask task;
 };
 
-/// A stage's `schedule`, with the points at which it posts each receive and send.
+/// A stage's 1F1B schedule, with the points at which it posts each send and receive.
 ///
-/// On a GPU, either is a kernel that spins until the peer posts its half. The host may meanwhile
-/// wait for the whole device, as loading a kernel or freeing memory does, and then posts nothing
-/// more. So all stages post in one order, that of a simulated run, in which no cycle of waits can
-/// form even if every send and receive blocks.
-std::vector<PipelineAction> pipeline_actions(const comm::ParallelDims& layout, int64_t stage,
-                                             int64_t batches, bool trains);
+/// On a GPU, a send or receive is a kernel that spins until the peer posts its half. Meanwhile the
+/// host may synchronize the whole device, as loading a kernel or freeing memory does, and then
+/// posts nothing more. So all stages post in one global order, taken from a simulated run, in which
+/// no cycle of waits can form even if every send and receive blocks.
+std::vector<PipelineAction> pipeline_actions(const comm::ParallelDims& dims, int64_t stage,
+                                             int64_t micro_batches, bool training);
 
 }  // namespace burnish::parallel

@@ -12,45 +12,48 @@
 namespace burnish::parallel {
 namespace {
 
-class Runner {
+class ScheduleRunner {
  public:
-  /// The first `counted` batches add to the experts' load. With `settles`, they are the last to.
-  Runner(const nn::Decoder& model, const MicroBatches& passes, int64_t counted = 0,
-         bool settles = false)
+  /// The first `counted` micro-batches add to the expert load. With `reduces_load`, the load is
+  /// all-reduced after the last of them.
+  ScheduleRunner(const nn::Decoder& model, const MicroBatches& micro_batches, int64_t counted = 0,
+                 bool reduces_load = false)
       : model_(model),
         mesh_(model.mesh()),
-        passes_(passes),
+        micro_batches_(micro_batches),
         counted_(counted),
-        settles_(settles),
+        reduces_load_(reduces_load),
         last_chunk_(mesh_.dims.pp * mesh_.dims.virtual_stages - 1) {}
 
   void run() {
-    const c10::AutoGradMode grad_mode(passes_.training);
-    const auto tasks =
-        schedule_1f1b(mesh_.dims, mesh_.pipeline.rank(), passes_.count, passes_.training);
-    for (int64_t index = 0; model_.vision() != nullptr && index < passes_.count; ++index)
-      model_.vision()->prefetch(passes_.batch(index));
+    const c10::AutoGradMode grad_mode(micro_batches_.training);
+    const auto tasks = schedule_1f1b(mesh_.dims, mesh_.pipeline.rank(), micro_batches_.count,
+                                     micro_batches_.training);
+    for (int64_t index = 0; model_.vision() != nullptr && index < micro_batches_.count; ++index)
+      model_.vision()->prefetch(micro_batches_.batch(index));
     size_t started = 0;
-    for (const auto& [kind, task] :
-         pipeline_actions(mesh_.dims, mesh_.pipeline.rank(), passes_.count, passes_.training)) {
+    for (const auto& [kind, task] : pipeline_actions(
+             mesh_.dims, mesh_.pipeline.rank(), micro_batches_.count, micro_batches_.training)) {
       if (kind == PipelineAction::kSendOutput) {
         send(task, std::exchange(outgoing_, {}));
         continue;
       }
-      expect_input(task);
+      post_recv(task);
       if (kind == PipelineAction::kRecvInput) continue;
-      // A message travels only once it is expected, and so the next does while this task runs. A
-      // GPU must keep to the order of `actions`.
+      // Gloo moves a message only once its receive is posted, so post the next one now to overlap
+      // it with this task. A GPU must keep to the order of `pipeline_actions`.
       if (++started < tasks.size() && last_chunk_ > 0 && model_.device().is_cpu())
-        expect_input(tasks[started]);
+        post_recv(tasks[started]);
       task.is_backward ? backward(task) : forward(task);
-      if (task.is_backward || !passes_.training) flights_.erase({task.micro_batch, task.chunk});
+      if (task.is_backward || !micro_batches_.training)
+        in_flight_.erase({task.micro_batch, task.chunk});
     }
     for (auto& sends : sends_) {
       for (const comm::Work& done : sends) done();
     }
-    if (!passes_.training) return;
-    // Stages that end early are idle, which later collectives would count as communication.
+    if (!micro_batches_.training) return;
+    // A barrier, so that stages that end early count the wait as pipeline bubble, and not as
+    // communication in a later collective.
     if (last_chunk_ > 0)
       mesh_.pipeline.all_reduce(ops::zeros({1}, at::TensorOptions(model_.device())));
     model_.parameters().finish_gradients();
@@ -67,8 +70,8 @@ class Runner {
     }
   };
 
-  /// A micro-batch in a chunk, from its forward pass to its backward pass.
-  struct Flight {
+  /// The tensors of one micro-batch in one chunk, from its forward pass to its backward pass.
+  struct InFlight {
     data::Batch batch;
     Message input;
     Tensor input_grad;
@@ -77,118 +80,123 @@ class Runner {
   };
 
   [[nodiscard]] nn::ForwardOptions options_for(const PipelineTask& task) const {
-    nn::ForwardOptions options = passes_.options;
-    options.last_micro_batch = task.micro_batch + 1 == passes_.count;
+    nn::ForwardOptions options = micro_batches_.options;
+    options.last_micro_batch = task.micro_batch + 1 == micro_batches_.count;
     return options;
   }
 
-  void expect_input(const PipelineTask& task) {
-    const auto [entry, is_new] = flights_.try_emplace({task.micro_batch, task.chunk});
-    Flight& flight = entry->second;
-    if (is_new) flight.batch = nn::padded_to(passes_.batch(task.micro_batch), 1);
-    Message& message = task.is_backward ? flight.output_grad : flight.input;
+  void post_recv(const PipelineTask& task) {
+    const auto [entry, is_new] = in_flight_.try_emplace({task.micro_batch, task.chunk});
+    InFlight& state = entry->second;
+    if (is_new) state.batch = nn::padded_to(micro_batches_.batch(task.micro_batch), 1);
+    Message& message = task.is_backward ? state.output_grad : state.input;
     if (task.chunk == (task.is_backward ? last_chunk_ : 0) || message.values.defined()) return;
-    const comm::Mesh::P2pChannel& edge = (task.is_backward ? mesh_.backward : mesh_.forward).in;
-    message.values = model_.empty_stage_activation(flight.batch);
-    message.arrival = edge.pair.recv(message.values, edge.peer());
+    const comm::Mesh::P2pChannel& channel = (task.is_backward ? mesh_.backward : mesh_.forward).in;
+    message.values = model_.empty_stage_activation(state.batch);
+    message.arrival = channel.pair.recv(message.values, channel.peer());
   }
 
   void send(const PipelineTask& task, const Tensor& values) {
-    const comm::Mesh::P2pChannel& edge = (task.is_backward ? mesh_.backward : mesh_.forward).out;
+    const comm::Mesh::P2pChannel& channel = (task.is_backward ? mesh_.backward : mesh_.forward).out;
     auto& sends = sends_.at(task.is_backward ? 1 : 0);
-    sends.push_back(edge.pair.send(values.tensor_data().contiguous(), edge.peer()));
-    // No schedule leaves a message unread for so long, and so this only frees its memory.
+    sends.push_back(channel.pair.send(values.tensor_data().contiguous(), channel.peer()));
+    // No schedule leaves a send unmatched for this long, so the wait only frees its buffer.
     if (std::ssize(sends) <= 2 * mesh_.dims.pp) return;
     sends.front()();
     sends.pop_front();
   }
 
   void forward(const PipelineTask& task) {
-    Flight& flight = flights_.at({task.micro_batch, task.chunk});
+    InFlight& state = in_flight_.at({task.micro_batch, task.chunk});
     const nn::ForwardOptions options = options_for(task);
-    Tensor input = flight.input.take();
-    if (input.defined()) input = ops::capture_gradient(input, flight.input_grad);
+    Tensor input = state.input.take();
+    if (input.defined()) input = ops::capture_gradient(input, state.input_grad);
     if (options.expert_load != nullptr) options.expert_load->counting = task.micro_batch < counted_;
     if (!mesh_.is_single_process())
-      ops::PhaseTimes::add_forward_macs(forward_cost(model_, flight.batch));
+      ops::PhaseTimes::add_forward_macs(forward_cost(model_, state.batch));
     {
-      const ops::PhaseTimer phase(passes_.training ? ops::Phase::kForward : ops::Phase::kScoring,
-                                  model_.device());
-      flight.output = model_.forward(task.chunk, input, flight.batch,
-                                     flight.batch.targets.hidden_indices, options);
+      const ops::PhaseTimer phase(
+          micro_batches_.training ? ops::Phase::kForward : ops::Phase::kScoring, model_.device());
+      state.output = model_.forward(task.chunk, input, state.batch,
+                                    state.batch.targets.hidden_indices, options);
     }
     if (options.expert_load != nullptr) options.expert_load->counting = false;
-    if (settles_ && task.micro_batch + 1 == counted_) options.expert_load->all_reduce(mesh_.world);
+    if (reduces_load_ && task.micro_batch + 1 == counted_)
+      options.expert_load->all_reduce(mesh_.world);
     if (task.chunk < last_chunk_) {
-      outgoing_ = flight.output;
+      outgoing_ = state.output;
       return;
     }
-    const ops::PhaseTimer phase(passes_.training ? ops::Phase::kHead : ops::Phase::kScoring,
+    const ops::PhaseTimer phase(micro_batches_.training ? ops::Phase::kHead : ops::Phase::kScoring,
                                 model_.device());
-    model_.with_head(passes_.training, options, [&] {
-      flight.output_grad.values = passes_.head(task.micro_batch, flight.batch, flight.output);
+    model_.with_head(micro_batches_.training, options, [&] {
+      state.output_grad.values = micro_batches_.head(task.micro_batch, state.batch, state.output);
     });
   }
 
   void backward(const PipelineTask& task) {
-    Flight& flight = flights_.at({task.micro_batch, task.chunk});
-    const Tensor grad = flight.output_grad.take();
+    InFlight& state = in_flight_.at({task.micro_batch, task.chunk});
+    const Tensor grad = state.output_grad.take();
     const ops::PhaseTimer phase(ops::Phase::kBackward, model_.device());
-    model_.backward(flight.output, grad, options_for(task));
-    if (task.chunk > 0) outgoing_ = flight.input_grad;
+    model_.backward(state.output, grad, options_for(task));
+    if (task.chunk > 0) outgoing_ = state.input_grad;
   }
 
   const nn::Decoder& model_;
   const comm::Mesh& mesh_;
-  const MicroBatches& passes_;
+  const MicroBatches& micro_batches_;
   int64_t counted_;
-  bool settles_;
+  bool reduces_load_;
   int64_t last_chunk_;
-  std::map<std::pair<int64_t, int64_t>, Flight> flights_;
+  std::map<std::pair<int64_t, int64_t>, InFlight> in_flight_;
   Tensor outgoing_;  // the last task's output, until it is sent
   std::array<std::deque<comm::Work>, 2> sends_;
 };
 
 }  // namespace
 
-std::vector<PipelineTask> schedule_1f1b(const comm::ParallelDims& layout, int64_t stage,
-                                        int64_t batches, bool trains) {
-  const int64_t stages = layout.pp;
-  const int64_t chunks = layout.virtual_stages;
-  // Micro-batches go through a chunk in rounds of one for each stage.
-  const auto task = [&](int64_t turn, bool is_backward) {
-    const int64_t round = turn / stages;
-    const int64_t own = is_backward ? chunks - 1 - round % chunks : round % chunks;
-    return PipelineTask{round / chunks * stages + turn % stages, own * stages + stage, is_backward};
+std::vector<PipelineTask> schedule_1f1b(const comm::ParallelDims& dims, int64_t stage,
+                                        int64_t count, bool training) {
+  const int64_t stages = dims.pp;
+  const int64_t chunks = dims.virtual_stages;
+  // Micro-batches go through a chunk in rounds of `stages`.
+  const auto task = [&](int64_t slot, bool is_backward) {
+    const int64_t round = slot / stages;
+    const int64_t local_chunk = is_backward ? chunks - 1 - round % chunks : round % chunks;
+    return PipelineTask{round / chunks * stages + slot % stages, local_chunk * stages + stage,
+                        is_backward};
   };
-  const int64_t turns = batches * chunks;
-  const int64_t later = stages - 1 - stage;
-  const int64_t lead = chunks == 1 ? later : 2 * later + (chunks - 1) * stages;
+  const int64_t slots = count * chunks;
+  const int64_t later_stages = stages - 1 - stage;
+  const int64_t warmup = chunks == 1 ? later_stages : 2 * later_stages + (chunks - 1) * stages;
   std::vector<PipelineTask> tasks;
-  for (int64_t turn = 0; turn < turns + lead; ++turn) {
-    if (turn < turns) tasks.push_back(task(turn, false));
-    if (trains && turn >= lead) tasks.push_back(task(turn - lead, true));
+  for (int64_t slot = 0; slot < slots + warmup; ++slot) {
+    if (slot < slots) tasks.push_back(task(slot, false));
+    if (training && slot >= warmup) tasks.push_back(task(slot - warmup, true));
   }
   return tasks;
 }
 
-void run_schedule(const nn::Decoder& model, const MicroBatches& passes) {
-  nn::ExpertLoad* load = passes.options.expert_load;
-  if (load == nullptr) return Runner(model, passes).run();
+void run_schedule(const nn::Decoder& model, const MicroBatches& micro_batches) {
+  nn::ExpertLoad* load = micro_batches.options.expert_load;
+  if (load == nullptr) return ScheduleRunner(model, micro_batches).run();
   const comm::Mesh& mesh = model.mesh();
   if (!load->has_aux_loss()) {
-    Runner(model, passes, passes.count).run();
+    ScheduleRunner(model, micro_batches, micro_batches.count).run();
     return load->all_reduce(mesh.world);
   }
-  // A backward pass needs the whole update's load. The first micro-batch can be counted in its own
-  // forward pass, unless a pipeline starts on others meanwhile.
-  const int64_t own = mesh.pipeline.is_single_rank() ? std::min<int64_t>(passes.count, 1) : 0;
-  const MicroBatches survey{
-      passes.count - own, [&](int64_t index) { return passes.batch(own + index); },
-      [](int64_t, const data::Batch&, const Tensor&) { return Tensor(); }, passes.options};
-  Runner(model, survey, survey.count).run();
-  if (own == 0) load->all_reduce(mesh.world);
-  Runner(model, passes, own, own > 0).run();
+  // The auxiliary loss's gradient needs the load of all micro-batches, so a forward-only pass
+  // counts it first. The first micro-batch can be counted in its training forward pass instead,
+  // unless a pipeline would start others meanwhile.
+  const int64_t counted_inline =
+      mesh.pipeline.is_single_rank() ? std::min<int64_t>(micro_batches.count, 1) : 0;
+  const MicroBatches counting_pass{
+      micro_batches.count - counted_inline,
+      [&](int64_t index) { return micro_batches.batch(counted_inline + index); },
+      [](int64_t, const data::Batch&, const Tensor&) { return Tensor(); }, micro_batches.options};
+  ScheduleRunner(model, counting_pass, counting_pass.count).run();
+  if (counted_inline == 0) load->all_reduce(mesh.world);
+  ScheduleRunner(model, micro_batches, counted_inline, counted_inline > 0).run();
 }
 
 }  // namespace burnish::parallel

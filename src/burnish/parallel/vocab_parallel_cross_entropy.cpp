@@ -15,114 +15,117 @@ namespace {
 
 using ops::TokenScore;
 
-/// One tensor rank's classes. Ranks exchange a few numbers a row, and never logits.
-class SplitVocabulary {
+/// Cross-entropy over one tensor-parallel rank's shard of the vocabulary, as in Megatron-LM
+/// (Shoeybi et al., 2019). Ranks exchange a few statistics per token, and never logits.
+class VocabShard {
  public:
-  SplitVocabulary(const nn::Decoder& model, const HeadOptions& options)
+  VocabShard(const nn::Decoder& model, const HeadOptions& options)
       : group_(model.mesh().tensor),
-        head_(model.head()),
-        classes_(model.spec().vocab_size),
-        own_(group_.shard_range(classes_)),
+        head_(model.head_with_adapter().weight),
+        vocab_size_(model.spec().vocab_size),
+        shard_(group_.shard_range(vocab_size_)),
         options_(options) {
-    expect(options.loss.z_loss == 0, "cross_entropy: a split vocabulary takes no z-loss");
+    expect(options.loss.z_loss == 0, "vocab_parallel_cross_entropy: z_loss is not supported");
   }
 
-  /// The gradient is this rank's share of a sum.
+  /// The returned gradient is partial: it must be summed over the tensor-parallel ranks.
   [[nodiscard]] ops::CrossEntropyResult run(const Tensor& hidden, const Tensor& targets,
                                             const Tensor& weights) const {
-    const auto wide = hidden.options().dtype(at::kFloat);
+    const auto fp32 = hidden.options().dtype(at::kFloat);
     const int64_t rows = hidden.size(0);
-    ops::CrossEntropyResult result{ops::empty({rows, TokenScore::kTokenScores}, wide), {}};
+    ops::CrossEntropyResult result{ops::empty({rows, TokenScore::kTokenScores}, fp32), {}};
     if (weights.defined()) result.grad = ops::empty(hidden.sizes(), hidden.options());
-    // All ranks must cut the same chunks, however uneven their classes.
+    // All ranks must use the same chunks, even if their shards differ in size.
     const int64_t bytes = ops::logit_chunk_bytes(hidden.device());
-    for (const ops::Chunk& part :
-         ops::split_into_chunks(rows, classes_ / group_.size() + 2, bytes)) {
-      const Tensor padded = ops::empty_logits(part.count, own_.size + 1, wide);
-      const Tensor logits = padded.narrow(1, 0, own_.size);
-      ops::gemm_into(logits, part(hidden), head_.value.t(), {.alpha = options_.logit_scale});
+    for (const ops::Chunk& chunk :
+         ops::split_into_chunks(rows, vocab_size_ / group_.size() + 2, bytes)) {
+      const Tensor padded = ops::empty_logits(chunk.count, shard_.size + 1, fp32);
+      const Tensor logits = padded.narrow(1, 0, shard_.size);
+      ops::gemm_into(logits, chunk(hidden), head_.value.t(), {.alpha = options_.logit_scale});
       const double cap = options_.loss.softcap;
       ops::softcap_logits(logits, cap);
-      const Tensor places = part(targets) - own_.first;
-      const Tensor elsewhere = places.lt(0).logical_or(places.ge(own_.size));
-      const Tensor all = summaries(logits, places.masked_fill(elsewhere, 0), elsewhere);
-      const Tensor scores = part(result.scores).copy_(combine(all));
+      const Tensor local_ids = chunk(targets) - shard_.first;
+      const Tensor is_remote = local_ids.lt(0).logical_or(local_ids.ge(shard_.size));
+      const Tensor all = gather_stats(logits, local_ids.masked_fill(is_remote, 0), is_remote);
+      const Tensor scores = chunk(result.scores).copy_(combine(all));
       if (!weights.defined()) continue;
-      const Tensor bend = cap != 0 ? ops::softcap_gradient(logits, cap) : Tensor();
-      const Tensor grad = slopes(padded, all, places.masked_fill(elsewhere, own_.size),
-                                 part(weights), scores, hidden.scalar_type());
-      if (bend.defined()) grad.mul_(bend);
-      ops::gemm_into(part(result.grad), grad, head_.value, {.alpha = options_.logit_scale});
-      ops::add_product_to_grad(head_, grad.t(), part(hidden), options_.logit_scale);
+      const Tensor cap_grad = cap != 0 ? ops::softcap_gradient(logits, cap) : Tensor();
+      const Tensor grad = logit_grads(padded, all, local_ids.masked_fill(is_remote, shard_.size),
+                                      chunk(weights), scores, hidden.scalar_type());
+      if (cap_grad.defined()) grad.mul_(cap_grad);
+      ops::gemm_into(chunk(result.grad), grad, head_.value, {.alpha = options_.logit_scale});
+      ops::add_product_to_grad(head_, grad.t(), chunk(hidden), options_.logit_scale);
     }
     return result;
   }
 
  private:
-  enum Figure : uint8_t {
-    kLogSum,
-    kChosen,
-    kTop,
+  enum Stat : uint8_t {
+    kLogSumExp,
+    kTargetLogit,
+    kMaxLogit,
     kCorrect,
     kEntropy,
     kLogitSum,
     kLogSquares,
-    kFigures
+    kNumStats
   };
 
-  /// [ranks, kFigures, rows]
-  [[nodiscard]] Tensor summaries(const Tensor& logits, const Tensor& places,
-                                 const Tensor& elsewhere) const {
-    const Tensor scores = ops::cross_entropy_into({}, logits, places, {}).t();
-    const Tensor chosen = logits.gather(1, places.unsqueeze(1)).squeeze(1);
-    Tensor all = ops::empty({group_.size(), kFigures, logits.size(0)}, logits.options());
+  /// Every rank's statistics of its local logits: [ranks, kNumStats, rows].
+  [[nodiscard]] Tensor gather_stats(const Tensor& logits, const Tensor& local_ids,
+                                    const Tensor& is_remote) const {
+    const Tensor scores = ops::cross_entropy_into({}, logits, local_ids, {}).t();
+    const Tensor target_logit = logits.gather(1, local_ids.unsqueeze(1)).squeeze(1);
+    Tensor all = ops::empty({group_.size(), kNumStats, logits.size(0)}, logits.options());
     all[group_.rank()].copy_(at::stack(
-        {chosen - scores[TokenScore::kLogProb], chosen.masked_fill(elsewhere, 0), logits.amax(1),
-         scores[TokenScore::kCorrect].masked_fill(elsewhere, 0), scores[TokenScore::kEntropy],
-         scores[TokenScore::kMeanLogit] * own_.size, scores[TokenScore::kLogSquares]}));
+        {target_logit - scores[TokenScore::kLogProb], target_logit.masked_fill(is_remote, 0),
+         logits.amax(1), scores[TokenScore::kCorrect].masked_fill(is_remote, 0),
+         scores[TokenScore::kEntropy], scores[TokenScore::kMeanLogit] * shard_.size,
+         scores[TokenScore::kLogSquares]}));
     group_.all_gather(all);
     return all;
   }
 
   [[nodiscard]] Tensor combine(const Tensor& all) const {
-    const auto of = [&](Figure figure) { return all.select(1, figure); };
-    const Tensor log_sum = of(kLogSum).logsumexp(0);
-    const Tensor log_shares = of(kLogSum) - log_sum;
-    const Tensor log_prob = of(kChosen).sum(0) - log_sum;
-    const Tensor mean = of(kLogitSum).sum(0) / classes_;
+    const auto of = [&](Stat stat) { return all.select(1, stat); };
+    const Tensor log_sum = of(kLogSumExp).logsumexp(0);
+    const Tensor log_mass = of(kLogSumExp) - log_sum;
+    const Tensor log_prob = of(kTargetLogit).sum(0) - log_sum;
+    const Tensor mean = of(kLogitSum).sum(0) / vocab_size_;
     const double smoothing = options_.loss.label_smoothing;
     Tensor loss = log_prob * (smoothing - 1) + (log_sum - mean) * smoothing;
     if (options_.loss.scale_by_probability) loss = loss * log_prob.exp();
-    return at::stack({loss, log_prob, (log_shares.exp() * (of(kEntropy) - log_shares)).sum(0),
-                      of(kCorrect).gather(0, of(kTop).argmax(0, true)).squeeze(0), mean,
-                      (of(kLogSquares) + log_shares * 2).logsumexp(0)},
+    return at::stack({loss, log_prob, (log_mass.exp() * (of(kEntropy) - log_mass)).sum(0),
+                      of(kCorrect).gather(0, of(kMaxLogit).argmax(0, true)).squeeze(0), mean,
+                      (of(kLogSquares) + log_mass * 2).logsumexp(0)},
                      1);
   }
 
-  /// One more class stands for all of the other ranks', and so the usual kernel finds the true
-  /// softmax. The result takes the logits' memory.
-  [[nodiscard]] Tensor slopes(const Tensor& padded, const Tensor& all, const Tensor& targets,
-                              Tensor weights, const Tensor& scores, at::ScalarType type) const {
-    const Tensor others = all.select(1, kLogSum).clone();
+  /// Appends one class whose logit is the log-sum-exp of the other ranks' logits, so that the usual
+  /// kernel computes the global softmax. The result overwrites the logits.
+  [[nodiscard]] Tensor logit_grads(const Tensor& padded, const Tensor& all, const Tensor& targets,
+                                   Tensor weights, const Tensor& scores,
+                                   at::ScalarType dtype) const {
+    const Tensor others = all.select(1, kLogSumExp).clone();
     others[group_.rank()].fill_(-INFINITY);
-    padded.select(1, own_.size).copy_(others.logsumexp(0));
+    padded.select(1, shard_.size).copy_(others.logsumexp(0));
     if (options_.loss.scale_by_probability)
       weights = weights * scores.select(1, TokenScore::kLogProb).exp();
     const double smoothing = options_.loss.label_smoothing;
     const Tensor grad =
-        ops::cross_entropy_in_place(padded, targets, weights, smoothing > 0 ? at::kFloat : type)
+        ops::cross_entropy_in_place(padded, targets, weights, smoothing > 0 ? at::kFloat : dtype)
             .grad;
     if (smoothing > 0) {
       const Tensor moved = weights.unsqueeze(1) * smoothing;
-      grad.scatter_add_(1, targets.unsqueeze(1), moved).sub_(moved / classes_);
+      grad.scatter_add_(1, targets.unsqueeze(1), moved).sub_(moved / vocab_size_);
     }
-    return grad.narrow(1, 0, own_.size).to(type);
+    return grad.narrow(1, 0, shard_.size).to(dtype);
   }
 
   const comm::Group& group_;
-  const ops::Weight& head_;
-  int64_t classes_;
-  comm::Range own_;
+  ops::Weight head_;
+  int64_t vocab_size_;
+  comm::Range shard_;
   const HeadOptions& options_;
 };
 
@@ -132,7 +135,7 @@ ops::CrossEntropyResult vocab_parallel_cross_entropy(const nn::Decoder& model,
                                                      const data::Batch& batch, const Tensor& hidden,
                                                      HeadOptions options) {
   const comm::Mesh& mesh = model.mesh();
-  // The model's cap comes before a temperature.
+  // The model's soft cap applies before the temperature.
   if (model.spec().final_logit_softcapping != 0)
     options.loss.softcap = model.spec().final_logit_softcapping * options.logit_scale;
   const ops::LmHead head = model.head_with_adapter(options.logit_scale);
@@ -143,30 +146,30 @@ ops::CrossEntropyResult vocab_parallel_cross_entropy(const nn::Decoder& model,
     return ops::linear_cross_entropy_deferred(hidden, head, ids, options.weights_fn, 0,
                                               options.loss.softcap);
 
-  Tensor own;  // this context rank's targets
+  Tensor local;  // this context rank's targets
   if (!mesh.context.is_single_rank()) {
     const nn::ContextSplit split(batch.size(), mesh);
     std::vector<int64_t> kept;
     for (int64_t target = 0; target < targets; ++target) {
       if (split.owns(batch.targets.hidden_indices[target])) kept.push_back(target);
     }
-    own = ops::to_tensor(kept, model.device());
-    ids = ids.index_select(0, own);
+    local = ops::to_tensor(kept, model.device());
+    ids = ids.index_select(0, local);
   }
-  const auto pass = [&](Tensor weights) {
+  const auto compute = [&](Tensor weights) {
     const ops::NoGrad no_grad;
-    if (own.defined() && weights.defined()) weights = weights.index_select(0, own);
+    if (local.defined() && weights.defined()) weights = weights.index_select(0, local);
     ops::CrossEntropyResult result =
         mesh.tensor.is_single_rank()
             ? ops::linear_cross_entropy(hidden, head, ids, weights, options.loss)
-            : SplitVocabulary(model, options).run(hidden, ids, weights);
-    if (!own.defined()) return result;
+            : VocabShard(model, options).run(hidden, ids, weights);
+    if (!local.defined()) return result;
     result.scores = ops::zeros({targets, TokenScore::kTokenScores}, result.scores.options())
-                        .index_copy_(0, own, result.scores);
+                        .index_copy_(0, local, result.scores);
     mesh.context.all_reduce(result.scores);
     return result;
   };
-  return pass(options.weights_fn ? options.weights_fn(pass({}).scores) : options.weights);
+  return compute(options.weights_fn ? options.weights_fn(compute({}).scores) : options.weights);
 }
 
 }  // namespace burnish::parallel

@@ -3,19 +3,20 @@
 #include "burnish/nn/decoder.h"
 #include "burnish/ops/loss/cross_entropy.h"
 
-/// The fused head, where ranks have some of the vocabulary or some of the targets.
+/// Fused linear cross-entropy under any layout: vocab-parallel cross-entropy where tensor
+/// parallelism shards the vocabulary, and over a shard of the targets under context parallelism.
 namespace burnish::parallel {
 
 struct HeadOptions {
-  double logit_scale = 1;  // of the logits
+  double logit_scale = 1;
   ops::CrossEntropyOptions loss;
-  /// At most one of these gives the weights of all the batch's targets. With neither, there is no
-  /// gradient.
+  /// Per-target loss weights, for all of the batch's targets: given, or computed from the scores.
+  /// With neither, no gradient is computed.
   Tensor weights;
   std::function<Tensor(const Tensor& scores)> weights_fn;
 };
 
-/// For Passes::head. The scores are of all the batch's targets, and the gradient is of `hidden`.
+/// For MicroBatches::head. Returns the scores of all the batch's targets, and `hidden`'s gradient.
 ops::CrossEntropyResult vocab_parallel_cross_entropy(const nn::Decoder& model,
                                                      const data::Batch& batch, const Tensor& hidden,
                                                      HeadOptions options);

@@ -5,18 +5,19 @@
 
 namespace burnish::train {
 
-/// For the length of a run: pixels that are made ahead, and a folder of a frozen tower's outputs.
+/// For the length of a run: preprocesses images ahead of their step, and caches a frozen vision
+/// tower's outputs on disk.
 class ImagePrefetcher {
  public:
-  /// Every rank must make it. Outputs are kept only if pictures `come_again`.
-  ImagePrefetcher(const nn::Decoder& model, const TrainOptions& options, bool come_again);
+  /// Collective. Outputs are cached only if `images_repeat`.
+  ImagePrefetcher(const nn::Decoder& model, const TrainOptions& options, bool images_repeat);
   ~ImagePrefetcher();
   ImagePrefetcher(const ImagePrefetcher&) = delete;
   ImagePrefetcher& operator=(const ImagePrefetcher&) = delete;
 
  private:
   store::Path folder_;  // set on the rank that removes it
-  std::optional<nn::VisionModel::PrefetchScope> session_;
+  std::optional<nn::VisionModel::PrefetchScope> prefetch_;
 };
 
 }  // namespace burnish::train

@@ -9,9 +9,9 @@
 namespace burnish::train {
 namespace {
 
-/// The auxiliary loss, the greatest and the least load of any layer's expert, and each expert's
-/// mean load over the layers. An even load is 1.
-Tensor figures_of(const nn::ExpertLoad& load, const nn::DecoderSpec& model) {
+/// The auxiliary loss, the highest and lowest load of any layer's expert, and each expert's mean
+/// load over the layers. A balanced load is 1.
+Tensor load_metrics(const nn::ExpertLoad& load, const nn::DecoderSpec& model) {
   Tensors layers;
   for (int64_t index = 0; index < std::ssize(model.layers); ++index) {
     if (model.layers[index].experts && (index < model.num_hidden_layers() || layers.empty()))
@@ -40,23 +40,23 @@ MoeBalancer::MoeBalancer(const nn::Decoder& model, const MoeBalanceOptions& opti
           "router_bias_update_rate would change the frozen language model. Leave it out.");
   require(!model.parameters().has_adapters(),
           "router_bias_update_rate would change the base model, which an adapter does not save. "
-          "Leave it out, or train in full.");
+          "Leave it out, or use full fine-tuning.");
 }
 
 objectives::PendingResult MoeBalancer::forward_backward(objectives::Objective& objective,
-                                                        const objectives::StepInput& update,
+                                                        const objectives::StepInput& input,
                                                         objectives::ExecutionOptions execution) {
-  if (model_.spec().experts() == nullptr) return objective.forward_backward(update, execution);
+  if (model_.spec().experts() == nullptr) return objective.forward_backward(input, execution);
   execution.expert_load =
       &load_.emplace(model_.spec(), model_.device(), aux_loss_coef_ * execution.loss_scale);
-  objectives::PendingResult passes = objective.forward_backward(update, execution);
-  passes.get = [outcome = std::move(passes.get),
-                figures = ops::AsyncHostCopy(figures_of(*load_, model_.spec())),
-                weight = aux_loss_coef_] {
-    objectives::StepResult found = outcome();
-    const Tensor host = figures.get();
+  objectives::PendingResult pending = objective.forward_backward(input, execution);
+  pending.get = [get_result = std::move(pending.get),
+                 stats = ops::AsyncHostCopy(load_metrics(*load_, model_.spec())),
+                 weight = aux_loss_coef_] {
+    objectives::StepResult result = get_result();
+    const Tensor host = stats.get();
     const float* values = host.const_data_ptr<float>();
-    objectives::Metrics& metrics = found.metrics;
+    objectives::Metrics& metrics = result.metrics;
     if (weight != 0) {
       metrics.front().second += weight * values[0];
       metrics.emplace_back("aux_loss", values[0]);
@@ -65,9 +65,9 @@ objectives::PendingResult MoeBalancer::forward_backward(objectives::Objective& o
     metrics.emplace_back("expert_load_min", values[2]);
     for (int64_t expert = 0; expert + 3 < host.numel(); ++expert)
       metrics.emplace_back(formatted("expert_load/{}", expert), values[expert + 3]);
-    return found;
+    return result;
   };
-  return passes;
+  return pending;
 }
 
 void MoeBalancer::after_step(const Tensor& grad_norm) const {
@@ -76,18 +76,18 @@ void MoeBalancer::after_step(const Tensor& grad_norm) const {
 }
 
 void MoeBalancer::warn_if_inherited(const objectives::Notify& notify) const {
-  constexpr double kHeavy = 0.05;
-  if (!is_inherited_ || aux_loss_coef_ < kHeavy || model_.spec().experts() == nullptr) return;
+  constexpr double kLargeCoef = 0.05;
+  if (!is_inherited_ || aux_loss_coef_ < kLargeCoef || model_.spec().experts() == nullptr) return;
   notify(
-      formatted("The model's config gives the experts' balancing loss a weight of {}, which may "
+      formatted("The model's config gives the MoE load-balancing loss a weight of {}, which may "
                 "outweigh the task. Set router_aux_loss_coef to change it.",
                 aux_loss_coef_));
 }
 
-void MoeBalancer::add_to_signature(objectives::RunSignature& identity) const {
+void MoeBalancer::add_to_signature(objectives::RunSignature& signature) const {
   if (model_.spec().experts() == nullptr) return;
-  identity.advisory["router_aux_loss_coef"] = formatted("{}", aux_loss_coef_);
-  identity.advisory["router_bias_update_rate"] = formatted("{}", bias_update_rate_);
+  signature.advisory["router_aux_loss_coef"] = formatted("{}", aux_loss_coef_);
+  signature.advisory["router_bias_update_rate"] = formatted("{}", bias_update_rate_);
 }
 
 }  // namespace burnish::train

@@ -7,26 +7,26 @@
 namespace burnish::train {
 
 struct MoeBalanceOptions {
-  std::optional<double> aux_loss_coef;  // if unset, the model's own
+  std::optional<double> aux_loss_coef;  // if unset, the model config's
   double bias_update_rate = 0;
 };
 
-/// Keeps a model's experts evenly loaded, whatever the objective. For a dense model it does
-/// nothing.
+/// MoE load balancing for any objective: the auxiliary loss, and the auxiliary-loss-free update of
+/// the routers' biases (Wang et al., 2024). For a dense model it does nothing.
 class MoeBalancer {
  public:
-  /// Refuses options that the model has no use for.
+  /// Rejects options that do not apply to the model.
   MoeBalancer(const nn::Decoder& model, const MoeBalanceOptions& options);
 
-  /// The objective's passes, with the auxiliary loss and the load's figures added.
+  /// Runs the objective, and adds the auxiliary loss and the expert load metrics.
   [[nodiscard]] objectives::PendingResult forward_backward(objectives::Objective& objective,
-                                                           const objectives::StepInput& update,
+                                                           const objectives::StepInput& input,
                                                            objectives::ExecutionOptions execution);
-  /// Comes once that update is applied. If its gradient's norm is not finite, nothing changes.
+  /// Updates the routers' biases after an optimizer step, unless `grad_norm` is not finite.
   void after_step(const Tensor& grad_norm) const;
-  /// Says so if a loss that the run did not ask for is heavy enough to steer it.
+  /// Warns if the coefficient comes from the model's config, and is large enough to dominate.
   void warn_if_inherited(const objectives::Notify& notify) const;
-  void add_to_signature(objectives::RunSignature& identity) const;
+  void add_to_signature(objectives::RunSignature& signature) const;
 
  private:
   const nn::Decoder& model_;

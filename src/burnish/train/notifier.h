@@ -6,10 +6,10 @@ namespace burnish::train {
 
 using objectives::Notify;
 
-/// How a run tells its user of things.
+/// Where a run sends messages for the user.
 struct Notifier {
-  Notify note;  // what asks nothing of the user
-  Notify warn;  // what the user should check
+  Notify note;  // for information only
+  Notify warn;  // something to check
 };
 
 }  // namespace burnish::train

@@ -4,12 +4,12 @@
 #include "burnish/objectives/objective.h"
 #include "burnish/store/files.h"
 
-/// What a run checks and measures across its ranks.
+/// Checks that the ranks of a job agree, before it trains.
 namespace burnish::train {
 
-/// Refuses ranks whose data or settings differ, which would train without a sign of anything wrong.
-void require_same_signature(const comm::Mesh& mesh, const objectives::RunSignature& identity);
-/// Refuses a folder that is not the same one on every rank's machine.
+/// Rejects ranks whose data or settings differ, which would otherwise train wrongly in silence.
+void require_same_signature(const comm::Mesh& mesh, const objectives::RunSignature& signature);
+/// Rejects a folder that is not shared by all ranks' machines.
 void require_shared_folder(const comm::Mesh& mesh, const store::Path& folder);
 
 }  // namespace burnish::train

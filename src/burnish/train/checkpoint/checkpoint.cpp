@@ -15,94 +15,97 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kFormatVersion = 2;
-constexpr const char* kOwnChecksum = "state_crc32";
-constexpr std::string_view kMend = "Resume from an earlier checkpoint.";
+constexpr const char* kStateChecksum = "state_crc32";
+constexpr std::string_view kFix = "Resume from an earlier checkpoint.";
 
 int64_t checksum_of(Json state) {
-  state.erase(kOwnChecksum);
+  state.erase(kStateChecksum);
   return store::Checksum().add(state.dump()).crc32;
 }
 
-Json describe(const CheckpointSources& parts, const TrainerState& progress) {
+Json state_json(const CheckpointSources& sources, const TrainerState& trainer_state) {
   Json sums = Json::object();
   Json counts = Json::object();
-  for (const auto& [name, sum, count] : progress.unlogged.entries) {
+  for (const auto& [name, sum, count] : trainer_state.unlogged.entries) {
     if (!std::isfinite(sum)) continue;  // JSON has no such number
     sums[name] = sum;
     counts[name] = static_cast<int64_t>(count);
   }
   Json state{{"format_version", kFormatVersion},
-             {"step", progress.step},
-             {"num_tokens", progress.tokens},
-             {"loss_sum", progress.loss_sum},
+             {"step", trainer_state.step},
+             {"num_tokens", trainer_state.tokens},
+             {"loss_sum", trainer_state.loss_sum},
              {"unlogged_steps", counts.value("loss", 0)},
              {"unlogged_sums", sums},
              {"unlogged_counts", counts},
              {"quantization", kCheckpointQuantizations.at(
-                                  static_cast<size_t>(parts.options.checkpoint_quantization))},
-             {"fixed", parts.signature.strict},
-             {"flexible", parts.signature.advisory}};
-  if (const auto& scale = progress.loss_scale)
+                                  static_cast<size_t>(sources.options.checkpoint_quantization))},
+             {"fixed", sources.signature.strict},
+             {"flexible", sources.signature.advisory}};
+  if (const auto& scale = trainer_state.loss_scale)
     state["loss_scale"] = {{"value", scale->value}, {"clean_updates", scale->steps_since_overflow}};
-  if (progress.best && parts.options.best_metric) {
-    // Relative to the run's folder, which can then be moved.
-    const auto& [step, value, folder] = *progress.best;
+  if (trainer_state.best && sources.options.best_metric) {
+    // Relative to output_dir, so that it can be moved.
+    const auto& [step, value, folder] = *trainer_state.best;
     state["best"] = {{"step", step},
                      {"value", value},
-                     {"metric", parts.options.best_metric->metric},
-                     {"greater_is_better", parts.options.best_metric->greater_is_better},
-                     {"data", parts.eval_fingerprint},
-                     {"stale_evaluations", progress.stale_evaluations},
-                     {"folder", fs::proximate(folder, parts.options.output_dir).string()}};
+                     {"metric", sources.options.best_metric->metric},
+                     {"greater_is_better", sources.options.best_metric->greater_is_better},
+                     {"data", sources.eval_fingerprint},
+                     {"stale_evaluations", trainer_state.stale_evaluations},
+                     {"folder", fs::proximate(folder, sources.options.output_dir).string()}};
   }
   return state;
 }
 
 std::optional<BestCheckpoint> read_best(const Fields& saved, const store::Path& checkpoint,
-                                        const CheckpointSources& parts, const Notifier& notices) {
-  const std::optional<BestMetric>& criterion = parts.options.best_metric;
+                                        const CheckpointSources& sources,
+                                        const Notifier& notifier) {
+  const std::optional<BestMetric>& criterion = sources.options.best_metric;
   if (!criterion || !saved.has("step")) return std::nullopt;
   if (saved.get<std::string>("metric") != criterion->metric ||
       saved.get<bool>("greater_is_better") != criterion->greater_is_better ||
-      saved.get<std::string>("data") != parts.eval_fingerprint) {
-    notices.warn(
-        "The best checkpoint is now chosen by another metric or other rows, so only later ones can "
-        "be it.");
+      saved.get<std::string>("data") != sources.eval_fingerprint) {
+    notifier.warn(
+        "The best checkpoint is now chosen by another metric or on other data, so only later "
+        "checkpoints can become the best.");
     return std::nullopt;
   }
   BestCheckpoint best{saved.size("step"), saved.get<double>("value"),
                       fs::weakly_canonical(checkpoint / ".." / saved.get<std::string>("folder"))};
-  const store::Path own = checkpoint_path({}, best.step);
-  if (store::Path(saved.get<std::string>("folder")).filename() == own && is_saved(best)) {
-    if (best.folder != fs::weakly_canonical(checkpoint / ".." / own))
-      notices.note(
+  const store::Path name = checkpoint_path({}, best.step);
+  if (store::Path(saved.get<std::string>("folder")).filename() == name && is_saved(best)) {
+    if (best.folder != fs::weakly_canonical(checkpoint / ".." / name))
+      notifier.note(
           formatted("The best checkpoint so far is an earlier run's, {}.", best.folder.string()));
     return best;
   }
-  notices.warn(
-      formatted("{} no longer holds the best checkpoint so far, so only later ones can be it.",
+  notifier.warn(
+      formatted("{} no longer holds the best checkpoint so far, so only later checkpoints can "
+                "become the best.",
                 best.folder.string()));
   return std::nullopt;
 }
 
-store::FolderContents gather(const CheckpointSources& parts, const TrainerState& progress,
-                             bool only_model, std::set<std::string>& checked,
-                             std::set<std::string>& unchecked) {
-  const TrainOptions& options = parts.options;
-  // Rounded weights will do to train on from, but not as the result of the run.
-  const bool may_be_final =
-      options.load_best_model_at_end && progress.best && progress.best->step == progress.step;
-  const TensorQuantization rounding{
+store::FolderContents checkpoint_contents(const CheckpointSources& sources,
+                                          const TrainerState& trainer_state, bool only_model,
+                                          std::set<std::string>& checked,
+                                          std::set<std::string>& unchecked) {
+  const TrainOptions& options = sources.options;
+  // Quantized weights are good enough to resume from, but not to become the final model.
+  const bool may_be_final = options.load_best_model_at_end && trainer_state.best &&
+                            trainer_state.best->step == trainer_state.step;
+  const TensorQuantization quantized{
       may_be_final ? CheckpointQuantization::kNone : options.checkpoint_quantization,
       options.checkpoint_quantization};
   store::FolderContents contents =
-      model_contents(parts.model, rounding, parts.files, options.max_shard_bytes);
+      model_contents(sources.model, quantized, sources.files, options.max_shard_bytes);
   const store::Files of_model = contents.files;
   if (!only_model) {
-    add_optimizer_contents(contents, parts.model, parts.optimizer, rounding);
-    parts.objective.save(contents);
+    add_optimizer_contents(contents, sources.model, sources.optimizer, quantized);
+    sources.objective.save(contents);
   }
-  // Users may mend a config or a tokenizer, and no resumed run reads them.
+  // Users may edit a config or a tokenizer file, and no resumed run reads them.
   for (const auto& [name, bytes] : contents.files) {
     (!of_model.contains(name) || name.ends_with(".index.json") ? checked : unchecked).insert(name);
   }
@@ -116,14 +119,16 @@ bool is_from_later_release(const Fields& state) {
 
 }  // namespace
 
-CheckpointSnapshot::CheckpointSnapshot(const CheckpointSources& parts, const TrainerState& progress,
-                                       bool only_model)
-    : state_(describe(parts, progress).dump(-1, ' ', false, Json::error_handler_t::replace)),
-      mesh_(parts.model.decoder().mesh()),
-      writer_(gather(parts, progress, only_model, checked_, unchecked_), mesh_, mesh_.checkpoints) {
-}
+CheckpointSnapshot::CheckpointSnapshot(const CheckpointSources& sources,
+                                       const TrainerState& trainer_state, bool only_model)
+    : state_(
+          state_json(sources, trainer_state).dump(-1, ' ', false, Json::error_handler_t::replace)),
+      mesh_(sources.model.decoder().mesh()),
+      writer_(checkpoint_contents(sources, trainer_state, only_model, checked_, unchecked_), mesh_,
+              mesh_.checkpoints) {}
 
-void CheckpointSnapshot::write(const store::Path& folder, const std::function<void()>& make_way) {
+void CheckpointSnapshot::write(const store::Path& folder,
+                               const std::function<void()>& before_commit) {
   const store::Path partial = store::partial_path(folder);
   try {
     const auto sums = writer_.write(partial);
@@ -134,9 +139,9 @@ void CheckpointSnapshot::write(const store::Path& folder, const std::function<vo
         state["crc32"][name] = sums.at(name).crc32;
       }
       state["other_files"] = unchecked_;
-      state[kOwnChecksum] = checksum_of(state);
+      state[kStateChecksum] = checksum_of(state);
       store::write_files(partial, {{kStateFile, state.dump(2) + "\n"}});
-      make_way();
+      before_commit();
       store::commit_folder(folder);
     });
   } catch (...) {
@@ -150,16 +155,16 @@ void verify_checkpoint(const store::Path& folder, bool only_model) {
   const Fields state = Fields::read(folder / kStateFile);
   // Version 1 has sizes alone. A later one that has this field must work it out in the same way.
   const int64_t version = state.size("format_version");
-  const bool has_checksums = version == kFormatVersion || state.has(kOwnChecksum);
-  require(!has_checksums || state.get<int64_t>(kOwnChecksum) == checksum_of(state.json()),
+  const bool has_checksums = version == kFormatVersion || state.has(kStateChecksum);
+  require(!has_checksums || state.get<int64_t>(kStateChecksum) == checksum_of(state.json()),
           "{}, which claims format version {}, has changed since it was written. {}",
-          state.source(), version, kMend);
+          state.source(), version, kFix);
   if (is_from_later_release(state)) return;
   const Fields sizes = state.object("files");
   require(only_model || sizes.has("optimizer.safetensors") ||
               sizes.has("optimizer.safetensors.index.json"),
           "{} has no optimizer state, because it was saved with save_only_model. "
-          "To train on from its weights, pass it as the model.",
+          "To continue from its weights, pass it as the model.",
           folder.string());
   std::map<std::string, std::future<store::Checksum>> sums;
   for (const std::string& name : sizes.keys()) {
@@ -168,15 +173,15 @@ void verify_checkpoint(const store::Path& folder, bool only_model) {
     if (only_model && name.starts_with("optimizer")) continue;
     std::error_code error;
     const auto size = static_cast<int64_t>(fs::file_size(folder / name, error));
-    require(!error, "{} is missing. {}", (folder / name).string(), kMend);
+    require(!error, "{} is missing. {}", (folder / name).string(), kFix);
     require(size == sizes.get<int64_t>(name), "{} has {} bytes, but {} were written. {}",
-            (folder / name).string(), size, sizes.get<int64_t>(name), kMend);
+            (folder / name).string(), size, sizes.get<int64_t>(name), kFix);
     if (has_checksums) sums[name] = std::async(store::Checksum::of_file, folder / name);
   }
   for (auto& [name, sum] : sums) {
     require(std::cmp_equal(sum.get().crc32, state.object("crc32").get<int64_t>(name)),
             "{} is damaged: its checksum is not the one that was written. {}",
-            (folder / name).string(), kMend);
+            (folder / name).string(), kFix);
   }
 }
 
@@ -198,33 +203,35 @@ Fields read_state(const store::Path& folder) {
 }
 
 TrainerState load_checkpoint(const store::Path& folder, bool has_same_data,
-                             const CheckpointSources& parts, const Notifier& notices) {
+                             const CheckpointSources& sources, const Notifier& notifier) {
   const Fields state = read_state(folder);
-  TrainerState progress{state.size("step"), state.get<int64_t>("num_tokens"),
-                        state.get<double>("loss_sum")};
+  TrainerState trainer_state{state.size("step"), state.get<int64_t>("num_tokens"),
+                             state.get<double>("loss_sum")};
   const Fields sums = state.object("unlogged_sums");
   for (const std::string& name : sums.keys()) {
     const double count =
         state.object("unlogged_counts").get(name, state.get<double>("unlogged_steps"));
-    progress.unlogged.entries.push_back({name, sums.get<double>(name), count});
+    trainer_state.unlogged.entries.push_back({name, sums.get<double>(name), count});
   }
   if (const Fields scale = state.object("loss_scale"); scale.has("value"))
-    progress.loss_scale = {scale.positive("value"), scale.get<int64_t>("clean_updates")};
-  progress.best = read_best(state.object("best"), folder, parts, notices);
-  if (progress.best) state.object("best").update("stale_evaluations", progress.stale_evaluations);
+    trainer_state.loss_scale = {scale.positive("value"), scale.get<int64_t>("clean_updates")};
+  trainer_state.best = read_best(state.object("best"), folder, sources, notifier);
+  if (trainer_state.best)
+    state.object("best").update("stale_evaluations", trainer_state.stale_evaluations);
 
   const size_t quantization = state.choice("quantization", kCheckpointQuantizations);
-  parts.objective.restore(folder, has_same_data);
-  parts.model.restore(folder);
-  restore_optimizer(folder, static_cast<CheckpointQuantization>(quantization), parts.model,
-                    parts.optimizer);
-  notices.note(formatted("Resuming from {}, after step {}.", folder.string(), progress.step));
+  sources.objective.restore(folder, has_same_data);
+  sources.model.restore(folder);
+  restore_optimizer(folder, static_cast<CheckpointQuantization>(quantization), sources.model,
+                    sources.optimizer);
+  notifier.note(formatted("Resuming from {}, after step {}.", folder.string(), trainer_state.step));
   if (quantization > 0) {
-    notices.note(
-        formatted("It was quantised to {}, so this run will be near the first, and not the same.",
+    notifier.note(
+        formatted("It was quantized to {}, so this run will be close to an uninterrupted one, but "
+                  "not identical.",
                   kCheckpointQuantizations.at(quantization)));
   }
-  return progress;
+  return trainer_state;
 }
 
 }  // namespace burnish::train

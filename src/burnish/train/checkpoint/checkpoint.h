@@ -10,8 +10,8 @@
 #include "burnish/train/notifier.h"
 #include "burnish/train/options.h"
 
-/// A checkpoint is a folder that transformers or PEFT can load, with the optimizer's moments and
-/// the run's progress beside the weights. docs/checkpoints.md gives the format.
+/// A checkpoint is a folder that transformers or PEFT can load, with the optimizer state and the
+/// trainer state beside the weights. docs/checkpoints.md gives the format.
 namespace burnish::train {
 
 using objectives::RunSignature;
@@ -36,7 +36,7 @@ struct TrainerState {
   int64_t stale_evaluations = 0;  // in a row, none of which was clearly better than the best
 };
 
-/// What a run trains with, which a checkpoint saves and restores.
+/// Everything that a checkpoint saves and restores, besides the TrainerState.
 struct CheckpointSources {
   models::Model& model;
   optim::Optimizer& optimizer;
@@ -44,21 +44,23 @@ struct CheckpointSources {
   const TrainOptions& options;
   const RunSignature& signature;
   const store::Files& files;
-  std::string eval_fingerprint;  // its fingerprint
+  std::string eval_fingerprint;  // of the data that the best checkpoint is chosen on
 };
 
-/// A checkpoint that is yet to be written. It holds the progress, but only refers to the tensors.
+/// A checkpoint that is about to be written. It copies the trainer state, but reads the live
+/// tensors.
 class CheckpointSnapshot {
  public:
   /// With `only_model` it cannot be resumed.
-  CheckpointSnapshot(const CheckpointSources& parts, const TrainerState& progress, bool only_model);
+  CheckpointSnapshot(const CheckpointSources& sources, const TrainerState& trainer_state,
+                     bool only_model);
 
-  /// Writes the folder whole or not at all, on any thread. On the first rank, `make_way` is called
-  /// when all is on the disk, just before the folder takes its name.
-  void write(const store::Path& folder, const std::function<void()>& make_way);
-  /// While `write` runs: returns once the tensors may change.
+  /// Writes the folder atomically, on any thread. Rank 0 calls `before_commit` when all files are
+  /// on disk, just before the folder is renamed into place.
+  void write(const store::Path& folder, const std::function<void()>& before_commit);
+  /// Called while `write` runs. Returns once the tensors may be modified.
   void release(int64_t spare_bytes) { writer_.release_sources(spare_bytes); }
-  /// The names of its files that no checksum covers: the configs and the tokenizer's.
+  /// The files that no checksum covers: the configs and the tokenizer's.
   [[nodiscard]] const std::set<std::string>& unchecked() const { return unchecked_; }
 
  private:
@@ -69,14 +71,15 @@ class CheckpointSnapshot {
   store::DistributedWriter writer_;
 };
 
-/// Refuses a checkpoint unless every byte is as it was written. One from a later release passes.
+/// Rejects a checkpoint whose sizes or checksums do not match. One in an unknown format version
+/// passes, so that `read_state` rejects it and it is not skipped as damaged.
 void verify_checkpoint(const store::Path& folder, bool only_model = false);
-/// Whether the folder that `best` names holds that very evaluation's checkpoint.
+/// Whether `best.folder` still holds the checkpoint of that evaluation.
 bool is_saved(const BestCheckpoint& best);
-/// Refuses the state of a checkpoint from a later release.
+/// Rejects an unknown format version.
 Fields read_state(const store::Path& folder);
-/// Takes one that has been checked.
+/// The checkpoint must have passed `verify_checkpoint` and `check_checkpoint`.
 TrainerState load_checkpoint(const store::Path& folder, bool has_same_data,
-                             const CheckpointSources& parts, const Notifier& notices);
+                             const CheckpointSources& sources, const Notifier& notifier);
 
 }  // namespace burnish::train

@@ -18,7 +18,7 @@ constexpr const char* kDataSeed = "the data's seed";
 constexpr const char* kBaseWeights = "the base model's fingerprint";
 constexpr const char* kBaseConfig = "the base model's config";
 
-/// With sorted keys, and without the fields that say nothing of what the model computes.
+/// The config with sorted keys, and without the fields that do not affect what the model computes.
 nlohmann::json computing_fields(const Json& config) {
   static const std::set<std::string> others{
       "architectures", "auto_map",     "transformers_version", "dtype",        "torch_dtype",
@@ -31,7 +31,7 @@ nlohmann::json computing_fields(const Json& config) {
   return kept;
 }
 
-/// Empty if the two differ only in spelling, as 1e4 and 10000 do.
+/// Describes the first difference. Empty if the two differ only in spelling, as 1e4 and 10000 do.
 std::string changed_field(const nlohmann::json& before, const nlohmann::json& now) {
   if (before == now) return "";
   if (!before.is_object() || !now.is_object()) {
@@ -50,7 +50,7 @@ std::string changed_field(const nlohmann::json& before, const nlohmann::json& no
   return "";
 }
 
-/// By name. A setting that the checkpoint does not record has not changed.
+/// A description of each change, by key. A setting that the checkpoint lacks counts as unchanged.
 Settings changes_from(const Fields& saved, const Settings& settings) {
   Settings changes;
   for (const auto& [name, value] : settings) {
@@ -67,8 +67,8 @@ Settings changes_from(const Fields& saved, const Settings& settings) {
   return changes;
 }
 
-/// Takes the changes with these names out, and gives the first of them or an empty text.
-std::string take(Settings& changes, std::initializer_list<const char*> names) {
+/// Removes the changes with these keys, and returns the first, or an empty string.
+std::string extract_first(Settings& changes, std::initializer_list<const char*> names) {
   std::string first;
   for (const char* name : names) {
     if (const auto found = changes.extract(name); found && first.empty()) first = found.mapped();
@@ -88,12 +88,12 @@ bool was_loaded_from(const models::Model& model, const store::Path& checkpoint) 
 
 }  // namespace
 
-Settings data_settings(uint64_t fingerprint, const data::SamplerOptions& order,
+Settings data_settings(uint64_t fingerprint, const data::SamplerOptions& sampler,
                        int64_t steps_per_epoch) {
   return {{kData, formatted("{:016x}", fingerprint)},
-          {kBatch, formatted("{}", order.batch_size * order.batches_per_step)},
+          {kBatch, formatted("{}", sampler.batch_size * sampler.batches_per_step)},
           {kEpochSteps, formatted("{}", steps_per_epoch)},
-          {kDataSeed, order.shuffle ? formatted("{}", order.seed) : "unused"}};
+          {kDataSeed, sampler.shuffle ? formatted("{}", sampler.seed) : "unused"}};
 }
 
 Settings base_settings(const models::Model& model) {
@@ -104,30 +104,32 @@ Settings base_settings(const models::Model& model) {
   return settings;
 }
 
-ResumePoint check_checkpoint(const store::Path& folder, const RunSignature& identity,
+ResumePoint check_checkpoint(const store::Path& folder, const RunSignature& signature,
                              const models::Model& model, const TrainOptions& options,
                              const Notify& warn) {
   const Fields state = read_state(folder);
-  Settings changes = changes_from(state.object("fixed"), identity.strict);
+  Settings changes = changes_from(state.object("fixed"), signature.strict);
   const bool has_other_tokens = changes.contains(kData);
   const bool has_other_weights = changes.contains(kBaseWeights);
-  const std::string data = take(changes, {kData, kBatch, kDataSeed, kEpochSteps});
-  const std::string base = take(changes, {kBaseWeights, kBaseConfig});
-  const auto refusal = [&](const std::string& change, std::string_view fix) {
+  const std::string data = extract_first(changes, {kData, kBatch, kDataSeed, kEpochSteps});
+  const std::string base = extract_first(changes, {kBaseWeights, kBaseConfig});
+  const auto reject_resume = [&](const std::string& change, std::string_view fix) {
     reject("{} cannot be resumed, because {}. {}", folder.string(), change, fix);
   };
   if (!base.empty() && !(has_other_weights && was_loaded_from(model, folder))) {
-    refusal(base,
-            "Name the base model that the run began with, as it was then, or pass the checkpoint "
-            "as the model.");
+    reject_resume(
+        base,
+        "Name the base model that the run began with, as it was then, or pass the checkpoint "
+        "as the model.");
   }
   if (!changes.empty()) {
-    refusal(changes.begin()->second,
-            "Use the earlier setting, or pass the checkpoint as the model to start a new run from "
-            "its weights.");
+    reject_resume(
+        changes.begin()->second,
+        "Use the earlier setting, or pass the checkpoint as the model to start a new run from "
+        "its weights.");
   }
   if (!data.empty() && !options.ignore_data_skip) {
-    refusal(
+    reject_resume(
         data,
         has_other_tokens
             ? "Use the earlier data and its options, or set `--ignore_data_skip` to go on "
@@ -144,7 +146,7 @@ ResumePoint check_checkpoint(const store::Path& folder, const RunSignature& iden
         "Resuming under ignore_data_skip, although {}. Some examples may be repeated or left out.",
         data));
   }
-  for (const auto& [name, change] : changes_from(state.object("flexible"), identity.advisory))
+  for (const auto& [name, change] : changes_from(state.object("flexible"), signature.advisory))
     warn(formatted("Resuming with a change: {}.", change));
   return {folder, state.size("step"), data.empty()};
 }

@@ -13,12 +13,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-double period_of(const StepInterval& cadence, const StepRange& steps) {
-  return cadence.strategy == StepInterval::kEpoch ? static_cast<double>(steps.per_epoch)
-                                                  : cadence.period(steps.total);
+double period_of(const StepInterval& interval, const StepRange& steps) {
+  return interval.strategy == StepInterval::kEpoch ? static_cast<double>(steps.per_epoch)
+                                                   : interval.period(steps.total);
 }
 
-/// Those that are sure to come. save_minutes and new bests may bring more.
+/// The checkpoints that are certain to come. save_minutes and new best metrics may add more.
 double checkpoints_ahead(const TrainOptions& options, const StepRange& steps) {
   if (steps.done >= steps.total) return 0;
   const StepInterval& saving = options.save_interval;
@@ -53,21 +53,22 @@ void require_disk_space(const TrainOptions& options, models::Model& model,
   const fs::space_info disk = fs::space(options.output_dir, error);
   if (error || disk.capacity == 0) return;  // as some FUSE mounts report
 
-  auto beside = static_cast<double>(model.preserved_bytes(at::kFloat));
-  for (const auto& [name, bytes] : files) beside += static_cast<double>(bytes.size());
+  auto extra_bytes = static_cast<double>(model.preserved_bytes(at::kFloat));
+  for (const auto& [name, bytes] : files) extra_bytes += static_cast<double>(bytes.size());
   const auto trained = static_cast<double>(model.num_parameters(true));
   const double saved =
       model.has_adapter() ? trained : static_cast<double>(model.num_parameters(false));
-  const double checkpoint = checkpoint_bytes(options, saved, trained) + beside;
-  const auto model_in = [&](at::ScalarType type) {
-    return saved * static_cast<double>(c10::elementSize(type)) + beside;
+  const double checkpoint = checkpoint_bytes(options, saved, trained) + extra_bytes;
+  const auto model_in = [&](at::ScalarType dtype) {
+    return saved * static_cast<double>(c10::elementSize(dtype)) + extra_bytes;
   };
-  // A 16-bit model that loses the fine-tune is written again, and stays until that copy is whole.
-  const double widened = options.save_dtype == at::kFloat ? 0 : model_in(at::kFloat);
-  const double result = model_in(options.save_dtype) + widened;
+  // If 16 bits would round the fine-tune away, the model is saved again in fp32, and both copies
+  // exist for a moment.
+  const double fp32_copy = options.save_dtype == at::kFloat ? 0 : model_in(at::kFloat);
+  const double result = model_in(options.save_dtype) + fp32_copy;
 
   double earlier = 0;   // this run's checkpoints that count towards the limit
-  double replaced = 0;  // bytes of another run's, which go after the first save
+  double replaced = 0;  // bytes of an overwritten run's, freed after the first save
   for (const auto& [step, folder] : checkpoints_in(options.output_dir)) {
     if (options.overwrites_run()) {
       replaced += fs::is_symlink(folder) ? 0 : bytes_under(folder);
@@ -80,23 +81,23 @@ void require_disk_space(const TrainOptions& options, models::Model& model,
                            ? static_cast<double>(std::max<int64_t>(options.save_total_limit,
                                                                    options.best_metric ? 2 : 1))
                            : INFINITY;
-  // An old checkpoint goes only once a newer one is whole.
-  const double at_once = std::min(ahead, std::max(limit + 1 - earlier, 1.0));
+  // An old checkpoint is removed only after a newer one is complete.
+  const double peak_count = std::min(ahead, std::max(limit + 1 - earlier, 1.0));
   const double needed =
       ahead == 0 ? result
-                 : std::max({checkpoint, at_once * checkpoint - replaced,
+                 : std::max({checkpoint, peak_count * checkpoint - replaced,
                              std::min(ahead, limit - earlier) * checkpoint + result - replaced});
   const auto free = static_cast<double>(disk.available);
   if (needed <= free) return;
-  const std::string checkpoints = formatted("{:.0f} checkpoint{} of {} and ", at_once,
-                                            at_once > 1 ? "s" : "", format_bytes(checkpoint));
+  const std::string checkpoints = formatted("{:.0f} checkpoint{} of {} and ", peak_count,
+                                            peak_count > 1 ? "s" : "", format_bytes(checkpoint));
   std::string final_model = format_bytes(model_in(options.save_dtype));
   std::vector<std::string> fixes;
   if (ahead > 0)
     fixes = {"save_total_limit", "save_steps", "checkpoint_quantization", "save_strategy"};
-  if (widened > 0) {
+  if (fp32_copy > 0) {
     final_model +=
-        formatted(" (and {} more if it must be written again in float32)", format_bytes(widened));
+        formatted(" (and {} more if it must be written again in float32)", format_bytes(fp32_copy));
     fixes.emplace_back("`--dtype float32`, which writes it once");
   }
   reject(

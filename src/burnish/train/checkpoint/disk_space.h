@@ -11,7 +11,7 @@ struct StepRange {
   int64_t per_epoch = 1;
 };
 
-/// Refuses a run whose disk cannot hold the checkpoints that it keeps at once and its final model.
+/// Rejects a run whose disk cannot hold its peak number of checkpoints and its final model.
 void require_disk_space(const TrainOptions& options, models::Model& model,
                         const store::Files& files, const StepRange& steps);
 

@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 
 using models::kCheckpointPrefix;
 
-/// Hides the folder first, so that half of one is never left under a checkpoint's name.
+/// Renames the folder first, so that a partly deleted one never has a checkpoint's name.
 void remove_checkpoint(const store::Path& folder) {
   const store::Path hidden = store::partial_path(folder);
   fs::remove_all(hidden);
@@ -22,10 +22,10 @@ void remove_checkpoint(const store::Path& folder) {
   fs::remove_all(hidden);
 }
 
-/// What Burnish wrote in a checkpoint, by paths within it, with the state last.
+/// The files that Burnish wrote in a checkpoint, as relative paths, with the state file last.
 struct OwnFiles {
   std::vector<std::string> names;
-  bool are_all = true;
+  bool is_everything = true;  // the folder holds nothing else
 };
 
 OwnFiles own_files_in(const store::Path& folder, std::set<std::string> known) {
@@ -36,12 +36,12 @@ OwnFiles own_files_in(const store::Path& folder, std::set<std::string> known) {
       const auto listed = state.get<std::vector<std::string>>("other_files");
       known = {listed.begin(), listed.end()};
     } else {
-      // Such a checkpoint has its template here, wherever the base's tokenizer keeps it.
+      // A checkpoint without that list has its template here, whatever the base model's layout.
       known.insert("chat_template.jinja");
     }
     for (const std::string& name : state.object("files").keys()) known.insert(name);
   } catch (const InputError&) {
-    // A damaged state lists nothing, and these names are a checkpoint's in any case.
+    // A damaged state file lists nothing, so fall back on the standard names.
     known.insert({"model.safetensors", "adapter_model.safetensors", "optimizer.safetensors"});
   }
   OwnFiles own;
@@ -50,7 +50,7 @@ OwnFiles own_files_in(const store::Path& folder, std::set<std::string> known) {
     if (known.contains(name)) {
       own.names.push_back(name);
     } else if (name != kStateFile && !fs::is_directory(entry.symlink_status())) {
-      own.are_all = false;
+      own.is_everything = false;
     }
   }
   own.names.emplace_back(kStateFile);
@@ -81,42 +81,43 @@ void check_output_dir(const store::Path& folder, bool overwrite, bool resume) {
   store::require_writable(folder);
   if (overwrite) return;
   const bool has_checkpoints = !checkpoints_in(folder).empty();
-  const store::Path sign = models::find_model_file(folder);
-  require(sign.empty() || (resume && has_checkpoints),
+  const store::Path model_file = models::find_model_file(folder);
+  require(model_file.empty() || (resume && has_checkpoints),
           "{} already holds a finished model, or a file that one would replace ({}). Choose "
           "another output_dir, or set overwrite_output_dir to replace it.",
-          folder.string(), sign.filename().string());
-  require(!has_checkpoints || resume,
-          "{} holds checkpoints of an earlier run. Set resume_from_checkpoint to true to go on "
-          "with it, "
-          "set overwrite_output_dir to replace it, or choose another output_dir.",
-          folder.string());
+          folder.string(), model_file.filename().string());
+  require(
+      !has_checkpoints || resume,
+      "{} holds checkpoints of an earlier run. Set resume_from_checkpoint to true to continue it, "
+      "set overwrite_output_dir to replace it, or choose another output_dir.",
+      folder.string());
 }
 
 std::optional<store::Path> find_resume_checkpoint(const TrainOptions& options,
-                                                  const Notifier& notices) {
+                                                  const Notifier& notifier) {
   if (!options.resumes_latest()) {
     if (options.resume_from_checkpoint) verify_checkpoint(*options.resume_from_checkpoint);
     return options.resume_from_checkpoint;
   }
   const store::Path& output_dir = options.output_dir;
-  std::string last_fault;
+  std::string last_error;
   for (const auto& [step, folder] : checkpoints_in(output_dir)) {
     try {
       verify_checkpoint(folder);
       return folder;
     } catch (const InputError& error) {
-      last_fault = error.what();
-      notices.warn(formatted("Passing over {}: {}", folder.filename().string(), last_fault));
+      last_error = error.what();
+      notifier.warn(formatted("Passing over {}: {}", folder.filename().string(), last_error));
     }
   }
-  require(last_fault.empty(), "{} holds no checkpoint that can be resumed. {}", output_dir.string(),
-          last_fault);
+  require(last_error.empty(), "{} holds no checkpoint that can be resumed. {}", output_dir.string(),
+          last_error);
   require(options.resume_from_checkpoint == "auto",
           "{} holds no checkpoint to resume from. To start afresh, leave out "
           "resume_from_checkpoint, or set it to auto.",
           output_dir.string());
-  notices.note(formatted("{} holds no checkpoint, so the run starts afresh.", output_dir.string()));
+  notifier.note(
+      formatted("{} holds no checkpoint, so the run starts afresh.", output_dir.string()));
   return std::nullopt;
 }
 
@@ -138,15 +139,16 @@ bool may_prune(const TrainOptions& options, int64_t step, const store::Path& fol
 void prune_checkpoints(const TrainOptions& options, int64_t best_step,
                        const std::set<std::string>& unchecked, const Notify& notify) {
   auto all = checkpoints_in(options.output_dir);
-  std::erase_if(all, [&](const auto& one) { return !may_prune(options, one.first, one.second); });
+  std::erase_if(all,
+                [&](const auto& entry) { return !may_prune(options, entry.first, entry.second); });
   int64_t limit = options.save_total_limit;
-  // The newest stays even under a limit of 1, or the run could not be resumed.
+  // The newest is kept even under a limit of 1, or the run could not be resumed.
   if (!all.empty() && all.begin()->first != best_step && all.erase(best_step) > 0)
     limit = std::max<int64_t>(limit - 1, 1);
   for (const auto& [step, folder] : all) {
     if (limit-- > 0) continue;
     const OwnFiles own = own_files_in(folder, unchecked);
-    if (own.are_all) {
+    if (own.is_everything) {
       remove_checkpoint(folder);
       continue;
     }
@@ -175,7 +177,8 @@ void move_aside_checkpoints(const store::Path& output_dir, int64_t after_step,
 
 void clear_checkpoint_path(const store::Path& folder, const std::set<std::string>& unchecked,
                            const Notify& notify) {
-  if (!fs::exists(folder) || (fs::is_directory(folder) && own_files_in(folder, unchecked).are_all))
+  if (!fs::exists(folder) ||
+      (fs::is_directory(folder) && own_files_in(folder, unchecked).is_everything))
     return;
   notify(formatted("{} held files that are not a checkpoint's, and is now {}.", folder.string(),
                    move_aside(folder)));

@@ -8,29 +8,29 @@
 
 namespace burnish::train {
 
-CheckpointSaver::CheckpointSaver(const CheckpointSources& parts, int64_t resumed_step,
-                                 int64_t spare_bytes, Notifier notices)
-    : sources_(parts),
-      mesh_(parts.model.decoder().mesh()),
+CheckpointSaver::CheckpointSaver(const CheckpointSources& sources, int64_t resumed_step,
+                                 int64_t spare_bytes, Notifier notifier)
+    : sources_(sources),
+      mesh_(sources.model.decoder().mesh()),
       resumed_step_(resumed_step),
       spare_bytes_(spare_bytes),
-      notifier_(std::move(notices)),
+      notifier_(std::move(notifier)),
       saved_step_(resumed_step) {
   if (!mesh_.is_rank_zero()) return;
-  remove_partial_checkpoints(parts.options.output_dir);
+  remove_partial_checkpoints(sources.options.output_dir);
   files_at_start_ = conflicting_files();
 }
 
-void CheckpointSaver::start(const TrainerState& progress, Kind kind) {
+void CheckpointSaver::start(const TrainerState& state, Kind kind) {
   wait();
   const TrainOptions& options = sources_.options;
   const bool only_model = kind == kRegular && options.save_only_model;
   const bool waits = kind != kRegular || !options.async_save;
   const bool background = !waits || !mesh_.is_single_process();
-  saving_step_ = only_model ? saved_step_ : progress.step;
-  snapshot_ = std::make_unique<CheckpointSnapshot>(sources_, progress, only_model);
-  const auto write = [this, &options, kind, background, step = progress.step,
-                      best_step = progress.best ? progress.best->step : 0] {
+  saving_step_ = only_model ? saved_step_ : state.step;
+  snapshot_ = std::make_unique<CheckpointSnapshot>(sources_, state, only_model);
+  const auto write = [this, &options, kind, background, step = state.step,
+                      best_step = state.best ? state.best->step : 0] {
     if (background) comm::mark_background_thread();
     const store::Path folder = checkpoint_path(options.output_dir, step);
     Messages messages;
@@ -58,7 +58,7 @@ void CheckpointSaver::start(const TrainerState& progress, Kind kind) {
     return messages;
   };
   writing_ = std::async(background ? std::launch::async : std::launch::deferred, write);
-  // Ranks send their tensors at once, while all are at the same point.
+  // Gather the shards now, while all ranks are at the same point.
   if (!mesh_.is_single_process()) snapshot_->release(spare_bytes_);
   if (waits) wait();
 }
@@ -84,7 +84,7 @@ void CheckpointSaver::wait() {
     (is_warning ? notifier_.warn : notifier_.note)(text);
 }
 
-/// Not a model of the run's own kind, which a callback may have saved there.
+/// Excludes a model of the run's own kind, which a callback may have saved there.
 std::vector<std::string> CheckpointSaver::conflicting_files() const {
   return models::replaced_files(sources_.options.output_dir, sources_.files,
                                 sources_.model.has_adapter(), false)
@@ -94,7 +94,7 @@ std::vector<std::string> CheckpointSaver::conflicting_files() const {
 void CheckpointSaver::clear_final_model_path() const {
   if (sources_.options.overwrite_output_dir || !mesh_.is_rank_zero()) return;
   for (const std::string& name : conflicting_files()) {
-    // A named template goes with its folder, in which transformers would find it under any name.
+    // A named chat template moves with its folder, where transformers would load it under any name.
     const store::Path path = sources_.options.output_dir / *store::Path(name).begin();
     if (std::ranges::count(files_at_start_, name) > 0 || !std::filesystem::exists(path)) continue;
     notifier_.warn(formatted("{} was in the final model's way, and is now {}.", path.string(),
@@ -108,7 +108,7 @@ void CheckpointSaver::on_final_model() {
   if (sources_.options.overwrites_run()) remove_checkpoints(sources_.options.output_dir);
 }
 
-/// Renames the checkpoints of another history that must not be lost, nor be taken for this run's.
+/// Renames checkpoints from a diverged run, so that they are neither lost nor taken for this run's.
 void CheckpointSaver::move_aside_conflicts(bool has_failed, const Notify& notify) const {
   const TrainOptions& options = sources_.options;
   if (options.resumes_in_place()) move_aside_checkpoints(options.output_dir, resumed_step_, notify);

@@ -9,36 +9,37 @@
 
 namespace burnish::train {
 
-/// Writes a run's checkpoints, one at a time and by default in the background, and tidies the
-/// output folder after each. Any call throws the failure of an earlier write.
+/// Writes a run's checkpoints one at a time, asynchronously by default, and rotates them. Any call
+/// may rethrow the failure of an earlier write.
 class CheckpointSaver {
  public:
-  /// `spare_bytes` of host memory may be used to let training go on sooner.
-  CheckpointSaver(const CheckpointSources& parts, int64_t resumed_step, int64_t spare_bytes,
-                  Notifier notices);
+  /// Up to `spare_bytes` of host memory may hold copies of tensors, so that training resumes
+  /// sooner.
+  CheckpointSaver(const CheckpointSources& sources, int64_t resumed_step, int64_t spare_bytes,
+                  Notifier notifier);
 
   enum Kind : uint8_t {
-    kRegular,    // holds only the model, if the options say so
-    kResumable,  // can be resumed
-    kEmergency,  // likewise; its weights may be past saving, so no earlier ones make way for them
+    kRegular,    // follows save_only_model and async_save
+    kResumable,  // always has the optimizer state, and blocks
+    kEmergency,  // likewise, after a failure: its weights may be bad, so nothing is rotated out
   };
-  void start(const TrainerState& progress, Kind kind);
-  /// Comes before the weights, the moments or the objective's tensors change.
+  void start(const TrainerState& state, Kind kind);
+  /// Must be called before the weights, the optimizer state or the objective's tensors change.
   void release();
-  /// Returns once all is on the disk.
+  /// Blocks until the current checkpoint is on disk.
   void wait();
   [[nodiscard]] bool is_writing() const;
-  /// Comes before the final model is saved. Renames what it would replace of the files that have
-  /// appeared during the run.
+  /// Called before the final model is saved. Renames any files that appeared during the run and
+  /// that it would overwrite.
   void clear_final_model_path() const;
-  /// Comes once the final model is saved.
+  /// Called after the final model is saved.
   void on_final_model();
 
-  /// The last step that is known to be on the disk in a form that can be resumed.
+  /// The last step that is known to have a resumable checkpoint on disk.
   [[nodiscard]] int64_t saved_step() const { return saved_step_; }
 
  private:
-  /// What the writing thread has to tell, and whether that is a warning.
+  /// Messages from the writer thread, each with whether it is a warning.
   using Messages = std::vector<std::pair<std::string, bool>>;
 
   [[nodiscard]] std::vector<std::string> conflicting_files() const;
@@ -54,7 +55,7 @@ class CheckpointSaver {
   int64_t saving_step_ = 0;
   bool has_saved_ = false;
   std::unique_ptr<CheckpointSnapshot> snapshot_;
-  /// It comes last, so that it waits for its thread before the rest is gone.
+  /// Declared last, so that it joins its thread before the other members are destroyed.
   std::future<Messages> writing_;
 };
 

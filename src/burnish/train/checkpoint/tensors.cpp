@@ -15,60 +15,59 @@ using optim::kPackedRows;
 using optim::TensorState;
 
 constexpr const char* kStem = "optimizer";
-constexpr const char* kMean = ".exp_avg";
-constexpr const char* kVariance = ".exp_avg_sq";
+constexpr const char* kExpAvg = ".exp_avg";
+constexpr const char* kExpAvgSq = ".exp_avg_sq";
 constexpr const char* kPacked = ".moments";
 constexpr const char* kRemainder = ".remainder";
 
-std::vector<models::WeightBinding> trained_in(models::Model& model) {
+std::vector<models::WeightBinding> trainable_weights(models::Model& model) {
   return models::bind_trained(model.decoder().parameters());
 }
 
-/// Vectors are too few to be worth any loss.
-bool is_quantized(const store::Shape& shape, CheckpointQuantization how) {
-  return how != CheckpointQuantization::kNone && shape.size() == 2;
+/// Vectors are too small to be worth quantizing.
+bool is_quantized(const store::Shape& shape, CheckpointQuantization format) {
+  return format != CheckpointQuantization::kNone && shape.size() == 2;
 }
 
-optim::MomentQuantizer packing_of(bool has_variance, CheckpointQuantization how) {
-  const bool wide = how == CheckpointQuantization::kInt8;
-  if (!has_variance) return {wide ? 8 : 3, 0};
-  return wide ? optim::MomentQuantizer{8, 8} : optim::MomentQuantizer{1, 2};
+optim::MomentQuantizer moment_quantizer(bool has_exp_avg_sq, CheckpointQuantization format) {
+  const bool is_int8 = format == CheckpointQuantization::kInt8;
+  if (!has_exp_avg_sq) return {is_int8 ? 8 : 3, 0};
+  return is_int8 ? optim::MomentQuantizer{8, 8} : optim::MomentQuantizer{1, 2};
 }
 
-optim::RemainderQuantizer remainder_packing(CheckpointQuantization how) {
-  return {how == CheckpointQuantization::kInt8 ? 8 : 2};
+optim::RemainderQuantizer remainder_quantizer(CheckpointQuantization format) {
+  return {format == CheckpointQuantization::kInt8 ? 8 : 2};
 }
 
-template <class Packing>
-int64_t packed_bytes(const Packing& packing, const store::Shape& shape) {
+template <class Quantizer>
+int64_t packed_bytes(const Quantizer& quantizer, const store::Shape& shape) {
   const int64_t odd_rows = shape[0] % kPackedRows;
-  return shape[0] / kPackedRows * packing.bytes(kPackedRows, shape[1]) +
-         (odd_rows > 0 ? packing.bytes(odd_rows, shape[1]) : 0);
+  return shape[0] / kPackedRows * quantizer.bytes(kPackedRows, shape[1]) +
+         (odd_rows > 0 ? quantizer.bytes(odd_rows, shape[1]) : 0);
 }
 
-/// The packed blocks of a matrix, end to end. `read(first, count)` gives rows to pack.
-template <class Packing, class Read>
+/// The quantized blocks of a matrix, concatenated. `read(first, count)` returns its rows.
+template <class Quantizer, class Read>
 store::TensorSource packed_source(const std::string& name, const store::Shape& shape,
-                                  const Packing& packing, const Read& read,
-                                  const store::GatheredTensors& parcels) {
-  const int64_t block_bytes = packing.bytes(kPackedRows, shape[1]);
+                                  const Quantizer& quantizer, const Read& read,
+                                  const store::GatheredTensors& gathered) {
+  const int64_t block_bytes = quantizer.bytes(kPackedRows, shape[1]);
   const auto block = [=](int64_t first_byte, int64_t /*count*/) {
     const int64_t first = first_byte / block_bytes * kPackedRows;
-    return packing.pack(read(first, std::min(kPackedRows, shape[0] - first)));
+    return quantizer.pack(read(first, std::min(kPackedRows, shape[0] - first)));
   };
-  return {name, at::kByte, {packed_bytes(packing, shape)}, block, block_bytes, parcels};
+  return {name, at::kByte, {packed_bytes(quantizer, shape)}, block, block_bytes, gathered};
 }
 
-/// Rows [first, first + count) of a packed matrix. `unpack(bytes, block's rows)` gives some tensors
-/// with those rows.
-template <class Packing, class Unpack>
+/// Dequantizes the rows `wanted` of a matrix. `unpack(bytes, rows)` returns one block's tensors.
+template <class Quantizer, class Unpack>
 Tensors unpack_rows(const store::StoredTensor& stored, const store::Shape& shape,
-                    const Packing& packing, const comm::Range& wanted, const Unpack& unpack) {
+                    const Quantizer& quantizer, const comm::Range& wanted, const Unpack& unpack) {
   std::vector<Tensors> parts;
   for (int64_t block = wanted.first / kPackedRows; block * kPackedRows < wanted.end(); ++block) {
     const comm::Range rows = comm::Range{0, shape[0]}.intersect({block * kPackedRows, kPackedRows});
-    const Tensors found = unpack(stored.read_rows(block * packing.bytes(kPackedRows, shape[1]),
-                                                  packing.bytes(rows.size, shape[1])),
+    const Tensors found = unpack(stored.read_rows(block * quantizer.bytes(kPackedRows, shape[1]),
+                                                  quantizer.bytes(rows.size, shape[1])),
                                  rows);
     const comm::Range kept = rows.intersect(wanted);
     parts.resize(found.size());
@@ -80,61 +79,63 @@ Tensors unpack_rows(const store::StoredTensor& stored, const store::Shape& shape
   return joined;
 }
 
-/// Refuses a file of state that lacks one of the `needed` tensors, or has any other.
+/// Rejects an optimizer state that lacks one of the `needed` tensors, or has any other.
 void require_state(const store::StoredTensors& stored,
                    const std::vector<store::TensorSource>& needed, const store::Path& folder) {
-  constexpr std::string_view kMend = "Resume with the model and optimizer that it was saved with.";
+  constexpr std::string_view kFix = "Resume with the model and optimizer that it was saved with.";
   std::set<std::string_view> names;
   for (const store::TensorSource& tensor : needed) {
-    const char* type = tensor.dtype == at::kByte ? "U8" : "F32";
+    const char* dtype = tensor.dtype == at::kByte ? "U8" : "F32";
     const auto found = stored.find(tensor.name);
-    require(
-        found != stored.end() && found->second.dtype == type && found->second.shape == tensor.shape,
-        "{}: the optimizer's state lacks {} as {} {}. {}", folder.string(), tensor.name, type,
-        format_shape(tensor.shape), kMend);
+    require(found != stored.end() && found->second.dtype == dtype &&
+                found->second.shape == tensor.shape,
+            "{}: the optimizer's state lacks {} as {} {}. {}", folder.string(), tensor.name, dtype,
+            format_shape(tensor.shape), kFix);
     names.insert(tensor.name);
   }
   for (const auto& [name, tensor] : stored) {
-    require(names.contains(name), "{}: the optimizer has no use for {}. {}", folder.string(), name,
-            kMend);
+    require(names.contains(name), "{}: the optimizer's state has an unexpected tensor {}. {}",
+            folder.string(), name, kFix);
   }
 }
 
 std::vector<store::TensorSource> state_sources(models::Model& model,
                                                const optim::Optimizer& optimizer,
-                                               const TensorQuantization& rounding) {
-  const CheckpointQuantization how = rounding.moments;
+                                               const TensorQuantization& quantized) {
+  const CheckpointQuantization format = quantized.moments;
   std::vector<store::TensorSource> tensors;
   for (const TensorState& state : optimizer.state()) {
-    if (is_quantized(state.shape, how)) {
+    if (is_quantized(state.shape, format)) {
       const auto read = [state](int64_t first, int64_t rows) {
         return optim::MomentRows{state.exp_avg(first, rows),
                                  state.exp_avg_sq ? state.exp_avg_sq(first, rows) : Tensor()};
       };
       tensors.push_back(packed_source(state.name + kPacked, state.shape,
-                                      packing_of(static_cast<bool>(state.exp_avg_sq), how), read,
-                                      state.gathered));
+                                      moment_quantizer(static_cast<bool>(state.exp_avg_sq), format),
+                                      read, state.gathered));
       continue;
     }
-    const auto parcel = [&](size_t which) {
+    const auto gathered_at = [&](size_t which) {
       return state.gathered.empty() ? store::GatheredTensors()
                                     : store::GatheredTensors{state.gathered.at(which)};
     };
-    tensors.push_back({state.name + kMean, at::kFloat, state.shape, state.exp_avg, 0, parcel(0)});
+    tensors.push_back(
+        {state.name + kExpAvg, at::kFloat, state.shape, state.exp_avg, 0, gathered_at(0)});
     if (!state.exp_avg_sq) continue;
     tensors.push_back(
-        {state.name + kVariance, at::kFloat, state.shape, state.exp_avg_sq, 0, parcel(1)});
+        {state.name + kExpAvgSq, at::kFloat, state.shape, state.exp_avg_sq, 0, gathered_at(1)});
   }
-  for (const store::TensorSource& weight : models::sources_of(trained_in(model), at::kFloat)) {
-    if (!is_quantized(weight.shape, rounding.weights)) continue;
-    tensors.push_back(packed_source(weight.name + kRemainder, weight.shape, remainder_packing(how),
-                                    weight.rows, weight.gathered));
+  for (const store::TensorSource& weight :
+       models::sources_of(trainable_weights(model), at::kFloat)) {
+    if (!is_quantized(weight.shape, quantized.weights)) continue;
+    tensors.push_back(packed_source(weight.name + kRemainder, weight.shape,
+                                    remainder_quantizer(format), weight.rows, weight.gathered));
   }
   return tensors;
 }
 
 void restore_moments(const store::StoredTensors& stored, CheckpointQuantization stored_as,
-                     const TensorState& state, const optim::Optimizer::RowSink& take) {
+                     const TensorState& state, const optim::Optimizer::RowSink& sink) {
   const int64_t step = state.shape.size() == 2 ? kPackedRows : state.shape[0];
   for (int64_t first = state.local_rows.first / step * step; first < state.local_rows.end();
        first += step) {
@@ -143,43 +144,44 @@ void restore_moments(const store::StoredTensors& stored, CheckpointQuantization 
       const auto read = [&](const char* suffix) {
         return stored.at(state.name + suffix).read_rows(rows.first, rows.size);
       };
-      take({read(kMean), state.exp_avg_sq ? read(kVariance) : Tensor()});
+      sink({read(kExpAvg), state.exp_avg_sq ? read(kExpAvgSq) : Tensor()});
       continue;
     }
-    const optim::MomentQuantizer packing =
-        packing_of(static_cast<bool>(state.exp_avg_sq), stored_as);
+    const optim::MomentQuantizer quantizer =
+        moment_quantizer(static_cast<bool>(state.exp_avg_sq), stored_as);
     const Tensors both = unpack_rows(
-        stored.at(state.name + kPacked), state.shape, packing, rows,
+        stored.at(state.name + kPacked), state.shape, quantizer, rows,
         [&](const Tensor& bytes, const comm::Range& block) {
-          const optim::MomentRows found = packing.unpack(bytes, block.size, state.shape[1]);
+          const optim::MomentRows found = quantizer.unpack(bytes, block.size, state.shape[1]);
           return state.exp_avg_sq ? Tensors{found.exp_avg, found.exp_avg_sq}
                                   : Tensors{found.exp_avg};
         });
-    take({both[0], state.exp_avg_sq ? both[1] : Tensor()});
+    sink({both[0], state.exp_avg_sq ? both[1] : Tensor()});
   }
 }
 
 }  // namespace
 
-store::FolderContents model_contents(models::Model& model, const TensorQuantization& rounding,
+store::FolderContents model_contents(models::Model& model, const TensorQuantization& quantized,
                                      const store::Files& files, int64_t shard_bytes) {
-  const CheckpointQuantization how = rounding.weights;
-  auto weights = models::sources_of(trained_in(model), at::kFloat);
+  const CheckpointQuantization format = quantized.weights;
+  auto weights = models::sources_of(trainable_weights(model), at::kFloat);
   for (store::TensorSource& weight : weights) {
-    if (!is_quantized(weight.shape, how)) continue;
+    if (!is_quantized(weight.shape, format)) continue;
     weight.dtype = at::kBFloat16;
     weight.rows = [exact = weight.rows](int64_t first, int64_t count) {
       return ops::nearest_bf16(exact(first, count));
     };
   }
   return model.contents(std::move(weights),
-                        how == CheckpointQuantization::kNone ? at::kFloat : at::kBFloat16, files,
+                        format == CheckpointQuantization::kNone ? at::kFloat : at::kBFloat16, files,
                         shard_bytes, model.decoder().mesh().world.size());
 }
 
 void add_optimizer_contents(store::FolderContents& contents, models::Model& model,
-                            const optim::Optimizer& optimizer, const TensorQuantization& rounding) {
-  contents.add_tensors(kStem, state_sources(model, optimizer, rounding));
+                            const optim::Optimizer& optimizer,
+                            const TensorQuantization& quantized) {
+  contents.add_tensors(kStem, state_sources(model, optimizer, quantized));
 }
 
 void restore_optimizer(const store::Path& folder, CheckpointQuantization stored_as,
@@ -187,41 +189,41 @@ void restore_optimizer(const store::Path& folder, CheckpointQuantization stored_
   const store::StoredTensors stored = store::open_weights(folder, kStem);
   const bool has_remainders = std::ranges::any_of(
       stored, [](const auto& entry) { return entry.first.ends_with(kRemainder); });
-  const TensorQuantization rounding{has_remainders ? stored_as : CheckpointQuantization::kNone,
-                                    stored_as};
-  require_state(stored, state_sources(model, optimizer, rounding), folder);
+  const TensorQuantization quantized{has_remainders ? stored_as : CheckpointQuantization::kNone,
+                                     stored_as};
+  require_state(stored, state_sources(model, optimizer, quantized), folder);
   optimizer.restore(std::bind_front(restore_moments, std::cref(stored), stored_as));
   if (!has_remainders) return;
 
   const store::StoredTensors nearest = model.open_trained(folder);
-  const optim::RemainderQuantizer packing = remainder_packing(stored_as);
-  const std::vector<models::WeightBinding> weights = trained_in(model);
+  const optim::RemainderQuantizer quantizer = remainder_quantizer(stored_as);
+  const std::vector<models::WeightBinding> weights = trainable_weights(model);
   for (const models::WeightBinding& weight : weights) {
     if (!is_quantized(weight.shape, stored_as)) continue;
     const auto unpack = [&](const Tensor& bytes, const comm::Range& block) {
       const Tensor rounded =
           nearest.at(weight.name).slice(0, weight.shape).read_rows(block.first, block.size);
-      return Tensors{packing.unpack(bytes, rounded.to(at::kBFloat16))};
+      return Tensors{quantizer.unpack(bytes, rounded.to(at::kBFloat16))};
     };
     weight.fill([&](int64_t first, int64_t count) {
-      return unpack_rows(stored.at(weight.name + kRemainder), weight.shape, packing, {first, count},
-                         unpack)[0];
+      return unpack_rows(stored.at(weight.name + kRemainder), weight.shape, quantizer,
+                         {first, count}, unpack)[0];
     });
   }
   models::sync_replicas(weights);
 }
 
 double checkpoint_bytes(const TrainOptions& options, double saved, double trained) {
-  const CheckpointQuantization how = options.checkpoint_quantization;
+  const CheckpointQuantization format = options.checkpoint_quantization;
   const bool is_muon = options.optimizer.kind == optim::OptimizerOptions::kMuon;
-  if (how == CheckpointQuantization::kNone)
+  if (format == CheckpointQuantization::kNone)
     return 4 * saved + (options.save_only_model ? 0 : is_muon ? 4 : 8) * trained;
   if (options.save_only_model) return 2 * saved;
-  const store::Shape usual{kPackedRows, 4096};
-  const int64_t state =
-      packed_bytes(packing_of(!is_muon, how), usual) + packed_bytes(remainder_packing(how), usual);
+  const store::Shape typical{kPackedRows, 4096};
+  const int64_t state = packed_bytes(moment_quantizer(!is_muon, format), typical) +
+                        packed_bytes(remainder_quantizer(format), typical);
   return 2 * saved +
-         trained * static_cast<double>(state) / static_cast<double>(usual[0] * usual[1]);
+         trained * static_cast<double>(state) / static_cast<double>(typical[0] * typical[1]);
 }
 
 }  // namespace burnish::train

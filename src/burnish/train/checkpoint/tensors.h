@@ -3,26 +3,26 @@
 #include "burnish/models/model.h"
 #include "burnish/train/options.h"
 
-/// The weights and the optimizer's state in a checkpoint's files, exact or quantised.
+/// Saves and restores a checkpoint's weights and optimizer state, exact or quantized.
 namespace burnish::train {
 
-/// How one checkpoint is quantised.
+/// How one checkpoint is quantized.
 struct TensorQuantization {
   CheckpointQuantization weights;
   CheckpointQuantization moments;
 };
 
 /// The model's own files.
-store::FolderContents model_contents(models::Model& model, const TensorQuantization& rounding,
+store::FolderContents model_contents(models::Model& model, const TensorQuantization& quantized,
                                      const store::Files& files, int64_t shard_bytes);
 void add_optimizer_contents(store::FolderContents& contents, models::Model& model,
-                            const optim::Optimizer& optimizer, const TensorQuantization& rounding);
+                            const optim::Optimizer& optimizer, const TensorQuantization& quantized);
 
-/// Comes after the model's `restore`, since it may add to the weights.
+/// Call it after the model's `restore`, since it may add the low bits of the master weights.
 void restore_optimizer(const store::Path& folder, CheckpointQuantization stored_as,
                        models::Model& model, optim::Optimizer& optimizer);
 
-/// Of a checkpoint with so many `saved` weights, some of which are `trained`.
+/// The size of a checkpoint with `saved` parameters, of which `trained` have optimizer state.
 double checkpoint_bytes(const TrainOptions& options, double saved, double trained);
 
 }  // namespace burnish::train
