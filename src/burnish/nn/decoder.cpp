@@ -37,19 +37,6 @@ std::shared_ptr<const ForwardContext> reading_only(ForwardContext ctx, const Ten
 
 }  // namespace
 
-int64_t default_micro_batch_tokens(at::Device device) {
-  // A GPU must have enough work in each kernel to hide the launch of the next.
-  return ops::is_gpu(device) ? 16384 : 1024;
-}
-
-int64_t default_micro_batch_tokens(const DecoderSpec& model, at::Device device) {
-  constexpr int64_t kMostTimes = 4;
-  const MoeSpec* experts = model.experts();
-  const bool sparse = experts != nullptr && device.is_cpu();
-  return default_micro_batch_tokens(device) *
-         (sparse ? std::min(experts->num_experts / experts->router.top_k, kMostTimes) : 1);
-}
-
 Decoder::Decoder(DecoderSpec spec, comm::MeshPtr mesh, std::optional<ops::QuantFormat> format)
     : spec_(std::move(spec)),
       mesh_(std::move(mesh)),
@@ -106,11 +93,6 @@ void Decoder::allocate(at::ScalarType type, at::Device device, bool exact) {
 int64_t Decoder::mlp_tile_tokens() const {
   // Each tile would be a collective, and ranks have different numbers of them.
   return mesh_->experts.is_single_rank() ? 2 * micro_batch_tokens() : INT64_MAX;
-}
-
-bool Decoder::forward_is_collective() const {
-  return parameters_.matrices.zero().gathers_on_use() ||
-         (parameters_.has_experts() && !mesh_->experts.is_single_rank());
 }
 
 Tensor Decoder::embed_tokens(const std::vector<int64_t>& tokens, const ForwardContext& ctx) const {
@@ -186,14 +168,6 @@ void Decoder::finish_unit_backward(bool last_micro_batch) const {
   if (!unit) return;
   parameters_.for_each_zero(&ZeroSharding::reshard, *unit);
   parameters_.for_each_zero(&ZeroSharding::reduce_gradient, *unit, last_micro_batch);
-}
-
-Tensor Decoder::forward(const data::Batch& batch, const std::vector<int64_t>& rows,
-                        const ForwardOptions& options) const {
-  require(!mesh_->dims.is_model_parallel(),
-          "A model that is split by tensor, pipeline or context can only train and evaluate. Load "
-          "the saved model to use it.");
-  return forward(0, {}, batch, rows, options);
 }
 
 Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& batch,
@@ -304,14 +278,6 @@ void Decoder::with_head(bool trains, const ForwardOptions& options,
   parameters_.for_each_zero(&ZeroSharding::reshard, head_unit_);
   if (trains && !keeps_embedding_unsharded())
     parameters_.for_each_zero(&ZeroSharding::reduce_gradient, head_unit_, options.last_micro_batch);
-}
-
-Tensor Decoder::logits(const Tensor& hidden, int64_t classes) const {
-  Tensor logits = ops::empty({hidden.size(0), classes > 0 ? classes : head_->value.size(0)},
-                             hidden.options().dtype(at::kFloat));
-  with_head(false, {}, [&] { head_with_adapter().logits_into(logits, hidden); });
-  ops::softcap_logits(logits, spec_.final_logit_softcapping);
-  return logits;
 }
 
 uint64_t Decoder::fingerprint() const {

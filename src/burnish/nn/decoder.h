@@ -4,101 +4,53 @@
 #include <vector>
 
 #include "burnish/core/hash.h"
-#include "burnish/data/batch.h"
+#include "burnish/nn/backbone.h"
 #include "burnish/nn/layers/mtp.h"
 #include "burnish/nn/layers/transformer_layer.h"
 #include "burnish/nn/parallel/partition.h"
 #include "burnish/nn/peft/embedding_adapter.h"
 #include "burnish/nn/vision/vision_model.h"
-#include "burnish/ops/loss/lm_head.h"
 
 namespace burnish::nn {
 
-/// What a training pass works out again for the gradient, so as not to keep it.
-struct Recompute {
-  int64_t mlps = 0;           // so many of the first layers keep nothing of their MLP
-  int64_t layers = 0;         // and so many keep only their input
-  int64_t vision_layers = 0;  // as do so many of a vision tower's
-
-  /// In the language model.
-  [[nodiscard]] bool any() const { return mlps > 0 || layers > 0; }
-  static Recompute all(const DecoderSpec& model) {
-    return {std::ssize(model.layers), std::ssize(model.layers),
-            model.vision ? std::ssize(model.vision->layers) : 0};
-  }
-};
-
-struct ForwardOptions {
-  Recompute recompute;
-  ops::Fp8 fp8;  // for the layers' matrices, and not the head
-  ExpertLoad* expert_load = nullptr;
-  const KvCache* cache = nullptr;
-  std::span<const int64_t> cache_slots;  // one for each token
-  std::span<const int64_t> state_rows;   // one for each document
-  bool decoding = false;                 // each row has one new token
-  bool last_micro_batch =
-      false;             // of an update, so that gradients are summed over ranks as they come
-  bool run_mtp = false;  // the predictors run too, and the rows are the batch's targets
-};
-
-/// Past about this many tokens a pass gains little more speed, while activations go on growing.
-int64_t default_micro_batch_tokens(at::Device device);
-/// More, where each weight meets only some of the tokens.
-int64_t default_micro_batch_tokens(const DecoderSpec& model, at::Device device);
-
 /// A decoder-only language model up to its last hidden states. Logits are left to the caller, so
 /// that they need never exist whole.
-class Decoder {
+class Decoder final : public Backbone {
  public:
   /// Declares the parameters. They have no memory until `allocate`.
   explicit Decoder(DecoderSpec spec, comm::MeshPtr mesh = comm::Mesh::single_process(),
                    std::optional<ops::QuantFormat> format = {});
   void allocate(at::ScalarType type, at::Device device, bool exact);
 
-  /// [rows, the whole head's width]: the final hidden states of the batch's tokens `rows`.
-  [[nodiscard]] Tensor forward(const data::Batch& batch, const std::vector<int64_t>& rows,
-                               const ForwardOptions& options = {}) const;
-  /// The same for one chunk of a pipeline, from the `stream` that the chunk before it gave. The
-  /// last gives hidden states, for those of `rows` that this context rank has.
+  using Backbone::forward;
   [[nodiscard]] Tensor forward(int64_t chunk, const Tensor& stream, const data::Batch& batch,
                                const std::vector<int64_t>& rows,
-                               const ForwardOptions& options) const;
+                               const ForwardOptions& options) const override;
   /// In one process: takes all batches through one layer after another. Each layer first runs under
   /// `watch`, then `revise` may change its weights, and then it runs for the next layer's input.
   void run_layerwise(std::span<const data::Batch> batches, const LinearInputHook& watch,
                      const std::function<void(int64_t layer)>& revise) const;
   /// Room for the stream between two chunks, or its gradient.
-  [[nodiscard]] Tensor empty_stage_activation(const data::Batch& batch) const;
+  [[nodiscard]] Tensor empty_stage_activation(const data::Batch& batch) const override;
   /// Sends a gradient back from what `forward` gave. On a mesh, ops::backward is not enough.
-  void backward(const Tensor& output, const Tensor& grad, const ForwardOptions& options) const;
+  void backward(const Tensor& output, const Tensor& grad,
+                const ForwardOptions& options) const override;
   /// Runs `work`, during which `head` may be read, and with `trains` added to.
   void with_head(bool trains, const ForwardOptions& options,
-                 const std::function<void()>& work) const;
-  /// fp32 [rows, vocabulary], or only the first `classes` of it. Records no gradient.
-  [[nodiscard]] Tensor logits(const Tensor& hidden, int64_t classes = 0) const;
-  [[nodiscard]] KvCache make_kv_cache(int64_t slots, int64_t rows) const;
-  [[nodiscard]] int64_t micro_batch_tokens() const {
-    return default_micro_batch_tokens(spec_, device());
-  }
+                 const std::function<void()>& work) const override;
+  [[nodiscard]] KvCache make_kv_cache(int64_t slots, int64_t rows) const override;
   /// Moves the routers' biases by `step`, towards an even load.
-  void update_router_bias(const ExpertLoad& load, const Tensor& step) const;
+  void update_router_bias(const ExpertLoad& load, const Tensor& step) const override;
 
-  [[nodiscard]] const DecoderSpec& spec() const { return spec_; }
+  [[nodiscard]] const DecoderSpec& spec() const override { return spec_; }
   [[nodiscard]] const ops::Weight& head() const { return *head_; }
   /// With what an adapter adds to it.
-  [[nodiscard]] ops::LmHead head_with_adapter(double scale = 1) const;
-  [[nodiscard]] at::ScalarType dtype() const {
-    return parameters_.matrices.weights().value.scalar_type();
-  }
-  [[nodiscard]] at::Device device() const { return parameters_.matrices.weights().value.device(); }
-  [[nodiscard]] Parameters& parameters() { return parameters_; }
-  [[nodiscard]] const Parameters& parameters() const { return parameters_; }
-  [[nodiscard]] const comm::Mesh& mesh() const { return *mesh_; }
+  [[nodiscard]] ops::LmHead head_with_adapter(double scale = 1) const override;
+  [[nodiscard]] Parameters& parameters() override { return parameters_; }
+  [[nodiscard]] const Parameters& parameters() const override { return parameters_; }
   [[nodiscard]] const comm::MeshPtr& shared_mesh() const { return mesh_; }
-  /// Whether a forward pass is a collective among the replicas.
-  [[nodiscard]] bool forward_is_collective() const;
   /// Null if it reads only text.
-  [[nodiscard]] const VisionModel* vision() const { return vision_ ? &*vision_ : nullptr; }
+  [[nodiscard]] const VisionModel* vision() const override { return vision_ ? &*vision_ : nullptr; }
   /// The language model's, and those of all parts that are not frozen.
   [[nodiscard]] std::vector<Adaptable*> adaptables();
   [[nodiscard]] std::vector<Adaptable*> unfrozen_adaptables();
@@ -114,7 +66,7 @@ class Decoder {
   void set_fake_quant(ops::FakeQuant rounding);
   [[nodiscard]] const ops::FakeQuant& fake_quant() const { return fake_quant_; }
   /// A hash of the settings, and of every weight as it is computed with. It reads them all.
-  [[nodiscard]] uint64_t fingerprint() const;
+  [[nodiscard]] uint64_t fingerprint() const override;
   /// Has the fingerprint cover text that says what is done with the weights, such as a config.
   void add_to_fingerprint(std::string_view text) { settings_.add(text); }
 
