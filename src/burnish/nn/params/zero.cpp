@@ -188,6 +188,19 @@ void ZeroSharding::reduce_gradient(int64_t index, bool last_micro_batch) {
   }
 }
 
+void ZeroSharding::reduce_deferred_gradients() {
+  if (stage_ < 2) {
+    for (int64_t unit = 0; unit < units(); ++unit) reduce_gradient(unit, true);
+    return;
+  }
+  // Every micro-batch was reduce-scattered, which leaves the replicas of each shard to sum.
+  if (replicas_.replicate.is_single_rank() || !buffers_.grad.defined()) return;
+  for (const Shard& shard : shards()) {
+    reducing_ = enqueue([grads = grads_of(shard), group = replicas_.replicate,
+                         dtype = mesh_->dims.reduce_dtype] { group.all_reduce(grads, dtype); });
+  }
+}
+
 void ZeroSharding::all_gather_weights(const Tensor& values) {
   for (Unit& unit : units_) {
     unit.values.release();

@@ -72,6 +72,9 @@ class ZeroSharding {
   void allocate_gradient(int64_t unit);
   /// Comes when a pass has no more to add, and starts the sum over replicas if it is due.
   void reduce_gradient(int64_t unit, bool last_micro_batch);
+  /// Starts the reductions that are still due, if no micro-batch of the step was marked as the
+  /// last.
+  void reduce_deferred_gradients();
   /// Comes after this rank's shares of `values` have changed: the group's own, or a copy's.
   void all_gather_weights(const Tensor& values);
 
