@@ -1,6 +1,6 @@
 #pragma once
 
-// All that a program needs to load, train and run a model. examples/cpp shows its use.
+// The supported C++ API: load, train and run a model. examples/cpp shows its use.
 
 #include "burnish/core/error.h"
 #include "burnish/data/dataset.h"

@@ -1,4 +1,5 @@
 #include "burnish/bindings/training.h"
+#include "burnish/objectives/advantages.h"
 #include "burnish/objectives/method.h"
 
 namespace burnish::bindings {
@@ -70,7 +71,7 @@ class BoundMethod {
                                                   const py::gil_scoped_acquire to_free;
                                                   delete object;
                                                 });
-        return std::shared_ptr<const nn::Decoder>(owner, &owner->cast<const Model&>().decoder());
+        return std::shared_ptr<const nn::Backbone>(owner, &owner->cast<const Model&>().decoder());
       };
     }
     if (!on_samples_.is_none()) {
@@ -115,6 +116,8 @@ void bind_methods(py::module_& module, py::class_<BoundTrainer>& trainer) {
                           const store::Files& files) { return method.trainer(options, files); }),
               "method"_a, "train_options_json"_a, "files"_a = store::Files{},
               py::keep_alive<1, 2>());
+  module.attr("ALL_COMPLETIONS_MASKED") = objectives::kAllCompletionsMasked;
+  module.attr("ALL_REWARDS_EQUAL") = objectives::kAllRewardsEqual;
   module.def("check_method", objectives::Method::check, "name"_a, "options_json"_a);
 }
 

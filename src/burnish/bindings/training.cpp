@@ -6,9 +6,12 @@
 #include "burnish/models/io/weight_bindings.h"
 #include "burnish/objectives/sft.h"
 #include "burnish/store/folder_lock.h"
+#include "burnish/train/checkpoint/output_dir.h"
 #include "burnish/train/deepspeed.h"
+#include "burnish/train/engine.h"
 #include "burnish/train/event_file.h"
 #include "burnish/train/monitor/metrics_log.h"
+#include "burnish/train/native_model.h"
 
 namespace burnish::bindings {
 
@@ -99,10 +102,10 @@ void add_event_callbacks(const train::Trainer& trainer, train::Callbacks& callba
     callbacks.on_event = [&](train::TrainerEvent event, const train::TrainerState& trainer_state,
                              train::TrainerControl& control) {
       const py::gil_scoped_acquire acquire;
-      const char* name = event == train::TrainerEvent::kStepEnd         ? "updated"
-                         : event == train::TrainerEvent::kStepBegin     ? "beginning"
-                         : event == train::TrainerEvent::kStepFinalized ? "settled"
-                                                                        : "between";
+      const char* name = event == train::TrainerEvent::kStepEnd         ? "step_end"
+                         : event == train::TrainerEvent::kStepBegin     ? "step_begin"
+                         : event == train::TrainerEvent::kStepFinalized ? "step_finalized"
+                                                                        : "action_done";
       std::tie(control.should_log, control.should_evaluate, control.should_save,
                control.should_training_stop) =
           on_event(name, state_of(trainer, trainer_state),
@@ -148,23 +151,21 @@ py::dict evaluation_of(const Model& model, objectives::Objective& objective,
 std::pair<objectives::StepResult, py::dict> gradients_of(Model& model,
                                                          objectives::Objective& objective,
                                                          const train::TrainOptions& options) {
-  const nn::GradientScope scope(model.decoder().parameters(), options.optimizer.grad_dtype);
-  std::vector<int64_t> rows(objective.size());
-  std::iota(rows.begin(), rows.end(), 0);
+  // No step is taken, so of the optimizer's options only the gradient's dtype applies.
+  train::TrainOptions unscaled = options;
+  unscaled.optimizer = {.grad_dtype = options.optimizer.grad_dtype};
+  unscaled.loss_scale.initial = 1;
+  train::NativeModel native(model);
+  train::TrainingEngine engine(native, unscaled);
+  std::vector<int64_t> indices(objective.size());
+  std::iota(indices.begin(), indices.end(), 0);
   objectives::StepResult result;
   {
     const py::gil_scoped_release release;
-    const objectives::ExecutionOptions execution{
-        micro_batch_tokens_for(model, options.micro_batch_tokens),
-        options.gradient_checkpointing == true ? nn::Recompute::all(model.decoder().spec())
-                                               : nn::Recompute{},
-        options.fp8};
-    model.decoder().parameters().reseed(options.seed);
-    objective.prepare({1, [&](int64_t) { return std::span<const int64_t>(rows); }, execution});
-    result = train::MoeBalancer(model.decoder(), options.router_balancing)
-                 .forward_backward(objective, {0, rows, train::step_dropout_seed(options.seed, 0)},
-                                   execution)
-                 .get();
+    objective.prepare(
+        {1, [&](int64_t) { return std::span<const int64_t>(indices); }, engine.execution()});
+    result = engine.forward_backward(objective, indices).get();
+    engine.reduce_gradients();
   }
   py::dict grads;
   for (const nn::FlatBuffer* buffer : model.decoder().parameters().trainable()) {

@@ -12,6 +12,7 @@
 #include "burnish/core/hash.h"
 #include "burnish/generate/generate.h"
 #include "burnish/nn/parallel/context_parallel.h"
+#include "burnish/nn/vision/image_tokens.h"
 #include "burnish/ops/runtime/autograd.h"
 #include "burnish/ops/runtime/device.h"
 
@@ -43,7 +44,7 @@ struct PromptGroup {
 
 class ContinuousBatcher {
  public:
-  ContinuousBatcher(const nn::Decoder& model, const std::vector<Tokens>& prompts,
+  ContinuousBatcher(const nn::Backbone& model, const std::vector<Tokens>& prompts,
                     const GenerateOptions& options, const OnToken& on_token)
       : model_(model),
         prompts_(prompts),
@@ -294,7 +295,7 @@ class ContinuousBatcher {
     std::erase_if(groups_, [](const PromptGroup& group) { return group.sequences.empty(); });
   }
 
-  const nn::Decoder& model_;
+  const nn::Backbone& model_;
   const std::vector<Tokens>& prompts_;
   const GenerateOptions& options_;
   const OnToken& on_token_;
@@ -308,7 +309,7 @@ class ContinuousBatcher {
 };
 
 /// Whether every rank has memory for the unsharded weights, and as much again for the KV cache.
-bool fits_unsharded(const nn::Decoder& model) {
+bool fits_unsharded(const nn::Backbone& model) {
   const ops::MemoryUsage memory =
       ops::memory_usage_per_rank(model.device(), model.mesh().dims.local_world_size);
   const int64_t free_bytes = memory.limit_bytes.value_or(INT64_MAX) - memory.used_bytes;
@@ -323,12 +324,14 @@ bool fits_unsharded(const nn::Decoder& model) {
 
 int64_t default_max_batch_size(at::Device device) { return ops::is_gpu(device) ? 512 : 128; }
 
-std::vector<Completion> generate_completions(const nn::Decoder& model,
+std::vector<Completion> generate_completions(const nn::Backbone& model,
                                              const std::vector<Tokens>& prompts,
                                              const GenerateOptions& options,
                                              const OnToken& on_token) {
   check_sequences(model.spec(), prompts, options.images);
   const ops::NoGrad no_grad;
+  if (const auto* generator = dynamic_cast<const Generator*>(&model))
+    return generator->generate(prompts, options, on_token);
   const bool unsharded = options.keep_unsharded &&
                          model.parameters().matrices.zero().gathers_on_use() &&
                          fits_unsharded(model);

@@ -6,6 +6,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/data/model_limits.h"
+#include "burnish/nn/vision/image_tokens.h"
 
 namespace burnish::generate {
 
@@ -67,7 +68,7 @@ void require_supported_layout(const comm::ParallelDims& dims, const std::string&
       suggestion);
 }
 
-std::vector<Completion> generate_distributed(const comm::Group& ranks, const nn::Decoder& model,
+std::vector<Completion> generate_distributed(const comm::Group& ranks, const nn::Backbone& model,
                                              const std::vector<Tokens>& prompts,
                                              GenerateOptions options, const OnToken& on_token) {
   if (ranks.is_single_rank()) return generate_completions(model, prompts, options, on_token);
@@ -105,7 +106,7 @@ std::vector<Completion> generate_distributed(const comm::Group& ranks, const nn:
   return all;
 }
 
-std::vector<Tokens> generate(const nn::Decoder& model, const std::vector<Tokens>& prompts,
+std::vector<Tokens> generate(const nn::Backbone& model, const std::vector<Tokens>& prompts,
                              const GenerateOptions& options, const OnToken& on_token) {
   std::vector<Tokens> tokens;
   for (Completion& completion : generate_completions(model, prompts, options, on_token)) {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "burnish/generate/sampling.h"
-#include "burnish/nn/decoder.h"
+#include "burnish/nn/backbone.h"
 
 namespace burnish::generate {
 
@@ -38,20 +38,30 @@ struct Completion {
   bool stopped = false;  // by a stop token or `on_token`, rather than truncated
 };
 
+/// A Backbone that has its own way to generate, in place of continuous batching over Burnish's KV
+/// cache, implements this too.
+class Generator {
+ public:
+  virtual ~Generator() = default;
+  [[nodiscard]] virtual std::vector<Completion> generate(const std::vector<Tokens>& prompts,
+                                                         const GenerateOptions& options,
+                                                         const OnToken& on_token) const = 0;
+};
+
 /// Generates from the model's current weights, with continuous batching and a KV cache. Adjacent
 /// identical prompts are prefilled and cached once.
-std::vector<Completion> generate_completions(const nn::Decoder& model,
+std::vector<Completion> generate_completions(const nn::Backbone& model,
                                              const std::vector<Tokens>& prompts,
                                              const GenerateOptions& options,
                                              const OnToken& on_token = {});
 /// Collective. Every rank passes all prompts, generates for its shard, and gets all completions.
-std::vector<Completion> generate_distributed(const comm::Group& ranks, const nn::Decoder& model,
+std::vector<Completion> generate_distributed(const comm::Group& ranks, const nn::Backbone& model,
                                              const std::vector<Tokens>& prompts,
                                              GenerateOptions options, const OnToken& on_token);
 /// Rejects a layout under which `method` could not generate.
 void require_supported_layout(const comm::ParallelDims& dims, const std::string& method);
 /// As `generate_completions`, but returns only the tokens.
-std::vector<Tokens> generate(const nn::Decoder& model, const std::vector<Tokens>& prompts,
+std::vector<Tokens> generate(const nn::Backbone& model, const std::vector<Tokens>& prompts,
                              const GenerateOptions& options, const OnToken& on_token = {});
 
 /// Rejects a sequence that is empty, too long, outside the vocabulary, or whose placeholders do not

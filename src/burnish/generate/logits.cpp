@@ -8,7 +8,7 @@
 
 namespace burnish::generate {
 
-Tensor all_logits(const nn::Decoder& model, const std::vector<Tokens>& sequences,
+Tensor all_logits(const nn::Backbone& model, const std::vector<Tokens>& sequences,
                   const std::vector<data::Images>& images) {
   require(!sequences.empty(), "There are no rows to score. Give at least one.");
   check_sequences(model.spec(), sequences, images);
@@ -23,7 +23,8 @@ Tensor all_logits(const nn::Decoder& model, const std::vector<Tokens>& sequences
   return model.logits(model.forward(batch, all));
 }
 
-std::vector<float> classifier_scores(const nn::Decoder& model, const std::vector<Tokens>& sequences,
+std::vector<float> classifier_scores(const nn::Backbone& model,
+                                     const std::vector<Tokens>& sequences,
                                      std::optional<int64_t> pad_token_id) {
   require(model.spec().is_classifier,
           "This is a language model, and gives no score. Use a reward model.");

@@ -9,6 +9,14 @@
 /// From rewards to GRPO's advantages, on the host.
 namespace burnish::objectives {
 
+// Why GRPO's rewards may give no gradient, and the fix.
+constexpr const char* kAllCompletionsMasked =
+    "Every completion with an advantage was truncated and masked. Raise max_completion_length, or "
+    "turn off mask_truncated_completions.";
+constexpr const char* kAllRewardsEqual =
+    "Each prompt's completions got the same reward, or none. See completions.jsonl, and give "
+    "partial credit, or raise num_generations, temperature or max_completion_length.";
+
 struct RewardOptions {
   enum Scale : uint8_t { kGroup, kBatch, kNone };
 

@@ -59,7 +59,7 @@ class Gkd final : public PromptObjective {
                                  const ExecutionOptions& execution) override {
     const double draw =
         Hash().add(options_.generation.seed).add("on policy").add(input.step).uniform();
-    const nn::Decoder* sampler = options_.seq_kd ? teacher_ : nullptr;
+    const nn::Backbone* sampler = options_.seq_kd ? teacher_ : nullptr;
     if (draw < options_.on_policy_fraction) sampler = &model();
     auto groups = groups_at(input.indices);
     std::vector<generate::Completion> sampled;
@@ -68,7 +68,7 @@ class Gkd final : public PromptObjective {
     for (size_t i = 0; i < sampled.size(); ++i) {
       // The sampling model may have more positions than the other.
       int64_t length = std::ssize(sampled[i].tokens);
-      for (const nn::Decoder* scorer : {&model(), teacher_}) {
+      for (const nn::Backbone* scorer : {&model(), teacher_}) {
         const auto& positions = scorer->spec().learned_positions;
         if (positions) length = std::min(length, *positions + 1 - std::ssize(groups[i].prompt));
       }
@@ -119,7 +119,7 @@ class Gkd final : public PromptObjective {
     return DeviceMetrics(model().mesh().sum_over_reporting_ranks(total) * weight).pending(counts);
   }
 
-  const nn::Decoder* teacher_;
+  const nn::Backbone* teacher_;
   GkdOptions options_;
 };
 

@@ -114,11 +114,7 @@ class Grpo final : public PromptObjective {
 
   [[nodiscard]] std::string no_gradient_reason() const override {
     if (had_gradient_) return {};
-    if (had_advantage_)
-      return "Every completion with an advantage was truncated and masked. Raise "
-             "max_completion_length, or turn off mask_truncated_completions.";
-    return "Each prompt's completions got the same reward, or none. See completions.jsonl, and "
-           "give partial credit, or raise num_generations, temperature or max_completion_length.";
+    return had_advantage_ ? kAllCompletionsMasked : kAllRewardsEqual;
   }
 
   [[nodiscard]] bool changes_state_after(int64_t global_step) const override {

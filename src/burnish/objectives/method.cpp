@@ -4,6 +4,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
+#include "burnish/nn/vision/image_tokens.h"
 #include "burnish/objectives/workload.h"
 #include "burnish/ops/runtime/profiling.h"
 
@@ -22,7 +23,7 @@ Method::Spec spec_for(const std::string& name, const Fields& options) {
 
 }  // namespace
 
-Method::Method(const std::string& name, const std::string& options, nn::Decoder& model,
+Method::Method(const std::string& name, const std::string& options, nn::Backbone& model,
                MethodResources resources)
     : name_(name),
       options_(Fields::parse(options, "Options")),
@@ -135,7 +136,7 @@ void PromptObjective::require_generation_support(const char* name) const {
 }
 
 std::pair<std::vector<generate::Completion>, Rewards> PromptObjective::sample_completions(
-    const nn::Decoder& sampler, const StepInput& input, bool training, int64_t num_samples,
+    const nn::Backbone& sampler, const StepInput& input, bool training, int64_t num_samples,
     generate::GenerateOptions options) const {
   Samples samples{.global_step = input.step, .training = training};
   std::vector<generate::Tokens> prompts;

@@ -23,7 +23,7 @@ using Rewards = std::vector<std::vector<double>>;
 /// What a method needs besides the model and the data. All of it must outlive the method.
 struct MethodResources {
   ReferenceSource reference;
-  const nn::Decoder* teacher = nullptr;
+  const nn::Backbone* teacher = nullptr;
   std::function<Rewards(const Samples&)> on_samples;         // required by GRPO; GKD only reports
   std::function<bool(const generate::Tokens&)> should_stop;  // ends a completion early
 };
@@ -32,7 +32,7 @@ struct MethodResources {
 class Method {
  public:
   /// `name` is dpo, kto, grpo or gkd, and `options` is JSON with TRL's names.
-  Method(const std::string& name, const std::string& options, nn::Decoder& model,
+  Method(const std::string& name, const std::string& options, nn::Backbone& model,
          MethodResources resources);
   /// Validates the name and options, as the constructor does.
   static void check(const std::string& name, const std::string& options);
@@ -47,7 +47,7 @@ class Method {
     return make_(*this, data);
   }
 
-  [[nodiscard]] const nn::Decoder& model() const { return model_; }
+  [[nodiscard]] const nn::Backbone& model() const { return model_; }
   [[nodiscard]] const MethodResources& resources() const { return resources_; }
   /// Null if the method needs none.
   [[nodiscard]] ReferenceModel* reference() const { return reference_.get(); }
@@ -69,7 +69,7 @@ class Method {
  private:
   std::string name_;
   Fields options_;
-  nn::Decoder& model_;
+  nn::Backbone& model_;
   MethodResources resources_;
   std::function<std::unique_ptr<Objective>(Method&, const data::PromptDataset&)> make_;
   std::unique_ptr<ReferenceModel> reference_;
@@ -101,7 +101,7 @@ class PromptObjective : public Objective {
   /// Every example must have `completions_per_prompt` completions.
   PromptObjective(Method& method, const data::PromptDataset& data, int64_t completions_per_prompt);
 
-  [[nodiscard]] const nn::Decoder& model() const { return method_.model(); }
+  [[nodiscard]] const nn::Backbone& model() const { return method_.model(); }
 
   [[nodiscard]] std::vector<data::CompletionGroup> groups_at(
       std::span<const int64_t> indices) const;
@@ -112,7 +112,7 @@ class PromptObjective : public Objective {
   /// Samples `num_samples` completions of each prompt from `sampler`, and calls on_samples. The
   /// ranks split the prompts, and each gets all completions.
   [[nodiscard]] std::pair<std::vector<generate::Completion>, Rewards> sample_completions(
-      const nn::Decoder& sampler, const StepInput& input, bool training, int64_t num_samples,
+      const nn::Backbone& sampler, const StepInput& input, bool training, int64_t num_samples,
       generate::GenerateOptions options) const;
 
   Method& method_;

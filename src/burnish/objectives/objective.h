@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "burnish/nn/decoder.h"
+#include "burnish/nn/backbone.h"
 #include "burnish/objectives/metrics.h"
 #include "burnish/plan/workload.h"
 #include "burnish/store/folder_writer.h"
@@ -32,8 +32,14 @@ struct ExecutionOptions {
   ops::Fp8 fp8;
   double loss_scale = 1;                  // multiplies the gradient, but not the reported loss
   nn::ExpertLoad* expert_load = nullptr;  // collects routing statistics, for an MoE model
+  bool defer_grad_reduction = false;      // more calls will add to this step's gradient
 
-  [[nodiscard]] nn::ForwardOptions forward_options() const { return {recompute, fp8, expert_load}; }
+  [[nodiscard]] nn::ForwardOptions forward_options() const {
+    return {.recompute = recompute,
+            .fp8 = fp8,
+            .expert_load = expert_load,
+            .defer_grad_reduction = defer_grad_reduction};
+  }
 };
 
 struct StepInput {

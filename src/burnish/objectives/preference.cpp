@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "burnish/core/error.h"
+#include "burnish/nn/vision/vision_model.h"
 #include "burnish/objectives/method.h"
 #include "burnish/objectives/workload.h"
 #include "burnish/ops/loss/preference_loss.h"

@@ -4,6 +4,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/hash.h"
+#include "burnish/nn/vision/vision_model.h"
 #include "burnish/ops/runtime/device.h"
 #include "burnish/store/safetensors.h"
 
@@ -14,8 +15,8 @@ namespace {
 constexpr const char* kCacheFile = "reference.cache";
 constexpr const char* kSyncedStem = "reference_weights";
 
-std::shared_ptr<const nn::Decoder> load_separate(const nn::Decoder& policy,
-                                                 const ReferenceSource& source) {
+std::shared_ptr<const nn::Backbone> load_separate(const nn::Backbone& policy,
+                                                  const ReferenceSource& source) {
   if (!source.separate) return nullptr;
   expect(static_cast<bool>(source.load), "ReferenceModel: `separate` needs `load`");
   auto model = source.load();
@@ -34,7 +35,7 @@ ReferenceSync ReferenceSync::read(const Fields& fields) {
           fields.fraction("ref_model_mixup_alpha", 0.6)};
 }
 
-ReferenceModel::ReferenceModel(nn::Decoder& policy, ReferenceSource source, ReferenceSync sync,
+ReferenceModel::ReferenceModel(nn::Backbone& policy, ReferenceSource source, ReferenceSync sync,
                                bool for_sampled_completions)
     : policy_(policy),
       source_(std::move(source)),
@@ -59,7 +60,7 @@ uint64_t ReferenceModel::key_of(const data::CompletionGroup& group, data::TokenS
   return group.hash_prompt(key).add_all(completion).value();
 }
 
-std::shared_ptr<const nn::Decoder> ReferenceModel::open() {
+std::shared_ptr<const nn::Backbone> ReferenceModel::open() {
   if (separate_) return separate_;
   if (!source_.separate && policy_.fingerprint() == fingerprint_) {
     return {std::shared_ptr<void>(), &policy_};

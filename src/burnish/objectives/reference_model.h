@@ -12,7 +12,7 @@ namespace burnish::objectives {
 
 struct ReferenceSource {
   /// Loads the reference model, for when the policy's weights have changed. Required if `separate`.
-  std::function<std::shared_ptr<const nn::Decoder>()> load;
+  std::function<std::shared_ptr<const nn::Backbone>()> load;
   bool separate = false;  // a different model, rather than the initial policy
 };
 
@@ -29,7 +29,7 @@ struct ReferenceSync {
 /// weights that is swapped with the policy's for a forward pass.
 class ReferenceModel {
  public:
-  ReferenceModel(nn::Decoder& policy, ReferenceSource source, ReferenceSync sync,
+  ReferenceModel(nn::Backbone& policy, ReferenceSource source, ReferenceSync sync,
                  bool for_sampled_completions);
 
   /// Precomputes the log-probabilities of all groups that `for_each_batch` visits, unless cached.
@@ -53,18 +53,18 @@ class ReferenceModel {
   [[nodiscard]] bool cached() const { return !for_sampled_completions_ && sync_.steps == 0; }
   [[nodiscard]] uint64_t key_of(const data::CompletionGroup& group, data::TokenSpan completion,
                                 const ExecutionOptions& execution) const;
-  [[nodiscard]] std::shared_ptr<const nn::Decoder> open();
+  [[nodiscard]] std::shared_ptr<const nn::Backbone> open();
   [[nodiscard]] Tensor score_with_copy(CompletionGroups groups, const ScoringOptions& options);
 
   [[nodiscard]] std::vector<models::WeightBinding> bind_copy() const;
   /// Scores completions and adds them to the cache.
   void precompute(CompletionGroups missing, const RunPlan& run_plan);
 
-  nn::Decoder& policy_;
+  nn::Backbone& policy_;
   ReferenceSource source_;
   ReferenceSync sync_;
   bool for_sampled_completions_;
-  std::shared_ptr<const nn::Decoder> separate_;  // while it is loaded
+  std::shared_ptr<const nn::Backbone> separate_;  // while it is loaded
   uint64_t fingerprint_;
   std::vector<ops::MasterWeight> copy_;  // one per trainable flat buffer, or empty
 

@@ -66,13 +66,14 @@ Tensor weights_for(const LossFn& loss, const Tensor& scores, double scale) {
 }
 
 /// Zeros, for each rank to fill in its own scores before they are summed over the ranks.
-Tensor zero_scores(CompletionGroups groups, const nn::Decoder& model) {
+Tensor zero_scores(CompletionGroups groups, const nn::Backbone& model) {
   return placeholder_scores(groups, model.device()).zero_();
 }
 
 }  // namespace
 
 bool can_share_prompt(const nn::DecoderSpec& model, const data::CompletionGroup& group) {
+  if (model.layers.empty()) return false;  // nothing is known of how it masks attention
   const int64_t longest = model.prefix_length + group.longest();
   const auto blocks_sharing = [&](const nn::LayerSpec& layer) {
     const int64_t window = layer.attention.window.size;
@@ -89,7 +90,7 @@ bool can_share_prompt(const nn::DecoderSpec& model, const data::CompletionGroup&
          std::ranges::none_of(model.rotaries, varies);
 }
 
-std::vector<MicroBatch> make_micro_batches(const nn::Decoder& model, CompletionGroups groups,
+std::vector<MicroBatch> make_micro_batches(const nn::Backbone& model, CompletionGroups groups,
                                            const ScoringOptions& options, bool keep_groups_whole) {
   const int64_t budget = options.execution.micro_batch_tokens;
   std::vector<GroupChunk> chunks;
@@ -118,7 +119,7 @@ std::vector<MicroBatch> make_micro_batches(const nn::Decoder& model, CompletionG
   return all;
 }
 
-void run_micro_batches(const nn::Decoder& model, const std::vector<MicroBatch>& micro_batches,
+void run_micro_batches(const nn::Backbone& model, const std::vector<MicroBatch>& micro_batches,
                        const nn::ForwardOptions& options, bool training,
                        const std::function<Tensor(const MicroBatch&, const Tensor& hidden)>& head) {
   parallel::run_schedule(
@@ -147,7 +148,7 @@ StepResult token_counts(CompletionGroups groups) {
   return counts;
 }
 
-Tensor score(const nn::Decoder& model, CompletionGroups groups, const ScoringOptions& options) {
+Tensor score(const nn::Backbone& model, CompletionGroups groups, const ScoringOptions& options) {
   const Tensor scores = zero_scores(groups, model);
   const auto head = [&](const MicroBatch& micro_batch, const Tensor& hidden) {
     scores.index_copy_(0, ops::to_tensor(micro_batch.target_indices, model.device()),
@@ -161,7 +162,7 @@ Tensor score(const nn::Decoder& model, CompletionGroups groups, const ScoringOpt
   return model.mesh().sum_over_reporting_ranks(scores);
 }
 
-Tensor loss_forward_backward(const nn::Decoder& model, CompletionGroups groups,
+Tensor loss_forward_backward(const nn::Backbone& model, CompletionGroups groups,
                              const ScoringOptions& options, const LossFn& loss, LossScope scope) {
   const auto all = make_micro_batches(model, groups, options, scope == LossScope::kGroup);
   const bool scores_first =

@@ -33,10 +33,10 @@ struct MicroBatch {
 bool can_share_prompt(const nn::DecoderSpec& model, const data::CompletionGroup& group);
 
 /// This rank's micro-batches. Completions share their prompt where `can_share_prompt` allows.
-std::vector<MicroBatch> make_micro_batches(const nn::Decoder& model, CompletionGroups groups,
+std::vector<MicroBatch> make_micro_batches(const nn::Backbone& model, CompletionGroups groups,
                                            const ScoringOptions& options, bool keep_groups_whole);
 /// `head` is as in parallel::MicroBatches.
-void run_micro_batches(const nn::Decoder& model, const std::vector<MicroBatch>& micro_batches,
+void run_micro_batches(const nn::Backbone& model, const std::vector<MicroBatch>& micro_batches,
                        const nn::ForwardOptions& options, bool training,
                        const std::function<Tensor(const MicroBatch&, const Tensor& hidden)>& head);
 
@@ -45,7 +45,7 @@ ops::Completions completion_segments(CompletionGroups groups, at::Device device)
 StepResult token_counts(CompletionGroups groups);
 
 /// fp32 [tokens, kTokenScores]. Records no gradient.
-Tensor score(const nn::Decoder& model, CompletionGroups groups, const ScoringOptions& options);
+Tensor score(const nn::Backbone& model, CompletionGroups groups, const ScoringOptions& options);
 
 inline Tensor log_probs_in(const Tensor& scores) {
   return scores.select(1, ops::TokenScore::kLogProb);
@@ -60,7 +60,7 @@ using LossFn = std::function<Tensor(const Tensor& log_probs, const Tensor& score
 
 /// Adds the loss's gradient to the model's, and returns the scores. dLoss/dlogp becomes the
 /// per-token weight in fused linear cross-entropy. Only kBatch costs a second forward pass.
-Tensor loss_forward_backward(const nn::Decoder& model, CompletionGroups groups,
+Tensor loss_forward_backward(const nn::Backbone& model, CompletionGroups groups,
                              const ScoringOptions& options, const LossFn& loss, LossScope scope);
 
 }  // namespace burnish::objectives

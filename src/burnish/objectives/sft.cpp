@@ -8,6 +8,8 @@
 #include <set>
 
 #include "burnish/core/error.h"
+#include "burnish/nn/vision/image_tokens.h"
+#include "burnish/nn/vision/vision_model.h"
 #include "burnish/objectives/workload.h"
 #include "burnish/ops/runtime/device.h"
 #include "burnish/parallel/load_balancing.h"
@@ -88,7 +90,7 @@ class Sft::Accumulator {
   std::set<int64_t> non_finite_documents_;
 };
 
-Sft::Sft(const nn::Decoder& model, const data::Dataset& data, const ops::CrossEntropyOptions& loss,
+Sft::Sft(const nn::Backbone& model, const data::Dataset& data, const ops::CrossEntropyOptions& loss,
          double mtp_loss_weight)
     : model_(model), data_(data), loss_(loss), mtp_loss_weight_(mtp_loss_weight) {
   require(mtp_loss_weight == 0 || model.spec().num_mtp_layers() > 0,

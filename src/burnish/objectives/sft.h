@@ -13,7 +13,7 @@ namespace burnish::objectives {
 /// `mtp_loss_weight`. The model and the data must outlive it.
 class Sft final : public Objective {
  public:
-  Sft(const nn::Decoder& model, const data::Dataset& data,
+  Sft(const nn::Backbone& model, const data::Dataset& data,
       const ops::CrossEntropyOptions& loss = {}, double mtp_loss_weight = 0);
 
   [[nodiscard]] int64_t size() const override { return std::ssize(data_.sequences()); }
@@ -41,7 +41,7 @@ class Sft final : public Objective {
   [[nodiscard]] Scored run(std::span<const int64_t> documents, std::optional<uint64_t> dropout_seed,
                            const ExecutionOptions& execution) const;
 
-  const nn::Decoder& model_;
+  const nn::Backbone& model_;
   const data::Dataset& data_;
   ops::CrossEntropyOptions loss_;
   double mtp_loss_weight_;

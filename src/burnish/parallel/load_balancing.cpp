@@ -4,6 +4,10 @@
 #include <cmath>
 #include <numeric>
 
+#include "burnish/nn/parallel/partition.h"
+#include "burnish/nn/vision/image_tokens.h"
+#include "burnish/nn/vision/vision_model.h"
+
 namespace burnish::parallel {
 namespace {
 
@@ -40,9 +44,17 @@ bool swap_items(std::span<const double> costs, std::vector<int64_t>& heavy,
   return true;
 }
 
+nn::ForwardMacs unit_costs(const nn::Backbone& model) {
+  nn::ForwardMacs costs = nn::ForwardMacs::of(model.spec());
+  // For a backbone that does not describe its layers: one multiply-add per weight.
+  if (model.spec().layers.empty())
+    costs.per_token = static_cast<double>(model.parameters().matrices.full_size());
+  return costs;
+}
+
 /// The vision tower's cost, in the language model's units. A frozen tower has no backward pass, and
 /// so costs a third.
-double vision_cost(const nn::Decoder& model, const data::Images& images) {
+double vision_cost(const nn::Backbone& model, const data::Images& images) {
   if (images.empty()) return 0;
   const nn::VisionSpec& spec = *model.spec().vision;
   const nn::ForwardMacs unit = nn::ForwardMacs::of(spec.layers, spec.hidden_size);
@@ -72,8 +84,8 @@ double tokens_per_patch(const nn::DecoderSpec& model, bool is_frozen) {
   return is_frozen ? ratio / static_cast<double>(model.vision->layers.size()) : ratio;
 }
 
-double forward_cost(const nn::Decoder& model, const data::Batch& batch) {
-  const nn::ForwardMacs unit = nn::ForwardMacs::of(model.spec());
+double forward_cost(const nn::Backbone& model, const data::Batch& batch) {
+  const nn::ForwardMacs unit = unit_costs(model);
   const auto pairs =
       static_cast<double>(std::reduce(batch.positions.begin(), batch.positions.end()));
   return unit.per_token * static_cast<double>(batch.size()) + unit.per_pair * pairs +
@@ -105,11 +117,11 @@ data::Groups balance_across_ranks(std::span<const double> costs, int64_t ranks) 
   return assignments;
 }
 
-data::Groups assign_micro_batches(const nn::Decoder& model, std::span<const WorkItem> items,
+data::Groups assign_micro_batches(const nn::Backbone& model, std::span<const WorkItem> items,
                                   int64_t budget) {
   const comm::Mesh& mesh = model.mesh();
   const comm::ParallelDims& dims = mesh.dims;
-  const nn::ForwardMacs unit = nn::ForwardMacs::of(model.spec());
+  const nn::ForwardMacs unit = unit_costs(model);
   std::vector<double> costs;
   costs.reserve(items.size());
   std::vector<int64_t> sizes;

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "burnish/data/packing.h"
-#include "burnish/nn/decoder.h"
+#include "burnish/nn/backbone.h"
 
 /// Load balancing: assigns a step's work to data-parallel ranks and micro-batches. Every rank has
 /// the whole batch and computes the same assignment, so nothing is communicated.
@@ -23,14 +23,14 @@ double tokens_per_patch(const nn::DecoderSpec& model, bool is_frozen);
 constexpr int64_t kMicroBatchesPerStage = 4;
 
 /// The multiply-adds of a forward pass over the batch.
-double forward_cost(const nn::Decoder& model, const data::Batch& batch);
+double forward_cost(const nn::Backbone& model, const data::Batch& batch);
 
 /// The items of each rank, in ascending order, with nearly equal total costs.
 data::Groups balance_across_ranks(std::span<const double> costs, int64_t ranks);
 
 /// This rank's micro-batches, of about `budget` tokens at most. Some are empty if it must stay in
 /// lockstep with ranks that have more.
-data::Groups assign_micro_batches(const nn::Decoder& model, std::span<const WorkItem> items,
+data::Groups assign_micro_batches(const nn::Backbone& model, std::span<const WorkItem> items,
                                   int64_t budget);
 
 }  // namespace burnish::parallel

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "burnish/nn/parallel/context_parallel.h"
+#include "burnish/nn/vision/vision_model.h"
 #include "burnish/ops/runtime/autograd.h"
 #include "burnish/ops/runtime/profiling.h"
 #include "burnish/parallel/load_balancing.h"
@@ -16,7 +17,7 @@ class ScheduleRunner {
  public:
   /// The first `counted` micro-batches add to the expert load. With `reduces_load`, the load is
   /// all-reduced after the last of them.
-  ScheduleRunner(const nn::Decoder& model, const MicroBatches& micro_batches, int64_t counted = 0,
+  ScheduleRunner(const nn::Backbone& model, const MicroBatches& micro_batches, int64_t counted = 0,
                  bool reduces_load = false)
       : model_(model),
         mesh_(model.mesh()),
@@ -56,7 +57,7 @@ class ScheduleRunner {
     // communication in a later collective.
     if (last_chunk_ > 0)
       mesh_.pipeline.all_reduce(ops::zeros({1}, at::TensorOptions(model_.device())));
-    model_.parameters().finish_gradients();
+    if (!micro_batches_.options.defer_grad_reduction) model_.parameters().finish_gradients();
   }
 
  private:
@@ -81,7 +82,8 @@ class ScheduleRunner {
 
   [[nodiscard]] nn::ForwardOptions options_for(const PipelineTask& task) const {
     nn::ForwardOptions options = micro_batches_.options;
-    options.last_micro_batch = task.micro_batch + 1 == micro_batches_.count;
+    options.last_micro_batch =
+        !options.defer_grad_reduction && task.micro_batch + 1 == micro_batches_.count;
     return options;
   }
 
@@ -142,7 +144,7 @@ class ScheduleRunner {
     if (task.chunk > 0) outgoing_ = state.input_grad;
   }
 
-  const nn::Decoder& model_;
+  const nn::Backbone& model_;
   const comm::Mesh& mesh_;
   const MicroBatches& micro_batches_;
   int64_t counted_;
@@ -177,7 +179,7 @@ std::vector<PipelineTask> schedule_1f1b(const comm::ParallelDims& dims, int64_t 
   return tasks;
 }
 
-void run_schedule(const nn::Decoder& model, const MicroBatches& micro_batches) {
+void run_schedule(const nn::Backbone& model, const MicroBatches& micro_batches) {
   nn::ExpertLoad* load = micro_batches.options.expert_load;
   if (load == nullptr) return ScheduleRunner(model, micro_batches).run();
   const comm::Mesh& mesh = model.mesh();

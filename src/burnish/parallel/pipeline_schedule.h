@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "burnish/nn/decoder.h"
+#include "burnish/nn/backbone.h"
 
 /// Runs micro-batches through a model with the 1F1B pipeline schedule. Without pipeline parallelism
 /// that is one forward and one backward pass for each in turn.
@@ -22,7 +22,7 @@ struct MicroBatches {
   bool training = false;
 };
 
-void run_schedule(const nn::Decoder& model, const MicroBatches& micro_batches);
+void run_schedule(const nn::Backbone& model, const MicroBatches& micro_batches);
 
 /// The forward or backward pass of one micro-batch through one model chunk (virtual stage).
 struct PipelineTask {

@@ -19,7 +19,7 @@ using ops::TokenScore;
 /// (Shoeybi et al., 2019). Ranks exchange a few statistics per token, and never logits.
 class VocabShard {
  public:
-  VocabShard(const nn::Decoder& model, const HeadOptions& options)
+  VocabShard(const nn::Backbone& model, const HeadOptions& options)
       : group_(model.mesh().tensor),
         head_(model.head_with_adapter().weight),
         vocab_size_(model.spec().vocab_size),
@@ -131,7 +131,7 @@ class VocabShard {
 
 }  // namespace
 
-ops::CrossEntropyResult vocab_parallel_cross_entropy(const nn::Decoder& model,
+ops::CrossEntropyResult vocab_parallel_cross_entropy(const nn::Backbone& model,
                                                      const data::Batch& batch, const Tensor& hidden,
                                                      HeadOptions options) {
   const comm::Mesh& mesh = model.mesh();

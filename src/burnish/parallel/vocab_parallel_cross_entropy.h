@@ -1,6 +1,6 @@
 #pragma once
 
-#include "burnish/nn/decoder.h"
+#include "burnish/nn/backbone.h"
 #include "burnish/ops/loss/cross_entropy.h"
 
 /// Fused linear cross-entropy under any layout: vocab-parallel cross-entropy where tensor
@@ -17,7 +17,7 @@ struct HeadOptions {
 };
 
 /// For MicroBatches::head. Returns the scores of all the batch's targets, and `hidden`'s gradient.
-ops::CrossEntropyResult vocab_parallel_cross_entropy(const nn::Decoder& model,
+ops::CrossEntropyResult vocab_parallel_cross_entropy(const nn::Backbone& model,
                                                      const data::Batch& batch, const Tensor& hidden,
                                                      HeadOptions options);
 

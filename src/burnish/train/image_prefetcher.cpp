@@ -2,7 +2,7 @@
 
 namespace burnish::train {
 
-ImagePrefetcher::ImagePrefetcher(const nn::Decoder& model, const TrainOptions& options,
+ImagePrefetcher::ImagePrefetcher(const nn::Backbone& model, const TrainOptions& options,
                                  bool images_repeat) {
   namespace fs = std::filesystem;
   // The cache takes at most a quarter of the free space, and leaves the rest for checkpoints.

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "burnish/nn/decoder.h"
+#include "burnish/nn/backbone.h"
+#include "burnish/nn/vision/vision_model.h"
 #include "burnish/train/options.h"
 
 namespace burnish::train {
@@ -10,7 +11,7 @@ namespace burnish::train {
 class ImagePrefetcher {
  public:
   /// Collective. Outputs are cached only if `images_repeat`.
-  ImagePrefetcher(const nn::Decoder& model, const TrainOptions& options, bool images_repeat);
+  ImagePrefetcher(const nn::Backbone& model, const TrainOptions& options, bool images_repeat);
   ~ImagePrefetcher();
   ImagePrefetcher(const ImagePrefetcher&) = delete;
   ImagePrefetcher& operator=(const ImagePrefetcher&) = delete;

@@ -24,7 +24,7 @@ Tensor load_metrics(const nn::ExpertLoad& load, const nn::DecoderSpec& model) {
 
 }  // namespace
 
-MoeBalancer::MoeBalancer(const nn::Decoder& model, const MoeBalanceOptions& options)
+MoeBalancer::MoeBalancer(const nn::Backbone& model, const MoeBalanceOptions& options)
     : model_(model),
       aux_loss_coef_(options.aux_loss_coef.value_or(model.spec().router_aux_loss_coef)),
       is_inherited_(!options.aux_loss_coef),
@@ -45,8 +45,10 @@ MoeBalancer::MoeBalancer(const nn::Decoder& model, const MoeBalanceOptions& opti
 
 objectives::PendingResult MoeBalancer::forward_backward(objectives::Objective& objective,
                                                         const objectives::StepInput& input,
-                                                        objectives::ExecutionOptions execution) {
+                                                        objectives::ExecutionOptions execution,
+                                                        bool starts_step) {
   if (model_.spec().experts() == nullptr) return objective.forward_backward(input, execution);
+  const Tensor earlier_counts = starts_step ? Tensor() : load_->counts();
   execution.expert_load =
       &load_.emplace(model_.spec(), model_.device(), aux_loss_coef_ * execution.loss_scale);
   objectives::PendingResult pending = objective.forward_backward(input, execution);
@@ -67,6 +69,7 @@ objectives::PendingResult MoeBalancer::forward_backward(objectives::Objective& o
       metrics.emplace_back(formatted("expert_load/{}", expert), values[expert + 3]);
     return result;
   };
+  if (earlier_counts.defined()) load_->counts().add_(earlier_counts);
   return pending;
 }
 

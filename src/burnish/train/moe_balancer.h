@@ -16,12 +16,14 @@ struct MoeBalanceOptions {
 class MoeBalancer {
  public:
   /// Rejects options that do not apply to the model.
-  MoeBalancer(const nn::Decoder& model, const MoeBalanceOptions& options);
+  MoeBalancer(const nn::Backbone& model, const MoeBalanceOptions& options);
 
-  /// Runs the objective, and adds the auxiliary loss and the expert load metrics.
+  /// Runs the objective, and adds the auxiliary loss and the expert load metrics. Unless
+  /// `starts_step`, the load adds to that of the step's earlier calls for the bias update.
   [[nodiscard]] objectives::PendingResult forward_backward(objectives::Objective& objective,
                                                            const objectives::StepInput& input,
-                                                           objectives::ExecutionOptions execution);
+                                                           objectives::ExecutionOptions execution,
+                                                           bool starts_step);
   /// Updates the routers' biases after an optimizer step, unless `grad_norm` is not finite.
   void after_step(const Tensor& grad_norm) const;
   /// Warns if the coefficient comes from the model's config, and is large enough to dominate.
@@ -29,7 +31,7 @@ class MoeBalancer {
   void add_to_signature(objectives::RunSignature& signature) const;
 
  private:
-  const nn::Decoder& model_;
+  const nn::Backbone& model_;
   double aux_loss_coef_;
   bool is_inherited_;
   double bias_update_rate_;

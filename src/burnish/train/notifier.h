@@ -8,8 +8,8 @@ using objectives::Notify;
 
 /// Where a run sends messages for the user.
 struct Notifier {
-  Notify note;  // for information only
-  Notify warn;  // something to check
+  Notify note = [](const std::string&) {};  // for information only
+  Notify warn = note;                       // something to check
 };
 
 }  // namespace burnish::train

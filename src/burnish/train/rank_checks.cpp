@@ -7,7 +7,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/fields.h"
-#include "burnish/train/checkpoint/compatibility.h"
+#include "burnish/train/checkpoint/signature.h"
 
 namespace burnish::train {
 

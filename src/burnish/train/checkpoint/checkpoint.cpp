@@ -103,7 +103,7 @@ store::FolderContents checkpoint_contents(const CheckpointSources& sources,
   const store::Files of_model = contents.files;
   if (!only_model) {
     add_optimizer_contents(contents, sources.model, sources.optimizer, quantized);
-    sources.objective.save(contents);
+    if (sources.objective != nullptr) sources.objective->save(contents);
   }
   // Users may edit a config or a tokenizer file, and no resumed run reads them.
   for (const auto& [name, bytes] : contents.files) {
@@ -113,17 +113,13 @@ store::FolderContents checkpoint_contents(const CheckpointSources& sources,
   return contents;
 }
 
-bool is_from_later_release(const Fields& state) {
-  return state.size("format_version") > kFormatVersion;
-}
-
 }  // namespace
 
 CheckpointSnapshot::CheckpointSnapshot(const CheckpointSources& sources,
                                        const TrainerState& trainer_state, bool only_model)
     : state_(
           state_json(sources, trainer_state).dump(-1, ' ', false, Json::error_handler_t::replace)),
-      mesh_(sources.model.decoder().mesh()),
+      mesh_(sources.model.backbone().mesh()),
       writer_(checkpoint_contents(sources, trainer_state, only_model, checked_, unchecked_), mesh_,
               mesh_.checkpoints) {}
 
@@ -153,13 +149,13 @@ void CheckpointSnapshot::write(const store::Path& folder,
 
 void verify_checkpoint(const store::Path& folder, bool only_model) {
   const Fields state = Fields::read(folder / kStateFile);
-  // Version 1 has sizes alone. A later one that has this field must work it out in the same way.
+  // A later version that has this field must compute it in the same way.
   const int64_t version = state.size("format_version");
-  const bool has_checksums = version == kFormatVersion || state.has(kStateChecksum);
-  require(!has_checksums || state.get<int64_t>(kStateChecksum) == checksum_of(state.json()),
+  const bool has_checksum = version == kFormatVersion || state.has(kStateChecksum);
+  require(!has_checksum || state.get<int64_t>(kStateChecksum) == checksum_of(state.json()),
           "{}, which claims format version {}, has changed since it was written. {}",
           state.source(), version, kFix);
-  if (is_from_later_release(state)) return;
+  if (version != kFormatVersion) return;
   const Fields sizes = state.object("files");
   require(only_model || sizes.has("optimizer.safetensors") ||
               sizes.has("optimizer.safetensors.index.json"),
@@ -176,7 +172,7 @@ void verify_checkpoint(const store::Path& folder, bool only_model) {
     require(!error, "{} is missing. {}", (folder / name).string(), kFix);
     require(size == sizes.get<int64_t>(name), "{} has {} bytes, but {} were written. {}",
             (folder / name).string(), size, sizes.get<int64_t>(name), kFix);
-    if (has_checksums) sums[name] = std::async(store::Checksum::of_file, folder / name);
+    sums[name] = std::async(store::Checksum::of_file, folder / name);
   }
   for (auto& [name, sum] : sums) {
     require(std::cmp_equal(sum.get().crc32, state.object("crc32").get<int64_t>(name)),
@@ -197,8 +193,12 @@ bool is_saved(const BestCheckpoint& best) {
 
 Fields read_state(const store::Path& folder) {
   Fields state = Fields::read(folder / kStateFile);
-  if (is_from_later_release(state))
-    state.fail("format_version", "is from a later release. Upgrade Burnish");
+  if (const int64_t version = state.size("format_version"); version != kFormatVersion) {
+    state.fail("format_version",
+               version > kFormatVersion
+                   ? "is from a later release. Upgrade Burnish"
+                   : "is unknown. To continue from its weights, pass the checkpoint as the model");
+  }
   return state;
 }
 
@@ -220,7 +220,7 @@ TrainerState load_checkpoint(const store::Path& folder, bool has_same_data,
     state.object("best").update("stale_evaluations", trainer_state.stale_evaluations);
 
   const size_t quantization = state.choice("quantization", kCheckpointQuantizations);
-  sources.objective.restore(folder, has_same_data);
+  if (sources.objective != nullptr) sources.objective->restore(folder, has_same_data);
   sources.model.restore(folder);
   restore_optimizer(folder, static_cast<CheckpointQuantization>(quantization), sources.model,
                     sources.optimizer);

@@ -4,43 +4,22 @@
 #include <set>
 #include <string>
 
-#include "burnish/models/model.h"
-#include "burnish/objectives/objective.h"
 #include "burnish/store/distributed_writer.h"
+#include "burnish/train/checkpoint/signature.h"
 #include "burnish/train/notifier.h"
-#include "burnish/train/options.h"
+#include "burnish/train/trainer_state.h"
 
 /// A checkpoint is a folder that transformers or PEFT can load, with the optimizer state and the
 /// trainer state beside the weights. docs/checkpoints.md gives the format.
 namespace burnish::train {
 
-using objectives::RunSignature;
-
 constexpr const char* kStateFile = "burnish_state.json";
-
-/// The best evaluation so far.
-struct BestCheckpoint {
-  int64_t step = 0;
-  double value = 0;
-  store::Path folder;  // of that step's checkpoint
-};
-
-/// How far a run has come. Data order, random numbers and the learning rate follow from the step.
-struct TrainerState {
-  int64_t step = 0;
-  int64_t tokens = 0;
-  double loss_sum = 0;
-  objectives::MetricAccumulator unlogged;
-  std::optional<optim::LossScale> loss_scale;
-  std::optional<BestCheckpoint> best;
-  int64_t stale_evaluations = 0;  // in a row, none of which was clearly better than the best
-};
 
 /// Everything that a checkpoint saves and restores, besides the TrainerState.
 struct CheckpointSources {
-  models::Model& model;
+  TrainableModel& model;
   optim::Optimizer& optimizer;
-  objectives::Objective& objective;
+  objectives::Objective* objective;  // may be null
   const TrainOptions& options;
   const RunSignature& signature;
   const store::Files& files;

@@ -47,7 +47,7 @@ double bytes_under(const store::Path& folder) {
 
 }  // namespace
 
-void require_disk_space(const TrainOptions& options, models::Model& model,
+void require_disk_space(const TrainOptions& options, const TrainableModel& model,
                         const store::Files& files, const StepRange& steps) {
   std::error_code error;
   const fs::space_info disk = fs::space(options.output_dir, error);

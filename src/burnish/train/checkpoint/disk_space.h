@@ -12,7 +12,7 @@ struct StepRange {
 };
 
 /// Rejects a run whose disk cannot hold its peak number of checkpoints and its final model.
-void require_disk_space(const TrainOptions& options, models::Model& model,
+void require_disk_space(const TrainOptions& options, const TrainableModel& model,
                         const store::Files& files, const StepRange& steps);
 
 }  // namespace burnish::train

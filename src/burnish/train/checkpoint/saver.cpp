@@ -8,14 +8,13 @@
 
 namespace burnish::train {
 
-CheckpointSaver::CheckpointSaver(const CheckpointSources& sources, int64_t resumed_step,
-                                 int64_t spare_bytes, Notifier notifier)
+CheckpointSaver::CheckpointSaver(const CheckpointSources& sources, int64_t spare_bytes,
+                                 Notifier notifier)
     : sources_(sources),
-      mesh_(sources.model.decoder().mesh()),
-      resumed_step_(resumed_step),
+      mesh_(sources.model.backbone().mesh()),
+
       spare_bytes_(spare_bytes),
-      notifier_(std::move(notifier)),
-      saved_step_(resumed_step) {
+      notifier_(std::move(notifier)) {
   if (!mesh_.is_rank_zero()) return;
   remove_partial_checkpoints(sources.options.output_dir);
   files_at_start_ = conflicting_files();

@@ -15,14 +15,15 @@ class CheckpointSaver {
  public:
   /// Up to `spare_bytes` of host memory may hold copies of tensors, so that training resumes
   /// sooner.
-  CheckpointSaver(const CheckpointSources& sources, int64_t resumed_step, int64_t spare_bytes,
-                  Notifier notifier);
+  CheckpointSaver(const CheckpointSources& sources, int64_t spare_bytes, Notifier notifier);
 
   enum Kind : uint8_t {
     kRegular,    // follows save_only_model and async_save
     kResumable,  // always has the optimizer state, and blocks
     kEmergency,  // likewise, after a failure: its weights may be bad, so nothing is rotated out
   };
+  /// Called after the checkpoint of this step has been loaded.
+  void on_resume(int64_t step) { resumed_step_ = saved_step_ = step; }
   void start(const TrainerState& state, Kind kind);
   /// Must be called before the weights, the optimizer state or the objective's tensors change.
   void release();
@@ -47,11 +48,11 @@ class CheckpointSaver {
 
   CheckpointSources sources_;
   const comm::Mesh& mesh_;
-  int64_t resumed_step_;
+  int64_t resumed_step_ = 0;
   int64_t spare_bytes_;
   Notifier notifier_;
   std::vector<std::string> files_at_start_;
-  int64_t saved_step_;
+  int64_t saved_step_ = 0;
   int64_t saving_step_ = 0;
   bool has_saved_ = false;
   std::unique_ptr<CheckpointSnapshot> snapshot_;

@@ -20,8 +20,8 @@ constexpr const char* kExpAvgSq = ".exp_avg_sq";
 constexpr const char* kPacked = ".moments";
 constexpr const char* kRemainder = ".remainder";
 
-std::vector<models::WeightBinding> trainable_weights(models::Model& model) {
-  return models::bind_trained(model.decoder().parameters());
+std::vector<models::WeightBinding> trainable_weights(const TrainableModel& model) {
+  return models::bind_trained(model.backbone().parameters());
 }
 
 /// Vectors are too small to be worth quantizing.
@@ -99,7 +99,7 @@ void require_state(const store::StoredTensors& stored,
   }
 }
 
-std::vector<store::TensorSource> state_sources(models::Model& model,
+std::vector<store::TensorSource> state_sources(const TrainableModel& model,
                                                const optim::Optimizer& optimizer,
                                                const TensorQuantization& quantized) {
   const CheckpointQuantization format = quantized.moments;
@@ -162,8 +162,9 @@ void restore_moments(const store::StoredTensors& stored, CheckpointQuantization 
 
 }  // namespace
 
-store::FolderContents model_contents(models::Model& model, const TensorQuantization& quantized,
-                                     const store::Files& files, int64_t shard_bytes) {
+store::FolderContents model_contents(const TrainableModel& model,
+                                     const TensorQuantization& quantized, const store::Files& files,
+                                     int64_t shard_bytes) {
   const CheckpointQuantization format = quantized.weights;
   auto weights = models::sources_of(trainable_weights(model), at::kFloat);
   for (store::TensorSource& weight : weights) {
@@ -175,17 +176,17 @@ store::FolderContents model_contents(models::Model& model, const TensorQuantizat
   }
   return model.contents(std::move(weights),
                         format == CheckpointQuantization::kNone ? at::kFloat : at::kBFloat16, files,
-                        shard_bytes, model.decoder().mesh().world.size());
+                        shard_bytes, model.backbone().mesh().world.size());
 }
 
-void add_optimizer_contents(store::FolderContents& contents, models::Model& model,
+void add_optimizer_contents(store::FolderContents& contents, const TrainableModel& model,
                             const optim::Optimizer& optimizer,
                             const TensorQuantization& quantized) {
   contents.add_tensors(kStem, state_sources(model, optimizer, quantized));
 }
 
 void restore_optimizer(const store::Path& folder, CheckpointQuantization stored_as,
-                       models::Model& model, optim::Optimizer& optimizer) {
+                       const TrainableModel& model, optim::Optimizer& optimizer) {
   const store::StoredTensors stored = store::open_weights(folder, kStem);
   const bool has_remainders = std::ranges::any_of(
       stored, [](const auto& entry) { return entry.first.ends_with(kRemainder); });

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "burnish/models/model.h"
-#include "burnish/train/options.h"
+#include "burnish/train/trainable_model.h"
 
 /// Saves and restores a checkpoint's weights and optimizer state, exact or quantized.
 namespace burnish::train {
@@ -13,14 +12,15 @@ struct TensorQuantization {
 };
 
 /// The model's own files.
-store::FolderContents model_contents(models::Model& model, const TensorQuantization& quantized,
-                                     const store::Files& files, int64_t shard_bytes);
-void add_optimizer_contents(store::FolderContents& contents, models::Model& model,
+store::FolderContents model_contents(const TrainableModel& model,
+                                     const TensorQuantization& quantized, const store::Files& files,
+                                     int64_t shard_bytes);
+void add_optimizer_contents(store::FolderContents& contents, const TrainableModel& model,
                             const optim::Optimizer& optimizer, const TensorQuantization& quantized);
 
 /// Call it after the model's `restore`, since it may add the low bits of the master weights.
 void restore_optimizer(const store::Path& folder, CheckpointQuantization stored_as,
-                       models::Model& model, optim::Optimizer& optimizer);
+                       const TrainableModel& model, optim::Optimizer& optimizer);
 
 /// The size of a checkpoint with `saved` parameters, of which `trained` have optimizer state.
 double checkpoint_bytes(const TrainOptions& options, double saved, double trained);
