@@ -9,32 +9,32 @@
 namespace burnish {
 namespace {
 
-std::unique_ptr<models::Model> small_model(int64_t vocabulary,
+std::unique_ptr<models::Model> small_model(int64_t vocab_size,
                                            at::ScalarType type = at::kBFloat16) {
   return models::Model::random(
       formatted(
           R"({{"model_type": "llama", "hidden_size": 128, "intermediate_size": 384,
                "vocab_size": {}, "num_hidden_layers": 8, "num_attention_heads": 4,
                "num_key_value_heads": 2}})",
-          vocabulary),
+          vocab_size),
       1, {.type = type, .exact = true});
 }
 
-data::Dataset rows_of(const std::vector<int64_t>& lengths) {
+data::Dataset dataset_of(const std::vector<int64_t>& lengths) {
   data::Examples examples;
   for (const int64_t length : lengths) examples.add(std::vector<int32_t>(length, 3));
   return data::Dataset(examples, {.max_length = 0});
 }
 
-/// Of one update over all rows.
-plan::WorkloadStats whole_load(const objectives::Objective& objective) {
+/// Of one step over the whole dataset.
+plan::WorkloadStats full_batch_stats(const objectives::Objective& objective) {
   return plan::WorkloadStats::of(objective.workload(), {objective.size(), {objective.size()}}, 1);
 }
 
-/// What a model that keeps all bits holds, in bf16.
-int64_t held_by(models::Model& model) { return 4 * model.num_parameters(false); }
+/// The bytes of a bf16 model with master weights.
+int64_t weight_bytes(models::Model& model) { return 4 * model.num_parameters(false); }
 
-/// The most that the pool held during `work`, above what it held before.
+/// The pool's peak during `work`, above its use before.
 int64_t extra_bytes(const std::function<void()>& work) {
   const int64_t before = pool::used_bytes();
   pool::reset_peak();
@@ -69,13 +69,14 @@ TEST(AdamW, KeepsUpdatesFarBelowTheSpacingOfBf16) {
   EXPECT_NEAR(weight->value.item<double>(), 0.99, 0x1p-9);
 }
 
-TEST(Memory, OfAnUpdateIsKnownBeforehandAndFollowsTheLimit) {
+TEST(Memory, OfAStepMatchesThePlanAndFollowsTheLimit) {
   const auto model = small_model(512);
-  const data::Dataset data = rows_of({40, 40, 2500});
+  const data::Dataset data = dataset_of({40, 40, 2500});
   objectives::Sft objective(model->decoder(), data);
-  train::MemoryRequest request{.stats = whole_load(objective), .used_bytes = held_by(*model)};
+  train::MemoryRequest request{.stats = full_batch_stats(objective),
+                               .used_bytes = weight_bytes(*model)};
   const auto used_under = [&](const train::MemoryPlan& plan) {
-    const auto update = [&] {
+    const auto step = [&] {
       optim::Optimizer optimizer(model->decoder().parameters(), request.optimizer);
       EXPECT_EQ(objective.forward_backward({0, std::vector<int64_t>{0, 1, 2}}, plan.execution)
                     .get()
@@ -83,7 +84,7 @@ TEST(Memory, OfAnUpdateIsKnownBeforehandAndFollowsTheLimit) {
                 2580);
       optimizer.step(1, 0);
     };
-    const auto used = static_cast<double>(extra_bytes(update));
+    const auto used = static_cast<double>(extra_bytes(step));
     EXPECT_NEAR(
         used / (static_cast<double>(plan.peak_bytes - request.used_bytes) - plan.parts.slack), 1,
         0.15);
@@ -91,18 +92,18 @@ TEST(Memory, OfAnUpdateIsKnownBeforehandAndFollowsTheLimit) {
   };
   const train::MemoryPlan roomy = train::plan_memory(model->decoder(), request);
   static_cast<void>(
-      objective.evaluate(roomy.execution, 0));  // the threads' own scratch comes and stays
-  const double most = used_under(roomy);
-  for (const double share : {0.9, 0.7}) {
-    request.limit_bytes = request.used_bytes + std::llround(most * share);
-    EXPECT_LT(used_under(train::plan_memory(model->decoder(), request)), most * share);
+      objective.evaluate(roomy.execution, 0));  // allocates the threads' lasting scratch memory
+  const double peak_used = used_under(roomy);
+  for (const double fraction : {0.9, 0.7}) {
+    request.limit_bytes = request.used_bytes + std::llround(peak_used * fraction);
+    EXPECT_LT(used_under(train::plan_memory(model->decoder(), request)), peak_used * fraction);
   }
   request.overrides.recompute = true;
   request.optimizer = {.kind = optim::OptimizerOptions::kAdamW8Bit, .grad_dtype = at::kBFloat16};
-  EXPECT_LT(used_under(train::plan_memory(model->decoder(), request)), most / 2);
+  EXPECT_LT(used_under(train::plan_memory(model->decoder(), request)), peak_used / 2);
 }
 
-TEST(Recomputing, GivesTheSameGradientHoweverMuchOfItAndInTiles) {
+TEST(Recompute, GivesTheSameGradientForAnyPolicyAndInTiles) {
   for (const bool lora : {false, true}) {
     const auto model = small_model(64, at::kFloat);
     nn::Parameters& parameters = model->decoder().parameters();
@@ -111,7 +112,7 @@ TEST(Recomputing, GivesTheSameGradientHoweverMuchOfItAndInTiles) {
           R"({"peft_type": "LORA", "target_modules": "all-linear", "lora_dropout": 0.2})", 1);
       parameters.adapters.weights().value.add_(0.01);
     }
-    // Only a row of over 2,048 tokens is tiled, which changes the order of a weight's sums.
+    // Only a sequence of over 2,048 tokens is tiled, which changes the order of summation.
     for (const int64_t length : {90, 2100}) {
       data::Examples examples;
       std::vector<int32_t> tokens(length);
@@ -134,12 +135,13 @@ TEST(Recomputing, GivesTheSameGradientHoweverMuchOfItAndInTiles) {
   }
 }
 
-TEST(Memory, ThatIsShortBringsSmallerMicroBatchesThenRecomputingThenARefusal) {
+TEST(Memory, LowerLimitsShrinkMicroBatchesThenRecomputeThenFail) {
   const auto model = small_model(512);
   const data::Dataset data =
-      rows_of({600, 600, 500, 500, 400, 400, 400, 300, 300, 300, 200, 200, 200, 100});
+      dataset_of({600, 600, 500, 500, 400, 400, 400, 300, 300, 300, 200, 200, 200, 100});
   const objectives::Sft objective(model->decoder(), data);
-  train::MemoryRequest request{.stats = whole_load(objective), .used_bytes = held_by(*model)};
+  train::MemoryRequest request{.stats = full_batch_stats(objective),
+                               .used_bytes = weight_bytes(*model)};
   const auto within = [&](int64_t limit) {
     request.limit_bytes = limit;
     return train::plan_memory(model->decoder(), request);
@@ -148,7 +150,7 @@ TEST(Memory, ThatIsShortBringsSmallerMicroBatchesThenRecomputingThenARefusal) {
   const train::MemoryPlan smaller = within(roomy.peak_bytes);
   EXPECT_FALSE(smaller.execution.recompute.any());
   EXPECT_LT(smaller.execution.micro_batch_tokens, roomy.execution.micro_batch_tokens);
-  // Each step down in memory takes a little more recomputing: first of MLPs, then of layers.
+  // Each lower limit brings a little more recomputation: first of MLPs, then of whole layers.
   nn::Recompute before;
   for (int64_t peak = smaller.peak_bytes; before.layers < 6;) {
     const train::MemoryPlan next = within(peak / 9 * 10 - 1000);
@@ -162,20 +164,20 @@ TEST(Memory, ThatIsShortBringsSmallerMicroBatchesThenRecomputingThenARefusal) {
   EXPECT_THROW(within(1 << 20), InputError);
 }
 
-TEST(Memory, OfEvaluationDependsOnNeitherTheRowsNorWholeLogits) {
+TEST(Memory, OfEvaluationDependsOnNeitherDatasetSizeNorFullLogits) {
   const auto model = small_model(150'000);
-  const auto evaluation_bytes = [&](size_t rows) {
-    std::vector<int64_t> lengths(rows, 3);
+  const auto evaluation_bytes = [&](size_t examples) {
+    std::vector<int64_t> lengths(examples, 3);
     lengths.back() = 600;
-    const data::Dataset data = rows_of(lengths);
+    const data::Dataset data = dataset_of(lengths);
     return extra_bytes([&] {
       EXPECT_TRUE(
           std::isfinite(objectives::Sft(model->decoder(), data).evaluate({1024}, 0).loss()));
     });
   };
-  // The long row's logits alone would take 360 MB.
-  for (const size_t rows : {10, 1000})
-    EXPECT_LT(evaluation_bytes(rows), ops::logit_chunk_bytes(at::kCPU) + (64 << 20));
+  // The long sequence's logits alone would take 360 MB.
+  for (const size_t examples : {10, 1000})
+    EXPECT_LT(evaluation_bytes(examples), ops::logit_chunk_bytes(at::kCPU) + (64 << 20));
 }
 
 }  // namespace

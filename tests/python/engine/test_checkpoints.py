@@ -1,4 +1,4 @@
-"""A resumed run is the run that was never stopped, and a damaged checkpoint is never trusted."""
+"""A resumed run equals an uninterrupted one, and a damaged checkpoint is never trusted."""
 
 import json
 import resource
@@ -68,6 +68,13 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+def edit_state(path, **changes):
+    """Edits burnish_state.json, and keeps its own checksum valid."""
+    oracle.edit_json(path, remove=["state_crc32"], **changes)
+    compact = json.dumps(json.loads(path.read_text()), separators=(",", ":"))
+    oracle.edit_json(path, state_crc32=zlib.crc32(compact.encode()))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("stop", [2, 5, 7], ids=["in-warm-up", "between-epochs", "mid-epoch"])
@@ -84,7 +91,7 @@ def test_resuming_gives_the_same_bits(run, tmp_path, setup, dtype, stop):
     assert curve(tmp_path / "out") == curve(tmp_path / "whole")
 
 
-NARROW = [
+LOW_PRECISION = [
     {"memory_mode": "lean"},
     {"optim": "adamw_8bit", "offload_optimizer": "disk", "max_shard_size": "20KB"},
     {"optim": "muon", "grad_accum_dtype": "bf16", "fp8": "hybrid"},
@@ -93,7 +100,7 @@ NARROW = [
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize("options", NARROW, ids=str)
+@pytest.mark.parametrize("options", LOW_PRECISION, ids=str)
 def test_resuming_gives_the_same_bits_in_every_precision(run, tmp_path, setup, options):
     same = {"setup": setup, "dtype": "bfloat16", "micro_batch_tokens": 16, **options}
     whole = run("whole", save_steps=7, **same)
@@ -102,7 +109,7 @@ def test_resuming_gives_the_same_bits_in_every_precision(run, tmp_path, setup, o
     assert curve(tmp_path / "out") == curve(tmp_path / "whole")[7:]
 
 
-def test_a_checkpoint_passes_between_the_forms_of_adam_but_not_to_muon(run):
+def test_a_checkpoint_converts_between_32_and_8_bit_adam_but_not_to_muon(run):
     whole = run("whole")
     run(stop_at=5, optim="adamw_8bit")
     run(stop_at=10, **RESUME)
@@ -129,7 +136,7 @@ def test_a_named_checkpoint_resumes_into_another_folder(run, tmp_path):
 
 @pytest.mark.parametrize("damage", [shorten, Path.unlink, flip_a_bit])
 @pytest.mark.parametrize("file", FILES)
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, tmp_path, file, damage):
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(run, tmp_path, file, damage):
     whole = run("whole")
     run(save_steps=4, stop_at=8)
     newest = tmp_path / "out" / "checkpoint-8"
@@ -203,7 +210,7 @@ def test_overwriting_from_another_runs_checkpoint_keeps_nothing_of_the_old_run(r
     assert [line[0] for line in curve(tmp_path / "out")] == [4, 5]
 
 
-def test_a_failed_save_leaves_the_earlier_result_whole(tiny_model, tmp_path):
+def test_a_failed_save_leaves_the_earlier_result_intact(tiny_model, tmp_path):
     oracle.load(tiny_model(), lora={"lora_alpha": 5}).save(str(tmp_path))
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     model = oracle.load(tiny_model(), lora={"lora_alpha": 50, "r": 64})
@@ -217,7 +224,7 @@ def test_a_failed_save_leaves_the_earlier_result_whole(tiny_model, tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_a_half_written_folder_is_passed_over(run, tmp_path):
+def test_a_half_written_folder_is_skipped(run, tmp_path):
     run(stop_at=4)
     partial = tmp_path / "out" / "checkpoint-12"
     partial.mkdir()
@@ -251,6 +258,16 @@ def test_a_different_run_cannot_take_over_a_checkpoint(run, change):
     run(stop_at=7)
     with pytest.raises(InputError, match="checkpoint-7"):
         run(**RESUME, **change)
+
+
+def test_a_changed_setting_is_shown_by_its_label_and_stored_under_its_key(run, tmp_path):
+    run(stop_at=2)
+    state = json.loads((tmp_path / "out/checkpoint-2/burnish_state.json").read_text())
+    assert state["fixed"]["the number of rows in an update"] == "2"
+    with pytest.raises(InputError, match="the global batch size was 2, and is now 3"):
+        run(**RESUME, per_device_train_batch_size=3)
+    notices = run(**RESUME, dtype="bfloat16")["notices"]
+    assert any("the compute dtype was float32, and is now bfloat16" in text for text in notices)
 
 
 def test_an_adapters_checkpoint_holds_only_what_trains(run, tiny_model, tmp_path):
@@ -311,7 +328,7 @@ def test_another_runs_checkpoint_does_not_overwrite_a_finished_model(run, tmp_pa
         run(resume_from_checkpoint=str(tmp_path / "other" / "checkpoint-3"))
 
 
-def test_a_folder_that_cannot_be_written_is_refused_before_training(tiny_model, tmp_path):
+def test_a_folder_that_cannot_be_written_is_rejected_before_training(tiny_model, tmp_path):
     (tmp_path / "file").touch()
     options = json.dumps({"output_dir": str(tmp_path / "file" / "out")})
     with pytest.raises(InputError, match="file/out"):
@@ -319,21 +336,21 @@ def test_a_folder_that_cannot_be_written_is_refused_before_training(tiny_model, 
 
 
 def train_fixture(folder, **options):
-    """The run that tests/fixtures/checkpoint-v1 was stopped in, after step 3."""
+    """The run whose step 3 is in tests/fixtures/checkpoint-v2."""
     task = json.loads((FIXTURE / "run.json").read_text())
     model = oracle.load(FIXTURE / "base")
     run = oracle.train(model, oracle.dataset(task["rows"]), folder, **task["options"], **options)
     return run["log"], model.state_dict()
 
 
-def test_a_version_1_checkpoint_still_resumes(tmp_path):
-    _, whole = train_fixture(tmp_path / "whole")
-    log, resumed = train_fixture(
-        tmp_path / "out", resume_from_checkpoint=str(FIXTURE / "checkpoint-3")
-    )
-    assert [line["step"] for line in log] == [4, 5, 6]
-    # The first three steps ran on another machine, so the bits may differ.
-    oracle.assert_close(resumed, whole)
+def test_a_version_1_checkpoint_is_rejected_and_not_skipped(run, tmp_path):
+    run(save_steps=2, stop_at=4)
+    state = tmp_path / "out" / "checkpoint-4" / "burnish_state.json"
+    oracle.edit_json(state, remove=["crc32", "state_crc32"], format_version=1)
+    for resume in ("true", str(state.parent)):
+        with pytest.raises(InputError, match=r"format_version.* 1\b.* is unknown"):
+            run(resume_from_checkpoint=resume)
+    assert checkpoints(tmp_path / "out") == [2, 4]
 
 
 @pytest.mark.parametrize(("kind", "tolerance"), [("none", 1e-4), ("int8", 1e-3), ("int4", 0.05)])
@@ -345,16 +362,14 @@ def test_a_version_2_checkpoint_still_resumes(tmp_path, kind, tolerance):
     oracle.assert_close(resumed, whole, tolerance)
 
 
-def test_a_newer_format_is_refused_and_not_passed_over(run, tmp_path):
+def test_a_newer_format_is_rejected_and_not_skipped(run, tmp_path):
     run(save_steps=2, stop_at=4)
     state = tmp_path / "out" / "checkpoint-4" / "burnish_state.json"
     assert json.loads(state.read_text())["format_version"] == 2
     oracle.edit_json(state, format_version=3)  # So far, this is only a flipped bit.
     shutil.copytree(tmp_path / "out", tmp_path / "flipped")
     assert run("flipped", **RESUME)["log"][0]["step"] == 3
-    oracle.edit_json(state, remove=["state_crc32"])
-    compact = json.dumps(json.loads(state.read_text()), separators=(",", ":"))
-    oracle.edit_json(state, state_crc32=zlib.crc32(compact.encode()))
+    edit_state(state)
     for resume in ("true", str(state.parent)):
         with pytest.raises(InputError, match=r"version.* 3\b"):
             run(resume_from_checkpoint=resume)
@@ -362,10 +377,10 @@ def test_a_newer_format_is_refused_and_not_passed_over(run, tmp_path):
 
 
 def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
-    start = shutil.copytree(FIXTURE / "checkpoint-3", tmp_path / "start")
+    start = shutil.copytree(FIXTURE.with_name("checkpoint-v2") / "none", tmp_path / "start")
     (tmp_path / "other").write_bytes(b"abc")
     sizes = json.loads((start / "burnish_state.json").read_text())["files"]
     for name in ("../other", str(tmp_path / "other")):
-        oracle.edit_json(start / "burnish_state.json", files=sizes | {name: 3})
+        edit_state(start / "burnish_state.json", files=sizes | {name: 3})
         with pytest.raises(InputError, match="not a file of the same folder"):
             train_fixture(tmp_path / "out", resume_from_checkpoint=str(start))

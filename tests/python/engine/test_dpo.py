@@ -1,4 +1,4 @@
-"""DPO's loss, gradients and metrics are TRL's, or a plain formula's where TRL lacks the type."""
+"""DPO matches TRL in loss, gradients and metrics, or a formula where TRL lacks the loss type."""
 
 import json
 import random
@@ -39,7 +39,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("options", CASES, ids=str)
-def test_an_update_matches_trl(tiny_model, options):
+def test_a_step_matches_trl(tiny_model, options):
     methods.assert_matches_trl(Ours("dpo", methods.models(tiny_model()), **options))
 
 
@@ -77,7 +77,7 @@ def test_a_run_follows_trls(tiny_model, tmp_path, lora, other, options):
     methods.assert_same_run(run, theirs)
 
 
-def test_evaluation_gives_the_updates_metrics_without_dropout(tiny_model):
+def test_evaluation_gives_the_steps_metrics_without_dropout(tiny_model):
     pair = methods.models(tiny_model("gpt2", **methods.DROPOUT))
     wanted = methods.assert_matches_trl(Ours("dpo", pair))
     ours = Ours("dpo", pair, disable_dropout=False)
@@ -85,8 +85,8 @@ def test_evaluation_gives_the_updates_metrics_without_dropout(tiny_model):
         methods.assert_same_metrics(ours.method.evaluate(ours.data, tokens), wanted)
 
 
-def plain_loss(name, chosen, rejected, ratios, beta=0.1, **options):
-    """Of one pair, from its answers' per-token log-probabilities and their summed log-ratios."""
+def formula_loss(name, chosen, rejected, ratios, beta=0.1, **options):
+    """Of one pair, from its completions' per-token log-probs and their summed log-ratios."""
     a, b = chosen.mean(), rejected.mean()
     if name == "simpo":
         z, flip = (
@@ -100,18 +100,20 @@ def plain_loss(name, chosen, rejected, ratios, beta=0.1, **options):
     return -logsigmoid(beta * (ratios[0] - ratios[1] - floor))
 
 
-def plain_update(pair, rows, loss_type=("sigmoid",), **options):
-    """Each answer has a pass of its own through transformers."""
+def formula_step(pair, rows, loss_type=("sigmoid",), **options):
+    """The loss and gradients, with a separate transformers forward pass per completion."""
     policy, reference = pair.theirs(), methods.Models(pair.other or pair.base).theirs()
     loss, chosen, rewards = 0, [], []
-    for prompt, *answers in rows:
-        ours = [completion_log_probs(policy, prompt, answer) for answer in answers]
+    for prompt, *completions in rows:
+        ours = [completion_log_probs(policy, prompt, completion) for completion in completions]
         with torch.no_grad():
-            theirs = [completion_log_probs(reference, prompt, answer) for answer in answers]
+            theirs = [
+                completion_log_probs(reference, prompt, completion) for completion in completions
+            ]
         ratios = [(a - b).sum() for a, b in zip(ours, theirs, strict=True)]
-        loss += sum(plain_loss(name, *ours, ratios, **options) for name in loss_type) / len(rows)
+        loss += sum(formula_loss(name, *ours, ratios, **options) for name in loss_type) / len(rows)
         chosen.append(ours[0])
-        rewards.append(ratios if pair.other else [answer.mean() for answer in ours])
+        rewards.append(ratios if pair.other else [completion.mean() for completion in ours])
     if "orpo" in loss_type:
         loss -= torch.cat(chosen).mean()
     rewards = options.get("beta", 0.1) * torch.tensor([[x.item() for x in r] for r in rewards])
@@ -133,12 +135,12 @@ def plain_update(pair, rows, loss_type=("sigmoid",), **options):
 def test_types_that_trl_lacks_match_their_formulas(tiny_model, options):
     lora = len(options["loss_type"]) > 1
     pair = methods.models(tiny_model(), lora, other="dpop" in options["loss_type"])
-    # Of many one-token answers, some are less likely than under the reference, as dpop needs.
+    # Of many one-token completions, some are less likely than under the reference, as dpop needs.
     rows = PAIRS[:2] + methods.examples(*[(2, 1, 2)] * 5, seed=1)
-    wanted = plain_update(pair, rows, **options)
+    wanted = formula_step(pair, rows, **options)
     methods.assert_same_step(Ours("dpo", pair, rows, **options).gradients(), wanted)
     if options == {"loss_type": ["dpop"]}:
-        assert wanted[0]["loss"] > plain_update(pair, rows)[0]["loss"] + 0.01
+        assert wanted[0]["loss"] > formula_step(pair, rows)[0]["loss"] + 0.01
 
 
 @pytest.mark.parametrize(
@@ -146,19 +148,23 @@ def test_types_that_trl_lacks_match_their_formulas(tiny_model, options):
 )
 def test_a_shared_prompt_gives_the_gradients_of_separate_passes(tiny_model, name):
     pair = methods.models(tiny_model(name))
-    wanted, ours = plain_update(pair, PAIRS), Ours("dpo", pair)
+    wanted, ours = formula_step(pair, PAIRS), Ours("dpo", pair)
     for kernels in (engine.machine()["kernels"], "plain"):
         with oracle.kernels(kernels):
             methods.assert_same_step(ours.gradients(), wanted)
 
 
-@pytest.mark.parametrize("lengths", [(2, 5, 5), (1, 2, 2)], ids=["bites", "does not"])
-def test_a_window_counts_a_prefix_before_answers_share_their_prompt(tiny_model, tmp_path, lengths):
+@pytest.mark.parametrize("lengths", [(2, 5, 5), (1, 2, 2)], ids=["clipped", "not clipped"])
+def test_a_window_counts_a_prefix_before_completions_share_their_prompt(
+    tiny_model, tmp_path, lengths
+):
     base, rows = tiny_model("qwen2-window"), methods.examples(lengths)
     theirs = adapters.from_peft(base, tmp_path, adapters.PREFIX)
     found = Ours("dpo", methods.Models(base, tmp_path), rows, loss_type=["simpo"]).gradients()[0]
-    prompt, *answers = rows[0]
-    wanted = [completion_log_probs(theirs, prompt, answer).sum().item() for answer in answers]
+    prompt, *completions = rows[0]
+    wanted = [
+        completion_log_probs(theirs, prompt, completion).sum().item() for completion in completions
+    ]
     assert [found["logps/chosen"], found["logps/rejected"]] == pytest.approx(wanted, rel=1e-5)
 
 
@@ -167,7 +173,7 @@ def test_a_head_of_several_chunks_weighs_each_token_by_its_own_pair(tiny_model, 
     pair = methods.models(tiny_model(vocab_size=100_000, hidden_size=12, tie_word_embeddings=True))
     rows = methods.examples((3, length, length - 9), (2, length + 5, length))
     ours = Ours("dpo", pair, rows).gradients(micro_batch_tokens=4096)
-    methods.assert_same_step(ours, plain_update(pair, rows))
+    methods.assert_same_step(ours, formula_step(pair, rows))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -177,23 +183,23 @@ def test_random_pairs_and_cuts_give_the_gradients_of_separate_passes(tiny_model,
     lengths = [[rng.choice([1, 2, 7, 8, 31, 65]) for _ in range(3)] for _ in range(4)]
     rows = methods.examples(*lengths, seed=seed)
     ours = Ours("dpo", pair, rows, beta=0.02).gradients(micro_batch_tokens=rng.randint(1, 300))
-    methods.assert_same_step(ours, plain_update(pair, rows, beta=0.02))
+    methods.assert_same_step(ours, formula_step(pair, rows, beta=0.02))
 
 
 @pytest.mark.parametrize("dropout", ["no", "full", "lora"])
 @pytest.mark.parametrize("types", [["sigmoid"], [*SORTED, "sft", "orpo"]], ids=str)
-def test_the_layout_of_an_update_is_rounding(tiny_model, tmp_path, types, dropout):
+def test_micro_batching_changes_only_rounding(tiny_model, tmp_path, types, dropout):
     methods.assert_micro_batching_invariant("dpo", tiny_model, tmp_path, dropout, loss_type=types)
 
 
-def test_a_limit_cuts_each_answer_by_itself_and_drops_what_is_left_empty(tiny_model):
+def test_a_limit_cuts_each_completion_by_itself_and_drops_what_is_left_empty(tiny_model):
     good = methods.examples((5, 3, 30), (15, 30, 3), (4, 2, 5))
-    ((prompt, answer, _),) = methods.examples((14, 5, 0), seed=1)
+    ((prompt, completion, _),) = methods.examples((14, 5, 0), seed=1)
     bad = [
         (prompt * 3, [1, 2], [3, 4]),
-        (prompt, answer, answer),
-        (prompt, answer, [*answer[:2], 7]),  # The same once cut.
-        (prompt, answer, []),
+        (prompt, completion, completion),
+        (prompt, completion, [*completion[:2], 7]),  # The same once cut.
+        (prompt, completion, []),
         ([], [1], [2]),
     ]
     ours = Ours("dpo", methods.models(tiny_model()), good + bad, max_length=16, loss_type=["ipo"])
@@ -223,6 +229,6 @@ def test_a_limit_cuts_each_answer_by_itself_and_drops_what_is_left_empty(tiny_mo
     ],
     ids=str,
 )
-def test_options_that_cannot_be_honoured_are_refused(options, named):
+def test_options_that_cannot_be_honored_are_rejected(options, named):
     with pytest.raises(InputError, match=named):
         engine.check_method("dpo", json.dumps(options))

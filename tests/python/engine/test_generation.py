@@ -1,4 +1,4 @@
-"""Generation with a cache picks what transformers picks, and samples what it would sample."""
+"""Generation with a KV cache matches transformers, both greedy and sampled."""
 
 import json
 
@@ -35,19 +35,23 @@ def test_greedy_tokens_match_transformers(tiny_model, name):
 @pytest.mark.parametrize("kernels", dict.fromkeys([*engine.available_kernels(), "plain"]))
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ["qwen2-window", "qwen3", "gpt2"])
-def test_the_cache_agrees_with_one_pass_over_the_whole_text(tiny_model, name, dtype, kernels):
+def test_the_kv_cache_agrees_with_one_forward_pass_over_the_whole_text(
+    tiny_model, name, dtype, kernels
+):
     with oracle.kernels(kernels):
-        answers = oracle.generate(oracle.load(tiny_model(name), dtype), PROMPTS, max_new_tokens=80)
+        completions = oracle.generate(
+            oracle.load(tiny_model(name), dtype), PROMPTS, max_new_tokens=80
+        )
     theirs = oracle.reference(tiny_model(name))
-    for prompt, answer in zip(PROMPTS, answers, strict=True):
-        logits = oracle.reference_forward(theirs, prompt + answer)[len(prompt) - 1 : -1]
+    for prompt, completion in zip(PROMPTS, completions, strict=True):
+        logits = oracle.reference_forward(theirs, prompt + completion)[len(prompt) - 1 : -1]
         # Rounding may swap two tokens whose logits are nearer than about 48 roundings' error.
         error = 1e-5 if dtype == "float32" else 2**-8 * 48**0.5
         best = logits.max(-1).values
-        assert (best - logits[range(80), answer]).max() <= error * best.max()
+        assert (best - logits[range(80), completion]).max() <= error * best.max()
 
 
-def test_an_adapter_takes_part(tiny_model, tmp_path):
+def test_generation_applies_the_adapter(tiny_model, tmp_path):
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.5)
     torch.manual_seed(0)
     theirs = peft.get_peft_model(oracle.reference(tiny_model()), config).eval()
@@ -66,12 +70,12 @@ def test_repetition_penalty_matches_transformers(tiny_model):
     assert oracle.generate(ours, PROMPTS, max_new_tokens=NEW) != wanted
 
 
-def test_rows_stop_one_by_one(tiny_model):
+def test_sequences_stop_independently(tiny_model):
     theirs, ours = oracle.reference(tiny_model()), oracle.load(tiny_model())
     free = oracle.generate(ours, PROMPTS, max_new_tokens=NEW)
     stops = [free[0][-1], free[1][1], free[3][4]]
     wanted = [greedy(theirs, prompt, eos_token_id=stops) for prompt in PROMPTS]
-    assert len({len(answer) for answer in wanted}) > 1
+    assert len({len(completion) for completion in wanted}) > 1
     assert oracle.generate(ours, PROMPTS, max_new_tokens=NEW, stop_token_ids=stops) == wanted
 
     streamed = [[] for _ in PROMPTS]
@@ -80,10 +84,10 @@ def test_rows_stop_one_by_one(tiny_model):
         streamed[row].append(token)
         return len(streamed[row]) <= row
 
-    answers = ours.generate(
+    completions = ours.generate(
         PROMPTS, json.dumps({"temperature": 0, "max_new_tokens": NEW}), on_token
     )
-    assert answers == streamed == [answer[: row + 1] for row, answer in enumerate(free)]
+    assert completions == streamed == [completion[: row + 1] for row, completion in enumerate(free)]
 
 
 def test_generation_ends_with_the_learned_positions(tiny_model):
@@ -117,14 +121,16 @@ def test_samples_follow_transformers_distribution(tiny_model, options):
     scores = oracle.reference_forward(oracle.reference(tiny_model()), PROMPTS[0])[-1:].detach()
     for name, value in options.items():
         scores = warpers[name](value)(None, scores)
-    chances, draws = scores[0].softmax(-1), 3000
+    probs, num_samples = scores[0].softmax(-1), 3000
     model = oracle.load(tiny_model())
-    samples = oracle.generate(model, [PROMPTS[0]] * draws, max_new_tokens=1, seed=0, **options)
+    samples = oracle.generate(
+        model, [PROMPTS[0]] * num_samples, max_new_tokens=1, seed=0, **options
+    )
     counts = torch.tensor(samples).flatten().bincount(minlength=tiny.VOCAB_SIZE)
-    assert not counts[chances == 0].any()
+    assert not counts[probs == 0].any()
     # Each count is binomial. The 2 allows for rare tokens, whose counts are far from normal.
-    spread = (draws * chances * (1 - chances)).sqrt()
-    assert ((counts - draws * chances).abs() <= 4.5 * spread + 2).all()
+    deviation = (num_samples * probs * (1 - probs)).sqrt()
+    assert ((counts - num_samples * probs).abs() <= 4.5 * deviation + 2).all()
 
 
 def test_sampling_is_seeded(tiny_model):
@@ -134,7 +140,7 @@ def test_sampling_is_seeded(tiny_model):
         for seed in (1, 1, 2)
     )
     assert first == again
-    assert len({tuple(answer) for answer in first + other}) == 4
+    assert len({tuple(completion) for completion in first + other}) == 4
 
 
 @pytest.mark.parametrize(
@@ -152,6 +158,6 @@ def test_sampling_is_seeded(tiny_model):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_requests_are_refused(tiny_model, prompt, options, named):
+def test_bad_requests_are_rejected(tiny_model, prompt, options, named):
     with pytest.raises(InputError, match=named):
         oracle.generate(oracle.load(tiny_model("gpt2")), [prompt], **options)

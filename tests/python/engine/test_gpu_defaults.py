@@ -44,10 +44,10 @@ def test_a_users_allocator_settings_are_left_alone(allocator, monkeypatch, name)
 
 
 def test_a_gpu_that_cannot_expand_segments_keeps_fixed_ones(allocator, monkeypatch):
-    def refuse(*_, **__):
+    def fail(*_, **__):
         raise RuntimeError("CUDA driver error: operation not supported")
 
-    monkeypatch.setattr(torch, "empty", refuse)
+    monkeypatch.setattr(torch, "empty", fail)
     assert devices.pick_device("auto") == "cuda"
     assert allocator[-1] == "expandable_segments:False"
 
@@ -57,7 +57,7 @@ def test_a_gpu_that_cannot_expand_segments_keeps_fixed_ones(allocator, monkeypat
     [(SMALL, "h100", 1.2, 2), (LARGE, "h200", 0.9, 1.2), (LARGE, "a100", 1.05, 1.6)],
 )
 def test_the_plan_counts_the_casts_of_fp8(burnish, tmp_path, sizes, gpu, least, most):
-    """They outweigh the faster GEMMs in a narrow model, and about cancel them in a wide one."""
+    """They outweigh the faster GEMMs at a small hidden size, and about cancel at a large one."""
     (tmp_path / "config.json").write_text(json.dumps(QWEN | sizes | {"num_key_value_heads": 2}))
     words = ["plan", "sft", "--model_name_or_path", tmp_path, "--gpu", gpu, "--json"]
     words += ["--max_length", 1024, "--per_device_train_batch_size", 16, "--memory_mode", "lean"]

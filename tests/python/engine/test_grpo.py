@@ -39,7 +39,7 @@ def constant(completion_ids, **_):
     ],
     ids=lambda options: str({k: v for k, v in options.items() if k != "rewards"}),
 )
-def test_an_update_matches_trl(tiny_model, options):
+def test_a_step_matches_trl(tiny_model, options):
     pair = methods.models(tiny_model(), other="beta" in options)
     metrics = methods.assert_matches_trl(Ours("grpo", pair, ROWS, **options))
     assert 0 < metrics["completions/clipped_ratio"] < 1
@@ -55,7 +55,7 @@ def assert_follows_trl(pair, folder, steps, rate, theirs=None, **options):
 
 
 @pytest.fixture(autouse=True)
-def deal_in_order(monkeypatch):
+def disable_trls_shuffle(monkeypatch):
     monkeypatch.setattr("trl.trainer.grpo_trainer.shuffle_sequence_dict", lambda batch: batch)
 
 
@@ -133,7 +133,7 @@ def test_a_shared_prompt_gives_the_gradients_of_separate_passes(tiny_model, name
 
 
 @pytest.mark.parametrize("dropout", ["no", "full", "lora"])
-def test_the_layout_of_an_update_is_rounding(tiny_model, tmp_path, dropout):
+def test_micro_batching_changes_only_rounding(tiny_model, tmp_path, dropout):
     options = {"beta": 0.1, "num_iterations": 2, "loss_type": "bnpo", "top_entropy_quantile": 0.6}
     methods.assert_micro_batching_invariant("grpo", tiny_model, tmp_path, dropout, **options)
 
@@ -170,7 +170,7 @@ def test_a_missing_reward_is_counted_and_moves_nothing(tiny_model):
     assert not any(gradient.any() for gradient in gradients.values())
 
 
-def test_an_update_whose_completions_are_all_masked_moves_nothing(tiny_model, tmp_path):
+def test_a_step_whose_completions_are_all_masked_moves_nothing(tiny_model, tmp_path):
     pair = methods.models(tiny_model(), other=False)
     ours = Ours("grpo", pair, ROWS, stop_token_ids=[], beta=0.1, **MASKED)
     run = ours.train(tmp_path, stop_at=2, max_steps=3)  # To the end, it would fail.
@@ -235,7 +235,7 @@ GENERATING = ["qwen2-window", "qwen3", "gpt2", "llama-dynamic", "llama-longrope"
 
 
 @pytest.mark.parametrize("name", GENERATING)
-def test_a_rows_sample_does_not_depend_on_how_many_decode_at_once(tiny_model, name):
+def test_a_sample_does_not_depend_on_the_decode_batch_size(tiny_model, name):
     model = oracle.load(tiny_model(name))
     options = {"temperature": 0.9, "max_new_tokens": 90, "stop_token_ids": methods.STOPS[:6]}
     options |= {"seed": 3, "top_p": 0.9, "repetition_penalty": 1.2}

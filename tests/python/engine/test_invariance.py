@@ -1,4 +1,4 @@
-"""An update is defined by its rows alone: how they are cut, packed or recomputed is rounding."""
+"""A step depends only on its examples: micro-batching, packing and recomputing are rounding."""
 
 import itertools
 import math
@@ -42,13 +42,13 @@ def load(tiny_model, tmp_path_factory):
     return load
 
 
-def assert_same_update(ours, theirs, tolerance=ROUNDING):
+def assert_same_step(ours, theirs, tolerance=ROUNDING):
     assert ours[0] == pytest.approx(theirs[0], rel=tolerance)
     oracle.assert_close(ours[1], theirs[1], tolerance)
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_every_combination_of_speed_options_gives_one_update(load, setup):
+def test_every_combination_of_speed_options_gives_one_step(load, setup):
     model = load(setup)
     whole = oracle.gradients(model, oracle.dataset(ROWS), micro_batch_tokens=4096)
     # Packing renumbers the rows, and dropout is keyed on their numbers.
@@ -61,7 +61,7 @@ def test_every_combination_of_speed_options_gives_one_update(load, setup):
         assert data.summary["supervised_tokens"] == oracle.targets(ROWS)
         with oracle.kernels(kernels):
             options = {"micro_batch_tokens": budget, "gradient_checkpointing": recompute}
-            assert_same_update(oracle.gradients(model, data, **options), whole)
+            assert_same_step(oracle.gradients(model, data, **options), whole)
 
 
 @pytest.mark.parametrize("setup", ["llama", *RANDOM])
@@ -70,18 +70,18 @@ def test_recomputing_in_bf16_changes_nothing(load, setup):
     kept, recomputed = (
         oracle.gradients(model, data, gradient_checkpointing=g) for g in (False, True)
     )
-    assert_same_update(recomputed, kept)
+    assert_same_step(recomputed, kept)
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_cuts_and_orders_give_one_update(load, seed):
+def test_random_cuts_and_orders_give_one_step(load, seed):
     rng = random.Random(seed)
     model = load(rng.choice(list(STEADY)))
     rows = oracle.random_rows([rng.randint(2, 140) for _ in range(rng.randint(2, 9))], seed)
     whole = oracle.gradients(model, oracle.dataset(rows), micro_batch_tokens=4096)
     rng.shuffle(rows)
     data = oracle.dataset(rows, packing=rng.random() < 0.5, max_length=rng.randint(140, 256))
-    assert_same_update(oracle.gradients(model, data, micro_batch_tokens=rng.randint(1, 300)), whole)
+    assert_same_step(oracle.gradients(model, data, micro_batch_tokens=rng.randint(1, 300)), whole)
 
 
 @pytest.mark.parametrize("setup", ["llama", *RANDOM])
@@ -119,7 +119,7 @@ def test_the_seed_fixes_every_bit(load, tmp_path, setup, dtype):
 @pytest.mark.parametrize("field", GPT2_DROPOUT)
 def test_dropout_has_transformers_strength(tiny_model, field):
     """The masks differ, so the two are compared by how far dropout moves the gradient."""
-    folder, draws = tiny_model("gpt2", **{field: 0.3}), 8
+    folder, num_samples = tiny_model("gpt2", **{field: 0.3}), 8
     theirs, ours, data = oracle.reference(folder), oracle.load(folder), oracle.dataset(ROWS)
     _, loss, exact = oracle.reference_step(theirs, ROWS)
     assert engine.evaluate(ours, data)["loss"] == pytest.approx(loss, rel=ROUNDING)
@@ -131,10 +131,12 @@ def test_dropout_has_transformers_strength(tiny_model, field):
 
     torch.manual_seed(0)
     wanted = torch.tensor(
-        [moved(oracle.reference_step(theirs.train(), ROWS)[2]) for _ in range(draws)]
+        [moved(oracle.reference_step(theirs.train(), ROWS)[2]) for _ in range(num_samples)]
     )
-    found = torch.tensor([moved(oracle.gradients(ours, data, seed=i)[1]) for i in range(draws)])
-    standard_error = ((wanted.var() + found.var()) / draws).sqrt()
+    found = torch.tensor(
+        [moved(oracle.gradients(ours, data, seed=i)[1]) for i in range(num_samples)]
+    )
+    standard_error = ((wanted.var() + found.var()) / num_samples).sqrt()
     assert (found.mean() - wanted.mean()).abs() < 4 * standard_error < 0.2 * wanted.mean()
 
 
@@ -145,14 +147,14 @@ def test_packed_rows_do_not_see_each_other(load):
 
     def summed_loss(*rows):
         data = oracle.dataset(rows, packing=True, max_length=64)
-        figures = engine.evaluate(model, data)
-        assert (data.summary["rows"], figures["supervised_tokens"]) == (1, oracle.targets(rows))
-        return figures["loss"] * figures["supervised_tokens"]
+        metrics = engine.evaluate(model, data)
+        assert (data.summary["rows"], metrics["supervised_tokens"]) == (1, oracle.targets(rows))
+        return metrics["loss"] * metrics["supervised_tokens"]
 
-    for neighbour in (first, other):
-        added = summed_loss(neighbour, second) - summed_loss(neighbour)
+    for neighbor in (first, other):
+        added = summed_loss(neighbor, second) - summed_loss(neighbor)
         assert added == pytest.approx(summed_loss(second), rel=ROUNDING)
-    logits = [model.logits([neighbour[0], second[0]])[40:] for neighbour in (first, other)]
+    logits = [model.logits([neighbor[0], second[0]])[40:] for neighbor in (first, other)]
     assert torch.equal(*logits)
     assert oracle.distance(logits[0], model.logits([second[0]])) < ROUNDING
 
@@ -160,13 +162,11 @@ def test_packed_rows_do_not_see_each_other(load):
 def test_the_loss_is_a_mean_over_tokens_and_not_over_rows(tmp_path):
     """One token at loss 4 and nine at loss 1 make 1.3. A mean of means would make 2.5."""
     source = tiny.build("gpt2", tie_word_embeddings=False)
-    chances = torch.full(
-        [tiny.VOCAB_SIZE], (1 - math.exp(-4) - math.exp(-1)) / (tiny.VOCAB_SIZE - 2)
-    )
-    chances[4], chances[1] = math.exp(-4), math.exp(-1)
+    probs = torch.full([tiny.VOCAB_SIZE], (1 - math.exp(-4) - math.exp(-1)) / (tiny.VOCAB_SIZE - 2))
+    probs[4], probs[1] = math.exp(-4), math.exp(-1)
     source.transformer.ln_f.weight.data.zero_()
     source.transformer.ln_f.bias.data = torch.eye(source.config.n_embd)[0].clone()
-    source.lm_head.weight.data[:, 0] = chances.log()
+    source.lm_head.weight.data[:, 0] = probs.log()
     source.save_pretrained(tmp_path / "model")
     rows = [([0, 4], [IGNORE, 4]), ([0] + [1] * 9, [IGNORE] + [1] * 9)]
     for batch, budget in itertools.product((1, 2), (1, 64)):
@@ -191,7 +191,7 @@ def test_end_tokens_are_trained_when_they_are_also_the_padding(tiny_model):
     model, data = oracle.load(folder), oracle.dataset(rows)
     assert engine.evaluate(model, data)["supervised_tokens"] == 6
     wanted = oracle.reference_step(oracle.reference(folder), rows)[1:]
-    assert_same_update(oracle.gradients(model, data), wanted, 1e-4)
+    assert_same_step(oracle.gradients(model, data), wanted, 1e-4)
 
 
 @pytest.mark.parametrize("packing", [False, True])
@@ -203,9 +203,7 @@ def test_a_row_cut_down_to_its_prompt_is_dropped_and_named(load, packing):
     assert (summary["examples"], summary["rows"], summary["dropped_rows"]) == (2, 1, 1)
     assert "102" in str(summary["dropped"])
     model = load("llama")
-    assert_same_update(
-        oracle.gradients(model, data), oracle.gradients(model, oracle.dataset([good]))
-    )
+    assert_same_step(oracle.gradients(model, data), oracle.gradients(model, oracle.dataset([good])))
     with pytest.raises(InputError, match="max_length"):
         oracle.dataset([cut], max_length=16, packing=packing)
 

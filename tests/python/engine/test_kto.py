@@ -14,7 +14,7 @@ WEIGHTED = {"beta": 0.3, "desirable_weight": 0.7, "undesirable_weight": 1.9}
 @pytest.mark.parametrize(
     "options", [{}, WEIGHTED, {"loss_type": "apo_zero_unpaired", **WEIGHTED}], ids=str
 )
-def test_an_update_matches_trl(tiny_model, options, lora):
+def test_a_step_matches_trl(tiny_model, options, lora):
     metrics = methods.assert_matches_trl(Ours("kto", methods.models(tiny_model(), lora), **options))
     assert (metrics["kl"] > 0.5) == ("loss_type" not in options)
 
@@ -30,13 +30,13 @@ def test_a_negative_kl_estimate_counts_as_zero(tiny_model):
 
 
 @pytest.mark.parametrize(("label", "absent"), [(True, "rejected"), (False, "chosen")])
-def test_an_update_with_one_label_logs_nothing_of_the_other(tiny_model, label, absent):
+def test_a_step_with_one_label_logs_nothing_of_the_other(tiny_model, label, absent):
     ours = Ours("kto", methods.models(tiny_model()), labels=[label] * 6)
     metrics = methods.assert_matches_trl(ours)
     assert not [key for key in metrics if absent in key or "margins" in key]
 
 
-def test_a_limit_cuts_the_mismatched_answers_too(tiny_model):
+def test_a_limit_cuts_the_mismatched_completions_too(tiny_model):
     rows = methods.examples((5, 3), (5, 30), (15, 3), (40, 2), seed=1)
     ours = Ours("kto", methods.models(tiny_model()), rows, max_length=16)
     assert ours.data.summary["supervised_tokens"] == 3 + 11 + 1
@@ -70,7 +70,7 @@ def test_a_run_follows_trls(tiny_model, tmp_path, lora, other, options):
 
 
 @torch.no_grad()
-def plain_kl(pair, rows):
+def formula_kl(pair, rows):
     policy, reference = pair.theirs(), Models(pair.other).theirs()
     ratios = [
         completion_log_probs(policy, *row) - completion_log_probs(reference, *row) for row in rows
@@ -79,7 +79,7 @@ def plain_kl(pair, rows):
 
 
 A, B, C = methods.examples((25, 19), (6, 30), (11, 24))
-AGAIN = (A[0], C[1][::-1])  # A second answer to the first prompt.
+AGAIN = (A[0], C[1][::-1])  # A second completion to the first prompt.
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-dynamic"])
@@ -93,21 +93,21 @@ AGAIN = (A[0], C[1][::-1])  # A second answer to the first prompt.
         ([A, AGAIN, B, C], 4, 1, [[3, 3, 1, 2]]),
         ([A, AGAIN, B, C], 2, 1, [[3, 3], [3, 2]]),
     ],
-    ids=["odd", "accumulated", "one row", "short last update", "one prompt twice", "only that"],
+    ids=["odd", "accumulated", "one row", "short last step", "one prompt twice", "only that"],
 )
-def test_no_prompt_meets_an_answer_of_its_own(
+def test_no_prompt_meets_a_completion_of_its_own(
     tiny_model, tmp_path, name, rows, batch, accumulation, donors
 ):
     pair = methods.models(tiny_model(name))
     cut = dict(zip(methods.BATCH, (batch, accumulation), strict=True))
     run = Ours("kto", pair, rows, **cut).train(tmp_path, num_train_epochs=1, learning_rate=1e-12)
     prompts = (prompt for prompt, _ in rows)
-    wanted = [plain_kl(pair, [(next(prompts), rows[i][1]) for i in update]) for update in donors]
+    wanted = [formula_kl(pair, [(next(prompts), rows[i][1]) for i in step]) for step in donors]
     assert min(wanted) > 0
     assert [line["kl"] for line in run["log"]] == pytest.approx(wanted, rel=1e-4)
 
 
-def test_evaluation_gives_the_updates_metrics(tiny_model):
+def test_evaluation_gives_the_steps_metrics(tiny_model):
     ours = Ours("kto", methods.models(tiny_model()))
     wanted, _ = ours.gradients()
     for tokens in (0, 1):
@@ -115,5 +115,5 @@ def test_evaluation_gives_the_updates_metrics(tiny_model):
 
 
 @pytest.mark.parametrize("dropout", ["no", "full", "lora"])
-def test_the_layout_of_an_update_is_rounding(tiny_model, tmp_path, dropout):
+def test_micro_batching_changes_only_rounding(tiny_model, tmp_path, dropout):
     methods.assert_micro_batching_invariant("kto", tiny_model, tmp_path, dropout)

@@ -1,4 +1,4 @@
-"""What DPO and GRPO stored in format version 1 still opens."""
+"""DPO's reference cache and GRPO's rollouts, both in format version 1, still load."""
 
 import json
 import shutil
@@ -18,16 +18,16 @@ BATCH = {"per_device_train_batch_size": 4}
 
 
 def train(name, folder, stop_at=None, **options):
-    """Returns the log, the notices, and how many times completions were written."""
+    """Returns the log, the notices, and the steps at which completions were sampled."""
     model = oracle.load(FIXTURES / "checkpoint-v1/base", lora={"r": 1})
-    answers = 2 if name == "dpo" else 0
-    tokens = torch.arange(4 * 2 * (1 + answers), dtype=torch.int32) % 7
+    per_prompt = 2 if name == "dpo" else 0
+    tokens = torch.arange(4 * 2 * (1 + per_prompt), dtype=torch.int32) % 7
     offsets = torch.arange(0, len(tokens) + 1, 2)
-    data = engine.PromptDataset(tokens, offsets, answers, [], torch.arange(4), "row ")
-    log, notices, written = [], [], []
+    data = engine.PromptDataset(tokens, offsets, per_prompt, [], torch.arange(4), "row ")
+    log, notices, sampled_at = [], [], []
 
     def rewards(examples, completions, step, training):
-        written.append(step)
+        sampled_at.append(step)
         return [[float(sum(completion)) for completion in completions]]
 
     own = json.dumps(GRPO | BATCH if name == "grpo" else {})
@@ -35,7 +35,7 @@ def train(name, folder, stop_at=None, **options):
     options |= BATCH | {"output_dir": str(folder), "max_steps": 2, "logging_steps": 1}
     trainer = engine.Trainer(method, json.dumps(options | {"learning_rate": 0.05}))
     trainer.train(lambda step: step["step"] != stop_at, log.append, notices.append)
-    return log, notices, written
+    return log, notices, sampled_at
 
 
 def test_a_stored_cache_spares_the_reference_pass(tmp_path):
@@ -48,10 +48,10 @@ def test_a_stored_cache_spares_the_reference_pass(tmp_path):
     assert log[-1]["loss"] == pytest.approx(fresh[-1]["loss"], rel=1e-4)
 
 
-def test_a_stored_grpo_checkpoint_goes_on_with_its_completions(tmp_path):
+def test_a_stored_grpo_checkpoint_resumes_with_its_rollouts(tmp_path):
     whole, _, _ = train("grpo", tmp_path / "whole")
     start = str(STORED / "checkpoint-1")
-    (line,), _, written = train("grpo", tmp_path / "out", resume_from_checkpoint=start)
-    assert written == []
+    (line,), _, sampled_at = train("grpo", tmp_path / "out", resume_from_checkpoint=start)
+    assert sampled_at == []
     for name in ("kl", "grad_norm"):
         assert line[name] == pytest.approx(whole[-1][name], rel=1e-2)  # Other machines round apart.

@@ -1,4 +1,4 @@
-"""No writer saves NaN or infinity, and a refusal leaves the earlier result as it was."""
+"""Nothing saves NaN or infinity, and a rejected save leaves the earlier result as it was."""
 
 import random
 import re
@@ -30,7 +30,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_a_value_is_refused_just_where_torch_makes_it_non_finite(tiny_model, tmp_path, dtype):
+def test_a_value_is_rejected_just_where_torch_makes_it_non_finite(tiny_model, tmp_path, dtype):
     """GPT-2's sizes are odd, so a tensor's last elements do not fill a machine word."""
     rng, base = random.Random(dtype), tiny_model("gpt2")
     sizes = {name: t.numel() for name, t in load_file(base / "model.safetensors").items()}

@@ -1,4 +1,4 @@
-"""Narrow gradients, fp16, FP8, the other optimizers and offloading, each against torch's own."""
+"""bf16 gradients, fp16, FP8, the other optimizers and offloading, each against torch's own."""
 
 import json
 import math
@@ -58,13 +58,14 @@ def torch_moves(folder, make_optimizers):
 
 
 def test_a_bf16_sum_of_256_micro_batches_has_no_bias(tiny_model):
-    # Alike rows make the sum grow steadily, which is where the nearest value stalls.
+    # Similar rows make the sum grow steadily, where round-to-nearest stalls and stochastic
+    # rounding does not.
     rows = [([5, 6, 7, 8, 9, n], [5, 6, 7, 8, 9, n]) for n in range(256)]
     model, data = oracle.load(tiny_model("gpt2", n_layer=1)), oracle.dataset(rows)
     _, exact = oracle.gradients(model, data, micro_batch_tokens=6)
-    narrow = {"micro_batch_tokens": 6, "grad_accum_dtype": "bf16"}
-    draws = [oracle.gradients(model, data, seed=seed, **narrow)[1] for seed in range(4)]
-    assert all(value.element_size() == (2 if value.ndim == 2 else 4) for value in draws[0].values())
+    in_bf16 = {"micro_batch_tokens": 6, "grad_accum_dtype": "bf16"}
+    runs = [oracle.gradients(model, data, seed=seed, **in_bf16)[1] for seed in range(4)]
+    assert all(value.element_size() == (2 if value.ndim == 2 else 4) for value in runs[0].values())
 
     nearest = torch.zeros_like(flat(exact)).bfloat16()
     for row in rows:
@@ -73,15 +74,15 @@ def test_a_bf16_sum_of_256_micro_batches_has_no_bias(tiny_model):
         ).bfloat16()
     wanted = flat(exact)
 
-    def slope(found):
+    def gain(found):
         return float(found.double() @ wanted / (wanted @ wanted))
 
-    mean = sum(map(flat, draws)) / 4
+    mean = sum(map(flat, runs)) / 4
     standard_error = ((mean - wanted) * wanted).norm() / (wanted @ wanted)
-    assert abs(slope(mean) - 1) < 4 * standard_error < abs(slope(nearest) - 1)
+    assert abs(gain(mean) - 1) < 4 * standard_error < abs(gain(nearest) - 1)
     # Noise halves in a mean of four, and a bias would not.
-    assert oracle.distance(mean, wanted) < 0.6 * oracle.distance(flat(draws[0]), wanted)
-    assert oracle.distance(flat(draws[0]), wanted) < oracle.distance(nearest, wanted)
+    assert oracle.distance(mean, wanted) < 0.6 * oracle.distance(flat(runs[0]), wanted)
+    assert oracle.distance(flat(runs[0]), wanted) < oracle.distance(nearest, wanted)
 
 
 @methods.QUIET
@@ -92,8 +93,8 @@ def test_every_method_gives_its_gradient_in_bf16_and_trains_in_fp16(
 ):
     pair = methods.models(tiny_model(), lora)
     exact = methods.Ours(name, pair).gradients()[-1]
-    narrow = methods.Ours(name, pair).gradients(grad_accum_dtype="bf16")[-1]
-    oracle.assert_close(narrow, exact, 2**-7)
+    in_bf16 = methods.Ours(name, pair).gradients(grad_accum_dtype="bf16")[-1]
+    oracle.assert_close(in_bf16, exact, 2**-7)
 
     short = (
         {"max_completion_length": 3, "top_k": 3} if name == "grpo" else {}
@@ -101,29 +102,29 @@ def test_every_method_gives_its_gradient_in_bf16_and_trains_in_fp16(
     full, half = (
         methods.Ours(name, pair, dtype=dtype, **short) for dtype in ("float32", "float16")
     )
-    wide = full.train(tmp_path / "wide", max_steps=1)
+    in_fp32 = full.train(tmp_path / "full", max_steps=1)
     result = half.train(tmp_path / "half", max_steps=1, initial_scale_power=30)
     assert result["log"][0]["loss_scale"] < 2**30
     assert half.samples == full.samples or name != "grpo"  # Rewards are asked for once.
-    assert result["log"][0]["grad_norm"] == pytest.approx(wide["log"][0]["grad_norm"], rel=0.01)
-    assert oracle.distance(flat(result["moves"]), flat(wide["moves"])) < 0.02
+    assert result["log"][0]["grad_norm"] == pytest.approx(in_fp32["log"][0]["grad_norm"], rel=0.01)
+    assert oracle.distance(flat(result["moves"]), flat(in_fp32["moves"])) < 0.02
 
 
-def test_an_update_that_overflows_is_made_again_and_the_scale_recovers(run):
+def test_a_step_that_overflows_is_repeated_and_the_scale_recovers(run):
     options = {"adam_epsilon": 1e-3, "dtype": "float16", "loss_scale_window": 2}
-    wide, half = run(adam_epsilon=1e-3), run(initial_scale_power=40, **options)
+    in_fp32, half = run(adam_epsilon=1e-3), run(initial_scale_power=40, **options)
     scales = [line["loss_scale"] for line in half["log"]]
     assert max(scales) < 2**24
     assert [line["num_tokens"] for line in half["log"]] == [
-        line["num_tokens"] for line in wide["log"]
+        line["num_tokens"] for line in in_fp32["log"]
     ]
-    assert oracle.distance(flat(half["moves"]), flat(wide["moves"])) < 0.01
+    assert oracle.distance(flat(half["moves"]), flat(in_fp32["moves"])) < 0.01
     rising = [line["loss_scale"] for line in run(initial_scale_power=3, **options)["log"]]
     assert rising == [8, 8, 16, 16, 32, 32, 64, 64]
     assert {line["loss_scale"] for line in run(loss_scale=128, **options)["log"]} == {128}
 
 
-def test_the_scale_saves_small_gradients_and_an_overflow_at_the_least_ends_the_run(run):
+def test_the_scale_saves_small_gradients_and_an_overflow_at_its_minimum_ends_the_run(run):
     wanted = run(max_steps=1)["log"][0]["grad_norm"]
     fixed = {"dtype": "float16", "max_steps": 1, "min_loss_scale": 1e-9}
     assert run(loss_scale=1024, **fixed)["log"][0]["grad_norm"] == pytest.approx(wanted, rel=1e-3)
@@ -145,19 +146,19 @@ def to_fp8(x, block, dtype=torch.float8_e4m3fn):
 
 class Fp8Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, weight, blockwise, grad_type):
+    def forward(ctx, x, weight, blockwise, grad_dtype):
         ctx.save_for_backward(x, weight)
         ctx.strip, ctx.tile = ((1, 128), (128, 128)) if blockwise else (None, None)
-        ctx.grad_type = grad_type
+        ctx.grad_dtype = grad_dtype
         return to_fp8(x, ctx.strip) @ to_fp8(weight, ctx.tile).T
 
     @staticmethod
     def backward(ctx, grad):
         x, weight = ctx.saved_tensors
-        grad_x = to_fp8(grad, ctx.strip, ctx.grad_type) @ to_fp8(weight, ctx.tile)
+        grad_x = to_fp8(grad, ctx.strip, ctx.grad_dtype) @ to_fp8(weight, ctx.tile)
         return (
             grad_x,
-            to_fp8(grad.T, ctx.strip, ctx.grad_type) @ to_fp8(x.T, ctx.strip).T,
+            to_fp8(grad.T, ctx.strip, ctx.grad_dtype) @ to_fp8(x.T, ctx.strip).T,
             None,
             None,
         )
@@ -225,9 +226,9 @@ def test_eight_bit_adam_follows_torchs_adamw(run, tiny_model, name):
 def test_muon_follows_torchs(run, tiny_model, arguments, theirs):
     def optimizers(named):
         hidden = [p for name, p in named.items() if p.ndim == 2 and "layers" in name]
-        tables = [p for name, p in named.items() if p.ndim == 2 and "layers" not in name]
+        embeddings = [p for name, p in named.items() if p.ndim == 2 and "layers" not in name]
         rest = [
-            {"params": tables},
+            {"params": embeddings},
             {"params": [p for p in named.values() if p.ndim == 1], "weight_decay": 0},
         ]
         return [
@@ -282,15 +283,15 @@ def test_a_run_that_cannot_fit_is_told_what_would(tiny_model, tmp_path):
     full, lean = plan(), plan(memory_mode="lean")
     assert (full["recomputed_mlps"], lean["recomputed_layers"]) == (0, 2)
     assert full["peak_memory_bytes"] - lean["peak_memory_bytes"] > 7.5 * 48e6
-    with pytest.raises(InputError, match=r"needs about .* lean; .* disk") as refusal:
+    with pytest.raises(InputError, match=r"needs about .* lean; .* disk") as rejection:
         plan(max_memory=str(lean["peak_memory_bytes"] - 20_000_000))
-    offered = float(re.search(r"([\d.]+) GB also with offload", str(refusal.value))[1])
+    offered = float(re.search(r"([\d.]+) GB also with offload", str(rejection.value))[1])
     found = plan(memory_mode="lean", offload_optimizer="disk")["peak_memory_bytes"]
     assert found / 1e9 == pytest.approx(offered, abs=0.02)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_lean_narrows_only_what_the_user_left_unset(tiny_model, tmp_path):
+def test_lean_lowers_only_the_precisions_that_the_user_left_unset(tiny_model, tmp_path):
     def settings(**options):
         args = burnish.SFTConfig(tmp_path, overwrite_output_dir=True, max_steps=1, **options)
         burnish.SFTTrainer(tiny_model(), args, train_dataset=[{"text": "one two"}]).train()

@@ -1,4 +1,4 @@
-"""The reference is fixed when a method is made, and a resumed run is the run that never stopped."""
+"""The reference model is fixed when a method is made, and resuming changes no bit."""
 
 import json
 import math
@@ -110,7 +110,7 @@ def test_the_reference_is_the_starting_model_with_its_adapter(tiny_model, tmp_pa
 
 @pytest.mark.parametrize("change", ["weights", "adapter", "own reference", "no own reference"])
 @pytest.mark.parametrize("name", ["dpo", "kto", "grpo"])
-def test_a_changed_reference_is_refused_on_resume(tiny_model, tmp_path, name, change):
+def test_a_changed_reference_is_rejected_on_resume(tiny_model, tmp_path, name, change):
     base, adapter, moved = methods.models(tiny_model(), lora=True)
     before, after = {
         "weights": (Models(base), Models(moved)),
@@ -183,7 +183,7 @@ def test_another_runs_cache_is_not_served_where_it_differs(tiny_model, tmp_path,
     pair = methods.models(tiny_model())
     changes = {
         "reference": {"models": pair._replace(other=tiny_model("qwen2"))},
-        "prompts": {"rows": [([7, *prompt[1:]], *answers) for prompt, *answers in PAIRS]},
+        "prompts": {"rows": [([7, *prompt[1:]], *completions) for prompt, *completions in PAIRS]},
         "split": {"rows": [([*p, *c[:1]], c[1:] or [1], r) for p, c, r in PAIRS]},
         "order": {"rows": [(prompt, b, a) for prompt, a, b in PAIRS[::-1]]},
         "ld_alpha": {"ld_alpha": 0.5},
@@ -196,7 +196,7 @@ def test_another_runs_cache_is_not_served_where_it_differs(tiny_model, tmp_path,
     methods.assert_same_run(*runs, tolerance=1e-5)
 
 
-def test_a_sound_cache_is_left_as_it_is(tiny_model, tmp_path):
+def test_a_valid_cache_is_left_as_it_is(tiny_model, tmp_path):
     pair, cache = methods.models(tiny_model(), other=False), tmp_path / "reference.cache"
     Ours("dpo", pair).train(tmp_path, 1, max_steps=2)
     written = cache.stat()
@@ -296,14 +296,14 @@ def test_a_stop_during_the_reference_pass_keeps_what_is_scored(tiny_model, tmp_p
     pair = methods.models(tiny_model(), other=False)
     rows = [([1, 2, row], [3, 4], [5]) for row in range(70)]
     options, asked = json.dumps({"output_dir": str(tmp_path), "num_train_epochs": 1}), iter([0, 1])
-    with pytest.raises(RunError, match="Stopped before the first update"):
+    with pytest.raises(RunError, match="Stopped before the first step"):
         engine.Trainer(Ours("dpo", pair, rows).method, options).train(wants_stop=asked.__next__)
     notices = []
     engine.Trainer(Ours("dpo", pair, rows).method, options).train(on_notice=notices.append)
     assert "0 of 38 prompts" in notices[0]
 
 
-def test_a_resume_that_cannot_work_is_refused_before_the_reference_pass(tiny_model, tmp_path):
+def test_a_resume_that_cannot_work_is_rejected_before_the_reference_pass(tiny_model, tmp_path):
     with pytest.raises(InputError, match="no checkpoint"):
         Ours("dpo", methods.models(tiny_model(), other=False)).train(tmp_path, **RESUME)
     assert not (tmp_path / "reference.cache").exists()
@@ -314,6 +314,6 @@ def test_ktos_margin_counts_every_row_however_the_labels_lie(tiny_model):
     labels = [row < 70 for row in range(100)]
     ours = Ours("kto", methods.models(tiny_model()), rows, labels=labels)
     whole, _ = ours.gradients()
-    in_turns = ours.method.evaluate(ours.data)
+    in_chunks = ours.method.evaluate(ours.data)
     for name in ("rewards/chosen", "rewards/rejected", "rewards/margins"):
-        assert in_turns[name] == pytest.approx(whole[name], abs=1e-5)
+        assert in_chunks[name] == pytest.approx(whole[name], abs=1e-5)

@@ -11,7 +11,7 @@ from burnish._native import engine
 from burnish.errors import InputError
 
 RATE = 3e-4
-REFUSED = ["reduce_lr_on_plateau", "greedy"]
+UNSUPPORTED = ["reduce_lr_on_plateau", "greedy"]
 SHAPES = ("linear", "cosine", "1-sqrt")
 SCHEDULES = [
     ("linear", {}),
@@ -45,7 +45,9 @@ def rates(name, arguments, warmup=0, steps=23):
 
 
 def test_the_table_covers_every_schedule():
-    assert {name for name, _ in SCHEDULES} | set(REFUSED) == {kind.value for kind in SchedulerType}
+    assert {name for name, _ in SCHEDULES} | set(UNSUPPORTED) == {
+        kind.value for kind in SchedulerType
+    }
 
 
 @pytest.mark.filterwarnings("ignore:Both num_training_steps")
@@ -66,7 +68,7 @@ def test_rates_match_transformers(name, arguments):
 @pytest.mark.parametrize(
     ("name", "arguments", "named"),
     [
-        *((name, {}, name) for name in REFUSED),
+        *((name, {}, name) for name in UNSUPPORTED),
         ("cosin", {}, "cosine"),
         ("cosine", {"cycles": 2}, "cycles"),
         ("linear", {"min_lr": 1e-6}, "min_lr"),
@@ -78,6 +80,6 @@ def test_rates_match_transformers(name, arguments):
     ],
     ids=str,
 )
-def test_a_schedule_that_cannot_be_followed_is_refused(name, arguments, named):
+def test_a_schedule_that_cannot_be_followed_is_rejected(name, arguments, named):
     with pytest.raises(InputError, match=named):
         rates(name, arguments)

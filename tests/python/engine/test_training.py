@@ -75,12 +75,12 @@ def test_training_follows_trl(tiny_model, tmp_path, case):
         eval_dataset=table(HELD_OUT),
         processing_class=tiny.tokenizer(),
     )
-    outcome = trainer.train()
+    their_result = trainer.train()
     data, held_out = oracle.dataset(ROWS), oracle.dataset(HELD_OUT)
     run = oracle.train(ours, data, tmp_path / "ours", evaluation=held_out, **options)
 
-    assert run["global_step"] == outcome.global_step
-    assert run["train_loss"] == pytest.approx(outcome.training_loss, rel=1e-4)
+    assert run["global_step"] == their_result.global_step
+    assert run["train_loss"] == pytest.approx(their_result.training_loss, rel=1e-4)
     keys = ["loss", "grad_norm", "learning_rate", "epoch", "eval_loss", "eval_entropy"]
     # Over several micro-batches TRL reports a mean of their means, which is not reproduced.
     if case not in ("accumulation", "sparse-logs", "by-epoch"):
@@ -110,8 +110,8 @@ def test_packing_makes_trls_rows(tiny_model, tmp_path, strategy, seed):
     ]
     model, wanted = oracle.reference(tiny_model()), []
     for row in trl.pack_dataset(table(rows), 32, strategy):
-        pieces = torch.tensor(row["input_ids"]).split(row.get("seq_lengths", 32))
-        loss = oracle.reference_step(model, [(piece.tolist(),) * 2 for piece in pieces])[1]
+        documents = torch.tensor(row["input_ids"]).split(row.get("seq_lengths", 32))
+        loss = oracle.reference_step(model, [(document.tolist(),) * 2 for document in documents])[1]
         wanted.append((len(row["input_ids"]), pytest.approx(loss, rel=1e-5)))
 
     data = oracle.dataset(rows, max_length=32, packing=True, packing_strategy=strategy)
@@ -138,10 +138,12 @@ def test_truncation_keeps_the_chosen_end(tiny_model, mode, kept):
 def test_accuracy_counts_the_likeliest_token(tiny_model):
     """Random labels are almost never right, so these are the model's own choices, bar one."""
     model = oracle.load(tiny_model())
-    (answer,) = oracle.generate(model, [[1, 2]], max_new_tokens=10)
-    answer[-1] = (answer[-1] + 1) % 256
-    figures = engine.evaluate(model, oracle.dataset([([1, 2, *answer], [IGNORE] * 2 + answer)]))
-    assert figures["mean_token_accuracy"] == pytest.approx(0.9)
+    (completion,) = oracle.generate(model, [[1, 2]], max_new_tokens=10)
+    completion[-1] = (completion[-1] + 1) % 256
+    metrics = engine.evaluate(
+        model, oracle.dataset([([1, 2, *completion], [IGNORE] * 2 + completion)])
+    )
+    assert metrics["mean_token_accuracy"] == pytest.approx(0.9)
 
 
 def test_the_metrics_file_is_written_as_the_run_goes(tiny_model, tmp_path):
@@ -183,7 +185,7 @@ def test_steps_too_small_for_bf16_add_up(tmp_path):
 
 @pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_non_finite_gradient_stops_the_run_before_the_update(tmp_path, dtype, lora):
+def test_a_non_finite_gradient_stops_the_run_before_the_optimizer_step(tmp_path, dtype, lora):
     poison = tiny.VOCAB_SIZE - 1
     source = tiny.build("gpt2", tie_word_embeddings=False)
     # Both are finite. Their sum, which only the sixth row makes, is not.

@@ -68,7 +68,7 @@ def start(here):
                 stderr=errors,
                 env=os.environ | {"OMP_NUM_THREADS": "1", **variables},
             )
-        child.said = log.read_text
+        child.stderr_text = log.read_text
         started.append(child)
         return child
 
@@ -90,7 +90,7 @@ def until(test, *children):
     deadline = time.monotonic() + 180
     while not test():
         alive = all(child.poll() is None for child in children)
-        assert alive and time.monotonic() < deadline, [child.said() for child in children]
+        assert alive and time.monotonic() < deadline, [child.stderr_text() for child in children]
         time.sleep(0.05)
 
 
@@ -124,22 +124,22 @@ def command(here, folder_of):
     return words
 
 
-def test_accelerates_file_starts_ranks_that_speak_once(here, start, command, expected):
+def test_accelerates_file_starts_ranks_that_print_once(here, start, command, expected):
     config = "distributed_type: DEEPSPEED\nnum_processes: 2\ndeepspeed_config: {zero_stage: 2}"
     (here / "a.yaml").write_text(config)
     child = start(*command, "--max_steps", STEPS, "--accelerate_config", here / "a.yaml", "--json")
     assert json.loads(child.communicate(timeout=180)[0] or "{}").get("global_step") == STEPS, (
-        child.said()
+        child.stderr_text()
     )
     assert child.returncode == 0 and losses(here) == expected
-    assert child.said().count("ranks: 2, as data 2, ZeRO 2 over 2") == 1
-    assert child.said().count("step 1/8") == 1
+    assert child.stderr_text().count("ranks: 2, as data 2, ZeRO 2 over 2") == 1
+    assert child.stderr_text().count("step 1/8") == 1
 
 
-def test_bad_input_is_told_once(start, command):
+def test_bad_input_is_reported_once(start, command):
     child = start(*command, "--num_processes", 2, "--tensor_parallel_size", 4)
     assert child.wait(180) == 2
-    assert re.fullmatch("error: .*would work with tensor_parallel_size 2.\n", child.said())
+    assert re.fullmatch("error: .*would work with tensor_parallel_size 2.\n", child.stderr_text())
 
 
 def test_local_ranks_listen_on_loopback_stop_together_and_name_a_dead_one(here, start, command):
@@ -158,7 +158,7 @@ def test_local_ranks_listen_on_loopback_stop_together_and_name_a_dead_one(here, 
     listening = {c.laddr.ip for p in ranks for c in p.net_connections() if c.status == "LISTEN"}
     assert len(ranks) == 2 and listening <= {"127.0.0.1", "::1"}
     ranks[1].terminate()  # One rank's signal stops all.
-    assert child.wait(60) == 1 and child.said().count("error: stopped at step") == 1
+    assert child.wait(60) == 1 and child.stderr_text().count("error: stopped at step") == 1
     done = len(losses(here))
     assert (here / "out" / f"checkpoint-{done}").exists()
 
@@ -166,12 +166,12 @@ def test_local_ranks_listen_on_loopback_stop_together_and_name_a_dead_one(here, 
     until(lambda: len(losses(here)) > done, child)
     ranks = sorted(psutil.Process(child.pid).children(), key=lambda p: p.environ()["RANK"])
     ranks[1].kill()
-    assert child.wait(10) == 1 and "error: Rank 1 (process" in child.said()
+    assert child.wait(10) == 1 and "error: Rank 1 (process" in child.stderr_text()
     assert not ranks[0].is_running()
 
 
 @pytest.mark.skipif(os.sched_getscheduler(0) != os.SCHED_OTHER, reason="a chosen policy is kept")
-def test_gloos_threads_wait_their_turn_and_the_training_thread_does_not(here, start, command):
+def test_gloos_threads_use_sched_batch_and_the_training_thread_does_not(here, start, command):
     child = start(*command, "--num_processes", 2, "--max_steps", 10**6)
     until(lambda: losses(here), child)
     first, _ = psutil.Process(child.pid).children()
@@ -184,7 +184,7 @@ def test_a_hang_up_reaches_the_launchers_ranks_and_they_save(here, start, comman
     child = start(*command, "--num_processes", 2, "--max_steps", 10**6, "--save_strategy", "no")
     until(lambda: losses(here), child)
     child.send_signal(signal.SIGHUP)
-    assert child.wait(60) == 1, child.said()
+    assert child.wait(60) == 1, child.stderr_text()
     assert (here / "out" / f"checkpoint-{len(losses(here))}").exists()
 
 
@@ -208,16 +208,18 @@ def srun(here, start, folder_of):
     return tasks
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_slow_rank_is_waited_for_and_a_dead_or_frozen_one_is_named(here, srun, fate):
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_slow_rank_is_waited_for_and_a_dead_or_frozen_one_is_named(here, srun, signal_number):
     (here / "slow").touch()  # for 5 s, which is longer than both timeouts
     (here / "hold").touch()
     first, second = srun()
     until(lambda: len(list(here.glob("held-*"))) == 2, first, second)
-    second.send_signal(fate)
+    second.send_signal(signal_number)
     (here / "hold").unlink()
     assert first.wait(20) == 1
-    assert f"Rank 1 (process {second.pid} on {socket.gethostname()}) has died" in first.said()
+    assert (
+        f"Rank 1 (process {second.pid} on {socket.gethostname()}) has died" in first.stderr_text()
+    )
 
 
 def test_mpiruns_tasks_train_as_one_job(here, start, folder_of, expected):
@@ -227,7 +229,7 @@ def test_mpiruns_tasks_train_as_one_job(here, start, folder_of, expected):
     tasks = [
         start(*words, **shared, OMPI_COMM_WORLD_RANK=n, OMPI_COMM_WORLD_LOCAL_RANK=n) for n in "01"
     ]
-    assert [task.wait(180) for task in tasks] == [0, 0], tasks[0].said()
+    assert [task.wait(180) for task in tasks] == [0, 0], tasks[0].stderr_text()
     assert losses(here) == expected
 
 
@@ -237,8 +239,11 @@ def test_torchrun_restarts_a_job_that_then_resumes_unaided(here, start, folder_o
     child = start(
         *TORCHRUN, *words, "--master-port", free_port(), here / "job.py", folder_of("qwen3"), here
     )
-    assert child.wait(240) == 0, child.said()
-    assert "KeyError: 'mine'" in child.said() and "checkpoint-2, after step 2" in child.said()
+    assert child.wait(240) == 0, child.stderr_text()
+    assert (
+        "KeyError: 'mine'" in child.stderr_text()
+        and "checkpoint-2, after step 2" in child.stderr_text()
+    )
     assert losses(here) == expected
 
 
@@ -281,7 +286,7 @@ def test_a_job_on_two_hosts_outlives_one_of_them(here, start, folder_of, expecte
     with two_hosts() as (names, unplug):
         agents = []
         for number, name in enumerate(names, 1):
-            meeting = f"is_host={number == 1},last_call_timeout=10,keep_alive_interval=1"
+            rendezvous = f"is_host={number == 1},last_call_timeout=10,keep_alive_interval=1"
             words = [
                 "--nnodes",
                 "1:2",
@@ -293,7 +298,7 @@ def test_a_job_on_two_hosts_outlives_one_of_them(here, start, folder_of, expecte
                 "a",
             ]
             words += ["--rdzv-endpoint", "10.0.0.1:29400", "--local-addr", f"10.0.0.{number}"]
-            words += ["--rdzv-conf", meeting, here / "job.py", folder_of("qwen3"), here]
+            words += ["--rdzv-conf", rendezvous, here / "job.py", folder_of("qwen3"), here]
             agents.append(
                 start("ip", "netns", "exec", name, *TORCHRUN, *words, GLOO_SOCKET_IFNAME="cable")
             )
@@ -301,7 +306,7 @@ def test_a_job_on_two_hosts_outlives_one_of_them(here, start, folder_of, expecte
         assert unplug()  # first, so that no connection is closed
         end(agents[1])
         (here / "hold").unlink()
-        assert agents[0].wait(240) == 0, agents[0].said()
-    assert "has died or cannot be reached" in agents[0].said()
-    assert "began on 2 data-parallel ranks and now has 1" in agents[0].said()
+        assert agents[0].wait(240) == 0, agents[0].stderr_text()
+    assert "has died or cannot be reached" in agents[0].stderr_text()
+    assert "began on 2 data-parallel ranks and now has 1" in agents[0].stderr_text()
     assert losses(here) == expected and Path(here, "out", "model.safetensors").exists()

@@ -62,14 +62,23 @@ def test_sft_matches_one_process(check, words, model):
 
 
 BLOCKS = ["latent", "cohere", "gemma2", "gpt_oss", "llama4_text", "minimax", "olmo2", "qwen3_next"]
-AHEAD = {"from_scratch": True, "mtp_loss_scaling_factor": 0.5, **EVALUATING}
-SPREAD = ["d2 e2", "d2 e2 z3", "d4 e4 z1", "d4 e2 z2", "d4 e2 z3", "d2 e2 t2", "d2 e2 p2", "c2 e2"]
+MTP = {"from_scratch": True, "mtp_loss_scaling_factor": 0.5, **EVALUATING}
+EXPERT_PARALLEL = [
+    "d2 e2",
+    "d2 e2 z3",
+    "d4 e4 z1",
+    "d4 e2 z2",
+    "d4 e2 z3",
+    "d2 e2 t2",
+    "d2 e2 p2",
+    "c2 e2",
+]
 
 
 @pytest.mark.parametrize(
     ("words", "model"),
     [
-        *itertools.product(["d2 z3", "t2", "p2 v2", *SPREAD], ["experts"]),
+        *itertools.product(["d2 z3", "t2", "p2 v2", *EXPERT_PARALLEL], ["experts"]),
         *itertools.product(["t2 c2"], [*BLOCKS, "qwen3_5_text", "picked", "compressed"]),
         *itertools.product(["d2 e2 z3", "p2"], ["picked", "compressed"]),
         *itertools.product(["d2 e2 z1"], ["gpt_oss", "llama4_text"]),
@@ -93,8 +102,8 @@ def test_each_kind_of_block_matches_one_process(check, words, model):
         ("c2", "DPO", "compressed", {}),
         ("t2", "SFT", "picked", {"lora": {"lora_dropout": 0}}),
         ("d2 z3", "GRPO", "compressed", {}),
-        ("t2 p2", "Pretrain", "compressed", AHEAD | {"max_length": 29}),
-        *((words, "Pretrain", "latent", AHEAD) for words in ("d2 e2 z3", "d2 z2 p2", "t2 c2")),
+        ("t2 p2", "Pretrain", "compressed", MTP | {"max_length": 29}),
+        *((words, "Pretrain", "latent", MTP) for words in ("d2 e2 z3", "d2 z2 p2", "t2 c2")),
         ("t2", "DPO", "gemma2", {}),
         ("c2", "DPO", "qwen3_next", {}),
     ],
@@ -113,7 +122,7 @@ def test_a_rank_whose_experts_get_no_token(ranks, folder_of, tmp_path, words):
     save_file({k: v.clone() for k, v in weights.items()}, tmp_path / "weights")
     (tmp_path / "weights").replace(folder / "model.safetensors")
     size, given = layout(words)
-    result = ranks(size)(layouts.train, "SFT", str(folder), tmp_path / "spread", **given)[0]
+    result = ranks(size)(layouts.train, "SFT", str(folder), tmp_path / "ranks", **given)[0]
     assert_same(result, layouts.train("SFT", str(folder), tmp_path / "alone"))
     assert not any(result["log"][0][f"expert_load/{expert}"] for expert in range(6, 12))
 
@@ -181,7 +190,7 @@ def test_options_keep_their_meaning(check, words, method, options):
         ("t2 p2", {"bf16": True, "memory_mode": "lean"}),
     ],
 )
-def test_narrow_types_stay_near_and_their_copies_equal(
+def test_low_precision_stays_close_and_the_replicas_equal(
     ranks, alone, folder_of, tmp_path, words, options
 ):
     size, given = layout(words)
@@ -218,7 +227,7 @@ def generate(folder, options):
     return model.generate([[5, 6, 7]], json.dumps({"max_new_tokens": count, "temperature": 0}))[0]
 
 
-def test_a_rank_that_ends_its_answer_early_still_serves_its_shards(ranks, folder_of):
+def test_a_rank_that_finishes_generating_early_still_serves_its_shards(ranks, folder_of):
     short, long = ranks(2)(generate, folder_of("window"), layout("d2 z3")[1])
     settings = json.dumps({"max_new_tokens": 20, "temperature": 0})
     assert long == engine.Model(folder_of("window")).generate([[5, 6, 7]], settings)[0]
@@ -255,7 +264,7 @@ def test_a_model_that_is_loaded_already_is_split(ranks, alone, folder_of, tmp_pa
         ("GRPO", {"pipeline_parallel_size": 2}, "pipeline_parallel_size 1 and zero_stage 3"),
     ],
 )
-def test_a_layout_that_cannot_work_is_refused_with_one_that_would(
+def test_a_layout_that_cannot_work_is_rejected_with_one_that_would(
     ranks, folder_of, tmp_path, method, options, message
 ):
     with pytest.raises(Failed, match=f"InputError: .*{message}"):

@@ -1,4 +1,4 @@
-"""One checkpoint format for every layout, and faults that all ranks meet together."""
+"""One checkpoint format for every layout, and errors that stop all ranks together."""
 
 import layouts
 import numpy as np
@@ -50,7 +50,7 @@ def stored(folder, stem):
         *slow(("c3", "d4 z3 s2 t2 p2", "DPO", "gpt2", {})),
     ],
 )
-def test_a_run_goes_on_under_another_layout(
+def test_a_run_resumes_under_another_layout(
     run, alone, folder_of, tmp_path, first, second, method, model, options
 ):
     run(first, method, model, tmp_path / "a", **RUN | options)
@@ -107,7 +107,7 @@ def test_the_same_layout_resumes_bit_for_bit(run, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_a_quantised_checkpoint_gives_each_layout_the_same_state(run, tmp_path, kind):
+def test_a_quantized_checkpoint_gives_each_layout_the_same_state(run, tmp_path, kind):
     options = RUN | {"checkpoint_quantization": kind}
     run("d2 z3 t2", "SFT", "qwen3", tmp_path / "a", **options)
     options["resume_from_checkpoint"] = tmp_path / "a" / "checkpoint-2"
@@ -116,7 +116,7 @@ def test_a_quantised_checkpoint_gives_each_layout_the_same_state(run, tmp_path, 
 
 
 @pytest.mark.parametrize("method", ["SFT", "GRPO"])
-def test_fewer_ranks_keep_the_rows_of_an_update(run, alone, folder_of, tmp_path, method):
+def test_fewer_ranks_keep_the_global_batch_size(run, alone, folder_of, tmp_path, method):
     run("d4 z1", method, "qwen3", tmp_path, **RUN)
     options = {
         "per_device_train_batch_size": 3,
@@ -143,7 +143,9 @@ def test_the_best_model_comes_back_on_every_rank(run, alone, folder_of, tmp_path
 
 
 @pytest.mark.parametrize(("words", "fp16"), [("d2 z3", False), ("p2", False), ("d2 z1", True)])
-def test_a_row_that_breaks_on_one_rank_stops_all_before_the_update(ranks, tmp_path, words, fp16):
+def test_a_non_finite_row_on_one_rank_stops_all_before_the_optimizer_step(
+    ranks, tmp_path, words, fp16
+):
     folder = tiny.save("gpt2", tmp_path / "model", tie_word_embeddings=False)
     weights = load_file(folder / "model.safetensors")
     # Finite, so that it can be saved. Its sum in the first norm is not.
@@ -210,7 +212,7 @@ def test_a_callback_may_save_the_model_while_a_checkpoint_is_written(unevenly, t
         assert own and all(np.array_equal(kept[name], weight) for name, weight in own.items())
 
 
-def test_one_ranks_callback_steers_all(unevenly, tmp_path):
+def test_one_ranks_callback_controls_all(unevenly, tmp_path):
     assert [len(result["log"]) for result in unevenly("callback")] == [2, 2]
     assert (tmp_path / "checkpoint-2").exists()
 

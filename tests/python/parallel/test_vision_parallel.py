@@ -9,15 +9,15 @@ FROZEN = {"freeze_vision_tower": True, "freeze_projector": True}
 
 
 def rows_for(method):
-    """Only the first update has pictures for every rank, and the last has none."""
+    """Only the first step has images for every rank, and the last has none."""
     rows = []
     for n, own in enumerate(layouts.rows_for("DPO", 36)):
-        pictures = [noise_image(16 + 8 * (n % 3), 24, n)] * (n < 6 or n == 15) + [
+        images = [noise_image(16 + 8 * (n % 3), 24, n)] * (n < 6 or n == 15) + [
             noise_image(9, 30)
         ] * (n == 2)
         good, bad = ([turn("assistant", own[side])] for side in ("chosen", "rejected"))
-        answers = {"completion": good} if method == "SFT" else {"chosen": good, "rejected": bad}
-        rows.append({"prompt": [turn("user", *pictures, own["prompt"][:9])], **answers})
+        completions = {"completion": good} if method == "SFT" else {"chosen": good, "rejected": bad}
+        rows.append({"prompt": [turn("user", *images, own["prompt"][:9])], **completions})
     return rows
 
 

@@ -42,28 +42,28 @@ class Cluster:
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)
-        self.whole, self.calls = True, 0
+        self.is_healthy, self.calls = True, 0
 
     @property
     def is_spent(self):
-        """Each layout leaves Gloo's threads behind, which wake a hundred times a second."""
-        return not self.whole or self.calls * len(self.pipes) >= 32
+        """Whether to replace it. Each mesh leaks Gloo threads, which wake 100 times a second."""
+        return not self.is_healthy or self.calls * len(self.pipes) >= 32
 
     def __call__(self, function, *arguments, **keywords):
-        """Each rank's result. An error on all ranks leaves them fit for more work."""
-        self.whole, self.calls, answers = False, self.calls + 1, []
+        """Returns each rank's result. After an error on all ranks, they can be reused."""
+        self.is_healthy, self.calls, replies = False, self.calls + 1, []
         for pipe in self.pipes:
             pipe.send((function, arguments, keywords))
         for rank, pipe in enumerate(self.pipes):
-            errors = [text for done, text in answers if not done]
+            errors = [text for done, text in replies if not done]
             assert pipe.poll(20 if errors else SECONDS), f"rank {rank} hangs. {errors}"
-            answers.append(pipe.recv())
-        errors = [text for done, text in answers if not done]
-        self.whole = len(errors) in (0, len(answers))
-        assert self.whole, errors
+            replies.append(pipe.recv())
+        errors = [text for done, text in replies if not done]
+        self.is_healthy = len(errors) in (0, len(replies))
+        assert self.is_healthy, errors
         if errors:
             raise Failed(errors[0])
-        return [result for _, result in answers]
+        return [result for _, result in replies]
 
     def close(self):
         for process in self.processes:

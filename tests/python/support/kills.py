@@ -80,11 +80,11 @@ def result(folder):
     return curve, {file.name: file.read_bytes() for file in folder.glob("*.safetensors")}
 
 
-def sound_steps(folder, damaged):
-    def is_sound(path):
+def intact_steps(folder, damaged):
+    def is_intact(path):
         return not any(file.read_bytes() in damaged for file in path.glob("*.safetensors"))
 
-    return sorted(int(path.name[11:]) for path in folder.glob("checkpoint-*") if is_sound(path))
+    return sorted(int(path.name[11:]) for path in folder.glob("checkpoint-*") if is_intact(path))
 
 
 def flip_a_byte(checkpoint, rng):
@@ -100,36 +100,38 @@ def run_on_a_full_disk(model, folder, rng, fill):
         return run(model, folder, file_limit=rng.randrange(1, 40_000))
     filler = folder.parent / "filler"
     filler.write_bytes(bytes(max(shutil.disk_usage(folder).free - rng.randrange(200_000), 0)))
-    outcome = run(model, folder)
+    status_and_steps = run(model, folder)
     filler.unlink()
-    return outcome
+    return status_and_steps
 
 
 def main(model, top, kills, seed=0, fill=False):
     rng, counts, folder = random.Random(int(seed)), Counter(), Path(top) / "run"
     started = time.monotonic()
     assert run(model, folder) == (0, list(range(1, STEPS + 1)))
-    pace = (time.monotonic() - started) / STEPS
+    step_seconds = (time.monotonic() - started) / STEPS
     wanted = result(folder)
     while counts["kills"] < int(kills) or not all(counts[event] for event in EVENTS):
         shutil.rmtree(folder)
         damaged, status = set(), None
         while status != 0:
-            sound = sound_steps(folder, damaged)
+            intact = intact_steps(folder, damaged)
             counts["restarts"] += 1
-            if len(sound) > 1 and counts["restarts"] % 4 == 0:
-                damaged.add(flip_a_byte(folder / f"checkpoint-{sound.pop()}", rng))
+            if len(intact) > 1 and counts["restarts"] % 4 == 0:
+                damaged.add(flip_a_byte(folder / f"checkpoint-{intact.pop()}", rng))
                 counts["flipped bytes"] += 1
-            if sound and sound[-1] < STEPS - 10 and counts["restarts"] % 5 == 0:
+            if intact and intact[-1] < STEPS - 10 and counts["restarts"] % 5 == 0:
                 status, steps = run_on_a_full_disk(model, folder, rng, fill)
                 assert status == 3 or (fill and status == 0), status
                 counts["full disks"] += status == 3
             else:
-                status, steps = run(model, folder, rng.uniform(0, 10 * pace), rng.random() < 0.8)
+                status, steps = run(
+                    model, folder, rng.uniform(0, 10 * step_seconds), rng.random() < 0.8
+                )
                 assert status in (0, -signal.SIGKILL), status
                 counts["kills"] += status != 0
                 counts["kills during a save"] += any(folder.glob(".*.partial"))
-            assert steps[:1] in ([], [max(sound, default=0) + 1]), (steps, sound)
+            assert steps[:1] in ([], [max(intact, default=0) + 1]), (steps, intact)
         assert result(folder) == wanted
         assert not list(folder.glob(".*.partial"))
         counts["finished runs"] += 1

@@ -1,4 +1,4 @@
-"""Work that gives the same result in one process and on each rank of a job."""
+"""Parallel layouts, and runs that must give the same result under each as in one process."""
 
 import json
 import math
@@ -66,7 +66,7 @@ def rows_for(method, count=30):
     rng, rows = random.Random(0), []
     for n in range(count):
         prompt, good, bad = f"{n} {_words(rng, 12)}:", _words(rng, 14), _words(rng, 5)
-        talk = [{"role": "user", "content": prompt}, {"role": "assistant", "content": good}]
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": good}]
         rows.append(
             {
                 "SFT": {"prompt": prompt, "completion": good},
@@ -74,7 +74,7 @@ def rows_for(method, count=30):
                 "DPO": {"prompt": prompt, "chosen": good, "rejected": bad},
                 "KTO": {"prompt": prompt, "completion": good, "label": n % 3 > 0},
                 "GRPO": {"prompt": prompt},
-                "GKD": {"messages": talk},
+                "GKD": {"messages": messages},
             }[method]
         )
     return rows
@@ -87,7 +87,7 @@ def even_ids(completion_ids, log_metric, **_):
 
 def make(method, model, out, lora=None, rows=None, trainer=None, **options):
     own = {
-        # With few likely tokens, rounding seldom tips a draw from one to the next.
+        # With few likely tokens, rounding seldom changes which one is sampled.
         "GRPO": {"num_generations": 3, "max_completion_length": 9, "beta": 0.1, "top_k": 4},
         "GKD": {"max_new_tokens": 7, "temperature": 0.2},
         "Pretrain": {"max_length": 48},
@@ -135,7 +135,7 @@ def assert_same(ours, wanted, tolerance=2e-4):
             for k, v in other.items()
             if not any(word in k for word in NONDETERMINISTIC_METRICS)
         }
-        if abs(other.get("rewards/margins", 1)) < 2e-5:  # Rounding alone says which answer wins.
+        if abs(other.get("rewards/margins", 1)) < 2e-5:  # Rounding alone decides which side wins.
             steady.pop("rewards/accuracies", None)
         for key, value in steady.items():
             assert line[key] == pytest.approx(value, rel=tolerance, abs=2e-5), (

@@ -34,12 +34,12 @@ BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 def examples(*lengths, seed=0):
-    """For each tuple of lengths, a random prompt and its answers."""
+    """For each tuple of lengths, a random prompt and its completions."""
     rng = random.Random(seed)
     return [tuple([rng.randrange(STOPS[0]) for _ in range(n)] for n in row) for row in lengths]
 
 
-# With the first prompt, one answer ends inside tiny.SHORT_CONTEXT and the other beyond it.
+# With the first prompt, one completion ends inside tiny.SHORT_CONTEXT and the other beyond it.
 PAIRS = examples((25, 4, 19), (1, 9, 1), (70, 6, 6), (9, 1, 12), (4, 21, 8), (13, 7, 3))
 ROWS = {
     "dpo": PAIRS,
@@ -79,13 +79,13 @@ class Models(NamedTuple):
 
 
 def models(folder, lora=False, other=True, lora_dropout=0.0):
-    """The model in `folder`, perhaps with an adapter that is not zero, and a nearby other model."""
+    """The model in `folder`, optionally a nonzero adapter, and a perturbed copy of the model."""
     moved, adapter = Path(f"{folder}-moved"), Path(f"{folder}-lora-{lora_dropout}")
     torch.manual_seed(0)
     if not moved.exists():
         model = oracle.reference(folder)
         for name, parameter in model.named_parameters():
-            # It is surer of itself, so worse at random text: KTO's KL term is then above its floor.
+            # Sharper logits are worse on random text, which lifts KTO's KL term above its floor.
             sharper = name.endswith(("model.norm.weight", "ln_f.weight"))
             parameter.data *= 1 + 0.25 * sharper + 0.05 * torch.randn_like(parameter)
         model.save_pretrained(moved)
@@ -170,7 +170,7 @@ class Ours:
 
 
 def padded(rows):
-    """Prompt and answer joined and padded on the right, with labels on the answer alone."""
+    """Prompt and completion, right-padded, with labels on the completion only."""
     columns = {
         "input_ids": ([p + a for p, a in rows], 0),
         "attention_mask": ([[1] * len(p + a) for p, a in rows], 0),
@@ -217,16 +217,16 @@ def trl_trainer(ours, rows=None, tokenizer=None, **changes):
         options["max_length"] = ours.max_length or None
         extra = {"ref_model": other}
     if name == "kto":
-        answers, size = columns.pop("chosen_ids"), options["per_device_train_batch_size"]
-        updates = [answers[i : i + size] for i in range(0, len(answers), size)]
-        columns["KL_completion_ids"] = [a for u in updates for a in (u[-1], *u[:-1])]
-        columns |= {"completion_ids": answers, "label": ours.labels}
+        ids, size = columns.pop("chosen_ids"), options["per_device_train_batch_size"]
+        batches = [ids[i : i + size] for i in range(0, len(ids), size)]
+        columns["KL_completion_ids"] = [a for b in batches for a in (b[-1], *b[:-1])]
+        columns |= {"completion_ids": ids, "label": ours.labels}
 
-    class Tokenised(getattr(trl, f"{name.upper()}Trainer")):
+    class Pretokenized(getattr(trl, f"{name.upper()}Trainer")):
         def _prepare_dataset(self, dataset, *_, **__):
             return dataset
 
-    trainer = Tokenised(
+    trainer = Pretokenized(
         model=model,
         args=getattr(trl, f"{name.upper()}Config")(**options),
         train_dataset=Dataset.from_dict(columns),
@@ -251,13 +251,13 @@ def with_gradients(model, loss, **metrics):
 
 
 def trl_gradients(trainer):
-    """The metrics and gradients of its first update."""
+    """The metrics and gradients of its first step."""
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
     batch = trainer._prepare_inputs(next(iter(trainer.get_train_dataloader())))
     loss = trainer.compute_loss(trainer.model, batch)
     metrics = {key: values[0] for key, values in trainer._metrics["train"].items()}
-    metrics.pop("num_tokens", None)  # It is a run's figure.
+    metrics.pop("num_tokens", None)  # It counts over the whole run.
     return with_gradients(trainer.model, loss, **metrics)
 
 
@@ -268,10 +268,10 @@ def trl_train(trainer):
     return {"log": trainer.state.log_history[:-1], "moves": moves}
 
 
-def completion_log_probs(model, prompt, answer, temperature=1.0):
-    """From a pass of transformers' model over this prompt and answer alone."""
-    logits = oracle.reference_forward(model, prompt + answer)[len(prompt) - 1 : -1]
-    return (logits / temperature).log_softmax(-1)[range(len(answer)), answer]
+def completion_log_probs(model, prompt, completion, temperature=1.0):
+    """From transformers' forward pass over just this prompt and completion."""
+    logits = oracle.reference_forward(model, prompt + completion)[len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(completion)), completion]
 
 
 def assert_same_metrics(ours, theirs, tolerance=1e-4):
@@ -300,7 +300,7 @@ def assert_same_run(ours, theirs, tolerance=1e-4):
 
 
 def assert_micro_batching_invariant(name, tiny_model, folder, dropout, **options):
-    """Runs that differ only in how updates of six rows are cut, or in recomputing, are one run."""
+    """Runs that differ only in micro-batching or gradient checkpointing agree up to rounding."""
     pair = {
         "no": lambda: models(tiny_model("qwen2-window")),
         "full": lambda: models(tiny_model("gpt2", **DROPOUT)),
@@ -322,10 +322,10 @@ def assert_micro_batching_invariant(name, tiny_model, folder, dropout, **options
 
 
 def assert_matches_trl(ours, **changes):
-    """One update over all rows. Returns its metrics."""
-    update = ours.gradients()
-    assert_same_step(update, trl_gradients(trl_trainer(ours, **changes)))
-    return update[0]
+    """Compares one step over all rows, and returns its metrics."""
+    step = ours.gradients()
+    assert_same_step(step, trl_gradients(trl_trainer(ours, **changes)))
+    return step[0]
 
 
 def counting_model(folder):

@@ -22,7 +22,7 @@ LENGTHS = (5, 71, 2, 31, 133, 18)
 
 
 def random_rows(lengths=LENGTHS, seed=0):
-    """(ids, labels) pairs. Up to half of each row is prompt, and a later stretch is masked too."""
+    """(ids, labels) pairs. Up to half of each row is prompt, and a later span is masked too."""
     rng = random.Random(seed)
     rows = []
     for length in lengths:
@@ -156,7 +156,7 @@ def distance(ours, theirs):
 
 
 def assert_close(ours, theirs, tolerance=1e-4):
-    """The two have the same names, and no tensor is further than `tolerance` from its twin."""
+    """The two have the same names, and each tensor is within `tolerance` of its counterpart."""
     assert ours.keys() == theirs.keys()
     distances = {name: distance(ours[name], theirs[name]) for name in theirs}
     far = {name: value for name, value in distances.items() if not value <= tolerance}
