@@ -18,15 +18,6 @@ from burnish.trainers.completions import CompletionLogger
 from burnish.trainers.preference import MethodTrainer
 from burnish.trainers.reward_functions import RewardFunctions
 
-ALL_MASKED = (
-    "every completion was cut short and masked. Raise max_completion_length, or turn off "
-    "mask_truncated_completions."
-)
-ALL_ALIKE = (
-    "each prompt's completions got the same reward, or none. If that lasts, see completions.jsonl, "
-    "and give partial credit, or raise num_generations or temperature."
-)
-
 
 class SamplingTrainer(MethodTrainer):
     def _make_sampling(
@@ -136,8 +127,8 @@ class GRPOTrainer(SamplingTrainer):
         self._first_log = False
         masked = self.args.mask_truncated_completions and line.get("completions/clipped_ratio") == 1
         if masked or line.get("frac_reward_zero_std") == 1:
-            cause = ALL_MASKED if masked else ALL_ALIKE
-            warn(f"the rewards gave no gradient up to step {line['step']:.0f}, as {cause}")
+            cause = engine.ALL_COMPLETIONS_MASKED if masked else engine.ALL_REWARDS_EQUAL
+            warn(f"the rewards gave no gradient up to step {line['step']:.0f}. {cause}")
 
 
 class GKDTrainer(SamplingTrainer):
