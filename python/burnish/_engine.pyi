@@ -389,6 +389,10 @@ class PromptDataset:
     def only(self, examples: Sequence[int]) -> PromptDataset:
         """The rows that are among these examples, which keep their numbers."""
 
+# Why GRPO's rewards may give no gradient, and the fix.
+ALL_COMPLETIONS_MASKED: str
+ALL_REWARDS_EQUAL: str
+
 def check_method(name: str, options_json: str) -> None: ...
 
 class Method:
@@ -471,9 +475,9 @@ class Trainer:
         `finished` (0 when stopped early, and then no final model is written). `wants_stop` is asked
         while the reference scores answers, and True raises RunError.
 
-        `on_start` gets the progress, under the names of TrainerState. `steer(moment, progress,
-        (log, evaluate, save, finish))` returns those four. The moment is "updated", then "between"
-        after each of them, and at last "settled".
+        `on_start` gets the progress, under the names of TrainerState. `on_event(event, state,
+        (log, evaluate, save, finish))` returns those four. The event is "step_begin", "step_end",
+        "action_done" after each of those actions, or "step_finalized".
         """
 
 def parse_size(option: str, size: str) -> int:

@@ -142,13 +142,13 @@ class CallbackHandler:
         """The engine's `steer`. What is due each epoch waits for on_epoch_end."""
         vars(self.state).update(progress)
         args, state = self.args, self.state
-        if moment == "beginning":
+        if moment == "step_begin":
             if self._epoch_is_new:
                 self._epoch_is_new = False
                 self.call("on_epoch_begin")
             self._set([False] * 3)
             self.call("on_step_begin")
-        elif moment == "updated":
+        elif moment == "step_end":
             own = self.control.should_log, self.control.should_evaluate, self.control.should_save
             strategies = args.logging_strategy, args.eval_strategy, args.save_strategy
             pairs = list(zip(duties, strategies, strict=False))
@@ -156,7 +156,7 @@ class CallbackHandler:
             stepwise = (due and strategy != "epoch" for due, strategy in pairs)
             self._set(map(any, zip(own, stepwise, strict=True)))
             self.call("on_step_end")
-        elif moment == "settled":
+        elif moment == "step_finalized":
             self._set(self._held)
             stops = duties[3] or self.control.should_training_stop
             if (
