@@ -144,8 +144,8 @@ TEST(StepMonitor, WarnsOnceOfARankThatLagsButNotOfOneWithMoreToDo) {
   const train::RankTiming slow{.seconds = 2, .work = 10};
   const auto found = warnings([&](int) { return std::vector{quick, quick, slow, quick}; });
   ASSERT_EQ(found.size(), 1);
-  EXPECT_TRUE(
-      found[0].starts_with("Rank 2 has lagged for 10 updates, and the others have spent 50%"));
+  EXPECT_TRUE(found[0].starts_with(
+      "Rank 2 has been a straggler for 10 steps, and the others have spent 50%"));
   EXPECT_TRUE(warnings([&](int) {
                 return std::vector{train::RankTiming{.seconds = 2, .work = 20}, quick};
               }).empty());

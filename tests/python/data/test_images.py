@@ -334,7 +334,7 @@ def test_pictures_are_read_from_a_turn_or_an_array_and_never_left_out_unsaid(tra
     with pytest.raises(InputError, match="Add image=image_path to dataset_columns"):
         trainer([asked("?", image_path=both[0])])
     trainer([asked("?", image_path=both[0])], ignore_columns=["image_path"])
-    assert "no row has a picture" in capsys.readouterr().err
+    assert "no row has an image" in capsys.readouterr().err
     swapped = [{"type": "image", "index": 1}, {"type": "image", "index": 0}]
     indexed = asked([*swapped, {"type": "text", "value": "?"}], images=both[::-1])
     assert first_of(trainer([indexed])) == wanted
@@ -380,7 +380,7 @@ def test_a_model_or_a_method_that_cannot_see_says_so(tiny_model, sighted_model, 
         SFTTrainer(
             str(tiny_model()), SFTConfig(tmp_path, freeze_projector=True), train_dataset=rows
         )
-    with pytest.raises(InputError, match="cannot train on pictures"):
+    with pytest.raises(InputError, match="cannot train on images"):
         given = {"train_dataset": rows, "reward_funcs": "think_format_reward"}
         GRPOTrainer(str(sighted_model("gemma3")), args=GRPOConfig(tmp_path), **given)
 

@@ -161,11 +161,11 @@ def test_the_phases_fit_in_the_step_and_in_the_trace(runs):
         assert 0 < sum(phases) - line["step_seconds"] <= line["step_seconds"]
     events = json.loads((runs[0] / "burnish_trace.json").read_text())["traceEvents"]
     spans = [(e["name"], e["ts"], e["ts"] + e["dur"]) for e in events if e["ph"] == "X"]
-    assert sorted(name for name, _, _ in spans if name.startswith("update")) == [
-        f"update {n}" for n in (2, 3, 4)
+    assert sorted(name for name, _, _ in spans if name.startswith("step ")) == [
+        f"step {n}" for n in (2, 3, 4)
     ]
     for outer, inner in (
-        ("update 2", "forward"),
+        ("step 2", "forward"),
         ("forward", "layer 1"),
         ("backward", "gemm_into"),
     ):

@@ -188,7 +188,7 @@ def test_a_best_that_no_longer_stands_is_dropped_aloud(run, tmp_path, change):
         overfit(run, "other", seed=1, save_steps=2)
         (tmp_path / "other" / best.name).rename(best)
     result = overfit(run, **RESUME, **rows)
-    assert any("only later ones can be it" in notice for notice in result["notices"])
+    assert any("only later checkpoints can become" in notice for notice in result["notices"])
     assert result["best_global_step"] == 20
 
 

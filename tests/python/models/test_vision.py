@@ -199,7 +199,7 @@ def test_a_run_resumes_to_the_same_bits_but_not_with_other_parts_frozen(sighted_
     resumed.train(tmp_path / "whole/checkpoint-1")
     oracle.assert_same_bits(resumed.model.state_dict(), whole.model.state_dict())
     other = trainer_for(folder, tmp_path / "other", rows, freeze_projector=True, **options)
-    with pytest.raises(InputError, match="what is frozen"):
+    with pytest.raises(InputError, match="the set of frozen modules"):
         other.train(tmp_path / "whole/checkpoint-1")
 
 
