@@ -40,7 +40,7 @@ class Bigram final : public nn::Backbone, public generate::Generator {
   [[nodiscard]] const nn::Parameters& parameters() const override { return parameters_; }
   [[nodiscard]] uint64_t fingerprint() const override {
     Hash hash;
-    parameters_.matrices.add_values_to(hash);
+    parameters_.matrices.hash_values(hash);
     return mesh().world.all_gather_object("hashing", std::vector{hash.value()})[0].at(0);
   }
 
@@ -185,6 +185,14 @@ TEST(Backbone, ASecondImplementationGetsAutogradsGradientAloneAndUnderZero) {
     for (const auto& [name, weight] : weights)
       EXPECT_TRUE(grads.at(name).allclose(weight.grad(), 1e-4, 1e-6)) << name;
   }
+}
+
+TEST(Backbone, OneThatDoesNotDescribeItsLayersIsNotSplitOverRanks) {
+  const auto make_engine = [](const comm::MeshPtr& mesh) {
+    BigramModel model(mesh);
+    return train::TrainingEngine(model, {}).state().step;
+  };
+  EXPECT_THROW(testing::on_thread_ranks({.world_size = 2, .tp = 2}, make_engine), InputError);
 }
 
 TEST(Backbone, TheTrainerTrainsResumesAndSamplesASecondImplementation) {

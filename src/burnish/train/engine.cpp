@@ -31,6 +31,16 @@ objectives::PendingResult memoized(objectives::PendingResult pending) {
   return pending;
 }
 
+void require_backbone_layout(const nn::Backbone& backbone) {
+  const comm::ParallelDims& dims = backbone.mesh().dims;
+  if (!backbone.spec().layers.empty()) return nn::require_trained_layout(backbone.spec(), dims);
+  // Only a model that describes its layers can be split over ranks.
+  if (!dims.is_model_parallel() && dims.ep == 1) return;
+  comm::ParallelDims data_parallel = dims;
+  data_parallel.tp = data_parallel.pp = data_parallel.cp = data_parallel.ep = 1;
+  dims.reject_layout("This model supports only data parallelism and ZeRO", data_parallel);
+}
+
 /// Validates before the engine allocates anything.
 EngineSetup with_defaults(EngineSetup setup, const TrainableModel& model,
                           const TrainOptions& options) {
@@ -55,7 +65,7 @@ void require_trainable(const TrainableModel& model, const TrainOptions& options)
   static_cast<void>(MoeBalancer(backbone, options.router_balancing));
   require(!options.fp8.active() || backbone.dtype() != at::kHalf,
           "fp8 needs the range of bf16 or fp32 around it. Leave out fp16.");
-  nn::require_trained_layout(backbone.spec(), backbone.mesh().dims);
+  require_backbone_layout(backbone);
   backbone.parameters().require_trainable();
   require(!options.fp8.active() || !(backbone.parameters().quant_format || model.uses_fake_quant()),
           "fp8 needs unquantized weights. Leave it out, or leave out quantization.");
