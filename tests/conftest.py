@@ -32,7 +32,7 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def sighted_model(tmp_path_factory):
+def vision_model(tmp_path_factory):
     """The same for a name in `vision_models.MODELS`."""
     import vision_models
 

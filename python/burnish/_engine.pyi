@@ -36,7 +36,7 @@ def language_config(config_json: str) -> str:
     """The config of a model that holds a known language model as its `text_config`, flattened."""
 
 def model_info(config_json: str) -> dict[str, Any]:
-    """`vocab_size`, `max_positions`, `has_router_bias`, `most_unpicked`, and the `fields` read."""
+    """`vocab_size`, `max_positions`, `has_router_bias`, `max_dense_length`, and the `fields` read."""
 
 def check_model_folder(folder: str) -> None:
     """Checks the config and the weight files' headers without reading any weight."""
@@ -381,6 +381,10 @@ class PromptDataset:
     def select(self, examples: Sequence[int]) -> PromptDataset:
         """The rows that are among these examples, which keep their numbers."""
 
+# Why GRPO's rewards may give no gradient, and the fix.
+ALL_COMPLETIONS_MASKED: str
+ALL_REWARDS_EQUAL: str
+
 def check_method(name: str, options_json: str) -> None: ...
 
 class Method:
@@ -463,9 +467,9 @@ class Trainer:
         `finished` (0 when stopped early, and then no final model is written). `wants_stop` is asked
         while the reference scores answers, and True raises RunError.
 
-        `on_start` gets the progress, under the names of TrainerState. `steer(moment, progress,
-        (log, evaluate, save, finish))` returns those four. The moment is "updated", then "between"
-        after each of them, and at last "settled".
+        `on_start` gets the progress, under the names of TrainerState. `on_event(event, state,
+        (log, evaluate, save, finish))` returns those four. The event is "step_begin", "step_end",
+        "action_done" after each of those actions, or "step_finalized".
         """
 
 def parse_size(option: str, size: str) -> int:
@@ -495,7 +499,7 @@ class StoredModel:
     @property
     def vocab_size(self) -> int: ...
     @property
-    def rounding(self) -> tuple[int, int, bool]:
+    def fake_quant(self) -> tuple[int, int, bool]:
         """Of quantisation-aware training, as `Model.set_fake_quant` takes it."""
 
     @property

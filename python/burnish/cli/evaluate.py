@@ -81,7 +81,7 @@ def _apply_qat(model: engine.Model, source: ModelSource) -> None:
     if model.quantization:
         return
     try:
-        qat = engine.StoredModel(source.folder, source.adapter, check_base=False).rounding
+        qat = engine.StoredModel(source.folder, source.adapter, check_base=False).fake_quant
     except InputError:  # The adapter cannot be merged, so it was not trained with QAT.
         return
     if any(qat):

@@ -37,16 +37,12 @@ def _data_stats(dataset: Any) -> dict[str, Any]:
     }
 
 
-def method_name(trainer: Any) -> str:
-    return str(trainer.CONFIG.__name__).removesuffix("Config").lower()
-
-
 def write(trainer: Any, source: ModelSource, adapter: str | None, dataset: Any, plan: Any) -> None:
     args, model = trainer.args, trainer.model.native
     packages = ("burnish", "torch", "transformers", "tokenizers")
     record = {
         "format_version": FORMAT_VERSION,
-        "method": method_name(trainer),
+        "method": args.NAME,
         "model": {
             "name": str(source.adapter or source.name),
             "config": json.loads(model.config_json),

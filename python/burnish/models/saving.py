@@ -212,7 +212,7 @@ class ModelSaver:
             )
             return
         saved, base = engine.StoredModel(folder), self._open_base()
-        if saved.rounding[0]:
+        if saved.fake_quant[0]:
             info("serve: through `burnish export`, which quantizes the model as it was trained.")
             return
         estimate = (

@@ -69,9 +69,7 @@ def eval_options_for_export(source: ModelSource) -> dict[str, bytes]:
 def eval_options_for_trainer(trainer: Any) -> dict[str, bytes]:
     """The same file, for a model that a trainer saves outside its run's folder."""
     args = trainer.args
-    return _as_files(
-        _eval_options(args.to_dict(), args.changed(""), run_record.method_name(trainer))
-    )
+    return _as_files(_eval_options(args.to_dict(), args.changed(""), args.NAME))
 
 
 def _as_files(options: dict[str, Any]) -> dict[str, bytes]:

@@ -126,11 +126,11 @@ class CallbackHandler:
         """The engine's hook: takes the actions that are due, and returns those to carry out."""
         vars(self.state).update(state)
         *due, stop = flags
-        if event == "beginning":
+        if event == "step_begin":
             self._begin_step()
-        elif event == "updated":
+        elif event == "step_end":
             self._end_step(due)
-        elif event == "settled":
+        elif event == "step_finalized":
             self._end_epoch_if_due(stop)
         control = self.control
         if control.should_epoch_stop and not control.should_training_stop:

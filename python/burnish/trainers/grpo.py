@@ -14,16 +14,6 @@ from burnish.trainers.arguments import reject_unsupported
 from burnish.trainers.on_policy import OnPolicyTrainer
 from burnish.trainers.reward_functions import RewardFunctions
 
-_ALL_MASKED = (
-    "every completion was truncated and masked. Raise max_completion_length, or turn off "
-    "mask_truncated_completions."
-)
-_ZERO_ADVANTAGE = (
-    "each prompt's completions got the same reward, or none, so every advantage is zero. If that "
-    "persists, see completions.jsonl, and give partial credit, or raise num_generations or "
-    "temperature."
-)
-
 
 class GRPOTrainer(OnPolicyTrainer):
     """Takes the arguments of TRL's GRPOTrainer. A reward may also be a name, as in the CLI."""
@@ -101,5 +91,5 @@ class GRPOTrainer(OnPolicyTrainer):
         self._check_first_log = False
         masked = self.args.mask_truncated_completions and line.get("completions/clipped_ratio") == 1
         if masked or line.get("frac_reward_zero_std") == 1:
-            cause = _ALL_MASKED if masked else _ZERO_ADVANTAGE
-            warn(f"the rewards gave no gradient up to step {line['step']:.0f}: {cause}")
+            cause = engine.ALL_COMPLETIONS_MASKED if masked else engine.ALL_REWARDS_EQUAL
+            warn(f"the rewards gave no gradient up to step {line['step']:.0f}. {cause}")

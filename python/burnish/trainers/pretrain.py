@@ -92,7 +92,7 @@ class PretrainTrainer(SFTTrainer):
             )
             model_info = engine.model_info(str(self._source.scratch_config))
             longest = self._train.dataset.summary["longest"]
-            if (top_k := model_info["most_unpicked"]) and longest > top_k:
+            if (top_k := model_info["max_dense_length"]) and longest > top_k:
                 raise InputError(
                     f"a document has {longest:,} tokens, but the sparse attention indexer is not "
                     f"trained, so beyond {top_k:,} a new model would select keys at random. Set "

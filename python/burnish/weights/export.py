@@ -112,7 +112,7 @@ def sample_sequences(
 
 def trained_quantization(model: engine.StoredModel) -> tuple[str, int] | None:
     """The `quantization` and `group_size` that QAT prepared the model for."""
-    bits, group, activations = model.rounding
+    bits, group, activations = model.fake_quant
     return ("w8a8" if activations else f"int{bits}", group) if bits else None
 
 

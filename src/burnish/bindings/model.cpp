@@ -85,7 +85,7 @@ py::dict trainable_shapes(Model& model) {
 py::object vision_info(const nn::DecoderSpec& spec) {
   if (!spec.vision) return py::none();
   return py::dict("patch_size"_a = spec.vision->patch.patch_size,
-                  "placeholders"_a = spec.vision->image_token_ids);
+                  "image_token_ids"_a = spec.vision->image_token_ids);
 }
 
 /// Each image's metadata, with its pixel values from the processor.
@@ -110,7 +110,7 @@ py::dict model_info(const std::string& text) {
   return py::dict("vocab_size"_a = spec.vocab_size, "max_positions"_a = spec.learned_positions,
                   "tied_head"_a = spec.tie_word_embeddings,
                   "has_router_bias"_a = spec.has_router_bias(),
-                  "most_unpicked"_a = spec.max_dense_length(), "vision"_a = vision_info(spec),
+                  "max_dense_length"_a = spec.max_dense_length(), "vision"_a = vision_info(spec),
                   "fields"_a = config.accessed_keys());
 }
 

@@ -62,7 +62,7 @@ void bind_stored_model(py::module_& module) {
       .def_property_readonly("vocab_size", [](const StoredModel& m) { return m.spec().vocab_size; })
       .def_property_readonly("notices", &StoredModel::notices)
       .def_property_readonly("files", &StoredModel::files)
-      .def_property_readonly("rounding",
+      .def_property_readonly("fake_quant",
                              [](const StoredModel& m) {
                                const auto [bits, group, activations] = m.fake_quant();
                                return std::tuple(bits, group, activations);

@@ -33,25 +33,12 @@ std::vector<int64_t> local_target_rows(const data::Batch& batch, const std::vect
 
 std::shared_ptr<const ForwardContext> skipping_other_tokens(ForwardContext ctx,
                                                             const Tensor& rows) {
-  ctx.skip_mask =
-      ctx.repeats.new_ones({ctx.repeats.size(0), 1}, at::kBool).index_fill_(0, rows, false);
+  ctx.skip_mask = ctx.multiplicity.new_ones({ctx.multiplicity.size(0), 1}, at::kBool)
+                      .index_fill_(0, rows, false);
   return std::make_shared<const ForwardContext>(std::move(ctx));
 }
 
 }  // namespace
-
-int64_t default_micro_batch_tokens(at::Device device) {
-  // A GPU needs enough work in each kernel to hide the next launch.
-  return ops::is_gpu(device) ? 16384 : 1024;
-}
-
-int64_t default_micro_batch_tokens(const DecoderSpec& model, at::Device device) {
-  constexpr int64_t kMaxFactor = 4;
-  const MoeSpec* experts = model.experts();
-  const bool sparse = experts != nullptr && device.is_cpu();
-  return default_micro_batch_tokens(device) *
-         (sparse ? std::min(experts->num_experts / experts->router.top_k, kMaxFactor) : 1);
-}
 
 Decoder::Decoder(DecoderSpec spec, comm::MeshPtr mesh, std::optional<ops::QuantFormat> format)
     : spec_(std::move(spec)),
@@ -109,11 +96,6 @@ void Decoder::allocate(at::ScalarType dtype, at::Device device, bool exact) {
 int64_t Decoder::mlp_tile_tokens() const {
   // Under expert parallelism each tile would be a collective, and ranks have different tile counts.
   return mesh_->experts.is_single_rank() ? 2 * micro_batch_tokens() : INT64_MAX;
-}
-
-bool Decoder::forward_is_collective() const {
-  return parameters_.matrices.zero().gathers_on_use() ||
-         (parameters_.has_experts() && !mesh_->experts.is_single_rank());
 }
 
 Tensor Decoder::embed_tokens(const std::vector<int64_t>& tokens, const ForwardContext& ctx) const {
@@ -190,14 +172,6 @@ void Decoder::finish_unit_backward(bool last_micro_batch) const {
   if (!unit) return;
   parameters_.for_each_zero(&ZeroSharding::reshard, *unit);
   parameters_.for_each_zero(&ZeroSharding::reduce_gradient, *unit, last_micro_batch);
-}
-
-Tensor Decoder::forward(const data::Batch& batch, const std::vector<int64_t>& rows,
-                        const ForwardOptions& options) const {
-  require(!mesh_->dims.is_model_parallel(),
-          "Under tensor, pipeline or context parallelism, a model can only train and evaluate. "
-          "Load the saved model to run inference.");
-  return forward(0, {}, batch, rows, options);
 }
 
 Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& batch,
@@ -305,22 +279,14 @@ void Decoder::backward(const Tensor& output, const Tensor& grad,
   finish_unit_backward(options.last_micro_batch);
 }
 
-void Decoder::with_head(bool trains, const ForwardOptions& options,
+void Decoder::with_head(bool training, const ForwardOptions& options,
                         const std::function<void()>& work) const {
   parameters_.for_each_zero(&ZeroSharding::unshard, head_unit_);
-  if (trains) parameters_.for_each_zero(&ZeroSharding::allocate_gradient, head_unit_);
+  if (training) parameters_.for_each_zero(&ZeroSharding::allocate_gradient, head_unit_);
   work();
   parameters_.for_each_zero(&ZeroSharding::reshard, head_unit_);
-  if (trains && !keeps_embedding_unsharded())
+  if (training && !keeps_embedding_unsharded())
     parameters_.for_each_zero(&ZeroSharding::reduce_gradient, head_unit_, options.last_micro_batch);
-}
-
-Tensor Decoder::logits(const Tensor& hidden, int64_t classes) const {
-  Tensor logits = ops::empty({hidden.size(0), classes > 0 ? classes : head_->value.size(0)},
-                             hidden.options().dtype(at::kFloat));
-  with_head(false, {}, [&] { head_with_adapter().logits_into(logits, hidden); });
-  ops::softcap_logits(logits, spec_.final_logit_softcapping);
-  return logits;
 }
 
 uint64_t Decoder::fingerprint() const {

@@ -4,103 +4,47 @@
 #include <vector>
 
 #include "burnish/core/hash.h"
-#include "burnish/data/batch.h"
+#include "burnish/nn/backbone.h"
 #include "burnish/nn/layers/mtp.h"
 #include "burnish/nn/layers/transformer_layer.h"
 #include "burnish/nn/parallel/partition.h"
 #include "burnish/nn/peft/embedding_adapter.h"
 #include "burnish/nn/vision/vision_model.h"
-#include "burnish/ops/loss/lm_head.h"
 
 namespace burnish::nn {
 
-/// Activation checkpointing: how many layers, counted from the first, recompute in backward.
-struct Recompute {
-  int64_t mlps = 0;           // these recompute their MLP
-  int64_t layers = 0;         // these save only their input
-  int64_t vision_layers = 0;  // likewise, in the vision tower
-
-  /// Whether the language model recomputes anything.
-  [[nodiscard]] bool any() const { return mlps > 0 || layers > 0; }
-  static Recompute all(const DecoderSpec& model) {
-    return {std::ssize(model.layers), std::ssize(model.layers),
-            model.vision ? std::ssize(model.vision->layers) : 0};
-  }
-};
-
-struct ForwardOptions {
-  Recompute recompute;
-  ops::Fp8 fp8;  // for the layers' GEMMs, not the LM head's
-  ExpertLoad* expert_load = nullptr;
-  const KvCache* cache = nullptr;
-  std::span<const int64_t> cache_slots;  // one for each token
-  std::span<const int64_t> state_rows;   // one for each document
-  bool decoding = false;                 // each sequence has one new token
-  bool last_micro_batch = false;         // of the step: gradients are reduced during backward
-  bool run_mtp = false;  // the MTP layers run too, and `rows` are the batch's targets
-};
-
-/// Beyond about this size, a micro-batch gains little speed while its activations keep growing.
-int64_t default_micro_batch_tokens(at::Device device);
-/// Larger for MoE on a CPU, where each expert sees only some of the tokens.
-int64_t default_micro_batch_tokens(const DecoderSpec& model, at::Device device);
-
-/// A decoder-only language model up to its final hidden states. The caller applies the LM head, so
-/// that the full logits are never materialized.
-class Decoder {
+/// The native Backbone: a decoder-only language model built from the blocks that its spec names.
+class Decoder final : public Backbone {
  public:
   /// Declares the parameters. They have no memory until `allocate`.
   explicit Decoder(DecoderSpec spec, comm::MeshPtr mesh = comm::Mesh::single_process(),
                    std::optional<ops::QuantFormat> format = {});
   void allocate(at::ScalarType dtype, at::Device device, bool exact);
 
-  /// The final hidden states of the tokens at `rows`, with as many columns as `head_with_adapter`.
-  [[nodiscard]] Tensor forward(const data::Batch& batch, const std::vector<int64_t>& rows,
-                               const ForwardOptions& options = {}) const;
-  /// Runs one pipeline chunk on the previous chunk's output `stream`. The last chunk returns the
-  /// hidden states of those `rows` that this context-parallel rank holds.
+  using Backbone::forward;
   [[nodiscard]] Tensor forward(int64_t chunk, const Tensor& stream, const data::Batch& batch,
                                const std::vector<int64_t>& rows,
-                               const ForwardOptions& options) const;
+                               const ForwardOptions& options) const override;
   /// Runs all batches through one layer at a time, in a single process, as GPTQ needs. Each layer
   /// first runs with `hook`, then `revise` may change its weights, and then it reruns to produce
   /// the next layer's input.
   void run_layerwise(std::span<const data::Batch> batches, const LinearInputHook& hook,
                      const std::function<void(int64_t layer)>& revise) const;
-  /// A buffer for the activation between two pipeline chunks, or for its gradient.
-  [[nodiscard]] Tensor empty_stage_activation(const data::Batch& batch) const;
-  /// The backward pass from an output of `forward`. Unlike ops::backward, it finishes the last ZeRO
-  /// unit.
-  void backward(const Tensor& output, const Tensor& grad, const ForwardOptions& options) const;
-  /// Runs `work` with the LM head unsharded, and if it `trains`, with its gradient allocated.
-  void with_head(bool trains, const ForwardOptions& options,
-                 const std::function<void()>& work) const;
-  /// fp32 [rows, vocab_size], or only the first `classes` columns. Records no gradient.
-  [[nodiscard]] Tensor logits(const Tensor& hidden, int64_t classes = 0) const;
-  [[nodiscard]] KvCache make_kv_cache(int64_t slots, int64_t rows) const;
-  [[nodiscard]] int64_t micro_batch_tokens() const {
-    return default_micro_batch_tokens(spec_, device());
-  }
-  /// Moves the routers' correction biases by `step`, toward an even load.
-  void update_router_bias(const ExpertLoad& load, const Tensor& step) const;
+  [[nodiscard]] Tensor empty_stage_activation(const data::Batch& batch) const override;
+  void backward(const Tensor& output, const Tensor& grad,
+                const ForwardOptions& options) const override;
+  void with_head(bool training, const ForwardOptions& options,
+                 const std::function<void()>& work) const override;
+  [[nodiscard]] KvCache make_kv_cache(int64_t slots, int64_t rows) const override;
+  void update_router_bias(const ExpertLoad& load, const Tensor& step) const override;
 
-  [[nodiscard]] const DecoderSpec& spec() const { return spec_; }
+  [[nodiscard]] const DecoderSpec& spec() const override { return spec_; }
   [[nodiscard]] const ops::Weight& head() const { return *head_; }
-  /// The LM head, with any columns that an adapter appends.
-  [[nodiscard]] ops::LmHead head_with_adapter(double scale = 1) const;
-  [[nodiscard]] at::ScalarType dtype() const {
-    return parameters_.matrices.weights().value.scalar_type();
-  }
-  [[nodiscard]] at::Device device() const { return parameters_.matrices.weights().value.device(); }
-  [[nodiscard]] Parameters& parameters() { return parameters_; }
-  [[nodiscard]] const Parameters& parameters() const { return parameters_; }
-  [[nodiscard]] const comm::Mesh& mesh() const { return *mesh_; }
+  [[nodiscard]] ops::LmHead head_with_adapter(double scale = 1) const override;
+  [[nodiscard]] Parameters& parameters() override { return parameters_; }
+  [[nodiscard]] const Parameters& parameters() const override { return parameters_; }
   [[nodiscard]] const comm::MeshPtr& shared_mesh() const { return mesh_; }
-  /// Whether the data-parallel replicas must run each forward pass together, as under ZeRO 3 or
-  /// expert parallelism.
-  [[nodiscard]] bool forward_is_collective() const;
-  /// Null for a text-only model.
-  [[nodiscard]] const VisionModel* vision() const { return vision_ ? &*vision_ : nullptr; }
+  [[nodiscard]] const VisionModel* vision() const override { return vision_ ? &*vision_ : nullptr; }
   /// The language model's adaptable blocks, and those of every part that is not frozen.
   [[nodiscard]] std::vector<Adaptable*> adaptables();
   [[nodiscard]] std::vector<Adaptable*> unfrozen_adaptables();
@@ -117,7 +61,7 @@ class Decoder {
   void set_fake_quant(ops::FakeQuant fake_quant);
   [[nodiscard]] const ops::FakeQuant& fake_quant() const { return fake_quant_; }
   /// A hash of the settings and of every weight in the compute dtype. It reads all weights.
-  [[nodiscard]] uint64_t fingerprint() const;
+  [[nodiscard]] uint64_t fingerprint() const override;
   /// Adds text that determines how the weights are used, such as the config, to the fingerprint.
   void add_to_fingerprint(std::string_view text) { settings_.add(text); }
 

@@ -27,7 +27,7 @@ ForwardContext Decoder::make_context(const data::Batch& batch,
   if (!batch.dropout_keys.empty())
     ctx.dropout_keys = ops::to_tensor(split.local(batch.dropout_keys), device());
   if (ctx.expert_load != nullptr)
-    ctx.repeats = ops::to_tensor(split.local(batch.multiplicity), device());
+    ctx.multiplicity = ops::to_tensor(split.local(batch.multiplicity), device());
   const auto uses_hash_routing = [](const LayerSpec& layer) {
     return layer.experts && !layer.experts->router.hash_table.empty();
   };

@@ -33,7 +33,7 @@ struct ForwardContext {
   comm::Group tensor_group;
   comm::Group expert_group;
   ExpertLoad* expert_load = nullptr;  // only in training
-  Tensor repeats;                     // how often each token counts, if there is an `expert_load`
+  Tensor multiplicity;                // how often each token counts, if there is an `expert_load`
   Tensor skip_mask;                   // bool [tokens, 1], if some tokens' outputs are not needed
   Tensor input_ids;                   // only for hash routing
   Tensor image_mask;                  // bool [tokens], if image tokens have their own experts
@@ -65,7 +65,7 @@ struct ForwardContext {
       const std::function<Tensor(const Tensor&)>& pick) const {
     ForwardContext subset = *this;
     subset.mixer.reset();
-    for (Tensor* rows : {&subset.dropout_keys, &subset.repeats, &subset.input_ids,
+    for (Tensor* rows : {&subset.dropout_keys, &subset.multiplicity, &subset.input_ids,
                          &subset.skip_mask, &subset.image_mask}) {
       if (rows->defined()) *rows = pick(*rows);
     }

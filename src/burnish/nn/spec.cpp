@@ -35,7 +35,7 @@ const MoeSpec* DecoderSpec::experts() const {
   return nullptr;
 }
 
-std::vector<std::string> DecoderSpec::indexer_modules() const {
+std::vector<std::string> DecoderSpec::untrained_modules() const {
   std::vector<std::string> names;
   for (const LayerSpec& layer : layers) {
     const auto& indexer = layer.attention.indexer;

@@ -313,7 +313,7 @@ struct DecoderSpec {
   /// The first MoE layer's spec, or null. All layers have the same num_experts and top_k.
   [[nodiscard]] const MoeSpec* experts() const;
   /// Linear modules that never get a gradient, and so take no adapter.
-  [[nodiscard]] std::vector<std::string> indexer_modules() const;
+  [[nodiscard]] std::vector<std::string> untrained_modules() const;
   /// Whether a router has a correction bias that load balancing can update.
   [[nodiscard]] bool has_router_bias() const;
   /// With sparse attention: the longest document in which every key is still selected.

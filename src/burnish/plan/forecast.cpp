@@ -114,7 +114,7 @@ Forecast Forecast::of(const ForecastRequest& run) {
     optim::require_supported_layout(job.optimizer, layout);
     if (job.stats.workload.completions > 0) generate::require_supported_layout(layout, run.method);
   };
-  nn::require_trained_layout(job.model.spec, run.layout);
+  nn::check_training_parallel_dims(job.model.spec, run.layout);
   accepts(run.layout);
   const RunSettings& settings = run.settings;
   forecast.was_lean = settings.is_lean;

@@ -128,7 +128,7 @@ std::vector<Estimate> search(const Job& job, const Hardware& hardware, const Par
   std::vector<Estimate> found;
   for (const ParallelDims& layout : all_layouts(job, hardware, given, rows)) {
     try {
-      nn::require_trained_layout(job.model.spec, layout);
+      nn::check_training_parallel_dims(job.model.spec, layout);
       accepts(layout);
       const ShardedJob run(job, layout);
       if (memory_of(run, candidate_policies(run, {}).back()).total() > limit) continue;

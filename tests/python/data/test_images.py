@@ -115,10 +115,10 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def trainer(sighted_model, tmp_path):
+def trainer(vision_model, tmp_path):
     def make(rows, name="qwen2_5_vl", given=None, **options):
         args = SFTConfig(tmp_path / "out", **{"bf16": False, "max_steps": 1} | options)
-        return SFTTrainer(str(sighted_model(name)), args, train_dataset=rows, **given or {})
+        return SFTTrainer(str(vision_model(name)), args, train_dataset=rows, **given or {})
 
     return make
 
@@ -127,7 +127,7 @@ def first_of(trainer):
     return trainer._train_data.first_documents(1)[0]
 
 
-def test_every_format_and_source_gives_the_same_row(trainer, data, sighted_model):
+def test_every_format_and_source_gives_the_same_row(trainer, data, vision_model):
     import datasets
 
     a, b = (data.folder / name for name in ("a.png", "b.png"))
@@ -136,7 +136,7 @@ def test_every_format_and_source_gives_the_same_row(trainer, data, sighted_model
         turn("assistant", "Noise."),
     ]
     wanted = trainer([{"messages": chat}], assistant_only_loss=True)
-    ids = vision_models.inputs_of(sighted_model("qwen2_5_vl"), chat)["input_ids"][0].tolist()
+    ids = vision_models.inputs_of(vision_model("qwen2_5_vl"), chat)["input_ids"][0].tolist()
     assert first_of(wanted)["input_ids"] == ids
     loss, names = wanted.evaluate([{"messages": chat}])["eval_loss"], ["a.png", "b.png"]
 
@@ -170,22 +170,22 @@ def test_every_format_and_source_gives_the_same_row(trainer, data, sighted_model
         assert wanted.evaluate(source)["eval_loss"] == loss, given
 
 
-def test_plain_text_takes_markers_and_no_image_is_trained(trainer, data, sighted_model):
+def test_plain_text_takes_markers_and_no_image_is_trained(trainer, data, vision_model):
     found = first_of(trainer(data({"text": "See <image> here", "image": "a.png"})))
     text = "See <|vision_start|><|image_pad|><|vision_end|> here<|im_end|>"
-    processor = vision_models.loaded_processor(sighted_model("qwen2_5_vl"))
+    processor = vision_models.loaded_processor(vision_model("qwen2_5_vl"))
     assert found["input_ids"] == processor(text=text, images=noise_image(40, 24))["input_ids"][0]
     assert processor.decode([i for i in found["labels"] if i >= 0]) == "ee  here<|im_end|>"
 
 
-def test_replies_are_found_after_images_and_each_turn_keeps_its_own(trainer, sighted_model):
+def test_replies_are_found_after_images_and_each_turn_keeps_its_own(trainer, vision_model):
     chat = [turn("user", "Hi"), turn("assistant", "one"), turn("user", noise_image(40, 24))]
     chat += [
         turn("assistant", "two"),
         turn("user", noise_image(17, 43)),
         turn("assistant", "three"),
     ]
-    decode = vision_models.loaded_processor(sighted_model("gemma3")).decode
+    decode = vision_models.loaded_processor(vision_model("gemma3")).decode
     found = trainer([{"messages": chat}], "gemma3", split_turns=True)._train_data.first_documents(9)
     assert [len(own.get("pictures", ())) for own in found] == [0, 1, 2]
     replies = [decode([i for i in own["labels"] if i >= 0]).partition("<")[0] for own in found]
@@ -357,9 +357,9 @@ def test_workers_give_the_same_images(trainer, data, monkeypatch):
     assert several._train_data.count_images()[0] == 9
 
 
-def test_the_processors_settings_are_used_and_saved(trainer, sighted_model, tmp_path):
+def test_the_processors_settings_are_used_and_saved(trainer, vision_model, tmp_path):
     rows, size = [row(noise_image(40, 40))], {"shortest_edge": 64, "longest_edge": 256}
-    processor = AutoProcessor.from_pretrained(sighted_model("qwen2_5_vl"), size=size)
+    processor = AutoProcessor.from_pretrained(vision_model("qwen2_5_vl"), size=size)
     for options in (
         {"processor_kwargs": {"size": size}},
         {"given": {"processing_class": processor}},
@@ -374,7 +374,7 @@ def test_the_processors_settings_are_used_and_saved(trainer, sighted_model, tmp_
         trainer(rows, processor_kwargs={"max_pixel": 1})
 
 
-def test_a_model_or_a_method_without_vision_rejects_images(tiny_model, sighted_model, tmp_path):
+def test_a_model_or_a_method_without_vision_rejects_images(tiny_model, vision_model, tmp_path):
     rows = [row(noise_image(24, 24))]
     with pytest.raises(InputError, match="use a vision-language model"):
         SFTTrainer(str(tiny_model()), SFTConfig(tmp_path), train_dataset=rows)
@@ -382,13 +382,13 @@ def test_a_model_or_a_method_without_vision_rejects_images(tiny_model, sighted_m
         SFTTrainer(
             str(tiny_model()), SFTConfig(tmp_path, freeze_projector=True), train_dataset=rows
         )
-    with pytest.raises(InputError, match="cannot train on pictures"):
+    with pytest.raises(InputError, match="cannot train on images"):
         given = {"train_dataset": rows, "reward_funcs": "think_format_reward"}
-        GRPOTrainer(str(sighted_model("gemma3")), args=GRPOConfig(tmp_path), **given)
+        GRPOTrainer(str(vision_model("gemma3")), args=GRPOConfig(tmp_path), **given)
 
 
-def test_generate_chat_and_inspect_understand_images(burnish, data, sighted_model, monkeypatch):
-    folder, (a, b) = sighted_model("qwen3_vl"), (data.folder / n for n in ("a.png", "b.png"))
+def test_generate_chat_and_inspect_understand_images(burnish, data, vision_model, monkeypatch):
+    folder, (a, b) = vision_model("qwen3_vl"), (data.folder / n for n in ("a.png", "b.png"))
     theirs, processor = vision_models.reference(folder), vision_models.loaded_processor(folder)
     words = ("--model_name_or_path", folder, "--max_new_tokens", 5, "--temperature", 0, "--json")
 
@@ -428,11 +428,11 @@ def test_generate_chat_and_inspect_understand_images(burnish, data, sighted_mode
 
 
 def test_a_config_of_paddleformers_trains_a_vision_language_model(
-    burnish, data, sighted_model, tmp_path
+    burnish, data, vision_model, tmp_path
 ):
     config = {
         "stage": "VL-SFT",
-        "model_name_or_path": str(sighted_model("paddleocr_vl")),
+        "model_name_or_path": str(vision_model("paddleocr_vl")),
         "train_dataset_path": str(data(chat_row("<image>OCR:", images=["./a.png"]))),
         "fine_tuning": "lora",
         "freeze_config": "freeze_vision freeze_aligner",

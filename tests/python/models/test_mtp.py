@@ -7,7 +7,7 @@ import oracle
 import pytest
 import tiny
 import torch
-from mtp_models import as_published, with_predictors
+from mtp_models import as_published, with_mtp_layers
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -39,7 +39,7 @@ def losses_of(model, mtp_model):
 
 @pytest.mark.parametrize(("name", "count"), [("deepseek_v3", 1), ("glm4_moe", 2)])
 def test_the_loss_and_all_gradients_match(tiny_model, tmp_path, name, count):
-    theirs, mtp_model = with_predictors(tiny_model(name), tmp_path / "model", count)
+    theirs, mtp_model = with_mtp_layers(tiny_model(name), tmp_path / "model", count)
     losses = losses_of(theirs, mtp_model)
     loss = losses[0] + WEIGHT * losses[1:].mean()
     loss.backward()

@@ -13,7 +13,7 @@ import pytest
 import tiny
 import torch
 from adapters import IDS, assert_same_logits
-from mtp_models import with_predictors
+from mtp_models import with_mtp_layers
 from multimodal_checkpoints import load_tensors, preserved_tensors
 from test_checkpoint_formats import FP8, in_fp8, rewritten
 
@@ -35,7 +35,7 @@ def base_of(tmp_path_factory):
 @pytest.fixture(scope="module")
 def with_mtp(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mtp") / "model"
-    with_predictors(tiny_model("glm4_moe"), folder, 1)
+    with_mtp_layers(tiny_model("glm4_moe"), folder, 1)
     return folder
 
 

@@ -270,4 +270,4 @@ def test_an_adapter_in_version_1_still_knows_its_base(tmp_path):
 
 def test_qat_metadata_in_version_1_is_still_read():
     model = engine.StoredModel(FIXTURES / "checkpoint-v1/base", FIXTURES / "rounding-v1")
-    assert model.rounding == (8, 0, True)
+    assert model.fake_quant == (8, 0, True)

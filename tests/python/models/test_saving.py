@@ -188,7 +188,7 @@ def test_a_stale_best_checkpoint_is_dropped_with_a_notice(run, tmp_path, change)
         overfit(run, "other", seed=1, save_steps=2)
         (tmp_path / "other" / best.name).rename(best)
     result = overfit(run, **RESUME, **rows)
-    assert any("only later ones can be it" in notice for notice in result["notices"])
+    assert any("only later checkpoints can become" in notice for notice in result["notices"])
     assert result["best_global_step"] == 20
 
 

@@ -158,9 +158,9 @@ def test_a_merge_takes_the_template_of_the_fine_tunes_where_the_base_has_none(ti
 
 
 @pytest.fixture
-def legacy_vlm(sighted_model, tmp_path):
+def legacy_vlm(vision_model, tmp_path):
     """A vision-language model whose processor files are in transformers 4's layout."""
-    base = shutil.copytree(sighted_model("qwen2_5_vl"), tmp_path / "base")
+    base = shutil.copytree(vision_model("qwen2_5_vl"), tmp_path / "base")
     whole, template = read(base / "processor_config.json"), base / "chat_template.jinja"
     limits = {"min_pixels": 64, "max_pixels": 2000, "processor_class": whole["processor_class"]}
     (base / "preprocessor_config.json").write_text(json.dumps(whole["image_processor"] | limits))

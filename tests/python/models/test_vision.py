@@ -36,8 +36,8 @@ def assert_same_logits(ours, theirs, folder, rows):
 
 
 @EACH_FAMILY
-def test_logits_and_gradients_match_transformers_packed_or_not(sighted_model, tmp_path, name):
-    folder, rows = sighted_model(name), rows_for(name)
+def test_logits_and_gradients_match_transformers_packed_or_not(vision_model, tmp_path, name):
+    folder, rows = vision_model(name), rows_for(name)
     theirs, trainer = vision_models.reference(folder), trainer_for(folder, tmp_path, rows)
     assert_same_logits(trainer.model, theirs, folder, rows)
     loss, grads = vision_models.reference_step(theirs, folder, rows)
@@ -54,10 +54,8 @@ def test_logits_and_gradients_match_transformers_packed_or_not(sighted_model, tm
 
 
 @EACH_FAMILY
-def test_a_trained_model_loads_in_transformers_and_generates_the_same(
-    sighted_model, tmp_path, name
-):
-    folder, rows = sighted_model(name), rows_for(name)
+def test_a_trained_model_loads_in_transformers_and_generates_the_same(vision_model, tmp_path, name):
+    folder, rows = vision_model(name), rows_for(name)
     trainer = trainer_for(folder, tmp_path, rows)
     trainer.train()
     theirs = vision_models.reference(tmp_path)
@@ -82,10 +80,10 @@ def test_a_trained_model_loads_in_transformers_and_generates_the_same(
 
 
 @EACH_FAMILY
-def test_lora_matches_peft_and_merges(sighted_model, tmp_path, name):
+def test_lora_matches_peft_and_merges(vision_model, tmp_path, name):
     from peft import PeftModel
 
-    folder, rows = sighted_model(name), rows_for(name)
+    folder, rows = vision_model(name), rows_for(name)
     config = burnish.LoraConfig(r=3, target_modules="all-linear", lora_dropout=0.0)
     trainer = trainer_for(folder, tmp_path / "out", rows, config)
     trainer.train()
@@ -107,9 +105,9 @@ def test_lora_matches_peft_and_merges(sighted_model, tmp_path, name):
 
 @pytest.mark.parametrize("option", PARTS)
 def test_a_frozen_part_stays_as_it_is_and_the_rest_gets_its_gradient(
-    sighted_model, tmp_path, option
+    vision_model, tmp_path, option
 ):
-    folder, rows = sighted_model("qwen3_vl"), rows_for("qwen3_vl")
+    folder, rows = vision_model("qwen3_vl"), rows_for("qwen3_vl")
     trainer = trainer_for(folder, tmp_path, rows, weight_decay=0.1, **{option: True})
     grads = vision_models.reference_step(vision_models.reference(folder), folder, rows)[1]
     frozen = {name for name in grads if any(word in name for word in PARTS[option])}
@@ -124,10 +122,10 @@ def test_a_frozen_part_stays_as_it_is_and_the_rest_gets_its_gradient(
         assert any(word in name for name in adapted for word in words) == (part != option)
 
 
-def test_a_projector_in_modules_to_save_trains_beside_an_adapter(sighted_model, tmp_path):
+def test_a_projector_in_modules_to_save_trains_beside_an_adapter(vision_model, tmp_path):
     from peft import PeftModel
 
-    folder, rows = sighted_model("idefics3"), rows_for("idefics3")
+    folder, rows = vision_model("idefics3"), rows_for("idefics3")
     config = burnish.LoraConfig(r=2, modules_to_save=["connector"], lora_dropout=0.0)
     trainer = trainer_for(folder, tmp_path, rows, config, freeze_vision_tower=True)
     trainer.train()
@@ -140,7 +138,7 @@ def test_a_projector_in_modules_to_save_trains_beside_an_adapter(sighted_model, 
 
 @pytest.mark.parametrize("freeze_projector", [False, True])
 def test_a_frozen_tower_encodes_each_image_once(
-    sighted_model, tmp_path, monkeypatch, freeze_projector
+    vision_model, tmp_path, monkeypatch, freeze_projector
 ):
     read, origins = VisionProcessor._pixels, []
     monkeypatch.setattr(
@@ -150,7 +148,7 @@ def test_a_frozen_tower_encodes_each_image_once(
     for caches in (True, False):
         origins.clear()
         trainer = trainer_for(
-            sighted_model("qwen3_vl"),
+            vision_model("qwen3_vl"),
             tmp_path / str(caches),
             rows,
             max_steps=9,
@@ -168,9 +166,9 @@ def test_a_frozen_tower_encodes_each_image_once(
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "gemma3"])
-def test_dpo_matches_a_reference_loss(sighted_model, tmp_path, name):
+def test_dpo_matches_a_reference_loss(vision_model, tmp_path, name):
     """Two rows differ only in their pixels, which the reference cache must tell apart."""
-    folder = sighted_model(name)
+    folder = vision_model(name)
     prompts = [[turn("user", noise_image(40, 24, seed), "Which?")] for seed in (0, 1)]
     completions = {"chosen": [turn("assistant", "this one")], "rejected": [turn("assistant", "no")]}
     rows = [{"prompt": prompt, **completions} for prompt in [*prompts, [turn("user", "Words")]]]
@@ -192,8 +190,8 @@ def test_dpo_matches_a_reference_loss(sighted_model, tmp_path, name):
     )
 
 
-def test_a_run_resumes_to_the_same_bits_but_not_with_other_parts_frozen(sighted_model, tmp_path):
-    folder, rows = sighted_model("ernie4_5_vl_moe"), rows_for("ernie4_5_vl_moe")
+def test_a_run_resumes_to_the_same_bits_but_not_with_other_parts_frozen(vision_model, tmp_path):
+    folder, rows = vision_model("ernie4_5_vl_moe"), rows_for("ernie4_5_vl_moe")
     options = {"max_steps": 3, "save_steps": 1, "per_device_train_batch_size": 2, "bf16": True}
     whole = trainer_for(folder, tmp_path / "whole", rows, **options)
     whole.train()
@@ -201,15 +199,15 @@ def test_a_run_resumes_to_the_same_bits_but_not_with_other_parts_frozen(sighted_
     resumed.train(tmp_path / "whole/checkpoint-1")
     oracle.assert_same_bits(resumed.model.state_dict(), whole.model.state_dict())
     other = trainer_for(folder, tmp_path / "other", rows, freeze_projector=True, **options)
-    with pytest.raises(InputError, match="what is frozen"):
+    with pytest.raises(InputError, match="the set of frozen modules"):
         other.train(tmp_path / "whole/checkpoint-1")
 
 
-def test_dropout_in_the_tower_does_not_depend_on_micro_batches(sighted_model, tmp_path):
+def test_dropout_in_the_tower_does_not_depend_on_micro_batches(vision_model, tmp_path):
     config = burnish.LoraConfig(r=3, target_modules="all-linear", lora_dropout=0.3)
     rows = rows_for("ernie4_5_vl_moe") * 2
     trainer = trainer_for(
-        sighted_model("ernie4_5_vl_moe"), tmp_path, rows, config, freeze_language_model=True
+        vision_model("ernie4_5_vl_moe"), tmp_path, rows, config, freeze_language_model=True
     )
     trainer.train()
     apart, together = (engine_step(trainer, micro_batch_tokens=size)[1] for size in (1, 9999))
@@ -218,8 +216,8 @@ def test_dropout_in_the_tower_does_not_depend_on_micro_batches(sighted_model, tm
         assert_same_gradients(engine_step(trainer, seed=1)[1], together)
 
 
-def test_the_experts_balancing_loss_matches_transformers(sighted_model, tmp_path):
-    folder, (given, *_) = sighted_model("ernie4_5_vl_moe"), rows_for("ernie4_5_vl_moe")
+def test_the_experts_balancing_loss_matches_transformers(vision_model, tmp_path):
+    folder, (given, *_) = vision_model("ernie4_5_vl_moe"), rows_for("ernie4_5_vl_moe")
     theirs = vision_models.reference(folder)
     inputs = vision_models.inputs_of(folder, given["prompt"] + given["completion"])
     balance = theirs(**inputs, output_router_logits=True).aux_loss
@@ -228,8 +226,8 @@ def test_the_experts_balancing_loss_matches_transformers(sighted_model, tmp_path
     assert_same_gradients(vision_models.as_modules(grads), vision_models.gradients_of(theirs, loss))
 
 
-def test_the_older_layout_of_a_config_and_weights_that_are_not_used(sighted_model, tmp_path):
-    folder = shutil.copytree(sighted_model("paddleocr_vl"), tmp_path / "model")
+def test_the_older_layout_of_a_config_and_weights_that_are_not_used(vision_model, tmp_path):
+    folder = shutil.copytree(vision_model("paddleocr_vl"), tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     text = config.pop("text_config")
     rope = text.pop("rope_parameters")
@@ -240,17 +238,17 @@ def test_the_older_layout_of_a_config_and_weights_that_are_not_used(sighted_mode
     weights["visual.vision_model.head.probe"] = torch.ones(3)
     save_file(weights, folder / "model.safetensors")
     ours = burnish.AutoModelForCausalLM.from_pretrained(folder)
-    original = sighted_model("paddleocr_vl")
+    original = vision_model("paddleocr_vl")
     assert_same_logits(ours, vision_models.reference(original), original, rows_for("paddleocr_vl"))
     ours.save_pretrained(tmp_path / "saved")
     oracle.assert_same_bits(load_file(tmp_path / "saved/model.safetensors"), weights)
 
 
-def test_a_quantized_export_leaves_the_tower_unquantized(sighted_model, tmp_path):
+def test_a_quantized_export_leaves_the_tower_unquantized(vision_model, tmp_path):
     pytest.importorskip("compressed_tensors")
     from transformers import AutoModelForImageTextToText
 
-    folder = sighted_model("qwen2_5_vl")
+    folder = vision_model("qwen2_5_vl")
     burnish.export(folder, tmp_path / "out", quantization="fp8")
     theirs = AutoModelForImageTextToText.from_pretrained(tmp_path / "out", dtype=torch.float32)
     inputs = vision_models.inputs_of(tmp_path / "out", rows_for("qwen2_5_vl")[0]["prompt"])
@@ -259,8 +257,8 @@ def test_a_quantized_export_leaves_the_tower_unquantized(sighted_model, tmp_path
     assert oracle.distance(theirs(**inputs).logits, wanted(**inputs).logits) < 0.2
 
 
-def test_pixels_that_do_not_fit_the_prompt_are_rejected(sighted_model):
-    folder = sighted_model("qwen3_vl")
+def test_pixels_that_do_not_fit_the_prompt_are_rejected(vision_model):
+    folder = vision_model("qwen3_vl")
     model = burnish.AutoModelForCausalLM.from_pretrained(folder)
     small, large = (
         vision_models.inputs_of(folder, [turn("user", noise_image(s, 24))]) for s in (24, 40)

@@ -11,7 +11,7 @@ import oracle
 import pytest
 import tiny
 import torch
-from mtp_models import with_predictors
+from mtp_models import with_mtp_layers
 from PIL import Image
 
 from burnish import AutoModelForCausalLM, SFTConfig, SFTTrainer
@@ -70,7 +70,7 @@ def test_an_adapter_after_a_full_run_on_one_object_records_that_result(tiny_mode
 
 
 def test_the_base_is_checked_with_and_without_its_mtp_layers(tiny_model, tmp_path):
-    with_predictors(tiny_model("glm4_moe"), base := tmp_path / "base", 1)
+    with_mtp_layers(tiny_model("glm4_moe"), base := tmp_path / "base", 1)
     oracle.load(base, lora={"base_model_name_or_path": str(base)}, mtp=True).save(
         str(tmp_path / "a")
     )

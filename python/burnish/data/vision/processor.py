@@ -108,7 +108,7 @@ class VisionProcessor:
 
     @property
     def placeholders(self) -> list[int]:
-        return list(self._vision["placeholders"])
+        return list(self._vision["image_token_ids"])
 
     @cached_property
     def markers(self) -> dict[str, str]:

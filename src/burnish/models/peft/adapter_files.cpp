@@ -63,7 +63,7 @@ std::map<std::string, std::string> tied_head_duplicates(const AdapterPlan& plan,
 
 /// PEFT also adapts sparse-attention indexers. They get no gradient, so their lora_B stays zero.
 void drop_indexer_adapters(store::StoredTensors& stored, const nn::DecoderSpec& spec) {
-  for (const std::string& module : spec.indexer_modules()) {
+  for (const std::string& module : spec.untrained_modules()) {
     const auto found = stored.find(nn::lora_weight_name(module, 'B'));
     if (found == stored.end() || !found->second.is_floating_point() || found->second.shape.empty())
       continue;

@@ -130,7 +130,7 @@ class TargetMatcher {
         excluded_(matcher(config, "exclude_modules", {}, names)),
         in_layers_(layer_matcher(config, names)),
         modules_to_save_(config.get<Names>("modules_to_save", {})),
-        modules_(model.indexer_modules()) {
+        modules_(model.untrained_modules()) {
     for (const std::string& embedding_module :
          {model.embedding, model.position_embedding, model.head}) {
       if (embedding_module.empty() || all_ || !matches(embedding_module)) continue;

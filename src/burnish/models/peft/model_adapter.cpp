@@ -157,8 +157,8 @@ void Model::add_meta_adapter(const std::string& config) {
 }
 
 void Model::check_parallel_dims(const comm::ParallelDims& dims) const {
-  nn::require_layout(decoder_.spec(), dims);
-  if (decoder_.parameters().quant_format) nn::require_quantized_layout(dims);
+  nn::check_parallel_dims(decoder_.spec(), dims);
+  if (decoder_.parameters().quant_format) nn::check_quantized_parallel_dims(dims);
   if (plan_) check_adapter_parallelism(*plan_, dims);
 }
 

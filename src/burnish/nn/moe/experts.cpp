@@ -193,7 +193,7 @@ Routing Experts::route(const Tensor& x, const ForwardContext& ctx) const {
   if (!ctx.image_mask.defined()) return router_.route(x, ctx);
   const Tensor others = ctx.image_mask.ne(for_images_);
   ForwardContext local = ctx;
-  if (local.repeats.defined()) local.repeats = local.repeats.masked_fill(others, 0);
+  if (local.multiplicity.defined()) local.multiplicity = local.multiplicity.masked_fill(others, 0);
   const auto [chosen, weights] = router_.route(x, local);
   return {chosen.masked_fill(others.unsqueeze(1), -1), weights};
 }

@@ -78,7 +78,7 @@ Routing Router::route(const Tensor& x, const ForwardContext& ctx) const {
   // All tensor ranks route the same tokens.
   if (ctx.expert_load == nullptr || ctx.tensor_group.rank() > 0) return {expert_ids, weights};
   return {expert_ids, ctx.expert_load->record(layer_, hash_table_ != nullptr ? Tensor() : logits,
-                                              expert_ids, weights, ctx.repeats, by_logits)};
+                                              expert_ids, weights, ctx.multiplicity, by_logits)};
 }
 
 void Router::update_bias(const Tensor& counts, const Tensor& step) const {

@@ -36,7 +36,7 @@ double ForwardMacs::document(int64_t tokens, int64_t targets) const {
   return length * (per_token + per_pair * length / 2) + per_target * static_cast<double>(targets);
 }
 
-void require_layout(const DecoderSpec& model, const comm::ParallelDims& dims) {
+void check_parallel_dims(const DecoderSpec& model, const comm::ParallelDims& dims) {
   int64_t kv_heads = 0;
   int64_t smallest_dim = model.vocab_size;
   for (const LayerSpec& layer : model.layers) {
@@ -73,8 +73,8 @@ void require_layout(const DecoderSpec& model, const comm::ParallelDims& dims) {
   }
 }
 
-void require_trained_layout(const DecoderSpec& model, const comm::ParallelDims& dims) {
-  require_layout(model, dims);
+void check_training_parallel_dims(const DecoderSpec& model, const comm::ParallelDims& dims) {
+  check_parallel_dims(model, dims);
   if (dims.ep == 1 || model.experts() != nullptr) return;
   comm::ParallelDims suggested = dims;
   suggested.ep = 1;
@@ -84,7 +84,7 @@ void require_trained_layout(const DecoderSpec& model, const comm::ParallelDims& 
 
 std::vector<comm::Range> partition_layers(const DecoderSpec& model,
                                           const comm::ParallelDims& dims) {
-  require_layout(model, dims);
+  check_parallel_dims(model, dims);
   const ForwardMacs costs = ForwardMacs::of(model);
   const int64_t layers = std::ssize(model.layers);
   const int64_t count = dims.pp * dims.virtual_stages;

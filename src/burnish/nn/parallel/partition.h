@@ -22,9 +22,9 @@ struct ForwardMacs {
 };
 
 /// Rejects a layout that the model cannot be sharded over, and suggests one that works.
-void require_layout(const DecoderSpec& model, const comm::ParallelDims& dims);
+void check_parallel_dims(const DecoderSpec& model, const comm::ParallelDims& dims);
 /// For the trained model, as opposed to a teacher, also rejects an axis that would be idle.
-void require_trained_layout(const DecoderSpec& model, const comm::ParallelDims& dims);
+void check_training_parallel_dims(const DecoderSpec& model, const comm::ParallelDims& dims);
 
 /// The layers of each pipeline chunk, in forward order. Chunk c runs on stage c % stages. The last
 /// chunk has fewer layers, to make up for the LM head.

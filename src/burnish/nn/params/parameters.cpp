@@ -52,7 +52,7 @@ std::vector<FlatBuffer*> Parameters::base_buffers(bool with_frozen) {
   return buffers;
 }
 
-void require_quantized_layout(const comm::ParallelDims& dims) {
+void check_quantized_parallel_dims(const comm::ParallelDims& dims) {
   if (dims.tp == 1 && dims.ep == 1) return;
   comm::ParallelDims unsharded = dims;
   unsharded.tp = unsharded.ep = 1;
@@ -62,7 +62,7 @@ void require_quantized_layout(const comm::ParallelDims& dims) {
 
 const QuantizedWeight* Parameters::add_quantized(std::vector<ParamSlice> parts, int64_t columns,
                                                  bool transposed, bool is_expert) {
-  require_quantized_layout(mesh().dims);
+  check_quantized_parallel_dims(mesh().dims);
   require_sane_size(parts, columns);
   return &quantized.emplace_back(std::move(parts), columns, transposed,
                                  matrices.ownership() != StageOwnership::kOtherStage,

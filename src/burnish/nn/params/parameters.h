@@ -22,7 +22,7 @@ struct QuantizedWeight {
 };
 
 /// Rejects a layout that would shard quantized matrices.
-void require_quantized_layout(const comm::ParallelDims& dims);
+void check_quantized_parallel_dims(const comm::ParallelDims& dims);
 
 /// All of a model's parameters. Blocks point into it, so it is neither copied nor moved.
 struct Parameters {

@@ -76,6 +76,9 @@ class ZeroSharding {
   /// Call when a micro-batch has finished a unit's gradient. Starts the reduce-scatter or
   /// all-reduce, if one is due.
   void reduce_gradient(int64_t unit, bool last_micro_batch);
+  /// Starts the reductions that are still due, if no micro-batch of the step was marked as the
+  /// last.
+  void reduce_deferred_gradients();
   /// Call after this rank's shards of `values` have changed. `values` is the buffer's weights or a
   /// copy.
   void all_gather_weights(const Tensor& values);

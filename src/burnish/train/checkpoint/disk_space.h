@@ -11,8 +11,8 @@ struct StepRange {
   int64_t per_epoch = 1;
 };
 
-/// Refuses a run whose disk cannot hold the checkpoints that it keeps at once and its final model.
-void require_disk_space(const TrainOptions& options, models::Model& model,
+/// Rejects a run whose disk cannot hold its peak number of checkpoints and its final model.
+void require_disk_space(const TrainOptions& options, const TrainableModel& model,
                         const store::Files& files, const StepRange& steps);
 
 }  // namespace burnish::train
