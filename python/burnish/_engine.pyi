@@ -18,7 +18,7 @@ def machine() -> dict[str, Any]:
     """`kernels` (the instruction set in use), `native_bf16`, `threads`, `memory_bytes`."""
 
 def kernel_report(device: str, dtype: str) -> dict[str, Any]:
-    """What a model of this type runs there, once the kernels have checked themselves.
+    """What runs on that device in that dtype, after the kernels' self-checks.
 
     `kernels` names the set, `fused` and `fallbacks` list the ops, and `failed` gives the reason for
     each fallback whose kernel failed its self-check.
@@ -26,7 +26,7 @@ def kernel_report(device: str, dtype: str) -> dict[str, Any]:
 
 def has_cuda_kernels() -> bool: ...
 def use_kernels(name: str) -> None:
-    """Selects one of `available_kernels()`, or "plain" for the ATen twins on every device."""
+    """Selects one of `available_kernels()`, or "plain" for the reference implementations."""
 
 def available_kernels() -> list[str]: ...
 def matmul_peak(dtype: str) -> float:
@@ -36,7 +36,7 @@ def language_config(config_json: str) -> str:
     """The config of a model that holds a known language model as its `text_config`, flattened."""
 
 def model_info(config_json: str) -> dict[str, Any]:
-    """`vocab_size`, `max_positions`, `has_router_bias`, `max_dense_length`, and the `fields` read."""
+    """`vocab_size`, `max_positions`, `has_router_bias`, `max_dense_length`, `vision`, `fields`."""
 
 def check_model_folder(folder: str) -> None:
     """Checks the config and the weight files' headers without reading any weight."""
@@ -45,7 +45,7 @@ def checkpoints_in(folder: str) -> dict[int, Path]:
     """By step, newest first."""
 
 def check_output_dir(folder: str, overwrite: bool, resume: bool) -> None:
-    """Refuses a folder that cannot be written, or whose model or checkpoints would be lost."""
+    """Rejects a folder that cannot be written, or whose model or checkpoints would be lost."""
 
 def replaced_files(
     folder: Path, files: Mapping[str, bytes], is_adapter: bool, keeps_base: bool
@@ -60,7 +60,7 @@ class FolderLock:
 
 class ParallelDims:
     def __init__(self, options_json: str, ranks: int) -> None:
-        """Options: those of docs/parallel.md, and local_ranks. Each `check_` refuses a misfit."""
+        """Takes the parallelism options and local_ranks. Each `check_` raises on a mismatch."""
 
     @property
     def data(self) -> int: ...
@@ -81,7 +81,7 @@ class Group:
     def exchange(self, purpose: str, text: str) -> list[str]: ...
 
 def packed_rows(lengths: Sequence[int], capacity: int) -> int:
-    """How many rows examples of these lengths are packed into."""
+    """How many sequences examples of these lengths are packed into."""
 
 def start_watchdog(
     group: str, host: str, silence_seconds: float, deadlock_seconds: float
@@ -91,7 +91,7 @@ def fail_job(message: str, exit_status: int) -> str:
     """Gives the job's first failure, or nothing if another rank on this host has shown it."""
 
 def adapter_quantization(adapter: Path) -> str | None:
-    """How the base was quantised when the adapter was trained."""
+    """How the base was quantized when the adapter was trained."""
 
 class ImageInfo:
     def __init__(
@@ -111,7 +111,7 @@ class ImageStore:
     def set_loader(self, load: Callable[[bytes], Tensor | str]) -> None: ...
     def origin_header(self, index: int) -> bytes: ...
 
-Pictures = Sequence[tuple[ImageInfo, Tensor]] | None
+Images = Sequence[tuple[ImageInfo, Tensor]] | None
 
 class Model:
     def __init__(
@@ -129,9 +129,9 @@ class Model:
     ) -> None:
         """Loads a model to compute in `dtype`: "float32" or "bfloat16".
 
-        With `exact`, bf16 weights keep the bits that rounding drops, for full training. With
+        With `exact`, bf16 weights keep their fp32 master bits, for full training. With
         `classifier`, the folder holds a sequence-classification model with one label. With `mtp`,
-        the layers of multi-token prediction are read too. `quantization` is JSON with `code`,
+        the MTP layers are loaded too. `quantization` is JSON with `code`,
         `block` and `double_quant`. An `adapter` is loaded too, and sets the vocabulary's size.
         """
 
@@ -171,7 +171,7 @@ class Model:
     def vocab_size(self) -> int: ...
     @property
     def max_positions(self) -> int | None:
-        """The longest row that the model can read, where learned positions set a limit."""
+        """The maximum sequence length, if learned position embeddings set one."""
 
     @property
     def has_adapter(self) -> bool: ...
@@ -179,21 +179,21 @@ class Model:
     def notices(self) -> list[str]: ...
     def num_parameters(self, trainable_only: bool = False) -> int: ...
     def set_dtype(self, dtype: str) -> None:
-        """Changes the compute type. No bit of any weight is lost."""
+        """Changes the compute dtype. No bit of any weight is lost."""
 
     def with_vocab_size(self, size: int, seed: int, exact: bool = True) -> Model:
-        """A copy with more tokens, whose rows start near the mean of the others."""
+        """A copy with more tokens, whose embeddings start near the mean of the others."""
 
     def add_adapter(self, config_json: str, seed: int, new_tokens: Sequence[int] = ()) -> None:
-        """From the text of a PEFT adapter_config.json. The rows of new tokens train too."""
+        """From the text of a PEFT adapter_config.json. New tokens' embeddings are trained too."""
 
     @property
     def quantization(self) -> str | None: ...
     def set_fake_quant(self, bits: int, group: int, activations: bool) -> None:
-        """For quantisation-aware training. 0 bits is off, and a group of 0 is the usual one."""
+        """For QAT. 0 bits turns it off, and a group size of 0 selects the default."""
 
     def load_adapter(self, folder: str, check_base: bool = True) -> None:
-        """With `checks_base`, it refuses an adapter that records other weights as its base."""
+        """With `check_base`, it rejects an adapter that records other weights as its base."""
 
     def set_base(self, folder: Path) -> None:
         """The folder that its trained weights were saved in, for a later adapter to record."""
@@ -202,18 +202,18 @@ class Model:
         """Changes a field such as pad_token_id in the config that is saved."""
 
     def freeze(self, tower: bool, projector: bool, language: bool) -> None: ...
-    def logits(self, rows: Sequence[Sequence[int]], images: Pictures = None) -> Tensor:
-        """fp32 [tokens of all rows, vocabulary]."""
+    def logits(self, rows: Sequence[Sequence[int]], images: Images = None) -> Tensor:
+        """fp32 [tokens of all sequences, vocab_size]."""
 
     def scores(self, rows: Sequence[Sequence[int]]) -> list[float]:
-        """A classifier's score for each row, at its last token that is not padding."""
+        """A classifier's score for each sequence, at its last token that is not padding."""
 
     def state_dict(self) -> dict[str, Tensor]:
         """fp32 copies under Hugging Face's names, or PEFT's for an adapter's tensors."""
 
     def is_token_trainable(self, id: int) -> bool: ...
     def untrained_tokens(self, ids: Sequence[int]) -> list[int]:
-        """Those of `ids` whose frozen output row cannot be told from other tokens' rows."""
+        """Those of `ids` whose frozen LM head row is indistinguishable from other tokens'."""
 
     def save(
         self,
@@ -229,21 +229,21 @@ class Model:
         prompts: Sequence[Sequence[int]],
         options_json: str,
         on_token: Callable[[int, int], bool] | None = None,
-        images: Pictures = None,
+        images: Images = None,
         copies: int = 1,
     ) -> list[list[int]]:
         """Returns each prompt's new tokens, the stop token included.
 
         Options: max_new_tokens, temperature (0 is greedy), top_k (0 is off), top_p, min_p,
         repetition_penalty, stop_token_ids, seed, max_rows (decoded at once; 0 suits the device).
-        `on_token(row, token)` ends a row with False. Adjacent equal prompts share their cache.
+        `on_token(index, token)` returns False to stop. Adjacent equal prompts share one prefill.
         """
 
 class Corpus:
+    """One source's tokens, in a memory-mapped file."""
+
     @property
     def image_store(self) -> ImageStore: ...
-    """One source's tokens, in a mapped file."""
-
     @staticmethod
     def open(path: str) -> Corpus: ...
     @staticmethod
@@ -284,7 +284,7 @@ class Dataset:
         options_json: str = "{}",
         image_store: ImageStore | None = None,
     ) -> None:
-        """Cuts, drops and packs examples.
+        """Truncates, filters and packs examples.
 
         Example i is tokens[offsets[i]:offsets[i + 1]]. `tokens` and `labels` are int32, and
         labels are unshifted, -100 where not trained. `offsets` and `locations` are int64. Messages
@@ -303,13 +303,13 @@ class Dataset:
     ) -> Dataset:
         """Each source comes with its portion: JSON with weight, first, count and seed.
 
-        Mixing: mix_strategy, mix_unit, num_samples_each_epoch, seed. The layout is read from
-        `cache` if that is whole, and else written there.
+        Mixing: mix_strategy, mix_unit, num_samples_each_epoch, seed. The packed index is read
+        from `cache` if that is valid, and otherwise written there.
         """
 
     @property
     def statistics(self) -> dict[str, Any]:
-        """`lengths` (how many rows have each), `median`, `p99`, `most_id`, `sources`, and findings.
+        """`lengths` (a histogram), `median`, `p99`, `most_id`, `sources`, and findings.
 
         Those are `duplicates`, `truncated` and `missing_stop`: each a `count`, its `first`
         location, and what that is the `same_as`.
@@ -332,21 +332,21 @@ class Dataset:
     @property
     def summary(self) -> dict[str, Any]:
         """`examples` (given), `rows` (after packing), `dropped_rows`, `truncated_rows`,
-        `tokens`, `supervised_tokens`, `longest`, and `dropped`: the first dropped places."""
+        `tokens`, `supervised_tokens`, `longest`, and `dropped`: the first dropped locations."""
 
 def evaluate(
     model: Model, data: Dataset | Mapping[str, Dataset], micro_batch_tokens: int = 0
 ) -> dict[str, float]:
     """`loss`, `entropy`, `mean_token_accuracy`, `supervised_tokens`, `num_tokens`.
 
-    Of named data sets, each also gives NAME_loss and so on.
+    Of named datasets, each also gives NAME_loss and so on.
     """
 
 def gradients(model: Model, data: Dataset, options_json: str) -> tuple[float, dict[str, Tensor]]:
-    """The loss and unclipped gradients of one update over all rows, under Trainer's options."""
+    """The loss and unclipped gradients of one step over all examples, under Trainer's options."""
 
 def learning_rates(options_json: str, total_steps: int) -> list[float]:
-    """Each update's rate under Trainer's options."""
+    """Each step's learning rate under Trainer's options."""
 
 def option_defaults(reader: str, options_json: str) -> dict[str, Any]:
     """Each option that "train", "parallel" or a method reads, with its C++ default or None."""
@@ -366,8 +366,8 @@ class PromptDataset:
     ) -> None:
         """Each example is a prompt and `num_completions` completions, in the int32 `tokens`.
 
-        DPO has two answers, KTO and GKD one, and GRPO none. `desirable` is KTO's labels, or empty.
-        Answers are cut to fit `max_length`, and rows that could teach nothing are dropped.
+        DPO has two, KTO and GKD one, and GRPO none. `desirable` is KTO's labels, or empty.
+        Completions are truncated to `max_length`, and examples with no signal are dropped.
         """
 
     @property
@@ -379,7 +379,7 @@ class PromptDataset:
     def overlap(self, other: PromptDataset) -> dict[str, Any]: ...
     def location_of_longest(self) -> str: ...
     def select(self, examples: Sequence[int]) -> PromptDataset:
-        """The rows that are among these examples, which keep their numbers."""
+        """The subset with these examples, which keep their indices."""
 
 # Why GRPO's rewards may give no gradient, and the fix.
 ALL_COMPLETIONS_MASKED: str
@@ -406,7 +406,7 @@ class Method:
 
         The reference is the model as it is now, or with `own_reference` what `load_reference`
         gives. Otherwise that is called only if the starting weights are needed after training.
-        `on_samples(examples, completions, updates done, training)` follows each generation. For
+        `on_samples(examples, completions, steps done, training)` follows each generation. For
         GRPO it returns each reward function's rewards, with NaN for none.
         """
 
@@ -416,7 +416,7 @@ class Method:
         micro_batch_tokens: int = 0,
     ) -> dict[str, float]: ...
     def gradients(self, train_options_json: str) -> tuple[dict[str, float], dict[str, Tensor]]:
-        """The metrics and unclipped gradients of one update over all training rows."""
+        """The metrics and unclipped gradients of one step over all training examples."""
 
 class Trainer:
     @overload
@@ -436,7 +436,7 @@ class Trainer:
 
         The options are LoopOptions' fields, with loss_type (nll, dft), label_smoothing_factor and
         save_dtype. resume_from_checkpoint is text, and optim is adamw_torch, adamw_8bit or muon.
-        A null value means the default, and an unknown option is refused.
+        A null value means the default, and an unknown option is rejected.
         """
 
     @property
@@ -459,13 +459,13 @@ class Trainer:
     ) -> dict[str, float]:
         """Trains, writes metrics.jsonl and checkpoints, and saves the final model.
 
-        `on_step` gets `step`, `total_steps`, `loss`, `tokens` and `seconds` (of that update),
+        `on_step` gets `step`, `total_steps`, `loss`, `tokens` and `seconds` (of that step),
         `peak_memory_bytes` and `saving_seconds` (spent waiting for checkpoints so far). False saves
-        a checkpoint and stops, on a GPU up to one update later. `on_log` gets each line of
+        a checkpoint and stops, on a GPU up to one step later. `on_log` gets each line of
         metrics.jsonl. Returns `global_step`, `train_loss`, `train_runtime`, `num_tokens`, any
         `best_metric` with its `best_global_step` and `best_model_checkpoint`, and
         `finished` (0 when stopped early, and then no final model is written). `wants_stop` is asked
-        while the reference scores answers, and True raises RunError.
+        while the reference model scores completions, and True raises RunError.
 
         `on_start` gets the progress, under the names of TrainerState. `on_event(event, state,
         (log, evaluate, save, finish))` returns those four. The event is "step_begin", "step_end",
@@ -476,7 +476,7 @@ def parse_size(option: str, size: str) -> int:
     """From a size such as "5GB"."""
 
 class StoredModel:
-    """A model that stays in its files. An adapter is added in fp32 to each piece that is read."""
+    """A model that is read lazily. An adapter is merged in fp32 into each chunk that is read."""
 
     def __init__(
         self,
@@ -485,9 +485,9 @@ class StoredModel:
         check_base: bool = True,
         as_quantized: bool = True,
     ) -> None:
-        """With `checks_base`, it refuses an adapter that records another base.
+        """With `check_base`, it rejects an adapter that records another base.
 
-        With `as_quantized`, a base that was quantised for training has those values.
+        With `as_quantized`, a base that was quantized for training has those values.
         """
 
     @property
@@ -500,12 +500,12 @@ class StoredModel:
     def vocab_size(self) -> int: ...
     @property
     def fake_quant(self) -> tuple[int, int, bool]:
-        """Of quantisation-aware training, as `Model.set_fake_quant` takes it."""
+        """The QAT settings, as `Model.set_fake_quant` takes it."""
 
     @property
     def shapes(self) -> dict[str, list[int]]: ...
     def read(self, name: str, first: int, count: int, range: str) -> Tensor:
-        """Rows of a tensor, in fp32. It refuses values that are not finite in the type `range`."""
+        """Rows of a tensor, in fp32. It rejects values that overflow the dtype `range`."""
 
     def with_reader(self, read: Callable[[str, int, int], Tensor]) -> StoredModel:
         """The same config with other values, where a vector is one row."""
@@ -523,7 +523,7 @@ class GgufTensor:
     is_lm_head: bool
 
 class GgufLayout:
-    """A model in llama.cpp's terms. It refuses one that would be computed in another way there."""
+    """A model in llama.cpp's terms. It rejects one that llama.cpp would compute differently."""
 
     def __init__(self, model: StoredModel) -> None: ...
     architecture: str
@@ -585,10 +585,10 @@ class Export(_Result):
         device: str,
         progress: Callable[[float], None],
     ) -> None:
-        """Has GPTQ choose the codes."""
+        """Quantizes with GPTQ, calibrated on these sequences."""
 
 class RoundingStats:
-    """Squared lengths of a change and of its rounding error, and their inner product."""
+    """Squared norms of a weight delta and of its rounding error, and their inner product."""
 
     delta_sq: float
     error_sq: float
@@ -622,7 +622,7 @@ class LogitsProbe:
     @property
     def base_kl_divergence(self) -> float: ...
     def compare(self, other: StoredModel) -> dict[str, float]:
-        """The figures of `drift` that come from outputs. `change_lost` is 0 with no base."""
+        """The metrics of `drift` that come from outputs. `change_lost` is 0 with no base."""
 
 class Collectives:
     def __init__(self, ranks: Group, device: str) -> None: ...
@@ -654,7 +654,7 @@ def forecast(
     assumed_tokens: int,
     passing_bytes: int,
 ) -> tuple[str, str]:
-    """`models` has a model, and may have a teacher, a rewarder and a reference.
+    """`models` has a model, and may have a teacher, a reward model and a reference model.
 
     `passing_bytes` are held by this process, but would not be by a run's.
     """

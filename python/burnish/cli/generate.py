@@ -19,7 +19,8 @@ from burnish.errors import InputError
 from burnish.hub import ModelSource
 from burnish.models.auto import AutoModelForCausalLM
 from burnish.models.processor import make_vision_processor
-from burnish.tokenizer.auto import configure_tokenizer, load_tokenizer
+from burnish.tokenizer.auto import load_tokenizer
+from burnish.tokenizer.customize import configure_tokenizer
 
 
 class StreamingGenerator:
