@@ -1,4 +1,4 @@
-"""Fine-tunes a real model, exports it in each quantisation, and scores it on held-out rows.
+"""Fine-tunes a real model, exports it in each quantization, and scores it on held-out rows.
 
 transformers scores every export in fp32: through compressed-tensors, or its own reader of GGUF.
 """
@@ -12,13 +12,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import Row, add_inputs, encode, read_rows
+from harness.common import Row, add_inputs, encode, read_rows
 
 import burnish  # isort: skip
 import torch
 from transformers import AutoModelForCausalLM
 
-from burnish.options.weights import QUANTIZATIONS
+from burnish.config.weights import QUANTIZATIONS
 
 KINDS = ("none", *QUANTIZATIONS["hf"], "f16", "bf16", "q8_0", "q4_0")
 # How the model is trained, and then the exports of it.

@@ -2,6 +2,7 @@ import json
 import os
 
 import pytest
+from require_hub import pytest_runtest_makereport  # noqa: F401
 
 # These tests are of the CPU path, which `device="auto"` would leave on a machine with a GPU.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -9,7 +10,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 @pytest.fixture
 def burnish(capsys):
-    from burnish.cli import main
+    from burnish.cli.main import main
 
     def run(*words, status=0):
         capsys.readouterr()
@@ -23,7 +24,7 @@ def burnish(capsys):
 
 @pytest.fixture(scope="module")
 def ranks():
-    """`ranks(4)(function, ...)` runs a function of `spread` on four ranks."""
+    """`ranks(4)(function, ...)` runs a function of `layouts` on four ranks."""
     from cluster import Cluster
 
     clusters = {}
@@ -42,15 +43,15 @@ def ranks():
 
 @pytest.fixture(scope="session")
 def folder_of(tiny_model):
-    from spread import MODELS
+    from layouts import MODELS
 
     return lambda name: str(tiny_model(MODELS[name][0], **MODELS[name][1]))
 
 
 @pytest.fixture(scope="session")
 def alone(tmp_path_factory):
-    """`spread.train` in this process, once for each set of arguments."""
-    from spread import train
+    """`layouts.train` in this process, once for each set of arguments."""
+    from layouts import train
 
     found = {}
 
