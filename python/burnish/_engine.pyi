@@ -12,7 +12,7 @@ Numbers: TypeAlias = Tensor | NDArray[Any]
 # Bad input raises burnish.errors.InputError, and a failure while running burnish.errors.RunError.
 
 def families() -> list[dict[str, Any]]:
-    """For each supported family: `model_type`, `architecture`, `summary`, `also_reads`."""
+    """For each supported family: `model_type`, `architecture`, `summary`, `aliases`."""
 
 def machine() -> dict[str, Any]:
     """`kernels` (the instruction set in use), `native_bf16`, `threads`, `memory_bytes`."""
@@ -20,8 +20,8 @@ def machine() -> dict[str, Any]:
 def kernel_report(device: str, dtype: str) -> dict[str, Any]:
     """What a model of this type runs there, once the kernels have checked themselves.
 
-    `kernels` names the set, `fused` and `twins` list the ops that run each way, and `failed` gives
-    the reason for each twin that stands in for a kernel.
+    `kernels` names the set, `fused` and `fallbacks` list the ops, and `failed` gives the reason for
+    each fallback whose kernel failed its self-check.
     """
 
 def has_cuda_kernels() -> bool: ...
@@ -36,7 +36,7 @@ def language_config(config_json: str) -> str:
     """The config of a model that holds a known language model as its `text_config`, flattened."""
 
 def model_info(config_json: str) -> dict[str, Any]:
-    """`vocab_size`, `max_positions`, `has_router_bias`, `most_unpicked`, and the `fields` read."""
+    """`vocab_size`, `max_positions`, `has_router_bias`, `max_dense_length`, and the `fields` read."""
 
 def check_model_folder(folder: str) -> None:
     """Checks the config and the weight files' headers without reading any weight."""
@@ -107,9 +107,9 @@ class ImageInfo:
 
 class ImageStore:
     def __len__(self) -> int: ...
-    def add(self, example: int, facts: ImageInfo, origin: bytes) -> None: ...
-    def set_loader(self, read: Callable[[bytes], Tensor | str]) -> None: ...
-    def origin_header(self, number: int) -> bytes: ...
+    def add(self, example: int, info: ImageInfo, origin: bytes) -> None: ...
+    def set_loader(self, load: Callable[[bytes], Tensor | str]) -> None: ...
+    def origin_header(self, index: int) -> bytes: ...
 
 Pictures = Sequence[tuple[ImageInfo, Tensor]] | None
 
@@ -156,6 +156,7 @@ class Model:
         quantization: str | None = None,
     ) -> Model: ...
     def add_meta_adapter(self, config_json: str) -> None: ...
+    def structure(self) -> dict[str, Any]: ...
     def trainable_shapes(self) -> dict[str, tuple[int, ...]]: ...
     def on_mesh(self, mesh: Mesh | None) -> Model:
         """Itself if it is on that mesh already, and else this rank's part of a copy."""
@@ -201,7 +202,7 @@ class Model:
         """Changes a field such as pad_token_id in the config that is saved."""
 
     def freeze(self, tower: bool, projector: bool, language: bool) -> None: ...
-    def logits(self, rows: Sequence[Sequence[int]], pictures: Pictures = None) -> Tensor:
+    def logits(self, rows: Sequence[Sequence[int]], images: Pictures = None) -> Tensor:
         """fp32 [tokens of all rows, vocabulary]."""
 
     def scores(self, rows: Sequence[Sequence[int]]) -> list[float]:
@@ -228,7 +229,7 @@ class Model:
         prompts: Sequence[Sequence[int]],
         options_json: str,
         on_token: Callable[[int, int], bool] | None = None,
-        pictures: Pictures = None,
+        images: Pictures = None,
         copies: int = 1,
     ) -> list[list[int]]:
         """Returns each prompt's new tokens, the stop token included.
@@ -254,31 +255,23 @@ class Corpus:
     def metadata_json(self) -> str: ...
 
 class TokenWriter:
-    def __init__(self, path: str, narrow: bool) -> None:
-        """`narrow` ids take 16 bits."""
-
+    def __init__(self, path: str, use_uint16: bool) -> None: ...
     def append(
         self,
         tokens: Numbers,
         labels: Numbers,
         offsets: Numbers,
-        places: Numbers,
+        locations: Numbers,
         image_store: ImageStore | None = None,
     ) -> None:
         """Takes examples as a Dataset does."""
 
     def commit(
-        self, place_prefix: str, files: Sequence[tuple[str, int]], metadata_json: str
+        self, location_prefix: str, files: Sequence[tuple[str, int]], metadata_json: str
     ) -> None: ...
 
 def mix(sources: Sequence[tuple[int, str]], mixing_json: str) -> list[tuple[int, int]]:
     """An epoch's (source, row), from each source's size and portion. See `Dataset.mixed`."""
-
-class EventFile:
-    def __init__(self, folder: str, first_step: int) -> None:
-        """A new TensorBoard file, which replaces what others hold from `first_step` on."""
-
-    def write(self, step: int, scalars: Sequence[tuple[str, float]]) -> None: ...
 
 class Dataset:
     def __init__(
@@ -286,19 +279,18 @@ class Dataset:
         tokens: Numbers,
         labels: Numbers,
         offsets: Numbers,
-        places: Numbers,
-        place_prefix: str,
+        locations: Numbers,
+        location_prefix: str,
         options_json: str = "{}",
         image_store: ImageStore | None = None,
     ) -> None:
         """Cuts, drops and packs examples.
 
         Example i is tokens[offsets[i]:offsets[i + 1]]. `tokens` and `labels` are int32, and
-        labels are unshifted, -100 where not trained. `offsets` and `places` are int64. Messages
-        name example i as `place_prefix` followed by places[i], such as "train.jsonl, line 7".
+        labels are unshifted, -100 where not trained. `offsets` and `locations` are int64. Messages
+        name example i as `location_prefix` followed by locations[i], such as "a.jsonl, line 7".
         Options: max_length (0 is no limit), truncation_mode, packing, packing_strategy,
-        packing_length (0 takes max_length),
-        tighten (rows that best fit leaves loose) and stop_token_ids (for the survey).
+        packing_length (0 means max_length) and stop_token_ids (for the statistics).
         """
 
     @staticmethod
@@ -319,8 +311,8 @@ class Dataset:
     def statistics(self) -> dict[str, Any]:
         """`lengths` (how many rows have each), `median`, `p99`, `most_id`, `sources`, and findings.
 
-        Those are `duplicates`, `truncated` and `unstopped`: each a `count`, its `first` place, and
-        what that is the `same_as`.
+        Those are `duplicates`, `truncated` and `missing_stop`: each a `count`, its `first`
+        location, and what that is the `same_as`.
         """
 
     @property
@@ -356,23 +348,23 @@ def gradients(model: Model, data: Dataset, options_json: str) -> tuple[float, di
 def learning_rates(options_json: str, total_steps: int) -> list[float]:
     """Each update's rate under Trainer's options."""
 
-def read_deepspeed(config_json: str, place: str, given_json: str) -> tuple[str, list[str]]:
-    """The options that a DeepSpeed config sets, as JSON, and notes. A conflict is refused."""
+def option_defaults(reader: str, options_json: str) -> dict[str, Any]:
+    """Each option that "train", "parallel" or a method reads, with its C++ default or None."""
 
 class PromptDataset:
     def __init__(
         self,
         tokens: Numbers,
         offsets: Numbers,
-        answers: int,
+        num_completions: int,
         desirable: Sequence[bool],
-        places: Numbers,
-        place_prefix: str,
+        locations: Numbers,
+        location_prefix: str,
         max_length: int = 0,
         files: Sequence[tuple[str, int]] = (),
         image_store: ImageStore | None = None,
     ) -> None:
-        """Examples that are each a prompt and then `answers` answers: runs of the int32 `tokens`.
+        """Each example is a prompt and `num_completions` completions, in the int32 `tokens`.
 
         DPO has two answers, KTO and GKD one, and GRPO none. `desirable` is KTO's labels, or empty.
         Answers are cut to fit `max_length`, and rows that could teach nothing are dropped.
@@ -386,8 +378,12 @@ class PromptDataset:
     def statistics(self) -> dict[str, Any]: ...
     def overlap(self, other: PromptDataset) -> dict[str, Any]: ...
     def location_of_longest(self) -> str: ...
-    def only(self, examples: Sequence[int]) -> PromptDataset:
+    def select(self, examples: Sequence[int]) -> PromptDataset:
         """The rows that are among these examples, which keep their numbers."""
+
+# Why GRPO's rewards may give no gradient, and the fix.
+ALL_COMPLETIONS_MASKED: str
+ALL_REWARDS_EQUAL: str
 
 def check_method(name: str, options_json: str) -> None: ...
 
@@ -471,9 +467,9 @@ class Trainer:
         `finished` (0 when stopped early, and then no final model is written). `wants_stop` is asked
         while the reference scores answers, and True raises RunError.
 
-        `on_start` gets the progress, under the names of TrainerState. `steer(moment, progress,
-        (log, evaluate, save, finish))` returns those four. The moment is "updated", then "between"
-        after each of them, and at last "settled".
+        `on_start` gets the progress, under the names of TrainerState. `on_event(event, state,
+        (log, evaluate, save, finish))` returns those four. The event is "step_begin", "step_end",
+        "action_done" after each of those actions, or "step_finalized".
         """
 
 def parse_size(option: str, size: str) -> int:
@@ -503,7 +499,7 @@ class StoredModel:
     @property
     def vocab_size(self) -> int: ...
     @property
-    def rounding(self) -> tuple[int, int, bool]:
+    def fake_quant(self) -> tuple[int, int, bool]:
         """Of quantisation-aware training, as `Model.set_fake_quant` takes it."""
 
     @property
@@ -523,7 +519,7 @@ class GgufTensor:
     parts: list[str]
     permuted_heads: int
     offset: float
-    is_exact: bool
+    keep_fp32: bool
     is_lm_head: bool
 
 class GgufLayout:
@@ -531,7 +527,7 @@ class GgufLayout:
 
     def __init__(self, model: StoredModel) -> None: ...
     architecture: str
-    settings: dict[str, int | float | str]
+    metadata: dict[str, int | float | str]
     rope_freq_factors: list[float]
     tensors: list[GgufTensor]
     notices: list[str]
@@ -564,7 +560,7 @@ class Merge(_Result):
         self, recipe_json: str, place: str, open: Callable[[str], StoredModel], seed: int
     ) -> None: ...
     @property
-    def lead(self) -> str:
+    def primary(self) -> str:
         """The model whose config the result has."""
 
     dtype: str
@@ -594,8 +590,8 @@ class Export(_Result):
 class RoundingStats:
     """Squared lengths of a change and of its rounding error, and their inner product."""
 
-    change: float
-    error: float
+    delta_sq: float
+    error_sq: float
     error_dot_delta: float
 
 def compare_weights(
@@ -663,6 +659,8 @@ def forecast(
     `passing_bytes` are held by this process, but would not be by a run's.
     """
 
-def write_report(
-    folders: list[Path], answers: list[tuple[str, list[str | None]]], page: Path
-) -> list[str]: ...
+def format_bytes(count: float) -> str: ...
+def format_count(count: float) -> str: ...
+def format_duration(seconds: float) -> str: ...
+
+PHASES: list[str]  # of a step, in order. Each is logged as NAME_seconds.

@@ -69,24 +69,26 @@ def _find_device(name: str, use_cpu: bool, plugin: str | None) -> str:
 
 
 def collective_backend(device: str) -> str:
-    """What torch.distributed joins such devices with: gloo, nccl, or a plug-in's own."""
+    """The device's torch.distributed backend: gloo, nccl, or a plugin's own."""
     try:
         return torch.distributed.get_default_backend_for_device(torch.device(device))
     except ValueError as error:
         raise InputError(
-            f"torch has no collective back end for {device}. Use the vendor's device_plugin."
+            f"torch has no collective backend for {device}. Use the vendor's device_plugin."
         ) from error
 
 
 def describe_kernels(device: str, dtype: str) -> str:
+    """Lists the ops that run their kernels, and those that fall back."""
     report = engine.kernel_report(device, dtype)
     parts = []
     if report["fused"]:
         source = "ATen" if report["kernels"] == "plain" else report["kernels"]
         parts.append(f"{source} kernels for {', '.join(report['fused'])}")
-    if report["twins"]:
+    if report["fallbacks"]:
         names = [
-            name + " (failed its check)" * (name in report["failed"]) for name in report["twins"]
+            name + " (failed its check)" * (name in report["failed"])
+            for name in report["fallbacks"]
         ]
         parts.append(f"slower plain ops for {', '.join(names)}")
     if device.startswith("cuda") and not engine.has_cuda_kernels():
@@ -94,17 +96,26 @@ def describe_kernels(device: str, dtype: str) -> str:
     return "; ".join(parts)
 
 
+def summarize_kernels(device: str, dtype: str) -> str:
+    """Lists the ops only if one falls back, or if BURNISH_KERNELS asks for particular kernels."""
+    report = engine.kernel_report(device, dtype)
+    if report["fallbacks"] or os.environ.get("BURNISH_KERNELS"):
+        return describe_kernels(device, dtype)
+    return f"{report['kernels']} kernels for all ops"
+
+
 def require_kernels(device: str, dtype: str) -> None:
-    """For benchmarks, whose figures would mislead if a twin stood in for a kernel."""
-    if engine.kernel_report(device, dtype)["twins"]:
+    """For benchmarks, whose results would mislead if an op fell back."""
+    if engine.kernel_report(device, dtype)["fallbacks"]:
         raise RunError(f"not every kernel runs on {device}: {describe_kernels(device, dtype)}.")
 
 
 def print_device_summary(model: engine.Model) -> None:
     threads = engine.machine()["threads"]
     info(f"device: {model.device}, {threads} thread{'s' * (threads != 1)}, {model.dtype}")
-    info(f"kernels: {describe_kernels(model.device, model.dtype)}")
+    info(f"kernels: {summarize_kernels(model.device, model.dtype)}")
     if model.quantization:
-        held = json.loads(model.quantization)
-        blocks = f"blocks of {held['block']}" if held["block"] else "whole rows"
-        info(f"base: {held['code']} in {blocks}{', with 8-bit scales' * held['double_quant']}")
+        quantization = json.loads(model.quantization)
+        blocks = f"blocks of {quantization['block']}" if quantization["block"] else "whole rows"
+        scales = ", with 8-bit scales" if quantization["double_quant"] else ""
+        info(f"base: {quantization['code']} in {blocks}{scales}")

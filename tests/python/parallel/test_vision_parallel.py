@@ -9,15 +9,15 @@ FROZEN = {"freeze_vision_tower": True, "freeze_projector": True}
 
 
 def rows_for(method):
-    """Only the first update has pictures for every rank, and the last has none."""
+    """Only the first step has images for every rank, and the last has none."""
     rows = []
     for n, own in enumerate(layouts.rows_for("DPO", 36)):
-        pictures = [noise_image(16 + 8 * (n % 3), 24, n)] * (n < 6 or n == 15) + [
+        images = [noise_image(16 + 8 * (n % 3), 24, n)] * (n < 6 or n == 15) + [
             noise_image(9, 30)
         ] * (n == 2)
         good, bad = ([turn("assistant", own[side])] for side in ("chosen", "rejected"))
-        answers = {"completion": good} if method == "SFT" else {"chosen": good, "rejected": bad}
-        rows.append({"prompt": [turn("user", *pictures, own["prompt"][:9])], **answers})
+        completions = {"completion": good} if method == "SFT" else {"chosen": good, "rejected": bad}
+        rows.append({"prompt": [turn("user", *images, own["prompt"][:9])], **completions})
     return rows
 
 
@@ -34,14 +34,14 @@ def rows_for(method):
         ("d2 e2 t2 z1", "qwen3_vl_moe", "SFT", {}),
     ],
 )
-def test_a_layout_matches_one_process(ranks, sighted_model, tmp_path, words, name, method, options):
+def test_a_layout_matches_one_process(ranks, vision_model, tmp_path, words, name, method, options):
     size, given = layout(words)
     options = STABLE_ADAM | {
         "rows": rows_for(method),
         "train_sampling_strategy": "sequential",
         **options,
     }
-    folder = str(sighted_model(name))
+    folder = str(vision_model(name))
     results = ranks(size)(layouts.train, method, folder, tmp_path / "ranks", **options | given)
     wanted = layouts.train(method, folder, tmp_path / "alone", **options)
     for result in results:

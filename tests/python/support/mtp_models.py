@@ -19,7 +19,7 @@ def as_published(tensors):
     return oracle.unstack_experts(renamed)
 
 
-def with_predictors(source, folder, count):
+def with_mtp_layers(source, folder, count):
     """transformers' model and its predictors, which are also written into `folder`."""
     model = oracle.reference(source)
     config = copy.deepcopy(model.config)

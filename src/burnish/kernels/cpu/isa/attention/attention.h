@@ -1,8 +1,8 @@
 #pragma once
 
-// Attention works on one head of one segment, a block of queries at a time. Scores are held
-// transposed, a key to a row and a query to a lane. A key's interval is then two scalars to compare
-// with the lanes' numbers, and the softmax needs no sum across lanes.
+// The attention kernels process one head of one segment, a block of queries at a time. Scores are
+// stored transposed, as [key, query], with one query in each SIMD lane. Masking a key is then two
+// scalar comparisons with the lane indices, and the softmax needs no cross-lane reduction.
 
 #include "burnish/kernels/cpu/attention_plan.h"
 #include "burnish/kernels/cpu/isa/gemm/packed_units.h"
@@ -11,18 +11,19 @@ namespace burnish::kernels::cpu::BURNISH_ISA {
 
 constexpr int64_t kQueryBlock = 64;
 constexpr int64_t kRunKeys = AttentionPlan::kMaxRun;
-/// Stands for "no key yet". It is finite, so that subtracting it from -inf gives no NaN.
+/// The initial running maximum. It is finite, so that subtracting it from -inf gives no NaN.
 constexpr float kNoScore = -1e30F;
 
-/// Hands out parts of the thread's scratch. Run the same layout once without memory, to size it.
-class Carver {
+/// A bump allocator over the thread's scratch memory. `lay_out` runs the layout twice, first to
+/// measure it.
+class ScratchArena {
  public:
   template <class Layout>
   static void lay_out(const Layout& layout) {
-    Carver measure(nullptr);
+    ScratchArena measure(nullptr);
     layout(measure);
-    Carver carver(static_cast<char*>(thread_scratch(measure.used_)));
-    layout(carver);
+    ScratchArena arena(static_cast<char*>(thread_scratch(measure.used_)));
+    layout(arena);
   }
 
   float* floats(int64_t count) {
@@ -30,18 +31,18 @@ class Carver {
     used_ += round_up(4 * count, kCacheLine);
     return reinterpret_cast<float*>(start);
   }
-  Rows rows(int64_t count, int64_t units) {
+  PackedLhs rows(int64_t count, int64_t units) {
     const int64_t stride =
         round_up(units, kLanes) <= 64 ? round_up(units, kLanes) : padded_stride(units);
     return {reinterpret_cast<Unit*>(floats(count * stride)), stride};
   }
-  Columns columns(int64_t count, int64_t units) {
+  PackedRhs columns(int64_t count, int64_t units) {
     const int64_t stride = round_up(count, kLanes);
     return {reinterpret_cast<Unit*>(floats(units * stride)), stride, kPanel};
   }
 
  private:
-  explicit Carver(char* base) : base_(base) {}
+  explicit ScratchArena(char* base) : base_(base) {}
   char* base_;
   int64_t used_ = 0;
 };
@@ -55,8 +56,8 @@ struct QueryBlock {
 
 BURNISH_INLINE Matrix lanes_of(float* data) { return {data, Dtype::kF32, kQueryBlock}; }
 
-/// Caps the scores, and sets to -inf those that a run's intervals hide.
-inline void hide_scores(const AttentionArgs& args, const QueryBlock& block, KeyRun run,
+/// Applies the soft cap, and sets masked scores to -inf.
+inline void mask_scores(const AttentionArgs& args, const QueryBlock& block, KeyRun run,
                         float* scores) {
   const auto query = static_cast<int32_t>(block.query);
   const auto count = static_cast<int32_t>(block.count);
@@ -68,22 +69,23 @@ inline void hide_scores(const AttentionArgs& args, const QueryBlock& block, KeyR
       store(row + lane, soft_capped(load(row + lane), args.softcap));
     if (first <= 0 && end >= count) continue;
     for (int32_t lane = 0; lane < count; lane += kLanes) {
-      const Ints lanes = lane_numbers() + lane;
+      const Ints lanes = lane_indices() + lane;
       const Floats late = lanes < end ? load(row + lane) : splat(-kInfinity);
       store(row + lane, lanes >= first ? late : splat(-kInfinity));
     }
   }
 }
 
-/// Dropout's seeds for the vector of a block's queries from `lane` on.
-BURNISH_INLINE Words query_seeds(const DropoutSeeds& noise, const QueryBlock& block, int64_t lane) {
-  if (noise.token_keys == nullptr) return Words{};
-  const Words keys =
-      load_words(noise.token_keys + noise.offset + block.query + lane, block.count - lane);
-  return mix(keys ^ (noise.site + static_cast<uint32_t>(block.head)));
+/// The dropout seeds of one vector of queries, starting at `lane`.
+BURNISH_INLINE Words query_seeds(const DropoutSeeds& dropout_seeds, const QueryBlock& block,
+                                 int64_t lane) {
+  if (dropout_seeds.token_keys == nullptr) return Words{};
+  const Words keys = load_words(
+      dropout_seeds.token_keys + dropout_seeds.offset + block.query + lane, block.count - lane);
+  return mix(keys ^ (dropout_seeds.site + static_cast<uint32_t>(block.head)));
 }
 
-/// Calls `value(i)` for each of `count` keys in order, and stores the results as a right operand.
+/// Stores `value(i)` for each of `count` keys, in order, as a packed right operand.
 template <class T, class Value>
 BURNISH_INLINE void store_by_key(int64_t count, Unit* to, const Value& value) {
   if constexpr (kInPairs<T>) {
@@ -99,7 +101,7 @@ BURNISH_INLINE void store_by_key(int64_t count, Unit* to, const Value& value) {
   }
 }
 
-/// Writes sums[head_dim, kQueryBlock] to rows of `to`, a query to a row.
+/// Transposes sums[head_dim, kQueryBlock] into `to`, one query per row.
 template <class T>
 void store_transposed(const float* sums, int64_t head_dim, int64_t count, const Matrix to) {
   for (int64_t lane = 0; lane < count; lane += kLanes) {
