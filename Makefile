@@ -1,4 +1,4 @@
-# `make demo` and `make test` set everything up on their own. See docs/development.md.
+# `make demo` and `make test` set everything up on their own. See docs/contributing.md.
 
 PYTHON ?= python3
 TORCH ?= torch==2.11.*
@@ -95,7 +95,7 @@ bench-kernels: build
 	$(BIN)/cmake --build $(BUILD) --target burnish_kernel_bench
 	$(BUILD)/burnish_kernel_bench
 
-# Needs no .venv and no network: it uses the torch that $(PYTHON) has. See docs/gpu-check.md.
+# Needs no .venv and no network: it uses the torch that $(PYTHON) has. See docs/hardware.md.
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(CHECK_ARGS)
 

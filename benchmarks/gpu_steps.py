@@ -126,7 +126,7 @@ def parse_arguments() -> argparse.Namespace:
     args.workloads = args.workloads or (FIRST if args.short else list(WORKLOADS))
     for peer in set(args.peers) - {"best", "all"}:
         if not any(WORKLOADS[name].takes(peer) for name in args.workloads):
-            parser.error(f"none of these workloads has the peer {peer}. See docs/gpu-check.md.")
+            parser.error(f"none of these workloads has the peer {peer}. See docs/hardware.md.")
     if min(args.steps, args.rounds) < 1:
         parser.error("--steps and --rounds must be positive")
     return args

@@ -1,7 +1,7 @@
 """Runs the GPU tests and benchmarks with this Python's torch, and prints one table.
 
 It needs no network and installs nothing. Options that are not listed here go to
-benchmarks/gpu_steps.py, for the part `steps`. See docs/gpu-check.md.
+benchmarks/gpu_steps.py, for the part `steps`. See docs/hardware.md.
 """
 
 import argparse

@@ -1,5 +1,5 @@
 """Packs into build/offline what `make gpu-check` needs on an offline machine: the engine and its
-tests, built for that machine's Python, and the packages that it lacks. See docs/gpu-check.md.
+tests, built for that machine's Python, and the packages that it lacks. See docs/hardware.md.
 """
 
 import argparse

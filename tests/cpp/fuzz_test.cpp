@@ -1,5 +1,5 @@
 // Feeds each reader mutated copies of valid files, which it must accept or reject with InputError.
-// A crash or a hang leaves the input in the folder that the test prints. docs/development.md says
+// A crash or a hang leaves the input in the folder that the test prints. docs/contributing.md says
 // how to run for longer.
 
 #include "fuzz.h"

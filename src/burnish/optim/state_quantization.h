@@ -3,7 +3,7 @@
 #include "burnish/optim/optimizer.h"
 
 /// Quantizes a matrix's optimizer state to a few bits per weight, for checkpoints.
-/// docs/checkpoints.md gives the format.
+/// docs/formats.md gives the format.
 ///
 /// As in Adafactor, most of a second moment is the product of a row factor and a column factor, so
 /// only the residual is quantized. The first moment is stored divided by the root of the second,

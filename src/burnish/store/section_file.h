@@ -9,7 +9,7 @@
 #include "burnish/store/mmap.h"
 
 /// A file of named arrays that is written in one pass and then mapped. Its index comes last, as
-/// JSON. docs/token-store.md gives the format.
+/// JSON. docs/formats.md gives the format.
 namespace burnish::store {
 
 class SectionWriter {

@@ -10,7 +10,7 @@
 #include "burnish/train/trainer_state.h"
 
 /// A checkpoint is a folder that transformers or PEFT can load, with the optimizer state and the
-/// trainer state beside the weights. docs/checkpoints.md gives the format.
+/// trainer state beside the weights. docs/formats.md gives the format.
 namespace burnish::train {
 
 constexpr const char* kStateFile = "burnish_state.json";
