@@ -37,7 +37,7 @@ test: configure-tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 	$(BIN)/pytest -q tests/device
 
-# The client that the GGUF tests run.
+# The GGUF tests and the tutorial run it.
 llama.cpp:
 	test -x build/llama.cpp/bin/llama-debug || \
 	    micromamba create --yes --quiet --prefix $(CURDIR)/build/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
@@ -73,6 +73,7 @@ fuzz:
 test-package: .venv/ready
 	$(BIN)/python tools/package_check.py '$(TORCH)'
 
+# The tutorial needs llama-server, from `make llama.cpp` or on the path.
 test-docs: build
 	$(BIN)/python tools/docs_check.py $(PAGES)
 

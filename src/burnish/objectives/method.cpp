@@ -45,7 +45,7 @@ void Method::check(const std::string& name, const std::string& options) {
 }
 
 void Method::check_fields(const std::string& name, const Fields& options) {
-  recipe_for(name, options);
+  spec_for(name, options);
 }
 
 plan::Workload Method::workload(const std::string& name, const std::string& options,
