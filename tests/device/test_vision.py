@@ -25,21 +25,19 @@ def model_of(name, dtype, device):
 
 
 def data_for(name):
-    gallery, pixels, tokens, offsets = engine.ImageStore(), [], [], [0]
+    images, pixels, tokens, offsets = engine.ImageStore(), [], [], [0]
     for row, (height, width) in enumerate(SIZES.get(name, [(24, 40), (16, 8)])):
         depth = 1 if name.startswith("ernie") else 2
         shape = (1, 3, height, width) if name in SIZES else (height * width // 16, 48 * depth)
         pixels.append(torch.randn(shape, generator=torch.Generator().manual_seed(row)))
         count = height * width // (144 if name == "idefics3" else 64)
-        gallery.add(row, engine.ImageInfo(2, count, 1, height, width, 0, row), bytes([row]))
+        images.add(row, engine.ImageInfo(2, count, 1, height, width, 0, row), bytes([row]))
         tokens += [5, 6, *[PLACEHOLDER] * count, *range(10, 17)]
         offsets.append(len(tokens))
-    gallery.set_reader(lambda origin: pixels[origin[0]])
+    images.set_loader(lambda origin: pixels[origin[0]])
     ids = torch.tensor(tokens, dtype=torch.int32)
     labels = ids.masked_fill(ids == PLACEHOLDER, -100)
-    return engine.Dataset(
-        ids, labels, torch.tensor(offsets), torch.arange(2), "row ", "{}", gallery
-    )
+    return engine.Dataset(ids, labels, torch.tensor(offsets), torch.arange(2), "row ", "{}", images)
 
 
 def flat_gradient(name, dtype, device):
