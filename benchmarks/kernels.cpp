@@ -174,7 +174,7 @@ struct Bench {
     const Tensor targets = ops::empty({kRows}, at::kLong).random_(kVocabSize);
     const Tensor weights = ops::empty({kRows}, at::kFloat).fill_(1);
     compare(
-        "linear + cross-entropy, 512 rows",
+        "linear + cross-entropy, 512 tokens",
         [&] { ops::linear_cross_entropy(hidden, {weight}, targets, weights); },
         [&] { at::cross_entropy_loss(hidden.mm(leaf.t()).to(at::kFloat), targets).backward(); },
         6.0 * kRows * kHiddenSize * kVocabSize);
