@@ -4,10 +4,12 @@ import bz2
 import csv
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
 import random
+import shutil
 import threading
 
 import datasets
@@ -413,3 +415,87 @@ def test_undecodable_bytes_in_a_long_array_are_located(tmp_path, line):
 def test_utf16_that_ends_inside_a_character_is_rejected(tmp_path):
     with pytest.raises(InputError, match=r"a\.txt is corrupt or truncated"):
         read_rows(write_file(tmp_path, "a.txt", "one\ntwo".encode("utf-16")[:-1]))
+
+
+PLAIN_ROWS = [{"text": "café"}, {"text": "你好 🌊"}, {"text": "calm"}]
+PLAIN_TEXT = "".join(row["text"] + "\n" for row in PLAIN_ROWS)
+TEXT_CONTENT = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".unknown"), jsonl(PLAIN_ROWS)),
+    ".json": json.dumps(PLAIN_ROWS, ensure_ascii=False, indent=1),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), to_csv(PLAIN_ROWS)),
+    **dict.fromkeys((".txt", ".text", ".md"), PLAIN_TEXT),
+}
+
+
+@pytest.mark.parametrize("codec", [*COMPRESSORS, "none"])
+@pytest.mark.parametrize("suffix", [*TEXT_CONTENT, ".parquet", ".pq", ".arrow", ".feather"])
+def test_every_documented_suffix_is_read_under_every_compression(tmp_path, suffix, codec):
+    if suffix in TEXT_CONTENT:
+        content = TEXT_CONTENT[suffix].encode()
+    else:
+        content = FILES.get(f"a{suffix}", FILES["a.parquet"])(PLAIN_ROWS)
+    name = f"a{suffix}.{codec}".removesuffix(".none")
+    path = write_file(tmp_path, name, COMPRESSORS.get(codec, bytes)(content))
+    assert read_rows(path).rows == PLAIN_ROWS
+    if suffix != ".unknown":  # A folder is searched only for known suffixes.
+        assert read_rows(tmp_path).rows == PLAIN_ROWS
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".txt"])
+def test_every_unicode_encoding_and_line_ending_is_read(tmp_path, suffix, codec):
+    for bom, newline in itertools.product(("", "\ufeff"), ("\n", "\r\n", "\r", "\n\n")):
+        content = (bom + TEXT_CONTENT[suffix].replace("\n", newline)).encode(codec)
+        found = read_rows(write_file(tmp_path, f"a{suffix}", content))
+        assert found.rows == PLAIN_ROWS, (bom, newline)
+
+
+@pytest.mark.parametrize("key", ["data", "rows", "examples", "instances", "records", "items"])
+@pytest.mark.parametrize("indent", [None, 1])
+def test_rows_may_be_wrapped_in_an_object(tmp_path, key, indent):
+    text = json.dumps({"version": 1, key: PLAIN_ROWS}, indent=indent)
+    assert read_rows(write_file(tmp_path, "a.json", text)).rows == PLAIN_ROWS
+
+
+def test_json_lines_saved_as_txt_gives_a_notice(tmp_path):
+    found = read_rows(write_file(tmp_path, "a.txt", jsonl(PLAIN_ROWS)))
+    assert found.rows == PLAIN_ROWS and "was read as JSON Lines" in found.notices[0]
+
+
+def test_the_header_may_be_as_low_as_row_50_with_a_warning(tmp_path):
+    rows = [{"prompt": "a", "completion": "b"}]
+    found = read_rows(write_file(tmp_path, "a.csv", "Title\n" + "\n" * 48 + to_csv(rows)))
+    assert found.rows == rows and "the header is on line 50" in found.notices[0]
+
+
+def test_column_names_may_have_any_case_and_spaces_around_them(tmp_path, qwen):
+    clean = examples(run([{"prompt": "a", "completion": "b"}], qwen))
+    for name, content in {
+        "a.csv": " Prompt ,COMPLETION \na,b\n",
+        "a.jsonl": '{" Prompt ": "a", "COMPLETION ": "b"}\n',
+    }.items():
+        assert examples(run(write_file(tmp_path, name, content), qwen)) == clean, name
+
+
+@pytest.mark.parametrize(
+    ("archive_format", "advice"),
+    [("zip", "is a zip archive"), ("tar", "is a tar archive"), ("gztar", "is a tar archive")],
+)
+def test_an_archive_of_files_is_rejected_with_the_fix(tmp_path, archive_format, advice):
+    write_file(tmp_path, "data/a.jsonl", jsonl(PLAIN_ROWS))
+    path = shutil.make_archive(tmp_path / "a", archive_format, tmp_path / "data")
+    with pytest.raises(InputError, match=f"{advice}.* Unpack it"):
+        read_rows(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(512), "Save it as CSV"),
+        ("a.pdf", b"%PDF-1.7\n", "Extract its text"),
+    ],
+    ids=["xls", "pdf"],
+)
+def test_a_document_is_rejected_with_the_fix(tmp_path, name, content, advice):
+    with pytest.raises(InputError, match=advice):
+        read_rows(write_file(tmp_path, name, content))
