@@ -5,7 +5,7 @@ from typing import ClassVar
 from burnish.config import unsupported
 from burnish.config.base import CompatOption
 from burnish.config.declaration import config_class, method_option, option
-from burnish.config.methods import ReferenceModelConfig
+from burnish.config.methods import DatasetType, ReferenceModelConfig
 from burnish.config.script import PreferenceScriptOptions
 
 LOSSES = (
@@ -21,6 +21,7 @@ class DPOConfig(ReferenceModelConfig):
     """Direct preference optimization, with TRL's option names, meanings and defaults."""
 
     NAME: ClassVar[str] = "dpo"
+    DATASET_TYPE: ClassVar[DatasetType] = "preference"
     COMPAT_OPTIONS: ClassVar[dict[str, CompatOption]] = unsupported.PREFERENCE
 
     max_length: int | None = option(

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from burnish.config import unsupported
 from burnish.config.base import CompatOption
 from burnish.config.declaration import config_class, method_option, option, override
-from burnish.config.methods import MethodConfig
+from burnish.config.methods import DatasetType, MethodConfig
 from burnish.config.script import ScriptOptions
 
 
@@ -14,6 +14,7 @@ class GKDConfig(MethodConfig):
     """Generalized knowledge distillation, with TRL's option names, meanings and defaults."""
 
     NAME: ClassVar[str] = "gkd"
+    DATASET_TYPE: ClassVar[DatasetType] = "prompt_completion"
     COMPAT_OPTIONS: ClassVar[dict[str, CompatOption]] = unsupported.GKD
 
     teacher_model_name_or_path: str | None = option(None, "Teacher, with the student's tokenizer")
@@ -43,6 +44,9 @@ class GKDConfig(MethodConfig):
 
     def for_engine(self) -> dict[str, Any]:
         return super().for_engine() | {"router_aux_loss_coef": self.router_aux_loss_coef or 0.0}
+
+    def completion_limit(self) -> tuple[str, int]:
+        return "max_new_tokens", self.max_new_tokens if self.lmbda or self.seq_kd else 0
 
     def for_method(self) -> dict[str, Any]:
         return super().for_method() | {"seed": self.seed}

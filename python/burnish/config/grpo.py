@@ -6,7 +6,7 @@ from burnish.config import unsupported
 from burnish.config.base import CompatOption
 from burnish.config.declaration import config_class, method_option, option, override
 from burnish.config.inference import GenerateOptions
-from burnish.config.methods import ReferenceModelConfig
+from burnish.config.methods import DatasetType, ReferenceModelConfig
 from burnish.config.script import ScriptOptions
 from burnish.errors import InputError
 
@@ -16,6 +16,7 @@ class GRPOConfig(ReferenceModelConfig):
     """Group relative policy optimization, with TRL's option names, meanings and defaults."""
 
     NAME: ClassVar[str] = "grpo"
+    DATASET_TYPE: ClassVar[DatasetType] = "prompt_only"
     COMPAT_OPTIONS: ClassVar[dict[str, CompatOption]] = unsupported.GRPO
 
     per_device_train_batch_size: int = override(8, "Completions per batch on each rank")
@@ -131,6 +132,9 @@ class GRPOConfig(ReferenceModelConfig):
     def for_engine(self) -> dict[str, Any]:
         order = {} if self.shuffle_dataset else {"train_sampling_strategy": "sequential"}
         return super().for_engine() | order
+
+    def completion_limit(self) -> tuple[str, int]:
+        return "max_completion_length", self.for_method()["max_completion_length"] or 512
 
     def for_method(self) -> dict[str, Any]:
         options = super().for_method()

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from burnish.config import unsupported
 from burnish.config.base import CompatOption
 from burnish.config.declaration import config_class, method_option, option, override
-from burnish.config.methods import ReferenceModelConfig
+from burnish.config.methods import DatasetType, ReferenceModelConfig
 from burnish.config.script import PreferenceScriptOptions
 from burnish.config.training import SamplingStrategy
 
@@ -15,6 +15,7 @@ class KTOConfig(ReferenceModelConfig):
     """Kahneman-Tversky optimization, with TRL's option names, meanings and defaults."""
 
     NAME: ClassVar[str] = "kto"
+    DATASET_TYPE: ClassVar[DatasetType] = "unpaired_preference"
     COMPAT_OPTIONS: ClassVar[dict[str, CompatOption]] = unsupported.PREFERENCE
 
     train_sampling_strategy: SamplingStrategy = override(

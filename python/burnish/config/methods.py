@@ -3,17 +3,22 @@
 The engine validates the range of each `method_option`.
 """
 
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from burnish.config.data import TemplateOptions
 from burnish.config.declaration import config_class, method_option, override
 from burnish.config.training import TrainingConfig
 from burnish.errors import InputError
 
+# The rows that a method reads, under TRL's names for dataset types.
+DatasetType = Literal["preference", "unpaired_preference", "prompt_only", "prompt_completion"]
+
 
 @config_class(group="Training run")
 class MethodConfig(TemplateOptions, TrainingConfig):
     """A method that trains on prompts and their completions."""
+
+    DATASET_TYPE: ClassVar[DatasetType]
 
     disable_dropout: bool = method_option(True, "Disable all dropout, including the adapter's")
 
@@ -28,6 +33,10 @@ class MethodConfig(TemplateOptions, TrainingConfig):
     def ignored_options(self) -> dict[str, str]:
         reason = "this method holds its data in memory"
         return super().ignored_options() | self.unused_if(True, reason, "dataset_cache")
+
+    def completion_limit(self) -> tuple[str, int]:
+        """The option that bounds a sampled completion, and its value: 0 if nothing is sampled."""
+        return "max_new_tokens", 0
 
     def for_method(self) -> dict[str, Any]:
         """The input of the method's objective in the engine."""

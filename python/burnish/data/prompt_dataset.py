@@ -38,16 +38,17 @@ def encode_rows(
         now=tokenizer.now,
         vision=vision,
     )
-    if args.NAME == "grpo":
+    if args.DATASET_TYPE == "prompt_only":
         variables = args.chat_template_kwargs
         data = prompts.encode_prompts(rows, tokenizer.loaded, options, variables, reward_columns)
-    elif args.NAME == "gkd":
+    elif args.DATASET_TYPE == "prompt_completion":
         data = prompts.encode_last_messages(
             rows, tokenizer.loaded, options, check_max_length(args.max_length)
         )
+    elif args.DATASET_TYPE == "preference":
+        data = prompts.encode_preference_pairs(rows, tokenizer.loaded, options)
     else:
-        read = prompts.encode_preference_pairs if args.NAME == "dpo" else prompts.encode_unpaired
-        data = read(rows, tokenizer.loaded, options)
+        data = prompts.encode_unpaired(rows, tokenizer.loaded, options)
     if not args.skip_bad_rows:  # With it, the engine drops and names such examples.
         _require_tokens(data)
     return data
@@ -72,14 +73,6 @@ def _require_tokens(data: EncodedPrompts) -> None:
         raise LocatedRowError.of(
             error, data.rows.location(example.row), data.rows.locations[example.row]
         )
-
-
-def _completion_limit(args: MethodConfig) -> tuple[str, int]:
-    """The option that bounds a sampled completion, and its value: 0 if nothing is sampled."""
-    if args.NAME == "grpo":
-        return "max_completion_length", args.for_method()["max_completion_length"] or 512
-    samples = args.NAME == "gkd" and (args.lmbda or args.seq_kd)
-    return "max_new_tokens", args.max_new_tokens if samples else 0
 
 
 class ConcatenatedSources:
@@ -205,10 +198,10 @@ class PromptData:
         )
 
     def _overflow_error(self, context: ContextLength, limit: int) -> InputError:
-        if self.args.NAME != "grpo" and self.dataset.summary["longest"] > limit:
+        if self.args.DATASET_TYPE != "prompt_only" and self.dataset.summary["longest"] > limit:
             part = "the prompts" if self.encoded.keeps_completions else "the completions"
             return context.overflow_error(self.dataset, self.max_length, f"to truncate {part}")
-        option, new_tokens = _completion_limit(self.args)
+        option, new_tokens = self.args.completion_limit()
         longest = max(self.encoded.examples, key=lambda example: len(example.segments[0]))
         prompt = len(longest.segments[0])
         lowering = f"Lower {option} to {limit - prompt}, or s" if prompt < limit else "S"
@@ -223,14 +216,14 @@ class PromptData:
         if self.max_length:
             if self.dataset.summary["longest"] > limit:
                 raise self._overflow_error(context, limit)
-        elif self.dataset.summary["longest"] + (new := _completion_limit(self.args)[1]) > limit:
+        elif self.dataset.summary["longest"] + (new := self.args.completion_limit()[1]) > limit:
             needs = [len(e.segments[0]) + max([new, *map(len, e.segments[1:])]) for e in examples]
             long = [number for number, need in enumerate(needs) if need > limit]
             if long and (not self.args.skip_bad_rows or len(long) == len(examples)):
                 raise self._overflow_error(context, limit)
         # KTO's KL term pairs each prompt with another example's completion, truncated to fit.
         longest_pair = self.max_length or 2 * self.dataset.summary["longest"]
-        if self.args.NAME == "kto" and longest_pair > limit:
+        if self.args.DATASET_TYPE == "unpaired_preference" and longest_pair > limit:
             self.dataset = self._build(limit)
         if long:
             self._skip(long, limit)
