@@ -172,7 +172,7 @@ std::vector<FuzzTarget> fuzz_targets() {
       {"model_configs", lines("models.jsonl"), {"models"}, read_model_config},
       {"settings",
        lines("settings.jsonl"),
-       {"train/options.cpp", "optim/schedule.cpp", "objectives", "weights/recipe.cpp",
+       {"train/options.cpp", "optim/lr_schedule.cpp", "objectives", "weights/recipe.cpp",
         "hardware/topology.cpp"},
        read_settings},
   };
