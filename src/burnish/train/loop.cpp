@@ -39,6 +39,8 @@ Trainer::Loop::Loop(Trainer& trainer, const Callbacks& callbacks)
       saver_(engine_.saver()),
       monitor_(mesh_, notifier_.warn, StepMonitor::reader_for(device())) {
   if (resume_point_) engine_.load_state(*resume_point_);
+  // Only after loading, since the checkpoint may be one that was written but never renamed.
+  if (mesh_.is_rank_zero()) remove_partial_checkpoints(options_.output_dir);
   // Check again, now that the offloaded optimizer state has taken its space.
   if (options_.optimizer.offload.target == optim::Offload::kDisk) check_disk(state_.step);
   if (mesh_.is_rank_zero())

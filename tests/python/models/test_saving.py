@@ -136,6 +136,14 @@ def test_a_run_removes_a_killed_runs_partial_save(run, tmp_path):
     assert [path.name for path in (tmp_path / "out").glob(".*")] == [".notes.partial"]
 
 
+def test_a_run_resumes_from_a_save_that_was_killed_before_its_rename(run, tmp_path):
+    run(stop_at=3)
+    partial = (tmp_path / "out/checkpoint-3").rename(tmp_path / "out/.checkpoint-3.partial")
+    resumed = run(resume_from_checkpoint=str(partial))
+    assert resumed["log"][0]["step"] == 4
+    assert not partial.exists()
+
+
 BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "max_steps": 20}
 
 

@@ -15,9 +15,7 @@ CheckpointSaver::CheckpointSaver(const CheckpointSources& sources, int64_t spare
 
       spare_bytes_(spare_bytes),
       notifier_(std::move(notifier)) {
-  if (!mesh_.is_rank_zero()) return;
-  remove_partial_checkpoints(sources.options.output_dir);
-  files_at_start_ = conflicting_files();
+  if (mesh_.is_rank_zero()) files_at_start_ = conflicting_files();
 }
 
 void CheckpointSaver::start(const TrainerState& state, Kind kind) {
