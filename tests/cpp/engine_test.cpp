@@ -175,6 +175,19 @@ TEST(TrainingEngine, SeveralCallsEqualOneOverAllExamplesUnderEveryLayout) {
   }
 }
 
+TEST(TrainingEngine, ReducesMtpLayersThatRanOnlyInAnEarlierCall) {
+  const auto gradients_on = [](const comm::MeshPtr& mesh) {
+    Rig rig({.mesh = mesh, .mtp = true}, kMoeConfig);
+    objectives::Sft with_mtp(rig.model->decoder(), rig.data, {}, 0.5);
+    TrainingEngine engine(rig.native, engine_options());
+    engine.forward_backward(with_mtp, std::vector<int64_t>{0, 1, 2, 3});
+    engine.forward_backward(rig.objective, std::vector<int64_t>{4, 5}, {.is_last = true});
+    return rig.gradients();
+  };
+  expect_tensors_near(testing::on_thread_ranks({.world_size = 2}, gradients_on),
+                      gradients_on(comm::Mesh::single_process()), 1e-4);
+}
+
 TEST(TrainingEngine, UpdatesTheRouterBiasFromAllOfAStepsCalls) {
   const auto biases_after = [](const std::vector<comm::Range>& calls) {
     Rig rig({}, kMoeConfig);

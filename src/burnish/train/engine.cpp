@@ -107,11 +107,19 @@ objectives::PendingResult TrainingEngine::forward_backward(objectives::Objective
   if (is_first) model_.backbone().parameters().reseed(input.dropout_seed);
   objectives::ExecutionOptions execution = *setup_.execution;
   execution.loss_scale = options.weight * (state_.loss_scale ? state_.loss_scale->value : 1);
-  execution.defer_grad_reduction = !options.is_last;
+  // A backward pass reduces only the layers that ran, and MTP layers may have run only in an
+  // earlier call.
+  const bool overlaps =
+      options.is_last && (is_first || model_.backbone().spec().num_mtp_layers() == 0);
+  execution.defer_grad_reduction = !overlaps;
   calls_.push_back({memoized(balancer_.forward_backward(objective, input, execution, is_first)),
                     options.weight});
-  gradients_ = options.is_last ? Gradients::kReduced : Gradients::kAccumulating;
-  if (options.is_last) release_checkpoint();
+  gradients_ = overlaps ? Gradients::kReduced : Gradients::kAccumulating;
+  if (overlaps) {
+    release_checkpoint();
+  } else if (options.is_last) {
+    reduce_gradients();
+  }
   return calls_.back().result;
 }
 
