@@ -6,6 +6,7 @@
 #include "burnish/comm/watchdog.h"
 #include "burnish/core/error.h"
 #include "burnish/core/format.h"
+#include "burnish/core/hash.h"
 #include "burnish/ops/runtime/device.h"
 #include "burnish/store/folder_lock.h"
 #include "burnish/train/checkpoint/output_dir.h"
@@ -33,6 +34,22 @@ data::SamplerOptions sampler_options_for(const plan::Workload& workload,
                                          data::SamplerOptions sampler, int64_t ranks) {
   sampler.batch_size *= ranks;
   return workload.order ? workload.order(sampler) : sampler;
+}
+
+/// A reference model's fingerprint hashes its config's raw text, and a random model's config names
+/// the installed transformers version. If such a policy is its own reference, this also records a
+/// hash without the config, which kBaseConfig covers. Collective.
+void add_reference_weights(RunSignature& signature, const nn::Backbone& policy) {
+  const auto reference = signature.strict.find(setting::kReference);
+  if (reference == signature.strict.end() || !signature.strict.contains(setting::kRandomInit) ||
+      reference->second != formatted("{:016x}", policy.fingerprint()))
+    return;
+  Hash hash;
+  for (const nn::FlatBuffer* buffer : policy.parameters().all()) buffer->hash_values(hash);
+  // QAT rounds the reference model's weights too.
+  if (signature.advisory.contains("qat")) hash.add(signature.advisory.at("qat"));
+  signature.strict[setting::kReferenceWeights] = policy.mesh().world.all_gather_object(
+      "hashing the reference model's weights", formatted("{:016x}", hash.value()))[0];
 }
 
 }  // namespace
@@ -125,6 +142,7 @@ RunSignature Trainer::signature() const {
   if (objective_.max_patches() > 0)
     signature.advisory["processor_kwargs"] = options_.processor_kwargs;
   objective_.add_to_signature(signature);
+  add_reference_weights(signature, model_->backbone());
   return signature;
 }
 

@@ -63,9 +63,12 @@ ResumePoint check_checkpoint(const store::Path& folder, const RunSignature& sign
   Settings changes = changes_from(state.object("fixed"), signature.strict);
   // A random model's fingerprint hashes its config's raw text, transformers_version included.
   // If both sides record kRandomInit, that and kBaseConfig cover all that affects the weights.
-  if (signature.strict.contains(setting::kRandomInit) &&
-      state.object("fixed").has(setting::kRandomInit))
-    changes.erase(setting::kBaseWeights);
+  // Likewise for the reference model, with kReferenceWeights.
+  const auto both_record = [&](const char* key) {
+    return signature.strict.contains(key) && state.object("fixed").has(key);
+  };
+  if (both_record(setting::kRandomInit)) changes.erase(setting::kBaseWeights);
+  if (both_record(setting::kReferenceWeights)) changes.erase(setting::kReference);
   const bool has_other_tokens = changes.contains(setting::kData);
   const bool has_other_weights = changes.contains(setting::kBaseWeights);
   const std::string data = extract_first(changes, {setting::kData, setting::kGlobalBatchSize,

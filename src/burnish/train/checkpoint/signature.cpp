@@ -19,7 +19,7 @@ std::string setting_label(const std::string& key) {
       // The objectives' keys.
       {"the completions and updates of a generation", "the generation batch's layout"},
       {"the use of a reference", "the use of a reference model"},
-      {"the reference's fingerprint", "the reference model's fingerprint"}};
+      {setting::kReference, "the reference model's fingerprint"}};
   const auto found = labels.find(key);
   return found != labels.end() ? found->second : key;
 }
