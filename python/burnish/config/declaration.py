@@ -6,9 +6,9 @@ choices, default, help, and row in docs/options.md.
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from functools import partial
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 from typing_extensions import dataclass_transform
 
@@ -94,10 +94,10 @@ def by_group(options: dict[str, Declaration]) -> dict[str, dict[str, Declaration
 
 @dataclass_transform(kw_only_default=True)
 def config_class(*, group: str = "", kw_only: bool = True) -> Callable[[type[T]], type[T]]:
-    """Makes a class a dataclass of the options that it declares and inherits.
+    """Gives a class a constructor for the options that it declares and inherits.
 
-    Type checkers and editors derive its signature from the fields (PEP 681). Its constructor passes
-    all arguments, declared or not, to the class's `_initialize`.
+    Type checkers and editors derive its signature from the fields (PEP 681). It passes all
+    arguments, declared or not, to the class's `_initialize`.
     """
 
     def decorate(cls: Any) -> Any:
@@ -118,7 +118,9 @@ def config_class(*, group: str = "", kw_only: bool = True) -> Callable[[type[T]]
                 setattr(cls, name, value.default)
             elif isinstance(value, _Alias):
                 aliases[name] = value.target
-        cls = dataclass(cls, init=False, repr=False, eq=False)
+        # Not the PEFT configs: `dataclasses.replace` would drop their undeclared fields.
+        if is_dataclass(cls):
+            dataclass(init=False, repr=False, eq=False)(cast("Any", cls))
         for name in aliases.keys() & vars(cls).keys():  # `Options.__getattr__` resolves them.
             delattr(cls, name)
             del cls.__dataclass_fields__[name]

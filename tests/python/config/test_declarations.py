@@ -1,6 +1,7 @@
 """Everything that derives from an option's declaration agrees with it."""
 
 import ast
+import copy
 import dataclasses
 import inspect
 import json
@@ -158,6 +159,15 @@ def test_peft_configs_have_pefts_arguments_and_defaults(name):
         expected = getattr(theirs, parameter.name)
         assert parameter.default == (None if expected == {} else expected), parameter.name
     assert getattr(burnish, name)(undeclared=1).to_dict()["undeclared"] == 1
+
+
+@pytest.mark.parametrize("name", PEFT_CONFIGS)
+def test_no_copy_of_a_peft_config_drops_an_undeclared_field(name):
+    config = getattr(burnish, name)(undeclared=1)
+    assert copy.deepcopy(config) == pickle.loads(pickle.dumps(config)) == config
+    for convert in (dataclasses.replace, dataclasses.asdict):
+        with pytest.raises(TypeError):
+            convert(config)
 
 
 def test_type_checkers_see_every_export():
