@@ -57,15 +57,22 @@ class TensorBoard:
         folder = Path(log_dir).expanduser() if log_dir else Path(args.folder, "runs")
         folder.mkdir(parents=True, exist_ok=True)
         # TensorBoard reads the files in name order, so the name has sub-second precision.
-        path = folder / f"events.out.tfevents.{time.time():.6f}.burnish"
-        self.writer = record_writer.RecordWriter(path.open("wb"))
+        self.path = folder / f"events.out.tfevents.{time.time():.6f}.burnish"
+        self.file = self.path.open("wb")
+        self.writer = record_writer.RecordWriter(self.file)
         self._write(file_version="brain.Event:2")
         # START makes readers discard what earlier files logged at this step or later.
         self._write(step=step + 1 if step else 0, session_log={"status": "START"})
 
     def _write(self, **fields: Any) -> None:
-        self.writer.write(self.event_pb2.Event(wall_time=time.time(), **fields).SerializeToString())
-        self.writer.flush()
+        event = self.event_pb2.Event(wall_time=time.time(), **fields)
+        try:
+            self.writer.write(event.SerializeToString())
+            self.writer.flush()
+        except OSError as error:
+            with suppress(OSError):  # A failed tracker is dropped, and `end` is never called.
+                self.file.close()
+            raise RunError(f"{self.path} could not be written: {error.strerror}") from error
 
     def log(self, step: int, line: Line) -> None:
         values = [{"tag": k, "simple_value": v} for k, v in _with_tags(_scalars(line)).items()]
@@ -162,7 +169,7 @@ class TrackerGroup:
                 self.open[name] = _TRACKERS[name](self.args, step)
             except Exception as error:  # Each library has its own exception types.
                 raise RunError(  # The cause may quote the server's URL, with its password.
-                    f"{name} could not start: {error} Configure it, or remove it from report_to."
+                    f"{name} could not start ({error}). Configure it, or remove it from report_to."
                 ) from None
 
     def log(self, line: Line) -> None:
@@ -178,5 +185,5 @@ class TrackerGroup:
             try:
                 action(tracker)
             except Exception as error:
-                warn(f"{name} failed and is now disabled: {error} metrics.jsonl has all metrics.")
+                warn(f"{name} failed and is disabled ({error}). metrics.jsonl has all metrics.")
                 del self.open[name]

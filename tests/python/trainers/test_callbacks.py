@@ -191,6 +191,24 @@ def test_tensorboard_does_not_import_an_installed_tensorflow(tmp_path):
     assert b"train/loss" in events.read_bytes()
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("is_full", [False, True])
+def test_tensorboard_reports_a_full_disk_once_and_closes_its_file(tmp_path, capsys, is_full):
+    from burnish.logging.trackers import TrackerGroup
+
+    group = TrackerGroup(SFTConfig(tmp_path, report_to="tensorboard"))
+    group.begin(0)
+    file = group.open["tensorboard"].file
+    if is_full:
+        with Path("/dev/full").open("wb") as full:
+            os.dup2(full.fileno(), file.fileno())
+    for step in (1, 2):
+        group.log({"step": step, "loss": 2.0})
+    group.end(succeeded=True)
+    assert file.closed
+    assert capsys.readouterr().err.count(f"{file.name} could not be written: No space") == is_full
+
+
 def test_mlflow_gets_one_run_across_a_resume(make, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
