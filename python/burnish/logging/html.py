@@ -3,14 +3,14 @@
 from functools import cache
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 # HTML cannot hold C0 control characters, so they become their Unicode Control Pictures.
 _CONTROL_PICTURES = {code: 0x2400 + code for code in range(0x20) if chr(code) not in "\t\n\r"}
 
 
 @cache
-def _environment() -> Environment:
+def _environment() -> Any:
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # Most runs render no HTML.
+
     return Environment(
         loader=PackageLoader("burnish.logging"),
         autoescape=True,
@@ -22,4 +22,5 @@ def _environment() -> Environment:
 
 
 def render(template: str, **context: Any) -> str:
-    return _environment().get_template(template).render(context).translate(_CONTROL_PICTURES)
+    html: str = _environment().get_template(template).render(context)
+    return html.translate(_CONTROL_PICTURES)

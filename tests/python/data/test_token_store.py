@@ -159,7 +159,7 @@ def test_a_second_run_needs_neither_transformers_nor_datasets_and_ends_the_same(
         for out in "ab"
     )
     assert "transformers" in first.stdout.split()
-    assert not {"transformers", "datasets", "pyarrow"} & set(second.stdout.split())
+    assert not {"transformers", "datasets", "pyarrow", "jinja2"} & set(second.stdout.split())
     for path in (here / "a").glob("*.*"):
         assert (
             path.name in ("metrics.jsonl", "burnish_run.json")
