@@ -8,7 +8,7 @@ from burnish.config.declaration import config_class, override
 from burnish.trainers.registry import METHODS
 
 PLAN_SUMMARY = "Estimate a run's memory and time, and find its best parallel layout."
-TRAIN_SUMMARY = "Run a PaddleFormers config, whose stage selects the method."
+TRAIN_SUMMARY = "Run a PaddleFormers config, whose `stage` key selects the method."
 
 
 class Command(NamedTuple):

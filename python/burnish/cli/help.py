@@ -80,7 +80,7 @@ def _metavar(name: str, option: Declaration) -> str:
         return ""
     noun = name.rpartition("_")[2].upper()  # PATH for model_name_or_path
     metavar = "CHOICE" if option.choices else noun if str in members else None
-    metavar = metavar or _METAVARS.get(members[0], noun)
+    metavar = option.metavar or metavar or _METAVARS.get(members[0], noun)
     if bool in members:
         return f"[{metavar}]"
     return f"{metavar}..." if members[0] in LIST_TYPES else metavar
@@ -155,9 +155,11 @@ def plan_help() -> str:
 
 def train_help() -> str:
     arguments = [("FILE", "YAML or JSON config"), ("KEY=VALUE...", "Overrides of the file's keys")]
+    others = "A Burnish or TRL config goes to its method instead: `burnish sft --config run.yaml`."
     return _page(
         "usage: burnish train FILE [KEY=VALUE...] [--json]",
-        _wrap(TRAIN_SUMMARY),
+        _wrap(f"{TRAIN_SUMMARY} {others}"),
         _examples("train run.yaml max_steps=100"),
-        _section("Arguments", [*arguments, _JSON_ROW], 16),
+        _section("Arguments", arguments, 16),
+        _section("Options", [_JSON_ROW], 16),
     )

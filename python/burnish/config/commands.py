@@ -57,6 +57,9 @@ class EvalCommand(
         "--config run.yaml --model_name_or_path out",
     )
 
+    test_split_size: float | None = override(
+        None, "Evaluate the rows that a run with this test_split_size held out"
+    )
     dtype: DType = option("float32", "Compute dtype; auto is the checkpoint's")
     torch_dtype: DType | None = alias("dtype")
 
@@ -88,7 +91,9 @@ class GenerateCommand(
     EXAMPLES: ClassVar[tuple[str, ...]] = ("--model_name_or_path out --prompt 'Once upon a time'",)
 
     prompt: str | None = option(None, "Text to continue")
-    image: list[str] | None = option(None, "Image files, for the <image> markers or else the start")
+    image: list[str] | None = option(
+        None, "Image files; each goes at an <image> marker, or else before the text"
+    )
     max_new_tokens: int | None = override(256)
     seed: int | None = option(None, "Seed for sampling", group="Sampling")
     dtype: DType = option("auto", "Compute dtype; auto is the checkpoint's", group="Model")
@@ -110,7 +115,9 @@ class ChatCommand(GenerateCommand):
         "--model_name_or_path out --prompt 'What is in this image?' --image page.png",
     )
 
-    prompt: str | None = override(None, "One user message; by default, each line of input is one")
+    prompt: str | None = override(
+        None, "Reply to this message and exit; by default, read messages from stdin"
+    )
     system_prompt: str | None = option(None, "System message")
     chat_template_path: str | None = option(
         None, "Jinja chat template, or a tokenizer to take it from"

@@ -20,7 +20,7 @@ class ImageOptions(Options):
     processor_kwargs: dict[str, Any] | None = option(
         None, "Image processor settings, such as max_pixels=200704"
     )
-    max_image_pixels: int = option(64_000_000, "Reject larger images before decoding them")
+    max_image_pixels: int = option(64_000_000, "Maximum pixels per image, checked before decoding")
     allow_image_urls: bool = option(False, "Download images that are given as URLs")
     video_fps: float = option(2.0, "Frame rate at which videos were sampled")
 
@@ -29,7 +29,9 @@ class ImageOptions(Options):
 class DataOptions(ImageOptions):
     """Reading, caching and mixing rows."""
 
-    dataset_columns: dict[str, str] | None = option(None, "Column mapping, such as prompt=question")
+    dataset_columns: dict[str, str] | None = option(
+        None, "Column for each role, such as prompt=question"
+    )
     ignore_columns: list[str] | None = option(None, "Columns to skip, such as context")
     allow_dropped_content: bool = option(
         False, "Accept chats whose template omits some of their content"
@@ -39,7 +41,7 @@ class DataOptions(ImageOptions):
         "line", "How text files split into rows"
     )
     skip_bad_rows: bool = option(False, "Report and skip invalid rows instead of stopping")
-    max_row_size: int = option(32_000_000, "Rows with more characters are invalid")
+    max_row_size: int = option(32_000_000, "Maximum characters per row")
     dataset_num_proc: int | None = option(
         None, "Tokenization processes; by default one per core, up to 16"
     )
@@ -50,10 +52,12 @@ class DataOptions(ImageOptions):
     test_split_size: float | None = option(
         None, "Fraction or number of training rows to hold out for evaluation"
     )
-    mix_strategy: MixStrategy | None = option(None, "How several datasets are mixed")
+    mix_strategy: MixStrategy | None = option(
+        None, "How several datasets are mixed; by default concat, or by their weights"
+    )
     mix_unit: Literal["rows", "tokens"] = option("rows", "What the mixing weights count")
     num_samples_each_epoch: int | None = option(
-        None, "Rows that the sample strategy draws; by default the total"
+        None, "Rows that mix_strategy sample draws; by default the total"
     )
 
 
@@ -88,7 +92,9 @@ class ExampleOptions(TemplateOptions, DataOptions):
     packing: bool = option(False, "Pack several examples into each sequence")
     packing_length: int = option(1024, "Tokens per packed sequence, unless max_length is set")
     packing_strategy: PackingStrategy = option(
-        "bfd", "Best-fit decreasing, or concatenation with (fill) or without document masking"
+        "bfd",
+        "bfd is best-fit decreasing, and bfd_split also splits long examples; fill concatenates, "
+        "and wrapped also attends across examples",
     )
 
     def finalize(self) -> None:

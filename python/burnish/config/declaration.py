@@ -32,6 +32,7 @@ class Declaration:
     reader: Reader = "python"
     group: str = ""  # by default, that of the class
     choices: tuple[str, ...] = ()  # from a Literal type, or given if the reader checks the value
+    metavar: str = ""  # in help; by default from the type, or the name's last word
     mutable: bool = False  # Python reads it late, so it may change after the trainer is created.
     # Filled in by `config_class`:
     type: Any = None

@@ -15,7 +15,9 @@ class DoctorCommand(DeviceOptions, CommandOptions):
 
     EXAMPLES: ClassVar[tuple[str, ...]] = ("", "--topology topo.txt")
 
-    topology: str | None = option(None, "Check this saved output of `nvidia-smi topo -m` instead")
+    topology: str | None = option(
+        None, "Check this saved output of `nvidia-smi topo -m` instead", metavar="FILE"
+    )
     load_seconds: float = option(20, "Duration of the GPU stress test; 0 only queries the GPUs")
     num_processes: int | None = option(
         None, "Ranks for the collectives benchmark; by default one per GPU"
@@ -43,7 +45,9 @@ class ReportCommand(CommandOptions):
 
     runs: list[str] | None = option(None, "Output folders of the runs")
     output: str | None = option(
-        None, "HTML file; by default report.html, in a single run's folder or else here"
+        None,
+        "HTML file; by default report.html in the run's folder, or here for several runs",
+        metavar="FILE",
     )
     prompt: list[str] | None = option(None, "Prompts for each final model to complete")
     max_new_tokens: int = option(128, "Maximum tokens per completion")

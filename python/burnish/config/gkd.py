@@ -16,7 +16,9 @@ class GKDConfig(MethodConfig):
     NAME: ClassVar[str] = "gkd"
     COMPAT_OPTIONS: ClassVar[dict[str, CompatOption]] = unsupported.GKD
 
-    teacher_model_name_or_path: str | None = option(None, "Teacher, with the student's tokenizer")
+    teacher_model_name_or_path: str | None = option(
+        None, "Teacher model, which must share the student's vocabulary"
+    )
     teacher_model_init_kwargs: dict[str, Any] | None = option(
         None, "Teacher's from_pretrained arguments, such as revision"
     )
@@ -25,8 +27,10 @@ class GKDConfig(MethodConfig):
         None, "Weight of the load-balancing loss; by default 0"
     )
     beta: float = method_option(0.5, "Generalized JSD: 0 is forward KL, 1 is reverse KL")
-    lmbda: float = method_option(0.5, "Fraction of on-policy steps, on the student's completions")
-    seq_kd: bool = method_option(False, "Sequence-level KD: other steps use teacher completions")
+    lmbda: float = method_option(0.5, "Fraction of steps that train on the student's own samples")
+    seq_kd: bool = method_option(
+        False, "Sequence-level KD: off-policy steps use the teacher's samples"
+    )
     temperature: float = method_option(0.9, "Temperature of sampling only")
     max_new_tokens: int = method_option(128, "Maximum tokens per sampled completion")
     ds3_gather_for_generation: bool = method_option(

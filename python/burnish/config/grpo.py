@@ -18,7 +18,7 @@ class GRPOConfig(ReferenceModelConfig):
     NAME: ClassVar[str] = "grpo"
     COMPAT_OPTIONS: ClassVar[dict[str, CompatOption]] = unsupported.GRPO
 
-    per_device_train_batch_size: int = override(8, "Completions per batch on each rank")
+    per_device_train_batch_size: int = override(8, "Completions per batch on each device")
     beta: float = override(0.0, "KL coefficient; 0 needs no reference model")
     disable_dropout: bool = override(False)
     shuffle_dataset: bool | None = option(True, "Shuffle the prompts")
@@ -31,7 +31,9 @@ class GRPOConfig(ReferenceModelConfig):
     steps_per_generation: int | None = method_option(
         None, "Batches per rollout; by default gradient_accumulation_steps"
     )
-    generation_batch_size: int | None = method_option(None, "Completions per rollout, instead")
+    generation_batch_size: int | None = method_option(
+        None, "Completions per rollout, instead of steps_per_generation"
+    )
     num_iterations: int = method_option(1, "Training iterations over each rollout")
     temperature: float = method_option(1.0, "Temperature of sampling and of log-probabilities")
     top_k: int | None = method_option(0, "Top-k sampling; 0 disables")
@@ -48,7 +50,7 @@ class GRPOConfig(ReferenceModelConfig):
         choices=("sum_then_normalize", "normalize_then_sum"),
     )
     scale_rewards: Literal["group", "batch", "none"] | bool = method_option(
-        "group", "Standard deviation that normalizes the advantages"
+        "group", "Divide advantages by the rewards' standard deviation in each group or batch"
     )
     loss_type: str = method_option(
         "dapo",
@@ -157,7 +159,7 @@ class GRPOCommand(GRPOConfig, ScriptOptions):
     )
 
     reward_funcs: list[str] | None = option(
-        None, "Built-in reward names, dotted import paths or reward models"
+        None, "Built-in reward names, dotted import paths or reward models", metavar="REWARDS"
     )
     reward_model_name_or_path: str | None = option(
         None, "Reward model, ordered before reward_funcs"

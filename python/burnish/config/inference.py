@@ -34,12 +34,14 @@ class SamplingOptions(Options):
 
     max_new_tokens: int | None = option(None, "Maximum tokens to generate")
     do_sample: bool | None = option(None, "Sample instead of decoding greedily")
-    temperature: float | None = option(None, "Sampling temperature; 0 is greedy")
+    temperature: float | None = option(
+        None, "Sampling temperature; 0 is greedy; by default the model's"
+    )
     top_k: int | None = option(None, "Top-k sampling; 0 disables")
     top_p: float | None = option(None, "Nucleus sampling threshold")
     min_p: float | None = option(None, "Min-p sampling threshold")
     repetition_penalty: float | None = option(None, "Above 1 penalizes repeated tokens")
-    stop_strings: list[str] | None = option(None, "Strings that end a completion and stay in it")
+    stop_strings: list[str] | None = option(None, "Stop after generating one of these strings")
 
 
 @config_class(group="Sampling")

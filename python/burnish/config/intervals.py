@@ -22,7 +22,7 @@ class LoggingOptions(Options):
         mutable=True,
     )
     logging_dir: str | None = option(
-        None, "TensorBoard folder; by default runs in output_dir", mutable=True
+        None, "TensorBoard folder; by default output_dir/runs", mutable=True
     )
     run_name: str | None = option(None, "Run name in wandb and mlflow", mutable=True)
     project: str = option("huggingface", "wandb project, unless WANDB_PROJECT is set", mutable=True)
@@ -53,7 +53,7 @@ class ValidationOptions(Options):
     """Evaluation during training, the best model and early stopping."""
 
     eval_strategy: IntervalStrategy = train_option(
-        "no", "When to evaluate; epoch if evaluation data is named"
+        "no", "When to evaluate; naming evaluation data turns it on"
     )
     evaluation_strategy: IntervalStrategy | None = alias("eval_strategy")
     eval_steps: float | None = train_option(
@@ -63,10 +63,10 @@ class ValidationOptions(Options):
     eval_on_start: bool = train_option(False, "Evaluate before the first step")
     load_best_model_at_end: bool = train_option(False, "Use the best checkpoint as the final model")
     metric_for_best_model: str | None = train_option(
-        None, "Metric that ranks checkpoints; by default loss"
+        None, "Metric that ranks checkpoints; by default loss", metavar="METRIC"
     )
     greater_is_better: bool | None = train_option(
-        None, "Maximize that metric; the default unless it is a loss"
+        None, "Maximize metric_for_best_model; on unless it is a loss"
     )
     early_stopping_patience: int = train_option(
         0, "Stop after this many evaluations without improvement; 0 disables"
@@ -87,7 +87,9 @@ class CheckpointOptions(Options):
     """Saving and resuming."""
 
     resume_from_checkpoint: bool | str | None = train_option(
-        None, "Checkpoint folder; true is the latest, and auto the latest if any exists"
+        None,
+        "Checkpoint folder, true for the latest, or auto to also start fresh if there is none",
+        metavar="DIR",
     )
     ignore_data_skip: bool = train_option(False, "Resume even if the data has changed")
     save_strategy: Literal["no", "steps", "epoch", "best"] = train_option(

@@ -22,7 +22,7 @@ class KTOConfig(ReferenceModelConfig):
     )
     max_length: int | None = option(None, "Maximum tokens per example; by default unlimited")
     loss_type: Literal["kto", "apo_zero_unpaired"] = method_option(
-        "kto", "apo_zero_unpaired has no KL term"
+        "kto", "Loss function; apo_zero_unpaired has no KL term"
     )
     desirable_weight: float = method_option(1.0, "Loss weight of examples labeled true")
     undesirable_weight: float = method_option(1.0, "Loss weight of examples labeled false")

@@ -26,7 +26,7 @@ FSDP_STRATEGIES = {
 class ParallelOptions(Options):
     """How a run is distributed over ranks."""
 
-    num_processes: int = option(1, "Ranks to launch on this node")
+    num_processes: int = option(1, "Processes (ranks) to launch on this node, one per GPU")
     zero_stage: int | None = parallel_option(
         None,
         "ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also weights; by default 1, or "
@@ -50,8 +50,14 @@ class ParallelOptions(Options):
     ddp_backend: str | None = option(None, "torch.distributed backend; by default the device's")
     ddp_timeout: float = option(1800, "Seconds that all ranks may wait for each other")
     rank_timeout: float = option(15, "Seconds without a heartbeat before a rank counts as dead")
-    fsdp: Any = option(None, "transformers' FSDP strategy, mapped to a ZeRO stage")
-    accelerate_config: str | None = option(None, "accelerate config file, or a name such as zero2")
+    fsdp: Any = option(
+        None,
+        "transformers' FSDP strategy, such as full_shard, mapped to a ZeRO stage",
+        metavar="STRATEGY",
+    )
+    accelerate_config: str | None = option(
+        None, "accelerate config file, or a preset such as zero2", metavar="FILE"
+    )
 
     @property
     def world_size(self) -> int:

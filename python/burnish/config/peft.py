@@ -49,7 +49,9 @@ class LoraConfig(_LowRankConfig):
     lora_dropout: float = option(0.0, "Dropout on the adapter's input")
     use_rslora: bool = option(False, "Use rsLoRA, which scales by lora_alpha / sqrt(r)")
     use_dora: bool = option(False, "Use DoRA")
-    init_lora_weights: bool | str = option(True, "Or gaussian, olora, pissa or pissa_niter_N")
+    init_lora_weights: bool | str = option(
+        True, "Initialization: True, gaussian, olora, pissa or pissa_niter_N"
+    )
     bias: str = option("none", "Base biases to train: none, all or lora_only")
     lora_bias: bool = option(False, "Add a bias to lora_B")
     target_parameters: list[str] | None = option(None, "Parameters to adapt, such as MoE experts")
@@ -74,7 +76,7 @@ class LoKrConfig(_LowRankConfig):
     alpha: float = option(8, "The scale is alpha / r")
     decompose_both: bool = option(False, "Make both Kronecker factors low-rank")
     decompose_factor: int = option(-1, "Kronecker decomposition factor; -1 is the most balanced")
-    init_weights: bool | str = option(True, "Or lycoris")
+    init_weights: bool | str = option(True, "Initialization: True or lycoris")
 
 
 @config_class(group="PEFT")
@@ -98,5 +100,5 @@ class PrefixTuningConfig(_PeftConfig):
     _PRESET: ClassVar[dict[str, Any]] = {"peft_type": "PREFIX_TUNING"}
 
     num_virtual_tokens: int | None = option(None, "Length of the prefix; required")
-    init_weights: str | None = option(None, "zero, or by default random")
+    init_weights: str | None = option(None, "Initialization: zero, or by default random")
     task_type: str | None = option(None, "Only CAUSAL_LM is supported")

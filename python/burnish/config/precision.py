@@ -15,7 +15,7 @@ class PrecisionOptions(Options):
     bf16: bool | None = option(True, "bf16 mixed precision with fp32 master weights; false is fp32")
     fp16: bool = option(False, "fp16 mixed precision with loss scaling")
     dtype: DType | None = option(
-        "float32", "Saved model's dtype, unless it would round away the training"
+        "float32", "Saved model's dtype; float32 is kept if rounding would lose the fine-tune"
     )
     torch_dtype: DType | None = alias("dtype")
     grad_accum_dtype: Literal["fp32", "bf16"] = train_option("fp32", "Gradient accumulation dtype")
@@ -63,17 +63,21 @@ class MemoryOptions(MicroBatchOptions):
     """Activation checkpointing and offloading."""
 
     memory_mode: Literal["auto", "fast", "lean"] = train_option(
-        "auto", "Recompute activations as needed, never, or always; lean also uses low precision"
+        "auto",
+        "auto recomputes activations as needed, fast never, and lean always, with bf16 gradients "
+        "and 8-bit AdamW",
     )
     gradient_checkpointing: bool | None = train_option(
         None, "Turn gradient checkpointing on or off, overriding memory_mode"
     )
     activation_checkpointing: bool | None = alias("gradient_checkpointing")
-    max_memory: str | None = train_option(None, "Memory budget, such as 8GB")
+    max_memory: str | None = train_option(None, "Memory budget, such as 8GB", metavar="SIZE")
     offload_optimizer: Literal["none", "cpu", "disk"] = train_option(
         "none", "Where to offload optimizer state"
     )
-    offload_folder: str | None = train_option(None, "Disk offload folder; by default output_dir")
+    offload_folder: str | None = train_option(
+        None, "Disk offload folder; by default output_dir", metavar="DIR"
+    )
 
     def ignored_options(self) -> dict[str, str]:
         in_memory = self.offload_optimizer != "disk"

@@ -18,11 +18,16 @@ class PretrainConfig(SFTConfig):
     from_scratch: bool | None = option(
         None, "Initialize weights randomly; the default if the model has none"
     )
-    config_overrides: dict[str, Any] | None = option(None, "Changes to a new model's config")
+    config_overrides: dict[str, Any] | None = option(
+        None, "Changes to the config of a model trained from scratch"
+    )
     learning_rate: float = override(5e-5)
     completion_only_loss: bool | None = override(False, "Mask prompts from the loss")
+    max_length: int | None = override(None, "Tokens per packed sequence; by default packing_length")
     packing: bool = override(True)
-    packing_strategy: PackingStrategy = override("fill", "wrapped attends across documents")
+    packing_strategy: PackingStrategy = override(
+        "fill", "fill concatenates documents, and wrapped also attends across them"
+    )
     mix_unit: Literal["rows", "tokens"] = override("tokens")
     block_size: int | None = alias("max_length")
     tokenizer_name: str | None = alias("tokenizer_name_or_path")

@@ -21,7 +21,8 @@ class QuantizationOptions(Options):
     """Quantizing the base model as it is loaded."""
 
     load_in_4bit: bool | None = option(
-        None, "Quantize the base model to 4 bits (QLoRA); by default as its adapter was trained"
+        None,
+        "Quantize the base model to 4 bits (QLoRA); an adapter keeps its own setting by default",
     )
     load_in_8bit: bool | None = option(None, "Quantize the base model to int8")
     bnb_4bit_quant_type: Literal["nf4", "fp4", "int4"] = option("nf4", "4-bit format")
@@ -60,7 +61,7 @@ class QatOptions(QuantizationOptions):
     qat: Literal["none", "int8", "int4"] = option(
         "none", "Quantization-aware training: fake-quantize weights as the export will"
     )
-    qat_group_size: int | None = option(None, "Columns per QAT scale; by default the export's")
+    qat_group_size: int | None = option(None, "Weights per QAT scale; by default as in export")
     qat_activations: bool = option(False, "Also fake-quantize activations to int8")
 
     def finalize(self) -> None:

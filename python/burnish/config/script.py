@@ -43,7 +43,9 @@ class DatasetOptions(CommandOptions):
     datasets: list[Any] | None = option(None, "Several datasets to mix, instead of dataset_name")
     dataset_config: str | None = option(None, "Subset of a Hub dataset")
     dataset_test_split: str = option("test", "Split to evaluate on")
-    eval_dataset_name: str | None = option(None, "Evaluation data, instead of dataset_test_split")
+    eval_dataset_name: str | None = option(
+        None, "Separate evaluation data, instead of dataset_test_split"
+    )
     eval_datasets: list[Any] | None = option(None, "Several evaluation datasets")
     dataset_streaming: bool = option(
         False, "Stream only the rows that max_steps needs, and keep no download"
@@ -88,12 +90,18 @@ class ScriptOptions(DatasetOptions, ModelOptions):
     lora_r: int = option(16, "LoRA rank")
     lora_alpha: int = option(32, "LoRA alpha; the scale is alpha / rank")
     lora_dropout: float = option(0.05, "Dropout on the adapter's input")
-    lora_target_modules: list[str] | None = option(None, "Module names, a regex, or all-linear")
+    lora_target_modules: list[str] | None = option(
+        None, "Modules to adapt: names, a regex or all-linear; usually q_proj and v_proj by default"
+    )
     lora_target_parameters: list[str] | None = option(
         None, "Parameters to adapt, such as MoE expert weights"
     )
-    lora_modules_to_save: list[str] | None = option(None, "Modules to train in full")
-    lora_trainable_token_indices: list[int] | None = option(None, "Tokens whose embeddings train")
+    lora_modules_to_save: list[str] | None = option(
+        None, "Modules to train in full", metavar="MODULES"
+    )
+    lora_trainable_token_indices: list[int] | None = option(
+        None, "Ids of tokens whose embeddings also train"
+    )
     lora_task_type: str = option("CAUSAL_LM", "PEFT's task_type")
     use_rslora: bool = option(False, "Use rsLoRA, which scales by alpha / sqrt(rank)")
     use_dora: bool = option(False, "Use DoRA")
@@ -101,7 +109,7 @@ class ScriptOptions(DatasetOptions, ModelOptions):
         None, "LoRA initialization", choices=("gaussian", "olora", "pissa", "pissa_niter_N")
     )
     adapter_config: dict[str, Any] | str | None = option(
-        None, "More PEFT config fields, or their JSON file; implies use_peft"
+        None, "More PEFT config fields, or their JSON file; implies use_peft", metavar="JSON|FILE"
     )
 
     def finalize(self) -> None:

@@ -17,7 +17,7 @@ class SFTConfig(ExampleOptions, TrainingConfig):
     NAME: ClassVar[str] = "sft"
 
     loss_type: Literal["nll", "dft", "chunked_nll"] = train_option(
-        "nll", "dft (dynamic fine-tuning) weights tokens by their probability"
+        "nll", "nll is cross-entropy; dft (dynamic fine-tuning) weights tokens by their probability"
     )
     label_smoothing_factor: float = train_option(0.0, "Label smoothing")
     mtp_loss_scaling_factor: float = train_option(

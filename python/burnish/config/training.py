@@ -40,12 +40,14 @@ class RunOptions(_OutputDir):
     """The length of a run, its batch size and the order of its data."""
 
     overwrite_output_dir: bool = train_option(False, "Replace a model or checkpoints in output_dir")
-    per_device_train_batch_size: int = train_option(8, "Sequences per batch on each rank")
+    per_device_train_batch_size: int = train_option(8, "Sequences per batch on each device")
     gradient_accumulation_steps: int = train_option(1, "Batches per optimizer step")
     num_train_epochs: float = train_option(3.0, "Number of epochs")
     max_steps: int = train_option(-1, "Total optimizer steps; overrides num_train_epochs")
     seed: int = train_option(42, "Seed for data order, dropout and adapter initialization")
-    data_seed: int | None = train_option(None, "Seed for data order; by default seed")
+    data_seed: int | None = train_option(
+        None, "Seed for data order only; by default the same as seed"
+    )
     train_sampling_strategy: SamplingStrategy = train_option("random", "Order of the training data")
     dataloader_drop_last: bool = train_option(False, "Drop each epoch's incomplete last batch")
 
@@ -70,7 +72,7 @@ class RouterOptions(Options):
         None, "Weight of the auxiliary load-balancing loss; by default the model's"
     )
     router_bias_update_rate: float | None = train_option(
-        None, "Update rate of the loss-free balancing bias; 0.001 from scratch, else 0"
+        None, "Update rate of the aux-loss-free routing bias; by default 0, or 0.001 from scratch"
     )
 
 
@@ -111,7 +113,10 @@ class TrainingConfig(
     pad_token: str | None = option(None, "Saved tokenizer's padding token; must be an added token")
     model_init_kwargs: dict[str, Any] | None = option(None, "Arguments of from_pretrained")
     deepspeed: dict[str, Any] | str | None = option(
-        None, "DeepSpeed config or its file, translated into these options", group="Parallelism"
+        None,
+        "DeepSpeed config or its file, translated into these options",
+        group="Parallelism",
+        metavar="JSON|FILE",
     )
 
     def __post_init__(self) -> None:

@@ -63,9 +63,17 @@ class ExportCommand(DeviceOptions, ExampleOptions, DatasetOptions, OutputOptions
         "Quantization scheme; GGUF takes f16, bf16, f32, q8_0 or q4_0",
         choices=("none", *QUANTIZATIONS["hf"], *QUANTIZATIONS["gguf"]),
     )
-    dtype: DType = option("auto", "Unquantized tensors' dtype; auto preserves the training")
+    dtype: DType = option(
+        "auto",
+        "Dtype of unquantized tensors; auto is the source's unless that loses the fine-tune",
+    )
     torch_dtype: DType | None = alias("dtype")
-    group_size: int | None = option(None, "Columns per quantization scale; for int4 up to 128")
+    group_size: int | None = option(
+        None, "Weights per quantization scale; for int4 by default up to 128"
+    )
+    dataset_name: str | None = override(
+        None, "Data for GPTQ calibration and for checking the export"
+    )
     dataset_train_split: str = option("train", "Split to calibrate on")
     num_calibration_samples: int = option(128, "Examples for GPTQ calibration")
     max_length: int | None = override(1024, "Tokens per calibration example; null keeps all")

@@ -51,6 +51,7 @@ def test_help_has_groups_metavars_choices_and_defaults(help_of):
         "Common options: --model_name_or_path PATH",
         "--learning_rate FLOAT Peak learning rate [default: 2e-05]",
         "--lora_target_modules MODULES...",
+        "--lora_modules_to_save MODULES...",
         "Optimizer: --lr_scheduler_type CHOICE Learning rate schedule [choices: linear, cosine,",
         "--save_strategy CHOICE When to save a checkpoint [choices: no, steps, epoch, best]",
         "Parallelism: --zero_stage INT",
