@@ -32,25 +32,28 @@ ASSUMED_PROMPT = 256
 ASSUMED_EXAMPLE = 1024
 
 
-def find(name: str, revision: str | None = None) -> ModelSource:
+def find_model(name: str, revision: str | None = None) -> ModelSource:
     source = ModelSource.find(name, revision)
     if not source.config:
         raise InputError(f"{source.folder} has no config.json. Name a model, or a folder with one.")
     return source
 
 
-def outline(source: ModelSource, classifier: bool = False, mtp: bool = False) -> engine.Model:
+def meta_model(source: ModelSource, classifier: bool = False, mtp: bool = False) -> engine.Model:
+    """A model on the meta device: shapes and dtypes, with no weights."""
     quantization = source.quantization
     if quantization is None and source.adapter and any(source.adapter.glob("*.safetensors")):
         quantization = engine.adapter_quantization(source.adapter)
     return engine.Model.meta(json.dumps(source.config), classifier, mtp, quantization or None)
 
 
-def outline_policy(source: ModelSource, args: Any, loading: LoadOptions) -> engine.Model:
+def meta_policy(source: ModelSource, args: Any, load_options: LoadOptions) -> engine.Model:
     source = source.quantized(
-        merge_formats(args.quantization_format(), loading.quantization_format())
+        merge_formats(args.quantization_format(), load_options.quantization_format())
     )
-    model = outline(source, mtp=loading.mtp or getattr(args, "mtp_loss_scaling_factor", 0) > 0)
+    model = meta_model(
+        source, mtp=load_options.mtp or getattr(args, "mtp_loss_scaling_factor", 0) > 0
+    )
     model.freeze(args.freeze_vision_tower, args.freeze_projector, args.freeze_language_model)
     if source.adapter:
         model.add_meta_adapter(json.dumps(read_json(source.adapter / "adapter_config.json")))
@@ -61,23 +64,23 @@ def outline_policy(source: ModelSource, args: Any, loading: LoadOptions) -> engi
     return model
 
 
-def outline_others(args: Any) -> dict[str, engine.Model]:
+def other_meta_models(args: Any) -> dict[str, engine.Model]:
     models = {}
     if name := getattr(args, "ref_model_name_or_path", None):
-        models["reference"] = outline(find(name))
+        models["reference"] = meta_model(find_model(name))
     reward_models = [getattr(args, "reward_model_name_or_path", None)]
     reward_models += filter(is_reward_model, getattr(args, "reward_funcs", None) or ())
     for name in filter(None, reward_models):
         if "reward_model" in models:
             note(f"the plan counts one reward model, and leaves out {name}.")
         else:
-            models["reward_model"] = outline(find(name), classifier=True)
+            models["reward_model"] = meta_model(find_model(name), classifier=True)
     if hasattr(args, "teacher_model_name_or_path"):
         if not args.teacher_model_name_or_path:
             raise InputError("`burnish plan gkd` needs --teacher_model_name_or_path.")
-        loading = LoadOptions(**args.teacher_model_init_kwargs or {})
-        teacher = find(args.teacher_model_name_or_path, loading.revision)
-        models["teacher"] = outline(teacher.quantized(loading.quantization_format()))
+        load_options = LoadOptions(**args.teacher_model_init_kwargs or {})
+        teacher = find_model(args.teacher_model_name_or_path, load_options.revision)
+        models["teacher"] = meta_model(teacher.quantized(load_options.quantization_format()))
     return models
 
 
@@ -90,17 +93,17 @@ def read_data(args: Any, source: ModelSource, context: ContextLength, batch_rank
     cache, vision = open_cache(args), make_vision_processor(source, args)
     tokenizer = tokenizer_for(source, args)
     if isinstance(args, SFTConfig):
-        preparer = SftDataBuilder(tokenizer, args, cache, vision=vision)
-        examples = preparer.training(training_source(args), batch_ranks)[0]
+        builder = SftDataBuilder(tokenizer, args, cache, vision=vision)
+        examples = builder.training(training_source(args), batch_ranks)[0]
         examples.fit(context)
         examples.require_stop_token()
         examples.report("train")
         return examples.dataset
     encode = partial(encode_rows, args=args, tokenizer=tokenizer, vision=vision)
     rows, _, skipped = read_training(training_source(args), args, encode, batch_ranks)
-    prompted = PromptData(encode(rows), args, None, skipped)
-    prompted.fit(context)
-    return prompted.dataset
+    data = PromptData(encode(rows), args, None, skipped)
+    data.fit(context)
+    return data.dataset
 
 
 def assumed_length(args: Any) -> int:
@@ -116,7 +119,7 @@ def find_policy(args: Any, revision: str | None) -> ModelSource:
     if isinstance(args, PretrainConfig):
         source = find_pretrain_source(args.model_name_or_path, args, revision, weights=False)
     else:
-        source = find(args.model_name_or_path, revision)
+        source = find_model(args.model_name_or_path, revision)
     config = source.config
     language = config.get("text_config", config)
     is_unsized = source.scratch_config and language.get("vocab_size") is None
@@ -130,20 +133,20 @@ def find_policy(args: Any, revision: str | None) -> ModelSource:
 def run(args: Any) -> Any:
     notices = apply_accelerate(args) + apply_deepspeed(args)
     cluster, count = args.for_hardware(), args.world_size
-    loading = LoadOptions(**{"revision": args.model_revision} | (args.model_init_kwargs or {}))
+    load_options = LoadOptions(**{"revision": args.model_revision} | (args.model_init_kwargs or {}))
     note(*notices)
-    emit_notices(*args.notices(), *loading.notices())
+    emit_notices(*args.notices(), *load_options.notices())
     if args.changed("qat"):
         note("the plan leaves out the time and memory of QAT's fake quantization.")
     local_ranks = max(min(count, args.gpus_per_node), 1) if args.gpu else count
     layout = engine.ParallelDims(json.dumps(args.for_layout(local_ranks)), count)
     device = None if args.gpu else pick_device(args.device, args.use_cpu, args.device_plugin)
-    source = find_policy(args, loading.revision)
+    source = find_policy(args, load_options.revision)
     dtype = args.dtype or "auto"
     options = json.dumps(
         args.for_engine() | {"save_dtype": source.dtype if dtype == "auto" else dtype}
     )
-    models = {"model": outline_policy(source, args, loading), **outline_others(args)}
+    models = {"model": meta_policy(source, args, load_options), **other_meta_models(args)}
     is_sft = isinstance(args, SFTConfig)
     method = {} if is_sft else args.for_method()
     if not is_sft and args.NAME == "grpo":
@@ -172,5 +175,5 @@ def run(args: Any) -> Any:
     )
     print(printable(text), end="")
     if setters := args.changed("fsdp", "deepspeed", "accelerate_config"):
-        note(f"the flags take the place of {' and '.join(setters)}. Leave that out.")
+        note(f"the suggested flags replace {' and '.join(setters)}. Use one or the other.")
     return json.loads(result)
