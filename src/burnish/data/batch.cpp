@@ -89,11 +89,12 @@ void Batch::add_cached_keys(int64_t first_slot, int64_t count, int64_t first_pos
 }
 
 std::vector<int64_t> Batch::mtp_input_tokens(int64_t depth) const {
-  std::vector<int64_t> ahead = tokens;
+  std::vector<int64_t> shifted = tokens;
   for (int64_t token = 0; token + depth < size(); ++token) {
-    if (positions[token + depth] == positions[token] + depth) ahead[token] = tokens[token + depth];
+    if (positions[token + depth] == positions[token] + depth)
+      shifted[token] = tokens[token + depth];
   }
-  return ahead;
+  return shifted;
 }
 
 void Batch::add_mtp_targets(int64_t max_depth) {

@@ -24,9 +24,9 @@ void hash_images(Hash& hash, std::span<const Image> images) {
 }
 
 int64_t truncate_at_image_boundary(std::span<const Image> images, int64_t limit) {
-  const auto cut =
+  const auto overflowing =
       std::ranges::find_if(images, [&](const Image& image) { return image.end() > limit; });
-  return cut != images.end() ? std::min(limit, cut->first) : limit;
+  return overflowing != images.end() ? std::min(limit, overflowing->first) : limit;
 }
 
 ImageStore::ImageStore(const store::SectionReader& file, const std::string& name)

@@ -24,13 +24,13 @@ CpuBackend measure_cpu_backend() {
 }
 
 /// A torch device, with its GpuInfo if NVML knows it.
-struct Tested {
+struct TestedDevice {
   at::Device device;
   hardware::GpuInfo* gpu = nullptr;
 };
 
 /// Runs `work`, and turns its failure into a finding.
-void attempt(const Tested& tested, Findings& findings, const std::function<void()>& work) {
+void run_check(const TestedDevice& tested, Findings& findings, const std::function<void()>& work) {
   try {
     work();
   } catch (const std::exception& error) {
@@ -42,13 +42,13 @@ void attempt(const Tested& tested, Findings& findings, const std::function<void(
   }
 }
 
-void sample_under_load(const hardware::Nvml& source, const std::vector<Tested>& all,
+void sample_under_load(const hardware::Nvml& nvml, const std::vector<TestedDevice>& all,
                        const CheckupOptions& options, Findings& findings) {
   using Clock = std::chrono::steady_clock;
   std::atomic<bool> should_continue = true;
   std::vector<std::future<void>> loads;
   loads.reserve(all.size());
-  for (const Tested& tested : all) {
+  for (const TestedDevice& tested : all) {
     loads.push_back(std::async(std::launch::async, [&] {
       hardware::keep_busy(tested.device, at::kBFloat16, [&] { return should_continue.load(); });
     }));
@@ -56,23 +56,23 @@ void sample_under_load(const hardware::Nvml& source, const std::vector<Tested>& 
   const auto until = Clock::now() + std::chrono::duration<double>(options.load_seconds);
   while (!all.empty() && Clock::now() < until && !(options.should_stop && options.should_stop())) {
     std::this_thread::sleep_for(std::chrono::milliseconds(250));
-    for (const Tested& tested : all) {
-      if (tested.gpu != nullptr) tested.gpu->sample.keep_worst(source.sample(tested.gpu->index));
+    for (const TestedDevice& tested : all) {
+      if (tested.gpu != nullptr) tested.gpu->sample.keep_worst(nvml.sample(tested.gpu->index));
     }
   }
   should_continue = false;
-  for (size_t i = 0; i < all.size(); ++i) attempt(all[i], findings, [&] { loads[i].get(); });
+  for (size_t i = 0; i < all.size(); ++i) run_check(all[i], findings, [&] { loads[i].get(); });
 }
 
-void test_devices(const hardware::Nvml& source, const CheckupOptions& options, Checkup& checkup) {
-  std::vector<Tested> idle;
+void test_devices(const hardware::Nvml& nvml, const CheckupOptions& options, Checkup& checkup) {
+  std::vector<TestedDevice> idle;
   for (const at::Device device : options.devices) {
-    Tested tested{device};
+    TestedDevice tested{device};
     const size_t before = checkup.findings.size();
-    if (const auto index = source.index_of(device)) tested.gpu = &checkup.gpus.at(*index);
+    if (const auto index = nvml.index_of(device)) tested.gpu = &checkup.gpus.at(*index);
     // A GPU that runs another job is already under load, and must not be disturbed.
     if (tested.gpu != nullptr && tested.gpu->sample.is_loaded()) continue;
-    attempt(tested, checkup.findings, [&] {
+    run_check(tested, checkup.findings, [&] {
       const auto& kernels = checkup.device_kernels[device.str()] =
           ops::kernel_report(device, at::kBFloat16);
       diagnose(device.str(), kernels, checkup.findings);
@@ -81,10 +81,10 @@ void test_devices(const hardware::Nvml& source, const CheckupOptions& options, C
       idle.push_back(tested);
   }
   if (options.load_seconds == 0) return;
-  sample_under_load(source, idle, options, checkup.findings);
-  for (const Tested& tested : idle) {
+  sample_under_load(nvml, idle, options, checkup.findings);
+  for (const TestedDevice& tested : idle) {
     if (tested.gpu == nullptr) continue;
-    attempt(tested, checkup.findings, [&] {
+    run_check(tested, checkup.findings, [&] {
       const hardware::Throughput throughput =
           hardware::measure_throughput(tested.device, at::kBFloat16, 0.5);
       tested.gpu->matmul_flops = throughput.matmul_flops;
@@ -93,15 +93,15 @@ void test_devices(const hardware::Nvml& source, const CheckupOptions& options, C
   }
 }
 
-void diagnose_software(const hardware::Nvml& source, const CheckupOptions& options,
+void diagnose_software(const hardware::Nvml& nvml, const CheckupOptions& options,
                        Findings& findings) {
-  if (source.is_broken()) {
-    findings.push_back({Finding::kProblem, "driver_broken", "driver", source.unavailable_reason(),
+  if (nvml.is_broken()) {
+    findings.push_back({Finding::kProblem, "driver_broken", "driver", nvml.unavailable_reason(),
                         "No GPU can be used, so runs fall back to the CPU.",
                         "After an update of the driver, restart the machine. In a container, check "
                         "that it was started with --gpus."});
   }
-  if (source.count() > 0 && options.devices.empty() && options.wants_gpus) {
+  if (nvml.count() > 0 && options.devices.empty() && options.wants_gpus) {
     findings.push_back({Finding::kProblem, "torch_sees_no_gpu", "torch",
                         "it can use none of the GPUs",
                         "Runs fall back to the CPU, which is hundreds of times slower.",
@@ -117,42 +117,42 @@ void diagnose_software(const hardware::Nvml& source, const CheckupOptions& optio
   }
 }
 
-void put_worst_first(Findings& findings) {
+void sort_by_severity(Findings& findings) {
   std::ranges::stable_sort(findings, {}, &Finding::level);
 }
 
 }  // namespace
 
 Checkup Checkup::of_this_machine(const CheckupOptions& options) {
-  const hardware::Nvml source;
+  const hardware::Nvml nvml;
   const hardware::HostInfo host = hardware::HostInfo::read(options.folder);
   const CpuBackend backend = measure_cpu_backend();
-  Checkup checkup{.host = host, .cpu_backend = backend, .no_gpus = source.unavailable_reason()};
-  if (source.count() > 0) checkup.driver = source.driver();
-  for (int index = 0; index < source.count(); ++index) checkup.gpus.push_back(source.info(index));
-  checkup.topology = source.topology();
+  Checkup checkup{.host = host, .cpu_backend = backend, .no_gpus = nvml.unavailable_reason()};
+  if (nvml.count() > 0) checkup.driver = nvml.driver();
+  for (int index = 0; index < nvml.count(); ++index) checkup.gpus.push_back(nvml.info(index));
+  checkup.topology = nvml.topology();
   Findings& findings = checkup.findings;
-  test_devices(source, options, checkup);
-  diagnose_software(source, options, findings);
+  test_devices(nvml, options, checkup);
+  diagnose_software(nvml, options, findings);
   for (const hardware::GpuInfo& gpu : checkup.gpus) diagnose(gpu, findings);
   diagnose(checkup.gpus, findings);
   diagnose(checkup.topology, findings);
   diagnose(host, backend, std::max(checkup.gpus.size(), options.devices.size()), findings);
-  put_worst_first(findings);
+  sort_by_severity(findings);
   return checkup;
 }
 
-Checkup Checkup::of_topology(std::string_view text, const std::string& place) {
-  Checkup checkup{.topology = hardware::Topology::parse(text, place)};
+Checkup Checkup::of_topology(std::string_view text, const std::string& source) {
+  Checkup checkup{.topology = hardware::Topology::parse(text, source)};
   diagnose(checkup.topology, checkup.findings);
-  put_worst_first(checkup.findings);
+  sort_by_severity(checkup.findings);
   return checkup;
 }
 
 void Checkup::add(const hardware::CollectiveBandwidth& measured, bool on_these_gpus) {
   collectives = measured;
   diagnose(measured, on_these_gpus ? topology.min_bandwidth() : 0, findings);
-  put_worst_first(findings);
+  sort_by_severity(findings);
 }
 
 }  // namespace burnish::doctor

@@ -28,7 +28,7 @@ struct Checkup {
 
   /// Loads all idle GPUs at once, so that the power supply and cooling are stressed as in a run.
   static Checkup of_this_machine(const CheckupOptions& options);
-  static Checkup of_topology(std::string_view text, const std::string& place);
+  static Checkup of_topology(std::string_view text, const std::string& source);
   /// `on_these_gpus` says that the ranks ran only on this machine's GPUs.
   void add(const hardware::CollectiveBandwidth& measured, bool on_these_gpus);
 

@@ -74,7 +74,7 @@ std::string text_of(const ops::KernelReport& report) {
 }
 
 template <class T>
-std::string shown(const std::optional<T>& value) {
+std::string format_optional(const std::optional<T>& value) {
   return value ? formatted("{:.0f}", static_cast<double>(*value)) : "?";
 }
 
@@ -88,10 +88,11 @@ std::string text_of(const hardware::GpuInfo& gpu) {
                       gpu.pci_bus_id));
   text += labeled_line(
       "", formatted("{}: {} of {} W, {} °C, {} of {} MHz, PCIe {} x{} of {} x{}",
-                    now.is_loaded() ? "under load" : "not under load", shown(now.watts),
-                    shown(gpu.power_limit), shown(now.celsius), shown(now.clock_mhz),
-                    shown(gpu.max_clock_mhz), shown(now.pcie_generation), shown(now.pcie_width),
-                    shown(gpu.max_pcie_generation), shown(gpu.max_pcie_width)));
+                    now.is_loaded() ? "under load" : "not under load", format_optional(now.watts),
+                    format_optional(gpu.power_limit), format_optional(now.celsius),
+                    format_optional(now.clock_mhz), format_optional(gpu.max_clock_mhz),
+                    format_optional(now.pcie_generation), format_optional(now.pcie_width),
+                    format_optional(gpu.max_pcie_generation), format_optional(gpu.max_pcie_width)));
   if (!gpu.matmul_flops || !gpu.memory_bandwidth) return text;
   return text + labeled_line("", formatted("measured: {} in bf16, and {}/s from memory",
                                            format_flops(*gpu.matmul_flops),

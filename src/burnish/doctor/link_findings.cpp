@@ -9,7 +9,7 @@ namespace {
 
 using Link = hardware::Topology::Link;
 
-std::string some_pairs(const std::vector<Link>& links) {
+std::string format_pairs(const std::vector<Link>& links) {
   constexpr size_t kNamed = 4;
   std::vector<std::string> names;
   for (const Link& link : std::span(links).first(std::min(kNamed, links.size())))
@@ -55,7 +55,7 @@ void diagnose_gpu_links(const hardware::Topology& topology, Findings& findings) 
     findings.push_back(
         {Finding::kNote, bonded.empty() ? "no_nvlink" : "partial_nvlink", "links",
          bonded.empty() ? "the GPUs have no NVLink"
-                        : "NVLink does not join " + some_pairs(over_pcie),
+                        : "NVLink does not join " + format_pairs(over_pcie),
          "Data parallelism tolerates PCIe. ZeRO 2 and 3 and tensor parallelism communicate in "
          "every layer, and "
          "can spend more time waiting than working.",
@@ -69,7 +69,7 @@ void diagnose_gpu_links(const hardware::Topology& topology, Findings& findings) 
   std::erase_if(far, [](const Link& link) { return link.kind != "SYS" && link.kind != "SOC"; });
   if (!far.empty()) {
     findings.push_back({Finding::kNote, "across_sockets", "links",
-                        "the link between the CPU sockets joins " + some_pairs(far),
+                        "the link between the CPU sockets joins " + format_pairs(far),
                         "It gives about half of PCIe's bandwidth, and all such pairs share it.",
                         "For a job on some of the GPUs, choose those of one NUMA node."});
   }

@@ -8,71 +8,79 @@
 namespace burnish::dropin {
 namespace {
 
-using Four = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+using TensorTuple4 = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-ops::ExpertWeights stacks_of(const Tensor& x, const ops::Weight& in, const ops::Weight& out,
+ops::ExpertWeights stacks_of(const Tensor& x, const ops::Weight& gate_up, const ops::Weight& down,
                              double limit) {
   const auto flat = [&](const ops::Weight& stack) {
     return ops::Weight{cast(stack.value.contiguous(), x.scalar_type()).flatten(0, 1),
                        stack.requires_grad() ? stack.grad.flatten(0, 1) : Tensor()};
   };
-  ops::ExpertWeights stack{.count = in.value.size(0), .gate_up = {flat(in)}, .down = {flat(out)}};
+  ops::ExpertWeights stack{
+      .count = gate_up.value.size(0), .gate_up = {flat(gate_up)}, .down = {flat(down)}};
   if (limit > 0) stack.gate.limit = limit;
   return stack;
 }
 
-std::tuple<Tensor, Tensor> experts_kernel(const Tensor& x, const Tensor& chosen,
-                                          const Tensor& weights, const Tensor& in,
-                                          const Tensor& out, double limit) {
+std::tuple<Tensor, Tensor> experts_kernel(const Tensor& x, const Tensor& expert_ids,
+                                          const Tensor& weights, const Tensor& gate_up,
+                                          const Tensor& down, double limit) {
   // Zeroed, since an index may name no expert.
-  const Tensor activations = ops::zeros({chosen.numel(), in.size(1)}, x.options());
-  return {ops::experts_forward(x, chosen, weights, stacks_of(x, {in}, {out}, limit), activations),
+  const Tensor activations = ops::zeros({expert_ids.numel(), gate_up.size(1)}, x.options());
+  return {ops::experts_forward(x, expert_ids, weights, stacks_of(x, {gate_up}, {down}, limit),
+                               activations),
           activations};
 }
 
-std::tuple<Tensor, Tensor> experts_shapes(const Tensor& x, const Tensor& chosen,
-                                          const Tensor& /*weights*/, const Tensor& in,
-                                          const Tensor& /*out*/, double /*limit*/) {
-  return {shaped_like(x), x.new_empty_symint({chosen.sym_numel(), in.sym_size(1)})};
+std::tuple<Tensor, Tensor> experts_shapes(const Tensor& x, const Tensor& expert_ids,
+                                          const Tensor& /*weights*/, const Tensor& gate_up,
+                                          const Tensor& /*down*/, double /*limit*/) {
+  return {shaped_like(x), x.new_empty_symint({expert_ids.sym_numel(), gate_up.sym_size(1)})};
 }
 
-Four experts_grad_kernel(const Tensor& x, const Tensor& chosen, const Tensor& weights,
-                         const Tensor& in, const Tensor& out, const Tensor& activations,
-                         const Tensor& grad_y, double limit, bool trainable) {
+TensorTuple4 experts_grad_kernel(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
+                                 const Tensor& gate_up, const Tensor& down,
+                                 const Tensor& activations, const Tensor& grad_y, double limit,
+                                 bool trainable) {
   const auto with_gradient = [&](const Tensor& stack) {
     return ops::Weight{stack, trainable ? ops::zeros(stack.sizes(), stack.options()) : Tensor()};
   };
-  const ops::Weight first = with_gradient(in);
-  const ops::Weight second = with_gradient(out);
-  const Tensors grads = ops::experts_backward(
-      x, chosen, weights, stacks_of(x, first, second, limit), activations, grad_y);
-  return {grads[0], grads[1], or_placeholder(first.grad, in), or_placeholder(second.grad, out)};
+  const ops::Weight gate_up_weight = with_gradient(gate_up);
+  const ops::Weight down_weight = with_gradient(down);
+  const Tensors grads =
+      ops::experts_backward(x, expert_ids, weights,
+                            stacks_of(x, gate_up_weight, down_weight, limit), activations, grad_y);
+  return {grads[0], grads[1], or_placeholder(gate_up_weight.grad, gate_up),
+          or_placeholder(down_weight.grad, down)};
 }
 
-Four experts_grad_shapes(const Tensor& x, const Tensor& /*chosen*/, const Tensor& weights,
-                         const Tensor& in, const Tensor& out, const Tensor& /*activations*/,
-                         const Tensor& /*grad_y*/, double /*limit*/, bool trainable) {
-  return {shaped_like(x), shaped_like(weights), shaped_like(in, trainable),
-          shaped_like(out, trainable)};
+TensorTuple4 experts_grad_shapes(const Tensor& x, const Tensor& /*expert_ids*/,
+                                 const Tensor& weights, const Tensor& gate_up, const Tensor& down,
+                                 const Tensor& /*activations*/, const Tensor& /*grad_y*/,
+                                 double /*limit*/, bool trainable) {
+  return {shaped_like(x), shaped_like(weights), shaped_like(gate_up, trainable),
+          shaped_like(down, trainable)};
 }
 
-Tensor experts(const Tensor& x, const Tensor& chosen, const Tensor& weights, const Tensor& in,
-               const Tensor& out, double limit) {
+Tensor experts(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
+               const Tensor& gate_up, const Tensor& down, double limit) {
   TORCH_CHECK_VALUE(
-      x.dim() == 2 && in.dim() == 3 && out.dim() == 3 && chosen.dim() == 2 &&
-          chosen.sym_sizes() == weights.sym_sizes() && chosen.sym_size(0) == x.sym_size(0) &&
-          in.sym_size(0) == out.sym_size(0) && in.sym_size(1) == 2 * out.sym_size(2) &&
-          in.sym_size(2) == x.sym_size(1) && out.sym_size(1) == x.sym_size(1),
+      x.dim() == 2 && gate_up.dim() == 3 && down.dim() == 3 && expert_ids.dim() == 2 &&
+          expert_ids.sym_sizes() == weights.sym_sizes() &&
+          expert_ids.sym_size(0) == x.sym_size(0) && gate_up.sym_size(0) == down.sym_size(0) &&
+          gate_up.sym_size(1) == 2 * down.sym_size(2) && gate_up.sym_size(2) == x.sym_size(1) &&
+          down.sym_size(1) == x.sym_size(1),
       "experts: x must be [tokens, hidden_size], chosen and weights [tokens, k], gate_up [experts, "
       "2 * intermediate_size, hidden_size] and down [experts, hidden_size, intermediate_size]");
   const AutocastOff autocast(x);
   const Tensor rows = x.to(autocast.dtype());
-  const Tensor ids = chosen.to(at::kLong);
+  const Tensor ids = expert_ids.to(at::kLong);
   const Tensor routing_weights = weights.to(at::kFloat);
-  const Tensors found = call("burnish::_experts", {rows, ids, routing_weights, in, out, limit});
-  const bool trainable = needs_grad(in) || needs_grad(out);
-  return differentiable({rows, routing_weights, in, out}, {found[0]},
-                        {rows, ids, routing_weights, in, out, found[1]},
+  const Tensors outputs =
+      call("burnish::_experts", {rows, ids, routing_weights, gate_up, down, limit});
+  const bool trainable = needs_grad(gate_up) || needs_grad(down);
+  return differentiable({rows, routing_weights, gate_up, down}, {outputs[0]},
+                        {rows, ids, routing_weights, gate_up, down, outputs[1]},
                         [=](const Tensors& saved, const Tensors& grads) {
                           std::vector<c10::IValue> arguments(saved.begin(), saved.end());
                           arguments.insert(arguments.end(), {grads[0], limit, trainable});

@@ -97,12 +97,12 @@ Tensor scored_rows(const Tensor& targets, int64_t vocab_size, int64_t ignore_ind
   return std::ssize(rows) == host.numel() ? Tensor() : ops::to_tensor(rows, targets.device());
 }
 
-using Four = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+using TensorTuple4 = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-Four head_kernel(const Tensor& hidden, const Tensor& weight, const OptionalTensor& bias,
-                 const Tensor& targets, const OptionalTensor& weights, NeedsGrad needed,
-                 int64_t ignore_index, double label_smoothing, double z_loss, double softcap,
-                 double logit_scale) {
+TensorTuple4 head_kernel(const Tensor& hidden, const Tensor& weight, const OptionalTensor& bias,
+                         const Tensor& targets, const OptionalTensor& weights, NeedsGrad needed,
+                         int64_t ignore_index, double label_smoothing, double z_loss,
+                         double softcap, double logit_scale) {
   const Tensor rows = scored_rows(targets, weight.size(0), ignore_index);
   const auto gathered = [&](const Tensor& all) {
     return rows.defined() ? all.index_select(0, rows) : all.contiguous();
@@ -126,10 +126,10 @@ Four head_kernel(const Tensor& hidden, const Tensor& weight, const OptionalTenso
           or_placeholder(head.weight.grad, losses), or_placeholder(head.bias.grad, losses)};
 }
 
-Four head_shapes(const Tensor& hidden, const Tensor& weight, const OptionalTensor& bias,
-                 const Tensor& targets, const OptionalTensor& /*weights*/, NeedsGrad needed,
-                 int64_t /*ignore_index*/, double /*label_smoothing*/, double /*z_loss*/,
-                 double /*softcap*/, double /*logit_scale*/) {
+TensorTuple4 head_shapes(const Tensor& hidden, const Tensor& weight, const OptionalTensor& bias,
+                         const Tensor& targets, const OptionalTensor& /*weights*/, NeedsGrad needed,
+                         int64_t /*ignore_index*/, double /*label_smoothing*/, double /*z_loss*/,
+                         double /*softcap*/, double /*logit_scale*/) {
   return {losses_shape(targets), shaped_like(hidden, needed[0]),
           shaped_like(weight, needed[1], at::kFloat),
           shaped_like(bias.value_or(weight), needed[2], at::kFloat)};

@@ -69,8 +69,8 @@ Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias)
       call("burnish::_matmul", {rows, weight.detach().t(), or_undefined(bias), dtype, false});
   std::vector<c10::SymInt> shape = x.sym_sizes().vec();
   shape.back() = weight.sym_size(0);
-  const auto pass_on = [](const Tensors& /*saved*/, const Tensors& grads) { return grads; };
-  return differentiable({proxy}, y, {}, pass_on)[0].view_symint(shape);
+  const auto identity = [](const Tensors& /*saved*/, const Tensors& grads) { return grads; };
+  return differentiable({proxy}, y, {}, identity)[0].view_symint(shape);
 }
 
 /// `intervals` is int32 [2, keys], within the queries.
@@ -99,11 +99,12 @@ std::tuple<Tensor, Tensor> attention_shapes(const Tensor& q, const Tensor& /*k*/
                                              q.options().dtype(at::kFloat))};
 }
 
-using Three = std::tuple<Tensor, Tensor, Tensor>;
+using TensorTuple3 = std::tuple<Tensor, Tensor, Tensor>;
 
-Three attention_grad_kernel(const Tensor& q, const Tensor& k, const Tensor& v,
-                            const Tensor& intervals, const Tensor& out, const Tensor& log_sum_exp,
-                            const Tensor& grad_out, int64_t head_dim, double scale) {
+TensorTuple3 attention_grad_kernel(const Tensor& q, const Tensor& k, const Tensor& v,
+                                   const Tensor& intervals, const Tensor& out,
+                                   const Tensor& log_sum_exp, const Tensor& grad_out,
+                                   int64_t head_dim, double scale) {
   const auto like = [](const Tensor& x) { return ops::empty(x.sizes(), x.options()); };
   const ops::Qkv grads{like(q), like(k), like(v)};
   ops::kCpuAttention.backward(dense(q, k, v), options_for(q, k, intervals, head_dim, scale),
@@ -111,10 +112,10 @@ Three attention_grad_kernel(const Tensor& q, const Tensor& k, const Tensor& v,
   return {grads.q, grads.k, grads.v};
 }
 
-Three attention_grad_shapes(const Tensor& q, const Tensor& k, const Tensor& v,
-                            const Tensor& /*intervals*/, const Tensor& /*out*/,
-                            const Tensor& /*log_sum_exp*/, const Tensor& /*grad_out*/,
-                            int64_t /*head_dim*/, double /*scale*/) {
+TensorTuple3 attention_grad_shapes(const Tensor& q, const Tensor& k, const Tensor& v,
+                                   const Tensor& /*intervals*/, const Tensor& /*out*/,
+                                   const Tensor& /*log_sum_exp*/, const Tensor& /*grad_out*/,
+                                   int64_t /*head_dim*/, double /*scale*/) {
   return {shaped_like(q), shaped_like(k), shaped_like(v)};
 }
 
@@ -143,14 +144,14 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor
   const AutocastOff no_autocast(q);
   const at::ScalarType dtype = no_autocast.dtype();
   const int64_t head_dim = q.size(3);
-  const Tensor within = intervals.clamp(0, q.sym_size(1)).expand_symint({2, q.sym_size(0), -1});
+  const Tensor clamped = intervals.clamp(0, q.sym_size(1)).expand_symint({2, q.sym_size(0), -1});
   if (!q.is_cpu() || !ops::has_fused_kernel(Op::kAttention, q.device(), dtype)) {
     Tensors outputs;
-    for (int64_t row = 0; row < q.size(0); ++row) {
-      const ops::Qkv x{q[row].flatten(1).to(dtype), k[row].flatten(1).to(dtype),
-                       v[row].flatten(1).to(dtype)};
+    for (int64_t sequence = 0; sequence < q.size(0); ++sequence) {
+      const ops::Qkv x{q[sequence].flatten(1).to(dtype), k[sequence].flatten(1).to(dtype),
+                       v[sequence].flatten(1).to(dtype)};
       outputs.push_back(ops::attention_reference(
-          x, options_for(x.q, x.k, within.select(1, row), head_dim, scale)));
+          x, options_for(x.q, x.k, clamped.select(1, sequence), head_dim, scale)));
     }
     return at::stack(outputs).view_as(q);
   }
@@ -158,7 +159,7 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor
   // Flatten the batch into packed documents.
   const Tensor starts = at::arange(q.sym_size(0), intervals.options()).mul(q.sym_size(1));
   Tensors saved{as_rows(q.to(dtype), 2), as_rows(k.to(dtype), 2), as_rows(v.to(dtype), 2),
-                (within + starts.unsqueeze(1)).flatten(1).contiguous()};
+                (clamped + starts.unsqueeze(1)).flatten(1).contiguous()};
   const Tensors results =
       call("burnish::_attention", {saved[0], saved[1], saved[2], saved[3], head_dim, scale});
   saved.insert(saved.end(), results.begin(), results.end());
@@ -176,15 +177,15 @@ Tensor mask_intervals(const Tensor& mask) {
                     "mask_intervals: expected a bool CPU mask [rows, queries, keys], but got ",
                     mask.toString(), " ", mask.sizes());
   const Tensor dense_mask = mask.contiguous();
-  const bool* seen = dense_mask.const_data_ptr<bool>();
+  const bool* visible = dense_mask.const_data_ptr<bool>();
   const int64_t keys = mask.size(2);
   Tensor intervals = ops::zeros({2, mask.size(0), keys}, at::kInt);
-  for (int64_t row = 0; row < mask.size(0); ++row) {
-    int32_t* first = ops::data<int32_t>(intervals[0][row]);
-    int32_t* end = ops::data<int32_t>(intervals[1][row]);
-    for (int32_t query = 0; query < mask.size(1); ++query, seen += keys) {
+  for (int64_t sequence = 0; sequence < mask.size(0); ++sequence) {
+    int32_t* first = ops::data<int32_t>(intervals[0][sequence]);
+    int32_t* end = ops::data<int32_t>(intervals[1][sequence]);
+    for (int32_t query = 0; query < mask.size(1); ++query, visible += keys) {
       for (int64_t key = 0; key < keys; ++key) {
-        if (!seen[key]) continue;
+        if (!visible[key]) continue;
         if (end[key] == 0) {
           first[key] = query;
         } else if (end[key] != query) {

@@ -36,7 +36,7 @@ ops::Completions completions_for(const Tensor& log_probs, const Tensor& lengths,
   return {counts, at::repeat_interleave_symint(counts, std::optional(log_probs.sym_size(0)))};
 }
 
-Tensor fixed(const OptionalTensor& log_probs) {
+Tensor detached_fp32(const OptionalTensor& log_probs) {
   return log_probs ? log_probs->detach().to(at::kFloat) : Tensor();
 }
 
@@ -45,14 +45,14 @@ Tensor dpo_loss(const Tensor& log_probs, const OptionalTensor& reference, const 
   const ops::Completions completions =
       completions_for(log_probs, lengths, {or_undefined(reference)});
   expect(lengths.numel() % 2 == 0, "dpo_loss: {} completions do not make pairs", lengths.numel());
-  return ops::dpo_loss(log_probs.to(at::kFloat), fixed(reference), completions,
+  return ops::dpo_loss(log_probs.to(at::kFloat), detached_fp32(reference), completions,
                        read_all<ops::DpoOptions>(options))
       .loss;
 }
 
 Tensor kto_loss(const Tensor& log_probs, const Tensor& reference, const Tensor& lengths,
                 const Tensor& desirable, const Tensor& kl, std::string_view options) {
-  return ops::kto_loss(log_probs.to(at::kFloat), fixed(reference),
+  return ops::kto_loss(log_probs.to(at::kFloat), detached_fp32(reference),
                        completions_for(log_probs, lengths, {reference}, desirable), desirable, kl,
                        read_all<ops::KtoOptions>(options))
       .loss;
@@ -62,9 +62,9 @@ Tensor grpo_loss(const Tensor& log_probs, const OptionalTensor& old,
                  const OptionalTensor& reference, const Tensor& lengths, const Tensor& advantages,
                  std::string_view options) {
   const ops::PolicyInputs in{.log_probs = log_probs.to(at::kFloat),
-                             .old_log_probs = fixed(old),
-                             .ref_log_probs = fixed(reference),
-                             .advantages = fixed(advantages)};
+                             .old_log_probs = detached_fp32(old),
+                             .ref_log_probs = detached_fp32(reference),
+                             .advantages = detached_fp32(advantages)};
   return ops::policy_loss(
              in,
              completions_for(log_probs, lengths, {in.old_log_probs, in.ref_log_probs}, advantages),
@@ -72,10 +72,11 @@ Tensor grpo_loss(const Tensor& log_probs, const OptionalTensor& old,
       .loss;
 }
 
-using Three = std::tuple<Tensor, Tensor, Tensor>;
+using TensorTuple3 = std::tuple<Tensor, Tensor, Tensor>;
 
-Three jsd_kernel(const Tensor& hidden, const Tensor& weight, const Tensor& teacher_hidden,
-                 const Tensor& teacher_weight, double beta, bool for_hidden, bool for_weight) {
+TensorTuple3 jsd_kernel(const Tensor& hidden, const Tensor& weight, const Tensor& teacher_hidden,
+                        const Tensor& teacher_weight, double beta, bool for_hidden,
+                        bool for_weight) {
   const auto fp32 = hidden.options().dtype(at::kFloat);
   const ops::Weight head{cast(weight, hidden.scalar_type()),
                          for_weight ? ops::zeros(weight.sizes(), fp32) : Tensor()};
@@ -86,9 +87,9 @@ Three jsd_kernel(const Tensor& hidden, const Tensor& weight, const Tensor& teach
           or_placeholder(head.grad, result.losses)};
 }
 
-Three jsd_shapes(const Tensor& hidden, const Tensor& weight, const Tensor& /*teacher_hidden*/,
-                 const Tensor& /*teacher_weight*/, double /*beta*/, bool for_hidden,
-                 bool for_weight) {
+TensorTuple3 jsd_shapes(const Tensor& hidden, const Tensor& weight,
+                        const Tensor& /*teacher_hidden*/, const Tensor& /*teacher_weight*/,
+                        double /*beta*/, bool for_hidden, bool for_weight) {
   return {hidden.new_empty({}, hidden.options().dtype(at::kFloat)), shaped_like(hidden, for_hidden),
           shaped_like(weight, for_weight, at::kFloat)};
 }

@@ -11,9 +11,9 @@ namespace burnish::dropin {
 namespace {
 
 using ops::Op;
-using Two = std::tuple<Tensor, Tensor>;
-using Three = std::tuple<Tensor, Tensor, Tensor>;
-using Four = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+using TensorTuple2 = std::tuple<Tensor, Tensor>;
+using TensorTuple3 = std::tuple<Tensor, Tensor, Tensor>;
+using TensorTuple4 = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 bool has_kernel(Op op, const Tensor& x, at::ScalarType dtype) {
   return x.sym_numel() != 0 && ops::has_fused_kernel(op, x.device(), dtype);
@@ -27,24 +27,24 @@ void expect_shape_and_device(const char* what, const Tensor& tensor, const Tenso
       tensor.device());
 }
 
-Three norm_kernel(const Tensor& x, const OptionalTensor& delta, const Tensor& weight,
-                  const OptionalTensor& bias, double eps, bool subtract_mean,
-                  at::ScalarType dtype) {
-  const ops::NormForward pass = ops::add_norm_forward(
+TensorTuple3 norm_kernel(const Tensor& x, const OptionalTensor& delta, const Tensor& weight,
+                         const OptionalTensor& bias, double eps, bool subtract_mean,
+                         at::ScalarType dtype) {
+  const ops::NormForward forward = ops::add_norm_forward(
       x, or_undefined(delta), {{weight}, {or_undefined(bias)}, subtract_mean, eps}, dtype);
-  return {delta ? pass.out.sum : placeholder(x), pass.out.y, pass.statistics};
+  return {delta ? forward.out.sum : placeholder(x), forward.out.y, forward.statistics};
 }
 
-Three norm_shapes(const Tensor& x, const OptionalTensor& delta, const Tensor& weight,
-                  const OptionalTensor& /*bias*/, double /*eps*/, bool /*subtract_mean*/,
-                  at::ScalarType dtype) {
+TensorTuple3 norm_shapes(const Tensor& x, const OptionalTensor& delta, const Tensor& weight,
+                         const OptionalTensor& /*bias*/, double /*eps*/, bool /*subtract_mean*/,
+                         at::ScalarType dtype) {
   return {shaped_like(x, delta.has_value()), shaped_like(x, true, dtype),
           weight.new_empty_symint({x.sym_size(0), 1, 2})};
 }
 
-Four norm_grad_kernel(const Tensor& sum, const Tensor& statistics, const Tensor& weight,
-                      const OptionalTensor& grad_sum, const Tensor& grad_y, bool subtract_mean,
-                      bool for_delta, bool for_weight, bool for_bias) {
+TensorTuple4 norm_grad_kernel(const Tensor& sum, const Tensor& statistics, const Tensor& weight,
+                              const OptionalTensor& grad_sum, const Tensor& grad_y,
+                              bool subtract_mean, bool for_delta, bool for_weight, bool for_bias) {
   const auto sums = [&](bool needed) {
     return needed ? ops::zeros(weight.sizes(), weight.options()) : Tensor();
   };
@@ -55,9 +55,10 @@ Four norm_grad_kernel(const Tensor& sum, const Tensor& statistics, const Tensor&
           or_placeholder(weights.bias.grad, weight)};
 }
 
-Four norm_grad_shapes(const Tensor& sum, const Tensor& /*statistics*/, const Tensor& weight,
-                      const OptionalTensor& /*grad_sum*/, const Tensor& grad_y,
-                      bool /*subtract_mean*/, bool for_delta, bool for_weight, bool for_bias) {
+TensorTuple4 norm_grad_shapes(const Tensor& sum, const Tensor& /*statistics*/, const Tensor& weight,
+                              const OptionalTensor& /*grad_sum*/, const Tensor& grad_y,
+                              bool /*subtract_mean*/, bool for_delta, bool for_weight,
+                              bool for_bias) {
   return {shaped_like(sum), shaped_like(grad_y, for_delta), shaped_like(weight, for_weight),
           shaped_like(weight, for_bias)};
 }
@@ -88,9 +89,9 @@ ops::NormOutput norm_rows(const Tensor& x, const Tensor& delta, const ops::NormW
   return {adds ? out[1] : x, out[0]};
 }
 
-Two add_norm(const Tensor& x, const Tensor& delta, const Tensor& weight, const OptionalTensor& bias,
-             double eps, bool subtract_mean, double offset,
-             std::optional<at::ScalarType> out_dtype) {
+TensorTuple2 add_norm(const Tensor& x, const Tensor& delta, const Tensor& weight,
+                      const OptionalTensor& bias, double eps, bool subtract_mean, double offset,
+                      std::optional<at::ScalarType> out_dtype) {
   TORCH_CHECK_VALUE(x.dim() > 0 && x.is_floating_point(), "norm: x must hold rows of floats");
   expect_shape_and_device("norm: weight", weight, x, {x.sym_size(-1)});
   expect_shape_and_device("norm: bias", or_undefined(bias), x, {x.sym_size(-1)});
@@ -149,7 +150,7 @@ Tensor rope(const Tensor& x, const Tensor& cos_sin) {
       .view_as(x);
 }
 
-ops::Activation function_named(std::string_view name) {
+ops::Activation activation_from_name(std::string_view name) {
   using enum ops::Activation;
   if (name == "silu") return kSilu;
   if (name == "gelu_tanh") return kGeluTanh;
@@ -163,7 +164,7 @@ ops::ActivationInputs dense(const Tensor& x, const OptionalTensor& value) {
 }
 
 Tensor activation_kernel(const Tensor& x, const OptionalTensor& value, std::string_view function) {
-  return ops::activation_forward(dense(x, value), function_named(function));
+  return ops::activation_forward(dense(x, value), activation_from_name(function));
 }
 
 Tensor activation_shapes(const Tensor& x, const OptionalTensor& /*value*/,
@@ -171,21 +172,21 @@ Tensor activation_shapes(const Tensor& x, const OptionalTensor& /*value*/,
   return shaped_like(x);
 }
 
-Two activation_grad_kernel(const Tensor& x, const OptionalTensor& value, const Tensor& grad_y,
-                           std::string_view function) {
+TensorTuple2 activation_grad_kernel(const Tensor& x, const OptionalTensor& value,
+                                    const Tensor& grad_y, std::string_view function) {
   const ops::ActivationInputs grads{ops::empty(x.sizes(), x.options()),
                                     value ? ops::empty(x.sizes(), x.options()) : Tensor()};
-  ops::activation_backward(dense(x, value), function_named(function), grad_y, grads);
+  ops::activation_backward(dense(x, value), activation_from_name(function), grad_y, grads);
   return {grads.x, or_placeholder(grads.value, x)};
 }
 
-Two activation_grad_shapes(const Tensor& x, const OptionalTensor& value, const Tensor& /*grad_y*/,
-                           std::string_view /*function*/) {
+TensorTuple2 activation_grad_shapes(const Tensor& x, const OptionalTensor& value,
+                                    const Tensor& /*grad_y*/, std::string_view /*function*/) {
   return {shaped_like(x), shaped_like(x, value.has_value())};
 }
 
 Tensor activation(const Tensor& x, const OptionalTensor& value, std::string_view function) {
-  const ops::Activation chosen = function_named(function);
+  const ops::Activation chosen = activation_from_name(function);
   TORCH_CHECK_VALUE(x.is_floating_point(), "activation: x must hold floats");
   expect_shape_and_device("activation: value", or_undefined(value), x, x.sym_sizes());
   const AutocastOff no_autocast(x);

@@ -227,8 +227,8 @@ GpuSample Nvml::sample(int index) const {
   const auto temperature = library.query<nvml::Temperature>(nvml::kTemperature, handle);
   now.celsius =
       temperature ? temperature->degrees : library.number(nvml::kOldTemperature, handle, 0);
-  if (const auto use = library.query<nvml::Utilization>(nvml::kUtilization, handle))
-    now.utilization = static_cast<int>(use->gpu);
+  if (const auto rates = library.query<nvml::Utilization>(nvml::kUtilization, handle))
+    now.utilization = static_cast<int>(rates->gpu);
   const auto reasons = library.query<uint64_t>(nvml::kReasons, handle);
   now.throttle_reasons =
       reasons ? *reasons : library.query<uint64_t>(nvml::kOldReasons, handle).value_or(0);

@@ -34,7 +34,7 @@ struct Benchmark {
 };
 
 /// A GPU draws less power on constant values, and would seem faster than it is.
-Tensor varied(int64_t rows, int64_t columns, const at::TensorOptions& options) {
+Tensor pseudorandom_matrix(int64_t rows, int64_t columns, const at::TensorOptions& options) {
   const Tensor values = ops::empty({rows * columns}, options);
   std::vector<float> pattern(4099);
   for (size_t i = 0; i < pattern.size(); ++i)
@@ -51,8 +51,8 @@ Benchmark linear_benchmark(const at::TensorOptions& options) {
   const int64_t in = is_large ? 4096 : 1024;
   const int64_t out = 2 * in;
   const ops::LinearWeights weights{
-      {varied(out, in, options), ops::zeros({out, in}, options.dtype(at::kFloat))}};
-  return {[=, x = varied(tokens, in, options), y = ops::empty({tokens, out}, options),
+      {pseudorandom_matrix(out, in, options), ops::zeros({out, in}, options.dtype(at::kFloat))}};
+  return {[=, x = pseudorandom_matrix(tokens, in, options), y = ops::empty({tokens, out}, options),
            grad = ops::empty({tokens, in}, options)] {
             ops::linear_backward(grad, y, x, ops::linear_forward(y, x, weights), weights);
           },
@@ -70,8 +70,8 @@ Benchmark attention_benchmark(const at::TensorOptions& options) {
   const ops::AttentionOptions attention{
       heads, heads / 2, size, 0.125,
       ops::ColumnMask::create(options.device(), first, end, {tokens})};
-  return {[attention, qkv = varied(tokens, 2 * heads * size, options),
-           grad_out = varied(tokens, heads * size, options)] {
+  return {[attention, qkv = pseudorandom_matrix(tokens, 2 * heads * size, options),
+           grad_out = pseudorandom_matrix(tokens, heads * size, options)] {
             const c10::AutoGradMode with_grad(true);
             Tensor grad;
             ops::backward({ops::attention(ops::capture_gradient(qkv, grad), attention)},
@@ -141,10 +141,10 @@ CollectiveBandwidth measure_collectives(const comm::Group& ranks, at::Device dev
     for (int round = 0; round < kRounds; ++round) benchmark.time(device);
     return benchmark.rate();
   };
-  const auto leaving = static_cast<double>(4 * each * (size - 1));
-  return {size, rate(2 * leaving, [&] { ranks.all_reduce(all); }),
-          rate(leaving, [&] { ranks.all_gather(all); }),
-          rate(leaving, [&] { ranks.all_to_all(other, all, counts, counts)(); }),
+  const auto bytes_sent = static_cast<double>(4 * each * (size - 1));
+  return {size, rate(2 * bytes_sent, [&] { ranks.all_reduce(all); }),
+          rate(bytes_sent, [&] { ranks.all_gather(all); }),
+          rate(bytes_sent, [&] { ranks.all_to_all(other, all, counts, counts)(); }),
           1 / rate(1, [&] { ranks.all_reduce(all.narrow(0, 0, 1)); })};
 }
 

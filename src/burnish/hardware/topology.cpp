@@ -100,7 +100,7 @@ int distance_of(const std::string& path) {
   return static_cast<int>(std::ranges::find(kPciePaths, path) - kPciePaths.begin());
 }
 
-Topology Topology::parse(std::string_view text, const std::string& place) {
+Topology Topology::parse(std::string_view text, const std::string& source) {
   Topology topology;
   std::string lines(text);
   if (lines.find('\n') == std::string::npos) std::ranges::replace(lines, '\r', '\n');
@@ -117,16 +117,16 @@ Topology Topology::parse(std::string_view text, const std::string& place) {
         topology.devices.push_back({word});
       }
     } else if (topology.paths.size() < topology.devices.size()) {
-      read_row(words, formatted("{}, line {}", place, number), topology);
+      read_row(words, formatted("{}, line {}", source, number), topology);
     } else if (words.size() == 2) {
       for (Device& each : topology.devices) {
         if (words[0] == each.name + ":") each.alias = words[1];
       }
     }
   }
-  require(!topology.devices.empty(), "{} has no table with a column GPU0. {}", place, kSaveAgain);
+  require(!topology.devices.empty(), "{} has no table with a column GPU0. {}", source, kSaveAgain);
   if (const size_t rows = topology.paths.size(); rows < topology.devices.size())
-    reject("{} ends before the row of {}. {}", place, topology.devices[rows].name, kSaveAgain);
+    reject("{} ends before the row of {}. {}", source, topology.devices[rows].name, kSaveAgain);
   return topology;
 }
 
@@ -166,19 +166,19 @@ double Topology::min_bandwidth() const {
 
 std::string Topology::table() const {
   size_t width = 6;
-  for (const Device& place : devices) width = std::max(width, place.name.size() + 2);
+  for (const Device& device : devices) width = std::max(width, device.name.size() + 2);
   const auto cell = [&](const std::string& text) { return formatted("{:<{}}", text, width); };
   std::string text = "  " + cell("");
-  for (const Device& place : devices) text += cell(place.name);
+  for (const Device& device : devices) text += cell(device.name);
   text += "nearest\n";
   for (size_t row = 0; row < devices.size(); ++row) {
-    const Device& place = devices[row];
-    text += "  " + cell(place.name);
+    const Device& device = devices[row];
+    text += "  " + cell(device.name);
     for (const std::string& path : paths[row]) text += cell(path);
     Words notes;
-    if (!place.cpus.empty()) notes.push_back("CPUs " + place.cpus);
-    if (!place.numa.empty()) notes.push_back("NUMA " + place.numa);
-    if (!place.alias.empty()) notes.push_back("(" + place.alias + ")");
+    if (!device.cpus.empty()) notes.push_back("CPUs " + device.cpus);
+    if (!device.numa.empty()) notes.push_back("NUMA " + device.numa);
+    if (!device.alias.empty()) notes.push_back("(" + device.alias + ")");
     text += joined(notes);
     text.erase(text.find_last_not_of(' ') + 1);
     text += '\n';

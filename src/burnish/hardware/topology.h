@@ -25,8 +25,8 @@ struct Topology {
   std::vector<Device> devices;
   std::vector<std::vector<std::string>> paths;  // for each pair, such as NV12, PIX or SYS
 
-  /// Parses that command's output. `place` names its source in errors.
-  static Topology parse(std::string_view text, const std::string& place);
+  /// Parses that command's output. `source` names it in errors.
+  static Topology parse(std::string_view text, const std::string& source);
 
   /// Each pair that has a GPU in it, once.
   [[nodiscard]] std::vector<Link> links() const;

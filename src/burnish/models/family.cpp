@@ -82,11 +82,11 @@ std::string Family::internal_name(const std::string& stored) const {
     return wrapper_prefix->second + stored.substr(wrapper_prefix->first.size());
   std::string name = stored;
   size_t longest = 0;
-  for (const auto& [theirs, ours] : checkpoint_prefixes) {
-    for (const std::string* start : {&theirs, &ours}) {
+  for (const auto& [stored_prefix, internal_prefix] : checkpoint_prefixes) {
+    for (const std::string* start : {&stored_prefix, &internal_prefix}) {
       if (start->size() <= longest || !stored.starts_with(*start)) continue;
       longest = start->size();
-      name = ours + stored.substr(longest);
+      name = internal_prefix + stored.substr(longest);
     }
   }
   return name;
@@ -95,10 +95,10 @@ std::string Family::internal_name(const std::string& stored) const {
 std::string Family::checkpoint_name(const std::string& internal) const {
   std::string name = internal;
   size_t longest = 0;
-  for (const auto& [theirs, ours] : checkpoint_prefixes) {
-    if (ours.size() <= longest || !internal.starts_with(ours)) continue;
-    longest = ours.size();
-    name = theirs + internal.substr(longest);
+  for (const auto& [stored_prefix, internal_prefix] : checkpoint_prefixes) {
+    if (internal_prefix.size() <= longest || !internal.starts_with(internal_prefix)) continue;
+    longest = internal_prefix.size();
+    name = stored_prefix + internal.substr(longest);
   }
   return name;
 }

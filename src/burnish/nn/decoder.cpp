@@ -150,7 +150,7 @@ Residual Decoder::run_layer(int64_t index, const Residual& in,
   return layer.forward_checkpointed(in, ctx);
 }
 
-Residual Decoder::hook_unit_backward(const Residual& out, int64_t unit, int64_t lowest,
+Residual Decoder::hook_unit_backward(const Residual& out, int64_t unit, int64_t first_unit,
                                      bool last_micro_batch) const {
   if (mesh_->dims.replicas() == 1) return out;
   return Residual::from_list(
@@ -158,7 +158,7 @@ Residual Decoder::hook_unit_backward(const Residual& out, int64_t unit, int64_t 
         // Prefetch weights before starting the gradient reduction, since they are needed sooner.
         // The embedding's backward needs no weights.
         if (unit > 0) parameters_.for_each_zero(&ZeroSharding::prefetch, unit);
-        if (unit > lowest) parameters_.for_each_zero(&ZeroSharding::prefetch, unit - 1);
+        if (unit > first_unit) parameters_.for_each_zero(&ZeroSharding::prefetch, unit - 1);
         finish_unit_backward(last_micro_batch);
         unit_in_backward_ = unit;
         if (unit > 0) parameters_.for_each_zero(&ZeroSharding::unshard, unit);
@@ -184,8 +184,8 @@ Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& 
   // Checkpointed layers need the context after this call returns.
   const auto ctx = std::make_shared<const ForwardContext>(make_context(batch, options));
   const bool is_last = chunk + 1 == std::ssize(chunks_);
-  const int64_t lowest = chunks_.at(chunk).first + 1;  // the first layer's unit
-  const int64_t highest = is_last ? num_layers_to_run(options) : chunks_[chunk].end();
+  const int64_t first_unit = chunks_.at(chunk).first + 1;  // the first layer's unit
+  const int64_t last_unit = is_last ? num_layers_to_run(options) : chunks_[chunk].end();
   const int64_t num_hidden_layers = spec_.num_hidden_layers();
   if (parameters_.has_adapters()) parameters_.adapters.zero().unshard(0);
   Residual state{stream, {}};
@@ -195,7 +195,7 @@ Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& 
     parameters_.for_each_zero(&ZeroSharding::prefetch, 1);
     if (vision_) images = vision_->encode(batch, options.recompute.vision_layers);
     parameters_.for_each_zero(&ZeroSharding::unshard, 0);
-    state = hook_unit_backward({images.scatter_into(embed(batch, *ctx)), {}}, 0, lowest,
+    state = hook_unit_backward({images.scatter_into(embed(batch, *ctx)), {}}, 0, first_unit,
                                options.last_micro_batch);
     if (!keeps_embedding_unsharded()) parameters_.for_each_zero(&ZeroSharding::reshard, 0);
   }
@@ -206,33 +206,34 @@ Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& 
     state.stream = parts[0].contiguous();
     mtp_embeddings = parts[1];
   }
-  const Tensor wanted =
+  const Tensor target_rows =
       is_last ? ops::to_tensor(local_target_rows(batch, rows, split, options.run_mtp), device())
               : Tensor();
   // The expert load covers all tokens, so all are routed, even those whose outputs are unused.
-  const bool routes_all = options.expert_load != nullptr && layers_[highest - 1].experts();
-  const bool selects_early = is_last && wanted.numel() > 0 && ctx->tensor_group.is_single_rank() &&
-                             !routes_all && highest == num_hidden_layers;
+  const bool routes_all = options.expert_load != nullptr && layers_[last_unit - 1].experts();
+  const bool selects_early = is_last && target_rows.numel() > 0 &&
+                             ctx->tensor_group.is_single_rank() && !routes_all &&
+                             last_unit == num_hidden_layers;
   Tensors hidden;  // of the main model, then of each MTP layer
   const auto apply_final_norm = [&] {
     const ResidualBranch& norm =
         hidden.empty() ? *final_norm_ : mtp_layers_[hidden.size() - 1].final_norm();
     return hidden.emplace_back(norm.pre_block(state, dtype()).hidden);
   };
-  for (int64_t unit = lowest; unit <= highest; ++unit) {
+  for (int64_t unit = first_unit; unit <= last_unit; ++unit) {
     parameters_.for_each_zero(&ZeroSharding::prefetch, unit);
-    if (unit < highest || is_last)
-      parameters_.for_each_zero(&ZeroSharding::prefetch, unit < highest ? unit + 1 : head_unit_);
+    if (unit < last_unit || is_last)
+      parameters_.for_each_zero(&ZeroSharding::prefetch, unit < last_unit ? unit + 1 : head_unit_);
     parameters_.for_each_zero(&ZeroSharding::unshard, unit);
     if (const int64_t depth = unit - num_hidden_layers - 1; depth >= 0)
       state = mtp_layers_[depth].project_input(
           state, apply_final_norm(),
           mtp_embeddings.narrow(1, depth * spec_.hidden_size, spec_.hidden_size), *ctx);
-    const bool skips = routes_all && unit == highest && is_last && highest == num_hidden_layers &&
-                       mesh_->tensor.is_single_rank();
-    state = run_layer(unit - 1, state, skips ? skipping_other_tokens(*ctx, wanted) : ctx, options,
-                      selects_early ? wanted : Tensor());
-    state = hook_unit_backward(images.add_deepstack(state, unit), unit, lowest,
+    const bool skips = routes_all && unit == last_unit && is_last &&
+                       last_unit == num_hidden_layers && mesh_->tensor.is_single_rank();
+    state = run_layer(unit - 1, state, skips ? skipping_other_tokens(*ctx, target_rows) : ctx,
+                      options, selects_early ? target_rows : Tensor());
+    state = hook_unit_backward(images.add_deepstack(state, unit), unit, first_unit,
                                options.last_micro_batch);
     parameters_.for_each_zero(&ZeroSharding::reshard, unit);
   }
@@ -243,7 +244,7 @@ Tensor Decoder::forward(int64_t chunk, const Tensor& stream, const data::Batch& 
     each = all_gather_tokens(spec_.logit_scale != 1 ? each * spec_.logit_scale : each,
                              ctx->tensor_group);
   const Tensor all = hidden.size() > 1 ? at::cat(hidden) : hidden[0];
-  return head_input(selects_early ? all : all.index_select(0, wanted), wanted, *ctx);
+  return head_input(selects_early ? all : all.index_select(0, target_rows), target_rows, *ctx);
 }
 
 void Decoder::run_layerwise(std::span<const data::Batch> batches, const LinearInputHook& hook,
@@ -301,9 +302,9 @@ uint64_t Decoder::fingerprint() const {
 
 KvCache Decoder::make_kv_cache(int64_t slots, int64_t rows) const {
   // Zeroed, because a masked slot is still multiplied by an attention weight of zero.
-  const auto zeros = [&](int64_t count, int64_t width, at::ScalarType dtype) {
-    return width > 0 ? ops::zeros({count, width}, at::TensorOptions(device()).dtype(dtype))
-                     : Tensor();
+  const auto zeros = [&](int64_t count, int64_t columns, at::ScalarType dtype) {
+    return columns > 0 ? ops::zeros({count, columns}, at::TensorOptions(device()).dtype(dtype))
+                       : Tensor();
   };
   KvCache cache;
   for (const LayerSpec& layer : spec_.layers) {

@@ -96,7 +96,7 @@ class Decoder final : public Backbone {
                                    const std::shared_ptr<const ForwardContext>& ctx,
                                    const ForwardOptions& options, const Tensor& kept_rows) const;
   /// Hooks a ZeRO unit's output, so that backward unshards the unit on reaching it.
-  [[nodiscard]] Residual hook_unit_backward(const Residual& out, int64_t unit, int64_t lowest,
+  [[nodiscard]] Residual hook_unit_backward(const Residual& out, int64_t unit, int64_t first_unit,
                                             bool last_micro_batch) const;
   void finish_unit_backward(bool last_micro_batch) const;
 

@@ -114,9 +114,9 @@ struct CompressorSpec {
   NormSpec norm;
   ops::RopeLayout rope;  // its head_dim is an entry's size
 
-  [[nodiscard]] int64_t projected_width() const { return (overlaps ? 4 : 2) * rope.head_dim; }
+  [[nodiscard]] int64_t projected_size() const { return (overlaps ? 4 : 2) * rope.head_dim; }
   [[nodiscard]] int64_t cache_width() const {
-    return rope.head_dim + (compress_rate > 1 ? projected_width() : 0);
+    return rope.head_dim + (compress_rate > 1 ? projected_size() : 0);
   }
 };
 

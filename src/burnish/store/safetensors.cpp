@@ -115,9 +115,10 @@ Header read_header(const Path& file) {
 /// An MoE model may list 100,000 tensors, which an ordered JSON object parses in quadratic time.
 nlohmann::json read_weight_map(const Path& index_file) {
   std::error_code error;
-  const bool is_sane = fs::file_size(index_file, error) <= kMaxHeaderBytes;
+  const bool is_small_enough = fs::file_size(index_file, error) <= kMaxHeaderBytes;
   std::ifstream stream(index_file, std::ios::binary);
-  nlohmann::json index = is_sane ? nlohmann::json::parse(stream, nullptr, false) : nlohmann::json();
+  nlohmann::json index =
+      is_small_enough ? nlohmann::json::parse(stream, nullptr, false) : nlohmann::json();
   if (!index.is_object()) Fields::read(index_file);  // throws a detailed error
   require(index.is_object() && index["weight_map"].is_object() && !index["weight_map"].empty(),
           "{} lists no tensor under `weight_map`. {}", index_file.string(), kFix);

@@ -15,11 +15,11 @@ namespace {
 double squared_norm(const Tensor& values) { return values.square().sum().item<double>(); }
 
 /// OutputDrift::change_lost, from each token's margin gain and the part of it that is lost.
-double fraction_lost(const Tensor& gains, const Tensor& missed) {
+double fraction_lost(const Tensor& gains, const Tensor& lost) {
   const auto gain = gains.sum().item<double>();
   if (gain <= 0) return 0;
-  const double fraction = missed.sum().item<double>() / gain;
-  return std::hypot(fraction, std::sqrt(squared_norm(missed - gains * fraction)) / gain);
+  const double fraction = lost.sum().item<double>() / gain;
+  return std::hypot(fraction, std::sqrt(squared_norm(lost - gains * fraction)) / gain);
 }
 
 }  // namespace
@@ -68,14 +68,14 @@ OutputDrift LogitsProbe::compare(const Tensors& logits) const {
   OutputDrift drift;
   double tokens = 0;
   Tensors gains;
-  Tensors missed;
-  for (size_t row = 0; row < sequences_.size(); ++row) {
+  Tensors lost;
+  for (size_t index = 0; index < sequences_.size(); ++index) {
     const Tensor next =
-        ops::to_tensor(sequences_[row], at::kCPU).slice(0, 1).to(at::kLong).unsqueeze(1);
+        ops::to_tensor(sequences_[index], at::kCPU).slice(0, 1).to(at::kLong).unsqueeze(1);
     for (int64_t first = 0; first < next.size(0); first += kChunkTokens) {
       const int64_t count = std::min(kChunkTokens, next.size(0) - first);
-      const Tensor trained_logits = logits_[row].narrow(0, first, count);
-      const Tensor other_logits = logits[row].narrow(0, first, count);
+      const Tensor trained_logits = logits_[index].narrow(0, first, count);
+      const Tensor other_logits = logits[index].narrow(0, first, count);
       const Tensor p = trained_logits.log_softmax(1, at::kDouble);
       const Tensor q = other_logits.log_softmax(1, at::kDouble);
       const Tensor probs = p.exp();
@@ -88,16 +88,16 @@ OutputDrift LogitsProbe::compare(const Tensors& logits) const {
       drift.perplexity -= q.gather(1, next.narrow(0, first, count)).sum().item<double>();
       tokens += static_cast<double>(count);
       if (base_logits_.empty()) continue;
-      const Tensor b = base_logits_[row].narrow(0, first, count).log_softmax(1, at::kDouble);
+      const Tensor b = base_logits_[index].narrow(0, first, count).log_softmax(1, at::kDouble);
       const Tensor shift = probs - b.exp();
       gains.push_back((shift * (p - b)).sum(1));
-      missed.push_back((shift * gap).sum(1));
+      lost.push_back((shift * gap).sum(1));
     }
   }
   expect(tokens > 0, "LogitsProbe: no sequence has two tokens");
   return {std::max(drift.kl_divergence / tokens, 0.0), drift.top1_agreement / tokens,
           drift.max_logit_difference, std::exp(drift.perplexity / tokens),
-          gains.empty() ? 0 : fraction_lost(at::cat(gains), at::cat(missed))};
+          gains.empty() ? 0 : fraction_lost(at::cat(gains), at::cat(lost))};
 }
 
 }  // namespace burnish::weights

@@ -67,10 +67,10 @@ const models::StoredModel& Merge::preserved_source() const {
 
 void Merge::plan_preserved(uint64_t seed) {
   for (const auto& [name, tensor] : result_->preserved()) {
-    const auto differs = [&, &key = name, &mine = tensor](const auto& entry) {
+    const auto differs = [&, &key = name, &preserved = tensor](const auto& entry) {
       const store::StoredTensor* candidate = entry.second.preserved_for(*result_, key);
       return candidate != nullptr && &entry.second != &preserved_source() &&
-             !models::same_values(*candidate, mine);
+             !models::same_values(*candidate, preserved);
     };
     if (!tensor.is_floating_point() || std::ranges::none_of(models_, differs)) continue;
     preserved_merges_.push_back(plan_tensor({name, tensor.shape}, seed));
@@ -159,9 +159,9 @@ Fields Merge::merged_config() const {
   std::vector<int64_t> source_layers;
   for (const Origin& origin : layers_) {
     const auto& sources = origin.slice->sources;
-    const auto mine = std::ranges::find(sources, primary_, &Recipe::Source::model);
-    source_layers.push_back((mine != sources.end() ? *mine : sources[0]).layers->first +
-                            origin.layer);
+    const auto from_primary = std::ranges::find(sources, primary_, &Recipe::Source::model);
+    source_layers.push_back(
+        (from_primary != sources.end() ? *from_primary : sources[0]).layers->first + origin.layer);
   }
   const int64_t num_layers = primary_model.spec().num_hidden_layers();
   if (std::ranges::equal(source_layers, std::views::iota(int64_t{0}, num_layers)))

@@ -28,19 +28,19 @@ AttentionPlan::AttentionPlan(const AttentionArgs& args)
 
   auto* segments = segments_.as<Segment>();
   Segment open{};
-  int64_t reach = 0;
+  int64_t max_query_end = 0;
   int64_t tile_count = 0;
   for (int64_t key = 0; key < args.keys; ++key) {
-    if (reach > open.query && earliest[key] >= reach) {
-      segments[segment_count_++] = {open.query, reach, open.key, key, open.first_tile};
-      open = {.query = reach, .key = key, .first_tile = tile_count};
+    if (max_query_end > open.query && earliest[key] >= max_query_end) {
+      segments[segment_count_++] = {open.query, max_query_end, open.key, key, open.first_tile};
+      open = {.query = max_query_end, .key = key, .first_tile = tile_count};
     }
     if ((key - open.key) % kKeyTile == 0) tiles_.as<Tile>()[tile_count++] = {args.queries, 0};
     if (!seen(key)) continue;
     Tile& tile = tiles_.as<Tile>()[tile_count - 1];
     tile.first = std::min<int64_t>(tile.first, args.first[key]);
     tile.end = std::max<int64_t>(tile.end, args.end[key]);
-    reach = std::max(reach, tile.end);
+    max_query_end = std::max(max_query_end, tile.end);
   }
   segments[segment_count_++] = {open.query, args.queries, open.key, args.keys, open.first_tile};
   std::stable_sort(segments, segments + segment_count_,

@@ -27,11 +27,11 @@ struct RowGradient {
   template <int kCount>
   [[nodiscard]] BURNISH_DEVICE Floats<kCount> of(Floats<kCount> x, int column) const {
     cap(x, limit);
-    const float flatness = limit == 0 ? 0 : __fdividef(1, limit * limit);
+    const float inverse_cap_squared = limit == 0 ? 0 : __fdividef(1, limit * limit);
     BURNISH_EACH (i, kCount) {
       const float grad =
           column + i == target ? at_target : fast_exp(x[i] - max_logit) * scale - floor;
-      x[i] = limit == 0 ? grad : grad * (1 - x[i] * x[i] * flatness);
+      x[i] = limit == 0 ? grad : grad * (1 - x[i] * x[i] * inverse_cap_squared);
     }
     return x;
   }
@@ -47,26 +47,26 @@ BURNISH_KERNEL score_row(const CrossEntropyArgs args) {
   float* scores = args.scores + row * kTokenScores;
   const int64_t id = args.targets[row];
   if (id == args.ignore_index || id < 0 || id >= vocab_size) {
-    const float filler = id == args.ignore_index ? 0 : NAN;
-    if (threadIdx.x < kTokenScores) scores[threadIdx.x] = filler;
+    const float fill_value = id == args.ignore_index ? 0 : NAN;
+    if (threadIdx.x < kTokenScores) scores[threadIdx.x] = fill_value;
     whole_block().for_each_pack<1>(grad != nullptr ? vocab_size : 0,
-                                   [&](int column) { grad[column] = static_cast<G>(filler); });
+                                   [&](int column) { grad[column] = static_cast<G>(fill_value); });
     return;
   }
 
   const auto target = static_cast<int>(id);
   const auto raw = static_cast<float>(logits[target]);
   Softmax softmax;
-  bool beaten = false;  // argmax breaks ties towards the first index
+  bool not_argmax = false;  // argmax breaks ties towards the first index
   for_each_part<kCount>(vocab_size, [&](auto size, int column) {
     auto x = load<decltype(size)::kValue>(logits + column);
     BURNISH_EACH (i, decltype(size)::kValue)
-      beaten |= column + i < target ? x[i] >= raw : x[i] > raw;
+      not_argmax |= column + i < target ? x[i] >= raw : x[i] > raw;
     cap(x, args.softcap);
     softmax.add(x);
   });
   softmax.reduce_block();
-  const float correct = 1 - whole_block().max_of(beaten ? 1 : 0);
+  const float correct = 1 - whole_block().max_of(not_argmax ? 1 : 0);
 
   const float smoothing = args.label_smoothing;
   const float log_total = logf(softmax.total);

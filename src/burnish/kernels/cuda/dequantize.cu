@@ -6,12 +6,12 @@ namespace {
 BURNISH_DEVICE float scale_of(const QuantizedView& quantized, int64_t row, int block) {
   const int64_t address = row * quantized.blocks_per_row + block;
   if (quantized.groups == nullptr) return static_cast<const float*>(quantized.scales)[address];
-  const float* own = quantized.groups + row * quantized.group_stride;
-  const int group = (static_cast<int>(own[kPhase]) + block) / int{kScaleGroup};
+  const float* row_fields = quantized.groups + row * quantized.group_stride;
+  const int group = (static_cast<int>(row_fields[kPhase]) + block) / int{kScaleGroup};
   const float level =
       quantized.scale_codebook[static_cast<const uint8_t*>(quantized.scales)[address]];
   // An FMA would round differently from the reference implementation.
-  return __fmul_rn(level, own[kFactors + group]) + own[kOffset];
+  return __fmul_rn(level, row_fields[kFactors + group]) + row_fields[kOffset];
 }
 
 /// A pack is read as one 64-bit word, and a warp's stores are coalesced.

@@ -142,9 +142,9 @@ struct ThreadGroup {
     __shared__ float of_warp[kBlock / kWarp];
     if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
     __syncthreads();
-    const float* own = of_warp + (threadIdx.x - rank()) / kWarp;
-    value = own[0];
-    for (int warp = 1; warp < size() / kWarp; ++warp) value = combine(value, own[warp]);
+    const float* of_group = of_warp + (threadIdx.x - rank()) / kWarp;
+    value = of_group[0];
+    for (int warp = 1; warp < size() / kWarp; ++warp) value = combine(value, of_group[warp]);
     __syncthreads();  // before the next call writes
     return value;
   }

@@ -5,7 +5,7 @@
 namespace burnish::kernels::cuda {
 namespace {
 
-struct Comparison {
+struct TokenDivergence {
   float beta;
   Softmax student;
   Softmax teacher;
@@ -39,7 +39,7 @@ BURNISH_LARGE_KERNEL compare_row(const DivergenceArgs args) {
   const auto vocab_size = static_cast<int>(args.vocab_size);
   const float* student = row_of<float>(args.student, row);
   const float* teacher = row_of<float>(args.teacher, row);
-  Comparison pair{args.beta};
+  TokenDivergence pair{args.beta};
   for_each_part<kCount>(vocab_size, [&](auto size, int column) {
     pair.student.add(load<decltype(size)::kValue>(student + column));
     pair.teacher.add(load<decltype(size)::kValue>(teacher + column));
@@ -55,7 +55,7 @@ BURNISH_LARGE_KERNEL compare_row(const DivergenceArgs args) {
     const auto x = load<decltype(size)::kValue>(student + column);
     const auto y = load<decltype(size)::kValue>(teacher + column);
     BURNISH_EACH (i, decltype(size)::kValue) {
-      const Comparison::Terms terms = pair.of(x[i], y[i]);
+      const TokenDivergence::Terms terms = pair.of(x[i], y[i]);
       loss += terms.loss;
       direct_sum += terms.direct;
     }
@@ -69,7 +69,7 @@ BURNISH_LARGE_KERNEL compare_row(const DivergenceArgs args) {
     auto x = load<decltype(size)::kValue>(student + column);
     const auto y = load<decltype(size)::kValue>(teacher + column);
     BURNISH_EACH (i, decltype(size)::kValue) {
-      const Comparison::Terms terms = pair.of(x[i], y[i]);
+      const TokenDivergence::Terms terms = pair.of(x[i], y[i]);
       x[i] = (terms.direct - terms.s * direct_sum) * args.weight;
     }
     return x;

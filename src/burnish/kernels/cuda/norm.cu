@@ -102,7 +102,7 @@ BURNISH_LARGE_KERNEL normalize_grad(const NormGradArgs args, const ThreadGroup t
     const float mean = slice.cols > 0 ? args.statistics[2 * index] : 0;
     const float scale = slice.cols > 0 ? args.statistics[2 * index + 1] : 0;
 
-    float along = 0;
+    float grad_dot_x = 0;
     float total = 0;
     threads.for_each_pack<kCount>(slice.cols, [&](int column) {
       Floats<kCount> x = load<kCount>(sum + column);
@@ -110,13 +110,13 @@ BURNISH_LARGE_KERNEL normalize_grad(const NormGradArgs args, const ThreadGroup t
       const Floats<kCount> weight = load<kCount>(args.weight + column);
       BURNISH_EACH (i, kCount) {
         x[i] = (x[i] - mean) * scale * grad[i];
-        along += x[i] * weight[i];
+        grad_dot_x += x[i] * weight[i];
         total += grad[i] * weight[i];
       }
       add_to(row_of<float>(weight_sums, threads.index()), column, round == 0, x);
       add_to(row_of<float>(bias_sums, threads.index()), column, round == 0, grad);
     });
-    along = threads.sum(along) / size;
+    grad_dot_x = threads.sum(grad_dot_x) / size;
     total = args.shape.subtract_mean ? threads.sum(total) / size : 0;
 
     threads.for_each_pack<kCount>(slice.cols, [&](int column) {
@@ -125,7 +125,7 @@ BURNISH_LARGE_KERNEL normalize_grad(const NormGradArgs args, const ThreadGroup t
       const Floats<kCount> weight = load<kCount>(args.weight + column);
       Floats<kCount> out = load_optional<kCount>(slice.in<S>(args.grad_sum), column);
       BURNISH_EACH (i, kCount) {
-        out[i] += (grad[i] * weight[i] - total - (x[i] - mean) * scale * along) * scale;
+        out[i] += (grad[i] * weight[i] - total - (x[i] - mean) * scale * grad_dot_x) * scale;
       }
       store(slice.in<S>(args.grad_residual) + column, out);
       if (args.grad_delta.data != nullptr) store(slice.in<T>(args.grad_delta) + column, out);

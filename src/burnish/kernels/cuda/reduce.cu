@@ -20,12 +20,12 @@ BURNISH_KERNEL sum_columns(const ColumnSumArgs args, const int slabs) {
   const int across = static_cast<int>(threadIdx.x) % kAcross;
   const int down = static_cast<int>(threadIdx.x) / kAcross;
   const int64_t first = int64_t{blockIdx.x} / slabs * kAcross * kCount;
-  const int64_t own = first + int64_t{across} * kCount;
+  const int64_t thread_column = first + int64_t{across} * kCount;
 
   Floats<kCount> sums{};
-  if (own < args.cols) {
+  if (thread_column < args.cols) {
     for (int64_t row = slab * kDown + down; row < args.rows; row += int64_t{slabs} * kDown) {
-      const Floats<kCount> x = load<kCount>(row_of<T>(args.x, row, own));
+      const Floats<kCount> x = load<kCount>(row_of<T>(args.x, row, thread_column));
       BURNISH_EACH (i, kCount) sums[i] += x[i];
     }
   }

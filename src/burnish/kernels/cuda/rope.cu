@@ -47,7 +47,7 @@ BURNISH_KERNEL rotate_part(const RopeArgs args, const ThreadGroup threads) {
   const T* x = row_of<T>(args.x, row);
   threads.for_each_pack<kCount>(static_cast<int>(args.num_heads) * dim, [&](int column) {
     const int within = column % dim - static_cast<int>(args.offset);
-    Floats<kCount> own = load<kCount>(x + column);
+    Floats<kCount> local = load<kCount>(x + column);
     if (column / dim < args.rotated_heads && within >= 0 && within < 2 * half) {
       const int pair = args.interleaved ? within / (2 * kCount) * kCount : within % half;
       const bool is_second = args.interleaved ? within / kCount % 2 == 1 : within >= half;
@@ -57,18 +57,19 @@ BURNISH_KERNEL rotate_part(const RopeArgs args, const ThreadGroup threads) {
         BURNISH_EACH (i, kCount / 2) {
           const float c = is_second ? cosine[kCount / 2 + i] : cosine[i];
           const float s = (is_second ? sine[kCount / 2 + i] : sine[i]) * sign;
-          const float rotated = own[2 * i] * c - own[2 * i + 1] * s;
-          own[2 * i + 1] = own[2 * i + 1] * c + own[2 * i] * s;
-          own[2 * i] = rotated;
+          const float rotated = local[2 * i] * c - local[2 * i + 1] * s;
+          local[2 * i + 1] = local[2 * i + 1] * c + local[2 * i] * s;
+          local[2 * i] = rotated;
         }
       } else {
-        const int apart = args.interleaved ? 1 : half;
-        const Floats<kCount> other = load<kCount>(x + column + (is_second ? -apart : apart));
+        const int pair_offset = args.interleaved ? 1 : half;
+        const Floats<kCount> other =
+            load<kCount>(x + column + (is_second ? -pair_offset : pair_offset));
         const float direction = is_second ? sign : -sign;
-        BURNISH_EACH (i, kCount) own[i] = own[i] * cosine[i] + other[i] * sine[i] * direction;
+        BURNISH_EACH (i, kCount) local[i] = local[i] * cosine[i] + other[i] * sine[i] * direction;
       }
     }
-    store(row_of<T>(args.y, row, column), own);
+    store(row_of<T>(args.y, row, column), local);
   });
 }
 

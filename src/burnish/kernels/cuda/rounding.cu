@@ -23,12 +23,12 @@ BURNISH_KERNEL quantize(const QuantizeMomentArgs args) {
   static_assert(kMomentBlock == int64_t{kPack} << 2);
   const ThreadGroup threads{2};
   const int64_t first = thread_in_grid() * kPack;
-  const bool live = first < args.count;
-  const Floats<kPack> x = live ? load<kPack>(args.values + first) : Floats<kPack>{};
+  const bool in_bounds = first < args.count;
+  const Floats<kPack> x = in_bounds ? load<kPack>(args.values + first) : Floats<kPack>{};
   float scale = 0;
   BURNISH_EACH (i, kPack) scale = fmaxf(scale, fabsf(x[i]));
   scale = threads.max_of(scale);
-  if (!live) return;
+  if (!in_bounds) return;
   if (threads.rank() == 0) args.scales[threads.index()] = scale;
   uint64_t quantized = 0;
   BURNISH_EACH (i, kPack) {

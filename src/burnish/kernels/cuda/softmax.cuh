@@ -14,10 +14,10 @@ struct Softmax {
   float moment = 0;          // of exp(x - max_logit) (x - max_logit)
   float logit_sum = 0;       // of x
 
-  BURNISH_DEVICE void raise_to(float new_max) {
-    const float fall = fmaxf(max_logit - new_max, -200);
-    const float rescale = fast_exp(fall);
-    moment = (moment + total * fall) * rescale;
+  BURNISH_DEVICE void update_max(float new_max) {
+    const float shift = fmaxf(max_logit - new_max, -200);
+    const float rescale = fast_exp(shift);
+    moment = (moment + total * shift) * rescale;
     total *= rescale;
     squares *= rescale * rescale;
     max_logit = new_max;
@@ -27,7 +27,7 @@ struct Softmax {
   BURNISH_DEVICE void add(const Floats<kCount>& x) {
     float new_max = max_logit;
     BURNISH_EACH (i, kCount) new_max = fmaxf(new_max, x[i]);
-    raise_to(new_max);
+    update_max(new_max);
     BURNISH_EACH (i, kCount) {
       const float exp_x = fast_exp(x[i] - max_logit);
       total += exp_x;
@@ -38,7 +38,7 @@ struct Softmax {
   }
 
   BURNISH_DEVICE void reduce_block() {
-    raise_to(whole_block().max_of(max_logit));
+    update_max(whole_block().max_of(max_logit));
     total = whole_block().sum(total);
     squares = whole_block().sum(squares);
     moment = whole_block().sum(moment);

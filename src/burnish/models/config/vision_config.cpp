@@ -60,9 +60,9 @@ nn::LayerSpec tower_layer(const Fields& vision, int64_t hidden_size, const char*
 
 Fields text_config(const Fields& config, const char* defaults) {
   const Fields given = config.has("text_config") ? config.object("text_config") : config;
-  Json own = Json::parse(defaults);
-  own.update(given.json());
-  Fields text(std::move(own), given.source());
+  Json merged = Json::parse(defaults);
+  merged.update(given.json());
+  Fields text(std::move(merged), given.source());
   reject_unsupported_fields(text);
   return text;
 }

@@ -130,7 +130,7 @@ class CompressedAttentionKind final : public SoftmaxMixerKind {
   }
   [[nodiscard]] int64_t cache_width(const AttentionSpec& spec) const override {
     const int64_t extra =
-        compressor_width(spec) + (spec.indexer ? spec.indexer->keys.cache_width() : 0);
+        compressor_cache_width(spec) + (spec.indexer ? spec.indexer->keys.cache_width() : 0);
     // Rounded up to whole keys, since sparse attention views the cache as [-1, head_dim].
     return (1 + (extra + spec.head_dim - 1) / spec.head_dim) * spec.head_dim;
   }
@@ -139,7 +139,7 @@ class CompressedAttentionKind final : public SoftmaxMixerKind {
     const double queries =
         2.0 * spec.compressed->q_lora_rank + 4.0 * spec.num_heads * spec.head_dim / dims.tp;
     // Every context-parallel rank has all keys.
-    const double keys = (3.0 * spec.head_dim + compressor_width(spec)) * dims.cp;
+    const double keys = (3.0 * spec.head_dim + compressor_cache_width(spec)) * dims.cp;
     const double slots =
         4.0 * spec.window.size + (spec.indexer ? Indexer::saved_bytes(*spec.indexer) : 0);
     return (queries + keys) * element_bytes + slots;
@@ -166,7 +166,7 @@ class CompressedAttentionKind final : public SoftmaxMixerKind {
   }
 
  private:
-  static int64_t compressor_width(const AttentionSpec& spec) {
+  static int64_t compressor_cache_width(const AttentionSpec& spec) {
     return spec.compressed->compressor ? spec.compressed->compressor->cache_width() : 0;
   }
 };

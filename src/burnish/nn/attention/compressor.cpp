@@ -35,10 +35,10 @@ Compressor::Compressor(Parameters& parameters, const CompressorSpec& spec, int64
       layer_(layer),
       column_(column),
       projection_(parameters, spec.projection, hidden_size,
-                  std::vector<int64_t>(spec.compress_rate > 1 ? 2 : 1, spec.projected_width() / 2)),
+                  std::vector<int64_t>(spec.compress_rate > 1 ? 2 : 1, spec.projected_size() / 2)),
       norm_(parameters, spec.norm, {spec.rope.head_dim}) {
   if (spec.compress_rate == 1) return;
-  const int64_t gates = spec.projected_width() / 2;
+  const int64_t gates = spec.projected_size() / 2;
   position_bias_ = parameters.vectors.add(
       {{spec.position_bias,
         spec.compress_rate * gates,

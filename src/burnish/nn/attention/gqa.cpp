@@ -11,7 +11,7 @@
 namespace burnish::nn {
 namespace {
 
-std::vector<int64_t> qkv_widths(const AttentionSpec& spec, bool with_gates) {
+std::vector<int64_t> qkv_split_sizes(const AttentionSpec& spec, bool with_gates) {
   return {spec.num_heads * spec.head_dim * (with_gates ? 2 : 1), spec.num_kv_heads * spec.head_dim,
           spec.num_kv_heads * spec.v_head_dim};
 }
@@ -21,7 +21,7 @@ class GroupedQueryAttention final : public Mixer {
   GroupedQueryAttention(Parameters& parameters, const AttentionSpec& spec, int64_t hidden_size,
                         int64_t layer)
       : Mixer(parameters, spec, layer),
-        qkv_(parameters, spec.qkv_proj, hidden_size, qkv_widths(spec, spec.output_gate),
+        qkv_(parameters, spec.qkv_proj, hidden_size, qkv_split_sizes(spec, spec.output_gate),
              Sharding::kColumnParallel) {
     if (spec.sinks.empty()) return;
     sinks_ = parameters.vectors.add({{spec.sinks, spec.num_heads, {}, {ParamTraits::kRandom}}}, 0,
@@ -34,10 +34,10 @@ class GroupedQueryAttention final : public Mixer {
       const int64_t heads = local_heads * parameters.mesh().tensor.size();
       if (spec_.qk_norm->scope == QkNormSpec::kSharedByHeads)
         return Norm(parameters, norm, {spec_.head_dim});
-      const bool together = spec_.qk_norm->scope == QkNormSpec::kAcrossHeads;
+      const bool across_heads = spec_.qk_norm->scope == QkNormSpec::kAcrossHeads;
       return Norm(
           parameters, norm,
-          together ? std::vector{heads * spec_.head_dim} : std::vector{heads, spec_.head_dim},
+          across_heads ? std::vector{heads * spec_.head_dim} : std::vector{heads, spec_.head_dim},
           Sharding::kColumnParallel);
     };
     norms_ = {declare(spec_.qk_norm->query, spec_.num_heads),
@@ -47,7 +47,7 @@ class GroupedQueryAttention final : public Mixer {
   [[nodiscard]] Tensor forward(const Tensor& x, const ForwardContext& ctx) const override {
     const Tensor projected = qkv_.forward(x, ctx);
     if (!spec_.output_gate) return attend(apply_norm_and_rope(projected, ctx), ctx);
-    const Tensors parts = projected.split_with_sizes(qkv_widths(spec_, true), 1);
+    const Tensors parts = projected.split_with_sizes(qkv_split_sizes(spec_, true), 1);
     const Tensors halves = parts[0].unflatten(1, {spec_.num_heads, 2, spec_.head_dim}).unbind(2);
     const Tensor qkv = at::cat({halves[0].flatten(1), parts[1], parts[2]}, 1);
     return attend(apply_norm_and_rope(qkv, ctx), ctx) * halves[1].sigmoid().flatten(1);
@@ -63,7 +63,7 @@ class GroupedQueryAttention final : public Mixer {
       return ops::qk_norm(qkv, scope == QkNormSpec::kAcrossHeads ? 1 : spec_.num_heads,
                           norms_[0].weights(qkv.device()), norms_[1].weights(qkv.device()));
     }
-    const Tensors parts = qkv.split_with_sizes(qkv_widths(spec_, false), 1);
+    const Tensors parts = qkv.split_with_sizes(qkv_split_sizes(spec_, false), 1);
     return at::cat({norms_[0].forward(parts[0]), norms_[1].forward(parts[1]), parts[2]}, 1);
   }
 
@@ -77,7 +77,7 @@ class GroupedQueryAttention final : public Mixer {
     if (!spec_.temperature) return qkv;
     const Tensor periods =
         (ctx.mixer->positions + 1).div(spec_.temperature->floor_scale, "floor").to(at::kFloat);
-    Tensors parts = qkv.split_with_sizes(qkv_widths(spec_, false), 1);
+    Tensors parts = qkv.split_with_sizes(qkv_split_sizes(spec_, false), 1);
     parts[0] = (parts[0] * (periods.log1p() * spec_.temperature->attn_scale + 1).unsqueeze(1))
                    .to(qkv.dtype());
     return at::cat(parts, 1);

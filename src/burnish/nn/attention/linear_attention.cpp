@@ -38,17 +38,17 @@ int64_t matrix_state_size(const AttentionSpec& spec) {
 }
 
 /// The sizes of q, k, v, the output gate z, beta and dt.
-std::vector<int64_t> delta_widths(const AttentionSpec& spec) {
+std::vector<int64_t> delta_split_sizes(const AttentionSpec& spec) {
   const int64_t keys = spec.num_kv_heads * spec.head_dim;
   const int64_t values = spec.num_heads * spec.v_head_dim;
   return {keys, keys, values, values, spec.num_heads, spec.num_heads};
 }
 
-std::vector<int64_t> projected_widths(const AttentionSpec& spec) {
-  std::vector<int64_t> widths = delta_widths(spec);
+std::vector<int64_t> in_proj_sizes(const AttentionSpec& spec) {
+  std::vector<int64_t> split_sizes = delta_split_sizes(spec);
   if (spec.gated_delta_net->grouped_by_key_head)
-    widths = {2 * (widths[0] + widths[2]), 2 * spec.num_heads};
-  return widths;
+    split_sizes = {2 * (split_sizes[0] + split_sizes[2]), 2 * spec.num_heads};
+  return split_sizes;
 }
 
 class GatedDeltaNet final : public Mixer {
@@ -56,21 +56,22 @@ class GatedDeltaNet final : public Mixer {
   GatedDeltaNet(Parameters& parameters, const AttentionSpec& spec, int64_t hidden_size,
                 int64_t layer)
       : Mixer(parameters, spec, layer),
-        in_proj_(parameters, spec.qkv_proj, hidden_size, projected_widths(spec),
+        in_proj_(parameters, spec.qkv_proj, hidden_size, in_proj_sizes(spec),
                  Sharding::kColumnParallel),
         l2_norm_(parameters, {.eps = 1e-6 / static_cast<double>(spec.head_dim)}, {spec.head_dim}),
         norm_(parameters, spec.gated_delta_net->norm, {spec.v_head_dim}) {
     const GatedDeltaNetSpec& delta = *spec.gated_delta_net;
-    const std::vector<int64_t> widths = delta_widths(spec);
-    const int64_t channels = 2 * widths[0] + widths[2];
+    const std::vector<int64_t> split_sizes = delta_split_sizes(spec);
+    const int64_t channels = 2 * split_sizes[0] + split_sizes[2];
     const auto declare = [&](const ParamSlice& part) {
       return parameters.vectors.add({part}, 0, false, Sharding::kColumnParallel);
     };
-    conv_weight_ = declare({delta.conv1d + ".weight",
-                            channels * delta.conv_kernel_size,
-                            {widths[0] * delta.conv_kernel_size, widths[1] * delta.conv_kernel_size,
-                             widths[2] * delta.conv_kernel_size},
-                            {ParamTraits::kRandom, {channels, 1, delta.conv_kernel_size}}});
+    conv_weight_ =
+        declare({delta.conv1d + ".weight",
+                 channels * delta.conv_kernel_size,
+                 {split_sizes[0] * delta.conv_kernel_size, split_sizes[1] * delta.conv_kernel_size,
+                  split_sizes[2] * delta.conv_kernel_size},
+                 {ParamTraits::kRandom, {channels, 1, delta.conv_kernel_size}}});
     a_log_ = declare({delta.a_log, spec.num_heads, {}, {ParamTraits::kLogUniform}});
     dt_bias_ = declare({delta.dt_bias, spec.num_heads, {}, {ParamTraits::kOne}});
   }
@@ -84,18 +85,18 @@ class GatedDeltaNet final : public Mixer {
     const Tensor convolved =
         ops::causal_conv1d(all_gather_context(mixed, ctx), taps, documents,
                            recurrent_state(ctx, layer_, state, spec_.state_size()));
-    const std::vector<int64_t> widths = delta_widths(spec_);
+    const std::vector<int64_t> split_sizes = delta_split_sizes(spec_);
     const Tensors qkv = ops::activation(convolved, ops::Activation::kSilu, false)
-                            .split_with_sizes({widths[0], widths[1], widths[2]}, 1);
+                            .split_with_sizes({split_sizes[0], split_sizes[1], split_sizes[2]}, 1);
     const Tensors beta_and_dt = all_gather_context(beta_dt, ctx).to(at::kFloat).chunk(2, 1);
-    const double unit = 1 / std::sqrt(spec_.head_dim);
-    const Tensor out =
-        ops::scan({by_head(l2_norm_.forward(qkv[0], unit * spec_.scale), spec_.num_kv_heads),
-                   by_head(l2_norm_.forward(qkv[1], unit), spec_.num_kv_heads),
-                   by_head(qkv[2], spec_.num_heads),
-                   at::softplus(beta_and_dt[1] + ops::leaf(*dt_bias_)) * -ops::leaf(*a_log_).exp(),
-                   beta_and_dt[0].sigmoid()},
-                  true, documents, recurrent_state(ctx, layer_, 0, state));
+    const double inv_sqrt_dim = 1 / std::sqrt(spec_.head_dim);
+    const Tensor out = ops::scan(
+        {by_head(l2_norm_.forward(qkv[0], inv_sqrt_dim * spec_.scale), spec_.num_kv_heads),
+         by_head(l2_norm_.forward(qkv[1], inv_sqrt_dim), spec_.num_kv_heads),
+         by_head(qkv[2], spec_.num_heads),
+         at::softplus(beta_and_dt[1] + ops::leaf(*dt_bias_)) * -ops::leaf(*a_log_).exp(),
+         beta_and_dt[0].sigmoid()},
+        true, documents, recurrent_state(ctx, layer_, 0, state));
     return ops::activation(at::cat({gate, norm_.forward(local_tokens_of(out.flatten(1), ctx))}, 1),
                            ops::Activation::kSilu, true);
   }
@@ -105,14 +106,14 @@ class GatedDeltaNet final : public Mixer {
  private:
   /// Splits the projection into [q, k, v], z and [beta, dt].
   [[nodiscard]] std::array<Tensor, 3> split_projection(const Tensor& projected) const {
-    const std::vector<int64_t> widths = delta_widths(spec_);
+    const std::vector<int64_t> split_sizes = delta_split_sizes(spec_);
     if (!spec_.gated_delta_net->grouped_by_key_head) {
       const Tensors parts = projected.split_with_sizes(
-          {2 * widths[0] + widths[2], widths[3], 2 * spec_.num_heads}, 1);
+          {2 * split_sizes[0] + split_sizes[2], split_sizes[3], 2 * spec_.num_heads}, 1);
       return {parts[0], parts[1], parts[2]};
     }
-    const Tensors both = projected.split_with_sizes(projected_widths(spec_), 1);
-    const int64_t values = widths[2] / spec_.num_kv_heads;
+    const Tensors both = projected.split_with_sizes(in_proj_sizes(spec_), 1);
+    const int64_t values = split_sizes[2] / spec_.num_kv_heads;
     const Tensors parts =
         by_head(both[0], spec_.num_kv_heads)
             .split_with_sizes({spec_.head_dim, spec_.head_dim, values, values}, 2);

@@ -10,16 +10,17 @@
 namespace burnish::nn {
 namespace {
 
-std::vector<ParamSlice> modules_of(const LinearSpec& spec, const std::vector<int64_t>& widths) {
+std::vector<ParamSlice> modules_of(const LinearSpec& spec,
+                                   const std::vector<int64_t>& split_sizes) {
   if (spec.names.size() == 1)
-    return {{spec.names[0], std::reduce(widths.begin(), widths.end()), widths}};
-  expect(spec.names.size() == widths.size(), "Linear: {} names for {} projections",
-         spec.names.size(), widths.size());
+    return {{spec.names[0], std::reduce(split_sizes.begin(), split_sizes.end()), split_sizes}};
+  expect(spec.names.size() == split_sizes.size(), "Linear: {} names for {} projections",
+         spec.names.size(), split_sizes.size());
   std::vector<ParamSlice> modules;
-  for (size_t i = 0; i < widths.size(); ++i) {
+  for (size_t i = 0; i < split_sizes.size(); ++i) {
     if (modules.empty() || modules.back().name != spec.names[i]) modules.push_back({spec.names[i]});
-    modules.back().rows += widths[i];
-    modules.back().blocks.push_back(widths[i]);
+    modules.back().rows += split_sizes[i];
+    modules.back().blocks.push_back(split_sizes[i]);
   }
   return modules;
 }
@@ -75,20 +76,21 @@ Tensor Linear::forward(const Tensor& x, const ForwardContext& ctx, bool needs_ou
   // All adapters of a PEFT config are of one kind.
   if (adapters_.empty() || adapters_[0]->spec().is_low_rank())
     return ops::linear(x, all, needs_output);
-  std::vector<int64_t> widths;  // alternately without and with an adapter
+  std::vector<int64_t> split_sizes;  // alternately without and with an adapter
   int64_t done = 0;
   for (const auto& adapter : adapters_) {
     const comm::Range local = adapter->target().outputs;
-    widths.insert(widths.end(), {local.first - std::exchange(done, local.end()), local.size});
+    split_sizes.insert(split_sizes.end(),
+                       {local.first - std::exchange(done, local.end()), local.size});
   }
-  widths.push_back(all.out_features() - done);
+  split_sizes.push_back(all.out_features() - done);
   const Tensor y = ops::linear(x, all);
   const auto postprocessed = [&](const Adapter& adapter, const Tensor& part) {
     const comm::Range local = adapter.target().outputs;
     return adapter.postprocess(part, x, all.slice_outputs(local.first, local.size), ctx);
   };
-  if (widths[1] == y.size(1)) return postprocessed(*adapters_[0], y);
-  Tensors parts = y.split_with_sizes(widths, 1);
+  if (split_sizes[1] == y.size(1)) return postprocessed(*adapters_[0], y);
+  Tensors parts = y.split_with_sizes(split_sizes, 1);
   for (size_t i = 0; i < adapters_.size(); ++i)
     parts[2 * i + 1] = postprocessed(*adapters_[i], parts[2 * i + 1]);
   return at::cat(parts, 1);

@@ -11,22 +11,23 @@ ExpertLoad::ExpertLoad(const DecoderSpec& model, at::Device device, double aux_l
                        at::TensorOptions(device).dtype(at::kFloat))) {}
 
 Tensor ExpertLoad::record(int64_t layer, const Tensor& logits, const Tensor& expert_ids,
-                          const Tensor& weights, const Tensor& repeats, bool chosen_by_logits) {
+                          const Tensor& weights, const Tensor& multiplicity,
+                          bool chosen_by_logits) {
   const auto count = [&](int64_t row, const Tensor& experts) {
     // Summed separately first, since adding 1 to a large fp32 sum would be lost to rounding.
-    sums_[row].add_(
-        sums_.new_zeros({sums_.size(1)})
-            .scatter_add_(0, experts.flatten(), repeats.unsqueeze(1).expand_as(experts).flatten()));
+    sums_[row].add_(sums_.new_zeros({sums_.size(1)})
+                        .scatter_add_(0, experts.flatten(),
+                                      multiplicity.unsqueeze(1).expand_as(experts).flatten()));
   };
   if (counting) count(2 + layer, expert_ids);
   if (!has_aux_loss() || !logits.defined()) return weights;
-  const Tensor mass = (logits.softmax(1) * repeats.unsqueeze(1)).sum(0);
+  const Tensor prob_sums = (logits.softmax(1) * multiplicity.unsqueeze(1)).sum(0);
   if (counting) {
     count(0, chosen_by_logits ? expert_ids
                               : std::get<1>(logits.detach().topk(top_k_, 1, true, false)));
-    sums_[1].add_(mass.detach());
+    sums_[1].add_(prob_sums.detach());
   }
-  return ops::record({weights, mass}, {weights}, false, [this](const Tensors& grads) {
+  return ops::record({weights, prob_sums}, {weights}, false, [this](const Tensors& grads) {
     return Tensors{grads[0], loss_gradient() * aux_loss_coef_};
   })[0];
 }

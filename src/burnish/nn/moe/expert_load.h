@@ -20,11 +20,12 @@ class ExpertLoad {
   /// `record` counts only while this is set, so that a rerun of a forward pass is not counted.
   bool counting = false;
 
-  /// Records one layer's routing. Each token counts `repeats` times. Returns `weights` through an
-  /// autograd node that sends the auxiliary loss's gradient to `logits`. A layer that passes no
+  /// Records one layer's routing. Each token counts `multiplicity` times. Returns `weights` through
+  /// an autograd node that sends the auxiliary loss's gradient to `logits`. A layer that passes no
   /// logits is left out of the loss.
   [[nodiscard]] Tensor record(int64_t layer, const Tensor& logits, const Tensor& expert_ids,
-                              const Tensor& weights, const Tensor& repeats, bool chosen_by_logits);
+                              const Tensor& weights, const Tensor& multiplicity,
+                              bool chosen_by_logits);
   /// Sums the counts over all ranks. Collective, once every token is counted.
   void all_reduce(const comm::Group& world) const;
 

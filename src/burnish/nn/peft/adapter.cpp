@@ -39,7 +39,7 @@ class Lora : public Adapter {
 
   [[nodiscard]] Tensor postprocess(const Tensor& y, const Tensor& /*x*/,
                                    const ops::LinearWeights& /*base*/,
-                                   const ForwardContext& /*pass*/) const override {
+                                   const ForwardContext& /*ctx*/) const override {
     return y.add(ops::leaf(*bias_), spec_.scale).to(y.dtype());
   }
 
@@ -181,7 +181,7 @@ class LoKr final : public Adapter {
 
   [[nodiscard]] Tensor postprocess(const Tensor& y, const Tensor& x,
                                    const ops::LinearWeights& /*base*/,
-                                   const ForwardContext& /*pass*/) const override {
+                                   const ForwardContext& /*ctx*/) const override {
     // Each factor multiplies the last dimension, and then the last two dimensions are swapped.
     Tensor z = x.unflatten(1, factorize(target_.in_features));
     for (const size_t side : {1, 0}) {

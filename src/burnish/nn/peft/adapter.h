@@ -85,7 +85,7 @@ class Adapter {
 
   /// Appends the low-rank terms that the linear op computes itself.
   virtual void add_factors(std::vector<ops::LoraWeights>& /*factors*/,
-                           const ForwardContext& /*pass*/) const {}
+                           const ForwardContext& /*ctx*/) const {}
   /// Turns the linear op's output `y` into the module's. Called only if the spec is not
   /// `is_low_rank`. `base` has the module's base weights.
   [[nodiscard]] virtual Tensor postprocess(const Tensor& y, const Tensor& x,

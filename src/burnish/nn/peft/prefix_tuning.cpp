@@ -36,18 +36,21 @@ data::Batch with_prefix(data::Batch batch, int64_t length) {
 }
 
 ops::KvAllGather prefix_exchange(const ForwardContext::MixerContext& mixer_ctx, int64_t layer,
-                                 int64_t width) {
+                                 int64_t kv_features) {
   const ops::Weight all = mixer_ctx.prefix;
   const int64_t copies = mixer_ctx.prefix_copies;
   const int64_t length = all.value.size(0);
   const auto gather = [=](const Tensor& keys) {
-    return at::cat({all.value.narrow(1, layer * width, width).repeat({copies, 1}), keys});
+    return at::cat(
+        {all.value.narrow(1, layer * kv_features, kv_features).repeat({copies, 1}), keys});
   };
   const auto scatter = [=](const Tensor& grad) {
-    const Tensor sum =
-        grad.narrow(0, 0, copies * length).view({copies, length, width}).sum(0, false, at::kFloat);
+    const Tensor sum = grad.narrow(0, 0, copies * length)
+                           .view({copies, length, kv_features})
+                           .sum(0, false, at::kFloat);
     ops::add_to_grad(
-        all, at::constant_pad_nd(sum, {layer * width, all.value.size(1) - (layer + 1) * width}));
+        all, at::constant_pad_nd(
+                 sum, {layer * kv_features, all.value.size(1) - (layer + 1) * kv_features}));
     return grad.slice(0, copies * length);
   };
   return {gather, scatter, all.requires_grad()};

@@ -14,8 +14,8 @@ constexpr const char* kPrefixName = "prompt_embeddings";
 /// tokens.
 data::Batch with_prefix(data::Batch batch, int64_t length);
 
-/// Prepends a layer's prefix to its keys and values, which have `width` columns together.
+/// Prepends a layer's prefix to its keys and values, which have `kv_features` columns together.
 ops::KvAllGather prefix_exchange(const ForwardContext::MixerContext& mixer_ctx, int64_t layer,
-                                 int64_t width);
+                                 int64_t kv_features);
 
 }  // namespace burnish::nn

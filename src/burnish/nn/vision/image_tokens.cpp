@@ -90,32 +90,33 @@ std::vector<int64_t> image_token_indices(const VisionSpec& spec, const data::Bat
   return slots;
 }
 
-void validate_images(const DecoderSpec& model, const data::Batch& batch, const std::string& place) {
+void validate_images(const DecoderSpec& model, const data::Batch& batch,
+                     const std::string& location) {
   if (batch.images.empty()) return;
   require(model.vision != nullptr,
-          "{} has an image, but the model reads only text. Use a vision-language model.", place);
+          "{} has an image, but the model reads only text. Use a vision-language model.", location);
   try {
     for (const TokenRun& run : token_runs_of(*model.vision, batch)) {
       require(run.count % (run.rows * run.columns) == 0,
               "Text interrupts a frame's image tokens. {}", kProcessorFix);
     }
   } catch (const InputError& error) {
-    reject("{}: {}", place, error.what());
+    reject("{}: {}", location, error.what());
   }
 }
 
 std::vector<int64_t> locate_images(const DecoderSpec& model,
-                                   std::span<const std::vector<int32_t>> rows,
+                                   std::span<const std::vector<int32_t>> sequences,
                                    std::span<data::ImageInfo> images) {
   if (model.vision == nullptr) {
     require(images.empty(), "The model reads only text. Leave out the images.");
     return {};
   }
   const VisionSpec& spec = *model.vision;
-  std::vector<int64_t> row_of(images.size(), -1);
+  std::vector<int64_t> sequence_of(images.size(), -1);
   std::array<size_t, 2> next{};  // the next image, and the next video
-  for (int64_t row = 0; row < std::ssize(rows); ++row) {
-    const std::vector<int32_t>& tokens = rows[row];
+  for (int64_t sequence = 0; sequence < std::ssize(sequences); ++sequence) {
+    const std::vector<int32_t>& tokens = sequences[sequence];
     for (int64_t at = 0; at < std::ssize(tokens); ++at) {
       if (!is_placeholder(spec, tokens[at])) continue;
       const bool is_video = tokens[at] != spec.image_token_ids[0];
@@ -124,9 +125,9 @@ std::vector<int64_t> locate_images(const DecoderSpec& model,
       require(index < images.size(),
               "Prompt {} has more image tokens than there are pixels for. Pass all that the "
               "processor gave.",
-              row + 1);
+              sequence + 1);
       data::ImageInfo& image = images[index];
-      row_of[index++] = row;
+      sequence_of[index++] = sequence;
       image.first = at;
       for (int64_t left = PatchGrid::of(spec, image).tokens(spec); at < std::ssize(tokens); ++at) {
         if (is_placeholder(spec, tokens[at]) && --left == 0) break;
@@ -134,10 +135,10 @@ std::vector<int64_t> locate_images(const DecoderSpec& model,
       image.length = at + 1 - image.first;
     }
   }
-  require(std::ranges::count(row_of, -1) == 0,
+  require(std::ranges::count(sequence_of, -1) == 0,
           "There are more images than the prompts have image tokens for. Give the processor the "
           "prompts and the images together.");
-  return row_of;
+  return sequence_of;
 }
 
 MropePositions MropePositions::of(const VisionSpec& spec, const data::Batch& batch) {

@@ -25,13 +25,14 @@ int64_t count_patches(const DecoderSpec& model, std::span<const data::Image> ima
 std::vector<int64_t> image_token_indices(const VisionSpec& spec, const data::Batch& batch,
                                          const data::Image& image);
 
-/// Rejects images that the model cannot read. `place` names their row in the error.
-void validate_images(const DecoderSpec& model, const data::Batch& batch, const std::string& place);
+/// Rejects images that the model cannot read. `location` names their row in the error.
+void validate_images(const DecoderSpec& model, const data::Batch& batch,
+                     const std::string& location);
 
 /// Matches images and videos, each kind in order, to their placeholder tokens. Sets `first` and
-/// `length`, and returns each one's sequence index.
+/// `length`, and returns the index of each one's sequence.
 std::vector<int64_t> locate_images(const DecoderSpec& model,
-                                   std::span<const std::vector<int32_t>> rows,
+                                   std::span<const std::vector<int32_t>> sequences,
                                    std::span<data::ImageInfo> images);
 
 /// Multimodal RoPE (M-RoPE). Text advances all three axes together. An image spans time, rows and

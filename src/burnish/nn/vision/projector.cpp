@@ -9,18 +9,19 @@ namespace burnish::nn {
 Projector::Projector(Parameters& parameters, const VisionSpec& spec) : spec_(spec) {
   for (const VisionOutput& output : spec.outputs) {
     std::vector<Step>& steps = outputs_.emplace_back();
-    int64_t width = spec.hidden_size;
-    for (const ProjectorStep& given : output.steps) {
-      Step& step = steps.emplace_back(given.kind);
-      if (given.kind == ProjectorStep::kNorm) {
-        step.norm.emplace(parameters, given.norm, std::vector{width});
-      } else if (given.kind == ProjectorStep::kLinear) {
-        step.linear.emplace(parameters, given.linear, std::exchange(width, given.out_features),
-                            std::vector{given.out_features});
-      } else if (given.kind != ProjectorStep::kGelu) {
-        width *= given.kind == ProjectorStep::kMergePatches
-                     ? spec.spatial_merge_size * spec.spatial_merge_size
-                     : 2;
+    int64_t in_features = spec.hidden_size;
+    for (const ProjectorStep& step_spec : output.steps) {
+      Step& step = steps.emplace_back(step_spec.kind);
+      if (step_spec.kind == ProjectorStep::kNorm) {
+        step.norm.emplace(parameters, step_spec.norm, std::vector{in_features});
+      } else if (step_spec.kind == ProjectorStep::kLinear) {
+        step.linear.emplace(parameters, step_spec.linear,
+                            std::exchange(in_features, step_spec.out_features),
+                            std::vector{step_spec.out_features});
+      } else if (step_spec.kind != ProjectorStep::kGelu) {
+        in_features *= step_spec.kind == ProjectorStep::kMergePatches
+                           ? spec.spatial_merge_size * spec.spatial_merge_size
+                           : 2;
       }
     }
   }

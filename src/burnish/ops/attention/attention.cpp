@@ -125,8 +125,8 @@ Tensor attention(const Tensor& qkv, const AttentionOptions& options, const KvAll
   const Tensor input = with_dense_rows(qkv.tensor_data());
   const int64_t queries = options.num_heads * options.head_dim;
   const int64_t keys = options.num_kv_heads * options.head_dim;
-  const auto with_keys = [=](const Tensor& own, const Tensor& kv) {
-    return Qkv{own.slice(1, 0, queries), kv.slice(1, 0, keys), kv.slice(1, keys)};
+  const auto with_keys = [=](const Tensor& local, const Tensor& kv) {
+    return Qkv{local.slice(1, 0, queries), kv.slice(1, 0, keys), kv.slice(1, keys)};
   };
   const Qkv x = with_keys(input, kv_comm.all_gather(input.slice(1, queries)));
   check(x, options);

@@ -46,7 +46,7 @@ Tensor attention(const Tensor& qkv, const AttentionOptions& options);
 
 /// The collectives of context parallelism. Both take keys and values concatenated by column.
 struct KvAllGather {
-  std::function<Tensor(const Tensor& own)> all_gather;
+  std::function<Tensor(const Tensor& local)> all_gather;
   std::function<Tensor(const Tensor& all)> reduce_scatter;
   bool has_trainable_weights = false;  // reduce_scatter also accumulates a weight's gradient
 };

@@ -61,42 +61,44 @@ AttentionOutput run_flash(const Qkv& x, const FlashCall& call, const AttentionOp
   return {std::get<0>(results), std::get<1>(results)};
 }
 
-bool takes_all(const std::vector<FlashCall>& calls) {
+bool one_call_covers_queries(const std::vector<FlashCall>& calls) {
   return calls.size() == 1 && !calls[0].query_rows.defined();
 }
 
 AttentionOutput flash_forward(const Qkv& x, const AttentionOptions& options) {
   const std::vector<FlashCall>& calls = *options.mask.flash_calls;
   const Tensor& sinks = options.sinks.value;
-  if (takes_all(calls) && !sinks.defined()) {
+  if (one_call_covers_queries(calls) && !sinks.defined()) {
     const AttentionOutput only = run_flash(x, calls[0], options);
     return {only.out.flatten(1), only.log_sum_exp};
   }
   const auto fp32 = x.q.options().dtype(at::kFloat);
   Tensor out = zeros({x.q.size(0), options.num_heads, options.head_dim}, fp32);
-  Tensor total = empty({options.num_heads, x.q.size(0)}, fp32).fill_(kNoScore);
-  if (sinks.defined()) total.copy_(sinks.unsqueeze(1));
+  Tensor running_lse = empty({options.num_heads, x.q.size(0)}, fp32).fill_(kNoScore);
+  if (sinks.defined()) running_lse.copy_(sinks.unsqueeze(1));
   for (const FlashCall& call : calls) {
     const Tensor& rows = call.query_rows;
     const AttentionOutput part = run_flash(x, call, options);
-    const Tensor joined = gathered(total, rows, 1).logaddexp(part.log_sum_exp);
-    const Tensor fraction = (part.log_sum_exp - joined).exp_().t().unsqueeze(2);
+    const Tensor merged_lse = gathered(running_lse, rows, 1).logaddexp(part.log_sum_exp);
+    const Tensor fraction = (part.log_sum_exp - merged_lse).exp_().t().unsqueeze(2);
     const Tensor merged = gathered(out, rows).lerp_(part.out.to(at::kFloat), fraction);
-    total = rows.defined() ? total.index_copy_(1, rows, joined) : joined.contiguous();
+    running_lse =
+        rows.defined() ? running_lse.index_copy_(1, rows, merged_lse) : merged_lse.contiguous();
     if (rows.defined()) out.index_copy_(0, rows, merged);
   }
-  return {out.flatten(1).to(x.q.dtype()), total};
+  return {out.flatten(1).to(x.q.dtype()), running_lse};
 }
 
 void flash_backward(const Qkv& x, const AttentionOptions& options, const AttentionOutput& output,
                     const Tensor& grad_out, const Qkv& grads) {
   const std::vector<FlashCall>& calls = *options.mask.flash_calls;
-  const bool whole = takes_all(calls) && !calls[0].key_rows.defined();
-  if (!whole) {
+  const bool one_call_covers_all = one_call_covers_queries(calls) && !calls[0].key_rows.defined();
+  if (!one_call_covers_all) {
     for (const Tensor& grad : {grads.q, grads.k, grads.v}) grad.zero_();
   }
-  const auto put = [whole](const Tensor& sum, const Tensor& rows, const Tensor& part) {
-    if (whole) {
+  const auto accumulate_grad = [one_call_covers_all](const Tensor& sum, const Tensor& rows,
+                                                     const Tensor& part) {
+    if (one_call_covers_all) {
       sum.copy_(part.flatten(1));
     } else if (rows.defined()) {
       sum.index_copy_(0, rows, sum.index_select(0, rows).add_(part.flatten(1)));
@@ -117,9 +119,9 @@ void flash_backward(const Qkv& x, const AttentionOptions& options, const Attenti
         gathered(output.log_sum_exp, call.query_rows, 1), call.cu_seqlens_q, call.cu_seqlens_k,
         query_bound(call), call.max_seqlen_k, /*dropout_p=*/0, call.causal, generator_state,
         generator_state, options.scale, window.left, window.right);
-    put(grads.q, call.query_rows, grad_q);
-    put(grads.k, call.key_rows, grad_k);
-    put(grads.v, call.key_rows, grad_v);
+    accumulate_grad(grads.q, call.query_rows, grad_q);
+    accumulate_grad(grads.k, call.key_rows, grad_k);
+    accumulate_grad(grads.v, call.key_rows, grad_v);
   }
 }
 

@@ -69,11 +69,11 @@ std::vector<MaskBlock> tiles_of(int64_t queries, const AttentionOptions& options
   for (int32_t query = 0; query < queries;) {
     MaskBlock tile{query, static_cast<int32_t>(std::min<int64_t>(query + kTileQueries, queries)), 0,
                    static_cast<int32_t>(firsts.numel())};
-    const auto unseen = [&](int32_t key) {
+    const auto is_masked = [&](int32_t key) {
       return std::max(first[key], tile.query) >= std::min(end[key], tile.query_end);
     };
-    while (tile.key < tile.key_end && unseen(tile.key)) ++tile.key;
-    while (tile.key < tile.key_end && unseen(tile.key_end - 1)) --tile.key_end;
+    while (tile.key < tile.key_end && is_masked(tile.key)) ++tile.key;
+    while (tile.key < tile.key_end && is_masked(tile.key_end - 1)) --tile.key_end;
     if (tile.key < tile.key_end) {
       const int64_t fitting = 1 + kMaxScores / (options.num_heads * (tile.key_end - tile.key));
       tile.query_end = static_cast<int32_t>(std::min<int64_t>(tile.query_end, query + fitting));

@@ -102,8 +102,8 @@ std::optional<std::vector<BlockList>> decompose_mask(std::span<const int32_t> fi
     // The causal triangle ends at the first query that attends to the last key.
     const int32_t corner = first[key_end - 1] + 1;
     if (end[key] != bottom) {
-      const int64_t reach = key + (corner - key_end) + window;
-      if (corner != bottom || end[key] != reach) return std::nullopt;
+      const int64_t window_end = key + (corner - key_end) + window;
+      if (corner != bottom || end[key] != window_end) return std::nullopt;
       add_block(lists, true, window, {top, bottom, key, key_end});
     } else if (corner == top + 1 && corner < bottom) {
       add_block(lists, false, 0, {top, bottom, key, key_end});

@@ -19,7 +19,7 @@ constexpr int64_t kChunk = 64;
 Tensors inputs_of(const ScanInputs& x) { return {x.q, x.k, x.v, x.log_decay, x.beta}; }
 
 /// Upcasts to fp32, and repeats q and k so that all are [tokens, heads, size].
-ScanInputs for_each_head(const ScanInputs& x) {
+ScanInputs expand_heads(const ScanInputs& x) {
   const int64_t group = x.v.size(1) / x.k.size(1);
   return {x.q.to(at::kFloat).repeat_interleave(group, 1),
           x.k.to(at::kFloat).repeat_interleave(group, 1), x.v.to(at::kFloat),
@@ -65,31 +65,32 @@ Tensor scan_reference(const ScanInputs& x, bool delta_rule, const Documents& doc
   const Tensor k = in_chunks(x.k);
   const Tensor beta = in_chunks(x.beta);
   const Tensor cumulative_decay = in_chunks(x.log_decay).cumsum(2);
-  const Tensor at_end = cumulative_decay.narrow(2, kChunk - 1, 1);
+  const Tensor total_decay = cumulative_decay.narrow(2, kChunk - 1, 1);
   const Tensor is_later = q.new_ones({kChunk, kChunk}).triu_(1).gt(0);
-  const Tensor between =
+  const Tensor decay_mask =
       (cumulative_decay - cumulative_decay.mT()).masked_fill(is_later, -INFINITY).exp();
-  const auto solved = [&, system = delta_rule ? (k * beta).matmul(k.mT()) * between
-                                              : Tensor()](const Tensor& right) {
+  const auto solve = [&, system = delta_rule ? (k * beta).matmul(k.mT()) * decay_mask
+                                             : Tensor()](const Tensor& right) {
     return (delta_rule ? at::linalg_solve_triangular(system, right * beta, false, true, true)
                        : right * beta)
         .unbind(0);
   };
-  const Tensors written = solved(in_chunks(x.v));
-  const Tensors read = delta_rule ? solved(k * cumulative_decay.exp()) : Tensors();
-  const Tensors within = (q.matmul(k.mT()) * between).unbind(0);
+  const Tensors chunk_values = solve(in_chunks(x.v));
+  const Tensors k_cumdecay = delta_rule ? solve(k * cumulative_decay.exp()) : Tensors();
+  const Tensors intra_chunk_scores = (q.matmul(k.mT()) * decay_mask).unbind(0);
   const Tensors queries = (q * cumulative_decay.exp()).unbind(0);
-  const Tensors keys = (k * (at_end - cumulative_decay).exp()).mT().unbind(0);
-  const Tensors kept = at_end.exp().unbind(0);
+  const Tensors keys = (k * (total_decay - cumulative_decay).exp()).mT().unbind(0);
+  const Tensors chunk_decay = total_decay.exp().unbind(0);
 
   Tensors outs;
   Tensors last_states;
   for (const int64_t end : chunk_ends) {
     Tensor state = q.new_zeros({q.size(1), q.size(3), x.v.size(2)});
     for (int64_t i = std::ssize(outs); i < end; ++i) {
-      const Tensor updates = delta_rule ? written[i] - read[i].bmm(state) : written[i];
-      outs.push_back(queries[i].bmm(state) + within[i].bmm(updates));
-      state = state * kept[i] + keys[i].bmm(updates);
+      const Tensor updates =
+          delta_rule ? chunk_values[i] - k_cumdecay[i].bmm(state) : chunk_values[i];
+      outs.push_back(queries[i].bmm(state) + intra_chunk_scores[i].bmm(updates));
+      state = state * chunk_decay[i] + keys[i].bmm(updates);
     }
     if (cache.states.defined()) last_states.push_back(state.flatten());
   }
@@ -151,7 +152,7 @@ Tensor scan(const ScanInputs& x, bool delta_rule, const Documents& documents,
   expect_shape("scan: states", cache.states, {-1, x.v.size(1) * x.k.size(2) * x.v.size(2)});
   if (!has_fused_kernel(Op::kScan, x.v)) {
     return recompute(inputs_of(x), [=](const Tensors& in) {
-      const ScanInputs fp32 = for_each_head({in[0], in[1], in[2], in[3], in[4]});
+      const ScanInputs fp32 = expand_heads({in[0], in[1], in[2], in[3], in[4]});
       const Tensor out = cache.decoding ? scan_step_reference(fp32, delta_rule, cache)
                                         : scan_reference(fp32, delta_rule, documents, cache);
       return Tensors{out.to(in[2].dtype())};

@@ -38,9 +38,9 @@ Tensor tiled_sparse_attention(const Tensor& q, const Tensor& kv, const Tensor& i
   const Tensors key_indices = indices.split(tile);
   Tensors tiles;
   for (size_t i = 0; i < queries.size(); ++i) {
-    tiles.push_back(
-        recompute({queries[i], kv_fp32}, [own = key_indices[i], options](const Tensors& in) {
-          return Tensors{sparse_attention_reference(in[0], in[1], own, options)};
+    tiles.push_back(recompute(
+        {queries[i], kv_fp32}, [tile_indices = key_indices[i], options](const Tensors& in) {
+          return Tensors{sparse_attention_reference(in[0], in[1], tile_indices, options)};
         })[0]);
   }
   return at::cat(tiles);

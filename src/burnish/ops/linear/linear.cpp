@@ -136,9 +136,9 @@ namespace {
 /// QAT. The fake-quantized weight is recomputed in the backward pass instead of being saved.
 Tensor fake_quantized_linear(const Tensor& x, const LinearWeights& weights) {
   const auto matrix = [weights, dtype = x.scalar_type()] {
-    const FakeQuant& rounding = weights.fake_quant;
+    const FakeQuant& qat = weights.fake_quant;
     const Tensor all = weights.merged(dtype);
-    return rounding.bits > 0 ? fake_quantize_weight(all, rounding.bits, rounding.group_size) : all;
+    return qat.bits > 0 ? fake_quantize_weight(all, qat.bits, qat.group_size) : all;
   };
   const Tensor input =
       weights.fake_quant.activations ? fake_quantize_rows(x.tensor_data()) : x.tensor_data();

@@ -41,13 +41,13 @@ Tensor token_scores_reference(const Tensor& raw, const Tensor& targets,
   if (options.label_smoothing > 0) loss = loss - log_probs.mean(1) * options.label_smoothing;
   if (options.z_loss != 0) loss = loss + logits.logsumexp(1).square() * options.z_loss;
   if (options.scale_by_probability) loss = loss * log_prob.detach().exp();
-  const Tensor fixed = log_probs.detach();
-  const Tensor entropy = -(fixed.exp() * fixed.clamp_min(-1e4)).sum(1);
+  const Tensor detached = log_probs.detach();
+  const Tensor entropy = -(detached.exp() * detached.clamp_min(-1e4)).sum(1);
   const Tensor correct = raw.argmax(1).eq(targets).to(at::kFloat);
-  return fill_unscored(
-      at::stack(
-          {loss, log_prob, entropy, correct, logits.detach().mean(1), (fixed * 2).logsumexp(1)}, 1),
-      targets, raw.size(1), options.ignore_index);
+  return fill_unscored(at::stack({loss, log_prob, entropy, correct, logits.detach().mean(1),
+                                  (detached * 2).logsumexp(1)},
+                                 1),
+                       targets, raw.size(1), options.ignore_index);
 }
 
 }  // namespace

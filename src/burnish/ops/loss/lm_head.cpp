@@ -8,7 +8,7 @@ namespace {
 
 /// Calls `body(matrix, its columns of x)`.
 template <class Body>
-void for_each_side(const LmHead& head, const Tensor& x, const Body& body) {
+void for_each_matrix(const LmHead& head, const Tensor& x, const Body& body) {
   const int64_t hidden_size = head.weight.value.size(1);
   body(head.weight, x.narrow(1, 0, hidden_size));
   if (head.extra.value.defined()) body(head.extra, x.slice(1, hidden_size));
@@ -18,7 +18,7 @@ void for_each_side(const LmHead& head, const Tensor& x, const Body& body) {
 
 void LmHead::logits_into(const Tensor& logits, const Tensor& hidden) const {
   GemmOptions options{.bias = bias.value.defined() ? bias.value * scale : Tensor(), .alpha = scale};
-  for_each_side(*this, hidden, [&](const Weight& matrix, const Tensor& x) {
+  for_each_matrix(*this, hidden, [&](const Weight& matrix, const Tensor& x) {
     gemm_into(logits, x, matrix.value.narrow(0, 0, logits.size(1)).t(), options);
     options = {.alpha = scale, .accumulate = true};
   });
@@ -26,13 +26,13 @@ void LmHead::logits_into(const Tensor& logits, const Tensor& hidden) const {
 
 void LmHead::backward_input(const Tensor& grad_hidden, const Tensor& grad_logits,
                             double factor) const {
-  for_each_side(*this, grad_hidden, [&](const Weight& matrix, const Tensor& grad) {
+  for_each_matrix(*this, grad_hidden, [&](const Weight& matrix, const Tensor& grad) {
     gemm_into(grad, grad_logits, matrix.value.narrow(0, 0, grad_logits.size(1)), {.alpha = factor});
   });
 }
 
 void LmHead::backward_weight(const Tensor& grad_logits, const Tensor& hidden, double factor) const {
-  for_each_side(*this, hidden, [&](const Weight& matrix, const Tensor& x) {
+  for_each_matrix(*this, hidden, [&](const Weight& matrix, const Tensor& x) {
     add_product_to_grad(matrix, grad_logits.t(), x, factor);
   });
 }

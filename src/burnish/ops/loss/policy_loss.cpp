@@ -9,7 +9,7 @@ namespace {
 
 using enum PolicyOptions::Type;
 
-Tensor pick(const Tensor& positive, const PolicyOptions::BySign& setting) {
+Tensor select_by_sign(const Tensor& positive, const PolicyOptions::BySign& setting) {
   return positive.to(at::kFloat) * (setting.positive - setting.negative) + setting.negative;
 }
 
@@ -18,8 +18,8 @@ Tensor vespo_factor(const Tensor& log_ratio, const Tensor& advantages,
                     const Completions& completions, const PolicyOptions& options) {
   const Tensor log_w = completions.sum(log_ratio.detach().clamp(-20, 20)).clamp(std::log(1e-8), 20);
   const Tensor positive = advantages.ge(0);
-  const Tensor lambda = pick(positive, options.vespo_lambda).clamp_min(1e-4);
-  return (pick(positive, options.vespo_k) * log_w - lambda * log_w.expm1()).exp();
+  const Tensor lambda = select_by_sign(positive, options.vespo_lambda).clamp_min(1e-4);
+  return (select_by_sign(positive, options.vespo_k) * log_w - lambda * log_w.expm1()).exp();
 }
 
 /// A mask of the top `fraction` of tokens by entropy, using a linearly interpolated quantile.
@@ -89,37 +89,39 @@ PolicyTerms policy_loss(const PolicyInputs& in, const Completions& completions,
       options.sequence_level_ratios ? completions.broadcast(terms.ratio) : terms.ratio;
   const Tensor advantage = completions.broadcast(in.advantages);
 
-  Tensor gains;
+  Tensor objective;
   if (options.clips()) {
     const Tensor uncapped =
         (options.sequence_level_ratios ? completions.broadcast(completions.mean(log_ratio))
                                        : log_ratio)
             .exp();
     const Tensor clipped = uncapped.clamp(1 - options.epsilon_low, 1 + options.epsilon_high);
-    gains = (ratio * advantage).minimum(clipped * advantage);
+    objective = (ratio * advantage).minimum(clipped * advantage);
   } else if (options.type == kCispo) {
-    gains = ratio.detach().clamp_max(options.epsilon_high) * advantage * in.log_probs;
+    objective = ratio.detach().clamp_max(options.epsilon_high) * advantage * in.log_probs;
   } else if (options.type == kSapo) {
-    const Tensor temperature = pick(advantage.gt(0), options.sapo_temperature);
-    gains = (temperature * (ratio - 1)).sigmoid() * 4 / temperature * advantage;
+    const Tensor temperature = select_by_sign(advantage.gt(0), options.sapo_temperature);
+    objective = (temperature * (ratio - 1)).sigmoid() * 4 / temperature * advantage;
   } else {
     terms.phi = vespo_factor(log_ratio, in.advantages, completions, options);
-    gains = completions.broadcast(terms.phi) * advantage * in.log_probs;
+    objective = completions.broadcast(terms.phi) * advantage * in.log_probs;
   }
   if (options.off_policy_threshold) {
-    const Tensor near = completions.mean(-log_ratio.detach()).le(*options.off_policy_threshold);
-    gains = gains * completions.broadcast(in.advantages.ge(0).logical_or(near));
+    const Tensor within_kl_threshold =
+        completions.mean(-log_ratio.detach()).le(*options.off_policy_threshold);
+    objective =
+        objective * completions.broadcast(in.advantages.ge(0).logical_or(within_kl_threshold));
   }
   if (options.top_entropy_quantile < 1 && in.entropy.numel() > 0) {
-    gains = gains * top_entropy_mask(in.entropy, options.top_entropy_quantile);
+    objective = objective * top_entropy_mask(in.entropy, options.top_entropy_quantile);
   }
   if (options.beta != 0) {
     const Tensor gap = in.ref_log_probs - in.log_probs;
     terms.kl = gap.expm1() - gap;
     if (options.use_bias_correction_kl) terms.kl = terms.kl * log_ratio.exp();
-    gains = gains - terms.kl * options.beta;
+    objective = objective - terms.kl * options.beta;
   }
-  terms.loss = reduced(-gains, in, completions, options);
+  terms.loss = reduced(-objective, in, completions, options);
   return terms;
 }
 

@@ -174,8 +174,10 @@ DpoOptions DpoOptions::read(const Fields& fields) {
 }
 
 bool DpoOptions::needs_reference() const {
-  const auto is_free = [](Type type) { return type == kSimpo || type == kOrpo || type == kSft; };
-  return !has_any(*this, {kSimpo, kOrpo}) || !std::ranges::all_of(types, is_free);
+  const auto is_reference_free = [](Type type) {
+    return type == kSimpo || type == kOrpo || type == kSft;
+  };
+  return !has_any(*this, {kSimpo, kOrpo}) || !std::ranges::all_of(types, is_reference_free);
 }
 
 bool DpoOptions::couples_pairs() const {

@@ -25,8 +25,8 @@ struct Slots {
   Tensor tokens;
   Tensor of_choices;  // [tokens, k]: the slot, or -1 for a non-local expert
 
-  Slots(const Tensor& chosen, const ExpertWeights& stack) : starts(stack.count + 1) {
-    const Tensor host = chosen.cpu().contiguous();
+  Slots(const Tensor& expert_ids, const ExpertWeights& stack) : starts(stack.count + 1) {
+    const Tensor host = expert_ids.cpu().contiguous();
     const std::span ids(data<int64_t>(host), host.numel());
     const auto is_local = [&](int64_t id) {
       return id >= stack.first && id < stack.first + stack.count;
@@ -43,9 +43,9 @@ struct Slots {
       slots[choice] = next[ids[choice] - stack.first]++;
       assignments[slots[choice]] = choice;
     }
-    choices = to_tensor(assignments, chosen.device());
-    tokens = choices.div(chosen.size(1), "floor");
-    of_choices = to_tensor(slots, chosen.device()).view(chosen.sizes());
+    choices = to_tensor(assignments, expert_ids.device());
+    tokens = choices.div(expert_ids.size(1), "floor");
+    of_choices = to_tensor(slots, expert_ids.device()).view(expert_ids.sizes());
   }
 
   [[nodiscard]] int64_t size_of(int64_t expert) const {
@@ -99,12 +99,12 @@ class Stack {
   }
 
   /// Call before the backward pass. Returns the gradients of LoRA's A and B.
-  Tensors open_gradients() {
+  Tensors prepare_backward() {
     if (weight_.rounding != nullptr && weight_.requires_grad())
       seed_ = weight_.rounding->next_seed();
-    for (Weight* half : {&lora_a_, &lora_b_}) {
-      if (half->value.defined())
-        half->grad = zeros(half->value.sizes(), half->value.options().dtype(at::kFloat));
+    for (Weight* factor : {&lora_a_, &lora_b_}) {
+      if (factor->value.defined())
+        factor->grad = zeros(factor->value.sizes(), factor->value.options().dtype(at::kFloat));
     }
     return {lora_a_.grad, lora_b_.grad};
   }
@@ -125,14 +125,14 @@ class Stack {
  private:
   [[nodiscard]] LinearWeights of(int64_t expert) const {
     const auto part = [&](const Weight& all, const auto& shape) {
-      const auto cut = [&](const Tensor& rows) {
+      const auto expert_slice = [&](const Tensor& rows) {
         if (!rows.defined()) return rows;
         return shape(rows.narrow(0, expert * (rows.size(0) / count_), rows.size(0) / count_));
       };
-      return Weight{cut(all.value), cut(all.grad)};
+      return Weight{expert_slice(all.value), expert_slice(all.grad)};
     };
     const auto matrix = [&](const Tensor& rows) { return transposed_ ? rows.t() : rows; };
-    const auto only = [](const Tensor& rows) { return rows.squeeze(0); };
+    const auto squeeze = [](const Tensor& rows) { return rows.squeeze(0); };
     LinearWeights weights{
         part(weight_, matrix), part(bias_, [](const Tensor& rows) { return rows; }), {}, fp8_};
     if (quantized_)
@@ -140,7 +140,7 @@ class Stack {
           quantized_->narrow(expert * (quantized_->size(0) / count_), quantized_->size(0) / count_);
     weights.quantized_transposed = transposed_;
     if (lora_a_.value.defined())
-      weights.adapters.push_back({0, part(lora_a_, only), part(lora_b_, only), scale_});
+      weights.adapters.push_back({0, part(lora_a_, squeeze), part(lora_b_, squeeze), scale_});
     return weights;
   }
 
@@ -166,11 +166,11 @@ Tensor regrouped(const Tensor& x, bool into_halves) {
 
 class GroupedExperts {
  public:
-  GroupedExperts(const Tensor& x, const Tensor& chosen, const Tensor& weights,
+  GroupedExperts(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
                  const ExpertWeights& stack, Tensor activations = {})
       : activations_(std::move(activations)),
         x_(with_dense_rows(x.tensor_data())),
-        slots_(chosen, stack),
+        slots_(expert_ids, stack),
         scales_(weights.tensor_data().flatten().index_select(0, slots_.choices)),
         gate_up_(stack.gate_up, stack, x.scalar_type()),
         down_(stack.down, stack, x.scalar_type()),
@@ -179,39 +179,42 @@ class GroupedExperts {
         saved_(stack.count) {}
 
   Tensor forward(bool need_output, bool saves) {
-    const Tensor results = need_output ? by_slot() : Tensor();
+    const Tensor results = need_output ? empty_per_slot() : Tensor();
     slots_.for_each_expert([&](int64_t expert) {
-      Saved own{activations_.defined()
-                    ? slots_.of(expert, activations_)
-                    : empty({slots_.size_of(expert), gate_up_.outputs()}, x_.options())};
-      own.gate_up_lora_hiddens =
-          gate_up_.forward(expert, own.gated, gather_rows(x_, slots_.of(expert, slots_.tokens)));
-      if (interleaved_) own.gated = regrouped(own.gated, true);
-      own.down_lora_hiddens = down_.forward(expert, slots_.of(expert, results), inner(expert, own));
-      if (saves) saved_[expert] = std::move(own);
+      Saved saved{activations_.defined()
+                      ? slots_.of(expert, activations_)
+                      : empty({slots_.size_of(expert), gate_up_.outputs()}, x_.options())};
+      saved.gate_up_lora_hiddens = gate_up_.forward(
+          expert, saved.gate_up_out, gather_rows(x_, slots_.of(expert, slots_.tokens)));
+      if (interleaved_) saved.gate_up_out = regrouped(saved.gate_up_out, true);
+      saved.down_lora_hiddens =
+          down_.forward(expert, slots_.of(expert, results), intermediate(expert, saved));
+      if (saves) saved_[expert] = std::move(saved);
     });
     return need_output ? sum_rows(results, slots_.of_choices) : empty(x_.sizes(), x_.options());
   }
 
   /// The gradients of x, the routing weights and the four LoRA matrices.
   Tensors backward(const Tensor& grad_y, bool x_wants_grad) {
-    const Tensors gate_up_grads = gate_up_.open_gradients();
-    const Tensors down_grads = down_.open_gradients();
-    const Tensor grad_rows = x_wants_grad ? by_slot() : Tensor();
+    const Tensors gate_up_grads = gate_up_.prepare_backward();
+    const Tensors down_grads = down_.prepare_backward();
+    const Tensor grad_rows = x_wants_grad ? empty_per_slot() : Tensor();
     const Tensor grad_scales = empty(scales_.sizes(), scales_.options());
     slots_.for_each_expert([&](int64_t expert) {
-      const Saved own = activations_.defined() ? Saved{slots_.of(expert, activations_)}
-                                               : std::move(saved_[expert]);
+      const Saved saved = activations_.defined() ? Saved{slots_.of(expert, activations_)}
+                                                 : std::move(saved_[expert]);
       const Tensor tokens = slots_.of(expert, slots_.tokens);
-      const Tensor grad_inner = empty({tokens.numel(), gate_up_.outputs() / 2}, x_.options());
-      down_.backward(expert, grad_inner, gather_rows(grad_y, tokens),
-                     down_.needs_input() ? inner(expert, own) : Tensor(), own.down_lora_hiddens);
-      Tensor grad = gate_backward(own.gated, slots_.of(expert, scales_), gate_, grad_inner,
-                                  slots_.of(expert, grad_scales));
+      const Tensor grad_intermediate =
+          empty({tokens.numel(), gate_up_.outputs() / 2}, x_.options());
+      down_.backward(expert, grad_intermediate, gather_rows(grad_y, tokens),
+                     down_.needs_input() ? intermediate(expert, saved) : Tensor(),
+                     saved.down_lora_hiddens);
+      Tensor grad = gate_backward(saved.gate_up_out, slots_.of(expert, scales_), gate_,
+                                  grad_intermediate, slots_.of(expert, grad_scales));
       if (interleaved_) grad = regrouped(grad, false);
       gate_up_.backward(expert, slots_.of(expert, grad_rows), grad,
                         gate_up_.needs_input() ? gather_rows(x_, tokens) : Tensor(),
-                        own.gate_up_lora_hiddens);
+                        saved.gate_up_lora_hiddens);
     });
     const Tensor grad_weights = zeros(slots_.of_choices.sizes(), scales_.options());
     grad_weights.flatten().index_copy_(0, slots_.choices, grad_scales);
@@ -225,16 +228,16 @@ class GroupedExperts {
 
  private:
   struct Saved {
-    Tensor gated;
+    Tensor gate_up_out;
     Tensors gate_up_lora_hiddens;
     Tensors down_lora_hiddens;
   };
 
-  [[nodiscard]] Tensor by_slot() const {
+  [[nodiscard]] Tensor empty_per_slot() const {
     return empty({scales_.numel(), x_.size(1)}, x_.options());
   }
-  [[nodiscard]] Tensor inner(int64_t expert, const Saved& own) const {
-    return gate_forward(own.gated, slots_.of(expert, scales_), gate_);
+  [[nodiscard]] Tensor intermediate(int64_t expert, const Saved& saved) const {
+    return gate_forward(saved.gate_up_out, slots_.of(expert, scales_), gate_);
   }
 
   Tensor activations_;  // if defined, the caller's buffer for saved activations
@@ -250,11 +253,11 @@ class GroupedExperts {
 
 }  // namespace
 
-Tensor experts(const Tensor& x, const Tensor& chosen, const Tensor& weights,
+Tensor experts(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
                const ExpertWeights& stack, bool need_output) {
-  expect_shape("experts: chosen", chosen, {x.size(0), -1});
-  expect_shape("experts: weights", weights, chosen.sizes());
-  const auto grouped = std::make_shared<GroupedExperts>(x, chosen, weights, stack);
+  expect_shape("experts: chosen", expert_ids, {x.size(0), -1});
+  expect_shape("experts: weights", weights, expert_ids.sizes());
+  const auto grouped = std::make_shared<GroupedExperts>(x, expert_ids, weights, stack);
   return record({x, weights, stack.gate_up.lora_a, stack.gate_up.lora_b, stack.down.lora_a,
                  stack.down.lora_b},
                 {grouped->forward(need_output, c10::GradMode::is_enabled())},
@@ -264,15 +267,15 @@ Tensor experts(const Tensor& x, const Tensor& chosen, const Tensor& weights,
                 })[0];
 }
 
-Tensor experts_forward(const Tensor& x, const Tensor& chosen, const Tensor& weights,
+Tensor experts_forward(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
                        const ExpertWeights& stack, const Tensor& activations) {
-  return GroupedExperts(x, chosen, weights, stack, activations).forward(true, false);
+  return GroupedExperts(x, expert_ids, weights, stack, activations).forward(true, false);
 }
 
-Tensors experts_backward(const Tensor& x, const Tensor& chosen, const Tensor& weights,
+Tensors experts_backward(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
                          const ExpertWeights& stack, const Tensor& activations,
                          const Tensor& grad_y) {
-  const Tensors grads = GroupedExperts(x, chosen, weights, stack, activations)
+  const Tensors grads = GroupedExperts(x, expert_ids, weights, stack, activations)
                             .backward(with_dense_rows(grad_y), true);
   return {grads[0], grads[1]};
 }

@@ -28,19 +28,19 @@ struct ExpertWeights {
   Fp8 fp8;
 };
 
-/// For each token of x, the sum over its `chosen` experts of weight * down(gate(gate_up(x))).
-/// Non-local experts contribute nothing, and no token is dropped. `chosen` is int64 [tokens, k],
-/// and the routing `weights` are fp32 of that shape. Without `need_output`, the result is used only
-/// for its backward pass.
-Tensor experts(const Tensor& x, const Tensor& chosen, const Tensor& weights,
+/// For each token of x, the sum over its top-k experts of weight * down(gate(gate_up(x))).
+/// Non-local experts contribute nothing, and no token is dropped. `expert_ids` is int64 [tokens,
+/// k], and the routing `weights` are fp32 of that shape. Without `need_output`, the result is used
+/// only for its backward pass.
+Tensor experts(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
                const ExpertWeights& stack, bool need_output = true);
 
 /// The same without autograd, for experts that have no adapters and are not interleaved. The
 /// forward pass fills `activations` [tokens * k, 2 * intermediate_size]. The backward pass returns
 /// the gradients of x and the routing weights.
-Tensor experts_forward(const Tensor& x, const Tensor& chosen, const Tensor& weights,
+Tensor experts_forward(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
                        const ExpertWeights& stack, const Tensor& activations);
-Tensors experts_backward(const Tensor& x, const Tensor& chosen, const Tensor& weights,
+Tensors experts_backward(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
                          const ExpertWeights& stack, const Tensor& activations,
                          const Tensor& grad_y);
 

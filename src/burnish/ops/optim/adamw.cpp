@@ -18,9 +18,9 @@ void sum_of_squares_reference(const Tensor& total, const Tensor& values) {
 
 AdamWBuffers AdamWBuffers::from_fp32(const Tensor& weight, at::ScalarType dtype, const Tensor& grad,
                                      const Tensor& exp_avg, const Tensor& exp_avg_sq) {
-  const auto held = MasterWeight::zeros(weight.numel(), weight.options().dtype(dtype), true);
-  held.write(weight);
-  return {held, grad, exp_avg, exp_avg_sq};
+  const auto master = MasterWeight::zeros(weight.numel(), weight.options().dtype(dtype), true);
+  master.write(weight);
+  return {master, grad, exp_avg, exp_avg_sq};
 }
 
 void adamw_reference(const AdamWBuffers& buffers, const AdamWStep& step, const Tensor& grad_scale) {
@@ -32,11 +32,11 @@ void adamw_reference(const AdamWBuffers& buffers, const AdamWStep& step, const T
     const Tensor exp_avg = (chunk(buffers.exp_avg) * step.beta1).add_(grad, step.one_minus_beta1);
     const Tensor exp_avg_sq =
         (chunk(buffers.exp_avg_sq) * step.beta2).addcmul_(grad, grad, step.one_minus_beta2);
-    const Tensor change =
+    const Tensor update =
         exp_avg * step.step_size / (exp_avg_sq.sqrt() * step.bias_correction2_rsqrt + step.eps);
     const MasterWeight weight = buffers.weight.narrow(first, count);
     const Tensor before = weight.read();
-    const Tensor after = before.where(skip, before * step.decay - change);
+    const Tensor after = before.where(skip, before * step.decay - update);
     weight.write(after);
     chunk(buffers.exp_avg).copy_(chunk(buffers.exp_avg).where(skip, exp_avg));
     chunk(buffers.exp_avg_sq).copy_(chunk(buffers.exp_avg_sq).where(skip, exp_avg_sq));

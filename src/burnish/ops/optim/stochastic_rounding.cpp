@@ -10,8 +10,8 @@ namespace {
 void stochastic_add_reference(const Tensor& sum, const Tensor& flat, uint32_t seed) {
   const Tensor exact = flat + sum.view({-1});
   const Tensor noise = random_bits_like(flat, seed).bitwise_right_shift_(16).to(at::kInt);
-  const Tensor cut = (exact.view(at::kInt) + noise).bitwise_and_(-0x10000).view(at::kFloat);
-  sum.view({-1}).copy_(exact.where(exact.isnan(), cut));
+  const Tensor truncated = (exact.view(at::kInt) + noise).bitwise_and_(-0x10000).view(at::kFloat);
+  sum.view({-1}).copy_(exact.where(exact.isnan(), truncated));
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ Tensor split_streams(const Tensor& rows, int64_t count) {
 }
 
 /// A small matmul for each token.
-Tensor by_token(const Tensor& a, const Tensor& b) {
+Tensor bmm_per_token(const Tensor& a, const Tensor& b) {
   Tensor out = empty({a.size(0), a.size(1), b.size(2)}, a.options());
   return at::bmm_out(out, a, b);
 }
@@ -44,14 +44,14 @@ StreamsOutput project_streams(const Tensor& streams, const Weight& weight, doubl
 StreamsOutput read_streams(const Tensor& streams, const Tensor& coefficients) {
   const Tensor x = split_streams(streams, coefficients.size(1));
   const Tensor weights = coefficients.tensor_data().contiguous();
-  const Tensors out =
-      record({streams, coefficients}, {x.flatten(1), by_token(weights.unsqueeze(1), x).flatten(1)},
-             false, [=](const Tensors& grads) {
-               const Tensor grad = grad_or_zeros(grads[0], x);
-               const Tensor from_sum = split_streams(grads[1], 1);
-               grad.view_as(x).addcmul_(weights.unsqueeze(2), from_sum);
-               return Tensors{grad, by_token(from_sum, x.mT()).flatten(1)};
-             });
+  const Tensors out = record({streams, coefficients},
+                             {x.flatten(1), bmm_per_token(weights.unsqueeze(1), x).flatten(1)},
+                             false, [=](const Tensors& grads) {
+                               const Tensor grad = grad_or_zeros(grads[0], x);
+                               const Tensor from_sum = split_streams(grads[1], 1);
+                               grad.view_as(x).addcmul_(weights.unsqueeze(2), from_sum);
+                               return Tensors{grad, bmm_per_token(from_sum, x.mT()).flatten(1)};
+                             });
   return {out[0], out[1]};
 }
 
@@ -61,14 +61,14 @@ Tensor write_streams(const Tensor& streams, const Tensor& mixing, const Tensor& 
   const Tensor matrices = mixing.tensor_data().contiguous();
   const Tensor weights = split_streams(coefficients, coefficients.size(1));
   const Tensor added = split_streams(x, 1);
-  const Tensor out = by_token(matrices, old).addcmul_(weights, added.to(at::kFloat));
-  return record({streams, mixing, coefficients, x}, {out.flatten(1)}, false,
-                [=](const Tensors& grads) {
-                  const Tensor grad = split_streams(grads[0], old.size(1));
-                  return Tensors{by_token(matrices.mT(), grad).flatten(1), by_token(grad, old.mT()),
-                                 by_token(added.to(at::kFloat), grad.mT()).flatten(1),
-                                 by_token(weights.mT(), grad).flatten(1).to(added.dtype())};
-                })[0];
+  const Tensor out = bmm_per_token(matrices, old).addcmul_(weights, added.to(at::kFloat));
+  return record(
+      {streams, mixing, coefficients, x}, {out.flatten(1)}, false, [=](const Tensors& grads) {
+        const Tensor grad = split_streams(grads[0], old.size(1));
+        return Tensors{bmm_per_token(matrices.mT(), grad).flatten(1), bmm_per_token(grad, old.mT()),
+                       bmm_per_token(added.to(at::kFloat), grad.mT()).flatten(1),
+                       bmm_per_token(weights.mT(), grad).flatten(1).to(added.dtype())};
+      })[0];
 }
 
 }  // namespace burnish::ops

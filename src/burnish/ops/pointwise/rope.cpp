@@ -24,14 +24,14 @@ Tensor rope_reference(const Tensor& x, const Tensor& cos_sin, int64_t rotated_he
   Tensors parts =
       heads.slice(1, 0, rotated_heads)
           .split_with_sizes({layout.offset, rotary_dim, dim - layout.offset - rotary_dim}, 2);
-  const int64_t side = layout.interleaved ? 3 : 2;
+  const int64_t pair_dim = layout.interleaved ? 3 : 2;
   const Tensors pair =
       (layout.interleaved ? parts[1].unflatten(2, {-1, 2}) : parts[1].unflatten(2, {2, -1}))
-          .unbind(side);
+          .unbind(pair_dim);
   const Tensors cos_and_sin = cos_sin.unsqueeze(1).chunk(2, -1);
   parts[1] = at::stack({pair[0] * cos_and_sin[0] - pair[1] * cos_and_sin[1],
                         pair[1] * cos_and_sin[0] + pair[0] * cos_and_sin[1]},
-                       side)
+                       pair_dim)
                  .flatten(2);
   return at::cat({at::cat(parts, 2), heads.slice(1, rotated_heads)}, 1).flatten(1).to(x.dtype());
 }

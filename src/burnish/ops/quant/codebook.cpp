@@ -31,7 +31,7 @@ Tensor codebook_tensor(std::span<const float> values) {
 
 /// Point `i` of linspace(0.1, 1, parts + 1), rounded as torch.linspace does: once, and from the
 /// nearer end.
-float cut_at(int i, int parts) {
+float linspace_point(int i, int parts) {
   const double step = (1 - 0.1F) / static_cast<float>(parts);
   return static_cast<float>(i < (parts + 1) / 2 ? 0.1F + step * i : 1 - step * (parts - i));
 }
@@ -50,7 +50,8 @@ const Tensor& scale_codebook() {
     int parts = 1;
     for (const float decade : {1e-6F, 1e-5F, 1e-4F, 1e-3F, 1e-2F, 1e-1F, 1.0F}) {
       for (int i = 0; i < parts; ++i) {
-        const float level = decade * ((cut_at(i, parts) + cut_at(i + 1, parts)) / 2);
+        const float level =
+            decade * ((linspace_point(i, parts) + linspace_point(i + 1, parts)) / 2);
         all.insert(all.end(), {level, -level});
       }
       parts *= 2;

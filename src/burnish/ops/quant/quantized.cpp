@@ -75,12 +75,12 @@ std::pair<Tensor, Tensor> quantize_scales(const Tensor& scales, int64_t fields) 
 
   Tensor groups = empty({scales.size(0), fields}, at::kFloat);
   const float* factor = data<float>(factors);
-  float* own = data<float>(groups);
-  for (int64_t first = 0; first < count; first += scales.size(1), own += fields) {
-    own[kernels::kOffset] = offset;
-    own[kernels::kPhase] = static_cast<float>(first % kScaleGroup);
+  float* row_fields = data<float>(groups);
+  for (int64_t first = 0; first < count; first += scales.size(1), row_fields += fields) {
+    row_fields[kernels::kOffset] = offset;
+    row_fields[kernels::kPhase] = static_cast<float>(first % kScaleGroup);
     for (int64_t field = kernels::kFactors; field < fields; ++field) {
-      own[field] =
+      row_fields[field] =
           factor[std::min(first / kScaleGroup + field - kernels::kFactors, factors.numel() - 1)];
     }
   }
@@ -95,17 +95,18 @@ void quantize_reference(const Tensor& values, QuantType quant_type, int64_t bloc
   const Tensor scale = (size / qmax_of(quant_type)).masked_fill_(size.lt(kernels::kMinAbsmax), 0);
   const Tensor divisor = scale.masked_fill(scale.eq(0), 1);
   scales.copy_(scale.squeeze(2));
-  const Tensor chosen =
+  const Tensor stored_levels =
       qmax_of(quant_type) > 1
           ? (x / divisor).round_().to(at::kInt) +
                 (quant_type == QuantType::kInt4 ? kCodebookSize / 2 : 0)
           : nearest_index((x * divisor.reciprocal()).contiguous(), codebook_of(quant_type));
   if (quant_type == QuantType::kInt8) {
-    packed.view(at::kChar).copy_(chosen.flatten(1).narrow(1, 0, packed.size(1)));
+    packed.view(at::kChar).copy_(stored_levels.flatten(1).narrow(1, 0, packed.size(1)));
     return;
   }
-  const Tensor runs =
-      chosen.flatten(1).narrow(1, 0, 2 * packed.size(1)).unflatten(1, {-1, 2, kPackedRun / 2});
+  const Tensor runs = stored_levels.flatten(1)
+                          .narrow(1, 0, 2 * packed.size(1))
+                          .unflatten(1, {-1, 2, kPackedRun / 2});
   packed.copy_((runs.select(2, 0) + runs.select(2, 1) * kCodebookSize).flatten(1));
 }
 
@@ -125,7 +126,7 @@ void quantize_weights(const Tensor& values, const QuantFormat& format, const Ten
                                     qmax_of(format.quant_type)});
 }
 
-Tensor looked_up(const Tensor& table, const Tensor& indices) {
+Tensor lookup(const Tensor& table, const Tensor& indices) {
   return table.index_select(0, indices.to(at::kInt).flatten()).view(indices.sizes());
 }
 
@@ -236,20 +237,19 @@ void QuantizedMatrix::quantize_rows(int64_t first_row, const Tensor& rows) {
 Tensor QuantizedMatrix::dequantize_reference(int64_t first, int64_t count) const {
   Tensor scales = scales_.narrow(0, first, count);
   if (format_.double_quant) {
-    const Tensor own = groups_.narrow(0, first, count);
+    const Tensor row_fields = groups_.narrow(0, first, count);
     const Tensor indices =
-        own.narrow(1, kernels::kPhase, 1) + at::arange(scales.size(1), own.options());
+        row_fields.narrow(1, kernels::kPhase, 1) + at::arange(scales.size(1), row_fields.options());
     const Tensor factors =
-        own.gather(1, (indices / kScaleGroup).to(at::kLong) + int{kernels::kFactors});
-    scales = looked_up(scale_codebook_, scales) * factors + own.narrow(1, kernels::kOffset, 1);
+        row_fields.gather(1, (indices / kScaleGroup).to(at::kLong) + int{kernels::kFactors});
+    scales = lookup(scale_codebook_, scales) * factors + row_fields.narrow(1, kernels::kOffset, 1);
   }
   const Tensor packed = data_.narrow(0, first, count);
   const Tensor runs = packed.unflatten(1, {packed.size(1) / (kPackedRun / 2), kPackedRun / 2});
   const Tensor levels =
       format_.quant_type == QuantType::kInt8
           ? packed.view(at::kChar).to(at::kFloat)
-          : looked_up(codebook_,
-                      at::cat({runs & (kCodebookSize - 1), runs.bitwise_right_shift(4)}, 2))
+          : lookup(codebook_, at::cat({runs & (kCodebookSize - 1), runs.bitwise_right_shift(4)}, 2))
                 .flatten(1);
   const Tensor blocks = to_blocks(levels, PackedRowLayout(columns_, format_).block);
   return (blocks * scales.unsqueeze(2)).flatten(1).narrow(1, 0, columns_);

@@ -92,16 +92,17 @@ BURNISH_INLINE Floats max_abs(Floats a, Floats b) {
 }
 
 /// The maximum over all lanes of absolute values, broadcast to every lane.
-BURNISH_INLINE Floats absmax(Floats sizes) {
-  return reduce_lanes(sizes, [](Floats a, Floats b) { return max_abs(a, b); });
+BURNISH_INLINE Floats absmax(Floats magnitudes) {
+  return reduce_lanes(magnitudes, [](Floats a, Floats b) { return max_abs(a, b); });
 }
 
 template <class T>
 BURNISH_INLINE Floats absmax(const T* x, int64_t count) {
-  Floats sizes{};
-  for_each_vector(count,
-                  [&](int64_t i, int64_t n) { sizes = max_abs(sizes, abs_value(load(x + i, n))); });
-  return absmax(sizes);
+  Floats magnitudes{};
+  for_each_vector(count, [&](int64_t i, int64_t n) {
+    magnitudes = max_abs(magnitudes, abs_value(load(x + i, n)));
+  });
+  return absmax(magnitudes);
 }
 
 /// Rounds half to even. Valid for |x| up to 2^22.
@@ -161,8 +162,8 @@ BURNISH_INLINE T mix(T x) {
 }
 
 /// A counter-based RNG: random bits for a seed and element indices.
-BURNISH_INLINE Words random_bits(Words seed, Words places) {
-  return mix(seed + places * 0x9e3779b9U);
+BURNISH_INLINE Words random_bits(Words seed, Words indices) {
+  return mix(seed + indices * 0x9e3779b9U);
 }
 
 /// The dropout multiplier, 0 or 1 / (1 - p), for a token's seed and a column.

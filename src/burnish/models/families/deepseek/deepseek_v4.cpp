@@ -57,10 +57,11 @@ nn::Rotary v4_rotary(const Fields& config, int64_t head_dim, bool compresses) {
     if (compresses && given.get("rope_type", given.get<std::string>("type", "")) == "yarn")
       rope["attention_factor"] = given.positive("attention_factor", 1);
   }
-  const Json own{{"rope_parameters", rope},
-                 {"max_position_embeddings", config.size("max_position_embeddings", 1 << 20)}};
+  const Json rope_config{
+      {"rope_parameters", rope},
+      {"max_position_embeddings", config.size("max_position_embeddings", 1 << 20)}};
   nn::Rotary rotary =
-      read_rotaries({own, config.source()}, head_dim, {.partial_rotary_factor = 1})[0];
+      read_rotaries({rope_config, config.source()}, head_dim, {.partial_rotary_factor = 1})[0];
   rotary.rope_parameters.clear();
   return rotary;
 }

@@ -20,8 +20,8 @@ void add_text_and_image_experts(nn::DecoderSpec& spec, const Fields& text) {
   for_each_layer(spec, [&](nn::LayerSpec& layer, const LayerScope& at) {
     if (mlp_types.empty() ? at.index == 0 : mlp_types[at.index] == 0) return;
     const auto make = [&](int64_t features, const char* module) {
-      nn::LayerSpec own = layer;
-      nn::MoeSpec experts = add_moe(own, at, text,
+      nn::LayerSpec layer_copy = layer;
+      nn::MoeSpec experts = add_moe(layer_copy, at, text,
                                     {{{"moe_num_experts", "num_experts"}, 64},
                                      {{"moe_k", "num_experts_per_tok"}, 6},
                                      {{""}, features},

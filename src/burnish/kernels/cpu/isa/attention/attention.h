@@ -70,8 +70,8 @@ inline void mask_scores(const AttentionArgs& args, const QueryBlock& block, KeyR
     if (first <= 0 && end >= count) continue;
     for (int32_t lane = 0; lane < count; lane += kLanes) {
       const Ints lanes = lane_indices() + lane;
-      const Floats late = lanes < end ? load(row + lane) : splat(-kInfinity);
-      store(row + lane, lanes >= first ? late : splat(-kInfinity));
+      const Floats before_end = lanes < end ? load(row + lane) : splat(-kInfinity);
+      store(row + lane, lanes >= first ? before_end : splat(-kInfinity));
     }
   }
 }

@@ -49,26 +49,25 @@ class Slab {
   [[gnu::flatten]] void forward() const {
     const int64_t dim = args_.key_dim;
     auto* state = static_cast<Row*>(thread_scratch(dim * int64_t{sizeof(Row)}));
-    Row recalled;  // S' k for the current token, before the decay
+    Row kv_mem;  // S' k for the current token, before the decay
     for (int64_t i = 0; i < dim; ++i) {
       state[i] = args_.has_initial_state ? read(state_row(i)) : Row{};
-      recalled = recalled + state[i] * keys_of(args_.k, first_)[i];
+      kv_mem = kv_mem + state[i] * keys_of(args_.k, first_)[i];
     }
     for (int64_t token = first_; token < end_; ++token) {
       const float decay = decay_of(token);
-      const Row error =
-          read(args_.v + values_at(token)) + recalled * (args_.delta_rule ? -decay : 0);
+      const Row error = read(args_.v + values_at(token)) + kv_mem * (args_.delta_rule ? -decay : 0);
       const Row update = error * args_.beta[gate_at(token)];
       const float* q = keys_of(args_.q, token);
       const float* k = keys_of(args_.k, token);
       const float* next = keys_of(args_.k, min(token + 1, end_ - 1));
       Row out;
-      recalled = {};
+      kv_mem = {};
       for (int64_t i = 0; i < dim; ++i) {
         const Row row = state[i] * decay + update * k[i];
         row.store_to(state[i]);
         out = out + row * q[i];
-        recalled = recalled + row * next[i];
+        kv_mem = kv_mem + row * next[i];
       }
       write(args_.out + values_at(token), out);
       if (args_.errors != nullptr) write(args_.errors + values_at(token), error);
@@ -91,7 +90,7 @@ class Slab {
     // The next token's backward step is fused into this token's loop.
     float decay = 0;
     Row back;
-    const float* later = keys_of(args_.k, first_);
+    const float* later_k = keys_of(args_.k, first_);
     for (int64_t token = end_ - 1; token >= first_; --token) {
       const float beta = args_.beta[gate_at(token)];
       const Row error = read(args_.errors + values_at(token));
@@ -106,7 +105,7 @@ class Slab {
         BURNISH_UNROLLED_FOR (int64_t lane = 0; lane < kLanes; ++lane) {
           if (lane >= count) continue;
           const int64_t i = first + lane;
-          const Row row = sums[i] * decay + back * later[i] + grad_out * q[i];
+          const Row row = sums[i] * decay + back * later_k[i] + grad_out * q[i];
           row.store_to(sums[i]);
           grad_update = grad_update + row * k[i];
           for_key[lane] = row.times(update);
@@ -117,7 +116,7 @@ class Slab {
       grads.grad_beta[gate_at(token)] += sum_lanes(grad_update.times(error));
       decay = decay_of(token);
       back = grad_update * (args_.delta_rule ? -beta * decay : 0);
-      later = k;
+      later_k = k;
       if ((token - first_) % kChunk != 0) continue;
       Row* checkpoint = checkpoints + (token - first_) / kChunk * dim;
       for (int64_t i = 0; i < dim; ++i) checkpoint[i] = sums[i] * decay + back * k[i];
@@ -140,7 +139,7 @@ class Slab {
       const Row update = read(args_.errors + values_at(token)) * args_.beta[gate_at(token)];
       const Row grad_out = read(grads.grad_out + values_at(token));
       const Row grad_v = read(grads.grad_v + values_at(token));
-      const Row grad_recalled = grad_v * -decay;
+      const Row grad_kv_mem = grad_v * -decay;
       const float* q = keys_of(args_.q, token);
       const float* k = keys_of(args_.k, token);
       Row out;
@@ -152,7 +151,7 @@ class Slab {
         BURNISH_UNROLLED_FOR (int64_t lane = 0; lane < kLanes; ++lane) {
           if (lane >= count) continue;
           const int64_t i = first + lane;
-          for_key[lane] = state[i].times(grad_recalled);
+          for_key[lane] = state[i].times(grad_kv_mem);
           const Row row = state[i] * decay + update * k[i];
           row.store_to(state[i]);
           out = out + row * q[i];

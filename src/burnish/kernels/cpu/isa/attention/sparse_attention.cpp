@@ -19,12 +19,12 @@ class SparseHeads {
     ScratchArena::lay_out([&](ScratchArena& arena) {
       keys_ = arena.rows(kRunKeys, units(dim));
       keys_by_dim_ = arena.columns(dim, units(kRunKeys));
-      Side* const sides[] = {&query_, &grad_out_};
-      for (Side* side : sides) {
-        side->by_head = arena.columns(kQueryBlock, units(dim));
-        side->by_dim = arena.columns(dim, units(kQueryBlock));
-        side->scores = arena.floats(kRunKeys * kQueryBlock);
-        side->weights = arena.rows(kRunKeys, units(kQueryBlock));
+      OperandBuffers* const operands[] = {&query_, &grad_out_};
+      for (OperandBuffers* operand : operands) {
+        operand->by_head = arena.columns(kQueryBlock, units(dim));
+        operand->by_dim = arena.columns(dim, units(kQueryBlock));
+        operand->scores = arena.floats(kRunKeys * kQueryBlock);
+        operand->weights = arena.rows(kRunKeys, units(kQueryBlock));
       }
       weights_by_head_ = arena.rows(kQueryBlock, units(kRunKeys));
       sums_ = {arena.floats(kQueryBlock * dim), Dtype::kF32, dim};
@@ -47,10 +47,10 @@ class SparseHeads {
       add_keys(query_.weights, args_.value_dim);
     }
     for (int64_t i = 0; i < heads_; ++i) {
-      const bool sees = total_[i] != 0;
-      scale_row(row_of<T>(heads_of(args_.out, args_.value_dim), i), i, sees ? 1 / total_[i] : 0,
-                args_.value_dim);
-      log_sum_exp(i) = sees ? max_logit_[i] + __builtin_logf(total_[i]) : kNoScore;
+      const bool has_visible_key = total_[i] != 0;
+      scale_row(row_of<T>(heads_of(args_.out, args_.value_dim), i), i,
+                has_visible_key ? 1 / total_[i] : 0, args_.value_dim);
+      log_sum_exp(i) = has_visible_key ? max_logit_[i] + __builtin_logf(total_[i]) : kNoScore;
     }
   }
 
@@ -96,7 +96,7 @@ class SparseHeads {
   using Operand = std::conditional_t<kInPairs<T>, Bf16, float>;
 
   /// Buffers for either the query or the output's gradient.
-  struct Side {
+  struct OperandBuffers {
     PackedRhs by_head;        // [dim, head]
     PackedRhs by_dim;         // [head, dim]
     float* scores = nullptr;  // [key, head]: its dot products with the keys
@@ -147,8 +147,8 @@ class SparseHeads {
     return count_ > 0;
   }
 
-  void score(const Side& side, int64_t dim, float scale) const {
-    product(count_, lanes_, dim, keys_, side.by_head, lanes_of(side.scores), {}, scale);
+  void score(const OperandBuffers& operand, int64_t dim, float scale) const {
+    product(count_, lanes_, dim, keys_, operand.by_head, lanes_of(operand.scores), {}, scale);
   }
 
   /// Accumulates the keys' first `dim` elements, weighted, into each head's sum.
@@ -188,8 +188,8 @@ class SparseHeads {
   [[gnu::flatten]] void softmax_backward(int64_t lane) const {
     const Floats log_total = load(max_logit_ + lane, heads_ - lane);
     const Floats delta = load(total_ + lane, heads_ - lane);
-    const Side query = query_;
-    const Side grad_out = grad_out_;
+    const OperandBuffers query = query_;
+    const OperandBuffers grad_out = grad_out_;
     const float scale = args_.scale;
     for (int64_t i = 0, count = count_; i < count; ++i) {
       const Floats probability = exp(load(query.scores + i * kQueryBlock + lane) - log_total);
@@ -209,8 +209,8 @@ class SparseHeads {
   int32_t run_[kRunKeys] = {};
   PackedLhs keys_;         // [key, dim]
   PackedRhs keys_by_dim_;  // likewise
-  Side query_;
-  Side grad_out_;
+  OperandBuffers query_;
+  OperandBuffers grad_out_;
   PackedLhs weights_by_head_;  // [head, key]
   Matrix sums_;                // [head, dim]
   Matrix grad_keys_;           // [key, dim]
@@ -228,13 +228,13 @@ void sparse_backward(const SparseAttentionArgs& args) {
   const Scratch parts(4 * splits * args.keys * dim);
   const Matrix sums{parts.as<float>(), Dtype::kF32, dim};
   for_each_task(splits, [&](int64_t split) {
-    const Matrix own = from(sums, split * args.keys, 0);
-    __builtin_memset(own.data, 0, 4 * args.keys * dim);
+    const Matrix partial_sums = from(sums, split * args.keys, 0);
+    __builtin_memset(partial_sums.data, 0, 4 * args.keys * dim);
     SparseHeads<T> worker(args);
     for (int64_t query = 0; query < args.queries; ++query) {
       if (query / kQueriesAtOnce % splits != split) continue;
       for (int64_t head = 0; head < args.num_heads; head += kQueryBlock)
-        worker.backward(query, head, own);
+        worker.backward(query, head, partial_sums);
     }
   });
   for_each_range(args.keys, rows_per_task(dim), [&](int64_t begin, int64_t end) {

@@ -10,9 +10,9 @@ constexpr int kStepsPerLine = 4;
 /// Cache lines that a tile prefetches between its steps. Issued all at once, they stall the core.
 class PrefetchQueue {
  public:
-  BURNISH_INLINE void take(PrefetchCursor& walk, int64_t limit) {
-    while (limit > 0 && walk.any()) {
-      const PrefetchCursor::Run run = walk.take(min(limit, kAtOnce));
+  BURNISH_INLINE void take(PrefetchCursor& cursor, int64_t limit) {
+    while (limit > 0 && cursor.any()) {
+      const PrefetchCursor::Run run = cursor.take(min(limit, kAtOnce));
       limit -= run.lines;
       if (count_ > kCapacity) {
         for (int64_t i = 0; i < run.lines; ++i)

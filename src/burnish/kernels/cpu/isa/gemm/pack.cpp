@@ -11,14 +11,14 @@ BURNISH_INLINE void load_square(const PackSource& s, int64_t line, int64_t depth
   const int64_t stride = s.matrix.stride;
   const T* start =
       kDepthMajor ? row_of<T>(s.matrix, depth) + line : row_of<T>(s.matrix, line) + depth;
-  const auto fill = [&](int64_t lines, int64_t deep) __attribute__((always_inline)) {
+  const auto fill = [&](int64_t lines, int64_t valid_depth) __attribute__((always_inline)) {
     BURNISH_UNROLLED_FOR (int64_t i = 0; i < kLanes; ++i) {
       if constexpr (kDepthMajor) {
-        const int64_t left = deep - i * kStep;
+        const int64_t left = valid_depth - i * kStep;
         square[i] =
             left > 0 ? units_across(start + i * kStep * stride, stride, left, lines) : Words{};
       } else {
-        square[i] = i < lines ? units_along(start + i * stride, deep) : Words{};
+        square[i] = i < lines ? units_along(start + i * stride, valid_depth) : Words{};
       }
     }
   };

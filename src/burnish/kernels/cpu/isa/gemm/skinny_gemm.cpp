@@ -58,7 +58,7 @@ BURNISH_INLINE void dot_tile(const GemmArgs& args, int64_t row, int64_t column, 
   constexpr int64_t kPerVector = sizeof(Words) / sizeof(T);
   int64_t depth = 0;
   for (const int64_t k = args.k; depth + kPerVector <= k; depth += kPerVector) {
-    BURNISH_UNROLLED_FOR (const T* own : b) __builtin_prefetch(own + depth + ahead, 0, 2);
+    BURNISH_UNROLLED_FOR (const T* b_row : b) __builtin_prefetch(b_row + depth + ahead, 0, 2);
     if constexpr (kPerVector == kStep) {
       add([&](const T* line) { return load_words(line + depth); });
     } else {

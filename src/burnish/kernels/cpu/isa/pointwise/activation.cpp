@@ -25,14 +25,14 @@ BURNISH_INLINE Point evaluate(Floats x) {
   } else if constexpr (kFunction == Activation::kGelu) {
     // The normal tail by Abramowitz and Stegun's formula 7.1.26, within 1e-7.
     const Floats t = 1.0F / (1.0F + (0.3275911F * 0.70710678F) * max(x, -x));
-    const Floats bell = exp(-0.5F * x * x);
+    const Floats gaussian = exp(-0.5F * x * x);
     Floats series = 1.061405429F * t - 1.453152027F;
     series = series * t + 1.421413741F;
     series = series * t - 0.284496736F;
     series = series * t + 0.254829592F;
-    const Floats tail = 0.5F * t * series * bell;
+    const Floats tail = 0.5F * t * series * gaussian;
     const Floats below = x < 0.0F ? tail : 1.0F - tail;
-    return {x * below, below + x * bell * 0.39894228F};
+    return {x * below, below + x * gaussian * 0.39894228F};
   } else {
     return {x < 0.0F ? Floats{} : x, x > 0.0F ? splat(1) : Floats{}};
   }

@@ -62,20 +62,20 @@ template <class S, class T>
   const bool for_weight = args.grad_weight != nullptr;
   const bool for_bias = args.grad_bias != nullptr;
 
-  Floats along{};
+  Floats grad_dot_x{};
   Floats total{};
   for_each_vector(cols, [&](int64_t i, int64_t n) {
     prefetch_next_row(args.sum, x, i);
     prefetch_next_row(args.grad_y, grad_y, i);
-    const Floats unit = (load(x + i, n) - mean) * scale;
+    const Floats x_hat = (load(x + i, n) - mean) * scale;
     const Floats grad = load(grad_y + i, n);
     const Floats weighted = grad * load(weight + i, n);
-    along += weighted * unit;
+    grad_dot_x += weighted * x_hat;
     total += weighted;
-    if (for_weight) store(partial + i, load(partial + i, n) + grad * unit, n);
+    if (for_weight) store(partial + i, load(partial + i, n) + grad * x_hat, n);
     if (for_bias) store(partial + cols + i, load(partial + cols + i, n) + grad, n);
   });
-  const float mean_along = sum_lanes(along) / static_cast<float>(cols);
+  const float mean_grad_dot_x = sum_lanes(grad_dot_x) / static_cast<float>(cols);
   const float mean_total =
       args.shape.subtract_mean ? sum_lanes(total) / static_cast<float>(cols) : 0;
 
@@ -86,9 +86,9 @@ template <class S, class T>
     prefetch_next_row(args.grad_sum, grad_sum, i);
     prefetch_next_row(args.grad_residual, grad_residual, i);
     prefetch_next_row(args.grad_delta, grad_delta, i);
-    const Floats unit = (load(x + i, n) - mean) * scale;
+    const Floats x_hat = (load(x + i, n) - mean) * scale;
     const Floats weighted = load(grad_y + i, n) * load(weight + i, n);
-    Floats grad = (weighted - mean_total - unit * mean_along) * scale;
+    Floats grad = (weighted - mean_total - x_hat * mean_grad_dot_x) * scale;
     if (grad_sum != nullptr) grad += load(grad_sum + i, n);
     store(grad_residual + i, grad, n);
     if (grad_delta != nullptr) store(grad_delta + i, grad, n);

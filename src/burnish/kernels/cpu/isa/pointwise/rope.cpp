@@ -26,17 +26,17 @@ BURNISH_INLINE void rotate_interleaved(const RopeArgs& args, const float* cos_si
   using Pairs = uint64_t __attribute__((vector_size(kLanes * 4)));
   const float sign = args.inverse ? -1 : 1;
   for_each_vector(args.rotary_dim, [&](int64_t i, int64_t n) {
-    const auto twice = [&](const float* from) {
+    const auto load_duplicated = [&](const float* from) {
       const auto once = bits_as<Words>(load(from + i / 2, n / 2));
       return bits_as<Floats>(shuffle(once, once, lane_indices() >> 1));
     };
-    const Floats cosine = twice(cos_sin);
-    const Floats sine = twice(cos_sin + args.rotary_dim / 2) *
+    const Floats cosine = load_duplicated(cos_sin);
+    const Floats sine = load_duplicated(cos_sin + args.rotary_dim / 2) *
                         ((lane_indices() & 1) == 0 ? splat(-sign) : splat(sign));
     for (int64_t at = i; at < args.rotated_heads * args.head_dim; at += args.head_dim) {
-      const Floats own = load(x + at, n);
-      const auto pairs = bits_as<Pairs>(own);
-      store(y + at, own * cosine + bits_as<Floats>((pairs << 32) | (pairs >> 32)) * sine, n);
+      const Floats unrotated = load(x + at, n);
+      const auto pairs = bits_as<Pairs>(unrotated);
+      store(y + at, unrotated * cosine + bits_as<Floats>((pairs << 32) | (pairs >> 32)) * sine, n);
     }
   });
 }

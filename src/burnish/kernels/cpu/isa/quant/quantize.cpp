@@ -119,13 +119,14 @@ void pack(const QuantizedSource& source, PackedRhs to) {
     for (int64_t column = 0; column < source.columns; column += kDequantColumns) {
       const int64_t columns = min(kDequantColumns, source.columns - column);
       const int64_t first = source.column + column;
-      const int64_t lead = first % kPackedRun;
-      dequantize_part(quantized, source.dtype, source.row + row, rows, first - lead,
+      const int64_t run_offset = first % kPackedRun;
+      dequantize_part(quantized, source.dtype, source.row + row, rows, first - run_offset,
                       first + columns, tile);
       const bool down = source.depth_major;
       const int64_t unit = units_in(down ? row : column, source.dtype);
-      pack(PackSource{from(tile, 0, lead), down, down ? columns : rows, down ? rows : columns},
-           PackedRhs{address(to, unit, down ? column : row), to.stride, to.panel_stride});
+      pack(
+          PackSource{from(tile, 0, run_offset), down, down ? columns : rows, down ? rows : columns},
+          PackedRhs{address(to, unit, down ? column : row), to.stride, to.panel_stride});
     }
   }
 }

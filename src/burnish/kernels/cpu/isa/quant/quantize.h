@@ -11,13 +11,14 @@ constexpr int kRunVectors = kPackedRun / kLanes;
 BURNISH_INLINE float scale_of(const QuantizedView& quantized, int64_t row, int64_t block) {
   const int64_t index = row * quantized.blocks_per_row + block;
   if (quantized.groups == nullptr) return static_cast<const float*>(quantized.scales)[index];
-  const float* own = quantized.groups + row * quantized.group_stride;
-  const auto group = static_cast<uint64_t>(static_cast<int64_t>(own[kPhase]) + block) / kScaleGroup;
+  const float* row_fields = quantized.groups + row * quantized.group_stride;
+  const auto group =
+      static_cast<uint64_t>(static_cast<int64_t>(row_fields[kPhase]) + block) / kScaleGroup;
   float part = quantized.scale_codebook[static_cast<const uint8_t*>(quantized.scales)[index]] *
-               own[kFactors + group];
+               row_fields[kFactors + group];
   keep_in_register(
       part);  // blocks FMA contraction, which would round differently from the reference
-  return part + own[kOffset];
+  return part + row_fields[kOffset];
 }
 
 /// Dequantizes one block to the precision of T. For 4 bits, the codebook is scaled and rounded
