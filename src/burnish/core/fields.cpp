@@ -102,8 +102,8 @@ Fields Fields::read(const std::filesystem::path& file) {
   require(!error, "{} cannot be read: {}. Check the path, or fetch the file again.", file.string(),
           error.message());
   require(size <= kMaxFileBytes,
-          "{} is too large for a JSON file of its kind. Check that it is the right file.",
-          file.string());
+          "{} is over the limit of {} MiB for a JSON file. Check that it is the right file.",
+          file.string(), kMaxFileBytes >> 20);
   const std::ifstream stream(file, std::ios::binary);
   require(stream.good(), "{} cannot be opened. Check its permissions.", file.string());
   std::ostringstream text;
@@ -233,8 +233,8 @@ void Fields::reject_unknown() const {
   }
   if (unknown.empty()) return;
   reject("{}: {} {}.", source_, joined(unknown),
-         unknown.size() == 1 ? "is not a field that Burnish knows here. Remove it"
-                             : "are not fields that Burnish knows here. Remove them");
+         unknown.size() == 1 ? "is not a known field. Check its spelling, or remove it"
+                             : "are not known fields. Check their spelling, or remove them");
 }
 
 void Fields::fail(const std::string& key, std::string_view problem) const {

@@ -91,9 +91,9 @@ void diagnose_pcie(const hardware::GpuInfo& gpu, Findings& findings) {
            "That is {}/s in place of {}/s. Offloading, and without NVLink all traffic between "
            "GPUs, takes {:.0f} times as long.",
            format_bytes(actual), format_bytes(possible), possible / actual),
-       is_narrow ? "Reseat it, in a slot with all its lanes wired. Take out any riser, and see "
+       is_narrow ? "Reseat it, in a slot with all its lanes wired. Remove any riser, and see "
                    "whether a drive shares the slot's lanes."
-                 : "Set the slot's generation to its highest in the firmware, and take out any "
+                 : "Set the slot's generation to its highest in the firmware, and remove any "
                    "riser. The board may have no faster slot."});
 }
 

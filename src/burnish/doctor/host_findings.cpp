@@ -70,7 +70,7 @@ void diagnose_space(const hardware::HostInfo& host, size_t gpus, Findings& findi
     findings.push_back({Finding::kWarning, "little_disk", "disk",
                         formatted("{} has {} free", host.folder.string(), format_bytes(*free)),
                         "A checkpoint of full training takes 12 GB for each billion parameters.",
-                        "Free some, or set save_total_limit and checkpoint_quantization."});
+                        "Free some space, or set save_total_limit and checkpoint_quantization."});
   }
   if (const auto& shared = host.shared_memory_bytes;
       gpus > 1 && shared && *shared < 1'000'000'000) {

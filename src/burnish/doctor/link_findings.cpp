@@ -55,21 +55,20 @@ void diagnose_gpu_links(const hardware::Topology& topology, Findings& findings) 
     findings.push_back(
         {Finding::kNote, bonded.empty() ? "no_nvlink" : "partial_nvlink", "links",
          bonded.empty() ? "the GPUs have no NVLink"
-                        : "NVLink does not join " + format_pairs(over_pcie),
+                        : "NVLink does not connect " + format_pairs(over_pcie),
          "Data parallelism tolerates PCIe. ZeRO 2 and 3 and tensor parallelism communicate in "
-         "every layer, and "
-         "can spend more time waiting than working.",
+         "every layer, and can spend more time on communication than on compute.",
          bonded.empty()
-             ? "Keep to zero_stage 0 or 1 with large batches, or to pipeline parallelism. `burnish "
+             ? "Use zero_stage 0 or 1 with large batches, or pipeline parallelism. `burnish "
                "plan` compares them."
-             : "Keep tensor_parallel_size and zero_shard_size within the joined GPUs, "
-               "and list those side by side in CUDA_VISIBLE_DEVICES."});
+             : "Keep tensor_parallel_size and zero_shard_size within the NVLink-connected GPUs, "
+               "and list those consecutively in CUDA_VISIBLE_DEVICES."});
   }
   std::vector<Link> far = over_pcie;
   std::erase_if(far, [](const Link& link) { return link.kind != "SYS" && link.kind != "SOC"; });
   if (!far.empty()) {
     findings.push_back({Finding::kNote, "across_sockets", "links",
-                        "the link between the CPU sockets joins " + format_pairs(far),
+                        "traffic crosses CPU sockets between " + format_pairs(far),
                         "It gives about half of PCIe's bandwidth, and all such pairs share it.",
                         "For a job on some of the GPUs, choose those of one NUMA node."});
   }

@@ -102,11 +102,11 @@ TORCH_LIBRARY_FRAGMENT(burnish, library) {
                  "_experts(Tensor x, Tensor chosen, Tensor weights, Tensor gate_up, Tensor down, "
                  "float limit) -> (Tensor, Tensor)",
                  experts_kernel, experts_shapes, true);
-  define_private(library,
-                 "_experts_grad(Tensor x, Tensor chosen, Tensor weights, Tensor gate_up, Tensor "
-                 "down, Tensor kept, "
-                 "Tensor grad_y, float limit, bool trains) -> (Tensor, Tensor, Tensor, Tensor)",
-                 experts_grad_kernel, experts_grad_shapes, true);
+  define_private(
+      library,
+      "_experts_grad(Tensor x, Tensor chosen, Tensor weights, Tensor gate_up, Tensor down, Tensor "
+      "kept, Tensor grad_y, float limit, bool trains) -> (Tensor, Tensor, Tensor, Tensor)",
+      experts_grad_kernel, experts_grad_shapes, true);
 }
 
 }  // namespace burnish::dropin

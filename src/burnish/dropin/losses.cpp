@@ -31,7 +31,7 @@ ops::CrossEntropyOptions options_of(int64_t ignore_index, double label_smoothing
 /// int64 [tokens].
 Tensor targets_for(const Tensor& input, const Tensor& targets, std::string_view reduction) {
   expect(reduction == "mean" || reduction == "sum" || reduction == "none",
-         "cross_entropy: reduction '{}' is none of mean, sum and none", reduction);
+         "cross_entropy: reduction must be 'mean', 'sum' or 'none', but got '{}'", reduction);
   TORCH_CHECK_VALUE(
       input.dim() > 0 && input.is_floating_point() &&
           targets.sym_sizes() == input.sym_sizes().slice(0, input.dim() - 1) &&

@@ -124,13 +124,13 @@ void check_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Te
                         q.sym_numel() != 0 && k.sym_numel() != 0 &&
                         q.sym_size(0) == k.sym_size(0) && q.sym_size(2) % k.sym_size(2) == 0 &&
                         q.sym_size(3) == k.sym_size(3),
-                    "attention: expected q [rows, queries, heads, dim], and k and v [rows, keys, a "
-                    "divisor of heads, dim], but got ",
+                    "attention: expected q [batch, queries, heads, dim], and k and v [batch, keys, "
+                    "kv_heads, dim] with kv_heads dividing heads, but got ",
                     q.sym_sizes(), ", ", k.sym_sizes(), " and ", v.sym_sizes());
   TORCH_CHECK_VALUE(intervals.dim() == 3 && intervals.sym_size(0) == 2 &&
                         intervals.sym_size(2) == k.sym_size(1) &&
                         intervals.scalar_type() == at::kInt,
-                    "attention: expected int32 intervals [2, rows or 1, ", k.sym_size(1),
+                    "attention: expected int32 intervals [2, batch or 1, ", k.sym_size(1),
                     "], but got ", intervals.scalar_type(), " ", intervals.sym_sizes());
   for (const Tensor& other : {k, v, intervals}) {
     TORCH_CHECK_VALUE(other.device() == q.device(), "attention: q is on ", q.device(),
@@ -174,7 +174,7 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor
 
 Tensor mask_intervals(const Tensor& mask) {
   TORCH_CHECK_VALUE(mask.dim() == 3 && mask.scalar_type() == at::kBool && mask.is_cpu(),
-                    "mask_intervals: expected a bool CPU mask [rows, queries, keys], but got ",
+                    "mask_intervals: expected a bool CPU mask [batch, queries, keys], but got ",
                     mask.toString(), " ", mask.sizes());
   const Tensor dense_mask = mask.contiguous();
   const bool* visible = dense_mask.const_data_ptr<bool>();

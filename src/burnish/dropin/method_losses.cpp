@@ -44,7 +44,8 @@ Tensor dpo_loss(const Tensor& log_probs, const OptionalTensor& reference, const 
                 std::string_view options) {
   const ops::Completions completions =
       completions_for(log_probs, lengths, {or_undefined(reference)});
-  expect(lengths.numel() % 2 == 0, "dpo_loss: {} completions do not make pairs", lengths.numel());
+  expect(lengths.numel() % 2 == 0,
+         "dpo_loss: expected chosen and rejected pairs, but got {} completions", lengths.numel());
   return ops::dpo_loss(log_probs.to(at::kFloat), detached_fp32(reference), completions,
                        read_all<ops::DpoOptions>(options))
       .loss;

@@ -92,7 +92,9 @@ ops::NormOutput norm_rows(const Tensor& x, const Tensor& delta, const ops::NormW
 TensorTuple2 add_norm(const Tensor& x, const Tensor& delta, const Tensor& weight,
                       const OptionalTensor& bias, double eps, bool subtract_mean, double offset,
                       std::optional<at::ScalarType> out_dtype) {
-  TORCH_CHECK_VALUE(x.dim() > 0 && x.is_floating_point(), "norm: x must hold rows of floats");
+  TORCH_CHECK_VALUE(x.dim() > 0 && x.is_floating_point(),
+                    "norm: expected a floating-point x [..., hidden_size], but got ", x.toString(),
+                    " ", x.sym_sizes());
   expect_shape_and_device("norm: weight", weight, x, {x.sym_size(-1)});
   expect_shape_and_device("norm: bias", or_undefined(bias), x, {x.sym_size(-1)});
   expect_shape_and_device("add_norm: delta", delta, x, x.sym_sizes());
@@ -155,7 +157,7 @@ ops::Activation activation_from_name(std::string_view name) {
   if (name == "silu") return kSilu;
   if (name == "gelu_tanh") return kGeluTanh;
   if (name == "gelu") return kGelu;
-  expect(name == "relu", "activation: '{}' is none of silu, gelu, gelu_tanh and relu", name);
+  expect(name == "relu", "activation: expected silu, gelu, gelu_tanh or relu, but got '{}'", name);
   return kRelu;
 }
 
@@ -187,7 +189,8 @@ TensorTuple2 activation_grad_shapes(const Tensor& x, const OptionalTensor& value
 
 Tensor activation(const Tensor& x, const OptionalTensor& value, std::string_view function) {
   const ops::Activation chosen = activation_from_name(function);
-  TORCH_CHECK_VALUE(x.is_floating_point(), "activation: x must hold floats");
+  TORCH_CHECK_VALUE(x.is_floating_point(), "activation: expected a floating-point x, but got ",
+                    x.toString());
   expect_shape_and_device("activation: value", or_undefined(value), x, x.sym_sizes());
   const AutocastOff no_autocast(x);
   const at::ScalarType dtype =

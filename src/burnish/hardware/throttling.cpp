@@ -20,12 +20,12 @@ std::optional<Throttling> throttling_of(const GpuInfo& gpu) {
   Throttling throttling{
 
       "hardware_slowdown", gpu.label(),
-      "its hardware is holding the clocks down, for heat or for power",
+      "a hardware slowdown is throttling its clocks, for heat or for power",
       clock_cost(gpu, "Its clocks fall by up to half, and the other ranks wait for it."),
       formatted("{} {}", kCablingFix, kCoolingFix)};
   if (now.is_power_braked()) {
     throttling.code = "power_brake";
-    throttling.what = "the power supply is braking it";
+    throttling.what = "the power supply has engaged its power brake";
     if (!now.is_thermal_throttled()) throttling.fix = kCablingFix;
   } else if (now.is_thermal_throttled()) {
     throttling.code = "thermal_throttling";

@@ -67,8 +67,8 @@ void read_row(const Words& words, const std::string& at, Topology& topology) {
   const size_t index = topology.paths.size();
   const size_t count = topology.devices.size();
   Topology::Device& current = topology.devices[index];
-  require(words[0] == current.name, "{}: the row of {} should come here. {}", at, current.name,
-          kSaveAgain);
+  require(words[0] == current.name, "{}: expected the row of {}, but got {}. {}", at, current.name,
+          words[0], kSaveAgain);
   const auto end = std::find_if_not(words.begin() + 1, words.end(), is_path);
   require(static_cast<size_t>(end - words.begin()) > count,
           "{}: the row of {} has {} links, but the table has {} columns. {}", at, current.name,
@@ -76,12 +76,13 @@ void read_row(const Words& words, const std::string& at, Topology& topology) {
   const Words& row = topology.paths.emplace_back(&words[1], &words[count] + 1);
   for (size_t other = 0; other < count; ++other) {
     const std::string& name = topology.devices[other].name;
-    require((row[other] == "X") == (other == index), "{}: {} to {} is {}. {}", at, current.name,
-            name, row[other], kSaveAgain);
+    require((row[other] == "X") == (other == index),
+            "{}: {} to {} is {}, but X belongs on the diagonal and nowhere else. {}", at,
+            current.name, name, row[other], kSaveAgain);
     if (other >= index) continue;
     require(row[other] == topology.paths[other][index],
-            "{}: {} to {} is {}, but the way back is {}. {}", at, current.name, name, row[other],
-            topology.paths[other][index], kSaveAgain);
+            "{}: {} to {} is {}, but the reverse direction is {}. {}", at, current.name, name,
+            row[other], topology.paths[other][index], kSaveAgain);
   }
   const auto after = [&](size_t column) {
     const size_t i = 1 + count + column;

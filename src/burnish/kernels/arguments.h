@@ -132,7 +132,7 @@ struct SumRowsArgs {
   Matrix out;
 };
 
-/// Defined in ops/attention/causal_conv1d.h. Given `grad_y`, `out` is x's gradient instead.
+/// See ops/attention/causal_conv1d.h. Given `grad_y`, `out` is x's gradient instead.
 struct CausalConv1dArgs {
   int64_t rows = 0;
   int64_t cols = 0;
@@ -145,7 +145,7 @@ struct CausalConv1dArgs {
   float* grad_weight = nullptr;  // accumulated into
 };
 
-/// Defined in ops/attention/scan.h. All tensors are fp32 and contiguous as [tokens, heads, ...].
+/// See ops/attention/scan.h. All tensors are fp32 and contiguous as [tokens, heads, ...].
 struct ScanArgs {
   int64_t documents = 0;
   int64_t num_heads = 0;
@@ -225,7 +225,7 @@ struct CrossEntropyArgs {
   Matrix grad;              // optional: of sum(weight * loss). May alias the logits.
 };
 
-/// Defined in ops/loss/divergence.h. Both sets of logits are fp32, and may be overwritten.
+/// See ops/loss/divergence.h. Both sets of logits are fp32, and may be overwritten.
 struct DivergenceArgs {
   int64_t rows = 0;
   int64_t vocab_size = 0;
@@ -267,7 +267,7 @@ struct AttentionGradArgs {
   Matrix grad_v;
 };
 
-/// Defined in ops/attention/sparse_attention.h. Given `grad_out`, `out` and `log_sum_exp` are
+/// See ops/attention/sparse_attention.h. Given `grad_out`, `out` and `log_sum_exp` are
 /// inputs.
 struct SparseAttentionArgs {
   int64_t queries = 0;
@@ -312,7 +312,7 @@ struct AdamWArgs {
   void* half_copy = nullptr;  // optional: receives the new weight in fp16
 };
 
-/// sum += x with stochastic rounding. Defined in ops/optim/stochastic_rounding.h.
+/// sum += x with stochastic rounding. See ops/optim/stochastic_rounding.h.
 struct StochasticAddArgs {
   int64_t count = 0;
   uint32_t seed = 0;
@@ -323,7 +323,7 @@ struct StochasticAddArgs {
 /// The block size of an 8-bit moment: this many values share a scale.
 constexpr int64_t kMomentBlock = 32;
 
-/// Whole blocks, aligned to 16 bytes. Defined in ops/optim/quantized_moment.h.
+/// Whole blocks, aligned to 16 bytes. See ops/optim/quantized_moment.h.
 struct QuantizeMomentArgs {
   int64_t count = 0;
   bool second_moment = false;
@@ -340,7 +340,7 @@ struct Fp8Format {
   float epsilon = 0;  // the gap between 1 and the next value
 };
 
-/// y = x rounded to FP8 precision, with a scale for each block. Defined in ops/quant/fp8.h.
+/// y = x rounded to FP8 precision, with a scale for each block. See ops/quant/fp8.h.
 struct Fp8RoundArgs {
   int64_t rows = 0;
   int64_t cols = 0;

@@ -2,7 +2,7 @@
 
 #include "burnish/kernels/arguments.h"
 
-/// Kernel arguments for quantized weights. Defined in ops/quant/quantized.h and
+/// Kernel arguments for quantized weights. See ops/quant/quantized.h and
 /// ops/quant/fake_quant.h.
 namespace burnish::kernels {
 

@@ -217,7 +217,8 @@ std::unique_ptr<Model> Model::with_vocab_size(int64_t size, uint64_t seed, bool 
       !has_adapter(),
       "A model with an adapter cannot resize its embeddings. Add the tokens to its base model.");
   require(size >= decoder_.spec().vocab_size,
-          "The vocabulary has {} tokens, and cannot shrink to {}. Keep the spare rows.",
+          "The vocabulary has {} tokens, and cannot shrink to {}. Leave the extra embedding rows "
+          "unused.",
           decoder_.spec().vocab_size, size);
   std::unique_ptr<Model> model =
       empty_copy(with_text_field(config_, "vocab_size", size), decoder_.shared_mesh());

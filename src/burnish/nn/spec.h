@@ -13,8 +13,8 @@
 #include "burnish/ops/pointwise/activation.h"
 #include "burnish/ops/pointwise/rope.h"
 
-/// A model as data. A family fills these in from its config, and the shared blocks do the rest.
-/// Strings are Hugging Face's module names, without ".weight" or ".bias".
+/// A declarative description of a model. A family fills these in from its config, and the shared
+/// blocks do the rest. Strings are Hugging Face's module names, without ".weight" or ".bias".
 namespace burnish::nn {
 
 struct NormSpec {

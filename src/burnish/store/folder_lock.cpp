@@ -58,7 +58,9 @@ FolderLock::FolderLock(const Path& folder) {
        path = path.parent_path())
     created_.push_back(path);
   for (int attempt = 1; !try_lock(folder); ++attempt) {
-    require(attempt < kLockAttempts, "{} keeps vanishing. Choose another output_dir.",
+    require(attempt < kLockAttempts,
+            "{} cannot be locked, because another process keeps deleting it. Choose another "
+            "output_dir.",
             folder.string());
   }
   held_locks.push_back(this);

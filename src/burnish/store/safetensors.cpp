@@ -154,8 +154,8 @@ bool StoredTensor::is_floating_point() const {
 StoredTensor StoredTensor::slice(int64_t first, Shape slice_shape) const {
   expect(find_dtype(dtype) != nullptr &&
              first + c10::multiply_integers(slice_shape) <= c10::multiply_integers(shape),
-         "slice: {} {} has no {} from element {} on", dtype, format_shape(shape),
-         format_shape(slice_shape), first);
+         "slice: cannot take the shape {} at element {} of {} {}", format_shape(slice_shape), first,
+         dtype, format_shape(shape));
   return {file, dtype, std::move(slice_shape),
           offset + first * (decode ? 1 : bytes_of(find_dtype(dtype)->dtype)), decode};
 }

@@ -38,7 +38,8 @@ void SectionWriter::write(std::string_view bytes) {
 
 void SectionWriter::append(const std::string& name, std::span<const std::byte> bytes) {
   if (name != last_) {
-    expect(!extents_.contains(name), "SectionWriter: {} was closed by {}", name, last_);
+    expect(!extents_.contains(name),
+           "SectionWriter: cannot append to the section {}, because {} has begun", name, last_);
     write(std::string((kAlignment - written_.bytes % kAlignment) % kAlignment, '\0'));
     extents_[last_ = name] = {written_.bytes, 0};
   }
@@ -64,7 +65,8 @@ void SectionWriter::commit(const std::string& kind, int64_t version, const Json&
 SectionReader::SectionReader(const Path& path, const std::string& kind, int64_t version)
     : file_(std::make_shared<MappedFile>(path)) {
   const auto check = [&](bool condition) {
-    require(condition, "{} is damaged, or is not a file of {}. Remove it.", path.string(), kind);
+    require(condition, "{} is damaged, or is not a Burnish '{}' file. Remove it.", path.string(),
+            kind);
   };
   const std::span<const std::byte> all = file_->bytes();
   Footer footer;

@@ -20,8 +20,8 @@ void Export::select_quantized_weights(const ExportOptions& options) {
   const nn::DecoderSpec& spec = model_.spec();
   const std::string& family = model_.family().model_type;
   require(!spec.layers[0].attention.qkv_proj.transposed,
-          "A {} model cannot be quantized for compressed-tensors, whose loaders know only linear "
-          "modules. Leave out quantization.",
+          "A {} model cannot be quantized for compressed-tensors, whose loaders support nn.Linear "
+          "but not Conv1D. Leave out quantization.",
           family);
   require(
       spec.experts() == nullptr,
@@ -42,7 +42,7 @@ void Export::select_quantized_weights(const ExportOptions& options) {
     group = ops::default_group_size(in_features);
   }
   require(group == 0 || QuantScheme{*options.format}.is_packed(),
-          "fp8 and w8a8 have one scale for each row. Leave out group_size.");
+          "fp8 and w8a8 have per-channel scales. Leave out group_size.");
   if (const auto name = group > 0 ? find_indivisible(group) : names.end(); name != names.end()) {
     reject(
         "{} has {} columns, which do not divide into groups of {}. Choose a group_size that "
@@ -57,7 +57,7 @@ void Export::calibrate(const std::vector<generate::Tokens>& sequences,
                        const models::LoadOptions& load, const Progress& progress) {
   expect(scheme_ && scheme_->format != QuantScheme::kFp8,
          "calibrate: GPTQ needs an integer format");
-  require(!sequences.empty(), "GPTQ has no calibration data. Name some with dataset_name.");
+  require(!sequences.empty(), "GPTQ has no calibration data. Set dataset_name.");
   calibrated_ = weights::calibrate(*model_.load(load, true), model_.weights(), quantized_, *scheme_,
                                    sequences, progress);
   pool::trim();

@@ -59,7 +59,7 @@ const GgufArchitecture& gguf_architecture(const std::string& family) {
     if (std::ranges::count(architecture.families, family) > 0) return architecture;
     known.insert(known.end(), architecture.families.begin(), architecture.families.end());
   }
-  reject("A {} model cannot be written as GGUF. The families that can are {}. Use the format hf.",
+  reject("A {} model cannot be written as GGUF. The supported families are {}. Use the format hf.",
          family, joined(known));
 }
 

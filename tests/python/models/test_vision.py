@@ -264,9 +264,12 @@ def test_pixels_that_do_not_fit_the_prompt_are_rejected(vision_model):
         vision_models.inputs_of(folder, [turn("user", noise_image(s, 24))]) for s in (24, 40)
     )
     for inputs, words in (
-        ({"input_ids": small["input_ids"]}, "more image tokens than there are pixels"),
+        ({"input_ids": small["input_ids"]}, "image tokens that match no image"),
         ({**large, "input_ids": [[1, 2]], "attention_mask": None}, "more images than"),
-        ({**large, **{key: small[key] for key in ("input_ids", "attention_mask")}}, "pixels make"),
+        (
+            {**large, **{key: small[key] for key in ("input_ids", "attention_mask")}},
+            "vision tower gives it",
+        ),
         ({**small, "pixel_values": small["pixel_values"][:, :48]}, "patches of 96 values"),
     ):
         with pytest.raises(InputError, match=words):

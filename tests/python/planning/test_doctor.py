@@ -212,7 +212,7 @@ def test_an_older_table_with_named_nics_is_diagnosed(burnish, tmp_path):
         ("", "has no table"),
         ("GPU0 GPU1\nGPU0 X NV2\n", "ends before the row of GPU1"),
         ("GPU0 GPU1 CPU Affinity\nGPU0 X 0-7\n", "line 2: the row of GPU0 has 1 links"),
-        ("GPU0 GPU1\nGPU0 X NV2\nGPU1 PHB X\n", "line 3: GPU1 to GPU0 is PHB, but the way back"),
+        ("GPU0 GPU1\nGPU0 X NV2\nGPU1 PHB X\n", "line 3: GPU1 to GPU0 is PHB, but the reverse"),
     ],
 )
 def test_a_corrupt_topology_is_rejected_with_its_line(burnish, tmp_path, text, message):

@@ -217,7 +217,7 @@ def test_an_adapter_for_another_base_is_rejected(tiny_model, tmp_path):
         ("llama-gelu", {"format": "gguf"}, "this activation"),
         ("llama-longrope", {"format": "gguf"}, "longrope"),
         ("llama", {"quantization": "int4"}, "60 columns"),
-        ("llama", {"quantization": "fp8", "group_size": 4}, "one scale for each row"),
+        ("llama", {"quantization": "fp8", "group_size": 4}, "per-channel scales"),
         ("llama", {"quantization": "gptq"}, "dataset_name"),
         ("llama", {"quantization": "int4", "format": "gguf"}, "set format to hf"),
         ("llama", {"quantization": "q5_k"}, "Choose from"),

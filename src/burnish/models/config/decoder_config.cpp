@@ -44,7 +44,8 @@ std::vector<size_t> read_layer_types(const Fields& config, const std::string& ke
                                      const std::vector<std::string>& types) {
   const auto names = config.find<std::vector<std::string>>(key);
   if (!names) return {};
-  if (std::ssize(*names) != read_num_layers(config)) config.fail(key, "must name each layer once");
+  if (std::ssize(*names) != read_num_layers(config))
+    config.fail(key, "must have one entry for each layer");
   std::vector<size_t> found;
   for (const std::string& name : *names) {
     found.push_back(std::ranges::find(types, name) - types.begin());

@@ -26,11 +26,12 @@ nn::MoeSpec& add_moe(nn::LayerSpec& layer, const LayerScope& at, const Fields& c
   const int64_t num_experts = size_of(config, keys.num_experts);
   const int64_t top_k = size_of(config, keys.top_k);
   if (num_experts * read_num_layers(config) > kMaxTotalExperts)
-    config.fail(key_of(config, keys.num_experts),
-                formatted("must leave at most {} experts in all layers", kMaxTotalExperts));
+    config.fail(
+        key_of(config, keys.num_experts),
+        formatted("must give at most {} experts, summed over all layers", kMaxTotalExperts));
   if (top_k > num_experts)
     config.fail(key_of(config, keys.top_k),
-                formatted("must be at most the {} experts", num_experts));
+                formatted("must not exceed the number of experts, {}", num_experts));
   if (layer.mlp.activation != ops::Activation::kSilu)
     config.fail("hidden_act", "is not supported in experts. Use silu");
   layer.mlp = {};
@@ -50,7 +51,7 @@ void add_grouped_moe(nn::DecoderSpec& spec, const Fields& config,
   static_cast<void>(config.choice("scoring_func", {"sigmoid"}));
   static_cast<void>(config.choice("topk_method", {"noaux_tc"}));
   if (config.size("moe_layer_freq", 1) != 1)
-    config.fail("moe_layer_freq", "is not supported. Use a model with 1");
+    config.fail("moe_layer_freq", "is not supported. Use a model in which it is 1");
   for_each_layer(spec, [&](nn::LayerSpec& layer, const LayerScope& at) {
     if (defaults.is_dense ? defaults.is_dense(at.index)
                           : at.index < config.get("first_k_dense_replace", defaults.first_k_dense))

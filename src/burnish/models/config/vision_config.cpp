@@ -73,9 +73,10 @@ nn::DecoderSpec with_vision(nn::DecoderSpec spec, const Fields& config, nn::Visi
   spec.tie_word_embeddings = tied;
   for (nn::Rotary& rotary : spec.rotaries) rotary.rope_parameters.clear();
   if (vision.outputs.size() > spec.layers.size())
-    config.fail("vision_config", "must feed fewer layers than the language model has");
+    config.fail("vision_config",
+                "must have fewer DeepStack outputs than the language model has layers");
   if (vision.spatial_merge_size > 1024)
-    config.fail("vision_config", "merges too many patches into one token");
+    config.fail("vision_config", "must merge at most 1024 x 1024 patches into one token");
   spec.vision = std::make_shared<const nn::VisionSpec>(std::move(vision));
   return spec;
 }

@@ -164,8 +164,7 @@ void StoredModel::merge_adapter(const std::shared_ptr<Model>& trained,
     base_[replaced_embedding(name, decoder.spec())] = embedding;
   require(trained->plan_->num_virtual_tokens == 0,
           "{} is a prefix-tuning adapter, which cannot be merged into weights. Serve it as an "
-          "adapter, with "
-          "PEFT or Burnish.",
+          "adapter, with PEFT or Burnish.",
           adapter_.string());
   notices_ = trained->notices();
   const auto preserved_parts = std::make_shared<Preserved>(*trained->preserved_);

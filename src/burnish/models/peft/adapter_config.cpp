@@ -94,8 +94,9 @@ class AdapterPlanner {
     read_targets(config_.size("r", 8), config_.positive("lora_alpha", 8));
     saved_["fan_in_fan_out"] = model_.layers.front().attention.qkv_proj.transposed;
     if (spec.subtracts_init && !base_.names.preserved().empty())
-      config_.fail("init_lora_weights", formatted("has changed {}, which Burnish does not load",
-                                                  *base_.names.preserved().begin()));
+      config_.fail("init_lora_weights",
+                   formatted("has modified the base weights of {}, which Burnish does not load",
+                             *base_.names.preserved().begin()));
     if (spec.subtracts_init) double_ranks();
   }
 
@@ -259,7 +260,7 @@ class AdapterPlanner {
   void check_target(const nn::LoraTarget& target, const LoraSpec& spec) const {
     if (target.is_parameter && spec.dropout > 0)
       config_.fail("lora_dropout",
-                   "cannot be used on experts or routers, in PEFT either. Set it to 0, or adapt "
+                   "is not supported on experts or routers, here or in PEFT. Set it to 0, or adapt "
                    "only attention");
     if (target.is_parameter ? !spec.is_vanilla_lora()
                             : target.needs_low_rank && !spec.is_low_rank())

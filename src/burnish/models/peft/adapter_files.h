@@ -12,7 +12,7 @@ constexpr const char* kQuantizationKey = "burnish_quantization_v1";
 
 constexpr std::string_view kMergeWithPeft =
     "To use this adapter as it is, run it with PEFT, or have PEFT merge it into its base with "
-    "merge_and_unload() and name the result.";
+    "merge_and_unload() and load the merged model.";
 
 /// Uses internal names, whichever transformers class the adapter was trained on.
 struct AdapterFile {

@@ -22,7 +22,8 @@ std::regex pattern_in(const Fields& config, const std::string& key, const std::s
   try {
     return std::regex(text);
   } catch (const std::regex_error&) {
-    config.fail(key, "is not a regular expression that Burnish can read. Give names of modules");
+    config.fail(key,
+                "is not a regular expression that Burnish can read. List module names instead");
   }
 }
 
@@ -102,7 +103,7 @@ Matcher layer_matcher(const Fields& config, const AdapterNames& names) {
                                : config.get<Names>("layers_pattern", {});
   if (layers.empty()) return [](const std::string& /*module*/) { return true; };
   if (config.is_string("target_modules"))
-    config.fail(key, "needs a list of names in target_modules, in PEFT too. Give one");
+    config.fail(key, "needs target_modules to be a list, as in PEFT. List the module names there");
   const std::string list_name = list_names.empty() ? "[^.]*" : joined(list_names, "|");
   return [layers, &names, full_names = config.get<Names>("target_modules", {}),
           pattern = pattern_in(config, "layers_pattern",
@@ -158,7 +159,7 @@ class TargetMatcher {
     check_names_match(config, "target_parameters", parameters, names,
                       "parameter of the experts or routers");
     if (matched.empty() && names.preserved().empty())
-      config.fail(kKey, "leaves no layer to adapt. Name some, or use all-linear");
+      config.fail(kKey, "selects no layer. List module names, or use all-linear");
   }
 
   std::map<std::string, MatchedTarget> matched;
@@ -265,8 +266,10 @@ void plan_modules_to_save(AdapterPlan& plan, const Fields& config, const nn::Dec
   for (const std::string& name : base.frozen) {
     if (is_named(name))
       config.fail(
-          key, formatted("includes {}, which is quantized or belongs to experts. Adapt it instead",
-                         name));
+          key,
+          formatted(
+              "includes {}, which is quantized or belongs to experts. Target it with LoRA instead",
+              name));
   }
   for (const Names& fused : base.parameters) {
     for (const std::string& name : fused) {

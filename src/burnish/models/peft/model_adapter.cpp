@@ -201,8 +201,8 @@ void Model::check_adapter_base(const store::Path& adapter, bool is_error) {
       formatted("The adapter {} was trained on other weights than those in {}.", adapter.string(),
                 folder_.string());
   require(!is_error,
-          "{} Name the right base in its adapter_config.json, or set allow_other_base to use this "
-          "one.",
+          "{} Correct base_model_name_or_path in its adapter_config.json, or set allow_other_base "
+          "to use this one.",
           mismatch);
   notices_.push_back(mismatch);
 }

@@ -34,7 +34,7 @@ class Mixer {
   int64_t layer_;
 };
 
-/// The hash that tells one dropout's mask from the others.
+/// Identifies a dropout site in the model, so that each one gets an independent mask.
 uint32_t dropout_site(int64_t layer, std::string_view name);
 
 /// All-gathers the tokens' rows over the context-parallel ranks, with a gradient.

@@ -25,7 +25,7 @@ class MixerKind {
   /// The parts of the MixerContext that the decoder must build for it.
   struct Inputs {
     bool mask = false;          // for its window
-    bool slot_mapping = false;  // for keys that no interval describes
+    bool slot_mapping = false;  // for sparse attention
     bool documents = false;     // the boundaries at which a recurrent state resets
   };
 
@@ -35,7 +35,7 @@ class MixerKind {
                                                     const AttentionSpec& spec, int64_t hidden_size,
                                                     int64_t layer) const = 0;
   [[nodiscard]] virtual Inputs inputs(const AttentionSpec& spec) const = 0;
-  /// The features that it passes to `o_proj`.
+  /// The in_features of `o_proj`.
   [[nodiscard]] virtual int64_t output_size(const AttentionSpec& spec) const = 0;
   /// Its entry in the `layer_types` of a transformers config.
   [[nodiscard]] virtual std::string_view layer_type(const AttentionSpec& spec) const = 0;

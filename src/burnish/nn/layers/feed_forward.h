@@ -9,8 +9,8 @@ class FeedForward {
  public:
   FeedForward(Parameters& parameters, const LayerSpec& spec, int64_t hidden_size, int64_t layer);
 
-  /// Bytes per token that one rank saves for backward. Unless it `trains`, its GEMMs do not save
-  /// their inputs.
+  /// Bytes per token that one rank saves for backward. Its GEMMs save their inputs only if it
+  /// `trains`.
   static double saved_bytes(const LayerSpec& spec, int64_t hidden_size, double element_bytes,
                             const comm::ParallelDims& dims, bool trains);
 

@@ -28,7 +28,7 @@ class TransformerLayer {
   TransformerLayer(Parameters& parameters, const LayerSpec& spec, int64_t hidden_size,
                    int64_t index);
 
-  /// Unless `mlp_trains`, the MLP's GEMMs do not save their inputs.
+  /// The MLP's GEMMs save their inputs only if `mlp_trains`.
   static SavedBytes saved_bytes(const LayerSpec& spec, int64_t hidden_size, double element_bytes,
                                 const comm::ParallelDims& dims, bool mlp_trains);
 

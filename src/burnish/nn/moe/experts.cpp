@@ -81,7 +81,8 @@ void Experts::add_adapters(Parameters& parameters, const LoraSpecs& specs) {
     if (found == specs.end()) continue;
     Stack& stack = stacks_.at(which);
     stack.lora = found->second;
-    // PEFT wraps the module once for each of its parameters, so the first ends up inside.
+    // PEFT wraps the module once for each of its parameters, so the first one's adapter is nested
+    // under `base_layer`.
     const std::string module =
         spec_.module + (which == 0 && specs.contains(names[1].name) ? ".base_layer" : "");
     const int64_t ranks = spec_.num_experts * stack.lora.rank;

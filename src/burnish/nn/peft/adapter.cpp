@@ -207,8 +207,8 @@ class LoKr final : public Adapter {
   }
 
  private:
-  using Factor = std::vector<const ops::Weight*>;  // one matrix, or its low-rank pair in the order
-                                                   // of application
+  /// One matrix, or its low-rank pair in the order of application.
+  using Factor = std::vector<const ops::Weight*>;
 
   /// Factorizes `size`: by decompose_factor if that divides it, or else as evenly as that bound
   /// allows.

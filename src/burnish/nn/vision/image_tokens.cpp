@@ -85,8 +85,8 @@ std::vector<int64_t> image_token_indices(const VisionSpec& spec, const data::Bat
   }
   const int64_t wanted = PatchGrid::of(spec, image).tokens(spec);
   require(std::ssize(slots) == wanted,
-          "An image has {} of the model's image tokens, but its pixels make {}. {}", slots.size(),
-          wanted, kProcessorFix);
+          "An image has {} placeholder tokens in the text, but the vision tower gives it {}. {}",
+          slots.size(), wanted, kProcessorFix);
   return slots;
 }
 
@@ -98,7 +98,7 @@ void validate_images(const DecoderSpec& model, const data::Batch& batch,
   try {
     for (const TokenRun& run : token_runs_of(*model.vision, batch)) {
       require(run.count % (run.rows * run.columns) == 0,
-              "Text interrupts a frame's image tokens. {}", kProcessorFix);
+              "A frame's image tokens are not contiguous. {}", kProcessorFix);
     }
   } catch (const InputError& error) {
     reject("{}: {}", location, error.what());
@@ -122,10 +122,10 @@ std::vector<int64_t> locate_images(const DecoderSpec& model,
       const bool is_video = tokens[at] != spec.image_token_ids[0];
       size_t& index = next.at(is_video ? 1 : 0);
       while (index < images.size() && (images[index].seconds > 0) != is_video) ++index;
-      require(index < images.size(),
-              "Prompt {} has more image tokens than there are pixels for. Pass all that the "
-              "processor gave.",
-              sequence + 1);
+      require(
+          index < images.size(),
+          "Prompt {} has image tokens that match no image. Pass all of the processor's outputs.",
+          sequence + 1);
       data::ImageInfo& image = images[index];
       sequence_of[index++] = sequence;
       image.first = at;

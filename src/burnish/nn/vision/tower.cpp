@@ -8,7 +8,7 @@
 namespace burnish::nn {
 namespace {
 
-/// Gives the tower's dropout other sites than the language model's layers.
+/// Offsets the tower's layer indices, so that its dropout sites differ from the decoder's.
 constexpr int64_t kFirstTowerLayer = int64_t{1} << 20;
 
 Tensor concatenated(const Tensors& parts, int64_t dim = 0) {

@@ -4,7 +4,7 @@
 
 #include "burnish/nn/spec.h"
 
-/// A vision tower and its projector, as data.
+/// A declarative description of a vision tower and its projector.
 namespace burnish::nn {
 
 struct PatchSpec {

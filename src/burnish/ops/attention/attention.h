@@ -21,8 +21,8 @@ struct AttentionOptions {
   [[nodiscard]] int64_t value_dim() const { return v_head_dim > 0 ? v_head_dim : head_dim; }
 };
 
-/// Whether flash attention supports these settings. Its dropout uses a stateful RNG, so its mask
-/// would depend on the batch layout.
+/// Whether flash attention supports these settings. Dropout is ruled out, because its stateful RNG
+/// would make the mask depend on the batch layout.
 inline bool flash_supports(int64_t head_dim, double softcap, bool has_dropout) {
   return head_dim % 8 == 0 && head_dim <= 256 && softcap == 0 && !has_dropout;
 }

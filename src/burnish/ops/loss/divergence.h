@@ -3,8 +3,11 @@
 #include "burnish/ops/loss/lm_head.h"
 
 /// The generalized Jensen-Shannon divergence between a student S and a teacher T, as in GKD
-/// (Agarwal et al., 2024). With the mixture M = beta T + (1 - beta) S, it is beta KL(T || M) + (1 -
-/// beta) KL(S || M). At beta = 0 it is defined as KL(T || S), and at beta = 1 as KL(S || T).
+/// (Agarwal et al., 2024). With the mixture M = beta T + (1 - beta) S, it is
+///
+///   beta KL(T || M) + (1 - beta) KL(S || M)
+///
+/// At beta = 0 it is defined as KL(T || S), and at beta = 1 as KL(S || T).
 namespace burnish::ops {
 
 struct DivergenceResult {

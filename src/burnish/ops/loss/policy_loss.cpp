@@ -79,7 +79,8 @@ PolicyTerms policy_loss(const PolicyInputs& in, const Completions& completions,
   expect(in.ref_log_probs.defined() || options.beta == 0,
          "grpo_loss: a non-zero beta needs reference log-probabilities");
   expect(in.entropy.defined() || options.top_entropy_quantile == 1,
-         "grpo_loss: top_entropy_quantile needs the whole distribution. Leave it out");
+         "grpo_loss: top_entropy_quantile needs per-token entropies, which were not given. Leave "
+         "it out");
   const Tensor log_ratio =
       in.log_probs - (in.old_log_probs.defined() ? in.old_log_probs : in.log_probs).detach();
   PolicyTerms terms{

@@ -128,7 +128,7 @@ void read_types(const Fields& fields, DpoOptions& options) {
     const auto* found = std::ranges::find(kTypeNames, name);
     if (found == kTypeNames.end()) {
       fields.fail("loss_type",
-                  formatted("names an unknown loss. Use some of: {}", joined(kTypeNames)));
+                  formatted("names an unknown loss. Choose from: {}", joined(kTypeNames)));
     }
     options.types.push_back(static_cast<DpoOptions::Type>(found - kTypeNames.begin()));
   }
@@ -157,7 +157,7 @@ DpoOptions DpoOptions::read(const Fields& fields) {
       has_any(options, {kNcaPair, kBcoPair, kSppoHard, kAot, kAotUnpaired, kApoZero, kApoDown,
                         kSimpo, kOrpo})) {
     fields.fail("f_divergence_type",
-                "has no meaning for one of the losses in loss_type. Use reverse_kl");
+                "does not apply to one of the losses in loss_type. Use reverse_kl");
   }
   fields.update("f_alpha_divergence_coef", options.alpha);
   fields.update("ld_alpha", options.ld_alpha);
@@ -190,7 +190,7 @@ PreferenceTerms dpo_loss(const Tensor& log_probs, const Tensor& reference,
   expect(reference.defined() || !options.needs_reference(),
          "dpo_loss: this loss needs reference log-probabilities");
   expect(log_squares.defined() || !options.use_weighting,
-         "dpo_loss: use_weighting needs the whole distribution. Turn it off");
+         "dpo_loss: use_weighting needs the full logits, not only log-probabilities. Turn it off");
   const Pair lengths(completions.lengths);
   const auto total = [&](const Tensor& tokens) {
     if (!options.ld_alpha) return completions.sum(tokens);

@@ -12,7 +12,8 @@ using kernels::kMomentBlock;
 ///   first moment  = scale * sign(q) * (q / 127)^2, for an int8 q
 ///   second moment = scale * (q / 255)^4, where q is 0 only for an exact zero
 ///
-/// So the first reaches down to 1/16,000 of the scale, and the second's root to 1/65,000.
+/// Relative to the block's largest, the smallest non-zero value is 1/16,000 for the first moment,
+/// and 1/65,000 for the square root of the second.
 struct QuantizedMoment {
   Tensor data;    // uint8
   Tensor scales;  // fp32

@@ -19,7 +19,8 @@ void stochastic_add_reference(const Tensor& sum, const Tensor& flat, uint32_t se
 void stochastic_add(const Tensor& sum, const Tensor& x, uint32_t seed) {
   expect_shape("stochastic_add: x", x, sum.sizes());
   expect(sum.scalar_type() == at::kBFloat16 && x.scalar_type() == at::kFloat,
-         "stochastic_add: expected a bf16 sum and an fp32 x");
+         "stochastic_add: expected a bf16 sum and an fp32 x, but got {} and {}",
+         c10::toString(sum.scalar_type()), c10::toString(x.scalar_type()));
   const Tensor flat = x.contiguous().view({-1});
   if (has_fused_kernel(Op::kStochasticAdd, x)) {
     return KernelGuard(x)->stochastic_add(

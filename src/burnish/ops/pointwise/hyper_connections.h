@@ -2,8 +2,8 @@
 
 #include "burnish/ops/runtime/tensor.h"
 
-/// Hyper-connections (Zhu et al., 2024): several residual streams, as fp32 [tokens, streams *
-/// hidden_size].
+/// Hyper-connections (Zhu et al., 2024): several residual streams, as fp32
+/// [tokens, streams * hidden_size].
 ///
 /// The first two ops also return the streams. Use only the returned tensor, and only once, so that
 /// a single gradient buffer serves the whole chain.
@@ -21,8 +21,7 @@ StreamsOutput project_streams(const Tensor& streams, const Weight& weight, doubl
 /// The sum of the streams, each times its column of `coefficients`.
 StreamsOutput read_streams(const Tensor& streams, const Tensor& coefficients);
 
-/// New stream i is the sum over j of mixing[token, i, j] * stream j, plus coefficients[token, i] *
-/// x.
+/// For each token, new stream i = sum_j mixing[i, j] * stream j + coefficients[i] * x.
 Tensor write_streams(const Tensor& streams, const Tensor& mixing, const Tensor& coefficients,
                      const Tensor& x);
 

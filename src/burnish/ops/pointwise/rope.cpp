@@ -61,7 +61,9 @@ Tensor rope(const Tensor& x, const Tensor& cos_sin, int64_t rotated_heads, RopeL
   const int64_t rotary_dim = cos_sin.size(1);
   expect(rotary_dim > 0 && rotary_dim % 2 == 0 && layout.offset + rotary_dim <= dim &&
              x.size(1) % dim == 0 && rotated_heads * dim <= x.size(1),
-         "rope: cannot rotate {} heads of {} in rows of {}", rotated_heads, dim, x.size(1));
+         "rope: cannot rotate {} features from offset {} in each of {} heads, with a head_dim of "
+         "{} and {} columns",
+         rotary_dim, layout.offset, rotated_heads, dim, x.size(1));
   if (!has_fused_kernel(Op::kRope, x)) return rope_reference(x, cos_sin, rotated_heads, layout);
   return record({x}, {rotate(x, cos_sin, rotated_heads, false, layout)}, false,
                 [=](const Tensors& grads) {

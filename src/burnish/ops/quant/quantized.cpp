@@ -183,7 +183,8 @@ QuantizedMatrix QuantizedMatrix::narrow(int64_t first, int64_t count) const {
 
 void QuantizedMatrix::expect_rows(int64_t first, int64_t count) const {
   expect(first >= 0 && count >= 0 && first + count <= size(0),
-         "a quantized matrix of {} rows has no {} rows from row {} on", size(0), count, first);
+         "QuantizedMatrix: rows [{}, {}) are out of range for {} rows", first, first + count,
+         size(0));
 }
 
 kernels::QuantizedView QuantizedMatrix::view_from(int64_t row) const {

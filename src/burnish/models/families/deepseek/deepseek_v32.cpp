@@ -16,7 +16,7 @@ nn::DecoderSpec deepseek_v32_spec(const Fields& config) {
   const nn::AttentionSpec& first = spec.layers[0].attention;
   if (first.mla->q_lora_rank == 0) config.fail("q_lora_rank", "is needed by the indexer. Set it");
   if (!first.rope_interleaved)
-    config.fail("rope_interleave", "is not supported. Use a model with true");
+    config.fail("rope_interleave", "is not supported. Use a model in which it is true");
   config.reject_if_set("mlp_bias");
   for_each_layer(spec, [&](nn::LayerSpec& layer, const LayerScope& at) {
     nn::IndexerSpec indexer = deepseek_v32_indexer(config, 2048, first.mla->qk_rope_head_dim);

@@ -142,10 +142,11 @@ void set_v4_layer(nn::LayerSpec& layer, const LayerScope& at, const Fields& conf
 nn::DecoderSpec deepseek_v4_spec(const Fields& config) {
   for (const char* key : {"attention_dropout", "attention_bias"}) config.reject_if_set(key);
   for (const char* key : {"n_shared_experts", "num_key_value_heads"}) {
-    if (config.size(key, 1) != 1) config.fail(key, "is not supported. Use a model with 1");
+    if (config.size(key, 1) != 1)
+      config.fail(key, "is not supported. Use a model in which it is 1");
   }
   if (!config.get("norm_topk_prob", true))
-    config.fail("norm_topk_prob", "is not supported. Use a model with true");
+    config.fail("norm_topk_prob", "is not supported. Use a model in which it is true");
   static_cast<void>(config.choice("topk_method", {"noaux_tc"}));
   const int64_t head_dim = config.size("head_dim", 512);
   nn::DecoderSpec spec = standard_decoder(

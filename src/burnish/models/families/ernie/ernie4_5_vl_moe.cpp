@@ -79,7 +79,7 @@ nn::DecoderSpec ernie4_5_vl_moe_spec(const Fields& config) {
 
   const Fields vision_config = config.object("vision_config");
   if (vision_config.size("temporal_merge_size", 2) != 2)
-    vision_config.fail("temporal_merge_size", "is not supported. Use a model with 2");
+    vision_config.fail("temporal_merge_size", "is not supported. Use a model in which it is 2");
   const nn::NormSpec norm{"model.vision_tower.ln", vision_config.positive("rms_norm_eps", 1e-6),
                           nn::NormSpec::kLayer};
   nn::VisionSpec vision =

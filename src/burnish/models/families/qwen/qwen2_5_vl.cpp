@@ -26,7 +26,8 @@ nn::DecoderSpec qwen2_5_vl_spec(const Fields& config) {
       vision_config.get<std::vector<int64_t>>("fullatt_block_indexes", {7, 15, 23, 31});
   const int64_t window =
       vision_config.size("window_size", 112) / vision.spatial_merge_size / vision.patch.patch_size;
-  if (window == 0) vision_config.fail("window_size", "must cover the patches of one token");
+  if (window == 0)
+    vision_config.fail("window_size", "must be at least patch_size * spatial_merge_size");
   for (int64_t index = 0; nn::LayerSpec& layer : vision.layers)
     layer.attention.window.size =
         std::ranges::count(full_attention_layers, index++) > 0 ? 0 : window;
