@@ -149,7 +149,7 @@ data::Dataset counting_dataset() {
   return data::Dataset(examples);
 }
 
-TEST(Backbone, ASecondImplementationGetsAutogradsGradientAloneAndUnderZero) {
+TEST(Backbone, ACustomBackboneMatchesAutogradOnOneRankAndUnderZeRO) {
   std::map<std::string, Tensor> weights;
   const BigramModel initial;
   for (const auto& binding : initial.bindings())
@@ -187,7 +187,7 @@ TEST(Backbone, ASecondImplementationGetsAutogradsGradientAloneAndUnderZero) {
   }
 }
 
-TEST(Backbone, OneThatDoesNotDescribeItsLayersIsNotSplitOverRanks) {
+TEST(Backbone, ABackboneWithoutLayerSpecsRejectsModelParallelism) {
   const auto make_engine = [](const comm::MeshPtr& mesh) {
     BigramModel model(mesh);
     return train::TrainingEngine(model, {}).state().step;
@@ -195,7 +195,7 @@ TEST(Backbone, OneThatDoesNotDescribeItsLayersIsNotSplitOverRanks) {
   EXPECT_THROW(testing::on_thread_ranks({.world_size = 2, .tp = 2}, make_engine), InputError);
 }
 
-TEST(Backbone, TheTrainerTrainsResumesAndSamplesASecondImplementation) {
+TEST(Backbone, TheTrainerTrainsResumesAndSamplesACustomBackbone) {
   const testing::ScratchFolder folder;
   const data::Dataset data = counting_dataset();
   train::TrainOptions options;

@@ -49,8 +49,8 @@ TrainOptions engine_options(const store::Path& output_dir = {}) {
 }
 
 /// A model, an SFT objective on it, and what an engine needs to train it.
-struct Rig {
-  explicit Rig(const models::LoadOptions& load = {}, const char* config = kDenseConfig)
+struct EngineFixture {
+  explicit EngineFixture(const models::LoadOptions& load = {}, const char* config = kDenseConfig)
       : model(models::Model::random(config, 1, load)),
         native(*model),
         objective(model->decoder(), data) {}
@@ -106,23 +106,23 @@ TEST(TrainingEngine, AHandWrittenLoopEqualsTheTrainerBitForBit) {
     const testing::ScratchFolder folder;
     TrainOptions options = engine_options(folder.path);
     options.loss_scale.initial = 0x1p24;  // overflows in fp16
-    Rig built_in({.type = dtype, .exact = true});
+    EngineFixture built_in({.type = dtype, .exact = true});
     const TrainResult result =
         Trainer(*built_in.model, built_in.objective, nullptr, options).train();
 
-    Rig rig({.type = dtype, .exact = true});
-    TrainingEngine engine(rig.native, options);
-    data::Sampler sampler(rig.objective.size(), options.sampler);
+    EngineFixture fixture({.type = dtype, .exact = true});
+    TrainingEngine engine(fixture.native, options);
+    data::Sampler sampler(fixture.objective.size(), options.sampler);
     const auto schedule = optim::make_lr_schedule(options.schedule, options.max_steps);
     int64_t overflows = 0;
     for (const TrainerState& state = engine.state(); state.step < options.max_steps;) {
-      engine.forward_backward(rig.objective, sampler.indices(state.step));
+      engine.forward_backward(fixture.objective, sampler.indices(state.step));
       overflows += engine.optim_step(schedule(state.step)).overflowed ? 1 : 0;
     }
     EXPECT_EQ(overflows > 0, dtype == at::kHalf);
     EXPECT_EQ(engine.state().loss_sum / 5, result.mean_loss);
     EXPECT_EQ(engine.state().tokens, result.tokens);
-    expect_tensors_near(rig.weights(), built_in.weights(), 0);
+    expect_tensors_near(fixture.weights(), built_in.weights(), 0);
   }
 }
 
@@ -130,15 +130,15 @@ TEST(TrainingEngine, AHandWrittenLoopEqualsTheTrainerBitForBit) {
 std::pair<OptimStepResult, NamedTensors> second_step(const comm::MeshPtr& mesh, const char* config,
                                                      const std::vector<comm::Range>& calls,
                                                      bool marks_last) {
-  Rig rig({.mesh = mesh}, config);
+  EngineFixture fixture({.mesh = mesh}, config);
   TrainOptions options = engine_options();
   options.optimizer.eps = 1;  // Adam's step is then near linear, and does not magnify rounding.
-  TrainingEngine engine(rig.native, options);
-  rig.accumulate(engine, calls, marks_last);
+  TrainingEngine engine(fixture.native, options);
+  fixture.accumulate(engine, calls, marks_last);
   engine.optim_step(0.1);
-  rig.accumulate(engine, calls, marks_last);
+  fixture.accumulate(engine, calls, marks_last);
   engine.reduce_gradients();
-  NamedTensors gradients = rig.gradients();
+  NamedTensors gradients = fixture.gradients();
   const OptimStepResult result = engine.optim_step(0.1);
   mesh->comm_stream().synchronize();
   return {result, std::move(gradients)};
@@ -177,13 +177,13 @@ TEST(TrainingEngine, SeveralCallsEqualOneOverAllExamplesUnderEveryLayout) {
 
 TEST(TrainingEngine, UpdatesTheRouterBiasFromAllOfAStepsCalls) {
   const auto biases_after = [](const std::vector<comm::Range>& calls) {
-    Rig rig({}, kMoeConfig);
+    EngineFixture fixture({}, kMoeConfig);
     TrainOptions options = engine_options();
     options.router_balancing.bias_update_rate = 0.25;
-    TrainingEngine engine(rig.native, options);
-    rig.accumulate(engine, calls);
+    TrainingEngine engine(fixture.native, options);
+    fixture.accumulate(engine, calls);
     engine.optim_step(0);
-    NamedTensors biases = rig.weights();
+    NamedTensors biases = fixture.weights();
     std::erase_if(biases, [](const auto& entry) { return !entry.first.ends_with("_bias"); });
     return biases;
   };
@@ -200,13 +200,13 @@ TEST(TrainingEngine, StateRoundTrips) {
   TrainOptions options = engine_options(folder.path);
   options.loss_scale.growth_interval = 2;
   options.loss_scale.initial = 16;
-  const auto take_steps = [](Rig& rig, TrainingEngine& engine, int64_t count) {
+  const auto take_steps = [](EngineFixture& fixture, TrainingEngine& engine, int64_t count) {
     for (int64_t step = 0; step < count; ++step) {
-      rig.accumulate(engine, {{0, 5}, {5, 7}});
+      fixture.accumulate(engine, {{0, 5}, {5, 7}});
       engine.optim_step(1e-2);
     }
   };
-  Rig first({.type = at::kHalf, .exact = true});
+  EngineFixture first({.type = at::kHalf, .exact = true});
   TrainingEngine engine(first.native, options, {.checkpoints = CheckpointSetup{}});
   take_steps(first, engine, 3);
   const store::Path checkpoint = engine.save_state();
@@ -217,19 +217,19 @@ TEST(TrainingEngine, StateRoundTrips) {
   EXPECT_EQ(wanted_state.loss_scale->value, 64);
 
   // Into a new engine, and back into the first, with a gradient pending.
-  Rig second({.type = at::kHalf, .exact = true});
+  EngineFixture second({.type = at::kHalf, .exact = true});
   TrainingEngine fresh(second.native, options, {.checkpoints = CheckpointSetup{}});
   first.accumulate(engine, {{0, 2}});
-  for (const auto& [rig, loader] : {std::pair{&second, &fresh}, {&first, &engine}}) {
+  for (const auto& [fixture, loader] : {std::pair{&second, &fresh}, {&first, &engine}}) {
     loader->load_state(checkpoint);
-    take_steps(*rig, *loader, 2);
-    expect_tensors_near(rig->weights(), wanted, 0);
+    take_steps(*fixture, *loader, 2);
+    expect_tensors_near(fixture->weights(), wanted, 0);
     EXPECT_EQ(loader->state().step, 5);
     EXPECT_EQ(loader->state().loss_sum, wanted_state.loss_sum);
     EXPECT_EQ(loader->state().loss_scale->value, 64);
   }
 
-  Rig other({}, kMoeConfig);
+  EngineFixture other({}, kMoeConfig);
   EXPECT_THROW(TrainingEngine(other.native, options, {.checkpoints = CheckpointSetup{}})
                    .load_state(checkpoint),
                InputError);
@@ -237,36 +237,36 @@ TEST(TrainingEngine, StateRoundTrips) {
 
 TEST(TrainingEngine, RejectsCallsOutOfOrderAndRecoversFromANonFiniteStep) {
   const testing::ScratchFolder folder;
-  Rig rig;
-  TrainingEngine engine(rig.native, engine_options(folder.path),
+  EngineFixture fixture;
+  TrainingEngine engine(fixture.native, engine_options(folder.path),
                         {.checkpoints = CheckpointSetup{}});
   const std::vector<int64_t> batch{0, 1};
-  const NamedTensors initial = rig.weights();
+  const NamedTensors initial = fixture.weights();
   EXPECT_THROW(engine.optim_step(1), std::invalid_argument);
-  engine.forward_backward(rig.objective, batch, {.weight = NAN, .is_last = true});
-  EXPECT_THROW(engine.forward_backward(rig.objective, batch), std::invalid_argument);
+  engine.forward_backward(fixture.objective, batch, {.weight = NAN, .is_last = true});
+  EXPECT_THROW(engine.forward_backward(fixture.objective, batch), std::invalid_argument);
   EXPECT_THROW(engine.save_state(), std::invalid_argument);
   EXPECT_THROW(engine.optim_step(1), NonFiniteError);
-  expect_tensors_near(rig.weights(), initial, 0);
-  EXPECT_THROW(engine.forward_backward(rig.objective, batch), std::invalid_argument);
+  expect_tensors_near(fixture.weights(), initial, 0);
+  EXPECT_THROW(engine.forward_backward(fixture.objective, batch), std::invalid_argument);
 
   engine.zero_grad();
-  Rig undisturbed;
+  EngineFixture undisturbed;
   TrainingEngine other(undisturbed.native, engine_options());
-  engine.forward_backward(rig.objective, batch);
+  engine.forward_backward(fixture.objective, batch);
   other.forward_backward(undisturbed.objective, batch);
   EXPECT_EQ(engine.optim_step(1e-2).grad_norm, other.optim_step(1e-2).grad_norm);
-  expect_tensors_near(rig.weights(), undisturbed.weights(), 0);
+  expect_tensors_near(fixture.weights(), undisturbed.weights(), 0);
 }
 
 TEST(TrainingEngine, SamplesFromTheCurrentWeightsOnEveryRank) {
   const auto train_and_sample = [](const comm::MeshPtr& mesh) {
-    Rig rig({.mesh = mesh});
+    EngineFixture fixture({.mesh = mesh});
     data::Examples examples;
     examples.add(std::vector<int32_t>{1, 2, 3, 4, 5, 6, 7});
     const data::Dataset counting(examples);
-    objectives::Sft objective(rig.model->decoder(), counting);
-    TrainingEngine engine(rig.native, engine_options());
+    objectives::Sft objective(fixture.model->decoder(), counting);
+    TrainingEngine engine(fixture.native, engine_options());
     for (int step = 0; step < 40; ++step) {
       engine.forward_backward(objective, std::vector<int64_t>{0});
       engine.optim_step(1e-2);

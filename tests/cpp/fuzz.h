@@ -42,7 +42,7 @@ class Mutator {
 
   size_t below(size_t count) { return random_() % count; }
   /// Records a folder's JSON fields, to splice into other inputs.
-  void learn(const store::Files& files);
+  void record_fields(const store::Files& files);
   void mutate(store::Files& files);
   void mutate_bytes(std::string& bytes);
 

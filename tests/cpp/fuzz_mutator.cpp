@@ -56,7 +56,7 @@ Mutator::Mutator(uint64_t seed, const std::vector<std::string>& sources) : rando
   words_.assign(words.begin(), words.end());
 }
 
-void Mutator::learn(const store::Files& files) {
+void Mutator::record_fields(const store::Files& files) {
   for (const auto& [name, bytes] : files) {
     Json root = Json::parse(bytes, nullptr, false);
     std::vector<Json*> all;

@@ -47,7 +47,7 @@ class Fuzzer {
       : target_(target), mutator_(seed, target.sources) {
     std::cout << "Fuzzing " << target.name << " in " << folder_.path.string() << '\n' << std::flush;
     for (const store::Files& files : target.seeds()) {
-      mutator_.learn(corpus_.emplace_back(unpacked(files)));
+      mutator_.record_fields(corpus_.emplace_back(unpacked(files)));
       EXPECT_EQ(rejection(repacked(corpus_.back())), "") << "Seed " << corpus_.size();
     }
   }

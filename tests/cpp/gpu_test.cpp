@@ -73,7 +73,7 @@ TEST(Gpu, FlashAttentionPassesItsCheckAtEveryHeadSize) {
 }
 
 /// A copy whose rows lie 2^31 elements apart. Only the rows' own pages are ever touched.
-Tensor far_apart(const Tensor& x) {
+Tensor with_huge_stride(const Tensor& x) {
   const std::array<int64_t, 2> strides{int64_t{1} << 31, 1};
   const int64_t count = (x.size(0) - 1) * strides[0] + x.size(1);
   if (!is_emulated())
@@ -91,7 +91,7 @@ TEST(Gpu, KernelsUse64BitRowOffsets) {
   const auto results = [](bool far) {
     ops::RandomInputs inputs({at::kBFloat16, at::kBFloat16, false, gpu()});
     const Tensor dense = inputs.normal({3, 64});
-    const Tensor x = inputs.input(far ? far_apart(dense) : dense);
+    const Tensor x = inputs.input(far ? with_huge_stride(dense) : dense);
     const Tensor sums = inputs.normal_fp32({64});
     ops::add_column_sums(sums, x.detach());
     const ops::NormWeights weights{inputs.weight(inputs.normal_fp32({64})), {}, false, 1e-5};
@@ -211,7 +211,7 @@ TEST_F(EmulatedDevice, FallsBackFromFlashAttentionOnlyForAFailingHeadDim) {
   EXPECT_EQ(flash_calls(256), 0);
 }
 
-TEST_F(EmulatedDevice, SamplesAKeptTokenHoweverItsRunningSumsAreRounded) {
+TEST_F(EmulatedDevice, NeverSamplesAFilteredTokenDespiteCumsumRounding) {
   const at::Device device = gpu();
   emulated_break("cumsum");
   const Tensor logits = ops::zeros({1, 40}, at::kFloat);

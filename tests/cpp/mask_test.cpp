@@ -35,7 +35,7 @@ bool cover_exactly(const std::vector<ops::BlockList>& lists, const data::Interva
   return std::ranges::all_of(left, [](int count) { return count == 0; });
 }
 
-TEST(MaskBlocks, OfDocumentsCachesAndWindowsAreOneCall) {
+TEST(MaskBlocks, DocumentsCachesAndWindowsTakeOneFlashCall) {
   std::mt19937 random(1);
   for (int iteration = 0; iteration < 2000; ++iteration) {
     data::Batch batch;
@@ -53,7 +53,7 @@ TEST(MaskBlocks, OfDocumentsCachesAndWindowsAreOneCall) {
   }
 }
 
-TEST(MaskBlocks, OfSharedPromptsAreTwoCalls) {
+TEST(MaskBlocks, SharedPromptsTakeTwoFlashCalls) {
   std::mt19937 random(2);
   for (int iteration = 0; iteration < 1000; ++iteration) {
     data::Batch batch;
@@ -72,7 +72,7 @@ TEST(MaskBlocks, OfSharedPromptsAreTwoCalls) {
   }
 }
 
-TEST(MaskBlocks, OfAnyIntervalsAreExactOrNotGiven) {
+TEST(MaskBlocks, RandomIntervalsDecomposeExactlyOrNotAtAll) {
   std::mt19937 random(3);
   int given = 0;
   constexpr int kIterations = 20'000;

@@ -96,7 +96,7 @@ TEST_P(Ops, AreDeterministicOnManyThreads) {
 INSTANTIATE_TEST_SUITE_P(Table, Ops, ::testing::ValuesIn(op_cases()),
                          [](const auto& instance) { return instance.param.name; });
 
-TEST(MasterWeight, HoldsEveryBitBesideTheNearestBf16) {
+TEST(MasterWeight, SplitsFp32ExactlyIntoBf16AndARemainder) {
   const Tensor weight = ops::empty({100'000}, at::kFloat).normal_().mul_(20).sinh_();
   const ops::MasterWeight held{ops::empty({100'000}, at::kBFloat16),
                                ops::empty({100'000}, at::kShort)};

@@ -28,7 +28,7 @@ class Rounding : public ::testing::TestWithParam<std::string> {
   void TearDown() override { ops::use_kernels(ops::available_kernels().front()); }
 };
 
-TEST_P(Rounding, KeepsAddendsThatTheNearestValueWouldLose) {
+TEST_P(Rounding, StochasticAddKeepsAddendsThatRoundToNearestLoses) {
   const Tensor sum = ops::empty({10'000}, at::kBFloat16).fill_(1);
   const Tensor addend = ops::empty({10'000}, at::kFloat).fill_(0x1p-10);
   ops::StochasticRounding rounding;
@@ -38,7 +38,7 @@ TEST_P(Rounding, KeepsAddendsThatTheNearestValueWouldLose) {
   EXPECT_NEAR(sum.to(at::kFloat).std().item<double>(), 0.0413, 0.002);
 }
 
-TEST_P(Rounding, PassesOnWhatIsNotFinite) {
+TEST_P(Rounding, PropagatesNanAndInfinity) {
   const Tensor sum = ops::zeros({4}, at::kBFloat16);
   const Tensor x = ops::zeros({4}, at::kFloat);
   x.view(at::kInt)[0].fill_(0x7fffffff);  // a NaN that a carry would turn into zero
@@ -109,7 +109,7 @@ Tensor cast_in_blocks(const Tensor& x, int64_t rows, int64_t columns, at::Scalar
   return out;
 }
 
-TEST_P(Rounding, ToFp8IsTorchsCastUnderEachBlocksScale) {
+TEST_P(Rounding, Fp8MatchesTorchsCastWithBlockwiseScales) {
   using enum ops::Fp8Operand::Role;
   const Tensor values_fp32 = random.normal_fp32({131, 261}) *
                              random.normal_fp32({131, 261}, 3).exp() *
@@ -144,7 +144,7 @@ std::vector<std::string> kernels_and_reference() {
 INSTANTIATE_TEST_SUITE_P(Kernels, Rounding, ::testing::ValuesIn(kernels_and_reference()),
                          [](const auto& instance) { return instance.param; });
 
-TEST(StateQuantization, KeepsAdamsStepOverManyOrdersOfMagnitudeAndKeepsZeros) {
+TEST(StateQuantization, PreservesTheAdamUpdateOverManyOrdersOfMagnitudeAndKeepsZeros) {
   ops::RandomInputs random({at::kFloat, at::kFloat, false});
   for (const auto& [rows, columns] : {std::pair<int64_t, int64_t>{256, 301}, {77, 1000}}) {
     const Tensor variance =
@@ -173,7 +173,7 @@ TEST(StateQuantization, KeepsAdamsStepOverManyOrdersOfMagnitudeAndKeepsZeros) {
   }
 }
 
-TEST(StateQuantization, KeepsWeightsNearestValuesAndWhatLiesBelowTheirSpacing) {
+TEST(StateQuantization, KeepsBf16WeightsExactAndApproximatesTheirRemainders) {
   ops::RandomInputs random({at::kBFloat16, at::kFloat, false});
   const Tensor start = random.normal_fp32({200, 333}, 0.2);
   start[3].zero_();

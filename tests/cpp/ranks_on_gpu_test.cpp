@@ -41,8 +41,8 @@ std::tuple<int64_t, int64_t, bool> key_of(const PipelineTask& task) {
 
 /// Whether all stages finish if each host synchronizes its whole device after every action. A send
 /// then completes only while the matching receive is the peer's current action.
-bool ends_under_device_wide_waits(const Actions& order, const comm::ParallelDims& dims,
-                                  int64_t batches, bool training) {
+bool finishes_under_device_sync(const Actions& order, const comm::ParallelDims& dims,
+                                int64_t batches, bool training) {
   std::vector<std::deque<PipelineAction>> left;
   for (int64_t stage = 0; stage < dims.pp; ++stage) {
     const std::vector<PipelineAction> own = order(dims, stage, batches, training);
@@ -80,10 +80,10 @@ void for_each_pipeline(const std::function<void(const comm::ParallelDims&, int64
   }
 }
 
-TEST(PipelineTransfers, CannotDeadlockUnderDeviceWideWaits) {
-  EXPECT_FALSE(ends_under_device_wide_waits(just_in_time, {.pp = 2, .virtual_stages = 2}, 4, true));
+TEST(PipelineTransfers, CannotDeadlockUnderDeviceSynchronization) {
+  EXPECT_FALSE(finishes_under_device_sync(just_in_time, {.pp = 2, .virtual_stages = 2}, 4, true));
   for_each_pipeline([](const comm::ParallelDims& dims, int64_t batches, bool training) {
-    EXPECT_TRUE(ends_under_device_wide_waits(pipeline_actions, dims, batches, training));
+    EXPECT_TRUE(finishes_under_device_sync(pipeline_actions, dims, batches, training));
   });
 }
 
@@ -175,7 +175,7 @@ class EmulatedGpuRanks : public ::testing::Test {
   static bool is_not_waiting() { return comm::WaitScope::current().what.empty(); }
 };
 
-TEST_F(EmulatedGpuRanks, ARankWaitsForAsLongAsItsDeviceHasNotEndedATransfer) {
+TEST_F(EmulatedGpuRanks, ARankReportsWaitingUntilItsDeviceFinishesATransfer) {
   ASSERT_TRUE(eventually(is_not_waiting));
   const comm::Group group(std::make_shared<EchoTransport>(0, 2), "the tensor axis");
   const Tensor values = ops::zeros({2}, at::TensorOptions(device()).dtype(at::kFloat));

@@ -53,7 +53,7 @@ TEST(Rotary, KeepsDistantPositionsApartAndExact) {
   }
 }
 
-TEST(AdamW, KeepsUpdatesFarBelowTheSpacingOfBf16) {
+TEST(AdamW, KeepsUpdatesFarBelowOneBf16Ulp) {
   nn::Parameters parameters;
   const ops::Weight* weight = parameters.matrices.add({{"w", 1}}, 1);
   parameters.matrices.allocate(at::kBFloat16, at::kCPU, false);
@@ -69,7 +69,7 @@ TEST(AdamW, KeepsUpdatesFarBelowTheSpacingOfBf16) {
   EXPECT_NEAR(weight->value.item<double>(), 0.99, 0x1p-9);
 }
 
-TEST(Memory, OfAStepMatchesThePlanAndFollowsTheLimit) {
+TEST(Memory, StepPeakMatchesThePlanAndRespectsTheLimit) {
   const auto model = small_model(512);
   const data::Dataset data = dataset_of({40, 40, 2500});
   objectives::Sft objective(model->decoder(), data);
@@ -90,10 +90,10 @@ TEST(Memory, OfAStepMatchesThePlanAndFollowsTheLimit) {
         0.15);
     return used;
   };
-  const train::MemoryPlan roomy = train::plan_memory(model->decoder(), request);
-  static_cast<void>(
-      objective.evaluate(roomy.execution, 0));  // allocates the threads' lasting scratch memory
-  const double peak_used = used_under(roomy);
+  const train::MemoryPlan unconstrained = train::plan_memory(model->decoder(), request);
+  static_cast<void>(objective.evaluate(unconstrained.execution,
+                                       0));  // allocates the threads' lasting scratch memory
+  const double peak_used = used_under(unconstrained);
   for (const double fraction : {0.9, 0.7}) {
     request.limit_bytes = request.used_bytes + std::llround(peak_used * fraction);
     EXPECT_LT(used_under(train::plan_memory(model->decoder(), request)), peak_used * fraction);
@@ -146,10 +146,10 @@ TEST(Memory, LowerLimitsShrinkMicroBatchesThenRecomputeThenFail) {
     request.limit_bytes = limit;
     return train::plan_memory(model->decoder(), request);
   };
-  const train::MemoryPlan roomy = within(int64_t{1} << 40);
-  const train::MemoryPlan smaller = within(roomy.peak_bytes);
+  const train::MemoryPlan unconstrained = within(int64_t{1} << 40);
+  const train::MemoryPlan smaller = within(unconstrained.peak_bytes);
   EXPECT_FALSE(smaller.execution.recompute.any());
-  EXPECT_LT(smaller.execution.micro_batch_tokens, roomy.execution.micro_batch_tokens);
+  EXPECT_LT(smaller.execution.micro_batch_tokens, unconstrained.execution.micro_batch_tokens);
   // Each lower limit brings a little more recomputation: first of MLPs, then of whole layers.
   nn::Recompute before;
   for (int64_t peak = smaller.peak_bytes; before.layers < 6;) {
@@ -164,7 +164,7 @@ TEST(Memory, LowerLimitsShrinkMicroBatchesThenRecomputeThenFail) {
   EXPECT_THROW(within(1 << 20), InputError);
 }
 
-TEST(Memory, OfEvaluationDependsOnNeitherDatasetSizeNorFullLogits) {
+TEST(Memory, EvaluationPeakDependsOnNeitherDatasetSizeNorFullLogits) {
   const auto model = small_model(150'000);
   const auto evaluation_bytes = [&](size_t examples) {
     std::vector<int64_t> lengths(examples, 3);
