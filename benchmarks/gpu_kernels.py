@@ -84,8 +84,8 @@ def make_case(device: str, op: str, size: str) -> Case:
         cos, sin = (part.repeat(1, 1, 2).bfloat16() for part in angles.chunk(2, -1))
 
         def rotate(x: Tensor) -> Tensor:
-            turned = torch.cat([-x[..., half:], x[..., :half]], -1)
-            return x * cos[:, :, None] + turned * sin[:, :, None]
+            rotated_half = torch.cat([-x[..., half:], x[..., :half]], -1)
+            return x * cos[:, :, None] + rotated_half * sin[:, :, None]
 
         def by_liger(liger: Any, q: Tensor, k: Tensor) -> list[Tensor]:
             pair = liger.liger_rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)

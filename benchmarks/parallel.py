@@ -151,8 +151,10 @@ def memory(job: Job, args: argparse.Namespace) -> None:
     for stage in args.stages:
         four = run(job, 4, per_device_train_batch_size=1, zero_stage=stage)
         for name in ("held", "peak"):
-            share = four[name] / one[name]
-            print(f"ZeRO {stage}, {name}: {four[name]:.0f} MB, {share:.3f} of {one[name]:.0f} MB")
+            fraction = four[name] / one[name]
+            print(
+                f"ZeRO {stage}, {name}: {four[name]:.0f} MB, {fraction:.3f} of {one[name]:.0f} MB"
+            )
 
 
 def rows_of_like_length(model: str, rows: list[Row], count: int) -> list[Row]:

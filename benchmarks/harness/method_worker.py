@@ -68,7 +68,7 @@ def run_trl(turns: Turns) -> None:
         options |= TRL_CHANGES[change]
     cache = options.pop("cache_implementation", None) if distilling else None
 
-    ahead = {"reference_seconds": 0.0}
+    precompute_times = {"reference_seconds": 0.0}
     if "precompute" in job["changes"]:
         kind = getattr(package, f"{job['method'].upper()}Trainer")
         precompute = kind._precompute_ref_logps
@@ -76,7 +76,7 @@ def run_trl(turns: Turns) -> None:
         def timed(*arguments: Any) -> Any:
             turns.restart()
             rows = precompute(*arguments)
-            ahead["reference_seconds"] = turns.elapsed()
+            precompute_times["reference_seconds"] = turns.elapsed()
             return rows
 
         kind._precompute_ref_logps = timed
@@ -87,7 +87,12 @@ def run_trl(turns: Turns) -> None:
         def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
             if "loss" in logs:
                 tokens = sum(taught) if distilling else logs["num_tokens"]
-                turns.end(tokens=tokens, loss=logs["loss"], grad_norm=logs["grad_norm"], **ahead)
+                turns.end(
+                    tokens=tokens,
+                    loss=logs["loss"],
+                    grad_norm=logs["grad_norm"],
+                    **precompute_times,
+                )
 
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     rows = Dataset.from_list(job["rows"])
@@ -106,7 +111,7 @@ def run_trl(turns: Turns) -> None:
 def run_burnish(turns: Turns) -> None:
     import burnish
 
-    ahead = {"reference_seconds": 0.0}
+    precompute_times = {"reference_seconds": 0.0}
 
     class TimedHistory(list[dict[str, float]]):
         def append(self, line: dict[str, float]) -> None:
@@ -115,9 +120,9 @@ def run_burnish(turns: Turns) -> None:
             if turns.job["method"] in ("dpo", "kto"):
                 # train() begins with the reference's pass over all rows, which ends in this file.
                 cache = Path(turns.job["output_dir"], "reference.cache")
-                ahead["reference_seconds"] = cache.stat().st_mtime - started
+                precompute_times["reference_seconds"] = cache.stat().st_mtime - started
             metrics = {name: line[name] for name in ("loss", "grad_norm")}
-            turns.end(tokens=line["num_tokens"], **metrics, **ahead)
+            turns.end(tokens=line["num_tokens"], **metrics, **precompute_times)
 
     trainer = make_trainer(burnish, turns.job, turns.job["rows"], {})
     trainer.state.log_history = TimedHistory()

@@ -249,10 +249,10 @@ Memory memory_of(const ShardedJob& run, const MemoryPolicy& policy, const Stage&
   // A reference model that precomputes log-probabilities is freed before the optimizer is created.
   const double reference =
       other_model_bytes(run, job.reference) - memory.gradients - memory.optimizer;
-  const double between_passes =
+  const double between_micro_batches =
       std::max({optimizer_step, generation_bytes(run, memory.persistent()), reference,
                 evaluation_bytes(run, policy, stage)});
-  memory.transient = std::max(between_passes - memory.activations - memory.logits, 0.0);
+  memory.transient = std::max(between_micro_batches - memory.activations - memory.logits, 0.0);
   if (job.device.is_cpu()) {
     // Fitted to the calibration runs of benchmarks/planning.py.
     const double peak = run.layout().world_size > 1 ? 160e6 : 105e6;

@@ -27,13 +27,13 @@ def with_mtp_layers(source, folder, count):
     if hasattr(config, "mlp_layer_types"):
         config.mlp_layer_types = ["sparse"] * 2
     model.config.get_mtp_config = lambda: config
-    predictors = MtpModel(model, count).eval()
-    tiny.randomize(predictors.layers, config)
-    weights = as_published(predictors.state_dict())
+    mtp = MtpModel(model, count).eval()
+    tiny.randomize(mtp.layers, config)
+    weights = as_published(mtp.state_dict())
     weights["model.layers.2.embed_tokens.weight"] = model.model.embed_tokens.weight.detach()
     weights["model.layers.2.shared_head.head.weight"] = model.lm_head.weight.detach()
     weights |= load_file(source / "model.safetensors")
     shutil.copytree(source, folder)
     save_file({key: value.clone() for key, value in weights.items()}, folder / "model.safetensors")
     oracle.edit_json(folder / "config.json", num_nextn_predict_layers=count)
-    return model, predictors
+    return model, mtp

@@ -41,14 +41,14 @@ std::vector<comm::Range> ParamSlice::local_rows(const comm::Group& tensor) const
 void require_sane_size(const std::vector<ParamSlice>& parts, int64_t columns, int64_t before) {
   // Far more than any machine holds, yet small enough that byte counts cannot overflow.
   constexpr double kMaxElements = 1e15;
-  const int64_t width = std::max<int64_t>(columns, 1);
+  const int64_t row_size = std::max<int64_t>(columns, 1);
   auto count = static_cast<double>(before);
   for (const ParamSlice& part : parts) {
-    count += static_cast<double>(part.rows) * static_cast<double>(width);
+    count += static_cast<double>(part.rows) * static_cast<double>(row_size);
     require(count <= kMaxElements,
             "With {}, of {} by {}, there would be more than 10^15 weights. Correct the sizes in "
             "the model's config, or the adapter's rank.",
-            part.name, part.rows, width);
+            part.name, part.rows, row_size);
   }
 }
 
@@ -66,8 +66,8 @@ FlatBuffer::FlatBuffer(comm::MeshPtr mesh, int64_t max_zero_stage, bool is_exper
 
 const ops::Weight* FlatBuffer::add(const std::vector<ParamSlice>& parts, int64_t columns,
                                    bool transposed, Sharding sharding) {
-  const auto shape_of = [&](int64_t rows, int64_t width) {
-    return columns > 0 ? std::vector{rows, width} : std::vector{rows};
+  const auto shape_of = [&](int64_t rows, int64_t row_size) {
+    return columns > 0 ? std::vector{rows, row_size} : std::vector{rows};
   };
   require_sane_size(parts, columns, full_size_);
   const comm::Group single_rank;
@@ -76,7 +76,7 @@ const ops::Weight* FlatBuffer::add(const std::vector<ParamSlice>& parts, int64_t
   const comm::Group& column_group =
       sharding == Sharding::kRowParallel ? mesh_->tensor : single_rank;
   const int64_t full_columns = std::max<int64_t>(columns, 1);
-  const comm::Range width = column_group.shard_range(full_columns);
+  const comm::Range local_columns = column_group.shard_range(full_columns);
   const bool on_this_stage = ownership_ != StageOwnership::kOtherStage;
   int64_t all_rows = 0;
   for (const ParamSlice& part : parts) all_rows += part.rows;
@@ -104,9 +104,9 @@ const ops::Weight* FlatBuffer::add(const std::vector<ParamSlice>& parts, int64_t
     }
     full_rows += part.rows;
     for (const comm::Range& local : on_this_stage ? ranges : std::vector<comm::Range>()) {
-      local_tensors_.push_back({part.name, size_ + rows * width.size,
-                                shape_of(local.size, width.size), transposed, false,
-                                std::ssize(full_tensors_) - 1, local.first, width.first,
+      local_tensors_.push_back({part.name, size_ + rows * local_columns.size,
+                                shape_of(local.size, local_columns.size), transposed, false,
+                                std::ssize(full_tensors_) - 1, local.first, local_columns.first,
                                 sharding == Sharding::kReplicated, ownership_, traits});
       rows += local.size;
     }
@@ -114,9 +114,9 @@ const ops::Weight* FlatBuffer::add(const std::vector<ParamSlice>& parts, int64_t
   full_size_ += aligned(full_rows * full_columns);
   static const ops::Weight kAbsent;
   if (!on_this_stage) return &kAbsent;
-  declared.local =
-      &parameters_.emplace_back(NamedTensor{.offset = size_, .shape = shape_of(rows, width.size)},
-                                ops::Weight{}, zero_->units());
+  declared.local = &parameters_.emplace_back(
+      NamedTensor{.offset = size_, .shape = shape_of(rows, local_columns.size)}, ops::Weight{},
+      zero_->units());
   // Reserve the largest slice, so that all tensor ranks have the same buffer layout.
   size_ += aligned(max_rows * ((full_columns + column_group.size() - 1) / column_group.size()));
   return &parameters_.back().weight;

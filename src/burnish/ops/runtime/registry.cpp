@@ -110,8 +110,8 @@ ColumnMask mask_of(std::initializer_list<std::array<int32_t, 3>> runs, bool caus
   for (const auto& [keys, query, query_end] : runs) {
     for (int32_t key = 0; key < keys; ++key) {
       first.push_back(query + (causal ? key : 0));
-      const int64_t reach = layout.window > 0 ? first.back() + layout.window : query_end;
-      end.push_back(static_cast<int32_t>(std::min<int64_t>(query_end, reach)));
+      const int64_t window_end = layout.window > 0 ? first.back() + layout.window : query_end;
+      end.push_back(static_cast<int32_t>(std::min<int64_t>(query_end, window_end)));
     }
   }
   return ColumnMask::create(device, first, end, layout);
