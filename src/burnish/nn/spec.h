@@ -13,8 +13,8 @@
 #include "burnish/ops/pointwise/activation.h"
 #include "burnish/ops/pointwise/rope.h"
 
-/// A model as data. A family fills these in from its config, and the shared blocks do the rest.
-/// Strings are Hugging Face's module names, without ".weight" or ".bias".
+/// A declarative description of a model. A family fills these in from its config, and the shared
+/// blocks do the rest. Strings are Hugging Face's module names, without ".weight" or ".bias".
 namespace burnish::nn {
 
 struct NormSpec {
@@ -114,9 +114,9 @@ struct CompressorSpec {
   NormSpec norm;
   ops::RopeLayout rope;  // its head_dim is an entry's size
 
-  [[nodiscard]] int64_t projected_width() const { return (overlaps ? 4 : 2) * rope.head_dim; }
+  [[nodiscard]] int64_t projected_size() const { return (overlaps ? 4 : 2) * rope.head_dim; }
   [[nodiscard]] int64_t cache_width() const {
-    return rope.head_dim + (compress_rate > 1 ? projected_width() : 0);
+    return rope.head_dim + (compress_rate > 1 ? projected_size() : 0);
   }
 };
 

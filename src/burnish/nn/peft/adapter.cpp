@@ -39,7 +39,7 @@ class Lora : public Adapter {
 
   [[nodiscard]] Tensor postprocess(const Tensor& y, const Tensor& /*x*/,
                                    const ops::LinearWeights& /*base*/,
-                                   const ForwardContext& /*pass*/) const override {
+                                   const ForwardContext& /*ctx*/) const override {
     return y.add(ops::leaf(*bias_), spec_.scale).to(y.dtype());
   }
 
@@ -181,7 +181,7 @@ class LoKr final : public Adapter {
 
   [[nodiscard]] Tensor postprocess(const Tensor& y, const Tensor& x,
                                    const ops::LinearWeights& /*base*/,
-                                   const ForwardContext& /*pass*/) const override {
+                                   const ForwardContext& /*ctx*/) const override {
     // Each factor multiplies the last dimension, and then the last two dimensions are swapped.
     Tensor z = x.unflatten(1, factorize(target_.in_features));
     for (const size_t side : {1, 0}) {
@@ -207,8 +207,8 @@ class LoKr final : public Adapter {
   }
 
  private:
-  using Factor = std::vector<const ops::Weight*>;  // one matrix, or its low-rank pair in the order
-                                                   // of application
+  /// One matrix, or its low-rank pair in the order of application.
+  using Factor = std::vector<const ops::Weight*>;
 
   /// Factorizes `size`: by decompose_factor if that divides it, or else as evenly as that bound
   /// allows.

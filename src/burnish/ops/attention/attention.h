@@ -21,8 +21,8 @@ struct AttentionOptions {
   [[nodiscard]] int64_t value_dim() const { return v_head_dim > 0 ? v_head_dim : head_dim; }
 };
 
-/// Whether flash attention supports these settings. Its dropout uses a stateful RNG, so its mask
-/// would depend on the batch layout.
+/// Whether flash attention supports these settings. Dropout is ruled out, because its stateful RNG
+/// would make the mask depend on the batch layout.
 inline bool flash_supports(int64_t head_dim, double softcap, bool has_dropout) {
   return head_dim % 8 == 0 && head_dim <= 256 && softcap == 0 && !has_dropout;
 }
@@ -46,7 +46,7 @@ Tensor attention(const Tensor& qkv, const AttentionOptions& options);
 
 /// The collectives of context parallelism. Both take keys and values concatenated by column.
 struct KvAllGather {
-  std::function<Tensor(const Tensor& own)> all_gather;
+  std::function<Tensor(const Tensor& local)> all_gather;
   std::function<Tensor(const Tensor& all)> reduce_scatter;
   bool has_trainable_weights = false;  // reduce_scatter also accumulates a weight's gradient
 };

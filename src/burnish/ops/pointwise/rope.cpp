@@ -24,14 +24,14 @@ Tensor rope_reference(const Tensor& x, const Tensor& cos_sin, int64_t rotated_he
   Tensors parts =
       heads.slice(1, 0, rotated_heads)
           .split_with_sizes({layout.offset, rotary_dim, dim - layout.offset - rotary_dim}, 2);
-  const int64_t side = layout.interleaved ? 3 : 2;
+  const int64_t pair_dim = layout.interleaved ? 3 : 2;
   const Tensors pair =
       (layout.interleaved ? parts[1].unflatten(2, {-1, 2}) : parts[1].unflatten(2, {2, -1}))
-          .unbind(side);
+          .unbind(pair_dim);
   const Tensors cos_and_sin = cos_sin.unsqueeze(1).chunk(2, -1);
   parts[1] = at::stack({pair[0] * cos_and_sin[0] - pair[1] * cos_and_sin[1],
                         pair[1] * cos_and_sin[0] + pair[0] * cos_and_sin[1]},
-                       side)
+                       pair_dim)
                  .flatten(2);
   return at::cat({at::cat(parts, 2), heads.slice(1, rotated_heads)}, 1).flatten(1).to(x.dtype());
 }
@@ -61,7 +61,9 @@ Tensor rope(const Tensor& x, const Tensor& cos_sin, int64_t rotated_heads, RopeL
   const int64_t rotary_dim = cos_sin.size(1);
   expect(rotary_dim > 0 && rotary_dim % 2 == 0 && layout.offset + rotary_dim <= dim &&
              x.size(1) % dim == 0 && rotated_heads * dim <= x.size(1),
-         "rope: cannot rotate {} heads of {} in rows of {}", rotated_heads, dim, x.size(1));
+         "rope: cannot rotate {} features from offset {} in each of {} heads, with a head_dim of "
+         "{} and {} columns",
+         rotary_dim, layout.offset, rotated_heads, dim, x.size(1));
   if (!has_fused_kernel(Op::kRope, x)) return rope_reference(x, cos_sin, rotated_heads, layout);
   return record({x}, {rotate(x, cos_sin, rotated_heads, false, layout)}, false,
                 [=](const Tensors& grads) {

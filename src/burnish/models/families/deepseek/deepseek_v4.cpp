@@ -57,10 +57,11 @@ nn::Rotary v4_rotary(const Fields& config, int64_t head_dim, bool compresses) {
     if (compresses && given.get("rope_type", given.get<std::string>("type", "")) == "yarn")
       rope["attention_factor"] = given.positive("attention_factor", 1);
   }
-  const Json own{{"rope_parameters", rope},
-                 {"max_position_embeddings", config.size("max_position_embeddings", 1 << 20)}};
+  const Json rope_config{
+      {"rope_parameters", rope},
+      {"max_position_embeddings", config.size("max_position_embeddings", 1 << 20)}};
   nn::Rotary rotary =
-      read_rotaries({own, config.source()}, head_dim, {.partial_rotary_factor = 1})[0];
+      read_rotaries({rope_config, config.source()}, head_dim, {.partial_rotary_factor = 1})[0];
   rotary.rope_parameters.clear();
   return rotary;
 }
@@ -141,10 +142,11 @@ void set_v4_layer(nn::LayerSpec& layer, const LayerScope& at, const Fields& conf
 nn::DecoderSpec deepseek_v4_spec(const Fields& config) {
   for (const char* key : {"attention_dropout", "attention_bias"}) config.reject_if_set(key);
   for (const char* key : {"n_shared_experts", "num_key_value_heads"}) {
-    if (config.size(key, 1) != 1) config.fail(key, "is not supported. Use a model with 1");
+    if (config.size(key, 1) != 1)
+      config.fail(key, "is not supported. Use a model in which it is 1");
   }
   if (!config.get("norm_topk_prob", true))
-    config.fail("norm_topk_prob", "is not supported. Use a model with true");
+    config.fail("norm_topk_prob", "is not supported. Use a model in which it is true");
   static_cast<void>(config.choice("topk_method", {"noaux_tc"}));
   const int64_t head_dim = config.size("head_dim", 512);
   nn::DecoderSpec spec = standard_decoder(

@@ -20,8 +20,8 @@ void add_text_and_image_experts(nn::DecoderSpec& spec, const Fields& text) {
   for_each_layer(spec, [&](nn::LayerSpec& layer, const LayerScope& at) {
     if (mlp_types.empty() ? at.index == 0 : mlp_types[at.index] == 0) return;
     const auto make = [&](int64_t features, const char* module) {
-      nn::LayerSpec own = layer;
-      nn::MoeSpec experts = add_moe(own, at, text,
+      nn::LayerSpec layer_copy = layer;
+      nn::MoeSpec experts = add_moe(layer_copy, at, text,
                                     {{{"moe_num_experts", "num_experts"}, 64},
                                      {{"moe_k", "num_experts_per_tok"}, 6},
                                      {{""}, features},
@@ -79,7 +79,7 @@ nn::DecoderSpec ernie4_5_vl_moe_spec(const Fields& config) {
 
   const Fields vision_config = config.object("vision_config");
   if (vision_config.size("temporal_merge_size", 2) != 2)
-    vision_config.fail("temporal_merge_size", "is not supported. Use a model with 2");
+    vision_config.fail("temporal_merge_size", "is not supported. Use a model in which it is 2");
   const nn::NormSpec norm{"model.vision_tower.ln", vision_config.positive("rms_norm_eps", 1e-6),
                           nn::NormSpec::kLayer};
   nn::VisionSpec vision =
