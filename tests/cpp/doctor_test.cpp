@@ -80,7 +80,7 @@ TEST(Doctor, FindsASlowGpuAndSlowCollectives) {
   diagnose(gpus, findings);
   diagnose(hardware::CollectiveBandwidth{.all_reduce = 300e9}, 450e9, findings);
   diagnose(hardware::CollectiveBandwidth{.all_reduce = 10e9}, 450e9, findings);
-  ASSERT_EQ(codes_of(findings), (std::vector<std::string>{"slow_card", "slow_collectives"}));
+  ASSERT_EQ(codes_of(findings), (std::vector<std::string>{"slow_gpu", "slow_collectives"}));
   EXPECT_EQ(findings[0].subject, "GPU1");
   EXPECT_NE(findings[0].cost.find("25%"), std::string::npos);
 }

@@ -50,7 +50,7 @@ def describe(data: SftData, train: SftData | None = None) -> dict[str, Any]:
         "histogram": histogram(statistics["lengths"]),
     }
     if (counted := data.dataset.count_images())[0]:
-        found["pictures"], found["picture_tokens"] = counted
+        found["images"], found["image_tokens"] = counted
     if data.packing_length:
         found["packed_rows"] = counts["rows"]
         found["packing_efficiency"] = packing_efficiency(data.dataset, data.packing_length)
@@ -66,7 +66,7 @@ def describe(data: SftData, train: SftData | None = None) -> dict[str, Any]:
 def render_example(example: dict[str, Any], tokenizer: Any, size: int, colored: bool) -> Text:
     text, done = Text(), 0
     pairs = list(zip(example["input_ids"], example["labels"], strict=True))
-    for image in example.get("pictures", ()):
+    for image in example.get("images", ()):
         text += _render_tokens(pairs[done : image["first_token"]], tokenizer, size, colored)
         label = "[image: {frames} x {width} x {height} pixels, {tokens} tokens]"
         text.append(label.format(**image), "cyan" * colored)

@@ -165,7 +165,7 @@ py::list first_documents(const Dataset& data, int64_t count) {
                              "frames"_a = image.frames, "width"_a = image.width,
                              "height"_a = image.height));
     }
-    if (!images.empty()) all[index]["pictures"] = images;
+    if (!images.empty()) all[index]["images"] = images;
   }
   return all;
 }

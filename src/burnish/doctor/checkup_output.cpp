@@ -19,7 +19,7 @@ Json or_null(const std::optional<T>& value) {
 Json json_of(const ops::KernelReport& report) {
   return {{"set", report.kernels},
           {"passed", report.fused},
-          {"twins", report.fallbacks},
+          {"fallbacks", report.fallbacks},
           {"failed", report.failed}};
 }
 
@@ -159,7 +159,7 @@ Json Checkup::json() const {
                                {"subject", subject},
                                {"what", what},
                                {"cost", cost},
-                               {"mend", fix}});
+                               {"fix", fix}});
   }
   return all;
 }

@@ -123,7 +123,7 @@ void diagnose(std::span<const hardware::GpuInfo> gpus, Findings& findings) {
       if (other.name == gpu.name) best = std::max(best, other.matmul_flops.value_or(0));
     }
     if (!gpu.matmul_flops || *gpu.matmul_flops >= 0.9 * best) continue;
-    findings.push_back({Finding::kWarning, "slow_card", gpu.label(),
+    findings.push_back({Finding::kWarning, "slow_gpu", gpu.label(),
                         formatted("its GEMMs reach {}, where GPUs of the same model reach {}",
                                   format_flops(*gpu.matmul_flops), format_flops(best)),
                         formatted("All ranks wait for this straggler, and lose {:.0f}%.",

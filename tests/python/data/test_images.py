@@ -187,7 +187,7 @@ def test_replies_are_found_after_images_and_each_turn_keeps_its_own(trainer, vis
     ]
     decode = vision_models.loaded_processor(vision_model("gemma3")).decode
     found = trainer([{"messages": chat}], "gemma3", split_turns=True)._train_data.first_documents(9)
-    assert [len(own.get("pictures", ())) for own in found] == [0, 1, 2]
+    assert [len(own.get("images", ())) for own in found] == [0, 1, 2]
     replies = [decode([i for i in own["labels"] if i >= 0]).partition("<")[0] for own in found]
     assert replies == ["one", "two", "three"]
 
@@ -277,10 +277,10 @@ def test_truncation_never_cuts_through_an_image(trainer):
         for cut, own in zip(
             made._train.build(max_length=limit).first_documents(6), whole, strict=True
         ):
-            ends = {p["first_token"]: p["first_token"] + p["tokens"] for p in own["pictures"]}
+            ends = {p["first_token"]: p["first_token"] + p["tokens"] for p in own["images"]}
             length = next((first for first, end in ends.items() if first < limit < end), limit)
             assert cut["input_ids"] == own["input_ids"][:length]
-            assert len(cut.get("pictures", ())) == sum(end <= limit for end in ends.values())
+            assert len(cut.get("images", ())) == sum(end <= limit for end in ends.values())
 
 
 @pytest.mark.parametrize(
@@ -365,7 +365,7 @@ def test_the_processors_settings_are_used_and_saved(trainer, vision_model, tmp_p
         {"given": {"processing_class": processor}},
     ):
         made = trainer(rows, overwrite_output_dir=True, **options)
-        assert first_of(made)["pictures"][0]["width"] == 16
+        assert first_of(made)["images"][0]["width"] == 16
         made.train()
         saved = AutoProcessor.from_pretrained(tmp_path / "out")
         assert saved.image_processor(noise_image(40, 40))["image_grid_thw"].tolist() == [[1, 4, 4]]
@@ -424,7 +424,7 @@ def test_generate_chat_and_inspect_understand_images(burnish, data, vision_model
     assert "user\n[image: 1 x 40 x 24 pixels, 17 tokens]" in burnish(*words)[0].replace(
         "\u27e7", ""
     )
-    assert burnish(*words, "--json")[0]["pictures"] == 1
+    assert burnish(*words, "--json")[0]["images"] == 1
 
 
 def test_a_config_of_paddleformers_trains_a_vision_language_model(

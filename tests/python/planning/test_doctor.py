@@ -65,7 +65,7 @@ def findings(result, subject):
 def test_each_gpu_gets_exactly_its_findings(machines, kind):
     found = findings(machines[0], f"GPU{list(EXPECTED_FINDINGS).index(kind)}")
     assert list(found) == EXPECTED_FINDINGS[kind]
-    assert all(finding["cost"] and finding["mend"] for finding in found.values())
+    assert all(finding["cost"] and finding["fix"] for finding in found.values())
 
 
 def test_findings_give_the_measurements_and_the_fix(machines):

@@ -137,7 +137,7 @@ BURNISH_INLINE Floats exp(Floats x) {
   const Floats shifted = bounded * 1.44269504F + kRounder;
   const Floats power = shifted - kRounder;
   const Floats r = (bounded - power * 0.693359375F) + power * 2.12194440e-4F;
-  Floats series = r * 0.00831250802F + 0.0418902736F;  // a minimax fit
+  Floats series = r * 0.00831250802F + 0.0418902736F;  // fitted for the least relative error
   series = series * r + 0.166671151F;
   series = series * r + 0.499992307F;
   series = series * r + 1.0F;
