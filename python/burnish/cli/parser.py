@@ -126,9 +126,10 @@ def _reject_unknown(
     if extra:
         before = [word for word in takewhile(extra[0].__ne__, words) if word.startswith("--")]
         after = safe_key_name(before[-1].partition("=")[0]) if before else "the command"
+        is_yaml = extra[0].endswith((".yaml", ".yml"))
         raise InputError(
             f"an argument after {after} belongs to no option. Start an option with two dashes, "
-            "and quote a value that has spaces."
+            "and quote a value that has spaces." + " A YAML file goes after --config." * is_yaml
         )
 
 

@@ -63,6 +63,20 @@ def is_comment(key: Any) -> bool:
     return bool(_COMMENT.match(str(key)))
 
 
+# Other tools' names for common options, which look more like some unrelated option.
+_SHORT_NAMES = {
+    "lr": "learning_rate",
+    "model": "model_name_or_path",
+    "model_name": "model_name_or_path",
+    "data": "dataset_name",
+    "dataset": "dataset_name",
+    "batch_size": "per_device_train_batch_size",
+    "epochs": "num_train_epochs",
+    "steps": "max_steps",
+    "out": "output_dir",
+}
+
+
 def unknown_option_error(
     names: str | Iterable[Any], known: Iterable[str], locations: Mapping[str, str] | None = None
 ) -> InputError:
@@ -70,7 +84,10 @@ def unknown_option_error(
     names, known = [names] if isinstance(names, str) else list(names), list(known)
     lines = []
     for name in names[:MAX_UNKNOWN_LISTED]:
-        (nearest,) = get_close_matches(shown := safe_key_name(name), known, n=1, cutoff=0)
+        shown = safe_key_name(name)
+        nearest = _SHORT_NAMES.get(shown)
+        if nearest not in known:
+            (nearest,) = get_close_matches(shown, known, n=1, cutoff=0)
         location = (locations or {}).get(name, "")
         lines.append(f"{location}unknown option {shown!r}. The nearest is {nearest!r}.")
     more = len(names) - MAX_UNKNOWN_LISTED

@@ -124,7 +124,9 @@ class ScriptOptions(DatasetOptions, ModelOptions):
         if not self.use_peft and self.adapter_config is None:
             return None
         targets: Any = self.lora_target_modules
-        if targets and len(targets) == 1 and re.search(r"[^\w.]", targets[0]):
+        if targets and len(targets) == 1 and re.fullmatch(r"[\w.]+(, ?[\w.]+)+", targets[0]):
+            targets = re.split(", ?", targets[0])  # No module's name has a comma.
+        elif targets and len(targets) == 1 and re.search(r"[^\w.]", targets[0]):
             targets = targets[0]  # PEFT takes a regex, or all-linear, as a bare string.
         config = PeftOptions(
             {field: getattr(self, name) for field, name in _LORA_FIELDS.items()}

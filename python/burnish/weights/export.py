@@ -153,7 +153,7 @@ def make_check(
 
 def serving_advice(settings: dict[str, Any], check: drift.DriftCheck) -> str:
     if settings["format"] == "gguf":
-        return "with llama.cpp, which takes the types from the file."
+        return "with llama.cpp, as in `llama-server --model FILE.gguf`."
     if settings["quantization"]:
         return "as config.json says, with a server that reads compressed-tensors."
     estimate = partial(engine.estimate_rounding, check.base, check.trained) if check.base else None

@@ -11,6 +11,7 @@ import pytest
 from burnish.cli.commands import COMMANDS
 from burnish.cli.parser import parse
 from burnish.config.declaration import declarations
+from burnish.errors import InputError
 
 
 @pytest.fixture
@@ -89,3 +90,30 @@ def test_help_loads_nothing_heavy():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "--learning_rate" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("sft --lr 1e-4", "nearest is 'learning_rate'"),
+        ("sft --model foo", "nearest is 'model_name_or_path'"),
+        ("sft --batch_size 1", "nearest is 'per_device_train_batch_size'"),
+        ("sft run.yaml", "goes after --config"),
+    ],
+)
+def test_a_common_slip_gets_the_option_that_was_meant(line, hint):
+    with pytest.raises(InputError, match=hint):
+        parse(line.split())
+
+
+@pytest.mark.parametrize(
+    ("words", "targets"),
+    [
+        (["q_proj,v_proj"], ["q_proj", "v_proj"]),
+        (["q_proj", "v_proj"], ["q_proj", "v_proj"]),
+        ([r".*\.\d{1,2}\..*proj"], r".*\.\d{1,2}\..*proj"),
+    ],
+)
+def test_target_modules_may_be_separated_by_commas(words, targets):
+    line = "sft --model_name_or_path m --dataset_name d --use_peft --lora_target_modules"
+    assert parse([*line.split(), *words])[1].peft_config()["target_modules"] == targets

@@ -499,3 +499,14 @@ def test_an_archive_of_files_is_rejected_with_the_fix(tmp_path, archive_format, 
 def test_a_document_is_rejected_with_the_fix(tmp_path, name, content, advice):
     with pytest.raises(InputError, match=advice):
         read_rows(write_file(tmp_path, name, content))
+
+
+def test_a_table_that_excel_saved_as_text_is_not_trained_as_plain_text(tmp_path):
+    table = "Prompt\tCompletion\r\nCapital of Japan?\tTokyo\r\n".encode("utf-16")
+    (tmp_path / "rows.txt").write_bytes(table)
+    with pytest.raises(InputError, match=r"rows.txt is a tab-separated table .* \.tsv"):
+        read_rows(tmp_path / "rows.txt")
+    (tmp_path / "rows.tsv").write_bytes(table)
+    assert len(read_rows(tmp_path / "rows.tsv")) == 1
+    (tmp_path / "prose.txt").write_text("Text\twith a tab\n")
+    assert read_rows(tmp_path / "prose.txt").rows == [{"text": "Text\twith a tab"}]

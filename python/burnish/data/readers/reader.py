@@ -24,7 +24,7 @@ from burnish.data.readers.discovery import (
     suffix_of,
 )
 from burnish.data.readers.files import DataFile, Record
-from burnish.data.readers.text_reader import read_plain_text
+from burnish.data.readers.text_reader import read_plain_text, reject_table
 from burnish.data.values import MAX_UNBROKEN, check_word_breaks, strings_in
 from burnish.errors import InputError
 
@@ -340,6 +340,7 @@ class Reader:
             return lines, read_csv(file, suffix != ".csv", self._known_columns, self.notices)
         if file_type == "text":
             if not json_reader.starts_with_row(file):
+                reject_table(file, self._known_columns)
                 return lines, read_plain_text(file, self.options.sample_by, self.options.text_field)
             self.notices.append(
                 Note(f"{file.name} starts with a JSON row, and was read as JSON Lines.")

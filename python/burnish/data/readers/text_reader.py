@@ -1,9 +1,21 @@
 """Reads plain text files."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from burnish.data.errors import RowError, too_large
 from burnish.data.readers.files import DataFile, Record
+from burnish.errors import InputError
+
+
+def reject_table(file: DataFile, known_columns: Collection[str]) -> None:
+    """Excel saves tab-separated tables as .txt, whose rows must not be trained as plain text."""
+    header = file.head.partition("\n")[0].lower().split("\t")
+    columns = [name for name in header if name.strip() in known_columns]
+    if len(columns) > 1:
+        raise InputError(
+            f"{file.name} is a tab-separated table with the columns {', '.join(columns)}. Rename "
+            "it to end in .tsv, or remove its first line to train on it as plain text."
+        )
 
 
 def read_plain_text(file: DataFile, sample_by: str, column: str) -> Iterator[Record]:
