@@ -177,12 +177,12 @@ TEST(TrainingEngine, SeveralCallsEqualOneOverAllExamplesUnderEveryLayout) {
 
 TEST(TrainingEngine, ReducesMtpLayersThatRanOnlyInAnEarlierCall) {
   const auto gradients_on = [](const comm::MeshPtr& mesh) {
-    Rig rig({.mesh = mesh, .mtp = true}, kMoeConfig);
-    objectives::Sft with_mtp(rig.model->decoder(), rig.data, {}, 0.5);
-    TrainingEngine engine(rig.native, engine_options());
+    EngineFixture fixture({.mesh = mesh, .mtp = true}, kMoeConfig);
+    objectives::Sft with_mtp(fixture.model->decoder(), fixture.data, {}, 0.5);
+    TrainingEngine engine(fixture.native, engine_options());
     engine.forward_backward(with_mtp, std::vector<int64_t>{0, 1, 2, 3});
-    engine.forward_backward(rig.objective, std::vector<int64_t>{4, 5}, {.is_last = true});
-    return rig.gradients();
+    engine.forward_backward(fixture.objective, std::vector<int64_t>{4, 5}, {.is_last = true});
+    return fixture.gradients();
   };
   expect_tensors_near(testing::on_thread_ranks({.world_size = 2}, gradients_on),
                       gradients_on(comm::Mesh::single_process()), 1e-4);

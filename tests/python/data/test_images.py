@@ -450,6 +450,6 @@ def test_a_stored_image_still_opens(trainer):
     corpus = engine.Corpus.open(
         str(Path(__file__).parents[2] / "fixtures/tokens-v1/pictures.tokens")
     )
-    made._viewer.attach(corpus.image_store)
+    made._vision_processor.attach(corpus.image_store)
     stored, model = engine.Dataset.mixed([(corpus, "{}")], "{}", "{}"), made.model.native
     assert engine.evaluate(model, stored) == engine.evaluate(model, made._train_data)

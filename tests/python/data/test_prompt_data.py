@@ -91,7 +91,7 @@ def test_labeled_rows_match_trl_in_its_order(tokenizer, tiny_model, tmp_path, ro
         args=burnish.KTOConfig(tmp_path, **options),
         train_dataset=rows,
         processing_class=tokenizer,
-    )._encoded(read_rows(rows), training=True)
+    )._encode(read_rows(rows), training=True)
     kept = len(theirs)
     assert 0 < kept < len(ours.examples)
     assert segments(ours)[:kept] == [[row["prompt_ids"], row["completion_ids"]] for row in theirs]

@@ -191,7 +191,7 @@ def test_a_patched_model_compiles_to_one_graph_with_our_ops(name, mlp):
     graphs = []
 
     def backend(graph, examples):
-        graphs.append(graph.quant_type)
+        graphs.append(graph.code)
         return aot_eager(graph, examples)
 
     theirs, ours = pair(name, num_hidden_layers=1)

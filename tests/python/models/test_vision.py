@@ -140,9 +140,9 @@ def test_a_projector_in_modules_to_save_trains_beside_an_adapter(vision_model, t
 def test_a_frozen_tower_encodes_each_image_once(
     vision_model, tmp_path, monkeypatch, freeze_projector
 ):
-    read, origins = VisionProcessor._pixels, []
+    read, origins = VisionProcessor._load_pixels, []
     monkeypatch.setattr(
-        VisionProcessor, "_pixels", lambda s, origin: origins.append(origin) or read(s, origin)
+        VisionProcessor, "_load_pixels", lambda s, origin: origins.append(origin) or read(s, origin)
     )
     rows, losses = [row(noise_image(20 + 8 * i, 24), "?") for i in range(6)], []
     for caches in (True, False):

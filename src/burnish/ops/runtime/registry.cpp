@@ -222,7 +222,7 @@ template <bool kBlockwise>
 Tensors exercise_fp8(RandomInputs& inputs, CheckSizes sizes) {
   const int64_t cols = sizes.cols;
   const auto uneven = [&](int64_t rows) {
-    const Tensor x = inputs.normal({rows, cols});
+    Tensor x = inputs.normal({rows, cols});
     x.slice(0, 128).mul_(4);
     x.slice(1, 128, 256).mul_(2);
     return x;
