@@ -94,9 +94,10 @@ def test_kernels_know_nothing_of_tensors():
 
 
 def test_no_family_is_named_outside_the_models_folder():
+    """The GGUF export is the exception, as it maps families to llama.cpp's architectures."""
     names = "|".join(family["model_type"] for family in engine.families())
     for path in SOURCES:
-        if layer_of(path) != "models":
+        if layer_of(path) != "models" and path.with_suffix("") != ENGINE / "weights/gguf":
             words = re.sub(r"([a-z])([A-Z])", r"\1 \2", path.read_text())  # GemmArgs is no Gemma.
             assert not re.search(names, words, re.IGNORECASE), path
 
