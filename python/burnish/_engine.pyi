@@ -12,7 +12,7 @@ Numbers: TypeAlias = Tensor | NDArray[Any]
 # Bad input raises burnish.errors.InputError, and a failure while running burnish.errors.RunError.
 
 def families() -> list[dict[str, Any]]:
-    """For each supported family: `model_type`, `architecture`, `summary`, `aliases`."""
+    """For each supported family: `model_type`, `architecture`, `summary`, `also_reads`."""
 
 def machine() -> dict[str, Any]:
     """`kernels` (the instruction set in use), `native_bf16`, `threads`, `memory_bytes`."""

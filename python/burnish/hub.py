@@ -162,7 +162,7 @@ class ModelSource:
         from burnish._native import engine
 
         # Skip the download for an unsupported family, which the check below rejects.
-        known = [name for f in engine.families() for name in (f["model_type"], *f["aliases"])]
+        known = [name for f in engine.families() for name in (f["model_type"], *f["also_reads"])]
         if self.config.get("model_type") in known:
             fetch(self.name, self.revision, weights=True)
         for folder in filter(None, (self.folder, self.adapter)):

@@ -10,5 +10,4 @@ def run(_: ModelsCommand) -> list[dict[str, Any]]:
     families = engine.families()
     for family in families:
         print("{model_type:<12} {architecture:<22} {summary}".format(**family))
-        family["also_reads"] = family.pop("aliases")  # its key in `--json`
     return families

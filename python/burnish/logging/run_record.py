@@ -13,7 +13,7 @@ from burnish.hub import ModelSource
 from burnish.redaction import redact_options
 from burnish.run_files import RUN_RECORD
 
-FILE, FORMAT_VERSION = RUN_RECORD, 1
+FORMAT_VERSION = 1
 
 
 def _data_stats(dataset: Any) -> dict[str, Any]:
@@ -67,4 +67,4 @@ def write(trainer: Any, source: ModelSource, adapter: str | None, dataset: Any, 
     # JSON has no infinity, so such a number becomes text.
     plain = json.loads(json.dumps(record, default=str, skipkeys=True), parse_constant=str)
     text = json.dumps(plain, indent=1, ensure_ascii=False) + "\n"
-    engine.write_files(args.folder, {FILE: text.encode(errors="replace")})
+    engine.write_files(args.folder, {RUN_RECORD: text.encode(errors="replace")})

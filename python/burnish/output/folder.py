@@ -9,10 +9,9 @@ from typing import Any
 from burnish._native import engine
 from burnish.distributed.process_group import job
 from burnish.errors import InputError
-from burnish.logging import run_record
 from burnish.output import inputs
 from burnish.output.resume import RestartDetector, own_checkpoints, resumes_in_place
-from burnish.run_files import is_run_log
+from burnish.run_files import RUN_RECORD, is_run_log
 from burnish.tokenizer.files import CHAT_TEMPLATE_FILE
 
 
@@ -163,10 +162,10 @@ class OutputDir:
             folder / name for name in others if not any((c / name).exists() for c in matching)
         ]
         foreign += [folder / name for name in same_kind if not matching]
-        foreign += [trace for trace in traces if not (folder / run_record.FILE).exists()]
+        foreign += [trace for trace in traces if not (folder / RUN_RECORD).exists()]
         _reject_foreign(foreign_logs + foreign, "overwrite_output_dir")
 
     def _log_names(self) -> list[str]:
         trackers = set(self.args.trackers)
         ids = [f"{name}_run_id.txt" for name in ("wandb", "mlflow") if trackers & {name, "all"}]
-        return ["metrics.jsonl", run_record.FILE, *ids, *self._method_logs]
+        return ["metrics.jsonl", RUN_RECORD, *ids, *self._method_logs]

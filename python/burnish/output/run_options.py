@@ -9,7 +9,7 @@ from burnish.config.training import CHECKPOINT_PREFIX
 from burnish.console import warn
 from burnish.errors import InputError
 from burnish.hub import ModelSource, read_json
-from burnish.logging import run_record
+from burnish.run_files import RUN_RECORD
 
 EXPORT_FILE, FORMAT_VERSION = "burnish_eval.json", 1
 SPLIT_SEED_OPTIONS = ("seed", "data_seed")  # select the rows that test_split_size holds out
@@ -25,10 +25,8 @@ _LENGTH_OPTIONS = ("max_length", "truncation_mode", "packing", "packing_length",
 
 def record_path(folder: Path) -> Path:
     """The expected path of the run record, for a model's or a checkpoint's folder."""
-    is_checkpoint = (
-        folder.name.startswith(CHECKPOINT_PREFIX) and not (folder / run_record.FILE).exists()
-    )
-    return (folder.parent if is_checkpoint else folder) / run_record.FILE
+    is_checkpoint = folder.name.startswith(CHECKPOINT_PREFIX) and not (folder / RUN_RECORD).exists()
+    return (folder.parent if is_checkpoint else folder) / RUN_RECORD
 
 
 def saved_data_options(source: ModelSource) -> dict[str, Any]:

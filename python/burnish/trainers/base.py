@@ -35,6 +35,7 @@ from burnish.models.saving import SaveTarget
 from burnish.output.folder import OutputDir
 from burnish.output.resume import batch_ranks, candidate_checkpoints
 from burnish.output.run_options import eval_options_for_trainer
+from burnish.run_files import RUN_RECORD
 from burnish.tokenizer.auto import find_tokenizer
 from burnish.tokenizer.vocab_checks import check_replacement_tokenizer
 from burnish.trainers.arguments import find_source, has_eval_data, set_pad_token
@@ -447,7 +448,7 @@ class Trainer(ABC):
         folder = Path(output_dir or self.args.folder).expanduser()
         files = self._processing_files()
         is_own_run = folder.resolve() in self.model.saved_folders
-        if not (is_own_run and (folder / run_record.FILE).exists()):
+        if not (is_own_run and (folder / RUN_RECORD).exists()):
             files |= eval_options_for_trainer(self)
         self.model.save_pretrained(
             folder,

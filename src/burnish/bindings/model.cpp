@@ -20,7 +20,7 @@ py::list families() {
   py::list all;
   for (const models::Family& family : models::families()) {
     all.append(py::dict("model_type"_a = family.model_type, "architecture"_a = family.architecture,
-                        "summary"_a = family.summary, "aliases"_a = family.aliases));
+                        "summary"_a = family.summary, "also_reads"_a = family.aliases));
   }
   return all;
 }

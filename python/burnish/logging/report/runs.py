@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from burnish.errors import InputError
 from burnish.hub import read_json
 from burnish.logging import run_record
+from burnish.run_files import RUN_RECORD
 
 _METRICS_FILE = "metrics.jsonl"
 _COMPLETIONS_SHOWN = 4  # of the first logged step, and of the last
@@ -149,11 +150,11 @@ def _read_run(folder: Path) -> Run:
     run.metrics = _read_metrics(folder / _METRICS_FILE, run.notices)
     if (path := folder / "completions.jsonl").is_file():
         run.completions = _read_completions(path, run.notices)
-    if (path := folder / run_record.FILE).exists():
+    if (path := folder / RUN_RECORD).exists():
         run.record = _read_record(path)
     else:
         run.notices.append(
-            f"{folder} has no {run_record.FILE}, so its options, data and versions are unknown."
+            f"{folder} has no {RUN_RECORD}, so its options, data and versions are unknown."
         )
     return run
 
