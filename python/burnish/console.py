@@ -13,7 +13,7 @@ from burnish.redaction import redact_urls
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _quiet = False
-_warnings: dict[str, None] = {}  # an ordered set of those not yet repeated
+_summary: "WarningSummary | None" = None  # the one that `warn` adds to
 _in_command = False
 
 
@@ -100,8 +100,8 @@ def note(*notices: str) -> None:
 def warn(*warnings: str) -> None:
     """Something that the user should check. A wrong result is an error, never a warning."""
     for warning in warnings:
-        if not _quiet:
-            _warnings[warning] = None
+        if _summary and not _quiet:
+            _summary.add(warning)
         info(f"warning: {warning}", highlight=True)
 
 
@@ -110,31 +110,43 @@ def emit_notices(*notices: str) -> None:
         (note if isinstance(notice, Note) else warn)(notice)
 
 
-def clear_warnings() -> None:
-    """Forgets an earlier trainer's warnings. A CLI command keeps all of its own."""
-    if not _in_command:
-        _warnings.clear()
+class WarningSummary:
+    """The warnings of one command or trainer, to be listed again after the progress output."""
+
+    def __init__(self) -> None:
+        self._warnings: dict[str, None] = {}  # an ordered set
+
+    def activate(self) -> "WarningSummary":
+        """Collects the warnings from here on, in place of the summary that did."""
+        global _summary
+        _summary = self
+        return self
+
+    def add(self, warning: str) -> None:
+        self._warnings[warning] = None
+
+    def flush(self) -> None:
+        if self._warnings:
+            lines = "".join(f"\n  - {warning}" for warning in self._warnings)
+            info(f"warnings, repeated from above:{lines}", highlight=True)
+        self._warnings.clear()
 
 
-def repeat_warnings() -> None:
-    """Lists the warnings again, since progress output has scrolled them away."""
-    if _warnings:
-        lines = "".join(f"\n  - {warning}" for warning in _warnings)
-        info(f"warnings, repeated from above:{lines}", highlight=True)
-    _warnings.clear()
+def trainer_summary() -> WarningSummary:
+    """A trainer shares its command's summary. In a script or a notebook, it has its own."""
+    return _summary if _summary and _in_command else WarningSummary().activate()
 
 
 @contextmanager
-def warning_summary() -> Iterator[None]:
+def command_summary() -> Iterator[None]:
     """Wraps a CLI command. If it succeeds, any warnings not yet repeated are listed again."""
     global _in_command
-    _in_command = True
+    summary, _in_command = WarningSummary().activate(), True
     try:
         yield
-        repeat_warnings()
+        summary.flush()
     finally:
         _in_command = False
-        _warnings.clear()
 
 
 def format_bytes(count: float) -> str:

@@ -12,7 +12,7 @@ from burnish.cli.commands import COMMANDS
 from burnish.cli.parser import parse
 from burnish.config import launcher_env
 from burnish.config.compat.accelerate import apply_accelerate
-from burnish.console import info, safe_streams, set_quiet, warning_summary
+from burnish.console import command_summary, info, safe_streams, set_quiet
 from burnish.distributed.launch import STORE_FILE_ENV, exit_with_launcher, launch
 from burnish.errors import BurnishError, InputError
 from burnish.output import inputs
@@ -22,7 +22,7 @@ from burnish.trainers.registry import METHODS
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 2 for bad input or options, and 1 for a failure while running."""
     try:
-        with safe_streams(), warning_summary():
+        with safe_streams(), command_summary():
             return _run(sys.argv[1:] if argv is None else argv)
     except (BurnishError, OSError, ImportError, MemoryError, KeyboardInterrupt) as error:
         message, status = str(error) or type(error).__name__, 1 + isinstance(error, InputError)

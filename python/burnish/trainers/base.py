@@ -15,7 +15,7 @@ from burnish.config.inference import LoadOptions
 from burnish.config.pretrain import PretrainConfig
 from burnish.config.quantization import format_from_bnb_config, merge_formats
 from burnish.config.training import TrainingConfig
-from burnish.console import clear_warnings, emit_notices, info, note, repeat_warnings, warn
+from burnish.console import emit_notices, info, note, trainer_summary, warn
 from burnish.data.settings import lazy_tokenizer, open_cache
 from burnish.devices import print_device_summary
 from burnish.distributed.process_group import job
@@ -78,7 +78,7 @@ class Trainer(ABC):
         args = self.CONFIG() if args is None else args
         if not isinstance(args, self.CONFIG):
             raise InputError(f"args must be a burnish.{self.CONFIG.__name__}, not a {type(args)}.")
-        clear_warnings()
+        self._warnings = trainer_summary()
         args.finalize()
         self.args = args
         check_overrides(self, vars(self))  # Instance attributes are checked in train().
@@ -305,6 +305,7 @@ class Trainer(ABC):
 
     def train(self, resume_from_checkpoint: bool | str | Path | None = None) -> TrainOutput:
         """Trains, and saves the result in `output_dir`. Raises RunError if a signal stops it."""
+        self._warnings.activate()
         self._guard.check(self)
         self._guard.check_tokenizer(self._tokenizer)
         args = self._callbacks.args = self._output.args = self.args
@@ -336,7 +337,7 @@ class Trainer(ABC):
             self.model.source = ModelSource.find(folder)
         info(f"saved: {args.folder}")
         self._call_event("on_train_end")
-        repeat_warnings()
+        self._warnings.flush()
         display.print_result(step, result["train_loss"])
         return TrainOutput(step, result["train_loss"], result)
 

@@ -10,7 +10,7 @@ from statistics import fmean
 
 import pytest
 
-from burnish import console
+from burnish import SFTConfig, SFTTrainer, console
 
 ROWS = [{"text": f"caf\u00e9 \u4e16 {n % 7}"} for n in range(8)]  # one is a duplicate
 
@@ -39,6 +39,28 @@ def test_a_run_ends_with_its_warnings_and_then_its_final_loss(burnish, line, tmp
     assert last == f"done: 3 steps, final loss {losses[-1]:.4g}, mean loss {fmean(losses):.4g}"
 
 
+def test_a_command_does_not_repeat_warnings_from_before_it(burnish, line):
+    console.warn("from an earlier export")
+    assert "from an earlier export" not in burnish("sft", *line)[1]
+
+
+def test_each_trainer_repeats_only_its_own_warnings(tiny_model, tmp_path, capsys):
+    def trainer(name, rows):
+        args = SFTConfig(output_dir=str(tmp_path / name), max_steps=1)
+        return SFTTrainer(str(tiny_model()), args, train_dataset=rows)
+
+    def summary(trainer):
+        capsys.readouterr()
+        trainer.train()
+        return capsys.readouterr().err.partition("warnings, repeated from above:")[2]
+
+    console.warn("from an earlier export")
+    clean, duplicated, last = trainer("a", ROWS[:7]), trainer("b", ROWS), trainer("c", ROWS[:7])
+    assert summary(clean) == ""
+    assert "repeats an earlier example" in summary(duplicated)
+    assert summary(last) == ""
+
+
 def test_the_final_loss_is_the_last_logged_or_else_the_last_steps(burnish, line, tmp_path):
     def last_line(logging_steps):
         out = tmp_path / str(logging_steps)
@@ -64,7 +86,6 @@ def test_only_warnings_are_highlighted_on_a_terminal(monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     console.note("plain")
     console.warn("look\x1b[2J")
-    console.clear_warnings()
     assert terminal.getvalue() == "note: plain\n\x1b[1;33mwarning: look\\x1b[2J\x1b[0m\n"
 
 
