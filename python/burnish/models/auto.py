@@ -76,6 +76,7 @@ class AutoModelForCausalLM:
         self.saver = ModelSaver(source, self.native, exact, mtp, self._config.apply)
         self.saved_folders: set[Path] = set()  # Folders that this model may overwrite.
         self._saved_copies: list[Path] = []  # Fallbacks, in case the source folder is deleted.
+        self.has_unfinished_run = False  # If so, `source` does not hold the current weights.
         self._shown_notices: set[str] = set()
 
     def __repr__(self) -> str:

@@ -242,6 +242,12 @@ class Trainer(ABC):
         has_adapter = model.native.has_adapter if is_loaded else self._source.adapter
         if adapter and has_adapter:
             check_same_adapter(self._source, peft_config, self._frozen_parts)
+        if adapter and is_loaded and model.has_unfinished_run:
+            raise InputError(
+                "an adapter needs its base on disk, but a run that did not finish has changed the "
+                "model's weights. Save them with save_pretrained and pass that folder as the "
+                "model, or load the original again."
+            )
         if self._source.quantization and not adapter and not has_adapter:
             raise InputError(
                 "a quantized base model is frozen, so it needs an adapter to train (QLoRA). Set "
@@ -334,7 +340,7 @@ class Trainer(ABC):
         self.model.saved_folders.add(folder)
         if not self.model.native.has_adapter:
             # An adapter that is added later records this folder as its base model.
-            self.model.source = ModelSource.find(folder)
+            self.model.source, self.model.has_unfinished_run = ModelSource.find(folder), False
         info(f"saved: {args.folder}")
         self._call_event("on_train_end")
         self._warnings.flush()
@@ -384,9 +390,11 @@ class Trainer(ABC):
 
     def _run_loop(self, loop: engine.Trainer, display: ProgressDisplay) -> dict[str, float]:
         mutation: str | None = None
+        trains_base = not self.model.native.has_adapter
 
         def on_start(state: dict[str, Any]) -> None:
             vars(self.state).update(state)
+            self.model.has_unfinished_run |= trains_base and self.state.global_step > 0
             if job.is_main_process:
                 run_record.write(self, self._source, self._adapter, self._train.dataset, loop.plan)
             trackers.begin(self.state.global_step)
@@ -397,6 +405,7 @@ class Trainer(ABC):
         def on_step(report: dict[str, float]) -> bool:
             """False makes the engine save a checkpoint and stop."""
             nonlocal mutation
+            self.model.has_unfinished_run |= trains_base
             profiler.step()
             handler.call("on_optimizer_step")  # As in transformers, `state` is not yet advanced.
             self.state.epoch = report["epoch"]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -217,6 +218,24 @@ def test_an_adapter_on_a_just_trained_model_records_it_as_base(make_trainer, tmp
     second.train()
     loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     assert_same_logits(second.model, loaded)
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_step_end"])
+def test_an_adapter_is_refused_on_weights_that_an_unfinished_run_changed(
+    make_trainer, tmp_path, event
+):
+    first = make_trainer()
+    first.add_callback(failure := SimpleNamespace(**{event: lambda *_, **__: 1 / 0}))
+    with pytest.raises(ZeroDivisionError):
+        first.train()
+    if event == "on_step_end":
+        with pytest.raises(InputError, match="a run that did not finish"):
+            make_trainer(first.model, LORA)
+        first.remove_callback(failure)
+        first.args.output_dir = tmp_path / "finished"
+        first.train()
+    make_trainer(first.model, LORA, output_dir=tmp_path / "adapter").train()
+    assert_same_logits(first.model, AutoModelForCausalLM.from_pretrained(tmp_path / "adapter"))
 
 
 def test_several_eval_sets_each_get_a_loss(make_trainer):
