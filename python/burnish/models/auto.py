@@ -77,6 +77,7 @@ class AutoModelForCausalLM:
         self.saved_folders: set[Path] = set()  # Folders that this model may overwrite.
         self._saved_copies: list[Path] = []  # Fallbacks, in case the source folder is deleted.
         self.has_unfinished_run = False  # If so, `source` does not hold the current weights.
+        self.training_setup: dict[str, Any] = {}  # The options that its last trainer applied.
         self._shown_notices: set[str] = set()
 
     def __repr__(self) -> str:

@@ -270,6 +270,8 @@ class Trainer(ABC):
         elif adapter:
             model.native.add_adapter(adapter, self.args.seed, new_tokens)
         model.native.set_fake_quant(*self._qat)
+        model.training_setup = {"QAT settings": self._qat, "frozen parts": self._frozen_parts}
+        self._guard.freeze_model(model)
         self._check_stop_tokens(model.native, stop_ids)
         configured = getattr(model.generation_config, "eos_token_id", None)
         eos_ids = stop_tokens(list(stop_ids), self._tokenizer.id_of("eos"), configured)
@@ -314,6 +316,7 @@ class Trainer(ABC):
         self._warnings.activate()
         self._guard.check(self)
         self._guard.check_tokenizer(self._tokenizer)
+        self._guard.check_model(self.model)
         args = self._callbacks.args = self._output.args = self.args
         resume = resume_from_checkpoint
         resume = args.resume_from_checkpoint if resume is None else resume

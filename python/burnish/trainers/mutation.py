@@ -32,12 +32,18 @@ def _tokenizer_state(tokenizer: Any) -> dict[str, Any]:
     }
 
 
+def _model_state(model: Any) -> dict[str, Any]:
+    """The settings that a trainer applies to a model object in place."""
+    native = model.native
+    return {"adapter": native.has_adapter, "dtype": native.dtype, **model.training_setup}
+
+
 class MutationGuard:
     """Remembers what a trainer was constructed with."""
 
     def __init__(self, **arguments: Any) -> None:
         self.arguments = arguments  # A user's subclass may store these as attributes.
-        self._at_init = self._at_run_start = _Snapshot({})
+        self._at_init = self._at_run_start = self._model = _Snapshot({})
         self._tokenizer: _Snapshot | None = None
 
     def freeze_options(self, args: TrainingConfig) -> None:
@@ -46,6 +52,9 @@ class MutationGuard:
     def freeze_tokenizer(self, tokenizer: Any) -> None:
         """Call it before the user first has access to the tokenizer."""
         self._tokenizer = self._tokenizer or _Snapshot(_tokenizer_state(tokenizer))
+
+    def freeze_model(self, model: Any) -> None:
+        self._model = _Snapshot(_model_state(model))
 
     def check(self, trainer: Any) -> None:
         """Before train() or evaluate(). The training loop's options may still change until then."""
@@ -62,6 +71,13 @@ class MutationGuard:
             raise InputError(
                 f"processing_class's {name} changed after the data was tokenized. Change the "
                 "tokenizer first, and then create the trainer with it."
+            )
+
+    def check_model(self, model: Any) -> None:
+        if name := self._model.first_change(_model_state(model)):
+            raise InputError(
+                f"the model's {name} changed after the trainer was created, as when another "
+                "trainer is given the same model object. Load a copy for each trainer."
             )
 
     def begin_run(self, args: TrainingConfig) -> None:

@@ -238,6 +238,18 @@ def test_an_adapter_is_refused_on_weights_that_an_unfinished_run_changed(
     assert_same_logits(first.model, AutoModelForCausalLM.from_pretrained(tmp_path / "adapter"))
 
 
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [({"peft_config": LORA}, "adapter"), ({"bf16": True}, "dtype"), ({"qat": "int8"}, "QAT")],
+)
+def test_a_trainer_refuses_a_model_that_a_later_trainer_set_up(make_trainer, options, name):
+    first = make_trainer()
+    second = make_trainer(first.model, **options)
+    with pytest.raises(InputError, match=f"the model's {name}.* another trainer"):
+        first.train()
+    assert second.train().global_step == 2
+
+
 def test_several_eval_sets_each_get_a_loss(make_trainer):
     trainer = make_trainer()
     both = trainer.evaluate({"validation": CHATS[:2], "test": CHATS[2:]})
