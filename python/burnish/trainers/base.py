@@ -397,11 +397,14 @@ class Trainer(ABC):
 
         def on_start(state: dict[str, Any]) -> None:
             vars(self.state).update(state)
-            self.model.has_unfinished_run |= trains_base and self.state.global_step > 0
+            step, history = self.state.global_step, self.state.log_history
+            self.model.has_unfinished_run |= trains_base and step > 0
+            # Drops what an earlier train() logged after this step, as for metrics.jsonl.
+            self.state.log_history = [line for line in history if line.get("step", 0) <= step]
             if job.is_main_process:
                 run_record.write(self, self._source, self._adapter, self._train.dataset, loop.plan)
-            trackers.begin(self.state.global_step)
-            profiler.begin(loop.plan["total_steps"] - self.state.global_step)
+            trackers.begin(step)
+            profiler.begin(loop.plan["total_steps"] - step)
             handler.reset()
             self._call_event("on_train_begin")
 

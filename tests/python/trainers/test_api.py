@@ -77,6 +77,15 @@ def test_train_evaluate_and_save(make_trainer, tmp_path):
     assert (tmp_path / "out/metrics.jsonl").exists()
 
 
+@pytest.mark.parametrize("resume", [None, "checkpoint-1"])
+def test_a_second_run_logs_each_step_once(make_trainer, tmp_path, resume):
+    trainer = make_trainer(logging_steps=1, save_steps=1)
+    trainer.train()
+    trainer.args.output_dir = tmp_path / "again"
+    trainer.train(resume and tmp_path / "out" / resume)
+    assert [line["step"] for line in trainer.state.log_history if "loss" in line] == [1, 2]
+
+
 def test_save_model_respects_max_shard_size(make_trainer, tmp_path):
     trainer = make_trainer(max_shard_size="40KB")
     trainer.save_model(copy := tmp_path / "copy")
