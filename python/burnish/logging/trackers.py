@@ -4,8 +4,8 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -47,6 +47,17 @@ def _run_id(args: TrainingConfig, tracker: str, resumed: bool) -> tuple[Path, st
     return path, path.read_text().strip() if resumed and path.exists() else None
 
 
+@contextmanager
+def _end_on_error(tracker: Tracker) -> Iterator[None]:
+    """The next trainer would take a run that is left open for the script's own, and log to it."""
+    try:
+        yield
+    except BaseException:
+        with suppress(Exception):
+            tracker.end(succeeded=False)
+        raise
+
+
 class TensorBoard:
     """Uses tensorboard's RecordWriter, since its EventFileWriter imports TensorFlow if it can."""
 
@@ -70,7 +81,7 @@ class TensorBoard:
             self.writer.write(event.SerializeToString())
             self.writer.flush()
         except OSError as error:
-            with suppress(OSError):  # A failed tracker is dropped, and `end` is never called.
+            with suppress(OSError):  # If the constructor fails, `end` is never called.
                 self.file.close()
             raise RunError(f"{self.path} could not be written: {error.strerror}") from error
 
@@ -96,11 +107,13 @@ class WeightsAndBiases:
                 wandb.init(project=project, name=args.run_name, **resume)
             finally:
                 sys.argv = command_line
-            path.write_text(wandb.run.id)
         self.run = wandb.run
-        self.run.config.update(redact_options(args.to_dict()), allow_val_change=True)
-        self.run.define_metric("train/global_step")
-        self.run.define_metric("*", step_metric="train/global_step")
+        with _end_on_error(self):
+            if self.owns_run:
+                path.write_text(self.run.id)
+            self.run.config.update(redact_options(args.to_dict()), allow_val_change=True)
+            self.run.define_metric("train/global_step")
+            self.run.define_metric("*", step_metric="train/global_step")
 
     def log(self, step: int, line: Line) -> None:
         self.run.log(_with_tags(line) | {"train/global_step": step})
@@ -114,16 +127,16 @@ class MLflow:
     def __init__(self, args: TrainingConfig, step: int) -> None:
         self.mlflow = mlflow = import_module("mlflow")
         self.owns_run, run_id = mlflow.active_run() is None, None
-        if self.owns_run:
-            path, run_id = _run_id(args, "mlflow", step > 0)
-            if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
-                mlflow.set_experiment(name)
-            path.write_text(mlflow.start_run(run_id, run_name=args.run_name).info.run_id)
-        # MLflow does not allow a logged parameter to change.
-        logged = mlflow.get_run(mlflow.active_run().info.run_id).data.params
-        mlflow.log_params(
-            {k: str(v)[:500] for k, v in redact_options(args.to_dict()).items() if k not in logged}
-        )
+        with _end_on_error(self):
+            if self.owns_run:
+                path, run_id = _run_id(args, "mlflow", step > 0)
+                if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+                    mlflow.set_experiment(name)
+                path.write_text(mlflow.start_run(run_id, run_name=args.run_name).info.run_id)
+            # MLflow does not allow a logged parameter to change.
+            logged = mlflow.get_run(mlflow.active_run().info.run_id).data.params
+            options = redact_options(args.to_dict()).items()
+            mlflow.log_params({k: str(v)[:500] for k, v in options if k not in logged})
 
     def log(self, step: int, line: Line) -> None:
         self.mlflow.log_metrics(
@@ -162,6 +175,7 @@ class TrackerGroup:
     def __init__(self, args: TrainingConfig, active: bool = True) -> None:
         self.args, self.names = args, select_trackers(args) * active
         self.open: dict[str, Tracker] = {}
+        self._dropped: list[Tracker] = []
 
     def begin(self, step: int) -> None:
         for name in self.names:
@@ -177,8 +191,11 @@ class TrackerGroup:
         self._each(lambda tracker: tracker.log(int(line["step"]), metrics))
 
     def end(self, succeeded: bool) -> None:
+        for tracker in self._dropped:
+            with suppress(Exception):  # Its failure has been reported.
+                tracker.end(succeeded)
         self._each(lambda tracker: tracker.end(succeeded))
-        self.open = {}
+        self.open, self._dropped = {}, []
 
     def _each(self, action: Callable[[Tracker], None]) -> None:
         for name, tracker in list(self.open.items()):
@@ -186,4 +203,4 @@ class TrackerGroup:
                 action(tracker)
             except Exception as error:
                 warn(f"{name} failed and is disabled ({error}). metrics.jsonl has all metrics.")
-                del self.open[name]
+                self._dropped.append(self.open.pop(name))

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -209,12 +210,30 @@ def test_tensorboard_reports_a_full_disk_once_and_closes_its_file(tmp_path, caps
     assert capsys.readouterr().err.count(f"{file.name} could not be written: No space") == is_full
 
 
-def test_mlflow_gets_one_run_across_a_resume(make, tmp_path, monkeypatch):
+@pytest.fixture
+def mlflow(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
     import mlflow
 
+    return mlflow
+
+
+@pytest.mark.parametrize("function", ["log_params", "log_metrics"])
+def test_a_failed_trackers_run_is_not_reused_by_the_next_trainer(
+    make, mlflow, tmp_path, monkeypatch, function
+):
+    at_start = function == "log_params"
+    with monkeypatch.context() as patch, pytest.raises(RunError) if at_start else nullcontext():
+        patch.setattr(mlflow, function, lambda *_, **__: 1 / 0)
+        make(report_to="mlflow", run_name="first").train()
+    make(report_to="mlflow", run_name="second", output_dir=tmp_path / "second").train()
+    runs = {run.info.run_name: run.info.status for run in mlflow.MlflowClient().search_runs(["0"])}
+    assert runs == {"first": "FAILED" if at_start else "FINISHED", "second": "FINISHED"}
+
+
+def test_mlflow_gets_one_run_across_a_resume(make, mlflow, tmp_path):
     foreign = {"comet": {"enabled": False, "api_key": "hush"}}
     make(report_to="mlflow", run_name="mine", max_steps=4, deepspeed=foreign).train()
     make(report_to="mlflow").train(True)
