@@ -73,6 +73,7 @@ class PretrainTrainer(SFTTrainer):
 
     CONFIG = PretrainConfig
     args: PretrainConfig
+    _balances_experts = False  # by default, as a new model with a routing bias does
 
     def _find_source(self, model: Any, revision: str | None) -> ModelSource:
         source = find_pretrain_source(model, self.args, revision)
@@ -98,10 +99,14 @@ class PretrainTrainer(SFTTrainer):
                     f"trained, so beyond {top_k:,} a new model would select keys at random. Set "
                     f"max_length to {top_k}, or raise index_topk with config_overrides."
                 )
-            if model_info["has_router_bias"] and self.args.router_bias_update_rate is None:
-                self.args.router_bias_update_rate = 0.001
+            self._balances_experts = model_info["has_router_bias"]
             info(f"weights: randomly initialized, with seed {self.args.seed}")
         super()._load_model(model, peft_config, stop_ids)
+
+    def _engine_options(self, resume: bool | str | Path | None, **extra: Any) -> str:
+        if self._balances_experts and self.args.router_bias_update_rate is None:
+            extra["router_bias_update_rate"] = 0.001
+        return super()._engine_options(resume, **extra)
 
     def _match_tokenizer(self, config: dict[str, Any]) -> dict[str, Any]:
         """Gives a new model's config the tokenizer's size and special token ids."""

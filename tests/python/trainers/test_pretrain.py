@@ -162,6 +162,16 @@ def test_an_invalid_starting_point_is_rejected(workdir, burnish, words, message)
     assert message in burnish(*RUN, "--model_name_or_path", *words.split(), status=2)[1]
 
 
+def test_the_default_router_bias_rate_does_not_reach_the_next_model(tiny_model, tmp_path):
+    args = PretrainConfig(tmp_path / "moe", from_scratch=True, max_steps=1, max_length=32)
+    PretrainTrainer(tiny_model("deepseek_v3"), args, train_dataset=ROWS).train()
+    saved = load_file(tmp_path / "moe/model.safetensors")
+    biases = torch.cat([bias for name, bias in saved.items() if name.endswith("correction_bias")])
+    assert biases.abs().max().item() == pytest.approx(0.001)
+    args.output_dir = tmp_path / "dense"
+    assert PretrainTrainer(tiny_model(), args, train_dataset=ROWS).train().global_step == 1
+
+
 def test_an_untrained_sparse_attention_indexer_limits_max_length(workdir, burnish, tiny_model):
     words = [*RUN, "--model_name_or_path", tiny_model("deepseek_v32"), "--from_scratch"]
     assert "Set max_length to 9" in burnish(*words, status=2)[1]
