@@ -451,6 +451,7 @@ class Trainer(ABC):
         self, eval_dataset: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """Returns `eval_loss` and the other metrics, on `eval_dataset` or the trainer's own."""
+        self._warnings.activate()
         if eval_dataset is None and not self._has_eval_dataset:
             raise InputError("evaluate needs an eval_dataset, passed to it or to the trainer.")
         self._guard.check(self)
@@ -461,6 +462,7 @@ class Trainer(ABC):
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """Saves the model or adapter with its tokenizer. train() already does so at its end."""
+        self._warnings.activate()
         folder = Path(output_dir or self.args.folder).expanduser()
         files = self._processing_files()
         is_own_run = folder.resolve() in self.model.saved_folders

@@ -56,8 +56,10 @@ def test_each_trainer_repeats_only_its_own_warnings(tiny_model, tmp_path, capsys
 
     console.warn("from an earlier export")
     clean, duplicated, last = trainer("a", ROWS[:7]), trainer("b", ROWS), trainer("c", ROWS[:7])
+    duplicated.evaluate(ROWS[:2])
     assert summary(clean) == ""
-    assert "repeats an earlier example" in summary(duplicated)
+    repeated = summary(duplicated)
+    assert "repeats an earlier example" in repeated and "is also trained on" in repeated
     assert summary(last) == ""
 
 
