@@ -1,5 +1,6 @@
 """bf16 gradients, fp16, FP8, the other optimizers and offloading, each against torch's own."""
 
+import gc
 import json
 import math
 import re
@@ -272,6 +273,7 @@ def test_no_optimizer_updates_after_a_non_finite_gradient(tmp_path, options):
 
 
 def test_a_run_that_cannot_fit_is_told_what_would(tiny_model, tmp_path):
+    gc.collect()  # Plans count resident memory, so earlier tests' garbage must not go between two.
     config = json.loads((tiny_model() / "config.json").read_text()) | {"vocab_size": 400_000}
     model = engine.Model.random(json.dumps(config), 0, "bfloat16", exact=True)
 

@@ -3,6 +3,8 @@
 import json
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 import tiny
@@ -108,9 +110,14 @@ def test_a_plan_needs_no_weights_and_predicts_the_run(
     )
 
 
-def test_this_machine_is_measured_and_the_run_uses_the_planned_memory_policy(
-    burnish, tiny_model, tmp_path
-):
+def test_this_machine_is_measured_and_the_run_uses_the_planned_memory_policy(tiny_model, tmp_path):
+    def burnish(*words):
+        """In a new process: a plan counts resident memory, which earlier tests would add to."""
+        command = [sys.executable, "-m", "burnish", *map(str, words)]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout), done.stderr
+
     (tmp_path / "rows.jsonl").write_text((json.dumps({"text": "ab " * 80}) + "\n") * 8)
     args = ["sft", "--model_name_or_path", tiny_model("llama"), "--output_dir", tmp_path / "out"]
     args += ["--dataset_name", tmp_path / "rows.jsonl", "--max_steps", 1, "--json"]

@@ -145,6 +145,7 @@ def test_adapters_load_in_peft_from_any_working_directory(
 
 def test_training_from_an_adapter_continues_it(make_trainer, tiny_model, tmp_path, capsys):
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny_model())
+    torch.manual_seed(0)
     theirs = peft.get_peft_model(base, peft.LoraConfig(**LORA, init_lora_weights=False))
     theirs.save_pretrained(tmp_path / "first")
     trainer = make_trainer(tmp_path / "first", LoraConfig(**LORA))
