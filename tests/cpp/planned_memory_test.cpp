@@ -1,15 +1,19 @@
-// The planner's activation memory against what a forward and backward pass really allocates, for a
-// model family of each kind of block.
+// What the planner expects of a forward and backward pass against what it really allocates and
+// all-gathers, for a model family of each kind of block.
 
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 #include <gtest/gtest.h>
 
 #include <nlohmann/json.hpp>
+#include <numeric>
+#include <set>
 
 #include "burnish/burnish.h"
 #include "burnish/core/pool.h"
+#include "burnish/nn/attention/mixer_kind.h"
 #include "burnish/train/memory_plan.h"
+#include "thread_ranks.h"
 
 namespace burnish {
 namespace {
@@ -83,6 +87,13 @@ std::vector<BlockCase> block_cases() {
           {"VisionTower", "gemma3", {kVisionFields}}};
 }
 
+Json config_of(const BlockCase& block) {
+  Json config = Json::parse(kBaseConfig);
+  for (const char* fields : block.fields) config.update(Json::parse(fields));
+  config["model_type"] = block.model_type;
+  return config;
+}
+
 /// One example of varied tokens, so that routers spread them. For a vision model it is short, and
 /// holds one image of 1,024 patches.
 data::Dataset one_example(bool with_image) {
@@ -120,9 +131,7 @@ class PlannedMemory : public ::testing::TestWithParam<BlockCase> {
 
 TEST_P(PlannedMemory, MatchesTheMeasuredPeakWithAndWithoutRecomputation) {
   const BlockCase& block = GetParam();
-  Json config = Json::parse(kBaseConfig);
-  for (const char* fields : block.fields) config.update(Json::parse(fields));
-  config["model_type"] = block.model_type;
+  const Json config = config_of(block);
   const bool mtp = config.contains("num_nextn_predict_layers");
   const auto model =
       models::Model::random(config.dump(), 1, {.type = at::kBFloat16, .exact = true, .mtp = mtp});
@@ -153,6 +162,66 @@ TEST_P(PlannedMemory, MatchesTheMeasuredPeakWithAndWithoutRecomputation) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Blocks, PlannedMemory, ::testing::ValuesIn(block_cases()),
+                         ::testing::PrintToStringParamName());
+
+/// The widths of the tensors that cross the context axis in each pass.
+struct ContextTraffic {
+  std::multiset<int64_t> forward;
+  std::multiset<int64_t> backward;
+};
+
+ContextTraffic planned_traffic(const nn::DecoderSpec& model, double length,
+                               const comm::ParallelDims& dims) {
+  ContextTraffic planned;
+  for (const nn::LayerSpec& layer : model.layers) {
+    for (const auto& [width, has_grad, regathered] :
+         layer.attention.kind().all_gathers(layer.attention, length, at::kCPU, dims)) {
+      planned.forward.insert(width);
+      if (has_grad) planned.backward.insert(width);
+      if (regathered) planned.backward.insert(width);
+    }
+  }
+  return planned;
+}
+
+class PlannedAllGathers : public ::testing::TestWithParam<BlockCase> {};
+
+TEST_P(PlannedAllGathers, MatchWhatTheContextRanksSend) {
+  const comm::ParallelDims dims{.world_size = 4, .tp = 2, .cp = 2};
+  const std::string config = config_of(GetParam()).dump();
+  // Below and above the lengths at which an indexer selects, and a compressor has a whole block.
+  for (const int64_t length : {32, 272}) {
+    SCOPED_TRACE(length);
+    std::multiset<int64_t> sent;
+    const auto record = [&](const Tensor& values, int64_t to) {
+      if (to == dims.tp) sent.insert(values.numel() * dims.cp / length);  // the other context rank
+    };
+    const auto run = [&](const comm::MeshPtr& mesh) {
+      const auto take_sent = [&] {
+        return mesh->is_rank_zero() ? std::exchange(sent, {}) : std::multiset<int64_t>();
+      };
+      const auto model = models::Model::random(config, 1, {.exact = true, .mesh = mesh});
+      nn::Decoder& decoder = model->decoder();
+      const nn::GradientScope gradients(decoder.parameters());
+      data::Batch batch;
+      batch.append(std::vector<int32_t>(length, 2));
+      std::vector<int64_t> rows(length);
+      std::iota(rows.begin(), rows.end(), 0);
+
+      take_sent();
+      const Tensor hidden = decoder.forward(0, {}, batch, rows, {});
+      ContextTraffic measured{.forward = take_sent()};
+      decoder.backward(hidden, hidden.detach(), {});
+      measured.backward = take_sent();
+      return std::pair(measured, planned_traffic(decoder.spec(), length, dims));
+    };
+    const auto [measured, planned] = testing::on_thread_ranks(dims, run, record);
+    EXPECT_EQ(measured.forward, planned.forward);
+    EXPECT_EQ(measured.backward, planned.backward);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Blocks, PlannedAllGathers, ::testing::ValuesIn(block_cases()),
                          ::testing::PrintToStringParamName());
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <array>
 #include <chrono>
 #include <condition_variable>
+#include <functional>
 #include <future>
 #include <map>
 #include <mutex>
@@ -35,19 +36,24 @@ class Mailbox {
   std::map<Key, Tensor> messages_;
 };
 
+/// Called on the sender's thread with each message, and the world rank that it goes to.
+using OnSend = std::function<void(const Tensor& values, int64_t to)>;
+
 /// On the CPU, comm::Group builds all-gather and reduce-scatter from sends and receives.
 class ThreadTransport final : public comm::Transport {
  public:
   ThreadTransport(std::shared_ptr<Mailbox> mailbox, int64_t group, std::vector<int64_t> members,
-                  int64_t world_rank)
+                  int64_t world_rank, OnSend on_send)
       : mailbox_(std::move(mailbox)),
         group_(group),
         members_(std::move(members)),
-        rank_(std::ranges::find(members_, world_rank) - members_.begin()) {}
+        rank_(std::ranges::find(members_, world_rank) - members_.begin()),
+        on_send_(std::move(on_send)) {}
 
   [[nodiscard]] int64_t rank() const override { return rank_; }
   [[nodiscard]] int64_t size() const override { return std::ssize(members_); }
   comm::Work send(const Tensor& values, int64_t to) override {
+    if (on_send_) on_send_(values, members_[to]);
     mailbox_->put({group_, members_[0], rank_, to, sent_[to]++}, values);
     return [] {};
   }
@@ -86,13 +92,14 @@ class ThreadTransport final : public comm::Transport {
   int64_t group_;
   std::vector<int64_t> members_;
   int64_t rank_;
+  OnSend on_send_;
   std::map<int64_t, int64_t> sent_;
   std::map<int64_t, int64_t> received_;
 };
 
-/// Runs `work(mesh)` on every rank, and returns rank 0's result.
+/// Runs `work(mesh)` on every rank, and returns rank 0's result. `on_send` sees what rank 0 sends.
 template <class Work>
-auto on_thread_ranks(const comm::ParallelDims& dims, const Work& work) {
+auto on_thread_ranks(const comm::ParallelDims& dims, const Work& work, const OnSend& on_send = {}) {
   const auto mailbox = std::make_shared<Mailbox>();
   const auto run_rank = [&](int64_t rank) {
     int64_t group = 0;
@@ -100,7 +107,8 @@ auto on_thread_ranks(const comm::ParallelDims& dims, const Work& work) {
       ++group;
       for (const std::vector<int64_t>& members : groups) {
         if (std::ranges::count(members, rank) > 0)
-          return std::make_shared<ThreadTransport>(mailbox, group, members, rank);
+          return std::make_shared<ThreadTransport>(mailbox, group, members, rank,
+                                                   rank == 0 ? on_send : OnSend());
       }
       return nullptr;
     };

@@ -172,16 +172,24 @@ class StageTimer {
     return all;
   }
 
+  /// A mixer's seconds of context-parallel communication: the mean of its forward and backward
+  /// passes.
+  [[nodiscard]] double context_communication(const nn::AttentionSpec& mixer) const {
+    double seconds = 0;
+    for (const auto& [width, has_grad, regathered] :
+         mixer.kind().all_gathers(mixer, batch_.length, job_.device, layout_)) {
+      const double bytes = batch_.tokens * layout_.cp * job_.element_bytes() * width;
+      const double collectives = 1 + (has_grad ? 1 : 0) + (regathered ? 1 : 0);
+      seconds += collectives / 2 * hardware_.ring_seconds(bytes, layout_.cp, layout_.tp);
+    }
+    return seconds;
+  }
+
   /// The seconds of communication in one forward pass of a layer: for its mixer, and for its MLP.
   [[nodiscard]] std::pair<double, double> layer_communication(const nn::LayerSpec& layer) const {
     const double stream = batch_.tokens * job_.model.spec.hidden_size * job_.element_bytes();
     const double tensor_parallel = 2 * hardware_.ring_seconds(stream, layout_.tp, 1);
-    const nn::AttentionSpec& attention = layer.attention;
-    const double keys = batch_.tokens * layout_.cp * job_.element_bytes() * attention.num_kv_heads *
-                        (attention.head_dim + attention.v_head_dim) / layout_.tp;
-    // Backward all-gathers the keys again, and reduce-scatters their gradients.
-    const double mixer_seconds =
-        tensor_parallel + 1.5 * hardware_.ring_seconds(keys, layout_.cp, layout_.tp);
+    const double mixer_seconds = tensor_parallel + context_communication(layer.attention);
     if (!layer.experts || layout_.ep == 1) return {mixer_seconds, tensor_parallel};
     const auto ranks = static_cast<double>(layout_.ep);
     const double copies = ranks * (1 - std::pow(1 - 1 / ranks, layer.experts->router.top_k));

@@ -54,6 +54,17 @@ def test_every_family_is_counted_as_it_is_built_and_can_be_planned(plan):
         assert 0 < found["best"]["seconds_per_step"] <= 1.1 * found["seconds_per_step"], name
 
 
+def test_context_parallelism_is_cheaper_once_sparse_mla_gathers_only_its_latent(plan):
+    """The latent and the indexer's key have 704 features, and 128 heads' keys and values 49,152."""
+    config = DEEPSEEK | {"model_type": "deepseek_v32", "num_hidden_layers": 3}
+    layout = "--gpu h100 --num_gpus 8 --context_parallel_size 8 --max_length 32768"
+    sparse, dense = (
+        plan(config | {"index_topk": top_k}, layout)["seconds"]["communication"]
+        for top_k in (2048, 65536)
+    )
+    assert 0 < sparse < dense / 10
+
+
 @pytest.mark.parametrize("config", [LLAMA_8B, DEEPSEEK], ids=["llama", "deepseek"])
 def test_a_large_model_has_the_size_of_transformers_and_the_bytes_of_the_zero_paper(plan, config):
     with torch.device("meta"):

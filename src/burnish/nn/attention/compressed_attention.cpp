@@ -160,6 +160,17 @@ class CompressedAttentionKind final : public SoftmaxMixerKind {
     const auto& compressor = spec.compressed->compressor;
     return compressor ? macs_per_key(spec) / compressor->compress_rate : 0;
   }
+  [[nodiscard]] std::vector<AllGather> all_gathers(
+      const AttentionSpec& spec, double length, at::Device /*device*/,
+      const comm::ParallelDims& /*dims*/) const override {
+    std::vector<AllGather> all{{.width = spec.head_dim}};
+    const auto& compressor = spec.compressed->compressor;
+    if (!compressor || length < compressor->compress_rate) return all;
+    all.push_back({.width = Compressor::gathered_width(*compressor)});
+    if (spec.indexer && Indexer::is_selective(*spec.indexer, length))
+      all.push_back(Indexer::all_gather(*spec.indexer));
+    return all;
+  }
   [[nodiscard]] bool is_fused(const AttentionSpec& /*spec*/, at::Device /*device*/,
                               const HasKernel& has_kernel) const override {
     return has_kernel(ops::Op::kSparseAttention);

@@ -12,6 +12,12 @@ class Compressor {
   Compressor(Parameters& parameters, const CompressorSpec& spec, int64_t hidden_size, int64_t layer,
              int64_t column);
 
+  /// The elements per token that `compress` all-gathers. A block may span context-parallel ranks,
+  /// so it pools afterwards.
+  static int64_t gathered_width(const CompressorSpec& spec) {
+    return spec.compress_rate > 1 ? spec.projected_size() : spec.rope.head_dim;
+  }
+
   /// [slots, head_dim]: each entry is at the slot of its block's last token. `cos_sin` is per
   /// token.
   [[nodiscard]] Tensor compress(const Tensor& x, const Tensor& cos_sin,

@@ -145,6 +145,11 @@ class GqaKind final : public SoftmaxMixerKind {
   [[nodiscard]] double macs_per_pair(const AttentionSpec& spec) const override {
     return macs_per_key(spec);
   }
+  [[nodiscard]] std::vector<AllGather> all_gathers(const AttentionSpec& spec, double /*length*/,
+                                                   at::Device /*device*/,
+                                                   const comm::ParallelDims& dims) const override {
+    return {{.width = cache_width(spec) / dims.tp, .regathered = true}};
+  }
   [[nodiscard]] bool is_fused(const AttentionSpec& spec, at::Device device,
                               const HasKernel& has_kernel) const override {
     return has_dense_kernel(spec, device, has_kernel);

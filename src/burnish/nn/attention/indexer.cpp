@@ -34,8 +34,8 @@ Indexer Indexer::make(Parameters& parameters, const IndexerSpec& spec, int64_t h
 }
 
 double Indexer::workspace_bytes(const IndexerSpec& spec, double length, at::Device device) {
+  if (!is_selective(spec, length)) return 0;
   const int64_t entries = static_cast<int64_t>(length) / spec.keys.compress_rate;
-  if (entries <= spec.top_k) return 0;
   const double queries =
       std::min<double>(length, indexer_tile_queries(spec.num_heads, entries, device));
   // fp32 scores for each head, their weighted sum, and the int32 slots.

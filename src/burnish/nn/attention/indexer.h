@@ -1,6 +1,7 @@
 #pragma once
 
 #include "burnish/nn/attention/compressor.h"
+#include "burnish/nn/attention/mixer_kind.h"
 
 namespace burnish::nn {
 
@@ -16,7 +17,15 @@ class Indexer {
   static double saved_bytes(const IndexerSpec& spec) { return 4.0 * spec.top_k; }
   /// The temporaries of `select`, in a document of `length` tokens.
   static double workspace_bytes(const IndexerSpec& spec, double length, at::Device device);
+  /// Its keys, which `select` all-gathers only if it is selective.
+  static MixerKind::AllGather all_gather(const IndexerSpec& spec) {
+    return {.width = Compressor::gathered_width(spec.keys), .has_grad = false};
+  }
 
+  /// Whether a document of `length` tokens has more than top_k entries.
+  static bool is_selective(const IndexerSpec& spec, double length) {
+    return static_cast<int64_t>(length) / spec.keys.compress_rate > spec.top_k;
+  }
   /// Whether any query of the batch sees more than top_k entries.
   [[nodiscard]] bool is_selective(const ForwardContext& ctx) const {
     return ctx.mixer->slot_mapping.max_length() / keys_.spec().compress_rate > top_k_;

@@ -229,6 +229,14 @@ class GatedDeltaNetKind final : public ScanKind {
     const double scanned = (8 * keys + 3 * values) * element_bytes + 4 * values;
     return scanned * dims.cp + (2 * keys + 4 * values) * element_bytes;
   }
+  [[nodiscard]] std::vector<AllGather> all_gathers(const AttentionSpec& spec, double /*length*/,
+                                                   at::Device /*device*/,
+                                                   const comm::ParallelDims& dims) const override {
+    const std::vector<int64_t> sizes = delta_split_sizes(spec);
+    // q, k and v, then beta and dt.
+    return {{.width = (sizes[0] + sizes[1] + sizes[2]) / dims.tp},
+            {.width = (sizes[4] + sizes[5]) / dims.tp}};
+  }
 };
 
 class LightningAttentionKind final : public ScanKind {
@@ -245,6 +253,11 @@ class LightningAttentionKind final : public ScanKind {
     const double features = 1.0 * spec.num_heads * spec.head_dim / dims.tp;
     // The scan sees all context-parallel ranks' tokens.
     return features * ((3 * element_bytes + 4) * dims.cp + 7 * element_bytes);
+  }
+  [[nodiscard]] std::vector<AllGather> all_gathers(const AttentionSpec& spec, double /*length*/,
+                                                   at::Device /*device*/,
+                                                   const comm::ParallelDims& dims) const override {
+    return {{.width = 3 * spec.num_heads * spec.head_dim / dims.tp}};  // q, k and v
   }
 };
 

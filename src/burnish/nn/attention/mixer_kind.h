@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <string_view>
+#include <vector>
 
 #include "burnish/comm/parallel_dims.h"
 #include "burnish/nn/spec.h"
@@ -27,6 +28,13 @@ class MixerKind {
     bool mask = false;          // for its window
     bool slot_mapping = false;  // for sparse attention
     bool documents = false;     // the boundaries at which a recurrent state resets
+  };
+
+  /// A tensor that the forward pass all-gathers over the context-parallel ranks.
+  struct AllGather {
+    int64_t width = 0;        // elements per token on one tensor rank, in the compute dtype
+    bool has_grad = true;     // backward reduce-scatters its gradient
+    bool regathered = false;  // it is not saved, so backward all-gathers it again
   };
 
   virtual ~MixerKind() = default;
@@ -63,6 +71,10 @@ class MixerKind {
   [[nodiscard]] virtual double flops(const AttentionSpec& spec, double keys) const = 0;
   /// Forward multiply-accumulates per causal pair of tokens: the quadratic term in load balancing.
   [[nodiscard]] virtual double macs_per_pair(const AttentionSpec& spec) const = 0;
+  /// What it all-gathers under context parallelism, for documents of `length` tokens.
+  [[nodiscard]] virtual std::vector<AllGather> all_gathers(
+      const AttentionSpec& spec, double length, at::Device device,
+      const comm::ParallelDims& dims) const = 0;
 
   [[nodiscard]] virtual bool is_fused(const AttentionSpec& spec, at::Device device,
                                       const HasKernel& has_kernel) const = 0;

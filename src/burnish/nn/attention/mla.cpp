@@ -21,6 +21,11 @@ Tensor matmul_per_head(const Tensor& rows, const Tensor& matrices) {
   return rows.to(dtype).transpose(0, 1).bmm(matrices.to(dtype)).transpose(0, 1).to(rows.dtype());
 }
 
+/// Flash attention needs v_head_dim to equal head_dim.
+bool pads_values(const AttentionSpec& spec, at::Device device) {
+  return !device.is_cpu() && spec.v_head_dim < spec.head_dim;
+}
+
 class MultiHeadLatentAttention final : public Mixer {
  public:
   MultiHeadLatentAttention(Parameters& parameters, const AttentionSpec& spec, int64_t hidden_size,
@@ -74,8 +79,7 @@ class MultiHeadLatentAttention final : public Mixer {
                      .split_with_sizes({qk_nope_head_dim_, spec_.v_head_dim}, 2);
     const Tensor k = at::cat({kv[0], k_rope.unsqueeze(1).expand({-1, spec_.num_heads, -1})}, 2);
     ops::AttentionOptions options = attention_options(ctx, q.size(0));
-    // Flash attention needs v_head_dim to equal head_dim.
-    const bool pads = !q.is_cpu() && spec_.v_head_dim < spec_.head_dim;
+    const bool pads = pads_values(spec_, q.device());
     if (pads) {
       kv[1] = at::constant_pad_nd(kv[1], {0, spec_.head_dim - spec_.v_head_dim});
       options.v_head_dim = 0;
@@ -178,6 +182,17 @@ class MlaKind final : public SoftmaxMixerKind {
   }
   [[nodiscard]] double macs_per_pair(const AttentionSpec& spec) const override {
     return macs_per_key(spec);
+  }
+  [[nodiscard]] std::vector<AllGather> all_gathers(const AttentionSpec& spec, double length,
+                                                   at::Device device,
+                                                   const comm::ParallelDims& dims) const override {
+    if (spec.indexer && Indexer::is_selective(*spec.indexer, length)) {
+      // The absorbed form needs only the latent, which every tensor rank has whole.
+      return {{.width = spec.mla->kv_lora_rank + spec.mla->qk_rope_head_dim},
+              Indexer::all_gather(*spec.indexer)};
+    }
+    const int64_t values = pads_values(spec, device) ? spec.head_dim : spec.v_head_dim;
+    return {{.width = spec.num_heads / dims.tp * (spec.head_dim + values), .regathered = true}};
   }
   [[nodiscard]] bool is_fused(const AttentionSpec& spec, at::Device device,
                               const HasKernel& has_kernel) const override {
