@@ -9,6 +9,7 @@
 
 #include "burnish/nn/attention/mixer.h"
 #include "burnish/nn/attention/mixer_kind.h"
+#include "burnish/nn/attention/recurrent.h"
 #include "burnish/ops/attention/causal_conv1d.h"
 #include "burnish/ops/attention/scan.h"
 #include "burnish/ops/runtime/autograd.h"
@@ -16,19 +17,6 @@
 
 namespace burnish::nn {
 namespace {
-
-Tensor local_tokens_of(const Tensor& all, const ForwardContext& ctx) {
-  return ctx.mixer->kv_exchange.all_gather ? all.index_select(0, ctx.mixer->local_tokens) : all;
-}
-
-/// Columns [first, end) of a layer's recurrent states. Empty outside generation.
-ops::RecurrentCache recurrent_state(const ForwardContext& ctx, int64_t layer, int64_t first,
-                                    int64_t end) {
-  const ForwardContext::MixerContext& mixer_ctx = *ctx.mixer;
-  if (mixer_ctx.cache == nullptr) return {};
-  return {mixer_ctx.cache->states.at(layer).slice(1, first, end), mixer_ctx.state_rows,
-          mixer_ctx.decoding};
-}
 
 Tensor by_head(const Tensor& x, int64_t heads) { return x.unflatten(1, {heads, -1}); }
 
