@@ -211,8 +211,7 @@ def test_the_page_lists_every_family_with_what_it_has():
         config_of = vision_models.config_of if name in vision_models.MODELS else tiny.config_fields
         fields = config_of(name)
         tensors = " ".join(engine.Model.random(json.dumps(fields), 0).state_dict())
-        if name in vision_models.MODELS:
-            tensors = tensors.replace("self_attn.out_proj", "")  # a tower's
         assert ("experts" in blocks.lower()) == (".experts." in tensors), name
         assert ("latent" in blocks.lower()) == ("kv_b_proj" in tensors), name
-        assert ("linear attention" in blocks.lower()) == (".out_proj" in tensors), name
+        has_scan = ".linear_attn." in tensors or ".self_attn.output_gate." in tensors
+        assert ("linear attention" in blocks.lower()) == has_scan, name
