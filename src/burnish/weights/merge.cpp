@@ -126,14 +126,18 @@ void Merge::compare_configs(const std::string& name) {
           "{}: {} has a vocabulary of {} tokens, and {} one of {}. Merge models with the same "
           "vocabulary.",
           location_, primary_, primary_model.spec().vocab_size, name, other.spec().vocab_size);
-  const auto heads_of = [](const models::StoredModel& model) {
-    const nn::AttentionSpec& attention = model.spec().layers[0].attention;
-    return std::array{attention.num_heads, attention.head_dim};
-  };
-  require(heads_of(primary_model) == heads_of(other),
-          "{}: the number and size of heads are {} in {}, and {} in {}. Merge models of one shape.",
-          location_, format_shape(heads_of(primary_model)), primary_, format_shape(heads_of(other)),
-          name);
+  // In a hybrid, each kind of mixer has its own heads, so the first layer does not tell.
+  const size_t common = std::min(primary_model.spec().layers.size(), other.spec().layers.size());
+  for (size_t layer = 0; layer < common; ++layer) {
+    const nn::AttentionSpec& ours = primary_model.spec().layers[layer].attention;
+    const nn::AttentionSpec& theirs = other.spec().layers[layer].attention;
+    const std::array heads{ours.num_heads, ours.head_dim};
+    const std::array other_heads{theirs.num_heads, theirs.head_dim};
+    require(
+        &ours.kind() != &theirs.kind() || heads == other_heads,
+        "{}: the number and size of heads are {} in {}, and {} in {}. Merge models of one shape.",
+        location_, format_shape(heads), primary_, format_shape(other_heads), name);
+  }
   std::vector<std::string> differing;
   for (const std::string& key : primary_model.config().accessed_keys()) {
     const auto value = [&](const models::StoredModel& model) {

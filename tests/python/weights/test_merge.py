@@ -302,6 +302,12 @@ def test_mismatched_models_are_rejected_up_front(
     assert_rejected(recipe_of("linear", models), tmp_path / "out", named)
 
 
+def test_a_hybrids_heads_must_match_beyond_its_first_layer(tiny_model, tmp_path):
+    other = tiny_model("qwen3_next", num_attention_heads=3, num_key_value_heads=1, head_dim=40)
+    models = [None, str(tiny_model("qwen3_next")), str(other)]  # with no base
+    assert_rejected(recipe_of("linear", models), tmp_path / "out", "size of heads")
+
+
 def test_vocabularies_of_one_size_must_agree(finetunes, tmp_path):
     base, a, b, _ = finetunes()
     other = shutil.copytree(b, tmp_path / "other")
