@@ -4,6 +4,7 @@
 
 #include <map>
 #include <numeric>
+#include <tuple>
 
 #include "burnish/burnish.h"
 #include "burnish/models/io/weight_bindings.h"
@@ -206,6 +207,138 @@ TEST(TrainingEngine, UpdatesTheRouterBiasFromAllOfAStepsCalls) {
   const NamedTensors last_only = biases_after({{11, 1}});
   EXPECT_TRUE(std::ranges::any_of(
       wanted, [&](const auto& entry) { return !entry.second.equal(last_only.at(entry.first)); }));
+}
+
+/// A method on four prompts, with an engine that trains it. It records every sampled completion.
+struct MethodFixture {
+  MethodFixture(const char* name, const char* options, int64_t completions_per_prompt,
+                const models::LoadOptions& load = {}, const TrainOptions& train = engine_options())
+      : policy(load),
+        teacher(models::Model::random(kDenseConfig, 2, load)),
+        data(prompts_with(completions_per_prompt)),
+        method(
+            name, options, policy.model->decoder(),
+            {.teacher = &teacher->decoder(),
+             .on_samples = [this](const objectives::Samples& samples) { return reward(samples); }}),
+        objective(method.make_objective(data)),
+        engine(policy.native, train) {
+    objective->prepare({1, [&](int64_t) { return std::span(batch); }, engine.execution()});
+  }
+
+  static data::PromptExamples prompts_with(int64_t completions) {
+    data::PromptExamples examples{.num_completions = completions, .locations = {0, 1, 2, 3}};
+    if (completions == 1) examples.desirable = {true, false, true, false};
+    for (int32_t segment = 0; segment < 4 * (completions + 1); ++segment) {
+      examples.tokens.insert(examples.tokens.end(), {segment, segment + 20, segment + 40});
+      examples.offsets.push_back(std::ssize(examples.tokens));
+    }
+    return examples;
+  }
+  objectives::Rewards reward(const objectives::Samples& samples) {
+    objectives::Rewards rewards(1);
+    for (const generate::Tokens& tokens : samples.completions) {
+      sampled.push_back(tokens);
+      rewards[0].push_back(tokens.front());
+    }
+    return rewards;
+  }
+  /// Trains on a part of the batch, weighted by its size.
+  void call(size_t first, size_t size) {
+    engine.forward_backward(*objective, std::span(batch).subspan(first, size),
+                            {.weight = static_cast<double>(size) / 4});
+  }
+  /// The message of a call that is rejected, or an empty string.
+  std::string error_of_call(size_t first, size_t size) {
+    try {
+      call(first, size);
+    } catch (const std::invalid_argument& error) {
+      return error.what();
+    }
+    return "";
+  }
+
+  const std::vector<int64_t> batch{0, 1, 2, 3};
+  std::vector<generate::Tokens> sampled;
+  EngineFixture policy;
+  std::unique_ptr<models::Model> teacher;
+  data::PromptDataset data;
+  objectives::Method method;
+  std::unique_ptr<objectives::Objective> objective;
+  TrainingEngine engine;
+};
+
+constexpr const char* kOnPolicyGrpo =
+    R"({"reward_names": ["first"], "num_generations": 2, "max_completion_length": 4})";
+constexpr const char* kReusingGrpo =
+    R"({"reward_names": ["first"], "num_generations": 2, "max_completion_length": 4,
+        "num_iterations": 2})";
+
+TEST(TrainingEngine, SeveralCallsOfAMethodEqualOneOverAllExamples) {
+  const std::vector<std::tuple<const char*, const char*, int64_t>> cases{
+      {"gkd", R"({"lmbda": 1, "max_new_tokens": 4})", 1},
+      {"gkd", R"({"lmbda": 0, "seq_kd": true, "max_new_tokens": 4})", 1},
+      {"gkd", R"({"lmbda": 0})", 1},
+      {"dpo", "{}", 2},
+      {"kto", R"({"loss_type": "apo_zero_unpaired"})", 1}};
+  for (const auto& [name, options, completions] : cases) {
+    SCOPED_TRACE(formatted("{} {}", name, options));
+    const auto step_in_parts = [&](const comm::MeshPtr& mesh, size_t size) {
+      MethodFixture fixture(name, options, completions, {.mesh = mesh});
+      for (size_t first = 0; first < 4; first += size) fixture.call(first, size);
+      fixture.engine.reduce_gradients();
+      return std::pair(fixture.sampled, fixture.policy.gradients());
+    };
+    const auto [wanted, wanted_gradients] = step_in_parts(comm::Mesh::single_process(), 4);
+    for (const comm::ParallelDims& dims : {comm::ParallelDims{}, {.world_size = 2}}) {
+      const auto [sampled, gradients] =
+          testing::on_thread_ranks(dims, [&](const auto& mesh) { return step_in_parts(mesh, 2); });
+      EXPECT_EQ(sampled, wanted);
+      expect_tensors_near(gradients, wanted_gradients, 1e-4);
+    }
+  }
+}
+
+TEST(TrainingEngine, AMethodThatNeedsTheWholeBatchRejectsASecondCall) {
+  const std::vector<std::tuple<const char*, const char*, int64_t, const char*>> cases{
+      {"grpo", kOnPolicyGrpo, 0, "rollouts"},
+      {"grpo", kReusingGrpo, 0, "rollouts"},
+      {"kto", R"({"sync_ref_model": true})", 1, "KL"},
+      {"dpo", R"({"loss_type": ["aot"]})", 2, "couples"}};
+  for (const auto& [name, options, completions, cause] : cases) {
+    SCOPED_TRACE(formatted("{} {}", name, options));
+    MethodFixture fixture(name, options, completions);
+    fixture.call(0, 2);
+    const std::string error = fixture.error_of_call(2, 2);
+    EXPECT_NE(error.find(cause), std::string::npos) << error;
+    EXPECT_NE(error.find("one call"), std::string::npos) << error;
+
+    // Other objectives may share its step, and each step takes one call again.
+    fixture.engine.zero_grad();
+    for (int step = 0; step < 2; ++step) {
+      fixture.policy.accumulate(fixture.engine, {{0, 2}, {2, 2}});
+      fixture.call(0, 4);
+      EXPECT_GT(fixture.engine.optim_step(1e-2).grad_norm, 0);
+    }
+  }
+  // The KL term of a part pairs other examples than the reference model has scored.
+  EXPECT_NE(MethodFixture("kto", "{}", 1).error_of_call(0, 2).find("whole batch"),
+            std::string::npos);
+}
+
+TEST(TrainingEngine, GrpoReusesRolloutsOnlyForTheirOwnPrompts) {
+  TrainOptions options = engine_options();
+  options.loss_scale.initial = 0x1p30;
+  // The rollouts are reused by the second iteration, and by the repeat of a step that overflowed.
+  for (const auto& [grpo, dtype] :
+       {std::pair{kReusingGrpo, at::kFloat}, {kOnPolicyGrpo, at::kHalf}}) {
+    MethodFixture fixture("grpo", grpo, 0, {.type = dtype, .exact = true}, options);
+    for (int repeat = 0; repeat < (dtype == at::kHalf ? 2 : 3); ++repeat) {
+      fixture.call(0, 2);
+      EXPECT_EQ(fixture.engine.optim_step(1e-2).overflowed, dtype == at::kHalf);
+    }
+    EXPECT_EQ(fixture.sampled.size(), dtype == at::kHalf ? 4 : 8);
+    EXPECT_NE(fixture.error_of_call(2, 2).find("other prompts"), std::string::npos);
+  }
 }
 
 TEST(TrainingEngine, StateRoundTrips) {

@@ -73,7 +73,7 @@ std::vector<Completion> generate_distributed(const comm::Group& ranks, const nn:
                                              GenerateOptions options, const OnToken& on_token) {
   if (ranks.is_single_rank()) return generate_completions(model, prompts, options, on_token);
   const comm::Range local = ranks.shard_range(std::ssize(prompts));
-  options.first_sequence = local.first;
+  options.first_sequence += local.first;
   if (const auto all = options.images.begin(); !options.images.empty())
     options.images = std::vector(all + local.first, all + local.end());
   const auto on_local_token = [&](int64_t index, int32_t token) {

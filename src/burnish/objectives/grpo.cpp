@@ -124,6 +124,7 @@ class Grpo final : public PromptObjective {
 
   PendingResult forward_backward(const StepInput& input,
                                  const ExecutionOptions& execution) override {
+    expect_whole_batch(input, "GRPO keeps one batch of rollouts for a step");
     const int64_t offset = input.step % options_.steps();
     if (!input.is_retry) {
       known_ = {};
@@ -133,6 +134,9 @@ class Grpo final : public PromptObjective {
         rollouts_ = roll_out(input, true, execution, known_);
     }
     expect(rollouts_.first_step == input.step - offset, "GRPO: the step's rollouts are missing");
+    expect(has_rollouts_of(input.indices),
+           "GRPO: the step reuses the rollouts of other prompts. Pass the same indices to every "
+           "step of a generation batch, and to the repeat of a step that overflowed");
     const size_t size = (rollouts_.all.size() + options_.parts - 1) / options_.parts;
     const auto part = std::span(rollouts_.all).subspan(offset % options_.parts * size, size);
     for (const Rollout& rollout : part) {
@@ -185,6 +189,13 @@ class Grpo final : public PromptObjective {
   using Stored = std::vector<float> Rollout::*;
 
   [[nodiscard]] double temperature() const { return options_.generation.sampling.temperature; }
+
+  [[nodiscard]] bool has_rollouts_of(std::span<const int64_t> indices) const {
+    std::vector<int64_t> prompts;
+    for (const int64_t index : indices)
+      prompts.insert(prompts.end(), options_.num_generations, index);
+    return std::ranges::equal(rollouts_.all, prompts, {}, &Rollout::prompt_index);
+  }
 
   /// The tokens that are trained on: none, for a masked completion.
   [[nodiscard]] data::TokenSpan trained_tokens(const Rollout& rollout) const {

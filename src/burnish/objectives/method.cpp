@@ -134,6 +134,13 @@ StepResult PromptObjective::result_for(CompletionGroups groups) const {
   return result;
 }
 
+void PromptObjective::expect_whole_batch(const StepInput& input, std::string_view cause) {
+  expect(input.batch_offset == 0,
+         "forward_backward: {}, so it takes the whole batch in one call per optimizer step, but "
+         "this is its second. To save memory, lower micro_batch_tokens instead",
+         cause);
+}
+
 void PromptObjective::require_generation_support(const char* name) const {
   require(max_patches_ == 0, "{} cannot train on images. Use sft, dpo or kto.", name);
   generate::require_supported_layout(model().mesh().dims, name);
@@ -152,6 +159,8 @@ std::pair<std::vector<generate::Completion>, Rewards> PromptObjective::sample_co
   // Every evaluation uses the same random numbers, so that its metrics change only with the model.
   options.seed =
       Hash().add(options.seed).add(training ? input.step : -1 - input.indices.front()).value();
+  // A step's calls continue one numbering, or their samples would share random numbers.
+  options.first_sequence = input.batch_offset * num_samples;
   samples.completions.resize(prompts.size());
   const auto on_token = [&](int64_t index, int32_t token) {
     samples.completions[index].push_back(token);

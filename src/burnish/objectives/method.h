@@ -108,6 +108,8 @@ class PromptObjective : public Objective {
       std::span<const int64_t> indices) const;
   /// The token counts, with all of the groups' rows as suspects.
   [[nodiscard]] StepResult result_for(CompletionGroups groups) const;
+  /// Throws at a step's second call, for a loss that cannot be split. `cause` says why.
+  static void expect_whole_batch(const StepInput& input, std::string_view cause);
   /// Rejects a parallel layout or data that generation does not support.
   void require_generation_support(const char* name) const;
   /// Samples `num_samples` completions of each prompt from `sampler`, and calls on_samples. The

@@ -47,6 +47,8 @@ struct StepInput {
   std::span<const int64_t> indices;  // into the objective's data
   uint64_t dropout_seed = 0;
   bool is_retry = false;  // the step is being repeated after an fp16 overflow
+  /// The number of indices that this step's earlier calls gave the same objective.
+  int64_t batch_offset = 0;
 };
 
 /// What a run will ask of an objective.
@@ -85,7 +87,7 @@ class Objective {
   virtual void prefetch_images(std::span<const int64_t> /*indices*/,
                                const ExecutionOptions& /*execution*/) const {}
   /// Adds the gradient of the batch's loss to the model's. It synchronizes with the device only to
-  /// generate.
+  /// generate. If it needs a step's whole batch, it throws when `batch_offset` is not 0.
   [[nodiscard]] virtual PendingResult forward_backward(const StepInput& input,
                                                        const ExecutionOptions& execution) = 0;
   /// Called once an optimizer step is known to be finite.

@@ -44,6 +44,7 @@ class Preference : public PromptObjective {
 
   PendingResult forward_backward(const StepInput& input,
                                  const ExecutionOptions& execution) override {
+    if (const char* cause = batch_coupling()) expect_whole_batch(input, cause);
     return run(input.indices, {execution, method_.dropout_seed(input)}, true);
   }
 
@@ -65,6 +66,8 @@ class Preference : public PromptObjective {
       std::span<const int64_t> /*indices*/) const {
     return {};
   }
+  /// How one example's loss depends on the others in its batch, or null if it does not.
+  [[nodiscard]] virtual const char* batch_coupling() const = 0;
   virtual PendingResult run(std::span<const int64_t> indices, const ScoringOptions& options,
                             bool training) = 0;
 
@@ -92,6 +95,10 @@ class Dpo final : public Preference {
       : Preference(method, data, 2), loss_(std::move(loss)) {}
 
  private:
+  [[nodiscard]] const char* batch_coupling() const override {
+    return loss_.couples_pairs() ? "this DPO loss couples the pairs of a batch" : nullptr;
+  }
+
   PendingResult run(std::span<const int64_t> indices, const ScoringOptions& options,
                     bool training) override {
     const auto groups = groups_at(indices);
@@ -134,6 +141,10 @@ class Kto final : public Preference {
   }
 
  private:
+  [[nodiscard]] const char* batch_coupling() const override {
+    return loss_.uses_kl ? "KTO estimates its KL term over a batch" : nullptr;
+  }
+
   /// For KTO's KL estimate: the nearest earlier example with a different prompt, in the batch or
   /// else in the dataset.
   [[nodiscard]] int64_t partner_of(std::span<const int64_t> indices, int64_t index) const {

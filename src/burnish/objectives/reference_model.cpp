@@ -182,7 +182,10 @@ Tensor ReferenceModel::log_probs(CompletionGroups groups, const ExecutionOptions
   for (const data::CompletionGroup& group : groups) {
     for (const data::TokenSpan completion : group.completions) {
       const uint64_t key = key_of(group, completion, execution);
-      expect(cache_.has(key), "ReferenceModel: a completion was not prepared");
+      expect(
+          cache_.has(key),
+          "ReferenceModel: a completion was not prepared. Train on the indices that `prepare` was "
+          "given, and for KTO's KL term, pass each step's whole batch in one call");
       all.insert(all.end(), cache_.at(key).begin(), cache_.at(key).end());
     }
   }

@@ -101,8 +101,11 @@ objectives::PendingResult TrainingEngine::forward_backward(objectives::Objective
   expect(gradients_ != Gradients::kInvalid, "forward_backward: call zero_grad after an error");
   expect(!indices.empty(), "forward_backward: the batch is empty");
   const bool is_first = std::exchange(gradients_, Gradients::kInvalid) == Gradients::kZero;
-  const objectives::StepInput input{
-      queued_steps_, indices, Hash().add(options_.seed).add(queued_steps_).value(), is_retry_};
+  objectives::StepInput input{queued_steps_, indices,
+                              Hash().add(options_.seed).add(queued_steps_).value(), is_retry_};
+  for (const Call& call : calls_) {
+    if (call.objective == &objective) input.batch_offset += call.batch_size;
+  }
   // Stochastic rounding of bf16 gradients must not repeat its random numbers within a step.
   if (is_first) model_.backbone().parameters().reseed(input.dropout_seed);
   objectives::ExecutionOptions execution = *setup_.execution;
@@ -113,7 +116,7 @@ objectives::PendingResult TrainingEngine::forward_backward(objectives::Objective
       options.is_last && (is_first || model_.backbone().spec().num_mtp_layers() == 0);
   execution.defer_grad_reduction = !overlaps;
   calls_.push_back({memoized(balancer_.forward_backward(objective, input, execution, is_first)),
-                    options.weight});
+                    options.weight, &objective, std::ssize(indices)});
   gradients_ = overlaps ? Gradients::kReduced : Gradients::kAccumulating;
   if (overlaps) {
     release_checkpoint();
@@ -185,10 +188,10 @@ OptimStepResult TrainingEngine::complete_step(const PendingStep& step) {
   expect(queued_steps_ > state_.step, "complete_step: no step is pending");
   OptimStepResult result;
   int64_t tokens = 0;
-  for (const auto& [pending, weight] : step.calls) {
-    const objectives::StepResult call = pending.get();
-    result.loss += weight * call.loss();
-    tokens += call.tokens;
+  for (const Call& call : step.calls) {
+    const objectives::StepResult found = call.result.get();
+    result.loss += call.weight * found.loss();
+    tokens += found.tokens;
   }
   result.grad_norm = step.grad_norm.get().item<double>();
   if (!std::isfinite(result.grad_norm) || !std::isfinite(result.loss)) {

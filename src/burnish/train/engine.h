@@ -66,6 +66,8 @@ class TrainingEngine {
   struct Call {
     objectives::PendingResult result;
     double weight = 1;
+    const objectives::Objective* objective = nullptr;
+    int64_t batch_size = 0;
   };
   /// An optimizer step that the device may still be running.
   struct PendingStep {
@@ -81,7 +83,8 @@ class TrainingEngine {
 
   /// Adds the gradient of the objective's loss on its examples `indices`. Gradients accumulate over
   /// calls until the optimizer step, and the objective must live until that has completed. An MoE
-  /// auxiliary loss is computed per call. GRPO that reuses its rollouts needs one call per step.
+  /// auxiliary loss is computed per call. An objective that needs the whole batch throws at its
+  /// second call in a step: GRPO, KTO with its KL term, and DPO with a loss that couples pairs.
   objectives::PendingResult forward_backward(objectives::Objective& objective,
                                              std::span<const int64_t> indices,
                                              const ForwardBackwardOptions& options = {});
