@@ -341,6 +341,32 @@ TEST(TrainingEngine, GrpoReusesRolloutsOnlyForTheirOwnPrompts) {
   }
 }
 
+const LocalOption<double> kTestThreshold("test_threshold", 0.5, &Fields::non_negative);
+
+TEST(TrainingEngine, WarnsOnResumingIfALocalOptionThatAffectsTrainingChanged) {
+  const testing::ScratchFolder folder;
+  std::vector<std::string> warnings;
+  const auto record = [&](const std::string& warning) { warnings.push_back(warning); };
+  EngineFixture fixture;
+  const auto engine_with = [&](const char* json) {
+    TrainOptions options = TrainOptions::from_json(json);
+    options.output_dir = folder.path;
+    return TrainingEngine(fixture.native, options,
+                          {.checkpoints = CheckpointSetup{}, .notifier = Notifier{.warn = record}});
+  };
+  store::Path checkpoint;
+  {
+    TrainingEngine engine = engine_with("{}");
+    fixture.accumulate(engine, {{0, 2}});
+    engine.optim_step(1e-2);
+    checkpoint = engine.save_state();
+    engine.saver().wait();
+  }
+  engine_with(R"({"test_threshold": 2, "cache_vision_outputs": false})").load_state(checkpoint);
+  EXPECT_EQ(warnings, std::vector<std::string>{
+                          "Resuming with a change: test_threshold was 0.5, and is now 2."});
+}
+
 TEST(TrainingEngine, StateRoundTrips) {
   const testing::ScratchFolder folder;
   TrainOptions options = engine_options(folder.path);

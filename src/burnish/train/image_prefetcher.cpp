@@ -3,7 +3,7 @@
 namespace burnish::train {
 namespace {
 
-const LocalOption<bool> kCacheVisionOutputs("cache_vision_outputs", true);
+const LocalOption<bool> kCacheVisionOutputs("cache_vision_outputs", true, OnResume::kIgnore);
 
 }  // namespace
 

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "burnish/core/error.h"
 #include "burnish/core/fields.h"
 #include "burnish/data/sampler.h"
 #include "burnish/ops/loss/cross_entropy.h"
@@ -95,6 +96,8 @@ struct TrainOptions {
 
   /// The value of each `LocalOption`. A C++ program sets these through `from_json`.
   std::map<std::string, std::any> local_values;
+  /// As text, those that checkpoints record.
+  std::map<std::string, std::string> local_signature;
 
   [[nodiscard]] bool resumes_latest() const {
     return resume_from_checkpoint == "true" || resume_from_checkpoint == "auto";
@@ -111,24 +114,34 @@ struct TrainOptions {
 /// Has `TrainOptions::read` call `reader`. For `LocalOption`.
 void register_option_reader(std::function<void(const Fields&, TrainOptions&)> reader);
 
+/// Whether a resumed run warns if an option differs from the checkpoint's.
+enum class OnResume : uint8_t { kWarnIfChanged, kIgnore };
+
 /// An option that only one source file uses, defined at namespace scope in that file:
 ///
 ///     const LocalOption<double> kThreshold("threshold", 0.5, &Fields::non_negative);
 ///     if (norm > kThreshold(options)) ...
 ///
-/// `TrainOptions::read` validates it with the other options. T is a type that `Fields::get` takes.
+/// `TrainOptions::read` validates it with the other options. T is bool, int64_t, double or
+/// std::string. Pass `OnResume::kIgnore` if it has no effect on what is trained.
 template <class T>
 class LocalOption {
  public:
   using Reader = std::function<T(const Fields&, const std::string& name, T fallback)>;
 
-  LocalOption(const std::string& name, T fallback, Reader reader = read_unchecked)
+  LocalOption(const std::string& name, T fallback, Reader reader = read_unchecked,
+              OnResume on_resume = OnResume::kWarnIfChanged)
       : name_(name), fallback_(fallback) {
-    register_option_reader(
-        [name, fallback, reader = std::move(reader)](const Fields& fields, TrainOptions& options) {
-          options.local_values[name] = reader(fields, name, fallback);
-        });
+    register_option_reader([name, fallback, on_resume, reader = std::move(reader)](
+                               const Fields& fields, TrainOptions& options) {
+      const T value = reader(fields, name, fallback);
+      options.local_values[name] = value;
+      if (on_resume == OnResume::kWarnIfChanged)
+        options.local_signature[name] = formatted("{}", value);
+    });
   }
+  LocalOption(const std::string& name, T fallback, OnResume on_resume)
+      : LocalOption(name, std::move(fallback), read_unchecked, on_resume) {}
 
   T operator()(const TrainOptions& options) const {
     const auto found = options.local_values.find(name_);

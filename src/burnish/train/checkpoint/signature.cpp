@@ -50,6 +50,7 @@ RunSignature training_signature(const TrainableModel& model, const TrainOptions&
   }
   if (optimizer.loraplus_lr_ratio != 1)
     signature.advisory["loraplus_lr_ratio"] = text(optimizer.loraplus_lr_ratio);
+  signature.advisory.insert(options.local_signature.begin(), options.local_signature.end());
   model.add_to_signature(signature);
   MoeBalancer(model.backbone(), options.router_balancing).add_to_signature(signature);
   return signature;
