@@ -652,6 +652,7 @@ def forecast(
     device: str | None,
     cluster_json: str,
     assumed_tokens: int,
+    completions_per_prompt: int,
     passing_bytes: int,
 ) -> tuple[str, str]:
     """`models` has a model, and may have a teacher, a reward model and a reference model.

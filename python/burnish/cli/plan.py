@@ -9,6 +9,7 @@ from burnish._native import engine
 from burnish.config.compat.accelerate import apply_accelerate
 from burnish.config.compat.deepspeed import apply_deepspeed
 from burnish.config.inference import LoadOptions
+from burnish.config.methods import COMPLETIONS_PER_PROMPT
 from burnish.config.pretrain import PretrainConfig
 from burnish.config.quantization import merge_formats
 from burnish.config.sft import SFTConfig
@@ -171,6 +172,7 @@ def run(args: Any) -> Any:
         device,
         json.dumps(cluster),
         length,
+        1 if is_sft else COMPLETIONS_PER_PROMPT[args.DATASET_TYPE],
         engine.resident_bytes() - before if is_cached else 0,
     )
     print(printable(text), end="")

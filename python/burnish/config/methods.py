@@ -12,6 +12,12 @@ from burnish.errors import InputError
 
 # The rows that a method reads, under TRL's names for dataset types.
 DatasetType = Literal["preference", "unpaired_preference", "prompt_only", "prompt_completion"]
+COMPLETIONS_PER_PROMPT: dict[DatasetType, int] = {
+    "preference": 2,
+    "unpaired_preference": 1,
+    "prompt_only": 0,
+    "prompt_completion": 1,
+}
 
 
 @config_class(group="Training run")

@@ -5,6 +5,7 @@
 #include "burnish/bindings/bindings.h"
 #include "burnish/core/format.h"
 #include "burnish/core/machine.h"
+#include "burnish/core/pool.h"
 #include "burnish/doctor/checkup.h"
 #include "burnish/objectives/method.h"
 #include "burnish/objectives/workload.h"
@@ -75,7 +76,8 @@ py::tuple forecast(const std::map<std::string, const models::Model*>& models,
                    const comm::ParallelDims& layout, const std::string& options,
                    const std::string& method, const std::string& method_options,
                    const std::string& dtype, const std::optional<std::string>& device,
-                   const std::string& cluster, int64_t assumed_tokens, int64_t transient_bytes) {
+                   const std::string& cluster, int64_t assumed_tokens,
+                   int64_t completions_per_prompt, int64_t transient_bytes) {
   const auto named = [&](const char* role) {
     return models.contains(role) ? models.at(role) : nullptr;
   };
@@ -95,10 +97,12 @@ py::tuple forecast(const std::map<std::string, const models::Model*>& models,
         method,
         dataset,
         prompts,
-        assumed_tokens};
+        assumed_tokens,
+        completions_per_prompt};
     if (device && at::Device(*device).is_cpu()) {
       // By now this process holds what a run's would, except for the model.
       static_cast<void>(ops::kernel_report(at::kCPU, run.dtype));
+      pool::trim();
       run.program_bytes = static_cast<double>(resident_bytes() - transient_bytes);
     }
     run.hardware = device ? plan::Hardware::measure(at::Device(*device), run.dtype,
@@ -128,7 +132,7 @@ void bind_advice(py::module_& module) {
   module.def("resident_bytes", resident_bytes);
   module.def("forecast", forecast, "models"_a, "dataset"_a, "prompts"_a, "layout"_a,
              "options_json"_a, "method"_a, "method_options_json"_a, "dtype"_a, "device"_a,
-             "cluster_json"_a, "assumed_tokens"_a, "passing_bytes"_a);
+             "cluster_json"_a, "assumed_tokens"_a, "completions_per_prompt"_a, "passing_bytes"_a);
   module.def("format_bytes", format_bytes, "count"_a);
   module.def("format_count", format_count, "count"_a);
   module.def("format_duration", format_duration, "seconds"_a);

@@ -17,7 +17,7 @@ class SyntheticData {
   SyntheticData(const ForecastRequest& run, std::vector<std::string>& assumptions) {
     const int64_t tokens = std::min(
         run.assumed_tokens, run.model->decoder().spec().learned_positions.value_or(INT64_MAX));
-    const int64_t completions = run.method == "dpo" ? 2 : run.method == "grpo" ? 0 : 1;
+    const int64_t completions = run.completions_per_prompt;
     const bool is_sft = run.method == "sft";
     assumptions.push_back(formatted("With no dataset, every {} is assumed to have {} tokens{}.",
                                     completions == 0 ? "prompt" : "example", tokens,
@@ -69,7 +69,7 @@ WorkloadStats workload_stats_of(const ForecastRequest& run, Forecast& forecast) 
     forecast.assumptions.push_back(
         formatted("Every completion is assumed to reach its limit of {} tokens{}.",
                   workload.completion_tokens,
-                  run.method == "grpo" ? ", and reward functions to take no time" : ""));
+                  run.completions_per_prompt == 0 ? ", and reward functions to take no time" : ""));
   }
   WorkloadStats stats =
       WorkloadStats::of(std::move(workload), sampler, has_data ? forecast.steps.value_or(1) : 1);

@@ -40,6 +40,7 @@ struct ForecastRequest {
   const data::Dataset* dataset = nullptr;
   const data::PromptDataset* prompts = nullptr;
   int64_t assumed_tokens = 0;
+  int64_t completions_per_prompt = 1;  // in the method's dataset, so 0 if it has only prompts
   Hardware hardware;
   double program_bytes = 0;
 };

@@ -121,6 +121,17 @@ def test_a_plan_needs_no_weights_and_predicts_the_run(
     )
 
 
+@pytest.mark.parametrize(
+    ("method", "completions"), [("dpo", 2), ("kto", 1)], ids=["preference", "unpaired_preference"]
+)
+def test_without_data_an_example_has_the_completions_of_its_dataset_type(plan, method, completions):
+    found = plan(
+        LLAMA_8B, "--gpu h100 --max_length 64 --per_device_train_batch_size 3", method=method
+    )
+    # The completions share their prompt, and the last token of each is only a target.
+    assert found["tokens_per_step"] == 3 * (32 + 31 * completions)
+
+
 def test_this_machine_is_measured_and_the_run_uses_the_planned_memory_policy(tiny_model, tmp_path):
     def burnish(*words):
         """In a new process: a plan counts resident memory, which earlier tests would add to."""
