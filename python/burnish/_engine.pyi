@@ -402,7 +402,7 @@ class Method:
         on_samples: Callable[[list[int], list[list[int]], int, bool], Any] | None = None,
         should_stop: Callable[[list[int]], bool] | None = None,
     ) -> None:
-        """dpo, kto, grpo or gkd, with TRL's options. Make it before any training.
+        """A method such as dpo, with TRL's options. Make it before any training.
 
         The reference is the model as it is now, or with `own_reference` what `load_reference`
         gives. Otherwise that is called only if the starting weights are needed after training.

@@ -78,7 +78,7 @@ def other_meta_models(args: Any) -> dict[str, engine.Model]:
             models["reward_model"] = meta_model(find_model(name), classifier=True)
     if hasattr(args, "teacher_model_name_or_path"):
         if not args.teacher_model_name_or_path:
-            raise InputError("`burnish plan gkd` needs --teacher_model_name_or_path.")
+            raise InputError(f"`burnish plan {args.NAME}` needs --teacher_model_name_or_path.")
         load_options = LoadOptions(**args.teacher_model_init_kwargs or {})
         teacher = find_model(args.teacher_model_name_or_path, load_options.revision)
         models["teacher"] = meta_model(teacher.quantized(load_options.quantization_format()))
@@ -149,10 +149,7 @@ def run(args: Any) -> Any:
     )
     models = {"model": meta_policy(source, args, load_options), **other_meta_models(args)}
     is_sft = isinstance(args, SFTConfig)
-    method = {} if is_sft else args.for_method()
-    if not is_sft and args.NAME == "grpo":
-        names = [*(args.reward_funcs or []), *["model"] * bool(args.reward_model_name_or_path)]
-        method |= {"batch_ranks": layout.data, "reward_names": names or ["reward"]}
+    method = {} if is_sft else args.for_plan(layout.data)
     data, length = None, assumed_length(args)
     # The run will find its tokens in the cache, so the tokenizer's memory does not count.
     is_cached = is_sft and args.dataset_cache and not vision_info(source)

@@ -168,3 +168,7 @@ class GRPOCommand(GRPOConfig, ScriptOptions):
     reward_model_name_or_path: str | None = option(
         None, "Reward model, ordered before reward_funcs"
     )
+
+    def for_plan(self, batch_ranks: int) -> dict[str, Any]:
+        names = [*(self.reward_funcs or []), *["model"] * bool(self.reward_model_name_or_path)]
+        return self.for_method() | {"batch_ranks": batch_ranks, "reward_names": names or ["reward"]}

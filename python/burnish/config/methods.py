@@ -28,6 +28,10 @@ class MethodConfig(TemplateOptions, TrainingConfig):
 
     disable_dropout: bool = method_option(True, "Disable all dropout, including the adapter's")
 
+    @property
+    def has_reference(self) -> bool:
+        return False
+
     def finalize(self) -> None:
         super().finalize()
         if self.mix_unit != "rows":
@@ -47,6 +51,10 @@ class MethodConfig(TemplateOptions, TrainingConfig):
     def for_method(self) -> dict[str, Any]:
         """The input of the method's objective in the engine."""
         return self.values_for("method")
+
+    def for_plan(self, batch_ranks: int) -> dict[str, Any]:
+        """`for_method`, plus stand-ins for what the trainer would add to it."""
+        return self.for_method()
 
     def frozen_options(self) -> dict[str, Any]:
         return super().frozen_options() | self.for_method()

@@ -1,8 +1,8 @@
-"""The base class of DPO and KTO, which score fixed completions against a reference model."""
+"""The base class of methods on fixed completions, such as DPO and KTO."""
 
 from typing import Any
 
-from burnish.config.methods import ReferenceModelConfig
+from burnish.config.methods import MethodConfig
 from burnish.console import warn
 from burnish.trainers.arguments import reject_unsupported
 from burnish.trainers.prompt_trainer import PromptTrainer
@@ -10,13 +10,13 @@ from burnish.trainers.prompt_trainer import PromptTrainer
 
 class PreferenceTrainer(PromptTrainer):
     LOG_FILES = ("reference.cache",)
-    args: ReferenceModelConfig
+    args: MethodConfig
 
     def __init__(
         self,
         model: Any,
         ref_model: Any = None,
-        args: ReferenceModelConfig | None = None,
+        args: MethodConfig | None = None,
         *,
         train_dataset: Any = None,
         eval_dataset: Any = None,

@@ -15,6 +15,7 @@ from burnish.config.gkd import GKDCommand, GKDConfig
 from burnish.config.grpo import GRPOCommand, GRPOConfig
 from burnish.config.kto import KTOCommand, KTOConfig
 from burnish.config.pretrain import PretrainCommand, PretrainConfig
+from burnish.config.script import PreferenceScriptOptions
 from burnish.config.sft import SFTCommand, SFTConfig
 from burnish.config.training import TrainingConfig
 
@@ -24,9 +25,8 @@ class Method:
     config: type[TrainingConfig]
     command: type[CommandOptions]  # the config, plus the options that name the model and data
     trainer_name: str  # a class in `trainer_module`
-    # The method's own arguments of the trainer, from the command's options.
-    trainer_kwargs: Callable[[Any], dict[str, Any]] = lambda _: {}
-    inspectable: bool = False  # by `burnish inspect`
+    # The trainer's arguments that only this method has, from the command's options.
+    own_kwargs: Callable[[Any], dict[str, Any]] = lambda _: {}
 
     @property
     def name(self) -> str:
@@ -36,12 +36,19 @@ class Method:
     def trainer_module(self) -> str:
         return f"burnish.trainers.{self.name}"
 
+    @property
+    def inspectable(self) -> bool:
+        """`burnish inspect` reads data as SFT and its variants do."""
+        return issubclass(self.config, SFTConfig)
+
+    def trainer_kwargs(self, args: CommandOptions) -> dict[str, Any]:
+        kwargs = self.own_kwargs(args)
+        if isinstance(args, PreferenceScriptOptions):
+            kwargs["ref_model"] = args.ref_model_name_or_path
+        return kwargs
+
     def load_trainer(self) -> Any:
         return getattr(import_module(self.trainer_module), self.trainer_name)
-
-
-def _reference_model(args: Any) -> dict[str, Any]:
-    return {"ref_model": args.ref_model_name_or_path}
 
 
 def _reward_functions(args: GRPOCommand) -> dict[str, Any]:
@@ -54,10 +61,10 @@ def _reward_functions(args: GRPOCommand) -> dict[str, Any]:
 METHODS = {
     method.name: method
     for method in (
-        Method(SFTConfig, SFTCommand, "SFTTrainer", inspectable=True),
-        Method(PretrainConfig, PretrainCommand, "PretrainTrainer", inspectable=True),
-        Method(DPOConfig, DPOCommand, "DPOTrainer", _reference_model),
-        Method(KTOConfig, KTOCommand, "KTOTrainer", _reference_model),
+        Method(SFTConfig, SFTCommand, "SFTTrainer"),
+        Method(PretrainConfig, PretrainCommand, "PretrainTrainer"),
+        Method(DPOConfig, DPOCommand, "DPOTrainer"),
+        Method(KTOConfig, KTOCommand, "KTOTrainer"),
         Method(GRPOConfig, GRPOCommand, "GRPOTrainer", _reward_functions),
         Method(GKDConfig, GKDCommand, "GKDTrainer"),
     )

@@ -22,8 +22,7 @@ class BoundMethod {
         load_reference_(std::move(load_reference)),
         on_samples_(std::move(on_samples)),
         should_stop_(std::move(should_stop)) {
-    const objectives::MethodResources resources =
-        make_resources(own_reference, teacher, name == "grpo");
+    const objectives::MethodResources resources = make_resources(own_reference, teacher);
     {
       const py::gil_scoped_release release;
       method_.emplace(name, options, model.decoder(), resources);
@@ -58,8 +57,7 @@ class BoundMethod {
         [&](const PromptDataset& prompts) { return method_->make_objective(prompts); });
   }
 
-  objectives::MethodResources make_resources(bool own_reference, const Model* teacher,
-                                             bool takes_rewards) {
+  objectives::MethodResources make_resources(bool own_reference, const Model* teacher) {
     objectives::MethodResources resources{
         .reference = {.separate = own_reference},
         .teacher = teacher != nullptr ? &teacher->decoder() : nullptr};
@@ -75,11 +73,11 @@ class BoundMethod {
       };
     }
     if (!on_samples_.is_none()) {
-      resources.on_samples = [this, takes_rewards](const objectives::Samples& samples) {
+      resources.on_samples = [this](const objectives::Samples& samples) {
         const py::gil_scoped_acquire acquire;
         const py::object result = on_samples_(samples.examples, samples.completions,
                                               samples.global_step, samples.training);
-        return takes_rewards ? result.cast<objectives::Rewards>() : objectives::Rewards{};
+        return result.is_none() ? objectives::Rewards{} : result.cast<objectives::Rewards>();
       };
     }
     if (!should_stop_.is_none()) {

@@ -9,12 +9,22 @@
 #include "burnish/ops/runtime/profiling.h"
 
 namespace burnish::objectives {
+
+// Each is defined beside its objective.
+Method::Spec dpo_spec(const Fields& options);
+Method::Spec kto_spec(const Fields& options);
+Method::Spec grpo_spec(const Fields& options);
+Method::Spec gkd_spec(const Fields& options);
+
 namespace {
 
 Method::Spec spec_for(const std::string& name, const Fields& options) {
   const std::map<std::string, Method::Spec (*)(const Fields&)> readers{
       {"dpo", dpo_spec}, {"kto", kto_spec}, {"grpo", grpo_spec}, {"gkd", gkd_spec}};
-  require(readers.contains(name), "'{}' is not a method. Use dpo, kto, grpo or gkd.", name);
+  std::vector<std::string> names;
+  names.reserve(readers.size());
+  for (const auto& [known, reader] : readers) names.push_back(known);
+  require(readers.contains(name), "'{}' is not a method. Use one of: {}.", name, joined(names));
   Method::Spec method_spec = readers.at(name)(options);
   options.update("disable_dropout", method_spec.disable_dropout);
   options.reject_unknown();

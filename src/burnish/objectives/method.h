@@ -31,7 +31,7 @@ struct MethodResources {
 /// A training method on prompts and completions, with its options and its reference model.
 class Method {
  public:
-  /// `name` is dpo, kto, grpo or gkd, and `options` is JSON with TRL's names.
+  /// `name` is the command's, such as dpo, and `options` is JSON with TRL's names.
   Method(const std::string& name, const std::string& options, nn::Backbone& model,
          MethodResources resources);
   /// Validates the name and options, as the constructor does.
@@ -76,11 +76,6 @@ class Method {
   std::unique_ptr<ReferenceModel> reference_;
   bool disable_dropout_ = true;
 };
-
-Method::Spec dpo_spec(const Fields& options);
-Method::Spec kto_spec(const Fields& options);
-Method::Spec grpo_spec(const Fields& options);
-Method::Spec gkd_spec(const Fields& options);
 
 /// The base of the DPO, KTO, GRPO and GKD objectives.
 class PromptObjective : public Objective {

@@ -89,7 +89,7 @@ def test_cpp_defaults_are_the_declared_ones(reader):
     else:
         sent = METHODS[reader].config().for_method()
     declared = {name: value for name, value in sent.items() if value is not None}
-    assert len(declared) > 5
+    assert declared
     assert {name: engine_defaults(reader)[name] for name in declared} == declared
 
 

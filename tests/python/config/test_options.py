@@ -12,8 +12,8 @@ from burnish.cli.commands import COMMANDS
 from burnish.cli.parser import parse
 from burnish.config.sft import SFTCommand
 from burnish.errors import InputError
+from burnish.trainers.registry import METHODS
 
-METHODS = ["dpo", "kto", "grpo", "gkd"]
 REQUIRED = ["sft", "--model_name_or_path", "model", "--dataset_name", "rows.jsonl"]
 
 
@@ -37,7 +37,7 @@ def defaults_of(*classes):
 
 
 @pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
-@pytest.mark.parametrize("method", ["sft", *METHODS])
+@pytest.mark.parametrize("method", ["sft", "dpo", "kto", "grpo", "gkd"])
 def test_every_option_of_trl_is_known_with_its_default(method):
     import trl
     from trl.experimental import gkd
@@ -150,7 +150,7 @@ def test_assignment_is_checked_like_construction():
         args.max_step = 3
 
 
-@pytest.mark.parametrize("method", ["sft", *METHODS])
+@pytest.mark.parametrize("method", METHODS)
 def test_no_compat_option_is_silently_ignored(method):
     config = COMMANDS[method].options
     assert not config.COMPAT_OPTIONS.keys() & config().to_dict().keys()
