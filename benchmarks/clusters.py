@@ -36,7 +36,7 @@ DEEPSEEK = (
     "--gpu h800 --num_gpus 2048 --max_length 4096 --fp8 e4m3 --pipeline_parallel_size 16 "
     "--expert_parallel_size 64 --mtp_loss_scaling_factor 0.1"
 )
-# A source, the model, the options, a rank's rows in a step, and the tokens a second of a GPU.
+# The source, the model, the options, the batch size per rank, and tokens per second per GPU.
 PUBLISHED = [
     ("torchtitan, eager", "llama3.1-8b", f"{TITAN} --num_gpus 8", 2, 5762),
     ("torchtitan, compiled", "llama3.1-8b", f"{TITAN} --num_gpus 8", 2, 6667),
@@ -72,9 +72,9 @@ def main() -> None:
     print("| Source | Model | GPUs | Published | Estimate | Error | Best layout | Seconds |")
     print("|---|---|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
-        for source, model, options, rows, published in PUBLISHED:
+        for source, model, options, batch, published in PUBLISHED:
             (config := Path(folder, f"{model}.json")).write_text(json.dumps(CONFIGS[model]))
-            found, seconds = plan(config, f"{options} --per_device_train_batch_size {rows}")
+            found, seconds = plan(config, f"{options} --per_device_train_batch_size {batch}")
             speed = found["tokens_per_second_per_rank"]
             print(
                 f"| {source} | {model} | {found['ranks']:,} {found['hardware']['name']} | "

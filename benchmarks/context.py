@@ -1,7 +1,7 @@
-"""Finds the longest row that each tool can train on, in full, within one cap on resident memory.
+"""Finds the longest sequence that each tool can train on, in full, under a resident memory cap.
 
-Each trial is a new process that takes a step on a short row, so that the optimizer's state
-exists, and then one on the long row. Two short trials give a line that predicts the longest row.
+Each trial is a new process that takes a step on a short sequence, so that the optimizer's state
+exists, and then one on the long sequence. Two short trials give a line that predicts the longest.
 That is then run, and so on until one fits and is within 3% of the next prediction. The peers have
 their leanest usual settings: bf16 weights and moments, checkpointing and SDPA, with glibc returning
 freed tensors at once.
@@ -55,7 +55,7 @@ def train(tool: str, name: str, length: int) -> None:
         if tool == "burnish":
             import burnish
 
-            # The row may be longer than the model's context.
+            # The sequence may be longer than the model's context.
             lean = burnish.SFTConfig(**options | {"max_length": length}, memory_mode="lean")
             burnish.SFTTrainer(name, lean, train_dataset=rows_of(length)).train()
         else:

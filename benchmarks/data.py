@@ -23,7 +23,7 @@ START["max_length"] = 1024  # TRL's default
 
 
 def packed(lengths: Any) -> tuple[Any, float]:
-    """Each row's tokens, and the seconds that laying them out took."""
+    """Each packed sequence's length, and the seconds that packing took."""
     from burnish._native import engine
 
     offsets = np.concatenate([[0], np.cumsum(lengths)])
@@ -48,8 +48,8 @@ def packing(model: str, rows: list[Row]) -> None:
     lengths = np.array([len(encode(tokenizer, row)[0]) for row in rows])
     fill = packed(lengths)[0] / LENGTH
     print(
-        f"{len(rows):,} examples in {len(fill):,} rows: {fill.mean():.2%} full; "
-        f"rows under 99%: {np.sort(fill[fill < 0.99]).round(3).tolist()}"
+        f"{len(rows):,} examples in {len(fill):,} sequences: {fill.mean():.2%} full; "
+        f"sequences under 99%: {np.sort(fill[fill < 0.99]).round(3).tolist()}"
     )
     million = np.random.default_rng(0).choice(lengths, 1_000_000)
     runs, alone = [packed(million) for _ in range(3)], []

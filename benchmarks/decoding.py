@@ -1,7 +1,7 @@
 """Times batched `generate` on the CPU, in bf16, beside transformers' at its best.
 
 Both sides sample the same number of tokens for the same prompts, which are of like length so that
-transformers pads little. A round is one whole call, the reading of the prompts included.
+transformers pads little. A round is one whole call, including prefill.
 """
 
 import argparse

@@ -120,8 +120,8 @@ def compare(precision: str, goal: str, args: argparse.Namespace) -> list[Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=4)
-    parser.add_argument("--tokens", type=int, default=1024, help="in each row")
+    parser.add_argument("--rows", type=int, default=4, help="the batch size")
+    parser.add_argument("--tokens", type=int, default=1024, help="in each sequence")
     parser.add_argument("--repeats", type=int, default=3, help="of each timed run")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS[:2])
     parser.add_argument("--goals", nargs="+", choices=HEAPS, default=list(HEAPS))

@@ -31,7 +31,7 @@ JOBS = {
 }
 
 
-def flops_a_step(job: dict[str, int]) -> int:
+def flops_per_step(job: dict[str, int]) -> int:
     shape, length = SHAPES[SHAPE], job["length"]
     hidden_size, num_layers = shape["hidden_size"], shape["num_hidden_layers"]
     shared = shape["num_key_value_heads"] / shape["num_attention_heads"]
@@ -98,7 +98,7 @@ def run(model: Path, job: dict[str, int]) -> dict[str, float]:
     if child.returncode != 0:
         raise SystemExit(f"{job} failed:\n{child.stderr[-2000:]}")
     metrics: dict[str, float] = json.loads(child.stdout.splitlines()[-1])
-    return metrics | {"gflops": flops_a_step(job) / metrics["step_seconds"] / 1e9}
+    return metrics | {"gflops": flops_per_step(job) / metrics["step_seconds"] / 1e9}
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ using Work = std::function<void()>;
 
 constexpr int64_t kTokens = 1024;
 constexpr int64_t kHiddenSize = 576;
-constexpr int64_t kMlp = 1536;
+constexpr int64_t kIntermediateSize = 1536;
 constexpr int64_t kHeads = 9;
 constexpr int64_t kKvHeads = 3;
 constexpr int64_t kHeadDim = 64;
@@ -107,7 +107,7 @@ struct Bench {
   }
 
   void norms() const {
-    const Tensor stream = random({kTokens, kHiddenSize});
+    const Tensor residual = random({kTokens, kHiddenSize});
     const auto vector = [] {
       return ops::Weight{ops::zeros({kHiddenSize}, at::kFloat),
                          ops::zeros({kHiddenSize}, at::kFloat)};
@@ -115,69 +115,69 @@ struct Bench {
     const Tensor weight = random({kHiddenSize}).requires_grad_();
     for (const bool centered : {false, true}) {
       const ops::NormWeights weights{vector(), centered ? vector() : ops::Weight{}, centered, 1e-5};
-      compare(
-          centered ? "add + LayerNorm" : "add + RMSNorm",
-          forward_backward(
-              stream, [&](const Tensor& x) { return ops::add_norm(stream, x, weights, type).y; }),
-          forward_backward(stream, [&](const Tensor& x) {
-            return centered ? at::layer_norm(stream + x, {kHiddenSize}, weight, weight)
-                            : at::rms_norm(stream + x, {kHiddenSize}, weight);
-          }));
+      compare(centered ? "add + LayerNorm" : "add + RMSNorm",
+              forward_backward(
+                  residual,
+                  [&](const Tensor& x) { return ops::add_norm(residual, x, weights, type).y; }),
+              forward_backward(residual, [&](const Tensor& x) {
+                return centered ? at::layer_norm(residual + x, {kHiddenSize}, weight, weight)
+                                : at::rms_norm(residual + x, {kHiddenSize}, weight);
+              }));
     }
   }
 
   void pointwise() const {
-    const Tensor gate_and_value = random({kTokens, 2 * kMlp});
-    const Tensor value = random({kTokens, kMlp}).requires_grad_();
+    const Tensor gate_and_value = random({kTokens, 2 * kIntermediateSize});
+    const Tensor value = random({kTokens, kIntermediateSize}).requires_grad_();
     compare("SwiGLU",
             forward_backward(
                 gate_and_value,
                 [](const Tensor& x) { return ops::activation(x, ops::Activation::kSilu, true); }),
             forward_backward(value, [&](const Tensor& x) { return at::silu(x) * value; }));
     const Tensor angles = random({kTokens, kHeadDim}).to(at::kFloat);
-    const Tensor turn = angles.to(type).unsqueeze(1);
+    const Tensor cos_sin = angles.to(type).unsqueeze(1);
     compare(
         "RoPE",
         forward_backward(random({kTokens, kQkv}),
                          [&](const Tensor& x) { return ops::rope(x, angles, kHeads + kKvHeads); }),
         forward_backward(random({kTokens, kHeads + kKvHeads, kHeadDim}), [&](const Tensor& x) {
           const Tensors halves = x.chunk(2, -1);
-          return x * turn + at::cat({-halves[1], halves[0]}, -1) * turn;
+          return x * cos_sin + at::cat({-halves[1], halves[0]}, -1) * cos_sin;
         }));
   }
 
-  void attention(int64_t rows, int64_t length) const {
+  void attention(int64_t sequences, int64_t length) const {
     data::Batch batch;
-    for (int64_t row = 0; row < rows; ++row) batch.append(std::vector<int32_t>(length));
+    for (int64_t i = 0; i < sequences; ++i) batch.append(std::vector<int32_t>(length));
     const ops::AttentionOptions options{
         kHeads, kKvHeads, kHeadDim, 0.125,
         ops::ColumnMask::create(at::kCPU, batch.visible.first, batch.visible.end, {batch.size()})};
-    const Tensor qkv = random({rows * length, kQkv});
+    const Tensor qkv = random({sequences * length, kQkv});
     const auto flash = [&](const Tensor& x) {
-      const Tensors parts = x.view({rows, length, -1, kHeadDim})
+      const Tensors parts = x.view({sequences, length, -1, kHeadDim})
                                 .transpose(1, 2)
                                 .split_with_sizes({kHeads, kKvHeads, kKvHeads}, 1);
       return at::scaled_dot_product_attention(parts[0], parts[1], parts[2], {}, 0, true, {}, true);
     };
-    compare(formatted("attention, {} x {} tokens", rows, length),
+    compare(formatted("attention, {} x {} tokens", sequences, length),
             forward_backward(qkv, [&](const Tensor& x) { return ops::attention(x, options); }),
             forward_backward(qkv, flash),
-            static_cast<double>(7 * rows * length * length * kHeads * kHeadDim));
+            static_cast<double>(7 * sequences * length * length * kHeads * kHeadDim));
   }
 
   void head() const {
-    constexpr int64_t kRows = 512;
-    const Tensor hidden = random({kRows, kHiddenSize}).requires_grad_();
+    constexpr int64_t kTargets = 512;
+    const Tensor hidden = random({kTargets, kHiddenSize}).requires_grad_();
     const ops::Weight weight{random({kVocabSize, kHiddenSize}),
                              ops::zeros({kVocabSize, kHiddenSize}, at::kFloat)};
     const Tensor leaf = weight.value.detach().requires_grad_();
-    const Tensor targets = ops::empty({kRows}, at::kLong).random_(kVocabSize);
-    const Tensor weights = ops::empty({kRows}, at::kFloat).fill_(1);
+    const Tensor targets = ops::empty({kTargets}, at::kLong).random_(kVocabSize);
+    const Tensor weights = ops::empty({kTargets}, at::kFloat).fill_(1);
     compare(
         "linear + cross-entropy, 512 tokens",
         [&] { ops::linear_cross_entropy(hidden, {weight}, targets, weights); },
         [&] { at::cross_entropy_loss(hidden.mm(leaf.t()).to(at::kFloat), targets).backward(); },
-        6.0 * kRows * kHiddenSize * kVocabSize);
+        6.0 * kTargets * kHiddenSize * kVocabSize);
   }
 
   void optimizer() const {
@@ -227,8 +227,8 @@ void run(const std::vector<std::string>& arguments) {
       << "| Op, forward and backward unless named  | Burnish ms |  ATen ms | Ratio | GFLOP/s |\n"
       << "|---|--:|--:|--:|--:|\n";
   bench.gemms(kQkv, kHiddenSize);
-  bench.gemms(2 * kMlp, kHiddenSize);
-  bench.gemms(kHiddenSize, kMlp);
+  bench.gemms(2 * kIntermediateSize, kHiddenSize);
+  bench.gemms(kHiddenSize, kIntermediateSize);
   bench.norms();
   bench.pointwise();
   bench.attention(5, 200);

@@ -111,7 +111,7 @@ def preference(method: str, args: argparse.Namespace) -> tuple[list[int], list[S
 
 
 def right_sum(completions: list[list[Row]], answer: list[int], **_: Any) -> list[float]:
-    """1 where a reply's last number is the answer."""
+    """1 where a completion's last number is the answer."""
     numbers = [re.findall(r"\d+", completion[0]["content"]) for completion in completions]
     return [float(found[-1:] == [str(sum_)]) for found, sum_ in zip(numbers, answer, strict=True)]
 
@@ -139,7 +139,7 @@ def sums(_: str, args: argparse.Namespace) -> tuple[list[int], list[Score]]:
         chats, add_generation_prompt=True, padding=True, return_tensors="pt"
     )
     answers = [row["answer"] for row in held_out for _ in range(4)]
-    shares = []
+    accuracies = []
     for step, model in models.items():
         torch.manual_seed(0)
         ids = model.generate(**prompts, max_new_tokens=NEW_TOKENS, **sampling)
@@ -147,8 +147,8 @@ def sums(_: str, args: argparse.Namespace) -> tuple[list[int], list[Score]]:
         texts = tokenizer.batch_decode(new, skip_special_tokens=True)
         print(f"step {step}: {chats[0][0]['content']} {texts[:4]!r}")
         rewards = right_sum([[{"content": text}] for text in texts], answers)
-        shares.append(torch.tensor(rewards).view(-1, 4).mean(1).tolist())
-    by_row = zip(chats, *shares, strict=True)
+        accuracies.append(torch.tensor(rewards).view(-1, 4).mean(1).tolist())
+    by_row = zip(chats, *accuracies, strict=True)
     return list(models), [Score(chat[0]["content"], values) for chat, *values in by_row]
 
 
@@ -176,7 +176,7 @@ def distillation(_: str, args: argparse.Namespace) -> tuple[list[int], list[Scor
             ours = log_distributions(model, ids, prompt).exp()
             entropy = torch.special.entr
             gap = entropy((ours + theirs) / 2) - (entropy(ours) + entropy(theirs)) / 2
-            values.append(float(gap.sum(-1).mean()))  # Jensen-Shannon, in nats a token
+            values.append(float(gap.sum(-1).mean()))  # Jensen-Shannon, in nats per token
         scores.append(Score(row["prompt"], values))
     return list(models), scores
 
@@ -191,11 +191,9 @@ def estimate(scores: Sequence[Score], value: Callable[[Score], float]) -> list[f
     groups = defaultdict(list)
     for score in scores:
         groups[score.group].append(score)
-    draw = random.Random(0)
+    rng = random.Random(0)
     resampled = [
-        statistic(
-            [s for group in draw.choices(list(groups.values()), k=len(groups)) for s in group]
-        )
+        statistic([s for group in rng.choices(list(groups.values()), k=len(groups)) for s in group])
         for _ in range(2000)
     ]
     low, *_, high = quantiles(resampled, n=40)

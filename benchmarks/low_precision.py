@@ -87,7 +87,7 @@ class Runs:
                     / f"checkpoint-{middle}"
                 )
                 each = sum(file.stat().st_size for file in saved.iterdir()) / self.parameters
-                size = f", {each:.3f} bytes a parameter, {1 - each / 14:.1%} less than 14"
+                size = f", {each:.3f} bytes per parameter, {1 - each / 14:.1%} less than 14"
                 loss = self.score(self.train(name, resume_from_checkpoint=saved))
             else:
                 loss = self.score(self.train(name, **VARIANTS[name]))

@@ -1,7 +1,7 @@
 """Times DPO, KTO, GRPO and GKD on the CPU, in full training, beside TRL at its best.
 
-The models have random weights, so they almost never write a stop token: both sides generate the
-same number of tokens, and TRL has no finished rows to pad. The sides alternate, one step each.
+The models have random weights, so they almost never sample a stop token: both sides generate the
+same number of tokens, and TRL has no finished sequences to pad. The sides alternate, one step each.
 """
 
 import argparse
@@ -84,7 +84,7 @@ def describe_work(workload: str, tokenizer: Any, args: argparse.Namespace) -> di
 
 
 def whole_steps(rounds: list[Round]) -> list[Round]:
-    """Gives each step its own tokens, and its share of a reference pass that was made ahead."""
+    """Gives each step its own tokens, and its share of precomputing the reference log-probs."""
     totals = [0.0, *(turn["tokens"] for turn in rounds)]
     steps = []
     for turn, before in zip(rounds, totals, strict=False):

@@ -76,7 +76,7 @@ def write_job(work: Workload, args: argparse.Namespace, folder: Path) -> int:
 def run_paddle(work: Workload, args: argparse.Namespace) -> Metrics:
     # Without the second, its MKL leaves AVX2 unused on AMD's cores.
     threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "MKL_DEBUG_CPU_TYPE": "5"}
-    ends, losses, said = [], [], []
+    ends, losses, log = [], [], []
     with tempfile.TemporaryDirectory() as folder:
         steps = write_job(work, args, Path(folder))
         with subprocess.Popen(
@@ -88,7 +88,7 @@ def run_paddle(work: Workload, args: argparse.Namespace) -> Metrics:
             text=True,
         ) as child:
             for line in child.stdout or ():
-                said.append(line)
+                log.append(line)
                 if found := STEP.search(line):
                     ends.append(time.monotonic())
                     losses.append(float(found[1]))
@@ -97,7 +97,7 @@ def run_paddle(work: Workload, args: argparse.Namespace) -> Metrics:
                     child.kill()  # It would go on to save the model.
                     break
             else:
-                raise SystemExit("PaddleFormers failed:\n" + "".join(said[-20:]))
+                raise SystemExit("PaddleFormers failed:\n" + "".join(log[-20:]))
     speed = work.tokens / (ends[-1] - ends[0])
     print(f"PaddleFormers: {speed:.0f} tokens/s, {peak / 1e6:.0f} MB, losses {losses}", flush=True)
     return {"tokens_per_second": speed, "peak_memory_bytes": peak}

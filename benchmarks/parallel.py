@@ -171,7 +171,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_inputs(parser)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--batch", type=int, default=8, help="rows on each rank")
+    parser.add_argument("--batch", type=int, default=8, help="examples per rank")
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=["DDP"])

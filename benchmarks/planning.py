@@ -1,6 +1,6 @@
 """Sets `burnish plan` beside runs on this machine's CPU.
 
-The planner's constants are fitted to the calibration runs, and it is judged on the others. Weights
+The planner's constants are fitted to the calibration runs, and it is tested on the others. Weights
 are random, under the tokenizer of --model, and each plan is made just before its run.
 """
 
@@ -54,32 +54,32 @@ MODELS = {
 }
 LORA = "--use_peft --lora_target_modules all-linear"
 TWO = "--num_processes 2"
-WRITES = "--reward_funcs think_format_reward --max_completion_length"
+GRPO = "--reward_funcs think_format_reward --max_completion_length"
 
 
-def long_rows(length: int, rows: int) -> str:
-    return f"--max_length {length} --per_device_train_batch_size {rows}"
+def sequences(length: int, batch: int) -> str:
+    return f"--max_length {length} --per_device_train_batch_size {batch}"
 
 
 CALIBRATION = [
     ("sft", "llama-a", ""),
     ("sft", "llama-a", LORA),
     ("sft", "llama-b", "--per_device_train_batch_size 2"),
-    ("pretrain", "llama-b", long_rows(1536, 1)),
+    ("pretrain", "llama-b", sequences(1536, 1)),
     ("sft", "llama-a", "--memory_mode lean"),
     ("sft", "llama-a", "--use_peft --load_in_8bit"),
     ("sft", "llama-b", f"{LORA} --use_dora"),
     ("sft", "qwen2_moe", ""),
     ("dpo", "llama-b", "--per_device_train_batch_size 4"),
-    ("grpo", "llama-a", f"{WRITES} 48"),
+    ("grpo", "llama-a", f"{GRPO} 48"),
     ("sft", "llama-a", f"{TWO} --per_device_train_batch_size 4"),
     ("sft", "llama-b", f"{TWO} --zero_stage 3"),
     ("sft", "llama-a", f"{TWO} --tensor_parallel_size 2"),
     ("sft", "olmo2", f"{TWO} --tensor_parallel_size 2"),
-    ("pretrain", "olmo2", f"{TWO} --context_parallel_size 2 {long_rows(2048, 1)}"),
+    ("pretrain", "olmo2", f"{TWO} --context_parallel_size 2 {sequences(2048, 1)}"),
     ("sft", "qwen3_moe", f"{TWO} --expert_parallel_size 2 --per_device_train_batch_size 4"),
 ]
-JUDGED = [
+HELD_OUT = [
     ("sft", "llama-135m", "--per_device_train_batch_size 4"),
     ("sft", "llama-135m", f"{LORA} --per_device_train_batch_size 4"),
     ("sft", "qwen2", "--per_device_train_batch_size 4 --bf16 false"),
@@ -91,19 +91,19 @@ JUDGED = [
     ("sft", "mixtral", ""),
     ("sft", "deepseek_v3", ""),
     ("sft", "qwen3_5_text", ""),
-    ("pretrain", "mistral", long_rows(4096, 1)),
-    ("pretrain", "gemma3_text", long_rows(1024, 1)),
-    ("pretrain", "qwen3", f"{long_rows(2048, 1)} --memory_mode lean"),
+    ("pretrain", "mistral", sequences(4096, 1)),
+    ("pretrain", "gemma3_text", sequences(1024, 1)),
+    ("pretrain", "qwen3", f"{sequences(2048, 1)} --memory_mode lean"),
     ("dpo", "qwen3", "--per_device_train_batch_size 4"),
     ("dpo", "gpt2", f"{LORA} --per_device_train_batch_size 4"),
     ("kto", "mistral", "--per_device_train_batch_size 6"),
-    ("grpo", "qwen3", f"{WRITES} 64 --beta 0.04"),
+    ("grpo", "qwen3", f"{GRPO} 64 --beta 0.04"),
     ("gkd", "olmo2", "--teacher_model_name_or_path phi3 --lmbda 1 --max_new_tokens 32"),
     ("sft", "qwen3", f"{TWO} --zero_stage 2 --per_device_train_batch_size 4"),
     ("sft", "phi3", f"{TWO} --zero_stage 3 --per_device_train_batch_size 4"),
     ("sft", "qwen3", f"{TWO} --pipeline_parallel_size 2"),
     ("sft", "mistral", f"{TWO} --tensor_parallel_size 2"),
-    ("pretrain", "gpt2", f"{TWO} --context_parallel_size 2 {long_rows(1024, 1)}"),
+    ("pretrain", "gpt2", f"{TWO} --context_parallel_size 2 {sequences(1024, 1)}"),
     ("sft", "mixtral", f"{TWO} --expert_parallel_size 2 --per_device_train_batch_size 4"),
 ]
 MAKE = """
@@ -119,10 +119,10 @@ for name, config in json.loads(sys.argv[2]).items():
 def write_data(rows: list[dict[str, Any]], folder: Path) -> None:
     """A file for each method. The rejected completion of a question is the next question's."""
     pairs = pairwise(rows)
-    said = [row["prompt"][0]["content"] + row["completion"][0]["content"] for row in rows]
+    texts = [row["prompt"][0]["content"] + row["completion"][0]["content"] for row in rows]
     files = {
         "sft": rows,
-        "pretrain": [{"text": "\n".join(said[i : i + 64])} for i in range(0, len(said), 64)],
+        "pretrain": [{"text": "\n".join(texts[i : i + 64])} for i in range(0, len(texts), 64)],
         "dpo": [
             {"prompt": a["prompt"], "chosen": a["completion"], "rejected": b["completion"]}
             for a, b in pairs
@@ -179,7 +179,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="rounds, whose medians are shown")
     parser.add_argument("--log", type=Path, help="a JSONL file for each run's parts")
     args = parser.parse_args()
-    cases = CALIBRATION if args.calibration else JUDGED
+    cases = CALIBRATION if args.calibration else HELD_OUT
     cases = [cases[i] for i in args.only] if args.only else cases
     used = {n: c for n, c in MODELS.items() if any(n in (m, *o.split()) for _, m, o in cases)}
     with tempfile.TemporaryDirectory() as name:

@@ -18,7 +18,7 @@ from burnish import SFTConfig, SFTTrainer
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_inputs(parser)
-    parser.add_argument("--steps", type=int, default=8, help="timed steps of four rows")
+    parser.add_argument("--steps", type=int, default=8, help="timed steps of four examples")
     args = parser.parse_args()
     rows = read_rows(args.data)[: 4 * (args.steps + 1)]
     turns = {True: Semaphore(1), False: Semaphore(0)}

@@ -30,7 +30,7 @@ CONFIG = {
     "max_position_embeddings": 1024,
     "tie_word_embeddings": True,
 }
-LENGTH, ROWS, RATE, WARM = 1024, 2, 3e-4, 2
+LENGTH, BATCH, LEARNING_RATE, WARMUP = 1024, 2, 3e-4, 2
 
 
 def trainer_for(job: Job, model: Any, **options: Any) -> Any:
@@ -41,8 +41,8 @@ def trainer_for(job: Job, model: Any, **options: Any) -> Any:
         overwrite_output_dir=True,
         use_cpu=True,
         max_length=LENGTH,
-        per_device_train_batch_size=ROWS,
-        learning_rate=RATE,
+        per_device_train_batch_size=BATCH,
+        learning_rate=LEARNING_RATE,
         lr_scheduler_type="constant",
         train_sampling_strategy="sequential",
         logging_steps=1,
@@ -79,10 +79,10 @@ def run_transformers(job: Job) -> list[tuple[float, float, int]]:
     dtype = torch.bfloat16 if "bf16" in setting else torch.float32
     model = AutoModelForCausalLM.from_pretrained(start, dtype=dtype).train()
     forward = torch.compile(model) if "compile" in setting else model
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
     steps = []
-    for step, batch in enumerate(stream.split(ROWS * LENGTH)[: job["steps"]]):
-        ids, positions = batch.reshape(ROWS, LENGTH, 2).unbind(-1)
+    for step, batch in enumerate(stream.split(BATCH * LENGTH)[: job["steps"]]):
+        ids, positions = batch.reshape(BATCH, LENGTH, 2).unbind(-1)
         inputs = {"labels": ids}
         if "exact" in setting:
             inputs = {"labels": ids.masked_fill(positions == 0, -100), "position_ids": positions}
@@ -91,12 +91,12 @@ def run_transformers(job: Job) -> list[tuple[float, float, int]]:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        steps.append((loss.item(), time.monotonic(), (step + 1) * ROWS * LENGTH))
+        steps.append((loss.item(), time.monotonic(), (step + 1) * BATCH * LENGTH))
     return steps
 
 
 def run(folder: str, tool: str, setting: str, steps: int) -> tuple[list[float], float]:
-    """The losses and the tokens a second, from a process of its own."""
+    """The losses and the tokens per second, from a process of its own."""
     job = json.dumps({"folder": folder, "tool": tool, "setting": setting, "steps": steps})
     child = subprocess.run(
         [sys.executable, __file__, "--job", job],
@@ -108,7 +108,7 @@ def run(folder: str, tool: str, setting: str, steps: int) -> tuple[list[float], 
     if child.returncode:
         raise SystemExit(f"{tool} ({setting}) failed:\n{child.stderr[-2000:]}")
     losses, ends, tokens = zip(*json.loads(child.stdout.splitlines()[-1]), strict=True)
-    speed = (tokens[-1] - tokens[WARM - 1]) / (ends[-1] - ends[WARM - 1])
+    speed = (tokens[-1] - tokens[WARMUP - 1]) / (ends[-1] - ends[WARMUP - 1])
     print(f"{tool}, {setting}: {speed:.0f} tokens/s", file=sys.stderr)
     return list(losses), speed
 

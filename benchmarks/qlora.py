@@ -1,7 +1,7 @@
 """Measures the speed and memory of LoRA on quantized bases, beside LoRA on bf16.
 
-Every run is a new process that trains rank 16 on all linear modules, with one row of random tokens
-per step. The first step is untimed. The runs alternate, and medians are reported.
+Every run is a new process that trains rank 16 on all linear modules, with one sequence of random
+tokens per step. The first step is untimed. The runs alternate, and medians are reported.
 """
 
 import argparse
@@ -65,13 +65,15 @@ def in_peft(model: str, rows: list[list[int]]) -> list[float]:
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-    coding = BitsAndBytesConfig(
+    quantization = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.bfloat16,
     )
-    base = AutoModelForCausalLM.from_pretrained(model, quantization_config=coding, dtype="bfloat16")
+    base = AutoModelForCausalLM.from_pretrained(
+        model, quantization_config=quantization, dtype="bfloat16"
+    )
     tuned = get_peft_model(base, LoraConfig(**LORA), autocast_adapter_dtype=False).train()
     optimizer = torch.optim.AdamW([p for p in tuned.parameters() if p.requires_grad], fused=True)
     ends = []
@@ -114,7 +116,7 @@ def main() -> None:
                 raise SystemExit(f"{base} failed:\n{child.stderr[-2000:]}")
             runs[base].append(json.loads(child.stdout.splitlines()[-1]))
     first = statistics.median(run[0] for run in runs[args.bases[0]])
-    print(f"| Base | Tokens/s | Range | Beside {args.bases[0]} | Peak MB |")
+    print(f"| Base | Tokens/s | Range | vs. {args.bases[0]} | Peak MB |")
     for base, each in runs.items():
         speeds, peaks = zip(*each, strict=True)
         speed = statistics.median(speeds)

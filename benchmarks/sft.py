@@ -1,8 +1,8 @@
 """Times supervised fine-tuning on the CPU: Burnish, TRL at its defaults, and TRL at its best.
 
-Every run is a fresh process that warms up and then trains for one epoch over the same rows: eight
-per step, or one if they are packed. Only real tokens count. Runs alternate, and medians
-are reported.
+Every run is a fresh process that warms up and then trains for one epoch over the same data: eight
+examples per step, or one packed sequence. Only non-padding tokens count. Runs alternate, and
+medians are reported.
 """
 
 import argparse
@@ -263,7 +263,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add_inputs(parser)
     parser.add_argument("--shape", choices=SHAPES, help="random weights, with --model's tokenizer")
-    parser.add_argument("--packed", action="store_true", help=f"rows of {PACKED_TOKENS} tokens")
+    parser.add_argument("--packed", action="store_true", help=f"{PACKED_TOKENS}-token sequences")
     parser.add_argument("--rows", type=int, help="two steps' worth, unless given")
     parser.add_argument("--avx2", action="store_true", help="hold both sides to AVX2")
     parser.add_argument(

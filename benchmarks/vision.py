@@ -1,7 +1,7 @@
 """Times full SFT of a vision-language model on the CPU, against TRL at its best.
 
 Each row is an image of a GSM8K question, which the model is to copy out. The runs are as in
-sft.py. Only real tokens count, those of images among them.
+sft.py. Only non-padding tokens count, including image tokens.
 """
 
 import argparse
@@ -73,7 +73,7 @@ def save_tiled(folder: Path) -> None:
     processor.save_pretrained(folder)
 
 
-def imaged(rows: list[Row], folder: Path) -> list[Row]:
+def render_images(rows: list[Row], folder: Path) -> list[Row]:
     """Sides run from 96 to 512 pixels, and the completion is the text that fits."""
     from PIL import Image, ImageDraw
 
@@ -121,7 +121,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         model = Path(name, "model")
         save_native(args.model, model) if args.shape == "native" else save_tiled(model)
-        work = workload(model, imaged(read_rows(args.data)[: args.rows], Path(name)))
+        work = workload(model, render_images(read_rows(args.data)[: args.rows], Path(name)))
         runs: dict[tuple[str, str], list[dict[str, float]]] = {
             **{("burnish", setting): [] for setting in args.burnish},
             **{("trl", setting): [] for setting in ([search(work)] if args.search else args.trl)},

@@ -81,12 +81,12 @@ def run_trl(turns: Turns) -> None:
 
         kind._precompute_ref_logps = timed
 
-    taught: list[int] = []
+    teacher_tokens: list[int] = []
 
     class Clock(TrainerCallback):  # type: ignore[misc]
         def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
             if "loss" in logs:
-                tokens = sum(taught) if distilling else logs["num_tokens"]
+                tokens = sum(teacher_tokens) if distilling else logs["num_tokens"]
                 turns.end(
                     tokens=tokens,
                     loss=logs["loss"],
@@ -102,7 +102,8 @@ def run_trl(turns: Turns) -> None:
     if distilling:  # TRL's GKD has no option for the cache, and counts no tokens.
         trainer.generation_config.cache_implementation = cache
         trainer.teacher_model.register_forward_pre_hook(
-            lambda _, __, given: taught.append(int(given["attention_mask"].sum())), with_kwargs=True
+            lambda _, __, given: teacher_tokens.append(int(given["attention_mask"].sum())),
+            with_kwargs=True,
         )
     turns.restart()
     trainer.train()
@@ -118,7 +119,7 @@ def run_burnish(turns: Turns) -> None:
             if "loss" not in line:
                 return
             if turns.job["method"] in ("dpo", "kto"):
-                # train() begins with the reference's pass over all rows, which ends in this file.
+                # train() begins with the reference model's log-probs, which go to this file.
                 cache = Path(turns.job["output_dir"], "reference.cache")
                 precompute_times["reference_seconds"] = cache.stat().st_mtime - started
             metrics = {name: line[name] for name in ("loss", "grad_norm")}

@@ -9,8 +9,8 @@ namespace {
 
 void learn_to_count(const std::string& output_dir) {
   using namespace burnish;
-  // For real weights: models::Model model("path/to/folder", {.type = at::kBFloat16, .exact =
-  // true});
+  // For real weights:
+  //   models::Model model("path/to/folder", {.type = at::kBFloat16, .exact = true});
   const auto model = models::Model::random(
       R"({"model_type": "llama", "vocab_size": 64, "hidden_size": 64, "intermediate_size": 128,
           "num_hidden_layers": 2, "num_attention_heads": 4})",
@@ -18,12 +18,12 @@ void learn_to_count(const std::string& output_dir) {
 
   data::Examples examples;
   for (int32_t first = 0; first < 56; ++first) {
-    std::vector<int32_t> row(8);
-    std::iota(row.begin(), row.end(), first);
-    examples.add(row);
+    std::vector<int32_t> ids(8);
+    std::iota(ids.begin(), ids.end(), first);
+    examples.add(ids);
   }
-  const data::Dataset rows(examples);
-  objectives::Sft objective(model->decoder(), rows);
+  const data::Dataset dataset(examples);
+  objectives::Sft objective(model->decoder(), dataset);
 
   train::TrainOptions options;
   options.output_dir = output_dir;

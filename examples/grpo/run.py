@@ -10,7 +10,7 @@ Chat = list[dict[str, str]]
 
 
 def correct(completions: list[Chat], answer: list[int], **_: Any) -> list[float]:
-    """1 where a reply's last number is the answer. A row's other columns arrive by name."""
+    """1 where a completion's last number is the answer. A row's other columns arrive by name."""
     numbers = [re.findall(r"\d+", completion[0]["content"]) for completion in completions]
     return [float(found[-1:] == [str(sum_)]) for found, sum_ in zip(numbers, answer, strict=True)]
 

@@ -1,6 +1,6 @@
 """KTO with LoRA: thumbs up for answers and down for refusals. The rows are generated here.
 
-Unlike DPO, KTO needs no pairs. Each prompt has one answer and one label.
+Unlike DPO, KTO needs no pairs. Each prompt has one completion and one label.
 """
 
 import random
@@ -9,8 +9,8 @@ from typing import Any
 from burnish import KTOConfig, KTOTrainer, LoraConfig
 
 
-def vote(a: int, b: int, draw: random.Random) -> dict[str, Any]:
-    good = draw.random() < 0.5
+def vote(a: int, b: int, rng: random.Random) -> dict[str, Any]:
+    good = rng.random() < 0.5
     answer = f"The sum is {a + b}." if good else "I would rather not do sums today."
     return {
         "prompt": [{"role": "user", "content": f"What is {a} + {b}?"}],
@@ -20,9 +20,9 @@ def vote(a: int, b: int, draw: random.Random) -> dict[str, Any]:
 
 
 def main() -> None:
-    draw = random.Random(0)
-    rows = [vote(a, b, draw) for b in range(1, 16) for a in range(1, b + 1)]
-    draw.shuffle(rows)
+    rng = random.Random(0)
+    rows = [vote(a, b, rng) for b in range(1, 16) for a in range(1, b + 1)]
+    rng.shuffle(rows)
     trainer = KTOTrainer(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         args=KTOConfig(
