@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from harness.common import add_inputs, read_rows
+from harness.common import add_inputs, read_rows, worker_environment
 
 SIZES = (
     *("hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -54,7 +54,8 @@ MODELS = {
 }
 LORA = "--use_peft --lora_target_modules all-linear"
 TWO = "--num_processes 2"
-GRPO = "--reward_funcs think_format_reward --max_completion_length"
+# A run whose rewards never differ fails, and random weights earn no built-in reward.
+GRPO = "--reward_funcs harness.method_worker.share_of_vowels --max_completion_length"
 
 
 def sequences(length: int, batch: int) -> str:
@@ -139,7 +140,9 @@ def burnish(words: list[str], folder: Path) -> tuple[Any, int]:
     """Its result, and the peak memory of its largest process."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         command = [sys.executable, "-m", "burnish", *words, "--json"]
-        child = subprocess.Popen(command, cwd=folder, stdout=out, stderr=err)
+        child = subprocess.Popen(
+            command, cwd=folder, stdout=out, stderr=err, env=worker_environment()
+        )
         _, status, usage = os.wait4(child.pid, 0)
         out.seek(0)
         err.seek(0)
