@@ -9,8 +9,7 @@ from typing import Any
 from burnish import KTOConfig, KTOTrainer, LoraConfig
 
 
-def vote(a: int, b: int, rng: random.Random) -> dict[str, Any]:
-    good = rng.random() < 0.5
+def vote(a: int, b: int, good: bool) -> dict[str, Any]:
     answer = f"The sum is {a + b}." if good else "I would rather not do sums today."
     return {
         "prompt": [{"role": "user", "content": f"What is {a} + {b}?"}],
@@ -20,9 +19,9 @@ def vote(a: int, b: int, rng: random.Random) -> dict[str, Any]:
 
 
 def main() -> None:
-    rng = random.Random(0)
-    rows = [vote(a, b, rng) for b in range(1, 16) for a in range(1, b + 1)]
-    rng.shuffle(rows)
+    sums = [(a, b) for b in range(1, 16) for a in range(1, b + 1)]
+    random.Random(0).shuffle(sums)
+    rows = [vote(a, b, good=i % 2 == 0) for i, (a, b) in enumerate(sums)]
     trainer = KTOTrainer(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         args=KTOConfig(
