@@ -5,6 +5,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <set>
@@ -62,6 +63,10 @@ constexpr const char* kLinearLayers = R"({
 constexpr const char* kDeltaNetFields = R"({
     "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32,
     "linear_value_head_dim": 32})";
+// Either block can set the peak of a layer's backward pass.
+constexpr const char* kWideMixerFields =
+    R"({"linear_num_key_heads": 8, "linear_num_value_heads": 16})";
+constexpr const char* kNarrowMlpFields = R"({"intermediate_size": 32})";
 constexpr const char* kMoeFields = R"({"num_local_experts": 8, "num_experts_per_tok": 2})";
 constexpr const char* kSharedExpertFields = R"({
     "num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 64,
@@ -74,11 +79,13 @@ constexpr const char* kVisionFields = R"({
 
 std::vector<BlockCase> block_cases() {
   return {{"Gqa", "llama"},
+          {"GqaWithNarrowMlp", "llama", {kNarrowMlpFields}},
           {"SlidingWindow", "mistral", {R"({"sliding_window": 64})"}},
           {"Mla", "deepseek_v3", {kMlaFields}},
           {"SparseAttention", "deepseek_v32", {kMlaFields, kIndexerFields}},
           {"CompressedAttention", "deepseek_v4", {kCompressedFields, kIndexerFields}},
           {"GatedDeltaNet", "qwen3_5_text", {kLinearLayers, kDeltaNetFields}},
+          {"WideGatedDeltaNet", "qwen3_5_text", {kLinearLayers, kDeltaNetFields, kWideMixerFields}},
           {"LightningAttention", "minimax", {kLinearLayers, kMoeFields}},
           {"Moe", "mixtral", {kMoeFields}},
           {"MoeWithSharedExpert", "qwen2_moe", {kSharedExpertFields}},
@@ -122,6 +129,7 @@ class PlannedMemory : public ::testing::TestWithParam<BlockCase> {
   void TearDown() override {
     c10::SetCPUAllocator(default_allocator_);
     at::set_num_threads(threads_);
+    ops::use_kernels(ops::available_kernels().front());
   }
 
  private:
@@ -142,22 +150,29 @@ TEST_P(PlannedMemory, MatchesTheMeasuredPeakWithAndWithoutRecomputation) {
   const nn::GradientScope gradients(decoder.parameters());
 
   train::MemoryRequest request{.stats = plan::WorkloadStats::of(objective.workload(), {1, {1}}, 1)};
-  for (const bool recompute : {false, true}) {
-    request.overrides.recompute = recompute;
-    train::MemoryPlan planned = train::plan_memory(decoder, request);
-    std::optional<nn::ExpertLoad> load;
-    if (decoder.spec().experts() != nullptr)
-      planned.execution.expert_load = &load.emplace(decoder.spec(), at::kCPU, 0.0);
-    const auto measure = [&] {
-      const int64_t before = pool::used_bytes();
-      pool::reset_peak();
-      static_cast<void>(
-          objective.forward_backward({0, std::vector<int64_t>{0}}, planned.execution).get());
-      return static_cast<double>(pool::peak_bytes() - before);
-    };
-    if (!recompute) measure();  // allocates the scratch memory that stays, and runs self-checks
-    EXPECT_NEAR(measure() / (planned.parts.activations + planned.parts.logits), 1, 0.15)
-        << (recompute ? "with" : "without") << " recomputation";
+  // Without bf16 instructions, GEMMs hold widened copies of their operands.
+  const std::vector<std::string> available = ops::available_kernels();
+  const std::string widening =
+      std::ranges::count(available, "avx2") > 0 ? "avx2" : available.back();
+  for (const std::string& kernels : std::set{available.front(), widening}) {
+    ops::use_kernels(kernels);
+    for (const bool recompute : {false, true}) {
+      request.overrides.recompute = recompute;
+      train::MemoryPlan planned = train::plan_memory(decoder, request);
+      std::optional<nn::ExpertLoad> load;
+      if (decoder.spec().experts() != nullptr)
+        planned.execution.expert_load = &load.emplace(decoder.spec(), at::kCPU, 0.0);
+      const auto measure = [&] {
+        const int64_t before = pool::used_bytes();
+        pool::reset_peak();
+        static_cast<void>(
+            objective.forward_backward({0, std::vector<int64_t>{0}}, planned.execution).get());
+        return static_cast<double>(pool::peak_bytes() - before);
+      };
+      if (!recompute) measure();  // allocates the scratch memory that stays, and runs self-checks
+      EXPECT_NEAR(measure() / (planned.parts.activations + planned.parts.logits), 1, 0.15)
+          << kernels << " kernels, " << (recompute ? "with" : "without") << " recomputation";
+    }
   }
 }
 

@@ -62,7 +62,8 @@ ShardedJob::ShardedJob(const Job& job, const comm::ParallelDims& layout)
         layer, model.spec.hidden_size, job.element_bytes(), layout, model.mlp_has_grad));
     // About half of what adapters save is in the MLP.
     const double kept = model.adapter_saved * job.element_bytes() / std::ssize(model.layers) / 2;
-    saved_.back() = {saved_.back().mlp + kept, saved_.back().rest + kept};
+    saved_.back().mlp += kept;
+    saved_.back().rest += kept;
   }
 }
 

@@ -113,10 +113,15 @@ double logit_bytes(const ShardedJob& run, double targets) {
          std::min(chunk / 2, 4 * logits) * factor;
 }
 
-/// In backward, a layer holds all of its activations and the gradients of some.
-double with_gradients(const nn::SavedBytes& saved) {
-  return saved.rest * 7 / 4 + saved.mlp * 5 / 3;
+/// Per token, the gradients that pass between a layer's blocks: about three fp32 tensors like the
+/// residual stream, and one like a block's input.
+double stream_gradient_bytes(const Job& job, double residual_size, double hidden_size) {
+  return 3 * 4 * residual_size + job.element_bytes() * hidden_size;
 }
+
+/// The peak of a layer's blocks in backward. The MLP's activations and gradients are freed before
+/// the mixer's gradients exist, which are about as large as what the mixer saved.
+double block_backward_bytes(double mlp, double mixer) { return std::max(mlp * 5 / 3, mixer); }
 
 /// For the language model's layers: the bytes saved for backward, and the peak including
 /// temporaries.
@@ -130,11 +135,13 @@ std::pair<double, double> layer_bytes(const ShardedJob& run, const Stage& stage,
   const double length = std::min<double>(tokens * layout.cp, job.stats.workload.longest_document);
   const auto moe_layers = std::ranges::count_if(
       spec.layers, [](const nn::LayerSpec& layer) { return layer.experts.has_value(); });
+  const double stream =
+      stream_gradient_bytes(job, 1.0 * spec.residual_size() / layout.tp, spec.hidden_size);
   double kept = 0;
   double peak = 0;
   for (const int64_t index : stage.layers) {
     const nn::LayerSpec& layer = spec.layers[index];
-    const auto [mlp, rest] = run.saved(index);
+    const auto [mlp, rest, mixer] = run.saved(index);
     const bool last = index + 1 == std::ssize(spec.layers);
     const bool checkpointed = !last && index < recompute.layers;
     const bool keeps_mlp = last ? !tiled : !checkpointed && index >= recompute.mlps;
@@ -145,7 +152,8 @@ std::pair<double, double> layer_bytes(const ShardedJob& run, const Stage& stage,
     const double in_forward =
         tokens * rest + layer.attention.kind().workspace_bytes(layer.attention, length, job.device);
     const double mlp_tokens = keeps_mlp || !tiled ? tokens : tile;
-    double in_backward = with_gradients({mlp_tokens * mlp, tokens * rest});
+    double in_backward =
+        tokens * (rest + stream) + block_backward_bytes(mlp_tokens * mlp, tokens * mixer);
     if (layer.experts) {
       const double temporaries = nn::Experts::backward_bytes(*layer.experts, spec.hidden_size,
                                                              job.element_bytes(), layout);
@@ -163,18 +171,22 @@ double vision_bytes(const Job& job, double patches, int64_t recomputed) {
   const nn::VisionSpec& spec = *job.model.spec.vision;
   const double element = job.element_bytes();
   const auto per_chunk = static_cast<double>(nn::VisionTower::patches_per_chunk(job.device));
-  const auto [mlp, rest] =
+  const auto [mlp, rest, mixer] =
       nn::TransformerLayer::saved_bytes(spec.layers[0], spec.hidden_size, element, {}, true);
+  const double tower_output = patches * std::ssize(spec.outputs) * spec.hidden_size * element;
   // The projector saves a few results, each about as large as its input.
-  const double projector = 4 * patches * std::ssize(spec.outputs) * spec.hidden_size * element;
+  const double projector = 4 * tower_output;
   if (!job.model.tower_has_grad) return projector + std::min(patches, 4 * per_chunk) * (mlp + rest);
   const double kept = 4.0 * recomputed * spec.hidden_size +
                       (std::ssize(spec.layers) - recomputed) * (mlp + rest) +
                       spec.patch.size() * (4 + element);
   // One layer is in backward. Its activations are in `kept` unless every layer is recomputed.
-  const double working =
-      with_gradients({mlp, rest}) - (recomputed < std::ssize(spec.layers) ? mlp + rest : 0);
-  return projector + patches * kept + std::min(patches, 16 * per_chunk) * working;
+  const double working = rest + stream_gradient_bytes(job, spec.hidden_size, spec.hidden_size) +
+                         block_backward_bytes(mlp, mixer) -
+                         (recomputed < std::ssize(spec.layers) ? mlp + rest : 0);
+  // By then the projector's backward pass has left only the gradient of its input.
+  return patches * kept +
+         std::max(projector, tower_output + std::min(patches, 16 * per_chunk) * working);
 }
 
 void add_activations(const ShardedJob& run, const MemoryPolicy& policy, const Stage& stage,

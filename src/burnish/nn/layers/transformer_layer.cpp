@@ -30,12 +30,13 @@ SavedBytes TransformerLayer::saved_bytes(const LayerSpec& spec, int64_t hidden_s
   // ranks.
   const double branches =
       2 * (4 * streams + (saves_output ? element_bytes : 0)) * hidden_size / dims.tp;
-  const AttentionSpec& mixer = spec.attention;
-  const double gemm_inputs =
-      ((mlp_trains ? 2.0 : 1.0) * hidden_size + 1.0 * mixer.output_size() / dims.tp) *
-      element_bytes;
-  return {FeedForward::saved_bytes(spec, hidden_size, element_bytes, dims, mlp_trains),
-          branches + gemm_inputs + mixer.kind().saved_bytes(mixer, element_bytes, dims)};
+  const double block_inputs = (mlp_trains ? 2 : 1) * element_bytes * hidden_size;
+  const AttentionSpec& attention = spec.attention;
+  const double mixer = attention.kind().saved_bytes(attention, element_bytes, dims) +
+                       element_bytes * attention.output_size() / dims.tp;
+  return {.mlp = FeedForward::saved_bytes(spec, hidden_size, element_bytes, dims, mlp_trains),
+          .rest = branches + block_inputs + mixer,
+          .mixer = mixer};
 }
 
 Tensor TransformerLayer::run_feed_forward(const Tensor& x, const ForwardContext& ctx,

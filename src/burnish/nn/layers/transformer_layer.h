@@ -20,6 +20,7 @@ enum class RecomputePolicy : uint8_t {
 struct SavedBytes {
   double mlp = 0;  // freed by RecomputePolicy::kMlp
   double rest = 0;
+  double mixer = 0;  // the part of `rest` that belongs to the mixer, including its output
 };
 
 /// A token mixer followed by a feed-forward block, each in a residual branch.
