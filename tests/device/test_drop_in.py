@@ -33,3 +33,17 @@ def test_gradients_are_as_close_to_fp32_as_the_unpatched_models(device, name, au
     worst = max(oracle.distance(theirs[key], exact[key]) for key in exact)
     oracle.assert_close(ours, exact, 1e-5 + 1.5 * worst)
     assert our_loss == pytest.approx(loss, rel=1e-5 + worst)
+
+
+def test_transformers_trainer_follows_its_unpatched_run(device, tiny_model, tmp_path):
+    if not device.startswith("cuda"):
+        pytest.skip("accelerate does not know the emulated GPU")
+    from kernel_training import trainer_for
+
+    losses = []
+    for patch in (None, "before"):
+        options = {"use_cpu": False, "bf16": True}
+        trainer = trainer_for("transformers", tiny_model("qwen3"), tmp_path, patch, **options)
+        trainer.train()
+        losses.append([line["loss"] for line in trainer.state.log_history if "loss" in line])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-2)

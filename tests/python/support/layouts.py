@@ -107,7 +107,7 @@ def make(method, model, out, lora=None, rows=None, trainer=None, **options):
 
 
 def arrays(tensors):
-    return {name: tensor.float().numpy() for name, tensor in tensors.items()}
+    return {name: tensor.float().cpu().numpy() for name, tensor in tensors.items()}
 
 
 def train(method, model, out, **options):
