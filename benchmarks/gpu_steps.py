@@ -10,19 +10,31 @@ import sys
 import tempfile
 import time
 import traceback
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from importlib import import_module
-from multiprocessing import get_context
+from multiprocessing import forkserver, get_context
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from gpu import tables
-from gpu.common import Record, Results, argument_parser, error_text, versions, write_json
+from gpu.common import (
+    Record,
+    Results,
+    add_inputs,
+    argument_parser,
+    error_text,
+    versions,
+    write_json,
+)
 from gpu.meter import Finished, Meter
 from gpu.workloads import FIRST, MAIN, MORE, WORKLOADS, Workload
+from harness.common import read_rows
 
 PROCESSES = get_context("forkserver")
+# The runs that import while another has the device. A peer's imports outlast a short run.
+WAITING = max(1, min(3, len(os.sched_getaffinity(0)) // 4))
 
 
 def serve(
@@ -32,17 +44,16 @@ def serve(
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     if contender.startswith("burnish"):
-        module, settings = (
-            "gpu.burnish_runner",
-            json.loads(contender.removeprefix("burnish") or "{}"),
-        )
+        options = json.loads(contender.removeprefix("burnish") or "{}")
+        run = partial(import_module("gpu.burnish_runner").run, options=options, plans=args.plans)
     else:
-        module, settings = "gpu.peer_runner", set(contender.split("+")[1:])
-    runner = import_module(module)
+        runner, settings = import_module("gpu.peer_runner"), set(contender.split("+")[1:])
+        runner.preload(work, settings)
+        run = partial(runner.run, settings=settings)
     go.recv()
-    meter = Meter(args.device, args.steps, not args.no_profile, folder / "record.json")
+    meter = Meter(args.device, work, not args.no_profile, folder / "record.json")
     try:
-        runner.run(work, meter, settings)
+        run(work, meter)
         meter.note(error="it ended before its last step")
     except Finished:
         pass
@@ -119,10 +130,18 @@ def parse_arguments() -> argparse.Namespace:
         default=[],
         help="more runs, with these JSON options",
     )
-    add("--steps", type=int, default=3, help="that are timed in each run")
+    add("--steps", type=int, help="that are timed in each run (3; 20 on GSM8K)")
     add("--rounds", type=int, default=1, help="every second one is in reverse order")
     add("--run-seconds", type=float, default=120, help="after which a run is stopped")
     add("--no-profile", action="store_true")
+    add(
+        "--plans",
+        nargs="*",
+        choices=["sheet", "measured"],
+        default=["sheet"],
+        help="`burnish plan` from the card's data sheet, or its measured speeds (3 s for each run)",
+    )
+    add_inputs(parser, required=False)
     args = parser.parse_args()
     words = args.workloads or (FIRST if args.short else ["main"])
     groups = {"main": list(MAIN), "more": list(MORE)}
@@ -130,19 +149,35 @@ def parse_arguments() -> argparse.Namespace:
     for peer in set(args.peers) - {"best", "all"}:
         if not any(WORKLOADS[name].takes(peer) for name in args.workloads):
             parser.error(f"none of these workloads has the peer {peer}. See docs/hardware.md.")
-    if min(args.steps, args.rounds) < 1:
+    if args.rounds < 1 or (args.steps is not None and args.steps < 1):
         parser.error("--steps and --rounds must be positive")
+    if bool(args.data) != bool(args.tokenizer):
+        parser.error("--data and --tokenizer go together")
     return args
+
+
+def prepared(args: argparse.Namespace, work: Workload) -> Workload:
+    work = replace(work.short() if args.short else work, steps=args.steps or work.steps)
+    if args.device == "cpu":
+        work = work.tiny()
+    if work.kind == "chat":
+        tokenizer = import_module("burnish").AutoTokenizer.from_pretrained(args.tokenizer)
+        work = work.with_rows(read_rows(args.data), tokenizer)
+    return work
 
 
 def main() -> None:
     args = parse_arguments()
     deadline = time.monotonic() + args.seconds
+    # CUDA does not survive a fork, and of these only torch is known not to start it on import.
+    peers_too = args.device == "cpu" and args.peers
+    PROCESSES.set_forkserver_preload(["torch", *["peft", "transformers.trainer"] * bool(peers_too)])
+    forkserver.ensure_running()  # It imports while this process tokenizes.
+    skipped = [name for name in args.workloads if WORKLOADS[name].kind == "chat" and not args.data]
+    notes = [f"{name}: skipped, as it needs --data and --tokenizer" for name in skipped]
     works = {
-        name: WORKLOADS[name].short() if args.short else WORKLOADS[name] for name in args.workloads
+        name: prepared(args, WORKLOADS[name]) for name in args.workloads if name not in skipped
     }
-    if args.device == "cpu":
-        works = {name: work.tiny() for name, work in works.items()}
     results: Results = {name: {c: {} for c in contenders(args, works[name])} for name in works}
     turns = [
         (name, contender)
@@ -155,14 +190,12 @@ def main() -> None:
         title += "; " + versions(
             "transformers", "trl", "peft", "liger-kernel", "bitsandbytes", "fla-core"
         )
-    # CUDA does not survive a fork, and of these only torch is known not to start it on import.
-    peers_too = args.device == "cpu" and args.peers
-    PROCESSES.set_forkserver_preload(["torch", *["peft", "transformers.trainer"] * bool(peers_too)])
 
     def publish() -> str:
-        table = "\n".join([title, *tables.table(results, works)])
+        table = "\n".join([title, *tables.table(results, works), *notes])
         if args.out:
-            about = {"title": title, "workloads": {name: asdict(w) for name, w in works.items()}}
+            described = {name: asdict(replace(work, rows=())) for name, work in works.items()}
+            about = {"title": title, "workloads": described}
             texts = {"table": table, "profiles": f"\n#### {title}\n{tables.profiles(results)}"}
             write_json(args.out, about | texts | {"results": results})
         return table
@@ -170,15 +203,16 @@ def main() -> None:
     runs: list[Run] = []
     try:
         for index, (name, contender) in enumerate(turns):
-            # The next run imports while this one has the device.
-            runs += [Run(args, works[w], c) for w, c in turns[index + len(runs) : index + 2]]
+            coming = turns[index + len(runs) : index + 1 + WAITING]
+            runs += [Run(args, works[w], c) for w, c in coming]
             if (left := deadline - time.monotonic()) <= 0:
                 break
             earlier = results[name][contender]
             if "error" not in earlier:
                 print(f"## {name}, {contender}; {left:.0f} s left", flush=True)
                 record = runs[0].measure(min(left, args.run_seconds))
-                record["seconds"] = earlier.get("seconds", []) + record.get("seconds", [])
+                for key in ("seconds", "tokens"):
+                    record[key] = earlier.get(key, []) + record.get(key, [])
                 if time.monotonic() > deadline:
                     record.pop("error", None)  # A lack of time is no failure.
                 results[name][contender] = earlier | record

@@ -3,7 +3,9 @@
 import argparse
 import gc
 import json
+import re
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,6 +32,19 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--seconds", type=float, default=1800, help="later turns are left out")
     parser.add_argument("--out", type=Path, help="JSON, written again after every turn")
     return parser
+
+
+def add_inputs(parser: argparse.ArgumentParser, required: bool) -> None:
+    add = partial(parser.add_argument, type=Path, required=required)
+    add("--data", help="GSM8K as JSONL, whose `prompt` and `completion` are messages")
+    add("--tokenizer", help="a folder with a tokenizer and its chat template")
+
+
+def data_sheet(device: str) -> str:
+    """The card's name in `burnish plan --gpu`, as in h100 for an NVIDIA H100 80GB HBM3."""
+    name = torch.cuda.get_device_name().lower() if device == "cuda" else "h100"
+    found = re.search(r"[abhl]\d+s?( pcie)?|rtx \d+", name)
+    return found[0] if found else name
 
 
 def has_liger(device: str) -> bool:

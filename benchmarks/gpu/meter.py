@@ -10,8 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from gpu.common import Record, write_json
-
-WARM_STEPS = 2
+from gpu.workloads import Workload
 
 
 class Finished(Exception):
@@ -19,22 +18,17 @@ class Finished(Exception):
 
 
 class Meter:
-    def __init__(self, device: str, steps: int, profiles: bool, path: Path) -> None:
-        self.device, self.steps, self.profiles, self.path = device, steps, profiles, path
+    def __init__(self, device: str, work: Workload, profiles: bool, path: Path) -> None:
+        self.device, self.work, self.profiles, self.path = device, work, profiles, path
         self.began = time.perf_counter()
         self.record: Record = {}
         self.restart()
-
-    @property
-    def most_steps(self) -> int:
-        """That a run may begin: one more is profiled, and the host runs one ahead of a GPU."""
-        return WARM_STEPS + self.steps + 3
 
     def restart(self) -> None:
         self.ends: list[float] = []
         self.earlier_work = 0.0  # seconds for each step, which the run spent before its first
         self.profiler: profile | None = None
-        self.record = {"seconds": [], "losses": []}
+        self.record = {"seconds": [], "tokens": [], "losses": []}
         if self.device == "cuda":
             torch.cuda.reset_peak_memory_stats()
 
@@ -52,10 +46,11 @@ class Meter:
             self.record["losses"].append(loss)
             if not math.isfinite(loss):
                 raise ArithmeticError(f"the losses are {self.record['losses']}")
-        if len(self.ends) > WARM_STEPS:
+        if len(self.ends) > self.work.warm_steps:
             self.record["seconds"].append(self.ends[-1] - self.ends[-2] + self.earlier_work)
+            self.record["tokens"].append(self.work.tokens(len(self.ends) - 1))
         self.note(first_step_seconds=self.ends[0] - self.began)
-        if len(self.ends) < WARM_STEPS + self.steps:
+        if len(self.ends) < self.work.warm_steps + self.work.steps:
             return
         if self.device == "cuda":
             allocated, reserved = (
@@ -85,8 +80,9 @@ class Meter:
             side: defaultdict(lambda: [0, 0.0]) for side in ("device", "host")
         }
         # key_averages() builds a Python tree of all events, which takes minutes for a MoE's step.
-        for event in profiler.profiler.kineto_results.events():
-            side = "host" if event.device_type() == torch.autograd.DeviceType.CPU else "device"
+        trace: Any = profiler.profiler
+        for event in trace.kineto_results.events():
+            side = "host" if event.device_type().name == "CPU" else "device"
             if not event.is_user_annotation():
                 total = totals[side][event.name()]
                 total[0] += 1

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
+from harness.common import Row, encode
 
 from gpu.shapes import COMPRESSED, HYBRID, LARGE, MLA, MOE, SMALL, SOFTCAP, SPARSE, TINY
 
@@ -17,8 +18,10 @@ DENSE_PEERS = (
     "transformers+compile", "transformers", "transformers+apply_kernels",
 )  # fmt: skip
 OTHER_PEERS = ("transformers+liger-large", "transformers")
+TRL_PEERS = ("trl+liger", "trl", "trl+liger+padding-free")
 SETTINGS = {
     "sft": ("transformers", {"liger", "liger-large", "compile", "apply_kernels"}),
+    "chat": ("trl", {"liger", "padding-free"}),
     "decode": ("transformers", {"static"}),
     "dpo": ("trl", {"liger"}),
     "grpo": ("trl", {"liger", "static"}),
@@ -27,22 +30,39 @@ SETTINGS = {
 
 @dataclass(frozen=True)
 class Workload:
-    """A step is an optimizer step, or for `decode` one call of generate."""
+    """A step is an optimizer step, or for `decode` one call of generate.
 
-    kind: Literal["sft", "decode", "dpo", "grpo"]
+    `sft` repeats one batch of random tokens. `chat` is SFT on a dataset's own examples, unpacked.
+    """
+
+    kind: Literal["sft", "chat", "decode", "dpo", "grpo"]
     config: dict[str, Any]
     examples: int  # in a step: sequences, DPO's pairs or GRPO's prompts
-    length: int  # of a sequence, or of a prompt
+    length: int = 0  # of a sequence, or of a prompt
     completion: int = 0
     peers: tuple[str, ...] = ()
     target: float | None = None  # Burnish's speed over the best peer's
     lora: bool = False
     nf4: bool = False
     options: dict[str, Any] = field(default_factory=dict)  # Burnish's own
+    warm_steps: int = 2
+    steps: int = 3  # that are timed
+    rows: tuple[Row, ...] = ()  # `input_ids` and `labels` of each example of `chat`, in order
 
     @property
-    def tokens(self) -> int:
-        """What a step counts for, whoever runs it. Prompts count only in DPO, and once."""
+    def is_sft(self) -> bool:
+        return self.kind in ("sft", "chat")
+
+    @property
+    def most_steps(self) -> int:
+        """That a run may begin: one more is profiled, and the host runs one ahead of a GPU."""
+        return self.warm_steps + self.steps + 3
+
+    def tokens(self, step: int = 0) -> int:
+        """What a step counts for, whoever runs it. Padding never counts, and DPO's prompts once."""
+        if self.kind == "chat":
+            batch = self.rows[step * self.examples :][: self.examples]
+            return sum(len(row["input_ids"]) for row in batch)
         each = {
             "sft": self.length,
             "decode": self.completion,
@@ -57,6 +77,16 @@ class Workload:
         shape, seeded = (steps * self.examples, length), torch.Generator().manual_seed(0)
         return torch.randint(1, self.config["vocab_size"], shape, generator=seeded)
 
+    def with_rows(self, rows: list[Row], tokenizer: Any) -> "Workload":
+        if len(rows) < (count := self.most_steps * self.examples):
+            raise SystemExit(f"These steps need {count} examples, but --data has {len(rows)}.")
+        examples = []
+        for row in rows[:count]:
+            ids, prompt = encode(tokenizer, row)
+            ids = [token % self.config["vocab_size"] for token in ids]  # for a rehearsal's model
+            examples.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+        return replace(self, rows=tuple(examples))
+
     def takes(self, peer: str) -> bool:
         library, *settings = peer.split("+")
         known_library, known = SETTINGS[self.kind]
@@ -69,12 +99,15 @@ class Workload:
 
     def tiny(self) -> "Workload":
         config = {key: TINY.get(key, value) for key, value in self.short().config.items()}
-        sizes = {"examples": 2, "length": 16, "completion": min(self.completion, 4)}
-        return replace(self, config=config, **sizes)
+        return replace(
+            self, config=config, examples=2, length=16, completion=min(self.completion, 4)
+        )
 
 
 LEAN, FP8 = {"memory_mode": "lean"}, {"fp8": "hybrid"}
 BALANCED = {"router_aux_loss_coef": 0.001}
+# Steps differ in shape, and the first of each shape may compile kernels, so more are needed.
+GSM8K = Workload("chat", SMALL, 32, peers=TRL_PEERS, target=2, warm_steps=10, steps=20)
 DECODERS = ("transformers+static", "transformers")
 MAIN = {
     "0.5b": Workload("sft", SMALL, 32, 1024, peers=DENSE_PEERS, target=1.3),
@@ -87,6 +120,8 @@ MAIN = {
     "7b-qlora": Workload(
         "sft", LARGE, 16, 1024, peers=OTHER_PEERS, target=1.25, lora=True, nf4=True
     ),
+    "gsm8k": GSM8K,
+    "gsm8k-lora": replace(GSM8K, lora=True),
     "moe": Workload("sft", MOE, 16, 1024, peers=OTHER_PEERS, target=2),
     "hybrid": Workload("sft", HYBRID, 16, 1024, peers=OTHER_PEERS, target=2),
     **{

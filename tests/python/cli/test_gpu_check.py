@@ -29,6 +29,36 @@ def test_a_failing_run_does_not_lose_the_other_results(tmp_path):
     for record in (baseline, variant):
         assert len(record["seconds"]) == 2
         assert record["profile"]["host"]
+        assert record["forecasts"]["sheet"]["tokens_per_step"] == record["tokens"][0]
+    assert variant["forecasts"]["sheet"]["micro_batch_tokens"] == 16
+
+
+def test_steps_of_unequal_size_count_their_own_tokens(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    workloads, meters, tables = (
+        import_module(f"gpu.{m}") for m in ("workloads", "meter", "tables")
+    )
+    rows = tuple({"input_ids": [1] * length} for length in (2, 3, 5, 7, 11, 13, 17, 19))
+    work = workloads.Workload("chat", {}, 2, warm_steps=1, steps=3, rows=rows)
+    meter = meters.Meter("cpu", work, False, tmp_path / "record.json")
+    with pytest.raises(meters.Finished):
+        for _ in range(4):
+            meter.end_step(1.0)
+    assert meter.record["tokens"] == [12, 24, 36]
+    assert tables.speed(work, meter.record | {"seconds": [1, 1, 4]}) == 12
+
+
+@pytest.mark.parametrize("name", ["0.5b", "moe", "hybrid"])
+def test_weights_drawn_on_the_device_start_as_the_family_does(monkeypatch, name):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    runner, work = import_module("gpu.burnish_runner"), import_module("gpu.workloads").MAIN[name]
+    drawn = runner.make_model(work.tiny(), "cpu").state_dict()
+    usual = runner.engine.Model.random(json.dumps(work.tiny().config), 0).state_dict()
+    for key, weight in usual.items():
+        if weight.ndim > 1:
+            assert drawn[key].std() == pytest.approx(0.02, rel=0.25), key
+        elif not key.endswith("A_log"):
+            assert drawn[key].equal(weight), key
 
 
 @pytest.mark.parametrize(
