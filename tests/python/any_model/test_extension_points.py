@@ -89,6 +89,8 @@ def test_a_collator_gets_other_columns_or_untokenized_rows(model, tmp_path):
     assert seen[-1] == runs.COMPLETIONS[0]
     assert runs.train(model, tmp_path / "both", remove_unused_columns=False, **options) == first
     assert seen[-1].keys() == {"prompt", "completion", "input_ids", "labels"}
+    with pytest.raises(InputError, match=r"KeyError\('prompt'\).*skip_prepare_dataset"):
+        runs.train(model, tmp_path / "neither", **options)
 
 
 def test_a_flattening_collator_runs_only_where_examples_stay_apart(model, tmp_path):

@@ -56,7 +56,16 @@ def collate(collator: Any, examples: list[Any]) -> Any:
                 "Remove it, or use burnish.DataCollatorForLanguageModeling."
             )
         examples = [{k: one for k, one in row.items() if k != "labels"} for row in examples]
-    batch = collator(examples)
+    try:
+        batch = collator(examples)
+    except KeyError as error:
+        if not (examples and isinstance(examples[0], Mapping) and "input_ids" in examples[0]):
+            raise
+        raise InputError(
+            f"data_collator raised KeyError({error}) on tokenized examples, which have "
+            f"{', '.join(examples[0])}. If it reads the dataset's own columns, set "
+            'dataset_kwargs={"skip_prepare_dataset": True} or remove_unused_columns=False.'
+        ) from error
     if not isinstance(batch, Mapping):
         raise InputError(f"data_collator must return a dict, not a {type(batch).__name__}.")
     return batch
