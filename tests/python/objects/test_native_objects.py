@@ -314,7 +314,10 @@ def test_resizing_through_the_handle_resizes_the_object():
     adapters.assert_same_logits(logits(model)[..., : tiny.VOCAB_SIZE], expected)
 
 
-def test_ctrl_c_while_the_weights_move_leaves_the_object_whole(monkeypatch):
+def test_ctrl_c_while_the_weights_move_leaves_the_object_whole(monkeypatch, request):
+    # A shell's background job ignores SIGINT.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     model, write = tiny.build("llama"), ObjectWeights.write
     before = weights(model)
 
