@@ -21,8 +21,8 @@ from pathlib import Path
 from gpu_site import GET_KIT, ROOT, Site
 
 FIRST_PARTS = ("self-check", "sanitizer", "cpp-tests", "python-tests", "short-steps")
-PARTS = (*FIRST_PARTS, "sanitizer-ops", "kernels", "steps")
-BENCHMARKS = ("short-steps", "kernels", "steps")
+PARTS = (*FIRST_PARTS, "learning", "sanitizer-ops", "kernels", "context", "steps")
+BENCHMARKS = ("short-steps", "kernels", "context", "steps")
 
 SELF_CHECK = """\
 import sys
@@ -61,6 +61,8 @@ class Job:
 class Check:
     def __init__(self, args: argparse.Namespace, for_steps: list[str]) -> None:
         self.args, self.for_steps = args, for_steps
+        given = {"data": args.data, "tokenizer": args.tokenizer}
+        self.inputs = [f"--{name}={path.resolve()}" for name, path in given.items() if path]
         self.deadline: float = time.monotonic() + args.seconds
         self.site = Site(args.build_dir.resolve(), args.installed)
         self.out = Path(os.environ.get("OUT") or self.site.folder / "out").resolve()
@@ -175,8 +177,14 @@ class Check:
         if "python-tests" in parts:
             pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
             for path in sorted(ROOT.glob("tests/device/test_*.py")):
-                scratch = f"--basetemp={self.site.root / path.stem}.tmp"
-                jobs.append(Job(path.name, [*pytest, scratch, path], TEST_SUMMARY))
+                # A backend that hangs must not lose the other's results.
+                for backend in ("gloo", "nccl") if path.stem == "test_ranks" else ("",):
+                    scratch = f"--basetemp={self.site.root / path.stem}{backend}.tmp"
+                    command = [*pytest, scratch, "-k", backend, path]
+                    jobs.append(Job(f"{path.name} {backend}".strip(), command, TEST_SUMMARY))
+        if "learning" in parts:
+            script = [sys.executable, "benchmarks/gpu_learning.py", f"--device={device}"]
+            jobs.append(Job("learning", [*script, *self.inputs], "first loss|^Relative gap"))
         op_table = [binary, "--gtest_filter=Table/GpuOps.*:Gpu.*Attention*"]
         for part, command in (("sanitizer", self_check), ("sanitizer-ops", op_table)):
             if part not in parts:
@@ -203,7 +211,8 @@ class Check:
         script, more = {
             "short-steps": ("steps", ["--short"]),
             "kernels": ("kernels", []),
-            "steps": ("steps", self.for_steps),
+            "context": ("context", []),
+            "steps": ("steps", [*self.inputs, *self.for_steps]),
         }[name]
         results = self.site.root / f"{name}.json"
         # It ends by itself a little before it would be stopped.
@@ -245,12 +254,16 @@ def main() -> None:
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=FIRST_PARTS)
     parser.add_argument("--seconds", type=float, help="for everything (570; 3600 to rehearse)")
     parser.add_argument("--test-seconds", type=float, help="for the tests (110; 3600 to rehearse)")
+    parser.add_argument("--data", type=Path, help="GSM8K as JSONL, for learning and steps")
+    parser.add_argument("--tokenizer", type=Path, help="a folder with a tokenizer and config.json")
     parser.add_argument("--installed", action="store_true", help="use the installed Burnish")
     parser.add_argument("--build-dir", type=Path, default=ROOT / "build/gpu")
     parser.add_argument("--jobs", type=int, default=min(16, len(os.sched_getaffinity(0))))
     args, for_steps = parser.parse_known_args()
     if for_steps and "steps" not in args.parts:
         parser.error(f"{' '.join(for_steps)} is unknown, or needs --parts steps")
+    if "learning" in args.parts and not (args.data and args.tokenizer):
+        parser.error("the part learning needs --data and --tokenizer")
     args.seconds = args.seconds or (570 if args.device == "cuda" else 3600)
     args.test_seconds = args.test_seconds or (110 if args.device == "cuda" else 3600)
     if not find_spec("torch"):

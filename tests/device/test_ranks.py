@@ -1,33 +1,52 @@
-"""Two ranks on CUDA tensors train as one process does. On a single GPU, they share it."""
+"""Two ranks on GPU tensors train as one process does. On a single GPU, they share it."""
 
 import os
 
 import layouts
 import pytest
 import torch
+from cluster import Cluster
 from test_families import aligned
 
 from burnish.config.launcher_env import rank_info
 
 
-def train_on_rank(backend, *arguments, **options):
+def train_on_rank(device, *arguments, **options):
     rank = rank_info().rank
-    if torch.cuda.device_count() == 1:
-        # NCCL refuses two ranks of one host on a GPU. As two hosts, they talk over loopback.
-        os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1"}
-    device = f"cuda:{rank % torch.cuda.device_count()}"
-    return layouts.train(*arguments, device=device, ddp_backend=backend, **options)
+    if device.startswith("emulated"):
+        import emulated_plugin  # noqa: F401
+    else:
+        device = f"cuda:{rank % torch.cuda.device_count()}"
+        if torch.cuda.device_count() == 1:
+            # NCCL refuses two ranks of one host on a GPU. As two hosts, they talk over loopback.
+            os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1"}
+    return layouts.train(*arguments, device=device, **options)
+
+
+@pytest.fixture(scope="module", params=["gloo", "nccl"])
+def on_ranks(request, device):
+    """A process keeps its first backend, so each backend has ranks of its own."""
+    if request.param == "nccl" and not device.startswith("cuda"):
+        pytest.skip("needs NCCL")
+    clusters = []
+
+    def train(*arguments, **options):
+        if clusters and clusters[0].is_spent:
+            clusters.pop().close()
+        if not clusters:
+            clusters.append(Cluster(2))
+        return clusters[0](train_on_rank, device, *arguments, ddp_backend=request.param, **options)
+
+    yield train
+    for cluster in clusters:
+        cluster.close()
 
 
 @pytest.fixture
-def both(device, ranks, alone, tmp_path):
-    if not device.startswith("cuda"):
-        pytest.skip("needs NCCL")
-
+def both(device, on_ranks, alone, tmp_path):
     def results(words, method, folder, **options):
-        size, given = layouts.layout(words)
         options |= layouts.STABLE_ADAM
-        ours = ranks(size)(train_on_rank, "nccl", method, folder, tmp_path, **options | given)
+        ours = on_ranks(method, folder, tmp_path, **options | layouts.layout(words)[1])
         return ours[0], alone(method, folder, device=device, **options)
 
     return results

@@ -10,7 +10,7 @@
 /// The interface to c10d, which keeps its slow headers out of the rest of the build.
 namespace burnish::comm {
 
-/// A handle to an asynchronous transfer. Calling it waits, like c10d::Work::wait: on a GPU, only
+/// A handle to an asynchronous transfer. Calling it waits, like c10d::Work::wait: under NCCL, only
 /// the current stream waits.
 using Work = std::function<void()>;
 
@@ -38,9 +38,9 @@ class Transport {
   virtual Work all_reduce(const Tensor& values) = 0;
   virtual Work all_gather(Tensor all, Tensor local) = 0;
   virtual Work reduce_scatter(Tensor local, Tensor all) = 0;
-  /// The counts are rows per rank. `in` receives, and `out` is sent.
-  virtual Work all_to_all(Tensor in, Tensor out, std::vector<int64_t> in_counts,
-                          std::vector<int64_t> out_counts) = 0;
+  /// The counts are rows per rank.
+  virtual Work all_to_all(Tensor received, Tensor sent, std::vector<int64_t> received_counts,
+                          std::vector<int64_t> sent_counts) = 0;
   virtual std::unique_ptr<KeyValueStore> connect_store() = 0;
 };
 
