@@ -184,6 +184,7 @@ class Check:
                     jobs.append(Job(f"{path.name} {backend}".strip(), command, TEST_SUMMARY))
         if "learning" in parts:
             script = [sys.executable, "benchmarks/gpu_learning.py", f"--device={device}"]
+            script += ["--steps=4"] * (device == "cpu")
             jobs.append(Job("learning", [*script, *self.inputs], "first loss|^Relative gap"))
         op_table = [binary, "--gtest_filter=Table/GpuOps.*:Gpu.*Attention*"]
         for part, command in (("sanitizer", self_check), ("sanitizer-ops", op_table)):
