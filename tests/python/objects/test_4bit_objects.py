@@ -95,3 +95,18 @@ def test_a_model_that_generated_first_trains_and_merges(tiny_model, tmp_path, im
     assert (
         oracle.distance(merged, expected.logits) < oracle.distance(unrelated, expected.logits) / 10
     )
+
+
+@pytest.mark.parametrize("impl", ["native", "transformers"])
+def test_an_adapter_on_a_merged_4bit_model_does_not_load_onto_the_old_base(
+    tiny_model, tmp_path, impl
+):
+    def trainer(model, name):
+        args = burnish.SFTConfig(tmp_path / name, max_steps=1, learning_rate=0.1, model_impl=impl)
+        return burnish.SFTTrainer(model, args, train_dataset=DATA)
+
+    (first := trainer(with_lora(load(tiny_model("qwen2", **SIZES["qwen2"]))), "first")).train()
+    trainer(with_lora(first.model.merge_and_unload()), "second").train()
+    trainer(str(tmp_path / "first"), "loads")
+    with pytest.raises(burnish.errors.InputError, match="base"):
+        trainer(str(tmp_path / "second"), "rejected")

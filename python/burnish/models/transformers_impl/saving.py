@@ -46,7 +46,7 @@ class ModuleSaver:
 def record_base(module: Any) -> bool:
     """A saved adapter must load, and onto the weights that it was trained on.
 
-    Returns False if its `name_or_path` holds other weights, and so must not be saved as its base.
+    Returns False if its `name_or_path` may hold other weights, and so must not be its saved base.
     """
     core = core_of(module)
     if (adapter := active_config(module)) is None:
@@ -72,9 +72,10 @@ def record_base(module: Any) -> bool:
     is_checked = matches and not getattr(core, "is_quantized", False)
     if not is_checked and isinstance(last, ref) and last() is not module:
         warn(
-            f"if an earlier adapter was merged into this model, the new one will not fit its "
-            f"recorded base, {core.name_or_path}. Save the merged model, and load it from there."
+            "an earlier adapter may have been merged into this model, so the new one records no "
+            "base. To use it later, save its base too, or save the result of merge_and_unload()."
         )
+        return False
     return True
 
 
