@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from gpu.common import add_inputs, usable_device, write_json
 from gpu.shapes import TINY
-from harness.common import BATCH, Row, encode, read_rows
+from harness.common import BATCH, Row, encode, labelled, read_rows
 
 LARGEST_GAP = 0.01
 PRETRAINING = {"per_device_train_batch_size": 32, "learning_rate": 1e-3}
@@ -72,8 +72,7 @@ def tokenize(folder: Path, rows: list[Row]) -> list[Row]:
     from transformers import AutoTokenizer, Trainer  # noqa: F401
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    encoded = (encode(tokenizer, row) for row in rows)
-    return [{"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]} for ids, prompt in encoded]
+    return [labelled(*encode(tokenizer, row)) for row in rows]
 
 
 def train_transformers(model: Path, output: Path, rows: list[Row], options: Row) -> list[float]:

@@ -55,17 +55,20 @@ def burnish(capsys):
 
 @pytest.fixture(scope="module")
 def ranks():
-    """`ranks(4)(function, ...)` runs a function of `layouts` on four ranks."""
+    """`ranks(4)(function, ...)` runs a function of `layouts` on four ranks.
+
+    A process keeps its first backend, so each backend has ranks of its own.
+    """
     from cluster import Cluster
 
     clusters = {}
 
-    def of_size(size):
-        for other in [n for n, c in clusters.items() if c.is_spent or size != n > 4]:
+    def of_size(size, backend="gloo"):
+        for other in [key for key, c in clusters.items() if c.is_spent or size != key[0] > 4]:
             clusters.pop(other).close()
-        if size not in clusters:
-            clusters[size] = Cluster(size)
-        return clusters[size]
+        if (size, backend) not in clusters:
+            clusters[size, backend] = Cluster(size)
+        return clusters[size, backend]
 
     yield of_size
     for cluster in clusters.values():

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
-from harness.common import Row, encode
+from harness.common import Row, encode, labelled
 
 from gpu.shapes import COMPRESSED, HYBRID, LARGE, MLA, MOE, SMALL, SOFTCAP, SPARSE, TINY
 
@@ -84,7 +84,7 @@ class Workload:
         for row in rows[:count]:
             ids, prompt = encode(tokenizer, row)
             ids = [token % self.config["vocab_size"] for token in ids]  # for a rehearsal's model
-            examples.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+            examples.append(labelled(ids, prompt))
         return replace(self, rows=tuple(examples))
 
     def takes(self, peer: str) -> bool:

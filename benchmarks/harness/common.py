@@ -71,6 +71,11 @@ def encode(tokenizer: Any, row: Row) -> tuple[list[int], int]:
     return whole["input_ids"], len(prompt["input_ids"])
 
 
+def labelled(ids: list[int], prompt: int) -> Row:
+    """An example whose first `prompt` tokens are not trained."""
+    return {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
+
+
 def own_megabytes(pid: int) -> float:
     """Mapped files are left out, as the system takes their pages back when it needs them."""
     status = Path(f"/proc/{pid}/status").read_text(encoding="utf-8")

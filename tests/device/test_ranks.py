@@ -5,7 +5,6 @@ import os
 import layouts
 import pytest
 import torch
-from cluster import Cluster
 from test_families import aligned
 
 from burnish.config.launcher_env import rank_info
@@ -23,30 +22,17 @@ def train_on_rank(device, *arguments, **options):
     return layouts.train(*arguments, device=device, **options)
 
 
-@pytest.fixture(scope="module", params=["gloo", "nccl"])
-def on_ranks(request, device):
-    """A process keeps its first backend, so each backend has ranks of its own."""
-    if request.param == "nccl" and not device.startswith("cuda"):
+@pytest.fixture(params=["gloo", "nccl"])
+def both(request, device, ranks, alone, tmp_path):
+    backend = request.param
+    if backend == "nccl" and not device.startswith("cuda"):
         pytest.skip("needs NCCL")
-    clusters = []
 
-    def train(*arguments, **options):
-        if clusters and clusters[0].is_spent:
-            clusters.pop().close()
-        if not clusters:
-            clusters.append(Cluster(2))
-        return clusters[0](train_on_rank, device, *arguments, ddp_backend=request.param, **options)
-
-    yield train
-    for cluster in clusters:
-        cluster.close()
-
-
-@pytest.fixture
-def both(device, on_ranks, alone, tmp_path):
     def results(words, method, folder, **options):
+        size, given = layouts.layout(words)
         options |= layouts.STABLE_ADAM
-        ours = on_ranks(method, folder, tmp_path, **options | layouts.layout(words)[1])
+        given |= options | {"ddp_backend": backend}
+        ours = ranks(size, backend)(train_on_rank, device, method, folder, tmp_path, **given)
         return ours[0], alone(method, folder, device=device, **options)
 
     return results
